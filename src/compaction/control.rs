@@ -1,6 +1,6 @@
 //! What governs all of a store's compactions: the pause, the throttle and the memory budget.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use event_listener::Event;
@@ -9,6 +9,7 @@ use super::Member;
 use crate::config::StoreConfig;
 use crate::env::Env;
 use crate::error::{Error, ErrorKind, Result};
+use crate::keys::{Cores, Means};
 use crate::sync::{Mutex, wait};
 
 /// The least memory that one compaction is given.
@@ -52,7 +53,20 @@ pub(crate) struct Claim<'a> {
     control: &'a Control,
     undo: fn(&mut State, u64),
     /// The memory that it holds.
-    pub bytes: u64,
+    bytes: u64,
+}
+
+impl Claim<'_> {
+    /// Its memory, and a second core if every compactor could have one and still leave two to any
+    /// writers. A host that wants no threads gets none.
+    pub(super) fn means(&self) -> Means {
+        static CORES: LazyLock<usize> =
+            LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+        let (env, threads) = (&self.control.env, self.control.config().compaction_threads as usize);
+        let busy = threads + usize::from(env.courtesy.has_writers(env.now()));
+        let cores = if threads != 0 && 2 * busy <= *CORES { Cores::Two } else { Cores::One };
+        Means { memory: self.bytes, cores }
+    }
 }
 
 impl Drop for Claim<'_> {

@@ -94,7 +94,7 @@ pub(crate) fn compact_now(
                 control.check(members, stopped)
             };
             let done = members[0].record(chore, || {
-                pass::run(members, lineage, Goal::Everything, memory.bytes, pace, &mut report)?;
+                pass::run(members, lineage, Goal::Everything, memory.means(), pace, &mut report)?;
                 members.iter().try_for_each(|member| {
                     while merge::run(member, pace, &mut report)? {}
                     Ok(())
@@ -163,7 +163,7 @@ fn attempt(
             control.check_background(family)
         };
         let (before, stored) = (*report, plan::stored_bytes(family));
-        pass::run(family, lineage, goal, memory.bytes, pace, report)?;
+        pass::run(family, lineage, goal, memory.means(), pace, report)?;
         family.iter().try_for_each(|member| merge::run(member, pace, report).map(drop))?;
         let freed = |it: &CompactionReport| it.bytes_replaced.saturating_sub(it.bytes_written);
         plan::rest_after_pass(family, stored, freed(report).saturating_sub(freed(&before)));

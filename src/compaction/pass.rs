@@ -9,7 +9,7 @@ use crate::config::{Durability, TopicConfig, millis};
 use crate::error::Result;
 use crate::format::manifest::Horizons;
 use crate::format::segment::Summary;
-use crate::keys::{Pace, Survey, Tally};
+use crate::keys::{Means, Pace, Survey, Tally};
 use crate::queue::{Log, View};
 use crate::segment::Segment;
 
@@ -95,7 +95,7 @@ pub(super) fn run(
     family: &[Arc<Member>],
     lineage: Lineage,
     goal: Goal,
-    memory: u64,
+    means: Means,
     pace: Pace<'_>,
     report: &mut CompactionReport,
 ) -> Result<()> {
@@ -113,7 +113,7 @@ pub(super) fn run(
         horizons.erased >= target.view.end && first.is_none_or(|first| first.base >= horizons.start)
     };
     let survey = (goal > Goal::Tombstones && !targets.iter().all(settled))
-        .then(|| survey(&mut targets, memory))
+        .then(|| survey(&mut targets, means))
         .transpose()?;
     let remains = if lineage == Lineage::Whole && survey.is_some() {
         Remains::NONE
@@ -144,8 +144,8 @@ pub(super) fn run(
     Ok(())
 }
 
-fn survey(targets: &mut [Target<'_>], memory: u64) -> Result<Survey> {
-    let (mut survey, mut parts) = (Survey::new(memory), 0);
+fn survey(targets: &mut [Target<'_>], means: Means) -> Result<Survey> {
+    let (mut survey, mut parts) = (Survey::new(means), 0);
     for target in targets {
         target.first_part = parts;
         for segment in target.segments() {
@@ -184,6 +184,13 @@ impl<'a> Target<'a> {
         let all = &self.view.version.segments;
         &all[..all.partition_point(|segment| segment.base < self.view.end)]
     }
+}
+
+/// About how long a segment's survivors will be: their records, a gap for each, and headers.
+fn rewritten_len(summary: &Summary, tally: &Tally) -> u64 {
+    let records = summary.record_bytes.saturating_sub(tally.removable);
+    let count = summary.messages * records / summary.record_bytes.max(1);
+    summary.len.min(records + 3 * count + records / 128)
 }
 
 /// The view's end, or the start of the batch that a host's high watermark has put it inside.
@@ -228,8 +235,7 @@ impl Pass<'_, '_> {
             let trimmed = segment.base < before.start && self.goal >= Goal::Deletes;
             let wanted =
                 drops || trimmed || self.is_worth_rewriting(target, segment, &summary, &tally)?;
-            let survivors =
-                summary.len.min(summary.record_bytes.saturating_sub(tally.removable) * 9 / 8);
+            let survivors = rewritten_len(&summary, &tally);
             if rewrite.has_inputs() && !(wanted && rewrite.has_room_for(survivors)) {
                 self.commit(target, rewrite, part)?;
             }

@@ -137,12 +137,15 @@ impl<'a> Rewrite<'a> {
             }
             Ok(())
         };
-        batch.walk(|entry| {
-            if failure.is_none() {
-                failure = settle(entry, ordinal).err();
-            }
-            ordinal += 1;
-        })?;
+        batch.walk_ahead(
+            #[inline(always)]
+            |entry| {
+                if failure.is_none() {
+                    failure = settle(entry, ordinal).err();
+                }
+                ordinal += 1;
+            },
+        )?;
         failure.map_or(Ok(kept), Err)
     }
 

@@ -70,10 +70,14 @@ impl Courtesy {
         self.filled.store(then.min(now.saturating_add(2 * LATELY)), Ordering::Relaxed);
     }
 
+    pub(crate) fn has_writers(&self, now: u64) -> bool {
+        is_recent(&self.appended, now)
+    }
+
     /// Whether there are writers to spare. Beside fast ones, keeping up with them matters more.
     fn is_owed(&self, now: u64) -> bool {
         let modest = self.filled.load(Ordering::Relaxed).saturating_sub(now) < LATELY / 2;
-        modest && is_recent(&self.appended, now)
+        modest && self.has_writers(now)
     }
 
     /// `None` where a file is best freed at once.

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use super::Pace;
-use super::map::{Guess, KeyMap, Upsert};
+use super::map::{KeyMap, Upsert};
 use super::run::{Run, RunTarget, RunWriter};
 use crate::error::Result;
 use crate::format::key_run::{HASH_BITS, KeyEntry, MAX_SPAN};
@@ -123,15 +123,12 @@ impl Builder<'_> {
                             tombstone,
                             hint: batch.hint(&entry),
                         };
-                        if let Entries::ByKey(map) = &self.entries {
-                            map.prefetch(hash);
-                        }
-                        keyed.push((hash, Guess::default(), key, entry.pack(extent.start)));
+                        keyed.push((hash, key, entry.pack(extent.start)));
                     }
                 },
             )?;
         }
-        let taken = self.entries.take(&mut keyed)?;
+        let taken = self.entries.take(&keyed)?;
         if let Some((.., packed)) = keyed.get(taken) {
             return Ok(ControlFlow::Break(KeyEntry::unpack(*packed, extent.start).offset));
         }
@@ -143,7 +140,7 @@ impl Builder<'_> {
 
 impl Entries {
     /// Takes messages, oldest first, and returns how many it had room for.
-    fn take(&mut self, keyed: &mut [(u64, Guess, &[u8], u128)]) -> Result<usize> {
+    fn take(&mut self, keyed: &[(u64, &[u8], u128)]) -> Result<usize> {
         let map = match self {
             Self::ByKey(map) => map,
             Self::Listed(list) => {
@@ -152,9 +149,9 @@ impl Entries {
                 return Ok(taken);
             }
         };
-        keyed.iter_mut().for_each(|(hash, guess, ..)| *guess = map.guess(*hash));
-        for (index, (hash, guess, key, packed)) in keyed.iter().enumerate() {
-            match map.upsert(*hash, *guess, key, &packed.to_le_bytes())? {
+        let mut ahead = map.look_ahead(keyed.iter().map(|(hash, ..)| *hash));
+        for (index, (hash, key, packed)) in keyed.iter().enumerate() {
+            match map.upsert(*hash, ahead.next(map), key, &packed.to_le_bytes())? {
                 Upsert::Found(note) => note.copy_from_slice(&packed.to_le_bytes()),
                 Upsert::Added => {}
                 Upsert::Full => return Ok(index),

@@ -117,8 +117,7 @@ pub(super) fn scan(extent: Extent<'_>, key: &[u8]) -> Result<Option<Found>> {
         let mut found = None;
         Extent { all: std::slice::from_ref(segment), ..extent }.batches(|cursor, place| {
             let batch = cursor.open(place)?;
-            batch.walk_towards(
-                batch.payload.len().max(2048) as isize,
+            batch.walk_ahead(
                 #[inline(always)]
                 |Entry { stamp, record, .. }| {
                     if record.key().is_some_and(|its| equal(its, key))

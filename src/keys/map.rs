@@ -3,8 +3,9 @@
 //! A general map would allocate for each key, could not promise a limit, and could not be asked to
 //! prefetch. This one is two flat arrays: buckets of slots, and the keys, end to end.
 //!
-//! Keys are best looked up some hundreds at a time, in steps that each overlap their waits for
-//! memory: [`KeyMap::prefetch`] them all, [`KeyMap::guess`] them all, and then use them.
+//! A look-up waits for memory twice, so keys are best looked up some hundreds in a row, with a
+//! [`LookAhead`] that starts both loads early. It spreads them among the other work, because the
+//! processor drops prefetches that come in a burst.
 
 use std::ops::Range;
 use std::path::Path;
@@ -78,6 +79,28 @@ impl Bucket<'_> {
     }
 }
 
+/// How many keys each step of a look-up is ahead of the next.
+const AHEAD: usize = 16;
+
+/// Guesses for a row of hashes, made ahead of their use.
+pub(super) struct LookAhead<I> {
+    to_prefetch: I,
+    to_guess: I,
+    guesses: [Guess; AHEAD],
+    taken: usize,
+}
+
+impl<I: Iterator<Item = u64>> LookAhead<I> {
+    /// The guess for the next hash.
+    #[inline(always)]
+    pub(super) fn next(&mut self, map: &KeyMap) -> Guess {
+        self.to_prefetch.next().into_iter().for_each(|hash| map.prefetch(hash));
+        let later = self.to_guess.next().map_or(Guess(0), |hash| map.guess(hash));
+        self.taken += 1;
+        std::mem::replace(&mut self.guesses[self.taken % AHEAD], later)
+    }
+}
+
 pub(super) enum Upsert<'a> {
     /// The key was there, with this note.
     Found(&'a mut [u8]),
@@ -141,15 +164,25 @@ impl KeyMap {
         if index + 1 == self.buckets().len() { 0 } else { index + 1 }
     }
 
+    /// Prepares to look up keys with these hashes, in order.
+    #[inline(always)]
+    pub(super) fn look_ahead<I: Iterator<Item = u64> + Clone>(&self, hashes: I) -> LookAhead<I> {
+        let (mut to_prefetch, guesses) = (hashes.clone(), [Guess(0); AHEAD]);
+        to_prefetch.by_ref().take(AHEAD).for_each(|hash| self.prefetch(hash));
+        let mut ahead = LookAhead { to_prefetch, to_guess: hashes, guesses, taken: 0 };
+        (0..AHEAD).for_each(|_| _ = ahead.next(self));
+        ahead
+    }
+
     /// Starts to load the bucket of a key.
     #[inline(always)]
-    pub(super) fn prefetch(&self, hash: u64) {
+    fn prefetch(&self, hash: u64) {
         self.buckets().get(self.home(hash)).into_iter().for_each(prefetch);
     }
 
     /// Finds where a key most likely is, and starts to load it, or else where to look next.
     #[inline(always)]
-    pub(super) fn guess(&self, hash: u64) -> Guess {
+    fn guess(&self, hash: u64) -> Guess {
         let (buckets, home) = (self.buckets(), self.home(hash));
         let guess = Bucket(&buckets[home]).guess(hash);
         // An entry often straddles two lines.

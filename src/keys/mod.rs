@@ -12,6 +12,7 @@ mod live_set;
 mod map;
 mod merge;
 mod run;
+mod sights;
 mod survey;
 mod tail;
 
@@ -23,7 +24,7 @@ pub(crate) use live::{Liveness, estimate, live_sets};
 pub(crate) use live_set::LiveSet;
 pub(crate) use merge::merge_runs;
 pub(crate) use run::{Run, RunTarget};
-pub(crate) use survey::{Survey, Tally};
+pub(crate) use survey::{Cores, Means, Survey, Tally};
 
 use crate::error::Result;
 

@@ -5,27 +5,30 @@
 //! the next round starts where the map filled. When the bitmap cannot cover everything, it covers
 //! one window of messages at a time.
 
-use std::ops::{ControlFlow, Range};
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::Pace;
-use super::map::{Guess, KeyMap, Upsert};
+use super::map::{KeyMap, Upsert};
+use super::sights::{Backward, Group, Marks, Part};
 use crate::error::Result;
-use crate::segment::{Batch, Cursor, Located, Segment};
+use crate::segment::Segment;
 
-/// How many landmarks' worth of batch headers are read forward, to be handled backward.
-const STRIDE: usize = 32;
-/// Keys are handled in groups of about this many, or of this many bytes, to be prefetched.
-const GROUP_KEYS: u64 = 512;
-const GROUP_BYTES: u64 = 64 << 10;
+/// A walk over fewer messages than this is over before a second thread would pay.
+const WORTH_A_THREAD: u64 = if cfg!(test) { 1 } else { 1 << 16 };
 
-/// A segment's share of the survey.
-struct Part {
-    segment: Arc<Segment>,
-    /// Its messages' places among all that are surveyed. Later messages are left out.
-    places: Range<u64>,
-    /// Only its messages below this offset can be removed yet.
-    removable_below: u64,
+/// What a survey may use.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Means {
+    pub memory: u64,
+    pub cores: Cores,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Cores {
+    One,
+    /// The second reads and checks the log ahead of the first.
+    Two,
 }
 
 /// What is superseded in one segment.
@@ -45,33 +48,17 @@ fn lowest(a: Option<u64>, b: Option<u64>) -> Option<u64> {
 
 pub(crate) struct Survey {
     parts: Vec<Part>,
-    budget: u64,
-    /// The places that `marks` speaks of.
-    window: Range<u64>,
+    means: Means,
     marks: Marks,
-}
-
-#[derive(Default)]
-struct Marks {
-    superseded: Vec<u64>,
+    /// Of the parts in the marks' window, from this one on.
     first_part: usize,
     tallies: Vec<Tally>,
 }
 
-/// A message with a key, as the walk sees it.
-struct Sight<'a> {
-    hash: u64,
-    guess: Guess,
-    key: &'a [u8],
-    place: u64,
-    offset: u64,
-    size: u32,
-    tombstone: bool,
-}
-
 impl Survey {
-    pub(crate) fn new(budget: u64) -> Self {
-        Self { parts: Vec::new(), budget, window: 0..0, marks: Marks::default() }
+    pub(crate) fn new(means: Means) -> Self {
+        let (parts, marks, first_part, tallies) = Default::default();
+        Self { parts, means, marks, first_part, tallies }
     }
 
     /// Adds the messages of `segment` below `end`, as newer than all so far. Returns its number.
@@ -98,11 +85,11 @@ impl Survey {
             (Tally::default(), self.parts[part].places.clone());
         while place < end {
             self.cover(part, place, pace)?;
-            let tally = self.marks.tallies[part - self.marks.first_part];
+            let tally = self.tallies[part - self.first_part];
             sum.removable += tally.removable;
             (sum.deleted, sum.held) =
                 (lowest(sum.deleted, tally.deleted), lowest(sum.held, tally.held));
-            place = self.window.end;
+            place = self.marks.window.end;
         }
         Ok(sum)
     }
@@ -110,8 +97,9 @@ impl Survey {
     /// The tallies of all parts from `part` on, if they are known without more work.
     pub(crate) fn known_from(&self, part: usize) -> Option<&[Tally]> {
         let Some(Part { places, .. }) = self.parts.get(part) else { return Some(&[]) };
-        let known = self.window.start <= places.start && self.window.end == self.total();
-        self.marks.tallies.get(part.checked_sub(self.marks.first_part)?..).filter(|_| known)
+        let window = &self.marks.window;
+        let known = window.start <= places.start && window.end == self.total();
+        self.tallies.get(part.checked_sub(self.first_part)?..).filter(|_| known)
     }
 
     /// Whether a newer message has the key of the part's message number `ordinal`.
@@ -128,7 +116,7 @@ impl Survey {
             return Ok(false);
         }
         self.cover(part, place, pace)?;
-        Ok(self.marks.get(place - self.window.start))
+        Ok(self.marks.has(place))
     }
 
     /// Whether all of `count` messages from `ordinal` on are already known to be superseded.
@@ -136,17 +124,17 @@ impl Survey {
         let Part { places, .. } = &self.parts[part];
         let first = places.start + ordinal;
         first + u64::from(count) <= places.end
-            && self.marks.all(&self.window, first..first + u64::from(count))
+            && self.marks.has_all(first..first + u64::from(count))
     }
 
     #[inline]
     fn cover(&mut self, part: usize, place: u64, pace: Pace<'_>) -> Result<()> {
-        if self.window.contains(&place) { Ok(()) } else { self.load(part, place, pace) }
+        if self.marks.window.contains(&place) { Ok(()) } else { self.load(part, place, pace) }
     }
 
     /// A window is whole parts, or one fixed piece of a part that is too large for that.
     fn window_at(&self, part: usize, place: u64) -> (Range<u64>, usize) {
-        let (most, places) = (self.budget / 4 * 8, &self.parts[part].places);
+        let (most, places) = (self.means.memory / 4 * 8, &self.parts[part].places);
         if places.end - places.start > most {
             let start = place - (place - places.start) % most;
             return (start..places.end.min(start + most), 1);
@@ -159,46 +147,41 @@ impl Survey {
     #[cold]
     fn load(&mut self, part: usize, place: u64, pace: Pace<'_>) -> Result<()> {
         let (window, parts) = self.window_at(part, place);
-        (self.window, self.marks) = (0..0, Marks::default());
-        let superseded = vec![0u64; (window.end - window.start).div_ceil(64) as usize];
+        (self.marks, self.tallies) = Default::default();
+        let marks = Marks::new(window);
         let most = self.parts[part..].iter().map(|part| part.segment.summary().record_bytes).sum();
         let hasher = self.parts[part].segment.dir().env.hasher;
-        let map = KeyMap::new(hasher, self.budget - size_of_val(&*superseded) as u64, most)?;
-        let marks = Marks { superseded, first_part: part, tallies: vec![Tally::default(); parts] };
-        let mut walk = Walk { parts: &self.parts, window: window.clone(), map, marks, pace };
+        let mut walk = Walk {
+            parts: &self.parts[part..],
+            marks: &marks,
+            tallies: vec![Tally::default(); parts],
+            map: KeyMap::new(hasher, self.means.memory - marks.memory(), most)?,
+            cores: self.means.cores,
+            pace,
+        };
         let mut rest = Some(self.total());
         while let Some(below) = rest {
             walk.map.clear();
             rest = walk.backward::<true>(below)?;
             if let Some(full_at) = rest {
-                walk.backward::<false>(full_at.min(window.end))?;
+                walk.backward::<false>(full_at.min(marks.window.end))?;
             }
         }
-        (self.marks, self.window) = (walk.marks, window);
+        (self.first_part, self.tallies) = (part, walk.tallies);
+        self.marks = marks;
         Ok(())
-    }
-}
-
-impl Marks {
-    #[inline(always)]
-    fn get(&self, bit: u64) -> bool {
-        self.superseded[(bit / 64) as usize] >> (bit % 64) & 1 != 0
-    }
-
-    fn all(&self, window: &Range<u64>, mut places: Range<u64>) -> bool {
-        window.start <= places.start
-            && places.end <= window.end
-            && places.all(|place| self.get(place - window.start))
     }
 }
 
 /// The work on one window.
 struct Walk<'a, 'p> {
+    /// From the window's first.
     parts: &'a [Part],
-    window: Range<u64>,
+    marks: &'a Marks,
+    tallies: Vec<Tally>,
     /// Each key's note is its tombstone's offset, if its latest message is one.
     map: KeyMap,
-    marks: Marks,
+    cores: Cores,
     pace: Pace<'p>,
 }
 
@@ -206,148 +189,56 @@ impl Walk<'_, '_> {
     /// Walks from place `below` back to the window's start, marking what the map supersedes. If it
     /// is to `LEARN` new keys, it stops when the map is full, and returns where to go on from.
     fn backward<const LEARN: bool>(&mut self, below: u64) -> Result<Option<u64>> {
-        let parts = self.parts;
-        for (number, part) in parts.iter().enumerate().skip(self.marks.first_part).rev() {
-            let places = part.places.start.max(self.window.start)..part.places.end.min(below);
-            if places.is_empty() {
-                continue;
+        let plan = Backward::new(self.parts, self.marks, below);
+        if self.cores == Cores::One || below - self.marks.window.start < WORTH_A_THREAD {
+            return self.alone::<LEARN>(plan);
+        }
+        std::thread::scope(|scope| {
+            let Some(lots) = plan.clone().ahead(scope) else { return self.alone::<LEARN>(plan) };
+            for lot in lots {
+                for group in lot? {
+                    if let Some(full_at) = self.see::<LEARN>(&group)? {
+                        return Ok(Some(full_at));
+                    }
+                }
             }
-            let ordinals = places.start - part.places.start..places.end - part.places.start;
-            let mut starts = vec![part.segment.origin()];
-            part.segment
-                .with_landmarks(|all| starts.extend(all.iter().skip(STRIDE - 1).step_by(STRIDE)))?;
-            let mut end = ordinals.end;
-            for start in
-                starts.into_iter().rev().filter(|start| u64::from(start.messages) < ordinals.end)
-            {
-                let cursor = Cursor::new(&part.segment, start)?;
-                let stretch = ordinals.start.max(start.messages.into())..end;
-                if let ControlFlow::Break(full_at) =
-                    self.stretch::<LEARN>(number, cursor, stretch)?
-                {
-                    return Ok(Some(full_at));
-                }
-                end = start.messages.into();
-                if end <= ordinals.start {
-                    break;
-                }
+            Ok(None)
+        })
+    }
+
+    fn alone<const LEARN: bool>(&mut self, plan: Backward<'_>) -> Result<Option<u64>> {
+        let mut groups = plan.here();
+        while let Some(group) = groups.next_group()? {
+            if let Some(full_at) = self.see::<LEARN>(&group)? {
+                return Ok(Some(full_at));
             }
         }
         Ok(None)
     }
 
-    /// Handles a part's messages with these ordinals, which lie ahead of the cursor.
-    fn stretch<const LEARN: bool>(
-        &mut self,
-        part: usize,
-        mut cursor: Cursor<'_>,
-        ordinals: Range<u64>,
-    ) -> Result<ControlFlow<u64>> {
-        let first = self.parts[part].places.start;
-        let mut places: Vec<Located> = Vec::new();
-        let mut reached = 0;
-        while reached < ordinals.end {
-            let Some(place) = cursor.step()? else { return Err(cursor.ended_early()) };
-            reached = place.ordinal + u64::from(place.header.count);
-            if reached > ordinals.start
-                && !self.marks.all(&self.window, first + place.ordinal..first + reached)
-            {
-                places.push(place);
-            }
-        }
-        let mut group = Vec::new();
-        while !places.is_empty() {
-            let (mut keys, mut bytes) = (0, 0);
-            while keys < GROUP_KEYS
-                && bytes < GROUP_BYTES
-                && let Some(place) = places.pop()
-            {
-                keys += u64::from(place.header.count);
-                bytes += u64::from(place.header.payload_len);
-                group.push(cursor.open(place)?);
-            }
-            (self.pace)(bytes)?;
-            let sights = self.sights(&group, first, &ordinals, keys)?;
-            if let ControlFlow::Break(full_at) = self.see::<LEARN>(part, &sights)? {
-                return Ok(ControlFlow::Break(full_at));
-            }
-            drop(sights);
-            group.clear();
-        }
-        Ok(ControlFlow::Continue(()))
-    }
-
-    #[inline(always)]
-    fn is_marked(&self, place: u64) -> bool {
-        place < self.window.end && self.marks.get(place - self.window.start)
-    }
-
-    /// The keyed, unmarked messages of batches that are given newest first, oldest first.
-    fn sights<'b>(
-        &self,
-        group: &'b [Batch<'_>],
-        first: u64,
-        ordinals: &Range<u64>,
-        keys: u64,
-    ) -> Result<Vec<Sight<'b>>> {
-        let hasher = self.parts[0].segment.dir().env.hasher;
-        let mut sights = Vec::with_capacity(keys as usize);
-        let bytes: usize = group.iter().map(|batch| batch.payload.len()).sum();
-        for batch in group.iter().rev() {
-            let mut ordinal = batch.place.ordinal;
-            batch.walk_towards(
-                -(bytes as isize),
-                #[inline(always)]
-                |entry| {
-                    let open = ordinals.contains(&ordinal) && !self.is_marked(first + ordinal);
-                    if let (Some(key), true) = (entry.record.key(), open) {
-                        let hash = hasher.hash(key);
-                        self.map.prefetch(hash);
-                        sights.push(Sight {
-                            hash,
-                            guess: Guess::default(),
-                            key,
-                            place: first + ordinal,
-                            offset: entry.stamp.offset,
-                            size: entry.record.shape.len,
-                            tombstone: entry.record.is_tombstone(),
-                        });
-                    }
-                    ordinal += 1;
-                },
-            )?;
-        }
-        sights.iter_mut().rev().for_each(|sight| sight.guess = self.map.guess(sight.hash));
-        Ok(sights)
-    }
-
-    fn see<const LEARN: bool>(
-        &mut self,
-        part: usize,
-        sights: &[Sight<'_>],
-    ) -> Result<ControlFlow<u64>> {
-        let removable_below = self.parts[part].removable_below;
-        for sight in sights.iter().rev() {
-            let bit = (sight.place < self.window.end).then(|| sight.place - self.window.start);
+    /// Returns the place after the first message that the map had no room for.
+    fn see<const LEARN: bool>(&mut self, group: &Group) -> Result<Option<u64>> {
+        (self.pace)(group.bytes)?;
+        let removable_below = self.parts[group.part].removable_below;
+        let mut ahead = self.map.look_ahead(group.sights.iter().rev().map(|sight| sight.hash));
+        for sight in group.sights.iter().rev() {
+            let (key, guess) = (group.key(sight), ahead.next(&self.map));
             let latest: &[u8] = if LEARN {
                 let offset = sight.offset.to_le_bytes();
-                match self.map.upsert(
-                    sight.hash,
-                    sight.guess,
-                    sight.key,
-                    if sight.tombstone { &offset } else { &[] },
-                )? {
+                let note: &[u8] = if sight.tombstone { &offset } else { &[] };
+                match self.map.upsert(sight.hash, guess, key, note)? {
                     Upsert::Found(note) => note,
                     Upsert::Added => continue,
-                    Upsert::Full => return Ok(ControlFlow::Break(sight.place + 1)),
+                    Upsert::Full => return Ok(Some(sight.place + 1)),
                 }
             } else {
-                let Some(note) = self.map.get(sight.hash, sight.guess, sight.key) else { continue };
+                let Some(note) = self.map.get(sight.hash, guess, key) else { continue };
                 note
             };
-            let Some(bit) = bit else { continue };
-            self.marks.superseded[(bit / 64) as usize] |= 1 << (bit % 64);
-            let tally = &mut self.marks.tallies[part - self.marks.first_part];
+            if !self.marks.set(sight.place) {
+                continue;
+            }
+            let tally = &mut self.tallies[group.part];
             if sight.offset >= removable_below {
                 tally.held = lowest(tally.held, Some(sight.offset));
                 continue;
@@ -357,6 +248,6 @@ impl Walk<'_, '_> {
                 tally.deleted = lowest(tally.deleted, Some(u64::from_le_bytes(tombstone)));
             }
         }
-        Ok(ControlFlow::Continue(()))
+        Ok(None)
     }
 }

@@ -165,8 +165,7 @@ impl Messages {
         // As a local, the list's length stays in a register.
         let mut items = std::mem::take(&mut self.items);
         items.reserve(batch.place.header.count as usize);
-        let walked = batch.walk_towards(
-            batch.payload.len().max(2048) as isize,
+        let walked = batch.walk_ahead(
             #[inline(always)]
             |entry| {
                 if wanted(&entry) {

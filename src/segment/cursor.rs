@@ -232,6 +232,12 @@ impl Batch<'_> {
         )
     }
 
+    /// [`Batch::walk`] for a reader who will go on to the next batch.
+    #[inline(always)]
+    pub(crate) fn walk_ahead<'b>(&'b self, visit: impl FnMut(Entry<'b>)) -> Result<()> {
+        self.walk_towards(self.payload.len().max(2048) as isize, visit)
+    }
+
     /// The byte of the segment at which a message's record lies, unless it is compressed.
     #[inline]
     pub(crate) fn hint(&self, entry: &Entry<'_>) -> u32 {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use super::snapshot::Frozen;
 use crate::error::Result;
 use crate::format::record::Record;
-use crate::keys::{LiveSet, Survey, live_sets};
+use crate::keys::{Cores, LiveSet, Means, Survey, live_sets};
 use crate::message::Message;
 use crate::queue::{Messages, Pin};
 use crate::segment::{Extent, Located};
@@ -234,7 +234,7 @@ impl Reading {
             self.judge = Judge::Index(sets.into());
             return Ok(());
         }
-        let mut survey = Survey::new(SURVEY_MEMORY);
+        let mut survey = Survey::new(Means { memory: SURVEY_MEMORY, cores: Cores::One });
         let segments = views()
             .skip(self.queue)
             .flat_map(|view| view.version.segments.iter().map(|segment| (segment, view.end)));

@@ -30,10 +30,15 @@ pub fn run(bench: &mut Bench) -> Result<()> {
         let log = Lastword::reopen(dir.path())?;
         log.set_durability(durability)?;
         let pause = Duration::from_secs_f64(bench.scale.clamp(0.2, 1.5));
-        let before = p99_during(&log, &mut workload, rate, || {
-            std::thread::sleep(pause);
-            Ok(())
-        })?;
+        // What the load left the device to do must not pass for the quiet figure.
+        let mut before = f64::MAX;
+        for _ in 0..3 {
+            let rest = || {
+                std::thread::sleep(pause);
+                Ok(())
+            };
+            before = before.min(p99_during(&log, &mut workload, rate, rest)?);
+        }
         let during =
             p99_during(&log, &mut workload, rate, || Ok(log.topic.compact().map(drop)?))?;
         log.scan()?.expect(workload.table().whole(), "lastword")?;
