@@ -251,3 +251,71 @@ impl Walk<'_, '_> {
         Ok(None)
     }
 }
+
+#[cfg(test)]
+#[cfg(feature = "sim")]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+    use crate::error::{Error, ErrorKind};
+    use crate::sim::{SimClock, SimDisk};
+    use crate::{NewMessage, Queue, Store, TopicConfig};
+
+    /// A queue of several segments, and whether each of its messages is superseded.
+    fn queue(disk: &SimDisk) -> (Queue, Vec<bool>) {
+        let options = Store::options().disk(disk).clock(&SimClock::new());
+        let store = options.config(|config| config.compaction_threads(0)).open("store").unwrap();
+        let config = TopicConfig::default().segment_bytes(400 << 10);
+        let queue = store.create_topic("t", config).unwrap().queue(0).unwrap();
+        let mut random = fastrand::Rng::with_seed(1);
+        let keys: Vec<_> = (0..8000).map(|_| random.u32(..700).to_string()).collect();
+        for batch in keys.chunks(37) {
+            let batch: Vec<_> = batch.iter().map(|key| NewMessage::new(key, &[0; 100])).collect();
+            queue.append_batch(&batch).unwrap();
+        }
+        let mut seen = HashSet::new();
+        let mut superseded: Vec<_> = keys.iter().rev().map(|key| !seen.insert(key)).collect();
+        superseded.reverse();
+        (queue, superseded)
+    }
+
+    fn survey(queue: &Queue, means: Means, pace: Pace<'_>) -> Result<Vec<bool>> {
+        let (view, mut survey, mut found) = (queue.log().view()?, Survey::new(means), Vec::new());
+        for segment in &view.version.segments {
+            survey.add(segment, view.end, u64::MAX)?;
+        }
+        for (part, segment) in view.version.segments.iter().enumerate() {
+            for ordinal in 0..segment.summary().messages {
+                found.push(survey.is_superseded(part, ordinal, pace)?);
+            }
+        }
+        Ok(found)
+    }
+
+    #[test]
+    fn a_survey_is_right_on_one_core_and_on_two_in_any_memory() {
+        let (queue, superseded) = queue(&SimDisk::new(1));
+        for (memory, cores) in [3 << 10, 6 << 10, 1 << 20]
+            .into_iter()
+            .flat_map(|memory| [(memory, Cores::One), (memory, Cores::Two)])
+        {
+            let found = survey(&queue, Means { memory, cores }, &mut |_| Ok(())).unwrap();
+            assert!(found == superseded, "{memory} bytes on {cores:?}");
+        }
+    }
+
+    #[test]
+    fn a_survey_on_two_cores_ends_when_it_is_stopped_or_meets_damage() {
+        let (disk, means) = (SimDisk::new(1), Means { memory: 1 << 20, cores: Cores::Two });
+        let (queue, _) = queue(&disk);
+        let stop = &mut |_| Err(Error::new(ErrorKind::Interrupted, ""));
+        assert_eq!(survey(&queue, means, stop).unwrap_err().kind(), ErrorKind::Interrupted);
+
+        let first = queue.log().current().segments[0].source.path();
+        let mut bytes = disk.read(&first).unwrap();
+        bytes[1000] ^= 1;
+        disk.write(&first, &bytes).unwrap();
+        assert_eq!(survey(&queue, means, &mut |_| Ok(())).unwrap_err().kind(), ErrorKind::Damaged);
+    }
+}
