@@ -1,5 +1,6 @@
 //! Makes `tests/format-v1`. Once the format is released, that directory must never change.
 
+use std::ops::ControlFlow;
 use std::path::Path;
 use std::time::Duration;
 
@@ -7,24 +8,28 @@ use lastword::sim::Keep;
 use lastword::{AppendOptions, GroupOffset, Header, NewMessage, RepairMode, Topic, TopicId};
 
 use super::{PRODUCER, START, STORE_SETTINGS, TOPIC_SETTINGS, directory, large_value, repetitive};
-use crate::support::rig::{DAY, HOUR, Rig, config, write};
+use crate::support::rig::{DAY, HOUR, Rig, config, fill, write};
 use crate::support::{files_holding, tamper};
 
 fn create(rig: &Rig, name: &str, settings: &str) -> Topic {
     rig.store.create_topic(name, config(settings)).unwrap()
 }
 
+/// Stores the place of a reader who has read all of `topic`.
+fn save(rig: &Rig, file: &str, topic: &Topic) {
+    rig.disk.write(file, &topic.snapshot().unwrap().checkpoint().to_bytes()).unwrap();
+}
+
 /// Rewritten segments with gaps, a dropped tombstone and a kept one, and a key index.
 fn compacted(rig: &Rig) {
     let topic = create(rig, "compacted", "segment.bytes=1KiB max.compaction.lag.ms=30d");
     write(&topic, "a=1 gone=1 b=1 c=1");
-    let early = topic.snapshot().unwrap().checkpoint();
-    rig.disk.write("early.checkpoint", &early.to_bytes()).unwrap();
+    save(rig, "early.checkpoint", &topic);
     write(&topic, &format!("gone a=2 long={}", repetitive()));
     rig.clock.advance(2 * DAY);
     write(&topic, "b d=1");
     topic.compact().unwrap();
-    rig.disk.write("late.checkpoint", &topic.snapshot().unwrap().checkpoint().to_bytes()).unwrap();
+    save(rig, "late.checkpoint", &topic);
     write(&topic, "c=2");
 }
 
@@ -59,6 +64,7 @@ fn lineage(rig: &Rig) {
     topic.merge(1, 2).unwrap();
     write(&topic, "b");
     rig.disk.write("lineage.export", &topic.export_lineage().unwrap()).unwrap();
+    save(rig, "lineage.checkpoint", &topic);
 }
 
 fn settings(rig: &Rig) {
@@ -97,6 +103,41 @@ fn follower(rig: &Rig) {
     rig.disk.write("next.shipment", &leader.fetch(5, 1 << 20).unwrap().to_bytes()).unwrap();
 }
 
+/// A copy of a leader that lost messages: gaps in a compressed batch, a batch with no messages, and
+/// the loss in a shipment and in positions.
+fn sparse(rig: &Rig) {
+    let mut elsewhere = Rig::new();
+    elsewhere.clock.set_wall(rig.clock.wall());
+    let settings = config("durability=buffered compression.type=lz4").id(Some(TopicId(8)));
+    let topic = elsewhere.store.create_topic("t", settings).unwrap();
+    write(&topic, &format!("a={} b=1 b=2", repetitive()));
+    elsewhere.store.flush().unwrap();
+    write(&topic, "lost=1");
+    save(rig, "lost.checkpoint", &topic);
+    let topic = elsewhere.cut_power();
+    topic.compact().unwrap();
+    save(rig, "resumed.checkpoint", &topic);
+    let leader = topic.queue(0).unwrap().replica();
+    leader.lead(1).unwrap();
+    let export = leader.export(1 << 20).unwrap();
+    rig.disk.write("sparse.shipment", &export.to_bytes()).unwrap();
+    let replica = rig.store.create_topic("sparse", settings).unwrap().queue(0).unwrap().replica();
+    replica.follow(1).unwrap();
+    replica.install(export).unwrap().finish().unwrap();
+}
+
+/// A compaction that was stopped when only the manifest still knew since when erasure had waited.
+fn stopped(rig: &Rig) {
+    let topic = rig.store.topic("stopped").unwrap();
+    fill(&topic, 0..40, 1);
+    fill(&topic, 35..40, 2);
+    let begun = |_| match files_holding(&rig.disk, b"round-0").is_empty() {
+        true => ControlFlow::Break(()),
+        false => ControlFlow::Continue(()),
+    };
+    topic.compact_with(begun).unwrap_err();
+}
+
 /// A group in which one of two tasks has read its share of a merged queue.
 fn tasks(rig: &Rig) {
     let topic = create(rig, "tasks", "queues=2");
@@ -112,6 +153,8 @@ fn tasks(rig: &Rig) {
 fn replicated(rig: &Rig) {
     let topic = create(rig, "replicated", "routing=manual");
     let queue = topic.add_queue(7).unwrap();
+    topic.queue(0).unwrap().append(NewMessage::new("dropped", "1")).unwrap();
+    save(rig, "dropped.checkpoint", &topic);
     topic.drop_queue(0).unwrap();
     let replica = queue.replica();
     let send = |key: &str, options| queue.submit(&[NewMessage::new(key, "1")], options)?.wait();
@@ -128,6 +171,8 @@ fn replicated(rig: &Rig) {
 
 fn groups(rig: &Rig) {
     rig.store.group("by-hand").unwrap().create().unwrap();
+    let deleted = rig.store.group("deleted").unwrap();
+    deleted.commit(&[GroupOffset::new("compacted", 0, 3)]).and(deleted.delete()).unwrap();
     let readers = rig.store.group("readers").unwrap();
     readers.commit(&[GroupOffset::new("compacted", 0, 9).metadata("note")]).unwrap();
     rig.disk.write("readers.export", &readers.export().unwrap()).unwrap();
@@ -159,12 +204,14 @@ fn mishaps(rig: &mut Rig) {
     rig.open();
 }
 
-/// Leaves the store not closed, with a torn tail, and with unsynced segments that no manifest lists.
+/// Leaves the store not closed, with a torn tail, a group in use, and unsynced segments that no
+/// manifest lists.
 fn kill(rig: &mut Rig) {
     let killed = rig.reopen();
     ["a=1", "b=unclosed"].iter().for_each(|batch| write(&killed, batch));
     let unsynced = create(rig, "unsynced", "durability=interval segment.bytes=1KiB");
     ["a", "b", "c"].iter().for_each(|key| _ = unsynced.put(key, repetitive()).unwrap());
+    let _in_use = rig.store.group("by-hand").unwrap().hold().unwrap();
     rig.disk.kill();
     tamper(&rig.disk, &files_holding(&rig.disk, b"unclosed")[0], |bytes| bytes[400..410].fill(1));
 }
@@ -175,9 +222,11 @@ fn the_stored_directory_is_made_anew() {
     let mut rig = Rig::new();
     rig.clock.set_wall(START);
     mishaps(&mut rig);
-    for make in [compacted, fields, sizes, lineage, replicated, follower, groups, tasks, settings] {
+    fill(&create(&rig, "stopped", "segment.bytes=1KiB max.compaction.lag.ms=1d"), 0..10, 0);
+    for make in [compacted, stopped, fields, sizes, lineage, replicated, follower, sparse] {
         make(&rig);
     }
+    [groups, tasks, settings].iter().for_each(|make| make(&rig));
     kill(&mut rig);
     _ = std::fs::remove_dir_all(directory().join("store"));
     for path in rig.disk.files().iter().filter(|path| !path.ends_with("reserve")) {

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use lastword::sim::{SimClock, SimDisk};
 use lastword::{
-    AppendOptions, Checkpoint, ErrorKind, GroupOffset, Header, NewMessage, Producer, ReadOptions,
-    Role, Shipment, Store, Topic,
+    AppendOptions, Checkpoint, ErrorKind, GroupOffset, Header, Messages, NewMessage, Producer,
+    Queue, ReadOptions, Role, Shipment, Store, Topic,
 };
 
 use crate::support::files_ending;
@@ -63,6 +63,15 @@ fn stored() -> Rig {
     Rig { store: options.open("store").unwrap(), disk, clock, options }
 }
 
+fn checkpoint(rig: &Rig, file: &str) -> Checkpoint {
+    Checkpoint::from_bytes(&rig.disk.read(file).unwrap()).unwrap()
+}
+
+fn resume(rig: &Rig, file: &str, queue: &Queue) -> lastword::Result<Messages> {
+    let mut position = checkpoint(rig, file).get(queue.number()).unwrap();
+    queue.read_from(&mut position, ReadOptions::default())
+}
+
 /// Checks a topic's settings and its messages, which are written as `offset:key=value`.
 #[track_caller]
 fn holds(rig: &Rig, name: &str, settings: &str, expected: &str) -> Topic {
@@ -83,7 +92,7 @@ fn every_byte_of_it_is_sound_and_its_indexes_are_usable() {
     assert!(found.is_sound() && found.rebuildable.is_empty(), "{found:?}");
     let rig = stored();
     let names = "compacted fields follower large lineage lz4 power-cut recovered repaired \
-                 replicated settings t tasks unsynced zstd";
+                 replicated settings sparse stopped t tasks unsynced zstd";
     assert_eq!(rig.store.topic_names().unwrap().join(" "), names);
     assert_eq!(files_ending(&rig.disk, ".idx").len(), 1);
     assert_ne!(stats(&rig.store.topic("compacted").unwrap().queue(0).unwrap()).index_bytes, 0);
@@ -101,10 +110,7 @@ fn its_compacted_topic_has_its_gaps_its_horizons_and_its_checkpoints() {
     assert_eq!((stats.end, stats.dropped_below, stats.erased_below), (10, 5, 9));
     assert_eq!(queue.offset_for_time(START + 1).unwrap(), Some(7));
 
-    let resume = |file| {
-        let checkpoint = Checkpoint::from_bytes(&rig.disk.read(file).unwrap()).unwrap();
-        queue.read_from(&mut checkpoint.get(0).unwrap(), ReadOptions::default())
-    };
+    let resume = |file| resume(&rig, file, &queue);
     refused(resume("early.checkpoint"), ErrorKind::PositionLost, "tombstone");
     assert_eq!(resume("late.checkpoint").unwrap().get(0).unwrap().offset(), 9);
     // The kept tombstone has its own append time, though it shares a batch with older messages.
@@ -159,6 +165,14 @@ fn its_split_and_merged_queues_make_one_table() {
     assert_eq!(lineage.collect::<Vec<_>>(), expected);
 
     let rig = stored();
+    let saved = checkpoint(&rig, "lineage.checkpoint");
+    assert_eq!(saved.topic_id(), topic.id());
+    assert!(saved.positions().map(|it| (it.queue(), it.offset())).eq([
+        (0, 3),
+        (1, 4),
+        (2, 3),
+        (3, 5)
+    ]));
     let export = rig.disk.read("lineage.export").unwrap();
     assert_eq!(rig.store.topic("lineage").unwrap().apply_lineage(&export).unwrap(), [0; 0]);
     let empty = Rig::new().store.create_topic("t", topic.config()).unwrap();
@@ -177,6 +191,7 @@ fn its_replicated_queue_remembers_its_epochs_its_producer_and_its_host() {
     assert_eq!((replica.role(), replica.epoch()), (Role::Passive, 5));
     let host = replica.host_value().unwrap().unwrap();
     assert_eq!((&host.value[..], host.end), (&b"host"[..], 2));
+    refused(replica.lead(5), ErrorKind::Fenced, "has had a leader");
     replica.lead(6).unwrap();
     assert_eq!(replica.end_of_epoch(3).unwrap().end, 2);
     let retry = AppendOptions::default().producer(PRODUCER);
@@ -184,6 +199,51 @@ fn its_replicated_queue_remembers_its_epochs_its_producer_and_its_host() {
 
     let shipment = Shipment::from_bytes(&rig.disk.read("shipment").unwrap()).unwrap();
     assert_eq!((shipment.offsets(), shipment.epoch(), shipment.leader_start()), (1..4, 5, 1));
+}
+
+#[test]
+fn its_hosts_bound_still_keeps_tombstones_and_its_dropped_queue_still_ends_positions() {
+    let rig = stored();
+    let topic = rig.store.topic("replicated").unwrap();
+    let queue = topic.queue(7).unwrap();
+    queue.replica().lead(6).unwrap();
+    let deleted = queue.append(NewMessage::tombstone("a")).unwrap();
+    queue.replica().set_high_watermark(6, deleted.offset + 1).unwrap();
+    rig.clock.advance(2 * DAY);
+    assert_eq!(topic.compact().unwrap().tombstones_dropped, 0);
+    queue.replica().set_tombstone_bound(None).unwrap();
+    assert_eq!(topic.compact().unwrap().tombstones_dropped, 1);
+
+    let successor = topic.add_queue(0).unwrap();
+    successor.append(NewMessage::new("a", "1")).unwrap();
+    refused(resume(&rig, "dropped.checkpoint", &successor), ErrorKind::PositionLost, "were lost");
+}
+
+#[test]
+fn its_sparse_copy_and_that_copys_shipment_know_the_leaders_gaps_and_its_loss() {
+    let (rig, fresh) = (stored(), Rig::new());
+    let (settings, a) = ("durability=buffered compression.type=lz4", repetitive());
+    let installed = holds(&rig, "sparse", settings, &format!("0:a={a} 2:b=2"));
+    let empty = fresh.store.create_topic("t", installed.config()).unwrap();
+    let replica = empty.queue(0).unwrap().replica();
+    replica.follow(1).unwrap();
+    let export = Shipment::from_bytes(&rig.disk.read("sparse.shipment").unwrap()).unwrap();
+    replica.install(export).unwrap().finish().unwrap();
+    for topic in [installed, empty] {
+        let queue = topic.queue(0).unwrap();
+        assert_eq!(table(&topic), pairs(&format!("a={a} b=2")));
+        assert_eq!(stats(&queue).end, 3 + (1 << 32));
+        refused(resume(&rig, "lost.checkpoint", &queue), ErrorKind::PositionLost, "were lost");
+        assert!(resume(&rig, "resumed.checkpoint", &queue).unwrap().is_caught_up());
+    }
+}
+
+#[test]
+fn its_stopped_compaction_knows_since_when_erasure_has_waited() {
+    let rig = stored();
+    let queue = rig.store.topic("stopped").unwrap().queue(0).unwrap();
+    assert!(messages(&queue).iter().all(|message| message.timestamp() == LATER));
+    assert_eq!(stats(&queue).overdue.unwrap().by, DAY);
 }
 
 #[test]
