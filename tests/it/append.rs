@@ -55,6 +55,18 @@ fn each_limit_is_allowed_and_one_more_is_refused_with_the_limit() {
 }
 
 #[test]
+fn the_largest_batch_of_the_largest_messages_is_stored_and_one_byte_more_is_refused() {
+    let mut rig = Rig::new();
+    let (topic, bytes) = (rig.topic("max.message.bytes=64MiB"), vec![b'x'; 64 << 20]);
+    refused(topic.put("a", &bytes), ErrorKind::TooLarge, "limit of 67108864");
+    let [a, b] = ["a", "b"].map(|key| NewMessage::new(key, &bytes[1..]));
+    let over = topic.append_batch(&[a, b, NewMessage::new("c", "")]);
+    refused(over, ErrorKind::TooLarge, "limit of 134217728");
+    assert_eq!(topic.append_batch(&[a, b]).unwrap()[1].offset, 1);
+    assert!(rig.reopen().get("b").unwrap().unwrap().value() == Some(&bytes[1..]));
+}
+
+#[test]
 fn a_batch_for_a_topic_says_where_each_message_went() {
     let rig = Rig::new();
     let topic = rig.topic("queues=4");

@@ -116,6 +116,8 @@ fn a_bad_store_setting_is_refused_with_the_valid_ones() {
         ("compaction.memory", "1MiB", "compaction.memory.bytes"),
         ("compaction.memory.bytes", "65535", "65536"),
         ("compaction.threads", "-1", "whole number"),
+        ("compaction.threads", "257", "0 to 256"),
+        ("unsynced.max.bytes", "0", "takes 1 to"),
         ("compaction.bytes.per.second", "0", "takes 1 to"),
         ("group.auto.create", "maybe", "true or false"),
     ] {

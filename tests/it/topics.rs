@@ -106,6 +106,28 @@ fn a_bad_setting_is_refused_with_the_valid_ones_and_changes_nothing() {
 }
 
 #[test]
+fn each_end_of_a_settings_range_is_allowed_and_the_next_value_is_refused() {
+    let rig = Rig::new();
+    let topic = rig.topic("min.compaction.lag.ms=5");
+    for (name, last, beyond, words) in [
+        ("flush.ms", "1", "0", "takes 1 to"),
+        ("segment.bytes", "1KiB", "1023", "1024 to 2147483648"),
+        ("segment.bytes", "2GiB", "2147483649", "1024 to 2147483648"),
+        ("segment.ms", "1", "0", "takes 1 to"),
+        ("min.cleanable.dirty.ratio", "0", "-0.01", "0 to 1"),
+        ("min.cleanable.dirty.ratio", "1", "1.01", "0 to 1"),
+        ("max.compaction.lag.ms", "6", "5", "must exceed"),
+        ("max.message.bytes", "1", "0", "1 to 67108864"),
+        ("max.message.bytes", "64MiB", "67108865", "1 to 67108864"),
+        ("producer.id.expiration.ms", "1", "0", "takes 1 to"),
+    ] {
+        topic.alter(|config| config.set(name, last)).unwrap();
+        refused(topic.alter(|config| config.set(name, beyond)), ErrorKind::InvalidInput, words);
+    }
+    config("queues=65536").validate().unwrap();
+}
+
+#[test]
 fn the_longest_times_and_sizes_mean_never() {
     let mut rig = Rig::new();
     let most = u64::MAX;

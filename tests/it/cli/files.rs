@@ -6,13 +6,18 @@ use flate2::{Compression, write::GzEncoder};
 
 use super::harness::{Shell, assert_has};
 
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut file = GzEncoder::new(Vec::new(), Compression::fast());
+    file.write_all(bytes).unwrap();
+    file.finish().unwrap()
+}
+
 #[test]
 fn a_spreadsheets_export_is_read_as_it_was_saved() {
     let text = "\u{feff}sep=;\r\nStock;;\r\n\r\n SKU ;Name;Price\r\n007;\"Tür\n门\";1,50\r\n;;";
-    let mut file = GzEncoder::new(Vec::new(), Compression::fast());
-    file.write_all(&text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()).unwrap();
+    let file = gzip(&text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>());
     let shell = Shell::with_topic("");
-    shell.write("STOCK.CSV.GZ", file.finish().unwrap());
+    shell.write("STOCK.CSV.GZ", file);
 
     shell.run("produce t STOCK.CSV.GZ").fails(2, &["--key-field", "0 messages"]);
     let ended = shell.run("produce t STOCK.CSV.GZ --key-field sku --acks");
@@ -35,9 +40,42 @@ fn every_format_is_found_by_content_or_named_by_flag() {
     for (format, input) in inputs {
         shell.pipe(input, "--no-compactor produce t -").ok();
         shell.pipe(input, &format!("--no-compactor produce t --format {format}")).ok();
+        shell.pipe(gzip(input.as_bytes()), "--no-compactor produce t").ok();
     }
     let rows = shell.run("consume t").rows();
-    assert_eq!(rows.iter().filter(|row| row["key"] == "k" && row["value"] == "v").count(), 10);
+    assert_eq!(rows.iter().filter(|row| row["key"] == "k" && row["value"] == "v").count(), 15);
+}
+
+#[test]
+fn a_name_in_any_case_settles_what_the_content_leaves_open() {
+    let (shell, text) = (Shell::with_topic(""), "[Stock]\nkey\tvalue\nk\t1,50\n");
+    shell.write("rows", text);
+    shell.write("ROWS.TSV.GZ", gzip(text.as_bytes()));
+    shell.run("produce t rows").fails(2, &["line 1", "JSON"]);
+    shell.run("produce t ROWS.TSV.GZ").ok();
+    assert_eq!(shell.table(), [("k".into(), "1,50".into())].into());
+}
+
+#[test]
+fn json_is_nested_128_levels_deep_and_no_more() {
+    let shell = Shell::with_topic("");
+    let line = |levels: usize| {
+        format!(r#"{{"key":"k","value":{}{}}}"#, "[".repeat(levels - 1), "]".repeat(levels - 1))
+    };
+    for (before, after) in [("", ""), ("[", "]")] {
+        shell.pipe(format!("{before}{}{after}", line(128)), "produce t").ok();
+        let deeper = shell.pipe(format!("{before}{}{after}", line(129)), "produce t");
+        deeper.fails(2, &["line 1", "nested more than 128"]);
+    }
+}
+
+#[test]
+fn a_message_of_the_greatest_size_fits_a_line_however_it_is_spelt_and_a_longer_line_is_refused() {
+    let shell = Shell::with_topic("");
+    let line = |bytes| format!(r#"{{"key":"","value":"{}"}}"#, r"\u0000".repeat(bytes));
+    shell.pipe(line(1 << 20), "produce t").ok();
+    shell.pipe(line(2 << 20), "produce t").fails(2, &["line 1", "too long", "max.message.bytes"]);
+    assert_eq!(shell.total("end"), 1);
 }
 
 #[test]

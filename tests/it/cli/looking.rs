@@ -29,6 +29,32 @@ fn stats_draws_live_and_dead_shares_and_counts_truly() {
 }
 
 #[test]
+fn stats_gives_the_bytes_of_the_files_and_adds_up_its_queues() {
+    let shell = written("--queues 2 --set segment.bytes=4KiB", 300, 20);
+    let on_disk: u64 = shell.segments().iter().map(|file| file.metadata().unwrap().len()).sum();
+    assert_eq!(shell.total("bytes"), on_disk);
+    let topic = &shell.run("stats t --json").rows()[0];
+    for figure in ["messages", "segments", "bytes", "garbage_bytes"] {
+        assert_eq!(topic[figure], shell.total(figure), "{figure}");
+    }
+    assert!(topic["topic"] == "t" && topic["queues"][1]["queue"] == 1);
+    let tombstones = history(300, 20).iter().filter(|sent| sent["value"].is_null()).count();
+    assert_eq!(shell.total("tombstones"), tombstones as u64);
+}
+
+#[test]
+fn stats_shows_an_overdue_erasure_with_its_cause_until_it_is_done() {
+    let shell = written("", 100, 5);
+    assert!(shell.queues()[0]["overdue_ms"].is_null());
+    shell.run("topic alter t --set max.compaction.lag.ms=1").ok();
+    shell.run("stats").prints(&["erasure overdue"]);
+    shell.run("stats t").prints(&["erasure is overdue by", "no process is writing"]);
+    assert!(shell.total("overdue_ms") > 0);
+    shell.run("compact t").ok();
+    assert!(shell.queues()[0]["overdue_ms"].is_null() && shell.total("erased_below") == 100);
+}
+
+#[test]
 fn stats_says_why_a_queue_is_not_compacted_yet() {
     let shell = written("", 1000, 20);
     let reasons = [
@@ -94,6 +120,7 @@ fn stats_shows_a_failing_queue_beside_the_sound_ones() {
     ended.fails(3, &["missing"]);
     let queues = &ended.printed()[0]["queues"];
     assert_eq!(queues[0]["compaction"], "failing");
+    assert_has(queues[0]["why"].as_str().unwrap(), &["failing: ", ".seg", "missing"]);
     assert!(queues[1]["trouble"].is_null());
     assert!(!shell.run("consume t --queue 1").rows().is_empty());
 }

@@ -1,13 +1,13 @@
 //! Several processes on one store.
 
 use std::collections::HashMap;
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use lastword::{NewMessage, Store};
 use serde_json::{Value, json};
 
-use super::harness::{Running, Shell, assert_has, replay};
+use super::harness::{Running, Shell, assert_has, history, lines, replay};
 
 /// A `produce` that holds the store, and has stored one message.
 fn producer(shell: &Shell) -> Running {
@@ -29,6 +29,53 @@ fn a_second_writer_is_told_who_holds_the_store_while_readers_work() {
     {
         shell.run(line).ok();
     }
+}
+
+/// Waits until the command holds the store.
+fn serving(shell: &Shell, flags: &str) -> Running {
+    let mut server = shell.start(&format!("{flags} serve --listen 127.0.0.1:0"));
+    let mut log = BufReader::new(server.child.stderr.as_mut().unwrap()).lines();
+    assert!(log.any(|line| line.unwrap().contains("listening on 127.0.0.1:")));
+    server
+}
+
+#[test]
+fn serve_makes_a_store_that_is_not_there_and_defaults_to_kafkas_port_on_loopback() {
+    let shell = Shell::new();
+    let _server = serving(&shell, "");
+    assert_eq!(shell.run("topic list").ok(), "");
+    shell.run("serve --help").prints(&["[default: 127.0.0.1:9092]"]);
+}
+
+#[test]
+fn produce_and_serve_compact_unasked_unless_that_is_declined() {
+    let producing = |shell: &Shell, flags: &str| {
+        let mut producer = shell.start(&format!("{flags} produce t --acks"));
+        producer.send(&lines(&history(1, 1)));
+        producer.row();
+        producer
+    };
+    for start in [producing, serving] {
+        let shell = Shell::with_topic("");
+        shell.pipe(lines(&history(200, 5)), "--no-compactor produce t").ok();
+        let declined = start(&shell, "--no-compactor");
+        assert_eq!(shell.queues()[0]["compaction"], "paused");
+        drop(declined);
+        let _running = start(&shell, "");
+        // Each look starts a process, which takes milliseconds. One message may follow the pass.
+        assert!((0..10_000).any(|_| shell.total("messages") <= 6), "{:?}", shell.queues());
+    }
+}
+
+#[test]
+fn consume_stops_at_the_end_as_it_was_at_the_start() {
+    let shell = Shell::with_topic("");
+    // It is more than a pipe holds, so the reader is still at work when the last message comes.
+    shell.pipe(lines(&history(20_000, 20_000)), "--no-compactor produce t").ok();
+    let mut reader = shell.start("consume t");
+    reader.row();
+    shell.run("put t k late").ok();
+    assert_eq!(reader.wait().offsets().last(), Some(&19_999));
 }
 
 #[test]

@@ -31,6 +31,9 @@ fn an_unknown_store_is_status_2_and_is_not_created() {
         "backup b",
         "group list",
         "group create abc",
+        "group describe abc",
+        "group reset abc x --to latest",
+        "group delete abc",
     ]) {
         shell.run(line).fails(2, &["store"]);
         assert!(!shell.path("store").exists(), "{line}");
@@ -102,6 +105,19 @@ fn a_closed_pipe_ends_a_command_quietly() {
         let ended = Running::from(command).wait();
         assert_eq!((ended.status, ended.stderr.as_str()), (Some(0), ""), "{line}");
     }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn output_that_meets_a_full_disk_is_status_5() {
+    let shell = Shell::with_topic("");
+    shell.run("put t k v").ok();
+    for line in ["consume t --checkpoint place", "table t --format csv", "get t k", "stats"] {
+        let mut command = shell.command(line);
+        command.stdout(std::fs::File::options().write(true).open("/dev/full").unwrap());
+        Running::from(command).wait().fails(5, &["No space left"]);
+    }
+    assert_eq!(shell.run("consume t --checkpoint place").offsets(), [0]);
 }
 
 #[test]

@@ -97,6 +97,34 @@ fn splits_and_merges_keep_the_table_and_are_drawn() {
 }
 
 #[test]
+fn a_split_gives_the_lower_range_the_lower_number() {
+    let shell = Shell::with_topic("");
+    shell.run("put t k v").ok();
+    shell.run("topic split t 0").ok();
+    shell.run("topic describe t").prints(&["from 0% to 50%", "split from 0"]);
+    let queue = |queue, parents: &[u32], children: &[u32], keys: [u32; 2]| {
+        json!({"queue": queue, "sealed": queue == 0, "parents": parents, "children": children,
+            "first_offset": parents.len(), "keys": keys})
+    };
+    let expected = [
+        queue(0, &[], &[1, 2], [0, 1 << 31]),
+        queue(1, &[0], &[], [0, 1 << 30]),
+        queue(2, &[0], &[], [1 << 30, 1 << 31]),
+    ];
+    assert_eq!(shell.run("topic describe t --json").rows()[0]["queues"], json!(expected));
+}
+
+#[test]
+fn compact_applies_retention() {
+    let shell = Shell::with_topic("--set cleanup.policy=compact,delete");
+    shell.pipe("key,value\na,1\nb,1\n", "produce t").ok();
+    shell.run("topic alter t --set retention.ms=0").ok();
+    assert_eq!(shell.total("messages"), 2);
+    shell.run("compact t").ok();
+    assert_eq!(["messages", "start", "end"].map(|figure| shell.total(figure)), [0, 2, 2]);
+}
+
+#[test]
 fn trimming_drops_a_prefix() {
     let shell = Shell::with_topic("");
     shell.pipe(lines(&history(10, 100)), "produce t").ok();

@@ -93,6 +93,20 @@ fn a_crash_moves_only_the_crashed_members_queues_and_only_after_the_grace_period
 }
 
 #[test]
+fn the_grace_period_is_as_long_as_its_setting() {
+    let rig = Rig::new();
+    rig.store.alter(|config| config.set("group.grace.ms", "1h")).unwrap();
+    let topic = with_group(&rig, "queues=2");
+    let (mut a, b) = (member(&topic, "a"), member(&topic, "b"));
+    drop(b);
+    for (time, expected) in [(HOUR - SECOND, &[0][..]), (SECOND, &[0, 1])] {
+        rig.pass(time);
+        drain(&mut a);
+        assert_eq!(queues(&a), expected);
+    }
+}
+
+#[test]
 fn a_vanished_member_gets_its_queues_back_under_its_name() {
     let rig = Rig::new();
     let topic = with_group(&rig, "queues=4");

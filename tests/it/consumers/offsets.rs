@@ -180,6 +180,18 @@ fn offsets_expire_a_retention_after_the_last_use_across_restarts() {
 }
 
 #[test]
+fn offsets_are_kept_for_as_long_as_their_setting_says() {
+    let rig = Rig::new();
+    rig.store.alter(|config| config.set("group.offsets.retention.ms", "1d")).unwrap();
+    with_group(&rig, "");
+    team(&rig).commit(&[GroupOffset::new("t", 0, 0)]).unwrap();
+    rig.pass(DAY - SECOND);
+    assert_eq!(committed(&rig), [0]);
+    rig.pass(SECOND);
+    assert!(committed(&rig).is_empty());
+}
+
+#[test]
 fn the_stores_own_threads_expire_offsets_and_compact_their_log() {
     let rig = Rig::threaded();
     rig.topic("");

@@ -4,6 +4,7 @@
 //! module, in `tests/clients`.
 
 mod admin;
+mod beside;
 mod client;
 mod groups;
 mod limits;

@@ -139,3 +139,17 @@ fn a_checkpoint_of_a_later_version_is_refused_by_name() {
     bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
     refused(Checkpoint::from_bytes(&bytes), ErrorKind::Unsupported, "version 9");
 }
+
+#[test]
+fn a_later_releases_required_flag_is_refused_by_name_and_what_is_ignorable_is_passed_over() {
+    let rig = Rig::new();
+    let plain = save(&rig.queue("").1, 0);
+    let extended = |flag_at: usize| {
+        let mut bytes = [&plain[..plain.len() - 4], b"more"].concat();
+        (bytes[flag_at], bytes[12]) = (2, bytes[12] + 4);
+        bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+        Checkpoint::from_bytes(&bytes)
+    };
+    refused(extended(6), ErrorKind::Unsupported, "flags 0x0002");
+    assert_eq!(extended(8).unwrap().to_bytes(), plain);
+}
