@@ -16,9 +16,11 @@ const STRIDE: usize = 32;
 /// Keys are handled in groups of about this many, or of this many bytes, to be prefetched.
 const GROUP_KEYS: u64 = 512;
 const GROUP_BYTES: u64 = 64 << 10;
-/// Waking a thread costs about as much as a group, so groups are passed on in lots of this many
-/// bytes of memory, of which a few may wait.
-const LOT_BYTES: usize = if cfg!(test) { 1 << 10 } else { 256 << 10 };
+/// Waking a thread costs about as much as a group, so groups are passed on in lots, of which a few
+/// may wait. A lot ends at this much memory, or once this much was read for it, so that the reading
+/// is never far ahead of the throttle or of a stop.
+const LOT_MEMORY: usize = if cfg!(test) { 1 << 10 } else { 256 << 10 };
+const LOT_BYTES: u64 = 2 << 20;
 const LOTS_AHEAD: usize = 4;
 
 /// A segment's share of the survey.
@@ -161,12 +163,13 @@ impl<'a> Backward<'a> {
 
 impl Groups<'_> {
     fn next_lot(&mut self) -> Result<Option<Vec<Group>>> {
-        let (mut lot, mut memory) = (Vec::new(), 0);
-        while memory < LOT_BYTES
+        let (mut lot, mut memory, mut bytes) = (Vec::new(), 0, 0);
+        while memory < LOT_MEMORY
+            && bytes < LOT_BYTES
             && let Some(group) = self.next_group()?
         {
             self.plan.parts[group.part].segment.dir().env.give_way();
-            memory += group.memory();
+            (memory, bytes) = (memory + group.memory(), bytes + group.bytes);
             lot.push(group);
         }
         Ok((!lot.is_empty()).then_some(lot))
