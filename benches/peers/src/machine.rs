@@ -31,7 +31,10 @@ pub fn settle(dir: &Path) -> Result<()> {
 /// Makes sure that a directory's files are in the page cache.
 pub fn cache(dir: &Path) -> Result<()> {
     for path in files(dir)? {
-        std::io::copy(&mut std::io::BufReader::with_capacity(1 << 20, File::open(path)?), &mut std::io::sink())?;
+        std::io::copy(
+            &mut std::io::BufReader::with_capacity(1 << 20, File::open(path)?),
+            &mut std::io::sink(),
+        )?;
     }
     Ok(())
 }

@@ -73,9 +73,11 @@ pub fn judge(results: &Results) -> Vec<Verdict> {
             Nothing => (Some(1.0), String::new()),
             Peer(who) => (median(measure, who), format!(", over {}", who.name())),
             BestPeer => {
-                let peers =
-                    [Fjall, Redb, Rocksdb].into_iter().filter_map(|who| median(measure, who));
-                (peers.reduce(f64::max), ", over the best peer".into())
+                let mut peers = [Fjall, Redb, Rocksdb].into_iter().map(|who| median(measure, who));
+                (
+                    peers.try_fold(0.0, |best, peer| Some(peer?.max(best))),
+                    ", over the best peer".into(),
+                )
             }
             Own(other) => (median(other, Lastword), ", over 1 writer".into()),
             OwnLatency(other) => (

@@ -119,16 +119,25 @@ impl Table {
         self.workload.digest(numbers.map(|number| u64::from(*number)))
     }
 
+    /// The id of the key whose latest message is of the median age.
+    pub fn median_key(&self) -> u64 {
+        let mut written: Vec<_> = self.latest.iter().filter(|it| **it != u32::MAX).collect();
+        let middle = written.len() / 2;
+        self.workload.key_of(u64::from(**written.select_nth_unstable(middle).1))
+    }
+
     pub fn whole(&self) -> Digest {
         self.digest(0..self.workload.keys)
     }
 }
 
-/// A sum over messages, in any order, that touches both ends of each key and value.
+/// A sum over messages that touches both ends of each key and value.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Digest {
     pub count: u64,
     sum: u64,
+    /// The sum of the sums so far, which depends on the order.
+    order: u64,
 }
 
 impl Digest {
@@ -139,10 +148,15 @@ impl Digest {
             word(bytes.first_chunk()) ^ word(bytes.last_chunk()).rotate_left(7) ^ bytes.len() as u64
         };
         self.sum = self.sum.wrapping_add((ends(key) | 1).wrapping_mul(ends(value)));
+        self.order = self.order.wrapping_add(self.sum);
         self.count += 1;
     }
 
     pub fn expect(self, right: Self, who: &str) -> Result<()> {
+        Self { order: right.order, ..self }.expect_in_order(right, who)
+    }
+
+    pub fn expect_in_order(self, right: Self, who: &str) -> Result<()> {
         ensure!(self == right, "{who} gave a wrong answer: {self:?}, not {right:?}");
         Ok(())
     }

@@ -1,8 +1,9 @@
-//! fjall, with its defaults and a cache that holds the table.
+//! fjall, with a cache that holds the table, and no compression of values that do not compress.
 
 use std::path::Path;
 
 use anyhow::Result;
+use fjall::config::CompressionPolicy;
 use fjall::{Database, Keyspace, KeyspaceCreateOptions, PersistMode};
 
 use super::{CACHE_BYTES, Contender, Durability};
@@ -17,7 +18,10 @@ pub struct Fjall {
 impl Fjall {
     pub fn open(dir: &Path, durability: Durability) -> Result<Self> {
         let database = Database::builder(dir).cache_size(CACHE_BYTES as u64).open()?;
-        let items = database.keyspace("w", KeyspaceCreateOptions::default)?;
+        let items = database.keyspace("w", || {
+            KeyspaceCreateOptions::default()
+                .data_block_compression_policy(CompressionPolicy::disabled())
+        })?;
         let mode = if durability == Durability::Synced {
             PersistMode::SyncData
         } else {
