@@ -53,8 +53,12 @@ pub enum ErrorKind {
     ReadOnly,
     /// The store was closed.
     Closed,
-    /// The work was stopped before its end. What it had committed stands.
+    /// The work was stopped before its end, by its caller or by a truncation, reopen or install
+    /// under it. What it had committed stands.
     Interrupted,
+    /// The process that writes the store has replaced files under a read-only one. Refresh the
+    /// topic, and read again.
+    Stale,
     /// The engine or a host's callback panicked. The panic was contained; please report it.
     Panicked,
 }

@@ -97,25 +97,27 @@ pub use config::{
     CleanupPolicy, Compression, Durability, Routing, StoreConfig, TopicConfig, TopicId,
 };
 pub use consumer::{
-    Acks, Consumer, ConsumerOptions, Delivery, Group, GroupDescription, GroupHold, GroupInfo,
+    AckMode, Consumer, ConsumerOptions, Delivery, Group, GroupDescription, GroupHold, GroupInfo,
     GroupKind, GroupMember, GroupOffset, GroupQueue, Listener, ListenerOptions, Polled, PolledIter,
     QueueReset, QueueState, QueueStatus, ResetPlan, Seek, SubmitError,
 };
 pub use env::Reads;
 pub use error::{Conflict, Damage, Error, ErrorKind, Outcome, Result};
-pub use format::batch::Producer;
+pub use format::batch::ProducerSequence;
 pub use format::record::{Header, Headers};
 pub use format::shipment::Shipment;
 pub use message::{Condition, Message, MessageRef, NewMessage};
 pub use queue::{
-    AppendOptions, BackupReport, Checkpoint, EpochEnd, HostValue, Messages, MessagesIter, Offsets,
-    Pending, Position, QueueRepair, ReadOptions, Recovery, Role, Waiting,
+    AppendOptions, BackupReport, Checkpoint, CutTail, EpochEnd, HostValue, Messages, MessagesIter,
+    Offsets, Pending, Position, QueueRepair, ReadOptions, Recovery, Role, Waiting,
 };
-pub use store::{BatchInfo, Compaction, OpenMode, OpenOptions, RepairMode, SegmentFile, Store};
+pub use store::{
+    BatchInfo, CompactionStart, OpenMode, OpenOptions, RepairMode, SegmentFile, Store,
+};
 pub use table::{TableEvent, TableView, Watch, WatchOptions};
 pub use topic::{
-    Appended, CompactionState, Install, ManifestRepair, Overdue, Queue, QueueLineage, QueueStats,
-    RepairReport, Replica, Scan, SegmentStats, Snapshot, Topic, VerifyReport,
+    Appended, CompactionState, Install, ManifestRepair, Overdue, Page, Queue, QueueLineage,
+    QueueStats, RepairReport, Replica, Scan, SegmentStats, Snapshot, Topic, VerifyReport,
 };
 
 /// Compiles the manual's examples, and runs those that have a `main`.

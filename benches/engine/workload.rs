@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use fastrand::Rng;
-use lastword::{Compaction, Durability, NewMessage, Queue, Store, TopicConfig};
+use lastword::{CompactionStart, Durability, NewMessage, Queue, Store, TopicConfig};
 use tempfile::TempDir;
 
 pub const BATCH: usize = 100;
@@ -115,7 +115,7 @@ impl Fixture {
     pub fn empty(durability: Durability) -> Self {
         // The system's temporary directory is often in memory, where a sync costs nothing.
         let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        let store = Store::options().compaction(Compaction::Paused).open(dir.path()).unwrap();
+        let store = Store::options().compaction(CompactionStart::Paused).open(dir.path()).unwrap();
         let topic = store.create_topic("w", TopicConfig::default().durability(durability));
         Self { queue: topic.unwrap().queue(0).unwrap(), store, _dir: dir }
     }

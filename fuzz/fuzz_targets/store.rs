@@ -9,7 +9,7 @@ use std::time::Duration;
 use lastword::sim::{SimClock, SimDisk};
 use lastword::{
     AppendOptions, Compression, Durability, Error, ErrorKind, Header, NewMessage, OpenOptions,
-    Producer, Queue, ReadOptions, RepairMode, Result, Store, Topic, TopicConfig,
+    ProducerSequence, Queue, ReadOptions, RepairMode, Result, Store, Topic, TopicConfig,
 };
 use libfuzzer_sys::arbitrary::Unstructured;
 
@@ -51,7 +51,8 @@ fn fill(store: &Store) -> Result<()> {
             _ => store.flush()?,
         }
     }
-    let producer = AppendOptions::default().producer(Producer { id: 1, epoch: 0, sequence: 0 });
+    let producer =
+        AppendOptions::default().producer(ProducerSequence { id: 1, epoch: 0, sequence: 0 });
     topic.queue_for([1])?.submit(&[NewMessage::new(&[1], "last")], producer).map(drop)
 }
 

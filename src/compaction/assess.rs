@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::Member;
 use crate::config::millis;
+use crate::error::ErrorKind::{Interrupted, Stale};
 use crate::error::Result;
 use crate::format::record;
 use crate::format::segment::SegmentId;
@@ -70,7 +71,7 @@ pub(crate) fn assess(family: &[Arc<Member>], pace: Pace<'_>) -> Result<Arc<Asses
                 .any(|(member, view)| member.log.current().removals != view.version.removals)
         };
         match assess_views(family, &views, pace) {
-            Err(error) if error.kind() != crate::ErrorKind::Interrupted && moved_on() => {}
+            Err(error) if !matches!(error.kind(), Interrupted | Stale) && moved_on() => {}
             assessed => return assessed,
         }
     }

@@ -157,8 +157,13 @@ impl Member {
         {
             return Ok(());
         }
-        self.record(chore, work)
-            .or_else(|error| if was_stopped(&error) { Ok(()) } else { Err(error) })
+        match self.record(chore, work) {
+            Err(error) if !was_stopped(&error) => {
+                tracing::warn!(%error, ?chore, "background work failed, and will be tried again");
+                Err(error)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Does work, contains any panic, and keeps the outcome for the queue's health.
@@ -173,7 +178,6 @@ impl Member {
                 let back_off = failure
                     .as_ref()
                     .map_or(FIRST_BACK_OFF, |last| (last.back_off * 2).min(LAST_BACK_OFF));
-                tracing::warn!(queue = self.log.dir.owner, ?chore, %error, ?back_off, "background work failed");
                 *failure = Some(Failure {
                     error: error.clone(),
                     back_off,

@@ -111,10 +111,11 @@ pub(crate) fn compact_now(
     drop(memory);
     for member in family {
         // The compaction stands without its index, whose trouble shows in the queue's health.
-        _ = member.record(Chore::Index, || {
+        let renewed = member.record(Chore::Index, || {
             let pace: Pace<'_> = &mut |_| control.check(family, false);
             member.log.as_compactor(|log| log.update_index(IndexWork::Renew, pace))
         });
+        _ = renewed.inspect_err(|error| tracing::warn!(%error, "a key index was not renewed"));
     }
     Ok(report)
 }

@@ -122,7 +122,7 @@ settings! {
     pub struct TopicConfig {
         /// How many queues the topic starts with. Under manual routing it may be none.
         queues: u32 = 1;
-        /// The topic's id, which replicas must share. By default the store makes one up.
+        /// The id for a new topic, which replicas must share. By default the store makes one up.
         id: Option<TopicId> = None;
         /// How the topic sheds messages.
         cleanup_policy: CleanupPolicy = CleanupPolicy::Compact, "cleanup.policy" as OneOf<CleanupPolicy>;

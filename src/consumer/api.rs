@@ -13,7 +13,7 @@ use super::cursors::Cursors;
 use super::group::{Commit, GroupHold};
 use super::member::Membership;
 use super::scope::Scope;
-use super::{Acks, Polled, Seek};
+use super::{AckMode, Polled, Seek};
 use crate::error::{Error, Result};
 use crate::message::{Message, MessageRef};
 use crate::queue::Checkpoint;
@@ -47,6 +47,8 @@ pub struct Consumer {
     appetite: Appetite,
     keeper: Keeper,
     bell: Arc<Bell>,
+    /// Whether a listener takes its messages.
+    pub(super) listened_to: bool,
 }
 
 /// Who keeps a consumer's positions.
@@ -67,7 +69,7 @@ pub(super) struct Fetched {
 
 impl Consumer {
     pub(super) fn new(cursors: Cursors, scope: Scope, appetite: Appetite, keeper: Keeper) -> Self {
-        Self { cursors, scope, appetite, keeper, bell: Arc::default() }
+        Self { cursors, scope, appetite, keeper, bell: Arc::default(), listened_to: false }
     }
 
     /// Its topic.
@@ -87,6 +89,9 @@ impl Consumer {
     pub fn poll(&mut self, max: usize, timeout: Duration) -> Result<Polled> {
         if max == 0 {
             return Err(Error::invalid("a poll must ask for at least one message"));
+        }
+        if self.listened_to {
+            return Err(Error::invalid("a poll would take messages from the listener's handler"));
         }
         let env = self.topic().core.dir.env.clone();
         let (deadline, mut listeners) = (env.deadline(timeout), None);
@@ -142,7 +147,7 @@ impl Consumer {
         };
         member.sync(&mut self.cursors, self.appetite.acks)?;
         let awaited = |it: &Cursor| it.dirty && it.is_settled() && (it.leaving || it.drained);
-        if self.appetite.acks == Acks::Explicit && self.cursors.open.values().any(awaited) {
+        if self.appetite.acks == AckMode::Explicit && self.cursors.open.values().any(awaited) {
             // Its own reading does not depend on this commit, and the next poll tries it again.
             match member.commit(&mut self.cursors, "") {
                 Ok(()) => member.sync(&mut self.cursors, self.appetite.acks)?,
@@ -182,17 +187,17 @@ impl Consumer {
         self.bell.clone().into()
     }
 
-    /// Under [`Acks::Explicit`], marks a message as handled. It does nothing for one that is not
+    /// Under [`AckMode::Explicit`], marks a message as handled. It does nothing for one that is not
     /// waited for, as after a seek or when its queue has moved.
     ///
     /// ```
     /// # use std::time::Duration;
-    /// # use lastword::{Acks, Store, TopicConfig};
+    /// # use lastword::{AckMode, Store, TopicConfig};
     /// # let dir = tempfile::tempdir()?;
     /// # let store = Store::open(dir.path())?;
     /// # let topic = store.create_topic("prices", TopicConfig::default())?;
     /// topic.put("AAPL", "190.1")?;
-    /// let mut consumer = topic.consumer().acks(Acks::Explicit).open()?;
+    /// let mut consumer = topic.consumer().ack_mode(AckMode::Explicit).open()?;
     /// for message in &consumer.poll(100, Duration::ZERO)? {
     ///     assert_eq!(consumer.status()[0].acknowledged, 0);
     ///     consumer.ack(message);

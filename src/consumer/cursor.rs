@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use super::Acks;
+use super::AckMode;
 use super::scope::Share;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::MessageRef;
@@ -48,7 +48,7 @@ pub struct QueueStatus {
 pub(super) struct Appetite {
     /// Any, if there are none.
     pub tags: Vec<String>,
-    pub acks: Acks,
+    pub acks: AckMode,
 }
 
 pub(super) struct Cursor {
@@ -207,7 +207,7 @@ impl Cursor {
             }
         };
         self.sift(&mut read, appetite);
-        if appetite.acks == Acks::Explicit {
+        if appetite.acks == AckMode::Explicit {
             self.unacked.extend(read.iter().map(|message| (message.queue(), message.offset())));
         }
         self.dirty |= !read.is_empty();

@@ -192,9 +192,9 @@ impl Cursors {
         let forerunners = tree.forerunners(node).filter(|node| scope.share(tree, node).is_some());
         let forerunners = forerunners.map(begin).collect::<Result<_>>()?;
         // A descendant with no other keys has nothing to miss either.
-        let keys = &node.lineage.keys;
+        let keys = &node.lineage.hash_range;
         let within = |child: &u32| {
-            let theirs = &tree.nodes[child].lineage.keys;
+            let theirs = &tree.nodes[child].lineage.hash_range;
             self.open.contains_key(child) && keys.start <= theirs.start && theirs.end <= keys.end
         };
         let descendants = tree.below(|parent| parent == queue).into_iter().filter(within);

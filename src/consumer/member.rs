@@ -11,7 +11,7 @@ use super::cursors::{Cursors, Round};
 use super::group::{Commit, Group, GroupKind, Receipt, Seat, Session, Slot, Team};
 use super::scope::Share;
 use super::tree::{Node, Tree};
-use super::{Acks, Seek};
+use super::{AckMode, Seek};
 use crate::config::TopicId;
 use crate::error::{Error, ErrorKind, Result};
 use crate::queue::{Checkpoint, Position};
@@ -131,7 +131,7 @@ impl Membership {
     }
 
     /// Tells the team how its cursors stand, gives up what is wanted, and takes what it is given.
-    pub(super) fn sync(&mut self, cursors: &mut Cursors, acks: Acks) -> Result<()> {
+    pub(super) fn sync(&mut self, cursors: &mut Cursors, acks: AckMode) -> Result<()> {
         let group = self.group.clone();
         let mut session = group.lock()?;
         let team = self.team(&mut session)?;
@@ -195,12 +195,12 @@ impl Membership {
 
     /// Gives up the queues that others are to have. With explicit acknowledgements it first waits
     /// for those, and for their commit, so that the move repeats nothing.
-    fn release(&mut self, team: &mut Team, cursors: &mut Cursors, acks: Acks) {
+    fn release(&mut self, team: &mut Team, cursors: &mut Cursors, acks: AckMode) {
         cursors.open.retain(|number, cursor| {
             let Some(slot) = team.slots.get_mut(number) else { return true };
             let leaving = slot.target != slot.holder;
             cursors.stirred |= std::mem::replace(&mut cursor.leaving, leaving) != leaving;
-            let stays = !leaving || (acks == Acks::Explicit && cursor.dirty);
+            let stays = !leaving || (acks == AckMode::Explicit && cursor.dirty);
             if !stays {
                 self.keep(cursor.done());
                 slot.vacate();

@@ -25,6 +25,6 @@ pub use group::{
     QueueReset, ResetPlan,
 };
 pub use listener::{Delivery, Listener, ListenerOptions, SubmitError};
-pub use options::{Acks, ConsumerOptions};
+pub use options::{AckMode, ConsumerOptions};
 pub use polled::{Polled, PolledIter};
 pub use seek::Seek;

@@ -16,7 +16,7 @@ use crate::topic::Topic;
 /// When a message counts as handled, so that checkpoints and commits pass it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Acks {
+pub enum AckMode {
     /// Once a poll has returned it.
     #[default]
     OnPoll,
@@ -40,7 +40,7 @@ enum Role {
 /// How to open a [`Consumer`]. By default it reads every queue from its earliest message, and the
 /// store keeps nothing for it.
 ///
-/// Of [`commit_to`](Self::commit_to), [`join`](Self::join) and [`share`](Self::share) the last
+/// Of [`commit_to`](Self::commit_to), [`join`](Self::join) and [`join_checkpoint_group`](Self::join_checkpoint_group) the last
 /// counts, and so it is with [`queues`](Self::queues) and [`task`](Self::task).
 ///
 /// ```
@@ -131,16 +131,16 @@ impl ConsumerOptions {
     /// # let store = Store::open(dir.path())?;
     /// # let topic = store.create_topic("prices", TopicConfig::default())?;
     /// topic.put("AAPL", "190.1")?;
-    /// let mut first = topic.consumer().share("caches", "first").open()?;
+    /// let mut first = topic.consumer().join_checkpoint_group("caches", "first").open()?;
     /// assert_eq!(first.poll(100, Duration::ZERO)?.len(), 1);
     /// first.commit()?; // It hands its positions over, and stores nothing.
     /// first.close()?;
     ///
-    /// let mut second = topic.consumer().share("caches", "second").open()?;
+    /// let mut second = topic.consumer().join_checkpoint_group("caches", "second").open()?;
     /// assert!(second.poll(100, Duration::ZERO)?.is_empty());
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
-    pub fn share(self, group: &str, member: &str) -> Self {
+    pub fn join_checkpoint_group(self, group: &str, member: &str) -> Self {
         self.member(GroupKind::Checkpoint, group, member)
     }
 
@@ -181,7 +181,7 @@ impl ConsumerOptions {
     }
 
     /// When a message counts as handled.
-    pub fn acks(mut self, acks: Acks) -> Self {
+    pub fn ack_mode(mut self, acks: AckMode) -> Self {
         self.appetite.acks = acks;
         self
     }

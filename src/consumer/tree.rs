@@ -33,7 +33,7 @@ impl Tree {
                 continue;
             }
             let keyed = topic.config().routing == Routing::Key;
-            let share = lineage.first().filter(|_| keyed).map(|first| first.keys.end);
+            let share = lineage.first().filter(|_| keyed).map(|first| first.hash_range.end);
             let node = |(queue, lineage): (Queue, _)| (queue.number(), Node { queue, lineage });
             let nodes = queues.into_iter().zip(lineage).map(node).collect();
             return Ok(Self { topic: topic.clone(), version, nodes, share });
@@ -52,7 +52,7 @@ impl Tree {
 
     /// The original queues whose keys a queue has some of. Under manual routing, itself.
     pub(super) fn origins(&self, node: &Node) -> RangeInclusive<u32> {
-        let QueueLineage { queue, keys, .. } = &node.lineage;
+        let QueueLineage { queue, hash_range: keys, .. } = &node.lineage;
         self.share.map_or(*queue..=*queue, |share| {
             (keys.start / share) as u32..=((keys.end - 1) / share) as u32
         })
@@ -80,9 +80,10 @@ impl Tree {
 
     /// The queues that held any of a queue's keys before it did, oldest first.
     pub(super) fn forerunners<'a>(&'a self, of: &'a Node) -> impl Iterator<Item = &'a Node> {
-        let QueueLineage { queue, keys, .. } = &of.lineage;
+        let QueueLineage { queue, hash_range: keys, .. } = &of.lineage;
         let older = self.nodes.range(..*queue).map(|(_, node)| node);
-        older
-            .filter(|node| node.lineage.keys.start < keys.end && keys.start < node.lineage.keys.end)
+        older.filter(|node| {
+            node.lineage.hash_range.start < keys.end && keys.start < node.lineage.hash_range.end
+        })
     }
 }

@@ -119,6 +119,8 @@ pub(crate) trait Mapping: Send + Sync {
     }
 }
 
+/// The length of a lock file that holds a process id.
+pub(crate) const LOCK_LEN: usize = 11;
 pub(crate) const LARGE_PAGE: u64 = 2 << 20;
 
 /// How fast a removed file is freed. A device that discards freed blocks may serve nothing else

@@ -61,7 +61,7 @@ impl Disk for RealDisk {
         match file.try_lock() {
             Ok(()) => {
                 // The id only improves an error message, so a full disk must not fail the lock.
-                let id = format!("{:<10}\n", std::process::id());
+                let id = format!("{:<1$}\n", std::process::id(), super::LOCK_LEN - 1);
                 _ = system::write_at(&file, 0, id.as_bytes());
                 Ok(Lock::Taken(Box::new(Held(file))))
             }

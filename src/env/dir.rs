@@ -50,8 +50,8 @@ impl Dir {
             Some(offsets) => format!("offsets {offsets:?} are damaged ({}: {why})", file.display()),
             None => format!("{} is damaged ({why})", file.display()),
         };
-        let advice = self.topic.as_ref().map(|topic| format!("; run \"lastword repair {topic}\""));
-        self.error(ErrorKind::Damaged, what + &advice.unwrap_or_default())
+        let topic = self.topic.as_ref().map(|topic| format!(" {topic}")).unwrap_or_default();
+        self.error(ErrorKind::Damaged, format!("{what}; run \"lastword repair{topic}\""))
             .with(Detail::Damage(Damage { file, offsets }))
     }
 
@@ -77,7 +77,7 @@ impl Dir {
     pub(crate) fn overtaken(&self) -> Error {
         let text =
             "the process that writes the store replaced its files during the read; read again";
-        self.error(ErrorKind::Interrupted, text)
+        self.error(ErrorKind::Stale, text)
     }
 
     /// Whether the directory itself was removed or renamed.

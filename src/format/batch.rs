@@ -44,7 +44,7 @@ const RESERVED: u16 = 0x0f00;
 
 /// What makes an append idempotent: who sends it, and which of their batches it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Producer {
+pub struct ProducerSequence {
     /// Chosen by the host, and unique to the producer.
     pub id: u64,
     /// Rises when the producer starts afresh, which fences its earlier self.
@@ -94,7 +94,7 @@ pub(crate) struct BatchHeader {
     pub tombstones: Option<Tombstones>,
     pub min_expiry: Option<i64>,
     /// On the last batch of an idempotent append, with the number of messages in all of it.
-    pub producer: Option<(Producer, u32)>,
+    pub producer: Option<(ProducerSequence, u32)>,
     pub host_value_len: Option<u32>,
     pub continued: bool,
 }
@@ -141,7 +141,7 @@ impl BatchHeader {
         if let Some(expiry) = self.min_expiry {
             put(EXPIRY, &[expiry as u64]);
         }
-        if let Some((Producer { id, epoch, sequence }, count)) = self.producer {
+        if let Some((ProducerSequence { id, epoch, sequence }, count)) = self.producer {
             put(PRODUCER, &[id, epoch.into(), sequence.into(), count.into()]);
         }
         if let Some(len) = self.host_value_len {
@@ -232,7 +232,7 @@ impl BatchHeader {
         }
         if flags & PRODUCER != 0 {
             let (id, epoch, sequence) = (reader.varint()?, reader.number()?, reader.number()?);
-            self.producer = Some((Producer { id, epoch, sequence }, reader.number()?));
+            self.producer = Some((ProducerSequence { id, epoch, sequence }, reader.number()?));
         }
         if flags & HOST_VALUE != 0 {
             let len = reader.number()?;

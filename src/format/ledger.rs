@@ -7,7 +7,7 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::Fault;
-use super::batch::{BatchHeader, Producer};
+use super::batch::{BatchHeader, ProducerSequence};
 use super::pack::Packed;
 use super::wire::{Put, Reader, require};
 
@@ -72,7 +72,7 @@ impl Ledger {
         if let Some(value) = host_value {
             self.host_value = Some((batch.end(), Bytes::copy_from_slice(value)));
         }
-        if let Some((Producer { id, epoch, sequence }, count)) = batch.producer {
+        if let Some((ProducerSequence { id, epoch, sequence }, count)) = batch.producer {
             let state = self.producers.entry(id).or_default();
             let follows = state.epoch == epoch && state.next_sequence() == sequence;
             if !follows {
@@ -137,7 +137,7 @@ impl Ledger {
     }
 
     /// Judges a batch of `count` messages. Producers idle since before `horizon` are unknown.
-    pub(crate) fn judge(&self, producer: Producer, count: u32, horizon: u64) -> Verdict {
+    pub(crate) fn judge(&self, producer: ProducerSequence, count: u32, horizon: u64) -> Verdict {
         let state = self.producers.get(&producer.id).filter(|state| state.time >= horizon);
         let due = match state {
             None => None,

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::batch::{BatchHeader, CRC, Entry, FIXED_LEN, Producer, Stamp, Tombstones};
+use super::batch::{BatchHeader, CRC, Entry, FIXED_LEN, ProducerSequence, Stamp, Tombstones};
 use super::codec;
 use super::record::{self, Fields};
 use super::wire::Put;
@@ -28,7 +28,7 @@ pub(crate) struct Packer {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Trailer<'a> {
     pub epoch: u32,
-    pub producer: Option<(Producer, u32)>,
+    pub producer: Option<(ProducerSequence, u32)>,
     pub host_value: Option<&'a [u8]>,
     pub continued: bool,
 }

@@ -10,7 +10,7 @@ use super::{Log, Pending, Role};
 use crate::config::{Durability, TopicConfig, millis};
 use crate::disk::Pages;
 use crate::error::{Detail, Error, ErrorKind, Outcome, Result};
-use crate::format::batch::Producer;
+use crate::format::batch::ProducerSequence;
 use crate::format::ledger::{Ledger, Verdict};
 use crate::format::pack::{Packed, Packer, Trailer};
 use crate::format::segment::{HEADER_LEN, Origin, SegmentHeader, SegmentId};
@@ -28,12 +28,12 @@ const KEPT_BUFFER: usize = 1 << 20;
 /// What a broker adds to an append.
 ///
 /// ```
-/// # use lastword::{AppendOptions, NewMessage, Producer, Store, TopicConfig};
+/// # use lastword::{AppendOptions, NewMessage, ProducerSequence, Store, TopicConfig};
 /// # let dir = tempfile::tempdir()?;
 /// # let store = Store::open(dir.path())?;
 /// # let topic = store.create_topic("prices", TopicConfig::default())?;
 /// # let queue = topic.queue(0)?;
-/// let options = AppendOptions::default().producer(Producer { id: 7, epoch: 0, sequence: 0 });
+/// let options = AppendOptions::default().producer(ProducerSequence { id: 7, epoch: 0, sequence: 0 });
 /// let batch = [NewMessage::new("AAPL", "190.1")];
 /// let first = queue.submit(&batch, options)?;
 /// let retry = queue.submit(&batch, options)?;
@@ -45,7 +45,7 @@ const KEPT_BUFFER: usize = 1 << 20;
 #[must_use]
 pub struct AppendOptions<'a> {
     pub(crate) epoch: Option<u32>,
-    pub(crate) producer: Option<Producer>,
+    pub(crate) producer: Option<ProducerSequence>,
     pub(crate) host_value: Option<&'a [u8]>,
 }
 
@@ -57,7 +57,7 @@ impl<'a> AppendOptions<'a> {
 
     /// Makes the append idempotent: a retry of any of the producer's last five batches returns
     /// the offsets that it was given, and writes nothing.
-    pub fn producer(self, producer: Producer) -> Self {
+    pub fn producer(self, producer: ProducerSequence) -> Self {
         Self { producer: Some(producer), ..self }
     }
 
@@ -340,11 +340,11 @@ impl Log {
     fn earlier_attempt(
         &self,
         writer: &Writer,
-        producer: Producer,
+        producer: ProducerSequence,
         draft: &Draft,
         config: &TopicConfig,
     ) -> Result<Option<u64>> {
-        let Producer { id, epoch, sequence } = producer;
+        let ProducerSequence { id, epoch, sequence } = producer;
         let horizon = draft.now.saturating_sub(millis(config.producer_id_expiration));
         match writer.ledger.judge(producer, draft.count, horizon) {
             Verdict::New => Ok(None),

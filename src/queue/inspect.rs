@@ -22,12 +22,21 @@ use crate::segment::{Cursor, Segment};
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Recovery {
-    /// Each file whose tail was cut off, with the bytes that went. None of them were known to
-    /// have been synced.
-    pub cut: Vec<(PathBuf, Range<u64>)>,
+    /// The tails that were cut off.
+    pub cut: Vec<CutTail>,
     /// The offsets that the queue skipped, because messages that were acknowledged unsynced may
     /// have had them.
     pub skipped: Option<Range<u64>>,
+}
+
+/// The end of a file that recovery cut off. None of it was known to have been synced.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CutTail {
+    /// The file.
+    pub file: PathBuf,
+    /// The bytes that went.
+    pub bytes: Range<u64>,
 }
 
 /// What must be made durable before the queue takes writes.
@@ -42,7 +51,7 @@ pub(super) struct Unsettled {
     /// The greatest rewrite number among them.
     pub rewrites: u64,
     pub strays: Vec<String>,
-    pub cut: Vec<(PathBuf, Range<u64>)>,
+    pub cut: Vec<CutTail>,
 }
 
 pub(super) struct Inspection {
@@ -171,7 +180,7 @@ struct Chain<'a> {
     facts: &'a Facts,
     earlier: &'a [Arc<Segment>],
     links: Vec<Link>,
-    cut: Vec<(PathBuf, Range<u64>)>,
+    cut: Vec<CutTail>,
 }
 
 impl Chain<'_> {
@@ -282,12 +291,15 @@ impl Chain<'_> {
                     && link.id.sequence == self.facts.open_sequence + segments.len() as u64
                     && last.is_none_or(|last| link.previous_len() == Some(last.len))
             };
-            let path = self.dir.path.join(link.id.file_name());
+            let tail = |bytes: Range<u64>| {
+                let file = self.dir.path.join(link.id.file_name());
+                (!bytes.is_empty()).then_some(CutTail { file, bytes })
+            };
             match &link.opened {
                 Ok((segment, header)) if joins(header) => {
                     let closed_at = self.links.get(index + 1).and_then(Link::previous_len);
                     let (len, written) = scan(segment, link, closed_at.unwrap_or(u64::MAX))?;
-                    self.cut.extend((written > len).then_some((path, len..written)));
+                    self.cut.extend(tail(len..written));
                     segments.push(segment.clone());
                 }
                 opened if link.vouched != 0 => {
@@ -301,7 +313,7 @@ impl Chain<'_> {
                         fault,
                     ));
                 }
-                _ => self.cut.extend((link.file_len != 0).then_some((path, 0..link.file_len))),
+                _ => self.cut.extend(tail(0..link.file_len)),
             }
         }
         Ok(segments)

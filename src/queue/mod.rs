@@ -42,7 +42,7 @@ pub(crate) use append::{Draft, Written};
 pub(crate) use backlog::Backlog;
 pub use backup::BackupReport;
 pub(crate) use indexing::IndexWork;
-pub use inspect::Recovery;
+pub use inspect::{CutTail, Recovery};
 pub(crate) use install::Copying;
 pub(crate) use observe::MAX_TRIES;
 pub use pending::{Pending, Waiting};

@@ -4,6 +4,9 @@
 //! A store that is opened on them touches no real file and reads no real time. Every choice that
 //! the disk makes comes from its seed, so a single-threaded test replays exactly.
 //!
+//! Which operations the engine makes, in what order and on how many threads, may change from one
+//! release to the next, and with it what a seed or a count of operations leads to.
+//!
 //! ```
 //! use lastword::sim::{Effect, Fault, Keep, OperationKind, SimClock, SimDisk};
 //! use lastword::{Outcome, Store, TopicConfig};

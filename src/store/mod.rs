@@ -14,7 +14,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub(crate) use internal::Tenant;
-pub use options::{Compaction, OpenMode, OpenOptions};
+pub use options::{CompactionStart, OpenMode, OpenOptions};
 pub use repair::RepairMode;
 pub use segment_file::{BatchInfo, SegmentFile};
 

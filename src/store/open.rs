@@ -7,14 +7,15 @@ use std::sync::Arc;
 
 use super::catalog::{Catalog, TOPICS};
 use super::internal::{INTERNAL, Tenant};
-use super::options::{Compaction, OpenMode, OpenOptions, in_force};
+use super::options::{CompactionStart, OpenMode, OpenOptions, in_force};
 use super::{Owner, Shared, Store};
 use crate::compaction::Control;
 use crate::config::StoreConfig;
-use crate::disk::{Disk, Lock};
+use crate::disk::{Access, Disk, LOCK_LEN, Lock};
 use crate::env::{Dir, Env, Platform, Reserve};
 use crate::error::{Doing, Error, ErrorKind, Result};
 use crate::format::catalog::{STORE_FILE, StoreFile};
+use crate::format::status;
 use crate::queue::Backlog;
 use crate::sync::Mutex;
 
@@ -30,6 +31,9 @@ impl OpenOptions {
         let has_topics = || disk.list(&path.join(TOPICS)).is_ok_and(|topics| !topics.is_empty());
         if self.mode == OpenMode::Create {
             make_directories(&*disk, path)?;
+            if !has_topics() {
+                check_names_are_free(&*disk, path)?;
+            }
         } else if !exists()? && !has_topics() {
             return Err(no_store(path));
         }
@@ -44,7 +48,7 @@ impl OpenOptions {
         let file = directory(0).load(STORE_FILE, StoreFile::decode)?;
         let (dir, config) = (directory(file.seed), in_force(file.config, self.overrides.as_ref())?);
         let control = Arc::new(Control::new(&dir.env, config));
-        if self.compaction == Compaction::Paused {
+        if self.compaction == CompactionStart::Paused {
             control.pause();
         }
         let backlog = Arc::new(Backlog::new(config.unsynced_max_bytes));
@@ -73,6 +77,32 @@ impl OpenOptions {
         let store = Store(Arc::new(Owner(Arc::new(shared))));
         store.shared().adjust_threads()?;
         Ok(store)
+    }
+}
+
+/// Refuses to make a store where it would write over someone else's file. A making that was cut
+/// short leaves only a lock with a process id in it, since the others come after the store's file.
+fn check_names_are_free(disk: &dyn Disk, path: &Path) -> Result<()> {
+    let names = disk.list(path).doing("list", path)?;
+    let is_foreign = |name: &&String| match name.as_str() {
+        RESERVE_FILE | status::FILE_NAME => true,
+        LOCK_FILE => {
+            let len = disk.open(&path.join(name), Access::Read).and_then(|file| file.len());
+            len.is_ok_and(|len| len != 0 && len != LOCK_LEN as u64)
+        }
+        _ => false,
+    };
+    let exists = || Dir::read_at_path(disk, &path.join(STORE_FILE)).map(|file| file.is_some());
+    match names.iter().find(is_foreign) {
+        Some(name) if !exists()? => Err(Error::new(
+            ErrorKind::AlreadyExists,
+            format!(
+                "{} holds no store, and a new one would write over its file {name:?}; \
+                 choose an empty directory",
+                path.display()
+            ),
+        )),
+        _ => Ok(()),
     }
 }
 

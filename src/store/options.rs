@@ -30,14 +30,14 @@ pub enum OpenMode {
     ///
     /// Files that the writer removes stay readable as far as `max_mappings` allows, and for
     /// unsynced messages `max_open_files`. A read that is overtaken all the same fails with
-    /// [`Interrupted`](crate::ErrorKind::Interrupted), and works after a refresh.
+    /// [`Stale`](crate::ErrorKind::Stale), and works after a refresh.
     ReadOnly,
 }
 
 /// How background compaction starts out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Compaction {
+pub enum CompactionStart {
     /// It runs when it is due.
     #[default]
     Running,
@@ -59,7 +59,7 @@ pub enum Compaction {
 #[must_use]
 pub struct OpenOptions {
     pub(super) mode: OpenMode,
-    pub(super) compaction: Compaction,
+    pub(super) compaction: CompactionStart,
     pub(super) overrides: Option<Overrides>,
     platform: Platform,
     /// A simulated disk gives each open a new connection, as to a new process.
@@ -72,7 +72,7 @@ impl Default for OpenOptions {
         let (disk, clock) = (Arc::new(RealDisk), Arc::new(RealClock::new()));
         Self {
             mode: OpenMode::default(),
-            compaction: Compaction::default(),
+            compaction: CompactionStart::default(),
             overrides: None,
             platform: Platform {
                 disk,
@@ -95,11 +95,11 @@ impl OpenOptions {
     }
 
     /// Whether background compaction starts out paused.
-    pub fn compaction(self, compaction: Compaction) -> Self {
+    pub fn compaction(self, compaction: CompactionStart) -> Self {
         Self { compaction, ..self }
     }
 
-    /// Changes the stored settings for this run alone.
+    /// Changes the stored settings for this run alone. It replaces any earlier `change`.
     pub fn config(
         self,
         change: impl Fn(StoreConfig) -> StoreConfig + Send + Sync + 'static,

@@ -89,6 +89,9 @@ impl OpenOptions {
         mode: RepairMode,
     ) -> Result<RepairReport> {
         let (platform, path) = (self.platform(), dir.as_ref());
+        if (self.mode, mode) == (super::OpenMode::ReadOnly, RepairMode::Apply) {
+            return Err(Error::new(ErrorKind::ReadOnly, "a repair cannot be applied read-only"));
+        }
         // Taking the lock makes a file, which has no place where there is no store.
         Files::find(&platform, path, topic, mode)?;
         let _lock = (mode == RepairMode::Apply).then(|| lock(&*platform.disk, path)).transpose()?;

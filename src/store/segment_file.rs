@@ -8,9 +8,10 @@ use std::sync::Arc;
 
 use crate::config::Compression;
 use crate::disk::{Access, Disk, File, RealDisk};
+use crate::env::set_aside_as;
 use crate::error::{Damage, Detail, Doing, Error, ErrorKind, Result};
 use crate::format::Fault;
-use crate::format::batch::{self, BatchHeader, Producer};
+use crate::format::batch::{self, BatchHeader, ProducerSequence};
 use crate::format::segment::{HEADER_LEN, SegmentHeader};
 
 /// How one batch is stored.
@@ -34,7 +35,7 @@ pub struct BatchInfo {
     /// The leader's epoch in which it was appended.
     pub epoch: u32,
     /// Its idempotent producer, on the last batch of such an append.
-    pub producer: Option<Producer>,
+    pub producer: Option<ProducerSequence>,
     /// Whether its append goes on in the next batch.
     pub continued: bool,
 }
@@ -67,7 +68,8 @@ impl SegmentFile {
     /// Opens the file, and changes nothing.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        if path.extension().is_none_or(|extension| extension != "seg") {
+        let name = path.to_string_lossy();
+        if !set_aside_as(&name).map_or(&*name, |(original, _)| original).ends_with(".seg") {
             return Err(Error::invalid(format!(
                 "{} is not named *.seg, as a segment is",
                 path.display()

@@ -51,7 +51,7 @@ struct Shared {
 }
 
 impl Topic {
-    /// Loads its table into a [`TableView`], which has every acknowledged write when this returns.
+    /// Loads its table into a [`TableView`], which has every committed write when this returns.
     pub fn view(&self) -> Result<TableView> {
         let (follower, board) = Follower::start(self)?;
         let (follower, topic) = (Mutex::new(follower), self.clone());

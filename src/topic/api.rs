@@ -49,9 +49,9 @@ impl Topic {
         self.core.id()
     }
 
-    /// Its settings.
+    /// Its settings. They leave out its id, so a topic that is made with them is another topic.
     pub fn config(&self) -> TopicConfig {
-        self.core.config()
+        self.core.config().id(None)
     }
 
     /// Changes its settings, durably and at once. If `change` fails, nothing changes.
@@ -131,7 +131,7 @@ impl Topic {
 
     /// The message that holds a key's value, or `None` if the key is absent, deleted or expired.
     ///
-    /// It sees every acknowledged write. Under manual routing, a key that is live in two queues is
+    /// It sees every committed write. Under manual routing, a key that is live in two queues is
     /// an error that names them.
     #[inline]
     pub fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Message>> {

@@ -25,8 +25,9 @@ pub struct QueueLineage {
     pub children: Vec<u32>,
     /// The offset at which it began.
     pub first_offset: u64,
-    /// The part of the hash space that it owns or owned. Empty under manual routing.
-    pub keys: Range<u64>,
+    /// The part of the hash space that it owns or owned. Empty under manual routing. The space is
+    /// 2³¹ points, rounded up to a multiple of the topic's first number of queues.
+    pub hash_range: Range<u64>,
 }
 
 /// The numbers of the queues' directories, in order.
@@ -67,7 +68,13 @@ impl Core {
         let layout = self.layout()?;
         let describe = |node: &Node| {
             let Node { number, first_offset, keys, parents, .. } = node.clone();
-            QueueLineage { queue: number, parents, children: Vec::new(), first_offset, keys }
+            QueueLineage {
+                queue: number,
+                parents,
+                children: Vec::new(),
+                first_offset,
+                hash_range: keys,
+            }
         };
         let mut all: Vec<_> = layout.file.nodes.iter().map(describe).collect();
         for node in &layout.file.nodes {

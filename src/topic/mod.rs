@@ -31,7 +31,7 @@ pub use repair::{ManifestRepair, RepairReport, VerifyReport};
 pub(crate) use repair::{repair, verify};
 pub use replica::{Install, Replica};
 pub(crate) use routing::origin;
-pub use scan::Scan;
+pub use scan::{Page, Scan};
 pub use snapshot::Snapshot;
 pub use stats::{CompactionState, Overdue, QueueStats, SegmentStats};
 pub use write::Appended;
@@ -226,8 +226,9 @@ impl Core {
 
     pub(crate) fn alter(&self, change: impl FnOnce(&mut TopicConfig) -> Result<()>) -> Result<()> {
         let (mut doubt, layout) = self.begin_change()?;
-        let (old, mut new) = (layout.file.config, layout.file.config);
+        let (old, mut new) = (layout.file.config, layout.file.config.id(None));
         change(&mut new)?;
+        new.id = new.id.or(old.id);
         new.validate()?;
         if (new.routing, new.queues, new.id) != (old.routing, old.queues, old.id) {
             return Err(self.dir.error(

@@ -79,7 +79,7 @@ impl Queue {
     }
 
     /// Appends messages whole or not at all, and blocks until they are acknowledged. It says where
-    /// the first went; the rest follow it.
+    /// the first went; the rest follow it. An empty batch is refused.
     ///
     /// Under key routing, a key that this queue does not own is refused. If the queue is sealed,
     /// the batch goes to the one that now owns its keys, and is refused if that is more than one.

@@ -11,8 +11,8 @@ use super::snapshot::Frozen;
 use crate::error::Result;
 use crate::format::record::Record;
 use crate::keys::{Cores, LiveSet, Means, Survey, live_sets};
-use crate::message::Message;
-use crate::queue::{Messages, Pin};
+use crate::message::{Message, MessageRef};
+use crate::queue::{Messages, MessagesIter, Pin};
 use crate::segment::{Extent, Located};
 
 const PAGE_BYTES: u64 = 128 << 10;
@@ -29,6 +29,28 @@ pub struct Scan {
     reading: Option<Reading>,
     page: Messages,
     taken: usize,
+}
+
+/// One or more of a [`Scan`]'s messages, from [`Scan::pages`].
+#[derive(Clone, Debug)]
+pub struct Page(Messages);
+
+impl Page {
+    /// The messages. Going through them allocates nothing.
+    #[inline]
+    pub fn iter(&self) -> MessagesIter<'_> {
+        self.0.iter()
+    }
+}
+
+impl<'a> IntoIterator for &'a Page {
+    type Item = MessageRef<'a>;
+    type IntoIter = MessagesIter<'a>;
+
+    #[inline]
+    fn into_iter(self) -> MessagesIter<'a> {
+        self.iter()
+    }
 }
 
 /// The place within one family.
@@ -72,8 +94,8 @@ impl Scan {
         self
     }
 
-    /// The same messages in lots. Going through a lot borrows, which is faster than taking a handle
-    /// on each message. A lot is no read at an offset, so its `next_offset` and `end` mean nothing.
+    /// The same messages in pages. Going through a page borrows, which is faster than taking a
+    /// handle on each message.
     ///
     /// ```
     /// # use lastword::{Store, TopicConfig};
@@ -90,10 +112,10 @@ impl Scan {
     /// assert_eq!(bytes, 5);
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
-    pub fn pages(mut self) -> impl Iterator<Item = Result<Messages>> + Send {
+    pub fn pages(mut self) -> impl Iterator<Item = Result<Page>> + Send {
         std::iter::from_fn(move || {
             let filled = self.fill().transpose()?;
-            Some(filled.map(|()| std::mem::take(&mut self.page).skip(self.taken)))
+            Some(filled.map(|()| Page(std::mem::take(&mut self.page).skip(self.taken))))
         })
     }
 

@@ -11,7 +11,7 @@ use crate::queue::{Checkpoint, Pin};
 
 /// A topic's table as it stood at one moment, unchanged by later writes, expiry and compaction.
 ///
-/// It holds every write that was acknowledged before it was taken, and each queue stands between
+/// It holds every write that was committed before it was taken, and each queue stands between
 /// two batches. Across queues it is not one instant: of two writes to different queues that
 /// overlap the call, it may hold the later and not the earlier.
 ///

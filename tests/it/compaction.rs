@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use lastword::sim::{Effect, Fault, OperationKind};
-use lastword::{Compaction, CompactionReport, CompactionState, ErrorKind, Queue};
+use lastword::{CompactionReport, CompactionStart, CompactionState, ErrorKind, Queue};
 
 use crate::support::files_ending;
 use crate::support::rig::*;
@@ -150,7 +150,8 @@ fn a_throttled_pass_holds_up_no_call() {
 
 #[test]
 fn a_pause_holds_background_compaction_but_not_one_that_is_asked_for() {
-    let rig = Rig::with(|options| options.config(|config| config).compaction(Compaction::Paused));
+    let rig =
+        Rig::with(|options| options.config(|config| config).compaction(CompactionStart::Paused));
     let (topic, queue) = rig.queue("");
     dirty(&queue, 10);
     rig.run_for(10);

@@ -1,6 +1,6 @@
 //! Tombstones: when they go, and that nothing comes back when they do.
 
-use lastword::{AppendOptions, Header, NewMessage, Producer};
+use lastword::{AppendOptions, Header, NewMessage, ProducerSequence};
 
 use crate::support::rig::*;
 use crate::support::{files_ending, files_holding, tamper};
@@ -91,7 +91,8 @@ fn every_write_path_deletes_and_an_empty_value_stays() {
         topic.append_batch(&[tombstone("batch"), NewMessage::new("large", &padding)]).unwrap();
         queue.append(tombstone("queue")).unwrap();
         topic.append(tombstone("headers").headers(&headers).tag("tag")).unwrap();
-        let producer = AppendOptions::default().producer(Producer { id: 1, epoch: 0, sequence: 0 });
+        let producer =
+            AppendOptions::default().producer(ProducerSequence { id: 1, epoch: 0, sequence: 0 });
         queue.submit(&[tombstone("submitted")], producer).unwrap().wait().unwrap();
         write(&topic, "empty= large");
         assert_eq!(table(&topic), pairs("empty="));
@@ -125,7 +126,7 @@ fn keys_that_look_like_the_engines_own_bytes_are_only_keys() {
     let mut rig = Rig::new();
     let (topic, queue) = rig.queue("");
     let options = |sequence| {
-        let producer = Producer { id: 7, epoch: 0, sequence };
+        let producer = ProducerSequence { id: 7, epoch: 0, sequence };
         AppendOptions::default().host_value(b"host").producer(producer)
     };
     let first = [NewMessage::new("host", "first")];

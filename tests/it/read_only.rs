@@ -109,7 +109,7 @@ fn a_reader_with_too_few_mappings_is_told_that_it_was_overtaken_and_not_of_damag
     topic.compact().unwrap();
 
     let rows = reader.snapshot().unwrap().scan().collect::<Result<Vec<_>, _>>();
-    refused(rows, ErrorKind::Interrupted, "read again");
+    refused(rows, ErrorKind::Stale, "read again");
     reader.refresh().unwrap();
     assert_eq!(scanned(reader.snapshot().unwrap().scan()), latest);
 }

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::process::Stdio;
 
 use fastrand::Rng;
-use lastword::{Compaction, NewMessage, Store, Topic};
+use lastword::{CompactionStart, NewMessage, Store, Topic};
 
 use crate::support::child;
 use crate::support::rig::{Table, config, messages, table};
@@ -106,7 +106,7 @@ type History = BTreeMap<u64, Option<(u32, u64)>>;
 
 /// Checks a store against `history`, and adds those of the writes `in_flight` that happened.
 fn check(dir: &Path, history: &mut History, in_flight: &[u64]) {
-    let store = Store::options().compaction(Compaction::Paused).open(dir).unwrap();
+    let store = Store::options().compaction(CompactionStart::Paused).open(dir).unwrap();
     for name in ["table", "journal"] {
         let topic = store.topic(name).unwrap();
         let stored: Vec<_> = topic.queues().unwrap().iter().flat_map(messages).collect();

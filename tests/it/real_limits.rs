@@ -1,6 +1,6 @@
 //! Large stores in a process to which the system gives only 256 descriptors, or little memory.
 
-use lastword::{Compaction, NewMessage, Store};
+use lastword::{CompactionStart, NewMessage, Store};
 
 use crate::support::child;
 use crate::support::rig::{config, offsets, stats, value};
@@ -22,7 +22,7 @@ fn with_256_descriptors(test: fn(&dyn Fn() -> Store)) {
         let held: Vec<_> = (0..300).map_while(|_| std::fs::File::open(&dir).ok()).collect();
         assert!(held.len() < 256, "the limit is not in force");
         drop(held);
-        test(&|| Store::options().compaction(Compaction::Paused).open(&dir).unwrap());
+        test(&|| Store::options().compaction(CompactionStart::Paused).open(&dir).unwrap());
         return assert!(Store::options().verify(&dir, None).unwrap().is_sound());
     }
     let dir = scratch();
@@ -81,7 +81,7 @@ fn anonymous_kib() -> u64 {
 #[test]
 fn a_segment_with_more_keys_than_the_budget_holds_is_compacted_within_it() {
     let open = |dir: &str, budget| {
-        let options = Store::options().compaction(Compaction::Paused);
+        let options = Store::options().compaction(CompactionStart::Paused);
         options.config(move |config| config.compaction_memory_bytes(budget)).open(dir).unwrap()
     };
     if let Some(role) = child::role() {

@@ -3,7 +3,9 @@
 use std::sync::{Arc, Mutex};
 
 use lastword::sim::OperationKind;
-use lastword::{ErrorKind, OpenMode, ReadOptions, Reads, Store, StoreConfig, TopicConfig};
+use lastword::{
+    ErrorKind, OpenMode, ReadOptions, Reads, RepairMode, Store, StoreConfig, TopicConfig,
+};
 use tracing::{Event, Metadata, span};
 
 use crate::support::rig::*;
@@ -14,6 +16,30 @@ fn a_second_writer_is_refused_with_the_holders_process_id() {
     let store = Store::open(dir.path()).unwrap();
     refused(Store::open(dir.path()), ErrorKind::Locked, &format!("process {}", std::process::id()));
     store.close().unwrap();
+}
+
+#[test]
+fn a_new_store_never_writes_over_a_file_that_was_there() {
+    for name in ["lock", "reserve", "status"] {
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::write(dir.path().join(name), "mine").unwrap();
+        refused(Store::open(dir.path()), ErrorKind::AlreadyExists, name);
+        assert_eq!(std::fs::read(dir.path().join(name)).unwrap(), b"mine");
+
+        std::fs::rename(dir.path().join(name), dir.path().join("notes")).unwrap();
+        std::fs::write(dir.path().join("lock"), "4711      \n").unwrap();
+        Store::open(dir.path()).unwrap().close().unwrap();
+        assert_eq!(std::fs::read(dir.path().join("notes")).unwrap(), b"mine");
+    }
+}
+
+#[test]
+fn a_repair_is_not_applied_under_read_only_options() {
+    let rig = Rig::new();
+    rig.store.close().unwrap();
+    let options = rig.options.clone().mode(OpenMode::ReadOnly);
+    refused(options.repair("store", None, RepairMode::Apply), ErrorKind::ReadOnly, "read-only");
+    assert!(options.repair("store", None, RepairMode::DryRun).unwrap().damage.is_empty());
 }
 
 #[test]

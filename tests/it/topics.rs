@@ -70,7 +70,6 @@ fn settings_are_stored_and_altered_while_the_topic_runs() {
     refused(topic.put("a", "12345"), ErrorKind::TooLarge, "limit of 5");
     let expected = TopicConfig::default()
         .queues(3)
-        .id(Some(topic.id()))
         .segment_bytes(3 << 19)
         .retention(None)
         .delete_retention(10 * SECOND)
@@ -163,7 +162,7 @@ fn a_deleted_topics_handles_fail_and_its_successor_inherits_nothing() {
     refused(queue.reopen(), ErrorKind::NotFound, "deleted");
     refused(waiting.wait_timeout(HOUR), ErrorKind::NotFound, "deleted");
     assert_eq!(text(held.value()), "forgotten");
-    assert_eq!(new.config(), TopicConfig::default().id(Some(new.id())));
+    assert_eq!(new.config(), TopicConfig::default());
     assert_ne!(new.id(), old.id());
     assert_eq!(new.put("b", "1").unwrap().offset, 0);
     assert_eq!(table(&rig.cut_power()), pairs("b=1"));
@@ -305,4 +304,20 @@ fn an_append_that_a_change_to_the_interval_mode_overtakes_does_not_stop_the_sync
     write(&topic, "b=1");
     rig.pass(SECOND);
     assert_eq!(queue.offsets().unwrap().synced, 2);
+}
+
+#[test]
+fn a_topic_that_is_made_with_anothers_settings_has_an_id_of_its_own() {
+    let rig = Rig::new();
+    let old = rig.topic("segment.bytes=1KiB");
+    let (id, settings) = (old.id(), old.config());
+    assert_ne!(rig.store.create_topic("copy", settings).unwrap().id(), id);
+    let reset = |config: &mut TopicConfig| {
+        *config = TopicConfig::default();
+        Ok(())
+    };
+    old.alter(reset).unwrap();
+    assert_eq!((old.id(), old.config()), (id, TopicConfig::default()));
+    rig.store.delete_topic("t").unwrap();
+    assert_ne!(rig.store.create_topic("t", settings).unwrap().id(), id);
 }

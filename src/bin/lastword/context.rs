@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use lastword::{Compaction, ErrorKind, OpenMode, OpenOptions, Store};
+use lastword::{CompactionStart, ErrorKind, OpenMode, OpenOptions, Store};
 
 use crate::failure::{Failure, Result};
 use crate::{descriptors, output};
@@ -43,6 +43,8 @@ impl Context {
         options.open(&self.dir).map_err(|error| match error.kind() {
             ErrorKind::NotFound => Failure::from(error)
                 .and("name one with --dir, or make one with \"lastword topic create\""),
+            ErrorKind::Locked => Failure::from(error)
+                .and("stop that process first; commands that only read work beside it"),
             _ => error.into(),
         })
     }
@@ -51,7 +53,7 @@ impl Context {
     pub fn read_whole<T>(&self, work: impl Fn(&Store) -> lastword::Result<T>) -> Result<T> {
         for _ in 0..RETRIES {
             match work(&self.read()?) {
-                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) if error.kind() == ErrorKind::Stale => {}
                 done => return Ok(done?),
             }
         }
@@ -70,7 +72,8 @@ impl Context {
 
     /// The options of a command that runs for long, with the compactor unless that was declined.
     pub fn running(&self, mode: OpenMode) -> OpenOptions {
-        let compaction = if self.no_compactor { Compaction::Paused } else { Compaction::Running };
+        let compaction =
+            if self.no_compactor { CompactionStart::Paused } else { CompactionStart::Running };
         Store::options().mode(mode).compaction(compaction)
     }
 

@@ -207,7 +207,7 @@ impl Session<'_> {
         } else {
             return Ok(());
         };
-        let how = format!("create it with \"lastword group create {name}\" or Group::create");
+        let how = format!("create it first, as \"lastword group create {name}\" does");
         Err(Error::new(ErrorKind::NotFound, format!("{}, and {why}; {how}", unknown(name))))
     }
 

@@ -8,7 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 
-use super::{Acks, Consumer, ConsumerOptions};
+use super::{AckMode, Consumer, ConsumerOptions};
 use crate::error::{Doing, Error, Result};
 use crate::message::Message;
 use crate::queue::Checkpoint;
@@ -84,7 +84,7 @@ impl ConsumerOptions {
     /// reported, and it is given the message again after the same waits as for a full executor.
     pub fn listen(self, handler: impl Fn(&Message) + Send + Sync + 'static) -> ListenerOptions {
         ListenerOptions {
-            consumer: self.acks(Acks::Explicit),
+            consumer: self.ack_mode(AckMode::Explicit),
             handler: Box::new(handler),
             permits: 256,
             on_error: Box::new(|error| tracing::error!(%error, "a listener has met an error")),
@@ -115,7 +115,8 @@ impl ListenerOptions {
         if self.permits == 0 {
             return Err(Error::invalid("a listener needs at least one permit"));
         }
-        let consumer = self.consumer.open()?;
+        let mut consumer = self.consumer.open()?;
+        consumer.listened_to = true;
         let path = consumer.topic().core.dir.path.clone();
         let shared = Arc::new(Shared::new(consumer, self.handler, self.permits));
         let dispatcher = Dispatcher { shared: shared.clone(), executor, on_error: self.on_error };
@@ -126,8 +127,8 @@ impl ListenerOptions {
 }
 
 impl Listener {
-    /// Lends out its consumer: to seek, rebuild, pause, commit or take a checkpoint, but not to
-    /// poll. Nothing is submitted or acknowledged meanwhile.
+    /// Lends out its consumer: to seek, rebuild, pause, commit or take a checkpoint. A poll is
+    /// refused. Nothing is submitted or acknowledged meanwhile.
     ///
     /// After a seek, no handler begins on a message from before it, and the retry of one ends.
     pub fn control<T>(&self, work: impl FnOnce(&mut Consumer) -> Result<T>) -> Result<T> {

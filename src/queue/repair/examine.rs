@@ -211,7 +211,7 @@ impl Examination {
             let file_len = evidence.files.get(&claim.file).map_or(0, |file| file.len);
             let salvage = match Salvage::of(&claim.segment(evidence), file_len, claim.bounds) {
                 // The process that writes the store has replaced it, so it needs no check.
-                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                Err(error) if error.kind() == ErrorKind::Stale => continue,
                 salvage => salvage?,
             };
             let intact = self.judge(evidence, claim, &salvage);

@@ -38,11 +38,30 @@ fn damage_is_named_then_set_aside_with_what_was_lost() {
     shell.run("verify").prints(&["sound", "201 messages"]);
     let (_, bytes) = damaged.iter().find(|(path, _)| path.ends_with(&file)).unwrap();
     assert!(shell.files().values().any(|kept| kept == bytes));
-    assert_eq!(shell.queues()[0]["set_aside"].as_array().unwrap().len(), 1);
+    let set_aside = &shell.queues()[0]["set_aside"];
+    let [aside] = &set_aside.as_array().unwrap()[..] else { panic!("{set_aside}") };
+    let aside = aside.as_str().unwrap();
+    shell.run("stats t").prints(&[aside]);
+    shell.run(&format!("inspect {aside}")).fails(3, &["101..102"]);
 
     assert_eq!(shell.run("get t k").ok(), "old\n");
     shell.run("consume t --checkpoint place").fails(4, &["rebuild"]);
     assert!(shell.run("put t k new").offsets()[0] >= 202);
+}
+
+#[test]
+fn damage_outside_any_topic_shows_in_stats_and_names_the_repair() {
+    for name in ["store", "manifest"] {
+        let shell = Shell::with_topic("");
+        shell.run("group create readers").ok();
+        let in_a_topic = |path: &std::path::Path| path.iter().any(|part| part == "topics");
+        let mut paths = shell.files().into_keys();
+        let path = paths.find(|path| path.ends_with(name) && !in_a_topic(path)).unwrap();
+        fs::write(shell.path("").join(path), "not what was written").unwrap();
+        shell.run("stats").fails(3, &["lastword repair"]);
+        shell.run("repair").ok();
+        shell.run("stats").ok();
+    }
 }
 
 #[test]

@@ -104,7 +104,7 @@ fn a_split_gives_the_lower_range_the_lower_number() {
     shell.run("topic describe t").prints(&["from 0% to 50%", "split from 0"]);
     let queue = |queue, parents: &[u32], children: &[u32], keys: [u32; 2]| {
         json!({"queue": queue, "sealed": queue == 0, "parents": parents, "children": children,
-            "first_offset": parents.len(), "keys": keys})
+            "first_offset": parents.len(), "hash_range": keys})
     };
     let expected = [
         queue(0, &[], &[1, 2], [0, 1 << 31]),

@@ -16,7 +16,10 @@ fn groups_are_listed_with_their_topics() {
     refused(rig.store.group("team").unwrap().create(), ErrorKind::AlreadyExists, "team");
     rig.store.group("idle").unwrap().create().unwrap();
     other.consumer().commit_to("team").open().unwrap().commit().unwrap();
-    let _members = (member(&topic, "a"), other.consumer().share("readers", "a").open().unwrap());
+    let _members = (
+        member(&topic, "a"),
+        other.consumer().join_checkpoint_group("readers", "a").open().unwrap(),
+    );
 
     let groups = rig.store.groups().unwrap();
     let brief = groups.iter().map(|it| (&*it.name, it.topics.join(","), it.members, it.idle_since));

@@ -53,7 +53,8 @@ fn a_child_is_still_repeated_after_a_restart_though_its_holder_never_committed()
 
 #[test]
 fn a_time_inside_a_parent_gives_all_of_its_children() {
-    let others: [fn(ConsumerOptions) -> _; 2] = [|it| it, |it| it.share("readers", "a")];
+    let others: [fn(ConsumerOptions) -> _; 2] =
+        [|it| it, |it| it.join_checkpoint_group("readers", "a")];
     for kind in KINDS.into_iter().chain(others) {
         let (topic, _) = split_key(&Rig::new());
         let mut consumer = kind(topic.consumer()).start_at(Seek::Time(150)).open().unwrap();

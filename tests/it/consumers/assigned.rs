@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use lastword::{Acks, ErrorKind, NewMessage, OpenMode, QueueState, Seek};
+use lastword::{AckMode, ErrorKind, NewMessage, OpenMode, QueueState, Seek};
 
 use super::*;
 use crate::support::rig::{HOUR, SECOND, fill, refused, table, write};
@@ -234,7 +234,7 @@ fn the_commit_waits_for_the_oldest_acknowledgement_and_then_crosses_the_gaps() {
     let rig = Rig::new();
     let topic = with_group(&rig, "delete.retention.ms=0");
     write(&topic, "a=0 b=1 c=2 d=3 e=4 x=5 x=6 x=7 x=8 x=9 y=10 y=11 y=12");
-    let options = topic.consumer().commit_to("team").acks(Acks::Explicit);
+    let options = topic.consumer().commit_to("team").ack_mode(AckMode::Explicit);
     let mut consumer = options.start_at(Seek::Offset(5)).open().unwrap();
     topic.compact().unwrap();
     let [nine, twelve] = drain(&mut consumer).try_into().unwrap();
@@ -255,7 +255,7 @@ fn a_child_waits_for_the_acknowledgement_of_its_parents_last_message() {
     write(&topic, "k=1");
     topic.split(0).unwrap();
     write(&topic, "k=2");
-    let mut consumer = topic.consumer().acks(Acks::Explicit).open().unwrap();
+    let mut consumer = topic.consumer().ack_mode(AckMode::Explicit).open().unwrap();
     let [first] = drain(&mut consumer).try_into().unwrap();
     assert_eq!(states(&consumer)[1..], [QueueState::Waiting; 2]);
     consumer.ack(first.as_ref());
@@ -346,7 +346,10 @@ fn a_store_that_only_reads_serves_consumers_but_takes_no_commit() {
     rig.pass(SECOND);
     let reader = rig.options.clone().mode(OpenMode::ReadOnly).open("store").unwrap();
     let topic = reader.topic("t").unwrap();
-    assert_eq!(shown(&drain(&mut topic.consumer().share("readers", "a").open().unwrap())), "a=1");
+    assert_eq!(
+        shown(&drain(&mut topic.consumer().join_checkpoint_group("readers", "a").open().unwrap())),
+        "a=1"
+    );
     let mut consumer = topic.consumer().commit_to("team").open().unwrap();
     assert_eq!(shown(&drain(&mut consumer)), "a=1");
     refused(consumer.commit(), ErrorKind::ReadOnly, "only for reading");

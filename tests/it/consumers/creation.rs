@@ -50,9 +50,11 @@ fn names_are_checked_however_a_group_comes_about() {
     set(&rig, "group.auto.create", "true");
     for name in ["", "ab", "a.b", "a b", "---", "_-_", "é-team", &"x".repeat(129)] {
         let options = || topic.consumer();
-        for options in
-            [options().join(name, "a"), options().share(name, "a"), options().commit_to(name)]
-        {
+        for options in [
+            options().join(name, "a"),
+            options().join_checkpoint_group(name, "a"),
+            options().commit_to(name),
+        ] {
             refused(options.open(), ErrorKind::InvalidInput, "3 to 128");
         }
         refused(rig.store.group(name), ErrorKind::InvalidInput, "cannot name a group");
@@ -76,7 +78,7 @@ fn the_cap_counts_only_automatic_groups_and_can_be_raised() {
     refused(commit("three"), ErrorKind::NotFound, "group.auto.create.max");
 
     join("one").and(rig.store.group("mine").unwrap().create()).unwrap();
-    topic.consumer().share("exempt", "a").open().unwrap();
+    topic.consumer().join_checkpoint_group("exempt", "a").open().unwrap();
     rig.store.group("one").unwrap().delete().and(join("three")).unwrap();
     set(&rig, "group.auto.create.max", "3");
     join("four").unwrap();

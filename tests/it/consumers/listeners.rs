@@ -149,6 +149,15 @@ fn a_seek_cancels_the_retry_and_what_the_executor_has_not_begun() {
 }
 
 #[test]
+fn a_listeners_consumer_cannot_be_polled() {
+    let bench = Bench::new("", 1);
+    write(&bench.topic, "a=1 b=2 c=3 d=4");
+    let listener = bench.start(bench.topic.consumer(), 2);
+    let polled = listener.control(|consumer| consumer.poll(9, std::time::Duration::ZERO));
+    refused(polled, ErrorKind::InvalidInput, "listener");
+}
+
+#[test]
 fn a_handler_that_seeks_back_does_not_acknowledge_its_own_redelivery() {
     let bench = Bench::new("", 0);
     write(&bench.topic, "a=1");

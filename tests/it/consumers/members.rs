@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use lastword::{Acks, ErrorKind, GroupOffset, NewMessage, Seek};
+use lastword::{AckMode, ErrorKind, GroupOffset, NewMessage, Seek};
 
 use super::*;
 use crate::support::rig::{HOUR, SECOND, fill, refused, table, write};
@@ -237,7 +237,7 @@ fn with_explicit_acknowledgements_a_queue_moves_once_they_are_in_and_repeats_not
     let topic = with_group(&rig, "queues=2");
     let key = key_in(&topic, 1);
     write(&topic, &format!("{key}=1"));
-    let mut a = topic.consumer().join("team", "a").acks(Acks::Explicit).open().unwrap();
+    let mut a = topic.consumer().join("team", "a").ack_mode(AckMode::Explicit).open().unwrap();
     let [first] = drain(&mut a).try_into().unwrap();
     let mut b = member(&topic, "b");
     write(&topic, &format!("{key}=2"));

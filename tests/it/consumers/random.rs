@@ -1,7 +1,7 @@
 //! Random histories of writes, splits, merges, compactions and changes of members.
 
 use fastrand::Rng;
-use lastword::{Acks, ConsumerOptions};
+use lastword::{AckMode, ConsumerOptions};
 
 use super::*;
 use crate::support::rig::{table, write};
@@ -28,7 +28,7 @@ impl World {
     fn change_topic(&mut self) {
         let mut open = self.topic.lineage().unwrap();
         open.retain(|queue| queue.children.is_empty());
-        open.sort_by_key(|queue| queue.keys.start);
+        open.sort_by_key(|queue| queue.hash_range.start);
         let at = self.random.usize(..open.len());
         match (self.random.u8(..12), open.get(at + 1)) {
             (0, _) => _ = self.topic.split(open[at].queue).unwrap(),
@@ -79,9 +79,9 @@ impl World {
 
 const ROLES: [fn(ConsumerOptions, &str) -> ConsumerOptions; 4] = [
     |options, name| options.join("team", name),
-    |options, name| options.join("team", name).acks(Acks::Explicit),
-    |options, name| options.share("readers", name),
-    |options, name| options.share("readers", name).acks(Acks::Explicit),
+    |options, name| options.join("team", name).ack_mode(AckMode::Explicit),
+    |options, name| options.join_checkpoint_group("readers", name),
+    |options, name| options.join_checkpoint_group("readers", name).ack_mode(AckMode::Explicit),
 ];
 
 #[test]

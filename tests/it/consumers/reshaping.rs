@@ -27,8 +27,8 @@ fn children_take_the_next_numbers_and_begin_at_their_parents_greatest_end() {
     assert_eq!((&merged.parents[..], &merged.children[..]), (&[0, 1][..], &[4, 5][..]));
     assert_eq!([merged, low, high].map(|it| it.first_offset), [3; 3]);
     assert_eq!(
-        (low.keys.start..high.keys.end, low.keys.end),
-        (merged.keys.clone(), high.keys.start)
+        (low.hash_range.start..high.hash_range.end, low.hash_range.end),
+        (merged.hash_range.clone(), high.hash_range.start)
     );
     refused(topic.split(3), ErrorKind::InvalidInput, "sealed");
     refused(topic.merge(4, 2), ErrorKind::InvalidInput, "not neighbours");

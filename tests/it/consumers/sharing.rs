@@ -7,7 +7,7 @@ use super::*;
 use crate::support::rig::{SECOND, fill, refused, write};
 
 fn sharer(topic: &Topic, name: &str, checkpoint: Option<Checkpoint>) -> Consumer {
-    let options = topic.consumer().share("readers", name);
+    let options = topic.consumer().join_checkpoint_group("readers", name);
     checkpoint.into_iter().fold(options, |options, it| options.checkpoint(it)).open().unwrap()
 }
 
@@ -161,7 +161,11 @@ fn a_checkpoint_that_is_ahead_in_a_child_alone_reads_it_again_after_the_parent()
 fn a_name_is_for_one_kind_of_group_at_a_time() {
     let rig = Rig::new();
     let topic = with_group(&rig, "");
-    refused(topic.consumer().share("team", "a").open(), ErrorKind::InvalidInput, "stored offsets");
+    refused(
+        topic.consumer().join_checkpoint_group("team", "a").open(),
+        ErrorKind::InvalidInput,
+        "stored offsets",
+    );
     let _member = sharer(&topic, "a", None);
     let options = || topic.consumer();
     refused(options().join("readers", "b").open(), ErrorKind::InvalidInput, "stores nothing");
@@ -173,8 +177,14 @@ fn a_name_is_for_one_kind_of_group_at_a_time() {
 fn a_member_that_joins_at_the_end_after_a_split_makes_the_group_skip_nothing() {
     let rig = Rig::new();
     let (topic, mut sink) = (rig.topic(""), Sink::default());
-    let latest =
-        |name| topic.consumer().share("readers", name).start_at(Seek::Latest).open().unwrap();
+    let latest = |name| {
+        topic
+            .consumer()
+            .join_checkpoint_group("readers", name)
+            .start_at(Seek::Latest)
+            .open()
+            .unwrap()
+    };
     let mut a = latest("a");
     topic.split(0).unwrap();
     let written = fill(&topic, 0..20, 0);

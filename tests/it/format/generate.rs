@@ -8,7 +8,7 @@ use lastword::sim::Keep;
 use lastword::{AppendOptions, GroupOffset, Header, NewMessage, RepairMode, Topic, TopicId};
 
 use super::{PRODUCER, START, STORE_SETTINGS, TOPIC_SETTINGS, directory, large_value, repetitive};
-use crate::support::rig::{DAY, HOUR, Rig, config, fill, write};
+use crate::support::rig::{DAY, HOUR, Rig, config, fill, twin_of, write};
 use crate::support::{files_holding, tamper};
 
 fn create(rig: &Rig, name: &str, settings: &str) -> Topic {
@@ -85,7 +85,7 @@ fn follower(rig: &Rig) {
         write(&topic, batch);
         leader.set_high_watermark(1, queue.offsets().unwrap().written).unwrap();
     };
-    let copy = rig.store.create_topic("follower", topic.config()).unwrap();
+    let copy = rig.store.create_topic("follower", twin_of(&topic)).unwrap();
     let replica = copy.queue(0).unwrap().replica();
     leader.lead(1).and(replica.follow(1)).unwrap();
     commit("gone=1 a=1");

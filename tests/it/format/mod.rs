@@ -7,19 +7,19 @@ use std::time::Duration;
 
 use lastword::sim::{SimClock, SimDisk};
 use lastword::{
-    AppendOptions, Checkpoint, ErrorKind, GroupOffset, Header, Messages, NewMessage, Producer,
-    Queue, ReadOptions, Role, Shipment, Store, Topic,
+    AppendOptions, Checkpoint, ErrorKind, GroupOffset, Header, Messages, NewMessage,
+    ProducerSequence, Queue, ReadOptions, Role, Shipment, Store, Topic,
 };
 
 use crate::support::files_ending;
 use crate::support::rig::{
-    DAY, HOUR, Rig, config, messages, pairs, refused, stats, table, text, value,
+    DAY, HOUR, Rig, config, messages, pairs, refused, stats, table, text, twin_of, value,
 };
 
 /// The time of the first append, and of all those after the clock had moved.
 const START: i64 = 1_800_000_000_000;
 const LATER: i64 = START + 2 * DAY.as_millis() as i64;
-const PRODUCER: Producer = Producer { id: 11, epoch: 2, sequence: 0 };
+const PRODUCER: ProducerSequence = ProducerSequence { id: 11, epoch: 2, sequence: 0 };
 /// Each setting that no other topic changes, and each of the store's.
 const TOPIC_SETTINGS: &str = "cleanup.policy=compact,delete flush.ms=2 segment.ms=3
     min.cleanable.dirty.ratio=0.25 min.compaction.lag.ms=4 delete.retention.ms=5 retention.ms=none
@@ -76,7 +76,7 @@ fn resume(rig: &Rig, file: &str, queue: &Queue) -> lastword::Result<Messages> {
 #[track_caller]
 fn holds(rig: &Rig, name: &str, settings: &str, expected: &str) -> Topic {
     let topic = rig.store.topic(name).unwrap();
-    assert_eq!(topic.config(), config(settings).id(Some(topic.id())));
+    assert_eq!(topic.config(), config(settings));
     let show = |message: lastword::Message| {
         let value = message.value().map(|value| format!("={}", text(Some(value))));
         format!("{}:{}{}", message.offset(), text(message.key()), value.unwrap_or_default())
@@ -155,7 +155,8 @@ fn its_split_and_merged_queues_make_one_table() {
     let topic = holds(&stored(), "lineage", "", "0:a=1 1:b=1 2:c=1 3:a=2 4:b");
     assert_eq!(table(&topic), pairs("a=2 c=1"));
     let (half, all) = (1 << 30, 1 << 31);
-    let lineage = topic.lineage().unwrap().into_iter().map(|q| (q.parents, q.first_offset, q.keys));
+    let lineage =
+        topic.lineage().unwrap().into_iter().map(|q| (q.parents, q.first_offset, q.hash_range));
     let expected = [
         (vec![], 0, 0..all),
         (vec![0], 3, 0..half),
@@ -175,7 +176,7 @@ fn its_split_and_merged_queues_make_one_table() {
     ]));
     let export = rig.disk.read("lineage.export").unwrap();
     assert_eq!(rig.store.topic("lineage").unwrap().apply_lineage(&export).unwrap(), [0; 0]);
-    let empty = Rig::new().store.create_topic("t", topic.config()).unwrap();
+    let empty = Rig::new().store.create_topic("t", twin_of(&topic)).unwrap();
     empty.queue(0).unwrap().replica().follow(1).unwrap();
     assert_eq!(empty.apply_lineage(&export).unwrap(), [0]);
 }
@@ -224,7 +225,7 @@ fn its_sparse_copy_and_that_copys_shipment_know_the_leaders_gaps_and_its_loss() 
     let (rig, fresh) = (stored(), Rig::new());
     let (settings, a) = ("durability=buffered compression.type=lz4", repetitive());
     let installed = holds(&rig, "sparse", settings, &format!("0:a={a} 2:b=2"));
-    let empty = fresh.store.create_topic("t", installed.config()).unwrap();
+    let empty = fresh.store.create_topic("t", twin_of(&installed)).unwrap();
     let replica = empty.queue(0).unwrap().replica();
     replica.follow(1).unwrap();
     let export = Shipment::from_bytes(&rig.disk.read("sparse.shipment").unwrap()).unwrap();
@@ -251,7 +252,7 @@ fn its_follower_knows_what_its_leader_did_and_takes_that_leaders_shipments() {
     let (rig, fresh) = (stored(), Rig::new());
     let shipment = |file| Shipment::from_bytes(&rig.disk.read(file).unwrap()).unwrap();
     let installed = holds(&rig, "follower", "", "4:a=3");
-    let empty = fresh.store.create_topic("t", installed.config()).unwrap();
+    let empty = fresh.store.create_topic("t", twin_of(&installed)).unwrap();
     let replica = empty.queue(0).unwrap().replica();
     replica.follow(1).unwrap();
     replica.install(shipment("export.shipment")).unwrap().finish().unwrap();
@@ -310,6 +311,6 @@ fn what_a_repair_a_power_cut_and_a_kill_left_in_it_is_understood() {
     let unsynced = holds(&rig, "unsynced", "durability=interval segment.bytes=1KiB", &rolled);
     assert_eq!(stats(&unsynced).segments.len(), 2);
     let killed = holds(&rig, "t", "", "0:a=1 1:b=unclosed");
-    assert_eq!(stats(&killed).recovery.unwrap().cut[0].1.end, 410);
+    assert_eq!(stats(&killed).recovery.unwrap().cut[0].bytes.end, 410);
     assert_eq!(killed.put("c", "1").unwrap().offset, 2);
 }

@@ -42,7 +42,7 @@ impl World {
         let topic = self.topic(name).ok();
         let queues = topic.as_ref().map(|topic| topic.queues().unwrap().len());
         let happened = match change {
-            Change::Alter(config) => topic.unwrap().config() == config,
+            Change::Alter(config) => topic.unwrap().config() == config.id(None),
             _ => queues != self.topics.get(name).map(|oracle| oracle.logs.len()),
         };
         if happened {
@@ -89,7 +89,7 @@ impl World {
 }
 
 pub fn check_shape(topic: &Topic, oracle: &Oracle) {
-    assert_eq!((topic.id(), topic.config()), (oracle.id, oracle.config));
+    assert_eq!((topic.id(), topic.config()), (oracle.id, oracle.config.id(None)));
     for queue in topic.lineage().unwrap() {
         let log = &oracle.logs[&queue.queue];
         let first = log.parents.iter().map(|parent| oracle.logs[parent].end).max().unwrap_or(0);

@@ -171,7 +171,7 @@ impl<'a> Generator<'a> {
         let (queue, fresh) = (self.dice.pick(&open), self.dice.below(5) as u32);
         let mut lineage = world.topic(name).unwrap().lineage().unwrap();
         lineage.retain(|queue| queue.children.is_empty());
-        lineage.sort_by_key(|queue| queue.keys.start);
+        lineage.sort_by_key(|queue| queue.hash_range.start);
         let neighbours = self
             .dice
             .any(lineage.windows(2))

@@ -2,7 +2,7 @@
 
 use lastword::sim::{Effect, Fault, Keep};
 use lastword::{
-    AppendOptions, CleanupPolicy, ErrorKind, NewMessage, Producer, ReadOptions, RepairMode,
+    AppendOptions, CleanupPolicy, ErrorKind, NewMessage, ProducerSequence, ReadOptions, RepairMode,
     Routing, StoreConfig, Topic,
 };
 
@@ -113,7 +113,8 @@ fn the_end_of_an_emptied_queue_outlives_its_manifest() {
 #[test]
 fn a_rebuilt_manifest_knows_the_producers_in_its_segments() {
     let mut rig = Rig::new();
-    let options = AppendOptions::default().producer(Producer { id: 7, epoch: 0, sequence: 0 });
+    let options =
+        AppendOptions::default().producer(ProducerSequence { id: 7, epoch: 0, sequence: 0 });
     let send = |topic: &Topic| topic.queue(0)?.submit(&[NewMessage::new("a", "1")], options);
     send(&rig.topic("")).unwrap().wait().unwrap();
     rig.store.close().unwrap();

@@ -13,7 +13,8 @@ use std::ops::Range;
 
 use lastword::sim::{Keep, SimDisk};
 use lastword::{
-    AppendOptions, NewMessage, Offsets, Producer, Queue, Replica, Result, Shipment, Topic, TopicId,
+    AppendOptions, NewMessage, Offsets, ProducerSequence, Queue, Replica, Result, Shipment, Topic,
+    TopicId,
 };
 
 use crate::support::rig::{Rig, config, write};
@@ -103,7 +104,7 @@ impl Node {
 
     /// Appends `count` messages as a batch of producer 9.
     fn send(&self, epoch: u16, sequence: u32, count: usize) -> Result<Range<u64>> {
-        let (value, producer) = (sequence.to_string(), Producer { id: 9, epoch, sequence });
+        let (value, producer) = (sequence.to_string(), ProducerSequence { id: 9, epoch, sequence });
         let messages = vec![NewMessage::new("sent", &value); count];
         let pending = self.queue.submit(&messages, AppendOptions::default().producer(producer))?;
         pending.wait().map(|()| pending.offsets())

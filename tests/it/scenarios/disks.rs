@@ -189,7 +189,7 @@ fn a_torn_tail_is_reported_and_still_repaired_after_an_open_that_failed_halfway(
     let (topic, operations) = whole.record(|| open_on(&rig, &whole));
     let cut = stats(&topic.queue(0).unwrap()).recovery.unwrap().cut;
     assert!(
-        file.ends_with(&cut[0].0) && cut[0].1 == (batch.start as u64..batch.end as u64),
+        file.ends_with(&cut[0].file) && cut[0].bytes == (batch.start as u64..batch.end as u64),
         "{cut:?}"
     );
 

@@ -3,7 +3,7 @@
 use std::thread;
 
 use lastword::sim::{Effect, Fault, Keep, Operation, OperationKind as Kind};
-use lastword::{AppendOptions, NewMessage, Producer, Topic};
+use lastword::{AppendOptions, NewMessage, ProducerSequence, Topic};
 
 use crate::support::rig::{Rig, Table, fill, table, value};
 use crate::support::{files_ending, tamper};
@@ -104,7 +104,8 @@ fn the_first_append_in_a_relaxed_mode_waits_for_no_step_of_the_compactor() {
 fn no_offset_of_an_append_that_passed_the_compactors_commit_is_used_again() {
     let prepare = || reopened("durability=buffered");
     while_each_step_hangs(prepare, is_the_compactors, |rig, topic| {
-        let producer = AppendOptions::default().producer(Producer { id: 1, epoch: 0, sequence: 0 });
+        let producer =
+            AppendOptions::default().producer(ProducerSequence { id: 1, epoch: 0, sequence: 0 });
         let sent =
             topic.queue(0).unwrap().submit(&[NewMessage::new("new", "1")], producer).unwrap();
         assert_eq!(value(topic, "new").as_deref(), Some("1"));

@@ -17,7 +17,7 @@ mod wire;
 use std::io::{BufRead, BufReader, Lines};
 use std::process::{Child, ChildStderr, Command, Stdio};
 
-use lastword::{Compaction, Routing, Store, TopicConfig};
+use lastword::{CompactionStart, Routing, Store, TopicConfig};
 use tempfile::TempDir;
 
 use client::Client;
@@ -32,7 +32,7 @@ fn manual() -> TopicConfig {
 /// A store's directory, filled through the library.
 fn prepared(fill: impl FnOnce(&Store)) -> TempDir {
     let dir = TempDir::new().unwrap();
-    let store = Store::options().compaction(Compaction::Paused).open(dir.path()).unwrap();
+    let store = Store::options().compaction(CompactionStart::Paused).open(dir.path()).unwrap();
     fill(&store);
     store.close().unwrap();
     dir

@@ -199,3 +199,8 @@ pub fn table(topic: &Topic) -> Table {
     }
     replayed
 }
+
+/// The settings for a replica of `topic`.
+pub fn twin_of(topic: &Topic) -> TopicConfig {
+    topic.config().id(Some(topic.id()))
+}

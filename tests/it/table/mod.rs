@@ -52,7 +52,7 @@ fn churn(rig: &Rig, topic: &Topic, random: &mut fastrand::Rng) {
 fn reshape(topic: &Topic, random: &mut fastrand::Rng) {
     let mut open = topic.lineage().unwrap();
     open.retain(|queue| queue.children.is_empty());
-    open.sort_by_key(|queue| queue.keys.start);
+    open.sort_by_key(|queue| queue.hash_range.start);
     match &open[random.usize(..open.len())..] {
         [a, b, ..] if random.bool() => _ = topic.merge(a.queue, b.queue).unwrap(),
         rest => _ = topic.split(rest[0].queue).unwrap(),

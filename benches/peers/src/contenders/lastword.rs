@@ -3,7 +3,9 @@
 use std::path::Path;
 
 use anyhow::Result;
-use lastword::{Compaction, Messages, NewMessage, Queue, ReadOptions, Store, Topic, TopicConfig};
+use lastword::{
+    CompactionStart, MessagesIter, NewMessage, Queue, ReadOptions, Store, Topic, TopicConfig,
+};
 
 use super::{Contender, Durability};
 use crate::workload::{Digest, Key, Row};
@@ -22,7 +24,7 @@ impl Lastword {
         dir: &Path,
         durability: Durability,
         queues: u32,
-        compaction: Compaction,
+        compaction: CompactionStart,
     ) -> Result<Self> {
         let store = Store::options().compaction(compaction).open(dir)?;
         let topic = store.create_topic(TOPIC, TopicConfig::default().queues(queues))?;
@@ -31,7 +33,7 @@ impl Lastword {
     }
 
     pub fn reopen(dir: &Path) -> Result<Self> {
-        let store = Store::options().compaction(Compaction::Paused).open(dir)?;
+        let store = Store::options().compaction(CompactionStart::Paused).open(dir)?;
         let topic = store.topic(TOPIC)?;
         Ok(Self { queues: topic.queues()?, store, topic })
     }
@@ -47,7 +49,7 @@ impl Lastword {
     }
 }
 
-fn touch(messages: &Messages, digest: &mut Digest) {
+fn touch(messages: MessagesIter<'_>, digest: &mut Digest) {
     for message in messages {
         digest.add(message.key().unwrap_or_default(), message.value().unwrap_or_default());
     }
@@ -71,7 +73,7 @@ impl Contender for Lastword {
             let mut offset = 0;
             loop {
                 let read = queue.read(offset, ReadOptions::default())?;
-touch(&read, &mut digest);
+                touch(read.iter(), &mut digest);
                 offset = read.next_offset();
                 if read.is_caught_up() {
                     break;
@@ -94,7 +96,7 @@ touch(&read, &mut digest);
     fn scan(&self) -> Result<Digest> {
         let mut digest = Digest::default();
         for page in self.topic.snapshot()?.scan().pages() {
-            touch(&page?, &mut digest);
+            touch(page?.iter(), &mut digest);
         }
         Ok(digest)
     }

@@ -67,7 +67,7 @@ impl Who {
                 dir,
                 durability,
                 1,
-                ::lastword::Compaction::Running,
+                ::lastword::CompactionStart::Running,
             )?),
             Self::Commitlog => Box::new(commitlog::Commitlog::open(dir)?),
             Self::Fjall => Box::new(fjall::Fjall::open(dir, durability)?),

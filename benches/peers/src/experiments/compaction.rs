@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use lastword::{Compaction, CompactionState};
+use lastword::{CompactionStart, CompactionState};
 
 use super::{BATCH, Bench, load};
 use crate::contenders::{Contender, Durability, Who, bare, lastword::Lastword};
@@ -26,7 +26,7 @@ fn compact(bench: &mut Bench, workload: Workload, measure: Measure) -> Result<()
         let dir = bench.fresh(workload.bytes())?;
         let mut log: Box<dyn Contender> = if who == Who::Lastword {
             load(
-                &Lastword::create(dir.path(), Durability::Buffered, 1, Compaction::Paused)?,
+                &Lastword::create(dir.path(), Durability::Buffered, 1, CompactionStart::Paused)?,
                 &workload,
             )?;
             Box::new(Lastword::reopen(dir.path())?)
@@ -64,7 +64,7 @@ pub fn hot(bench: &mut Bench) -> Result<()> {
     let workload = bench.w();
     let updates = Workload { keys: workload.keys / 100, ..workload };
     let dir = bench.fresh(workload.bytes())?;
-    let mut log = Lastword::create(dir.path(), Durability::Buffered, 1, Compaction::Running)?;
+    let mut log = Lastword::create(dir.path(), Durability::Buffered, 1, CompactionStart::Running)?;
     load(&log, &workload).and_then(|()| log.compact())?;
     let before = machine::bytes_written()?;
     updates.feed(0..updates.messages, BATCH, |rows| log.append(rows))?;

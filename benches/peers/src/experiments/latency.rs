@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use hdrhistogram::Histogram;
-use lastword::Compaction;
+use lastword::CompactionStart;
 
 use super::{Bench, load};
 use crate::contenders::{Contender, Durability, Who, lastword::Lastword};
@@ -24,7 +24,7 @@ pub fn run(bench: &mut Bench) -> Result<()> {
         let mut workload = Workload { messages: bench.w().messages * TIMES_W, ..bench.w() };
         let dir = bench.fresh(workload.bytes())?;
         load(
-            &Lastword::create(dir.path(), Durability::Buffered, 1, Compaction::Paused)?,
+            &Lastword::create(dir.path(), Durability::Buffered, 1, CompactionStart::Paused)?,
             &workload,
         )?;
         let log = Lastword::reopen(dir.path())?;

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use lastword::Compaction;
+use lastword::CompactionStart;
 
 use super::{BATCH, Bench};
 use crate::contenders::Who::{self, *};
@@ -44,13 +44,13 @@ fn append_and_read(
                 dir.path(),
                 Durability::Buffered,
                 1,
-                Compaction::Paused,
+                CompactionStart::Paused,
             )?),
             _ => who.open(dir.path(), Durability::Buffered, workload.bytes())?,
         };
         let (seconds, ()) = timed(|| workload.feed(0..count, batch, |rows| log.append(rows)))?;
         bench.results.add_rate(append, who, count, seconds);
-        log.read()?.expect(right, who.name())?;
+        log.read()?.expect_in_order(right, who.name())?;
         let Some(read) = read.filter(|_| who != BareMapped) else { continue };
         for measure in [read, ReadCold].into_iter().take(if read == Read { 2 } else { 1 }) {
             // Every contender's writes are over, and lastword pays for mapping its files afresh.
@@ -65,7 +65,7 @@ fn append_and_read(
                 machine::cache(dir.path())?;
             }
             let (seconds, digest) = timed(|| log.read())?;
-            digest.expect(right, who.name())?;
+            digest.expect_in_order(right, who.name())?;
             bench.results.add_rate(measure, who, count, seconds);
         }
     }

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
-use lastword::Compaction;
+use lastword::CompactionStart;
 use serde_json::{Value, json};
 
 use super::{Bench, draw, load, time_gets};
@@ -71,22 +71,25 @@ pub fn step(step: Step, dir: &Path, scale: f64) -> Result<()> {
     let each = |seconds: f64| seconds / workload.messages as f64;
     match step {
         Step::Load => {
-            let log = Lastword::create(dir, Durability::Buffered, 1, Compaction::Paused)?;
+            let log = Lastword::create(dir, Durability::Buffered, 1, CompactionStart::Paused)?;
             let (memory, (seconds, ())) = peak_memory(|| timed(|| load(&log, &workload)))?;
             println!("{}", json!({"append": each(seconds), "memory": memory}));
             // No destructor runs, so the store is left as a kill leaves it.
             std::process::exit(0);
         }
         Step::Open => {
+            // After a kill, the look-up reads back from the end as far as the index is behind.
+            let table = workload.table();
+            let id = table.median_key();
             let (memory, (seconds, (log, answer))) = peak_memory(|| {
                 timed(|| {
                     Lastword::reopen(dir).and_then(|log| {
-                        Ok((log.clone(), log.get(&mut [Workload::key(0)].into_iter())?))
+                        Ok((log.clone(), log.get(&mut [Workload::key(id)].into_iter())?))
                     })
                 })
             })?;
             log.store.flush().and_then(|()| log.store.close())?;
-            answer.expect(workload.table().digest(0..1), "lastword")?;
+            answer.expect(table.digest(id..id + 1), "lastword")?;
             println!("{}", json!({"open": seconds, "memory": memory}));
         }
         Step::Use => {
@@ -99,7 +102,7 @@ pub fn step(step: Step, dir: &Path, scale: f64) -> Result<()> {
             let (memory, mut figures) = peak_memory(|| {
                 let mut log = Lastword::reopen(dir)?;
                 let (read, digest) = timed(|| log.read())?;
-                digest.expect(all, "lastword")?;
+                digest.expect_in_order(all, "lastword")?;
                 machine::warm(dir, workload.bytes() / 8)?;
                 let (compact, ()) = timed(|| log.compact())?;
                 let (hit, found) = time_gets(&log, &workload, gets, 0)?;

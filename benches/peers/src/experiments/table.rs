@@ -1,7 +1,7 @@
 //! The log as a table, beside stores that are nothing else.
 
 use anyhow::Result;
-use lastword::Compaction;
+use lastword::CompactionStart;
 
 use super::{Bench, draw, load, time_gets};
 use crate::contenders::{Contender, Durability, Who, lastword::Lastword};
@@ -15,7 +15,8 @@ pub fn run(bench: &mut Bench) -> Result<()> {
         if who == Who::Lastword {
             // Its compactor must be paused for there to be a time before compaction at all.
             let dir = bench.fresh(workload.bytes())?;
-            let log = Lastword::create(dir.path(), Durability::Buffered, 1, Compaction::Paused)?;
+            let log =
+                Lastword::create(dir.path(), Durability::Buffered, 1, CompactionStart::Paused)?;
             load(&log, &workload)?;
             look(bench, who, &log, &table, GetBefore, Some(ScanBefore))?;
         }
@@ -63,7 +64,7 @@ fn look(
 pub fn wide(bench: &mut Bench) -> Result<()> {
     let (workload, who) = (bench.w(), Who::Lastword);
     let dir = bench.fresh(workload.bytes())?;
-    let log = Lastword::create(dir.path(), Durability::Buffered, 64, Compaction::Paused)?;
+    let log = Lastword::create(dir.path(), Durability::Buffered, 64, CompactionStart::Paused)?;
     let (seconds, ()) = timed(|| load(&log, &workload))?;
     bench.results.add_rate(AppendWide, who, workload.messages, seconds);
     drop(log);

@@ -19,7 +19,7 @@ use std::ops::ControlFlow;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use lastword::{CleanupPolicy, Compaction, ErrorKind, Queue, Store, Topic};
+use lastword::{CleanupPolicy, CompactionStart, ErrorKind, Queue, Store, Topic};
 use tempfile::TempDir;
 
 pub use plan::Args;
@@ -100,8 +100,11 @@ struct Settled {
 impl<'a> Bench<'a> {
     fn open(plan: &'a Plan, dir: &'a Path, interrupt: Interrupt) -> Result<Self> {
         let _spinner = progress::spinner("making the store");
-        let compaction =
-            if plan.load.compactors == 0 { Compaction::Paused } else { Compaction::Running };
+        let compaction = if plan.load.compactors == 0 {
+            CompactionStart::Paused
+        } else {
+            CompactionStart::Running
+        };
         let config = plan.store;
         let store = Store::options().compaction(compaction).config(move |_| config).open(dir)?;
         let topic = store.create_topic(TOPIC, plan.topic)?;

@@ -1,6 +1,6 @@
 //! `config`, and what it shares with a topic's settings.
 
-use lastword::{Compaction, OpenMode, Store, StoreConfig};
+use lastword::{CompactionStart, OpenMode, Store, StoreConfig};
 use serde_json::Value;
 
 use crate::context::Context;
@@ -44,7 +44,7 @@ fn change(context: &Context, settings: &[Setting]) -> Result<StoreConfig> {
     };
     // A mistake must not leave a new store behind.
     apply(&mut StoreConfig::default())?;
-    let options = Store::options().mode(OpenMode::Create).compaction(Compaction::Paused);
+    let options = Store::options().mode(OpenMode::Create).compaction(CompactionStart::Paused);
     context.with_store(options, |store| {
         store.alter(apply)?;
         Ok(store.config())

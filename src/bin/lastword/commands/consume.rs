@@ -107,9 +107,9 @@ impl<'a> Session<'a> {
     fn open(store: &Store, args: &'a Args) -> Result<Self> {
         let topic = store.topic(&args.topic)?;
         check_start(args.from, args.queue, &topic)?;
-        // A year, or seconds since 1970, is also a number of milliseconds.
-        if let Some(Time::At(millis @ 1900..4_000_000_000)) = args.since
-            && !(2100..1_000_000_000).contains(&millis)
+        // A year, a date with no dashes, or seconds since 1970, is also a number of milliseconds.
+        if let Some(Time::At(1900..2100 | 19_000_101..21_000_101 | 1_000_000_000..4_000_000_000)) =
+            args.since
         {
             output::tell("note: --since names a time in early 1970; a number is milliseconds");
         }
@@ -180,7 +180,7 @@ impl<'a> Session<'a> {
     fn survive(&self, error: lastword::Error, trouble: &mut Option<Failure>) -> Result {
         let failure = Failure::from(error.clone());
         match (error.kind(), &*trouble) {
-            (ErrorKind::Interrupted, _) => self.consumer.topic().refresh()?,
+            (ErrorKind::Stale, _) => self.consumer.topic().refresh()?,
             (ErrorKind::Damaged, None) => *trouble = Some(failure),
             _ => return Err(failure),
         }

@@ -28,7 +28,7 @@ pub fn segments(segments: &[SegmentStats], full: u64) -> String {
 
 /// Each first queue with its descendants under it. A merged queue is drawn under its last parent.
 pub fn lineage(nodes: &[QueueLineage]) -> Table {
-    let space = nodes.iter().map(|node| node.keys.end).max().unwrap_or(0);
+    let space = nodes.iter().map(|node| node.hash_range.end).max().unwrap_or(0);
     let mut table = Table::new(&["queue", "state", "first offset", "keys", ""]).names_first();
     let mut drawn_parents = vec![0; nodes.len()];
     // The place of a node, the lines that lead to it, and those that lead on to its children.
@@ -60,7 +60,9 @@ fn share(node: &QueueLineage, space: u64) -> String {
     let percent = |point: u64| (point as f64 / space as f64 * 100_000.0).round() / 1000.0;
     match space {
         0 => "any".to_owned(),
-        _ => format!("from {}% to {}%", percent(node.keys.start), percent(node.keys.end)),
+        _ => {
+            format!("from {}% to {}%", percent(node.hash_range.start), percent(node.hash_range.end))
+        }
     }
 }
 

@@ -14,7 +14,7 @@ use crate::output::{self, text};
     after_help = "Examples:\n  find lastword-data -name '*.seg' -exec lastword inspect {} \\;"
 )]
 pub struct Args {
-    /// A file named *.seg
+    /// A file named *.seg, or one that a repair set aside
     file: PathBuf,
 
     /// Print one JSON object for each batch
@@ -27,7 +27,7 @@ pub fn run(args: &Args) -> Result {
     let segment = SegmentFile::open(&args.file)?;
     if !args.json {
         output::say(row([
-            "byte",
+            "at",
             "offsets",
             "messages",
             "tombstones",
@@ -81,7 +81,7 @@ fn as_row(batch: &BatchInfo) -> String {
 
 fn as_json(batch: &BatchInfo) -> serde_json::Value {
     json!({
-        "byte": batch.at,
+        "at": batch.at,
         "start": batch.offsets.start,
         "end": batch.offsets.end,
         "messages": batch.messages,

@@ -40,7 +40,7 @@ impl Key {
 Examples:
   lastword put prices AAPL 191.4
   lastword put locks nightly-job host-7 --if-absent --ttl 10m
-  lastword put counters visits 42 --if-offset 41")]
+  lastword put counters visits 42 --if-offset 7")]
 pub struct Put {
     #[command(flatten)]
     key: Key,
@@ -177,7 +177,7 @@ pub fn table(context: &Context, args: &Table) -> Result {
         let mut overtaken = false;
         let printed =
             topic.snapshot()?.scan().prefix(args.prefix.as_encoded_bytes()).try_for_each(|row| {
-                overtaken = row.as_ref().is_err_and(|error| error.kind() == ErrorKind::Interrupted);
+                overtaken = row.as_ref().is_err_and(|error| error.kind() == ErrorKind::Stale);
                 printer.print(row?.as_ref())
             });
         if !overtaken || printer.has_begun() || retries.next().is_none() {

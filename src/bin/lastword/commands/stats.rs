@@ -53,6 +53,7 @@ fn all_topics(store: &Store, args: &Args) -> Result {
             }
         }
     }
+    first_trouble = first_trouble.or_else(|| store.groups().err());
     output::say(if args.json {
         json!({"topics": objects}).to_string()
     } else {
@@ -75,7 +76,7 @@ impl Report {
         let _busy = progress::spinner("counting");
         let (topic, mut retries) = (store.topic(name)?, 0..RETRIES);
         let mut report = Self { queues: topic.stats()?, topic };
-        while report.trouble().is_some_and(|error| error.kind() == ErrorKind::Interrupted)
+        while report.trouble().is_some_and(|error| error.kind() == ErrorKind::Stale)
             && retries.next().is_some()
         {
             report.topic.refresh()?;
@@ -170,6 +171,8 @@ impl Report {
             all if all.len() == self.queues.len() => format!("all queues: {reason}"),
             some => format!("queues {}: {reason}", listed(some)),
         });
+        let set_aside = self.queues.iter().flat_map(|queue| &queue.set_aside);
+        let lines = lines.chain(set_aside.map(|file| format!("set aside: {}", file.display())));
         output::terminal::escape(lines.collect::<Vec<_>>().join("\n").as_bytes(), &['\n'])
     }
 }
@@ -277,7 +280,8 @@ fn explain(state: CompactionState, queue: &QueueStats, config: &TopicConfig) -> 
             None => "not compacted, because a queue that it shares keys with is failing".into(),
         },
         CompactionState::NotRunning => {
-            "not compacted yet, because no process is writing the store; run \"lastword compact\""
+            "not compacted yet, because no process is writing the store; \
+             run \"lastword compact TOPIC\""
                 .into()
         }
         _ => "compaction is due, and about to start".into(),

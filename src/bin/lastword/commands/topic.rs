@@ -176,7 +176,7 @@ fn describe_as_json(topic: &Topic) -> Result {
             "parents": node.parents,
             "children": node.children,
             "first_offset": node.first_offset,
-            "keys": [node.keys.start, node.keys.end],
+            "hash_range": [node.hash_range.start, node.hash_range.end],
         })
     });
     output::say(json!({

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use lastword::sim::{Effect, Fault, Keep, SimClock};
-use lastword::{AppendOptions, ErrorKind, NewMessage, Producer, Result};
+use lastword::{AppendOptions, ErrorKind, NewMessage, ProducerSequence, Result};
 
 use super::model::{Entry, Progress, Reader, table_of};
 use super::{ALL, Node};
@@ -221,7 +221,7 @@ impl<'a> Cluster<'a> {
             options =
                 host_value.iter().fold(options, |all, value| all.host_value(value.as_bytes()));
             if sent.is_some() {
-                options = options.producer(Producer { id: 9, epoch: 0, sequence });
+                options = options.producer(ProducerSequence { id: 9, epoch: 0, sequence });
             }
         }
         let pending = node.queue.submit(&messages, options)?;

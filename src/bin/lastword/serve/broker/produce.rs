@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use lastword::{
-    AppendOptions, Error, ErrorKind, NewMessage, Producer, Queue, Routing, Topic, Waiting,
+    AppendOptions, Error, ErrorKind, NewMessage, ProducerSequence, Queue, Routing, Topic, Waiting,
 };
 
 use super::errors::invalid_as;
@@ -94,7 +94,7 @@ fn submit(
 
     let mut options = AppendOptions::default();
     if let Some(Sender { id, epoch, sequence }) = batch.sender {
-        options = options.producer(Producer { id, epoch, sequence });
+        options = options.producer(ProducerSequence { id, epoch, sequence });
     }
     let pending =
         queue.submit(&messages, options).map_err(|error| refuse(&queue, batch.sender, error))?;
