@@ -28,6 +28,10 @@ const FAN_OUT: u64 = 3;
 const MOST_UNMERGED: usize = 8;
 const MOST_UNMERGED_IN_A_BURST: usize = 128;
 
+/// A look-up merges and renews runs only in an index of at most this many entries. In a larger one
+/// that takes seconds.
+const SMALL_INDEX: u64 = 4 << 20;
+
 /// Why the index is being brought up to date.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum IndexWork {
@@ -39,9 +43,16 @@ pub(crate) enum IndexWork {
     Renew,
     /// At close, where only what is missing is made.
     Closing,
+    /// The same on a look-up's own thread, which also leaves all merging to the background.
+    Brief,
 }
 
 impl IndexWork {
+    /// Whether it also merges runs, and renews those that are out of date.
+    fn tidies(self) -> bool {
+        !matches!(self, Self::Closing | Self::Brief)
+    }
+
     /// A compaction that the host asked for leaves one run.
     fn fan_out(self) -> u64 {
         if self == Self::Renew { MAX_ENTRIES } else { FAN_OUT }
@@ -61,10 +72,11 @@ impl Log {
             strained = view.version.keys.take_strain();
             found
         });
-        // The first look-up may be the only one, so it does not wait for the index to catch up.
+        // The first look-up may be the only one, so it does not wait for the index to catch up. Nor
+        // does any wait behind whoever is indexing already, who may have far to go.
         if !self.is_looked_up() {
             self.looked_up.store(true, Ordering::Relaxed);
-        } else if strained {
+        } else if strained && !self.indexing.is_locked() {
             self.serve_look_ups(strained);
         }
         found
@@ -118,9 +130,10 @@ impl Log {
             && (strained || behind())
             && let Some(_shared) = self.compacting.try_read()
         {
+            let entries: u64 = self.current().keys.runs.iter().map(|run| run.header.entries).sum();
+            let work = if entries <= SMALL_INDEX { IndexWork::CatchUp } else { IndexWork::Brief };
             // Look-ups are right without the index, so a failure here is not theirs.
-            if let Err(error) =
-                self.sync().and_then(|()| self.update_index(IndexWork::CatchUp, &mut |_| Ok(())))
+            if let Err(error) = self.sync().and_then(|()| self.update_index(work, &mut |_| Ok(())))
             {
                 tracing::debug!(%error, "the key index could not catch up");
             }
@@ -162,7 +175,7 @@ impl Log {
             while fresh.last().is_none_or(|last: &Arc<Run>| last.header.offsets.end < to) {
                 self.extend(&mut fresh, from..to, MOST_UNMERGED, pace)?;
             }
-            if work != IndexWork::Closing {
+            if work.tidies() {
                 self.merge(&mut fresh, work.fan_out(), pace)?;
             }
             runs.splice(stale, fresh);
@@ -178,14 +191,18 @@ impl Log {
             return Ok(());
         }
         self.long_burst.store(burst, Ordering::Relaxed);
-        let most = if burst { MOST_UNMERGED_IN_A_BURST } else { MOST_UNMERGED };
+        let most = if burst || work == IndexWork::Brief {
+            MOST_UNMERGED_IN_A_BURST
+        } else {
+            MOST_UNMERGED
+        };
         if is_due(&view, work, self.config().segment_bytes) {
             while runs.last().is_none_or(|last| last.header.offsets.end < view.end) {
                 self.extend(&mut runs, 0..view.end, most, pace)?;
                 self.set_runs(&runs)?;
             }
         }
-        if !burst && work != IndexWork::Closing {
+        if !burst && work.tidies() {
             self.merge(&mut runs, work.fan_out(), pace)?;
         }
         self.set_runs(&runs)
@@ -361,7 +378,7 @@ fn is_stale(view: &View, run: &Run, work: IndexWork) -> Result<bool> {
     let untouched = header.rewrites == view.version.rewrites
         && header.base >= view.version.horizons.start
         && header.lost_hints == 0;
-    if run.is_damaged() || untouched || work == IndexWork::Closing {
+    if run.is_damaged() || untouched || !work.tidies() {
         return Ok(run.is_damaged());
     }
     let extent = view.extent().within(header.offsets.clone());

@@ -118,22 +118,36 @@ fn no_offset_of_an_append_that_passed_the_compactors_commit_is_used_again() {
     });
 }
 
+fn with_a_damaged_index() -> (Rig, Topic) {
+    let (mut rig, _) = dirty("durability=buffered");
+    rig.store.close().unwrap();
+    for run in files_ending(&rig.disk, ".keys") {
+        tamper(&rig.disk, &run, |bytes| bytes[128..].fill(0xff));
+    }
+    let topic = rig.open();
+    fill(&topic, 0..5, 3);
+    (rig, topic)
+}
+
+#[test]
+fn a_get_does_not_wait_behind_whoever_is_mending_the_index() {
+    let (rig, topic) = with_a_damaged_index();
+    assert_eq!(value(&topic, "absent"), None);
+    rig.disk.inject(Fault::new(Effect::Hang).on(Kind::Sync).path(".keys"));
+    thread::scope(|scope| {
+        scope.spawn(|| rig.store.maintain().unwrap());
+        rig.disk.wait_until_hanging();
+        let _release = Release(&rig);
+        (0..3).for_each(|_| assert_eq!(value(&topic, "absent"), None));
+    });
+}
+
 #[test]
 fn a_look_up_that_would_mend_the_index_waits_for_no_step_of_the_compactor() {
-    let prepare = || {
-        let (mut rig, _) = dirty("durability=buffered");
-        rig.store.close().unwrap();
-        for run in files_ending(&rig.disk, ".keys") {
-            tamper(&rig.disk, &run, |bytes| bytes[128..].fill(0xff));
-        }
-        let topic = rig.open();
-        fill(&topic, 0..5, 3);
-        (rig, topic)
-    };
     let hangs = |operation: &Operation| {
         operation.kind().changes_disk() && !operation.path().ends_with("marks")
     };
-    while_each_step_hangs(prepare, hangs, |_, topic| table(topic));
+    while_each_step_hangs(with_a_damaged_index, hangs, |_, topic| table(topic));
 }
 
 #[test]
