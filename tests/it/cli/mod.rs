@@ -1,6 +1,7 @@
 //! The command line, through the real binary.
 
 mod consume;
+mod doubtful_input;
 mod files;
 mod groups;
 pub mod harness;

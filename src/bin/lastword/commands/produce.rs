@@ -1,7 +1,7 @@
 //! `produce`: appends a file, or standard input as it arrives.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Read};
+use std::io::{self, IsTerminal, Read, Seek};
 use std::num::NonZeroUsize;
 use std::panic::{self, AssertUnwindSafe};
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ use lastword::{Appended, ErrorKind, Header, NewMessage, OpenMode, Outcome, Store
 use super::destination::Destination;
 use crate::context::Context;
 use crate::failure::{Failure, Result, Status};
-use crate::input::feed::{Batch, Feed, Item, Limits, Pace};
+use crate::input::feed::{Batch, Feed, Halt, Item, Limits, Pace};
 use crate::input::{self, BadLine};
 use crate::interrupt::{self, Interrupt};
 use crate::output::{self, json, progress, text};
@@ -51,6 +51,7 @@ pub struct Args {
 }
 
 pub fn run(context: &Context, args: &Args) -> Result {
+    args.input.check().map_err(Failure::usage)?;
     let interrupt = Interrupt::catch()?;
     let stored = context.with_store(context.running(OpenMode::Existing), |store| {
         let topic = store.topic(&args.topic)?;
@@ -58,7 +59,7 @@ pub fn run(context: &Context, args: &Args) -> Result {
         let input = Input::open(args.file.as_deref().filter(|path| path.as_os_str() != "-"))?;
         let mut producer = Producer {
             destination,
-            name: input.name(),
+            name: name(input.path.as_deref()),
             pace: input.pace,
             bar: input.bar.clone(),
             acks: args.acks,
@@ -102,39 +103,68 @@ struct Input {
 
 impl Input {
     fn open(path: Option<&Path>) -> Result<Self> {
-        let Some(path) = path else {
-            let typed = io::stdin().is_terminal();
-            if typed {
-                output::tell("reading standard input; end it with Ctrl-D");
-            }
-            let bar = if typed { ProgressBar::hidden() } else { progress::spinner("producing") };
-            return Ok(Self { bytes: Box::new(io::stdin()), path: None, pace: Pace::Stream, bar });
+        let opened = match path {
+            Some(path) => File::open(path).and_then(|file| Self::of_file(file, Some(path))),
+            None => Self::standard(),
         };
-        let refuse = |error| Failure::usage(format!("cannot read {}: {error}", path.display()));
-        let file = File::open(path).map_err(refuse)?;
-        let (pace, bar) = match file.metadata().map_err(refuse)? {
-            found if found.is_dir() => return Err(refuse(io::ErrorKind::IsADirectory.into())),
-            found if found.is_file() => (Pace::File, progress::bytes("producing", found.len())),
-            _ => (Pace::Stream, progress::spinner("producing")),
-        };
-        Ok(Self { bytes: Box::new(bar.wrap_read(file)), path: Some(path.into()), pace, bar })
+        opened.map_err(|error| Failure::usage(format!("cannot read {}: {error}", name(path))))
     }
 
-    fn name(&self) -> String {
-        self.path.as_ref().map_or("standard input".into(), |path| path.display().to_string())
+    fn standard() -> io::Result<Self> {
+        let bar = if io::stdin().is_terminal() {
+            output::tell("reading standard input; end it with Ctrl-D");
+            ProgressBar::hidden()
+        } else if let Some(file) = standard_input_as_file() {
+            return Self::of_file(file, None);
+        } else {
+            progress::spinner("producing")
+        };
+        Ok(Self { bytes: Box::new(io::stdin()), path: None, pace: Pace::Stream, bar })
+    }
+
+    fn of_file(mut file: File, path: Option<&Path>) -> io::Result<Self> {
+        let (pace, bar) = match file.metadata()? {
+            found if found.is_dir() => return Err(io::ErrorKind::IsADirectory.into()),
+            found if found.is_file() => {
+                // The shell may have read a part of standard input already.
+                let left = found.len().saturating_sub(file.stream_position().unwrap_or(0));
+                (Pace::File, progress::bytes("producing", left))
+            }
+            _ => (Pace::Stream, progress::spinner("producing")),
+        };
+        Ok(Self { bytes: Box::new(bar.wrap_read(file)), path: path.map(Into::into), pace, bar })
     }
 
     /// The thread is never joined: it may be waiting for input that will not come.
     fn read_into(self, mut feed: Feed, options: input::Options, line_limit: usize) -> Result {
         let read = move || {
+            let bytes: Box<dyn Read> = match self.pace {
+                Pace::File => self.bytes,
+                Pace::Stream => Box::new(feed.halting(self.bytes)),
+            };
             let end = panic::catch_unwind(AssertUnwindSafe(|| {
-                input::read(self.bytes, self.path.as_deref(), &options, line_limit, &mut feed)
+                input::read(bytes, self.path.as_deref(), &options, line_limit, &mut feed)
             }));
-            feed.finish(end.unwrap_or_else(|_| Err(BadLine::new(0, "the reader panicked"))));
+            let end = end.unwrap_or_else(|_| Err(BadLine::new(0, "the reader panicked")));
+            feed.halt(Halt::Finished(end));
         };
         let started = std::thread::Builder::new().name("input".into()).spawn(read);
         started.map(drop).map_err(|error| Failure::other(format!("cannot start a thread: {error}")))
     }
+}
+
+fn name(path: Option<&Path>) -> String {
+    path.map_or("standard input".into(), |path| path.display().to_string())
+}
+
+#[cfg(unix)]
+fn standard_input_as_file() -> Option<File> {
+    std::os::fd::AsFd::as_fd(&io::stdin()).try_clone_to_owned().ok().map(File::from)
+}
+
+#[cfg(not(unix))]
+fn standard_input_as_file() -> Option<File> {
+    None
 }
 
 struct Producer {
@@ -151,11 +181,16 @@ impl Producer {
         let mut batch = Batch::default();
         loop {
             let stopping = interrupt.requested();
-            let end =
+            let halt =
                 feed.take(&mut batch, if stopping { Duration::ZERO } else { interrupt::POLL });
             self.store(&batch)?;
-            match end {
-                Some(end) => {
+            match halt {
+                // Ctrl-C also kills whatever writes to the pipe, in the middle of a line. The
+                // reader cannot judge that: the handler runs on this thread, and may have had to
+                // wait for a sync to end.
+                Some(Halt::Closed(_)) if interrupt.requested() => return Ok(()),
+                Some(Halt::Closed(reader)) => reader.resume(),
+                Some(Halt::Finished(end)) => {
                     return end.map_err(|bad| self.at(bad.line, Failure::usage(bad.cause)));
                 }
                 // A stream has no other end, but a file is left unfinished.

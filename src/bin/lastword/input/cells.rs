@@ -27,7 +27,16 @@ pub struct Row {
     text: Vec<u8>,
     /// Where each cell ends in `text`.
     ends: Vec<usize>,
-    quoted: bool,
+    quotes: Quotes,
+}
+
+/// How the row's last quoted cell stands.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Quotes {
+    #[default]
+    None,
+    Open,
+    Closed,
 }
 
 impl Row {
@@ -36,7 +45,7 @@ impl Row {
     pub fn split(&mut self, source: &mut Source, dialect: Dialect) -> Result<usize, BadLine> {
         self.text.clear();
         self.ends.clear();
-        self.quoted = false;
+        self.quotes = Quotes::None;
         let mut at = 0;
         loop {
             at = self.cell(source, at, dialect)?;
@@ -74,7 +83,7 @@ impl Row {
 
     /// Reads through the closing quote, and returns the place after it.
     fn quoted_text(&mut self, source: &mut Source, mut at: usize) -> Result<usize, BadLine> {
-        self.quoted = true;
+        self.quotes = Quotes::Open;
         loop {
             let quote = source.find(at, |byte| byte == b'"')?;
             self.text.extend_from_slice(&source.ahead()[at..quote]);
@@ -82,6 +91,7 @@ impl Row {
                 return Err(self.bad_quote(source, "opens a quote that is never closed"));
             }
             if source.peek(quote + 1)? != Some(b'"') {
+                self.quotes = Quotes::Closed;
                 return Ok(quote + 1);
             }
             self.text.push(b'"');
@@ -94,6 +104,16 @@ impl Row {
         source.bad(format!(
             "cell {cell} {fault}; if quotes are ordinary characters in this file, pass --no-quotes"
         ))
+    }
+
+    /// Whether a split that failed ran out of input between quotes.
+    pub fn has_open_quote(&self) -> bool {
+        self.quotes == Quotes::Open
+    }
+
+    /// Whether any cell after the first `columns` has text.
+    pub fn is_wider_than(&self, columns: usize) -> bool {
+        self.cells().skip(columns).any(|cell| !cell.trim_ascii().is_empty())
     }
 
     pub fn len(&self) -> usize {
@@ -109,6 +129,7 @@ impl Row {
     /// it is the fence that ends a table copied from Markdown.
     pub fn is_blank(&self) -> bool {
         let is_fence = self.len() == 1 && self.text == b"```";
-        self.text.is_empty() || (!self.quoted && (is_fence || self.text.trim_ascii().is_empty()))
+        let is_bare = self.quotes == Quotes::None;
+        self.text.is_empty() || (is_bare && (is_fence || self.text.trim_ascii().is_empty()))
     }
 }

@@ -3,9 +3,10 @@
 //! The reader fills one batch while the writer appends the one before. From a pipe the writer
 //! takes whatever has arrived, so a lone message is stored at once and a flood shares its syncs.
 
+use std::io::{self, Read};
 use std::mem;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
@@ -91,6 +92,41 @@ impl Batch {
     }
 }
 
+/// Why the reader has stopped.
+pub enum Halt {
+    /// The stream was closed, perhaps in the middle of a line. Only once the reader is resumed
+    /// does it take that for the end of the input, and so of the line.
+    Closed(Resume),
+    Finished(Result<(), BadLine>),
+}
+
+pub struct Resume(mpsc::Sender<()>);
+
+impl Resume {
+    pub fn resume(self) {
+        // The reader waits for this, so it is still there.
+        let _ = self.0.send(());
+    }
+}
+
+/// A stream that halts its reader at its end.
+struct Halting<R> {
+    stream: R,
+    feed: Feed,
+}
+
+impl<R: Read> Read for Halting<R> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let count = self.stream.read(out)?;
+        if count == 0 && !out.is_empty() {
+            let (resume, resumed) = mpsc::channel();
+            self.feed.halt(Halt::Closed(Resume(resume)));
+            resumed.recv().map_err(io::Error::other)?;
+        }
+        Ok(count)
+    }
+}
+
 #[derive(Clone)]
 pub struct Feed(Arc<Shared>);
 
@@ -103,13 +139,13 @@ struct Shared {
 #[derive(Default)]
 struct State {
     filling: Batch,
-    end: Option<Result<(), BadLine>>,
+    halt: Option<Halt>,
     noted_seconds: bool,
 }
 
 impl State {
     fn is_ready(&self, limits: Limits) -> bool {
-        self.end.is_some()
+        self.halt.is_some()
             || self.filling.is_full(limits)
             || (limits.pace == Pace::Stream && !self.filling.items.is_empty())
     }
@@ -120,15 +156,19 @@ impl Feed {
         Self(Arc::new(Shared { limits, state: Mutex::default(), changed: Condvar::new() }))
     }
 
-    /// Says that no more will come, and why.
-    pub fn finish(&self, end: Result<(), BadLine>) {
-        self.0.state.lock().end = Some(end);
+    /// The same stream, whose end is first reported as [`Halt::Closed`].
+    pub fn halting<R: Read>(&self, stream: R) -> impl Read + use<R> {
+        Halting { stream, feed: self.clone() }
+    }
+
+    pub fn halt(&self, halt: Halt) {
+        self.0.state.lock().halt = Some(halt);
         self.0.changed.notify_all();
     }
 
     /// Refills `batch`, or leaves it empty if none is ready within `patience`. With the last batch
-    /// comes the way that the input ended.
-    pub fn take(&self, batch: &mut Batch, patience: Duration) -> Option<Result<(), BadLine>> {
+    /// before a halt comes its reason.
+    pub fn take(&self, batch: &mut Batch, patience: Duration) -> Option<Halt> {
         let Shared { limits, state, changed } = &*self.0;
         batch.clear();
         let mut state = state.lock();
@@ -137,7 +177,7 @@ impl Feed {
             mem::swap(batch, &mut state.filling);
             changed.notify_all();
         }
-        state.end.take()
+        state.halt.take()
     }
 }
 

@@ -1,11 +1,13 @@
 //! Finds the header of a CSV or TSV file, and from it the delimiter.
 
+use std::mem;
+
 use super::cells::{Dialect, Row};
 use super::source::Source;
-use super::{BadLine, NOT_UTF8, Options, Sink, excerpt, same_name};
+use super::{BadLine, NOT_UTF8, Options, Sink, excerpt, places, same_name, title};
 
 /// How many lines of titles and notes may stand above the header.
-const MAX_TITLE_LINES: u64 = 30;
+pub const MAX_TITLE_LINES: u64 = 30;
 
 const DELIMITERS: [u8; 4] = [b',', b';', b'\t', b'|'];
 
@@ -14,18 +16,74 @@ pub struct Header {
     pub dialect: Dialect,
     /// Trimmed, and without the unnamed columns at the end.
     pub names: Vec<String>,
+    /// The names that the file has, where `--columns` replaced them.
+    replaced: Option<Vec<String>>,
     /// The bytes that it takes up in the source.
-    length: usize,
+    pub length: usize,
+}
+
+/// How a row repeats the names of the columns, as where files were joined end to end.
+pub enum Repeat {
+    InOrder,
+    Reordered,
 }
 
 impl Header {
-    fn width(&self) -> usize {
+    pub fn width(&self) -> usize {
         self.names.iter().filter(|name| !name.is_empty()).count()
     }
 
-    fn place_of(&self, wanted: &str) -> Option<usize> {
+    pub fn place_of(&self, wanted: &str) -> Option<usize> {
         self.names.iter().position(|name| same_name(name, wanted))
     }
+
+    pub fn column(&self, wanted: &str) -> Result<usize, String> {
+        self.optional_column(wanted)?
+            .ok_or_else(|| format!("no column is named {wanted:?}; choose one with --key-field"))
+    }
+
+    pub fn optional_column(&self, wanted: &str) -> Result<Option<usize>, String> {
+        match places(self.names.iter().map(String::as_str), wanted)[..] {
+            [] => Ok(None),
+            [place] => Ok(Some(place)),
+            _ => Err(named_twice(wanted)),
+        }
+    }
+
+    /// Whether the row has the shape of data under this header. Even with `--short-rows`, one
+    /// that the delimiter does not split has not.
+    pub fn fits(&self, row: &Row, options: &Options) -> bool {
+        let columns = self.names.len();
+        let least = if options.short_rows { columns.min(2) } else { columns };
+        row.len() >= least && !row.is_wider_than(columns)
+    }
+
+    pub fn repeat_in(&self, row: &Row) -> Option<Repeat> {
+        let names = self.replaced.as_ref().unwrap_or(&self.names);
+        let same = |cell: &[u8], name: &String| bare(cell).eq_ignore_ascii_case(name.as_bytes());
+        let is_name = |cell| bare(cell).is_empty() || names.iter().any(|name| same(cell, name));
+        let is_cell = |name| row.cells().any(|cell| same(cell, name));
+        if !row.cells().all(is_name) || !names.iter().all(is_cell) {
+            return None;
+        }
+        let in_order = row.cells().zip(names).all(|(cell, name)| same(cell, name));
+        Some(if in_order { Repeat::InOrder } else { Repeat::Reordered })
+    }
+}
+
+/// A name as a later header has it. Its file's byte-order mark hides any quotes from the splitter.
+fn bare(cell: &[u8]) -> &[u8] {
+    match cell.strip_prefix("\u{feff}".as_bytes()) {
+        Some([b'"', name @ .., b'"'] | name) => name.trim_ascii(),
+        None => cell.trim_ascii(),
+    }
+}
+
+pub fn named_twice(name: &str) -> String {
+    format!(
+        "more than one column is named {name:?}; rename them, in the file or with \
+         --header-line and --columns"
+    )
 }
 
 /// Consumes the input through its header. Returns `None` if the input is blank.
@@ -49,7 +107,9 @@ pub fn find(
     };
     let Some(mut header) = header else { return Ok(None) };
     if !options.columns.is_empty() {
-        header.names = options.columns.iter().map(|name| name.trim().to_owned()).collect();
+        let names = options.columns.iter().map(|name| name.trim().to_owned()).collect();
+        let first_row = mem::replace(&mut header.names, names);
+        header.replaced = options.header_line.map(|_| first_row);
     } else if str::from_utf8(&source.ahead()[..header.length]).is_err() {
         return Err(source.bad(NOT_UTF8));
     }
@@ -74,7 +134,7 @@ fn declared_delimiter(source: &mut Source) -> Result<Option<u8>, BadLine> {
 }
 
 /// The length of the next line with its end, whatever quotes it has.
-fn line_length(source: &mut Source) -> Result<usize, BadLine> {
+pub fn line_length(source: &mut Source) -> Result<usize, BadLine> {
     let whole_line = Dialect { delimiter: b'\n', quotes: false, spaced: false };
     Row::default().split(source, whole_line)
 }
@@ -129,7 +189,9 @@ impl Search<'_> {
             let shown = (!line.is_empty()).then(|| (source.line(), excerpt(line)));
             let is_json = line.starts_with(b"{\"");
             if let Some(header) = self.header_here(source)?
-                && !self.has_better_below(source, &header)?
+                && !title::is_title(source, &header, self.options, |below| {
+                    self.header_here(below).ok().flatten()
+                })?
             {
                 if title.is_some() {
                     let line = header.line;
@@ -172,32 +234,6 @@ impl Search<'_> {
         only(self.readings(source).into_iter().filter(|row| self.is_header(row)))
     }
 
-    /// A title can hold the key's name too. The real header then follows, and is wider.
-    fn has_better_below(&self, source: &Source, header: &Header) -> Result<bool, BadLine> {
-        let Some(field) = &self.options.key_field else { return Ok(false) };
-        let mut below = source.fork();
-        below.peek(header.length)?;
-        below.consume(header.length);
-        let next_line = below.line();
-        while below.line() - next_line < MAX_TITLE_LINES
-            && let Ok(length @ 1..) = line_length(&mut below)
-        {
-            if let Ok(Some(other)) = self.header_here(&mut below) {
-                if other.width() > header.names.len() {
-                    return Ok(true);
-                }
-                if other.line == next_line && other.place_of(field) == header.place_of(field) {
-                    return Err(source.bad(format!(
-                        "this line and line {next_line} could each be the header; \
-                         choose with --header-line"
-                    )));
-                }
-            }
-            below.consume(length);
-        }
-        Ok(false)
-    }
-
     /// The next row under each delimiter that can split it.
     fn readings(&self, source: &mut Source) -> Vec<Header> {
         self.delimiters.iter().filter_map(|&each| self.reading(source, each).ok()).collect()
@@ -214,7 +250,7 @@ impl Search<'_> {
         let name = |cell| String::from_utf8_lossy(cell).trim().to_owned();
         let mut names: Vec<_> = row.cells().map(name).collect();
         while names.pop_if(|name| name.is_empty()).is_some() {}
-        Ok(Header { line: source.line(), dialect, names, length })
+        Ok(Header { line: source.line(), dialect, names, replaced: None, length })
     }
 }
 

@@ -15,8 +15,8 @@ pub fn read_lines(
         // Files that were joined end to end keep their byte-order marks.
         let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii_end();
         if !text.is_empty() {
-            let entry = check_depth(text).and_then(|()| objects.entry(text));
-            sink.entry(line, entry.map_err(|cause| BadLine::new(line, cause))?);
+            let read = check_depth(text).and_then(|()| objects.read(line, text, sink));
+            read.map_err(|cause| BadLine::new(line, cause))?;
         }
     }
     Ok(())
@@ -77,8 +77,8 @@ fn read_object(
         nesting.step(byte).map_err(|cause| source.bad(cause))?;
         length += 1;
     }
-    let entry = objects.entry(&source.ahead()[..length]).map_err(|cause| source.bad(cause))?;
-    sink.entry(source.line(), entry);
+    let object = &source.ahead()[..length];
+    objects.read(source.line(), object, sink).map_err(|cause| source.bad(cause))?;
     source.consume(length);
     Ok(())
 }

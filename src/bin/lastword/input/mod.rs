@@ -6,14 +6,17 @@
 mod cells;
 mod decode;
 mod detect;
+mod exported;
 pub mod feed;
 mod header;
 mod json;
 mod object;
+mod remark;
 mod rows;
 mod source;
 #[cfg(test)]
 mod tests;
+mod title;
 
 use std::borrow::Cow;
 use std::fmt::Display;
@@ -81,6 +84,36 @@ pub struct Options {
 
 const TABLES: &str = "CSV and TSV";
 
+impl Options {
+    /// Refuses flags that contradict each other.
+    pub fn check(&self) -> Result<(), String> {
+        if self.format == Some(Format::Kcat) && self.key_field.is_some() {
+            return Err("--format kcat cannot be used with --key-field, which would store each \
+                        envelope whole, so that a null payload deleted nothing"
+                .to_owned());
+        }
+        self.format.map_or(Ok(()), |format| self.check_for(format))
+    }
+
+    /// Refuses a flag that would have no effect on this format.
+    fn check_for(&self, format: Format) -> Result<(), String> {
+        let for_tables = [
+            ("--empty-deletes", self.empty_deletes),
+            ("--delimiter", self.delimiter.is_some()),
+            ("--header-line", self.header_line.is_some()),
+            ("--columns", !self.columns.is_empty()),
+            ("--no-quotes", self.no_quotes),
+            ("--short-rows", self.short_rows),
+        ];
+        match (format, for_tables.iter().find(|(_, is_given)| *is_given)) {
+            (Format::Csv | Format::Tsv, _) | (_, None) => Ok(()),
+            (_, Some((flag, _))) => Err(format!(
+                "{flag} is for CSV and TSV, and the input is JSON; leave it out, or check --format"
+            )),
+        }
+    }
+}
+
 /// A header's name and value.
 pub type Header = (Vec<u8>, Option<Vec<u8>>);
 
@@ -132,6 +165,7 @@ pub fn read(
         Some(format) => format,
         None => detect::format(&mut source, name)?,
     };
+    options.check_for(format).map_err(|cause| source.bad(cause))?;
     let objects = object::Reader::new(options);
     match format {
         Format::Jsonl | Format::Kcat => json::read_lines(&mut source, objects, sink),

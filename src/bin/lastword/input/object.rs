@@ -8,11 +8,14 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use super::{Entry, Format, Header, NOT_UTF8, Options, excerpt, places};
+use super::remark::{Remark, Remarks};
+use super::{Entry, Format, Header, NOT_UTF8, Options, Sink, excerpt, places};
 
 type Result<T, E = String> = std::result::Result<T, E>;
 
 pub struct Reader<'a> {
+    options: &'a Options,
+    remarks: Remarks,
     /// `None` until the first object shows which it is.
     shape: Option<Shape<'a>>,
 }
@@ -28,35 +31,56 @@ enum Shape<'a> {
 
 impl<'a> Reader<'a> {
     pub fn new(options: &'a Options) -> Self {
-        let shape = match (&options.key_field, options.format) {
-            (Some(field), _) => Some(Shape::KeyedBy(field)),
-            (None, Some(Format::Kcat)) => Some(Shape::Kcat),
-            (None, Some(_)) => Some(Shape::Message),
-            (None, None) => None,
-        };
-        Self { shape }
+        Self { options, remarks: Remarks::default(), shape: None }
     }
 
-    pub fn entry<'t>(&mut self, object: &'t [u8]) -> Result<Entry<'t>> {
+    /// Hands on the message in `object`, which starts on `line`.
+    pub fn read(&mut self, line: u64, object: &[u8], sink: &mut impl Sink) -> Result<()> {
         if !object.trim_ascii_start().starts_with(b"{") {
             return Err(format!("expected a JSON object, found {}", excerpt(object)));
         }
-        let shape = *self.shape.get_or_insert_with(|| shape_of(object));
-        match (shape, str::from_utf8(object)) {
+        let shape = match self.shape {
+            Some(shape) => shape,
+            None => self.choose_shape(line, object, sink)?,
+        };
+        self.shape = Some(shape);
+        let entry = match (shape, str::from_utf8(object)) {
             (Shape::Message, Ok(text)) => message(text),
             (Shape::KeyedBy(field), Ok(text)) => keyed(text, field),
             (Shape::Kcat, Ok(text)) => kcat(text),
             (Shape::Kcat, Err(_)) => binary_kcat(object),
             (_, Err(_)) => Err(NOT_UTF8.to_owned()),
+        }?;
+        if matches!(shape, Shape::KeyedBy(_)) && entry.key.as_deref() == Some(&[]) {
+            self.remarks.make(Remark::EmptyKey, line, sink);
+        }
+        sink.entry(line, entry);
+        Ok(())
+    }
+
+    fn choose_shape(&mut self, line: u64, first: &[u8], sink: &mut impl Sink) -> Result<Shape<'a>> {
+        let text = String::from_utf8_lossy(first);
+        let fields = parse(&text).map(|Fields(fields)| fields).unwrap_or_default();
+        let has = |wanted| fields.iter().any(|(name, _)| name == wanted);
+        let is_kcat = match self.options.format {
+            Some(format) => format == Format::Kcat,
+            None => has("payload") && has("partition") && !has("value"),
+        };
+        match (&self.options.key_field, is_kcat) {
+            (None, true) => Ok(Shape::Kcat),
+            (None, false) => Ok(Shape::Message),
+            (Some(_), true) => Err("this looks like the output of kcat -J, whose null payloads \
+                                    would delete nothing under --key-field; leave that out, or \
+                                    pass --format json to store the objects whole"
+                .to_owned()),
+            (Some(field), false) => {
+                if has("queue") && has("offset") && (has("value") || has("value_base64")) {
+                    self.remarks.make(Remark::MessagesStoredWhole, line, sink);
+                }
+                Ok(Shape::KeyedBy(field))
+            }
         }
     }
-}
-
-fn shape_of(object: &[u8]) -> Shape<'static> {
-    let text = String::from_utf8_lossy(object);
-    let Ok(Fields(fields)) = parse(&text) else { return Shape::Message };
-    let has = |wanted| fields.iter().any(|(name, _)| name == wanted);
-    if has("payload") && has("partition") && !has("value") { Shape::Kcat } else { Shape::Message }
 }
 
 #[derive(Deserialize)]

@@ -4,10 +4,11 @@ use std::borrow::Cow;
 use std::collections::HashSet;
 
 use super::cells::Row;
-use super::header::{self, Header};
+use super::header::{self, Header, Repeat};
+use super::remark::{Remark, Remarks};
 use super::source::Source;
-use super::{BadLine, Entry, NOT_UTF8, Options, Sink, excerpt, object, places, same_name};
-use crate::output::{COLUMNS, json};
+use super::{BadLine, Entry, NOT_UTF8, Options, Sink, excerpt, exported};
+use crate::output::json;
 
 pub fn read(
     source: &mut Source,
@@ -16,20 +17,34 @@ pub fn read(
     sink: &mut impl Sink,
 ) -> Result<(), BadLine> {
     let Some(header) = header::find(source, usual_delimiter, options, sink)? else { return Ok(()) };
-    let layout = Layout::of(&header.names, options).map_err(|e| BadLine::new(header.line, e))?;
-    if matches!(layout, Layout::KeyAndValue(..)) && header.names.len() > 2 {
-        sink.note("only the key and value columns are stored; --key-field keeps whole rows".into());
+    let layout = Layout::of(&header, options).map_err(|e| BadLine::new(header.line, e))?;
+    let mut remarks = Remarks::default();
+    match layout {
+        Layout::KeyAndValue(..) if header.names.len() > 2 => {
+            sink.note(
+                "only the key and value columns are stored; --key-field keeps whole rows".into(),
+            );
+        }
+        Layout::Exported(_) => {
+            if let Some(name) = header.names.iter().find(|name| exported::is_foreign(name)) {
+                let name = excerpt(name.as_bytes());
+                sink.note(format!(
+                    "columns that consume does not write, such as {name}, are not stored"
+                ));
+            }
+        }
+        Layout::KeyedBy(_) if exported::is_export(&header) => {
+            remarks.make(Remark::MessagesStoredWhole, header.line, sink);
+        }
+        _ => {}
     }
     let table = Table { header, layout, options };
-    let (mut row, mut noted) = (Row::default(), false);
+    let mut row = Row::default();
     while let length @ 1.. = row.split(source, table.header.dialect)? {
-        if !row.is_blank() {
-            let entry = table.entry(&row).map_err(|cause| source.bad(cause))?;
-            if entry.key.as_deref() == Some(&[]) && !std::mem::replace(&mut noted, true) {
-                let line = source.line();
-                sink.note(format!("line {line} has an empty key; rows like it replace each other"));
-            }
-            sink.entry(source.line(), entry);
+        let line = source.line();
+        let entry = table.read(&row, |remark| remarks.make(remark, line, sink));
+        if let Some(entry) = entry.map_err(|cause| source.bad(cause))? {
+            sink.entry(line, entry);
         }
         source.consume(length);
     }
@@ -37,39 +52,26 @@ pub fn read(
 }
 
 /// Which columns make a message.
-#[derive(Clone, Copy)]
 enum Layout {
     KeyAndValue(usize, usize),
     /// The whole row, under the key in this column.
     KeyedBy(usize),
-    /// The columns that `consume` writes.
-    Exported,
+    Exported(exported::Columns),
 }
 
 impl Layout {
-    fn of(names: &[String], options: &Options) -> Result<Self, String> {
-        let repeated = |name: &str| {
-            format!(
-                "more than one column is named {name:?}; rename them, in the file or with \
-                 --header-line and --columns"
-            )
-        };
-        let column = |wanted| match places(names.iter().map(String::as_str), wanted)[..] {
-            [place] => Ok(place),
-            [] => Err(format!("no column is named {wanted:?}; choose one with --key-field")),
-            _ => Err(repeated(wanted)),
-        };
+    fn of(header: &Header, options: &Options) -> Result<Self, String> {
         if let Some(field) = &options.key_field {
             let mut seen = HashSet::new();
-            return match names.iter().find(|name| !name.is_empty() && !seen.insert(*name)) {
-                Some(name) => Err(repeated(name)),
-                None => column(field).map(Self::KeyedBy),
+            return match header.names.iter().find(|name| !name.is_empty() && !seen.insert(*name)) {
+                Some(name) => Err(header::named_twice(name)),
+                None => header.column(field).map(Self::KeyedBy),
             };
         }
-        if names.len() == COLUMNS.len() && names.iter().zip(COLUMNS).all(|(a, b)| same_name(a, b)) {
-            return Ok(Self::Exported);
+        if exported::is_export(header) {
+            return exported::Columns::of(header, options).map(Self::Exported);
         }
-        Ok(Self::KeyAndValue(column("key")?, column("value")?))
+        Ok(Self::KeyAndValue(header.column("key")?, header.column("value")?))
     }
 }
 
@@ -80,10 +82,40 @@ struct Table<'a> {
 }
 
 impl Table<'_> {
-    fn entry<'r>(&self, row: &'r Row) -> Result<Entry<'r>, String> {
+    /// The row's message, if it is one.
+    fn read<'r>(
+        &self,
+        row: &'r Row,
+        mut remark: impl FnMut(Remark),
+    ) -> Result<Option<Entry<'r>>, String> {
+        if row.is_blank() {
+            return Ok(None);
+        }
+        match self.header.repeat_in(row) {
+            None => {}
+            // One word alone may well be a key.
+            Some(_) if self.header.width() == 1 => remark(Remark::HeaderStored),
+            Some(Repeat::InOrder) => {
+                remark(Remark::HeaderSkipped);
+                return Ok(None);
+            }
+            Some(Repeat::Reordered) => {
+                return Err("this row names the columns in another order; produce each file by \
+                            itself, or choose the header with --header-line"
+                    .to_owned());
+            }
+        }
+        let entry = self.entry(row, &mut remark)?;
+        if entry.key.as_deref() == Some(&[]) {
+            remark(Remark::EmptyKey);
+        }
+        Ok(Some(entry))
+    }
+
+    fn entry<'r>(&self, row: &'r Row, remark: impl FnMut(Remark)) -> Result<Entry<'r>, String> {
         let cells = self.cells(row)?;
         let (key, value, is_empty) = match self.layout {
-            Layout::Exported => return exported(&cells),
+            Layout::Exported(ref columns) => return columns.entry(&cells, remark),
             Layout::KeyAndValue(key, value) => {
                 (key, cells[value].as_bytes().into(), cells[value].is_empty())
             }
@@ -103,7 +135,7 @@ impl Table<'_> {
     fn cells<'r>(&self, row: &'r Row) -> Result<Vec<&'r str>, String> {
         let (found, columns) = (row.len(), self.header.names.len());
         let counts = || format!("the header has {columns} columns and this row has {found}");
-        if row.cells().skip(columns).any(|cell| !cell.trim_ascii().is_empty()) {
+        if row.is_wider_than(columns) {
             let delimiter = char::from(self.header.dialect.delimiter);
             return Err(format!(
                 "{}; put a cell that contains {delimiter:?} in quotes, or check --delimiter and \
@@ -113,7 +145,7 @@ impl Table<'_> {
         }
         let needed = match self.layout {
             Layout::KeyAndValue(key, value) => key.max(value) + 1,
-            Layout::KeyedBy(_) | Layout::Exported => columns,
+            Layout::KeyedBy(_) | Layout::Exported(_) => columns,
         };
         if found < needed && !self.options.short_rows {
             return Err(format!(
@@ -145,23 +177,4 @@ impl Table<'_> {
         object.push(b'}');
         object
     }
-}
-
-fn exported<'r>(cells: &[&'r str]) -> Result<Entry<'r>, String> {
-    let cell = |name| COLUMNS.iter().zip(cells).find(|(n, _)| **n == name).map_or("", |(_, c)| *c);
-    let filled = |name| Some(cell(name)).filter(|text| !text.is_empty());
-    let millis = |name| filled(name).map(|text| object::millis(name, text)).transpose();
-    let bytes = |plain, encoded| match filled(encoded) {
-        Some(text) => object::base64(encoded, text).map(Cow::Owned),
-        None => Ok(Cow::Borrowed(cell(plain).as_bytes())),
-    };
-    let tombstone = cell("tombstone").eq_ignore_ascii_case("true");
-    Ok(Entry {
-        key: Some(bytes("key", "key_base64")?),
-        value: (!tombstone).then_some(bytes("value", "value_base64")?),
-        tag: filled("tag").map(Cow::Borrowed),
-        headers: filled("headers").map(object::headers).transpose()?.unwrap_or_default(),
-        timestamp: millis("timestamp")?,
-        expires: millis("expires")?,
-    })
 }

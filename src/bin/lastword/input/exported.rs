@@ -1,0 +1,132 @@
+//! The columns that `consume` and `table` write, in any order and with others added or removed.
+
+use std::borrow::Cow;
+
+use super::header::Header;
+use super::remark::Remark;
+use super::{Entry, Options, excerpt, object, same_name};
+use crate::output::COLUMNS;
+
+/// Without these columns, `key` and `value` would be misread.
+const TELLING: [&str; 3] = ["tombstone", "key_base64", "value_base64"];
+
+pub fn is_export(header: &Header) -> bool {
+    let has = |name: &&str| header.place_of(name).is_some();
+    ["key", "value"].iter().all(has) && TELLING.iter().any(has)
+}
+
+/// Whether a column is no part of an export, and so of no message.
+pub fn is_foreign(name: &str) -> bool {
+    !COLUMNS.iter().any(|column| same_name(name, column))
+}
+
+/// The place of each column in the file.
+pub struct Columns {
+    key: usize,
+    value: usize,
+    key_base64: Option<usize>,
+    value_base64: Option<usize>,
+    tag: Option<usize>,
+    headers: Option<usize>,
+    timestamp: Option<usize>,
+    expires: Option<usize>,
+    deletes: Deletes,
+}
+
+/// How a delete is told from an empty value.
+#[derive(Clone, Copy)]
+enum Deletes {
+    Column(usize),
+    EmptyValue,
+    Unknown,
+}
+
+impl Columns {
+    pub fn of(header: &Header, options: &Options) -> Result<Self, String> {
+        let deletes = match (header.optional_column("tombstone")?, options.empty_deletes) {
+            (Some(_), true) => {
+                return Err("the \"tombstone\" column says which rows are deletes; \
+                            leave out --empty-deletes"
+                    .to_owned());
+            }
+            (Some(place), false) => Deletes::Column(place),
+            (None, true) => Deletes::EmptyValue,
+            (None, false) => Deletes::Unknown,
+        };
+        Ok(Self {
+            key: header.column("key")?,
+            value: header.column("value")?,
+            key_base64: header.optional_column("key_base64")?,
+            value_base64: header.optional_column("value_base64")?,
+            tag: header.optional_column("tag")?,
+            headers: header.optional_column("headers")?,
+            timestamp: header.optional_column("timestamp")?,
+            expires: header.optional_column("expires")?,
+            deletes,
+        })
+    }
+
+    pub fn entry<'r>(
+        &self,
+        cells: &[&'r str],
+        mut remark: impl FnMut(Remark),
+    ) -> Result<Entry<'r>, String> {
+        let filled = |place: Option<usize>| place.map(|at| cells[at]).filter(|c| !c.is_empty());
+        let millis = |name, place| filled(place).map(|text| object::millis(name, text)).transpose();
+        let bytes = |plain: usize, name, encoded| match filled(encoded) {
+            Some(text) => object::base64(name, text).map(Cow::Owned),
+            None => Ok(Cow::Borrowed(cells[plain].as_bytes())),
+        };
+        let key = bytes(self.key, "key_base64", self.key_base64)?;
+        if key.is_empty() && self.key_base64.is_none() {
+            return Err("the key is empty, and the \"key_base64\" column, which holds keys that \
+                        are not UTF-8, is missing; keep that column in the file"
+                .to_owned());
+        }
+        let value = bytes(self.value, "value_base64", self.value_base64)?;
+        let value = (!self.deletes.says_so(cells, &value)?).then_some(value);
+        let tag = filled(self.tag);
+        let entry = Entry {
+            key: Some(key),
+            value,
+            tag: tag.map(Cow::Borrowed),
+            headers: filled(self.headers).map(object::headers).transpose()?.unwrap_or_default(),
+            timestamp: millis("timestamp", self.timestamp)?,
+            expires: millis("expires", self.expires)?,
+        };
+        if entry.value.as_deref() == Some(&[]) && self.value_base64.is_none() {
+            remark(Remark::NoValueBase64);
+        }
+        if [cells[self.key], cells[self.value]].into_iter().chain(tag).any(may_be_guarded) {
+            remark(Remark::GuardedFormula);
+        }
+        Ok(entry)
+    }
+}
+
+impl Deletes {
+    fn says_so(self, cells: &[&str], value: &[u8]) -> Result<bool, String> {
+        match self {
+            Self::Column(place) => match cells[place].trim() {
+                cell if cell.eq_ignore_ascii_case("true") => Ok(true),
+                cell if cell.eq_ignore_ascii_case("false") || cell.is_empty() => Ok(false),
+                cell => Err(format!(
+                    "\"tombstone\" must be true, false or empty, not {}",
+                    excerpt(cell.as_bytes())
+                )),
+            },
+            Self::Unknown if value.is_empty() => {
+                Err("the value is empty, and the \"tombstone\" column, which tells that from a \
+                     delete, is missing; keep that column in the file, or pass --empty-deletes"
+                    .to_owned())
+            }
+            Self::EmptyValue | Self::Unknown => Ok(value.is_empty()),
+        }
+    }
+}
+
+/// The mark cannot be taken off again: a text that starts with one of its own is exported alike.
+/// No formula starts with a letter or a digit.
+fn may_be_guarded(cell: &str) -> bool {
+    cell.strip_prefix('\'').is_some_and(|rest| rest.starts_with(|c: char| !c.is_alphanumeric()))
+}

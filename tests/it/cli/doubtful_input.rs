@@ -1,0 +1,215 @@
+//! Input that is easy to misread. Each gives the right result, or a message that says why not.
+
+use serde_json::{Value, json};
+
+use super::harness::{Ended, Shell, assert_has};
+
+/// How `produce` ended on a file, and each message that it stored as `[key, value]`.
+fn produce(text: &str, flags: &str) -> (Ended, Value) {
+    let shell = Shell::with_topic("");
+    shell.write("in", text);
+    let ended = shell.run(&format!("--no-compactor produce t in {flags}"));
+    let rows = shell.run("consume t").rows();
+    let pair = |row: &Value| json!([row.get("key_base64").unwrap_or(&row["key"]), row["value"]]);
+    (ended, rows.iter().map(pair).collect())
+}
+
+/// The messages of a file that is read with this one note, or with none.
+#[track_caller]
+fn stored(text: &str, flags: &str, note: Option<&str>) -> Value {
+    let (ended, messages) = produce(text, flags);
+    ended.ok();
+    assert_eq!(ended.stderr.matches("note:").count(), note.iter().len(), "{}", ended.stderr);
+    assert_has(&ended.stderr, note.as_slice());
+    messages
+}
+
+#[track_caller]
+fn assert_refused(text: &str, flags: &str, parts: &[&str]) {
+    produce(text, flags).0.fails(2, parts);
+}
+
+fn keys(messages: &Value) -> Vec<&str> {
+    messages.as_array().unwrap().iter().map(|pair| pair[0].as_str().unwrap()).collect()
+}
+
+#[cfg(unix)]
+#[test]
+fn a_last_line_that_an_interrupt_cut_short_is_dropped() {
+    let line = r#"{"key":"a","value":"1"}"#;
+    let inputs = [
+        "key,value\na,1\nb,12".to_owned(),
+        "key,value\na,1\nb".to_owned(),
+        "key,value\na,1\nb,\"12\n".to_owned(),
+        format!("{line}\n{{\"key\":\"b\",\"val"),
+        format!("[{line},\n"),
+    ];
+    for input in inputs {
+        let shell = Shell::with_topic("");
+        let mut producer = shell.start("produce t --acks");
+        producer.send(&input);
+        producer.row();
+        let kill = format!("kill -INT {}", producer.child.id());
+        assert!(std::process::Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+        // This closes the pipe, as the death of its writer would.
+        producer.wait().ok();
+        assert_eq!(shell.table(), [("a".into(), "1".into())].into(), "{input:?}");
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn a_file_on_standard_input_that_is_left_unfinished_is_a_failure() {
+    let shell = Shell::with_topic("");
+    // Its acks are more than a pipe holds, so it cannot finish before they are read.
+    shell.write("in", format!("key,value\n{}", "k,v\n".repeat(100_000)));
+    let mut command = shell.command("produce t --acks --batch 100");
+    command.stdin(std::fs::File::open(shell.path("in")).unwrap());
+    let mut producer = super::harness::Running::from(command);
+    producer.row();
+    producer.signal("INT").fails(5, &["interrupted"]);
+}
+
+#[test]
+fn a_row_that_holds_the_key_fields_name_does_not_replace_the_header() {
+    let files = [
+        ("id\tlangs\n1\ten,fr\n2\ten,id,fr\n3\tde,es,it\n", "--format tsv"),
+        ("id\tlangs\n1\ten,id,fr\n2\tde,es,it\n3\ten\n", ""),
+        ("id,tags\n1,a\n2,x|id|y\n3,z", ""),
+        ("id,tags\n1,a\n2,z\n3,x|id|y", ""),
+        ("id;note\n1;ok\n2;sort by name, id, date\n3;z", ""),
+        ("id,note\n1,\"see\nid,name,price\n7,a,2\n\"\n2,b\n3,c\n", ""),
+        ("id,a,b\n1,x|id|y|z\n2,p|q|r|s\n3,c\n", "--short-rows"),
+    ];
+    for (text, flags) in files {
+        let messages = stored(text, &format!("--key-field id {flags}"), None);
+        assert_eq!(keys(&messages), ["1", "2", "3"], "{text:?}");
+    }
+    let broken = "id,name\n1,a\n2,id,b\n3,c\n";
+    assert_refused(broken, "--key-field id", &["line 3", "in quotes", "stored 1 message"]);
+}
+
+#[test]
+fn a_title_that_holds_the_key_fields_name_is_skipped() {
+    let files = [
+        "id\n\nid,name\n1,a\n",
+        "id\nMade today\nid,name\n1,a\n",
+        "id\n\nid;name\n1;a\n",
+        "id\n\n\"id\";\"name\"\n1;a\n",
+        "Sorted by,id,\n,,\nid,name,price\n1,a,2\n",
+        "Stock\nSorted by,id\nid;name;price\n\n1;a;2,50\n",
+    ];
+    for text in files {
+        let messages = stored(text, "--key-field id", Some("the header is on line 3"));
+        assert_eq!(keys(&messages), ["1"], "{text:?}");
+    }
+}
+
+#[test]
+fn two_likely_headers_are_left_to_the_user() {
+    let files = [
+        "id,name\n1,a\nid,name,price\n2,b,3\n",
+        "id\n1\nx|id|y\na|b|c\n",
+        "Sorted by,id\n\nid;name;price, net\n1;a;2\n",
+        "id,name\n\n1,id,b\n",
+    ];
+    for text in files {
+        assert_refused(text, "--key-field id", &["line 3", "--header-line", "stored 0"]);
+    }
+    assert_eq!(keys(&stored(files[2], "--key-field id --header-line 3", None)), ["1"]);
+}
+
+const EXPORTED: &str =
+    "queue,offset,timestamp,key,value,tag,headers,expires,tombstone,key_base64,value_base64";
+
+#[test]
+fn an_export_with_guarded_formulas_is_noted() {
+    for message in [
+        json!({"key": "@bob", "value": "1"}),
+        json!({"key": "bob", "value": "+49 30 123"}),
+        json!({"key": "bob", "value": "1", "tag": "\t"}),
+    ] {
+        let shell = Shell::with_topic("");
+        shell.pipe(format!("{message}\n{message}"), "--no-compactor produce t").ok();
+        stored(&shell.run("consume t --format csv").ok(), "", Some("--raw"));
+        stored(&shell.run("consume t --format tsv --raw").ok(), "", None);
+    }
+    assert_eq!(stored("key,value\n'@a,1\n", "", None), json!([["'@a", "1"]]));
+}
+
+#[test]
+fn a_tombstone_cell_is_true_false_or_empty() {
+    let file = |cell| format!("{EXPORTED}\n0,0,5,a,,,,,{cell},,\n");
+    assert_eq!(stored(&file("TRUE"), "", None), json!([["a", null]]));
+    for cell in ["False", ""] {
+        assert_eq!(stored(&file(cell), "", None), json!([["a", ""]]));
+    }
+    for cell in ["1", "0", "WAHR"] {
+        assert_refused(&file(cell), "", &["line 2", "tombstone", cell, "stored 0"]);
+    }
+}
+
+#[test]
+fn an_exports_columns_go_by_their_names() {
+    let expected = json!([["a", null], ["/w==", "1"]]);
+    let added = format!("mine,{EXPORTED}\nx,0,0,5,a,,,,,true,,\ny,0,1,5,,1,,,,false,/w==,\n");
+    assert_eq!(stored(&added, "", Some("\"mine\"")), expected);
+    let fewer = "Tombstone,key_base64,value,key\ntrue,,,a\nfalse,/w==,1,\n";
+    assert_eq!(stored(fewer, "", None), expected);
+}
+
+#[test]
+fn a_row_that_needs_a_column_removed_from_an_export_is_named() {
+    let no_tombstone = "key,value,key_base64,value_base64\na,1,,\na,,,\n";
+    assert_refused(no_tombstone, "", &["line 3", "tombstone", "--empty-deletes"]);
+    assert_eq!(stored(no_tombstone, "--empty-deletes", None), json!([["a", "1"], ["a", null]]));
+    assert_refused("key,value,tombstone\n,1,false\n", "", &["line 2", "key_base64"]);
+    stored("key,value,tombstone\na,,false\n", "", Some("value_base64"));
+}
+
+#[test]
+fn a_repeated_header_is_no_message() {
+    let expected = json!([["a", "1"], ["b", "2"]]);
+    for again in ["key,value", "Key, Value", "\u{feff}key,value", "\u{feff}\"key\",\"value\""] {
+        let joined = format!("key,value\na,1\n{again}\nb,2\n{again}\n");
+        assert_eq!(stored(&joined, "", Some("line 3 only names the columns")), expected);
+    }
+    assert_eq!(stored("key,value\na,1\nb,2\n", "--columns key,value", Some("line 1")), expected);
+    let renamed = "--header-line 1 --columns key,value";
+    assert_eq!(stored("k,v\na,1\nk,v\nb,2\n", renamed, Some("line 3")), expected);
+    let keyed = stored("id,x\na,1\nid,x\nb,2\n", "--key-field id", Some("line 3"));
+    assert_eq!(keys(&keyed), ["a", "b"]);
+
+    assert_refused("key,value\na,1\nvalue,key\n2,b\n", "", &["line 3", "another order"]);
+    assert_eq!(keys(&stored("key,value\nkey,key\nvalue,\n", "", None)), ["key", "value"]);
+    assert_eq!(keys(&stored("id\nen\nid\n", "--key-field id", Some("line 3"))), ["en", "id"]);
+}
+
+#[test]
+fn a_flag_that_would_be_ignored_is_refused() {
+    let line = r#"{"key":"a","value":""}"#;
+    for text in [line.to_owned(), format!("[{line}]"), format!("{EXPORTED}\n0,0,5,a,,,,,,,\n")] {
+        assert_refused(&text, "--empty-deletes", &["--empty-deletes", "stored 0"]);
+    }
+    assert_refused(line, "--format jsonl --header-line 2", &["--header-line", "JSON"]);
+}
+
+#[test]
+fn a_key_field_does_not_swallow_deletes_without_a_word() {
+    let kcat = r#"{"topic":"x","partition":0,"offset":5,"key":"k","payload":null}"#;
+    assert_refused(kcat, "--format kcat --key-field key", &["--format kcat", "--key-field"]);
+    assert_refused(kcat, "--key-field key", &["kcat", "--format json"]);
+    assert_eq!(stored(kcat, "--format json --key-field key", None), json!([["k", kcat]]));
+
+    let line = r#"{"queue":0,"offset":0,"key":"a","value":null}"#;
+    for export in [line, &format!("{EXPORTED}\n0,0,5,a,,,,,true,,\n")] {
+        stored(export, "--key-field key", Some("tombstones delete nothing"));
+    }
+}
+
+#[test]
+fn an_empty_key_field_is_noted_in_every_format() {
+    for text in ["id,x\n,1\n,2\n", "\n{\"id\":\"\"}\n{\"id\":\"\"}\n", "[\n{\"id\":\"\"}]"] {
+        stored(text, "--key-field id", Some("line 2 has an empty key"));
+    }
+}
