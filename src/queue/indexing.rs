@@ -1,4 +1,4 @@
-//! Looking keys up, and keeping the key index fit for it.
+//! Keeping the key index fit for look-ups.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,9 +9,7 @@ use crate::disk::Pages;
 use crate::error::Result;
 use crate::format::key_run::{MAX_ENTRIES, MAX_SPAN};
 use crate::format::manifest::Facts;
-use crate::keys::{
-    Filter, Found, Keys, MAX_UNINDEXED, Pace, Run, RunTarget, build_run, merge_runs,
-};
+use crate::keys::{Keys, MAX_UNINDEXED, Pace, Run, RunTarget, build_run, merge_runs};
 use crate::sync::Ordering;
 
 /// Fewer bytes than this are indexed in memory faster than a run is opened.
@@ -20,24 +18,20 @@ const WORTH_A_RUN: u64 = 32 << 10;
 const WORTH_A_SYNC: u64 = 4 << 20;
 /// The most bytes of a burst that wait to be indexed.
 const LONGEST_BURST: u64 = 1 << 30;
-/// The fewest look-ups in a sealed queue that earn it a filter.
-const FILTER_AFTER: u64 = 16;
 /// A run is merged with all newer ones once it is at most this many times their size.
 const FAN_OUT: u64 = 3;
 /// Work that puts merging off does so only up to this many runs.
 const MOST_UNMERGED: usize = 8;
 const MOST_UNMERGED_IN_A_BURST: usize = 128;
-
-/// A look-up merges and renews runs only in an index of at most this many entries. In a larger one
-/// that takes seconds.
-const SMALL_INDEX: u64 = 4 << 20;
+/// A merge breaks off to make a run whenever this many offsets have come meanwhile.
+const WORTH_A_BREAK: u64 = if cfg!(test) { 16 } else { MAX_UNINDEXED / 4 };
 
 /// Why the index is being brought up to date.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum IndexWork {
     /// In the background while appends go on: only after a roll, or when far behind.
     Routine,
-    /// Because the queue is idle, or look-ups are slow.
+    /// Because the queue is idle.
     CatchUp,
     /// After a compaction that the host asked for.
     Renew,
@@ -60,86 +54,6 @@ impl IndexWork {
 }
 
 impl Log {
-    /// The latest committed message of `key`, be it a value or a tombstone.
-    #[inline]
-    pub(crate) fn find(&self, hash: u64, key: &[u8]) -> Result<Option<Found>> {
-        if self.surely_lacks(hash) {
-            return Ok(None);
-        }
-        let mut strained = false;
-        let found = self.with_view(Self::view, |view| {
-            let found = view.keyed().find(self.env(), hash, key);
-            strained = view.version.keys.take_strain();
-            found
-        });
-        // The first look-up may be the only one, so it does not wait for the index to catch up. Nor
-        // does any wait behind whoever is indexing already, who may have far to go.
-        if !self.is_looked_up() {
-            self.looked_up.store(true, Ordering::Relaxed);
-        } else if strained && !self.indexing.is_locked() {
-            self.serve_look_ups(strained);
-        }
-        found
-    }
-
-    /// The same among all that is written. It takes no lock that the append lock must follow.
-    pub(crate) fn find_written(&self, hash: u64, key: &[u8]) -> Result<Option<Found>> {
-        if self.surely_lacks(hash) {
-            return Ok(None);
-        }
-        self.with_view(Self::written_view, |view| view.keyed().find(self.env(), hash, key))
-    }
-
-    #[inline]
-    fn surely_lacks(&self, hash: u64) -> bool {
-        self.has_children()
-            && self.filter.with(|filter| filter.excludes(hash)).unwrap_or_else(|| {
-                self.consider_a_filter();
-                false
-            })
-    }
-
-    /// Making a filter reads the whole index, and the log where that is behind,
-    /// so the look-ups must first have cost about as much.
-    #[cold]
-    fn consider_a_filter(&self) {
-        let count = self.unfiltered_look_ups.fetch_add(1, Ordering::Relaxed) + 1;
-        let Ok(view) = self.written_view() else { return };
-        let messages: u64 =
-            view.version.segments.iter().map(|segment| segment.summary().messages).sum();
-        if u64::from(count) < FILTER_AFTER.max(messages / 16) {
-            return;
-        }
-        self.unfiltered_look_ups.store(0, Ordering::Relaxed);
-        if let Ok(Some(filter)) = Filter::of(view.keyed()) {
-            // Each new version clears the filter under this lock.
-            let current = self.version.read();
-            if Arc::ptr_eq(&current, &view.version) && view.end == self.written() {
-                let memory = filter.memory();
-                self.filter.fill(&self.env().key_tails, Arc::new(filter), memory);
-            }
-        }
-    }
-
-    /// Brings the index up to date if it is too far behind to serve look-ups well.
-    #[cold]
-    pub(crate) fn serve_look_ups(&self, strained: bool) {
-        self.looked_up.store(true, Ordering::Relaxed);
-        let behind = || self.view().is_ok_and(|view| unindexed(&view).0 > MAX_UNINDEXED);
-        if !self.env().read_only
-            && (strained || behind())
-            && let Some(_shared) = self.compacting.try_read()
-        {
-            let entries: u64 = self.current().keys.runs.iter().map(|run| run.header.entries).sum();
-            let work = if entries <= SMALL_INDEX { IndexWork::CatchUp } else { IndexWork::Brief };
-            // Look-ups are right without the index, so a failure here is not theirs.
-            if let Err(error) = self.sync().and_then(|()| self.update_index(work, &mut |_| Ok(())))
-            {
-                tracing::debug!(%error, "the key index could not catch up");
-            }
-        }
-    }
-
     /// Does a sync or some indexing of the compactor's. Look-ups meanwhile do without the index's
     /// catching up, which would wait for that.
     pub(crate) fn as_compactor<T>(&self, work: impl FnOnce(&Self) -> T) -> T {
@@ -149,12 +63,17 @@ impl Log {
 
     /// Rebuilds runs that have gone bad, covers what is new, and merges.
     pub(crate) fn update_index(&self, work: IndexWork, pace: Pace<'_>) -> Result<()> {
-        let wanted = self.config().cleanup_policy.compacts() || self.is_looked_up();
         let worth_a_sync = || self.view().is_ok_and(|view| unindexed(&view).1 >= WORTH_A_SYNC);
         if work == IndexWork::CatchUp && self.is_looked_up() && worth_a_sync() {
             self.sync()?;
         }
         let _turn = self.indexing.lock();
+        self.index(work, pace)
+    }
+
+    /// The same, for whoever has the turn.
+    pub(super) fn index(&self, work: IndexWork, pace: Pace<'_>) -> Result<()> {
+        let wanted = self.config().cleanup_policy.compacts() || self.is_looked_up();
         let view = self.stable_view()?;
         let mut runs = view.version.keys.runs.clone();
         runs.retain(|run| {
@@ -173,10 +92,13 @@ impl Log {
             }
             let mut fresh = Vec::new();
             while fresh.last().is_none_or(|last: &Arc<Run>| last.header.offsets.end < to) {
-                self.extend(&mut fresh, from..to, MOST_UNMERGED, pace)?;
+                self.extend(&mut fresh, from..to, pace)?;
+                if fresh.len() > MOST_UNMERGED {
+                    self.merge(&mut fresh, FAN_OUT, |_, bytes| pace(bytes))?;
+                }
             }
             if work.tidies() {
-                self.merge(&mut fresh, work.fan_out(), pace)?;
+                self.merge(&mut fresh, work.fan_out(), |_, bytes| pace(bytes))?;
             }
             runs.splice(stale, fresh);
             self.set_runs(&runs)?;
@@ -198,12 +120,15 @@ impl Log {
         };
         if is_due(&view, work, self.config().segment_bytes) {
             while runs.last().is_none_or(|last| last.header.offsets.end < view.end) {
-                self.extend(&mut runs, 0..view.end, most, pace)?;
+                self.extend(&mut runs, 0..view.end, pace)?;
+                if runs.len() > most {
+                    self.merge_keeping_up(&mut runs, FAN_OUT, pace)?;
+                }
                 self.set_runs(&runs)?;
             }
         }
         if !burst && work.tidies() {
-            self.merge(&mut runs, work.fan_out(), pace)?;
+            self.merge_keeping_up(&mut runs, work.fan_out(), pace)?;
         }
         self.set_runs(&runs)
     }
@@ -228,15 +153,8 @@ impl Log {
         })
     }
 
-    /// Adds one run after `runs`, which are on their way to covering `offsets`. Each merge writes
-    /// its entries again, so it merges only if there are then more than `most`.
-    fn extend(
-        &self,
-        runs: &mut Vec<Arc<Run>>,
-        offsets: Range<u64>,
-        most: usize,
-        pace: Pace<'_>,
-    ) -> Result<()> {
+    /// Adds one run after `runs`, which are on their way to covering `offsets`.
+    fn extend(&self, runs: &mut Vec<Arc<Run>>, offsets: Range<u64>, pace: Pace<'_>) -> Result<()> {
         let from = runs.last().map_or(offsets.start, |last| last.header.offsets.end);
         runs.push(self.with_view(Self::stable_view, |view| {
             let mut extent = view.extent().within(from..offsets.end);
@@ -245,22 +163,46 @@ impl Log {
             let keys = if erased { Keys::Distinct } else { Keys::MayRepeat };
             build_run(self.run_target(view.version.rewrites), from, extent, keys, pace)
         })?);
-        if runs.len() > most { self.merge(runs, FAN_OUT, pace) } else { Ok(()) }
+        Ok(())
     }
 
-    fn merge(&self, runs: &mut Vec<Arc<Run>>, fan_out: u64, pace: Pace<'_>) -> Result<()> {
-        let first = first_to_merge(runs, fan_out);
-        if first + 1 < runs.len() {
+    /// Merges the newest of the queue's runs. That can take seconds, in which look-ups would have
+    /// ever more of the log to read, so new messages get their runs meanwhile.
+    fn merge_keeping_up(
+        &self,
+        runs: &mut Vec<Arc<Run>>,
+        fan_out: u64,
+        pace: Pace<'_>,
+    ) -> Result<()> {
+        self.merge(runs, fan_out, |runs, bytes| {
+            pace(bytes)?;
+            let covered = runs.last().map_or(0, |last| last.header.offsets.end);
+            let end = self.synced().min(self.committed());
+            let has_room = runs.len() < MOST_UNMERGED_IN_A_BURST;
+            if end >= covered + WORTH_A_BREAK && has_room && self.is_looked_up() {
+                self.extend(runs, 0..end, pace)?;
+                self.set_runs(runs)?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Makes one of the newest runs, if that is due. `pace` may add more after them.
+    fn merge(
+        &self,
+        runs: &mut Vec<Arc<Run>>,
+        fan_out: u64,
+        mut pace: impl FnMut(&mut Vec<Arc<Run>>, u64) -> Result<()>,
+    ) -> Result<()> {
+        let places = first_to_merge(runs, fan_out)..runs.len();
+        if places.len() > 1 {
+            let inputs = runs[places.clone()].to_vec();
             let merged = self.with_view(Self::stable_view, |view| {
-                merge_runs(
-                    self.run_target(view.version.rewrites),
-                    view.keyed(),
-                    &runs[first..],
-                    pace,
-                )
+                let target = self.run_target(view.version.rewrites);
+                merge_runs(target, view.keyed(), &inputs, &mut |bytes| pace(runs, bytes))
             });
             match merged {
-                Ok(merged) => _ = runs.splice(first.., [merged]),
+                Ok(merged) => _ = runs.splice(places, [merged]),
                 // The merge has found a run to be damaged, and the next update rebuilds it.
                 Err(_) if runs.iter().any(|run| run.is_damaged()) => {}
                 Err(error) => return Err(error),
@@ -340,7 +282,7 @@ impl Log {
 }
 
 /// About how many messages and bytes no run covers, and whether they reach into a sealed segment.
-fn unindexed(view: &View) -> (u64, u64, bool) {
+pub(super) fn unindexed(view: &View) -> (u64, u64, bool) {
     let rest = view.extent().from(view.version.keys.end());
     let (mut messages, mut bytes) = (0, 0);
     for segment in rest.segments() {
@@ -403,4 +345,46 @@ fn first_to_merge(runs: &[Arc<Run>], fan_out: u64) -> usize {
         first -= 1;
     }
     first
+}
+
+#[cfg(test)]
+#[cfg(feature = "sim")]
+mod tests {
+    use super::*;
+    use crate::sim::{SimClock, SimDisk};
+    use crate::{NewMessage, Store, TopicConfig};
+
+    #[test]
+    fn messages_that_come_during_a_merge_get_their_runs_meanwhile() {
+        let (disk, clock) = (SimDisk::new(1), SimClock::new());
+        let options = Store::options().disk(&disk).clock(&clock);
+        let store = options.config(|config| config.compaction_threads(0)).open("store").unwrap();
+        let queue = store.create_topic("t", TopicConfig::default()).unwrap().queue(0).unwrap();
+        let (log, keys) = (queue.log(), (0..2000u32).map(u32::to_le_bytes).collect::<Vec<_>>());
+        let put = |keys: &[[u8; 4]]| {
+            let messages: Vec<_> = keys.iter().map(|key| NewMessage::new(key, "value")).collect();
+            queue.append_batch(&messages).unwrap();
+        };
+        assert!(queue.get("absent").unwrap().is_none());
+        put(&keys);
+        log.update_index(IndexWork::CatchUp, &mut |_| Ok(())).unwrap();
+        put(&keys);
+        log.update_index(IndexWork::Brief, &mut |_| Ok(())).unwrap();
+        assert_eq!(log.current().keys.runs.len(), 2);
+
+        let mut later = keys.chunks(20).take(3);
+        let pace = &mut |_| {
+            assert_eq!(log.current().keys.end(), log.synced());
+            later.next().into_iter().for_each(put);
+            Ok(())
+        };
+        log.update_index(IndexWork::CatchUp, pace).unwrap();
+        let runs = &log.current().keys.runs;
+        let ends: Vec<_> = runs.iter().map(|run| run.header.offsets.end).collect();
+        assert_eq!(ends, [4000, 4020, 4040, 4060]);
+        for (number, key) in (0..).zip(&keys) {
+            let latest = number + if number < 60 { 4000 } else { 2000 };
+            assert_eq!(queue.get(key).unwrap().map(|message| message.offset()), Some(latest));
+        }
+    }
 }

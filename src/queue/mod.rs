@@ -16,6 +16,7 @@ mod indexing;
 mod inspect;
 mod install;
 mod lifecycle;
+mod look_up;
 mod observe;
 mod pending;
 mod position;
