@@ -37,7 +37,7 @@ pub(crate) enum IndexWork {
     Renew,
     /// At close, where only what is missing is made.
     Closing,
-    /// The same on a look-up's own thread, which also leaves all merging to the background.
+    /// The same on a look-up's own thread, which merges only past the most runs of a burst.
     Brief,
 }
 
@@ -227,7 +227,7 @@ impl Log {
         let mut retired = self.retired.lock();
         self.publish(|version| {
             version.keys.set_runs(runs.to_vec());
-            version.removals += 1;
+            version.removals += u64::from(before.iter().any(|run| !among(runs, run)));
         });
         before
             .iter()

@@ -101,7 +101,8 @@ impl Table<'_> {
             }
             Some(Repeat::Reordered) => {
                 return Err("this row names the columns in another order; produce each file by \
-                            itself, or choose the header with --header-line"
+                            itself, name this line with --header-line if it is the header, or \
+                            use JSON Lines if it is data"
                     .to_owned());
             }
         }
