@@ -51,7 +51,8 @@ fn a_name_in_any_case_settles_what_the_content_leaves_open() {
     let (shell, text) = (Shell::with_topic(""), "[Stock]\nkey\tvalue\nk\t1,50\n");
     shell.write("rows", text);
     shell.write("ROWS.TSV.GZ", gzip(text.as_bytes()));
-    shell.run("produce t rows").fails(2, &["line 1", "JSON"]);
+    shell.run("produce t rows").fails(2, &["line 1", "JSON", "--format csv"]);
+    shell.run("produce t rows --format csv").ok();
     shell.run("produce t ROWS.TSV.GZ").ok();
     assert_eq!(shell.table(), [("k".into(), "1,50".into())].into());
 }

@@ -13,15 +13,21 @@ pub fn format(source: &mut Source, name: Option<&Path>) -> Result<Format, BadLin
     let Some(opening @ (b'{' | b'[')) = source.peek(first)? else {
         return Ok(named.unwrap_or(Format::Csv));
     };
-    if let Some(table @ (Format::Csv | Format::Tsv)) = named {
-        // A title may start with a bracket too.
-        let second = source.find(first + 1, |byte| !byte.is_ascii_whitespace())?;
-        if !matches!((opening, source.peek(second)?), (b'{', Some(b'"')) | (b'[', Some(b'{'))) {
-            return Ok(table);
-        }
+    if let Some(table @ (Format::Csv | Format::Tsv)) = named
+        && may_be_a_title(source)?
+    {
+        return Ok(table);
     }
     let document = opening == b'[' || is_indented(source, first)? || has_bare_cr(source, first)?;
     Ok(if document { Format::Json } else { Format::Jsonl })
+}
+
+/// Whether the input does not start as messages in JSON do. A title may start with a bracket too.
+pub fn may_be_a_title(source: &mut Source) -> Result<bool, BadLine> {
+    let first = source.find(0, |byte| !byte.is_ascii_whitespace())?;
+    let second = source.find(first + 1, |byte| !byte.is_ascii_whitespace())?;
+    let start = (source.peek(first)?, source.peek(second)?);
+    Ok(!matches!(start, (Some(b'{'), Some(b'"')) | (Some(b'['), Some(b'{'))))
 }
 
 fn by_name(path: &Path) -> Option<Format> {

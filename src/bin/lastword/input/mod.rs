@@ -167,12 +167,18 @@ pub fn read(
     };
     options.check_for(format).map_err(|cause| source.bad(cause))?;
     let objects = object::Reader::new(options);
-    match format {
+    let guessed_json = options.format.is_none() && matches!(format, Format::Jsonl | Format::Json);
+    let doubtful = guessed_json && detect::may_be_a_title(&mut source)?;
+    let read = match format {
         Format::Jsonl | Format::Kcat => json::read_lines(&mut source, objects, sink),
         Format::Json => json::read_document(&mut source, objects, sink),
         Format::Csv => rows::read(&mut source, b',', options, sink),
         Format::Tsv => rows::read(&mut source, b'\t', options, sink),
-    }
+    };
+    read.map_err(|bad| match bad.line {
+        1 if doubtful => BadLine::new(1, bad.cause + "; if it is a title, pass --format csv"),
+        _ => bad,
+    })
 }
 
 const NOT_UTF8: &str = "the text is not UTF-8; name its encoding with --encoding, \
