@@ -23,7 +23,7 @@ const QUICK_SCALE: f64 = 0.04;
 /// Measures lastword beside its peers. Progress goes to standard error, and tables to standard output.
 #[derive(Parser)]
 struct Args {
-    /// Where the data goes. It needs about 8 GB for each unit of scale
+    /// Where the data goes. It needs about 11 GB for each unit of scale
     #[arg(long, default_value_os_t = std::env::temp_dir())]
     dir: PathBuf,
     /// One round on a small share of the data, to see that everything works
