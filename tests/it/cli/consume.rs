@@ -49,6 +49,7 @@ fn messages_are_chosen_by_tag_and_by_time() {
     assert_eq!(shell.run("consume t --since 24h").offsets(), [2]);
     assert_eq!(shell.run("consume t --since 9000-01-01").ok(), "");
     shell.run("consume t --since 1714521600").fails(0, &["early 1970"]);
+    shell.run("consume t --since 20240501").fails(0, &["early 1970"]);
     shell.run("consume t --since 01/05/2024").fails(2, &["2024-05-01"]);
 }
 
