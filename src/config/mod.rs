@@ -1,12 +1,30 @@
 //! Settings: typed, and also known by name.
 
+mod origin;
 mod store;
 mod topic;
 mod value;
 
-pub use store::StoreConfig;
+pub(crate) use origin::Origin;
+pub use store::{GroupNames, StoreConfig};
 pub use topic::{CleanupPolicy, Compression, Durability, Routing, TopicConfig, TopicId};
 pub(crate) use topic::{MAX_OPEN_QUEUES, millis};
+
+use crate::error::Result;
+
+/// What the stored form needs of a struct of settings.
+pub(crate) trait Settings {
+    /// Each named setting, with its value and where that came from.
+    fn entries(&self) -> Vec<(&'static str, String, Origin)>;
+
+    /// Puts back one of the entries.
+    fn restore(&mut self, name: &str, value: &str, origin: Origin) -> Result<()>;
+}
+
+/// RocketMQ marks an attribute that is being set with a plus sign.
+fn bare(name: &str) -> &str {
+    name.trim().trim_start_matches('+')
+}
 
 /// Declares a struct of settings. Each gets a field, a builder method, a name and a default.
 macro_rules! settings {
@@ -16,25 +34,46 @@ macro_rules! settings {
             $($(#[$doc:meta])* $field:ident: $type:ty = $default:expr $(, $name:literal as $form:ty)?;)*
         }
     ) => {
+        use $crate::config::origin::{Origin, Origins};
+
         $(#[$meta])*
-        #[derive(Clone, Copy, Debug, PartialEq)]
+        ///
+        /// Two are equal when their values are, whichever of them [were set](Self::is_set).
+        #[derive(Clone, Copy, Debug)]
         #[non_exhaustive]
         pub struct $config {
             $($(#[$doc])* $(#[doc = concat!("\n\nNamed `", $name, "`.")])? pub $field: $type,)*
+            pub(crate) origins: Origins,
         }
+
+        #[allow(non_camel_case_types)]
+        enum Field {
+            $($field,)*
+        }
+
+        const _: () = assert!([$(Field::$field,)*].len() <= Origins::CAPACITY);
 
         impl Default for $config {
             fn default() -> Self {
-                Self { $($field: $default,)* }
+                Self { $($field: $default,)* origins: Origins::default() }
+            }
+        }
+
+        impl PartialEq for $config {
+            fn eq(&self, other: &Self) -> bool {
+                $(self.$field == other.$field)&&*
             }
         }
 
         impl $config {
+            const NAMES: &[&str] = &[$($($name,)?)*];
+
             $(
                 #[doc = concat!("Sets [`", stringify!($field), "`](field@Self::", stringify!($field), ").")]
                 #[must_use]
                 pub fn $field(mut self, value: $type) -> Self {
                     self.$field = value;
+                    self.origins.put(Field::$field as usize, Origin::Set);
                     self
                 }
             )*
@@ -42,22 +81,99 @@ macro_rules! settings {
             /// Changes one setting by its name. Sizes and times take units, as in `64MiB` and
             /// `10s`. Ranges are checked when the settings are put to use.
             pub fn set(&mut self, name: &str, value: &str) -> $crate::Result<()> {
-                use $crate::config::value::{Form, bad_value, unknown_name};
-                // RocketMQ marks an attribute that is being set with a plus sign.
-                match name.trim().trim_start_matches('+') {
+                $crate::config::Settings::restore(self, name, value, Origin::Set)
+            }
+
+            /// Gives a setting its default again, and forgets that it was set.
+            pub fn unset(&mut self, name: &str) -> $crate::Result<()> {
+                match $crate::config::bare(name) {
                     $($($name => {
-                        self.$field = <$form>::parse(value.trim())
-                            .ok_or_else(|| bad_value($name, value, &<$form>::expected()))?;
+                        self.$field = Self::default().$field;
+                        self.origins.put(Field::$field as usize, Origin::Default);
                     })?)*
-                    _ => return Err(unknown_name(name, &[$($($name,)?)*])),
+                    _ => return Err($crate::config::value::unknown_name(name, Self::NAMES)),
                 }
                 Ok(())
             }
 
+            /// Whether somebody chose this setting's value: with [`set`](Self::set) or a builder
+            /// method, even to the default, or by assigning its field another value.
+            pub fn is_set(&self, name: &str) -> bool {
+                match $crate::config::bare(name) {
+                    $($($name => self.origins().get(Field::$field as usize) == Origin::Set,)?)*
+                    _ => false,
+                }
+            }
+
+            /// Takes what is set in `defaults` for the settings that still have the library's
+            /// default here. They do not count as set. This is for a host with its own defaults.
+            #[must_use]
+            pub fn with_defaults(mut self, defaults: Self) -> Self {
+                let (own, offered) = (self.origins(), defaults.origins());
+                $(
+                    let index = Field::$field as usize;
+                    if (own.get(index), offered.get(index)) == (Origin::Default, Origin::Set) {
+                        self.$field = defaults.$field;
+                        self.origins.put(index, Origin::Inherited);
+                    }
+                )*
+                self
+            }
+
             /// Every named setting with its value, in the form that [`set`](Self::set) takes.
             pub fn settings(&self) -> Vec<(&'static str, String)> {
+                let entries = $crate::config::Settings::entries(self).into_iter();
+                entries.map(|(name, value, _)| (name, value)).collect()
+            }
+
+            /// These settings after `change`, in which an assigned field counts as set.
+            pub(crate) fn changed_by(
+                self,
+                change: impl FnOnce(&mut Self) -> $crate::Result<()>,
+            ) -> $crate::Result<Self> {
+                let mut next = Self { origins: self.origins(), ..self };
+                change(&mut next)?;
+                $(
+                    let index = Field::$field as usize;
+                    let origins = [self.origins.get(index), next.origins.get(index)];
+                    if origins == [Origin::Inherited; 2] && next.$field != self.$field {
+                        next.origins.put(index, Origin::Set);
+                    }
+                )*
+                Ok(next)
+            }
+
+            /// An assignment to a field leaves no mark, so it is known by its value.
+            fn origins(&self) -> Origins {
+                let (mut origins, defaults) = (self.origins, Self::default());
+                $(
+                    let index = Field::$field as usize;
+                    if origins.get(index) == Origin::Default && self.$field != defaults.$field {
+                        origins.put(index, Origin::Set);
+                    }
+                )*
+                origins
+            }
+        }
+
+        impl $crate::config::Settings for $config {
+            fn entries(&self) -> Vec<(&'static str, String, Origin)> {
                 use $crate::config::value::Form;
-                vec![$($(($name, <$form>::show(&self.$field)),)?)*]
+                let origins = self.origins();
+                vec![$($(($name, <$form>::show(&self.$field), origins.get(Field::$field as usize)),)?)*]
+            }
+
+            fn restore(&mut self, name: &str, value: &str, origin: Origin) -> $crate::Result<()> {
+                use $crate::config::value::{Form, bad_value, unknown_name};
+                match $crate::config::bare(name) {
+                    $($($name => {
+                        self.$field = <$form>::parse(value.trim())
+                            .ok_or_else(|| bad_value($name, value, &<$form>::expected()))?;
+                        self.origins.put(Field::$field as usize, origin);
+                    })?)*
+                    _ => return Err(unknown_name(name, Self::NAMES)),
+                }
+                Ok(())
             }
         }
     };

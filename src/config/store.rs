@@ -2,9 +2,23 @@
 
 use std::time::Duration;
 
-use super::settings;
-use super::value::{OrNone, Size, Time, within};
+use super::value::{OneOf, OrNone, Size, Time, Word, within};
+use super::{CleanupPolicy, MAX_OPEN_QUEUES, settings};
 use crate::error::Result;
+
+/// Which names a new group may have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GroupNames {
+    /// 3 to 128 of `A-Z a-z 0-9 _ -`, with at least one letter or digit.
+    Strict,
+    /// Every name that Kafka takes.
+    Any,
+}
+
+impl Word for GroupNames {
+    const WORDS: &[(&str, Self)] = &[("strict", Self::Strict), ("any", Self::Any)];
+}
 
 settings! {
     /// A store's settings. All can be [altered](crate::Store::alter) while it runs, or
@@ -38,6 +52,16 @@ settings! {
         group_offsets_retention: Duration = Duration::from_secs(7 * 24 * 60 * 60), "group.offsets.retention.ms" as Time;
         /// How long a vanished member's place is kept.
         group_grace: Duration = Duration::from_secs(60), "group.grace.ms" as Time;
+        /// Which names a new group may have. It is checked only when a group is made.
+        group_names: GroupNames = GroupNames::Strict, "group.names" as OneOf<GroupNames>;
+        /// Whether the server makes a topic that a client asks for and that is not there.
+        auto_create_topics: bool = true, "auto.create.topics.enable" as bool;
+        /// The queues of a topic that a client of the server makes without naming a number.
+        num_partitions: u32 = 1, "num.partitions" as u32;
+        /// The policy of a topic that a client of the server makes without naming one.
+        log_cleanup_policy: CleanupPolicy = CleanupPolicy::Delete, "log.cleanup.policy" as OneOf<CleanupPolicy>;
+        /// The retention of a topic that a client of the server makes without naming a policy.
+        log_retention: Option<Duration> = None, "log.retention.ms" as OrNone<Time>;
     }
 }
 
@@ -51,6 +75,7 @@ impl StoreConfig {
             self.compaction_bytes_per_second.unwrap_or(1),
             1..=u64::MAX,
         )?;
+        within("num.partitions", self.num_partitions, 1..=MAX_OPEN_QUEUES)?;
         within("unsynced.max.bytes", self.unsynced_max_bytes, 1..=u64::MAX)
     }
 }

@@ -1,16 +1,22 @@
 //! The store's own file and each topic's manifest.
 //!
-//! Settings are stored by name, so a later release can add some.
+//! ```text
+//! store: seed 8 | settings | [chosen settings]
+//! topic: name | id 16 | first queues v | settings | queues | dropped queues | [chosen settings]
+//! ```
 
 use std::ops::Range;
 
 use super::Fault;
 use super::envelope::{self, Magic};
+use super::settings::{self, STORE_BASE, TOPIC_BASE};
 use super::wire::{Put, Reader, require};
 use crate::config::{Routing, StoreConfig, TopicConfig, TopicId};
 
 const STORE: Magic = Magic(*b"LWst");
 const TOPIC: Magic = Magic(*b"LWtp");
+/// An ignorable flag: the file says which settings were chosen.
+const CHOSEN: u32 = 1;
 pub(crate) const STORE_FILE: &str = "store";
 pub(crate) const TOPIC_FILE: &str = "topic";
 /// A spare copy of a topic's manifest, which only a repair reads.
@@ -48,22 +54,6 @@ pub(crate) struct TopicFile {
     pub dropped: Vec<(u32, u64)>,
 }
 
-fn put_settings(out: &mut Vec<u8>, settings: Vec<(&str, String)>) {
-    out.put_list(settings, |out, (name, value)| {
-        out.put_bytes(name.as_bytes());
-        out.put_bytes(value.as_bytes());
-    });
-}
-
-fn read_settings(
-    reader: &mut Reader<'_>,
-    mut set: impl FnMut(&str, &str) -> bool,
-) -> Result<(), Fault> {
-    reader.list(|reader| {
-        require(set(reader.text()?, reader.text()?), "a stored setting is not understood")
-    })
-}
-
 /// Whether stored settings can be run. A codec that this build lacks only fails what needs it.
 fn is_usable(checked: crate::Result<()>) -> bool {
     checked.err().is_none_or(|error| error.kind() == crate::ErrorKind::Unsupported)
@@ -71,16 +61,20 @@ fn is_usable(checked: crate::Result<()>) -> bool {
 
 impl StoreFile {
     pub(crate) fn encode(&self) -> Vec<u8> {
-        envelope::seal(STORE, |out| {
+        envelope::seal_with(STORE, CHOSEN, |out| {
             out.put_u64(self.seed);
-            put_settings(out, self.config.settings());
+            settings::put_base(out, &self.config, STORE_BASE);
+            settings::put_chosen(out, &self.config);
         })
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> Result<Self, Fault> {
-        let mut reader = envelope::open(STORE, bytes)?;
+        let (mut reader, flags) = envelope::open_with(STORE, bytes)?;
         let (seed, mut config) = (reader.u64()?, StoreConfig::default());
-        read_settings(&mut reader, |name, value| config.set(name, value).is_ok())?;
+        settings::read_base(&mut reader, &mut config)?;
+        if flags & CHOSEN != 0 {
+            settings::read_chosen(&mut reader, &mut config)?;
+        }
         require(is_usable(config.validate()), "a stored setting is out of range")?;
         Ok(Self { seed, config })
     }
@@ -92,28 +86,33 @@ impl TopicFile {
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
-        envelope::seal(TOPIC, |out| {
+        envelope::seal_with(TOPIC, CHOSEN, |out| {
             out.put_bytes(self.name.as_bytes());
             out.extend_from_slice(&self.id().0.to_le_bytes());
             out.put_varint(self.config.queues.into());
-            put_settings(out, self.config.settings());
+            settings::put_base(out, &self.config, TOPIC_BASE);
             out.put_list(&self.nodes, Node::encode);
             out.put_list(&self.dropped, |out, (number, epoch)| {
                 out.put_varint((*number).into());
                 out.put_varint(*epoch);
             });
+            settings::put_chosen(out, &self.config);
         })
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> Result<Self, Fault> {
-        let reader = &mut envelope::open(TOPIC, bytes)?;
+        let (mut reader, flags) = envelope::open_with(TOPIC, bytes)?;
+        let reader = &mut reader;
         let name = reader.text()?.to_owned();
         let id = TopicId(u128::from_le_bytes(reader.array()?));
         let mut config = TopicConfig::default().id(Some(id)).queues(reader.number()?);
-        read_settings(reader, |name, value| config.set(name, value).is_ok())?;
-        require(is_usable(config.validate()), "a stored setting is out of range")?;
+        settings::read_base(reader, &mut config)?;
         let nodes = reader.list(Node::decode)?;
         let dropped = reader.list(|reader| Ok((reader.number()?, reader.offset()?)))?;
+        if flags & CHOSEN != 0 {
+            settings::read_chosen(reader, &mut config)?;
+        }
+        require(is_usable(config.validate()), "a stored setting is out of range")?;
         let file = Self { name, config, nodes, dropped };
         require(file.is_consistent(), "the topic's queues do not fit together")?;
         Ok(file)

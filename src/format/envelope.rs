@@ -21,10 +21,20 @@ pub(crate) const OVERHEAD: usize = HEAD + 4;
 pub(crate) struct Magic(pub [u8; 4]);
 
 pub(crate) fn seal(magic: Magic, content: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+    seal_with(magic, 0, content)
+}
+
+/// Seals content that has the `ignorable` features. Each kind of file numbers its own.
+pub(crate) fn seal_with(
+    magic: Magic,
+    ignorable: u32,
+    content: impl FnOnce(&mut Vec<u8>),
+) -> Vec<u8> {
     let mut out = Vec::with_capacity(128);
     out.extend_from_slice(&magic.0);
     out.extend_from_slice(&VERSION.to_le_bytes());
     out.resize(HEAD, 0);
+    out[8..12].copy_from_slice(&ignorable.to_le_bytes());
     content(&mut out);
     let len = (out.len() - HEAD) as u32;
     out[12..HEAD].copy_from_slice(&len.to_le_bytes());
@@ -34,16 +44,21 @@ pub(crate) fn seal(magic: Magic, content: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> 
 
 /// The content of the frame that starts `bytes`.
 pub(crate) fn open(magic: Magic, bytes: &[u8]) -> Result<Reader<'_>, Fault> {
+    open_with(magic, bytes).map(|(content, _)| content)
+}
+
+/// The content of the frame that starts `bytes`, and its ignorable flags.
+pub(crate) fn open_with(magic: Magic, bytes: &[u8]) -> Result<(Reader<'_>, u32), Fault> {
     let mut reader = Reader(bytes);
     require(reader.array()? == magic.0, "it is not this kind of file")?;
-    let (version, required, _ignorable) = (reader.u16()?, reader.u16()?, reader.u32()?);
+    let (version, required, ignorable) = (reader.u16()?, reader.u16()?, reader.u32()?);
     let len = reader.u32()? as usize;
     let content = reader.take(len)?;
     if reader.u32()? != crc32fast::hash(&bytes[..HEAD + len]) {
         return Err(Fault::Checksum);
     }
     match (version, required) {
-        (VERSION, 0) => Ok(Reader(content)),
+        (VERSION, 0) => Ok((Reader(content), ignorable)),
         (VERSION, flags) => Err(Fault::Flags(flags)),
         (version, _) => Err(Fault::Version(version)),
     }

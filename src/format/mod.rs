@@ -18,6 +18,7 @@ pub(crate) mod offset_index;
 pub(crate) mod pack;
 pub(crate) mod record;
 pub(crate) mod segment;
+mod settings;
 pub(crate) mod shipment;
 pub(crate) mod status;
 pub(crate) mod wire;

@@ -226,8 +226,8 @@ impl Core {
 
     pub(crate) fn alter(&self, change: impl FnOnce(&mut TopicConfig) -> Result<()>) -> Result<()> {
         let (mut doubt, layout) = self.begin_change()?;
-        let (old, mut new) = (layout.file.config, layout.file.config.id(None));
-        change(&mut new)?;
+        let old = layout.file.config;
+        let mut new = old.id(None).changed_by(change)?;
         new.id = new.id.or(old.id);
         new.validate()?;
         if (new.routing, new.queues, new.id) != (old.routing, old.queues, old.id) {

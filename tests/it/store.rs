@@ -113,7 +113,9 @@ fn the_defaults_are_the_documented_ones() {
     let store = "compaction.memory.bytes=134217728 compaction.threads=1
         compaction.bytes.per.second=none unsynced.max.bytes=1073741824 group.auto.create=false
         group.auto.create.on.commit=true group.auto.create.max=1000
-        group.offsets.retention.ms=604800000 group.grace.ms=60000";
+        group.offsets.retention.ms=604800000 group.grace.ms=60000 group.names=strict
+        auto.create.topics.enable=true num.partitions=1 log.cleanup.policy=delete
+        log.retention.ms=none";
     let topic = "cleanup.policy=compact routing=key durability=sync flush.ms=1000
         segment.bytes=67108864 segment.ms=604800000 min.cleanable.dirty.ratio=0.5
         min.compaction.lag.ms=0 max.compaction.lag.ms=none delete.retention.ms=86400000

@@ -282,7 +282,8 @@ fn its_tasks_each_resume_in_their_own_share_of_a_merged_queue() {
 #[test]
 fn its_groups_and_its_settings_are_there() {
     let rig = stored();
-    let settings = rig.store.config().settings().into_iter();
+    let config = rig.store.config();
+    let settings = config.settings().into_iter().filter(|(name, _)| config.is_set(name));
     assert!(
         settings
             .map(|(name, value)| format!("{name}={value}"))
