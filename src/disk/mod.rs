@@ -6,13 +6,14 @@
 
 mod mapped;
 mod notice;
+mod private;
 mod real;
 mod system;
 
 use std::any::Any;
 use std::io;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -40,10 +41,12 @@ pub(crate) enum Lock {
     Held(Option<u32>),
 }
 
-/// A file system.
+/// A file system. What it creates, only the owner can use.
 pub(crate) trait Disk: Send + Sync {
     /// Makes one directory, whose parent exists. It is an error if the name is taken.
     fn create_dir(&self, path: &Path) -> io::Result<()>;
+    /// The path with every `..` and symbolic link resolved, as far as it exists.
+    fn resolve(&self, path: &Path) -> PathBuf;
     /// The names in a directory, sorted.
     fn list(&self, dir: &Path) -> io::Result<Vec<String>>;
     fn open(&self, path: &Path, access: Access) -> io::Result<Arc<dyn File>>;

@@ -7,7 +7,7 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use super::{Notice, system};
+use super::{Notice, private, system};
 
 struct Posted {
     file: File,
@@ -17,7 +17,8 @@ struct Posted {
 pub(super) fn post(path: &Path, room: usize) -> io::Result<Box<dyn Notice>> {
     let draft = path.with_extension("tmp");
     _ = fs::remove_file(&draft);
-    let mut posted = Posted { file: File::create_new(&draft)?, path: draft };
+    let file = private::file_options().write(true).create_new(true).open(&draft)?;
+    let mut posted = Posted { file, path: draft };
     posted.file.try_lock()?;
     system::reserve(&posted.file, 0..room as u64)?;
     // Replacing it by the rename would make ext4 write the new file out.

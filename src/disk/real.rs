@@ -4,18 +4,31 @@ use std::fs;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use super::{
-    Access, Disk, File, LARGE_PAGE, Lock, MappedTail, Mapping, Notice, Wear, mapped, notice, system,
+    Access, Disk, File, LARGE_PAGE, Lock, MappedTail, Mapping, Notice, Wear, mapped, notice,
+    private, system,
 };
 
 pub(crate) struct RealDisk;
 
 impl Disk for RealDisk {
     fn create_dir(&self, path: &Path) -> io::Result<()> {
-        fs::create_dir(path)
+        private::create_dir(path)
+    }
+
+    fn resolve(&self, path: &Path) -> PathBuf {
+        let mut resolved = std::env::current_dir().unwrap_or_default();
+        for component in path.components() {
+            match component {
+                Component::ParentDir => _ = resolved.pop(),
+                component => resolved.push(component),
+            }
+            resolved = fs::canonicalize(&resolved).unwrap_or(resolved);
+        }
+        resolved
     }
 
     fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
@@ -27,8 +40,7 @@ impl Disk for RealDisk {
     }
 
     fn open(&self, path: &Path, access: Access) -> io::Result<Arc<dyn File>> {
-        let file = fs::OpenOptions::new()
-            .read(true)
+        let file = private::file_options()
             .write(access != Access::Read)
             .create_new(access == Access::Create)
             .open(path)?;
@@ -56,8 +68,7 @@ impl Disk for RealDisk {
     }
 
     fn lock(&self, path: &Path) -> io::Result<Lock> {
-        let mut options = fs::OpenOptions::new();
-        let file = options.read(true).write(true).create(true).truncate(false).open(path)?;
+        let file = private::file_options().write(true).create(true).truncate(false).open(path)?;
         match file.try_lock() {
             Ok(()) => {
                 // The id only improves an error message, so a full disk must not fail the lock.

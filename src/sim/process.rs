@@ -2,7 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -42,6 +42,18 @@ impl Disk for Process {
             }
             state.tree.create_dir(path)
         })
+    }
+
+    /// The simulation has no symbolic links, and its working directory is the root.
+    fn resolve(&self, path: &Path) -> PathBuf {
+        let mut resolved = PathBuf::from("/");
+        for component in path.components() {
+            match component {
+                Component::ParentDir => _ = resolved.pop(),
+                component => resolved.push(component),
+            }
+        }
+        resolved
     }
 
     fn list(&self, dir: &Path) -> io::Result<Vec<String>> {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::Store;
 use super::catalog::{Catalog, TOPICS};
 use super::internal::INTERNAL;
+use super::nesting::{check_outside_store, check_outside_topics};
 use super::open::{make_directories, sync_ancestors};
 use crate::env::{Dir, TEMPORARY};
 use crate::error::{Doing, Error, ErrorKind, Result};
@@ -13,7 +14,8 @@ use crate::format::catalog::STORE_FILE;
 use crate::queue::BackupReport;
 
 impl Store {
-    /// Copies the store into `dir`, which must be empty or not there, while it goes on working.
+    /// Copies the store into `dir` while it goes on working. `dir` must be outside the store's own
+    /// directory, and empty or not there.
     /// The copy is a closed store that is all on disk: to restore it, open it.
     ///
     /// It holds every message that was committed before the call, and each topic is as consistent
@@ -39,6 +41,8 @@ impl Store {
         let (env, owner) =
             (Arc::new(shared.dir.env.elsewhere()), format!("backup {}", path.display()));
         let target = Dir { env, path: path.into(), owner, topic: None };
+        check_outside_store(target.disk(), path, &shared.dir.path)?;
+        check_outside_topics(target.disk(), path)?;
         make_directories(target.disk(), path)?;
         if !target.list()?.is_empty() {
             let text = format!("{} is not empty, so it cannot take a backup", path.display());

@@ -4,6 +4,7 @@ mod background;
 mod backup;
 mod catalog;
 mod internal;
+mod nesting;
 mod open;
 mod options;
 mod repair;

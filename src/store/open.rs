@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::catalog::{Catalog, TOPICS};
 use super::internal::{INTERNAL, Tenant};
+use super::nesting::check_outside_topics;
 use super::options::{CompactionStart, OpenMode, OpenOptions, in_force};
 use super::{Owner, Shared, Store};
 use crate::compaction::Control;
@@ -30,6 +31,7 @@ impl OpenOptions {
             || Dir::read_at_path(&*disk, &path.join(STORE_FILE)).map(|file| file.is_some());
         let has_topics = || disk.list(&path.join(TOPICS)).is_ok_and(|topics| !topics.is_empty());
         if self.mode == OpenMode::Create {
+            check_outside_topics(&*disk, path)?;
             make_directories(&*disk, path)?;
             if !has_topics() {
                 check_names_are_free(&*disk, path)?;

@@ -11,6 +11,7 @@ mod input;
 mod interrupt;
 mod output;
 mod parse;
+mod scratch;
 mod serve;
 
 use std::process::ExitCode;

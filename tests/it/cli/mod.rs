@@ -9,6 +9,8 @@ mod keys;
 mod killed_writer;
 mod looking;
 mod manual;
+#[cfg(unix)]
+mod placement;
 mod processes;
 mod produce;
 mod repair;

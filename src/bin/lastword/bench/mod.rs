@@ -16,7 +16,7 @@ mod show;
 mod workload;
 
 use std::ops::ControlFlow;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use lastword::{CleanupPolicy, CompactionStart, ErrorKind, Queue, Store, Topic};
@@ -72,7 +72,7 @@ fn make_directory(chosen: &Path) -> Result<TempDir> {
         let home = home.display();
         return Err(Failure::usage(format!("{home} is not a directory; give one with --dir")));
     }
-    let make = |home| tempfile::Builder::new().prefix("lastword-bench-").tempdir_in(home);
+    let make = |home: PathBuf| crate::scratch::dir_in(&home, "lastword-bench-");
     std::path::absolute(home).and_then(make).map_err(|error| {
         Failure::other(format!("cannot make a directory in {}: {error}", home.display()))
     })

@@ -1,18 +1,36 @@
 //! The file in which `consume --checkpoint` keeps its place.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Write};
 use std::path::Path;
 
 use lastword::{Checkpoint, Topic};
+use tempfile::NamedTempFile;
 
 use crate::failure::{Failure, Result, Status};
+
+const STORE_ENTRIES: [&str; 6] = ["topics", "internal", "store", "lock", "status", "reserve"];
 
 pub struct CheckpointFile<'a>(&'a Path);
 
 impl<'a> CheckpointFile<'a> {
-    pub fn new(path: &'a Path) -> Self {
-        Self(path)
+    /// Refuses a path that the store at `store` may overwrite, delete or take for damage.
+    pub fn new(path: &'a Path, store: &Path) -> Result<Self> {
+        let file = Self(path);
+        if let (Ok(dir), Ok(store)) = (file.dir().canonicalize(), store.canonicalize()) {
+            let resolved = dir.join(path.file_name().unwrap_or_default());
+            if STORE_ENTRIES.iter().any(|entry| resolved.starts_with(store.join(entry))) {
+                return Err(Failure::usage(format!(
+                    "{} is among the store's own files; keep the checkpoint somewhere else",
+                    path.display()
+                )));
+            }
+        }
+        Ok(file)
+    }
+
+    fn dir(&self) -> &Path {
+        self.0.parent().filter(|dir| *dir != Path::new("")).unwrap_or(Path::new("."))
     }
 
     /// `None` if there is no such file.
@@ -43,11 +61,10 @@ impl<'a> CheckpointFile<'a> {
     /// A crash leaves the old place or the new. The old one only repeats messages, so the
     /// directory needs no sync.
     fn replace(&self, bytes: &[u8]) -> io::Result<()> {
-        let mut draft = self.0.as_os_str().to_owned();
-        draft.push(format!(".{}.tmp", std::process::id()));
-        let write = |mut file: File| file.write_all(bytes).and_then(|()| file.sync_all());
-        let replaced =
-            File::create(&draft).and_then(write).and_then(|()| fs::rename(&draft, self.0));
-        replaced.inspect_err(|_| _ = fs::remove_file(&draft))
+        let mut draft = NamedTempFile::new_in(self.dir())?;
+        draft.write_all(bytes)?;
+        draft.as_file().sync_all()?;
+        draft.persist(self.0)?;
+        Ok(())
     }
 }

@@ -67,7 +67,7 @@ pub struct Args {
 pub fn run(context: &Context, args: &Args) -> Result {
     let interrupt = Interrupt::catch()?;
     let consume = |store: &Store| {
-        let mut session = Session::open(store, args)?;
+        let mut session = Session::open(context, store, args)?;
         let printed = session.print(&interrupt);
         printed.and(session.consumer.close().map_err(Failure::from))
     };
@@ -104,7 +104,7 @@ struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    fn open(store: &Store, args: &'a Args) -> Result<Self> {
+    fn open(context: &Context, store: &Store, args: &'a Args) -> Result<Self> {
         let topic = store.topic(&args.topic)?;
         check_start(args.from, args.queue, &topic)?;
         // A year, a date with no dashes, or seconds since 1970, is also a number of milliseconds.
@@ -115,7 +115,8 @@ impl<'a> Session<'a> {
         }
         let start = args.since.map_or(args.from, |time| Seek::Time(time.millis(store.now())));
         let mut options = topic.consumer().start_at(start).tags(&args.tag);
-        let file = args.checkpoint.as_deref().map(CheckpointFile::new);
+        let file = args.checkpoint.as_deref().map(|path| CheckpointFile::new(path, &context.dir));
+        let file = file.transpose()?;
         let saved = file.as_ref().map(|file| file.load(&topic)).transpose()?.flatten();
         if let Some(checkpoint) = &saved {
             options = options.checkpoint(checkpoint.clone());

@@ -9,6 +9,7 @@ use super::stats::total;
 use crate::failure::{Failure, Result};
 use crate::interrupt::{self, Interrupt};
 use crate::output::{progress, say, text};
+use crate::scratch;
 
 const QUEUES: u32 = 8;
 const UPDATES_PER_KEY: u64 = 100;
@@ -30,7 +31,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result {
     let interrupt = Interrupt::catch()?;
-    let dir = tempfile::Builder::new().prefix("lastword-demo-").tempdir();
+    let dir = scratch::dir_in(&std::env::temp_dir(), "lastword-demo-");
     let dir = dir.map_err(|error| Failure::other(format!("cannot make a directory: {error}")))?;
     let store = Store::open(dir.path())?;
     let topic = store.create_topic("prices", TopicConfig::default().queues(QUEUES))?;
