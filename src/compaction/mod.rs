@@ -13,6 +13,7 @@ mod pass;
 mod plan;
 mod retention;
 mod rewrite;
+mod tombstones;
 
 use std::ops::{AddAssign, ControlFlow};
 use std::sync::Arc;
@@ -22,6 +23,7 @@ pub(crate) use control::{Control, Driver};
 pub(crate) use member::{Chore, Member};
 pub(crate) use plan::{erasure_is_due, is_due, waiting_since};
 pub(crate) use retention::apply_retention;
+pub(crate) use tombstones::holding_group;
 
 use crate::env::Compacting;
 use crate::error::{ErrorKind, Result};

@@ -4,6 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use super::rewrite::{Rewrite, Sieve};
+use super::tombstones::droppable_below;
 use super::{CompactionReport, Member, plan};
 use crate::config::{Durability, TopicConfig, millis};
 use crate::error::Result;
@@ -220,7 +221,7 @@ impl Pass<'_, '_> {
 
     fn clean(&mut self, target: &Target<'_>, rewrite: &mut Rewrite<'_>) -> Result<()> {
         let (log, before) = (&target.member.log, target.view.version.horizons);
-        let due_below = plan::droppable_below(self.family, &target.view, &self.config, self.now)?;
+        let due_below = droppable_below(self.family, log, &target.view, &self.config, self.now)?;
         for (part, segment) in (target.first_part..).zip(target.segments()) {
             let tally = self
                 .survey

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::pass::{Goal, between_batches};
+use super::tombstones::droppable_below;
 use super::{Member, assess, merge};
 use crate::config::{TopicConfig, millis};
 use crate::error::Result;
@@ -112,30 +113,13 @@ pub(super) fn note_tried(family: &[Arc<Member>]) {
     }
 }
 
-/// The offset below which a queue's tombstones are old enough, and nobody needs them to stay.
-pub(super) fn droppable_below(
-    family: &[Arc<Member>],
-    view: &View,
-    config: &TopicConfig,
-    now: u64,
-) -> Result<u64> {
-    let age = millis(config.delete_retention.max(config.min_compaction_lag));
-    let tombstones = view.version.segments.iter().find_map(|segment| segment.summary().tombstones);
-    if tombstones.is_none_or(|tombstones| now.saturating_sub(tombstones.first.time) < age) {
-        return Ok(0);
-    }
-    let aged = view.extent().aged_below(age, now)?;
-    let pinned = family.iter().filter_map(|member| member.log.pinned_from());
-    Ok(pinned.chain(view.version.tombstone_bound).fold(aged, u64::min))
-}
-
 fn due_tombstones(family: &[Arc<Member>], config: &TopicConfig) -> Result<Option<Goal>> {
     let mut goal = None;
     for Member { log, .. } in family.iter().map(|member| &**member) {
         goal =
             goal.max(log.with_view(Log::view, |view| {
                 let (below, clean) = (
-                    droppable_below(family, view, config, log.env().now())?,
+                    droppable_below(family, log, view, config, log.env().now())?,
                     view.version.horizons.clean,
                 );
                 let summaries = view.version.segments.iter().map(|segment| segment.summary());

@@ -6,13 +6,14 @@ mod cache;
 mod courtesy;
 mod dir;
 mod errands;
+mod holds;
 mod litter;
 mod output;
 mod reserve;
 mod source;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use event_listener::{Event, EventListener};
@@ -23,6 +24,7 @@ pub(crate) use cache::{Cache, Slot};
 pub(crate) use courtesy::Remover;
 pub(crate) use dir::{Dir, TEMPORARY};
 pub(crate) use errands::Errands;
+pub(crate) use holds::{TombstoneHold, TombstoneHolds};
 pub(crate) use litter::Unwanted;
 pub(crate) use output::Output;
 pub(crate) use reserve::Reserve;
@@ -82,6 +84,8 @@ pub(crate) struct Env {
     pub errands: Errands,
     pub board: board::Board,
     pub courtesy: courtesy::Courtesy,
+    /// Set before the store does any work.
+    pub holds: OnceLock<Weak<dyn TombstoneHolds>>,
     litter: litter::Litter,
     time: AtomicU64,
 }
@@ -119,6 +123,7 @@ impl Env {
             errands: Errands::default(),
             board: board::Board::default(),
             courtesy: courtesy::Courtesy::default(),
+            holds: OnceLock::new(),
             litter: litter::Litter::default(),
             time: AtomicU64::new(0),
         }

@@ -143,6 +143,12 @@ impl Catalog {
         self.with_topics(|topics| topics.get(name).cloned())?.ok_or_else(|| unknown(name))
     }
 
+    /// The topic as it was last opened. Unlike [`get`](Self::get) it never waits for a deletion,
+    /// which waits for the compactor, so it can be called under a lock that the compactor takes.
+    pub(crate) fn find(&self, name: &str) -> Result<Arc<Core>> {
+        self.entry(name)?.opened
+    }
+
     /// The topic. One that the system kept from opening is tried again.
     pub(crate) fn get(&self, name: &str) -> Result<Arc<Core>> {
         let may_pass = |entry: &Entry| {

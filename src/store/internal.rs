@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use super::{Owner, Shared, Store};
 use crate::config::TopicConfig;
+use crate::env::{TombstoneHold, TombstoneHolds};
 use crate::error::{ErrorKind, Result};
-use crate::topic::Topic;
+use crate::topic::{Core, Topic};
 
 /// The directory of the engine's own topics. It is made with the first of them.
 pub(super) const INTERNAL: &str = "internal";
@@ -22,6 +23,25 @@ pub(super) fn full_name(namespace: &str, name: &str) -> String {
 pub(crate) trait Tenant: Any + Send + Sync {
     /// Does what is due. It runs with the store's own upkeep.
     fn upkeep(&self, store: &Shared) -> Result<()>;
+
+    /// The lowest offset from which it needs the tombstones of a user's queue to stay.
+    fn lowest_hold(
+        &self,
+        store: &Shared,
+        topic: &Core,
+        queue: u32,
+    ) -> Result<Option<TombstoneHold>>;
+}
+
+impl TombstoneHolds for Shared {
+    fn lowest_hold(&self, topic: &str, queue: u32) -> Result<Option<TombstoneHold>> {
+        match self.catalog.find(topic) {
+            Ok(topic) => self.tenant.lowest_hold(self, &topic, queue),
+            // The engine's own topics are not in this catalog, and no group reads them.
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
 }
 
 impl Store {

@@ -76,7 +76,9 @@ impl OpenOptions {
         };
         shared.dir.env.board.open(path);
         shared.show_status();
-        let store = Store(Arc::new(Owner(Arc::new(shared))));
+        let shared = Arc::new(shared);
+        _ = shared.dir.env.holds.set(Arc::<Shared>::downgrade(&shared));
+        let store = Store(Arc::new(Owner(shared)));
         store.shared().adjust_threads()?;
         Ok(store)
     }

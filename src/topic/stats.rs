@@ -52,6 +52,8 @@ pub struct QueueStats {
     pub overdue: Option<Overdue>,
     /// What compaction is doing about it, or why nothing.
     pub compaction: CompactionState,
+    /// The group that its due tombstones wait for. Of several, the one that is furthest behind.
+    pub held_by_group: Option<String>,
     /// What compaction has done to it since the store was opened.
     pub compacted: CompactionReport,
     /// What is wrong with it or with its background work, if anything.
@@ -116,6 +118,8 @@ pub enum CompactionState {
     NotRunning,
     /// Something is failing: see [`QueueStats::trouble`].
     Failing,
+    /// Its due tombstones wait for a group: see [`QueueStats::held_by_group`].
+    HeldByGroup,
 }
 
 impl Core {
@@ -180,6 +184,7 @@ impl Core {
             retired.map_or(stats.erased_below, |erased| erased.min(stats.erased_below));
         let due = assessment.total().reaches(self.config().min_cleanable_dirty_ratio)
             || compaction::is_due(family)?;
+        stats.held_by_group = compaction::holding_group(family, log)?.map(|name| name.to_string());
         stats.compaction = match () {
             () if stats.trouble.is_some() || held.notes[0].trouble.is_some() => {
                 CompactionState::Failing
@@ -191,6 +196,7 @@ impl Core {
             () if held.pinned && (retired.is_some() || stats.tombstones != 0) => {
                 CompactionState::HeldBySnapshot
             }
+            () if stats.held_by_group.is_some() => CompactionState::HeldByGroup,
             () if log.is_held_by_host() => CompactionState::AboveHighWatermark,
             () if assessment.is_lagged(place) => CompactionState::InsideLag,
             () if stats.garbage_bytes != 0 => CompactionState::BelowRatio,
@@ -218,11 +224,13 @@ impl<'a> Held<'a> {
     }
 }
 
-/// What holds an erasure back. A queue that looks clean can wait only for an expiry.
+/// What holds an erasure back. No group can, and a queue that looks clean waits only for an expiry.
 fn delay(state: CompactionState, writer: &Writer) -> CompactionState {
     match state {
-        CompactionState::Clean if writer.is_absent() => CompactionState::NotRunning,
-        CompactionState::Clean => CompactionState::Due,
+        CompactionState::Clean | CompactionState::HeldByGroup if writer.is_absent() => {
+            CompactionState::NotRunning
+        }
+        CompactionState::Clean | CompactionState::HeldByGroup => CompactionState::Due,
         state => state,
     }
 }
@@ -261,6 +269,7 @@ fn plain_stats(member: &Member, writer: &Writer) -> QueueStats {
         erased_below: version.horizons.erased,
         overdue: None,
         compaction: CompactionState::Clean,
+        held_by_group: None,
         compacted: member.totals(),
         trouble: writer.note(member).trouble,
         recovery: log.recovery(),

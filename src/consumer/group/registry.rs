@@ -11,13 +11,14 @@ use super::journal::{Journal, Receipt, removals};
 use super::team::Team;
 use crate::config::{StoreConfig, TopicId, millis};
 use crate::consumer::scope::Share;
+use crate::env::TombstoneHold;
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::group::{Committed, Edit, Head, StoredGroup};
 use crate::message::at_most;
 use crate::queue::{Checkpoint, Position};
 use crate::store::{Shared, Tenant};
 use crate::sync::{Mutex, MutexGuard};
-use crate::topic::Topic;
+use crate::topic::{Core, Topic};
 
 const MAX_METADATA: u64 = 4096;
 
@@ -72,6 +73,10 @@ impl Tenant for Registry {
         let names = session.names()?;
         let tidied = names.iter().map(|name| session.tidy(name)).fold(Ok(()), Result::and);
         tidied.and(session.finish().wait())
+    }
+
+    fn lowest_hold(&self, store: &Shared, _: &Core, _: u32) -> Result<Option<TombstoneHold>> {
+        self.lock(store)?.state.journal.load(store).map(|()| None)
     }
 }
 

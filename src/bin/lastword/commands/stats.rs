@@ -204,6 +204,7 @@ fn queue_as_json(queue: &QueueStats, config: &TopicConfig) -> Value {
         "erased_below": queue.erased_below,
         "overdue_ms": queue.overdue.map(|overdue| overdue.by.as_millis() as u64),
         "compaction": state_name(queue.compaction),
+        "held_by_group": queue.held_by_group,
         "why": why(queue, config),
         "set_aside": queue.set_aside.iter().map(|file| file.to_string_lossy()).collect::<Vec<_>>(),
         "trouble": queue.trouble.as_ref().map(Error::to_string),
@@ -218,6 +219,7 @@ fn state_name(state: CompactionState) -> &'static str {
         CompactionState::InsideLag => "inside_lag",
         CompactionState::AboveHighWatermark => "above_high_watermark",
         CompactionState::HeldBySnapshot => "held_by_snapshot",
+        CompactionState::HeldByGroup => "held_by_group",
         CompactionState::Running => "running",
         CompactionState::Paused => "paused",
         CompactionState::Failing => "failing",
@@ -229,8 +231,8 @@ fn state_name(state: CompactionState) -> &'static str {
 
 /// Whether even an explicit compaction leaves garbage behind.
 pub fn is_held_back(state: CompactionState) -> bool {
-    use CompactionState::{AboveHighWatermark, HeldBySnapshot, InsideLag};
-    matches!(state, InsideLag | AboveHighWatermark | HeldBySnapshot)
+    use CompactionState::{AboveHighWatermark, HeldByGroup, HeldBySnapshot, InsideLag};
+    matches!(state, InsideLag | AboveHighWatermark | HeldBySnapshot | HeldByGroup)
 }
 
 /// Answers "why is this not compacted yet?".
@@ -269,6 +271,10 @@ fn explain(state: CompactionState, queue: &QueueStats, config: &TopicConfig) -> 
         CompactionState::HeldBySnapshot => {
             "not compacted yet, because an open snapshot holds its files".into()
         }
+        CompactionState::HeldByGroup => format!(
+            "tombstones wait for group {:?}, which has not committed past them",
+            queue.held_by_group.as_deref().unwrap_or_default()
+        ),
         CompactionState::SetAside => "files that a repair set aside may hold old values".into(),
         CompactionState::Running => "being compacted now".into(),
         CompactionState::Paused => {
