@@ -94,7 +94,8 @@ pub use bytes::Bytes;
 
 pub use compaction::{CompactionProgress, CompactionReport};
 pub use config::{
-    CleanupPolicy, Compression, Durability, GroupNames, Routing, StoreConfig, TopicConfig, TopicId,
+    CleanupPolicy, Compression, Durability, GroupNames, Properties, Routing, StoreConfig,
+    TopicConfig, TopicId,
 };
 pub use consumer::{
     AckMode, Consumer, ConsumerOptions, Delivery, Group, GroupDescription, GroupHold, GroupInfo,

@@ -1,11 +1,14 @@
 //! Settings: typed, and also known by name.
 
 mod origin;
+mod properties;
 mod store;
 mod topic;
 mod value;
 
 pub(crate) use origin::Origin;
+pub use properties::Properties;
+pub(crate) use properties::check_properties;
 pub use store::{GroupNames, StoreConfig};
 pub use topic::{CleanupPolicy, Compression, Durability, Routing, TopicConfig, TopicId};
 pub(crate) use topic::{MAX_OPEN_QUEUES, millis};
@@ -127,10 +130,10 @@ macro_rules! settings {
             }
 
             /// These settings after `change`, in which an assigned field counts as set.
-            pub(crate) fn changed_by(
+            pub(crate) fn changed_by<E>(
                 self,
-                change: impl FnOnce(&mut Self) -> $crate::Result<()>,
-            ) -> $crate::Result<Self> {
+                change: impl FnOnce(&mut Self) -> $crate::Result<(), E>,
+            ) -> $crate::Result<Self, E> {
                 let mut next = Self { origins: self.origins(), ..self };
                 change(&mut next)?;
                 $(

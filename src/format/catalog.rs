@@ -3,20 +3,24 @@
 //! ```text
 //! store: seed 8 | settings | [chosen settings]
 //! topic: name | id 16 | first queues v | settings | queues | dropped queues | [chosen settings]
+//!        | [properties: count v | (name | value)...]
 //! ```
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::Fault;
 use super::envelope::{self, Magic};
 use super::settings::{self, STORE_BASE, TOPIC_BASE};
 use super::wire::{Put, Reader, require};
-use crate::config::{Routing, StoreConfig, TopicConfig, TopicId};
+use crate::config::{Properties, Routing, StoreConfig, TopicConfig, TopicId};
 
 const STORE: Magic = Magic(*b"LWst");
 const TOPIC: Magic = Magic(*b"LWtp");
 /// An ignorable flag: the file says which settings were chosen.
 const CHOSEN: u32 = 1;
+/// An ignorable flag: the topic has properties.
+const PROPERTIES: u32 = 2;
 pub(crate) const STORE_FILE: &str = "store";
 pub(crate) const TOPIC_FILE: &str = "topic";
 /// A spare copy of a topic's manifest, which only a repair reads.
@@ -48,6 +52,7 @@ pub(crate) struct TopicFile {
     pub name: String,
     /// Its `id` is set.
     pub config: TopicConfig,
+    pub properties: Arc<Properties>,
     /// In order of number.
     pub nodes: Vec<Node>,
     /// The numbers of queues that were dropped, each with the last epoch of its positions.
@@ -86,7 +91,7 @@ impl TopicFile {
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
-        envelope::seal_with(TOPIC, CHOSEN, |out| {
+        envelope::seal_with(TOPIC, CHOSEN | PROPERTIES, |out| {
             out.put_bytes(self.name.as_bytes());
             out.extend_from_slice(&self.id().0.to_le_bytes());
             out.put_varint(self.config.queues.into());
@@ -97,6 +102,10 @@ impl TopicFile {
                 out.put_varint(*epoch);
             });
             settings::put_chosen(out, &self.config);
+            out.put_list(&*self.properties, |out, (name, value)| {
+                out.put_bytes(name.as_bytes());
+                out.put_bytes(value.as_bytes());
+            });
         })
     }
 
@@ -113,7 +122,12 @@ impl TopicFile {
             settings::read_chosen(reader, &mut config)?;
         }
         require(is_usable(config.validate()), "a stored setting is out of range")?;
-        let file = Self { name, config, nodes, dropped };
+        let mut file = Self { name, config, properties: Arc::default(), nodes, dropped };
+        if flags & PROPERTIES != 0 {
+            let properties =
+                reader.list(|reader| Ok((reader.text()?.into(), reader.text()?.into())));
+            file.properties = Arc::new(properties?);
+        }
         require(file.is_consistent(), "the topic's queues do not fit together")?;
         Ok(file)
     }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use super::internal::full_name;
 use crate::compaction::Control;
-use crate::config::TopicConfig;
+use crate::config::{Properties, TopicConfig, check_properties};
 use crate::env::{Dir, TEMPORARY};
 use crate::error::{Doing, Error, ErrorKind, Outcome, Result};
 use crate::queue::Backlog;
@@ -192,10 +192,16 @@ impl Catalog {
         .unwrap_or_default()
     }
 
-    pub(crate) fn create(&self, name: &str, config: TopicConfig) -> Result<Arc<Core>> {
+    pub(crate) fn create(
+        &self,
+        name: &str,
+        config: TopicConfig,
+        properties: Properties,
+    ) -> Result<Arc<Core>> {
         self.dir.env.check_writable()?;
         check_name(name)?;
         config.validate()?;
+        check_properties(&properties)?;
         let _changing = self.changing.lock();
         if self.with_topics(|topics| topics.contains_key(name))? {
             return Err(Error::new(
@@ -216,7 +222,7 @@ impl Catalog {
             .disk()
             .create_dir(&dir.path)
             .doing("create", &dir.path)
-            .and_then(|()| Core::create(&dir, name, config));
+            .and_then(|()| Core::create(&dir, name, config, properties));
         built
             .map_err(|error| error.with_outcome(Outcome::NotWritten))
             .inspect_err(|_| self.discard(&draft))?;

@@ -75,6 +75,8 @@ impl Shared {
             self.internal.delete(name)?;
         }
         self.internal.make_directory(&self.dir)?;
-        self.internal.create(name, config).map(|core| Topic::new(core, Arc::new(())))
+        self.internal
+            .create(name, config, Default::default())
+            .map(|core| Topic::new(core, Arc::new(())))
     }
 }

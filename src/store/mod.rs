@@ -20,7 +20,7 @@ pub use repair::RepairMode;
 pub use segment_file::{BatchInfo, SegmentFile};
 
 use crate::compaction::{CompactionReport, Control};
-use crate::config::{StoreConfig, TopicConfig};
+use crate::config::{Properties, StoreConfig, TopicConfig};
 use crate::env::Dir;
 use crate::error::Result;
 use crate::format::catalog::{STORE_FILE, StoreFile};
@@ -80,7 +80,17 @@ impl Store {
 
     /// Makes a topic. Its name is 1 to 249 of `A-Z a-z 0-9 . _ -`, and not `.` or `..`.
     pub fn create_topic(&self, name: &str, config: TopicConfig) -> Result<Topic> {
-        self.shared().catalog.create(name, config).map(|core| self.handle(core))
+        self.create_topic_with_properties(name, config, Properties::new())
+    }
+
+    /// Makes a topic that has [properties](Topic::properties) from the start.
+    pub fn create_topic_with_properties(
+        &self,
+        name: &str,
+        config: TopicConfig,
+        properties: Properties,
+    ) -> Result<Topic> {
+        self.shared().catalog.create(name, config, properties).map(|core| self.handle(core))
     }
 
     /// Checks a topic's name as [`create_topic`](Self::create_topic) does, for a dry run.
@@ -127,8 +137,7 @@ impl Store {
         shared.dir.env.check_writable()?;
         let mut file = shared.file.lock();
         shared.catalog.check_open()?;
-        let mut next = *file;
-        change(&mut next.config)?;
+        let next = StoreFile { config: file.config.changed_by(change)?, ..*file };
         next.config.validate()?;
         let in_force = options::in_force(next.config, shared.overrides.as_ref())?;
         shared.dir.replace(STORE_FILE, &next.encode())?;

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use super::{Appended, Core, Queue, QueueLineage, QueueStats, Snapshot};
 use crate::compaction::{CompactionProgress, CompactionReport};
-use crate::config::{TopicConfig, TopicId};
-use crate::error::Result;
+use crate::config::{Properties, TopicConfig, TopicId};
+use crate::error::{Error, Result};
 use crate::message::{Message, NewMessage};
 use crate::queue::AppendOptions;
 
@@ -67,6 +67,32 @@ impl Topic {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn alter(&self, change: impl FnOnce(&mut TopicConfig) -> Result<()>) -> Result<()> {
+        self.core.alter(|config, _| change(config))
+    }
+
+    /// What its host keeps with it.
+    pub fn properties(&self) -> Arc<Properties> {
+        self.core.layout.read().file.properties.clone()
+    }
+
+    /// [`alter`](Self::alter) for its settings and its properties together.
+    ///
+    /// ```
+    /// # use lastword::{Store, TopicConfig};
+    /// # let dir = tempfile::tempdir()?;
+    /// # let store = Store::open(dir.path())?;
+    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
+    /// topic.alter_with_properties(|config, properties| {
+    ///     properties.insert("owner".into(), "billing".into());
+    ///     config.set("delete.retention.ms", "1h")
+    /// })?;
+    /// assert_eq!(topic.properties()["owner"], "billing");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn alter_with_properties<E: From<Error>>(
+        &self,
+        change: impl FnOnce(&mut TopicConfig, &mut Properties) -> Result<(), E>,
+    ) -> Result<(), E> {
         self.core.alter(change)
     }
 

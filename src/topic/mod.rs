@@ -37,7 +37,7 @@ pub use stats::{CompactionState, Overdue, QueueStats, SegmentStats};
 pub use write::Appended;
 
 use crate::compaction::{Control, Member};
-use crate::config::{Routing, TopicConfig, TopicId};
+use crate::config::{Properties, Routing, TopicConfig, TopicId, check_properties};
 use crate::env::Dir;
 use crate::error::{Error, ErrorKind, Outcome, Result};
 use crate::format::catalog::{Node, TOPIC_COPY, TOPIC_FILE, TopicFile};
@@ -99,11 +99,21 @@ fn save_copy(dir: &Dir, file: &TopicFile) {
 
 impl Core {
     /// Fills a new directory with an empty topic.
-    pub(crate) fn create(dir: &Dir, name: &str, mut config: TopicConfig) -> Result<()> {
+    pub(crate) fn create(
+        dir: &Dir,
+        name: &str,
+        mut config: TopicConfig,
+        properties: Properties,
+    ) -> Result<()> {
         let random = || dir.disk().random();
         config.id.get_or_insert_with(|| random_id(dir));
-        let mut file =
-            TopicFile { name: name.into(), config, nodes: Vec::new(), dropped: Vec::new() };
+        let mut file = TopicFile {
+            name: name.into(),
+            config,
+            properties: properties.into(),
+            nodes: Vec::new(),
+            dropped: Vec::new(),
+        };
         let share = if config.routing == Routing::Key { file.share() } else { 0 };
         for number in 0..config.queues {
             let keys = u64::from(number) * share..u64::from(number + 1) * share;
@@ -224,21 +234,23 @@ impl Core {
         Ok(())
     }
 
-    pub(crate) fn alter(&self, change: impl FnOnce(&mut TopicConfig) -> Result<()>) -> Result<()> {
+    pub(crate) fn alter<E: From<Error>>(
+        &self,
+        change: impl FnOnce(&mut TopicConfig, &mut Properties) -> Result<(), E>,
+    ) -> Result<(), E> {
         let (mut doubt, layout) = self.begin_change()?;
         let old = layout.file.config;
-        let mut new = old.id(None).changed_by(change)?;
+        let mut properties = Properties::clone(&layout.file.properties);
+        let mut new = old.id(None).changed_by(|config| change(config, &mut properties))?;
         new.id = new.id.or(old.id);
         new.validate()?;
+        check_properties(&properties)?;
         if (new.routing, new.queues, new.id) != (old.routing, old.queues, old.id) {
-            return Err(self.dir.error(
-                ErrorKind::InvalidInput,
-                "its routing, its id and its first number of queues cannot be altered",
-            ));
+            let text = "its routing, its id and its first number of queues cannot be altered";
+            return Err(self.dir.error(ErrorKind::InvalidInput, text).into());
         }
-        self.commit(&mut doubt, TopicFile { config: new, ..layout.file.clone() }, || {
-            layout.members.clone()
-        })?;
+        let file = TopicFile { config: new, properties: properties.into(), ..layout.file.clone() };
+        self.commit(&mut doubt, file, || layout.members.clone())?;
         for member in &layout.members {
             member.reconsider();
             // What was acknowledged under the old mode must not wait longer than the new allows.

@@ -108,7 +108,13 @@ fn from_directories(dir: &Dir, name: &str) -> Result<TopicFile> {
         .routing(Routing::Manual)
         .cleanup_policy(CleanupPolicy::Delete)
         .retention(None);
-    Ok(TopicFile { name: name.into(), config, nodes, dropped: Vec::new() })
+    Ok(TopicFile {
+        name: name.into(),
+        config,
+        properties: Default::default(),
+        nodes,
+        dropped: Vec::new(),
+    })
 }
 
 /// Examines a queue until two looks agree on its damage: a writer removes files under a reader.

@@ -32,6 +32,7 @@ mod retention;
 mod scenarios;
 #[cfg(feature = "cli")]
 mod serve;
+mod settings;
 mod simulation;
 mod store;
 mod support;
