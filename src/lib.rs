@@ -95,7 +95,7 @@ pub use bytes::Bytes;
 pub use compaction::{CompactionProgress, CompactionReport};
 pub use config::{
     CleanupPolicy, Compression, Durability, GroupNames, Properties, Routing, StoreConfig,
-    TopicConfig, TopicId,
+    TopicConfig, TopicId, parse_duration, parse_size,
 };
 pub use consumer::{
     AckMode, Consumer, ConsumerOptions, Delivery, Group, GroupDescription, GroupHold, GroupInfo,

@@ -4,6 +4,7 @@ mod origin;
 mod properties;
 mod store;
 mod topic;
+mod units;
 mod value;
 
 pub(crate) use origin::Origin;
@@ -12,6 +13,7 @@ pub(crate) use properties::check_properties;
 pub use store::{GroupNames, StoreConfig};
 pub use topic::{CleanupPolicy, Compression, Durability, Routing, TopicConfig, TopicId};
 pub(crate) use topic::{MAX_OPEN_QUEUES, millis};
+pub use units::{parse_duration, parse_size};
 
 use crate::error::Result;
 

@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use super::units;
 use crate::error::{Error, Result};
 
 /// One way to write a value.
@@ -35,36 +36,13 @@ pub(super) fn within<T: PartialOrd + Display>(
     Err(Error::invalid(format!("{name} cannot be {value}: it takes {low} to {high}")))
 }
 
-/// A number and a unit from `units`, which must come to a whole amount.
-fn scaled(text: &str, units: &[(&str, u64)]) -> Option<u64> {
-    let digits = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
-    let (number, unit) = text.split_at(digits);
-    let (_, scale) = units.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit.trim()))?;
-    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    let divisor = 10u128.checked_pow(u32::try_from(fraction.len()).ok()?)?;
-    let amount = format!("{whole}{fraction}").parse::<u128>().ok()?.checked_mul((*scale).into())?;
-    amount.is_multiple_of(divisor).then(|| u64::try_from(amount / divisor).ok())?
-}
-
 pub(super) struct Size;
 
 impl Form for Size {
     type Value = u64;
 
     fn parse(text: &str) -> Option<u64> {
-        const UNITS: [(&str, u64); 10] = [
-            ("", 1),
-            ("B", 1),
-            ("KiB", 1 << 10),
-            ("MiB", 1 << 20),
-            ("GiB", 1 << 30),
-            ("TiB", 1 << 40),
-            ("KB", 1_000),
-            ("MB", 1_000_000),
-            ("GB", 1_000_000_000),
-            ("TB", 1_000_000_000_000),
-        ];
-        scaled(text, &UNITS)
+        units::parse_size(text).ok()
     }
 
     fn show(value: &u64) -> String {
@@ -72,7 +50,7 @@ impl Form for Size {
     }
 
     fn expected() -> String {
-        "a number of bytes, or a size such as 64MiB".into()
+        units::EXPECTED_SIZE.into()
     }
 }
 
@@ -82,17 +60,7 @@ impl Form for Time {
     type Value = Duration;
 
     fn parse(text: &str) -> Option<Duration> {
-        const UNITS: [(&str, u64); 8] = [
-            ("", 1),
-            ("ms", 1),
-            ("s", 1_000),
-            ("m", 60_000),
-            ("min", 60_000),
-            ("h", 3_600_000),
-            ("d", 86_400_000),
-            ("w", 604_800_000),
-        ];
-        scaled(text, &UNITS).map(Duration::from_millis)
+        units::parse_duration(text).ok()
     }
 
     fn show(value: &Duration) -> String {
@@ -100,7 +68,7 @@ impl Form for Time {
     }
 
     fn expected() -> String {
-        "a number of milliseconds, or a time such as 10s, 5m, 24h or 7d".into()
+        units::EXPECTED_TIME.into()
     }
 }
 

@@ -2,26 +2,17 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::Offset;
-use jiff::{Span, SpanRelativeTo, Timestamp};
 use lastword::Seek;
 
-/// A length of time with units, such as `90s` or `1h30m`, or else in milliseconds.
 pub fn duration(text: &str) -> Result<Duration, String> {
-    if let Ok(millis) = text.parse() {
-        return Ok(Duration::from_millis(millis));
-    }
-    let span = text.parse::<Span>().ok();
-    span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()).ok())
-        .and_then(|signed| Duration::try_from(signed).ok())
-        .ok_or_else(|| "expected a length of time such as 500ms, 10s, 5m, 2h or 7d".to_owned())
+    lastword::parse_duration(text).map_err(|error| error.to_string())
 }
 
-/// A number of bytes, such as `4096` or `64MiB`.
 pub fn size(text: &str) -> Result<u64, String> {
-    let size = text.parse::<bytesize::ByteSize>();
-    size.map(|size| size.0).map_err(|_| "expected a size such as 4096, 16KiB or 64MiB".to_owned())
+    lastword::parse_size(text).map_err(|error| error.to_string())
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,24 +79,6 @@ pub fn header(text: &str) -> Result<Setting, String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_duration_takes_units_or_is_milliseconds() {
-        let cases = [("250", 250), ("10ms", 10), ("1.5s", 1500), ("1h30m", 5_400_000)];
-        for (text, millis) in cases.into_iter().chain([("7d", 604_800_000)]) {
-            assert_eq!(duration(text), Ok(Duration::from_millis(millis)), "{text}");
-        }
-        for text in ["", "-1s", "soon", "1 month", "99999999999999999999d"] {
-            assert!(duration(text).is_err(), "{text}");
-        }
-    }
-
-    #[test]
-    fn a_size_takes_units_or_is_bytes() {
-        assert_eq!(size("4096"), Ok(4096));
-        assert_eq!(size("64MiB"), Ok(64 << 20));
-        assert!(size("big").is_err());
-    }
 
     #[test]
     fn a_time_is_an_instant_a_date_milliseconds_or_an_age() {
