@@ -111,6 +111,35 @@ fn any_setting_of_the_topic_or_the_store_can_be_given() {
     }
 }
 
+/// What the kernel says that the device under `dir` has written, if there is such a device.
+#[cfg(target_os = "linux")]
+fn device_bytes(dir: &std::path::Path) -> Option<u64> {
+    let device = rustix::fs::stat(dir).unwrap().st_dev;
+    let numbers = [rustix::fs::major(device), rustix::fs::minor(device)].map(|n| n.to_string());
+    let all = fs::read_to_string("/proc/diskstats").ok()?;
+    let mut rows = all.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+    Some(rows.find(|row| row[..2] == numbers)?[9].parse::<u64>().unwrap() * 512)
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn write_amplification_is_what_the_device_wrote_or_is_left_out() {
+    let shell = Shell::new();
+    for dir in [shell.path(""), "/dev/shm".into()].iter().filter(|dir| dir.is_dir()) {
+        let before = device_bytes(dir);
+        let line = format!("bench --json --messages 60k --lookups 0 --dir {}", dir.display());
+        let run = shell.run(&line).rows().remove(0);
+        match device_bytes(dir).zip(before).map(|(after, before)| after - before) {
+            None | Some(0) => assert_eq!(run["disk"]["write_amplification"], Value::Null),
+            Some(written) => {
+                let plausible = figure(&run, "/disk/appended_bytes")..=written;
+                let reported = figure(&run, "/disk/device_bytes");
+                assert!(plausible.contains(&reported), "{reported} is not in {plausible:?}");
+            }
+        }
+    }
+}
+
 #[test]
 fn the_table_for_people_names_each_figure() {
     Shell::new().run("bench --messages 1200 --keys 10 --compact").prints(&[

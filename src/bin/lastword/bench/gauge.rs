@@ -30,12 +30,39 @@ fn allocated(file: &Metadata) -> u64 {
     file.len()
 }
 
-/// The bytes that this process has sent to a device or left in the page cache to be sent, less
-/// those of files that were deleted before their turn came.
-pub fn device_writes() -> Option<u64> {
-    let io = fs::read_to_string("/proc/self/io").ok()?;
-    Some(field(&io, "write_bytes:")?.saturating_sub(field(&io, "cancelled_write_bytes:")?))
+/// The bytes written so far to the block device that holds `dir`, by all processes.
+///
+/// The process's own counter would not do: it grows by a whole folio of the page cache, which may
+/// be megabytes, each time that a byte of a clean one is changed.
+#[cfg(target_os = "linux")]
+pub fn device_writes(dir: &Path) -> Option<u64> {
+    use rustix::fs::{major, minor, stat};
+
+    /// Linux counts in these units whatever the device's own sector size is.
+    const SECTOR_BYTES: u64 = 512;
+    const SECTORS_WRITTEN: usize = 6;
+
+    let device = stat(dir).ok()?.st_dev;
+    let path = format!("/sys/dev/block/{}:{}/stat", major(device), minor(device));
+    let counters = fs::read_to_string(path).ok()?;
+    Some(counters.split_whitespace().nth(SECTORS_WRITTEN)?.parse::<u64>().ok()? * SECTOR_BYTES)
 }
+
+/// The same, once all that the file system's cache holds is written, so that the earlier writes of
+/// other programs do not count against what follows.
+#[cfg(target_os = "linux")]
+pub fn device_writes_after_sync(dir: &Path) -> Option<u64> {
+    rustix::fs::syncfs(fs::File::open(dir).ok()?).ok()?;
+    device_writes(dir)
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn device_writes(_: &Path) -> Option<u64> {
+    None
+}
+
+#[cfg(not(target_os = "linux"))]
+pub use device_writes as device_writes_after_sync;
 
 /// Resident memory that no file backs, and that the system so cannot simply take back.
 pub fn anonymous_memory() -> Option<u64> {

@@ -114,7 +114,7 @@ impl<'a> Bench<'a> {
     }
 
     fn measure(mut self, args: &Args) -> Result<Report> {
-        let device_before = gauge::device_writes();
+        let device_before = gauge::device_writes_after_sync(self.dir);
         let outcome = Run::new(&self).drive(args.interval)?;
         let settled = self.settle(outcome.appended.count, device_before)?;
         let compaction = if args.compact { self.compact()? } else { None };
@@ -141,11 +141,11 @@ impl<'a> Bench<'a> {
                 "{acknowledged} messages were acknowledged, but the queues' ends add up to {stored}"
             )));
         }
-        let device = gauge::device_writes().zip(device_before);
+        let device = gauge::device_writes(self.dir).zip(device_before);
         Ok(Settled {
             flush,
             disk_bytes: gauge::disk_use(self.dir),
-            // A file system in memory or on a network counts none.
+            // A device whose statistics are turned off counts none.
             device_bytes: device.and_then(|(now, then)| now.checked_sub(then)).filter(|n| *n != 0),
             queues_written: ends.iter().filter(|end| **end != 0).count() as u64,
         })

@@ -63,6 +63,7 @@ pub struct Latency {
 pub struct Disk {
     /// The keys and values of all messages.
     pub appended_bytes: u64,
+    /// What the device wrote meanwhile, for this and any other process.
     pub device_bytes: Option<u64>,
     /// Device bytes over appended bytes.
     pub write_amplification: Option<f64>,
