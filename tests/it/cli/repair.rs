@@ -94,3 +94,12 @@ fn a_store_in_use_is_verified_and_backed_up_but_not_repaired() {
     assert_eq!(shell.run("--dir copy consume t").ok(), shell.run("consume t").ok());
     assert_eq!(shell.run("--dir copy consume t --group billing").offsets(), [200, 201, 202]);
 }
+
+#[test]
+fn a_backup_that_holds_damage_is_status_3() {
+    let shell = filled();
+    let file = shell.damage("precious");
+    shell.run("backup copy").fails(3, &[&file, "the copy in copy is kept"]);
+    shell.run("--dir copy repair").ok();
+    shell.run("--dir copy verify").ok();
+}

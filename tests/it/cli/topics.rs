@@ -135,6 +135,56 @@ fn trimming_drops_a_prefix() {
 }
 
 #[test]
+fn trimming_a_compacted_topic_says_how_many_live_keys_went() {
+    let shell = Shell::with_topic("--queues 2");
+    shell.pipe(lines(&history(300, 100)), "--no-compactor produce t").ok();
+    shell.run("topic split t 0").ok();
+    shell.pipe(lines(&history(40, 100)), "--no-compactor produce t").ok();
+    for (queue, before) in [(0, 100), (1, 120)] {
+        let keys = shell.table().len();
+        let trimmed = shell.run(&format!("topic trim t {queue} --before {before}"));
+        let gone = keys - shell.table().len();
+        assert!(gone > 1);
+        trimmed.prints(&[&format!("starts at offset {before}; removed {gone} live keys")]);
+    }
+    shell.run("topic trim t 1 --before 120").prints(&["removed 0 live keys"]);
+}
+
+#[test]
+fn damage_is_trimmed_away_though_its_keys_cannot_be_counted() {
+    let shell = Shell::with_topic("--set segment.bytes=1KiB");
+    shell.run("put t k precious").ok();
+    shell.pipe(lines(&history(200, 50)), "--no-compactor produce t --batch 20").ok();
+    let file = shell.damage("precious");
+    shell.run("topic trim t 0 --before 201").prints(&["could not be counted", &file]);
+    shell.run("verify").ok();
+}
+
+#[test]
+fn flags_and_settings_take_the_same_times_and_sizes() {
+    let shell = Shell::with_topic("");
+    let stored = |name: &str, text: &str| {
+        shell.run(&format!("topic alter t --set {name}={text}")).ok();
+        shell.run("topic describe t --json").rows()[0]["settings"][name].clone()
+    };
+    for (text, millis) in [("1h30m", 5_400_000), ("1.5d", 129_600_000), ("2hours", 7_200_000)] {
+        assert_eq!(stored("delete.retention.ms", text), millis.to_string());
+        shell.run(&format!("put t k v --ttl {text}")).ok();
+        let row = shell.run("get t k --json").rows().remove(0);
+        assert_eq!(row["expires"].as_i64().unwrap() - row["timestamp"].as_i64().unwrap(), millis);
+    }
+    for (text, bytes) in [("2k", 2000), ("2Ki", 2048), ("1.1KiB", 1126)] {
+        assert_eq!(stored("segment.bytes", text), bytes.to_string());
+        let run = shell.run(&format!("bench --messages 1 --json --value-size {text}"));
+        assert_eq!(run.rows()[0]["shape"]["value_size"], bytes);
+    }
+    for text in ["60.000", "1h30", "1month"] {
+        shell.run(&format!("topic alter t --set segment.ms={text}")).fails(2, &[text, "1h30m"]);
+        shell.run(&format!("put t k v --ttl {text}")).fails(2, &[text, "1h30m"]);
+    }
+}
+
+#[test]
 fn queues_of_a_manual_topic_are_added_and_dropped() {
     let shell = Shell::with_topic("--queues 2 --set routing=manual");
     shell.run("topic split t 0").fails(2, &["manual"]);

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::path::PathBuf;
 
-use lastword::{ManifestRepair, QueueRepair, RepairMode, RepairReport, Store};
+use lastword::{ManifestRepair, QueueRepair, RepairMode, RepairReport, Store, VerifyReport};
 
 use crate::context::Context;
 use crate::failure::{Failure, Result, Status};
@@ -32,9 +32,13 @@ pub fn verify(context: &Context, args: &Verify) -> Result {
         text::counted(found.messages, "message"),
         text::bytes(found.bytes),
     ));
+    check_sound(&found).and(checked)
+}
+
+fn check_sound(found: &VerifyReport) -> Result {
     let damage: Vec<_> = found.damage.iter().map(ToString::to_string).collect();
     if damage.is_empty() {
-        checked
+        Ok(())
     } else {
         Err(Failure::new(Status::Damaged, damage.join("\nerror: ")))
     }
@@ -128,9 +132,9 @@ fn range(offsets: &Range<u64>) -> String {
     }
 }
 
-/// Copy the store, even while it is being written, into a new store
+/// Copy the store, even while it is being written, into a new store, and verify that
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  lastword backup monday\n  lastword --dir monday verify")]
+#[command(after_help = "Examples:\n  lastword backup monday\n  lastword --dir monday table prices")]
 pub struct Backup {
     /// A directory that is empty or not there
     target: PathBuf,
@@ -140,6 +144,12 @@ pub fn backup(context: &Context, args: &Backup) -> Result {
     let busy = progress::spinner("copying");
     let report = context.read_whole(|store| store.backup(&args.target))?;
     drop(busy);
+    let busy = progress::spinner("verifying");
+    let found = Store::options().verify(&args.target, None)?;
+    drop(busy);
+    check_sound(&found).map_err(|damage| {
+        damage.and(format_args!("the copy in {} is kept as it is", args.target.display()))
+    })?;
     output::say(format_args!(
         "backed up {} into {}: copied {} and linked {}",
         text::counted(report.topics, "topic"),

@@ -1,6 +1,6 @@
 //! `topic …`: a topic's life, its settings and its queues.
 
-use lastword::{Store, Topic, TopicConfig};
+use lastword::{CleanupPolicy, Store, Topic, TopicConfig};
 use serde_json::json;
 
 use super::{config, drawing};
@@ -72,7 +72,7 @@ Examples:
         /// One whose keys are next to its own, as `topic describe` shows
         queue2: u32,
     },
-    /// Drop the start of a queue
+    /// Drop the start of a queue, and with it the keys whose latest message is there
     #[command(after_help = "Examples:\n  lastword topic trim events 0 --before 1000")]
     Trim {
         /// The topic's name
@@ -128,11 +128,9 @@ pub fn run(context: &Context, command: Command) -> Result {
             let merged = topic.merge(queue1, queue2)?;
             Ok(format!("merged queues {queue1} and {queue2} into queue {merged}"))
         }),
-        Command::Trim { topic, queue: number, before } => change(&topic, &|topic| {
-            let queue = topic.queue(number)?;
-            queue.trim(before)?;
-            Ok(format!("queue {number} starts at offset {}", queue.offsets()?.start))
-        }),
+        Command::Trim { topic, queue, before } => {
+            change(&topic, &|topic| trim(topic, queue, before))
+        }
         Command::AddQueue { topic, queue } => {
             change(&topic, &|topic| topic.add_queue(queue).map(|_| format!("added queue {queue}")))
         }
@@ -156,6 +154,29 @@ fn create(context: &Context, name: &str, queues: u32, settings: &[Setting]) -> R
         "created topic {name:?} with {}",
         text::counted(queues.into(), "queue")
     ))
+}
+
+fn trim(topic: &Topic, number: u32, before: u64) -> lastword::Result<String> {
+    let queue = topic.queue(number)?;
+    let is_compacted = topic.config().cleanup_policy != CleanupPolicy::Delete;
+    let live = is_compacted.then(|| count_live_keys(topic, number, before));
+    queue.trim(before)?;
+    let start = format!("queue {number} starts at offset {}", queue.offsets()?.start);
+    Ok(match live {
+        None => start,
+        Some(Ok(count)) => format!("{start}; removed {}", text::counted(count, "live key")),
+        // A trim may be the way to be rid of damage, so a failed count does not prevent it.
+        Some(Err(error)) => format!("{start}; the live keys removed could not be counted: {error}"),
+    })
+}
+
+/// The keys whose latest message is in this queue, below the offset `before`.
+fn count_live_keys(topic: &Topic, queue: u32, before: u64) -> lastword::Result<u64> {
+    topic.snapshot()?.scan().pages().try_fold(0, |count, page| {
+        let page = page?;
+        let below = page.iter().filter(|row| row.queue() == queue && row.offset() < before);
+        Ok(count + below.count() as u64)
+    })
 }
 
 fn describe(topic: &Topic) -> Result {
