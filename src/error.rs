@@ -144,8 +144,7 @@ impl Error {
         if let Detail::End(end) = self.0.detail { Some(end) } else { None }
     }
 
-    /// The sequence number that was due, for [`ErrorKind::OutOfSequence`]. `None` if the queue
-    /// does not know the producer, whose first batch must have sequence 0.
+    /// The sequence number that was due, for [`ErrorKind::OutOfSequence`].
     pub fn expected_sequence(&self) -> Option<u32> {
         if let Detail::Sequence(sequence) = self.0.detail { Some(sequence) } else { None }
     }

@@ -154,6 +154,8 @@ settings! {
         compression: Compression = Compression::None, "compression.type" as OneOf<Compression>;
         /// How long a queue remembers an idempotent producer that has stopped.
         producer_id_expiration: Duration = DAY, "producer.id.expiration.ms" as Time;
+        /// The most idempotent producers that a queue remembers. The longest idle go first.
+        producer_id_max: u32 = 10_000, "producer.id.max" as u32;
     }
 }
 
@@ -168,6 +170,7 @@ impl TopicConfig {
         within("min.cleanable.dirty.ratio", self.min_cleanable_dirty_ratio, 0.0..=1.0)?;
         within("max.message.bytes", self.max_message_bytes, 1..=64 << 20)?;
         within("producer.id.expiration.ms", millis(self.producer_id_expiration), 1..=u64::MAX)?;
+        within("producer.id.max", self.producer_id_max, 1..=u32::MAX)?;
         let least = millis(self.min_compaction_lag);
         if let Some(most) = self.max_compaction_lag.map(millis).filter(|most| *most <= least) {
             return Err(Error::invalid(format!(

@@ -16,6 +16,7 @@ pub(crate) mod manifest;
 pub(crate) mod marks;
 pub(crate) mod offset_index;
 pub(crate) mod pack;
+pub(crate) mod producers;
 pub(crate) mod record;
 pub(crate) mod segment;
 mod settings;

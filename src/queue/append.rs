@@ -11,8 +11,9 @@ use crate::config::{Durability, TopicConfig, millis};
 use crate::disk::Pages;
 use crate::error::{Detail, Error, ErrorKind, Outcome, Result};
 use crate::format::batch::ProducerSequence;
-use crate::format::ledger::{Ledger, Verdict};
+use crate::format::ledger::Ledger;
 use crate::format::pack::{Packed, Packer, Trailer};
+use crate::format::producers::Verdict;
 use crate::format::segment::{HEADER_LEN, Origin, SegmentHeader, SegmentId};
 use crate::message::{NewMessage, at_most};
 use crate::segment::Segment;
@@ -57,7 +58,8 @@ impl<'a> AppendOptions<'a> {
     }
 
     /// Makes the append idempotent: a retry of any of the producer's last five batches returns
-    /// the offsets that it was given, and writes nothing.
+    /// the offsets that it was given, and writes nothing. A producer that the queue does not
+    /// remember may begin at any sequence.
     pub fn producer(self, producer: ProducerSequence) -> Self {
         Self { producer: Some(producer), ..self }
     }
@@ -347,8 +349,8 @@ impl Log {
     ) -> Result<Option<u64>> {
         let ProducerSequence { id, epoch, sequence } = producer;
         let horizon = draft.now.saturating_sub(millis(config.producer_id_expiration));
-        match writer.ledger.judge(producer, draft.count, horizon) {
-            Verdict::New => Ok(None),
+        match writer.ledger.producers.judge(producer, draft.count, horizon) {
+            Verdict::Unknown | Verdict::Next => Ok(None),
             Verdict::Retry(base) => Ok(Some(base)),
             Verdict::OldEpoch(current) => {
                 let text =
@@ -356,14 +358,8 @@ impl Log {
                 Err(self.dir.error(ErrorKind::Fenced, text))
             }
             Verdict::OutOfSequence(due) => {
-                let text = format_args!(
-                    "producer {id} sent sequence {sequence}, but {} is due",
-                    due.unwrap_or(0)
-                );
-                Err(self
-                    .dir
-                    .error(ErrorKind::OutOfSequence, text)
-                    .with(due.map_or(Detail::None, Detail::Sequence)))
+                let text = format_args!("producer {id} sent sequence {sequence}, but {due} is due");
+                Err(self.dir.error(ErrorKind::OutOfSequence, text).with(Detail::Sequence(due)))
             }
         }
     }
@@ -400,6 +396,7 @@ impl Log {
             if notes_acknowledged { active.note_acknowledged(end, &self.marks) } else { Ok(()) };
         for (header, body) in packed.batches() {
             writer.ledger.apply(header, header.host_value(body));
+            writer.ledger.producers.limit_to(config.producer_id_max);
         }
         self.env().courtesy.note_append(time, config.durability);
         writer.last_time = writer.last_time.max(last_time);

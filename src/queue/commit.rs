@@ -59,7 +59,7 @@ impl Log {
         let stable = self.stable_view()?;
         let before = &*stable.version;
         let mut edit = self.begin_edit(facts, before);
-        let replayed = replay(&mut edit.facts.ledger, &before.segments, stable.end);
+        let replayed = self.replay(&mut edit.facts.ledger, &before.segments, stable.end);
         change(&mut edit)?;
         let kept: HashSet<SegmentId> =
             edit.sealed.iter().chain(&edit.open).map(|segment| segment.id).collect();
@@ -74,7 +74,8 @@ impl Log {
             replayed?;
         }
         let horizon = edit.facts.time.saturating_sub(millis(self.config().producer_id_expiration));
-        edit.facts.ledger.forget_producers_before(horizon);
+        edit.facts.ledger.producers.forget_before(horizon);
+        edit.facts.ledger.producers.limit_to(self.config().producer_id_max);
         let waiting = || stable.unerased_since().unwrap_or_else(|_| stable.oldest_time());
         let since = (!gone.is_empty()).then(waiting).flatten().unwrap_or(edit.facts.time);
         let erasure = Erasure { below: before.horizons.erased, since };
@@ -96,7 +97,8 @@ impl Log {
         });
         self.show(&edit, before, gone, erasure);
         let mut writer = self.writer.lock();
-        writer.ledger.forget_producers_before(horizon);
+        writer.ledger.producers.forget_before(horizon);
+        writer.ledger.producers.limit_to(self.config().producer_id_max);
         let fenced = writer.torn.take_if(|torn| torn.id.sequence < edit.facts.open_sequence);
         drop(writer);
         fenced.iter().for_each(|segment| give_back_slack(segment));
@@ -240,6 +242,37 @@ impl Log {
         committed.and_then(|()| self.sweep_gently())
     }
 
+    /// Brings a ledger up to `end` from the batches' headers.
+    pub(super) fn replay(
+        &self,
+        ledger: &mut Ledger,
+        segments: &[Arc<Segment>],
+        end: u64,
+    ) -> Result<()> {
+        let most_producers = self.config().producer_id_max;
+        ledger.producers.limit_to(most_producers);
+        let rest = Extent { all: segments, start: ledger.through, end };
+        for segment in rest.segments().iter().filter(|segment| segment.summary().feeds_ledger) {
+            Extent { all: std::slice::from_ref(segment), ..rest }.batches(|cursor, place| {
+                let header = &place.header;
+                if header.end() <= end {
+                    let stored =
+                        header.host_value_len.map(|_| cursor.stored(&place)).transpose()?;
+                    ledger.apply(
+                        header,
+                        stored.and_then(|stored| {
+                            header.host_value(&stored[header.header_len.into()..])
+                        }),
+                    );
+                    ledger.producers.limit_to(most_producers);
+                }
+                Ok(ControlFlow::<()>::Continue(()))
+            })?;
+        }
+        ledger.through = ledger.through.max(end);
+        Ok(())
+    }
+
     fn overtaken(&self) -> crate::Error {
         self.dir
             .error(ErrorKind::Interrupted, "its segments changed while they were being rewritten")
@@ -274,25 +307,4 @@ impl Drop for FailOnPanic<'_> {
             self.0.fail(&crate::Error::new(ErrorKind::Panicked, "a commit panicked"));
         }
     }
-}
-
-/// Brings a ledger up to `end` from the batches' headers.
-pub(super) fn replay(ledger: &mut Ledger, segments: &[Arc<Segment>], end: u64) -> Result<()> {
-    let rest = Extent { all: segments, start: ledger.through, end };
-    for segment in rest.segments().iter().filter(|segment| segment.summary().feeds_ledger) {
-        Extent { all: std::slice::from_ref(segment), ..rest }.batches(|cursor, place| {
-            let header = &place.header;
-            if header.end() <= end {
-                let stored = header.host_value_len.map(|_| cursor.stored(&place)).transpose()?;
-                ledger.apply(
-                    header,
-                    stored
-                        .and_then(|stored| header.host_value(&stored[header.header_len.into()..])),
-                );
-            }
-            Ok(ControlFlow::<()>::Continue(()))
-        })?;
-    }
-    ledger.through = ledger.through.max(end);
-    Ok(())
 }

@@ -73,6 +73,7 @@ impl Copying {
         self.knowledge = log.knowledge_after(self.knowledge, &label, inherited)?;
         self.staging.add(&packed)?;
         self.settled = take_in(&mut self.ledger, &label, &packed).unwrap_or(self.settled);
+        self.ledger.producers.limit_to(log.config().producer_id_max);
         Ok(Self { label, ..self })
     }
 

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use super::append::{Armed, Gate, Writer};
-use super::commit::replay;
 use super::inspect::{Inspection, Recovery, inspect};
 use super::settle::Readers;
 use super::tail::{Active, MarksFile};
@@ -139,7 +138,7 @@ impl Log {
         let mut ledger = found.facts.ledger.clone();
         let end =
             found.segments.last().map_or(0, |last| last.summary().end).max(found.facts.sealed_end);
-        replay(&mut ledger, &found.segments, end)?;
+        self.replay(&mut ledger, &found.segments, end)?;
         if let Some(unsettled) = &mut found.unsettled {
             unsettled.lost |= end < self.acknowledged.load(Ordering::Acquire);
             unsettled.shrunk = end < self.written()

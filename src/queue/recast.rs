@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::append::Gate;
-use super::commit::{Edit, replay};
+use super::commit::Edit;
 use super::{Log, Role};
 use crate::error::{Error, ErrorKind, Outcome, Result};
 use crate::format::ledger::Ledger;
@@ -49,7 +49,7 @@ impl Log {
             edit.facts.rewrites = self.rewrites.fetch_add(1, Ordering::AcqRel) + 1;
             last_time = edit.sealed.last().map_or(0, |last| last.summary().last_time);
             ledger = edit.facts.ledger.clone();
-            replay(&mut ledger, &edit.sealed, edit.facts.sealed_end)
+            self.replay(&mut ledger, &edit.sealed, edit.facts.sealed_end)
         })?;
         let mut writer = self.writer.lock();
         (writer.ledger, writer.last_time) = (ledger, writer.last_time.max(last_time));

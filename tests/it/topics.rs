@@ -118,6 +118,7 @@ fn each_end_of_a_settings_range_is_allowed_and_the_next_value_is_refused() {
         ("max.compaction.lag.ms", "6", "5", "must exceed"),
         ("max.message.bytes", "1", "0", "1 to 67108864"),
         ("max.message.bytes", "64MiB", "67108865", "1 to 67108864"),
+        ("producer.id.max", "1", "0", "takes 1 to"),
         ("producer.id.expiration.ms", "1", "0", "takes 1 to"),
     ] {
         topic.alter(|config| config.set(name, last)).unwrap();

@@ -1,9 +1,12 @@
 //! Idempotent producers, and the host's value.
 
 use lastword::sim::{Effect, Fault, Keep, OperationKind};
-use lastword::{AppendOptions, ErrorKind, NewMessage, Outcome};
+use lastword::{
+    AppendOptions, Condition, ErrorKind, NewMessage, Outcome, ProducerSequence, Result,
+};
 
 use super::Node;
+use crate::support::files_ending;
 use crate::support::rig::{DAY, HOUR, offsets, pairs, refused, table, write};
 
 /// Sends batches of two messages with the sequences 0, 2 and so on up to 12.
@@ -47,8 +50,6 @@ fn producers_outlive_restarts_power_cuts_compaction_and_trims() {
 #[test]
 fn a_gap_in_the_sequence_and_an_old_epoch_are_refused() {
     let node = Node::new("");
-    let unknown = refused(node.send(3, 5, 1), ErrorKind::OutOfSequence, "0 is due");
-    assert_eq!((unknown.expected_sequence(), unknown.outcome()), (None, Outcome::NotWritten));
     node.send(3, 0, 2).unwrap();
     refused(node.send(3, 3, 1), ErrorKind::OutOfSequence, "2 is due");
     refused(node.send(3, 0, 1), ErrorKind::OutOfSequence, "2 is due");
@@ -99,10 +100,88 @@ fn an_idle_producer_is_forgotten_and_a_busy_one_is_not() {
     }
     node.rig.pass(DAY);
     node.restart();
-    let forgotten = refused(node.send(0, 4, 1), ErrorKind::OutOfSequence, "0 is due");
-    assert_eq!(forgotten.expected_sequence(), None);
-    assert_eq!(node.send(0, 0, 1).unwrap(), 4..5);
-    assert_eq!(node.send(0, 0, 1).unwrap(), 4..5);
+    assert_eq!(node.send(0, 3, 1).unwrap(), 4..5);
+}
+
+#[test]
+fn a_producer_that_is_new_or_forgotten_is_taken_at_any_sequence() {
+    let node = Node::new("producer.id.expiration.ms=2h");
+    assert_eq!(node.send(3, 5, 1).unwrap(), 0..1);
+    node.rig.pass(DAY);
+    assert_eq!(node.send(3, 6, 1).unwrap(), 1..2);
+    assert_eq!(node.send(3, 6, 1).unwrap(), 1..2);
+    refused(node.send(3, 8, 1), ErrorKind::OutOfSequence, "7 is due");
+}
+
+fn send_as(node: &Node, id: u64, sequence: u32) -> Result<u64> {
+    let options = AppendOptions::default().producer(ProducerSequence { id, epoch: 0, sequence });
+    let pending = node.queue.submit(&[NewMessage::new("sent", "")], options)?;
+    pending.wait().map(|()| pending.offsets().start)
+}
+
+/// Those of the producers below 20 that the queue remembers. The question writes nothing, since
+/// the batch's condition cannot hold.
+fn remembered(node: &Node) -> Vec<u64> {
+    let is_known = |id: &u64| {
+        let producer = ProducerSequence { id: *id, epoch: 0, sequence: 1000 };
+        let probe = NewMessage::new("absent", "").when(Condition::Offset(0));
+        let refusal = node.queue.submit(&[probe], AppendOptions::default().producer(producer));
+        refusal.unwrap_err().kind() == ErrorKind::OutOfSequence
+    };
+    (0..20).filter(is_known).collect()
+}
+
+#[test]
+fn the_longest_idle_producers_are_forgotten_first() {
+    let mut node = Node::new("producer.id.max=3");
+    for (id, sequence) in [(9, 0), (5, 0), (7, 0), (9, 1), (1, 0)] {
+        send_as(&node, id, sequence).unwrap();
+    }
+    assert_eq!(remembered(&node), [1, 7, 9]);
+    node.cut_power(Keep::Nothing);
+    assert_eq!(remembered(&node), [1, 7, 9]);
+    node.topic.alter(|config| config.set("producer.id.max", "2")).unwrap();
+    node.restart();
+    assert_eq!(remembered(&node), [1, 9]);
+    assert_eq!(send_as(&node, 9, 0).unwrap(), 0);
+}
+
+#[test]
+fn the_manifest_does_not_grow_with_the_number_of_producers() {
+    let mut node = Node::new("durability=buffered");
+    let mut manifest_after = |ids: std::ops::Range<u64>| {
+        ids.for_each(|id| _ = send_as(&node, u64::MAX - id, 0).unwrap());
+        node.restart();
+        node.disk().read(&files_ending(node.disk(), "/0/manifest")[0]).unwrap().len()
+    };
+    let (at_the_bound, at_twice_that) = (manifest_after(0..10_000), manifest_after(10_000..20_000));
+    assert!(at_twice_that < at_the_bound * 11 / 10, "{at_the_bound}, {at_twice_that}");
+}
+
+#[test]
+fn replicas_forget_the_same_producers_however_they_were_copied() {
+    let settings = "producer.id.max=4 segment.bytes=1KiB";
+    let leader = Node::leader(settings);
+    let [in_step, late, installed] = [(); 3].map(|()| Node::follower(settings));
+    let (mut rng, mut next) = (fastrand::Rng::with_seed(1), [0; 20]);
+    for round in 0..120 {
+        let id = rng.usize(..8);
+        send_as(&leader, id as u64, next[id]).unwrap();
+        next[id] += 1;
+        leader.commit_all();
+        in_step.catch_up(&leader);
+        if round % 40 == 35 {
+            leader.topic.compact().unwrap();
+            late.catch_up(&leader);
+        }
+    }
+    late.catch_up(&leader);
+    installed.install(&leader, 1).unwrap();
+    assert_eq!(remembered(&leader).len(), 4);
+    for follower in [in_step, late, installed] {
+        follower.replica.lead(2).unwrap();
+        assert_eq!(remembered(&follower), remembered(&leader));
+    }
 }
 
 #[test]

@@ -36,8 +36,8 @@ fn a_retry_after_a_kill_gets_its_first_offsets_and_writes_nothing() {
     let mut code = |batch| client.produce(0, batch).error_code;
     assert_eq!(code(sequenced(id, 1, 7)), Code::OUT_OF_ORDER_SEQUENCE_NUMBER);
     assert_eq!(code(sequenced(id, 0, 6)), Code::INVALID_PRODUCER_EPOCH);
-    assert_eq!(code(sequenced(other, 0, 2)), Code::UNKNOWN_PRODUCER_ID);
-    assert_eq!(client.fetch(0).high_watermark, 6);
+    assert_eq!(code(sequenced(other, 0, 2)), Code::NONE);
+    assert_eq!(client.fetch(0).high_watermark, 8);
 }
 
 #[test]

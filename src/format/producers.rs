@@ -1,0 +1,179 @@
+//! The idempotent producers that a queue remembers, each with its last few batches.
+//!
+//! ```text
+//! count v | (id v | epoch v | append time v | count v | (sequence v | messages v | offset v)...)...
+//! ```
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Fault;
+use super::batch::{BatchHeader, ProducerSequence};
+use super::wire::{Put, Reader};
+
+/// How many of a producer's batches can be told from new ones.
+const REMEMBERED: usize = 5;
+const SEQUENCE_MASK: u32 = (1 << 31) - 1;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Producers {
+    by_id: BTreeMap<u64, State>,
+    /// The end of each one's last batch, with its id. Idleness goes by offsets and not by a clock,
+    /// so that all replicas forget the same producers.
+    by_last_end: BTreeSet<(u64, u64)>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+struct State {
+    epoch: u16,
+    /// The append time of its last batch.
+    time: u64,
+    /// Oldest first.
+    recent: Vec<Sent>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Sent {
+    sequence: u32,
+    count: u32,
+    base: u64,
+}
+
+/// What a producer's batch turns out to be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    /// The producer is new or was forgotten, so any sequence may be its next.
+    Unknown,
+    /// It has the sequence that is due.
+    Next,
+    /// It is numbered as the batch that was stored from this offset.
+    Retry(u64),
+    /// The producer has since reached this epoch.
+    OldEpoch(u16),
+    /// This sequence was due.
+    OutOfSequence(u32),
+}
+
+impl Producers {
+    /// Takes in the next batch of a producer, which ends an append of `count` messages.
+    pub(super) fn note(&mut self, producer: ProducerSequence, count: u32, batch: &BatchHeader) {
+        let ProducerSequence { id, epoch, sequence } = producer;
+        let state = self.by_id.entry(id).or_default();
+        self.by_last_end.remove(&(state.last_end(), id));
+        if (state.epoch, state.next_sequence()) != (epoch, sequence) {
+            state.recent.clear();
+        } else if state.recent.len() >= REMEMBERED {
+            state.recent.remove(0);
+        }
+        (state.epoch, state.time) = (epoch, batch.time);
+        state.recent.reserve_exact(1);
+        state.recent.push(Sent { sequence, count, base: batch.end().saturating_sub(count.into()) });
+        self.by_last_end.insert((state.last_end(), id));
+    }
+
+    /// Judges a batch of `count` messages. Producers idle since before `horizon` are unknown.
+    pub(crate) fn judge(&self, producer: ProducerSequence, count: u32, horizon: u64) -> Verdict {
+        let due = match self.by_id.get(&producer.id).filter(|state| state.time >= horizon) {
+            None => return Verdict::Unknown,
+            Some(state) if producer.epoch < state.epoch => return Verdict::OldEpoch(state.epoch),
+            Some(state) if producer.epoch > state.epoch => 0,
+            Some(state) => {
+                let same = |sent: &&Sent| (sent.sequence, sent.count) == (producer.sequence, count);
+                if let Some(sent) = state.recent.iter().find(same) {
+                    return Verdict::Retry(sent.base);
+                }
+                state.next_sequence()
+            }
+        };
+        if producer.sequence == due { Verdict::Next } else { Verdict::OutOfSequence(due) }
+    }
+
+    /// Forgets those that have been idle since before `horizon`.
+    pub(crate) fn forget_before(&mut self, horizon: u64) {
+        self.by_id.retain(|id, state| {
+            let stays = state.time >= horizon;
+            if !stays {
+                self.by_last_end.remove(&(state.last_end(), *id));
+            }
+            stays
+        });
+    }
+
+    /// Forgets the longest idle, until at most `most` are left.
+    #[inline]
+    pub(crate) fn limit_to(&mut self, most: u32) {
+        while self.by_id.len() > most as usize
+            && let Some((_, id)) = self.by_last_end.pop_first()
+        {
+            self.by_id.remove(&id);
+        }
+    }
+
+    /// Those with a batch that ends after `from` and by `through`, as they stood at `through`.
+    pub(super) fn excerpt(&self, from: u64, through: u64) -> Self {
+        let mut excerpt = Self::default();
+        for (id, state) in &self.by_id {
+            let recent =
+                &state.recent[..state.recent.partition_point(|sent| sent.end() <= through)];
+            if recent.last().is_some_and(|last| last.end() > from) {
+                excerpt.insert(*id, State { recent: recent.to_vec(), ..*state });
+            }
+        }
+        excerpt
+    }
+
+    /// Takes `later`'s word for the producers that it has.
+    pub(super) fn absorb(&mut self, later: &Self) {
+        later.by_id.iter().for_each(|(id, state)| self.insert(*id, state.clone()));
+    }
+
+    fn insert(&mut self, id: u64, state: State) {
+        let last_end = state.last_end();
+        if let Some(replaced) = self.by_id.insert(id, state) {
+            self.by_last_end.remove(&(replaced.last_end(), id));
+        }
+        self.by_last_end.insert((last_end, id));
+    }
+
+    pub(super) fn encode(&self, out: &mut Vec<u8>) {
+        out.put_list(&self.by_id, |out, (id, state)| {
+            [*id, state.epoch.into(), state.time]
+                .into_iter()
+                .for_each(|field| out.put_varint(field));
+            out.put_list(&state.recent, |out, sent| {
+                [sent.sequence.into(), sent.count.into(), sent.base]
+                    .into_iter()
+                    .for_each(|field| out.put_varint(field));
+            });
+        });
+    }
+
+    pub(super) fn decode(reader: &mut Reader<'_>) -> Result<Self, Fault> {
+        let sent = |reader: &mut Reader<'_>| {
+            Ok(Sent { sequence: reader.number()?, count: reader.number()?, base: reader.offset()? })
+        };
+        let by_id: BTreeMap<_, _> = reader.list(|reader| {
+            let (id, epoch, time) = (reader.varint()?, reader.number()?, reader.varint()?);
+            let mut recent: Vec<_> = reader.list(sent)?;
+            recent.shrink_to_fit();
+            Ok((id, State { epoch, time, recent }))
+        })?;
+        let by_last_end = by_id.iter().map(|(id, state)| (state.last_end(), *id)).collect();
+        Ok(Self { by_id, by_last_end })
+    }
+}
+
+impl Sent {
+    fn end(&self) -> u64 {
+        self.base + u64::from(self.count)
+    }
+}
+
+impl State {
+    fn next_sequence(&self) -> u32 {
+        self.recent.last().map_or(0, |sent| sent.sequence.wrapping_add(sent.count) & SEQUENCE_MASK)
+    }
+
+    fn last_end(&self) -> u64 {
+        self.recent.last().map_or(0, Sent::end)
+    }
+}
