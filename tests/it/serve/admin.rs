@@ -7,19 +7,19 @@ use super::wire::data::{DeleteRecordsRequest, TrimPartition};
 use super::wire::groups::FindCoordinatorRequest;
 use super::*;
 
-fn new_topic(name: &str, num_partitions: i32, settings: &[(&str, &str)]) -> NewTopic {
+pub fn new_topic(name: &str, num_partitions: i32, settings: &[(&str, &str)]) -> NewTopic {
     let setting =
         |&(name, value): &(&str, &str)| Setting { name: name.into(), value: Some(value.into()) };
     let configs = settings.iter().map(setting).collect();
     NewTopic { name: name.into(), num_partitions, configs, ..Default::default() }
 }
 
-fn create(client: &mut Client, topic: NewTopic, validate_only: bool) -> Code {
+pub fn create(client: &mut Client, topic: NewTopic, validate_only: bool) -> Code {
     let request = CreateTopicsRequest { topics: vec![topic], timeout_ms: 0, validate_only };
     client.call(request).topics[0].error_code
 }
 
-fn metadata(client: &mut Client, name: &str, allow_auto_topic_creation: bool) -> TopicMetadata {
+pub fn metadata(client: &mut Client, name: &str, allow_auto_topic_creation: bool) -> TopicMetadata {
     let topics = Some(vec![TopicName { name: name.into() }; 2]);
     let request = MetadataRequest { topics, allow_auto_topic_creation, ..Default::default() };
     let [topic] = client.call(request).topics.try_into().unwrap();
@@ -35,7 +35,7 @@ fn setting(client: &mut Client, name: &str) -> (String, bool) {
     (described.value.unwrap(), described.config_source == 5)
 }
 
-fn alter(client: &mut Client, changes: &[(&str, i8, &str)], validate_only: bool) -> Code {
+pub fn alter(client: &mut Client, changes: &[(&str, i8, &str)], validate_only: bool) -> Code {
     let change = |&(name, config_operation, value): &(&str, i8, &str)| SettingChange {
         name: name.into(),
         config_operation,
@@ -58,8 +58,13 @@ fn a_topic_is_created_with_manual_routing_grown_and_deleted() {
     assert_eq!(setting(client, "segment.bytes"), ("4096".into(), false));
     assert_eq!(setting(client, "retention.bytes"), ("-1".into(), true));
 
-    for (count, code) in [(3, Code::INVALID_PARTITIONS), (5, Code::NONE)] {
-        let topics = vec![TopicGrowth { name: TOPIC.into(), count, assignments: None }];
+    let one = Some(vec![Replicas { broker_ids: vec![1] }]);
+    for (count, assignments, code) in [
+        (3, None, Code::INVALID_PARTITIONS),
+        (5, one, Code::INVALID_REPLICA_ASSIGNMENT),
+        (5, None, Code::NONE),
+    ] {
+        let topics = vec![TopicGrowth { name: TOPIC.into(), count, assignments }];
         let response = client.call(CreatePartitionsRequest { topics, ..Default::default() });
         assert_eq!(response.topics[0].error_code, code);
     }
@@ -76,9 +81,16 @@ fn a_bad_topic_is_refused_alike_in_a_dry_run_and_in_earnest() {
     let dir = with_topic(manual());
     let server = Server::start(&dir, &[]);
     let client = &mut server.connect();
+    let here = vec![ReplicaAssignment { partition_index: 0, broker_ids: vec![1] }];
     let elsewhere = vec![ReplicaAssignment { partition_index: 0, broker_ids: vec![7] }];
     let cases = [
         (new_topic(TOPIC, 1, &[]), Code::TOPIC_ALREADY_EXISTS),
+        (
+            NewTopic { replication_factor: 3, ..new_topic(TOPIC, 1, &[("no.such", "1")]) },
+            Code::TOPIC_ALREADY_EXISTS,
+        ),
+        (new_topic("__cluster_metadata", 1, &[]), Code::INVALID_REQUEST),
+        (NewTopic { assignments: here, ..new_topic("n", 2, &[]) }, Code::INVALID_REQUEST),
         (new_topic("../up", 1, &[]), Code::INVALID_TOPIC),
         (new_topic("n", 0, &[]), Code::INVALID_PARTITIONS),
         (new_topic("n", i32::MAX, &[]), Code::INVALID_PARTITIONS),
@@ -126,19 +138,88 @@ fn settings_are_set_appended_to_and_reset_all_or_none() {
 }
 
 #[test]
-fn a_topic_is_made_on_demand_only_if_both_sides_ask_for_that() {
+fn a_request_that_names_one_thing_twice_changes_nothing() {
+    let dir = with_topic(manual());
+    let server = Server::start(&dir, &[]);
+    let client = &mut server.connect();
+    let topics = vec![new_topic("n", 1, &[]); 2];
+    let created = client.call(CreateTopicsRequest { topics, ..Default::default() });
+    let topics = vec![TopicGrowth { name: TOPIC.into(), count: 2, assignments: None }; 2];
+    let grown = client.call(CreatePartitionsRequest { topics, ..Default::default() });
+    let deleted =
+        client.call(DeleteTopicsRequest { topic_names: vec![TOPIC.into(); 2], timeout_ms: 0 });
+    let altered = alter(client, &[("segment.ms", 0, "1"), ("segment.ms", 0, "2")], false);
+    assert_eq!(
+        [
+            created.topics[0].error_code,
+            grown.topics[0].error_code,
+            deleted.topics[0].error_code,
+            altered
+        ],
+        [Code::INVALID_REQUEST; 4]
+    );
+    let [topic] = client.call(MetadataRequest::default()).topics.try_into().unwrap();
+    assert_eq!((topic.partitions.len(), setting(client, "segment.ms").1), (1, true));
+}
+
+#[test]
+fn a_topic_is_made_on_demand_if_the_client_asks_and_the_name_is_not_kafkas_own() {
     let dir = TempDir::new().unwrap();
     let unknown = Code::UNKNOWN_TOPIC_OR_PARTITION;
     let server = Server::start(&dir, &[]);
-    assert_eq!(metadata(&mut server.connect(), TOPIC, true).error_code, unknown);
-    drop(server);
-
-    let server = Server::start(&dir, &["--auto-create"]);
     let client = &mut server.connect();
     assert_eq!(metadata(client, TOPIC, false).error_code, unknown);
-    assert_eq!(metadata(client, "a b", true).error_code, Code::INVALID_TOPIC);
+    for internal in ["__consumer_offsets", "__transaction_state"] {
+        assert_eq!(metadata(client, internal, true).error_code, unknown);
+    }
+    for create in [false, true] {
+        assert_eq!(metadata(client, "a b", create).error_code, Code::INVALID_TOPIC);
+    }
     assert_eq!(metadata(client, TOPIC, true).partitions.len(), 1);
     assert_eq!(setting(client, "routing").0, "manual");
+    assert_eq!(setting(client, "cleanup.policy"), ("delete".into(), true));
+}
+
+#[test]
+fn the_flag_makes_topics_on_demand_for_one_run_where_the_store_says_not_to() {
+    let dir = prepared(|store| {
+        store.alter(|config| config.set("auto.create.topics.enable", "false")).unwrap();
+    });
+    let server = Server::start(&dir, &["--auto-create"]);
+    assert_eq!(metadata(&mut server.connect(), "first", true).error_code, Code::NONE);
+    drop(server);
+    let server = Server::start(&dir, &[]);
+    let second = metadata(&mut server.connect(), "second", true);
+    assert_eq!(second.error_code, Code::UNKNOWN_TOPIC_OR_PARTITION);
+}
+
+#[test]
+fn one_request_makes_a_limited_number_of_topics_and_the_next_makes_the_rest() {
+    let dir = TempDir::new().unwrap();
+    let server = Server::start(&dir, &[]);
+    let client = &mut server.connect();
+    let topics = Some((0..102).map(|n| TopicName { name: n.to_string() }).collect());
+    let request = MetadataRequest { topics, ..Default::default() };
+    for expected in [&[Code::LEADER_NOT_AVAILABLE; 2][..], &[]] {
+        let codes = client.call(request.clone()).topics.into_iter().map(|it| it.error_code);
+        assert_eq!(codes.filter(|code| *code != Code::NONE).collect::<Vec<_>>(), expected);
+    }
+}
+
+#[test]
+fn a_client_that_asks_what_it_may_do_is_allowed_everything() {
+    let dir = with_topic(manual());
+    let server = Server::start(&dir, &[]);
+    let allowed = |asks| {
+        let response = server.connect().call(MetadataRequest {
+            include_cluster_authorized_operations: asks,
+            include_topic_authorized_operations: asks,
+            ..Default::default()
+        });
+        [response.cluster_authorized_operations, response.topics[0].topic_authorized_operations]
+    };
+    assert_eq!(allowed(true), [0b1_1111_1010_0000, 0b1101_1111_1000]);
+    assert_eq!(allowed(false), [NO_OPERATIONS; 2]);
 }
 
 #[test]
@@ -154,22 +235,34 @@ fn a_number_with_no_queue_is_a_partition_with_no_leader() {
     assert_eq!(metadata(client, "far", false).error_code, Code::INVALID_TOPIC);
 }
 
+fn trim(client: &mut Client, offset: i64) -> (Code, i64) {
+    let topics = in_topic([TrimPartition { partition_index: 0, offset }]);
+    let trimmed = only(client.call(DeleteRecordsRequest { topics, timeout_ms: 0 }).topics);
+    (trimmed.error_code, trimmed.low_watermark)
+}
+
 #[test]
-fn deleting_records_moves_the_start_and_a_fetch_before_it_reads_forward() {
-    let dir = with_topic(manual());
+fn deleting_records_moves_the_start_up_and_never_back() {
+    let dir = with_topic(manual().cleanup_policy(lastword::CleanupPolicy::CompactAndDelete));
     let server = Server::start(&dir, &[]);
-    let mut client = server.connect();
+    let client = &mut server.connect();
     client.produce(0, batch(&["a", "b", "c"]));
-    let trim = |client: &mut Client, offset| {
-        let topics = in_topic([TrimPartition { partition_index: 0, offset }]);
-        let trimmed = only(client.call(DeleteRecordsRequest { topics, timeout_ms: 0 }).topics);
-        (trimmed.error_code, trimmed.low_watermark)
-    };
-    assert_eq!(trim(&mut client, 4), (Code::OFFSET_OUT_OF_RANGE, -1));
-    assert_eq!(trim(&mut client, 2), (Code::NONE, 2));
-    let fetched = client.fetch(0);
+    assert_eq!([trim(client, 4), trim(client, -2)], [(Code::OFFSET_OUT_OF_RANGE, -1); 2]);
+    assert_eq!([trim(client, 2), trim(client, 1)], [(Code::NONE, 2); 2]);
+    let fetched = client.fetch(2);
     assert_eq!((offsets(&fetched).0, fetched.log_start_offset), (vec![2], 2));
-    assert_eq!(trim(&mut client, -1), (Code::NONE, 3));
+    assert_eq!(trim(client, -1), (Code::NONE, 3));
+}
+
+#[test]
+fn deleting_records_is_refused_where_the_policy_is_compact_alone() {
+    let dir = with_topic(manual());
+    let mut server = Server::start(&dir, &[]);
+    let client = &mut server.connect();
+    client.produce(0, batch(&["a", "b", "c"]));
+    assert_eq!(trim(client, 2), (Code::POLICY_VIOLATION, -1));
+    server.logged("lastword topic trim");
+    assert_eq!(offsets(&client.fetch(0)).0, [0, 1, 2]);
 }
 
 #[test]

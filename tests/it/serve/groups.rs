@@ -77,7 +77,7 @@ fn describe(client: &mut Client) -> DescribedGroup {
 #[test]
 fn a_members_commit_survives_a_kill_and_its_membership_does_not() {
     let dir = with_topic(manual().queues(2));
-    let server = Server::start(&dir, &["--auto-create"]);
+    let server = Server::start(&dir, &[]);
     let client = &mut server.connect();
     client.produce(0, batch(&["a", "b"]));
     let member = join_alone(client);
@@ -104,9 +104,18 @@ fn a_members_commit_survives_a_kill_and_its_membership_does_not() {
 }
 
 #[test]
-fn a_group_is_made_by_a_commit_but_by_a_join_only_on_request() {
-    let dir = with_topic(manual());
-    drop(Server::start(&dir, &["--auto-create"]));
+fn where_the_store_says_so_only_a_commit_or_the_flag_makes_a_group() {
+    let dir = prepared(|store| {
+        store.create_topic(TOPIC, manual()).unwrap();
+        store.alter(|config| config.set("group.auto.create", "false")).unwrap();
+        store.alter(|config| config.set("group.names", "strict")).unwrap();
+    });
+    let server = Server::start(&dir, &["--auto-create"]);
+    assert_eq!(
+        server.connect().call(join_request("other", "")).error_code,
+        Code::MEMBER_ID_REQUIRED
+    );
+    drop(server);
     let mut server = Server::start(&dir, &[]);
     let client = &mut server.connect();
     assert_eq!(client.call(join_request(GROUP, "")).error_code, Code::GROUP_ID_NOT_FOUND);
@@ -125,7 +134,7 @@ fn the_stores_settings_limit_automatic_groups() {
         store.alter(|config| config.set("group.auto.create.on.commit", "false")).unwrap();
         store.alter(|config| config.set("group.auto.create.max", "1")).unwrap();
     });
-    let mut server = Server::start(&dir, &["--auto-create"]);
+    let mut server = Server::start(&dir, &[]);
     let client = &mut server.connect();
     assert_eq!(commit(client, OUTSIDER, &[offset(0, 0)]), [Code::GROUP_ID_NOT_FOUND]);
     join_alone(client);
@@ -136,7 +145,7 @@ fn the_stores_settings_limit_automatic_groups() {
 #[test]
 fn a_group_is_listed_and_described_and_is_deleted_only_when_empty() {
     let dir = with_topic(manual());
-    let server = Server::start(&dir, &["--auto-create"]);
+    let server = Server::start(&dir, &[]);
     let client = &mut server.connect();
     let member_id = join_alone(client);
     commit(client, (1, &member_id), &[offset(0, 0)]);
@@ -160,7 +169,7 @@ fn a_group_is_listed_and_described_and_is_deleted_only_when_empty() {
 #[test]
 fn a_member_that_vanishes_stops_holding_up_the_next_one() {
     let dir = with_topic(manual());
-    let server = Server::start(&dir, &["--auto-create"]);
+    let server = Server::start(&dir, &[]);
     let mut client = server.connect();
     // Before version 4 a member joins in one step.
     for _ in 0..2 {

@@ -10,6 +10,7 @@ mod groups;
 mod limits;
 mod messages;
 mod producers;
+mod settings;
 #[allow(dead_code, reason = "the server uses the rest")]
 #[path = "../../../src/bin/lastword/serve/wire/mod.rs"]
 mod wire;

@@ -5,6 +5,7 @@
 //! connection   frames, the order of requests, idle time
 //! broker/      each request as calls to the store
 //! coordinator/ the members of one group
+//! settings/    settings by Kafka's names, and the server's defaults
 //! wire/        bytes to requests, and responses to bytes
 //! ```
 //!
@@ -17,6 +18,7 @@ mod coordinator;
 mod listener;
 mod log;
 mod metrics;
+mod settings;
 mod wire;
 
 use std::net::{SocketAddr, TcpListener};
@@ -24,7 +26,7 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lastword::OpenMode;
+use lastword::{OpenMode, StoreConfig};
 
 use crate::context::Context;
 use crate::failure::{Failure, Result};
@@ -32,6 +34,7 @@ use crate::interrupt::Interrupt;
 use crate::output::tell;
 use crate::parse;
 use broker::Broker;
+pub use settings::store::defaults;
 
 /// The most calls into the store at once. It also bounds how many requests are being unpacked.
 const BLOCKING_THREADS: usize = 32;
@@ -39,7 +42,7 @@ const BLOCKING_THREADS: usize = 32;
 /// Serve the store to Kafka clients
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  lastword serve --auto-create
+  lastword serve
   kcat -b 127.0.0.1:9092 -C -t prices")]
 pub struct Args {
     /// Where to listen. There is no authentication: whoever can connect can read and delete
@@ -50,7 +53,7 @@ pub struct Args {
     #[arg(long, value_name = "HOST:PORT", value_parser = Address::parse)]
     advertise: Option<Address>,
 
-    /// Make topics and groups on demand, for this run
+    /// Make topics and groups on demand in this run, even if the store's settings turn that off
     #[arg(long)]
     auto_create: bool,
 
@@ -121,12 +124,8 @@ pub fn run(context: &Context, args: Args) -> Result {
     let kafka = bind(&args.listen)?;
     let metrics = args.metrics.as_deref().map(bind).transpose()?;
     let auto_create = args.auto_create;
-    let options = context.running(OpenMode::Create).config(move |config| {
-        // With no threads the store would do none of the syncs that produces wait for.
-        config
-            .compaction_threads(config.compaction_threads.max(1))
-            .group_auto_create(config.group_auto_create || auto_create)
-    });
+    let options =
+        context.running(OpenMode::Create).config(move |stored| in_force(stored, auto_create));
     context.with_store(options, |store| {
         let broker = Arc::new(Broker::new(store.clone(), args));
         tokio::runtime::Builder::new_multi_thread()
@@ -141,6 +140,17 @@ pub fn run(context: &Context, args: Args) -> Result {
     })?;
     tell(format_args!("the store is closed"));
     Ok(())
+}
+
+/// The store's settings for this run.
+fn in_force(stored: StoreConfig, auto_create: bool) -> StoreConfig {
+    let mut config = stored.with_defaults(defaults());
+    if auto_create {
+        config = config.group_auto_create(true).auto_create_topics(true);
+    }
+    // With no threads the store would do none of the syncs that produces wait for.
+    config.compaction_threads = config.compaction_threads.max(1);
+    config
 }
 
 fn bind(address: &str) -> Result<TcpListener> {

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use lastword::{ErrorKind, Topic};
+use lastword::{ErrorKind, Store, Topic};
 
 use super::errors::invalid_as;
 use super::{Broker, NODE, distinct, topics};
 use crate::serve::Address;
+use crate::serve::settings::TopicSettings;
 use crate::serve::wire::admin::*;
 use crate::serve::wire::code::{Code, Refusal};
 use crate::serve::wire::groups::{FindCoordinatorRequest, FindCoordinatorResponse};
@@ -14,6 +15,8 @@ use crate::serve::wire::{Api, Header};
 
 /// librdkafka rejects a whole response in which one topic has more partitions.
 const MAX_PARTITIONS: u32 = 100_000;
+/// Each new topic takes several syncs. A client asks again for those that were left out.
+const MAX_NEW_TOPICS: usize = 100;
 
 pub fn api_versions(header: &Header) -> ApiVersionsResponse {
     let range = |api: &Api| {
@@ -52,39 +55,56 @@ pub fn describe(
         None => (broker.store.topic_names().unwrap_or_default(), false),
         Some(named) => (
             distinct(named.into_iter().map(|topic| topic.name).collect()),
-            broker.args.auto_create && request.allow_auto_topic_creation,
+            broker.store.config().auto_create_topics && request.allow_auto_topic_creation,
         ),
     };
-    let topics = names.into_iter().map(|name| describe_topic(broker, name, create)).collect();
+    let mut finder = Finder { store: &broker.store, allowance: create.then_some(MAX_NEW_TOPICS) };
+    let topic_authorized_operations =
+        operations(request.include_topic_authorized_operations, TOPIC_OPERATIONS);
+    let describe = |name: String| {
+        let topic = TopicMetadata { name, topic_authorized_operations, ..Default::default() };
+        match finder.find(&topic.name).and_then(|found| partitions(&found)) {
+            Ok(partitions) => TopicMetadata { partitions, ..topic },
+            Err(refusal) => TopicMetadata { error_code: refusal.code, ..topic },
+        }
+    };
+    let topics = names.into_iter().map(describe).collect();
     let (host, port) = (address.host, address.port.into());
     MetadataResponse {
         brokers: vec![BrokerMetadata { node_id: NODE, host, port, rack: None }],
         cluster_id: Some("lastword".into()),
         controller_id: NODE,
         topics,
+        cluster_authorized_operations: operations(
+            request.include_cluster_authorized_operations,
+            CLUSTER_OPERATIONS,
+        ),
         ..Default::default()
     }
 }
 
-fn find(broker: &Broker, name: &str, create: bool) -> Result<Topic, Refusal> {
-    let mut found = broker.store.topic(name);
-    let failed_with = |found: &lastword::Result<Topic>, kind| {
-        found.as_ref().is_err_and(|error| error.kind() == kind)
-    };
-    if create && failed_with(&found, ErrorKind::NotFound) {
-        found = broker.store.create_topic(name, topics::defaults());
-    }
-    if failed_with(&found, ErrorKind::AlreadyExists) {
-        // Another client made it first.
-        found = broker.store.topic(name);
-    }
-    found.map_err(invalid_as(Code::INVALID_TOPIC))
+/// Finds the topics of one request, and makes those that are missing.
+struct Finder<'a> {
+    store: &'a Store,
+    /// How many more it may make, if the client and the store both allow any.
+    allowance: Option<usize>,
 }
 
-fn describe_topic(broker: &Broker, name: String, create: bool) -> TopicMetadata {
-    match find(broker, &name, create).and_then(|topic| partitions(&topic)) {
-        Ok(partitions) => TopicMetadata { name, partitions, ..Default::default() },
-        Err(refusal) => TopicMetadata { name, error_code: refusal.code, ..Default::default() },
+impl Finder<'_> {
+    fn find(&mut self, name: &str) -> Result<Topic, Refusal> {
+        Store::validate_topic_name(name).map_err(invalid_as(Code::INVALID_TOPIC))?;
+        let (store, found) = (self.store, self.store.topic(name));
+        let is_missing = found.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound);
+        let allowance =
+            self.allowance.as_mut().filter(|_| is_missing && !topics::is_internal(name));
+        let Some(allowance) = allowance else { return Ok(found?) };
+        let later = || Code::LEADER_NOT_AVAILABLE.because("it will be made at a later request");
+        *allowance = allowance.checked_sub(1).ok_or_else(later)?;
+        match topics::make(store, name, TopicSettings::new(store.config())) {
+            // Another client made it first.
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(store.topic(name)?),
+            made => Ok(made?),
+        }
     }
 }
 

@@ -7,6 +7,7 @@ mod groups;
 mod metadata;
 mod offsets;
 mod produce;
+mod repeats;
 mod topics;
 
 use std::collections::HashSet;

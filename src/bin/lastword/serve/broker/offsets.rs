@@ -12,7 +12,7 @@ use crate::serve::wire::data::{ByTopic, answer_each};
 use crate::serve::wire::groups::*;
 
 /// The store's limit. It is checked here so that one partition's fault does not fail the others.
-const MAX_METADATA_BYTES: usize = 4096;
+pub const MAX_METADATA_BYTES: usize = 4096;
 
 pub async fn commit(broker: &Arc<Broker>, request: OffsetCommitRequest) -> OffsetCommitResponse {
     let topics = match broker.groups.admit(&request).await {

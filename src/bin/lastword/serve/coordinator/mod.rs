@@ -24,8 +24,8 @@ use super::wire::groups::*;
 use member::Member;
 pub use member::{Caller, Joiner};
 
-const SESSION_TIMEOUTS_MS: RangeInclusive<i32> = 1_000..=1_800_000;
-const MAX_MEMBERS: usize = 1_000;
+pub const SESSION_TIMEOUTS_MS: RangeInclusive<i32> = 1_000..=1_800_000;
+pub const MAX_MEMBERS: usize = 1_000;
 /// The most that a member's subscription, or its assignment, may keep in memory.
 const MAX_MEMBER_BYTES: usize = 1 << 20;
 const MAX_PROTOCOLS: usize = 32;

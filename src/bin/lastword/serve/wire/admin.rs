@@ -6,6 +6,28 @@ use super::codec::{Malformed, Reader, Wire, Writer, schema};
 /// Says that the operations a client may do were not looked up.
 pub const NO_OPERATIONS: i32 = i32::MIN;
 
+const READ: i32 = 1 << 3;
+const WRITE: i32 = 1 << 4;
+const CREATE: i32 = 1 << 5;
+const DELETE: i32 = 1 << 6;
+const ALTER: i32 = 1 << 7;
+const DESCRIBE: i32 = 1 << 8;
+const CLUSTER_ACTION: i32 = 1 << 9;
+const DESCRIBE_CONFIGS: i32 = 1 << 10;
+const ALTER_CONFIGS: i32 = 1 << 11;
+const IDEMPOTENT_WRITE: i32 = 1 << 12;
+
+const ADMINISTER: i32 = CREATE | ALTER | DESCRIBE | DESCRIBE_CONFIGS | ALTER_CONFIGS;
+/// All that can be done to each kind of thing. With no access control, anyone may do it.
+pub const CLUSTER_OPERATIONS: i32 = ADMINISTER | CLUSTER_ACTION | IDEMPOTENT_WRITE;
+pub const TOPIC_OPERATIONS: i32 = ADMINISTER | READ | WRITE | DELETE;
+pub const GROUP_OPERATIONS: i32 = READ | DESCRIBE | DELETE;
+
+/// The field that says what a client may do, which is filled only on request.
+pub fn operations(requested: bool, allowed: i32) -> i32 {
+    if requested { allowed } else { NO_OPERATIONS }
+}
+
 schema! {
     struct ApiVersionsRequest {
         client_software_name: String [3..],

@@ -26,6 +26,7 @@ impl Code {
     pub const UNKNOWN_MEMBER_ID: Self = Self(25);
     pub const INVALID_SESSION_TIMEOUT: Self = Self(26);
     pub const REBALANCE_IN_PROGRESS: Self = Self(27);
+    pub const INVALID_TIMESTAMP: Self = Self(32);
     pub const UNSUPPORTED_VERSION: Self = Self(35);
     pub const TOPIC_ALREADY_EXISTS: Self = Self(36);
     pub const INVALID_PARTITIONS: Self = Self(37);
@@ -34,6 +35,7 @@ impl Code {
     pub const INVALID_CONFIG: Self = Self(40);
     pub const INVALID_REQUEST: Self = Self(42);
     pub const UNSUPPORTED_FOR_MESSAGE_FORMAT: Self = Self(43);
+    pub const POLICY_VIOLATION: Self = Self(44);
     pub const OUT_OF_ORDER_SEQUENCE_NUMBER: Self = Self(45);
     pub const INVALID_PRODUCER_EPOCH: Self = Self(47);
     pub const TRANSACTIONAL_ID_AUTHORIZATION_FAILED: Self = Self(53);

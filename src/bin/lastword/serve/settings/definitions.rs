@@ -1,0 +1,153 @@
+//! Each of Kafka's topic settings.
+
+use std::fmt;
+
+use Kind::*;
+
+/// How Kafka says that a time or a count has no limit.
+pub const NO_LIMIT: &str = "9223372036854775807";
+
+/// The values that a setting takes.
+#[derive(Clone, Copy, Debug)]
+pub enum Kind {
+    Boolean,
+    /// From the first number to the second.
+    Int(i32, i32),
+    /// From this number up.
+    Long(i64),
+    Double,
+    Choice(&'static [&'static str]),
+    Text,
+    List,
+}
+
+impl Kind {
+    /// The kind of a setting that Kafka does not define, as far as its value shows.
+    pub fn of(value: &str) -> Self {
+        [Boolean, Long(i64::MIN)].into_iter().find(|it| it.parse(value).is_some()).unwrap_or(Text)
+    }
+
+    /// Its number in DescribeConfigs.
+    pub fn code(self) -> i8 {
+        match self {
+            Boolean => 1,
+            Choice(_) | Text => 2,
+            Int(..) => 3,
+            Long(_) => 5,
+            Double => 6,
+            List => 7,
+        }
+    }
+
+    /// The usual spelling of `text`, if it is such a value.
+    pub fn parse(self, text: &str) -> Option<String> {
+        let text = text.trim();
+        let number = |least, most| text.parse::<i64>().ok().filter(|n| (least..=most).contains(n));
+        match self {
+            Boolean => Some(text.to_ascii_lowercase()).filter(|it| it.parse::<bool>().is_ok()),
+            Int(least, most) => number(least.into(), most.into()).map(|n| n.to_string()),
+            Long(least) => number(least, i64::MAX).map(|n| n.to_string()),
+            Double => text.parse::<f64>().ok().map(|n| n.to_string()),
+            Choice(words) => words.contains(&text).then(|| text.into()),
+            Text | List => Some(text.into()),
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Boolean => f.write_str("true or false"),
+            Int(least, most) => write!(f, "a whole number from {least} to {most}"),
+            Long(least) => write!(f, "a whole number from {least} to {NO_LIMIT}"),
+            Double => f.write_str("a number"),
+            Choice(words) => write!(f, "one of {}", words.join(", ")),
+            Text => f.write_str("any text"),
+            List => f.write_str("a list with commas"),
+        }
+    }
+}
+
+pub struct Definition {
+    pub name: &'static str,
+    pub kind: Kind,
+    /// The broker's setting that gives its default.
+    pub broker_name: Option<&'static str>,
+    /// Only a setting that is kept as a property has one here. The engine knows the others'.
+    pub default: Option<&'static str>,
+}
+
+pub fn find(name: &str) -> Option<&'static Definition> {
+    ALL.iter().find(|definition| definition.name == name)
+}
+
+const fn engine(name: &'static str, kind: Kind, broker_name: &'static str) -> Definition {
+    Definition { name, kind, broker_name: Some(broker_name), default: None }
+}
+
+const fn property(name: &'static str, kind: Kind, default: &'static str) -> Definition {
+    Definition { name, kind, broker_name: None, default: Some(default) }
+}
+
+impl Definition {
+    const fn on_broker(self, name: &'static str) -> Self {
+        Self { broker_name: Some(name), ..self }
+    }
+
+    const fn also_on_broker(self) -> Self {
+        Self { broker_name: Some(self.name), ..self }
+    }
+}
+
+const fn int_from(least: i32) -> Kind {
+    Int(least, i32::MAX)
+}
+
+const CODECS: Kind = Choice(&["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"]);
+
+pub const ALL: &[Definition] = &[
+    engine("cleanup.policy", List, "log.cleanup.policy"),
+    engine("compression.type", CODECS, "compression.type"),
+    engine("delete.retention.ms", Long(0), "log.cleaner.delete.retention.ms"),
+    engine("flush.ms", Long(0), "log.flush.interval.ms"),
+    engine("max.compaction.lag.ms", Long(1), "log.cleaner.max.compaction.lag.ms"),
+    engine("max.message.bytes", int_from(0), "message.max.bytes"),
+    engine("min.cleanable.dirty.ratio", Double, "log.cleaner.min.cleanable.ratio"),
+    engine("min.compaction.lag.ms", Long(0), "log.cleaner.min.compaction.lag.ms"),
+    engine("retention.bytes", Long(i64::MIN), "log.retention.bytes"),
+    engine("retention.ms", Long(-1), "log.retention.ms"),
+    engine("segment.bytes", int_from(14), "log.segment.bytes"),
+    engine("segment.ms", Long(1), "log.roll.ms"),
+    // The server acts on these.
+    property("message.timestamp.type", Choice(&["CreateTime", "LogAppendTime"]), "CreateTime")
+        .on_broker("log.message.timestamp.type"),
+    property("message.timestamp.before.max.ms", Long(0), NO_LIMIT)
+        .on_broker("log.message.timestamp.before.max.ms"),
+    property("message.timestamp.after.max.ms", Long(0), NO_LIMIT)
+        .on_broker("log.message.timestamp.after.max.ms"),
+    property("message.timestamp.difference.max.ms", Long(0), NO_LIMIT)
+        .on_broker("log.message.timestamp.difference.max.ms"),
+    // These are taken only where what they promise is done anyway.
+    property("flush.messages", Long(1), NO_LIMIT).on_broker("log.flush.interval.messages"),
+    property("min.insync.replicas", int_from(1), "1").also_on_broker(),
+    property("remote.storage.enable", Boolean, "false"),
+    // These tune Kafka's own files, replicas and remote storage, and cannot change a result.
+    property("compression.gzip.level", Int(-1, 9), "-1").also_on_broker(),
+    property("compression.lz4.level", Int(1, 17), "9").also_on_broker(),
+    property("compression.zstd.level", Int(-131_072, 22), "3").also_on_broker(),
+    property("file.delete.delay.ms", Long(0), "60000").on_broker("log.segment.delete.delay.ms"),
+    property("follower.replication.throttled.replicas", List, ""),
+    property("index.interval.bytes", int_from(0), "4096").on_broker("log.index.interval.bytes"),
+    property("leader.replication.throttled.replicas", List, ""),
+    property("local.retention.bytes", Long(-2), "-2").on_broker("log.local.retention.bytes"),
+    property("local.retention.ms", Long(-2), "-2").on_broker("log.local.retention.ms"),
+    property("message.downconversion.enable", Boolean, "true")
+        .on_broker("log.message.downconversion.enable"),
+    property("message.format.version", Text, "3.0-IV1").on_broker("log.message.format.version"),
+    property("preallocate", Boolean, "false").on_broker("log.preallocate"),
+    property("remote.log.copy.disable", Boolean, "false"),
+    property("remote.log.delete.on.disable", Boolean, "false"),
+    property("segment.index.bytes", int_from(4), "10485760").on_broker("log.index.size.max.bytes"),
+    property("segment.jitter.ms", Long(0), "0").on_broker("log.roll.jitter.ms"),
+    property("unclean.leader.election.enable", Boolean, "false").also_on_broker(),
+];
