@@ -193,3 +193,27 @@ fn queues_of_a_manual_topic_are_added_and_dropped() {
     assert_eq!(shell.run("put t k v --queue 7").rows(), [json!({"queue": 7, "offset": 0})]);
     shell.run("put t k v --queue 0").fails(2, &["queue 0"]);
 }
+
+#[test]
+fn a_setting_is_shown_as_set_even_at_its_default_until_it_is_unset() {
+    let shell = Shell::with_topic("--set cleanup.policy=compact --set segment.ms=1h");
+    let set = || shell.run("topic describe t --json").rows()[0]["set"].clone();
+    assert_eq!(set(), json!(["cleanup.policy", "segment.ms"]));
+    shell.run("topic alter t --unset segment.ms").ok();
+    assert_eq!(set(), json!(["cleanup.policy"]));
+    shell.run("topic alter t --unset colour").fails(2, &["colour"]);
+
+    let remark = |command: &str, name: &str| {
+        let table = shell.run(command).ok();
+        let row = table.lines().find(|row| row.split_whitespace().next() == Some(name)).unwrap();
+        row.split_whitespace().skip(2).collect::<Vec<_>>().join(" ")
+    };
+    assert_eq!(remark("topic describe t", "cleanup.policy"), "set");
+    assert_eq!(remark("topic describe t", "durability"), "");
+    assert_eq!(remark("config --set group.auto.create=false", "group.auto.create"), "set");
+    assert_eq!(
+        shell.run("config --only-set --json").rows(),
+        [json!({"group.auto.create": "false"})]
+    );
+    assert_eq!(remark("config --unset group.auto.create", "group.auto.create"), "true under serve");
+}

@@ -7,6 +7,7 @@ use crate::context::Context;
 use crate::failure::{Result, Status};
 use crate::output::{self, text};
 use crate::parse::{self, Setting};
+use crate::serve;
 
 /// Show or change the store's settings
 #[derive(clap::Args)]
@@ -19,27 +20,44 @@ pub struct Args {
     #[arg(long = "set", value_name = "NAME=VALUE", value_parser = parse::setting)]
     settings: Vec<Setting>,
 
+    /// Give a setting its default again, as if it had never been set
+    #[arg(long, value_name = "NAME")]
+    unset: Vec<String>,
+
+    /// Leave out the settings that nobody set
+    #[arg(long)]
+    only_set: bool,
+
     /// Print the settings as a JSON object
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(context: &Context, args: &Args) -> Result {
-    let shown = args.settings.is_empty().then(|| context.read());
+    let shown = (args.settings.is_empty() && args.unset.is_empty()).then(|| context.read());
     let config = match shown {
         Some(Ok(store)) => store.config(),
         Some(Err(failure)) if failure.status() != Status::Usage => return Err(failure),
-        _ => change(context, &args.settings)?,
+        _ => change(context, args)?,
     };
+    let mut settings = config.settings();
+    settings.retain(|(name, _)| !args.only_set || config.is_set(name));
     if args.json {
-        return output::say(as_json(config.settings()));
+        return output::say(as_json(settings));
     }
-    output::say(as_table(config.settings(), StoreConfig::default().settings()))
+    let served = config.with_defaults(serve::defaults()).settings();
+    let remark = |name: &str, value: &str| match served.iter().find(|(other, _)| *other == name) {
+        _ if config.is_set(name) => SET.into(),
+        Some((_, served)) if served != value => format!("{served} under serve"),
+        _ => String::new(),
+    };
+    output::say(as_table(settings, remark))
 }
 
-fn change(context: &Context, settings: &[Setting]) -> Result<StoreConfig> {
+fn change(context: &Context, args: &Args) -> Result<StoreConfig> {
     let apply = |config: &mut StoreConfig| {
-        settings.iter().try_for_each(|setting| config.set(&setting.name, &setting.value))?;
+        args.unset.iter().try_for_each(|name| config.unset(name))?;
+        args.settings.iter().try_for_each(|setting| config.set(&setting.name, &setting.value))?;
         config.validate()
     };
     // A mistake must not leave a new store behind.
@@ -51,15 +69,18 @@ fn change(context: &Context, settings: &[Setting]) -> Result<StoreConfig> {
     })
 }
 
-type Settings = Vec<(&'static str, String)>;
+/// The remark on a setting that somebody chose, even if it equals the default.
+pub const SET: &str = "set";
 
-pub fn as_json(settings: Settings) -> Value {
+type Settings<'a> = Vec<(&'a str, String)>;
+
+pub fn as_json(settings: Settings<'_>) -> Value {
     settings.into_iter().collect()
 }
 
-pub fn as_table(settings: Settings, defaults: Settings) -> text::Table {
+pub fn as_table(settings: Settings<'_>, remark: impl Fn(&str, &str) -> String) -> text::Table {
     let mut table = text::Table::new(&["setting", "value", "", ""]);
-    for ((name, value), (_, default)) in settings.into_iter().zip(defaults) {
+    for (name, value) in settings {
         let with_units = match value.parse() {
             Ok(millis @ 1000..) if name.ends_with(".ms") => {
                 text::duration(std::time::Duration::from_millis(millis))
@@ -67,7 +88,7 @@ pub fn as_table(settings: Settings, defaults: Settings) -> text::Table {
             Ok(bytes @ 1024..) if name.contains(".bytes") => text::bytes(bytes),
             _ => String::new(),
         };
-        table.row(&[&name, &value, &with_units, &if value == default { "" } else { "changed" }]);
+        table.row(&[&name, &value, &with_units, &remark(name, &value)]);
     }
     table
 }

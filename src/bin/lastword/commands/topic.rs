@@ -45,8 +45,11 @@ Examples:
         /// The topic's name
         topic: String,
         /// Change a setting. Sizes and times take units
-        #[arg(long = "set", value_name = "NAME=VALUE", value_parser = parse::setting, required = true)]
+        #[arg(long = "set", value_name = "NAME=VALUE", value_parser = parse::setting, required_unless_present = "unset")]
         settings: Vec<Setting>,
+        /// Give a setting its default again, as if it had never been set
+        #[arg(long, value_name = "NAME")]
+        unset: Vec<String>,
     },
     /// Delete a topic and all its messages
     #[command(after_help = "Examples:\n  lastword topic delete prices")]
@@ -112,8 +115,11 @@ pub fn run(context: &Context, command: Command) -> Result {
             let topic = context.read()?.topic(&topic)?;
             if json { describe_as_json(&topic) } else { describe(&topic) }
         }
-        Command::Alter { topic, settings } => change(&topic, &|topic| {
-            topic.alter(|config| apply(&settings, config))?;
+        Command::Alter { topic, settings, unset } => change(&topic, &|topic| {
+            topic.alter(|config| {
+                unset.iter().try_for_each(|name| config.unset(name))?;
+                apply(&settings, config)
+            })?;
             Ok(format!("altered topic {:?}", topic.name()))
         }),
         Command::Delete { topic } => {
@@ -180,7 +186,10 @@ fn count_live_keys(topic: &Topic, queue: u32, before: u64) -> lastword::Result<u
 }
 
 fn describe(topic: &Topic) -> Result {
-    let settings = config::as_table(topic.config().settings(), TopicConfig::default().settings());
+    let (config, properties) = (topic.config(), topic.properties());
+    let remark = |name: &str, _: &str| if config.is_set(name) { config::SET } else { "" }.into();
+    let mut settings = config::as_table(config.settings(), remark);
+    properties.iter().for_each(|(name, value)| settings.row(&[name, value, &"", &"property"]));
     let lineage = drawing::lineage(&topic.lineage()?);
     output::say(format_args!(
         "topic {:?}, id {}\n\n{settings}\n\n{lineage}",
@@ -200,10 +209,14 @@ fn describe_as_json(topic: &Topic) -> Result {
             "hash_range": [node.hash_range.start, node.hash_range.end],
         })
     });
+    let config = topic.config();
+    let names = config.settings().into_iter().map(|(name, _)| name);
     output::say(json!({
         "topic": topic.name(),
         "id": topic.id().to_string(),
-        "settings": config::as_json(topic.config().settings()),
+        "settings": config::as_json(config.settings()),
+        "set": names.filter(|name| config.is_set(name)).collect::<Vec<_>>(),
+        "properties": *topic.properties(),
         "queues": queues.collect::<Vec<_>>(),
     }))
 }
