@@ -57,6 +57,33 @@ fn a_last_line_that_an_interrupt_cut_short_is_dropped() {
     }
 }
 
+#[test]
+fn a_piped_row_with_no_line_end_is_not_stored_though_a_files_is() {
+    let inputs = [
+        ("key,value\nacct1,5\nacct2,20", ""),
+        ("key,value\nacct1,5\nacct2,", "--empty-deletes"),
+        ("key\tvalue\nacct1\t5\nacct2\t\"20\"", ""),
+        ("\nacct1\t5\nacct2\t20", "--format kafka"),
+    ];
+    for (text, flags) in inputs {
+        let shell = Shell::with_topic("");
+        shell.run("put t acct2 1000000").ok();
+        let ended = shell.pipe(text, &format!("produce t {flags}"));
+        ended.fails(2, &["line 3", "no line end", "newline", "stored 1 message"]);
+        assert_eq!(shell.run("get t acct2").ok(), "1000000\n");
+
+        shell.write("in", text);
+        let mut command = shell.command(&format!("produce t {flags}"));
+        command.stdin(std::fs::File::open(shell.path("in")).unwrap());
+        assert_has(&super::harness::Running::from(command).wait().stderr, &["stored 2 messages"]);
+    }
+}
+
+#[test]
+fn an_array_with_a_trailing_comma_is_not_json() {
+    assert_refused(r#"[{"key":"a","value":1},]"#, "", &["line 1", "trailing comma"]);
+}
+
 #[cfg(unix)]
 #[test]
 fn a_file_on_standard_input_that_is_left_unfinished_is_a_failure() {
@@ -123,18 +150,16 @@ const EXPORTED: &str =
     "queue,offset,timestamp,key,value,tag,headers,expires,tombstone,key_base64,value_base64";
 
 #[test]
-fn an_export_with_guarded_formulas_is_noted() {
-    for message in [
-        json!({"key": "@bob", "value": "1"}),
-        json!({"key": "bob", "value": "+49 30 123"}),
-        json!({"key": "bob", "value": "1", "tag": "\t"}),
-    ] {
-        let shell = Shell::with_topic("");
-        shell.pipe(format!("{message}\n{message}"), "--no-compactor produce t").ok();
-        stored(&shell.run("consume t --format csv").ok(), "", Some("--raw"));
-        stored(&shell.run("consume t --format tsv --raw").ok(), "", None);
-    }
+fn only_an_export_loses_the_mark_before_a_formula() {
+    let export = format!("{EXPORTED}\n0,0,5,'@a,'tis,,,,false,,\n");
+    assert_eq!(stored(&export, "", None), json!([["@a", "'tis"]]));
     assert_eq!(stored("key,value\n'@a,1\n", "", None), json!([["'@a", "1"]]));
+}
+
+#[test]
+fn an_edit_beside_a_base64_cell_is_not_ignored() {
+    let export = format!("{EXPORTED}\n0,0,5,a,typed,,,,false,,/w==\n");
+    assert_refused(&export, "", &["line 2", "value_base64", "typed"]);
 }
 
 #[test]
@@ -195,7 +220,7 @@ fn a_flag_that_would_be_ignored_is_refused() {
 }
 
 #[test]
-fn a_key_field_does_not_swallow_deletes_without_a_word() {
+fn a_key_field_does_not_swallow_deletes() {
     let kcat = r#"{"topic":"x","partition":0,"offset":5,"key":"k","payload":null}"#;
     assert_refused(kcat, "--format kcat --key-field key", &["--format kcat", "--key-field"]);
     assert_refused(kcat, "--key-field key", &["kcat", "--format json"]);
@@ -203,7 +228,7 @@ fn a_key_field_does_not_swallow_deletes_without_a_word() {
 
     let line = r#"{"queue":0,"offset":0,"key":"a","value":null}"#;
     for export in [line, &format!("{EXPORTED}\n0,0,5,a,,,,,true,,\n")] {
-        stored(export, "--key-field key", Some("tombstones delete nothing"));
+        assert_eq!(stored(export, "--key-field key", None), json!([["a", null]]));
     }
 }
 

@@ -3,8 +3,9 @@
 use std::io::Write;
 
 use flate2::{Compression, write::GzEncoder};
+use serde_json::json;
 
-use super::harness::{Shell, assert_has};
+use super::harness::{Shell, assert_has, lines};
 
 fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut file = GzEncoder::new(Vec::new(), Compression::fast());
@@ -32,8 +33,8 @@ fn every_format_is_found_by_content_or_named_by_flag() {
     let inputs = [
         ("jsonl", r#"{"key":"k","value":"v"}"#),
         ("json", r#"[{"key":"k","value":"v"}]"#),
-        ("csv", "key,value\nk,v"),
-        ("tsv", "key\tvalue\nk\tv"),
+        ("csv", "key,value\nk,v\n"),
+        ("tsv", "key\tvalue\nk\tv\n"),
         ("kcat", r#"{"topic":"x","partition":2,"offset":5,"ts":9,"key":"k","payload":"v"}"#),
     ];
     let shell = Shell::with_topic("");
@@ -92,20 +93,24 @@ fn a_formula_stays_text_unless_raw_is_given() {
 }
 
 #[test]
-fn raw_csv_and_tsv_read_back_with_their_tombstones_and_bytes() {
-    let input = concat!(
-        r#"{"key":"=a","value":"x,\"y\"\n\t","tag":"t","headers":[["h",null]],"expires":9000000000000}"#,
-        "\n",
-        r#"{"key_base64":"/w==","value_base64":"/g=="}"#,
-        "\n{\"key\":\"empty\",\"value\":\"\"}\n{\"key\":\"gone\",\"value\":null}\n"
-    );
-    let shell = Shell::with_topic("");
-    shell.pipe(input, "produce t").ok();
-    for format in ["csv", "tsv"] {
-        shell.run(&format!("topic create {format}")).ok();
-        let exported = shell.run(&format!("consume t --format {format} --raw")).ok();
-        shell.pipe(exported, &format!("produce {format}")).ok();
-        assert_eq!(shell.run(&format!("consume {format}")).ok(), shell.run("consume t").ok());
+fn csv_and_tsv_read_back_with_their_tombstones_formulas_and_bytes() {
+    let messages = [
+        json!({"key": "=a", "value": "x,\"y\"\n\t", "tag": "t", "headers": [["h", null]]}),
+        json!({"key": "@bob", "value": "+49 30 123", "tag": "\t", "expires": 9_000_000_000_000u64}),
+        json!({"key": "'@bob", "value": "''=1", "tag": "'-x"}),
+        json!({"key": "'quoted'", "value": "'-5"}),
+        json!({"key_base64": "/w==", "value_base64": "+A=="}),
+        json!({"key": "", "value": ""}),
+        json!({"key": null, "value": "null"}),
+        json!({"key": "gone", "value": null}),
+    ];
+    let shell = Shell::with_topic("--set cleanup.policy=delete");
+    shell.pipe(lines(&messages), "produce t").ok();
+    for (copy, format) in ["csv", "tsv", "csv --raw", "tsv --raw"].iter().enumerate() {
+        shell.run(&format!("topic create {copy} --set cleanup.policy=delete")).ok();
+        let exported = shell.run(&format!("consume t --format {format}")).ok();
+        shell.pipe(exported, &format!("produce {copy}")).ok();
+        assert_eq!(shell.run(&format!("consume {copy}")).ok(), shell.run("consume t").ok());
     }
 }
 

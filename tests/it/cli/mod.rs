@@ -2,6 +2,7 @@
 
 mod consume;
 mod doubtful_input;
+mod dumps;
 mod files;
 mod groups;
 pub mod harness;

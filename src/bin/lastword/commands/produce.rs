@@ -13,19 +13,22 @@ use lastword::{Appended, ErrorKind, Header, NewMessage, OpenMode, Outcome, Store
 use super::destination::Destination;
 use crate::context::Context;
 use crate::failure::{Failure, Result, Status};
-use crate::input::feed::{Batch, Feed, Halt, Item, Limits, Pace};
-use crate::input::{self, BadLine};
+use crate::input::feed::{Batch, Feed, Halt, Item, Limits};
+use crate::input::{self, BadLine, Origin};
 use crate::interrupt::{self, Interrupt};
 use crate::output::{self, json, progress, text};
 
 /// Append a file, or standard input as it arrives
 ///
-/// Reads JSON Lines as `consume` prints them, a JSON array, CSV, TSV and the output of `kcat -J`,
-/// plain or gzipped. At a bad line it stops, and keeps all the lines before it.
+/// Reads JSON Lines as `consume` prints them, a JSON array, CSV, TSV, Debezium's events, and the
+/// output of Kafka's console consumer, kcat and rpk, plain or gzipped. At a bad line it stops, and
+/// keeps all the lines before it.
 #[derive(clap::Args)]
 #[command(after_help = r#"Examples:
   echo '{"key":"AAPL","value":"191.4"}' | lastword produce prices
   lastword produce stock export.csv --key-field sku
+  lastword produce prices console-consumer.txt --format kafka
+  lastword produce customers debezium.jsonl --key-field after.id
   lastword --dir old consume prices | lastword --dir new produce prices"#)]
 pub struct Args {
     /// The topic's name
@@ -60,12 +63,12 @@ pub fn run(context: &Context, args: &Args) -> Result {
         let mut producer = Producer {
             destination,
             name: name(input.path.as_deref()),
-            pace: input.pace,
+            origin: input.origin,
             bar: input.bar.clone(),
             acks: args.acks,
             stored: 0,
         };
-        let feed = Feed::new(limits(&topic, args, input.pace)?);
+        let feed = Feed::new(limits(&topic, args, input.origin)?);
         input.read_into(feed.clone(), args.input.clone(), line_limit(&topic))?;
         let drained = producer.drain(&feed, &interrupt, &mut Upkeep::new(store));
         producer.bar.finish_and_clear();
@@ -77,16 +80,16 @@ pub fn run(context: &Context, args: &Args) -> Result {
     Ok(())
 }
 
-fn limits(topic: &Topic, args: &Args, pace: Pace) -> Result<Limits> {
+fn limits(topic: &Topic, args: &Args, origin: Origin) -> Result<Limits> {
     if let Some(messages) = args.batch {
         // With one more message of the greatest size, this is still within the engine's limit.
-        return Ok(Limits { messages: messages.get(), bytes: 32 << 20, pace });
+        return Ok(Limits { messages: messages.get(), bytes: 32 << 20, origin });
     }
     // A queue's share of a batch is never split, so a large one would overrun small segments.
     let open = topic.queues()?.iter().filter(|queue| !queue.is_sealed()).count();
     let share = (topic.config().segment_bytes / 2).max(8 << 10) as usize;
     let bytes = share.saturating_mul(if args.queue.is_some() { 1 } else { open }).min(4 << 20);
-    Ok(Limits { messages: 10_000, bytes, pace })
+    Ok(Limits { messages: 10_000, bytes, origin })
 }
 
 /// JSON may spell a byte with six, and the fields around a message need room too.
@@ -97,7 +100,7 @@ fn line_limit(topic: &Topic) -> usize {
 struct Input {
     bytes: Box<dyn Read + Send>,
     path: Option<PathBuf>,
-    pace: Pace,
+    origin: Origin,
     bar: ProgressBar,
 }
 
@@ -119,31 +122,38 @@ impl Input {
         } else {
             progress::spinner("producing")
         };
-        Ok(Self { bytes: Box::new(io::stdin()), path: None, pace: Pace::Stream, bar })
+        Ok(Self { bytes: Box::new(io::stdin()), path: None, origin: Origin::Stream, bar })
     }
 
     fn of_file(mut file: File, path: Option<&Path>) -> io::Result<Self> {
-        let (pace, bar) = match file.metadata()? {
+        let (origin, bar) = match file.metadata()? {
             found if found.is_dir() => return Err(io::ErrorKind::IsADirectory.into()),
             found if found.is_file() => {
                 // The shell may have read a part of standard input already.
                 let left = found.len().saturating_sub(file.stream_position().unwrap_or(0));
-                (Pace::File, progress::bytes("producing", left))
+                (Origin::File, progress::bytes("producing", left))
             }
-            _ => (Pace::Stream, progress::spinner("producing")),
+            _ => (Origin::Stream, progress::spinner("producing")),
         };
-        Ok(Self { bytes: Box::new(bar.wrap_read(file)), path: path.map(Into::into), pace, bar })
+        Ok(Self { bytes: Box::new(bar.wrap_read(file)), path: path.map(Into::into), origin, bar })
     }
 
     /// The thread is never joined: it may be waiting for input that will not come.
     fn read_into(self, mut feed: Feed, options: input::Options, line_limit: usize) -> Result {
         let read = move || {
-            let bytes: Box<dyn Read> = match self.pace {
-                Pace::File => self.bytes,
-                Pace::Stream => Box::new(feed.halting(self.bytes)),
+            let bytes: Box<dyn Read> = match self.origin {
+                Origin::File => self.bytes,
+                Origin::Stream => Box::new(feed.halting(self.bytes)),
             };
             let end = panic::catch_unwind(AssertUnwindSafe(|| {
-                input::read(bytes, self.path.as_deref(), &options, line_limit, &mut feed)
+                input::read(
+                    bytes,
+                    self.origin,
+                    self.path.as_deref(),
+                    &options,
+                    line_limit,
+                    &mut feed,
+                )
             }));
             let end = end.unwrap_or_else(|_| Err(BadLine::new(0, "the reader panicked")));
             feed.halt(Halt::Finished(end));
@@ -170,7 +180,7 @@ fn standard_input_as_file() -> Option<File> {
 struct Producer {
     destination: Destination,
     name: String,
-    pace: Pace,
+    origin: Origin,
     bar: ProgressBar,
     acks: bool,
     stored: u64,
@@ -194,7 +204,7 @@ impl Producer {
                     return end.map_err(|bad| self.at(bad.line, Failure::usage(bad.cause)));
                 }
                 // A stream has no other end, but a file is left unfinished.
-                None if stopping && self.pace == Pace::Stream => return Ok(()),
+                None if stopping && self.origin == Origin::Stream => return Ok(()),
                 None if stopping => return interrupt.check(),
                 None => upkeep.run_if_due(),
             }

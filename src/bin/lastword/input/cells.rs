@@ -14,29 +14,16 @@ pub struct Dialect {
     pub spaced: bool,
 }
 
-pub fn delimiter(text: &str) -> Result<u8, String> {
-    match text.as_bytes() {
-        b"tab" | b"\\t" => Ok(b'\t'),
-        &[byte] if !b"\"\r\n".contains(&byte) => Ok(byte),
-        _ => Err("expected one ASCII character, or \"tab\"".to_owned()),
-    }
-}
-
 #[derive(Default)]
 pub struct Row {
     text: Vec<u8>,
     /// Where each cell ends in `text`.
     ends: Vec<usize>,
-    quotes: Quotes,
-}
-
-/// How the row's last quoted cell stands.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Quotes {
-    #[default]
-    None,
-    Open,
-    Closed,
+    /// The places of the cells that were in quotes.
+    quoted: Vec<usize>,
+    /// Whether the last quote was not closed.
+    has_open_quote: bool,
+    has_line_end: bool,
 }
 
 impl Row {
@@ -45,13 +32,17 @@ impl Row {
     pub fn split(&mut self, source: &mut Source, dialect: Dialect) -> Result<usize, BadLine> {
         self.text.clear();
         self.ends.clear();
-        self.quotes = Quotes::None;
+        self.quoted.clear();
+        (self.has_open_quote, self.has_line_end) = (false, true);
         let mut at = 0;
         loop {
             at = self.cell(source, at, dialect)?;
             self.ends.push(self.text.len());
             match source.peek(at)? {
-                None => return Ok(at),
+                None => {
+                    self.has_line_end = false;
+                    return Ok(at);
+                }
                 Some(b'\r') if source.peek(at + 1)? == Some(b'\n') => return Ok(at + 2),
                 Some(b'\r' | b'\n') => return Ok(at + 1),
                 Some(_) if dialect.spaced && source.peek(at + 1)? == Some(b' ') => at += 2,
@@ -83,7 +74,8 @@ impl Row {
 
     /// Reads through the closing quote, and returns the place after it.
     fn quoted_text(&mut self, source: &mut Source, mut at: usize) -> Result<usize, BadLine> {
-        self.quotes = Quotes::Open;
+        self.quoted.push(self.len());
+        self.has_open_quote = true;
         loop {
             let quote = source.find(at, |byte| byte == b'"')?;
             self.text.extend_from_slice(&source.ahead()[at..quote]);
@@ -91,7 +83,7 @@ impl Row {
                 return Err(self.bad_quote(source, "opens a quote that is never closed"));
             }
             if source.peek(quote + 1)? != Some(b'"') {
-                self.quotes = Quotes::Closed;
+                self.has_open_quote = false;
                 return Ok(quote + 1);
             }
             self.text.push(b'"');
@@ -108,7 +100,15 @@ impl Row {
 
     /// Whether a split that failed ran out of input between quotes.
     pub fn has_open_quote(&self) -> bool {
-        self.quotes == Quotes::Open
+        self.has_open_quote
+    }
+
+    pub fn has_line_end(&self) -> bool {
+        self.has_line_end
+    }
+
+    pub fn is_quoted(&self, place: usize) -> bool {
+        self.quoted.contains(&place)
     }
 
     /// Whether any cell after the first `columns` has text.
@@ -129,7 +129,7 @@ impl Row {
     /// it is the fence that ends a table copied from Markdown.
     pub fn is_blank(&self) -> bool {
         let is_fence = self.len() == 1 && self.text == b"```";
-        let is_bare = self.quotes == Quotes::None;
+        let is_bare = self.quoted.is_empty();
         self.text.is_empty() || (is_bare && (is_fence || self.text.trim_ascii().is_empty()))
     }
 }

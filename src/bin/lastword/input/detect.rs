@@ -2,11 +2,13 @@
 
 use std::path::Path;
 
+use serde::de::IgnoredAny;
+
 use super::source::Source;
 use super::{BadLine, Format};
 
-/// The content decides where it is plainly JSON, and the name otherwise. `kcat`'s lines are told
-/// from ours later, by their fields.
+/// The content decides where it is plainly JSON, and the name otherwise. The objects of kcat and
+/// rpk are told from ours later, by their fields.
 pub fn format(source: &mut Source, name: Option<&Path>) -> Result<Format, BadLine> {
     let named = name.and_then(by_name);
     let first = source.find(0, |byte| !byte.is_ascii_whitespace())?;
@@ -18,7 +20,7 @@ pub fn format(source: &mut Source, name: Option<&Path>) -> Result<Format, BadLin
     {
         return Ok(table);
     }
-    let document = opening == b'[' || is_indented(source, first)? || has_bare_cr(source, first)?;
+    let document = opening == b'[' || is_document(source, first)?;
     Ok(if document { Format::Json } else { Format::Jsonl })
 }
 
@@ -41,14 +43,12 @@ fn by_name(path: &Path) -> Option<Format> {
     }
 }
 
-/// An indented object has its opening brace alone on a line.
-fn is_indented(source: &mut Source, brace: usize) -> Result<bool, BadLine> {
-    let next = source.find(brace + 1, |byte| !matches!(byte, b' ' | b'\t'))?;
-    Ok(matches!(source.peek(next)?, Some(b'\n' | b'\r')))
-}
-
-/// Whether objects are parted by CR alone, which only the reader of documents takes as a line end.
-fn has_bare_cr(source: &mut Source, brace: usize) -> Result<bool, BadLine> {
+/// Whether the first object goes on past its line, or that line ends in a bare CR, which only the
+/// reader of documents takes as a line end.
+fn is_document(source: &mut Source, brace: usize) -> Result<bool, BadLine> {
     let end = source.find(brace, |byte| matches!(byte, b'\n' | b'\r'))?;
-    Ok(source.peek(end)? == Some(b'\r') && source.peek(end + 1)? == Some(b'{'))
+    match serde_json::from_slice::<IgnoredAny>(&source.ahead()[brace..end]) {
+        Ok(_) => Ok(source.peek(end)? == Some(b'\r') && source.peek(end + 1)? != Some(b'\n')),
+        Err(error) => Ok(error.is_eof()),
+    }
 }

@@ -2,10 +2,11 @@
 
 use std::borrow::Cow;
 
+use super::cells::Row;
 use super::header::Header;
 use super::remark::Remark;
-use super::{Entry, Options, excerpt, object, same_name};
-use crate::output::COLUMNS;
+use super::{Entry, Options, excerpt, fields, same_name};
+use crate::output::{COLUMNS, unguard};
 
 /// Without these columns, `key` and `value` would be misread.
 const TELLING: [&str; 3] = ["tombstone", "key_base64", "value_base64"];
@@ -43,6 +44,9 @@ enum Deletes {
 
 impl Columns {
     pub fn of(header: &Header, options: &Options) -> Result<Self, String> {
+        if options.null.is_some() {
+            return Err("no text stands for a delete in an export; leave out --null".to_owned());
+        }
         let deletes = match (header.optional_column("tombstone")?, options.empty_deletes) {
             (Some(_), true) => {
                 return Err("the \"tombstone\" column says which rows are deletes; \
@@ -68,14 +72,24 @@ impl Columns {
 
     pub fn entry<'r>(
         &self,
+        row: &Row,
         cells: &[&'r str],
         mut remark: impl FnMut(Remark),
     ) -> Result<Entry<'r>, String> {
-        let filled = |place: Option<usize>| place.map(|at| cells[at]).filter(|c| !c.is_empty());
-        let millis = |name, place| filled(place).map(|text| object::millis(name, text)).transpose();
+        let filled =
+            |place: Option<usize>| place.map(|at| unguard(cells[at])).filter(|c| !c.is_empty());
+        let millis = |name, place| filled(place).map(|text| fields::millis(name, text)).transpose();
         let bytes = |plain: usize, name, encoded| match filled(encoded) {
-            Some(text) => object::base64(name, text).map(Cow::Owned),
-            None => Ok(Cow::Borrowed(cells[plain].as_bytes())),
+            None => Ok(Cow::Borrowed(unguard(cells[plain]).as_bytes())),
+            Some(text) => match fields::base64(name, text)? {
+                bytes if cells[plain].is_empty() || cells[plain].as_bytes() == bytes => {
+                    Ok(Cow::Owned(bytes))
+                }
+                _ => Err(format!(
+                    "{name:?} does not hold {}; empty one of the two cells",
+                    excerpt(cells[plain].as_bytes())
+                )),
+            },
         };
         let key = bytes(self.key, "key_base64", self.key_base64)?;
         if key.is_empty() && self.key_base64.is_none() {
@@ -85,20 +99,16 @@ impl Columns {
         }
         let value = bytes(self.value, "value_base64", self.value_base64)?;
         let value = (!self.deletes.says_so(cells, &value)?).then_some(value);
-        let tag = filled(self.tag);
         let entry = Entry {
-            key: Some(key),
+            key: Some(key).filter(|key| !key.is_empty() || row.is_quoted(self.key)),
             value,
-            tag: tag.map(Cow::Borrowed),
-            headers: filled(self.headers).map(object::headers).transpose()?.unwrap_or_default(),
+            tag: filled(self.tag).map(Cow::Borrowed),
+            headers: filled(self.headers).map(fields::headers).transpose()?.unwrap_or_default(),
             timestamp: millis("timestamp", self.timestamp)?,
             expires: millis("expires", self.expires)?,
         };
         if entry.value.as_deref() == Some(&[]) && self.value_base64.is_none() {
             remark(Remark::NoValueBase64);
-        }
-        if [cells[self.key], cells[self.value]].into_iter().chain(tag).any(may_be_guarded) {
-            remark(Remark::GuardedFormula);
         }
         Ok(entry)
     }
@@ -107,14 +117,7 @@ impl Columns {
 impl Deletes {
     fn says_so(self, cells: &[&str], value: &[u8]) -> Result<bool, String> {
         match self {
-            Self::Column(place) => match cells[place].trim() {
-                cell if cell.eq_ignore_ascii_case("true") => Ok(true),
-                cell if cell.eq_ignore_ascii_case("false") || cell.is_empty() => Ok(false),
-                cell => Err(format!(
-                    "\"tombstone\" must be true, false or empty, not {}",
-                    excerpt(cell.as_bytes())
-                )),
-            },
+            Self::Column(place) => is_true(cells[place]),
             Self::Unknown if value.is_empty() => {
                 Err("the value is empty, and the \"tombstone\" column, which tells that from a \
                      delete, is missing; keep that column in the file, or pass --empty-deletes"
@@ -125,8 +128,14 @@ impl Deletes {
     }
 }
 
-/// The mark cannot be taken off again: a text that starts with one of its own is exported alike.
-/// No formula starts with a letter or a digit.
-fn may_be_guarded(cell: &str) -> bool {
-    cell.strip_prefix('\'').is_some_and(|rest| rest.starts_with(|c: char| !c.is_alphanumeric()))
+/// Reads a cell of the `tombstone` column.
+pub fn is_true(cell: &str) -> Result<bool, String> {
+    match cell.trim() {
+        cell if cell.eq_ignore_ascii_case("true") => Ok(true),
+        cell if cell.eq_ignore_ascii_case("false") || cell.is_empty() => Ok(false),
+        cell => Err(format!(
+            "\"tombstone\" must be true, false or empty, not {}",
+            excerpt(cell.as_bytes())
+        )),
+    }
 }

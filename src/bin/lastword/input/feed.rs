@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::{BadLine, Entry, Header, Sink};
+use super::{BadLine, Entry, Header, Origin, Sink};
 use crate::output;
 
 /// The years 2001 to 2096 in seconds, which as milliseconds are a few weeks of 1970.
@@ -22,15 +22,8 @@ const SECONDS: Range<i64> = 1_000_000_000..4_000_000_000;
 pub struct Limits {
     pub messages: usize,
     pub bytes: usize,
-    pub pace: Pace,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Pace {
-    /// More input is always at hand, so batches are filled.
-    File,
-    /// The next message may be hours away.
-    Stream,
+    /// Batches from a file are filled.
+    pub origin: Origin,
 }
 
 /// Messages whose keys and values share one allocation.
@@ -147,7 +140,7 @@ impl State {
     fn is_ready(&self, limits: Limits) -> bool {
         self.halt.is_some()
             || self.filling.is_full(limits)
-            || (limits.pace == Pace::Stream && !self.filling.items.is_empty())
+            || (limits.origin == Origin::Stream && !self.filling.items.is_empty())
     }
 }
 

@@ -4,7 +4,7 @@ use std::mem;
 
 use super::cells::{Dialect, Row};
 use super::source::Source;
-use super::{BadLine, NOT_UTF8, Options, Sink, excerpt, places, same_name, title};
+use super::{BadLine, DUMP_FORMATS, NOT_UTF8, Options, Sink, excerpt, places, same_name, title};
 
 /// How many lines of titles and notes may stand above the header.
 pub const MAX_TITLE_LINES: u64 = 30;
@@ -93,7 +93,8 @@ pub fn find(
     options: &Options,
     sink: &mut impl Sink,
 ) -> Result<Option<Header>, BadLine> {
-    let delimiters = match (options.delimiter, declared_delimiter(source)?) {
+    let given = options.delimiter.as_ref().and_then(|text| text.bytes().next());
+    let delimiters = match (given, declared_delimiter(source)?) {
         (Some(delimiter), _) | (None, Some(delimiter)) => vec![delimiter],
         _ => [usual].into_iter().chain(DELIMITERS.into_iter().filter(|&d| d != usual)).collect(),
     };
@@ -182,7 +183,7 @@ impl Search<'_> {
         source: &mut Source,
         sink: &mut impl Sink,
     ) -> Result<Option<Header>, BadLine> {
-        let first = self.at_line(&mut source.fork(), 1).ok().flatten();
+        let first = source.look_ahead(|ahead| self.at_line(ahead, 1)).ok().flatten();
         let mut title = None;
         while let length @ 1.. = line_length(source)? {
             let line = source.ahead()[..length].trim_ascii();
@@ -216,13 +217,14 @@ impl Search<'_> {
         }) {
             None => format!(
                 "{first_line} is not a JSON object, and no header below it names {wanted}; \
-                 see --format, --delimiter and --key-field"
+                 see --format, --delimiter and --key-field. {DUMP_FORMATS}"
             ),
             Some(row) => {
                 let names = row.names.iter().take(20).map(|name| excerpt(name.as_bytes()));
                 format!(
                     "no header names {wanted}; the first row has {}. Pass --key-field NAME to \
-                     choose the key's column, or --columns key,value if there is no header",
+                     choose the key's column, or --columns key,value if there is no header. \
+                     {DUMP_FORMATS}",
                     names.collect::<Vec<_>>().join(", ")
                 )
             }

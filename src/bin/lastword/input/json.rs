@@ -1,10 +1,18 @@
 //! Cuts JSON input into objects: one a line, or the items of a document.
 
+use std::cell::RefCell;
+use std::fmt;
+use std::io::{self, Read};
+
+use serde::de::{self, DeserializeSeed, IgnoredAny, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+
 use super::object::Reader;
 use super::source::Source;
-use super::{BadLine, Sink, excerpt};
+use super::{BadLine, DUMP_FORMATS, Sink, fields};
 
-const MAX_DEPTH: usize = 128;
+/// Files that were joined end to end keep their byte-order marks.
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 pub fn read_lines(
     source: &mut Source,
@@ -12,11 +20,14 @@ pub fn read_lines(
     sink: &mut impl Sink,
 ) -> Result<(), BadLine> {
     while let Some((line, text)) = source.next_line()? {
-        // Files that were joined end to end keep their byte-order marks.
-        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii_end();
+        let text = text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text).trim_ascii_end();
         if !text.is_empty() {
-            let read = check_depth(text).and_then(|()| objects.read(line, text, sink));
-            read.map_err(|cause| BadLine::new(line, cause))?;
+            objects.read(line, text, sink).map_err(|cause| match fields::leading_json(text) {
+                Some(end) if end < text.len() => {
+                    BadLine::new(line, format!("{cause}. {DUMP_FORMATS}"))
+                }
+                _ => BadLine::new(line, cause),
+            })?;
         }
     }
     Ok(())
@@ -29,104 +40,160 @@ pub fn read_document(
     sink: &mut impl Sink,
 ) -> Result<(), BadLine> {
     while let Some(first) = skip_space(source)? {
-        match first {
-            b'[' => read_array(source, &mut objects, sink)?,
-            _ => read_object(source, &mut objects, sink)?,
-        }
+        let window = Window(RefCell::new(Taken { source, length: 0, state: State::Open }));
+        let mut parser = serde_json::Deserializer::from_reader(&window);
+        let mut items =
+            Items { window: &window, objects: &mut objects, sink, place: Place::Outside };
+        let read = match first {
+            b'[' => parser.deserialize_seq(&mut items),
+            _ => items.deserialize(&mut parser),
+        };
+        read.map_err(|error| items.explain(&error))?;
+        window.0.borrow_mut().consume_all_but(0);
     }
     Ok(())
-}
-
-fn read_array(
-    source: &mut Source,
-    objects: &mut Reader<'_>,
-    sink: &mut impl Sink,
-) -> Result<(), BadLine> {
-    source.consume(1);
-    for item in 1u64.. {
-        match skip_space(source)? {
-            Some(b']') => break,
-            None => return Err(source.bad("the input ends before the array's closing \"]\"")),
-            Some(_) => read_object(source, objects, sink).map_err(|bad| {
-                BadLine::new(bad.line, format!("item {item} of the array: {}", bad.cause))
-            })?,
-        }
-        match skip_space(source)? {
-            Some(b',') => source.consume(1),
-            Some(b']') | None => {}
-            Some(_) => return Err(expected(&format!("\",\" or \"]\" after item {item}"), source)),
-        }
-    }
-    source.consume(1);
-    Ok(())
-}
-
-fn read_object(
-    source: &mut Source,
-    objects: &mut Reader<'_>,
-    sink: &mut impl Sink,
-) -> Result<(), BadLine> {
-    if source.peek(0)? != Some(b'{') {
-        return Err(expected("a JSON object", source));
-    }
-    let mut nesting = Nesting::default();
-    let mut length = 0;
-    while length == 0 || nesting.depth > 0 {
-        let byte = source.peek(length)?;
-        let byte = byte.ok_or_else(|| source.bad("the input ends inside this object"))?;
-        nesting.step(byte).map_err(|cause| source.bad(cause))?;
-        length += 1;
-    }
-    let object = &source.ahead()[..length];
-    objects.read(source.line(), object, sink).map_err(|cause| source.bad(cause))?;
-    source.consume(length);
-    Ok(())
-}
-
-fn expected(what: &str, source: &Source) -> BadLine {
-    let line = source.ahead().split(|byte| b"\r\n".contains(byte)).next().unwrap_or_default();
-    source.bad(format!("expected {what}, found {}", excerpt(line)))
 }
 
 /// Consumes white space, and returns the byte after it.
 fn skip_space(source: &mut Source) -> Result<Option<u8>, BadLine> {
-    let length = source.find(0, |byte| !byte.is_ascii_whitespace())?;
-    source.consume(length);
-    source.peek(0)
-}
-
-fn check_depth(text: &[u8]) -> Result<(), String> {
-    // Nearly every line has too few brackets to be worth walking through.
-    if memchr::memchr2_iter(b'{', b'[', text).nth(MAX_DEPTH).is_none() {
-        return Ok(());
-    }
-    let mut nesting = Nesting::default();
-    text.iter().try_for_each(|&byte| nesting.step(byte))
-}
-
-/// Follows brackets through JSON text, passing over those in strings.
-#[derive(Default)]
-struct Nesting {
-    depth: usize,
-    in_string: bool,
-    escaped: bool,
-}
-
-impl Nesting {
-    #[inline]
-    fn step(&mut self, byte: u8) -> Result<(), String> {
-        match byte {
-            _ if self.escaped => self.escaped = false,
-            b'"' => self.in_string = !self.in_string,
-            b'\\' => self.escaped = self.in_string,
-            _ if self.in_string => {}
-            b'{' | b'[' if self.depth == MAX_DEPTH => {
-                return Err(format!("the JSON is nested more than {MAX_DEPTH} levels deep"));
-            }
-            b'{' | b'[' => self.depth += 1,
-            b'}' | b']' => self.depth = self.depth.saturating_sub(1),
-            _ => {}
+    loop {
+        let length = source.find(0, |byte| !byte.is_ascii_whitespace())?;
+        source.consume(length);
+        if !source.starts_with(BYTE_ORDER_MARK)? {
+            return source.peek(0);
         }
+        source.consume(BYTE_ORDER_MARK.len());
+    }
+}
+
+/// Shows the source to the parser without consuming it, so that an item's own bytes and line are
+/// at hand once the parser has found its end. They need not be UTF-8, as those of kcat are not.
+struct Window<'a>(RefCell<Taken<'a>>);
+
+struct Taken<'a> {
+    source: &'a mut Source,
+    /// How many of the source's bytes the parser has had.
+    length: usize,
+    state: State,
+}
+
+/// After an error the parser still looks for the array's end, which must not wait for a pipe.
+enum State {
+    Open,
+    SyntaxError,
+    Failed(BadLine),
+}
+
+impl Taken<'_> {
+    fn consume_all_but(&mut self, kept: usize) {
+        let count = self.length.saturating_sub(kept);
+        self.source.consume(count);
+        self.length -= count;
+    }
+}
+
+impl Read for &Window<'_> {
+    #[inline]
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let taken = &mut *self.0.borrow_mut();
+        let (Some(out), State::Open) = (out.first_mut(), &taken.state) else { return Ok(0) };
+        match taken.source.peek(taken.length) {
+            Ok(None) => Ok(0),
+            Ok(Some(byte)) => {
+                *out = byte;
+                taken.length += 1;
+                Ok(1)
+            }
+            Err(bad) => {
+                taken.state = State::Failed(bad);
+                Err(io::ErrorKind::Other.into())
+            }
+        }
+    }
+}
+
+/// Hands each value that the parser passes over to the reader of objects.
+struct Items<'a, 's, 'o, S> {
+    window: &'a Window<'s>,
+    objects: &'a mut Reader<'o>,
+    sink: &'a mut S,
+    place: Place,
+}
+
+/// Where the parser is, with items counted from 1.
+#[derive(Clone, Copy)]
+enum Place {
+    Outside,
+    InItem(u64),
+    AfterItem(u64),
+}
+
+impl<S> Items<'_, '_, '_, S> {
+    fn explain(&self, error: &serde_json::Error) -> BadLine {
+        let taken = &mut *self.window.0.borrow_mut();
+        let start = taken.source.line();
+        taken.consume_all_but(usize::from(!error.is_eof()));
+        let (end, cause) = (taken.source.line(), fields::cause(error));
+        let bad = match (&taken.state, self.place) {
+            (State::Failed(bad), _) => BadLine::new(bad.line, &bad.cause),
+            (_, Place::AfterItem(_)) if error.is_eof() => {
+                BadLine::new(end, "the input ends before the array's closing \"]\"")
+            }
+            (_, Place::AfterItem(item)) => {
+                BadLine::new(end, format!("invalid JSON after item {item} of the array: {cause}"))
+            }
+            _ if error.is_eof() => BadLine::new(start, "the input ends inside this object"),
+            _ => BadLine::new(start, format!("invalid JSON: {cause} on line {end}")),
+        };
+        match self.place {
+            Place::InItem(item) => {
+                BadLine::new(bad.line, format!("item {item} of the array: {}", bad.cause))
+            }
+            _ => bad,
+        }
+    }
+}
+
+impl<'de, S: Sink> DeserializeSeed<'de> for &mut Items<'_, '_, '_, S> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, value: D) -> Result<(), D::Error> {
+        if let Place::AfterItem(item) = self.place {
+            self.place = Place::InItem(item + 1);
+        }
+        // The parser has had the item's first byte, by which it knew that the array goes on.
+        self.window.0.borrow_mut().consume_all_but(1);
+        IgnoredAny::deserialize(value)?;
+        let taken = &mut *self.window.0.borrow_mut();
+        let (line, text) = (taken.source.line(), &taken.source.ahead()[..taken.length]);
+        if let Err(cause) = self.objects.read(line, text, self.sink) {
+            taken.state = State::Failed(BadLine::new(line, cause));
+            return Err(de::Error::custom("not a message"));
+        }
+        taken.consume_all_but(0);
+        if let Place::InItem(item) = self.place {
+            self.place = Place::AfterItem(item);
+        }
+        Ok(())
+    }
+}
+
+impl<'de, S: Sink> Visitor<'de> for &mut Items<'_, '_, '_, S> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an array")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut array: A) -> Result<(), A::Error> {
+        self.place = Place::AfterItem(0);
+        let window = self.window;
+        let stop = |_: &A::Error| {
+            if let state @ State::Open = &mut window.0.borrow_mut().state {
+                *state = State::SyntaxError;
+            }
+        };
+        while array.next_element_seed(&mut *self).inspect_err(stop)?.is_some() {}
         Ok(())
     }
 }

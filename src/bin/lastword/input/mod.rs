@@ -2,15 +2,22 @@
 //!
 //! `decode` turns the bytes into UTF-8, `source` buffers them and counts lines, `detect` picks a
 //! format, and that format's reader hands each message on as soon as its last byte has come.
+//! What is read depends on the bytes alone, never on when they arrive.
 
 mod cells;
 mod decode;
+mod delimited;
 mod detect;
 mod exported;
 pub mod feed;
+mod fields;
 mod header;
 mod json;
+mod kcat;
+mod keyed;
+mod nulls;
 mod object;
+mod options;
 mod remark;
 mod rows;
 mod source;
@@ -21,97 +28,19 @@ mod title;
 use std::borrow::Cow;
 use std::fmt::Display;
 use std::io::Read;
-use std::num::NonZeroU64;
 use std::path::Path;
 
-use encoding_rs::Encoding;
-
+pub use options::Options;
+use options::{Format, Framing};
 use source::Source;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Format {
-    /// One JSON object a line, as `consume` and `table` print
-    Jsonl,
-    /// An array of objects, or objects that span lines
-    Json,
-    /// Rows under a header, separated by commas, semicolons, tabs or bars
-    Csv,
-    /// Rows under a header, separated by tabs
-    Tsv,
-    /// The output of `kcat -J`
-    Kcat,
-}
-
-#[derive(Clone, Default, clap::Args)]
-#[group(id = "input")]
-pub struct Options {
-    /// The input's format [default: by the file's name and content]
-    #[arg(long, value_name = "F", ignore_case = true)]
-    format: Option<Format>,
-
-    /// Key each row or object by this column or field, and store it whole as JSON
-    #[arg(long, value_name = "NAME")]
-    key_field: Option<String>,
-
-    /// The text's encoding, such as windows-1252 [default: UTF-8 or UTF-16, by the content]
-    #[arg(long, value_name = "NAME", value_parser = decode::encoding)]
-    encoding: Option<&'static Encoding>,
-
-    /// The character between cells, or "tab" [default: by the header]
-    #[arg(long, value_name = "CHAR", value_parser = cells::delimiter, help_heading = TABLES)]
-    delimiter: Option<u8>,
-
-    /// The line that names the columns [default: found among the first lines]
-    #[arg(long, value_name = "N", help_heading = TABLES)]
-    header_line: Option<NonZeroU64>,
-
-    /// Name the columns of a file with no header, or rename those of --header-line
-    #[arg(long, value_name = "NAMES", value_delimiter = ',', help_heading = TABLES)]
-    columns: Vec<String>,
-
-    /// Read quotation marks as ordinary characters
-    #[arg(long, help_heading = TABLES)]
-    no_quotes: bool,
-
-    /// Read the cells that a short row lacks as empty
-    #[arg(long, help_heading = TABLES)]
-    short_rows: bool,
-
-    /// Delete the key of a row whose value is empty
-    #[arg(long, help_heading = TABLES)]
-    empty_deletes: bool,
-}
-
-const TABLES: &str = "CSV and TSV";
-
-impl Options {
-    /// Refuses flags that contradict each other.
-    pub fn check(&self) -> Result<(), String> {
-        if self.format == Some(Format::Kcat) && self.key_field.is_some() {
-            return Err("--format kcat cannot be used with --key-field, which would store each \
-                        envelope whole, so that a null payload deleted nothing"
-                .to_owned());
-        }
-        self.format.map_or(Ok(()), |format| self.check_for(format))
-    }
-
-    /// Refuses a flag that would have no effect on this format.
-    fn check_for(&self, format: Format) -> Result<(), String> {
-        let for_tables = [
-            ("--empty-deletes", self.empty_deletes),
-            ("--delimiter", self.delimiter.is_some()),
-            ("--header-line", self.header_line.is_some()),
-            ("--columns", !self.columns.is_empty()),
-            ("--no-quotes", self.no_quotes),
-            ("--short-rows", self.short_rows),
-        ];
-        match (format, for_tables.iter().find(|(_, is_given)| *is_given)) {
-            (Format::Csv | Format::Tsv, _) | (_, None) => Ok(()),
-            (_, Some((flag, _))) => Err(format!(
-                "{flag} is for CSV and TSV, and the input is JSON; leave it out, or check --format"
-            )),
-        }
-    }
+/// Where the bytes come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    /// More input is always at hand, and its end is where its writer meant it to be.
+    File,
+    /// The next message may be hours away, and the writer may die in the middle of one.
+    Stream,
 }
 
 /// A header's name and value.
@@ -119,7 +48,7 @@ pub type Header = (Vec<u8>, Option<Vec<u8>>);
 
 /// One message as the input gave it.
 #[derive(Debug, Default)]
-pub struct Entry<'a> {
+pub(crate) struct Entry<'a> {
     pub key: Option<Cow<'a, [u8]>>,
     /// `None` is a tombstone.
     pub value: Option<Cow<'a, [u8]>>,
@@ -130,7 +59,7 @@ pub struct Entry<'a> {
 }
 
 /// Where the messages go.
-pub trait Sink {
+pub(crate) trait Sink {
     /// Takes the message that starts on `line`.
     fn entry(&mut self, line: u64, entry: Entry<'_>);
 
@@ -149,31 +78,43 @@ impl BadLine {
     pub fn new(line: u64, cause: impl Display) -> Self {
         Self { line, cause: cause.to_string() }
     }
+
+    /// A stream's last row, of a format in which only its line end shows that a row is whole.
+    fn without_end(line: u64) -> Self {
+        Self::new(
+            line,
+            "this row has no line end, so its writer may have died in the middle of it, and it \
+             was not stored; if it is whole, end it with a newline or read it from a file",
+        )
+    }
 }
 
 /// Reads to the end of `bytes` or to the first bad line. No line may pass `line_limit` bytes.
 pub fn read(
     bytes: impl Read + 'static,
+    origin: Origin,
     name: Option<&Path>,
     options: &Options,
     line_limit: usize,
     sink: &mut impl Sink,
 ) -> Result<(), BadLine> {
     let text = decode::text(Box::new(bytes), options.encoding);
-    let mut source = Source::new(text.map_err(|error| BadLine::new(1, error))?, line_limit);
+    let mut source = Source::new(text.map_err(|error| BadLine::new(1, error))?, origin, line_limit);
     let format = match options.format {
         Some(format) => format,
         None => detect::format(&mut source, name)?,
     };
-    options.check_for(format).map_err(|cause| source.bad(cause))?;
+    let framing = options.framing(format);
+    options.check_for(framing).map_err(|cause| source.bad(cause))?;
     let objects = object::Reader::new(options);
     let guessed_json = options.format.is_none() && matches!(format, Format::Jsonl | Format::Json);
     let doubtful = guessed_json && detect::may_be_a_title(&mut source)?;
-    let read = match format {
-        Format::Jsonl | Format::Kcat => json::read_lines(&mut source, objects, sink),
-        Format::Json => json::read_document(&mut source, objects, sink),
-        Format::Csv => rows::read(&mut source, b',', options, sink),
-        Format::Tsv => rows::read(&mut source, b'\t', options, sink),
+    let read = match framing {
+        Framing::JsonLines => json::read_lines(&mut source, objects, sink),
+        Framing::JsonDocument => json::read_document(&mut source, objects, sink),
+        Framing::Table if format == Format::Tsv => rows::read(&mut source, b'\t', options, sink),
+        Framing::Table => rows::read(&mut source, b',', options, sink),
+        Framing::Delimited => delimited::read(&mut source, options, sink),
     };
     read.map_err(|bad| match bad.line {
         1 if doubtful => BadLine::new(1, bad.cause + "; if it is a title, pass --format csv"),
@@ -183,6 +124,9 @@ pub fn read(
 
 const NOT_UTF8: &str = "the text is not UTF-8; name its encoding with --encoding, \
                         such as --encoding windows-1252";
+
+const DUMP_FORMATS: &str = "For the output of Kafka's console consumer pass --format kafka, and \
+                            for that of kcat -K, --format kcat with its --delimiter";
 
 /// The start of some text, quoted, to show in a message.
 fn excerpt(text: &[u8]) -> String {

@@ -7,9 +7,9 @@ pub enum Remark {
     EmptyKey,
     HeaderSkipped,
     HeaderStored,
-    GuardedFormula,
+    NullStored,
+    EmptyValueStored,
     NoValueBase64,
-    MessagesStoredWhole,
 }
 
 impl Remark {
@@ -18,17 +18,15 @@ impl Remark {
             Self::EmptyKey => "has an empty key; rows like it replace each other",
             Self::HeaderSkipped => "only names the columns; rows like it are skipped",
             Self::HeaderStored => "may repeat the header; rows like it are stored",
-            Self::GuardedFormula => {
-                "has a cell that starts with ', which is stored with it; consume and table put \
-                 that mark before formulas, so export with --raw to copy a topic exactly"
+            Self::NullStored => {
+                "has a value that may mean a delete, and is stored as text; see --null"
+            }
+            Self::EmptyValueStored => {
+                "has an empty value, and is stored so; if it is a delete, pass --empty-deletes"
             }
             Self::NoValueBase64 => {
                 "has an empty value, and is stored so; a value that is not UTF-8 is exported in \
                  a \"value_base64\" column, which this file lacks"
-            }
-            Self::MessagesStoredWhole => {
-                "has the fields of an exported message; --key-field stores it whole, so \
-                 tombstones delete nothing"
             }
         }
     }

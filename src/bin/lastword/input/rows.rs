@@ -5,6 +5,7 @@ use std::collections::HashSet;
 
 use super::cells::Row;
 use super::header::{self, Header, Repeat};
+use super::nulls::{self, Convention, Nulls};
 use super::remark::{Remark, Remarks};
 use super::source::Source;
 use super::{BadLine, Entry, NOT_UTF8, Options, Sink, excerpt, exported};
@@ -33,15 +34,19 @@ pub fn read(
                 ));
             }
         }
-        Layout::KeyedBy(_) if exported::is_export(&header) => {
-            remarks.make(Remark::MessagesStoredWhole, header.line, sink);
-        }
         _ => {}
     }
-    let table = Table { header, layout, options };
+    // Kafka's tools print no header.
+    let has_header = options.columns.is_empty() || options.header_line.is_some();
+    let ambiguous = if has_header { &[][..] } else { &nulls::WORDS };
+    let nulls = Nulls::new(options, Convention::Ambiguous(ambiguous));
+    let table = Table { header, has_header, layout, nulls, options };
     let mut row = Row::default();
     while let length @ 1.. = row.split(source, table.header.dialect)? {
         let line = source.line();
+        if source.is_stream() && !row.has_line_end() && !row.is_blank() {
+            return Err(BadLine::without_end(line));
+        }
         let entry = table.read(&row, |remark| remarks.make(remark, line, sink));
         if let Some(entry) = entry.map_err(|cause| source.bad(cause))? {
             sink.entry(line, entry);
@@ -54,8 +59,11 @@ pub fn read(
 /// Which columns make a message.
 enum Layout {
     KeyAndValue(usize, usize),
-    /// The whole row, under the key in this column.
-    KeyedBy(usize),
+    /// The whole row, under one of its cells. An export also says which rows are deletes.
+    Keyed {
+        key: usize,
+        tombstone: Option<usize>,
+    },
     Exported(exported::Columns),
 }
 
@@ -63,10 +71,11 @@ impl Layout {
     fn of(header: &Header, options: &Options) -> Result<Self, String> {
         if let Some(field) = &options.key_field {
             let mut seen = HashSet::new();
-            return match header.names.iter().find(|name| !name.is_empty() && !seen.insert(*name)) {
-                Some(name) => Err(header::named_twice(name)),
-                None => header.column(field).map(Self::KeyedBy),
-            };
+            if let Some(name) = header.names.iter().find(|it| !it.is_empty() && !seen.insert(*it)) {
+                return Err(header::named_twice(name));
+            }
+            let tombstone = header.place_of("tombstone").filter(|_| exported::is_export(header));
+            return Ok(Self::Keyed { key: header.column(field)?, tombstone });
         }
         if exported::is_export(header) {
             return exported::Columns::of(header, options).map(Self::Exported);
@@ -77,7 +86,9 @@ impl Layout {
 
 struct Table<'a> {
     header: Header,
+    has_header: bool,
     layout: Layout,
+    nulls: Nulls<'a>,
     options: &'a Options,
 }
 
@@ -115,21 +126,43 @@ impl Table<'_> {
 
     fn entry<'r>(&self, row: &'r Row, remark: impl FnMut(Remark)) -> Result<Entry<'r>, String> {
         let cells = self.cells(row)?;
-        let (key, value, is_empty) = match self.layout {
-            Layout::Exported(ref columns) => return columns.entry(&cells, remark),
+        let (key, value) = match self.layout {
+            Layout::Exported(ref columns) => return columns.entry(row, &cells, remark),
             Layout::KeyAndValue(key, value) => {
-                (key, cells[value].as_bytes().into(), cells[value].is_empty())
+                let is_tombstone = self.is_tombstone(cells[value], row.is_quoted(value), remark)?;
+                (key, (!is_tombstone).then(|| cells[value].as_bytes().into()))
             }
-            Layout::KeyedBy(key) => {
+            Layout::Keyed { key, tombstone } => {
                 let filled = cells.iter().filter(|cell| !cell.is_empty()).count();
-                (key, self.object(&cells).into(), filled == 1 && !cells[key].is_empty())
+                let is_tombstone = match tombstone {
+                    Some(place) => exported::is_true(cells[place])?,
+                    None => self.options.empty_deletes && filled == 1 && !cells[key].is_empty(),
+                };
+                (key, (!is_tombstone).then(|| self.object(&cells).into()))
             }
         };
-        Ok(Entry {
-            key: Some(cells[key].as_bytes().into()),
-            value: (!(is_empty && self.options.empty_deletes)).then_some(value),
-            ..Entry::default()
-        })
+        Ok(Entry { key: Some(cells[key].as_bytes().into()), value, ..Entry::default() })
+    }
+
+    /// A word in quotes is always text.
+    fn is_tombstone(
+        &self,
+        value: &str,
+        is_quoted: bool,
+        mut remark: impl FnMut(Remark),
+    ) -> Result<bool, String> {
+        if is_quoted {
+            return Ok(value.is_empty() && self.options.empty_deletes);
+        }
+        let is_tombstone = self.nulls.is_tombstone(value.as_bytes())?;
+        if !is_tombstone && self.options.null.is_none() && !self.options.no_null {
+            if nulls::WORDS.contains(&value) {
+                remark(Remark::NullStored);
+            } else if value.is_empty() && !self.has_header {
+                remark(Remark::EmptyValueStored);
+            }
+        }
+        Ok(is_tombstone)
     }
 
     /// The row's text, one cell for each column.
@@ -146,7 +179,7 @@ impl Table<'_> {
         }
         let needed = match self.layout {
             Layout::KeyAndValue(key, value) => key.max(value) + 1,
-            Layout::KeyedBy(_) | Layout::Exported(_) => columns,
+            Layout::Keyed { .. } | Layout::Exported(_) => columns,
         };
         if found < needed && !self.options.short_rows {
             return Err(format!(

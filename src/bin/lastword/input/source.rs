@@ -1,19 +1,22 @@
 //! A window on the input that looks ahead without consuming, and knows its line.
 
 use std::fmt::Display;
-use std::io::{Cursor, ErrorKind, Read};
+use std::io::{ErrorKind, Read};
 
-use super::BadLine;
+use super::{BadLine, Origin};
 
 const READ_BYTES: usize = 256 << 10;
 
 /// Reads only when asked for a byte that it lacks, so a complete line never waits for the next.
 pub struct Source {
     text: Box<dyn Read>,
+    origin: Origin,
     buffer: Vec<u8>,
     /// The bytes not yet consumed are `buffer[start..end]`.
     start: usize,
     end: usize,
+    /// Where the outermost look-ahead began. Until it is over, no byte in the buffer moves.
+    mark: Option<usize>,
     /// A stream that has ended or failed is not asked again: it might answer differently.
     stop: Option<Result<(), String>>,
     limit: usize,
@@ -22,14 +25,23 @@ pub struct Source {
 
 impl Source {
     /// A source that refuses to look more than `limit` bytes ahead.
-    pub fn new(text: Box<dyn Read>, limit: usize) -> Self {
-        Self { text, buffer: Vec::new(), start: 0, end: 0, stop: None, limit, line: 1 }
+    pub fn new(text: Box<dyn Read>, origin: Origin, limit: usize) -> Self {
+        let buffer = Vec::new();
+        Self { text, origin, buffer, start: 0, end: 0, mark: None, stop: None, limit, line: 1 }
     }
 
-    /// A copy that holds what has arrived so far, for looking ahead without waiting.
-    pub fn fork(&self) -> Self {
-        let arrived = Cursor::new(self.ahead().to_vec());
-        Self { line: self.line, ..Self::new(Box::new(arrived), self.limit) }
+    pub fn is_stream(&self) -> bool {
+        self.origin == Origin::Stream
+    }
+
+    /// Lets `look` read on, and then gives back all that it consumed. To it the input ends at the
+    /// limit or at a fault, which is reported when it is reached in earnest.
+    pub fn look_ahead<T>(&mut self, look: impl FnOnce(&mut Self) -> T) -> T {
+        let before = (self.start, self.mark, self.line);
+        self.mark.get_or_insert(self.start);
+        let seen = look(self);
+        (self.start, self.mark, self.line) = before;
+        seen
     }
 
     /// The line of the next byte, counted from 1.
@@ -56,6 +68,16 @@ impl Source {
             }
         }
         Ok(Some(self.buffer[self.start + at]))
+    }
+
+    /// Waits only while all that has come matches.
+    pub fn starts_with(&mut self, bytes: &[u8]) -> Result<bool, BadLine> {
+        for (at, &byte) in bytes.iter().enumerate() {
+            if self.peek(at)? != Some(byte) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// The place of the first byte from `at` on that `wanted` accepts, or else of the end.
@@ -97,7 +119,16 @@ impl Source {
     /// Reads more, and says whether there was more.
     #[cold]
     fn fill(&mut self) -> Result<bool, BadLine> {
-        if self.ahead().len() > self.limit {
+        match self.read_more() {
+            Err(_) if self.mark.is_some() => Ok(false),
+            read => read,
+        }
+    }
+
+    /// No read goes more than a byte past the limit, so the sizes of reads never decide what fits.
+    fn read_more(&mut self) -> Result<bool, BadLine> {
+        let held = self.end - self.mark.unwrap_or(self.start);
+        if held > self.limit {
             return Err(self.bad(format!(
                 "too long: no end in {} bytes, more than any message within the topic's \
                  max.message.bytes needs",
@@ -105,8 +136,9 @@ impl Source {
             )));
         }
         self.make_room();
+        let room = self.end..self.end + READ_BYTES.min(self.limit + 1 - held);
         while self.stop.is_none() {
-            match self.text.read(&mut self.buffer[self.end..]) {
+            match self.text.read(&mut self.buffer[room.clone()]) {
                 Ok(0) => self.stop = Some(Ok(())),
                 Ok(count) => {
                     self.end += count;
@@ -123,7 +155,7 @@ impl Source {
     }
 
     fn make_room(&mut self) {
-        if self.start > 0 {
+        if self.start > 0 && self.mark.is_none() {
             self.buffer.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);
         }

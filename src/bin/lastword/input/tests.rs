@@ -1,9 +1,11 @@
+use std::cell::Cell;
 use std::io::{self, Cursor, Read, Write};
 use std::path::Path;
+use std::rc::Rc;
 
 use clap::Parser;
 
-use super::{Entry, Options, Sink};
+use super::{Entry, Options, Origin, Sink};
 
 #[derive(Parser)]
 struct Flags {
@@ -38,10 +40,14 @@ impl Sink for Seen {
 
 /// What is read from a file, where `command` is its name and then the flags. A bad line is last.
 fn read_from(command: &str, bytes: impl Read + 'static) -> Vec<String> {
+    read_as(Origin::File, command, bytes)
+}
+
+fn read_as(origin: Origin, command: &str, bytes: impl Read + 'static) -> Vec<String> {
     let name = command.split(' ').next().map(Path::new);
     let options = Flags::parse_from(command.split(' ')).options;
     let mut seen = Seen::default();
-    if let Err(bad) = super::read(bytes, name, &options, 1 << 20, &mut seen) {
+    if let Err(bad) = super::read(bytes, origin, name, &options, 1 << 20, &mut seen) {
         seen.0.push(format!("line {}: {}", bad.line, bad.cause));
     }
     seen.0
@@ -152,7 +158,7 @@ fn a_complete_message_never_waits_for_more_input() {
         utf16(lines, u16::to_le_bytes),
     ];
     for input in inputs {
-        let seen = read_from("-", Trickle(Cursor::new(input)).chain(Silence));
+        let seen = read_as(Origin::Stream, "-", Trickle(Cursor::new(input)).chain(Silence));
         assert!(seen[0].ends_with(":a=1") && seen[1].ends_with("waited"), "{seen:?}");
     }
 }
@@ -297,4 +303,142 @@ fn kcat_output_is_recognised_by_its_fields() {
     assert_eq!(read("dump.json", lines.concat()), expected);
     let undecoded = line(br#""key":"k","payload":null,"payload_error":"no schema""#);
     assert_refused("- --format kcat", undecoded, 0, 1, "no schema");
+}
+
+/// Gives each piece in a read of its own, as a pipe does whose writer pauses between them.
+fn paused(front: &str, back: &str) -> impl Read + 'static {
+    Cursor::new(front.to_owned()).chain(Cursor::new(back.to_owned()))
+}
+
+#[test]
+fn a_pause_at_any_byte_changes_nothing() {
+    let inputs = [
+        "id\nmade today\nid;name\n1;a\n",
+        "id\nmade today\nid;name\n",
+        "id\n1\nx|id|y\na|b|c\n",
+        "id\n1\n2\n",
+        "id,Person\r\nid,name\r\n1,a\r\n",
+        "Sorted by,id\nMade,today\nid,name,price\n1,a,2\n",
+        "Sorted by,id,\n,,\nid,name,price\n1,a,2\n",
+        "id\tlangs\n1\ten,id,fr\n2\tde,es,it\n",
+        "id,note\n1,\"see\nid,name,price\n7,a,2\n\"\n2,b\n",
+        "\n\nname,price\na,1\n",
+        "[{\"id\":1},\r\n{\"id\":2} oops, more]",
+        "{\"id\":1}\r{\"id\":2}\r",
+    ];
+    for (text, origin) in inputs.iter().flat_map(|it| [(it, Origin::File), (it, Origin::Stream)]) {
+        let whole = read_as(origin, "- --key-field id", paused(text, ""));
+        for (front, back) in (0..text.len()).map(|at| text.split_at(at)) {
+            assert_eq!(
+                read_as(origin, "- --key-field id", paused(front, back)),
+                whole,
+                "{front:?}"
+            );
+        }
+    }
+    let seen =
+        read_as(Origin::Stream, "- --key-field id", paused("id\nmade today\n", "id;name\n1;a\n"));
+    assert!(seen.len() == 1 && seen[0].ends_with("choose with --header-line"), "{seen:?}");
+}
+
+#[test]
+fn the_sizes_of_reads_do_not_decide_whether_a_line_is_too_long() {
+    for (bytes, fits) in [(1 << 20, true), ((1 << 20) + 1, false)] {
+        let text = format!("key,value\nk,{}\n", "v".repeat(bytes - 2));
+        for at in [0, 100, 1 << 20, text.len() - 1] {
+            let (front, back) = text.split_at(at);
+            assert_eq!(read_from("-", paused(front, back))[0].starts_with("2:k=v"), fits, "{at}");
+        }
+    }
+}
+
+#[test]
+fn rows_beyond_the_reach_of_a_look_ahead_are_read_all_the_same() {
+    let rows = format!("1,{}\n", "v".repeat(300 << 10)).repeat(8);
+    let seen = read("f.csv --key-field id", format!("id,x\n{rows}"));
+    assert!(seen.len() == 8 && seen.iter().all(|row| row.len() > 300 << 10));
+    let odd = [utf16("id,x\n1,a\n2,b", u16::to_le_bytes), vec![b'3']].concat();
+    assert_refused("f.csv --key-field id", odd, 1, 3, "UTF-16");
+}
+
+#[test]
+fn a_keyed_row_or_a_line_of_a_dump_does_not_wait_for_the_next() {
+    let inputs = [
+        ("- --key-field id", "id,name\n1,a\n"),
+        ("- --key-field id --header-line 1", "id\n1\n"),
+        ("- --format kafka", "1\ta\n"),
+        ("- --format rpk", "{\n\"key\":\"1\"\n}"),
+    ];
+    for (command, text) in inputs {
+        let has_waited = Rc::new(Cell::new(false));
+        let (waited, mut seen) = (has_waited.clone(), Eager(has_waited, 0));
+        let options = Flags::parse_from(command.split(' ')).options;
+        let bytes = Cursor::new(text).chain(End(waited));
+        super::read(bytes, Origin::Stream, None, &options, 1 << 20, &mut seen).unwrap();
+        assert_eq!(seen.1, 1, "{text:?}");
+    }
+}
+
+/// The end of a pipe, which notes that it was waited for.
+struct End(Rc<Cell<bool>>);
+
+impl Read for End {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        self.0.set(true);
+        Ok(0)
+    }
+}
+
+/// Counts the messages that came before the [`End`] was waited for.
+struct Eager(Rc<Cell<bool>>, usize);
+
+impl Sink for Eager {
+    fn entry(&mut self, _: u64, _: Entry<'_>) {
+        self.1 += usize::from(!self.0.get());
+    }
+
+    fn note(&mut self, _: String) {}
+}
+
+#[test]
+fn a_stream_that_is_cut_at_any_byte_gives_only_whole_messages() {
+    let inputs = [
+        ("- --empty-deletes", "key,value\r\na,1000\r\nb,\"2\"\"0\"\r\n"),
+        ("- --columns key,value --delimiter tab --short-rows", "a\t1000\nb\t2000\n"),
+        ("- --key-field id", "id;x\na;1000\nb;2000\n"),
+        ("- --format kafka", "a\t1000\nb\tnullify\n"),
+        ("- --format kcat --delimiter : --empty-deletes", "a:1000\nb:2000\n"),
+        ("-", "{\"key\":\"a\",\"value\":1000}\n{\"key\":\"b\",\"value\":2000}\n"),
+        ("-", "[{\"key\":\"a\",\"value\":1000},\n{\"key\":\"b\",\"value\":2000}]"),
+    ];
+    for (command, text) in inputs {
+        let whole = read_as(Origin::Stream, command, paused(text, ""));
+        assert_eq!(whole.len(), 2, "{whole:?}");
+        for cut in (0..text.len()).map(|at| &text[..at]) {
+            let mut seen = read_as(Origin::Stream, command, paused(cut, ""));
+            seen.pop_if(|last| last.starts_with("line "));
+            assert!(whole.starts_with(&seen), "{cut:?} gave {seen:?}");
+        }
+    }
+}
+
+#[test]
+fn a_document_is_held_to_the_same_grammar_as_a_line() {
+    let item = r#"{"key":"a","value":1}"#;
+    let cases = [
+        ("[@,\n]", 1, 2, "trailing comma"),
+        ("[@\n@]", 1, 2, "after item 1"),
+        ("[,@]", 0, 1, "item 1"),
+        ("[@,,@]", 1, 1, "item 2"),
+        ("[@]]", 1, 1, "invalid JSON"),
+        ("[@,\n{\"value\":\n01}]", 1, 2, "on line 3"),
+        ("[@,\n[@]]", 1, 2, "expected a JSON object"),
+        ("[@,\x0c@]", 1, 1, "item 2"),
+        ("@,\n@", 1, 1, "invalid JSON"),
+    ];
+    for (text, kept, line, cause) in cases {
+        assert_refused("- --format json", text.replace('@', item), kept, line, cause);
+    }
+    assert_eq!(read("-", format!("[]\n\u{feff}[{item}] {item}")), ["2:a=1", "2:a=1"]);
+    assert_eq!(read("-", "{ \"key\": \"a\",\n  \"value\": 1 }"), ["1:a=1"]);
 }

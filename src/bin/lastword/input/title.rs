@@ -11,30 +11,42 @@ use super::{BadLine, Options};
 /// Whether `candidate`, the next row of `source`, is only a title. Fails where that is in doubt.
 /// `header_here` reads a source's next row as a header, if it can be one.
 pub fn is_title(
-    source: &Source,
+    source: &mut Source,
     candidate: &Header,
     options: &Options,
     header_here: impl Fn(&mut Source) -> Option<Header>,
 ) -> Result<bool, BadLine> {
     let Some(field) = &options.key_field else { return Ok(false) };
-    let mut below = source_below(source, candidate)?;
+    source.look_ahead(|below| {
+        below.consume(candidate.length);
+        has_header_below(below, candidate, field, options, header_here)
+    })
+}
+
+fn has_header_below(
+    below: &mut Source,
+    candidate: &Header,
+    field: &str,
+    options: &Options,
+    header_here: impl Fn(&mut Source) -> Option<Header>,
+) -> Result<bool, BadLine> {
     let first_line = below.line();
     let (mut row, mut data_above) = (Row::default(), false);
     while below.line() - first_line < MAX_TITLE_LINES {
-        let (length, fits) = match row.split(&mut below, candidate.dialect) {
+        let (length, fits) = match row.split(below, candidate.dialect) {
             Ok(0) => break,
             Ok(length) => (length, !row.is_blank() && candidate.fits(&row, options)),
-            // All else that has arrived is inside this cell.
+            // All else in sight is inside this cell.
             Err(_) if row.has_open_quote() => break,
-            Err(_) => (line_length(&mut below)?, false),
+            Err(_) => (line_length(below)?, false),
         };
-        if let Some(rival) = header_here(&mut below) {
+        if let Some(rival) = header_here(below) {
             let verdict = if rival.width() > candidate.names.len() {
                 let evidence = Evidence {
                     data_above,
                     fits_candidate: fits,
-                    next_fits_candidate: next_fits(&below, &rival, candidate, options)?,
-                    next_fits_rival: next_fits(&below, &rival, &rival, options)?,
+                    next_fits_candidate: next_fits(below, &rival, candidate, options),
+                    next_fits_rival: next_fits(below, &rival, &rival, options),
                 };
                 evidence.verdict(candidate)
             } else if rival.line == first_line && rival.place_of(field) == candidate.place_of(field)
@@ -47,14 +59,22 @@ pub fn is_title(
                 Verdict::Data => {}
                 Verdict::Header => return Ok(true),
                 Verdict::Doubt => {
-                    return Err(source.bad(format!(
-                        "this line and line {} could each be the header; choose with --header-line",
-                        rival.line
-                    )));
+                    return Err(BadLine::new(
+                        candidate.line,
+                        format!(
+                            "this line and line {} could each be the header; choose with --header-line",
+                            rival.line
+                        ),
+                    ));
                 }
             }
         }
         data_above |= fits;
+        // Below data that fits several columns, no rival can be the header. It can only raise a
+        // doubt, and a stream does not wait for that: its rows are judged as they come.
+        if data_above && candidate.names.len() > 1 && below.is_stream() {
+            break;
+        }
         below.consume(length);
     }
     Ok(false)
@@ -97,26 +117,21 @@ impl Evidence {
 
 /// Whether the first row with anything in it after `rival`, the next of `source`, fits `header`.
 fn next_fits(
-    source: &Source,
+    source: &mut Source,
     rival: &Header,
     header: &Header,
     options: &Options,
-) -> Result<Option<bool>, BadLine> {
-    let (mut below, mut row) = (source_below(source, rival)?, Row::default());
-    loop {
-        match row.split(&mut below, header.dialect) {
-            Ok(0) => return Ok(None),
-            Ok(length) if row.is_blank() => below.consume(length),
-            Ok(_) => return Ok(Some(header.fits(&row, options))),
-            Err(_) => return Ok(Some(false)),
+) -> Option<bool> {
+    source.look_ahead(|below| {
+        below.consume(rival.length);
+        let mut row = Row::default();
+        loop {
+            match row.split(below, header.dialect) {
+                Ok(0) => return None,
+                Ok(length) if row.is_blank() => below.consume(length),
+                Ok(_) => return Some(header.fits(&row, options)),
+                Err(_) => return Some(false),
+            }
         }
-    }
-}
-
-/// What has arrived after `header`, the next row of `source`.
-fn source_below(source: &Source, header: &Header) -> Result<Source, BadLine> {
-    let mut below = source.fork();
-    below.peek(header.length)?;
-    below.consume(header.length);
-    Ok(below)
+    })
 }

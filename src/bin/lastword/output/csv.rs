@@ -13,12 +13,13 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn row<'a>(self, out: &mut Vec<u8>, cells: impl IntoIterator<Item = &'a str>) {
+    /// A missing cell is left bare, and an empty one is quoted.
+    pub fn row<'a>(self, out: &mut Vec<u8>, cells: impl IntoIterator<Item = Option<&'a str>>) {
         for (place, cell) in cells.into_iter().enumerate() {
             if place > 0 {
                 out.push(self.delimiter);
             }
-            self.cell(out, cell);
+            cell.inspect(|text| self.cell(out, text));
         }
         out.push(b'\n');
     }
@@ -31,11 +32,18 @@ impl Writer {
         if self.for_terminal {
             text = terminal::escape(text.as_bytes(), &[]).into();
         }
-        if text.bytes().any(|byte| byte == self.delimiter || b"\"\r\n".contains(&byte)) {
+        let is_special = |byte| byte == self.delimiter || b"\"\r\n".contains(&byte);
+        if text.is_empty() || text.bytes().any(is_special) {
             text = format!("\"{}\"", text.replace('"', "\"\"")).into();
         }
         out.extend_from_slice(text.as_bytes());
     }
+}
+
+/// A cell without the mark that keeps a spreadsheet from running it, if it has one.
+pub fn unguard(cell: &str) -> &str {
+    let guarded = cell.strip_prefix('\'').filter(|rest| is_formula(rest.trim_start_matches('\'')));
+    guarded.unwrap_or(cell)
 }
 
 /// A signed number starts like a formula, but is only ever a number.
@@ -52,7 +60,7 @@ mod tests {
     fn row(guard_formulas: bool, cells: &[&str]) -> String {
         let mut out = Vec::new();
         let writer = Writer { delimiter: b',', guard_formulas, for_terminal: false };
-        writer.row(&mut out, cells.iter().copied());
+        writer.row(&mut out, cells.iter().map(|&cell| Some(cell).filter(|cell| !cell.is_empty())));
         String::from_utf8(out).unwrap()
     }
 

@@ -66,7 +66,7 @@ impl Printer {
         let rows =
             delimiter.map(|delimiter| csv::Writer { delimiter, guard_formulas, for_terminal });
         let mut buffer = Vec::new();
-        rows.inspect(|rows| rows.row(&mut buffer, COLUMNS));
+        rows.inspect(|rows| rows.row(&mut buffer, COLUMNS.map(Some)));
         Self { rows, buffer, held_back: Some(FLUSH_BYTES) }
     }
 
@@ -83,7 +83,7 @@ impl Printer {
     pub fn print(&mut self, message: MessageRef<'_>) -> Result {
         match self.rows {
             None => line(&mut self.buffer, message),
-            Some(rows) => rows.row(&mut self.buffer, cells(message).iter().map(AsRef::as_ref)),
+            Some(rows) => rows.row(&mut self.buffer, cells(message).iter().map(Option::as_deref)),
         }
         if self.buffer.len() >= self.held_back.unwrap_or(FLUSH_BYTES) {
             self.flush()
@@ -126,27 +126,32 @@ fn line(out: &mut Vec<u8>, message: MessageRef<'_>) {
 }
 
 /// In the order of [`COLUMNS`].
-fn cells(message: MessageRef<'_>) -> [Cow<'_, str>; COLUMNS.len()] {
+///
+/// Text that only looks as if it were guarded must not lose its first character when it is read
+/// back. Such a key or value is also given in base64, and such a tag is guarded.
+fn cells(message: MessageRef<'_>) -> [Option<Cow<'_, str>>; COLUMNS.len()] {
+    let looks_guarded = |text: &str| csv::unguard(text) != text;
     let [(key, key_base64), (value, value_base64)] = [message.key(), message.value()].map(|part| {
-        let bytes = part.unwrap_or_default();
-        str::from_utf8(bytes)
-            .map_or_else(|_| ("", BASE64_STANDARD.encode(bytes)), |text| (text, String::new()))
+        let text = part.and_then(|bytes| str::from_utf8(bytes).ok());
+        let encoded = part.filter(|_| text.is_none_or(looks_guarded));
+        (text.map(Cow::from), encoded.map(|bytes| Cow::from(BASE64_STANDARD.encode(bytes))))
     });
+    let tag = message.tag().filter(|tag| !tag.is_empty());
     let mut headers = Vec::new();
     if message.headers().next().is_some() {
         json::headers(&mut headers, message.headers());
     }
     [
-        message.queue().to_string().into(),
-        message.offset().to_string().into(),
-        message.timestamp().to_string().into(),
-        key.into(),
-        value.into(),
-        message.tag().unwrap_or_default().into(),
-        String::from_utf8_lossy(&headers).into_owned().into(),
-        message.expires().map(|millis| millis.to_string()).unwrap_or_default().into(),
-        message.value().is_none().to_string().into(),
-        key_base64.into(),
-        value_base64.into(),
+        Some(message.queue().to_string().into()),
+        Some(message.offset().to_string().into()),
+        Some(message.timestamp().to_string().into()),
+        key,
+        value.filter(|value| !value.is_empty()),
+        tag.map(|tag| if looks_guarded(tag) { format!("'{tag}").into() } else { tag.into() }),
+        (!headers.is_empty()).then(|| String::from_utf8_lossy(&headers).into_owned().into()),
+        message.expires().map(|millis| millis.to_string().into()),
+        Some(message.value().is_none().to_string().into()),
+        key_base64,
+        value_base64,
     ]
 }

@@ -12,6 +12,7 @@ use std::fmt::Display;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 
 use crate::failure::{Failure, Result};
+pub use csv::unguard;
 pub use messages::{COLUMNS, Printer, Style};
 pub use warnings::show_engine_warnings;
 

@@ -1,0 +1,199 @@
+//! The parts of a message, from the fields of a JSON object.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::de::{IgnoredAny, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
+
+use super::{Header, excerpt, places};
+
+pub type Result<T, E = String> = std::result::Result<T, E>;
+
+/// Kafka's mark for a message with no timestamp.
+pub const NO_TIMESTAMP: i64 = -1;
+
+const MAX_DEPTH: usize = 128;
+
+/// Keeps a field that is `null` apart from one that is missing: only the first is a delete.
+pub fn even_null<'a, D: Deserializer<'a>>(field: D) -> Result<Option<&'a RawValue>, D::Error> {
+    Deserialize::deserialize(field).map(Some)
+}
+
+pub fn is_null(raw: &RawValue) -> bool {
+    raw.get() == "null"
+}
+
+/// Each header is a pair, as `consume` prints it, or an object, as rpk does.
+pub fn headers(json: &str) -> Result<Vec<Header>> {
+    /// A derived reader takes a struct's fields by name from an object, or in order from an array.
+    #[derive(Deserialize)]
+    struct Pair<'a> {
+        #[serde(borrow)]
+        key: &'a RawValue,
+        value: &'a RawValue,
+    }
+    let pairs: Vec<Pair<'_>> =
+        parse(json).map_err(|_| "\"headers\" must be an array of [name, value] pairs")?;
+    pairs.into_iter().map(|pair| header(pair.key, pair.value)).collect()
+}
+
+pub fn header(name: &RawValue, value: &RawValue) -> Result<Header> {
+    Ok((header_part(name)?.ok_or("a header's name cannot be null")?, header_part(value)?))
+}
+
+pub fn header_part(raw: &RawValue) -> Result<Option<Vec<u8>>> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Binary {
+        base64: String,
+    }
+    match raw.get().starts_with('{').then(|| parse(raw.get())) {
+        Some(Ok(Binary { base64: text })) => base64("headers", &text).map(Some),
+        _ => Ok(bytes("headers", raw)?.map(Cow::into_owned)),
+    }
+}
+
+pub fn plain_or_base64<'a>(
+    field: &str,
+    plain: Option<&'a RawValue>,
+    encoded: Option<&RawValue>,
+) -> Result<Option<Cow<'a, [u8]>>> {
+    match (plain, encoded) {
+        (None, None) => Ok(None),
+        (Some(plain), None) => bytes(field, plain),
+        (None, Some(encoded)) => {
+            let field = format!("{field}_base64");
+            Ok(Some(base64(&field, &string(&field, encoded)?)?.into()))
+        }
+        (Some(_), Some(_)) => Err(format!("both \"{field}\" and \"{field}_base64\" are given")),
+    }
+}
+
+pub fn base64(field: &str, text: &str) -> Result<Vec<u8>> {
+    BASE64_STANDARD.decode(text).map_err(|error| format!("bad base64 in {field:?}: {error}"))
+}
+
+/// A string's text, nothing for `null`, and any other JSON exactly as it was written.
+pub fn bytes<'a>(field: &str, raw: &'a RawValue) -> Result<Option<Cow<'a, [u8]>>> {
+    Ok(match raw.get() {
+        "null" => None,
+        json if !json.starts_with('"') => Some(json.as_bytes().into()),
+        _ => Some(match string(field, raw)? {
+            Cow::Borrowed(text) => text.as_bytes().into(),
+            Cow::Owned(text) => text.into_bytes().into(),
+        }),
+    })
+}
+
+pub fn string<'a>(field: &str, raw: &'a RawValue) -> Result<Cow<'a, str>> {
+    let json = raw.get();
+    match json.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
+        Some(text) if !text.contains('\\') => Ok(text.into()),
+        Some(_) => parse::<String>(json)
+            .map(Cow::Owned)
+            .map_err(|_| format!("{field:?} has an escape for half of a surrogate pair")),
+        None => Err(format!("{field:?} must be a string, not {}", excerpt(json.as_bytes()))),
+    }
+}
+
+pub fn millis(field: &str, text: &str) -> Result<i64> {
+    text.parse().map_err(|_| {
+        let found = excerpt(text.trim_matches('"').as_bytes());
+        format!("{field:?} must be a whole number of milliseconds since 1970, not the text {found}")
+    })
+}
+
+pub fn parse<'a, T: Deserialize<'a>>(json: &'a str) -> Result<T> {
+    serde_json::from_str(json).map_err(|error| {
+        let (cause, column) = (cause(&error), error.column());
+        match error.line() {
+            _ if error.is_eof() => "invalid JSON: the line ends inside the object".to_owned(),
+            1 => format!("invalid JSON: {cause} at column {column}"),
+            line => format!("invalid JSON: {cause}, {} lines further down", line.saturating_sub(1)),
+        }
+    })
+}
+
+/// The parser's error without its place, which it counts from the start of what it was given.
+pub fn cause(error: &serde_json::Error) -> String {
+    let text = error.to_string();
+    text.rsplit_once(" at line ").map_or(text.as_str(), |(cause, _)| cause).to_owned()
+}
+
+/// The length of the object, array or string at the start of `text`, if there is one.
+pub fn leading_json(text: &[u8]) -> Option<usize> {
+    text.first().filter(|first| b"{[\"".contains(first))?;
+    let mut values = serde_json::Deserializer::from_slice(text).into_iter::<IgnoredAny>();
+    values.next()?.ok().map(|_| values.byte_offset())
+}
+
+pub fn check_depth(json: &str) -> Result<()> {
+    if is_deeper(json.trim_ascii_start(), MAX_DEPTH) {
+        return Err(format!("the JSON is nested more than {MAX_DEPTH} levels deep"));
+    }
+    Ok(())
+}
+
+fn is_deeper(json: &str, levels: usize) -> bool {
+    // Nearly every value has too few brackets to be worth parsing.
+    if memchr::memchr2_iter(b'{', b'[', json.as_bytes()).nth(levels).is_none() {
+        return false;
+    }
+    let inner = match json.as_bytes()[0] {
+        b'[' => parse::<Vec<&RawValue>>(json),
+        b'{' => parse(json).map(|Fields(fields)| fields.into_iter().map(|it| it.1).collect()),
+        _ => return false,
+    };
+    levels == 0 || inner.is_ok_and(|inner| inner.iter().any(|it| is_deeper(it.get(), levels - 1)))
+}
+
+/// An object's fields in their order, repeated names included.
+#[derive(Default)]
+pub struct Fields<'a>(pub Vec<(String, &'a RawValue)>);
+
+impl<'a> Fields<'a> {
+    pub fn names(&self) -> impl Iterator<Item = &str> + Clone {
+        self.0.iter().map(|(name, _)| name.as_str())
+    }
+
+    pub fn has(&self, wanted: &str) -> bool {
+        self.get(wanted).is_some()
+    }
+
+    pub fn get(&self, wanted: &str) -> Option<&'a RawValue> {
+        self.0.iter().find(|(name, _)| name == wanted).map(|(_, value)| *value)
+    }
+
+    /// The field that a user means by this name, whose case may differ.
+    pub fn find(&self, wanted: &str) -> Result<Option<&'a RawValue>> {
+        match places(self.names(), wanted)[..] {
+            [] => Ok(None),
+            [place] => Ok(Some(self.0[place].1)),
+            _ => Err(format!("more than one field is named {wanted:?}")),
+        }
+    }
+}
+
+impl<'a> Deserialize<'a> for Fields<'a> {
+    fn deserialize<D: Deserializer<'a>>(object: D) -> Result<Self, D::Error> {
+        object.deserialize_map(Fields(Vec::new()))
+    }
+}
+
+impl<'a> Visitor<'a> for Fields<'a> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<M: MapAccess<'a>>(mut self, mut map: M) -> Result<Self, M::Error> {
+        while let Some(field) = map.next_entry()? {
+            self.0.push(field);
+        }
+        Ok(self)
+    }
+}

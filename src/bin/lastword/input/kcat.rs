@@ -1,0 +1,80 @@
+//! From one line of `kcat -J` to a message.
+
+use std::borrow::Cow;
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::fields::{
+    Fields, NO_TIMESTAMP, Result, bytes, even_null, header, header_part, millis, parse,
+    plain_or_base64,
+};
+use super::{Entry, Header, NOT_UTF8};
+
+#[derive(Deserialize)]
+struct KcatFields<'a> {
+    #[serde(borrow)]
+    key: Option<&'a RawValue>,
+    #[serde(default, deserialize_with = "even_null")]
+    payload: Option<&'a RawValue>,
+    headers: Option<&'a RawValue>,
+    ts: Option<&'a RawValue>,
+    key_error: Option<&'a RawValue>,
+    payload_error: Option<&'a RawValue>,
+}
+
+pub fn entry(text: &str) -> Result<Entry<'_>> {
+    let fields: KcatFields<'_> = parse(text)?;
+    // What kcat cannot decode it prints as null, which must not pass for a delete.
+    if let Some(error) = fields.key_error.or(fields.payload_error) {
+        return Err(format!("kcat could not decode this message: {error}"));
+    }
+    let payload = fields.payload.ok_or("no \"payload\" field, which kcat -J always writes")?;
+    let timestamp = fields.ts.map(|raw| millis("ts", raw.get())).transpose()?;
+    Ok(Entry {
+        key: plain_or_base64("key", fields.key, None)?,
+        value: bytes("payload", payload)?,
+        headers: fields.headers.map(self::headers).transpose()?.unwrap_or_default(),
+        timestamp: timestamp.filter(|&millis| millis != NO_TIMESTAMP),
+        ..Entry::default()
+    })
+}
+
+/// kcat copies bytes that are not UTF-8 into its strings as they are. Reading each byte as the
+/// character of that number carries them through the JSON parser.
+pub fn binary_entry(object: &[u8]) -> Result<Entry<'static>> {
+    let narrow = |wide: &[u8]| -> Result<Vec<u8>> {
+        let bytes = String::from_utf8_lossy(wide).chars().map(u8::try_from).collect();
+        Result::map_err(bytes, |_| NOT_UTF8.to_owned())
+    };
+    let text: String = object.iter().copied().map(char::from).collect();
+    let wide = entry(&text)?;
+    let headers = wide.headers.iter();
+    Ok(Entry {
+        key: wide.key.as_deref().map(narrow).transpose()?.map(Cow::Owned),
+        value: wide.value.as_deref().map(narrow).transpose()?.map(Cow::Owned),
+        headers: headers
+            .map(|(name, value)| Ok((narrow(name)?, value.as_deref().map(narrow).transpose()?)))
+            .collect::<Result<_>>()?,
+        timestamp: wide.timestamp,
+        ..Entry::default()
+    })
+}
+
+/// kcat writes names and values in turn in one array, or an object of each name's values.
+fn headers(raw: &RawValue) -> Result<Vec<Header>> {
+    if let Ok(items) = parse::<Vec<&RawValue>>(raw.get()) {
+        let (pairs, []) = items.as_chunks() else {
+            return Err("\"headers\" has a name without a value".to_owned());
+        };
+        return pairs.iter().map(|&[name, value]| header(name, value)).collect();
+    }
+    let Fields(fields) = parse(raw.get()).map_err(|_| "\"headers\" must be an array")?;
+    let mut headers = Vec::new();
+    for (name, values) in fields {
+        for value in parse(values.get()).unwrap_or_else(|_| vec![values]) {
+            headers.push((name.clone().into_bytes(), header_part(value)?));
+        }
+    }
+    Ok(headers)
+}

@@ -1,0 +1,53 @@
+//! Which text stands for a tombstone, in formats that have only text.
+
+use super::{Options, excerpt};
+
+/// What tools print in place of a null.
+pub const WORDS: [&str; 2] = ["null", "NULL"];
+
+/// What a format does when no flag names its null.
+#[derive(Clone, Copy)]
+pub enum Convention {
+    /// This text is a null.
+    Is(&'static str),
+    /// Each of these may be a null or a value, so the user must say which.
+    Ambiguous(&'static [&'static str]),
+}
+
+pub struct Nulls<'a> {
+    null: Option<&'a str>,
+    ambiguous: &'static [&'static str],
+    empty_deletes: bool,
+}
+
+impl<'a> Nulls<'a> {
+    pub fn new(options: &'a Options, convention: Convention) -> Self {
+        let (null, ambiguous) = match convention {
+            _ if options.null.is_some() || options.no_null => (options.null.as_deref(), &[][..]),
+            Convention::Is(text) => (Some(text), &[][..]),
+            Convention::Ambiguous(texts) => (None, texts),
+        };
+        Self { null, ambiguous, empty_deletes: options.empty_deletes }
+    }
+
+    pub fn is_null(&self, text: &[u8]) -> bool {
+        self.null.is_some_and(|null| null.as_bytes() == text)
+    }
+
+    /// Whether a message with this value is a tombstone.
+    pub fn is_tombstone(&self, value: &[u8]) -> Result<bool, String> {
+        if self.is_null(value) || (value.is_empty() && self.empty_deletes) {
+            return Ok(true);
+        }
+        let flag = match self.ambiguous.iter().find(|text| text.as_bytes() == value) {
+            None => return Ok(false),
+            Some(&"") => "--empty-deletes".to_owned(),
+            Some(text) => format!("--null {text}"),
+        };
+        Err(format!(
+            "the value is {}, which is how Kafka's tools print a tombstone; pass {flag} to delete \
+             such keys, or --no-null to store the text",
+            excerpt(value)
+        ))
+    }
+}
