@@ -13,14 +13,15 @@ use libfuzzer_sys::fuzz_target;
 use wire::codec::{Reader, Wire, Writer};
 use wire::compression::Budget;
 use wire::records::{Batch, BatchWriter};
-use wire::{Header, Request, decode_request};
+use wire::{Decoded, Header, Request, decode_request};
 
 const UNPACK_LIMIT: usize = 1 << 20;
 
 fuzz_target!(|bytes: &[u8]| {
     // A batch inside a request is hard to come by, so the input is tried as a bare one too.
     check_batch(bytes);
-    let Ok((header, request)) = decode_request(Bytes::copy_from_slice(bytes)) else { return };
+    let frame = Bytes::copy_from_slice(bytes);
+    let Ok(Decoded { header, request, .. }) = decode_request(frame) else { return };
     if header.is_supported() {
         check_request(&header, &request);
     }

@@ -1,6 +1,6 @@
 //! The server's limits, its metrics, and how it stops.
 
-use std::io::{Read, Write};
+use std::io::Write;
 
 use super::client::*;
 use super::messages::CODECS;
@@ -14,13 +14,6 @@ use super::*;
 
 fn is_served(client: &mut Client) -> bool {
     client.call(ApiVersionsRequest::default()).error_code == Code::NONE
-}
-
-fn scrape(server: &Server, path: &str) -> String {
-    let (mut stream, mut page) = (Client::connect(&server.metrics).stream, String::new());
-    write!(stream, "GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n").unwrap();
-    stream.read_to_string(&mut page).unwrap();
-    page
 }
 
 #[test]
@@ -123,7 +116,45 @@ fn a_connection_over_the_limit_is_closed_and_the_others_go_on() {
     server.connect().expect_hangup();
     server.logged("--max-connections");
     assert!(clients.iter_mut().all(is_served));
-    assert!(scrape(&server, "/metrics").contains("\nlastword_connections_refused_total 1\n"));
+    assert!(server.scrape("/metrics").contains("\nlastword_connections_refused_total 1\n"));
+}
+
+/// A server under `ulimit`, whose topic needs a new file for each batch.
+#[cfg(target_os = "linux")]
+fn under_ulimit(limit: &str) -> (Server, TempDir) {
+    let dir = with_topic(manual().queues(100).segment_bytes(1024));
+    let mut shell = Command::new("sh");
+    let script = format!("ulimit {limit} && exec \"$0\" \"$@\"");
+    shell.args(["-c", &script, env!("CARGO_BIN_EXE_lastword")]);
+    (Server::start_as(shell, &dir, &[]), dir)
+}
+
+#[cfg(target_os = "linux")]
+fn assert_writes_to_every_queue(client: &mut Client) {
+    for partition in 0..100 {
+        let produced = client.produce(partition, batch(&[&"k".repeat(1024)]));
+        assert_eq!(produced.error_code, Code::NONE, "{produced:?}");
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_low_soft_limit_on_descriptors_is_raised() {
+    let (server, _dir) = under_ulimit("-Sn 256");
+    let mut producer = server.connect();
+    let mut idle: Vec<_> = (0..300).map(|_| server.connect()).collect();
+    assert_writes_to_every_queue(&mut producer);
+    assert!(idle.iter_mut().all(is_served));
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn under_a_low_hard_limit_clients_leave_the_store_its_descriptors() {
+    let (mut server, _dir) = under_ulimit("-n 256");
+    let mut producer = server.connect();
+    let _idle: Vec<_> = (0..300).map(|_| server.connect()).collect();
+    assert_writes_to_every_queue(&mut producer);
+    server.logged("are open (ulimit -Hn)");
 }
 
 #[test]
@@ -155,7 +186,7 @@ fn metrics_count_requests_and_describe_topics() {
     let mut client = server.connect();
     client.produce(0, batch(&["a", "b", "c"]));
     client.fetch(1);
-    let page = scrape(&server, "/metrics");
+    let page = server.scrape("/metrics");
     assert!(page.starts_with("HTTP/1.1 200 OK\r\n"));
     for sample in [
         "lastword_connections 1",
@@ -166,7 +197,7 @@ fn metrics_count_requests_and_describe_topics() {
     ] {
         assert!(page.lines().any(|line| line == sample), "no {sample} in {page}");
     }
-    assert!(scrape(&server, "/").starts_with("HTTP/1.1 404"));
+    assert!(server.scrape("/").starts_with("HTTP/1.1 404"));
 }
 
 #[cfg(unix)]

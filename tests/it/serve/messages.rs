@@ -44,7 +44,7 @@ type Compress = fn(&[u8]) -> Vec<u8>;
 pub const CODECS: [(u8, Compress); 5] =
     [(1, gzip), (2, snappy), (2, framed_snappy), (3, lz4), (4, zstd)];
 
-fn waiting(request: FetchRequest) -> FetchRequest {
+pub fn waiting(request: FetchRequest) -> FetchRequest {
     FetchRequest { max_wait_ms: i32::MAX, min_bytes: 1, ..request }
 }
 
@@ -98,6 +98,67 @@ fn a_fetch_crosses_gaps_and_reaches_an_end_that_was_compacted_away() {
     assert_eq!(client.fetch(7).high_watermark, 7);
     assert_eq!(client.fetch(8).error_code, Code::OFFSET_OUT_OF_RANGE);
     assert_eq!(client.fetch(-1).error_code, Code::OFFSET_OUT_OF_RANGE);
+}
+
+#[test]
+fn a_fetch_below_the_start_is_out_of_range() {
+    let dir = prepared(|store| {
+        let config = manual().cleanup_policy(lastword::CleanupPolicy::Delete).queues(2);
+        for queue in store.create_topic(TOPIC, config).unwrap().queues().unwrap() {
+            queue.append_batch(&[lastword::NewMessage::new("k", "v"); 10]).unwrap();
+            queue.trim(8).unwrap();
+        }
+    });
+    let server = Server::start(&dir, &[]);
+    let mut client = server.connect();
+    for offset in [0, 2, 7] {
+        assert_eq!(client.fetch(offset).error_code, Code::OFFSET_OUT_OF_RANGE);
+    }
+    let fetched = client.fetch(8);
+    assert_eq!((offsets(&fetched).0, fetched.log_start_offset), (vec![8, 9], 8));
+
+    // It is so even for a partition that the response has no room for.
+    let asked = [(0, 8), (1, 2)].map(|(partition, fetch_offset)| FetchPartition {
+        partition,
+        fetch_offset,
+        ..Default::default()
+    });
+    let fetched = client.call(FetchRequest { topics: in_topic(asked), ..Default::default() });
+    let codes = fetched.topics[0].partitions.iter().map(|one| one.error_code);
+    assert!(codes.eq([Code::NONE, Code::OFFSET_OUT_OF_RANGE]));
+}
+
+#[test]
+fn a_fetch_of_nothing_or_within_a_session_is_answered_at_once() {
+    let dir = with_topic(manual());
+    let server = Server::start(&dir, &[]);
+    let mut client = server.connect();
+    assert_eq!(client.call(waiting(FetchRequest::default())).error_code, Code::NONE);
+    for session_epoch in [1, -2] {
+        let response = client.call(FetchRequest { session_epoch, ..waiting(fetch_request(0)) });
+        assert_eq!(response.error_code, Code::FETCH_SESSION_ID_NOT_FOUND);
+    }
+}
+
+#[test]
+fn a_topic_can_stamp_messages_with_the_servers_time() {
+    let dir = prepared(|_| {});
+    let server = Server::start(&dir, &[]);
+    let mut client = server.connect();
+    let topic = admin::new_topic(TOPIC, 1, &[("message.timestamp.type", "LogAppendTime")]);
+    assert_eq!(admin::create(&mut client, topic, false), Code::NONE);
+    let mut times = vec![client.produce(0, batch(&["k"])).log_append_time_ms];
+    assert!(times[0] > 0);
+    while times[0] == times[times.len() - 1] {
+        times.push(client.produce(0, batch(&["k"])).log_append_time_ms);
+    }
+    // A client takes each record's time from its batch's greatest.
+    let times_in = |batch: bytes::Bytes| {
+        assert_eq!(batch[22], 0b1000);
+        let time = i64::from_be_bytes(batch[35..43].try_into().unwrap());
+        vec![time; u32::from_be_bytes(batch[57..61].try_into().unwrap()) as usize]
+    };
+    assert!(batches(client.fetch(0).records).into_iter().flat_map(times_in).eq(times));
 }
 
 #[test]
@@ -201,6 +262,15 @@ fn offsets_are_listed_for_both_ends_and_by_time() {
         (listed.offset, listed.timestamp)
     };
     assert_eq!([list(-2), list(-1), list(150), list(301)], [(0, -1), (3, -1), (1, 300), (-1, -1)]);
+
+    let mut codes = |timestamps: &[i64]| -> Vec<_> {
+        let query = |&timestamp: &i64| OffsetQuery { timestamp, ..Default::default() };
+        let topics = in_topic(timestamps.iter().map(query).collect::<Vec<_>>());
+        let listed = client.call(ListOffsetsRequest { topics, ..Default::default() });
+        listed.topics[0].partitions.iter().map(|one| one.error_code).collect()
+    };
+    assert_eq!(codes(&[-3]), [Code::UNSUPPORTED_VERSION]);
+    assert_eq!(codes(&[-1, -2]), [Code::INVALID_REQUEST; 2]);
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod beside;
 mod client;
 mod groups;
 mod limits;
+mod memory;
 mod messages;
 mod producers;
 mod settings;
@@ -15,7 +16,7 @@ mod settings;
 #[path = "../../../src/bin/lastword/serve/wire/mod.rs"]
 mod wire;
 
-use std::io::{BufRead, BufReader, Lines};
+use std::io::{BufRead, BufReader, Lines, Read, Write};
 use std::process::{Child, ChildStderr, Command, Stdio};
 
 use lastword::{CompactionStart, Routing, Store, TopicConfig};
@@ -54,7 +55,12 @@ struct Server {
 
 impl Server {
     fn start(dir: &TempDir, options: &[&str]) -> Self {
-        let mut process = Command::new(env!("CARGO_BIN_EXE_lastword"))
+        Self::start_as(Command::new(env!("CARGO_BIN_EXE_lastword")), dir, options)
+    }
+
+    /// `program` runs the binary with the arguments that are added to it.
+    fn start_as(mut program: Command, dir: &TempDir, options: &[&str]) -> Self {
+        let mut process = program
             .arg("--dir")
             .arg(dir.path())
             .args(["--no-compactor", "serve", "--listen=127.0.0.1:0", "--metrics=127.0.0.1:0"])
@@ -83,6 +89,13 @@ impl Server {
 
     fn connect(&self) -> Client {
         Client::connect(&self.address)
+    }
+
+    fn scrape(&self, path: &str) -> String {
+        let (mut stream, mut page) = (Client::connect(&self.metrics).stream, String::new());
+        write!(stream, "GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n").unwrap();
+        stream.read_to_string(&mut page).unwrap();
+        page
     }
 }
 

@@ -41,6 +41,79 @@ fn a_retry_after_a_kill_gets_its_first_offsets_and_writes_nothing() {
 }
 
 #[test]
+fn a_producer_that_idled_until_it_was_forgotten_goes_on_at_its_next_sequence() {
+    let mut config = manual();
+    config.set("producer.id.expiration.ms", "1").unwrap();
+    let dir = with_topic(config);
+    assert_eq!(Server::start(&dir, &[]).connect().produce(0, sequenced(7, 0, 0)).base_offset, 0);
+    // Starting a server takes longer than a millisecond.
+    let produced = Server::start(&dir, &[]).connect().produce(0, sequenced(7, 0, 2));
+    assert_eq!((produced.error_code, produced.base_offset), (Code::NONE, 2));
+}
+
+#[test]
+fn a_batch_does_not_overtake_a_new_producers_first_that_must_be_sent_again() {
+    let dir = prepared(|_| {});
+    let server = Server::start(&dir, &[]);
+    let mut client = server.connect();
+    let early = client.produce(0, sequenced(7, 0, 0));
+    assert_eq!(early.error_code, Code::UNKNOWN_TOPIC_OR_PARTITION);
+    admin::create(&mut client, admin::new_topic(TOPIC, 1, &[]), false);
+
+    let overtaking = client.produce(0, sequenced(7, 0, 2));
+    assert_refused(overtaking, Code::OUT_OF_ORDER_SEQUENCE_NUMBER, "sequence 0");
+    assert_eq!([0, 2].map(|at| client.produce(0, sequenced(7, 0, at)).base_offset), [0, 2]);
+}
+
+#[test]
+fn a_refusal_gives_the_queues_start() {
+    let dir = prepared(|store| {
+        let queue = store.create_topic(TOPIC, manual()).unwrap().queue(0).unwrap();
+        queue.append_batch(&[lastword::NewMessage::new("k", "v"); 3]).unwrap();
+        queue.trim(2).unwrap();
+    });
+    let server = Server::start(&dir, &[]);
+    let mut client = server.connect();
+    let answers = [0, 9].map(|at| client.produce(0, sequenced(7, 0, at)));
+    let answers = answers.map(|produced| (produced.error_code, produced.log_start_offset));
+    assert_eq!(answers, [(Code::NONE, 2), (Code::OUT_OF_ORDER_SEQUENCE_NUMBER, 2)]);
+}
+
+#[test]
+fn a_queue_that_cannot_be_written_is_an_error_that_each_version_retries() {
+    let dir = with_topic(manual());
+    let topic = dir.path().join("topics").read_dir().unwrap().next().unwrap().unwrap().path();
+    std::fs::write(topic.join("0/manifest"), "damaged").unwrap();
+    let server = Server::start(&dir, &[]);
+    let mut client = server.connect();
+    let codes = [3, 4].map(|version| {
+        client.send_as(version, &produce_request(0, batch(&["k"])));
+        only(client.receive_as::<ProduceRequest>(version).topics).error_code
+    });
+    assert_eq!(codes, [Code::NOT_LEADER_OR_FOLLOWER, Code::KAFKA_STORAGE_ERROR]);
+}
+
+#[test]
+fn a_timestamp_too_far_from_the_servers_time_is_refused_where_the_topic_says_so() {
+    let dir = prepared(|_| {});
+    let server = Server::start(&dir, &[]);
+    let mut client = server.connect();
+    let topic = admin::new_topic(TOPIC, 1, &[("message.timestamp.after.max.ms", "3600000")]);
+    assert_eq!(admin::create(&mut client, topic, false), Code::NONE);
+    let at = |timestamp| batch_of(&[Record { timestamp, ..Default::default() }]);
+    assert_refused(client.produce(0, at(1 << 50)), Code::INVALID_TIMESTAMP, "after.max.ms");
+    assert_eq!([5, -1].map(|timestamp| client.produce(0, at(timestamp)).base_offset), [0, 1]);
+}
+
+#[test]
+fn a_producer_id_without_its_epoch_is_refused() {
+    let dir = with_topic(manual());
+    let server = Server::start(&dir, &[]);
+    let request = InitProducerIdRequest { producer_id: 7, ..Default::default() };
+    assert_eq!(server.connect().call(request).error_code, Code::INVALID_REQUEST);
+}
+
+#[test]
 fn a_bad_batch_is_refused_whole_with_its_reason_and_the_connection_goes_on() {
     let dir = with_topic(manual().max_message_bytes(100));
     let server = Server::start(&dir, &[]);

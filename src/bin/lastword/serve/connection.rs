@@ -9,21 +9,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::BufReader;
 use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::sync::{Semaphore, SemaphorePermit, mpsc, watch};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
-use super::broker::{Broker, Peer, Reply};
+use super::broker::{Broker, Peer, Reply, Retries};
+use super::frames::{self, Incoming};
 use super::log::warn;
+use super::memory::{Pool, Reservation};
 use super::wire::codec::Malformed;
-use super::wire::{Api, decode_request};
+use super::wire::{Api, Decoded, decode_request};
 
 /// The most produces that one connection has waiting for a sync.
 const MAX_IN_FLIGHT: u32 = 64;
-/// What a frame's buffer starts at. It grows with the bytes that arrive, not with the size claimed.
-const FIRST_ALLOCATION: usize = 256 << 10;
 /// How long requests that were already taken may still be answered, once no more are read.
 const LAST_ANSWERS: Duration = Duration::from_secs(1);
 
@@ -43,6 +43,11 @@ pub enum Hangup {
     /// With no response to carry an error, this is how Kafka reports one.
     #[error("a produce with acks=0 was refused")]
     Unacknowledged,
+    #[error(
+        "it was too slow to send a request or to take a response, and others wait for the memory \
+         (--max-memory-bytes)"
+    )]
+    Stalled,
 }
 
 impl From<io::Error> for Hangup {
@@ -102,39 +107,45 @@ async fn take_requests<'a>(
     taken: mpsc::UnboundedSender<Taken<'a>>,
 ) -> Result<(), Hangup> {
     let limits = broker.args.limits;
-    let mut input = BufReader::new(input);
+    let (mut input, mut retries) = (BufReader::new(input), Retries::default());
     loop {
         let idle = async {
             drop(turns.acquire_many(MAX_IN_FLIGHT).await);
             sleep(limits.idle_timeout).await;
         };
-        let frame = tokio::select! {
+        let incoming = tokio::select! {
             biased;
-            frame = read_frame(&mut input, limits.max_request_bytes) => frame?,
+            incoming = Incoming::begin(&mut input, limits.max_request_bytes) => incoming?,
             () = idle => return Ok(()),
         };
-        broker.metrics.bytes_received.add(4 + frame.len());
-        let (header, request) = decode_request(frame)?;
-
-        let api = header.api;
-        let width = if api == Api::Produce { 1 } else { MAX_IN_FLIGHT };
+        // The turn comes before the memory, since the request ahead may wait for other clients.
+        let is_produce = incoming.head().starts_with(&Api::Produce.key().to_be_bytes());
+        let width = if is_produce { 1 } else { MAX_IN_FLIGHT };
         let turn = turns.acquire_many(width).await.map_err(|_| Hangup::Over)?;
+        let frame = incoming.finish(&mut input, &broker.memory, limits.idle_timeout).await?;
+        broker.metrics.bytes_received.add(4 + frame.len());
+
         let arrived = Instant::now();
-        let reply = broker.take(peer, header, request).await;
+        let (Decoded { header, request, .. }, memory) =
+            decode(frame, &broker.memory.decoded).await?;
+        let api = header.api;
+        let reply = broker.take(peer, header, request, memory, &mut retries).await;
         taken.send(Taken { api, arrived, reply, _turn: turn }).map_err(|_| Hangup::Over)?;
     }
 }
 
-async fn read_frame(input: &mut BufReader<ReadHalf<'_>>, limit: usize) -> Result<Bytes, Hangup> {
-    let size = input.read_u32().await?;
-    if size as usize > limit {
-        return Err(Hangup::TooLarge { size, limit });
-    }
-    let mut frame = Vec::with_capacity(FIRST_ALLOCATION.min(size as usize));
-    if input.take(size.into()).read_to_end(&mut frame).await? < size as usize {
-        return Err(Hangup::Over);
-    }
-    Ok(frame.into())
+/// Only decoding tells what a request takes. If there is no room for it, it is dropped for the
+/// wait, and decoded again.
+async fn decode(frame: Bytes, pool: &Pool) -> Result<(Decoded, Reservation), Malformed> {
+    let footprint = {
+        let decoded = decode_request(frame.clone())?;
+        match pool.try_reserve(decoded.footprint) {
+            Some(memory) => return Ok((decoded, memory)),
+            None => decoded.footprint,
+        }
+    };
+    let memory = pool.reserve(footprint).await;
+    Ok((decode_request(frame)?, memory))
 }
 
 async fn send_responses(
@@ -146,8 +157,7 @@ async fn send_responses(
         let frame = reply.await?;
         broker.metrics.answered(api, arrived.elapsed());
         broker.metrics.bytes_sent.add(frame.len());
-        let sent = timeout(broker.args.limits.idle_timeout, output.write_all(&frame)).await;
-        sent.map_err(|_| Hangup::Over)??;
+        frames::send(&mut output, frame, &broker.memory, broker.args.limits.idle_timeout).await?;
     }
     Ok(())
 }

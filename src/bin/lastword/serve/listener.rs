@@ -22,6 +22,7 @@ const MAX_SCRAPES: usize = 8;
 pub async fn serve(
     broker: Arc<Broker>,
     kafka: std::net::TcpListener,
+    max_connections: usize,
     metrics: Option<std::net::TcpListener>,
     interrupt: Interrupt,
 ) -> io::Result<()> {
@@ -36,7 +37,7 @@ pub async fn serve(
     let (stop, stopping) = watch::channel(false);
     let mut connections = JoinSet::new();
     tokio::select! {
-        () = accept_clients(&broker, kafka, &mut connections, stopping) => {}
+        () = accept_clients(&broker, kafka, max_connections, &mut connections, stopping) => {}
         () = keep_time(&broker, interrupt) => {}
     }
     stop.send_replace(true);
@@ -74,17 +75,22 @@ async fn keep_time(broker: &Arc<Broker>, interrupt: Interrupt) {
 async fn accept_clients(
     broker: &Arc<Broker>,
     listener: TcpListener,
+    limit: usize,
     connections: &mut JoinSet<()>,
     stopping: watch::Receiver<bool>,
 ) {
-    let limit = broker.args.limits.max_connections.get();
+    let cause = if limit < broker.args.limits.max_connections.get() {
+        "ulimit -Hn"
+    } else {
+        "--max-connections"
+    };
     loop {
         let stream = accept(&listener).await;
         if has_room(connections, limit) {
             connections.spawn(connection::serve(Arc::clone(broker), stream, stopping.clone()));
         } else {
             broker.metrics.connections_refused.add(1);
-            warn(format_args!("refused a connection: {limit} are open (--max-connections)"));
+            warn(format_args!("refused a connection: {limit} are open ({cause})"));
         }
     }
 }

@@ -2,7 +2,9 @@
 //!
 //! ```text
 //! listener     accepts connections, up to a limit, until a signal
-//! connection   frames, the order of requests, idle time
+//! connection   the order of requests, idle time
+//! frames       requests and responses over a socket, and clients that stall
+//! memory       the budget that all of them share
 //! broker/      each request as calls to the store
 //! coordinator/ the members of one group
 //! settings/    settings by Kafka's names, and the server's defaults
@@ -15,8 +17,11 @@
 mod broker;
 mod connection;
 mod coordinator;
+mod descriptor_plan;
+mod frames;
 mod listener;
 mod log;
+mod memory;
 mod metrics;
 mod settings;
 mod wire;
@@ -32,12 +37,11 @@ use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::interrupt::Interrupt;
 use crate::output::tell;
-use crate::parse;
+use crate::{descriptors, parse};
 use broker::Broker;
+use descriptor_plan::DescriptorPlan;
+use memory::MemoryBudget;
 pub use settings::store::defaults;
-
-/// The most calls into the store at once. It also bounds how many requests are being unpacked.
-const BLOCKING_THREADS: usize = 32;
 
 /// Serve the store to Kafka clients
 #[derive(clap::Args)]
@@ -68,6 +72,10 @@ pub struct Args {
 #[derive(Clone, Copy, clap::Args)]
 #[command(next_help_heading = "Limits")]
 struct Limits {
+    /// The most memory for all requests and responses together. At this bound clients wait
+    #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = memory_size)]
+    max_memory_bytes: usize,
+
     /// The largest request
     #[arg(long, value_name = "SIZE", default_value = "32MiB", value_parser = positive_size)]
     max_request_bytes: usize,
@@ -76,7 +84,7 @@ struct Limits {
     #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = positive_size)]
     max_decompressed_bytes: usize,
 
-    /// The most connections at once. Keep it 256 below `ulimit -n`, for the store's own files
+    /// The most connections at once. Fewer are taken if `ulimit -Hn` leaves the store too little
     #[arg(long, value_name = "N", default_value = "768")]
     max_connections: NonZeroUsize,
 
@@ -88,6 +96,11 @@ struct Limits {
 fn positive_size(text: &str) -> Result<usize, String> {
     let size = usize::try_from(parse::size(text)?).ok();
     size.filter(|&size| size > 0).ok_or_else(|| "it must be at least one byte".into())
+}
+
+fn memory_size(text: &str) -> Result<usize, String> {
+    let size = Some(positive_size(text)?).filter(|&size| size >= MemoryBudget::LEAST);
+    size.ok_or_else(|| "it must be at least 1MiB".into())
 }
 
 fn positive_time(text: &str) -> Result<Duration, String> {
@@ -121,20 +134,29 @@ impl From<SocketAddr> for Address {
 
 pub fn run(context: &Context, args: Args) -> Result {
     let interrupt = Interrupt::catch()?;
+    let plan = plan_descriptors(args.limits.max_connections.get())?;
     let kafka = bind(&args.listen)?;
     let metrics = args.metrics.as_deref().map(bind).transpose()?;
     let auto_create = args.auto_create;
-    let options =
-        context.running(OpenMode::Create).config(move |stored| in_force(stored, auto_create));
+    let options = context
+        .running(OpenMode::Create)
+        .config(move |stored| in_force(stored, auto_create))
+        .max_open_files(plan.cached_files);
     context.with_store(options, |store| {
         let broker = Arc::new(Broker::new(store.clone(), args));
         tokio::runtime::Builder::new_multi_thread()
-            .max_blocking_threads(BLOCKING_THREADS)
+            .max_blocking_threads(plan.blocking_threads)
             .enable_all()
             .build()
             // Dropping the runtime waits for the calls that are still inside the store.
             .and_then(|runtime| {
-                runtime.block_on(listener::serve(broker, kafka, metrics, interrupt))
+                runtime.block_on(listener::serve(
+                    broker,
+                    kafka,
+                    plan.connections,
+                    metrics,
+                    interrupt,
+                ))
             })
             .map_err(|error| Failure::other(format!("cannot serve: {error}")))
     })?;
@@ -151,6 +173,24 @@ fn in_force(stored: StoreConfig, auto_create: bool) -> StoreConfig {
     // With no threads the store would do none of the syncs that produces wait for.
     config.compaction_threads = config.compaction_threads.max(1);
     config
+}
+
+fn plan_descriptors(wanted: usize) -> Result<DescriptorPlan> {
+    let limit = descriptors::raise_limit().unwrap_or(usize::MAX);
+    let plan = DescriptorPlan::new(limit, wanted).ok_or_else(|| {
+        Failure::other(format!(
+            "only {limit} files may be open, and serving takes {}; raise \"ulimit -Hn\"",
+            DescriptorPlan::LEAST
+        ))
+    })?;
+    if plan.connections < wanted {
+        log::warn(format_args!(
+            "only {limit} files may be open, so at most {} connections are taken; raise \
+             \"ulimit -Hn\"",
+            plan.connections
+        ));
+    }
+    Ok(plan)
 }
 
 fn bind(address: &str) -> Result<TcpListener> {

@@ -16,11 +16,11 @@ impl From<Error> for Refusal {
             ErrorKind::NotFound => Code::UNKNOWN_TOPIC_OR_PARTITION,
             ErrorKind::AlreadyExists => Code::TOPIC_ALREADY_EXISTS,
             ErrorKind::BeyondEnd => Code::OFFSET_OUT_OF_RANGE,
-            ErrorKind::Fenced | ErrorKind::Closed => Code::NOT_LEADER_OR_FOLLOWER,
-            ErrorKind::OutOfSequence => match error.expected_sequence() {
-                Some(_) => Code::OUT_OF_ORDER_SEQUENCE_NUMBER,
-                None => Code::UNKNOWN_PRODUCER_ID,
-            },
+            // Clients look for the leader again, and retry.
+            ErrorKind::Fenced | ErrorKind::Closed | ErrorKind::Interrupted => {
+                Code::NOT_LEADER_OR_FOLLOWER
+            }
+            ErrorKind::OutOfSequence => Code::OUT_OF_ORDER_SEQUENCE_NUMBER,
             // Consumers retry a storage error in silence, and report this one.
             ErrorKind::Damaged => Code::CORRUPT_MESSAGE,
             ErrorKind::DiskFull | ErrorKind::Io | ErrorKind::QueueFailed => {
@@ -46,6 +46,13 @@ pub fn invalid_as(code: Code) -> impl Fn(Error) -> Refusal {
     move |error| match error.kind() {
         ErrorKind::InvalidInput => code.because(error),
         _ => error.into(),
+    }
+}
+
+impl Code {
+    /// This code for a client from before `KAFKA_STORAGE_ERROR`, which would not retry that one.
+    pub(super) fn without_storage_error(self) -> Self {
+        if self == Self::KAFKA_STORAGE_ERROR { Self::NOT_LEADER_OR_FOLLOWER } else { self }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Reading: fetches that wait for messages, and offsets by time.
+//! Reading: fetches that wait for messages.
 
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -6,25 +6,38 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
+use bytes::Bytes;
 use lastword::{MessageRef, Queue, ReadOptions};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep_until};
 
 use super::Broker;
+use crate::serve::memory::{Pool, Reservation};
+use crate::serve::settings::Timestamps;
+use crate::serve::wire::Header;
 use crate::serve::wire::code::{Code, Refusal};
 use crate::serve::wire::data::*;
 use crate::serve::wire::records::{BatchWriter, Record};
 
 /// The most that one response holds, whatever the client would take, unless one message is larger.
 const MAX_RESPONSE_BYTES: usize = 16 << 20;
-
-const LATEST: i64 = -1;
-const EARLIEST: i64 = -2;
+/// When memory is short, a response still has room for this much.
+const LEAST_RESPONSE_BYTES: usize = 256 << 10;
+/// The most that is read from the store at once.
+const READ_BYTES: usize = 1 << 20;
+/// Records are in memory twice while their response is encoded.
+const COPIES: usize = 2;
+/// A fetch that has waited this long is answered as soon as others need its memory.
+const LEAST_WAIT: Duration = Duration::from_millis(500);
+const FIRST_WITH_STORAGE_ERROR: i16 = 6;
 
 /// A fetch in progress. What it has read is kept while it waits for more.
 struct Fetch {
     topics: Vec<ByTopic<Partition>>,
     size: usize,
     max_size: usize,
+    memory: Reservation,
+    /// The size of the first message, if there was not enough memory for it.
+    oversized: Option<usize>,
 }
 
 struct Partition {
@@ -38,72 +51,138 @@ struct Partition {
     full: bool,
 }
 
-pub async fn fetch(broker: &Arc<Broker>, request: FetchRequest) -> FetchResponse {
-    // No session is ever granted, which clients take to mean that they must name every partition.
-    if request.session_epoch > 0 {
-        return FetchResponse {
-            error_code: Code::FETCH_SESSION_ID_NOT_FOUND,
-            ..Default::default()
-        };
-    }
-    let patience = Duration::from_millis(size(request.max_wait_ms) as u64);
-    let deadline = Instant::now() + patience.min(broker.args.limits.idle_timeout);
-    let min_size = size(request.min_bytes);
+/// How large a partition's batches may grow.
+#[derive(Clone, Copy)]
+struct Room {
+    bytes: usize,
+    /// The first message of a response may be larger, so that a client with low limits still
+    /// advances. This is the memory that there is for it, if nothing has been read yet.
+    for_first: Option<usize>,
+}
 
-    let mut fetch = broker.blocking(|broker| Fetch::new(broker, request).fill()).await;
-    while !fetch.is_ready(min_size) && Instant::now() < deadline {
-        if timeout_at(deadline, fetch.arrival()).await.is_err() {
-            break;
+/// The frame that answers a fetch.
+pub async fn fetch(broker: &Arc<Broker>, header: &Header, request: FetchRequest) -> Bytes {
+    // No session is ever granted, which clients take to mean that they must name every partition.
+    if !matches!(request.session_epoch, -1 | 0) {
+        let error_code = Code::FETCH_SESSION_ID_NOT_FOUND;
+        return header.respond(&FetchResponse { error_code, ..Default::default() }).into();
+    }
+    let Fetch { topics, memory, .. } = read(broker, request).await;
+    let knows_storage_error = header.version >= FIRST_WITH_STORAGE_ERROR;
+    let topics = answer_each(topics, |_, partition| {
+        broker.metrics.messages_fetched.add(partition.count);
+        let mut fetched = partition.finish();
+        if !knows_storage_error {
+            fetched.error_code = fetched.error_code.without_storage_error();
+        }
+        fetched
+    });
+    let frame = header.respond(&FetchResponse { topics, ..Default::default() });
+    memory.attach(frame)
+}
+
+async fn read(broker: &Arc<Broker>, request: FetchRequest) -> Fetch {
+    let (pool, began) = (&broker.memory.working, Instant::now());
+    let patience = Duration::from_millis(size(request.max_wait_ms) as u64);
+    let deadline = began + patience.min(broker.args.limits.idle_timeout);
+    let (max_size, min_size) = (max_size(&request), size(request.min_bytes));
+
+    let memory = pool.reserve(share(pool, max_size)).await;
+    let mut fetch = broker.blocking(|broker| Fetch::new(broker, request, memory).fill()).await;
+    loop {
+        if fetch.oversized.is_none() {
+            if fetch.is_ready(min_size) || Instant::now() >= deadline {
+                return fetch;
+            }
+            let gives_way = async {
+                sleep_until(began + LEAST_WAIT).await;
+                broker.memory.responses_contended().await;
+            };
+            tokio::select! {
+                () = fetch.arrival() => {}
+                () = sleep_until(deadline) => return fetch,
+                () = gives_way => return fetch,
+            }
+        }
+        let more = share(pool, max_size).max(COPIES * fetch.oversized.unwrap_or(0));
+        // Only a fetch that holds none of the pool may wait for it.
+        if fetch.size == 0 {
+            fetch.memory = pool.reserve(more).await;
+        } else if !fetch.memory.try_grow(more) {
+            return fetch;
         }
         fetch = broker.blocking(|_| fetch.fill()).await;
     }
-    broker.metrics.messages_fetched.add(fetch.partitions().map(|partition| partition.count).sum());
-    let topics = answer_each(fetch.topics, |_, partition| partition.finish());
-    FetchResponse { topics, ..Default::default() }
 }
 
 fn size(amount: i32) -> usize {
     usize::try_from(amount).unwrap_or(0)
 }
 
+/// The most that a request's limits allow.
+fn max_size(request: &FetchRequest) -> usize {
+    let asked = request.topics.iter().flat_map(|topic| &topic.partitions);
+    let together = asked.map(|one| size(one.partition_max_bytes)).fold(0, usize::saturating_add);
+    together.min(size(request.max_bytes)).min(MAX_RESPONSE_BYTES)
+}
+
+/// The memory to take for `wanted` bytes of records: less when little is free.
+fn share(pool: &Pool, wanted: usize) -> usize {
+    pool.share(COPIES * wanted.min(LEAST_RESPONSE_BYTES)..=COPIES * wanted)
+}
+
 impl Fetch {
-    fn new(broker: &Broker, request: FetchRequest) -> Self {
+    fn new(broker: &Broker, request: FetchRequest, memory: Reservation) -> Self {
+        let max_size = max_size(&request);
         let topics = answer_each(request.topics, |topic, asked| {
             let queue = broker.queue(topic, asked.partition).map_err(|refusal| refusal.code);
             let offset = u64::try_from(asked.fetch_offset).map_err(|_| Code::OFFSET_OUT_OF_RANGE);
+            let batches = match queue.as_ref().map(|queue| Timestamps::of(queue.topic())) {
+                Ok(Timestamps::LogAppendTime) => BatchWriter::with_append_times(),
+                _ => BatchWriter::default(),
+            };
             Partition {
                 number: asked.partition,
                 max_size: size(asked.partition_max_bytes),
-                batches: BatchWriter::default(),
+                batches,
                 count: 0,
                 cursor: queue.and_then(|queue| Ok((queue, offset?))),
                 full: false,
             }
         });
-        Self { topics, size: 0, max_size: size(request.max_bytes).min(MAX_RESPONSE_BYTES) }
+        Self { topics, size: 0, max_size, memory, oversized: None }
     }
 
     fn partitions(&self) -> impl Iterator<Item = &Partition> {
         self.topics.iter().flat_map(|topic| &topic.partitions)
     }
 
+    /// Reads as much as there is memory for, and gives back the rest of that.
     fn fill(mut self) -> Self {
+        let affordable = self.memory.bytes() / COPIES;
+        self.oversized = None;
         for partition in self.topics.iter_mut().flat_map(|topic| &mut topic.partitions) {
             let others = self.size - partition.batches.size();
-            let room = partition.max_size.min(self.max_size.saturating_sub(others));
-            match partition.fill(room, others == 0) {
-                Ok(()) => {}
+            let left = self.max_size.min(affordable).saturating_sub(others);
+            let for_first = (others == 0).then_some(affordable);
+            match partition.fill(Room { bytes: partition.max_size.min(left), for_first }) {
+                Ok(oversized) => self.oversized = oversized,
                 // What came before the error is delivered; the next fetch meets it first.
                 Err(_) if partition.batches.size() > 0 => partition.full = true,
                 Err(refusal) => partition.cursor = Err(refusal.code),
             }
             self.size = others + partition.batches.size();
+            if self.oversized.is_some() {
+                break;
+            }
         }
+        self.memory.shrink_to(COPIES * self.size);
         self
     }
 
     fn is_ready(&self, min_size: usize) -> bool {
         self.size >= min_size
+            || self.partitions().next().is_none()
             || self.partitions().any(|partition| partition.full || partition.cursor.is_err())
     }
 
@@ -121,29 +200,32 @@ impl Fetch {
 }
 
 impl Partition {
-    /// Reads until the queue's end or `room`. The `first` partition with anything to say gives
-    /// one message whatever its size, so that a client with low limits still advances.
-    fn fill(&mut self, room: usize, first: bool) -> Result<(), Refusal> {
-        let Ok((queue, next)) = &mut self.cursor else { return Ok(()) };
+    /// Reads until the queue's end or until the room is used. Returns the size of the response's
+    /// first message if that needs more memory than there is.
+    fn fill(&mut self, room: Room) -> Result<Option<usize>, Refusal> {
+        let Ok((queue, next)) = &mut self.cursor else { return Ok(None) };
         let batches = &mut self.batches;
-        let fits = |batches: &BatchWriter, record: &Record| {
-            batches.size() + BatchWriter::room_for(record) <= room || (first && batches.size() == 0)
-        };
         loop {
-            if !fits(batches, &Record::default()) {
-                self.full = *next != queue.offsets()?.end;
-                return Ok(());
+            let left = room.bytes.saturating_sub(batches.size());
+            let is_first = room.for_first.is_some() && batches.size() == 0;
+            if !is_first && left < BatchWriter::room_for(&Record::default()) {
+                self.full = *next != check_range(queue, *next)?;
+                return Ok(None);
             }
-            let left = room.saturating_sub(batches.size());
-            let options = ReadOptions::default().max_bytes(left);
-            let read = queue.read(*next, options)?;
+            let read = queue.read(*next, ReadOptions::default().max_bytes(left.min(READ_BYTES)))?;
+            // The read passes over what was trimmed, so this comes after it: no trim falls between.
+            check_range(queue, *next)?;
             for message in read.iter() {
                 let record = record(&message);
-                if !fits(batches, &record) {
-                    self.full = true;
-                    return Ok(());
+                let needed = batches.size() + BatchWriter::room_for(&record);
+                match room.for_first.filter(|_| batches.size() == 0) {
+                    Some(affordable) if needed > affordable => return Ok(Some(needed)),
+                    None if needed > room.bytes => {
+                        self.full = true;
+                        return Ok(None);
+                    }
+                    _ => batches.push(&record),
                 }
-                batches.push(&record);
                 *next = record.offset + 1;
                 self.count += 1;
             }
@@ -152,7 +234,7 @@ impl Partition {
                 *next = read.next_offset();
             }
             if read.is_caught_up() {
-                return Ok(());
+                return Ok(None);
             }
         }
     }
@@ -173,6 +255,15 @@ impl Partition {
     }
 }
 
+/// The queue's end, if a fetch may begin at `offset`.
+fn check_range(queue: &Queue, offset: u64) -> Result<u64, Refusal> {
+    let offsets = queue.offsets()?;
+    if !(offsets.start..=offsets.end).contains(&offset) {
+        return Err(Code::OFFSET_OUT_OF_RANGE.because("it is outside the queue"));
+    }
+    Ok(offsets.end)
+}
+
 fn record<'a>(message: &MessageRef<'a>) -> Record<'a> {
     Record {
         offset: message.offset(),
@@ -181,33 +272,4 @@ fn record<'a>(message: &MessageRef<'a>) -> Record<'a> {
         value: message.value(),
         headers: message.headers().map(|header| (header.name, header.value)).collect(),
     }
-}
-
-pub fn list_offsets(broker: &Broker, request: ListOffsetsRequest) -> ListOffsetsResponse {
-    let topics = answer_each(request.topics, |topic, query| {
-        let listed = look_up(broker, topic, &query).unwrap_or_else(|refusal| ListedOffset {
-            error_code: refusal.code,
-            ..Default::default()
-        });
-        ListedOffset { partition_index: query.partition_index, ..listed }
-    });
-    ListOffsetsResponse { topics, ..Default::default() }
-}
-
-fn look_up(broker: &Broker, topic: &str, query: &OffsetQuery) -> Result<ListedOffset, Refusal> {
-    let queue = broker.queue(topic, query.partition_index)?;
-    let (offset, timestamp) = match query.timestamp {
-        LATEST => (queue.offsets()?.end, -1),
-        EARLIEST => (queue.offsets()?.start, -1),
-        ..0 => return Err(Code::UNSUPPORTED_VERSION.because("no such special timestamp")),
-        time => {
-            let Some(offset) = queue.offset_for_time(time)? else {
-                return Ok(ListedOffset::default());
-            };
-            let read = queue.read(offset, ReadOptions::default().max_messages(1))?;
-            let Some(message) = read.iter().next() else { return Ok(ListedOffset::default()) };
-            (message.offset(), message.timestamp())
-        }
-    };
-    Ok(ListedOffset { offset: offset as i64, timestamp, ..Default::default() })
 }

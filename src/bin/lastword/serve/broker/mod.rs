@@ -1,37 +1,47 @@
 //! Answers each request with calls to the store.
 
+mod call;
 mod configs;
 mod errors;
 mod fetch;
 mod groups;
 mod metadata;
+mod offset_queries;
 mod offsets;
 mod produce;
 mod repeats;
+mod retries;
 mod topics;
 
 use std::collections::HashSet;
+use std::future::ready;
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use lastword::{ErrorKind, Queue, Store, Topic};
+use tokio::sync::Semaphore;
 
 use super::connection::Hangup;
+use super::memory::{MemoryBudget, Reservation};
 use super::metrics::Metrics;
 use super::wire::code::{Code, Refusal};
-use super::wire::codec::Wire;
 use super::wire::{Header, Request};
 use super::{Address, Args};
+use call::Call;
 use groups::Groups;
+pub use retries::Retries;
 
 /// This server's id in its cluster of one.
 const NODE: i32 = 1;
 const MAX_TOPIC_NAME: usize = 249;
+/// How many listings are built at once. Their size is known, and reserved, only afterwards.
+const MAX_LISTINGS: usize = 2;
 
 /// The frame that answers a request, which is empty if the request takes no answer.
-pub type Reply = Pin<Box<dyn Future<Output = Result<Vec<u8>, Hangup>> + Send>>;
+pub type Reply = Pin<Box<dyn Future<Output = Result<Bytes, Hangup>> + Send>>;
 
 /// The two ends of a connection.
 #[derive(Clone, Copy)]
@@ -44,63 +54,81 @@ pub struct Broker {
     pub store: Store,
     pub args: Args,
     pub metrics: Metrics,
+    pub memory: MemoryBudget,
     pub groups: Groups,
+    listings: Semaphore,
 }
 
 impl Broker {
     pub fn new(store: Store, args: Args) -> Self {
-        Self { store, args, metrics: Metrics::default(), groups: Groups::new() }
+        Self {
+            store,
+            metrics: Metrics::default(),
+            memory: MemoryBudget::new(args.limits.max_memory_bytes),
+            groups: Groups::new(),
+            listings: Semaphore::new(MAX_LISTINGS),
+            args,
+        }
     }
 
-    /// Takes a request. A produce has its place in its queues when this returns; anything else
-    /// runs when its reply is awaited.
-    pub async fn take(self: &Arc<Self>, peer: Peer, header: Header, request: Request) -> Reply {
-        macro_rules! reply {
-            (|$broker:ident, $header:ident| $body:expr) => {{
-                let ($broker, $header) = (Arc::clone(self), header);
-                Box::pin(async move { Ok($header.respond(&$body)) })
-            }};
-        }
-        let version = header.version;
+    /// Takes a request, with the `memory` for its decoded form. A produce has its place in its
+    /// queues when this returns; anything else runs when its reply is awaited.
+    pub async fn take(
+        self: &Arc<Self>,
+        peer: Peer,
+        header: Header,
+        request: Request,
+        memory: Reservation,
+        retries: &mut Retries,
+    ) -> Reply {
+        let (broker, version) = (Arc::clone(self), header.version);
+        let call = Call { broker, header, memory };
         match request {
-            Request::Produce(request) => produce::take(self, header, request).await,
-            Request::Fetch(request) => {
-                reply!(|broker, header| fetch::fetch(&broker, request).await)
-            }
-            Request::JoinGroup(request) => {
-                reply!(|broker, header| groups::join(&broker, peer, &header, request).await)
-            }
-            Request::SyncGroup(request) => {
-                reply!(|broker, header| broker.groups.sync(request).await)
-            }
-            Request::OffsetCommit(request) => {
-                reply!(|broker, header| offsets::commit(&broker, request).await)
-            }
-            Request::Heartbeat(request) => ready(&header, &self.groups.heartbeat(&request)),
-            Request::LeaveGroup(request) => ready(&header, &self.groups.leave(version, request)),
+            Request::Produce(request) => produce::take(call, request, retries).await,
+            Request::Fetch(request) => Box::pin(async move {
+                let frame = fetch::fetch(&call.broker, &call.header, request).await;
+                Ok(call.memory.attach(frame))
+            }),
+            Request::JoinGroup(request) => Box::pin(async move {
+                let Call { broker, header, memory } = call;
+                drop(memory);
+                let response = groups::join(&broker, peer, &header, request).await;
+                Ok(broker.memory.working.fit(|| ready(header.respond(&response))).await)
+            }),
+            Request::SyncGroup(request) => Box::pin(async move {
+                let Call { broker, header, memory } = call;
+                drop(memory);
+                let response = broker.groups.sync(request).await;
+                Ok(broker.memory.working.fit(|| ready(header.respond(&response))).await)
+            }),
+            Request::OffsetCommit(request) => Box::pin(async move {
+                let response = offsets::commit(&call.broker, request).await;
+                Ok(call.respond(&response))
+            }),
+            Request::Heartbeat(request) => call.ready(&self.groups.heartbeat(&request)),
+            Request::LeaveGroup(request) => call.ready(&self.groups.leave(version, request)),
             Request::ApiVersions(_client_software) => {
-                ready(&header, &metadata::api_versions(&header))
+                let response = metadata::api_versions(&call.header);
+                call.ready(&response)
             }
-            Request::InitProducerId(request) => ready(&header, &produce::producer_id(&request)),
+            Request::InitProducerId(request) => call.ready(&produce::producer_id(&request)),
             Request::FindCoordinator(request) => {
-                ready(&header, &metadata::coordinator(self.address(peer), &request))
+                call.ready(&metadata::coordinator(self.address(peer), &request))
             }
-            Request::Metadata(request) => self.reply(header, request, move |broker, request| {
+            Request::Metadata(request) => call.listing(request, move |broker, request| {
                 metadata::describe(broker, broker.address(peer), version, request)
             }),
-            Request::ListOffsets(request) => self.reply(header, request, fetch::list_offsets),
-            Request::OffsetFetch(request) => self.reply(header, request, offsets::committed),
-            Request::ListGroups(request) => self.reply(header, request, groups::list),
-            Request::DescribeGroups(request) => self.reply(header, request, groups::describe),
-            Request::DeleteGroups(request) => self.reply(header, request, groups::delete),
-            Request::CreateTopics(request) => self.reply(header, request, topics::create),
-            Request::DeleteTopics(request) => self.reply(header, request, topics::delete),
-            Request::CreatePartitions(request) => self.reply(header, request, topics::grow),
-            Request::DeleteRecords(request) => self.reply(header, request, topics::trim),
-            Request::DescribeConfigs(request) => self.reply(header, request, configs::describe),
-            Request::IncrementalAlterConfigs(request) => {
-                self.reply(header, request, configs::alter)
-            }
+            Request::OffsetFetch(request) => call.listing(request, offsets::committed),
+            Request::ListGroups(request) => call.listing(request, groups::list),
+            Request::DescribeGroups(request) => call.listing(request, groups::describe),
+            Request::DescribeConfigs(request) => call.listing(request, configs::describe),
+            Request::ListOffsets(request) => call.blocking(request, offset_queries::answer),
+            Request::DeleteGroups(request) => call.blocking(request, groups::delete),
+            Request::CreateTopics(request) => call.blocking(request, topics::create),
+            Request::DeleteTopics(request) => call.blocking(request, topics::delete),
+            Request::CreatePartitions(request) => call.blocking(request, topics::grow),
+            Request::DeleteRecords(request) => call.blocking(request, topics::trim),
+            Request::IncrementalAlterConfigs(request) => call.blocking(request, configs::alter),
         }
     }
 
@@ -122,18 +150,6 @@ impl Broker {
         }
     }
 
-    /// The reply of a handler that blocks.
-    fn reply<R: Send + 'static, A: Wire>(
-        self: &Arc<Self>,
-        header: Header,
-        request: R,
-        handler: impl FnOnce(&Self, R) -> A + Send + 'static,
-    ) -> Reply {
-        let broker = Arc::clone(self);
-        let work = move |broker: &Self| header.respond(&handler(broker, request));
-        Box::pin(async move { Ok(broker.blocking(work).await) })
-    }
-
     fn address(&self, peer: Peer) -> Address {
         self.args.advertise.clone().unwrap_or_else(|| peer.local.into())
     }
@@ -151,10 +167,6 @@ impl Broker {
     fn queue(&self, topic: &str, partition: i32) -> Result<Queue, Refusal> {
         Ok(self.topic(topic)?.queue(queue_number(partition)?)?)
     }
-}
-
-fn ready(header: &Header, body: &dyn Wire) -> Reply {
-    Box::pin(std::future::ready(Ok(header.respond(body))))
 }
 
 fn queue_number(partition: i32) -> Result<u32, Refusal> {

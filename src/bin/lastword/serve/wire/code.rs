@@ -40,7 +40,6 @@ impl Code {
     pub const INVALID_PRODUCER_EPOCH: Self = Self(47);
     pub const TRANSACTIONAL_ID_AUTHORIZATION_FAILED: Self = Self(53);
     pub const KAFKA_STORAGE_ERROR: Self = Self(56);
-    pub const UNKNOWN_PRODUCER_ID: Self = Self(59);
     pub const NON_EMPTY_GROUP: Self = Self(68);
     pub const GROUP_ID_NOT_FOUND: Self = Self(69);
     pub const FETCH_SESSION_ID_NOT_FOUND: Self = Self(70);

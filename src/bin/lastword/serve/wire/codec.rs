@@ -9,6 +9,10 @@ use bytes::{Buf, Bytes};
 /// in memory, so the size of a request does not bound them enough.
 const MAX_ELEMENTS: usize = 1 << 17;
 const MAX_STRING: usize = i16::MAX as usize;
+/// About what an element takes: decoded, while it is handled, and in the response.
+const ELEMENT_FOOTPRINT: usize = 384;
+/// A string is decoded, and may be echoed in a response that is then encoded.
+const STRING_COPIES: usize = 3;
 
 /// Why bytes are not a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -61,11 +65,18 @@ pub struct Reader {
     pub version: i16,
     flexible: bool,
     elements_left: usize,
+    string_bytes: usize,
 }
 
 impl Reader {
     pub fn new(rest: Bytes, version: i16, flexible: bool) -> Self {
-        Self { rest, version, flexible, elements_left: MAX_ELEMENTS }
+        Self { rest, version, flexible, elements_left: MAX_ELEMENTS, string_bytes: 0 }
+    }
+
+    /// About how much memory it takes to hold and to answer what was decoded, beside its frame.
+    pub fn footprint(&self) -> usize {
+        (1 + MAX_ELEMENTS - self.elements_left) * ELEMENT_FOOTPRINT
+            + self.string_bytes * STRING_COPIES
     }
 
     pub fn finish(self) -> Bytes {
@@ -207,6 +218,7 @@ impl Counted for String {
         if length > MAX_STRING {
             return Err(Malformed::OutOfRange);
         }
+        reader.string_bytes += length;
         Self::from_utf8(reader.rest.split_to(length).to_vec()).map_err(|_| Malformed::NotUtf8)
     }
 

@@ -13,7 +13,10 @@ use super::code::{Code, Refusal};
 const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
 /// No element of a snappy block yields more than 64 bytes for 3.
 const SNAPPY_MAX_RATIO: usize = 22;
+const LZ4: i16 = 3;
 const LZ4_BLOCK_SHARE: usize = 64;
+/// How many times its size a batch is first expected to unpack to.
+const USUAL_RATIO: usize = 6;
 /// No zstd block yields more than 128 KiB for 4 bytes.
 const ZSTD_MAX_RATIO: usize = 32 << 10;
 const ZSTD_FIRST_ROOM: usize = 16 << 10;
@@ -24,23 +27,53 @@ const ZSTD_NO_ROOM: ErrorCode =
 pub struct Budget {
     limit: usize,
     left: usize,
+    overdrawn: bool,
 }
 
 impl Budget {
     pub fn new(limit: usize) -> Self {
-        Self { limit, left: limit }
+        Self { limit, left: limit, overdrawn: false }
+    }
+
+    pub fn left(&self) -> usize {
+        self.left
+    }
+
+    /// Does `work` with at most `room` of what is left. `None`, with nothing spent, if it was
+    /// refused only for want of more room.
+    pub fn within<T>(
+        &mut self,
+        room: usize,
+        work: impl FnOnce(&mut Self) -> Result<T, Refusal>,
+    ) -> Option<Result<T, Refusal>> {
+        let withheld = self.left.saturating_sub(room);
+        let mut part = Self { left: self.left - withheld, overdrawn: false, ..*self };
+        let outcome = work(&mut part);
+        (!part.overdrawn || withheld == 0).then(|| {
+            self.left = withheld + part.left;
+            outcome
+        })
     }
 
     /// A refusal spends all that is left, so that the work for one request stays bounded too.
     pub fn spend(&mut self, bytes: usize) -> Result<(), Refusal> {
         let left = self.left.checked_sub(bytes);
-        self.left = left.unwrap_or(0);
+        (self.left, self.overdrawn) = (left.unwrap_or(0), left.is_none());
         left.map(drop).ok_or_else(|| {
             Code::MESSAGE_TOO_LARGE.because(format_args!(
                 "the request unpacks to more than {} bytes (--max-decompressed-bytes)",
                 self.limit
             ))
         })
+    }
+}
+
+/// A first guess at the memory that [`decompress`] takes, the decoder's own included.
+pub fn likely_cost(codec: i16, input: &[u8]) -> usize {
+    match codec {
+        0 => 0,
+        LZ4 => input.len() * USUAL_RATIO + 2 * lz4_block(input).unwrap_or(0),
+        _ => (input.len() * USUAL_RATIO).max(ZSTD_FIRST_ROOM),
     }
 }
 
@@ -54,7 +87,7 @@ pub fn decompress<'a>(
         0 => return Ok(Cow::Borrowed(input)),
         1 => drain("gzip", flate2::bufread::MultiGzDecoder::new(input), budget),
         2 => snappy(input, budget),
-        3 => lz4(input, budget),
+        LZ4 => lz4(input, budget),
         4 => zstd(input, budget),
         _ => Err(Code::UNSUPPORTED_COMPRESSION_TYPE.because(format_args!("no codec {codec}"))),
     };
@@ -72,12 +105,15 @@ fn drain(codec: &str, decoder: impl Read, budget: &mut Budget) -> Result<Vec<u8>
 fn lz4(input: &[u8], budget: &mut Budget) -> Result<Vec<u8>, Refusal> {
     // The decoder clears a block of the size that the frame names, however little is in it. A
     // share of that is charged, so that a request of many tiny frames cannot keep a thread busy.
-    let block = match input {
-        [0x04, 0x22, 0x4d, 0x18, _, size, ..] => 1 << (8 + 2 * (size >> 4 & 7)),
-        _ => return Err(invalid("lz4", "it is not a frame")),
-    };
+    let block = lz4_block(input).ok_or_else(|| invalid("lz4", "it is not a frame"))?;
     budget.spend(block / LZ4_BLOCK_SHARE)?;
     drain("lz4", lz4_flex::frame::FrameDecoder::new(input), budget)
+}
+
+/// The size of block that an lz4 frame names.
+fn lz4_block(input: &[u8]) -> Option<usize> {
+    let [0x04, 0x22, 0x4d, 0x18, _, size, ..] = input else { return None };
+    Some(1 << (8 + 2 * (size >> 4 & 7)))
 }
 
 /// A streaming decoder would reserve whatever window the frame names. Unpacking in one step needs

@@ -134,14 +134,23 @@ impl Header {
         let mut frame = writer.finish();
         let size = (frame.len() - 4) as u32;
         frame[..4].copy_from_slice(&size.to_be_bytes());
+        frame.shrink_to_fit();
         frame
     }
+}
+
+/// A whole request.
+pub struct Decoded {
+    pub header: Header,
+    pub request: Request,
+    /// About how much memory it takes to hold and to answer it, beside its frame.
+    pub footprint: usize,
 }
 
 /// Decodes one request, without its size.
 ///
 /// Bytes after the body are ignored, as Kafka ignores them: some clients send a few.
-pub fn decode_request(frame: Bytes) -> Result<(Header, Request), Malformed> {
+pub fn decode_request(frame: Bytes) -> Result<Decoded, Malformed> {
     let mut reader = Reader::new(frame, 0, false);
     let key = i16::decode(&mut reader)?;
     let version = i16::decode(&mut reader)?;
@@ -151,14 +160,16 @@ pub fn decode_request(frame: Bytes) -> Result<(Header, Request), Malformed> {
     let client_id = Option::<String>::decode(&mut reader)?.unwrap_or_default();
     let header = Header { api, version, correlation, client_id };
 
-    if !header.is_supported() {
-        // A newer client starts with its own best ApiVersions, and is told which to use.
-        return match api {
-            Api::ApiVersions => Ok((header, Request::ApiVersions(ApiVersionsRequest::default()))),
-            _ => Err(unsupported),
-        };
-    }
+    let header_footprint = reader.footprint();
     let mut reader = Reader::new(reader.finish(), version, api.is_flexible(version));
-    reader.skip_tags()?;
-    Ok((header, Request::decode(api, &mut reader)?))
+    let request = match api {
+        _ if header.is_supported() => {
+            reader.skip_tags()?;
+            Request::decode(api, &mut reader)?
+        }
+        // A newer client starts with its own best ApiVersions, and is told which to use.
+        Api::ApiVersions => Request::ApiVersions(ApiVersionsRequest::default()),
+        _ => return Err(unsupported),
+    };
+    Ok(Decoded { header, request, footprint: header_footprint + reader.footprint() })
 }

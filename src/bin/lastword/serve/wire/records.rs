@@ -17,7 +17,7 @@ use bytes::{Buf, BufMut};
 
 use super::code::{Code, Refusal};
 use super::codec::{Malformed, put_varint, take_varint};
-use super::compression::{Budget, decompress};
+use super::compression::{self, Budget, decompress};
 
 const HEADER_SIZE: usize = 61;
 const LENGTH_END: usize = 12;
@@ -26,6 +26,7 @@ const CHECKSUM: Range<usize> = 17..21;
 const MAGIC: u8 = 2;
 
 const CODEC_MASK: i16 = 0b111;
+const LOG_APPEND_TIME: i16 = 0b1000;
 const TRANSACTIONAL_OR_CONTROL: i16 = 0b11_0000;
 
 /// About what a decoded record and a decoded header take in memory, however few bytes they were.
@@ -61,6 +62,47 @@ pub struct Sender {
     pub sequence: u32,
 }
 
+/// What a batch says of itself, before anything is checked.
+pub struct Claims<'a> {
+    base_offset: u64,
+    attributes: i16,
+    base_timestamp: i64,
+    producer: (i64, i16, i32),
+    count: i32,
+    body: &'a [u8],
+}
+
+impl<'a> Claims<'a> {
+    pub fn of(bytes: &'a [u8]) -> Option<Self> {
+        let (mut header, body) = bytes.split_at_checked(HEADER_SIZE)?;
+        let base_offset = header.get_u64();
+        header.advance(CHECKSUM.end - 8);
+        let attributes = header.get_i16();
+        let _last_offset_delta = header.get_i32();
+        let base_timestamp = header.get_i64();
+        let _max_timestamp = header.get_i64();
+        let producer = (header.get_i64(), header.get_i16(), header.get_i32());
+        let count = header.get_i32();
+        Some(Self { base_offset, attributes, base_timestamp, producer, count, body })
+    }
+
+    pub fn sender(&self) -> Result<Option<Sender>, Refusal> {
+        let (id, epoch, sequence) = self.producer;
+        match (id.try_into(), epoch.try_into(), sequence.try_into()) {
+            (Err(_), ..) => Ok(None),
+            (Ok(id), Ok(epoch), Ok(sequence)) => Ok(Some(Sender { id, epoch, sequence })),
+            _ => Err(Code::INVALID_RECORD.because("a producer id needs an epoch and a sequence")),
+        }
+    }
+
+    /// A first guess at how much of a [`Budget`] it takes to decode the batch and its records.
+    pub fn likely_cost(&self) -> usize {
+        let count = usize::try_from(self.count).unwrap_or(0);
+        let records = count.saturating_mul(RECORD_COST + 2 * HEADER_COST);
+        records.saturating_add(compression::likely_cost(self.attributes & CODEC_MASK, self.body))
+    }
+}
+
 /// A batch whose checksum matched, decompressed.
 pub struct Batch<'a> {
     pub sender: Option<Sender>,
@@ -73,15 +115,10 @@ pub struct Batch<'a> {
 impl<'a> Batch<'a> {
     /// Decodes what a producer sent for one partition, which the protocol limits to one batch.
     pub fn decode(bytes: &'a [u8], budget: &mut Budget) -> Result<Self, Refusal> {
-        let (mut header, body) = check_frame(bytes)?.split_at(HEADER_SIZE);
-        let base_offset = header.get_u64();
-        header.advance(CHECKSUM.end - 8);
-        let attributes = header.get_i16();
-        let _last_offset_delta = header.get_i32();
-        let base_timestamp = header.get_i64();
-        let _max_timestamp = header.get_i64();
-        let sender = sender(header.get_i64(), header.get_i16(), header.get_i32())?;
-        let count = usize::try_from(header.get_i32()).map_err(|_| Malformed::OutOfRange)?;
+        let claims = Claims::of(check_frame(bytes)?).ok_or(Malformed::Truncated)?;
+        let sender = claims.sender()?;
+        let Claims { base_offset, attributes, base_timestamp, count, body, .. } = claims;
+        let count = usize::try_from(count).map_err(|_| Malformed::OutOfRange)?;
 
         if attributes & TRANSACTIONAL_OR_CONTROL != 0 {
             return Err(Refusal::no_transactions());
@@ -151,14 +188,6 @@ fn check_frame(bytes: &[u8]) -> Result<&[u8], Refusal> {
     Ok(bytes)
 }
 
-fn sender(id: i64, epoch: i16, sequence: i32) -> Result<Option<Sender>, Refusal> {
-    match (id.try_into(), epoch.try_into(), sequence.try_into()) {
-        (Err(_), ..) => Ok(None),
-        (Ok(id), Ok(epoch), Ok(sequence)) => Ok(Some(Sender { id, epoch, sequence })),
-        _ => Err(Code::INVALID_RECORD.because("a producer id needs an epoch and a sequence")),
-    }
-}
-
 fn take_signed(bytes: &mut &[u8]) -> Result<i64, Malformed> {
     take_varint(bytes).map(|zigzag| (zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
 }
@@ -190,6 +219,7 @@ fn put_field(out: &mut Vec<u8>, field: Option<&[u8]>) {
 pub struct BatchWriter {
     out: Vec<u8>,
     open: Option<OpenBatch>,
+    attributes: i16,
 }
 
 /// The last batch of a writer, whose header is still blank.
@@ -209,6 +239,11 @@ impl OpenBatch {
 }
 
 impl BatchWriter {
+    /// A writer whose batches say that their timestamps are the server's.
+    pub fn with_append_times() -> Self {
+        Self { attributes: LOG_APPEND_TIME, ..Self::default() }
+    }
+
     /// The bytes written so far.
     pub fn size(&self) -> usize {
         self.out.len()
@@ -222,8 +257,11 @@ impl BatchWriter {
 
     pub fn push(&mut self, record: &Record<'_>) {
         let Record { offset, timestamp, key, value, ref headers } = *record;
+        // Clients give all records of a batch the same time of append.
+        let times_may_differ = self.attributes & LOG_APPEND_TIME == 0;
         let mut batch = self.batch_for(offset, timestamp, |batch| {
-            batch.can_reach(offset) && timestamp.checked_sub(batch.base_timestamp).is_some()
+            let delta = timestamp.checked_sub(batch.base_timestamp);
+            batch.can_reach(offset) && delta.is_some_and(|delta| times_may_differ || delta == 0)
         });
         let deltas = [timestamp - batch.base_timestamp, (offset - batch.base_offset) as i64];
         let size = signed_size(deltas[0]) + signed_size(deltas[1]) + record.size_without_deltas();
@@ -292,7 +330,7 @@ impl BatchWriter {
         header.put_i32(-1); // No leader epoch.
         header.put_u8(MAGIC);
         header.put_u32(0); // The checksum, below.
-        header.put_i16(0); // Uncompressed, with the producers' timestamps.
+        header.put_i16(self.attributes);
         header.put_u32((batch.last_offset - batch.base_offset) as u32);
         header.put_i64(batch.base_timestamp);
         header.put_i64(batch.max_timestamp);

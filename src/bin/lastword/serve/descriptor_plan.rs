@@ -1,0 +1,51 @@
+//! Divides the process's descriptors, so that clients cannot take those that the store needs.
+
+/// The standard streams, listeners, reactors and scrapes, and the store's `lock` and `status`.
+const FIXED: usize = 32;
+/// The rest of what connections leave is counted in steps of one thread for calls into the store:
+/// the files that such a call opens for itself, and some more for the store to keep open.
+const FOR_A_CALL: usize = 3;
+const CACHED_PER_THREAD: usize = 4;
+const STEP: usize = FOR_A_CALL + CACHED_PER_THREAD;
+const MOST_THREADS: usize = 32;
+const FEWEST_THREADS: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DescriptorPlan {
+    pub connections: usize,
+    /// The most calls into the store at once.
+    pub blocking_threads: usize,
+    pub cached_files: usize,
+}
+
+impl DescriptorPlan {
+    /// The lowest limit that leaves room for one connection.
+    pub const LEAST: usize = FIXED + FEWEST_THREADS * STEP + 1;
+
+    /// Where `limit` is too low for all the connections that are `wanted`, the store gets about half.
+    pub fn new(limit: usize, wanted: usize) -> Option<Self> {
+        let for_store = limit.saturating_sub(wanted).max(limit / 2).saturating_sub(FIXED);
+        let blocking_threads = (for_store / STEP).clamp(FEWEST_THREADS, MOST_THREADS);
+        let connections = limit.saturating_sub(FIXED + blocking_threads * STEP).min(wanted);
+        let cached_files = blocking_threads * CACHED_PER_THREAD;
+        (connections > 0).then_some(Self { connections, blocking_threads, cached_files })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn connections_get_only_what_the_store_can_spare() {
+        let plan = |limit| {
+            let plan = DescriptorPlan::new(limit, 768)?;
+            Some((plan.connections, plan.blocking_threads, plan.cached_files))
+        };
+        assert_eq!(plan(usize::MAX), Some((768, 32, 128)));
+        assert_eq!(plan(1024), Some((768, 32, 128)));
+        assert_eq!(plan(256), Some((133, 13, 52)));
+        assert_eq!(plan(DescriptorPlan::LEAST), Some((1, 4, 16)));
+        assert_eq!(plan(DescriptorPlan::LEAST - 1), None);
+    }
+}
