@@ -80,6 +80,14 @@ fn a_piped_row_with_no_line_end_is_not_stored_though_a_files_is() {
 }
 
 #[test]
+fn an_expiry_in_seconds_does_not_delete_the_key() {
+    let line = r#"{"key":"a","value":"1","expires":1900000000}"#;
+    for text in [line, &format!("{EXPORTED}\n0,0,5,a,1,,,1900000000,false,,\n")] {
+        assert_refused(text, "", &["expires", "not seconds", "stored 0"]);
+    }
+}
+
+#[test]
 fn an_array_with_a_trailing_comma_is_not_json() {
     assert_refused(r#"[{"key":"a","value":1},]"#, "", &["line 1", "trailing comma"]);
 }

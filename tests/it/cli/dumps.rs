@@ -29,10 +29,11 @@ fn assert_refused(dump: impl AsRef<[u8]>, flags: &str, kept: usize, parts: &[&st
 
 #[test]
 fn the_console_consumers_null_is_a_delete() {
-    let dump = "a\t1\n\"b\"\t\"x\"\r\na\tnull\nnull\t\nProcessed a total of 4 messages\n";
+    let dump = "a\t1\n\"b\"\t\"x\"\r\na\tnull\n  \nnull\t\nProcessed a total of 4 messages\n";
     let expected = json!([["a", "1"], ["\"b\"", "\"x\""], ["a", null], [null, ""]]);
     assert_eq!(load(dump, "--format kafka", "key value"), expected);
     assert_refused(dump, "", 0, &["--format kafka"]);
+    assert_refused("a\tnull \n", "--format kafka", 0, &["spaces", "--no-null"]);
 
     let own_literal = "a => null\na => <none>\n";
     let shell = Shell::with_topic("");

@@ -34,7 +34,7 @@ pub fn read(source: &mut Source, options: &Options, sink: &mut impl Sink) -> Res
             None if is_stream => return Err(BadLine::without_end(line)),
             None => text,
         };
-        if text.is_empty() || is_summary(text) {
+        if text.iter().all(|&byte| byte == b' ') || is_summary(text) {
             continue;
         }
         let layout = match &mut layout {

@@ -24,12 +24,14 @@ pub fn format(source: &mut Source, name: Option<&Path>) -> Result<Format, BadLin
     Ok(if document { Format::Json } else { Format::Jsonl })
 }
 
-/// Whether the input does not start as messages in JSON do. A title may start with a bracket too.
+/// Whether the input starts with a bracket, as a title may, but not as messages in JSON do.
 pub fn may_be_a_title(source: &mut Source) -> Result<bool, BadLine> {
     let first = source.find(0, |byte| !byte.is_ascii_whitespace())?;
     let second = source.find(first + 1, |byte| !byte.is_ascii_whitespace())?;
-    let start = (source.peek(first)?, source.peek(second)?);
-    Ok(!matches!(start, (Some(b'{'), Some(b'"')) | (Some(b'['), Some(b'{'))))
+    Ok(match (source.peek(first)?, source.peek(second)?) {
+        (Some(b'{'), Some(b'"')) | (Some(b'['), Some(b'{')) => false,
+        (opening, _) => matches!(opening, Some(b'{' | b'[')),
+    })
 }
 
 fn by_name(path: &Path) -> Option<Format> {

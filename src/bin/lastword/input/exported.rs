@@ -78,7 +78,6 @@ impl Columns {
     ) -> Result<Entry<'r>, String> {
         let filled =
             |place: Option<usize>| place.map(|at| unguard(cells[at])).filter(|c| !c.is_empty());
-        let millis = |name, place| filled(place).map(|text| fields::millis(name, text)).transpose();
         let bytes = |plain: usize, name, encoded| match filled(encoded) {
             None => Ok(Cow::Borrowed(unguard(cells[plain]).as_bytes())),
             Some(text) => match fields::base64(name, text)? {
@@ -104,8 +103,10 @@ impl Columns {
             value,
             tag: filled(self.tag).map(Cow::Borrowed),
             headers: filled(self.headers).map(fields::headers).transpose()?.unwrap_or_default(),
-            timestamp: millis("timestamp", self.timestamp)?,
-            expires: millis("expires", self.expires)?,
+            timestamp: filled(self.timestamp)
+                .map(|it| fields::millis("timestamp", it))
+                .transpose()?,
+            expires: filled(self.expires).map(fields::expiry).transpose()?,
         };
         if entry.value.as_deref() == Some(&[]) && self.value_base64.is_none() {
             remark(Remark::NoValueBase64);

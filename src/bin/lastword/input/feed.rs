@@ -11,11 +11,9 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
+use super::fields::SECONDS;
 use super::{BadLine, Entry, Header, Origin, Sink};
 use crate::output;
-
-/// The years 2001 to 2096 in seconds, which as milliseconds are a few weeks of 1970.
-const SECONDS: Range<i64> = 1_000_000_000..4_000_000_000;
 
 /// When a batch is handed over.
 #[derive(Clone, Copy)]
@@ -179,7 +177,7 @@ impl Sink for Feed {
         let Shared { limits, state, changed } = &*self.0;
         let mut state = state.lock();
         changed.wait_while(&mut state, |state| state.filling.is_full(*limits));
-        let in_seconds = entry.timestamp.iter().chain(&entry.expires).any(|t| SECONDS.contains(t));
+        let in_seconds = entry.timestamp.is_some_and(|millis| SECONDS.contains(&millis));
         if in_seconds && !mem::replace(&mut state.noted_seconds, true) {
             output::tell(format_args!(
                 "note: line {line} has a time in early 1970; times are milliseconds, not seconds"

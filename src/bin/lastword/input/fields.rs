@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::ops::Range;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::de::{IgnoredAny, MapAccess, Visitor};
@@ -14,6 +15,9 @@ pub type Result<T, E = String> = std::result::Result<T, E>;
 
 /// Kafka's mark for a message with no timestamp.
 pub const NO_TIMESTAMP: i64 = -1;
+
+/// The years 2001 to 2096 in seconds, which as milliseconds are a few weeks of 1970.
+pub const SECONDS: Range<i64> = 1_000_000_000..4_000_000_000;
 
 const MAX_DEPTH: usize = 128;
 
@@ -103,6 +107,13 @@ pub fn millis(field: &str, text: &str) -> Result<i64> {
     text.parse().map_err(|_| {
         let found = excerpt(text.trim_matches('"').as_bytes());
         format!("{field:?} must be a whole number of milliseconds since 1970, not the text {found}")
+    })
+}
+
+/// Given in seconds, it would delete the key at once.
+pub fn expiry(text: &str) -> Result<i64> {
+    Some(millis("expires", text)?).filter(|millis| !SECONDS.contains(millis)).ok_or_else(|| {
+        format!("\"expires\" is {text}, a time in early 1970; times are milliseconds, not seconds")
     })
 }
 

@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer};
 
 use super::object::Reader;
 use super::source::Source;
-use super::{BadLine, DUMP_FORMATS, Sink, fields};
+use super::{BadLine, DUMP_FORMATS, Sink, excerpt, fields};
 
 /// Files that were joined end to end keep their byte-order marks.
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
@@ -40,6 +40,12 @@ pub fn read_document(
     sink: &mut impl Sink,
 ) -> Result<(), BadLine> {
     while let Some(first) = skip_space(source)? {
+        // Only an array, an object or a null can be right, and what is there may explain itself.
+        if !b"[{n".contains(&first) {
+            let end = source.look_ahead(|ahead| ahead.find(0, |byte| b"\r\n".contains(&byte)))?;
+            let found = excerpt(&source.ahead()[..end]);
+            return Err(source.bad(format!("expected a JSON object, found {found}")));
+        }
         let window = Window(RefCell::new(Taken { source, length: 0, state: State::Open }));
         let mut parser = serde_json::Deserializer::from_reader(&window);
         let mut items =

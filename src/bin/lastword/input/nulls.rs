@@ -39,6 +39,14 @@ impl<'a> Nulls<'a> {
         if self.is_null(value) || (value.is_empty() && self.empty_deletes) {
             return Ok(true);
         }
+        let trimmed = value.trim_ascii();
+        if trimmed.len() < value.len() && !trimmed.is_empty() && self.is_null(trimmed) {
+            return Err(format!(
+                "the value {} would be a tombstone without its spaces; remove them, or if it is \
+                 text, pass --no-null or name another --null",
+                excerpt(value)
+            ));
+        }
         let flag = match self.ambiguous.iter().find(|text| text.as_bytes() == value) {
             None => return Ok(false),
             Some(&"") => "--empty-deletes".to_owned(),

@@ -4,8 +4,8 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::fields::{
-    Fields, NO_TIMESTAMP, Result, check_depth, even_null, headers, millis, parse, plain_or_base64,
-    string,
+    Fields, NO_TIMESTAMP, Result, check_depth, even_null, expiry, headers, millis, parse,
+    plain_or_base64, string,
 };
 use super::keyed::Keyed;
 use super::remark::{Remark, Remarks};
@@ -114,7 +114,7 @@ impl<'a> MessageFields<'a> {
             tag: self.tag.map(|tag| string("tag", tag)).transpose()?,
             headers: self.headers.map(|raw| headers(raw.get())).transpose()?.unwrap_or_default(),
             timestamp: self.timestamp.map(|raw| millis("timestamp", raw.get())).transpose()?,
-            expires: self.expires.map(|raw| millis("expires", raw.get())).transpose()?,
+            expires: self.expires.map(|raw| expiry(raw.get())).transpose()?,
         })
     }
 }

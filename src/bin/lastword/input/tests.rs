@@ -280,7 +280,9 @@ fn input_that_is_cut_short_never_gives_half_a_message() {
 fn what_is_no_known_format_is_named() {
     assert_refused("f.xlsx", b"PK\x03\x04rest", 0, 1, "Excel");
     assert_refused("-", "oops\n{\"key\":\"a\",\"value\":1}\n", 0, 1, "not a JSON object");
-    assert_refused("f.jsonl", "// note\n", 0, 1, "expected a JSON object");
+    for name in ["f.jsonl", "f.json"] {
+        assert_eq!(read(name, "// note\n"), ["line 1: expected a JSON object, found \"// note\""]);
+    }
 }
 
 #[test]
@@ -430,11 +432,11 @@ fn a_document_is_held_to_the_same_grammar_as_a_line() {
         ("[@\n@]", 1, 2, "after item 1"),
         ("[,@]", 0, 1, "item 1"),
         ("[@,,@]", 1, 1, "item 2"),
-        ("[@]]", 1, 1, "invalid JSON"),
+        ("[@]]", 1, 1, "expected a JSON object"),
         ("[@,\n{\"value\":\n01}]", 1, 2, "on line 3"),
         ("[@,\n[@]]", 1, 2, "expected a JSON object"),
         ("[@,\x0c@]", 1, 1, "item 2"),
-        ("@,\n@", 1, 1, "invalid JSON"),
+        ("@,\n@", 1, 1, "expected a JSON object"),
     ];
     for (text, kept, line, cause) in cases {
         assert_refused("- --format json", text.replace('@', item), kept, line, cause);
