@@ -41,6 +41,26 @@ pub(crate) enum Lock {
     Held(Option<u32>),
 }
 
+/// A file system's bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Capacity {
+    pub total: u64,
+    /// What any user may still take. A quota may allow less.
+    pub free: u64,
+}
+
+/// Who else can reach a file's bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Sharing {
+    Nobody,
+    /// It has one name, and the system cannot tell more.
+    Unknown,
+    /// There is another descriptor or a mapping, in this process or another.
+    Open,
+    /// It has another name, as in a backup.
+    Linked,
+}
+
 /// A file system. What it creates, only the owner can use.
 pub(crate) trait Disk: Send + Sync {
     /// Makes one directory, whose parent exists. It is an error if the name is taken.
@@ -67,6 +87,8 @@ pub(crate) trait Disk: Send + Sync {
     /// What a notice shows, unless it was dropped or its process has ended. A read that meets a
     /// change can be torn.
     fn read_notice(&self, path: &Path, room: usize) -> Option<Vec<u8>>;
+    /// The size of the file system that holds `dir`, if the system tells it.
+    fn capacity(&self, dir: &Path) -> Option<Capacity>;
     /// A number that changes whenever unsynced data may have been lost, if the system has one.
     fn boot(&self) -> Option<u64>;
     /// An unpredictable number, for identities and hash seeds. A simulation replays them.
@@ -87,6 +109,11 @@ pub(crate) trait File: Send + Sync {
     /// Writes all of `bytes`. After an error any prefix of them may have been written.
     fn write_at(&self, at: u64, bytes: &[u8]) -> io::Result<()>;
     fn set_len(&self, len: u64) -> io::Result<()>;
+    /// Whoever opens the file after this may have to wait until this descriptor is closed.
+    fn sharing(&self) -> io::Result<Sharing>;
+    /// Shortens the file unless it is known to be shared, and says whether it did. Nobody can
+    /// open or map it between the check and the cut.
+    fn cut_unless_shared(&self, len: u64) -> io::Result<bool>;
     /// Grows the file over `range` with zeros, and claims the space where the system can.
     fn reserve(&self, range: Range<u64>) -> io::Result<()>;
     /// Writes zeros over reserved space, where that spares later syncs from noting block by block

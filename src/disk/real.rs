@@ -8,8 +8,8 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use super::{
-    Access, Disk, File, LARGE_PAGE, Lock, MappedTail, Mapping, Notice, Wear, mapped, notice,
-    private, system,
+    Access, Capacity, Disk, File, LARGE_PAGE, Lock, MappedTail, Mapping, Notice, Sharing, Wear,
+    mapped, notice, private, system,
 };
 
 pub(crate) struct RealDisk;
@@ -92,6 +92,10 @@ impl Disk for RealDisk {
         notice::read(path, room)
     }
 
+    fn capacity(&self, dir: &Path) -> Option<Capacity> {
+        system::capacity(dir)
+    }
+
     fn boot(&self) -> Option<u64> {
         system::boot()
     }
@@ -128,6 +132,20 @@ impl File for RealFile {
 
     fn set_len(&self, len: u64) -> io::Result<()> {
         self.0.set_len(len)
+    }
+
+    fn sharing(&self) -> io::Result<Sharing> {
+        // The names are counted under the lease, so whoever links the file later and then opens
+        // it waits, and sees what became of it.
+        let holders = system::lease(&self.0);
+        Ok(if system::names(&self.0)? > 1 { Sharing::Linked } else { holders })
+    }
+
+    fn cut_unless_shared(&self, len: u64) -> io::Result<bool> {
+        match self.sharing()? {
+            Sharing::Open | Sharing::Linked => Ok(false),
+            Sharing::Nobody | Sharing::Unknown => self.0.set_len(len).map(|()| true),
+        }
     }
 
     fn reserve(&self, range: Range<u64>) -> io::Result<()> {
@@ -198,6 +216,27 @@ mod tests {
             left_beside(|path| fs::hard_link(path, path.with_extension("2")).unwrap()).0,
             LEN
         );
+    }
+
+    /// Tries to cut a file of which `keep` has kept something, and says what is left.
+    fn left_after_a_cut<T>(keep: impl FnOnce(&Path) -> T) -> u64 {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("file");
+        fs::write(&path, vec![7; LEN as usize]).unwrap();
+        let (_kept, file) = (keep(&path), RealDisk.open(&path, Access::Write).unwrap());
+        assert_eq!(file.cut_unless_shared(5).unwrap(), file.len().unwrap() == 5);
+        file.len().unwrap()
+    }
+
+    #[test]
+    #[cfg(unix)]
+    fn a_file_is_cut_only_if_nobody_is_known_to_share_it() {
+        let can_tell = system::lease(&tempfile::tempfile().unwrap()) == Sharing::Nobody;
+        let open = |path: &Path| RealDisk.open(path, Access::Read).unwrap();
+        let link = |path: &Path| fs::hard_link(path, path.with_extension("2")).unwrap();
+        assert_eq!((left_after_a_cut(|_| ()), left_after_a_cut(link)), (5, LEN));
+        let held = (left_after_a_cut(open), left_after_a_cut(|path| open(path).map(LEN).unwrap()));
+        assert_eq!(held, if can_tell { (LEN, LEN) } else { (5, 5) });
     }
 
     #[test]

@@ -9,15 +9,17 @@ mod platform {
     use std::io;
     use std::ops::Range;
     use std::os::fd::AsRawFd;
-    use std::os::unix::fs::MetadataExt;
     use std::sync::LazyLock;
 
     use rustix::fs::{FallocateFlags, fallocate, fstatfs};
     use rustix::io::Errno;
 
+    use crate::disk::Sharing;
+
     const EXT4: u32 = 0xEF53;
     const XFS: u32 = 0x5846_5342;
     const TMPFS: u32 = 0x0102_1994;
+    const BTRFS: u32 = 0x9123_683E;
 
     pub fn reserve(file: &File, range: Range<u64>) -> io::Result<()> {
         let len = range.end - range.start;
@@ -45,13 +47,20 @@ mod platform {
     }
 
     /// Whether the file has no name left, and no other descriptor or mapping in any process.
-    ///
-    /// A write lease is granted only then. It lasts until `file` is closed, so an open that found
-    /// the name just before it went waits, and then sees what is left. That open signals this
-    /// process, so the signal is first changed to one that is ignored by default. Stacked and
-    /// remote file systems do not count mappings, and Linux before 6.1 may miss such an open.
-    #[allow(unsafe_code, reason = "rustix has no wrapper for these calls")]
     pub fn is_last_hold(file: &File) -> bool {
+        is_on(file, &[EXT4, XFS])
+            && super::names(file).is_ok_and(|names| names == 0)
+            && lease(file) == Sharing::Nobody
+    }
+
+    /// Finds out whether the file has another descriptor or a mapping, in any process.
+    ///
+    /// A write lease is granted only if not. It lasts until `file` is closed, so an open that comes
+    /// meanwhile waits, and then sees what is left. That open signals this process, so the signal
+    /// is first changed to one that is ignored by default. Stacked and remote file systems do not
+    /// count mappings, and Linux before 6.1 may miss such an open.
+    #[allow(unsafe_code, reason = "rustix has no wrapper for these calls")]
+    pub fn lease(file: &File) -> Sharing {
         const F_SETSIG: libc::c_int = 10;
         // SAFETY: these commands take a number and no pointer, and the descriptor is open.
         let set = |command, value: libc::c_int| unsafe {
@@ -62,11 +71,17 @@ mod platform {
             let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse);
             Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
         });
-        *RELEASE >= Some((6, 1))
-            && is_on(file, &[EXT4, XFS])
-            && file.metadata().is_ok_and(|file| file.nlink() == 0)
-            && set(F_SETSIG, libc::SIGURG)
-            && set(libc::F_SETLEASE, libc::F_WRLCK)
+        if *RELEASE < Some((6, 1)) || !is_on(file, &[EXT4, XFS, TMPFS, BTRFS]) {
+            return Sharing::Unknown;
+        }
+        if set(F_SETSIG, libc::SIGURG) && set(libc::F_SETLEASE, libc::F_WRLCK) {
+            return Sharing::Nobody;
+        }
+        match io::Error::last_os_error().raw_os_error() {
+            // The file is another user's, or leases are turned off.
+            Some(libc::EACCES | libc::EINVAL) => Sharing::Unknown,
+            _ => Sharing::Open,
+        }
     }
 
     #[allow(unsafe_code, reason = "rustix has no wrapper for this call")]
@@ -111,6 +126,10 @@ mod platform {
         false
     }
 
+    pub fn lease(_: &File) -> crate::disk::Sharing {
+        crate::disk::Sharing::Unknown
+    }
+
     pub fn start_writeback(_: &File, _: Range<u64>) {}
 
     pub fn stop_preempting() {}
@@ -132,8 +151,21 @@ fn write_zeros(file: &std::fs::File, range: std::ops::Range<u64>) -> std::io::Re
 mod positioned {
     use std::fs::File;
     use std::io;
-    use std::os::unix::fs::FileExt;
+    use std::os::unix::fs::{FileExt, MetadataExt};
     use std::path::Path;
+
+    use crate::disk::Capacity;
+
+    /// A file system that has no size reports one of zero.
+    pub fn capacity(dir: &Path) -> Option<Capacity> {
+        let system = rustix::fs::statvfs(dir).ok().filter(|system| system.f_blocks != 0)?;
+        let bytes = |blocks: u64| blocks.saturating_mul(system.f_frsize);
+        Some(Capacity { total: bytes(system.f_blocks), free: bytes(system.f_bavail) })
+    }
+
+    pub fn names(file: &File) -> io::Result<u64> {
+        Ok(file.metadata()?.nlink())
+    }
 
     pub fn read_at(file: &File, at: u64, buffer: &mut [u8]) -> io::Result<()> {
         file.read_exact_at(buffer, at)
@@ -167,6 +199,15 @@ mod positioned {
         let _cursor = CURSOR.lock();
         file.seek(SeekFrom::Start(at))?;
         file.write_all(bytes)
+    }
+
+    pub fn capacity(_: &Path) -> Option<crate::disk::Capacity> {
+        None
+    }
+
+    /// These systems do not tell.
+    pub fn names(_: &File) -> io::Result<u64> {
+        Ok(1)
     }
 
     /// These systems cannot sync a directory; their file systems journal names in order.

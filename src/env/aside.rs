@@ -3,6 +3,7 @@
 //! A file that is set aside stays in its directory as `NAME.TIME.aside`, so it goes with its queue
 //! or topic. From `TIME` on, values in it may have been replaced without being erased.
 
+use std::io;
 use std::path::{Path, PathBuf};
 
 use super::Dir;
@@ -32,6 +33,11 @@ impl Dir {
         let to = self.path.join(name);
         // Systems refuse links in many ways. Whatever else is wrong, the copy meets it too.
         if self.disk().link(from, &to).is_ok() {
+            // With a second name it is never cut, but it may have been just before.
+            let len = self.disk().open(&to, Access::Read).and_then(|file| file.len());
+            if len.doing("read", from)? < least {
+                return Err(io::Error::from(io::ErrorKind::UnexpectedEof)).doing("read", from);
+            }
             return Ok(Duplicate::Linked);
         }
         let source = self.disk().open(from, Access::Read).doing("open", from)?;

@@ -12,7 +12,7 @@ use super::OperationKind as Kind;
 use super::contents::PAGE;
 use super::machine::{Extent, Machine, State};
 use super::tree::Inode;
-use crate::disk::{Access, Disk, File, Lock, MappedTail, Mapping, Notice};
+use crate::disk::{Access, Capacity, Disk, File, Lock, MappedTail, Mapping, Notice, Sharing};
 
 /// How much a read from a mapping copies when less would do.
 const READ_AHEAD: usize = 16 << 10;
@@ -126,6 +126,13 @@ impl Disk for Process {
         Some(shown.lock().clone())
     }
 
+    fn capacity(&self, _: &Path) -> Option<Capacity> {
+        let state = self.machine.state.lock();
+        let total = state.features.capacity?;
+        let free = total.saturating_sub(state.tree.used_bytes());
+        Some(Capacity { total, free: free - free % PAGE as u64 })
+    }
+
     fn boot(&self) -> Option<u64> {
         let state = self.machine.state.lock();
         state.features.boot_id.then_some(state.boot)
@@ -174,6 +181,11 @@ impl Target {
         self.check_no_reader_holds(state, &(at..at + bytes.len()));
         state.counts.bytes_written += bytes.len() as u64;
         state.tree.contents(self.inode).write(at, bytes, &mut state.rng);
+    }
+
+    fn cut(&self, state: &mut State, len: u64) {
+        self.check_no_reader_holds(state, &(len as usize..usize::MAX));
+        state.tree.contents(self.inode).set_len(len as usize);
     }
 
     /// The longest prefix of `range` that there is room for.
@@ -254,9 +266,23 @@ impl File for OpenFile {
 
     fn set_len(&self, len: u64) -> io::Result<()> {
         self.change(Kind::SetLen, |state, _| {
-            self.target.check_no_reader_holds(state, &(len as usize..usize::MAX));
-            state.tree.contents(self.target.inode).set_len(len as usize);
+            self.target.cut(state, len);
             Ok(())
+        })
+    }
+
+    fn sharing(&self) -> io::Result<Sharing> {
+        self.target.run(Kind::Len, |state, _| Ok(state.tree.sharing(self.target.inode)))
+    }
+
+    fn cut_unless_shared(&self, len: u64) -> io::Result<bool> {
+        self.check_writable()?;
+        self.target.run(Kind::SetLen, |state, _| {
+            let alone = state.tree.sharing(self.target.inode) == Sharing::Nobody;
+            if alone {
+                self.target.cut(state, len);
+            }
+            Ok(alone)
         })
     }
 

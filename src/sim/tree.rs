@@ -9,6 +9,7 @@ use fastrand::Rng;
 
 use super::Keep;
 use super::contents::{Contents, PAGE};
+use crate::disk::Sharing;
 
 /// The identity of a file or directory, whatever its name.
 pub(super) type Inode = u64;
@@ -96,6 +97,19 @@ impl Tree {
     /// A token that keeps the file's bytes after its name is gone.
     pub(super) fn hold(&mut self, inode: Inode) -> Arc<()> {
         self.files.entry(inode).or_default().users.clone()
+    }
+
+    /// Who can reach a file besides the one descriptor that asks.
+    pub(super) fn sharing(&self, inode: Inode) -> Sharing {
+        let mut found = Vec::new();
+        self.walk(ROOT, Path::new("/"), &mut found);
+        if found.iter().filter(|(_, named)| *named == inode).count() > 1 {
+            Sharing::Linked
+        } else if self.files.get(&inode).is_some_and(|file| Arc::strong_count(&file.users) > 2) {
+            Sharing::Open
+        } else {
+            Sharing::Nobody
+        }
     }
 
     pub(super) fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
