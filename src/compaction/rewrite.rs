@@ -183,6 +183,9 @@ impl<'a> Rewrite<'a> {
     /// and removes its inputs.
     pub(super) fn commit(&mut self, advance: impl FnOnce(&mut Horizons)) -> Result<()> {
         self.finish_output(self.inputs.last().map_or(0, |last| last.summary().end))?;
+        if let (1.., below) = self.dropped {
+            super::tombstones::confirm_drop(self.log, below)?;
+        }
         let (inputs, outputs) =
             (std::mem::take(&mut self.inputs), std::mem::take(&mut self.outputs));
         let (tombstones_dropped, dropped) = std::mem::take(&mut self.dropped);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Member;
 use crate::config::{TopicConfig, millis};
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::queue::{Log, View};
 
 /// The offset below which the tombstones of `log`, one of `family`, are old enough, and nobody
@@ -24,6 +24,22 @@ pub(super) fn droppable_below(
     let held_from =
         log.dir.lowest_hold(log.number).map_or(0, |hold| hold.map_or(due, |hold| hold.from));
     Ok(due.min(held_from.max(overridden_below(view, config, now)?)))
+}
+
+/// Asks the groups again, just before the tombstones below `below` are dropped. One may have begun
+/// to read during the pass, and the commits that let them go may not be on disk yet.
+pub(super) fn confirm_drop(log: &Log, below: u64) -> Result<()> {
+    let released = log.dir.lowest_hold(log.number).and_then(|hold| {
+        if hold.is_some_and(|hold| hold.from < below) {
+            let text = "a group came to need its tombstones while they were being dropped";
+            return Err(log.dir.error(ErrorKind::Interrupted, text));
+        }
+        log.dir.sync_holds()
+    });
+    released.or_else(|error| {
+        let overridden = |view: &View| overridden_below(view, &log.config(), log.env().now());
+        if log.with_view(Log::view, overridden)? >= below { Ok(()) } else { Err(error) }
+    })
 }
 
 /// The group that alone keeps tombstones of `log` from being dropped, if one does. It fails if they

@@ -1,5 +1,6 @@
 //! The consumer itself.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 use std::task::Waker;
@@ -9,14 +10,14 @@ use event_listener::EventListener;
 
 use super::bell::{Bell, wait_for_any};
 use super::cursor::{Appetite, Cursor, QueueStatus, lag};
-use super::cursors::Cursors;
-use super::group::{Commit, GroupHold};
+use super::cursors::{Cursors, Round};
+use super::group::{Commit, GroupHold, GroupKind};
 use super::member::Membership;
 use super::scope::Scope;
 use super::{AckMode, Polled, Seek};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::message::{Message, MessageRef};
-use crate::queue::Checkpoint;
+use crate::queue::{Checkpoint, Position};
 use crate::topic::Topic;
 
 /// A reader of a topic's queues that crosses gaps, follows splits and merges, and delivers each
@@ -46,6 +47,8 @@ pub struct Consumer {
     scope: Scope,
     appetite: Appetite,
     keeper: Keeper,
+    /// The queues in which its group is known to have a stored place.
+    begun: BTreeSet<u32>,
     bell: Arc<Bell>,
     /// Whether a listener takes its messages.
     pub(super) listened_to: bool,
@@ -69,7 +72,8 @@ pub(super) struct Fetched {
 
 impl Consumer {
     pub(super) fn new(cursors: Cursors, scope: Scope, appetite: Appetite, keeper: Keeper) -> Self {
-        Self { cursors, scope, appetite, keeper, bell: Arc::default(), listened_to: false }
+        let (begun, bell) = Default::default();
+        Self { cursors, scope, appetite, keeper, begun, bell, listened_to: false }
     }
 
     /// Its topic.
@@ -87,6 +91,17 @@ impl Consumer {
     ///
     /// [`status`]: Self::status
     pub fn poll(&mut self, max: usize, timeout: Duration) -> Result<Polled> {
+        self.poll_unless_changed(max, timeout, None).map(Option::unwrap_or_default)
+    }
+
+    /// [`poll`](Self::poll), which gives `None` instead of waiting once the topic's count of changes
+    /// is no longer `version`. A trim brings no message, but ends the wait in this way.
+    pub(crate) fn poll_unless_changed(
+        &mut self,
+        max: usize,
+        timeout: Duration,
+        version: Option<u64>,
+    ) -> Result<Option<Polled>> {
         if max == 0 {
             return Err(Error::invalid("a poll must ask for at least one message"));
         }
@@ -97,17 +112,24 @@ impl Consumer {
         let (deadline, mut listeners) = (env.deadline(timeout), None);
         loop {
             let Fetched { polled, more, stirred } = self.fetch(max)?;
-            if !polled.is_empty() || self.bell.answer() {
-                return Ok(polled);
+            if !polled.is_empty() || (!timeout.is_zero() && self.bell.answer()) {
+                return Ok(Some(polled));
+            }
+            if version.is_some_and(|version| version != self.topic().core.changes()) {
+                return Ok(None);
             }
             if !stirred && env.clock.elapsed() >= deadline {
-                return self.cursors.standing_trouble().filter(|_| !more).map_or(Ok(polled), Err);
+                let trouble = self.cursors.standing_trouble().filter(|_| !more);
+                return trouble.map_or(Ok(Some(polled)), Err);
             }
             // It waits only after a look that came after the listening, so that it misses nothing.
             match listeners.take() {
                 _ if more || stirred => {}
                 Some(listeners) => wait_for_any(&env, listeners, deadline.min(self.timer())),
-                None => listeners = Some(self.events(max)),
+                None => {
+                    let trimmed = version.map(|_| self.topic().core.trimmed().listen());
+                    listeners = Some(self.events(max).into_iter().chain(trimmed).collect());
+                }
             }
         }
     }
@@ -125,6 +147,7 @@ impl Consumer {
                 member.claim(&mut self.cursors, &mut round)?;
             }
         }
+        self.note_beginnings(&round);
         self.cursors.gate();
         if round.reads.is_empty() {
             self.cursors.new_trouble().map_or(Ok(()), Err)?;
@@ -133,6 +156,41 @@ impl Consumer {
         let reads = round.reads.into_iter().map(|(_, read)| read).collect();
         let stirred = std::mem::take(&mut self.cursors.stirred);
         Ok(Fetched { polled: Polled { reads, caught_up }, more: round.more, stirred })
+    }
+
+    /// Before a queue's first messages are delivered, has the group remember where it began. Reading
+    /// does not depend on that, so it goes on where nothing can be stored, as on a full disk.
+    fn note_beginnings(&mut self, round: &Round) {
+        let queues = || round.reads.iter().map(|(before, _)| before.queue());
+        if queues().all(|queue| self.begun.contains(&queue)) {
+            return;
+        }
+        match self.store_beginnings(round) {
+            Ok(stored) => self.begun.extend(stored.iter().map(Position::queue).chain(queues())),
+            // The group may not be made, or the store not written, so asking again would not help.
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ReadOnly) => {
+                self.begun.extend(queues());
+            }
+            Err(error) => tracing::debug!(%error, "where a group began is not stored yet"),
+        }
+    }
+
+    fn store_beginnings(&self, round: &Round) -> Result<Vec<Position>> {
+        let topic = self.topic().name();
+        match &self.keeper {
+            Keeper::Team(member) if member.kind == GroupKind::Stored => {
+                member.store_beginnings(topic)
+            }
+            Keeper::Group(GroupHold(group)) => {
+                let mut began = self.checkpoint();
+                round.reads.iter().for_each(|(before, _)| began.put(*before));
+                let places = self.cursors.open.iter();
+                let places = places.filter_map(|(n, cursor)| Some((began.get(*n)?, &cursor.share)));
+                group.session()?.begin(group.name(), topic, places)?;
+                Ok(began.positions().collect())
+            }
+            _ => Ok(Vec::new()),
+        }
     }
 
     /// Takes in what has become of the topic's queues, and of the group.

@@ -49,6 +49,7 @@ pub(super) struct Appetite {
     /// Any, if there are none.
     pub tags: Vec<String>,
     pub acks: AckMode,
+    pub whole_batches: bool,
 }
 
 pub(super) struct Cursor {
@@ -94,8 +95,13 @@ pub(super) fn lag(queue: &Queue, offset: u64) -> Result<u64> {
 }
 
 /// Checks that a reader can go on at a position.
-pub(super) fn check(queue: &Queue, position: &Position) -> Result<()> {
+fn check(queue: &Queue, position: &Position) -> Result<()> {
     queue.log().check_position(&queue.log().view()?, position).map(drop)
+}
+
+/// Whether a reader at a position must rebuild.
+pub(super) fn is_lost(queue: &Queue, position: &Position) -> bool {
+    check(queue, position).is_err_and(|error| error.kind() == ErrorKind::PositionLost)
 }
 
 /// Whether a position is at the end of a queue that will never grow.
@@ -190,6 +196,7 @@ impl Cursor {
     /// Reads up to `max` messages. `None` if there is nothing to read now, or the read has failed.
     pub(super) fn read(&mut self, max: usize, appetite: &Appetite) -> Option<Messages> {
         let mut options = ReadOptions::default().max_messages(max);
+        options.whole_batches = appetite.whole_batches;
         if let [tag] = &appetite.tags[..] {
             options = options.tag(tag);
         }

@@ -20,7 +20,7 @@ const MAX_NAME: usize = 255;
 
 pub(super) struct Membership {
     group: Group,
-    kind: GroupKind,
+    pub kind: GroupKind,
     topic: TopicId,
     seat: Arc<Seat>,
     /// The team's event.
@@ -42,6 +42,8 @@ pub(super) struct Arrival {
     pub known: Checkpoint,
     /// Where to begin in the other queues, by `start`.
     pub fresh: Checkpoint,
+    /// Where the group began before, in the queues that it has read and not committed for.
+    pub begun: Checkpoint,
     pub start: Seek,
     /// The queues with an ancestor that is still to be read.
     pub waiting: BTreeSet<u32>,
@@ -53,7 +55,8 @@ impl Arrival {
     fn found(&self, team: &mut Team, tree: &Tree) {
         for (number, slot) in &mut team.slots {
             let has_parents = !tree.nodes[number].lineage.parents.is_empty();
-            let matters = has_parents || self.start != Seek::Earliest;
+            let matters =
+                has_parents || self.start != Seek::Earliest || self.begun.get(*number).is_some();
             slot.began = self.fresh.get(*number).filter(|_| matters);
             match team.kind {
                 GroupKind::Stored => slot.repeats = self.waiting.contains(number).into(),
@@ -307,6 +310,15 @@ impl Membership {
             true
         });
         team.map(drop)
+    }
+
+    /// Has the group remember where the team began, and returns those positions.
+    pub(super) fn store_beginnings(&self, topic: &str) -> Result<Vec<Position>> {
+        let mut session = self.group.session()?;
+        let slots = self.team(&mut session)?.slots.values();
+        let began: Vec<_> = slots.filter_map(|slot| slot.began).collect();
+        let places = began.iter().map(|position| (*position, &Share::Whole));
+        session.begin(self.group.name(), topic, places).map(|()| began)
     }
 
     /// Commits the positions of the queues that it still holds.

@@ -7,7 +7,7 @@ use super::group::{Group, GroupKind};
 use super::member::{Arrival, Membership};
 use super::scope::Scope;
 use super::seek::Seek;
-use super::tree::Tree;
+use super::tree::{Node, Tree};
 use crate::error::{Error, ErrorKind, Result};
 use crate::queue::Checkpoint;
 use crate::store::Store;
@@ -93,7 +93,7 @@ impl ConsumerOptions {
     }
 
     /// Resumes from a group's stored offsets, and [commits](Consumer::commit) there, without being
-    /// a member. The first commit creates the group under `group.auto.create.on.commit`.
+    /// a member. Its first delivery or commit creates the group under `group.auto.create.on.commit`.
     pub fn commit_to(self, group: &str) -> Self {
         Self { role: Role::Committer(group.into()), ..self }
     }
@@ -169,7 +169,8 @@ impl ConsumerOptions {
     }
 
     /// Where to begin when there is neither a checkpoint nor any stored offset to resume from.
-    /// A queue with an ancestor that is still to be read begins at its earliest message.
+    /// A queue with an ancestor that is still to be read begins at its earliest message. For a group
+    /// that has read and not committed, [`Seek::Latest`] is the end as it was when the group began.
     pub fn start_at(self, start: Seek) -> Self {
         Self { start, ..self }
     }
@@ -183,6 +184,12 @@ impl ConsumerOptions {
     /// When a message counts as handled.
     pub fn ack_mode(mut self, acks: AckMode) -> Self {
         self.appetite.acks = acks;
+        self
+    }
+
+    /// Lets a poll's limit of bytes end it only between batches.
+    pub(crate) fn whole_batches(mut self) -> Self {
+        self.appetite.whole_batches = true;
         self
     }
 
@@ -245,17 +252,25 @@ impl ConsumerOptions {
                 .filter_map(|(n, node)| Some((*n, node, self.scope.share(tree, node)?)))
         };
         let mut known = self.checkpoint.clone().unwrap_or(Checkpoint::empty(id));
-        let mut resuming = self.checkpoint.is_some();
+        let (mut resuming, mut begun) = (self.checkpoint.is_some(), Checkpoint::empty(id));
         if let Some(group) = group {
             let session = group.session()?;
             for (number, _, share) in shares() {
                 let stored = session.resume(group.name(), topic, number, &share);
                 resuming |= stored.is_some();
                 stored.into_iter().for_each(|position| known.put(position));
+                let beginning = session.beginning(group.name(), topic, number, &share);
+                beginning.into_iter().for_each(|position| begun.put(position));
             }
         }
         let start = if resuming { Seek::Earliest } else { self.start };
-        let heirs = tree.below(|queue| known.get(queue).is_some());
+        let begin = |node: &Node, start: Seek| match begun.get(node.lineage.queue) {
+            Some(begun) => start.position_after(begun, &node.queue),
+            None => start.position_in(&node.queue),
+        };
+        let mut heirs = tree.below(|queue| known.get(queue).is_some());
+        let later = tree.below(|queue| begun.get(queue).is_some());
+        heirs.extend(later.into_iter().filter(|queue| begun.get(*queue).is_none()));
         let mut fresh = Checkpoint::empty(id);
         for (number, node, _) in shares() {
             match (known.get(number), heirs.contains(&number)) {
@@ -263,17 +278,18 @@ impl ConsumerOptions {
                 (None, true) => known.put(node.unseen()),
                 // A queue that will not open stops only itself, and says why when it is read.
                 (None, false) if start == Seek::Earliest => {
-                    fresh.put(start.position_in(&node.queue).unwrap_or_else(|_| node.unseen()));
+                    fresh.put(begin(node, start).unwrap_or_else(|_| node.unseen()));
                 }
-                (None, false) => fresh.put(start.position_in(&node.queue)?),
+                (None, false) => fresh.put(begin(node, start)?),
             }
         }
         let waiting = tree.waiting(|queue| known.get(queue).or(fresh.get(queue)));
         if start != Seek::Earliest {
-            for (_, node, _) in shares().filter(|(number, ..)| waiting.contains(number)) {
-                fresh.put(Seek::Earliest.position_in(&node.queue)?);
+            let ahead = |number: &u32| waiting.contains(number) && !heirs.contains(number);
+            for (_, node, _) in shares().filter(|(number, ..)| ahead(number)) {
+                fresh.put(begin(node, Seek::Earliest)?);
             }
         }
-        Ok(Arrival { known, fresh, start, waiting })
+        Ok(Arrival { known, fresh, begun, start, waiting })
     }
 }

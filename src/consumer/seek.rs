@@ -1,5 +1,6 @@
 //! Places to begin at.
 
+use super::cursor::rewound;
 use super::tree::Node;
 use crate::error::{ErrorKind, Result};
 use crate::format::checkpoint::Place;
@@ -33,6 +34,14 @@ impl Seek {
         })
     }
 
+    /// Where a reader begins whose group began at `begun` before, and has committed nothing there.
+    /// It may hold values from then, so it is not a new reader, and the end is no further than it was.
+    pub(super) fn position_after(self, begun: Position, queue: &Queue) -> Result<Position> {
+        let Some(start) = rewound(queue, begun) else { return Ok(begun) };
+        let offset = self.position_in(queue)?.offset();
+        Ok(start.at(if self == Self::Latest { offset.min(begun.offset()) } else { offset }))
+    }
+
     /// Refuses to pass any message of a queue that waits for an ancestor.
     pub(super) fn check_not_ahead(self, queue: &Queue) -> Result<()> {
         if self == Self::Earliest || self.position_in(queue)?.offset() <= queue.earliest()? {
@@ -50,10 +59,15 @@ impl Node {
     /// It may have seen values in the ancestors that any tombstone of a child deletes, so it can
     /// do without none of them, however clean the child has become since.
     pub(super) fn unseen(&self) -> Position {
-        let (topic, queue) = (self.queue.topic().id(), self.lineage.queue);
-        let inherited = Place { queue, offset: self.lineage.first_offset, clean: 0, epoch: 0 };
         // A queue that will not open says so when it is read.
         let fresh = self.queue.position(0).ok().filter(|_| self.lineage.parents.is_empty());
-        fresh.unwrap_or(Position { topic, place: inherited })
+        fresh.unwrap_or_else(|| inherited(&self.queue))
     }
+}
+
+/// The position in a queue of a reader who comes to it from its ancestors.
+pub(super) fn inherited(queue: &Queue) -> Position {
+    let (topic, queue) = (queue.topic(), queue.number());
+    let place = Place { queue, offset: topic.core.first_offset(queue), clean: 0, epoch: 0 };
+    Position { topic: topic.id(), place }
 }

@@ -2,8 +2,14 @@
 //!
 //! ```text
 //! key    0 | group                    value  framed: auto-created | idle since?
-//! key    1 | group | topic | queue    value  framed: topic id 16 | time | metadata | lanes
+//! key    1 | group | topic | queue    value  framed: topic id 16 | time | metadata | lanes | [notes]
+//!
+//! notes  is a position 1 | stage v | [sentinel v] | missed place?
 //! ```
+//!
+//! The notes are an ignorable feature, and an export has them after its last offset. Without them
+//! a record counts as a committed bare offset, which errs toward keeping tombstones. A release that
+//! ignores them takes a beginning for a commit, and so repeats messages but skips none.
 
 use std::collections::BTreeMap;
 
@@ -17,6 +23,7 @@ const RECORD: Magic = Magic(*b"LWgr");
 const EXPORT: Magic = Magic(*b"LWgx");
 const HEAD_KEY: u64 = 0;
 const OFFSET_KEY: u64 = 1;
+const HAS_NOTES: u32 = 1;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Head {
@@ -34,6 +41,37 @@ pub(crate) struct Committed {
     /// One place for the whole queue. Where tasks share a merged queue, there is instead one for
     /// each of the topic's original queues whose keys it has.
     pub lanes: Vec<Option<Place>>,
+    pub notes: Notes,
+}
+
+/// What a record's places stand for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Notes {
+    pub form: Form,
+    pub stage: Stage,
+    /// The place at which the group missed a delete. Later bare commits carry it along.
+    pub missed: Option<Place>,
+}
+
+/// How a group's readers keep their place.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Form {
+    /// As a bare offset. They cannot be told to rebuild, so tombstones wait for them.
+    #[default]
+    Bare,
+    /// As a position, which fails them if they have missed a delete.
+    Position,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Stage {
+    /// The place was committed.
+    #[default]
+    Committed,
+    /// Nothing was committed. The place is where the group began to read.
+    Begun,
+    /// This negative number was committed. The place is where the group was before.
+    Sentinel(i64),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -61,7 +99,12 @@ impl Edit {
             Self::Offset { topic, queue, committed } => {
                 key.put_bytes(topic.as_bytes());
                 key.put_varint((*queue).into());
-                committed.as_ref().map(|it| envelope::seal(RECORD, |out| it.encode(out)))
+                committed.as_ref().map(|committed| {
+                    envelope::seal_with(RECORD, HAS_NOTES, |out| {
+                        committed.encode(out);
+                        committed.notes.encode(out);
+                    })
+                })
             }
         };
         (key, value)
@@ -69,13 +112,17 @@ impl Edit {
 
     /// The group that a message is about, and what it says.
     pub(crate) fn decode<'a>(key: &'a [u8], value: &[u8]) -> Result<(&'a str, Self), Fault> {
-        let (mut key, value) = (Reader(key), &mut envelope::open(RECORD, value)?);
+        let (mut key, (value, features)) = (Reader(key), &mut envelope::open_with(RECORD, value)?);
         let (kind, group) = (key.varint()?, key.text()?);
         let edit = match kind {
             HEAD_KEY => Self::Head(Some(Head::decode(value)?)),
             OFFSET_KEY => {
                 let (topic, queue) = (key.text()?.into(), key.number()?);
-                Self::Offset { topic, queue, committed: Some(Committed::decode(value, queue)?) }
+                let mut committed = Committed::decode(value, queue)?;
+                if *features & HAS_NOTES != 0 {
+                    committed.notes = Notes::decode(value, queue)?;
+                }
+                Self::Offset { topic, queue, committed: Some(committed) }
             }
             _ => return Err(Fault::Malformed("the kind of its key is unknown")),
         };
@@ -94,7 +141,40 @@ impl Head {
     }
 }
 
+impl Notes {
+    fn encode(&self, out: &mut Vec<u8>) {
+        out.put_varint((self.form == Form::Position).into());
+        match self.stage {
+            Stage::Committed => out.put_varint(0),
+            Stage::Begun => out.put_varint(1),
+            Stage::Sentinel(number) => {
+                out.put_varint(2);
+                out.put_signed(number);
+            }
+        }
+        out.put_option(self.missed.as_ref(), |out, place| place.encode(out));
+    }
+
+    fn decode(reader: &mut Reader<'_>, queue: u32) -> Result<Self, Fault> {
+        let form = if reader.flag()? { Form::Position } else { Form::Bare };
+        let stage = match reader.varint()? {
+            0 => Stage::Committed,
+            1 => Stage::Begun,
+            2 => Stage::Sentinel(reader.signed()?),
+            _ => return Err(Fault::Malformed("an offset's stage is unknown")),
+        };
+        let missed = reader.option(Place::decode)?;
+        require(missed.is_none_or(|place| place.queue == queue), "an offset is another queue's")?;
+        Ok(Self { form, stage, missed })
+    }
+}
+
 impl Committed {
+    /// A record of one place for the whole queue, with no metadata.
+    pub(crate) fn new(topic: TopicId, time: u64, place: Place, notes: Notes) -> Self {
+        Self { topic, time, metadata: String::new(), lanes: vec![Some(place)], notes }
+    }
+
     fn encode(&self, out: &mut Vec<u8>) {
         out.extend_from_slice(&self.topic.0.to_le_bytes());
         out.put_varint(self.time);
@@ -110,6 +190,7 @@ impl Committed {
             time: reader.offset()?,
             metadata: reader.text()?.into(),
             lanes: reader.list(|reader| reader.option(Place::decode))?,
+            notes: Notes::default(),
         };
         let places = || committed.lanes.iter().flatten();
         require(places().count() != 0, "an offset is missing")?;
@@ -120,7 +201,7 @@ impl Committed {
 
 impl StoredGroup {
     pub(crate) fn export(&self, name: &str) -> Vec<u8> {
-        envelope::seal(EXPORT, |out| {
+        envelope::seal_with(EXPORT, HAS_NOTES, |out| {
             out.put_bytes(name.as_bytes());
             self.head.encode(out);
             out.put_list(&self.offsets, |out, (topic, queues)| {
@@ -130,19 +211,31 @@ impl StoredGroup {
                     committed.encode(out);
                 });
             });
+            self.entries().for_each(|(.., committed)| committed.notes.encode(out));
         })
     }
 
     /// The group that was exported, with its name.
     pub(crate) fn import(bytes: &[u8]) -> Result<(&str, Self), Fault> {
-        let reader = &mut envelope::open(EXPORT, bytes)?;
+        let (reader, features) = &mut envelope::open_with(EXPORT, bytes)?;
         let queue = |reader: &mut Reader<'_>| {
             let queue = reader.number()?;
             Ok((queue, Committed::decode(reader, queue)?))
         };
         let (name, head) = (reader.text()?, Head::decode(reader)?);
         let offsets = reader.list(|reader| Ok((reader.text()?.into(), reader.list(queue)?)))?;
-        Ok((name, Self { head, offsets }))
+        let mut group = Self { head, offsets };
+        if *features & HAS_NOTES != 0 {
+            for (queue, committed) in group.offsets.values_mut().flatten() {
+                committed.notes = Notes::decode(reader, *queue)?;
+            }
+        }
+        Ok((name, group))
+    }
+
+    /// Whether it has committed anything. Where it only began to read does not count.
+    pub(crate) fn has_offsets(&self) -> bool {
+        self.entries().any(|(.., committed)| committed.notes.stage != Stage::Begun)
     }
 
     /// Every committed offset, with its topic's name and its queue.
@@ -160,7 +253,9 @@ mod tests {
     fn offset() -> Edit {
         let place = Place { queue: 3, offset: 1 << 40, clean: 7, epoch: 2 };
         let lanes = vec![None, Some(place)];
-        let committed = Committed { topic: TopicId(9), time: 5, metadata: "é".into(), lanes };
+        let notes = Notes { form: Form::Position, stage: Stage::Sentinel(-1), missed: Some(place) };
+        let committed =
+            Committed { topic: TopicId(9), time: 5, metadata: "é".into(), lanes, notes };
         Edit::Offset { topic: "prices".into(), queue: 3, committed: Some(committed) }
     }
 

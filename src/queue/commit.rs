@@ -157,6 +157,9 @@ impl Log {
             }
         });
         retired.add_segments(gone, erasure);
+        if before.horizons.start != facts.horizons.start {
+            self.context.trimmed.notify(usize::MAX);
+        }
     }
 
     /// Lists new and newly sealed segments in the manifest, unless someone else is committing.

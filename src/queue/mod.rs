@@ -70,6 +70,8 @@ pub(crate) struct Context {
     /// Counts the times that any of the topic's logs lost messages or the topic changed shape.
     /// Whoever looks at several logs knows from it that they fit together.
     pub changes: AtomicU64,
+    /// Fires when a log's start has moved, after `changes` has risen for that.
+    pub trimmed: Event,
 }
 
 /// A queue's ends.

@@ -37,11 +37,13 @@ pub struct ReadOptions<'a> {
     pub(crate) max_messages: usize,
     pub(crate) max_bytes: usize,
     pub(crate) tag: Option<&'a str>,
+    /// Whether the limit of bytes ends a read only where an append ended.
+    pub(crate) whole_batches: bool,
 }
 
 impl Default for ReadOptions<'_> {
     fn default() -> Self {
-        Self { max_messages: usize::MAX, max_bytes: 1 << 20, tag: None }
+        Self { max_messages: usize::MAX, max_bytes: 1 << 20, tag: None, whole_batches: false }
     }
 }
 
@@ -301,10 +303,18 @@ impl Log {
         // What is left of the bounds. Messages that the filter passes over use up bytes too.
         let (mut messages, mut bytes, mut first) =
             (options.max_messages.max(1), options.max_bytes, true);
+        let mut continued = false;
         let stopped = extent.batches(|cursor, place| {
             let header = &place.header;
             let (count, len) =
                 (header.count as usize, (header.payload_len - header.gaps_len) as usize);
+            if options.whole_batches {
+                if bytes <= 1 && !continued && !first {
+                    return Ok(ControlFlow::Break(()));
+                }
+                // The limit is stretched to a byte more than this stored batch needs.
+                (bytes, continued) = (bytes.max(len + 1), header.continued);
+            }
             let inside = extent.start <= header.base && header.end() <= extent.end;
             if inside && options.tag.is_none() && count < messages && len < bytes {
                 // No message of this batch needs a thought of its own.

@@ -31,16 +31,19 @@ pub(crate) trait Tenant: Any + Send + Sync {
         topic: &Core,
         queue: u32,
     ) -> Result<Option<TombstoneHold>>;
+
+    /// Returns once all that it has written is on disk.
+    fn sync(&self, store: &Shared) -> Result<()>;
 }
 
 impl TombstoneHolds for Shared {
     fn lowest_hold(&self, topic: &str, queue: u32) -> Result<Option<TombstoneHold>> {
-        match self.catalog.find(topic) {
-            Ok(topic) => self.tenant.lowest_hold(self, &topic, queue),
-            // The engine's own topics are not in this catalog, and no group reads them.
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(error),
-        }
+        let ask = |topic: Arc<Core>| self.tenant.lowest_hold(self, &topic, queue);
+        self.users_topic(topic)?.map_or(Ok(None), ask)
+    }
+
+    fn sync_holds(&self, topic: &str) -> Result<()> {
+        self.users_topic(topic)?.map_or(Ok(()), |_| self.tenant.sync(self))
     }
 }
 
@@ -53,6 +56,14 @@ impl Store {
 }
 
 impl Shared {
+    /// `None` for the engine's own topics, which no group reads.
+    fn users_topic(&self, name: &str) -> Result<Option<Arc<Core>>> {
+        match self.catalog.find(name) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
     /// The store's tenant, as what it is.
     pub(crate) fn tenant<T: Tenant>(&self) -> Result<Arc<T>> {
         let tenant: Arc<dyn Any + Send + Sync> = self.tenant.clone();

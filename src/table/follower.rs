@@ -1,6 +1,5 @@
 //! Keeps a view's map up with its topic, and tells the listeners.
 
-use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -10,6 +9,7 @@ use std::time::Duration;
 
 use super::TableEvent;
 use super::entries::Entries;
+use super::origins::Origins;
 use crate::consumer::{Consumer, Polled, QueueState};
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::Message;
@@ -48,10 +48,6 @@ pub(super) struct Follower {
     listeners: Vec<Listener>,
 }
 
-/// Each queue's identity and start, by its number. They show what has gone with no tombstone.
-#[derive(Default)]
-struct Origins(BTreeMap<u32, (u64, u64)>);
-
 /// What one step came to.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Step {
@@ -60,25 +56,6 @@ enum Step {
     Advanced,
     /// There is more, but it cannot be read yet.
     Stalled,
-}
-
-impl Origins {
-    fn of(topic: &Topic) -> Result<Self> {
-        let queues = topic.queues()?;
-        let logs = queues.iter().map(|queue| queue.log());
-        Ok(Self(
-            logs.map(|log| (log.number, (log.identity, log.current().horizons.start))).collect(),
-        ))
-    }
-
-    fn has_all_queues_of(&self, earlier: &Self) -> bool {
-        let identity = |number| self.0.get(number).map(|(identity, _)| identity);
-        earlier.0.iter().all(|(number, (earlier, _))| identity(number) == Some(earlier))
-    }
-
-    fn has_passed(&self, message: &Message) -> bool {
-        self.0.get(&message.queue()).is_some_and(|(_, start)| message.offset() < *start)
-    }
 }
 
 impl Follower {
@@ -181,12 +158,16 @@ impl Follower {
 
     /// Removes the entries that retention or a trim has dropped from the topic.
     fn forget_trimmed(&mut self, origins: Origins) {
-        if std::mem::replace(&mut self.origins, origins).0 == self.origins.0 {
+        if std::mem::replace(&mut self.origins, origins).has_starts_of(&self.origins) {
             return;
         }
         let table = self.board.table.read();
-        let gone: Vec<_> =
-            table.entries.iter().filter(|it| self.origins.has_passed(it)).cloned().collect();
+        let gone: Vec<_> = table
+            .entries
+            .iter()
+            .filter(|it| self.origins.has_passed(it.queue(), it.offset()))
+            .cloned()
+            .collect();
         drop(table);
         let mut table = self.board.table.write();
         gone.iter().for_each(|message| _ = table.entries.remove(message.as_ref()));
@@ -215,7 +196,8 @@ impl Follower {
         drop(old);
 
         let checkpoint = snapshot.checkpoint();
-        let consumer = self.topic.consumer().checkpoint(checkpoint.clone()).open()?;
+        let consumer =
+            self.topic.consumer().checkpoint(checkpoint.clone()).whole_batches().open()?;
         *self.board.waker.lock() = consumer.waker();
         (self.consumer, self.origins) = (Some(consumer), origins);
         let table = Table { entries, checkpoint, trouble: None };

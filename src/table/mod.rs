@@ -5,6 +5,8 @@
 
 mod entries;
 mod follower;
+mod origins;
+mod shown;
 mod view;
 mod watch;
 

@@ -1,14 +1,16 @@
 //! The current values, a marker, and then every change.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::VecDeque;
 use std::fmt;
 use std::task::Waker;
 use std::time::Duration;
 
-use super::{TableEvent, table_of};
+use super::TableEvent;
+use super::origins::Origins;
+use super::shown::{Memory, Shown};
 use crate::config::Routing;
 use crate::consumer::Consumer;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::message::{Message, MessageRef};
 use crate::topic::Topic;
 
@@ -34,9 +36,9 @@ pub struct WatchOptions {
 /// each key's in order across splits and merges. It has no thread.
 ///
 /// A watch that falls behind compaction skips values that were replaced. If it has missed a
-/// delete, it fails with [`ErrorKind::PositionLost`](crate::ErrorKind::PositionLost): discard what
-/// it gave and open another. Keys that go with no message, by retention, a trim or a dropped
-/// queue, are not reported.
+/// delete, it fails with [`ErrorKind::PositionLost`]: discard what it gave and open another. Keys
+/// that go with no message, by retention, a trim or a dropped queue, are reported as removed. A
+/// watch with no tag that has shown more than 8 MiB of keys cannot name those, and fails likewise.
 ///
 /// ```
 /// # use std::time::Duration;
@@ -58,6 +60,9 @@ pub struct Watch {
     sieve: Sieve,
     phase: Phase,
     consumer: Consumer,
+    origins: Origins,
+    /// Whether `origins` may have passed keys that are still shown.
+    trimmed: bool,
     changes: VecDeque<TableEvent>,
 }
 
@@ -65,7 +70,7 @@ enum Phase {
     /// A scan holds its snapshot, so the deletes that come meanwhile stay readable.
     Current(Box<dyn Iterator<Item = Result<Message>> + Send + Sync>),
     Changes,
-    /// Some current values were never given, so no marker may follow.
+    /// Some current values or some removals were never given, so no event may follow.
     Broken(Error),
 }
 
@@ -73,10 +78,7 @@ enum Phase {
 struct Sieve {
     keys: Keys,
     tag: Option<String>,
-    routing: Routing,
-    /// The keys that the watcher has a value for. A message does not say what tag its key had
-    /// before, and compaction may have removed the one that did.
-    shown: Option<HashSet<(u32, Vec<u8>)>>,
+    shown: Shown,
 }
 
 impl Topic {
@@ -107,7 +109,7 @@ impl WatchOptions {
     /// it has given [`TableEvent::CaughtUp`].
     pub fn open(self) -> Result<Watch> {
         let Self { topic, keys, tag } = self;
-        let (snapshot, config) = (topic.snapshot()?, topic.config());
+        let (origins, snapshot, config) = (Origins::of(&topic)?, topic.snapshot()?, topic.config());
         let mut consumer = topic.consumer().checkpoint(snapshot.checkpoint());
         let current: Box<dyn Iterator<Item = _> + Send + Sync> = match (&keys, config.routing) {
             (Keys::One(key), Routing::Key) => {
@@ -117,10 +119,16 @@ impl WatchOptions {
             (Keys::One(key), _) => Box::new(snapshot.get_in_each_queue(key)?.into_iter().map(Ok)),
             (Keys::Prefix(prefix), _) => Box::new(snapshot.scan().prefix(prefix)),
         };
-        let shown = (tag.is_some() || matches!(keys, Keys::One(_))).then(HashSet::new);
+        // A message does not say what tag its key had before, and the one that did may be gone.
+        let memory = match (&keys, &tag) {
+            (Keys::Prefix(_), None) => Memory::Bounded,
+            _ => Memory::EveryKey,
+        };
         Ok(Watch {
-            sieve: Sieve { keys, tag, routing: config.routing, shown },
+            sieve: Sieve { keys, tag, shown: Shown::new(config.routing, memory) },
             consumer: consumer.open()?,
+            origins,
+            trimmed: false,
             phase: Phase::Current(current),
             changes: VecDeque::new(),
         })
@@ -155,14 +163,51 @@ impl Watch {
         let env = self.consumer.topic().core.dir.env.clone();
         let deadline = env.deadline(timeout);
         loop {
+            let changed = self.note_origins()?;
             let left = deadline.saturating_sub(env.clock.elapsed());
-            let polled = self.consumer.poll(READ_AHEAD, left)?;
-            self.changes.extend(polled.iter().filter_map(|message| self.sieve.sift(message)));
-            let over = polled.is_empty() || (polled.is_caught_up() && left.is_zero());
+            // Removals that are due must not wait for a message.
+            let hurry = changed && (self.trimmed || !self.changes.is_empty());
+            let (wait, version) = (if hurry { Duration::ZERO } else { left }, self.origins.version);
+            let polled = self.consumer.poll_unless_changed(READ_AHEAD, wait, Some(version))?;
+            let mut over = false;
+            if let Some(polled) = polled {
+                self.changes.extend(polled.iter().filter_map(|message| self.sieve.sift(message)));
+                // Only now is it known which of the passed keys have no newer value.
+                if polled.is_caught_up() && std::mem::take(&mut self.trimmed) {
+                    let removals = self.sieve.shown.remove_passed(&self.origins);
+                    self.report(removals)?;
+                }
+                over = (polled.is_empty() && wait == left)
+                    || (polled.is_caught_up() && left.is_zero());
+            }
             if over || !self.changes.is_empty() {
                 return Ok(self.changes.pop_front());
             }
         }
+    }
+
+    /// Takes in what has become of the topic's queues. True if anything may have.
+    fn note_origins(&mut self) -> Result<bool> {
+        if self.origins.is_current(self.consumer.topic()) {
+            return Ok(false);
+        }
+        let earlier = std::mem::replace(&mut self.origins, Origins::of(self.consumer.topic())?);
+        self.trimmed |= self.sieve.shown.may_be_passed(&self.origins);
+        let removals = self.sieve.shown.remove_dropped(&earlier, &self.origins);
+        self.report(removals).map(|()| true)
+    }
+
+    /// Queues the removals of keys that went with no message, or fails if they cannot be named.
+    fn report(&mut self, removals: Option<Vec<TableEvent>>) -> Result<()> {
+        let Some(removals) = removals else {
+            let text = "keys that a watch has shown may have gone by retention, a trim or a dropped \
+                        queue; rebuild from the beginning";
+            let error = self.consumer.topic().core.dir.error(ErrorKind::PositionLost, text);
+            self.phase = Phase::Broken(error.clone());
+            return Err(error);
+        };
+        self.changes.extend(removals);
+        Ok(())
     }
 
     /// A waker for other threads. Waking it makes the poll that is waiting, or else the next that
@@ -186,14 +231,13 @@ impl Sieve {
             Keys::One(one) => key == one,
             Keys::Prefix(prefix) => key.starts_with(prefix),
         })?;
-        let name = || (table_of(self.routing, &message), key.to_vec());
         if message.value().is_some() && (self.tag.is_none() || self.tag.as_deref() == message.tag())
         {
-            self.shown.iter_mut().for_each(|shown| _ = shown.insert(name()));
+            self.shown.insert(key, &message);
             return Some(TableEvent::Put(message.to_message()));
         }
-        let was_shown = self.shown.as_mut().is_none_or(|shown| shown.remove(&name()));
-        was_shown.then(|| TableEvent::removal(message))
+        let every_tombstone = self.tag.is_none() && matches!(self.keys, Keys::Prefix(_));
+        (self.shown.remove(key, &message) || every_tombstone).then(|| TableEvent::removal(message))
     }
 }
 

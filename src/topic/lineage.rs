@@ -1,5 +1,6 @@
 //! Changes to a topic's set of queues: split and merge, add and drop.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -81,6 +82,28 @@ impl Core {
             node.parents.iter().for_each(|parent| all[*parent as usize].children.push(node.number));
         }
         Ok(all)
+    }
+
+    /// The queues that a queue was made from, at any remove.
+    pub(crate) fn ancestors(&self, number: u32) -> Vec<u32> {
+        self.relatives(number, Layout::ancestors)
+    }
+
+    /// The queues that were made from a queue, at any remove.
+    pub(crate) fn descendants(&self, number: u32) -> Vec<u32> {
+        self.relatives(number, Layout::descendants)
+    }
+
+    fn relatives(&self, number: u32, find: fn(&Layout, usize) -> BTreeSet<usize>) -> Vec<u32> {
+        let layout = self.layout.read();
+        let found = layout.index_of(number).into_iter().flat_map(|index| find(&layout, index));
+        found.map(|index| layout.file.nodes[index].number).collect()
+    }
+
+    /// The offset at which a queue began.
+    pub(crate) fn first_offset(&self, number: u32) -> u64 {
+        let layout = self.layout.read();
+        layout.index_of(number).map_or(0, |index| layout.file.nodes[index].first_offset)
     }
 
     pub(super) fn find_queue(&self, layout: &Layout, number: u32) -> Result<usize> {

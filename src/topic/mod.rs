@@ -143,6 +143,7 @@ impl Core {
             config,
             backlog: backlog.clone(),
             changes: AtomicU64::new(0),
+            trimmed: Event::new(),
         });
         let members = file.nodes.iter().map(|node| open_queue(&dir, &context, node)).collect();
         let layout = Layout::new(file, members);
@@ -184,6 +185,11 @@ impl Core {
     /// Rises, among other times, before [`reshaped`](Self::reshaped) fires.
     pub(crate) fn changes(&self) -> u64 {
         self.context.changes.load(Ordering::SeqCst)
+    }
+
+    /// Fires when retention or a trim has moved a queue's start.
+    pub(crate) fn trimmed(&self) -> &Event {
+        &self.context.trimmed
     }
 
     /// Whether its store does background work on threads of its own.

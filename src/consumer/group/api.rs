@@ -4,13 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::journal::removals;
+use super::name::check_name;
 use super::registry::{Commit, Registry, Session, refusal, unknown};
 use super::{GroupInfo, GroupKind};
-use crate::consumer::scope::Share;
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::OFFSET_LIMIT;
 use crate::format::group::{Committed, Edit, Head, StoredGroup};
-use crate::queue::Position;
 use crate::store::Store;
 
 /// A name under which consumers keep their offsets, and divide a topic's queues among them.
@@ -44,52 +42,16 @@ pub struct Group {
 #[must_use = "the group is held only until this is dropped"]
 pub struct GroupHold(pub(in crate::consumer) Group);
 
-/// A group's offset in one queue.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct GroupOffset {
-    /// The topic's name.
-    pub topic: String,
-    /// The queue's number.
-    pub queue: u32,
-    /// The next offset to read.
-    pub offset: u64,
-    /// What was committed with it: at most 4,096 bytes, and empty by default.
-    pub metadata: String,
-}
-
-impl GroupOffset {
-    /// An offset with no metadata.
-    pub fn new(topic: impl Into<String>, queue: u32, offset: u64) -> Self {
-        Self { topic: topic.into(), queue, offset, metadata: String::new() }
-    }
-
-    /// Gives it metadata.
-    #[must_use]
-    pub fn metadata(self, metadata: impl Into<String>) -> Self {
-        Self { metadata: metadata.into(), ..self }
-    }
-}
-
-fn check_name(name: &str) -> Result<()> {
-    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
-    if (3..=128).contains(&name.len())
-        && name.bytes().all(allowed)
-        && name.bytes().any(|byte| byte.is_ascii_alphanumeric())
-    {
-        return Ok(());
-    }
-    Err(Error::invalid(format!(
-        "{name:?} cannot name a group: a name is 3 to 128 of A-Z a-z 0-9 _ -, with at least one letter or digit"
-    )))
-}
-
 impl Store {
-    /// The handle on the group of this name, whether or not there is one. A name is 3 to 128 of
-    /// `A-Z a-z 0-9 _ -`, with at least one letter or digit.
+    /// The handle on the group of this name, whether or not there is one. If there is none, the
+    /// name must be one that `group.names` allows.
     pub fn group(&self, name: &str) -> Result<Group> {
-        check_name(name)?;
-        Ok(Group { name: name.into(), registry: self.shared().tenant()?, store: self.clone() })
+        let registry = self.shared().tenant()?;
+        let group = Group { name: name.into(), registry, store: self.clone() };
+        match check_name(name, self.config().group_names) {
+            Err(error) if group.session()?.kind(name).is_none() => Err(error),
+            _ => Ok(group),
+        }
     }
 
     /// All groups, in order of name. Each says which topics it reads.
@@ -143,14 +105,15 @@ impl Group {
         Err(self.error(ErrorKind::InUse, text))
     }
 
-    /// Creates it, durably. Unlike one that was created automatically, it stays when its offsets
-    /// expire.
+    /// Creates it, durably. Unlike one that was created automatically, it stays when it has neither
+    /// offsets nor members.
     pub fn create(&self) -> Result<()> {
         let mut session = self.session()?;
         if session.kind(&self.name).is_some() {
             let text = format!("there already is a group {:?}", self.name);
             return Err(Error::new(ErrorKind::AlreadyExists, text));
         }
+        check_name(&self.name, session.config().group_names)?;
         let idle_since = (!session.is_in_use(&self.name)).then(|| self.store.now() as u64);
         session
             .write(&self.name, vec![Edit::Head(Some(Head { auto_created: false, idle_since }))])?;
@@ -171,7 +134,8 @@ impl Group {
     }
 
     /// Marks it as in use, for a host that keeps track of its members itself. This counts as
-    /// joining, so an unknown group is created only under `group.auto.create`.
+    /// joining, so an unknown group is created only under `group.auto.create`. One that was created
+    /// so goes with its last hold, unless it has committed.
     ///
     /// ```
     /// # use lastword::{ErrorKind, Store};
@@ -200,20 +164,6 @@ impl Group {
         receipt.wait().map(|()| hold)
     }
 
-    /// Stores bare offsets, all or none, and returns once they are on disk. An unknown group is
-    /// created under `group.auto.create.on.commit`.
-    ///
-    /// Each queue must exist, and no [member](crate::ConsumerOptions::join) may be reading its
-    /// topic. A consumer that resumes from such an offset is taken to have begun at the commit,
-    /// and reads a queue from its start while an ancestor of it is unfinished.
-    pub fn commit(&self, offsets: &[GroupOffset]) -> Result<()> {
-        let commits = offsets.iter().map(|GroupOffset { topic, queue, offset, metadata }| {
-            let position = self.bare_position(topic, *queue, *offset)?;
-            Ok(Commit { topic, position, share: &Share::Whole, metadata })
-        });
-        self.commit_from_outside(&commits.collect::<Result<Vec<_>>>()?)
-    }
-
     pub(in crate::consumer) fn commit_from_outside(&self, commits: &[Commit<'_>]) -> Result<()> {
         let mut session = self.session()?;
         commits
@@ -221,26 +171,6 @@ impl Group {
             .try_for_each(|it| session.check_no_members(&self.name, it.position.topic))?;
         session.commit(&self.name, commits)?;
         session.finish().wait()
-    }
-
-    /// An offset beyond the end is taken, since this replica may be behind the one that was read.
-    fn bare_position(&self, topic: &str, queue: u32, offset: u64) -> Result<Position> {
-        if offset >= OFFSET_LIMIT {
-            return Err(self.error(ErrorKind::InvalidInput, format_args!("{offset} is no offset")));
-        }
-        Ok(self.store.topic(topic)?.queue(queue)?.position(0)?.at(offset))
-    }
-
-    /// Its stored offsets, in order of topic and queue. It reads no messages.
-    pub fn offsets(&self) -> Result<Vec<GroupOffset>> {
-        let session = self.stored_session()?;
-        let offset = |(topic, queue, committed): (&str, u32, &Committed)| {
-            let place = Share::Whole.resume(committed)?;
-            let offset = GroupOffset::new(topic, queue, place.offset).metadata(&committed.metadata);
-            session.is_current(topic, committed).then_some(offset)
-        };
-        let entries = session.stored(&self.name).into_iter().flat_map(StoredGroup::entries);
-        Ok(entries.filter_map(offset).collect())
     }
 
     /// Removes a member, present or vanished. Its queues move at once, and its consumer fails with

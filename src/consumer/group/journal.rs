@@ -1,11 +1,13 @@
 //! The stored groups: one of the engine's own compacted topics, and its table in memory.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
+use super::holds::HoldIndex;
 use crate::config::TopicConfig;
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::group::{Edit, StoredGroup};
+use crate::format::group::{Committed, Edit, StoredGroup};
 use crate::message::NewMessage;
 use crate::queue::{AppendOptions, Pending};
 use crate::store::Shared;
@@ -20,7 +22,10 @@ pub(super) struct Journal {
     /// `None` until the first group is made.
     queue: Option<Queue>,
     /// As of all that is written, synced or not.
-    pub groups: BTreeMap<String, StoredGroup>,
+    pub groups: BTreeMap<Arc<str>, StoredGroup>,
+    pub holds: HoldIndex,
+    /// Receipts share it, so its count shows whether anyone waits for a sync.
+    waiters: Arc<()>,
     last_write: Option<Pending>,
     loaded: bool,
 }
@@ -28,11 +33,14 @@ pub(super) struct Journal {
 /// What was written up to some moment. It is waited for outside all locks, so commits share syncs.
 #[must_use = "a write is durable only once it was waited for"]
 #[derive(Default)]
-pub(in crate::consumer) struct Receipt(Option<Pending>);
+pub(in crate::consumer) struct Receipt {
+    last_write: Option<Pending>,
+    _waiter: Arc<()>,
+}
 
 impl Receipt {
     pub(in crate::consumer) fn wait(self) -> Result<()> {
-        self.0.map_or(Ok(()), |pending| pending.wait())
+        self.last_write.as_ref().map_or(Ok(()), |pending| pending.wait())
     }
 }
 
@@ -85,21 +93,33 @@ impl Journal {
     }
 
     pub(super) fn receipt(&self) -> Receipt {
-        Receipt(self.last_write.clone())
+        Receipt { last_write: self.last_write.clone(), _waiter: self.waiters.clone() }
+    }
+
+    /// Whether someone is waiting for a sync of it.
+    pub(super) fn is_awaited(&self) -> bool {
+        Arc::strong_count(&self.waiters) > 1
     }
 
     /// Makes an edit in memory alone.
     pub(super) fn apply(&mut self, name: &str, edit: Edit) {
-        let group = self.groups.entry(name.into()).or_default();
+        let name = self.groups.get_key_value(name).map_or_else(|| name.into(), |it| it.0.clone());
+        let group = self.groups.entry(name.clone()).or_default();
         match edit {
             Edit::Head(Some(head)) => group.head = head,
-            Edit::Head(None) => _ = self.groups.remove(name),
-            Edit::Offset { topic, queue, committed: Some(committed) } => {
-                group.offsets.entry(topic).or_default().insert(queue, committed);
+            Edit::Head(None) => {
+                group.entries().for_each(|(_, queue, old)| self.holds.remove(&name, queue, old));
+                self.groups.remove(&name);
             }
-            Edit::Offset { topic, queue, committed: None } => {
-                group.offsets.get_mut(&topic).map(|queues| queues.remove(&queue));
-                group.offsets.retain(|_, queues| !queues.is_empty());
+            Edit::Offset { topic, queue, committed } => {
+                let queues = group.offsets.entry(topic.clone()).or_default();
+                queues.remove(&queue).inspect(|old| self.holds.remove(&name, queue, old));
+                if let Some(committed) = committed {
+                    self.holds.insert(&name, queue, &committed);
+                    queues.insert(queue, committed);
+                } else if queues.is_empty() {
+                    group.offsets.remove(&topic);
+                }
             }
         }
     }
@@ -117,6 +137,11 @@ impl Journal {
         };
         Ok(self.queue.insert(queue))
     }
+}
+
+/// The edit that stores a group's record for a queue.
+pub(super) fn replacement(topic: &str, queue: u32, committed: Committed) -> Edit {
+    Edit::Offset { topic: topic.into(), queue, committed: Some(committed) }
 }
 
 /// The edits that remove a group's offsets in the topics that are `doomed`.

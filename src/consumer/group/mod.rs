@@ -2,13 +2,20 @@
 
 mod api;
 mod balance;
+mod bare;
+mod beginning;
 mod describe;
+mod expiry;
+mod holds;
 mod journal;
+mod lost;
+mod name;
 mod registry;
 mod reset;
 mod team;
 
-pub use api::{Group, GroupHold, GroupOffset};
+pub use api::{Group, GroupHold};
+pub use bare::GroupOffset;
 pub use describe::{GroupDescription, GroupInfo, GroupKind, GroupMember, GroupQueue};
 pub(super) use journal::Receipt;
 pub(crate) use registry::Registry;

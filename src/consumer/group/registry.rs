@@ -1,19 +1,18 @@
-//! All of a store's groups: what is stored of them, who uses them now, and when they expire.
-//!
-//! Whatever is due for a group is done whenever the group is looked at, and by upkeep. So nothing
-//! depends on how often upkeep runs.
+//! All of a store's groups: what is stored of them, and who uses them now.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
+use std::sync::Arc;
 
 use super::GroupKind;
-use super::journal::{Journal, Receipt, removals};
+use super::journal::{Journal, Receipt, replacement};
+use super::name::{check_name, shell_word};
 use super::team::Team;
-use crate::config::{StoreConfig, TopicId, millis};
+use crate::config::{StoreConfig, TopicId};
 use crate::consumer::scope::Share;
 use crate::env::TombstoneHold;
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::group::{Committed, Edit, Head, StoredGroup};
+use crate::format::group::{Committed, Edit, Form, Head, Notes, Stage, StoredGroup};
 use crate::message::at_most;
 use crate::queue::{Checkpoint, Position};
 use crate::store::{Shared, Tenant};
@@ -29,6 +28,8 @@ pub(crate) struct Registry(Mutex<State>);
 pub(super) struct State {
     pub journal: Journal,
     pub live: BTreeMap<String, Live>,
+    /// Each topic's count of changes when its groups were last checked for missed deletes.
+    pub checked: BTreeMap<TopicId, u64>,
 }
 
 /// What is known of a group only while the store runs.
@@ -38,7 +39,8 @@ pub(super) struct Live {
     pub teams: BTreeMap<TopicId, Team>,
 }
 
-/// The registry, locked. No sync of a commit is waited for while it is held.
+/// The registry, locked. No sync of a commit is waited for while it is held. The compactor takes it
+/// too, so neither is anything that waits for the compactor, as the catalog's `get` may.
 pub(in crate::consumer) struct Session<'a> {
     pub(super) store: &'a Shared,
     pub(super) state: MutexGuard<'a, State>,
@@ -60,6 +62,24 @@ pub(super) fn unknown(group: &str) -> Error {
     Error::new(ErrorKind::NotFound, format!("there is no group {group:?}"))
 }
 
+pub(super) fn check_metadata(metadata: &str) -> Result<()> {
+    at_most("the length of a commit's metadata", metadata.len() as u64, MAX_METADATA)
+}
+
+/// The offset that a record commits for the whole of its queue.
+pub(super) fn offset(committed: &Committed) -> Option<u64> {
+    let place =
+        Share::Whole.resume(committed).filter(|_| committed.notes.stage == Stage::Committed);
+    place.map(|place| place.offset)
+}
+
+/// Where the reader of a share resumes by a record. After a missed delete that is the place at which
+/// it was missed, so that a reader who can be told is.
+pub(super) fn position(committed: &Committed, share: &Share) -> Option<Position> {
+    let place = committed.notes.missed.or_else(|| share.resume(committed))?;
+    Some(Position { topic: committed.topic, place })
+}
+
 impl Registry {
     pub(super) fn lock<'a>(&'a self, store: &'a Shared) -> Result<Session<'a>> {
         store.catalog.check_open()?;
@@ -72,11 +92,22 @@ impl Tenant for Registry {
         let mut session = self.lock(store)?;
         let names = session.names()?;
         let tidied = names.iter().map(|name| session.tidy(name)).fold(Ok(()), Result::and);
-        tidied.and(session.finish().wait())
+        tidied.and(session.mark_lost_groups()).and(session.finish().wait())
     }
 
-    fn lowest_hold(&self, store: &Shared, _: &Core, _: u32) -> Result<Option<TombstoneHold>> {
-        self.lock(store)?.state.journal.load(store).map(|()| None)
+    fn lowest_hold(
+        &self,
+        store: &Shared,
+        topic: &Core,
+        queue: u32,
+    ) -> Result<Option<TombstoneHold>> {
+        let mut session = self.lock(store)?;
+        session.state.journal.load(store)?;
+        Ok(session.lowest_hold(topic, queue))
+    }
+
+    fn sync(&self, store: &Shared) -> Result<()> {
+        self.lock(store)?.finish().wait()
     }
 }
 
@@ -95,12 +126,17 @@ impl Live {
 }
 
 impl Session<'_> {
-    fn config(&self) -> StoreConfig {
+    pub(super) fn config(&self) -> StoreConfig {
         self.store.control.config()
     }
 
-    fn now(&self) -> u64 {
+    pub(super) fn now(&self) -> u64 {
         self.store.dir.env.now()
+    }
+
+    /// A handle on a topic that does not keep the store open.
+    pub(super) fn topic(&self, name: &str) -> Result<Topic> {
+        Ok(Topic::new(self.store.catalog.find(name)?, Arc::new(())))
     }
 
     /// Unlocks the registry.
@@ -111,7 +147,8 @@ impl Session<'_> {
     /// The names of all groups, and of some that are held without being stored.
     pub(super) fn names(&mut self) -> Result<BTreeSet<String>> {
         self.state.journal.load(self.store)?;
-        Ok(self.state.journal.groups.keys().chain(self.state.live.keys()).cloned().collect())
+        let stored = self.state.journal.groups.keys().map(|name| name.to_string());
+        Ok(stored.chain(self.state.live.keys().cloned()).collect())
     }
 
     /// Makes what is known of a group current. What cannot be written now is left to upkeep.
@@ -141,51 +178,6 @@ impl Session<'_> {
         self.state.journal.write(self.store, name, edits)
     }
 
-    /// Lets time pass for a group's members, records whether it is in use, and expires its offsets.
-    fn tidy(&mut self, name: &str) -> Result<()> {
-        let (elapsed, grace) = (self.store.dir.env.clock.elapsed(), self.config().group_grace);
-        if let Some(live) = self.state.live.get_mut(name) {
-            live.teams.retain(|_, team| {
-                team.advance(elapsed, grace);
-                !team.is_over(elapsed, grace)
-            });
-            if live.holds == 0 && live.teams.is_empty() {
-                self.state.live.remove(name);
-            }
-        }
-        let edits = self.stored(name).map(|group| self.due(name, group)).unwrap_or_default();
-        if self.store.dir.env.read_only {
-            edits.into_iter().for_each(|edit| self.state.journal.apply(name, edit));
-            return Ok(());
-        }
-        self.write(name, edits)
-    }
-
-    fn due(&self, name: &str, group: &StoredGroup) -> Vec<Edit> {
-        let (head, now) = (group.head, self.now());
-        let old =
-            |time: u64| now.saturating_sub(time) >= millis(self.config().group_offsets_retention);
-        // A store that only reads cannot see who uses the group in the process that writes.
-        let idle_since = match (self.store.dir.env.read_only, self.is_in_use(name)) {
-            (true, _) => head.idle_since,
-            (false, true) => None,
-            (false, false) => head.idle_since.or(Some(now)),
-        };
-        if idle_since != head.idle_since {
-            return vec![Edit::Head(Some(Head { idle_since, ..head }))];
-        }
-        if idle_since.is_some_and(old) {
-            let mut edits = removals(group, |_| true);
-            edits.extend(head.auto_created.then_some(Edit::Head(None)));
-            return edits;
-        }
-        // A replica may be given a topic's offsets before the topic, so they are not removed at once.
-        removals(group, |topic| {
-            self.store.catalog.get(topic).is_err_and(|error| error.kind() == ErrorKind::NotFound)
-                && group.offsets[topic].values().all(|committed| old(committed.time))
-        })
-    }
-
     /// Refuses a name that belongs to a group of the other kind.
     pub(super) fn check_kind(&self, name: &str, wanted: GroupKind) -> Result<()> {
         let live = self.state.live.get(name).map(|live| live.kind);
@@ -203,16 +195,20 @@ impl Session<'_> {
 
     /// Refuses to create a group automatically if `setting` is off, or the cap is reached.
     fn check_auto_creation(&self, name: &str, setting: &str, on: bool) -> Result<()> {
+        check_name(name, self.config().group_names)?;
         let most = self.config().group_auto_create_max;
-        let groups = self.state.journal.groups.values();
+        let counts = |(name, group): &(&Arc<str>, &StoredGroup)| {
+            group.head.auto_created && (self.is_in_use(name) || group.has_offsets())
+        };
         let why = if !on {
             format!("{setting} is off")
-        } else if groups.filter(|group| group.head.auto_created).count() >= most as usize {
+        } else if self.state.journal.groups.iter().filter(counts).count() >= most as usize {
             format!("the limit of {most} automatic groups (group.auto.create.max) is reached")
         } else {
             return Ok(());
         };
-        let how = format!("create it first, as \"lastword group create {name}\" does");
+        let how =
+            format!("create it first, as \"lastword group create {}\" does", shell_word(name));
         Err(Error::new(ErrorKind::NotFound, format!("{}, and {why}; {how}", unknown(name))))
     }
 
@@ -261,6 +257,8 @@ impl Session<'_> {
         self.check_kind(name, kind)?;
         if kind == GroupKind::Stored {
             self.admit(name)?;
+        } else if self.kind(name).is_none() {
+            check_name(name, self.config().group_names)?;
         }
         let live = self.state.live.entry(name.into()).or_insert(Live::new(kind));
         Ok(live.teams.entry(topic.id()).or_insert_with(|| Team::new(kind, topic.name())))
@@ -279,7 +277,7 @@ impl Session<'_> {
         })
     }
 
-    /// What a group has committed for a queue, unless that was for a deleted topic of the name.
+    /// A group's record for a queue, unless that was for a deleted topic of the name.
     pub(in crate::consumer) fn committed(
         &self,
         name: &str,
@@ -298,8 +296,8 @@ impl Session<'_> {
         queue: u32,
         share: &Share,
     ) -> Option<Position> {
-        let place = share.resume(self.committed(name, (topic.name(), topic.id()), queue)?)?;
-        Some(Position { topic: topic.id(), place })
+        let committed = self.committed(name, (topic.name(), topic.id()), queue);
+        position(committed.filter(|it| it.notes.stage == Stage::Committed)?, share)
     }
 
     /// A group's stored positions in those queues of a topic that were committed whole.
@@ -314,30 +312,40 @@ impl Session<'_> {
 
     /// Stores positions in one batch, and creates the group if its switch allows.
     pub(in crate::consumer) fn commit(&mut self, name: &str, commits: &[Commit<'_>]) -> Result<()> {
+        let (notes, time) = (Notes { form: Form::Position, ..Notes::default() }, self.now());
+        let mut edits = Vec::new();
+        // Of two commits for one queue the later counts, whether or not it changes anything.
+        let last = commits.iter().map(|commit| ((commit.topic, commit.position.queue()), commit));
+        for ((topic, queue), commit) in BTreeMap::from_iter(last) {
+            let Commit { position, share, metadata, .. } = *commit;
+            check_metadata(metadata)?;
+            let old = self.committed(name, (topic, position.topic), queue);
+            let lanes = share.commit(position.place, old);
+            let same = |old: &Committed| {
+                old.lanes == lanes && old.metadata == metadata && old.notes == notes
+            };
+            if !old.is_some_and(same) {
+                let metadata = metadata.into();
+                let new = Committed { topic: position.topic, time, metadata, lanes, notes };
+                edits.push(replacement(topic, queue, new));
+            }
+        }
+        self.write_commit(name, edits)
+    }
+
+    /// Writes edits as a use of the group, which is created if its switch allows.
+    pub(super) fn write_commit(&mut self, name: &str, edits: Vec<Edit>) -> Result<()> {
         self.store.dir.env.check_writable()?;
-        let (before, time) = (self.find_or_make_room(name)?, self.now());
+        let before = self.find_or_make_room(name)?;
         if before.is_none() {
             let on = self.config().group_auto_create_on_commit;
             self.check_auto_creation(name, "group.auto.create.on.commit", on)?;
         }
         let head = Head {
             auto_created: before.is_none_or(|head| head.auto_created),
-            idle_since: (!self.is_in_use(name)).then_some(time),
+            idle_since: (!self.is_in_use(name)).then(|| self.now()),
         };
-        let mut edits = Vec::from_iter((before != Some(head)).then_some(Edit::Head(Some(head))));
-        // Of two commits for one queue the later counts, whether or not it changes anything.
-        let last = commits.iter().map(|commit| ((commit.topic, commit.position.queue()), commit));
-        for ((topic, queue), commit) in BTreeMap::from_iter(last) {
-            let Commit { position, share, metadata, .. } = *commit;
-            at_most("the length of a commit's metadata", metadata.len() as u64, MAX_METADATA)?;
-            let old = self.committed(name, (topic, position.topic), queue);
-            let lanes = share.commit(position.place, old);
-            if old.is_none_or(|old| old.lanes != lanes || old.metadata != metadata) {
-                let new =
-                    Committed { topic: position.topic, time, metadata: metadata.into(), lanes };
-                edits.push(Edit::Offset { topic: topic.into(), queue, committed: Some(new) });
-            }
-        }
-        self.write(name, edits)
+        let head = (before != Some(head)).then_some(Edit::Head(Some(head)));
+        self.write(name, head.into_iter().chain(edits).collect())
     }
 }

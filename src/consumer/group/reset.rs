@@ -1,10 +1,12 @@
 //! Moving a group's offsets from outside.
 
-use super::{Commit, Group};
+use super::Group;
+use super::journal::replacement;
+use super::registry::offset;
 use crate::consumer::Seek;
-use crate::consumer::scope::Share;
 use crate::consumer::tree::Tree;
 use crate::error::Result;
+use crate::format::group::{Committed, Form, Notes};
 use crate::queue::{Checkpoint, Position};
 use crate::topic::Topic;
 
@@ -67,9 +69,11 @@ impl Group {
         for child in tree.waiting(|queue| after.get(queue)) {
             after.put(place(child, Seek::Earliest)?);
         }
+        let session = self.stored_session()?;
+        let record = |queue| session.committed(self.name(), (topic.name(), topic.id()), queue);
         let describe = |position: Position| QueueReset {
             queue: position.queue(),
-            from: before.get(position.queue()).map(|from| from.offset()),
+            from: record(position.queue()).and_then(offset),
             to: position.offset(),
         };
         let queues = after.positions().map(describe).collect();
@@ -83,15 +87,22 @@ impl ResetPlan {
         &self.queues
     }
 
-    /// Stores the new offsets, all or none. While the group is in use, that fails with
-    /// [`ErrorKind::InUse`](crate::ErrorKind::InUse).
+    /// Stores the new offsets, all or none, and ends their being [lost](crate::GroupQueue::lost).
+    /// While the group is in use, that fails with [`ErrorKind::InUse`](crate::ErrorKind::InUse).
     pub fn apply(&self) -> Result<()> {
         let mut session = self.group.stored_session()?;
         self.group.check_unused(&session)?;
-        let topic = self.topic.name();
-        let commit = |position| Commit { topic, position, share: &Share::Whole, metadata: "" };
-        session
-            .commit(self.group.name(), &self.after.positions().map(commit).collect::<Vec<_>>())?;
+        let (name, topic, time) = (self.group.name(), self.topic.name(), session.now());
+        // Who reads from here is not known. Tombstones wait, unless it was the library's consumers.
+        let records = session.stored(name).and_then(|group| group.offsets.get(topic));
+        let told =
+            records.is_some_and(|all| all.values().all(|it| it.notes.form == Form::Position));
+        let notes =
+            Notes { form: if told { Form::Position } else { Form::Bare }, ..Notes::default() };
+        let edit = |Position { topic: id, place }| {
+            replacement(topic, place.queue, Committed::new(id, time, place, notes))
+        };
+        session.write_commit(name, self.after.positions().map(edit).collect())?;
         session.finish().wait()
     }
 }

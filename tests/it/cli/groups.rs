@@ -1,5 +1,8 @@
 //! `group`, and `consume --group`.
 
+use std::fs;
+
+use lastword::{GroupOffset, Store};
 use serde_json::json;
 
 use super::harness::{Shell, history, lines, replay};
@@ -103,6 +106,89 @@ fn a_group_that_missed_a_delete_is_told_to_rebuild_until_it_is_reset() {
     shell.run("group describe billing").prints(&["position lost"]);
     shell.run("group reset billing t --to earliest").ok();
     assert_eq!(replay(&shell.run("consume t --group billing").rows()), shell.table());
+}
+
+#[test]
+fn a_group_with_bare_offsets_holds_tombstones_and_stays_lost_once_it_has_missed_one() {
+    let shell = Shell::with_topic("--set delete.retention.ms=0");
+    let commit = |offset| {
+        let store = Store::open(shell.path("store")).unwrap();
+        store.group("billing").unwrap().commit(&[GroupOffset::new("t", 0, offset)]).unwrap();
+        store.close().unwrap();
+    };
+    let lost = || shell.run("group list --json").rows()[0]["lost"] == true;
+    shell.run("put t k v").ok();
+    commit(1);
+    ["delete t k", "compact t"].iter().for_each(|step| _ = shell.run(step).ok());
+    let queue = &shell.queues()[0];
+    assert_eq!([&queue["compaction"], &queue["held_by_group"]], ["held_by_group", "billing"]);
+    shell.run("stats t").prints(&["tombstones wait for group \"billing\""]);
+    assert!(!lost());
+
+    shell.run("config --set group.offsets.retention.ms=365d").ok();
+    ["topic alter t --set max.compaction.lag.ms=1", "compact t"]
+        .iter()
+        .for_each(|step| _ = shell.run(step).ok());
+    commit(2);
+    shell.run("group describe billing").prints(&["position lost"]);
+    assert!(lost());
+    shell.run("group reset billing t --to earliest").ok();
+    assert!(!lost());
+}
+
+#[test]
+fn describing_a_group_whose_topic_is_damaged_reports_the_damage() {
+    type Harm = fn(&Shell);
+    let harms: [Harm; 4] = [
+        |shell| _ = shell.damage("precious"),
+        |shell| {
+            let file = shell.files().into_keys().find(|file| {
+                file.ends_with("topic") && file.starts_with(shell.path("store/topics"))
+            });
+            fs::write(file.unwrap(), "garbage").unwrap();
+        },
+        |shell| fs::remove_file(&segments(shell)[0]).unwrap(),
+        |shell| segments(shell).iter().for_each(|file| fs::write(file, vec![7; 2000]).unwrap()),
+    ];
+    fn segments(shell: &Shell) -> Vec<std::path::PathBuf> {
+        let all = shell.segments().into_iter();
+        all.filter(|file| file.starts_with(shell.path("store/topics"))).collect()
+    }
+    for harm in harms {
+        let shell = Shell::with_topic("--set segment.bytes=1KiB");
+        shell.pipe(lines(&history(100, 50)), "--no-compactor produce t --batch 20").ok();
+        shell.run("put t k precious").ok();
+        ["group create billing", "consume t --group billing --max 7"]
+            .iter()
+            .for_each(|step| _ = shell.run(step).ok());
+        harm(&shell);
+        shell.run("group describe billing").fails(3, &["topic \"t\"", "damaged"]);
+        let ended = shell.run("group describe billing --json");
+        ended.fails(3, &["damaged"]);
+        let group = &ended.printed()[0];
+        assert!(group["queues"][0]["offset"] == 7 && group["trouble"].is_string(), "{group}");
+    }
+}
+
+#[test]
+fn names_that_clients_chose_are_listed_one_to_a_line_with_nothing_raw() {
+    let shell = Shell::with_topic("--set delete.retention.ms=0");
+    ["config --set group.names=any", "put t k v", "delete t k"]
+        .iter()
+        .for_each(|step| _ = shell.run(step).ok());
+    let names = ["", "a\nb\x1b[2J\u{9b}\u{202e}", "com.acme.orders"];
+    let store = Store::open(shell.path("store")).unwrap();
+    for (name, offset) in names.into_iter().zip([1, 0, 1]) {
+        store.group(name).unwrap().commit(&[GroupOffset::new("t", 0, offset)]).unwrap();
+    }
+    store.close().unwrap();
+    let listed = shell.run("group list --json").rows();
+    assert_eq!(Vec::from_iter(listed.iter().map(|group| group["group"].as_str().unwrap())), names);
+    assert_eq!(shell.run("group list").ok().lines().count(), 4);
+    for line in ["group list", "group list --json", "stats t", "stats t --json", "stats --json"] {
+        let text = shell.run(line).ok();
+        assert!(text.contains("[2J") && !text.contains(['\x1b', '\u{9b}', '\u{202e}']), "{text:?}");
+    }
 }
 
 #[test]

@@ -3,7 +3,8 @@
 use lastword::{ErrorKind, GroupOffset};
 
 use super::*;
-use crate::support::rig::{DAY, refused};
+use crate::support::files_holding;
+use crate::support::rig::{DAY, refused, write};
 
 fn set(rig: &Rig, name: &str, value: &str) {
     rig.store.alter(|config| config.set(name, value)).unwrap();
@@ -33,8 +34,9 @@ fn the_switch_works_at_once_both_ways_and_its_groups_are_marked_for_good() {
     let mut rig = Rig::new();
     let topic = rig.topic("");
     set(&rig, "group.auto.create", "true");
-    member(&topic, "a").close().unwrap();
-    drop(rig.store.group("held").unwrap().hold().unwrap());
+    member(&topic, "a").commit().unwrap();
+    let held = rig.store.group("held").unwrap();
+    held.hold().and_then(|_hold| held.commit(&[GroupOffset::new("t", 0, 0)])).unwrap();
     set(&rig, "group.auto.create", "false");
     refused(topic.consumer().join("other", "a").open(), ErrorKind::NotFound, "is off");
 
@@ -66,12 +68,89 @@ fn names_are_checked_however_a_group_comes_about() {
 }
 
 #[test]
+fn any_name_that_kafka_takes_is_stored_and_is_checked_only_when_its_group_is_made() {
+    let mut rig = Rig::new();
+    write(&rig.topic(""), "a=1");
+    set(&rig, "group.names", "any");
+    let longest = "x".repeat(32_767);
+    let names =
+        ["", "\0\n\x1b[2J", "../up", "com.acme.orders", "g1", "shop::billing", &longest, "é"];
+    for name in names {
+        rig.store.group(name).unwrap().commit(&[GroupOffset::new("t", 0, 1)]).unwrap();
+    }
+    refused(rig.store.group(&"x".repeat(32_768)), ErrorKind::InvalidInput, "at most 32767 bytes");
+    let unborn = rig.store.group("a.b").unwrap();
+    let error = refused(rig.store.group("$(x)").unwrap().hold(), ErrorKind::NotFound, "is off");
+    assert!(error.to_string().ends_with("\"lastword group create GROUP\" does"), "{error}");
+
+    set(&rig, "group.names", "strict");
+    refused(unborn.create(), ErrorKind::InvalidInput, "group.names");
+    refused(unborn.commit(&[GroupOffset::new("t", 0, 1)]), ErrorKind::InvalidInput, "group.names");
+    let topic = rig.cut_power();
+    assert_eq!(listed(&rig), names.map(|name| format!("{name}*")));
+    write(&topic, "b=1");
+    for name in names {
+        let mut member = topic.consumer().join(name, "a").open().unwrap();
+        assert_eq!(shown(&drain(&mut member)), "b=1");
+        member.commit().and(member.close()).and(rig.store.group(name).unwrap().delete()).unwrap();
+    }
+}
+
+#[test]
+fn groups_that_never_commit_leave_nothing_behind() {
+    let mut rig = Rig::new();
+    let topic = rig.topic("");
+    write(&topic, "a=1");
+    set(&rig, "group.auto.create", "true");
+    for number in 0..1002 {
+        let name = format!("throwaway-{number}");
+        if number % 2 == 0 {
+            drop(rig.store.group(&name).unwrap().hold().unwrap());
+        } else {
+            let mut member = topic.consumer().join(&name, "a").open().unwrap();
+            assert_eq!(drain(&mut member).len(), 1);
+            member.close().unwrap();
+        }
+    }
+    assert!(listed(&rig).is_empty());
+    rig.pass(GRACE);
+    assert!(files_holding(&rig.disk, b"throwaway").is_empty());
+    rig.cut_power();
+    assert!(listed(&rig).is_empty());
+}
+
+#[test]
+fn a_group_without_offsets_counts_toward_the_cap_only_while_it_has_members() {
+    let mut rig = Rig::new();
+    let topic = rig.topic("");
+    write(&topic, "a=1");
+    set(&rig, "group.auto.create", "true");
+    set(&rig, "group.auto.create.max", "1");
+    let join = |topic: &Topic, group| topic.consumer().join(group, "a").open();
+    drop(join(&topic, "vanished").unwrap());
+    refused(join(&topic, "reading"), ErrorKind::NotFound, "limit of 1");
+    rig.clock.advance(GRACE);
+    let mut reading = join(&topic, "reading").unwrap();
+    drain(&mut reading);
+
+    // Its member may come back after the crash, but is no reason to turn another away.
+    let topic = rig.cut_power();
+    let _next = join(&topic, "next").unwrap();
+    assert_eq!(listed(&rig), ["next*", "reading*"]);
+    rig.pass(GRACE);
+    assert_eq!(listed(&rig), ["next*"]);
+}
+
+#[test]
 fn the_cap_counts_only_automatic_groups_and_can_be_raised() {
     let rig = Rig::new();
     let topic = with_group(&rig, "");
     set(&rig, "group.auto.create", "true");
     set(&rig, "group.auto.create.max", "2");
-    let join = |group| topic.consumer().join(group, "a").open().and_then(Consumer::close);
+    let join = |group| {
+        let mut member = topic.consumer().join(group, "a").open()?;
+        member.commit().and(member.close())
+    };
     let commit = |group| topic.consumer().commit_to(group).open().unwrap().commit();
     join("one").and(commit("two")).unwrap();
     refused(join("three"), ErrorKind::NotFound, "limit of 2");

@@ -3,8 +3,10 @@
 mod administration;
 mod ahead;
 mod assigned;
+mod beginnings;
 mod checkpoints;
 mod creation;
+mod holds;
 mod listeners;
 mod members;
 mod offsets;

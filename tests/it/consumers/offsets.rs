@@ -51,6 +51,23 @@ fn offsets_of_many_queues_take_the_syncs_of_one_and_are_stored_all_or_none() {
 }
 
 #[test]
+fn a_negative_offset_and_one_past_the_end_are_stored_as_they_are() {
+    let mut rig = Rig::new();
+    write(&with_group(&rig, ""), "a=1 b=1");
+    for number in [1, -1, 7, i64::MAX, 0, i64::MIN] {
+        let offset = [GroupOffset::signed("t", 0, number).metadata("note")];
+        team(&rig).commit(&offset).unwrap();
+        rig.cut_power();
+        team(&rig).apply(&team(&rig).export().unwrap()).unwrap();
+        let stored = team(&rig).offsets().unwrap();
+        assert_eq!((&stored[..], stored[0].to_signed()), (&offset[..], number));
+    }
+    let queue = &team(&rig).describe().unwrap().queues[0];
+    assert_eq!((queue.offset, queue.lag, queue.lost), (None, Some(2), false));
+    assert_eq!(shown(&drain(&mut member(&rig.store.topic("t").unwrap(), "a"))), "a=1 b=1");
+}
+
+#[test]
 fn a_power_cut_at_any_step_of_a_first_commit_leaves_all_of_it_or_none() {
     for step in 0.. {
         let mut rig = Rig::new();

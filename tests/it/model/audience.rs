@@ -113,6 +113,9 @@ impl World {
         let mut done = work(self, &mut audience);
         if self.disk.counts().faults != faults {
             audience.open.remove(&member);
+            if member.is_some() {
+                audience.forget_uncommitted();
+            }
         }
         if done.as_ref().is_err_and(|error| error.kind() == ErrorKind::PositionLost) {
             let receipts = if member.is_some() { &audience.team } else { &audience.alone };
@@ -157,9 +160,6 @@ impl World {
     pub(super) fn act_as_member(&mut self, name: Name, member: u8, deed: Member) -> Result<()> {
         self.with_audience(name, Some(member), |world, audience| {
             let group = world.group_of(audience)?;
-            if audience.open.keys().all(Option::is_none) {
-                audience.forget_uncommitted();
-            }
             let join =
                 || world.topic(name)?.consumer().join(group.name(), &format!("m{member}")).open();
             let mut consumer = audience.open.remove(&Some(member)).map_or_else(join, Ok)?;
@@ -209,8 +209,6 @@ impl World {
         self.with_audience(name, Some(0), |world, audience| {
             let (group, oracle) = (world.group_of(audience)?, &world.topics[name]);
             audience.open.retain(|member, _| member.is_none());
-            audience.forget_uncommitted();
-
             world.clock.advance(world.store().config().group_grace);
             let mut consumer = world.topic(name)?.consumer().join(group.name(), "last").open()?;
             for _ in 0..=oracle.logs.len() * 8 {
@@ -226,7 +224,7 @@ impl World {
 }
 
 impl Audience {
-    /// What was read and never committed is no part of the place of a group with no member left.
+    /// A member reads on where the disk will not store that its group has begun.
     fn forget_uncommitted(&mut self) {
         self.team.live.retain(|_, (queue, offset)| Some(&*offset) < self.committed.get(queue));
     }

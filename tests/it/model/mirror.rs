@@ -18,12 +18,12 @@ pub struct Mirror {
     receipts: Receipts,
 }
 
-/// Keys that go by retention or a trim are not reported, and an expiry is only by its tombstone.
+/// An expiry is reported only by its tombstone.
 fn check_rows<'a>(oracle: &Oracle, now: u64, messages: impl Iterator<Item = &'a Message>) {
     let row =
         |message: &Message| ((message.queue(), message.offset()), Content::of(message.as_ref()));
-    let kept = messages.filter(|message| message.offset() >= oracle.logs[&message.queue()].start);
-    let rows: BTreeMap<_, _> = kept.map(row).filter(|(_, content)| content.is_live(now)).collect();
+    let rows: BTreeMap<_, _> =
+        messages.map(row).filter(|(_, content)| content.is_live(now)).collect();
     assert_eq!(rows, oracle.table(now).into_values().collect());
 }
 

@@ -285,3 +285,23 @@ fn a_view_and_its_listener_equal_the_table_through_any_history() {
         }
     }
 }
+
+#[test]
+fn a_batch_shows_all_at_once_however_large_it_is() {
+    let rig = Rig::new();
+    let topic = rig.topic("durability=buffered");
+    let view = std::sync::Arc::new(topic.view().unwrap());
+    let (seen, (sender, sizes)) = (std::sync::Arc::downgrade(&view), std::sync::mpsc::channel());
+    let note_size = move |_: &TableEvent| {
+        sender.send(seen.upgrade().unwrap().messages().unwrap().len()).unwrap();
+        ControlFlow::Continue(())
+    };
+    view.listen(note_size).unwrap();
+    let (keys, value) = (Vec::from_iter((0..150).map(|key| key.to_string())), [7; 30_000]);
+    let messages: Vec<_> = keys.iter().map(|key| NewMessage::new(key, &value)).collect();
+    messages.chunks(50).for_each(|batch| _ = topic.append_batch(batch).unwrap());
+    view.refresh().unwrap();
+    let mut sizes: Vec<_> = sizes.try_iter().collect();
+    sizes.dedup();
+    assert_eq!(sizes, [0, 50, 100, 150]);
+}

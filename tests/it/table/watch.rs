@@ -167,6 +167,74 @@ fn a_watch_that_has_missed_a_delete_is_told_to_rebuild() {
 }
 
 #[test]
+fn a_watch_that_is_caught_up_reports_the_keys_that_a_trim_or_retention_removes() {
+    let rig = Rig::new();
+    let (topic, queue) = rig.queue("cleanup.policy=compact,delete retention.ms=2h");
+    ["a", "b", "c", "d"].iter().for_each(|key| tagged(&topic, key, "1", "red"));
+    let options = [topic.watch(), topic.watch().tag("red"), topic.watch().key("b")];
+    let mut watches = options.map(|options| options.open().unwrap());
+    let mut drain_all = || watches.each_mut().map(drain);
+    drain_all();
+    // A key that has a newer value has not gone, although the watch has yet to see that.
+    tagged(&topic, "c", "2", "red");
+    queue.trim(3).unwrap();
+    assert_eq!(drain_all(), ["c=2 -a -b", "c=2 -a -b", "-b"]);
+    rig.clock.advance(HOUR);
+    tagged(&topic, "d", "2", "red");
+    rig.pass(HOUR);
+    assert_eq!(drain_all(), ["d=2 -c", "d=2 -c", ""]);
+    assert_eq!(drain_all(), ["", "", ""]);
+}
+
+#[test]
+fn a_waiting_watch_is_woken_by_a_trim_even_in_a_queue_that_it_has_finished() {
+    let rig = Rig::new();
+    let (topic, queue) = rig.queue("");
+    write(&topic, "a=1");
+    topic.split(0).unwrap();
+    let mut watch = topic.watch().open().unwrap();
+    assert_eq!(drain(&mut watch), "a=1 |");
+    std::thread::scope(|scope| {
+        let poll = scope.spawn(|| watch.poll(HOUR));
+        rig.clock.wait_for_sleepers(1);
+        queue.trim(1).unwrap();
+        rig.clock.advance(HOUR);
+        assert_eq!(poll.join().unwrap().unwrap().as_ref().map(word), Some("-a".into()));
+    });
+}
+
+#[test]
+fn a_watch_reports_the_keys_of_a_dropped_queue_or_fails_if_its_number_is_in_use_again() {
+    let rig = Rig::new();
+    let topic = rig.topic("routing=manual queues=3");
+    for (queue, key) in (0..).zip(["a", "b", "c"]) {
+        topic.queue(queue).unwrap().append(NewMessage::new(key, "1")).unwrap();
+    }
+    let mut watch = topic.watch().open().unwrap();
+    assert_eq!(drain(&mut watch), "a=1 b=1 c=1 |");
+    topic.drop_queue(1).unwrap();
+    assert_eq!(drain(&mut watch), "-b");
+    topic.drop_queue(2).and(topic.add_queue(2)).unwrap();
+    refused(try_drain(&mut watch), ErrorKind::PositionLost, "rebuild");
+}
+
+#[test]
+fn a_watch_of_more_keys_than_it_remembers_is_told_to_rebuild_after_a_trim_of_them() {
+    let rig = Rig::new();
+    let (topic, queue) = rig.queue("durability=buffered");
+    write(&topic, "gone=1 gone");
+    let mut watch = topic.watch().open().unwrap();
+    (0..130).for_each(|key| _ = topic.put(format!("{key:.<65000}"), "1").unwrap());
+    drain(&mut watch);
+    queue.trim(2).unwrap();
+    assert_eq!(drain(&mut watch), "");
+    queue.trim(3).unwrap();
+    for _ in 0..2 {
+        refused(try_drain(&mut watch), ErrorKind::PositionLost, "a trim");
+    }
+}
+
+#[test]
 fn a_watch_halfway_through_its_first_scan_still_gets_the_delete() {
     let rig = Rig::new();
     let topic = rig.topic("delete.retention.ms=0");

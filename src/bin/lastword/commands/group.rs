@@ -1,6 +1,6 @@
 //! `group …`: groups with stored offsets.
 
-use lastword::{GroupDescription, GroupInfo, GroupQueue, Seek, Store};
+use lastword::{ErrorKind, GroupDescription, GroupInfo, GroupQueue, Seek, Store};
 use serde_json::{Value, json};
 
 use crate::context::Context;
@@ -17,7 +17,7 @@ Examples:
   lastword group create billing
   lastword consume orders --group billing")]
     Create {
-        /// 3 to 128 of A-Z a-z 0-9 _ -
+        /// 3 to 128 of A-Z a-z 0-9 _ -, or any name under group.names=any
         group: String,
     },
     /// List the groups
@@ -104,10 +104,7 @@ pub fn run(context: &Context, command: Command) -> Result {
             }
             output::say(as_table(&groups))
         }
-        Command::Describe { group, json } => {
-            let group = context.read()?.group(&group)?.describe()?;
-            output::say(if json { output::json::text(&as_json(&group)) } else { as_text(&group) })
-        }
+        Command::Describe { group, json } => describe(context, &group, json),
         Command::Reset(args) if args.dry_run => output::say(reset(&context.read()?, &args)?),
         Command::Reset(args) => output::say(context.write(|store| reset(store, &args))?),
         Command::Delete { group } => {
@@ -124,6 +121,17 @@ fn list(store: &Store, topic: Option<&str>) -> Result<Vec<GroupInfo>> {
         groups.retain(|group| group.topics.iter().any(|read| read == name));
     }
     Ok(groups)
+}
+
+/// Trouble is shown with all the rest, and then decides the exit status.
+fn describe(context: &Context, name: &str, json: bool) -> Result {
+    let group = context.read_whole(|store| {
+        let group = store.group(name)?.describe()?;
+        let overtaken = group.trouble().filter(|error| error.kind() == ErrorKind::Stale).cloned();
+        overtaken.map_or(Ok(group), Err)
+    })?;
+    output::say(if json { output::json::text(&as_json(&group)) } else { as_text(&group) })?;
+    group.trouble().map_or(Ok(()), |error| Err(error.clone().into()))
 }
 
 /// Returns what to say of it.
@@ -155,13 +163,21 @@ fn origin(group: &GroupInfo) -> &'static str {
 }
 
 fn usage(group: &GroupInfo) -> String {
-    group.idle_since.map_or("in use".into(), |since| format!("idle since {}", text::time(since)))
+    let idle = |since| format!("idle since {}", text::time(since));
+    group.idle_since.map_or("in use".into(), idle) + if group.lost { ", position lost" } else { "" }
+}
+
+/// Clients choose names. One that could be taken for another, or act on a terminal, is quoted.
+fn shown(name: &str) -> String {
+    let quoted = format!("{name:?}");
+    let plain = quoted.len() == name.len() + 2 && !name.is_empty() && !name.contains(' ');
+    if plain { name.into() } else { quoted }
 }
 
 fn as_table(groups: &[GroupInfo]) -> text::Table {
     let mut table = text::Table::new(&["group", "created", "state", "topics"]).names_first();
     for group in groups {
-        table.row(&[&group.name, &origin(group), &usage(group), &group.topics.join(", ")]);
+        table.row(&[&shown(&group.name), &origin(group), &usage(group), &group.topics.join(", ")]);
     }
     table
 }
@@ -175,7 +191,7 @@ fn as_text(GroupDescription { info, queues, .. }: &GroupDescription) -> String {
     for queue in queues {
         let remark = match queue {
             GroupQueue { lost: true, .. } => "position lost: rebuild, after a reset".to_owned(),
-            GroupQueue { end: None, .. } => "the queue cannot be read".to_owned(),
+            GroupQueue { lag: None, .. } => "the queue cannot be read".to_owned(),
             _ => terminal::escape(queue.metadata.as_bytes(), &[]),
         };
         let [offset, end, lag] = [queue.offset, queue.end, queue.lag].map(or_blank);
@@ -190,6 +206,7 @@ fn info_as_json(group: &GroupInfo) -> Value {
         "auto_created": group.auto_created,
         "topics": group.topics,
         "idle_since": group.idle_since,
+        "lost": group.lost,
     })
 }
 
@@ -207,5 +224,6 @@ fn as_json(group: &GroupDescription) -> Value {
     };
     let mut object = info_as_json(&group.info);
     object["queues"] = group.queues.iter().map(queue).collect();
+    object["trouble"] = json!(group.trouble().map(ToString::to_string));
     object
 }

@@ -31,7 +31,7 @@ pub fn run(context: &Context, args: &Args) -> Result {
     let store = context.read()?;
     let Some(name) = &args.topic else { return all_topics(&store, args) };
     let report = Report::of(&store, name)?;
-    output::say(if args.json { report.as_json().to_string() } else { report.as_text() })?;
+    output::say(if args.json { output::json::text(&report.as_json()) } else { report.as_text() })?;
     report.trouble().map_or(Ok(()), |error| Err(error.clone().into()))
 }
 
@@ -55,7 +55,7 @@ fn all_topics(store: &Store, args: &Args) -> Result {
     }
     first_trouble = first_trouble.or_else(|| store.groups().err());
     output::say(if args.json {
-        json!({"topics": objects}).to_string()
+        output::json::text(&json!({"topics": objects}))
     } else {
         table.to_string()
     })?;
@@ -237,7 +237,7 @@ pub fn is_held_back(state: CompactionState) -> bool {
 
 /// Answers "why is this not compacted yet?".
 pub fn why(queue: &QueueStats, config: &TopicConfig) -> String {
-    match queue.overdue {
+    let reason = match queue.overdue {
         Some(Overdue { by, cause, .. }) => {
             format!(
                 "erasure is overdue by {}: {}",
@@ -246,7 +246,12 @@ pub fn why(queue: &QueueStats, config: &TopicConfig) -> String {
             )
         }
         None => explain(queue.compaction, queue, config),
+    };
+    let held = CompactionState::HeldByGroup;
+    if queue.held_by_group.is_some() && queue.compaction != held {
+        return format!("{reason}; {}", explain(held, queue, config));
     }
+    reason
 }
 
 fn explain(state: CompactionState, queue: &QueueStats, config: &TopicConfig) -> String {

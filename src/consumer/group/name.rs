@@ -1,0 +1,34 @@
+//! Which names a group may have.
+
+use crate::config::GroupNames;
+use crate::error::{Error, Result};
+
+/// Kafka stores a name after a length of 16 bits, with a sign.
+const MAX_ANY: usize = i16::MAX as usize;
+
+fn is_strict(name: &str) -> bool {
+    (3..=128).contains(&name.len())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
+        && name.bytes().any(|byte| byte.is_ascii_alphanumeric())
+}
+
+/// Refuses a name that a new group may not have.
+pub(super) fn check_name(name: &str, names: GroupNames) -> Result<()> {
+    if name.len() > MAX_ANY {
+        let text = format!("a group's name is at most {MAX_ANY} bytes, not {}", name.len());
+        return Err(Error::invalid(text));
+    }
+    if names == GroupNames::Strict && !is_strict(name) {
+        return Err(Error::invalid(format!(
+            "{name:?} cannot name a group: a name is 3 to 128 of A-Z a-z 0-9 _ -, with at least one \
+             letter or digit, unless group.names is \"any\""
+        )));
+    }
+    Ok(())
+}
+
+/// What stands for a name in a suggested command. Clients choose names, so one that a shell or a
+/// terminal could act on is left out.
+pub(super) fn shell_word(name: &str) -> &str {
+    if is_strict(name) { name } else { "GROUP" }
+}
