@@ -94,6 +94,7 @@ fn a_line_of_a_dump_that_lacks_its_key_is_refused() {
         load("CreateTime:5\tv\n", "--format kafka --columns value", "timestamp key value");
     assert_eq!(keyless, json!([[5, null, "v"]]));
     assert_refused("a\tone\ntwo\n", "--format kafka", 1, &["line 2", "cut short", "kcat -J"]);
+    assert_refused("a\t{\n\t\"n\": 1\n}\n", "--format kafka", 0, &["line 1", "kcat -J"]);
     assert_refused("a\t1\n", "--format kafka --key-field id", 0, &["--key-field"]);
     assert_refused("a\t1\n", "--format kafka --no-quotes", 0, &["--no-quotes"]);
 }

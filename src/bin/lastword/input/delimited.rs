@@ -156,11 +156,22 @@ impl<'a> Layout<'a> {
     }
 
     /// Another delimiter may mean another field, or a key that holds one, unless it is inside JSON.
+    /// JSON that breaks off is likely to go on in the next line.
     fn check_value(&self, value: &[u8]) -> Result<()> {
-        if self.is_declared || split(value, self.delimiter).is_none() {
+        if self.is_declared {
             return Ok(());
         }
         let headers = if self.has_headers { "headers," } else { "" };
+        if fields::is_unfinished(value) {
+            return Err(format!(
+                "the value {} is JSON that breaks off, as at a line end inside it; dump the topic \
+                 with kcat -J, or pass --columns {headers}key,value if the value is whole",
+                excerpt(value)
+            ));
+        }
+        if split(value, self.delimiter).is_none() {
+            return Ok(());
+        }
         let other = match self.is_kcat || self.has_headers {
             true => "if keys hold it, dump the topic with another delimiter",
             false => "--columns headers,key,value if the dump has print.headers=true",

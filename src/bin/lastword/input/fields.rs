@@ -141,6 +141,12 @@ pub fn leading_json(text: &[u8]) -> Option<usize> {
     values.next()?.ok().map(|_| values.byte_offset())
 }
 
+/// Whether `text` is an object or array that breaks off.
+pub fn is_unfinished(text: &[u8]) -> bool {
+    matches!(text.first(), Some(b'{' | b'['))
+        && serde_json::from_slice::<IgnoredAny>(text).is_err_and(|error| error.is_eof())
+}
+
 pub fn check_depth(json: &str) -> Result<()> {
     if is_deeper(json.trim_ascii_start(), MAX_DEPTH) {
         return Err(format!("the JSON is nested more than {MAX_DEPTH} levels deep"));
