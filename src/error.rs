@@ -91,7 +91,7 @@ pub struct Conflict {
     pub index: usize,
     /// The offset of the key's value, or `None` if the key is absent.
     pub offset: Option<u64>,
-    /// The message at that offset, unless it is still above a host's high watermark.
+    /// The message at that offset, unless it is not committed yet.
     pub message: Option<Message>,
 }
 

@@ -45,8 +45,8 @@ pub(crate) enum Verdict {
     Unknown,
     /// It has the sequence that is due.
     Next,
-    /// It is numbered as the batch that was stored from this offset.
-    Retry(u64),
+    /// It is numbered as the batch that was stored from `base`, and sequence `due` would be new.
+    Retry { base: u64, due: u32 },
     /// The producer has since reached this epoch.
     OldEpoch(u16),
     /// This sequence was due.
@@ -79,7 +79,7 @@ impl Producers {
             Some(state) => {
                 let same = |sent: &&Sent| (sent.sequence, sent.count) == (producer.sequence, count);
                 if let Some(sent) = state.recent.iter().find(same) {
-                    return Verdict::Retry(sent.base);
+                    return Verdict::Retry { base: sent.base, due: state.next_sequence() };
                 }
                 state.next_sequence()
             }

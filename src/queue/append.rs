@@ -1,19 +1,20 @@
 //! Appending: encode outside the lock, then take offsets and copy inside it.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::inspect::{Recovery, Unsettled};
+use super::pending::Term;
 use super::tail::Active;
 use super::{Log, Pending, Role};
 use crate::config::{Durability, TopicConfig, millis};
 use crate::disk::Pages;
-use crate::error::{Detail, Error, ErrorKind, Outcome, Result};
+use crate::error::{Error, ErrorKind, Outcome, Result};
 use crate::format::batch::ProducerSequence;
 use crate::format::ledger::Ledger;
 use crate::format::pack::{Packed, Packer, Trailer};
-use crate::format::producers::Verdict;
 use crate::format::segment::{HEADER_LEN, Origin, SegmentHeader, SegmentId};
 use crate::message::{NewMessage, at_most};
 use crate::segment::Segment;
@@ -157,8 +158,8 @@ impl Drop for Draft {
 
 /// What came of an append.
 pub(crate) enum Written {
-    /// At these offsets, in this era of the log.
-    At(Range<u64>, usize),
+    /// At these offsets, in this term of the log.
+    At(Range<u64>, Term),
     /// The queue was split or merged, or is about to be. Nothing was written.
     Sealed,
 }
@@ -167,8 +168,8 @@ impl Written {
     /// What to wait on for the acknowledgement. `None` if nothing was written.
     #[inline]
     pub(crate) fn pending(self, log: &Arc<Log>, config: &TopicConfig) -> Option<Pending> {
-        let Self::At(offsets, era) = self else { return None };
-        Some(Pending::new(log.clone(), offsets, era, config.durability))
+        let Self::At(offsets, term) = self else { return None };
+        Some(Pending::new(log.clone(), offsets, term, config.durability))
     }
 }
 
@@ -224,9 +225,16 @@ pub(super) struct Writer {
     pub counted_ahead: u64,
     /// The length of the log's list of cuts.
     pub era: usize,
+    /// The offsets above the high watermark that a failed condition has named in this role.
+    pub withheld: BTreeSet<u64>,
 }
 
 impl Writer {
+    #[inline]
+    pub(super) fn term(&self) -> Term {
+        Term { era: self.era, role: self.role, epoch: self.epoch }
+    }
+
     /// Closes the active segment. The next append makes a new one, and the next sync seals this.
     pub(super) fn roll(&mut self) {
         if let Some(mut active) = self.active.take() {
@@ -250,11 +258,11 @@ impl Log {
         let Some(mut writer) = self.lock_for_writing(config)? else { return Ok(Written::Sealed) };
         self.check_role(&writer, options)?;
         if let Some(producer) = options.producer
-            && let Some(base) = self.earlier_attempt(&writer, producer, draft, config)?
+            && let Some(base) = self.earlier_attempt(&writer, producer, draft.count, draft.now)?
         {
-            let (offsets, era) = (base..base + u64::from(draft.count), writer.era);
+            let (offsets, term) = (base..base + u64::from(draft.count), writer.term());
             self.unlock_after(writer, offsets.clone(), config)?;
-            return Ok(Written::At(offsets, era));
+            return Ok(Written::At(offsets, term));
         }
         allowed()?;
         let (base, time) = (self.written(), draft.now.max(writer.last_time));
@@ -265,12 +273,12 @@ impl Log {
         }
         self.write_batches(&mut writer, draft.packed(), config)?;
         // Followers fetch what is written, so they need not wait for the leader's sync.
-        let (era, followed) = (writer.era, writer.role == Role::Leader);
+        let term = writer.term();
         self.unlock_after(writer, base..next, config)?;
-        if config.durability != Durability::Sync || followed {
+        if config.durability != Durability::Sync || term.role == Role::Leader {
             self.notify();
         }
-        Ok(Written::At(base..next, era))
+        Ok(Written::At(base..next, term))
     }
 
     /// Gives up the append lock. In a relaxed mode, `offsets` are acknowledged when it returns.
@@ -281,10 +289,10 @@ impl Log {
         offsets: Range<u64>,
         config: &TopicConfig,
     ) -> Result<()> {
-        let (era, acknowledged) = (writer.era, self.acknowledged.load(Ordering::Acquire));
+        let (term, acknowledged) = (writer.term(), self.acknowledged.load(Ordering::Acquire));
         drop(writer);
         if config.durability != Durability::Sync && acknowledged < offsets.end {
-            return self.sync_instead(offsets, era);
+            return self.sync_instead(offsets, term);
         }
         Ok(())
     }
@@ -336,31 +344,6 @@ impl Log {
                 Err(self.dir.error(ErrorKind::Fenced, text))
             }
             _ => Ok(()),
-        }
-    }
-
-    /// The first offset of this very batch, if the producer has sent it before.
-    fn earlier_attempt(
-        &self,
-        writer: &Writer,
-        producer: ProducerSequence,
-        draft: &Draft,
-        config: &TopicConfig,
-    ) -> Result<Option<u64>> {
-        let ProducerSequence { id, epoch, sequence } = producer;
-        let horizon = draft.now.saturating_sub(millis(config.producer_id_expiration));
-        match writer.ledger.producers.judge(producer, draft.count, horizon) {
-            Verdict::Unknown | Verdict::Next => Ok(None),
-            Verdict::Retry(base) => Ok(Some(base)),
-            Verdict::OldEpoch(current) => {
-                let text =
-                    format_args!("producer {id} sent epoch {epoch}, but has reached {current}");
-                Err(self.dir.error(ErrorKind::Fenced, text))
-            }
-            Verdict::OutOfSequence(due) => {
-                let text = format_args!("producer {id} sent sequence {sequence}, but {due} is due");
-                Err(self.dir.error(ErrorKind::OutOfSequence, text).with(Detail::Sequence(due)))
-            }
         }
     }
 

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::append::{Armed, Gate};
+use super::pending::Term;
 use super::{Log, Pending};
 use crate::config::Durability;
 use crate::error::Result;
@@ -56,9 +57,9 @@ impl Log {
 
     /// Acknowledges by a sync an append in a relaxed mode for which the manifest was not ready.
     #[cold]
-    pub(super) fn sync_instead(&self, offsets: Range<u64>, era: usize) -> Result<()> {
+    pub(super) fn sync_instead(&self, offsets: Range<u64>, term: Term) -> Result<()> {
         let log = self.me.upgrade().ok_or_else(|| self.closed())?;
-        Pending::new(log, offsets, era, Durability::Sync).wait()
+        Pending::new(log, offsets, term, Durability::Sync).wait()
     }
 
     /// Writes the marks afresh, for this process.

@@ -9,6 +9,17 @@ use crate::error::{Doing, Result};
 use crate::format::manifest::{self, Facts, Listed, Manifest};
 use crate::segment::{Segment, Stretch};
 
+/// A restored queue resumes between once and twice this far above its last message. The original
+/// may go on for long, and skips 2³² offsets at each loss, so this is room for 4,096 of those.
+const RESTORE_GAP: u64 = 1 << 44;
+
+/// Whether a queue may take appends after its image was made.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Growth {
+    Open,
+    Sealed,
+}
+
 /// What a backup holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -27,19 +38,20 @@ pub struct BackupReport {
 pub(crate) struct Image {
     pin: Pin,
     facts: Facts,
+    growth: Growth,
 }
 
 impl Log {
-    pub(crate) fn image(self: &Arc<Self>) -> Result<Image> {
+    pub(crate) fn image(self: &Arc<Self>, growth: Growth) -> Result<Image> {
         let facts = self.facts.lock();
-        Ok(Image { pin: self.pin()?, facts: facts.clone() })
+        Ok(Image { pin: self.pin()?, facts: facts.clone(), growth })
     }
 }
 
 impl Image {
     /// Makes `dir` a closed queue. Its name is durable once the directory above is synced.
     pub(crate) fn write(self, dir: &Arc<Dir>, report: &mut BackupReport) -> Result<()> {
-        let Self { pin, mut facts } = self;
+        let Self { pin, mut facts, growth } = self;
         let (version, end) = (&pin.view.version, pin.view.end);
         dir.disk().create_dir(&dir.path).doing("create", &dir.path)?;
         let mut sealed = Vec::new();
@@ -58,6 +70,11 @@ impl Image {
         facts.replica.iter_mut().for_each(|replica| replica.high_watermark = end);
         // The store goes on, so after a restore some readers are ahead of what is there.
         start_epoch(dir, &mut facts, end);
+        // A replica's offsets are its leader's to give. The random part keeps two backups of one
+        // store apart.
+        if growth == Growth::Open && facts.replica.is_none() {
+            facts.sealed_end += RESTORE_GAP + dir.disk().random() % RESTORE_GAP;
+        }
         dir.replace(manifest::FILE_NAME, &Manifest { facts, sealed, open: None }.encode())
     }
 }

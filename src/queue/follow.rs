@@ -35,7 +35,7 @@ impl Log {
         self.check_joint(&label, self.written(), &writer.ledger)?;
         // Going through the batches twice is cheap beside the commit that it mostly spares.
         let ledger = label.ledger.is_some().then(|| writer.ledger.clone());
-        let era = writer.era;
+        let term = writer.term();
         drop(writer);
         self.learn(&label, inherited)?;
         match ledger.and_then(|ledger| ledger_to_commit(ledger, &label, &packed)) {
@@ -43,7 +43,7 @@ impl Log {
             None => self.write_copies(&label, packed)?,
         }
         self.raise_high_watermark(label.committed());
-        Ok(Pending::new(self.clone(), label.offsets, era, self.config().durability))
+        Ok(Pending::new(self.clone(), label.offsets, term, self.config().durability))
     }
 
     pub(super) fn check_address(&self, label: &Label) -> Result<()> {

@@ -70,6 +70,16 @@ impl Copying {
         if log.has_children() {
             return Err(log.sealed());
         }
+        // No number of shipments from such a leader would complete the copy.
+        let committed = log.high_watermark.load(Ordering::Acquire);
+        if label.leader_end < committed && label.offsets.is_empty() {
+            let text = format_args!(
+                "its leader ends at offset {}, below what is committed here, which ends at \
+                 {committed}; drop the queue and copy it afresh",
+                label.leader_end
+            );
+            return Err(log.dir.error(ErrorKind::Diverged, text));
+        }
         self.knowledge = log.knowledge_after(self.knowledge, &label, inherited)?;
         self.staging.add(&packed)?;
         self.settled = take_in(&mut self.ledger, &label, &packed).unwrap_or(self.settled);

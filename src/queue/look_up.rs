@@ -76,11 +76,24 @@ impl Log {
     /// Brings the index up to date if it is too far behind to serve look-ups well.
     #[cold]
     pub(crate) fn serve_look_ups(&self, strained: bool) {
-        self.looked_up.store(true, Ordering::Relaxed);
-        let behind = || self.view().is_ok_and(|view| unindexed(&view).0 > MAX_UNINDEXED);
-        if strained || behind() {
+        if self.needs_index(strained) {
             self.catch_up(|indexing| Some(indexing.lock()));
         }
+    }
+
+    /// The same for a caller who must not block, which leaves the work to the background.
+    #[cold]
+    pub(crate) fn serve_look_ups_soon(&self, strained: bool) {
+        if self.needs_index(strained) {
+            self.sync_soon();
+            self.env().work.notify(usize::MAX);
+        }
+    }
+
+    /// Notes a look-up, and says whether the index is too far behind to serve it well.
+    fn needs_index(&self, strained: bool) -> bool {
+        self.looked_up.store(true, Ordering::Relaxed);
+        strained || self.view().is_ok_and(|view| unindexed(&view).0 > MAX_UNINDEXED)
     }
 
     /// Makes the runs that are missing, if it gets its `turn`.

@@ -12,6 +12,10 @@ use event_listener::EventListener;
 use super::{Log, Role};
 use crate::config::Durability;
 use crate::error::{ErrorKind, Outcome, Result};
+use crate::sync::Ordering;
+
+/// The wait is bounded because the writer's own thread may be the one that moves the high watermark.
+const WITHHELD_WAIT: Duration = Duration::from_secs(1);
 
 /// An append that has its offsets and is not yet acknowledged. Dropping it cancels nothing.
 #[derive(Clone)]
@@ -19,8 +23,17 @@ use crate::error::{ErrorKind, Outcome, Result};
 pub struct Pending {
     log: Arc<Log>,
     offsets: Range<u64>,
-    era: usize,
+    term: Term,
     durability: Durability,
+}
+
+/// The state of a log under which an append was made.
+#[derive(Clone, Copy)]
+pub(crate) struct Term {
+    /// The length of its list of cuts.
+    pub era: usize,
+    pub role: Role,
+    pub epoch: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -31,11 +44,11 @@ enum Goal {
     Written(u64),
     Synced {
         end: u64,
-        era: usize,
+        term: Term,
     },
     Committed {
         end: u64,
-        era: usize,
+        term: Term,
     },
 }
 
@@ -64,10 +77,10 @@ impl Pending {
     pub(super) fn new(
         log: Arc<Log>,
         offsets: Range<u64>,
-        era: usize,
+        term: Term,
         durability: Durability,
     ) -> Self {
-        Self { log, offsets, era, durability }
+        Self { log, offsets, term, durability }
     }
 
     /// The number of the queue that took the messages.
@@ -87,7 +100,7 @@ impl Pending {
             return Ok(());
         }
         let synced = self.log.sync_to(self.offsets.end);
-        let reached = self.log.reached(Goal::Synced { end: self.offsets.end, era: self.era });
+        let reached = self.log.reached(Goal::Synced { end: self.offsets.end, term: self.term });
         reached
             .map_or(synced, |reached| reached.map(drop))
             .map_err(|error| error.with_outcome(Outcome::Unknown))
@@ -99,13 +112,16 @@ impl Pending {
         if self.log.synced() < self.offsets.end {
             self.log.sync_soon();
         }
-        self.waiting(Goal::Synced { end: self.offsets.end, era: self.era })
+        self.waiting(Goal::Synced { end: self.offsets.end, term: self.term })
     }
 
     /// Resolves when readers can see the messages: they are as durable as the topic asks, and
     /// below the host's high watermark if there is one.
+    ///
+    /// If the queue's role or epoch changes first, it fails with [`ErrorKind::Fenced`] and an
+    /// unknown outcome: the next leader may or may not have the messages.
     pub fn committed(&self) -> Waiting {
-        self.waiting(Goal::Committed { end: self.offsets.end, era: self.era })
+        self.waiting(Goal::Committed { end: self.offsets.end, term: self.term })
     }
 
     /// Has the background do the sync that [`Pending::wait`] would.
@@ -174,11 +190,12 @@ impl Log {
     }
 
     fn reached(&self, goal: Goal) -> Option<Result<u64>> {
-        let (now, end, era) = match goal {
+        let deposed = matches!(goal, Goal::Committed { end, term } if self.is_deposed(end, term));
+        let (now, end, Term { era, .. }) = match goal {
             Goal::Arrival(offset) => return self.arrived(offset),
             Goal::Written(offset) => return self.was_written(offset),
-            Goal::Synced { end, era } => (self.synced(), end, era),
-            Goal::Committed { end, era } => (self.committed(), end, era),
+            Goal::Synced { end, term } => (self.synced(), end, term),
+            Goal::Committed { end, term } => (self.committed(), end, term),
         };
         // The end was read first: if it has passed these offsets with other messages, a cut shows.
         let failure = if self.cuts.lock()[era..].iter().any(|kept| *kept < end) {
@@ -186,9 +203,35 @@ impl Log {
         } else if now >= end {
             return Some(Ok(now));
         } else {
-            self.failure()?
+            let text = "its role or epoch changed before the append was committed";
+            self.failure().or_else(|| deposed.then(|| self.dir.error(ErrorKind::Fenced, text)))?
         };
         Some(Err(failure.with_outcome(Outcome::Unknown)))
+    }
+
+    /// Whether the role has ended under which the high watermark was to reach `end`.
+    fn is_deposed(&self, end: u64, term: Term) -> bool {
+        let is_above = || self.high_watermark.load(Ordering::Acquire) < end;
+        let has_ended = || term.role == Role::Passive || self.role() != (term.role, term.epoch);
+        term.role != Role::Alone && has_ended() && is_above()
+    }
+
+    /// For a writer whose condition has failed on the message at `offset`. While that is above the
+    /// high watermark the writer is told only its offset. One who meets it again needs the message
+    /// itself and would spin, so this waits a while for it to be committed.
+    pub(crate) fn await_withheld(self: &Arc<Self>, offset: u64) {
+        let (mut writer, committed) = (self.writer.lock(), self.committed());
+        if offset < committed {
+            return;
+        }
+        writer.withheld = writer.withheld.split_off(&committed);
+        let (is_first, term) = (writer.withheld.insert(offset), writer.term());
+        drop(writer);
+        if !is_first {
+            let goal = Goal::Committed { end: offset + 1, term };
+            // Whatever ends the wait early also fails the writer's next attempt.
+            _ = Waiting { log: self.clone(), goal, listener: None }.wait_timeout(WITHHELD_WAIT);
+        }
     }
 
     fn was_written(&self, offset: u64) -> Option<Result<u64>> {

@@ -98,6 +98,8 @@ impl Log {
         let mut cuts = self.cuts.lock();
         cuts.push(offset);
         writer.era = cuts.len();
+        drop((cuts, writer));
+        self.notify();
     }
 
     /// A run that an open left aside, because a power cut had set the high watermark back, would

@@ -78,9 +78,7 @@ impl Log {
         if self.expect(&self.writer.lock(), &[role], epoch).is_ok() {
             return Ok(());
         }
-        self.settle_late()?;
-        let mut facts = self.facts.lock();
-        self.failure().map_or(Ok(()), Err)?;
+        let mut facts = self.lock_settled()?;
         self.check_epoch(&facts, role, epoch)?;
         let was_alone = self.stand_down();
         // Once it is replicated it skips no offsets, so those that it handed out must be safe.
@@ -120,6 +118,9 @@ impl Log {
         if was_alone {
             self.high_watermark.store(self.written(), Ordering::Release);
         }
+        writer.withheld.clear();
+        drop(writer);
+        self.notify();
         was_alone
     }
 
@@ -171,9 +172,7 @@ impl Log {
     }
 
     pub(crate) fn set_tombstone_bound(&self, bound: Option<u64>) -> Result<()> {
-        self.settle_late()?;
-        let mut facts = self.facts.lock();
-        self.failure().map_or(Ok(()), Err)?;
+        let mut facts = self.lock_settled()?;
         let Some(replica) = facts.replica else {
             let text = "only a replicated queue has a tombstone bound; give it a role first";
             return Err(self.dir.error(ErrorKind::InvalidInput, text));

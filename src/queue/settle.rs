@@ -15,7 +15,7 @@ use crate::format::manifest::Facts;
 use crate::format::offset_index::Landmark;
 use crate::format::segment::{HEADER_LEN, Origin, SegmentId};
 use crate::segment::{Cursor, Segment};
-use crate::sync::Ordering;
+use crate::sync::{MutexGuard, Ordering};
 
 /// Copying is put off beyond this many bytes, or beyond this share of what may be unsynced.
 const WORTH_PUTTING_OFF: (u64, u64) = (8 << 20, 128);
@@ -39,6 +39,14 @@ impl Log {
             return Ok(());
         }
         self.settle(&mut self.facts.lock(), Readers::Possible)
+    }
+
+    /// The right to commit, in a queue that is sound and settled. Only a holder of that right can
+    /// unsettle it, so the caller may sync, which would otherwise need the right in order to settle.
+    pub(super) fn lock_settled(&self) -> Result<MutexGuard<'_, Facts>> {
+        let mut facts = self.facts.lock();
+        self.settle(&mut facts, Readers::Possible)?;
+        self.failure().map_or(Ok(facts), Err)
     }
 
     /// Whether an open should leave the copying to the background, or to the first write. After a

@@ -19,7 +19,9 @@ impl Store {
     /// The copy is a closed store that is all on disk: to restore it, open it.
     ///
     /// It holds every message that was committed before the call, and each topic is as consistent
-    /// as a [`Snapshot`](crate::Snapshot). It holds the groups too. A position that is past its end is told to rebuild.
+    /// as a [`Snapshot`](crate::Snapshot). It holds the groups too. Its queues resume far above
+    /// any offset that this store may go on to, and a position past their last message is told to
+    /// rebuild.
     ///
     /// On the same file system sealed segments are linked, which takes no time and no space, but
     /// shares their blocks. Those are not read: [verify](crate::OpenOptions::verify) the copy.

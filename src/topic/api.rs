@@ -5,6 +5,7 @@ use std::fmt;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+use super::write::Caller;
 use super::{Appended, Core, Queue, QueueLineage, QueueStats, Snapshot};
 use crate::compaction::{CompactionProgress, CompactionReport};
 use crate::config::{Properties, TopicConfig, TopicId};
@@ -132,7 +133,9 @@ impl Topic {
     ///
     /// Under manual routing, append through a [`Queue`] unless the topic has only one.
     pub fn append(&self, message: NewMessage<'_>) -> Result<Appended> {
-        self.core.submit(None, &[message], &AppendOptions::default())?.acknowledged()
+        self.core
+            .submit(None, &[message], &AppendOptions::default(), Caller::Blocks)?
+            .acknowledged()
     }
 
     /// Appends messages to the queues that own their keys, and says where each went.

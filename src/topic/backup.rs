@@ -6,13 +6,15 @@ use super::{Core, queue_dir};
 use crate::env::Dir;
 use crate::error::{Doing, Result};
 use crate::format::catalog::{TOPIC_COPY, TOPIC_FILE};
-use crate::queue::BackupReport;
+use crate::queue::{BackupReport, Growth};
 
 impl Core {
     /// Makes `dir` a copy in which the queues fit together as they do in a snapshot.
     pub(crate) fn back_up(&self, dir: &Dir, report: &mut BackupReport) -> Result<()> {
         let (layout, images) = self.consistently(|layout| {
-            let images = layout.members.iter().map(|member| member.log.image());
+            let images = layout.members.iter().zip(&layout.sealed).map(|(member, sealed)| {
+                member.log.image(if *sealed { Growth::Sealed } else { Growth::Open })
+            });
             Ok((layout.clone(), images.collect::<Result<Vec<_>>>()?))
         })?;
         dir.disk().create_dir(&dir.path).doing("create", &dir.path)?;

@@ -2,6 +2,7 @@
 
 mod api;
 mod backup;
+mod conditions;
 mod expiry;
 mod layout;
 mod lineage;
@@ -9,6 +10,7 @@ mod lookup;
 mod maintain;
 mod mirror;
 mod observe;
+mod producers;
 mod queue;
 mod repair;
 mod replica;

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::layout::Layout;
+use super::write::Caller;
 use super::{Appended, Core, QueueStats, Topic};
 use crate::compaction::Member;
 use crate::error::{ErrorKind, Result};
@@ -89,12 +90,15 @@ impl Queue {
         }
         self.topic
             .core
-            .submit(Some(self.log()), messages, &AppendOptions::default())?
+            .submit(Some(self.log()), messages, &AppendOptions::default(), Caller::Blocks)?
             .acknowledged()
     }
 
     /// [`append_batch`](Self::append_batch) without waiting for a sync, so that appends can be
     /// pipelined. It still blocks while it writes to the page cache, and at `unsynced.max.bytes`.
+    ///
+    /// A condition that fails does not wait either, so its conflict has no message while that is
+    /// not committed. Wait for its [`arrival`](Self::arrival), and get it.
     ///
     /// ```
     /// # use lastword::{AppendOptions, NewMessage, Store, TopicConfig};
@@ -114,7 +118,10 @@ impl Queue {
         messages: &[NewMessage<'_>],
         options: AppendOptions<'_>,
     ) -> Result<Pending> {
-        self.topic.core.submit(Some(self.log()), messages, &options).map(Pending::in_background)
+        self.topic
+            .core
+            .submit(Some(self.log()), messages, &options, Caller::Pipelines)
+            .map(Pending::in_background)
     }
 
     /// Reads committed messages from `offset`, or from the next survivor if that one is gone.

@@ -1,13 +1,14 @@
-//! Appending to a topic: routing, conditions, and rerouting around a split or merge.
+//! Appending to a topic: routing, and rerouting around a split or merge.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::Core;
+use super::conditions::Allowed;
 use super::layout::Layout;
 use crate::config::{Durability, TopicConfig};
-use crate::error::{Conflict, Detail, Error, ErrorKind, Outcome, Result};
-use crate::message::{Condition, Message, NewMessage};
+use crate::error::{Error, ErrorKind, Outcome, Result};
+use crate::message::NewMessage;
 use crate::queue::{AppendOptions, Draft, Log, Pending, Written};
 use crate::sync::Ordering;
 
@@ -18,6 +19,13 @@ pub struct Appended {
     pub queue: u32,
     /// Its offset there.
     pub offset: u64,
+}
+
+/// Whether the caller of an append is going to block until it is acknowledged.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Caller {
+    Blocks,
+    Pipelines,
 }
 
 impl Pending {
@@ -36,16 +44,29 @@ impl Core {
         named: Option<&Log>,
         messages: &[NewMessage<'_>],
         options: &AppendOptions<'_>,
+        caller: Caller,
     ) -> Result<Pending> {
         let config = self.config();
         let mut draft = Draft::encode(messages, &config, options, self.dir.env.now())
             .map_err(|error| error.at(&self.dir.owner))?;
         loop {
             let layout = self.layout()?;
-            let index = self.route(&layout, named, messages, options)?;
-            if let Some(pending) =
-                self.write(&layout, index, &mut draft, messages, &config, options)?
+            let named = named.map(|log| self.index_of_log(&layout, log)).transpose()?;
+            if let (Some(named), Some(producer), true) =
+                (named, options.producer, layout.has_lineage())
+                && let Some(first) = layout.attempt_before_sealing(named, messages, producer)?
             {
+                return Ok(first);
+            }
+            let index = self.route(&layout, named, messages, options)?;
+            let log = &layout.members[index].log;
+            let written = if messages.iter().any(|message| message.condition.is_some()) {
+                let write = |allowed: Allowed<'_>| log.write(&mut draft, &config, options, allowed);
+                self.write_if_met(&layout, index, messages, caller, write)?
+            } else {
+                log.write(&mut draft, &config, options, || Ok(()))?
+            };
+            if let Some(pending) = written.pending(log, &config) {
                 return Ok(pending);
             }
             self.await_change()?;
@@ -73,7 +94,7 @@ impl Core {
                 return pending.acknowledged();
             }
         }
-        self.submit(Some(log), messages, &options)?.acknowledged()
+        self.submit(Some(log), messages, &options, Caller::Blocks)?.acknowledged()
     }
 
     /// Waits for the split, merge or drop that has turned a writer away.
@@ -86,11 +107,10 @@ impl Core {
     fn route(
         &self,
         layout: &Layout,
-        named: Option<&Log>,
+        named: Option<usize>,
         messages: &[NewMessage<'_>],
         options: &AppendOptions<'_>,
     ) -> Result<usize> {
-        let named = named.map(|log| self.index_of_log(layout, log)).transpose()?;
         if !layout.is_keyed() {
             return named
                 .or((layout.members.len() == 1).then_some(0))
@@ -119,7 +139,7 @@ impl Core {
         match named {
             Some(named) if !layout.sealed[named] => Ok(named),
             Some(named) if options.producer.is_some() || options.host_value.is_some() || options.epoch.is_some() => {
-                Err(self.refuse(format_args!("queue {named} was split or merged, and its producers, epoch and host's value went with it")))
+                Err(self.refuse(format_args!("queue {named} was split or merged, so a batch with a producer, an epoch or a host's value must be sent to its child")))
             }
             _ => Ok(owner.unwrap_or_else(|| self.next_for_keyless(layout))),
         }
@@ -142,98 +162,6 @@ impl Core {
         layout.nth_open(self.keyless.fetch_add(1, Ordering::Relaxed))
     }
 
-    /// `None` if the queue is sealed.
-    #[inline]
-    fn write(
-        &self,
-        layout: &Layout,
-        index: usize,
-        draft: &mut Draft,
-        messages: &[NewMessage<'_>],
-        config: &TopicConfig,
-        options: &AppendOptions<'_>,
-    ) -> Result<Option<Pending>> {
-        let log = &layout.members[index].log;
-        let written = if messages.iter().any(|message| message.condition.is_some()) {
-            // A first look fills the index and warms the files, outside the append lock.
-            log.serve_look_ups(log.current().keys.take_strain());
-            self.unmet_condition(layout, index, messages)?;
-            let mut unmet = None;
-            let written = log.write(draft, config, options, || {
-                unmet = self
-                    .unmet_condition(layout, index, messages)?
-                    .map(|unmet| (unmet, log.written()));
-                unmet.as_ref().map_or(Ok(()), |_| Err(Error::new(ErrorKind::ConditionFailed, "")))
-            });
-            unmet.map_or(written, |((place, latest), end)| {
-                Err(self.conflict(log, end, place, latest)?)
-            })
-        } else {
-            log.write(draft, config, options, || Ok(()))
-        };
-        Ok(written?.pending(log, config))
-    }
-
-    /// The latest message of `key` among all that is written, acknowledged or not.
-    pub(super) fn latest_written(
-        &self,
-        layout: &Layout,
-        index: usize,
-        key: &[u8],
-    ) -> Result<Option<Message>> {
-        let hash = self.dir.env.hasher.hash(key);
-        layout.latest(index, layout.point(key), |index| {
-            layout.members[index].log.find_written(hash, key)
-        })
-    }
-
-    /// The place of the first message whose condition does not hold, with its key's value.
-    fn unmet_condition(
-        &self,
-        layout: &Layout,
-        index: usize,
-        messages: &[NewMessage<'_>],
-    ) -> Result<Option<(usize, Option<Message>)>> {
-        let now = self.dir.env.now();
-        for (place, message) in messages.iter().enumerate() {
-            let (Some(condition), Some(key)) = (message.condition, message.key) else { continue };
-            let latest = self.latest_written(layout, index, key)?;
-            let live = latest.as_ref().is_some_and(|latest| latest.record().is_live(|| now));
-            let holds = match condition {
-                Condition::Absent => !live,
-                Condition::Offset(offset) => latest.as_ref().is_some_and(|latest| {
-                    latest.offset() == offset && (live || latest.value().is_none())
-                }),
-            };
-            if !holds {
-                return Ok(Some((place, latest.filter(|_| live))));
-            }
-        }
-        Ok(None)
-    }
-
-    /// The error for a condition that failed when `log` ended at `end`. The state that it shows is
-    /// first made as durable as an acknowledgement would be.
-    fn conflict(
-        &self,
-        log: &Arc<Log>,
-        end: u64,
-        index: usize,
-        value: Option<Message>,
-    ) -> Result<Error> {
-        log.acknowledge(end).map_err(|error| error.with_outcome(Outcome::NotWritten))?;
-        let offset = value.as_ref().map(Message::offset);
-        let state = offset.map_or("the key is absent".into(), |offset| {
-            format!("the key's latest message has offset {offset}")
-        });
-        let message =
-            value.filter(|value| value.queue() != log.number || value.offset() < log.committed());
-        let error = log
-            .dir
-            .error(ErrorKind::ConditionFailed, format_args!("the condition is not met: {state}"));
-        Ok(error.with(Detail::Conflict(Conflict { index, offset, message })))
-    }
-
     /// Writes a batch for the whole topic, queue by queue, and then waits for all of it.
     pub(super) fn append_batch(&self, messages: &[NewMessage<'_>]) -> Result<Vec<Appended>> {
         let layout = self.layout()?;
@@ -245,7 +173,7 @@ impl Core {
             || messages.iter().any(|message| message.condition.is_some())
         {
             // A split that overtakes a batch without conditions must not get it refused.
-            let whole = self.submit(None, messages, &AppendOptions::default());
+            let whole = self.submit(None, messages, &AppendOptions::default(), Caller::Blocks);
             let overtaken = || {
                 self.layout().is_ok_and(|now| now.has_lineage())
                     && messages.iter().all(|message| message.condition.is_none())
@@ -304,7 +232,9 @@ impl Core {
                 part.clear();
                 part.extend(places.iter().map(|place| messages[*place]));
                 let mut draft = Draft::encode(&part, config, &options, now)?;
-                match self.write(&layout, index, &mut draft, &part, config, &options) {
+                let log = &layout.members[index].log;
+                let written = log.write(&mut draft, config, &options, || Ok(()));
+                match written.map(|written| written.pending(log, config)) {
                     Ok(Some(pending)) => parts.push((pending, places)),
                     Ok(None) => left.extend(places),
                     Err(error) => {

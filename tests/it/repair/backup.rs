@@ -7,7 +7,7 @@ use lastword::{ErrorKind, GroupOffset, OpenMode, ReadOptions, Reads, RepairMode,
 
 use super::{end, log};
 use crate::support::files_ending;
-use crate::support::rig::{DAY, Rig, config, fill, refused, table, write};
+use crate::support::rig::{DAY, Rig, config, fill, pairs, refused, table, write};
 
 fn restore(rig: &Rig) -> Topic {
     let found = rig.options.verify("backup", None).unwrap();
@@ -47,7 +47,7 @@ fn a_backup_and_its_store_go_their_own_ways() {
     let second = fill(&topic, 0..100, 1);
     topic.compact().unwrap();
     let restored = restore(&rig);
-    assert_eq!((table(&restored), end(&restored)), (first, 100));
+    assert_eq!(table(&restored), first);
     fill(&restored, 0..100, 2);
     restored.compact().unwrap();
     assert_eq!(table(&topic), second);
@@ -67,6 +67,39 @@ fn after_a_restore_only_positions_past_the_backup_rebuild() {
     let queue = restored.queue(0).unwrap();
     assert_eq!(queue.read_from(&mut within, ReadOptions::default()).unwrap().len(), 2);
     refused(queue.read_from(&mut past, ReadOptions::default()), ErrorKind::PositionLost, "rebuild");
+}
+
+#[test]
+fn a_restored_queue_resumes_above_all_that_the_original_handed_out() {
+    let mut rig = Rig::new();
+    let topic = rig.topic("durability=buffered");
+    write(&topic, "a=1 b=1");
+    rig.store.backup("backup").unwrap();
+    write(&topic, "c=1 d=1");
+    let topic = rig.cut_power();
+    write(&topic, "e=1");
+    let bare_offsets = [4, end(&topic)];
+
+    let restored = restore(&rig);
+    write(&restored, "x=1 y=1 z=1");
+    for offset in bare_offsets {
+        let read = restored.queue(0).unwrap().read(offset, ReadOptions::default()).unwrap();
+        assert_eq!(read.len(), 3);
+    }
+    assert_eq!(table(&restored), pairs("a=1 b=1 x=1 y=1 z=1"));
+}
+
+#[test]
+fn a_restore_skips_no_offsets_in_a_sealed_or_a_replicated_queue() {
+    let rig = Rig::new();
+    let topic = rig.topic("");
+    write(&topic, "a=1");
+    topic.split(0).unwrap();
+    topic.queue(1).unwrap().replica().lead(1).unwrap();
+    rig.store.backup("backup").unwrap();
+    let queues = restore(&rig).queues().unwrap();
+    let ends: Vec<_> = queues.iter().map(|queue| queue.offsets().unwrap().end).collect();
+    assert!(ends[..2] == [1, 1] && ends[2] > 1 << 44, "{ends:?}");
 }
 
 #[test]

@@ -8,7 +8,10 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use lastword::sim::{Effect, Fault, Keep, OperationKind};
-use lastword::{AppendOptions, ErrorKind, NewMessage, Outcome, Pending, Queue, Result, Waiting};
+use lastword::{
+    AppendOptions, Condition, ErrorKind, NewMessage, Outcome, Pending, Queue, Replica, Result,
+    Waiting,
+};
 
 use super::Node;
 use crate::support::rig::{HOUR, Rig, refused, write};
@@ -108,6 +111,90 @@ fn a_followers_fetch_wakes_before_the_leaders_sync_and_when_it_stops_leading() {
     let fetch = Task::spawn(node.replica.arrival(1));
     node.replica.follow(2).unwrap();
     assert_eq!(fetch.result().unwrap(), 1);
+}
+
+#[test]
+fn a_deposed_leaders_appends_fail_unless_they_were_committed() {
+    let changes: [fn(&Replica) -> Result<()>; 2] = [|it| it.follow(2), |it| it.lead(2)];
+    for depose in changes {
+        let node = Node::leader("");
+        let (first, second) = (submit(&node.queue), submit(&node.queue));
+        let [safe, doubtful] = [first, second].map(|append| Task::spawn(append.committed()));
+        node.replica.set_high_watermark(1, 1).unwrap();
+        depose(&node.replica).unwrap();
+        let error = refused(doubtful.result(), ErrorKind::Fenced, "role or epoch changed");
+        assert_eq!(error.outcome(), Outcome::Unknown);
+        node.queue.flush().unwrap();
+        assert_eq!(safe.result().unwrap(), 1);
+    }
+}
+
+#[test]
+fn a_commit_is_not_awaited_past_a_reopen_or_a_deletion() {
+    let node = Node::leader("");
+    let append = submit(&node.queue);
+    append.wait().unwrap();
+    node.disk().inject(Fault::new(Effect::Fail).on(OperationKind::Sync).path(".seg"));
+    submit(&node.queue).wait().unwrap_err();
+    node.queue.reopen().unwrap();
+    refused(append.committed().wait_timeout(Duration::ZERO), ErrorKind::Fenced, "role");
+
+    node.replica.lead(2).unwrap();
+    let append = submit(&node.queue);
+    let waits = [append.committed(), append.synced(), node.replica.arrival(9)].map(Task::spawn);
+    node.rig.store.delete_topic("t").unwrap();
+    waits.into_iter().for_each(|task| _ = refused(task.result(), ErrorKind::NotFound, "deleted"));
+}
+
+#[test]
+fn a_truncation_that_fails_still_wakes_the_appends_that_it_gave_up() {
+    let (leader, follower) = (Node::leader(""), Node::follower(""));
+    write(&leader.topic, "a=1");
+    let copied = follower.replica.append(leader.replica.fetch(0, 1).unwrap()).unwrap();
+    follower.queue.flush().unwrap();
+    let failing = Fault::new(Effect::Fail).on(OperationKind::Create).path("manifest");
+    follower.disk().inject(failing.always());
+    let committed = Task::spawn(copied.committed());
+    follower.replica.truncate(1, 0).unwrap_err();
+    refused(committed.result(), ErrorKind::Interrupted, "truncated");
+}
+
+#[test]
+fn a_conditional_submit_syncs_nothing_whether_it_fails_or_its_index_is_far_behind() {
+    let node = Node::new("");
+    write(&node.topic, "first=1");
+    let many = vec![NewMessage::new("k", "v"); 300_000];
+    let _unsynced = node.queue.submit(&many, AppendOptions::default()).unwrap();
+    let once = [NewMessage::new("k", "w").when(Condition::Absent)];
+    let syncs = node.disk().counts().syncs;
+    let error = node.queue.submit(&once, AppendOptions::default()).unwrap_err();
+    let conflict = error.conflict().unwrap();
+    assert_eq!((conflict.offset, conflict.message.is_some()), (Some(300_000), false));
+    assert_eq!(node.disk().counts().syncs, syncs);
+}
+
+#[test]
+fn an_update_of_a_key_above_the_high_watermark_waits_and_then_succeeds() {
+    let node = Node::leader("");
+    node.commit("k=1");
+    write(&node.topic, "k=2");
+    let update = || {
+        let mut seen = node.topic.get("k").unwrap();
+        for _ in 0..3 {
+            let condition = seen.map_or(Condition::Absent, |it| Condition::Offset(it.offset()));
+            match node.topic.append(NewMessage::new("k", "3").when(condition)) {
+                Ok(appended) => return Some(appended.offset),
+                Err(error) => seen = error.conflict().unwrap().message.clone(),
+            }
+        }
+        None
+    };
+    std::thread::scope(|scope| {
+        let updating = scope.spawn(update);
+        node.rig.clock.wait_for_sleepers(1);
+        node.commit_all();
+        assert_eq!(updating.join().unwrap(), Some(2));
+    });
 }
 
 #[test]

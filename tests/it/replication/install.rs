@@ -150,3 +150,16 @@ fn a_key_index_that_a_snapshot_kept_through_an_install_is_not_used_after_a_crash
     follower.cut_power(Keep::Nothing);
     assert_eq!(table(&follower.topic), expected);
 }
+
+#[test]
+fn an_install_from_a_leader_that_lacks_committed_messages_is_refused() {
+    let (leader, follower) = (Node::new(""), Node::new(""));
+    write(&leader.topic, "a=1");
+    write(&follower.topic, "a=1 b=1");
+    leader.replica.lead(1).unwrap();
+    follower.replica.follow(1).unwrap();
+    let install = follower.replica.install(leader.replica.export(ALL).unwrap()).unwrap();
+    assert!(!install.is_complete());
+    let nothing = leader.replica.fetch(install.end(), ALL).unwrap();
+    refused(install.append(nothing), ErrorKind::Diverged, "copy it afresh");
+}

@@ -5,6 +5,7 @@ mod futures;
 mod install;
 mod lineage;
 mod producers;
+mod retries;
 mod roles;
 mod simulation;
 mod truncation;

@@ -222,3 +222,26 @@ fn a_follower_leaves_expiry_to_its_leader() {
     follower.rig.pass(HOUR);
     assert_eq!(follower.ends().written, 2);
 }
+
+#[test]
+fn a_role_that_is_taken_beside_a_reopen_whose_recovery_fails_is_an_error() {
+    // Nothing shows when the role is waiting for the reopen, so each round gives it longer.
+    for round in 0..20 {
+        let node = Node::new("");
+        node.disk().inject(Fault::new(Effect::Fail).on(OperationKind::Sync).path(".seg"));
+        node.topic.put("a", "1").unwrap_err();
+        node.disk().inject(Fault::new(Effect::Hang).on(OperationKind::List));
+        node.disk().inject(Fault::new(Effect::Fail).on(OperationKind::Create).always());
+        std::thread::scope(|scope| {
+            let reopen = scope.spawn(|| node.queue.reopen());
+            node.disk().wait_until_hanging();
+            let lead = scope.spawn(|| node.replica.lead(1));
+            (0..round * 10).for_each(|_| std::thread::yield_now());
+            node.disk().release();
+            refused(reopen.join().unwrap(), ErrorKind::Io, "create");
+            refused(lead.join().unwrap(), ErrorKind::Io, "create");
+        });
+        node.disk().heal();
+        node.replica.lead(1).unwrap();
+    }
+}

@@ -1,0 +1,92 @@
+//! Telling an idempotent producer's retry from a new batch.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::append::Writer;
+use super::{Log, Pending, ReadOptions};
+use crate::config::{Durability, millis};
+use crate::error::{Detail, Error, ErrorKind, Result};
+use crate::format::batch::ProducerSequence;
+use crate::format::producers::Verdict;
+use crate::message::NewMessage;
+
+/// How a batch compares with the stored one that has its numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Likeness {
+    /// Each message that is left has the same key and value.
+    Same,
+    Different,
+    /// Compaction or a trim has left no message to compare.
+    Gone,
+}
+
+impl Log {
+    /// What a producer's batch of `count` messages would be to this queue.
+    pub(crate) fn judge(&self, producer: ProducerSequence, count: u32) -> Verdict {
+        self.judge_holding(&self.writer.lock(), producer, count, self.env().now())
+    }
+
+    fn judge_holding(
+        &self,
+        writer: &Writer,
+        producer: ProducerSequence,
+        count: u32,
+        now: u64,
+    ) -> Verdict {
+        let horizon = now.saturating_sub(millis(self.config().producer_id_expiration));
+        writer.ledger.producers.judge(producer, count, horizon)
+    }
+
+    /// The first offset of this very batch, if the producer has sent it before.
+    pub(super) fn earlier_attempt(
+        &self,
+        writer: &Writer,
+        producer: ProducerSequence,
+        count: u32,
+        now: u64,
+    ) -> Result<Option<u64>> {
+        match self.judge_holding(writer, producer, count, now) {
+            Verdict::Unknown | Verdict::Next => Ok(None),
+            Verdict::Retry { base, .. } => Ok(Some(base)),
+            Verdict::OldEpoch(current) => Err(self.old_epoch(producer, current)),
+            Verdict::OutOfSequence(due) => Err(self.out_of_sequence(producer, due)),
+        }
+    }
+
+    pub(crate) fn old_epoch(&self, producer: ProducerSequence, current: u16) -> Error {
+        let ProducerSequence { id, epoch, .. } = producer;
+        let text = format_args!("producer {id} sent epoch {epoch}, but has reached {current}");
+        self.dir.error(ErrorKind::Fenced, text)
+    }
+
+    pub(crate) fn out_of_sequence(&self, producer: ProducerSequence, due: u32) -> Error {
+        let ProducerSequence { id, sequence, .. } = producer;
+        let text = format_args!("producer {id} sent sequence {sequence}, but {due} is due");
+        self.dir.error(ErrorKind::OutOfSequence, text).with(Detail::Sequence(due))
+    }
+
+    /// Compares `messages` with what is stored from offset `base` on.
+    pub(crate) fn likeness(&self, base: u64, messages: &[NewMessage<'_>]) -> Result<Likeness> {
+        let (mut next, end, mut likeness) = (base, base + messages.len() as u64, Likeness::Gone);
+        while next < end {
+            let options = ReadOptions::default().max_messages((end - next) as usize);
+            let read =
+                self.with_view(Self::written_view, |view| self.read_in(view, next, &options))?;
+            for stored in read.iter().take_while(|stored| stored.offset() < end) {
+                let sent = messages[(stored.offset() - base) as usize].fields(0);
+                if (sent.key, sent.value) != (stored.key(), stored.value()) {
+                    return Ok(Likeness::Different);
+                }
+                likeness = Likeness::Same;
+            }
+            next = if read.is_caught_up() { end } else { read.next_offset() };
+        }
+        Ok(likeness)
+    }
+
+    /// What to wait on for a batch that was stored at `offsets` before the queue was sealed.
+    pub(crate) fn stored_before(self: &Arc<Self>, offsets: Range<u64>) -> Pending {
+        Pending::new(self.clone(), offsets, self.writer.lock().term(), Durability::Sync)
+    }
+}
