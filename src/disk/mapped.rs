@@ -10,11 +10,15 @@ use std::sync::Arc;
 use bytes::Bytes;
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::{MappedTail, Mapping};
+use super::claim::Claim;
+use super::{MappedTail, Mapping, system};
 
 /// The mapping is raw because a slice over all of it would cover bytes that are still to be
 /// written, or that lie past the file's end.
-struct Map(MmapRaw);
+struct Map {
+    raw: MmapRaw,
+    _claim: Option<Claim>,
+}
 
 fn options(len: u64) -> io::Result<MmapOptions> {
     let len = usize::try_from(len).map_err(|_| io::ErrorKind::OutOfMemory)?;
@@ -23,12 +27,19 @@ fn options(len: u64) -> io::Result<MmapOptions> {
     Ok(options)
 }
 
-pub(super) fn for_reading(file: &fs::File, len: u64) -> io::Result<Arc<dyn Mapping>> {
-    Ok(Arc::new(Map(options(len)?.map_raw_read_only(file)?)))
+pub(super) fn for_reading(
+    file: &fs::File,
+    len: u64,
+    claim: Option<Claim>,
+) -> io::Result<Arc<dyn Mapping>> {
+    if system::mapped_reads_need_space(file) {
+        return Ok(Arc::new(Unmapped(file.try_clone()?)));
+    }
+    Ok(Arc::new(Map { raw: options(len)?.map_raw_read_only(file)?, _claim: claim }))
 }
 
 pub(super) fn for_writing(file: &fs::File, len: u64) -> io::Result<Box<dyn MappedTail>> {
-    Ok(Box::new(Map(options(len)?.map_raw(file)?)))
+    Ok(Box::new(Map { raw: options(len)?.map_raw(file)?, _claim: None }))
 }
 
 /// Touches no byte itself, so a file that has been shortened meanwhile raises no signal.
@@ -42,7 +53,7 @@ pub(super) fn preload(file: &fs::File, range: Range<u64>) -> io::Result<()> {
 
 impl Mapping for Map {
     fn bytes(self: Arc<Self>, range: Range<u64>, _least: usize) -> io::Result<Bytes> {
-        if range.start > range.end || range.end > self.0.len() as u64 {
+        if range.start > range.end || range.end > self.raw.len() as u64 {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         let range = range.start as usize..range.end as usize;
@@ -51,6 +62,16 @@ impl Mapping for Map {
 
     fn is_free(&self) -> bool {
         true
+    }
+}
+
+/// Stands in for a mapping that could raise a signal on a full disk.
+struct Unmapped(fs::File);
+
+impl Mapping for Unmapped {
+    fn bytes(self: Arc<Self>, range: Range<u64>, least: usize) -> io::Result<Bytes> {
+        let mut buffer = vec![0; least];
+        system::read_at(&self.0, range.start, &mut buffer).map(|()| buffer.into())
     }
 }
 
@@ -65,18 +86,21 @@ impl AsRef<[u8]> for Span {
         // SAFETY: the range lies within the mapping, which `self` keeps alive. The engine asks
         // only for bytes that the file holds, and never overwrites them or cuts them off.
         unsafe {
-            std::slice::from_raw_parts(self.map.0.as_ptr().add(self.range.start), self.range.len())
+            std::slice::from_raw_parts(
+                self.map.raw.as_ptr().add(self.range.start),
+                self.range.len(),
+            )
         }
     }
 }
 
 impl MappedTail for Map {
     fn write_at(&mut self, at: u64, bytes: &[u8]) {
-        assert!(at + bytes.len() as u64 <= self.0.len() as u64, "a write passes its mapping");
+        assert!(at + bytes.len() as u64 <= self.raw.len() as u64, "a write passes its mapping");
         // SAFETY: the target lies within the mapping, and no reader has been given those bytes,
         // so they overlap no slice, `bytes` included.
         unsafe {
-            let target = self.0.as_mut_ptr().add(at as usize);
+            let target = self.raw.as_mut_ptr().add(at as usize);
             if bytes.len() >= WORTH_STREAMING {
                 return stream(bytes, target);
             }
@@ -93,7 +117,7 @@ impl MappedTail for Map {
             super::Pages::Small => [NoHugePage, Random],
             super::Pages::Large => [HugePage, Normal],
         };
-        advice.into_iter().for_each(|advice| _ = self.0.advise(advice));
+        advice.into_iter().for_each(|advice| _ = self.raw.advise(advice));
     }
 }
 

@@ -4,7 +4,9 @@
 //! lives here. Nothing is durable until it is synced: a file's bytes and length by
 //! [`File::sync`], a name by [`Disk::sync_dir`] on the directory that holds it.
 
+mod claim;
 mod mapped;
+mod mount;
 mod notice;
 mod private;
 mod real;
@@ -19,6 +21,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 pub(crate) use mapped::{prefetch, prefetch_beside, prefetch_record, table_memory};
+pub(crate) use mount::Mount;
 pub(crate) use real::RealDisk;
 pub(crate) use system::stop_preempting;
 
@@ -89,8 +92,11 @@ pub(crate) trait Disk: Send + Sync {
     fn read_notice(&self, path: &Path, room: usize) -> Option<Vec<u8>>;
     /// The size of the file system that holds `dir`, if the system tells it.
     fn capacity(&self, dir: &Path) -> Option<Capacity>;
-    /// A number that changes whenever unsynced data may have been lost, if the system has one.
+    /// A number that changes whenever the system starts, if it has one.
     fn boot(&self) -> Option<u64>;
+    /// What changes within one boot whenever the file's unsynced data may have been lost, if the
+    /// system can tell.
+    fn mount(&self, file: &Path) -> Option<Mount>;
     /// An unpredictable number, for identities and hash seeds. A simulation replays them.
     fn random(&self) -> u64;
 }
@@ -133,6 +139,10 @@ pub(crate) trait File: Send + Sync {
     /// Maps the first `len` bytes, which may pass the file's end. The mapping shows later
     /// writes, and needs no descriptor.
     fn map(&self, len: u64) -> io::Result<Arc<dyn Mapping>>;
+    /// The same for a file whose unsynced bytes will be read, which a recovery could cut off.
+    fn map_unsynced(&self, len: u64) -> io::Result<Arc<dyn Mapping>>;
+    /// Whether such a mapping of it is left, or any bytes from one.
+    fn is_mapped_unsynced(&self) -> io::Result<bool>;
     /// Maps the first `len` bytes for writing. `None` where a write to reserved space could
     /// still fail, since a mapped write has no way to report that.
     fn map_tail(&self, len: u64) -> io::Result<Option<Box<dyn MappedTail>>>;

@@ -7,9 +7,10 @@ use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
+use super::claim::{self, Claim};
 use super::{
-    Access, Capacity, Disk, File, LARGE_PAGE, Lock, MappedTail, Mapping, Notice, Sharing, Wear,
-    mapped, notice, private, system,
+    Access, Capacity, Disk, File, LARGE_PAGE, Lock, MappedTail, Mapping, Mount, Notice, Sharing,
+    Wear, mapped, mount, notice, private, system,
 };
 
 pub(crate) struct RealDisk;
@@ -100,6 +101,10 @@ impl Disk for RealDisk {
         system::boot()
     }
 
+    fn mount(&self, file: &Path) -> Option<Mount> {
+        mount::identify(file)
+    }
+
     fn random(&self) -> u64 {
         RandomState::new().hash_one(std::process::id())
     }
@@ -176,11 +181,19 @@ impl File for RealFile {
     }
 
     fn map(&self, len: u64) -> io::Result<Arc<dyn Mapping>> {
-        mapped::for_reading(&self.0, len)
+        mapped::for_reading(&self.0, len, None)
+    }
+
+    fn map_unsynced(&self, len: u64) -> io::Result<Arc<dyn Mapping>> {
+        mapped::for_reading(&self.0, len, Some(Claim::new(&self.0)?))
+    }
+
+    fn is_mapped_unsynced(&self) -> io::Result<bool> {
+        claim::is_claimed(&self.0)
     }
 
     fn map_tail(&self, len: u64) -> io::Result<Option<Box<dyn MappedTail>>> {
-        if !system::reserved_writes_cannot_fail(&self.0) {
+        if !system::prepare_for_mapped_writes(&self.0) {
             return Ok(None);
         }
         mapped::for_writing(&self.0, len).map(Some)
@@ -237,6 +250,23 @@ mod tests {
         assert_eq!((left_after_a_cut(|_| ()), left_after_a_cut(link)), (5, LEN));
         let held = (left_after_a_cut(open), left_after_a_cut(|path| open(path).map(LEN).unwrap()));
         assert_eq!(held, if can_tell { (LEN, LEN) } else { (5, 5) });
+    }
+
+    #[test]
+    #[cfg(unix)]
+    fn a_mapping_of_unsynced_bytes_shows_until_the_last_of_them_is_dropped() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("file");
+        fs::write(&path, [7; 10]).unwrap();
+        let open = || RealDisk.open(&path, Access::Read).unwrap();
+        let _synced = open().map(10).unwrap();
+        let mut held = vec![open().map_unsynced(10).unwrap().bytes(0..10, 1).unwrap()];
+        held.push(open().map_unsynced(10).unwrap().bytes(0..10, 1).unwrap());
+        while !held.is_empty() {
+            assert!(open().is_mapped_unsynced().unwrap());
+            held.pop();
+        }
+        assert!(!open().is_mapped_unsynced().unwrap());
     }
 
     #[test]

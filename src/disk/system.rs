@@ -9,6 +9,7 @@ mod platform {
     use std::io;
     use std::ops::Range;
     use std::os::fd::AsRawFd;
+    use std::os::unix::fs::MetadataExt;
     use std::sync::LazyLock;
 
     use rustix::fs::{FallocateFlags, fallocate, fstatfs};
@@ -18,7 +19,7 @@ mod platform {
 
     const EXT4: u32 = 0xEF53;
     const XFS: u32 = 0x5846_5342;
-    const TMPFS: u32 = 0x0102_1994;
+    pub const TMPFS: u32 = 0x0102_1994;
     const BTRFS: u32 = 0x9123_683E;
 
     pub fn reserve(file: &File, range: Range<u64>) -> io::Result<()> {
@@ -31,9 +32,20 @@ mod platform {
         }
     }
 
-    /// True for the file systems that overwrite blocks in place.
-    pub fn reserved_writes_cannot_fail(file: &File) -> bool {
-        is_on(file, &[EXT4, XFS, TMPFS])
+    /// Says whether no write to the file as long as it now is, or to space that is reserved in it
+    /// later, can need more space.
+    ///
+    /// That takes a file system which never shares blocks. XFS does once a file has been copied,
+    /// which can happen at any time. It also takes a file without holes, which a sparse copy has,
+    /// since a write claims the blocks of its whole page.
+    pub fn prepare_for_mapped_writes(file: &File) -> bool {
+        let fill = |len| fallocate(file, FallocateFlags::empty(), 0, len).is_ok();
+        is_on(file, &[EXT4, TMPFS]) && file.metadata().is_ok_and(|file| fill(file.len()))
+    }
+
+    /// On tmpfs, reading a hole through a mapping fills it.
+    pub fn mapped_reads_need_space(file: &File) -> bool {
+        file.metadata().is_ok_and(|file| file.blocks() * 512 < file.len()) && is_on(file, &[TMPFS])
     }
 
     pub fn prime(file: &File, range: Range<u64>) {
@@ -116,7 +128,11 @@ mod platform {
         super::write_zeros(file, range)
     }
 
-    pub fn reserved_writes_cannot_fail(_: &File) -> bool {
+    pub fn mapped_reads_need_space(_: &File) -> bool {
+        false
+    }
+
+    pub fn prepare_for_mapped_writes(_: &File) -> bool {
         false
     }
 

@@ -142,7 +142,10 @@ impl Source {
             Some(known) if file_len <= known.len => Mapped { file_len, ..known },
             _ => {
                 let len = file_len.max(self.capacity);
-                Mapped { mapping: file.map(len)?, len, file_len, front: Bytes::new() }
+                // Only an open segment has a capacity, and only its writer maps what is not synced.
+                let unsynced = self.capacity != 0 && !self.dir.env.read_only;
+                let mapping = if unsynced { file.map_unsynced(len) } else { file.map(len) }?;
+                Mapped { mapping, len, file_len, front: Bytes::new() }
             }
         };
         self.mapped.fill(&self.dir.env.mappings, mapped.clone(), 1);

@@ -9,8 +9,11 @@
 
 use super::envelope::{self, Magic};
 use super::wire::{Put, Reader};
+use crate::disk::Mount;
 
 const MAGIC: Magic = Magic(*b"LWmk");
+/// An ignorable feature: the marks end with their mount, as `is a mount point 1 | id 8`.
+const HAS_MOUNT: u32 = 1;
 pub(crate) const FILE_NAME: &str = "marks";
 /// The acknowledged end has a place of its own, because the relaxed modes set it at each append.
 pub(crate) const ACKNOWLEDGED_AT: u64 = 128;
@@ -23,6 +26,8 @@ pub(crate) struct Marks {
     pub generation: u64,
     /// The system's boot in which the file was written.
     pub boot: Option<u64>,
+    /// The file's mount at that time.
+    pub mount: Option<Mount>,
     /// The appended segment of this sequence is synced to this length, and all before it wholly.
     pub synced: Option<(u64, u64)>,
     /// The end of what is synced. It tells a repair where the queue ended if nothing else does.
@@ -32,7 +37,7 @@ pub(crate) struct Marks {
 
 impl Marks {
     pub(crate) fn encode(&self) -> Vec<u8> {
-        envelope::seal(MAGIC, |out| {
+        envelope::seal_with(MAGIC, self.mount.map_or(0, |_| HAS_MOUNT), |out| {
             out.put_u64(self.queue);
             out.put_varint(self.generation);
             out.put_option(self.boot, Put::put_u64);
@@ -42,11 +47,19 @@ impl Marks {
             });
             out.put_varint(self.end);
             out.put_varint(self.high_watermark);
+            if let Some(mount @ (Mount::FileSystem(id) | Mount::Point(id))) = self.mount {
+                out.push(matches!(mount, Mount::Point(_)).into());
+                out.put_u64(id);
+            }
         })
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> Result<Self, super::Fault> {
-        let mut reader = envelope::open(MAGIC, bytes)?;
+        let (mut reader, features) = envelope::open_with(MAGIC, bytes)?;
+        let mount = |reader: &mut Reader<'_>| {
+            let kind = if reader.flag()? { Mount::Point } else { Mount::FileSystem };
+            reader.u64().map(kind)
+        };
         Ok(Self {
             queue: reader.u64()?,
             generation: reader.offset()?,
@@ -54,6 +67,7 @@ impl Marks {
             synced: reader.option(|reader| Ok((reader.offset()?, reader.offset()?)))?,
             end: reader.offset()?,
             high_watermark: reader.offset()?,
+            mount: (features & HAS_MOUNT != 0).then(|| mount(&mut reader)).transpose()?,
         })
     }
 }

@@ -67,9 +67,9 @@ impl Log {
         let replicated = self.high_watermark.load(Ordering::Acquire) != u64::MAX;
         let high_watermark = if replicated { self.committed() } else { 0 };
         let latest = || self.generation.load(Ordering::Acquire);
-        let (queue, generation, boot) = (self.identity, latest(), self.env().boot);
+        let (queue, generation) = (self.identity, latest());
         let marks =
-            Marks { queue, generation, boot, synced: None, end: self.synced(), high_watermark };
+            Marks { queue, generation, end: self.synced(), high_watermark, ..Marks::default() };
         self.dir
             .on_reserve(|| self.marks.begin(marks, self.written()))
             .map_err(|error| error.at(&self.dir.owner))?;

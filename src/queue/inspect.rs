@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::freshness::Freshness;
 use crate::disk::Access;
 use crate::env::{Dir, TEMPORARY};
 use crate::error::{Doing, Error, ErrorKind, Result};
@@ -44,8 +45,9 @@ pub struct CutTail {
 pub(super) struct Unsettled {
     /// Whether messages that were acknowledged may be gone.
     pub lost: bool,
-    /// Whether a reopen found less than the queue had shown, which a reader may still hold.
-    pub shrunk: bool,
+    /// Whether a reader may hold bytes past those that were found or are vouched for: a reopen
+    /// found less than the queue had shown, or a closed store's messages are still held.
+    pub readers_ahead: bool,
     /// Above the sequences of all files that were seen.
     pub next_sequence: u64,
     /// The greatest rewrite number among them.
@@ -59,7 +61,8 @@ pub(super) struct Inspection {
     pub segments: Vec<Arc<Segment>>,
     pub names: Vec<String>,
     pub marks: Option<Marks>,
-    /// The end of what was acknowledged unsynced, if marks from this boot give it.
+    pub freshness: Freshness,
+    /// The end of what was acknowledged unsynced, unless the marks are stale.
     pub acknowledged: Option<u64>,
     /// `None` if the queue is as a clean close leaves it.
     pub unsettled: Option<Unsettled>,
@@ -111,21 +114,33 @@ pub(super) fn inspect_after(
 
     let end = segments.last().map_or(0, |last| last.summary().end).max(facts.sealed_end);
     let strays = strays(dir, &facts, &names, &segments, end, damage.as_ref())?;
-    let same_boot = marks.is_some_and(|marks| marks.boot.is_some() && marks.boot == dir.env.boot);
-    let acknowledged = marks::decode_acknowledged(&marks_file).filter(|_| same_boot);
+    let freshness = Freshness::of(dir, marks);
+    let acknowledged =
+        marks::decode_acknowledged(&marks_file).filter(|_| freshness != Freshness::Stale);
     let unsettled = (!tidy || facts.relaxed || !strays.is_empty()).then(|| {
-        let all_here = acknowledged.is_some_and(|acknowledged| acknowledged <= end);
+        let all_here = freshness == Freshness::Proved
+            && acknowledged.is_some_and(|acknowledged| acknowledged <= end);
         let ids = || names.iter().filter_map(|name| SegmentId::parse(name, ".seg"));
         Unsettled {
             lost: facts.relaxed && !all_here,
-            shrunk: false,
+            readers_ahead: false,
             next_sequence: ids().map(|id| id.sequence + 1).fold(facts.open_sequence, u64::max),
             rewrites: ids().map(|id| id.rewrite).fold(facts.rewrites, u64::max),
             strays,
             cut: std::mem::take(&mut chain.cut),
         }
     });
-    Ok(Inspection { facts, segments, names, marks, acknowledged, unsettled, damage, slack })
+    Ok(Inspection {
+        facts,
+        segments,
+        names,
+        marks,
+        freshness,
+        acknowledged,
+        unsettled,
+        damage,
+        slack,
+    })
 }
 
 fn check_generation(dir: &Dir, facts: &Facts, seen: u64) -> Result<()> {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::append::{Armed, Gate, Writer};
+use super::freshness::Freshness;
 use super::inspect::{Inspection, Recovery, inspect};
 use super::settle::Readers;
 use super::tail::{Active, MarksFile};
@@ -89,6 +90,7 @@ impl Log {
         tracing::error!(%error, "a queue will not open");
         self.writer.lock().failure = Some(error.clone());
         self.publish(|version| version.fault = Some(error));
+        self.notify();
     }
 
     /// Recovers a queue that has failed, or that would not open, from its files.
@@ -139,10 +141,14 @@ impl Log {
         let end =
             found.segments.last().map_or(0, |last| last.summary().end).max(found.facts.sealed_end);
         self.replay(&mut ledger, &found.segments, end)?;
+        let is_first_open = readers == Readers::None && !self.env().read_only;
+        found.slack.retain(|segment| is_first_open && !segment.has_earlier_readers());
         if let Some(unsettled) = &mut found.unsettled {
+            let mut open = found.segments.iter().filter(|segment| !segment.is_sealed());
             unsettled.lost |= end < self.acknowledged.load(Ordering::Acquire);
-            unsettled.shrunk = end < self.written()
-                || self.writer.lock().unsettled.as_ref().is_some_and(|earlier| earlier.shrunk);
+            unsettled.readers_ahead = end < self.written()
+                || (is_first_open && open.any(|segment| segment.has_earlier_readers()))
+                || self.writer.lock().unsettled.as_ref().is_some_and(|it| it.readers_ahead);
         }
         let last_time =
             found.segments.iter().map(|segment| segment.summary().last_time).max().unwrap_or(0);
@@ -166,15 +172,13 @@ impl Log {
         }
         if !self.env().read_only {
             unused_runs.iter().for_each(|name| _ = self.dir.remove(name));
-            found
-                .slack
-                .iter()
-                .filter(|_| readers == Readers::None)
-                .for_each(|segment| _ = segment.discard_slack());
+            found.slack.iter().for_each(|segment| _ = segment.discard_slack());
             if !self.can_settle_later(facts)
                 && let Err(error) = self.settle(facts, readers)
             {
                 tracing::warn!(%error, "a queue can be read, but takes no writes until its recovery is done");
+                // Readers are about to see the tail, so a power cut must not give its offsets away.
+                _ = self.sync_unsettled();
             }
         }
         self.writer.lock().damage = found.damage;
@@ -201,10 +205,9 @@ impl Log {
                 .max(known)
                 .min(end)
         });
-        // Marks from this boot are up to date, so what lies past them was not acknowledged, and
-        // another process may yet fail to sync it, or may have failed to write it.
-        let current =
-            marks.is_some_and(|marks| marks.boot.is_some() && marks.boot == self.env().boot);
+        // What lies past marks that are up to date was not acknowledged, and another process may
+        // yet fail to sync it, or may have failed to write it.
+        let current = found.freshness != Freshness::Stale;
         let acknowledged = match (self.env().read_only && current, facts.relaxed) {
             (true, true) => found.acknowledged.map_or(end, |noted| noted.max(synced).min(end)),
             (true, false) => synced,

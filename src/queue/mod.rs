@@ -12,6 +12,7 @@ mod backlog;
 mod backup;
 mod commit;
 mod follow;
+mod freshness;
 mod indexing;
 mod inspect;
 mod install;

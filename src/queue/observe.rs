@@ -9,11 +9,12 @@ use std::sync::Arc;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Log;
+use super::freshness::Freshness;
 use super::inspect::{Inspection, inspect_after};
 use super::settle::Readers;
 use crate::error::{Error, Result};
 use crate::format::manifest;
-use crate::format::marks::{self, Marks};
+use crate::format::marks;
 use crate::segment::Segment;
 use crate::sync::Ordering;
 
@@ -65,11 +66,10 @@ impl Log {
             found.segments.iter().map(Arc::as_ref).map(Segment::hold).fold(Ok(()), Result::and);
         let end =
             found.segments.last().map_or(0, |last| last.summary().end).max(found.facts.sealed_end);
-        let is_current = |marks: Marks| marks.boot.is_some() && marks.boot == self.env().boot;
         let trouble = found.damage.clone().or(held.err());
         Ok(if trouble.is_some() {
             trouble.as_ref().map(Error::to_string)
-        } else if !found.marks.is_some_and(is_current) {
+        } else if found.freshness == Freshness::Stale {
             // With no marks all that is written counts as committed, which needs a quiet queue.
             let now = self.read_marks()?;
             (now != marks_file).then(|| format!("the marks became {now:?}"))

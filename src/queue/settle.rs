@@ -83,7 +83,7 @@ impl Log {
         let skipped = (unsettled.lost && facts.replica.is_none()).then_some(end..end + LOSS_WINDOW);
         let resume = skipped.as_ref().map_or(end, |skipped| skipped.end);
 
-        let readers = if unsettled.shrunk { Readers::Ahead } else { readers };
+        let readers = if unsettled.readers_ahead { Readers::Ahead } else { readers };
         let mut sealed = Vec::new();
         let copied = version
             .open()

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::disk::{LARGE_PAGE, MappedTail, Pages};
+use crate::disk::{LARGE_PAGE, MappedTail, Mapping, Pages};
 use crate::env::{Dir, Env, Reads, Source};
 use crate::error::{Doing, Error, ErrorKind, Outcome, Result};
 use crate::format::marks::{self, Marks};
@@ -59,6 +59,9 @@ pub(super) struct Active {
     /// How far the reserved space was primed.
     primed: u64,
     mappings: Option<Mappings>,
+    /// Where the tail cannot be mapped, a mapping that nobody reads. It keeps the file's inode when
+    /// its descriptor is closed, and with it any write error that the next sync must report.
+    anchor: Option<(Arc<dyn Mapping>, Permit)>,
     /// Whether mapping was tried since space was last reserved.
     mapping_tried: bool,
     /// The length and the time from which the writer's speed is being measured.
@@ -101,6 +104,7 @@ impl Active {
             reserved: summary.len,
             primed: 0,
             mappings: None,
+            anchor: None,
             mapping_tried: false,
         }
     }
@@ -170,8 +174,18 @@ impl Active {
     #[inline]
     pub(super) fn prefer_mapping(&mut self, capacity: u64, marks: &MarksFile) {
         if self.mappings.is_none() && !std::mem::replace(&mut self.mapping_tried, true) {
+            let anchor = self.anchor.take();
             self.mappings = self.map(capacity.max(self.reserved), marks);
+            if self.mappings.is_none() {
+                self.anchor = anchor.or_else(|| self.anchor());
+            }
         }
+    }
+
+    #[cold]
+    fn anchor(&self) -> Option<(Arc<dyn Mapping>, Permit)> {
+        let permit = Permit::take(&self.segment.dir().env)?;
+        Some((self.segment.source.file().ok()?.map(HEADER_LEN).ok()?, permit))
     }
 
     #[cold]
@@ -243,16 +257,18 @@ impl MarksFile {
         self.source.file()?.write_at(at, bytes)
     }
 
-    /// Writes the whole file, and makes it if need be.
+    /// Writes the whole file as of this boot and mount, and makes it if need be.
     pub(super) fn begin(&self, marks: Marks, acknowledged: u64) -> Result<()> {
         let mut latest = self.latest.lock();
-        let marks = Marks { synced: latest.and_then(|latest| latest.synced), ..marks };
-        let mut bytes = marks.encode();
-        bytes.resize(marks::ACKNOWLEDGED_AT as usize, 0);
-        bytes.extend_from_slice(&marks::encode_acknowledged(acknowledged));
         if self.source.file().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
             self.source.adopt(self.source.dir.create(marks::FILE_NAME)?);
         }
+        let (env, synced) = (&self.source.dir.env, latest.and_then(|latest| latest.synced));
+        let marks =
+            Marks { synced, boot: env.boot, mount: env.disk.mount(&self.source.path()), ..marks };
+        let mut bytes = marks.encode();
+        bytes.resize(marks::ACKNOWLEDGED_AT as usize, 0);
+        bytes.extend_from_slice(&marks::encode_acknowledged(acknowledged));
         self.write(0, &bytes).doing("write", &self.source.path())?;
         *latest = Some(marks);
         Ok(())

@@ -153,6 +153,14 @@ impl Segment {
         self.dir().discard(&self.source.name, Unwanted::After(self.summary().len))
     }
 
+    /// Whether a reader of a store that has closed may hold bytes that a recovery would cut off.
+    /// It is asked before this store has readers of its own.
+    pub(crate) fn has_earlier_readers(&self) -> bool {
+        self.source.release();
+        let file = self.dir().disk().open(&self.source.path(), crate::disk::Access::Read);
+        file.and_then(|file| file.is_mapped_unsynced()).unwrap_or(true)
+    }
+
     /// Removes a segment that no commit has listed.
     pub(crate) fn remove_files(&self) {
         _ = self.dir().remove(&self.id.index_name());

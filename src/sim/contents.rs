@@ -1,6 +1,6 @@
 //! One file's bytes, as the cache shows them and as the device holds them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
@@ -83,6 +83,8 @@ pub(super) struct Contents {
     cache: Image,
     device: Image,
     dirty: BTreeMap<usize, Dirty>,
+    /// The pages whose blocks a copy has too.
+    shared: BTreeSet<usize>,
     syncs_begun: u64,
     latest_sync_done: u64,
 }
@@ -109,6 +111,16 @@ impl Contents {
         pages_of(range).filter(|&at| !matches!(self.cache.pages.get(at), Some(Some(_)))).count()
     }
 
+    pub(super) fn share(&mut self) {
+        let claimed = |index: &usize| self.cache.pages[*index].is_some();
+        self.shared = (0..self.cache.pages.len()).filter(claimed).collect();
+    }
+
+    /// How many pages of `range` a write would have to copy.
+    pub(super) fn shared_pages(&self, range: &Range<usize>) -> usize {
+        self.shared.range(pages_of(range)).count()
+    }
+
     /// Fills `buffer` from bytes that the file holds.
     pub(super) fn read(&self, at: usize, buffer: &mut [u8]) {
         let range = at..at + buffer.len();
@@ -123,6 +135,7 @@ impl Contents {
         let range = at..at + bytes.len();
         self.reserve(&range);
         for index in pages_of(&range) {
+            self.shared.remove(&index);
             let dirty = self.dirty.entry(index).or_default();
             if dirty.writes > 0 && rng.u32(..dirty.writes) == 0 {
                 dirty.earlier = self.cache.page(index);

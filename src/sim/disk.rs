@@ -72,7 +72,9 @@ impl SimDisk {
         tree.close_all();
         // Mixed with this disk's own state, so that no seed replays a boot id or an identity.
         let rng = Rng::with_seed(state.rng.clone().u64(..) ^ seed);
-        Self::with_state(State::new(tree, rng, state.boot, state.features))
+        let mut forked = State::new(tree, rng, state.boot, state.features);
+        forked.mounts = state.mounts;
+        Self::with_state(forked)
     }
 
     /// Ends the process. The cache keeps all that was written, and locks are freed.
@@ -83,6 +85,18 @@ impl SimDisk {
     /// Ends the process and restarts the machine, with what was synced and `keep` of the rest.
     pub fn cut_power(&self, keep: Keep) {
         self.0.cut_power(&mut self.state(), keep);
+    }
+
+    /// Ends the process and mounts the volume again, as after it was detached. It loses what a
+    /// power cut would, but the machine stays up and keeps its boot id.
+    pub fn remount(&self, keep: Keep) {
+        self.0.remount(&mut self.state(), keep);
+    }
+
+    /// Shares every file's blocks with a copy that is kept elsewhere, as a reflink or a snapshot
+    /// does. The first write to each of them then needs space. The copy is never removed.
+    pub fn share_blocks(&self) {
+        self.state().tree.share_blocks();
     }
 
     /// Drops clean pages from the cache, which uncovers what failed syncs have lost.

@@ -29,7 +29,7 @@ pub struct Counts {
     pub faults: u64,
     /// Kills.
     pub kills: u64,
-    /// Power cuts.
+    /// Power cuts, of the machine or of the volume alone.
     pub power_cuts: u64,
     /// Descriptors that are open now, locks included.
     pub descriptors: usize,
@@ -68,6 +68,8 @@ pub(super) struct Running {
     pub(super) locks: BTreeMap<Inode, Weak<()>>,
     pub(super) notices: BTreeMap<PathBuf, Weak<Mutex<Vec<u8>>>>,
     pub(super) leases: BTreeMap<Inode, Vec<Lease>>,
+    /// Cloned by each mapping of a file's unsynced bytes.
+    pub(super) claims: BTreeMap<Inode, Arc<()>>,
     descriptors: Arc<()>,
     mappings: Arc<()>,
 }
@@ -76,6 +78,8 @@ pub(super) struct State {
     pub(super) tree: Tree,
     pub(super) rng: Rng,
     pub(super) boot: u64,
+    /// Counts the times that the cache was lost.
+    pub(super) mounts: u64,
     pub(super) features: Features,
     pub(super) running: Running,
     pub(super) faults: Vec<Fault>,
@@ -93,6 +97,7 @@ impl State {
             tree,
             rng,
             boot,
+            mounts: 0,
             features,
             running: Running::default(),
             faults: Vec::new(),
@@ -251,9 +256,14 @@ impl Machine {
     }
 
     pub(super) fn cut_power(&self, state: &mut State, keep: Keep) {
+        self.remount(state, keep);
+        state.boot = state.rng.u64(..);
+    }
+
+    pub(super) fn remount(&self, state: &mut State, keep: Keep) {
         state.counts.power_cuts += 1;
         state.tree.cut_power(keep, &mut state.rng);
-        state.boot = state.rng.u64(..);
+        state.mounts += 1;
         self.end_process(state);
     }
 

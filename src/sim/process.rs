@@ -12,7 +12,9 @@ use super::OperationKind as Kind;
 use super::contents::PAGE;
 use super::machine::{Extent, Machine, State};
 use super::tree::Inode;
-use crate::disk::{Access, Capacity, Disk, File, Lock, MappedTail, Mapping, Notice, Sharing};
+use crate::disk::{
+    Access, Capacity, Disk, File, Lock, MappedTail, Mapping, Mount, Notice, Sharing,
+};
 
 /// How much a read from a mapping copies when less would do.
 const READ_AHEAD: usize = 16 << 10;
@@ -138,6 +140,11 @@ impl Disk for Process {
         state.features.boot_id.then_some(state.boot)
     }
 
+    fn mount(&self, file: &Path) -> Option<Mount> {
+        let state = self.machine.state.lock();
+        Some(Mount::FileSystem(state.mounts << 32 ^ state.tree.find_file(file).ok()?))
+    }
+
     fn random(&self) -> u64 {
         self.machine.state.lock().rng.u64(..)
     }
@@ -180,12 +187,20 @@ impl Target {
     fn write(&self, state: &mut State, at: usize, bytes: &[u8]) {
         self.check_no_reader_holds(state, &(at..at + bytes.len()));
         state.counts.bytes_written += bytes.len() as u64;
+        state.tree.copied_pages +=
+            state.tree.contents(self.inode).shared_pages(&(at..at + bytes.len()));
         state.tree.contents(self.inode).write(at, bytes, &mut state.rng);
     }
 
     fn cut(&self, state: &mut State, len: u64) {
         self.check_no_reader_holds(state, &(len as usize..usize::MAX));
         state.tree.contents(self.inode).set_len(len as usize);
+    }
+
+    /// Whether there is room to copy the shared pages of `range`.
+    fn can_unshare(&self, state: &mut State, range: &Range<usize>) -> bool {
+        let shared = state.tree.contents(self.inode).shared_pages(range);
+        state.room_for(shared) == shared
     }
 
     /// The longest prefix of `range` that there is room for.
@@ -232,7 +247,12 @@ impl OpenFile {
     }
 
     fn new_map(&self, state: &mut State, len: u64) -> Map {
-        Map { target: self.target.clone(), len: len as usize, _mapping: state.new_mapping() }
+        Map {
+            target: self.target.clone(),
+            len: len as usize,
+            _mapping: state.new_mapping(),
+            _claim: None,
+        }
     }
 }
 
@@ -258,6 +278,7 @@ impl File for OpenFile {
     fn write_at(&self, at: u64, bytes: &[u8]) -> io::Result<()> {
         self.change(Kind::Write, |state, extent| {
             let range = reached(state, at as usize..at as usize + bytes.len(), extent);
+            full_unless(self.target.can_unshare(state, &range))?;
             let range = self.target.fitting(state, range);
             self.target.write(state, range.start, &bytes[..range.len()]);
             full_unless(range.len() == bytes.len())
@@ -315,6 +336,19 @@ impl File for OpenFile {
         self.target.run(Kind::Map, |state, _| Ok(Arc::new(self.new_map(state, len)) as _))
     }
 
+    fn map_unsynced(&self, len: u64) -> io::Result<Arc<dyn Mapping>> {
+        self.target.run(Kind::Map, |state, _| {
+            let _claim = Some(state.running.claims.entry(self.target.inode).or_default().clone());
+            Ok(Arc::new(Map { _claim, ..self.new_map(state, len) }) as _)
+        })
+    }
+
+    fn is_mapped_unsynced(&self) -> io::Result<bool> {
+        let state = self.target.process.machine.state.lock();
+        let claims = state.running.claims.get(&self.target.inode);
+        Ok(claims.is_some_and(|claims| Arc::strong_count(claims) > 1))
+    }
+
     fn map_tail(&self, len: u64) -> io::Result<Option<Box<dyn MappedTail>>> {
         self.check_writable()?;
         self.target.run(Kind::Map, |state, _| {
@@ -327,6 +361,7 @@ struct Map {
     target: Arc<Target>,
     len: usize,
     _mapping: Arc<()>,
+    _claim: Option<Arc<()>>,
 }
 
 /// A copy that stands for bytes of a mapping.
@@ -377,6 +412,9 @@ impl MappedTail for Map {
             let contents = state.tree.contents(target.inode);
             if range.end > self.len.min(contents.len()) || contents.unclaimed_pages(&range) > 0 {
                 state.violation(&target.path, "a mapped write passed the reserved space");
+            }
+            if !target.can_unshare(state, &range) {
+                state.violation(&target.path, "a mapped write to a shared block found no space");
             }
             // A copy in memory may run in either direction.
             let len = reached(state, range.clone(), extent).len();

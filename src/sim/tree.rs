@@ -43,12 +43,21 @@ pub(super) struct Tree {
     next_inode: Inode,
     /// The inode whose creation next frees what nothing refers to.
     next_sweep: Inode,
+    /// The pages that were written over while they were shared, and that a copy still holds.
+    pub(super) copied_pages: usize,
 }
 
 impl Tree {
     pub(super) fn new() -> Self {
         let dirs = BTreeMap::from([(ROOT, Dir::default())]);
-        Self { dirs, files: BTreeMap::new(), unsynced: Vec::new(), next_inode: 1, next_sweep: 64 }
+        Self {
+            dirs,
+            files: BTreeMap::new(),
+            unsynced: Vec::new(),
+            next_inode: 1,
+            next_sweep: 64,
+            copied_pages: 0,
+        }
     }
 
     fn dir(&self, inode: Inode) -> io::Result<&Dir> {
@@ -275,6 +284,10 @@ impl Tree {
         self.sweep();
     }
 
+    pub(super) fn share_blocks(&mut self) {
+        self.files.values_mut().for_each(|file| file.contents.share());
+    }
+
     pub(super) fn evict(&mut self) {
         self.files.values_mut().for_each(|file| file.contents.evict());
     }
@@ -310,6 +323,6 @@ impl Tree {
     pub(super) fn used_bytes(&self) -> u64 {
         let in_use = self.reachable(vec![ROOT], |dir| dir.names.values());
         let pages = |inode| self.files.get(inode).map_or(1, |file| file.contents.claimed_pages());
-        (in_use.iter().map(pages).sum::<usize>() * PAGE) as u64
+        ((in_use.iter().map(pages).sum::<usize>() + self.copied_pages) * PAGE) as u64
     }
 }

@@ -197,6 +197,34 @@ fn publishing_a_compaction_keeps_the_segments_that_appends_began() {
 }
 
 #[test]
+fn a_role_is_refused_beside_a_reopen_whose_recovery_fails() {
+    explore(|| {
+        let world = World::new(Durability::Sync);
+        world.disk.inject(Fault::new(Effect::Fail).on(OperationKind::Sync).path(".seg"));
+        world.put("a", 1).unwrap_err();
+        world.disk.inject(Fault::new(Effect::Fail).on(OperationKind::Create).always());
+        world.together(&[
+            |w| _ = w.queue.reopen().unwrap_err(),
+            |w| _ = w.queue.replica().lead(1).unwrap_err(),
+        ]);
+    });
+}
+
+#[test]
+fn a_deposed_leaders_append_is_woken() {
+    fn produce(world: &World) {
+        let sent = world.queue.submit(&[NewMessage::new("a", "1")], Default::default());
+        let committed = sent.and_then(|pending| block_on(pending.committed()));
+        assert_eq!(committed.unwrap_err().kind(), ErrorKind::Fenced);
+    }
+    explore(|| {
+        let world = World::new(Durability::Sync);
+        world.queue.replica().lead(1).unwrap();
+        world.together(&[produce, |w| w.queue.replica().follow(2).unwrap()]);
+    });
+}
+
+#[test]
 fn a_backup_is_whole_beside_a_split_and_a_compaction() {
     fn back_up(world: &World) {
         world.store.backup("backup").unwrap();

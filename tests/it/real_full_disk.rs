@@ -1,44 +1,13 @@
-//! Fills small real file systems. Each is mounted in a child's own namespace, so it goes with that
-//! child, and a signal from a mapping fails one test instead of all.
+//! Fills small real file systems. Each test runs in a child, so that a signal from a mapping fails
+//! one test instead of all.
 
 use std::io::Write;
 use std::path::Path;
-use std::process::Command;
 
 use lastword::{ErrorKind, Outcome, Store, Topic};
 
-use crate::support::child;
+use crate::support::mount::{ext4, in_a_mount, succeeds, tmpfs, xfs};
 use crate::support::rig::{config, messages};
-
-const REFUSED: &str = "mounting is not allowed here";
-
-fn succeeds(words: &[&str]) -> bool {
-    Command::new(words[0]).args(&words[1..]).output().is_ok_and(|output| output.status.success())
-}
-
-/// Runs the calling test in a child, where `mount` makes a file system at its second argument
-/// with the help of a scratch file.
-fn on_a_small_file_system(mount: fn(&str, &str) -> bool) {
-    if let Some(dir) = child::role() {
-        let (image, root) = (format!("{dir}/image"), format!("{dir}/root"));
-        std::fs::create_dir(&root).unwrap();
-        if !mount(&image, &root) {
-            return println!("{REFUSED}");
-        }
-        return ["sync", "buffered"]
-            .iter()
-            .for_each(|mode| survives_being_full(root.as_ref(), mode));
-    }
-    let dir = tempfile::tempdir().unwrap();
-    let wrappers = [&["unshare", "--mount"][..], &["unshare", "--mount", "--map-root-user"]];
-    let wrapper = wrappers.into_iter().find(|wrapper| succeeds(&[wrapper, &["true"][..]].concat()));
-    let run = |wrapper| child::passes(child::command(wrapper, dir.path().to_str().unwrap()));
-    if wrapper.map(run).is_none_or(|printed| printed.contains(REFUSED)) {
-        // Written directly, so that the harness does not swallow it.
-        let test = std::thread::current();
-        _ = writeln!(std::io::stderr(), "skipped {}: {REFUSED}", test.name().unwrap());
-    }
-}
 
 fn value(number: u64) -> Vec<u8> {
     number.to_le_bytes().repeat(500)
@@ -112,16 +81,67 @@ fn survives_being_full(root: &Path, durability: &str) {
     std::fs::remove_file(root.join("rest")).unwrap();
 }
 
+fn survives_being_full_in_each_mode(root: &Path) {
+    ["sync", "buffered"].iter().for_each(|mode| survives_being_full(root, mode));
+}
+
 #[test]
 fn a_full_tmpfs_is_an_error_that_loses_nothing() {
-    on_a_small_file_system(|_, root| {
-        succeeds(&["mount", "-t", "tmpfs", "-osize=4m", "none", root])
-    });
+    in_a_mount(tmpfs, survives_being_full_in_each_mode);
 }
 
 #[test]
 fn a_full_ext4_is_an_error_that_loses_nothing() {
-    on_a_small_file_system(|image, root| {
-        succeeds(&["mkfs.ext4", "-m0", image, "6M"]) && succeeds(&["mount", "-oloop", image, root])
+    in_a_mount(ext4, survives_being_full_in_each_mode);
+}
+
+fn open_buffered(path: &Path) -> (Store, Topic) {
+    let store = Store::options().config(|config| config.compaction_threads(0)).open(path).unwrap();
+    let topic =
+        store.topic("t").or_else(|_| store.create_topic("t", config("durability=buffered")));
+    (store, topic.unwrap())
+}
+
+fn copy(how: &str, from: &Path, to: &Path) {
+    assert!(succeeds(&["cp", "-r", how, from.to_str().unwrap(), to.to_str().unwrap()]));
+}
+
+#[test]
+fn a_store_that_shares_its_blocks_with_a_copy_meets_a_full_xfs_as_an_error() {
+    in_a_mount(xfs, |root| {
+        // It takes most of the room without writing it.
+        assert!(succeeds(&["fallocate", "-l200M", root.join("most").to_str().unwrap()]));
+        let (_store, topic) = open_buffered(&root.join("store"));
+        topic.put("0", value(0)).unwrap();
+        copy("--reflink=always", &root.join("store"), &root.join("copy"));
+        take_the_rest(root);
+        let refusal = (1..).find_map(|number| topic.put("0", value(number)).err()).unwrap();
+        assert_eq!(refusal.kind(), ErrorKind::DiskFull, "{refusal}");
+        std::fs::remove_file(root.join("most")).unwrap();
+        topic.put("0", "again").unwrap();
+        assert_eq!(topic.get("0").unwrap().unwrap().value(), Some(&b"again"[..]));
     });
+}
+
+fn a_sparse_copy_survives_being_full(root: &Path) {
+    let zeros = vec![0; 40 << 10];
+    let (store, topic) = open_buffered(&root.join("store"));
+    topic.put("zeros", &zeros).unwrap();
+    store.close().unwrap();
+    copy("--sparse=always", &root.join("store"), &root.join("copy"));
+    let (_store, topic) = open_buffered(&root.join("copy"));
+    take_the_rest(root);
+    assert_eq!(topic.get("zeros").unwrap().unwrap().value(), Some(&zeros[..]));
+    let refusal = (0..).find_map(|number| topic.put("0", value(number)).err()).unwrap();
+    assert_eq!(refusal.kind(), ErrorKind::DiskFull, "{refusal}");
+}
+
+#[test]
+fn a_sparse_copy_on_a_full_tmpfs_is_read_and_refuses_writes() {
+    in_a_mount(tmpfs, a_sparse_copy_survives_being_full);
+}
+
+#[test]
+fn a_sparse_copy_on_a_full_ext4_is_read_and_refuses_writes() {
+    in_a_mount(ext4, a_sparse_copy_survives_being_full);
 }

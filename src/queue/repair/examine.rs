@@ -13,6 +13,7 @@ use crate::format::manifest::{self, Facts, Horizons, Listed, Manifest, Replica};
 use crate::format::offset_index;
 use crate::format::segment::{HEADER_LEN, SegmentId};
 use crate::keys::{Run, RunTarget};
+use crate::queue::freshness::Freshness;
 use crate::queue::inspect::{Inspection, inspect};
 use crate::segment::{Hole, Salvage, Stretch};
 
@@ -112,9 +113,7 @@ impl Plan {
         let ends = listed().map(|listed| listed.summary.end);
         let ends = ends.chain(old.clone().map(|old| old.facts.sealed_end));
         let end = ends.chain(evidence.marks.map(|marks| marks.end)).fold(0, u64::max);
-        // Only a power cut leaves the marks behind.
-        let boot = evidence.dir.env.boot;
-        let end_is_sure = evidence.marks.is_some_and(|marks| boot.is_some() && marks.boot == boot);
+        let end_is_sure = Freshness::of(&evidence.dir, evidence.marks) == Freshness::Proved;
         let Some(Manifest { facts, sealed, open }) = manifest else {
             let claims = evidence.unlisted(|_| true)?;
             let mut expected: Vec<_> = listed().map(|old| old.base..old.summary.end).collect();

@@ -138,10 +138,10 @@ impl Examination {
         dir.replace(manifest::FILE_NAME, &bytes)?;
 
         let Manifest { facts, sealed, .. } = manifest;
-        let (queue, generation, boot) = (facts.queue, facts.generation, dir.env.boot);
+        let (queue, generation) = (facts.queue, facts.generation);
         let high_watermark = facts.replica.map_or(0, |replica| replica.high_watermark);
         let end = facts.sealed_end;
-        let marks = Marks { queue, generation, boot, synced: None, end, high_watermark };
+        let marks = Marks { queue, generation, end, high_watermark, ..Marks::default() };
         MarksFile::new(dir).begin(marks, end)?;
         let listed: std::collections::HashSet<_> = sealed.iter().map(|listed| listed.id).collect();
         let replaced =

@@ -84,6 +84,7 @@ impl World {
             Ending::Reopen | Ending::Close => {}
             Ending::Kill => self.disk.kill(),
             Ending::PowerCut(keep) => self.disk.cut_power(keep),
+            Ending::Remount(keep) => self.disk.remount(keep),
         }
         self.drop_store();
     }

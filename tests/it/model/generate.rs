@@ -301,6 +301,7 @@ impl<'a> Generator<'a> {
             0..3 => Ending::Reopen,
             3 => Ending::Close,
             4 => Ending::Kill,
+            5 => Ending::Remount(self.keep()),
             _ => Ending::PowerCut(self.keep()),
         };
         Aftermath {

@@ -94,6 +94,8 @@ pub enum Ending {
     Close,
     Kill,
     PowerCut(Keep),
+    /// The volume loses its cache, and the machine stays up.
+    Remount(Keep),
 }
 
 /// What follows an action that met trouble.

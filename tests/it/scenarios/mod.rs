@@ -5,5 +5,9 @@ mod damage;
 mod disks;
 mod families;
 mod hangs;
+mod held_bytes;
 mod limits;
+#[cfg(target_os = "linux")]
+mod real_mounts;
 mod syncs;
+mod volumes;
