@@ -268,6 +268,22 @@ mod tests {
     }
 
     #[test]
+    fn the_notes_follow_the_first_releases_content_under_an_ignorable_flag() {
+        let Edit::Offset { committed: Some(committed), .. } = offset() else { unreachable!() };
+        let (key, value) = offset().encode("billing");
+        let value = value.unwrap();
+        let (reader, features) = &mut envelope::open_with(RECORD, &value).unwrap();
+        let plain = Committed::decode(reader, 3).unwrap();
+        assert_eq!(plain, Committed { notes: Notes::default(), ..committed });
+        let notes = [1, 2, 1, 1, 3, 0x80, 0x80, 0x80, 0x80, 0x80, 0x20, 7, 2];
+        assert_eq!((*features, reader.0), (1, &notes[..]));
+
+        let earlier = envelope::seal(RECORD, |out| plain.encode(out));
+        let edit = Edit::Offset { topic: "prices".into(), queue: 3, committed: Some(plain) };
+        assert_eq!(Edit::decode(&key, &earlier), Ok(("billing", edit)));
+    }
+
+    #[test]
     fn a_record_of_a_later_version_is_refused_by_name() {
         let (key, value) = offset().encode("billing");
         let mut value = value.unwrap();

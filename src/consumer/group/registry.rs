@@ -27,7 +27,7 @@ pub(crate) struct Registry(Mutex<State>);
 #[derive(Default)]
 pub(super) struct State {
     pub journal: Journal,
-    pub live: BTreeMap<String, Live>,
+    pub live: BTreeMap<Arc<str>, Live>,
     /// Each topic's count of changes when its groups were last checked for missed deletes.
     pub checked: BTreeMap<TopicId, u64>,
 }
@@ -145,10 +145,9 @@ impl Session<'_> {
     }
 
     /// The names of all groups, and of some that are held without being stored.
-    pub(super) fn names(&mut self) -> Result<BTreeSet<String>> {
+    pub(super) fn names(&mut self) -> Result<BTreeSet<Arc<str>>> {
         self.state.journal.load(self.store)?;
-        let stored = self.state.journal.groups.keys().map(|name| name.to_string());
-        Ok(stored.chain(self.state.live.keys().cloned()).collect())
+        Ok(self.state.journal.groups.keys().chain(self.state.live.keys()).cloned().collect())
     }
 
     /// Makes what is known of a group current. What cannot be written now is left to upkeep.
