@@ -5,7 +5,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use super::{Owner, Shared, Store};
-use crate::config::TopicConfig;
+use crate::config::{TopicConfig, TopicId};
 use crate::env::{TombstoneHold, TombstoneHolds};
 use crate::error::{ErrorKind, Result};
 use crate::topic::{Core, Topic};
@@ -31,6 +31,9 @@ pub(crate) trait Tenant: Any + Send + Sync {
         topic: &Core,
         queue: u32,
     ) -> Result<Option<TombstoneHold>>;
+
+    /// Removes what it keeps about a topic that was deleted.
+    fn forget_topic(&self, store: &Shared, name: &str, id: TopicId) -> Result<()>;
 
     /// Returns once all that it has written is on disk.
     fn sync(&self, store: &Shared) -> Result<()>;

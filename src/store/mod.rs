@@ -108,9 +108,15 @@ impl Store {
         self.shared().catalog.names()
     }
 
-    /// Deletes a topic and its messages. Its handles fail from then on.
+    /// Deletes a topic, its messages and the groups' offsets in it. Its handles fail from then on.
     pub fn delete_topic(&self, name: &str) -> Result<()> {
-        self.shared().catalog.delete(name)
+        let shared = self.shared();
+        let id = shared.catalog.find(name).map(|topic| topic.id());
+        shared.catalog.delete(name)?;
+        if let Err(error) = id.and_then(|id| shared.tenant.forget_topic(shared, name, id)) {
+            tracing::debug!(%error, "offsets in a deleted topic are left to expire");
+        }
+        Ok(())
     }
 
     /// The settings that are in force.

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 use super::GroupKind;
-use super::journal::{Journal, Receipt, replacement};
+use super::journal::{Journal, Receipt, removals, replacement};
 use super::name::{check_name, shell_word};
 use super::team::Team;
 use crate::config::{StoreConfig, TopicId};
@@ -104,6 +104,18 @@ impl Tenant for Registry {
         let mut session = self.lock(store)?;
         session.state.journal.load(store)?;
         Ok(session.lowest_hold(topic, queue))
+    }
+
+    fn forget_topic(&self, store: &Shared, topic: &str, id: TopicId) -> Result<()> {
+        let mut session = self.lock(store)?;
+        for name in session.names()? {
+            let Some(group) = session.stored(&name) else { continue };
+            // A replica may already have been given the offsets for the next topic of this name.
+            let doomed =
+                |it: &str| it == topic && group.offsets[it].values().all(|it| it.topic == id);
+            session.write(&name, removals(group, doomed))?;
+        }
+        Ok(())
     }
 
     fn sync(&self, store: &Shared) -> Result<()> {

@@ -142,6 +142,20 @@ fn a_group_without_offsets_counts_toward_the_cap_only_while_it_has_members() {
 }
 
 #[test]
+fn an_automatic_group_goes_with_the_last_topic_that_it_has_offsets_in() {
+    let rig = Rig::new();
+    set(&rig, "group.auto.create.max", "1");
+    let commit = |group, topic| rig.store.group(group)?.commit(&[GroupOffset::new(topic, 0, 0)]);
+    for topic in ["t", "u", "v"] {
+        rig.store.create_topic(topic, Default::default()).unwrap();
+    }
+    commit("one", "t").and(commit("one", "u")).and(rig.store.delete_topic("t")).unwrap();
+    refused(commit("two", "v"), ErrorKind::NotFound, "limit of 1");
+    rig.store.delete_topic("u").and(commit("two", "v")).unwrap();
+    assert_eq!(listed(&rig), ["two*"]);
+}
+
+#[test]
 fn the_cap_counts_only_automatic_groups_and_can_be_raised() {
     let rig = Rig::new();
     let topic = with_group(&rig, "");
