@@ -117,8 +117,9 @@ pub use store::{
 };
 pub use table::{TableEvent, TableView, Watch, WatchOptions};
 pub use topic::{
-    Appended, CompactionState, Install, ManifestRepair, Overdue, Page, Queue, QueueLineage,
-    QueueStats, RepairReport, Replica, Scan, SegmentStats, Snapshot, Topic, VerifyReport,
+    Appended, CompactionState, Install, ManifestRepair, Overdue, Page, Queue, QueueCounters,
+    QueueLineage, QueueStats, RepairReport, Replica, Scan, SegmentStats, Snapshot, Topic,
+    VerifyReport,
 };
 
 /// Compiles the manual's examples, and runs those that have a `main`.

@@ -121,6 +121,11 @@ impl Member {
         self.notes.lock().totals
     }
 
+    /// The latest assessment of the family that this queue heads, however old it is.
+    pub(crate) fn last_assessment(&self) -> Option<Arc<Assessment>> {
+        self.notes.lock().assessment.as_ref().map(|(assessment, _)| assessment.clone())
+    }
+
     pub(crate) fn has_failed(&self, chore: Chore) -> bool {
         self.notes.lock().failures[chore as usize].is_some()
     }

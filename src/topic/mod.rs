@@ -3,6 +3,7 @@
 mod api;
 mod backup;
 mod conditions;
+mod counters;
 mod expiry;
 mod layout;
 mod lineage;
@@ -27,6 +28,7 @@ use crossbeam_utils::atomic::AtomicCell;
 use event_listener::Event;
 
 pub use api::Topic;
+pub use counters::QueueCounters;
 pub use lineage::QueueLineage;
 pub use queue::Queue;
 pub use repair::{ManifestRepair, RepairReport, VerifyReport};

@@ -277,26 +277,43 @@ fn plain_stats(member: &Member, writer: &Writer) -> QueueStats {
     }
 }
 
-/// Adds the files that a repair set aside, and what they mean for erasure.
-fn note_set_aside(layout: &Layout, all: &mut BTreeMap<u32, QueueStats>) {
-    // For each queue, since when values that are set aside in it or its ancestors have waited.
-    let mut waiting = Vec::<Option<u64>>::new();
+/// What a repair has set aside in one queue.
+pub(super) struct SetAside {
+    names: Vec<String>,
+    /// Since when values that are set aside in it or in its ancestors have waited.
+    pub since: Option<u64>,
+}
+
+/// What is set aside in each of the queues that are `wanted`.
+pub(super) fn set_aside(layout: &Layout, wanted: impl Fn(&Log) -> bool) -> Vec<(&Log, SetAside)> {
+    let (mut waiting, mut all) = (Vec::<Option<u64>>::new(), Vec::new());
+    let any_wanted = layout.members.iter().any(|member| wanted(&member.log));
     for (node, member) in layout.file.nodes.iter().zip(&layout.members) {
-        let (log, stats) = (&member.log, all.get_mut(&node.number));
-        let wanted = stats.is_some() || log.has_children();
-        let mut names = if wanted { log.dir.list().unwrap_or_default() } else { Vec::new() };
+        let log = &*member.log;
+        let matters = wanted(log) || (any_wanted && log.has_children());
+        let mut names = if matters { log.dir.list().unwrap_or_default() } else { Vec::new() };
         names.retain(|name| set_aside_as(name).is_some());
         let own = names.iter().filter_map(|name| set_aside_as(name));
         let own = own.filter(|(name, _)| name.ends_with(".seg")).map(|(_, since)| since);
         let since =
             node.parents.iter().filter_map(|parent| waiting[*parent as usize]).chain(own).min();
         waiting.push(since);
-        let Some(stats) = stats else { continue };
+        if wanted(log) {
+            all.push((log, SetAside { names, since }));
+        }
+    }
+    all
+}
+
+/// Adds the files that a repair set aside, and what they mean for erasure.
+fn note_set_aside(layout: &Layout, all: &mut BTreeMap<u32, QueueStats>) {
+    for (log, SetAside { names, since }) in set_aside(layout, |log| all.contains_key(&log.number)) {
+        let Some(stats) = all.get_mut(&log.number) else { continue };
         stats.set_aside = names.iter().map(|name| log.dir.path.join(name)).collect();
         let Some(since) = since else { continue };
         stats.erased_below = 0;
-        let overdue =
-            erasure_limit(log).and_then(|limit| missed(limit, since, CompactionState::SetAside));
+        let by = erasure_limit(log).and_then(|limit| missed_by(limit, since));
+        let overdue = by.map(|by| Overdue { by, cause: CompactionState::SetAside });
         stats.overdue = overdue.or(stats.overdue);
         if stats.compaction == CompactionState::Clean {
             stats.compaction = CompactionState::SetAside;
@@ -306,20 +323,25 @@ fn note_set_aside(layout: &Layout, all: &mut BTreeMap<u32, QueueStats>) {
 
 fn overdue(log: &Log, retired_since: Option<u64>, cause: CompactionState) -> Option<Overdue> {
     let limit = erasure_limit(log)?;
+    let by = missed_by(limit, unerased_since(log, limit, retired_since)?)?;
+    Some(Overdue { by, cause })
+}
+
+/// Since when a value has waited for erasure, in the queue's files or in its family's retired ones.
+pub(super) fn unerased_since(log: &Log, limit: u64, retired_since: Option<u64>) -> Option<u64> {
     let unerased = log
         .with_view(Log::written_view, |view| compaction::waiting_since(view, limit))
         .unwrap_or_else(|_| log.written_view().ok()?.oldest_time());
-    missed(limit, retired_since.into_iter().chain(unerased).min()?, cause)
+    retired_since.into_iter().chain(unerased).min()
 }
 
 /// Whatever was replaced before this time should be erased by now.
-fn erasure_limit(log: &Log) -> Option<u64> {
+pub(super) fn erasure_limit(log: &Log) -> Option<u64> {
     let config = log.config();
     let lag = config.max_compaction_lag.filter(|_| config.cleanup_policy.compacts())?;
     log.env().now().checked_sub(millis(lag))
 }
 
-fn missed(limit: u64, since: u64, cause: CompactionState) -> Option<Overdue> {
-    let by = limit.checked_sub(since).filter(|by| *by != 0)?;
-    Some(Overdue { by: Duration::from_millis(by), cause })
+pub(super) fn missed_by(limit: u64, since: u64) -> Option<Duration> {
+    limit.checked_sub(since).filter(|by| *by != 0).map(Duration::from_millis)
 }

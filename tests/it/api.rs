@@ -19,7 +19,7 @@ each!(is_shared: Store, Topic, Queue, Replica, Group, Snapshot, Pending, sim::Si
 each!(is_shared: OpenOptions, ConsumerOptions, WatchOptions, ReadOptions, AppendOptions, sim::Fault);
 each!(is_shared: NewMessage, Message, MessageRef, Messages, MessagesIter, Polled, PolledIter, Headers);
 each!(is_shared: Checkpoint, Shipment, TableEvent, Error, QueueStats, GroupDescription);
-each!(is_shared: VerifyReport, RepairReport, BackupReport, CompactionReport);
+each!(is_shared: QueueCounters, VerifyReport, RepairReport, BackupReport, CompactionReport);
 each!(crosses_threads: Consumer, Listener, Delivery, Watch, TableView, Scan, SegmentFile);
 each!(crosses_threads: Install, GroupHold, ResetPlan, Waiting);
 each!(is_a_value: StoreConfig, TopicConfig, TopicId, Position, Appended, Offsets, Seek, Condition);

@@ -13,6 +13,7 @@ mod compaction;
 mod compression;
 mod concurrent;
 mod consumers;
+mod counters;
 mod crash;
 mod deletes;
 #[cfg(feature = "zstd")]

@@ -1,4 +1,4 @@
-//! The server's limits, its metrics, and how it stops.
+//! The server's limits, and how it stops.
 
 use std::io::Write;
 
@@ -177,27 +177,6 @@ fn a_newer_client_is_told_which_versions_to_use() {
     assert_eq!(response.error_code, Code::UNSUPPORTED_VERSION);
     assert_eq!(response.api_keys[0], ApiRange { api_key: 0, min_version: 0, max_version: 9 });
     assert!(is_served(&mut client));
-}
-
-#[test]
-fn metrics_count_requests_and_describe_topics() {
-    let dir = with_topic(manual());
-    let server = Server::start(&dir, &[]);
-    let mut client = server.connect();
-    client.produce(0, batch(&["a", "b", "c"]));
-    client.fetch(1);
-    let page = server.scrape("/metrics");
-    assert!(page.starts_with("HTTP/1.1 200 OK\r\n"));
-    for sample in [
-        "lastword_connections 1",
-        "lastword_requests_total{api=\"Produce\"} 1",
-        "lastword_produced_messages_total 3",
-        "lastword_fetched_messages_total 2",
-        "lastword_queue_end_offset{topic=\"t\",queue=\"0\"} 3",
-    ] {
-        assert!(page.lines().any(|line| line == sample), "no {sample} in {page}");
-    }
-    assert!(server.scrape("/").starts_with("HTTP/1.1 404"));
 }
 
 #[cfg(unix)]

@@ -21,7 +21,9 @@ fn one_message(size: usize) -> Vec<u8> {
 /// A store whose topic holds more than one response can.
 fn well_filled() -> TempDir {
     prepared(|store| {
-        let topic = store.create_topic(TOPIC, manual().max_message_bytes(4 << 20)).unwrap();
+        // A key index would map all that is written, and mapped pages count as the process's.
+        let config = manual().cleanup_policy(lastword::CleanupPolicy::Delete);
+        let topic = store.create_topic(TOPIC, config).unwrap();
         for key in 0..200 {
             let key = key.to_string();
             topic.queue(0).unwrap().append(lastword::NewMessage::new(&key, &[7; 90_000])).unwrap();
@@ -61,6 +63,30 @@ fn responses_that_nobody_reads_stay_within_the_budget() {
     stalled.iter().for_each(|client| _ = client.stream.peek(&mut [0]));
     assert_goes_on(&mut server.connect(), 900_000);
     assert_peak_below(&server, 256 * MIB);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn many_readers_and_unpackers_at_once_stay_within_the_budget() {
+    let dir = well_filled();
+    let server = Server::start(&dir, &["--max-memory-bytes=64MiB"]);
+    let value = vec![7; 900_000];
+    let record = Record { key: Some(b"k"), value: Some(&value), ..Default::default() };
+    let (codec, compress) = CODECS[4];
+    let packed = compressed(&batch_of(&vec![record; 8]), codec, compress);
+    thread::scope(|scope| {
+        for mut client in (0..20).map(|_| server.connect()) {
+            let packed = packed.clone();
+            scope.spawn(move || {
+                assert_eq!(client.produce(0, packed).error_code, Code::NONE);
+                for _ in 0..3 {
+                    assert!(!only(client.call(largest_fetch()).topics).records.is_empty());
+                }
+            });
+        }
+    });
+    // The rest is the program, the store's own memory, and what is mapped for reading.
+    assert_peak_below(&server, (64 + 96) * MIB);
 }
 
 #[cfg(target_os = "linux")]

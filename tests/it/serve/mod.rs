@@ -10,6 +10,7 @@ mod groups;
 mod limits;
 mod memory;
 mod messages;
+mod metrics;
 mod producers;
 mod settings;
 #[allow(dead_code, reason = "the server uses the rest")]

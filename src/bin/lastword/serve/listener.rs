@@ -1,5 +1,6 @@
 //! Accepts connections until a signal, then lets them finish.
 
+use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -7,7 +8,7 @@ use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
-use tokio::task::JoinSet;
+use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::sleep;
 
 use super::broker::Broker;
@@ -23,14 +24,8 @@ pub async fn serve(
     broker: Arc<Broker>,
     kafka: std::net::TcpListener,
     max_connections: usize,
-    metrics: Option<std::net::TcpListener>,
     interrupt: Interrupt,
 ) -> io::Result<()> {
-    if let Some(metrics) = metrics {
-        let metrics = adopt(metrics)?;
-        tell(format_args!("metrics at http://{}/metrics", metrics.local_addr()?));
-        tokio::spawn(accept_scrapes(Arc::clone(&broker), metrics));
-    }
     let kafka = adopt(kafka)?;
     tell(format_args!("listening on {}", kafka.local_addr()?));
 
@@ -42,6 +37,14 @@ pub async fn serve(
     }
     stop.send_replace(true);
     while connections.join_next().await.is_some() {}
+    Ok(())
+}
+
+/// Answers scrapes on the current runtime, for as long as that lives.
+pub fn start_scrapes(broker: Arc<Broker>, listener: std::net::TcpListener) -> io::Result<()> {
+    let listener = adopt(listener)?;
+    tell(format_args!("metrics at http://{}/metrics", listener.local_addr()?));
+    tokio::spawn(accept_scrapes(broker, listener));
     Ok(())
 }
 
@@ -95,13 +98,17 @@ async fn accept_clients(
     }
 }
 
+/// At the limit the oldest scrape gives way, so that idle connections cannot shut Prometheus out.
 async fn accept_scrapes(broker: Arc<Broker>, listener: TcpListener) {
-    let mut scrapes = JoinSet::new();
+    let mut scrapes = VecDeque::<JoinHandle<()>>::new();
     loop {
         let stream = accept(&listener).await;
-        if has_room(&mut scrapes, MAX_SCRAPES) {
-            scrapes.spawn(metrics::answer(Arc::clone(&broker), stream));
+        scrapes.retain(|scrape| !scrape.is_finished());
+        for oldest in scrapes.drain(..(scrapes.len() + 1).saturating_sub(MAX_SCRAPES)) {
+            oldest.abort();
+            _ = oldest.await;
         }
+        scrapes.push_back(tokio::spawn(metrics::answer(Arc::clone(&broker), stream)));
     }
 }
 

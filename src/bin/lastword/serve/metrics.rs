@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use lastword::{QueueStats, Store};
+use lastword::{QueueCounters, Store};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -67,7 +67,7 @@ impl Metrics {
         let plain = [
             ("connections", "Open connections.", &self.connections),
             ("connections_refused_total", "Connections over the limit.", &self.connections_refused),
-            ("connections_dropped_total", "Closed for a bad request.", &self.connections_dropped),
+            ("connections_dropped_total", "Closed for a fault.", &self.connections_dropped),
             ("received_bytes_total", "Bytes of requests.", &self.bytes_received),
             ("sent_bytes_total", "Bytes of responses.", &self.bytes_sent),
             ("produced_messages_total", "Messages acknowledged.", &self.messages_produced),
@@ -107,39 +107,50 @@ impl Page {
 fn render(broker: &Broker) -> String {
     let mut page = Page::default();
     broker.metrics.write(&mut page);
+    page.family("memory_bytes", "In use of --max-memory-bytes.", [("", broker.memory.used())]);
+    page.family("memory_waiters", "Requests that wait for it.", [("", broker.memory.waiting())]);
     write_queues(&broker.store, &mut page);
+    write_groups(&broker.store, &mut page);
     page.0
+}
+
+fn write_groups(store: &Store, page: &mut Page) {
+    let groups = store.groups();
+    page.family("groups_failing", "1 if they cannot be read.", [("", u8::from(groups.is_err()))]);
+    let samples = groups.unwrap_or_default().into_iter().map(|group| {
+        let name = group.name.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
+        (format!("{{group=\"{name}\"}}"), u8::from(group.lost))
+    });
+    page.family("group_lost", "1 if it may have missed a delete, until it is reset.", samples);
 }
 
 fn write_queues(store: &Store, page: &mut Page) {
     let (mut queues, mut topics) = (Vec::new(), Vec::new());
     // A topic's name has no character that a label would need escaped.
     for name in store.topic_names().unwrap_or_default() {
-        let stats = store.topic(&name).and_then(|topic| topic.stats());
-        topics.push((format!("{{topic=\"{name}\"}}"), u8::from(stats.is_err())));
-        for stats in stats.unwrap_or_default() {
-            queues.push((format!("{{topic=\"{name}\",queue=\"{}\"}}", stats.queue), stats));
+        let counters = store.topic(&name).and_then(|topic| topic.counters());
+        topics.push((format!("{{topic=\"{name}\"}}"), u8::from(counters.is_err())));
+        for queue in counters.unwrap_or_default() {
+            queues.push((format!("{{topic=\"{name}\",queue=\"{}\"}}", queue.queue), queue));
         }
     }
     page.family("topic_failing", "1 if the topic will not open.", topics);
 
-    let mut gauge = |name, help, value: fn(&QueueStats) -> u64| {
-        page.family(name, help, queues.iter().map(|(labels, stats)| (labels, value(stats))));
+    let mut gauge = |name, help, value: fn(&QueueCounters) -> u64| {
+        page.family(name, help, queues.iter().map(|(labels, queue)| (labels, value(queue))));
     };
-    gauge("queue_start_offset", "All below it was trimmed.", |stats| stats.start);
-    gauge("queue_end_offset", "The committed end.", |stats| stats.end);
-    gauge("queue_messages", "Messages stored.", |stats| stats.messages);
-    gauge("queue_bytes", "Bytes of segments.", |stats| stats.bytes);
-    gauge("queue_garbage_bytes", "Bytes that compaction could free.", |stats| stats.garbage_bytes);
-    gauge("queue_failing", "1 if it is damaged or failing.", |stats| {
-        stats.trouble.is_some().into()
-    });
-    gauge("queue_erasure_overdue_seconds", "Time past max.compaction.lag.ms.", |stats| {
-        stats.overdue.map_or(0, |overdue| overdue.by.as_secs())
+    gauge("queue_start_offset", "All below it was trimmed.", |queue| queue.start);
+    gauge("queue_end_offset", "The committed end.", |queue| queue.end);
+    gauge("queue_messages", "Messages stored.", |queue| queue.messages);
+    gauge("queue_bytes", "Bytes of segments.", |queue| queue.bytes);
+    gauge("queue_garbage_bytes", "As the compactor last found it.", |queue| queue.garbage_bytes);
+    gauge("queue_failing", "1 if it is damaged or failing.", |queue| queue.failing.into());
+    gauge("queue_erasure_overdue_seconds", "Time past max.compaction.lag.ms.", |queue| {
+        queue.overdue.unwrap_or_default().as_secs()
     });
 }
 
-/// Answers one HTTP request, then closes the connection.
+/// Answers one HTTP request, then closes the connection. It blocks its thread to read the store.
 pub async fn answer(broker: Arc<Broker>, mut stream: TcpStream) {
     let exchange = async {
         let mut head = BufReader::new(&mut stream).take(MAX_HTTP_HEAD).lines();
@@ -147,7 +158,7 @@ pub async fn answer(broker: Arc<Broker>, mut stream: TcpStream) {
         while head.next_line().await?.is_some_and(|line| !line.is_empty()) {}
 
         let (status, body) = match request.split([' ', '?']).take(2).collect::<Vec<_>>()[..] {
-            ["GET", "/metrics"] => ("200 OK", broker.blocking(render).await),
+            ["GET", "/metrics"] => ("200 OK", render(&broker)),
             _ => ("404 Not Found", "Only GET /metrics is served.\n".into()),
         };
         let response = format!(

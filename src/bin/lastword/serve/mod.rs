@@ -14,6 +14,7 @@
 //! The reactor's threads never call the store where it can block: those calls go to a bounded
 //! pool, and waits for a sync or for new messages are the store's futures, which hold no thread.
 
+mod allocator;
 mod broker;
 mod connection;
 mod coordinator;
@@ -32,6 +33,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lastword::{OpenMode, StoreConfig};
+use tokio::runtime::Builder;
 
 use crate::context::Context;
 use crate::failure::{Failure, Result};
@@ -133,6 +135,7 @@ impl From<SocketAddr> for Address {
 }
 
 pub fn run(context: &Context, args: Args) -> Result {
+    allocator::release_large_buffers();
     let interrupt = Interrupt::catch()?;
     let plan = plan_descriptors(args.limits.max_connections.get())?;
     let kafka = bind(&args.listen)?;
@@ -144,20 +147,7 @@ pub fn run(context: &Context, args: Args) -> Result {
         .max_open_files(plan.cached_files);
     context.with_store(options, |store| {
         let broker = Arc::new(Broker::new(store.clone(), args));
-        tokio::runtime::Builder::new_multi_thread()
-            .max_blocking_threads(plan.blocking_threads)
-            .enable_all()
-            .build()
-            // Dropping the runtime waits for the calls that are still inside the store.
-            .and_then(|runtime| {
-                runtime.block_on(listener::serve(
-                    broker,
-                    kafka,
-                    plan.connections,
-                    metrics,
-                    interrupt,
-                ))
-            })
+        listen(broker, plan, kafka, metrics, interrupt)
             .map_err(|error| Failure::other(format!("cannot serve: {error}")))
     })?;
     tell(format_args!("the store is closed"));
@@ -173,6 +163,28 @@ fn in_force(stored: StoreConfig, auto_create: bool) -> StoreConfig {
     // With no threads the store would do none of the syncs that produces wait for.
     config.compaction_threads = config.compaction_threads.max(1);
     config
+}
+
+/// Serves until a signal. Dropping a runtime waits for its calls that are still inside the store.
+fn listen(
+    broker: Arc<Broker>,
+    plan: DescriptorPlan,
+    kafka: TcpListener,
+    metrics: Option<TcpListener>,
+    interrupt: Interrupt,
+) -> std::io::Result<()> {
+    // Scrapes have a thread of their own, so that they and the clients never wait for each other.
+    let start_scrapes = |metrics| {
+        let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+        runtime.block_on(async { listener::start_scrapes(Arc::clone(&broker), metrics) })?;
+        std::io::Result::Ok(runtime)
+    };
+    let _scrapes = metrics.map(start_scrapes).transpose()?;
+    let runtime = Builder::new_multi_thread()
+        .max_blocking_threads(plan.blocking_threads)
+        .enable_all()
+        .build()?;
+    runtime.block_on(listener::serve(broker, kafka, plan.connections, interrupt))
 }
 
 fn plan_descriptors(wanted: usize) -> Result<DescriptorPlan> {

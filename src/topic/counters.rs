@@ -1,0 +1,105 @@
+//! The figures of a queue that are cheap enough to be polled.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Topic;
+use super::stats::{erasure_limit, missed_by, set_aside, unerased_since};
+use super::status::Writer;
+use crate::compaction::{Assessment, Member};
+use crate::error::Result;
+use crate::queue::Log;
+
+/// How one queue stands, as far as that is known without going through its keys.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct QueueCounters {
+    /// Its number.
+    pub queue: u32,
+    /// Retention and trimming have dropped everything below this offset.
+    pub start: u64,
+    /// The end of what is committed.
+    pub end: u64,
+    /// The true number of messages that it stores, tombstones included.
+    pub messages: u64,
+    /// The bytes of its segments.
+    pub bytes: u64,
+    /// About how many of them were garbage when the compactor, or [`Topic::stats`], last looked.
+    pub garbage_bytes: u64,
+    /// Whether something is wrong with it or with its background work. [`Topic::stats`] says what.
+    pub failing: bool,
+    /// How long ago a deadline of `max.compaction.lag.ms` passed, if one was missed.
+    pub overdue: Option<Duration>,
+}
+
+impl Topic {
+    /// The counters of its queues, in order of number. Unlike [`stats`](Self::stats), this does
+    /// not go through the key index, so its cost does not grow with the number of keys.
+    ///
+    /// ```
+    /// # use lastword::{Store, TopicConfig};
+    /// # let dir = tempfile::tempdir()?;
+    /// # let store = Store::open(dir.path())?;
+    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
+    /// topic.put("AAPL", "190.1")?;
+    /// assert_eq!(topic.counters()?[0].end, 1);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn counters(&self) -> Result<Vec<QueueCounters>> {
+        let (layout, writer) = (self.core.layout()?, Writer::of(&self.core));
+        let each = layout.members.iter().map(|member| (member.log.number, count(member, &writer)));
+        let mut all: BTreeMap<_, _> = each.collect();
+        for family in layout.current_families().iter() {
+            note_family(family, &writer, &mut all);
+        }
+        // Only a topic with a deadline has its directories listed.
+        let limit = layout.members.first().and_then(|member| erasure_limit(&member.log));
+        for (log, aside) in set_aside(&layout, |_| limit.is_some()) {
+            if let Some(counters) = all.get_mut(&log.number) {
+                counters.overdue = counters.overdue.max(overdue(limit, aside.since));
+            }
+        }
+        Ok(all.into_values().collect())
+    }
+}
+
+fn count(member: &Member, writer: &Writer) -> QueueCounters {
+    let (log, version) = (&member.log, member.log.current());
+    let summaries = || version.segments.iter().map(|segment| segment.summary());
+    let messages = log.with_view(Log::written_view, |view| view.extent().count());
+    QueueCounters {
+        queue: log.number,
+        start: version.horizons.start,
+        end: log.committed(),
+        bytes: summaries().map(|summary| summary.len).sum(),
+        garbage_bytes: 0,
+        failing: messages.is_err() || writer.note(member).trouble.is_some(),
+        messages: messages.unwrap_or_else(|_| summaries().map(|summary| summary.messages).sum()),
+        overdue: None,
+    }
+}
+
+/// Adds what is known only of a family as a whole.
+fn note_family(family: &[Arc<Member>], writer: &Writer, all: &mut BTreeMap<u32, QueueCounters>) {
+    let assessment = family[0].last_assessment();
+    let retired_since = family.iter().filter_map(|member| writer.note(member).retired_since).min();
+    for (place, Member { log, .. }) in family.iter().map(Arc::as_ref).enumerate() {
+        let Some(counters) = all.get_mut(&log.number) else { continue };
+        counters.garbage_bytes = assessment.as_ref().map_or(0, |known| garbage(log, known, place));
+        let limit = erasure_limit(log);
+        let since = limit.and_then(|limit| unerased_since(log, limit, retired_since));
+        counters.overdue = overdue(limit, since);
+    }
+}
+
+/// A segment that was rewritten since the assessment has another id, and counts as clean.
+fn garbage(log: &Log, assessment: &Assessment, place: usize) -> u64 {
+    let assessed = assessment.queues.get(place).into_iter().flatten();
+    let dead: HashMap<_, _> = assessed.map(|(id, garbage)| (*id, garbage.dead)).collect();
+    log.current().segments.iter().filter_map(|segment| dead.get(&segment.id)).sum()
+}
+
+fn overdue(limit: Option<u64>, since: Option<u64>) -> Option<Duration> {
+    missed_by(limit?, since?)
+}
