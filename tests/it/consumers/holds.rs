@@ -1,15 +1,10 @@
 //! Groups that commit bare offsets: tombstones wait for them, and a missed one is remembered.
 
 use lastword::sim::{Effect, Fault, OperationKind};
-use lastword::{CompactionState, ErrorKind, Group, GroupOffset, ReadOptions, Seek};
+use lastword::{CompactionState, ErrorKind, GroupOffset, ReadOptions, Seek};
 
 use super::*;
 use crate::support::rig::{DAY, HOUR, SECOND, messages, refused, stats, table, write};
-use crate::support::{files_holding, tamper};
-
-fn team(rig: &Rig) -> Group {
-    rig.store.group("team").unwrap()
-}
 
 fn commit(rig: &Rig, queue: u32, offset: i64) {
     team(rig).commit(&[GroupOffset::signed("t", queue, offset)]).unwrap();
@@ -240,12 +235,7 @@ fn being_passed_by_a_trim_is_remembered_only_where_it_can_hide_a_delete() {
 fn while_the_groups_cannot_be_read_no_tombstone_goes() {
     let mut rig = Rig::new();
     write(&rig.topic(""), "a=1 a");
-    team(&rig).commit(&[GroupOffset::new("t", 0, 1).metadata("marker")]).unwrap();
-    rig.store.close().unwrap();
-    tamper(&rig.disk, &files_holding(&rig.disk, b"marker")[0], |bytes| {
-        let at = bytes.windows(6).position(|window| window == b"marker").unwrap();
-        bytes[at] ^= 1;
-    });
+    commit_and_damage(&rig, 1);
     let topic = rig.open();
     rig.clock.advance(DAY);
     assert_eq!(topic.compact().unwrap().tombstones_dropped, 0);

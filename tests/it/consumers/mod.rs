@@ -17,9 +17,10 @@ mod sharing;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use lastword::{Consumer, Message, Polled, QueueState, Topic};
+use lastword::{Consumer, Group, GroupOffset, Message, Polled, QueueState, Topic};
 
 use crate::support::rig::{Rig, Table, pair, text};
+use crate::support::{files_holding, tamper};
 
 const NOW: Duration = Duration::ZERO;
 const GRACE: Duration = Duration::from_secs(60);
@@ -66,6 +67,20 @@ fn key_in(topic: &Topic, queue: u32) -> String {
 fn with_group(rig: &Rig, settings: &str) -> Topic {
     rig.store.group("team").unwrap().create().unwrap();
     rig.topic(settings)
+}
+
+fn team(rig: &Rig) -> Group {
+    rig.store.group("team").unwrap()
+}
+
+/// Commits an offset for "team", closes the store, and flips a bit of that record.
+fn commit_and_damage(rig: &Rig, offset: u64) {
+    team(rig).commit(&[GroupOffset::new("t", 0, offset).metadata("marker")]).unwrap();
+    rig.store.close().unwrap();
+    tamper(&rig.disk, &files_holding(&rig.disk, b"marker")[0], |bytes| {
+        let at = bytes.windows(6).position(|window| window == b"marker").unwrap();
+        bytes[at] ^= 1;
+    });
 }
 
 fn member(topic: &Topic, name: &str) -> Consumer {

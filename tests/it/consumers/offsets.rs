@@ -1,15 +1,11 @@
 //! Stored offsets: how they last, and when they go.
 
 use lastword::sim::{Effect, Fault, Keep, OperationKind};
-use lastword::{ErrorKind, Group, GroupOffset, NewMessage, Outcome};
+use lastword::{ErrorKind, GroupOffset, NewMessage, Outcome};
 
 use super::*;
+use crate::support::files_holding;
 use crate::support::rig::{DAY, SECOND, messages, refused, table, write};
-use crate::support::{files_holding, tamper};
-
-fn team(rig: &Rig) -> Group {
-    rig.store.group("team").unwrap()
-}
 
 fn commit(rig: &Rig, offset: u64) -> lastword::Result<()> {
     team(rig).commit(&[GroupOffset::new("t", 0, offset)])
@@ -280,12 +276,7 @@ fn damage_to_stored_offsets_is_an_error_and_never_an_older_offset() {
     let mut rig = Rig::new();
     write(&with_group(&rig, ""), "a=1");
     commit(&rig, 0).unwrap();
-    team(&rig).commit(&[GroupOffset::new("t", 0, 1).metadata("marker")]).unwrap();
-    rig.store.close().unwrap();
-    tamper(&rig.disk, &files_holding(&rig.disk, b"marker")[0], |bytes| {
-        let at = bytes.windows(6).position(|window| window == b"marker").unwrap();
-        bytes[at] ^= 1;
-    });
+    commit_and_damage(&rig, 1);
     let topic = rig.open();
     refused(team(&rig).offsets(), ErrorKind::Damaged, "lastword repair internal/groups");
     refused(topic.consumer().join("team", "a").open(), ErrorKind::Damaged, "internal");
