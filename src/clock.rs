@@ -6,11 +6,31 @@ use std::time::{Duration, Instant};
 
 use event_listener::{EventListener, Listener};
 
+/// A reading counts as no later than this, which is past the year 10,000.
+const LATEST: i64 = 1 << 48;
+
+/// The wall clock and the machine's timer at one moment, in milliseconds.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Reading {
+    /// Since 1970. It may step either way.
+    pub wall: i64,
+    /// Since the machine started. It never steps, and all processes see the same.
+    pub timer: i64,
+}
+
+impl Reading {
+    #[inline]
+    pub(crate) fn new(wall: i64, timer: i64) -> Self {
+        Self { wall: wall.clamp(0, LATEST), timer: timer.clamp(0, LATEST) }
+    }
+}
+
 /// A source of time.
 pub(crate) trait Clock: Send + Sync {
-    /// Milliseconds since 1970. It may jump either way.
-    fn wall(&self) -> u64;
-    /// The time since some fixed moment. It never runs backwards, so timers use it.
+    fn read(&self) -> Reading;
+    /// A number that changes whenever the timer of a [`Reading`] starts afresh, if there is one.
+    fn timer_id(&self) -> Option<u64>;
+    /// The time since some fixed moment. It never runs backwards, so timeouts use it.
     fn elapsed(&self) -> Duration;
     /// Blocks until `event` fires or [`Clock::elapsed`] reaches `deadline`.
     fn wait(&self, event: EventListener, deadline: Duration);
@@ -26,18 +46,38 @@ impl RealClock {
 }
 
 impl Clock for RealClock {
-    /// Every append reads it, and the standard library's checked arithmetic doubles the cost.
+    /// Every append reads it, so the timer is read only once in each millisecond. That timer also
+    /// runs while the machine is suspended.
     #[cfg(target_os = "linux")]
-    fn wall(&self) -> u64 {
-        let now = rustix::time::clock_gettime(rustix::time::ClockId::Realtime);
-        now.tv_sec.max(0) as u64 * 1000 + now.tv_nsec as u64 / 1_000_000
+    fn read(&self) -> Reading {
+        use rustix::time::{ClockId, clock_gettime};
+        thread_local! {
+            static LAST: std::cell::Cell<Reading> =
+                const { std::cell::Cell::new(Reading { wall: -1, timer: 0 }) };
+        }
+        let millis = |clock| {
+            let now = clock_gettime(clock);
+            now.tv_sec.saturating_mul(1000) + now.tv_nsec / 1_000_000
+        };
+        let wall = millis(ClockId::Realtime);
+        if LAST.get().wall != wall {
+            LAST.set(Reading::new(wall, millis(ClockId::Boottime)));
+        }
+        LAST.get()
     }
 
     #[cfg(not(target_os = "linux"))]
-    fn wall(&self) -> u64 {
+    fn read(&self) -> Reading {
         use std::time::{SystemTime, UNIX_EPOCH};
-        let since = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        since.as_secs() * 1000 + u64::from(since.subsec_millis())
+        let wall = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        Reading::new(wall.as_millis() as i64, self.elapsed().as_millis() as i64)
+    }
+
+    /// A container may see the timer at an offset of its own.
+    fn timer_id(&self) -> Option<u64> {
+        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").ok()?;
+        let offsets = std::fs::read("/proc/self/timens_offsets").unwrap_or_default();
+        cfg!(target_os = "linux").then(|| xxhash_rust::xxh3::xxh3_64(&[boot, offsets].concat()))
     }
 
     fn elapsed(&self) -> Duration {

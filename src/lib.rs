@@ -62,6 +62,7 @@ mod consumer;
 
 mod store;
 
+mod time;
 mod topic;
 
 mod compaction;

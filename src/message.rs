@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use crate::config::{TopicConfig, millis};
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::record::{Fields, Header, Headers, Record, Shape};
+use crate::format::record::{Deadline, Fields, Header, Headers, Record, Shape};
 
 const MAX_KEY: usize = 64 << 10;
 const MAX_TAG: usize = 255;
@@ -156,13 +156,12 @@ impl<'a> NewMessage<'a> {
         48 + 9 * self.headers.len() as u64
     }
 
-    /// What is stored for it, if it is appended at `now`.
+    /// What is stored for it, if it is appended when the wall clock shows `now`.
     #[inline]
-    pub(crate) fn fields(&self, now: u64) -> Fields<'a> {
-        let now = now as i64;
+    pub(crate) fn fields(&self, now: i64) -> Fields<'a> {
         let expires = self.expiry.map(|expiry| match expiry {
-            Expiry::After(ttl) => now.saturating_add_unsigned(millis(ttl)),
-            Expiry::At(deadline) => deadline,
+            Expiry::After(ttl) => Deadline::AfterAppend(now.saturating_add_unsigned(millis(ttl))),
+            Expiry::At(deadline) => Deadline::Fixed(deadline),
         });
         let Self { key, value, tag, headers, .. } = *self;
         Fields { key, value, timestamp: self.timestamp.unwrap_or(now), expires, tag, headers }
@@ -254,7 +253,7 @@ macro_rules! accessors {
             self.record().headers()
         }
 
-        /// When its time to live ends, in milliseconds since 1970.
+        /// When its time to live ends, in milliseconds since 1970 by the clock at its append.
         #[inline]
         pub fn expires(&self) -> Option<i64> {
             self.record().expires()
@@ -310,10 +309,10 @@ impl Message {
 }
 
 impl Record<'_> {
-    /// Whether it gives its key a value. The clock is read only for a time to live.
+    /// Whether it gives its key a value.
     #[inline]
-    pub(crate) fn is_live(&self, now: impl FnOnce() -> u64) -> bool {
-        !self.is_tombstone() && self.expires().is_none_or(|deadline| deadline > now() as i64)
+    pub(crate) fn is_live(&self, has_passed: impl FnOnce(Deadline) -> bool) -> bool {
+        !self.is_tombstone() && !self.deadline().is_some_and(has_passed)
     }
 }
 

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use super::Member;
-use crate::config::millis;
 use crate::error::ErrorKind::{Interrupted, Stale};
 use crate::error::Result;
 use crate::format::record;
@@ -78,10 +77,10 @@ pub(crate) fn assess(family: &[Arc<Member>], pace: Pace<'_>) -> Result<Arc<Asses
 }
 
 fn assess_views(family: &[Arc<Member>], views: &[View], pace: Pace<'_>) -> Result<Arc<Assessment>> {
-    let (lag, now) = (millis(family[0].log.config().min_compaction_lag), family[0].log.env().now());
+    let (lag, now) = (family[0].log.config().min_compaction_lag, family[0].log.env().now());
     let state_of = |view: &View| {
         let (extent, version) = (view.extent(), &view.version);
-        let removable_below = extent.aged_below(lag, now)?;
+        let removable_below = extent.aged_below(lag, &now)?;
         Ok(State {
             start: extent.start,
             removable_below,

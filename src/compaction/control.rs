@@ -63,7 +63,7 @@ impl Claim<'_> {
         static CORES: LazyLock<usize> =
             LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
         let (env, threads) = (&self.control.env, self.control.config().compaction_threads as usize);
-        let busy = threads + usize::from(env.courtesy.has_writers(env.now()));
+        let busy = threads + usize::from(env.courtesy.has_writers(env.stamp()));
         let cores = if threads != 0 && 2 * busy <= *CORES { Cores::Two } else { Cores::One };
         Means { memory: self.bytes, cores }
     }

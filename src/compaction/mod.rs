@@ -7,6 +7,7 @@
 mod assess;
 mod control;
 mod detour;
+mod erasure;
 mod member;
 mod merge;
 mod pass;
@@ -20,8 +21,9 @@ use std::sync::Arc;
 
 pub(crate) use assess::{Assessment, assess};
 pub(crate) use control::{Control, Driver};
+pub(crate) use erasure::{erasure_is_due, erasure_wait};
 pub(crate) use member::{Chore, Member};
-pub(crate) use plan::{erasure_is_due, is_due, waiting_since};
+pub(crate) use plan::is_due;
 pub(crate) use retention::apply_retention;
 pub(crate) use tombstones::holding_group;
 

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use super::rewrite::{Rewrite, Sieve};
 use super::tombstones::droppable_below;
 use super::{CompactionReport, Member, plan};
-use crate::config::{Durability, TopicConfig, millis};
+use crate::config::{Durability, TopicConfig};
 use crate::error::Result;
 use crate::format::manifest::Horizons;
 use crate::format::segment::Summary;
 use crate::keys::{Means, Pace, Survey, Tally};
 use crate::queue::{Log, View};
 use crate::segment::Segment;
+use crate::time::Now;
 
 /// What a pass is for. Each goal includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -86,7 +87,7 @@ struct Pass<'a, 'p> {
     family: &'a [Arc<Member>],
     goal: Goal,
     config: TopicConfig,
-    now: u64,
+    now: Now,
     survey: Option<Survey>,
     remains: Remains,
     pace: Pace<'p>,
@@ -106,7 +107,7 @@ pub(super) fn run(
     }
     let mut targets = family
         .iter()
-        .map(|member| Target::new(member, goal, &config, now))
+        .map(|member| Target::new(member, goal, &config, &now))
         .collect::<Result<Vec<_>>>()?;
     let settled = |target: &Target<'_>| {
         let (horizons, first) =
@@ -157,7 +158,7 @@ fn survey(targets: &mut [Target<'_>], means: Means) -> Result<Survey> {
 }
 
 impl<'a> Target<'a> {
-    fn new(member: &'a Member, goal: Goal, config: &TopicConfig, now: u64) -> Result<Self> {
+    fn new(member: &'a Member, goal: Goal, config: &TopicConfig, now: &Now) -> Result<Self> {
         let log = &member.log;
         log.settle_late()?;
         // Writers who wait for their syncs do them, and must never wait behind the compactor's.
@@ -169,8 +170,7 @@ impl<'a> Target<'a> {
         log.sweep_gently()?;
         log.with_view(Log::stable_view, |view| {
             let view = View { end: between_batches(view)?, version: view.version.clone() };
-            let removable_below =
-                view.extent().aged_below(millis(config.min_compaction_lag), now)?;
+            let removable_below = view.extent().aged_below(config.min_compaction_lag, now)?;
             Ok(Self {
                 member,
                 unerased_since: view.unerased_since()?,
@@ -221,7 +221,7 @@ impl Pass<'_, '_> {
 
     fn clean(&mut self, target: &Target<'_>, rewrite: &mut Rewrite<'_>) -> Result<()> {
         let (log, before) = (&target.member.log, target.view.version.horizons);
-        let due_below = droppable_below(self.family, log, &target.view, &self.config, self.now)?;
+        let due_below = droppable_below(self.family, log, &target.view, &self.config, &self.now)?;
         for (part, segment) in (target.first_part..).zip(target.segments()) {
             let tally = self
                 .survey

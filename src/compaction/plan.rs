@@ -1,17 +1,16 @@
 //! Whether a family needs compaction, and how much.
 
-use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::pass::{Goal, between_batches};
+use super::erasure::erasure_is_due;
+use super::pass::Goal;
 use super::tombstones::droppable_below;
 use super::{Member, assess, merge};
-use crate::config::{TopicConfig, millis};
+use crate::config::TopicConfig;
 use crate::error::Result;
 use crate::keys::Pace;
-use crate::queue::{Log, View};
-use crate::segment::Extent;
+use crate::queue::Log;
 
 /// After a pass a family is left alone for this long, so that a trickle of garbage or of due
 /// tombstones is handled in lots. With the length of a round, it is how late work can start.
@@ -119,7 +118,7 @@ fn due_tombstones(family: &[Arc<Member>], config: &TopicConfig) -> Result<Option
         goal =
             goal.max(log.with_view(Log::view, |view| {
                 let (below, clean) = (
-                    droppable_below(family, log, view, config, log.env().now())?,
+                    droppable_below(family, log, view, config, &log.env().now())?,
                     view.version.horizons.clean,
                 );
                 let summaries = view.version.segments.iter().map(|segment| segment.summary());
@@ -139,49 +138,4 @@ fn due_tombstones(family: &[Arc<Member>], config: &TopicConfig) -> Result<Option
             })?);
     }
     Ok(goal)
-}
-
-/// A time no later than `by` since which a value has waited for erasure, if one has. An expired
-/// value waits from its deadline, however late its tombstone comes.
-pub(crate) fn waiting_since(view: &View, by: u64) -> Result<Option<u64>> {
-    if let Some(since) = view.unerased_since()?.filter(|since| *since <= by) {
-        return Ok(Some(since));
-    }
-    let passed = |deadline: &i64| *deadline <= by as i64;
-    for segment in view.extent().segments() {
-        if segment.summary().min_expiry.filter(passed).is_none() {
-            continue;
-        }
-        let extent = Extent { all: std::slice::from_ref(segment), ..view.extent() };
-        let expired = extent.batches(|_, place| {
-            let (deadline, appended) = (place.header.min_expiry, place.header.last_time());
-            let since = deadline.map(|deadline| appended.max(deadline.max(0) as u64));
-            Ok(since.filter(|since| *since <= by).map_or(Continue(()), Break))
-        })?;
-        if expired.is_some() {
-            return Ok(expired);
-        }
-    }
-    Ok(None)
-}
-
-/// Erasure starts halfway to its deadline, which leaves the other half for the work.
-pub(crate) fn erasure_is_due(family: &[Arc<Member>]) -> Result<bool> {
-    let config = family[0].log.config();
-    let Some(most) = config.max_compaction_lag.filter(|_| config.cleanup_policy.compacts()) else {
-        return Ok(false);
-    };
-    let (age, now) = (millis((most / 2).max(config.min_compaction_lag)), family[0].log.env().now());
-    for Member { log, .. } in family.iter().map(|member| &**member) {
-        if log.with_view(Log::view, |view| has_waited(view, now.saturating_sub(age)))? {
-            return Ok(true);
-        }
-    }
-    Ok(false)
-}
-
-/// Whether a pass could erase what has waited since `by`. It needs a whole committed batch that no
-/// pass has seen: for an expired value, the one with its tombstone.
-fn has_waited(view: &View, by: u64) -> Result<bool> {
-    Ok(waiting_since(view, by)?.is_some() && between_batches(view)? > view.version.horizons.erased)
 }

@@ -1,6 +1,7 @@
 //! Retention by age and size.
 
-use crate::config::millis;
+use std::time::Duration;
+
 use crate::error::Result;
 use crate::queue::Log;
 
@@ -13,18 +14,11 @@ pub(crate) fn apply_retention(log: &Log) -> Result<()> {
     }
     let (start, wanted) = log.with_view(Log::view, |view| {
         let extent = view.extent();
-        let too_old = |age: &u64| {
-            extent
-                .all
-                .first()
-                .is_some_and(|first| now.saturating_sub(first.summary().first_time) >= *age)
+        let too_old = |age: &Duration| {
+            extent.all.first().is_some_and(|first| now.has_aged(first.summary().first_time, *age))
         };
-        let by_age = config
-            .retention
-            .map(millis)
-            .filter(too_old)
-            .map(|age| extent.aged_below(age, now))
-            .transpose()?;
+        let by_age =
+            config.retention.filter(too_old).map(|age| extent.aged_below(age, &now)).transpose()?;
         // As in Kafka, whole segments go for as long as what is left is no less than the limit.
         let mut left: u64 = extent.all.iter().map(|segment| segment.summary().len).sum();
         let surplus = extent.all.iter().map(|segment| segment.summary()).take_while(|summary| {

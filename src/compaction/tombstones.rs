@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use super::Member;
-use crate::config::{TopicConfig, millis};
+use crate::config::TopicConfig;
 use crate::error::{ErrorKind, Result};
 use crate::queue::{Log, View};
+use crate::time::Now;
 
 /// The offset below which the tombstones of `log`, one of `family`, are old enough, and nobody
 /// needs them to stay.
@@ -14,7 +15,7 @@ pub(super) fn droppable_below(
     log: &Log,
     view: &View,
     config: &TopicConfig,
-    now: u64,
+    now: &Now,
 ) -> Result<u64> {
     let due = due_below(family, view, config, now)?;
     if due == 0 {
@@ -37,7 +38,7 @@ pub(super) fn confirm_drop(log: &Log, below: u64) -> Result<()> {
         log.dir.sync_holds()
     });
     released.or_else(|error| {
-        let overridden = |view: &View| overridden_below(view, &log.config(), log.env().now());
+        let overridden = |view: &View| overridden_below(view, &log.config(), &log.env().now());
         if log.with_view(Log::view, overridden)? >= below { Ok(()) } else { Err(error) }
     })
 }
@@ -45,7 +46,7 @@ pub(super) fn confirm_drop(log: &Log, below: u64) -> Result<()> {
 /// The group that alone keeps tombstones of `log` from being dropped, if one does. It fails if they
 /// are kept because the groups cannot be read.
 pub(crate) fn holding_group(family: &[Arc<Member>], log: &Log) -> Result<Option<Arc<str>>> {
-    let (config, now) = (log.config(), log.env().now());
+    let (config, now) = (log.config(), &log.env().now());
     let held = log.with_view(Log::view, |view| {
         let held = droppable_below(family, log, view, &config, now)?
             ..due_below(family, view, &config, now)?;
@@ -57,10 +58,10 @@ pub(crate) fn holding_group(family: &[Arc<Member>], log: &Log) -> Result<Option<
 }
 
 /// [`droppable_below`], were there no groups.
-fn due_below(family: &[Arc<Member>], view: &View, config: &TopicConfig, now: u64) -> Result<u64> {
-    let age = millis(config.delete_retention.max(config.min_compaction_lag));
+fn due_below(family: &[Arc<Member>], view: &View, config: &TopicConfig, now: &Now) -> Result<u64> {
+    let age = config.delete_retention.max(config.min_compaction_lag);
     let tombstones = view.version.segments.iter().find_map(|segment| segment.summary().tombstones);
-    if tombstones.is_none_or(|tombstones| now.saturating_sub(tombstones.first.time) < age) {
+    if tombstones.is_none_or(|tombstones| !now.has_aged(tombstones.first.time, age)) {
         return Ok(0);
     }
     let aged = view.extent().aged_below(age, now)?;
@@ -70,6 +71,6 @@ fn due_below(family: &[Arc<Member>], view: &View, config: &TopicConfig, now: u64
 
 /// The offset below which an erasure deadline overrides the groups. Like all erasure, that starts
 /// halfway to the deadline.
-fn overridden_below(view: &View, config: &TopicConfig, now: u64) -> Result<u64> {
-    config.max_compaction_lag.map_or(Ok(0), |lag| view.extent().aged_below(millis(lag / 2), now))
+fn overridden_below(view: &View, config: &TopicConfig, now: &Now) -> Result<u64> {
+    config.max_compaction_lag.map_or(Ok(0), |lag| view.extent().aged_below(lag / 2, now))
 }

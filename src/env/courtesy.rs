@@ -103,7 +103,7 @@ impl Env {
     /// sync on the device, so beside writers that is done a piece at a time. The compactor does
     /// it itself, which takes no other core and keeps it from getting ahead.
     pub(crate) fn free(&self, file: Arc<dyn File>, remover: Remover) {
-        match (self.courtesy.wear(self.now()), remover) {
+        match (self.courtesy.wear(self.stamp()), remover) {
             (None, _) => self.errands.offer(move || drop(file)),
             (Some(wear), Remover::Other) => {
                 let clock = self.clock.clone();
@@ -125,7 +125,7 @@ impl Env {
         if before < read(next) {
             return;
         }
-        if self.courtesy.is_owed(self.now()) {
+        if self.courtesy.is_owed(self.stamp()) {
             yield_now();
         }
         let after = self.clock.elapsed();

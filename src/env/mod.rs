@@ -11,8 +11,10 @@ mod litter;
 mod output;
 mod reserve;
 mod source;
+mod timekeeping;
 
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
@@ -33,6 +35,8 @@ pub(crate) use source::{Source, Window};
 use crate::clock::Clock;
 use crate::disk::Disk;
 use crate::error::{Error, ErrorKind, Result};
+use crate::sync::Mutex;
+use crate::time::{History, Now, StoreClock};
 
 /// The memory for segments' offset indexes, and for the key index of messages not yet in a run.
 const OFFSET_INDEX_MEMORY: usize = 24 << 20;
@@ -87,7 +91,11 @@ pub(crate) struct Env {
     /// Set before the store does any work.
     pub holds: OnceLock<Weak<dyn TombstoneHolds>>,
     litter: litter::Litter,
-    time: AtomicU64,
+    pub time: StoreClock,
+    /// The store's directory.
+    path: PathBuf,
+    /// Held while the timeline is saved. It is false unless this process holds the store's lock.
+    may_save_timeline: Mutex<bool>,
 }
 
 /// What an [`Env`] is made from.
@@ -102,12 +110,19 @@ pub(crate) struct Platform {
 }
 
 impl Env {
-    pub(crate) fn new(platform: Platform, seed: u64, read_only: bool, reserve: Reserve) -> Self {
+    pub(crate) fn new(
+        platform: Platform,
+        path: &Path,
+        seed: u64,
+        read_only: bool,
+        reserve: Reserve,
+    ) -> Self {
         // A mapped tail takes two mappings, and tails may have half of all.
         let maps_tails = platform.reads == Reads::Mapped && !read_only;
         let tails = if maps_tails { platform.max_mappings / 4 } else { 0 };
         Self {
             boot: platform.disk.boot(),
+            time: StoreClock::new(platform.clock.clone(), History::Empty),
             disk: platform.disk,
             clock: platform.clock,
             hasher: KeyHasher { seed, mask: platform.hash_mask },
@@ -125,12 +140,13 @@ impl Env {
             courtesy: courtesy::Courtesy::default(),
             holds: OnceLock::new(),
             litter: litter::Litter::default(),
-            time: AtomicU64::new(0),
+            path: path.into(),
+            may_save_timeline: Mutex::new(!read_only),
         }
     }
 
-    /// The same disk and time, for writing files that are no part of this store.
-    pub(crate) fn elsewhere(&self) -> Self {
+    /// The same disk and time, for writing a copy of this store at `path`.
+    pub(crate) fn elsewhere(&self, path: &Path) -> Self {
         let (disk, clock, hash_mask) = (self.disk.clone(), self.clock.clone(), self.hasher.mask);
         let platform = Platform {
             disk,
@@ -140,22 +156,18 @@ impl Env {
             max_open_files: 4,
             max_mappings: 8,
         };
-        let env = Self::new(platform, self.hasher.seed, false, Reserve::none());
-        env.not_before(self.now());
-        env
+        let env = Self::new(platform, path, self.hasher.seed, false, Reserve::none());
+        Self { time: self.time.fork(), ..env }
     }
 
-    /// The engine's time in milliseconds since 1970: the wall clock, but never running backwards.
-    #[inline]
-    pub(crate) fn now(&self) -> u64 {
-        self.not_before(self.clock.wall())
+    pub(crate) fn now(&self) -> Now {
+        self.time.now()
     }
 
-    /// Moves the engine's time up to one that was seen before, and returns it.
+    /// The append time that a message would get now.
     #[inline]
-    pub(crate) fn not_before(&self, time: u64) -> u64 {
-        let latest = self.time.load(Ordering::Relaxed);
-        if time <= latest { latest } else { self.time.fetch_max(time, Ordering::Relaxed).max(time) }
+    pub(crate) fn stamp(&self) -> u64 {
+        self.time.append_time().map_or_else(|| self.now().stamp(), |time| time.stamp)
     }
 
     /// The moment on the clock's timer that is `timeout` from now.

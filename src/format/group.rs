@@ -16,6 +16,7 @@ use std::collections::BTreeMap;
 use super::Fault;
 use super::checkpoint::Place;
 use super::envelope::{self, Magic};
+use super::retime::{Retimed, SenderClock};
 use super::wire::{Put, Reader, require};
 use crate::config::TopicId;
 
@@ -200,7 +201,7 @@ impl Committed {
 }
 
 impl StoredGroup {
-    pub(crate) fn export(&self, name: &str) -> Vec<u8> {
+    pub(crate) fn export(&self, name: &str, clock: Option<SenderClock>) -> Vec<u8> {
         envelope::seal_with(EXPORT, HAS_NOTES, |out| {
             out.put_bytes(name.as_bytes());
             self.head.encode(out);
@@ -212,11 +213,12 @@ impl StoredGroup {
                 });
             });
             self.entries().for_each(|(.., committed)| committed.notes.encode(out));
+            SenderClock::encode_last(clock, out);
         })
     }
 
-    /// The group that was exported, with its name.
-    pub(crate) fn import(bytes: &[u8]) -> Result<(&str, Self), Fault> {
+    /// The group that was exported, with its name and its sender's clock.
+    pub(crate) fn import(bytes: &[u8]) -> Result<(&str, Self, Option<SenderClock>), Fault> {
         let (reader, features) = &mut envelope::open_with(EXPORT, bytes)?;
         let queue = |reader: &mut Reader<'_>| {
             let queue = reader.number()?;
@@ -230,7 +232,14 @@ impl StoredGroup {
                 committed.notes = Notes::decode(reader, *queue)?;
             }
         }
-        Ok((name, group))
+        Ok((name, group, SenderClock::decode_last(reader)?))
+    }
+
+    /// The same group with the times of another store's timeline.
+    pub(crate) fn retimed(mut self, retime: impl Fn(u64) -> Retimed) -> Self {
+        let commits = self.offsets.values_mut().flatten().map(|(_, committed)| &mut committed.time);
+        commits.chain(&mut self.head.idle_since).for_each(|time| *time = retime(*time).time);
+        self
     }
 
     /// Whether it has committed anything. Where it only began to read does not count.

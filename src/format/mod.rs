@@ -18,10 +18,12 @@ pub(crate) mod offset_index;
 pub(crate) mod pack;
 pub(crate) mod producers;
 pub(crate) mod record;
+pub(crate) mod retime;
 pub(crate) mod segment;
 mod settings;
 pub(crate) mod shipment;
 pub(crate) mod status;
+pub(crate) mod timeline;
 pub(crate) mod wire;
 
 use crate::error::{Error, ErrorKind};

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::batch::{BatchHeader, CRC, Entry, FIXED_LEN, ProducerSequence, Stamp, Tombstones};
 use super::codec;
-use super::record::{self, Fields};
+use super::record::{self, Deadline, Fields};
 use super::wire::Put;
 use crate::config::Compression;
 
@@ -31,6 +31,14 @@ pub(crate) struct Trailer<'a> {
     pub producer: Option<(ProducerSequence, u32)>,
     pub host_value: Option<&'a [u8]>,
     pub continued: bool,
+}
+
+impl<'a> Trailer<'a> {
+    /// What a stored batch carries.
+    pub(crate) fn of(header: &BatchHeader, body: &'a [u8]) -> Self {
+        let BatchHeader { epoch, producer, continued, .. } = *header;
+        Self { epoch, producer, host_value: header.host_value(body), continued }
+    }
 }
 
 /// Batches laid end to end, whose headers are still to be stamped.
@@ -63,7 +71,7 @@ impl Packer {
         self.ends.push(out.bytes.len());
         self.len = out.bytes.len() - self.start;
         let tombstone = fields.key.is_some() && fields.value.is_none();
-        self.note(fields.timestamp, fields.expires, tombstone);
+        self.note(fields.timestamp, fields.expires.map(Deadline::time), tombstone);
     }
 
     /// Adds a stored message, which keeps its offset and append time.

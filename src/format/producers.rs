@@ -121,6 +121,11 @@ impl Producers {
         excerpt
     }
 
+    /// Gives them the times of another store's timeline.
+    pub(super) fn retime(&mut self, retime: impl Fn(u64) -> u64) {
+        self.by_id.values_mut().for_each(|state| state.time = retime(state.time));
+    }
+
     /// Takes `later`'s word for the producers that it has.
     pub(super) fn absorb(&mut self, later: &Self) {
         later.by_id.iter().for_each(|(id, state)| self.insert(*id, state.clone()));

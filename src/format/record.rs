@@ -7,6 +7,9 @@
 //!
 //! A record holds neither its offset nor its append time, so compaction copies it unchanged. Its
 //! own checksum lets a look-up verify one message without its whole batch.
+//!
+//! An expiry beside a wide timestamp is a [fixed](Deadline::Fixed) one, so a record with such a
+//! deadline has a wide timestamp even where a narrow one would do.
 
 use super::wire::{Put, Reader, require};
 use super::{Fault, short_sum};
@@ -64,13 +67,29 @@ impl<'a> Iterator for Headers<'a> {
     }
 }
 
+/// When a message expires, by the wall clock, in milliseconds since 1970.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Deadline {
+    /// The end of a time to live. It is as wrong as the clock was at the append.
+    AfterAppend(i64),
+    /// A date that the writer named.
+    Fixed(i64),
+}
+
+impl Deadline {
+    pub(crate) fn time(self) -> i64 {
+        let (Self::AfterAppend(time) | Self::Fixed(time)) = self;
+        time
+    }
+}
+
 /// What a record is made from.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Fields<'a> {
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
     pub timestamp: i64,
-    pub expires: Option<i64>,
+    pub expires: Option<Deadline>,
     pub tag: Option<&'a str>,
     pub headers: &'a [Header<'a>],
 }
@@ -80,9 +99,10 @@ impl Fields<'_> {
     #[inline(always)]
     pub(crate) fn encode(&self, out: &mut Vec<u8>, extras: &mut Vec<u8>) {
         let bit = |set: bool, bit: u8| if set { bit } else { 0 };
+        let wide = self.timestamp >> 48 != 0 || matches!(self.expires, Some(Deadline::Fixed(_)));
         let attributes = bit(self.key.is_some(), KEY)
             | bit(self.value.is_some(), VALUE)
-            | bit(self.timestamp >> 48 != 0, WIDE_TIMESTAMP)
+            | bit(wide, WIDE_TIMESTAMP)
             | bit(self.expires.is_some(), EXPIRY)
             | bit(self.tag.is_some(), TAG)
             | bit(!self.headers.is_empty(), HEADERS);
@@ -118,7 +138,7 @@ impl Fields<'_> {
             out.put_u64(self.timestamp as u64);
         }
         if let Some(expires) = self.expires {
-            out.put_u64(expires as u64);
+            out.put_u64(expires.time() as u64);
         }
         if let Some(tag) = self.tag {
             out.put_bytes(tag.as_bytes());
@@ -242,6 +262,21 @@ impl<'a> Record<'a> {
     #[inline]
     pub(crate) fn expires(&self) -> Option<i64> {
         if self.has(EXPIRY) { self.extras().ok()?.expires } else { None }
+    }
+
+    #[inline]
+    pub(crate) fn deadline(&self) -> Option<Deadline> {
+        let kind = if self.has(WIDE_TIMESTAMP) { Deadline::Fixed } else { Deadline::AfterAppend };
+        self.expires().map(kind)
+    }
+
+    /// Its bytes with the end of its time to live moved, unless that changes nothing.
+    pub(crate) fn with_time_to_live_moved(&self, by: i64) -> Option<Vec<u8>> {
+        let Deadline::AfterAppend(end) = self.deadline().filter(|_| by != 0)? else { return None };
+        let (mut bytes, at) = (self.bytes.to_vec(), self.shape.extras as usize);
+        bytes[at..at + 8].copy_from_slice(&end.saturating_add(by).to_le_bytes());
+        seal(&mut bytes);
+        Some(bytes)
     }
 
     #[inline]

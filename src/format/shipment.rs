@@ -13,6 +13,7 @@ use super::envelope::{self, Magic};
 use super::ledger::Ledger;
 use super::manifest::{CleanPoints, Loss};
 use super::pack::Packed;
+use super::retime::{Retimed, SenderClock};
 use super::wire::{Put, Reader, require};
 use super::{Fault, short_sum};
 use crate::config::TopicId;
@@ -48,6 +49,8 @@ pub(crate) struct Label {
     pub losses: Vec<Loss>,
     /// What the leader's ledger has from these offsets, where the batches may no longer tell it.
     pub ledger: Option<Ledger>,
+    /// The first release sends none.
+    pub clock: Option<SenderClock>,
 }
 
 /// What a shipment is to follow.
@@ -101,6 +104,14 @@ impl Shipment {
         Self::decode(bytes).map_err(|fault| fault.unusable("shipment"))
     }
 
+    /// Gives all that it carries other append times.
+    pub(crate) fn retime(&mut self, retime: impl Fn(u64) -> Retimed) -> Result<(), Fault> {
+        if let Some(ledger) = &mut self.label.ledger {
+            ledger.producers.retime(|time| retime(time).time);
+        }
+        self.packed.retime(retime)
+    }
+
     fn decode(bytes: &[u8]) -> Result<Self, Fault> {
         let reader = &mut envelope::open(MAGIC, bytes)?;
         let (front, rest) = bytes.split_at(envelope::OVERHEAD + reader.0.len());
@@ -152,6 +163,7 @@ impl Label {
         self.clean.encode(out);
         out.put_list(&self.losses, Loss::encode);
         out.put_option(self.ledger.as_ref(), |out, ledger| ledger.encode(out));
+        SenderClock::encode_last(self.clock, out);
     }
 
     fn decode(reader: &mut Reader<'_>) -> Result<Self, Fault> {
@@ -168,6 +180,7 @@ impl Label {
             clean: CleanPoints::decode(reader)?,
             losses: reader.list(Loss::decode)?,
             ledger: reader.option(Ledger::decode)?,
+            clock: SenderClock::decode_last(reader)?,
         };
         let through = label.ledger.as_ref().map_or(0, |ledger| ledger.through);
         let fits = [label.start, label.offsets.start, label.offsets.end, label.leader_end]

@@ -27,6 +27,7 @@ use crate::format::pack::{Packed, Packer, Trailer};
 use crate::format::record::Record;
 use crate::format::segment::{SegmentHeader, Summary};
 use crate::format::shipment::{self, Shipment};
+use crate::format::timeline::Timeline;
 use crate::format::wire::Put;
 
 /// `content` as a small file of the kind `magic`.
@@ -75,7 +76,7 @@ fn open(stored: &[u8]) -> Result<(BatchHeader, Bytes), Fault> {
 /// Decodes the kind of file that the first byte picks.
 pub fn file(input: &[u8]) {
     let Some((kind, content)) = input.split_first() else { return };
-    match kind % 11 {
+    match kind % 12 {
         0 => round_trip(*b"LWsg", content, SegmentHeader::decode, SegmentHeader::encode),
         1 => round_trip(*b"LWqm", content, Manifest::decode, Manifest::encode),
         2 => round_trip(*b"LWtp", content, TopicFile::decode, TopicFile::encode),
@@ -93,14 +94,18 @@ pub fn file(input: &[u8]) {
         7 => round_trip(*b"LWln", content, lineage::decode, |(id, all)| lineage::encode(*id, all)),
         8 => {
             let import = |bytes: &[u8]| {
-                StoredGroup::import(bytes).map(|(name, group)| (name.to_owned(), group))
+                StoredGroup::import(bytes)
+                    .map(|(name, group, clock)| (name.to_owned(), group, clock))
             };
-            round_trip(*b"LWgx", content, import, |(name, group)| group.export(name));
+            round_trip(*b"LWgx", content, import, |(name, group, clock)| {
+                group.export(name, *clock)
+            });
         }
         9 => {
             let (key, value) = content.split_at(content.len().min(8));
             _ = Edit::decode(key, &frame(*b"LWgr", value));
         }
+        10 => round_trip(*b"LWtl", content, Timeline::decode, Timeline::encode),
         _ => shipment(content),
     }
 }

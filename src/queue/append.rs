@@ -19,6 +19,7 @@ use crate::format::segment::{HEADER_LEN, Origin, SegmentHeader, SegmentId};
 use crate::message::{NewMessage, at_most};
 use crate::segment::Segment;
 use crate::sync::{MutexGuard, Ordering};
+use crate::time::AppendTime;
 
 const MAX_BATCH: u64 = 128 << 20;
 const MAX_HOST_VALUE: u64 = 64 << 10;
@@ -76,7 +77,7 @@ impl<'a> AppendOptions<'a> {
 pub(crate) struct Draft {
     buffers: Option<Box<(Packer, Packed)>>,
     count: u32,
-    now: u64,
+    stamp: u64,
 }
 
 thread_local! {
@@ -106,7 +107,7 @@ impl Draft {
         messages: &[NewMessage<'_>],
         config: &TopicConfig,
         options: &AppendOptions<'_>,
-        now: u64,
+        now: AppendTime,
     ) -> Result<Self> {
         Self::check(messages, config)?;
         at_most(
@@ -127,7 +128,7 @@ impl Draft {
                     packed,
                 );
             }
-            packer.add(&message.fields(now), packed);
+            packer.add(&message.fields(now.wall), packed);
         }
         let producer = options.producer.map(|producer| (producer, count));
         packer.finish(
@@ -135,7 +136,7 @@ impl Draft {
             Trailer { producer, host_value: options.host_value, ..Trailer::default() },
             packed,
         );
-        Ok(Self { buffers: Some(buffers), count, now })
+        Ok(Self { buffers: Some(buffers), count, stamp: now.stamp })
     }
 
     #[inline(always)]
@@ -258,14 +259,14 @@ impl Log {
         let Some(mut writer) = self.lock_for_writing(config)? else { return Ok(Written::Sealed) };
         self.check_role(&writer, options)?;
         if let Some(producer) = options.producer
-            && let Some(base) = self.earlier_attempt(&writer, producer, draft.count, draft.now)?
+            && let Some(base) = self.earlier_attempt(&writer, producer, draft.count)?
         {
             let (offsets, term) = (base..base + u64::from(draft.count), writer.term());
             self.unlock_after(writer, offsets.clone(), config)?;
             return Ok(Written::At(offsets, term));
         }
         allowed()?;
-        let (base, time) = (self.written(), draft.now.max(writer.last_time));
+        let (base, time) = (self.written(), draft.stamp.max(writer.last_time));
         let mut next = base;
         for header in &mut draft.packed().headers {
             (header.base, header.time, header.epoch) = (next, time, writer.epoch);

@@ -65,7 +65,7 @@ impl Image {
             sealed.push(listed);
         }
         facts.open_sequence = version.next_sequence;
-        (facts.sealed_end, facts.relaxed, facts.time) = (end, false, dir.env.now());
+        (facts.sealed_end, facts.relaxed, facts.time) = (end, false, dir.env.stamp());
         facts.generation += 1;
         facts.replica.iter_mut().for_each(|replica| replica.high_watermark = end);
         // The store goes on, so after a restore some readers are ahead of what is there.

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use super::retire::Erasure;
 use super::sync::give_back_slack;
 use super::{Log, Version, View};
-use crate::config::millis;
 use crate::error::{ErrorKind, Outcome, Result};
 use crate::format::ledger::Ledger;
 use crate::format::manifest::{self, Facts, Horizons, Manifest};
@@ -73,7 +72,7 @@ impl Log {
         if gone.iter().any(unread) && !edit.moves_ends {
             replayed?;
         }
-        let horizon = edit.facts.time.saturating_sub(millis(self.config().producer_id_expiration));
+        let horizon = self.producer_horizon();
         edit.facts.ledger.producers.forget_before(horizon);
         edit.facts.ledger.producers.limit_to(self.config().producer_id_max);
         let waiting = || stable.unerased_since().unwrap_or_else(|_| stable.oldest_time());
@@ -112,7 +111,7 @@ impl Log {
         let (sealed, open) = version.segments.split_at(count);
         let mut facts = facts.clone();
         facts.generation += 1;
-        facts.time = self.env().now();
+        facts.time = self.env().stamp();
         (facts.open_sequence, facts.sealed_end) = match open.first() {
             Some(first) => (first.id.sequence, first.base),
             None => (version.next_sequence, version.end()),

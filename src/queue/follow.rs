@@ -29,7 +29,8 @@ impl Log {
     /// deletes a value that an ancestor holds here.
     pub(crate) fn receive(self: &Arc<Self>, shipment: Shipment, inherited: u64) -> Result<Pending> {
         let _replicating = self.replicating.lock();
-        let Shipment { label, packed } = shipment;
+        let last = self.current().segments.last().map(|last| last.summary().last_time);
+        let Shipment { label, packed } = self.import(shipment, last.unwrap_or(0))?;
         let writer = self.writer.lock();
         self.expect(&writer, &[Role::Follower], label.epoch)?;
         self.check_joint(&label, self.written(), &writer.ledger)?;
@@ -44,6 +45,13 @@ impl Log {
         }
         self.raise_high_watermark(label.committed());
         Ok(Pending::new(self.clone(), label.offsets, term, self.config().durability))
+    }
+
+    /// Gives a shipment this store's append times, from `floor` on.
+    pub(super) fn import(&self, mut shipment: Shipment, floor: u64) -> Result<Shipment> {
+        let (now, sender) = (self.env().now(), shipment.label.clock);
+        let imported = shipment.retime(|time| now.import(time, sender, floor));
+        imported.map(|()| shipment).map_err(|fault| fault.unusable("shipment").at(&self.dir.owner))
     }
 
     pub(super) fn check_address(&self, label: &Label) -> Result<()> {

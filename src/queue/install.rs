@@ -9,6 +9,7 @@ use super::follow::{Knowledge, take_in};
 use super::recast::Staging;
 use super::{Log, Role};
 use crate::error::{ErrorKind, Result};
+use crate::format::batch::BatchHeader;
 use crate::format::ledger::Ledger;
 use crate::format::manifest::Horizons;
 use crate::format::shipment::{Joint, Label, Shipment};
@@ -23,6 +24,8 @@ pub(crate) struct Copying {
     /// As of all that is staged, and as of the last excerpt of the leader's.
     ledger: Ledger,
     settled: Ledger,
+    /// The append time of the last message that is staged.
+    last_time: u64,
     /// The last shipment's.
     label: Label,
 }
@@ -44,6 +47,7 @@ impl Copying {
             knowledge: Knowledge { copied: label.clean.clone(), horizons },
             ledger: Ledger::default(),
             settled: Ledger::default(),
+            last_time: 0,
             label,
         };
         copying.take(export, inherited)
@@ -64,8 +68,10 @@ impl Copying {
         self.take(shipment, inherited)
     }
 
-    fn take(mut self, Shipment { label, packed }: Shipment, inherited: u64) -> Result<Self> {
+    fn take(mut self, shipment: Shipment, inherited: u64) -> Result<Self> {
         let log = &self.log;
+        let Shipment { label, packed } = log.import(shipment, self.last_time)?;
+        self.last_time = packed.headers.last().map_or(self.last_time, BatchHeader::last_time);
         log.expect(&log.writer.lock(), &[Role::Follower], label.epoch)?;
         if log.has_children() {
             return Err(log.sealed());

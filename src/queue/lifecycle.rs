@@ -8,10 +8,12 @@ use super::inspect::{Inspection, Recovery, inspect};
 use super::settle::Readers;
 use super::tail::{Active, MarksFile};
 use super::{Context, IndexWork, Log, Role, Version};
+use crate::config::millis;
 use crate::env::Dir;
 use crate::error::{Doing, Error, ErrorKind, Result};
 use crate::format::manifest::{self, Facts, Horizons, Loss, Manifest, Replica};
 use crate::sync::{AtomicU64, Ordering, RwLock};
+use crate::time::Belief;
 
 impl Log {
     /// Makes the directory of an empty queue that begins at offset `first`, in epoch `epoch`.
@@ -28,7 +30,7 @@ impl Log {
             queue: identity,
             open_sequence: 1,
             sealed_end: first,
-            time: dir.env.now(),
+            time: dir.env.stamp(),
             horizons: Horizons {
                 start: first,
                 dropped: 0,
@@ -115,6 +117,7 @@ impl Log {
                 drop(writer);
                 self.marks.end();
                 self.cuts.lock().push(self.synced());
+                self.context.cuts.fetch_add(1, Ordering::SeqCst);
                 self.dir.forget_litter();
                 self.load(&mut facts, Readers::Possible)?;
                 tracing::info!(queue = self.dir.owner, "reopened a queue");
@@ -152,7 +155,7 @@ impl Log {
         }
         let last_time =
             found.segments.iter().map(|segment| segment.summary().last_time).max().unwrap_or(0);
-        self.env().not_before(last_time.max(found.facts.time));
+        self.env().time.note_stored(last_time.max(found.facts.time));
         let resumed =
             found.segments.last().filter(|last| !last.is_sealed() && found.unsettled.is_none());
         let writer = Writer {
@@ -292,9 +295,9 @@ impl Log {
 
     /// Closes the active segment if it has reached its age.
     pub(crate) fn roll_if_old(&self) -> Result<()> {
-        let (age, now) = (crate::config::millis(self.config().segment_age), self.env().now());
+        let (age, now) = (self.config().segment_age, self.env().now());
         let old = |summary: crate::format::segment::Summary| {
-            summary.messages != 0 && now.saturating_sub(summary.first_time) >= age
+            summary.messages != 0 && now.age(summary.first_time, Belief::Shown) >= millis(age)
         };
         self.current()
             .open()
@@ -356,15 +359,12 @@ impl Log {
         }
         // The sync may have tried a commit of its own, and failed the queue.
         self.failure().map_or(Ok(()), Err)?;
-        // A value that was seen to expire must not return if the clock goes back over a restart.
-        let expiring =
-            self.current().segments.iter().any(|segment| segment.summary().min_expiry.is_some());
         let facts = self.facts.lock();
         let moved = facts.replica.is_some_and(|replica| replica.high_watermark != self.committed());
         // A seal that failed leaves the writer disarmed, and the manifest not.
         let armed = wrote || facts.relaxed;
         drop(facts);
-        if armed || expiring || moved || self.unlisted.load(Ordering::Acquire) {
+        if armed || moved || self.unlisted.load(Ordering::Acquire) {
             self.disarm()?;
         }
         self.sweep_all()

@@ -11,6 +11,7 @@ mod arm;
 mod backlog;
 mod backup;
 mod commit;
+mod deadline;
 mod follow;
 mod freshness;
 mod indexing;
@@ -76,6 +77,8 @@ pub(crate) struct Context {
     pub changes: AtomicU64,
     /// Fires when a log's start has moved, after `changes` has risen for that.
     pub trimmed: Event,
+    /// Counts the times that any of the topic's logs may have taken written messages back.
+    pub cuts: AtomicU64,
 }
 
 /// A queue's ends.

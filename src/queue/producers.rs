@@ -10,6 +10,7 @@ use crate::error::{Detail, Error, ErrorKind, Result};
 use crate::format::batch::ProducerSequence;
 use crate::format::producers::Verdict;
 use crate::message::NewMessage;
+use crate::time::Belief;
 
 /// How a batch compares with the stored one that has its numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,18 +25,14 @@ pub(crate) enum Likeness {
 impl Log {
     /// What a producer's batch of `count` messages would be to this queue.
     pub(crate) fn judge(&self, producer: ProducerSequence, count: u32) -> Verdict {
-        self.judge_holding(&self.writer.lock(), producer, count, self.env().now())
+        let horizon = self.producer_horizon();
+        self.writer.lock().ledger.producers.judge(producer, count, horizon)
     }
 
-    fn judge_holding(
-        &self,
-        writer: &Writer,
-        producer: ProducerSequence,
-        count: u32,
-        now: u64,
-    ) -> Verdict {
-        let horizon = now.saturating_sub(millis(self.config().producer_id_expiration));
-        writer.ledger.producers.judge(producer, count, horizon)
+    /// A producer whose last append time is below this has been idle for too long.
+    pub(super) fn producer_horizon(&self) -> u64 {
+        let too_long = millis(self.config().producer_id_expiration).saturating_add(1);
+        self.env().now().aged_before(too_long, Belief::Proven)
     }
 
     /// The first offset of this very batch, if the producer has sent it before.
@@ -44,9 +41,8 @@ impl Log {
         writer: &Writer,
         producer: ProducerSequence,
         count: u32,
-        now: u64,
     ) -> Result<Option<u64>> {
-        match self.judge_holding(writer, producer, count, now) {
+        match writer.ledger.producers.judge(producer, count, self.producer_horizon()) {
             Verdict::Unknown | Verdict::Next => Ok(None),
             Verdict::Retry { base, .. } => Ok(Some(base)),
             Verdict::OldEpoch(current) => Err(self.old_epoch(producer, current)),

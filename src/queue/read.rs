@@ -198,7 +198,7 @@ impl Messages {
         &mut self,
         segment: &Segment,
         hints: impl Iterator<Item = (u64, u32)> + Clone,
-        wanted: impl Fn(&Record<'_>) -> bool,
+        wanted: impl Fn(u64, &Record<'_>) -> bool,
     ) -> Option<u64> {
         const AHEAD: usize = 20;
         let (first, len) = (hints.clone().next()?.1, segment.summary().len);
@@ -215,7 +215,7 @@ impl Messages {
         for (offset, hint) in hints {
             ahead.next().into_iter().for_each(load);
             let Some(Ok(record)) = from(hint).map(Record::verified) else { break };
-            if wanted(&record) {
+            if wanted(offset, &record) {
                 items.push(Item { offset, buffer, at: hint - first, shape: record.shape });
             }
             next = Some(offset + 1);

@@ -97,6 +97,7 @@ impl Log {
         let mut writer = self.writer.lock();
         let mut cuts = self.cuts.lock();
         cuts.push(offset);
+        self.context.cuts.fetch_add(1, Ordering::SeqCst);
         writer.era = cuts.len();
         drop((cuts, writer));
         self.notify();

@@ -60,6 +60,7 @@ impl Log {
             return Err(self.dir.error(ErrorKind::PositionLost, text));
         }
         let Load { packed, end, compacted } = self.gather(view, from, max_bytes)?;
+        let now = self.env().now();
         let mut label = Label {
             topic: self.context.id,
             queue: self.number,
@@ -73,13 +74,16 @@ impl Log {
             clean: descendants.with(self.number, horizons.clean),
             losses: view.version.losses.clone(),
             ledger: None,
+            clock: Some(now.sender_clock()),
         };
         if compacted || joint == Joint::Start {
             label.ledger = view.version.ledger.excerpt(label.ledger_from()..end);
         }
         // It is read last, so it covers all that the view and the ledger relied on.
         label.high_watermark = self.committed();
-        Ok(Shipment { label, packed })
+        let mut shipment = Shipment { label, packed };
+        let exported = shipment.retime(|stamp| now.export(stamp));
+        exported.map(|()| shipment).map_err(|fault| fault.unusable("shipment").at(&self.dir.owner))
     }
 
     fn gather(&self, view: &View, from: u64, max_bytes: usize) -> Result<Load> {
@@ -103,7 +107,7 @@ impl Log {
         })?;
         if full.is_none() && load.end < view.end {
             let epoch = self.writer.lock().ledger.epoch_before(view.end);
-            load.packed.push_gap(load.end..view.end, self.env().now(), epoch);
+            load.packed.push_gap(load.end..view.end, self.env().stamp(), epoch);
             (load.end, load.compacted) = (view.end, true);
         }
         load.packed.end_append();
@@ -119,8 +123,7 @@ fn pack_from(from: u64, cursor: &mut Cursor<'_>, place: Located, out: &mut Packe
             packer.keep(entry, out);
         }
     })?;
-    let host_value = header.host_value(&cursor.stored(&place)?[header.header_len.into()..]);
-    let BatchHeader { epoch, producer, continued, codec, .. } = header;
-    packer.finish(codec, Trailer { epoch, producer, host_value, continued }, out);
+    let body = &cursor.stored(&place)?[header.header_len.into()..];
+    packer.finish(header.codec, Trailer::of(&header, body), out);
     Ok(())
 }

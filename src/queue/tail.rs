@@ -139,7 +139,7 @@ impl Active {
             Err(error) if error.kind() == ErrorKind::DiskFull && ample > needed => reserve(needed),
             reserved => reserved,
         }?;
-        dir.env.courtesy.note_reserved(self.reserved - from, dir.env.now());
+        dir.env.courtesy.note_reserved(self.reserved - from, dir.env.stamp());
         if let (Pages::Large, Ok(file)) = (self.pages, source.file()) {
             // The writer is already at the first page, and would only wait for the errand.
             let ahead = from + LARGE_PAGE..self.reserved;

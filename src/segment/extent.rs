@@ -2,12 +2,15 @@
 
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::{Cursor, Located, Segment};
+use crate::config::millis;
 use crate::error::Result;
 use crate::format::batch::{Entry, Stamp};
 use crate::format::offset_index::Landmark;
 use crate::format::segment::Summary;
+use crate::time::{Belief, Now};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Extent<'a> {
@@ -96,12 +99,13 @@ impl<'a> Extent<'a> {
         )
     }
 
-    /// The offset below which every message is at least `age` old at `now`, by its append time.
-    pub(crate) fn aged_below(&self, age: u64, now: u64) -> Result<u64> {
-        if age == 0 {
+    /// The offset below which every message has surely reached `age`, by its append time.
+    pub(crate) fn aged_below(&self, age: Duration, now: &Now) -> Result<u64> {
+        let young_from = now.aged_before(millis(age), Belief::Proven);
+        if young_from == u64::MAX {
             return Ok(self.end);
         }
-        let young = |time: u64| now.saturating_sub(time) < age;
+        let young = |time: u64| time >= young_from;
         let first = self.find(
             |summary| young(summary.last_time),
             |mark| !young(mark.time),

@@ -1,6 +1,7 @@
 //! Time that moves only when it is told to.
 
 use std::fmt;
+use std::hash::{BuildHasher, RandomState};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -10,7 +11,7 @@ use std::time::Duration;
 use event_listener::EventListener;
 use parking_lot::{Condvar, Mutex};
 
-use crate::clock::Clock;
+use crate::clock::{Clock, Reading};
 
 /// Where the wall clock starts: in November 2023.
 const START_MS: u64 = 1_700_000_000_000;
@@ -36,6 +37,8 @@ struct Shared {
 struct Time {
     wall: Duration,
     elapsed: Duration,
+    /// What had elapsed when the machine last started, and the name of its timer since.
+    started: (Duration, u64),
     sleepers: Vec<Arc<Sleeper>>,
 }
 
@@ -51,7 +54,8 @@ impl SimClock {
     /// A clock whose wall time is 1,700,000,000,000 ms after 1970.
     pub fn new() -> Self {
         let wall = Duration::from_millis(START_MS);
-        let time = Time { wall, elapsed: Duration::ZERO, sleepers: Vec::new() };
+        let started = (Duration::ZERO, RandomState::new().hash_one(()));
+        let time = Time { wall, elapsed: Duration::ZERO, started, sleepers: Vec::new() };
         Self(Arc::new(Shared { time: Mutex::new(time), changed: Condvar::new() }))
     }
 
@@ -77,6 +81,13 @@ impl SimClock {
     /// A time before 1970 counts as 1970.
     pub fn set_wall(&self, time: i64) {
         self.0.time.lock().wall = Duration::from_millis(time.try_into().unwrap_or(0));
+    }
+
+    /// Starts the machine afresh, so that a store which is opened next has only the wall clock's
+    /// word for the time since it was closed. The same holds for a store that meets another clock.
+    pub fn reboot(&self) {
+        let mut time = self.0.time.lock();
+        time.started = (time.elapsed, time.started.1.wrapping_add(1));
     }
 
     /// Blocks until at least `threads` threads wait on this clock with nothing to wake them yet.
@@ -107,8 +118,14 @@ impl fmt::Debug for SimClock {
 }
 
 impl Clock for SimClock {
-    fn wall(&self) -> u64 {
-        SimClock::wall(self) as u64
+    fn read(&self) -> Reading {
+        let time = self.0.time.lock();
+        let millis = |time: Duration| i64::try_from(time.as_millis()).unwrap_or(i64::MAX);
+        Reading::new(millis(time.wall), millis(time.elapsed - time.started.0))
+    }
+
+    fn timer_id(&self) -> Option<u64> {
+        Some(self.0.time.lock().started.1)
     }
 
     fn elapsed(&self) -> Duration {

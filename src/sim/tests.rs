@@ -278,5 +278,5 @@ fn a_sleeper_wakes_on_its_event_or_its_deadline() {
         event.notify(1);
         assert_eq!(sleeper.join().unwrap(), [2 * second, 3 * second]);
     });
-    assert_eq!(clock.wall(), 1005);
+    assert_eq!(clock.read().wall, 1005);
 }

@@ -11,6 +11,7 @@ use super::open::{make_directories, sync_ancestors};
 use crate::env::{Dir, TEMPORARY};
 use crate::error::{Doing, Error, ErrorKind, Result};
 use crate::format::catalog::STORE_FILE;
+use crate::format::timeline;
 use crate::queue::BackupReport;
 
 impl Store {
@@ -41,7 +42,7 @@ impl Store {
         let (shared, path) = (self.shared(), dir.as_ref());
         shared.catalog.check_open()?;
         let (env, owner) =
-            (Arc::new(shared.dir.env.elsewhere()), format!("backup {}", path.display()));
+            (Arc::new(shared.dir.env.elsewhere(path)), format!("backup {}", path.display()));
         let target = Dir { env, path: path.into(), owner, topic: None };
         check_outside_store(target.disk(), path, &shared.dir.path)?;
         check_outside_topics(target.disk(), path)?;
@@ -70,6 +71,7 @@ impl Store {
             let from = target.path.join(draft(namespace));
             target.disk().rename(&from, &target.path.join(namespace)).doing("rename", &from)?;
         }
+        target.replace(timeline::FILE_NAME, &self.shared().dir.env.time.timeline().encode())?;
         target.sync().and_then(|()| sync_ancestors(target.disk(), &target.path))?;
         let file = *self.shared().file.lock();
         target.replace(STORE_FILE, &file.encode()).map(|()| report)

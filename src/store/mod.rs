@@ -153,10 +153,10 @@ impl Store {
         shared.adjust_threads()
     }
 
-    /// The engine's time in milliseconds since 1970. It follows the wall clock, but never runs
-    /// backwards, across restarts too.
+    /// The wall clock in milliseconds since 1970, which is what a message appended now gets as its
+    /// timestamp. It goes back when the clock is put back.
     pub fn now(&self) -> i64 {
-        self.shared().dir.env.now() as i64
+        self.shared().dir.env.now().wall()
     }
 
     /// Returns once all that was appended before the call, in any topic, is on disk.
@@ -253,6 +253,9 @@ impl Shared {
         self.control.stop();
         self.stop_threads();
         let closed = self.catalog.close().and(self.internal.close());
+        if let Err(error) = self.dir.env.close_timeline() {
+            tracing::warn!(%error, "the timeline was not saved, which may delay the next removals");
+        }
         // A change of settings that is under way ends before the lock goes.
         drop(self.file.lock());
         self.dir.env.board.close();

@@ -16,9 +16,10 @@ use crate::disk::{Access, Disk, LOCK_LEN, Lock};
 use crate::env::{Dir, Env, Platform, Reserve};
 use crate::error::{Doing, Error, ErrorKind, Result};
 use crate::format::catalog::{STORE_FILE, StoreFile};
-use crate::format::status;
+use crate::format::{status, timeline};
 use crate::queue::Backlog;
 use crate::sync::Mutex;
+use crate::time::History;
 
 const LOCK_FILE: &str = "lock";
 const RESERVE_FILE: &str = "reserve";
@@ -42,13 +43,15 @@ impl OpenOptions {
         let lock = (!read_only).then(|| lock(&*disk, path)).transpose()?;
 
         let directory = |seed| store_dir(platform.clone(), path, seed, read_only);
-        if self.mode == OpenMode::Create && !exists()? && !has_topics() {
+        let is_new = self.mode == OpenMode::Create && !exists()? && !has_topics();
+        if is_new {
             let file = StoreFile { seed: disk.random(), config: StoreConfig::default() };
             sync_ancestors(&*disk, path)?;
             directory(0).replace(STORE_FILE, &file.encode())?;
         }
         let file = directory(0).load(STORE_FILE, StoreFile::decode)?;
         let (dir, config) = (directory(file.seed), in_force(file.config, self.overrides.as_ref())?);
+        dir.env.load_timeline(if is_new { History::Empty } else { History::Unrecorded })?;
         let control = Arc::new(Control::new(&dir.env, config));
         if self.compaction == CompactionStart::Paused {
             control.pause();
@@ -60,6 +63,7 @@ impl OpenOptions {
             catalog.make_directory(&dir)?;
             // On a full disk the store still opens. Whatever would grow it asks again.
             _ = dir.env.reserve.hold(dir.disk());
+            _ = dir.env.save_new_period();
         }
         let (file, overrides, lock) = (Mutex::new(file), self.overrides.clone(), Mutex::new(lock));
         let shared = Shared {
@@ -89,7 +93,7 @@ impl OpenOptions {
 fn check_names_are_free(disk: &dyn Disk, path: &Path) -> Result<()> {
     let names = disk.list(path).doing("list", path)?;
     let is_foreign = |name: &&String| match name.as_str() {
-        RESERVE_FILE | status::FILE_NAME => true,
+        RESERVE_FILE | status::FILE_NAME | timeline::FILE_NAME => true,
         LOCK_FILE => {
             let len = disk.open(&path.join(name), Access::Read).and_then(|file| file.len());
             len.is_ok_and(|len| len != 0 && len != LOCK_LEN as u64)
@@ -112,8 +116,8 @@ fn check_names_are_free(disk: &dyn Disk, path: &Path) -> Result<()> {
 
 /// The directory of the store at `path`, whose keys are hashed with `seed`.
 pub(super) fn store_dir(platform: Platform, path: &Path, seed: u64, read_only: bool) -> Dir {
-    let env = Arc::new(Env::new(platform, seed, read_only, Reserve::new(path.join(RESERVE_FILE))));
-    Dir { env, path: path.into(), owner: format!("store {}", path.display()), topic: None }
+    let reserve = Reserve::new(path.join(RESERVE_FILE));
+    Arc::new(Env::new(platform, path, seed, read_only, reserve)).root()
 }
 
 pub(super) fn no_store(path: &Path) -> Error {

@@ -10,6 +10,7 @@ use crate::config::StoreConfig;
 use crate::env::{Dir, Platform, Reads};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::catalog::{STORE_FILE, StoreFile};
+use crate::time::History;
 use crate::topic::{self, ManifestRepair, RepairReport, VerifyReport};
 
 /// Whether a repair changes anything.
@@ -104,7 +105,7 @@ impl OpenOptions {
         let mut report = RepairReport::default();
         if let Some(damage) = files.damage {
             let dir = &files.dir;
-            let set_aside = dir.set_aside(&[STORE_FILE.into()], dir.env.now())?;
+            let set_aside = dir.set_aside(&[STORE_FILE.into()], dir.env.stamp())?;
             if mode == RepairMode::Apply {
                 // Key indexes name their seed, so under a new one they are rebuilt.
                 let file = StoreFile { seed: dir.disk().random(), config: StoreConfig::default() };
@@ -133,6 +134,7 @@ impl Files {
             Err(error) if error.kind() == ErrorKind::Damaged => (directory(0), Some(error)),
             Err(error) => return Err(error),
         };
+        dir.env.load_timeline(History::Unrecorded)?;
         let mut topics = Vec::new();
         for namespace in [TOPICS, INTERNAL] {
             let parent = dir.child(namespace);

@@ -8,11 +8,12 @@ use std::sync::Arc;
 
 use crate::config::Compression;
 use crate::disk::{Access, Disk, File, RealDisk};
-use crate::env::set_aside_as;
+use crate::env::{Dir, set_aside_as};
 use crate::error::{Damage, Detail, Doing, Error, ErrorKind, Result};
 use crate::format::Fault;
 use crate::format::batch::{self, BatchHeader, ProducerSequence};
 use crate::format::segment::{HEADER_LEN, SegmentHeader};
+use crate::format::timeline::{self, Timeline};
 
 /// How one batch is stored.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,7 +29,7 @@ pub struct BatchInfo {
     pub messages: u64,
     /// How many of those are tombstones.
     pub tombstones: u64,
-    /// When its first message was appended, in milliseconds since 1970.
+    /// What the wall clock showed when its first message was appended, in milliseconds since 1970.
     pub appended: i64,
     /// How it is compressed.
     pub compression: Compression,
@@ -62,6 +63,8 @@ pub struct SegmentFile {
     salt: u64,
     /// The bytes that are still to be listed.
     rest: Range<u64>,
+    /// That of its store, if it lies in one.
+    timeline: Option<Timeline>,
 }
 
 impl SegmentFile {
@@ -82,7 +85,10 @@ impl SegmentFile {
             _ => Error::io("open", path, error),
         })?;
         let rest = 0..file.len().doing("read", path)?;
-        let mut segment = Self { path: path.into(), file, salt: 0, rest };
+        let timeline = path.with_file_name("../../..").join(timeline::FILE_NAME);
+        let timeline = Dir::read_at_path(&RealDisk, &timeline).ok().flatten();
+        let timeline = timeline.and_then(|bytes| Timeline::decode(&bytes).ok());
+        let mut segment = Self { path: path.into(), file, salt: 0, rest, timeline };
         let header = SegmentHeader::decode(&segment.read(0, HEADER_LEN)?);
         segment.salt = header.map_err(|fault| segment.undecodable(0, None, &fault))?.salt;
         segment.rest.start = HEADER_LEN;
@@ -114,13 +120,14 @@ impl SegmentFile {
             header.check_body(&body)
         };
         checked.map_err(|fault| self.undecodable(at, Some(offsets.clone()), &fault))?;
+        let stamp = header.time as i64;
         Ok(Some(BatchInfo {
             at,
             bytes: header.len(),
             offsets,
             messages: header.count.into(),
             tombstones: header.tombstones.map_or(0, |tombstones| tombstones.count),
-            appended: header.time as i64,
+            appended: self.timeline.as_ref().map_or(stamp, |it| it.wall_reading(stamp)),
             compression: header.codec,
             epoch: header.epoch,
             producer: header.producer.map(|(producer, _)| producer),

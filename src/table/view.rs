@@ -72,7 +72,7 @@ impl TableView {
         let core = &self.shared.topic.core;
         self.look(|entries| {
             let all = entries.of_key(key.as_ref());
-            let mut live = all.filter(|it| it.record().is_live(|| core.dir.env.now())).cloned();
+            let mut live = all.filter(|it| core.is_live(it)).cloned();
             match (live.next(), live.next()) {
                 (Some(a), Some(b)) => {
                     Err(core.ambiguous(&[a, b].into_iter().chain(live).collect::<Vec<_>>()))
@@ -85,8 +85,8 @@ impl TableView {
     /// The latest message of every live key at one moment, in no promised order. Their bytes are
     /// shared with the view.
     pub fn messages(&self) -> Result<Vec<Message>> {
-        let now = self.shared.topic.core.dir.env.now();
-        self.look(|all| Ok(all.iter().filter(|it| it.record().is_live(|| now)).cloned().collect()))
+        let core = &self.shared.topic.core;
+        self.look(|all| Ok(all.iter().filter(|it| core.is_live(it)).cloned().collect()))
     }
 
     /// How far it has come: look-ups from now on reflect every message below these positions.

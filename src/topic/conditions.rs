@@ -73,11 +73,10 @@ impl Core {
         index: usize,
         messages: &[NewMessage<'_>],
     ) -> Result<Option<(usize, Option<Message>)>> {
-        let now = self.dir.env.now();
         for (place, message) in messages.iter().enumerate() {
             let (Some(condition), Some(key)) = (message.condition, message.key) else { continue };
             let latest = self.latest_written(layout, index, key)?;
-            let live = latest.as_ref().is_some_and(|latest| latest.record().is_live(|| now));
+            let live = latest.as_ref().is_some_and(|latest| layout.is_live(latest));
             let holds = match condition {
                 Condition::Absent => !live,
                 Condition::Offset(offset) => latest.as_ref().is_some_and(|latest| {

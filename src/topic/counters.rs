@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Topic;
-use super::stats::{erasure_limit, missed_by, set_aside, unerased_since};
+use super::stats::{erasure_lag, overdue, overdue_since, set_aside};
 use super::status::Writer;
 use crate::compaction::{Assessment, Member};
 use crate::error::Result;
@@ -54,10 +54,11 @@ impl Topic {
             note_family(family, &writer, &mut all);
         }
         // Only a topic with a deadline has its directories listed.
-        let limit = layout.members.first().and_then(|member| erasure_limit(&member.log));
-        for (log, aside) in set_aside(&layout, |_| limit.is_some()) {
+        let lag = layout.members.first().and_then(|member| erasure_lag(&member.log));
+        for (log, aside) in set_aside(&layout, |_| lag.is_some()) {
             if let Some(counters) = all.get_mut(&log.number) {
-                counters.overdue = counters.overdue.max(overdue(limit, aside.since));
+                counters.overdue =
+                    counters.overdue.max(aside.since.and_then(|since| overdue_since(log, since)));
             }
         }
         Ok(all.into_values().collect())
@@ -87,9 +88,7 @@ fn note_family(family: &[Arc<Member>], writer: &Writer, all: &mut BTreeMap<u32, 
     for (place, Member { log, .. }) in family.iter().map(Arc::as_ref).enumerate() {
         let Some(counters) = all.get_mut(&log.number) else { continue };
         counters.garbage_bytes = assessment.as_ref().map_or(0, |known| garbage(log, known, place));
-        let limit = erasure_limit(log);
-        let since = limit.and_then(|limit| unerased_since(log, limit, retired_since));
-        counters.overdue = overdue(limit, since);
+        counters.overdue = overdue(log, retired_since);
     }
 }
 
@@ -98,8 +97,4 @@ fn garbage(log: &Log, assessment: &Assessment, place: usize) -> u64 {
     let assessed = assessment.queues.get(place).into_iter().flatten();
     let dead: HashMap<_, _> = assessed.map(|(id, garbage)| (*id, garbage.dead)).collect();
     log.current().segments.iter().filter_map(|segment| dead.get(&segment.id)).sum()
-}
-
-fn overdue(limit: Option<u64>, since: Option<u64>) -> Option<Duration> {
-    missed_by(limit?, since?)
 }

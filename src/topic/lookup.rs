@@ -8,6 +8,20 @@ use crate::message::Message;
 use crate::sync::Ordering;
 
 impl Layout {
+    /// Whether `message` gives its key a value, which `is_live` says for a queue at some place.
+    #[inline]
+    fn has_live(&self, message: &Message, is_live: impl Fn(usize, &Message) -> bool) -> bool {
+        match message.expires().and_then(|_| self.index_of(message.queue())) {
+            Some(index) => is_live(index, message),
+            None => message.value().is_some(),
+        }
+    }
+
+    /// Whether a message of the topic gives its key a value now.
+    pub(super) fn is_live(&self, message: &Message) -> bool {
+        self.has_live(message, |index, message| self.members[index].log.is_live(message))
+    }
+
     /// The latest message of `key` that `find` gives from queue `index` or its ancestors.
     #[inline]
     pub(super) fn latest(
@@ -32,10 +46,10 @@ impl Core {
         &self,
         layout: &Layout,
         key: &[u8],
-        now: impl Fn() -> u64,
+        is_live: impl Fn(usize, &Message) -> bool,
         mut find: impl FnMut(usize) -> Result<Option<Found>>,
     ) -> Result<Option<Message>> {
-        let live = |message: &Message| message.record().is_live(&now);
+        let live = |message: &Message| layout.has_live(message, &is_live);
         if layout.is_keyed() {
             let point = layout.point(key);
             return Ok(layout.latest(layout.owner(point), point, find)?.filter(live));
@@ -45,6 +59,11 @@ impl Core {
             found.extend(layout.latest(index, 0, &mut find)?.filter(live));
         }
         if found.len() > 1 { Err(self.ambiguous(&found)) } else { Ok(found.pop()) }
+    }
+
+    /// Whether a message of the topic gives its key a value now.
+    pub(crate) fn is_live(&self, message: &Message) -> bool {
+        message.record().is_live(|_| !self.layout.read().clone().is_live(message))
     }
 
     pub(crate) fn ambiguous(&self, found: &[Message]) -> Error {
@@ -58,9 +77,15 @@ impl Core {
     }
 
     pub(crate) fn get(&self, key: &[u8]) -> Result<Option<Message>> {
-        let (env, hash) = (&self.dir.env, self.dir.env.hasher.hash(key));
+        let hash = self.dir.env.hasher.hash(key);
         self.consistently(|layout| {
-            self.value(layout, key, || env.now(), |index| layout.members[index].log.find(hash, key))
+            let log = |index: usize| &layout.members[index].log;
+            self.value(
+                layout,
+                key,
+                |index, it| log(index).is_live(it),
+                |index| log(index).find(hash, key),
+            )
         })
     }
 

@@ -64,7 +64,7 @@ impl Core {
     }
 
     pub(crate) fn update_indexes(&self) -> Result<()> {
-        let now = self.dir.env.now();
+        let now = self.dir.env.stamp();
         let waits = |member: &Member| member.is_awaited() || member.is_racing();
         each(self.members().iter().filter(|member| !waits(member)), |member| {
             let last_time =

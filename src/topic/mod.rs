@@ -17,6 +17,7 @@ mod repair;
 mod replica;
 mod routing;
 mod scan;
+mod schedule;
 mod snapshot;
 mod stats;
 mod status;
@@ -148,6 +149,7 @@ impl Core {
             backlog: backlog.clone(),
             changes: AtomicU64::new(0),
             trimmed: Event::new(),
+            cuts: AtomicU64::new(0),
         });
         let members = file.nodes.iter().map(|node| open_queue(&dir, &context, node)).collect();
         let layout = Layout::new(file, members);

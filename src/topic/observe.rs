@@ -16,6 +16,7 @@ impl Core {
             return self.layout().map(drop);
         }
         let _changing = self.changing.lock();
+        self.dir.env.refresh_timeline()?;
         for _ in 0..MAX_TRIES {
             self.observe()?;
             if self.fits_together()? {

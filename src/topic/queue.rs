@@ -230,9 +230,7 @@ impl Queue {
             return if owned { core.get(key) } else { Ok(None) };
         }
         let found = log.find(log.env().hasher.hash(key), key)?;
-        Ok(found
-            .filter(|found| found.record().is_live(|| log.env().now()))
-            .map(|found| found.into_message(log.number)))
+        Ok(found.map(|found| found.into_message(log.number)).filter(|it| log.is_live(it)))
     }
 
     /// Returns once all that was appended before the call is on disk.

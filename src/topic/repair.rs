@@ -160,7 +160,7 @@ pub(crate) fn repair(dir: &Dir, name: &str, report: &mut RepairReport) -> Result
     let queues = file.nodes.iter().map(examine).collect::<Result<Vec<_>>>()?;
     if let Some(damage) = damage {
         let doubtful = [TOPIC_FILE.into(), TOPIC_COPY.into()];
-        let set_aside = dir.set_aside(&doubtful[..=settings_lost.into()], dir.env.now())?;
+        let set_aside = dir.set_aside(&doubtful[..=settings_lost.into()], dir.env.stamp())?;
         if !dir.env.read_only {
             dir.replace(TOPIC_FILE, &file.encode())?;
             save_copy(dir, &file);

@@ -188,9 +188,9 @@ impl Reading {
         let extent =
             Extent { all: std::slice::from_ref(segment), ..view.extent() }.from(self.offset);
         let (mut page, mut bytes) = (Messages::new(log.number, 0, 0), 0);
-        let wanted = |record: &Record<'_>| {
+        let wanted = |offset, record: &Record<'_>| {
             record.key().is_some_and(|key| prefix.is_empty() || key.starts_with(prefix))
-                && record.is_live(|| frozen.now)
+                && record.is_live(|it| view.version.has_expired(offset, it, &frozen.now))
         };
         if let Judge::Index(sets) = &mut self.judge {
             let picked = sets[0].hints(self.offset).map(|hints| {
@@ -221,7 +221,7 @@ impl Reading {
                             Judge::Index(sets) => sets[0].contains(offset),
                             Judge::Survey(..) => live[ordinal - 1],
                         };
-                        latest && extent.contains(offset) && wanted(&record)
+                        latest && extent.contains(offset) && wanted(offset, &record)
                     },
                 )?;
                 bytes += u64::from(place.header.payload_len);

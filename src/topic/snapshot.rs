@@ -8,6 +8,7 @@ use super::{Scan, Topic};
 use crate::error::Result;
 use crate::message::Message;
 use crate::queue::{Checkpoint, Pin};
+use crate::time::Now;
 
 /// A topic's table as it stood at one moment, unchanged by later writes, expiry and compaction.
 ///
@@ -39,7 +40,7 @@ pub(super) struct Frozen {
     /// One for each queue of the layout.
     pub pins: Vec<Pin>,
     pub layout: Arc<Layout>,
-    pub now: u64,
+    pub now: Now,
     pub topic: Topic,
 }
 
@@ -65,7 +66,7 @@ impl Snapshot {
         self.0.checked(topic.core.value(
             layout,
             key,
-            || *now,
+            |index, message| pins[index].view.version.is_live(message, now),
             |index| pins[index].view.keyed().find(env, hash, key),
         ))
     }
@@ -76,8 +77,8 @@ impl Snapshot {
         let env = &topic.core.dir.env;
         let value = |Pin { log, view }: &Pin| {
             let found = view.keyed().find(env, env.hasher.hash(key), key)?;
-            let live = found.filter(|found| found.record().is_live(|| *now));
-            Ok(live.map(|found| found.into_message(log.number)))
+            let found = found.map(|found| found.into_message(log.number));
+            Ok(found.filter(|message| view.version.is_live(message, now)))
         };
         self.0.checked(pins.iter().filter_map(|pin| value(pin).transpose()).collect())
     }

@@ -14,7 +14,8 @@ use crate::config::millis;
 use crate::env::set_aside_as;
 use crate::error::{Error, Result};
 use crate::format::status::Note;
-use crate::queue::{Log, Recovery};
+use crate::queue::{Log, Recovery, View};
+use crate::time::Belief;
 
 /// How one queue stands.
 #[derive(Clone, Debug)]
@@ -142,8 +143,9 @@ impl Core {
                     stats.trouble.get_or_insert(error);
                     stats.compaction = CompactionState::Failing;
                 }
+                let cause = delay(stats.compaction, &writer);
                 stats.overdue =
-                    overdue(&member.log, held.retired_since, delay(stats.compaction, &writer));
+                    overdue(&member.log, held.retired_since).map(|by| Overdue { by, cause });
                 all.insert(stats.queue, stats);
             }
         }
@@ -312,8 +314,8 @@ fn note_set_aside(layout: &Layout, all: &mut BTreeMap<u32, QueueStats>) {
         stats.set_aside = names.iter().map(|name| log.dir.path.join(name)).collect();
         let Some(since) = since else { continue };
         stats.erased_below = 0;
-        let by = erasure_limit(log).and_then(|limit| missed_by(limit, since));
-        let overdue = by.map(|by| Overdue { by, cause: CompactionState::SetAside });
+        let overdue =
+            overdue_since(log, since).map(|by| Overdue { by, cause: CompactionState::SetAside });
         stats.overdue = overdue.or(stats.overdue);
         if stats.compaction == CompactionState::Clean {
             stats.compaction = CompactionState::SetAside;
@@ -321,27 +323,28 @@ fn note_set_aside(layout: &Layout, all: &mut BTreeMap<u32, QueueStats>) {
     }
 }
 
-fn overdue(log: &Log, retired_since: Option<u64>, cause: CompactionState) -> Option<Overdue> {
-    let limit = erasure_limit(log)?;
-    let by = missed_by(limit, unerased_since(log, limit, retired_since)?)?;
-    Some(Overdue { by, cause })
+/// By how much a value has missed its erasure, in the queue's files or its family's retired ones.
+pub(super) fn overdue(log: &Log, retired_since: Option<u64>) -> Option<Duration> {
+    let (lag, now) = (erasure_lag(log)?, log.env().now());
+    let wait = |view: &View| compaction::erasure_wait(view, millis(lag), &now, Belief::Shown);
+    let stored = match log.with_view(Log::written_view, wait) {
+        Ok(waited) => waited.and_then(|waited| missed_by(lag, waited)),
+        Err(_) => overdue_since(log, log.written_view().ok()?.oldest_time()?),
+    };
+    stored.max(retired_since.and_then(|since| overdue_since(log, since)))
 }
 
-/// Since when a value has waited for erasure, in the queue's files or in its family's retired ones.
-pub(super) fn unerased_since(log: &Log, limit: u64, retired_since: Option<u64>) -> Option<u64> {
-    let unerased = log
-        .with_view(Log::written_view, |view| compaction::waiting_since(view, limit))
-        .unwrap_or_else(|_| log.written_view().ok()?.oldest_time());
-    retired_since.into_iter().chain(unerased).min()
+/// The same for a value that was replaced at the append time `since`.
+pub(super) fn overdue_since(log: &Log, since: u64) -> Option<Duration> {
+    missed_by(erasure_lag(log)?, log.env().now().age(since, Belief::Shown))
 }
 
-/// Whatever was replaced before this time should be erased by now.
-pub(super) fn erasure_limit(log: &Log) -> Option<u64> {
+/// How long a replaced value may wait for its erasure.
+pub(super) fn erasure_lag(log: &Log) -> Option<Duration> {
     let config = log.config();
-    let lag = config.max_compaction_lag.filter(|_| config.cleanup_policy.compacts())?;
-    log.env().now().checked_sub(millis(lag))
+    config.max_compaction_lag.filter(|_| config.cleanup_policy.compacts())
 }
 
-pub(super) fn missed_by(limit: u64, since: u64) -> Option<Duration> {
-    limit.checked_sub(since).filter(|by| *by != 0).map(Duration::from_millis)
+fn missed_by(lag: Duration, waited: u64) -> Option<Duration> {
+    Duration::from_millis(waited).checked_sub(lag).filter(|by| !by.is_zero())
 }

@@ -47,7 +47,7 @@ impl Core {
         caller: Caller,
     ) -> Result<Pending> {
         let config = self.config();
-        let mut draft = Draft::encode(messages, &config, options, self.dir.env.now())
+        let mut draft = Draft::encode(messages, &config, options, self.dir.env.append_time()?)
             .map_err(|error| error.at(&self.dir.owner))?;
         loop {
             let layout = self.layout()?;
@@ -82,7 +82,7 @@ impl Core {
     ) -> Result<Appended> {
         let (config, options) = (self.config(), AppendOptions::default());
         if messages.iter().all(|message| message.condition.is_none()) {
-            let mut draft = Draft::encode(messages, &config, &options, self.dir.env.now())
+            let mut draft = Draft::encode(messages, &config, &options, self.dir.env.append_time()?)
                 .map_err(|error| error.at(&self.dir.owner))?;
             let written = log.write(&mut draft, &config, &options, || Ok(()))?;
             if let (Written::At(offsets, _), false) =
@@ -215,7 +215,7 @@ impl Core {
         config: &TopicConfig,
         parts: &mut Vec<(Pending, Vec<usize>)>,
     ) -> Result<()> {
-        let (options, now) = (AppendOptions::default(), self.dir.env.now());
+        let (options, now) = (AppendOptions::default(), self.dir.env.append_time()?);
         let mut left: Vec<usize> = (0..messages.len()).collect();
         let mut part = Vec::new();
         while !left.is_empty() {

@@ -9,6 +9,7 @@ mod bench;
 mod bursts;
 #[cfg(feature = "cli")]
 mod cli;
+mod clock;
 mod compaction;
 mod compression;
 mod concurrent;

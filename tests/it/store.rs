@@ -156,22 +156,6 @@ fn a_bad_store_setting_is_refused_with_the_valid_ones() {
 }
 
 #[test]
-fn the_engines_time_never_runs_backwards_across_restarts_too() {
-    let mut rig = Rig::new();
-    let topic = rig.topic("");
-    topic.put("a", "1").unwrap();
-    let early = rig.clock.wall();
-    rig.clock.advance(HOUR);
-    let late = rig.store.now();
-    rig.clock.set_wall(early);
-    assert_eq!(rig.store.now(), late);
-    rig.reopen().put("b", "1").unwrap();
-    assert_eq!(rig.store.now(), late);
-    assert_eq!(rig.cut_power().get("b").unwrap().unwrap().timestamp(), late);
-    assert_eq!(rig.store.now(), late);
-}
-
-#[test]
 fn plain_reads_map_nothing() {
     let mut rig = Rig::with(|options| options.reads(Reads::Plain));
     let topic = rig.topic("durability=buffered segment.bytes=2KiB");

@@ -114,7 +114,7 @@ impl Group {
             return Err(Error::new(ErrorKind::AlreadyExists, text));
         }
         check_name(&self.name, session.config().group_names)?;
-        let idle_since = (!session.is_in_use(&self.name)).then(|| self.store.now() as u64);
+        let idle_since = (!session.is_in_use(&self.name)).then(|| session.now());
         session
             .write(&self.name, vec![Edit::Head(Some(Head { auto_created: false, idle_since }))])?;
         session.finish().wait()
@@ -193,7 +193,9 @@ impl Group {
     /// replica whose topics have the same ids.
     pub fn export(&self) -> Result<Vec<u8>> {
         let session = self.stored_session()?;
-        let bytes = session.stored(&self.name).map(|group| group.export(&self.name));
+        let now = session.store.dir.env.now();
+        let sent = session.stored(&self.name).map(|it| it.clone().retimed(|time| now.export(time)));
+        let bytes = sent.map(|group| group.export(&self.name, Some(now.sender_clock())));
         session.finish().wait().map(|()| bytes.unwrap_or_default())
     }
 
@@ -213,7 +215,7 @@ impl Group {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn apply(&self, export: &[u8]) -> Result<()> {
-        let (name, new) = StoredGroup::import(export).map_err(|fault| {
+        let (name, sent, sender) = StoredGroup::import(export).map_err(|fault| {
             let unusable = fault.unusable("export");
             self.error(unusable.kind(), unusable)
         })?;
@@ -226,6 +228,8 @@ impl Group {
         if session.state.live.get(name).is_some_and(|live| live.members() != 0) {
             return Err(self.error(ErrorKind::InUse, "it has members; close or evict them first"));
         }
+        let now = session.store.dir.env.now();
+        let new = sent.retimed(|time| now.import(time, sender, 0));
         let edits = differences(session.stored(name), &new);
         session.write(name, edits)?;
         session.refresh(name)?;

@@ -213,7 +213,9 @@ impl Session<'_> {
             auto_created: stored.is_some_and(|group| group.head.auto_created),
             topics: topics.into_iter().map(String::from).collect(),
             members: self.teams(name).map(|team| team.members.len()).sum(),
-            idle_since: stored.and_then(|group| group.head.idle_since).map(|time| time as i64),
+            idle_since: stored
+                .and_then(|group| group.head.idle_since)
+                .map(|time| self.store.dir.env.now().wall_at(time)),
             lost: self.is_lost(name),
         })
     }

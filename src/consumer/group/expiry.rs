@@ -7,14 +7,13 @@ use std::time::Duration;
 
 use super::journal::{removals, replacement};
 use super::registry::Session;
-use crate::config::millis;
 use crate::error::{ErrorKind, Result};
 use crate::format::group::{Committed, Edit, Head, Notes, Stage, StoredGroup};
 
 impl Session<'_> {
     /// Whether `period` has passed since a stored time. Every expiry of a group's is decided here.
     pub(super) fn has_passed(&self, period: Duration, since: u64) -> bool {
-        self.now().saturating_sub(since) >= millis(period)
+        self.store.dir.env.now().has_aged(since, period)
     }
 
     /// Lets time pass for a group's members, records whether it is in use, and expires its offsets.

@@ -142,8 +142,9 @@ impl Session<'_> {
         self.store.control.config()
     }
 
+    /// Groups keep their times as append times.
     pub(super) fn now(&self) -> u64 {
-        self.store.dir.env.now()
+        self.store.dir.env.stamp()
     }
 
     /// A handle on a topic that does not keep the store open.

@@ -198,7 +198,7 @@ impl Examination {
             end: plan.end.max(facts.horizons.start),
             end_is_sure: plan.end_is_sure,
             doubtful: Vec::from_iter(plan.manifest_lost.then(|| manifest::FILE_NAME.into())),
-            unerased_since: facts.horizons.unerased_since.unwrap_or(evidence.dir.env.now()),
+            unerased_since: facts.horizons.unerased_since.unwrap_or(evidence.dir.env.stamp()),
             facts,
         }
     }

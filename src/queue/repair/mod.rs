@@ -129,7 +129,7 @@ impl Examination {
         self.names.iter().filter(derived).try_for_each(|name| dir.remove(name))?;
         dir.sync()?;
 
-        (facts.generation, facts.time) = (facts.generation + 1, facts.time.max(dir.env.now()));
+        (facts.generation, facts.time) = (facts.generation + 1, facts.time.max(dir.env.stamp()));
         let manifest = Manifest { facts, sealed, open: None };
         let bytes = manifest.encode();
         Manifest::decode(&bytes).map_err(|fault| {

@@ -209,7 +209,7 @@ impl World {
         self.with_audience(name, Some(0), |world, audience| {
             let (group, oracle) = (world.group_of(audience)?, &world.topics[name]);
             audience.open.retain(|member, _| member.is_none());
-            world.clock.advance(world.store().config().group_grace);
+            world.time.clock.advance(world.store().config().group_grace);
             let mut consumer = world.topic(name)?.consumer().join(group.name(), "last").open()?;
             for _ in 0..=oracle.logs.len() * 8 {
                 if audience.poll(oracle, &mut consumer, usize::MAX)? {

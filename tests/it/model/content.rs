@@ -1,14 +1,19 @@
 //! Messages as the model holds them.
 
 use std::fmt;
+use std::time::Duration;
 
 use lastword::{Condition, Header, MessageRef, NewMessage};
+
+use super::time::Time;
 
 pub type Key = Vec<u8>;
 
 /// What starts the serial number that makes each value unique, so that files can be searched.
 const MARK: &[u8; 4] = b"\xf5\x01\xc3~";
 const MARKED_LEN: usize = MARK.len() + 8;
+/// The header in which a message notes its time to live.
+const TTL: &[u8] = b"ttl";
 
 /// All that a message carries.
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -38,8 +43,27 @@ impl Content {
         self.value.is_none()
     }
 
+    /// Gives it a time to live, of which the engine stores only the end by its own clock.
+    pub fn with_ttl(self, ttl: u64, time: &Time) -> Self {
+        let noted = [ttl, time.now() + ttl].map(u64::to_le_bytes).concat();
+        let expires = Some(time.clock.wall() + ttl as i64);
+        Self { expires, headers: vec![(TTL.into(), Some(noted))], ..self }
+    }
+
+    /// Its time to live, and the true time at which that ends.
+    fn ttl(&self) -> Option<[u64; 2]> {
+        let (_, noted) = self.headers.first().filter(|(name, _)| name == TTL)?;
+        let (numbers, _) = noted.as_ref()?.as_chunks();
+        Some([numbers[0], numbers[1]].map(u64::from_le_bytes))
+    }
+
+    /// The true time at which it expires.
+    pub fn deadline(&self) -> Option<i64> {
+        self.ttl().map(|[_, end]| end as i64).or(self.expires)
+    }
+
     pub fn has_expired(&self, now: u64) -> bool {
-        self.expires.is_some_and(|deadline| deadline <= now as i64)
+        self.deadline().is_some_and(|deadline| deadline <= now as i64)
     }
 
     pub fn is_live(&self, now: u64) -> bool {
@@ -61,7 +85,7 @@ impl fmt::Debug for Content {
             None => write!(f, "tombstone")?,
         }
         write!(f, "@{}", self.timestamp)?;
-        self.expires.map_or(Ok(()), |deadline| write!(f, " until {deadline}"))
+        self.deadline().map_or(Ok(()), |deadline| write!(f, " until {deadline}"))
     }
 }
 
@@ -99,7 +123,10 @@ pub fn with_messages<T>(drafts: &[Draft], append: impl FnOnce(&[NewMessage<'_>])
         let message = NewMessage::from_parts(content.key.as_deref(), content.value.as_deref());
         let message = message.timestamp(content.timestamp).headers(headers);
         let message = content.tag.as_deref().map_or(message, |tag| message.tag(tag));
-        let message = content.expires.map_or(message, |deadline| message.expires(deadline));
+        let message = match (content.ttl(), content.expires) {
+            (Some([ttl, _]), _) => message.ttl(Duration::from_millis(ttl)),
+            (None, date) => date.map_or(message, |date| message.expires(date)),
+        };
         condition.map_or(message, |condition| message.when(condition))
     });
     append(&messages.collect::<Vec<_>>())

@@ -11,6 +11,7 @@ use super::content::{Content, Draft, Key, marked_value};
 use super::dice::Dice;
 use super::oracle::Oracle;
 use super::step::{Action, Aftermath, Change, Ending, Member, Name, Read, Step, Trouble};
+use super::time::{ClockFaults, PROBATION};
 use super::world::{Setup, World};
 
 const NAMES: [Name; 2] = ["a", "A"];
@@ -30,6 +31,7 @@ pub fn setup(dice: &mut Dice<'_>) -> Setup {
         constant_hash: dice.one_in(6),
         mapped_tails: !dice.one_in(3),
         boot_id: !dice.one_in(5),
+        clock_faults: dice.pick(&[ClockFaults::Steps, ClockFaults::None, ClockFaults::Restarts]),
     }
 }
 
@@ -62,8 +64,11 @@ impl<'a> Generator<'a> {
             return None;
         }
         let action = self.action(world);
-        let trouble = self.dice.one_in(self.calm).then(|| self.trouble(&action));
-        let stops = matches!(action, Action::Close | Action::Crash);
+        // A correction of the clock that is never saved cannot be told from time spent off.
+        let must_close = matches!(action, Action::Restart(..))
+            && world.setup.clock_faults == ClockFaults::Restarts;
+        let trouble = (self.dice.one_in(self.calm) && !must_close).then(|| self.trouble(&action));
+        let stops = action.stops();
         let aftermath =
             if stops || trouble.is_some() { self.aftermath(world) } else { Aftermath::default() };
         Some(Step { action, trouble, aftermath })
@@ -75,13 +80,13 @@ impl<'a> Generator<'a> {
             return Action::Change(name, Change::Create(self.new_config()));
         };
         let queue = self.dice.any(oracle.logs.keys().copied()).unwrap();
-        match self.dice.below(124) {
+        match self.dice.below(130) {
             0..40 => self.append(world, name, true),
             40..47 => Action::Maintain,
             47..52 => Action::Compact(name, u64::MAX),
             52 => Action::Compact(name, self.dice.skewed(30)),
-            53..60 => Action::Advance(Duration::from_millis(self.dice.skewed(60_000))),
-            60 => Action::ShiftWall(self.dice.within(0..=40_000) as i64 - 30_000),
+            53..60 => self.advance(world),
+            60 | 124.. => self.disturb_clock(world),
             61..63 => Action::Flush,
             63..68 => Action::Change(name, self.change(world, name)),
             68 => {
@@ -117,6 +122,33 @@ impl<'a> Generator<'a> {
             }
             110..118 if !oracle.is_manual() => Action::Mirror(name),
             _ => Action::Crash,
+        }
+    }
+
+    /// A clock that is ahead is put right before the engine would have to believe it. So is one
+    /// that may have started behind, which also looks ahead once it is right.
+    fn advance(&mut self, world: &World) -> Action {
+        let by = Duration::from_millis(self.dice.skewed(60_000));
+        let by = if self.dice.one_in(16) { by + PROBATION } else { by };
+        let harmless = world.time.error() < 0 && world.setup.clock_faults == ClockFaults::Steps;
+        if world.time.would_be_believed(by) && !harmless {
+            return Action::SetClock(0);
+        }
+        Action::Advance(by)
+    }
+
+    fn disturb_clock(&mut self, world: &World) -> Action {
+        const YEAR: i64 = 365 * 24 * 3_600_000;
+        let size = self.dice.pick(&[YEAR, 3_600_000, 1000]) * self.dice.within(1..=50) as i64;
+        let error = if self.dice.one_in(2) { -size } else { size };
+        let downtime = Duration::from_millis(self.dice.skewed(100_000));
+        match (world.setup.clock_faults, world.time.error(), self.dice.below(3)) {
+            (ClockFaults::None, ..) | (ClockFaults::Restarts, 0.., 0) => {
+                Action::Restart(downtime, 0)
+            }
+            (ClockFaults::Restarts, 0, 1) => Action::Restart(downtime, error),
+            (_, 0, _) | (ClockFaults::Steps, _, 0) => Action::SetClock(error),
+            _ => Action::SetClock(0),
         }
     }
 
@@ -194,7 +226,7 @@ impl<'a> Generator<'a> {
         }
     }
 
-    fn content(&mut self, now: u64) -> Content {
+    fn content(&mut self, world: &World) -> Content {
         self.serial += 1;
         let (key, dice) = (Some(self.key()), &mut self.dice);
         let value = match dice.below(16) {
@@ -209,9 +241,13 @@ impl<'a> Generator<'a> {
                 headers: vec![(b"h".into(), None), (b"h".into(), Some(b"v".into()))],
                 ..plain
             },
-            15 if !plain.is_tombstone() => {
-                Content { expires: Some((now + dice.skewed(20_000)) as i64), ..plain }
-            }
+            15 if !plain.is_tombstone() => match (world.setup.clock_faults, dice.skewed(20_000)) {
+                (ClockFaults::Restarts, _) => plain,
+                (ClockFaults::None, ttl) if dice.one_in(2) => {
+                    Content { expires: Some((world.now() + ttl) as i64), ..plain }
+                }
+                (_, ttl) => plain.with_ttl(ttl, &world.time),
+            },
             _ => plain,
         }
     }
@@ -221,7 +257,7 @@ impl<'a> Generator<'a> {
             (&world.topics[name], world.topic(name).unwrap(), 1 + self.dice.skewed(self.batch));
         // A constant hash makes every look-up go through all keys.
         let count = if world.setup.constant_hash { count.min(24) } else { count };
-        let draft = |_| Draft { content: self.content(world.now()), condition: None };
+        let draft = |_| Draft { content: self.content(world), condition: None };
         let mut drafts: Vec<Draft> = (0..count).map(draft).collect();
         let owner =
             |draft: &Draft| topic.queue_for(draft.content.key.as_ref().unwrap()).unwrap().number();
@@ -273,7 +309,7 @@ impl<'a> Generator<'a> {
     fn trouble(&mut self, during: &Action) -> Trouble {
         let most = match during {
             Action::Compact(..) | Action::Maintain | Action::Crash => 250,
-            Action::Change(..) | Action::Close => 60,
+            Action::Change(..) | Action::Close | Action::Restart(..) => 60,
             _ => 15,
         };
         let after = self.dice.skewed(most).max(self.dice.skewed(most));

@@ -40,8 +40,9 @@ impl Excuses {
 pub struct Judge<'a> {
     pub seen: &'a BTreeMap<u32, Seen>,
     pub excuses: Excuses,
-    /// The latest time that the engine has shown.
+    /// The true time, and how far the engine's clock is ahead of it.
     pub now: u64,
+    pub clock_error: i64,
     pub tick: Tick,
 }
 
@@ -90,7 +91,11 @@ impl Judge<'_> {
                 assert_eq!(*content, entry.content, "the message at {queue}:{offset} changed");
                 assert!(entry.gone.is_none(), "{content:?} at {queue}:{offset} came back");
             } else {
-                log.insert(offset, [content.clone()], content.timestamp as u64);
+                log.insert(
+                    offset,
+                    [content.clone()],
+                    (content.timestamp - self.clock_error) as u64,
+                );
                 strangers.push((queue, offset));
             }
         }
@@ -165,7 +170,7 @@ impl Judge<'_> {
 
     fn may_compact(&self, topic: &Oracle, entry: &Entry, superseded: bool, uncovers: bool) -> bool {
         let outlived = |time| !uncovers && has_aged(time, topic.config.delete_retention, self.now);
-        let is_spent = match entry.content.expires {
+        let is_spent = match entry.content.deadline() {
             // Its tombstone can have come and gone unseen.
             Some(deadline) => entry.content.has_expired(self.now) && outlived(deadline as u64),
             None => entry.content.is_tombstone() && outlived(entry.time),

@@ -18,6 +18,7 @@ mod oracle;
 mod progress;
 mod reader;
 pub mod step;
+mod time;
 mod world;
 mod write;
 

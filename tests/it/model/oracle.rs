@@ -25,7 +25,7 @@ pub type Table = BTreeMap<Cell, (Place, Content)>;
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub content: Content,
-    /// The engine's time at the append.
+    /// The true time of the append.
     pub time: u64,
     /// The offset of its batch's first message.
     pub batch: u64,

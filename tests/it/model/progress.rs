@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 
 use super::content::serials_in;
-use super::judge::has_aged;
 use super::step::Name;
 use super::world::World;
 
@@ -11,16 +10,16 @@ impl World {
     /// After an explicit compaction, only what the settings protect is left.
     pub(super) fn check_compacted(&mut self, name: Name) {
         let (now, pinned) = (self.now(), self.held.iter().any(|held| held.name == name));
-        let oracle = self.oracle(name);
+        let (time, oracle) = (&self.time, self.topics.get_mut(name).unwrap());
         let config = oracle.config;
         for history in oracle.histories().values() {
             for (index, (place, entry)) in
                 history.iter().enumerate().filter(|it| it.1.1.gone.is_none())
             {
                 let (superseded, aged) =
-                    (index + 1 < history.len(), |age| has_aged(entry.time, age, now));
+                    (index + 1 < history.len(), |age| time.must_have_aged(entry.time, age));
                 assert!(
-                    superseded || !entry.content.has_expired(now),
+                    superseded || !entry.content.has_expired(now) || time.has_just_started(),
                     "{entry:?} at {place:?} has no tombstone"
                 );
                 let spent =
@@ -37,7 +36,7 @@ impl World {
                 log.entries.values().find(|entry| entry.gone.is_none() && log.parents.is_empty());
             // Expiry comes after retention, and may add a tombstone that is already too old.
             let outlived = |(entry, age): (&super::oracle::Entry, _)| {
-                entry.time < now && has_aged(entry.time, age, now)
+                entry.time < now && time.must_have_aged(entry.time, age)
             };
             assert!(
                 !oldest.zip(retention).is_some_and(outlived),
@@ -51,7 +50,7 @@ impl World {
 
     /// After maintenance, no sync and no erasure is overdue.
     pub(super) fn check_deadlines(&mut self) {
-        let (now, elapsed) = (self.now(), self.clock.elapsed());
+        let (time, elapsed) = (&self.time, self.time.clock.elapsed());
         let mut erased = BTreeSet::new();
         for (name, oracle) in &mut self.topics {
             for (queue, log) in &mut oracle.logs {
@@ -63,7 +62,7 @@ impl World {
             let Some(lag) = oracle.config.max_compaction_lag.filter(|_| free) else { continue };
             let histories = oracle.histories();
             let pairs = histories.values().flat_map(|history| history.windows(2));
-            let due = pairs.filter(|pair| has_aged(pair[1].1.time, lag, now));
+            let due = pairs.filter(|pair| time.must_have_aged(pair[1].1.time, lag));
             erased.extend(due.filter_map(|pair| pair[0].1.content.serial()));
         }
         for file in

@@ -49,8 +49,11 @@ pub enum Action {
     Compact(Name, u64),
     Maintain,
     Advance(Duration),
-    /// Moves only the wall clock, by this many milliseconds.
-    ShiftWall(i64),
+    /// Puts the wall clock this many milliseconds ahead of the true time.
+    SetClock(i64),
+    /// Closes the store, and goes on to the aftermath on a machine that was off for this long and
+    /// whose clock is this far ahead.
+    Restart(Duration, i64),
     Read(Name, u32, Read),
     Get(Name, u32, Key),
     /// Checks counts, the earliest offset and the offset for a timestamp.
@@ -115,6 +118,13 @@ pub struct Step {
     pub action: Action,
     pub trouble: Option<Trouble>,
     pub aftermath: Aftermath,
+}
+
+impl Action {
+    /// Whether an aftermath follows it even if it meets no trouble.
+    pub fn stops(&self) -> bool {
+        matches!(self, Self::Close | Self::Crash | Self::Restart(..))
+    }
 }
 
 impl From<Action> for Step {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use lastword::sim::{Counts, Effect, Fault, Operation, OperationKind, SimClock, SimDisk};
+use lastword::sim::{Counts, Effect, Fault, Operation, OperationKind, SimDisk};
 use lastword::{
     ErrorKind, OpenOptions, Queue, ReadOptions, Reads, Result, Store, StoreConfig, Topic,
 };
@@ -15,6 +15,7 @@ use super::mirror::Mirror;
 use super::oracle::{Oracle, Tick};
 use super::reader::Reader;
 use super::step::{Action, Change, Name, Step, Trouble};
+use super::time::{ClockFaults, Time};
 
 /// What stays the same throughout a history.
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +28,7 @@ pub struct Setup {
     pub constant_hash: bool,
     pub mapped_tails: bool,
     pub boot_id: bool,
+    pub clock_faults: ClockFaults,
 }
 
 impl Default for Setup {
@@ -39,13 +41,14 @@ impl Default for Setup {
             constant_hash: false,
             mapped_tails: true,
             boot_id: true,
+            clock_faults: ClockFaults::None,
         }
     }
 }
 
 pub struct World {
     pub disk: SimDisk,
-    pub(super) clock: SimClock,
+    pub(super) time: Time,
     pub(super) setup: Setup,
     pub(super) store: Option<Store>,
     pub(super) topics: BTreeMap<Name, Oracle>,
@@ -57,8 +60,6 @@ pub struct World {
     pub(super) held: VecDeque<Held>,
     pub(super) excuses: Excuses,
     pub(super) tick: Tick,
-    /// The latest time that the engine has shown.
-    latest: u64,
     /// The number of crashes before the store was opened.
     opened_after: u64,
     /// The number of power cuts before the last audit.
@@ -97,7 +98,7 @@ impl World {
         let disk = if setup.mapped_tails { disk } else { disk.without_mapped_tails() };
         Self {
             disk: if setup.boot_id { disk } else { disk.without_boot_id() },
-            clock: SimClock::new(),
+            time: Time::new(),
             setup,
             store: None,
             topics: BTreeMap::new(),
@@ -108,7 +109,6 @@ impl World {
             held: VecDeque::new(),
             excuses: Excuses::default(),
             tick: 0,
-            latest: 0,
             opened_after: 0,
             power_cuts_seen: 0,
             recovery_put_off: false,
@@ -118,7 +118,7 @@ impl World {
 
     fn options(&self) -> OpenOptions {
         let Setup { config, reads, handles, constant_hash, .. } = self.setup;
-        let options = Store::options().disk(&self.disk).clock(&self.clock).reads(reads);
+        let options = Store::options().disk(&self.disk).clock(&self.time.clock).reads(reads);
         let options = options.max_open_files(handles).max_mappings(handles);
         let options = options.config(move |_| config.compaction_threads(0));
         if constant_hash { options.constant_key_hash() } else { options }
@@ -151,8 +151,9 @@ impl World {
         self.topics.get_mut(name).unwrap()
     }
 
+    /// The true time, whatever the engine's clock shows.
     pub(super) fn now(&self) -> u64 {
-        self.store().now() as u64
+        self.time.now()
     }
 
     /// What an append to the topic can name as its queue, if there is such a topic.
@@ -171,11 +172,8 @@ impl World {
     /// Takes one step, and says whether its trouble struck.
     pub fn take(&mut self, step: &Step) -> bool {
         self.tick += 1;
-        if self.store.is_some() {
-            self.latest = self.latest.max(self.now());
-        }
         let struck = self.under(step.trouble, |world| world.perform(&step.action));
-        if struck || matches!(step.action, Action::Close | Action::Crash) {
+        if struck || step.action.stops() {
             self.excuses.may_skip |= struck;
             self.recover(&step.aftermath);
         } else {
@@ -229,8 +227,16 @@ impl World {
             Action::Flush => self.flush()?,
             Action::Compact(name, reports) => self.compact(name, reports)?,
             Action::Maintain => self.maintain()?,
-            Action::Advance(by) => self.clock.advance(by),
-            Action::ShiftWall(by) => self.clock.set_wall(self.clock.wall().saturating_add(by)),
+            Action::Advance(by) => self.time.clock.advance(by),
+            Action::SetClock(error) => {
+                self.time.set_error(error);
+                assert_eq!(self.store().now(), self.time.clock.wall());
+            }
+            Action::Restart(downtime, error) => {
+                let closed = self.close();
+                self.time.restart(downtime, error);
+                closed?;
+            }
             Action::Read(name, queue, ref read) => self.check_read(name, queue, read)?,
             Action::Get(name, queue, ref key) => self.check_get(name, queue, key)?,
             Action::Inspect(name, queue, timestamp) => self.inspect(name, queue, timestamp)?,
@@ -267,23 +273,21 @@ impl World {
     pub(super) fn audit(&mut self) {
         assert!(self.store().topic_names().unwrap().iter().eq(self.topics.keys()));
         let (now, excuses) = (self.now(), std::mem::take(&mut self.excuses));
-        self.latest = self.latest.max(now);
         for (name, oracle) in &mut self.topics {
             let topic = self.store.as_ref().unwrap().topic(name).unwrap();
             let queues = topic.queues().unwrap();
             assert!(queues.iter().map(Queue::number).eq(oracle.logs.keys().copied()), "{queues:?}");
             let seen = queues.iter().map(|queue| (queue.number(), scan(queue))).collect();
             let excuses = excuses.for_topic(name);
-            Judge { seen: &seen, excuses, now: self.latest, tick: self.tick }.reconcile(oracle);
+            let (clock_error, tick) = (self.time.error(), self.tick);
+            Judge { seen: &seen, excuses, now, clock_error, tick }.reconcile(oracle);
             super::change::check_shape(&topic, oracle);
-            let entries = oracle.logs.values().flat_map(|log| log.entries.values());
-            let stored = entries.filter(|entry| entry.gone.is_none());
-            assert!(stored.map(|entry| entry.time).max() <= Some(now), "time ran backwards");
         }
     }
 
     /// Checks the log and the table through every way of reading them.
     pub fn check_everything(&mut self) {
+        self.time.set_error(0);
         self.audit();
         while !self.held.is_empty() {
             self.release().unwrap();

@@ -70,7 +70,8 @@ impl World {
     }
 
     fn acknowledge(&mut self, name: Name, queue: u32, first: u64, contents: Vec<Content>) {
-        let (time, elapsed, config) = (self.now(), self.clock.elapsed(), self.topics[name].config);
+        let (time, elapsed, config) =
+            (self.now(), self.time.clock.elapsed(), self.topics[name].config);
         let (may_skip, log) = (self.excuses.may_skip, self.oracle(name).log(queue));
         let may_skip = !log.doubts.is_empty() || (may_skip && log.relaxed);
         let follows = first == log.end || (first > log.end && may_skip);

@@ -114,3 +114,24 @@ fn a_deadline_that_has_passed_deletes_and_one_on_a_tombstone_is_refused() {
     assert_eq!((table(&topic), tombstones(&topic)), (pairs(""), vec!["a".into(), "b".into()]));
     refused(topic.append(NewMessage::tombstone("a").ttl(HOUR)), ErrorKind::InvalidInput, "a value");
 }
+
+#[test]
+fn expiry_reads_only_around_what_is_due() {
+    let rig = Rig::with(|options| options.reads(lastword::Reads::Plain));
+    let topic = rig.topic("cleanup.policy=delete");
+    let padding = ".".repeat(20_000);
+    for key in 0..400 {
+        topic
+            .append(NewMessage::new(&key.to_string(), &padding).ttl((key + 1) * HOUR / 400))
+            .unwrap();
+    }
+    rig.pass(HOUR / 4);
+    let reads = |time| {
+        let (_, operations) = rig.disk.record(|| rig.pass(time));
+        operations.iter().filter(|it| it.path().extension().is_some_and(|it| it == "seg")).count()
+    };
+    reads(SECOND);
+    assert_eq!((reads(SECOND), tombstones(&topic).len()), (0, 100));
+    let one_due = reads(8 * SECOND);
+    assert!(one_due < 100 && tombstones(&topic).len() == 101, "{one_due}");
+}

@@ -1,0 +1,87 @@
+//! Gives stored batches other append times, for another store's timeline.
+
+use bytes::Bytes;
+
+use super::Fault;
+use super::batch::{BatchHeader, Entry, Stamp};
+use super::pack::{Packed, Packer, Trailer};
+use super::record::Record;
+use super::wire::{Put, Reader, require};
+
+/// What becomes of one append time.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Retimed {
+    pub time: u64,
+    /// What is added to the end of a time to live that began then.
+    pub deadline_shift: i64,
+}
+
+/// A sender's clock at the moment of sending, in milliseconds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct SenderClock {
+    pub wall: u64,
+    /// How much of that the sender itself does not believe yet.
+    pub unproven: u64,
+}
+
+impl SenderClock {
+    /// It comes last in what is sent, where the first release has nothing.
+    pub(super) fn encode_last(clock: Option<Self>, out: &mut Vec<u8>) {
+        clock.iter().flat_map(|it| [it.wall, it.unproven]).for_each(|field| out.put_varint(field));
+    }
+
+    pub(super) fn decode_last(reader: &mut Reader<'_>) -> Result<Option<Self>, Fault> {
+        let is_there = !reader.0.is_empty();
+        is_there
+            .then(|| Ok(Self { wall: reader.offset()?, unproven: reader.offset()? }))
+            .transpose()
+    }
+}
+
+impl Packed {
+    /// `retime` must keep times in order. Mostly only the headers change.
+    pub(crate) fn retime(&mut self, retime: impl Fn(u64) -> Retimed) -> Result<(), Fault> {
+        let moved = |header: &BatchHeader| {
+            let (first, span) = (retime(header.time), header.time_span);
+            let is_whole = match header.min_expiry {
+                Some(_) => span == 0 && first.deadline_shift == 0,
+                None => span == 0 || retime(header.last_time()).time == first.time + span,
+            };
+            (is_whole || header.count == 0).then_some(BatchHeader { time: first.time, ..*header })
+        };
+        if let Some(headers) = self.headers.iter().map(moved).collect() {
+            self.headers = headers;
+            return Ok(());
+        }
+        let (mut out, mut rest) = (Self::default(), &self.bytes[..]);
+        for header in &self.headers {
+            let stored;
+            (stored, rest) = rest.split_at(header.len() as usize);
+            match moved(header) {
+                Some(header) => out.push(header, stored),
+                None => repack(header, &stored[header.header_len.into()..], &retime, &mut out)?,
+            }
+        }
+        *self = out;
+        Ok(())
+    }
+}
+
+fn repack(
+    header: &BatchHeader,
+    body: &[u8],
+    retime: impl Fn(u64) -> Retimed,
+    out: &mut Packed,
+) -> Result<(), Fault> {
+    let mut packer = Packer::default();
+    header.walk(&header.payload(Bytes::copy_from_slice(body))?, |entry| {
+        let Retimed { time, deadline_shift } = retime(entry.stamp.time);
+        let shifted = entry.record.with_time_to_live_moved(deadline_shift);
+        let record =
+            Record { bytes: shifted.as_deref().unwrap_or(entry.record.bytes), ..entry.record };
+        packer.keep(Entry { stamp: Stamp { time, ..entry.stamp }, record, ..entry }, out);
+    })?;
+    packer.finish(header.codec, Trailer::of(header, body), out);
+    let same_end = out.headers.last().is_some_and(|last| last.end() == header.end());
+    require(same_end, "a batch does not end with its last message")
+}

@@ -1,0 +1,134 @@
+//! A store's `timeline`: how the append times of its messages relate to the wall clock.
+//!
+//! ```text
+//! [timer id 8] | timer at the last period's start v | whether an earlier timeline was lost v | periods
+//! period: start v | lead v | length v | after a restart v | jump: claimed, shown, proven, greatest, probation v
+//! ```
+//!
+//! The varints are signed. A store with no such file has append times that equal the wall clock's.
+//! [`crate::time`] says what the numbers mean.
+
+use super::Fault;
+use super::envelope::{self, Magic};
+use super::wire::{Put, Reader, require};
+
+const MAGIC: Magic = Magic(*b"LWtl");
+pub(crate) const FILE_NAME: &str = "timeline";
+pub(crate) const MAX_PERIODS: usize = 64;
+/// No time in it reaches this, so their sum cannot overflow.
+pub(crate) const TIME_LIMIT: i64 = 1 << 54;
+
+/// All times are in milliseconds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Timeline {
+    /// Names the timer that measures the last period, if it can be told from every other.
+    pub timer_id: Option<u64>,
+    /// What that timer showed at the last period's start.
+    pub timer_at_start: i64,
+    /// Whether it replaced a damaged one, so that the lead before the first period is unknown.
+    pub replaced: bool,
+    /// Oldest first, and never empty.
+    pub periods: Vec<Period>,
+}
+
+/// A stretch of time in which the wall clock kept pace with one timer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Period {
+    /// Its first append time, which is above all that came before.
+    pub start: i64,
+    /// How far its append times are ahead of the wall clock.
+    pub lead: i64,
+    /// How long it is known to have lasted.
+    pub len: i64,
+    /// Whether its timer is another than that of the period before.
+    pub after_restart: bool,
+    /// The time between the two. Before the first period, the time since 1970.
+    pub jump: Jump,
+}
+
+/// Time that has passed according to the wall clock, and that no timer measured.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Jump {
+    /// What it must be for the wall clock to be right now.
+    pub claimed: i64,
+    /// The most that reads believe.
+    pub shown: i64,
+    /// The most that anything is destroyed for.
+    pub proven: i64,
+    /// The most that it has been believed to be.
+    pub greatest: i64,
+    /// How long the last period must last for the claim to be believed.
+    pub probation: i64,
+}
+
+impl Timeline {
+    /// What the wall clock showed at an append time.
+    pub(crate) fn wall_reading(&self, stamp: i64) -> i64 {
+        let period = self.periods.iter().rfind(|period| period.start <= stamp);
+        stamp - period.map_or(0, |period| period.lead)
+    }
+
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        envelope::seal(MAGIC, |out| {
+            out.put_option(self.timer_id, Put::put_u64);
+            out.put_signed(self.timer_at_start);
+            out.put_signed(self.replaced.into());
+            out.put_list(&self.periods, |out, period| {
+                let Period { start, lead, len, after_restart, jump } = *period;
+                let Jump { claimed, shown, proven, greatest, probation } = jump;
+                [
+                    start,
+                    lead,
+                    len,
+                    after_restart.into(),
+                    claimed,
+                    shown,
+                    proven,
+                    greatest,
+                    probation,
+                ]
+                .into_iter()
+                .for_each(|field| out.put_signed(field));
+            });
+        })
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, Fault> {
+        let reader = &mut envelope::open(MAGIC, bytes)?;
+        let timeline = Self {
+            timer_id: reader.option(Reader::u64)?,
+            timer_at_start: time(reader)?,
+            replaced: reader.flag()?,
+            periods: reader.list(Period::decode)?,
+        };
+        let periods = &timeline.periods;
+        let sound = (1..=MAX_PERIODS).contains(&periods.len())
+            && periods.iter().all(|period| period.start.min(period.lead).min(period.len) >= 0)
+            && periods.is_sorted_by(|a, b| a.start + a.len < b.start);
+        require(sound, "the timeline's periods are out of order")?;
+        Ok(timeline)
+    }
+}
+
+impl Period {
+    fn decode(reader: &mut Reader<'_>) -> Result<Self, Fault> {
+        Ok(Self {
+            start: time(reader)?,
+            lead: time(reader)?,
+            len: time(reader)?,
+            after_restart: reader.flag()?,
+            jump: Jump {
+                claimed: time(reader)?,
+                shown: time(reader)?,
+                proven: time(reader)?,
+                greatest: time(reader)?,
+                probation: time(reader)?,
+            },
+        })
+    }
+}
+
+fn time(reader: &mut Reader<'_>) -> Result<i64, Fault> {
+    let time = reader.signed()?;
+    require((-TIME_LIMIT..TIME_LIMIT).contains(&time), "a time is too large").map(|()| time)
+}

@@ -1,0 +1,158 @@
+//! A store's time, kept so that a wall clock that is wrong for a while does no lasting harm.
+//!
+//! Messages are stamped with an *append time* that runs with the wall clock but never goes back.
+//! The store's [`Timeline`] divides append times into periods. Within one, a monotonic timer vouches
+//! for the wall clock. Between two lies a jump, at a restart of the machine or a step of the clock,
+//! for which there is only the clock's word. A message's age is the sum of the periods and jumps
+//! since its append. So a clock that is put back shortens the jumps again, and nothing that is
+//! stored has to change.
+
+mod now;
+mod timeline;
+mod transfer;
+
+use std::sync::Arc;
+
+use crossbeam_utils::atomic::AtomicCell;
+use parking_lot::RwLock;
+
+pub(crate) use now::{Belief, Now};
+pub(crate) use timeline::History;
+
+use crate::clock::{Clock, Reading};
+use crate::format::timeline::Timeline;
+use timeline::Anchor;
+
+/// The time of an append, in milliseconds.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct AppendTime {
+    /// What its batch is stamped with.
+    pub stamp: u64,
+    /// The wall clock, for its timestamps and deadlines.
+    pub wall: i64,
+}
+
+/// Reads the clock, and keeps the timeline up with it.
+pub(crate) struct StoreClock {
+    clock: Arc<dyn Clock>,
+    state: RwLock<State>,
+    /// A copy of what appends need of the state. It is `None` while the timeline must be saved.
+    anchor: AtomicCell<Option<Anchor>>,
+}
+
+struct State {
+    timeline: Arc<Timeline>,
+    /// What is on disk.
+    saved: Option<Timeline>,
+    /// Whether the last period may still be moved, since nothing was stamped in it.
+    provisional: bool,
+    history: History,
+}
+
+impl StoreClock {
+    /// A clock for a store with no timeline.
+    pub(crate) fn new(clock: Arc<dyn Clock>, history: History) -> Self {
+        let timeline = Arc::new(Timeline::begin(clock.read(), clock.timer_id(), history));
+        let state = State { timeline, saved: None, provisional: true, history };
+        Self { clock, state: RwLock::new(state), anchor: AtomicCell::new(None) }
+    }
+
+    /// A clock that goes on from where this one stands.
+    pub(crate) fn fork(&self) -> Self {
+        let fork = Self::new(self.clock.clone(), History::Empty);
+        fork.resume(self.timeline());
+        fork
+    }
+
+    /// Goes on without a stored timeline.
+    pub(crate) fn begin(&self, history: History) {
+        *self.state.write() = Self::new(self.clock.clone(), history).state.into_inner();
+        self.anchor.store(None);
+    }
+
+    /// Goes on from a stored timeline, unless it has already.
+    pub(crate) fn resume(&self, saved: Timeline) {
+        let mut state = self.state.write();
+        if state.saved.as_ref() == Some(&saved) {
+            return;
+        }
+        let mut timeline = saved.clone();
+        let provisional = timeline.resume(self.clock.read(), self.clock.timer_id());
+        let (timeline, saved) = (Arc::new(timeline), Some(saved));
+        *state = State { timeline, saved, provisional, history: History::Empty };
+        self.anchor.store(state.anchor());
+    }
+
+    /// Takes in an append time that was found in the store's files.
+    pub(crate) fn note_stored(&self, stamp: u64) {
+        let mut state = self.state.write();
+        let (reading, provisional, history) =
+            (self.advance(&mut state), state.provisional, state.history);
+        let timeline = Arc::make_mut(&mut state.timeline);
+        if history != History::Empty {
+            timeline.prove_earlier(stamp);
+        }
+        state.provisional |= timeline.rise_above(stamp, reading, provisional);
+        self.anchor.store(state.anchor());
+    }
+
+    pub(crate) fn now(&self) -> Now {
+        let state = self.state.read();
+        if let Some(time) = state.timeline.anchor().time(self.clock.read()) {
+            return Now::new(time.stamp, state.timeline.clone());
+        }
+        drop(state);
+        let mut state = self.state.write();
+        let reading = self.advance(&mut state);
+        Now::new(state.timeline.stamp(reading) as u64, state.timeline.clone())
+    }
+
+    /// The time for an append, unless the timeline has to be changed or saved first.
+    #[inline]
+    pub(crate) fn append_time(&self) -> Option<AppendTime> {
+        self.anchor.load()?.time(self.clock.read())
+    }
+
+    /// The timeline as it is now.
+    pub(crate) fn timeline(&self) -> Timeline {
+        let mut state = self.state.write();
+        let reading = self.advance(&mut state);
+        state.timeline.until(reading)
+    }
+
+    /// The timeline, if it must be saved before anything more is stamped.
+    pub(crate) fn unsaved(&self) -> Option<Timeline> {
+        let timeline = self.timeline();
+        self.state.read().anchor().is_none().then_some(timeline)
+    }
+
+    /// The timeline, if saving it would tell the next run of the machine something of worth.
+    pub(crate) fn outdated(&self) -> Option<Timeline> {
+        let (timeline, state) = (self.timeline(), self.state.read());
+        state.saved.as_ref().is_none_or(|saved| timeline.has_outgrown(saved)).then_some(timeline)
+    }
+
+    pub(crate) fn note_saved(&self, saved: Timeline) {
+        let mut state = self.state.write();
+        (state.saved, state.provisional, state.history) = (Some(saved), false, History::Empty);
+        self.anchor.store(state.anchor());
+    }
+
+    /// Reads the clock, and makes the timeline agree with it.
+    fn advance(&self, state: &mut State) -> Reading {
+        let reading = self.clock.read();
+        if state.timeline.anchor().time(reading).is_none() {
+            Arc::make_mut(&mut state.timeline).advance(reading);
+            self.anchor.store(state.anchor());
+        }
+        reading
+    }
+}
+
+impl State {
+    /// A deadline is read by the lead of its period, so that must be on disk before any is.
+    fn anchor(&self) -> Option<Anchor> {
+        let is_saved = |saved: &Timeline| saved.last().start == self.timeline.last().start;
+        self.saved.as_ref().is_some_and(is_saved).then(|| self.timeline.anchor())
+    }
+}

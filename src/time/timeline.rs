@@ -1,0 +1,312 @@
+//! How a timeline changes when the clock steps or the machine restarts.
+//!
+//! The clock cannot say whether it was wrong before a step or is wrong after it. So each rule here
+//! picks the reading under which messages are youngest, and can be undone by the opposite step.
+
+use super::{AppendTime, Belief};
+use crate::clock::Reading;
+use crate::format::timeline::{Jump, MAX_PERIODS, Period, TIME_LIMIT, Timeline};
+
+const MINUTE: i64 = 60_000;
+/// A smaller difference between the wall clock and the timer is no step.
+const TOLERANCE: i64 = 100;
+/// How long a jump must stand before it is believed.
+const PROBATION: i64 = 10 * MINUTE;
+/// The most of a restart's own jump that counts towards the probation of earlier ones. With none,
+/// a store that is only ever open for moments, each on a new machine, would never age.
+const RESTART_CREDIT: i64 = MINUTE;
+/// A step this soon after a restart is taken to correct the time at which the machine started.
+const START_UP: i64 = 60 * MINUTE;
+/// A clock that was behind by more than this is taken to have lost its time at a restart.
+const RESET: i64 = 24 * 60 * MINUTE;
+
+/// What a store with no timeline may hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum History {
+    /// Nothing.
+    Empty,
+    /// Messages whose append times were the wall clock's.
+    Unrecorded,
+    /// Messages whose timeline was damaged.
+    Lost,
+}
+
+/// What turns a reading into an append time, for as long as the timeline need not change.
+#[derive(Clone, Copy)]
+pub(super) struct Anchor {
+    lead: i64,
+    /// The append time at which the timer showed zero.
+    timer_zero: i64,
+    /// The append time at which a probation ends.
+    until: i64,
+}
+
+impl Anchor {
+    #[inline]
+    pub(super) fn time(self, Reading { wall, timer }: Reading) -> Option<AppendTime> {
+        let (stamp, expected) = (wall + self.lead, self.timer_zero + timer);
+        ((stamp - expected).abs() <= TOLERANCE && expected < self.until)
+            .then_some(AppendTime { stamp: stamp as u64, wall })
+    }
+}
+
+impl Jump {
+    pub(super) fn believed(&self, belief: Belief) -> i64 {
+        self.claimed.min(match belief {
+            Belief::Proven => self.proven,
+            Belief::Shown => self.shown,
+            Belief::Claimed => self.claimed,
+        })
+    }
+
+    fn is_settled(&self) -> bool {
+        (self.shown, self.proven) == (self.claimed, self.claimed)
+    }
+
+    /// Reads believe a restart at once, since the machine has mostly been off for that long.
+    fn change(&mut self, by: i64, at_restart: bool) {
+        if by != 0 {
+            (self.claimed, self.probation) = (self.claimed + by, PROBATION);
+            if at_restart {
+                self.show();
+            }
+        }
+    }
+
+    fn show(&mut self) {
+        self.shown = self.shown.max(self.claimed);
+        self.greatest = self.greatest.max(self.shown);
+    }
+
+    fn settle(&mut self) {
+        self.show();
+        (self.shown, self.proven, self.probation) = (self.claimed, self.claimed, 0);
+    }
+
+    /// The one jump that stands for two, of whose second `measured` is counted as a period's.
+    fn join(self, next: Self, measured: i64) -> Self {
+        let sum = |belief| self.believed(belief) + next.believed(belief) - measured;
+        Self {
+            claimed: sum(Belief::Claimed),
+            shown: sum(Belief::Shown),
+            proven: sum(Belief::Proven),
+            greatest: self.greatest + next.greatest - measured,
+            probation: self.probation.max(next.probation),
+        }
+    }
+}
+
+impl Timeline {
+    pub(super) fn begin(reading: Reading, timer_id: Option<u64>, history: History) -> Self {
+        let (mut jump, after_restart) = (Jump::default(), history != History::Empty);
+        jump.change(reading.wall, true);
+        if !after_restart {
+            jump.settle();
+        }
+        let first = Period { start: reading.wall, lead: 0, len: 0, after_restart, jump };
+        let replaced = history == History::Lost;
+        Self { timer_id, timer_at_start: reading.timer, replaced, periods: vec![first] }
+    }
+
+    /// Believes that the time before the first period reached `stamp`, as whoever stored that did.
+    pub(super) fn prove_earlier(&mut self, stamp: u64) {
+        let jump = &mut self.periods[0].jump;
+        jump.proven = jump.proven.max(bounded(stamp).min(jump.claimed));
+    }
+
+    pub(super) fn last(&self) -> &Period {
+        &self.periods[self.periods.len() - 1]
+    }
+
+    fn last_mut(&mut self) -> &mut Period {
+        let last = self.periods.len() - 1;
+        &mut self.periods[last]
+    }
+
+    fn jumps(&mut self) -> impl DoubleEndedIterator<Item = &mut Jump> {
+        self.periods.iter_mut().map(|period| &mut period.jump)
+    }
+
+    pub(super) fn stamp(&self, reading: Reading) -> i64 {
+        reading.wall + self.last().lead
+    }
+
+    pub(super) fn anchor(&self) -> Anchor {
+        let Period { start, lead, .. } = *self.last();
+        let pending = self.periods.iter().filter(|period| !period.jump.is_settled());
+        let until = pending.map(|period| start + period.jump.probation).min().unwrap_or(i64::MAX);
+        Anchor { lead, timer_zero: start - self.timer_at_start, until }
+    }
+
+    /// The same timeline, with its last period measured up to `reading`.
+    pub(super) fn until(&self, reading: Reading) -> Self {
+        let mut timeline = self.clone();
+        timeline.measure(reading);
+        timeline
+    }
+
+    fn measure(&mut self, reading: Reading) {
+        self.last_mut().len = (reading.timer - self.timer_at_start).max(0);
+    }
+
+    /// Whether it differs from `saved` by more than a short stretch of its last period.
+    pub(super) fn has_outgrown(&self, saved: &Self) -> bool {
+        let mut grown = saved.clone();
+        grown.last_mut().len = self.last().len;
+        grown != *self || self.last().len - saved.last().len >= MINUTE
+    }
+
+    /// Goes on in a new process, and says whether that began a period.
+    pub(super) fn resume(&mut self, reading: Reading, timer_id: Option<u64>) -> bool {
+        let last = *self.last();
+        let ran_on = reading.timer >= self.timer_at_start + last.len;
+        if timer_id.is_some() && timer_id == self.timer_id && ran_on {
+            self.advance(reading);
+        } else {
+            self.timer_id = timer_id;
+            self.step(reading, true);
+            self.end_probations();
+        }
+        self.last().start != last.start
+    }
+
+    /// Takes in a reading of the last period's timer.
+    pub(super) fn advance(&mut self, reading: Reading) {
+        self.measure(reading);
+        if self.difference(reading).abs() > TOLERANCE {
+            self.step(reading, false);
+        }
+        self.end_probations();
+    }
+
+    /// How far the wall clock is past the end of the last period.
+    fn difference(&self, reading: Reading) -> i64 {
+        self.stamp(reading) - (self.last().start + self.last().len)
+    }
+
+    fn end_probations(&mut self) {
+        let len = self.last().len;
+        self.jumps().filter(|jump| jump.probation <= len).for_each(Jump::settle);
+    }
+
+    fn step(&mut self, reading: Reading, at_restart: bool) {
+        let by = self.difference(reading);
+        if !at_restart || by < -TOLERANCE {
+            let direction = if by < 0 { "back" } else { "ahead" };
+            tracing::warn!(
+                "the wall clock has stepped {direction} by {:.1} s; nothing is removed on account \
+                 of that until it has held for ten minutes",
+                by.abs() as f64 / 1000.0
+            );
+        }
+        let credit = if at_restart { by.clamp(0, RESTART_CREDIT) } else { 0 };
+        self.count_towards_probations(self.last().len + credit);
+        let mut jump = Jump::default();
+        if by < 0 {
+            self.go_back(-by, at_restart);
+        } else {
+            jump.change(self.go_ahead(by, at_restart), at_restart);
+        }
+        self.begin_period(reading, jump, at_restart);
+    }
+
+    fn count_towards_probations(&mut self, time: i64) {
+        self.jumps().for_each(|jump| jump.probation = (jump.probation - time).max(0));
+    }
+
+    /// Shortens the newest jumps. The first has no floor: it ages nothing within the timeline.
+    fn go_back(&mut self, mut by: i64, at_restart: bool) {
+        for (index, period) in self.periods.iter_mut().enumerate().rev() {
+            let taken = if index == 0 { by } else { by.min(period.jump.claimed) };
+            period.jump.change(-taken, at_restart);
+            by -= taken;
+        }
+    }
+
+    /// Lengthens the jumps that a step ahead corrects, and returns what is left for a new one.
+    fn go_ahead(&mut self, by: i64, at_restart: bool) -> i64 {
+        let mut left = by;
+        for jump in self.jumps() {
+            let shortfall = (jump.greatest - jump.claimed).max(0);
+            // Over a restart, a step that is far too small to undo the earlier one is time spent off.
+            if !at_restart || left >= shortfall / 2 {
+                let given = left.min(shortfall);
+                jump.change(given, at_restart);
+                left -= given;
+            }
+        }
+        // A machine that started with its clock behind has hidden how long it was off.
+        let mut uptime = 0;
+        for period in self.periods.iter_mut().rev() {
+            uptime += period.len;
+            if period.after_restart {
+                if by - left > RESET || (!at_restart && uptime < START_UP) {
+                    period.jump.change(std::mem::take(&mut left), at_restart);
+                }
+                break;
+            }
+        }
+        left
+    }
+
+    fn begin_period(&mut self, reading: Reading, jump: Jump, after_restart: bool) {
+        let end = self.last().start + self.last().len;
+        let start = reading.wall.max(end + jump.claimed.max(TOLERANCE + 1));
+        self.periods.push(Period {
+            start,
+            lead: start - reading.wall,
+            len: 0,
+            after_restart,
+            jump,
+        });
+        self.timer_at_start = reading.timer;
+        if self.periods.len() > MAX_PERIODS {
+            self.merge_two();
+        }
+    }
+
+    /// Puts append times from now on above a stored `stamp`, and says whether that changed
+    /// anything. What lies between counts as appended just now. A `provisional` last period is
+    /// moved, and any other is ended.
+    pub(super) fn rise_above(&mut self, stamp: u64, reading: Reading, provisional: bool) -> bool {
+        let stamp = bounded(stamp);
+        if stamp <= self.stamp(reading) + if provisional { 0 } else { TOLERANCE } {
+            return false;
+        }
+        if !provisional {
+            self.measure(reading);
+            self.count_towards_probations(self.last().len);
+            self.begin_period(reading, Jump::default(), false);
+        }
+        let earlier = self.periods.iter().rev().nth(1);
+        let earlier_end = earlier.map_or(0, |earlier| earlier.start + earlier.len);
+        let last = self.last_mut();
+        let by = (stamp + 1 - last.start).max(0);
+        (last.start, last.lead) = (last.start + by, last.lead + by);
+        // It may be the present clock that is wrong.
+        last.jump.greatest = last.jump.greatest.max(stamp - earlier_end);
+        true
+    }
+
+    /// Merges the two past periods that differ least. No message becomes older by it, and no
+    /// deadline earlier.
+    fn merge_two(&mut self) {
+        let skipped = |a: &Period, b: &Period| b.start - (a.start + a.len);
+        let cost = |index: &usize| {
+            let (a, b) = (&self.periods[*index], &self.periods[*index + 1]);
+            let error = (skipped(a, b) - b.jump.believed(Belief::Proven)).abs();
+            (error + (a.lead - b.lead).abs(), b.jump.greatest)
+        };
+        let Some(index) = (0..self.periods.len() - 2).min_by_key(cost) else { return };
+        let (b, a) = (self.periods.remove(index + 1), &mut self.periods[index]);
+        let measured = skipped(a, &b).min(b.jump.believed(Belief::Proven));
+        a.jump = a.jump.join(b.jump, measured);
+        (a.len, a.lead) = (a.len + measured + b.len, a.lead.max(b.lead));
+        a.after_restart |= b.after_restart;
+    }
+}
+
+/// Any later append time stays in the future.
+pub(super) fn bounded(stamp: u64) -> i64 {
+    stamp.min(TIME_LIMIT as u64 / 2) as i64
+}

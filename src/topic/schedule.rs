@@ -1,0 +1,142 @@
+//! Where in a queue the next deadlines lie, so that expiry reads only what is new or due.
+
+use std::collections::HashMap;
+use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
+
+use crate::error::Result;
+use crate::format::batch::Entry;
+use crate::segment::{Cursor, Extent, Located, Segment};
+use crate::time::{Belief, Now};
+
+/// A deadline is found again by reading about this many bytes around it.
+const PART_BYTES: u64 = 256 << 10;
+const NEVER: i64 = i64::MAX;
+
+type Visit<'a> = &'a mut dyn FnMut(Entry<'_>) -> Result<()>;
+
+/// Its times are append times, which hold for as long as the timeline stays the same.
+#[derive(Default)]
+pub(super) struct Schedule {
+    made_at: Option<Now>,
+    /// By the segment's salt, which a rewrite changes.
+    segments: HashMap<u64, Parts>,
+}
+
+/// One segment's parts that still have deadlines to come, and its last.
+#[derive(Default)]
+struct Parts {
+    parts: Vec<Part>,
+    /// The first deadline in any of them.
+    next: i64,
+}
+
+#[derive(Clone)]
+struct Part {
+    offsets: Range<u64>,
+    bytes: u64,
+    /// Its deadlines up to this time were handled, or had not been appended by then.
+    handled: i64,
+    /// None of the others comes before this.
+    next: i64,
+}
+
+impl Schedule {
+    /// Shows `visit` each message of `extent` that has expired since the last call. After an
+    /// error it may show some again.
+    pub(super) fn for_each_due(
+        &mut self,
+        extent: Extent<'_>,
+        now: &Now,
+        visit: Visit<'_>,
+    ) -> Result<()> {
+        if !self.made_at.replace(now.clone()).is_some_and(|earlier| now.continues(&earlier)) {
+            self.segments.clear();
+        }
+        let expiring = |segment: &&Arc<Segment>| segment.summary().min_expiry.is_some();
+        let segments: Vec<_> = extent.segments().iter().filter(expiring).collect();
+        let mut known = std::mem::take(&mut self.segments);
+        self.segments = segments.iter().filter_map(|it| known.remove_entry(&it.salt)).collect();
+        for segment in segments {
+            let parts = self.segments.entry(segment.salt).or_default();
+            let extent = Extent { all: std::slice::from_ref(segment), ..extent };
+            parts.revisit(extent, now, visit)?;
+            parts.extend(extent, now, visit)?;
+        }
+        Ok(())
+    }
+}
+
+impl Parts {
+    fn revisit(&mut self, extent: Extent<'_>, now: &Now, visit: Visit<'_>) -> Result<()> {
+        let time = now.stamp() as i64;
+        if self.next > time {
+            return Ok(());
+        }
+        for part in self.parts.iter_mut().filter(|part| part.next <= time) {
+            let (extent, mut next) = (extent.within(part.offsets.clone()), NEVER);
+            extent.batches(|cursor, place| {
+                next = next.min(visit_batch(cursor, place, extent, part.handled, now, visit)?);
+                Ok(ControlFlow::<()>::Continue(()))
+            })?;
+            (part.handled, part.next) = (time, next);
+        }
+        let end = self.end();
+        self.parts.retain(|part| part.next != NEVER || part.offsets.end == end);
+        self.next = self.parts.iter().map(|part| part.next).min().unwrap_or(NEVER);
+        Ok(())
+    }
+
+    /// Takes in what was appended since the last call.
+    fn extend(&mut self, extent: Extent<'_>, now: &Now, visit: Visit<'_>) -> Result<()> {
+        let (extent, time) = (extent.from(self.end()), now.stamp() as i64);
+        let added = extent.batches(|cursor, place| {
+            let (start, end) = (self.end(), place.header.end().min(extent.end));
+            let (bytes, next) =
+                (place.header.len(), visit_batch(cursor, place, extent, i64::MIN, now, visit)?);
+            match self.parts.last_mut().filter(|last| last.bytes < PART_BYTES) {
+                Some(last) => {
+                    (last.offsets.end, last.bytes) = (end, last.bytes + bytes);
+                    (last.handled, last.next) = (time, last.next.min(next));
+                }
+                None => self.parts.push(Part { offsets: start..end, bytes, handled: time, next }),
+            }
+            self.next = self.next.min(next);
+            Ok(ControlFlow::<()>::Continue(()))
+        });
+        added.map(drop)
+    }
+
+    fn end(&self) -> u64 {
+        self.parts.last().map_or(0, |last| last.offsets.end)
+    }
+}
+
+/// Shows `visit` the messages of a batch that have expired since `handled`, and returns a time
+/// before which no other does.
+fn visit_batch(
+    cursor: &mut Cursor<'_>,
+    place: Located,
+    extent: Extent<'_>,
+    handled: i64,
+    now: &Now,
+    visit: Visit<'_>,
+) -> Result<i64> {
+    let (header, time) = (place.header, now.stamp() as i64);
+    let Some(first) = header.min_expiry else { return Ok(NEVER) };
+    let passed = *now.passed(header.time..=header.last_time(), Belief::Proven).end();
+    if first > passed {
+        return Ok(time.saturating_add(first.saturating_sub(passed)));
+    }
+    let (batch, mut due, mut next) = (cursor.open(place)?, Vec::new(), NEVER);
+    batch.walk(|entry| {
+        let deadline = entry.record.deadline().filter(|_| extent.contains(entry.stamp.offset));
+        let Some(deadline) = deadline else { return };
+        match now.time_left(deadline, entry.stamp.time, Belief::Proven) {
+            left @ 1.. => next = next.min(time.saturating_add(left)),
+            left if handled == i64::MIN || time.saturating_add(left) > handled => due.push(entry),
+            _ => {}
+        }
+    })?;
+    due.into_iter().try_for_each(visit).map(|()| next)
+}

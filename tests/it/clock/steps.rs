@@ -1,0 +1,131 @@
+//! The clock steps while the machine runs.
+
+use lastword::sim::{Effect, Fault};
+use lastword::{Condition, ErrorKind, Outcome};
+
+use super::*;
+
+#[test]
+fn a_step_ahead_destroys_nothing_until_it_has_held_for_ten_minutes() {
+    let rig = Rig::new();
+    store_perishables(&rig);
+    for _ in 0..3 {
+        rig.step(A_YEAR);
+        assert_eq!(survivors(&rig), EVERYTHING);
+        rig.clock.advance(PROBATION - SECOND);
+        assert_eq!(survivors(&rig), EVERYTHING);
+        rig.step(-A_YEAR);
+        rig.hold();
+        assert_eq!(survivors(&rig), EVERYTHING);
+    }
+    rig.step(A_YEAR);
+    rig.hold();
+    assert_eq!(survivors(&rig), "");
+}
+
+#[test]
+fn reads_and_conditions_do_not_act_on_a_step_either() {
+    let rig = Rig::new();
+    store_perishables(&rig);
+    let topic = rig.store.topic("table").unwrap();
+    let view = topic.view().unwrap();
+    rig.step(A_YEAR);
+    assert_eq!(table(&topic), pairs("date=1 lease=leased"));
+    assert_eq!(view.messages().unwrap().len(), 2);
+    let seized = topic.append(NewMessage::new("lease", "mine").when(Condition::Absent));
+    refused(seized, ErrorKind::ConditionFailed, "offset 0");
+}
+
+#[test]
+fn what_is_written_under_a_wrong_clock_ages_by_the_true_time() {
+    for error in [A_YEAR, AN_HOUR, -AN_HOUR, -A_YEAR, -50 * A_YEAR] {
+        let mut rig = Rig::new();
+        let topic = rig.topic("cleanup.policy=delete retention.ms=2d");
+        let date = rig.clock.wall() + DAY.as_millis() as i64;
+        rig.step(error);
+        lease(&topic, "lease", DAY);
+        topic.append(NewMessage::new("date", "1").expires(date)).unwrap();
+        write(&topic, "plain=1");
+        rig.pass(MINUTE);
+        rig.step(-error);
+        let topic = rig.cut_power();
+        rig.pass(DAY - MINUTE - SECOND);
+        assert_eq!(table(&topic), pairs("date=1 lease=leased plain=1"), "{error}");
+        rig.pass(SECOND);
+        assert_eq!(table(&topic), pairs("plain=1"), "{error}");
+        rig.pass(DAY - SECOND);
+        assert_eq!(table(&topic), pairs("plain=1"), "{error}");
+        rig.pass(SECOND);
+        assert_eq!(table(&topic), pairs(""), "{error}");
+    }
+}
+
+#[test]
+fn a_clock_that_was_behind_for_long_ages_nothing_when_it_is_put_right() {
+    let rig = Rig::new();
+    rig.step(-A_YEAR);
+    rig.hold();
+    let topic = rig.topic("cleanup.policy=delete retention.ms=7d");
+    lease(&topic, "lease", DAY);
+    rig.pass(HOUR);
+    rig.step(A_YEAR);
+    rig.hold();
+    assert_eq!(table(&topic), pairs("lease=leased"));
+}
+
+#[test]
+fn deadlines_hold_and_timestamps_are_right_after_a_write_that_was_an_hour_ahead() {
+    let mut rig = Rig::new();
+    let topic = rig.topic("max.compaction.lag.ms=2s");
+    rig.step(AN_HOUR);
+    write(&topic, "a=1");
+    rig.store.close().unwrap();
+    rig.step(-AN_HOUR);
+    rig.open();
+    deadlines_hold(&rig);
+    rig.reopen();
+    deadlines_hold(&rig);
+}
+
+#[test]
+fn an_erasure_that_is_held_up_after_a_step_back_is_overdue() {
+    let rig = Rig::new();
+    let (topic, queue) = rig.queue("max.compaction.lag.ms=2s");
+    rig.store.pause_compaction();
+    write(&topic, "a=1");
+    write(&topic, "a");
+    rig.step(-AN_HOUR);
+    rig.pass(5 * SECOND);
+    assert_eq!(stats(&queue).overdue.unwrap().by, 3 * SECOND);
+}
+
+#[test]
+fn an_append_is_refused_while_a_step_cannot_be_saved() {
+    let mut rig = Rig::new();
+    let topic = rig.topic("");
+    rig.step(-A_YEAR);
+    rig.disk.inject(Fault::new(Effect::Fail).path("timeline"));
+    let error = refused(topic.put("a", "1"), ErrorKind::Io, "timeline");
+    assert_eq!(error.outcome(), Outcome::NotWritten);
+    lease(&topic, "a", DAY);
+    rig.step(A_YEAR);
+    rig.clock.reboot();
+    let topic = rig.cut_power();
+    rig.hold();
+    assert_eq!(table(&topic), pairs("a=leased"));
+}
+
+#[test]
+fn a_reader_in_another_process_follows_the_writers_timeline() {
+    let rig = Rig::new();
+    let topic = rig.topic("");
+    let reader = rig.options.clone().mode(lastword::OpenMode::ReadOnly).open("store").unwrap();
+    let read = reader.topic("t").unwrap();
+    rig.step(-AN_HOUR);
+    lease(&topic, "a", 2 * HOUR);
+    rig.clock.advance(2 * HOUR - SECOND);
+    read.refresh().unwrap();
+    assert_eq!(value(&read, "a").unwrap(), "leased");
+    rig.clock.advance(SECOND);
+    assert_eq!(value(&read, "a"), None);
+}
