@@ -1,13 +1,25 @@
 //! Kafka's groups as the store's groups. The coordinator's timeouts have tests of their own.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 
 use super::client::*;
 use super::wire::code::Code;
+use super::wire::codec::{Wire, Writer};
 use super::wire::groups::*;
+use super::wire::records::Record;
 use super::*;
 
 const GROUP: &str = "readers";
+
+/// A consumer's subscription to [`TOPIC`].
+fn subscription() -> Bytes {
+    let mut writer = Writer::new(0, false);
+    0_i16.encode(&mut writer);
+    vec![TOPIC.to_owned()].encode(&mut writer);
+    writer.finish().into()
+}
 
 fn join_request(group: &str, member_id: &str) -> JoinGroupRequest {
     JoinGroupRequest {
@@ -15,20 +27,24 @@ fn join_request(group: &str, member_id: &str) -> JoinGroupRequest {
         session_timeout_ms: 600_000,
         member_id: member_id.into(),
         protocol_type: "consumer".into(),
-        protocols: vec![Protocol { name: "range".into(), metadata: Bytes::from_static(b"topics") }],
+        protocols: vec![Protocol { name: "range".into(), metadata: subscription() }],
         ..Default::default()
     }
 }
 
 /// Joins as the only member, and returns its id.
 fn join_alone(client: &mut Client) -> String {
-    let invited = client.call(join_request(GROUP, ""));
+    join_as(client, GROUP)
+}
+
+fn join_as(client: &mut Client, group: &str) -> String {
+    let invited = client.call(join_request(group, ""));
     assert_eq!(invited.error_code, Code::MEMBER_ID_REQUIRED);
     let JoinGroupResponse { generation_id, member_id, .. } =
-        client.call(join_request(GROUP, &invited.member_id));
+        client.call(join_request(group, &invited.member_id));
     let assignment = MemberAssignment { member_id: member_id.clone(), assignment: "all".into() };
     let synced = client.call(SyncGroupRequest {
-        group_id: GROUP.into(),
+        group_id: group.into(),
         generation_id,
         member_id: member_id.clone(),
         assignments: vec![assignment],
@@ -36,6 +52,17 @@ fn join_alone(client: &mut Client) -> String {
     });
     assert_eq!(synced.assignment, "all");
     member_id
+}
+
+fn leave(client: &mut Client, group: &str, member_id: String) {
+    let members = vec![LeavingMember { member_id, group_instance_id: None }];
+    let left =
+        client.call(LeaveGroupRequest { group_id: group.into(), members, ..Default::default() });
+    assert_eq!(left.members[0].error_code, Code::NONE);
+}
+
+fn listed(client: &mut Client) -> Vec<String> {
+    client.call(ListGroupsRequest::default()).groups.into_iter().map(|it| it.group_id).collect()
 }
 
 fn offset(partition_index: i32, committed_offset: i64) -> CommitPartition {
@@ -83,13 +110,8 @@ fn a_members_commit_survives_a_kill_and_its_membership_does_not() {
     let member = join_alone(client);
     let long = CommitPartition { committed_metadata: Some("x".repeat(5000)), ..offset(1, 0) };
     assert_eq!(
-        commit(client, (1, &member), &[offset(0, 2), offset(5, 0), long, offset(1, -7)]),
-        [
-            Code::NONE,
-            Code::UNKNOWN_TOPIC_OR_PARTITION,
-            Code::OFFSET_METADATA_TOO_LARGE,
-            Code::OFFSET_OUT_OF_RANGE
-        ]
+        commit(client, (1, &member), &[offset(0, 2), offset(5, 0), long]),
+        [Code::NONE, Code::UNKNOWN_TOPIC_OR_PARTITION, Code::OFFSET_METADATA_TOO_LARGE]
     );
     assert_eq!(commit(client, (0, &member), &[offset(0, 1)]), [Code::ILLEGAL_GENERATION]);
     assert_eq!(commit(client, OUTSIDER, &[offset(0, 1)]), [Code::UNKNOWN_MEMBER_ID]);
@@ -156,10 +178,7 @@ fn a_group_is_listed_and_described_and_is_deleted_only_when_empty() {
     assert_eq!((&member.member_id, &member.member_assignment[..]), (&member_id, &b"all"[..]));
     assert_eq!(delete(client), Code::NON_EMPTY_GROUP);
 
-    let members = vec![LeavingMember { member_id, group_instance_id: None }];
-    let left =
-        client.call(LeaveGroupRequest { group_id: GROUP.into(), members, ..Default::default() });
-    assert_eq!(left.members[0].error_code, Code::NONE);
+    leave(client, GROUP, member_id);
     assert_eq!(describe(client).group_state, "Empty");
     assert_eq!([delete(client), delete(client)], [Code::NONE, Code::GROUP_ID_NOT_FOUND]);
     assert_eq!(describe(client).group_state, "Dead");
@@ -178,4 +197,131 @@ fn a_member_that_vanishes_stops_holding_up_the_next_one() {
         let joined = client.receive_as::<JoinGroupRequest>(1);
         assert_eq!((joined.leader, joined.members.len()), (joined.member_id, 1));
     }
+}
+
+#[test]
+fn a_group_may_have_any_name_and_only_the_empty_one_has_no_members() {
+    let dir = with_topic(manual());
+    let long = "x".repeat(32_767);
+    let names = ["", "../up", "com.acme.orders", "g1", "shop::billing", "with space", &long, "键"];
+    let server = Server::start(&dir, &[]);
+    let client = &mut server.connect();
+    for (name, number) in names.into_iter().zip(0..) {
+        let mut request = OffsetCommitRequest {
+            group_id: name.into(),
+            topics: in_topic([offset(0, number)]),
+            ..Default::default()
+        };
+        if !name.is_empty() {
+            (request.generation_id, request.member_id) = (1, join_as(client, name));
+        }
+        assert_eq!(only(client.call(request).topics).error_code, Code::NONE);
+    }
+    let refusals = [
+        client.call(join_request("", "")).error_code,
+        client.call(SyncGroupRequest::default()).error_code,
+        client.call(HeartbeatRequest::default()).error_code,
+        client.call(LeaveGroupRequest::default()).error_code,
+    ];
+    assert_eq!(refusals, [Code::INVALID_GROUP_ID; 4]);
+    drop(server);
+
+    let server = Server::start(&dir, &[]);
+    let client = &mut server.connect();
+    assert_eq!(listed(client), names);
+    for (name, number) in names.into_iter().zip(0..) {
+        let request = OffsetFetchRequest { group_id: name.into(), ..Default::default() };
+        assert_eq!(only(client.call(request).topics).committed_offset, number);
+    }
+}
+
+#[test]
+fn groups_that_never_commit_leave_nothing_behind_after_a_leave_or_a_kill() {
+    let dir = prepared(|store| {
+        store.create_topic(TOPIC, manual()).unwrap();
+        store.alter(|config| config.set("group.auto.create.max", "1")).unwrap();
+    });
+    let server = Server::start(&dir, &["--auto-create"]);
+    let client = &mut server.connect();
+    for group in (0..20).map(|number| format!("console-{number}")) {
+        let member = join_as(client, &group);
+        leave(client, &group, member);
+    }
+    assert_eq!(listed(client), [""; 0]);
+    join_as(client, "abandoned");
+    drop(server);
+    // A member that the server was killed under has this long to come back.
+    Store::open(&dir).unwrap().alter(|config| config.set("group.grace.ms", "0")).unwrap();
+
+    let server = Server::start(&dir, &["--auto-create"]);
+    let client = &mut server.connect();
+    join_alone(client);
+    assert_eq!(listed(client), [GROUP]);
+}
+
+#[test]
+fn any_number_is_committed_and_comes_back_with_its_metadata() {
+    let dir = with_topic(manual());
+    for number in [5, -1, -1001, i64::MIN, i64::MAX, 0] {
+        let server = Server::start(&dir, &[]);
+        assert_eq!(commit(&mut server.connect(), OUTSIDER, &[offset(0, number)]), [Code::NONE]);
+        drop(server);
+        let server = Server::start(&dir, &[]);
+        assert_eq!(committed(&mut server.connect(), None), [(0, number, "note".into())]);
+    }
+}
+
+/// Writes "a" and "b", lets `read` act, deletes "a", and compacts with the server stopped.
+fn delete_behind(dir: &TempDir, read: impl FnOnce(&mut Client)) {
+    let server = Server::start(dir, &["--auto-create"]);
+    let client = &mut server.connect();
+    client.produce(0, batch(&["a", "b"]));
+    read(client);
+    client.produce(0, batch_of(&[Record { key: Some(b"a"), ..Default::default() }]));
+    drop(server);
+    compact(dir);
+}
+
+fn compact(dir: &TempDir) {
+    Store::open(dir).unwrap().topic(TOPIC).unwrap().compact().unwrap();
+}
+
+#[test]
+fn a_tombstone_waits_until_each_group_has_committed_past_it() {
+    let readers: [fn(&mut Client); 2] = [
+        |client| assert_eq!(commit(client, OUTSIDER, &[offset(0, 2)]), [Code::NONE]),
+        |client| drop(join_alone(client)),
+    ];
+    for read in readers {
+        let dir = prepared(|store| {
+            store.create_topic(TOPIC, manual().delete_retention(Duration::ZERO)).unwrap();
+            store.group(GROUP).unwrap().create().unwrap();
+        });
+        delete_behind(&dir, read);
+        let server = Server::start(&dir, &[]);
+        assert_eq!(offsets(&server.connect().fetch(0)).0, [1, 2]);
+        commit(&mut server.connect(), OUTSIDER, &[offset(0, 3)]);
+        drop(server);
+
+        compact(&dir);
+        assert_eq!(offsets(&Server::start(&dir, &[]).connect().fetch(0)).0, [1]);
+    }
+}
+
+#[test]
+fn a_group_that_missed_a_delete_is_logged_and_its_next_commit_does_not_clear_the_mark() {
+    let dir = with_topic(manual().delete_retention(Duration::ZERO));
+    delete_behind(&dir, |client| drop(commit(client, OUTSIDER, &[offset(0, 2)])));
+    let erase = |config: &mut TopicConfig| config.set("max.compaction.lag.ms", "1");
+    Store::open(&dir).unwrap().topic(TOPIC).unwrap().alter(erase).unwrap();
+    compact(&dir);
+    Store::open(&dir).unwrap().maintain().unwrap();
+
+    let mut server = Server::start(&dir, &[]);
+    server.logged("group \"readers\" may have missed a delete");
+    let client = &mut server.connect();
+    assert_eq!(offsets(&client.fetch(0)).0, [1]);
+    commit(client, OUTSIDER, &[offset(0, 3)]);
+    drop(server);
+    assert!(Store::open(&dir).unwrap().group(GROUP).unwrap().describe().unwrap().queues[0].lost);
 }

@@ -28,6 +28,7 @@ pub async fn serve(
 ) -> io::Result<()> {
     let kafka = adopt(kafka)?;
     tell(format_args!("listening on {}", kafka.local_addr()?));
+    broker.blocking(Broker::log_lost_groups).await;
 
     let (stop, stopping) = watch::channel(false);
     let mut connections = JoinSet::new();

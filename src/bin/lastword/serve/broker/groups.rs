@@ -9,9 +9,11 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedRwLockReadGuard, RwLock, oneshot};
 
 use super::{Broker, Peer, distinct, random};
+use crate::output::tell;
 use crate::serve::coordinator::{Caller, Coordinator, Joiner, Time};
 use crate::serve::log::warn;
 use crate::serve::wire::Header;
+use crate::serve::wire::admin::{GROUP_OPERATIONS, operations};
 use crate::serve::wire::code::Code;
 use crate::serve::wire::groups::*;
 
@@ -60,6 +62,9 @@ impl Groups {
     }
 
     pub async fn sync(&self, request: SyncGroupRequest) -> SyncGroupResponse {
+        if let Err(error_code) = check_joinable(&request.group_id) {
+            return SyncGroupResponse { error_code, ..Default::default() };
+        }
         let (reply, response) = oneshot::channel();
         self.with(&request.group_id.clone(), |group, now| group.sync(now, request, reply));
         let error_code = Code::COORDINATOR_NOT_AVAILABLE;
@@ -73,11 +78,15 @@ impl Groups {
     pub fn heartbeat(&self, request: &HeartbeatRequest) -> HeartbeatResponse {
         let caller =
             Caller::new(request.generation_id, &request.member_id, &request.group_instance_id);
-        let heard = self.with(&request.group_id, |group, now| group.heartbeat(now, caller));
+        let heard = check_joinable(&request.group_id)
+            .and_then(|()| self.with(&request.group_id, |group, now| group.heartbeat(now, caller)));
         HeartbeatResponse { error_code: Code::of(heard), ..Default::default() }
     }
 
     pub fn leave(&self, version: i16, request: LeaveGroupRequest) -> LeaveGroupResponse {
+        if let Err(error_code) = check_joinable(&request.group_id) {
+            return LeaveGroupResponse { error_code, ..Default::default() };
+        }
         self.with(&request.group_id, |group, now| {
             let mut leave =
                 |id: &str, instance: Option<&str>| Code::of(group.leave(now, id, instance));
@@ -127,6 +136,27 @@ impl Groups {
     }
 }
 
+impl Broker {
+    /// The store logs a group as it marks it. This names those that were marked before this run.
+    pub fn log_lost_groups(&self) {
+        match self.store.groups() {
+            Ok(groups) => groups.iter().filter(|group| group.lost).for_each(|group| {
+                tell(format_args!(
+                    "warning: group {:?} may have missed a delete; discard what it has \
+                     built, and reset it",
+                    group.name
+                ));
+            }),
+            Err(error) => warn(error),
+        }
+    }
+}
+
+/// The group with no name can have offsets, for old clients, but no members.
+fn check_joinable(name: &str) -> Result<(), Code> {
+    if name.is_empty() { Err(Code::INVALID_GROUP_ID) } else { Ok(()) }
+}
+
 /// The code for an error about a group, where "not found" and "invalid" mean the group.
 fn group_code(error: &Error) -> Code {
     match error.kind() {
@@ -153,6 +183,7 @@ pub async fn join(
     header: &Header,
     request: JoinGroupRequest,
 ) -> JoinGroupResponse {
+    let member_id = request.member_id.clone();
     let client_id: String = header.client_id.chars().take(CLIENT_ID_CHARACTERS).collect();
     let joiner = Joiner {
         request,
@@ -163,18 +194,34 @@ pub async fn join(
     };
     let (reply, response) = oneshot::channel();
     let joined = broker.blocking(move |broker| {
-        let hold = broker.store.group(&joiner.request.group_id).and_then(|group| group.hold());
-        broker.groups.join(hold.map_err(refuse)?, joiner, reply);
+        check_joinable(&joiner.request.group_id)?;
+        broker.groups.join(hold(broker, &joiner).map_err(refuse)?, joiner, reply);
         Ok(())
     });
     let response = match joined.await {
         Ok(()) => response.await.map_err(|_| Code::COORDINATOR_NOT_AVAILABLE),
         Err(code) => Err(code),
     };
-    response.unwrap_or_else(|error_code| JoinGroupResponse { error_code, ..Default::default() })
+    response.unwrap_or_else(|error_code| JoinGroupResponse {
+        error_code,
+        member_id,
+        ..Default::default()
+    })
+}
+
+/// Marks the group as in use, and as a reader of the joiner's topics before it can read them.
+fn hold(broker: &Broker, joiner: &Joiner) -> lastword::Result<GroupHold> {
+    // Those that have just emptied must not count towards the limit on groups.
+    broker.groups.release_idle();
+    let group = broker.store.group(&joiner.request.group_id)?;
+    let hold = group.hold()?;
+    // A topic that is missing or cannot be opened yields nothing to read.
+    let mut readable = joiner.topics().into_iter().filter(|topic| broker.topic(topic).is_ok());
+    readable.try_for_each(|topic| group.subscribe(&topic)).map(|()| hold)
 }
 
 pub fn list(broker: &Broker, request: ListGroupsRequest) -> ListGroupsResponse {
+    broker.groups.release_idle();
     let names = match broker.store.groups() {
         Ok(groups) => groups.into_iter().map(|group| group.name),
         Err(error) => {
@@ -197,16 +244,19 @@ pub fn list(broker: &Broker, request: ListGroupsRequest) -> ListGroupsResponse {
 }
 
 pub fn describe(broker: &Broker, request: DescribeGroupsRequest) -> DescribeGroupsResponse {
+    broker.groups.release_idle();
+    let authorized_operations = operations(request.include_authorized_operations, GROUP_OPERATIONS);
     let find = |name: &str| broker.store.group(name).and_then(|group| group.offsets());
     let describe = |group_id: String| match find(&group_id).map_err(|error| group_code(&error)) {
         Ok(_) => broker.groups.with(&group_id, |group, _| group.describe(group_id.clone())),
         // This is how Kafka describes a group that it does not have.
-        Err(Code::GROUP_ID_NOT_FOUND) => {
+        Err(Code::GROUP_ID_NOT_FOUND | Code::INVALID_GROUP_ID) => {
             DescribedGroup { group_id, group_state: "Dead".into(), ..Default::default() }
         }
         Err(error_code) => DescribedGroup { group_id, error_code, ..Default::default() },
     };
-    let groups = distinct(request.groups).into_iter().map(describe).collect();
+    let groups = distinct(request.groups).into_iter().map(describe);
+    let groups = groups.map(|group| DescribedGroup { authorized_operations, ..group }).collect();
     DescribeGroupsResponse { groups, ..Default::default() }
 }
 
@@ -216,6 +266,6 @@ pub fn delete(broker: &Broker, request: DeleteGroupsRequest) -> DeleteGroupsResp
         let deleted = broker.store.group(&group_id).and_then(|group| group.delete());
         DeletedGroup { group_id, error_code: Code::of(deleted.map_err(refuse)) }
     };
-    let groups = request.groups_names.into_iter().map(delete).collect();
+    let groups = distinct(request.groups_names).into_iter().map(delete).collect();
     DeleteGroupsResponse { groups, ..Default::default() }
 }

@@ -50,12 +50,11 @@ fn store(broker: &Broker, request: OffsetCommitRequest) -> Vec<ByTopic<CommitRes
 
 fn check(broker: &Broker, topic: &str, asked: CommitPartition) -> Result<GroupOffset, Code> {
     let queue = broker.queue(topic, asked.partition_index).map_err(|refusal| refusal.code)?;
-    let offset = u64::try_from(asked.committed_offset).map_err(|_| Code::OFFSET_OUT_OF_RANGE)?;
     let metadata = asked.committed_metadata.unwrap_or_default();
     if metadata.len() > MAX_METADATA_BYTES {
         return Err(Code::OFFSET_METADATA_TOO_LARGE);
     }
-    Ok(GroupOffset::new(topic, queue.number(), offset).metadata(metadata))
+    Ok(GroupOffset::signed(topic, queue.number(), asked.committed_offset).metadata(metadata))
 }
 
 pub fn committed(broker: &Broker, request: OffsetFetchRequest) -> OffsetFetchResponse {
@@ -84,7 +83,7 @@ pub fn committed(broker: &Broker, request: OffsetFetchRequest) -> OffsetFetchRes
         let none = FetchedOffset { partition_index, error_code, ..Default::default() };
         match by_topic.get(topic).and_then(|all| all.get(&partition_index)) {
             Some(found) => FetchedOffset {
-                committed_offset: found.offset as i64,
+                committed_offset: found.to_signed(),
                 metadata: found.metadata.clone(),
                 ..none
             },

@@ -37,6 +37,13 @@ pub struct Joiner {
 }
 
 impl Joiner {
+    /// The topics that it wants to read. Only a consumer's subscription names any.
+    pub fn topics(&self) -> BTreeSet<String> {
+        let offers =
+            self.request.protocols.iter().filter(|_| self.request.protocol_type == "consumer");
+        offers.filter_map(|offer| topics(&offer.metadata)).flatten().collect()
+    }
+
     pub(super) fn session(&self) -> Duration {
         Duration::from_millis(self.request.session_timeout_ms.unsigned_abs().into())
     }

@@ -52,7 +52,7 @@ pub struct Coordinator {
     generation: i32,
     protocol_type: String,
     protocol: String,
-    /// In the order that they joined. The first one leads.
+    /// The first one leads.
     members: Vec<Member>,
     /// Ids that were handed out and have not joined yet, and when each lapses.
     invited: HashMap<String, Time>,
@@ -141,13 +141,16 @@ impl Coordinator {
     /// Removes the members that have been silent, or have held up a rebalance, for too long.
     pub fn tick(&mut self, now: Time) {
         self.invited.retain(|_, lapses| now < *lapses);
-        let overdue = match self.phase {
-            Phase::Joining { deadline } | Phase::Syncing { deadline } => now >= deadline,
+        let phase = self.phase;
+        let is_late = |member: &Member| match phase {
+            // A static member keeps its place for as long as its session lasts.
+            Phase::Joining { deadline } => now >= deadline && member.instance.is_none(),
+            Phase::Syncing { deadline } => now >= deadline,
             Phase::Empty | Phase::Stable => false,
         };
         let before = self.members.len();
-        self.members.retain(|member| member.is_waiting() || !(overdue || member.is_silent(now)));
-        if self.members.len() < before {
+        self.members.retain(|it| it.is_waiting() || !(is_late(it) || it.is_silent(now)));
+        if self.members.len() < before || matches!(phase, Phase::Joining { .. }) {
             self.rebalance(now);
         }
     }
@@ -262,7 +265,8 @@ impl Coordinator {
         self.rebalance(now);
     }
 
-    /// Asks the members to join again, and starts the next generation once all of them have.
+    /// Asks the members to join again, and starts the next generation once all of them have, or
+    /// once only static members are missing and their time is up.
     fn rebalance(&mut self, now: Time) {
         let Some(patience) = self.members.iter().map(|member| member.rebalance_timeout).max()
         else {
@@ -276,7 +280,12 @@ impl Coordinator {
                 member.refuse_sync(now, Code::REBALANCE_IN_PROGRESS);
             }
         }
-        if self.members.iter().all(|member| member.joining.is_some()) {
+        let is_late = matches!(self.phase, Phase::Joining { deadline } if now >= deadline);
+        let is_settled = |it: &Member| it.joining.is_some() || (is_late && it.instance.is_some());
+        if self.members.iter().all(is_settled)
+            && let Some(leader) = self.members.iter().position(|it| it.joining.is_some())
+        {
+            self.members[..=leader].rotate_right(1);
             self.start_generation(now, deadline);
         }
     }

@@ -221,6 +221,21 @@ fn a_restarted_static_member_keeps_its_assignment_and_fences_its_old_self() {
 }
 
 #[test]
+fn a_static_member_that_misses_a_rebalance_keeps_its_place_but_not_the_lead() {
+    let mut rig = Rig::default();
+    rig.send(static_joiner("slow", "host"));
+    rig.sync(1, "slow", &["slow"]);
+    let b = rig.join("b");
+    rig.pass(REBALANCE, &["slow"]);
+    let b = answer(b);
+    assert_eq!((b.generation_id, &*b.leader, b.members.len()), (2, "b", 2));
+    rig.sync(2, "b", &["slow", "b"]);
+
+    assert_eq!(answer(rig.send(static_joiner("restarted", "host"))).generation_id, 2);
+    assert_eq!(answer(rig.sync(2, "restarted", &[])).assignment, "slow");
+}
+
+#[test]
 fn the_protocol_is_the_favourite_among_those_that_all_offer() {
     let mut rig = Rig::default();
     let offers = ["mine", "range", "sticky"];
