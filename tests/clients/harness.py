@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 import time
 import unittest
+import warnings
 from pathlib import Path
 
 PATIENCE = 40
@@ -62,6 +63,8 @@ class Server:
 
 class Case(unittest.TestCase):
     def setUp(self):
+        # kafka-python leaves the sockets to a killed server for the garbage collector.
+        warnings.filterwarnings("ignore", "unclosed <socket", ResourceWarning)
         self.server = Server()
         self.addCleanup(self.server.close)
 
@@ -109,7 +112,7 @@ class EveryLibrary(EveryClient):
                 self.assertEqual(stored, [(n, *pair) for n, pair in enumerate(pairs)])
 
     def test_an_idempotent_producer_repeats_and_loses_nothing_when_the_server_is_killed(self):
-        self.server.start("--no-compactor")
+        self.server.start()
         self.create("orders", 1)
         pairs = [(b"%d" % n, b"v") for n in range(3000)]
 
@@ -118,14 +121,16 @@ class EveryLibrary(EveryClient):
                 if n in (1000, 2000):
                     until(lambda: self.server.cli("consume", "orders", "--max", "1"), "a write")
                     self.server.kill()
-                    self.server.start("--no-compactor")
+                    self.server.start()
                 yield pair
 
         self.produce("orders", interrupted())
-        self.assertEqual([(key, value) for _, key, value in self.read_to_end("orders", None)], pairs)
+        self.assertEqual(
+            [(key, value) for _, key, value in self.read_to_end("orders", None)], pairs
+        )
 
     def test_two_consumers_rebalance_commit_and_resume_after_a_kill(self):
-        self.server.start("--auto-create")
+        self.server.start()
         self.create("jobs", 4)
         partitions = {0, 1, 2, 3}
 

@@ -38,7 +38,8 @@ def report(name, rounds):
     print(
         f"{name:8}{median:>12,.0f} messages/s ({rates[0]:,.0f} to {rates[-1]:,.0f})"
         f"{median * (KEY_BYTES + VALUE_BYTES) / 1e6:>7,.0f} MB/s"
-        f"{statistics.median(cpu for _, cpu in rounds) / MESSAGES * 1e9:>7,.0f} ns of server CPU each"
+        f"{statistics.median(cpu for _, cpu in rounds) / MESSAGES * 1e9:>7,.0f}"
+        " ns of server CPU each"
     )
 
 

@@ -15,6 +15,7 @@ from confluent_kafka.admin import (
     AlterConfigOpType,
     ConfigEntry,
     ConfigResource,
+    ConfigSource,
     NewPartitions,
     NewTopic,
 )
@@ -80,7 +81,11 @@ class Confluent(Case, EveryLibrary):
         producer, errors = Producer(self.settings(own)), []
         # Otherwise the first messages can wait a second for the topic's metadata.
         producer.list_topics(topic, PATIENCE)
-        report = lambda error, _: error and errors.append(error)
+
+        def report(error, _):
+            if error:
+                errors.append(error)
+
         for key, value in pairs:
             producer.produce(topic, value, key, partition, on_delivery=report, **options)
         self.assertEqual(producer.flush(PATIENCE), 0)
@@ -108,7 +113,9 @@ class Confluent(Case, EveryLibrary):
         self.create("odd", 1)
         headers = [("twice", b"1"), ("null", None), ("twice", b"2"), ("empty", b"")]
         self.produce("odd", [(b"", b""), (b"deleted", None)], headers=headers, timestamp=1234)
-        read = [(m.key(), m.value(), m.timestamp()[1], m.headers()) for m in self.messages("odd", 0)]
+        read = [
+            (m.key(), m.value(), m.timestamp()[1], m.headers()) for m in self.messages("odd", 0)
+        ]
         self.assertEqual(read, [(b"", b"", 1234, headers), (b"deleted", None, 1234, headers)])
 
     def test_topics_are_described_altered_grown_trimmed_and_deleted(self):
@@ -128,14 +135,16 @@ class Confluent(Case, EveryLibrary):
         self.assertEqual(len(admin.list_topics(timeout=PATIENCE).topics["log"].partitions), 3)
 
         self.produce("log", [(None, b"%d" % n) for n in range(5)])
-        self.assertEqual(result(admin.delete_records([TopicPartition("log", 0, 4)])).low_watermark, 4)
+        self.assertEqual(
+            result(admin.delete_records([TopicPartition("log", 0, 4)])).low_watermark, 4
+        )
         self.assertEqual(self.read_to_end("log", None), [(4, None, b"4")])
 
         result(admin.delete_topics(["log"]))
         self.assertEqual(admin.list_topics(timeout=PATIENCE).topics, {})
 
     def test_groups_are_listed_described_and_deleted(self):
-        self.server.start("--auto-create")
+        self.server.start()
         admin = AdminClient(self.settings())
         self.produce("jobs", [(b"k", b"v")])
         member = self.member("jobs", {"partition.assignment.strategy": "cooperative-sticky"})
@@ -146,16 +155,35 @@ class Confluent(Case, EveryLibrary):
         self.assertEqual((listed.group_id, listed.state), ("readers", ConsumerGroupState.STABLE))
         (described,) = result(admin.describe_consumer_groups(["readers"])).members
         self.assertEqual(described.assignment.topic_partitions, [TopicPartition("jobs", 0)])
-        offsets = result(admin.list_consumer_group_offsets([ConsumerGroupTopicPartitions("readers")]))
+        offsets = result(
+            admin.list_consumer_group_offsets([ConsumerGroupTopicPartitions("readers")])
+        )
         self.assertEqual([(p.topic, p.offset) for p in offsets.topic_partitions], [("jobs", 1)])
 
-        delete = lambda: result(admin.delete_consumer_groups(["readers"]))
+        def delete():
+            result(admin.delete_consumer_groups(["readers"]))
+
         self.assertEqual(self.refusal(delete).name(), "NON_EMPTY_GROUP")
         member.close()
         delete()
         self.assertEqual(admin.list_consumer_groups().result(PATIENCE).valid, [])
 
-    def test_an_unknown_group_is_reported_to_the_consumer(self):
+    def test_a_compacted_topic_says_that_its_policy_was_set_and_is_not_trimmed(self):
+        self.server.start()
+        admin = AdminClient(self.settings())
+        config = {"cleanup.policy": "compact", "compression.type": "snappy", "flush.ms": "0"}
+        self.create("table", 1, config=config)
+        settings = result(admin.describe_configs([ConfigResource("topic", "table")])).values()
+        own = ConfigSource.DYNAMIC_TOPIC_CONFIG.value
+        self.assertEqual({it.name: it.value for it in settings if it.source == own}, config)
+
+        self.produce("table", [(b"k", b"v")])
+        trimmed = admin.delete_records([TopicPartition("table", 0, 1)])
+        self.assertEqual(self.refusal(lambda: result(trimmed)).name(), "POLICY_VIOLATION")
+        self.assertEqual(self.read_to_end("table", None), [(0, b"k", b"v")])
+
+    def test_an_unknown_group_is_reported_to_the_consumer_where_none_is_made_on_demand(self):
+        self.server.cli("config", "--set", "group.auto.create=false")
         self.server.start()
         self.create("jobs", 1)
         consumer = self.member("jobs").consumer

@@ -39,16 +39,22 @@ class Member:
 
 class KafkaPython(Case, EveryLibrary):
     def client(self, kind, **settings):
-        client = kind(bootstrap_servers=self.server.address, reconnect_backoff_max_ms=200, **settings)
+        client = kind(
+            bootstrap_servers=self.server.address, reconnect_backoff_max_ms=200, **settings
+        )
         self.addCleanup(client.close)
         return client
 
     def consumer(self, **settings):
-        own = {"enable_auto_commit": False, "auto_offset_reset": "earliest", "fetch_max_wait_ms": 50}
+        own = {
+            "enable_auto_commit": False,
+            "auto_offset_reset": "earliest",
+            "fetch_max_wait_ms": 50,
+        }
         return self.client(KafkaConsumer, **own, **settings)
 
     def member(self, topic):
-        return Member(self.consumer(group_id="readers", heartbeat_interval_ms=100), topic)
+        return Member(self.consumer(group_id="shop::billing", heartbeat_interval_ms=100), topic)
 
     def create(self, topic, partitions):
         self.client(KafkaAdminClient).create_topics({topic: {"num_partitions": partitions}})
@@ -68,7 +74,10 @@ class KafkaPython(Case, EveryLibrary):
         if offset is not None:
             consumer.seek(partition, offset)
         end = consumer.end_offsets([partition])[partition]
-        until(lambda: messages.extend(poll(consumer)) or consumer.position(partition) == end, "the end")
+        until(
+            lambda: messages.extend(poll(consumer)) or consumer.position(partition) == end,
+            "the end",
+        )
         consumer.close()
         return [(m.offset, m.key, m.value) for m in messages]
 
@@ -81,7 +90,7 @@ class KafkaPython(Case, EveryLibrary):
             self.produce("keyed", [(b"key-%d" % n, b"v") for n in range(20)], partition=0)
 
     def test_an_offset_is_found_by_time(self):
-        self.server.start("--auto-create")
+        self.server.start()
         producer = self.client(KafkaProducer)
         for timestamp in (1000, 2000, 3000):
             producer.send("timed", b"v", b"%d" % timestamp, timestamp_ms=timestamp).get(PATIENCE)

@@ -7,6 +7,10 @@ from pathlib import Path
 from harness import CODECS, PATIENCE, Case, EveryClient
 
 
+def encode(text):
+    return None if text is None else text.encode()
+
+
 class Kcat(Case, EveryClient):
     def kcat(self, *arguments, input=None, check=True):
         command = ["kcat", "-b", self.server.address, "-X", "fetch.wait.max.ms=50", *arguments]
@@ -23,25 +27,34 @@ class Kcat(Case, EveryClient):
         start = "beginning" if offset is None else str(offset)
         lines = self.kcat("-C", "-t", topic, "-o", start, "-e", "-J").stdout.splitlines()
         messages = [json.loads(line) for line in lines]
-        encode = lambda text: None if text is None else text.encode()
         return [(m["offset"], encode(m["key"]), encode(m["payload"])) for m in messages]
 
     def test_each_codec_is_really_used(self):
-        self.server.start("--auto-create")
+        self.server.start()
         pairs = [(b"%d" % n, b"the same words " * 10) for n in range(200)]
         for codec in CODECS[1:]:
             with self.subTest(codec):
-                log = self.produce(codec, pairs, "-X", f"compression.codec={codec}", "-d", "msg").stderr
+                log = self.produce(
+                    codec, pairs, "-X", f"compression.codec={codec}", "-d", "msg"
+                ).stderr
                 self.assertRegex(log.decode(), rf"Produce MessageSet with .*{codec}\)")
                 self.assertEqual([pair[1:] for pair in self.read_to_end(codec, None)], pairs)
 
     def test_its_json_is_produced_again_with_nothing_lost(self):
         messages = [
-            {"key": "text", "value": 'é 键 "q" \\ \n\0\x1b', "headers": [["h", "1"], ["h", None], ["e", ""]]},
+            {
+                "key": "text",
+                "value": 'é 键 "q" \\ \n\0\x1b',
+                "headers": [["h", "1"], ["h", None], ["e", ""]],
+            },
             {"key": "gone", "value": None},
             {"key": "", "value": ""},
             {"key": None, "value": '{"a":1}'},
-            {"key_base64": "/wA=", "value_base64": "gP7DqQ==", "headers": [["b", {"base64": "/2EA"}]]},
+            {
+                "key_base64": "/wA=",
+                "value_base64": "gP7DqQ==",
+                "headers": [["b", {"base64": "/2EA"}]],
+            },
         ]
         file = Path(self.server.folder.name, "messages.json")
         file.write_text(json.dumps(messages))
@@ -58,10 +71,10 @@ class Kcat(Case, EveryClient):
         self.assertEqual(copy, self.server.cli("consume", "original"))
 
     def test_a_group_resumes_where_it_stopped(self):
-        self.server.start("--auto-create")
+        self.server.start()
         for value in (b"one", b"two"):
             self.produce("jobs", [(value, value)])
-            read = self.kcat("-G", "readers", "-X", "auto.offset.reset=earliest", "-e", "jobs")
+            read = self.kcat("-G", "g1", "-X", "auto.offset.reset=earliest", "-e", "jobs")
             self.assertEqual(read.stdout, value + b"\n")
 
     def test_a_key_routed_topic_needs_the_murmur2_partitioner(self):
