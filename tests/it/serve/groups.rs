@@ -322,6 +322,7 @@ fn a_group_that_missed_a_delete_is_logged_and_its_next_commit_does_not_clear_the
     let client = &mut server.connect();
     assert_eq!(offsets(&client.fetch(0)).0, [1]);
     commit(client, OUTSIDER, &[offset(0, 3)]);
+    metrics::assert_samples(&server, &["lastword_group_lost{group=\"readers\"} 1"]);
     drop(server);
     assert!(Store::open(&dir).unwrap().group(GROUP).unwrap().describe().unwrap().queues[0].lost);
 }

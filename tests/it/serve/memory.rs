@@ -9,6 +9,7 @@ use super::messages::{CODECS, waiting};
 use super::wire::admin::*;
 use super::wire::code::Code;
 use super::wire::data::*;
+use super::wire::groups::*;
 use super::wire::records::Record;
 use super::*;
 
@@ -205,4 +206,45 @@ fn listings_larger_than_the_budget_take_turns() {
             });
         }
     });
+}
+
+#[test]
+fn members_are_refused_once_their_subscriptions_fill_their_share_and_until_one_leaves() {
+    let dir = with_topic(manual());
+    let mut server = Server::start(&dir, &["--max-memory-bytes=16MiB"]);
+    let mut client = server.connect();
+    let join = |client: &mut Client, group: &str| {
+        let request = JoinGroupRequest {
+            group_id: group.into(),
+            session_timeout_ms: 600_000,
+            rebalance_timeout_ms: 600_000,
+            protocol_type: "other".into(),
+            protocols: vec![Protocol { name: "any".into(), metadata: vec![0; 400_000].into() }],
+            ..Default::default()
+        };
+        client.send_as(3, &request);
+        client.receive_as::<JoinGroupRequest>(3)
+    };
+    let joined = ["a", "b", "c"].map(|group| join(&mut client, group));
+    let codes = joined.each_ref().map(|joined| joined.error_code);
+    assert_eq!(codes, [Code::NONE, Code::NONE, Code::COORDINATOR_NOT_AVAILABLE]);
+    server.logged("--max-memory-bytes");
+
+    let member_id = joined[0].member_id.clone();
+    let assignment =
+        MemberAssignment { member_id: member_id.clone(), assignment: vec![0; 400_000].into() };
+    let synced = client.call(SyncGroupRequest {
+        group_id: "a".into(),
+        generation_id: joined[0].generation_id,
+        member_id: member_id.clone(),
+        assignments: vec![assignment],
+        ..Default::default()
+    });
+    assert_eq!(synced.error_code, Code::COORDINATOR_NOT_AVAILABLE);
+
+    let members = vec![LeavingMember { member_id, group_instance_id: None }];
+    client.call(LeaveGroupRequest { group_id: "a".into(), members, ..Default::default() });
+    // A listing lets go of the groups that are empty.
+    client.call(ListGroupsRequest::default());
+    assert_eq!(join(&mut client, "c").error_code, Code::NONE);
 }

@@ -129,6 +129,22 @@ fn a_fetch_below_the_start_is_out_of_range() {
 }
 
 #[test]
+fn a_consumer_that_had_read_lost_messages_goes_on_at_the_next_one() {
+    let (backup, mut next) = (TempDir::new().unwrap(), 0);
+    prepared(|store| {
+        let topic = store.create_topic(TOPIC, TopicConfig::default()).unwrap();
+        topic.put("kept", "v").unwrap();
+        store.backup(backup.path()).unwrap();
+        next = topic.put("lost", "v").unwrap().offset as i64 + 1;
+    });
+    let server = Server::start(&backup, &[]);
+    let mut client = server.connect();
+    let resumed = client.produce(0, batch(&["new"])).base_offset as u64;
+    assert_eq!(offsets(&client.fetch(next)), (vec![resumed], Some(resumed + 1)));
+    assert_eq!(offsets(&client.fetch(0)).0, [0, resumed]);
+}
+
+#[test]
 fn a_fetch_of_nothing_or_within_a_session_is_answered_at_once() {
     let dir = with_topic(manual());
     let server = Server::start(&dir, &[]);

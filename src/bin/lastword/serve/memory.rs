@@ -221,11 +221,15 @@ impl Reservation {
     /// Adds `bytes` if that takes no waiting.
     #[must_use]
     pub fn try_grow(&mut self, bytes: usize) -> bool {
-        let Some(mut more) = self.pool.try_reserve(bytes) else { return false };
-        self.bytes += bytes;
-        self.ordered += std::mem::take(&mut more.ordered);
-        self.spare += std::mem::take(&mut more.spare);
-        true
+        self.pool.try_reserve(bytes).map(|more| self.merge(more)).is_some()
+    }
+
+    /// Adds another reservation of the same pool.
+    pub fn merge(&mut self, mut other: Self) {
+        debug_assert!(Arc::ptr_eq(&self.pool.0, &other.pool.0));
+        self.bytes += other.bytes;
+        self.ordered += std::mem::take(&mut other.ordered);
+        self.spare += std::mem::take(&mut other.spare);
     }
 
     /// Gives back whatever is over `bytes`.

@@ -12,6 +12,7 @@ use super::{Broker, Peer, distinct, random};
 use crate::output::tell;
 use crate::serve::coordinator::{Caller, Coordinator, Joiner, Time};
 use crate::serve::log::warn;
+use crate::serve::memory::{Pool, Reservation};
 use crate::serve::wire::Header;
 use crate::serve::wire::admin::{GROUP_OPERATIONS, operations};
 use crate::serve::wire::code::Code;
@@ -23,6 +24,7 @@ const CLIENT_ID_CHARACTERS: usize = 100;
 /// The groups that have members.
 pub struct Groups {
     began: Instant,
+    memory: Pool,
     live: Mutex<HashMap<String, Live>>,
     /// Held until released groups are released in the store too.
     releasing: Mutex<()>,
@@ -32,13 +34,24 @@ pub struct Groups {
 
 struct Live {
     coordinator: Coordinator,
+    memory: Reservation,
     /// Keeps the group's offsets from expiring.
     _hold: GroupHold,
 }
 
+impl Live {
+    /// Takes a step for which `memory` was reserved, and keeps only what the group then holds.
+    fn step(&mut self, name: &str, memory: Reservation, step: impl FnOnce(&mut Coordinator)) {
+        step(&mut self.coordinator);
+        self.memory.merge(memory);
+        self.memory.shrink_to(name.len() + self.coordinator.footprint());
+    }
+}
+
 impl Groups {
-    pub fn new() -> Self {
+    pub fn new(memory: Pool) -> Self {
         Self {
+            memory,
             began: Instant::now(),
             live: Mutex::default(),
             releasing: Mutex::default(),
@@ -49,7 +62,9 @@ impl Groups {
     /// Applies timeouts, and says whether any group is now idle.
     pub fn tick(&self) -> bool {
         let (now, mut live) = (self.began.elapsed(), self.live.lock());
-        live.values_mut().for_each(|group| group.coordinator.tick(now));
+        for (name, group) in live.iter_mut() {
+            group.step(name, self.memory.none(), |group| group.tick(now));
+        }
         live.values().any(|group| group.coordinator.is_idle())
     }
 
@@ -62,11 +77,17 @@ impl Groups {
     }
 
     pub async fn sync(&self, request: SyncGroupRequest) -> SyncGroupResponse {
-        if let Err(error_code) = check_joinable(&request.group_id) {
-            return SyncGroupResponse { error_code, ..Default::default() };
+        let (name, (reply, response)) = (request.group_id.clone(), oneshot::channel());
+        let assigned = request.assignments.iter().map(|given| given.assignment.len()).sum();
+        let memory = match check_joinable(&name).and_then(|()| self.reserve(assigned)) {
+            Ok(memory) => memory,
+            Err(error_code) => return SyncGroupResponse { error_code, ..Default::default() },
+        };
+        let sync = |group: &mut Coordinator| group.sync(self.began.elapsed(), request, reply);
+        match self.live.lock().get_mut(&name) {
+            Some(group) => group.step(&name, memory, sync),
+            None => sync(&mut Coordinator::default()),
         }
-        let (reply, response) = oneshot::channel();
-        self.with(&request.group_id.clone(), |group, now| group.sync(now, request, reply));
         let error_code = Code::COORDINATOR_NOT_AVAILABLE;
         let response =
             response.await.unwrap_or(SyncGroupResponse { error_code, ..Default::default() });
@@ -119,20 +140,36 @@ impl Groups {
         }
     }
 
-    fn join(&self, hold: GroupHold, joiner: Joiner, reply: oneshot::Sender<JoinGroupResponse>) {
+    /// Members keep their memory for as long as they like, so waiting for it might never end.
+    fn reserve(&self, bytes: usize) -> Result<Reservation, Code> {
+        self.memory.try_reserve(bytes).ok_or_else(|| {
+            warn("refused a member: groups have used up their share of --max-memory-bytes");
+            Code::COORDINATOR_NOT_AVAILABLE
+        })
+    }
+
+    fn join(
+        &self,
+        hold: GroupHold,
+        memory: Reservation,
+        joiner: Joiner,
+        reply: oneshot::Sender<JoinGroupResponse>,
+    ) {
         // It outlives the lock, which the reactor takes too: dropping a hold calls the store.
         let _spare;
-        let mut live = self.live.lock();
-        let group = match live.entry(joiner.request.group_id.clone()) {
-            Entry::Vacant(place) => {
-                place.insert(Live { coordinator: Default::default(), _hold: hold })
-            }
+        let (name, mut live) = (joiner.request.group_id.clone(), self.live.lock());
+        let group = match live.entry(name.clone()) {
+            Entry::Vacant(place) => place.insert(Live {
+                coordinator: Default::default(),
+                memory: self.memory.none(),
+                _hold: hold,
+            }),
             Entry::Occupied(group) => {
                 _spare = hold;
                 group.into_mut()
             }
         };
-        group.coordinator.join(self.began.elapsed(), joiner, reply);
+        group.step(&name, memory, |group| group.join(self.began.elapsed(), joiner, reply));
     }
 }
 
@@ -193,11 +230,15 @@ pub async fn join(
         takes_invitation: header.version >= 4,
     };
     let (reply, response) = oneshot::channel();
-    let joined = broker.blocking(move |broker| {
+    let joined = async {
         check_joinable(&joiner.request.group_id)?;
-        broker.groups.join(hold(broker, &joiner).map_err(refuse)?, joiner, reply);
-        Ok(())
-    });
+        let memory = broker.groups.reserve(joiner.footprint())?;
+        let join = move |broker: &Broker| {
+            broker.groups.join(hold(broker, &joiner).map_err(refuse)?, memory, joiner, reply);
+            Ok(())
+        };
+        broker.blocking(join).await
+    };
     let response = match joined.await {
         Ok(()) => response.await.map_err(|_| Code::COORDINATOR_NOT_AVAILABLE),
         Err(code) => Err(code),

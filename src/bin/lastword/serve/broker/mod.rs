@@ -61,11 +61,12 @@ pub struct Broker {
 
 impl Broker {
     pub fn new(store: Store, args: Args) -> Self {
+        let memory = MemoryBudget::new(args.limits.max_memory_bytes);
         Self {
             store,
             metrics: Metrics::default(),
-            memory: MemoryBudget::new(args.limits.max_memory_bytes),
-            groups: Groups::new(),
+            groups: Groups::new(memory.members.clone()),
+            memory,
             listings: Semaphore::new(MAX_LISTINGS),
             args,
         }
@@ -89,6 +90,7 @@ impl Broker {
                 let frame = fetch::fetch(&call.broker, &call.header, request).await;
                 Ok(call.memory.attach(frame))
             }),
+            // These two may wait for other clients, so what they hold is charged to their group.
             Request::JoinGroup(request) => Box::pin(async move {
                 let Call { broker, header, memory } = call;
                 drop(memory);

@@ -11,6 +11,9 @@ use crate::serve::wire::code::Code;
 use crate::serve::wire::codec::{Reader, Wire};
 use crate::serve::wire::groups::*;
 
+/// About what a member takes beside its subscription, its assignment and the name it chose.
+pub(super) const MEMBER_FOOTPRINT: usize = 1 << 10;
+
 /// Who a request says that it comes from.
 #[derive(Clone, Copy)]
 pub struct Caller<'a> {
@@ -37,6 +40,14 @@ pub struct Joiner {
 }
 
 impl Joiner {
+    /// About how much memory its group needs in order to take it in.
+    pub fn footprint(&self) -> usize {
+        let request = &self.request;
+        footprint(&request.protocols, &request.group_instance_id)
+            + request.group_id.len()
+            + request.protocol_type.len()
+    }
+
     /// The topics that it wants to read. Only a consumer's subscription names any.
     pub fn topics(&self) -> BTreeSet<String> {
         let offers =
@@ -86,6 +97,10 @@ impl Member {
             client_id,
             client_host,
         }
+    }
+
+    pub fn footprint(&self) -> usize {
+        footprint(&self.protocols, &self.instance) + self.assignment.len()
     }
 
     pub fn is_named_by(&self, request: &JoinGroupRequest) -> bool {
@@ -177,6 +192,13 @@ impl Member {
             _ = reply.send(response);
         }
     }
+}
+
+fn footprint(protocols: &[Protocol], instance: &Option<String>) -> usize {
+    let each = |offer: &Protocol| size_of::<Protocol>() + offer.name.len() + offer.metadata.len();
+    MEMBER_FOOTPRINT
+        + protocols.iter().map(each).sum::<usize>()
+        + instance.as_ref().map_or(0, String::len)
 }
 
 fn metadata<'a>(protocols: &'a [Protocol], name: &str) -> Option<&'a Bytes> {

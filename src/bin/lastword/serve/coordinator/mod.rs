@@ -21,8 +21,8 @@ use tokio::sync::oneshot::Sender;
 
 use super::wire::code::Code;
 use super::wire::groups::*;
-use member::Member;
 pub use member::{Caller, Joiner};
+use member::{MEMBER_FOOTPRINT, Member};
 
 pub const SESSION_TIMEOUTS_MS: RangeInclusive<i32> = 1_000..=1_800_000;
 pub const MAX_MEMBERS: usize = 1_000;
@@ -62,6 +62,12 @@ impl Coordinator {
     /// Whether forgetting this group would lose nothing.
     pub fn is_idle(&self) -> bool {
         self.members.is_empty() && self.invited.is_empty()
+    }
+
+    /// About how much memory it holds.
+    pub fn footprint(&self) -> usize {
+        let members = self.members.iter().map(Member::footprint).sum::<usize>();
+        members + self.invited.len() * MEMBER_FOOTPRINT + self.protocol_type.len()
     }
 
     /// Answers on `reply` once the next generation is known.
