@@ -67,7 +67,8 @@ impl Topic {
 }
 
 impl TableView {
-    /// The message that holds a key's value, as [`Topic::get`] gives it. It does no I/O.
+    /// The message that holds a key's value, as [`Topic::get`] gives it. It does no I/O, except
+    /// to look up when a time to live began where the clock has been wrong.
     pub fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Message>> {
         let core = &self.shared.topic.core;
         self.look(|entries| {

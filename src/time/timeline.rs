@@ -19,6 +19,8 @@ const RESTART_CREDIT: i64 = MINUTE;
 const START_UP: i64 = 60 * MINUTE;
 /// A clock that was behind by more than this is taken to have lost its time at a restart.
 const RESET: i64 = 24 * 60 * MINUTE;
+/// A clock that shows a time before this one, the start of 2020, was never set.
+const EARLIEST: i64 = 1_577_836_800_000;
 
 /// What a store with no timeline may hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -103,6 +105,7 @@ impl Timeline {
         if !after_restart {
             jump.settle();
         }
+        jump.greatest = jump.greatest.max(EARLIEST);
         let first = Period { start: reading.wall, lead: 0, len: 0, after_restart, jump };
         let replaced = history == History::Lost;
         Self { timer_id, timer_at_start: reading.timer, replaced, periods: vec![first] }
@@ -236,15 +239,11 @@ impl Timeline {
             }
         }
         // A machine that started with its clock behind has hidden how long it was off.
-        let mut uptime = 0;
-        for period in self.periods.iter_mut().rev() {
-            uptime += period.len;
-            if period.after_restart {
-                if by - left > RESET || (!at_restart && uptime < START_UP) {
-                    period.jump.change(std::mem::take(&mut left), at_restart);
-                }
-                break;
-            }
+        let started = self.periods.iter().rposition(|period| period.after_restart).unwrap_or(0);
+        let uptime: i64 = self.periods[started..].iter().map(|period| period.len).sum();
+        let first = &mut self.periods[started];
+        if by - left > RESET || (first.after_restart && !at_restart && uptime < START_UP) {
+            first.jump.change(std::mem::take(&mut left), at_restart);
         }
         left
     }

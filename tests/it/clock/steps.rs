@@ -1,6 +1,6 @@
 //! The clock steps while the machine runs.
 
-use lastword::sim::{Effect, Fault};
+use lastword::sim::{Effect, Fault, SimClock};
 use lastword::{Condition, ErrorKind, Outcome};
 
 use super::*;
@@ -69,6 +69,19 @@ fn a_clock_that_was_behind_for_long_ages_nothing_when_it_is_put_right() {
     lease(&topic, "lease", DAY);
     rig.pass(HOUR);
     rig.step(A_YEAR);
+    rig.hold();
+    assert_eq!(table(&topic), pairs("lease=leased"));
+}
+
+#[test]
+fn a_store_that_was_made_before_the_clock_was_set_ages_nothing_when_it_is() {
+    let (mut rig, right) = (Rig::new(), SimClock::new().wall());
+    rig.clock.set_wall(0);
+    rig.store = rig.options.open("new").unwrap();
+    let topic = rig.topic("cleanup.policy=delete retention.ms=7d");
+    lease(&topic, "lease", DAY);
+    rig.pass(2 * HOUR);
+    rig.step(right);
     rig.hold();
     assert_eq!(table(&topic), pairs("lease=leased"));
 }
