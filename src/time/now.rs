@@ -118,7 +118,7 @@ impl Now {
             return u64::MAX;
         }
         let span = self.spans(belief).find(|span| span.oldest >= age);
-        span.map_or(0, |span| (span.first + (span.oldest - age)).min(span.last) as u64 + 1)
+        span.map_or(0, |span| ((span.first + (span.oldest - age)).min(span.last) + 1) as u64)
     }
 
     /// What the wall clock showed at `stamp`, were it right now.
