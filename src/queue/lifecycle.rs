@@ -64,6 +64,7 @@ impl Log {
             replicating: Default::default(),
             retired: Default::default(),
             cuts: Default::default(),
+            failed_batches: Default::default(),
             written: AtomicU64::new(0),
             synced: AtomicU64::new(0),
             acknowledged: AtomicU64::new(0),

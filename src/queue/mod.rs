@@ -119,6 +119,7 @@ pub(crate) struct Log {
     retired: Mutex<retire::Retired>,
     /// For each time that a suffix may have been taken back, the offset below which nothing was.
     cuts: Mutex<Vec<u64>>,
+    failed_batches: Mutex<producers::FailedBatches>,
 
     written: AtomicU64,
     synced: AtomicU64,

@@ -1,9 +1,10 @@
 //! Telling an idempotent producer's retry from a new batch.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::append::Writer;
+use super::append::{Writer, Written};
 use super::{Log, Pending, ReadOptions};
 use crate::config::{Durability, millis};
 use crate::error::{Detail, Error, ErrorKind, Result};
@@ -22,7 +23,54 @@ pub(crate) enum Likeness {
     Gone,
 }
 
+/// For each producer, its earliest batch that failed and will be sent again. An unknown producer
+/// may begin at any sequence, so the batches behind that one would otherwise overtake it.
+#[derive(Default)]
+pub(super) struct FailedBatches(BTreeMap<u64, ProducerSequence>);
+
+impl FailedBatches {
+    /// The sequence of the batch that this one must wait for.
+    fn ahead_of(&self, batch: ProducerSequence) -> Option<u32> {
+        let failed = self.0.get(&batch.id)?;
+        (failed.epoch == batch.epoch && failed.sequence < batch.sequence).then_some(failed.sequence)
+    }
+
+    fn note(&mut self, batch: ProducerSequence, most: u32) {
+        if self.ahead_of(batch).is_none() {
+            self.0.insert(batch.id, batch);
+        }
+        while self.0.len() > most as usize {
+            self.0.pop_first();
+        }
+    }
+}
+
 impl Log {
+    /// Has `write` append a producer's batch of `count` messages, unless that would overtake one
+    /// that failed.
+    pub(crate) fn write_in_order(
+        &self,
+        producer: ProducerSequence,
+        count: u32,
+        write: impl FnOnce() -> Result<Written>,
+    ) -> Result<Written> {
+        use ErrorKind::{DiskFull, Fenced, Io, QueueFailed};
+
+        let ahead = self.failed_batches.lock().ahead_of(producer);
+        if let Some(due) = ahead.filter(|_| self.judge(producer, count) == Verdict::Unknown) {
+            return Err(self.out_of_sequence(producer, due));
+        }
+        let written = write();
+        match written.as_ref().map_err(Error::kind) {
+            Ok(_) => _ = self.failed_batches.lock().0.remove(&producer.id),
+            Err(DiskFull | Fenced | Io | QueueFailed) => {
+                self.failed_batches.lock().note(producer, self.config().producer_id_max);
+            }
+            Err(_) => {}
+        }
+        written
+    }
+
     /// What a producer's batch of `count` messages would be to this queue.
     pub(crate) fn judge(&self, producer: ProducerSequence, count: u32) -> Verdict {
         let horizon = self.producer_horizon();

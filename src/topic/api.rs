@@ -55,7 +55,8 @@ impl Topic {
         self.core.config().id(None)
     }
 
-    /// Changes its settings, durably and at once. If `change` fails, nothing changes.
+    /// Changes its settings, durably and at once. If `change` fails, nothing changes. It runs
+    /// under the topic's lock, so it must not itself alter, reshape, delete or close the topic.
     ///
     /// ```
     /// # use std::time::Duration;
@@ -181,6 +182,7 @@ impl Topic {
 
     /// [`compact`](Self::compact), with a callback that is told of progress. If that breaks, the
     /// call fails with [`Interrupted`](crate::ErrorKind::Interrupted), and what was done stands.
+    /// It runs inside the compaction, so it must not itself compact, delete or close the topic.
     ///
     /// ```
     /// # use std::ops::ControlFlow;

@@ -60,12 +60,17 @@ impl Core {
             }
             let index = self.route(&layout, named, messages, options)?;
             let log = &layout.members[index].log;
-            let written = if messages.iter().any(|message| message.condition.is_some()) {
+            let mut write = || {
+                if messages.iter().all(|message| message.condition.is_none()) {
+                    return log.write(&mut draft, &config, options, || Ok(()));
+                }
                 let write = |allowed: Allowed<'_>| log.write(&mut draft, &config, options, allowed);
-                self.write_if_met(&layout, index, messages, caller, write)?
-            } else {
-                log.write(&mut draft, &config, options, || Ok(()))?
+                self.write_if_met(&layout, index, messages, caller, write)
             };
+            let written = match options.producer {
+                Some(producer) => log.write_in_order(producer, messages.len() as u32, write),
+                None => write(),
+            }?;
             if let Some(pending) = written.pending(log, &config) {
                 return Ok(pending);
             }

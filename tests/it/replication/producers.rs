@@ -113,6 +113,15 @@ fn a_producer_that_is_new_or_forgotten_is_taken_at_any_sequence() {
     refused(node.send(3, 8, 1), ErrorKind::OutOfSequence, "7 is due");
 }
 
+#[test]
+fn a_new_producers_second_batch_does_not_overtake_its_first_which_failed() {
+    let node = Node::new("");
+    node.disk().inject(Fault::new(Effect::Fail).on(OperationKind::Create).path(".seg"));
+    refused(node.send(0, 0, 1), ErrorKind::Io, "create");
+    refused(node.send(0, 1, 1), ErrorKind::OutOfSequence, "0 is due");
+    assert_eq!([0, 1].map(|sequence| node.send(0, sequence, 1).unwrap()), [0..1, 1..2]);
+}
+
 fn send_as(node: &Node, id: u64, sequence: u32) -> Result<u64> {
     let options = AppendOptions::default().producer(ProducerSequence { id, epoch: 0, sequence });
     let pending = node.queue.submit(&[NewMessage::new("sent", "")], options)?;
