@@ -204,6 +204,12 @@ impl Error {
         self
     }
 
+    /// Adds what else there is to say.
+    pub(crate) fn and(mut self, more: impl fmt::Display) -> Self {
+        self.0.text = format!("{}; {more}", self.0.text);
+        self
+    }
+
     /// The system's own reason, if it gave one.
     pub(crate) fn io_kind(&self) -> Option<io::ErrorKind> {
         if let Detail::Io(error) = &self.0.detail { Some(error.kind()) } else { None }

@@ -1,6 +1,7 @@
 //! What governs all of a store's compactions: the pause, the throttle and the memory budget.
 
 use std::sync::{Arc, LazyLock};
+use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use event_listener::Event;
@@ -16,6 +17,8 @@ use crate::sync::{Mutex, wait};
 const LEAST_MEMORY: u64 = 64 << 10;
 /// The throttle lets this much time's worth of work run ahead, so that it sleeps seldom.
 const SLACK: Duration = Duration::from_millis(20);
+/// How often a writer who is held back asks whether there is room again.
+const LOOK_AGAIN: Duration = Duration::from_millis(5);
 
 /// Whose thread does background work.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,13 +42,26 @@ struct State {
     stopping: bool,
     /// The number of callers who need background passes to give way for a moment.
     interrupting: usize,
-    /// The number of background passes under way, and of compactions that the host waits for.
+    /// The number of background passes under way.
     background: usize,
-    awaited: usize,
+    /// The threads on which the host waits for a compaction.
+    awaited: Vec<ThreadId>,
+    /// The number of callers who are making room, or wait to.
+    reclaiming: usize,
     erasure_due: bool,
     memory_taken: u64,
     /// When the work done so far will have been paid for, at the throttle's rate.
     paid_at: Duration,
+}
+
+/// What a caller who wants to make room is told.
+pub(crate) enum Admission<'a> {
+    /// It may compact, and nobody else does so in the background.
+    Granted { _claims: [Claim<'a>; 2] },
+    /// Others have made the room meanwhile.
+    Needless,
+    /// No compaction may run now.
+    Refused,
 }
 
 /// Undoes a change to the state when dropped.
@@ -143,9 +159,13 @@ impl Control {
     }
 
     /// Lifts the throttle for as long as the host waits for a compaction.
-    pub(super) fn hurry(&self) -> Claim<'_> {
-        self.change(|state| state.awaited += 1);
-        Claim { control: self, undo: |state, _| state.awaited -= 1, bytes: 0 }
+    pub(crate) fn hurry(&self) -> Claim<'_> {
+        self.change(|state| state.awaited.push(thread::current().id()));
+        let undo = |state: &mut State, _| {
+            let place = state.awaited.iter().position(|id| *id == thread::current().id());
+            place.map(|place| state.awaited.swap_remove(place));
+        };
+        Claim { control: self, undo, bytes: 0 }
     }
 
     /// Stops background passes while the claim lasts, so that their threads can be waited for.
@@ -160,11 +180,47 @@ impl Control {
         let in_debt = driver == Driver::Host
             && !state.erasure_due
             && state.paid_at > self.env.deadline(SLACK);
-        if state.is_held() || state.stopping || in_debt {
+        let gives_way = state.reclaiming != 0 && !state.erasure_due;
+        if state.is_held() || state.stopping || in_debt || gives_way {
             return None;
         }
+        Some(self.run_in_background(&mut state))
+    }
+
+    /// Waits for other compactions to end, so that this one has the free space to itself, or until
+    /// `is_done`. They run unthrottled meanwhile.
+    pub(crate) fn enter_alone(&self, is_done: &dyn Fn() -> bool) -> Admission<'_> {
+        self.change(|state| state.reclaiming += 1);
+        let waiting = Claim { control: self, undo: |state, _| state.reclaiming -= 1, bytes: 0 };
+        loop {
+            let listener = self.changed.listen();
+            if is_done() {
+                return Admission::Needless;
+            }
+            let mut state = self.state.lock();
+            // The host may write from the callback that tells it of a compaction's progress.
+            if state.awaited.contains(&thread::current().id()) || state.is_held() || state.stopping
+            {
+                return Admission::Refused;
+            }
+            if state.background == 0 && state.awaited.is_empty() {
+                return Admission::Granted {
+                    _claims: [self.run_in_background(&mut state), waiting],
+                };
+            }
+            drop(state);
+            self.env.clock.wait(listener, self.env.deadline(LOOK_AGAIN));
+        }
+    }
+
+    fn run_in_background(&self, state: &mut State) -> Claim<'_> {
         state.background += 1;
-        Some(Claim { control: self, undo: |state, _| state.background -= 1, bytes: 0 })
+        Claim { control: self, undo: |state, _| state.background -= 1, bytes: 0 }
+    }
+
+    /// Whether background work must stop for now.
+    pub(crate) fn is_held(&self) -> bool {
+        self.state.lock().is_held()
     }
 
     /// Waits for one compaction's share of the memory budget.
@@ -194,8 +250,7 @@ impl Control {
     }
 
     pub(super) fn check_background(&self, family: &[Arc<Member>]) -> Result<()> {
-        let held = self.state.lock().is_held();
-        self.check(family, held)
+        self.check(family, self.is_held())
     }
 
     /// Charges `bytes` of work to the throttle.
@@ -203,7 +258,7 @@ impl Control {
         let paid_at = {
             let mut state = self.state.lock();
             let Some(rate) =
-                state.config.compaction_bytes_per_second.filter(|_| !state.is_hurried())
+                state.config.compaction_bytes_per_second.filter(|_| !state.is_hurried(&self.env))
             else {
                 return;
             };
@@ -215,7 +270,7 @@ impl Control {
             self.env.wait_for(&self.changed, paid_at, || {
                 let stopped = self.check_background(family).is_err();
                 let state = self.state.lock();
-                (stopped || state.is_hurried() || state.paid_at < paid_at).then_some(())
+                (stopped || state.is_hurried(&self.env) || state.paid_at < paid_at).then_some(())
             });
         }
     }
@@ -226,7 +281,8 @@ impl State {
         self.paused || self.interrupting != 0
     }
 
-    fn is_hurried(&self) -> bool {
-        self.awaited != 0 || self.erasure_due
+    fn is_hurried(&self, env: &Env) -> bool {
+        let needs_space = self.reclaiming != 0 || env.space.is_reclaiming_due();
+        !self.awaited.is_empty() || self.erasure_due || needs_space
     }
 }

@@ -4,7 +4,7 @@ use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 
 use super::Member;
-use super::pass::between_batches;
+use super::target::between_batches;
 use crate::config::millis;
 use crate::error::Result;
 use crate::queue::{Log, View};

@@ -25,6 +25,8 @@ pub(crate) enum Chore {
     CompactSound,
     /// The same for one queue that is not in that part.
     CompactAlone,
+    /// Compacting because space is low.
+    Reclaim,
 }
 
 pub(crate) struct Member {
@@ -39,13 +41,15 @@ pub(crate) struct Member {
 
 #[derive(Default)]
 pub(super) struct Notes {
-    failures: [Option<Failure>; 5],
+    failures: [Option<Failure>; 6],
     /// The latest assessment of the family that this queue heads, and whether a pass followed it.
     pub assessment: Option<(Arc<Assessment>, bool)>,
     /// The family is left alone until this time, unless it grows to this many bytes.
     pub rest: Option<(Duration, u64)>,
     /// Whether the last background pass removed much of the family while much more was appended.
     pub raced: bool,
+    /// The latest attempt to reclaim space in that family, if it freed nothing.
+    pub fruitless: Option<super::reclaim::Attempt>,
     /// All compaction of this queue since the store was opened.
     pub totals: CompactionReport,
 }

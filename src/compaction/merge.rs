@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::rewrite::{Rewrite, Sieve};
-use super::{CompactionReport, Member};
+use super::{CompactionReport, Member, room};
 use crate::error::Result;
 use crate::keys::Pace;
 use crate::queue::{Log, View};
@@ -42,8 +42,7 @@ fn groups(segments: &[Arc<Segment>], segment_bytes: u64) -> Vec<Range<usize>> {
 }
 
 pub(super) fn is_due(log: &Log) -> bool {
-    log.stable_view()
-        .is_ok_and(|view| !groups(candidates(&view), log.config().segment_bytes).is_empty())
+    log.stable_view().is_ok_and(|view| !groups(candidates(&view), log.segment_limit()).is_empty())
 }
 
 /// Merges what is due, and says whether that left fewer segments.
@@ -57,18 +56,27 @@ pub(super) fn run(member: &Member, pace: Pace<'_>, report: &mut CompactionReport
     }
     let (segments, start) = (candidates(&view), view.version.horizons.start);
     let mut rewrite = Rewrite::new(log);
-    let merged = groups(segments, config.segment_bytes).into_iter().try_for_each(|group| {
-        for segment in &segments[group] {
+    let merged = groups(segments, log.segment_limit()).into_iter().try_for_each(|group| {
+        let group = &segments[group];
+        if !room::fits(log, group, group.iter().map(|segment| segment.summary().len).sum()) {
+            return Ok(());
+        }
+        for segment in group {
             rewrite.take(
                 segment,
-                Sieve { start, removable_below: 0, drop_below: 0, end: view.end, survey: None },
+                &mut Sieve {
+                    start,
+                    removable_below: 0,
+                    drop_below: 0,
+                    end: view.end,
+                    survey: None,
+                },
                 pace,
             )?;
         }
         rewrite.commit(|_| ())
     });
-    *report += rewrite.report;
-    member.notes.lock().totals += rewrite.report;
+    rewrite.account(member, report);
     merged.map_err(|error| log.unless_overtaken(&view, error))?;
     Ok(rewrite.report.segments_written < rewrite.report.segments_replaced)
 }

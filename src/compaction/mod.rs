@@ -11,28 +11,33 @@ mod erasure;
 mod member;
 mod merge;
 mod pass;
+mod pieces;
 mod plan;
+mod reclaim;
 mod retention;
 mod rewrite;
+mod room;
+mod target;
 mod tombstones;
 
 use std::ops::{AddAssign, ControlFlow};
 use std::sync::Arc;
 
 pub(crate) use assess::{Assessment, assess};
-pub(crate) use control::{Control, Driver};
+pub(crate) use control::{Admission, Control, Driver};
 pub(crate) use erasure::{erasure_is_due, erasure_wait};
 pub(crate) use member::{Chore, Member};
-pub(crate) use plan::is_due;
+pub(crate) use plan::{is_due, stored_bytes};
+pub(crate) use reclaim::{Aim, Effort, reclaim, reclaim_trimmed};
 pub(crate) use retention::apply_retention;
 pub(crate) use tombstones::holding_group;
 
 use crate::env::Compacting;
 use crate::error::{ErrorKind, Result};
-use crate::keys::Pace;
+use crate::keys::{Means, Pace};
 use crate::queue::IndexWork;
 use detour::{Ancestors, Party, around_trouble};
-use pass::Goal;
+use pass::{Goal, Lineage};
 
 /// How often a compaction that the host waits for starts again after its queue changed under it.
 const ATTEMPTS: usize = 16;
@@ -98,7 +103,14 @@ pub(crate) fn compact_now(
                 control.check(members, stopped)
             };
             let done = members[0].record(chore, || {
-                pass::run(members, lineage, Goal::Everything, memory.means(), pace, &mut report)?;
+                run_in_any_room(
+                    members,
+                    lineage,
+                    Goal::Everything,
+                    memory.means(),
+                    pace,
+                    &mut report,
+                )?;
                 members.iter().try_for_each(|member| {
                     while merge::run(member, pace, &mut report)? {}
                     Ok(())
@@ -119,9 +131,37 @@ pub(crate) fn compact_now(
             let pace: Pace<'_> = &mut |_| control.check(family, false);
             member.log.as_compactor(|log| log.update_index(IndexWork::Renew, pace))
         });
-        _ = renewed.inspect_err(|error| tracing::warn!(%error, "a key index was not renewed"));
+        if let Some(error) = renewed.err().filter(|error| error.kind() != ErrorKind::Interrupted) {
+            tracing::warn!(%error, "a key index was not renewed");
+        }
     }
     Ok(report)
+}
+
+/// Runs a pass. If that lacks room, it frees what it can in any order, and runs the pass again.
+fn run_in_any_room(
+    family: &[Arc<Member>],
+    lineage: Lineage,
+    goal: Goal,
+    means: Means,
+    pace: Pace<'_>,
+    report: &mut CompactionReport,
+) -> Result<()> {
+    loop {
+        let before = *report;
+        let full = match pass::run(family, lineage, goal, means, pace, report) {
+            Err(error) if error.kind() == ErrorKind::DiskFull => error,
+            done => return done,
+        };
+        let effort = if goal < Goal::Deletes { Effort::Profitable } else { Effort::Utmost };
+        reclaim::garbage(family, Aim::all(effort), means, pace, report)?;
+        // A segment that was split for its tombstones' sake loses them in the next pass.
+        let split =
+            |it: &CompactionReport| it.segments_written as i64 - it.segments_replaced as i64;
+        if report.messages_removed == before.messages_removed && split(report) <= split(&before) {
+            return Err(full);
+        }
+    }
 }
 
 /// Tells readers in other processes that the family is being compacted.
@@ -137,8 +177,26 @@ pub(crate) fn compact_if_due(
     driver: Driver,
 ) -> Result<CompactionReport> {
     let mut report = CompactionReport::default();
+    let trimmed = family.iter().map(|member| free_trimmed(member, control, driver, &mut report));
+    let trimmed = trimmed.fold(Ok(()), Result::and);
     around_trouble(family, ancestors, &mut |party| attempt(party, control, driver, &mut report))?;
-    Ok(report)
+    trimmed.map(|()| report)
+}
+
+/// While space is low, what retention or a trim has passed does not wait for its segment's end.
+fn free_trimmed(
+    member: &Arc<Member>,
+    control: &Control,
+    driver: Driver,
+    report: &mut CompactionReport,
+) -> Result<()> {
+    if !member.log.env().space.is_low() {
+        member.forget(Chore::Reclaim);
+    } else if let Some(_running) = control.enter_background(driver) {
+        let pace: Pace<'_> = &mut |_| control.check_background(std::slice::from_ref(member));
+        *report += reclaim_trimmed(member, pace)?;
+    }
+    Ok(())
 }
 
 fn attempt(
@@ -168,7 +226,7 @@ fn attempt(
             control.check_background(family)
         };
         let (before, stored) = (*report, plan::stored_bytes(family));
-        pass::run(family, lineage, goal, memory.means(), pace, report)?;
+        run_in_any_room(family, lineage, goal, memory.means(), pace, report)?;
         family.iter().try_for_each(|member| merge::run(member, pace, report).map(drop))?;
         let freed = |it: &CompactionReport| it.bytes_replaced.saturating_sub(it.bytes_written);
         plan::rest_after_pass(family, stored, freed(report).saturating_sub(freed(&before)));

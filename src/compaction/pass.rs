@@ -1,17 +1,17 @@
 //! One pass over a family: survey it, then rewrite what the goal asks for, oldest first.
 
-use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use super::rewrite::{Rewrite, Sieve};
+use super::rewrite::Rewrite;
+use super::room::{self, Fit};
+use super::target::{Target, survey};
 use super::tombstones::droppable_below;
-use super::{CompactionReport, Member, plan};
-use crate::config::{Durability, TopicConfig};
-use crate::error::Result;
+use super::{CompactionReport, Member, pieces, plan};
+use crate::config::TopicConfig;
+use crate::error::{Error, Result};
 use crate::format::manifest::Horizons;
 use crate::format::segment::Summary;
 use crate::keys::{Means, Pace, Survey, Tally};
-use crate::queue::{Log, View};
 use crate::segment::Segment;
 use crate::time::Now;
 
@@ -37,18 +37,6 @@ pub(super) enum Goal {
 pub(super) enum Lineage {
     Whole,
     Partial,
-}
-
-/// One queue as the pass sees it.
-struct Target<'a> {
-    member: &'a Member,
-    /// It ends between two batches, and all in it is synced and committed.
-    view: View,
-    /// Only messages below this are old enough to be removed.
-    removable_below: u64,
-    unerased_since: Option<u64>,
-    /// The survey's number for its first segment.
-    first_part: usize,
 }
 
 /// What is left of superseded messages in all that the pass has been through.
@@ -90,6 +78,8 @@ struct Pass<'a, 'p> {
     now: Now,
     survey: Option<Survey>,
     remains: Remains,
+    /// Why some of the work was left undone. The rest goes on, since it may make the room.
+    shortfall: Option<Error>,
     pace: Pace<'p>,
 }
 
@@ -122,9 +112,8 @@ pub(super) fn run(
     } else {
         Remains::UNKNOWN
     };
-    let mut pass = Pass { family, goal, config, now, survey, remains, pace };
-    let excuse =
-        |error, target: &Target<'_>| target.member.log.unless_overtaken(&target.view, error);
+    let mut pass = Pass { family, goal, config, now, survey, remains, shortfall: None, pace };
+    let excuse = |error, target: &Target<'_>| target.excuse(error);
     if goal == Goal::Suspicion {
         let reached =
             pass.reaches_ratio(&targets).map_err(|error| targets.iter().fold(error, excuse))?;
@@ -133,73 +122,17 @@ pub(super) fn run(
     for target in &targets {
         let mut rewrite = Rewrite::new(&target.member.log);
         let done = pass.clean(target, &mut rewrite);
-        *report += rewrite.report;
-        target.member.notes.lock().totals += rewrite.report;
+        rewrite.account(target.member, report);
         done.map_err(|error| targets.iter().fold(error, excuse))?;
         if rewrite.report != CompactionReport::default() {
             tracing::info!(queue = target.member.log.dir.owner, ?goal, report = ?rewrite.report, "compacted a queue");
         }
     }
+    pass.shortfall.map_or(Ok(()), Err)?;
     if goal != Goal::Suspicion {
         plan::note_tried(family);
     }
     Ok(())
-}
-
-fn survey(targets: &mut [Target<'_>], means: Means) -> Result<Survey> {
-    let (mut survey, mut parts) = (Survey::new(means), 0);
-    for target in targets {
-        target.first_part = parts;
-        for segment in target.segments() {
-            parts = survey.add(segment, target.view.end, target.removable_below)? + 1;
-        }
-    }
-    Ok(survey)
-}
-
-impl<'a> Target<'a> {
-    fn new(member: &'a Member, goal: Goal, config: &TopicConfig, now: &Now) -> Result<Self> {
-        let log = &member.log;
-        log.settle_late()?;
-        // Writers who wait for their syncs do them, and must never wait behind the compactor's.
-        let behind = config.durability != Durability::Sync || log.synced() < log.committed();
-        // In a race, the next pass takes what is not synced yet.
-        if behind && !(goal == Goal::Suspicion && member.is_racing()) {
-            log.as_compactor(Log::sync)?;
-        }
-        log.sweep_gently()?;
-        log.with_view(Log::stable_view, |view| {
-            let view = View { end: between_batches(view)?, version: view.version.clone() };
-            let removable_below = view.extent().aged_below(config.min_compaction_lag, now)?;
-            Ok(Self {
-                member,
-                unerased_since: view.unerased_since()?,
-                view,
-                removable_below,
-                first_part: 0,
-            })
-        })
-    }
-
-    fn segments(&self) -> &[Arc<Segment>] {
-        let all = &self.view.version.segments;
-        &all[..all.partition_point(|segment| segment.base < self.view.end)]
-    }
-}
-
-/// About how long a segment's survivors will be: their records, a gap for each, and headers.
-fn rewritten_len(summary: &Summary, tally: &Tally) -> u64 {
-    let records = summary.record_bytes.saturating_sub(tally.removable);
-    let count = summary.messages * records / summary.record_bytes.max(1);
-    summary.len.min(records + 3 * count + records / 128)
-}
-
-/// The view's end, or the start of the batch that a host's high watermark has put it inside.
-pub(super) fn between_batches(view: &View) -> Result<u64> {
-    let next = crate::segment::Extent { start: view.end, end: view.end + 1, ..view.extent() };
-    Ok(next
-        .batches(|_, place| Ok(ControlFlow::Break(place.header.base)))?
-        .map_or(view.end, |base| base.min(view.end)))
 }
 
 impl Pass<'_, '_> {
@@ -221,7 +154,8 @@ impl Pass<'_, '_> {
 
     fn clean(&mut self, target: &Target<'_>, rewrite: &mut Rewrite<'_>) -> Result<()> {
         let (log, before) = (&target.member.log, target.view.version.horizons);
-        let due_below = droppable_below(self.family, log, &target.view, &self.config, &self.now)?;
+        let mut due_below =
+            droppable_below(self.family, log, &target.view, &self.config, &self.now)?;
         for (part, segment) in (target.first_part..).zip(target.segments()) {
             let tally = self
                 .survey
@@ -236,7 +170,10 @@ impl Pass<'_, '_> {
             let trimmed = segment.base < before.start && self.goal >= Goal::Deletes;
             let wanted =
                 drops || trimmed || self.is_worth_rewriting(target, segment, &summary, &tally)?;
-            let survivors = rewritten_len(&summary, &tally);
+            if wanted {
+                log.as_compactor(|log| log.seal_segment(segment))?;
+            }
+            let survivors = if wanted { target.survivors(segment, &tally)? } else { 0 };
             if rewrite.has_inputs() && !(wanted && rewrite.has_room_for(survivors)) {
                 self.commit(target, rewrite, part)?;
             }
@@ -245,22 +182,36 @@ impl Pass<'_, '_> {
                 continue;
             }
             self.remains.held |= tally.held.is_some();
-            log.as_compactor(|log| log.seal_segment(segment))?;
             let survey = self.survey.as_mut().map(|survey| (survey, part));
-            let sieve = Sieve {
-                start: before.start,
-                removable_below: target.removable_below,
-                drop_below,
-                end: target.view.end,
-                survey,
+            let mut sieve = target.sieve(survey, drop_below);
+            let note = |horizons: &mut _| target.note_unerased(horizons);
+            let rewritten = match room::fit(log, segment, survivors) {
+                Fit::Whole => {
+                    rewrite.take(segment, &mut sieve, self.pace)?;
+                    continue;
+                }
+                Fit::InPieces if !rewrite.has_inputs() => {
+                    pieces::rewrite(log, rewrite, segment, sieve, note, self.pace)?
+                }
+                _ => false,
             };
-            rewrite.take(segment, sieve, self.pace)?;
+            if !rewritten {
+                self.remains.leave(&tally);
+            }
+            if drops || !rewritten {
+                // Tombstones go in offset order, so later ones wait for this segment's.
+                due_below = if drops { 0 } else { due_below };
+                self.shortfall.get_or_insert_with(|| room::too_little(log, segment));
+                if rewrite.has_inputs() {
+                    self.commit(target, rewrite, part + 1)?;
+                }
+            }
         }
         let mut after = before;
         self.remains.advance(target, &mut after);
         if rewrite.has_inputs() || after != before {
             rewrite.commit(|horizons| {
-                horizons.unerased_since = target.unerased_since;
+                target.note_unerased(horizons);
                 self.remains.advance(target, horizons);
             })?;
         }
@@ -312,7 +263,7 @@ impl Pass<'_, '_> {
             None => remains = Remains::UNKNOWN,
         }
         rewrite.commit(|horizons| {
-            horizons.unerased_since = target.unerased_since;
+            target.note_unerased(horizons);
             remains.advance(target, horizons);
         })
     }

@@ -41,7 +41,7 @@ pub(crate) fn is_due(family: &[Arc<Member>]) -> Result<bool> {
     Ok(erasure_is_due(family)? || due_tombstones(family, &family[0].log.config())?.is_some())
 }
 
-pub(super) fn stored_bytes(family: &[Arc<Member>]) -> u64 {
+pub(crate) fn stored_bytes(family: &[Arc<Member>]) -> u64 {
     family
         .iter()
         .map(|member| {
@@ -54,13 +54,13 @@ pub(super) fn stored_bytes(family: &[Arc<Member>]) -> u64 {
 pub(super) fn rest_after_pass(family: &[Arc<Member>], stored: u64, freed: u64) {
     rest(family);
     let appended = (stored_bytes(family) + freed).saturating_sub(stored);
-    let much = (stored / 8).max(family[0].log.config().segment_bytes);
+    let much = (stored / 8).max(family[0].log.segment_limit());
     family[0].notes.lock().raced = freed > stored / 4 && appended >= much;
 }
 
 fn rest(family: &[Arc<Member>]) {
     let (log, bytes) = (&family[0].log, stored_bytes(family));
-    let growth = (bytes / 4).max(log.config().segment_bytes);
+    let growth = (bytes / 4).max(log.segment_limit());
     let mut notes = family[0].notes.lock();
     (notes.rest, notes.raced) = (Some((log.env().deadline(REST), bytes + growth)), false);
 }
@@ -112,7 +112,7 @@ pub(super) fn note_tried(family: &[Arc<Member>]) {
     }
 }
 
-fn due_tombstones(family: &[Arc<Member>], config: &TopicConfig) -> Result<Option<Goal>> {
+pub(super) fn due_tombstones(family: &[Arc<Member>], config: &TopicConfig) -> Result<Option<Goal>> {
     let mut goal = None;
     for Member { log, .. } in family.iter().map(|member| &**member) {
         goal =

@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use super::CompactionReport;
+use super::{CompactionReport, Member};
+use crate::env::Purpose;
 use crate::error::Result;
 use crate::format::batch::Entry;
 use crate::format::manifest::Horizons;
+use crate::format::offset_index::Landmark;
 use crate::format::segment::{HEADER_LEN, Origin};
 use crate::keys::{Pace, Survey};
 use crate::queue::Log;
-use crate::segment::{Batch, Cursor, Segment, SegmentBuilder};
+use crate::segment::{Batch, Cursor, Located, Segment, SegmentBuilder};
 
 /// More than a batch's header and a message's gap can add to a segment.
 const MARGIN: u64 = 128;
@@ -35,6 +37,16 @@ enum Fate {
 }
 
 impl Sieve<'_> {
+    /// Whether a batch is known to have no survivor. It need not be read then: it is trimmed, or
+    /// the survey has just checked it.
+    pub(super) fn keeps_nothing_of(&self, Located { header, ordinal, .. }: &Located) -> bool {
+        let all_gone = |(survey, part): &(&mut Survey, usize)| {
+            survey.all_superseded(*part, *ordinal, header.count)
+        };
+        header.end() <= self.start
+            || (header.end() <= self.removable_below && self.survey.as_ref().is_some_and(all_gone))
+    }
+
     #[inline]
     fn fate(&mut self, entry: &Entry<'_>, ordinal: u64, pace: Pace<'_>) -> Result<Fate> {
         let offset = entry.stamp.offset;
@@ -59,6 +71,8 @@ pub(super) struct Rewrite<'a> {
     log: &'a Log,
     segment_bytes: u64,
     inputs: Vec<Arc<Segment>>,
+    /// What stays in the file of the step's only input.
+    front: Option<Arc<Segment>>,
     outputs: Vec<Arc<Segment>>,
     builder: Option<SegmentBuilder>,
     /// The step's dropped tombstones: how many, and the offset after the last.
@@ -71,8 +85,9 @@ impl<'a> Rewrite<'a> {
         let (inputs, outputs, builder, dropped, report) = Default::default();
         Self {
             log,
-            segment_bytes: log.config().segment_bytes,
+            segment_bytes: log.segment_limit(),
             inputs,
+            front: None,
             outputs,
             builder,
             dropped,
@@ -85,23 +100,36 @@ impl<'a> Rewrite<'a> {
     }
 
     /// Whether about `bytes` more would still make one segment, so that a step needs little space.
+    /// Where it would need the room that writers leave, the step ends and frees its inputs first.
     pub(super) fn has_room_for(&self, bytes: u64) -> bool {
+        let len = self.builder.as_ref().map_or(0, SegmentBuilder::len);
         self.outputs.is_empty()
-            && self
-                .builder
-                .as_ref()
-                .is_none_or(|builder| builder.len() + bytes <= self.segment_bytes)
+            && (len == 0 || len + bytes <= self.segment_bytes)
+            && (len + bytes == 0 || len + bytes < self.log.env().spare_bytes(Purpose::Data) / 2)
     }
 
     /// Adds the survivors of a sealed segment, which is the neighbour of the last one taken.
     pub(super) fn take(
         &mut self,
         segment: &Arc<Segment>,
-        mut sieve: Sieve<'_>,
+        sieve: &mut Sieve<'_>,
         pace: Pace<'_>,
     ) -> Result<()> {
+        self.take_after(None, segment, sieve, pace)
+    }
+
+    /// The same for what follows the segment's `front`, which stays. That is a step of its own.
+    pub(super) fn take_after(
+        &mut self,
+        front: Option<Arc<Segment>>,
+        segment: &Arc<Segment>,
+        sieve: &mut Sieve<'_>,
+        pace: Pace<'_>,
+    ) -> Result<()> {
+        let from = front.as_ref().map_or(segment.origin(), |it| Landmark::after(&it.summary()));
+        self.front = front;
         self.inputs.push(segment.clone());
-        let mut cursor = Cursor::new(segment, segment.origin())?;
+        let mut cursor = Cursor::new(segment, from)?;
         while let Some(place) = cursor.step()? {
             let header = &place.header;
             if header.end() > sieve.end {
@@ -109,13 +137,8 @@ impl<'a> Rewrite<'a> {
                     .copy(*header, cursor.stored(&place)?)?;
                 continue;
             }
-            // The survey has just checked the batch, so one with no survivor need not be read.
-            let all_gone = |(survey, part): &(&mut Survey, usize)| {
-                survey.all_superseded(*part, place.ordinal, header.count)
-            };
-            if header.end() > sieve.removable_below || !sieve.survey.as_ref().is_some_and(all_gone)
-            {
-                let kept = self.sift(&cursor.open(place)?, &mut sieve, pace)?;
+            if !sieve.keeps_nothing_of(&place) {
+                let kept = self.sift(&cursor.open(place)?, sieve, pace)?;
                 pace(header.len() + kept)?;
             }
         }
@@ -162,7 +185,8 @@ impl<'a> Rewrite<'a> {
             Some(builder) => Ok(builder),
             none => {
                 let first = &self.inputs[0];
-                let base = if self.outputs.is_empty() { first.base } else { offset };
+                let from = self.front.as_ref().map_or(first.base, |front| front.summary().end);
+                let base = if self.outputs.is_empty() { from } else { offset };
                 // What is below the start is never copied, so the output does not claim it.
                 let base = base.max(self.log.current().horizons.start.min(offset));
                 Ok(none.insert(self.log.start_rewrite(
@@ -189,7 +213,8 @@ impl<'a> Rewrite<'a> {
         let (inputs, outputs) =
             (std::mem::take(&mut self.inputs), std::mem::take(&mut self.outputs));
         let (tombstones_dropped, dropped) = std::mem::take(&mut self.dropped);
-        self.log.replace(&inputs, &outputs, |horizons| {
+        let front = self.front.take();
+        self.log.replace(&inputs, front.as_ref(), &outputs, |horizons| {
             advance(horizons);
             horizons.dropped = horizons.dropped.max(dropped);
             horizons.clean = horizons.clean.max(dropped);
@@ -201,20 +226,33 @@ impl<'a> Rewrite<'a> {
             })
         };
         let ((before, bytes_replaced), (after, bytes_written)) = (total(&inputs), total(&outputs));
+        let (messages_left, bytes_left) = total(front.as_slice());
         self.report += CompactionReport {
-            messages_removed: before.saturating_sub(after),
+            messages_removed: before.saturating_sub(after + messages_left),
             tombstones_dropped,
-            segments_replaced: inputs.len() as u64,
-            bytes_replaced,
+            segments_replaced: inputs.len() as u64 - u64::from(front.is_some()),
+            bytes_replaced: bytes_replaced - bytes_left,
             segments_written: outputs.len() as u64,
             bytes_written,
         };
         Ok(())
     }
+
+    /// Gives up the step that is under way, and removes what it has written.
+    pub(super) fn abandon(&mut self) {
+        self.outputs.drain(..).for_each(|output| output.remove_files());
+        (self.inputs, self.front, self.builder, self.dropped) = Default::default();
+    }
+
+    /// Adds what its steps have done to `report`, and to the totals of its queue.
+    pub(super) fn account(&self, member: &Member, report: &mut CompactionReport) {
+        *report += self.report;
+        member.notes.lock().totals += self.report;
+    }
 }
 
 impl Drop for Rewrite<'_> {
     fn drop(&mut self) {
-        self.outputs.iter().for_each(|output| output.remove_files());
+        self.abandon();
     }
 }

@@ -26,6 +26,12 @@ impl Errands {
         }
     }
 
+    /// Drops those that wait, which frees at once any removed files that they hold.
+    pub(crate) fn cancel(&self) {
+        let waiting = self.waiting.lock().as_mut().map(std::mem::take);
+        drop(waiting);
+    }
+
     /// Runs errands for as long as that is `wanted`, and drops those that are left.
     pub(crate) fn serve(&self, wanted: impl Fn() -> bool) {
         let mut waiting = self.waiting.lock();

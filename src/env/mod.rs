@@ -11,6 +11,7 @@ mod litter;
 mod output;
 mod reserve;
 mod source;
+mod space;
 mod timekeeping;
 
 use std::path::{Path, PathBuf};
@@ -31,6 +32,7 @@ pub(crate) use litter::Unwanted;
 pub(crate) use output::Output;
 pub(crate) use reserve::Reserve;
 pub(crate) use source::{Source, Window};
+pub(crate) use space::{Purpose, Reclaimer, Shortage};
 
 use crate::clock::Clock;
 use crate::disk::Disk;
@@ -77,6 +79,7 @@ pub(crate) struct Env {
     pub read_only: bool,
     pub boot: Option<u64>,
     pub reserve: Reserve,
+    pub space: space::Space,
     pub files: Cache,
     pub mappings: Cache,
     pub offset_indexes: Cache,
@@ -129,6 +132,7 @@ impl Env {
             reads: platform.reads,
             read_only,
             reserve,
+            space: space::Space::default(),
             files: Cache::new(platform.max_open_files),
             mappings: Cache::new(platform.max_mappings - 2 * tails),
             offset_indexes: Cache::new(OFFSET_INDEX_MEMORY),

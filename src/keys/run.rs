@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::disk::{Access, File};
-use crate::env::{Dir, Output, Source, Window};
+use crate::env::{Dir, Output, Purpose, Source, Window};
 use crate::error::{Doing, Error, ErrorKind, Result};
 use crate::format::Fault;
 use crate::format::key_run::{ENTRY_LEN, HEADER_LEN, KeyEntry, Matches, RunHeader};
@@ -183,6 +183,21 @@ impl<'a> BucketReader<'a> {
     }
 }
 
+impl Run {
+    /// Puts the work off if there is no room for `entries` more. Look-ups are right without them.
+    pub(crate) fn admit(dir: &Dir, entries: u64) -> Result<()> {
+        match dir.env.admit(Purpose::KeyIndex, entries * (ENTRY_LEN as u64 + 1)) {
+            Err(full) if full.kind() == ErrorKind::DiskFull => {
+                Err(dir.error(ErrorKind::Interrupted, format_args!("its key index waits: {full}")))
+            }
+            admitted => admitted,
+        }
+    }
+}
+
+/// A run that is being written asks for room after each so many entries.
+const ADMITTED_AT_ONCE: u64 = 1 << 14;
+
 /// Writes a run from entries in the order of their hashes. Its file is removed unless it is finished.
 pub(super) struct RunWriter {
     header: RunHeader,
@@ -206,7 +221,7 @@ impl RunWriter {
         expected: u64,
     ) -> Result<Self> {
         let (dir, salt) = (target.dir, target.dir.disk().random());
-        dir.env.reserve.hold(dir.disk())?;
+        Run::admit(dir, expected)?;
         let name = format!("{}-{}-{:08x}{EXTENSION}", offsets.start, offsets.end, salt as u32);
         let (owner, rewrites, buckets) =
             (target.owner(), target.rewrites, RunHeader::buckets_for(expected));
@@ -235,6 +250,10 @@ impl RunWriter {
         }
         self.entries.pending.extend_from_slice(&packed.to_le_bytes());
         self.header.entries += 1;
+        // Writers take space meanwhile.
+        if self.header.entries.is_multiple_of(ADMITTED_AT_ONCE) {
+            Run::admit(&self.dir, ADMITTED_AT_ONCE)?;
+        }
         Ok(())
     }
 

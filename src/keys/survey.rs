@@ -94,6 +94,29 @@ impl Survey {
         Ok(sum)
     }
 
+    /// The parts from `part` on that can be asked about in any order, before any later one.
+    pub(crate) fn window_from(&mut self, part: usize, pace: Pace<'_>) -> Result<Range<usize>> {
+        let first = self.parts[part].places.start;
+        self.load(part, first, pace)?;
+        Ok(part..part + self.tallies.len())
+    }
+
+    /// Settles all of a part at once, even if that passes the memory for marks, so that it can be
+    /// asked about after its file has changed.
+    pub(crate) fn load_whole(&mut self, part: usize, pace: Pace<'_>) -> Result<()> {
+        let (tally, places) = (self.tally(part, pace)?, self.parts[part].places.clone());
+        if self.marks.window.start <= places.start || places.is_empty() {
+            return Ok(());
+        }
+        let marks = Marks::new(places.clone());
+        for place in places {
+            self.cover(part, place, pace)?;
+            _ = self.marks.has(place) && marks.set(place);
+        }
+        (self.marks, self.first_part, self.tallies) = (marks, part, vec![tally]);
+        Ok(())
+    }
+
     /// The tallies of all parts from `part` on, if they are known without more work.
     pub(crate) fn known_from(&self, part: usize) -> Option<&[Tally]> {
         let Some(Part { places, .. }) = self.parts.get(part) else { return Some(&[]) };

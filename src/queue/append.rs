@@ -7,10 +7,11 @@ use std::sync::Arc;
 
 use super::inspect::{Recovery, Unsettled};
 use super::pending::Term;
-use super::tail::Active;
+use super::tail::{Active, Demand};
 use super::{Log, Pending, Role};
 use crate::config::{Durability, TopicConfig, millis};
 use crate::disk::Pages;
+use crate::env::Purpose;
 use crate::error::{Error, ErrorKind, Outcome, Result};
 use crate::format::batch::ProducerSequence;
 use crate::format::ledger::Ledger;
@@ -51,6 +52,8 @@ pub struct AppendOptions<'a> {
     pub(crate) epoch: Option<u32>,
     pub(crate) producer: Option<ProducerSequence>,
     pub(crate) host_value: Option<&'a [u8]>,
+    /// By default it follows from the messages.
+    pub(crate) purpose: Option<Purpose>,
 }
 
 impl<'a> AppendOptions<'a> {
@@ -247,11 +250,27 @@ impl Writer {
 }
 
 impl Log {
-    /// Appends a draft, if `allowed`, which runs under the append lock, agrees.
+    /// Appends a draft, if `allowed`, which runs under the append lock, agrees. On a full disk it
+    /// waits for the room that compaction can make.
     #[inline]
     pub(crate) fn write(
         &self,
         draft: &mut Draft,
+        config: &TopicConfig,
+        options: &AppendOptions<'_>,
+        mut allowed: impl FnMut() -> Result<()>,
+    ) -> Result<Written> {
+        let demand = Demand::of(draft.packed(), options.purpose);
+        self.env().with_room(demand.purpose, demand.bytes, || {
+            self.try_write(draft, demand, config, options, &mut allowed)
+        })
+    }
+
+    #[inline(always)]
+    fn try_write(
+        &self,
+        draft: &mut Draft,
+        demand: Demand,
         config: &TopicConfig,
         options: &AppendOptions<'_>,
         allowed: impl FnOnce() -> Result<()>,
@@ -272,7 +291,7 @@ impl Log {
             (header.base, header.time, header.epoch) = (next, time, writer.epoch);
             next += header.span;
         }
-        self.write_batches(&mut writer, draft.packed(), config)?;
+        self.write_batches(&mut writer, draft.packed(), demand, config)?;
         // Followers fetch what is written, so they need not wait for the leader's sync.
         let term = writer.term();
         self.unlock_after(writer, base..next, config)?;
@@ -354,6 +373,7 @@ impl Log {
         &self,
         writer: &mut Writer,
         packed: &mut Packed,
+        demand: Demand,
         config: &TopicConfig,
     ) -> Result<()> {
         let Some(last) = packed.headers.last() else { return Ok(()) };
@@ -361,10 +381,9 @@ impl Log {
         if end >= crate::format::OFFSET_LIMIT {
             return Err(self.dir.error(ErrorKind::TooLarge, "its offsets are used up"));
         }
-        let (bytes, notes_acknowledged) =
-            (packed.bytes.len() as u64, writer.armed == Armed::ForRelaxed);
+        let (bytes, notes_acknowledged) = (demand.bytes, writer.armed == Armed::ForRelaxed);
         let relaxed = notes_acknowledged && config.durability != Durability::Sync;
-        let active = self.make_room(writer, bytes, time, config)?;
+        let active = self.make_room(writer, demand, time, config)?;
         if relaxed {
             active.prefer_mapping(config.segment_bytes, &self.marks);
         } else {
@@ -394,18 +413,19 @@ impl Log {
         Ok(())
     }
 
-    /// The active segment, rolled if it is full or old, with room for `bytes`.
+    /// The active segment, rolled if it is full or old, with room for an append.
     #[inline(always)]
     fn make_room<'w>(
         &self,
         writer: &'w mut Writer,
-        bytes: u64,
+        demand: Demand,
         now: u64,
         config: &TopicConfig,
     ) -> Result<&'w mut Active> {
+        let limit = self.env().space.segment_limit(config.segment_bytes);
         let due = |active: &Active| {
             let old = now.saturating_sub(active.born) >= millis(config.segment_age);
-            active.len > HEADER_LEN && (active.len + bytes > config.segment_bytes || old)
+            active.len > HEADER_LEN && (active.len + demand.bytes > limit || old)
         };
         if writer.active.as_ref().is_some_and(due) {
             writer.roll();
@@ -417,12 +437,12 @@ impl Log {
             Some(active) => active,
             none => none.insert(self.start_segment(
                 (writer.previous_len, writer.pages),
-                bytes,
+                demand,
                 now,
                 config,
             )?),
         };
-        active.reserve(bytes, config.segment_bytes).map_err(|error| error.at(&self.dir.owner))?;
+        active.reserve(demand, config.segment_bytes).map_err(|error| error.at(&self.dir.owner))?;
         Ok(active)
     }
 
@@ -432,7 +452,7 @@ impl Log {
     fn start_segment(
         &self,
         (previous_len, pages): (Option<u64>, Pages),
-        bytes: u64,
+        demand: Demand,
         now: u64,
         config: &TopicConfig,
     ) -> Result<Active> {
@@ -444,7 +464,7 @@ impl Log {
             generation: self.generation.load(Ordering::Acquire),
             origin: Origin::Appended { previous_len },
         };
-        let active = Active::create(&self.dir, &header, config.segment_bytes, bytes, now, pages);
+        let active = Active::create(&self.dir, &header, config.segment_bytes, demand, now, pages);
         let active = active.map_err(|error| error.at(&self.dir.owner))?;
         self.publish(|version| {
             version.segments.push(active.segment.clone());

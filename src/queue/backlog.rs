@@ -9,6 +9,7 @@ use event_listener::Event;
 use super::Log;
 use super::append::Writer;
 use crate::config::Durability;
+use crate::env::Env;
 use crate::error::{Outcome, Result};
 use crate::sync::{AtomicU64, Mutex, Ordering};
 
@@ -83,8 +84,8 @@ impl Backlog {
     }
 
     #[inline]
-    fn is_full(&self) -> bool {
-        self.bytes.load(Ordering::Relaxed) >= self.limit.load(Ordering::Relaxed)
+    fn is_full(&self, env: &Env) -> bool {
+        self.bytes.load(Ordering::Relaxed) >= self.limit().min(env.space.unsynced_limit())
     }
 
     pub(super) fn release(&self, bytes: u64) {
@@ -135,7 +136,7 @@ impl Log {
     #[inline]
     pub(super) fn wait_for_room(&self) -> Result<()> {
         let ahead = self.written().saturating_sub(self.synced());
-        if self.context.backlog.is_full() || ahead >= LOSS_WINDOW / 2 {
+        if self.context.backlog.is_full(self.env()) || ahead >= LOSS_WINDOW / 2 {
             self.drain()
         } else {
             Ok(())
@@ -146,7 +147,7 @@ impl Log {
     fn drain(&self) -> Result<()> {
         self.sync().map_err(|error| error.with_outcome(Outcome::NotWritten))?;
         let backlog = &self.context.backlog;
-        while backlog.is_full()
+        while backlog.is_full(self.env())
             && let Ok(other) = backlog.take_due(Duration::MAX)
         {
             // Another queue's failure is its own, and shows in its health.

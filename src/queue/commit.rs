@@ -22,6 +22,8 @@ pub(crate) struct Edit {
     pub open: Vec<Arc<Segment>>,
     /// Whether the queue is to end at `sealed_end`, with the high watermark of these facts.
     pub moves_ends: bool,
+    /// One of `sealed` that is only the front of the segment that it was.
+    shortened: Option<Arc<Segment>>,
 }
 
 impl Log {
@@ -69,14 +71,17 @@ impl Log {
         let unread = |segment: &Arc<Segment>| {
             segment.summary().feeds_ledger && segment.summary().end > edit.facts.ledger.through
         };
-        if gone.iter().any(unread) && !edit.moves_ends {
+        let is_shortened = |old: &&Arc<Segment>| edit.shortened.iter().any(|it| it.id == old.id);
+        let mut losing = gone.iter().chain(before.segments.iter().filter(is_shortened)).peekable();
+        let loses = losing.peek().is_some();
+        if losing.any(unread) && !edit.moves_ends {
             replayed?;
         }
         let horizon = self.producer_horizon();
         edit.facts.ledger.producers.forget_before(horizon);
         edit.facts.ledger.producers.limit_to(self.config().producer_id_max);
         let waiting = || stable.unerased_since().unwrap_or_else(|_| stable.oldest_time());
-        let since = (!gone.is_empty()).then(waiting).flatten().unwrap_or(edit.facts.time);
+        let since = loses.then(waiting).flatten().unwrap_or(edit.facts.time);
         let erasure = Erasure { below: before.horizons.erased, since };
         let manifest = edit.manifest();
         if edit.facts.rewrites != facts.rewrites {
@@ -119,7 +124,13 @@ impl Log {
         if let Some(replica) = &mut facts.replica {
             replica.high_watermark = self.committed();
         }
-        Edit { facts, sealed: sealed.to_vec(), open: open.to_vec(), moves_ends: false }
+        Edit {
+            facts,
+            sealed: sealed.to_vec(),
+            open: open.to_vec(),
+            moves_ends: false,
+            shortened: None,
+        }
     }
 
     /// Publishes a committed edit, with any segments that appends have begun since `before`.
@@ -135,6 +146,7 @@ impl Log {
             version.segments = edit.sealed.iter().chain(&edit.open).cloned().chain(begun).collect();
             version.next_sequence = version.next_sequence.max(facts.open_sequence);
             if !gone.is_empty()
+                || edit.shortened.is_some()
                 || version.rewrites != facts.rewrites
                 || version.horizons.start != facts.horizons.start
             {
@@ -156,6 +168,7 @@ impl Log {
             }
         });
         retired.add_segments(gone, erasure);
+        edit.shortened.iter().for_each(|front| retired.add_end(front, erasure));
         if before.horizons.start != facts.horizons.start {
             self.context.trimmed.notify(usize::MAX);
         }
@@ -206,10 +219,12 @@ impl Log {
     }
 
     /// Commits `outputs` in place of the neighbouring sealed segments `inputs`, if those are still
-    /// there and no other rewrite has come between. Otherwise the outputs are removed.
+    /// there and no other rewrite has come between. Otherwise the outputs are removed. A `front`
+    /// of the first input stays before them.
     pub(crate) fn replace(
         &self,
         inputs: &[Arc<Segment>],
+        front: Option<&Arc<Segment>>,
         outputs: &[Arc<Segment>],
         advance: impl FnOnce(&mut Horizons),
     ) -> Result<()> {
@@ -226,7 +241,9 @@ impl Log {
             if !unchanged || outputs.iter().any(|output| output.id.rewrite <= edit.facts.rewrites) {
                 return Err(self.overtaken());
             }
-            edit.sealed.splice(first..first + inputs.len(), outputs.iter().cloned());
+            edit.sealed
+                .splice(first..first + inputs.len(), front.into_iter().chain(outputs).cloned());
+            edit.shortened = front.cloned();
             edit.facts.rewrites =
                 outputs.last().map_or(edit.facts.rewrites, |last| last.id.rewrite);
             let bound = edit.facts.replica.and_then(|replica| replica.tombstone_bound);

@@ -8,6 +8,7 @@
 use std::sync::Arc;
 
 use super::recast::Staging;
+use super::tail::Demand;
 use super::{Log, Pending, Role, Version};
 use crate::config::Durability;
 use crate::error::{Detail, ErrorKind, Outcome, Result};
@@ -150,12 +151,13 @@ impl Log {
     /// Writes a shipment as appends are written, a segment's worth of whole appends at a time.
     fn write_copies(&self, label: &Label, packed: Packed) -> Result<()> {
         let config = self.config();
-        for (index, mut part) in packed.into_parts(config.segment_bytes).into_iter().enumerate() {
-            let written = self.lock_for_writing(&config).and_then(|writer| {
-                let mut writer = writer.ok_or_else(|| self.sealed())?;
+        for (index, mut part) in packed.into_parts(self.segment_limit()).into_iter().enumerate() {
+            let demand = Demand::of(&part, None);
+            let written = self.env().with_room(demand.purpose, demand.bytes, || {
+                let mut writer = self.lock_for_writing(&config)?.ok_or_else(|| self.sealed())?;
                 self.expect(&writer, &[Role::Follower], label.epoch)?;
                 let from = self.written();
-                self.write_batches(&mut writer, &mut part, &config)?;
+                self.write_batches(&mut writer, &mut part, demand, &config)?;
                 self.unlock_after(writer, from..self.written(), &config)
             });
             let partly = |error: crate::Error| error.with_outcome(Outcome::Unknown);

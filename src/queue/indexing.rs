@@ -90,6 +90,14 @@ impl Log {
             if stale.end == runs.len() && work == IndexWork::Renew {
                 to = to.max(view.end);
             }
+            let entries = runs[stale.clone()].iter().map(|run| run.header.entries).sum();
+            let entries = view.extent().within(from..to).count().unwrap_or(entries).min(entries);
+            if work.tidies() && Run::admit(&self.dir, entries).is_err() {
+                // With no room for both, the old runs go first.
+                runs.truncate(stale.start);
+                self.set_runs(&runs)?;
+                break;
+            }
             let mut fresh = Vec::new();
             while fresh.last().is_none_or(|last: &Arc<Run>| last.header.offsets.end < to) {
                 self.extend(&mut fresh, from..to, pace)?;
@@ -133,6 +141,20 @@ impl Log {
         self.set_runs(&runs)
     }
 
+    /// Gives back the space of runs that are largely of messages which are gone.
+    pub(crate) fn drop_outdated_runs(&self) -> Result<()> {
+        let _turn = self.indexing.lock();
+        let view = self.stable_view()?;
+        let runs = &view.version.keys.runs;
+        for (index, run) in runs.iter().enumerate() {
+            let left = view.extent().within(run.header.offsets.clone()).count()?;
+            if run.header.entries > left + left / 4 {
+                return self.set_runs(&runs[..index]);
+            }
+        }
+        Ok(())
+    }
+
     pub(crate) fn is_looked_up(&self) -> bool {
         self.looked_up.load(Ordering::Relaxed)
     }
@@ -159,6 +181,8 @@ impl Log {
         runs.push(self.with_view(Self::stable_view, |view| {
             let mut extent = view.extent().within(from..offsets.end);
             extent.start = extent.start.min(extent.end);
+            // Reading the log would be in vain with hardly any room.
+            Run::admit(&self.dir, (extent.end - extent.start).min(self.env().space.step() >> 8))?;
             let erased = extent.end <= view.version.horizons.erased;
             let keys = if erased { Keys::Distinct } else { Keys::MayRepeat };
             build_run(self.run_target(view.version.rewrites), from, extent, keys, pace)
@@ -195,7 +219,8 @@ impl Log {
         mut pace: impl FnMut(&mut Vec<Arc<Run>>, u64) -> Result<()>,
     ) -> Result<()> {
         let places = first_to_merge(runs, fan_out)..runs.len();
-        if places.len() > 1 {
+        let entries = runs[places.clone()].iter().map(|run| run.header.entries).sum();
+        if places.len() > 1 && Run::admit(&self.dir, entries).is_ok() {
             let inputs = runs[places.clone()].to_vec();
             let merged = self.with_view(Self::stable_view, |view| {
                 let target = self.run_target(view.version.rewrites);

@@ -9,6 +9,7 @@ use super::settle::Readers;
 use super::tail::{Active, MarksFile};
 use super::{Context, IndexWork, Log, Role, Version};
 use crate::config::millis;
+use crate::disk::Sharing;
 use crate::env::Dir;
 use crate::error::{Doing, Error, ErrorKind, Result};
 use crate::format::manifest::{self, Facts, Horizons, Loss, Manifest, Replica};
@@ -146,7 +147,11 @@ impl Log {
             found.segments.last().map_or(0, |last| last.summary().end).max(found.facts.sealed_end);
         self.replay(&mut ledger, &found.segments, end)?;
         let is_first_open = readers == Readers::None && !self.env().read_only;
-        found.slack.retain(|segment| is_first_open && !segment.has_earlier_readers());
+        found.slack.retain(|segment| {
+            let is_guarded = || matches!(self.sharing(segment), Sharing::Nobody | Sharing::Open);
+            !self.env().read_only
+                && ((is_first_open && !segment.has_earlier_readers()) || is_guarded())
+        });
         if let Some(unsettled) = &mut found.unsettled {
             let mut open = found.segments.iter().filter(|segment| !segment.is_sealed());
             unsettled.lost |= end < self.acknowledged.load(Ordering::Acquire);
@@ -176,7 +181,7 @@ impl Log {
         }
         if !self.env().read_only {
             unused_runs.iter().for_each(|name| _ = self.dir.remove(name));
-            found.slack.iter().for_each(|segment| _ = segment.discard_slack());
+            self.retire_ends(&found.slack);
             if !self.can_settle_later(facts)
                 && let Err(error) = self.settle(facts, readers)
             {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::append::Gate;
 use super::commit::Edit;
 use super::{Log, Role};
+use crate::env::Purpose;
 use crate::error::{Error, ErrorKind, Outcome, Result};
 use crate::format::ledger::Ledger;
 use crate::format::pack::Packed;
@@ -153,8 +154,9 @@ impl Staging {
     /// After an error it must not be used again.
     pub(super) fn add(&mut self, packed: &Packed) -> Result<()> {
         let (log, mut rest) = (self.log.clone(), &packed.bytes[..]);
-        log.env().reserve.hold(log.dir.disk())?;
-        let (capacity, sequence) = (log.config().segment_bytes, log.current().next_sequence);
+        let (env, bytes) = (log.env(), rest.len() as u64);
+        env.with_room(Purpose::Data, bytes, || env.admit(Purpose::Data, bytes))?;
+        let (capacity, sequence) = (log.segment_limit(), log.current().next_sequence);
         for header in &packed.headers {
             let stored;
             (stored, rest) = rest.split_at(header.len() as usize);

@@ -1,15 +1,16 @@
 //! Removing files that no version lists any more, once no snapshot needs them.
 //!
 //! An ordinary reader holds no file back. Its bytes stay valid through its mapping, and if a file
-//! is gone before it was mapped, the reader starts again on the current version.
+//! is gone before it was mapped, the reader starts again on the current version. The end of
+//! a file whose front is still listed is cut off only once nobody at all can reach it.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::{Log, Version, View};
-use crate::disk::Access;
-use crate::env::{Remover, Source};
-use crate::error::Result;
+use crate::disk::{Access, Sharing};
+use crate::env::{Remover, Source, Unwanted};
+use crate::error::{Doing, Result};
 use crate::format::segment::SegmentId;
 use crate::segment::{Extent, Segment};
 
@@ -28,6 +29,7 @@ struct File {
     source: Arc<Source>,
     /// For a segment, its id and how far erasure had come while it was listed.
     segment: Option<(SegmentId, Erasure)>,
+    unwanted: Unwanted,
 }
 
 impl File {
@@ -35,10 +37,14 @@ impl File {
         if let Some(segment) = version.segments.iter().find(|it| it.source.name == name) {
             let (below, since) = (version.horizons.erased, segment.summary().first_time);
             let (source, erasure) = (segment.source.clone(), Erasure { below, since });
-            return Some(Self { source, segment: Some((segment.id, erasure)) });
+            return Some(Self {
+                source,
+                segment: Some((segment.id, erasure)),
+                unwanted: Unwanted::All,
+            });
         }
         let run = version.keys.runs.iter().find(|run| run.source.name == name)?;
-        Some(Self { source: run.source.clone(), segment: None })
+        Some(Self { source: run.source.clone(), segment: None, unwanted: Unwanted::All })
     }
 }
 
@@ -54,19 +60,27 @@ impl Retired {
         let file = |segment: Arc<Segment>| File {
             source: segment.source.clone(),
             segment: Some((segment.id, erasure)),
+            unwanted: Unwanted::All,
         };
         self.files.extend(segments.into_iter().map(file));
     }
 
+    /// Adds what follows a sealed segment in its file.
+    pub(super) fn add_end(&mut self, front: &Segment, erasure: Erasure) {
+        let (source, unwanted) = (front.source.clone(), Unwanted::After(front.summary().len));
+        self.files.push(File { source, segment: Some((front.id, erasure)), unwanted });
+    }
+
     pub(super) fn add_index(&mut self, source: Arc<Source>) {
-        self.files.push(File { source, segment: None });
+        self.files.push(File { source, segment: None, unwanted: Unwanted::All });
     }
 
     /// Whether a snapshot needs a file that the queue does not. If so it is retired from now on,
     /// even if it was given up by a commit that only a recovery has found to have happened.
     pub(super) fn holds(&mut self, name: &str) -> bool {
         let Some(file) = self.pins.iter().find_map(|pin| File::of(pin, name)) else { return false };
-        if self.files.iter().all(|file| file.source.name != name) {
+        if self.files.iter().all(|file| file.source.name != name || file.unwanted != Unwanted::All)
+        {
             self.files.push(file);
         }
         true
@@ -167,6 +181,20 @@ impl Log {
         if self.sweeping.try_write().is_some() { self.sweep() } else { Ok(()) }
     }
 
+    /// Cuts off what follows sealed segments in their files, now or when nobody can reach it. It
+    /// may be a piece that compaction has moved, which a backup or another process still lists.
+    pub(super) fn retire_ends(&self, segments: &[Arc<Segment>]) {
+        let (mut retired, below) = (self.retired.lock(), self.current().horizons.erased);
+        for segment in segments {
+            retired.add_end(segment, Erasure { below, since: segment.summary().first_time });
+        }
+        let mut due = retired.unpinned();
+        drop(retired);
+        due.retain(|file| file.unwanted != Unwanted::All);
+        // Maintenance tries again, and shows a failure in the queue's health.
+        _ = self.remove_retired(due, Remover::Other);
+    }
+
     /// Removes the retired runs of the key index that no snapshot needs.
     pub(super) fn sweep_runs(&self) -> Result<()> {
         let mut due = self.retired.lock().unpinned();
@@ -186,23 +214,66 @@ impl Log {
     }
 
     fn remove_retired(&self, due: Vec<File>, remover: Remover) -> Result<()> {
-        for File { source, segment } in due {
-            // Freeing a large file's blocks is slow, and falls to whoever lets go of it last.
-            let large = self.env().reserve.is_held() && source.mapped_len() >= WORTH_AN_ERRAND;
-            let hold = || self.dir.open(&source.name, Access::Write).ok().flatten();
-            let last_hold = large.then(hold).flatten();
-            // A mapping would keep the space in use.
-            source.release();
-            if let Some((id, _)) = segment {
-                self.dir.remove(&id.index_name()).map_err(|error| error.at(&self.dir.owner))?;
+        for file in due {
+            let is_gone = match file.unwanted {
+                Unwanted::All => self.remove(&file, remover).map(|()| true),
+                Unwanted::After(len) => self.cut(&file.source, len),
+            };
+            if is_gone.map_err(|error| error.at(&self.dir.owner))? {
+                let is_it = |other: &File| {
+                    let is_part = file.unwanted == Unwanted::All || other.unwanted == file.unwanted;
+                    Arc::ptr_eq(&other.source, &file.source) && is_part
+                };
+                self.retired.lock().files.retain(|other| !is_it(other));
             }
-            self.dir.remove(&source.name).map_err(|error| error.at(&self.dir.owner))?;
-            if let Some(file) = last_hold {
-                self.dir.env.free(file, remover);
-            }
-            self.retired.lock().files.retain(|file| !Arc::ptr_eq(&file.source, &source));
         }
         Ok(())
+    }
+
+    fn remove(&self, File { source, segment, .. }: &File, remover: Remover) -> Result<()> {
+        // Freeing a large file's blocks is slow, and falls to whoever lets go of it last.
+        let may_wait = self.env().reserve.is_held() && !self.env().space.is_low();
+        let large = may_wait && source.mapped_len() >= WORTH_AN_ERRAND;
+        let hold = || self.dir.open(&source.name, Access::Write).ok().flatten();
+        let last_hold = large.then(hold).flatten();
+        // A mapping would keep the space in use.
+        source.release();
+        if let Some((id, _)) = segment {
+            self.dir.remove(&id.index_name())?;
+        }
+        self.dir.remove(&source.name)?;
+        if let Some(file) = last_hold {
+            self.dir.env.free(file, remover);
+        }
+        Ok(())
+    }
+
+    /// Cuts a segment's file at `len`, and says whether that is done.
+    fn cut(&self, source: &Source, len: u64) -> Result<bool> {
+        // After a recovery the queue reaches the file through another source.
+        let version = self.current();
+        let listed = version.segments.iter().find(|segment| segment.source.name == source.name);
+        let Some(listed) = listed else { return Ok(version.fault.is_none()) };
+        listed.identify()?;
+        [source, &*listed.source].into_iter().for_each(Source::release);
+        let Some(file) = self.dir.open(&source.name, Access::Write)? else { return Ok(true) };
+        let cut = file.len().and_then(|now| Ok(now <= len || file.cut_unless_shared(len)?));
+        cut.doing("shorten", &source.path())
+    }
+
+    /// Who besides the queue keeps a segment's file. A snapshot counts as a link does.
+    pub(crate) fn sharing(&self, segment: &Segment) -> Sharing {
+        let name = &*segment.source.name;
+        if self.retired.lock().pins.iter().any(|pin| file_names(pin).any(|held| held == name)) {
+            return Sharing::Linked;
+        }
+        // The queue needs its hold on an open segment, and no backup links one.
+        if !segment.is_sealed() {
+            return Sharing::Nobody;
+        }
+        segment.source.release();
+        let file = self.dir.open(name, Access::Write).ok().flatten();
+        file.and_then(|file| file.sharing().ok()).unwrap_or(Sharing::Unknown)
     }
 
     /// Gives up on the retired files, because the directory is no longer this log's to change.

@@ -84,6 +84,13 @@ impl Log {
         let resume = skipped.as_ref().map_or(end, |skipped| skipped.end);
 
         let readers = if unsettled.readers_ahead { Readers::Ahead } else { readers };
+        if self.env().is_space_low() {
+            // The copies may need the room of what a compaction that was cut short has left.
+            let is_spent = |id: SegmentId| id.rewrite != 0 || id.sequence < facts.open_sequence;
+            let is_spent = |name: &&String| SegmentId::parse(name, ".seg").is_some_and(is_spent);
+            let spent: Vec<_> = unsettled.strays.iter().filter(is_spent).cloned().collect();
+            self.tidy(&[], &spent);
+        }
         let mut sealed = Vec::new();
         let copied = version
             .open()

@@ -4,8 +4,9 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::Log;
 use crate::disk::{LARGE_PAGE, MappedTail, Mapping, Pages};
-use crate::env::{Dir, Env, Reads, Source};
+use crate::env::{Dir, Env, Purpose, Reads, Source};
 use crate::error::{Doing, Error, ErrorKind, Outcome, Result};
 use crate::format::marks::{self, Marks};
 use crate::format::pack::Packed;
@@ -18,6 +19,8 @@ const FIRST_STEP: u64 = 4 << 10;
 const LAST_STEP: u64 = 16 << 20;
 /// Reserving can wait behind a fast writer's own syncs, so such a writer does it seldom.
 const FAST_STEP: u64 = 64 << 20;
+/// No step takes more than this share of what writers have left, so that other queues find some.
+const SHARE_OF_SPARE: u64 = 16;
 /// A writer that fills this much within this time gets large pages.
 const FAST: (u64, Duration) = (1 << 20, Duration::from_millis(20));
 
@@ -49,6 +52,25 @@ struct Mappings {
     _permit: Permit,
 }
 
+/// The space that an append needs.
+#[derive(Clone, Copy)]
+pub(super) struct Demand {
+    pub bytes: u64,
+    pub purpose: Purpose,
+}
+
+impl Demand {
+    /// Unless `purpose` says otherwise, batches of tombstones alone are told from other data.
+    #[inline(always)]
+    pub(super) fn of(packed: &Packed, purpose: Option<Purpose>) -> Self {
+        let only_deletes = packed.headers.iter().all(|header| {
+            header.tombstones.is_some_and(|tombstones| tombstones.count == header.count.into())
+        });
+        let inferred = if only_deletes { Purpose::Tombstones } else { Purpose::Data };
+        Self { bytes: packed.bytes.len() as u64, purpose: purpose.unwrap_or(inferred) }
+    }
+}
+
 /// The segment that appends go to.
 pub(super) struct Active {
     pub segment: Arc<Segment>,
@@ -70,17 +92,18 @@ pub(super) struct Active {
 }
 
 impl Active {
-    /// Makes the file, with room for `first` bytes of batches.
+    /// Makes the file, with room for its `first` batches.
     pub(super) fn create(
         dir: &Arc<Dir>,
         header: &SegmentHeader,
         capacity: u64,
-        first: u64,
+        first: Demand,
         now: u64,
         pages: Pages,
     ) -> Result<Self> {
-        dir.env.reserve.hold(dir.disk())?;
-        let segment = Arc::new(Segment::empty(dir, header, capacity.max(HEADER_LEN + first)));
+        dir.env.admit(first.purpose, HEADER_LEN + first.bytes)?;
+        let longest = capacity.max(HEADER_LEN + first.bytes);
+        let segment = Arc::new(Segment::empty(dir, header, longest));
         let file = dir.create(&segment.source.name)?;
         segment.source.adopt(file.clone());
         let mut active = Self { born: now, reserved: 0, pages, ..Self::resume(segment) };
@@ -109,27 +132,29 @@ impl Active {
         }
     }
 
-    /// Makes sure of room for `bytes` more, so that a full disk is met before anything is written.
+    /// Makes sure of room for an append, so that a full disk is met before anything is written.
     #[inline]
-    pub(super) fn reserve(&mut self, bytes: u64, capacity: u64) -> Result<()> {
-        if self.len + bytes <= self.reserved {
+    pub(super) fn reserve(&mut self, demand: Demand, capacity: u64) -> Result<()> {
+        if self.len + demand.bytes <= self.reserved {
             Ok(())
         } else {
-            self.grow(self.len + bytes, capacity)
+            self.grow(self.len + demand.bytes, demand.purpose, capacity)
         }
     }
 
     #[cold]
-    fn grow(&mut self, needed: u64, capacity: u64) -> Result<()> {
+    fn grow(&mut self, needed: u64, purpose: Purpose, capacity: u64) -> Result<()> {
         self.time_lap();
         let (source, dir) = (&self.segment.source, self.segment.dir());
-        dir.env.reserve.hold(dir.disk())?;
+        dir.env.admit(purpose, needed - self.reserved)?;
         let step = match self.pages {
             Pages::Small => self.reserved.clamp(FIRST_STEP, LAST_STEP),
             Pages::Large => FAST_STEP,
         };
-        let ample =
-            (needed + 1).next_multiple_of(step.next_power_of_two()).min(capacity).max(needed);
+        let most = (dir.env.space.spare(Purpose::Data) / SHARE_OF_SPARE).max(FIRST_STEP);
+        let step = step.next_power_of_two().min(1 << most.ilog2());
+        let limit = dir.env.space.segment_limit(capacity);
+        let ample = (needed + 1).next_multiple_of(step).min(limit).max(needed);
         let reserve = |end| {
             let reserved = source.file().and_then(|file| file.reserve(self.reserved..end));
             reserved.doing("reserve space in", &source.path()).map(|()| end)
@@ -147,6 +172,18 @@ impl Active {
         }
         self.mappings.take_if(|mappings| mappings.len < self.reserved);
         self.mapping_tried = false;
+        Ok(())
+    }
+
+    /// Gives back the space that is reserved past the block in use. The file stays longer than its
+    /// batches, since a repair takes one that ends with them to be synced.
+    fn release(&mut self) -> Result<()> {
+        let (source, len) = (&self.segment.source, (self.len + 1).next_multiple_of(FIRST_STEP));
+        if len < self.reserved {
+            // The cut may happen even if it fails.
+            (self.reserved, self.primed) = (len, self.primed.min(len));
+            source.file().and_then(|file| file.set_len(len)).doing("shorten", &source.path())?;
+        }
         Ok(())
     }
 
@@ -235,6 +272,20 @@ impl Active {
                 .map_err(|error| Error::io("write", &marks.source.path(), error))?,
         }
         Ok(())
+    }
+}
+
+impl Log {
+    /// The size at which its segments end: `segment.bytes`, or less on a small disk.
+    pub(crate) fn segment_limit(&self) -> u64 {
+        self.env().space.segment_limit(self.config().segment_bytes)
+    }
+
+    /// Gives back the space that it has reserved for appends to come.
+    pub(crate) fn release_reserved(&self) -> Result<()> {
+        let mut writer = self.writer.lock();
+        let is_sound = writer.failure.is_none();
+        writer.active.as_mut().filter(|_| is_sound).map_or(Ok(()), Active::release)
     }
 }
 

@@ -9,7 +9,7 @@ use crate::config::millis;
 use crate::error::Result;
 use crate::format::batch::{Entry, Stamp};
 use crate::format::offset_index::Landmark;
-use crate::format::segment::Summary;
+use crate::format::segment::{HEADER_LEN, Summary};
 use crate::time::{Belief, Now};
 
 #[derive(Clone, Copy)]
@@ -147,6 +147,15 @@ impl<'a> Extent<'a> {
 }
 
 impl Segment {
+    /// The bytes of its batches that lie wholly below `offset`.
+    pub(crate) fn bytes_below(&self, offset: u64) -> Result<u64> {
+        if offset <= self.base {
+            return Ok(0);
+        }
+        let place = self.cursor_near(offset)?.step_to(offset)?;
+        Ok(place.map_or(self.summary().len, |place| place.at) - HEADER_LEN)
+    }
+
     /// The number of its messages below `offset`.
     pub(crate) fn count_below(&self, offset: u64) -> Result<u64> {
         let summary = self.summary();

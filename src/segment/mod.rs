@@ -57,6 +57,11 @@ impl Segment {
         segment
     }
 
+    /// The front of a sealed segment, as a segment in the same file.
+    pub(crate) fn front(&self, summary: Summary) -> Self {
+        Self { source: self.source.clone(), ..Self::sealed(self.dir(), self.listed(summary)) }
+    }
+
     /// A segment with nothing in it yet, which may grow to `capacity`.
     pub(crate) fn empty(dir: &Arc<Dir>, header: &SegmentHeader, capacity: u64) -> Self {
         let SegmentHeader { id, salt, base, .. } = *header;

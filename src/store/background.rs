@@ -154,14 +154,15 @@ impl Shared {
 
     fn upkeep(&self) -> Result<()> {
         let kept_up = self.for_each_topic(Core::upkeep).and(self.dir.env.save_new_period());
+        self.measure_space();
         self.show_status();
         self.control.set_erasure_due(self.catalog.cores().iter().any(|core| core.erasure_is_due()));
         kept_up.and(self.tenant.upkeep(self))
     }
 
-    /// Topics with an erasure deadline drawing near go first.
+    /// Room comes first, and then the topics with an erasure deadline drawing near.
     fn compact(&self, driver: Driver) -> Result<CompactionReport> {
-        let mut report = CompactionReport::default();
+        let mut report = self.reclaim_if_due();
         let urgent = self.for_each_topic(|core| {
             if core.erasure_is_due() { core.compact_if_due(driver, &mut report) } else { Ok(()) }
         });

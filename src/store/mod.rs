@@ -9,6 +9,7 @@ mod open;
 mod options;
 mod repair;
 mod segment_file;
+mod space;
 
 use std::any::Any;
 use std::fmt;

@@ -82,6 +82,10 @@ impl OpenOptions {
         shared.show_status();
         let shared = Arc::new(shared);
         _ = shared.dir.env.holds.set(Arc::<Shared>::downgrade(&shared));
+        if !read_only {
+            shared.measure_space();
+            _ = shared.dir.env.space.reclaimer.set(Arc::<Shared>::downgrade(&shared));
+        }
         let store = Store(Arc::new(Owner(shared)));
         store.shared().adjust_threads()?;
         Ok(store)

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use super::Core;
 use super::layout::Layout;
-use crate::compaction::{self, Chore, CompactionProgress, CompactionReport, Driver, Member};
+use crate::compaction::{
+    self, Aim, Chore, CompactionProgress, CompactionReport, Driver, Effort, Member,
+};
 use crate::error::{ErrorKind, Result};
 use crate::queue::{IndexWork, Log};
 
@@ -17,7 +19,48 @@ fn each<T>(items: impl IntoIterator<Item = T>, work: impl FnMut(T) -> Result<()>
     items.into_iter().map(work).fold(Ok(()), Result::and)
 }
 
+/// Removes the files that compaction has given up or that retention has passed.
+fn release_files(log: &Log, inherits: bool) -> Result<()> {
+    let swept = log.sweep_if_unattended();
+    swept.and(if inherits { Ok(()) } else { compaction::apply_retention(log) })
+}
+
 impl Core {
+    /// The part of upkeep that frees space and needs none. Upkeep meets and shows any failure.
+    pub(crate) fn release_files(&self) {
+        let Ok(layout) = self.layout() else { return };
+        for (member, inherits) in layout.members.iter().zip(Self::inherits(&layout)) {
+            _ = member.log.failure().is_none() && release_files(&member.log, inherits).is_ok();
+        }
+    }
+
+    /// Its queues, grouped as they are compacted.
+    pub(crate) fn families(&self) -> Vec<Vec<std::sync::Arc<Member>>> {
+        self.layout().map(|layout| layout.current_families()).unwrap_or_default()
+    }
+
+    /// Drops all below `offset` in one of its queues. While space is low, that also frees the
+    /// trimmed front of a segment, whose failure shows in the queue's health.
+    pub(super) fn trim(&self, member: &std::sync::Arc<Member>, offset: u64) -> Result<()> {
+        member.log.trim(offset)?;
+        if self.dir.env.is_space_low() {
+            let pace = &mut |_| self.control.check(std::slice::from_ref(member), false);
+            _ = compaction::reclaim_trimmed(member, pace);
+        }
+        Ok(())
+    }
+
+    /// While space is low, frees in all queues what is cheap to free, before any needs room.
+    fn reclaim_if_low(&self, stopped: &mut dyn FnMut() -> bool) -> Result<CompactionReport> {
+        let mut report = CompactionReport::default();
+        if self.dir.env.is_space_low() {
+            let (_hurry, aim) = (self.control.hurry(), Aim::all(Effort::Profitable));
+            self.release_files();
+            compaction::reclaim(&self.families(), aim, &self.control, stopped, &mut report)?;
+        }
+        Ok(report)
+    }
+
     /// Rolls by age, expires, applies retention, and finishes what an error left undone.
     pub(crate) fn upkeep(&self) -> Result<()> {
         let Ok(layout) = self.layout() else { return Ok(()) };
@@ -39,10 +82,9 @@ impl Core {
 
     /// What frees space comes first, since the rest may need it.
     fn keep_up(&self, log: &Log, inherits: bool) -> Result<()> {
-        let swept = log.sweep_if_unattended();
-        let retained = if inherits { Ok(()) } else { compaction::apply_retention(log) };
+        let released = release_files(log, inherits);
         log.list_segments();
-        swept.and(retained).and(log.settle_late()).and(log.roll_if_old()).and(self.expire(log))
+        released.and(log.settle_late()).and(log.roll_if_old()).and(self.expire(log))
     }
 
     /// Whether an erasure deadline is drawing near in any queue.
@@ -99,6 +141,9 @@ impl Core {
     ) -> Result<CompactionReport> {
         self.dir.env.check_writable()?;
         let layout = self.layout()?;
+        let begun =
+            CompactionProgress { done: 0, total: 2 * compaction::stored_bytes(&layout.members) };
+        let mut report = self.reclaim_if_low(&mut || progress(begun).is_break())?;
         let kept_up = each(layout.members.iter().enumerate(), |(index, member)| {
             let inherits = layout.has_lineage() && Self::inherits(&layout)[index];
             member.record(Chore::Upkeep, || {
@@ -119,7 +164,7 @@ impl Core {
         let families: Vec<_> =
             layout.current_families().into_iter().map(|family| (work(&family), family)).collect();
         let (total, mut done) = (families.iter().map(|(work, _)| work).sum(), 0);
-        let (mut report, mut failure) = (CompactionReport::default(), kept_up.err());
+        let mut failure = kept_up.err();
         for (work, family) in families {
             let end = done + work;
             let mut advance = |bytes: u64| {

@@ -95,7 +95,8 @@ impl Queue {
     }
 
     /// [`append_batch`](Self::append_batch) without waiting for a sync, so that appends can be
-    /// pipelined. It still blocks while it writes to the page cache, and at `unsynced.max.bytes`.
+    /// pipelined. It still blocks while it writes to the page cache, at `unsynced.max.bytes`,
+    /// and while compaction makes room for it on a full disk.
     ///
     /// A condition that fails does not wait either, so its conflict has no message while that is
     /// not committed. Wait for its [`arrival`](Self::arrival), and get it.
@@ -239,7 +240,8 @@ impl Queue {
     }
 
     /// Drops all messages below `offset`, which must be committed. A queue can be trimmed only
-    /// once its ancestors are empty, since that would otherwise uncover their older values.
+    /// once its ancestors are empty, since that would otherwise uncover their older values. Their
+    /// space comes back with their segment's, or at once while the disk is nearly full.
     ///
     /// ```
     /// # use lastword::{NewMessage, Store, TopicConfig};
@@ -258,7 +260,8 @@ impl Queue {
         log.env().check_writable()?;
         let layout = core.layout()?;
         log.check_within(offset, log.view()?.end)?;
-        if Core::inherits(&layout)[core.index_of_log(&layout, log)?] {
+        let index = core.index_of_log(&layout, log)?;
+        if Core::inherits(&layout)[index] {
             return Err(log.dir.error(
                 ErrorKind::InvalidInput,
                 "it cannot be trimmed while its ancestors hold messages; trim them first",
@@ -267,7 +270,7 @@ impl Queue {
         if offset > log.synced() {
             log.sync()?;
         }
-        log.trim(offset)
+        core.trim(&layout.members[index], offset)
     }
 
     /// Recovers a queue that has failed, or that would not open, without disturbing any other. A

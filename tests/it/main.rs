@@ -36,6 +36,7 @@ mod scenarios;
 mod serve;
 mod settings;
 mod simulation;
+mod space;
 mod store;
 mod support;
 mod table;

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::holds::HoldIndex;
 use crate::config::TopicConfig;
+use crate::env::Purpose;
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::group::{Committed, Edit, StoredGroup};
 use crate::message::NewMessage;
@@ -87,7 +88,8 @@ impl Journal {
             .iter()
             .map(|(key, value)| NewMessage::from_parts(Some(key), value.as_deref()))
             .collect();
-        self.last_write = Some(self.queue(store)?.submit(&messages, AppendOptions::default())?);
+        let options = AppendOptions { purpose: Some(Purpose::Records), ..AppendOptions::default() };
+        self.last_write = Some(self.queue(store)?.submit(&messages, options)?);
         edits.into_iter().for_each(|edit| self.apply(group, edit));
         Ok(())
     }

@@ -204,7 +204,6 @@ fn a_torn_tail_is_reported_and_still_repaired_after_an_open_that_failed_halfway(
 
 #[test]
 fn a_store_on_a_full_disk_opens_reads_and_makes_room() {
-    let mut stopped_compactions = 0;
     let durabilities = ["sync", "buffered"].into_iter().cycle();
     for (room, durability) in (0..12).map(|pages| pages * 4096).zip(durabilities) {
         let mut rig = Rig::new();
@@ -214,7 +213,7 @@ fn a_store_on_a_full_disk_opens_reads_and_makes_room() {
         fill(&topic, 0..200, 1);
         let mut expected = fill(&topic, 0..200, 2);
 
-        // It fills during an append or a roll, and then under a compaction.
+        // It fills during an append or a roll, and a compaction still finds room.
         rig.disk.set_capacity(Some(rig.disk.used_bytes() + room));
         let full =
             (0..).map(|key| (format!("more-{key}"), "x".repeat(900))).find_map(|(key, value)| {
@@ -224,10 +223,7 @@ fn a_store_on_a_full_disk_opens_reads_and_makes_room() {
             full.map(|it| (it.kind(), it.outcome())),
             Some((ErrorKind::DiskFull, Outcome::NotWritten))
         );
-        if let Err(error) = topic.compact() {
-            assert_eq!(error.kind(), ErrorKind::DiskFull);
-            stopped_compactions += 1;
-        }
+        topic.compact().unwrap();
         rig.disk.kill();
 
         let topic = rig.open();
@@ -242,7 +238,6 @@ fn a_store_on_a_full_disk_opens_reads_and_makes_room() {
         assert_eq!(offsets(&topic.queue(0).unwrap()).len(), expected.len());
         assert_eq!(table(&rig.cut_power()), expected);
     }
-    assert_ne!(stopped_compactions, 0);
 }
 
 #[test]

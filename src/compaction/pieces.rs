@@ -1,0 +1,109 @@
+//! Rewrites a segment whose survivors do not fit on the disk, a piece at a time from its end.
+//!
+//! Each step copies the survivors of the last piece to a new segment, commits the old one as
+//! ending where that piece began, and cuts its file there. So a step gives back at least the room
+//! that it took.
+
+use std::sync::Arc;
+
+use super::rewrite::{Rewrite, Sieve};
+use super::room::Room;
+use crate::disk::Sharing;
+use crate::error::{ErrorKind, Outcome, Result};
+use crate::format::manifest::Horizons;
+use crate::format::segment::Summary;
+use crate::keys::Pace;
+use crate::queue::Log;
+use crate::segment::{Cursor, Segment};
+
+/// The least bytes between two places at which a segment may be cut.
+const SPACING: u64 = 16 << 10;
+/// Each piece rounds up to a whole block, so pieces of less would use up the last of the room.
+const LEAST_ROOM: u64 = 64 << 10;
+
+/// A place between two batches.
+struct Boundary {
+    /// Of all before it.
+    front: Summary,
+    /// The bytes of the batches before it that may have a survivor.
+    kept: u64,
+}
+
+/// From the segment's start to its end.
+fn boundaries(segment: &Segment, sieve: &Sieve<'_>) -> Result<Vec<Boundary>> {
+    let (mut front, mut kept) = (Summary::empty(segment.base), 0);
+    let mut all = vec![Boundary { front, kept }];
+    let mut cursor = Cursor::new(segment, segment.origin())?;
+    while let Some(place) = cursor.step()? {
+        front.add(&place.header);
+        kept += if sieve.keeps_nothing_of(&place) { 0 } else { place.header.len() };
+        if front.len >= all[all.len() - 1].front.len + SPACING || front.len == segment.summary().len
+        {
+            all.push(Boundary { front, kept });
+        }
+    }
+    Ok(all)
+}
+
+/// The boundary at which the next piece of what `bounds` span begins, if any piece fits in `most`.
+fn next_piece(bounds: &[Boundary], room: &Room, most: u64) -> Option<usize> {
+    let (end, earlier) = bounds.split_last()?;
+    let within = |bytes: u64| {
+        let first = earlier.partition_point(|bound| end.kept - bound.kept > bytes.min(most));
+        (first < earlier.len()).then_some(first)
+    };
+    // Where there is much, the engine's own records keep some of it meanwhile.
+    let modest = (room.free / 2).max(room.with_reserve - room.free);
+    let first = within(modest).or_else(|| within(room.with_reserve))?;
+    (first == 0 || room.with_reserve >= LEAST_ROOM).then_some(first)
+}
+
+/// Puts the survivors of a sealed segment in its place, and says whether it got to its start. Its
+/// tombstones stay, since those go in offset order. `rewrite` has no step under way.
+pub(super) fn rewrite(
+    log: &Log,
+    rewrite: &mut Rewrite<'_>,
+    segment: &Arc<Segment>,
+    mut sieve: Sieve<'_>,
+    note: impl Fn(&mut Horizons),
+    pace: Pace<'_>,
+) -> Result<bool> {
+    sieve.drop_below = 0;
+    if let Some((survey, part)) = &mut sieve.survey {
+        survey.load_whole(*part, pace)?;
+    }
+    let (mut bounds, mut segment) = (boundaries(segment, &sieve)?, segment.clone());
+    let mut most = u64::MAX;
+    loop {
+        let room = Room::of(log);
+        let Some(first) = next_piece(&bounds, &room, most) else { return Ok(false) };
+        match (log.sharing(&segment), first) {
+            (Sharing::Nobody, _) | (Sharing::Unknown, 0) => {}
+            _ => return Ok(false),
+        }
+        let bytes = bounds[bounds.len() - 1].kept - bounds[first].kept;
+        let front = (first != 0).then(|| Arc::new(segment.front(bounds[first].front)));
+        let _loan = (bytes > room.free).then(|| log.env().reserve.lend(log.dir.disk()));
+        let taken = rewrite.take_after(front.clone(), &segment, &mut sieve, pace);
+        match (taken.and_then(|()| rewrite.commit(&note)), front) {
+            (Ok(()), None) => return Ok(true),
+            (Ok(()), Some(front)) => {
+                bounds.truncate(first + 1);
+                segment = front;
+            }
+            (Err(error), _)
+                if (error.kind(), error.outcome())
+                    == (ErrorKind::DiskFull, Outcome::NotWritten)
+                    && bytes != 0 =>
+            {
+                rewrite.abandon();
+                most = bytes / 2;
+            }
+            (Err(error), _) => {
+                // The reserve must find its space free again.
+                rewrite.abandon();
+                return Err(error);
+            }
+        }
+    }
+}

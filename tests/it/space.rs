@@ -1,0 +1,557 @@
+//! Small and full disks: the compactor keeps the room that it needs, and makes room where it can.
+
+use std::ops::{ControlFlow, Range};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use lastword::sim::{Effect, Fault, Keep, OperationKind, SimDisk};
+use lastword::{
+    ErrorKind, GroupOffset, NewMessage, OpenMode, Outcome, Queue, RepairMode, Result, Store, Topic,
+    TopicId,
+};
+
+use crate::support::files_ending;
+use crate::support::rig::{HOUR, Rig, SECOND, config, messages, refused, stats};
+
+const MIB: u64 = 1 << 20;
+/// The bytes of a value, and how many of them make about a mebibyte.
+const VALUE: usize = 4000;
+const PER_MIB: u32 = 260;
+
+fn value(key: u32, round: u32) -> Vec<u8> {
+    [key.to_le_bytes(), round.to_le_bytes()].concat().repeat(VALUE / 8)
+}
+
+/// Writes one batch.
+fn put(topic: &Topic, keys: impl IntoIterator<Item = u32>, round: u32) -> Result<()> {
+    let pairs: Vec<_> =
+        keys.into_iter().map(|key| (key.to_be_bytes(), value(key, round))).collect();
+    let batch: Vec<_> = pairs.iter().map(|(key, value)| NewMessage::new(key, value)).collect();
+    topic.append_batch(&batch).map(drop)
+}
+
+#[track_caller]
+fn load(topic: &Topic, keys: impl IntoIterator<Item = u32>, round: u32) {
+    let keys: Vec<_> = keys.into_iter().collect();
+    for batch in keys.chunks(8) {
+        put(topic, batch.iter().copied(), round).unwrap();
+    }
+}
+
+/// Writes new keys from `first` on until one is refused, and returns that one.
+#[track_caller]
+fn fill_up(topic: &Topic, first: u32) -> u32 {
+    let refusal = |key| Some((key, put(topic, [key], 0).err()?));
+    let (key, error) = (first..).find_map(refusal).unwrap();
+    assert_eq!((error.kind(), error.outcome()), (ErrorKind::DiskFull, Outcome::NotWritten));
+    key
+}
+
+/// The table is `keys`, each as of its round, by a scan and by look-ups.
+#[track_caller]
+fn assert_table(topic: &Topic, keys: Range<u32>, round: impl Fn(u32) -> u32) {
+    assert_eq!(topic.snapshot().unwrap().scan().map(Result::unwrap).count(), keys.len());
+    for key in keys {
+        let found = topic.get(key.to_be_bytes()).unwrap();
+        assert!(found.is_some_and(|it| it.value() == Some(&value(key, round(key)))), "key {key}");
+    }
+}
+
+fn on_disk_of(bytes: u64, rig: Rig) -> Rig {
+    rig.disk.set_capacity(Some(bytes));
+    rig
+}
+
+/// Something else takes all that is free. Returns what the store uses.
+fn take_the_rest(disk: &SimDisk) -> u64 {
+    disk.set_capacity(Some(disk.used_bytes()));
+    disk.used_bytes()
+}
+
+#[track_caller]
+fn assert_sound(rig: &Rig) {
+    assert_eq!(rig.disk.violations(), [""; 0]);
+    let found = rig.options.verify("store", None).unwrap();
+    assert!(found.is_sound(), "{found:?}");
+}
+
+/// Fills 51% of a disk with tables, and writes three times the disk in updates of random keys.
+fn takes_updates(rig: Rig, topics: u32, settings: &str) {
+    let rig = on_disk_of(12 * MIB, rig);
+    let keys = 12 * PER_MIB * 51 / 100 / topics;
+    let update = |number: u32| {
+        let topic = rig.store.create_topic(&format!("t{number}"), config(settings)).unwrap();
+        load(&topic, 0..keys, 0);
+        let (mut random, mut rounds) = (fastrand::Rng::with_seed(1), vec![0; keys as usize]);
+        for round in 1..=36 * PER_MIB / topics / 8 {
+            let batch = [(); 8].map(|()| random.u32(..keys));
+            put(&topic, batch, round).unwrap();
+            batch.iter().for_each(|key| rounds[*key as usize] = round);
+        }
+        (topic, rounds)
+    };
+    let tables: Vec<_> = std::thread::scope(|scope| {
+        let writers: Vec<_> = (0..topics).map(|it| scope.spawn(move || update(it))).collect();
+        writers.into_iter().map(|writer| writer.join().unwrap()).collect()
+    });
+    for (topic, rounds) in tables {
+        assert_table(&topic, 0..keys, |key| rounds[key as usize]);
+    }
+    let written = rig.disk.counts().bytes_written;
+    assert!(written < 5 * 42 * MIB, "{written} bytes were written");
+    rig.store.close().unwrap();
+    assert_sound(&rig);
+}
+
+#[test]
+fn a_table_of_half_the_disk_takes_updates_for_ever() {
+    for settings in ["", "durability=buffered"] {
+        takes_updates(Rig::threaded(), 1, settings);
+    }
+}
+
+#[test]
+fn a_store_with_no_threads_makes_room_on_the_writers_own() {
+    for settings in ["", "durability=buffered"] {
+        takes_updates(Rig::new(), 1, settings);
+    }
+}
+
+#[test]
+fn many_queues_and_writers_share_a_small_disk() {
+    takes_updates(Rig::new(), 3, "queues=8");
+    takes_updates(Rig::threaded(), 3, "queues=8 durability=buffered");
+}
+
+#[test]
+fn compaction_starts_when_space_is_low_whatever_the_ratio_and_the_throttle() {
+    let throttled = |config: lastword::StoreConfig| config.compaction_bytes_per_second(Some(1));
+    let rig = on_disk_of(8 * MIB, Rig::with(|options| options.config(throttled)));
+    let topic = rig.topic("min.cleanable.dirty.ratio=1");
+    load(&topic, 0..4 * PER_MIB, 0);
+    load(&topic, 0..9 * PER_MIB / 4, 1);
+    rig.run_for(1);
+    assert!(rig.disk.used_bytes() < 6 * MIB, "{} are in use", rig.disk.used_bytes());
+    assert_table(&topic, 0..4 * PER_MIB, |key| (key < 9 * PER_MIB / 4).into());
+}
+
+#[test]
+fn the_segments_with_most_garbage_go_first() {
+    let rig = Rig::new();
+    let (topic, queue) = rig.queue("segment.bytes=128KiB min.cleanable.dirty.ratio=1");
+    load(&topic, 0..4 * PER_MIB, 0);
+    load(&topic, (0..2 * PER_MIB).step_by(4).chain(2 * PER_MIB..4 * PER_MIB), 1);
+    take_the_rest(&rig.disk);
+    let report = rig.pass(SECOND);
+    assert!(report.bytes_replaced > 7 * MIB / 4 && report.bytes_written < MIB / 4, "{report:?}");
+    assert_eq!(messages(&queue)[0].offset(), 0);
+}
+
+#[test]
+fn most_of_a_small_disk_holds_live_data_and_its_owner_can_still_get_out() {
+    for settings in ["", "queues=16 durability=buffered"] {
+        let rig = on_disk_of(16 * MIB, Rig::new());
+        let group = rig.store.group("billing").unwrap();
+        group.create().unwrap();
+        let other = rig.store.create_topic("other", config("cleanup.policy=delete")).unwrap();
+        load(&other, 0..PER_MIB, 0);
+        let topic = rig.topic(settings);
+        let end = fill_up(&topic, 0);
+        assert!(end + PER_MIB > 16 * PER_MIB * 85 / 100, "only {end} keys fitted");
+
+        let before = rig.disk.counts();
+        refused(put(&topic, [end], 0), ErrorKind::DiskFull, "delete keys");
+        assert!(rig.disk.counts().bytes_read - before.bytes_read < MIB, "a refusal reads the log");
+
+        let commit = |offset| GroupOffset::new("other", 0, offset).metadata("m".repeat(1000));
+        (0..50).for_each(|offset| group.commit(&[commit(offset)]).unwrap());
+        (0..PER_MIB).for_each(|key| _ = topic.delete(key.to_be_bytes()).unwrap());
+        let mut ends = vec![end, fill_up(&topic, end)];
+        other.queue(0).unwrap().trim(u64::from(PER_MIB / 2)).unwrap();
+        ends.push(fill_up(&topic, ends[1]));
+        rig.store.delete_topic("other").unwrap();
+        ends.push(fill_up(&topic, ends[2]));
+        assert!(ends.windows(2).all(|pair| pair[1] > pair[0] + PER_MIB / 3), "{ends:?}");
+    }
+}
+
+/// A table of half a disk, whose updates are refused until `lift` has ended what `block` began.
+fn is_refused_while<T>(block: impl Fn(&Rig, &Topic) -> T, words: &str, lift: impl Fn(&Rig, T)) {
+    for rig in [Rig::new(), Rig::threaded()] {
+        let rig = on_disk_of(6 * MIB, rig);
+        let (topic, keys) = (rig.topic(""), 3 * PER_MIB);
+        load(&topic, 0..keys, 0);
+        let blocker = block(&rig, &topic);
+        let refusal = (0..keys).map(|key| put(&topic, [key], 1)).find(Result::is_err);
+        refused(refusal.unwrap(), ErrorKind::DiskFull, words);
+        topic.delete(keys.to_be_bytes()).unwrap();
+        lift(&rig, blocker);
+        load(&topic, 0..keys, 2);
+        assert_table(&topic, 0..keys, |_| 2);
+    }
+}
+
+#[test]
+fn writers_are_refused_and_not_kept_waiting_while_compaction_is_paused() {
+    let pause = |rig: &Rig, _: &Topic| rig.store.pause_compaction();
+    is_refused_while(pause, "paused", |rig, ()| rig.store.resume_compaction());
+}
+
+#[test]
+fn compaction_spends_no_room_on_files_that_a_snapshot_or_a_backup_keeps() {
+    is_refused_while(|_, topic| topic.snapshot().unwrap(), "no more", |_, held| drop(held));
+    let back_up = |rig: &Rig, _: &Topic| _ = rig.store.backup("copy").unwrap();
+    is_refused_while(back_up, "no more", |rig, ()| rig.disk.remove("copy").unwrap());
+}
+
+#[test]
+fn a_large_write_is_not_starved_by_small_ones_and_one_that_cannot_fit_is_refused() {
+    let rig = on_disk_of(8 * MIB, Rig::new());
+    let (topic, is_done) = (rig.topic("durability=buffered"), AtomicBool::new(false));
+    load(&topic, 0..4 * PER_MIB, 0);
+    std::thread::scope(|scope| {
+        let keys = (0..4 * PER_MIB).cycle().take_while(|_| !is_done.load(Ordering::Relaxed));
+        scope.spawn(|| keys.for_each(|key| put(&topic, [key], 1).unwrap()));
+        let outcomes = [1, 1, 1, 1, 5].map(|size| put(&topic, 0..size * PER_MIB, 1));
+        is_done.store(true, Ordering::Relaxed);
+        let kinds = outcomes.map(|outcome| outcome.err().map(|error| error.kind()));
+        assert_eq!(kinds, [None, None, None, None, Some(ErrorKind::DiskFull)]);
+    });
+}
+
+#[test]
+fn a_close_ends_a_writers_wait_for_room() {
+    let rig = on_disk_of(4 * MIB, Rig::new());
+    let topic = rig.topic("");
+    load(&topic, 0..2 * PER_MIB, 0);
+    rig.disk.inject(Fault::new(Effect::Hang).on(OperationKind::Remove).path(".seg"));
+    std::thread::scope(|scope| {
+        let update = || (0..).map(|key| put(&topic, [key % PER_MIB], 1)).find(Result::is_err);
+        let first = scope.spawn(update);
+        rig.disk.wait_until_hanging();
+        let second = scope.spawn(update);
+        rig.clock.wait_for_sleepers(1);
+        let closing = scope.spawn(|| rig.store.close());
+        refused(second.join().unwrap().unwrap(), ErrorKind::Closed, "");
+        rig.disk.heal();
+        refused(first.join().unwrap().unwrap(), ErrorKind::Closed, "");
+        closing.join().unwrap().unwrap();
+    });
+}
+
+#[test]
+fn a_write_from_inside_a_compaction_does_not_wait_for_it() {
+    let rig = on_disk_of(4 * MIB, Rig::new());
+    let topic = rig.topic("");
+    let end = fill_up(&topic, 0);
+    let progress = |_| {
+        refused(put(&topic, end..end + 64, 0), ErrorKind::DiskFull, "");
+        ControlFlow::Continue(())
+    };
+    topic.compact_with(progress).unwrap();
+}
+
+#[test]
+fn retention_makes_room_for_a_writer_of_a_topic_that_is_not_compacted() {
+    let rig = on_disk_of(4 * MIB, Rig::new());
+    let topic = rig.topic("cleanup.policy=delete retention.ms=1h");
+    let end = fill_up(&topic, 0);
+    rig.clock.advance(HOUR);
+    assert!(fill_up(&topic, end) > end * 19 / 10);
+}
+
+#[test]
+fn a_follower_on_a_small_disk_makes_room_as_it_copies() {
+    let rigs = [Rig::new(), on_disk_of(4 * MIB, Rig::new())];
+    let settings = config("").id(Some(TopicId(7)));
+    let topics = rigs.each_ref().map(|rig| rig.store.create_topic("t", settings).unwrap());
+    let [leader, follower] = topics.each_ref().map(|topic| topic.queue(0).unwrap().replica());
+    leader.lead(1).unwrap();
+    follower.follow(1).unwrap();
+    let (queue, keys) = (topics[0].queue(0).unwrap(), 2 * PER_MIB);
+    let copy = |first: u32, round| {
+        let from = queue.offsets().unwrap().written;
+        let pairs = (first..first + 8).map(|key| (key.to_be_bytes(), value(key, round)));
+        for (key, value) in pairs {
+            queue.submit(&[NewMessage::new(&key, &value)], Default::default())?.wait()?;
+        }
+        leader.set_high_watermark(1, from + 8)?;
+        follower.append(leader.fetch(from, usize::MAX)?)?.wait()?;
+        follower.set_high_watermark(1, from + 8).map(drop)
+    };
+    for round in 0..4 {
+        (0..keys).step_by(8).for_each(|first| copy(first, round).unwrap());
+    }
+    assert_table(&topics[1], 0..keys, |_| 3);
+    let refusal = (keys..).step_by(8).map(|first| copy(first, 0)).find(Result::is_err);
+    refused(refusal.unwrap(), ErrorKind::DiskFull, "");
+}
+
+#[test]
+fn a_killed_store_on_a_small_disk_has_room_to_recover() {
+    let mut rig = on_disk_of(8 * MIB, Rig::new());
+    let topic = rig.topic("durability=buffered");
+    load(&topic, 0..5 * PER_MIB, 0);
+    rig.disk.kill();
+    let topic = rig.open();
+    load(&topic, 0..PER_MIB, 1);
+    assert_table(&topic, 0..5 * PER_MIB, |key| (key < PER_MIB).into());
+}
+
+#[test]
+fn dead_segments_go_with_no_free_space_before_any_step_that_needs_some() {
+    let ways: [fn(&Rig, &Topic); 3] = [
+        |_, topic| _ = topic.compact().unwrap(),
+        |rig, _| _ = rig.pass(SECOND),
+        |_, topic| put(topic, [0], 1).unwrap(),
+    ];
+    for recover in ways {
+        let mut rig = Rig::new();
+        let topic = rig.topic("segment.bytes=1MiB");
+        let is_updated = |key| key % PER_MIB == 0 || (2 * PER_MIB..5 * PER_MIB).contains(&key);
+        load(&topic, 0..6 * PER_MIB, 0);
+        load(&topic, (0..6 * PER_MIB).filter(|key| is_updated(*key)), 1);
+        rig.store.close().unwrap();
+        let used = take_the_rest(&rig.disk);
+        let topic = rig.open();
+        let ((), operations) = rig.disk.record(|| recover(&rig, &topic));
+        let on_segments =
+            operations.iter().filter(|it| it.path().extension() == Some("seg".as_ref()));
+        let first = on_segments.map(|it| it.kind()).find(|kind| kind.changes_disk());
+        assert_eq!(first, Some(OperationKind::Remove));
+        assert!(rig.disk.used_bytes() < used - 3 * MIB / 2);
+        assert_table(&topic, 0..6 * PER_MIB, |key| is_updated(key).into());
+    }
+}
+
+/// The keys of a store with one segment, in which every third was written twice.
+const SPREAD: Range<u32> = 0..3 * PER_MIB / 2;
+
+fn spread_round(key: u32) -> u32 {
+    key.is_multiple_of(3).into()
+}
+
+/// Such a store on a disk that something else has filled, and the bytes that it uses.
+fn with_spread_garbage(rig: &Rig) -> (Topic, u64) {
+    let topic = rig.topic("");
+    for first in SPREAD.step_by(30) {
+        load(&topic, first..first + 30, 0);
+        load(&topic, (first..first + 30).step_by(3), 1);
+    }
+    (topic, take_the_rest(&rig.disk))
+}
+
+#[test]
+fn a_segment_that_is_larger_than_the_room_is_compacted_in_pieces() {
+    let mut rig = Rig::new();
+    let (topic, used) = with_spread_garbage(&rig);
+    let report = topic.compact().unwrap();
+    assert_eq!(report.messages_removed as usize, SPREAD.len() / 3);
+    assert!(rig.disk.used_bytes() < used - 2 * MIB / 5);
+    assert_table(&topic, SPREAD, spread_round);
+    assert_table(&rig.cut_power(), SPREAD, spread_round);
+    assert_sound(&rig);
+}
+
+#[test]
+fn pieces_are_right_where_a_segment_has_more_messages_than_the_survey_can_mark() {
+    let least =
+        |it: lastword::StoreConfig| it.compaction_threads(0).compaction_memory_bytes(64 << 10);
+    let rig = Rig::with(|options| options.config(least));
+    let (topic, queue) = rig.queue("");
+    for thousand in 0..140u32 {
+        let keys = [(); 1000].map(|()| thousand as u8);
+        let batch: Vec<_> = keys.chunks(1).map(|key| NewMessage::new(key, "")).collect();
+        topic.append_batch(&batch).unwrap();
+    }
+    take_the_rest(&rig.disk);
+    topic.compact().unwrap();
+    assert!(messages(&queue).iter().map(|it| it.offset()).eq((999..140_000).step_by(1000)));
+}
+
+#[test]
+fn due_tombstones_leave_a_segment_that_is_larger_than_the_room() {
+    let rig = Rig::new();
+    let (topic, queue) = rig.queue("delete.retention.ms=1h");
+    for first in SPREAD.step_by(30) {
+        load(&topic, first..first + 30, 0);
+        topic.delete(format!("absent-{first}")).unwrap();
+    }
+    take_the_rest(&rig.disk);
+    rig.clock.advance(HOUR);
+    assert_eq!(topic.compact().unwrap().tombstones_dropped as usize, SPREAD.len() / 30);
+    assert_eq!(messages(&queue).len(), SPREAD.len());
+}
+
+#[test]
+fn steps_get_smaller_where_the_system_refuses_space_that_it_reports_as_free() {
+    let rig = Rig::new();
+    let (topic, _) = with_spread_garbage(&rig);
+    rig.disk.set_capacity(None);
+    rig.disk.inject(Fault::new(Effect::Full).on(OperationKind::Write).path(".seg").times(3));
+    assert_eq!(topic.compact().unwrap().messages_removed as usize, SPREAD.len() / 3);
+    assert_table(&topic, SPREAD, spread_round);
+}
+
+/// One segment of 6 MiB on a full disk. Its last tenth is one append, and larger than the reserve.
+fn with_one_segment(rig: &Rig, settings: &str) -> (Queue, u64) {
+    let (topic, queue) = rig.queue(settings);
+    load(&topic, 0..KEPT.start, 0);
+    rig.clock.advance(HOUR);
+    put(&topic, KEPT, 0).unwrap();
+    assert_eq!(stats(&queue).segments.len(), 1);
+    (queue, take_the_rest(&rig.disk))
+}
+
+const KEPT: Range<u32> = 54 * PER_MIB / 10..6 * PER_MIB;
+
+#[track_caller]
+fn assert_a_tenth_is_left(rig: &Rig, queue: &Queue) {
+    assert!(rig.disk.used_bytes() < 5 * MIB / 4, "{} are in use", rig.disk.used_bytes());
+    let stored = messages(queue);
+    assert!(stored.iter().map(|it| it.offset() as u32).eq(KEPT));
+    assert!(stored.iter().all(|it| it.value() == Some(&value(it.offset() as u32, 0))));
+    assert_sound(rig);
+}
+
+#[test]
+fn a_trim_on_a_full_disk_gives_back_the_front_of_its_only_segment() {
+    for policy in ["compact", "delete", "compact,delete"] {
+        let rig = Rig::new();
+        let (queue, _) = with_one_segment(&rig, &format!("cleanup.policy={policy}"));
+        queue.trim(KEPT.start.into()).unwrap();
+        assert_a_tenth_is_left(&rig, &queue);
+    }
+}
+
+#[test]
+fn retention_on_a_full_disk_gives_back_the_front_of_its_only_segment() {
+    let rig = Rig::new();
+    let (queue, _) = with_one_segment(&rig, "cleanup.policy=delete retention.ms=30m");
+    rig.pass(SECOND);
+    assert_a_tenth_is_left(&rig, &queue);
+}
+
+#[test]
+fn a_file_is_not_cut_under_a_message_a_snapshot_or_another_process() {
+    type Holder = fn(&Rig, &Topic) -> Box<dyn FnOnce()>;
+    let holders: [Holder; 3] = [
+        |_, topic| {
+            let message = topic.get((SPREAD.end - 1).to_be_bytes()).unwrap().unwrap();
+            Box::new(move || assert_eq!(message.value(), Some(&value(SPREAD.end - 1, 0)[..])))
+        },
+        |_, topic| {
+            let snapshot = topic.snapshot().unwrap();
+            Box::new(move || assert_eq!(snapshot.scan().map(Result::unwrap).count(), SPREAD.len()))
+        },
+        |rig, _| {
+            let reader = rig.options.clone().mode(OpenMode::ReadOnly).open("store").unwrap();
+            Box::new(move || assert_table(&reader.topic("t").unwrap(), SPREAD, spread_round))
+        },
+    ];
+    for hold in holders {
+        let rig = Rig::new();
+        let (topic, used) = with_spread_garbage(&rig);
+        let check_and_let_go = hold(&rig, &topic);
+        refused(topic.compact(), ErrorKind::DiskFull, "keeps its space in use");
+        check_and_let_go();
+        topic.compact().unwrap();
+        assert!(rig.disk.used_bytes() < used - 2 * MIB / 5);
+        assert_sound(&rig);
+    }
+}
+
+#[test]
+fn a_backup_that_links_a_file_just_before_its_cut_stays_whole() {
+    let mut rig = Rig::new();
+    let (topic, _) = with_spread_garbage(&rig);
+    // The first piece is written, and not yet committed.
+    rig.disk.inject(Fault::new(Effect::Hang).on(OperationKind::Sync).path("-1.seg"));
+    std::thread::scope(|scope| {
+        let compaction = scope.spawn(|| topic.compact());
+        rig.disk.wait_until_hanging();
+        rig.disk.set_capacity(None);
+        assert_ne!(rig.store.backup("copy").unwrap().bytes_linked, 0);
+        rig.disk.heal();
+        compaction.join().unwrap().unwrap();
+    });
+    assert_table(&rig.reopen(), SPREAD, spread_round);
+    let copy: Store = rig.options.open("copy").unwrap();
+    assert_table(&copy.topic("t").unwrap(), SPREAD, spread_round);
+}
+
+#[test]
+fn an_open_cuts_the_end_that_a_crash_left_unless_a_backup_has_it() {
+    for is_backed_up in [false, true] {
+        let mut rig = Rig::new();
+        let (topic, _) = with_spread_garbage(&rig);
+        let first = files_ending(&rig.disk, ".seg").remove(0);
+        rig.disk.inject(Fault::new(Effect::Hang).on(OperationKind::Sync).path("-1.seg"));
+        let whole = std::thread::scope(|scope| {
+            scope.spawn(|| topic.compact().unwrap_err());
+            rig.disk.wait_until_hanging();
+            rig.disk.set_capacity(None);
+            _ = is_backed_up.then(|| rig.store.backup("copy").unwrap());
+            rig.disk.inject(Fault::new(Effect::Kill).on(OperationKind::SetLen).path(".seg"));
+            let whole = rig.disk.read(&first).unwrap().len();
+            rig.disk.release();
+            whole
+        });
+        assert_table(&rig.open(), SPREAD, spread_round);
+        assert_eq!(rig.disk.read(&first).unwrap().len() == whole, is_backed_up);
+    }
+}
+
+#[test]
+fn a_fault_at_any_step_of_a_compaction_in_pieces_loses_nothing() {
+    let template = Rig::new();
+    with_spread_garbage(&template);
+    template.store.close().unwrap();
+    let used = take_the_rest(&template.disk);
+    let effects = [Effect::PowerCut(Keep::Random), Effect::Kill, Effect::FailPartway];
+    for (first, effect) in (0..).zip(effects) {
+        // Each fault strikes all of the first piece's steps, and every fifth of the rest.
+        for point in (0..16).chain((16 + first..).step_by(5)) {
+            let disk = template.disk.fork(point);
+            let options = template.options.clone().disk(&disk);
+            let open = || options.open("store").unwrap().topic("t").unwrap();
+            let topic = open();
+            let changes = |it: &lastword::sim::Operation| {
+                it.kind().changes_disk() && !it.path().ends_with("reserve")
+            };
+            disk.inject(Fault::new(effect).when(changes).after(point));
+            let (_, operations) = disk.record(|| topic.compact());
+            disk.heal();
+            disk.kill();
+            let found = options.verify("store", None).unwrap();
+            assert!(found.is_sound(), "{effect:?} at {point}: {found:?}");
+            let topic = open();
+            topic.compact().unwrap_or_else(|error| panic!("{effect:?} at {point}: {error}"));
+            assert!(disk.used_bytes() < used - 2 * MIB / 5, "{effect:?} at {point}");
+            let is_latest = |it: &lastword::Message| {
+                let key = u32::from_be_bytes(it.key().unwrap().try_into().unwrap());
+                it.value() == Some(&value(key, spread_round(key)))
+            };
+            let stored = messages(&topic.queue(0).unwrap());
+            assert!(stored.len() == SPREAD.len() && stored.iter().all(is_latest));
+            assert_eq!(disk.violations(), [""; 0]);
+            if operations.into_iter().filter(changes).count() as u64 <= point {
+                assert!(point > 30, "only {point} operations were struck");
+                break;
+            }
+        }
+    }
+}
+
+#[test]
+fn a_repair_rebuilds_the_manifest_of_a_segment_that_was_cut() {
+    let mut rig = Rig::new();
+    let (topic, _) = with_spread_garbage(&rig);
+    rig.disk.inject(Fault::new(Effect::Kill).on(OperationKind::Create).path("-3.seg"));
+    topic.compact().unwrap_err();
+    rig.disk.set_capacity(None);
+    rig.disk.remove(&files_ending(&rig.disk, "/manifest")[0]).unwrap();
+    let report = rig.options.repair("store", Some("t"), RepairMode::Apply).unwrap();
+    assert!(report.queues.iter().all(|queue| queue.lost.is_empty()), "{report:?}");
+    assert_table(&rig.open(), SPREAD, spread_round);
+    assert_sound(&rig);
+}
