@@ -62,8 +62,7 @@ impl<'a> Target<'a> {
         let log = &member.log;
         log.with_view(Log::stable_view, |view| {
             let view = View { end: between_batches(view)?, version: view.version.clone() };
-            let removable_below =
-                view.extent().aged_below(config.min_compaction_lag, now)?;
+            let removable_below = view.extent().aged_below(config.min_compaction_lag, now)?;
             Ok(Self {
                 member,
                 unerased_since: view.unerased_since()?,

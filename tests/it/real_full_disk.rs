@@ -16,7 +16,7 @@ fn value(number: u64) -> Vec<u8> {
 /// Appends until the disk is full, and returns the queue's end.
 fn fill_up(topic: &Topic, mut end: u64) -> u64 {
     loop {
-        match topic.put((end % 16).to_string(), value(end)) {
+        match topic.put(end.to_string(), value(end)) {
             Ok(appended) => assert_eq!(appended.offset, end),
             Err(error) => {
                 let seen = (error.kind(), error.outcome());
@@ -48,7 +48,7 @@ fn survives_being_full(root: &Path, durability: &str) {
     let settings = config(&format!("segment.bytes=128KiB durability={durability}"));
     let store = open();
     let spare = store.create_topic("spare", settings).unwrap();
-    (0..300).for_each(|number| _ = spare.put("key", value(number)).unwrap());
+    (0..300).for_each(|number| _ = spare.put(number.to_string(), value(number)).unwrap());
     let topic = store.create_topic("t", settings).unwrap();
     topic.put("0", value(0)).unwrap();
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
@@ -71,8 +71,10 @@ fn survives_being_full(root: &Path, durability: &str) {
     assert!(fuller > end + 100, "only {end}..{fuller} fitted in the freed space");
     assert_holds(&topic, 40..fuller);
 
-    // Compaction commits in steps, so the room of a few segments is enough.
-    topic.queue(0).unwrap().trim(140).unwrap();
+    // Deletes have room of their own, and compaction needs none but the reserve's.
+    (40..fuller - 16).for_each(|key| _ = topic.delete(key.to_string()).unwrap());
+    take_the_rest(root);
+    topic.alter(|config| config.set("delete.retention.ms", "0")).unwrap();
     topic.compact().unwrap();
     assert_holds(&topic, fuller - 16..fuller);
     store.close().unwrap();
@@ -93,6 +95,45 @@ fn a_full_tmpfs_is_an_error_that_loses_nothing() {
 #[test]
 fn a_full_ext4_is_an_error_that_loses_nothing() {
     in_a_mount(ext4, survives_being_full_in_each_mode);
+}
+
+/// Writes three times the disk to a table of half of it, under default settings.
+fn takes_updates(root: &Path) {
+    let store = Store::open(root.join("store")).unwrap();
+    let topic = store.create_topic("t", config("durability=buffered")).unwrap();
+    let mut random = fastrand::Rng::with_seed(1);
+    let keys = (0..500).chain(std::iter::repeat_with(|| random.u64(..500)).take(3000));
+    keys.for_each(|key| _ = topic.put(key.to_string(), value(key)).unwrap());
+    assert_eq!(topic.snapshot().unwrap().scan().map(Result::unwrap).count(), 500);
+}
+
+#[test]
+fn a_table_of_half_a_tmpfs_takes_updates() {
+    in_a_mount(tmpfs, takes_updates);
+}
+
+#[test]
+fn a_table_of_half_an_ext4_takes_updates() {
+    in_a_mount(ext4, takes_updates);
+}
+
+#[test]
+fn a_trim_on_a_full_tmpfs_gives_back_the_front_of_its_only_segment() {
+    in_a_mount(tmpfs, |root| {
+        let resize = |size| succeeds(&["mount", size, root.to_str().unwrap()]);
+        assert!(resize("-oremount,size=1g"));
+        let (store, topic) = open_buffered(&root.join("store"));
+        (0..6000).for_each(|number| _ = topic.put(number.to_string(), value(number)).unwrap());
+        store.close().unwrap();
+        assert!(resize("-oremount,size=24m"));
+        take_the_rest(root);
+        let (_store, topic) = open_buffered(&root.join("store"));
+        let queue = topic.queue(0).unwrap();
+        assert_eq!(queue.stats().unwrap().segments.len(), 1);
+        queue.trim(5400).unwrap();
+        std::fs::write(root.join("more"), vec![1; 20 << 20]).unwrap();
+        assert_holds(&topic, 5400..6000);
+    });
 }
 
 fn open_buffered(path: &Path) -> (Store, Topic) {

@@ -53,8 +53,13 @@ impl World {
         for &trouble in &aftermath.relapses {
             self.excuses.may_skip |= self.under(Some(trouble), Self::attempt_recovery);
         }
-        let opens_afresh = self.needs_restart();
+        if self.setup.capacity.is_some() {
+            self.excuses.may_skip |= self.under(None, Self::attempt_recovery);
+        }
+        // The last attempt must succeed, so it has all the room that it needs.
+        let (opens_afresh, capacity) = (self.needs_restart(), self.setup.capacity.take());
         self.under(None, Self::attempt_recovery);
+        self.setup.capacity = capacity;
         self.excuses.lost_cache |= self.power_cuts_seen != self.disk.counts().power_cuts;
         self.power_cuts_seen = self.disk.counts().power_cuts;
         self.excuses.may_skip |= self.excuses.lost_cache || !self.setup.boot_id;

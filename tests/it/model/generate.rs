@@ -17,6 +17,8 @@ use super::world::{Setup, World};
 const NAMES: [Name; 2] = ["a", "A"];
 const TAGS: [&str; 2] = ["red", "blue"];
 const MOST_QUEUES: usize = 9;
+/// What a store sets aside of a disk.
+const RESERVE: u64 = 512 << 10;
 
 pub fn setup(dice: &mut Dice<'_>) -> Setup {
     let config = StoreConfig::default()
@@ -32,6 +34,7 @@ pub fn setup(dice: &mut Dice<'_>) -> Setup {
         mapped_tails: !dice.one_in(3),
         boot_id: !dice.one_in(5),
         clock_faults: dice.pick(&[ClockFaults::Steps, ClockFaults::None, ClockFaults::Restarts]),
+        capacity: dice.one_in(4).then(|| RESERVE + (dice.pick(&[80, 120, 200, 1500]) << 10)),
     }
 }
 
@@ -280,7 +283,8 @@ impl<'a> Generator<'a> {
                 Condition::Offset(offset + 1),
             ]));
         } else if may_have_condition && !oracle.compacts() && self.dice.one_in(4) {
-            (content.key, content.expires) = (None, None);
+            // A time to live needs a key, and is noted in a header.
+            (content.key, content.expires, content.headers) = (None, None, Vec::new());
             content.value.get_or_insert_default();
         }
         Action::Append(name, Some(queue), drafts)

@@ -23,6 +23,8 @@ pub struct Excuses {
     pub maintained: bool,
     /// The one topic on which it ran, if it was not on all.
     pub only: Option<Name>,
+    /// A write that met a full disk may have had any topic compacted, and its retention applied.
+    pub made_room: bool,
     /// What was not synced may be lost.
     pub lost_cache: bool,
     /// A queue may have been unable to tell whether it lost any.
@@ -33,7 +35,8 @@ pub struct Excuses {
 
 impl Excuses {
     pub fn for_topic(self, name: Name) -> Self {
-        Self { maintained: self.maintained && self.only.is_none_or(|only| only == name), ..self }
+        let maintained = self.maintained && self.only.is_none_or(|only| only == name);
+        Self { maintained: maintained || self.made_room, ..self }
     }
 }
 

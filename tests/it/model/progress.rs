@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use lastword::{Error, ErrorKind, Outcome, ReadOptions};
+
 use super::content::serials_in;
 use super::step::Name;
 use super::world::World;
@@ -44,6 +46,24 @@ impl World {
             );
             if cleaned {
                 log.clean = log.end;
+            }
+        }
+    }
+
+    /// A write is refused for lack of space only once no superseded message is left that could go.
+    pub(super) fn check_no_room_can_be_made(&self, refusal: &Error) {
+        // What a part of a batch supersedes is not garbage before that part is synced.
+        let is_clear =
+            (refusal.kind(), refusal.outcome()) == (ErrorKind::DiskFull, Outcome::NotWritten);
+        for (name, oracle) in self.topics.iter().filter(|_| is_clear) {
+            let is_free = oracle.compacts()
+                && oracle.config.min_compaction_lag.is_zero()
+                && self.held.iter().all(|held| held.name != *name);
+            for queue in self.topic(name).unwrap().queues().unwrap().iter().filter(|_| is_free) {
+                let read = queue.read(0, ReadOptions::default().max_bytes(usize::MAX)).unwrap();
+                let mut keys = BTreeSet::new();
+                let repeated = read.iter().find(|it| it.key().is_some_and(|key| !keys.insert(key)));
+                assert!(repeated.is_none(), "{refusal}, though {repeated:?} supersedes a message");
             }
         }
     }

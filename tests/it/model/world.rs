@@ -29,6 +29,8 @@ pub struct Setup {
     pub mapped_tails: bool,
     pub boot_id: bool,
     pub clock_faults: ClockFaults,
+    /// The size of the disk, if it is small enough to matter.
+    pub capacity: Option<u64>,
 }
 
 impl Default for Setup {
@@ -42,6 +44,7 @@ impl Default for Setup {
             mapped_tails: true,
             boot_id: true,
             clock_faults: ClockFaults::None,
+            capacity: None,
         }
     }
 }
@@ -172,7 +175,21 @@ impl World {
     /// Takes one step, and says whether its trouble struck.
     pub fn take(&mut self, step: &Step) -> bool {
         self.tick += 1;
-        let struck = self.under(step.trouble, |world| world.perform(&step.action));
+        let is_tight = self.setup.capacity.is_some()
+            || matches!(
+                step.trouble,
+                Some(Trouble::Room(_) | Trouble::Strike { effect: Effect::Full, .. })
+            );
+        let writes =
+            matches!(step.action, Action::Append(..) | Action::Compact(..) | Action::Maintain);
+        self.excuses.made_room |= is_tight && writes;
+        let struck = self.under(step.trouble, |world| {
+            let done = world.perform(&step.action);
+            if let (Err(refusal), Action::Append(..), None) = (&done, &step.action, step.trouble) {
+                world.check_no_room_can_be_made(refusal);
+            }
+            done
+        });
         if struck || step.action.stops() {
             self.excuses.may_skip |= struck;
             self.recover(&step.aftermath);
@@ -183,14 +200,16 @@ impl World {
         struck
     }
 
-    /// Runs `work` under `trouble`, and says whether that struck. Only then may the work fail,
-    /// and never by calling the store damaged.
+    /// Runs `work` under `trouble`, and says whether that or a small disk struck. Only then may the
+    /// work fail, and never by calling the store damaged.
     pub(super) fn under(
         &mut self,
         trouble: Option<Trouble>,
         work: impl FnOnce(&mut Self) -> Result<()>,
     ) -> bool {
         let before = self.disk.counts().faults;
+        let is_limited = self.setup.capacity.is_some() || matches!(trouble, Some(Trouble::Room(_)));
+        self.disk.set_capacity(self.setup.capacity);
         match trouble {
             Some(Trouble::Strike { effect, after, times }) => {
                 // A crash before a read is the same as one before the next change.
@@ -208,7 +227,9 @@ impl World {
         self.marks_torn |= trouble.is_some_and(|trouble| tears_marks(trouble, &operations));
         self.disk.heal();
         self.disk.set_capacity(None);
-        let struck = self.disk.counts().faults != before;
+        // The engine refuses a write before the disk would.
+        let is_full = result.as_ref().is_err_and(|error| error.kind() == ErrorKind::DiskFull);
+        let struck = self.disk.counts().faults != before || (is_limited && is_full);
         if let Err(error) = result {
             let fits = matches!(
                 error.kind(),
@@ -256,10 +277,12 @@ impl World {
 
     /// After an action that met no trouble, checks that it did no more and no less than it should.
     fn check_outcome(&mut self, action: &Action) {
-        if matches!(
-            action,
-            Action::Change(..) | Action::Trim(..) | Action::Compact(..) | Action::Maintain
-        ) {
+        if self.excuses.made_room
+            || matches!(
+                action,
+                Action::Change(..) | Action::Trim(..) | Action::Compact(..) | Action::Maintain
+            )
+        {
             self.audit();
         }
         match *action {
