@@ -125,7 +125,8 @@ impl Store {
         self.shared().control.config()
     }
 
-    /// Changes the stored settings, durably and at once. If `change` fails, nothing changes.
+    /// Changes the stored settings, durably and at once. If `change` fails, nothing changes. It
+    /// runs under the store's lock, so it must not itself alter, back up or close the store.
     ///
     /// ```
     /// # use lastword::Store;
