@@ -1,7 +1,7 @@
 //! Moves frames over a socket, within the memory budget.
 //!
-//! A frame moves in pieces. A client that takes too long over one piece while others wait for
-//! memory is disconnected, so neither silence nor a trickle can keep memory from them.
+//! A frame moves in pieces. A client that takes too long over one piece while another has long
+//! waited for memory is disconnected, so neither silence nor a trickle can keep memory from others.
 
 use std::time::Duration;
 
@@ -18,6 +18,8 @@ const HEAD_BYTES: usize = 8 << 10;
 const PIECES: usize = 32;
 const LEAST_PIECE_BYTES: usize = 64 << 10;
 const TIME_FOR_A_PIECE: Duration = Duration::from_secs(2);
+/// Shorter waits for memory are part of any busy server's work, and no slow client causes them.
+const LONG_WAIT: Duration = Duration::from_secs(2);
 
 /// A request that has begun to arrive.
 pub struct Incoming {
@@ -54,7 +56,7 @@ impl Incoming {
         let rest = async {
             while self.bytes.len() < self.size {
                 let piece = self.read(input, piece_bytes(self.size));
-                unless_stalled(piece, memory.received.contended()).await?;
+                unless_stalled(piece, memory.received.contended(LONG_WAIT)).await?;
             }
             Ok(())
         };
@@ -88,7 +90,7 @@ pub async fn send(
     let all = async {
         for piece in frame.chunks(piece_bytes(frame.len())) {
             let written = async { Ok(output.write_all(piece).await?) };
-            unless_stalled(written, memory.responses_contended()).await?;
+            unless_stalled(written, memory.responses_contended(LONG_WAIT)).await?;
         }
         Ok(())
     };

@@ -11,9 +11,11 @@
 use std::ops::RangeInclusive;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::sync::{Notify, Semaphore, watch};
+use tokio::time::{Instant, sleep_until};
 
 /// The bytes that one permit stands for.
 const UNIT: usize = 1 << 10;
@@ -52,14 +54,14 @@ impl MemoryBudget {
 
     /// How many wait for memory.
     pub fn waiting(&self) -> usize {
-        self.pools().map(|pool| *pool.0.waiting.borrow()).sum()
+        self.pools().map(|pool| pool.0.waiting.borrow().len()).sum()
     }
 
-    /// Resolves when someone waits for a pool that responses are held in.
-    pub async fn responses_contended(&self) {
+    /// Resolves when someone has waited this long for a pool that responses are held in.
+    pub async fn responses_contended(&self, time: Duration) {
         tokio::select! {
-            () = self.decoded.contended() => {}
-            () = self.working.contended() => {}
+            () = self.decoded.contended(time) => {}
+            () = self.working.contended(time) => {}
         }
     }
 
@@ -83,8 +85,11 @@ struct Shared {
     spare: Semaphore,
     spare_units: u32,
     spare_freed: Notify,
-    waiting: watch::Sender<usize>,
+    waiting: Waiting,
 }
+
+/// Since when each waiter has waited, the longest first.
+type Waiting = watch::Sender<Vec<Instant>>;
 
 impl Pool {
     fn new(ordered: usize, spare: usize) -> Self {
@@ -95,7 +100,7 @@ impl Pool {
             spare: Semaphore::new(spare_units as usize),
             spare_units,
             spare_freed: Notify::new(),
-            waiting: watch::Sender::new(0),
+            waiting: Waiting::default(),
         }))
     }
 
@@ -118,7 +123,7 @@ impl Pool {
         if let Some(reservation) = self.try_reserve(bytes) {
             return reservation;
         }
-        let _counted = Waiter::new(&self.0.waiting);
+        let _counted = Waiter::new(&self.0.waiting, Instant::now());
         let wanted = units(bytes).min(self.0.ordered_units);
         tokio::select! {
             Ok(permit) = self.0.ordered.acquire_many(wanted) => {
@@ -150,9 +155,14 @@ impl Pool {
         (self.0.ordered.available_permits() * UNIT / 2).min(*range.end()).max(*range.start())
     }
 
-    /// Resolves when someone waits for this pool.
-    pub async fn contended(&self) {
-        _ = self.0.waiting.subscribe().wait_for(|&waiting| waiting > 0).await;
+    /// Resolves when someone has waited this long for this pool, and still does.
+    pub async fn contended(&self, time: Duration) {
+        let mut waiting = self.0.waiting.subscribe();
+        while let Ok(since) = waiting.wait_for(|all| !all.is_empty()).await.map(|all| all[0])
+            && since.elapsed() < time
+        {
+            sleep_until(since + time).await;
+        }
     }
 
     async fn spare(&self, bytes: usize) -> Reservation {
@@ -190,18 +200,21 @@ fn units(bytes: usize) -> u32 {
 }
 
 /// Counts as one who waits, for as long as it lives.
-struct Waiter<'a>(&'a watch::Sender<usize>);
+struct Waiter<'a> {
+    waiting: &'a Waiting,
+    since: Instant,
+}
 
 impl<'a> Waiter<'a> {
-    fn new(count: &'a watch::Sender<usize>) -> Self {
-        count.send_modify(|count| *count += 1);
-        Self(count)
+    fn new(waiting: &'a Waiting, since: Instant) -> Self {
+        waiting.send_modify(|all| all.insert(all.partition_point(|it| *it < since), since));
+        Self { waiting, since }
     }
 }
 
 impl Drop for Waiter<'_> {
     fn drop(&mut self) {
-        self.0.send_modify(|count| *count -= 1);
+        self.waiting.send_modify(|all| _ = all.remove(all.partition_point(|it| *it < self.since)));
     }
 }
 
@@ -307,13 +320,26 @@ mod tests {
     fn a_pool_is_contended_only_while_someone_waits() {
         let pool = Pool::new(UNIT, 0);
         let _all = pool.try_reserve(UNIT).unwrap();
-        let mut contended = Box::pin(pool.contended());
+        let mut contended = Box::pin(pool.contended(Duration::ZERO));
         assert!(poll(&mut contended).is_none());
         let mut waiter = Box::pin(pool.reserve(1));
         assert!(poll(&mut waiter).is_none());
         assert!(poll(&mut contended).is_some());
         drop(waiter);
-        assert!(poll(&mut Box::pin(pool.contended())).is_none());
+        assert!(poll(&mut Box::pin(pool.contended(Duration::ZERO))).is_none());
+    }
+
+    #[tokio::test]
+    async fn only_a_wait_that_has_lasted_makes_a_pool_contended_for_that_long() {
+        let (pool, hour) = (Pool::new(UNIT, 0), Duration::from_secs(3600));
+        let is_contended = || poll(&mut Box::pin(pool.contended(hour))).is_some();
+        let _all = pool.try_reserve(UNIT).unwrap();
+        let mut brief = Box::pin(pool.reserve(1));
+        assert!(poll(&mut brief).is_none() && !is_contended());
+        let long = Waiter::new(&pool.0.waiting, Instant::now() - hour);
+        assert!(is_contended());
+        drop(long);
+        assert!(!is_contended());
     }
 
     #[test]

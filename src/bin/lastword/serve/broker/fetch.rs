@@ -96,7 +96,7 @@ async fn read(broker: &Arc<Broker>, request: FetchRequest) -> Fetch {
             }
             let gives_way = async {
                 sleep_until(began + LEAST_WAIT).await;
-                broker.memory.responses_contended().await;
+                broker.memory.responses_contended(Duration::ZERO).await;
             };
             tokio::select! {
                 () = fetch.arrival() => {}
