@@ -47,6 +47,28 @@ fn stored(dir: &TempDir, name: &str) -> TopicConfig {
 }
 
 #[test]
+fn the_command_line_resets_a_clients_topic_to_the_servers_defaults() {
+    let dir = TempDir::new().unwrap();
+    let server = Server::start(&dir, &[]);
+    assert_eq!(create(&mut server.connect(), new_topic(TOPIC, -1, &[]), false), Code::NONE);
+    drop(server);
+
+    let altered = |change: &str| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_lastword"));
+        command.arg("--dir").arg(dir.path()).args(["topic", "alter", TOPIC]);
+        assert!(command.args(change.split(' ')).output().unwrap().status.success());
+        let config = stored(&dir, TOPIC);
+        (config.cleanup_policy, config.retention)
+    };
+    let keeps_all = (CleanupPolicy::Delete, None);
+    assert_eq!(altered("--unset cleanup.policy"), keeps_all);
+    assert_ne!(altered("--set retention.ms=30d"), keeps_all);
+    assert_eq!(altered("--unset retention.ms"), keeps_all);
+    assert_ne!(altered("--set +cleanup.policy=COMPACTION"), keeps_all);
+    assert_eq!(altered("--unset +cleanup.policy"), keeps_all);
+}
+
+#[test]
 fn a_topic_with_no_settings_keeps_every_event_and_takes_those_with_no_key() {
     let dir = TempDir::new().unwrap();
     let server = Server::start(&dir, &[]);

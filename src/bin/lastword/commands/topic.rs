@@ -8,6 +8,7 @@ use crate::context::Context;
 use crate::failure::Result;
 use crate::output::{self, text};
 use crate::parse::{self, Setting};
+use crate::serve;
 
 /// Create, list, describe, change and delete topics
 #[derive(clap::Subcommand)]
@@ -115,13 +116,10 @@ pub fn run(context: &Context, command: Command) -> Result {
             let topic = context.read()?.topic(&topic)?;
             if json { describe_as_json(&topic) } else { describe(&topic) }
         }
-        Command::Alter { topic, settings, unset } => change(&topic, &|topic| {
-            topic.alter(|config| {
-                unset.iter().try_for_each(|name| config.unset(name))?;
-                apply(&settings, config)
-            })?;
-            Ok(format!("altered topic {:?}", topic.name()))
-        }),
+        Command::Alter { topic, settings, unset } => {
+            context.write(|store| Ok(alter(store, &topic, &settings, &unset)?))?;
+            output::say(format_args!("altered topic {topic:?}"))
+        }
         Command::Delete { topic } => {
             context.write(|store| Ok(store.delete_topic(&topic)?))?;
             output::say(format_args!("deleted topic {topic:?}"))
@@ -144,6 +142,24 @@ pub fn run(context: &Context, command: Command) -> Result {
             topic.drop_queue(queue).map(|()| format!("dropped queue {queue}"))
         }),
     }
+}
+
+fn alter(
+    store: &Store,
+    topic: &str,
+    settings: &[Setting],
+    unset: &[String],
+) -> lastword::Result<()> {
+    let of_store = store.config();
+    store.topic(topic)?.alter(|config| {
+        // The library's defaults would compact the events of a client's topic, or age them out.
+        if serve::has_servers_defaults(*config) {
+            unset.iter().try_for_each(|name| serve::unset(config, of_store, name))?;
+        } else {
+            unset.iter().try_for_each(|name| config.unset(name))?;
+        }
+        apply(settings, config)
+    })
 }
 
 fn apply(settings: &[Setting], config: &mut TopicConfig) -> lastword::Result<()> {

@@ -44,6 +44,7 @@ use broker::Broker;
 use descriptor_plan::DescriptorPlan;
 use memory::MemoryBudget;
 pub use settings::store::defaults;
+pub use settings::{has_servers_defaults, unset};
 
 /// Serve the store to Kafka clients
 #[derive(clap::Args)]

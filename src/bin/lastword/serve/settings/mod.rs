@@ -14,7 +14,7 @@ mod topic;
 
 pub use definitions::Kind;
 pub use timestamps::Timestamps;
-pub use topic::TopicSettings;
+pub use topic::{TopicSettings, has_servers_defaults, unset};
 
 /// Where a value comes from, by Kafka's numbers. A mirror copies all but the defaults.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -117,20 +117,7 @@ impl TopicSettings {
         if is_property(name) {
             return Ok(());
         }
-        self.config.unset(name).map_err(invalid)?;
-        let mut default = TopicConfig::default();
-        if name == POLICY {
-            default = default.cleanup_policy(self.store.log_cleanup_policy);
-            // A week's retention that nobody chose must not start to drop messages.
-            if !self.config.is_set(RETENTION) {
-                self.config.unset(RETENTION).map_err(invalid)?;
-                default = default.retention(self.store.log_retention);
-            }
-        } else if name == RETENTION && !self.has_own_policy() {
-            default = default.retention(self.store.log_retention);
-        }
-        self.config = self.config.with_defaults(default);
-        Ok(())
+        unset(&mut self.config, self.store, name).map_err(invalid)
     }
 
     /// Refuses settings that promise what is not done.
@@ -175,7 +162,7 @@ impl TopicSettings {
             vec![Entry { name: broker_name, value, source: Source::Default }]
         };
         let mut synonyms = match name {
-            RETENTION if self.has_own_policy() => {
+            RETENTION if has_own_policy(self.config, self.store) => {
                 default(value_in(TopicConfig::default().settings(), name))
             }
             POLICY | RETENTION => store::levels(self.store, broker_name),
@@ -196,15 +183,44 @@ impl TopicSettings {
         }
     }
 
-    fn has_own_policy(&self) -> bool {
-        self.config.is_set(POLICY) || self.config.cleanup_policy != self.store.log_cleanup_policy
-    }
-
     fn names(&self) -> impl Iterator<Item = &'static str> {
         let engine = self.config.settings().into_iter().map(|(name, _)| name);
         let properties = definitions::ALL.iter().filter(|it| it.default.is_some());
         engine.chain(properties.map(|it| it.name))
     }
+}
+
+/// Whether the topic took defaults from the server, as each that a client makes does.
+pub fn has_servers_defaults(config: TopicConfig) -> bool {
+    let mut both = config.settings().into_iter().zip(TopicConfig::default().settings());
+    both.any(|((name, value), (_, default))| value != default && !config.is_set(name))
+}
+
+/// Gives one of the engine's settings the server's default again.
+pub fn unset(config: &mut TopicConfig, store: StoreConfig, name: &str) -> lastword::Result<()> {
+    // The engine takes several spellings of a name, so this asks it which setting is meant.
+    let is = |setting| {
+        let mut marked = defaults(store);
+        marked.unset(name).is_ok() && !marked.is_set(setting)
+    };
+    config.unset(name)?;
+    let mut default = TopicConfig::default();
+    if is(POLICY) {
+        default = default.cleanup_policy(store.log_cleanup_policy);
+        // A week's retention that nobody chose must not start to drop messages.
+        if !config.is_set(RETENTION) {
+            config.unset(RETENTION)?;
+            default = default.retention(store.log_retention);
+        }
+    } else if is(RETENTION) && !has_own_policy(*config, store) {
+        default = default.retention(store.log_retention);
+    }
+    *config = config.with_defaults(default);
+    Ok(())
+}
+
+fn has_own_policy(config: TopicConfig, store: StoreConfig) -> bool {
+    config.is_set(POLICY) || config.cleanup_policy != store.log_cleanup_policy
 }
 
 /// The engine's own refusal would list only the engine's settings.
