@@ -69,6 +69,10 @@ fn millis(mut text: &str) -> Option<u64> {
     let (mut total, mut units) = (0u64, &TIMES[..]);
     loop {
         let (term, rest) = Term::split(text, units).filter(|(term, _)| term.is_exact)?;
+        // Elsewhere a capital M is a month, and to take minutes for it would drop data early.
+        if text.strip_suffix(rest)?.ends_with('M') {
+            return None;
+        }
         total = total.checked_add(term.amount)?;
         if rest.is_empty() {
             return Some(total);
@@ -124,6 +128,12 @@ mod tests {
         for text in malformed.into_iter().chain(inexact) {
             assert!(parse_duration(text).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn a_capital_m_is_not_taken_for_minutes() {
+        assert!(["1M", "6 M", "1M15s"].into_iter().all(|text| parse_duration(text).is_err()));
+        assert_eq!(parse_duration("1MS").unwrap(), Duration::from_millis(1));
     }
 
     #[test]
