@@ -26,16 +26,25 @@ impl Layout {
         if let (Verdict::Retry { base, .. }, true) = (own, self.sealed[index]) {
             return stored(index, base);
         }
+        // Where the batch fits a queue's own numbers and an ancestor's too, the producer has begun
+        // again. Only after a merge can it instead be retrying what it sent to the other parent.
+        let ancestors = self.ancestors(index);
+        let is_merged = |index: &usize| self.file.nodes[*index].parents.len() > 1;
+        let has_one_line = !ancestors.iter().chain([&index]).any(is_merged);
+        if has_one_line && matches!(own, Verdict::Next | Verdict::Retry { .. }) {
+            return Ok(None);
+        }
         let point = messages.iter().find_map(|message| message.key).map(|key| self.point(key));
         let owned_it =
             |index: &usize| point.is_none_or(|point| self.file.nodes[*index].keys.contains(&point));
         // Only the newest queue that knows the producer says which sequence is due.
         let (mut undecided, mut refusal) = (own == Verdict::Unknown, None);
         let begins_anew = producer.sequence == 0;
-        for ancestor in self.ancestors(index).into_iter().rev().filter(owned_it) {
+        for ancestor in ancestors.into_iter().rev().filter(owned_it) {
             let log = &self.members[ancestor].log;
             let objection = match log.judge(producer, count) {
                 Verdict::Unknown => continue,
+                Verdict::Next if has_one_line => break,
                 Verdict::Retry { base, due } => match log.likeness(base, messages)? {
                     Likeness::Same => return stored(ancestor, base),
                     Likeness::Gone if undecided && !begins_anew => return stored(ancestor, base),

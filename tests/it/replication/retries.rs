@@ -71,6 +71,25 @@ fn a_producer_that_begins_again_at_0_in_a_child_loses_nothing() {
 }
 
 #[test]
+fn a_producer_that_begins_again_may_repeat_a_value_under_the_same_number() {
+    for splits_again in [false, true] {
+        let node = Node::new("");
+        send(&node.queue, 0, 0, "a=starting").unwrap();
+        send(&node.queue, 0, 1, "a=on").unwrap();
+        node.topic.split(0).unwrap();
+        send(&node.owner("a"), 0, 0, "a=off").unwrap();
+        if splits_again {
+            node.topic.split(node.owner("a").number()).unwrap();
+        }
+        let owner = node.owner("a");
+        for _ in 0..2 {
+            assert_eq!(send(&owner, 0, 1, "a=on").unwrap(), (owner.number(), 3));
+        }
+        assert_eq!(node.stored(), 4);
+    }
+}
+
+#[test]
 fn a_child_refuses_what_its_parent_would_have_taken_for_old() {
     let node = Node::new("");
     (0..7).for_each(|sequence| _ = send(&node.queue, 1, sequence, "a=1").unwrap());
