@@ -45,12 +45,12 @@ impl Env {
                 return Ok(time);
             }
             self.check_writable()?;
-            self.save_new_period().map_err(|error| error.with_outcome(Outcome::NotWritten))?;
+            self.save_timeline_if_due().map_err(|error| error.with_outcome(Outcome::NotWritten))?;
         }
     }
 
-    /// Saves the timeline if it has a period that the stored one lacks.
-    pub(crate) fn save_new_period(self: &Arc<Self>) -> Result<()> {
+    /// Saves the timeline if it has a period that the stored one lacks, or time at risk.
+    pub(crate) fn save_timeline_if_due(self: &Arc<Self>) -> Result<()> {
         self.save_timeline(|| self.time.unsaved())
     }
 

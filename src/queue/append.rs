@@ -11,11 +11,12 @@ use super::tail::{Active, Demand};
 use super::{Log, Pending, Role};
 use crate::config::{Durability, TopicConfig, millis};
 use crate::disk::Pages;
-use crate::env::Purpose;
+use crate::env::{Env, Purpose};
 use crate::error::{Error, ErrorKind, Outcome, Result};
 use crate::format::batch::ProducerSequence;
 use crate::format::ledger::Ledger;
 use crate::format::pack::{Packed, Packer, Trailer};
+use crate::format::retime::Retimed;
 use crate::format::segment::{HEADER_LEN, Origin, SegmentHeader, SegmentId};
 use crate::message::{NewMessage, at_most};
 use crate::segment::Segment;
@@ -140,6 +141,18 @@ impl Draft {
             packed,
         );
         Ok(Self { buffers: Some(buffers), count, stamp: now.stamp })
+    }
+
+    /// Moves it to the append time of a writer that has overtaken it. If the clock stepped between
+    /// the two, its times to live would be read by the wrong clock, so they begin again.
+    fn postpone(&mut self, time: u64, env: &Env) -> Result<()> {
+        let expires = self.packed().headers.iter().any(|header| header.min_expiry.is_some());
+        if expires && let Some(deadline_shift) = env.now().step_between(self.stamp, time) {
+            let moved = self.packed().retime(|_| Retimed { time, deadline_shift });
+            moved.map_err(|fault| fault.unusable("batch"))?;
+        }
+        self.stamp = time;
+        Ok(())
     }
 
     #[inline(always)]
@@ -290,6 +303,9 @@ impl Log {
         for header in &mut draft.packed().headers {
             (header.base, header.time, header.epoch) = (next, time, writer.epoch);
             next += header.span;
+        }
+        if time != draft.stamp {
+            draft.postpone(time, self.env())?;
         }
         self.write_batches(&mut writer, draft.packed(), demand, config)?;
         // Followers fetch what is written, so they need not wait for the leader's sync.

@@ -51,6 +51,8 @@ impl Log {
     /// Gives a shipment this store's append times, from `floor` on.
     pub(super) fn import(&self, mut shipment: Shipment, floor: u64) -> Result<Shipment> {
         let (now, sender) = (self.env().now(), shipment.label.clock);
+        // Deadlines are read by their period, so as for an append that must be on disk first.
+        self.dir.env.append_time()?;
         let imported = shipment.retime(|time| now.import(time, sender, floor));
         imported.map(|()| shipment).map_err(|fault| fault.unusable("shipment").at(&self.dir.owner))
     }

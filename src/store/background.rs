@@ -153,7 +153,7 @@ impl Shared {
     }
 
     fn upkeep(&self) -> Result<()> {
-        let kept_up = self.for_each_topic(Core::upkeep).and(self.dir.env.save_new_period());
+        let kept_up = self.for_each_topic(Core::upkeep).and(self.dir.env.save_timeline_if_due());
         self.measure_space();
         self.show_status();
         self.control.set_erasure_due(self.catalog.cores().iter().any(|core| core.erasure_is_due()));

@@ -63,7 +63,7 @@ impl OpenOptions {
             catalog.make_directory(&dir)?;
             // On a full disk the store still opens. Whatever would grow it asks again.
             _ = dir.env.reserve.hold(dir.disk());
-            _ = dir.env.save_new_period();
+            _ = dir.env.save_timeline_if_due();
         }
         let (file, overrides, lock) = (Mutex::new(file), self.overrides.clone(), Mutex::new(lock));
         let shared = Shared {

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use super::TableEvent;
 use super::entries::Entries;
+use super::hidden::Hidden;
 use super::origins::Origins;
 use crate::consumer::{Consumer, Polled, QueueState};
 use crate::error::{Error, ErrorKind, Result};
@@ -45,6 +46,7 @@ pub(super) struct Follower {
     /// `None` until the table is built from a snapshot, and when it must be built again.
     consumer: Option<Consumer>,
     origins: Origins,
+    hidden: Hidden,
     listeners: Vec<Listener>,
 }
 
@@ -66,9 +68,15 @@ impl Follower {
             waker: Mutex::new(Waker::noop().clone()),
             announcer: Mutex::default(),
         });
-        let (consumer, origins, listeners) = Default::default();
-        let mut follower =
-            Self { topic: topic.clone(), board: board.clone(), consumer, origins, listeners };
+        let (consumer, origins, hidden, listeners) = Default::default();
+        let mut follower = Self {
+            topic: topic.clone(),
+            board: board.clone(),
+            consumer,
+            origins,
+            hidden,
+            listeners,
+        };
         follower.rebuild().map(|()| (follower, board))
     }
 
@@ -112,7 +120,9 @@ impl Follower {
     }
 
     fn step(&mut self, timeout: Duration) -> Result<Step> {
-        if let Some(consumer) = &mut self.consumer {
+        if let Some(consumer) = &mut self.consumer
+            && !self.hidden.may_be_live(&self.topic)
+        {
             match consumer.poll(usize::MAX, timeout) {
                 Err(error) if error.kind() == ErrorKind::PositionLost => {
                     tracing::info!(%error, "a table view is being rebuilt");
@@ -199,7 +209,8 @@ impl Follower {
         let consumer =
             self.topic.consumer().checkpoint(checkpoint.clone()).whole_batches().open()?;
         *self.board.waker.lock() = consumer.waker();
-        (self.consumer, self.origins) = (Some(consumer), origins);
+        (self.consumer, self.origins, self.hidden) =
+            (Some(consumer), origins, Hidden::by(&snapshot));
         let table = Table { entries, checkpoint, trouble: None };
         let replaced = std::mem::replace(&mut *self.board.table.write(), table);
         drop((replaced, snapshot));

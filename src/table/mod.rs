@@ -5,6 +5,7 @@
 
 mod entries;
 mod follower;
+mod hidden;
 mod origins;
 mod shown;
 mod view;

@@ -6,6 +6,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use super::TableEvent;
+use super::hidden::Hidden;
 use super::origins::Origins;
 use super::shown::{Memory, Shown};
 use crate::config::Routing;
@@ -39,6 +40,7 @@ pub struct WatchOptions {
 /// delete, it fails with [`ErrorKind::PositionLost`]: discard what it gave and open another. Keys
 /// that go with no message, by retention, a trim or a dropped queue, are reported as removed. A
 /// watch with no tag that has shown more than 8 MiB of keys cannot name those, and fails likewise.
+/// So does one that left out values as expired, when the clock turns out to have been ahead.
 ///
 /// ```
 /// # use std::time::Duration;
@@ -61,6 +63,7 @@ pub struct Watch {
     phase: Phase,
     consumer: Consumer,
     origins: Origins,
+    hidden: Hidden,
     /// Whether `origins` may have passed keys that are still shown.
     trimmed: bool,
     changes: VecDeque<TableEvent>,
@@ -128,6 +131,7 @@ impl WatchOptions {
             sieve: Sieve { keys, tag, shown: Shown::new(config.routing, memory) },
             consumer: consumer.open()?,
             origins,
+            hidden: Hidden::by(&snapshot),
             trimmed: false,
             phase: Phase::Current(current),
             changes: VecDeque::new(),
@@ -163,6 +167,11 @@ impl Watch {
         let env = self.consumer.topic().core.dir.env.clone();
         let deadline = env.deadline(timeout);
         loop {
+            if self.hidden.may_be_live(self.consumer.topic()) {
+                return Err(
+                    self.lose("the clock was ahead when a watch left out values as expired")
+                );
+            }
             let changed = self.note_origins()?;
             let left = deadline.saturating_sub(env.clock.elapsed());
             // Removals that are due must not wait for a message.
@@ -200,14 +209,20 @@ impl Watch {
     /// Queues the removals of keys that went with no message, or fails if they cannot be named.
     fn report(&mut self, removals: Option<Vec<TableEvent>>) -> Result<()> {
         let Some(removals) = removals else {
-            let text = "keys that a watch has shown may have gone by retention, a trim or a dropped \
-                        queue; rebuild from the beginning";
-            let error = self.consumer.topic().core.dir.error(ErrorKind::PositionLost, text);
-            self.phase = Phase::Broken(error.clone());
-            return Err(error);
+            return Err(self.lose(
+                "keys that a watch has shown may have gone by retention, a trim or a dropped queue",
+            ));
         };
         self.changes.extend(removals);
         Ok(())
+    }
+
+    /// Fails the watch for good.
+    fn lose(&mut self, why: &str) -> Error {
+        let text = format_args!("{why}; rebuild from the beginning");
+        let error = self.consumer.topic().core.dir.error(ErrorKind::PositionLost, text);
+        self.phase = Phase::Broken(error.clone());
+        error
     }
 
     /// A waker for other threads. Waking it makes the poll that is waiting, or else the next that

@@ -120,10 +120,11 @@ impl StoreClock {
         state.timeline.until(reading)
     }
 
-    /// The timeline, if it must be saved before anything more is stamped.
+    /// The timeline, if it must be saved before anything more is stamped, or before a power cut.
     pub(crate) fn unsaved(&self) -> Option<Timeline> {
-        let timeline = self.timeline();
-        self.state.read().anchor().is_none().then_some(timeline)
+        let (timeline, state) = (self.timeline(), self.state.read());
+        let at_risk = state.saved.as_ref().is_some_and(|saved| timeline.has_time_at_risk(saved));
+        (state.anchor().is_none() || at_risk).then_some(timeline)
     }
 
     /// The timeline, if saving it would tell the next run of the machine something of worth.

@@ -127,12 +127,19 @@ impl Now {
     }
 
     /// The wall clock, less the jumps that are not believed.
-    pub(super) fn believed_wall(&self, belief: Belief) -> i64 {
+    pub(crate) fn believed_wall(&self, belief: Belief) -> i64 {
         match belief {
             Belief::Proven => self.wall() - self.unproven,
             Belief::Shown => self.wall() - self.unshown,
             Belief::Claimed => self.wall(),
         }
+    }
+
+    /// How far the wall clock moved between two append times, if they lie in different periods.
+    pub(crate) fn step_between(&self, from: u64, to: u64) -> Option<i64> {
+        let (timeline, from, to) = (&self.timeline, bounded(from), bounded(to));
+        let stepped = timeline.periods.iter().any(|period| (from + 1..=to).contains(&period.start));
+        stepped.then(|| timeline.wall_reading(to) - timeline.wall_reading(from))
     }
 
     /// The first append time of the present period.

@@ -19,6 +19,8 @@ const RESTART_CREDIT: i64 = MINUTE;
 const START_UP: i64 = 60 * MINUTE;
 /// A clock that was behind by more than this is taken to have lost its time at a restart.
 const RESET: i64 = 24 * 60 * MINUTE;
+/// How much measured time may be left unsaved where a power cut could lose it.
+const AT_RISK: i64 = 10 * MINUTE;
 /// A clock that shows a time before this one, the start of 2020, was never set.
 const EARLIEST: i64 = 1_577_836_800_000;
 
@@ -59,6 +61,11 @@ impl Jump {
             Belief::Shown => self.shown,
             Belief::Claimed => self.claimed,
         })
+    }
+
+    /// How much of it a step back has taken, which a step ahead may give back.
+    fn shortfall(&self) -> i64 {
+        (self.greatest - self.claimed).max(0)
     }
 
     fn is_settled(&self) -> bool {
@@ -159,6 +166,13 @@ impl Timeline {
         grown != *self || self.last().len - saved.last().len >= MINUTE
     }
 
+    /// Whether a power cut would cost much of the time that has passed since `saved`. The next run
+    /// would see that time as a jump, and could take it for the return of a clock that went back.
+    pub(super) fn has_time_at_risk(&self, saved: &Self) -> bool {
+        let shortfall: i64 = self.periods.iter().map(|period| period.jump.shortfall()).sum();
+        shortfall.min(self.last().len - saved.last().len) >= AT_RISK
+    }
+
     /// Goes on in a new process, and says whether that began a period.
     pub(super) fn resume(&mut self, reading: Reading, timer_id: Option<u64>) -> bool {
         let last = *self.last();
@@ -219,6 +233,12 @@ impl Timeline {
 
     /// Shortens the newest jumps. The first has no floor: it ages nothing within the timeline.
     fn go_back(&mut self, mut by: i64, at_restart: bool) {
+        // A wrong step ahead may have lengthened an old jump, so what is unproven goes first.
+        for jump in self.jumps().rev() {
+            let taken = by.min(jump.claimed - jump.believed(Belief::Proven));
+            jump.change(-taken, at_restart);
+            by -= taken;
+        }
         for (index, period) in self.periods.iter_mut().enumerate().rev() {
             let taken = if index == 0 { by } else { by.min(period.jump.claimed) };
             period.jump.change(-taken, at_restart);
@@ -230,7 +250,7 @@ impl Timeline {
     fn go_ahead(&mut self, by: i64, at_restart: bool) -> i64 {
         let mut left = by;
         for jump in self.jumps() {
-            let shortfall = (jump.greatest - jump.claimed).max(0);
+            let shortfall = jump.shortfall();
             // Over a restart, a step that is far too small to undo the earlier one is time spent off.
             if !at_restart || left >= shortfall / 2 {
                 let given = left.min(shortfall);

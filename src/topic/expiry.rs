@@ -31,10 +31,11 @@ impl Core {
             progress.queues.remove(&log.identity);
             return Ok(());
         }
-        let (schedule, now) = (progress.queues.entry(log.identity).or_default(), log.env().now());
+        let schedule = progress.queues.entry(log.identity).or_default();
         let mut last_of_each: HashMap<u32, Pending> = HashMap::new();
         let expired = log.with_view(Log::view, |view| {
-            schedule.for_each_due(view.extent(), &now, &mut |entry| {
+            // The time is read after the view, so that it knows the period of every message.
+            schedule.for_each_due(view.extent(), &log.env().now(), &mut |entry| {
                 self.control.check(&[], false)?;
                 last_of_each.extend(self.bury(log, entry)?.map(|it| (it.queue(), it)));
                 Ok(())

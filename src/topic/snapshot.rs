@@ -8,7 +8,7 @@ use super::{Scan, Topic};
 use crate::error::Result;
 use crate::message::Message;
 use crate::queue::{Checkpoint, Pin};
-use crate::time::Now;
+use crate::time::{Belief, Now};
 
 /// A topic's table as it stood at one moment, unchanged by later writes, expiry and compaction.
 ///
@@ -51,9 +51,10 @@ impl Snapshot {
             .iter()
             .for_each(|member| member.log.serve_look_ups(member.log.current().keys.take_strain()));
         core.consistently(|layout| {
-            let now = core.dir.env.now();
             let pins =
                 layout.members.iter().map(|member| member.log.pin()).collect::<Result<_>>()?;
+            // The time is read last, so that it knows the period of every message.
+            let now = core.dir.env.now();
             Ok(Self(Arc::new(Frozen { pins, layout: layout.clone(), now, topic: topic.clone() })))
         })
     }
@@ -81,6 +82,19 @@ impl Snapshot {
             Ok(found.filter(|message| view.version.is_live(message, now)))
         };
         self.0.checked(pins.iter().filter_map(|pin| value(pin).transpose()).collect())
+    }
+
+    /// The wall time by which it takes values for expired, if for some that is not proven.
+    pub(crate) fn unproven_time(&self) -> Option<i64> {
+        let Frozen { pins, now, .. } = &*self.0;
+        let segments = pins.iter().flat_map(|pin| pin.view.version.segments.iter());
+        let hides_values = segments.map(|segment| segment.summary()).any(|summary| {
+            let passed =
+                || *now.passed(summary.first_time..=summary.last_time, Belief::Shown).end();
+            summary.min_expiry.is_some_and(|deadline| deadline <= passed())
+        });
+        let shown = now.believed_wall(Belief::Shown);
+        (hides_values && shown > now.believed_wall(Belief::Proven)).then_some(shown)
     }
 
     /// The latest message of every live key, in no promised order. It holds no keys in memory.

@@ -103,3 +103,18 @@ fn a_group_that_is_copied_ages_by_the_true_time() {
         assert_eq!(follower.store.groups().unwrap().len(), 0);
     }
 }
+
+#[test]
+fn a_follower_saves_a_step_before_it_stores_deadlines_by_it() {
+    let [(_leader, led), (mut follower, copy)] = replicas("");
+    lease(&led, "lease", DAY);
+    follower.step(-A_YEAR);
+    ship(&led, &copy);
+    follower.step(A_YEAR);
+    follower.clock.reboot();
+    let copy = follower.cut_power();
+    copy.queue(0).unwrap().replica().lead(2).unwrap();
+    copy.queue(0).unwrap().replica().set_high_watermark(2, u64::MAX).unwrap();
+    follower.hold();
+    assert_eq!(value(&copy, "lease").as_deref(), Some("leased"));
+}

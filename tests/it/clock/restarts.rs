@@ -115,3 +115,61 @@ fn a_backup_keeps_the_timeline_and_a_damaged_one_costs_no_message() {
     assert_eq!(scanned(copy.snapshot().unwrap().scan()), pairs("a=1"));
     assert_eq!(value(&topic, "c"), None);
 }
+
+/// A store whose machine once started with its clock 30 days ahead.
+fn once_ahead() -> (Rig, Topic) {
+    let mut rig = Rig::new();
+    rig.topic("");
+    let topic = rig.restart(SECOND, 30 * 24 * AN_HOUR);
+    rig.step(-30 * 24 * AN_HOUR);
+    rig.hold();
+    (rig, topic)
+}
+
+#[test]
+fn a_long_run_that_a_power_cut_ends_is_not_taken_for_the_return_of_a_wrong_clock() {
+    let (mut rig, topic) = once_ahead();
+    lease(&topic, "a", 21 * DAY);
+    rig.pass(20 * DAY);
+    rig.clock.reboot();
+    let topic = rig.cut_power();
+    rig.pass(DAY - SECOND);
+    assert_eq!(table(&topic), pairs("a=leased"));
+    rig.pass(SECOND);
+    assert_eq!(table(&topic), pairs(""));
+}
+
+#[test]
+fn a_second_wrong_clock_does_not_take_away_the_time_spent_off_since_the_first() {
+    let (mut rig, topic) = once_ahead();
+    lease(&topic, "a", 3 * DAY);
+    let topic = rig.restart(2 * DAY, 0);
+    rig.hold();
+    for step in [10, -10] {
+        rig.step(step * 24 * AN_HOUR);
+        rig.store.maintain().unwrap();
+    }
+    rig.pass(DAY - PROBATION - SECOND);
+    assert_eq!(table(&topic), pairs("a=leased"));
+    rig.pass(SECOND);
+    assert_eq!(table(&topic), pairs(""));
+}
+
+#[test]
+fn a_view_and_a_watch_learn_that_a_clock_which_hid_values_was_ahead() {
+    for error in [A_YEAR, 0] {
+        let mut rig = Rig::new();
+        let topic = rig.topic("");
+        lease(&topic, "brief", MINUTE);
+        lease(&topic, "long", DAY);
+        let topic = rig.restart(HOUR, error);
+        let (view, mut watch) = (topic.view().unwrap(), topic.watch().open().unwrap());
+        while watch.poll(Duration::ZERO).unwrap().is_some() {}
+        rig.step(-error);
+        view.refresh().unwrap();
+        let keys: Vec<_> = view.messages().unwrap().iter().map(|it| text(it.key())).collect();
+        assert_eq!(keys, ["long"]);
+        let failure = watch.poll(Duration::ZERO).err().map(|error| error.kind());
+        assert_eq!(failure, (error != 0).then_some(lastword::ErrorKind::PositionLost));
+    }
+}

@@ -129,6 +129,36 @@ fn an_append_is_refused_while_a_step_cannot_be_saved() {
 }
 
 #[test]
+fn a_time_to_live_lasts_as_asked_if_a_step_and_another_writer_overtake_its_append() {
+    for (error, codec) in [(AN_HOUR, "none"), (-AN_HOUR, "lz4"), (A_YEAR, "lz4")] {
+        let rig = Rig::new();
+        let topic = rig.topic(&format!("queues=2 compression.type={codec}"));
+        let key_in = |queue| {
+            let mut keys = (0..).map(|n: u32| n.to_string());
+            keys.find(|key| topic.queue_for(key).unwrap().number() == queue).unwrap()
+        };
+        let keys = [key_in(0), key_in(1)];
+        rig.step(error);
+        rig.store.maintain().unwrap();
+        // The batch has read the clock by the time that its first queue's part hangs.
+        rig.disk.inject(Fault::new(Effect::Hang).path("/0/"));
+        std::thread::scope(|scope| {
+            let batch = keys.each_ref().map(|key| NewMessage::new(key, "leased").ttl(DAY));
+            let topic = &topic;
+            scope.spawn(move || topic.append_batch(&batch).unwrap());
+            rig.disk.wait_until_hanging();
+            rig.step(-error);
+            topic.put(&keys[1], "overtaking").unwrap();
+            rig.disk.release();
+        });
+        rig.pass(DAY - SECOND);
+        assert_eq!(table(&topic).len(), 2, "{error}");
+        rig.pass(SECOND);
+        assert_eq!(table(&topic).len(), 0, "{error}");
+    }
+}
+
+#[test]
 fn a_reader_in_another_process_follows_the_writers_timeline() {
     let rig = Rig::new();
     let topic = rig.topic("");

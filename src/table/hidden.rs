@@ -1,0 +1,23 @@
+//! Values that a snapshot left out as expired, by a clock that may yet be put back.
+//!
+//! They then count again, and no message says so.
+
+use crate::time::Belief;
+use crate::topic::{Snapshot, Topic};
+
+/// It holds the snapshot's wall time, until that is proven to have come.
+#[derive(Default)]
+pub(super) struct Hidden(Option<i64>);
+
+impl Hidden {
+    pub(super) fn by(snapshot: &Snapshot) -> Self {
+        Self(snapshot.unproven_time())
+    }
+
+    /// Whether the clock has gone back so far that some of them may be live.
+    pub(super) fn may_be_live(&mut self, topic: &Topic) -> bool {
+        let wall = |belief| topic.core.dir.env.now().believed_wall(belief);
+        self.0.take_if(|time| *time <= wall(Belief::Proven));
+        self.0.is_some_and(|time| wall(Belief::Shown) < time)
+    }
+}
