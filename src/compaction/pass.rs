@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use super::pieces::{self, Reach};
 use super::rewrite::Rewrite;
 use super::room::{self, Fit};
 use super::target::{Target, survey};
 use super::tombstones::droppable_below;
-use super::{CompactionReport, Member, pieces, plan};
+use super::{CompactionReport, Member, plan};
 use crate::config::TopicConfig;
 use crate::error::{Error, Result};
 use crate::format::manifest::Horizons;
@@ -185,7 +186,7 @@ impl Pass<'_, '_> {
             let survey = self.survey.as_mut().map(|survey| (survey, part));
             let mut sieve = target.sieve(survey, drop_below);
             let note = |horizons: &mut _| target.note_unerased(horizons);
-            let rewritten = match room::fit(log, segment, survivors) {
+            let reach = match room::fit(log, segment, survivors) {
                 Fit::Whole => {
                     rewrite.take(segment, &mut sieve, self.pace)?;
                     continue;
@@ -193,12 +194,12 @@ impl Pass<'_, '_> {
                 Fit::InPieces if !rewrite.has_inputs() => {
                     pieces::rewrite(log, rewrite, segment, sieve, note, self.pace)?
                 }
-                _ => false,
+                _ => Reach::Stuck,
             };
-            if !rewritten {
+            if reach == Reach::Stuck {
                 self.remains.leave(&tally);
             }
-            if drops || !rewritten {
+            if reach == Reach::Stuck || (reach == Reach::Split && drops) {
                 // Tombstones go in offset order, so later ones wait for this segment's.
                 due_below = if drops { 0 } else { due_below };
                 self.shortfall.get_or_insert_with(|| room::too_little(log, segment));

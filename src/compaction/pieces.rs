@@ -58,8 +58,18 @@ fn next_piece(bounds: &[Boundary], room: &Room, most: u64) -> Option<usize> {
     (first == 0 || room.with_reserve >= LEAST_ROOM).then_some(first)
 }
 
-/// Puts the survivors of a sealed segment in its place, and says whether it got to its start. Its
-/// tombstones stay, since those go in offset order. `rewrite` has no step under way.
+/// How far a rewrite in pieces has come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Reach {
+    /// It took one step.
+    Whole,
+    /// All but the first piece have kept their tombstones, since those go in offset order.
+    Split,
+    /// A front is left as it was.
+    Stuck,
+}
+
+/// Puts the survivors of a sealed segment in its place. `rewrite` has no step under way.
 pub(super) fn rewrite(
     log: &Log,
     rewrite: &mut Rewrite<'_>,
@@ -67,29 +77,29 @@ pub(super) fn rewrite(
     mut sieve: Sieve<'_>,
     note: impl Fn(&mut Horizons),
     pace: Pace<'_>,
-) -> Result<bool> {
-    sieve.drop_below = 0;
+) -> Result<Reach> {
     if let Some((survey, part)) = &mut sieve.survey {
         survey.load_whole(*part, pace)?;
     }
     let (mut bounds, mut segment) = (boundaries(segment, &sieve)?, segment.clone());
-    let mut most = u64::MAX;
+    let (mut most, mut reach, drop_below) = (u64::MAX, Reach::Whole, sieve.drop_below);
     loop {
         let room = Room::of(log);
-        let Some(first) = next_piece(&bounds, &room, most) else { return Ok(false) };
+        let Some(first) = next_piece(&bounds, &room, most) else { return Ok(Reach::Stuck) };
         match (log.sharing(&segment), first) {
             (Sharing::Nobody, _) | (Sharing::Unknown, 0) => {}
-            _ => return Ok(false),
+            _ => return Ok(Reach::Stuck),
         }
         let bytes = bounds[bounds.len() - 1].kept - bounds[first].kept;
         let front = (first != 0).then(|| Arc::new(segment.front(bounds[first].front)));
         let _loan = (bytes > room.free).then(|| log.env().reserve.lend(log.dir.disk()));
+        sieve.drop_below = if first == 0 { drop_below } else { 0 };
         let taken = rewrite.take_after(front.clone(), &segment, &mut sieve, pace);
         match (taken.and_then(|()| rewrite.commit(&note)), front) {
-            (Ok(()), None) => return Ok(true),
+            (Ok(()), None) => return Ok(reach),
             (Ok(()), Some(front)) => {
                 bounds.truncate(first + 1);
-                segment = front;
+                (segment, reach) = (front, Reach::Split);
             }
             (Err(error), _)
                 if (error.kind(), error.outcome())

@@ -17,6 +17,8 @@ const LEAST_SEGMENT: u64 = 16 << 10;
 const LOW: u64 = 8;
 /// More than a new segment's header and the rounding to blocks add to a write.
 const OVERHEAD: u64 = 8 << 10;
+/// A write that the system refuses this often needs more than it has asked for, and gives up.
+const MOST_REFUSALS: u32 = 8;
 
 /// What space is wanted for. Each may go further into the room that is kept free than the one
 /// before it, so that a user whose data is refused can still make room.
@@ -203,9 +205,11 @@ impl Env {
         bytes: u64,
         mut write: impl FnMut() -> Result<T>,
     ) -> Result<T> {
+        let mut refusals = 0;
         loop {
             match write() {
-                Err(error) if error.kind() == ErrorKind::DiskFull => {
+                Err(error) if error.kind() == ErrorKind::DiskFull && refusals < MOST_REFUSALS => {
+                    refusals += u32::from(error.io_kind().is_some());
                     self.await_room(purpose, bytes + OVERHEAD, error)?;
                 }
                 done => return done,

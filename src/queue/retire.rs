@@ -255,6 +255,7 @@ impl Log {
         let listed = version.segments.iter().find(|segment| segment.source.name == source.name);
         let Some(listed) = listed else { return Ok(version.fault.is_none()) };
         listed.identify()?;
+        let len = len.max(listed.summary().len);
         [source, &*listed.source].into_iter().for_each(Source::release);
         let Some(file) = self.dir.open(&source.name, Access::Write)? else { return Ok(true) };
         let cut = file.len().and_then(|now| Ok(now <= len || file.cut_unless_shared(len)?));

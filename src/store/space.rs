@@ -82,6 +82,8 @@ impl Shared {
         ];
         ways.iter().any(|free| {
             free();
+            // The write would first have to make the reserve whole.
+            env.reserve.take_back(&*env.disk);
             is_over()
         })
     }

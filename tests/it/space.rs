@@ -383,6 +383,19 @@ fn due_tombstones_leave_a_segment_that_is_larger_than_the_room() {
 }
 
 #[test]
+fn due_tombstones_leave_a_segment_that_fits_only_in_the_reserve() {
+    let rig = Rig::new();
+    let topic = rig.topic("delete.retention.ms=0");
+    load(&topic, 0..20, 0);
+    topic.delete("absent").unwrap();
+    rig.store.close().unwrap();
+    take_the_rest(&rig.disk);
+    let topic = rig.options.open("store").unwrap().topic("t").unwrap();
+    assert_eq!(topic.compact().unwrap().tombstones_dropped, 1);
+    assert_table(&topic, 0..20, |_| 0);
+}
+
+#[test]
 fn steps_get_smaller_where_the_system_refuses_space_that_it_reports_as_free() {
     let rig = Rig::new();
     let (topic, _) = with_spread_garbage(&rig);
