@@ -18,6 +18,9 @@ impl Env {
             }
             None => self.time.begin(history),
         }
+        if self.read_only {
+            self.time.show_unsaved_step();
+        }
         Ok(())
     }
 

@@ -8,8 +8,8 @@
 //! A record holds neither its offset nor its append time, so compaction copies it unchanged. Its
 //! own checksum lets a look-up verify one message without its whole batch.
 //!
-//! An expiry beside a wide timestamp is a [fixed](Deadline::Fixed) one, so a record with such a
-//! deadline has a wide timestamp even where a narrow one would do.
+//! A record with a [fixed](Deadline::Fixed) deadline has a wide timestamp, and the inverse of its low
+//! bits in the short one's place. Any other has those bits as they are.
 
 use super::wire::{Put, Reader, require};
 use super::{Fault, short_sum};
@@ -99,15 +99,16 @@ impl Fields<'_> {
     #[inline(always)]
     pub(crate) fn encode(&self, out: &mut Vec<u8>, extras: &mut Vec<u8>) {
         let bit = |set: bool, bit: u8| if set { bit } else { 0 };
-        let wide = self.timestamp >> 48 != 0 || matches!(self.expires, Some(Deadline::Fixed(_)));
+        let fixed = matches!(self.expires, Some(Deadline::Fixed(_)));
         let attributes = bit(self.key.is_some(), KEY)
             | bit(self.value.is_some(), VALUE)
-            | bit(wide, WIDE_TIMESTAMP)
+            | bit(fixed || self.timestamp >> 48 != 0, WIDE_TIMESTAMP)
             | bit(self.expires.is_some(), EXPIRY)
             | bit(self.tag.is_some(), TAG)
             | bit(!self.headers.is_empty(), HEADERS);
         let (key, value) = (self.key.unwrap_or_default(), self.value.unwrap_or_default());
-        let front = u64::from(attributes) | (self.timestamp as u64) << 8 & ((1 << 56) - 1);
+        let short = if fixed { !self.timestamp } else { self.timestamp };
+        let front = u64::from(attributes) | (short as u64) << 8 & ((1 << 56) - 1);
         if attributes & EXTRAS != 0 || (key.len() | value.len()) >= 0x80 {
             return self.encode_in_full(front, out, extras);
         }
@@ -266,14 +267,16 @@ impl<'a> Record<'a> {
 
     #[inline]
     pub(crate) fn deadline(&self) -> Option<Deadline> {
-        let kind = if self.has(WIDE_TIMESTAMP) { Deadline::Fixed } else { Deadline::AfterAppend };
-        self.expires().map(kind)
+        let time = self.expires()?;
+        let fixed = self.bytes[5] != self.timestamp() as u8;
+        Some(if fixed { Deadline::Fixed(time) } else { Deadline::AfterAppend(time) })
     }
 
     /// Its bytes with the end of its time to live moved, unless that changes nothing.
     pub(crate) fn with_time_to_live_moved(&self, by: i64) -> Option<Vec<u8>> {
         let Deadline::AfterAppend(end) = self.deadline().filter(|_| by != 0)? else { return None };
-        let (mut bytes, at) = (self.bytes.to_vec(), self.shape.extras as usize);
+        let at = self.shape.extras as usize + if self.has(WIDE_TIMESTAMP) { 8 } else { 0 };
+        let mut bytes = self.bytes.to_vec();
         bytes[at..at + 8].copy_from_slice(&end.saturating_add(by).to_le_bytes());
         seal(&mut bytes);
         Some(bytes)

@@ -83,6 +83,15 @@ impl StoreClock {
         self.anchor.store(state.anchor());
     }
 
+    /// Lets reads believe a step that was first seen at [`resume`](Self::resume). A process that
+    /// saves nothing cannot leave it to a later one to see that the step has held.
+    pub(crate) fn show_unsaved_step(&self) {
+        let mut state = self.state.write();
+        if state.provisional {
+            Arc::make_mut(&mut state.timeline).show_last_step();
+        }
+    }
+
     /// Takes in an append time that was found in the store's files.
     pub(crate) fn note_stored(&self, stamp: u64) {
         let mut state = self.state.write();

@@ -187,6 +187,11 @@ impl Timeline {
         self.last().start != last.start
     }
 
+    /// Lets reads believe the jumps that the last step changed.
+    pub(super) fn show_last_step(&mut self) {
+        self.jumps().filter(|jump| jump.probation == PROBATION).for_each(Jump::show);
+    }
+
     /// Takes in a reading of the last period's timer.
     pub(super) fn advance(&mut self, reading: Reading) {
         self.measure(reading);

@@ -45,12 +45,14 @@ fn what_is_written_under_a_wrong_clock_ages_by_the_true_time() {
         rig.step(error);
         lease(&topic, "lease", DAY);
         topic.append(NewMessage::new("date", "1").expires(date)).unwrap();
+        let in_microseconds = NewMessage::new("wide", "1").timestamp(date * 1000);
+        topic.append(in_microseconds.ttl(DAY)).unwrap();
         write(&topic, "plain=1");
         rig.pass(MINUTE);
         rig.step(-error);
         let topic = rig.cut_power();
         rig.pass(DAY - MINUTE - SECOND);
-        assert_eq!(table(&topic), pairs("date=1 lease=leased plain=1"), "{error}");
+        assert_eq!(table(&topic), pairs("date=1 lease=leased plain=1 wide=1"), "{error}");
         rig.pass(SECOND);
         assert_eq!(table(&topic), pairs("plain=1"), "{error}");
         rig.pass(DAY - SECOND);
@@ -171,4 +173,17 @@ fn a_reader_in_another_process_follows_the_writers_timeline() {
     assert_eq!(value(&read, "a").unwrap(), "leased");
     rig.clock.advance(SECOND);
     assert_eq!(value(&read, "a"), None);
+}
+
+#[test]
+fn a_closed_store_that_is_read_after_the_machine_was_paused_shows_no_expired_key() {
+    let rig = Rig::new();
+    lease(&rig.topic(""), "a", HOUR);
+    rig.store.close().unwrap();
+    let reader = rig.options.clone().mode(lastword::OpenMode::ReadOnly);
+    let read = || value(&reader.open("store").unwrap().topic("t").unwrap(), "a");
+    rig.step(AN_HOUR);
+    assert_eq!(read(), None);
+    rig.step(-AN_HOUR);
+    assert_eq!(read().unwrap(), "leased");
 }
