@@ -78,8 +78,14 @@ impl Judge<'_> {
         for doubt in std::mem::take(&mut log.doubts) {
             let mut strangers =
                 seen.messages.iter().filter(|(at, _)| !log.entries.contains_key(at));
-            match strangers.find(|(_, content)| doubt.contents[0] == **content) {
-                Some((&offset, _)) => log.insert(offset, doubt.contents, doubt.time),
+            // Making room for a later part of its append may have compacted some or all of it.
+            let (len, made_room) = (doubt.contents.len(), self.excuses.made_room);
+            let firsts = &doubt.contents[..if made_room { len } else { 1 }];
+            let place = |content| firsts.iter().position(|it| it == content);
+            let shown = strangers.find_map(|(at, content)| Some(at - place(content)? as u64));
+            let is_spent = made_room && seen.end == log.end + len as u64;
+            match shown.or(is_spent.then_some(log.end)) {
+                Some(offset) => log.insert(offset, doubt.contents, doubt.time),
                 None if self.excuses.restarted => {}
                 None => log.doubts.push(doubt),
             }
