@@ -83,8 +83,9 @@ impl Salvage {
         } else if let Some(end) = bounds.end {
             found.end_stretch_at((sound.0, end.max(sound.1)));
         }
-        if bounds.len.is_none() {
-            // An append whose last piece never arrived was never acknowledged.
+        // An append whose last piece never arrived was never acknowledged. Its space was reserved
+        // first, though, so a file that ends between its pieces was cut there by compaction.
+        if bounds.len.is_none() && file_len != sound.0 {
             found.end_stretch_at(whole);
         }
         Ok(found)

@@ -1,6 +1,6 @@
 //! Damage to the manifests of queues and topics, and to the store's own file.
 
-use lastword::sim::{Effect, Fault, Keep};
+use lastword::sim::{Effect, Fault, Keep, OperationKind};
 use lastword::{
     AppendOptions, CleanupPolicy, ErrorKind, NewMessage, ProducerSequence, ReadOptions, RepairMode,
     Routing, StoreConfig, Topic,
@@ -216,4 +216,23 @@ fn two_directories_of_one_topic_are_left_to_a_person() {
     refused(rig.options.repair("store", None, RepairMode::Apply), ErrorKind::Damaged, "move one");
     rig.disk.remove("store/topics/t.00000").unwrap();
     assert_eq!(table(&rig.open()), pairs("a=1"));
+}
+
+#[test]
+fn a_rebuilt_manifest_keeps_an_append_that_compaction_had_cut_in_two() {
+    let mut rig = Rig::new();
+    let (topic, value) = (rig.topic(""), [b'v'; 4000]);
+    let keys: Vec<_> = (0..300).chain(0..100).map(|key| format!("key-{key}")).collect();
+    let batch: Vec<_> = keys.iter().map(|key| NewMessage::new(key, &value)).collect();
+    topic.append_batch(&batch).unwrap();
+    let written = table(&topic);
+    // A full disk has the segment rewritten in pieces, and only the first of them is made.
+    rig.disk.set_capacity(Some(rig.disk.used_bytes()));
+    rig.disk.inject(Fault::new(Effect::Kill).on(OperationKind::Create).path("-2.seg"));
+    topic.compact().unwrap_err();
+    rig.disk.set_capacity(None);
+    assert_eq!(segments(&rig).len(), 2);
+    spoil(&rig, "manifest", 0);
+    repair(&rig);
+    assert!(table(&rig.open()) == written);
 }
