@@ -114,11 +114,17 @@ pub(crate) fn reclaim(
     Ok(())
 }
 
-/// Frees the trimmed front of a queue's first segment, unless someone is compacting the queue.
+/// Frees the trimmed front of a queue's first segment, unless someone is compacting the queue or
+/// it is little beside what writers have left. A large disk can be low for good, and retention
+/// would otherwise have each segment copied again at every eighth that it passes.
 pub(crate) fn reclaim_trimmed(member: &Member, pace: Pace<'_>) -> Result<CompactionReport> {
     let mut report = CompactionReport::default();
     if let Some(_turn) = member.try_turn() {
         member.attempt(Chore::Reclaim, || {
+            let least = member.log.env().space.spare(Purpose::Data) / 8;
+            if trimmed(&member.log)?.is_none_or(|(_, bytes)| bytes < least) {
+                return Ok(());
+            }
             unless_full(trimmed_front(member, Effort::Profitable, pace, &mut report))
         })?;
     }

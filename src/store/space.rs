@@ -102,12 +102,24 @@ impl Reclaimer for Shared {
             Shortage::Bytes(purpose, bytes) => env.unpromised_bytes(purpose) >= bytes,
             Shortage::Unexplained => false,
         };
-        let is_over = match control.enter_alone(&others_made_room) {
-            Admission::Needless => true,
-            admission => self.relieve(shortage, &admission),
+        // Whether the shortage is over, and whether compaction could run.
+        let attempt = || match control.enter_alone(&others_made_room) {
+            Admission::Needless => (true, true),
+            admission @ Admission::Granted { .. } => (self.relieve(shortage, &admission), true),
+            admission @ Admission::Refused => (self.relieve(shortage, &admission), false),
         };
+        let stored = self.measure_space();
+        let (is_over, may_compact) = attempt();
         if is_over {
             return Ok(());
+        }
+        // Expired values are garbage only once they have tombstones. Those may have to wait for
+        // room themselves, so they are written between attempts, and only on behalf of data.
+        if may_compact && matches!(shortage, Shortage::Bytes(Purpose::Data, _)) {
+            self.cores().iter().for_each(|core| core.expire_all());
+            if self.measure_space() != stored && attempt().0 {
+                return Ok(());
+            }
         }
         control.check(&[], false)?;
         let text = if control.is_paused() {

@@ -34,6 +34,12 @@ impl Core {
         }
     }
 
+    /// Writes the tombstones of all that has expired. Upkeep meets and shows any failure.
+    pub(crate) fn expire_all(&self) {
+        let sound = self.members().into_iter().filter(|member| member.log.failure().is_none());
+        sound.for_each(|member| _ = self.expire(&member.log));
+    }
+
     /// Its queues, grouped as they are compacted.
     pub(crate) fn families(&self) -> Vec<Vec<std::sync::Arc<Member>>> {
         self.layout().map(|layout| layout.current_families()).unwrap_or_default()

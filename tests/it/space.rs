@@ -260,6 +260,35 @@ fn retention_makes_room_for_a_writer_of_a_topic_that_is_not_compacted() {
 }
 
 #[test]
+fn expired_values_make_room_for_a_writer() {
+    for settings in ["", "durability=buffered"] {
+        let rig = on_disk_of(4 * MIB, Rig::new());
+        let topic = rig.topic(settings);
+        for key in 0..3 * PER_MIB {
+            let (name, value) = (format!("session-{key}"), value(key, 0));
+            topic.append_batch(&[NewMessage::new(&name, &value).ttl(SECOND)]).unwrap();
+        }
+        rig.clock.advance(HOUR);
+        load(&topic, 0..2 * PER_MIB, 0);
+        assert_table(&topic, 0..2 * PER_MIB, |_| 0);
+    }
+}
+
+#[test]
+fn retention_copies_no_segment_over_and_over_on_a_disk_that_stays_low() {
+    let rig = on_disk_of(16 * MIB, Rig::new());
+    let topic = rig.topic("cleanup.policy=delete segment.bytes=128KiB retention.ms=408s");
+    let second = |number: u32| {
+        load(&topic, 0..8, number);
+        rig.pass(SECOND).bytes_written
+    };
+    // A second's messages are a quarter of a segment, and over 12 MiB are retained.
+    (0..450).for_each(|number| _ = second(number));
+    assert!(rig.disk.used_bytes() > 13 * MIB + MIB / 4, "{} are in use", rig.disk.used_bytes());
+    assert_eq!((450..490).map(second).sum::<u64>(), 0);
+}
+
+#[test]
 fn a_follower_on_a_small_disk_makes_room_as_it_copies() {
     let rigs = [Rig::new(), on_disk_of(4 * MIB, Rig::new())];
     let settings = config("").id(Some(TopicId(7)));

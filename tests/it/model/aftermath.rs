@@ -66,7 +66,8 @@ impl World {
 
         // A part of a batch that nobody waits for shows at the next sync, as does a tombstone of
         // expiry whose outcome is unknown.
-        let expiry_in_doubt = self.excuses.maintained && self.any_queue(|it| it.end < it.written);
+        let expiry_in_doubt = (self.excuses.maintained || self.excuses.made_room)
+            && self.any_queue(|it| it.end < it.written);
         if expiry_in_doubt || self.topics.values().any(|topic| topic.has_doubts()) {
             self.store().flush().unwrap();
         }

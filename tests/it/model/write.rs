@@ -26,6 +26,9 @@ impl World {
         }
         let unmet = queue.and_then(|queue| self.topics[name].first_unmet(queue, drafts, time));
         self.note_writes(name);
+        let expiring = self.topics.iter().filter(|(_, it)| self.may_expire_for_room(it));
+        let expiring: Vec<Name> = expiring.map(|(name, _)| *name).collect();
+        expiring.into_iter().for_each(|name| self.note_writes(name));
         let appended = with_messages(drafts, |messages| match queue {
             Some(queue) => {
                 let Appended { queue, offset } = topic.queue(queue)?.append_batch(messages)?;
@@ -72,8 +75,9 @@ impl World {
     fn acknowledge(&mut self, name: Name, queue: u32, first: u64, contents: Vec<Content>) {
         let (time, elapsed, config) =
             (self.now(), self.time.clock.elapsed(), self.topics[name].config);
+        let expired_first = self.may_expire_for_room(&self.topics[name]);
         let (may_skip, log) = (self.excuses.may_skip, self.oracle(name).log(queue));
-        let may_skip = !log.doubts.is_empty() || (may_skip && log.relaxed);
+        let may_skip = expired_first || !log.doubts.is_empty() || (may_skip && log.relaxed);
         let follows = first == log.end || (first > log.end && may_skip);
         assert!(follows, "queue {queue} assigned offset {first} at its end of {}", log.end);
         log.insert(first, contents, time);
@@ -82,6 +86,13 @@ impl World {
             Durability::Interval => log.syncs_due.push((elapsed + config.flush_interval, log.end)),
             _ => {}
         }
+    }
+
+    /// Whether a write that meets a full disk may append tombstones of expiry to a topic.
+    fn may_expire_for_room(&self, topic: &super::oracle::Oracle) -> bool {
+        let mut entries = topic.logs.values().flat_map(|log| log.entries.values());
+        self.excuses.made_room
+            && entries.any(|it| it.gone.is_none() && it.content.has_expired(self.now()))
     }
 
     /// Notes that a topic's queues may be written under its present durability.
