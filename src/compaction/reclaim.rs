@@ -226,10 +226,17 @@ fn next_attempt(family: &[Arc<Member>], effort: Effort, pace: Pace<'_>) -> Resul
     let (assessment, mut candidates) = (assess(family, pace)?, 0);
     for (member, garbage) in family.iter().zip(&assessment.queues) {
         let (log, version) = (&member.log, member.log.current());
+        // A run counts a deleted value as live once its tombstone is dropped, which hides garbage.
+        let mut runs = version.keys.runs.iter().map(|run| &run.header);
+        let is_doubtful = effort == Effort::Utmost
+            && runs.any(|run| {
+                run.offsets.start < version.horizons.dropped && run.rewrites < version.rewrites
+            });
         for (segment, (_, garbage)) in version.segments.iter().zip(garbage) {
             let len = segment.summary().len;
             let survivors = len.saturating_sub(garbage.dead);
-            let worth = effort.takes(garbage.dead, len) && fit(log, segment, survivors) != Fit::Not;
+            let worth = (is_doubtful || effort.takes(garbage.dead, len))
+                && fit(log, segment, survivors) != Fit::Not;
             candidates += usize::from(worth);
         }
     }
