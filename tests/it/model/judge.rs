@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::content::Content;
-use super::oracle::{Entry, Log, Oracle, Place, Tick};
+use super::oracle::{Doubt, Entry, Log, Oracle, Place, Tick};
 use super::step::Name;
 
 /// What a scan of one queue found.
@@ -83,13 +83,22 @@ impl Judge<'_> {
             let firsts = &doubt.contents[..if made_room { len } else { 1 }];
             let place = |content| firsts.iter().position(|it| it == content);
             let shown = strangers.find_map(|(at, content)| Some(at - place(content)? as u64));
-            let is_spent = made_room && seen.end == log.end + len as u64;
-            match shown.or(is_spent.then_some(log.end)) {
+            match shown.or_else(|| made_room.then(|| self.unseen_place(&doubt, log, seen))?) {
                 Some(offset) => log.insert(offset, doubt.contents, doubt.time),
                 None if self.excuses.restarted => {}
                 None => log.doubts.push(doubt),
             }
         }
+    }
+
+    /// Where a batch can have come and gone whole, among the tombstones of expiry. Then nothing is
+    /// left of its keys.
+    fn unseen_place(&self, doubt: &Doubt, log: &Log, seen: &Seen) -> Option<u64> {
+        let mut shown = self.seen.values().flat_map(|seen| seen.messages.values());
+        let is_left = shown.any(|it| doubt.contents.iter().any(|sent| sent.key == it.key));
+        let len = doubt.contents.len() as u64;
+        let is_free = |first: &u64| seen.messages.range(*first..first + len).next().is_none();
+        (log.end..=seen.end.checked_sub(len)?).find(is_free).filter(|_| !is_left)
     }
 
     /// Checks the messages that the model knows, and takes in the others, which must be expiries.
@@ -214,7 +223,8 @@ impl Judge<'_> {
         }
         for (queue, log) in topic.logs.iter_mut().filter(|_| unseen_expiry) {
             let seen = &self.seen[queue];
-            let mut unknown = (0..seen.end).rev().take_while(|at| *at >= log.durable);
+            // A write that made room may have been acknowledged after such a tombstone.
+            let mut unknown = (log.durable.min(log.audited)..seen.end).rev();
             log.dropped
                 .extend(unknown.find(|at| !log.entries.contains_key(at)).map(|at| (self.tick, at)));
         }
@@ -262,7 +272,7 @@ impl Judge<'_> {
             log.end,
             seen.end
         );
-        log.end = seen.end;
+        (log.end, log.audited) = (seen.end, seen.end);
         log.durable = log.durable.max(seen.synced.min(seen.end));
     }
 }

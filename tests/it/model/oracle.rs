@@ -52,6 +52,8 @@ pub struct Log {
     pub end: u64,
     /// Nothing below this may ever be lost.
     pub durable: u64,
+    /// The end at the last comparison with the store.
+    pub audited: u64,
     /// The greatest start that a trim has asked for.
     pub trimmed: u64,
     /// The end at the last compaction that left no older value of any key.
@@ -72,7 +74,7 @@ pub struct Log {
 
 impl Log {
     pub fn starting_at(offset: u64, born: Tick) -> Self {
-        Self { end: offset, durable: offset, born, ..Self::default() }
+        Self { end: offset, durable: offset, audited: offset, born, ..Self::default() }
     }
 
     /// The messages that are still stored, from `offset`.
