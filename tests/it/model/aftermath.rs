@@ -120,8 +120,8 @@ impl World {
     }
 
     fn any_queue(&self, holds: impl Fn(Offsets) -> bool) -> bool {
-        let queues =
-            self.topics.keys().flat_map(|name| self.topic(name).unwrap().queues().unwrap());
+        let topics = self.store().topic_names().unwrap().into_iter();
+        let queues = topics.flat_map(|name| self.store().topic(&name).unwrap().queues().unwrap());
         queues.map(|queue| queue.offsets().unwrap()).any(holds)
     }
 

@@ -67,8 +67,8 @@ impl Receipts {
         for ((table, key), history) in oracle.histories() {
             let ((queue, offset), latest) = history[history.len() - 1];
             let deleted = latest.gone.is_some() && offset >= oracle.logs[&queue].start;
-            let missed = deleted && self.live.contains_key(&(table, key.to_vec()));
-            assert!(!missed, "the end of {latest:?} at {queue}:{offset} was missed");
+            let held = self.live.get(&(table, key.to_vec())).filter(|_| deleted);
+            assert_eq!(held, None, "the end of {latest:?} at {queue}:{offset} was missed");
         }
     }
 
@@ -191,7 +191,8 @@ impl World {
     /// After a recovery, each group's offsets are those of its last commit.
     pub(super) fn check_commits(&mut self) {
         let store = self.store.as_ref().unwrap();
-        for audience in self.audiences.values_mut() {
+        for (name, audience) in &mut self.audiences {
+            audience.forget_lost(&self.topics[name]);
             let Some(group) = &audience.group else { continue };
             let stored = offsets_of(&store.group(group).unwrap()).unwrap();
             let kept =
@@ -227,6 +228,15 @@ impl Audience {
     /// A member reads on where the disk will not store that its group has begun.
     fn forget_uncommitted(&mut self) {
         self.team.live.retain(|_, (queue, offset)| Some(&*offset) < self.committed.get(queue));
+    }
+
+    /// Only a commit shows that a group has read what a power cut then took back.
+    fn forget_lost(&mut self, oracle: &Oracle) {
+        self.team.live.retain(|_, (queue, offset)| {
+            let is_committed = Some(&*offset) < self.committed.get(queue);
+            is_committed
+                || oracle.logs.get(queue).is_some_and(|log| log.entries.contains_key(offset))
+        });
     }
 
     /// Returns whether the member is caught up.

@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use lastword::{CleanupPolicy, TopicConfig};
+
 use super::content::Content;
 use super::oracle::{Doubt, Entry, Log, Oracle, Place, Tick};
 use super::step::Name;
@@ -58,7 +60,8 @@ impl Judge<'_> {
     pub fn reconcile(&self, topic: &mut Oracle) {
         let mut unexplained = Vec::new();
         for (&queue, seen) in self.seen {
-            self.resolve_doubts(topic.log(queue), seen);
+            let config = topic.config;
+            self.resolve_doubts(topic.log(queue), seen, &config);
             unexplained.extend(self.adopt_strangers(queue, topic.log(queue), seen));
         }
         if self.excuses.lost_cache {
@@ -70,11 +73,14 @@ impl Judge<'_> {
         for (&queue, seen) in self.seen {
             self.check_start(topic, queue, seen);
             self.check_end(queue, topic.log(queue), seen, unseen_expiry);
+            for offset in std::mem::take(&mut topic.log(queue).found_gone) {
+                assert!(!self.shows((queue, offset)), "a condition missed {queue}:{offset}");
+            }
         }
     }
 
     /// A batch of unknown outcome counts whole if any of it shows.
-    fn resolve_doubts(&self, log: &mut Log, seen: &Seen) {
+    fn resolve_doubts(&self, log: &mut Log, seen: &Seen, config: &TopicConfig) {
         for doubt in std::mem::take(&mut log.doubts) {
             let mut strangers =
                 seen.messages.iter().filter(|(at, _)| !log.entries.contains_key(at));
@@ -83,7 +89,9 @@ impl Judge<'_> {
             let firsts = &doubt.contents[..if made_room { len } else { 1 }];
             let place = |content| firsts.iter().position(|it| it == content);
             let shown = strangers.find_map(|(at, content)| Some(at - place(content)? as u64));
-            match shown.or_else(|| made_room.then(|| self.unseen_place(&doubt, log, seen))?) {
+            match shown
+                .or_else(|| made_room.then(|| self.unseen_place(&doubt, log, seen, config))?)
+            {
                 Some(offset) => log.insert(offset, doubt.contents, doubt.time),
                 None if self.excuses.restarted => {}
                 None => log.doubts.push(doubt),
@@ -92,13 +100,24 @@ impl Judge<'_> {
     }
 
     /// Where a batch can have come and gone whole, among the tombstones of expiry. Then nothing is
-    /// left of its keys.
-    fn unseen_place(&self, doubt: &Doubt, log: &Log, seen: &Seen) -> Option<u64> {
+    /// left of its keys, and it was trimmed or had no value that lasts.
+    fn unseen_place(
+        &self,
+        doubt: &Doubt,
+        log: &Log,
+        seen: &Seen,
+        config: &TopicConfig,
+    ) -> Option<u64> {
+        let last: BTreeMap<_, _> = doubt.contents.iter().map(|it| (&it.key, it)).collect();
         let mut shown = self.seen.values().flat_map(|seen| seen.messages.values());
-        let is_left = shown.any(|it| doubt.contents.iter().any(|sent| sent.key == it.key));
-        let len = doubt.contents.len() as u64;
-        let is_free = |first: &u64| seen.messages.range(*first..first + len).next().is_none();
-        (log.end..=seen.end.checked_sub(len)?).find(is_free).filter(|_| !is_left)
+        let is_left = shown.any(|it| last.contains_key(&it.key));
+        let keeps_tombstones = config.cleanup_policy == CleanupPolicy::Delete
+            || !config.delete_retention.max(config.min_compaction_lag).is_zero();
+        let lasts = keeps_tombstones || last.values().any(|it| it.is_live(self.now));
+        let (len, end) = (doubt.contents.len() as u64, if lasts { seen.start } else { seen.end });
+        let is_unused = |at| !seen.messages.contains_key(&at) && !log.entries.contains_key(&at);
+        let is_free = |first: &u64| (*first..first + len).all(is_unused);
+        (log.audited..=end.checked_sub(len)?).find(is_free).filter(|_| !is_left)
     }
 
     /// Checks the messages that the model knows, and takes in the others, which must be expiries.

@@ -54,6 +54,8 @@ pub struct Log {
     pub durable: u64,
     /// The end at the last comparison with the store.
     pub audited: u64,
+    /// Messages that a condition has found to be gone since then.
+    pub found_gone: Vec<u64>,
     /// The greatest start that a trim has asked for.
     pub trimmed: u64,
     /// The end at the last compaction that left no older value of any key.

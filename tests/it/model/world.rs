@@ -192,6 +192,7 @@ impl World {
         });
         if struck || step.action.stops() {
             self.excuses.may_skip |= struck;
+            self.excuses.made_room |= is_tight && !step.aftermath.appends.is_empty();
             self.recover(&step.aftermath);
         } else {
             self.check_outcome(&step.action);

@@ -41,10 +41,19 @@ impl World {
             |part: &[usize]| part.iter().map(|&index| drafts[index].content.clone()).collect();
         match &appended {
             Err(error) if error.kind() == ErrorKind::ConditionFailed => {
-                assert_eq!(
-                    error.conflict().map(|conflict| (conflict.index, conflict.offset)),
-                    unmet
-                );
+                let conflict = error.conflict().map(|conflict| (conflict.index, conflict.offset));
+                match (conflict, queue) {
+                    // Making room may have removed the message that the condition names.
+                    (Some((index, None)), Some(queue))
+                        if unmet.is_none() && self.excuses.made_room =>
+                    {
+                        let oracle = self.oracle(name);
+                        let cell = oracle.cell(queue, drafts[index].content.key.as_ref().unwrap());
+                        let ((queue, offset), _) = oracle.latest(&cell).unwrap();
+                        oracle.log(queue).found_gone.push(offset);
+                    }
+                    _ => assert_eq!(conflict, unmet),
+                }
                 return Ok(());
             }
             Err(error) if error.outcome() == Outcome::NotWritten && !self.is_dead() => {}
