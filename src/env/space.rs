@@ -149,7 +149,7 @@ impl Env {
     }
 
     /// Works the allowance out afresh, for a store whose segments hold `stored` bytes.
-    pub(crate) fn note_stored(&self, stored: u64, largest_segment: u64) {
+    pub(crate) fn update_allowance(&self, stored: u64, largest_segment: u64) {
         self.space.largest_segment.store(largest_segment, Relaxed);
         self.measure(|_, free| free.saturating_add(stored));
     }

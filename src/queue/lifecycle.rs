@@ -161,7 +161,7 @@ impl Log {
         }
         let last_time =
             found.segments.iter().map(|segment| segment.summary().last_time).max().unwrap_or(0);
-        self.env().time.note_stored(last_time.max(found.facts.time));
+        self.env().time.note_append_time(last_time.max(found.facts.time));
         let resumed =
             found.segments.last().filter(|last| !last.is_sealed() && found.unsettled.is_none());
         let writer = Writer {

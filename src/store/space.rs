@@ -18,7 +18,7 @@ impl Shared {
             stored += compaction::stored_bytes(&core.members());
             largest = core.config().segment_bytes.max(largest);
         }
-        self.dir.env.note_stored(stored, largest);
+        self.dir.env.update_allowance(stored, largest);
         stored
     }
 

@@ -93,7 +93,7 @@ impl StoreClock {
     }
 
     /// Takes in an append time that was found in the store's files.
-    pub(crate) fn note_stored(&self, stamp: u64) {
+    pub(crate) fn note_append_time(&self, stamp: u64) {
         let mut state = self.state.write();
         let (reading, provisional, history) =
             (self.advance(&mut state), state.provisional, state.history);

@@ -205,13 +205,35 @@ impl tracing::Subscriber for Events {
     fn exit(&self, _: &span::Id) {}
 }
 
-#[test]
-fn events_tell_of_structural_changes_and_never_show_keys_or_values() {
+/// What `work` logs on this thread, an event to a line.
+fn logged(work: impl FnOnce()) -> String {
     let events = Events::default();
     // With only one subscriber, `tracing` lets whichever thread comes first decide for all
     // whether an event is wanted, and the other tests' threads want none.
     let _second = tracing::Dispatch::new(Events::default());
-    tracing::subscriber::with_default(events.clone(), || {
+    tracing::subscriber::with_default(events.clone(), work);
+    events.0.lock().unwrap().join("\n")
+}
+
+#[test]
+fn each_step_of_the_clock_is_logged_once_and_time_that_passes_is_not() {
+    let rig = Rig::new();
+    let events = logged(|| {
+        for step in [60_000, 0, -60_000] {
+            rig.clock.set_wall(rig.clock.wall() + step);
+            rig.pass(SECOND);
+            rig.pass(HOUR);
+        }
+    });
+    let warnings: Vec<_> = events.lines().filter(|line| line.starts_with("WARN")).collect();
+    assert_eq!(warnings.len(), 2, "{events}");
+    assert!(warnings[0].contains("stepped ahead by 60.0 s"), "{events}");
+    assert!(warnings[1].contains("stepped back by 60.0 s"), "{events}");
+}
+
+#[test]
+fn events_tell_of_structural_changes_and_never_show_keys_or_values() {
+    let events = logged(|| {
         let mut rig = Rig::new();
         let (topic, queue) = rig.queue("durability=buffered");
         write(&topic, "secret=1 secret=2");
@@ -221,7 +243,6 @@ fn events_tell_of_structural_changes_and_never_show_keys_or_values() {
         rig.cut_power();
         rig.store.delete_topic("t").unwrap();
     });
-    let events = events.0.lock().unwrap().join("\n");
     for words in ["created a topic", "compacted", "trimmed", "WARN message=recovered", "deleted"] {
         assert!(events.contains(words), "no {words:?} in {events}");
     }

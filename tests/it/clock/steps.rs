@@ -187,3 +187,18 @@ fn a_closed_store_that_is_read_after_the_machine_was_paused_shows_no_expired_key
     rig.step(-AN_HOUR);
     assert_eq!(read().unwrap(), "leased");
 }
+
+#[test]
+fn a_segment_file_shows_what_the_wall_clock_read_at_each_append() {
+    let (dir, clock) = (tempfile::tempdir().unwrap(), SimClock::new());
+    let options = lastword::Store::options().clock(&clock);
+    let store = options.config(|config| config.compaction_threads(0)).open(dir.path()).unwrap();
+    let topic = store.create_topic("t", config("")).unwrap();
+    let walls = [0, AN_HOUR, 1000].map(|ahead| clock.wall() + ahead);
+    for wall in walls {
+        clock.set_wall(wall);
+        write(&topic, "a=1");
+    }
+    let file = lastword::SegmentFile::open(&topic.stats().unwrap()[0].segments[0].file).unwrap();
+    assert_eq!(file.map(|batch| batch.unwrap().appended).collect::<Vec<_>>(), walls);
+}
