@@ -4,7 +4,7 @@
 #![no_main]
 
 #[allow(dead_code, reason = "the server uses the rest")]
-#[path = "../../src/bin/lastword/serve/wire/mod.rs"]
+#[path = "../../src/bin/lastword/server/wire/mod.rs"]
 mod wire;
 
 use bytes::Bytes;

@@ -12,7 +12,7 @@ mod interrupt;
 mod output;
 mod parse;
 mod scratch;
-mod serve;
+mod server;
 
 use std::process::ExitCode;
 
@@ -71,7 +71,7 @@ enum Command {
     Backup(repair::Backup),
     Inspect(inspect::Args),
     Bench(bench::Args),
-    Serve(serve::Args),
+    Serve(server::Args),
     /// Print a completion script for a shell
     #[command(after_help = "Examples:\n  source <(lastword completions bash)")]
     Completions {
@@ -105,7 +105,7 @@ fn run(context: &Context, command: Command) -> Result {
         Command::Backup(args) => repair::backup(context, &args),
         Command::Inspect(args) => inspect::run(&args),
         Command::Bench(args) => bench::run(context, args),
-        Command::Serve(args) => serve::run(context, args),
+        Command::Serve(args) => server::run(context, args),
         Command::Completions { shell } => {
             // Straight to a closed pipe, the generator would panic.
             let mut script = Vec::new();

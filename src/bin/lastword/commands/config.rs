@@ -7,7 +7,7 @@ use crate::context::Context;
 use crate::failure::{Result, Status};
 use crate::output::{self, text};
 use crate::parse::{self, Setting};
-use crate::serve;
+use crate::server;
 
 /// Show or change the store's settings
 #[derive(clap::Args)]
@@ -45,7 +45,7 @@ pub fn run(context: &Context, args: &Args) -> Result {
     if args.json {
         return output::say(as_json(settings));
     }
-    let served = config.with_defaults(serve::defaults()).settings();
+    let served = config.with_defaults(server::defaults()).settings();
     let remark = |name: &str, value: &str| match served.iter().find(|(other, _)| *other == name) {
         _ if config.is_set(name) => SET.into(),
         Some((_, served)) if served != value => format!("{served} under serve"),

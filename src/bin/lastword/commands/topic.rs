@@ -8,7 +8,7 @@ use crate::context::Context;
 use crate::failure::Result;
 use crate::output::{self, text};
 use crate::parse::{self, Setting};
-use crate::serve;
+use crate::server;
 
 /// Create, list, describe, change and delete topics
 #[derive(clap::Subcommand)]
@@ -153,8 +153,8 @@ fn alter(
     let of_store = store.config();
     store.topic(topic)?.alter(|config| {
         // The library's defaults would compact the events of a client's topic, or age them out.
-        if serve::has_servers_defaults(*config) {
-            unset.iter().try_for_each(|name| serve::unset(config, of_store, name))?;
+        if server::has_servers_defaults(*config) {
+            unset.iter().try_for_each(|name| server::unset(config, of_store, name))?;
         } else {
             unset.iter().try_for_each(|name| config.unset(name))?;
         }

@@ -7,11 +7,11 @@ use lastword::Store;
 use super::errors::invalid_as;
 use super::repeats::Repeats;
 use super::{Broker, NODE, offsets};
-use crate::serve::coordinator::{MAX_MEMBERS, SESSION_TIMEOUTS_MS};
-use crate::serve::settings::store::fixed;
-use crate::serve::settings::{self, Described, Entry, Source, TopicSettings};
-use crate::serve::wire::admin::*;
-use crate::serve::wire::code::{Code, Refusal};
+use crate::server::coordinator::{MAX_MEMBERS, SESSION_TIMEOUTS_MS};
+use crate::server::settings::store::fixed;
+use crate::server::settings::{self, Described, Entry, Source, TopicSettings};
+use crate::server::wire::admin::*;
+use crate::server::wire::code::{Code, Refusal};
 
 const TOPIC: i8 = 2;
 const BROKER: i8 = 4;

@@ -3,8 +3,8 @@
 use lastword::{Error, ErrorKind, Outcome};
 
 use super::MAX_TOPIC_NAME;
-use crate::serve::log::warn;
-use crate::serve::wire::code::{Code, Refusal};
+use crate::server::log::warn;
+use crate::server::wire::code::{Code, Refusal};
 
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::{Broker, Reply};
-use crate::serve::memory::Reservation;
-use crate::serve::wire::Header;
-use crate::serve::wire::codec::Wire;
+use crate::server::memory::Reservation;
+use crate::server::wire::Header;
+use crate::server::wire::codec::Wire;
 
 /// A request that is yet to be answered, without its body.
 pub struct Call {

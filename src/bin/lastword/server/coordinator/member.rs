@@ -7,9 +7,9 @@ use bytes::Bytes;
 use tokio::sync::oneshot::Sender;
 
 use super::Time;
-use crate::serve::wire::code::Code;
-use crate::serve::wire::codec::{Reader, Wire};
-use crate::serve::wire::groups::*;
+use crate::server::wire::code::Code;
+use crate::server::wire::codec::{Reader, Wire};
+use crate::server::wire::groups::*;
 
 /// About what a member takes beside its subscription, its assignment and the name it chose.
 pub(super) const MEMBER_FOOTPRINT: usize = 1 << 10;

@@ -5,10 +5,10 @@ use lastword::{CleanupPolicy, ErrorKind, Routing, Store, Topic, TopicConfig};
 use super::errors::invalid_as;
 use super::repeats::Repeats;
 use super::{Broker, NODE};
-use crate::serve::settings::TopicSettings;
-use crate::serve::wire::admin::*;
-use crate::serve::wire::code::{Code, Refusal};
-use crate::serve::wire::data::*;
+use crate::server::settings::TopicSettings;
+use crate::server::wire::admin::*;
+use crate::server::wire::code::{Code, Refusal};
+use crate::server::wire::data::*;
 
 const METADATA_TOPIC: &str = "__cluster_metadata";
 /// The topics in which Kafka keeps its own state. Tools ask for them to see whether they exist.

@@ -9,7 +9,7 @@ use lastword::{Durability, Properties, Routing, StoreConfig, Topic, TopicConfig}
 
 use super::definitions::{self, Definition, NO_LIMIT};
 use super::{Described, Entry, Kind, Source, in_kafkas_words, store, value_in};
-use crate::serve::wire::code::{Code, Refusal};
+use crate::server::wire::code::{Code, Refusal};
 
 const POLICY: &str = "cleanup.policy";
 const RETENTION: &str = "retention.ms";

@@ -11,12 +11,12 @@ use lastword::{MessageRef, Queue, ReadOptions};
 use tokio::time::{Instant, sleep_until};
 
 use super::Broker;
-use crate::serve::memory::{Pool, Reservation};
-use crate::serve::settings::Timestamps;
-use crate::serve::wire::Header;
-use crate::serve::wire::code::{Code, Refusal};
-use crate::serve::wire::data::*;
-use crate::serve::wire::records::{BatchWriter, Record};
+use crate::server::memory::{Pool, Reservation};
+use crate::server::settings::Timestamps;
+use crate::server::wire::Header;
+use crate::server::wire::code::{Code, Refusal};
+use crate::server::wire::data::*;
+use crate::server::wire::records::{BatchWriter, Record};
 
 /// The most that one response holds, whatever the client would take, unless one message is larger.
 const MAX_RESPONSE_BYTES: usize = 16 << 20;

@@ -4,8 +4,8 @@ use lastword::{Queue, ReadOptions};
 
 use super::repeats::Repeats;
 use super::{Broker, MAX_TOPIC_NAME};
-use crate::serve::wire::code::{Code, Refusal};
-use crate::serve::wire::data::*;
+use crate::server::wire::code::{Code, Refusal};
+use crate::server::wire::data::*;
 
 const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;

@@ -7,9 +7,9 @@ use lastword::{ErrorKind, GroupOffset};
 
 use super::Broker;
 use super::groups::refuse;
-use crate::serve::wire::code::Code;
-use crate::serve::wire::data::{ByTopic, answer_each};
-use crate::serve::wire::groups::*;
+use crate::server::wire::code::Code;
+use crate::server::wire::data::{ByTopic, answer_each};
+use crate::server::wire::groups::*;
 
 /// The store's limit. It is checked here so that one partition's fault does not fail the others.
 pub const MAX_METADATA_BYTES: usize = 4096;

@@ -10,12 +10,12 @@ use lastword::{
 
 use super::errors::invalid_as;
 use super::{Broker, Call, Reply, Retries, random};
-use crate::serve::connection::Hangup;
-use crate::serve::settings::Timestamps;
-use crate::serve::wire::code::{Code, Refusal};
-use crate::serve::wire::compression::Budget;
-use crate::serve::wire::data::*;
-use crate::serve::wire::records::{Batch, Claims, Sender};
+use crate::server::connection::Hangup;
+use crate::server::settings::Timestamps;
+use crate::server::wire::code::{Code, Refusal};
+use crate::server::wire::compression::Budget;
+use crate::server::wire::data::*;
+use crate::server::wire::records::{Batch, Claims, Sender};
 
 const FIRST_WITH_STORAGE_ERROR: i16 = 4;
 const LEAST_ROOM: usize = 1 << 10;

@@ -2,7 +2,7 @@
 
 use lastword::Topic;
 
-use crate::serve::wire::code::{Code, Refusal};
+use crate::server::wire::code::{Code, Refusal};
 
 /// Says that a record has no timestamp.
 const NO_TIMESTAMP: i64 = -1;

@@ -10,13 +10,13 @@ use tokio::sync::{OwnedRwLockReadGuard, RwLock, oneshot};
 
 use super::{Broker, Peer, distinct, random};
 use crate::output::tell;
-use crate::serve::coordinator::{Caller, Coordinator, Joiner, Time};
-use crate::serve::log::warn;
-use crate::serve::memory::{Pool, Reservation};
-use crate::serve::wire::Header;
-use crate::serve::wire::admin::{GROUP_OPERATIONS, operations};
-use crate::serve::wire::code::Code;
-use crate::serve::wire::groups::*;
+use crate::server::coordinator::{Caller, Coordinator, Joiner, Time};
+use crate::server::log::warn;
+use crate::server::memory::{Pool, Reservation};
+use crate::server::wire::Header;
+use crate::server::wire::admin::{GROUP_OPERATIONS, operations};
+use crate::server::wire::code::Code;
+use crate::server::wire::groups::*;
 
 /// How much of a client's id goes into its member id.
 const CLIENT_ID_CHARACTERS: usize = 100;

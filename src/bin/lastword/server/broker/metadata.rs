@@ -6,12 +6,12 @@ use lastword::{ErrorKind, Store, Topic};
 
 use super::errors::invalid_as;
 use super::{Broker, NODE, distinct, topics};
-use crate::serve::Address;
-use crate::serve::settings::TopicSettings;
-use crate::serve::wire::admin::*;
-use crate::serve::wire::code::{Code, Refusal};
-use crate::serve::wire::groups::{FindCoordinatorRequest, FindCoordinatorResponse};
-use crate::serve::wire::{Api, Header};
+use crate::server::Address;
+use crate::server::settings::TopicSettings;
+use crate::server::wire::admin::*;
+use crate::server::wire::code::{Code, Refusal};
+use crate::server::wire::groups::{FindCoordinatorRequest, FindCoordinatorResponse};
+use crate::server::wire::{Api, Header};
 
 /// librdkafka rejects a whole response in which one topic has more partitions.
 const MAX_PARTITIONS: u32 = 100_000;

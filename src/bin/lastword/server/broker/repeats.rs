@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::hash::Hash;
 
-use crate::serve::wire::code::{Code, Refusal};
+use crate::server::wire::code::{Code, Refusal};
 
 /// Kafka does neither of two changes to one thing, since their order means nothing.
 pub struct Repeats<T>(HashSet<T>);

@@ -6,8 +6,8 @@
 
 use std::collections::HashMap;
 
-use crate::serve::wire::code::{Code, Refusal};
-use crate::serve::wire::records::Sender;
+use crate::server::wire::code::{Code, Refusal};
+use crate::server::wire::records::Sender;
 
 const MAX_AWAITED: usize = 1024;
 /// Sequences wrap at 2³¹. Of any two, the one that is less than half of that ahead is the later.
