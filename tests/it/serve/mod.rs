@@ -14,7 +14,7 @@ mod metrics;
 mod producers;
 mod settings;
 #[allow(dead_code, reason = "the server uses the rest")]
-#[path = "../../../src/bin/lastword/serve/wire/mod.rs"]
+#[path = "../../../src/bin/lastword/server/wire/mod.rs"]
 mod wire;
 
 use std::io::{BufRead, BufReader, Lines, Read, Write};
