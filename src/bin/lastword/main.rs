@@ -1,116 +1,37 @@
-//! The `lastword` command line, built on the library's public API alone.
+//! The `lastword` binary, built on the library's public API alone.
+//!
+//! ```text
+//! cli/      the commands: their arguments, their help, and opening the store
+//! server/   the Kafka server
+//! bench/    the load generator
+//! import/   from files and pipes to messages
+//! output/   from messages and figures to standard output and standard error
+//! process/  exit statuses, signals and other dealings with the operating system
+//! ```
+//!
+//! A folder imports only those listed below it.
 
 #![allow(clippy::disallowed_methods, reason = "the binary runs on real time only")]
 
 mod bench;
-mod commands;
-mod context;
-mod descriptors;
-mod failure;
-mod input;
-mod interrupt;
+mod cli;
+mod import;
 mod output;
-mod parse;
-mod scratch;
+mod process;
 mod server;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::Parser;
 
-use commands::{
-    compact, config, consume, demo, group, inspect, keys, produce, repair, stats, topic,
-};
-use context::Context;
-use failure::Result;
-
-const AFTER_HELP: &str = "\
-Examples:
-  lastword demo
-  lastword topic create prices --queues 8
-  lastword put prices AAPL 191.4
-  lastword get prices AAPL
-  lastword consume prices --follow
-
-Exit status:
-  0  done
-  1  no such key, or a condition not met
-  2  bad usage or input; an unknown store, topic or group
-  3  damaged data
-  4  the position is lost: rebuild
-  5  anything else, such as a full disk or a locked store";
-
-/// A log-compacted topic store: one log that is both an ordered queue and a key-value table
-#[derive(Parser)]
-#[command(name = "lastword", version, after_help = AFTER_HELP, max_term_width = 100)]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-    #[command(flatten)]
-    context: Context,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    Demo(demo::Args),
-    Config(config::Args),
-    #[command(subcommand)]
-    Topic(topic::Command),
-    Produce(produce::Args),
-    Put(keys::Put),
-    Delete(keys::Delete),
-    Get(keys::Get),
-    Consume(consume::Args),
-    Table(keys::Table),
-    Compact(compact::Args),
-    Stats(stats::Args),
-    #[command(subcommand)]
-    Group(group::Command),
-    Verify(repair::Verify),
-    Repair(repair::Args),
-    Backup(repair::Backup),
-    Inspect(inspect::Args),
-    Bench(bench::Args),
-    Serve(server::Args),
-    /// Print a completion script for a shell
-    #[command(after_help = "Examples:\n  source <(lastword completions bash)")]
-    Completions {
-        /// The shell that is to read it
-        shell: clap_complete::Shell,
-    },
-}
+use process::failure::Status;
 
 fn main() -> ExitCode {
-    let Cli { context, command } = Cli::parse();
-    output::heed_no_color();
-    run(&context, command).map_or_else(|failure| failure.report(), |()| ExitCode::SUCCESS)
-}
-
-fn run(context: &Context, command: Command) -> Result {
-    match command {
-        Command::Demo(args) => demo::run(&args),
-        Command::Config(args) => config::run(context, &args),
-        Command::Topic(command) => topic::run(context, command),
-        Command::Produce(args) => produce::run(context, &args),
-        Command::Put(args) => keys::put(context, &args),
-        Command::Delete(args) => keys::delete(context, &args),
-        Command::Get(args) => keys::get(context, &args),
-        Command::Consume(args) => consume::run(context, &args),
-        Command::Table(args) => keys::table(context, &args),
-        Command::Compact(args) => compact::run(context, &args),
-        Command::Stats(args) => stats::run(context, &args),
-        Command::Group(command) => group::run(context, command),
-        Command::Verify(args) => repair::verify(context, &args),
-        Command::Repair(args) => repair::repair(context, &args),
-        Command::Backup(args) => repair::backup(context, &args),
-        Command::Inspect(args) => inspect::run(&args),
-        Command::Bench(args) => bench::run(context, args),
-        Command::Serve(args) => server::run(context, args),
-        Command::Completions { shell } => {
-            // Straight to a closed pipe, the generator would panic.
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "lastword", &mut script);
-            output::write(&script)
-        }
+    let cli = cli::Cli::parse();
+    output::apply_no_color();
+    let Err(failure) = cli.run() else { return ExitCode::SUCCESS };
+    if failure.status() != Status::Done {
+        output::tell(format_args!("error: {failure}"));
     }
+    ExitCode::from(failure.status() as u8)
 }

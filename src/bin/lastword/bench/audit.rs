@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use lastword::{CleanupPolicy, MessageRef};
 
 use super::workload::{Stamp, Workload};
-use crate::failure::{Failure, Result, Status};
+use crate::process::failure::{Failure, Result, Status};
 
 /// The most keys whose latest offset is kept. Keeping all would dwarf the engine's own memory.
 const MOST_WATCHED: u64 = 16_384;

@@ -11,8 +11,8 @@ use super::audit;
 use super::load::Run;
 use super::pace::Tally;
 use super::workload::Stamp;
-use crate::failure::Result;
-use crate::interrupt::POLL;
+use crate::process::failure::Result;
+use crate::process::interrupt::POLL;
 
 /// Puts a queue in line to be read, so that following thousands costs nothing for the idle ones.
 struct Bell {

@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-use crate::failure::{Failure, Result};
+use crate::process::failure::{Failure, Result};
 
 const MEMORY_INTERVAL: Duration = Duration::from_millis(20);
 

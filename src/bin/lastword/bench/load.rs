@@ -17,9 +17,9 @@ use super::plan::Load;
 use super::report::Sample;
 use super::workload::Workload;
 use super::{Bench, consumer, gauge, look_up, producer};
-use crate::failure::{Failure, Result};
-use crate::interrupt::{Interrupt, POLL};
 use crate::output::{progress, text};
+use crate::process::failure::{Failure, Result};
+use crate::process::interrupt::{Interrupt, POLL};
 
 /// Time for a thread to start, which must not count as the latency of its first turn.
 const THREAD_START: Duration = Duration::from_millis(1);

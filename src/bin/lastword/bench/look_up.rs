@@ -5,7 +5,7 @@ use lastword::Routing;
 use super::audit;
 use super::load::Run;
 use super::pace::Tally;
-use crate::failure::Result;
+use crate::process::failure::Result;
 
 pub fn run(run: &Run) -> Result<Tally> {
     let routing = run.topic.config().routing;

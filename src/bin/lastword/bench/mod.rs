@@ -16,21 +16,18 @@ mod show;
 mod workload;
 
 use std::ops::ControlFlow;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use lastword::{CleanupPolicy, CompactionStart, ErrorKind, Queue, Store, Topic};
-use tempfile::TempDir;
 
-pub use plan::Args;
+pub use plan::{Load, Plan, Shape, parse_duration};
 
-use crate::context::Context;
-use crate::failure::{Failure, Result};
-use crate::interrupt::Interrupt;
-use crate::output::{self, progress};
+use crate::output::progress;
+use crate::process::failure::Result;
+use crate::process::interrupt::Interrupt;
 use audit::Audit;
 use load::{Outcome, Run};
-use plan::Plan;
 use report::{Appends, Check, Disk, Memory, Report, Work, ratio};
 use workload::Workload;
 
@@ -38,44 +35,16 @@ const TOPIC: &str = "bench";
 /// How many rows are checked between two moves of the progress bar.
 const ROWS_AT_ONCE: u64 = 4096;
 
-pub fn run(context: &Context, mut args: Args) -> Result {
-    if context.no_compactor {
-        args.load.compactors = 0;
-    }
-    let (plan, interrupt) = (args.plan()?, Interrupt::catch()?);
-    output::show_engine_warnings();
-    let mut dir = make_directory(&context.dir)?;
-    dir.disable_cleanup(args.keep);
-    if args.keep {
-        output::tell(format_args!("the store will be kept in {}", dir.path().display()));
-    }
+/// Runs `plan` on a new store in the empty directory `dir`.
+pub fn run(plan: &Plan, dir: &Path, interrupt: Interrupt) -> Result<Report> {
     let (mut report, peak) =
-        gauge::with_peak_memory(|| Bench::open(&plan, dir.path(), interrupt)?.measure(&args))?;
+        gauge::with_peak_memory(|| Bench::open(plan, dir, interrupt)?.measure())?;
     let sampled = report.timeline.iter().filter_map(|sample| sample.anonymous_bytes).max();
     report.memory = Memory {
         peak_anonymous_bytes: peak.max(sampled),
         peak_resident_bytes: gauge::peak_resident_memory(),
     };
-    if args.json {
-        output::say(serde_json::to_string(&report).map_err(Failure::other)?)
-    } else {
-        output::say(report)
-    }
-}
-
-/// A new directory on the disk where the store `chosen` is, or would be made. It goes inside one
-/// that exists, since that may be a mount point.
-fn make_directory(chosen: &Path) -> Result<TempDir> {
-    let parent = chosen.parent().filter(|parent| *parent != Path::new(""));
-    let home = if chosen.exists() { chosen } else { parent.unwrap_or(Path::new(".")) };
-    if !home.is_dir() {
-        let home = home.display();
-        return Err(Failure::usage(format!("{home} is not a directory; give one with --dir")));
-    }
-    let make = |home: PathBuf| crate::scratch::dir_in(&home, "lastword-bench-");
-    std::path::absolute(home).and_then(make).map_err(|error| {
-        Failure::other(format!("cannot make a directory in {}: {error}", home.display()))
-    })
+    Ok(report)
 }
 
 struct Bench<'a> {
@@ -113,11 +82,11 @@ impl<'a> Bench<'a> {
         Ok(Self { plan, dir, interrupt, queues: topic.queues()?, store, topic, workload, audit })
     }
 
-    fn measure(mut self, args: &Args) -> Result<Report> {
+    fn measure(mut self) -> Result<Report> {
         let device_before = gauge::device_writes_after_sync(self.dir);
-        let outcome = Run::new(&self).drive(args.interval)?;
+        let outcome = Run::new(&self).drive(self.plan.sample_interval)?;
         let settled = self.settle(outcome.appended.count, device_before)?;
-        let compaction = if args.compact { self.compact()? } else { None };
+        let compaction = if self.plan.compact { self.compact()? } else { None };
         let check = self.check_table()?;
         let rewritten =
             check.as_ref().map(|_| self.check_queues(compaction.as_ref())).transpose()?;
@@ -225,7 +194,7 @@ impl<'a> Bench<'a> {
         compaction: Option<report::Compaction>,
         checked: Option<(Check, u64)>,
     ) -> Report {
-        let Plan { load, shape, topic, store } = self.plan;
+        let Plan { load, shape, topic, store, .. } = self.plan;
         let (size, (check, rewritten_bytes)) = (shape.message_size(), checked.unzip());
         let appended_bytes = outcome.appended.count * size;
         let live_bytes = check.as_ref().map_or(self.audit.distinct_keys(), |it| it.rows) * size;

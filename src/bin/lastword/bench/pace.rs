@@ -11,8 +11,8 @@ use crossbeam_utils::CachePadded;
 use hdrhistogram::Histogram;
 
 use super::plan::Rate;
-use crate::failure::{Failure, Result};
-use crate::interrupt::POLL;
+use crate::process::failure::{Failure, Result};
+use crate::process::interrupt::POLL;
 
 /// A sleep overruns by about this much, which would count as latency, so the rest is spun.
 const SPUN: Duration = Duration::from_micros(100);

@@ -7,9 +7,8 @@ use clap::value_parser;
 use lastword::{Routing, StoreConfig, TopicConfig};
 use serde::Serialize;
 
-use crate::failure::{Failure, Result};
 use crate::output::text;
-use crate::parse::{self, Setting};
+use crate::process::failure::{Failure, Result};
 
 const DEFAULT_DURATION: Duration = Duration::from_secs(10);
 /// The run keeps one bit for each key.
@@ -18,48 +17,11 @@ const MOST_THREADS: i64 = 1024;
 /// The engine's limit, checked here before the memory for a batch is taken.
 const MOST_BATCH_BYTES: u64 = 128 << 20;
 
-const EXAMPLES: &str = "\
-Examples:
-  lastword bench --dir /mnt/fast
-  lastword bench --durability buffered --duration 60s --consumers 0 --lookups 0
-  lastword bench --rate 1k --batch 1 --producers 16 --skew 1
-  lastword bench --keys 50M --messages 50M --order sequential --durability buffered --compact";
-
-/// Measure appends, reads, look-ups and compaction together, on a temporary store at --dir
-#[derive(clap::Args)]
-#[command(after_help = EXAMPLES)]
-pub struct Args {
-    /// Print the report as JSON
-    #[arg(long)]
-    pub json: bool,
-
-    /// How often to measure disk use
-    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = time)]
-    pub interval: Duration,
-
-    /// End with an explicit compaction, and time it
-    #[arg(long)]
-    pub compact: bool,
-
-    /// Keep the store afterwards
-    #[arg(long)]
-    pub keep: bool,
-
-    #[command(flatten)]
-    pub load: Load,
-
-    #[command(flatten)]
-    pub shape: Shape,
-
-    #[command(flatten)]
-    settings: Settings,
-}
-
 #[derive(Clone, clap::Args, Serialize)]
 #[command(next_help_heading = "Load")]
 pub struct Load {
     /// Stop after this long [default: 10s, unless --messages is given]
-    #[arg(long, value_name = "TIME", value_parser = time)]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     #[serde(skip)]
     duration: Option<Duration>,
 
@@ -129,30 +91,6 @@ pub struct Shape {
     pub seed: u64,
 }
 
-#[derive(clap::Args)]
-#[command(next_help_heading = "Settings")]
-struct Settings {
-    /// The number of queues
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
-    queues: u32,
-
-    /// `key` spreads each batch over the queues; `manual` sends each to the next queue in turn
-    #[arg(long, default_value = "key")]
-    routing: String,
-
-    /// `sync`, `interval` or `buffered`
-    #[arg(long, value_name = "MODE", default_value = "sync")]
-    durability: String,
-
-    /// `none`, `lz4` or `zstd`
-    #[arg(long, value_name = "CODEC", default_value = "none")]
-    compression: String,
-
-    /// Any other setting of the topic or the store
-    #[arg(long, value_name = "NAME=VALUE", value_parser = parse::setting)]
-    set: Vec<Setting>,
-}
-
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Order {
@@ -172,29 +110,10 @@ pub struct Plan {
     pub shape: Shape,
     pub topic: TopicConfig,
     pub store: StoreConfig,
-}
-
-impl Args {
-    pub fn plan(&self) -> Result<Plan> {
-        let Settings { queues, routing, durability, compression, set } = &self.settings;
-        let mut topic = TopicConfig::default().queues(*queues);
-        topic.set("routing", routing)?;
-        topic.set("durability", durability)?;
-        topic.set("compression.type", compression)?;
-        // With no thread at all nothing would sync or index, so none means one that is paused.
-        let mut store = StoreConfig::default().compaction_threads(self.load.compactors.max(1));
-        for Setting { name, value } in set {
-            if name == "compaction.threads" {
-                return Err(Failure::usage("give compaction.threads as --compactors"));
-            } else if store.settings().iter().any(|(known, _)| known == name) {
-                store.set(name, value)?;
-            } else {
-                topic.set(name, value)?;
-            }
-        }
-        let plan = Plan { load: self.load.clone(), shape: self.shape, topic, store };
-        plan.check().map(|()| plan)
-    }
+    /// How often disk and memory use are sampled.
+    pub sample_interval: Duration,
+    /// Whether the run ends with an explicit compaction.
+    pub compact: bool,
 }
 
 impl Load {
@@ -215,7 +134,7 @@ impl Plan {
         if self.topic.routing == Routing::Manual { self.topic.queues.into() } else { 1 }
     }
 
-    fn check(&self) -> Result {
+    pub fn check(&self) -> Result {
         self.topic.validate()?;
         self.store.validate()?;
         let (size, most) = (self.shape.message_size(), self.topic.max_message_bytes);
@@ -262,7 +181,8 @@ fn rate(text: &str) -> Result<Rate, String> {
 /// A key and a value each begin with 8 bytes that the checks go by.
 fn size(most: u64) -> impl Fn(&str) -> Result<u64, String> + Clone {
     move |text| {
-        let size = Some(parse::size(text)?).filter(|size| (8..=most).contains(size));
+        let size = Some(lastword::parse_size(text).map_err(|error| error.to_string())?)
+            .filter(|size| (8..=most).contains(size));
         size.ok_or_else(|| format!("expected a size from 8 bytes to {}", text::bytes(most)))
     }
 }
@@ -274,8 +194,9 @@ fn number(most: f64) -> impl Fn(&str) -> Result<f64, String> + Clone {
     }
 }
 
-fn time(text: &str) -> Result<Duration, String> {
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let range = Duration::from_millis(1)..=Duration::from_secs(365 * 24 * 60 * 60);
-    let time = Some(parse::duration(text)?).filter(|time| range.contains(time));
+    let time = Some(lastword::parse_duration(text).map_err(|error| error.to_string())?)
+        .filter(|time| range.contains(time));
     time.ok_or_else(|| "expected a length of time from 1ms to 365d".to_owned())
 }

@@ -8,7 +8,7 @@ use lastword::{NewMessage, Routing};
 use super::load::Run;
 use super::pace::Tally;
 use super::workload::Stamp;
-use crate::failure::Result;
+use crate::process::failure::Result;
 
 /// One batch at a time, in memory that is used again for the next.
 struct Batch {

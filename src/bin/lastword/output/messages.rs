@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use lastword::MessageRef;
 
 use super::{csv, json};
-use crate::failure::Result;
+use crate::process::failure::Result;
 
 /// The columns of CSV and TSV output.
 pub const COLUMNS: [&str; 11] = [

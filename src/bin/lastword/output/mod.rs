@@ -11,7 +11,7 @@ mod warnings;
 use std::fmt::Display;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 
-use crate::failure::{Failure, Result};
+use crate::process::failure::{Failure, Result};
 pub use csv::unguard;
 pub use messages::{COLUMNS, Printer, Style};
 pub use warnings::show_engine_warnings;
@@ -31,7 +31,7 @@ pub fn write(bytes: &[u8]) -> Result {
 }
 
 /// `NO_COLOR` overrules even a variable that forces colour.
-pub fn heed_no_color() {
+pub fn apply_no_color() {
     if std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty()) {
         console::set_colors_enabled(false);
         console::set_colors_enabled_stderr(false);

@@ -14,8 +14,8 @@ use tokio::time::sleep;
 use super::broker::Broker;
 use super::log::warn;
 use super::{connection, metrics};
-use crate::interrupt::{Interrupt, POLL};
 use crate::output::tell;
+use crate::process::interrupt::{Interrupt, POLL};
 
 /// Scrapes have their own limit, so that a server that is full can still be watched.
 const MAX_SCRAPES: usize = 8;

@@ -35,11 +35,12 @@ use std::time::Duration;
 use lastword::{OpenMode, StoreConfig};
 use tokio::runtime::Builder;
 
-use crate::context::Context;
-use crate::failure::{Failure, Result};
-use crate::interrupt::Interrupt;
+use crate::cli::context::Context;
+use crate::cli::parse;
 use crate::output::tell;
-use crate::{descriptors, parse};
+use crate::process::descriptors;
+use crate::process::failure::{Failure, Result};
+use crate::process::interrupt::Interrupt;
 use broker::Broker;
 use descriptor_plan::DescriptorPlan;
 use memory::MemoryBudget;

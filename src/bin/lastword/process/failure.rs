@@ -1,11 +1,8 @@
 //! Why a command stopped, and the exit status that tells a script so.
 
 use std::fmt::{self, Display};
-use std::process::ExitCode;
 
 use lastword::ErrorKind;
-
-use crate::output;
 
 pub type Result<T = (), E = Failure> = std::result::Result<T, E>;
 
@@ -67,14 +64,6 @@ impl Failure {
             Status::Damaged => self.and(next),
             _ => Self::new(next.status, self.and(next)),
         }
-    }
-
-    /// Says what happened on standard error, and gives the status to exit with.
-    pub fn report(&self) -> ExitCode {
-        if self.status != Status::Done {
-            output::tell(format_args!("error: {self}"));
-        }
-        ExitCode::from(self.status as u8)
     }
 }
 

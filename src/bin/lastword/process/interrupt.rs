@@ -7,7 +7,7 @@ use std::time::Duration;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 
-use crate::failure::{Failure, Result};
+use crate::process::failure::{Failure, Result};
 
 /// The longest that a command blocks before it looks for an interrupt again.
 pub const POLL: Duration = Duration::from_millis(100);

@@ -3,11 +3,11 @@
 use lastword::{CleanupPolicy, Store, Topic, TopicConfig};
 use serde_json::json;
 
+use super::context::Context;
+use super::parse::{self, Setting};
 use super::{config, drawing};
-use crate::context::Context;
-use crate::failure::Result;
 use crate::output::{self, text};
-use crate::parse::{self, Setting};
+use crate::process::failure::Result;
 use crate::server;
 
 /// Create, list, describe, change and delete topics

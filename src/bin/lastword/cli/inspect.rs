@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use lastword::{BatchInfo, SegmentFile};
 use serde_json::json;
 
-use crate::failure::Result;
 use crate::output::{self, text};
+use crate::process::failure::Result;
 
 /// List and check the batches of a segment
 #[derive(clap::Args)]

@@ -10,13 +10,13 @@ use std::time::{Duration, Instant};
 use indicatif::ProgressBar;
 use lastword::{Appended, ErrorKind, Header, NewMessage, OpenMode, Outcome, Store, Topic};
 
+use super::context::Context;
 use super::destination::Destination;
-use crate::context::Context;
-use crate::failure::{Failure, Result, Status};
-use crate::input::feed::{Batch, Feed, Halt, Item, Limits};
-use crate::input::{self, BadLine, Origin};
-use crate::interrupt::{self, Interrupt};
+use crate::import::feed::{Batch, Feed, Halt, Item, Limits};
+use crate::import::{self, BadLine, Origin};
 use crate::output::{self, json, progress, text};
+use crate::process::failure::{Failure, Result, Status};
+use crate::process::interrupt::{self, Interrupt};
 
 /// Append a file, or standard input as it arrives
 ///
@@ -50,7 +50,7 @@ pub struct Args {
     acks: bool,
 
     #[command(flatten)]
-    input: input::Options,
+    input: import::Options,
 }
 
 pub fn run(context: &Context, args: &Args) -> Result {
@@ -139,14 +139,14 @@ impl Input {
     }
 
     /// The thread is never joined: it may be waiting for input that will not come.
-    fn read_into(self, mut feed: Feed, options: input::Options, line_limit: usize) -> Result {
+    fn read_into(self, mut feed: Feed, options: import::Options, line_limit: usize) -> Result {
         let read = move || {
             let bytes: Box<dyn Read> = match self.origin {
                 Origin::File => self.bytes,
                 Origin::Stream => Box::new(feed.halting(self.bytes)),
             };
             let end = panic::catch_unwind(AssertUnwindSafe(|| {
-                input::read(
+                import::read(
                     bytes,
                     self.origin,
                     self.path.as_deref(),

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 
 use lastword::{ManifestRepair, QueueRepair, RepairMode, RepairReport, Store, VerifyReport};
 
-use crate::context::Context;
-use crate::failure::{Failure, Result, Status};
+use super::context::Context;
 use crate::output::{self, progress, text};
+use crate::process::failure::{Failure, Result, Status};
 
 /// Check every byte, and change nothing
 #[derive(clap::Args)]

@@ -4,11 +4,11 @@ use std::ops::ControlFlow;
 
 use lastword::{QueueStats, Topic};
 
+use super::context::Context;
 use super::stats::{self, total};
-use crate::context::Context;
-use crate::failure::Result;
-use crate::interrupt::Interrupt;
 use crate::output::{self, progress, text};
+use crate::process::failure::Result;
+use crate::process::interrupt::Interrupt;
 
 /// Expire, apply retention and compact all that a topic's settings allow, now
 #[derive(clap::Args)]

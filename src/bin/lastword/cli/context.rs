@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use lastword::{CompactionStart, ErrorKind, OpenMode, OpenOptions, Store};
 
-use crate::failure::{Failure, Result};
-use crate::{descriptors, output};
+use crate::output;
+use crate::process::descriptors;
+use crate::process::failure::{Failure, Result};
 
 /// How often a read starts again when a writer has overtaken it.
 pub const RETRIES: usize = 20;

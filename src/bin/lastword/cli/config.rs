@@ -3,10 +3,10 @@
 use lastword::{CompactionStart, OpenMode, Store, StoreConfig};
 use serde_json::Value;
 
-use crate::context::Context;
-use crate::failure::{Result, Status};
+use super::context::Context;
+use super::parse::{self, Setting};
 use crate::output::{self, text};
-use crate::parse::{self, Setting};
+use crate::process::failure::{Result, Status};
 use crate::server;
 
 /// Show or change the store's settings

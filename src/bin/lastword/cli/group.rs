@@ -3,10 +3,10 @@
 use lastword::{ErrorKind, GroupDescription, GroupInfo, GroupQueue, Seek, Store};
 use serde_json::{Value, json};
 
-use crate::context::Context;
-use crate::failure::Result;
+use super::context::Context;
+use super::parse::{self, Time};
 use crate::output::{self, terminal, text};
-use crate::parse::{self, Time};
+use crate::process::failure::Result;
 
 /// Create, list, describe, reset and delete groups of consumers
 #[derive(clap::Subcommand)]

@@ -2,7 +2,7 @@
 
 use lastword::{Appended, NewMessage, Queue, Routing, Topic};
 
-use crate::failure::{Failure, Result};
+use crate::process::failure::{Failure, Result};
 
 pub enum Destination {
     Topic(Topic),

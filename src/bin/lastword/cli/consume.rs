@@ -6,11 +6,11 @@ use std::time::Duration;
 use lastword::{Checkpoint, Consumer, ErrorKind, ReadOptions, Seek, Store, Topic};
 
 use super::checkpoint::CheckpointFile;
-use crate::context::Context;
-use crate::failure::{Failure, Result, Status};
-use crate::interrupt::{self, Interrupt};
+use super::context::Context;
+use super::parse::{self, Time};
 use crate::output::{self, Printer, Style};
-use crate::parse::{self, Time};
+use crate::process::failure::{Failure, Result, Status};
+use crate::process::interrupt::{self, Interrupt};
 
 /// The most messages that are printed between two saves of the place.
 const POLL_MESSAGES: usize = 50_000;

@@ -7,7 +7,7 @@ use std::path::Path;
 use lastword::{Checkpoint, Topic};
 use tempfile::NamedTempFile;
 
-use crate::failure::{Failure, Result, Status};
+use crate::process::failure::{Failure, Result, Status};
 
 const STORE_ENTRIES: [&str; 6] = ["topics", "internal", "store", "lock", "status", "reserve"];
 

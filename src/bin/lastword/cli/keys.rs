@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use lastword::{Appended, Condition, ErrorKind, Header, NewMessage, Queue};
 
+use super::context::{Context, RETRIES};
 use super::destination::Destination;
-use crate::context::{Context, RETRIES};
-use crate::failure::{Failure, Result, Status};
+use super::parse::{self, Setting};
 use crate::output::{self, Printer, Style, terminal};
-use crate::parse::{self, Setting};
+use crate::process::failure::{Failure, Result, Status};
 
 /// How much of a table with unsynced messages is read before any of it is printed.
 const READ_AHEAD: usize = 32 << 20;

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use lastword::{CompactionState, NewMessage, QueueStats, ReadOptions, Store, Topic, TopicConfig};
 
 use super::stats::total;
-use crate::failure::{Failure, Result};
-use crate::interrupt::{self, Interrupt};
 use crate::output::{progress, say, text};
-use crate::scratch;
+use crate::process::failure::{Failure, Result};
+use crate::process::interrupt::{self, Interrupt};
+use crate::process::scratch;
 
 const QUEUES: u32 = 8;
 const UPDATES_PER_KEY: u64 = 100;

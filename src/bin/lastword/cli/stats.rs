@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use lastword::{CompactionState, Error, ErrorKind, Overdue, QueueStats, Store, Topic, TopicConfig};
 use serde_json::{Value, json};
 
+use super::context::{Context, RETRIES};
 use super::drawing;
-use crate::context::{Context, RETRIES};
-use crate::failure::Result;
 use crate::output::{self, progress, text};
+use crate::process::failure::Result;
 
 /// Show sizes, counts and health, and why anything is not compacted yet
 #[derive(clap::Args)]

@@ -1,0 +1,116 @@
+//! The command line. Each command's file has its arguments, its help and its `run`.
+//!
+//! They share `context` (the global options, and opening the store), `parse` (argument values),
+//! `destination` (where to append), `checkpoint` (a consumer's file) and `drawing` (diagrams).
+
+mod bench;
+mod checkpoint;
+mod compact;
+mod config;
+mod consume;
+pub mod context;
+mod demo;
+mod destination;
+mod drawing;
+mod group;
+mod inspect;
+mod keys;
+pub mod parse;
+mod produce;
+mod repair;
+mod stats;
+mod topic;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::process::failure::Result;
+use crate::{output, server};
+use context::Context;
+
+const AFTER_HELP: &str = "\
+Examples:
+  lastword demo
+  lastword topic create prices --queues 8
+  lastword put prices AAPL 191.4
+  lastword get prices AAPL
+  lastword consume prices --follow
+
+Exit status:
+  0  done
+  1  no such key, or a condition not met
+  2  bad usage or input; an unknown store, topic or group
+  3  damaged data
+  4  the position is lost: rebuild
+  5  anything else, such as a full disk or a locked store";
+
+/// A log-compacted topic store: one log that is both an ordered queue and a key-value table
+#[derive(Parser)]
+#[command(name = "lastword", version, after_help = AFTER_HELP, max_term_width = 100)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    context: Context,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Demo(demo::Args),
+    Config(config::Args),
+    #[command(subcommand)]
+    Topic(topic::Command),
+    Produce(produce::Args),
+    Put(keys::Put),
+    Delete(keys::Delete),
+    Get(keys::Get),
+    Consume(consume::Args),
+    Table(keys::Table),
+    Compact(compact::Args),
+    Stats(stats::Args),
+    #[command(subcommand)]
+    Group(group::Command),
+    Verify(repair::Verify),
+    Repair(repair::Args),
+    Backup(repair::Backup),
+    Inspect(inspect::Args),
+    Bench(bench::Args),
+    Serve(server::Args),
+    /// Print a completion script for a shell
+    #[command(after_help = "Examples:\n  source <(lastword completions bash)")]
+    Completions {
+        /// The shell that is to read it
+        shell: clap_complete::Shell,
+    },
+}
+
+impl Cli {
+    pub fn run(self) -> Result {
+        let context = &self.context;
+        match self.command {
+            Command::Demo(args) => demo::run(&args),
+            Command::Config(args) => config::run(context, &args),
+            Command::Topic(command) => topic::run(context, command),
+            Command::Produce(args) => produce::run(context, &args),
+            Command::Put(args) => keys::put(context, &args),
+            Command::Delete(args) => keys::delete(context, &args),
+            Command::Get(args) => keys::get(context, &args),
+            Command::Consume(args) => consume::run(context, &args),
+            Command::Table(args) => keys::table(context, &args),
+            Command::Compact(args) => compact::run(context, &args),
+            Command::Stats(args) => stats::run(context, &args),
+            Command::Group(command) => group::run(context, command),
+            Command::Verify(args) => repair::verify(context, &args),
+            Command::Repair(args) => repair::repair(context, &args),
+            Command::Backup(args) => repair::backup(context, &args),
+            Command::Inspect(args) => inspect::run(&args),
+            Command::Bench(args) => bench::run(context, args),
+            Command::Serve(args) => server::run(context, args),
+            Command::Completions { shell } => {
+                // Straight to a closed pipe, the generator would panic.
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "lastword", &mut script);
+                output::write(&script)
+            }
+        }
+    }
+}
