@@ -11,24 +11,24 @@ const LATEST: i64 = 1 << 48;
 
 /// The wall clock and the machine's timer at one moment, in milliseconds.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Reading {
+pub(crate) struct ClockReading {
     /// Since 1970. It may step either way.
     pub wall: i64,
     /// Since the machine started. It never steps, and all processes see the same.
-    pub timer: i64,
+    pub monotonic: i64,
 }
 
-impl Reading {
+impl ClockReading {
     #[inline]
     pub(crate) fn new(wall: i64, timer: i64) -> Self {
-        Self { wall: wall.clamp(0, LATEST), timer: timer.clamp(0, LATEST) }
+        Self { wall: wall.clamp(0, LATEST), monotonic: timer.clamp(0, LATEST) }
     }
 }
 
 /// A source of time.
 pub(crate) trait Clock: Send + Sync {
-    fn read(&self) -> Reading;
-    /// A number that changes whenever the timer of a [`Reading`] starts afresh, if there is one.
+    fn read(&self) -> ClockReading;
+    /// A number that changes whenever the timer of a [`ClockReading`] starts afresh, if there is one.
     fn timer_id(&self) -> Option<u64>;
     /// The time since some fixed moment. It never runs backwards, so timeouts use it.
     fn elapsed(&self) -> Duration;
@@ -49,11 +49,11 @@ impl Clock for RealClock {
     /// Every append reads it, so the timer is read only once in each millisecond. That timer also
     /// runs while the machine is suspended.
     #[cfg(target_os = "linux")]
-    fn read(&self) -> Reading {
+    fn read(&self) -> ClockReading {
         use rustix::time::{ClockId, clock_gettime};
         thread_local! {
-            static LAST: std::cell::Cell<Reading> =
-                const { std::cell::Cell::new(Reading { wall: -1, timer: 0 }) };
+            static LAST: std::cell::Cell<ClockReading> =
+                const { std::cell::Cell::new(ClockReading { wall: -1, monotonic: 0 }) };
         }
         let millis = |clock| {
             let now = clock_gettime(clock);
@@ -61,16 +61,16 @@ impl Clock for RealClock {
         };
         let wall = millis(ClockId::Realtime);
         if LAST.get().wall != wall {
-            LAST.set(Reading::new(wall, millis(ClockId::Boottime)));
+            LAST.set(ClockReading::new(wall, millis(ClockId::Boottime)));
         }
         LAST.get()
     }
 
     #[cfg(not(target_os = "linux"))]
-    fn read(&self) -> Reading {
+    fn read(&self) -> ClockReading {
         use std::time::{SystemTime, UNIX_EPOCH};
         let wall = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        Reading::new(wall.as_millis() as i64, self.elapsed().as_millis() as i64)
+        ClockReading::new(wall.as_millis() as i64, self.elapsed().as_millis() as i64)
     }
 
     /// A container may see the timer at an offset of its own.

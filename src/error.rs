@@ -115,11 +115,11 @@ struct Inner {
     kind: ErrorKind,
     text: String,
     outcome: Outcome,
-    detail: Detail,
+    detail: ErrorDetail,
 }
 
 #[derive(Clone)]
-pub(crate) enum Detail {
+pub(crate) enum ErrorDetail {
     None,
     End(u64),
     Sequence(u32),
@@ -141,28 +141,28 @@ impl Error {
 
     /// The queue's end, for [`ErrorKind::BeyondEnd`] and for a shipment that does not fit.
     pub fn end(&self) -> Option<u64> {
-        if let Detail::End(end) = self.0.detail { Some(end) } else { None }
+        if let ErrorDetail::End(end) = self.0.detail { Some(end) } else { None }
     }
 
     /// The sequence number that was due, for [`ErrorKind::OutOfSequence`].
     pub fn expected_sequence(&self) -> Option<u32> {
-        if let Detail::Sequence(sequence) = self.0.detail { Some(sequence) } else { None }
+        if let ErrorDetail::Sequence(sequence) = self.0.detail { Some(sequence) } else { None }
     }
 
     /// The file and offsets, for [`ErrorKind::Damaged`].
     pub fn damage(&self) -> Option<&Damage> {
-        if let Detail::Damage(damage) = &self.0.detail { Some(damage) } else { None }
+        if let ErrorDetail::Damage(damage) = &self.0.detail { Some(damage) } else { None }
     }
 
     /// The key's current state, for [`ErrorKind::ConditionFailed`].
     pub fn conflict(&self) -> Option<&Conflict> {
-        if let Detail::Conflict(conflict) = &self.0.detail { Some(conflict) } else { None }
+        if let ErrorDetail::Conflict(conflict) = &self.0.detail { Some(conflict) } else { None }
     }
 
     #[cold]
     pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
         let (text, outcome) = (text.into(), Outcome::NotWritten);
-        Self(Box::new(Inner { kind, text, outcome, detail: Detail::None }))
+        Self(Box::new(Inner { kind, text, outcome, detail: ErrorDetail::None }))
     }
 
     #[cold]
@@ -178,7 +178,7 @@ impl Error {
             _ => ErrorKind::Io,
         };
         Self::new(kind, format!("cannot {action} {}: {error}", path.display()))
-            .with(Detail::Io(Arc::new(error)))
+            .with_detail(ErrorDetail::Io(Arc::new(error)))
     }
 
     /// The error for a panic that was caught.
@@ -188,7 +188,7 @@ impl Error {
         Self::new(ErrorKind::Panicked, format!("panicked: {}", text.unwrap_or("no message")))
     }
 
-    pub(crate) fn with(mut self, detail: Detail) -> Self {
+    pub(crate) fn with_detail(mut self, detail: ErrorDetail) -> Self {
         self.0.detail = detail;
         self
     }
@@ -199,20 +199,20 @@ impl Error {
     }
 
     /// Says where it happened.
-    pub(crate) fn at(mut self, place: impl fmt::Display) -> Self {
+    pub(crate) fn context(mut self, place: impl fmt::Display) -> Self {
         self.0.text = format!("{place}: {}", self.0.text);
         self
     }
 
     /// Adds what else there is to say.
-    pub(crate) fn and(mut self, more: impl fmt::Display) -> Self {
+    pub(crate) fn with_note(mut self, more: impl fmt::Display) -> Self {
         self.0.text = format!("{}; {more}", self.0.text);
         self
     }
 
     /// The system's own reason, if it gave one.
     pub(crate) fn io_kind(&self) -> Option<io::ErrorKind> {
-        if let Detail::Io(error) = &self.0.detail { Some(error.kind()) } else { None }
+        if let ErrorDetail::Io(error) = &self.0.detail { Some(error.kind()) } else { None }
     }
 }
 
@@ -235,13 +235,23 @@ impl fmt::Debug for Error {
 impl std::error::Error for Error {}
 
 /// Names the action and the file of a failed system call.
-pub(crate) trait Doing<T> {
-    fn doing(self, action: &str, path: &Path) -> Result<T>;
+pub(crate) trait IoContext<T> {
+    fn io_context(self, action: &str, path: &Path) -> Result<T>;
 }
 
-impl<T> Doing<T> for io::Result<T> {
+impl<T> IoContext<T> for io::Result<T> {
     #[inline]
-    fn doing(self, action: &str, path: &Path) -> Result<T> {
+    fn io_context(self, action: &str, path: &Path) -> Result<T> {
         self.map_err(|error| Error::io(action, path, error))
     }
+}
+
+/// Fails with [`ErrorKind::TooLarge`] if `amount` is over `limit`.
+#[inline]
+pub(crate) fn check_limit(what: &str, amount: u64, limit: u64) -> Result<()> {
+    #[cold]
+    fn refuse(what: &str, amount: u64, limit: u64) -> Error {
+        Error::new(ErrorKind::TooLarge, format!("{what} is {amount}, over the limit of {limit}"))
+    }
+    if amount <= limit { Ok(()) } else { Err(refuse(what, amount, limit)) }
 }

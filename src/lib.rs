@@ -69,7 +69,7 @@ mod compaction;
 
 mod queue;
 
-mod keys;
+mod index;
 
 mod segment;
 

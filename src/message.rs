@@ -6,8 +6,8 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use crate::config::{TopicConfig, millis};
-use crate::error::{Error, ErrorKind, Result};
-use crate::format::record::{Deadline, Fields, Header, Headers, Record, Shape};
+use crate::error::{Error, Result, check_limit};
+use crate::format::record::{Deadline, Header, Headers, Record, RecordFields, RecordLayout};
 
 const MAX_KEY: usize = 64 << 10;
 const MAX_TAG: usize = 255;
@@ -118,7 +118,7 @@ impl<'a> NewMessage<'a> {
 
     /// Checks it against the limits, and returns the bytes that it holds.
     #[inline]
-    pub(crate) fn check(&self, config: &TopicConfig) -> Result<u64> {
+    pub(crate) fn validate(&self, config: &TopicConfig) -> Result<u64> {
         if let (Some(key), Some(value), None, []) = (self.key, self.value, self.tag, self.headers) {
             let size = (key.len() + value.len()) as u64;
             if key.len() <= MAX_KEY && size <= config.max_message_bytes {
@@ -134,10 +134,10 @@ impl<'a> NewMessage<'a> {
         let headers =
             self.headers.iter().map(|header| header.name.len() as u64 + len(header.value));
         let size = key + len(self.value) + tag + headers.sum::<u64>();
-        at_most("a key's length in bytes", key, MAX_KEY as u64)?;
-        at_most("a tag's length in bytes", tag, MAX_TAG as u64)?;
-        at_most("the number of headers", self.headers.len() as u64, MAX_HEADERS as u64)?;
-        at_most("a message's size (max.message.bytes)", size, config.max_message_bytes)?;
+        check_limit("a key's length in bytes", key, MAX_KEY as u64)?;
+        check_limit("a tag's length in bytes", tag, MAX_TAG as u64)?;
+        check_limit("the number of headers", self.headers.len() as u64, MAX_HEADERS as u64)?;
+        check_limit("a message's size (max.message.bytes)", size, config.max_message_bytes)?;
         if self.key.is_none() && config.cleanup_policy.compacts() {
             return Err(Error::invalid("a message for a compacted topic needs a key"));
         }
@@ -158,23 +158,14 @@ impl<'a> NewMessage<'a> {
 
     /// What is stored for it, if it is appended when the wall clock shows `now`.
     #[inline]
-    pub(crate) fn fields(&self, now: i64) -> Fields<'a> {
+    pub(crate) fn fields(&self, now: i64) -> RecordFields<'a> {
         let expires = self.expiry.map(|expiry| match expiry {
             Expiry::After(ttl) => Deadline::AfterAppend(now.saturating_add_unsigned(millis(ttl))),
             Expiry::At(deadline) => Deadline::Fixed(deadline),
         });
         let Self { key, value, tag, headers, .. } = *self;
-        Fields { key, value, timestamp: self.timestamp.unwrap_or(now), expires, tag, headers }
+        RecordFields { key, value, timestamp: self.timestamp.unwrap_or(now), expires, tag, headers }
     }
-}
-
-#[inline]
-pub(crate) fn at_most(what: &str, amount: u64, limit: u64) -> Result<()> {
-    #[cold]
-    fn refuse(what: &str, amount: u64, limit: u64) -> Error {
-        Error::new(ErrorKind::TooLarge, format!("{what} is {amount}, over the limit of {limit}"))
-    }
-    if amount <= limit { Ok(()) } else { Err(refuse(what, amount, limit)) }
 }
 
 /// A stored message that borrows its bytes from a read.
@@ -206,7 +197,7 @@ pub struct MessageRef<'a> {
 pub struct Message {
     pub(crate) queue: u32,
     pub(crate) offset: u64,
-    pub(crate) shape: Shape,
+    pub(crate) layout: RecordLayout,
     pub(crate) bytes: Bytes,
 }
 
@@ -268,7 +259,7 @@ impl<'a> MessageRef<'a> {
     #[must_use]
     pub fn to_message(&self) -> Message {
         let bytes = self.buffer.slice_ref(self.record.bytes);
-        Message { queue: self.queue, offset: self.offset, shape: self.record.shape, bytes }
+        Message { queue: self.queue, offset: self.offset, layout: self.record.layout, bytes }
     }
 
     #[inline(always)]
@@ -304,7 +295,7 @@ impl Message {
 
     #[inline(always)]
     pub(crate) fn record(&self) -> Record<'_> {
-        Record { bytes: &self.bytes, shape: self.shape }
+        Record { bytes: &self.bytes, layout: self.layout }
     }
 }
 

@@ -7,7 +7,7 @@ use crate::error::ErrorKind::{Interrupted, Stale};
 use crate::error::Result;
 use crate::format::record;
 use crate::format::segment::SegmentId;
-use crate::keys::{Liveness, Pace, estimate};
+use crate::index::{LiveStats, ThrottleFn, estimate_live};
 use crate::queue::View;
 use crate::segment::Segment;
 
@@ -60,7 +60,7 @@ impl Assessment {
 }
 
 /// The family's garbage as it is now. It is worked out again only if something has changed.
-pub(crate) fn assess(family: &[Arc<Member>], pace: Pace<'_>) -> Result<Arc<Assessment>> {
+pub(crate) fn assess(family: &[Arc<Member>], pace: ThrottleFn<'_>) -> Result<Arc<Assessment>> {
     loop {
         let views = family.iter().map(|member| member.log.view()).collect::<Result<Vec<_>>>()?;
         let moved_on = || {
@@ -76,7 +76,11 @@ pub(crate) fn assess(family: &[Arc<Member>], pace: Pace<'_>) -> Result<Arc<Asses
     }
 }
 
-fn assess_views(family: &[Arc<Member>], views: &[View], pace: Pace<'_>) -> Result<Arc<Assessment>> {
+fn assess_views(
+    family: &[Arc<Member>],
+    views: &[View],
+    pace: ThrottleFn<'_>,
+) -> Result<Arc<Assessment>> {
     let (lag, now) = (family[0].log.config().min_compaction_lag, family[0].log.env().now());
     let state_of = |view: &View| {
         let (extent, version) = (view.extent(), &view.version);
@@ -98,12 +102,12 @@ fn assess_views(family: &[Arc<Member>], views: &[View], pace: Pace<'_>) -> Resul
     let logs: Vec<_> = views.iter().map(View::keyed).collect();
     let below: Vec<_> = state.iter().map(|state| state.removable_below).collect();
     // Where the index is too far behind to say, all is taken for garbage, and a survey decides.
-    let live = estimate(&logs, &below, pace)?;
+    let live = estimate_live(&logs, &below, pace)?;
     let (mut queues, mut cost) = (Vec::new(), 0);
     for (queue, view) in views.iter().enumerate() {
         let mut segments = Vec::new();
         for (index, segment) in view.version.segments.iter().enumerate() {
-            let live = live.as_ref().map_or(Liveness::default(), |live| live[queue][index]);
+            let live = live.as_ref().map_or(LiveStats::default(), |live| live[queue][index]);
             segments.push((segment.id, garbage(segment, segment.count_below(below[queue])?, live)));
             cost += segment.summary().messages;
         }
@@ -116,7 +120,7 @@ fn assess_views(family: &[Arc<Member>], views: &[View], pace: Pace<'_>) -> Resul
 
 /// The garbage among a segment's first `count` messages. The counts are exact but for colliding
 /// hashes; the sizes are close.
-fn garbage(segment: &Segment, count: u64, live: Liveness) -> Garbage {
+fn garbage(segment: &Segment, count: u64, live: LiveStats) -> Garbage {
     let summary = segment.summary();
     let share = count as f64 / summary.messages.max(1) as f64;
     let eligible = (summary.len as f64 * share) as u64;

@@ -7,10 +7,10 @@ use std::time::Duration;
 use event_listener::Event;
 
 use super::Member;
+use super::dedup::{Budget, Cores};
 use crate::config::StoreConfig;
 use crate::env::Env;
 use crate::error::{Error, ErrorKind, Result};
-use crate::keys::{Cores, Means};
 use crate::sync::{Mutex, wait};
 
 /// The least memory that one compaction is given.
@@ -75,13 +75,13 @@ pub(crate) struct Claim<'a> {
 impl Claim<'_> {
     /// Its memory, and a second core if every compactor could have one and still leave two to any
     /// writers. A host that wants no threads gets none.
-    pub(super) fn means(&self) -> Means {
+    pub(super) fn means(&self) -> Budget {
         static CORES: LazyLock<usize> =
             LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
         let (env, threads) = (&self.control.env, self.control.config().compaction_threads as usize);
         let busy = threads + usize::from(env.courtesy.has_writers(env.stamp()));
         let cores = if threads != 0 && 2 * busy <= *CORES { Cores::Two } else { Cores::One };
-        Means { memory: self.bytes, cores }
+        Budget { memory: self.bytes, cores }
     }
 }
 

@@ -178,7 +178,7 @@ impl Member {
     /// Does work, contains any panic, and keeps the outcome for the queue's health.
     pub(crate) fn record(&self, chore: Chore, work: impl FnOnce() -> Result<()>) -> Result<()> {
         let done = catch_unwind(AssertUnwindSafe(work))
-            .unwrap_or_else(|panic| Err(Error::panicked(&*panic).at(&self.log.dir.owner)));
+            .unwrap_or_else(|panic| Err(Error::panicked(&*panic).context(&self.log.dir.owner)));
         let failure = &mut self.notes.lock().failures[chore as usize];
         match &done {
             Ok(()) => *failure = None,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::rewrite::{Rewrite, Sieve};
 use super::{CompactionReport, Member, room};
 use crate::error::Result;
-use crate::keys::Pace;
+use crate::index::ThrottleFn;
 use crate::queue::{Log, View};
 use crate::segment::Segment;
 
@@ -46,7 +46,11 @@ pub(super) fn is_due(log: &Log) -> bool {
 }
 
 /// Merges what is due, and says whether that left fewer segments.
-pub(super) fn run(member: &Member, pace: Pace<'_>, report: &mut CompactionReport) -> Result<bool> {
+pub(super) fn run(
+    member: &Member,
+    pace: ThrottleFn<'_>,
+    report: &mut CompactionReport,
+) -> Result<bool> {
     let log = &member.log;
     // An append would wait for the recovery, and that for this commit.
     log.settle_late()?;
@@ -54,7 +58,7 @@ pub(super) fn run(member: &Member, pace: Pace<'_>, report: &mut CompactionReport
     if !config.cleanup_policy.compacts() {
         return Ok(false);
     }
-    let (segments, start) = (candidates(&view), view.version.horizons.start);
+    let (segments, start) = (candidates(&view), view.version.horizons.log_start);
     let mut rewrite = Rewrite::new(log);
     let merged = groups(segments, log.segment_limit()).into_iter().try_for_each(|group| {
         let group = &segments[group];

@@ -6,6 +6,7 @@
 
 mod assess;
 mod control;
+pub(crate) mod dedup;
 mod detour;
 mod erasure;
 mod member;
@@ -34,8 +35,9 @@ pub(crate) use tombstones::holding_group;
 
 use crate::env::Compacting;
 use crate::error::{ErrorKind, Result};
-use crate::keys::{Means, Pace};
+use crate::index::ThrottleFn;
 use crate::queue::IndexWork;
+use dedup::Budget;
 use detour::{Ancestors, Party, around_trouble};
 use pass::{Goal, Lineage};
 
@@ -98,7 +100,7 @@ pub(crate) fn compact_now(
         let mut attempts = 0;
         loop {
             control.check(&[], stopped)?;
-            let pace: Pace<'_> = &mut |bytes| {
+            let pace: ThrottleFn<'_> = &mut |bytes| {
                 stopped = progress(bytes).is_break();
                 control.check(members, stopped)
             };
@@ -128,7 +130,7 @@ pub(crate) fn compact_now(
     for member in family {
         // The compaction stands without its index, whose trouble shows in the queue's health.
         let renewed = member.record(Chore::Index, || {
-            let pace: Pace<'_> = &mut |_| control.check(family, false);
+            let pace: ThrottleFn<'_> = &mut |_| control.check(family, false);
             member.log.as_compactor(|log| log.update_index(IndexWork::Renew, pace))
         });
         if let Some(error) = renewed.err().filter(|error| error.kind() != ErrorKind::Interrupted) {
@@ -143,8 +145,8 @@ fn run_in_any_room(
     family: &[Arc<Member>],
     lineage: Lineage,
     goal: Goal,
-    means: Means,
-    pace: Pace<'_>,
+    means: Budget,
+    pace: ThrottleFn<'_>,
     report: &mut CompactionReport,
 ) -> Result<()> {
     loop {
@@ -193,7 +195,7 @@ fn free_trimmed(
     if !member.log.env().space.is_low() {
         member.forget(Chore::Reclaim);
     } else if let Some(_running) = control.enter_background(driver) {
-        let pace: Pace<'_> = &mut |_| control.check_background(std::slice::from_ref(member));
+        let pace: ThrottleFn<'_> = &mut |_| control.check_background(std::slice::from_ref(member));
         *report += reclaim_trimmed(member, pace)?;
     }
     Ok(())
@@ -219,7 +221,7 @@ fn attempt(
         turns.iter().for_each(|turn| turn.announce());
         let _shown = show(family);
         let memory = control.take_memory();
-        let pace: Pace<'_> = &mut |bytes| {
+        let pace: ThrottleFn<'_> = &mut |bytes| {
             if goal != Goal::Everything {
                 control.throttle(family, bytes, driver);
             }

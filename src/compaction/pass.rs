@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::dedup::{Budget, Dedup, GarbageStats};
 use super::pieces::{self, Reach};
 use super::rewrite::Rewrite;
 use super::room::{self, Fit};
@@ -10,9 +11,9 @@ use super::tombstones::droppable_below;
 use super::{CompactionReport, Member, plan};
 use crate::config::TopicConfig;
 use crate::error::{Error, Result};
-use crate::format::manifest::Horizons;
-use crate::format::segment::Summary;
-use crate::keys::{Means, Pace, Survey, Tally};
+use crate::format::manifest::Watermarks;
+use crate::format::segment::SegmentSummary;
+use crate::index::ThrottleFn;
 use crate::segment::Segment;
 use crate::time::Now;
 
@@ -55,19 +56,19 @@ impl Remains {
     const NONE: Self = Self { deleted: u64::MAX, held: false, other: false };
     const UNKNOWN: Self = Self { deleted: 0, held: false, other: true };
 
-    fn leave(&mut self, tally: &Tally) {
-        self.deleted = self.deleted.min(tally.deleted.unwrap_or(u64::MAX));
-        self.held |= tally.held.is_some();
-        self.other |= tally.removable != 0;
+    fn leave(&mut self, tally: &GarbageStats) {
+        self.deleted = self.deleted.min(tally.first_delete.unwrap_or(u64::MAX));
+        self.held |= tally.first_held.is_some();
+        self.other |= tally.removable_bytes != 0;
     }
 
     /// Moves a queue's horizons as far as these remains allow. What supersedes a message that is
     /// too young is younger still, so that holds back only young offsets.
-    fn advance(&self, target: &Target<'_>, horizons: &mut Horizons) {
+    fn advance(&self, target: &Target<'_>, horizons: &mut Watermarks) {
         let reach = if self.held { target.removable_below } else { target.view.end };
-        horizons.clean = horizons.clean.max(reach.min(self.deleted));
-        if !self.other && reach > horizons.erased {
-            (horizons.erased, horizons.unerased_since) = (reach, None);
+        horizons.deletes_applied_to = horizons.deletes_applied_to.max(reach.min(self.deleted));
+        if !self.other && reach > horizons.fully_compacted_to {
+            (horizons.fully_compacted_to, horizons.uncompacted_since) = (reach, None);
         }
     }
 }
@@ -77,19 +78,19 @@ struct Pass<'a, 'p> {
     goal: Goal,
     config: TopicConfig,
     now: Now,
-    survey: Option<Survey>,
+    survey: Option<Dedup>,
     remains: Remains,
     /// Why some of the work was left undone. The rest goes on, since it may make the room.
     shortfall: Option<Error>,
-    pace: Pace<'p>,
+    pace: ThrottleFn<'p>,
 }
 
 pub(super) fn run(
     family: &[Arc<Member>],
     lineage: Lineage,
     goal: Goal,
-    means: Means,
-    pace: Pace<'_>,
+    means: Budget,
+    pace: ThrottleFn<'_>,
     report: &mut CompactionReport,
 ) -> Result<()> {
     let (config, now) = (family[0].log.config(), family[0].log.env().now());
@@ -103,7 +104,8 @@ pub(super) fn run(
     let settled = |target: &Target<'_>| {
         let (horizons, first) =
             (target.view.version.horizons, target.view.version.segments.first());
-        horizons.erased >= target.view.end && first.is_none_or(|first| first.base >= horizons.start)
+        horizons.fully_compacted_to >= target.view.end
+            && first.is_none_or(|first| first.base >= horizons.log_start)
     };
     let survey = (goal > Goal::Tombstones && !targets.iter().all(settled))
         .then(|| survey(&mut targets, means))
@@ -142,7 +144,7 @@ impl Pass<'_, '_> {
         let (mut dead, mut eligible) = (0, 0);
         for target in targets {
             for (part, segment) in (target.first_part..).zip(target.segments()) {
-                dead += survey.tally(part, self.pace)?.removable;
+                dead += survey.garbage(part, self.pace)?.removable_bytes;
                 eligible += if segment.base < target.removable_below {
                     segment.summary().record_bytes
                 } else {
@@ -161,14 +163,14 @@ impl Pass<'_, '_> {
             let tally = self
                 .survey
                 .as_mut()
-                .map(|survey| survey.tally(part, self.pace))
+                .map(|survey| survey.garbage(part, self.pace))
                 .transpose()?
                 .unwrap_or_default();
             let summary = segment.summary();
-            let drop_below = due_below.min(self.remains.deleted.max(before.clean));
+            let drop_below = due_below.min(self.remains.deleted.max(before.deletes_applied_to));
             let drops =
                 summary.tombstones.is_some_and(|tombstones| tombstones.first.offset < drop_below);
-            let trimmed = segment.base < before.start && self.goal >= Goal::Deletes;
+            let trimmed = segment.base < before.log_start && self.goal >= Goal::Deletes;
             let wanted =
                 drops || trimmed || self.is_worth_rewriting(target, segment, &summary, &tally)?;
             if wanted {
@@ -182,7 +184,7 @@ impl Pass<'_, '_> {
                 self.remains.leave(&tally);
                 continue;
             }
-            self.remains.held |= tally.held.is_some();
+            self.remains.held |= tally.first_held.is_some();
             let survey = self.survey.as_mut().map(|survey| (survey, part));
             let mut sieve = target.sieve(survey, drop_below);
             let note = |horizons: &mut _| target.note_unerased(horizons);
@@ -227,21 +229,21 @@ impl Pass<'_, '_> {
         &self,
         target: &Target<'_>,
         segment: &Segment,
-        summary: &Summary,
-        tally: &Tally,
+        summary: &SegmentSummary,
+        tally: &GarbageStats,
     ) -> Result<bool> {
-        if tally.removable == 0
+        if tally.removable_bytes == 0
             || self.goal == Goal::Everything
-            || (self.goal == Goal::Deletes && tally.deleted.is_some())
+            || (self.goal == Goal::Deletes && tally.first_delete.is_some())
         {
-            return Ok(tally.removable != 0);
+            return Ok(tally.removable_bytes != 0);
         }
         if self.goal < Goal::Garbage {
             return Ok(false);
         }
         // Half the ratio, so that the queue ends well below it and is not due again at once. A
         // segment that has grown much since the survey would be mostly copied for nothing.
-        let dirty = tally.removable as f64
+        let dirty = tally.removable_bytes as f64
             >= self.config.min_cleanable_dirty_ratio / 2.0 * summary.record_bytes as f64;
         let stalled = target.member.log.committed() == target.view.end;
         Ok(dirty && (stalled || segment.count_below(target.view.end)? * 10 >= summary.messages * 9))
@@ -256,7 +258,7 @@ impl Pass<'_, '_> {
         part: usize,
     ) -> Result<()> {
         let mut remains = Remains { other: true, ..self.remains };
-        match self.survey.as_ref().and_then(|survey| survey.known_from(part)) {
+        match self.survey.as_ref().and_then(|survey| survey.known_garbage_from(part)) {
             Some(rest) => rest
                 .iter()
                 .take(target.first_part + target.segments().len() - part)

@@ -10,11 +10,11 @@ use super::rewrite::{Rewrite, Sieve};
 use super::room::Room;
 use crate::disk::Sharing;
 use crate::error::{ErrorKind, Outcome, Result};
-use crate::format::manifest::Horizons;
-use crate::format::segment::Summary;
-use crate::keys::Pace;
+use crate::format::manifest::Watermarks;
+use crate::format::segment::SegmentSummary;
+use crate::index::ThrottleFn;
 use crate::queue::Log;
-use crate::segment::{Cursor, Segment};
+use crate::segment::{Segment, SegmentCursor};
 
 /// The least bytes between two places at which a segment may be cut.
 const SPACING: u64 = 16 << 10;
@@ -24,17 +24,17 @@ const LEAST_ROOM: u64 = 64 << 10;
 /// A place between two batches.
 struct Boundary {
     /// Of all before it.
-    front: Summary,
+    front: SegmentSummary,
     /// The bytes of the batches before it that may have a survivor.
     kept: u64,
 }
 
 /// From the segment's start to its end.
 fn boundaries(segment: &Segment, sieve: &Sieve<'_>) -> Result<Vec<Boundary>> {
-    let (mut front, mut kept) = (Summary::empty(segment.base), 0);
+    let (mut front, mut kept) = (SegmentSummary::empty(segment.base), 0);
     let mut all = vec![Boundary { front, kept }];
-    let mut cursor = Cursor::new(segment, segment.origin())?;
-    while let Some(place) = cursor.step()? {
+    let mut cursor = SegmentCursor::new(segment, segment.first_index_entry())?;
+    while let Some(place) = cursor.next_header()? {
         front.add(&place.header);
         kept += if sieve.keeps_nothing_of(&place) { 0 } else { place.header.len() };
         if front.len >= all[all.len() - 1].front.len + SPACING || front.len == segment.summary().len
@@ -75,11 +75,11 @@ pub(super) fn rewrite(
     rewrite: &mut Rewrite<'_>,
     segment: &Arc<Segment>,
     mut sieve: Sieve<'_>,
-    note: impl Fn(&mut Horizons),
-    pace: Pace<'_>,
+    note: impl Fn(&mut Watermarks),
+    pace: ThrottleFn<'_>,
 ) -> Result<Reach> {
     if let Some((survey, part)) = &mut sieve.survey {
-        survey.load_whole(*part, pace)?;
+        survey.load_part(*part, pace)?;
     }
     let (mut bounds, mut segment) = (boundaries(segment, &sieve)?, segment.clone());
     let (mut most, mut reach, drop_below) = (u64::MAX, Reach::Whole, sieve.drop_below);
@@ -87,11 +87,11 @@ pub(super) fn rewrite(
         let room = Room::of(log);
         let Some(first) = next_piece(&bounds, &room, most) else { return Ok(Reach::Stuck) };
         match (log.sharing(&segment), first) {
-            (Sharing::Nobody, _) | (Sharing::Unknown, 0) => {}
+            (Sharing::Exclusive, _) | (Sharing::Unknown, 0) => {}
             _ => return Ok(Reach::Stuck),
         }
         let bytes = bounds[bounds.len() - 1].kept - bounds[first].kept;
-        let front = (first != 0).then(|| Arc::new(segment.front(bounds[first].front)));
+        let front = (first != 0).then(|| Arc::new(segment.prefix(bounds[first].front)));
         let _loan = (bytes > room.free).then(|| log.env().reserve.lend(log.dir.disk()));
         sieve.drop_below = if first == 0 { drop_below } else { 0 };
         let taken = rewrite.take_after(front.clone(), &segment, &mut sieve, pace);

@@ -9,7 +9,7 @@ use super::tombstones::droppable_below;
 use super::{Member, assess, merge};
 use crate::config::TopicConfig;
 use crate::error::Result;
-use crate::keys::Pace;
+use crate::index::ThrottleFn;
 use crate::queue::Log;
 
 /// After a pass a family is left alone for this long, so that a trickle of garbage or of due
@@ -19,7 +19,7 @@ const REST: Duration = Duration::from_secs(5);
 const COSTLY: u64 = 50_000;
 
 /// The goal of the pass that is due, if one is.
-pub(super) fn next(family: &[Arc<Member>], pace: Pace<'_>) -> Result<Option<Goal>> {
+pub(super) fn next(family: &[Arc<Member>], pace: ThrottleFn<'_>) -> Result<Option<Goal>> {
     let config = family[0].log.config();
     if !config.cleanup_policy.compacts() {
         return Ok(None);
@@ -76,7 +76,7 @@ fn is_resting(family: &[Arc<Member>]) -> bool {
 fn take_garbage(
     family: &[Arc<Member>],
     config: &TopicConfig,
-    pace: Pace<'_>,
+    pace: ThrottleFn<'_>,
 ) -> Result<Option<Goal>> {
     if family.iter().any(|member| member.is_racing() || member.log.is_mostly_unindexed()) {
         return Ok(Some(Goal::Suspicion));
@@ -119,7 +119,7 @@ pub(super) fn due_tombstones(family: &[Arc<Member>], config: &TopicConfig) -> Re
             goal.max(log.with_view(Log::view, |view| {
                 let (below, clean) = (
                     droppable_below(family, log, view, config, &log.env().now())?,
-                    view.version.horizons.clean,
+                    view.version.horizons.deletes_applied_to,
                 );
                 let summaries = view.version.segments.iter().map(|segment| segment.summary());
                 let due = summaries.filter(|summary| {

@@ -7,6 +7,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use super::assess::{Assessment, assess};
+use super::dedup::{Budget, Dedup, GarbageStats};
 use super::pass::{self, Lineage};
 use super::rewrite::Rewrite;
 use super::room::{self, Fit};
@@ -16,7 +17,7 @@ use crate::config::{Durability, TopicConfig};
 use crate::disk::Sharing;
 use crate::env::Purpose;
 use crate::error::{ErrorKind, Result};
-use crate::keys::{Means, Pace, Survey, Tally};
+use crate::index::ThrottleFn;
 use crate::queue::Log;
 use crate::segment::Segment;
 
@@ -101,7 +102,7 @@ pub(crate) fn reclaim(
         let _turns: Vec<_> = family.iter().map(|member| member.wait_for_turn()).collect();
         let memory = control.take_memory();
         let mut run = |members: &[Arc<Member>], lineage| {
-            let pace: Pace<'_> = &mut |_| control.check(members, stopped());
+            let pace: ThrottleFn<'_> = &mut |_| control.check(members, stopped());
             unless_full(in_family(members, lineage, aim, memory.means(), pace, report))
         };
         _ = family[0].attempt(Chore::Reclaim, || {
@@ -117,7 +118,7 @@ pub(crate) fn reclaim(
 /// Frees the trimmed front of a queue's first segment, unless someone is compacting the queue or
 /// it is little beside what writers have left. A large disk can be low for good, and retention
 /// would otherwise have each segment copied again at every eighth that it passes.
-pub(crate) fn reclaim_trimmed(member: &Member, pace: Pace<'_>) -> Result<CompactionReport> {
+pub(crate) fn reclaim_trimmed(member: &Member, pace: ThrottleFn<'_>) -> Result<CompactionReport> {
     let mut report = CompactionReport::default();
     if let Some(_turn) = member.try_turn() {
         member.attempt(Chore::Reclaim, || {
@@ -146,7 +147,7 @@ fn sync(log: &Log) -> Result<()> {
 }
 
 /// About how many bytes of garbage a family has.
-fn estimate(family: &[Arc<Member>], pace: Pace<'_>) -> Result<u64> {
+fn estimate(family: &[Arc<Member>], pace: ThrottleFn<'_>) -> Result<u64> {
     family.iter().try_for_each(|member| sync(&member.log))?;
     if family[0].log.config().cleanup_policy.compacts() {
         return Ok(assess(family, pace)?.total().dead);
@@ -158,14 +159,14 @@ fn estimate(family: &[Arc<Member>], pace: Pace<'_>) -> Result<u64> {
 fn trimmed(log: &Log) -> Result<Option<(Arc<Segment>, u64)>> {
     log.with_view(Log::view, |view| {
         let Some(first) = view.version.segments.first() else { return Ok(None) };
-        Ok(Some((first.clone(), first.bytes_below(view.version.horizons.start)?)))
+        Ok(Some((first.clone(), first.bytes_below(view.version.horizons.log_start)?)))
     })
 }
 
 fn trimmed_front(
     member: &Member,
     effort: Effort,
-    pace: Pace<'_>,
+    pace: ThrottleFn<'_>,
     report: &mut CompactionReport,
 ) -> Result<()> {
     let log = &member.log;
@@ -173,15 +174,15 @@ fn trimmed_front(
     let Some((first, _)) = trimmed(log)?.filter(worth) else { return Ok(()) };
     sync(log)?;
     let target = Target::of_stable(member, &log.config(), &log.env().now())?;
-    rewrite(&target, &first, None, Tally::default(), pace, report)
+    rewrite(&target, &first, None, GarbageStats::default(), pace, report)
 }
 
 fn in_family(
     family: &[Arc<Member>],
     lineage: Lineage,
     aim: Aim,
-    means: Means,
-    pace: Pace<'_>,
+    means: Budget,
+    pace: ThrottleFn<'_>,
     report: &mut CompactionReport,
 ) -> Result<()> {
     let (log, before) = (&family[0].log, *report);
@@ -205,8 +206,8 @@ fn in_family(
 pub(super) fn garbage(
     family: &[Arc<Member>],
     aim: Aim,
-    means: Means,
-    pace: Pace<'_>,
+    means: Budget,
+    pace: ThrottleFn<'_>,
     report: &mut CompactionReport,
 ) -> Result<()> {
     let (attempt, before) = (next_attempt(family, aim.effort, pace)?, *report);
@@ -222,7 +223,7 @@ pub(super) fn garbage(
 }
 
 /// What the key index promises of an attempt now.
-fn next_attempt(family: &[Arc<Member>], effort: Effort, pace: Pace<'_>) -> Result<Attempt> {
+fn next_attempt(family: &[Arc<Member>], effort: Effort, pace: ThrottleFn<'_>) -> Result<Attempt> {
     let (assessment, mut candidates) = (assess(family, pace)?, 0);
     for (member, garbage) in family.iter().zip(&assessment.queues) {
         let (log, version) = (&member.log, member.log.current());
@@ -230,7 +231,8 @@ fn next_attempt(family: &[Arc<Member>], effort: Effort, pace: Pace<'_>) -> Resul
         let mut runs = version.keys.runs.iter().map(|run| &run.header);
         let is_doubtful = effort == Effort::Utmost
             && runs.any(|run| {
-                run.offsets.start < version.horizons.dropped && run.rewrites < version.rewrites
+                run.offsets.start < version.horizons.tombstones_dropped_to
+                    && run.rewrites < version.rewrites
             });
         for (segment, (_, garbage)) in version.segments.iter().zip(garbage) {
             let len = segment.summary().len;
@@ -256,7 +258,7 @@ struct Candidate<'a> {
     target: &'a Target<'a>,
     segment: &'a Arc<Segment>,
     part: usize,
-    tally: Tally,
+    tally: GarbageStats,
     /// The thousandths of it that survive, rounded up.
     cost: u64,
 }
@@ -265,8 +267,8 @@ fn by_profit(
     family: &[Arc<Member>],
     config: &TopicConfig,
     aim: Aim,
-    means: Means,
-    pace: Pace<'_>,
+    means: Budget,
+    pace: ThrottleFn<'_>,
     report: &mut CompactionReport,
 ) -> Result<()> {
     let now = family[0].log.env().now();
@@ -284,9 +286,9 @@ fn by_profit(
             let mut candidates = Vec::new();
             let window = survey.window_from(next, pace)?;
             for (part, &(target, segment)) in window.clone().zip(&parts[window.clone()]) {
-                let (tally, len) = (survey.tally(part, pace)?, segment.summary().len);
+                let (tally, len) = (survey.garbage(part, pace)?, segment.summary().len);
                 let survivors = target.survivors(segment, &tally)?;
-                let garbage = (len - survivors).max(tally.removable.min(1));
+                let garbage = (len - survivors).max(tally.removable_bytes.min(1));
                 if target.has_garbage(segment, &tally) && aim.effort.takes(garbage, len) {
                     let cost = (survivors * 1000).div_ceil(len);
                     candidates.push(Candidate { target, segment, part, tally, cost });
@@ -311,9 +313,9 @@ fn by_profit(
 fn rewrite(
     target: &Target<'_>,
     segment: &Arc<Segment>,
-    survey: Option<(&mut Survey, usize)>,
-    tally: Tally,
-    pace: Pace<'_>,
+    survey: Option<(&mut Dedup, usize)>,
+    tally: GarbageStats,
+    pace: ThrottleFn<'_>,
     report: &mut CompactionReport,
 ) -> Result<()> {
     let log = &target.member.log;

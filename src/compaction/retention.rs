@@ -15,16 +15,21 @@ pub(crate) fn apply_retention(log: &Log) -> Result<()> {
     let (start, wanted) = log.with_view(Log::view, |view| {
         let extent = view.extent();
         let too_old = |age: &Duration| {
-            extent.all.first().is_some_and(|first| now.has_aged(first.summary().first_time, *age))
+            extent
+                .all_segments
+                .first()
+                .is_some_and(|first| now.has_aged(first.summary().first_time, *age))
         };
         let by_age =
             config.retention.filter(too_old).map(|age| extent.aged_below(age, &now)).transpose()?;
         // As in Kafka, whole segments go for as long as what is left is no less than the limit.
-        let mut left: u64 = extent.all.iter().map(|segment| segment.summary().len).sum();
-        let surplus = extent.all.iter().map(|segment| segment.summary()).take_while(|summary| {
-            left = left.saturating_sub(summary.len);
-            config.retention_bytes.is_some_and(|limit| left >= limit) && summary.end <= extent.end
-        });
+        let mut left: u64 = extent.all_segments.iter().map(|segment| segment.summary().len).sum();
+        let surplus =
+            extent.all_segments.iter().map(|segment| segment.summary()).take_while(|summary| {
+                left = left.saturating_sub(summary.len);
+                config.retention_bytes.is_some_and(|limit| left >= limit)
+                    && summary.end <= extent.end
+            });
         let wanted = by_age.max(surplus.last().map(|summary| summary.end)).unwrap_or(0);
         // A gap is nothing to drop, and moving the start over one would fail readers for nothing.
         let gain = extent.within(0..wanted).count()? != 0;

@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
+use super::dedup::Dedup;
 use super::{CompactionReport, Member};
 use crate::env::Purpose;
 use crate::error::Result;
-use crate::format::batch::Entry;
-use crate::format::manifest::Horizons;
-use crate::format::offset_index::Landmark;
-use crate::format::segment::{HEADER_LEN, Origin};
-use crate::keys::{Pace, Survey};
+use crate::format::batch::BatchEntry;
+use crate::format::manifest::Watermarks;
+use crate::format::offset_index::OffsetIndexEntry;
+use crate::format::segment::{HEADER_LEN, SegmentOrigin};
+use crate::index::ThrottleFn;
 use crate::queue::Log;
-use crate::segment::{Batch, Cursor, Located, Segment, SegmentBuilder};
+use crate::segment::{BatchPos, Segment, SegmentBuilder, SegmentCursor, VerifiedBatch};
 
 /// More than a batch's header and a message's gap can add to a segment.
 const MARGIN: u64 = 128;
@@ -26,7 +27,7 @@ pub(super) struct Sieve<'a> {
     /// Batches from here on could still be taken back, so they are kept whole.
     pub end: u64,
     /// With the segment's number in it.
-    pub survey: Option<(&'a mut Survey, usize)>,
+    pub survey: Option<(&'a mut Dedup, usize)>,
 }
 
 enum Fate {
@@ -39,8 +40,8 @@ enum Fate {
 impl Sieve<'_> {
     /// Whether a batch is known to have no survivor. It need not be read then: it is trimmed, or
     /// the survey has just checked it.
-    pub(super) fn keeps_nothing_of(&self, Located { header, ordinal, .. }: &Located) -> bool {
-        let all_gone = |(survey, part): &(&mut Survey, usize)| {
+    pub(super) fn keeps_nothing_of(&self, BatchPos { header, ordinal, .. }: &BatchPos) -> bool {
+        let all_gone = |(survey, part): &(&mut Dedup, usize)| {
             survey.all_superseded(*part, *ordinal, header.count)
         };
         header.end() <= self.start
@@ -48,8 +49,8 @@ impl Sieve<'_> {
     }
 
     #[inline]
-    fn fate(&mut self, entry: &Entry<'_>, ordinal: u64, pace: Pace<'_>) -> Result<Fate> {
-        let offset = entry.stamp.offset;
+    fn fate(&mut self, entry: &BatchEntry<'_>, ordinal: u64, pace: ThrottleFn<'_>) -> Result<Fate> {
+        let offset = entry.offset;
         let superseded = match &mut self.survey {
             Some((survey, part)) if offset < self.removable_below => {
                 survey.is_superseded(*part, ordinal, pace)?
@@ -113,7 +114,7 @@ impl<'a> Rewrite<'a> {
         &mut self,
         segment: &Arc<Segment>,
         sieve: &mut Sieve<'_>,
-        pace: Pace<'_>,
+        pace: ThrottleFn<'_>,
     ) -> Result<()> {
         self.take_after(None, segment, sieve, pace)
     }
@@ -124,21 +125,23 @@ impl<'a> Rewrite<'a> {
         front: Option<Arc<Segment>>,
         segment: &Arc<Segment>,
         sieve: &mut Sieve<'_>,
-        pace: Pace<'_>,
+        pace: ThrottleFn<'_>,
     ) -> Result<()> {
-        let from = front.as_ref().map_or(segment.origin(), |it| Landmark::after(&it.summary()));
+        let from = front
+            .as_ref()
+            .map_or(segment.first_index_entry(), |it| OffsetIndexEntry::after(&it.summary()));
         self.front = front;
         self.inputs.push(segment.clone());
-        let mut cursor = Cursor::new(segment, from)?;
-        while let Some(place) = cursor.step()? {
+        let mut cursor = SegmentCursor::new(segment, from)?;
+        while let Some(place) = cursor.next_header()? {
             let header = &place.header;
             if header.end() > sieve.end {
                 self.builder_for(header.base, header.len())?
-                    .copy(*header, cursor.stored(&place)?)?;
+                    .add_batch(*header, cursor.read_raw(&place)?)?;
                 continue;
             }
             if !sieve.keeps_nothing_of(&place) {
-                let kept = self.sift(&cursor.open(place)?, sieve, pace)?;
+                let kept = self.sift(&cursor.read_batch(place)?, sieve, pace)?;
                 pace(header.len() + kept)?;
             }
         }
@@ -146,21 +149,27 @@ impl<'a> Rewrite<'a> {
     }
 
     /// Keeps a batch's survivors, and returns their bytes.
-    fn sift(&mut self, batch: &Batch<'_>, sieve: &mut Sieve<'_>, pace: Pace<'_>) -> Result<u64> {
-        let (mut ordinal, mut kept, mut failure) = (batch.place.ordinal, 0, None);
-        let mut settle = |entry: Entry<'_>, ordinal| {
-            let (offset, len) = (entry.stamp.offset, entry.record.bytes.len() as u64);
+    fn sift(
+        &mut self,
+        batch: &VerifiedBatch<'_>,
+        sieve: &mut Sieve<'_>,
+        pace: ThrottleFn<'_>,
+    ) -> Result<u64> {
+        let (mut ordinal, mut kept, mut failure) = (batch.pos.ordinal, 0, None);
+        let mut settle = |entry: BatchEntry<'_>, ordinal| {
+            let (offset, len) = (entry.offset, entry.record.bytes.len() as u64);
             match sieve.fate(&entry, ordinal, pace)? {
                 Fate::Removed => {}
                 Fate::Dropped => self.dropped = (self.dropped.0 + 1, offset + 1),
                 Fate::Kept => {
                     kept += len;
-                    self.builder_for(offset, len)?.keep(entry, batch.place.header.epoch)?;
+                    self.builder_for(offset, len)?
+                        .add_entry(entry, batch.pos.header.leader_epoch)?;
                 }
             }
             Ok(())
         };
-        batch.walk_ahead(
+        batch.for_each_prefetching_next(
             #[inline(always)]
             |entry| {
                 if failure.is_none() {
@@ -188,11 +197,11 @@ impl<'a> Rewrite<'a> {
                 let from = self.front.as_ref().map_or(first.base, |front| front.summary().end);
                 let base = if self.outputs.is_empty() { from } else { offset };
                 // What is below the start is never copied, so the output does not claim it.
-                let base = base.max(self.log.current().horizons.start.min(offset));
+                let base = base.max(self.log.current().horizons.log_start.min(offset));
                 Ok(none.insert(self.log.start_rewrite(
                     first.id.sequence,
                     base,
-                    Origin::Rewritten { end: 0 },
+                    SegmentOrigin::Rewritten { end: 0 },
                 )?))
             }
         }
@@ -205,7 +214,7 @@ impl<'a> Rewrite<'a> {
 
     /// Ends the step: syncs its outputs, commits them with what `advance` makes of the horizons,
     /// and removes its inputs.
-    pub(super) fn commit(&mut self, advance: impl FnOnce(&mut Horizons)) -> Result<()> {
+    pub(super) fn commit(&mut self, advance: impl FnOnce(&mut Watermarks)) -> Result<()> {
         self.finish_output(self.inputs.last().map_or(0, |last| last.summary().end))?;
         if let (1.., below) = self.dropped {
             super::tombstones::confirm_drop(self.log, below)?;
@@ -216,8 +225,8 @@ impl<'a> Rewrite<'a> {
         let front = self.front.take();
         self.log.replace(&inputs, front.as_ref(), &outputs, |horizons| {
             advance(horizons);
-            horizons.dropped = horizons.dropped.max(dropped);
-            horizons.clean = horizons.clean.max(dropped);
+            horizons.tombstones_dropped_to = horizons.tombstones_dropped_to.max(dropped);
+            horizons.deletes_applied_to = horizons.deletes_applied_to.max(dropped);
         })?;
         let total = |segments: &[Arc<Segment>]| {
             let summaries = segments.iter().map(|segment| segment.summary());

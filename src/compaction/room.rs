@@ -32,7 +32,7 @@ pub(super) fn fits(log: &Log, inputs: &[Arc<Segment>], bytes: u64) -> bool {
         return true;
     }
     let room = |input| match log.sharing(input) {
-        Sharing::Nobody | Sharing::Unknown => env.free_bytes(),
+        Sharing::Exclusive | Sharing::Unknown => env.free_bytes(),
         // Most readers let go at once, so they may cost some of the room.
         Sharing::Open => env.spare_bytes(Purpose::Tombstones),
         Sharing::Linked => 0,
@@ -46,7 +46,7 @@ pub(super) fn fit(log: &Log, segment: &Arc<Segment>, bytes: u64) -> Fit {
         return Fit::Whole;
     }
     match log.sharing(segment) {
-        Sharing::Nobody => Fit::InPieces,
+        Sharing::Exclusive => Fit::InPieces,
         Sharing::Unknown if bytes <= Room::of(log).with_reserve => Fit::InPieces,
         _ => Fit::Not,
     }
@@ -76,8 +76,8 @@ pub(super) fn too_little(log: &Log, segment: &Segment) -> Error {
     let why = match log.sharing(segment) {
         Sharing::Linked => "a snapshot or a backup's link keeps its space in use",
         Sharing::Open => "a reader keeps its space in use",
-        Sharing::Nobody | Sharing::Unknown => "too little is free",
+        Sharing::Exclusive | Sharing::Unknown => "too little is free",
     };
-    let text = format_args!("the disk is too full to rewrite {}: {why}", segment.source.name);
+    let text = format_args!("the disk is too full to rewrite {}: {why}", segment.file.name);
     log.dir.error(crate::ErrorKind::DiskFull, text)
 }

@@ -4,13 +4,13 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use super::Member;
+use super::dedup::{Budget, Dedup, GarbageStats};
 use super::pass::Goal;
 use super::rewrite::Sieve;
 use crate::config::{Durability, TopicConfig};
 use crate::error::{Error, Result};
-use crate::format::manifest::Horizons;
-use crate::format::segment::Summary;
-use crate::keys::{Means, Survey, Tally};
+use crate::format::manifest::Watermarks;
+use crate::format::segment::SegmentSummary;
 use crate::queue::{Log, View};
 use crate::segment::Segment;
 use crate::time::Now;
@@ -27,8 +27,8 @@ pub(super) struct Target<'a> {
     pub first_part: usize,
 }
 
-pub(super) fn survey(targets: &mut [Target<'_>], means: Means) -> Result<Survey> {
-    let (mut survey, mut parts) = (Survey::new(means), 0);
+pub(super) fn survey(targets: &mut [Target<'_>], means: Budget) -> Result<Dedup> {
+    let (mut survey, mut parts) = (Dedup::new(means), 0);
     for target in targets {
         target.first_part = parts;
         for segment in target.segments() {
@@ -74,28 +74,28 @@ impl<'a> Target<'a> {
     }
 
     /// Whether a rewrite of one of its segments would remove anything but tombstones.
-    pub(super) fn has_garbage(&self, segment: &Segment, tally: &Tally) -> bool {
-        tally.removable != 0 || segment.base < self.view.version.horizons.start
+    pub(super) fn has_garbage(&self, segment: &Segment, tally: &GarbageStats) -> bool {
+        tally.removable_bytes != 0 || segment.base < self.view.version.horizons.log_start
     }
 
     /// About how many bytes a rewrite of one of its segments would write.
-    pub(super) fn survivors(&self, segment: &Segment, tally: &Tally) -> Result<u64> {
-        let (summary, start) = (segment.summary(), self.view.version.horizons.start);
+    pub(super) fn survivors(&self, segment: &Segment, tally: &GarbageStats) -> Result<u64> {
+        let (summary, start) = (segment.summary(), self.view.version.horizons.log_start);
         Ok(rewritten_len(&summary, tally).min(summary.len - segment.bytes_below(start)?))
     }
 
     pub(super) fn sieve<'s>(
         &self,
-        survey: Option<(&'s mut Survey, usize)>,
+        survey: Option<(&'s mut Dedup, usize)>,
         drop_below: u64,
     ) -> Sieve<'s> {
-        let (start, end) = (self.view.version.horizons.start, self.view.end);
+        let (start, end) = (self.view.version.horizons.log_start, self.view.end);
         Sieve { start, removable_below: self.removable_below, drop_below, end, survey }
     }
 
     /// Keeps the time since which erasure has waited, whose message a commit may remove.
-    pub(super) fn note_unerased(&self, horizons: &mut Horizons) {
-        horizons.unerased_since = self.unerased_since;
+    pub(super) fn note_unerased(&self, horizons: &mut Watermarks) {
+        horizons.uncompacted_since = self.unerased_since;
     }
 
     /// `error`, unless it comes of a commit that has overtaken the view.
@@ -110,16 +110,16 @@ impl<'a> Target<'a> {
 }
 
 /// About how long a segment's survivors will be: their records, a gap for each, and headers.
-fn rewritten_len(summary: &Summary, tally: &Tally) -> u64 {
-    let records = summary.record_bytes.saturating_sub(tally.removable);
+fn rewritten_len(summary: &SegmentSummary, tally: &GarbageStats) -> u64 {
+    let records = summary.record_bytes.saturating_sub(tally.removable_bytes);
     let count = summary.messages * records / summary.record_bytes.max(1);
     summary.len.min(records + 3 * count + records / 128)
 }
 
 /// The view's end, or the start of the batch that a host's high watermark has put it inside.
 pub(super) fn between_batches(view: &View) -> Result<u64> {
-    let next = crate::segment::Extent { start: view.end, end: view.end + 1, ..view.extent() };
+    let next = crate::segment::LogSlice { start: view.end, end: view.end + 1, ..view.extent() };
     Ok(next
-        .batches(|_, place| Ok(ControlFlow::Break(place.header.base)))?
+        .for_each_batch(|_, place| Ok(ControlFlow::Break(place.header.base)))?
         .map_or(view.end, |base| base.min(view.end)))
 }

@@ -4,15 +4,17 @@ mod origin;
 mod properties;
 mod store;
 mod topic;
+mod tuning;
 mod units;
 mod value;
 
-pub(crate) use origin::Origin;
+pub(crate) use origin::SettingSource;
 pub use properties::Properties;
 pub(crate) use properties::check_properties;
 pub use store::{GroupNames, StoreConfig};
 pub use topic::{CleanupPolicy, Compression, Durability, Routing, TopicConfig, TopicId};
 pub(crate) use topic::{MAX_OPEN_QUEUES, millis};
+pub(crate) use tuning::Tuning;
 pub use units::{parse_duration, parse_size};
 
 use crate::error::Result;
@@ -20,10 +22,10 @@ use crate::error::Result;
 /// What the stored form needs of a struct of settings.
 pub(crate) trait Settings {
     /// Each named setting, with its value and where that came from.
-    fn entries(&self) -> Vec<(&'static str, String, Origin)>;
+    fn entries(&self) -> Vec<(&'static str, String, SettingSource)>;
 
     /// Puts back one of the entries.
-    fn restore(&mut self, name: &str, value: &str, origin: Origin) -> Result<()>;
+    fn restore(&mut self, name: &str, value: &str, origin: SettingSource) -> Result<()>;
 }
 
 /// RocketMQ marks an attribute that is being set with a plus sign.
@@ -39,7 +41,7 @@ macro_rules! settings {
             $($(#[$doc:meta])* $field:ident: $type:ty = $default:expr $(, $name:literal as $form:ty)?;)*
         }
     ) => {
-        use $crate::config::origin::{Origin, Origins};
+        use $crate::config::origin::{SettingSource, SettingSources};
 
         $(#[$meta])*
         ///
@@ -48,7 +50,7 @@ macro_rules! settings {
         #[non_exhaustive]
         pub struct $config {
             $($(#[$doc])* $(#[doc = concat!("\n\nNamed `", $name, "`.")])? pub $field: $type,)*
-            pub(crate) origins: Origins,
+            pub(crate) origins: SettingSources,
         }
 
         #[allow(non_camel_case_types)]
@@ -56,11 +58,11 @@ macro_rules! settings {
             $($field,)*
         }
 
-        const _: () = assert!([$(Field::$field,)*].len() <= Origins::CAPACITY);
+        const _: () = assert!([$(Field::$field,)*].len() <= SettingSources::CAPACITY);
 
         impl Default for $config {
             fn default() -> Self {
-                Self { $($field: $default,)* origins: Origins::default() }
+                Self { $($field: $default,)* origins: SettingSources::default() }
             }
         }
 
@@ -78,7 +80,7 @@ macro_rules! settings {
                 #[must_use]
                 pub fn $field(mut self, value: $type) -> Self {
                     self.$field = value;
-                    self.origins.put(Field::$field as usize, Origin::Set);
+                    self.origins.put(Field::$field as usize, SettingSource::Set);
                     self
                 }
             )*
@@ -86,7 +88,7 @@ macro_rules! settings {
             /// Changes one setting by its name. Sizes and times take units, as in `64MiB` and
             /// `10s`. Ranges are checked when the settings are put to use.
             pub fn set(&mut self, name: &str, value: &str) -> $crate::Result<()> {
-                $crate::config::Settings::restore(self, name, value, Origin::Set)
+                $crate::config::Settings::restore(self, name, value, SettingSource::Set)
             }
 
             /// Gives a setting its default again, and forgets that it was set.
@@ -94,7 +96,7 @@ macro_rules! settings {
                 match $crate::config::bare(name) {
                     $($($name => {
                         self.$field = Self::default().$field;
-                        self.origins.put(Field::$field as usize, Origin::Default);
+                        self.origins.put(Field::$field as usize, SettingSource::Default);
                     })?)*
                     _ => return Err($crate::config::value::unknown_name(name, Self::NAMES)),
                 }
@@ -105,7 +107,7 @@ macro_rules! settings {
             /// method, even to the default, or by assigning its field another value.
             pub fn is_set(&self, name: &str) -> bool {
                 match $crate::config::bare(name) {
-                    $($($name => self.origins().get(Field::$field as usize) == Origin::Set,)?)*
+                    $($($name => self.origins().get(Field::$field as usize) == SettingSource::Set,)?)*
                     _ => false,
                 }
             }
@@ -117,9 +119,9 @@ macro_rules! settings {
                 let (own, offered) = (self.origins(), defaults.origins());
                 $(
                     let index = Field::$field as usize;
-                    if (own.get(index), offered.get(index)) == (Origin::Default, Origin::Set) {
+                    if (own.get(index), offered.get(index)) == (SettingSource::Default, SettingSource::Set) {
                         self.$field = defaults.$field;
-                        self.origins.put(index, Origin::Inherited);
+                        self.origins.put(index, SettingSource::Inherited);
                     }
                 )*
                 self
@@ -141,20 +143,20 @@ macro_rules! settings {
                 $(
                     let index = Field::$field as usize;
                     let origins = [self.origins.get(index), next.origins.get(index)];
-                    if origins == [Origin::Inherited; 2] && next.$field != self.$field {
-                        next.origins.put(index, Origin::Set);
+                    if origins == [SettingSource::Inherited; 2] && next.$field != self.$field {
+                        next.origins.put(index, SettingSource::Set);
                     }
                 )*
                 Ok(next)
             }
 
             /// An assignment to a field leaves no mark, so it is known by its value.
-            fn origins(&self) -> Origins {
+            fn origins(&self) -> SettingSources {
                 let (mut origins, defaults) = (self.origins, Self::default());
                 $(
                     let index = Field::$field as usize;
-                    if origins.get(index) == Origin::Default && self.$field != defaults.$field {
-                        origins.put(index, Origin::Set);
+                    if origins.get(index) == SettingSource::Default && self.$field != defaults.$field {
+                        origins.put(index, SettingSource::Set);
                     }
                 )*
                 origins
@@ -162,13 +164,13 @@ macro_rules! settings {
         }
 
         impl $crate::config::Settings for $config {
-            fn entries(&self) -> Vec<(&'static str, String, Origin)> {
+            fn entries(&self) -> Vec<(&'static str, String, SettingSource)> {
                 use $crate::config::value::Form;
                 let origins = self.origins();
                 vec![$($(($name, <$form>::show(&self.$field), origins.get(Field::$field as usize)),)?)*]
             }
 
-            fn restore(&mut self, name: &str, value: &str, origin: Origin) -> $crate::Result<()> {
+            fn restore(&mut self, name: &str, value: &str, origin: SettingSource) -> $crate::Result<()> {
                 use $crate::config::value::{Form, bad_value, unknown_name};
                 match $crate::config::bare(name) {
                     $($($name => {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::error::Result;
-use crate::message::at_most;
+use crate::error::check_limit;
 
 /// They are written again with each change to their topic's manifest.
 const MAX_BYTES: u64 = 64 << 10;
@@ -14,5 +14,5 @@ pub type Properties = BTreeMap<String, String>;
 
 pub(crate) fn check_properties(properties: &Properties) -> Result<()> {
     let bytes = properties.iter().map(|(name, value)| (name.len() + value.len()) as u64);
-    at_most("the size of a topic's properties", bytes.sum(), MAX_BYTES)
+    check_limit("the size of a topic's properties", bytes.sum(), MAX_BYTES)
 }

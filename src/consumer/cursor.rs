@@ -114,8 +114,9 @@ pub(super) fn is_drained(queue: &Queue, position: &Position) -> bool {
 /// without the tombstones that it has seen and that are clean.
 pub(super) fn rewound(queue: &Queue, done: Position) -> Option<Position> {
     let horizons = queue.log().current().horizons;
-    let mut start = done.at(horizons.start);
-    start.place.clean = done.place.clean.max(done.offset()).min(horizons.clean);
+    let mut start = done.at(horizons.log_start);
+    start.place.deletes_applied_to =
+        done.place.deletes_applied_to.max(done.offset()).min(horizons.deletes_applied_to);
     check(queue, &done).is_ok().then_some(start)
 }
 

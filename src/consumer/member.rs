@@ -304,7 +304,7 @@ impl Membership {
             (slot.dirty, slot.drained) = (true, false);
             if self.kind == GroupKind::Stored && slot.began.is_none() {
                 // The group now knows values, so a later holder must not pass for a new reader.
-                let start = cursors.open[number].queue.log().current().horizons.start;
+                let start = cursors.open[number].queue.log().current().horizons.log_start;
                 slot.began = Some(before.at(start.min(before.offset())));
             }
             true

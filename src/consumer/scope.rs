@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use super::tree::{Node, Tree};
 use crate::error::{Error, Result};
-use crate::format::checkpoint::Place;
-use crate::format::group::Committed;
+use crate::format::checkpoint::StoredPosition;
+use crate::format::group::CommittedOffset;
 use crate::message::MessageRef;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -70,30 +70,34 @@ impl Share {
     }
 
     /// What was committed for each of its lanes.
-    fn places(&self, committed: &Committed) -> impl Iterator<Item = Option<Place>> {
+    fn places(&self, committed: &CommittedOffset) -> impl Iterator<Item = Option<StoredPosition>> {
         let wanted = move |lane: usize| match self {
-            Self::Lanes { mine, .. } if mine.len() == committed.lanes.len() => mine[lane],
+            Self::Lanes { mine, .. } if mine.len() == committed.key_ranges.len() => mine[lane],
             _ => true,
         };
-        let lanes = committed.lanes.iter().enumerate();
+        let lanes = committed.key_ranges.iter().enumerate();
         lanes.filter(move |(lane, _)| wanted(*lane)).map(|(_, place)| *place)
     }
 
     /// Where its reader resumes: the least of what was committed for its lanes, if all have any.
-    pub(super) fn resume(&self, committed: &Committed) -> Option<Place> {
-        let least = |a: Place, b: Place| Place {
+    pub(super) fn resume(&self, committed: &CommittedOffset) -> Option<StoredPosition> {
+        let least = |a: StoredPosition, b: StoredPosition| StoredPosition {
             offset: a.offset.min(b.offset),
-            clean: a.clean.min(b.clean),
-            epoch: a.epoch.min(b.epoch),
+            deletes_applied_to: a.deletes_applied_to.min(b.deletes_applied_to),
+            loss_epoch: a.loss_epoch.min(b.loss_epoch),
             ..a
         };
         self.places(committed).reduce(|a, b| Some(least(a?, b?)))?
     }
 
     /// The lanes to store when its reader commits `place`. Other tasks' stay as they were.
-    pub(super) fn commit(&self, place: Place, before: Option<&Committed>) -> Vec<Option<Place>> {
+    pub(super) fn commit(
+        &self,
+        place: StoredPosition,
+        before: Option<&CommittedOffset>,
+    ) -> Vec<Option<StoredPosition>> {
         let Self::Lanes { mine, .. } = self else { return vec![Some(place)] };
-        let theirs = |lane: usize| match &before?.lanes[..] {
+        let theirs = |lane: usize| match &before?.key_ranges[..] {
             [whole] => *whole,
             lanes => *lanes.get(lane)?,
         };

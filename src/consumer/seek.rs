@@ -3,7 +3,7 @@
 use super::cursor::rewound;
 use super::tree::Node;
 use crate::error::{ErrorKind, Result};
-use crate::format::checkpoint::Place;
+use crate::format::checkpoint::StoredPosition;
 use crate::queue::Position;
 use crate::topic::Queue;
 
@@ -68,6 +68,11 @@ impl Node {
 /// The position in a queue of a reader who comes to it from its ancestors.
 pub(super) fn inherited(queue: &Queue) -> Position {
     let (topic, queue) = (queue.topic(), queue.number());
-    let place = Place { queue, offset: topic.core.first_offset(queue), clean: 0, epoch: 0 };
+    let place = StoredPosition {
+        queue,
+        offset: topic.core.first_offset(queue),
+        deletes_applied_to: 0,
+        loss_epoch: 0,
+    };
     Position { topic: topic.id(), place }
 }

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::claim::Claim;
-use super::{MappedTail, Mapping, system};
+use super::{Mapping, WritableMapping, system};
 
 /// The mapping is raw because a slice over all of it would cover bytes that are still to be
 /// written, or that lie past the file's end.
@@ -38,14 +38,14 @@ pub(super) fn for_reading(
     Ok(Arc::new(Map { raw: options(len)?.map_raw_read_only(file)?, _claim: claim }))
 }
 
-pub(super) fn for_writing(file: &fs::File, len: u64) -> io::Result<Box<dyn MappedTail>> {
+pub(super) fn for_writing(file: &fs::File, len: u64) -> io::Result<Box<dyn WritableMapping>> {
     Ok(Box::new(Map { raw: options(len)?.map_raw(file)?, _claim: None }))
 }
 
 /// Touches no byte itself, so a file that has been shortened meanwhile raises no signal.
 #[cfg(target_os = "linux")]
 pub(super) fn preload(file: &fs::File, range: Range<u64>) -> io::Result<()> {
-    let start = range.start / super::LARGE_PAGE * super::LARGE_PAGE;
+    let start = range.start / super::HUGE_PAGE_BYTES * super::HUGE_PAGE_BYTES;
     let map = options(range.end.saturating_sub(start))?.offset(start).map_raw_read_only(file)?;
     map.advise(memmap2::Advice::HugePage)?;
     map.advise(memmap2::Advice::PopulateRead)
@@ -60,7 +60,7 @@ impl Mapping for Map {
         Ok(Bytes::from_owner(Span { map: self, range }))
     }
 
-    fn is_free(&self) -> bool {
+    fn is_zero_copy(&self) -> bool {
         true
     }
 }
@@ -94,7 +94,7 @@ impl AsRef<[u8]> for Span {
     }
 }
 
-impl MappedTail for Map {
+impl WritableMapping for Map {
     fn write_at(&mut self, at: u64, bytes: &[u8]) {
         assert!(at + bytes.len() as u64 <= self.raw.len() as u64, "a write passes its mapping");
         // SAFETY: the target lies within the mapping, and no reader has been given those bytes,
@@ -106,16 +106,16 @@ impl MappedTail for Map {
             }
             std::ptr::copy_nonoverlapping(bytes.as_ptr(), target, bytes.len());
             // The next small append then finds its lines in the cache.
-            prefetch_beside(std::slice::from_raw_parts(target, bytes.len().min(512)), 1024);
+            prefetch_at_distance(std::slice::from_raw_parts(target, bytes.len().min(512)), 1024);
         }
     }
 
     #[cfg(target_os = "linux")]
-    fn advise(&mut self, pages: super::Pages) {
+    fn advise(&mut self, pages: super::PageSize) {
         use memmap2::Advice::{HugePage, NoHugePage, Normal, Random};
         let advice = match pages {
-            super::Pages::Small => [NoHugePage, Random],
-            super::Pages::Large => [HugePage, Normal],
+            super::PageSize::Small => [NoHugePage, Random],
+            super::PageSize::Huge => [HugePage, Normal],
         };
         advice.into_iter().for_each(|advice| _ = self.raw.advise(advice));
     }
@@ -159,7 +159,7 @@ pub(crate) fn prefetch<T>(item: &T) {
 
 /// Starts to load about as many bytes as `bytes` has, `distance` away. They need not exist.
 #[inline(always)]
-pub(crate) fn prefetch_beside(bytes: &[u8], distance: isize) {
+pub(crate) fn prefetch_at_distance(bytes: &[u8], distance: isize) {
     let first = bytes.as_ptr().wrapping_offset(distance);
     // Two lines need no loop, and leave at most a little of a short message to the processor.
     prefetch_address(first);
@@ -191,7 +191,7 @@ fn prefetch_address(address: *const u8) {
 }
 
 /// Zeroed memory for a table that is probed at random, on huge pages where the system has them.
-pub(crate) fn table_memory(len: usize) -> io::Result<memmap2::MmapMut> {
+pub(crate) fn alloc_table(len: usize) -> io::Result<memmap2::MmapMut> {
     let memory = memmap2::MmapMut::map_anon(len)?;
     #[cfg(target_os = "linux")]
     {

@@ -7,9 +7,9 @@
 mod claim;
 mod mapped;
 mod mount;
-mod notice;
 mod private;
 mod real;
+mod status_file;
 mod system;
 
 use std::any::Any;
@@ -20,10 +20,10 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-pub(crate) use mapped::{prefetch, prefetch_beside, prefetch_record, table_memory};
-pub(crate) use mount::Mount;
+pub(crate) use mapped::{alloc_table, prefetch, prefetch_at_distance, prefetch_record};
+pub(crate) use mount::MountId;
 pub(crate) use real::RealDisk;
-pub(crate) use system::stop_preempting;
+pub(crate) use system::use_batch_scheduling;
 
 /// What a file is opened for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,11 +37,11 @@ pub(crate) enum Access {
 }
 
 /// The answer to a request for a lock.
-pub(crate) enum Lock {
+pub(crate) enum LockResult {
     /// The lock is ours until the guard is dropped or the process ends.
-    Taken(Box<dyn Any + Send + Sync>),
+    Acquired(Box<dyn Any + Send + Sync>),
     /// Someone else has it: this process, if it could be learned.
-    Held(Option<u32>),
+    Busy(Option<u32>),
 }
 
 /// A file system's bytes.
@@ -55,7 +55,7 @@ pub(crate) struct Capacity {
 /// Who else can reach a file's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Sharing {
-    Nobody,
+    Exclusive,
     /// It has one name, and the system cannot tell more.
     Unknown,
     /// There is another descriptor or a mapping, in this process or another.
@@ -84,27 +84,27 @@ pub(crate) trait Disk: Send + Sync {
     /// Makes the directory's names durable as they now stand.
     fn sync_dir(&self, dir: &Path) -> io::Result<()>;
     /// Tries for the exclusive lock of this name, without waiting.
-    fn lock(&self, path: &Path) -> io::Result<Lock>;
+    fn lock(&self, path: &Path) -> io::Result<LockResult>;
     /// Puts up a notice, and claims `room` bytes for it so that a full disk does not silence it.
-    fn post(&self, path: &Path, room: usize) -> io::Result<Box<dyn Notice>>;
+    fn create_status_file(&self, path: &Path, room: usize) -> io::Result<Box<dyn StatusFile>>;
     /// What a notice shows, unless it was dropped or its process has ended. A read that meets a
     /// change can be torn.
-    fn read_notice(&self, path: &Path, room: usize) -> Option<Vec<u8>>;
+    fn read_status_file(&self, path: &Path, room: usize) -> Option<Vec<u8>>;
     /// The size of the file system that holds `dir`, if the system tells it.
     fn capacity(&self, dir: &Path) -> Option<Capacity>;
     /// A number that changes whenever the system starts, if it has one.
-    fn boot(&self) -> Option<u64>;
+    fn boot_id(&self) -> Option<u64>;
     /// What changes within one boot whenever the file's unsynced data may have been lost, if the
     /// system can tell.
-    fn mount(&self, file: &Path) -> Option<Mount>;
+    fn mount_id(&self, file: &Path) -> Option<MountId>;
     /// An unpredictable number, for identities and hash seeds. A simulation replays them.
     fn random(&self) -> u64;
 }
 
 /// Bytes that a process shows to others while it lives. They are never durable.
-pub(crate) trait Notice: Send + Sync {
+pub(crate) trait StatusFile: Send + Sync {
     /// Replaces the front of what it shows.
-    fn show(&self, bytes: &[u8]) -> io::Result<()>;
+    fn write(&self, bytes: &[u8]) -> io::Result<()>;
 }
 
 /// An open file.
@@ -119,21 +119,21 @@ pub(crate) trait File: Send + Sync {
     fn sharing(&self) -> io::Result<Sharing>;
     /// Shortens the file unless it is known to be shared, and says whether it did. Nobody can
     /// open or map it between the check and the cut.
-    fn cut_unless_shared(&self, len: u64) -> io::Result<bool>;
+    fn truncate_unless_shared(&self, len: u64) -> io::Result<bool>;
     /// Grows the file over `range` with zeros, and claims the space where the system can.
-    fn reserve(&self, range: Range<u64>) -> io::Result<()>;
+    fn allocate(&self, range: Range<u64>) -> io::Result<()>;
     /// Writes zeros over reserved space, where that spares later syncs from noting block by block
     /// that it now holds data. It promises nothing.
-    fn prime(&self, _range: Range<u64>) {}
+    fn zero_fill(&self, _range: Range<u64>) {}
     /// Makes the file's bytes and length durable.
     fn sync(&self) -> io::Result<()>;
     /// Asks for `range` to be written out soon. It promises nothing and hides no error.
     fn start_writeback(&self, range: Range<u64>);
     /// Brings reserved space into the page cache, on large pages. It promises nothing.
-    fn preload(&self, _range: Range<u64>) {}
+    fn prefault(&self, _range: Range<u64>) {}
     /// Frees the last piece of a removed file, and says whether that is worth doing again. It does
     /// nothing unless it can tell that nobody else, in any process, can still reach the bytes.
-    fn wear_away(&self, _: Wear) -> bool {
+    fn truncate_step(&self, _: DeleteRate) -> bool {
         false
     }
     /// Maps the first `len` bytes, which may pass the file's end. The mapping shows later
@@ -145,7 +145,7 @@ pub(crate) trait File: Send + Sync {
     fn is_mapped_unsynced(&self) -> io::Result<bool>;
     /// Maps the first `len` bytes for writing. `None` where a write to reserved space could
     /// still fail, since a mapped write has no way to report that.
-    fn map_tail(&self, len: u64) -> io::Result<Option<Box<dyn MappedTail>>>;
+    fn map_writable(&self, len: u64) -> io::Result<Option<Box<dyn WritableMapping>>>;
 }
 
 /// A file's bytes, to read.
@@ -154,38 +154,38 @@ pub(crate) trait Mapping: Send + Sync {
     /// free. The caller has checked that the file holds the range, and nobody changes it again.
     fn bytes(self: Arc<Self>, range: Range<u64>, least: usize) -> io::Result<Bytes>;
     /// Whether it always gives the whole range.
-    fn is_free(&self) -> bool {
+    fn is_zero_copy(&self) -> bool {
         false
     }
 }
 
 /// The length of a lock file that holds a process id.
 pub(crate) const LOCK_LEN: usize = 11;
-pub(crate) const LARGE_PAGE: u64 = 2 << 20;
+pub(crate) const HUGE_PAGE_BYTES: u64 = 2 << 20;
 
 /// How fast a removed file is freed. A device that discards freed blocks may serve nothing else
 /// meanwhile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Wear {
-    Brisk,
+pub(crate) enum DeleteRate {
+    Fast,
     /// In pieces that take about as long as a sync.
-    Gentle,
+    Slow,
 }
 
 /// The page cache faults, maps and writes back whole pages.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Pages {
+pub(crate) enum PageSize {
     /// For a slow writer, each of whose syncs would otherwise write a large page again.
     #[default]
     Small,
     /// For a fast one, who would otherwise spend most of its time on faults.
-    Large,
+    Huge,
 }
 
 /// A file's reserved space, to write. [`File::sync`] makes the writes durable.
-pub(crate) trait MappedTail: Send {
+pub(crate) trait WritableMapping: Send {
     /// Copies `bytes` into space that was reserved.
     fn write_at(&mut self, at: u64, bytes: &[u8]);
     /// Says how the pages that are touched from now on should be sized.
-    fn advise(&mut self, _pages: Pages) {}
+    fn advise(&mut self, _pages: PageSize) {}
 }

@@ -5,7 +5,7 @@
 
 /// One file during one mount of its file system. It means something only within one boot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Mount {
+pub(crate) enum MountId {
     /// It is the same in every process, for as long as the file system stays mounted.
     FileSystem(u64),
     /// It also differs between mount points and between containers, which share one cache.
@@ -13,7 +13,7 @@ pub(crate) enum Mount {
 }
 
 #[cfg(target_os = "linux")]
-pub(super) fn identify(path: &std::path::Path) -> Option<Mount> {
+pub(super) fn identify(path: &std::path::Path) -> Option<MountId> {
     use std::os::unix::fs::MetadataExt;
 
     use rustix::fs::{AtFlags, CWD, StatxFlags, statfs, statx};
@@ -39,15 +39,15 @@ pub(super) fn identify(path: &std::path::Path) -> Option<Mount> {
     // A file in tmpfs is its own cache.
     let is_tmpfs = || statfs(path).is_ok_and(|it| it.f_type as u32 == super::system::TMPFS);
     match registration().or_else(|| is_tmpfs().then_some(0)) {
-        Some(mount) => Some(Mount::FileSystem(with_file(mount))),
+        Some(mount) => Some(MountId::FileSystem(with_file(mount))),
         None if file.stx_mask & UNIQUE_MOUNT_ID.bits() != 0 => {
-            Some(Mount::Point(with_file(file.stx_mnt_id)))
+            Some(MountId::Point(with_file(file.stx_mnt_id)))
         }
         None => None,
     }
 }
 
 #[cfg(not(target_os = "linux"))]
-pub(super) fn identify(_: &std::path::Path) -> Option<Mount> {
+pub(super) fn identify(_: &std::path::Path) -> Option<MountId> {
     None
 }

@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use super::claim::{self, Claim};
 use super::{
-    Access, Capacity, Disk, File, LARGE_PAGE, Lock, MappedTail, Mapping, Mount, Notice, Sharing,
-    Wear, mapped, mount, notice, private, system,
+    Access, Capacity, DeleteRate, Disk, File, HUGE_PAGE_BYTES, LockResult, Mapping, MountId,
+    Sharing, StatusFile, WritableMapping, mapped, mount, private, status_file, system,
 };
 
 pub(crate) struct RealDisk;
@@ -68,40 +68,40 @@ impl Disk for RealDisk {
         system::sync_dir(dir)
     }
 
-    fn lock(&self, path: &Path) -> io::Result<Lock> {
+    fn lock(&self, path: &Path) -> io::Result<LockResult> {
         let file = private::file_options().write(true).create(true).truncate(false).open(path)?;
         match file.try_lock() {
             Ok(()) => {
                 // The id only improves an error message, so a full disk must not fail the lock.
                 let id = format!("{:<1$}\n", std::process::id(), super::LOCK_LEN - 1);
                 _ = system::write_at(&file, 0, id.as_bytes());
-                Ok(Lock::Taken(Box::new(Held(file))))
+                Ok(LockResult::Acquired(Box::new(Held(file))))
             }
             Err(fs::TryLockError::WouldBlock) => {
                 let id = fs::read_to_string(path).ok();
-                Ok(Lock::Held(id.and_then(|id| id.trim().parse().ok())))
+                Ok(LockResult::Busy(id.and_then(|id| id.trim().parse().ok())))
             }
             Err(fs::TryLockError::Error(error)) => Err(error),
         }
     }
 
-    fn post(&self, path: &Path, room: usize) -> io::Result<Box<dyn Notice>> {
-        notice::post(path, room)
+    fn create_status_file(&self, path: &Path, room: usize) -> io::Result<Box<dyn StatusFile>> {
+        status_file::post(path, room)
     }
 
-    fn read_notice(&self, path: &Path, room: usize) -> Option<Vec<u8>> {
-        notice::read(path, room)
+    fn read_status_file(&self, path: &Path, room: usize) -> Option<Vec<u8>> {
+        status_file::read(path, room)
     }
 
     fn capacity(&self, dir: &Path) -> Option<Capacity> {
         system::capacity(dir)
     }
 
-    fn boot(&self) -> Option<u64> {
+    fn boot_id(&self) -> Option<u64> {
         system::boot()
     }
 
-    fn mount(&self, file: &Path) -> Option<Mount> {
+    fn mount_id(&self, file: &Path) -> Option<MountId> {
         mount::identify(file)
     }
 
@@ -146,18 +146,18 @@ impl File for RealFile {
         Ok(if system::names(&self.0)? > 1 { Sharing::Linked } else { holders })
     }
 
-    fn cut_unless_shared(&self, len: u64) -> io::Result<bool> {
+    fn truncate_unless_shared(&self, len: u64) -> io::Result<bool> {
         match self.sharing()? {
             Sharing::Open | Sharing::Linked => Ok(false),
-            Sharing::Nobody | Sharing::Unknown => self.0.set_len(len).map(|()| true),
+            Sharing::Exclusive | Sharing::Unknown => self.0.set_len(len).map(|()| true),
         }
     }
 
-    fn reserve(&self, range: Range<u64>) -> io::Result<()> {
+    fn allocate(&self, range: Range<u64>) -> io::Result<()> {
         system::reserve(&self.0, range)
     }
 
-    fn prime(&self, range: Range<u64>) {
+    fn zero_fill(&self, range: Range<u64>) {
         system::prime(&self.0, range);
     }
 
@@ -170,12 +170,12 @@ impl File for RealFile {
     }
 
     #[cfg(target_os = "linux")]
-    fn preload(&self, range: Range<u64>) {
+    fn prefault(&self, range: Range<u64>) {
         _ = mapped::preload(&self.0, range);
     }
 
-    fn wear_away(&self, wear: Wear) -> bool {
-        let piece = if wear == Wear::Gentle { 256 << 10 } else { LARGE_PAGE };
+    fn truncate_step(&self, wear: DeleteRate) -> bool {
+        let piece = if wear == DeleteRate::Slow { 256 << 10 } else { HUGE_PAGE_BYTES };
         let left = self.len().unwrap_or(0).saturating_sub(1) / piece * piece;
         system::is_last_hold(&self.0) && self.0.set_len(left).is_ok() && left != 0
     }
@@ -192,7 +192,7 @@ impl File for RealFile {
         claim::is_claimed(&self.0)
     }
 
-    fn map_tail(&self, len: u64) -> io::Result<Option<Box<dyn MappedTail>>> {
+    fn map_writable(&self, len: u64) -> io::Result<Option<Box<dyn WritableMapping>>> {
         if !system::prepare_for_mapped_writes(&self.0) {
             return Ok(None);
         }
@@ -204,7 +204,7 @@ impl File for RealFile {
 mod tests {
     use super::*;
 
-    const LEN: u64 = 2 * LARGE_PAGE + 5;
+    const LEN: u64 = 2 * HUGE_PAGE_BYTES + 5;
 
     /// Removes a file of which `keep` has kept something, wears it away, and says what is left.
     fn left_beside<T>(keep: impl FnOnce(&Path) -> T) -> (u64, T) {
@@ -213,7 +213,7 @@ mod tests {
         fs::write(&path, vec![7; LEN as usize]).unwrap();
         let (kept, file) = (keep(&path), RealDisk.open(&path, Access::Write).unwrap());
         RealDisk.remove_file(&path).unwrap();
-        while file.wear_away(Wear::Gentle) {}
+        while file.truncate_step(DeleteRate::Slow) {}
         (file.len().unwrap(), kept)
     }
 
@@ -237,14 +237,14 @@ mod tests {
         let path = dir.path().join("file");
         fs::write(&path, vec![7; LEN as usize]).unwrap();
         let (_kept, file) = (keep(&path), RealDisk.open(&path, Access::Write).unwrap());
-        assert_eq!(file.cut_unless_shared(5).unwrap(), file.len().unwrap() == 5);
+        assert_eq!(file.truncate_unless_shared(5).unwrap(), file.len().unwrap() == 5);
         file.len().unwrap()
     }
 
     #[test]
     #[cfg(unix)]
     fn a_file_is_cut_only_if_nobody_is_known_to_share_it() {
-        let can_tell = system::lease(&tempfile::tempfile().unwrap()) == Sharing::Nobody;
+        let can_tell = system::lease(&tempfile::tempfile().unwrap()) == Sharing::Exclusive;
         let open = |path: &Path| RealDisk.open(path, Access::Read).unwrap();
         let link = |path: &Path| fs::hard_link(path, path.with_extension("2")).unwrap();
         assert_eq!((left_after_a_cut(|_| ()), left_after_a_cut(link)), (5, LEN));

@@ -62,7 +62,7 @@ mod platform {
     pub fn is_last_hold(file: &File) -> bool {
         is_on(file, &[EXT4, XFS])
             && super::names(file).is_ok_and(|names| names == 0)
-            && lease(file) == Sharing::Nobody
+            && lease(file) == Sharing::Exclusive
     }
 
     /// Finds out whether the file has another descriptor or a mapping, in any process.
@@ -87,7 +87,7 @@ mod platform {
             return Sharing::Unknown;
         }
         if set(F_SETSIG, libc::SIGURG) && set(libc::F_SETLEASE, libc::F_WRLCK) {
-            return Sharing::Nobody;
+            return Sharing::Exclusive;
         }
         match io::Error::last_os_error().raw_os_error() {
             // The file is another user's, or leases are turned off.
@@ -107,7 +107,7 @@ mod platform {
     /// Keeps the calling thread from displacing the one that wakes it. Its share of the processor
     /// stays the same.
     #[allow(unsafe_code, reason = "rustix has no wrapper for this call")]
-    pub fn stop_preempting() {
+    pub fn use_batch_scheduling() {
         // SAFETY: all zeros is a valid `sched_param`, and it outlives the call.
         unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed()) };
     }
@@ -148,7 +148,7 @@ mod platform {
 
     pub fn start_writeback(_: &File, _: Range<u64>) {}
 
-    pub fn stop_preempting() {}
+    pub fn use_batch_scheduling() {}
 
     pub fn boot() -> Option<u64> {
         None

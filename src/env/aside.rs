@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use super::Dir;
 use crate::disk::Access;
-use crate::error::{Doing, Result};
+use crate::error::{IoContext, Result};
 
 const ASIDE: &str = ".aside";
 const COPY_STEP: u64 = 1 << 20;
@@ -35,20 +35,20 @@ impl Dir {
         if self.disk().link(from, &to).is_ok() {
             // With a second name it is never cut, but it may have been just before.
             let len = self.disk().open(&to, Access::Read).and_then(|file| file.len());
-            if len.doing("read", from)? < least {
-                return Err(io::Error::from(io::ErrorKind::UnexpectedEof)).doing("read", from);
+            if len.io_context("read", from)? < least {
+                return Err(io::Error::from(io::ErrorKind::UnexpectedEof)).io_context("read", from);
             }
             return Ok(Duplicate::Linked);
         }
-        let source = self.disk().open(from, Access::Read).doing("open", from)?;
-        let (len, copy) = (source.len().doing("read", from)?.max(least), self.create(name)?);
+        let source = self.disk().open(from, Access::Read).io_context("open", from)?;
+        let (len, copy) = (source.len().io_context("read", from)?.max(least), self.create(name)?);
         let mut buffer = vec![0; len.min(COPY_STEP) as usize];
         for at in (0..len).step_by(COPY_STEP as usize) {
             let bytes = &mut buffer[..(len - at).min(COPY_STEP) as usize];
-            source.read_at(at, bytes).doing("read", from)?;
-            copy.write_at(at, bytes).doing("write", &to)?;
+            source.read_at(at, bytes).io_context("read", from)?;
+            copy.write_at(at, bytes).io_context("write", &to)?;
         }
-        copy.sync().doing("sync", &to).map(|()| Duplicate::Copied)
+        copy.sync().io_context("sync", &to).map(|()| Duplicate::Copied)
     }
 
     /// Gives each of `names` that is there a second name that the engine never removes, durably,

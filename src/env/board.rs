@@ -5,8 +5,8 @@
 use std::path::{Path, PathBuf};
 
 use super::Env;
-use crate::disk::Notice;
-use crate::format::status::{FILE_NAME, ROOM, Status};
+use crate::disk::StatusFile;
+use crate::format::status::{FILE_LEN, FILE_NAME, WriterStatus};
 use crate::sync::Mutex;
 
 /// How often a reader who meets the writer in mid-write looks again.
@@ -19,9 +19,9 @@ pub(crate) struct Board(Mutex<State>);
 struct State {
     /// `None` unless a store is open.
     path: Option<PathBuf>,
-    status: Status,
+    status: WriterStatus,
     /// The notice, and what it shows.
-    posted: Option<(Box<dyn Notice>, Vec<u8>)>,
+    posted: Option<(Box<dyn StatusFile>, Vec<u8>)>,
 }
 
 /// Shows queues as being compacted until it is dropped.
@@ -39,18 +39,22 @@ impl Board {
 
 impl Env {
     /// Changes the status, and writes it if that made a difference.
-    pub(crate) fn show(&self, change: impl FnOnce(&mut Status)) {
+    pub(crate) fn show(&self, change: impl FnOnce(&mut WriterStatus)) {
         let State { path, status, posted } = &mut *self.board.0.lock();
         let Some(path) = path.as_ref().filter(|_| !self.read_only) else { return };
         change(status);
         // It must not take space that the reserve gave up for a commit.
         if posted.is_none() && self.reserve.is_held() {
-            *posted = self.disk.post(path, ROOM).ok().map(|notice| (notice, Vec::new()));
+            *posted = self
+                .disk
+                .create_status_file(path, FILE_LEN)
+                .ok()
+                .map(|notice| (notice, Vec::new()));
         }
         let Some((notice, shown)) = posted else { return };
         let bytes = status.encode();
         if bytes != *shown {
-            match notice.show(&bytes) {
+            match notice.write(&bytes) {
                 Ok(()) => *shown = bytes,
                 // Nothing is better than what is no longer true.
                 Err(_) => *posted = None,
@@ -64,10 +68,10 @@ impl Env {
     }
 
     /// What the process that writes the store shows, if there is one.
-    pub(crate) fn writers_status(&self) -> Option<Status> {
+    pub(crate) fn writers_status(&self) -> Option<WriterStatus> {
         let path = self.board.0.lock().path.clone()?;
-        let mut looks = (0..LOOKS).map_while(|_| self.disk.read_notice(&path, ROOM));
-        looks.find_map(|bytes| Status::decode(&bytes).ok())
+        let mut looks = (0..LOOKS).map_while(|_| self.disk.read_status_file(&path, FILE_LEN));
+        looks.find_map(|bytes| WriterStatus::decode(&bytes).ok())
     }
 }
 

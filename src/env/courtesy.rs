@@ -13,7 +13,7 @@ use event_listener::Event;
 use super::Env;
 use crate::clock::Clock;
 use crate::config::Durability;
-use crate::disk::{File, Wear};
+use crate::disk::{DeleteRate, File};
 
 /// Appends are going on for this many milliseconds after one.
 const LATELY: u64 = 1000;
@@ -81,17 +81,17 @@ impl Courtesy {
     }
 
     /// `None` where a file is best freed at once.
-    fn wear(&self, now: u64) -> Option<Wear> {
-        let wear = if is_recent(&self.synced, now) { Wear::Gentle } else { Wear::Brisk };
+    fn wear(&self, now: u64) -> Option<DeleteRate> {
+        let wear = if is_recent(&self.synced, now) { DeleteRate::Slow } else { DeleteRate::Fast };
         self.is_owed(now).then_some(wear)
     }
 }
 
 /// Says whether more is left. Gentle wear then leaves the device idle for as long as it was busy.
-fn free_a_piece(file: &dyn File, wear: Wear, clock: &dyn Clock) -> bool {
+fn free_a_piece(file: &dyn File, wear: DeleteRate, clock: &dyn Clock) -> bool {
     let start = clock.elapsed();
-    let more = file.wear_away(wear);
-    if more && wear == Wear::Gentle {
+    let more = file.truncate_step(wear);
+    if more && wear == DeleteRate::Slow {
         let (now, never) = (clock.elapsed(), Event::new());
         clock.wait(never.listen(), now + (now - start));
     }
@@ -148,10 +148,10 @@ mod tests {
             courtesy.note_append(now, durability);
             courtesy.wear(now)
         };
-        assert_eq!(after(10_000, 4 << 10, Durability::Buffered), Some(Wear::Brisk));
-        assert_eq!(after(10_001, 16 << 20, Durability::Sync), Some(Wear::Gentle));
+        assert_eq!(after(10_000, 4 << 10, Durability::Buffered), Some(DeleteRate::Fast));
+        assert_eq!(after(10_001, 16 << 20, Durability::Sync), Some(DeleteRate::Slow));
         assert_eq!(after(10_002, 1 << 40, Durability::Buffered), None);
-        assert_eq!(after(12_002, 4 << 10, Durability::Sync), Some(Wear::Gentle));
+        assert_eq!(after(12_002, 4 << 10, Durability::Sync), Some(DeleteRate::Slow));
         assert_eq!(courtesy.wear(13_002), None);
     }
 }

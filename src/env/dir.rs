@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use super::Env;
 use crate::disk::{Access, Disk, File};
-use crate::error::{Damage, Detail, Doing, Error, ErrorKind, Outcome, Result};
-use crate::format::Fault;
+use crate::error::{Damage, Error, ErrorDetail, ErrorKind, IoContext, Outcome, Result};
+use crate::format::DecodeError;
 
 /// Ends the name of a file or directory that nothing relies on yet.
 pub(crate) const TEMPORARY: &str = ".tmp";
@@ -52,7 +52,7 @@ impl Dir {
         };
         let topic = self.topic.as_ref().map(|topic| format!(" {topic}")).unwrap_or_default();
         self.error(ErrorKind::Damaged, format!("{what}; run \"lastword repair{topic}\""))
-            .with(Detail::Damage(Damage { file, offsets }))
+            .with_detail(ErrorDetail::Damage(Damage { file, offsets }))
     }
 
     /// The file `name` could not be decoded.
@@ -61,7 +61,7 @@ impl Dir {
         &self,
         name: &str,
         offsets: Option<Range<u64>>,
-        fault: &Fault,
+        fault: &DecodeError,
     ) -> Error {
         if fault.is_unsupported() {
             return self.error(
@@ -86,7 +86,7 @@ impl Dir {
     }
 
     pub(crate) fn list(&self) -> Result<Vec<String>> {
-        self.disk().list(&self.path).doing("list", &self.path)
+        self.disk().list(&self.path).io_context("list", &self.path)
     }
 
     /// The same, with no names if the directory is missing.
@@ -109,13 +109,13 @@ impl Dir {
     }
 
     pub(crate) fn sync(&self) -> Result<()> {
-        self.disk().sync_dir(&self.path).doing("sync", &self.path)
+        self.disk().sync_dir(&self.path).io_context("sync", &self.path)
     }
 
     /// Opens a file, or returns `None` if there is none.
     pub(crate) fn open(&self, name: &str, access: Access) -> Result<Option<Arc<dyn File>>> {
         let path = self.path.join(name);
-        found(self.disk().open(&path, access)).doing("open", &path)
+        found(self.disk().open(&path, access)).io_context("open", &path)
     }
 
     /// Makes an empty file, in place of any that an attempt before this one left.
@@ -126,32 +126,32 @@ impl Dir {
             self.remove(name)?;
             made = self.disk().open(&path, Access::Create);
         }
-        made.doing("create", &path)
+        made.io_context("create", &path)
     }
 
     /// Removes a file, if it is there.
     pub(crate) fn remove(&self, name: &str) -> Result<()> {
         let path = self.path.join(name);
-        found(self.disk().remove_file(&path)).map(drop).doing("remove", &path)
+        found(self.disk().remove_file(&path)).map(drop).io_context("remove", &path)
     }
 
     /// Removes a directory and all in it, if it is there.
     pub(crate) fn remove_tree(&self, name: &str) -> Result<()> {
         let path = self.path.join(name);
-        found(self.disk().remove_tree(&path)).map(drop).doing("remove", &path)
+        found(self.disk().remove_tree(&path)).map(drop).io_context("remove", &path)
     }
 
     /// A whole small file, or `None` if there is none.
     pub(crate) fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
         let path = self.path.join(name);
-        read_whole(self.disk(), &path).doing("read", &path)
+        read_whole(self.disk(), &path).io_context("read", &path)
     }
 
     /// Decodes a file that must be there.
     pub(crate) fn load<T>(
         &self,
         name: &str,
-        decode: impl FnOnce(&[u8]) -> Result<T, Fault>,
+        decode: impl FnOnce(&[u8]) -> Result<T, DecodeError>,
     ) -> Result<T> {
         let bytes =
             self.read(name)?.ok_or_else(|| self.damaged(name, None, "the file is missing"))?;
@@ -166,7 +166,8 @@ impl Dir {
         let written = self.on_reserve(|| self.write_synced(&draft, bytes));
         written.inspect_err(|_| _ = self.remove(&draft))?;
         let path = self.path.join(name);
-        let renamed = self.disk().rename(&self.path.join(draft), &path).doing("replace", &path);
+        let renamed =
+            self.disk().rename(&self.path.join(draft), &path).io_context("replace", &path);
         renamed.and_then(|()| self.sync()).map_err(|error| error.with_outcome(Outcome::Unknown))
     }
 
@@ -186,13 +187,13 @@ impl Dir {
 
     fn write_synced(&self, name: &str, bytes: &[u8]) -> Result<()> {
         let (file, path) = (self.create(name)?, self.path.join(name));
-        file.write_at(0, bytes).doing("write", &path)?;
-        file.sync().doing("sync", &path)
+        file.write_at(0, bytes).io_context("write", &path)?;
+        file.sync().io_context("sync", &path)
     }
 
     /// [`Dir::read`] for a file that is read before there is a store to own it.
     pub(crate) fn read_at_path(disk: &dyn Disk, path: &Path) -> Result<Option<Vec<u8>>> {
-        read_whole(disk, path).doing("read", path)
+        read_whole(disk, path).io_context("read", path)
     }
 }
 

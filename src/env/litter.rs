@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::Dir;
 use crate::disk::Access;
-use crate::error::{Doing, Result};
+use crate::error::{IoContext, Result};
 
 /// What is unwanted of a file whose name is never used again.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,7 +36,7 @@ impl Dir {
         while let Some(index) =
             litter.iter().position(|(path, _)| path.parent() == Some(&self.path))
         {
-            self.clear(&litter[index]).map_err(|error| error.at(&self.owner))?;
+            self.clear(&litter[index]).map_err(|error| error.context(&self.owner))?;
             litter.remove(index);
         }
         Ok(())
@@ -62,7 +62,7 @@ impl Dir {
         };
         match cleared {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            cleared => cleared.doing(action, path),
+            cleared => cleared.io_context(action, path),
         }
     }
 }

@@ -35,10 +35,11 @@ pub(crate) use source::{Source, Window};
 pub(crate) use space::{Purpose, Reclaimer, Shortage};
 
 use crate::clock::Clock;
+use crate::config::Tuning;
 use crate::disk::Disk;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sync::Mutex;
-use crate::time::{History, Now, StoreClock};
+use crate::time::{Now, StoreClock, TimelineOrigin};
 
 /// The memory for segments' offset indexes, and for the key index of messages not yet in a run.
 const OFFSET_INDEX_MEMORY: usize = 24 << 20;
@@ -75,6 +76,7 @@ pub(crate) struct Env {
     pub disk: Arc<dyn Disk>,
     pub clock: Arc<dyn Clock>,
     pub hasher: KeyHasher,
+    pub tuning: Tuning,
     pub reads: Reads,
     pub read_only: bool,
     pub boot: Option<u64>,
@@ -107,6 +109,7 @@ pub(crate) struct Platform {
     pub disk: Arc<dyn Disk>,
     pub clock: Arc<dyn Clock>,
     pub hash_mask: u64,
+    pub tuning: Tuning,
     pub reads: Reads,
     pub max_open_files: usize,
     pub max_mappings: usize,
@@ -124,11 +127,12 @@ impl Env {
         let maps_tails = platform.reads == Reads::Mapped && !read_only;
         let tails = if maps_tails { platform.max_mappings / 4 } else { 0 };
         Self {
-            boot: platform.disk.boot(),
-            time: StoreClock::new(platform.clock.clone(), History::Empty),
+            boot: platform.disk.boot_id(),
+            time: StoreClock::new(platform.clock.clone(), TimelineOrigin::NewStore),
             disk: platform.disk,
             clock: platform.clock,
             hasher: KeyHasher { seed, mask: platform.hash_mask },
+            tuning: platform.tuning,
             reads: platform.reads,
             read_only,
             reserve,
@@ -156,6 +160,7 @@ impl Env {
             disk,
             clock,
             hash_mask,
+            tuning: self.tuning,
             reads: Reads::Plain,
             max_open_files: 4,
             max_mappings: 8,
@@ -171,7 +176,7 @@ impl Env {
     /// The append time that a message would get now.
     #[inline]
     pub(crate) fn stamp(&self) -> u64 {
-        self.time.append_time().map_or_else(|| self.now().stamp(), |time| time.stamp)
+        self.time.append_time().map_or_else(|| self.now().append_time(), |time| time.time)
     }
 
     /// The moment on the clock's timer that is `timeout` from now.

@@ -7,7 +7,7 @@ use crate::disk::File;
 /// Whole, aligned pieces of this size can each sit on one huge page in the page cache, which makes
 /// later random reads much cheaper. Each goes to the device at once, so that the final sync is
 /// short and writers' syncs do not queue behind a whole file.
-const PIECE: u64 = crate::disk::LARGE_PAGE;
+const PIECE: u64 = crate::disk::HUGE_PAGE_BYTES;
 
 pub(crate) struct Output {
     /// The byte of the file at which `pending` belongs.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use crate::disk::{Access, Disk};
-use crate::error::{Doing, Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::sync::Mutex;
 
 const SIZE: u64 = 512 << 10;
@@ -64,9 +64,9 @@ impl Reserve {
         };
         let grow = |file: std::sync::Arc<dyn crate::disk::File>| match file.len()? {
             SIZE.. => Ok(()),
-            len => file.reserve(len..SIZE),
+            len => file.allocate(len..SIZE),
         };
-        file.and_then(grow).doing("set aside space in", path)?;
+        file.and_then(grow).io_context("set aside space in", path)?;
         self.held.store(true, Ordering::Relaxed);
         Ok(())
     }
@@ -101,7 +101,7 @@ impl Reserve {
             let _changing = self.changing.lock();
             _ = disk.open(path, Access::Write).and_then(|file| {
                 let mut steps = (file.len()?..SIZE).step_by(STEP as usize);
-                steps.try_for_each(|at| file.reserve(at..SIZE.min(at + STEP)))
+                steps.try_for_each(|at| file.allocate(at..SIZE.min(at + STEP)))
             });
         }
     }

@@ -121,7 +121,7 @@ impl Source {
         let mapped = self
             .mapped
             .get()
-            .filter(|mapped| mapped.mapping.is_free() && len <= mapped.file_len)?;
+            .filter(|mapped| mapped.mapping.is_zero_copy() && len <= mapped.file_len)?;
         let front = mapped.mapping.clone().bytes(0..len, 1).ok()?;
         self.mapped.update(|held| {
             if Arc::ptr_eq(&held.mapping, &mapped.mapping) {

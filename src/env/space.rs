@@ -228,7 +228,7 @@ impl Env {
             (true, Some(_)) => Shortage::Unexplained,
         };
         reclaimer.make_room(shortage).map_err(|why| match why.kind() {
-            ErrorKind::DiskFull => full.and(why),
+            ErrorKind::DiskFull => full.with_note(why),
             _ => why,
         })
     }

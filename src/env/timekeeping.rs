@@ -5,21 +5,21 @@ use std::sync::Arc;
 use super::{Dir, Env};
 use crate::error::{Outcome, Result};
 use crate::format::timeline::{FILE_NAME, Timeline};
-use crate::time::{AppendTime, History};
+use crate::time::{AppendTime, TimelineOrigin};
 
 impl Env {
     /// Goes on from the stored timeline. `history` says what the store holds if there is none.
-    pub(crate) fn load_timeline(self: &Arc<Self>, history: History) -> Result<()> {
+    pub(crate) fn load_timeline(self: &Arc<Self>, history: TimelineOrigin) -> Result<()> {
         match self.read_timeline()? {
             Some(Ok(timeline)) => self.time.resume(timeline),
             Some(Err(damage)) => {
                 tracing::warn!(%damage, "the store's timeline is damaged, and begins anew");
-                self.time.begin(History::Lost);
+                self.time.reset(TimelineOrigin::Lost);
             }
-            None => self.time.begin(history),
+            None => self.time.reset(history),
         }
         if self.read_only {
-            self.time.show_unsaved_step();
+            self.time.expose_unsaved_step();
         }
         Ok(())
     }
@@ -30,7 +30,9 @@ impl Env {
         Ok(())
     }
 
-    fn read_timeline(self: &Arc<Self>) -> Result<Option<Result<Timeline, crate::format::Fault>>> {
+    fn read_timeline(
+        self: &Arc<Self>,
+    ) -> Result<Option<Result<Timeline, crate::format::DecodeError>>> {
         let dir = self.root();
         match dir.read(FILE_NAME)?.map(|bytes| Timeline::decode(&bytes)) {
             Some(Err(fault)) if fault.is_unsupported() => {
@@ -54,12 +56,12 @@ impl Env {
 
     /// Saves the timeline if it has a period that the stored one lacks, or time at risk.
     pub(crate) fn save_timeline_if_due(self: &Arc<Self>) -> Result<()> {
-        self.save_timeline(|| self.time.unsaved())
+        self.save_timeline(|| self.time.timeline_to_save())
     }
 
     /// Saves how far time has come, if that is worth a write, and then never saves again.
     pub(crate) fn close_timeline(self: &Arc<Self>) -> Result<()> {
-        let saved = self.save_timeline(|| self.time.outdated());
+        let saved = self.save_timeline(|| self.time.timeline_worth_saving());
         *self.may_save_timeline.lock() = false;
         saved
     }
@@ -72,7 +74,7 @@ impl Env {
             if *may_save {
                 self.root().replace(FILE_NAME, &timeline.encode())?;
             }
-            self.time.note_saved(timeline);
+            self.time.mark_saved(timeline);
         }
         Ok(())
     }

@@ -20,7 +20,7 @@ use bytes::Bytes;
 
 use super::record::{self, Record};
 use super::wire::{Put, Reader, require};
-use super::{Fault, OFFSET_LIMIT, codec, short_sum};
+use super::{DecodeError, OFFSET_LIMIT, codec, short_checksum};
 use crate::config::Compression;
 
 pub(crate) const FIXED_LEN: usize = 52;
@@ -56,16 +56,16 @@ pub struct ProducerSequence {
 
 /// A message's offset and append time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Stamp {
+pub(crate) struct OffsetTime {
     pub offset: u64,
     pub time: u64,
 }
 
 /// The tombstones of a batch or a segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Tombstones {
+pub(crate) struct TombstoneStats {
     pub count: u64,
-    pub first: Stamp,
+    pub first: OffsetTime,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -79,8 +79,8 @@ pub(crate) struct BatchHeader {
     pub time_span: u64,
     pub max_timestamp: i64,
     /// How much of this file was synced when the batch was written. It is never replicated.
-    pub vouched: u32,
-    pub epoch: u32,
+    pub synced_len: u32,
+    pub leader_epoch: u32,
     pub codec: Compression,
     /// The flags that speak of its optional fields, with any that this release ignores.
     pub flags: u16,
@@ -91,7 +91,7 @@ pub(crate) struct BatchHeader {
     pub payload_len: u32,
     pub gaps_len: u32,
     /// Its first tombstone is given relative to `base` and `time`.
-    pub tombstones: Option<Tombstones>,
+    pub tombstones: Option<TombstoneStats>,
     pub min_expiry: Option<i64>,
     /// On the last batch of an idempotent append, with the number of messages in all of it.
     pub producer: Option<(ProducerSequence, u32)>,
@@ -101,7 +101,7 @@ pub(crate) struct BatchHeader {
 
 /// The seed of the header checksum of the batch at byte `at` of a segment.
 #[inline]
-pub(crate) fn seed(salt: u64, at: u64) -> u64 {
+pub(crate) fn checksum_seed(salt: u64, at: u64) -> u64 {
     salt.wrapping_add(at)
 }
 
@@ -135,7 +135,7 @@ impl BatchHeader {
         if self.gaps_len != 0 || self.span != u64::from(self.count) {
             put(GAPS, &[self.span, self.time_span, self.gaps_len.into()]);
         }
-        if let Some(Tombstones { count, first }) = self.tombstones {
+        if let Some(TombstoneStats { count, first }) = self.tombstones {
             put(TOMBSTONES, &[count, first.offset, first.time]);
         }
         if let Some(expiry) = self.min_expiry {
@@ -153,7 +153,7 @@ impl BatchHeader {
     /// Writes the fixed fields at the front of `bytes`, where the optional ones are already in
     /// place, and seals the header.
     #[inline(always)]
-    pub(crate) fn stamp(&self, bytes: &mut [u8], seed: u64) {
+    pub(crate) fn write_to(&self, bytes: &mut [u8], seed: u64) {
         // The words are cut as the checksum reads them, so it need not wait for them to be stored.
         let word = |low: u32, high: u32| (u64::from(low) | u64::from(high) << 32).to_le_bytes();
         let flags = self.flags | if self.continued { CONTINUED } else { 0 };
@@ -164,28 +164,28 @@ impl BatchHeader {
             word((base >> 32) as u32, time as u32),
             word((time >> 32) as u32, max_timestamp as u32),
             word((max_timestamp >> 32) as u32, self.count),
-            word(self.vouched, self.epoch),
+            word(self.synced_len, self.leader_epoch),
         ];
         let header = &mut bytes[..self.header_len.into()];
         header[4..FIXED_LEN].as_chunks_mut().0.iter_mut().zip(words).for_each(|(to, it)| *to = it);
         let sum = match header.len() {
-            FIXED_LEN => short_sum(words.as_flattened(), seed),
-            _ => short_sum(&header[4..], seed),
+            FIXED_LEN => short_checksum(words.as_flattened(), seed),
+            _ => short_checksum(&header[4..], seed),
         };
         header[..4].copy_from_slice(&sum.to_le_bytes());
     }
 
     /// The header at the front of `bytes`.
     #[inline]
-    pub(crate) fn decode(bytes: &[u8], seed: u64) -> Result<Self, Fault> {
+    pub(crate) fn decode(bytes: &[u8], seed: u64) -> Result<Self, DecodeError> {
         let mut reader = Reader(bytes);
         let (sum, flags, header_len) = (reader.u32()?, reader.u16()?, reader.u16()?);
         if !(FIXED_LEN..=MAX_HEADER_LEN).contains(&header_len.into()) {
-            return Err(Fault::Checksum);
+            return Err(DecodeError::Checksum);
         }
-        let whole = bytes.get(..header_len.into()).ok_or(Fault::Short)?;
-        if sum != short_sum(&whole[4..], seed) {
-            return Err(Fault::Checksum);
+        let whole = bytes.get(..header_len.into()).ok_or(DecodeError::Truncated)?;
+        if sum != short_checksum(&whole[4..], seed) {
+            return Err(DecodeError::Checksum);
         }
         let mut reader = Reader(&whole[8..]);
         let mut header = Self {
@@ -196,8 +196,8 @@ impl BatchHeader {
             time: reader.u64()?,
             max_timestamp: reader.u64()? as i64,
             count: reader.u32()?,
-            vouched: reader.u32()?,
-            epoch: reader.u32()?,
+            synced_len: reader.u32()?,
+            leader_epoch: reader.u32()?,
             ..Self::default()
         };
         (header.span, header.payload_len) = (header.count.into(), header.body_len);
@@ -208,9 +208,9 @@ impl BatchHeader {
         Ok(header)
     }
 
-    fn decode_optional(&mut self, flags: u16, mut reader: Reader<'_>) -> Result<(), Fault> {
+    fn decode_optional(&mut self, flags: u16, mut reader: Reader<'_>) -> Result<(), DecodeError> {
         if flags & RESERVED != 0 || flags & CODEC == CODEC {
-            return Err(Fault::Flags(flags & (RESERVED | CODEC)));
+            return Err(DecodeError::UnknownFlags(flags & (RESERVED | CODEC)));
         }
         if flags & CODEC != 0 {
             self.codec = if flags & CODEC == 1 { Compression::Lz4 } else { Compression::Zstd };
@@ -222,10 +222,10 @@ impl BatchHeader {
         }
         if flags & TOMBSTONES != 0 {
             let count = reader.varint()?;
-            let first = Stamp { offset: reader.varint()?, time: reader.varint()? };
+            let first = OffsetTime { offset: reader.varint()?, time: reader.varint()? };
             let inside = first.offset < self.span && first.time <= self.time_span;
             require(inside && count <= self.count.into(), "a tombstone is outside its batch")?;
-            self.tombstones = Some(Tombstones { count, first });
+            self.tombstones = Some(TombstoneStats { count, first });
         }
         if flags & EXPIRY != 0 {
             self.min_expiry = Some(reader.varint()? as i64);
@@ -257,10 +257,10 @@ impl BatchHeader {
     }
 
     #[inline]
-    pub(crate) fn check_body(&self, body: &[u8]) -> Result<(), Fault> {
+    pub(crate) fn check_body(&self, body: &[u8]) -> Result<(), DecodeError> {
         let mut crc = CRC.clone();
         crc.update(body);
-        if crc.finalize() == self.body_crc { Ok(()) } else { Err(Fault::Checksum) }
+        if crc.finalize() == self.body_crc { Ok(()) } else { Err(DecodeError::Checksum) }
     }
 
     /// The host's value in a body that was checked.
@@ -270,7 +270,7 @@ impl BatchHeader {
 
     /// The payload of a body that was checked. Only a compressed one is copied.
     #[inline]
-    pub(crate) fn payload(&self, mut body: Bytes) -> Result<Bytes, Fault> {
+    pub(crate) fn payload(&self, mut body: Bytes) -> Result<Bytes, DecodeError> {
         bytes::Buf::advance(&mut body, self.host_value_len.unwrap_or(0) as usize);
         match self.codec {
             Compression::None => Ok(body),
@@ -283,15 +283,16 @@ impl BatchHeader {
     /// The list of gaps has a varint for each message: the offsets skipped before it, doubled,
     /// plus one if a second varint follows with the rise in append time.
     #[inline(always)]
-    pub(crate) fn walk<'a>(
+    pub(crate) fn for_each_entry<'a>(
         &self,
         payload: &'a [u8],
-        mut visit: impl FnMut(Entry<'a>),
-    ) -> Result<(), Fault> {
-        let records_len = payload.len().checked_sub(self.gaps_len as usize).ok_or(Fault::Short)?;
+        mut visit: impl FnMut(BatchEntry<'a>),
+    ) -> Result<(), DecodeError> {
+        let records_len =
+            payload.len().checked_sub(self.gaps_len as usize).ok_or(DecodeError::Truncated)?;
         let (mut rest, gaps) = payload.split_at(records_len);
         let mut gaps = Reader(gaps);
-        let mut next = Stamp { offset: self.base, time: self.time };
+        let mut next = OffsetTime { offset: self.base, time: self.time };
         for _ in 0..self.count {
             if self.gaps_len != 0 {
                 let gap = gaps.varint()?;
@@ -303,7 +304,12 @@ impl BatchHeader {
                 require(inside, "a message is outside its batch")?;
             }
             let record = Record::parse(rest)?;
-            visit(Entry { stamp: next, at: (records_len - rest.len()) as u32, record });
+            visit(BatchEntry {
+                offset: next.offset,
+                time: next.time,
+                payload_pos: (records_len - rest.len()) as u32,
+                record,
+            });
             rest = &rest[record.bytes.len()..];
             next.offset += 1;
         }
@@ -313,10 +319,11 @@ impl BatchHeader {
 
 /// A message of a batch.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Entry<'a> {
-    pub stamp: Stamp,
+pub(crate) struct BatchEntry<'a> {
+    pub offset: u64,
+    pub time: u64,
     /// Where its record starts in the payload.
-    pub at: u32,
+    pub payload_pos: u32,
     pub record: Record<'a>,
 }
 
@@ -335,15 +342,15 @@ mod tests {
                 min_expiry,
                 ..BatchHeader::default()
             };
-            (header.span, header.count, header.vouched, header.epoch) = (3, 3, 4, 5);
+            (header.span, header.count, header.synced_len, header.leader_epoch) = (3, 3, 4, 5);
             (header.body_len, header.payload_len, header.body_crc) = (60, 60, 0xdead_beef);
             let mut bytes = vec![0; FIXED_LEN];
             header.encode_optional(&mut bytes);
             header.flags |= 0x8000;
-            header.stamp(&mut bytes, 1);
-            BatchHeader::decode(&bytes, 1).unwrap().stamp(&mut bytes, 2);
+            header.write_to(&mut bytes, 1);
+            BatchHeader::decode(&bytes, 1).unwrap().write_to(&mut bytes, 2);
             assert_eq!(BatchHeader::decode(&bytes, 2), Ok(header));
-            assert_eq!(BatchHeader::decode(&bytes, 1), Err(Fault::Checksum));
+            assert_eq!(BatchHeader::decode(&bytes, 1), Err(DecodeError::Checksum));
         }
     }
 }

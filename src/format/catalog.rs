@@ -9,7 +9,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::Fault;
+use super::DecodeError;
 use super::envelope::{self, Magic};
 use super::settings::{self, STORE_BASE, TOPIC_BASE};
 use super::wire::{Put, Reader, require};
@@ -35,14 +35,14 @@ pub(crate) struct StoreFile {
 
 /// A queue's place in its topic.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Node {
+pub(crate) struct QueueNode {
     pub number: u32,
     /// The queue's own random number, which its manifest repeats.
-    pub queue: u64,
+    pub queue_id: u64,
     /// The offset at which it began.
     pub first_offset: u64,
     /// The part of the hash space that it owns or owned. Empty under manual routing.
-    pub keys: Range<u64>,
+    pub key_range: Range<u64>,
     /// The queues that were split or merged to make it. Their numbers are lower.
     pub parents: Vec<u32>,
 }
@@ -54,7 +54,7 @@ pub(crate) struct TopicFile {
     pub config: TopicConfig,
     pub properties: Arc<Properties>,
     /// In order of number.
-    pub nodes: Vec<Node>,
+    pub nodes: Vec<QueueNode>,
     /// The numbers of queues that were dropped, each with the last epoch of its positions.
     pub dropped: Vec<(u32, u64)>,
 }
@@ -66,15 +66,15 @@ fn is_usable(checked: crate::Result<()>) -> bool {
 
 impl StoreFile {
     pub(crate) fn encode(&self) -> Vec<u8> {
-        envelope::seal_with(STORE, CHOSEN, |out| {
+        envelope::encode_with_flags(STORE, CHOSEN, |out| {
             out.put_u64(self.seed);
             settings::put_base(out, &self.config, STORE_BASE);
             settings::put_chosen(out, &self.config);
         })
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, Fault> {
-        let (mut reader, flags) = envelope::open_with(STORE, bytes)?;
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
+        let (mut reader, flags) = envelope::decode_with_flags(STORE, bytes)?;
         let (seed, mut config) = (reader.u64()?, StoreConfig::default());
         settings::read_base(&mut reader, &mut config)?;
         if flags & CHOSEN != 0 {
@@ -91,12 +91,12 @@ impl TopicFile {
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
-        envelope::seal_with(TOPIC, CHOSEN | PROPERTIES, |out| {
+        envelope::encode_with_flags(TOPIC, CHOSEN | PROPERTIES, |out| {
             out.put_bytes(self.name.as_bytes());
             out.extend_from_slice(&self.id().0.to_le_bytes());
             out.put_varint(self.config.queues.into());
             settings::put_base(out, &self.config, TOPIC_BASE);
-            out.put_list(&self.nodes, Node::encode);
+            out.put_list(&self.nodes, QueueNode::encode);
             out.put_list(&self.dropped, |out, (number, epoch)| {
                 out.put_varint((*number).into());
                 out.put_varint(*epoch);
@@ -109,14 +109,14 @@ impl TopicFile {
         })
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, Fault> {
-        let (mut reader, flags) = envelope::open_with(TOPIC, bytes)?;
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
+        let (mut reader, flags) = envelope::decode_with_flags(TOPIC, bytes)?;
         let reader = &mut reader;
         let name = reader.text()?.to_owned();
         let id = TopicId(u128::from_le_bytes(reader.array()?));
         let mut config = TopicConfig::default().id(Some(id)).queues(reader.number()?);
         settings::read_base(reader, &mut config)?;
-        let nodes = reader.list(Node::decode)?;
+        let nodes = reader.list(QueueNode::decode)?;
         let dropped = reader.list(|reader| Ok((reader.number()?, reader.offset()?)))?;
         if flags & CHOSEN != 0 {
             settings::read_chosen(reader, &mut config)?;
@@ -133,7 +133,7 @@ impl TopicFile {
     }
 
     /// The size of the hash space that each of the first queues owned.
-    pub(crate) fn share(&self) -> u64 {
+    pub(crate) fn initial_range_len(&self) -> u64 {
         (1u64 << 31).div_ceil(self.config.queues.max(1).into())
     }
 
@@ -145,36 +145,37 @@ impl TopicFile {
         if self.config.routing == Routing::Manual {
             return numbered && sealed.is_empty();
         }
-        let descends = |(index, node): (usize, &Node)| {
+        let descends = |(index, node): (usize, &QueueNode)| {
             node.number as usize == index && node.parents.iter().all(|parent| *parent < node.number)
         };
         let open = self.nodes.iter().filter(|node| !sealed.contains(&node.number));
-        let mut open: Vec<_> = open.map(|node| (node.keys.start, node.keys.end)).collect();
+        let mut open: Vec<_> =
+            open.map(|node| (node.key_range.start, node.key_range.end)).collect();
         open.sort_unstable();
         let tiled = open
             .into_iter()
             .try_fold(0, |at, (start, end)| (start == at && start < end).then_some(end));
         self.nodes.iter().enumerate().all(descends)
-            && tiled == Some(self.share() * u64::from(self.config.queues))
+            && tiled == Some(self.initial_range_len() * u64::from(self.config.queues))
     }
 }
 
-impl Node {
+impl QueueNode {
     pub(crate) fn encode(out: &mut Vec<u8>, node: &Self) {
         out.put_varint(node.number.into());
-        out.put_u64(node.queue);
-        [node.first_offset, node.keys.start, node.keys.end]
+        out.put_u64(node.queue_id);
+        [node.first_offset, node.key_range.start, node.key_range.end]
             .into_iter()
             .for_each(|field| out.put_varint(field));
         out.put_list(&node.parents, |out, parent| out.put_varint((*parent).into()));
     }
 
-    pub(crate) fn decode(reader: &mut Reader<'_>) -> Result<Self, Fault> {
+    pub(crate) fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
         Ok(Self {
             number: reader.number()?,
-            queue: reader.u64()?,
+            queue_id: reader.u64()?,
             first_offset: reader.offset()?,
-            keys: reader.offset()?..reader.offset()?,
+            key_range: reader.offset()?..reader.offset()?,
             parents: reader.list(Reader::number)?,
         })
     }

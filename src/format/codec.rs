@@ -1,9 +1,9 @@
 //! Compression of a batch's payload.
 
-use super::Fault;
+use super::DecodeError;
 use crate::config::Compression;
 
-const BAD: Fault = Fault::Malformed("the batch does not decompress to its stated size");
+const BAD: DecodeError = DecodeError::Malformed("the batch does not decompress to its stated size");
 
 /// `raw` compressed, or `None` if that is no smaller.
 #[inline]
@@ -17,7 +17,11 @@ pub(super) fn compress(codec: Compression, raw: &[u8]) -> Option<Vec<u8>> {
 }
 
 /// Never makes more than `len` bytes, which the caller has bounded.
-pub(super) fn decompress(codec: Compression, packed: &[u8], len: usize) -> Result<Vec<u8>, Fault> {
+pub(super) fn decompress(
+    codec: Compression,
+    packed: &[u8],
+    len: usize,
+) -> Result<Vec<u8>, DecodeError> {
     let mut raw = vec![0; len];
     let made = match codec {
         Compression::None => return Err(BAD),
@@ -43,7 +47,7 @@ mod zstd {
         COMPRESSOR.try_with(|context| context.borrow_mut().compress(raw).ok()).ok()?
     }
 
-    pub(super) fn decompress(packed: &[u8], raw: &mut [u8]) -> Result<usize, super::Fault> {
+    pub(super) fn decompress(packed: &[u8], raw: &mut [u8]) -> Result<usize, super::DecodeError> {
         DECOMPRESSOR
             .try_with(|context| context.borrow_mut().decompress_to_buffer(packed, raw))
             .unwrap_or_else(|_| zstd::bulk::decompress_to_buffer(packed, raw))
@@ -57,8 +61,8 @@ mod zstd {
         None
     }
 
-    pub(super) fn decompress(_: &[u8], _: &mut [u8]) -> Result<usize, super::Fault> {
-        Err(super::Fault::Zstd)
+    pub(super) fn decompress(_: &[u8], _: &mut [u8]) -> Result<usize, super::DecodeError> {
+        Err(super::DecodeError::Zstd)
     }
 }
 

@@ -8,7 +8,7 @@
 //! is then damage, and never looks like a later release's file. A decoder ignores content past the
 //! fields that it knows, which is where an ignorable feature goes.
 
-use super::Fault;
+use super::DecodeError;
 use super::wire::{Reader, require};
 
 pub(crate) const VERSION: u16 = 1;
@@ -20,12 +20,12 @@ pub(crate) const OVERHEAD: usize = HEAD + 4;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Magic(pub [u8; 4]);
 
-pub(crate) fn seal(magic: Magic, content: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
-    seal_with(magic, 0, content)
+pub(crate) fn encode(magic: Magic, content: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+    encode_with_flags(magic, 0, content)
 }
 
 /// Seals content that has the `ignorable` features. Each kind of file numbers its own.
-pub(crate) fn seal_with(
+pub(crate) fn encode_with_flags(
     magic: Magic,
     ignorable: u32,
     content: impl FnOnce(&mut Vec<u8>),
@@ -43,23 +43,26 @@ pub(crate) fn seal_with(
 }
 
 /// The content of the frame that starts `bytes`.
-pub(crate) fn open(magic: Magic, bytes: &[u8]) -> Result<Reader<'_>, Fault> {
-    open_with(magic, bytes).map(|(content, _)| content)
+pub(crate) fn decode(magic: Magic, bytes: &[u8]) -> Result<Reader<'_>, DecodeError> {
+    decode_with_flags(magic, bytes).map(|(content, _)| content)
 }
 
 /// The content of the frame that starts `bytes`, and its ignorable flags.
-pub(crate) fn open_with(magic: Magic, bytes: &[u8]) -> Result<(Reader<'_>, u32), Fault> {
+pub(crate) fn decode_with_flags(
+    magic: Magic,
+    bytes: &[u8],
+) -> Result<(Reader<'_>, u32), DecodeError> {
     let mut reader = Reader(bytes);
     require(reader.array()? == magic.0, "it is not this kind of file")?;
     let (version, required, ignorable) = (reader.u16()?, reader.u16()?, reader.u32()?);
     let len = reader.u32()? as usize;
     let content = reader.take(len)?;
     if reader.u32()? != crc32fast::hash(&bytes[..HEAD + len]) {
-        return Err(Fault::Checksum);
+        return Err(DecodeError::Checksum);
     }
     match (version, required) {
         (VERSION, 0) => Ok((Reader(content), ignorable)),
-        (VERSION, flags) => Err(Fault::Flags(flags)),
-        (version, _) => Err(Fault::Version(version)),
+        (VERSION, flags) => Err(DecodeError::UnknownFlags(flags)),
+        (version, _) => Err(DecodeError::UnknownVersion(version)),
     }
 }

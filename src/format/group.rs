@@ -13,8 +13,8 @@
 
 use std::collections::BTreeMap;
 
-use super::Fault;
-use super::checkpoint::Place;
+use super::DecodeError;
+use super::checkpoint::StoredPosition;
 use super::envelope::{self, Magic};
 use super::retime::{Retimed, SenderClock};
 use super::wire::{Put, Reader, require};
@@ -27,7 +27,7 @@ const OFFSET_KEY: u64 = 1;
 const HAS_NOTES: u32 = 1;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Head {
+pub(crate) struct GroupMeta {
     pub auto_created: bool,
     /// When it was last used. `None` while it is in use, and so after a crash.
     pub idle_since: Option<u64>,
@@ -35,28 +35,28 @@ pub(crate) struct Head {
 
 /// What a group has committed for one queue.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Committed {
+pub(crate) struct CommittedOffset {
     pub topic: TopicId,
     pub time: u64,
     pub metadata: String,
     /// One place for the whole queue. Where tasks share a merged queue, there is instead one for
     /// each of the topic's original queues whose keys it has.
-    pub lanes: Vec<Option<Place>>,
-    pub notes: Notes,
+    pub key_ranges: Vec<Option<StoredPosition>>,
+    pub info: OffsetInfo,
 }
 
 /// What a record's places stand for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Notes {
-    pub form: Form,
-    pub stage: Stage,
+pub(crate) struct OffsetInfo {
+    pub kind: OffsetKind,
+    pub state: CommitState,
     /// The place at which the group missed a delete. Later bare commits carry it along.
-    pub missed: Option<Place>,
+    pub missed_delete: Option<StoredPosition>,
 }
 
 /// How a group's readers keep their place.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Form {
+pub(crate) enum OffsetKind {
     /// As a bare offset. They cannot be told to rebuild, so tombstones wait for them.
     #[default]
     Bare,
@@ -65,7 +65,7 @@ pub(crate) enum Form {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Stage {
+pub(crate) enum CommitState {
     /// The place was committed.
     #[default]
     Committed,
@@ -77,33 +77,33 @@ pub(crate) enum Stage {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct StoredGroup {
-    pub head: Head,
+    pub meta: GroupMeta,
     /// By the topic's name, then by queue.
-    pub offsets: BTreeMap<String, BTreeMap<u32, Committed>>,
+    pub offsets: BTreeMap<String, BTreeMap<u32, CommittedOffset>>,
 }
 
 /// One change to a group, which is one message. `None` removes.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Edit {
-    Head(Option<Head>),
-    Offset { topic: String, queue: u32, committed: Option<Committed> },
+pub(crate) enum GroupEdit {
+    Meta(Option<GroupMeta>),
+    Offset { topic: String, queue: u32, committed: Option<CommittedOffset> },
 }
 
-impl Edit {
+impl GroupEdit {
     /// The key and the value of its message.
     pub(crate) fn encode(&self, group: &str) -> (Vec<u8>, Option<Vec<u8>>) {
         let mut key = Vec::new();
-        key.put_varint(if matches!(self, Self::Head(_)) { HEAD_KEY } else { OFFSET_KEY });
+        key.put_varint(if matches!(self, Self::Meta(_)) { HEAD_KEY } else { OFFSET_KEY });
         key.put_bytes(group.as_bytes());
         let value = match self {
-            Self::Head(head) => head.map(|head| envelope::seal(RECORD, |out| head.encode(out))),
+            Self::Meta(head) => head.map(|head| envelope::encode(RECORD, |out| head.encode(out))),
             Self::Offset { topic, queue, committed } => {
                 key.put_bytes(topic.as_bytes());
                 key.put_varint((*queue).into());
                 committed.as_ref().map(|committed| {
-                    envelope::seal_with(RECORD, HAS_NOTES, |out| {
+                    envelope::encode_with_flags(RECORD, HAS_NOTES, |out| {
                         committed.encode(out);
-                        committed.notes.encode(out);
+                        committed.info.encode(out);
                     })
                 })
             }
@@ -112,88 +112,89 @@ impl Edit {
     }
 
     /// The group that a message is about, and what it says.
-    pub(crate) fn decode<'a>(key: &'a [u8], value: &[u8]) -> Result<(&'a str, Self), Fault> {
-        let (mut key, (value, features)) = (Reader(key), &mut envelope::open_with(RECORD, value)?);
+    pub(crate) fn decode<'a>(key: &'a [u8], value: &[u8]) -> Result<(&'a str, Self), DecodeError> {
+        let (mut key, (value, features)) =
+            (Reader(key), &mut envelope::decode_with_flags(RECORD, value)?);
         let (kind, group) = (key.varint()?, key.text()?);
         let edit = match kind {
-            HEAD_KEY => Self::Head(Some(Head::decode(value)?)),
+            HEAD_KEY => Self::Meta(Some(GroupMeta::decode(value)?)),
             OFFSET_KEY => {
                 let (topic, queue) = (key.text()?.into(), key.number()?);
-                let mut committed = Committed::decode(value, queue)?;
+                let mut committed = CommittedOffset::decode(value, queue)?;
                 if *features & HAS_NOTES != 0 {
-                    committed.notes = Notes::decode(value, queue)?;
+                    committed.info = OffsetInfo::decode(value, queue)?;
                 }
                 Self::Offset { topic, queue, committed: Some(committed) }
             }
-            _ => return Err(Fault::Malformed("the kind of its key is unknown")),
+            _ => return Err(DecodeError::Malformed("the kind of its key is unknown")),
         };
         Ok((group, edit))
     }
 }
 
-impl Head {
+impl GroupMeta {
     fn encode(&self, out: &mut Vec<u8>) {
         out.put_varint(self.auto_created.into());
         out.put_option(self.idle_since, Put::put_varint);
     }
 
-    fn decode(reader: &mut Reader<'_>) -> Result<Self, Fault> {
+    fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
         Ok(Self { auto_created: reader.flag()?, idle_since: reader.option(Reader::offset)? })
     }
 }
 
-impl Notes {
+impl OffsetInfo {
     fn encode(&self, out: &mut Vec<u8>) {
-        out.put_varint((self.form == Form::Position).into());
-        match self.stage {
-            Stage::Committed => out.put_varint(0),
-            Stage::Begun => out.put_varint(1),
-            Stage::Sentinel(number) => {
+        out.put_varint((self.kind == OffsetKind::Position).into());
+        match self.state {
+            CommitState::Committed => out.put_varint(0),
+            CommitState::Begun => out.put_varint(1),
+            CommitState::Sentinel(number) => {
                 out.put_varint(2);
                 out.put_signed(number);
             }
         }
-        out.put_option(self.missed.as_ref(), |out, place| place.encode(out));
+        out.put_option(self.missed_delete.as_ref(), |out, place| place.encode(out));
     }
 
-    fn decode(reader: &mut Reader<'_>, queue: u32) -> Result<Self, Fault> {
-        let form = if reader.flag()? { Form::Position } else { Form::Bare };
+    fn decode(reader: &mut Reader<'_>, queue: u32) -> Result<Self, DecodeError> {
+        let form = if reader.flag()? { OffsetKind::Position } else { OffsetKind::Bare };
         let stage = match reader.varint()? {
-            0 => Stage::Committed,
-            1 => Stage::Begun,
-            2 => Stage::Sentinel(reader.signed()?),
-            _ => return Err(Fault::Malformed("an offset's stage is unknown")),
+            0 => CommitState::Committed,
+            1 => CommitState::Begun,
+            2 => CommitState::Sentinel(reader.signed()?),
+            _ => return Err(DecodeError::Malformed("an offset's stage is unknown")),
         };
-        let missed = reader.option(Place::decode)?;
+        let missed = reader.option(StoredPosition::decode)?;
         require(missed.is_none_or(|place| place.queue == queue), "an offset is another queue's")?;
-        Ok(Self { form, stage, missed })
+        Ok(Self { kind: form, state: stage, missed_delete: missed })
     }
 }
 
-impl Committed {
+impl CommittedOffset {
     /// A record of one place for the whole queue, with no metadata.
-    pub(crate) fn new(topic: TopicId, time: u64, place: Place, notes: Notes) -> Self {
-        Self { topic, time, metadata: String::new(), lanes: vec![Some(place)], notes }
+    pub(crate) fn new(topic: TopicId, time: u64, place: StoredPosition, notes: OffsetInfo) -> Self {
+        Self { topic, time, metadata: String::new(), key_ranges: vec![Some(place)], info: notes }
     }
 
     fn encode(&self, out: &mut Vec<u8>) {
         out.extend_from_slice(&self.topic.0.to_le_bytes());
         out.put_varint(self.time);
         out.put_bytes(self.metadata.as_bytes());
-        out.put_list(&self.lanes, |out, lane| {
+        out.put_list(&self.key_ranges, |out, lane| {
             out.put_option(lane.as_ref(), |out, place| place.encode(out));
         });
     }
 
-    fn decode(reader: &mut Reader<'_>, queue: u32) -> Result<Self, Fault> {
+    fn decode(reader: &mut Reader<'_>, queue: u32) -> Result<Self, DecodeError> {
         let committed = Self {
             topic: TopicId(u128::from_le_bytes(reader.array()?)),
             time: reader.offset()?,
             metadata: reader.text()?.into(),
-            lanes: reader.list(|reader| reader.option(Place::decode))?,
-            notes: Notes::default(),
+            key_ranges: reader.list(|reader| reader.option(StoredPosition::decode))?,
+            info: OffsetInfo::default(),
         };
-        let places = || committed.lanes.iter().flatten();
+        let places = || committed.key_ranges.iter().flatten();
         require(places().count() != 0, "an offset is missing")?;
         require(places().all(|place| place.queue == queue), "an offset is another queue's")?;
         Ok(committed)
@@ -202,9 +203,9 @@ impl Committed {
 
 impl StoredGroup {
     pub(crate) fn export(&self, name: &str, clock: Option<SenderClock>) -> Vec<u8> {
-        envelope::seal_with(EXPORT, HAS_NOTES, |out| {
+        envelope::encode_with_flags(EXPORT, HAS_NOTES, |out| {
             out.put_bytes(name.as_bytes());
-            self.head.encode(out);
+            self.meta.encode(out);
             out.put_list(&self.offsets, |out, (topic, queues)| {
                 out.put_bytes(topic.as_bytes());
                 out.put_list(queues, |out, (queue, committed)| {
@@ -212,24 +213,24 @@ impl StoredGroup {
                     committed.encode(out);
                 });
             });
-            self.entries().for_each(|(.., committed)| committed.notes.encode(out));
+            self.entries().for_each(|(.., committed)| committed.info.encode(out));
             SenderClock::encode_last(clock, out);
         })
     }
 
     /// The group that was exported, with its name and its sender's clock.
-    pub(crate) fn import(bytes: &[u8]) -> Result<(&str, Self, Option<SenderClock>), Fault> {
-        let (reader, features) = &mut envelope::open_with(EXPORT, bytes)?;
+    pub(crate) fn import(bytes: &[u8]) -> Result<(&str, Self, Option<SenderClock>), DecodeError> {
+        let (reader, features) = &mut envelope::decode_with_flags(EXPORT, bytes)?;
         let queue = |reader: &mut Reader<'_>| {
             let queue = reader.number()?;
-            Ok((queue, Committed::decode(reader, queue)?))
+            Ok((queue, CommittedOffset::decode(reader, queue)?))
         };
-        let (name, head) = (reader.text()?, Head::decode(reader)?);
+        let (name, head) = (reader.text()?, GroupMeta::decode(reader)?);
         let offsets = reader.list(|reader| Ok((reader.text()?.into(), reader.list(queue)?)))?;
-        let mut group = Self { head, offsets };
+        let mut group = Self { meta: head, offsets };
         if *features & HAS_NOTES != 0 {
             for (queue, committed) in group.offsets.values_mut().flatten() {
-                committed.notes = Notes::decode(reader, *queue)?;
+                committed.info = OffsetInfo::decode(reader, *queue)?;
             }
         }
         Ok((name, group, SenderClock::decode_last(reader)?))
@@ -238,17 +239,17 @@ impl StoredGroup {
     /// The same group with the times of another store's timeline.
     pub(crate) fn retimed(mut self, retime: impl Fn(u64) -> Retimed) -> Self {
         let commits = self.offsets.values_mut().flatten().map(|(_, committed)| &mut committed.time);
-        commits.chain(&mut self.head.idle_since).for_each(|time| *time = retime(*time).time);
+        commits.chain(&mut self.meta.idle_since).for_each(|time| *time = retime(*time).time);
         self
     }
 
     /// Whether it has committed anything. Where it only began to read does not count.
     pub(crate) fn has_offsets(&self) -> bool {
-        self.entries().any(|(.., committed)| committed.notes.stage != Stage::Begun)
+        self.entries().any(|(.., committed)| committed.info.state != CommitState::Begun)
     }
 
     /// Every committed offset, with its topic's name and its queue.
-    pub(crate) fn entries(&self) -> impl Iterator<Item = (&str, u32, &Committed)> {
+    pub(crate) fn entries(&self) -> impl Iterator<Item = (&str, u32, &CommittedOffset)> {
         self.offsets.iter().flat_map(|(topic, queues)| {
             queues.iter().map(|(queue, committed)| (topic.as_str(), *queue, committed))
         })
@@ -259,37 +260,49 @@ impl StoredGroup {
 mod tests {
     use super::*;
 
-    fn offset() -> Edit {
-        let place = Place { queue: 3, offset: 1 << 40, clean: 7, epoch: 2 };
+    fn offset() -> GroupEdit {
+        let place =
+            StoredPosition { queue: 3, offset: 1 << 40, deletes_applied_to: 7, loss_epoch: 2 };
         let lanes = vec![None, Some(place)];
-        let notes = Notes { form: Form::Position, stage: Stage::Sentinel(-1), missed: Some(place) };
-        let committed =
-            Committed { topic: TopicId(9), time: 5, metadata: "é".into(), lanes, notes };
-        Edit::Offset { topic: "prices".into(), queue: 3, committed: Some(committed) }
+        let notes = OffsetInfo {
+            kind: OffsetKind::Position,
+            state: CommitState::Sentinel(-1),
+            missed_delete: Some(place),
+        };
+        let committed = CommittedOffset {
+            topic: TopicId(9),
+            time: 5,
+            metadata: "é".into(),
+            key_ranges: lanes,
+            info: notes,
+        };
+        GroupEdit::Offset { topic: "prices".into(), queue: 3, committed: Some(committed) }
     }
 
     #[test]
     fn an_edit_comes_back_as_it_was_written() {
-        for edit in [Edit::Head(Some(Head { auto_created: true, idle_since: Some(4) })), offset()] {
+        for edit in
+            [GroupEdit::Meta(Some(GroupMeta { auto_created: true, idle_since: Some(4) })), offset()]
+        {
             let (key, value) = edit.encode("billing");
-            assert_eq!(Edit::decode(&key, &value.unwrap()), Ok(("billing", edit)));
+            assert_eq!(GroupEdit::decode(&key, &value.unwrap()), Ok(("billing", edit)));
         }
     }
 
     #[test]
     fn the_notes_follow_the_first_releases_content_under_an_ignorable_flag() {
-        let Edit::Offset { committed: Some(committed), .. } = offset() else { unreachable!() };
+        let GroupEdit::Offset { committed: Some(committed), .. } = offset() else { unreachable!() };
         let (key, value) = offset().encode("billing");
         let value = value.unwrap();
-        let (reader, features) = &mut envelope::open_with(RECORD, &value).unwrap();
-        let plain = Committed::decode(reader, 3).unwrap();
-        assert_eq!(plain, Committed { notes: Notes::default(), ..committed });
+        let (reader, features) = &mut envelope::decode_with_flags(RECORD, &value).unwrap();
+        let plain = CommittedOffset::decode(reader, 3).unwrap();
+        assert_eq!(plain, CommittedOffset { info: OffsetInfo::default(), ..committed });
         let notes = [1, 2, 1, 1, 3, 0x80, 0x80, 0x80, 0x80, 0x80, 0x20, 7, 2];
         assert_eq!((*features, reader.0), (1, &notes[..]));
 
-        let earlier = envelope::seal(RECORD, |out| plain.encode(out));
-        let edit = Edit::Offset { topic: "prices".into(), queue: 3, committed: Some(plain) };
-        assert_eq!(Edit::decode(&key, &earlier), Ok(("billing", edit)));
+        let earlier = envelope::encode(RECORD, |out| plain.encode(out));
+        let edit = GroupEdit::Offset { topic: "prices".into(), queue: 3, committed: Some(plain) };
+        assert_eq!(GroupEdit::decode(&key, &earlier), Ok(("billing", edit)));
     }
 
     #[test]
@@ -299,6 +312,6 @@ mod tests {
         value.truncate(value.len() - 4);
         value[4] = 2;
         value.extend(crc32fast::hash(&value).to_le_bytes());
-        assert_eq!(Edit::decode(&key, &value), Err(Fault::Version(2)));
+        assert_eq!(GroupEdit::decode(&key, &value), Err(DecodeError::UnknownVersion(2)));
     }
 }

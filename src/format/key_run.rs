@@ -13,7 +13,7 @@ use std::ops::Range;
 
 use super::envelope::{self, Magic};
 use super::wire::{Put, Reader, require};
-use super::{Fault, short_sum};
+use super::{DecodeError, short_checksum};
 
 const MAGIC: Magic = Magic(*b"LWky");
 pub(crate) const HEADER_LEN: u64 = 128;
@@ -64,7 +64,7 @@ impl KeyEntry {
 }
 
 /// What a run nearly always has for a hash.
-pub(crate) enum Matches {
+pub(crate) enum RunLookup {
     None,
     One(KeyEntry),
 }
@@ -83,7 +83,7 @@ pub(crate) struct RunHeader {
     pub buckets: u64,
     pub entries: u64,
     /// How many hints were already out of date when the run was made.
-    pub lost_hints: u64,
+    pub stale_hints: u64,
 }
 
 impl RunHeader {
@@ -115,13 +115,13 @@ impl RunHeader {
     #[inline]
     pub(crate) fn bucket_sum(&self, bucket: u64, entries: &[u8]) -> u32 {
         // Only short inputs take a seed cheaply, so the seed is mixed in afterwards.
-        short_sum(entries, 0)
+        short_checksum(entries, 0)
             ^ ((self.salt ^ bucket).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32
     }
 
     /// From the 12 bytes at a bucket's place: the bytes of its entries, and their checksum.
     #[inline]
-    pub(crate) fn read_bucket(&self, directory: &[u8]) -> Result<(Range<u64>, u32), Fault> {
+    pub(crate) fn read_bucket(&self, directory: &[u8]) -> Result<(Range<u64>, u32), DecodeError> {
         let mut reader = Reader(directory);
         let (first, sum, end) = (reader.u32()?, reader.u32()?, reader.u32()?);
         require(first <= end && u64::from(end) <= self.entries, "a bucket is out of range")?;
@@ -130,7 +130,7 @@ impl RunHeader {
 
     /// The entries for `hash` in the whole `file`. `None` if there are several, or a check fails.
     #[inline]
-    pub(crate) fn look_up(&self, file: &[u8], hash: u64) -> Option<Matches> {
+    pub(crate) fn lookup(&self, file: &[u8], hash: u64) -> Option<RunLookup> {
         let bucket = self.bucket_of(hash);
         let (range, sum) = self.read_bucket(file.get(self.bucket_at(bucket) as usize..)?).ok()?;
         let entries = file.get(range.start as usize..range.end as usize)?;
@@ -141,25 +141,26 @@ impl RunHeader {
             (count + u32::from(same), if same { packed } else { last })
         });
         let matches = if count == 0 {
-            Matches::None
+            RunLookup::None
         } else {
-            Matches::One(KeyEntry::unpack(last, self.base))
+            RunLookup::One(KeyEntry::unpack(last, self.base))
         };
         (count < 2 && self.bucket_sum(bucket, entries) == sum).then_some(matches)
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
-        let Self { owner, salt, base, rewrites, buckets, entries, lost_hints, .. } = *self;
+        let Self { owner, salt, base, rewrites, buckets, entries, stale_hints: lost_hints, .. } =
+            *self;
         let Range { start, end } = self.offsets;
         let fields = [owner, salt, start, end, base, rewrites, buckets, entries, lost_hints];
         let mut out =
-            envelope::seal(MAGIC, |out| fields.into_iter().for_each(|field| out.put_u64(field)));
+            envelope::encode(MAGIC, |out| fields.into_iter().for_each(|field| out.put_u64(field)));
         out.resize(HEADER_LEN as usize, 0);
         out
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, Fault> {
-        let mut reader = envelope::open(MAGIC, bytes)?;
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
+        let mut reader = envelope::decode(MAGIC, bytes)?;
         let header = Self {
             owner: reader.u64()?,
             salt: reader.u64()?,
@@ -168,12 +169,12 @@ impl RunHeader {
             rewrites: reader.u64()?,
             buckets: reader.u64()?,
             entries: reader.u64()?,
-            lost_hints: reader.u64()?,
+            stale_hints: reader.u64()?,
         };
         let Range { start, end } = header.offsets;
         let sane = [start, header.base, end, super::OFFSET_LIMIT].is_sorted()
             && (1..=MAX_ENTRIES).contains(&header.buckets)
-            && [header.lost_hints, header.entries, MAX_ENTRIES].is_sorted();
+            && [header.stale_hints, header.entries, MAX_ENTRIES].is_sorted();
         require(sane, "the run's header is impossible")?;
         Ok(header)
     }

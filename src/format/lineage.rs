@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Fault;
+use super::DecodeError;
 use super::envelope::{self, Magic};
 use super::wire::{Put, Reader};
 use crate::config::TopicId;
@@ -11,19 +11,19 @@ const MAGIC: Magic = Magic(*b"LWln");
 
 /// A queue under key routing, whose number is its place in the list.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Relative {
+pub(crate) struct LineageEntry {
     pub first_offset: u64,
-    pub keys: Range<u64>,
+    pub key_range: Range<u64>,
     pub parents: Vec<u32>,
     /// If it is sealed: its end, and the leader epoch of its last offset.
     pub sealed_at: Option<(u64, u32)>,
 }
 
-pub(crate) fn encode(topic: TopicId, queues: &[Relative]) -> Vec<u8> {
-    envelope::seal(MAGIC, |out| {
+pub(crate) fn encode(topic: TopicId, queues: &[LineageEntry]) -> Vec<u8> {
+    envelope::encode(MAGIC, |out| {
         out.extend_from_slice(&topic.0.to_le_bytes());
         out.put_list(queues, |out, queue| {
-            for field in [queue.first_offset, queue.keys.start, queue.keys.end] {
+            for field in [queue.first_offset, queue.key_range.start, queue.key_range.end] {
                 out.put_varint(field);
             }
             out.put_list(&queue.parents, |out, parent| out.put_varint((*parent).into()));
@@ -35,13 +35,13 @@ pub(crate) fn encode(topic: TopicId, queues: &[Relative]) -> Vec<u8> {
     })
 }
 
-pub(crate) fn decode(bytes: &[u8]) -> Result<(TopicId, Vec<Relative>), Fault> {
-    let reader = &mut envelope::open(MAGIC, bytes)?;
+pub(crate) fn decode(bytes: &[u8]) -> Result<(TopicId, Vec<LineageEntry>), DecodeError> {
+    let reader = &mut envelope::decode(MAGIC, bytes)?;
     let topic = TopicId(u128::from_le_bytes(reader.array()?));
     let queues = reader.list(|reader| {
-        Ok(Relative {
+        Ok(LineageEntry {
             first_offset: reader.offset()?,
-            keys: reader.offset()?..reader.offset()?,
+            key_range: reader.offset()?..reader.offset()?,
             parents: reader.list(Reader::number)?,
             sealed_at: reader.option(|reader| Ok((reader.offset()?, reader.number()?)))?,
         })

@@ -4,10 +4,10 @@
 
 use std::collections::BTreeMap;
 
-use super::Fault;
+use super::DecodeError;
+use super::append_history::AppendHistory;
 use super::envelope::{self, Magic};
-use super::ledger::Ledger;
-use super::segment::{SegmentId, Summary};
+use super::segment::{SegmentId, SegmentSummary};
 use super::wire::{Put, Reader, require};
 
 const MAGIC: Magic = Magic(*b"LWqm");
@@ -15,50 +15,50 @@ pub(crate) const FILE_NAME: &str = "manifest";
 
 /// How far each kind of removal has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Horizons {
+pub(crate) struct Watermarks {
     /// Retention and trimming have dropped everything below this offset.
-    pub start: u64,
+    pub log_start: u64,
     /// Every tombstone that was dropped for its age lay below this offset.
-    pub dropped: u64,
+    pub tombstones_dropped_to: u64,
     /// No tombstone below this offset has an older value left, here or in an ancestor.
-    pub clean: u64,
+    pub deletes_applied_to: u64,
     /// No message below this offset has an older one of its key left, here or in an ancestor.
-    pub erased: u64,
+    pub fully_compacted_to: u64,
     /// The append time of the first message from `erased` on, once it may itself be removed.
-    pub unerased_since: Option<u64>,
+    pub uncompacted_since: Option<u64>,
 }
 
 /// A break in a queue's history. A position from an earlier epoch that is past `from` is lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Loss {
+pub(crate) struct DataLoss {
     pub epoch: u64,
     pub from: u64,
 }
 
 /// What a queue that its host replicates must remember.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Replica {
+pub(crate) struct ReplicaMeta {
     /// The greatest leader epoch that it has been given.
-    pub epoch: u32,
+    pub leader_epoch: u32,
     /// Whether it has led in that epoch.
-    pub led: bool,
+    pub was_leader: bool,
     pub high_watermark: u64,
     /// Only tombstones below this offset may be dropped.
     pub tombstone_bound: Option<u64>,
     /// A run of the key index that counts fewer rewrites is about content that an install replaced.
-    pub runs_from: u64,
+    pub min_run_rewrites: u64,
 }
 
 /// For some queues of a topic, an offset below which none of their tombstones deletes a value that
 /// one queue holds.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct CleanPoints(BTreeMap<u32, u64>);
+pub(crate) struct DeletesApplied(BTreeMap<u32, u64>);
 
 /// All of a manifest but its segments.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Facts {
+pub(crate) struct ManifestState {
     /// The queue's own random number, which each of its files repeats.
-    pub queue: u64,
+    pub queue_id: u64,
     /// Counts commits.
     pub generation: u64,
     /// Every rewrite number that was ever committed is at most this.
@@ -70,57 +70,57 @@ pub(crate) struct Facts {
     /// The engine's time at the commit.
     pub time: u64,
     /// Whether appends may have been acknowledged before their sync since the last close.
-    pub relaxed: bool,
-    pub horizons: Horizons,
-    pub losses: Vec<Loss>,
-    pub replica: Option<Replica>,
+    pub dirty: bool,
+    pub watermarks: Watermarks,
+    pub losses: Vec<DataLoss>,
+    pub replica: Option<ReplicaMeta>,
     /// For a follower, its leaders' clean points for it and its descendants: the least that they
     /// have been since it last held nothing.
-    pub copied: CleanPoints,
-    pub ledger: Ledger,
+    pub leader_deletes_applied: DeletesApplied,
+    pub history: AppendHistory,
 }
 
 /// A segment as the manifest knows it. All that the summary covers is synced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Listed {
+pub(crate) struct SegmentMeta {
     pub id: SegmentId,
     pub salt: u64,
     pub base: u64,
-    pub summary: Summary,
+    pub summary: SegmentSummary,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Manifest {
-    pub facts: Facts,
+    pub state: ManifestState,
     /// In offset order.
-    pub sealed: Vec<Listed>,
+    pub sealed: Vec<SegmentMeta>,
     /// The segment of sequence `open_sequence`, which may have grown since.
-    pub open: Option<Listed>,
+    pub open: Option<SegmentMeta>,
 }
 
 impl Manifest {
     pub(crate) fn encode(&self) -> Vec<u8> {
-        envelope::seal(MAGIC, |out| {
-            self.facts.encode(out);
-            out.put_list(&self.sealed, Listed::encode);
-            out.put_option(self.open.as_ref(), Listed::encode);
+        envelope::encode(MAGIC, |out| {
+            self.state.encode(out);
+            out.put_list(&self.sealed, SegmentMeta::encode);
+            out.put_option(self.open.as_ref(), SegmentMeta::encode);
         })
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, Fault> {
-        let reader = &mut envelope::open(MAGIC, bytes)?;
-        let facts = Facts::decode(reader)?;
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
+        let reader = &mut envelope::decode(MAGIC, bytes)?;
+        let facts = ManifestState::decode(reader)?;
         let manifest = Self {
-            facts,
-            sealed: reader.list(Listed::decode)?,
-            open: reader.option(Listed::decode)?,
+            state: facts,
+            sealed: reader.list(SegmentMeta::decode)?,
+            open: reader.option(SegmentMeta::decode)?,
         };
         require(manifest.is_in_order(), "the manifest's segments are out of order")?;
         Ok(manifest)
     }
 
     fn is_in_order(&self) -> bool {
-        let Facts { open_sequence, sealed_end, rewrites, .. } = self.facts;
+        let ManifestState { open_sequence, sealed_end, rewrites, .. } = self.state;
         let offsets = self.sealed.iter().flat_map(|listed| [listed.base, listed.summary.end]);
         let open = SegmentId { sequence: open_sequence, rewrite: 0 };
         offsets.chain([sealed_end]).is_sorted()
@@ -132,79 +132,87 @@ impl Manifest {
     }
 }
 
-impl Facts {
+impl ManifestState {
     fn encode(&self, out: &mut Vec<u8>) {
-        let Self { generation, rewrites, open_sequence, sealed_end, time, relaxed, .. } = *self;
-        let Horizons { start, dropped, clean, erased, unerased_since } = self.horizons;
-        out.put_u64(self.queue);
+        let Self { generation, rewrites, open_sequence, sealed_end, time, dirty: relaxed, .. } =
+            *self;
+        let Watermarks {
+            log_start: start,
+            tombstones_dropped_to: dropped,
+            deletes_applied_to: clean,
+            fully_compacted_to: erased,
+            uncompacted_since: unerased_since,
+        } = self.watermarks;
+        out.put_u64(self.queue_id);
         for field in [generation, rewrites, open_sequence, sealed_end, time, relaxed.into()] {
             out.put_varint(field);
         }
         [start, dropped, clean, erased].into_iter().for_each(|field| out.put_varint(field));
         out.put_option(unerased_since, Put::put_varint);
-        out.put_list(&self.losses, Loss::encode);
+        out.put_list(&self.losses, DataLoss::encode);
         out.put_option(self.replica, |out, replica| {
-            out.put_varint(replica.epoch.into());
-            out.put_varint(replica.led.into());
+            out.put_varint(replica.leader_epoch.into());
+            out.put_varint(replica.was_leader.into());
             out.put_varint(replica.high_watermark);
             out.put_option(replica.tombstone_bound, Put::put_varint);
-            out.put_varint(replica.runs_from);
+            out.put_varint(replica.min_run_rewrites);
         });
-        self.ledger.encode(out);
+        self.history.encode(out);
         if self.replica.is_some() {
-            self.copied.encode(out);
+            self.leader_deletes_applied.encode(out);
         }
     }
 
-    fn decode(reader: &mut Reader<'_>) -> Result<Self, Fault> {
+    fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
         let mut facts = Self {
-            queue: reader.u64()?,
+            queue_id: reader.u64()?,
             generation: reader.offset()?,
             rewrites: reader.offset()?,
             open_sequence: reader.offset()?,
             sealed_end: reader.offset()?,
             time: reader.offset()?,
-            relaxed: reader.flag()?,
-            horizons: Horizons {
-                start: reader.offset()?,
-                dropped: reader.offset()?,
-                clean: reader.offset()?,
-                erased: reader.offset()?,
-                unerased_since: reader.option(Reader::offset)?,
+            dirty: reader.flag()?,
+            watermarks: Watermarks {
+                log_start: reader.offset()?,
+                tombstones_dropped_to: reader.offset()?,
+                deletes_applied_to: reader.offset()?,
+                fully_compacted_to: reader.offset()?,
+                uncompacted_since: reader.option(Reader::offset)?,
             },
-            losses: reader.list(Loss::decode)?,
+            losses: reader.list(DataLoss::decode)?,
             replica: reader.option(|reader| {
-                Ok(Replica {
-                    epoch: reader.number()?,
-                    led: reader.flag()?,
+                Ok(ReplicaMeta {
+                    leader_epoch: reader.number()?,
+                    was_leader: reader.flag()?,
                     high_watermark: reader.offset()?,
                     tombstone_bound: reader.option(Reader::varint)?,
-                    runs_from: reader.offset()?,
+                    min_run_rewrites: reader.offset()?,
                 })
             })?,
-            ledger: Ledger::decode(reader)?,
-            copied: CleanPoints::default(),
+            history: AppendHistory::decode(reader)?,
+            leader_deletes_applied: DeletesApplied::default(),
         };
         if facts.replica.is_some() {
-            facts.copied = CleanPoints::decode(reader)?;
+            facts.leader_deletes_applied = DeletesApplied::decode(reader)?;
         }
         Ok(facts)
     }
 
     /// Starts a new epoch, which ends every position past `from`.
     pub(crate) fn record_loss(&mut self, from: u64) {
-        self.losses.push(Loss { epoch: Loss::epoch_of(&self.losses) + 1, from });
+        self.losses.push(DataLoss { epoch: DataLoss::current_epoch(&self.losses) + 1, from });
     }
 }
 
-impl Horizons {
+impl Watermarks {
     /// Forgets what a follower was told of offsets from `end` on.
-    pub(crate) fn cut(&mut self, end: u64) {
-        (self.dropped, self.clean) = (self.dropped.min(end), self.clean.min(end));
+    pub(crate) fn truncate(&mut self, end: u64) {
+        (self.tombstones_dropped_to, self.deletes_applied_to) =
+            (self.tombstones_dropped_to.min(end), self.deletes_applied_to.min(end));
     }
 }
 
-impl CleanPoints {
+impl DeletesApplied {
     /// Zero for a queue of which nothing is known.
     pub(crate) fn get(&self, queue: u32) -> u64 {
         self.0.get(&queue).copied().unwrap_or(0)
@@ -225,20 +233,20 @@ impl CleanPoints {
         });
     }
 
-    pub(crate) fn decode(reader: &mut Reader<'_>) -> Result<Self, Fault> {
+    pub(crate) fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
         reader.list(|reader| Ok((reader.number()?, reader.offset()?)))
     }
 }
 
-impl FromIterator<(u32, u64)> for CleanPoints {
+impl FromIterator<(u32, u64)> for DeletesApplied {
     fn from_iter<I: IntoIterator<Item = (u32, u64)>>(points: I) -> Self {
         Self(points.into_iter().collect())
     }
 }
 
-impl Loss {
+impl DataLoss {
     /// The epoch of a queue with this history.
-    pub(crate) fn epoch_of(losses: &[Self]) -> u64 {
+    pub(crate) fn current_epoch(losses: &[Self]) -> u64 {
         losses.last().map_or(0, |loss| loss.epoch)
     }
 
@@ -247,12 +255,12 @@ impl Loss {
         out.put_varint(loss.from);
     }
 
-    pub(crate) fn decode(reader: &mut Reader<'_>) -> Result<Self, Fault> {
+    pub(crate) fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
         Ok(Self { epoch: reader.offset()?, from: reader.offset()? })
     }
 }
 
-impl Listed {
+impl SegmentMeta {
     fn encode(out: &mut Vec<u8>, listed: &Self) {
         out.put_varint(listed.id.sequence);
         out.put_varint(listed.id.rewrite);
@@ -261,9 +269,10 @@ impl Listed {
         listed.summary.encode(out);
     }
 
-    fn decode(reader: &mut Reader<'_>) -> Result<Self, Fault> {
+    fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
         let id = SegmentId { sequence: reader.offset()?, rewrite: reader.offset()? };
-        let (salt, base, summary) = (reader.u64()?, reader.offset()?, Summary::decode(reader)?);
+        let (salt, base, summary) =
+            (reader.u64()?, reader.offset()?, SegmentSummary::decode(reader)?);
         require(
             base + summary.messages <= summary.end,
             "a segment has more messages than offsets",

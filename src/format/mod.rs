@@ -3,26 +3,26 @@
 //!
 //! Numbers are little-endian. A varint is LEB128.
 
+pub(crate) mod append_history;
 pub(crate) mod batch;
+pub(crate) mod batch_builder;
 pub(crate) mod catalog;
 pub(crate) mod checkpoint;
 mod codec;
 pub(crate) mod envelope;
 pub(crate) mod group;
 pub(crate) mod key_run;
-pub(crate) mod ledger;
 pub(crate) mod lineage;
 pub(crate) mod manifest;
-pub(crate) mod marks;
 pub(crate) mod offset_index;
-pub(crate) mod pack;
-pub(crate) mod producers;
+pub(crate) mod producer_state;
 pub(crate) mod record;
 pub(crate) mod retime;
 pub(crate) mod segment;
 mod settings;
 pub(crate) mod shipment;
 pub(crate) mod status;
+pub(crate) mod sync_hint;
 pub(crate) mod timeline;
 pub(crate) mod wire;
 
@@ -30,31 +30,31 @@ use crate::error::{Error, ErrorKind};
 
 /// Why bytes could not be decoded.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Fault {
+pub(crate) enum DecodeError {
     #[error("bytes are missing")]
-    Short,
+    Truncated,
     #[error("checksum mismatch")]
     Checksum,
     #[error("{0}")]
     Malformed(&'static str),
     #[error("format version {0} is unknown to this release")]
-    Version(u16),
+    UnknownVersion(u16),
     #[error("required feature flags {0:#06x} are unknown to this release")]
-    Flags(u16),
+    UnknownFlags(u16),
     #[cfg(not(feature = "zstd"))]
     #[error("zstd needs a build with the \"zstd\" feature")]
     Zstd,
 }
 
-impl Fault {
+impl DecodeError {
     /// Whether the bytes are sound, but not for this build to read.
     pub(crate) fn is_unsupported(&self) -> bool {
-        !matches!(self, Self::Short | Self::Checksum | Self::Malformed(_))
+        !matches!(self, Self::Truncated | Self::Checksum | Self::Malformed(_))
     }
 
     /// The error for bytes that a caller gave as a `what`.
     #[cold]
-    pub(crate) fn unusable(&self, what: &str) -> Error {
+    pub(crate) fn to_input_error(&self, what: &str) -> Error {
         let kind =
             if self.is_unsupported() { ErrorKind::Unsupported } else { ErrorKind::InvalidInput };
         Error::new(kind, format!("the bytes are not a usable {what}: {self}"))
@@ -66,6 +66,6 @@ pub(crate) const OFFSET_LIMIT: u64 = 1 << 63;
 
 /// The checksum for small things, where a CRC's set-up would cost more than its work.
 #[inline(always)]
-pub(crate) fn short_sum(bytes: &[u8], seed: u64) -> u32 {
+pub(crate) fn short_checksum(bytes: &[u8], seed: u64) -> u32 {
     xxhash_rust::xxh3::xxh3_64_with_seed(bytes, seed) as u32
 }

@@ -2,21 +2,21 @@
 //!
 //! It is derived from the batch headers, and names the salt and the length of its segment.
 
-use super::Fault;
+use super::DecodeError;
 use super::batch::BatchHeader;
 use super::envelope::{self, Magic};
-use super::segment::{HEADER_LEN, Summary};
+use super::segment::{HEADER_LEN, SegmentSummary};
 use super::wire::{Put, require};
 
 const MAGIC: Magic = Magic(*b"LWix");
 /// The least bytes between two landmarks.
-pub(crate) const SPACING: u64 = 8 << 10;
+pub(crate) const INTERVAL_BYTES: u64 = 8 << 10;
 
 /// The start of a batch, and what comes before it in its segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Landmark {
+pub(crate) struct OffsetIndexEntry {
     /// The byte at which the batch starts.
-    pub at: u32,
+    pub file_pos: u32,
     /// The number of messages before it.
     pub messages: u32,
     /// The end of the batches before it.
@@ -26,11 +26,11 @@ pub(crate) struct Landmark {
     pub timestamp: i64,
 }
 
-impl Landmark {
+impl OffsetIndexEntry {
     /// The place after all that `summary` covers.
-    pub(crate) fn after(summary: &Summary) -> Self {
+    pub(crate) fn after(summary: &SegmentSummary) -> Self {
         Self {
-            at: summary.len as u32,
+            file_pos: summary.len as u32,
             messages: summary.messages as u32,
             offset: summary.end,
             time: summary.last_time,
@@ -41,33 +41,33 @@ impl Landmark {
 
 /// A segment's summary and landmarks, as they grow.
 #[derive(Clone, Debug)]
-pub(crate) struct Outline {
-    pub summary: Summary,
+pub(crate) struct OffsetIndexBuilder {
+    pub summary: SegmentSummary,
     /// The segment's start is not among them.
-    pub landmarks: Vec<Landmark>,
+    pub entries: Vec<OffsetIndexEntry>,
 }
 
-impl Outline {
+impl OffsetIndexBuilder {
     pub(crate) fn empty(base: u64) -> Self {
-        Self { summary: Summary::empty(base), landmarks: Vec::new() }
+        Self { summary: SegmentSummary::empty(base), entries: Vec::new() }
     }
 
     #[inline]
     pub(crate) fn add(&mut self, batch: &BatchHeader) {
-        let last = self.landmarks.last().map_or(HEADER_LEN, |landmark| landmark.at.into());
-        if self.summary.len >= last + SPACING {
-            self.landmarks.push(Landmark::after(&self.summary));
+        let last = self.entries.last().map_or(HEADER_LEN, |landmark| landmark.file_pos.into());
+        if self.summary.len >= last + INTERVAL_BYTES {
+            self.entries.push(OffsetIndexEntry::after(&self.summary));
         }
         self.summary.add(batch);
     }
 }
 
-pub(crate) fn encode(salt: u64, len: u64, landmarks: &[Landmark]) -> Vec<u8> {
-    envelope::seal(MAGIC, |out| {
+pub(crate) fn encode(salt: u64, len: u64, landmarks: &[OffsetIndexEntry]) -> Vec<u8> {
+    envelope::encode(MAGIC, |out| {
         out.put_u64(salt);
         out.put_varint(len);
         out.put_list(landmarks, |out, landmark| {
-            let Landmark { at, messages, offset, time, timestamp } = *landmark;
+            let OffsetIndexEntry { file_pos: at, messages, offset, time, timestamp } = *landmark;
             [at.into(), messages.into(), offset, time]
                 .into_iter()
                 .for_each(|field| out.put_varint(field));
@@ -77,28 +77,33 @@ pub(crate) fn encode(salt: u64, len: u64, landmarks: &[Landmark]) -> Vec<u8> {
 }
 
 /// Whether the bytes are some segment's index.
-pub(crate) fn is_whole(bytes: &[u8]) -> bool {
-    envelope::open(MAGIC, bytes).is_ok()
+pub(crate) fn is_intact(bytes: &[u8]) -> bool {
+    envelope::decode(MAGIC, bytes).is_ok()
 }
 
-pub(crate) fn decode(bytes: &[u8], salt: u64, summary: &Summary) -> Result<Vec<Landmark>, Fault> {
-    let mut reader = envelope::open(MAGIC, bytes)?;
+pub(crate) fn decode(
+    bytes: &[u8],
+    salt: u64,
+    summary: &SegmentSummary,
+) -> Result<Vec<OffsetIndexEntry>, DecodeError> {
+    let mut reader = envelope::decode(MAGIC, bytes)?;
     require(
         reader.u64()? == salt && reader.varint()? == summary.len,
         "it is another segment's index",
     )?;
-    let mut last = Landmark::after(&Summary::empty(0));
+    let mut last = OffsetIndexEntry::after(&SegmentSummary::empty(0));
     reader.list(|reader| {
-        let next = Landmark {
-            at: reader.number()?,
+        let next = OffsetIndexEntry {
+            file_pos: reader.number()?,
             messages: reader.number()?,
             offset: reader.varint()?,
             time: reader.varint()?,
             timestamp: reader.signed()?,
         };
-        let rises =
-            next.at > last.at && next.messages >= last.messages && next.offset >= last.offset;
-        let inside = u64::from(next.at) < summary.len
+        let rises = next.file_pos > last.file_pos
+            && next.messages >= last.messages
+            && next.offset >= last.offset;
+        let inside = u64::from(next.file_pos) < summary.len
             && u64::from(next.messages) <= summary.messages
             && next.offset <= summary.end;
         require(rises && inside, "the index is out of order")?;

@@ -12,7 +12,7 @@
 //! bits in the short one's place. Any other has those bits as they are.
 
 use super::wire::{Put, Reader, require};
-use super::{Fault, short_sum};
+use super::{DecodeError, short_checksum};
 
 const KEY: u8 = 1;
 const VALUE: u8 = 2;
@@ -85,7 +85,7 @@ impl Deadline {
 
 /// What a record is made from.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Fields<'a> {
+pub(crate) struct RecordFields<'a> {
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
     pub timestamp: i64,
@@ -94,7 +94,7 @@ pub(crate) struct Fields<'a> {
     pub headers: &'a [Header<'a>],
 }
 
-impl Fields<'_> {
+impl RecordFields<'_> {
     /// Appends the record to `out`, still to be [sealed](seal). `extras` is scratch space.
     #[inline(always)]
     pub(crate) fn encode(&self, out: &mut Vec<u8>, extras: &mut Vec<u8>) {
@@ -154,24 +154,24 @@ impl Fields<'_> {
 /// Gives a record its checksum. Bytes that were stored a moment ago are slow to load again, so
 /// this is best done once a whole batch is encoded.
 #[inline(always)]
-pub(crate) fn seal(record: &mut [u8]) {
+pub(crate) fn write_checksum(record: &mut [u8]) {
     let (sum, summed) = record.split_at_mut(4);
-    sum.copy_from_slice(&short_sum(summed, 0).to_le_bytes());
+    sum.copy_from_slice(&short_checksum(summed, 0).to_le_bytes());
 }
 
 /// Where a record's parts lie, from its first byte.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Shape {
+pub(crate) struct RecordLayout {
     key: u32,
     value: u32,
     extras: u32,
     pub len: u32,
 }
 
-impl Shape {
+impl RecordLayout {
     /// Reads the lengths at a record's front.
     #[inline(always)]
-    pub(crate) fn read(bytes: &[u8]) -> Result<Self, Fault> {
+    pub(crate) fn read(bytes: &[u8]) -> Result<Self, DecodeError> {
         if let Some(&[_, _, _, _, attributes, .., key_len, value_len]) =
             bytes.first_chunk::<MIN_LEN>()
             && attributes & !(KEY | VALUE) | (key_len | value_len) & 0x80 == 0
@@ -197,7 +197,7 @@ impl Shape {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Record<'a> {
     pub bytes: &'a [u8],
-    pub shape: Shape,
+    pub layout: RecordLayout,
 }
 
 /// The parts that most messages lack.
@@ -212,9 +212,12 @@ struct Extras<'a> {
 impl<'a> Record<'a> {
     /// The record at the front of `bytes`, which a checksum of the caller's covers.
     #[inline(always)]
-    pub(crate) fn parse(bytes: &'a [u8]) -> Result<Self, Fault> {
-        let shape = Shape::read(bytes)?;
-        let record = Self { bytes: bytes.get(..shape.len as usize).ok_or(Fault::Short)?, shape };
+    pub(crate) fn parse(bytes: &'a [u8]) -> Result<Self, DecodeError> {
+        let shape = RecordLayout::read(bytes)?;
+        let record = Self {
+            bytes: bytes.get(..shape.len as usize).ok_or(DecodeError::Truncated)?,
+            layout: shape,
+        };
         if record.has(EXTRAS) {
             record.check_extras()?;
         }
@@ -223,10 +226,14 @@ impl<'a> Record<'a> {
 
     /// The record at the front of `bytes`, tested against its own checksum.
     #[inline(always)]
-    pub(crate) fn verified(bytes: &'a [u8]) -> Result<Self, Fault> {
+    pub(crate) fn parse_verified(bytes: &'a [u8]) -> Result<Self, DecodeError> {
         let record = Self::parse(bytes)?;
         let mut reader = Reader(record.bytes);
-        if reader.u32()? == short_sum(reader.0, 0) { Ok(record) } else { Err(Fault::Checksum) }
+        if reader.u32()? == short_checksum(reader.0, 0) {
+            Ok(record)
+        } else {
+            Err(DecodeError::Checksum)
+        }
     }
 
     #[inline(always)]
@@ -236,12 +243,13 @@ impl<'a> Record<'a> {
 
     #[inline(always)]
     pub(crate) fn key(&self) -> Option<&'a [u8]> {
-        self.has(KEY).then(|| &self.bytes[self.shape.key as usize..self.shape.value as usize])
+        self.has(KEY).then(|| &self.bytes[self.layout.key as usize..self.layout.value as usize])
     }
 
     #[inline(always)]
     pub(crate) fn value(&self) -> Option<&'a [u8]> {
-        self.has(VALUE).then(|| &self.bytes[self.shape.value as usize..self.shape.extras as usize])
+        self.has(VALUE)
+            .then(|| &self.bytes[self.layout.value as usize..self.layout.extras as usize])
     }
 
     /// A message with neither key nor value deletes nothing, so it is no tombstone.
@@ -273,12 +281,12 @@ impl<'a> Record<'a> {
     }
 
     /// Its bytes with the end of its time to live moved, unless that changes nothing.
-    pub(crate) fn with_time_to_live_moved(&self, by: i64) -> Option<Vec<u8>> {
+    pub(crate) fn with_ttl_shifted(&self, by: i64) -> Option<Vec<u8>> {
         let Deadline::AfterAppend(end) = self.deadline().filter(|_| by != 0)? else { return None };
-        let at = self.shape.extras as usize + if self.has(WIDE_TIMESTAMP) { 8 } else { 0 };
+        let at = self.layout.extras as usize + if self.has(WIDE_TIMESTAMP) { 8 } else { 0 };
         let mut bytes = self.bytes.to_vec();
         bytes[at..at + 8].copy_from_slice(&end.saturating_add(by).to_le_bytes());
-        seal(&mut bytes);
+        write_checksum(&mut bytes);
         Some(bytes)
     }
 
@@ -291,8 +299,8 @@ impl<'a> Record<'a> {
         self.extras().unwrap_or_default().headers
     }
 
-    fn extras(self) -> Result<Extras<'a>, Fault> {
-        let mut reader = Reader(&self.bytes[self.shape.extras as usize..]);
+    fn extras(self) -> Result<Extras<'a>, DecodeError> {
+        let mut reader = Reader(&self.bytes[self.layout.extras as usize..]);
         let mut time =
             |bit| self.has(bit).then(|| reader.u64().map(|time| time as i64)).transpose();
         let (timestamp, expires) = (time(WIDE_TIMESTAMP)?, time(EXPIRY)?);
@@ -300,7 +308,7 @@ impl<'a> Record<'a> {
         Ok(Extras { timestamp, expires, tag, headers: Headers(reader) })
     }
 
-    fn check_extras(self) -> Result<(), Fault> {
+    fn check_extras(self) -> Result<(), DecodeError> {
         let mut headers = self.extras()?.headers;
         headers.by_ref().for_each(drop);
         require(headers.0.0.is_empty(), "a message's headers are malformed")

@@ -2,9 +2,9 @@
 
 use bytes::Bytes;
 
-use super::Fault;
-use super::batch::{BatchHeader, Entry, Stamp};
-use super::pack::{Packed, Packer, Trailer};
+use super::DecodeError;
+use super::batch::{BatchEntry, BatchHeader};
+use super::batch_builder::{BatchAttributes, BatchBuilder, EncodedBatches};
 use super::record::Record;
 use super::wire::{Put, Reader, require};
 
@@ -21,26 +21,29 @@ pub(crate) struct Retimed {
 pub(crate) struct SenderClock {
     pub wall: u64,
     /// How much of that the sender itself does not believe yet.
-    pub unproven: u64,
+    pub unconfirmed: u64,
 }
 
 impl SenderClock {
     /// It comes last in what is sent, where the first release has nothing.
     pub(super) fn encode_last(clock: Option<Self>, out: &mut Vec<u8>) {
-        clock.iter().flat_map(|it| [it.wall, it.unproven]).for_each(|field| out.put_varint(field));
+        clock
+            .iter()
+            .flat_map(|it| [it.wall, it.unconfirmed])
+            .for_each(|field| out.put_varint(field));
     }
 
-    pub(super) fn decode_last(reader: &mut Reader<'_>) -> Result<Option<Self>, Fault> {
+    pub(super) fn decode_last(reader: &mut Reader<'_>) -> Result<Option<Self>, DecodeError> {
         let is_there = !reader.0.is_empty();
         is_there
-            .then(|| Ok(Self { wall: reader.offset()?, unproven: reader.offset()? }))
+            .then(|| Ok(Self { wall: reader.offset()?, unconfirmed: reader.offset()? }))
             .transpose()
     }
 }
 
-impl Packed {
+impl EncodedBatches {
     /// `retime` must keep times in order. Mostly only the headers change.
-    pub(crate) fn retime(&mut self, retime: impl Fn(u64) -> Retimed) -> Result<(), Fault> {
+    pub(crate) fn retime(&mut self, retime: impl Fn(u64) -> Retimed) -> Result<(), DecodeError> {
         let moved = |header: &BatchHeader| {
             let (first, span) = (retime(header.time), header.time_span);
             let is_whole = match header.min_expiry {
@@ -71,17 +74,17 @@ fn repack(
     header: &BatchHeader,
     body: &[u8],
     retime: impl Fn(u64) -> Retimed,
-    out: &mut Packed,
-) -> Result<(), Fault> {
-    let mut packer = Packer::default();
-    header.walk(&header.payload(Bytes::copy_from_slice(body))?, |entry| {
-        let Retimed { time, deadline_shift } = retime(entry.stamp.time);
-        let shifted = entry.record.with_time_to_live_moved(deadline_shift);
+    out: &mut EncodedBatches,
+) -> Result<(), DecodeError> {
+    let mut packer = BatchBuilder::default();
+    header.for_each_entry(&header.payload(Bytes::copy_from_slice(body))?, |entry| {
+        let Retimed { time, deadline_shift } = retime(entry.time);
+        let shifted = entry.record.with_ttl_shifted(deadline_shift);
         let record =
             Record { bytes: shifted.as_deref().unwrap_or(entry.record.bytes), ..entry.record };
-        packer.keep(Entry { stamp: Stamp { time, ..entry.stamp }, record, ..entry }, out);
+        packer.add_existing(BatchEntry { time, record, ..entry }, out);
     })?;
-    packer.finish(header.codec, Trailer::of(header, body), out);
+    packer.finish(header.codec, BatchAttributes::of(header, body), out);
     let same_end = out.headers.last().is_some_and(|last| last.end() == header.end());
     require(same_end, "a batch does not end with its last message")
 }

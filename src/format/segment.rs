@@ -4,8 +4,8 @@
 
 use std::fmt;
 
-use super::Fault;
-use super::batch::{BatchHeader, Stamp, Tombstones};
+use super::DecodeError;
+use super::batch::{BatchHeader, OffsetTime, TombstoneStats};
 use super::envelope::{self, Magic};
 use super::wire::{Put, Reader, require};
 
@@ -50,7 +50,7 @@ impl fmt::Display for SegmentId {
 
 /// How a segment came to be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Origin {
+pub(crate) enum SegmentOrigin {
     /// By appends, after a segment of this length was closed, or after none.
     Appended { previous_len: Option<u64> },
     /// In place of all that files with a lower rewrite number hold from its base up to `end`.
@@ -62,7 +62,7 @@ pub(crate) enum Origin {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct SegmentHeader {
     /// The queue's own random number.
-    pub queue: u64,
+    pub queue_id: u64,
     pub id: SegmentId,
     /// This file's own random number, which seeds its batches' checksums.
     pub salt: u64,
@@ -70,19 +70,19 @@ pub(crate) struct SegmentHeader {
     pub base: u64,
     /// The manifest's generation when the file was made. An older manifest has lost an edit.
     pub generation: u64,
-    pub origin: Origin,
+    pub origin: SegmentOrigin,
 }
 
 impl SegmentHeader {
     pub(crate) fn encode(&self) -> Vec<u8> {
         let (origin, detail) = match self.origin {
-            Origin::Appended { previous_len } => (0, previous_len.unwrap_or(0)),
-            Origin::Rewritten { end } => (1, end),
-            Origin::Recovered { end } => (2, end),
+            SegmentOrigin::Appended { previous_len } => (0, previous_len.unwrap_or(0)),
+            SegmentOrigin::Rewritten { end } => (1, end),
+            SegmentOrigin::Recovered { end } => (2, end),
         };
         let SegmentId { sequence, rewrite } = self.id;
         let fields = [
-            self.queue,
+            self.queue_id,
             sequence,
             rewrite,
             self.salt,
@@ -92,24 +92,24 @@ impl SegmentHeader {
             detail,
             0,
         ];
-        envelope::seal(MAGIC, |out| fields.into_iter().for_each(|field| out.put_u64(field)))
+        envelope::encode(MAGIC, |out| fields.into_iter().for_each(|field| out.put_u64(field)))
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, Fault> {
-        let mut reader = envelope::open(MAGIC, bytes)?;
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
+        let mut reader = envelope::decode(MAGIC, bytes)?;
         let queue = reader.u64()?;
         let id = SegmentId { sequence: reader.u64()?, rewrite: reader.u64()? };
         let (salt, base, generation) = (reader.u64()?, reader.u64()?, reader.u64()?);
         let (origin, detail) = (reader.u64()?, reader.u64()?);
         let origin = match (origin, detail) {
-            (0, len) => Origin::Appended { previous_len: (len != 0).then_some(len) },
-            (1, end) => Origin::Rewritten { end },
-            (2, end) => Origin::Recovered { end },
-            _ => return Err(Fault::Malformed("the segment's origin is unknown")),
+            (0, len) => SegmentOrigin::Appended { previous_len: (len != 0).then_some(len) },
+            (1, end) => SegmentOrigin::Rewritten { end },
+            (2, end) => SegmentOrigin::Recovered { end },
+            _ => return Err(DecodeError::Malformed("the segment's origin is unknown")),
         };
         let greatest = [id.sequence, id.rewrite, base, generation, detail].into_iter().max();
         require(greatest < Some(super::OFFSET_LIMIT), "a number in the header is too large")?;
-        Ok(Self { queue, id, salt, base, generation, origin })
+        Ok(Self { queue_id: queue, id, salt, base, generation, origin })
     }
 
     /// What stands in the salt's place in a header that does not decode.
@@ -120,7 +120,7 @@ impl SegmentHeader {
 
 /// What a segment's batch headers add up to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Summary {
+pub(crate) struct SegmentSummary {
     /// The bytes in use, the header included. The file may be longer.
     pub len: u64,
     /// The offset after its last.
@@ -132,13 +132,13 @@ pub(crate) struct Summary {
     pub first_time: u64,
     pub last_time: u64,
     pub max_timestamp: i64,
-    pub tombstones: Option<Tombstones>,
+    pub tombstones: Option<TombstoneStats>,
     pub min_expiry: Option<i64>,
     /// Whether any batch has an epoch, a producer or a host's value.
-    pub feeds_ledger: bool,
+    pub has_append_history: bool,
 }
 
-impl Summary {
+impl SegmentSummary {
     pub(crate) fn empty(base: u64) -> Self {
         Self {
             len: HEADER_LEN,
@@ -150,7 +150,7 @@ impl Summary {
             max_timestamp: i64::MIN,
             tombstones: None,
             min_expiry: None,
-            feeds_ledger: false,
+            has_append_history: false,
         }
     }
 
@@ -167,15 +167,16 @@ impl Summary {
         if batch.count != 0 {
             self.max_timestamp = self.max_timestamp.max(batch.max_timestamp);
         }
-        if let Some(Tombstones { count, first }) = batch.tombstones {
-            let first = Stamp { offset: batch.base + first.offset, time: batch.time + first.time };
-            self.tombstones.get_or_insert(Tombstones { count: 0, first }).count += count;
+        if let Some(TombstoneStats { count, first }) = batch.tombstones {
+            let first =
+                OffsetTime { offset: batch.base + first.offset, time: batch.time + first.time };
+            self.tombstones.get_or_insert(TombstoneStats { count: 0, first }).count += count;
         }
         if let Some(expiry) = batch.min_expiry {
             self.min_expiry = Some(self.min_expiry.map_or(expiry, |least| least.min(expiry)));
         }
-        self.feeds_ledger |=
-            batch.epoch != 0 || batch.producer.is_some() || batch.host_value_len.is_some();
+        self.has_append_history |=
+            batch.leader_epoch != 0 || batch.producer.is_some() || batch.host_value_len.is_some();
     }
 
     pub(crate) fn encode(&self, out: &mut Vec<u8>) {
@@ -184,14 +185,14 @@ impl Summary {
             out.put_varint(field);
         }
         out.put_signed(self.max_timestamp);
-        out.put_option(self.tombstones, |out, Tombstones { count, first }| {
+        out.put_option(self.tombstones, |out, TombstoneStats { count, first }| {
             [count, first.offset, first.time].into_iter().for_each(|field| out.put_varint(field));
         });
         out.put_option(self.min_expiry, Put::put_signed);
-        out.put_varint(self.feeds_ledger.into());
+        out.put_varint(self.has_append_history.into());
     }
 
-    pub(crate) fn decode(reader: &mut Reader<'_>) -> Result<Self, Fault> {
+    pub(crate) fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
         let summary = Self {
             len: reader.number::<u32>()?.into(),
             end: reader.offset()?,
@@ -202,13 +203,13 @@ impl Summary {
             max_timestamp: reader.signed()?,
             tombstones: reader.option(|reader| {
                 let count = reader.number::<u32>()?.into();
-                Ok(Tombstones {
+                Ok(TombstoneStats {
                     count,
-                    first: Stamp { offset: reader.offset()?, time: reader.offset()? },
+                    first: OffsetTime { offset: reader.offset()?, time: reader.offset()? },
                 })
             })?,
             min_expiry: reader.option(Reader::signed)?,
-            feeds_ledger: reader.flag()?,
+            has_append_history: reader.flag()?,
         };
         let sane = summary.len >= HEADER_LEN && summary.record_bytes < 1 << 48;
         require(sane, "a segment's summary is impossible")?;

@@ -9,9 +9,9 @@
 //! settings and no others. The chosen list is an ignorable feature. It has every setting that was
 //! set or inherited. Without it, a setting counts as set if it differs from its default.
 
-use super::Fault;
+use super::DecodeError;
 use super::wire::{Put, Reader, require};
-use crate::config::{Origin, Settings};
+use crate::config::{SettingSource, Settings};
 
 pub(super) const STORE_BASE: &[&str] = &[
     "compaction.memory.bytes",
@@ -54,20 +54,23 @@ pub(super) fn put_base(out: &mut Vec<u8>, config: &impl Settings, base: &[&str])
     });
 }
 
-pub(super) fn read_base(reader: &mut Reader<'_>, config: &mut impl Settings) -> Result<(), Fault> {
+pub(super) fn read_base(
+    reader: &mut Reader<'_>,
+    config: &mut impl Settings,
+) -> Result<(), DecodeError> {
     reader.list(|reader| {
-        let restored = config.restore(reader.text()?, reader.text()?, Origin::Default);
+        let restored = config.restore(reader.text()?, reader.text()?, SettingSource::Default);
         require(restored.is_ok(), NOT_UNDERSTOOD)
     })
 }
 
 pub(super) fn put_chosen(out: &mut Vec<u8>, config: &impl Settings) {
     let mut entries = config.entries();
-    entries.retain(|(.., origin)| *origin != Origin::Default);
+    entries.retain(|(.., origin)| *origin != SettingSource::Default);
     out.put_list(entries, |out, (name, value, origin)| {
         out.put_bytes(name.as_bytes());
         out.put_bytes(value.as_bytes());
-        out.push((origin == Origin::Set).into());
+        out.push((origin == SettingSource::Set).into());
     });
 }
 
@@ -75,11 +78,11 @@ pub(super) fn put_chosen(out: &mut Vec<u8>, config: &impl Settings) {
 pub(super) fn read_chosen(
     reader: &mut Reader<'_>,
     config: &mut impl Settings,
-) -> Result<(), Fault> {
+) -> Result<(), DecodeError> {
     let known: Vec<_> = config.entries().into_iter().map(|(name, ..)| name).collect();
     reader.list(|reader| {
         let (name, value) = (reader.text()?, reader.text()?);
-        let origin = if reader.flag()? { Origin::Set } else { Origin::Inherited };
+        let origin = if reader.flag()? { SettingSource::Set } else { SettingSource::Inherited };
         let understood = !known.contains(&name) || config.restore(name, value, origin).is_ok();
         require(understood, NOT_UNDERSTOOD)
     })

@@ -8,7 +8,7 @@
 //! The varints are signed. A store with no such file has append times that equal the wall clock's.
 //! [`crate::time`] says what the numbers mean.
 
-use super::Fault;
+use super::DecodeError;
 use super::envelope::{self, Magic};
 use super::wire::{Put, Reader, require};
 
@@ -37,7 +37,7 @@ pub(crate) struct Period {
     /// Its first append time, which is above all that came before.
     pub start: i64,
     /// How far its append times are ahead of the wall clock.
-    pub lead: i64,
+    pub wall_offset: i64,
     /// How long it is known to have lasted.
     pub len: i64,
     /// Whether its timer is another than that of the period before.
@@ -50,32 +50,38 @@ pub(crate) struct Period {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Jump {
     /// What it must be for the wall clock to be right now.
-    pub claimed: i64,
+    pub reported: i64,
     /// The most that reads believe.
-    pub shown: i64,
+    pub visible: i64,
     /// The most that anything is destroyed for.
-    pub proven: i64,
+    pub confirmed: i64,
     /// The most that it has been believed to be.
-    pub greatest: i64,
+    pub max_trusted: i64,
     /// How long the last period must last for the claim to be believed.
-    pub probation: i64,
+    pub confirm_after: i64,
 }
 
 impl Timeline {
     /// What the wall clock showed at an append time.
-    pub(crate) fn wall_reading(&self, stamp: i64) -> i64 {
+    pub(crate) fn wall_clock_at(&self, stamp: i64) -> i64 {
         let period = self.periods.iter().rfind(|period| period.start <= stamp);
-        stamp - period.map_or(0, |period| period.lead)
+        stamp - period.map_or(0, |period| period.wall_offset)
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
-        envelope::seal(MAGIC, |out| {
+        envelope::encode(MAGIC, |out| {
             out.put_option(self.timer_id, Put::put_u64);
             out.put_signed(self.timer_at_start);
             out.put_signed(self.replaced.into());
             out.put_list(&self.periods, |out, period| {
-                let Period { start, lead, len, after_restart, jump } = *period;
-                let Jump { claimed, shown, proven, greatest, probation } = jump;
+                let Period { start, wall_offset: lead, len, after_restart, jump } = *period;
+                let Jump {
+                    reported: claimed,
+                    visible: shown,
+                    confirmed: proven,
+                    max_trusted: greatest,
+                    confirm_after: probation,
+                } = jump;
                 [
                     start,
                     lead,
@@ -93,8 +99,8 @@ impl Timeline {
         })
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, Fault> {
-        let reader = &mut envelope::open(MAGIC, bytes)?;
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
+        let reader = &mut envelope::decode(MAGIC, bytes)?;
         let timeline = Self {
             timer_id: reader.option(Reader::u64)?,
             timer_at_start: time(reader)?,
@@ -103,7 +109,9 @@ impl Timeline {
         };
         let periods = &timeline.periods;
         let sound = (1..=MAX_PERIODS).contains(&periods.len())
-            && periods.iter().all(|period| period.start.min(period.lead).min(period.len) >= 0)
+            && periods
+                .iter()
+                .all(|period| period.start.min(period.wall_offset).min(period.len) >= 0)
             && periods.is_sorted_by(|a, b| a.start + a.len < b.start);
         require(sound, "the timeline's periods are out of order")?;
         Ok(timeline)
@@ -111,24 +119,24 @@ impl Timeline {
 }
 
 impl Period {
-    fn decode(reader: &mut Reader<'_>) -> Result<Self, Fault> {
+    fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
         Ok(Self {
             start: time(reader)?,
-            lead: time(reader)?,
+            wall_offset: time(reader)?,
             len: time(reader)?,
             after_restart: reader.flag()?,
             jump: Jump {
-                claimed: time(reader)?,
-                shown: time(reader)?,
-                proven: time(reader)?,
-                greatest: time(reader)?,
-                probation: time(reader)?,
+                reported: time(reader)?,
+                visible: time(reader)?,
+                confirmed: time(reader)?,
+                max_trusted: time(reader)?,
+                confirm_after: time(reader)?,
             },
         })
     }
 }
 
-fn time(reader: &mut Reader<'_>) -> Result<i64, Fault> {
+fn time(reader: &mut Reader<'_>) -> Result<i64, DecodeError> {
     let time = reader.signed()?;
     require((-TIME_LIMIT..TIME_LIMIT).contains(&time), "a time is too large").map(|()| time)
 }

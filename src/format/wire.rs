@@ -1,6 +1,6 @@
 //! Numbers and byte strings.
 
-use super::Fault;
+use super::DecodeError;
 
 /// Appends values to a buffer.
 pub(crate) trait Put {
@@ -60,37 +60,37 @@ pub(crate) struct Reader<'a>(pub &'a [u8]);
 
 impl<'a> Reader<'a> {
     #[inline]
-    pub(crate) fn take(&mut self, len: usize) -> Result<&'a [u8], Fault> {
-        self.0.split_off(..len).ok_or(Fault::Short)
+    pub(crate) fn take(&mut self, len: usize) -> Result<&'a [u8], DecodeError> {
+        self.0.split_off(..len).ok_or(DecodeError::Truncated)
     }
 
     #[inline]
-    pub(crate) fn array<const N: usize>(&mut self) -> Result<[u8; N], Fault> {
-        let (head, rest) = self.0.split_first_chunk().ok_or(Fault::Short)?;
+    pub(crate) fn array<const N: usize>(&mut self) -> Result<[u8; N], DecodeError> {
+        let (head, rest) = self.0.split_first_chunk().ok_or(DecodeError::Truncated)?;
         self.0 = rest;
         Ok(*head)
     }
 
     #[inline]
-    pub(crate) fn u16(&mut self) -> Result<u16, Fault> {
+    pub(crate) fn u16(&mut self) -> Result<u16, DecodeError> {
         self.array().map(u16::from_le_bytes)
     }
 
     #[inline]
-    pub(crate) fn u32(&mut self) -> Result<u32, Fault> {
+    pub(crate) fn u32(&mut self) -> Result<u32, DecodeError> {
         self.array().map(u32::from_le_bytes)
     }
 
     #[inline]
-    pub(crate) fn u64(&mut self) -> Result<u64, Fault> {
+    pub(crate) fn u64(&mut self) -> Result<u64, DecodeError> {
         self.array().map(u64::from_le_bytes)
     }
 
     #[inline(always)]
-    pub(crate) fn varint(&mut self) -> Result<u64, Fault> {
+    pub(crate) fn varint(&mut self) -> Result<u64, DecodeError> {
         let (value, len) = match *self.0 {
             [byte, ..] if byte < 0x80 => (byte.into(), 1),
-            _ => long_varint(self.0).ok_or(Fault::Short)?,
+            _ => long_varint(self.0).ok_or(DecodeError::Truncated)?,
         };
         self.0 = &self.0[len..];
         Ok(value)
@@ -98,44 +98,44 @@ impl<'a> Reader<'a> {
 
     /// A varint that must fit a smaller type.
     #[inline]
-    pub(crate) fn number<T: TryFrom<u64>>(&mut self) -> Result<T, Fault> {
-        T::try_from(self.varint()?).map_err(|_| Fault::Malformed("a number is too large"))
+    pub(crate) fn number<T: TryFrom<u64>>(&mut self) -> Result<T, DecodeError> {
+        T::try_from(self.varint()?).map_err(|_| DecodeError::Malformed("a number is too large"))
     }
 
     /// A varint that is an offset, or a count that is no larger.
-    pub(crate) fn offset(&mut self) -> Result<u64, Fault> {
+    pub(crate) fn offset(&mut self) -> Result<u64, DecodeError> {
         self.number::<i64>().map(|offset| offset as u64)
     }
 
-    pub(crate) fn signed(&mut self) -> Result<i64, Fault> {
+    pub(crate) fn signed(&mut self) -> Result<i64, DecodeError> {
         self.varint().map(|value| (value >> 1) as i64 ^ -((value & 1) as i64))
     }
 
-    pub(crate) fn flag(&mut self) -> Result<bool, Fault> {
+    pub(crate) fn flag(&mut self) -> Result<bool, DecodeError> {
         self.varint().map(|value| value != 0)
     }
 
-    pub(crate) fn bytes(&mut self) -> Result<&'a [u8], Fault> {
+    pub(crate) fn bytes(&mut self) -> Result<&'a [u8], DecodeError> {
         let len = self.number()?;
         self.take(len)
     }
 
-    pub(crate) fn text(&mut self) -> Result<&'a str, Fault> {
-        str::from_utf8(self.bytes()?).map_err(|_| Fault::Malformed("text is not UTF-8"))
+    pub(crate) fn text(&mut self) -> Result<&'a str, DecodeError> {
+        str::from_utf8(self.bytes()?).map_err(|_| DecodeError::Malformed("text is not UTF-8"))
     }
 
     pub(crate) fn option<T>(
         &mut self,
-        read: impl FnOnce(&mut Self) -> Result<T, Fault>,
-    ) -> Result<Option<T>, Fault> {
+        read: impl FnOnce(&mut Self) -> Result<T, DecodeError>,
+    ) -> Result<Option<T>, DecodeError> {
         self.flag()?.then(|| read(self)).transpose()
     }
 
     /// The collection grows as items are read, so a false count allocates nothing.
     pub(crate) fn list<T, C: FromIterator<T>>(
         &mut self,
-        mut read: impl FnMut(&mut Self) -> Result<T, Fault>,
-    ) -> Result<C, Fault> {
+        mut read: impl FnMut(&mut Self) -> Result<T, DecodeError>,
+    ) -> Result<C, DecodeError> {
         (0..self.varint()?).map(|_| read(self)).collect()
     }
 }
@@ -153,6 +153,6 @@ fn long_varint(bytes: &[u8]) -> Option<(u64, usize)> {
 
 /// `Ok` if `holds`, else the fault `what`.
 #[inline]
-pub(crate) fn require(holds: bool, what: &'static str) -> Result<(), Fault> {
-    if holds { Ok(()) } else { Err(Fault::Malformed(what)) }
+pub(crate) fn require(holds: bool, what: &'static str) -> Result<(), DecodeError> {
+    if holds { Ok(()) } else { Err(DecodeError::Malformed(what)) }
 }

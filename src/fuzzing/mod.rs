@@ -12,63 +12,68 @@ use bytes::Bytes;
 pub use reseal::reseal;
 
 use crate::config::Compression;
-use crate::format::Fault;
+use crate::format::DecodeError;
+use crate::format::append_history::AppendHistory;
 use crate::format::batch::BatchHeader;
+use crate::format::batch_builder::{BatchAttributes, BatchBuilder, EncodedBatches};
 use crate::format::catalog::{StoreFile, TopicFile};
 use crate::format::envelope::{self, Magic};
-use crate::format::group::{Edit, StoredGroup};
+use crate::format::group::{GroupEdit, StoredGroup};
 use crate::format::key_run::{ENTRY_LEN, KeyEntry, RunHeader};
-use crate::format::ledger::Ledger;
 use crate::format::lineage;
 use crate::format::manifest::Manifest;
-use crate::format::marks::{self, Marks};
-use crate::format::offset_index::{self, Outline};
-use crate::format::pack::{Packed, Packer, Trailer};
+use crate::format::offset_index::{self, OffsetIndexBuilder};
 use crate::format::record::Record;
-use crate::format::segment::{SegmentHeader, Summary};
+use crate::format::segment::{SegmentHeader, SegmentSummary};
 use crate::format::shipment::{self, Shipment};
+use crate::format::sync_hint::{self, SyncHint};
 use crate::format::timeline::Timeline;
 use crate::format::wire::Put;
 
 /// `content` as a small file of the kind `magic`.
 pub fn frame(magic: [u8; 4], content: &[u8]) -> Vec<u8> {
-    envelope::seal(Magic(magic), |out| out.extend_from_slice(content))
+    envelope::encode(Magic(magic), |out| out.extend_from_slice(content))
 }
 
 /// Decodes a batch, and checks that packing its messages anew changes none.
 pub fn batch(input: &[u8]) {
-    _ = (BatchHeader::decode(input, 0), Record::verified(input));
+    _ = (BatchHeader::decode(input, 0), Record::parse_verified(input));
     let mut stored = input.to_vec();
     reseal::body_to_the_end(&mut stored);
     reseal::batch(&mut stored, 0);
     let Ok((header, payload)) = open(&stored) else { return };
-    Outline::empty(0).add(&header);
-    Ledger::default().apply(&header, header.host_value(&stored[header.header_len.into()..]));
+    OffsetIndexBuilder::empty(0).add(&header);
+    AppendHistory::default().apply(&header, header.host_value(&stored[header.header_len.into()..]));
 
-    let (mut packer, mut packed, mut entries) = (Packer::default(), Packed::default(), Vec::new());
-    if header.walk(&payload, |entry| entries.push(entry)).is_err() || entries.is_empty() {
+    let (mut packer, mut packed, mut entries) =
+        (BatchBuilder::default(), EncodedBatches::default(), Vec::new());
+    if header.for_each_entry(&payload, |entry| entries.push(entry)).is_err() || entries.is_empty() {
         return;
     }
-    assert!(entries.is_sorted_by(|a, b| a.stamp.offset < b.stamp.offset));
+    assert!(entries.is_sorted_by(|a, b| a.offset < b.offset));
     for entry in &entries {
-        assert!((header.base..header.end()).contains(&entry.stamp.offset));
+        assert!((header.base..header.end()).contains(&entry.offset));
         _ = (entry.record.key(), entry.record.value(), entry.record.tag());
         entry.record.headers().for_each(drop);
-        packer.keep(*entry, &mut packed);
+        packer.add_existing(*entry, &mut packed);
     }
     let codec = [Compression::None, Compression::Lz4, Compression::Zstd][input.len() % 3];
-    packer.finish(codec, Trailer::default(), &mut packed);
-    packed.stamp(0, 0, 0);
-    let mut expected = entries.iter().map(|entry| (entry.stamp, entry.record));
+    packer.finish(codec, BatchAttributes::default(), &mut packed);
+    packed.write_headers(0, 0, 0);
+    let mut expected = entries.iter().map(|entry| (entry.offset, entry.time, entry.record));
     let walked = open(&packed.bytes).and_then(|(header, payload)| {
-        header.walk(&payload, |entry| assert!(expected.next() == Some((entry.stamp, entry.record))))
+        header.for_each_entry(&payload, |entry| {
+            assert!(expected.next() == Some((entry.offset, entry.time, entry.record)))
+        })
     });
     assert_eq!((walked, expected.next()), (Ok(()), None));
 }
 
-fn open(stored: &[u8]) -> Result<(BatchHeader, Bytes), Fault> {
+fn open(stored: &[u8]) -> Result<(BatchHeader, Bytes), DecodeError> {
     let header = BatchHeader::decode(stored, 0)?;
-    let body = stored.get(header.header_len.into()..header.len() as usize).ok_or(Fault::Short)?;
+    let body = stored
+        .get(header.header_len.into()..header.len() as usize)
+        .ok_or(DecodeError::Truncated)?;
     header.check_body(body)?;
     Ok((header, header.payload(Bytes::copy_from_slice(body))?))
 }
@@ -82,11 +87,16 @@ pub fn file(input: &[u8]) {
         2 => round_trip(*b"LWtp", content, TopicFile::decode, TopicFile::encode),
         3 => round_trip(*b"LWst", content, StoreFile::decode, StoreFile::encode),
         4 => {
-            round_trip(*b"LWmk", content, Marks::decode, Marks::encode);
-            marks::decode_acknowledged(content);
+            round_trip(*b"LWmk", content, SyncHint::decode, SyncHint::encode);
+            sync_hint::decode_acknowledged(content);
         }
         5 => {
-            let summary = Summary { len: 127, end: 1 << 40, messages: 100, ..Summary::empty(0) };
+            let summary = SegmentSummary {
+                len: 127,
+                end: 1 << 40,
+                messages: 100,
+                ..SegmentSummary::empty(0)
+            };
             let decode = |bytes: &[u8]| offset_index::decode(bytes, 0, &summary);
             round_trip(*b"LWix", content, decode, |all| offset_index::encode(0, summary.len, all));
         }
@@ -103,7 +113,7 @@ pub fn file(input: &[u8]) {
         }
         9 => {
             let (key, value) = content.split_at(content.len().min(8));
-            _ = Edit::decode(key, &frame(*b"LWgr", value));
+            _ = GroupEdit::decode(key, &frame(*b"LWgr", value));
         }
         10 => round_trip(*b"LWtl", content, Timeline::decode, Timeline::encode),
         _ => shipment(content),
@@ -114,7 +124,7 @@ pub fn file(input: &[u8]) {
 fn round_trip<T: PartialEq + Debug>(
     magic: [u8; 4],
     content: &[u8],
-    decode: impl Fn(&[u8]) -> Result<T, Fault>,
+    decode: impl Fn(&[u8]) -> Result<T, DecodeError>,
     encode: impl Fn(&T) -> Vec<u8>,
 ) {
     _ = decode(content);
@@ -127,7 +137,7 @@ fn round_trip<T: PartialEq + Debug>(
 fn shipment(content: &[u8]) {
     let Some((label_len, content)) = content.split_first() else { return };
     let (label, batches) = content.split_at(content.len().min((*label_len).into()));
-    let mut bytes = envelope::seal(shipment::MAGIC, |out| {
+    let mut bytes = envelope::encode(shipment::MAGIC, |out| {
         out.put_varint(batches.len() as u64);
         out.extend_from_slice(label);
     });

@@ -2,9 +2,9 @@
 
 use crate::format::batch::{self, BatchHeader};
 use crate::format::key_run::RunHeader;
-use crate::format::record::Shape;
+use crate::format::record::RecordLayout;
 use crate::format::segment::{HEADER_LEN, SegmentHeader};
-use crate::format::short_sum;
+use crate::format::short_checksum;
 
 /// Makes every checksum in a file of any kind right. Its first frame has grown by `grown` bytes.
 pub fn reseal(file: &mut [u8], grown: i64) {
@@ -19,7 +19,7 @@ pub fn reseal(file: &mut [u8], grown: i64) {
 /// Reseals the batches from byte `at` on.
 pub(super) fn batches(file: &mut [u8], mut at: usize, salt: u64) -> Option<()> {
     loop {
-        at += batch(file.get_mut(at..)?, batch::seed(salt, at as u64))?;
+        at += batch(file.get_mut(at..)?, batch::checksum_seed(salt, at as u64))?;
     }
 }
 
@@ -51,7 +51,8 @@ pub(super) fn body_to_the_end(stored: &mut [u8]) -> Option<()> {
 pub(super) fn batch(stored: &mut [u8], seed: u64) -> Option<usize> {
     let start = header_len(stored)?;
     let end = start + u32::from_le_bytes(get(stored, 8)?) as usize;
-    let seal_header = |stored: &mut [u8]| set(stored, 0, short_sum(stored.get(4..start)?, seed));
+    let seal_header =
+        |stored: &mut [u8]| set(stored, 0, short_checksum(stored.get(4..start)?, seed));
     seal_header(stored)?;
     if let Ok(header) = BatchHeader::decode(stored, seed)
         && header.codec == crate::Compression::None
@@ -65,8 +66,8 @@ pub(super) fn batch(stored: &mut [u8], seed: u64) -> Option<usize> {
 
 fn records(mut payload: &mut [u8], count: u32) -> Option<()> {
     (0..count).try_for_each(|_| {
-        let record = payload.split_off_mut(..Shape::read(payload).ok()?.len as usize)?;
-        set(record, 0, short_sum(&record[4..], 0))
+        let record = payload.split_off_mut(..RecordLayout::read(payload).ok()?.len as usize)?;
+        set(record, 0, short_checksum(&record[4..], 0))
     })
 }
 

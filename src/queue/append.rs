@@ -10,15 +10,15 @@ use super::pending::Term;
 use super::tail::{Active, Demand};
 use super::{Log, Pending, Role};
 use crate::config::{Durability, TopicConfig, millis};
-use crate::disk::Pages;
+use crate::disk::PageSize;
 use crate::env::{Env, Purpose};
-use crate::error::{Error, ErrorKind, Outcome, Result};
+use crate::error::{Error, ErrorKind, Outcome, Result, check_limit};
+use crate::format::append_history::AppendHistory;
 use crate::format::batch::ProducerSequence;
-use crate::format::ledger::Ledger;
-use crate::format::pack::{Packed, Packer, Trailer};
+use crate::format::batch_builder::{BatchAttributes, BatchBuilder, EncodedBatches};
 use crate::format::retime::Retimed;
-use crate::format::segment::{HEADER_LEN, Origin, SegmentHeader, SegmentId};
-use crate::message::{NewMessage, at_most};
+use crate::format::segment::{HEADER_LEN, SegmentHeader, SegmentId, SegmentOrigin};
+use crate::message::NewMessage;
 use crate::segment::Segment;
 use crate::sync::{MutexGuard, Ordering};
 use crate::time::AppendTime;
@@ -79,13 +79,13 @@ impl<'a> AppendOptions<'a> {
 
 /// Messages that were checked and encoded, and lack only their offsets.
 pub(crate) struct Draft {
-    buffers: Option<Box<(Packer, Packed)>>,
+    buffers: Option<Box<(BatchBuilder, EncodedBatches)>>,
     count: u32,
     stamp: u64,
 }
 
 thread_local! {
-    static BUFFERS: Cell<Option<Box<(Packer, Packed)>>> = const { Cell::new(None) };
+    static BUFFERS: Cell<Option<Box<(BatchBuilder, EncodedBatches)>>> = const { Cell::new(None) };
 }
 
 impl Draft {
@@ -96,14 +96,14 @@ impl Draft {
         for (index, message) in messages.iter().enumerate() {
             let placed = |error: Error| match messages.len() {
                 1 => error,
-                _ => error.at(format_args!("message {index} of the batch")),
+                _ => error.context(format_args!("message {index} of the batch")),
             };
-            bytes += message.check(config).map_err(placed)?;
+            bytes += message.validate(config).map_err(placed)?;
             overhead += message.overhead();
         }
-        at_most("a batch's size in bytes", bytes, MAX_BATCH)?;
+        check_limit("a batch's size in bytes", bytes, MAX_BATCH)?;
         // Messages that hold nothing still take room, which a segment must be able to address.
-        at_most("the overhead of a batch's messages in bytes", overhead, 8 * MAX_BATCH)
+        check_limit("the overhead of a batch's messages in bytes", overhead, 8 * MAX_BATCH)
     }
 
     #[inline(always)]
@@ -114,7 +114,7 @@ impl Draft {
         now: AppendTime,
     ) -> Result<Self> {
         Self::check(messages, config)?;
-        at_most(
+        check_limit(
             "a host's value in bytes",
             options.host_value.map_or(0, <[u8]>::len) as u64,
             MAX_HOST_VALUE,
@@ -128,7 +128,7 @@ impl Draft {
             if packer.len() >= PIECE_BYTES {
                 packer.finish(
                     config.compression,
-                    Trailer { continued: true, ..Trailer::default() },
+                    BatchAttributes { continued: true, ..BatchAttributes::default() },
                     packed,
                 );
             }
@@ -137,10 +137,14 @@ impl Draft {
         let producer = options.producer.map(|producer| (producer, count));
         packer.finish(
             config.compression,
-            Trailer { producer, host_value: options.host_value, ..Trailer::default() },
+            BatchAttributes {
+                producer,
+                host_value: options.host_value,
+                ..BatchAttributes::default()
+            },
             packed,
         );
-        Ok(Self { buffers: Some(buffers), count, stamp: now.stamp })
+        Ok(Self { buffers: Some(buffers), count, stamp: now.time })
     }
 
     /// Moves it to the append time of a writer that has overtaken it. If the clock stepped between
@@ -149,14 +153,14 @@ impl Draft {
         let expires = self.packed().headers.iter().any(|header| header.min_expiry.is_some());
         if expires && let Some(deadline_shift) = env.now().step_between(self.stamp, time) {
             let moved = self.packed().retime(|_| Retimed { time, deadline_shift });
-            moved.map_err(|fault| fault.unusable("batch"))?;
+            moved.map_err(|fault| fault.to_input_error("batch"))?;
         }
         self.stamp = time;
         Ok(())
     }
 
     #[inline(always)]
-    fn packed(&mut self) -> &mut Packed {
+    fn packed(&mut self) -> &mut EncodedBatches {
         &mut self.buffers.get_or_insert_default().1
     }
 }
@@ -228,13 +232,13 @@ pub(super) struct Writer {
     /// The length at which the last segment was closed.
     pub previous_len: Option<u64>,
     /// The pages that suited it.
-    pub pages: Pages,
+    pub pages: PageSize,
     /// A segment that a failed write closed, until the manifest has its length. The write may have
     /// landed whole, and till then a power cut could bring it back, even if it was cut off.
     pub torn: Option<Arc<Segment>>,
     pub last_time: u64,
     /// As of all that is written.
-    pub ledger: Ledger,
+    pub ledger: AppendHistory,
     /// This log's share of the backlog's bytes, and whether it has a place in the backlog's line.
     pub unsynced_bytes: u64,
     pub in_backlog: bool,
@@ -301,7 +305,7 @@ impl Log {
         let (base, time) = (self.written(), draft.stamp.max(writer.last_time));
         let mut next = base;
         for header in &mut draft.packed().headers {
-            (header.base, header.time, header.epoch) = (next, time, writer.epoch);
+            (header.base, header.time, header.leader_epoch) = (next, time, writer.epoch);
             next += header.span;
         }
         if time != draft.stamp {
@@ -388,7 +392,7 @@ impl Log {
     pub(super) fn write_batches(
         &self,
         writer: &mut Writer,
-        packed: &mut Packed,
+        packed: &mut EncodedBatches,
         demand: Demand,
         config: &TopicConfig,
     ) -> Result<()> {
@@ -409,13 +413,13 @@ impl Log {
             // Part of it may be there, and nothing is ever written over what might be a batch.
             writer.torn = Some(active.segment.clone());
             writer.roll();
-            return Err(error.at(&self.dir.owner));
+            return Err(error.context(&self.dir.owner));
         }
         let noted =
             if notes_acknowledged { active.note_acknowledged(end, &self.marks) } else { Ok(()) };
-        for (header, body) in packed.batches() {
+        for (header, body) in packed.iter() {
             writer.ledger.apply(header, header.host_value(body));
-            writer.ledger.producers.limit_to(config.producer_id_max);
+            writer.ledger.producers.evict_down_to(config.producer_id_max);
         }
         self.env().courtesy.note_append(time, config.durability);
         writer.last_time = writer.last_time.max(last_time);
@@ -423,7 +427,7 @@ impl Log {
         if relaxed {
             self.join_backlog(writer, bytes);
             // Unless the marks have it, a recovery could not tell that it was lost.
-            noted.map_err(|error| error.with_outcome(Outcome::Unknown).at(&self.dir.owner))?;
+            noted.map_err(|error| error.with_outcome(Outcome::Unknown).context(&self.dir.owner))?;
             self.acknowledged.store(end, Ordering::Release);
         }
         Ok(())
@@ -458,7 +462,9 @@ impl Log {
                 config,
             )?),
         };
-        active.reserve(demand, config.segment_bytes).map_err(|error| error.at(&self.dir.owner))?;
+        active
+            .reserve(demand, config.segment_bytes)
+            .map_err(|error| error.context(&self.dir.owner))?;
         Ok(active)
     }
 
@@ -467,21 +473,21 @@ impl Log {
     #[cold]
     fn start_segment(
         &self,
-        (previous_len, pages): (Option<u64>, Pages),
+        (previous_len, pages): (Option<u64>, PageSize),
         demand: Demand,
         now: u64,
         config: &TopicConfig,
     ) -> Result<Active> {
         let header = SegmentHeader {
-            queue: self.identity,
+            queue_id: self.identity,
             id: SegmentId { sequence: self.current().next_sequence, rewrite: 0 },
             salt: self.dir.disk().random(),
             base: self.written(),
             generation: self.generation.load(Ordering::Acquire),
-            origin: Origin::Appended { previous_len },
+            origin: SegmentOrigin::Appended { previous_len },
         };
         let active = Active::create(&self.dir, &header, config.segment_bytes, demand, now, pages);
-        let active = active.map_err(|error| error.at(&self.dir.owner))?;
+        let active = active.map_err(|error| error.context(&self.dir.owner))?;
         self.publish(|version| {
             version.segments.push(active.segment.clone());
             version.next_sequence += 1;

@@ -7,7 +7,7 @@ use super::pending::Term;
 use super::{Log, Pending};
 use crate::config::Durability;
 use crate::error::Result;
-use crate::format::marks::Marks;
+use crate::format::sync_hint::SyncHint;
 use crate::sync::Ordering;
 
 impl Log {
@@ -32,7 +32,7 @@ impl Log {
         if let Some(facts) = &mut facts {
             drop(writer);
             self.commit_holding(facts, |edit| {
-                edit.facts.relaxed = true;
+                edit.facts.dirty = true;
                 Ok(())
             })?;
             writer = self.writer.lock();
@@ -68,11 +68,16 @@ impl Log {
         let high_watermark = if replicated { self.committed() } else { 0 };
         let latest = || self.generation.load(Ordering::Acquire);
         let (queue, generation) = (self.identity, latest());
-        let marks =
-            Marks { queue, generation, end: self.synced(), high_watermark, ..Marks::default() };
+        let marks = SyncHint {
+            queue_id: queue,
+            generation,
+            end: self.synced(),
+            high_watermark,
+            ..SyncHint::default()
+        };
         self.dir
             .on_reserve(|| self.marks.begin(marks, self.written()))
-            .map_err(|error| error.at(&self.dir.owner))?;
+            .map_err(|error| error.context(&self.dir.owner))?;
         // A commit may have noted its generation just before the file was written.
         if latest() != generation {
             self.marks.update(|marks| marks.generation = latest());

@@ -8,15 +8,15 @@ use super::retire::Erasure;
 use super::sync::give_back_slack;
 use super::{Log, Version, View};
 use crate::error::{ErrorKind, Outcome, Result};
-use crate::format::ledger::Ledger;
-use crate::format::manifest::{self, Facts, Horizons, Manifest};
-use crate::format::segment::{Origin, SegmentHeader, SegmentId};
-use crate::segment::{Extent, Segment, SegmentBuilder};
+use crate::format::append_history::AppendHistory;
+use crate::format::manifest::{self, Manifest, ManifestState, Watermarks};
+use crate::format::segment::{SegmentHeader, SegmentId, SegmentOrigin};
+use crate::segment::{LogSlice, Segment, SegmentBuilder};
 use crate::sync::Ordering;
 
 /// A queue as it is about to be committed.
 pub(crate) struct Edit {
-    pub facts: Facts,
+    pub facts: ManifestState,
     pub sealed: Vec<Arc<Segment>>,
     /// Only someone who keeps writers and syncs out may change these.
     pub open: Vec<Arc<Segment>>,
@@ -37,7 +37,7 @@ impl Log {
     /// The same for one who holds `facts`, and who sweeps afterwards.
     pub(super) fn commit_holding(
         &self,
-        facts: &mut Facts,
+        facts: &mut ManifestState,
         change: impl FnOnce(&mut Edit) -> Result<()>,
     ) -> Result<()> {
         self.env().check_writable()?;
@@ -54,13 +54,13 @@ impl Log {
 
     fn try_commit(
         &self,
-        facts: &mut Facts,
+        facts: &mut ManifestState,
         change: impl FnOnce(&mut Edit) -> Result<()>,
     ) -> Result<()> {
         let stable = self.stable_view()?;
         let before = &*stable.version;
         let mut edit = self.begin_edit(facts, before);
-        let replayed = self.replay(&mut edit.facts.ledger, &before.segments, stable.end);
+        let replayed = self.replay(&mut edit.facts.history, &before.segments, stable.end);
         change(&mut edit)?;
         let kept: HashSet<SegmentId> =
             edit.sealed.iter().chain(&edit.open).map(|segment| segment.id).collect();
@@ -69,7 +69,7 @@ impl Log {
         // Damage that hides batches from the ledger stops only a commit that would destroy them.
         // One that moves the ends reads for itself all that it keeps.
         let unread = |segment: &Arc<Segment>| {
-            segment.summary().feeds_ledger && segment.summary().end > edit.facts.ledger.through
+            segment.summary().has_append_history && segment.summary().end > edit.facts.history.end
         };
         let is_shortened = |old: &&Arc<Segment>| edit.shortened.iter().any(|it| it.id == old.id);
         let mut losing = gone.iter().chain(before.segments.iter().filter(is_shortened)).peekable();
@@ -78,11 +78,11 @@ impl Log {
             replayed?;
         }
         let horizon = self.producer_horizon();
-        edit.facts.ledger.producers.forget_before(horizon);
-        edit.facts.ledger.producers.limit_to(self.config().producer_id_max);
+        edit.facts.history.producers.expire_before(horizon);
+        edit.facts.history.producers.evict_down_to(self.config().producer_id_max);
         let waiting = || stable.unerased_since().unwrap_or_else(|_| stable.oldest_time());
         let since = loses.then(waiting).flatten().unwrap_or(edit.facts.time);
-        let erasure = Erasure { below: before.horizons.erased, since };
+        let erasure = Erasure { below: before.horizons.fully_compacted_to, since };
         let manifest = edit.manifest();
         if edit.facts.rewrites != facts.rewrites {
             // A manifest must never reach the disk before the names of the files that it lists.
@@ -92,7 +92,7 @@ impl Log {
         let _unwinding = FailOnPanic(self);
         self.dir
             .replace(manifest::FILE_NAME, &manifest.encode())
-            .map_err(|error| error.at(&self.dir.owner))?;
+            .map_err(|error| error.context(&self.dir.owner))?;
 
         self.generation.store(edit.facts.generation, Ordering::Release);
         self.marks.update(|marks| {
@@ -101,8 +101,8 @@ impl Log {
         });
         self.show(&edit, before, gone, erasure);
         let mut writer = self.writer.lock();
-        writer.ledger.producers.forget_before(horizon);
-        writer.ledger.producers.limit_to(self.config().producer_id_max);
+        writer.ledger.producers.expire_before(horizon);
+        writer.ledger.producers.evict_down_to(self.config().producer_id_max);
         let fenced = writer.torn.take_if(|torn| torn.id.sequence < edit.facts.open_sequence);
         drop(writer);
         fenced.iter().for_each(|segment| give_back_slack(segment));
@@ -110,7 +110,7 @@ impl Log {
         Ok(())
     }
 
-    fn begin_edit(&self, facts: &Facts, version: &Version) -> Edit {
+    fn begin_edit(&self, facts: &ManifestState, version: &Version) -> Edit {
         // A sync may be sealing segments just now, so each is asked only once.
         let count = version.segments.iter().take_while(|segment| segment.is_sealed()).count();
         let (sealed, open) = version.segments.split_at(count);
@@ -135,7 +135,7 @@ impl Log {
 
     /// Publishes a committed edit, with any segments that appends have begun since `before`.
     fn show(&self, edit: &Edit, before: &Version, gone: Vec<Arc<Segment>>, erasure: Erasure) {
-        let (facts, ledger) = (&edit.facts, Arc::new(edit.facts.ledger.clone()));
+        let (facts, ledger) = (&edit.facts, Arc::new(edit.facts.history.clone()));
         // Whoever holds this sees no version without the files that it gave up.
         let mut retired = self.retired.lock();
         self.publish(|version| {
@@ -148,17 +148,17 @@ impl Log {
             if !gone.is_empty()
                 || edit.shortened.is_some()
                 || version.rewrites != facts.rewrites
-                || version.horizons.start != facts.horizons.start
+                || version.horizons.log_start != facts.watermarks.log_start
             {
                 version.removals += 1;
-                version.keys.forget_tail();
+                version.keys.clear_memtable();
                 self.context.changes.fetch_add(1, Ordering::SeqCst);
             }
             (version.floor, version.rewrites, version.horizons) =
-                (facts.sealed_end, facts.rewrites, facts.horizons);
+                (facts.sealed_end, facts.rewrites, facts.watermarks);
             version.losses.clone_from(&facts.losses);
             version.tombstone_bound = facts.replica.and_then(|replica| replica.tombstone_bound);
-            version.copied.clone_from(&facts.copied);
+            version.copied.clone_from(&facts.leader_deletes_applied);
             version.ledger = ledger;
             if let Some(replica) = facts.replica.filter(|_| edit.moves_ends) {
                 for end in [&self.written, &self.acknowledged, &self.synced] {
@@ -169,7 +169,7 @@ impl Log {
         });
         retired.add_segments(gone, erasure);
         edit.shortened.iter().for_each(|front| retired.add_end(front, erasure));
-        if before.horizons.start != facts.horizons.start {
+        if before.horizons.log_start != facts.watermarks.log_start {
             self.context.trimmed.notify(usize::MAX);
         }
     }
@@ -190,12 +190,12 @@ impl Log {
         &self,
         sequence: u64,
         base: u64,
-        origin: Origin,
+        origin: SegmentOrigin,
     ) -> Result<SegmentBuilder> {
         let id = SegmentId { sequence, rewrite: self.rewrites.fetch_add(1, Ordering::AcqRel) + 1 };
         let (salt, generation) =
             (self.dir.disk().random(), self.generation.load(Ordering::Acquire));
-        let header = SegmentHeader { queue: self.identity, id, salt, base, generation, origin };
+        let header = SegmentHeader { queue_id: self.identity, id, salt, base, generation, origin };
         SegmentBuilder::new(&self.dir, header, self.config().compression)
     }
 
@@ -206,11 +206,11 @@ impl Log {
         for segment in version.open().iter().filter(|segment| passed(segment)) {
             self.seal_segment(segment)?;
         }
-        if offset <= version.horizons.start && !version.segments.first().is_some_and(passed) {
+        if offset <= version.horizons.log_start && !version.segments.first().is_some_and(passed) {
             return Ok(());
         }
         self.commit(|edit| {
-            edit.facts.horizons.start = edit.facts.horizons.start.max(offset);
+            edit.facts.watermarks.log_start = edit.facts.watermarks.log_start.max(offset);
             edit.sealed.retain(|segment| !passed(segment));
             Ok(())
         })?;
@@ -226,7 +226,7 @@ impl Log {
         inputs: &[Arc<Segment>],
         front: Option<&Arc<Segment>>,
         outputs: &[Arc<Segment>],
-        advance: impl FnOnce(&mut Horizons),
+        advance: impl FnOnce(&mut Watermarks),
     ) -> Result<()> {
         let committed = self.commit_holding(&mut self.facts.lock(), |edit| {
             let first = edit
@@ -247,10 +247,11 @@ impl Log {
             edit.facts.rewrites =
                 outputs.last().map_or(edit.facts.rewrites, |last| last.id.rewrite);
             let bound = edit.facts.replica.and_then(|replica| replica.tombstone_bound);
-            let allowed = bound.map_or(u64::MAX, |bound| bound.max(edit.facts.horizons.dropped));
-            advance(&mut edit.facts.horizons);
+            let allowed = bound
+                .map_or(u64::MAX, |bound| bound.max(edit.facts.watermarks.tombstones_dropped_to));
+            advance(&mut edit.facts.watermarks);
             // The host may have lowered its bound since the rewrite began.
-            if edit.facts.horizons.dropped > allowed {
+            if edit.facts.watermarks.tombstones_dropped_to > allowed {
                 return Err(self.overtaken());
             }
             Ok(())
@@ -264,31 +265,34 @@ impl Log {
     /// Brings a ledger up to `end` from the batches' headers.
     pub(super) fn replay(
         &self,
-        ledger: &mut Ledger,
+        ledger: &mut AppendHistory,
         segments: &[Arc<Segment>],
         end: u64,
     ) -> Result<()> {
         let most_producers = self.config().producer_id_max;
-        ledger.producers.limit_to(most_producers);
-        let rest = Extent { all: segments, start: ledger.through, end };
-        for segment in rest.segments().iter().filter(|segment| segment.summary().feeds_ledger) {
-            Extent { all: std::slice::from_ref(segment), ..rest }.batches(|cursor, place| {
-                let header = &place.header;
-                if header.end() <= end {
-                    let stored =
-                        header.host_value_len.map(|_| cursor.stored(&place)).transpose()?;
-                    ledger.apply(
-                        header,
-                        stored.and_then(|stored| {
-                            header.host_value(&stored[header.header_len.into()..])
-                        }),
-                    );
-                    ledger.producers.limit_to(most_producers);
-                }
-                Ok(ControlFlow::<()>::Continue(()))
-            })?;
+        ledger.producers.evict_down_to(most_producers);
+        let rest = LogSlice { all_segments: segments, start: ledger.end, end };
+        for segment in rest.segments().iter().filter(|segment| segment.summary().has_append_history)
+        {
+            LogSlice { all_segments: std::slice::from_ref(segment), ..rest }.for_each_batch(
+                |cursor, place| {
+                    let header = &place.header;
+                    if header.end() <= end {
+                        let stored =
+                            header.host_value_len.map(|_| cursor.read_raw(&place)).transpose()?;
+                        ledger.apply(
+                            header,
+                            stored.and_then(|stored| {
+                                header.host_value(&stored[header.header_len.into()..])
+                            }),
+                        );
+                        ledger.producers.evict_down_to(most_producers);
+                    }
+                    Ok(ControlFlow::<()>::Continue(()))
+                },
+            )?;
         }
-        ledger.through = ledger.through.max(end);
+        ledger.end = ledger.end.max(end);
         Ok(())
     }
 
@@ -301,7 +305,7 @@ impl Log {
     pub(crate) fn unless_overtaken(&self, view: &View, error: crate::Error) -> crate::Error {
         let has = |version: &Version| {
             error.damage().is_some_and(|damage| {
-                version.segments.iter().any(|segment| segment.source.path() == damage.file)
+                version.segments.iter().any(|segment| segment.file.path() == damage.file)
             })
         };
         if has(&view.version) && !has(&self.current()) { self.overtaken() } else { error }
@@ -311,9 +315,9 @@ impl Log {
 impl Edit {
     fn manifest(&self) -> Manifest {
         Manifest {
-            facts: self.facts.clone(),
-            sealed: self.sealed.iter().map(|segment| segment.listed(segment.summary())).collect(),
-            open: self.open.first().and_then(|segment| Some(segment.listed(segment.synced()?))),
+            state: self.facts.clone(),
+            sealed: self.sealed.iter().map(|segment| segment.meta(segment.summary())).collect(),
+            open: self.open.first().and_then(|segment| Some(segment.meta(segment.synced()?))),
         }
     }
 }

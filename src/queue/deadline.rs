@@ -3,23 +3,23 @@
 use super::{Log, Version};
 use crate::format::record::Deadline;
 use crate::message::Message;
-use crate::segment::Extent;
-use crate::time::{Belief, Now};
+use crate::segment::LogSlice;
+use crate::time::{Now, Trust};
 
 impl Version {
     /// Whether reads must pass over the message at `offset`. Only where the clock was wrong at some
     /// time in its segment does this read the message's append time.
     pub(crate) fn has_expired(&self, offset: u64, deadline: Deadline, now: &Now) -> bool {
-        let extent = Extent { all: &self.segments, start: offset, end: offset + 1 };
+        let extent = LogSlice { all_segments: &self.segments, start: offset, end: offset + 1 };
         let summary = extent.segments().first().map(|segment| segment.summary());
         let stamps = summary.map_or(0..=u64::MAX, |it| it.first_time..=it.last_time);
-        let passed = now.passed(stamps, Belief::Shown);
+        let passed = now.expiry_cutoffs(stamps, Trust::Visible);
         if deadline.time() <= *passed.start() || deadline.time() > *passed.end() {
             return deadline.time() <= *passed.start();
         }
         // A message whose append time cannot be read has not been shown to have expired.
         let stamp = extent.first().ok().flatten();
-        stamp.is_some_and(|stamp| now.time_left(deadline, stamp.time, Belief::Shown) <= 0)
+        stamp.is_some_and(|stamp| now.time_left(deadline, stamp.time, Trust::Visible) <= 0)
     }
 
     /// Whether one of its messages gives its key a value at `now`.

@@ -11,18 +11,18 @@ use super::recast::Staging;
 use super::tail::Demand;
 use super::{Log, Pending, Role, Version};
 use crate::config::Durability;
-use crate::error::{Detail, ErrorKind, Outcome, Result};
-use crate::format::ledger::Ledger;
-use crate::format::manifest::{CleanPoints, Horizons};
-use crate::format::pack::Packed;
-use crate::format::shipment::{Joint, Label, Shipment};
+use crate::error::{ErrorDetail, ErrorKind, Outcome, Result};
+use crate::format::append_history::AppendHistory;
+use crate::format::batch_builder::EncodedBatches;
+use crate::format::manifest::{DeletesApplied, Watermarks};
+use crate::format::shipment::{FetchHeader, PrevEpoch, Shipment};
 
 /// What a copy of a leader's queue knows of deletes.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub(super) struct Knowledge {
     /// No tombstone below these points deletes a value that the copy holds.
-    pub copied: CleanPoints,
-    pub horizons: Horizons,
+    pub copied: DeletesApplied,
+    pub horizons: Watermarks,
 }
 
 impl Log {
@@ -31,12 +31,13 @@ impl Log {
     pub(crate) fn receive(self: &Arc<Self>, shipment: Shipment, inherited: u64) -> Result<Pending> {
         let _replicating = self.replicating.lock();
         let last = self.current().segments.last().map(|last| last.summary().last_time);
-        let Shipment { label, packed } = self.import(shipment, last.unwrap_or(0))?;
+        let Shipment { header: label, batches: packed } =
+            self.import(shipment, last.unwrap_or(0))?;
         let writer = self.writer.lock();
-        self.expect(&writer, &[Role::Follower], label.epoch)?;
+        self.expect(&writer, &[Role::Follower], label.leader_epoch)?;
         self.check_joint(&label, self.written(), &writer.ledger)?;
         // Going through the batches twice is cheap beside the commit that it mostly spares.
-        let ledger = label.ledger.is_some().then(|| writer.ledger.clone());
+        let ledger = label.history.is_some().then(|| writer.ledger.clone());
         let term = writer.term();
         drop(writer);
         self.learn(&label, inherited)?;
@@ -50,14 +51,16 @@ impl Log {
 
     /// Gives a shipment this store's append times, from `floor` on.
     pub(super) fn import(&self, mut shipment: Shipment, floor: u64) -> Result<Shipment> {
-        let (now, sender) = (self.env().now(), shipment.label.clock);
+        let (now, sender) = (self.env().now(), shipment.header.clock);
         // Deadlines are read by their period, so as for an append that must be on disk first.
         self.dir.env.append_time()?;
         let imported = shipment.retime(|time| now.import(time, sender, floor));
-        imported.map(|()| shipment).map_err(|fault| fault.unusable("shipment").at(&self.dir.owner))
+        imported
+            .map(|()| shipment)
+            .map_err(|fault| fault.to_input_error("shipment").context(&self.dir.owner))
     }
 
-    pub(super) fn check_address(&self, label: &Label) -> Result<()> {
+    pub(super) fn check_address(&self, label: &FetchHeader) -> Result<()> {
         if (label.topic, label.queue) != (self.context.id, self.number) {
             let text = format_args!(
                 "the shipment is for queue {} of the topic with id {}, and this topic's id is {}",
@@ -70,26 +73,31 @@ impl Log {
 
     /// Checks that a shipment continues a log that ends at `end`. Two logs that wrote one offset
     /// in one epoch agree up to there.
-    pub(super) fn check_joint(&self, label: &Label, end: u64, ledger: &Ledger) -> Result<()> {
+    pub(super) fn check_joint(
+        &self,
+        label: &FetchHeader,
+        end: u64,
+        ledger: &AppendHistory,
+    ) -> Result<()> {
         self.check_address(label)?;
         let (from, ours) = (label.offsets.start, ledger.epoch_before(end));
-        let (kind, text) = match label.joint {
-            Joint::Start => (ErrorKind::InvalidInput, "an export only begins an install".into()),
+        let (kind, text) = match label.prev_epoch {
+            PrevEpoch::None => (ErrorKind::InvalidInput, "an export only begins an install".into()),
             _ if from != end => {
                 let flaw = if from < end { "overlap" } else { "leave a hole after" };
                 let text = format!("a shipment from offset {from} would {flaw} what ends at {end}");
                 (ErrorKind::InvalidInput, text)
             }
-            Joint::After(theirs) if theirs != ours => {
+            PrevEpoch::Epoch(theirs) if theirs != ours => {
                 let text = format!(
                     "it reached offset {end} in epoch {ours}, and its leader in epoch {theirs}; \
                      truncate it to where they agree"
                 );
                 (ErrorKind::Diverged, text)
             }
-            Joint::After(_) => return Ok(()),
+            PrevEpoch::Epoch(_) => return Ok(()),
         };
-        Err(self.dir.error(kind, text).with(Detail::End(end)))
+        Err(self.dir.error(kind, text).with_detail(ErrorDetail::End(end)))
     }
 
     /// The offset below which no tombstone of `descendant` deletes a value that this queue holds.
@@ -99,11 +107,14 @@ impl Log {
     }
 
     /// Commits what a shipment tells of deletes and losses, before any of its messages can show.
-    fn learn(&self, label: &Label, inherited: u64) -> Result<()> {
+    fn learn(&self, label: &FetchHeader, inherited: u64) -> Result<()> {
         let version = self.current();
         let before = Knowledge { copied: version.copied.clone(), horizons: version.horizons };
-        let copied =
-            if holds_nothing(&version) { label.clean.clone() } else { before.copied.clone() };
+        let copied = if holds_nothing(&version) {
+            label.deletes_applied.clone()
+        } else {
+            before.copied.clone()
+        };
         let with = |horizons| {
             self.knowledge_after(Knowledge { copied: copied.clone(), horizons }, label, inherited)
         };
@@ -112,7 +123,8 @@ impl Log {
         }
         self.commit(|edit| {
             let facts = &mut edit.facts;
-            Knowledge { copied: facts.copied, horizons: facts.horizons } = with(facts.horizons)?;
+            Knowledge { copied: facts.leader_deletes_applied, horizons: facts.watermarks } =
+                with(facts.watermarks)?;
             facts.losses.clone_from(&label.losses);
             Ok(())
         })
@@ -122,15 +134,18 @@ impl Log {
     pub(super) fn knowledge_after(
         &self,
         Knowledge { copied, mut horizons }: Knowledge,
-        label: &Label,
+        label: &FetchHeader,
         inherited: u64,
     ) -> Result<Knowledge> {
         // A leader that is less compacted sends values which the one before it had removed.
-        let copied =
-            if label.offsets.is_empty() { copied } else { copied.lowered_to(&label.clean) };
+        let copied = if label.offsets.is_empty() {
+            copied
+        } else {
+            copied.lowered_to(&label.deletes_applied)
+        };
         let (end, clean) = (label.offsets.start, copied.get(self.number).min(inherited));
-        if label.dropped > end.max(clean) {
-            let remedy = if label.dropped > inherited {
+        if label.tombstones_dropped_to > end.max(clean) {
+            let remedy = if label.tombstones_dropped_to > inherited {
                 "an ancestor may hold its value, so delete the topic here and copy it afresh"
             } else {
                 "install an export"
@@ -140,24 +155,25 @@ impl Log {
             );
             return Err(self.dir.error(ErrorKind::PositionLost, text));
         }
-        horizons.cut(end);
+        horizons.truncate(end);
         if clean > end {
-            horizons.clean = clean;
+            horizons.deletes_applied_to = clean;
         }
-        if label.dropped > end {
-            horizons.dropped = label.dropped;
+        if label.tombstones_dropped_to > end {
+            horizons.tombstones_dropped_to = label.tombstones_dropped_to;
         }
         Ok(Knowledge { copied, horizons })
     }
 
     /// Writes a shipment as appends are written, a segment's worth of whole appends at a time.
-    fn write_copies(&self, label: &Label, packed: Packed) -> Result<()> {
+    fn write_copies(&self, label: &FetchHeader, packed: EncodedBatches) -> Result<()> {
         let config = self.config();
-        for (index, mut part) in packed.into_parts(self.segment_limit()).into_iter().enumerate() {
+        for (index, mut part) in packed.split_by_size(self.segment_limit()).into_iter().enumerate()
+        {
             let demand = Demand::of(&part, None);
             let written = self.env().with_room(demand.purpose, demand.bytes, || {
                 let mut writer = self.lock_for_writing(&config)?.ok_or_else(|| self.sealed())?;
-                self.expect(&writer, &[Role::Follower], label.epoch)?;
+                self.expect(&writer, &[Role::Follower], label.leader_epoch)?;
                 let from = self.written();
                 self.write_batches(&mut writer, &mut part, demand, &config)?;
                 self.unlock_after(writer, from..self.written(), &config)
@@ -172,13 +188,18 @@ impl Log {
     }
 
     /// Adds a shipment as sealed segments, in one commit with a ledger that its batches lack.
-    fn graft(self: &Arc<Self>, label: &Label, packed: &Packed, settled: Ledger) -> Result<()> {
+    fn graft(
+        self: &Arc<Self>,
+        label: &FetchHeader,
+        packed: &EncodedBatches,
+        settled: AppendHistory,
+    ) -> Result<()> {
         let mut staging = Staging::new(self, label.offsets.start);
         staging.add(packed)?;
         staging.commit(|segments| {
-            self.recast(label.epoch, |edit| {
+            self.recast(label.leader_epoch, |edit| {
                 edit.sealed.extend_from_slice(segments);
-                edit.facts.ledger = settled;
+                edit.facts.history = settled;
                 edit.end_at(label.offsets.end, label.committed());
                 Ok(())
             })
@@ -189,15 +210,20 @@ impl Log {
 fn holds_nothing(version: &Version) -> bool {
     let mut summaries = version.segments.iter().map(|segment| segment.summary());
     version.fault.is_none()
-        && summaries.all(|summary| summary.messages == 0 || summary.end <= version.horizons.start)
+        && summaries
+            .all(|summary| summary.messages == 0 || summary.end <= version.horizons.log_start)
 }
 
 /// Takes a shipment into a ledger. If the shipment has an excerpt of its leader's, returns the
 /// ledger as it stood at the end of that, up to where everything is committed.
-pub(super) fn take_in(ledger: &mut Ledger, label: &Label, packed: &Packed) -> Option<Ledger> {
-    let settled = label.ledger.as_ref().map(|excerpt| {
-        ledger.apply_all(packed, excerpt.through);
-        ledger.absorb(label.ledger_from(), excerpt);
+pub(super) fn take_in(
+    ledger: &mut AppendHistory,
+    label: &FetchHeader,
+    packed: &EncodedBatches,
+) -> Option<AppendHistory> {
+    let settled = label.history.as_ref().map(|excerpt| {
+        ledger.apply_all(packed, excerpt.end);
+        ledger.merge(label.history_start(), excerpt);
         ledger.clone()
     });
     ledger.apply_all(packed, u64::MAX);
@@ -205,7 +231,11 @@ pub(super) fn take_in(ledger: &mut Ledger, label: &Label, packed: &Packed) -> Op
 }
 
 /// The ledger that must be committed with a shipment, if its batches alone would give another.
-fn ledger_to_commit(mut ledger: Ledger, label: &Label, packed: &Packed) -> Option<Ledger> {
+fn ledger_to_commit(
+    mut ledger: AppendHistory,
+    label: &FetchHeader,
+    packed: &EncodedBatches,
+) -> Option<AppendHistory> {
     let mut from_batches = ledger.clone();
     from_batches.apply_all(packed, u64::MAX);
     take_in(&mut ledger, label, packed).filter(|_| ledger != from_batches)

@@ -3,9 +3,9 @@
 //! They are never synced, so they are only as fresh as the page cache. That outlives a killed
 //! process, but not a restart of the system, nor the mount of its file system.
 
-use crate::disk::Mount;
+use crate::disk::MountId;
 use crate::env::Dir;
-use crate::format::marks::{self, Marks};
+use crate::format::sync_hint::{self, SyncHint};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Freshness {
@@ -17,13 +17,14 @@ pub(super) enum Freshness {
 }
 
 impl Freshness {
-    pub(super) fn of(dir: &Dir, marks: Option<Marks>) -> Self {
-        let Some(marks) = marks.filter(|it| it.boot.is_some() && it.boot == dir.env.boot) else {
+    pub(super) fn of(dir: &Dir, marks: Option<SyncHint>) -> Self {
+        let Some(marks) = marks.filter(|it| it.boot_id.is_some() && it.boot_id == dir.env.boot)
+        else {
             return Self::Stale;
         };
-        match (marks.mount, dir.disk().mount(&dir.path.join(marks::FILE_NAME))) {
+        match (marks.mount_id, dir.disk().mount_id(&dir.path.join(sync_hint::FILE_NAME))) {
             (Some(then), Some(now)) if then == now => Self::Proved,
-            (Some(Mount::FileSystem(_)), Some(Mount::FileSystem(_))) => Self::Stale,
+            (Some(MountId::FileSystem(_)), Some(MountId::FileSystem(_))) => Self::Stale,
             _ => Self::Possible,
         }
     }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use super::tail::Active;
 use super::{Log, View};
-use crate::disk::Pages;
+use crate::disk::PageSize;
 use crate::error::Result;
 use crate::format::key_run::{MAX_ENTRIES, MAX_SPAN};
-use crate::format::manifest::Facts;
-use crate::keys::{Keys, MAX_UNINDEXED, Pace, Run, RunTarget, build_run, merge_runs};
+use crate::format::manifest::ManifestState;
+use crate::index::{KeyUniqueness, Run, RunTarget, ThrottleFn, build_run, merge_runs};
 use crate::sync::Ordering;
 
 /// Fewer bytes than this are indexed in memory faster than a run is opened.
@@ -23,8 +23,6 @@ const FAN_OUT: u64 = 3;
 /// Work that puts merging off does so only up to this many runs.
 const MOST_UNMERGED: usize = 8;
 const MOST_UNMERGED_IN_A_BURST: usize = 128;
-/// A merge breaks off to make a run whenever this many offsets have come meanwhile.
-const WORTH_A_BREAK: u64 = if cfg!(test) { 16 } else { MAX_UNINDEXED / 4 };
 
 /// Why the index is being brought up to date.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,7 +60,7 @@ impl Log {
     }
 
     /// Rebuilds runs that have gone bad, covers what is new, and merges.
-    pub(crate) fn update_index(&self, work: IndexWork, pace: Pace<'_>) -> Result<()> {
+    pub(crate) fn update_index(&self, work: IndexWork, pace: ThrottleFn<'_>) -> Result<()> {
         let worth_a_sync = || self.view().is_ok_and(|view| unindexed(&view).1 >= WORTH_A_SYNC);
         if work == IndexWork::CatchUp && self.is_looked_up() && worth_a_sync() {
             self.sync()?;
@@ -72,12 +70,12 @@ impl Log {
     }
 
     /// The same, for whoever has the turn.
-    pub(super) fn index(&self, work: IndexWork, pace: Pace<'_>) -> Result<()> {
+    pub(super) fn index(&self, work: IndexWork, pace: ThrottleFn<'_>) -> Result<()> {
         let wanted = self.config().cleanup_policy.compacts() || self.is_looked_up();
         let view = self.stable_view()?;
         let mut runs = view.version.keys.runs.clone();
         runs.retain(|run| {
-            run.header.offsets.end > view.version.horizons.start
+            run.header.offsets.end > view.version.horizons.log_start
                 && !view.version.segments.is_empty()
         });
         self.set_runs(&runs)?;
@@ -92,7 +90,7 @@ impl Log {
             }
             let entries = runs[stale.clone()].iter().map(|run| run.header.entries).sum();
             let entries = view.extent().within(from..to).count().unwrap_or(entries).min(entries);
-            if work.tidies() && Run::admit(&self.dir, entries).is_err() {
+            if work.tidies() && Run::check_space(&self.dir, entries).is_err() {
                 // With no room for both, the old runs go first.
                 runs.truncate(stale.start);
                 self.set_runs(&runs)?;
@@ -126,7 +124,7 @@ impl Log {
         } else {
             MOST_UNMERGED
         };
-        if is_due(&view, work, self.config().segment_bytes) {
+        if is_due(&self.env().tuning, &view, work, self.config().segment_bytes) {
             while runs.last().is_none_or(|last| last.header.offsets.end < view.end) {
                 self.extend(&mut runs, 0..view.end, pace)?;
                 if runs.len() > most {
@@ -162,7 +160,7 @@ impl Log {
     /// A burst of appends that nobody looks up keeps the processor to itself, up to a point. From
     /// there on the index keeps up with it, but puts off merging.
     fn is_in_a_burst(&self) -> bool {
-        let fast = |active: &Active| active.pages == Pages::Large;
+        let fast = |active: &Active| active.pages == PageSize::Huge;
         !self.is_looked_up() && self.writer.lock().active.as_ref().is_some_and(fast)
     }
 
@@ -171,20 +169,28 @@ impl Log {
         self.view().is_ok_and(|view| {
             let all: u64 =
                 view.version.segments.iter().map(|segment| segment.summary().messages).sum();
-            unindexed(&view).0 > MAX_UNINDEXED.max(all / 2)
+            unindexed(&view).0 > self.env().tuning.memtable_messages.max(all / 2)
         })
     }
 
     /// Adds one run after `runs`, which are on their way to covering `offsets`.
-    fn extend(&self, runs: &mut Vec<Arc<Run>>, offsets: Range<u64>, pace: Pace<'_>) -> Result<()> {
+    fn extend(
+        &self,
+        runs: &mut Vec<Arc<Run>>,
+        offsets: Range<u64>,
+        pace: ThrottleFn<'_>,
+    ) -> Result<()> {
         let from = runs.last().map_or(offsets.start, |last| last.header.offsets.end);
         runs.push(self.with_view(Self::stable_view, |view| {
             let mut extent = view.extent().within(from..offsets.end);
             extent.start = extent.start.min(extent.end);
             // Reading the log would be in vain with hardly any room.
-            Run::admit(&self.dir, (extent.end - extent.start).min(self.env().space.step() >> 8))?;
-            let erased = extent.end <= view.version.horizons.erased;
-            let keys = if erased { Keys::Distinct } else { Keys::MayRepeat };
+            Run::check_space(
+                &self.dir,
+                (extent.end - extent.start).min(self.env().space.step() >> 8),
+            )?;
+            let erased = extent.end <= view.version.horizons.fully_compacted_to;
+            let keys = if erased { KeyUniqueness::Distinct } else { KeyUniqueness::MayRepeat };
             build_run(self.run_target(view.version.rewrites), from, extent, keys, pace)
         })?);
         Ok(())
@@ -196,14 +202,17 @@ impl Log {
         &self,
         runs: &mut Vec<Arc<Run>>,
         fan_out: u64,
-        pace: Pace<'_>,
+        pace: ThrottleFn<'_>,
     ) -> Result<()> {
         self.merge(runs, fan_out, |runs, bytes| {
             pace(bytes)?;
             let covered = runs.last().map_or(0, |last| last.header.offsets.end);
             let end = self.synced().min(self.committed());
             let has_room = runs.len() < MOST_UNMERGED_IN_A_BURST;
-            if end >= covered + WORTH_A_BREAK && has_room && self.is_looked_up() {
+            if end >= covered + self.env().tuning.merge_yield_offsets
+                && has_room
+                && self.is_looked_up()
+            {
                 self.extend(runs, 0..end, pace)?;
                 self.set_runs(runs)?;
             }
@@ -220,7 +229,7 @@ impl Log {
     ) -> Result<()> {
         let places = first_to_merge(runs, fan_out)..runs.len();
         let entries = runs[places.clone()].iter().map(|run| run.header.entries).sum();
-        if places.len() > 1 && Run::admit(&self.dir, entries).is_ok() {
+        if places.len() > 1 && Run::check_space(&self.dir, entries).is_ok() {
             let inputs = runs[places.clone()].to_vec();
             let merged = self.with_view(Self::stable_view, |view| {
                 let target = self.run_target(view.version.rewrites);
@@ -237,7 +246,7 @@ impl Log {
     }
 
     fn run_target(&self, rewrites: u64) -> RunTarget<'_> {
-        RunTarget { dir: &self.dir, queue: self.identity, rewrites }
+        RunTarget { dir: &self.dir, queue_id: self.identity, rewrites }
     }
 
     /// Publishes a list of runs, and retires those that it leaves out.
@@ -248,7 +257,7 @@ impl Log {
         if before.len() == runs.len() && runs.iter().all(|run| among(&before, run)) {
             return Ok(());
         }
-        runs.iter().for_each(|run| run.keep());
+        runs.iter().for_each(|run| run.mark_listed());
         let mut retired = self.retired.lock();
         self.publish(|version| {
             version.keys.set_runs(runs.to_vec());
@@ -257,7 +266,7 @@ impl Log {
         before
             .iter()
             .filter(|run| !among(runs, run))
-            .for_each(|run| retired.add_index(run.source.clone()));
+            .for_each(|run| retired.add_index(run.file.clone()));
         drop(retired);
         self.sweep_runs()
     }
@@ -267,7 +276,7 @@ impl Log {
     pub(super) fn open_runs(
         &self,
         names: &[String],
-        facts: &Facts,
+        facts: &ManifestState,
         end: u64,
     ) -> (Vec<Arc<Run>>, Vec<String>) {
         let names: Vec<_> = names.iter().filter(|name| Run::is_file_name(name)).collect();
@@ -276,15 +285,15 @@ impl Log {
         // Another process may remove a run at any time.
         let lasts = |run: &Run| {
             let len = run.header.file_len();
-            !self.env().read_only || run.source.hold(len, len).is_ok()
+            !self.env().read_only || run.file.hold(len, len).is_ok()
         };
-        let runs_from = facts.replica.map_or(0, |replica| replica.runs_from);
+        let runs_from = facts.replica.map_or(0, |replica| replica.min_run_rewrites);
         let all: Vec<_> = opened
             .filter(|run| run.header.rewrites >= runs_from)
             .filter(|run| run.header.offsets.end <= end && lasts(run))
             .map(Arc::new)
             .collect();
-        let (mut runs, mut at) = (Vec::<Arc<Run>>::new(), facts.horizons.start);
+        let (mut runs, mut at) = (Vec::<Arc<Run>>::new(), facts.watermarks.log_start);
         loop {
             let follows = |run: &&Arc<Run>| {
                 let offsets = &run.header.offsets;
@@ -299,7 +308,7 @@ impl Log {
             runs.push(best);
         }
         let unused = |name: &&String| {
-            runs.iter().all(|run| run.source.name != **name) && !self.retired.lock().holds(name)
+            runs.iter().all(|run| run.file.name != **name) && !self.retired.lock().holds(name)
         };
         let unused = names.into_iter().filter(unused).cloned().collect();
         (runs, unused)
@@ -308,7 +317,7 @@ impl Log {
 
 /// About how many messages and bytes no run covers, and whether they reach into a sealed segment.
 pub(super) fn unindexed(view: &View) -> (u64, u64, bool) {
-    let rest = view.extent().from(view.version.keys.end());
+    let rest = view.extent().starting_at(view.version.keys.end());
     let (mut messages, mut bytes) = (0, 0);
     for segment in rest.segments() {
         let summary = segment.summary();
@@ -320,10 +329,15 @@ pub(super) fn unindexed(view: &View) -> (u64, u64, bool) {
     (messages, bytes, rest.segments().first().is_some_and(|first| first.is_sealed()))
 }
 
-fn is_due(view: &View, work: IndexWork, segment_bytes: u64) -> bool {
+fn is_due(
+    tuning: &crate::config::Tuning,
+    view: &View,
+    work: IndexWork,
+    segment_bytes: u64,
+) -> bool {
     let (messages, bytes, rolled) = unindexed(view);
     bytes >= WORTH_A_RUN.min(segment_bytes / 4)
-        && (work != IndexWork::Routine || rolled || messages >= MAX_UNINDEXED / 2)
+        && (work != IndexWork::Routine || rolled || messages >= tuning.memtable_messages / 2)
 }
 
 /// The first stretch of runs that are worth rebuilding. Rebuilding a run only once a share of it
@@ -343,15 +357,16 @@ fn stale_runs(view: &View, runs: &[Arc<Run>], work: IndexWork) -> Result<Option<
 fn is_stale(view: &View, run: &Run, work: IndexWork) -> Result<bool> {
     let header = &run.header;
     let untouched = header.rewrites == view.version.rewrites
-        && header.base >= view.version.horizons.start
-        && header.lost_hints == 0;
+        && header.base >= view.version.horizons.log_start
+        && header.stale_hints == 0;
     if run.is_damaged() || untouched || !work.tidies() {
         return Ok(run.is_damaged());
     }
     let extent = view.extent().within(header.offsets.clone());
-    let mut moved = header.lost_hints;
+    let mut moved = header.stale_hints;
     for segment in extent.segments().iter().filter(|segment| segment.id.rewrite > header.rewrites) {
-        moved += crate::segment::Extent { all: std::slice::from_ref(segment), ..extent }.count()?;
+        moved += crate::segment::LogSlice { all_segments: std::slice::from_ref(segment), ..extent }
+            .count()?;
     }
     let gone = header.entries.saturating_sub(extent.count()?);
     Ok((moved + gone) * if work == IndexWork::Renew { 16 } else { 4 } > header.entries)
@@ -382,7 +397,7 @@ mod tests {
     #[test]
     fn messages_that_come_during_a_merge_get_their_runs_meanwhile() {
         let (disk, clock) = (SimDisk::new(1), SimClock::new());
-        let options = Store::options().disk(&disk).clock(&clock);
+        let options = Store::options().small_tuning().disk(&disk).clock(&clock);
         let store = options.config(|config| config.compaction_threads(0)).open("store").unwrap();
         let queue = store.create_topic("t", TopicConfig::default()).unwrap().queue(0).unwrap();
         let (log, keys) = (queue.log(), (0..2000u32).map(u32::to_le_bytes).collect::<Vec<_>>());

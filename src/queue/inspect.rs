@@ -11,13 +11,13 @@ use std::sync::Arc;
 use super::freshness::Freshness;
 use crate::disk::Access;
 use crate::env::{Dir, TEMPORARY};
-use crate::error::{Doing, Error, ErrorKind, Result};
-use crate::format::Fault;
-use crate::format::manifest::{self, Facts, Listed, Manifest};
-use crate::format::marks::{self, Marks};
-use crate::format::offset_index::Landmark;
-use crate::format::segment::{HEADER_LEN, Origin, SegmentHeader, SegmentId};
-use crate::segment::{Cursor, Segment};
+use crate::error::{Error, ErrorKind, IoContext, Result};
+use crate::format::DecodeError;
+use crate::format::manifest::{self, Manifest, ManifestState, SegmentMeta};
+use crate::format::offset_index::OffsetIndexEntry;
+use crate::format::segment::{HEADER_LEN, SegmentHeader, SegmentId, SegmentOrigin};
+use crate::format::sync_hint::{self, SyncHint};
+use crate::segment::{Segment, SegmentCursor};
 
 /// What the last open of a queue had to do about an unclean stop.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -57,10 +57,10 @@ pub(super) struct Unsettled {
 }
 
 pub(super) struct Inspection {
-    pub facts: Facts,
+    pub facts: ManifestState,
     pub segments: Vec<Arc<Segment>>,
     pub names: Vec<String>,
-    pub marks: Option<Marks>,
+    pub marks: Option<SyncHint>,
     pub freshness: Freshness,
     /// The end of what was acknowledged unsynced, unless the marks are stale.
     pub acknowledged: Option<u64>,
@@ -77,7 +77,7 @@ struct Link {
     id: SegmentId,
     file_len: u64,
     /// The segment, or what is wrong with its header.
-    opened: Result<(Arc<Segment>, SegmentHeader), Fault>,
+    opened: Result<(Arc<Segment>, SegmentHeader), DecodeError>,
     /// The length that is known to have been synced.
     vouched: u64,
 }
@@ -94,16 +94,23 @@ pub(super) fn inspect_after(
     earlier: &[Arc<Segment>],
 ) -> Result<Inspection> {
     // The marks are read first, so that a writer in another process cannot get them ahead.
-    let marks_file = dir.read(marks::FILE_NAME)?.unwrap_or_default();
-    let marks = Marks::decode(&marks_file).ok().filter(|marks| marks.queue == identity);
-    let Manifest { facts, sealed, open } = dir.load(manifest::FILE_NAME, Manifest::decode)?;
-    if facts.queue != identity {
+    let marks_file = dir.read(sync_hint::FILE_NAME)?.unwrap_or_default();
+    let marks = SyncHint::decode(&marks_file).ok().filter(|marks| marks.queue_id == identity);
+    let Manifest { state: facts, sealed, open } =
+        dir.load(manifest::FILE_NAME, Manifest::decode)?;
+    if facts.queue_id != identity {
         return Err(dir.damaged(manifest::FILE_NAME, None, "it is another queue's"));
     }
     check_generation(dir, &facts, marks.map_or(0, |marks| marks.generation))?;
     let names = dir.list()?;
-    let mut segments: Vec<_> =
-        sealed.into_iter().map(|listed| Arc::new(Segment::sealed(dir, listed))).collect();
+    let mut segments: Vec<_> = sealed
+        .into_iter()
+        .map(|listed| {
+            Arc::new(
+                Segment::sealed(dir, listed).with_stale_check(crate::queue::observe::is_overtaken),
+            )
+        })
+        .collect();
     let (damage, slack) = check_sealed(&segments)?;
 
     let mut chain = Chain { dir, facts: &facts, earlier, links: Vec::new(), cut: Vec::new() };
@@ -116,13 +123,13 @@ pub(super) fn inspect_after(
     let strays = strays(dir, &facts, &names, &segments, end, damage.as_ref())?;
     let freshness = Freshness::of(dir, marks);
     let acknowledged =
-        marks::decode_acknowledged(&marks_file).filter(|_| freshness != Freshness::Stale);
-    let unsettled = (!tidy || facts.relaxed || !strays.is_empty()).then(|| {
+        sync_hint::decode_acknowledged(&marks_file).filter(|_| freshness != Freshness::Stale);
+    let unsettled = (!tidy || facts.dirty || !strays.is_empty()).then(|| {
         let all_here = freshness == Freshness::Proved
             && acknowledged.is_some_and(|acknowledged| acknowledged <= end);
         let ids = || names.iter().filter_map(|name| SegmentId::parse(name, ".seg"));
         Unsettled {
-            lost: facts.relaxed && !all_here,
+            lost: facts.dirty && !all_here,
             readers_ahead: false,
             next_sequence: ids().map(|id| id.sequence + 1).fold(facts.open_sequence, u64::max),
             rewrites: ids().map(|id| id.rewrite).fold(facts.rewrites, u64::max),
@@ -143,11 +150,11 @@ pub(super) fn inspect_after(
     })
 }
 
-fn check_generation(dir: &Dir, facts: &Facts, seen: u64) -> Result<()> {
+fn check_generation(dir: &Dir, facts: &ManifestState, seen: u64) -> Result<()> {
     // A writer in another process may have committed since the manifest was read.
     let moved_on = || {
         let now = dir.load(manifest::FILE_NAME, Manifest::decode);
-        now.is_ok_and(|now| now.facts.generation > facts.generation)
+        now.is_ok_and(|now| now.state.generation > facts.generation)
     };
     if seen > facts.generation && !(dir.env.read_only && moved_on()) {
         return Err(dir.damaged(
@@ -173,17 +180,20 @@ fn check_sealed(segments: &[Arc<Segment>]) -> Result<(Option<Error>, Vec<Arc<Seg
 }
 
 /// A file's length, and its header or what is wrong with that.
-pub(super) fn read_header(dir: &Dir, id: SegmentId) -> Result<(u64, Result<SegmentHeader, Fault>)> {
+pub(super) fn read_header(
+    dir: &Dir,
+    id: SegmentId,
+) -> Result<(u64, Result<SegmentHeader, DecodeError>)> {
     let (name, mut bytes) = (id.file_name(), [0; HEADER_LEN as usize]);
     let Some(file) = dir.open(&name, Access::Read)? else {
-        return Ok((0, Err(Fault::Malformed("the file is missing"))));
+        return Ok((0, Err(DecodeError::Malformed("the file is missing"))));
     };
     let path = dir.path.join(&name);
-    let len = file.len().doing("read", &path)?;
+    let len = file.len().io_context("read", &path)?;
     if len < HEADER_LEN {
-        return Ok((len, Err(Fault::Short)));
+        return Ok((len, Err(DecodeError::Truncated)));
     }
-    file.read_at(0, &mut bytes).doing("read", &path)?;
+    file.read_at(0, &mut bytes).io_context("read", &path)?;
     match SegmentHeader::decode(&bytes) {
         Err(fault) if fault.is_unsupported() => Err(dir.undecodable(&name, None, &fault)),
         header => Ok((len.min(u32::MAX.into()), header)),
@@ -192,7 +202,7 @@ pub(super) fn read_header(dir: &Dir, id: SegmentId) -> Result<(u64, Result<Segme
 
 struct Chain<'a> {
     dir: &'a Arc<Dir>,
-    facts: &'a Facts,
+    facts: &'a ManifestState,
     earlier: &'a [Arc<Segment>],
     links: Vec<Link>,
     cut: Vec<CutTail>,
@@ -203,8 +213,8 @@ impl Chain<'_> {
     fn gather(
         &mut self,
         names: &[String],
-        open: Option<Listed>,
-        marks: Option<Marks>,
+        open: Option<SegmentMeta>,
+        marks: Option<SyncHint>,
         capacity: u64,
     ) -> Result<()> {
         let first = self.facts.open_sequence;
@@ -258,13 +268,13 @@ impl Chain<'_> {
     fn link(
         &self,
         id: SegmentId,
-        listed: Option<Listed>,
+        listed: Option<SegmentMeta>,
         mut vouched: u64,
         capacity: u64,
     ) -> Result<Link> {
         let (file_len, header) = read_header(self.dir, id)?;
         let ours = |header: &SegmentHeader| {
-            (header.queue, header.id) == (self.facts.queue, id)
+            (header.queue_id, header.id) == (self.facts.queue_id, id)
                 && listed.is_none_or(|listed| listed.salt == header.salt)
         };
         let header = match header {
@@ -276,21 +286,24 @@ impl Chain<'_> {
             Err(fault) => return Ok(Link { id, file_len, opened: Err(fault), vouched }),
         };
         check_generation(self.dir, self.facts, header.generation)?;
-        let segment = Arc::new(Segment::empty(self.dir, &header, capacity));
+        let segment = Arc::new(
+            Segment::empty(self.dir, &header, capacity)
+                .with_stale_check(crate::queue::observe::is_overtaken),
+        );
         if let Some(listed) = listed.filter(|listed| listed.summary.len <= file_len) {
-            segment.restore_outline(listed.summary);
+            segment.restore_offset_index(listed.summary);
         }
         if let Some(earlier) = self.earlier.iter().find(|e| (e.id, e.salt) == (id, header.salt)) {
             // Under `sync`, how far the rest is synced by now decides what readers may see.
-            let known = if self.facts.relaxed { Some(earlier.summary()) } else { earlier.synced() };
+            let known = if self.facts.dirty { Some(earlier.summary()) } else { earlier.synced() };
             known
                 .filter(|known| known.len <= file_len)
-                .inspect(|known| segment.inherit(earlier, *known));
+                .inspect(|known| segment.inherit_offset_index(earlier, *known));
         }
         let mut cursor = cursor_at_end(&segment, file_len)?;
-        let mut from = cursor.at();
-        while let Some((at, batch)) = cursor.hunt(from)? {
-            (vouched, from) = (vouched.max(batch.vouched.into()), at + batch.len());
+        let mut from = cursor.file_pos();
+        while let Some((at, batch)) = cursor.find_next_header(from)? {
+            (vouched, from) = (vouched.max(batch.synced_len.into()), at + batch.len());
         }
         Ok(Link { id, file_len, opened: Ok((segment.clone(), header)), vouched })
     }
@@ -318,10 +331,9 @@ impl Chain<'_> {
                     segments.push(segment.clone());
                 }
                 opened if link.vouched != 0 => {
-                    let fault = opened
-                        .as_ref()
-                        .err()
-                        .unwrap_or(&Fault::Malformed("it does not follow the segment before it"));
+                    let fault = opened.as_ref().err().unwrap_or(&DecodeError::Malformed(
+                        "it does not follow the segment before it",
+                    ));
                     return Err(self.dir.undecodable(
                         &link.id.file_name(),
                         Some(end..u64::MAX),
@@ -338,7 +350,7 @@ impl Chain<'_> {
 impl Link {
     fn previous_len(&self) -> Option<u64> {
         match self.opened {
-            Ok((_, SegmentHeader { origin: Origin::Appended { previous_len }, .. })) => {
+            Ok((_, SegmentHeader { origin: SegmentOrigin::Appended { previous_len }, .. })) => {
                 previous_len
             }
             _ => None,
@@ -346,8 +358,8 @@ impl Link {
     }
 }
 
-fn cursor_at_end(segment: &Segment, len: u64) -> Result<Cursor<'_>> {
-    Ok(Cursor::new(segment, Landmark::after(&segment.summary()))?.unbounded(len))
+fn cursor_at_end(segment: &Segment, len: u64) -> Result<SegmentCursor<'_>> {
+    Ok(SegmentCursor::new(segment, OffsetIndexEntry::after(&segment.summary()))?.with_limit(len))
 }
 
 /// Grows a segment over its whole appends, up to byte `limit`. Returns the length that they
@@ -358,14 +370,16 @@ fn scan(segment: &Segment, link: &Link, limit: u64) -> Result<(u64, u64)> {
     let note_if_vouched = || {
         let summary = segment.summary();
         if summary.len <= link.vouched {
-            segment.note_synced(summary);
+            segment.mark_synced(summary);
         }
     };
     note_if_vouched();
     let stop = loop {
         // A vouched body is checked when it is read. Damage there is no reason not to open.
-        let next = cursor.step().and_then(|place| match place {
-            Some(place) if place.at >= link.vouched => cursor.stored(&place).map(|_| Some(place)),
+        let next = cursor.next_header().and_then(|place| match place {
+            Some(place) if place.file_pos >= link.vouched => {
+                cursor.read_raw(&place).map(|_| Some(place))
+            }
             place => Ok(place),
         });
         match next {
@@ -375,23 +389,23 @@ fn scan(segment: &Segment, link: &Link, limit: u64) -> Result<(u64, u64)> {
             Err(error) => return Err(error),
         }
         if append.last().is_some_and(|last| !last.continued) {
-            segment.grow(&append);
+            segment.publish_batches(&append);
             append.clear();
             note_if_vouched();
         }
     };
     let summary = segment.summary();
     if summary.len < link.vouched {
-        let why = stop.map_or(Fault::Short, |_| Fault::Checksum);
-        return Err(segment.undecodable(summary.len, summary.end..u64::MAX, &why));
+        let why = stop.map_or(DecodeError::Truncated, |_| DecodeError::Checksum);
+        return Err(segment.decode_error(summary.len, summary.end..u64::MAX, &why));
     }
-    Ok((summary.len, cursor.last_written(summary.len)?))
+    Ok((summary.len, cursor.end_of_nonzero(summary.len)?))
 }
 
 /// The files that the queue made and no longer needs. There are none while anything is in doubt.
 fn strays(
     dir: &Dir,
-    facts: &Facts,
+    facts: &ManifestState,
     names: &[String],
     segments: &[Arc<Segment>],
     end: u64,
@@ -412,7 +426,7 @@ fn strays(
             if let (_, Ok(header)) = read_header(dir, id)? {
                 // A follower's end can fall, and an install is staged past it.
                 let passes = facts.replica.is_none()
-                    && matches!(header.origin, Origin::Rewritten { end: covered } if covered > end);
+                    && matches!(header.origin, SegmentOrigin::Rewritten { end: covered } if covered > end);
                 check_generation(dir, facts, if passes { u64::MAX } else { header.generation })?;
             }
         }

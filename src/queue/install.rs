@@ -9,10 +9,10 @@ use super::follow::{Knowledge, take_in};
 use super::recast::Staging;
 use super::{Log, Role};
 use crate::error::{ErrorKind, Result};
+use crate::format::append_history::AppendHistory;
 use crate::format::batch::BatchHeader;
-use crate::format::ledger::Ledger;
-use crate::format::manifest::Horizons;
-use crate::format::shipment::{Joint, Label, Shipment};
+use crate::format::manifest::Watermarks;
+use crate::format::shipment::{FetchHeader, PrevEpoch, Shipment};
 use crate::sync::Ordering;
 
 pub(crate) struct Copying {
@@ -22,31 +22,36 @@ pub(crate) struct Copying {
     staging: Staging,
     knowledge: Knowledge,
     /// As of all that is staged, and as of the last excerpt of the leader's.
-    ledger: Ledger,
-    settled: Ledger,
+    ledger: AppendHistory,
+    settled: AppendHistory,
     /// The append time of the last message that is staged.
     last_time: u64,
     /// The last shipment's.
-    label: Label,
+    label: FetchHeader,
 }
 
 impl Copying {
     /// `inherited` is as for [`Log::receive`].
     pub(crate) fn begin(log: &Arc<Log>, export: Shipment, inherited: u64) -> Result<Self> {
-        let label = export.label.clone();
+        let label = export.header.clone();
         log.check_address(&label)?;
-        if label.joint != Joint::Start {
+        if label.prev_epoch != PrevEpoch::None {
             return Err(log.dir.error(ErrorKind::InvalidInput, "an install begins with an export"));
         }
         let start = label.offsets.start;
-        let horizons = Horizons { start, clean: start, erased: start, ..Horizons::default() };
+        let horizons = Watermarks {
+            log_start: start,
+            deletes_applied_to: start,
+            fully_compacted_to: start,
+            ..Watermarks::default()
+        };
         let copying = Self {
             log: log.clone(),
             era: log.era(),
             staging: Staging::new(log, start),
-            knowledge: Knowledge { copied: label.clean.clone(), horizons },
-            ledger: Ledger::default(),
-            settled: Ledger::default(),
+            knowledge: Knowledge { copied: label.deletes_applied.clone(), horizons },
+            ledger: AppendHistory::default(),
+            settled: AppendHistory::default(),
             last_time: 0,
             label,
         };
@@ -64,15 +69,15 @@ impl Copying {
     }
 
     pub(crate) fn append(self, shipment: Shipment, inherited: u64) -> Result<Self> {
-        self.log.check_joint(&shipment.label, self.end(), &self.ledger)?;
+        self.log.check_joint(&shipment.header, self.end(), &self.ledger)?;
         self.take(shipment, inherited)
     }
 
     fn take(mut self, shipment: Shipment, inherited: u64) -> Result<Self> {
         let log = &self.log;
-        let Shipment { label, packed } = log.import(shipment, self.last_time)?;
+        let Shipment { header: label, batches: packed } = log.import(shipment, self.last_time)?;
         self.last_time = packed.headers.last().map_or(self.last_time, BatchHeader::last_time);
-        log.expect(&log.writer.lock(), &[Role::Follower], label.epoch)?;
+        log.expect(&log.writer.lock(), &[Role::Follower], label.leader_epoch)?;
         if log.has_children() {
             return Err(log.sealed());
         }
@@ -89,7 +94,7 @@ impl Copying {
         self.knowledge = log.knowledge_after(self.knowledge, &label, inherited)?;
         self.staging.add(&packed)?;
         self.settled = take_in(&mut self.ledger, &label, &packed).unwrap_or(self.settled);
-        self.ledger.producers.limit_to(log.config().producer_id_max);
+        self.ledger.producers.evict_down_to(log.config().producer_id_max);
         Ok(Self { label, ..self })
     }
 
@@ -97,7 +102,7 @@ impl Copying {
     pub(crate) fn finish(self) -> Result<()> {
         let log = self.log.clone();
         let _replicating = log.replicating.lock();
-        log.expect(&log.writer.lock(), &[Role::Follower], self.label.epoch)?;
+        log.expect(&log.writer.lock(), &[Role::Follower], self.label.leader_epoch)?;
         if !self.is_complete() {
             let text = format!(
                 "the install ends at offset {}, short of what it would replace; append more first",
@@ -109,17 +114,18 @@ impl Copying {
         let _indexing = log.indexing.lock();
         log.set_runs(&[])?;
         staging.commit(|segments| {
-            log.recast(label.epoch, |edit| {
+            log.recast(label.leader_epoch, |edit| {
                 if log.era() != era {
                     let text = "it was reopened or truncated under the install; begin again";
                     return Err(log.dir.error(ErrorKind::Interrupted, text));
                 }
                 let facts = &mut edit.facts;
-                Knowledge { copied: facts.copied, horizons: facts.horizons } = knowledge;
-                (facts.ledger, facts.losses) = (settled, label.losses.clone());
+                Knowledge { copied: facts.leader_deletes_applied, horizons: facts.watermarks } =
+                    knowledge;
+                (facts.history, facts.losses) = (settled, label.losses.clone());
                 // A snapshot may keep runs about the old content on disk until a crash.
                 let runs_from = facts.rewrites + 1;
-                facts.replica.iter_mut().for_each(|replica| replica.runs_from = runs_from);
+                facts.replica.iter_mut().for_each(|replica| replica.min_run_rewrites = runs_from);
                 edit.sealed = segments.to_vec();
                 let committed = log.high_watermark.load(Ordering::Acquire);
                 edit.end_at(label.offsets.end, label.committed().max(committed));

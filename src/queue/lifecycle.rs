@@ -11,10 +11,10 @@ use super::{Context, IndexWork, Log, Role, Version};
 use crate::config::millis;
 use crate::disk::Sharing;
 use crate::env::Dir;
-use crate::error::{Doing, Error, ErrorKind, Result};
-use crate::format::manifest::{self, Facts, Horizons, Loss, Manifest, Replica};
+use crate::error::{Error, ErrorKind, IoContext, Result};
+use crate::format::manifest::{self, DataLoss, Manifest, ManifestState, ReplicaMeta, Watermarks};
 use crate::sync::{AtomicU64, Ordering, RwLock};
-use crate::time::Belief;
+use crate::time::Trust;
 
 impl Log {
     /// Makes the directory of an empty queue that begins at offset `first`, in epoch `epoch`.
@@ -24,26 +24,26 @@ impl Log {
         identity: u64,
         first: u64,
         epoch: u64,
-        replica: Option<Replica>,
+        replica: Option<ReplicaMeta>,
     ) -> Result<()> {
-        dir.disk().create_dir(&dir.path).doing("create", &dir.path)?;
-        let facts = Facts {
-            queue: identity,
+        dir.disk().create_dir(&dir.path).io_context("create", &dir.path)?;
+        let facts = ManifestState {
+            queue_id: identity,
             open_sequence: 1,
             sealed_end: first,
             time: dir.env.stamp(),
-            horizons: Horizons {
-                start: first,
-                dropped: 0,
-                clean: first,
-                erased: first,
-                unerased_since: None,
+            watermarks: Watermarks {
+                log_start: first,
+                tombstones_dropped_to: 0,
+                deletes_applied_to: first,
+                fully_compacted_to: first,
+                uncompacted_since: None,
             },
-            losses: (epoch != 0).then_some(Loss { epoch, from: 0 }).into_iter().collect(),
+            losses: (epoch != 0).then_some(DataLoss { epoch, from: 0 }).into_iter().collect(),
             replica,
-            ..Facts::default()
+            ..ManifestState::default()
         };
-        dir.replace(manifest::FILE_NAME, &Manifest { facts, ..Manifest::default() }.encode())
+        dir.replace(manifest::FILE_NAME, &Manifest { state: facts, ..Manifest::default() }.encode())
     }
 
     /// Opens a queue. One that will not open is still returned, and answers every call with why.
@@ -131,7 +131,7 @@ impl Log {
     }
 
     /// Takes the queue's state from its files. Nobody else is writing, syncing or committing.
-    pub(super) fn load(&self, facts: &mut Facts, readers: Readers) -> Result<()> {
+    pub(super) fn load(&self, facts: &mut ManifestState, readers: Readers) -> Result<()> {
         let mut found = if self.env().read_only {
             self.observe()?
         } else {
@@ -142,13 +142,13 @@ impl Log {
             // A commit that was cut short after its rename must not be shown and then taken back.
             self.dir.sync()?;
         }
-        let mut ledger = found.facts.ledger.clone();
+        let mut ledger = found.facts.history.clone();
         let end =
             found.segments.last().map_or(0, |last| last.summary().end).max(found.facts.sealed_end);
         self.replay(&mut ledger, &found.segments, end)?;
         let is_first_open = readers == Readers::None && !self.env().read_only;
         found.slack.retain(|segment| {
-            let is_guarded = || matches!(self.sharing(segment), Sharing::Nobody | Sharing::Open);
+            let is_guarded = || matches!(self.sharing(segment), Sharing::Exclusive | Sharing::Open);
             !self.env().read_only
                 && ((is_first_open && !segment.has_earlier_readers()) || is_guarded())
         });
@@ -161,12 +161,12 @@ impl Log {
         }
         let last_time =
             found.segments.iter().map(|segment| segment.summary().last_time).max().unwrap_or(0);
-        self.env().time.note_append_time(last_time.max(found.facts.time));
+        self.env().time.observe_append_time(last_time.max(found.facts.time));
         let resumed =
             found.segments.last().filter(|last| !last.is_sealed() && found.unsettled.is_none());
         let writer = Writer {
             role: found.facts.replica.map_or(Role::Alone, |_| Role::Passive),
-            epoch: found.facts.replica.map_or(0, |replica| replica.epoch),
+            epoch: found.facts.replica.map_or(0, |replica| replica.leader_epoch),
             unsettled: found.unsettled.clone(),
             active: resumed.cloned().map(Active::resume),
             last_time,
@@ -217,7 +217,7 @@ impl Log {
         // What lies past marks that are up to date was not acknowledged, and another process may
         // yet fail to sync it, or may have failed to write it.
         let current = found.freshness != Freshness::Stale;
-        let acknowledged = match (self.env().read_only && current, facts.relaxed) {
+        let acknowledged = match (self.env().read_only && current, facts.dirty) {
             (true, true) => found.acknowledged.map_or(end, |noted| noted.max(synced).min(end)),
             (true, false) => synced,
             (false, _) => end,
@@ -233,11 +233,11 @@ impl Log {
                 floor: facts.sealed_end,
                 next_sequence: facts.open_sequence + open().count() as u64,
                 rewrites: facts.rewrites,
-                horizons: facts.horizons,
+                horizons: facts.watermarks,
                 losses: facts.losses.clone(),
                 tombstone_bound: facts.replica.and_then(|replica| replica.tombstone_bound),
-                copied: facts.copied.clone(),
-                ledger: Arc::new(facts.ledger.clone()),
+                copied: facts.leader_deletes_applied.clone(),
+                ledger: Arc::new(facts.history.clone()),
                 removals: version.removals + 1,
                 ..Version::default()
             };
@@ -302,8 +302,8 @@ impl Log {
     /// Closes the active segment if it has reached its age.
     pub(crate) fn roll_if_old(&self) -> Result<()> {
         let (age, now) = (self.config().segment_age, self.env().now());
-        let old = |summary: crate::format::segment::Summary| {
-            summary.messages != 0 && now.age(summary.first_time, Belief::Shown) >= millis(age)
+        let old = |summary: crate::format::segment::SegmentSummary| {
+            summary.messages != 0 && now.age(summary.first_time, Trust::Visible) >= millis(age)
         };
         self.current()
             .open()
@@ -322,7 +322,7 @@ impl Log {
         let mut facts = self.facts.lock();
         self.writer.lock().armed = Armed::No;
         self.commit_holding(&mut facts, |edit| {
-            edit.facts.relaxed = false;
+            edit.facts.dirty = false;
             Ok(())
         })
     }
@@ -360,15 +360,15 @@ impl Log {
         writer.active = active.clone().map(Active::resume);
         drop(writer);
         if let Some(active) = active.filter(|_| wrote) {
-            active.discard_slack()?;
-            active.save_landmarks();
+            active.truncate_unused()?;
+            active.save_offset_index();
         }
         // The sync may have tried a commit of its own, and failed the queue.
         self.failure().map_or(Ok(()), Err)?;
         let facts = self.facts.lock();
         let moved = facts.replica.is_some_and(|replica| replica.high_watermark != self.committed());
         // A seal that failed leaves the writer disarmed, and the manifest not.
-        let armed = wrote || facts.relaxed;
+        let armed = wrote || facts.dirty;
         drop(facts);
         if armed || moved || self.unlisted.load(Ordering::Acquire) {
             self.disarm()?;

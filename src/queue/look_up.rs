@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::indexing::unindexed;
 use super::{IndexWork, Log};
 use crate::error::Result;
-use crate::keys::{Filter, Found, MAX_UNINDEXED};
+use crate::index::{BloomFilter, FoundRecord};
 use crate::sync::{Mutex, MutexGuard, Ordering};
 
 /// The fewest look-ups in a sealed queue that earn it a filter.
@@ -14,14 +14,14 @@ const FILTER_AFTER: u64 = 16;
 impl Log {
     /// The latest committed message of `key`, be it a value or a tombstone.
     #[inline]
-    pub(crate) fn find(&self, hash: u64, key: &[u8]) -> Result<Option<Found>> {
+    pub(crate) fn find(&self, hash: u64, key: &[u8]) -> Result<Option<FoundRecord>> {
         if self.surely_lacks(hash) {
             return Ok(None);
         }
         let mut strained = false;
         let found = self.with_view(Self::view, |view| {
             let found = view.keyed().find(self.env(), hash, key);
-            strained = view.version.keys.take_strain();
+            strained = view.version.keys.take_lagging();
             found
         });
         // The first look-up may be the only one, so it does not wait for the index to catch up. Nor
@@ -35,7 +35,7 @@ impl Log {
     }
 
     /// The same among all that is written. It takes no lock that the append lock must follow.
-    pub(crate) fn find_written(&self, hash: u64, key: &[u8]) -> Result<Option<Found>> {
+    pub(crate) fn find_written(&self, hash: u64, key: &[u8]) -> Result<Option<FoundRecord>> {
         if self.surely_lacks(hash) {
             return Ok(None);
         }
@@ -63,7 +63,7 @@ impl Log {
             return;
         }
         self.unfiltered_look_ups.store(0, Ordering::Relaxed);
-        if let Ok(Some(filter)) = Filter::of(view.keyed()) {
+        if let Ok(Some(filter)) = BloomFilter::build(view.keyed()) {
             // Each new version clears the filter under this lock.
             let current = self.version.read();
             if Arc::ptr_eq(&current, &view.version) && view.end == self.written() {
@@ -93,7 +93,10 @@ impl Log {
     /// Notes a look-up, and says whether the index is too far behind to serve it well.
     fn needs_index(&self, strained: bool) -> bool {
         self.looked_up.store(true, Ordering::Relaxed);
-        strained || self.view().is_ok_and(|view| unindexed(&view).0 > MAX_UNINDEXED)
+        strained
+            || self
+                .view()
+                .is_ok_and(|view| unindexed(&view).0 > self.env().tuning.memtable_messages)
     }
 
     /// Makes the runs that are missing, if it gets its `turn`.

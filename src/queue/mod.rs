@@ -63,8 +63,8 @@ pub(crate) use version::{Version, View};
 use crate::config::{TopicConfig, TopicId};
 use crate::env::{Dir, Env, Slot};
 use crate::error::Result;
-use crate::format::manifest::Facts;
-use crate::keys::Filter;
+use crate::format::manifest::ManifestState;
+use crate::index::BloomFilter;
 use crate::sync::{AtomicBool, AtomicU64, Mutex, Ordering, RwLock};
 
 /// What a log knows of its topic.
@@ -107,7 +107,7 @@ pub(crate) struct Log {
     writer: Mutex<append::Writer>,
     syncing: turn::Turn,
     /// The manifest as last committed, less its segments. Holding it is the right to commit.
-    facts: Mutex<Facts>,
+    facts: Mutex<ManifestState>,
     indexing: Mutex<()>,
     /// Held alone while the compactor syncs or indexes, and shared by look-ups that do so.
     compacting: RwLock<()>,
@@ -140,7 +140,7 @@ pub(crate) struct Log {
     /// Whether a burst of appends has gone on for so long that the key index no longer waits.
     long_burst: AtomicBool,
     /// Once it is sealed and often passed through: which keys it may have.
-    filter: Slot<Arc<Filter>>,
+    filter: Slot<Arc<BloomFilter>>,
     unfiltered_look_ups: std::sync::atomic::AtomicU32,
     /// Whether the queue has children.
     finished: AtomicBool,
@@ -182,7 +182,7 @@ impl Log {
     pub(crate) fn offsets(&self) -> Result<Offsets> {
         let view = self.view()?;
         Ok(Offsets {
-            start: view.version.horizons.start,
+            start: view.version.horizons.log_start,
             end: view.end,
             synced: self.synced(),
             written: self.written(),

@@ -13,8 +13,8 @@ use super::freshness::Freshness;
 use super::inspect::{Inspection, inspect_after};
 use super::settle::Readers;
 use crate::error::{Error, Result};
-use crate::format::manifest;
-use crate::format::marks;
+use crate::format::manifest::{self, Manifest};
+use crate::format::sync_hint;
 use crate::segment::Segment;
 use crate::sync::Ordering;
 
@@ -62,8 +62,12 @@ impl Log {
 
     /// Holds the files that were found, and says why they may not fit together.
     fn doubt(&self, found: &Inspection, marks_file: &[u8]) -> Result<Option<String>> {
-        let held =
-            found.segments.iter().map(Arc::as_ref).map(Segment::hold).fold(Ok(()), Result::and);
+        let held = found
+            .segments
+            .iter()
+            .map(Arc::as_ref)
+            .map(Segment::keep_readable)
+            .fold(Ok(()), Result::and);
         let end =
             found.segments.last().map_or(0, |last| last.summary().end).max(found.facts.sealed_end);
         let trouble = found.damage.clone().or(held.err());
@@ -75,13 +79,13 @@ impl Log {
             (now != marks_file).then(|| format!("the marks became {now:?}"))
         } else {
             // The newest segments can be compacted away between reading the manifest and the names.
-            let acknowledged = marks::decode_acknowledged(marks_file).filter(|at| *at > end);
+            let acknowledged = sync_hint::decode_acknowledged(marks_file).filter(|at| *at > end);
             acknowledged.map(|at| format!("offsets {:?} were not found", end..at))
         })
     }
 
     fn read_marks(&self) -> Result<Vec<u8>> {
-        Ok(self.dir.read(marks::FILE_NAME)?.unwrap_or_default())
+        Ok(self.dir.read(sync_hint::FILE_NAME)?.unwrap_or_default())
     }
 
     /// Every acknowledgement changes the marks, and every other commit changes the manifest.
@@ -89,4 +93,17 @@ impl Log {
         let manifest = self.dir.read(manifest::FILE_NAME)?.unwrap_or_default();
         Ok(xxh3_64(marks_file) ^ xxh3_64(&manifest))
     }
+}
+
+/// Whether the process that writes the store has given up bytes that this one still lists.
+pub(super) fn is_overtaken(segment: &Segment) -> bool {
+    let still_lists = |Manifest { state: facts, sealed, .. }: Manifest| {
+        (segment.id.rewrite == 0 && segment.id.sequence >= facts.open_sequence)
+            || sealed
+                .iter()
+                .any(|now| now.id == segment.id && now.summary.len >= segment.summary().len)
+    };
+    let now = || segment.dir().load(manifest::FILE_NAME, Manifest::decode);
+    segment.dir().env.read_only
+        && now().map_or_else(|_| segment.dir().is_gone(), |now| !still_lists(now))
 }

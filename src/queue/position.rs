@@ -6,15 +6,15 @@ use std::collections::BTreeMap;
 use super::{Log, Messages, ReadOptions, View};
 use crate::config::TopicId;
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::checkpoint::{self, Place};
-use crate::format::manifest::Loss;
+use crate::format::checkpoint::{self, StoredPosition};
+use crate::format::manifest::DataLoss;
 
 /// Where a reader resumes in one queue: an offset, and what is needed to tell that resuming there
 /// misses no delete. It holds across restarts, compaction and replicas.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Position {
     pub(crate) topic: TopicId,
-    pub(crate) place: Place,
+    pub(crate) place: StoredPosition,
 }
 
 impl Position {
@@ -32,7 +32,7 @@ impl Position {
     /// messages below `offset` were handled.
     #[must_use]
     pub fn at(self, offset: u64) -> Self {
-        Self { place: Place { offset, ..self.place }, ..self }
+        Self { place: StoredPosition { offset, ..self.place }, ..self }
     }
 }
 
@@ -54,7 +54,7 @@ impl Position {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Checkpoint {
     topic: TopicId,
-    places: BTreeMap<u32, Place>,
+    places: BTreeMap<u32, StoredPosition>,
 }
 
 impl Checkpoint {
@@ -108,7 +108,9 @@ impl Checkpoint {
             return Err(Error::invalid("the checkpoints belong to different topics"));
         }
         // A position from before a loss is behind any from after it, whatever its offset.
-        let rank = |place: &Place| (place.epoch, place.offset, Reverse(place.clean));
+        let rank = |place: &StoredPosition| {
+            (place.loss_epoch, place.offset, Reverse(place.deletes_applied_to))
+        };
         for (queue, theirs) in &other.places {
             let ours = self.places.entry(*queue).or_insert(*theirs);
             *ours = std::cmp::max_by_key(*ours, *theirs, rank);
@@ -124,7 +126,7 @@ impl Checkpoint {
     /// The checkpoint that [`Checkpoint::to_bytes`] made.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let (topic, places) =
-            checkpoint::decode(bytes).map_err(|fault| fault.unusable("checkpoint"))?;
+            checkpoint::decode(bytes).map_err(|fault| fault.to_input_error("checkpoint"))?;
         Ok(Self { topic, places: places.into_iter().map(|place| (place.queue, place)).collect() })
     }
 }
@@ -140,10 +142,16 @@ impl Log {
     /// The position of a reader who begins at `offset` of `view`.
     pub(crate) fn position_in(&self, view: &View, offset: u64) -> Position {
         let horizons = view.version.horizons;
-        let (offset, epoch) = (offset.max(horizons.start), Loss::epoch_of(&view.version.losses));
+        let (offset, epoch) =
+            (offset.max(horizons.log_start), DataLoss::current_epoch(&view.version.losses));
         Position {
             topic: self.context.id,
-            place: Place { queue: self.number, offset, clean: horizons.clean, epoch },
+            place: StoredPosition {
+                queue: self.number,
+                offset,
+                deletes_applied_to: horizons.deletes_applied_to,
+                loss_epoch: epoch,
+            },
         }
     }
 
@@ -157,12 +165,16 @@ impl Log {
             let place = self.check_position(view, position)?;
             Ok((self.read_in(view, place.offset, options)?, place))
         })?;
-        position.place = Place { offset: read.next_offset(), ..place };
+        position.place = StoredPosition { offset: read.next_offset(), ..place };
         Ok(read)
     }
 
     /// Checks that a reader can go on in `view`, and returns its place as of that view.
-    pub(crate) fn check_position(&self, view: &View, position: &Position) -> Result<Place> {
+    pub(crate) fn check_position(
+        &self,
+        view: &View,
+        position: &Position,
+    ) -> Result<StoredPosition> {
         let (place, version) = (position.place, &view.version);
         if position.topic != self.context.id {
             let text =
@@ -175,17 +187,25 @@ impl Log {
                 format_args!("the position belongs to queue {}", place.queue),
             ));
         }
-        let epoch = Loss::epoch_of(&version.losses);
-        let broken = |loss: &Loss| loss.epoch > place.epoch && place.offset > loss.from;
-        let why = if place.epoch > epoch || version.losses.iter().any(broken) {
+        let epoch = DataLoss::current_epoch(&version.losses);
+        let broken = |loss: &DataLoss| loss.epoch > place.loss_epoch && place.offset > loss.from;
+        let why = if place.loss_epoch > epoch || version.losses.iter().any(broken) {
             "messages that it may have seen were lost"
-        } else if place.offset < version.horizons.start {
+        } else if place.offset < version.horizons.log_start {
             "retention or a trim has passed it"
-        } else if version.horizons.dropped > place.offset.max(place.clean) {
+        } else if version.horizons.tombstones_dropped_to
+            > place.offset.max(place.deletes_applied_to)
+        {
             "a tombstone that it has not seen was dropped"
         } else {
             // A replica that is less compacted can show the reader values that others had removed.
-            return Ok(Place { clean: place.clean.min(version.horizons.clean), epoch, ..place });
+            return Ok(StoredPosition {
+                deletes_applied_to: place
+                    .deletes_applied_to
+                    .min(version.horizons.deletes_applied_to),
+                loss_epoch: epoch,
+                ..place
+            });
         };
         let text = format_args!(
             "the position at offset {} is lost, because {why}; rebuild from the beginning",

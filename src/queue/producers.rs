@@ -7,11 +7,11 @@ use std::sync::Arc;
 use super::append::{Writer, Written};
 use super::{Log, Pending, ReadOptions};
 use crate::config::{Durability, millis};
-use crate::error::{Detail, Error, ErrorKind, Result};
+use crate::error::{Error, ErrorDetail, ErrorKind, Result};
 use crate::format::batch::ProducerSequence;
-use crate::format::producers::Verdict;
+use crate::format::producer_state::SequenceCheck;
 use crate::message::NewMessage;
-use crate::time::Belief;
+use crate::time::Trust;
 
 /// How a batch compares with the stored one that has its numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,7 +57,7 @@ impl Log {
         use ErrorKind::{DiskFull, Fenced, Io, QueueFailed};
 
         let ahead = self.failed_batches.lock().ahead_of(producer);
-        if let Some(due) = ahead.filter(|_| self.judge(producer, count) == Verdict::Unknown) {
+        if let Some(due) = ahead.filter(|_| self.judge(producer, count) == SequenceCheck::Unknown) {
             return Err(self.out_of_sequence(producer, due));
         }
         let written = write();
@@ -72,15 +72,15 @@ impl Log {
     }
 
     /// What a producer's batch of `count` messages would be to this queue.
-    pub(crate) fn judge(&self, producer: ProducerSequence, count: u32) -> Verdict {
+    pub(crate) fn judge(&self, producer: ProducerSequence, count: u32) -> SequenceCheck {
         let horizon = self.producer_horizon();
-        self.writer.lock().ledger.producers.judge(producer, count, horizon)
+        self.writer.lock().ledger.producers.check_sequence(producer, count, horizon)
     }
 
     /// A producer whose last append time is below this has been idle for too long.
     pub(super) fn producer_horizon(&self) -> u64 {
         let too_long = millis(self.config().producer_id_expiration).saturating_add(1);
-        self.env().now().aged_before(too_long, Belief::Proven)
+        self.env().now().aged_before(too_long, Trust::Confirmed)
     }
 
     /// The first offset of this very batch, if the producer has sent it before.
@@ -90,11 +90,11 @@ impl Log {
         producer: ProducerSequence,
         count: u32,
     ) -> Result<Option<u64>> {
-        match writer.ledger.producers.judge(producer, count, self.producer_horizon()) {
-            Verdict::Unknown | Verdict::Next => Ok(None),
-            Verdict::Retry { base, .. } => Ok(Some(base)),
-            Verdict::OldEpoch(current) => Err(self.old_epoch(producer, current)),
-            Verdict::OutOfSequence(due) => Err(self.out_of_sequence(producer, due)),
+        match writer.ledger.producers.check_sequence(producer, count, self.producer_horizon()) {
+            SequenceCheck::Unknown | SequenceCheck::Next => Ok(None),
+            SequenceCheck::Retry { base, .. } => Ok(Some(base)),
+            SequenceCheck::OldEpoch(current) => Err(self.old_epoch(producer, current)),
+            SequenceCheck::OutOfSequence(due) => Err(self.out_of_sequence(producer, due)),
         }
     }
 
@@ -107,7 +107,7 @@ impl Log {
     pub(crate) fn out_of_sequence(&self, producer: ProducerSequence, due: u32) -> Error {
         let ProducerSequence { id, sequence, .. } = producer;
         let text = format_args!("producer {id} sent sequence {sequence}, but {due} is due");
-        self.dir.error(ErrorKind::OutOfSequence, text).with(Detail::Sequence(due))
+        self.dir.error(ErrorKind::OutOfSequence, text).with_detail(ErrorDetail::Sequence(due))
     }
 
     /// Compares `messages` with what is stored from offset `base` on.

@@ -7,11 +7,11 @@ use bytes::Bytes;
 
 use super::{Log, View};
 use crate::disk::prefetch_record;
-use crate::error::{Detail, ErrorKind, Result};
-use crate::format::batch::Entry;
-use crate::format::record::{Record, Shape};
+use crate::error::{ErrorDetail, ErrorKind, Result};
+use crate::format::batch::BatchEntry;
+use crate::format::record::{Record, RecordLayout};
 use crate::message::MessageRef;
-use crate::segment::{Batch, Segment};
+use crate::segment::{Segment, VerifiedBatch};
 
 const USUAL_LEN: usize = 100;
 const MOST_RESERVED: usize = 1 << 14;
@@ -81,7 +81,7 @@ struct Item {
     offset: u64,
     buffer: u32,
     at: u32,
-    shape: Shape,
+    shape: RecordLayout,
 }
 
 impl Messages {
@@ -133,7 +133,7 @@ impl Messages {
         MessageRef {
             queue: self.queue,
             offset: item.offset,
-            record: Record { bytes, shape: item.shape },
+            record: Record { bytes, layout: item.shape },
             buffer,
         }
     }
@@ -152,7 +152,7 @@ impl Messages {
     }
 
     #[inline(never)]
-    pub(crate) fn take_all(&mut self, batch: Batch<'_>) -> Result<()> {
+    pub(crate) fn take_all(&mut self, batch: VerifiedBatch<'_>) -> Result<()> {
         self.take(batch, |_| true)
     }
 
@@ -160,22 +160,22 @@ impl Messages {
     #[inline(always)]
     pub(crate) fn take(
         &mut self,
-        batch: Batch<'_>,
-        mut wanted: impl FnMut(&Entry<'_>) -> bool,
+        batch: VerifiedBatch<'_>,
+        mut wanted: impl FnMut(&BatchEntry<'_>) -> bool,
     ) -> Result<()> {
         let (before, buffer) = (self.items.len(), self.buffers.len() as u32);
         // As a local, the list's length stays in a register.
         let mut items = std::mem::take(&mut self.items);
-        items.reserve(batch.place.header.count as usize);
-        let walked = batch.walk_ahead(
+        items.reserve(batch.pos.header.count as usize);
+        let walked = batch.for_each_prefetching_next(
             #[inline(always)]
             |entry| {
                 if wanted(&entry) {
                     items.push(Item {
-                        offset: entry.stamp.offset,
+                        offset: entry.offset,
                         buffer,
-                        at: entry.at,
-                        shape: entry.record.shape,
+                        at: entry.payload_pos,
+                        shape: entry.record.layout,
                     });
                 }
             },
@@ -202,9 +202,9 @@ impl Messages {
     ) -> Option<u64> {
         const AHEAD: usize = 20;
         let (first, len) = (hints.clone().next()?.1, segment.summary().len);
-        segment.identify().ok()?;
+        segment.check_identity().ok()?;
         let least = len.checked_sub(first.into())?.min(32 << 10);
-        let bytes = segment.source.bytes(first.into()..len, least as usize).ok()?;
+        let bytes = segment.file.bytes(first.into()..len, least as usize).ok()?;
         let (all, buffer) = (&*bytes, self.buffers.len() as u32);
         let from = |hint: u32| all.get(hint.checked_sub(first)? as usize..);
         let load = |(_, hint)| from(hint).into_iter().for_each(prefetch_record);
@@ -214,9 +214,9 @@ impl Messages {
         items.reserve(hints.size_hint().0);
         for (offset, hint) in hints {
             ahead.next().into_iter().for_each(load);
-            let Some(Ok(record)) = from(hint).map(Record::verified) else { break };
+            let Some(Ok(record)) = from(hint).map(Record::parse_verified) else { break };
             if wanted(offset, &record) {
-                items.push(Item { offset, buffer, at: hint - first, shape: record.shape });
+                items.push(Item { offset, buffer, at: hint - first, shape: record.layout });
             }
             next = Some(offset + 1);
         }
@@ -282,7 +282,10 @@ impl Log {
     pub(crate) fn check_within(&self, offset: u64, end: u64) -> Result<()> {
         if offset > end {
             let text = format_args!("offset {offset} is beyond its end, which is {end}");
-            return Err(self.dir.error(ErrorKind::BeyondEnd, text).with(Detail::End(end)));
+            return Err(self
+                .dir
+                .error(ErrorKind::BeyondEnd, text)
+                .with_detail(ErrorDetail::End(end)));
         }
         Ok(())
     }
@@ -294,7 +297,7 @@ impl Log {
         options: &ReadOptions<'_>,
     ) -> Result<Messages> {
         self.check_within(offset, view.end)?;
-        let extent = view.extent().from(offset);
+        let extent = view.extent().starting_at(offset);
         let mut read = Messages::new(self.number, offset, view.end);
         // Growing the list by steps would copy it, and fault its pages in, at every read.
         let likely =
@@ -304,7 +307,7 @@ impl Log {
         let (mut messages, mut bytes, mut first) =
             (options.max_messages.max(1), options.max_bytes, true);
         let mut continued = false;
-        let stopped = extent.batches(|cursor, place| {
+        let stopped = extent.for_each_batch(|cursor, place| {
             let header = &place.header;
             let (count, len) =
                 (header.count as usize, (header.payload_len - header.gaps_len) as usize);
@@ -318,22 +321,22 @@ impl Log {
             let inside = extent.start <= header.base && header.end() <= extent.end;
             if inside && options.tag.is_none() && count < messages && len < bytes {
                 // No message of this batch needs a thought of its own.
-                read.take_all(cursor.open(place)?)?;
+                read.take_all(cursor.read_batch(place)?)?;
                 (messages, bytes, first) = (messages - count, bytes - len, first && count == 0);
                 read.next = header.end();
                 return Ok(ControlFlow::Continue(()));
             }
             let mut stop = None;
             read.take(
-                cursor.open(place)?,
+                cursor.read_batch(place)?,
                 #[inline(always)]
                 |entry| {
                     let len = entry.record.bytes.len();
-                    if stop.is_some() || !extent.contains(entry.stamp.offset) {
+                    if stop.is_some() || !extent.contains(entry.offset) {
                         return false;
                     }
                     if (messages == 0 || len > bytes) && !first {
-                        stop = Some(entry.stamp.offset);
+                        stop = Some(entry.offset);
                         return false;
                     }
                     let wanted = options.tag.is_none() || entry.record.tag() == options.tag;

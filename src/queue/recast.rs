@@ -7,11 +7,11 @@ use super::commit::Edit;
 use super::{Log, Role};
 use crate::env::Purpose;
 use crate::error::{Error, ErrorKind, Outcome, Result};
-use crate::format::ledger::Ledger;
-use crate::format::pack::Packed;
-use crate::format::segment::Origin;
-use crate::keys::Run;
-use crate::segment::{Segment, SegmentBuilder, Stretch};
+use crate::format::append_history::AppendHistory;
+use crate::format::batch_builder::EncodedBatches;
+use crate::format::segment::SegmentOrigin;
+use crate::index::Run;
+use crate::segment::{IntactRange, Segment, SegmentBuilder};
 use crate::sync::Ordering;
 
 impl Edit {
@@ -43,13 +43,13 @@ impl Log {
             return Err(self.sealed());
         }
         drop(writer);
-        let (mut ledger, mut last_time) = (Ledger::default(), 0);
+        let (mut ledger, mut last_time) = (AppendHistory::default(), 0);
         self.commit_holding(&mut facts, |edit| {
             change(edit)?;
             // Compaction that began before this commit must not commit after it.
             edit.facts.rewrites = self.rewrites.fetch_add(1, Ordering::AcqRel) + 1;
             last_time = edit.sealed.last().map_or(0, |last| last.summary().last_time);
-            ledger = edit.facts.ledger.clone();
+            ledger = edit.facts.history.clone();
             self.replay(&mut ledger, &edit.sealed, edit.facts.sealed_end)
         })?;
         let mut writer = self.writer.lock();
@@ -81,7 +81,7 @@ impl Log {
                 front = Some(self.dir.on_reserve(|| self.copy_below(cut, offset))?);
             }
             edit.sealed.extend(front.clone());
-            edit.facts.horizons.cut(offset);
+            edit.facts.watermarks.truncate(offset);
             edit.end_at(offset, high_watermark);
             self.take_back_from(offset);
             Ok(())
@@ -111,7 +111,7 @@ impl Log {
         let version = self.current();
         let unused = |name: &&String| {
             Run::is_file_name(name)
-                && version.keys.runs.iter().all(|run| run.source.name != **name)
+                && version.keys.runs.iter().all(|run| run.file.name != **name)
                 && !self.retired.lock().holds(name)
         };
         self.dir.list()?.iter().filter(unused).try_for_each(|name| self.dir.remove(name))
@@ -119,9 +119,9 @@ impl Log {
 
     /// A new file with what `segment` holds below `offset`. Readers may hold the old one's bytes.
     fn copy_below(&self, segment: &Arc<Segment>, offset: u64) -> Result<Arc<Segment>> {
-        let origin = Origin::Rewritten { end: 0 };
+        let origin = SegmentOrigin::Rewritten { end: 0 };
         let mut copy = self.start_rewrite(segment.id.sequence, segment.base, origin)?;
-        Stretch::below(segment, offset).add_to(&mut copy)?;
+        IntactRange::below(segment, offset).add_to(&mut copy)?;
         copy.finish(offset)
     }
 
@@ -152,7 +152,7 @@ impl Staging {
     }
 
     /// After an error it must not be used again.
-    pub(super) fn add(&mut self, packed: &Packed) -> Result<()> {
+    pub(super) fn add(&mut self, packed: &EncodedBatches) -> Result<()> {
         let (log, mut rest) = (self.log.clone(), &packed.bytes[..]);
         let (env, bytes) = (log.env(), rest.len() as u64);
         env.with_room(Purpose::Data, bytes, || env.admit(Purpose::Data, bytes))?;
@@ -163,12 +163,13 @@ impl Staging {
             if self.builder.as_ref().is_some_and(|open| open.len() + header.len() > capacity) {
                 self.finish_segment()?;
             }
-            let (sequence, origin) = (sequence.saturating_sub(1), Origin::Rewritten { end: 0 });
+            let (sequence, origin) =
+                (sequence.saturating_sub(1), SegmentOrigin::Rewritten { end: 0 });
             let builder = match &mut self.builder {
                 Some(builder) => builder,
                 none => none.insert(log.start_rewrite(sequence, self.end, origin)?),
             };
-            builder.copy(*header, stored)?;
+            builder.add_batch(*header, stored)?;
             self.end = header.end();
         }
         Ok(())

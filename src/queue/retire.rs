@@ -10,9 +10,9 @@ use std::sync::Arc;
 use super::{Log, Version, View};
 use crate::disk::{Access, Sharing};
 use crate::env::{Remover, Source, Unwanted};
-use crate::error::{Doing, Result};
+use crate::error::{IoContext, Result};
 use crate::format::segment::SegmentId;
-use crate::segment::{Extent, Segment};
+use crate::segment::{LogSlice, Segment};
 
 const WORTH_AN_ERRAND: u64 = 8 << 20;
 
@@ -34,17 +34,18 @@ struct File {
 
 impl File {
     fn of(version: &Version, name: &str) -> Option<Self> {
-        if let Some(segment) = version.segments.iter().find(|it| it.source.name == name) {
-            let (below, since) = (version.horizons.erased, segment.summary().first_time);
-            let (source, erasure) = (segment.source.clone(), Erasure { below, since });
+        if let Some(segment) = version.segments.iter().find(|it| it.file.name == name) {
+            let (below, since) =
+                (version.horizons.fully_compacted_to, segment.summary().first_time);
+            let (source, erasure) = (segment.file.clone(), Erasure { below, since });
             return Some(Self {
                 source,
                 segment: Some((segment.id, erasure)),
                 unwanted: Unwanted::All,
             });
         }
-        let run = version.keys.runs.iter().find(|run| run.source.name == name)?;
-        Some(Self { source: run.source.clone(), segment: None, unwanted: Unwanted::All })
+        let run = version.keys.runs.iter().find(|run| run.file.name == name)?;
+        Some(Self { source: run.file.clone(), segment: None, unwanted: Unwanted::All })
     }
 }
 
@@ -58,7 +59,7 @@ pub(super) struct Erasure {
 impl Retired {
     pub(super) fn add_segments(&mut self, segments: Vec<Arc<Segment>>, erasure: Erasure) {
         let file = |segment: Arc<Segment>| File {
-            source: segment.source.clone(),
+            source: segment.file.clone(),
             segment: Some((segment.id, erasure)),
             unwanted: Unwanted::All,
         };
@@ -67,7 +68,7 @@ impl Retired {
 
     /// Adds what follows a sealed segment in its file.
     pub(super) fn add_end(&mut self, front: &Segment, erasure: Erasure) {
-        let (source, unwanted) = (front.source.clone(), Unwanted::After(front.summary().len));
+        let (source, unwanted) = (front.file.clone(), Unwanted::After(front.summary().len));
         self.files.push(File { source, segment: Some((front.id, erasure)), unwanted });
     }
 
@@ -97,8 +98,8 @@ impl Retired {
 
 /// Files go by name, because recovery makes a new `Source` for one that a snapshot already has.
 fn file_names(version: &Version) -> impl Iterator<Item = &str> {
-    let segments = version.segments.iter().map(|segment| &segment.source);
-    segments.chain(version.keys.runs.iter().map(|run| &run.source)).map(|source| &*source.name)
+    let segments = version.segments.iter().map(|segment| &segment.file);
+    segments.chain(version.keys.runs.iter().map(|run| &run.file)).map(|source| &*source.name)
 }
 
 /// A view whose files stay until it is dropped.
@@ -111,8 +112,8 @@ impl View {
     /// The append time of the first message that may have an older one of its key still stored.
     pub(crate) fn unerased_since(&self) -> Result<Option<u64>> {
         let horizons = self.version.horizons;
-        let first = Extent { start: horizons.erased, ..self.extent() }.first()?;
-        Ok(first.map(|first| first.time).into_iter().chain(horizons.unerased_since).min())
+        let first = LogSlice { start: horizons.fully_compacted_to, ..self.extent() }.first()?;
+        Ok(first.map(|first| first.time).into_iter().chain(horizons.uncompacted_since).min())
     }
 
     /// The time of its oldest message, which stands in for one that damage hides.
@@ -152,7 +153,7 @@ impl Log {
 
     /// Tombstones from this offset on must stay, since a snapshot may hold their older values.
     pub(crate) fn pinned_from(&self) -> Option<u64> {
-        self.retired.lock().pins.iter().map(|pin| pin.horizons.clean).min()
+        self.retired.lock().pins.iter().map(|pin| pin.horizons.deletes_applied_to).min()
     }
 
     /// If given-up segments are still on disk: how far erasure is complete with them counted.
@@ -184,7 +185,8 @@ impl Log {
     /// Cuts off what follows sealed segments in their files, now or when nobody can reach it. It
     /// may be a piece that compaction has moved, which a backup or another process still lists.
     pub(super) fn retire_ends(&self, segments: &[Arc<Segment>]) {
-        let (mut retired, below) = (self.retired.lock(), self.current().horizons.erased);
+        let (mut retired, below) =
+            (self.retired.lock(), self.current().horizons.fully_compacted_to);
         for segment in segments {
             retired.add_end(segment, Erasure { below, since: segment.summary().first_time });
         }
@@ -219,7 +221,7 @@ impl Log {
                 Unwanted::All => self.remove(&file, remover).map(|()| true),
                 Unwanted::After(len) => self.cut(&file.source, len),
             };
-            if is_gone.map_err(|error| error.at(&self.dir.owner))? {
+            if is_gone.map_err(|error| error.context(&self.dir.owner))? {
                 let is_it = |other: &File| {
                     let is_part = file.unwanted == Unwanted::All || other.unwanted == file.unwanted;
                     Arc::ptr_eq(&other.source, &file.source) && is_part
@@ -252,27 +254,27 @@ impl Log {
     fn cut(&self, source: &Source, len: u64) -> Result<bool> {
         // After a recovery the queue reaches the file through another source.
         let version = self.current();
-        let listed = version.segments.iter().find(|segment| segment.source.name == source.name);
+        let listed = version.segments.iter().find(|segment| segment.file.name == source.name);
         let Some(listed) = listed else { return Ok(version.fault.is_none()) };
-        listed.identify()?;
+        listed.check_identity()?;
         let len = len.max(listed.summary().len);
-        [source, &*listed.source].into_iter().for_each(Source::release);
+        [source, &*listed.file].into_iter().for_each(Source::release);
         let Some(file) = self.dir.open(&source.name, Access::Write)? else { return Ok(true) };
-        let cut = file.len().and_then(|now| Ok(now <= len || file.cut_unless_shared(len)?));
-        cut.doing("shorten", &source.path())
+        let cut = file.len().and_then(|now| Ok(now <= len || file.truncate_unless_shared(len)?));
+        cut.io_context("shorten", &source.path())
     }
 
     /// Who besides the queue keeps a segment's file. A snapshot counts as a link does.
     pub(crate) fn sharing(&self, segment: &Segment) -> Sharing {
-        let name = &*segment.source.name;
+        let name = &*segment.file.name;
         if self.retired.lock().pins.iter().any(|pin| file_names(pin).any(|held| held == name)) {
             return Sharing::Linked;
         }
         // The queue needs its hold on an open segment, and no backup links one.
         if !segment.is_sealed() {
-            return Sharing::Nobody;
+            return Sharing::Exclusive;
         }
-        segment.source.release();
+        segment.file.release();
         let file = self.dir.open(name, Access::Write).ok().flatten();
         file.and_then(|file| file.sharing().ok()).unwrap_or(Sharing::Unknown)
     }

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use super::Log;
 use super::append::Writer;
 use crate::error::{ErrorKind, Result};
-use crate::format::manifest::{CleanPoints, Facts, Replica};
+use crate::format::manifest::{DeletesApplied, ManifestState, ReplicaMeta};
 use crate::sync::Ordering;
 
 /// What a queue is to its replicas.
@@ -98,8 +98,10 @@ impl Log {
 
     /// A leader that stopped may have lost messages which its followers hold. Were it to go on
     /// in the same epoch, one offset of that epoch could name two messages.
-    fn check_epoch(&self, facts: &Facts, role: Role, epoch: u32) -> Result<()> {
-        let Some(Replica { epoch: known, led, .. }) = facts.replica else { return Ok(()) };
+    fn check_epoch(&self, facts: &ManifestState, role: Role, epoch: u32) -> Result<()> {
+        let Some(ReplicaMeta { leader_epoch: known, was_leader: led, .. }) = facts.replica else {
+            return Ok(());
+        };
         let copied = self.writer.lock().ledger.epochs.last().is_some_and(|last| last.0 == epoch);
         let text = if epoch < known {
             format!("epoch {epoch} is refused, because it has reached epoch {known}")
@@ -124,31 +126,32 @@ impl Log {
         was_alone
     }
 
-    fn commit_role(&self, facts: &mut Facts, role: Role, epoch: u32) -> Result<()> {
+    fn commit_role(&self, facts: &mut ManifestState, role: Role, epoch: u32) -> Result<()> {
         self.begin_marks()?;
         self.commit_holding(facts, |edit| {
             let facts = &mut edit.facts;
             let replica = facts.replica.get_or_insert_default();
-            replica.led = role == Role::Leader || (replica.led && replica.epoch == epoch);
-            replica.epoch = epoch;
+            replica.was_leader =
+                role == Role::Leader || (replica.was_leader && replica.leader_epoch == epoch);
+            replica.leader_epoch = epoch;
             replica.high_watermark = self.committed();
             if role == Role::Leader {
                 // What it knew of its old leader's later offsets is untrue of its own.
-                facts.horizons.cut(self.written());
-                facts.copied = CleanPoints::default();
+                facts.watermarks.truncate(self.written());
+                facts.leader_deletes_applied = DeletesApplied::default();
             }
             Ok(())
         })
     }
 
     /// What a child that begins at `first_offset` takes over from it.
-    pub(crate) fn bequest(&self, first_offset: u64) -> Option<Replica> {
-        self.facts.lock().replica.map(|replica| Replica {
-            epoch: replica.epoch,
-            led: false,
+    pub(crate) fn bequest(&self, first_offset: u64) -> Option<ReplicaMeta> {
+        self.facts.lock().replica.map(|replica| ReplicaMeta {
+            leader_epoch: replica.leader_epoch,
+            was_leader: false,
             high_watermark: first_offset,
             tombstone_bound: replica.tombstone_bound.map(|_| first_offset),
-            runs_from: 0,
+            min_run_rewrites: 0,
         })
     }
 

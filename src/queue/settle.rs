@@ -10,11 +10,11 @@ use super::Log;
 use super::backlog::LOSS_WINDOW;
 use super::inspect::Recovery;
 use crate::env::Unwanted;
-use crate::error::{Damage, Doing, Error, ErrorKind, Outcome, Result};
-use crate::format::manifest::Facts;
-use crate::format::offset_index::Landmark;
-use crate::format::segment::{HEADER_LEN, Origin, SegmentId};
-use crate::segment::{Cursor, Segment};
+use crate::error::{Damage, Error, ErrorKind, IoContext, Outcome, Result};
+use crate::format::manifest::ManifestState;
+use crate::format::offset_index::OffsetIndexEntry;
+use crate::format::segment::{HEADER_LEN, SegmentId, SegmentOrigin};
+use crate::segment::{Segment, SegmentCursor};
 use crate::sync::{MutexGuard, Ordering};
 
 /// Copying is put off beyond this many bytes, or beyond this share of what may be unsynced.
@@ -43,7 +43,7 @@ impl Log {
 
     /// The right to commit, in a queue that is sound and settled. Only a holder of that right can
     /// unsettle it, so the caller may sync, which would otherwise need the right in order to settle.
-    pub(super) fn lock_settled(&self) -> Result<MutexGuard<'_, Facts>> {
+    pub(super) fn lock_settled(&self) -> Result<MutexGuard<'_, ManifestState>> {
         let mut facts = self.facts.lock();
         self.settle(&mut facts, Readers::Possible)?;
         self.failure().map_or(Ok(facts), Err)
@@ -51,14 +51,14 @@ impl Log {
 
     /// Whether an open should leave the copying to the background, or to the first write. After a
     /// kill in a relaxed mode there can be much, and readers are no worse off than before it.
-    pub(super) fn can_settle_later(&self, facts: &Facts) -> bool {
+    pub(super) fn can_settle_later(&self, facts: &ManifestState) -> bool {
         let unvouched = |segment: &Arc<Segment>| {
             segment.summary().len - segment.synced().map_or(HEADER_LEN, |synced| synced.len)
         };
         let nothing_lost =
             self.writer.lock().unsettled.as_ref().is_some_and(|unsettled| !unsettled.lost);
         let much = WORTH_PUTTING_OFF.0.min(self.context.backlog.limit() / WORTH_PUTTING_OFF.1);
-        facts.relaxed
+        facts.dirty
             && nothing_lost
             && self.current().open().iter().map(unvouched).sum::<u64>() > much
     }
@@ -68,15 +68,15 @@ impl Log {
     pub(super) fn sync_unsettled(&self) -> Result<()> {
         for segment in self.current().open() {
             segment
-                .source
+                .file
                 .file()
                 .and_then(|file| file.sync())
-                .doing("sync", &segment.source.path())?;
+                .io_context("sync", &segment.file.path())?;
         }
         self.dir.sync()
     }
 
-    pub(super) fn settle(&self, facts: &mut Facts, readers: Readers) -> Result<()> {
+    pub(super) fn settle(&self, facts: &mut ManifestState, readers: Readers) -> Result<()> {
         let Some(unsettled) = self.writer.lock().unsettled.clone() else { return Ok(()) };
         self.failure().map_or(Ok(()), Err)?;
         let (version, end) = (self.current(), self.written());
@@ -106,7 +106,7 @@ impl Log {
                     .iter()
                     .map(|segment| segment.id.rewrite)
                     .fold(facts.rewrites.max(unsettled.rewrites), u64::max);
-                (facts.open_sequence, facts.sealed_end, facts.relaxed) =
+                (facts.open_sequence, facts.sealed_end, facts.dirty) =
                     (unsettled.next_sequence, resume, false);
                 if skipped.is_some() {
                     facts.record_loss(end);
@@ -165,17 +165,20 @@ impl Log {
             Readers::Possible => kept.len > HEADER_LEN && kept.len == whole.len,
             Readers::Ahead => false,
         });
-        sealed.extend(kept.map(|kept| Arc::new(Segment::sealed(&self.dir, segment.listed(kept)))));
-        let from = kept.as_ref().map_or(segment.origin(), Landmark::after);
-        if u64::from(from.at) == whole.len {
+        sealed.extend(kept.map(|kept| Arc::new(Segment::sealed(&self.dir, segment.meta(kept)))));
+        let from = kept.as_ref().map_or(segment.first_index_entry(), OffsetIndexEntry::after);
+        if u64::from(from.file_pos) == whole.len {
             return Ok(());
         }
         let copy = self.dir.on_reserve(|| {
-            let mut copy =
-                self.start_rewrite(segment.id.sequence, from.offset, Origin::Recovered { end: 0 })?;
-            let mut cursor = Cursor::new(segment, from)?;
-            while let Some(place) = cursor.step()? {
-                copy.copy(place.header, cursor.stored(&place)?)?;
+            let mut copy = self.start_rewrite(
+                segment.id.sequence,
+                from.offset,
+                SegmentOrigin::Recovered { end: 0 },
+            )?;
+            let mut cursor = SegmentCursor::new(segment, from)?;
+            while let Some(place) = cursor.next_header()? {
+                copy.add_batch(place.header, cursor.read_raw(&place)?)?;
             }
             copy.finish(whole.end)
         })?;
@@ -188,7 +191,7 @@ impl Log {
         let cuts = sealed
             .iter()
             .filter(|segment| segment.id.rewrite == 0)
-            .map(|segment| segment.discard_slack());
+            .map(|segment| segment.truncate_unused());
         let strays = strays.iter().filter(|name| !self.retired.lock().holds(name));
         let remove = |name: &String| match SegmentId::parse(name, ".seg") {
             Some(_) => self.dir.discard(name, Unwanted::All),

@@ -5,10 +5,10 @@ use std::ops::ControlFlow;
 use super::{Log, Role, View};
 use crate::error::{ErrorKind, Result};
 use crate::format::batch::BatchHeader;
-use crate::format::manifest::CleanPoints;
-use crate::format::pack::{Packed, Packer, Trailer};
-use crate::format::shipment::{Joint, Label, Shipment};
-use crate::segment::{Cursor, Located};
+use crate::format::batch_builder::{BatchAttributes, BatchBuilder, EncodedBatches};
+use crate::format::manifest::DeletesApplied;
+use crate::format::shipment::{FetchHeader, PrevEpoch, Shipment};
+use crate::segment::{BatchPos, SegmentCursor};
 
 /// Whatever is asked for, a shipment stops at the first append that ends past this.
 const MAX_BYTES: usize = 128 << 20;
@@ -16,7 +16,7 @@ const MAX_BYTES: usize = 128 << 20;
 /// The batches of one shipment.
 #[derive(Default)]
 struct Load {
-    packed: Packed,
+    packed: EncodedBatches,
     end: u64,
     /// Whether compaction may have been through them, which strips producers and hosts' values.
     compacted: bool,
@@ -29,7 +29,7 @@ impl Log {
         &self,
         from: Option<u64>,
         max_bytes: usize,
-        descendants: &CleanPoints,
+        descendants: &DeletesApplied,
     ) -> Result<Shipment> {
         let epoch = self.role().1;
         self.expect(&self.writer.lock(), &[Role::Leader], epoch)?;
@@ -46,14 +46,14 @@ impl Log {
         epoch: u32,
         from: Option<u64>,
         max_bytes: usize,
-        descendants: &CleanPoints,
+        descendants: &DeletesApplied,
     ) -> Result<Shipment> {
         let horizons = view.version.horizons;
         let joint = from.map(|from| self.writer.lock().ledger.epoch_before(from));
         let (from, joint) =
-            (from.unwrap_or(horizons.start), joint.map_or(Joint::Start, Joint::After));
+            (from.unwrap_or(horizons.log_start), joint.map_or(PrevEpoch::None, PrevEpoch::Epoch));
         self.check_within(from, view.end)?;
-        if from < horizons.start {
+        if from < horizons.log_start {
             let text = format_args!(
                 "retention or a trim has passed offset {from}; install an export on that follower"
             );
@@ -61,34 +61,36 @@ impl Log {
         }
         let Load { packed, end, compacted } = self.gather(view, from, max_bytes)?;
         let now = self.env().now();
-        let mut label = Label {
+        let mut label = FetchHeader {
             topic: self.context.id,
             queue: self.number,
-            epoch,
+            leader_epoch: epoch,
             offsets: from..end,
-            joint,
+            prev_epoch: joint,
             leader_end: view.end,
             high_watermark: 0,
-            start: horizons.start,
-            dropped: horizons.dropped,
-            clean: descendants.with(self.number, horizons.clean),
+            log_start: horizons.log_start,
+            tombstones_dropped_to: horizons.tombstones_dropped_to,
+            deletes_applied: descendants.with(self.number, horizons.deletes_applied_to),
             losses: view.version.losses.clone(),
-            ledger: None,
+            history: None,
             clock: Some(now.sender_clock()),
         };
-        if compacted || joint == Joint::Start {
-            label.ledger = view.version.ledger.excerpt(label.ledger_from()..end);
+        if compacted || joint == PrevEpoch::None {
+            label.history = view.version.ledger.slice(label.history_start()..end);
         }
         // It is read last, so it covers all that the view and the ledger relied on.
         label.high_watermark = self.committed();
-        let mut shipment = Shipment { label, packed };
+        let mut shipment = Shipment { header: label, batches: packed };
         let exported = shipment.retime(|stamp| now.export(stamp));
-        exported.map(|()| shipment).map_err(|fault| fault.unusable("shipment").at(&self.dir.owner))
+        exported
+            .map(|()| shipment)
+            .map_err(|fault| fault.to_input_error("shipment").context(&self.dir.owner))
     }
 
     fn gather(&self, view: &View, from: u64, max_bytes: usize) -> Result<Load> {
         let mut load = Load { end: from, ..Load::default() };
-        let full = view.extent().from(from).batches(|cursor, place| {
+        let full = view.extent().starting_at(from).for_each_batch(|cursor, place| {
             let (header, last) = (place.header, load.packed.headers.last());
             let between_appends = last.is_some_and(|last| !last.continued);
             if between_appends && load.packed.bytes.len() + header.len() as usize > max_bytes {
@@ -100,7 +102,7 @@ impl Log {
             if header.base < from {
                 pack_from(from, cursor, place, &mut load.packed)?;
             } else {
-                load.packed.push(header, cursor.stored(&place)?);
+                load.packed.push(header, cursor.read_raw(&place)?);
             }
             load.end = load.packed.headers.last().map_or(from, BatchHeader::end);
             Ok(ControlFlow::Continue(()))
@@ -116,14 +118,19 @@ impl Log {
 }
 
 /// Packs the part of a batch that the follower lacks. Compaction draws batches' bounds anew.
-fn pack_from(from: u64, cursor: &mut Cursor<'_>, place: Located, out: &mut Packed) -> Result<()> {
-    let (header, mut packer) = (place.header, Packer::default());
-    cursor.open(place)?.walk(|entry| {
-        if entry.stamp.offset >= from {
-            packer.keep(entry, out);
+fn pack_from(
+    from: u64,
+    cursor: &mut SegmentCursor<'_>,
+    place: BatchPos,
+    out: &mut EncodedBatches,
+) -> Result<()> {
+    let (header, mut packer) = (place.header, BatchBuilder::default());
+    cursor.read_batch(place)?.for_each_entry(|entry| {
+        if entry.offset >= from {
+            packer.add_existing(entry, out);
         }
     })?;
-    let body = &cursor.stored(&place)?[header.header_len.into()..];
-    packer.finish(header.codec, Trailer::of(&header, body), out);
+    let body = &cursor.read_raw(&place)?[header.header_len.into()..];
+    packer.finish(header.codec, BatchAttributes::of(&header, body), out);
     Ok(())
 }

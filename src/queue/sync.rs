@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::Log;
-use crate::error::{Doing, Error, ErrorKind, Outcome, Result};
-use crate::format::segment::{SegmentId, Summary};
+use crate::error::{Error, ErrorKind, IoContext, Outcome, Result};
+use crate::format::segment::{SegmentId, SegmentSummary};
 use crate::segment::Segment;
 use crate::sync::Ordering;
 
@@ -16,7 +16,7 @@ struct Round {
     end: u64,
     backlog_bytes: u64,
     /// Each segment that is not sealed, as it stood, in order.
-    segments: Vec<(Arc<Segment>, Summary)>,
+    segments: Vec<(Arc<Segment>, SegmentSummary)>,
     /// How many of those are closed.
     closed: usize,
     /// The one among those that must keep its tail until a commit.
@@ -131,14 +131,14 @@ impl Log {
             let synced = segment.synced();
             new_names |= synced.is_none();
             if synced.is_none_or(|synced| synced.len < summary.len) {
-                let synced = segment.source.file().and_then(|file| file.sync());
-                synced.or_else(|error| Err(error).doing("sync", &segment.source.path()))?;
+                let synced = segment.file.file().and_then(|file| file.sync());
+                synced.or_else(|error| Err(error).io_context("sync", &segment.file.path()))?;
             }
         }
         if new_names {
             self.dir.sync()?;
         }
-        round.segments.iter().for_each(|(segment, summary)| segment.note_synced(*summary));
+        round.segments.iter().for_each(|(segment, summary)| segment.mark_synced(*summary));
         if let Some((last, summary)) = round.segments.last() {
             let synced = Some((last.id.sequence, summary.len));
             self.marks.update(|marks| (marks.synced, marks.end) = (synced, round.end));
@@ -163,7 +163,7 @@ impl Log {
         for segment in self.current().open() {
             let (from, to) =
                 (segment.synced().map_or(0, |synced| synced.len), segment.summary().len);
-            if let (true, Ok(file)) = (from < to, segment.source.file()) {
+            if let (true, Ok(file)) = (from < to, segment.file.file()) {
                 file.start_writeback(from..to);
             }
         }
@@ -196,14 +196,14 @@ impl Log {
 }
 
 pub(super) fn give_back_slack(segment: &Segment) {
-    if let Err(error) = segment.discard_slack() {
+    if let Err(error) = segment.truncate_unused() {
         tracing::warn!(%error, "reserved space was not given back");
     }
 }
 
 /// Seals a segment that is closed and synced.
 fn finish(segment: &Segment) {
-    segment.save_landmarks();
-    segment.source.close_file();
+    segment.save_offset_index();
+    segment.file.close_file();
     segment.seal();
 }

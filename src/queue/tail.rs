@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Log;
-use crate::disk::{LARGE_PAGE, MappedTail, Mapping, Pages};
+use crate::disk::{HUGE_PAGE_BYTES, Mapping, PageSize, WritableMapping};
 use crate::env::{Dir, Env, Purpose, Reads, Source};
-use crate::error::{Doing, Error, ErrorKind, Outcome, Result};
-use crate::format::marks::{self, Marks};
-use crate::format::pack::Packed;
+use crate::error::{Error, ErrorKind, IoContext, Outcome, Result};
+use crate::format::batch_builder::EncodedBatches;
 use crate::format::segment::{HEADER_LEN, SegmentHeader};
+use crate::format::sync_hint::{self, SyncHint};
 use crate::segment::Segment;
 use crate::sync::{Mutex, Ordering};
 
@@ -46,9 +46,9 @@ impl Drop for Permit {
 }
 
 struct Mappings {
-    segment: Box<dyn MappedTail>,
+    segment: Box<dyn WritableMapping>,
     len: u64,
-    marks: Box<dyn MappedTail>,
+    marks: Box<dyn WritableMapping>,
     _permit: Permit,
 }
 
@@ -62,7 +62,7 @@ pub(super) struct Demand {
 impl Demand {
     /// Unless `purpose` says otherwise, batches of tombstones alone are told from other data.
     #[inline(always)]
-    pub(super) fn of(packed: &Packed, purpose: Option<Purpose>) -> Self {
+    pub(super) fn of(packed: &EncodedBatches, purpose: Option<Purpose>) -> Self {
         let only_deletes = packed.headers.iter().all(|header| {
             header.tombstones.is_some_and(|tombstones| tombstones.count == header.count.into())
         });
@@ -88,7 +88,7 @@ pub(super) struct Active {
     mapping_tried: bool,
     /// The length and the time from which the writer's speed is being measured.
     lap: (u64, Duration),
-    pub pages: Pages,
+    pub pages: PageSize,
 }
 
 impl Active {
@@ -99,19 +99,19 @@ impl Active {
         capacity: u64,
         first: Demand,
         now: u64,
-        pages: Pages,
+        pages: PageSize,
     ) -> Result<Self> {
         dir.env.admit(first.purpose, HEADER_LEN + first.bytes)?;
         let longest = capacity.max(HEADER_LEN + first.bytes);
         let segment = Arc::new(Segment::empty(dir, header, longest));
-        let file = dir.create(&segment.source.name)?;
-        segment.source.adopt(file.clone());
+        let file = dir.create(&segment.file.name)?;
+        segment.file.adopt(file.clone());
         let mut active = Self { born: now, reserved: 0, pages, ..Self::resume(segment) };
         let made = active.reserve(first, capacity);
         made.and_then(|()| {
-            file.write_at(0, &header.encode()).doing("write", &active.segment.source.path())
+            file.write_at(0, &header.encode()).io_context("write", &active.segment.file.path())
         })
-        .inspect_err(|_| _ = dir.remove(&active.segment.source.name))?;
+        .inspect_err(|_| _ = dir.remove(&active.segment.file.name))?;
         Ok(active)
     }
 
@@ -120,7 +120,7 @@ impl Active {
         let summary = segment.summary();
         Self {
             lap: (summary.len, segment.dir().env.clock.elapsed()),
-            pages: Pages::Small,
+            pages: PageSize::Small,
             segment,
             len: summary.len,
             born: summary.first_time,
@@ -145,19 +145,19 @@ impl Active {
     #[cold]
     fn grow(&mut self, needed: u64, purpose: Purpose, capacity: u64) -> Result<()> {
         self.time_lap();
-        let (source, dir) = (&self.segment.source, self.segment.dir());
+        let (source, dir) = (&self.segment.file, self.segment.dir());
         dir.env.admit(purpose, needed - self.reserved)?;
         let step = match self.pages {
-            Pages::Small => self.reserved.clamp(FIRST_STEP, LAST_STEP),
-            Pages::Large => FAST_STEP,
+            PageSize::Small => self.reserved.clamp(FIRST_STEP, LAST_STEP),
+            PageSize::Huge => FAST_STEP,
         };
         let most = (dir.env.space.spare(Purpose::Data) / SHARE_OF_SPARE).max(FIRST_STEP);
         let step = step.next_power_of_two().min(1 << most.ilog2());
         let limit = dir.env.space.segment_limit(capacity);
         let ample = (needed + 1).next_multiple_of(step).min(limit).max(needed);
         let reserve = |end| {
-            let reserved = source.file().and_then(|file| file.reserve(self.reserved..end));
-            reserved.doing("reserve space in", &source.path()).map(|()| end)
+            let reserved = source.file().and_then(|file| file.allocate(self.reserved..end));
+            reserved.io_context("reserve space in", &source.path()).map(|()| end)
         };
         let from = self.reserved;
         self.reserved = match reserve(ample) {
@@ -165,10 +165,10 @@ impl Active {
             reserved => reserved,
         }?;
         dir.env.courtesy.note_reserved(self.reserved - from, dir.env.stamp());
-        if let (Pages::Large, Ok(file)) = (self.pages, source.file()) {
+        if let (PageSize::Huge, Ok(file)) = (self.pages, source.file()) {
             // The writer is already at the first page, and would only wait for the errand.
-            let ahead = from + LARGE_PAGE..self.reserved;
-            dir.env.errands.offer(move || file.preload(ahead));
+            let ahead = from + HUGE_PAGE_BYTES..self.reserved;
+            dir.env.errands.offer(move || file.prefault(ahead));
         }
         self.mappings.take_if(|mappings| mappings.len < self.reserved);
         self.mapping_tried = false;
@@ -178,11 +178,14 @@ impl Active {
     /// Gives back the space that is reserved past the block in use. The file stays longer than its
     /// batches, since a repair takes one that ends with them to be synced.
     fn release(&mut self) -> Result<()> {
-        let (source, len) = (&self.segment.source, (self.len + 1).next_multiple_of(FIRST_STEP));
+        let (source, len) = (&self.segment.file, (self.len + 1).next_multiple_of(FIRST_STEP));
         if len < self.reserved {
             // The cut may happen even if it fails.
             (self.reserved, self.primed) = (len, self.primed.min(len));
-            source.file().and_then(|file| file.set_len(len)).doing("shorten", &source.path())?;
+            source
+                .file()
+                .and_then(|file| file.set_len(len))
+                .io_context("shorten", &source.path())?;
         }
         Ok(())
     }
@@ -193,7 +196,7 @@ impl Active {
         if filled >= FAST.0 {
             let fast = now - self.lap.1 <= FAST.1 * (filled / FAST.0) as u32;
             (self.lap, self.pages) =
-                ((self.len, now), if fast { Pages::Large } else { Pages::Small });
+                ((self.len, now), if fast { PageSize::Huge } else { PageSize::Small });
             self.mappings.iter_mut().for_each(|mappings| mappings.segment.advise(self.pages));
         }
     }
@@ -203,7 +206,7 @@ impl Active {
         let end = self.len + bytes;
         if end > self.primed && end - self.segment.synced_len() < PRIMING.0 {
             self.primed = self.reserved.min((end + 1).next_multiple_of(PRIMING.1));
-            self.segment.source.file().into_iter().for_each(|file| file.prime(end..self.primed));
+            self.segment.file.file().into_iter().for_each(|file| file.zero_fill(end..self.primed));
         }
     }
 
@@ -222,38 +225,38 @@ impl Active {
     #[cold]
     fn anchor(&self) -> Option<(Arc<dyn Mapping>, Permit)> {
         let permit = Permit::take(&self.segment.dir().env)?;
-        Some((self.segment.source.file().ok()?.map(HEADER_LEN).ok()?, permit))
+        Some((self.segment.file.file().ok()?.map(HEADER_LEN).ok()?, permit))
     }
 
     #[cold]
     fn map(&self, len: u64, marks: &MarksFile) -> Option<Mappings> {
         let permit = Permit::take(&self.segment.dir().env)?;
-        let map = |source: &Source, len| source.file().ok()?.map_tail(len).ok()?;
-        let mut segment = map(&self.segment.source, len)?;
+        let map = |source: &Source, len| source.file().ok()?.map_writable(len).ok()?;
+        let mut segment = map(&self.segment.file, len)?;
         segment.advise(self.pages);
         Some(Mappings {
             segment,
             len,
-            marks: map(&marks.source, marks::FILE_LEN)?,
+            marks: map(&marks.source, sync_hint::FILE_LEN)?,
             _permit: permit,
         })
     }
 
     /// Stamps and writes batches for which there is room, and shows them in the segment.
     #[inline(always)]
-    pub(super) fn write(&mut self, packed: &mut Packed) -> Result<()> {
-        packed.stamp(self.segment.salt, self.len, self.segment.synced_len());
+    pub(super) fn write(&mut self, packed: &mut EncodedBatches) -> Result<()> {
+        packed.write_headers(self.segment.salt, self.len, self.segment.synced_len());
         match &mut self.mappings {
             Some(mappings) => mappings.segment.write_at(self.len, &packed.bytes),
             None => self.write_plainly(&packed.bytes)?,
         }
         self.len += packed.bytes.len() as u64;
-        self.segment.grow(&packed.headers);
+        self.segment.publish_batches(&packed.headers);
         Ok(())
     }
 
     fn write_plainly(&self, bytes: &[u8]) -> Result<()> {
-        let source = &self.segment.source;
+        let source = &self.segment.file;
         let file = source.file().map_err(|error| Error::io("open", &source.path(), error))?;
         let written = file.write_at(self.len, bytes);
         written.map_err(|error| {
@@ -264,11 +267,11 @@ impl Active {
     /// Notes an end that is about to be acknowledged unsynced.
     #[inline(always)]
     pub(super) fn note_acknowledged(&mut self, end: u64, marks: &MarksFile) -> Result<()> {
-        let bytes = marks::encode_acknowledged(end);
+        let bytes = sync_hint::encode_acknowledged(end);
         match &mut self.mappings {
-            Some(mappings) => mappings.marks.write_at(marks::ACKNOWLEDGED_AT, &bytes),
+            Some(mappings) => mappings.marks.write_at(sync_hint::ACKNOWLEDGED_POS, &bytes),
             None => marks
-                .write(marks::ACKNOWLEDGED_AT, &bytes)
+                .write(sync_hint::ACKNOWLEDGED_POS, &bytes)
                 .map_err(|error| Error::io("write", &marks.source.path(), error))?,
         }
         Ok(())
@@ -293,13 +296,13 @@ impl Log {
 pub(super) struct MarksFile {
     source: Source,
     /// `None` until this process has written the file afresh.
-    latest: Mutex<Option<Marks>>,
+    latest: Mutex<Option<SyncHint>>,
 }
 
 impl MarksFile {
     pub(super) fn new(dir: &Arc<Dir>) -> Self {
         Self {
-            source: Source::new(dir, marks::FILE_NAME.into(), 0, Reads::Plain),
+            source: Source::new(dir, sync_hint::FILE_NAME.into(), 0, Reads::Plain),
             latest: Mutex::new(None),
         }
     }
@@ -309,23 +312,27 @@ impl MarksFile {
     }
 
     /// Writes the whole file as of this boot and mount, and makes it if need be.
-    pub(super) fn begin(&self, marks: Marks, acknowledged: u64) -> Result<()> {
+    pub(super) fn begin(&self, marks: SyncHint, acknowledged: u64) -> Result<()> {
         let mut latest = self.latest.lock();
         if self.source.file().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
-            self.source.adopt(self.source.dir.create(marks::FILE_NAME)?);
+            self.source.adopt(self.source.dir.create(sync_hint::FILE_NAME)?);
         }
         let (env, synced) = (&self.source.dir.env, latest.and_then(|latest| latest.synced));
-        let marks =
-            Marks { synced, boot: env.boot, mount: env.disk.mount(&self.source.path()), ..marks };
+        let marks = SyncHint {
+            synced,
+            boot_id: env.boot,
+            mount_id: env.disk.mount_id(&self.source.path()),
+            ..marks
+        };
         let mut bytes = marks.encode();
-        bytes.resize(marks::ACKNOWLEDGED_AT as usize, 0);
-        bytes.extend_from_slice(&marks::encode_acknowledged(acknowledged));
-        self.write(0, &bytes).doing("write", &self.source.path())?;
+        bytes.resize(sync_hint::ACKNOWLEDGED_POS as usize, 0);
+        bytes.extend_from_slice(&sync_hint::encode_acknowledged(acknowledged));
+        self.write(0, &bytes).io_context("write", &self.source.path())?;
         *latest = Some(marks);
         Ok(())
     }
 
-    pub(super) fn update(&self, change: impl FnOnce(&mut Marks)) {
+    pub(super) fn update(&self, change: impl FnOnce(&mut SyncHint)) {
         if let Some(marks) = &mut *self.latest.lock() {
             change(marks);
             _ = self.write(0, &marks.encode());

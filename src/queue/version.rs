@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::Log;
 use crate::error::{Error, Result};
-use crate::format::ledger::Ledger;
-use crate::format::manifest::{CleanPoints, Horizons, Loss};
-use crate::keys::{KeyIndex, Keyed};
-use crate::segment::{Extent, Segment};
+use crate::format::append_history::AppendHistory;
+use crate::format::manifest::{DataLoss, DeletesApplied, Watermarks};
+use crate::index::{IndexedLog, KeyIndex};
+use crate::segment::{LogSlice, Segment};
 
 #[derive(Clone, Default)]
 pub(crate) struct Version {
@@ -18,13 +18,13 @@ pub(crate) struct Version {
     /// The sequence of the next segment that appends will make.
     pub next_sequence: u64,
     pub rewrites: u64,
-    pub horizons: Horizons,
-    pub losses: Vec<Loss>,
+    pub horizons: Watermarks,
+    pub losses: Vec<DataLoss>,
     /// The host lets only tombstones below this offset be dropped.
     pub tombstone_bound: Option<u64>,
     /// These two are as in the manifest, for those who cannot wait for a commit.
-    pub copied: CleanPoints,
-    pub ledger: Arc<Ledger>,
+    pub copied: DeletesApplied,
+    pub ledger: Arc<AppendHistory>,
     pub keys: KeyIndex,
     /// Counts the versions that gave up a file.
     pub removals: u64,
@@ -54,14 +54,22 @@ pub(crate) struct View {
 
 impl View {
     #[inline]
-    pub(crate) fn extent(&self) -> Extent<'_> {
-        Extent { all: &self.version.segments, start: self.version.horizons.start, end: self.end }
+    pub(crate) fn extent(&self) -> LogSlice<'_> {
+        LogSlice {
+            all_segments: &self.version.segments,
+            start: self.version.horizons.log_start,
+            end: self.end,
+        }
     }
 
     #[inline]
-    pub(crate) fn keyed(&self) -> Keyed<'_> {
+    pub(crate) fn keyed(&self) -> IndexedLog<'_> {
         let Version { keys, horizons, .. } = &*self.version;
-        Keyed { extent: self.extent(), index: keys, dropped: horizons.dropped }
+        IndexedLog {
+            slice: self.extent(),
+            index: keys,
+            tombstones_dropped_to: horizons.tombstones_dropped_to,
+        }
     }
 }
 

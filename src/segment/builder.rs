@@ -6,13 +6,10 @@ use super::Segment;
 use crate::config::Compression;
 use crate::disk::File;
 use crate::env::{Dir, Output, Unwanted};
-use crate::error::{Doing, Result};
-use crate::format::batch::{BatchHeader, Entry};
-use crate::format::pack::{Packed, Packer, Trailer};
-use crate::format::segment::{HEADER_LEN, Origin, SegmentHeader};
-
-/// Small enough that a seek checks little, large enough that a header costs little.
-const BATCH_BYTES: usize = 16 << 10;
+use crate::error::{IoContext, Result};
+use crate::format::batch::{BatchEntry, BatchHeader};
+use crate::format::batch_builder::{BatchAttributes, BatchBuilder, EncodedBatches};
+use crate::format::segment::{HEADER_LEN, SegmentHeader, SegmentOrigin};
 
 /// A segment in the making. Its file is removed unless it is finished.
 pub(crate) struct SegmentBuilder {
@@ -22,9 +19,10 @@ pub(crate) struct SegmentBuilder {
     dir: Arc<Dir>,
     file: Arc<dyn File>,
     output: Output,
-    packer: Packer,
-    packed: Packed,
+    packer: BatchBuilder,
+    packed: EncodedBatches,
     codec: Compression,
+    batch_bytes: usize,
     /// The leader epoch of the messages in the packer.
     epoch: u32,
 }
@@ -47,6 +45,7 @@ impl SegmentBuilder {
             packer,
             packed,
             codec,
+            batch_bytes: dir.env.tuning.rewrite_batch_bytes,
             epoch: 0,
         })
     }
@@ -59,17 +58,17 @@ impl SegmentBuilder {
 
     /// Adds a message that was appended under leader epoch `epoch`.
     #[inline]
-    pub(crate) fn keep(&mut self, entry: Entry<'_>, epoch: u32) -> Result<()> {
-        if epoch != self.epoch || self.packer.len() + entry.record.bytes.len() > BATCH_BYTES {
+    pub(crate) fn add_entry(&mut self, entry: BatchEntry<'_>, epoch: u32) -> Result<()> {
+        if epoch != self.epoch || self.packer.len() + entry.record.bytes.len() > self.batch_bytes {
             self.end_batch()?;
             self.epoch = epoch;
         }
-        self.packer.keep(entry, &mut self.packed);
+        self.packer.add_existing(entry, &mut self.packed);
         Ok(())
     }
 
     /// Adds a stored batch whole, with all that it carries.
-    pub(crate) fn copy(&mut self, header: BatchHeader, stored: &[u8]) -> Result<()> {
+    pub(crate) fn add_batch(&mut self, header: BatchHeader, stored: &[u8]) -> Result<()> {
         self.end_batch()?;
         self.packed.push(header, stored);
         Ok(())
@@ -78,14 +77,14 @@ impl SegmentBuilder {
     fn end_batch(&mut self) -> Result<()> {
         self.packer.finish(
             self.codec,
-            Trailer { epoch: self.epoch, ..Trailer::default() },
+            BatchAttributes { leader_epoch: self.epoch, ..BatchAttributes::default() },
             &mut self.packed,
         );
-        self.packed.stamp(self.header.salt, self.output.end(), 0);
+        self.packed.write_headers(self.header.salt, self.output.end(), 0);
         self.output.pending.extend_from_slice(&self.packed.bytes);
-        self.segment.iter().for_each(|segment| segment.grow(&self.packed.headers));
+        self.segment.iter().for_each(|segment| segment.publish_batches(&self.packed.headers));
         self.packed.clear();
-        self.output.spill(&*self.file).or_else(|error| Err(error).doing("write", &self.path()))
+        self.output.spill(&*self.file).or_else(|error| Err(error).io_context("write", &self.path()))
     }
 
     fn path(&self) -> std::path::PathBuf {
@@ -96,18 +95,18 @@ impl SegmentBuilder {
     /// becomes durable with the commit that lists it.
     pub(crate) fn finish(mut self, end: u64) -> Result<Arc<Segment>> {
         self.end_batch()?;
-        self.output.flush(&*self.file).doing("write", &self.path())?;
-        if let Origin::Rewritten { end: covered } | Origin::Recovered { end: covered } =
-            &mut self.header.origin
+        self.output.flush(&*self.file).io_context("write", &self.path())?;
+        if let SegmentOrigin::Rewritten { end: covered }
+        | SegmentOrigin::Recovered { end: covered } = &mut self.header.origin
         {
             *covered = end;
         }
-        self.file.write_at(0, &self.header.encode()).doing("write", &self.path())?;
-        self.file.sync().doing("sync", &self.path())?;
+        self.file.write_at(0, &self.header.encode()).io_context("write", &self.path())?;
+        self.file.sync().io_context("sync", &self.path())?;
         let segment =
             self.segment.take().unwrap_or_else(|| Segment::empty(&self.dir, &self.header, 0));
         segment.seal();
-        segment.save_landmarks();
+        segment.save_offset_index();
         Ok(Arc::new(segment))
     }
 }

@@ -2,9 +2,9 @@
 
 mod builder;
 mod cursor;
-mod extent;
-mod landmarks;
+mod offset_index;
 mod salvage;
+mod slice;
 
 use std::io;
 use std::ops::Range;
@@ -12,17 +12,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 pub(crate) use builder::SegmentBuilder;
-pub(crate) use cursor::{Batch, Cursor, Located};
-pub(crate) use extent::Extent;
-pub(crate) use salvage::{Bounds, Hole, Salvage, Stretch};
+pub(crate) use cursor::{BatchPos, SegmentCursor, VerifiedBatch};
+pub(crate) use salvage::{DamagedRange, IntactRange, KnownSize, Salvage};
+pub(crate) use slice::LogSlice;
 
 use crate::env::{Dir, Reads, Slot, Source, Unwanted};
 use crate::error::{Error, Result};
-use crate::format::Fault;
+use crate::format::DecodeError;
 use crate::format::batch::BatchHeader;
-use crate::format::manifest::{self, Listed, Manifest};
-use crate::format::offset_index::{Landmark, Outline};
-use crate::format::segment::{HEADER_LEN, SegmentHeader, SegmentId, Summary};
+use crate::format::manifest::SegmentMeta;
+use crate::format::offset_index::{OffsetIndexBuilder, OffsetIndexEntry};
+use crate::format::segment::{HEADER_LEN, SegmentHeader, SegmentId, SegmentSummary};
 use crate::sync::Mutex;
 
 pub(crate) struct Segment {
@@ -30,36 +30,37 @@ pub(crate) struct Segment {
     pub salt: u64,
     /// No offset in it is lower.
     pub base: u64,
-    pub source: Arc<Source>,
+    pub file: Arc<Source>,
     /// Set once the segment is closed and synced, after which it never changes.
-    sealed: std::sync::OnceLock<Summary>,
+    sealed: std::sync::OnceLock<SegmentSummary>,
     open: Mutex<Option<Open>>,
     /// While it is open, the length that is known to be synced.
     synced_len: AtomicU64,
     /// A sealed segment's landmarks, while they are loaded.
-    landmarks: Slot<Arc<[Landmark]>>,
+    landmarks: Slot<Arc<[OffsetIndexEntry]>>,
     /// Whether the file's header was seen to be this segment's.
     identified: AtomicBool,
+    is_stale: fn(&Self) -> bool,
 }
 
 /// A segment that is not yet sealed.
 struct Open {
-    outline: Outline,
+    outline: OffsetIndexBuilder,
     /// The part that is known to be synced, name and all.
-    synced: Option<Summary>,
+    synced: Option<SegmentSummary>,
 }
 
 impl Segment {
     /// A segment that a manifest lists as sealed.
-    pub(crate) fn sealed(dir: &Arc<Dir>, listed: Listed) -> Self {
+    pub(crate) fn sealed(dir: &Arc<Dir>, listed: SegmentMeta) -> Self {
         let segment = Self::new(dir, listed, 0, dir.env.reads);
         _ = segment.sealed.set(listed.summary);
         segment
     }
 
     /// The front of a sealed segment, as a segment in the same file.
-    pub(crate) fn front(&self, summary: Summary) -> Self {
-        Self { source: self.source.clone(), ..Self::sealed(self.dir(), self.listed(summary)) }
+    pub(crate) fn prefix(&self, summary: SegmentSummary) -> Self {
+        Self { file: self.file.clone(), ..Self::sealed(self.dir(), self.meta(summary)) }
     }
 
     /// A segment with nothing in it yet, which may grow to `capacity`.
@@ -69,28 +70,40 @@ impl Segment {
         let reads = if dir.env.read_only { Reads::Plain } else { dir.env.reads };
         let segment = Self::new(
             dir,
-            Listed { id, salt, base, summary: Summary::empty(base) },
+            SegmentMeta { id, salt, base, summary: SegmentSummary::empty(base) },
             capacity,
             reads,
         );
-        *segment.open.lock() = Some(Open { outline: Outline::empty(base), synced: None });
+        *segment.open.lock() =
+            Some(Open { outline: OffsetIndexBuilder::empty(base), synced: None });
         segment.identified.store(true, Ordering::Relaxed);
         segment
     }
 
     fn new(
         dir: &Arc<Dir>,
-        Listed { id, salt, base, .. }: Listed,
+        SegmentMeta { id, salt, base, .. }: SegmentMeta,
         capacity: u64,
         reads: Reads,
     ) -> Self {
         let source = Arc::new(Source::new(dir, id.file_name(), capacity, reads));
         let (sealed, open, synced_len, landmarks, identified) = Default::default();
-        Self { id, salt, base, source, sealed, open, synced_len, landmarks, identified }
+        Self {
+            id,
+            salt,
+            base,
+            file: source,
+            sealed,
+            open,
+            synced_len,
+            landmarks,
+            identified,
+            is_stale: |_| false,
+        }
     }
 
     pub(crate) fn dir(&self) -> &Arc<Dir> {
-        &self.source.dir
+        &self.file.dir
     }
 
     pub(crate) fn is_sealed(&self) -> bool {
@@ -99,17 +112,21 @@ impl Segment {
 
     /// What it holds now.
     #[inline]
-    pub(crate) fn summary(&self) -> Summary {
-        self.synced_or(|open| Some(open.outline.summary)).unwrap_or(Summary::empty(self.base))
+    pub(crate) fn summary(&self) -> SegmentSummary {
+        self.synced_or(|open| Some(open.outline.summary))
+            .unwrap_or(SegmentSummary::empty(self.base))
     }
 
     /// What it is sure to hold after a power cut, if it is sure to be there at all.
-    pub(crate) fn synced(&self) -> Option<Summary> {
+    pub(crate) fn synced(&self) -> Option<SegmentSummary> {
         self.synced_or(|open| open.synced)
     }
 
     #[inline]
-    fn synced_or(&self, of_open: impl FnOnce(&Open) -> Option<Summary>) -> Option<Summary> {
+    fn synced_or(
+        &self,
+        of_open: impl FnOnce(&Open) -> Option<SegmentSummary>,
+    ) -> Option<SegmentSummary> {
         if let Some(summary) = self.sealed.get() {
             return Some(*summary);
         }
@@ -117,19 +134,19 @@ impl Segment {
         self.open.lock().as_ref().map_or_else(|| self.sealed.get().copied(), of_open)
     }
 
-    pub(crate) fn listed(&self, summary: Summary) -> Listed {
-        Listed { id: self.id, salt: self.salt, base: self.base, summary }
+    pub(crate) fn meta(&self, summary: SegmentSummary) -> SegmentMeta {
+        SegmentMeta { id: self.id, salt: self.salt, base: self.base, summary }
     }
 
     /// Shows readers batches that were written, all at once.
     #[inline]
-    pub(crate) fn grow(&self, batches: &[BatchHeader]) {
+    pub(crate) fn publish_batches(&self, batches: &[BatchHeader]) {
         if let Some(open) = &mut *self.open.lock() {
             batches.iter().for_each(|batch| open.outline.add(batch));
         }
     }
 
-    pub(crate) fn note_synced(&self, summary: Summary) {
+    pub(crate) fn mark_synced(&self, summary: SegmentSummary) {
         if let Some(open) = &mut *self.open.lock() {
             open.synced = Some(summary);
             self.synced_len.store(summary.len, Ordering::Release);
@@ -146,48 +163,48 @@ impl Segment {
     pub(crate) fn seal(&self) {
         let mut open = self.open.lock();
         if let Some(Open { outline, .. }) = open.take() {
-            self.keep_landmarks(outline.landmarks.into());
+            self.keep_landmarks(outline.entries.into());
             _ = self.sealed.set(outline.summary);
         }
     }
 
     /// Cuts off whatever follows the last batch of a segment that will not grow again while the
     /// store is open. No reader has been given any of it.
-    pub(crate) fn discard_slack(&self) -> Result<()> {
-        self.identify()?;
-        self.dir().discard(&self.source.name, Unwanted::After(self.summary().len))
+    pub(crate) fn truncate_unused(&self) -> Result<()> {
+        self.check_identity()?;
+        self.dir().discard(&self.file.name, Unwanted::After(self.summary().len))
     }
 
     /// Whether a reader of a store that has closed may hold bytes that a recovery would cut off.
     /// It is asked before this store has readers of its own.
     pub(crate) fn has_earlier_readers(&self) -> bool {
-        self.source.release();
-        let file = self.dir().disk().open(&self.source.path(), crate::disk::Access::Read);
+        self.file.release();
+        let file = self.dir().disk().open(&self.file.path(), crate::disk::Access::Read);
         file.and_then(|file| file.is_mapped_unsynced()).unwrap_or(true)
     }
 
     /// Removes a segment that no commit has listed.
     pub(crate) fn remove_files(&self) {
         _ = self.dir().remove(&self.id.index_name());
-        _ = self.dir().discard(&self.source.name, Unwanted::All);
+        _ = self.dir().discard(&self.file.name, Unwanted::All);
     }
 
     /// Checks that the file is this segment's, so that a swapped file is never read as data.
     #[inline]
-    pub(crate) fn identify(&self) -> Result<()> {
+    pub(crate) fn check_identity(&self) -> Result<()> {
         if self.identified.load(Ordering::Relaxed) { Ok(()) } else { self.read_header() }
     }
 
     #[cold]
     fn read_header(&self) -> Result<()> {
         let offsets = self.base..self.summary().end;
-        let bytes = self.source.bytes(0..self.summary().len, HEADER_LEN as usize);
-        let bytes = bytes.map_err(|error| self.unreadable(0, offsets.clone(), error))?;
+        let bytes = self.file.bytes(0..self.summary().len, HEADER_LEN as usize);
+        let bytes = bytes.map_err(|error| self.read_error(0, offsets.clone(), error))?;
         let header = SegmentHeader::decode(&bytes)
-            .map_err(|fault| self.undecodable(0, offsets.clone(), &fault))?;
+            .map_err(|fault| self.decode_error(0, offsets.clone(), &fault))?;
         if (header.id, header.salt) != (self.id, self.salt) {
             return Err(self.dir().damaged(
-                &self.source.name,
+                &self.file.name,
                 Some(offsets),
                 "it holds another segment",
             ));
@@ -198,23 +215,16 @@ impl Segment {
 
     /// Keeps its bytes readable after another process removes the file. Only what is synced is
     /// mapped, since that process's recovery may cut off the rest.
-    pub(crate) fn hold(&self) -> Result<()> {
+    pub(crate) fn keep_readable(&self) -> Result<()> {
         let (all, synced) = (self.summary(), self.synced().map_or(0, |synced| synced.len));
-        let held = self.source.hold(synced, all.len);
-        held.map_err(|error| self.unreadable(0, self.base..all.end, error))
+        let held = self.file.hold(synced, all.len);
+        held.map_err(|error| self.read_error(0, self.base..all.end, error))
     }
 
-    /// Whether the process that writes the store has given up bytes that this one still lists.
-    fn is_overtaken(&self) -> bool {
-        let still_lists = |Manifest { facts, sealed, .. }: Manifest| {
-            (self.id.rewrite == 0 && self.id.sequence >= facts.open_sequence)
-                || sealed
-                    .iter()
-                    .any(|now| now.id == self.id && now.summary.len >= self.summary().len)
-        };
-        let now = || self.dir().load(manifest::FILE_NAME, Manifest::decode);
-        self.dir().env.read_only
-            && now().map_or_else(|_| self.dir().is_gone(), |now| !still_lists(now))
+    /// Sets the test that tells a file that another process has replaced from a damaged one. It
+    /// is run when the file turns out to be missing or too short.
+    pub(crate) fn with_stale_check(self, is_stale: fn(&Self) -> bool) -> Self {
+        Self { is_stale, ..self }
     }
 
     /// Checks that the file is there and long enough, without reading it.
@@ -223,36 +233,36 @@ impl Segment {
         let len = self
             .dir()
             .disk()
-            .open(&self.source.path(), crate::disk::Access::Read)
+            .open(&self.file.path(), crate::disk::Access::Read)
             .and_then(|file| file.len());
         match len {
             Ok(len) if len >= summary.len => Ok(len),
-            Ok(len) => Err(self.undecodable(len, self.base..summary.end, &Fault::Short)),
-            Err(error) => Err(self.unreadable(0, self.base..summary.end, error)),
+            Ok(len) => Err(self.decode_error(len, self.base..summary.end, &DecodeError::Truncated)),
+            Err(error) => Err(self.read_error(0, self.base..summary.end, error)),
         }
     }
 
     #[cold]
-    pub(crate) fn undecodable(&self, at: u64, offsets: Range<u64>, fault: &Fault) -> Error {
+    pub(crate) fn decode_error(&self, at: u64, offsets: Range<u64>, fault: &DecodeError) -> Error {
         if fault.is_unsupported() {
-            return self.dir().undecodable(&self.source.name, None, fault);
+            return self.dir().undecodable(&self.file.name, None, fault);
         }
-        self.dir().damaged(&self.source.name, Some(offsets), format_args!("{fault} at byte {at}"))
+        self.dir().damaged(&self.file.name, Some(offsets), format_args!("{fault} at byte {at}"))
     }
 
     /// A file that is missing or too short is damage. Any other failure to read may pass.
     #[cold]
-    pub(crate) fn unreadable(&self, at: u64, offsets: Range<u64>, error: io::Error) -> Error {
+    pub(crate) fn read_error(&self, at: u64, offsets: Range<u64>, error: io::Error) -> Error {
         match error.kind() {
-            io::ErrorKind::UnexpectedEof | io::ErrorKind::NotFound if self.is_overtaken() => {
-                self.dir().overtaken().at(&self.source.name)
+            io::ErrorKind::UnexpectedEof | io::ErrorKind::NotFound if (self.is_stale)(self) => {
+                self.dir().overtaken().context(&self.file.name)
             }
-            io::ErrorKind::UnexpectedEof => self.undecodable(at, offsets, &Fault::Short),
+            io::ErrorKind::UnexpectedEof => self.decode_error(at, offsets, &DecodeError::Truncated),
             io::ErrorKind::NotFound => {
                 let all = self.base..self.summary().end;
-                self.dir().damaged(&self.source.name, Some(all), "the file is missing")
+                self.dir().damaged(&self.file.name, Some(all), "the file is missing")
             }
-            _ => Error::io("read", &self.source.path(), error).at(&self.dir().owner),
+            _ => Error::io("read", &self.file.path(), error).context(&self.dir().owner),
         }
     }
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use event_listener::EventListener;
 use parking_lot::{Condvar, Mutex};
 
-use crate::clock::{Clock, Reading};
+use crate::clock::{Clock, ClockReading};
 
 /// Where the wall clock starts: in November 2023.
 const START_MS: u64 = 1_700_000_000_000;
@@ -118,10 +118,10 @@ impl fmt::Debug for SimClock {
 }
 
 impl Clock for SimClock {
-    fn read(&self) -> Reading {
+    fn read(&self) -> ClockReading {
         let time = self.0.time.lock();
         let millis = |time: Duration| i64::try_from(time.as_millis()).unwrap_or(i64::MAX);
-        Reading::new(millis(time.wall), millis(time.elapsed - time.started.0))
+        ClockReading::new(millis(time.wall), millis(time.elapsed - time.started.0))
     }
 
     fn timer_id(&self) -> Option<u64> {

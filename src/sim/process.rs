@@ -13,7 +13,8 @@ use super::contents::PAGE;
 use super::machine::{Extent, Machine, State};
 use super::tree::Inode;
 use crate::disk::{
-    Access, Capacity, Disk, File, Lock, MappedTail, Mapping, Mount, Notice, Sharing,
+    Access, Capacity, Disk, File, LockResult, Mapping, MountId, Sharing, StatusFile,
+    WritableMapping,
 };
 
 /// How much a read from a mapping copies when less would do.
@@ -101,29 +102,29 @@ impl Disk for Process {
         self.run(Kind::SyncDir, dir, |state, _| state.tree.sync_dir(dir))
     }
 
-    fn lock(&self, path: &Path) -> io::Result<Lock> {
+    fn lock(&self, path: &Path) -> io::Result<LockResult> {
         self.run(Kind::Lock, path, |state, _| {
             let descriptor = state.new_descriptor()?;
             let inode = state.tree.find_file(path).or_else(|_| state.tree.create_file(path))?;
             let holder = state.running.locks.entry(inode).or_default();
             if holder.strong_count() > 0 {
-                return Ok(Lock::Held(Some(std::process::id())));
+                return Ok(LockResult::Busy(Some(std::process::id())));
             }
             let token = Arc::new(());
             *holder = Arc::downgrade(&token);
-            Ok(Lock::Taken(Box::new((token, descriptor))))
+            Ok(LockResult::Acquired(Box::new((token, descriptor))))
         })
     }
 
     /// A notice ends with its process, so it is kept in no file and is no operation.
-    fn post(&self, path: &Path, _: usize) -> io::Result<Box<dyn Notice>> {
+    fn create_status_file(&self, path: &Path, _: usize) -> io::Result<Box<dyn StatusFile>> {
         let (mut state, shown) = (self.machine.state.lock(), Arc::default());
         state.check_alive(self.id)?;
         state.running.notices.insert(path.into(), Arc::downgrade(&shown));
         Ok(Box::new(Posted(shown)))
     }
 
-    fn read_notice(&self, path: &Path, _: usize) -> Option<Vec<u8>> {
+    fn read_status_file(&self, path: &Path, _: usize) -> Option<Vec<u8>> {
         let shown = self.machine.state.lock().running.notices.get(path)?.upgrade()?;
         Some(shown.lock().clone())
     }
@@ -135,14 +136,14 @@ impl Disk for Process {
         Some(Capacity { total, free: free - free % PAGE as u64 })
     }
 
-    fn boot(&self) -> Option<u64> {
+    fn boot_id(&self) -> Option<u64> {
         let state = self.machine.state.lock();
         state.features.boot_id.then_some(state.boot)
     }
 
-    fn mount(&self, file: &Path) -> Option<Mount> {
+    fn mount_id(&self, file: &Path) -> Option<MountId> {
         let state = self.machine.state.lock();
-        Some(Mount::FileSystem(state.mounts << 32 ^ state.tree.find_file(file).ok()?))
+        Some(MountId::FileSystem(state.mounts << 32 ^ state.tree.find_file(file).ok()?))
     }
 
     fn random(&self) -> u64 {
@@ -152,8 +153,8 @@ impl Disk for Process {
 
 struct Posted(Arc<Mutex<Vec<u8>>>);
 
-impl Notice for Posted {
-    fn show(&self, bytes: &[u8]) -> io::Result<()> {
+impl StatusFile for Posted {
+    fn write(&self, bytes: &[u8]) -> io::Result<()> {
         *self.0.lock() = bytes.into();
         Ok(())
     }
@@ -296,10 +297,10 @@ impl File for OpenFile {
         self.target.run(Kind::Len, |state, _| Ok(state.tree.sharing(self.target.inode)))
     }
 
-    fn cut_unless_shared(&self, len: u64) -> io::Result<bool> {
+    fn truncate_unless_shared(&self, len: u64) -> io::Result<bool> {
         self.check_writable()?;
         self.target.run(Kind::SetLen, |state, _| {
-            let alone = state.tree.sharing(self.target.inode) == Sharing::Nobody;
+            let alone = state.tree.sharing(self.target.inode) == Sharing::Exclusive;
             if alone {
                 self.target.cut(state, len);
             }
@@ -307,7 +308,7 @@ impl File for OpenFile {
         })
     }
 
-    fn reserve(&self, range: Range<u64>) -> io::Result<()> {
+    fn allocate(&self, range: Range<u64>) -> io::Result<()> {
         self.change(Kind::Reserve, |state, extent| {
             let claimed = reached(state, range.start as usize..range.end as usize, extent);
             let claimed = self.target.fitting(state, claimed);
@@ -349,7 +350,7 @@ impl File for OpenFile {
         Ok(claims.is_some_and(|claims| Arc::strong_count(claims) > 1))
     }
 
-    fn map_tail(&self, len: u64) -> io::Result<Option<Box<dyn MappedTail>>> {
+    fn map_writable(&self, len: u64) -> io::Result<Option<Box<dyn WritableMapping>>> {
         self.check_writable()?;
         self.target.run(Kind::Map, |state, _| {
             Ok(state.features.mapped_tails.then(|| Box::new(self.new_map(state, len)) as _))
@@ -404,7 +405,7 @@ impl Mapping for Map {
     }
 }
 
-impl MappedTail for Map {
+impl WritableMapping for Map {
     fn write_at(&mut self, at: u64, bytes: &[u8]) {
         let (target, range) = (&self.target, at as usize..at as usize + bytes.len());
         // Only a process that has ended gets an error, and nobody is left to hear of it.

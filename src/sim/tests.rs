@@ -9,7 +9,7 @@ use std::time::Duration;
 use event_listener::Event;
 
 use super::*;
-use crate::disk::{Access, File, Lock};
+use crate::disk::{Access, File, LockResult};
 
 fn path(name: &str) -> &Path {
     Path::new(name)
@@ -52,22 +52,25 @@ fn a_file_is_durable_only_with_its_bytes_its_name_and_its_directory() {
 fn a_kill_keeps_the_cache_and_the_boot_id_and_frees_locks() {
     let sim = SimDisk::new(1);
     let (disk, file) = (sim.shared(), synced_file(&sim, "f", b"a"));
-    let (boot, lock) = (disk.boot(), disk.lock(path("lock")).unwrap());
-    assert!(matches!((&lock, disk.lock(path("lock"))), (Lock::Taken(_), Ok(Lock::Held(_)))));
+    let (boot, lock) = (disk.boot_id(), disk.lock(path("lock")).unwrap());
+    assert!(matches!(
+        (&lock, disk.lock(path("lock"))),
+        (LockResult::Acquired(_), Ok(LockResult::Busy(_)))
+    ));
     file.write_at(1, b"b").unwrap();
     sim.kill();
-    assert!(matches!(sim.shared().lock(path("lock")), Ok(Lock::Taken(_))));
-    assert_eq!((sim.read("f").unwrap(), sim.shared().boot()), (b"ab".to_vec(), boot));
+    assert!(matches!(sim.shared().lock(path("lock")), Ok(LockResult::Acquired(_))));
+    assert_eq!((sim.read("f").unwrap(), sim.shared().boot_id()), (b"ab".to_vec(), boot));
     sim.cut_power(Keep::Nothing);
     assert_eq!(sim.read("f").unwrap(), b"a");
-    assert_ne!(sim.shared().boot(), boot);
+    assert_ne!(sim.shared().boot_id(), boot);
 }
 
 #[test]
 fn handles_of_an_ended_process_change_nothing() {
     let sim = SimDisk::new(1);
     let (disk, file) = (sim.shared(), synced_file(&sim, "f", b"abc"));
-    let (mut tail, map) = (file.map_tail(3).unwrap().unwrap(), file.map(3).unwrap());
+    let (mut tail, map) = (file.map_writable(3).unwrap().unwrap(), file.map(3).unwrap());
     sim.kill();
     tail.write_at(0, b"x");
     assert!(file.set_len(0).is_err() && disk.remove_file(path("f")).is_err());
@@ -201,9 +204,9 @@ fn a_full_disk_has_room_again_when_a_removed_file_is_closed() {
     assert_eq!(new.len().unwrap(), 4096);
     new.write_at(0, b"in place").unwrap();
     sim.shared().remove_file(path("old")).unwrap();
-    assert_eq!(new.reserve(4096..9000).unwrap_err().kind(), ErrorKind::StorageFull);
+    assert_eq!(new.allocate(4096..9000).unwrap_err().kind(), ErrorKind::StorageFull);
     drop(old);
-    new.reserve(4096..9000).unwrap();
+    new.allocate(4096..9000).unwrap();
 }
 
 #[test]
@@ -230,7 +233,7 @@ fn a_hanging_sync_covers_only_what_was_written_before_it() {
 fn misuse_of_a_mapping_is_caught() {
     let sim = SimDisk::new(1);
     let file = synced_file(&sim, "f", b"abcdef");
-    let (map, mut tail) = (file.map(9000).unwrap(), file.map_tail(9000).unwrap().unwrap());
+    let (map, mut tail) = (file.map(9000).unwrap(), file.map_writable(9000).unwrap().unwrap());
     let held = map.clone().bytes(0..3, 1).unwrap();
     let caught = |misuse: &mut dyn FnMut()| catch_unwind(AssertUnwindSafe(misuse)).is_err();
     assert!(caught(&mut || _ = file.write_at(2, b"x")));
@@ -252,7 +255,7 @@ fn descriptors_are_limited_and_features_can_be_withheld() {
     let sim = SimDisk::new(1).without_mapped_tails().without_boot_id();
     sim.set_descriptor_limit(Some(1));
     let file = synced_file(&sim, "f", b"a");
-    assert!(file.map_tail(1).unwrap().is_none() && sim.shared().boot().is_none());
+    assert!(file.map_writable(1).unwrap().is_none() && sim.shared().boot_id().is_none());
     assert!(sim.shared().open(path("f"), Access::Read).is_err());
     drop(file);
     assert!(sim.shared().open(path("f"), Access::Read).unwrap().write_at(0, b"b").is_err());

@@ -117,7 +117,7 @@ impl Tree {
         } else if self.files.get(&inode).is_some_and(|file| Arc::strong_count(&file.users) > 2) {
             Sharing::Open
         } else {
-            Sharing::Nobody
+            Sharing::Exclusive
         }
     }
 

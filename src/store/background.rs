@@ -12,7 +12,7 @@ use event_listener::Event;
 
 use super::Shared;
 use crate::compaction::{CompactionReport, Driver};
-use crate::error::{Doing, Result};
+use crate::error::{IoContext, Result};
 use crate::topic::Core;
 
 /// How often the queues are looked at, unless an erasure deadline needs it sooner.
@@ -56,7 +56,7 @@ impl Shared {
                 let (shared, name) = (self.clone(), format!("lastword-{job:?}").to_lowercase());
                 let spawned =
                     std::thread::Builder::new().name(name).spawn(move || shared.work(job));
-                threads.0.insert(job, spawned.doing("start a thread for", &self.dir.path)?);
+                threads.0.insert(job, spawned.io_context("start a thread for", &self.dir.path)?);
             }
         }
         Ok(())
@@ -81,7 +81,7 @@ impl Shared {
     fn work(&self, job: Job) {
         let env = &self.dir.env;
         if !matches!(job, Job::Sync(_)) {
-            crate::disk::stop_preempting();
+            crate::disk::use_batch_scheduling();
         }
         if job == Job::Errands {
             return env.errands.serve(|| self.is_wanted(job));

@@ -9,7 +9,7 @@ use super::internal::INTERNAL;
 use super::nesting::{check_outside_store, check_outside_topics};
 use super::open::{make_directories, sync_ancestors};
 use crate::env::{Dir, TEMPORARY};
-use crate::error::{Doing, Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::format::catalog::STORE_FILE;
 use crate::format::timeline;
 use crate::queue::BackupReport;
@@ -69,7 +69,10 @@ impl Store {
         }
         for (namespace, _) in catalogs {
             let from = target.path.join(draft(namespace));
-            target.disk().rename(&from, &target.path.join(namespace)).doing("rename", &from)?;
+            target
+                .disk()
+                .rename(&from, &target.path.join(namespace))
+                .io_context("rename", &from)?;
         }
         target.replace(timeline::FILE_NAME, &self.shared().dir.env.time.timeline().encode())?;
         target.sync().and_then(|()| sync_ancestors(target.disk(), &target.path))?;

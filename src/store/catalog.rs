@@ -12,7 +12,7 @@ use super::internal::full_name;
 use crate::compaction::Control;
 use crate::config::{Properties, TopicConfig, check_properties};
 use crate::env::{Dir, TEMPORARY};
-use crate::error::{Doing, Error, ErrorKind, Outcome, Result};
+use crate::error::{Error, ErrorKind, IoContext, Outcome, Result};
 use crate::queue::Backlog;
 use crate::sync::{Mutex, RwLock};
 use crate::topic::Core;
@@ -221,7 +221,7 @@ impl Catalog {
         let built = dir
             .disk()
             .create_dir(&dir.path)
-            .doing("create", &dir.path)
+            .io_context("create", &dir.path)
             .and_then(|()| Core::create(&dir, name, config, properties));
         built
             .map_err(|error| error.with_outcome(Outcome::NotWritten))
@@ -258,7 +258,7 @@ impl Catalog {
 
     fn rename(&self, from: &str, to: &str) -> Result<()> {
         let from = self.dir.path.join(from);
-        self.dir.disk().rename(&from, &self.dir.path.join(to)).doing("rename", &from)
+        self.dir.disk().rename(&from, &self.dir.path.join(to)).io_context("rename", &from)
     }
 
     fn temporary_name(&self) -> String {

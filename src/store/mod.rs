@@ -247,7 +247,7 @@ impl Shared {
     /// Brings what readers in other processes are told up to date.
     fn show_status(&self) {
         let notes = self.catalog.cores().iter().flat_map(|core| core.notes()).collect();
-        self.dir.env.show(|it| (it.paused, it.notes) = (self.control.is_paused(), notes));
+        self.dir.env.show(|it| (it.paused, it.queues) = (self.control.is_paused(), notes));
     }
 
     fn close(&self) -> Result<()> {

@@ -12,14 +12,14 @@ use super::options::{CompactionStart, OpenMode, OpenOptions, in_force};
 use super::{Owner, Shared, Store};
 use crate::compaction::Control;
 use crate::config::StoreConfig;
-use crate::disk::{Access, Disk, LOCK_LEN, Lock};
+use crate::disk::{Access, Disk, LOCK_LEN, LockResult};
 use crate::env::{Dir, Env, Platform, Reserve};
-use crate::error::{Doing, Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::format::catalog::{STORE_FILE, StoreFile};
 use crate::format::{status, timeline};
 use crate::queue::Backlog;
 use crate::sync::Mutex;
-use crate::time::History;
+use crate::time::TimelineOrigin;
 
 const LOCK_FILE: &str = "lock";
 const RESERVE_FILE: &str = "reserve";
@@ -51,7 +51,11 @@ impl OpenOptions {
         }
         let file = directory(0).load(STORE_FILE, StoreFile::decode)?;
         let (dir, config) = (directory(file.seed), in_force(file.config, self.overrides.as_ref())?);
-        dir.env.load_timeline(if is_new { History::Empty } else { History::Unrecorded })?;
+        dir.env.load_timeline(if is_new {
+            TimelineOrigin::NewStore
+        } else {
+            TimelineOrigin::Unrecorded
+        })?;
         let control = Arc::new(Control::new(&dir.env, config));
         if self.compaction == CompactionStart::Paused {
             control.pause();
@@ -95,7 +99,7 @@ impl OpenOptions {
 /// Refuses to make a store where it would write over someone else's file. A making that was cut
 /// short leaves only a lock with a process id in it, since the others come after the store's file.
 fn check_names_are_free(disk: &dyn Disk, path: &Path) -> Result<()> {
-    let names = disk.list(path).doing("list", path)?;
+    let names = disk.list(path).io_context("list", path)?;
     let is_foreign = |name: &&String| match name.as_str() {
         RESERVE_FILE | status::FILE_NAME | timeline::FILE_NAME => true,
         LOCK_FILE => {
@@ -130,9 +134,9 @@ pub(super) fn no_store(path: &Path) -> Error {
 
 pub(super) fn lock(disk: &dyn Disk, dir: &Path) -> Result<Box<dyn Any + Send + Sync>> {
     let path = dir.join(LOCK_FILE);
-    match disk.lock(&path).doing("lock", &path)? {
-        Lock::Taken(guard) => Ok(guard),
-        Lock::Held(holder) => {
+    match disk.lock(&path).io_context("lock", &path)? {
+        LockResult::Acquired(guard) => Ok(guard),
+        LockResult::Busy(holder) => {
             let holder = holder.map_or("another process".into(), |id| format!("process {id}"));
             Err(Error::new(
                 ErrorKind::Locked,
@@ -155,7 +159,7 @@ pub(super) fn make_directories(disk: &dyn Disk, path: &Path) -> Result<()> {
     made.or_else(
         |error| if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) },
     )
-    .doing("create", path)
+    .io_context("create", path)
 }
 
 /// Makes a new store's path durable, whoever made its directories and whenever.
@@ -174,7 +178,7 @@ pub(super) fn sync_ancestors(disk: &dyn Disk, path: &Path) -> Result<()> {
             {
                 break;
             }
-            synced => synced.doing("sync", parent)?,
+            synced => synced.io_context("sync", parent)?,
         }
     }
     Ok(())

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::clock::RealClock;
-use crate::config::StoreConfig;
+use crate::config::{StoreConfig, Tuning};
 use crate::disk::RealDisk;
 use crate::env::{Platform, Reads};
 use crate::error::Result;
@@ -78,6 +78,7 @@ impl Default for OpenOptions {
                 disk,
                 clock,
                 hash_mask: u64::MAX,
+                tuning: Tuning::default(),
                 reads: Reads::default(),
                 max_open_files: 128,
                 max_mappings: 32_768,
@@ -145,6 +146,19 @@ impl OpenOptions {
     #[cfg(feature = "sim")]
     pub fn constant_key_hash(mut self) -> Self {
         self.platform.hash_mask = 0;
+        self
+    }
+
+    /// Makes the engine's internal buffers and thresholds tiny, so that a small test reaches the
+    /// code that handles their overflow. It needs the `sim` feature.
+    #[cfg(feature = "sim")]
+    pub fn small_tuning(self) -> Self {
+        self.tuning(Tuning::small())
+    }
+
+    #[cfg(feature = "sim")]
+    pub(crate) fn tuning(mut self, tuning: Tuning) -> Self {
+        self.platform.tuning = tuning;
         self
     }
 

@@ -10,7 +10,7 @@ use crate::config::StoreConfig;
 use crate::env::{Dir, Platform, Reads};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::catalog::{STORE_FILE, StoreFile};
-use crate::time::History;
+use crate::time::TimelineOrigin;
 use crate::topic::{self, ManifestRepair, RepairReport, VerifyReport};
 
 /// Whether a repair changes anything.
@@ -134,7 +134,7 @@ impl Files {
             Err(error) if error.kind() == ErrorKind::Damaged => (directory(0), Some(error)),
             Err(error) => return Err(error),
         };
-        dir.env.load_timeline(History::Unrecorded)?;
+        dir.env.load_timeline(TimelineOrigin::Unrecorded)?;
         let mut topics = Vec::new();
         for namespace in [TOPICS, INTERNAL] {
             let parent = dir.child(namespace);

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use crate::config::Compression;
 use crate::disk::{Access, Disk, File, RealDisk};
 use crate::env::{Dir, set_aside_as};
-use crate::error::{Damage, Detail, Doing, Error, ErrorKind, Result};
-use crate::format::Fault;
+use crate::error::{Damage, Error, ErrorDetail, ErrorKind, IoContext, Result};
+use crate::format::DecodeError;
 use crate::format::batch::{self, BatchHeader, ProducerSequence};
 use crate::format::segment::{HEADER_LEN, SegmentHeader};
 use crate::format::timeline::{self, Timeline};
@@ -84,7 +84,7 @@ impl SegmentFile {
             }
             _ => Error::io("open", path, error),
         })?;
-        let rest = 0..file.len().doing("read", path)?;
+        let rest = 0..file.len().io_context("read", path)?;
         let timeline = path.with_file_name("../../..").join(timeline::FILE_NAME);
         let timeline = Dir::read_at_path(&RealDisk, &timeline).ok().flatten();
         let timeline = timeline.and_then(|bytes| Timeline::decode(&bytes).ok());
@@ -98,7 +98,7 @@ impl SegmentFile {
     /// At most `len` bytes from `at`.
     fn read(&self, at: u64, len: u64) -> Result<Vec<u8>> {
         let mut bytes = vec![0; len.min(self.rest.end.saturating_sub(at)) as usize];
-        self.file.read_at(at, &mut bytes).doing("read", &self.path)?;
+        self.file.read_at(at, &mut bytes).io_context("read", &self.path)?;
         Ok(bytes)
     }
 
@@ -106,7 +106,7 @@ impl SegmentFile {
         // Unless a header is found here, nothing can be found after it.
         let at = std::mem::replace(&mut self.rest.start, self.rest.end);
         let bytes = self.read(at, batch::MAX_HEADER_LEN as u64)?;
-        let header = match BatchHeader::decode(&bytes, batch::seed(self.salt, at)) {
+        let header = match BatchHeader::decode(&bytes, batch::checksum_seed(self.salt, at)) {
             Ok(header) => header,
             Err(_) if self.is_blank_from(at)? => return Ok(None),
             Err(fault) => return Err(self.undecodable(at, None, &fault)),
@@ -115,7 +115,7 @@ impl SegmentFile {
         let offsets = header.base..header.end();
         let body = self.read(at + u64::from(header.header_len), header.body_len.into())?;
         let checked = if self.rest.start > self.rest.end {
-            Err(Fault::Short)
+            Err(DecodeError::Truncated)
         } else {
             header.check_body(&body)
         };
@@ -127,9 +127,9 @@ impl SegmentFile {
             offsets,
             messages: header.count.into(),
             tombstones: header.tombstones.map_or(0, |tombstones| tombstones.count),
-            appended: self.timeline.as_ref().map_or(stamp, |it| it.wall_reading(stamp)),
+            appended: self.timeline.as_ref().map_or(stamp, |it| it.wall_clock_at(stamp)),
             compression: header.codec,
-            epoch: header.epoch,
+            epoch: header.leader_epoch,
             producer: header.producer.map(|(producer, _)| producer),
             continued: header.continued,
         }))
@@ -146,7 +146,7 @@ impl SegmentFile {
         Ok(true)
     }
 
-    fn undecodable(&self, at: u64, offsets: Option<Range<u64>>, fault: &Fault) -> Error {
+    fn undecodable(&self, at: u64, offsets: Option<Range<u64>>, fault: &DecodeError) -> Error {
         let text = format!("{}: {fault} at byte {at}", self.path.display());
         if fault.is_unsupported() {
             return Error::new(ErrorKind::Unsupported, text);
@@ -155,7 +155,7 @@ impl SegmentFile {
             .as_ref()
             .map_or("the file is".into(), |offsets| format!("offsets {offsets:?} are"));
         Error::new(ErrorKind::Damaged, format!("{what} damaged ({text})"))
-            .with(Detail::Damage(Damage { file: self.path.clone(), offsets }))
+            .with_detail(ErrorDetail::Damage(Damage { file: self.path.clone(), offsets }))
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! They then count again, and no message says so.
 
-use crate::time::Belief;
+use crate::time::Trust;
 use crate::topic::{Snapshot, Topic};
 
 /// It holds the snapshot's wall time, until that is proven to have come.
@@ -16,8 +16,8 @@ impl Hidden {
 
     /// Whether the clock has gone back so far that some of them may be live.
     pub(super) fn may_be_live(&mut self, topic: &Topic) -> bool {
-        let wall = |belief| topic.core.dir.env.now().believed_wall(belief);
-        self.0.take_if(|time| *time <= wall(Belief::Proven));
-        self.0.is_some_and(|time| wall(Belief::Shown) < time)
+        let wall = |belief| topic.core.dir.env.now().trusted_wall(belief);
+        self.0.take_if(|time| *time <= wall(Trust::Confirmed));
+        self.0.is_some_and(|time| wall(Trust::Visible) < time)
     }
 }

@@ -22,7 +22,7 @@ impl Origins {
     pub(super) fn of(topic: &Topic) -> Result<Self> {
         let (version, queues) = (topic.core.changes(), topic.queues()?);
         let origins = queues.iter().map(|queue| queue.log()).map(|log| {
-            (log.number, Origin { identity: log.identity, start: log.current().horizons.start })
+            (log.number, Origin { identity: log.identity, start: log.current().horizons.log_start })
         });
         Ok(Self { version, queues: origins.collect() })
     }

@@ -10,7 +10,7 @@ use event_listener::Event;
 use super::TableEvent;
 use super::entries::Entries;
 use super::follower::{Board, Follower, ROUND};
-use crate::error::{Doing, Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::message::Message;
 use crate::queue::Checkpoint;
 use crate::sync::{AtomicBool, Mutex, Ordering};
@@ -61,7 +61,7 @@ impl Topic {
             let shared = shared.clone();
             thread::Builder::new().name("lastword-view".into()).spawn(move || shared.follow())
         });
-        let thread = thread.transpose().doing("start a thread for", &self.core.dir.path)?;
+        let thread = thread.transpose().io_context("start a thread for", &self.core.dir.path)?;
         Ok(TableView { shared, thread })
     }
 }

@@ -16,10 +16,10 @@ use std::sync::Arc;
 use crossbeam_utils::atomic::AtomicCell;
 use parking_lot::RwLock;
 
-pub(crate) use now::{Belief, Now};
-pub(crate) use timeline::History;
+pub(crate) use now::{Now, Trust};
+pub(crate) use timeline::TimelineOrigin;
 
-use crate::clock::{Clock, Reading};
+use crate::clock::{Clock, ClockReading};
 use crate::format::timeline::Timeline;
 use timeline::Anchor;
 
@@ -27,7 +27,7 @@ use timeline::Anchor;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct AppendTime {
     /// What its batch is stamped with.
-    pub stamp: u64,
+    pub time: u64,
     /// The wall clock, for its timestamps and deadlines.
     pub wall: i64,
 }
@@ -46,12 +46,12 @@ struct State {
     saved: Option<Timeline>,
     /// Whether the last period may still be moved, since nothing was stamped in it.
     provisional: bool,
-    history: History,
+    history: TimelineOrigin,
 }
 
 impl StoreClock {
     /// A clock for a store with no timeline.
-    pub(crate) fn new(clock: Arc<dyn Clock>, history: History) -> Self {
+    pub(crate) fn new(clock: Arc<dyn Clock>, history: TimelineOrigin) -> Self {
         let timeline = Arc::new(Timeline::begin(clock.read(), clock.timer_id(), history));
         let state = State { timeline, saved: None, provisional: true, history };
         Self { clock, state: RwLock::new(state), anchor: AtomicCell::new(None) }
@@ -59,13 +59,13 @@ impl StoreClock {
 
     /// A clock that goes on from where this one stands.
     pub(crate) fn fork(&self) -> Self {
-        let fork = Self::new(self.clock.clone(), History::Empty);
+        let fork = Self::new(self.clock.clone(), TimelineOrigin::NewStore);
         fork.resume(self.timeline());
         fork
     }
 
     /// Goes on without a stored timeline.
-    pub(crate) fn begin(&self, history: History) {
+    pub(crate) fn reset(&self, history: TimelineOrigin) {
         *self.state.write() = Self::new(self.clock.clone(), history).state.into_inner();
         self.anchor.store(None);
     }
@@ -79,13 +79,13 @@ impl StoreClock {
         let mut timeline = saved.clone();
         let provisional = timeline.resume(self.clock.read(), self.clock.timer_id());
         let (timeline, saved) = (Arc::new(timeline), Some(saved));
-        *state = State { timeline, saved, provisional, history: History::Empty };
+        *state = State { timeline, saved, provisional, history: TimelineOrigin::NewStore };
         self.anchor.store(state.anchor());
     }
 
     /// Lets reads believe a step that was first seen at [`resume`](Self::resume). A process that
     /// saves nothing cannot leave it to a later one to see that the step has held.
-    pub(crate) fn show_unsaved_step(&self) {
+    pub(crate) fn expose_unsaved_step(&self) {
         let mut state = self.state.write();
         if state.provisional {
             Arc::make_mut(&mut state.timeline).show_last_step();
@@ -93,12 +93,12 @@ impl StoreClock {
     }
 
     /// Takes in an append time that was found in the store's files.
-    pub(crate) fn note_append_time(&self, stamp: u64) {
+    pub(crate) fn observe_append_time(&self, stamp: u64) {
         let mut state = self.state.write();
         let (reading, provisional, history) =
             (self.advance(&mut state), state.provisional, state.history);
         let timeline = Arc::make_mut(&mut state.timeline);
-        if history != History::Empty {
+        if history != TimelineOrigin::NewStore {
             timeline.prove_earlier(stamp);
         }
         state.provisional |= timeline.rise_above(stamp, reading, provisional);
@@ -108,7 +108,7 @@ impl StoreClock {
     pub(crate) fn now(&self) -> Now {
         let state = self.state.read();
         if let Some(time) = state.timeline.anchor().time(self.clock.read()) {
-            return Now::new(time.stamp, state.timeline.clone());
+            return Now::new(time.time, state.timeline.clone());
         }
         drop(state);
         let mut state = self.state.write();
@@ -130,26 +130,27 @@ impl StoreClock {
     }
 
     /// The timeline, if it must be saved before anything more is stamped, or before a power cut.
-    pub(crate) fn unsaved(&self) -> Option<Timeline> {
+    pub(crate) fn timeline_to_save(&self) -> Option<Timeline> {
         let (timeline, state) = (self.timeline(), self.state.read());
         let at_risk = state.saved.as_ref().is_some_and(|saved| timeline.has_time_at_risk(saved));
         (state.anchor().is_none() || at_risk).then_some(timeline)
     }
 
     /// The timeline, if saving it would tell the next run of the machine something of worth.
-    pub(crate) fn outdated(&self) -> Option<Timeline> {
+    pub(crate) fn timeline_worth_saving(&self) -> Option<Timeline> {
         let (timeline, state) = (self.timeline(), self.state.read());
         state.saved.as_ref().is_none_or(|saved| timeline.has_outgrown(saved)).then_some(timeline)
     }
 
-    pub(crate) fn note_saved(&self, saved: Timeline) {
+    pub(crate) fn mark_saved(&self, saved: Timeline) {
         let mut state = self.state.write();
-        (state.saved, state.provisional, state.history) = (Some(saved), false, History::Empty);
+        (state.saved, state.provisional, state.history) =
+            (Some(saved), false, TimelineOrigin::NewStore);
         self.anchor.store(state.anchor());
     }
 
     /// Reads the clock, and makes the timeline agree with it.
-    fn advance(&self, state: &mut State) -> Reading {
+    fn advance(&self, state: &mut State) -> ClockReading {
         let reading = self.clock.read();
         if state.timeline.anchor().time(reading).is_none() {
             Arc::make_mut(&mut state.timeline).advance(reading);

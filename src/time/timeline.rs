@@ -3,8 +3,8 @@
 //! The clock cannot say whether it was wrong before a step or is wrong after it. So each rule here
 //! picks the reading under which messages are youngest, and can be undone by the opposite step.
 
-use super::{AppendTime, Belief};
-use crate::clock::Reading;
+use super::{AppendTime, Trust};
+use crate::clock::ClockReading;
 use crate::format::timeline::{Jump, MAX_PERIODS, Period, TIME_LIMIT, Timeline};
 
 const MINUTE: i64 = 60_000;
@@ -26,9 +26,9 @@ const EARLIEST: i64 = 1_577_836_800_000;
 
 /// What a store with no timeline may hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum History {
+pub(crate) enum TimelineOrigin {
     /// Nothing.
-    Empty,
+    NewStore,
     /// Messages whose append times were the wall clock's.
     Unrecorded,
     /// Messages whose timeline was damaged.
@@ -47,35 +47,38 @@ pub(super) struct Anchor {
 
 impl Anchor {
     #[inline]
-    pub(super) fn time(self, Reading { wall, timer }: Reading) -> Option<AppendTime> {
+    pub(super) fn time(
+        self,
+        ClockReading { wall, monotonic: timer }: ClockReading,
+    ) -> Option<AppendTime> {
         let (stamp, expected) = (wall + self.lead, self.timer_zero + timer);
         ((stamp - expected).abs() <= TOLERANCE && expected < self.until)
-            .then_some(AppendTime { stamp: stamp as u64, wall })
+            .then_some(AppendTime { time: stamp as u64, wall })
     }
 }
 
 impl Jump {
-    pub(super) fn believed(&self, belief: Belief) -> i64 {
-        self.claimed.min(match belief {
-            Belief::Proven => self.proven,
-            Belief::Shown => self.shown,
-            Belief::Claimed => self.claimed,
+    pub(super) fn believed(&self, belief: Trust) -> i64 {
+        self.reported.min(match belief {
+            Trust::Confirmed => self.confirmed,
+            Trust::Visible => self.visible,
+            Trust::Reported => self.reported,
         })
     }
 
     /// How much of it a step back has taken, which a step ahead may give back.
     fn shortfall(&self) -> i64 {
-        (self.greatest - self.claimed).max(0)
+        (self.max_trusted - self.reported).max(0)
     }
 
     fn is_settled(&self) -> bool {
-        (self.shown, self.proven) == (self.claimed, self.claimed)
+        (self.visible, self.confirmed) == (self.reported, self.reported)
     }
 
     /// Reads believe a restart at once, since the machine has mostly been off for that long.
     fn change(&mut self, by: i64, at_restart: bool) {
         if by != 0 {
-            (self.claimed, self.probation) = (self.claimed + by, PROBATION);
+            (self.reported, self.confirm_after) = (self.reported + by, PROBATION);
             if at_restart {
                 self.show();
             }
@@ -83,45 +86,49 @@ impl Jump {
     }
 
     fn show(&mut self) {
-        self.shown = self.shown.max(self.claimed);
-        self.greatest = self.greatest.max(self.shown);
+        self.visible = self.visible.max(self.reported);
+        self.max_trusted = self.max_trusted.max(self.visible);
     }
 
     fn settle(&mut self) {
         self.show();
-        (self.shown, self.proven, self.probation) = (self.claimed, self.claimed, 0);
+        (self.visible, self.confirmed, self.confirm_after) = (self.reported, self.reported, 0);
     }
 
     /// The one jump that stands for two, of whose second `measured` is counted as a period's.
     fn join(self, next: Self, measured: i64) -> Self {
         let sum = |belief| self.believed(belief) + next.believed(belief) - measured;
         Self {
-            claimed: sum(Belief::Claimed),
-            shown: sum(Belief::Shown),
-            proven: sum(Belief::Proven),
-            greatest: self.greatest + next.greatest - measured,
-            probation: self.probation.max(next.probation),
+            reported: sum(Trust::Reported),
+            visible: sum(Trust::Visible),
+            confirmed: sum(Trust::Confirmed),
+            max_trusted: self.max_trusted + next.max_trusted - measured,
+            confirm_after: self.confirm_after.max(next.confirm_after),
         }
     }
 }
 
 impl Timeline {
-    pub(super) fn begin(reading: Reading, timer_id: Option<u64>, history: History) -> Self {
-        let (mut jump, after_restart) = (Jump::default(), history != History::Empty);
+    pub(super) fn begin(
+        reading: ClockReading,
+        timer_id: Option<u64>,
+        history: TimelineOrigin,
+    ) -> Self {
+        let (mut jump, after_restart) = (Jump::default(), history != TimelineOrigin::NewStore);
         jump.change(reading.wall, true);
         if !after_restart {
             jump.settle();
         }
-        jump.greatest = jump.greatest.max(EARLIEST);
-        let first = Period { start: reading.wall, lead: 0, len: 0, after_restart, jump };
-        let replaced = history == History::Lost;
-        Self { timer_id, timer_at_start: reading.timer, replaced, periods: vec![first] }
+        jump.max_trusted = jump.max_trusted.max(EARLIEST);
+        let first = Period { start: reading.wall, wall_offset: 0, len: 0, after_restart, jump };
+        let replaced = history == TimelineOrigin::Lost;
+        Self { timer_id, timer_at_start: reading.monotonic, replaced, periods: vec![first] }
     }
 
     /// Believes that the time before the first period reached `stamp`, as whoever stored that did.
     pub(super) fn prove_earlier(&mut self, stamp: u64) {
         let jump = &mut self.periods[0].jump;
-        jump.proven = jump.proven.max(bounded(stamp).min(jump.claimed));
+        jump.confirmed = jump.confirmed.max(bounded(stamp).min(jump.reported));
     }
 
     pub(super) fn last(&self) -> &Period {
@@ -137,26 +144,27 @@ impl Timeline {
         self.periods.iter_mut().map(|period| &mut period.jump)
     }
 
-    pub(super) fn stamp(&self, reading: Reading) -> i64 {
-        reading.wall + self.last().lead
+    pub(super) fn stamp(&self, reading: ClockReading) -> i64 {
+        reading.wall + self.last().wall_offset
     }
 
     pub(super) fn anchor(&self) -> Anchor {
-        let Period { start, lead, .. } = *self.last();
+        let Period { start, wall_offset: lead, .. } = *self.last();
         let pending = self.periods.iter().filter(|period| !period.jump.is_settled());
-        let until = pending.map(|period| start + period.jump.probation).min().unwrap_or(i64::MAX);
+        let until =
+            pending.map(|period| start + period.jump.confirm_after).min().unwrap_or(i64::MAX);
         Anchor { lead, timer_zero: start - self.timer_at_start, until }
     }
 
     /// The same timeline, with its last period measured up to `reading`.
-    pub(super) fn until(&self, reading: Reading) -> Self {
+    pub(super) fn until(&self, reading: ClockReading) -> Self {
         let mut timeline = self.clone();
         timeline.measure(reading);
         timeline
     }
 
-    fn measure(&mut self, reading: Reading) {
-        self.last_mut().len = (reading.timer - self.timer_at_start).max(0);
+    fn measure(&mut self, reading: ClockReading) {
+        self.last_mut().len = (reading.monotonic - self.timer_at_start).max(0);
     }
 
     /// Whether it differs from `saved` by more than a short stretch of its last period.
@@ -174,9 +182,9 @@ impl Timeline {
     }
 
     /// Goes on in a new process, and says whether that began a period.
-    pub(super) fn resume(&mut self, reading: Reading, timer_id: Option<u64>) -> bool {
+    pub(super) fn resume(&mut self, reading: ClockReading, timer_id: Option<u64>) -> bool {
         let last = *self.last();
-        let ran_on = reading.timer >= self.timer_at_start + last.len;
+        let ran_on = reading.monotonic >= self.timer_at_start + last.len;
         if timer_id.is_some() && timer_id == self.timer_id && ran_on {
             self.advance(reading);
         } else {
@@ -189,11 +197,11 @@ impl Timeline {
 
     /// Lets reads believe the jumps that the last step changed.
     pub(super) fn show_last_step(&mut self) {
-        self.jumps().filter(|jump| jump.probation == PROBATION).for_each(Jump::show);
+        self.jumps().filter(|jump| jump.confirm_after == PROBATION).for_each(Jump::show);
     }
 
     /// Takes in a reading of the last period's timer.
-    pub(super) fn advance(&mut self, reading: Reading) {
+    pub(super) fn advance(&mut self, reading: ClockReading) {
         self.measure(reading);
         if self.difference(reading).abs() > TOLERANCE {
             self.step(reading, false);
@@ -202,16 +210,16 @@ impl Timeline {
     }
 
     /// How far the wall clock is past the end of the last period.
-    fn difference(&self, reading: Reading) -> i64 {
+    fn difference(&self, reading: ClockReading) -> i64 {
         self.stamp(reading) - (self.last().start + self.last().len)
     }
 
     fn end_probations(&mut self) {
         let len = self.last().len;
-        self.jumps().filter(|jump| jump.probation <= len).for_each(Jump::settle);
+        self.jumps().filter(|jump| jump.confirm_after <= len).for_each(Jump::settle);
     }
 
-    fn step(&mut self, reading: Reading, at_restart: bool) {
+    fn step(&mut self, reading: ClockReading, at_restart: bool) {
         let by = self.difference(reading);
         if !at_restart || by < -TOLERANCE {
             let direction = if by < 0 { "back" } else { "ahead" };
@@ -233,19 +241,19 @@ impl Timeline {
     }
 
     fn count_towards_probations(&mut self, time: i64) {
-        self.jumps().for_each(|jump| jump.probation = (jump.probation - time).max(0));
+        self.jumps().for_each(|jump| jump.confirm_after = (jump.confirm_after - time).max(0));
     }
 
     /// Shortens the newest jumps. The first has no floor: it ages nothing within the timeline.
     fn go_back(&mut self, mut by: i64, at_restart: bool) {
         // A wrong step ahead may have lengthened an old jump, so what is unproven goes first.
         for jump in self.jumps().rev() {
-            let taken = by.min(jump.claimed - jump.believed(Belief::Proven));
+            let taken = by.min(jump.reported - jump.believed(Trust::Confirmed));
             jump.change(-taken, at_restart);
             by -= taken;
         }
         for (index, period) in self.periods.iter_mut().enumerate().rev() {
-            let taken = if index == 0 { by } else { by.min(period.jump.claimed) };
+            let taken = if index == 0 { by } else { by.min(period.jump.reported) };
             period.jump.change(-taken, at_restart);
             by -= taken;
         }
@@ -273,17 +281,17 @@ impl Timeline {
         left
     }
 
-    fn begin_period(&mut self, reading: Reading, jump: Jump, after_restart: bool) {
+    fn begin_period(&mut self, reading: ClockReading, jump: Jump, after_restart: bool) {
         let end = self.last().start + self.last().len;
-        let start = reading.wall.max(end + jump.claimed.max(TOLERANCE + 1));
+        let start = reading.wall.max(end + jump.reported.max(TOLERANCE + 1));
         self.periods.push(Period {
             start,
-            lead: start - reading.wall,
+            wall_offset: start - reading.wall,
             len: 0,
             after_restart,
             jump,
         });
-        self.timer_at_start = reading.timer;
+        self.timer_at_start = reading.monotonic;
         if self.periods.len() > MAX_PERIODS {
             self.merge_two();
         }
@@ -292,7 +300,12 @@ impl Timeline {
     /// Puts append times from now on above a stored `stamp`, and says whether that changed
     /// anything. What lies between counts as appended just now. A `provisional` last period is
     /// moved, and any other is ended.
-    pub(super) fn rise_above(&mut self, stamp: u64, reading: Reading, provisional: bool) -> bool {
+    pub(super) fn rise_above(
+        &mut self,
+        stamp: u64,
+        reading: ClockReading,
+        provisional: bool,
+    ) -> bool {
         let stamp = bounded(stamp);
         if stamp <= self.stamp(reading) + if provisional { 0 } else { TOLERANCE } {
             return false;
@@ -306,9 +319,9 @@ impl Timeline {
         let earlier_end = earlier.map_or(0, |earlier| earlier.start + earlier.len);
         let last = self.last_mut();
         let by = (stamp + 1 - last.start).max(0);
-        (last.start, last.lead) = (last.start + by, last.lead + by);
+        (last.start, last.wall_offset) = (last.start + by, last.wall_offset + by);
         // It may be the present clock that is wrong.
-        last.jump.greatest = last.jump.greatest.max(stamp - earlier_end);
+        last.jump.max_trusted = last.jump.max_trusted.max(stamp - earlier_end);
         true
     }
 
@@ -318,14 +331,14 @@ impl Timeline {
         let skipped = |a: &Period, b: &Period| b.start - (a.start + a.len);
         let cost = |index: &usize| {
             let (a, b) = (&self.periods[*index], &self.periods[*index + 1]);
-            let error = (skipped(a, b) - b.jump.believed(Belief::Proven)).abs();
-            (error + (a.lead - b.lead).abs(), b.jump.greatest)
+            let error = (skipped(a, b) - b.jump.believed(Trust::Confirmed)).abs();
+            (error + (a.wall_offset - b.wall_offset).abs(), b.jump.max_trusted)
         };
         let Some(index) = (0..self.periods.len() - 2).min_by_key(cost) else { return };
         let (b, a) = (self.periods.remove(index + 1), &mut self.periods[index]);
-        let measured = skipped(a, &b).min(b.jump.believed(Belief::Proven));
+        let measured = skipped(a, &b).min(b.jump.believed(Trust::Confirmed));
         a.jump = a.jump.join(b.jump, measured);
-        (a.len, a.lead) = (a.len + measured + b.len, a.lead.max(b.lead));
+        (a.len, a.wall_offset) = (a.len + measured + b.len, a.wall_offset.max(b.wall_offset));
         a.after_restart |= b.after_restart;
     }
 }

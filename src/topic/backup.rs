@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Core, queue_dir};
 use crate::env::Dir;
-use crate::error::{Doing, Result};
+use crate::error::{IoContext, Result};
 use crate::format::catalog::{TOPIC_COPY, TOPIC_FILE};
 use crate::queue::{BackupReport, Growth};
 
@@ -17,7 +17,7 @@ impl Core {
             });
             Ok((layout.clone(), images.collect::<Result<Vec<_>>>()?))
         })?;
-        dir.disk().create_dir(&dir.path).doing("create", &dir.path)?;
+        dir.disk().create_dir(&dir.path).io_context("create", &dir.path)?;
         for (member, image) in layout.members.iter().zip(images) {
             // A queue's files go with it or with its topic, which is no damage.
             let written = image.write(&Arc::new(queue_dir(dir, member.log.number)), report);

@@ -3,7 +3,7 @@
 use super::Core;
 use super::layout::Layout;
 use super::write::Caller;
-use crate::error::{Conflict, Detail, Error, ErrorKind, Outcome, Result};
+use crate::error::{Conflict, Error, ErrorDetail, ErrorKind, Outcome, Result};
 use crate::message::{Condition, Message, NewMessage};
 use crate::queue::Written;
 
@@ -22,7 +22,7 @@ impl Core {
     ) -> Result<Written> {
         let log = &layout.members[index].log;
         // A first look fills the index and warms the files, outside the append lock.
-        let strained = log.current().keys.take_strain();
+        let strained = log.current().keys.take_lagging();
         match caller {
             Caller::Blocks => log.serve_look_ups(strained),
             Caller::Pipelines => log.serve_look_ups_soon(strained),
@@ -50,7 +50,7 @@ impl Core {
         });
         let text = format_args!("the condition is not met: {state}");
         let error = log.dir.error(ErrorKind::ConditionFailed, text);
-        Err(error.with(Detail::Conflict(Conflict { index: place, offset, message })))
+        Err(error.with_detail(ErrorDetail::Conflict(Conflict { index: place, offset, message })))
     }
 
     /// The latest message of `key` among all that is written, acknowledged or not.

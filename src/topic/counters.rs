@@ -71,11 +71,11 @@ fn count(member: &Member, writer: &Writer) -> QueueCounters {
     let messages = log.with_view(Log::written_view, |view| view.extent().count());
     QueueCounters {
         queue: log.number,
-        start: version.horizons.start,
+        start: version.horizons.log_start,
         end: log.committed(),
         bytes: summaries().map(|summary| summary.len).sum(),
         garbage_bytes: 0,
-        failing: messages.is_err() || writer.note(member).trouble.is_some(),
+        failing: messages.is_err() || writer.note(member).error.is_some(),
         messages: messages.unwrap_or_else(|_| summaries().map(|summary| summary.messages).sum()),
         overdue: None,
     }
@@ -84,7 +84,7 @@ fn count(member: &Member, writer: &Writer) -> QueueCounters {
 /// Adds what is known only of a family as a whole.
 fn note_family(family: &[Arc<Member>], writer: &Writer, all: &mut BTreeMap<u32, QueueCounters>) {
     let assessment = family[0].last_assessment();
-    let retired_since = family.iter().filter_map(|member| writer.note(member).retired_since).min();
+    let retired_since = family.iter().filter_map(|member| writer.note(member).obsolete_since).min();
     for (place, Member { log, .. }) in family.iter().map(Arc::as_ref).enumerate() {
         let Some(counters) = all.get_mut(&log.number) else { continue };
         counters.garbage_bytes = assessment.as_ref().map_or(0, |known| garbage(log, known, place));

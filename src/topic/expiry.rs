@@ -7,7 +7,7 @@ use super::Core;
 use super::schedule::Schedule;
 use crate::config::TopicConfig;
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::batch::Entry;
+use crate::format::batch::BatchEntry;
 use crate::message::NewMessage;
 use crate::queue::{AppendOptions, Draft, Log, Pending, Written};
 use crate::sync::Ordering;
@@ -49,7 +49,7 @@ impl Core {
     }
 
     /// Writes the tombstone of one expired message of `log`, unless another has superseded it.
-    fn bury(&self, log: &Log, entry: Entry<'_>) -> Result<Option<Pending>> {
+    fn bury(&self, log: &Log, entry: BatchEntry<'_>) -> Result<Option<Pending>> {
         let Some(key) = entry.record.key() else { return Ok(None) };
         // It keeps the tag, so that a reader who filters by that sees the key go.
         let tombstone =
@@ -70,14 +70,12 @@ impl Core {
                 return Err(owner.dir.error(ErrorKind::Fenced, "it does not lead"));
             }
             let still_latest = || match self.latest_written(&layout, index, key)? {
-                Some(latest)
-                    if (latest.queue(), latest.offset()) == (log.number, entry.stamp.offset) =>
-                {
+                Some(latest) if (latest.queue(), latest.offset()) == (log.number, entry.offset) => {
                     Ok(())
                 }
                 _ => Err(Error::new(ErrorKind::ConditionFailed, "the message was superseded")),
             };
-            owner.serve_look_ups(owner.current().keys.take_strain());
+            owner.serve_look_ups(owner.current().keys.take_lagging());
             match still_latest()
                 .and_then(|()| owner.write(&mut draft, &config, &options, still_latest))
             {

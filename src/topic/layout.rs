@@ -29,9 +29,9 @@ impl Layout {
             .flat_map(|node| &node.parents)
             .for_each(|parent| sealed[*parent as usize] = true);
         let open = file.nodes.iter().enumerate().filter(|(index, _)| !sealed[*index]);
-        let mut open: Vec<_> = open.map(|(index, node)| (node.keys.start, index)).collect();
+        let mut open: Vec<_> = open.map(|(index, node)| (node.key_range.start, index)).collect();
         open.sort_unstable();
-        Self { share: file.share(), file, members, sealed, open, fault: None }
+        Self { share: file.initial_range_len(), file, members, sealed, open, fault: None }
     }
 
     pub(super) fn ended(file: TopicFile, why: Error) -> Self {
@@ -103,7 +103,7 @@ impl Layout {
                 .parents
                 .iter()
                 .map(|parent| *parent as usize)
-                .find(|parent| nodes[*parent].keys.contains(&point))
+                .find(|parent| nodes[*parent].key_range.contains(&point))
         })
     }
 

@@ -10,8 +10,8 @@ use crate::compaction::Member;
 use crate::config::MAX_OPEN_QUEUES;
 use crate::env::{Dir, TEMPORARY};
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::catalog::{Node, TOPIC_FILE, TopicFile};
-use crate::format::manifest::{self, Loss};
+use crate::format::catalog::{QueueNode, TOPIC_FILE, TopicFile};
+use crate::format::manifest::{self, DataLoss};
 use crate::queue::Log;
 
 /// A queue's place among the splits and merges of its topic.
@@ -67,8 +67,8 @@ pub(super) fn remove_leftovers(dir: &Dir, file: &TopicFile) -> Result<()> {
 impl Core {
     pub(crate) fn lineage(&self) -> Result<Vec<QueueLineage>> {
         let layout = self.layout()?;
-        let describe = |node: &Node| {
-            let Node { number, first_offset, keys, parents, .. } = node.clone();
+        let describe = |node: &QueueNode| {
+            let QueueNode { number, first_offset, key_range: keys, parents, .. } = node.clone();
             QueueLineage {
                 queue: number,
                 parents,
@@ -132,7 +132,7 @@ impl Core {
         if !log.leads() {
             return Err(log.dir.error(ErrorKind::Fenced, "only its leader can split or merge it"));
         }
-        Ok(layout.file.nodes[index].keys.clone())
+        Ok(layout.file.nodes[index].key_range.clone())
     }
 
     fn check_room_for_a_queue(&self, layout: &Layout) -> Result<()> {
@@ -183,11 +183,11 @@ impl Core {
         logs().for_each(|log| log.set_sealed(true));
         let ends = logs().try_fold(0, |greatest, log| Ok(log.make_final()?.max(greatest)));
         let done = ends.and_then(|first_offset| {
-            let child = |(number, keys): (u32, &Range<u64>)| Node {
+            let child = |(number, keys): (u32, &Range<u64>)| QueueNode {
                 number,
-                queue: self.dir.disk().random(),
+                queue_id: self.dir.disk().random(),
                 first_offset,
-                keys: keys.clone(),
+                key_range: keys.clone(),
                 parents: parents.to_vec(),
             };
             self.add_nodes(doubt, layout, (first..).zip(ranges).map(child).collect())
@@ -211,7 +211,7 @@ impl Core {
         &self,
         doubt: &mut Option<Error>,
         layout: &Layout,
-        nodes: Vec<Node>,
+        nodes: Vec<QueueNode>,
     ) -> Result<()> {
         let mut file = layout.file.clone();
         for node in &nodes {
@@ -221,9 +221,9 @@ impl Core {
             self.dir.remove_tree(&node.number.to_string())?;
             let parents = node.parents.iter().map(|parent| &layout.members[*parent as usize].log);
             let bequests = parents.filter_map(|parent| parent.bequest(node.first_offset));
-            let replica = bequests.max_by_key(|replica| replica.epoch);
+            let replica = bequests.max_by_key(|replica| replica.leader_epoch);
             let dir = queue_dir(&self.dir, node.number);
-            Log::create(&dir, node.queue, node.first_offset, epoch, replica)?;
+            Log::create(&dir, node.queue_id, node.first_offset, epoch, replica)?;
         }
         self.dir.sync()?;
         file.nodes.extend(nodes.iter().cloned());
@@ -253,11 +253,11 @@ impl Core {
                 .dir
                 .error(ErrorKind::AlreadyExists, format_args!("it already has a queue {number}")));
         }
-        let node = Node {
+        let node = QueueNode {
             number,
-            queue: self.dir.disk().random(),
+            queue_id: self.dir.disk().random(),
             first_offset: 0,
-            keys: 0..0,
+            key_range: 0..0,
             parents: Vec::new(),
         };
         self.add_nodes(&mut doubt, &layout, vec![node])
@@ -270,7 +270,7 @@ impl Core {
         let (mut file, mut members) = (layout.file.clone(), layout.members.clone());
         let member: Arc<Member> = members.remove(index);
         file.nodes.remove(index);
-        file.dropped.push((number, Loss::epoch_of(&member.log.current().losses)));
+        file.dropped.push((number, DataLoss::current_epoch(&member.log.current().losses)));
         // While it is in doubt whether the queue is dropped on disk, it must take nothing.
         member.log.set_sealed(true);
         self.commit(&mut doubt, file, || members)

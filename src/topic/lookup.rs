@@ -3,7 +3,7 @@
 use super::Core;
 use super::layout::Layout;
 use crate::error::{Error, Result};
-use crate::keys::Found;
+use crate::index::FoundRecord;
 use crate::message::Message;
 use crate::sync::Ordering;
 
@@ -28,7 +28,7 @@ impl Layout {
         &self,
         index: usize,
         point: u64,
-        mut find: impl FnMut(usize) -> Result<Option<Found>>,
+        mut find: impl FnMut(usize) -> Result<Option<FoundRecord>>,
     ) -> Result<Option<Message>> {
         for index in self.line(index, point) {
             if let Some(found) = find(index)? {
@@ -47,7 +47,7 @@ impl Core {
         layout: &Layout,
         key: &[u8],
         is_live: impl Fn(usize, &Message) -> bool,
-        mut find: impl FnMut(usize) -> Result<Option<Found>>,
+        mut find: impl FnMut(usize) -> Result<Option<FoundRecord>>,
     ) -> Result<Option<Message>> {
         let live = |message: &Message| layout.has_live(message, &is_live);
         if layout.is_keyed() {

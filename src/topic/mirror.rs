@@ -5,20 +5,20 @@ use std::ops::Range;
 use super::layout::Layout;
 use super::{Core, Topic};
 use crate::error::{ErrorKind, Result};
-use crate::format::catalog::Node;
-use crate::format::lineage::{self, Relative};
+use crate::format::catalog::QueueNode;
+use crate::format::lineage::{self, LineageEntry};
 
 impl Topic {
     /// Its splits and merges as versioned, checksummed bytes, for another replica to
     /// [apply](Self::apply_lineage).
     pub fn export_lineage(&self) -> Result<Vec<u8>> {
         let layout = self.core.layout()?;
-        let describe = |(index, node): (usize, &Node)| {
-            let Node { first_offset, keys, parents, .. } = node.clone();
+        let describe = |(index, node): (usize, &QueueNode)| {
+            let QueueNode { first_offset, key_range: keys, parents, .. } = node.clone();
             let last = || layout.members[index].log.end_of_epoch(u32::MAX);
             let last = layout.sealed[index].then(last).transpose()?;
             let sealed_at = last.map(|last| (last.end, last.epoch));
-            Ok(Relative { first_offset, keys, parents, sealed_at })
+            Ok(LineageEntry { first_offset, key_range: keys, parents, sealed_at })
         };
         // Under manual routing each replica holds the queues that it is assigned.
         let nodes = layout.file.nodes.iter().enumerate().filter(|_| layout.is_keyed());
@@ -48,7 +48,7 @@ impl Topic {
     pub fn apply_lineage(&self, bytes: &[u8]) -> Result<Vec<u32>> {
         let core = &self.core;
         let (id, queues) = lineage::decode(bytes)
-            .map_err(|fault| fault.unusable("lineage").at(&core.dir.owner))?;
+            .map_err(|fault| fault.to_input_error("lineage").context(&core.dir.owner))?;
         if id != self.id() {
             let text = format_args!("the lineage is that of id {id}, and its id is {}", self.id());
             return Err(core.refuse(text));
@@ -63,7 +63,7 @@ impl Topic {
 
 impl Core {
     /// Makes the next split or merge of `queues`, or else returns the queues that it waits for.
-    fn take_step(&self, queues: &[Relative]) -> Result<Option<Vec<u32>>> {
+    fn take_step(&self, queues: &[LineageEntry]) -> Result<Option<Vec<u32>>> {
         let (mut doubt, layout) = self.begin_change()?;
         self.check_agrees(&layout, queues)?;
         let rest = queues.get(layout.members.len()..).unwrap_or_default();
@@ -84,18 +84,19 @@ impl Core {
             parents.iter().for_each(|parent| log(parent).set_sealed(false));
             return checked.map(|()| Some(awaited));
         }
-        let ranges: Vec<Range<u64>> = children.iter().map(|child| child.keys.clone()).collect();
+        let ranges: Vec<Range<u64>> =
+            children.iter().map(|child| child.key_range.clone()).collect();
         self.succeed(&mut doubt, &layout, parents, &ranges).map(|_| None)
     }
 
     /// Checks that one of the two lineages is the beginning of the other.
-    fn check_agrees(&self, layout: &Layout, queues: &[Relative]) -> Result<()> {
+    fn check_agrees(&self, layout: &Layout, queues: &[LineageEntry]) -> Result<()> {
         if layout.is_keyed() == queues.is_empty() {
             return Err(self.refuse("the lineage is that of a topic with another routing"));
         }
-        let differs = |(node, queue): &(&Node, &Relative)| {
-            (node.first_offset, &node.keys, &node.parents)
-                != (queue.first_offset, &queue.keys, &queue.parents)
+        let differs = |(node, queue): &(&QueueNode, &LineageEntry)| {
+            (node.first_offset, &node.key_range, &node.parents)
+                != (queue.first_offset, &queue.key_range, &queue.parents)
         };
         layout.file.nodes.iter().zip(queues).find(differs).map_or(Ok(()), |(node, _)| {
             let text = format_args!(
@@ -110,8 +111,8 @@ impl Core {
 /// How each parent of `children` ends, if making them leaves the topic sound.
 fn final_ends(
     layout: &Layout,
-    queues: &[Relative],
-    children: &[Relative],
+    queues: &[LineageEntry],
+    children: &[LineageEntry],
 ) -> Option<Vec<(u64, u32)>> {
     let end = |parent: &u32| {
         let sealed = *layout.sealed.get(*parent as usize)?;
@@ -121,8 +122,8 @@ fn final_ends(
     let greatest = ends.iter().map(|(end, _)| *end).max()?;
     let mut file = layout.file.clone();
     for (number, child) in (file.nodes.len() as u32..).zip(children) {
-        let Relative { first_offset, keys, parents, .. } = child.clone();
-        file.nodes.push(Node { number, queue: 0, first_offset, keys, parents });
+        let LineageEntry { first_offset, key_range: keys, parents, .. } = child.clone();
+        file.nodes.push(QueueNode { number, queue_id: 0, first_offset, key_range: keys, parents });
     }
     let begins_there = children.iter().all(|child| child.first_offset == greatest);
     (begins_there && file.is_consistent()).then_some(ends)

@@ -45,7 +45,7 @@ use crate::compaction::{Control, Member};
 use crate::config::{Properties, Routing, TopicConfig, TopicId, check_properties};
 use crate::env::Dir;
 use crate::error::{Error, ErrorKind, Outcome, Result};
-use crate::format::catalog::{Node, TOPIC_COPY, TOPIC_FILE, TopicFile};
+use crate::format::catalog::{QueueNode, TOPIC_COPY, TOPIC_FILE, TopicFile};
 use crate::queue::{Backlog, Context, Log};
 use crate::sync::{AtomicU64, Mutex, MutexGuard, Ordering, RwLock};
 use layout::Layout;
@@ -73,8 +73,8 @@ fn queue_dir(topic: &Dir, number: u32) -> Dir {
     Dir { env: topic.env.clone(), path, owner, topic: topic.topic.clone() }
 }
 
-fn open_queue(topic: &Dir, context: &Arc<Context>, node: &Node) -> Arc<Member> {
-    Member::new(Log::open(queue_dir(topic, node.number), context, node.number, node.queue))
+fn open_queue(topic: &Dir, context: &Arc<Context>, node: &QueueNode) -> Arc<Member> {
+    Member::new(Log::open(queue_dir(topic, node.number), context, node.number, node.queue_id))
 }
 
 fn random_id(dir: &Dir) -> TopicId {
@@ -119,11 +119,17 @@ impl Core {
             nodes: Vec::new(),
             dropped: Vec::new(),
         };
-        let share = if config.routing == Routing::Key { file.share() } else { 0 };
+        let share = if config.routing == Routing::Key { file.initial_range_len() } else { 0 };
         for number in 0..config.queues {
             let keys = u64::from(number) * share..u64::from(number + 1) * share;
-            let node = Node { number, queue: random(), first_offset: 0, keys, parents: Vec::new() };
-            Log::create(&queue_dir(dir, number), node.queue, 0, 0, None)?;
+            let node = QueueNode {
+                number,
+                queue_id: random(),
+                first_offset: 0,
+                key_range: keys,
+                parents: Vec::new(),
+            };
+            Log::create(&queue_dir(dir, number), node.queue_id, 0, 0, None)?;
             file.nodes.push(node);
         }
         dir.replace(TOPIC_FILE, &file.encode())
@@ -216,7 +222,7 @@ impl Core {
         if doubt.is_some() {
             self.dir
                 .replace(TOPIC_FILE, &layout.file.encode())
-                .map_err(|error| error.at(&self.dir.owner))?;
+                .map_err(|error| error.context(&self.dir.owner))?;
             *doubt = None;
             layout.open_members().for_each(|member| member.log.set_sealed(false));
         }
@@ -232,7 +238,7 @@ impl Core {
     ) -> Result<()> {
         if let Err(error) = self.dir.replace(TOPIC_FILE, &file.encode()) {
             *doubt = Some(error.clone()).filter(|error| error.outcome() == Outcome::Unknown);
-            return Err(error.at(&self.dir.owner));
+            return Err(error.context(&self.dir.owner));
         }
         save_copy(&self.dir, &file);
         self.context.config.store(file.config);

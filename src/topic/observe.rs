@@ -6,7 +6,7 @@ use super::layout::Layout;
 use super::{Core, open_queue};
 use crate::compaction::Member;
 use crate::error::{ErrorKind, Result};
-use crate::format::catalog::{Node, TOPIC_FILE, TopicFile};
+use crate::format::catalog::{QueueNode, TOPIC_FILE, TopicFile};
 use crate::queue::MAX_TRIES;
 use crate::sync::Ordering;
 
@@ -60,9 +60,9 @@ impl Core {
         Ok(())
     }
 
-    fn observe_queue(&self, earlier: &Layout, node: &Node) -> Result<Arc<Member>> {
+    fn observe_queue(&self, earlier: &Layout, node: &QueueNode) -> Result<Arc<Member>> {
         let known = earlier.index_of(node.number).map(|index| &earlier.members[index]);
-        let Some(member) = known.filter(|member| member.log.identity == node.queue) else {
+        let Some(member) = known.filter(|member| member.log.identity == node.queue_id) else {
             return Ok(open_queue(&self.dir, &self.context, node));
         };
         if member.log.is_stale()? {

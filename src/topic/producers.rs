@@ -6,7 +6,7 @@
 use super::layout::Layout;
 use crate::error::Result;
 use crate::format::batch::ProducerSequence;
-use crate::format::producers::Verdict;
+use crate::format::producer_state::SequenceCheck;
 use crate::message::NewMessage;
 use crate::queue::{Likeness, Pending};
 
@@ -23,7 +23,7 @@ impl Layout {
             Ok(Some(self.members[index].log.stored_before(base..base + u64::from(count))))
         };
         let own = self.members[index].log.judge(producer, count);
-        if let (Verdict::Retry { base, .. }, true) = (own, self.sealed[index]) {
+        if let (SequenceCheck::Retry { base, .. }, true) = (own, self.sealed[index]) {
             return stored(index, base);
         }
         // Where the batch fits a queue's own numbers and an ancestor's too, the producer has begun
@@ -31,21 +31,22 @@ impl Layout {
         let ancestors = self.ancestors(index);
         let is_merged = |index: &usize| self.file.nodes[*index].parents.len() > 1;
         let has_one_line = !ancestors.iter().chain([&index]).any(is_merged);
-        if has_one_line && matches!(own, Verdict::Next | Verdict::Retry { .. }) {
+        if has_one_line && matches!(own, SequenceCheck::Next | SequenceCheck::Retry { .. }) {
             return Ok(None);
         }
         let point = messages.iter().find_map(|message| message.key).map(|key| self.point(key));
-        let owned_it =
-            |index: &usize| point.is_none_or(|point| self.file.nodes[*index].keys.contains(&point));
+        let owned_it = |index: &usize| {
+            point.is_none_or(|point| self.file.nodes[*index].key_range.contains(&point))
+        };
         // Only the newest queue that knows the producer says which sequence is due.
-        let (mut undecided, mut refusal) = (own == Verdict::Unknown, None);
+        let (mut undecided, mut refusal) = (own == SequenceCheck::Unknown, None);
         let begins_anew = producer.sequence == 0;
         for ancestor in ancestors.into_iter().rev().filter(owned_it) {
             let log = &self.members[ancestor].log;
             let objection = match log.judge(producer, count) {
-                Verdict::Unknown => continue,
-                Verdict::Next if has_one_line => break,
-                Verdict::Retry { base, due } => match log.likeness(base, messages)? {
+                SequenceCheck::Unknown => continue,
+                SequenceCheck::Next if has_one_line => break,
+                SequenceCheck::Retry { base, due } => match log.likeness(base, messages)? {
                     Likeness::Same => return stored(ancestor, base),
                     Likeness::Gone if undecided && !begins_anew => return stored(ancestor, base),
                     Likeness::Different if begins_anew => None,
@@ -54,11 +55,11 @@ impl Layout {
                         Some(log.out_of_sequence(producer, due))
                     }
                 },
-                Verdict::OldEpoch(current) => Some(log.old_epoch(producer, current)),
-                Verdict::OutOfSequence(due) if !begins_anew && producer.sequence < due => {
+                SequenceCheck::OldEpoch(current) => Some(log.old_epoch(producer, current)),
+                SequenceCheck::OutOfSequence(due) if !begins_anew && producer.sequence < due => {
                     Some(log.out_of_sequence(producer, due))
                 }
-                Verdict::Next | Verdict::OutOfSequence(_) => None,
+                SequenceCheck::Next | SequenceCheck::OutOfSequence(_) => None,
             };
             if std::mem::take(&mut undecided) {
                 refusal = objection;

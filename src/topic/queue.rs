@@ -70,7 +70,7 @@ impl Queue {
         let layout = self.topic.core.layout.read();
         let node = layout.index_of(self.number()).map(|index| &layout.file.nodes[index]);
         !layout.is_keyed()
-            || node.is_some_and(|node| node.keys.contains(&layout.point(key.as_ref())))
+            || node.is_some_and(|node| node.key_range.contains(&layout.point(key.as_ref())))
     }
 
     /// Appends a message, and blocks until it is acknowledged.
@@ -226,7 +226,7 @@ impl Queue {
         let layout = core.layout()?;
         if layout.is_keyed() {
             let owned = layout.file.nodes[core.index_of_log(&layout, log)?]
-                .keys
+                .key_range
                 .contains(&layout.point(key));
             return if owned { core.get(key) } else { Ok(None) };
         }

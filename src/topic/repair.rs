@@ -7,7 +7,7 @@ use super::{load_manifest, queue_dir, random_id, save_copy};
 use crate::config::{CleanupPolicy, Routing, TopicConfig};
 use crate::env::Dir;
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::catalog::{Node, TOPIC_COPY, TOPIC_FILE, TopicFile};
+use crate::format::catalog::{QueueNode, TOPIC_COPY, TOPIC_FILE, TopicFile};
 use crate::queue::{Examination, QueueRepair, Relatives, identity_of};
 
 /// How often a queue is read again because its damage may be another process's writing.
@@ -100,7 +100,13 @@ fn from_directories(dir: &Dir, name: &str) -> Result<TopicFile> {
     let (random, mut nodes) = (|| dir.disk().random(), Vec::new());
     for number in queue_numbers(dir)? {
         let queue = identity_of(&queue_dir(dir, number))?.unwrap_or_else(random);
-        nodes.push(Node { number, queue, first_offset: 0, keys: 0..0, parents: Vec::new() });
+        nodes.push(QueueNode {
+            number,
+            queue_id: queue,
+            first_offset: 0,
+            key_range: 0..0,
+            parents: Vec::new(),
+        });
     }
     let config = TopicConfig::default()
         .id(Some(random_id(dir)))
@@ -118,7 +124,7 @@ fn from_directories(dir: &Dir, name: &str) -> Result<TopicFile> {
 }
 
 /// Examines a queue until two looks agree on its damage: a writer removes files under a reader.
-fn examine_steadily(dir: &Dir, node: &Node) -> Result<Examination> {
+fn examine_steadily(dir: &Dir, node: &QueueNode) -> Result<Examination> {
     let examine = || Examination::of(queue_dir(dir, node.number), node);
     let mut latest = examine();
     for _ in 1..LOOKS {
@@ -156,7 +162,7 @@ pub(crate) fn verify(dir: &Dir, name: &str, found: &mut VerifyReport) -> Result<
 /// Repairs the topic in `dir`, which nobody has open. In a store that is only read, it just reports.
 pub(crate) fn repair(dir: &Dir, name: &str, report: &mut RepairReport) -> Result<()> {
     let Recovered { file, damage, settings_lost } = recover(dir, name)?;
-    let examine = |node: &Node| Examination::of(queue_dir(dir, node.number), node);
+    let examine = |node: &QueueNode| Examination::of(queue_dir(dir, node.number), node);
     let queues = file.nodes.iter().map(examine).collect::<Result<Vec<_>>>()?;
     if let Some(damage) = damage {
         let doubtful = [TOPIC_FILE.into(), TOPIC_COPY.into()];

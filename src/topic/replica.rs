@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::layout::Layout;
 use super::{Core, Queue};
 use crate::error::{ErrorKind, Result};
-use crate::format::manifest::CleanPoints;
+use crate::format::manifest::DeletesApplied;
 use crate::format::shipment::Shipment;
 use crate::queue::{Copying, EpochEnd, HostValue, Log, Pending, Role, Waiting};
 
@@ -173,10 +173,10 @@ impl Replica {
     }
 
     /// The clean points of the queue's descendants.
-    fn descendants(&self) -> Result<CleanPoints> {
+    fn descendants(&self) -> Result<DeletesApplied> {
         let (layout, index) = self.place()?;
         let logs = layout.descendants(index).into_iter().map(|index| &layout.members[index].log);
-        Ok(logs.map(|log| (log.number, log.current().horizons.clean)).collect())
+        Ok(logs.map(|log| (log.number, log.current().horizons.deletes_applied_to)).collect())
     }
 
     /// The offset below which none of its tombstones deletes a value that an ancestor holds here.

@@ -8,12 +8,13 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use super::snapshot::Frozen;
+use crate::compaction::dedup::{Budget, Cores, Dedup};
 use crate::error::Result;
 use crate::format::record::Record;
-use crate::keys::{Cores, LiveSet, Means, Survey, live_sets};
+use crate::index::{LiveSet, live_sets};
 use crate::message::{Message, MessageRef};
 use crate::queue::{Messages, MessagesIter, Pin};
-use crate::segment::{Extent, Located};
+use crate::segment::{BatchPos, LogSlice};
 
 const PAGE_BYTES: u64 = 128 << 10;
 const PAGE_MESSAGES: usize = 1024;
@@ -69,7 +70,7 @@ enum Judge {
     /// The live sets of the current segment and of some that follow it.
     Index(VecDeque<LiveSet>),
     /// With the current segment's number in it.
-    Survey(Survey, usize),
+    Survey(Dedup, usize),
 }
 
 impl Scan {
@@ -185,8 +186,8 @@ impl Reading {
             }
         };
         self.prepare_judge(frozen)?;
-        let extent =
-            Extent { all: std::slice::from_ref(segment), ..view.extent() }.from(self.offset);
+        let extent = LogSlice { all_segments: std::slice::from_ref(segment), ..view.extent() }
+            .starting_at(self.offset);
         let (mut page, mut bytes) = (Messages::new(log.number, 0, 0), 0);
         let wanted = |offset, record: &Record<'_>| {
             record.key().is_some_and(|key| prefix.is_empty() || key.starts_with(prefix))
@@ -200,21 +201,21 @@ impl Reading {
                 Some((_, Some(next))) => self.offset = next,
                 Some((None, _)) => (_, self.segment) = (sets.pop_front(), self.segment + 1),
                 // Whatever is wrong with the record is wrong with its batch, which says so in full.
-                _ => sets[0].forget_hints(),
+                _ => sets[0].drop_hints(),
             }
             if picked.is_some() {
                 return Ok(Some(page));
             }
         }
         let mut live = Vec::new();
-        let paused_at = extent.batches(|cursor, place| {
+        let paused_at = extent.for_each_batch(|cursor, place| {
             if self.judge.may_have(&place, &mut live)? {
                 let mut ordinal = 0;
                 page.take(
-                    cursor.open(place)?,
+                    cursor.read_batch(place)?,
                     #[inline(always)]
                     |entry| {
-                        let (offset, record) = (entry.stamp.offset, entry.record);
+                        let (offset, record) = (entry.offset, entry.record);
                         ordinal += 1;
                         let latest = match &self.judge {
                             Judge::Compacted => true,
@@ -247,7 +248,7 @@ impl Reading {
             return Ok(());
         }
         let views = || self.queues.iter().map(|index| &frozen.pins[*index].view);
-        if views().all(|view| view.version.horizons.erased >= view.end) {
+        if views().all(|view| view.version.horizons.fully_compacted_to >= view.end) {
             self.judge = Judge::Compacted;
             return Ok(());
         }
@@ -256,7 +257,7 @@ impl Reading {
             self.judge = Judge::Index(sets.into());
             return Ok(());
         }
-        let mut survey = Survey::new(Means { memory: SURVEY_MEMORY, cores: Cores::One });
+        let mut survey = Dedup::new(Budget { memory: SURVEY_MEMORY, cores: Cores::One });
         let segments = views()
             .skip(self.queue)
             .flat_map(|view| view.version.segments.iter().map(|segment| (segment, view.end)));
@@ -270,10 +271,10 @@ impl Reading {
 
 impl Judge {
     /// Whether a batch may have a latest message. A survey also says in `live` which ones.
-    fn may_have(&mut self, place: &Located, live: &mut Vec<bool>) -> Result<bool> {
+    fn may_have(&mut self, place: &BatchPos, live: &mut Vec<bool>) -> Result<bool> {
         match self {
             Self::Compacted => Ok(true),
-            Self::Index(sets) => Ok(sets[0].may_meet(place.header.base..place.header.end())),
+            Self::Index(sets) => Ok(sets[0].may_overlap(place.header.base..place.header.end())),
             Self::Survey(survey, part) => {
                 live.clear();
                 for ordinal in (place.ordinal..).take(place.header.count as usize) {
@@ -297,6 +298,7 @@ mod tests {
     use std::collections::BTreeMap;
 
     use super::*;
+    use crate::config::Tuning;
     use crate::sim::{SimClock, SimDisk};
     use crate::{Store, Topic, TopicConfig};
 
@@ -314,7 +316,9 @@ mod tests {
     #[test]
     fn a_scan_is_the_same_by_a_survey_and_by_the_index_a_few_segments_at_a_time() {
         let (disk, clock) = (SimDisk::new(1), SimClock::new());
-        let options = Store::options().disk(&disk).clock(&clock);
+        // With a memtable this large, taking a snapshot builds no run.
+        let tuning = Tuning { memtable_messages: 1 << 20, ..Tuning::small() };
+        let options = Store::options().tuning(tuning).disk(&disk).clock(&clock);
         let store = options.config(|config| config.compaction_threads(0)).open("store").unwrap();
         store.pause_compaction();
         let topic =

@@ -5,15 +5,15 @@ use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
 use crate::error::Result;
-use crate::format::batch::Entry;
-use crate::segment::{Cursor, Extent, Located, Segment};
-use crate::time::{Belief, Now};
+use crate::format::batch::BatchEntry;
+use crate::segment::{BatchPos, LogSlice, Segment, SegmentCursor};
+use crate::time::{Now, Trust};
 
 /// A deadline is found again by reading about this many bytes around it.
 const PART_BYTES: u64 = 256 << 10;
 const NEVER: i64 = i64::MAX;
 
-type Visit<'a> = &'a mut dyn FnMut(Entry<'_>) -> Result<()>;
+type Visit<'a> = &'a mut dyn FnMut(BatchEntry<'_>) -> Result<()>;
 
 /// Its times are append times, which hold for as long as the timeline stays the same.
 #[derive(Default)]
@@ -46,11 +46,12 @@ impl Schedule {
     /// error it may show some again.
     pub(super) fn for_each_due(
         &mut self,
-        extent: Extent<'_>,
+        extent: LogSlice<'_>,
         now: &Now,
         visit: Visit<'_>,
     ) -> Result<()> {
-        if !self.made_at.replace(now.clone()).is_some_and(|earlier| now.continues(&earlier)) {
+        if !self.made_at.replace(now.clone()).is_some_and(|earlier| now.has_same_timeline(&earlier))
+        {
             self.segments.clear();
         }
         let expiring = |segment: &&Arc<Segment>| segment.summary().min_expiry.is_some();
@@ -59,7 +60,7 @@ impl Schedule {
         self.segments = segments.iter().filter_map(|it| known.remove_entry(&it.salt)).collect();
         for segment in segments {
             let parts = self.segments.entry(segment.salt).or_default();
-            let extent = Extent { all: std::slice::from_ref(segment), ..extent };
+            let extent = LogSlice { all_segments: std::slice::from_ref(segment), ..extent };
             parts.revisit(extent, now, visit)?;
             parts.extend(extent, now, visit)?;
         }
@@ -68,14 +69,14 @@ impl Schedule {
 }
 
 impl Parts {
-    fn revisit(&mut self, extent: Extent<'_>, now: &Now, visit: Visit<'_>) -> Result<()> {
-        let time = now.stamp() as i64;
+    fn revisit(&mut self, extent: LogSlice<'_>, now: &Now, visit: Visit<'_>) -> Result<()> {
+        let time = now.append_time() as i64;
         if self.next > time {
             return Ok(());
         }
         for part in self.parts.iter_mut().filter(|part| part.next <= time) {
             let (extent, mut next) = (extent.within(part.offsets.clone()), NEVER);
-            extent.batches(|cursor, place| {
+            extent.for_each_batch(|cursor, place| {
                 next = next.min(visit_batch(cursor, place, extent, part.handled, now, visit)?);
                 Ok(ControlFlow::<()>::Continue(()))
             })?;
@@ -88,9 +89,9 @@ impl Parts {
     }
 
     /// Takes in what was appended since the last call.
-    fn extend(&mut self, extent: Extent<'_>, now: &Now, visit: Visit<'_>) -> Result<()> {
-        let (extent, time) = (extent.from(self.end()), now.stamp() as i64);
-        let added = extent.batches(|cursor, place| {
+    fn extend(&mut self, extent: LogSlice<'_>, now: &Now, visit: Visit<'_>) -> Result<()> {
+        let (extent, time) = (extent.starting_at(self.end()), now.append_time() as i64);
+        let added = extent.for_each_batch(|cursor, place| {
             let (start, end) = (self.end(), place.header.end().min(extent.end));
             let (bytes, next) =
                 (place.header.len(), visit_batch(cursor, place, extent, i64::MIN, now, visit)?);
@@ -115,24 +116,24 @@ impl Parts {
 /// Shows `visit` the messages of a batch that have expired since `handled`, and returns a time
 /// before which no other does.
 fn visit_batch(
-    cursor: &mut Cursor<'_>,
-    place: Located,
-    extent: Extent<'_>,
+    cursor: &mut SegmentCursor<'_>,
+    place: BatchPos,
+    extent: LogSlice<'_>,
     handled: i64,
     now: &Now,
     visit: Visit<'_>,
 ) -> Result<i64> {
-    let (header, time) = (place.header, now.stamp() as i64);
+    let (header, time) = (place.header, now.append_time() as i64);
     let Some(first) = header.min_expiry else { return Ok(NEVER) };
-    let passed = *now.passed(header.time..=header.last_time(), Belief::Proven).end();
+    let passed = *now.expiry_cutoffs(header.time..=header.last_time(), Trust::Confirmed).end();
     if first > passed {
         return Ok(time.saturating_add(first.saturating_sub(passed)));
     }
-    let (batch, mut due, mut next) = (cursor.open(place)?, Vec::new(), NEVER);
-    batch.walk(|entry| {
-        let deadline = entry.record.deadline().filter(|_| extent.contains(entry.stamp.offset));
+    let (batch, mut due, mut next) = (cursor.read_batch(place)?, Vec::new(), NEVER);
+    batch.for_each_entry(|entry| {
+        let deadline = entry.record.deadline().filter(|_| extent.contains(entry.offset));
         let Some(deadline) = deadline else { return };
-        match now.time_left(deadline, entry.stamp.time, Belief::Proven) {
+        match now.time_left(deadline, entry.time, Trust::Confirmed) {
             left @ 1.. => next = next.min(time.saturating_add(left)),
             left if handled == i64::MIN || time.saturating_add(left) > handled => due.push(entry),
             _ => {}

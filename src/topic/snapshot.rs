@@ -8,7 +8,7 @@ use super::{Scan, Topic};
 use crate::error::Result;
 use crate::message::Message;
 use crate::queue::{Checkpoint, Pin};
-use crate::time::{Belief, Now};
+use crate::time::{Now, Trust};
 
 /// A topic's table as it stood at one moment, unchanged by later writes, expiry and compaction.
 ///
@@ -49,7 +49,7 @@ impl Snapshot {
         let core = &topic.core;
         core.members()
             .iter()
-            .for_each(|member| member.log.serve_look_ups(member.log.current().keys.take_strain()));
+            .for_each(|member| member.log.serve_look_ups(member.log.current().keys.take_lagging()));
         core.consistently(|layout| {
             let pins =
                 layout.members.iter().map(|member| member.log.pin()).collect::<Result<_>>()?;
@@ -89,12 +89,13 @@ impl Snapshot {
         let Frozen { pins, now, .. } = &*self.0;
         let segments = pins.iter().flat_map(|pin| pin.view.version.segments.iter());
         let hides_values = segments.map(|segment| segment.summary()).any(|summary| {
-            let passed =
-                || *now.passed(summary.first_time..=summary.last_time, Belief::Shown).end();
+            let passed = || {
+                *now.expiry_cutoffs(summary.first_time..=summary.last_time, Trust::Visible).end()
+            };
             summary.min_expiry.is_some_and(|deadline| deadline <= passed())
         });
-        let shown = now.believed_wall(Belief::Shown);
-        (hides_values && shown > now.believed_wall(Belief::Proven)).then_some(shown)
+        let shown = now.trusted_wall(Trust::Visible);
+        (hides_values && shown > now.trusted_wall(Trust::Confirmed)).then_some(shown)
     }
 
     /// The latest message of every live key, in no promised order. It holds no keys in memory.

@@ -13,9 +13,9 @@ use crate::compaction::{self, Assessment, CompactionReport, Member};
 use crate::config::millis;
 use crate::env::set_aside_as;
 use crate::error::{Error, Result};
-use crate::format::status::Note;
+use crate::format::status::QueueReport;
 use crate::queue::{Log, Recovery, View};
-use crate::time::Belief;
+use crate::time::Trust;
 
 /// How one queue stands.
 #[derive(Clone, Debug)]
@@ -181,14 +181,14 @@ impl Core {
                 garbage.get(&segment.file).map_or(0, |dead| segment.bytes.min(*dead));
             stats.garbage_bytes += segment.garbage_bytes;
         }
-        let retired = held.notes[..=place].iter().filter_map(|note| note.erased_below).min();
+        let retired = held.notes[..=place].iter().filter_map(|note| note.fully_compacted_to).min();
         stats.erased_below =
             retired.map_or(stats.erased_below, |erased| erased.min(stats.erased_below));
         let due = assessment.total().reaches(self.config().min_cleanable_dirty_ratio)
             || compaction::is_due(family)?;
         stats.held_by_group = compaction::holding_group(family, log)?.map(|name| name.to_string());
         stats.compaction = match () {
-            () if stats.trouble.is_some() || held.notes[0].trouble.is_some() => {
+            () if stats.trouble.is_some() || held.notes[0].error.is_some() => {
                 CompactionState::Failing
             }
             () if held.writer.is_compacting(member) => CompactionState::Running,
@@ -212,7 +212,7 @@ impl Core {
 struct Held<'a> {
     writer: &'a Writer,
     /// One for each queue.
-    notes: Vec<Note>,
+    notes: Vec<QueueReport>,
     pinned: bool,
     retired_since: Option<u64>,
 }
@@ -221,7 +221,7 @@ impl<'a> Held<'a> {
     fn of(family: &[Arc<Member>], writer: &'a Writer) -> Self {
         let notes: Vec<_> = family.iter().map(|member| writer.note(member)).collect();
         let pinned = notes.iter().any(|note| note.pinned);
-        let retired_since = notes.iter().filter_map(|note| note.retired_since).min();
+        let retired_since = notes.iter().filter_map(|note| note.obsolete_since).min();
         Self { writer, notes, pinned, retired_since }
     }
 }
@@ -242,7 +242,7 @@ fn plain_stats(member: &Member, writer: &Writer) -> QueueStats {
     let (log, version) = (&member.log, member.log.current());
     let summaries = || version.segments.iter().map(|segment| segment.summary());
     let describe = |segment: &Arc<crate::segment::Segment>| {
-        let (summary, file) = (segment.summary(), segment.source.path());
+        let (summary, file) = (segment.summary(), segment.file.path());
         SegmentStats {
             file,
             offsets: segment.base..summary.end,
@@ -254,7 +254,7 @@ fn plain_stats(member: &Member, writer: &Writer) -> QueueStats {
     QueueStats {
         queue: log.number,
         sealed: log.has_children(),
-        start: version.horizons.start,
+        start: version.horizons.log_start,
         end: log.committed(),
         synced: log.synced(),
         written: log.written(),
@@ -267,13 +267,13 @@ fn plain_stats(member: &Member, writer: &Writer) -> QueueStats {
         index_bytes: version.keys.runs.iter().map(|run| run.header.file_len()).sum(),
         garbage_bytes: 0,
         segments: version.segments.iter().map(describe).collect(),
-        dropped_below: version.horizons.dropped,
-        erased_below: version.horizons.erased,
+        dropped_below: version.horizons.tombstones_dropped_to,
+        erased_below: version.horizons.fully_compacted_to,
         overdue: None,
         compaction: CompactionState::Clean,
         held_by_group: None,
         compacted: member.totals(),
-        trouble: writer.note(member).trouble,
+        trouble: writer.note(member).error,
         recovery: log.recovery(),
         set_aside: Vec::new(),
     }
@@ -326,7 +326,7 @@ fn note_set_aside(layout: &Layout, all: &mut BTreeMap<u32, QueueStats>) {
 /// By how much a value has missed its erasure, in the queue's files or its family's retired ones.
 pub(super) fn overdue(log: &Log, retired_since: Option<u64>) -> Option<Duration> {
     let (lag, now) = (erasure_lag(log)?, log.env().now());
-    let wait = |view: &View| compaction::erasure_wait(view, millis(lag), &now, Belief::Shown);
+    let wait = |view: &View| compaction::erasure_wait(view, millis(lag), &now, Trust::Visible);
     let stored = match log.with_view(Log::written_view, wait) {
         Ok(waited) => waited.and_then(|waited| missed_by(lag, waited)),
         Err(_) => overdue_since(log, log.written_view().ok()?.oldest_time()?),
@@ -336,7 +336,7 @@ pub(super) fn overdue(log: &Log, retired_since: Option<u64>) -> Option<Duration>
 
 /// The same for a value that was replaced at the append time `since`.
 pub(super) fn overdue_since(log: &Log, since: u64) -> Option<Duration> {
-    missed_by(erasure_lag(log)?, log.env().now().age(since, Belief::Shown))
+    missed_by(erasure_lag(log)?, log.env().now().age(since, Trust::Visible))
 }
 
 /// How long a replaced value may wait for its erasure.

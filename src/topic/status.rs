@@ -2,12 +2,12 @@
 
 use super::Core;
 use crate::compaction::Member;
-use crate::format::status::{Note, Status};
+use crate::format::status::{QueueReport, WriterStatus};
 
 /// Where statistics learn of it.
 pub(super) enum Writer {
     ThisProcess { paused: bool },
-    Another(Status),
+    Another(WriterStatus),
     Absent,
 }
 
@@ -27,7 +27,7 @@ impl Writer {
     pub(super) fn is_paused(&self) -> bool {
         matches!(
             self,
-            Self::ThisProcess { paused: true } | Self::Another(Status { paused: true, .. })
+            Self::ThisProcess { paused: true } | Self::Another(WriterStatus { paused: true, .. })
         )
     }
 
@@ -39,29 +39,29 @@ impl Writer {
     }
 
     /// Trouble that this process has met itself comes first.
-    pub(super) fn note(&self, member: &Member) -> Note {
+    pub(super) fn note(&self, member: &Member) -> QueueReport {
         let shown = match self {
             Self::ThisProcess { .. } => return own_note(member),
-            Self::Another(status) => status.notes.get(&member.log.identity).cloned(),
+            Self::Another(status) => status.queues.get(&member.log.identity).cloned(),
             Self::Absent => None,
         };
         let shown = shown.unwrap_or_default();
-        Note { trouble: member.trouble().or(shown.trouble), ..shown }
+        QueueReport { error: member.trouble().or(shown.error), ..shown }
     }
 }
 
-fn own_note(member: &Member) -> Note {
-    Note {
+fn own_note(member: &Member) -> QueueReport {
+    QueueReport {
         pinned: member.log.pinned_from().is_some(),
-        erased_below: member.log.erased_despite_retired(),
-        retired_since: member.log.retired_since(),
-        trouble: member.trouble(),
+        fully_compacted_to: member.log.erased_despite_retired(),
+        obsolete_since: member.log.retired_since(),
+        error: member.trouble(),
     }
 }
 
 impl Core {
     /// The notes on those of its queues that something holds back.
-    pub(crate) fn notes(&self) -> impl Iterator<Item = (u64, Note)> + use<> {
+    pub(crate) fn notes(&self) -> impl Iterator<Item = (u64, QueueReport)> + use<> {
         let notes = self.members().into_iter().map(|it| (it.log.identity, own_note(&it)));
         notes.filter(|(_, note)| !note.is_empty())
     }

@@ -48,7 +48,7 @@ impl Core {
     ) -> Result<Pending> {
         let config = self.config();
         let mut draft = Draft::encode(messages, &config, options, self.dir.env.append_time()?)
-            .map_err(|error| error.at(&self.dir.owner))?;
+            .map_err(|error| error.context(&self.dir.owner))?;
         loop {
             let layout = self.layout()?;
             let named = named.map(|log| self.index_of_log(&layout, log)).transpose()?;
@@ -88,7 +88,7 @@ impl Core {
         let (config, options) = (self.config(), AppendOptions::default());
         if messages.iter().all(|message| message.condition.is_none()) {
             let mut draft = Draft::encode(messages, &config, &options, self.dir.env.append_time()?)
-                .map_err(|error| error.at(&self.dir.owner))?;
+                .map_err(|error| error.context(&self.dir.owner))?;
             let written = log.write(&mut draft, &config, &options, || Ok(()))?;
             if let (Written::At(offsets, _), false) =
                 (&written, config.durability == Durability::Sync)
@@ -129,7 +129,7 @@ impl Core {
         {
             let its_owner = layout.owner(point);
             if let Some(named) =
-                named.filter(|named| !layout.file.nodes[*named].keys.contains(&point))
+                named.filter(|named| !layout.file.nodes[*named].key_range.contains(&point))
             {
                 return Err(self.refuse(format_args!(
                     "a key that was sent to queue {named} belongs to queue {its_owner}: keys are placed as by Kafka's murmur2 partitioner"
@@ -155,7 +155,7 @@ impl Core {
     pub(super) fn index_of_log(&self, layout: &Layout, log: &Log) -> Result<usize> {
         let index = layout
             .index_of(log.number)
-            .filter(|index| layout.file.nodes[*index].queue == log.identity);
+            .filter(|index| layout.file.nodes[*index].queue_id == log.identity);
         index.ok_or_else(|| log.dir.error(ErrorKind::NotFound, "it was dropped"))
     }
 
@@ -195,7 +195,7 @@ impl Core {
             }
         }
         let config = self.config();
-        Draft::check(messages, &config).map_err(|error| error.at(&self.dir.owner))?;
+        Draft::check(messages, &config).map_err(|error| error.context(&self.dir.owner))?;
         let mut parts = Vec::new();
         let scattered = self.scatter(messages, &config, &mut parts);
         scattered.map_err(|error| {

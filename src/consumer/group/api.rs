@@ -8,7 +8,7 @@ use super::name::check_name;
 use super::registry::{Commit, Registry, Session, refusal, unknown};
 use super::{GroupInfo, GroupKind};
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::group::{Committed, Edit, Head, StoredGroup};
+use crate::format::group::{CommittedOffset, GroupEdit, GroupMeta, StoredGroup};
 use crate::store::Store;
 
 /// A name under which consumers keep their offsets, and divide a topic's queues among them.
@@ -115,8 +115,10 @@ impl Group {
         }
         check_name(&self.name, session.config().group_names)?;
         let idle_since = (!session.is_in_use(&self.name)).then(|| session.now());
-        session
-            .write(&self.name, vec![Edit::Head(Some(Head { auto_created: false, idle_since }))])?;
+        session.write(
+            &self.name,
+            vec![GroupEdit::Meta(Some(GroupMeta { auto_created: false, idle_since }))],
+        )?;
         session.finish().wait()
     }
 
@@ -127,7 +129,7 @@ impl Group {
         self.check_unused(&session)?;
         session.state.live.remove(self.name());
         if let Some(mut edits) = session.stored(&self.name).map(|group| removals(group, |_| true)) {
-            edits.push(Edit::Head(None));
+            edits.push(GroupEdit::Meta(None));
             session.write(&self.name, edits)?;
         }
         session.finish().wait()
@@ -216,7 +218,7 @@ impl Group {
     /// ```
     pub fn apply(&self, export: &[u8]) -> Result<()> {
         let (name, sent, sender) = StoredGroup::import(export).map_err(|fault| {
-            let unusable = fault.unusable("export");
+            let unusable = fault.to_input_error("export");
             self.error(unusable.kind(), unusable)
         })?;
         if name != self.name() {
@@ -238,8 +240,8 @@ impl Group {
 }
 
 /// The edits that turn one state of a group into another.
-fn differences(old: Option<&StoredGroup>, new: &StoredGroup) -> Vec<Edit> {
-    fn find<'a>(group: &'a StoredGroup, topic: &str, queue: u32) -> Option<&'a Committed> {
+fn differences(old: Option<&StoredGroup>, new: &StoredGroup) -> Vec<GroupEdit> {
+    fn find<'a>(group: &'a StoredGroup, topic: &str, queue: u32) -> Option<&'a CommittedOffset> {
         group.offsets.get(topic)?.get(&queue)
     }
     let entries = old.into_iter().flat_map(StoredGroup::entries);
@@ -247,12 +249,12 @@ fn differences(old: Option<&StoredGroup>, new: &StoredGroup) -> Vec<Edit> {
     let changed = new.entries().filter(|(topic, queue, committed)| {
         old.and_then(|old| find(old, topic, *queue)) != Some(committed)
     });
-    let edit = |(topic, queue, _): (&str, u32, _)| Edit::Offset {
+    let edit = |(topic, queue, _): (&str, u32, _)| GroupEdit::Offset {
         topic: topic.into(),
         queue,
         committed: find(new, topic, queue).cloned(),
     };
-    gone.chain(changed).map(edit).chain([Edit::Head(Some(new.head))]).collect()
+    gone.chain(changed).map(edit).chain([GroupEdit::Meta(Some(new.meta))]).collect()
 }
 
 impl Drop for GroupHold {

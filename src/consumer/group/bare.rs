@@ -9,8 +9,8 @@ use super::registry::{Session, check_metadata, offset};
 use crate::consumer::scope::Share;
 use crate::error::{ErrorKind, Result};
 use crate::format::OFFSET_LIMIT;
-use crate::format::checkpoint::Place;
-use crate::format::group::{Committed, Form, Notes, Stage, StoredGroup};
+use crate::format::checkpoint::StoredPosition;
+use crate::format::group::{CommitState, CommittedOffset, OffsetInfo, OffsetKind, StoredGroup};
 use crate::topic::Queue;
 
 /// A group's offset in one queue.
@@ -115,9 +115,9 @@ impl Group {
     /// Its stored offsets, in order of topic and queue. It reads no messages.
     pub fn offsets(&self) -> Result<Vec<GroupOffset>> {
         let session = self.stored_session()?;
-        let offset = |(topic, queue, record): (&str, u32, &Committed)| {
-            let offset = match record.notes.stage {
-                Stage::Sentinel(number) => GroupOffset::signed(topic, queue, number),
+        let offset = |(topic, queue, record): (&str, u32, &CommittedOffset)| {
+            let offset = match record.info.state {
+                CommitState::Sentinel(number) => GroupOffset::signed(topic, queue, number),
                 _ => GroupOffset::new(topic, queue, offset(record)?),
             };
             session.is_current(topic, record).then(|| offset.metadata(&record.metadata))
@@ -127,71 +127,80 @@ impl Group {
     }
 }
 
-const BEGUN: Notes = Notes { form: Form::Bare, stage: Stage::Begun, missed: None };
+const BEGUN: OffsetInfo =
+    OffsetInfo { kind: OffsetKind::Bare, state: CommitState::Begun, missed_delete: None };
 
 impl Session<'_> {
     /// A group's place in a queue and the notes on it, brought up to now.
     ///
     /// Tombstones that are gone can no longer be missed, except as the mark says. Any other may
     /// delete a value that a reader took before the group was first heard of.
-    fn current(&self, name: &str, queue: &Queue) -> Result<(Place, Notes)> {
+    fn current(&self, name: &str, queue: &Queue) -> Result<(StoredPosition, OffsetInfo)> {
         let view = queue.log().view()?;
         let start = queue.log().position_in(&view, 0).place;
-        let start = Place { clean: view.version.horizons.dropped, ..start };
+        let start = StoredPosition {
+            deletes_applied_to: view.version.horizons.tombstones_dropped_to,
+            ..start
+        };
         let Some(old) = self.record(name, queue) else { return Ok((start, BEGUN)) };
         let missed = self.missed(name, queue, &old);
-        if missed != old.notes.missed {
+        if missed != old.info.missed_delete {
             log_mark(name, queue.topic().name(), queue.number());
         }
-        let Place { offset, clean, .. } = Share::Whole.resume(&old).unwrap_or(start);
-        let place = Place { offset, clean: clean.max(start.clean), ..start };
-        Ok((place, Notes { form: Form::Bare, missed, ..old.notes }))
+        let StoredPosition { offset, deletes_applied_to: clean, .. } =
+            Share::Whole.resume(&old).unwrap_or(start);
+        let place = StoredPosition {
+            offset,
+            deletes_applied_to: clean.max(start.deletes_applied_to),
+            ..start
+        };
+        Ok((place, OffsetInfo { kind: OffsetKind::Bare, missed_delete: missed, ..old.info }))
     }
 
     /// A group's record for a queue after a commit there.
-    fn moved(&self, name: &str, queue: &Queue, to: &GroupOffset) -> Result<Committed> {
+    fn moved(&self, name: &str, queue: &Queue, to: &GroupOffset) -> Result<CommittedOffset> {
         let (mut place, mut notes) = self.current(name, queue)?;
-        notes.stage = to.sentinel.map_or(Stage::Committed, Stage::Sentinel);
-        if notes.stage == Stage::Committed {
+        notes.state = to.sentinel.map_or(CommitState::Committed, CommitState::Sentinel);
+        if notes.state == CommitState::Committed {
             // This is how Kafka's tools reset a group.
             let rewinds = to.offset < place.offset && to.offset <= queue.offsets()?.start;
-            notes.missed.take_if(|_| rewinds && !self.is_in_use(name));
+            notes.missed_delete.take_if(|_| rewinds && !self.is_in_use(name));
             place.offset = to.offset;
         }
-        let record = Committed::new(queue.topic().id(), self.now(), place, notes);
-        Ok(Committed { metadata: to.metadata.clone(), ..record })
+        let record = CommittedOffset::new(queue.topic().id(), self.now(), place, notes);
+        Ok(CommittedOffset { metadata: to.metadata.clone(), ..record })
     }
 
     /// The records for a queue's descendants, if the group is new to them. It then has not missed
     /// what they have dropped so far, as it would have had it been reading the queue all along.
-    fn beginnings_below(&self, name: &str, queue: &Queue) -> Vec<(u32, Committed)> {
+    fn beginnings_below(&self, name: &str, queue: &Queue) -> Vec<(u32, CommittedOffset)> {
         let topic = queue.topic();
         let begin = |number| {
             let child = topic.queue(number).ok().filter(|it| self.record(name, it).is_none())?;
             let (place, notes) = self.current(name, &child).ok()?;
-            Some((number, Committed::new(topic.id(), self.now(), place, notes)))
+            Some((number, CommittedOffset::new(topic.id(), self.now(), place, notes)))
         };
         topic.core.descendants(queue.number()).into_iter().filter_map(begin).collect()
     }
 
     /// A group's record for a queue that its clients are about to read, unless that stays as it is.
     /// A queue that will not open is passed over, since nobody can read it.
-    fn subscribed(&self, name: &str, queue: &Queue) -> Option<Committed> {
+    fn subscribed(&self, name: &str, queue: &Queue) -> Option<CommittedOffset> {
         let (topic, time) = (queue.topic().id(), self.now());
         let Some(old) = self.record(name, queue) else {
             // They have read nothing yet, so they need no tombstone whose older values are gone.
-            return Some(Committed::new(topic, time, queue.position(0).ok()?.place, BEGUN));
+            return Some(CommittedOffset::new(topic, time, queue.position(0).ok()?.place, BEGUN));
         };
         // Members join in bursts, and only the first of a burst renews a beginning.
-        let stale =
-            old.notes.stage == Stage::Begun && self.has_passed(self.config().group_grace, old.time);
-        if old.notes.form == Form::Bare && !stale {
+        let stale = old.info.state == CommitState::Begun
+            && self.has_passed(self.config().group_grace, old.time);
+        if old.info.kind == OffsetKind::Bare && !stale {
             return None;
         }
         let (place, notes) = self.current(name, queue).ok()?;
-        Some(Committed {
+        Some(CommittedOffset {
             metadata: old.metadata.clone(),
-            ..Committed::new(topic, time, place, notes)
+            ..CommittedOffset::new(topic, time, place, notes)
         })
     }
 }

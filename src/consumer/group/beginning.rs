@@ -6,7 +6,7 @@ use super::journal::replacement;
 use super::registry::{Session, position};
 use crate::consumer::scope::Share;
 use crate::error::Result;
-use crate::format::group::{Committed, Form, Notes, Stage};
+use crate::format::group::{CommitState, CommittedOffset, OffsetInfo, OffsetKind};
 use crate::queue::Position;
 use crate::topic::Topic;
 
@@ -21,8 +21,9 @@ impl Session<'_> {
         share: &Share,
     ) -> Option<Position> {
         let record = self.committed(name, (topic.name(), topic.id()), queue)?;
-        let Notes { form, stage, missed } = record.notes;
-        let counts = stage != Stage::Committed && (form == Form::Position || missed.is_some());
+        let OffsetInfo { kind: form, state: stage, missed_delete: missed } = record.info;
+        let counts =
+            stage != CommitState::Committed && (form == OffsetKind::Position || missed.is_some());
         position(record, share).filter(|_| counts)
     }
 
@@ -36,15 +37,23 @@ impl Session<'_> {
         topic: &str,
         places: impl Iterator<Item = (Position, &'s Share)>,
     ) -> Result<()> {
-        let (begun, time) =
-            (Notes { form: Form::Position, stage: Stage::Begun, missed: None }, self.now());
+        let (begun, time) = (
+            OffsetInfo {
+                kind: OffsetKind::Position,
+                state: CommitState::Begun,
+                missed_delete: None,
+            },
+            self.now(),
+        );
         let edit = |(Position { topic: id, place }, share): (Position, &Share)| {
             let record = match self.committed(name, (topic, id), place.queue) {
                 Some(old) if share.resume(old).is_some() => return None,
-                Some(old) => Committed { lanes: share.commit(place, Some(old)), ..old.clone() },
-                None => Committed {
-                    lanes: share.commit(place, None),
-                    ..Committed::new(id, time, place, begun)
+                Some(old) => {
+                    CommittedOffset { key_ranges: share.commit(place, Some(old)), ..old.clone() }
+                }
+                None => CommittedOffset {
+                    key_ranges: share.commit(place, None),
+                    ..CommittedOffset::new(id, time, place, begun)
                 },
             };
             Some(replacement(topic, place.queue, record))

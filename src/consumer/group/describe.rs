@@ -6,7 +6,7 @@ use super::registry::{Session, offset, unknown};
 use super::{Group, Team};
 use crate::consumer::cursor::{is_lost, lag};
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::group::{Committed, StoredGroup};
+use crate::format::group::{CommittedOffset, StoredGroup};
 use crate::queue::ReadOptions;
 use crate::topic::Queue;
 
@@ -149,7 +149,7 @@ impl Group {
 
 impl GroupQueue {
     /// All that a group's record says by itself.
-    fn new(topic: &str, queue: u32, record: Option<&Committed>) -> Self {
+    fn new(topic: &str, queue: u32, record: Option<&CommittedOffset>) -> Self {
         Self {
             topic: topic.into(),
             queue,
@@ -157,7 +157,7 @@ impl GroupQueue {
             metadata: record.map(|record| record.metadata.clone()).unwrap_or_default(),
             end: None,
             lag: None,
-            lost: record.is_some_and(|record| record.notes.missed.is_some()),
+            lost: record.is_some_and(|record| record.info.missed_delete.is_some()),
             member: None,
         }
     }
@@ -194,7 +194,7 @@ impl Session<'_> {
     }
 
     /// Whether an offset is for the topic that has this name now, or may be.
-    pub(super) fn is_current(&self, topic: &str, committed: &Committed) -> bool {
+    pub(super) fn is_current(&self, topic: &str, committed: &CommittedOffset) -> bool {
         match self.store.catalog.find(topic) {
             Ok(core) => core.id() == committed.topic,
             Err(error) => error.kind() != ErrorKind::NotFound,
@@ -210,11 +210,11 @@ impl Session<'_> {
         Some(GroupInfo {
             name: name.into(),
             kind,
-            auto_created: stored.is_some_and(|group| group.head.auto_created),
+            auto_created: stored.is_some_and(|group| group.meta.auto_created),
             topics: topics.into_iter().map(String::from).collect(),
             members: self.teams(name).map(|team| team.members.len()).sum(),
             idle_since: stored
-                .and_then(|group| group.head.idle_since)
+                .and_then(|group| group.meta.idle_since)
                 .map(|time| self.store.dir.env.now().wall_at(time)),
             lost: self.is_lost(name),
         })

@@ -8,7 +8,9 @@ use std::time::Duration;
 use super::journal::{removals, replacement};
 use super::registry::Session;
 use crate::error::{ErrorKind, Result};
-use crate::format::group::{Committed, Edit, Head, Notes, Stage, StoredGroup};
+use crate::format::group::{
+    CommitState, CommittedOffset, GroupEdit, GroupMeta, OffsetInfo, StoredGroup,
+};
 
 impl Session<'_> {
     /// Whether `period` has passed since a stored time. Every expiry of a group's is decided here.
@@ -31,7 +33,7 @@ impl Session<'_> {
             self.state.live.remove(name);
         }
         let Some(group) = self.stored(name) else { return Ok(()) };
-        let head = Head { idle_since: self.idle_since(name, group.head), ..group.head };
+        let head = GroupMeta { idle_since: self.idle_since(name, group.meta), ..group.meta };
         // Members that the store's last run ended under have not left. They get their grace period
         // to come back to where they began.
         let awaited = |since| !left && !group.offsets.is_empty() && !self.has_passed(grace, since);
@@ -40,7 +42,7 @@ impl Session<'_> {
             Some(since) if head.auto_created && !group.has_offsets() && !awaited(since) => {
                 self.expiry(group)
             }
-            _ if head != group.head => vec![Edit::Head(Some(head))],
+            _ if head != group.meta => vec![GroupEdit::Meta(Some(head))],
             Some(since) if self.has_passed(retention, since) => self.expiry(group),
             _ => self.removals_for_unknown_topics(group),
         };
@@ -51,7 +53,7 @@ impl Session<'_> {
         self.write(name, edits)
     }
 
-    fn idle_since(&self, name: &str, head: Head) -> Option<u64> {
+    fn idle_since(&self, name: &str, head: GroupMeta) -> Option<u64> {
         // A store that only reads cannot see who uses the group in the process that writes.
         match (self.store.dir.env.read_only, self.is_in_use(name)) {
             (true, _) => head.idle_since,
@@ -62,23 +64,23 @@ impl Session<'_> {
 
     /// The edits that remove an automatic group, or the offsets of another. That one still has
     /// missed what it has missed.
-    fn expiry(&self, group: &StoredGroup) -> Vec<Edit> {
-        if group.head.auto_created {
-            return [removals(group, |_| true), vec![Edit::Head(None)]].concat();
+    fn expiry(&self, group: &StoredGroup) -> Vec<GroupEdit> {
+        if group.meta.auto_created {
+            return [removals(group, |_| true), vec![GroupEdit::Meta(None)]].concat();
         }
-        let edit = |(topic, queue, old): (&str, u32, &Committed)| {
-            let Some(place) = old.notes.missed.filter(|_| self.is_current(topic, old)) else {
-                return Some(Edit::Offset { topic: topic.into(), queue, committed: None });
+        let edit = |(topic, queue, old): (&str, u32, &CommittedOffset)| {
+            let Some(place) = old.info.missed_delete.filter(|_| self.is_current(topic, old)) else {
+                return Some(GroupEdit::Offset { topic: topic.into(), queue, committed: None });
             };
-            let notes = Notes { stage: Stage::Begun, ..old.notes };
-            let mark = Committed::new(old.topic, old.time, place, notes);
+            let notes = OffsetInfo { state: CommitState::Begun, ..old.info };
+            let mark = CommittedOffset::new(old.topic, old.time, place, notes);
             (mark != *old).then(|| replacement(topic, queue, mark))
         };
         group.entries().filter_map(edit).collect()
     }
 
     /// A replica may be given a topic's offsets before the topic, so they are not removed at once.
-    fn removals_for_unknown_topics(&self, group: &StoredGroup) -> Vec<Edit> {
+    fn removals_for_unknown_topics(&self, group: &StoredGroup) -> Vec<GroupEdit> {
         let retention = self.config().group_offsets_retention;
         removals(group, |topic| {
             self.store.catalog.find(topic).is_err_and(|error| error.kind() == ErrorKind::NotFound)

@@ -11,7 +11,7 @@ use super::registry::Session;
 use crate::config::TopicId;
 use crate::consumer::scope::Share;
 use crate::env::TombstoneHold;
-use crate::format::group::{Committed, Form};
+use crate::format::group::{CommittedOffset, OffsetKind};
 use crate::topic::Core;
 
 /// The bare records by queue, so that a question costs nothing for groups that read elsewhere.
@@ -25,15 +25,17 @@ struct Hold {
 }
 
 impl HoldIndex {
-    pub(super) fn insert(&mut self, group: &Arc<str>, queue: u32, record: &Committed) {
-        if record.notes.form == Form::Bare {
-            let from = Share::Whole.resume(record).map_or(0, |place| place.offset.max(place.clean));
+    pub(super) fn insert(&mut self, group: &Arc<str>, queue: u32, record: &CommittedOffset) {
+        if record.info.kind == OffsetKind::Bare {
+            let from = Share::Whole
+                .resume(record)
+                .map_or(0, |place| place.offset.max(place.deletes_applied_to));
             let hold = Hold { from, time: record.time };
             self.0.entry((record.topic, queue)).or_default().insert(group.clone(), hold);
         }
     }
 
-    pub(super) fn remove(&mut self, group: &str, queue: u32, record: &Committed) {
+    pub(super) fn remove(&mut self, group: &str, queue: u32, record: &CommittedOffset) {
         let key = (record.topic, queue);
         if let Some(holds) = self.0.get_mut(&key) {
             holds.remove(group);

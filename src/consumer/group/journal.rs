@@ -8,7 +8,7 @@ use super::holds::HoldIndex;
 use crate::config::TopicConfig;
 use crate::env::Purpose;
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::group::{Committed, Edit, StoredGroup};
+use crate::format::group::{CommittedOffset, GroupEdit, StoredGroup};
 use crate::message::NewMessage;
 use crate::queue::{AppendOptions, Pending};
 use crate::store::Shared;
@@ -64,7 +64,7 @@ impl Journal {
         for message in topic.snapshot()?.scan() {
             let message = message?;
             let (key, value) = (message.key().unwrap_or(&[]), message.value().unwrap_or(&[]));
-            let (group, edit) = Edit::decode(key, value).map_err(|fault| {
+            let (group, edit) = GroupEdit::decode(key, value).map_err(|fault| {
                 let unsupported = fault.is_unsupported();
                 let kind = if unsupported { ErrorKind::Unsupported } else { ErrorKind::Damaged };
                 let offset = message.offset();
@@ -78,7 +78,12 @@ impl Journal {
 
     /// Makes edits to one group, whole or not at all. They are synced in the background unless
     /// someone waits for a [`receipt`](Self::receipt).
-    pub(super) fn write(&mut self, store: &Shared, group: &str, edits: Vec<Edit>) -> Result<()> {
+    pub(super) fn write(
+        &mut self,
+        store: &Shared,
+        group: &str,
+        edits: Vec<GroupEdit>,
+    ) -> Result<()> {
         if edits.is_empty() {
             return Ok(());
         }
@@ -104,16 +109,16 @@ impl Journal {
     }
 
     /// Makes an edit in memory alone.
-    pub(super) fn apply(&mut self, name: &str, edit: Edit) {
+    pub(super) fn apply(&mut self, name: &str, edit: GroupEdit) {
         let name = self.groups.get_key_value(name).map_or_else(|| name.into(), |it| it.0.clone());
         let group = self.groups.entry(name.clone()).or_default();
         match edit {
-            Edit::Head(Some(head)) => group.head = head,
-            Edit::Head(None) => {
+            GroupEdit::Meta(Some(head)) => group.meta = head,
+            GroupEdit::Meta(None) => {
                 group.entries().for_each(|(_, queue, old)| self.holds.remove(&name, queue, old));
                 self.groups.remove(&name);
             }
-            Edit::Offset { topic, queue, committed } => {
+            GroupEdit::Offset { topic, queue, committed } => {
                 let queues = group.offsets.entry(topic.clone()).or_default();
                 queues.remove(&queue).inspect(|old| self.holds.remove(&name, queue, old));
                 if let Some(committed) = committed {
@@ -142,15 +147,15 @@ impl Journal {
 }
 
 /// The edit that stores a group's record for a queue.
-pub(super) fn replacement(topic: &str, queue: u32, committed: Committed) -> Edit {
-    Edit::Offset { topic: topic.into(), queue, committed: Some(committed) }
+pub(super) fn replacement(topic: &str, queue: u32, committed: CommittedOffset) -> GroupEdit {
+    GroupEdit::Offset { topic: topic.into(), queue, committed: Some(committed) }
 }
 
 /// The edits that remove a group's offsets in the topics that are `doomed`.
-pub(super) fn removals(group: &StoredGroup, doomed: impl Fn(&str) -> bool) -> Vec<Edit> {
+pub(super) fn removals(group: &StoredGroup, doomed: impl Fn(&str) -> bool) -> Vec<GroupEdit> {
     let topics = group.offsets.iter().filter(|(topic, _)| doomed(topic));
     let queues = topics.flat_map(|(topic, queues)| queues.keys().map(move |queue| (topic, *queue)));
     queues
-        .map(|(topic, queue)| Edit::Offset { topic: topic.clone(), queue, committed: None })
+        .map(|(topic, queue)| GroupEdit::Offset { topic: topic.clone(), queue, committed: None })
         .collect()
 }

@@ -12,8 +12,8 @@ use crate::consumer::cursor::is_lost;
 use crate::consumer::scope::Share;
 use crate::consumer::seek::inherited;
 use crate::error::Result;
-use crate::format::checkpoint::Place;
-use crate::format::group::{Committed, Form, Notes, Stage};
+use crate::format::checkpoint::StoredPosition;
+use crate::format::group::{CommitState, CommittedOffset, OffsetInfo, OffsetKind};
 use crate::topic::{Queue, Topic};
 
 pub(super) fn log_mark(group: &str, topic: &str, queue: u32) {
@@ -27,50 +27,63 @@ pub(super) fn log_mark(group: &str, topic: &str, queue: u32) {
 
 impl Session<'_> {
     /// A group's record for a queue, or else the one that its records for the ancestors imply.
-    pub(super) fn record(&self, name: &str, queue: &Queue) -> Option<Cow<'_, Committed>> {
+    pub(super) fn record(&self, name: &str, queue: &Queue) -> Option<Cow<'_, CommittedOffset>> {
         let topic = queue.topic();
         if let Some(own) = self.committed(name, (topic.name(), topic.id()), queue.number()) {
             return Some(Cow::Borrowed(own));
         }
         let ancestors = self.in_ancestors(name, queue);
-        let latest = ancestors.max_by_key(|it| (it.notes.form == Form::Bare, it.time))?;
-        let notes = Notes { stage: Stage::Begun, missed: None, ..latest.notes };
-        Some(Cow::Owned(Committed::new(topic.id(), latest.time, inherited(queue).place, notes)))
+        let latest = ancestors.max_by_key(|it| (it.info.kind == OffsetKind::Bare, it.time))?;
+        let notes = OffsetInfo { state: CommitState::Begun, missed_delete: None, ..latest.info };
+        Some(Cow::Owned(CommittedOffset::new(
+            topic.id(),
+            latest.time,
+            inherited(queue).place,
+            notes,
+        )))
     }
 
     fn in_ancestors<'s>(
         &'s self,
         name: &str,
         queue: &Queue,
-    ) -> impl Iterator<Item = &'s Committed> {
+    ) -> impl Iterator<Item = &'s CommittedOffset> {
         let topic = queue.topic();
         let ancestors = topic.core.ancestors(queue.number()).into_iter();
         ancestors.filter_map(move |number| self.committed(name, (topic.name(), topic.id()), number))
     }
 
     /// The place at which a group that keeps bare offsets has missed a delete in a queue.
-    pub(super) fn missed(&self, name: &str, queue: &Queue, record: &Committed) -> Option<Place> {
+    pub(super) fn missed(
+        &self,
+        name: &str,
+        queue: &Queue,
+        record: &CommittedOffset,
+    ) -> Option<StoredPosition> {
         let position = position(record, &Share::Whole)?;
         let place = position.place;
-        let dropped = queue.log().current().horizons.dropped > place.offset.max(place.clean);
-        let missed = if record.notes.stage == Stage::Committed {
+        let dropped = queue.log().current().horizons.tombstones_dropped_to
+            > place.offset.max(place.deletes_applied_to);
+        let missed = if record.info.state == CommitState::Committed {
             // Retention and trims take tombstones too, but only a table depends on those.
             dropped || (is_lost(queue, &position) && queue.log().config().cleanup_policy.compacts())
         } else {
             // Of a group that never commits nothing is known, and after the hold nothing is assumed.
             let held = !self.has_passed(self.config().group_offsets_retention, record.time);
-            let commits = |record: &Committed| record.notes.stage == Stage::Committed;
+            let commits = |record: &CommittedOffset| record.info.state == CommitState::Committed;
             dropped && (held || self.in_ancestors(name, queue).any(commits))
         };
-        record.notes.missed.or(missed.then_some(place))
+        record.info.missed_delete.or(missed.then_some(place))
     }
 
     pub(super) fn is_lost_in(&self, name: &str, queue: &Queue) -> bool {
-        self.record(name, queue).is_some_and(|record| match record.notes {
-            Notes { form: Form::Bare, stage: Stage::Begun | Stage::Sentinel(_), .. } => {
-                self.missed(name, queue, &record).is_some()
-            }
-            Notes { missed: Some(_), .. } => true,
+        self.record(name, queue).is_some_and(|record| match record.info {
+            OffsetInfo {
+                kind: OffsetKind::Bare,
+                state: CommitState::Begun | CommitState::Sentinel(_),
+                ..
+            } => self.missed(name, queue, &record).is_some(),
+            OffsetInfo { missed_delete: Some(_), .. } => true,
             _ => position(&record, &Share::Whole).is_some_and(|it| is_lost(queue, &it)),
         })
     }
@@ -80,9 +93,9 @@ impl Session<'_> {
         let mut topics = self.stored(name).into_iter().flat_map(|group| &group.offsets);
         topics.any(|(topic, records)| match self.topic(topic) {
             Ok(topic) => reached(&topic, records).any(|queue| self.is_lost_in(name, &queue)),
-            Err(_) => {
-                records.values().any(|it| it.notes.missed.is_some() && self.is_current(topic, it))
-            }
+            Err(_) => records
+                .values()
+                .any(|it| it.info.missed_delete.is_some() && self.is_current(topic, it)),
         })
     }
 
@@ -115,17 +128,18 @@ impl Session<'_> {
     }
 
     /// A group's record for a queue with its mark, if that is new.
-    fn marked(&self, name: &str, queue: &Queue) -> Option<Committed> {
+    fn marked(&self, name: &str, queue: &Queue) -> Option<CommittedOffset> {
         let record = self.record(name, queue);
-        let record =
-            record.filter(|it| it.notes.form == Form::Bare && it.notes.missed.is_none())?;
-        let notes = Notes { missed: Some(self.missed(name, queue, &record)?), ..record.notes };
-        Some(Committed { notes, ..record.into_owned() })
+        let record = record
+            .filter(|it| it.info.kind == OffsetKind::Bare && it.info.missed_delete.is_none())?;
+        let notes =
+            OffsetInfo { missed_delete: Some(self.missed(name, queue, &record)?), ..record.info };
+        Some(CommittedOffset { info: notes, ..record.into_owned() })
     }
 }
 
 /// The queues that have one of a group's records, and their descendants.
-fn reached(topic: &Topic, records: &BTreeMap<u32, Committed>) -> impl Iterator<Item = Queue> {
+fn reached(topic: &Topic, records: &BTreeMap<u32, CommittedOffset>) -> impl Iterator<Item = Queue> {
     let descendants = records.keys().flat_map(|number| topic.core.descendants(*number));
     let numbers: BTreeSet<_> = records.keys().copied().chain(descendants).collect();
     numbers.into_iter().filter_map(|number| topic.queue(number).ok())

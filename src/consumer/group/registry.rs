@@ -11,9 +11,11 @@ use super::team::Team;
 use crate::config::{StoreConfig, TopicId};
 use crate::consumer::scope::Share;
 use crate::env::TombstoneHold;
+use crate::error::check_limit;
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::group::{Committed, Edit, Form, Head, Notes, Stage, StoredGroup};
-use crate::message::at_most;
+use crate::format::group::{
+    CommitState, CommittedOffset, GroupEdit, GroupMeta, OffsetInfo, OffsetKind, StoredGroup,
+};
 use crate::queue::{Checkpoint, Position};
 use crate::store::{Shared, Tenant};
 use crate::sync::{Mutex, MutexGuard};
@@ -63,20 +65,20 @@ pub(super) fn unknown(group: &str) -> Error {
 }
 
 pub(super) fn check_metadata(metadata: &str) -> Result<()> {
-    at_most("the length of a commit's metadata", metadata.len() as u64, MAX_METADATA)
+    check_limit("the length of a commit's metadata", metadata.len() as u64, MAX_METADATA)
 }
 
 /// The offset that a record commits for the whole of its queue.
-pub(super) fn offset(committed: &Committed) -> Option<u64> {
+pub(super) fn offset(committed: &CommittedOffset) -> Option<u64> {
     let place =
-        Share::Whole.resume(committed).filter(|_| committed.notes.stage == Stage::Committed);
+        Share::Whole.resume(committed).filter(|_| committed.info.state == CommitState::Committed);
     place.map(|place| place.offset)
 }
 
 /// Where the reader of a share resumes by a record. After a missed delete that is the place at which
 /// it was missed, so that a reader who can be told is.
-pub(super) fn position(committed: &Committed, share: &Share) -> Option<Position> {
-    let place = committed.notes.missed.or_else(|| share.resume(committed))?;
+pub(super) fn position(committed: &CommittedOffset, share: &Share) -> Option<Position> {
+    let place = committed.info.missed_delete.or_else(|| share.resume(committed))?;
     Some(Position { topic: committed.topic, place })
 }
 
@@ -186,7 +188,7 @@ impl Session<'_> {
         self.state.live.get(name).is_some_and(Live::is_in_use)
     }
 
-    pub(super) fn write(&mut self, name: &str, edits: Vec<Edit>) -> Result<()> {
+    pub(super) fn write(&mut self, name: &str, edits: Vec<GroupEdit>) -> Result<()> {
         self.state.journal.write(self.store, name, edits)
     }
 
@@ -210,7 +212,7 @@ impl Session<'_> {
         check_name(name, self.config().group_names)?;
         let most = self.config().group_auto_create_max;
         let counts = |(name, group): &(&Arc<str>, &StoredGroup)| {
-            group.head.auto_created && (self.is_in_use(name) || group.has_offsets())
+            group.meta.auto_created && (self.is_in_use(name) || group.has_offsets())
         };
         let why = if !on {
             format!("{setting} is off")
@@ -225,13 +227,13 @@ impl Session<'_> {
     }
 
     /// Whether a stored group is there. If not, expired ones first make room under the cap.
-    fn find_or_make_room(&mut self, name: &str) -> Result<Option<Head>> {
+    fn find_or_make_room(&mut self, name: &str) -> Result<Option<GroupMeta>> {
         self.check_kind(name, GroupKind::Stored)?;
         let full = self.state.journal.groups.len() >= self.config().group_auto_create_max as usize;
         if full && self.stored(name).is_none() {
             self.names()?.iter().try_for_each(|name| self.refresh(name))?;
         }
-        Ok(self.stored(name).map(|group| group.head))
+        Ok(self.stored(name).map(|group| group.meta))
     }
 
     /// Makes sure that a stored group is there for one who joins it.
@@ -241,7 +243,10 @@ impl Session<'_> {
             return Ok(());
         }
         self.check_auto_creation(name, "group.auto.create", self.config().group_auto_create)?;
-        self.write(name, vec![Edit::Head(Some(Head { auto_created: true, idle_since: None }))])
+        self.write(
+            name,
+            vec![GroupEdit::Meta(Some(GroupMeta { auto_created: true, idle_since: None }))],
+        )
     }
 
     /// Keeps the offsets under a name from expiring, whether or not there are any yet.
@@ -295,7 +300,7 @@ impl Session<'_> {
         name: &str,
         (topic, id): (&str, TopicId),
         queue: u32,
-    ) -> Option<&Committed> {
+    ) -> Option<&CommittedOffset> {
         let committed = self.stored(name)?.offsets.get(topic)?.get(&queue);
         committed.filter(|committed| committed.topic == id)
     }
@@ -309,7 +314,7 @@ impl Session<'_> {
         share: &Share,
     ) -> Option<Position> {
         let committed = self.committed(name, (topic.name(), topic.id()), queue);
-        position(committed.filter(|it| it.notes.stage == Stage::Committed)?, share)
+        position(committed.filter(|it| it.info.state == CommitState::Committed)?, share)
     }
 
     /// A group's stored positions in those queues of a topic that were committed whole.
@@ -324,7 +329,8 @@ impl Session<'_> {
 
     /// Stores positions in one batch, and creates the group if its switch allows.
     pub(in crate::consumer) fn commit(&mut self, name: &str, commits: &[Commit<'_>]) -> Result<()> {
-        let (notes, time) = (Notes { form: Form::Position, ..Notes::default() }, self.now());
+        let (notes, time) =
+            (OffsetInfo { kind: OffsetKind::Position, ..OffsetInfo::default() }, self.now());
         let mut edits = Vec::new();
         // Of two commits for one queue the later counts, whether or not it changes anything.
         let last = commits.iter().map(|commit| ((commit.topic, commit.position.queue()), commit));
@@ -333,12 +339,18 @@ impl Session<'_> {
             check_metadata(metadata)?;
             let old = self.committed(name, (topic, position.topic), queue);
             let lanes = share.commit(position.place, old);
-            let same = |old: &Committed| {
-                old.lanes == lanes && old.metadata == metadata && old.notes == notes
+            let same = |old: &CommittedOffset| {
+                old.key_ranges == lanes && old.metadata == metadata && old.info == notes
             };
             if !old.is_some_and(same) {
                 let metadata = metadata.into();
-                let new = Committed { topic: position.topic, time, metadata, lanes, notes };
+                let new = CommittedOffset {
+                    topic: position.topic,
+                    time,
+                    metadata,
+                    key_ranges: lanes,
+                    info: notes,
+                };
                 edits.push(replacement(topic, queue, new));
             }
         }
@@ -346,18 +358,18 @@ impl Session<'_> {
     }
 
     /// Writes edits as a use of the group, which is created if its switch allows.
-    pub(super) fn write_commit(&mut self, name: &str, edits: Vec<Edit>) -> Result<()> {
+    pub(super) fn write_commit(&mut self, name: &str, edits: Vec<GroupEdit>) -> Result<()> {
         self.store.dir.env.check_writable()?;
         let before = self.find_or_make_room(name)?;
         if before.is_none() {
             let on = self.config().group_auto_create_on_commit;
             self.check_auto_creation(name, "group.auto.create.on.commit", on)?;
         }
-        let head = Head {
+        let head = GroupMeta {
             auto_created: before.is_none_or(|head| head.auto_created),
             idle_since: (!self.is_in_use(name)).then(|| self.now()),
         };
-        let head = (before != Some(head)).then_some(Edit::Head(Some(head)));
+        let head = (before != Some(head)).then_some(GroupEdit::Meta(Some(head)));
         self.write(name, head.into_iter().chain(edits).collect())
     }
 }

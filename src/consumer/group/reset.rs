@@ -6,7 +6,7 @@ use super::registry::offset;
 use crate::consumer::Seek;
 use crate::consumer::tree::Tree;
 use crate::error::Result;
-use crate::format::group::{Committed, Form, Notes};
+use crate::format::group::{CommittedOffset, OffsetInfo, OffsetKind};
 use crate::queue::{Checkpoint, Position};
 use crate::topic::Topic;
 
@@ -96,11 +96,13 @@ impl ResetPlan {
         // Who reads from here is not known. Tombstones wait, unless it was the library's consumers.
         let records = session.stored(name).and_then(|group| group.offsets.get(topic));
         let told =
-            records.is_some_and(|all| all.values().all(|it| it.notes.form == Form::Position));
-        let notes =
-            Notes { form: if told { Form::Position } else { Form::Bare }, ..Notes::default() };
+            records.is_some_and(|all| all.values().all(|it| it.info.kind == OffsetKind::Position));
+        let notes = OffsetInfo {
+            kind: if told { OffsetKind::Position } else { OffsetKind::Bare },
+            ..OffsetInfo::default()
+        };
         let edit = |Position { topic: id, place }| {
-            replacement(topic, place.queue, Committed::new(id, time, place, notes))
+            replacement(topic, place.queue, CommittedOffset::new(id, time, place, notes))
         };
         session.write_commit(name, self.after.positions().map(edit).collect())?;
         session.finish().wait()

@@ -86,7 +86,7 @@ impl<E: FnMut(Delivery) -> Result<(), SubmitError>> Dispatcher<E> {
             (Stage::Dropped, Ok(())) => state.fail(ticket, never_run(), now),
             (Stage::Running(_) | Stage::Accepted, _) => {}
             (_, Err(None)) => state.window.retry(ticket, now),
-            (_, Err(Some(error))) => state.fail(ticket, error.at("the executor"), now),
+            (_, Err(Some(error))) => state.fail(ticket, error.context("the executor"), now),
         }
     }
 }
@@ -154,7 +154,7 @@ impl Shared {
         let (mut state, now) = (self.state.lock(), self.now());
         match handled {
             Ok(()) => state.acknowledge(ticket, now),
-            Err(error) => state.fail(ticket, error.at("the handler"), now),
+            Err(error) => state.fail(ticket, error.context("the handler"), now),
         }
         self.handled.notify_all();
         self.work.notify(usize::MAX);
@@ -248,8 +248,9 @@ impl State {
         if let (Some(flight), Some(consumer)) = (self.window.flight(ticket), &self.consumer) {
             let (topic, message) = (consumer.topic().name(), flight.message());
             let (queue, offset) = (message.queue(), message.offset());
-            self.errors
-                .push_back(error.at(format_args!("topic {topic:?} queue {queue} offset {offset}")));
+            self.errors.push_back(
+                error.context(format_args!("topic {topic:?} queue {queue} offset {offset}")),
+            );
         }
         self.window.retry(ticket, now);
     }

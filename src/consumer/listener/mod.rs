@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 
 use super::{AckMode, Consumer, ConsumerOptions};
-use crate::error::{Doing, Error, Result};
+use crate::error::{Error, IoContext, Result};
 use crate::message::Message;
 use crate::queue::Checkpoint;
 use dispatch::{Dispatcher, Shared};
@@ -121,7 +121,7 @@ impl ListenerOptions {
         let shared = Arc::new(Shared::new(consumer, self.handler, self.permits));
         let dispatcher = Dispatcher { shared: shared.clone(), executor, on_error: self.on_error };
         let thread = std::thread::Builder::new().name("lastword-listener".into());
-        let thread = thread.spawn(|| dispatcher.run()).doing("start a listener for", &path)?;
+        let thread = thread.spawn(|| dispatcher.run()).io_context("start a listener for", &path)?;
         Ok(Listener { shared, thread: Some(thread) })
     }
 }

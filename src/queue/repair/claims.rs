@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use crate::disk::Access;
 use crate::env::Dir;
-use crate::error::{Doing, Result};
-use crate::format::manifest::{self, Listed, Manifest};
-use crate::format::marks::{self, Marks};
-use crate::format::segment::{HEADER_LEN, Origin, SegmentHeader, SegmentId, Summary};
+use crate::error::{IoContext, Result};
+use crate::format::manifest::{self, Manifest, SegmentMeta};
+use crate::format::segment::{HEADER_LEN, SegmentHeader, SegmentId, SegmentOrigin, SegmentSummary};
+use crate::format::sync_hint::{self, SyncHint};
 use crate::queue::inspect::read_header;
-use crate::segment::{Bounds, Cursor, Segment};
+use crate::segment::{KnownSize, Segment, SegmentCursor};
 
 /// A segment that should be there.
 #[derive(Clone, Copy)]
@@ -21,9 +21,9 @@ pub(super) struct Claim {
     pub file: SegmentId,
     pub salt: u64,
     pub base: u64,
-    pub bounds: Bounds,
+    pub bounds: KnownSize,
     /// What its batches should add up to.
-    pub summary: Option<Summary>,
+    pub summary: Option<SegmentSummary>,
     /// Whether no sync of it can have failed, so that it need not be copied to be durable.
     pub synced: bool,
 }
@@ -43,7 +43,7 @@ pub(super) struct Evidence {
     /// It may have lost edits.
     pub manifest: Option<Manifest>,
     /// Their `end` takes in what was acknowledged unsynced.
-    pub marks: Option<Marks>,
+    pub marks: Option<SyncHint>,
 }
 
 fn read_files(dir: &Dir, names: &[String]) -> Result<BTreeMap<SegmentId, File>> {
@@ -59,38 +59,44 @@ fn read_manifest(dir: &Dir) -> Result<Option<Manifest>> {
 /// The random number of the queue in `dir`, by its own files.
 pub(crate) fn identity_of(dir: &Dir) -> Result<Option<u64>> {
     let files = read_files(dir, &dir.list()?)?;
-    let by_segments = files.values().find_map(|file| Some(file.header?.queue));
-    Ok(read_manifest(dir)?.map(|manifest| manifest.facts.queue).or(by_segments))
+    let by_segments = files.values().find_map(|file| Some(file.header?.queue_id));
+    Ok(read_manifest(dir)?.map(|manifest| manifest.state.queue_id).or(by_segments))
 }
 
 impl Claim {
     pub(super) fn segment(&self, evidence: &Evidence) -> Arc<Segment> {
         let (Self { file: id, salt, base, .. }, queue) = (*self, evidence.identity);
-        let origin = Origin::Appended { previous_len: None };
-        let header = SegmentHeader { queue, id, salt, base, generation: 0, origin };
-        Arc::new(Segment::empty(&evidence.dir, &header, 0))
+        let origin = SegmentOrigin::Appended { previous_len: None };
+        let header = SegmentHeader { queue_id: queue, id, salt, base, generation: 0, origin };
+        Arc::new(
+            Segment::empty(&evidence.dir, &header, 0)
+                .with_stale_check(crate::queue::observe::is_overtaken),
+        )
     }
 }
 
 impl Evidence {
     pub(super) fn gather(dir: Arc<Dir>, identity: u64) -> Result<Self> {
-        let marks_file = dir.read(marks::FILE_NAME)?.unwrap_or_default();
-        let acknowledged = marks::decode_acknowledged(&marks_file).unwrap_or(0);
-        let marks = Marks::decode(&marks_file).ok().filter(|marks| marks.queue == identity);
-        let marks = marks.map(|marks| Marks { end: marks.end.max(acknowledged), ..marks });
-        let manifest = read_manifest(&dir)?.filter(|manifest| manifest.facts.queue == identity);
+        let marks_file = dir.read(sync_hint::FILE_NAME)?.unwrap_or_default();
+        let acknowledged = sync_hint::decode_acknowledged(&marks_file).unwrap_or(0);
+        let marks = SyncHint::decode(&marks_file).ok().filter(|marks| marks.queue_id == identity);
+        let marks = marks.map(|marks| SyncHint { end: marks.end.max(acknowledged), ..marks });
+        let manifest = read_manifest(&dir)?.filter(|manifest| manifest.state.queue_id == identity);
         let names = dir.list_if_there()?;
         Ok(Self { files: read_files(&dir, &names)?, dir, identity, names, manifest, marks })
     }
 
     /// The headers of the queue's own segments.
     pub(super) fn headers(&self) -> impl Iterator<Item = SegmentHeader> {
-        self.files.values().filter_map(|file| file.header).filter(|own| own.queue == self.identity)
+        self.files
+            .values()
+            .filter_map(|file| file.header)
+            .filter(|own| own.queue_id == self.identity)
     }
 
     /// The greatest generation of the manifest that any file speaks of.
     pub(super) fn generation(&self) -> u64 {
-        let manifest = self.manifest.as_ref().map(|manifest| manifest.facts.generation);
+        let manifest = self.manifest.as_ref().map(|manifest| manifest.state.generation);
         let marks = self.marks.map(|marks| marks.generation);
         self.headers()
             .map(|header| header.generation)
@@ -102,12 +108,12 @@ impl Evidence {
     /// The manifest, unless it has lost an edit, as it has if a rewrite that it does not know
     /// stands where a listed segment is missing.
     pub(super) fn current_manifest(&self) -> Option<&Manifest> {
-        self.manifest.as_ref().filter(|Manifest { facts, sealed, open }| {
+        self.manifest.as_ref().filter(|Manifest { state: facts, sealed, open }| {
             let overtakes = |header: SegmentHeader| {
-                matches!(header.origin, Origin::Rewritten { .. })
+                matches!(header.origin, SegmentOrigin::Rewritten { .. })
                     && header.id.rewrite > facts.rewrites
             };
-            let missing = |listed: &Listed| !self.files.contains_key(&listed.id);
+            let missing = |listed: &SegmentMeta| !self.files.contains_key(&listed.id);
             facts.generation == self.generation()
                 && !(sealed.iter().chain(open).any(missing) && self.headers().any(overtakes))
         })
@@ -116,13 +122,17 @@ impl Evidence {
     /// Whether `file` has the header of the segment with this id and salt.
     pub(super) fn holds(&self, file: SegmentId, id: SegmentId, salt: u64) -> bool {
         let header = self.files.get(&file).and_then(|file| file.header);
-        header.is_some_and(|own| (own.queue, own.id, own.salt) == (self.identity, id, salt))
+        header.is_some_and(|own| (own.queue_id, own.id, own.salt) == (self.identity, id, salt))
     }
 
-    pub(super) fn listed(&self, Listed { id, salt, base, summary }: Listed, synced: bool) -> Claim {
+    pub(super) fn listed(
+        &self,
+        SegmentMeta { id, salt, base, summary }: SegmentMeta,
+        synced: bool,
+    ) -> Claim {
         let file =
             [&id].into_iter().chain(self.files.keys()).find(|file| self.holds(**file, id, salt));
-        let bounds = Bounds { len: Some(summary.len), end: Some(summary.end) };
+        let bounds = KnownSize { len: Some(summary.len), end: Some(summary.end) };
         Claim { id, file: *file.unwrap_or(&id), salt, base, bounds, summary: Some(summary), synced }
     }
 
@@ -130,7 +140,8 @@ impl Evidence {
     pub(super) fn unlisted(&self, wanted: impl Fn(SegmentId) -> bool) -> Result<Vec<Claim>> {
         let mut claims = Vec::new();
         for (id, file) in &self.files {
-            let (rank, claim) = match file.header.filter(|header| header.queue == self.identity) {
+            let (rank, claim) = match file.header.filter(|header| header.queue_id == self.identity)
+            {
                 Some(header) => {
                     let rank = (header.generation, header.id.rewrite, header.id.sequence);
                     (Some(rank), self.described(*id, file, header))
@@ -147,24 +158,24 @@ impl Evidence {
     fn described(&self, file: SegmentId, File { len, .. }: &File, header: SegmentHeader) -> Claim {
         let SegmentHeader { id, salt, base, origin, .. } = header;
         let (bounds, synced) = match origin {
-            Origin::Appended { .. } => (self.closed_at(id), false),
-            Origin::Rewritten { end } | Origin::Recovered { end } => {
-                (Bounds { len: Some(*len), end: Some(end) }, true)
+            SegmentOrigin::Appended { .. } => (self.closed_at(id), false),
+            SegmentOrigin::Rewritten { end } | SegmentOrigin::Recovered { end } => {
+                (KnownSize { len: Some(*len), end: Some(end) }, true)
             }
         };
         Claim { id, file, salt, base, bounds, summary: None, synced }
     }
 
     /// What the next segment says of an appended one.
-    fn closed_at(&self, id: SegmentId) -> Bounds {
+    fn closed_at(&self, id: SegmentId) -> KnownSize {
         let next = self.files.get(&SegmentId { sequence: id.sequence + 1, rewrite: 0 });
-        match next.and_then(|next| next.header).filter(|next| next.queue == self.identity) {
+        match next.and_then(|next| next.header).filter(|next| next.queue_id == self.identity) {
             Some(SegmentHeader {
-                origin: Origin::Appended { previous_len: len @ Some(_) },
+                origin: SegmentOrigin::Appended { previous_len: len @ Some(_) },
                 base,
                 ..
-            }) if id.rewrite == 0 => Bounds { len, end: Some(base) },
-            _ => Bounds::default(),
+            }) if id.rewrite == 0 => KnownSize { len, end: Some(base) },
+            _ => KnownSize::default(),
         }
     }
 
@@ -177,15 +188,16 @@ impl Evidence {
             && file.len >= HEADER_LEN
             && let Some(opened) = self.dir.open(&name, Access::Read)?
         {
-            opened.read_at(0, &mut bytes).doing("read", &self.dir.path.join(&name))?;
+            opened.read_at(0, &mut bytes).io_context("read", &self.dir.path.join(&name))?;
         }
         let listed = open.filter(|open| open.id == id);
         let salt = listed.map_or(SegmentHeader::unchecked_salt(&bytes), |listed| listed.salt);
         let bounds = self.closed_at(id);
         let claim = Claim { id, file: id, salt, base: 0, bounds, summary: None, synced: false };
         let segment = claim.segment(self);
-        let first =
-            Cursor::new(&segment, segment.origin())?.unbounded(file.len).hunt(HEADER_LEN)?;
+        let first = SegmentCursor::new(&segment, segment.first_index_entry())?
+            .with_limit(file.len)
+            .find_next_header(HEADER_LEN)?;
         let base = match (listed, first) {
             (Some(listed), _) => listed.base,
             (None, Some((HEADER_LEN, first))) => first.base,

@@ -8,18 +8,20 @@ use std::sync::Arc;
 use super::claims::{Claim, Evidence};
 use crate::env::Dir;
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::catalog::Node;
-use crate::format::manifest::{self, Facts, Horizons, Listed, Manifest, Replica};
+use crate::format::catalog::QueueNode;
+use crate::format::manifest::{
+    self, Manifest, ManifestState, ReplicaMeta, SegmentMeta, Watermarks,
+};
 use crate::format::offset_index;
 use crate::format::segment::{HEADER_LEN, SegmentId};
-use crate::keys::{Run, RunTarget};
+use crate::index::{Run, RunTarget};
 use crate::queue::freshness::Freshness;
 use crate::queue::inspect::{Inspection, inspect};
-use crate::segment::{Hole, Salvage, Stretch};
+use crate::segment::{DamagedRange, IntactRange, Salvage};
 
 pub(super) enum Kept {
-    InPlace(Listed),
-    Copied(Stretch),
+    InPlace(SegmentMeta),
+    Copied(IntactRange),
 }
 
 pub(crate) struct Examination {
@@ -35,7 +37,7 @@ pub(crate) struct Examination {
     pub bytes: u64,
     pub manifest_lost: bool,
     /// The old facts as far as they are known, with every count above all that the files show.
-    pub(super) facts: Facts,
+    pub(super) facts: ManifestState,
     /// In offset order.
     pub(super) kept: Vec<Kept>,
     pub(super) lost: Vec<Range<u64>>,
@@ -100,7 +102,7 @@ impl Plan {
     fn from_inspection(found: &Inspection, evidence: &Evidence) -> Self {
         let claims = found.segments.iter().map(|segment| {
             let summary = segment.summary();
-            evidence.listed(segment.listed(summary), segment.synced() == Some(summary))
+            evidence.listed(segment.meta(summary), segment.synced() == Some(summary))
         });
         let end_is_sure = found.unsettled.as_ref().is_none_or(|unsettled| !unsettled.lost);
         let (claims, end) = (claims.collect(), found.facts.sealed_end);
@@ -111,10 +113,10 @@ impl Plan {
         let old = evidence.manifest.iter();
         let listed = || old.clone().flat_map(|old| old.sealed.iter().chain(&old.open));
         let ends = listed().map(|listed| listed.summary.end);
-        let ends = ends.chain(old.clone().map(|old| old.facts.sealed_end));
+        let ends = ends.chain(old.clone().map(|old| old.state.sealed_end));
         let end = ends.chain(evidence.marks.map(|marks| marks.end)).fold(0, u64::max);
         let end_is_sure = Freshness::of(&evidence.dir, evidence.marks) == Freshness::Proved;
-        let Some(Manifest { facts, sealed, open }) = manifest else {
+        let Some(Manifest { state: facts, sealed, open }) = manifest else {
             let claims = evidence.unlisted(|_| true)?;
             let mut expected: Vec<_> = listed().map(|old| old.base..old.summary.end).collect();
             expected.extend((claims.is_empty() && !end_is_sure).then_some(end..u64::MAX));
@@ -123,7 +125,7 @@ impl Plan {
         let tail = evidence.unlisted(|id| id.rewrite == 0 && id.sequence >= facts.open_sequence)?;
         let was_closed = matches!((&tail[..], open), ([only], Some(open))
             if only.id == open.id && evidence.files[&only.file].len == open.summary.len);
-        let end_is_sure = end_is_sure || (was_closed && !facts.relaxed);
+        let end_is_sure = end_is_sure || (was_closed && !facts.dirty);
         let claims =
             sealed.iter().map(|listed| evidence.listed(*listed, true)).chain(tail).collect();
         // Appends leave no gap.
@@ -134,13 +136,13 @@ impl Plan {
 
 impl Examination {
     /// Examines the queue `node` in `dir`, and changes nothing.
-    pub(crate) fn of(dir: Dir, node: &Node) -> Result<Self> {
+    pub(crate) fn of(dir: Dir, node: &QueueNode) -> Result<Self> {
         let dir = Arc::new(dir);
-        let inspected = match inspect(&dir, node.queue, 0) {
+        let inspected = match inspect(&dir, node.queue_id, 0) {
             Err(error) if error.kind() != ErrorKind::Damaged => return Err(error),
             inspected => inspected,
         };
-        let evidence = Evidence::gather(dir.clone(), node.queue)?;
+        let evidence = Evidence::gather(dir.clone(), node.queue_id)?;
         let manifest_path = dir.path.join(manifest::FILE_NAME);
         let plan = match (&inspected, evidence.current_manifest()) {
             (Ok(found), Some(_)) => Plan::from_inspection(found, &evidence),
@@ -165,17 +167,17 @@ impl Examination {
         Ok(examination)
     }
 
-    fn begin(evidence: &Evidence, node: &Node, plan: &Plan) -> Self {
+    fn begin(evidence: &Evidence, node: &QueueNode, plan: &Plan) -> Self {
         let first = node.first_offset;
         let mut facts =
-            evidence.manifest.as_ref().map(|old| old.facts.clone()).unwrap_or_else(|| {
+            evidence.manifest.as_ref().map(|old| old.state.clone()).unwrap_or_else(|| {
                 let high_watermark = evidence.marks.map_or(0, |marks| marks.high_watermark);
-                let replica = Replica { high_watermark, ..Replica::default() };
-                Facts {
-                    queue: node.queue,
-                    horizons: Horizons { start: first, ..Horizons::default() },
+                let replica = ReplicaMeta { high_watermark, ..ReplicaMeta::default() };
+                ManifestState {
+                    queue_id: node.queue_id,
+                    watermarks: Watermarks { log_start: first, ..Watermarks::default() },
                     replica: (high_watermark != 0).then_some(replica),
-                    ..Facts::default()
+                    ..ManifestState::default()
                 }
             });
         let marked = evidence.marks.and_then(|marks| marks.synced).map(|(sequence, _)| sequence);
@@ -195,10 +197,10 @@ impl Examination {
             manifest_lost: plan.manifest_lost,
             kept: Vec::new(),
             lost: Vec::new(),
-            end: plan.end.max(facts.horizons.start),
+            end: plan.end.max(facts.watermarks.log_start),
             end_is_sure: plan.end_is_sure,
             doubtful: Vec::from_iter(plan.manifest_lost.then(|| manifest::FILE_NAME.into())),
-            unerased_since: facts.horizons.unerased_since.unwrap_or(evidence.dir.env.stamp()),
+            unerased_since: facts.watermarks.uncompacted_since.unwrap_or(evidence.dir.env.stamp()),
             facts,
         }
     }
@@ -208,7 +210,7 @@ impl Examination {
         let (mut covered, mut holes, mut safe) = (Ranges::default(), Vec::new(), HashSet::new());
         for claim in &plan.claims {
             let file_len = evidence.files.get(&claim.file).map_or(0, |file| file.len);
-            let salvage = match Salvage::of(&claim.segment(evidence), file_len, claim.bounds) {
+            let salvage = match Salvage::scan(&claim.segment(evidence), file_len, claim.bounds) {
                 // The process that writes the store has replaced it, so it needs no check.
                 Err(error) if error.kind() == ErrorKind::Stale => continue,
                 salvage => salvage?,
@@ -216,11 +218,11 @@ impl Examination {
             let intact = self.judge(evidence, claim, &salvage);
             self.count(claim, &salvage);
             let mut parts = Vec::new();
-            for stretch in &salvage.stretches {
-                let part = |offsets| Stretch { offsets, ..stretch.clone() };
+            for stretch in &salvage.intact {
+                let part = |offsets| IntactRange { offsets, ..stretch.clone() };
                 parts.extend(covered.add(&stretch.offsets).into_iter().map(part));
             }
-            let Salvage { summary, stretches, .. } = &salvage;
+            let Salvage { summary, intact: stretches, .. } = &salvage;
             let whole = matches!((&parts[..], &stretches[..]), ([part], [all])
                 if part.offsets == all.offsets && all.bytes.end == summary.len);
             // Reserved space is given back only after a sync.
@@ -230,11 +232,11 @@ impl Examination {
             }
             if intact && whole && synced {
                 let Claim { id, salt, base, .. } = *claim;
-                self.kept.push(Kept::InPlace(Listed { id, salt, base, summary: *summary }));
+                self.kept.push(Kept::InPlace(SegmentMeta { id, salt, base, summary: *summary }));
             } else {
                 self.kept.extend(parts.into_iter().map(Kept::Copied));
             }
-            holes.extend(salvage.holes.into_iter().map(|hole| (claim.file, hole)));
+            holes.extend(salvage.damaged.into_iter().map(|hole| (claim.file, hole)));
         }
         self.kept.sort_by_key(|kept| match kept {
             Kept::InPlace(listed) => listed.base,
@@ -250,7 +252,7 @@ impl Examination {
     fn judge(&mut self, evidence: &Evidence, claim: &Claim, salvage: &Salvage) -> bool {
         let why = match evidence.files.get(&claim.id) {
             _ if claim.file != claim.id => "it does not hold its own segment",
-            _ if !salvage.holes.is_empty() => return false,
+            _ if !salvage.damaged.is_empty() => return false,
             None => "the file is missing",
             Some(_) if !evidence.holds(claim.file, claim.id, claim.salt) => "its header is damaged",
             Some(_) if claim.summary.is_some_and(|listed| listed != salvage.summary) => {
@@ -258,17 +260,17 @@ impl Examination {
             }
             Some(_) => return true,
         };
-        let offsets = claim.base..claim.bounds.end.unwrap_or(salvage.reach);
+        let offsets = claim.base..claim.bounds.end.unwrap_or(salvage.max_end);
         self.damage.push(self.dir.damaged(&claim.id.file_name(), Some(offsets), why));
         false
     }
 
-    fn count(&mut self, claim: &Claim, Salvage { summary, reach, .. }: &Salvage) {
+    fn count(&mut self, claim: &Claim, Salvage { summary, max_end: reach, .. }: &Salvage) {
         (self.segments, self.bytes) = (self.segments + 1, self.bytes + summary.len);
         self.messages += summary.messages;
         self.end = self.end.max(*reach).max(claim.bounds.end.unwrap_or(0));
         let known = claim.summary.unwrap_or(*summary);
-        if known.messages != 0 && known.end > self.facts.horizons.erased {
+        if known.messages != 0 && known.end > self.facts.watermarks.fully_compacted_to {
             self.unerased_since = self.unerased_since.min(known.first_time);
         }
     }
@@ -277,12 +279,12 @@ impl Examination {
     fn weigh(
         &mut self,
         evidence: &Evidence,
-        holes: &[(SegmentId, Hole)],
+        holes: &[(SegmentId, DamagedRange)],
         mut missing: Vec<Range<u64>>,
         covered: &Ranges,
     ) {
         let limit = if self.end_is_sure { self.end } else { u64::MAX };
-        for (id, Hole { at, offsets }) in holes {
+        for (id, DamagedRange { file_pos: at, offsets }) in holes {
             let why = match evidence.files.get(id) {
                 None => "the file is missing".into(),
                 Some(file) if file.len <= *at => format!("the file ends at byte {}", file.len),
@@ -294,19 +296,20 @@ impl Examination {
         }
         let mut lost = Ranges::default();
         for Range { start, end } in missing {
-            let range = start.max(self.facts.horizons.start)..end.min(limit);
+            let range = start.max(self.facts.watermarks.log_start)..end.min(limit);
             covered.outside(&range).iter().for_each(|part| _ = lost.add(part));
         }
         self.lost = lost.joined();
     }
 
     fn check_indexes(&mut self) -> Result<()> {
-        let target = RunTarget { dir: &self.dir, queue: self.facts.queue, rewrites: u64::MAX };
+        let target =
+            RunTarget { dir: &self.dir, queue_id: self.facts.queue_id, rewrites: u64::MAX };
         for name in &self.names {
             let usable = if Run::is_file_name(name) {
                 Run::open(target, name).is_some_and(|run| run.verify().is_ok())
             } else if SegmentId::parse(name, ".idx").is_some() {
-                self.dir.read(name)?.is_none_or(|bytes| offset_index::is_whole(&bytes))
+                self.dir.read(name)?.is_none_or(|bytes| offset_index::is_intact(&bytes))
             } else {
                 true
             };

@@ -17,11 +17,11 @@ use super::backlog::LOSS_WINDOW;
 use super::tail::MarksFile;
 use crate::disk::Access;
 use crate::env::Dir;
-use crate::error::{Doing, ErrorKind, Result};
-use crate::format::manifest::{self, Facts, Horizons, Listed, Loss, Manifest};
-use crate::format::marks::Marks;
+use crate::error::{ErrorKind, IoContext, Result};
+use crate::format::manifest::{self, DataLoss, Manifest, ManifestState, SegmentMeta, Watermarks};
 use crate::format::segment::SegmentId;
-use crate::keys::Run;
+use crate::format::sync_hint::SyncHint;
+use crate::index::Run;
 use examine::Kept;
 
 /// What a repair did to one queue, or would do.
@@ -72,10 +72,15 @@ impl Examination {
         let skipped = (appends && !self.end_is_sure).then(|| self.end..self.end + LOSS_WINDOW);
         let end = skipped.as_ref().map_or(self.end, |skipped| skipped.end);
 
-        let mut facts = Facts { sealed_end: end, relaxed: false, ..self.facts.clone() };
+        let mut facts = ManifestState { sealed_end: end, dirty: false, ..self.facts.clone() };
         if in_doubt {
-            let start = facts.horizons.start;
-            facts.horizons = Horizons { start, clean: start, erased: start, ..Horizons::default() };
+            let start = facts.watermarks.log_start;
+            facts.watermarks = Watermarks {
+                log_start: start,
+                deletes_applied_to: start,
+                fully_compacted_to: start,
+                ..Watermarks::default()
+            };
         }
         // A reader before a hole would miss its deletes, and one after it has values that are gone.
         if older_values_may_show || !self.end_is_sure {
@@ -99,17 +104,19 @@ impl Examination {
     }
 
     /// Puts all that is kept on disk, and returns the segments for the manifest.
-    fn make_durable(&self, facts: &mut Facts) -> Result<Vec<Listed>> {
+    fn make_durable(&self, facts: &mut ManifestState) -> Result<Vec<SegmentMeta>> {
         let mut sealed = Vec::new();
         for kept in &self.kept {
             match kept {
-                Kept::Copied(stretch) => sealed.extend(stretch.copy(&self.dir, facts)?),
+                Kept::Copied(stretch) => {
+                    sealed.extend(super::backup::copy_range(stretch, &self.dir, facts)?)
+                }
                 Kept::InPlace(listed) => {
                     // Without the manifest, nothing says that a rewrite got as far as its sync.
                     if self.manifest_lost {
                         let path = self.dir.path.join(listed.id.file_name());
                         let file = self.dir.disk().open(&path, Access::Write);
-                        file.and_then(|file| file.sync()).doing("sync", &path)?;
+                        file.and_then(|file| file.sync()).io_context("sync", &path)?;
                     }
                     sealed.push(*listed);
                 }
@@ -118,10 +125,10 @@ impl Examination {
         Ok(sealed)
     }
 
-    fn commit(&self, mut facts: Facts) -> Result<()> {
+    fn commit(&self, mut facts: ManifestState) -> Result<()> {
         let dir = &self.dir;
         if dir.is_gone() {
-            dir.disk().create_dir(&dir.path).doing("create", &dir.path)?;
+            dir.disk().create_dir(&dir.path).io_context("create", &dir.path)?;
         }
         let sealed = self.make_durable(&mut facts)?;
         // An index could point into a hole, or hide an older value that is now a key's latest.
@@ -130,18 +137,19 @@ impl Examination {
         dir.sync()?;
 
         (facts.generation, facts.time) = (facts.generation + 1, facts.time.max(dir.env.stamp()));
-        let manifest = Manifest { facts, sealed, open: None };
+        let manifest = Manifest { state: facts, sealed, open: None };
         let bytes = manifest.encode();
         Manifest::decode(&bytes).map_err(|fault| {
             dir.error(ErrorKind::Damaged, format_args!("it cannot be repaired: {fault}"))
         })?;
         dir.replace(manifest::FILE_NAME, &bytes)?;
 
-        let Manifest { facts, sealed, .. } = manifest;
-        let (queue, generation) = (facts.queue, facts.generation);
+        let Manifest { state: facts, sealed, .. } = manifest;
+        let (queue, generation) = (facts.queue_id, facts.generation);
         let high_watermark = facts.replica.map_or(0, |replica| replica.high_watermark);
         let end = facts.sealed_end;
-        let marks = Marks { queue, generation, end, high_watermark, ..Marks::default() };
+        let marks =
+            SyncHint { queue_id: queue, generation, end, high_watermark, ..SyncHint::default() };
         MarksFile::new(dir).begin(marks, end)?;
         let listed: std::collections::HashSet<_> = sealed.iter().map(|listed| listed.id).collect();
         let replaced =
@@ -152,7 +160,7 @@ impl Examination {
 
 /// Ends every position past `from`. Another copy of the queue, or a manifest that was lost, may
 /// have gone on to epochs that `facts` does not know, so the new one is far off and random.
-pub(super) fn start_epoch(dir: &Dir, facts: &mut Facts, from: u64) {
-    let epoch = Loss::epoch_of(&facts.losses) + 1 + (dir.disk().random() >> 24);
-    facts.losses.push(Loss { epoch, from });
+pub(super) fn start_epoch(dir: &Dir, facts: &mut ManifestState, from: u64) {
+    let epoch = DataLoss::current_epoch(&facts.losses) + 1 + (dir.disk().random() >> 24);
+    facts.losses.push(DataLoss { epoch, from });
 }

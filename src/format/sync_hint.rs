@@ -9,25 +9,25 @@
 
 use super::envelope::{self, Magic};
 use super::wire::{Put, Reader};
-use crate::disk::Mount;
+use crate::disk::MountId;
 
 const MAGIC: Magic = Magic(*b"LWmk");
 /// An ignorable feature: the marks end with their mount, as `is a mount point 1 | id 8`.
 const HAS_MOUNT: u32 = 1;
 pub(crate) const FILE_NAME: &str = "marks";
 /// The acknowledged end has a place of its own, because the relaxed modes set it at each append.
-pub(crate) const ACKNOWLEDGED_AT: u64 = 128;
-pub(crate) const FILE_LEN: u64 = ACKNOWLEDGED_AT + 16;
+pub(crate) const ACKNOWLEDGED_POS: u64 = 128;
+pub(crate) const FILE_LEN: u64 = ACKNOWLEDGED_POS + 16;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Marks {
-    pub queue: u64,
+pub(crate) struct SyncHint {
+    pub queue_id: u64,
     /// A generation of the manifest that was durable.
     pub generation: u64,
     /// The system's boot in which the file was written.
-    pub boot: Option<u64>,
+    pub boot_id: Option<u64>,
     /// The file's mount at that time.
-    pub mount: Option<Mount>,
+    pub mount_id: Option<MountId>,
     /// The appended segment of this sequence is synced to this length, and all before it wholly.
     pub synced: Option<(u64, u64)>,
     /// The end of what is synced. It tells a repair where the queue ended if nothing else does.
@@ -35,39 +35,39 @@ pub(crate) struct Marks {
     pub high_watermark: u64,
 }
 
-impl Marks {
+impl SyncHint {
     pub(crate) fn encode(&self) -> Vec<u8> {
-        envelope::seal_with(MAGIC, self.mount.map_or(0, |_| HAS_MOUNT), |out| {
-            out.put_u64(self.queue);
+        envelope::encode_with_flags(MAGIC, self.mount_id.map_or(0, |_| HAS_MOUNT), |out| {
+            out.put_u64(self.queue_id);
             out.put_varint(self.generation);
-            out.put_option(self.boot, Put::put_u64);
+            out.put_option(self.boot_id, Put::put_u64);
             out.put_option(self.synced, |out, (sequence, len)| {
                 out.put_varint(sequence);
                 out.put_varint(len);
             });
             out.put_varint(self.end);
             out.put_varint(self.high_watermark);
-            if let Some(mount @ (Mount::FileSystem(id) | Mount::Point(id))) = self.mount {
-                out.push(matches!(mount, Mount::Point(_)).into());
+            if let Some(mount @ (MountId::FileSystem(id) | MountId::Point(id))) = self.mount_id {
+                out.push(matches!(mount, MountId::Point(_)).into());
                 out.put_u64(id);
             }
         })
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, super::Fault> {
-        let (mut reader, features) = envelope::open_with(MAGIC, bytes)?;
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, super::DecodeError> {
+        let (mut reader, features) = envelope::decode_with_flags(MAGIC, bytes)?;
         let mount = |reader: &mut Reader<'_>| {
-            let kind = if reader.flag()? { Mount::Point } else { Mount::FileSystem };
+            let kind = if reader.flag()? { MountId::Point } else { MountId::FileSystem };
             reader.u64().map(kind)
         };
         Ok(Self {
-            queue: reader.u64()?,
+            queue_id: reader.u64()?,
             generation: reader.offset()?,
-            boot: reader.option(Reader::u64)?,
+            boot_id: reader.option(Reader::u64)?,
             synced: reader.option(|reader| Ok((reader.offset()?, reader.offset()?)))?,
             end: reader.offset()?,
             high_watermark: reader.offset()?,
-            mount: (features & HAS_MOUNT != 0).then(|| mount(&mut reader)).transpose()?,
+            mount_id: (features & HAS_MOUNT != 0).then(|| mount(&mut reader)).transpose()?,
         })
     }
 }
@@ -79,7 +79,7 @@ pub(crate) fn encode_acknowledged(end: u64) -> [u8; 16] {
 
 /// The acknowledged end in a whole file of marks.
 pub(crate) fn decode_acknowledged(file: &[u8]) -> Option<u64> {
-    let mut reader = Reader(file.get(ACKNOWLEDGED_AT as usize..)?);
+    let mut reader = Reader(file.get(ACKNOWLEDGED_POS as usize..)?);
     let end = reader.u64().ok()?;
     (reader.u64().ok()? == !end && end < super::OFFSET_LIMIT).then_some(end)
 }

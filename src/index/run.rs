@@ -6,16 +6,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::disk::{Access, File};
 use crate::env::{Dir, Output, Purpose, Source, Window};
-use crate::error::{Doing, Error, ErrorKind, Result};
-use crate::format::Fault;
-use crate::format::key_run::{ENTRY_LEN, HEADER_LEN, KeyEntry, Matches, RunHeader};
+use crate::error::{Error, ErrorKind, IoContext, Result};
+use crate::format::DecodeError;
+use crate::format::key_run::{ENTRY_LEN, HEADER_LEN, KeyEntry, RunHeader, RunLookup};
 
 const EXTENSION: &str = ".keys";
-const BUFFER: usize = 256 << 10;
 
 pub(crate) struct Run {
     pub header: RunHeader,
-    pub source: Arc<Source>,
+    pub file: Arc<Source>,
     /// Set when a check fails. The run's offsets are then scanned until it is rebuilt.
     damaged: AtomicBool,
     /// Until it is set, the file goes when the run is dropped.
@@ -27,7 +26,7 @@ pub(crate) struct Run {
 pub(crate) struct RunTarget<'a> {
     pub dir: &'a Arc<Dir>,
     /// The queue's own random number.
-    pub queue: u64,
+    pub queue_id: u64,
     /// The queue's count of rewrites in the version that the run is made from.
     pub rewrites: u64,
 }
@@ -35,7 +34,7 @@ pub(crate) struct RunTarget<'a> {
 impl RunTarget<'_> {
     fn owner(&self) -> u64 {
         let hasher = self.dir.env.hasher;
-        self.queue ^ hasher.hash(b"owner") ^ hasher.mask
+        self.queue_id ^ hasher.hash(b"owner") ^ hasher.mask
     }
 }
 
@@ -53,18 +52,18 @@ impl Run {
         let usable = header.owner == target.owner() && header.rewrites <= target.rewrites;
         (usable && file.len().ok()? == header.file_len()).then(|| {
             let run = Self::new(target.dir, name.into(), header);
-            run.keep();
+            run.mark_listed();
             run
         })
     }
 
     fn new(dir: &Arc<Dir>, name: String, header: RunHeader) -> Self {
         let source = Arc::new(Source::new(dir, name, 0, dir.env.reads));
-        Self { header, source, damaged: AtomicBool::new(false), kept: AtomicBool::new(false) }
+        Self { header, file: source, damaged: AtomicBool::new(false), kept: AtomicBool::new(false) }
     }
 
     /// Notes that a version of the queue has the run, and will retire its file.
-    pub(crate) fn keep(&self) {
+    pub(crate) fn mark_listed(&self) {
         self.kept.store(true, Ordering::Relaxed);
     }
 
@@ -79,11 +78,10 @@ impl Run {
         hash: u64,
         mut visit: impl FnMut(KeyEntry) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        let at_hand =
-            self.source.peek(self.header.file_len(), |file| self.header.look_up(file, hash));
+        let at_hand = self.file.peek(self.header.file_len(), |file| self.header.lookup(file, hash));
         match at_hand.flatten() {
-            Some(Matches::None) => Ok(None),
-            Some(Matches::One(entry)) => visit(entry),
+            Some(RunLookup::None) => Ok(None),
+            Some(RunLookup::One(entry)) => visit(entry),
             None => self.find_in_bucket(hash, visit),
         }
     }
@@ -107,25 +105,25 @@ impl Run {
 
     /// Reads the whole run and checks it.
     pub(crate) fn verify(&self) -> Result<()> {
-        let mut reader = BucketReader::new(self, BUFFER);
+        let mut reader = BucketReader::new(self, self.file.dir.env.tuning.run_read_ahead_bytes);
         (0..self.header.buckets).try_for_each(|bucket| reader.bucket(bucket).map(drop))
     }
 
     #[cold]
     fn fail(&self, why: &dyn std::fmt::Display) -> Error {
         if !self.damaged.swap(true, Ordering::Relaxed) {
-            tracing::debug!(file = %self.source.path().display(), %why, "a run of the key index is unusable");
+            tracing::debug!(file = %self.file.path().display(), %why, "a run of the key index is unusable");
         }
         let text =
-            format!("{} is unusable, and will be rebuilt: {why}", self.source.path().display());
-        self.source.dir.error(ErrorKind::Io, text)
+            format!("{} is unusable, and will be rebuilt: {why}", self.file.path().display());
+        self.file.dir.error(ErrorKind::Io, text)
     }
 }
 
 impl Drop for Run {
     fn drop(&mut self) {
         if !*self.kept.get_mut() {
-            _ = self.source.dir.remove(&self.source.name);
+            _ = self.file.dir.remove(&self.file.name);
         }
     }
 }
@@ -147,7 +145,7 @@ impl<'a> BucketReader<'a> {
 
     #[inline]
     pub(super) fn bucket(&mut self, bucket: u64) -> Result<&[[u8; ENTRY_LEN]]> {
-        let Run { header, source, .. } = self.run;
+        let Run { header, file: source, .. } = self.run;
         let (run, limit) = (self.run, header.file_len());
         let place = self.directory.cover(source, header.bucket_at(bucket), 12, self.ahead, limit);
         let place = place.map_err(|error| run.fail(&error))?;
@@ -165,7 +163,7 @@ impl<'a> BucketReader<'a> {
                 .map_err(|error| run.fail(&error))?[..len],
         };
         if header.bucket_sum(bucket, entries) != sum {
-            return Err(run.fail(&Fault::Checksum));
+            return Err(run.fail(&DecodeError::Checksum));
         }
         Ok(entries.as_chunks().0)
     }
@@ -185,7 +183,7 @@ impl<'a> BucketReader<'a> {
 
 impl Run {
     /// Puts the work off if there is no room for `entries` more. Look-ups are right without them.
-    pub(crate) fn admit(dir: &Dir, entries: u64) -> Result<()> {
+    pub(crate) fn check_space(dir: &Dir, entries: u64) -> Result<()> {
         match dir.env.admit(Purpose::KeyIndex, entries * (ENTRY_LEN as u64 + 1)) {
             Err(full) if full.kind() == ErrorKind::DiskFull => {
                 Err(dir.error(ErrorKind::Interrupted, format_args!("its key index waits: {full}")))
@@ -194,9 +192,6 @@ impl Run {
         }
     }
 }
-
-/// A run that is being written asks for room after each so many entries.
-const ADMITTED_AT_ONCE: u64 = 1 << 14;
 
 /// Writes a run from entries in the order of their hashes. Its file is removed unless it is finished.
 pub(super) struct RunWriter {
@@ -208,6 +203,7 @@ pub(super) struct RunWriter {
     /// The bucket that is being filled, and where it starts in the buffer of entries.
     bucket: u64,
     bucket_start: usize,
+    next_space_check: u64,
     directory: Output,
     entries: Output,
 }
@@ -221,12 +217,12 @@ impl RunWriter {
         expected: u64,
     ) -> Result<Self> {
         let (dir, salt) = (target.dir, target.dir.disk().random());
-        Run::admit(dir, expected)?;
+        Run::check_space(dir, expected)?;
         let name = format!("{}-{}-{:08x}{EXTENSION}", offsets.start, offsets.end, salt as u32);
         let (owner, rewrites, buckets) =
             (target.owner(), target.rewrites, RunHeader::buckets_for(expected));
         let header =
-            RunHeader { owner, salt, offsets, base, rewrites, buckets, entries: 0, lost_hints: 0 };
+            RunHeader { owner, salt, offsets, base, rewrites, buckets, entries: 0, stale_hints: 0 };
         let (directory, entries) =
             (Output::new(header.bucket_at(0)), Output::new(header.entry_at(0)));
         let file = dir.create(&name)?;
@@ -237,6 +233,7 @@ impl RunWriter {
             file,
             bucket: 0,
             bucket_start: 0,
+            next_space_check: dir.env.tuning.run_space_check_entries,
             directory,
             entries,
         })
@@ -251,8 +248,10 @@ impl RunWriter {
         self.entries.pending.extend_from_slice(&packed.to_le_bytes());
         self.header.entries += 1;
         // Writers take space meanwhile.
-        if self.header.entries.is_multiple_of(ADMITTED_AT_ONCE) {
-            Run::admit(&self.dir, ADMITTED_AT_ONCE)?;
+        if self.header.entries == self.next_space_check {
+            let entries = self.dir.env.tuning.run_space_check_entries;
+            self.next_space_check += entries;
+            Run::check_space(&self.dir, entries)?;
         }
         Ok(())
     }
@@ -267,7 +266,7 @@ impl RunWriter {
         self.bucket += 1;
         let spilled = self.directory.spill(&*self.file).and(self.entries.spill(&*self.file));
         self.bucket_start = self.entries.pending.len();
-        spilled.doing("write a key index in", &self.dir.path)
+        spilled.io_context("write a key index in", &self.dir.path)
     }
 
     /// The header goes last, so a file with one is whole. The sync spares the runs that this one
@@ -276,7 +275,7 @@ impl RunWriter {
         while self.bucket < self.header.buckets {
             self.end_bucket()?;
         }
-        self.header.lost_hints = lost_hints;
+        self.header.stale_hints = lost_hints;
         self.directory.pending.extend_from_slice(&(self.header.entries as u32).to_le_bytes());
         let padding = self.header.entry_at(0) - self.directory.end();
         self.directory.pending.extend((0..padding).map(|_| 0));
@@ -285,7 +284,7 @@ impl RunWriter {
         let written = written
             .and_then(|()| file.write_at(0, &self.header.encode()))
             .and_then(|()| file.sync());
-        written.doing("write a key index in", &self.dir.path)?;
+        written.io_context("write a key index in", &self.dir.path)?;
         Ok(Arc::new(Run::new(&self.dir, self.name.take().unwrap_or_default(), self.header.clone())))
     }
 }

@@ -12,9 +12,9 @@ use std::path::Path;
 
 use memmap2::MmapMut;
 
-use crate::disk::{prefetch, table_memory};
+use crate::disk::{alloc_table, prefetch};
 use crate::env::KeyHasher;
-use crate::error::{Doing, Result};
+use crate::error::{IoContext, Result};
 
 const SLOTS: usize = 12;
 const BUCKET: usize = 64;
@@ -28,7 +28,7 @@ const LONG: usize = 0xffff >> NOTE_BITS;
 /// One key must fit whatever the budget.
 const LARGEST_ENTRY: usize = (64 << 10) + 64;
 
-pub(super) struct KeyMap {
+pub(crate) struct KeyMap {
     /// A key is in its own bucket, or else in the next one that was not full.
     buckets: MmapMut,
     keys: MmapMut,
@@ -49,7 +49,7 @@ struct Bucket<'a>(&'a [u8; BUCKET]);
 /// One more than the place of a key that may be the wanted one, or zero. It holds until the map is
 /// cleared.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Guess(u32);
+pub(crate) struct Guess(u32);
 
 impl Bucket<'_> {
     #[inline(always)]
@@ -83,7 +83,7 @@ impl Bucket<'_> {
 const AHEAD: usize = 16;
 
 /// Guesses for a row of hashes, made ahead of their use.
-pub(super) struct LookAhead<I> {
+pub(crate) struct LookAhead<I> {
     to_prefetch: I,
     to_guess: I,
     guesses: [Guess; AHEAD],
@@ -93,7 +93,7 @@ pub(super) struct LookAhead<I> {
 impl<I: Iterator<Item = u64>> LookAhead<I> {
     /// The guess for the next hash.
     #[inline(always)]
-    pub(super) fn next(&mut self, map: &KeyMap) -> Guess {
+    pub(crate) fn next(&mut self, map: &KeyMap) -> Guess {
         self.to_prefetch.next().into_iter().for_each(|hash| map.prefetch(hash));
         let later = self.to_guess.next().map_or(Guess(0), |hash| map.guess(hash));
         self.taken += 1;
@@ -101,7 +101,7 @@ impl<I: Iterator<Item = u64>> LookAhead<I> {
     }
 }
 
-pub(super) enum Upsert<'a> {
+pub(crate) enum Upsert<'a> {
     /// The key was there, with this note.
     Found(&'a mut [u8]),
     Added,
@@ -110,7 +110,7 @@ pub(super) enum Upsert<'a> {
 
 /// Most keys are short, and a call to compare them would cost more than the comparing.
 #[inline(always)]
-pub(super) fn equal(a: &[u8], b: &[u8]) -> bool {
+pub(crate) fn equal(a: &[u8], b: &[u8]) -> bool {
     if a.len() == b.len() && (8..=16).contains(&a.len()) {
         a.first_chunk::<8>() == b.first_chunk() && a.last_chunk::<8>() == b.last_chunk()
     } else {
@@ -125,12 +125,12 @@ fn tag(hash: u64) -> u8 {
 }
 
 fn memory(len: usize) -> Result<MmapMut> {
-    table_memory(len).doing("allocate", Path::new("a map of keys"))
+    alloc_table(len).io_context("allocate", Path::new("a map of keys"))
 }
 
 impl KeyMap {
     /// `most` is a bound on the bytes that the keys and notes could need.
-    pub(super) fn new(hasher: KeyHasher, budget: u64, most: u64) -> Result<Self> {
+    pub(crate) fn new(hasher: KeyHasher, budget: u64, most: u64) -> Result<Self> {
         let budget = budget.min(u32::MAX.into()) as usize;
         // Memory is taken only as it is touched, so the array of keys never has to grow.
         let keys = memory(most.min(budget.max(LARGEST_ENTRY) as u64).max(1) as usize)?;
@@ -138,11 +138,11 @@ impl KeyMap {
         Ok(Self { buckets, keys, used: 0, touched: 0, count: 0, usual: 2, budget, hasher })
     }
 
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.count
     }
 
-    pub(super) fn clear(&mut self) {
+    pub(crate) fn clear(&mut self) {
         if self.count != 0 {
             self.buckets.fill(0);
             (self.touched, self.used, self.count) = (self.touched.max(self.used), 0, 0);
@@ -166,7 +166,7 @@ impl KeyMap {
 
     /// Prepares to look up keys with these hashes, in order.
     #[inline(always)]
-    pub(super) fn look_ahead<I: Iterator<Item = u64> + Clone>(&self, hashes: I) -> LookAhead<I> {
+    pub(crate) fn look_ahead<I: Iterator<Item = u64> + Clone>(&self, hashes: I) -> LookAhead<I> {
         let (mut to_prefetch, guesses) = (hashes.clone(), [Guess(0); AHEAD]);
         to_prefetch.by_ref().take(AHEAD).for_each(|hash| self.prefetch(hash));
         let mut ahead = LookAhead { to_prefetch, to_guess: hashes, guesses, taken: 0 };
@@ -241,13 +241,13 @@ impl KeyMap {
     }
 
     #[inline(always)]
-    pub(super) fn get(&self, hash: u64, guess: Guess, key: &[u8]) -> Option<&[u8]> {
+    pub(crate) fn get(&self, hash: u64, guess: Guess, key: &[u8]) -> Option<&[u8]> {
         self.find(hash, guess, key).map(|note| &self.keys[note])
     }
 
     /// Finds the key, or adds it with `note`. An empty map is never full.
     #[inline(always)]
-    pub(super) fn upsert(
+    pub(crate) fn upsert(
         &mut self,
         hash: u64,
         guess: Guess,
@@ -325,7 +325,7 @@ impl KeyMap {
     }
 
     /// Every key's note, in the order in which the keys were added.
-    pub(super) fn notes(&self) -> impl Iterator<Item = &[u8]> {
+    pub(crate) fn notes(&self) -> impl Iterator<Item = &[u8]> {
         (0..self.count).scan(0, |at, _| {
             let (_, note) = self.entry(*at);
             *at = note.end;

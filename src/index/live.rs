@@ -4,33 +4,37 @@
 //! Each function takes several logs, oldest first, in which a later log's message supersedes an
 //! earlier one's. That is how a queue stands to its ancestors.
 
-use super::build::{Keys, latest};
+use super::build::{KeyUniqueness, latest};
 use super::merge::{Input, Merge, Rigour};
-use super::{Keyed, LiveSet, Pace};
+use super::{IndexedLog, LiveSet, ThrottleFn};
+use crate::config::Tuning;
 use crate::error::Result;
 
-/// The most entries for unindexed messages, bytes of live sets, and hints in those, held at once.
-/// Unit tests have less of each, so that they reach what lies beyond.
-const UNINDEXED_ENTRIES: usize = if cfg!(test) { 1 << 10 } else { 2 << 20 };
-const SET_MEMORY: u64 = if cfg!(test) { 64 } else { 8 << 20 };
-const MOST_HINTS: usize = if cfg!(test) { 64 } else { 1 << 20 };
+/// Logs without a segment give no work for the tuning to limit.
+pub(super) fn tuning(logs: &[IndexedLog<'_>]) -> Tuning {
+    let segment = logs.iter().find_map(|log| log.slice.all_segments.first());
+    segment.map_or_else(Tuning::default, |segment| segment.dir().env.tuning)
+}
 
 /// The logs' runs, with lists in memory for what they do not cover. `None` if those do not fit.
-pub(super) fn inputs<'a>(logs: &'a [Keyed<'a>], pace: Pace<'_>) -> Result<Option<Vec<Input<'a>>>> {
-    let (mut inputs, mut room) = (Vec::new(), UNINDEXED_ENTRIES);
+pub(super) fn inputs<'a>(
+    logs: &'a [IndexedLog<'a>],
+    pace: ThrottleFn<'_>,
+) -> Result<Option<Vec<Input<'a>>>> {
+    let (mut inputs, mut room) = (Vec::new(), tuning(logs).scan_unindexed_entries);
     for (number, log) in logs.iter().enumerate() {
         let usable = |run: &&std::sync::Arc<super::Run>| {
-            !run.is_damaged() && run.header.offsets.end <= log.extent.end
+            !run.is_damaged() && run.header.offsets.end <= log.slice.end
         };
-        let mut rest = log.extent;
+        let mut rest = log.slice;
         for run in log.index.runs.iter().take_while(usable) {
             inputs.push(Input::stored(number, run));
-            rest = rest.from(run.header.offsets.end);
+            rest = rest.starting_at(run.header.offsets.end);
         }
         while rest.start < rest.end {
-            let list = latest(rest, Keys::MayRepeat, pace)?;
+            let list = latest(rest, KeyUniqueness::MayRepeat, pace)?;
             let Some(left) = room.checked_sub(list.entries.len()) else { return Ok(None) };
-            (room, rest) = (left, rest.from(list.end));
+            (room, rest) = (left, rest.starting_at(list.end));
             inputs.push(Input::memory(number, list));
         }
     }
@@ -38,7 +42,10 @@ pub(super) fn inputs<'a>(logs: &'a [Keyed<'a>], pace: Pace<'_>) -> Result<Option
 }
 
 /// Runs `work` again for as long as it fails by finding a run to be damaged, which it then avoids.
-fn despite_damaged_runs<T>(logs: &[Keyed<'_>], mut work: impl FnMut() -> Result<T>) -> Result<T> {
+fn despite_damaged_runs<T>(
+    logs: &[IndexedLog<'_>],
+    mut work: impl FnMut() -> Result<T>,
+) -> Result<T> {
     let damaged =
         || logs.iter().flat_map(|log| &log.index.runs).filter(|run| run.is_damaged()).count();
     loop {
@@ -52,22 +59,24 @@ fn despite_damaged_runs<T>(logs: &[Keyed<'_>], mut work: impl FnMut() -> Result<
 
 /// The latest messages in one segment.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Liveness {
+pub(crate) struct LiveStats {
     pub messages: u64,
     pub bytes: u64,
 }
 
 /// For each segment of each log, about what is live below that log's offset in `below`. `None` if
 /// the index is too far behind to say.
-pub(crate) fn estimate(
-    logs: &[Keyed<'_>],
+pub(crate) fn estimate_live(
+    logs: &[IndexedLog<'_>],
     below: &[u64],
-    pace: Pace<'_>,
-) -> Result<Option<Vec<Vec<Liveness>>>> {
+    pace: ThrottleFn<'_>,
+) -> Result<Option<Vec<Vec<LiveStats>>>> {
     despite_damaged_runs(logs, || {
         let Some(inputs) = inputs(logs, pace)? else { return Ok(None) };
-        let mut live: Vec<_> =
-            logs.iter().map(|log| vec![Liveness::default(); log.extent.all.len()]).collect();
+        let mut live: Vec<_> = logs
+            .iter()
+            .map(|log| vec![LiveStats::default(); log.slice.all_segments.len()])
+            .collect();
         Merge::new(logs, inputs, Rigour::Estimate).run(pace, |candidate| {
             if candidate.entry.offset < below[candidate.log] {
                 let live = &mut live[candidate.log][candidate.segment];
@@ -83,18 +92,18 @@ pub(crate) fn estimate(
 /// The live sets of as many segments as fit in memory, from segment `first.1` of log `first.0` on,
 /// through later logs too. `None` if the index is too far behind to give them.
 pub(crate) fn live_sets(
-    logs: &[Keyed<'_>],
+    logs: &[IndexedLog<'_>],
     first: (usize, usize),
-    pace: Pace<'_>,
+    pace: ThrottleFn<'_>,
 ) -> Result<Option<Vec<LiveSet>>> {
     let (logs, skipped) = (&logs[first.0..], first.1);
     let starts: Vec<_> = logs
         .iter()
-        .scan(0, |at, log| Some(std::mem::replace(at, *at + log.extent.all.len())))
+        .scan(0, |at, log| Some(std::mem::replace(at, *at + log.slice.all_segments.len())))
         .collect();
     despite_damaged_runs(logs, || {
         let Some(inputs) = inputs(logs, pace)? else { return Ok(None) };
-        let (mut sets, mut room) = (empty_sets(logs, skipped), MOST_HINTS);
+        let (mut sets, mut room) = (empty_sets(logs, skipped), tuning(logs).scan_hints);
         Merge::new(logs, inputs, Rigour::Exact).run(
             pace,
             #[inline(always)]
@@ -111,13 +120,13 @@ pub(crate) fn live_sets(
     })
 }
 
-fn empty_sets(logs: &[Keyed<'_>], skipped: usize) -> Vec<LiveSet> {
+fn empty_sets(logs: &[IndexedLog<'_>], skipped: usize) -> Vec<LiveSet> {
     let (mut sets, mut memory) = (Vec::new(), 0);
-    for segment in logs.iter().flat_map(|log| log.extent.all).skip(skipped) {
+    for segment in logs.iter().flat_map(|log| log.slice.all_segments).skip(skipped) {
         let summary = segment.summary();
         let (span, messages) = (summary.end - segment.base, summary.messages);
         memory += LiveSet::memory(span, messages);
-        if memory > SET_MEMORY && !sets.is_empty() {
+        if memory > segment.dir().env.tuning.scan_live_set_bytes && !sets.is_empty() {
             break;
         }
         sets.push(LiveSet::new(segment.base, span, messages));

@@ -5,14 +5,13 @@ use std::sync::Arc;
 use super::build::Latest;
 use super::fetch;
 use super::run::{BucketReader, Run, RunTarget, RunWriter};
-use super::{Keyed, Pace};
+use super::{IndexedLog, ThrottleFn};
 use crate::env::Window;
 use crate::error::Result;
 use crate::format::key_run::{ENTRY_LEN, KeyEntry, NO_HINT};
-use crate::format::segment::Summary;
+use crate::format::segment::SegmentSummary;
 use crate::segment::Segment;
 
-const READ_AHEAD: usize = 64 << 10;
 /// Entries are settled in blocks of about this many, so that their keys can be prefetched.
 const BLOCK: usize = 256;
 /// The most segments that are kept at hand for comparing keys.
@@ -57,7 +56,7 @@ enum Feed<'a> {
 impl<'a> Input<'a> {
     pub(super) fn stored(log: usize, run: &'a Run) -> Self {
         let feed = Feed::Stored {
-            reader: BucketReader::new(run, READ_AHEAD),
+            reader: BucketReader::new(run, run.file.dir.env.tuning.run_read_ahead_bytes),
             buckets: 0..run.header.buckets,
         };
         Self {
@@ -87,13 +86,13 @@ impl<'a> Input<'a> {
         &self,
         input: usize,
         packed: u128,
-        log: &Keyed<'_>,
+        log: &IndexedLog<'_>,
         bounds: &[Bounds],
     ) -> Option<Candidate> {
         let mut entry = KeyEntry::unpack(packed, self.base);
         let segment = bounds.partition_point(|it| it.base <= entry.offset).checked_sub(1)?;
-        let dropped = entry.tombstone && entry.offset < log.dropped;
-        if !log.extent.contains(entry.offset) || entry.offset >= bounds[segment].end || dropped {
+        let dropped = entry.tombstone && entry.offset < log.tombstones_dropped_to;
+        if !log.slice.contains(entry.offset) || entry.offset >= bounds[segment].end || dropped {
             return None;
         }
         let hint_was_lost = bounds[segment].rewrite > self.rewrites;
@@ -135,7 +134,7 @@ struct Bounds {
 }
 
 pub(super) struct Merge<'a> {
-    logs: &'a [Keyed<'a>],
+    logs: &'a [IndexedLog<'a>],
     /// Oldest first.
     inputs: Vec<Input<'a>>,
     rigour: Rigour,
@@ -146,13 +145,13 @@ pub(super) struct Merge<'a> {
 }
 
 impl<'a> Merge<'a> {
-    pub(super) fn new(logs: &'a [Keyed<'a>], inputs: Vec<Input<'a>>, rigour: Rigour) -> Self {
+    pub(super) fn new(logs: &'a [IndexedLog<'a>], inputs: Vec<Input<'a>>, rigour: Rigour) -> Self {
         let bound = |segment: &Arc<Segment>| {
-            let Summary { end, len, .. } = segment.summary();
+            let SegmentSummary { end, len, .. } = segment.summary();
             Bounds { base: segment.base, end, len, rewrite: segment.id.rewrite }
         };
         let bounds: Vec<Vec<_>> =
-            logs.iter().map(|log| log.extent.all.iter().map(bound).collect()).collect();
+            logs.iter().map(|log| log.slice.all_segments.iter().map(bound).collect()).collect();
         let slots = bounds.iter().map(Vec::len).sum::<usize>().clamp(1, WINDOWS);
         let windows = (0..slots).map(|_| ((usize::MAX, 0), Window::default())).collect();
         Self { logs, inputs, rigour, bounds, windows, key: Vec::new() }
@@ -162,7 +161,7 @@ impl<'a> Merge<'a> {
     /// entries whose segments are gone, and may show one whose message alone is.
     pub(super) fn run(
         mut self,
-        pace: Pace<'_>,
+        pace: ThrottleFn<'_>,
         mut visit: impl FnMut(&Candidate) -> Result<()>,
     ) -> Result<()> {
         if let [input] = &mut self.inputs[..] {
@@ -248,14 +247,14 @@ impl<'a> Merge<'a> {
         candidate: &Candidate,
         look: impl FnOnce(&[u8]) -> T,
     ) -> Result<Option<T>> {
-        let segment = &*self.logs[candidate.log].extent.all[candidate.segment];
+        let segment = &*self.logs[candidate.log].slice.all_segments[candidate.segment];
         let len = self.bounds[candidate.log][candidate.segment].len;
         if candidate.entry.hint != NO_HINT {
-            segment.identify()?;
+            segment.check_identity()?;
             let window = self.window(candidate);
             if !window.holds(0, 1) {
                 // From its start a mapping gives the whole file, and so serves every later hint.
-                _ = window.cover(&segment.source, 0, 1, 0, len);
+                _ = window.cover(&segment.file, 0, 1, 0, len);
             }
             if let Some(record) = fetch::at_hint(segment, window, candidate.entry.hint, len) {
                 return Ok(record.key().map(look));
@@ -285,16 +284,16 @@ impl<'a> Merge<'a> {
 /// Makes one run of neighbouring ones.
 pub(crate) fn merge_runs(
     target: RunTarget<'_>,
-    log: Keyed<'_>,
+    log: IndexedLog<'_>,
     runs: &[Arc<Run>],
-    pace: Pace<'_>,
+    pace: ThrottleFn<'_>,
 ) -> Result<Arc<Run>> {
     let (first, last) = (&runs[0].header, &runs[runs.len() - 1].header);
     let expected = runs.iter().map(|run| run.header.entries).sum();
     let mut writer =
         RunWriter::new(target, first.offsets.start..last.offsets.end, first.base, expected)?;
     let (mut written, mut lost_hints) =
-        (0, runs.iter().map(|run| run.header.lost_hints).sum::<u64>());
+        (0, runs.iter().map(|run| run.header.stale_hints).sum::<u64>());
     let inputs = runs.iter().map(|run| Input::stored(0, run)).collect();
     Merge::new(&[log], inputs, Rigour::Exact).run(pace, |candidate| {
         written += 1;

@@ -4,29 +4,29 @@ use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Cursor, Located, Segment};
+use super::{BatchPos, Segment, SegmentCursor};
 use crate::config::millis;
 use crate::error::Result;
-use crate::format::batch::{Entry, Stamp};
-use crate::format::offset_index::Landmark;
-use crate::format::segment::{HEADER_LEN, Summary};
-use crate::time::{Belief, Now};
+use crate::format::batch::{BatchEntry, OffsetTime};
+use crate::format::offset_index::OffsetIndexEntry;
+use crate::format::segment::{HEADER_LEN, SegmentSummary};
+use crate::time::{Now, Trust};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Extent<'a> {
+pub(crate) struct LogSlice<'a> {
     /// In offset order. They may hold more than the range.
-    pub all: &'a [Arc<Segment>],
+    pub all_segments: &'a [Arc<Segment>],
     pub start: u64,
     pub end: u64,
 }
 
-impl<'a> Extent<'a> {
+impl<'a> LogSlice<'a> {
     /// The part of it that lies in `offsets`.
     pub(crate) fn within(self, offsets: Range<u64>) -> Self {
         Self { start: self.start.max(offsets.start), end: self.end.min(offsets.end), ..self }
     }
 
-    pub(crate) fn from(self, offset: u64) -> Self {
+    pub(crate) fn starting_at(self, offset: u64) -> Self {
         self.within(offset..u64::MAX)
     }
 
@@ -37,8 +37,8 @@ impl<'a> Extent<'a> {
 
     /// The place in `all` of the only segment that can hold `offset`.
     #[inline]
-    pub(crate) fn locate(&self, offset: u64) -> Option<usize> {
-        self.all.partition_point(|segment| segment.base <= offset).checked_sub(1)
+    pub(crate) fn segment_index(&self, offset: u64) -> Option<usize> {
+        self.all_segments.partition_point(|segment| segment.base <= offset).checked_sub(1)
     }
 
     /// The segments that can hold part of it.
@@ -46,22 +46,22 @@ impl<'a> Extent<'a> {
         if self.start >= self.end {
             return &[];
         }
-        let first = self
-            .locate(self.start)
-            .map_or(0, |index| index + usize::from(self.all[index].summary().end <= self.start));
-        let rest = &self.all[first..];
+        let first = self.segment_index(self.start).map_or(0, |index| {
+            index + usize::from(self.all_segments[index].summary().end <= self.start)
+        });
+        let rest = &self.all_segments[first..];
         &rest[..rest.partition_point(|segment| segment.base < self.end)]
     }
 
     /// Shows `visit` the header of each batch that overlaps it, until `visit` has an answer.
     #[inline]
-    pub(crate) fn batches<T>(
+    pub(crate) fn for_each_batch<T>(
         &self,
-        mut visit: impl FnMut(&mut Cursor<'a>, Located) -> Result<ControlFlow<T>>,
+        mut visit: impl FnMut(&mut SegmentCursor<'a>, BatchPos) -> Result<ControlFlow<T>>,
     ) -> Result<Option<T>> {
         for segment in self.segments() {
             let mut cursor = segment.cursor_near(self.start)?;
-            while let Some(place) = cursor.step_to(self.start)? {
+            while let Some(place) = cursor.advance_to(self.start)? {
                 if place.header.base >= self.end {
                     return Ok(None);
                 }
@@ -85,12 +85,12 @@ impl<'a> Extent<'a> {
     }
 
     /// Its first message.
-    pub(crate) fn first(&self) -> Result<Option<Stamp>> {
+    pub(crate) fn first(&self) -> Result<Option<OffsetTime>> {
         self.find(|_| true, |_| false, |_| true, |_| true)
     }
 
     /// The first message with a timestamp of at least `timestamp`.
-    pub(crate) fn first_at_timestamp(&self, timestamp: i64) -> Result<Option<Stamp>> {
+    pub(crate) fn first_at_timestamp(&self, timestamp: i64) -> Result<Option<OffsetTime>> {
         self.find(
             |summary| summary.max_timestamp >= timestamp,
             |mark| mark.timestamp < timestamp,
@@ -101,7 +101,7 @@ impl<'a> Extent<'a> {
 
     /// The offset below which every message has surely reached `age`, by its append time.
     pub(crate) fn aged_below(&self, age: Duration, now: &Now) -> Result<u64> {
-        let young_from = now.aged_before(millis(age), Belief::Proven);
+        let young_from = now.aged_before(millis(age), Trust::Confirmed);
         if young_from == u64::MAX {
             return Ok(self.end);
         }
@@ -110,7 +110,7 @@ impl<'a> Extent<'a> {
             |summary| young(summary.last_time),
             |mark| !young(mark.time),
             |place| young(place.header.last_time()),
-            |entry| young(entry.stamp.time),
+            |entry| young(entry.time),
         );
         Ok(first?.map_or(self.end, |first| first.offset))
     }
@@ -119,20 +119,21 @@ impl<'a> Extent<'a> {
     /// hold one, which landmarks come before any, and which batches may hold one.
     fn find(
         &self,
-        in_segment: impl Fn(&Summary) -> bool,
-        after: impl Fn(&Landmark) -> bool,
-        in_batch: impl Fn(&Located) -> bool,
-        wanted: impl Fn(&Entry<'_>) -> bool,
-    ) -> Result<Option<Stamp>> {
+        in_segment: impl Fn(&SegmentSummary) -> bool,
+        after: impl Fn(&OffsetIndexEntry) -> bool,
+        in_batch: impl Fn(&BatchPos) -> bool,
+        wanted: impl Fn(&BatchEntry<'_>) -> bool,
+    ) -> Result<Option<OffsetTime>> {
         for segment in self.segments().iter().filter(|segment| in_segment(&segment.summary())) {
             let from = segment.seek(&after)?.offset;
-            let part = Self { all: std::slice::from_ref(segment), ..*self }.from(from);
-            let found = part.batches(|cursor, place| {
+            let part =
+                Self { all_segments: std::slice::from_ref(segment), ..*self }.starting_at(from);
+            let found = part.for_each_batch(|cursor, place| {
                 let mut found = None;
                 if in_batch(&place) {
-                    cursor.open(place)?.walk(|entry| {
-                        if found.is_none() && part.contains(entry.stamp.offset) && wanted(&entry) {
-                            found = Some(entry.stamp);
+                    cursor.read_batch(place)?.for_each_entry(|entry| {
+                        if found.is_none() && part.contains(entry.offset) && wanted(&entry) {
+                            found = Some(OffsetTime { offset: entry.offset, time: entry.time });
                         }
                     })?;
                 }
@@ -152,8 +153,8 @@ impl Segment {
         if offset <= self.base {
             return Ok(0);
         }
-        let place = self.cursor_near(offset)?.step_to(offset)?;
-        Ok(place.map_or(self.summary().len, |place| place.at) - HEADER_LEN)
+        let place = self.cursor_near(offset)?.advance_to(offset)?;
+        Ok(place.map_or(self.summary().len, |place| place.file_pos) - HEADER_LEN)
     }
 
     /// The number of its messages below `offset`.
@@ -166,9 +167,11 @@ impl Segment {
             return Ok(offset.saturating_sub(self.base));
         }
         let mut cursor = self.cursor_near(offset)?;
-        let Some(place) = cursor.step_to(offset)? else { return Ok(summary.messages) };
+        let Some(place) = cursor.advance_to(offset)? else { return Ok(summary.messages) };
         let mut count = place.ordinal;
-        cursor.open(place)?.walk(|entry| count += u64::from(entry.stamp.offset < offset))?;
+        cursor
+            .read_batch(place)?
+            .for_each_entry(|entry| count += u64::from(entry.offset < offset))?;
         Ok(count)
     }
 }

@@ -3,19 +3,12 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use super::Pace;
-use super::map::{KeyMap, Upsert};
+use super::ThrottleFn;
+use super::key_map::{KeyMap, Upsert};
 use super::run::{Run, RunTarget, RunWriter};
 use crate::error::Result;
 use crate::format::key_run::{HASH_BITS, KeyEntry, MAX_SPAN};
-use crate::segment::{Batch, Extent};
-
-/// The memory for the keys of one run. More keys make more runs, which are then merged.
-const MAP_MEMORY: u64 = 32 << 20;
-/// The most entries of one run whose keys need no map.
-const MOST_DISTINCT: usize = if cfg!(test) { 1 << 9 } else { 3 << 19 };
-const GROUP_KEYS: u32 = 512;
-const GROUP_BYTES: u32 = 64 << 10;
+use crate::segment::{LogSlice, VerifiedBatch};
 
 /// The latest message of each key, from the start of some extent to `end`.
 pub(super) struct Latest {
@@ -27,7 +20,7 @@ pub(super) struct Latest {
 
 /// What is known of an extent's keys.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Keys {
+pub(crate) enum KeyUniqueness {
     MayRepeat,
     /// Compaction has left one message of each.
     Distinct,
@@ -37,9 +30,9 @@ pub(crate) enum Keys {
 pub(crate) fn build_run(
     target: RunTarget<'_>,
     from: u64,
-    extent: Extent<'_>,
-    keys: Keys,
-    pace: Pace<'_>,
+    extent: LogSlice<'_>,
+    keys: KeyUniqueness,
+    pace: ThrottleFn<'_>,
 ) -> Result<Arc<Run>> {
     let Latest { entries, base, end } = latest(extent, keys, pace)?;
     let mut writer = RunWriter::new(target, from..end, base, entries.len() as u64)?;
@@ -48,28 +41,40 @@ pub(crate) fn build_run(
 }
 
 /// Goes through as much of `extent` as memory allows, which is at least one message.
-pub(super) fn latest(extent: Extent<'_>, keys: Keys, pace: Pace<'_>) -> Result<Latest> {
+pub(super) fn latest(
+    extent: LogSlice<'_>,
+    keys: KeyUniqueness,
+    pace: ThrottleFn<'_>,
+) -> Result<Latest> {
     let Some(base) = extent.first()?.map(|first| first.offset) else {
         return Ok(Latest { entries: Vec::new(), base: extent.end, end: extent.end });
     };
     let extent = extent.within(base..base + MAX_SPAN);
+    let tuning = &extent.all_segments[0].dir().env.tuning;
     let summaries = || extent.segments().iter().map(|segment| segment.summary());
     let entries = match keys {
-        Keys::MayRepeat => {
+        KeyUniqueness::MayRepeat => {
             let most = summaries().map(|summary| summary.record_bytes * 2).sum();
-            Entries::ByKey(KeyMap::new(extent.all[0].dir().env.hasher, MAP_MEMORY, most)?)
+            Entries::ByKey(KeyMap::new(
+                extent.all_segments[0].dir().env.hasher,
+                tuning.run_build_memory_bytes,
+                most,
+            )?)
         }
-        Keys::Distinct => {
+        KeyUniqueness::Distinct => {
             let most: u64 = summaries().map(|summary| summary.messages).sum();
-            Entries::Listed(Vec::with_capacity(most.min(MOST_DISTINCT as u64) as usize))
+            Entries::Listed(Vec::with_capacity(
+                most.min(tuning.run_distinct_entries as u64) as usize
+            ))
         }
     };
     let mut builder = Builder { entries, extent, group: Vec::new() };
     let (mut keys, mut bytes) = (0, 0);
-    let mut full_at = extent.batches(|cursor, place| {
+    let mut full_at = extent.for_each_batch(|cursor, place| {
         (keys, bytes) = (keys + place.header.count, bytes + place.header.payload_len);
-        builder.group.push(cursor.open(place)?);
-        if keys < GROUP_KEYS && bytes < GROUP_BYTES {
+        builder.group.push(cursor.read_batch(place)?);
+        if u64::from(keys) < tuning.key_group_messages && u64::from(bytes) < tuning.key_group_bytes
+        {
             return Ok(ControlFlow::Continue(()));
         }
         pace(bytes.into())?;
@@ -98,28 +103,30 @@ enum Entries {
 
 struct Builder<'a> {
     entries: Entries,
-    extent: Extent<'a>,
-    group: Vec<Batch<'a>>,
+    extent: LogSlice<'a>,
+    group: Vec<VerifiedBatch<'a>>,
 }
 
 impl Builder<'_> {
     /// Breaks with the offset of the first message that does not fit.
     fn take_group(&mut self) -> Result<ControlFlow<u64>> {
-        let (extent, hasher) = (self.extent, self.extent.all[0].dir().env.hasher);
-        let mut keyed = Vec::with_capacity(2 * GROUP_KEYS as usize);
+        let (extent, hasher) = (self.extent, self.extent.all_segments[0].dir().env.hasher);
+        let mut keyed = Vec::with_capacity(
+            self.group.iter().map(|batch| batch.pos.header.count as usize).sum(),
+        );
         let bytes: usize = self.group.iter().map(|batch| batch.payload.len()).sum();
         for batch in &self.group {
-            batch.walk_towards(
+            batch.for_each_prefetching(
                 bytes as isize,
                 #[inline(always)]
                 |entry| {
-                    let (record, offset) = (entry.record, entry.stamp.offset);
+                    let (record, offset) = (entry.record, entry.offset);
                     if let (Some(key), true) = (record.key(), extent.contains(offset)) {
                         let (hash, tombstone) = (hasher.hash(key), record.is_tombstone());
                         let entry = KeyEntry {
                             hash: hash >> (64 - HASH_BITS),
                             offset,
-                            size: record.shape.len,
+                            size: record.layout.len,
                             tombstone,
                             hint: batch.hint(&entry),
                         };
@@ -128,7 +135,9 @@ impl Builder<'_> {
                 },
             )?;
         }
-        let taken = self.entries.take(&keyed)?;
+        let taken = self
+            .entries
+            .take(&keyed, extent.all_segments[0].dir().env.tuning.run_distinct_entries)?;
         if let Some((.., packed)) = keyed.get(taken) {
             return Ok(ControlFlow::Break(KeyEntry::unpack(*packed, extent.start).offset));
         }
@@ -140,11 +149,11 @@ impl Builder<'_> {
 
 impl Entries {
     /// Takes messages, oldest first, and returns how many it had room for.
-    fn take(&mut self, keyed: &[(u64, &[u8], u128)]) -> Result<usize> {
+    fn take(&mut self, keyed: &[(u64, &[u8], u128)], most_distinct: usize) -> Result<usize> {
         let map = match self {
             Self::ByKey(map) => map,
             Self::Listed(list) => {
-                let taken = keyed.len().min(MOST_DISTINCT - list.len());
+                let taken = keyed.len().min(most_distinct - list.len());
                 list.extend(keyed[..taken].iter().map(|(.., packed)| packed));
                 return Ok(taken);
             }
@@ -165,7 +174,7 @@ impl Entries {
 fn sorted<I: Iterator<Item = u128>>(
     len: usize,
     entries: impl Fn() -> I,
-    pace: Pace<'_>,
+    pace: ThrottleFn<'_>,
 ) -> Result<Vec<u128>> {
     let bits = (len / 2).max(2).ilog2().min(18);
     let pile = |entry: u128| (entry >> (128 - bits)) as usize;
@@ -192,7 +201,7 @@ fn sorted<I: Iterator<Item = u128>>(
 #[inline]
 fn paced<T>(
     items: impl Iterator<Item = T>,
-    pace: Pace<'_>,
+    pace: ThrottleFn<'_>,
     mut work: impl FnMut(T) -> Result<()>,
 ) -> Result<()> {
     for (index, item) in items.enumerate() {
@@ -214,10 +223,12 @@ mod tests {
     #[test]
     fn a_compaction_leaves_one_run_however_many_it_took_to_list_the_keys() {
         let (disk, clock) = (SimDisk::new(1), SimClock::new());
-        let options = Store::options().disk(&disk).clock(&clock);
+        let options = Store::options().small_tuning().disk(&disk).clock(&clock);
         let store = options.config(|config| config.compaction_threads(0)).open("store").unwrap();
         let topic = store.create_topic("t", TopicConfig::default()).unwrap();
-        let keys: Vec<_> = (0..MOST_DISTINCT * 23 / 2).map(usize::to_le_bytes).collect();
+        let keys: Vec<_> = (0..crate::config::Tuning::small().run_distinct_entries * 23 / 2)
+            .map(usize::to_le_bytes)
+            .collect();
         let messages: Vec<_> = keys.iter().map(|key| NewMessage::new(key, "value")).collect();
         (0..2).for_each(|_| _ = topic.append_batch(&messages).unwrap());
         topic.compact().unwrap();

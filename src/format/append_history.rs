@@ -5,32 +5,32 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::Fault;
+use super::DecodeError;
 use super::batch::BatchHeader;
-use super::pack::Packed;
-use super::producers::Producers;
+use super::batch_builder::EncodedBatches;
+use super::producer_state::ProducerStates;
 use super::wire::{Put, Reader, require};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Ledger {
+pub(crate) struct AppendHistory {
     /// It covers the batches that end at or below this offset.
-    pub through: u64,
-    pub producers: Producers,
+    pub end: u64,
+    pub producers: ProducerStates,
     /// Each leader epoch with its first offset. Both rise.
     pub epochs: Vec<(u32, u64)>,
     /// The host's latest value, with the end of the append that carried it.
     pub host_value: Option<(u64, Bytes)>,
 }
 
-impl Ledger {
+impl AppendHistory {
     /// Takes in the next batch.
     #[inline]
     pub(crate) fn apply(&mut self, batch: &BatchHeader, host_value: Option<&[u8]>) {
-        if batch.end() <= self.through {
+        if batch.end() <= self.end {
             return;
         }
-        self.through = batch.end();
-        self.note_epoch(batch.epoch, batch.base);
+        self.end = batch.end();
+        self.note_epoch(batch.leader_epoch, batch.base);
         if host_value.is_some() || batch.producer.is_some() {
             self.note_sender(batch, host_value);
         }
@@ -41,13 +41,13 @@ impl Ledger {
             self.host_value = Some((batch.end(), Bytes::copy_from_slice(value)));
         }
         if let Some((producer, count)) = batch.producer {
-            self.producers.note(producer, count, batch);
+            self.producers.apply(producer, count, batch);
         }
     }
 
     /// Takes in the next batches, as far as they end at or below `end`.
-    pub(crate) fn apply_all(&mut self, packed: &Packed, end: u64) {
-        for (header, body) in packed.batches().take_while(|(header, _)| header.end() <= end) {
+    pub(crate) fn apply_all(&mut self, packed: &EncodedBatches, end: u64) {
+        for (header, body) in packed.iter().take_while(|(header, _)| header.end() <= end) {
             self.apply(header, header.host_value(body));
         }
     }
@@ -66,28 +66,28 @@ impl Ledger {
     }
 
     /// What it still has from appends that ended among `offsets`, unless it covers none of them.
-    pub(crate) fn excerpt(&self, offsets: Range<u64>) -> Option<Self> {
-        let (from, through) = (offsets.start, offsets.end.min(self.through));
+    pub(crate) fn slice(&self, offsets: Range<u64>) -> Option<Self> {
+        let (from, through) = (offsets.start, offsets.end.min(self.end));
         let begun = |(_, start): &(u32, u64)| (from..through).contains(start);
         (from < through).then(|| Self {
-            through,
-            producers: self.producers.excerpt(from, through),
+            end: through,
+            producers: self.producers.slice(from, through),
             epochs: self.epochs.iter().copied().filter(begun).collect(),
             host_value: self.host_value.clone().filter(|(end, _)| from < *end && *end <= through),
         })
     }
 
     /// Takes in another replica's excerpt from offset `from` on.
-    pub(crate) fn absorb(&mut self, from: u64, excerpt: &Self) {
-        self.through = self.through.max(excerpt.through);
-        self.producers.absorb(&excerpt.producers);
+    pub(crate) fn merge(&mut self, from: u64, excerpt: &Self) {
+        self.end = self.end.max(excerpt.end);
+        self.producers.merge(&excerpt.producers);
         self.epochs.retain(|(_, start)| *start < from);
         excerpt.epochs.iter().for_each(|(epoch, start)| self.note_epoch(*epoch, *start));
         self.host_value = excerpt.host_value.clone().or(self.host_value.take());
     }
 
     pub(crate) fn encode(&self, out: &mut Vec<u8>) {
-        out.put_varint(self.through);
+        out.put_varint(self.end);
         self.producers.encode(out);
         out.put_list(&self.epochs, |out, (epoch, start)| {
             out.put_varint((*epoch).into());
@@ -99,10 +99,10 @@ impl Ledger {
         });
     }
 
-    pub(crate) fn decode(reader: &mut Reader<'_>) -> Result<Self, Fault> {
+    pub(crate) fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
         let ledger = Self {
-            through: reader.offset()?,
-            producers: Producers::decode(reader)?,
+            end: reader.offset()?,
+            producers: ProducerStates::decode(reader)?,
             epochs: reader.list(|reader| Ok((reader.number()?, reader.offset()?)))?,
             host_value: reader
                 .option(|reader| Ok((reader.offset()?, Bytes::copy_from_slice(reader.bytes()?))))?,

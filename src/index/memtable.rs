@@ -5,9 +5,9 @@ use std::ops::ControlFlow;
 
 use hashbrown::HashTable;
 
-use super::fetch::{self, Found};
+use super::fetch::{self, FoundRecord};
 use crate::error::Result;
-use crate::segment::Extent;
+use crate::segment::LogSlice;
 
 const NONE: u32 = u32::MAX;
 
@@ -41,25 +41,24 @@ impl Tail {
     }
 
     /// Takes in messages up to the extent's end, or until it holds `most`.
-    pub(super) fn fill(&mut self, extent: Extent<'_>, most: usize) -> Result<()> {
-        let extent = extent.from(self.end);
+    pub(super) fn fill(&mut self, extent: LogSlice<'_>, most: usize) -> Result<()> {
+        let extent = extent.starting_at(self.end);
         let Some(first) = extent.segments().first() else {
             self.end = self.end.max(extent.end);
             return Ok(());
         };
         let hasher = first.dir().env.hasher;
         let mut hashes = Vec::new();
-        let full = extent.batches(|cursor, place| {
+        let full = extent.for_each_batch(|cursor, place| {
             if self.links.len() >= most {
                 return Ok(ControlFlow::Break(()));
             }
-            let (batch, first) = (cursor.open(place)?, self.links.len());
-            let walked = batch.walk(|entry| {
-                if let (Some(key), true) = (entry.record.key(), extent.contains(entry.stamp.offset))
-                {
+            let (batch, first) = (cursor.read_batch(place)?, self.links.len());
+            let walked = batch.for_each_entry(|entry| {
+                if let (Some(key), true) = (entry.record.key(), extent.contains(entry.offset)) {
                     hashes.push(hasher.hash(key) as u32);
                     self.links.push(Link {
-                        offset: entry.stamp.offset,
+                        offset: entry.offset,
                         hint: batch.hint(&entry),
                         older: NONE,
                     });
@@ -89,7 +88,12 @@ impl Tail {
 
     /// The latest message of `key` that both it and `extent` cover.
     #[inline]
-    pub(super) fn find(&self, extent: &Extent<'_>, hash: u64, key: &[u8]) -> Result<Option<Found>> {
+    pub(super) fn find(
+        &self,
+        extent: &LogSlice<'_>,
+        hash: u64,
+        key: &[u8],
+    ) -> Result<Option<FoundRecord>> {
         let hash = hash as u32;
         let mut next = self
             .newest

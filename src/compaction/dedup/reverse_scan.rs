@@ -7,21 +7,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::sync_channel;
 use std::thread::Scope;
 
+use crate::config::Tuning;
 use crate::error::Result;
-use crate::format::offset_index::Landmark;
-use crate::segment::{Batch, Cursor, Located, Segment};
-
-/// How many landmarks' worth of batch headers are read forward, to be handled backward.
-const STRIDE: usize = 32;
-/// Keys are handled in groups of about this many, or of this many bytes, to be prefetched.
-const GROUP_KEYS: u64 = 512;
-const GROUP_BYTES: u64 = 64 << 10;
-/// Waking a thread costs about as much as a group, so groups are passed on in lots, of which a few
-/// may wait. A lot ends at this much memory, or once this much was read for it, so that the reading
-/// is never far ahead of the throttle or of a stop.
-const LOT_MEMORY: usize = if cfg!(test) { 1 << 10 } else { 256 << 10 };
-const LOT_BYTES: u64 = 2 << 20;
-const LOTS_AHEAD: usize = 4;
+use crate::format::offset_index::OffsetIndexEntry;
+use crate::segment::{BatchPos, Segment, SegmentCursor, VerifiedBatch};
 
 /// A segment's share of the survey.
 pub(super) struct Part {
@@ -36,12 +25,12 @@ pub(super) struct Part {
 ///
 /// One thread sets them. Another may read ahead of it, where this walk has yet to set any.
 #[derive(Default)]
-pub(super) struct Marks {
+pub(super) struct SupersededBitmap {
     pub window: Range<u64>,
     words: Vec<AtomicU64>,
 }
 
-impl Marks {
+impl SupersededBitmap {
     pub(super) fn new(window: Range<u64>) -> Self {
         let words = (0..(window.end - window.start).div_ceil(64)).map(|_| AtomicU64::new(0));
         Self { words: words.collect(), window }
@@ -90,7 +79,7 @@ pub(super) struct Sight {
 }
 
 /// The keyed, unmarked messages of some neighbouring batches of one part, oldest first.
-pub(super) struct Group {
+pub(super) struct KeyGroup {
     pub part: usize,
     pub sights: Vec<Sight>,
     keys: Vec<u8>,
@@ -98,7 +87,7 @@ pub(super) struct Group {
     pub bytes: u64,
 }
 
-impl Group {
+impl KeyGroup {
     #[inline(always)]
     pub(super) fn key(&self, sight: &Sight) -> &[u8] {
         &self.keys[sight.key_at as usize..][..sight.key_len as usize]
@@ -113,7 +102,8 @@ impl Group {
 #[derive(Clone)]
 pub(super) struct Backward<'a> {
     parts: &'a [Part],
-    marks: &'a Marks,
+    marks: &'a SupersededBitmap,
+    tuning: &'a Tuning,
     /// The places that no stretch has taken yet.
     left: Range<u64>,
 }
@@ -123,17 +113,22 @@ pub(super) struct Groups<'a> {
     plan: Backward<'a>,
     /// The part that is being read, and where its remaining stretches start.
     part: usize,
-    starts: Vec<Landmark>,
+    starts: Vec<OffsetIndexEntry>,
     /// The places of the stretch that is being read, and its remaining batches.
     stretch: Range<u64>,
-    batches: Option<(Cursor<'a>, Vec<Located>)>,
+    batches: Option<(SegmentCursor<'a>, Vec<BatchPos>)>,
     /// The bytes of the last group's keys, as a guess at the next one's.
     key_bytes: usize,
 }
 
 impl<'a> Backward<'a> {
-    pub(super) fn new(parts: &'a [Part], marks: &'a Marks, below: u64) -> Self {
-        Self { parts, marks, left: marks.window.start..below }
+    pub(super) fn new(parts: &'a [Part], marks: &'a SupersededBitmap, below: u64) -> Self {
+        Self {
+            parts,
+            marks,
+            tuning: &parts[0].segment.dir().env.tuning,
+            left: marks.window.start..below,
+        }
     }
 
     pub(super) fn here(self) -> Groups<'a> {
@@ -145,8 +140,8 @@ impl<'a> Backward<'a> {
     pub(super) fn ahead(
         self,
         scope: &'a Scope<'a, '_>,
-    ) -> Option<impl Iterator<Item = Result<Vec<Group>>> + use<>> {
-        let (sender, lots) = sync_channel(LOTS_AHEAD);
+    ) -> Option<impl Iterator<Item = Result<Vec<KeyGroup>>> + use<>> {
+        let (sender, lots) = sync_channel(self.tuning.dedup_queued_chunks);
         let read = move || {
             let mut groups = self.here();
             while let Some(lot) = groups.next_lot().transpose() {
@@ -162,10 +157,10 @@ impl<'a> Backward<'a> {
 }
 
 impl Groups<'_> {
-    fn next_lot(&mut self) -> Result<Option<Vec<Group>>> {
+    fn next_lot(&mut self) -> Result<Option<Vec<KeyGroup>>> {
         let (mut lot, mut memory, mut bytes) = (Vec::new(), 0, 0);
-        while memory < LOT_MEMORY
-            && bytes < LOT_BYTES
+        while memory < self.plan.tuning.dedup_chunk_memory_bytes
+            && bytes < self.plan.tuning.dedup_chunk_read_bytes
             && let Some(group) = self.next_group()?
         {
             self.plan.parts[group.part].segment.dir().env.give_way();
@@ -175,19 +170,19 @@ impl Groups<'_> {
         Ok((!lot.is_empty()).then_some(lot))
     }
 
-    pub(super) fn next_group(&mut self) -> Result<Option<Group>> {
+    pub(super) fn next_group(&mut self) -> Result<Option<KeyGroup>> {
         loop {
             if let Some((cursor, places)) = &mut self.batches
                 && !places.is_empty()
             {
                 let (mut batches, mut keys, mut bytes) = (Vec::new(), 0, 0);
-                while keys < GROUP_KEYS
-                    && bytes < GROUP_BYTES
+                while keys < self.plan.tuning.key_group_messages
+                    && bytes < self.plan.tuning.key_group_bytes
                     && let Some(place) = places.pop()
                 {
                     keys += u64::from(place.header.count);
                     bytes += u64::from(place.header.payload_len);
-                    batches.push(cursor.open(place)?);
+                    batches.push(cursor.read_batch(place)?);
                 }
                 let group = self.group(&batches, keys, bytes)?;
                 self.key_bytes = group.keys.len();
@@ -202,25 +197,30 @@ impl Groups<'_> {
 
     /// Finds the batches from the last landmark that starts a stretch to the end of what is left.
     fn begin_stretch(&mut self) -> Result<()> {
-        let Backward { parts, marks, left } = &mut self.plan;
+        let Backward { parts, marks, tuning, left } = &mut self.plan;
         if self.starts.is_empty() {
             self.part = parts.partition_point(|part| part.places.end < left.end);
             let segment = &parts[self.part].segment;
-            self.starts.push(segment.origin());
-            segment.with_landmarks(|all| {
-                self.starts.extend(all.iter().skip(STRIDE - 1).step_by(STRIDE));
+            self.starts.push(segment.first_index_entry());
+            segment.with_offset_index(|all| {
+                self.starts.extend(
+                    all.iter()
+                        .skip(tuning.dedup_stride_entries - 1)
+                        .step_by(tuning.dedup_stride_entries),
+                );
             })?;
         }
         let Part { segment, places: Range { start: first, .. }, .. } = &parts[self.part];
-        let place_of = |start: &Landmark| first + u64::from(start.messages);
+        let place_of = |start: &OffsetIndexEntry| first + u64::from(start.messages);
         let Some(start) = self.starts.pop().filter(|start| place_of(start) < left.end) else {
             return Ok(());
         };
         self.stretch = left.start.max(place_of(&start))..left.end;
         left.end = self.stretch.start;
-        let (mut cursor, mut places, mut reached) = (Cursor::new(segment, start)?, Vec::new(), 0);
+        let (mut cursor, mut places, mut reached) =
+            (SegmentCursor::new(segment, start)?, Vec::new(), 0);
         while reached < self.stretch.end {
-            let Some(place) = cursor.step()? else { return Err(cursor.ended_early()) };
+            let Some(place) = cursor.next_header()? else { return Err(cursor.ended_early()) };
             reached = first + place.ordinal + u64::from(place.header.count);
             if reached > self.stretch.start && !marks.has_all(first + place.ordinal..reached) {
                 places.push(place);
@@ -231,14 +231,14 @@ impl Groups<'_> {
     }
 
     /// The batches are given newest first.
-    fn group(&self, batches: &[Batch<'_>], count: u64, bytes: u64) -> Result<Group> {
+    fn group(&self, batches: &[VerifiedBatch<'_>], count: u64, bytes: u64) -> Result<KeyGroup> {
         let (part, marks) = (&self.plan.parts[self.part], self.plan.marks);
         let hasher = part.segment.dir().env.hasher;
         let mut sights = Vec::with_capacity(count as usize);
         let mut keys = Vec::with_capacity(self.key_bytes);
         for batch in batches.iter().rev() {
-            let mut place = part.places.start + batch.place.ordinal;
-            batch.walk_towards(
+            let mut place = part.places.start + batch.pos.ordinal;
+            batch.for_each_prefetching(
                 -(bytes as isize),
                 #[inline(always)]
                 |entry| {
@@ -247,8 +247,8 @@ impl Groups<'_> {
                         sights.push(Sight {
                             hash: hasher.hash(key),
                             place,
-                            offset: entry.stamp.offset,
-                            size: entry.record.shape.len,
+                            offset: entry.offset,
+                            size: entry.record.layout.len,
                             key_at: keys.len() as u32,
                             key_len: key.len() as u32,
                             tombstone: entry.record.is_tombstone(),
@@ -259,6 +259,6 @@ impl Groups<'_> {
                 },
             )?;
         }
-        Ok(Group { part: self.part, sights, keys, bytes })
+        Ok(KeyGroup { part: self.part, sights, keys, bytes })
     }
 }

@@ -2,18 +2,20 @@
 
 use std::ops::Range;
 
-use super::batch::{BatchHeader, CRC, Entry, FIXED_LEN, ProducerSequence, Stamp, Tombstones};
+use super::batch::{
+    BatchEntry, BatchHeader, CRC, FIXED_LEN, OffsetTime, ProducerSequence, TombstoneStats,
+};
 use super::codec;
-use super::record::{self, Deadline, Fields};
+use super::record::{self, Deadline, RecordFields};
 use super::wire::Put;
 use crate::config::Compression;
 
 /// One batch in the making: of new messages, or of survivors, but not of both.
 ///
-/// It is made in place at the end of a [`Packed`], which nothing else may change until it is
+/// It is made in place at the end of a [`EncodedBatches`], which nothing else may change until it is
 /// finished. Most batches need only the fixed header, so their records are never moved.
 #[derive(Default)]
-pub(crate) struct Packer {
+pub(crate) struct BatchBuilder {
     header: BatchHeader,
     /// Where its records start, and how many bytes they are so far.
     start: usize,
@@ -26,29 +28,29 @@ pub(crate) struct Packer {
 
 /// What a batch carries besides messages.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Trailer<'a> {
-    pub epoch: u32,
+pub(crate) struct BatchAttributes<'a> {
+    pub leader_epoch: u32,
     pub producer: Option<(ProducerSequence, u32)>,
     pub host_value: Option<&'a [u8]>,
     pub continued: bool,
 }
 
-impl<'a> Trailer<'a> {
+impl<'a> BatchAttributes<'a> {
     /// What a stored batch carries.
     pub(crate) fn of(header: &BatchHeader, body: &'a [u8]) -> Self {
-        let BatchHeader { epoch, producer, continued, .. } = *header;
-        Self { epoch, producer, host_value: header.host_value(body), continued }
+        let BatchHeader { leader_epoch: epoch, producer, continued, .. } = *header;
+        Self { leader_epoch: epoch, producer, host_value: header.host_value(body), continued }
     }
 }
 
 /// Batches laid end to end, whose headers are still to be stamped.
 #[derive(Clone, Default)]
-pub(crate) struct Packed {
+pub(crate) struct EncodedBatches {
     pub bytes: Vec<u8>,
     pub headers: Vec<BatchHeader>,
 }
 
-impl Packer {
+impl BatchBuilder {
     /// The bytes of the records so far.
     #[inline]
     pub(crate) fn len(&self) -> usize {
@@ -56,14 +58,14 @@ impl Packer {
     }
 
     #[inline(always)]
-    fn begin(&mut self, out: &mut Packed) {
+    fn begin(&mut self, out: &mut EncodedBatches) {
         out.bytes.extend_from_slice(&[0; FIXED_LEN]);
         self.start = out.bytes.len();
     }
 
     /// Adds a new message, which takes the next offset.
     #[inline(always)]
-    pub(crate) fn add(&mut self, fields: &Fields<'_>, out: &mut Packed) {
+    pub(crate) fn add(&mut self, fields: &RecordFields<'_>, out: &mut EncodedBatches) {
         if self.header.count == 0 {
             self.begin(out);
         }
@@ -76,14 +78,17 @@ impl Packer {
 
     /// Adds a stored message, which keeps its offset and append time.
     #[inline]
-    pub(crate) fn keep(&mut self, Entry { stamp, record, .. }: Entry<'_>, out: &mut Packed) {
+    pub(crate) fn add_existing(
+        &mut self,
+        BatchEntry { offset, time, record, .. }: BatchEntry<'_>,
+        out: &mut EncodedBatches,
+    ) {
         if self.header.count == 0 {
-            (self.header.base, self.header.time) = (stamp.offset, stamp.time);
+            (self.header.base, self.header.time) = (offset, time);
             self.begin(out);
         }
         let header = &mut self.header;
-        let (gap, later) =
-            (stamp.offset - header.end(), stamp.time.saturating_sub(header.last_time()));
+        let (gap, later) = (offset - header.end(), time.saturating_sub(header.last_time()));
         self.gaps.put_varint(gap << 1 | u64::from(later != 0));
         if later != 0 {
             self.gaps.put_varint(later);
@@ -105,8 +110,8 @@ impl Packer {
             header.min_expiry = Some(header.min_expiry.map_or(expires, |least| least.min(expires)));
         }
         if tombstone {
-            let first = Stamp { offset: header.span, time: header.time_span };
-            header.tombstones.get_or_insert(Tombstones { count: 0, first }).count += 1;
+            let first = OffsetTime { offset: header.span, time: header.time_span };
+            header.tombstones.get_or_insert(TombstoneStats { count: 0, first }).count += 1;
         }
         header.count += 1;
         header.span += 1;
@@ -114,14 +119,19 @@ impl Packer {
 
     /// Completes the batch, unless it is empty.
     #[inline(always)]
-    pub(crate) fn finish(&mut self, codec: Compression, trailer: Trailer<'_>, out: &mut Packed) {
+    pub(crate) fn finish(
+        &mut self,
+        codec: Compression,
+        trailer: BatchAttributes<'_>,
+        out: &mut EncodedBatches,
+    ) {
         let (header, bytes, start) = (&mut self.header, &mut out.bytes, self.start);
         if header.count == 0 {
             return;
         }
         let mut from = start;
         for &end in &self.ends {
-            record::seal(&mut bytes[from..end]);
+            record::write_checksum(&mut bytes[from..end]);
             from = end;
         }
         if header.span != u64::from(header.count) || header.time_span != 0 {
@@ -137,7 +147,7 @@ impl Packer {
             bytes.extend_from_slice(&compressed);
         }
         header.host_value_len = trailer.host_value.map(|value| value.len() as u32);
-        (header.epoch, header.producer) = (trailer.epoch, trailer.producer);
+        (header.leader_epoch, header.producer) = (trailer.leader_epoch, trailer.producer);
         header.continued = trailer.continued;
         self.scratch.clear();
         header.encode_optional(&mut self.scratch);
@@ -163,7 +173,7 @@ fn insert(bytes: &mut Vec<u8>, at: usize, more: &[u8]) {
     bytes[at..][..more.len()].copy_from_slice(more);
 }
 
-impl Packed {
+impl EncodedBatches {
     pub(crate) fn clear(&mut self) {
         self.bytes.clear();
         self.headers.clear();
@@ -179,7 +189,8 @@ impl Packed {
     pub(crate) fn push_gap(&mut self, offsets: Range<u64>, time: u64, epoch: u32) {
         let (base, span) = (offsets.start, offsets.end - offsets.start);
         let body_crc = crc32fast::hash(&[]);
-        let mut header = BatchHeader { base, span, time, epoch, body_crc, ..Default::default() };
+        let mut header =
+            BatchHeader { base, span, time, leader_epoch: epoch, body_crc, ..Default::default() };
         self.bytes.extend_from_slice(&[0; FIXED_LEN]);
         header.encode_optional(&mut self.bytes);
         self.headers.push(header);
@@ -191,7 +202,7 @@ impl Packed {
     }
 
     /// Its whole appends, in parts of about `bytes` at most.
-    pub(crate) fn into_parts(self, bytes: u64) -> Vec<Self> {
+    pub(crate) fn split_by_size(self, bytes: u64) -> Vec<Self> {
         if !self.bytes.is_empty() && self.bytes.len() as u64 <= bytes {
             return vec![self];
         }
@@ -214,18 +225,21 @@ impl Packed {
     /// Seals every header for a place in a segment: its salt, the byte at which the first batch
     /// goes, and how much of the file is synced.
     #[inline(always)]
-    pub(crate) fn stamp(&mut self, salt: u64, at: u64, vouched: u64) {
+    pub(crate) fn write_headers(&mut self, salt: u64, at: u64, vouched: u64) {
         let mut from = 0;
         for header in &mut self.headers {
-            header.vouched = vouched as u32;
-            header.stamp(&mut self.bytes[from as usize..], super::batch::seed(salt, at + from));
+            header.synced_len = vouched as u32;
+            header.write_to(
+                &mut self.bytes[from as usize..],
+                super::batch::checksum_seed(salt, at + from),
+            );
             from += header.len();
         }
     }
 
     /// Each batch's header and body.
     #[inline(always)]
-    pub(crate) fn batches(&self) -> impl Iterator<Item = (&BatchHeader, &[u8])> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&BatchHeader, &[u8])> {
         self.headers.iter().scan(0, |at, header| {
             let body = *at + usize::from(header.header_len);
             *at += header.len() as usize;

@@ -92,7 +92,7 @@ impl LiveSet {
         Some(rest.iter().map(move |hint| (offset(hint), hint.at)))
     }
 
-    pub(crate) fn forget_hints(&mut self) {
+    pub(crate) fn drop_hints(&mut self) {
         self.hints = None;
     }
 
@@ -107,7 +107,7 @@ impl LiveSet {
     }
 
     /// False only if it has none of these offsets.
-    pub(crate) fn may_meet(&self, range: Range<u64>) -> bool {
+    pub(crate) fn may_overlap(&self, range: Range<u64>) -> bool {
         match &self.offsets {
             Offsets::Dense(bits) => {
                 let first = (range.start - self.base) / 64;

@@ -3,26 +3,28 @@
 //! A key that was not written since a topic's early days is looked for in every ancestor. With a
 //! filter for each, the ones that lack it cost a few nanoseconds.
 
-use super::Keyed;
+use super::IndexedLog;
 use super::live::inputs;
 use super::merge::{Merge, Rigour};
 use crate::error::Result;
 use crate::format::key_run::HASH_BITS;
 
 const KEYS_IN_A_WORD: u64 = 4;
-const MOST_WORDS: u64 = 1 << 18;
 
 /// A Bloom filter in which all of a key's bits lie in one word.
-pub(crate) struct Filter(Box<[u64]>);
+pub(crate) struct BloomFilter(Box<[u64]>);
 
-impl Filter {
+impl BloomFilter {
     /// `None` if the index is too far behind to give the keys' hashes.
-    pub(crate) fn of(log: Keyed<'_>) -> Result<Option<Self>> {
+    pub(crate) fn build(log: IndexedLog<'_>) -> Result<Option<Self>> {
         let (logs, pace) = ([log], &mut |_| Ok(()));
         let Some(inputs) = inputs(&logs, pace)? else { return Ok(None) };
-        let messages: u64 = log.extent.all.iter().map(|segment| segment.summary().messages).sum();
+        let messages: u64 =
+            log.slice.all_segments.iter().map(|segment| segment.summary().messages).sum();
+        let most_words =
+            log.slice.all_segments.first().map_or(1, |it| it.dir().env.tuning.filter_bytes / 8);
         let mut filter =
-            Self(vec![0; (messages / KEYS_IN_A_WORD).clamp(1, MOST_WORDS) as usize].into());
+            Self(vec![0; (messages / KEYS_IN_A_WORD).clamp(1, most_words) as usize].into());
         Merge::new(&logs, inputs, Rigour::Estimate).run(pace, |candidate| {
             let (word, bits) = filter.place(candidate.entry.hash);
             filter.0[word] |= bits;

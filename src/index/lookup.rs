@@ -3,17 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::fetch::{self, Found};
+use super::fetch::{self, FoundRecord};
+use super::memtable::Tail;
 use super::run::Run;
-use super::tail::Tail;
 use crate::env::{Env, Slot};
 use crate::error::Result;
 use crate::format::key_run::HASH_BITS;
-use crate::segment::Extent;
+use crate::segment::LogSlice;
 use crate::sync::{RwLock, RwLockWriteGuard};
-
-/// The most messages that the tail holds. Any beyond it are scanned.
-pub(crate) const MAX_UNINDEXED: u64 = 1 << 20;
 
 /// Offsets never move, so an entry stays right through every compaction: at worst its message is
 /// gone, or must be found without the hint.
@@ -35,11 +32,11 @@ struct TailSlot {
 
 /// One queue's messages, with their index.
 #[derive(Clone, Copy)]
-pub(crate) struct Keyed<'a> {
-    pub extent: Extent<'a>,
+pub(crate) struct IndexedLog<'a> {
+    pub slice: LogSlice<'a>,
     pub index: &'a KeyIndex,
     /// Tombstones below this offset were dropped.
-    pub dropped: u64,
+    pub tombstones_dropped_to: u64,
 }
 
 impl KeyIndex {
@@ -53,33 +50,33 @@ impl KeyIndex {
         let end = self.end();
         self.runs = runs;
         if self.end() != end {
-            self.forget_tail();
+            self.clear_memtable();
         }
     }
 
     /// The tail's hints hold for one set of files, so any rewrite starts a new one.
-    pub(crate) fn forget_tail(&mut self) {
+    pub(crate) fn clear_memtable(&mut self) {
         self.tail = Arc::default();
     }
 
     /// Whether look-ups would gain much from bringing the runs up to date. It says so only once,
     /// so that a look-up does not keep trying what has failed.
     #[inline]
-    pub(crate) fn take_strain(&self) -> bool {
+    pub(crate) fn take_lagging(&self) -> bool {
         let strained = &self.tail.strained;
         strained.load(Ordering::Relaxed) && strained.swap(false, Ordering::Relaxed)
     }
 }
 
-impl Keyed<'_> {
+impl IndexedLog<'_> {
     /// The latest message of `key`, be it a value or a tombstone. It needs no index to be right,
     /// only to be fast.
     #[inline]
-    pub(crate) fn find(&self, env: &Env, hash: u64, key: &[u8]) -> Result<Option<Found>> {
-        if self.extent.all.is_empty() {
+    pub(crate) fn find(&self, env: &Env, hash: u64, key: &[u8]) -> Result<Option<FoundRecord>> {
+        if self.slice.all_segments.is_empty() {
             return Ok(None);
         }
-        if self.index.end() < self.extent.end
+        if self.index.end() < self.slice.end
             && let Some(found) = self.find_in_tail(env, hash, key)?
         {
             return Ok(Some(found));
@@ -93,13 +90,13 @@ impl Keyed<'_> {
     }
 
     #[inline]
-    fn find_in_run(&self, run: &Run, hash: u64, key: &[u8]) -> Result<Option<Found>> {
+    fn find_in_run(&self, run: &Run, hash: u64, key: &[u8]) -> Result<Option<FoundRecord>> {
         // A run that reaches past a reader's end may hide an older message behind a newer one.
-        if !run.is_damaged() && run.header.offsets.end <= self.extent.end {
+        if !run.is_damaged() && run.header.offsets.end <= self.slice.end {
             let found = run.find(hash >> (64 - HASH_BITS), |entry| {
                 let hint =
-                    fetch::valid_hint(&self.extent, entry.offset, entry.hint, run.header.rewrites);
-                Ok(fetch::fetch(&self.extent, entry.offset, hint)?
+                    fetch::valid_hint(&self.slice, entry.offset, entry.hint, run.header.rewrites);
+                Ok(fetch::fetch(&self.slice, entry.offset, hint)?
                     .filter(|found| found.record().key() == Some(key)))
             });
             if !run.is_damaged() {
@@ -107,23 +104,23 @@ impl Keyed<'_> {
             }
         }
         self.index.tail.strained.store(true, Ordering::Relaxed);
-        fetch::scan(self.extent.within(run.header.offsets.clone()), key)
+        fetch::scan(self.slice.within(run.header.offsets.clone()), key)
     }
 
-    fn find_in_tail(&self, env: &Env, hash: u64, key: &[u8]) -> Result<Option<Found>> {
+    fn find_in_tail(&self, env: &Env, hash: u64, key: &[u8]) -> Result<Option<FoundRecord>> {
         let TailSlot { slot, made, strained } = &*self.index.tail;
         // What the tail has no room for is scanned, and most keys are found there, in the newest part.
-        let (mut within, rest) = (self.extent, self.extent.from(self.index.end()));
-        if rest.end.saturating_sub(rest.start) > 2 * MAX_UNINDEXED {
+        let (mut within, rest) = (self.slice, self.slice.starting_at(self.index.end()));
+        if rest.end.saturating_sub(rest.start) > 2 * env.tuning.memtable_messages {
             let mut messages = 0;
             let beyond = rest.segments().iter().find(|segment| {
                 let before = messages;
                 messages += segment.summary().messages;
-                before >= 2 * MAX_UNINDEXED
+                before >= 2 * env.tuning.memtable_messages
             });
             if let Some(beyond) = beyond {
                 strained.store(true, Ordering::Relaxed);
-                if let Some(found) = fetch::scan(rest.from(beyond.base), key)? {
+                if let Some(found) = fetch::scan(rest.starting_at(beyond.base), key)? {
                     return Ok(Some(found));
                 }
                 within.end = beyond.base;
@@ -143,7 +140,7 @@ impl Keyed<'_> {
             drop(tail);
             let mut filling = shared.write();
             let before = filling.memory();
-            filling.fill(within, MAX_UNINDEXED as usize)?;
+            filling.fill(within, env.tuning.memtable_messages as usize)?;
             if filling.memory() > before {
                 slot.charge(&env.key_tails, filling.memory() - before);
             }
@@ -151,7 +148,7 @@ impl Keyed<'_> {
         }
         if tail.end < within.end {
             strained.store(true, Ordering::Relaxed);
-            if let Some(found) = fetch::scan(within.from(tail.end), key)? {
+            if let Some(found) = fetch::scan(within.starting_at(tail.end), key)? {
                 return Ok(Some(found));
             }
         }

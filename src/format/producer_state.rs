@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Fault;
+use super::DecodeError;
 use super::batch::{BatchHeader, ProducerSequence};
 use super::wire::{Put, Reader};
 
@@ -15,7 +15,7 @@ const REMEMBERED: usize = 5;
 const SEQUENCE_MASK: u32 = (1 << 31) - 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Producers {
+pub(crate) struct ProducerStates {
     by_id: BTreeMap<u64, State>,
     /// The end of each one's last batch, with its id. Idleness goes by offsets and not by a clock,
     /// so that all replicas forget the same producers.
@@ -40,7 +40,7 @@ struct Sent {
 
 /// What a producer's batch turns out to be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Verdict {
+pub(crate) enum SequenceCheck {
     /// The producer is new or was forgotten, so any sequence may be its next.
     Unknown,
     /// It has the sequence that is due.
@@ -53,9 +53,9 @@ pub(crate) enum Verdict {
     OutOfSequence(u32),
 }
 
-impl Producers {
+impl ProducerStates {
     /// Takes in the next batch of a producer, which ends an append of `count` messages.
-    pub(super) fn note(&mut self, producer: ProducerSequence, count: u32, batch: &BatchHeader) {
+    pub(super) fn apply(&mut self, producer: ProducerSequence, count: u32, batch: &BatchHeader) {
         let ProducerSequence { id, epoch, sequence } = producer;
         let state = self.by_id.entry(id).or_default();
         self.by_last_end.remove(&(state.last_end(), id));
@@ -71,24 +71,35 @@ impl Producers {
     }
 
     /// Judges a batch of `count` messages. Producers idle since before `horizon` are unknown.
-    pub(crate) fn judge(&self, producer: ProducerSequence, count: u32, horizon: u64) -> Verdict {
+    pub(crate) fn check_sequence(
+        &self,
+        producer: ProducerSequence,
+        count: u32,
+        horizon: u64,
+    ) -> SequenceCheck {
         let due = match self.by_id.get(&producer.id).filter(|state| state.time >= horizon) {
-            None => return Verdict::Unknown,
-            Some(state) if producer.epoch < state.epoch => return Verdict::OldEpoch(state.epoch),
+            None => return SequenceCheck::Unknown,
+            Some(state) if producer.epoch < state.epoch => {
+                return SequenceCheck::OldEpoch(state.epoch);
+            }
             Some(state) if producer.epoch > state.epoch => 0,
             Some(state) => {
                 let same = |sent: &&Sent| (sent.sequence, sent.count) == (producer.sequence, count);
                 if let Some(sent) = state.recent.iter().find(same) {
-                    return Verdict::Retry { base: sent.base, due: state.next_sequence() };
+                    return SequenceCheck::Retry { base: sent.base, due: state.next_sequence() };
                 }
                 state.next_sequence()
             }
         };
-        if producer.sequence == due { Verdict::Next } else { Verdict::OutOfSequence(due) }
+        if producer.sequence == due {
+            SequenceCheck::Next
+        } else {
+            SequenceCheck::OutOfSequence(due)
+        }
     }
 
     /// Forgets those that have been idle since before `horizon`.
-    pub(crate) fn forget_before(&mut self, horizon: u64) {
+    pub(crate) fn expire_before(&mut self, horizon: u64) {
         self.by_id.retain(|id, state| {
             let stays = state.time >= horizon;
             if !stays {
@@ -100,7 +111,7 @@ impl Producers {
 
     /// Forgets the longest idle, until at most `most` are left.
     #[inline]
-    pub(crate) fn limit_to(&mut self, most: u32) {
+    pub(crate) fn evict_down_to(&mut self, most: u32) {
         while self.by_id.len() > most as usize
             && let Some((_, id)) = self.by_last_end.pop_first()
         {
@@ -109,7 +120,7 @@ impl Producers {
     }
 
     /// Those with a batch that ends after `from` and by `through`, as they stood at `through`.
-    pub(super) fn excerpt(&self, from: u64, through: u64) -> Self {
+    pub(super) fn slice(&self, from: u64, through: u64) -> Self {
         let mut excerpt = Self::default();
         for (id, state) in &self.by_id {
             let recent =
@@ -127,7 +138,7 @@ impl Producers {
     }
 
     /// Takes `later`'s word for the producers that it has.
-    pub(super) fn absorb(&mut self, later: &Self) {
+    pub(super) fn merge(&mut self, later: &Self) {
         later.by_id.iter().for_each(|(id, state)| self.insert(*id, state.clone()));
     }
 
@@ -152,7 +163,7 @@ impl Producers {
         });
     }
 
-    pub(super) fn decode(reader: &mut Reader<'_>) -> Result<Self, Fault> {
+    pub(super) fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
         let sent = |reader: &mut Reader<'_>| {
             Ok(Sent { sequence: reader.number()?, count: reader.number()?, base: reader.offset()? })
         };

@@ -7,14 +7,14 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use super::{Notice, private, system};
+use super::{StatusFile, private, system};
 
 struct Posted {
     file: File,
     path: PathBuf,
 }
 
-pub(super) fn post(path: &Path, room: usize) -> io::Result<Box<dyn Notice>> {
+pub(super) fn post(path: &Path, room: usize) -> io::Result<Box<dyn StatusFile>> {
     let draft = path.with_extension("tmp");
     _ = fs::remove_file(&draft);
     let file = private::file_options().write(true).create_new(true).open(&draft)?;
@@ -34,8 +34,8 @@ pub(super) fn read(path: &Path, room: usize) -> Option<Vec<u8>> {
     file.take(room as u64).read_to_end(&mut bytes).ok().map(|_| bytes)
 }
 
-impl Notice for Posted {
-    fn show(&self, bytes: &[u8]) -> io::Result<()> {
+impl StatusFile for Posted {
+    fn write(&self, bytes: &[u8]) -> io::Result<()> {
         system::write_at(&self.file, 0, bytes)
     }
 }

@@ -5,21 +5,20 @@
 //! the next round starts where the map filled. When the bitmap cannot cover everything, it covers
 //! one window of messages at a time.
 
+mod reverse_scan;
+
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::Pace;
-use super::map::{KeyMap, Upsert};
-use super::sights::{Backward, Group, Marks, Part};
 use crate::error::Result;
+use crate::index::ThrottleFn;
+use crate::index::key_map::{KeyMap, Upsert};
 use crate::segment::Segment;
-
-/// A walk over fewer messages than this is over before a second thread would pay.
-const WORTH_A_THREAD: u64 = if cfg!(test) { 1 } else { 1 << 16 };
+use reverse_scan::{Backward, KeyGroup, Part, SupersededBitmap};
 
 /// What a survey may use.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Means {
+pub(crate) struct Budget {
     pub memory: u64,
     pub cores: Cores,
 }
@@ -33,30 +32,30 @@ pub(crate) enum Cores {
 
 /// What is superseded in one segment.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Tally {
+pub(crate) struct GarbageStats {
     /// The record bytes that can be removed now.
-    pub removable: u64,
+    pub removable_bytes: u64,
     /// The lowest tombstone that has an older value among those.
-    pub deleted: Option<u64>,
+    pub first_delete: Option<u64>,
     /// The lowest superseded offset that cannot be removed yet.
-    pub held: Option<u64>,
+    pub first_held: Option<u64>,
 }
 
 fn lowest(a: Option<u64>, b: Option<u64>) -> Option<u64> {
     a.into_iter().chain(b).min()
 }
 
-pub(crate) struct Survey {
+pub(crate) struct Dedup {
     parts: Vec<Part>,
-    means: Means,
-    marks: Marks,
+    means: Budget,
+    marks: SupersededBitmap,
     /// Of the parts in the marks' window, from this one on.
     first_part: usize,
-    tallies: Vec<Tally>,
+    tallies: Vec<GarbageStats>,
 }
 
-impl Survey {
-    pub(crate) fn new(means: Means) -> Self {
+impl Dedup {
+    pub(crate) fn new(means: Budget) -> Self {
         let (parts, marks, first_part, tallies) = Default::default();
         Self { parts, means, marks, first_part, tallies }
     }
@@ -78,24 +77,30 @@ impl Survey {
         self.parts.last().map_or(0, |part| part.places.end)
     }
 
-    /// What is superseded in a part. This and [`Survey::is_superseded`] are cheapest in order, and
+    /// What is superseded in a part. This and [`Dedup::is_superseded`] are cheapest in order, and
     /// read no part before the one that is asked about.
-    pub(crate) fn tally(&mut self, part: usize, pace: Pace<'_>) -> Result<Tally> {
+    pub(crate) fn garbage(&mut self, part: usize, pace: ThrottleFn<'_>) -> Result<GarbageStats> {
         let (mut sum, Range { start: mut place, end }) =
-            (Tally::default(), self.parts[part].places.clone());
+            (GarbageStats::default(), self.parts[part].places.clone());
         while place < end {
             self.cover(part, place, pace)?;
             let tally = self.tallies[part - self.first_part];
-            sum.removable += tally.removable;
-            (sum.deleted, sum.held) =
-                (lowest(sum.deleted, tally.deleted), lowest(sum.held, tally.held));
+            sum.removable_bytes += tally.removable_bytes;
+            (sum.first_delete, sum.first_held) = (
+                lowest(sum.first_delete, tally.first_delete),
+                lowest(sum.first_held, tally.first_held),
+            );
             place = self.marks.window.end;
         }
         Ok(sum)
     }
 
     /// The parts from `part` on that can be asked about in any order, before any later one.
-    pub(crate) fn window_from(&mut self, part: usize, pace: Pace<'_>) -> Result<Range<usize>> {
+    pub(crate) fn window_from(
+        &mut self,
+        part: usize,
+        pace: ThrottleFn<'_>,
+    ) -> Result<Range<usize>> {
         let first = self.parts[part].places.start;
         self.load(part, first, pace)?;
         Ok(part..part + self.tallies.len())
@@ -103,12 +108,12 @@ impl Survey {
 
     /// Settles all of a part at once, even if that passes the memory for marks, so that it can be
     /// asked about after its file has changed.
-    pub(crate) fn load_whole(&mut self, part: usize, pace: Pace<'_>) -> Result<()> {
-        let (tally, places) = (self.tally(part, pace)?, self.parts[part].places.clone());
+    pub(crate) fn load_part(&mut self, part: usize, pace: ThrottleFn<'_>) -> Result<()> {
+        let (tally, places) = (self.garbage(part, pace)?, self.parts[part].places.clone());
         if self.marks.window.start <= places.start || places.is_empty() {
             return Ok(());
         }
-        let marks = Marks::new(places.clone());
+        let marks = SupersededBitmap::new(places.clone());
         for place in places {
             self.cover(part, place, pace)?;
             _ = self.marks.has(place) && marks.set(place);
@@ -118,7 +123,7 @@ impl Survey {
     }
 
     /// The tallies of all parts from `part` on, if they are known without more work.
-    pub(crate) fn known_from(&self, part: usize) -> Option<&[Tally]> {
+    pub(crate) fn known_garbage_from(&self, part: usize) -> Option<&[GarbageStats]> {
         let Some(Part { places, .. }) = self.parts.get(part) else { return Some(&[]) };
         let window = &self.marks.window;
         let known = window.start <= places.start && window.end == self.total();
@@ -131,7 +136,7 @@ impl Survey {
         &mut self,
         part: usize,
         ordinal: u64,
-        pace: Pace<'_>,
+        pace: ThrottleFn<'_>,
     ) -> Result<bool> {
         let Part { places, .. } = &self.parts[part];
         let place = places.start + ordinal;
@@ -151,7 +156,7 @@ impl Survey {
     }
 
     #[inline]
-    fn cover(&mut self, part: usize, place: u64, pace: Pace<'_>) -> Result<()> {
+    fn cover(&mut self, part: usize, place: u64, pace: ThrottleFn<'_>) -> Result<()> {
         if self.marks.window.contains(&place) { Ok(()) } else { self.load(part, place, pace) }
     }
 
@@ -168,16 +173,16 @@ impl Survey {
     }
 
     #[cold]
-    fn load(&mut self, part: usize, place: u64, pace: Pace<'_>) -> Result<()> {
+    fn load(&mut self, part: usize, place: u64, pace: ThrottleFn<'_>) -> Result<()> {
         let (window, parts) = self.window_at(part, place);
         (self.marks, self.tallies) = Default::default();
-        let marks = Marks::new(window);
+        let marks = SupersededBitmap::new(window);
         let most = self.parts[part..].iter().map(|part| part.segment.summary().record_bytes).sum();
         let hasher = self.parts[part].segment.dir().env.hasher;
         let mut walk = Walk {
             parts: &self.parts[part..],
             marks: &marks,
-            tallies: vec![Tally::default(); parts],
+            tallies: vec![GarbageStats::default(); parts],
             map: KeyMap::new(hasher, self.means.memory - marks.memory(), most)?,
             cores: self.means.cores,
             pace,
@@ -200,12 +205,12 @@ impl Survey {
 struct Walk<'a, 'p> {
     /// From the window's first.
     parts: &'a [Part],
-    marks: &'a Marks,
-    tallies: Vec<Tally>,
+    marks: &'a SupersededBitmap,
+    tallies: Vec<GarbageStats>,
     /// Each key's note is its tombstone's offset, if its latest message is one.
     map: KeyMap,
     cores: Cores,
-    pace: Pace<'p>,
+    pace: ThrottleFn<'p>,
 }
 
 impl Walk<'_, '_> {
@@ -213,7 +218,10 @@ impl Walk<'_, '_> {
     /// is to `LEARN` new keys, it stops when the map is full, and returns where to go on from.
     fn backward<const LEARN: bool>(&mut self, below: u64) -> Result<Option<u64>> {
         let plan = Backward::new(self.parts, self.marks, below);
-        if self.cores == Cores::One || below - self.marks.window.start < WORTH_A_THREAD {
+        if self.cores == Cores::One
+            || below - self.marks.window.start
+                < self.parts[0].segment.dir().env.tuning.dedup_thread_min_messages
+        {
             return self.alone::<LEARN>(plan);
         }
         std::thread::scope(|scope| {
@@ -240,7 +248,7 @@ impl Walk<'_, '_> {
     }
 
     /// Returns the place after the first message that the map had no room for.
-    fn see<const LEARN: bool>(&mut self, group: &Group) -> Result<Option<u64>> {
+    fn see<const LEARN: bool>(&mut self, group: &KeyGroup) -> Result<Option<u64>> {
         (self.pace)(group.bytes)?;
         let removable_below = self.parts[group.part].removable_below;
         let mut ahead = self.map.look_ahead(group.sights.iter().rev().map(|sight| sight.hash));
@@ -263,12 +271,13 @@ impl Walk<'_, '_> {
             }
             let tally = &mut self.tallies[group.part];
             if sight.offset >= removable_below {
-                tally.held = lowest(tally.held, Some(sight.offset));
+                tally.first_held = lowest(tally.first_held, Some(sight.offset));
                 continue;
             }
-            tally.removable += u64::from(sight.size);
+            tally.removable_bytes += u64::from(sight.size);
             if let (Ok(tombstone), false) = (latest.try_into(), sight.tombstone) {
-                tally.deleted = lowest(tally.deleted, Some(u64::from_le_bytes(tombstone)));
+                tally.first_delete =
+                    lowest(tally.first_delete, Some(u64::from_le_bytes(tombstone)));
             }
         }
         Ok(None)
@@ -287,7 +296,7 @@ mod tests {
 
     /// A queue of several segments, and whether each of its messages is superseded.
     fn queue(disk: &SimDisk) -> (Queue, Vec<bool>) {
-        let options = Store::options().disk(disk).clock(&SimClock::new());
+        let options = Store::options().small_tuning().disk(disk).clock(&SimClock::new());
         let store = options.config(|config| config.compaction_threads(0)).open("store").unwrap();
         let config = TopicConfig::default().segment_bytes(400 << 10);
         let queue = store.create_topic("t", config).unwrap().queue(0).unwrap();
@@ -303,8 +312,8 @@ mod tests {
         (queue, superseded)
     }
 
-    fn survey(queue: &Queue, means: Means, pace: Pace<'_>) -> Result<Vec<bool>> {
-        let (view, mut survey, mut found) = (queue.log().view()?, Survey::new(means), Vec::new());
+    fn survey(queue: &Queue, means: Budget, pace: ThrottleFn<'_>) -> Result<Vec<bool>> {
+        let (view, mut survey, mut found) = (queue.log().view()?, Dedup::new(means), Vec::new());
         for segment in &view.version.segments {
             survey.add(segment, view.end, u64::MAX)?;
         }
@@ -323,19 +332,19 @@ mod tests {
             .into_iter()
             .flat_map(|memory| [(memory, Cores::One), (memory, Cores::Two)])
         {
-            let found = survey(&queue, Means { memory, cores }, &mut |_| Ok(())).unwrap();
+            let found = survey(&queue, Budget { memory, cores }, &mut |_| Ok(())).unwrap();
             assert!(found == superseded, "{memory} bytes on {cores:?}");
         }
     }
 
     #[test]
     fn a_survey_on_two_cores_ends_when_it_is_stopped_or_meets_damage() {
-        let (disk, means) = (SimDisk::new(1), Means { memory: 1 << 20, cores: Cores::Two });
+        let (disk, means) = (SimDisk::new(1), Budget { memory: 1 << 20, cores: Cores::Two });
         let (queue, _) = queue(&disk);
         let stop = &mut |_| Err(Error::new(ErrorKind::Interrupted, ""));
         assert_eq!(survey(&queue, means, stop).unwrap_err().kind(), ErrorKind::Interrupted);
 
-        let first = queue.log().current().segments[0].source.path();
+        let first = queue.log().current().segments[0].file.path();
         let mut bytes = disk.read(&first).unwrap();
         bytes[1000] ^= 1;
         disk.write(&first, &bytes).unwrap();
