@@ -3,17 +3,17 @@
 
 #![no_main]
 
-#[allow(dead_code, reason = "the server uses the rest")]
-#[path = "../../src/bin/lastword/server/wire/mod.rs"]
-mod wire;
+#[allow(dead_code, unused_imports, reason = "the server uses the rest")]
+#[path = "../../src/bin/lastword/server/kafka/protocol/mod.rs"]
+mod protocol;
 
 use bytes::Bytes;
 use libfuzzer_sys::fuzz_target;
 
-use wire::codec::{Reader, Wire, Writer};
-use wire::compression::Budget;
-use wire::records::{Batch, BatchWriter};
-use wire::{Decoded, Header, Request, decode_request};
+use protocol::codec::{WireReader, Wire, WireWriter};
+use protocol::compression::DecodeBudget;
+use protocol::records::{Batch, BatchWriter};
+use protocol::{DecodedRequest, RequestHeader, Request, decode_request};
 
 const UNPACK_LIMIT: usize = 1 << 20;
 
@@ -21,7 +21,7 @@ fuzz_target!(|bytes: &[u8]| {
     // A batch inside a request is hard to come by, so the input is tried as a bare one too.
     check_batch(bytes);
     let frame = Bytes::copy_from_slice(bytes);
-    let Ok(Decoded { header, request, .. }) = decode_request(frame) else { return };
+    let Ok(DecodedRequest { header, request, .. }) = decode_request(frame) else { return };
     if header.is_supported() {
         check_request(&header, &request);
     }
@@ -35,18 +35,18 @@ fuzz_target!(|bytes: &[u8]| {
 macro_rules! check_request {
     ($($api:ident = $key:literal, $versions:expr, $flexible:literal,
        $request:ident, $response:ident;)*) => {
-        fn check_request(header: &Header, request: &Request) {
+        fn check_request(header: &RequestHeader, request: &Request) {
             match request { $(Request::$api(body) => round_trip(header, body)),* }
         }
     };
 }
-wire::with_apis!(check_request);
+protocol::with_apis!(check_request);
 
-fn round_trip<T: Wire + PartialEq + std::fmt::Debug>(header: &Header, body: &T) {
+fn round_trip<T: Wire + PartialEq + std::fmt::Debug>(header: &RequestHeader, body: &T) {
     let flexible = header.api.is_flexible(header.version);
-    let mut writer = Writer::new(header.version, flexible);
+    let mut writer = WireWriter::new(header.version, flexible);
     body.encode(&mut writer);
-    let mut reader = Reader::new(writer.finish().into(), header.version, flexible);
+    let mut reader = WireReader::new(writer.finish().into(), header.version, flexible);
     assert_eq!(T::decode(&mut reader).as_ref(), Ok(body));
     assert!(reader.finish().is_empty());
 }
@@ -63,16 +63,16 @@ fn mended(bytes: &[u8]) -> Vec<u8> {
 }
 
 fn check_batch(bytes: &[u8]) {
-    _ = Batch::decode(bytes, &mut Budget::new(UNPACK_LIMIT));
-    let (bytes, budget) = (mended(bytes), &mut Budget::new(UNPACK_LIMIT));
+    _ = Batch::decode(bytes, &mut DecodeBudget::new(UNPACK_LIMIT));
+    let (bytes, budget) = (mended(bytes), &mut DecodeBudget::new(UNPACK_LIMIT));
     let Ok(batch) = Batch::decode(&bytes, budget) else { return };
     let Ok(records) = batch.records(budget) else { return };
 
     for record in records {
         let mut writer = BatchWriter::default();
         writer.push(&record);
-        assert!(writer.size() <= BatchWriter::room_for(&record));
-        let (bytes, budget) = (writer.finish(), &mut Budget::new(UNPACK_LIMIT));
+        assert!(writer.size() <= BatchWriter::max_size_of(&record));
+        let (bytes, budget) = (writer.finish(), &mut DecodeBudget::new(UNPACK_LIMIT));
         let again = Batch::decode(&bytes, budget).expect("a written batch decodes");
         assert_eq!(again.records(budget).expect("its records decode"), [record]);
     }

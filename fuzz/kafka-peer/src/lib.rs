@@ -1,11 +1,11 @@
-//! Checks the server's wire module against `kafka-protocol`, which is generated from Kafka's own
+//! Checks the server's protocol module against `kafka-protocol`, which is generated from Kafka's own
 //! schemas.
 
 #![cfg(test)]
 
-#[allow(dead_code, reason = "the server uses the rest")]
-#[path = "../../../src/bin/lastword/server/wire/mod.rs"]
-mod wire;
+#[allow(dead_code, unused_imports, reason = "the server uses the rest")]
+#[path = "../../../src/bin/lastword/server/kafka/protocol/mod.rs"]
+mod protocol;
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -17,10 +17,10 @@ use kafka_protocol::records::{
     Compression, RecordBatchDecoder, RecordBatchEncoder, RecordEncodeOptions,
 };
 
-use wire::codec::{Reader, Wire, Writer};
-use wire::compression::Budget;
-use wire::records::{Batch, BatchWriter, Record};
-use wire::{Api, Header, admin::*, data::*, groups::*};
+use protocol::codec::{WireReader, Wire, WireWriter};
+use protocol::compression::DecodeBudget;
+use protocol::records::{Batch, BatchWriter, Record};
+use protocol::{Api, RequestHeader, admin::*, data::*, groups::*};
 
 const SAMPLES: usize = 300;
 
@@ -51,11 +51,11 @@ fn agree<Ours: Wire + Debug, Theirs: Message + Decodable + Encodable + Debug>(ap
     // They have dropped the versions that Kafka 4 dropped.
     for version in api.versions().filter(|version| *version >= Theirs::VERSIONS.min) {
         let flexible = api.is_flexible(version);
-        let decode = |bytes| Ours::decode(&mut Reader::new(bytes, version, flexible)).ok();
+        let decode = |bytes| Ours::decode(&mut WireReader::new(bytes, version, flexible)).ok();
         let samples = (0..200_000).filter_map(|_| decode(plausible(&mut random))).take(SAMPLES);
         let mut count = 0;
         for ours in samples {
-            let mut writer = Writer::new(version, flexible);
+            let mut writer = WireWriter::new(version, flexible);
             ours.encode(&mut writer);
             let bytes = Bytes::from(writer.finish());
             let context = format!("version {version} of {ours:?}");
@@ -80,7 +80,7 @@ fn agree<Ours: Wire + Debug, Theirs: Message + Decodable + Encodable + Debug>(ap
 fn headers_agree<R: Request>(api: Api) {
     assert_eq!(api.key(), R::KEY);
     for version in api.versions() {
-        let header = Header { api, version, correlation: 0, client_id: String::new() };
+        let header = RequestHeader { api, version, correlation_id: 0, client_id: String::new() };
         assert_eq!(api.is_flexible(version), R::header_version(version) == 2);
         assert_eq!(header.response_has_tags(), R::Response::header_version(version) == 1);
     }
@@ -98,7 +98,7 @@ macro_rules! test_each {
         }
     )*};
 }
-wire::with_apis!(test_each);
+protocol::with_apis!(test_each);
 
 #[test]
 fn records_survive_their_decoder_and_each_of_their_codecs() {
@@ -120,7 +120,7 @@ fn records_survive_their_decoder_and_each_of_their_codecs() {
         let mut bytes = BytesMut::new();
         let options = RecordEncodeOptions { version: 2, compression };
         RecordBatchEncoder::encode(&mut bytes, &decoded, &options).unwrap();
-        let budget = &mut Budget::new(1 << 20);
+        let budget = &mut DecodeBudget::new(1 << 20);
         assert_eq!(Batch::decode(&bytes, budget).unwrap().records(budget).unwrap(), records);
     }
 }

@@ -1,15 +1,17 @@
 //! Topics and their settings, managed over the wire.
 
 use super::client::*;
-use super::wire::admin::*;
-use super::wire::code::Code;
-use super::wire::data::{DeleteRecordsRequest, TrimPartition};
-use super::wire::groups::FindCoordinatorRequest;
+use super::protocol::Code;
+use super::protocol::admin::*;
+use super::protocol::data::{DeleteRecordsPartition, DeleteRecordsRequest};
+use super::protocol::groups::FindCoordinatorRequest;
 use super::*;
 
 pub fn new_topic(name: &str, num_partitions: i32, settings: &[(&str, &str)]) -> NewTopic {
-    let setting =
-        |&(name, value): &(&str, &str)| Setting { name: name.into(), value: Some(value.into()) };
+    let setting = |&(name, value): &(&str, &str)| ConfigEntry {
+        name: name.into(),
+        value: Some(value.into()),
+    };
     let configs = settings.iter().map(setting).collect();
     NewTopic { name: name.into(), num_partitions, configs, ..Default::default() }
 }
@@ -36,7 +38,7 @@ fn setting(client: &mut Client, name: &str) -> (String, bool) {
 }
 
 pub fn alter(client: &mut Client, changes: &[(&str, i8, &str)], validate_only: bool) -> Code {
-    let change = |&(name, config_operation, value): &(&str, i8, &str)| SettingChange {
+    let change = |&(name, config_operation, value): &(&str, i8, &str)| ConfigChange {
         name: name.into(),
         config_operation,
         value: Some(value.into()),
@@ -64,7 +66,7 @@ fn a_topic_is_created_with_manual_routing_grown_and_deleted() {
         (5, one, Code::INVALID_REPLICA_ASSIGNMENT),
         (5, None, Code::NONE),
     ] {
-        let topics = vec![TopicGrowth { name: TOPIC.into(), count, assignments }];
+        let topics = vec![NewPartitions { name: TOPIC.into(), count, assignments }];
         let response = client.call(CreatePartitionsRequest { topics, ..Default::default() });
         assert_eq!(response.topics[0].error_code, code);
     }
@@ -144,7 +146,7 @@ fn a_request_that_names_one_thing_twice_changes_nothing() {
     let client = &mut server.connect();
     let topics = vec![new_topic("n", 1, &[]); 2];
     let created = client.call(CreateTopicsRequest { topics, ..Default::default() });
-    let topics = vec![TopicGrowth { name: TOPIC.into(), count: 2, assignments: None }; 2];
+    let topics = vec![NewPartitions { name: TOPIC.into(), count: 2, assignments: None }; 2];
     let grown = client.call(CreatePartitionsRequest { topics, ..Default::default() });
     let deleted =
         client.call(DeleteTopicsRequest { topic_names: vec![TOPIC.into(); 2], timeout_ms: 0 });
@@ -236,7 +238,7 @@ fn a_number_with_no_queue_is_a_partition_with_no_leader() {
 }
 
 fn trim(client: &mut Client, offset: i64) -> (Code, i64) {
-    let topics = in_topic([TrimPartition { partition_index: 0, offset }]);
+    let topics = in_topic([DeleteRecordsPartition { partition_index: 0, offset }]);
     let trimmed = only(client.call(DeleteRecordsRequest { topics, timeout_ms: 0 }).topics);
     (trimmed.error_code, trimmed.low_watermark)
 }

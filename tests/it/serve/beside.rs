@@ -1,7 +1,7 @@
 //! The other commands beside a running server.
 
 use super::client::batch;
-use super::wire::code::Code;
+use super::protocol::Code;
 use super::*;
 use crate::cli::harness::Shell;
 

@@ -7,14 +7,14 @@ use std::time::Duration;
 use bytes::{Buf, Bytes};
 
 use super::TOPIC;
-use super::wire::code::Code;
-use super::wire::codec::{Reader, Wire, Writer};
-use super::wire::compression::Budget;
-use super::wire::records::{Batch, BatchWriter, Record};
-use super::wire::{Api, Header, admin::*, data::*, groups::*, with_apis};
+use super::protocol::Code;
+use super::protocol::codec::{Wire, WireReader, WireWriter};
+use super::protocol::compression::DecodeBudget;
+use super::protocol::records::{Batch, BatchWriter, Record};
+use super::protocol::{Api, RequestHeader, admin::*, data::*, groups::*, with_apis};
 
 /// Turns a server that hangs into a failure.
-const PATIENCE: Duration = Duration::from_secs(60);
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub trait Call: Wire {
     const API: Api;
@@ -41,7 +41,7 @@ pub struct Client {
 impl Client {
     pub fn connect(address: &str) -> Self {
         let stream = TcpStream::connect(address).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(READ_TIMEOUT)).unwrap();
         stream.set_nodelay(true).unwrap();
         Self { stream, sent: 0, received: 0 }
     }
@@ -61,7 +61,7 @@ impl Client {
     }
 
     pub fn send_as<C: Call>(&mut self, version: i16, request: &C) {
-        let mut body = Writer::new(version, C::API.is_flexible(version));
+        let mut body = WireWriter::new(version, C::API.is_flexible(version));
         body.tags();
         request.encode(&mut body);
         self.send_body(C::API.key(), version, &body.finish());
@@ -86,11 +86,12 @@ impl Client {
         let mut frame = vec![0; u32::from_be_bytes(size) as usize];
         self.stream.read_exact(&mut frame).unwrap();
 
-        let mut reader = Reader::new(frame.into(), version, C::API.is_flexible(version));
+        let mut reader = WireReader::new(frame.into(), version, C::API.is_flexible(version));
         self.received += 1;
-        let correlation = i32::decode(&mut reader).unwrap();
-        assert_eq!(correlation, self.received);
-        let header = Header { api: C::API, version, correlation, client_id: String::new() };
+        let correlation_id = i32::decode(&mut reader).unwrap();
+        assert_eq!(correlation_id, self.received);
+        let header =
+            RequestHeader { api: C::API, version, correlation_id, client_id: String::new() };
         if header.response_has_tags() {
             reader.skip_tags().unwrap();
         }
@@ -101,19 +102,19 @@ impl Client {
 
     /// Waits until the server closes the connection, which must have nothing more to say.
     #[track_caller]
-    pub fn expect_hangup(mut self) {
+    pub fn expect_disconnect(mut self) {
         match self.stream.read(&mut [0]) {
             Ok(count) => assert_eq!(count, 0),
             Err(error) => assert_eq!(error.kind(), ErrorKind::ConnectionReset),
         }
     }
 
-    pub fn produce(&mut self, partition: i32, batch: Vec<u8>) -> Produced {
+    pub fn produce(&mut self, partition: i32, batch: Vec<u8>) -> ProduceResult {
         only(self.call(produce_request(partition, batch)).topics)
     }
 
     /// Fetches from partition 0 without waiting.
-    pub fn fetch(&mut self, offset: i64) -> Fetched {
+    pub fn fetch(&mut self, offset: i64) -> FetchResult {
         only(self.call(fetch_request(offset)).topics)
     }
 }
@@ -180,11 +181,11 @@ pub fn batches(mut records: Bytes) -> Vec<Bytes> {
 
 /// The offsets that were fetched, and where a Kafka client would resume.
 #[track_caller]
-pub fn offsets(fetched: &Fetched) -> (Vec<u64>, Option<u64>) {
+pub fn offsets(fetched: &FetchResult) -> (Vec<u64>, Option<u64>) {
     assert_eq!(fetched.error_code, Code::NONE);
     let (mut offsets, mut next) = (Vec::new(), None);
     for bytes in batches(fetched.records.clone()) {
-        let budget = &mut Budget::new(usize::MAX);
+        let budget = &mut DecodeBudget::new(usize::MAX);
         let batch = Batch::decode(&bytes, budget).unwrap();
         offsets.extend(batch.records(budget).unwrap().iter().map(|record| record.offset));
         next = Some((&bytes[..]).get_u64() + u64::from((&bytes[23..]).get_u32()) + 1);

@@ -5,17 +5,17 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::client::*;
-use super::wire::code::Code;
-use super::wire::codec::{Wire, Writer};
-use super::wire::groups::*;
-use super::wire::records::Record;
+use super::protocol::Code;
+use super::protocol::codec::{Wire, WireWriter};
+use super::protocol::groups::*;
+use super::protocol::records::Record;
 use super::*;
 
 const GROUP: &str = "readers";
 
 /// A consumer's subscription to [`TOPIC`].
 fn subscription() -> Bytes {
-    let mut writer = Writer::new(0, false);
+    let mut writer = WireWriter::new(0, false);
     0_i16.encode(&mut writer);
     vec![TOPIC.to_owned()].encode(&mut writer);
     writer.finish().into()

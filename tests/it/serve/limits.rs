@@ -4,12 +4,12 @@ use std::io::Write;
 
 use super::client::*;
 use super::messages::CODECS;
-use super::wire::Api;
-use super::wire::admin::*;
-use super::wire::code::Code;
-use super::wire::compression::{Budget, decompress};
-use super::wire::data::{ByTopic, FetchRequest, ProduceRequest};
-use super::wire::records::Record;
+use super::protocol::Api;
+use super::protocol::Code;
+use super::protocol::admin::*;
+use super::protocol::compression::{DecodeBudget, decompress};
+use super::protocol::data::{ByTopic, FetchRequest, ProduceRequest};
+use super::protocol::records::Record;
 use super::*;
 
 fn is_served(client: &mut Client) -> bool {
@@ -37,7 +37,7 @@ fn a_malformed_request_costs_only_its_own_connection() {
         client.send_body(key, version, body);
         let before = only(client.receive::<ProduceRequest>().topics);
         assert_eq!(before.error_code, Code::NONE);
-        client.expect_hangup();
+        client.expect_disconnect();
         server.logged(reason);
         assert!(is_served(&mut bystander));
     }
@@ -50,7 +50,7 @@ fn a_request_over_the_size_limit_is_refused_before_it_is_read() {
     for size in [1025, u32::MAX] {
         let mut client = server.connect();
         client.stream.write_all(&size.to_be_bytes()).unwrap();
-        client.expect_hangup();
+        client.expect_disconnect();
         server.logged("--max-request-bytes");
     }
 }
@@ -90,12 +90,14 @@ fn unpacking_stops_at_its_limit_under_every_codec() {
 fn a_frame_takes_the_memory_of_its_content_and_not_of_the_window_that_it_names() {
     // A zstd frame with a window of 1 GiB and one raw block.
     let frame = b"\x28\xb5\x2f\xfd\x00\xa0\x21\x00\x00tiny";
-    let unpacked = decompress(4, frame, &mut Budget::new(64 << 20)).ok().unwrap().into_owned();
+    let unpacked =
+        decompress(4, frame, &mut DecodeBudget::new(64 << 20)).ok().unwrap().into_owned();
     assert!(unpacked == b"tiny" && unpacked.capacity() <= 16 << 10);
 
     let content = b"again".repeat(200_000);
     let frame = zstd::encode_all(&content[..], 1).unwrap();
-    let within = |limit| decompress(4, &frame, &mut Budget::new(limit)).ok().map(|it| it.len());
+    let within =
+        |limit| decompress(4, &frame, &mut DecodeBudget::new(limit)).ok().map(|it| it.len());
     assert_eq!([within(1_000_000), within(999_999)], [Some(1_000_000), None]);
 }
 
@@ -104,7 +106,7 @@ fn tiny_frames_that_name_large_blocks_use_up_a_requests_limit() {
     let large = lz4_flex::frame::FrameInfo::new().block_size(lz4_flex::frame::BlockSize::Max4MB);
     let mut encoder = lz4_flex::frame::FrameEncoder::with_frame_info(large, Vec::new());
     encoder.write_all(b"tiny").unwrap();
-    let (frame, mut budget) = (encoder.finish().unwrap(), Budget::new(256 << 10));
+    let (frame, mut budget) = (encoder.finish().unwrap(), DecodeBudget::new(256 << 10));
     assert_eq!((0..10).filter(|_| decompress(3, &frame, &mut budget).is_ok()).count(), 3);
 }
 
@@ -113,7 +115,7 @@ fn a_connection_over_the_limit_is_closed_and_the_others_go_on() {
     let dir = with_topic(manual());
     let mut server = Server::start(&dir, &["--max-connections=2"]);
     let mut clients = [server.connect(), server.connect()];
-    server.connect().expect_hangup();
+    server.connect().expect_disconnect();
     server.logged("--max-connections");
     assert!(clients.iter_mut().all(is_served));
     assert!(server.scrape("/metrics").contains("\nlastword_connections_refused_total 1\n"));
@@ -163,8 +165,8 @@ fn a_connection_that_completes_no_request_is_closed() {
     let server = Server::start(&dir, &["--idle-timeout=200ms"]);
     let (silent, mut stalled) = (server.connect(), server.connect());
     _ = stalled.stream.write_all(&[0, 0, 1, 0, 0]);
-    silent.expect_hangup();
-    stalled.expect_hangup();
+    silent.expect_disconnect();
+    stalled.expect_disconnect();
 }
 
 #[test]

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use super::client::*;
 use super::messages::{CODECS, waiting};
-use super::wire::admin::*;
-use super::wire::code::Code;
-use super::wire::data::*;
-use super::wire::groups::*;
-use super::wire::records::Record;
+use super::protocol::Code;
+use super::protocol::admin::*;
+use super::protocol::data::*;
+use super::protocol::groups::*;
+use super::protocol::records::Record;
 use super::*;
 
 const MIB: usize = 1 << 20;

@@ -4,11 +4,11 @@ use std::io::Write;
 use std::time::Duration;
 
 use super::client::*;
-use super::wire::admin::{ApiVersionsRequest, DeleteTopicsRequest};
-use super::wire::code::Code;
-use super::wire::compression::Budget;
-use super::wire::data::*;
-use super::wire::records::{Batch, BatchWriter, Record};
+use super::protocol::Code;
+use super::protocol::admin::{ApiVersionsRequest, DeleteTopicsRequest};
+use super::protocol::compression::DecodeBudget;
+use super::protocol::data::*;
+use super::protocol::records::{Batch, BatchWriter, Record};
 use super::*;
 
 fn snappy(bytes: &[u8]) -> Vec<u8> {
@@ -72,7 +72,7 @@ fn every_field_comes_back_as_sent_under_every_codec() {
         let produced = client.produce(0, compressed(&batch_of(&records), codec, compress));
         assert_eq!((produced.error_code, produced.base_offset), (Code::NONE, base as i64));
 
-        let (fetched, budget) = (client.fetch(base as i64), &mut Budget::new(usize::MAX));
+        let (fetched, budget) = (client.fetch(base as i64), &mut DecodeBudget::new(usize::MAX));
         let batch = Batch::decode(&fetched.records, budget).unwrap();
         assert_eq!(batch.records(budget).unwrap(), records);
     }
@@ -182,8 +182,8 @@ fn a_gap_wider_than_a_batch_can_span_starts_a_new_batch() {
     let mut writer = BatchWriter::default();
     let sent = [0, (1 << 31) - 1, (1 << 31) + 1, (1 << 32) + 1];
     sent.iter().for_each(|&offset| writer.push(&Record { offset, ..Default::default() }));
-    writer.cover(1 << 40);
-    let fetched = Fetched { records: writer.finish().into(), ..Default::default() };
+    writer.skip_through(1 << 40);
+    let fetched = FetchResult { records: writer.finish().into(), ..Default::default() };
     assert_eq!(offsets(&fetched), (sent.to_vec(), Some((1 << 40) + 1)));
     assert_eq!(batches(fetched.records).len(), 4);
 }

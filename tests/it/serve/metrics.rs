@@ -1,7 +1,7 @@
 //! What a scrape says, and what it costs.
 
 use super::client::*;
-use super::wire::groups::OffsetCommitRequest;
+use super::protocol::groups::OffsetCommitRequest;
 use super::*;
 
 #[track_caller]

@@ -1,6 +1,6 @@
 //! `lastword serve`, through the real binary on a free loopback port.
 //!
-//! The client here is made of the server's own wire module. Clients that others wrote check that
+//! The client here is made of the server's own protocol module. Clients that others wrote check that
 //! module, in `tests/clients`.
 
 mod admin;
@@ -12,10 +12,10 @@ mod memory;
 mod messages;
 mod metrics;
 mod producers;
+#[allow(dead_code, unused_imports, reason = "the server uses the rest")]
+#[path = "../../../src/bin/lastword/server/kafka/protocol/mod.rs"]
+mod protocol;
 mod settings;
-#[allow(dead_code, reason = "the server uses the rest")]
-#[path = "../../../src/bin/lastword/server/wire/mod.rs"]
-mod wire;
 
 use std::io::{BufRead, BufReader, Lines, Read, Write};
 use std::process::{Child, ChildStderr, Command, Stdio};

@@ -1,10 +1,10 @@
 //! What a producer is told: offsets, retries and refusals.
 
 use super::client::*;
-use super::wire::code::Code;
-use super::wire::data::*;
-use super::wire::groups::FindCoordinatorRequest;
-use super::wire::records::Record;
+use super::protocol::Code;
+use super::protocol::data::*;
+use super::protocol::groups::FindCoordinatorRequest;
+use super::protocol::records::Record;
 use super::*;
 
 fn sequenced(id: i64, epoch: i16, sequence: i32) -> Vec<u8> {
@@ -13,7 +13,7 @@ fn sequenced(id: i64, epoch: i16, sequence: i32) -> Vec<u8> {
 }
 
 #[track_caller]
-fn assert_refused(produced: Produced, code: Code, reason: &str) {
+fn assert_refused(produced: ProduceResult, code: Code, reason: &str) {
     assert_eq!(produced.error_code, code, "{produced:?}");
     assert!(produced.error_message.as_ref().unwrap().contains(reason), "{produced:?}");
 }
@@ -146,7 +146,7 @@ fn a_refusal_under_acks_0_closes_the_connection() {
     let server = Server::start(&dir, &[]);
     let mut client = server.connect();
     client.send(&ProduceRequest { acks: 0, ..produce_request(9, batch(&["k"])) });
-    client.expect_hangup();
+    client.expect_disconnect();
 }
 
 #[test]

@@ -6,9 +6,9 @@ use lastword::{CleanupPolicy, Compression, OpenMode};
 
 use super::admin::{alter, create, new_topic};
 use super::client::*;
-use super::wire::admin::*;
-use super::wire::code::Code;
-use super::wire::records::Record;
+use super::protocol::Code;
+use super::protocol::admin::*;
+use super::protocol::records::Record;
 use super::*;
 
 const OF_TOPIC: i8 = 1;
@@ -18,7 +18,7 @@ const SET: i8 = 0;
 const RESET: i8 = 1;
 const MAX: &str = "9223372036854775807";
 
-type Described = BTreeMap<String, DescribedSetting>;
+type Described = BTreeMap<String, DescribedConfig>;
 
 fn describe(client: &mut Client, resource_type: i8, name: &str) -> Described {
     let query = ConfigQuery { resource_type, resource_name: name.into(), configuration_keys: None };

@@ -45,7 +45,7 @@ pub fn run(context: &Context, args: &Args) -> Result {
     if args.json {
         return output::say(as_json(settings));
     }
-    let served = config.with_defaults(server::defaults()).settings();
+    let served = config.with_defaults(server::store_defaults()).settings();
     let remark = |name: &str, value: &str| match served.iter().find(|(other, _)| *other == name) {
         _ if config.is_set(name) => SET.into(),
         Some((_, served)) if served != value => format!("{served} under serve"),

@@ -8,23 +8,24 @@ mod checkpoint;
 mod compact;
 mod config;
 mod consume;
-pub mod context;
+mod context;
 mod demo;
 mod destination;
 mod drawing;
 mod group;
 mod inspect;
 mod keys;
-pub mod parse;
+mod parse;
 mod produce;
 mod repair;
+mod serve;
 mod stats;
 mod topic;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::output;
 use crate::process::failure::Result;
-use crate::{output, server};
 use context::Context;
 
 const AFTER_HELP: &str = "\
@@ -74,7 +75,7 @@ enum Command {
     Backup(repair::Backup),
     Inspect(inspect::Args),
     Bench(bench::Args),
-    Serve(server::Args),
+    Serve(serve::Args),
     /// Print a completion script for a shell
     #[command(after_help = "Examples:\n  source <(lastword completions bash)")]
     Completions {
@@ -104,7 +105,7 @@ impl Cli {
             Command::Backup(args) => repair::backup(context, &args),
             Command::Inspect(args) => inspect::run(&args),
             Command::Bench(args) => bench::run(context, args),
-            Command::Serve(args) => server::run(context, args),
+            Command::Serve(args) => serve::run(context, args),
             Command::Completions { shell } => {
                 // Straight to a closed pipe, the generator would panic.
                 let mut script = Vec::new();

@@ -153,8 +153,10 @@ fn alter(
     let of_store = store.config();
     store.topic(topic)?.alter(|config| {
         // The library's defaults would compact the events of a client's topic, or age them out.
-        if server::has_servers_defaults(*config) {
-            unset.iter().try_for_each(|name| server::unset(config, of_store, name))?;
+        if server::has_server_defaults(*config) {
+            unset
+                .iter()
+                .try_for_each(|name| server::reset_to_server_default(config, of_store, name))?;
         } else {
             unset.iter().try_for_each(|name| config.unset(name))?;
         }

@@ -1,7 +1,7 @@
-//! Has the allocator give large buffers back, so that the budget bounds the process's memory too.
+//! Makes the allocator return large buffers to the system, so that the budget bounds the RSS too.
 
-/// By default glibc learns to keep freed blocks of up to 32 MiB, in each of many arenas. That
-/// came to more than the whole budget. Call this before any thread is started.
+/// By default glibc keeps freed blocks of up to 32 MiB in each of its many arenas, which can
+/// add up to more than the whole budget. Call this before any thread is started.
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 #[allow(unsafe_code, reason = "the allocator has no safe interface")]
 pub fn release_large_buffers() {

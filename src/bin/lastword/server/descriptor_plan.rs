@@ -1,14 +1,12 @@
-//! Divides the process's descriptors, so that clients cannot take those that the store needs.
+//! Divides the file descriptors of the process, so that clients cannot exhaust the store's.
 
 /// The standard streams, listeners, reactors and scrapes, and the store's `lock` and `status`.
 const FIXED: usize = 32;
-/// The rest of what connections leave is counted in steps of one thread for calls into the store:
-/// the files that such a call opens for itself, and some more for the store to keep open.
-const FOR_A_CALL: usize = 3;
 const CACHED_PER_THREAD: usize = 4;
-const STEP: usize = FOR_A_CALL + CACHED_PER_THREAD;
-const MOST_THREADS: usize = 32;
-const FEWEST_THREADS: usize = 4;
+/// Each blocking thread adds three files that a call into the store may open, and some cached ones.
+const PER_THREAD: usize = 3 + CACHED_PER_THREAD;
+const MAX_THREADS: usize = 32;
+const MIN_THREADS: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DescriptorPlan {
@@ -20,13 +18,13 @@ pub struct DescriptorPlan {
 
 impl DescriptorPlan {
     /// The lowest limit that leaves room for one connection.
-    pub const LEAST: usize = FIXED + FEWEST_THREADS * STEP + 1;
+    pub const MIN_LIMIT: usize = FIXED + MIN_THREADS * PER_THREAD + 1;
 
     /// Where `limit` is too low for all the connections that are `wanted`, the store gets about half.
     pub fn new(limit: usize, wanted: usize) -> Option<Self> {
         let for_store = limit.saturating_sub(wanted).max(limit / 2).saturating_sub(FIXED);
-        let blocking_threads = (for_store / STEP).clamp(FEWEST_THREADS, MOST_THREADS);
-        let connections = limit.saturating_sub(FIXED + blocking_threads * STEP).min(wanted);
+        let blocking_threads = (for_store / PER_THREAD).clamp(MIN_THREADS, MAX_THREADS);
+        let connections = limit.saturating_sub(FIXED + blocking_threads * PER_THREAD).min(wanted);
         let cached_files = blocking_threads * CACHED_PER_THREAD;
         (connections > 0).then_some(Self { connections, blocking_threads, cached_files })
     }
@@ -45,7 +43,7 @@ mod tests {
         assert_eq!(plan(usize::MAX), Some((768, 32, 128)));
         assert_eq!(plan(1024), Some((768, 32, 128)));
         assert_eq!(plan(256), Some((133, 13, 52)));
-        assert_eq!(plan(DescriptorPlan::LEAST), Some((1, 4, 16)));
-        assert_eq!(plan(DescriptorPlan::LEAST - 1), None);
+        assert_eq!(plan(DescriptorPlan::MIN_LIMIT), Some((1, 4, 16)));
+        assert_eq!(plan(DescriptorPlan::MIN_LIMIT - 1), None);
     }
 }

@@ -1,12 +1,12 @@
-//! The one budget for all that the server holds on behalf of clients (`--max-memory-bytes`).
+//! The budget for all memory that the server holds on behalf of clients (`--max-memory-bytes`).
 //!
 //! ```text
 //! received --> decoded --> working          members
 //! ```
 //!
-//! A request takes from the pools in that order. It never waits for a pool that it already has
-//! memory from, or for an earlier one, so waits form no cycle. Whoever holds memory while waiting
-//! for something that a client controls watches [`Pool::contended`], and gives way.
+//! A request reserves from the pools in that order. It never waits for a pool that it already has
+//! memory from, or for an earlier one, so there is no deadlock. A task that holds memory while it
+//! waits for a client must watch [`Pool::contended`], and release the memory when that resolves.
 
 use std::ops::RangeInclusive;
 use std::pin::pin;
@@ -17,28 +17,28 @@ use bytes::Bytes;
 use tokio::sync::{Notify, Semaphore, watch};
 use tokio::time::{Instant, sleep_until};
 
-/// The bytes that one permit stands for.
-const UNIT: usize = 1 << 10;
-/// The budget is divided in this many parts.
+const PERMIT_BYTES: usize = 1 << 10;
+/// The sizes of the pools are given in this many parts of the budget.
 const PARTS: usize = 32;
 
+#[derive(Clone, Debug)]
 pub struct MemoryBudget {
     /// The bytes of requests, from their arrival until they are handled.
     pub received: Pool,
     /// Decoded requests, and the responses whose size follows from theirs.
     pub decoded: Pool,
-    /// Unpacked batches, and the responses whose size follows from what is stored.
+    /// Decompressed batches, and the responses whose size follows from what is stored.
     pub working: Pool,
-    /// What groups keep for their members. Nobody waits for it.
+    /// Subscriptions and assignments of group members. No request waits for this pool.
     pub members: Pool,
 }
 
 impl MemoryBudget {
     /// The smallest budget in which every pool has room for ordinary requests.
-    pub const LEAST: usize = 1 << 20;
+    pub const MIN_BYTES: usize = 1 << 20;
 
     pub fn new(limit: usize) -> Self {
-        let pool = |ordered, spare| Pool::new(limit / PARTS * ordered, limit / PARTS * spare);
+        let pool = |fifo, bypass| Pool::new(limit / PARTS * fifo, limit / PARTS * bypass);
         Self {
             received: pool(8, 4),
             decoded: pool(3, 1),
@@ -47,17 +47,15 @@ impl MemoryBudget {
         }
     }
 
-    /// The bytes that are reserved.
-    pub fn used(&self) -> usize {
-        self.pools().map(Pool::used).sum()
+    pub fn used_bytes(&self) -> usize {
+        self.pools().map(Pool::used_bytes).sum()
     }
 
-    /// How many wait for memory.
-    pub fn waiting(&self) -> usize {
-        self.pools().map(|pool| pool.0.waiting.borrow().len()).sum()
+    pub fn waiter_count(&self) -> usize {
+        self.pools().map(|pool| pool.0.waiters.borrow().len()).sum()
     }
 
-    /// Resolves when someone has waited this long for a pool that responses are held in.
+    /// Resolves when a request has waited for `time` for either pool that holds responses.
     pub async fn responses_contended(&self, time: Duration) {
         tokio::select! {
             () = self.decoded.contended(time) => {}
@@ -72,72 +70,71 @@ impl MemoryBudget {
 
 /// A part of the budget.
 ///
-/// Most of it is given out first come, first served, so that a large reservation is not starved.
-/// One that is larger than all of that waits until it is alone. The spare rest lets small
-/// reservations pass the line: none takes over half of what is left of it, so larger ones cannot
-/// use it up.
-#[derive(Clone)]
-pub struct Pool(Arc<Shared>);
+/// The `fifo` part is granted in order of arrival, so a large reservation is not starved. One that
+/// exceeds that part waits for all of it. The `bypass` part lets small reservations overtake: none
+/// may take more than half of what is free there, so large ones cannot exhaust it.
+#[derive(Clone, Debug)]
+pub struct Pool(Arc<PoolInner>);
 
-struct Shared {
-    ordered: Semaphore,
-    ordered_units: u32,
-    spare: Semaphore,
-    spare_units: u32,
-    spare_freed: Notify,
-    waiting: Waiting,
+#[derive(Debug)]
+struct PoolInner {
+    fifo: Semaphore,
+    fifo_permits: u32,
+    bypass: Semaphore,
+    bypass_permits: u32,
+    bypass_freed: Notify,
+    waiters: Waiters,
 }
 
-/// Since when each waiter has waited, the longest first.
-type Waiting = watch::Sender<Vec<Instant>>;
+/// The time at which each waiter began to wait, the earliest first.
+type Waiters = watch::Sender<Vec<Instant>>;
 
 impl Pool {
-    fn new(ordered: usize, spare: usize) -> Self {
-        let (ordered_units, spare_units) = (units(ordered), units(spare));
-        Self(Arc::new(Shared {
-            ordered: Semaphore::new(ordered_units as usize),
-            ordered_units,
-            spare: Semaphore::new(spare_units as usize),
-            spare_units,
-            spare_freed: Notify::new(),
-            waiting: Waiting::default(),
+    fn new(fifo: usize, bypass: usize) -> Self {
+        let (fifo_permits, bypass_permits) = (permits(fifo), permits(bypass));
+        Self(Arc::new(PoolInner {
+            fifo: Semaphore::new(fifo_permits as usize),
+            fifo_permits,
+            bypass: Semaphore::new(bypass_permits as usize),
+            bypass_permits,
+            bypass_freed: Notify::new(),
+            waiters: Waiters::default(),
         }))
     }
 
-    /// A reservation of nothing.
-    pub fn none(&self) -> Reservation {
+    pub fn reserve_none(&self) -> Reservation {
         self.granted(0, 0, 0)
     }
 
     pub fn try_reserve(&self, bytes: usize) -> Option<Reservation> {
-        let wanted = units(bytes).min(self.0.ordered_units);
-        let Ok(permit) = self.0.ordered.try_acquire_many(wanted) else {
-            return self.try_spare(bytes);
+        let wanted = permits(bytes).min(self.0.fifo_permits);
+        let Ok(permit) = self.0.fifo.try_acquire_many(wanted) else {
+            return self.try_bypass(bytes);
         };
         permit.forget();
         Some(self.granted(bytes, wanted, 0))
     }
 
-    /// Waits for `bytes`. Dropping the future gives up its place in the line.
+    /// Waits for `bytes`. Dropping the future gives up its place in the queue.
     pub async fn reserve(&self, bytes: usize) -> Reservation {
         if let Some(reservation) = self.try_reserve(bytes) {
             return reservation;
         }
-        let _counted = Waiter::new(&self.0.waiting, Instant::now());
-        let wanted = units(bytes).min(self.0.ordered_units);
+        let _waiter = Waiter::new(&self.0.waiters, Instant::now());
+        let wanted = permits(bytes).min(self.0.fifo_permits);
         tokio::select! {
-            Ok(permit) = self.0.ordered.acquire_many(wanted) => {
+            Ok(permit) = self.0.fifo.acquire_many(wanted) => {
                 permit.forget();
                 self.granted(bytes, wanted, 0)
             }
-            reservation = self.spare(bytes) => reservation,
+            reservation = self.reserve_bypass(bytes) => reservation,
         }
     }
 
-    /// Builds a buffer whose size cannot be known before, and reserves that. If there is no room,
-    /// the buffer is dropped for the wait, and built again.
-    pub async fn fit<F: Future<Output = Vec<u8>>>(&self, build: impl Fn() -> F) -> Bytes {
-        let mut reservation = self.none();
+    /// Builds a buffer of unknown size, and then reserves memory for it. If none is free, this
+    /// drops the buffer, waits, and builds it again.
+    pub async fn build_buffer<F: Future<Output = Vec<u8>>>(&self, build: impl Fn() -> F) -> Bytes {
+        let mut reservation = self.reserve_none();
         loop {
             let buffer = build().await;
             let size = buffer.len();
@@ -150,80 +147,80 @@ impl Pool {
         }
     }
 
-    /// As much of `range` as leaves half of what is free to others, and at least its start.
-    pub fn share(&self, range: RangeInclusive<usize>) -> usize {
-        (self.0.ordered.available_permits() * UNIT / 2).min(*range.end()).max(*range.start())
+    /// Half of the free bytes, clamped to `range`.
+    pub fn fair_share(&self, range: RangeInclusive<usize>) -> usize {
+        (self.0.fifo.available_permits() * PERMIT_BYTES / 2).min(*range.end()).max(*range.start())
     }
 
-    /// Resolves when someone has waited this long for this pool, and still does.
+    /// Resolves when a request has waited for `time` for this pool, and is still waiting.
     pub async fn contended(&self, time: Duration) {
-        let mut waiting = self.0.waiting.subscribe();
-        while let Ok(since) = waiting.wait_for(|all| !all.is_empty()).await.map(|all| all[0])
+        let mut waiters = self.0.waiters.subscribe();
+        while let Ok(since) = waiters.wait_for(|all| !all.is_empty()).await.map(|all| all[0])
             && since.elapsed() < time
         {
             sleep_until(since + time).await;
         }
     }
 
-    async fn spare(&self, bytes: usize) -> Reservation {
+    async fn reserve_bypass(&self, bytes: usize) -> Reservation {
         loop {
-            let freed = pin!(self.0.spare_freed.notified());
-            match self.try_spare(bytes) {
+            let freed = pin!(self.0.bypass_freed.notified());
+            match self.try_bypass(bytes) {
                 Some(reservation) => return reservation,
                 None => freed.await,
             }
         }
     }
 
-    fn try_spare(&self, bytes: usize) -> Option<Reservation> {
-        let wanted = units(bytes);
-        if wanted as usize > self.0.spare.available_permits() / 2 {
+    fn try_bypass(&self, bytes: usize) -> Option<Reservation> {
+        let wanted = permits(bytes);
+        if wanted as usize > self.0.bypass.available_permits() / 2 {
             return None;
         }
-        self.0.spare.try_acquire_many(wanted).ok()?.forget();
+        self.0.bypass.try_acquire_many(wanted).ok()?.forget();
         Some(self.granted(bytes, 0, wanted))
     }
 
-    fn granted(&self, bytes: usize, ordered: u32, spare: u32) -> Reservation {
-        Reservation { pool: self.clone(), bytes, ordered, spare }
+    fn granted(&self, bytes: usize, fifo: u32, bypass: u32) -> Reservation {
+        Reservation { pool: self.clone(), bytes, fifo, bypass }
     }
 
-    fn used(&self) -> usize {
-        let Shared { ordered, ordered_units, spare, spare_units, .. } = &*self.0;
-        let all = *ordered_units as usize + *spare_units as usize;
-        (all - ordered.available_permits() - spare.available_permits()) * UNIT
+    fn used_bytes(&self) -> usize {
+        let PoolInner { fifo, fifo_permits, bypass, bypass_permits, .. } = &*self.0;
+        let all = *fifo_permits as usize + *bypass_permits as usize;
+        (all - fifo.available_permits() - bypass.available_permits()) * PERMIT_BYTES
     }
 }
 
-fn units(bytes: usize) -> u32 {
-    u32::try_from(bytes.div_ceil(UNIT)).unwrap_or(u32::MAX)
+fn permits(bytes: usize) -> u32 {
+    u32::try_from(bytes.div_ceil(PERMIT_BYTES)).unwrap_or(u32::MAX)
 }
 
-/// Counts as one who waits, for as long as it lives.
+/// An entry in a pool's list of waiters, which is removed on drop.
 struct Waiter<'a> {
-    waiting: &'a Waiting,
+    waiters: &'a Waiters,
     since: Instant,
 }
 
 impl<'a> Waiter<'a> {
-    fn new(waiting: &'a Waiting, since: Instant) -> Self {
-        waiting.send_modify(|all| all.insert(all.partition_point(|it| *it < since), since));
-        Self { waiting, since }
+    fn new(waiters: &'a Waiters, since: Instant) -> Self {
+        waiters.send_modify(|all| all.insert(all.partition_point(|it| *it < since), since));
+        Self { waiters, since }
     }
 }
 
 impl Drop for Waiter<'_> {
     fn drop(&mut self) {
-        self.waiting.send_modify(|all| _ = all.remove(all.partition_point(|it| *it < self.since)));
+        self.waiters.send_modify(|all| _ = all.remove(all.partition_point(|it| *it < self.since)));
     }
 }
 
-/// The right to hold some bytes, until it is dropped.
+/// Bytes of a pool, which are released on drop.
 pub struct Reservation {
     pool: Pool,
     bytes: usize,
-    ordered: u32,
-    spare: u32,
+    fifo: u32,
+    bypass: u32,
 }
 
 impl Reservation {
@@ -231,7 +228,7 @@ impl Reservation {
         self.bytes
     }
 
-    /// Adds `bytes` if that takes no waiting.
+    /// Adds `bytes` if they are free.
     #[must_use]
     pub fn try_grow(&mut self, bytes: usize) -> bool {
         self.pool.try_reserve(bytes).map(|more| self.merge(more)).is_some()
@@ -241,28 +238,27 @@ impl Reservation {
     pub fn merge(&mut self, mut other: Self) {
         debug_assert!(Arc::ptr_eq(&self.pool.0, &other.pool.0));
         self.bytes += other.bytes;
-        self.ordered += std::mem::take(&mut other.ordered);
-        self.spare += std::mem::take(&mut other.spare);
+        self.fifo += std::mem::take(&mut other.fifo);
+        self.bypass += std::mem::take(&mut other.bypass);
     }
 
-    /// Gives back whatever is over `bytes`.
     pub fn shrink_to(&mut self, bytes: usize) {
         self.bytes = self.bytes.min(bytes);
-        let ordered = self.ordered.min(units(self.bytes));
-        let spare = self.spare.min(units(self.bytes) - ordered);
-        let shared = &self.pool.0;
-        shared.ordered.add_permits((self.ordered - ordered) as usize);
-        if spare < self.spare {
-            shared.spare.add_permits((self.spare - spare) as usize);
-            shared.spare_freed.notify_waiters();
+        let fifo = self.fifo.min(permits(self.bytes));
+        let bypass = self.bypass.min(permits(self.bytes) - fifo);
+        let pool = &self.pool.0;
+        pool.fifo.add_permits((self.fifo - fifo) as usize);
+        if bypass < self.bypass {
+            pool.bypass.add_permits((self.bypass - bypass) as usize);
+            pool.bypass_freed.notify_waiters();
         }
-        (self.ordered, self.spare) = (ordered, spare);
+        (self.fifo, self.bypass) = (fifo, bypass);
     }
 
-    /// Keeps as much as `buffer` takes, until the last slice of it is dropped.
+    /// Shrinks to the size of `buffer`, and is released when the last slice of that is dropped.
     pub fn attach(mut self, buffer: impl AsRef<[u8]> + Send + 'static) -> Bytes {
         self.shrink_to(buffer.as_ref().len());
-        Bytes::from_owner(Attached { buffer, _reservation: self })
+        Bytes::from_owner(ReservedBuffer { buffer, _reservation: self })
     }
 }
 
@@ -272,12 +268,12 @@ impl Drop for Reservation {
     }
 }
 
-struct Attached<T> {
+struct ReservedBuffer<T> {
     buffer: T,
     _reservation: Reservation,
 }
 
-impl<T: AsRef<[u8]>> AsRef<[u8]> for Attached<T> {
+impl<T: AsRef<[u8]>> AsRef<[u8]> for ReservedBuffer<T> {
     fn as_ref(&self) -> &[u8] {
         self.buffer.as_ref()
     }
@@ -299,27 +295,27 @@ mod tests {
 
     #[test]
     fn a_reservation_larger_than_its_pool_waits_until_it_is_alone_and_is_not_starved() {
-        let pool = Pool::new(8 * UNIT, 4 * UNIT);
-        let earlier = pool.try_reserve(UNIT).unwrap();
-        let mut huge = Box::pin(pool.reserve(100 * UNIT));
+        let pool = Pool::new(8 * PERMIT_BYTES, 4 * PERMIT_BYTES);
+        let earlier = pool.try_reserve(PERMIT_BYTES).unwrap();
+        let mut huge = Box::pin(pool.reserve(100 * PERMIT_BYTES));
         assert!(poll(&mut huge).is_none());
-        let _later = pool.try_reserve(UNIT).unwrap();
+        let _later = pool.try_reserve(PERMIT_BYTES).unwrap();
         drop(earlier);
-        assert_eq!(poll(&mut huge).unwrap().bytes(), 100 * UNIT);
+        assert_eq!(poll(&mut huge).unwrap().bytes(), 100 * PERMIT_BYTES);
     }
 
     #[test]
     fn small_reservations_pass_any_number_of_larger_ones() {
-        let pool = Pool::new(64 * UNIT, 32 * UNIT);
-        let larger: Vec<_> = std::iter::from_fn(|| pool.try_reserve(8 * UNIT)).collect();
+        let pool = Pool::new(64 * PERMIT_BYTES, 32 * PERMIT_BYTES);
+        let larger: Vec<_> = std::iter::from_fn(|| pool.try_reserve(8 * PERMIT_BYTES)).collect();
         assert_eq!(larger.len(), 8 + 3);
-        assert!(pool.try_reserve(4 * UNIT).is_some());
+        assert!(pool.try_reserve(4 * PERMIT_BYTES).is_some());
     }
 
     #[test]
     fn a_pool_is_contended_only_while_someone_waits() {
-        let pool = Pool::new(UNIT, 0);
-        let _all = pool.try_reserve(UNIT).unwrap();
+        let pool = Pool::new(PERMIT_BYTES, 0);
+        let _all = pool.try_reserve(PERMIT_BYTES).unwrap();
         let mut contended = Box::pin(pool.contended(Duration::ZERO));
         assert!(poll(&mut contended).is_none());
         let mut waiter = Box::pin(pool.reserve(1));
@@ -331,12 +327,12 @@ mod tests {
 
     #[tokio::test]
     async fn only_a_wait_that_has_lasted_makes_a_pool_contended_for_that_long() {
-        let (pool, hour) = (Pool::new(UNIT, 0), Duration::from_secs(3600));
+        let (pool, hour) = (Pool::new(PERMIT_BYTES, 0), Duration::from_secs(3600));
         let is_contended = || poll(&mut Box::pin(pool.contended(hour))).is_some();
-        let _all = pool.try_reserve(UNIT).unwrap();
+        let _all = pool.try_reserve(PERMIT_BYTES).unwrap();
         let mut brief = Box::pin(pool.reserve(1));
         assert!(poll(&mut brief).is_none() && !is_contended());
-        let long = Waiter::new(&pool.0.waiting, Instant::now() - hour);
+        let long = Waiter::new(&pool.0.waiters, Instant::now() - hour);
         assert!(is_contended());
         drop(long);
         assert!(!is_contended());
@@ -344,12 +340,12 @@ mod tests {
 
     #[test]
     fn memory_comes_back_with_the_last_slice_of_its_buffer() {
-        let pool = Pool::new(8 * UNIT, 8 * UNIT);
-        let mut reservation = pool.try_reserve(8 * UNIT).unwrap();
-        assert!(reservation.try_grow(4 * UNIT) && !reservation.try_grow(4 * UNIT));
-        let slice = reservation.attach(vec![0; 9 * UNIT]).slice(..1);
-        assert_eq!(pool.used(), 9 * UNIT);
+        let pool = Pool::new(8 * PERMIT_BYTES, 8 * PERMIT_BYTES);
+        let mut reservation = pool.try_reserve(8 * PERMIT_BYTES).unwrap();
+        assert!(reservation.try_grow(4 * PERMIT_BYTES) && !reservation.try_grow(4 * PERMIT_BYTES));
+        let slice = reservation.attach(vec![0; 9 * PERMIT_BYTES]).slice(..1);
+        assert_eq!(pool.used_bytes(), 9 * PERMIT_BYTES);
         drop(slice);
-        assert_eq!(pool.used(), 0);
+        assert_eq!(pool.used_bytes(), 0);
     }
 }

@@ -1,0 +1,163 @@
+//! One client's connection: requests in, and responses out in the same order.
+//!
+//! Requests take effect in the order that they arrive. A produce is handed to the store at once
+//! and answered when it is on disk, so consecutive produces share syncs. Any other request waits
+//! for all before it, and holds up all after it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::io::{AsyncRead, AsyncWrite, BufReader};
+use tokio::sync::{Semaphore, SemaphorePermit, mpsc, watch};
+use tokio::time::{Instant, sleep};
+
+use super::frames::{self, PartialFrame};
+use super::handlers::{self, Reply, Session};
+use super::protocol::{Api, DecodedRequest, codec::DecodeError, decode_request};
+use super::{Broker, errors::Disconnect};
+use crate::server::log::warn;
+use crate::server::memory::{Pool, Reservation};
+
+/// The most produces that one connection has waiting for a sync.
+const MAX_IN_FLIGHT: u32 = 64;
+/// How long the requests in flight have to finish, once no more are read.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// A request that has been read and not yet answered.
+struct InFlight<'a> {
+    api: Api,
+    arrived: Instant,
+    reply: Reply,
+    _permit: SemaphorePermit<'a>,
+}
+
+pub async fn serve(
+    broker: &Arc<Broker>,
+    stream: impl AsyncRead + AsyncWrite,
+    session: Session,
+    mut stopping: watch::Receiver<bool>,
+) {
+    let (input, output) = tokio::io::split(stream);
+    let (permits, client_ip) = (Semaphore::new(MAX_IN_FLIGHT as usize), session.client_ip);
+    // The permits bound the channel.
+    let (sender, receiver) = mpsc::unbounded_channel();
+
+    let report = |outcome: Result<(), Disconnect>| match outcome {
+        Ok(()) | Err(Disconnect::Closed(_) | Disconnect::Idle(_)) => {}
+        Err(cause) => {
+            broker.metrics.connections_dropped.inc();
+            warn(format_args!("closed the connection from {client_ip}: {cause}"));
+        }
+    };
+    let reading = async {
+        tokio::select! {
+            outcome = read_requests(broker, session, input, &permits, sender) => report(outcome),
+            _ = stopping.wait_for(|&stop| stop) => {}
+        }
+        sleep(DRAIN_TIMEOUT).await;
+    };
+    tokio::select! {
+        () = reading => {}
+        outcome = write_responses(broker, output, receiver) => report(outcome),
+    }
+}
+
+async fn read_requests<'a>(
+    broker: &Arc<Broker>,
+    mut session: Session,
+    input: impl AsyncRead + Unpin,
+    permits: &'a Semaphore,
+    in_flight: mpsc::UnboundedSender<InFlight<'a>>,
+) -> Result<(), Disconnect> {
+    let (config, mut input) = (&broker.config, BufReader::new(input));
+    loop {
+        let idle = async {
+            drop(permits.acquire_many(MAX_IN_FLIGHT).await);
+            sleep(config.idle_timeout).await;
+        };
+        let partial = tokio::select! {
+            biased;
+            partial = PartialFrame::begin(&mut input, config.max_request_bytes) => partial?,
+            () = idle => return Ok(()),
+        };
+        // Permits come before memory, because the request ahead may wait for other clients.
+        let is_produce = partial.head().starts_with(&Api::Produce.key().to_be_bytes());
+        let count = if is_produce { 1 } else { MAX_IN_FLIGHT };
+        let Ok(_permit) = permits.acquire_many(count).await else { return Ok(()) };
+        let frame = partial.finish(&mut input, &broker.memory, config.idle_timeout).await?;
+        broker.metrics.received_bytes.inc_by(4 + frame.len() as u64);
+
+        let arrived = Instant::now();
+        let (decoded, memory) = decode(frame, &broker.memory.decoded).await?;
+        let api = decoded.header.api;
+        let reply = handlers::dispatch(broker, &mut session, decoded, memory).await;
+        // The receiver is dropped only together with this future.
+        _ = in_flight.send(InFlight { api, arrived, reply, _permit });
+    }
+}
+
+/// Only decoding shows how much memory a request takes. If that much is not free, this drops the
+/// request, waits, and decodes it again.
+async fn decode(frame: Bytes, pool: &Pool) -> Result<(DecodedRequest, Reservation), DecodeError> {
+    let footprint = {
+        let decoded = decode_request(frame.clone())?;
+        match pool.try_reserve(decoded.footprint) {
+            Some(memory) => return Ok((decoded, memory)),
+            None => decoded.footprint,
+        }
+    };
+    let memory = pool.reserve(footprint).await;
+    Ok((decode_request(frame)?, memory))
+}
+
+async fn write_responses(
+    broker: &Broker,
+    mut output: impl AsyncWrite + Unpin,
+    mut in_flight: mpsc::UnboundedReceiver<InFlight<'_>>,
+) -> Result<(), Disconnect> {
+    while let Some(InFlight { api, arrived, reply, _permit }) = in_flight.recv().await {
+        let frame = reply.await?;
+        broker.metrics.record_request(api, arrived.elapsed());
+        broker.metrics.sent_bytes.inc_by(frame.len() as u64);
+        frames::send(&mut output, frame, &broker.memory, broker.config.idle_timeout).await?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt, BufWriter};
+
+    use super::*;
+    use crate::server::{Address, DescriptorPlan, MemoryBudget, ServerConfig, Service};
+
+    #[tokio::test]
+    async fn a_stream_that_is_no_socket_and_buffers_its_writes_gets_its_responses() {
+        let dir = tempfile::tempdir().unwrap();
+        let config = ServerConfig {
+            advertise: None,
+            max_memory_bytes: MemoryBudget::MIN_BYTES,
+            max_request_bytes: 1024,
+            max_decompressed_bytes: 1024,
+            max_connections: 1,
+            idle_timeout: Duration::from_secs(60),
+            descriptors: DescriptorPlan::new(1024, 1).unwrap(),
+        };
+        let service = Service::new(lastword::Store::options().open(dir.path()).unwrap());
+        let memory = MemoryBudget::new(config.max_memory_bytes);
+        let broker = Broker::new(service, config, memory, &mut Default::default());
+        let session = Session::new([127, 0, 0, 1].into(), Address { host: "h".into(), port: 1 });
+        let ((_stop, stopping), (mut client, server)) =
+            (watch::channel(false), tokio::io::duplex(16));
+
+        let call = async move {
+            // ApiVersions, version 0, with correlation id 7 and an empty client id.
+            client.write_all(&[0, 0, 0, 10, 0, 18, 0, 0, 0, 0, 0, 7, 0, 0]).await.unwrap();
+            let mut response = vec![0; client.read_u32().await.unwrap() as usize];
+            client.read_exact(&mut response).await.unwrap();
+            assert_eq!(response[..6], [0, 0, 0, 7, 0, 0]);
+        };
+        tokio::join!(serve(&broker, BufWriter::new(server), session, stopping), call);
+    }
+}

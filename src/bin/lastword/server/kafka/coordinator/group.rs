@@ -1,0 +1,397 @@
+//! One group under Kafka's classic protocol, as a state machine that reads no clock.
+//!
+//! ```text
+//! Empty --join--> PreparingRebalance --all joined--> CompletingRebalance --leader syncs--> Stable
+//!                         ^------------- a join, a leave or a missed heartbeat ------------/
+//! ```
+//!
+//! The group's leader assigns the partitions, and the server only numbers the generations and
+//! relays the assignments. Nothing here is stored: after a restart the members join again.
+
+use std::collections::HashMap;
+use std::ops::RangeInclusive;
+use std::time::Instant;
+
+use bytes::Bytes;
+use tokio::sync::oneshot::Sender;
+
+use super::member::{JoinContext, MEMBER_FOOTPRINT, Member, MemberIdentity};
+use crate::server::kafka::protocol::*;
+
+pub const SESSION_TIMEOUTS_MS: RangeInclusive<i32> = 1_000..=1_800_000;
+pub const MAX_MEMBERS: usize = 1_000;
+/// The most that a member's subscription, or its assignment, may keep in memory.
+pub const MAX_MEMBER_BYTES: usize = 1 << 20;
+const MAX_PROTOCOLS: usize = 32;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum State {
+    #[default]
+    Empty,
+    PreparingRebalance {
+        deadline: Instant,
+    },
+    CompletingRebalance {
+        deadline: Instant,
+    },
+    Stable,
+}
+
+#[derive(Default)]
+pub struct Group {
+    state: State,
+    pub(super) generation: i32,
+    protocol_type: String,
+    protocol: String,
+    /// The first member is the leader.
+    members: Vec<Member>,
+    /// The ids that were sent with `MEMBER_ID_REQUIRED` and have not joined, and when each expires.
+    pending_members: HashMap<String, Instant>,
+}
+
+impl Group {
+    /// Whether forgetting this group would lose nothing.
+    pub fn is_idle(&self) -> bool {
+        self.members.is_empty() && self.pending_members.is_empty()
+    }
+
+    /// The estimated bytes that the group holds.
+    pub fn footprint(&self) -> usize {
+        let members = self.members.iter().map(Member::footprint).sum::<usize>();
+        members + self.pending_members.len() * MEMBER_FOOTPRINT + self.protocol_type.len()
+    }
+
+    /// Answers on `reply` once the next generation is known.
+    pub fn join(&mut self, now: Instant, join: JoinContext, reply: Sender<JoinGroupResponse>) {
+        let index = self.check_join(&join.request).and_then(|()| self.find_or_admit(now, &join));
+        match index {
+            Ok(Some(index)) => self.rejoin(now, index, join, reply),
+            Ok(None) => {
+                self.protocol_type.clone_from(&join.request.protocol_type);
+                self.members.push(Member::new(now, join));
+                self.await_generation(now, self.members.len() - 1, reply);
+            }
+            Err(error_code) => {
+                let is_pending = error_code == Code::MEMBER_ID_REQUIRED;
+                let member_id =
+                    if is_pending { join.new_member_id } else { join.request.member_id };
+                _ = reply.send(JoinGroupResponse { error_code, member_id, ..Default::default() });
+            }
+        }
+    }
+
+    /// Answers on `reply` once the leader has assigned.
+    pub fn sync(
+        &mut self,
+        now: Instant,
+        request: SyncGroupRequest,
+        reply: Sender<SyncGroupResponse>,
+    ) {
+        let index = match self.check_sync(now, &request) {
+            Ok(index) => index,
+            Err(error_code) => {
+                _ = reply.send(SyncGroupResponse { error_code, ..Default::default() });
+                return;
+            }
+        };
+        self.members[index].fail_requests(now, Code::REBALANCE_IN_PROGRESS);
+        self.members[index].sync_reply = Some(reply);
+        if index == 0 && self.state != State::Stable {
+            self.assign(&request.assignments);
+        }
+        if self.state == State::Stable {
+            for member in &mut self.members {
+                member.complete_sync(now, &self.protocol_type, &self.protocol);
+            }
+        }
+    }
+
+    pub fn heartbeat(&mut self, now: Instant, caller: MemberIdentity<'_>) -> Result<(), Code> {
+        self.renew_session(now, caller)?;
+        match self.state {
+            State::PreparingRebalance { .. } => Err(Code::REBALANCE_IN_PROGRESS),
+            _ => Ok(()),
+        }
+    }
+
+    /// Checks that `caller` may commit offsets. A member may until the next generation starts, so
+    /// that it can hand over its partitions. Other clients may only while the group is empty.
+    pub fn check_commit(&mut self, now: Instant, caller: MemberIdentity<'_>) -> Result<(), Code> {
+        if caller.generation < 0 && self.members.is_empty() {
+            return Ok(());
+        }
+        self.renew_session(now, caller)?;
+        match self.state {
+            State::CompletingRebalance { .. } => Err(Code::REBALANCE_IN_PROGRESS),
+            _ => Ok(()),
+        }
+    }
+
+    /// Removes a member. An admin client names a static member by its instance id, with no `id`.
+    pub fn leave(&mut self, now: Instant, id: &str, instance: Option<&str>) -> Result<(), Code> {
+        if self.pending_members.remove(id).is_some() {
+            return Ok(());
+        }
+        let index = match self.find_instance(instance) {
+            Some(index) if id.is_empty() => index,
+            _ => self.find(id, instance)?,
+        };
+        self.members.remove(index).fail_requests(now, Code::UNKNOWN_MEMBER_ID);
+        self.rebalance(now);
+        Ok(())
+    }
+
+    /// Removes the members whose session timeout or rebalance timeout has passed.
+    pub fn tick(&mut self, now: Instant) {
+        self.pending_members.retain(|_, expiry| now < *expiry);
+        let state = self.state;
+        let is_late = |member: &Member| match state {
+            // A static member keeps its place for as long as its session lasts.
+            State::PreparingRebalance { deadline } => now >= deadline && member.instance.is_none(),
+            State::CompletingRebalance { deadline } => now >= deadline,
+            State::Empty | State::Stable => false,
+        };
+        let before = self.members.len();
+        self.members.retain(|it| it.is_waiting() || !(is_late(it) || it.is_expired(now)));
+        if self.members.len() < before || matches!(state, State::PreparingRebalance { .. }) {
+            self.rebalance(now);
+        }
+    }
+
+    pub fn state_name(&self) -> &'static str {
+        match self.state {
+            State::Empty => "Empty",
+            State::PreparingRebalance { .. } => "PreparingRebalance",
+            State::CompletingRebalance { .. } => "CompletingRebalance",
+            State::Stable => "Stable",
+        }
+    }
+
+    pub fn summary(&self, group_id: &str) -> ListedGroup {
+        let (protocol_type, group_state) = (self.protocol_type().into(), self.state_name().into());
+        ListedGroup { group_id: group_id.into(), protocol_type, group_state }
+    }
+
+    fn protocol_type(&self) -> &str {
+        if self.members.is_empty() { "consumer" } else { &self.protocol_type }
+    }
+
+    pub fn describe(&self, group_id: String) -> DescribedGroup {
+        let protocol = (self.state == State::Stable).then_some(self.protocol.as_str());
+        DescribedGroup {
+            group_id,
+            group_state: self.state_name().into(),
+            protocol_type: self.protocol_type().into(),
+            protocol_data: protocol.unwrap_or_default().into(),
+            members: self.members.iter().map(|member| member.describe(protocol)).collect(),
+            ..Default::default()
+        }
+    }
+
+    /// Keeps the invariant that all members have a protocol in common.
+    fn check_join(&self, request: &JoinGroupRequest) -> Result<(), Code> {
+        if !SESSION_TIMEOUTS_MS.contains(&request.session_timeout_ms) {
+            return Err(Code::INVALID_SESSION_TIMEOUT);
+        }
+        let sizes =
+            request.protocols.iter().map(|protocol| protocol.name.len() + protocol.metadata.len());
+        if request.protocols.len() > MAX_PROTOCOLS || sizes.sum::<usize>() > MAX_MEMBER_BYTES {
+            return Err(Code::INVALID_REQUEST);
+        }
+        let others = || self.members.iter().filter(|member| !member.is_sender_of(request));
+        let shared = |protocol: &Protocol| others().all(|member| member.supports(&protocol.name));
+        let same_type = others().next().is_none() || request.protocol_type == self.protocol_type;
+        if request.protocol_type.is_empty() || !same_type || !request.protocols.iter().any(shared) {
+            return Err(Code::INCONSISTENT_GROUP_PROTOCOL);
+        }
+        Ok(())
+    }
+
+    /// The index of the member that rejoins or is replaced, or `None` to add a new member.
+    fn find_or_admit(&mut self, now: Instant, join: &JoinContext) -> Result<Option<usize>, Code> {
+        let request = &join.request;
+        let instance = request.group_instance_id.as_deref();
+        if !request.member_id.is_empty() {
+            let was_pending =
+                instance.is_none() && self.pending_members.remove(&request.member_id).is_some();
+            return if was_pending {
+                Ok(None)
+            } else {
+                self.find(&request.member_id, instance).map(Some)
+            };
+        }
+        if let Some(index) = self.find_instance(instance) {
+            return Ok(Some(index));
+        }
+        if self.members.len() + self.pending_members.len() >= MAX_MEMBERS {
+            return Err(Code::GROUP_MAX_SIZE_REACHED);
+        }
+        if join.supports_pending && instance.is_none() {
+            // If the client knows its id before it waits, a retry does not add a second member.
+            self.pending_members.insert(join.new_member_id.clone(), now + join.session_timeout());
+            return Err(Code::MEMBER_ID_REQUIRED);
+        }
+        Ok(None)
+    }
+
+    fn rejoin(
+        &mut self,
+        now: Instant,
+        index: usize,
+        join: JoinContext,
+        reply: Sender<JoinGroupResponse>,
+    ) {
+        let restarted = join.request.member_id.is_empty();
+        let leader = self.members[0].id.clone();
+        self.protocol_type.clone_from(&join.request.protocol_type);
+        let mut old = std::mem::replace(&mut self.members[index], Member::new(now, join));
+        old.fail_requests(
+            now,
+            if restarted { Code::FENCED_INSTANCE_ID } else { Code::REBALANCE_IN_PROGRESS },
+        );
+        let member = &mut self.members[index];
+        member.assignment = old.assignment;
+
+        let keeps_generation = match self.state {
+            // A restarted static member takes its old assignment. It is told the old leader's
+            // id, so that even if it leads it does not assign again.
+            State::Stable if restarted => member.has_same_topics(&old.protocols, &self.protocol),
+            // The leader joins again when it has seen the topics change.
+            State::Stable => index != 0 && member.protocols == old.protocols,
+            // The leader may already be assigning to a restarted member's old id.
+            State::CompletingRebalance { .. } => !restarted && member.protocols == old.protocols,
+            State::Empty | State::PreparingRebalance { .. } => false,
+        };
+        if keeps_generation {
+            _ = reply.send(self.join_response(index, leader));
+        } else {
+            self.await_generation(now, index, reply);
+        }
+    }
+
+    fn await_generation(&mut self, now: Instant, index: usize, reply: Sender<JoinGroupResponse>) {
+        self.members[index].join_reply = Some(reply);
+        self.rebalance(now);
+    }
+
+    /// Asks the members to join again, and starts the next generation once all of them have, or
+    /// once only static members are missing and their time is up.
+    fn rebalance(&mut self, now: Instant) {
+        let Some(timeout) = self.members.iter().map(|member| member.rebalance_timeout).max() else {
+            self.state = State::Empty;
+            return;
+        };
+        let deadline = now + timeout;
+        if !matches!(self.state, State::PreparingRebalance { .. }) {
+            self.state = State::PreparingRebalance { deadline };
+            for member in &mut self.members {
+                member.fail_sync(now, Code::REBALANCE_IN_PROGRESS);
+            }
+        }
+        let is_late =
+            matches!(self.state, State::PreparingRebalance { deadline } if now >= deadline);
+        let is_ready = |it: &Member| it.join_reply.is_some() || (is_late && it.instance.is_some());
+        if self.members.iter().all(is_ready)
+            && let Some(leader) = self.members.iter().position(|it| it.join_reply.is_some())
+        {
+            self.members[..=leader].rotate_right(1);
+            self.start_generation(now, deadline);
+        }
+    }
+
+    fn start_generation(&mut self, now: Instant, deadline: Instant) {
+        self.state = State::CompletingRebalance { deadline };
+        self.generation = self.generation.checked_add(1).unwrap_or(1);
+        self.protocol = self.select_protocol();
+        for index in 0..self.members.len() {
+            let response = self.join_response(index, self.members[0].id.clone());
+            self.members[index].complete_join(now, response);
+        }
+    }
+
+    /// Each member votes for its first choice among the protocols that all of them support.
+    fn select_protocol(&self) -> String {
+        let supported = self.members[0].protocols.iter().map(|protocol| protocol.name.as_str());
+        let shared: Vec<&str> = supported
+            .filter(|name| self.members.iter().all(|member| member.supports(name)))
+            .collect();
+        let votes = |name: &&str| {
+            self.members.iter().filter(|member| member.first_choice(&shared) == Some(name)).count()
+        };
+        // `max_by_key` takes the last of a tie, so reversing makes the leader's preference win.
+        shared.iter().copied().rev().max_by_key(votes).unwrap_or_default().into()
+    }
+
+    fn join_response(&self, index: usize, leader: String) -> JoinGroupResponse {
+        let member_id = self.members[index].id.clone();
+        let to_assign = if member_id == leader { &self.members[..] } else { &[] };
+        JoinGroupResponse {
+            generation_id: self.generation,
+            protocol_type: Some(self.protocol_type.clone()),
+            protocol_name: self.protocol.clone(),
+            members: to_assign
+                .iter()
+                .map(|member| member.to_joined_member(&self.protocol))
+                .collect(),
+            leader,
+            member_id,
+            ..Default::default()
+        }
+    }
+
+    fn check_sync(&mut self, now: Instant, request: &SyncGroupRequest) -> Result<usize, Code> {
+        let caller = MemberIdentity::new(
+            request.generation_id,
+            &request.member_id,
+            &request.group_instance_id,
+        );
+        let index = self.renew_session(now, caller)?;
+        let differs = |sent: &Option<String>, own: &str| sent.as_ref().is_some_and(|s| s != own);
+        if differs(&request.protocol_type, &self.protocol_type)
+            || differs(&request.protocol_name, &self.protocol)
+        {
+            return Err(Code::INCONSISTENT_GROUP_PROTOCOL);
+        }
+        if request.assignments.iter().any(|given| given.assignment.len() > MAX_MEMBER_BYTES) {
+            return Err(Code::INVALID_REQUEST);
+        }
+        match self.state {
+            State::PreparingRebalance { .. } => Err(Code::REBALANCE_IN_PROGRESS),
+            _ => Ok(index),
+        }
+    }
+
+    fn assign(&mut self, assignments: &[MemberAssignment]) {
+        let given: HashMap<&str, &[u8]> =
+            assignments.iter().map(|given| (&*given.member_id, &*given.assignment)).collect();
+        for member in &mut self.members {
+            // A copy, since a slice would keep the whole request in memory.
+            member.assignment = Bytes::copy_from_slice(given.get(&*member.id).unwrap_or(&&[][..]));
+        }
+        self.state = State::Stable;
+    }
+
+    /// Checks that `caller` is a member of this generation, and renews its session.
+    fn renew_session(&mut self, now: Instant, caller: MemberIdentity<'_>) -> Result<usize, Code> {
+        let index = self.find(caller.id, caller.instance)?;
+        if caller.generation != self.generation {
+            return Err(Code::ILLEGAL_GENERATION);
+        }
+        self.members[index].last_heartbeat = now;
+        Ok(index)
+    }
+
+    fn find(&self, id: &str, instance: Option<&str>) -> Result<usize, Code> {
+        match self.find_instance(instance) {
+            Some(index) if self.members[index].id == id => Ok(index),
+            Some(_) => Err(Code::FENCED_INSTANCE_ID),
+            None if instance.is_some() => Err(Code::UNKNOWN_MEMBER_ID),
+            None => self.members.iter().position(|m| m.id == id).ok_or(Code::UNKNOWN_MEMBER_ID),
+        }
+    }
+
+    fn find_instance(&self, instance: Option<&str>) -> Option<usize> {
+        let instance = instance?;
+        self.members.iter().position(|member| member.instance.as_deref() == Some(instance))
+    }
+}

@@ -1,0 +1,215 @@
+//! One member of a group, with its JoinGroup or SyncGroup request that awaits a response.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use tokio::sync::oneshot::Sender;
+
+use crate::server::kafka::protocol::codec::{Wire, WireReader};
+use crate::server::kafka::protocol::*;
+
+/// The estimated bytes of a member, without its subscription, assignment and instance id.
+pub(super) const MEMBER_FOOTPRINT: usize = 1 << 10;
+
+/// The member and generation that a request claims to come from.
+#[derive(Clone, Copy)]
+pub struct MemberIdentity<'a> {
+    pub(super) generation: i32,
+    pub(super) id: &'a str,
+    pub(super) instance: Option<&'a str>,
+}
+
+impl<'a> MemberIdentity<'a> {
+    pub fn new(generation: i32, id: &'a str, instance: &'a Option<String>) -> Self {
+        Self { generation, id, instance: instance.as_deref() }
+    }
+}
+
+/// A JoinGroup request, with the facts about its client.
+pub struct JoinContext {
+    pub request: JoinGroupRequest,
+    pub client_id: String,
+    pub client_host: String,
+    /// The member's id if it has none yet.
+    pub new_member_id: String,
+    /// Whether the client understands `MEMBER_ID_REQUIRED`, and joins again with the new id.
+    pub supports_pending: bool,
+}
+
+impl JoinContext {
+    /// The estimated bytes that adding this member adds to its group.
+    pub fn footprint(&self) -> usize {
+        let request = &self.request;
+        footprint(&request.protocols, &request.group_instance_id)
+            + request.group_id.len()
+            + request.protocol_type.len()
+    }
+
+    /// The subscribed topics, which only the `consumer` protocol type has.
+    pub fn topics(&self) -> BTreeSet<String> {
+        let protocols =
+            self.request.protocols.iter().filter(|_| self.request.protocol_type == "consumer");
+        protocols.filter_map(|protocol| topics(&protocol.metadata)).flatten().collect()
+    }
+
+    pub(super) fn session_timeout(&self) -> Duration {
+        Duration::from_millis(self.request.session_timeout_ms.unsigned_abs().into())
+    }
+}
+
+pub(super) struct Member {
+    pub id: String,
+    /// The `group.instance.id` of a static member, which keeps its place across restarts.
+    pub instance: Option<String>,
+    pub protocols: Vec<Protocol>,
+    pub assignment: Bytes,
+    pub rebalance_timeout: Duration,
+    pub last_heartbeat: Instant,
+    pub join_reply: Option<Sender<JoinGroupResponse>>,
+    pub sync_reply: Option<Sender<SyncGroupResponse>>,
+    session_timeout: Duration,
+    client_id: String,
+    client_host: String,
+}
+
+impl Member {
+    pub fn new(now: Instant, join: JoinContext) -> Self {
+        let session_timeout = join.session_timeout();
+        let JoinContext { mut request, client_id, client_host, new_member_id, .. } = join;
+        for protocol in &mut request.protocols {
+            // A copy, since a slice would keep the whole request in memory.
+            protocol.metadata = Bytes::copy_from_slice(&protocol.metadata);
+        }
+        let rebalance_timeout = u64::try_from(request.rebalance_timeout_ms);
+        Self {
+            id: if request.member_id.is_empty() { new_member_id } else { request.member_id },
+            instance: request.group_instance_id,
+            protocols: request.protocols,
+            assignment: Bytes::new(),
+            rebalance_timeout: rebalance_timeout.map_or(session_timeout, Duration::from_millis),
+            last_heartbeat: now,
+            join_reply: None,
+            sync_reply: None,
+            session_timeout,
+            client_id,
+            client_host,
+        }
+    }
+
+    pub fn footprint(&self) -> usize {
+        footprint(&self.protocols, &self.instance) + self.assignment.len()
+    }
+
+    pub fn is_sender_of(&self, request: &JoinGroupRequest) -> bool {
+        self.id == request.member_id
+            || (self.instance.is_some() && self.instance == request.group_instance_id)
+    }
+
+    /// A member that waits for an answer sends no heartbeats.
+    pub fn is_waiting(&self) -> bool {
+        self.join_reply.is_some() || self.sync_reply.is_some()
+    }
+
+    pub fn is_expired(&self, now: Instant) -> bool {
+        now >= self.last_heartbeat + self.session_timeout
+    }
+
+    pub fn supports(&self, protocol: &str) -> bool {
+        metadata(&self.protocols, protocol).is_some()
+    }
+
+    pub fn first_choice(&self, among: &[&str]) -> Option<&str> {
+        self.protocols
+            .iter()
+            .map(|protocol| protocol.name.as_str())
+            .find(|name| among.contains(name))
+    }
+
+    /// Whether this member subscribes to the same topics as `earlier`. The rest of a subscription
+    /// is ignored, because it lists owned partitions, which a restarted client has forgotten.
+    pub fn has_same_topics(&self, earlier: &[Protocol], protocol: &str) -> bool {
+        let (Some(own), Some(earlier)) =
+            (metadata(&self.protocols, protocol), metadata(earlier, protocol))
+        else {
+            return false;
+        };
+        own == earlier || topics(own).is_some_and(|own| Some(own) == topics(earlier))
+    }
+
+    pub fn complete_join(&mut self, now: Instant, response: JoinGroupResponse) {
+        if let Some(reply) = self.join_reply.take() {
+            self.last_heartbeat = now;
+            _ = reply.send(response);
+        }
+    }
+
+    pub fn complete_sync(&mut self, now: Instant, protocol_type: &str, protocol: &str) {
+        let response = SyncGroupResponse {
+            protocol_type: Some(protocol_type.into()),
+            protocol_name: Some(protocol.into()),
+            assignment: self.assignment.clone(),
+            ..Default::default()
+        };
+        self.end_sync(now, response);
+    }
+
+    pub fn fail_sync(&mut self, now: Instant, error_code: Code) {
+        self.end_sync(now, SyncGroupResponse { error_code, ..Default::default() });
+    }
+
+    /// Fails this member's waiting JoinGroup or SyncGroup request.
+    pub fn fail_requests(&mut self, now: Instant, error_code: Code) {
+        let member_id = self.id.clone();
+        self.complete_join(now, JoinGroupResponse { error_code, member_id, ..Default::default() });
+        self.fail_sync(now, error_code);
+    }
+
+    /// This member's entry in the leader's JoinGroup response.
+    pub fn to_joined_member(&self, protocol: &str) -> JoinedMember {
+        JoinedMember {
+            member_id: self.id.clone(),
+            group_instance_id: self.instance.clone(),
+            metadata: metadata(&self.protocols, protocol).cloned().unwrap_or_default(),
+        }
+    }
+
+    /// A subscription and an assignment mean something only under an agreed `protocol`.
+    pub fn describe(&self, protocol: Option<&str>) -> DescribedMember {
+        let subscription = protocol.and_then(|protocol| metadata(&self.protocols, protocol));
+        DescribedMember {
+            member_id: self.id.clone(),
+            group_instance_id: self.instance.clone(),
+            client_id: self.client_id.clone(),
+            client_host: self.client_host.clone(),
+            member_metadata: subscription.cloned().unwrap_or_default(),
+            member_assignment: protocol.map(|_| self.assignment.clone()).unwrap_or_default(),
+        }
+    }
+
+    fn end_sync(&mut self, now: Instant, response: SyncGroupResponse) {
+        if let Some(reply) = self.sync_reply.take() {
+            self.last_heartbeat = now;
+            _ = reply.send(response);
+        }
+    }
+}
+
+fn footprint(protocols: &[Protocol], instance: &Option<String>) -> usize {
+    let each =
+        |protocol: &Protocol| size_of::<Protocol>() + protocol.name.len() + protocol.metadata.len();
+    MEMBER_FOOTPRINT
+        + protocols.iter().map(each).sum::<usize>()
+        + instance.as_ref().map_or(0, String::len)
+}
+
+fn metadata<'a>(protocols: &'a [Protocol], name: &str) -> Option<&'a Bytes> {
+    protocols.iter().find(|protocol| protocol.name == name).map(|protocol| &protocol.metadata)
+}
+
+/// The topics of a consumer's subscription, which follow its version number.
+fn topics(subscription: &Bytes) -> Option<BTreeSet<String>> {
+    let mut reader = WireReader::new(subscription.clone(), 0, false);
+    i16::decode(&mut reader).ok()?;
+    Vec::decode(&mut reader).ok().map(BTreeSet::from_iter)
+}

@@ -1,0 +1,141 @@
+//! The group coordinator, which has the members of all consumer groups in memory.
+//!
+//! `group` is the state machine of one group, and `member` is one of its members. This file adds
+//! the clock, the memory budget, and the ordering of offset commits with rebalances.
+
+mod group;
+mod member;
+#[cfg(test)]
+mod tests;
+
+use std::collections::hash_map::{Entry, HashMap};
+use std::sync::Arc;
+use std::time::Instant;
+
+use lastword::GroupHold;
+use parking_lot::Mutex;
+use tokio::sync::{OwnedRwLockReadGuard, RwLock, oneshot};
+
+use super::protocol::*;
+use crate::server::memory::{Pool, Reservation};
+use crate::server::{log::warn, service::Groups};
+pub use group::{Group, MAX_MEMBERS, SESSION_TIMEOUTS_MS};
+pub use member::{JoinContext, MemberIdentity};
+
+pub struct Coordinator {
+    stored: Groups,
+    memory: Pool,
+    active: Mutex<HashMap<String, ActiveGroup>>,
+    /// Held until idle groups are released in the store, so that a second caller waits for that.
+    releasing: Mutex<()>,
+    /// Each commit holds a read lock from its check until it is stored.
+    commits: Arc<RwLock<()>>,
+}
+
+/// A group that has members.
+struct ActiveGroup {
+    group: Group,
+    memory: Reservation,
+    _hold: GroupHold,
+}
+
+impl ActiveGroup {
+    /// Makes a change for which `memory` was reserved, and keeps only what the group then holds.
+    fn update(&mut self, name: &str, memory: Reservation, change: impl FnOnce(&mut Group)) {
+        change(&mut self.group);
+        self.memory.merge(memory);
+        self.memory.shrink_to(name.len() + self.group.footprint());
+    }
+}
+
+impl Coordinator {
+    pub fn new(stored: Groups, memory: Pool) -> Self {
+        let (active, releasing, commits) = Default::default();
+        Self { stored, memory, active, releasing, commits }
+    }
+
+    /// Applies timeouts, and returns whether any group is idle.
+    pub fn tick(&self) -> bool {
+        let (now, mut active) = (Instant::now(), self.active.lock());
+        for (name, group) in active.iter_mut() {
+            group.update(name, self.memory.reserve_none(), |group| group.tick(now));
+        }
+        active.values().any(|it| it.group.is_idle())
+    }
+
+    /// Drops the idle groups. It blocks, because the store records when each became idle.
+    pub fn release_idle(&self) {
+        let _releasing = self.releasing.lock();
+        let idle: Vec<_> = self.active.lock().extract_if(|_, it| it.group.is_idle()).collect();
+        drop(idle);
+    }
+
+    /// Blocks on the store. The response is sent when the rebalance completes.
+    pub fn join(
+        &self,
+        join: JoinContext,
+        memory: Reservation,
+        reply: oneshot::Sender<JoinGroupResponse>,
+    ) -> Result<(), Code> {
+        // Groups that have just emptied must not count towards the limit on groups.
+        self.release_idle();
+        let name = join.request.group_id.clone();
+        let hold = self.stored.hold(&name, join.topics())?;
+        // Dropping a hold calls the store, so it must follow the unlock: async tasks lock this too.
+        let _extra_hold;
+        let mut active = self.active.lock();
+        let group = match active.entry(name.clone()) {
+            Entry::Vacant(entry) => {
+                let (group, memory) = (Group::default(), self.memory.reserve_none());
+                entry.insert(ActiveGroup { group, memory, _hold: hold })
+            }
+            Entry::Occupied(entry) => {
+                _extra_hold = hold;
+                entry.into_mut()
+            }
+        };
+        group.update(&name, memory, |group| group.join(Instant::now(), join, reply));
+        Ok(())
+    }
+
+    pub async fn sync(&self, request: SyncGroupRequest) -> Result<SyncGroupResponse, Code> {
+        let (name, (reply, response)) = (request.group_id.clone(), oneshot::channel());
+        let memory =
+            self.reserve(request.assignments.iter().map(|it| it.assignment.len()).sum())?;
+        let sync = |group: &mut Group| group.sync(Instant::now(), request, reply);
+        match self.active.lock().get_mut(&name) {
+            Some(group) => group.update(&name, memory, sync),
+            None => sync(&mut Group::default()),
+        }
+        let response = response.await.or(Err(Code::COORDINATOR_NOT_AVAILABLE));
+        // A new owner must see its predecessor's last commit, and never be overwritten by it.
+        drop(self.commits.write().await);
+        response
+    }
+
+    /// Checks that `caller` may commit. The guard must be held until the commit is stored.
+    pub async fn begin_commit(
+        &self,
+        name: &str,
+        caller: MemberIdentity<'_>,
+    ) -> Result<OwnedRwLockReadGuard<()>, Code> {
+        let guard = Arc::clone(&self.commits).read_owned().await;
+        self.with_group(name, |group| group.check_commit(Instant::now(), caller)).map(|()| guard)
+    }
+
+    /// Calls `work` with the named group, or with an empty one if that has no members.
+    pub fn with_group<T>(&self, name: &str, work: impl FnOnce(&mut Group) -> T) -> T {
+        match self.active.lock().get_mut(name) {
+            Some(active) => work(&mut active.group),
+            None => work(&mut Group::default()),
+        }
+    }
+
+    /// This never waits, because members keep their memory for as long as they like.
+    pub fn reserve(&self, bytes: usize) -> Result<Reservation, Code> {
+        self.memory.try_reserve(bytes).ok_or_else(|| {
+            warn("refused a member: groups have used up their share of --max-memory-bytes");
+            Code::COORDINATOR_NOT_AVAILABLE
+        })
+    }
+}

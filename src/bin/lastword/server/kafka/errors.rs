@@ -1,0 +1,113 @@
+//! The service's errors as Kafka's codes, chosen for what a client does with each, and the errors
+//! that close a connection.
+
+use lastword::{ErrorKind, Outcome};
+
+use super::protocol::{ApiError, Code, codec::DecodeError};
+use crate::server::log::warn;
+use crate::server::service::{Error, MAX_TOPIC_NAME};
+
+/// Why a connection ends.
+#[derive(Debug, thiserror::Error)]
+pub enum Disconnect {
+    #[error("the client has left")]
+    Closed(#[from] std::io::Error),
+    #[error("the idle timeout has passed")]
+    Idle(#[from] tokio::time::error::Elapsed),
+    #[error(
+        "a request claims {size} bytes, over the limit of {limit} (--max-request-bytes); \
+         TLS and SASL are not supported"
+    )]
+    TooLarge { size: u32, limit: usize },
+    #[error("a request is malformed: {0}")]
+    Malformed(#[from] DecodeError),
+    /// With no response to carry an error, this is how Kafka reports one.
+    #[error("a produce with acks=0 was refused")]
+    FailedWithoutAcks,
+    #[error(
+        "it was too slow to send a request or to take a response, and others wait for the memory \
+         (--max-memory-bytes)"
+    )]
+    Stalled,
+}
+
+impl From<Error> for ApiError {
+    fn from(error: Error) -> Self {
+        let code = match &error {
+            Error::Store(error) => store_code(error),
+            Error::Group(error) => group_code(error),
+            Error::UnknownTopic => Code::UNKNOWN_TOPIC_OR_PARTITION,
+            Error::TopicExists(_) => Code::TOPIC_ALREADY_EXISTS,
+            Error::InvalidTopicName(_) => Code::INVALID_TOPIC,
+            Error::InvalidQueueCount(_) => Code::INVALID_PARTITIONS,
+            Error::InvalidSetting(_) => Code::INVALID_CONFIG,
+            Error::InvalidTimestamp(_) => Code::INVALID_TIMESTAMP,
+            Error::InvalidMessage(_) => Code::INVALID_RECORD,
+            Error::StaleProducerEpoch(_) => Code::INVALID_PRODUCER_EPOCH,
+            // To a producer `CORRUPT_MESSAGE` would say that its own batch is at fault.
+            Error::AppendToDamagedQueue(_) => Code::KAFKA_STORAGE_ERROR,
+            Error::OffsetOutOfRange { .. } => Code::OFFSET_OUT_OF_RANGE,
+            Error::TrimOfCompactedTopic => Code::POLICY_VIOLATION,
+        };
+        code.error(error)
+    }
+}
+
+impl From<Error> for Code {
+    fn from(error: Error) -> Self {
+        ApiError::from(error).code
+    }
+}
+
+/// Also logs the errors that are the server's fault.
+fn store_code(error: &lastword::Error) -> Code {
+    use ErrorKind::*;
+    let code = match error.kind() {
+        // This is the one code that every client takes to mean "perhaps written".
+        _ if error.outcome() == Outcome::Unknown => Code::REQUEST_TIMED_OUT,
+        InvalidInput => return Code::INVALID_REQUEST,
+        TooLarge => return Code::MESSAGE_TOO_LARGE,
+        NotFound => return Code::UNKNOWN_TOPIC_OR_PARTITION,
+        AlreadyExists => return Code::TOPIC_ALREADY_EXISTS,
+        BeyondEnd => return Code::OFFSET_OUT_OF_RANGE,
+        OutOfSequence => return Code::OUT_OF_ORDER_SEQUENCE_NUMBER,
+        // Clients look for the leader again, and retry.
+        Fenced | Closed | Interrupted => return Code::NOT_LEADER_OR_FOLLOWER,
+        // Consumers retry a storage error in silence, and report this one.
+        Damaged => Code::CORRUPT_MESSAGE,
+        DiskFull | Io | QueueFailed => Code::KAFKA_STORAGE_ERROR,
+        _ => Code::UNKNOWN_SERVER_ERROR,
+    };
+    warn(error);
+    code
+}
+
+/// Also logs the error, because responses about groups have no field for a message.
+fn group_code(error: &lastword::Error) -> Code {
+    use ErrorKind::*;
+    warn(error);
+    match error.kind() {
+        NotFound => Code::GROUP_ID_NOT_FOUND,
+        InvalidInput => Code::INVALID_GROUP_ID,
+        InUse => Code::NON_EMPTY_GROUP,
+        // Clients retry this one.
+        DiskFull | Io | QueueFailed | Closed => Code::COORDINATOR_NOT_AVAILABLE,
+        _ => Code::UNKNOWN_SERVER_ERROR,
+    }
+}
+
+impl Code {
+    /// Replaces `KAFKA_STORAGE_ERROR` for a client that predates it, and would not retry it.
+    pub fn for_version(self, version: i16, first_with_storage_error: i16) -> Self {
+        let is_unknown = self == Self::KAFKA_STORAGE_ERROR && version < first_with_storage_error;
+        if is_unknown { Self::NOT_LEADER_OR_FOLLOWER } else { self }
+    }
+}
+
+impl ApiError {
+    /// Logs the message, for responses that have no field for it and clients that drop it.
+    pub fn logged(self, action: &str, name: &str) -> Self {
+        warn(format_args!("refused to {action} \"{name:.MAX_TOPIC_NAME$}\": {}", self.message));
+        self
+    }
+}

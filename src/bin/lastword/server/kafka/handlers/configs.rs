@@ -1,0 +1,164 @@
+//! DescribeConfigs and IncrementalAlterConfigs. To Kafka's clients the store is the broker.
+
+use super::duplicates::{Duplicates, distinct};
+use super::{Broker, NODE_ID};
+use crate::server::kafka::coordinator::{MAX_MEMBERS, SESSION_TIMEOUTS_MS};
+use crate::server::kafka::protocol::*;
+use crate::server::service::settings::store::{self, fixed};
+use crate::server::service::settings::{Change, SettingInfo, SettingValue, Source, ValueType};
+use crate::server::service::{MAX_OFFSET_METADATA_BYTES, check_topic_name};
+
+const TOPIC: i8 = 2;
+const BROKER: i8 = 4;
+
+const SET: i8 = 0;
+const DELETE: i8 = 1;
+const APPEND: i8 = 2;
+const SUBTRACT: i8 = 3;
+
+enum Resource {
+    Topic,
+    Broker,
+    /// The cluster-wide defaults of brokers, of which there are none.
+    AllBrokers,
+}
+
+fn resource(kind: i8, name: &str) -> Result<Resource, ApiError> {
+    match kind {
+        TOPIC => Ok(check_topic_name(name).map(|()| Resource::Topic)?),
+        BROKER if name.is_empty() => Ok(Resource::AllBrokers),
+        BROKER if name.parse() == Ok(NODE_ID) => Ok(Resource::Broker),
+        _ => {
+            Err(Code::INVALID_REQUEST
+                .error(format!("only topics and broker {NODE_ID} have settings")))
+        }
+    }
+}
+
+pub fn describe(broker: &Broker, request: DescribeConfigsRequest) -> DescribeConfigsResponse {
+    let queries = distinct(request.resources, |it| (it.resource_type, it.resource_name.clone()));
+    let resources = queries.into_iter().map(|query| {
+        let (configs, error_code, error_message) =
+            match describe_one(broker, &query, request.include_synonyms) {
+                Ok(configs) => (configs, Code::NONE, None),
+                Err(error) => (Vec::new(), error.code, Some(error.message)),
+            };
+        let ConfigQuery { resource_type, resource_name, .. } = query;
+        DescribedResource { error_code, error_message, resource_type, resource_name, configs }
+    });
+    DescribeConfigsResponse { resources: resources.collect(), ..Default::default() }
+}
+
+fn describe_one(
+    broker: &Broker,
+    query: &ConfigQuery,
+    with_synonyms: bool,
+) -> Result<Vec<DescribedConfig>, ApiError> {
+    let all = match resource(query.resource_type, &query.resource_name)? {
+        Resource::Topic => broker.service.topics.settings(&query.resource_name)?.describe(),
+        Resource::Broker => broker_settings(broker),
+        Resource::AllBrokers => Vec::new(),
+    };
+    let keys = query.configuration_keys.as_deref().unwrap_or_default();
+    let wanted = |it: &SettingInfo| keys.is_empty() || keys.iter().any(|key| key == it.entry.name);
+    let synonym = |SettingValue { name, value, source }| Synonym {
+        name: name.into(),
+        value: Some(value),
+        source: source_code(source),
+    };
+    let describe = |SettingInfo { entry, kind, read_only, synonyms }| DescribedConfig {
+        name: entry.name.into(),
+        value: Some(entry.value),
+        read_only,
+        is_default: entry.source == Source::Default,
+        config_source: source_code(entry.source),
+        synonyms: synonyms.into_iter().filter(|_| with_synonyms).map(synonym).collect(),
+        config_type: type_code(kind),
+        ..Default::default()
+    };
+    Ok(all.into_iter().filter(wanted).map(describe).collect())
+}
+
+fn source_code(source: Source) -> i8 {
+    match source {
+        Source::Topic => 1,
+        Source::Store => 2,
+        Source::Default => 5,
+    }
+}
+
+fn type_code(kind: ValueType) -> i8 {
+    match kind {
+        ValueType::Boolean => 1,
+        ValueType::Choice(_) | ValueType::Text => 2,
+        ValueType::Int(..) => 3,
+        ValueType::Long(_) => 5,
+        ValueType::Double => 6,
+        ValueType::List => 7,
+    }
+}
+
+/// The store's settings, and then facts about this server under the names that tools look for.
+fn broker_settings(broker: &Broker) -> Vec<SettingInfo> {
+    let store = broker.service.store_config();
+    let facts = [
+        fixed("broker.id", NODE_ID),
+        fixed("node.id", NODE_ID),
+        fixed("default.replication.factor", 1),
+        fixed("offsets.topic.replication.factor", 1),
+        fixed("delete.topic.enable", true),
+        fixed("log.cleaner.enable", true),
+        fixed("offsets.retention.minutes", store.group_offsets_retention.as_secs() / 60),
+        fixed("offset.metadata.max.bytes", MAX_OFFSET_METADATA_BYTES),
+        fixed("group.initial.rebalance.delay.ms", 0),
+        fixed("group.min.session.timeout.ms", SESSION_TIMEOUTS_MS.start()),
+        fixed("group.max.session.timeout.ms", SESSION_TIMEOUTS_MS.end()),
+        fixed("group.max.size", MAX_MEMBERS),
+        fixed("socket.request.max.bytes", broker.config.max_request_bytes),
+        fixed("connections.max.idle.ms", broker.config.idle_timeout.as_millis()),
+    ];
+    store::describe(store).into_iter().chain(facts).collect()
+}
+
+pub fn alter(
+    broker: &Broker,
+    request: IncrementalAlterConfigsRequest,
+) -> IncrementalAlterConfigsResponse {
+    let key = |changes: &ResourceChanges| (changes.resource_type, changes.resource_name.clone());
+    let duplicates = Duplicates::new("a resource", request.resources.iter().map(key));
+    let resources = request.resources.into_iter().map(|changes| {
+        let (error_code, error_message) =
+            duplicates.apply(&key(&changes), || alter_one(broker, &changes, request.validate_only));
+        let ResourceChanges { resource_type, resource_name, .. } = changes;
+        AlteredResource { error_code, error_message, resource_type, resource_name }
+    });
+    IncrementalAlterConfigsResponse { resources: resources.collect(), ..Default::default() }
+}
+
+fn alter_one(broker: &Broker, sent: &ResourceChanges, validate_only: bool) -> Result<(), ApiError> {
+    let duplicates = Duplicates::new("a setting", sent.configs.iter().map(|change| &change.name));
+    sent.configs.iter().try_for_each(|change| duplicates.check(&&change.name))?;
+    let (topics, name) = (&broker.service.topics, &sent.resource_name);
+    let Resource::Topic = resource(sent.resource_type, name)? else {
+        let text = "stop the server, and change the store's settings with \"lastword config\"";
+        return Err(Code::INVALID_REQUEST.error(text));
+    };
+    let changes = sent.configs.iter().map(parse_change).collect::<Result<_, _>>()?;
+    if validate_only {
+        Ok(topics.settings(name)?.changed(changes).map(drop)?)
+    } else {
+        Ok(topics.alter_settings(name, changes)?)
+    }
+}
+
+fn parse_change(sent: &ConfigChange) -> Result<(&str, Change<'_>), ApiError> {
+    let invalid = |fault| Err(Code::INVALID_REQUEST.error(format_args!("{} {fault}", sent.name)));
+    match (sent.config_operation, &sent.value) {
+        (DELETE, _) => Ok((&sent.name, Change::Unset)),
+        (SET, Some(value)) => Ok((&sent.name, Change::Set(value))),
+        (APPEND, Some(items)) => Ok((&sent.name, Change::Append(items))),
+        (SUBTRACT, Some(items)) => Ok((&sent.name, Change::Subtract(items))),
+        (SET | APPEND | SUBTRACT, None) => invalid("needs a value"),
+        _ => invalid("has an unknown operation"),
+    }
+}

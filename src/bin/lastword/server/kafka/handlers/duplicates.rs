@@ -1,0 +1,43 @@
+//! Items that a request names more than once.
+
+use std::collections::HashSet;
+use std::hash::Hash;
+
+use crate::server::kafka::protocol::{ApiError, Code};
+
+/// Keeps the first item with each key. With duplicates, a small request could ask for a huge
+/// response.
+pub fn distinct<T, K: Eq + Hash>(mut items: Vec<T>, key: impl Fn(&T) -> K) -> Vec<T> {
+    let mut seen = HashSet::new();
+    items.retain(|item| seen.insert(key(item)));
+    items
+}
+
+/// Kafka rejects both of two changes to one item, because their order is undefined.
+pub struct Duplicates<K> {
+    what: &'static str,
+    keys: HashSet<K>,
+}
+
+impl<K: Eq + Hash> Duplicates<K> {
+    /// `what` names the type of item in the error, such as "a topic".
+    pub fn new(what: &'static str, keys: impl Iterator<Item = K>) -> Self {
+        let mut seen = HashSet::new();
+        Self { what, keys: keys.filter_map(|key| seen.replace(key)).collect() }
+    }
+
+    pub fn check(&self, key: &K) -> Result<(), ApiError> {
+        let twice = || Code::INVALID_REQUEST.error(format_args!("it names {} twice", self.what));
+        if self.keys.contains(key) { Err(twice()) } else { Ok(()) }
+    }
+
+    /// Makes a change unless its key is a duplicate. Returns `error_code` and `error_message`.
+    pub fn apply(
+        &self,
+        key: &K,
+        change: impl FnOnce() -> Result<(), ApiError>,
+    ) -> (Code, Option<String>) {
+        let error = self.check(key).and_then(|()| change()).err();
+        error.map_or((Code::NONE, None), |error| (error.code, Some(error.message)))
+    }
+}

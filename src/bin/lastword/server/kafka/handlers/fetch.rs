@@ -1,0 +1,257 @@
+//! Fetch, with long polling.
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use bytes::Bytes;
+use lastword::MessageRef;
+use tokio::time::{Instant, sleep_until};
+
+use crate::server::kafka::protocol::records::{BatchWriter, Record};
+use crate::server::kafka::{Broker, protocol::*};
+use crate::server::memory::{Pool, Reservation};
+use crate::server::service::{self, QueueHandle, settings::TimestampPolicy};
+
+/// The most that one response holds, whatever the client would take, unless one message is larger.
+const MAX_RESPONSE_BYTES: usize = 16 << 20;
+/// When memory is short, a response still has room for this much.
+const MIN_RESPONSE_BYTES: usize = 256 << 10;
+/// The most that is read from the store at once.
+const READ_BYTES: usize = 1 << 20;
+/// Records are in memory twice while their response is encoded.
+const COPIES: usize = 2;
+/// A fetch that has waited this long is answered as soon as others need its memory.
+const MIN_WAIT: Duration = Duration::from_millis(500);
+const FIRST_WITH_STORAGE_ERROR: i16 = 6;
+
+/// A fetch in progress. What it has read is kept while it waits for more.
+struct PendingFetch {
+    topics: Vec<ByTopic<PartitionRead>>,
+    size: usize,
+    max_size: usize,
+    memory: Reservation,
+    /// The size of the first message, if there was not enough memory for it.
+    oversized: Option<usize>,
+}
+
+struct PartitionRead {
+    number: i32,
+    max_size: usize,
+    batches: BatchWriter,
+    count: u64,
+    /// The queue and the offset to read next.
+    cursor: Result<(QueueHandle, u64), Code>,
+    /// Whether there is more to read than there is room for.
+    full: bool,
+}
+
+/// How large a partition's batches may grow.
+#[derive(Clone, Copy)]
+struct SizeLimit {
+    bytes: usize,
+    /// The limit for the first message of a response, if no other partition has any. It may exceed
+    /// `bytes`, so that a client with low limits still advances.
+    for_first: Option<usize>,
+}
+
+pub async fn fetch(broker: &Arc<Broker>, header: &RequestHeader, request: FetchRequest) -> Bytes {
+    // No session is ever granted, which clients take to mean that they must name every partition.
+    if !matches!(request.session_epoch, -1 | 0) {
+        let error_code = Code::FETCH_SESSION_ID_NOT_FOUND;
+        return header.encode_response(&FetchResponse { error_code, ..Default::default() }).into();
+    }
+    let PendingFetch { topics, memory, .. } = read(broker, request).await;
+    let topics = map_partitions(topics, |_, partition| {
+        broker.metrics.fetched_messages.inc_by(partition.count);
+        partition.finish(header.version)
+    });
+    let frame = header.encode_response(&FetchResponse { topics, ..Default::default() });
+    memory.attach(frame)
+}
+
+async fn read(broker: &Arc<Broker>, request: FetchRequest) -> PendingFetch {
+    let (pool, started) = (&broker.memory.working, Instant::now());
+    let max_wait = Duration::from_millis(size(request.max_wait_ms) as u64);
+    let deadline = started + max_wait.min(broker.config.idle_timeout);
+    let (max_size, min_size) = (max_size(&request), size(request.min_bytes));
+
+    let memory = pool.reserve(memory_for(pool, max_size)).await;
+    let mut fetch =
+        broker.blocking(|broker| PendingFetch::new(broker, request, memory).fill()).await;
+    loop {
+        if fetch.oversized.is_none() {
+            if fetch.is_ready(min_size) || Instant::now() >= deadline {
+                return fetch;
+            }
+            let memory_needed = async {
+                sleep_until(started + MIN_WAIT).await;
+                broker.memory.responses_contended(Duration::ZERO).await;
+            };
+            tokio::select! {
+                () = fetch.arrival() => {}
+                () = sleep_until(deadline) => return fetch,
+                () = memory_needed => return fetch,
+            }
+        }
+        let more = memory_for(pool, max_size).max(COPIES * fetch.oversized.unwrap_or(0));
+        // Only a fetch that holds none of the pool may wait for it.
+        if fetch.size == 0 {
+            fetch.memory = pool.reserve(more).await;
+        } else if !fetch.memory.try_grow(more) {
+            return fetch;
+        }
+        fetch = broker.blocking(|_| fetch.fill()).await;
+    }
+}
+
+fn size(amount: i32) -> usize {
+    usize::try_from(amount).unwrap_or(0)
+}
+
+/// The most that a request's limits allow.
+fn max_size(request: &FetchRequest) -> usize {
+    let wanted = request.topics.iter().flat_map(|topic| &topic.partitions);
+    let together = wanted.map(|one| size(one.partition_max_bytes)).fold(0, usize::saturating_add);
+    together.min(size(request.max_bytes)).min(MAX_RESPONSE_BYTES)
+}
+
+/// The memory to reserve for `wanted` bytes of records, which is less when little is free.
+fn memory_for(pool: &Pool, wanted: usize) -> usize {
+    pool.fair_share(COPIES * wanted.min(MIN_RESPONSE_BYTES)..=COPIES * wanted)
+}
+
+impl PendingFetch {
+    fn new(broker: &Broker, request: FetchRequest, memory: Reservation) -> Self {
+        let max_size = max_size(&request);
+        let topics = map_partitions(request.topics, |topic, wanted| {
+            let queue = broker.queue(topic, wanted.partition).map_err(|error| error.code);
+            let offset = u64::try_from(wanted.fetch_offset).map_err(|_| Code::OFFSET_OUT_OF_RANGE);
+            let batches = match queue.as_ref().map(QueueHandle::timestamp_policy) {
+                Ok(TimestampPolicy::LogAppendTime) => BatchWriter::with_append_times(),
+                _ => BatchWriter::default(),
+            };
+            PartitionRead {
+                number: wanted.partition,
+                max_size: size(wanted.partition_max_bytes),
+                batches,
+                count: 0,
+                cursor: queue.and_then(|queue| Ok((queue, offset?))),
+                full: false,
+            }
+        });
+        Self { topics, size: 0, max_size, memory, oversized: None }
+    }
+
+    fn partitions(&self) -> impl Iterator<Item = &PartitionRead> {
+        self.topics.iter().flat_map(|topic| &topic.partitions)
+    }
+
+    /// Reads as much as the reserved memory allows, and releases what is left of it.
+    fn fill(mut self) -> Self {
+        let available = self.memory.bytes() / COPIES;
+        self.oversized = None;
+        for partition in self.topics.iter_mut().flat_map(|topic| &mut topic.partitions) {
+            let others = self.size - partition.batches.size();
+            let left = self.max_size.min(available).saturating_sub(others);
+            let for_first = (others == 0).then_some(available);
+            match partition.fill(SizeLimit { bytes: partition.max_size.min(left), for_first }) {
+                Ok(oversized) => self.oversized = oversized,
+                // The messages before the error are delivered, and the next fetch gets the error.
+                Err(_) if partition.batches.size() > 0 => partition.full = true,
+                Err(error) => partition.cursor = Err(error.into()),
+            }
+            self.size = others + partition.batches.size();
+            if self.oversized.is_some() {
+                break;
+            }
+        }
+        self.memory.shrink_to(COPIES * self.size);
+        self
+    }
+
+    fn is_ready(&self, min_size: usize) -> bool {
+        self.size >= min_size
+            || self.partitions().next().is_none()
+            || self.partitions().any(|partition| partition.full || partition.cursor.is_err())
+    }
+
+    /// Resolves when any of the queues has more.
+    fn arrival(&self) -> impl Future<Output = ()> + use<> {
+        let cursors = self.partitions().filter_map(|partition| partition.cursor.as_ref().ok());
+        // A client waits at the end of a sealed queue too, or else it would fetch in a busy loop.
+        let mut arrivals: Vec<_> = cursors.filter_map(|(queue, at)| queue.arrival(*at)).collect();
+        poll_fn(move |context| {
+            let arrived = arrivals.iter_mut().any(|one| Pin::new(one).poll(context).is_ready());
+            if arrived { Poll::Ready(()) } else { Poll::Pending }
+        })
+    }
+}
+
+impl PartitionRead {
+    /// Reads until the queue's end or until the limit. Returns the size of the response's
+    /// first message if that needs more memory than there is.
+    fn fill(&mut self, limit: SizeLimit) -> service::Result<Option<usize>> {
+        let Ok((queue, next)) = &mut self.cursor else { return Ok(None) };
+        let batches = &mut self.batches;
+        loop {
+            let left = limit.bytes.saturating_sub(batches.size());
+            let is_first = limit.for_first.is_some() && batches.size() == 0;
+            if !is_first && left < BatchWriter::max_size_of(&Record::default()) {
+                self.full = queue.has_more(*next)?;
+                return Ok(None);
+            }
+            let read = queue.read(*next, left.min(READ_BYTES))?;
+            for message in read.iter() {
+                let record = record(&message);
+                let needed = batches.size() + BatchWriter::max_size_of(&record);
+                match limit.for_first.filter(|_| batches.size() == 0) {
+                    Some(available) if needed > available => return Ok(Some(needed)),
+                    None if needed > limit.bytes => {
+                        self.full = true;
+                        return Ok(None);
+                    }
+                    _ => batches.push(&record),
+                }
+                *next = record.offset + 1;
+                self.count += 1;
+            }
+            if read.next_offset() > *next {
+                batches.skip_through(read.next_offset() - 1);
+                *next = read.next_offset();
+            }
+            if read.is_caught_up() {
+                return Ok(None);
+            }
+        }
+    }
+
+    fn finish(self, version: i16) -> FetchResult {
+        let result = FetchResult { partition_index: self.number, ..Default::default() };
+        match self.cursor.and_then(|(queue, _)| Ok(queue.offsets()?)) {
+            Err(code) => {
+                let error_code = code.for_version(version, FIRST_WITH_STORAGE_ERROR);
+                FetchResult { error_code, ..result }
+            }
+            Ok(offsets) => FetchResult {
+                high_watermark: offsets.end as i64,
+                last_stable_offset: offsets.end as i64,
+                log_start_offset: offsets.start as i64,
+                records: self.batches.finish().into(),
+                ..result
+            },
+        }
+    }
+}
+
+fn record<'a>(message: &MessageRef<'a>) -> Record<'a> {
+    Record {
+        offset: message.offset(),
+        timestamp: message.timestamp(),
+        key: message.key(),
+        value: message.value(),
+        headers: message.headers().map(|header| (header.name, header.value)).collect(),
+    }
+}

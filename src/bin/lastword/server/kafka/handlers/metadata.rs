@@ -1,0 +1,107 @@
+//! ApiVersions, FindCoordinator and Metadata: what a client asks before it starts.
+
+use super::{Broker, NODE_ID, duplicates::distinct, topics::INTERNAL_TOPICS};
+use crate::server::service::{self, Topics};
+use crate::server::{config::Address, kafka::protocol::*};
+
+/// librdkafka rejects a whole response in which one topic has more partitions.
+const MAX_PARTITIONS: u32 = 100_000;
+/// Each new topic takes several syncs. A client asks again for those that were left out.
+const MAX_NEW_TOPICS: usize = 100;
+
+pub fn api_versions(version: i16) -> ApiVersionsResponse {
+    let range = |api: &Api| {
+        let (min_version, max_version) = api.versions().into_inner();
+        ApiRange { api_key: api.key(), min_version, max_version }
+    };
+    let is_supported = Api::ApiVersions.versions().contains(&version);
+    let error_code = if is_supported { Code::NONE } else { Code::UNSUPPORTED_VERSION };
+    let api_keys = Api::ALL.iter().map(range).collect();
+    ApiVersionsResponse { error_code, api_keys, ..Default::default() }
+}
+
+pub fn find_coordinator(
+    address: &Address,
+    request: &FindCoordinatorRequest,
+) -> FindCoordinatorResponse {
+    let ApiError { code, message } = match request.key_type {
+        0 => {
+            let (host, port) = (address.host.clone(), address.port.into());
+            return FindCoordinatorResponse { node_id: NODE_ID, host, port, ..Default::default() };
+        }
+        1 => ApiError::no_transactions().logged("coordinate", &request.key),
+        _ => Code::INVALID_REQUEST.error("only classic groups have a coordinator"),
+    };
+    FindCoordinatorResponse { error_code: code, error_message: Some(message), ..Default::default() }
+}
+
+pub fn describe(
+    broker: &Broker,
+    address: &Address,
+    version: i16,
+    request: MetadataRequest,
+) -> MetadataResponse {
+    let service = &broker.service;
+    // Version 0 has no null, and asks for all topics with an empty list.
+    let (names, create) = match request.topics.filter(|names| version > 0 || !names.is_empty()) {
+        None => (service.topics.names(), false),
+        Some(named) => (
+            distinct(named.into_iter().map(|topic| topic.name).collect(), String::clone),
+            service.store_config().auto_create_topics && request.allow_auto_topic_creation,
+        ),
+    };
+    let mut creations_left = create.then_some(MAX_NEW_TOPICS);
+    let topic_authorized_operations =
+        authorized_operations(request.include_topic_authorized_operations, TOPIC_OPERATIONS);
+    let describe = |name: String| {
+        let topic = TopicMetadata { name, topic_authorized_operations, ..Default::default() };
+        match partitions(&service.topics, &topic.name, creations_left.as_mut()) {
+            Ok(partitions) => TopicMetadata { partitions, ..topic },
+            Err(error_code) => TopicMetadata { error_code, ..topic },
+        }
+    };
+    let (host, port) = (address.host.clone(), address.port.into());
+    let cluster_authorized_operations =
+        authorized_operations(request.include_cluster_authorized_operations, CLUSTER_OPERATIONS);
+    MetadataResponse {
+        brokers: vec![BrokerMetadata { node_id: NODE_ID, host, port, rack: None }],
+        cluster_id: Some("lastword".into()),
+        controller_id: NODE_ID,
+        topics: names.into_iter().map(describe).collect(),
+        cluster_authorized_operations,
+        ..Default::default()
+    }
+}
+
+/// Describes a topic's partitions. A missing topic is created if there are `creations_left`.
+fn partitions(
+    topics: &Topics,
+    name: &str,
+    creations_left: Option<&mut usize>,
+) -> Result<Vec<PartitionMetadata>, Code> {
+    service::check_topic_name(name)?;
+    let numbers = match (topics.queue_numbers(name), creations_left) {
+        (Err(service::Error::UnknownTopic), Some(left)) if !INTERNAL_TOPICS.contains(&name) => {
+            *left = left.checked_sub(1).ok_or(Code::LEADER_NOT_AVAILABLE)?;
+            topics.create_if_missing(name)?;
+            topics.queue_numbers(name)?
+        }
+        (found, _) => found?,
+    };
+    let count = numbers.last().map_or(0, |last| last.saturating_add(1));
+    if count > MAX_PARTITIONS {
+        let reason = format!("Kafka's clients need queue numbers below {MAX_PARTITIONS}");
+        return Err(Code::INVALID_TOPIC.error(reason).logged("describe", name).code);
+    }
+    // Clients count partitions from 0 with no holes, so a hole is a partition with no leader.
+    let describe = |number: u32| {
+        let partition = PartitionMetadata { partition_index: number as i32, ..Default::default() };
+        if numbers.binary_search(&number).is_ok() {
+            let (replica_nodes, isr_nodes) = (vec![NODE_ID], vec![NODE_ID]);
+            PartitionMetadata { leader_id: NODE_ID, replica_nodes, isr_nodes, ..partition }
+        } else {
+            PartitionMetadata { error_code: Code::LEADER_NOT_AVAILABLE, ..partition }
+        }
+    };
+    Ok((0..count).map(describe).collect())
+}

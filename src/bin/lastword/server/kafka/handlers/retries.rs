@@ -1,0 +1,64 @@
+//! Keeps a producer's batches in order when one of them must be sent again.
+//!
+//! A queue accepts any sequence from a producer that it does not know. If such a producer's first
+//! batch met a full disk and the next one in flight did not, the retry of the first would be
+//! rejected for ever. So later batches are rejected until that retry has come.
+
+use std::collections::HashMap;
+
+use crate::server::kafka::protocol::{ApiError, Code, records::BatchProducer};
+use crate::server::service::MAX_TOPIC_NAME;
+
+const MAX_EXPECTED: usize = 1024;
+/// Sequences wrap at 2³¹. Of any two, the one that is less than half of that ahead is the later.
+const SEQUENCES: u32 = 1 << 31;
+/// The codes after which a producer sends the same batch again.
+const RETRIABLE: [Code; 4] = [
+    Code::UNKNOWN_TOPIC_OR_PARTITION,
+    Code::NOT_LEADER_OR_FOLLOWER,
+    Code::REQUEST_TIMED_OUT,
+    Code::KAFKA_STORAGE_ERROR,
+];
+
+/// The failed batches that one connection must send again, by producer id, topic and partition.
+#[derive(Default)]
+pub struct Retries(HashMap<(u64, String, i32), BatchProducer>);
+
+impl Retries {
+    /// Rejects a batch that follows one whose retry has not come.
+    pub fn check(&self, topic: &str, partition: i32, batch: BatchProducer) -> Result<(), ApiError> {
+        match self.expected(topic, partition, batch) {
+            Some(due) if follows(batch.sequence, due) => Err(Code::OUT_OF_ORDER_SEQUENCE_NUMBER
+                .error(format_args!("the batch with sequence {due} must be sent again first"))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Records the `code` that a batch was answered with.
+    pub fn record(&mut self, topic: &str, partition: i32, batch: BatchProducer, code: Code) {
+        let due = self.expected(topic, partition, batch);
+        if due.is_some_and(|due| follows(batch.sequence, due)) {
+            return;
+        }
+        if RETRIABLE.contains(&code) {
+            if due.is_some() || (self.0.len() < MAX_EXPECTED && topic.len() <= MAX_TOPIC_NAME) {
+                self.0.insert((batch.id, topic.into(), partition), batch);
+            }
+        } else if !self.0.is_empty() && due.is_none_or(|due| due == batch.sequence) {
+            self.0.remove(&(batch.id, topic.into(), partition));
+        }
+    }
+
+    /// The sequence of the batch that this producer must send again, if there is one.
+    fn expected(&self, topic: &str, partition: i32, batch: BatchProducer) -> Option<u32> {
+        if self.0.is_empty() {
+            return None;
+        }
+        let failed = self.0.get(&(batch.id, topic.into(), partition))?;
+        (failed.epoch == batch.epoch).then_some(failed.sequence)
+    }
+}
+
+fn follows(sequence: u32, other: u32) -> bool {
+    (1..SEQUENCES / 2).contains(&(sequence.wrapping_sub(other) % SEQUENCES))
+}

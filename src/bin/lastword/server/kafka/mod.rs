@@ -1,0 +1,25 @@
+//! The Kafka protocol, on top of the service.
+//!
+//! ```text
+//! listener      accepts TCP connections, up to a limit, until shutdown
+//! connection    one client on any byte stream: the order of its requests, and its idle timeout
+//! frames        size-prefixed frames, within the memory budget
+//! handlers/     each request as calls to the service
+//! broker        the state that all connections share
+//! coordinator/  the members of consumer groups
+//! errors        the service's errors as Kafka's codes
+//! protocol/     bytes to requests, and responses to bytes
+//! ```
+
+mod broker;
+mod connection;
+mod coordinator;
+mod errors;
+mod frames;
+mod handlers;
+mod listener;
+mod metrics;
+mod protocol;
+
+pub use broker::Broker;
+pub use listener::serve;

@@ -1,0 +1,309 @@
+//! The protocol's primitive types, and the macro that builds structures out of them.
+//!
+//! No allocation is sized by a number from the wire: a length is checked against the bytes that
+//! are there, and an array grows as its elements decode.
+
+use bytes::{Buf, Bytes};
+
+/// The most array elements in one request. An element can take one byte on the wire and a hundred
+/// in memory, so the size of a request does not bound them enough.
+const MAX_ELEMENTS: usize = 1 << 17;
+const MAX_STRING_BYTES: usize = i16::MAX as usize;
+/// The estimated bytes for one array element: decoded, while it is handled, and in the response.
+const ELEMENT_FOOTPRINT: usize = 384;
+/// A string is decoded, and may be echoed in a response that is then encoded.
+const STRING_COPIES: usize = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum DecodeError {
+    #[error("it ends in the middle of a field")]
+    Truncated,
+    #[error("a length or a variable-length number is out of range")]
+    OutOfRange,
+    #[error("a required field is null")]
+    Null,
+    #[error("a string is not UTF-8")]
+    NotUtf8,
+    #[error("it has more than {MAX_ELEMENTS} array elements")]
+    TooManyElements,
+    #[error("version {version} of API {key} is not supported")]
+    Unsupported { key: i16, version: i16 },
+}
+
+/// Takes an unsigned base-128 number from the front of `bytes`.
+pub fn take_varint(bytes: &mut impl Buf) -> Result<u64, DecodeError> {
+    let mut value = 0;
+    for shift in (0..64).step_by(7) {
+        let byte = bytes.try_get_u8().map_err(|_| DecodeError::Truncated)?;
+        value |= u64::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return Ok(value);
+        }
+    }
+    Err(DecodeError::OutOfRange)
+}
+
+pub fn put_varint(out: &mut Vec<u8>, mut value: u64) {
+    while value >= 0x80 {
+        out.push(value as u8 | 0x80);
+        value >>= 7;
+    }
+    out.push(value as u8);
+}
+
+/// How wide a length is in a version that is not flexible.
+#[derive(Clone, Copy)]
+enum Width {
+    Short,
+    Long,
+}
+
+/// The undecoded rest of a frame.
+pub struct WireReader {
+    rest: Bytes,
+    pub version: i16,
+    flexible: bool,
+    elements_left: usize,
+    string_bytes: usize,
+}
+
+impl WireReader {
+    pub fn new(rest: Bytes, version: i16, flexible: bool) -> Self {
+        Self { rest, version, flexible, elements_left: MAX_ELEMENTS, string_bytes: 0 }
+    }
+
+    /// The estimated bytes of what was decoded and of its response, without the frame.
+    pub fn footprint(&self) -> usize {
+        (1 + MAX_ELEMENTS - self.elements_left) * ELEMENT_FOOTPRINT
+            + self.string_bytes * STRING_COPIES
+    }
+
+    pub fn finish(self) -> Bytes {
+        self.rest
+    }
+
+    /// Skips tagged fields, all of which are optional by the protocol's rules.
+    pub fn skip_tags(&mut self) -> Result<(), DecodeError> {
+        if self.flexible {
+            for _ in 0..take_varint(&mut self.rest)? {
+                take_varint(&mut self.rest)?;
+                let size = take_varint(&mut self.rest)?;
+                let size = self.available(size)?;
+                self.rest.advance(size);
+            }
+        }
+        Ok(())
+    }
+
+    /// A count of bytes, or of elements that take at least a byte each. `None` is null.
+    fn length(&mut self, width: Width) -> Result<Option<usize>, DecodeError> {
+        let length = match width {
+            _ if self.flexible => take_varint(&mut self.rest)?.checked_sub(1),
+            Width::Short => u64::try_from(i16::decode(self)?).ok(),
+            Width::Long => u64::try_from(i32::decode(self)?).ok(),
+        };
+        length.map(|length| self.available(length)).transpose()
+    }
+
+    fn available(&self, length: u64) -> Result<usize, DecodeError> {
+        let length = usize::try_from(length).ok();
+        length.filter(|&length| length <= self.rest.len()).ok_or(DecodeError::Truncated)
+    }
+}
+
+/// A frame being encoded.
+pub struct WireWriter {
+    out: Vec<u8>,
+    pub version: i16,
+    flexible: bool,
+}
+
+impl WireWriter {
+    pub fn new(version: i16, flexible: bool) -> Self {
+        Self { out: Vec::new(), version, flexible }
+    }
+
+    pub fn finish(self) -> Vec<u8> {
+        self.out
+    }
+
+    /// Writes an empty list of tagged fields.
+    pub fn tags(&mut self) {
+        if self.flexible {
+            self.out.push(0);
+        }
+    }
+
+    fn length(&mut self, width: Width, length: Option<usize>) {
+        let length = length.map_or(-1, |length| length as i64);
+        match width {
+            _ if self.flexible => put_varint(&mut self.out, (length + 1) as u64),
+            Width::Short => (length as i16).encode(self),
+            Width::Long => (length as i32).encode(self),
+        }
+    }
+}
+
+/// A value with an encoding in Kafka's protocol.
+pub trait Wire {
+    fn decode(reader: &mut WireReader) -> Result<Self, DecodeError>
+    where
+        Self: Sized;
+
+    fn encode(&self, writer: &mut WireWriter);
+}
+
+macro_rules! integers {
+    ($($type:ty: $get:ident),*) => {$(
+        impl Wire for $type {
+            fn decode(reader: &mut WireReader) -> Result<Self, DecodeError> {
+                reader.rest.$get().map_err(|_| DecodeError::Truncated)
+            }
+
+            fn encode(&self, writer: &mut WireWriter) {
+                writer.out.extend_from_slice(&self.to_be_bytes());
+            }
+        }
+    )*};
+}
+integers!(i8: try_get_i8, i16: try_get_i16, i32: try_get_i32, i64: try_get_i64);
+
+impl Wire for bool {
+    fn decode(reader: &mut WireReader) -> Result<Self, DecodeError> {
+        Ok(i8::decode(reader)? != 0)
+    }
+
+    fn encode(&self, writer: &mut WireWriter) {
+        i8::from(*self).encode(writer);
+    }
+}
+
+/// A value that is preceded by its length. A negative length means null.
+trait LengthPrefixed: Sized {
+    const WIDTH: Width;
+
+    fn decode_content(reader: &mut WireReader, length: usize) -> Result<Self, DecodeError>;
+
+    fn encode_with_length(&self, writer: &mut WireWriter);
+}
+
+impl<T: LengthPrefixed> Wire for T {
+    fn decode(reader: &mut WireReader) -> Result<Self, DecodeError> {
+        Option::decode(reader)?.ok_or(DecodeError::Null)
+    }
+
+    fn encode(&self, writer: &mut WireWriter) {
+        self.encode_with_length(writer);
+    }
+}
+
+impl<T: LengthPrefixed> Wire for Option<T> {
+    fn decode(reader: &mut WireReader) -> Result<Self, DecodeError> {
+        reader.length(T::WIDTH)?.map(|length| T::decode_content(reader, length)).transpose()
+    }
+
+    fn encode(&self, writer: &mut WireWriter) {
+        match self {
+            Some(value) => value.encode_with_length(writer),
+            None => writer.length(T::WIDTH, None),
+        }
+    }
+}
+
+impl LengthPrefixed for String {
+    const WIDTH: Width = Width::Short;
+
+    fn decode_content(reader: &mut WireReader, length: usize) -> Result<Self, DecodeError> {
+        if length > MAX_STRING_BYTES {
+            return Err(DecodeError::OutOfRange);
+        }
+        reader.string_bytes += length;
+        Self::from_utf8(reader.rest.split_to(length).to_vec()).map_err(|_| DecodeError::NotUtf8)
+    }
+
+    fn encode_with_length(&self, writer: &mut WireWriter) {
+        // Truncated, because an error message may quote a name that has the maximum length.
+        let fitting =
+            (0..=MAX_STRING_BYTES.min(self.len())).rfind(|&end| self.is_char_boundary(end));
+        let length = fitting.unwrap_or(0);
+        writer.length(Self::WIDTH, Some(length));
+        writer.out.extend_from_slice(&self.as_bytes()[..length]);
+    }
+}
+
+impl LengthPrefixed for Bytes {
+    const WIDTH: Width = Width::Long;
+
+    fn decode_content(reader: &mut WireReader, length: usize) -> Result<Self, DecodeError> {
+        Ok(reader.rest.split_to(length))
+    }
+
+    fn encode_with_length(&self, writer: &mut WireWriter) {
+        writer.length(Self::WIDTH, Some(self.len()));
+        // The extra capacity keeps the few bytes after a large field from reallocating it.
+        writer.out.reserve(self.len() + 64);
+        writer.out.extend_from_slice(self);
+    }
+}
+
+impl<T: Wire> LengthPrefixed for Vec<T> {
+    const WIDTH: Width = Width::Long;
+
+    fn decode_content(reader: &mut WireReader, length: usize) -> Result<Self, DecodeError> {
+        reader.elements_left =
+            reader.elements_left.checked_sub(length).ok_or(DecodeError::TooManyElements)?;
+        let mut elements = Self::new();
+        for _ in 0..length {
+            elements.push(T::decode(reader)?);
+        }
+        Ok(elements)
+    }
+
+    fn encode_with_length(&self, writer: &mut WireWriter) {
+        writer.length(Self::WIDTH, Some(self.len()));
+        for element in self {
+            element.encode(writer);
+        }
+    }
+}
+
+/// Declares structures of the protocol. A field is `name: Type [versions] = default`: with no
+/// versions it is in all of them, and in any other version it is not sent and has its default.
+macro_rules! schema {
+    ($($(#[$meta:meta])* struct $name:ident $(<$element:ident>)? {
+        $($field:ident: $type:ty $([$versions:pat])? $(= $default:expr)?,)*
+    })*) => {$(
+        $(#[$meta])*
+        #[derive(Clone, Debug, PartialEq)]
+        pub struct $name $(<$element>)? { $(pub $field: $type,)* }
+
+        impl $(<$element>)? Default for $name $(<$element>)? {
+            fn default() -> Self {
+                Self { $($field: schema!(@default $($default)?),)* }
+            }
+        }
+
+        impl $(<$element: Wire>)? Wire for $name $(<$element>)? {
+            fn decode(reader: &mut WireReader) -> Result<Self, DecodeError> {
+                let mut this = Self::default();
+                $(if schema!(@present reader $($versions)?) {
+                    this.$field = Wire::decode(reader)?;
+                })*
+                reader.skip_tags()?;
+                Ok(this)
+            }
+
+            fn encode(&self, writer: &mut WireWriter) {
+                $(if schema!(@present writer $($versions)?) {
+                    self.$field.encode(writer);
+                })*
+                writer.tags();
+            }
+        }
+    )*};
+    (@default) => { Default::default() };
+    (@default $default:expr) => { $default };
+    (@present $codec:ident) => { true };
+    (@present $codec:ident $versions:pat) => { matches!($codec.version, $versions) };
+}
+pub(super) use schema;

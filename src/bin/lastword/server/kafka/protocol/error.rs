@@ -1,0 +1,85 @@
+//! Kafka's error codes.
+
+use super::codec::{DecodeError, Wire, WireReader, WireWriter};
+
+/// An error code. The default is success.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Code(pub i16);
+
+impl Code {
+    pub const UNKNOWN_SERVER_ERROR: Self = Self(-1);
+    pub const NONE: Self = Self(0);
+    pub const OFFSET_OUT_OF_RANGE: Self = Self(1);
+    pub const CORRUPT_MESSAGE: Self = Self(2);
+    pub const UNKNOWN_TOPIC_OR_PARTITION: Self = Self(3);
+    pub const LEADER_NOT_AVAILABLE: Self = Self(5);
+    pub const NOT_LEADER_OR_FOLLOWER: Self = Self(6);
+    pub const REQUEST_TIMED_OUT: Self = Self(7);
+    pub const MESSAGE_TOO_LARGE: Self = Self(10);
+    pub const OFFSET_METADATA_TOO_LARGE: Self = Self(12);
+    pub const COORDINATOR_NOT_AVAILABLE: Self = Self(15);
+    pub const INVALID_TOPIC: Self = Self(17);
+    pub const INVALID_REQUIRED_ACKS: Self = Self(21);
+    pub const ILLEGAL_GENERATION: Self = Self(22);
+    pub const INCONSISTENT_GROUP_PROTOCOL: Self = Self(23);
+    pub const INVALID_GROUP_ID: Self = Self(24);
+    pub const UNKNOWN_MEMBER_ID: Self = Self(25);
+    pub const INVALID_SESSION_TIMEOUT: Self = Self(26);
+    pub const REBALANCE_IN_PROGRESS: Self = Self(27);
+    pub const INVALID_TIMESTAMP: Self = Self(32);
+    pub const UNSUPPORTED_VERSION: Self = Self(35);
+    pub const TOPIC_ALREADY_EXISTS: Self = Self(36);
+    pub const INVALID_PARTITIONS: Self = Self(37);
+    pub const INVALID_REPLICATION_FACTOR: Self = Self(38);
+    pub const INVALID_REPLICA_ASSIGNMENT: Self = Self(39);
+    pub const INVALID_CONFIG: Self = Self(40);
+    pub const INVALID_REQUEST: Self = Self(42);
+    pub const UNSUPPORTED_FOR_MESSAGE_FORMAT: Self = Self(43);
+    pub const POLICY_VIOLATION: Self = Self(44);
+    pub const OUT_OF_ORDER_SEQUENCE_NUMBER: Self = Self(45);
+    pub const INVALID_PRODUCER_EPOCH: Self = Self(47);
+    pub const TRANSACTIONAL_ID_AUTHORIZATION_FAILED: Self = Self(53);
+    pub const KAFKA_STORAGE_ERROR: Self = Self(56);
+    pub const NON_EMPTY_GROUP: Self = Self(68);
+    pub const GROUP_ID_NOT_FOUND: Self = Self(69);
+    pub const FETCH_SESSION_ID_NOT_FOUND: Self = Self(70);
+    pub const UNSUPPORTED_COMPRESSION_TYPE: Self = Self(76);
+    pub const MEMBER_ID_REQUIRED: Self = Self(79);
+    pub const GROUP_MAX_SIZE_REACHED: Self = Self(81);
+    pub const FENCED_INSTANCE_ID: Self = Self(82);
+    pub const INVALID_RECORD: Self = Self(87);
+
+    pub fn error(self, message: impl ToString) -> ApiError {
+        ApiError { code: self, message: message.to_string() }
+    }
+
+    /// The code that reports a result.
+    pub fn of<T>(result: Result<T, Self>) -> Self {
+        result.err().unwrap_or(Self::NONE)
+    }
+}
+
+impl Wire for Code {
+    fn decode(reader: &mut WireReader) -> Result<Self, DecodeError> {
+        i16::decode(reader).map(Self)
+    }
+
+    fn encode(&self, writer: &mut WireWriter) {
+        self.0.encode(writer);
+    }
+}
+
+/// The failure of one topic, partition or other item of a well-formed request.
+#[derive(Clone, Debug)]
+pub struct ApiError {
+    pub code: Code,
+    pub message: String,
+}
+
+impl ApiError {
+    /// librdkafka reports this code at once, and retries any other until its timeout.
+    pub fn no_transactions() -> Self {
+        Code::TRANSACTIONAL_ID_AUTHORIZATION_FAILED
+            .error("lastword does not support transactions; unset transactional.id")
+    }
+}

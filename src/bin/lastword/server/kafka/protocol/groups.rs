@@ -1,0 +1,197 @@
+//! The requests of the classic group protocol, and of groups' offsets.
+
+use bytes::Bytes;
+
+use super::codec::{DecodeError, Wire, WireReader, WireWriter, schema};
+use super::{ByTopic, Code, NO_OPERATIONS};
+
+schema! {
+    struct FindCoordinatorRequest {
+        key: String,
+        key_type: i8 [1..],
+    }
+    struct FindCoordinatorResponse {
+        throttle_time_ms: i32 [1..],
+        error_code: Code,
+        error_message: Option<String> [1..],
+        node_id: i32 = -1,
+        host: String,
+        port: i32 = -1,
+    }
+
+    struct JoinGroupRequest {
+        group_id: String,
+        session_timeout_ms: i32,
+        rebalance_timeout_ms: i32 [1..] = -1,
+        member_id: String,
+        group_instance_id: Option<String> [5..],
+        protocol_type: String,
+        protocols: Vec<Protocol>,
+    }
+    /// An assignor that a member supports, with the member's subscription.
+    struct Protocol {
+        name: String,
+        metadata: Bytes,
+    }
+    struct JoinGroupResponse {
+        throttle_time_ms: i32 [2..],
+        error_code: Code,
+        generation_id: i32 = -1,
+        protocol_type: Option<String> [7..],
+        protocol_name: String,
+        leader: String,
+        member_id: String,
+        members: Vec<JoinedMember>,
+    }
+    struct JoinedMember {
+        member_id: String,
+        group_instance_id: Option<String> [5..],
+        metadata: Bytes,
+    }
+
+    struct SyncGroupRequest {
+        group_id: String,
+        generation_id: i32,
+        member_id: String,
+        group_instance_id: Option<String> [3..],
+        protocol_type: Option<String> [5..],
+        protocol_name: Option<String> [5..],
+        assignments: Vec<MemberAssignment>,
+    }
+    struct MemberAssignment {
+        member_id: String,
+        assignment: Bytes,
+    }
+    struct SyncGroupResponse {
+        throttle_time_ms: i32 [1..],
+        error_code: Code,
+        protocol_type: Option<String> [5..],
+        protocol_name: Option<String> [5..],
+        assignment: Bytes,
+    }
+
+    struct HeartbeatRequest {
+        group_id: String,
+        generation_id: i32,
+        member_id: String,
+        group_instance_id: Option<String> [3..],
+    }
+    struct HeartbeatResponse {
+        throttle_time_ms: i32 [1..],
+        error_code: Code,
+    }
+
+    struct LeaveGroupRequest {
+        group_id: String,
+        member_id: String [0..=2],
+        members: Vec<LeavingMember> [3..],
+    }
+    struct LeavingMember {
+        member_id: String,
+        group_instance_id: Option<String>,
+    }
+    struct LeaveGroupResponse {
+        throttle_time_ms: i32 [1..],
+        error_code: Code,
+        members: Vec<LeftMember> [3..],
+    }
+    struct LeftMember {
+        member_id: String,
+        group_instance_id: Option<String>,
+        error_code: Code,
+    }
+
+    struct OffsetCommitRequest {
+        group_id: String,
+        generation_id: i32 [1..] = -1,
+        member_id: String [1..],
+        group_instance_id: Option<String> [7..],
+        retention_time_ms: i64 [2..=4] = -1,
+        topics: Vec<ByTopic<CommitPartition>>,
+    }
+    struct CommitPartition {
+        partition_index: i32,
+        committed_offset: i64,
+        committed_leader_epoch: i32 [6..] = -1,
+        commit_timestamp: i64 [1] = -1,
+        committed_metadata: Option<String>,
+    }
+    struct OffsetCommitResponse {
+        throttle_time_ms: i32 [3..],
+        topics: Vec<ByTopic<CommitResult>>,
+    }
+    struct CommitResult {
+        partition_index: i32,
+        error_code: Code,
+    }
+
+    struct OffsetFetchRequest {
+        group_id: String,
+        topics: Option<Vec<ByTopic<i32>>>,
+        require_stable: bool [7..],
+    }
+    struct OffsetFetchResponse {
+        throttle_time_ms: i32 [3..],
+        topics: Vec<ByTopic<FetchedOffset>>,
+        error_code: Code [2..],
+    }
+    struct FetchedOffset {
+        partition_index: i32,
+        committed_offset: i64 = -1,
+        committed_leader_epoch: i32 [5..] = -1,
+        metadata: String,
+        error_code: Code,
+    }
+
+    struct ListGroupsRequest {
+        states_filter: Vec<String> [4..],
+    }
+    struct ListGroupsResponse {
+        throttle_time_ms: i32 [1..],
+        error_code: Code,
+        groups: Vec<ListedGroup>,
+    }
+    struct ListedGroup {
+        group_id: String,
+        protocol_type: String,
+        group_state: String [4..],
+    }
+
+    struct DescribeGroupsRequest {
+        groups: Vec<String>,
+        include_authorized_operations: bool [3..],
+    }
+    struct DescribeGroupsResponse {
+        throttle_time_ms: i32 [1..],
+        groups: Vec<DescribedGroup>,
+    }
+    struct DescribedGroup {
+        error_code: Code,
+        group_id: String,
+        group_state: String,
+        protocol_type: String,
+        protocol_data: String,
+        members: Vec<DescribedMember>,
+        authorized_operations: i32 [3..] = NO_OPERATIONS,
+    }
+    struct DescribedMember {
+        member_id: String,
+        group_instance_id: Option<String> [4..],
+        client_id: String,
+        client_host: String,
+        member_metadata: Bytes,
+        member_assignment: Bytes,
+    }
+
+    struct DeleteGroupsRequest {
+        groups_names: Vec<String>,
+    }
+    struct DeleteGroupsResponse {
+        throttle_time_ms: i32,
+        groups: Vec<DeletedGroup>,
+    }
+    struct DeletedGroup {
+        group_id: String,
+        error_code: Code,
+    }
+}

@@ -1,0 +1,39 @@
+//! The service's error type. Each protocol maps it to its own codes.
+
+pub type Result<T = (), E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    /// An operation on a topic or a queue failed in the store.
+    #[error(transparent)]
+    Store(#[from] lastword::Error),
+    /// An operation on a group failed in the store, so "not found" and "invalid" mean the group.
+    #[error(transparent)]
+    Group(lastword::Error),
+    /// A request may fail with this once for each of many queues, so it does not quote the name.
+    #[error("there is no such topic")]
+    UnknownTopic,
+    #[error("topic {0:?} exists")]
+    TopicExists(String),
+    #[error(transparent)]
+    InvalidTopicName(lastword::Error),
+    #[error("{0}")]
+    InvalidQueueCount(String),
+    #[error("{0}")]
+    InvalidSetting(String),
+    #[error("{0}")]
+    InvalidTimestamp(String),
+    #[error(transparent)]
+    InvalidMessage(lastword::Error),
+    #[error(transparent)]
+    StaleProducerEpoch(lastword::Error),
+    #[error(transparent)]
+    AppendToDamagedQueue(lastword::Error),
+    #[error("the offset is not from {start} to {end}")]
+    OffsetOutOfRange { start: u64, end: u64 },
+    #[error(
+        "its cleanup.policy is compact alone, so live keys would go; add delete to the policy, \
+         or use \"lastword topic trim\""
+    )]
+    TrimOfCompactedTopic,
+}

@@ -1,0 +1,55 @@
+//! Settings of the store and of topics, under the names and in the text form that Kafka uses.
+//!
+//! ```text
+//! definitions  Kafka's topic settings: their values, defaults and broker-wide names
+//! topic        one topic's settings, kept partly by the engine and partly as properties
+//! timestamps   what the timestamp settings mean for a produce
+//! store        the store's settings under the server, and as those of a broker
+//! ```
+
+mod definitions;
+pub mod store;
+mod timestamps;
+mod topic;
+
+pub use definitions::ValueType;
+pub use timestamps::TimestampPolicy;
+pub use topic::{Change, TopicSettings, has_server_defaults, reset_to_server_default};
+
+/// The level at which a value was set. MirrorMaker copies all values except the defaults.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Topic,
+    Store,
+    Default,
+}
+
+/// A setting's value at one level.
+#[derive(Clone, Debug)]
+pub struct SettingValue {
+    pub name: &'static str,
+    pub value: String,
+    pub source: Source,
+}
+
+pub struct SettingInfo {
+    pub entry: SettingValue,
+    pub kind: ValueType,
+    pub read_only: bool,
+    /// Its value at each level that has one, from the one in force down.
+    pub synonyms: Vec<SettingValue>,
+}
+
+/// Converts one of the engine's values to the form that Kafka's tools and brokers accept.
+fn to_kafka_value(name: &str, value: String) -> String {
+    match (name, value.as_str()) {
+        ("compression.type", "none") => "uncompressed".into(),
+        ("max.compaction.lag.ms", "none") => definitions::NO_LIMIT.into(),
+        (_, "none") => "-1".into(),
+        _ => value,
+    }
+}
+
+fn value_in(settings: Vec<(&'static str, String)>, name: &str) -> Option<String> {
+    settings.into_iter().find(|(other, _)| *other == name).map(|(_, value)| value)
+}

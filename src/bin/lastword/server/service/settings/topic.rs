@@ -1,0 +1,267 @@
+//! One topic's settings under Kafka's names.
+//!
+//! The engine holds those that it acts on. The rest are the topic's properties, and so is a value
+//! that the engine holds in another form, such as a codec that it lacks.
+
+use std::collections::BTreeSet;
+
+use lastword::{Durability, Properties, Routing, StoreConfig, TopicConfig};
+
+use super::definitions::{self, Definition, NO_LIMIT};
+use super::{SettingInfo, SettingValue, Source, ValueType, store, to_kafka_value, value_in};
+use crate::server::service::{Error, Result};
+
+const POLICY: &str = "cleanup.policy";
+const RETENTION: &str = "retention.ms";
+/// The limit on one value, chosen so that all values together fit in a topic's properties.
+const MAX_VALUE_BYTES: usize = 16 << 10;
+
+/// A change to one setting. `Append` and `Subtract` take items of a list, separated by commas.
+#[derive(Clone, Copy)]
+pub enum Change<'a> {
+    Set(&'a str),
+    Unset,
+    Append(&'a str),
+    Subtract(&'a str),
+}
+
+pub struct TopicSettings {
+    pub config: TopicConfig,
+    pub properties: Properties,
+    /// Where the default policy and retention come from.
+    store: StoreConfig,
+}
+
+impl TopicSettings {
+    /// The default settings of a topic that a client creates.
+    pub fn new(store: StoreConfig) -> Self {
+        let config = TopicConfig::default().queues(store.num_partitions);
+        Self { config: config.with_defaults(defaults(store)), properties: Properties::new(), store }
+    }
+
+    /// Applies the settings that a client gives for a new topic.
+    pub fn with<'a>(mut self, settings: impl Iterator<Item = (&'a str, &'a str)>) -> Result<Self> {
+        for (name, value) in settings {
+            self.set(name, value)?;
+        }
+        if !self.config.is_set(RETENTION) {
+            self.unset(RETENTION)?;
+        }
+        self.validate().map(|()| self)
+    }
+
+    pub fn of(store: StoreConfig, config: TopicConfig, properties: &Properties) -> Self {
+        Self { config, properties: properties.clone(), store }
+    }
+
+    /// Applies changes to the settings of an existing topic, and stores nothing.
+    pub fn changed(mut self, mut changes: Vec<(&str, Change)>) -> Result<Self> {
+        // The default retention depends on the policy, so that changes first.
+        changes.sort_by_key(|&(name, _)| name != POLICY);
+        for (name, change) in changes {
+            match change {
+                _ if name == "routing" => Err(invalid("routing cannot be changed")),
+                Change::Set(value) => self.set(name, value),
+                Change::Unset => self.unset(name),
+                Change::Append(items) => self.edit_list(name, |list| list.extend(split(items))),
+                Change::Subtract(items) => {
+                    self.edit_list(name, |list| split(items).for_each(|it| _ = list.remove(&it)))
+                }
+            }?;
+        }
+        self.validate().map(|()| self)
+    }
+
+    fn set(&mut self, name: &str, value: &str) -> Result {
+        check_known(name)?;
+        let value = value.trim();
+        if value.len() > MAX_VALUE_BYTES {
+            return Err(invalid(format_args!(
+                "{name} is over the limit of {MAX_VALUE_BYTES} bytes"
+            )));
+        }
+        let kept = match definitions::find(name) {
+            Some(Definition { kind, default: Some(_), .. }) => {
+                let bad = || invalid(format_args!("{name} cannot be {value:?}: it takes {kind}"));
+                kind.parse(value).ok_or_else(bad)?
+            }
+            _ => {
+                let substitute = substitute(name, value);
+                self.config.set(name, substitute.unwrap_or(value)).map_err(invalid)?;
+                if substitute.is_none() {
+                    self.properties.remove(name);
+                    return Ok(());
+                }
+                value.into()
+            }
+        };
+        self.properties.insert(name.into(), kept);
+        Ok(())
+    }
+
+    fn edit_list(&mut self, name: &str, edit: impl FnOnce(&mut BTreeSet<String>)) -> Result {
+        if !matches!(definitions::find(name), Some(Definition { kind: ValueType::List, .. })) {
+            return Err(invalid(format_args!("{name} is not a list")));
+        }
+        let mut list = split(&self.value(name).unwrap_or_default()).collect();
+        edit(&mut list);
+        self.set(name, &Vec::from_iter(list).join(","))
+    }
+
+    fn unset(&mut self, name: &str) -> Result {
+        check_known(name)?;
+        self.properties.remove(name);
+        if is_property(name) {
+            return Ok(());
+        }
+        reset_to_server_default(&mut self.config, self.store, name).map_err(invalid)
+    }
+
+    /// Rejects settings that ask for a guarantee which the server does not give.
+    fn validate(&self) -> Result {
+        self.config.validate().map_err(invalid)?;
+        let is = |name, value: &str| self.value(name).is_some_and(|own| own == value);
+        let relaxed = self.config.durability != Durability::Sync;
+        Err(invalid(if !is("min.insync.replicas", "1") {
+            "min.insync.replicas must be 1: this is a single node, so there is one replica"
+        } else if is("remote.storage.enable", "true") {
+            "remote.storage.enable must be false: there is no remote storage"
+        } else if relaxed && !is("flush.messages", NO_LIMIT) {
+            "flush.messages needs durability=sync: the other modes do not count messages"
+        } else if relaxed && is("flush.ms", "0") {
+            "flush.ms=0 needs durability=sync: the other modes acknowledge before they sync"
+        } else {
+            return Ok(());
+        }))
+    }
+
+    /// A setting's value, in the form that the client gave unless it has been changed since.
+    pub fn value(&self, name: &str) -> Option<String> {
+        let kept = self.properties.get(name);
+        let Some(engine) = value_in(self.config.settings(), name) else {
+            return kept.cloned().or(definitions::find(name)?.default.map(String::from));
+        };
+        // The library and the command line change the engine's value alone.
+        let given = kept.filter(|given| substitute(name, given) == Some(&engine));
+        Some(given.cloned().unwrap_or_else(|| to_kafka_value(name, engine)))
+    }
+
+    pub fn describe(&self) -> Vec<SettingInfo> {
+        let defaults = Self::new(self.store);
+        self.names().map(|name| self.describe_one(name, &defaults)).collect()
+    }
+
+    fn describe_one(&self, name: &'static str, defaults: &Self) -> SettingInfo {
+        let (definition, value) = (definitions::find(name), self.value(name).unwrap_or_default());
+        let broker_name = definition.and_then(|it| it.broker_name).unwrap_or(name);
+        let default = |value: Option<String>| {
+            let value = value.unwrap_or_default();
+            vec![SettingValue { name: broker_name, value, source: Source::Default }]
+        };
+        let mut synonyms = match name {
+            RETENTION if has_own_policy(self.config, self.store) => {
+                default(value_in(TopicConfig::default().settings(), name))
+            }
+            POLICY | RETENTION => store::levels(self.store, broker_name),
+            _ => default(defaults.value(name)),
+        };
+        // MirrorMaker does not copy defaults. So a value that differs from the server's default is
+        // reported as the topic's own, even if nobody set it, such as the library's `compact`.
+        let is_set =
+            self.config.is_set(name) || is_property(name) && self.properties.contains_key(name);
+        if is_set || synonyms[0].value != value {
+            synonyms.insert(0, SettingValue { name, value: value.clone(), source: Source::Topic });
+        }
+        SettingInfo {
+            kind: definition.map_or_else(|| ValueType::infer(&value), |it| it.kind),
+            entry: SettingValue { name, value, source: synonyms[0].source },
+            read_only: name == "routing",
+            synonyms,
+        }
+    }
+
+    fn names(&self) -> impl Iterator<Item = &'static str> {
+        let engine = self.config.settings().into_iter().map(|(name, _)| name);
+        let properties = definitions::ALL.iter().filter(|it| it.default.is_some());
+        engine.chain(properties.map(|it| it.name))
+    }
+}
+
+/// Whether the topic took its defaults from the server, as every topic that a client creates does.
+pub fn has_server_defaults(config: TopicConfig) -> bool {
+    let mut both = config.settings().into_iter().zip(TopicConfig::default().settings());
+    both.any(|((name, value), (_, default))| value != default && !config.is_set(name))
+}
+
+pub fn reset_to_server_default(
+    config: &mut TopicConfig,
+    store: StoreConfig,
+    name: &str,
+) -> lastword::Result<()> {
+    // The engine takes several spellings of a name, so this asks it which setting is meant.
+    let is = |setting| {
+        let mut marked = defaults(store);
+        marked.unset(name).is_ok() && !marked.is_set(setting)
+    };
+    config.unset(name)?;
+    let mut default = TopicConfig::default();
+    if is(POLICY) {
+        default = default.cleanup_policy(store.log_cleanup_policy);
+        // A week's retention that nobody chose must not start to drop messages.
+        if !config.is_set(RETENTION) {
+            config.unset(RETENTION)?;
+            default = default.retention(store.log_retention);
+        }
+    } else if is(RETENTION) && !has_own_policy(*config, store) {
+        default = default.retention(store.log_retention);
+    }
+    *config = config.with_defaults(default);
+    Ok(())
+}
+
+fn has_own_policy(config: TopicConfig, store: StoreConfig) -> bool {
+    config.is_set(POLICY) || config.cleanup_policy != store.log_cleanup_policy
+}
+
+/// This check comes before the engine's, whose error would list only the engine's settings.
+fn check_known(name: &str) -> Result {
+    if is_property(name) || TopicConfig::default().unset(name).is_ok() {
+        return Ok(());
+    }
+    let text = "it is neither one of Kafka's topic settings nor one of lastword's";
+    Err(invalid(format_args!("unknown setting {name:?}: {text}")))
+}
+
+/// Routing is manual because Kafka's clients choose partitions, and their partitioners differ.
+fn defaults(store: StoreConfig) -> TopicConfig {
+    let config = TopicConfig::default().routing(Routing::Manual);
+    config.cleanup_policy(store.log_cleanup_policy).retention(store.log_retention)
+}
+
+fn is_property(name: &str) -> bool {
+    definitions::find(name).is_some_and(|definition| definition.default.is_some())
+}
+
+/// The engine's substitute for a Kafka value that it lacks. Clients cannot see the difference.
+fn substitute(name: &str, value: &str) -> Option<&'static str> {
+    match (name, value, value.parse::<i64>()) {
+        // Batches are unpacked when they arrive, and are fetched uncompressed.
+        ("compression.type", "producer", _) => Some("none"),
+        ("compression.type", "snappy", _) => Some("lz4"),
+        ("compression.type", "gzip", _) => Some("zstd"),
+        ("flush.ms", _, Ok(0)) => Some("1"),
+        ("segment.bytes", _, Ok(14..1024)) => Some("1024"),
+        ("max.compaction.lag.ms", _, Ok(i64::MAX)) | ("retention.bytes", _, Ok(..-1)) => {
+            Some("none")
+        }
+        _ => None,
+    }
+}
+
+fn split(list: &str) -> impl Iterator<Item = String> {
+    list.split(',').map(str::trim).filter(|item| !item.is_empty()).map(String::from)
+}
+
+fn invalid(reason: impl ToString) -> Error {
+    Error::InvalidSetting(reason.to_string())
+}
