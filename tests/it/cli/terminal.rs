@@ -29,9 +29,16 @@ fn users_control_characters_never_reach_it() {
         .ok();
     let store = lastword::Store::open(shell.path("store")).unwrap();
     let offset = lastword::GroupOffset::new("t", 0, 0).metadata("\x1b]0;x\x07\u{9b}");
+    let set_property = |_: &mut _, properties: &mut lastword::Properties| {
+        properties.insert("note".into(), "\x1b]0;x\x07\u{9b}".into());
+        Ok::<_, lastword::Error>(())
+    };
+    store.topic("t").unwrap().alter_with_properties(set_property).unwrap();
     store.group("readers").unwrap().commit(&[offset]).and(store.close()).unwrap();
     let reads = ["get t k", "get t k --json", "consume t", "table t --format csv --raw"];
-    for line in reads.iter().chain(&["group describe readers", "group describe readers --json"]) {
+    let groups = ["group describe readers", "group describe readers --json"];
+    let topics = ["topic describe t", "topic describe t --json"];
+    for line in reads.iter().chain(&groups).chain(&topics) {
         let text = shown(&shell, line);
         assert!(
             text.contains("]0;x") && !raw.iter().any(|raw| text.contains(raw)),

@@ -2,87 +2,87 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Sender};
 use std::task::{Context, Wake, Waker};
 
+use crossbeam_channel::{Sender, unbounded};
 use lastword::{Queue, ReadOptions, Waiting};
 
-use super::audit;
-use super::load::Run;
-use super::pace::Tally;
-use super::workload::Stamp;
+use super::load::LoadRun;
+use super::schedule::WorkerStats;
+use super::verifier;
+use super::workload::SendStamp;
 use crate::process::failure::Result;
 use crate::process::interrupt::POLL;
 
-/// Puts a queue in line to be read, so that following thousands costs nothing for the idle ones.
-struct Bell {
-    place: usize,
-    line: Sender<usize>,
+/// Marks a queue as ready to read, so that idle queues cost nothing even among thousands.
+struct QueueWaker {
+    index: usize,
+    ready_sender: Sender<usize>,
 }
 
-impl Wake for Bell {
+impl Wake for QueueWaker {
     fn wake(self: Arc<Self>) {
-        // The line is gone only when its consumer is.
-        _ = self.line.send(self.place);
+        // This fails only after the consumer has ended.
+        _ = self.ready_sender.send(self.index);
     }
 }
 
-struct Follower<'a> {
+struct QueueCursor<'a> {
     queue: &'a Queue,
     next: u64,
-    bell: Waker,
-    /// Rings the bell only while it is kept.
+    waker: Waker,
+    /// Dropping this future would unregister the waker.
     arrival: Option<Waiting>,
 }
 
-pub fn run(run: &Run, place: usize) -> Result<Tally> {
+pub fn run(run: &LoadRun, index: usize) -> Result<WorkerStats> {
     // With more consumers than queues, several read each.
     let shares = run.queues.len().min(run.load.consumers as usize);
-    let queues = run.queues.iter().skip(place % shares).step_by(shares);
-    let (line, ready) = mpsc::channel();
-    let follow = |(place, queue)| {
-        let bell = Waker::from(Arc::new(Bell { place, line: line.clone() }));
-        Follower { queue, next: 0, bell, arrival: None }
+    let queues = run.queues.iter().skip(index % shares).step_by(shares);
+    let (ready_sender, ready) = unbounded();
+    let follow = |(index, queue)| {
+        let waker = Waker::from(Arc::new(QueueWaker { index, ready_sender: ready_sender.clone() }));
+        QueueCursor { queue, next: 0, waker, arrival: None }
     };
-    let mut followers: Vec<_> = queues.enumerate().map(follow).collect();
-    followers.iter_mut().for_each(Follower::listen);
+    let mut cursors: Vec<_> = queues.enumerate().map(follow).collect();
+    cursors.iter_mut().for_each(QueueCursor::register_waker);
 
-    let mut tally = Tally::new()?;
-    while !run.timer.is_stopped() {
-        if let Ok(place) = ready.recv_timeout(POLL) {
-            followers[place].read(run, &mut tally)?;
-            followers[place].listen();
+    let mut stats = WorkerStats::new()?;
+    while !run.clock.is_stopped() {
+        if let Ok(index) = ready.recv_timeout(POLL) {
+            cursors[index].read(run, &mut stats)?;
+            cursors[index].register_waker();
         }
     }
-    for follower in &mut followers {
-        let end = follower.queue.offsets()?.end;
-        while follower.next < end && !run.interrupt.requested() {
-            follower.read(run, &mut tally)?;
+    for cursor in &mut cursors {
+        let end = cursor.queue.offsets()?.end;
+        while cursor.next < end && !run.interrupt.requested() {
+            cursor.read(run, &mut stats)?;
         }
     }
-    Ok(tally)
+    Ok(stats)
 }
 
-impl Follower<'_> {
-    fn listen(&mut self) {
+impl QueueCursor<'_> {
+    fn register_waker(&mut self) {
         let arrival = Pin::new(self.arrival.insert(self.queue.arrival(self.next)));
         // An error counts as ready too: the read will report it.
-        if arrival.poll(&mut Context::from_waker(&self.bell)).is_ready() {
-            self.bell.wake_by_ref();
+        if arrival.poll(&mut Context::from_waker(&self.waker)).is_ready() {
+            self.waker.wake_by_ref();
         }
     }
 
-    fn read(&mut self, run: &Run, tally: &mut Tally) -> Result {
+    fn read(&mut self, run: &LoadRun, stats: &mut WorkerStats) -> Result {
         let read = self.queue.read(self.next, ReadOptions::default())?;
-        let (now, from) = (run.timer.now(), self.next);
+        let (now, from) = (run.clock.now(), self.next);
         // Messages of one batch are equally late, so they are recorded together.
         let mut batch = None;
-        let mut record = |batch: Option<(Stamp, u64)>| {
-            batch.into_iter().for_each(|(stamp, count)| tally.record(count, stamp.age(now), now));
+        let mut record = |batch: Option<(SendStamp, u64)>| {
+            batch.into_iter().for_each(|(stamp, count)| stats.record(count, stamp.age(now), now));
         };
         for message in &read {
             self.advance(message.offset(), message.offset() + 1)?;
-            let stamp = audit::recognize(run.workload, message)?.1.of_batch();
+            let stamp = verifier::recognize(run.workload, message)?.1.batch_start();
             match &mut batch {
                 Some((same, count)) if *same == stamp => *count += 1,
                 _ => record(batch.replace((stamp, 1))),
@@ -90,16 +90,16 @@ impl Follower<'_> {
         }
         record(batch);
         self.advance(read.next_offset(), read.next_offset())?;
-        tally.absent += self.next - from - read.len() as u64;
+        stats.absent += self.next - from - read.len() as u64;
         Ok(())
     }
 
-    /// Moves on to `next`, unless the read has gone back to an `offset` that was passed.
+    /// Moves on to `next`. Fails if the read went back to an `offset` that was already passed.
     #[inline]
     fn advance(&mut self, offset: u64, next: u64) -> Result {
         if offset < self.next {
             let (queue, passed) = (self.queue.number(), self.next);
-            return Err(audit::wrong(format_args!(
+            return Err(verifier::wrong_answer(format_args!(
                 "queue {queue} went back from offset {passed} to {offset}"
             )));
         }

@@ -4,60 +4,59 @@ use std::convert::Infallible;
 use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::Duration;
 
+use crossbeam_channel::{Receiver, RecvTimeoutError, bounded};
 use crossbeam_utils::CachePadded;
 use lastword::{Queue, Topic};
 
-use super::audit::Audit;
-use super::pace::{Schedule, Tally, Timer};
-use super::plan::Load;
-use super::report::Sample;
+use super::plan::LoadOptions;
+use super::report::TimelineSample;
+use super::schedule::{RateSchedule, RunClock, WorkerStats};
+use super::verifier::Verifier;
 use super::workload::Workload;
-use super::{Bench, consumer, gauge, look_up, producer};
+use super::{Bench, consumer, lookup, producer, system};
 use crate::output::{progress, text};
 use crate::process::failure::{Failure, Result};
 use crate::process::interrupt::{Interrupt, POLL};
 
-/// Time for a thread to start, which must not count as the latency of its first turn.
-const THREAD_START: Duration = Duration::from_millis(1);
-/// Measuring thousands of queues takes a while. It gets at most one part of the time in this many.
-const SAMPLING_SHARE: u32 = 20;
+/// The time allowed for each thread to start, which must not count as latency.
+const THREAD_START_TIME: Duration = Duration::from_millis(1);
+/// Sampling thousands of queues is slow, so it gets at most one part in this many of the time.
+const SAMPLING_DUTY_CYCLE: u32 = 20;
 const BAR_STEPS: u64 = 1000;
 
 /// What the threads of a run share.
-pub struct Run<'a> {
-    pub load: &'a Load,
+pub struct LoadRun<'a> {
+    pub load: &'a LoadOptions,
     dir: &'a Path,
     pub topic: &'a Topic,
     pub queues: &'a [Queue],
     pub workload: &'a Workload,
-    pub audit: &'a Audit,
+    pub verifier: &'a Verifier,
     pub interrupt: &'a Interrupt,
-    pub timer: Timer,
-    pub batches: Schedule,
-    pub look_ups: Schedule,
+    pub clock: RunClock,
+    pub batches: RateSchedule,
+    pub lookups: RateSchedule,
     /// The messages that each producer has had acknowledged.
     pub sent: Vec<CachePadded<AtomicU64>>,
 }
 
-/// What a run did.
-pub struct Outcome {
-    pub appended: Tally,
-    pub consumed: Option<Tally>,
-    pub looked_up: Option<Tally>,
+pub struct LoadResult {
+    pub appended: WorkerStats,
+    pub consumed: Option<WorkerStats>,
+    pub looked_up: Option<WorkerStats>,
     /// Messages that were due at the set rate, but had not been sent when the time was up.
     pub unsent: u64,
-    pub samples: Vec<Sample>,
+    pub samples: Vec<TimelineSample>,
 }
 
-type Worker<'scope> = ScopedJoinHandle<'scope, Result<Tally>>;
+type WorkerHandle<'scope> = ScopedJoinHandle<'scope, Result<WorkerStats>>;
 
-impl<'a> Run<'a> {
+impl<'a> LoadRun<'a> {
     pub(super) fn new(bench: &'a Bench) -> Self {
-        let Bench { plan, dir, interrupt, topic, queues, workload, audit, .. } = bench;
+        let Bench { plan, dir, interrupt, topic, queues, workload, verifier, .. } = bench;
         let load = &plan.load;
         let threads = load.producers + load.consumers + load.lookups;
         Self {
@@ -66,38 +65,39 @@ impl<'a> Run<'a> {
             topic,
             queues,
             workload,
-            audit,
+            verifier,
             interrupt,
-            timer: Timer::starting_in(THREAD_START * threads),
-            batches: Schedule::new(load.rate, load.batch),
-            look_ups: Schedule::new(load.lookup_rate, 1),
+            clock: RunClock::starting_in(THREAD_START_TIME * threads),
+            batches: RateSchedule::new(load.rate, load.batch),
+            lookups: RateSchedule::new(load.lookup_rate, 1),
             sent: (0..load.producers).map(|_| CachePadded::default()).collect(),
         }
     }
 
     /// Returns when the producers are done and the consumers have caught up with them.
-    pub fn drive(&self, interval: Duration) -> Result<Outcome> {
+    pub fn run(&self, interval: Duration) -> Result<LoadResult> {
         thread::scope(|scope| {
             // Each producer holds a sender, so the channel closes when the last one ends.
-            let (alive, producing) = mpsc::channel::<Infallible>();
+            let (alive, producing) = bounded::<Infallible>(0);
             let producers =
-                self.spawn(scope, "producer", self.load.producers, move |run, place| {
+                self.spawn(scope, "producer", self.load.producers, move |run, index| {
                     let _alive = &alive;
-                    producer::run(run, place)
+                    producer::run(run, index)
                 });
             let consumers = self.spawn(scope, "consumer", self.load.consumers, consumer::run);
-            let look_ups =
-                self.spawn(scope, "look-up", self.load.lookups, |run, _| look_up::run(run));
-            let samples = self.watch(&producing, interval);
-            self.timer.stop();
+            let lookups =
+                self.spawn(scope, "look-up", self.load.lookups, |run, _| lookup::run(run));
+            let samples = self.monitor(&producing, interval);
+            self.clock.stop();
 
-            let mut appended = join(producers?)?.map_or_else(Tally::new, Ok)?;
-            let (consumed, looked_up) = (join(consumers?)?, join(look_ups?)?);
+            let mut appended = join(producers?)?.map_or_else(WorkerStats::new, Ok)?;
+            let (consumed, looked_up) = (join(consumers?)?, join(lookups?)?);
             let unsent = self.unsent(appended.count);
-            // The last batch at a set rate has its share of the time too.
+            // At a set rate the last batch owns a full period too, or the measured rate would be
+            // too high.
             appended.ended =
                 appended.ended.max(self.batches.time_for(appended.count).unwrap_or_default());
-            Ok(Outcome { appended, consumed, looked_up, unsent, samples })
+            Ok(LoadResult { appended, consumed, looked_up, unsent, samples })
         })
     }
 
@@ -107,36 +107,36 @@ impl<'a> Run<'a> {
         scope: &'scope Scope<'scope, '_>,
         kind: &str,
         count: u32,
-        work: impl Fn(&Self, usize) -> Result<Tally> + Clone + Send + 'scope,
-    ) -> Result<Vec<Worker<'scope>>> {
-        let spawn = |place| {
+        work: impl Fn(&Self, usize) -> Result<WorkerStats> + Clone + Send + 'scope,
+    ) -> Result<Vec<WorkerHandle<'scope>>> {
+        let spawn = |index| {
             let work = work.clone();
-            let thread = thread::Builder::new().name(format!("{kind}-{place}"));
+            let thread = thread::Builder::new().name(format!("{kind}-{index}"));
             thread.spawn_scoped(scope, move || {
-                self.timer.wait_until(Duration::ZERO);
-                work(self, place).inspect_err(|_| self.timer.stop())
+                self.clock.wait_until(Duration::ZERO);
+                work(self, index).inspect_err(|_| self.clock.stop())
             })
         };
         (0..count as usize).map(spawn).collect::<Result<_, _>>().map_err(|error| {
-            self.timer.stop();
+            self.clock.stop();
             Failure::other(format!("cannot start a {kind} thread: {error}"))
         })
     }
 
     /// Shows progress and takes samples until the producers end. The last sample is from then.
-    fn watch(&self, producing: &Receiver<Infallible>, every: Duration) -> Vec<Sample> {
-        let bar = progress::share("running");
+    fn monitor(&self, producing: &Receiver<Infallible>, every: Duration) -> Vec<TimelineSample> {
+        let bar = progress::percent("running");
         bar.set_length(BAR_STEPS);
-        let (mut samples, mut next) = (Vec::<Sample>::new(), every);
-        let wait = |next: Duration| POLL.min(next.saturating_sub(self.timer.now()));
+        let (mut samples, mut next) = (Vec::<TimelineSample>::new(), every);
+        let wait = |next: Duration| POLL.min(next.saturating_sub(self.clock.now()));
         while let Err(RecvTimeoutError::Timeout) = producing.recv_timeout(wait(next)) {
             if self.interrupt.requested() {
-                self.timer.stop();
+                self.clock.stop();
             }
-            let now = self.timer.now();
+            let now = self.clock.now();
             if now >= next {
                 samples.push(self.sample());
-                let rest = (self.timer.now() - now) * SAMPLING_SHARE;
+                let rest = (self.clock.now() - now) * SAMPLING_DUTY_CYCLE;
                 next = (next + every).max(now + rest);
             }
             bar.set_position((self.share_done(now) * BAR_STEPS as f64) as u64);
@@ -149,13 +149,13 @@ impl<'a> Run<'a> {
         samples
     }
 
-    fn sample(&self) -> Sample {
-        Sample {
-            seconds: self.timer.now().as_secs_f64(),
+    fn sample(&self) -> TimelineSample {
+        TimelineSample {
+            seconds: self.clock.now().as_secs_f64(),
             messages: self.messages(),
-            written_keys: self.audit.distinct_keys(),
-            disk_bytes: gauge::disk_use(self.dir),
-            anonymous_bytes: gauge::anonymous_memory(),
+            written_keys: self.verifier.distinct_keys(),
+            disk_bytes: system::disk_use(self.dir),
+            anonymous_bytes: system::anonymous_memory(),
         }
     }
 
@@ -169,7 +169,7 @@ impl<'a> Run<'a> {
         of_time.max(of_count)
     }
 
-    fn status(&self, samples: &[Sample]) -> String {
+    fn status(&self, samples: &[TimelineSample]) -> String {
         let disk = samples.last().map(|last| format!(", {} on disk", text::bytes(last.disk_bytes)));
         text::counted(self.messages(), "message") + &disk.unwrap_or_default()
     }
@@ -181,9 +181,10 @@ impl<'a> Run<'a> {
     }
 }
 
-/// `None` if there were no threads.
-fn join(workers: Vec<Worker<'_>>) -> Result<Option<Tally>> {
-    let join =
-        |worker: Worker<'_>| worker.join().map_err(|_| Failure::other("a thread panicked"))?;
+/// Merges the statistics of the threads, or returns `None` if there were none.
+fn join(workers: Vec<WorkerHandle<'_>>) -> Result<Option<WorkerStats>> {
+    let join = |worker: WorkerHandle<'_>| {
+        worker.join().map_err(|_| Failure::other("a thread panicked"))?
+    };
     workers.into_iter().map(join).reduce(|all, one| all?.merge(one?)).transpose()
 }

@@ -1,18 +1,19 @@
-//! `lastword bench`: a load generator that checks what it reads back.
+//! A load generator that checks what it reads back.
 //!
-//! A run loads a store of its own, measures how that stands, compacts it if asked to, checks its
-//! table against what was acknowledged, and deletes it.
+//! A run follows a `plan`. `load` runs the `producer`, `consumer` and `lookup` threads on a
+//! `schedule`, with messages from `workload`, and `verifier` checks every answer. The figures, some
+//! from `system`, go into a `report`, which `display` lays out for people.
 
-mod audit;
 mod consumer;
-mod gauge;
+mod display;
 mod load;
-mod look_up;
-mod pace;
+mod lookup;
 mod plan;
 mod producer;
 mod report;
-mod show;
+mod schedule;
+mod system;
+mod verifier;
 mod workload;
 
 use std::ops::ControlFlow;
@@ -21,45 +22,47 @@ use std::time::{Duration, Instant};
 
 use lastword::{CleanupPolicy, CompactionStart, ErrorKind, Queue, Store, Topic};
 
-pub use plan::{Load, Plan, Shape, parse_duration};
+pub use plan::{BenchPlan, LoadOptions, MessageShape, parse_duration};
 
 use crate::output::progress;
 use crate::process::failure::Result;
 use crate::process::interrupt::Interrupt;
-use audit::Audit;
-use load::{Outcome, Run};
-use report::{Appends, Check, Disk, Memory, Report, Work, ratio};
+use load::{LoadResult, LoadRun};
+use report::{
+    AppendReport, BenchReport, CompactionReport, DiskReport, MemoryReport, TableCheck, WorkReport,
+    ratio,
+};
+use verifier::Verifier;
 use workload::Workload;
 
 const TOPIC: &str = "bench";
-/// How many rows are checked between two moves of the progress bar.
-const ROWS_AT_ONCE: u64 = 4096;
+const PROGRESS_STEP_ROWS: u64 = 4096;
 
 /// Runs `plan` on a new store in the empty directory `dir`.
-pub fn run(plan: &Plan, dir: &Path, interrupt: Interrupt) -> Result<Report> {
+pub fn run(plan: &BenchPlan, dir: &Path, interrupt: Interrupt) -> Result<BenchReport> {
     let (mut report, peak) =
-        gauge::with_peak_memory(|| Bench::open(plan, dir, interrupt)?.measure())?;
+        system::with_peak_memory(|| Bench::open(plan, dir, interrupt)?.measure())?;
     let sampled = report.timeline.iter().filter_map(|sample| sample.anonymous_bytes).max();
-    report.memory = Memory {
+    report.memory = MemoryReport {
         peak_anonymous_bytes: peak.max(sampled),
-        peak_resident_bytes: gauge::peak_resident_memory(),
+        peak_resident_bytes: system::peak_resident_memory(),
     };
     Ok(report)
 }
 
 struct Bench<'a> {
-    plan: &'a Plan,
+    plan: &'a BenchPlan,
     dir: &'a Path,
     interrupt: Interrupt,
     store: Store,
     topic: Topic,
     queues: Vec<Queue>,
     workload: Workload,
-    audit: Audit,
+    verifier: Verifier,
 }
 
-/// How the store stood once the load had ended and was synced.
-struct Settled {
+/// The state of the store after the load has ended and been synced.
+struct AfterLoad {
     flush: Duration,
     disk_bytes: u64,
     device_bytes: Option<u64>,
@@ -67,7 +70,7 @@ struct Settled {
 }
 
 impl<'a> Bench<'a> {
-    fn open(plan: &'a Plan, dir: &'a Path, interrupt: Interrupt) -> Result<Self> {
+    fn open(plan: &'a BenchPlan, dir: &'a Path, interrupt: Interrupt) -> Result<Self> {
         let _spinner = progress::spinner("making the store");
         let compaction = if plan.load.compactors == 0 {
             CompactionStart::Paused
@@ -77,25 +80,25 @@ impl<'a> Bench<'a> {
         let config = plan.store;
         let store = Store::options().compaction(compaction).config(move |_| config).open(dir)?;
         let topic = store.create_topic(TOPIC, plan.topic)?;
-        let workload = Workload::new(plan.shape, plan.lanes(), plan.load.batch);
-        let audit = Audit::new(plan.shape.keys, plan.topic.cleanup_policy);
-        Ok(Self { plan, dir, interrupt, queues: topic.queues()?, store, topic, workload, audit })
+        let workload = Workload::new(plan.shape, plan.shards(), plan.load.batch);
+        let verifier = Verifier::new(plan.shape.keys, plan.topic.cleanup_policy);
+        Ok(Self { plan, dir, interrupt, queues: topic.queues()?, store, topic, workload, verifier })
     }
 
-    fn measure(mut self) -> Result<Report> {
-        let device_before = gauge::device_writes_after_sync(self.dir);
-        let outcome = Run::new(&self).drive(self.plan.sample_interval)?;
-        let settled = self.settle(outcome.appended.count, device_before)?;
+    fn measure(mut self) -> Result<BenchReport> {
+        let device_before = system::device_writes_after_sync(self.dir);
+        let outcome = LoadRun::new(&self).run(self.plan.sample_interval)?;
+        let after_load = self.finish_load(outcome.appended.count, device_before)?;
         let compaction = if self.plan.compact { self.compact()? } else { None };
         let check = self.check_table()?;
         let rewritten =
             check.as_ref().map(|_| self.check_queues(compaction.as_ref())).transpose()?;
         self.store.close()?;
-        Ok(self.report(outcome, &settled, compaction, check.zip(rewritten)))
+        Ok(self.report(outcome, &after_load, compaction, check.zip(rewritten)))
     }
 
     /// Pauses the compactor, so that what is measured from here on is what the load left.
-    fn settle(&self, acknowledged: u64, device_before: Option<u64>) -> Result<Settled> {
+    fn finish_load(&self, acknowledged: u64, device_before: Option<u64>) -> Result<AfterLoad> {
         let _spinner = progress::spinner("syncing");
         self.store.pause_compaction();
         let began = Instant::now();
@@ -106,23 +109,23 @@ impl<'a> Bench<'a> {
         let ends = ends.collect::<Result<Vec<_>>>()?;
         let stored: u64 = ends.iter().sum();
         if stored != acknowledged {
-            return Err(audit::wrong(format_args!(
+            return Err(verifier::wrong_answer(format_args!(
                 "{acknowledged} messages were acknowledged, but the queues' ends add up to {stored}"
             )));
         }
-        let device = gauge::device_writes(self.dir).zip(device_before);
-        Ok(Settled {
+        let device = system::device_writes(self.dir).zip(device_before);
+        Ok(AfterLoad {
             flush,
-            disk_bytes: gauge::disk_use(self.dir),
-            // A device whose statistics are turned off counts none.
+            disk_bytes: system::disk_use(self.dir),
+            // A device with its statistics turned off reports no writes.
             device_bytes: device.and_then(|(now, then)| now.checked_sub(then)).filter(|n| *n != 0),
             queues_written: ends.iter().filter(|end| **end != 0).count() as u64,
         })
     }
 
-    /// `None` if it was interrupted.
-    fn compact(&self) -> Result<Option<report::Compaction>> {
-        let (bar, began) = (progress::share("compacting"), Instant::now());
+    /// Times an explicit compaction. Returns `None` if it was interrupted.
+    fn compact(&self) -> Result<Option<CompactionReport>> {
+        let (bar, began) = (progress::percent("compacting"), Instant::now());
         let compacted = self.topic.compact_with(|progress| {
             bar.set_length(progress.total);
             bar.set_position(progress.done);
@@ -138,29 +141,29 @@ impl<'a> Bench<'a> {
             }
             compacted => compacted?,
         };
-        Ok(Some(report::Compaction {
+        Ok(Some(CompactionReport {
             seconds: began.elapsed().as_secs_f64(),
             messages_removed: done.messages_removed,
             rewritten_bytes: done.bytes_written,
-            disk_bytes: gauge::disk_use(self.dir),
+            disk_bytes: system::disk_use(self.dir),
             space_amplification: None,
         }))
     }
 
     /// Checks that the table has each key that was written, once. `None` if it was interrupted.
-    fn check_table(&mut self) -> Result<Option<Check>> {
+    fn check_table(&mut self) -> Result<Option<TableCheck>> {
         let (bar, began) =
-            (progress::count("checking", self.audit.distinct_keys()), Instant::now());
+            (progress::count("checking", self.verifier.distinct_keys()), Instant::now());
         let (mut scan, mut rows) = (self.topic.snapshot()?.scan(), 0);
         while !self.interrupt.requested() {
             let Some(row) = scan.next().transpose()? else {
-                self.audit.check_rows(rows)?;
-                return Ok(Some(Check { rows, seconds: began.elapsed().as_secs_f64() }));
+                self.verifier.check_row_count(rows)?;
+                return Ok(Some(TableCheck { rows, seconds: began.elapsed().as_secs_f64() }));
             };
-            let (key, _) = audit::recognize(&self.workload, row.as_ref())?;
-            self.audit.strike_row(key, row.offset())?;
+            let (key, _) = verifier::recognize(&self.workload, row.as_ref())?;
+            self.verifier.check_row(key, row.offset())?;
             rows += 1;
-            if rows % ROWS_AT_ONCE == 0 {
+            if rows % PROGRESS_STEP_ROWS == 0 {
                 bar.set_position(rows);
             }
         }
@@ -168,18 +171,18 @@ impl<'a> Bench<'a> {
     }
 
     /// Checks the queues' health and counts, and gives the bytes that background compaction wrote.
-    fn check_queues(&self, explicit: Option<&report::Compaction>) -> Result<u64> {
+    fn check_queues(&self, explicit: Option<&CompactionReport>) -> Result<u64> {
         let _spinner = progress::spinner("counting");
         let (stats, config) = (self.topic.stats()?, &self.plan.topic);
         if let Some(trouble) = stats.iter().find_map(|queue| queue.trouble.clone()) {
             return Err(trouble.into());
         }
         let messages: u64 = stats.iter().map(|queue| queue.messages).sum();
-        let keys = self.audit.distinct_keys();
+        let keys = self.verifier.distinct_keys();
         let leaves_one_each =
             config.cleanup_policy == CleanupPolicy::Compact && config.min_compaction_lag.is_zero();
         if explicit.is_some() && leaves_one_each && messages != keys {
-            return Err(audit::wrong(format_args!(
+            return Err(verifier::wrong_answer(format_args!(
                 "compaction left {messages} messages for {keys} keys"
             )));
         }
@@ -189,47 +192,54 @@ impl<'a> Bench<'a> {
 
     fn report(
         &self,
-        outcome: Outcome,
-        settled: &Settled,
-        compaction: Option<report::Compaction>,
-        checked: Option<(Check, u64)>,
-    ) -> Report {
-        let Plan { load, shape, topic, store, .. } = self.plan;
+        outcome: LoadResult,
+        after_load: &AfterLoad,
+        compaction: Option<CompactionReport>,
+        checked: Option<(TableCheck, u64)>,
+    ) -> BenchReport {
+        let BenchPlan { load, shape, topic, store, .. } = self.plan;
         let (size, (check, rewritten_bytes)) = (shape.message_size(), checked.unzip());
         let appended_bytes = outcome.appended.count * size;
-        let live_bytes = check.as_ref().map_or(self.audit.distinct_keys(), |it| it.rows) * size;
+        let live_bytes = check.as_ref().map_or(self.verifier.distinct_keys(), |it| it.rows) * size;
         let sampled = outcome.samples.iter().map(|sample| sample.disk_bytes);
-        Report {
+        BenchReport {
             dir: self.dir.display().to_string(),
             interrupted: check.is_none(),
             load: load.clone(),
             shape: *shape,
             queues: topic.queues,
             settings: topic.settings().into_iter().chain(store.settings()).collect(),
-            append: Appends {
-                work: Work { absent: None, ..Work::new(&outcome.appended, appended_bytes) },
+            append: AppendReport {
+                work: WorkReport {
+                    absent: None,
+                    ..WorkReport::new(&outcome.appended, appended_bytes)
+                },
                 unsent: outcome.unsent,
-                queues_written: settled.queues_written,
-                flush_seconds: settled.flush.as_secs_f64(),
+                queues_written: after_load.queues_written,
+                flush_seconds: after_load.flush.as_secs_f64(),
             },
-            consume: outcome.consumed.map(|all| Work::new(&all, all.count * size)),
-            lookup: outcome.looked_up.map(|all| Work::new(&all, (all.count - all.absent) * size)),
-            disk: Disk {
+            consume: outcome.consumed.map(|all| WorkReport::new(&all, all.count * size)),
+            lookup: outcome
+                .looked_up
+                .map(|all| WorkReport::new(&all, (all.count - all.absent) * size)),
+            disk: DiskReport {
                 appended_bytes,
-                device_bytes: settled.device_bytes,
-                write_amplification: settled.device_bytes.and_then(|it| ratio(it, appended_bytes)),
+                device_bytes: after_load.device_bytes,
+                write_amplification: after_load
+                    .device_bytes
+                    .and_then(|it| ratio(it, appended_bytes)),
                 rewritten_bytes,
                 live_bytes,
-                bytes: settled.disk_bytes,
-                peak_bytes: sampled.fold(settled.disk_bytes, u64::max),
-                space_amplification: ratio(settled.disk_bytes, live_bytes),
+                bytes: after_load.disk_bytes,
+                peak_bytes: sampled.fold(after_load.disk_bytes, u64::max),
+                space_amplification: ratio(after_load.disk_bytes, live_bytes),
             },
-            compaction: compaction.map(|done| report::Compaction {
+            compaction: compaction.map(|done| CompactionReport {
                 space_amplification: ratio(done.disk_bytes, live_bytes),
                 ..done
             }),
             check,
-            memory: Memory::default(),
+            memory: MemoryReport::default(),
             timeline: outcome.samples,
         }
     }

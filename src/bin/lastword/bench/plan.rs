@@ -1,4 +1,4 @@
-//! The options of a run, and the settings that they come to.
+//! The options of a run, and their checks.
 
 use std::num::NonZeroU64;
 use std::time::Duration;
@@ -12,14 +12,14 @@ use crate::process::failure::{Failure, Result};
 
 const DEFAULT_DURATION: Duration = Duration::from_secs(10);
 /// The run keeps one bit for each key.
-const MOST_KEYS: u64 = 1_000_000_000;
-const MOST_THREADS: i64 = 1024;
+const MAX_KEYS: u64 = 1_000_000_000;
+const MAX_THREADS: i64 = 1024;
 /// The engine's limit, checked here before the memory for a batch is taken.
-const MOST_BATCH_BYTES: u64 = 128 << 20;
+const MAX_BATCH_BYTES: u64 = 128 << 20;
 
 #[derive(Clone, clap::Args, Serialize)]
 #[command(next_help_heading = "Load")]
-pub struct Load {
+pub struct LoadOptions {
     /// Stop after this long [default: 10s, unless --messages is given]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     #[serde(skip)]
@@ -43,15 +43,15 @@ pub struct Load {
     pub lookup_rate: Rate,
 
     /// Threads that append
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=MOST_THREADS))]
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=MAX_THREADS))]
     pub producers: u32,
 
     /// Threads that follow the queues, which they share out
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(..=MOST_THREADS))]
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(..=MAX_THREADS))]
     pub consumers: u32,
 
     /// Threads that look keys up
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(..=MOST_THREADS))]
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(..=MAX_THREADS))]
     pub lookups: u32,
 
     /// Threads that compact in the background
@@ -61,9 +61,9 @@ pub struct Load {
 
 #[derive(Clone, Copy, clap::Args, Serialize)]
 #[command(next_help_heading = "Messages")]
-pub struct Shape {
+pub struct MessageShape {
     /// The number of distinct keys
-    #[arg(long, value_name = "N", default_value = "500k", value_parser = count(MOST_KEYS))]
+    #[arg(long, value_name = "N", default_value = "500k", value_parser = count(MAX_KEYS))]
     pub keys: u64,
 
     /// The order in which keys are written
@@ -100,14 +100,14 @@ pub enum Order {
     Sequential,
 }
 
-/// So many a second, or `None` for as many as can be done.
+/// Operations a second, or `None` for no limit.
 #[derive(Clone, Copy, Serialize)]
 pub struct Rate(pub Option<NonZeroU64>);
 
-/// A run that was checked and can be made.
-pub struct Plan {
-    pub load: Load,
-    pub shape: Shape,
+/// Everything that defines a run.
+pub struct BenchPlan {
+    pub load: LoadOptions,
+    pub shape: MessageShape,
     pub topic: TopicConfig,
     pub store: StoreConfig,
     /// How often disk and memory use are sampled.
@@ -116,59 +116,59 @@ pub struct Plan {
     pub compact: bool,
 }
 
-impl Load {
+impl LoadOptions {
     pub fn duration(&self) -> Option<Duration> {
         self.duration.or(self.messages.is_none().then_some(DEFAULT_DURATION))
     }
 }
 
-impl Shape {
+impl MessageShape {
     pub fn message_size(&self) -> u64 {
         self.key_size + self.value_size
     }
 }
 
-impl Plan {
-    /// How many sets the keys are dealt into. A batch takes all its keys from one.
-    pub fn lanes(&self) -> u64 {
+impl BenchPlan {
+    /// How many shards the keys are divided into. A batch takes all its keys from one shard.
+    pub fn shards(&self) -> u64 {
         if self.topic.routing == Routing::Manual { self.topic.queues.into() } else { 1 }
     }
 
     pub fn check(&self) -> Result {
         self.topic.validate()?;
         self.store.validate()?;
-        let (size, most) = (self.shape.message_size(), self.topic.max_message_bytes);
-        let refusal = if size > most {
+        let (size, max) = (self.shape.message_size(), self.topic.max_message_bytes);
+        let problem = if size > max {
             format!(
-                "a message of {size} bytes is over max.message.bytes, which is {most}; \
+                "a message of {size} bytes is over max.message.bytes, which is {max}; \
                  raise that with --set"
             )
-        } else if size * self.load.batch > MOST_BATCH_BYTES {
+        } else if size * self.load.batch > MAX_BATCH_BYTES {
             format!(
                 "a batch of {} is over the limit of {}; lower --batch",
                 text::bytes(size * self.load.batch),
-                text::bytes(MOST_BATCH_BYTES)
+                text::bytes(MAX_BATCH_BYTES)
             )
         } else if self.shape.order == Order::Sequential && self.shape.skew != 0.0 {
             "--skew needs --order random".to_owned()
-        } else if self.shape.keys < self.lanes() {
+        } else if self.shape.keys < self.shards() {
             "manual routing needs a key for every queue; raise --keys".to_owned()
         } else {
             return Ok(());
         };
-        Err(Failure::usage(refusal))
+        Err(Failure::usage(problem))
     }
 }
 
-/// A number from 1 to `most`, which may end in `k`, `M` or `G`.
-fn count(most: u64) -> impl Fn(&str) -> Result<u64, String> + Clone {
+/// A parser for a number from 1 to `max`, which may end in `k`, `M` or `G`.
+fn count(max: u64) -> impl Fn(&str) -> Result<u64, String> + Clone {
     move |text| {
         let units = [('k', 1_000), ('M', 1_000_000), ('G', 1_000_000_000)];
         let scaled = units.into_iter().find_map(|(unit, by)| Some((text.strip_suffix(unit)?, by)));
         let (digits, by) = scaled.unwrap_or((text, 1));
         let number = digits.parse::<u64>().ok().and_then(|number| number.checked_mul(by));
-        number.filter(|number| (1..=most).contains(number)).ok_or_else(|| {
-            format!("expected a whole number from 1 to {}, such as 500 or 20k", text::count(most))
+        number.filter(|number| (1..=max).contains(number)).ok_or_else(|| {
+            format!("expected a whole number from 1 to {}, such as 500 or 20k", text::count(max))
         })
     }
 }
@@ -178,19 +178,19 @@ fn rate(text: &str) -> Result<Rate, String> {
     limit.map(|limit| Rate(limit.and_then(NonZeroU64::new))).map_err(|why| why + ", or max")
 }
 
-/// A key and a value each begin with 8 bytes that the checks go by.
-fn size(most: u64) -> impl Fn(&str) -> Result<u64, String> + Clone {
+/// A parser for the size of a key or a value. Each starts with 8 bytes that the checks rely on.
+fn size(max: u64) -> impl Fn(&str) -> Result<u64, String> + Clone {
     move |text| {
         let size = Some(lastword::parse_size(text).map_err(|error| error.to_string())?)
-            .filter(|size| (8..=most).contains(size));
-        size.ok_or_else(|| format!("expected a size from 8 bytes to {}", text::bytes(most)))
+            .filter(|size| (8..=max).contains(size));
+        size.ok_or_else(|| format!("expected a size from 8 bytes to {}", text::bytes(max)))
     }
 }
 
-fn number(most: f64) -> impl Fn(&str) -> Result<f64, String> + Clone {
+fn number(max: f64) -> impl Fn(&str) -> Result<f64, String> + Clone {
     move |text| {
-        let number = text.parse().ok().filter(|number| (0.0..=most).contains(number));
-        number.ok_or_else(|| format!("expected a number from 0 to {most}"))
+        let number = text.parse().ok().filter(|number| (0.0..=max).contains(number));
+        number.ok_or_else(|| format!("expected a number from 0 to {max}"))
     }
 }
 

@@ -5,79 +5,79 @@ use std::time::Duration;
 
 use lastword::{NewMessage, Routing};
 
-use super::load::Run;
-use super::pace::Tally;
-use super::workload::Stamp;
+use super::load::LoadRun;
+use super::schedule::WorkerStats;
+use super::workload::SendStamp;
 use crate::process::failure::Result;
 
-/// One batch at a time, in memory that is used again for the next.
-struct Batch {
+/// The buffers of one batch, which are reused for the next.
+struct ProducerBatch {
     keys: Vec<u64>,
     bytes: Vec<u8>,
-    /// Whether the engine must spread it over the queues.
-    spread: bool,
+    /// Whether the engine routes each message by its key, instead of all going to one queue.
+    route_by_key: bool,
 }
 
-pub fn run(run: &Run, place: usize) -> Result<Tally> {
+pub fn run(run: &LoadRun, index: usize) -> Result<WorkerStats> {
     let (size, total) = (run.load.batch, run.load.messages.unwrap_or(u64::MAX));
     let deadline = run.load.duration().unwrap_or(Duration::MAX);
-    let (mut batch, mut tally) = (Batch::new(run), Tally::new()?);
-    let mut now = run.timer.now();
-    while !run.timer.is_stopped() {
-        let (turn, due) = run.batches.take(now);
-        let count = total.saturating_sub(turn * size).min(size);
+    let (mut batch, mut stats) = (ProducerBatch::new(run), WorkerStats::new()?);
+    let mut now = run.clock.now();
+    while !run.clock.is_stopped() {
+        let (sequence, due) = run.batches.take(now);
+        let count = total.saturating_sub(sequence * size).min(size);
         if count == 0 || due.max(now) >= deadline {
             break;
         }
-        batch.fill(run, turn, count as usize, due);
-        if due > now && !run.timer.wait_until(due) {
+        batch.fill(run, sequence, count as usize, due);
+        if due > now && !run.clock.wait_until(due) {
             break;
         }
-        batch.append(run, turn)?;
-        now = run.timer.now();
-        tally.record(count, now.saturating_sub(due), now);
-        run.sent[place].store(tally.count, Relaxed);
+        batch.append(run, sequence)?;
+        now = run.clock.now();
+        stats.record(count, now.saturating_sub(due), now);
+        run.sent[index].store(stats.count, Relaxed);
     }
-    Ok(tally)
+    Ok(stats)
 }
 
-impl Batch {
-    fn new(run: &Run) -> Self {
+impl ProducerBatch {
+    fn new(run: &LoadRun) -> Self {
         Self {
             keys: Vec::new(),
             bytes: vec![0; run.load.batch as usize * run.workload.message_size()],
-            spread: run.queues.len() > 1 && run.topic.config().routing == Routing::Key,
+            route_by_key: run.queues.len() > 1 && run.topic.config().routing == Routing::Key,
         }
     }
 
-    fn fill(&mut self, run: &Run, turn: u64, count: usize, due: Duration) {
+    fn fill(&mut self, run: &LoadRun, sequence: u64, count: usize, due: Duration) {
         self.keys.clear();
-        self.keys.extend(run.workload.keys_of_batch(turn).take(count));
+        self.keys.extend(run.workload.keys_of_batch(sequence).take(count));
         let messages = self.bytes.chunks_exact_mut(run.workload.message_size());
-        for (place, (&key, message)) in self.keys.iter().zip(messages).enumerate() {
-            run.workload.write_message(key, Stamp::new(due, place), message);
+        for (index, (&key, message)) in self.keys.iter().zip(messages).enumerate() {
+            run.workload.write_message(key, SendStamp::new(due, index), message);
         }
     }
 
-    fn append(&self, run: &Run, turn: u64) -> Result {
-        let queue = &run.queues[run.workload.lane_of(turn)];
-        let message = |place: usize| {
+    fn append(&self, run: &LoadRun, sequence: u64) -> Result {
+        let queue = &run.queues[run.workload.shard_of(sequence)];
+        let message = |index: usize| {
             let size = run.workload.message_size();
-            let (key, value) = self.bytes[place * size..][..size].split_at(run.workload.key_size());
+            let (key, value) = self.bytes[index * size..][..size].split_at(run.workload.key_size());
             NewMessage::new(key, value)
         };
         let all = || (0..self.keys.len()).map(message).collect::<Vec<_>>();
-        let first = match (self.spread, self.keys.len()) {
+        let first = match (self.route_by_key, self.keys.len()) {
             (false, 1) => queue.append(message(0))?,
             (false, _) => queue.append_batch(&all())?,
             (true, 1) => run.topic.append(message(0))?,
             (true, _) => {
-                let places = run.topic.append_batch(&all())?;
-                run.audit.acknowledge(&self.keys, places.iter().map(|place| place.offset));
+                let appended = run.topic.append_batch(&all())?;
+                run.verifier.acknowledge(&self.keys, appended.iter().map(|it| it.offset));
                 return Ok(());
             }
         };
-        run.audit.acknowledge(&self.keys, first.offset..);
+        run.verifier.acknowledge(&self.keys, first.offset..);
         Ok(())
     }
 }

@@ -4,48 +4,48 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::pace::Tally;
-use super::plan::{Load, Shape};
+use super::plan::{LoadOptions, MessageShape};
+use super::schedule::WorkerStats;
 
 #[derive(Serialize)]
-pub struct Report {
+pub struct BenchReport {
     pub dir: String,
     pub interrupted: bool,
-    pub load: Load,
-    pub shape: Shape,
+    pub load: LoadOptions,
+    pub shape: MessageShape,
     pub queues: u32,
     pub settings: BTreeMap<&'static str, String>,
-    pub append: Appends,
-    pub consume: Option<Work>,
-    pub lookup: Option<Work>,
-    pub disk: Disk,
-    pub compaction: Option<Compaction>,
-    pub check: Option<Check>,
-    pub memory: Memory,
-    pub timeline: Vec<Sample>,
+    pub append: AppendReport,
+    pub consume: Option<WorkReport>,
+    pub lookup: Option<WorkReport>,
+    pub disk: DiskReport,
+    pub compaction: Option<CompactionReport>,
+    pub check: Option<TableCheck>,
+    pub memory: MemoryReport,
+    pub timeline: Vec<TimelineSample>,
 }
 
 /// What the threads of one kind did.
 #[derive(Serialize)]
-pub struct Work {
+pub struct WorkReport {
     pub count: u64,
     /// Offsets that were gone before a consumer came, or look-ups of absent keys.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub absent: Option<u64>,
     pub seconds: f64,
     pub per_second: f64,
-    /// Of keys and values.
+    /// Counts keys and values only.
     pub bytes_per_second: f64,
     pub latency_us: Option<Latency>,
 }
 
 #[derive(Serialize)]
-pub struct Appends {
+pub struct AppendReport {
     #[serde(flatten)]
-    pub work: Work,
+    pub work: WorkReport,
     pub unsent: u64,
     pub queues_written: u64,
-    /// The sync of what was left unsynced, which the rate leaves out.
+    /// The time of the final sync, which the rate leaves out.
     pub flush_seconds: f64,
 }
 
@@ -58,9 +58,9 @@ pub struct Latency {
     pub max: f64,
 }
 
-/// How the store stood at the end of the load, before any explicit compaction.
+/// Disk use at the end of the load, before any explicit compaction.
 #[derive(Serialize)]
-pub struct Disk {
+pub struct DiskReport {
     /// The keys and values of all messages.
     pub appended_bytes: u64,
     /// What the device wrote meanwhile, for this and any other process.
@@ -79,7 +79,7 @@ pub struct Disk {
 
 /// The explicit compaction.
 #[derive(Serialize)]
-pub struct Compaction {
+pub struct CompactionReport {
     pub seconds: f64,
     pub messages_removed: u64,
     pub rewritten_bytes: u64,
@@ -89,20 +89,20 @@ pub struct Compaction {
 
 /// The check of the final table.
 #[derive(Serialize)]
-pub struct Check {
+pub struct TableCheck {
     pub rows: u64,
     pub seconds: f64,
 }
 
 #[derive(Default, Serialize)]
-pub struct Memory {
+pub struct MemoryReport {
     pub peak_anonymous_bytes: Option<u64>,
     pub peak_resident_bytes: Option<u64>,
 }
 
 /// The run so far, at one moment.
 #[derive(Clone, Copy, Default, Serialize)]
-pub struct Sample {
+pub struct TimelineSample {
     pub seconds: f64,
     pub messages: u64,
     pub written_keys: u64,
@@ -118,19 +118,19 @@ pub fn per_second(amount: u64, seconds: f64) -> f64 {
     if seconds > 0.0 { amount as f64 / seconds } else { 0.0 }
 }
 
-impl Work {
+impl WorkReport {
     /// `bytes` is how many bytes of keys and values the work moved.
-    pub fn new(tally: &Tally, bytes: u64) -> Self {
-        let micros = |quantile| tally.latency.value_at_quantile(quantile) as f64 / 1000.0;
+    pub fn new(stats: &WorkerStats, bytes: u64) -> Self {
+        let micros = |quantile| stats.latency.value_at_quantile(quantile) as f64 / 1000.0;
         let [p50, p90, p99, p999, max] = [0.5, 0.9, 0.99, 0.999, 1.0].map(micros);
-        let seconds = tally.ended.as_secs_f64();
+        let seconds = stats.ended.as_secs_f64();
         Self {
-            count: tally.count,
-            absent: Some(tally.absent),
+            count: stats.count,
+            absent: Some(stats.absent),
             seconds,
-            per_second: per_second(tally.count, seconds),
+            per_second: per_second(stats.count, seconds),
             bytes_per_second: per_second(bytes, seconds),
-            latency_us: (tally.count != 0).then_some(Latency { p50, p90, p99, p999, max }),
+            latency_us: (stats.count != 0).then_some(Latency { p50, p90, p99, p999, max }),
         }
     }
 }

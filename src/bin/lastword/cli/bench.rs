@@ -8,8 +8,8 @@ use lastword::{StoreConfig, TopicConfig};
 use tempfile::TempDir;
 
 use super::context::Context;
-use super::parse::{self, Setting};
-use crate::bench::{self, Load, Plan, Shape};
+use super::parse::{self, NameValue};
+use crate::bench::{self, BenchPlan, LoadOptions, MessageShape};
 use crate::output;
 use crate::process::failure::{Failure, Result};
 use crate::process::interrupt::Interrupt;
@@ -25,7 +25,7 @@ Examples:
 /// Measure appends, reads, look-ups and compaction together, on a temporary store at --dir
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Args {
+pub struct BenchArgs {
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
@@ -43,18 +43,18 @@ pub struct Args {
     keep: bool,
 
     #[command(flatten)]
-    load: Load,
+    load: LoadOptions,
 
     #[command(flatten)]
-    shape: Shape,
+    shape: MessageShape,
 
     #[command(flatten)]
-    settings: Settings,
+    settings: BenchSettings,
 }
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Settings")]
-struct Settings {
+struct BenchSettings {
     /// The number of queues
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
     queues: u32,
@@ -73,10 +73,10 @@ struct Settings {
 
     /// Any other setting of the topic or the store
     #[arg(long, value_name = "NAME=VALUE", value_parser = parse::setting)]
-    set: Vec<Setting>,
+    set: Vec<NameValue>,
 }
 
-pub fn run(context: &Context, mut args: Args) -> Result {
+pub fn run(context: &Context, mut args: BenchArgs) -> Result {
     if context.no_compactor {
         args.load.compactors = 0;
     }
@@ -88,22 +88,18 @@ pub fn run(context: &Context, mut args: Args) -> Result {
         output::tell(format_args!("the store will be kept in {}", dir.path().display()));
     }
     let report = bench::run(&plan, dir.path(), interrupt)?;
-    if args.json {
-        output::say(serde_json::to_string(&report).map_err(Failure::other)?)
-    } else {
-        output::say(report)
-    }
+    if args.json { output::say_json(&report) } else { output::say(report) }
 }
 
-fn plan(args: &Args) -> Result<Plan> {
-    let Settings { queues, routing, durability, compression, set } = &args.settings;
+fn plan(args: &BenchArgs) -> Result<BenchPlan> {
+    let BenchSettings { queues, routing, durability, compression, set } = &args.settings;
     let mut topic = TopicConfig::default().queues(*queues);
     topic.set("routing", routing)?;
     topic.set("durability", durability)?;
     topic.set("compression.type", compression)?;
     // Without a background thread nothing would sync or index, so 0 means one paused thread.
     let mut store = StoreConfig::default().compaction_threads(args.load.compactors.max(1));
-    for Setting { name, value } in set {
+    for NameValue { name, value } in set {
         if name == "compaction.threads" {
             return Err(Failure::usage("give compaction.threads as --compactors"));
         } else if store.settings().iter().any(|(known, _)| known == name) {
@@ -112,8 +108,8 @@ fn plan(args: &Args) -> Result<Plan> {
             topic.set(name, value)?;
         }
     }
-    let Args { interval: sample_interval, compact, shape, .. } = *args;
-    let plan = Plan { load: args.load.clone(), shape, topic, store, sample_interval, compact };
+    let BenchArgs { interval: sample_interval, compact, shape, .. } = *args;
+    let plan = BenchPlan { load: args.load.clone(), shape, topic, store, sample_interval, compact };
     plan.check().map(|()| plan)
 }
 

@@ -1,4 +1,4 @@
-//! The file in which `consume --checkpoint` keeps its place.
+//! The file in which `consume --checkpoint` saves its positions.
 
 use std::fs;
 use std::io::{self, Write};
@@ -58,13 +58,13 @@ impl<'a> CheckpointFile<'a> {
         })
     }
 
-    /// A crash leaves the old place or the new. The old one only repeats messages, so the
+    /// A crash leaves the old checkpoint or the new. The old one only repeats messages, so the
     /// directory needs no sync.
     fn replace(&self, bytes: &[u8]) -> io::Result<()> {
-        let mut draft = NamedTempFile::new_in(self.dir())?;
-        draft.write_all(bytes)?;
-        draft.as_file().sync_all()?;
-        draft.persist(self.0)?;
+        let mut temporary = NamedTempFile::new_in(self.dir())?;
+        temporary.write_all(bytes)?;
+        temporary.as_file().sync_all()?;
+        temporary.persist(self.0)?;
         Ok(())
     }
 }

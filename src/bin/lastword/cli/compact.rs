@@ -1,4 +1,4 @@
-//! `compact`.
+//! `compact`: compacts one topic now.
 
 use std::ops::ControlFlow;
 
@@ -13,19 +13,19 @@ use crate::process::interrupt::Interrupt;
 /// Expire, apply retention and compact all that a topic's settings allow, now
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  lastword compact prices")]
-pub struct Args {
+pub struct CompactArgs {
     /// The topic's name
     topic: String,
 }
 
-pub fn run(context: &Context, args: &Args) -> Result {
+pub fn run(context: &Context, args: &CompactArgs) -> Result {
     let interrupt = Interrupt::catch()?;
     output::say(context.write(|store| compact(&store.topic(&args.topic)?, &interrupt))?)
 }
 
-/// Returns what to say of it.
+/// Returns the summary to print.
 fn compact(topic: &Topic, interrupt: &Interrupt) -> Result<String> {
-    let bar = progress::share("compacting");
+    let bar = progress::percent("compacting");
     let report = topic.compact_with(|progress| {
         bar.set_length(progress.total);
         bar.set_position(progress.done);
@@ -42,7 +42,8 @@ fn compact(topic: &Topic, interrupt: &Interrupt) -> Result<String> {
     );
     let held_back = |queue: &&QueueStats| stats::is_held_back(queue.compaction);
     for queue in queues.iter().filter(held_back) {
-        summary += &format!("\nqueue {}: {}", queue.queue, stats::why(queue, &topic.config()));
+        summary +=
+            &format!("\nqueue {}: {}", queue.queue, stats::reason_for(queue, &topic.config()));
     }
     Ok(summary)
 }

@@ -4,7 +4,7 @@ use lastword::{CompactionStart, OpenMode, Store, StoreConfig};
 use serde_json::Value;
 
 use super::context::Context;
-use super::parse::{self, Setting};
+use super::parse::{self, NameValue};
 use crate::output::{self, text};
 use crate::process::failure::{Result, Status};
 use crate::server;
@@ -15,10 +15,10 @@ use crate::server;
 Examples:
   lastword config
   lastword config --set compaction.memory.bytes=512MiB --set compaction.threads=2")]
-pub struct Args {
+pub struct ConfigArgs {
     /// Change a setting. Sizes and times take units
     #[arg(long = "set", value_name = "NAME=VALUE", value_parser = parse::setting)]
-    settings: Vec<Setting>,
+    settings: Vec<NameValue>,
 
     /// Give a setting its default again, as if it had never been set
     #[arg(long, value_name = "NAME")]
@@ -33,7 +33,7 @@ pub struct Args {
     json: bool,
 }
 
-pub fn run(context: &Context, args: &Args) -> Result {
+pub fn run(context: &Context, args: &ConfigArgs) -> Result {
     let shown = (args.settings.is_empty() && args.unset.is_empty()).then(|| context.read());
     let config = match shown {
         Some(Ok(store)) => store.config(),
@@ -46,15 +46,15 @@ pub fn run(context: &Context, args: &Args) -> Result {
         return output::say(as_json(settings));
     }
     let served = config.with_defaults(server::store_defaults()).settings();
-    let remark = |name: &str, value: &str| match served.iter().find(|(other, _)| *other == name) {
+    let note = |name: &str, value: &str| match served.iter().find(|(other, _)| *other == name) {
         _ if config.is_set(name) => SET.into(),
         Some((_, served)) if served != value => format!("{served} under serve"),
         _ => String::new(),
     };
-    output::say(as_table(settings, remark))
+    output::say(as_table(settings, note))
 }
 
-fn change(context: &Context, args: &Args) -> Result<StoreConfig> {
+fn change(context: &Context, args: &ConfigArgs) -> Result<StoreConfig> {
     let apply = |config: &mut StoreConfig| {
         args.unset.iter().try_for_each(|name| config.unset(name))?;
         args.settings.iter().try_for_each(|setting| config.set(&setting.name, &setting.value))?;
@@ -69,16 +69,16 @@ fn change(context: &Context, args: &Args) -> Result<StoreConfig> {
     })
 }
 
-/// The remark on a setting that somebody chose, even if it equals the default.
+/// Marks a setting that was set explicitly, even to its default.
 pub const SET: &str = "set";
 
-type Settings<'a> = Vec<(&'a str, String)>;
+type SettingValues<'a> = Vec<(&'a str, String)>;
 
-pub fn as_json(settings: Settings<'_>) -> Value {
+pub fn as_json(settings: SettingValues<'_>) -> Value {
     settings.into_iter().collect()
 }
 
-pub fn as_table(settings: Settings<'_>, remark: impl Fn(&str, &str) -> String) -> text::Table {
+pub fn as_table(settings: SettingValues<'_>, note: impl Fn(&str, &str) -> String) -> text::Table {
     let mut table = text::Table::new(&["setting", "value", "", ""]);
     for (name, value) in settings {
         let with_units = match value.parse() {
@@ -88,7 +88,7 @@ pub fn as_table(settings: Settings<'_>, remark: impl Fn(&str, &str) -> String) -
             Ok(bytes @ 1024..) if name.contains(".bytes") => text::bytes(bytes),
             _ => String::new(),
         };
-        table.row(&[&name, &value, &with_units, &remark(name, &value)]);
+        table.row(&[&name, &value, &with_units, &note(name, &value)]);
     }
     table
 }

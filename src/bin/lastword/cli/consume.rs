@@ -7,12 +7,12 @@ use lastword::{Checkpoint, Consumer, ErrorKind, ReadOptions, Seek, Store, Topic}
 
 use super::checkpoint::CheckpointFile;
 use super::context::Context;
-use super::parse::{self, Time};
-use crate::output::{self, Printer, Style};
+use super::parse::{self, TimeArg};
+use crate::output::{self, PrintOptions, Printer};
 use crate::process::failure::{Failure, Result, Status};
 use crate::process::interrupt::{self, Interrupt};
 
-/// The most messages that are printed between two saves of the place.
+/// The most messages that are printed between two saves of the checkpoint.
 const POLL_MESSAGES: usize = 50_000;
 
 /// Print messages in order, up to the end as it was at the start
@@ -24,7 +24,7 @@ Examples:
   lastword consume prices --since 2h --format csv
   lastword consume prices --checkpoint prices.checkpoint
   lastword consume prices --group billing")]
-pub struct Args {
+pub struct ConsumeArgs {
     /// The topic's name
     topic: String,
 
@@ -38,7 +38,7 @@ pub struct Args {
 
     /// Start at this timestamp: an RFC 3339 time, a date, milliseconds since 1970, or an age
     #[arg(long, value_name = "TIME", value_parser = parse::time, conflicts_with = "from")]
-    since: Option<Time>,
+    since: Option<TimeArg>,
 
     /// Stop after this many messages
     #[arg(long, value_name = "N")]
@@ -61,19 +61,19 @@ pub struct Args {
     group: Option<String>,
 
     #[command(flatten)]
-    style: Style,
+    style: PrintOptions,
 }
 
-pub fn run(context: &Context, args: &Args) -> Result {
+pub fn run(context: &Context, args: &ConsumeArgs) -> Result {
     let interrupt = Interrupt::catch()?;
     let consume = |store: &Store| {
-        let mut session = Session::open(context, store, args)?;
+        let mut session = ConsumeSession::open(context, store, args)?;
         let printed = session.print(&interrupt);
         printed.and(session.consumer.close().map_err(Failure::from))
     };
-    let done =
+    let result =
         if args.group.is_some() { context.write(consume) } else { consume(&context.read()?) };
-    done.map_err(|failure| with_remedy(failure, args))
+    result.map_err(|failure| with_remedy(failure, args))
 }
 
 pub fn check_start(start: Seek, queue: Option<u32>, topic: &Topic) -> Result {
@@ -83,7 +83,7 @@ pub fn check_start(start: Seek, queue: Option<u32>, topic: &Topic) -> Result {
     Ok(())
 }
 
-fn with_remedy(failure: Failure, args: &Args) -> Failure {
+fn with_remedy(failure: Failure, args: &ConsumeArgs) -> Failure {
     let step = match (&args.checkpoint, &args.group) {
         _ if failure.status() != Status::PositionLost => return failure,
         (Some(path), _) => format!("remove {}", path.display()),
@@ -95,21 +95,22 @@ fn with_remedy(failure: Failure, args: &Args) -> Failure {
     failure.and(format_args!("to do so, discard what was read and {step}"))
 }
 
-struct Session<'a> {
-    args: &'a Args,
+struct ConsumeSession<'a> {
+    args: &'a ConsumeArgs,
     consumer: Consumer,
     file: Option<CheckpointFile<'a>>,
-    /// The place that was last saved or committed.
+    /// The checkpoint that was last saved or committed.
     saved: Option<Checkpoint>,
 }
 
-impl<'a> Session<'a> {
-    fn open(context: &Context, store: &Store, args: &'a Args) -> Result<Self> {
+impl<'a> ConsumeSession<'a> {
+    fn open(context: &Context, store: &Store, args: &'a ConsumeArgs) -> Result<Self> {
         let topic = store.topic(&args.topic)?;
         check_start(args.from, args.queue, &topic)?;
         // A year, a date with no dashes, or seconds since 1970, is also a number of milliseconds.
-        if let Some(Time::At(1900..2100 | 19_000_101..21_000_101 | 1_000_000_000..4_000_000_000)) =
-            args.since
+        if let Some(TimeArg::At(
+            1900..2100 | 19_000_101..21_000_101 | 1_000_000_000..4_000_000_000,
+        )) = args.since
         {
             output::tell("note: --since names a time in early 1970; a number is milliseconds");
         }
@@ -132,19 +133,19 @@ impl<'a> Session<'a> {
 
     fn print(&mut self, interrupt: &Interrupt) -> Result {
         self.check_positions()?;
-        // A place that cannot be saved is better found out before anything is printed.
+        // Fail before anything is printed if the checkpoint cannot be saved.
         self.save()?;
         if self.args.follow && self.args.group.is_some() {
             output::tell("note: no other process can write the store while a group is followed");
         }
         let mut printer = Printer::new(self.args.style);
-        let (mut left, mut trouble) = (self.args.max.unwrap_or(usize::MAX), None);
+        let (mut left, mut first_damage) = (self.args.max.unwrap_or(usize::MAX), None);
         printer.flush()?;
         while left > 0 && !interrupt.requested() {
             let polled = match self.consumer.poll(left.min(POLL_MESSAGES), Duration::ZERO) {
                 Ok(polled) => polled,
                 Err(error) => {
-                    self.survive(error, &mut trouble)?;
+                    self.handle_poll_error(error, &mut first_damage)?;
                     continue;
                 }
             };
@@ -154,17 +155,17 @@ impl<'a> Session<'a> {
             left -= polled.len();
             if polled.is_caught_up() && left > 0 {
                 if !self.args.follow {
-                    return trouble.map_or(Ok(()), Err);
+                    return first_damage.map_or(Ok(()), Err);
                 }
                 std::thread::sleep(interrupt::POLL);
                 self.consumer.topic().refresh()?;
             }
         }
-        trouble.map_or(Ok(()), Err)?;
+        first_damage.map_or(Ok(()), Err)?;
         if self.args.follow || left == 0 { Ok(()) } else { interrupt.check() }
     }
 
-    /// A lost position voids all that was read, so it is reported before any more is printed.
+    /// A lost position invalidates all that was read, so it is reported before more is printed.
     fn check_positions(&self) -> Result {
         for mut position in self.consumer.checkpoint().positions() {
             let queue = self.consumer.topic().queue(position.queue())?;
@@ -178,35 +179,39 @@ impl<'a> Session<'a> {
 
     /// Damage in one queue ends the command only when a poll reports damage again: by then the
     /// other queues have nothing left to print, or are damaged too.
-    fn survive(&self, error: lastword::Error, trouble: &mut Option<Failure>) -> Result {
+    fn handle_poll_error(
+        &self,
+        error: lastword::Error,
+        first_damage: &mut Option<Failure>,
+    ) -> Result {
         let failure = Failure::from(error.clone());
-        match (error.kind(), &*trouble) {
+        match (error.kind(), &*first_damage) {
             (ErrorKind::Stale, _) => self.consumer.topic().refresh()?,
-            (ErrorKind::Damaged, None) => *trouble = Some(failure),
+            (ErrorKind::Damaged, None) => *first_damage = Some(failure),
             _ => return Err(failure),
         }
         Ok(())
     }
 
-    /// Called only when all that was polled has left the process, so that no message is skipped.
+    /// Saves the checkpoint. The caller has flushed all that was polled, so no message is skipped.
     fn save(&mut self) -> Result {
         let reached = self.consumer.checkpoint();
-        // With --queue, the file's places in the other queues stay as they were.
-        let mut place = self
+        // With --queue, the saved positions of the other queues stay as they were.
+        let mut checkpoint = self
             .saved
             .clone()
             .filter(|_| self.args.queue.is_some())
             .unwrap_or_else(|| reached.clone());
-        reached.positions().try_for_each(|position| place.set(position))?;
-        if self.saved.as_ref() == Some(&place) {
+        reached.positions().try_for_each(|position| checkpoint.set(position))?;
+        if self.saved.as_ref() == Some(&checkpoint) {
             return Ok(());
         }
         if let Some(file) = &self.file {
-            file.save(&place)?;
+            file.save(&checkpoint)?;
         } else if self.args.group.is_some() {
             self.consumer.commit()?;
         }
-        self.saved = Some(place);
+        self.saved = Some(checkpoint);
         Ok(())
     }
 }

@@ -8,9 +8,9 @@ use crate::output;
 use crate::process::descriptors;
 use crate::process::failure::{Failure, Result};
 
-/// How often a read starts again when a writer has overtaken it.
-pub const RETRIES: usize = 20;
-/// The descriptors that a reader leaves for all but the store's cache of them.
+/// How often a read is retried when a concurrent writer has made it stale.
+pub const STALE_RETRIES: usize = 20;
+/// The descriptors that a reader keeps for everything but the store's file cache.
 const SPARE_DESCRIPTORS: usize = 32;
 
 #[derive(clap::Args)]
@@ -26,10 +26,10 @@ pub struct Context {
 }
 
 impl Context {
-    /// Opens the store only to read it, which works beside a process that writes it.
+    /// Opens the store read-only, which works beside a process that writes it.
     pub fn read(&self) -> Result<Store> {
         let mut options = Store::options().mode(OpenMode::ReadOnly);
-        // Unsynced messages outlast the writer's compaction only while their file is kept open.
+        // Unsynced messages survive the writer's compaction only while their file is kept open.
         if let Some(limit) = descriptors::raise_limit() {
             options = options.max_open_files(limit.saturating_sub(SPARE_DESCRIPTORS));
         }
@@ -50,35 +50,35 @@ impl Context {
         })
     }
 
-    /// Does `work` on the store as it is now, and again if a writer overtakes it.
-    pub fn read_whole<T>(&self, work: impl Fn(&Store) -> lastword::Result<T>) -> Result<T> {
-        for _ in 0..RETRIES {
+    /// Runs `work` on a read-only store, and again on a fresh one if a writer made it stale.
+    pub fn read_with_retries<T>(&self, work: impl Fn(&Store) -> lastword::Result<T>) -> Result<T> {
+        for _ in 0..STALE_RETRIES {
             match work(&self.read()?) {
                 Err(error) if error.kind() == ErrorKind::Stale => {}
-                done => return Ok(done?),
+                result => return Ok(result?),
             }
         }
         Ok(work(&self.read()?)?)
     }
 
-    /// Makes one change to a store that must be there, with no background work.
+    /// Makes one change to an existing store, with no background work.
     pub fn write<T>(&self, change: impl FnOnce(&Store) -> Result<T>) -> Result<T> {
-        self.with_store(quiet().mode(OpenMode::Existing), change)
+        self.with_store(without_threads().mode(OpenMode::Existing), change)
     }
 
-    /// The same, but makes the store if there is none.
+    /// Makes one change with no background work, and creates the store if there is none.
     pub fn create<T>(&self, change: impl FnOnce(&Store) -> Result<T>) -> Result<T> {
-        self.with_store(quiet().mode(OpenMode::Create), change)
+        self.with_store(without_threads().mode(OpenMode::Create), change)
     }
 
-    /// The options of a command that runs for long, with the compactor unless that was declined.
+    /// The options for a long-running command: the compactor runs unless `--no-compactor` is given.
     pub fn running(&self, mode: OpenMode) -> OpenOptions {
         let compaction =
             if self.no_compactor { CompactionStart::Paused } else { CompactionStart::Running };
         Store::options().mode(mode).compaction(compaction)
     }
 
-    /// Opens the store for writing, and closes it whatever becomes of `work`.
+    /// Opens the store for writing, runs `work`, and closes the store even if that fails.
     pub fn with_store<T>(
         &self,
         options: OpenOptions,
@@ -87,13 +87,13 @@ impl Context {
         output::show_engine_warnings();
         let store = self.open(&options)?;
         match (work(&store), store.close()) {
-            (done, Ok(())) => done,
+            (result, Ok(())) => result,
             (Ok(_), Err(error)) => Err(error.into()),
             (Err(failure), Err(error)) => Err(failure.then(error.into())),
         }
     }
 }
 
-fn quiet() -> OpenOptions {
+fn without_threads() -> OpenOptions {
     Store::options().config(|config| config.compaction_threads(0))
 }

@@ -1,4 +1,4 @@
-//! `demo`: the main job, shown on a temporary store.
+//! `demo`: shows compaction on a temporary store.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -13,23 +13,23 @@ use crate::process::scratch;
 
 const QUEUES: u32 = 8;
 const UPDATES_PER_KEY: u64 = 100;
-const BATCH: usize = 10_000;
-/// Work that is due starts within 10 seconds, so this much without any is a fault.
-const PATIENCE: Duration = Duration::from_secs(120);
+const BATCH_MESSAGES: usize = 10_000;
+/// A compaction that is due starts within 10 seconds, so waiting this long means a fault.
+const COMPACTOR_TIMEOUT: Duration = Duration::from_secs(120);
 
-type Table = HashMap<Vec<u8>, Vec<u8>>;
+type KeyValues = HashMap<Vec<u8>, Vec<u8>>;
 
 /// Show compaction at work on a temporary store
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  lastword demo\n  lastword demo --updates 10000000")]
-pub struct Args {
+pub struct DemoArgs {
     /// How many updates to write
     #[arg(long, value_name = "N", default_value_t = 1_000_000)]
     #[arg(value_parser = clap::value_parser!(u64).range(10_000..=100_000_000))]
     updates: u64,
 }
 
-pub fn run(args: &Args) -> Result {
+pub fn run(args: &DemoArgs) -> Result {
     let interrupt = Interrupt::catch()?;
     let dir = scratch::dir_in(&std::env::temp_dir(), "lastword-demo-");
     let dir = dir.map_err(|error| Failure::other(format!("cannot make a directory: {error}")))?;
@@ -47,13 +47,13 @@ pub fn run(args: &Args) -> Result {
 fn write_updates(topic: &Topic, updates: u64, interrupt: &Interrupt) -> Result {
     let (started, keys) = (Instant::now(), updates / UPDATES_PER_KEY);
     let bar = progress::count("writing", updates);
-    for first in (0..updates).step_by(BATCH) {
+    for first in (0..updates).step_by(BATCH_MESSAGES) {
         interrupt.check()?;
         let update = |n: u64| {
             let (key, cents) = (n % keys, 10_000 + n * 7919 % 90_000);
             (format!("item-{key:05}"), format!("{}.{:02}", cents / 100, cents % 100))
         };
-        let batch: Vec<_> = (first..updates).take(BATCH).map(update).collect();
+        let batch: Vec<_> = (first..updates).take(BATCH_MESSAGES).map(update).collect();
         let messages: Vec<_> =
             batch.iter().map(|(key, price)| NewMessage::new(key, price)).collect();
         topic.append_batch(&messages)?;
@@ -68,20 +68,20 @@ fn write_updates(topic: &Topic, updates: u64, interrupt: &Interrupt) -> Result {
     ))
 }
 
-/// Only watches: nothing here asks for a compaction.
+/// Waits for the background compactor, without asking for a compaction.
 fn await_compactor(topic: &Topic, interrupt: &Interrupt) -> Result<Vec<QueueStats>> {
     let (started, bar) = (Instant::now(), progress::spinner("watching the background compactor"));
     let busy = [CompactionState::Due, CompactionState::Running];
-    while started.elapsed() < PATIENCE {
+    while started.elapsed() < COMPACTOR_TIMEOUT {
         interrupt.check()?;
         let queues = topic.stats()?;
         if let Some(error) = queues.iter().find_map(|queue| queue.trouble.clone()) {
             return Err(error.into());
         }
-        let settled = |queue: &QueueStats| {
+        let is_compacted = |queue: &QueueStats| {
             queue.compacted.messages_removed > 0 && !busy.contains(&queue.compaction)
         };
-        if queues.iter().all(settled) {
+        if queues.iter().all(is_compacted) {
             drop(bar);
             let waited = text::duration(started.elapsed());
             say(format_args!("The background compactor, unasked, was done {waited} later.\n"))?;
@@ -117,7 +117,7 @@ fn read_in_a_gap(topic: &Topic) -> Result {
 }
 
 fn compare_replay_with_table(topic: &Topic) -> Result {
-    let (mut replayed, mut count) = (Table::new(), 0);
+    let (mut replayed, mut count) = (KeyValues::new(), 0);
     let pair =
         |message: lastword::MessageRef<'_>| Some((message.key()?.into(), message.value()?.into()));
     for queue in topic.queues()? {

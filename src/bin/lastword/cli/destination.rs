@@ -21,7 +21,7 @@ impl Destination {
         }
     }
 
-    /// Returns once the messages are acknowledged, with the place of each.
+    /// Returns the queue and offset of each message, once they are acknowledged.
     pub fn append(&self, messages: &[NewMessage<'_>]) -> lastword::Result<Vec<Appended>> {
         match self {
             Self::Topic(topic) => topic.append_batch(messages),

@@ -4,13 +4,13 @@ use lastword::{ErrorKind, GroupDescription, GroupInfo, GroupQueue, Seek, Store};
 use serde_json::{Value, json};
 
 use super::context::Context;
-use super::parse::{self, Time};
+use super::parse::{self, TimeArg};
 use crate::output::{self, terminal, text};
 use crate::process::failure::Result;
 
 /// Create, list, describe, reset and delete groups of consumers
 #[derive(clap::Subcommand)]
-pub enum Command {
+pub enum GroupCommand {
     /// Create a group
     #[command(after_help = "\
 Examples:
@@ -39,7 +39,7 @@ Examples:
         #[arg(long)]
         json: bool,
     },
-    Reset(Reset),
+    Reset(ResetArgs),
     /// Delete a group and its offsets
     #[command(after_help = "Examples:\n  lastword group delete billing")]
     Delete {
@@ -55,15 +55,15 @@ Examples:
   lastword group reset billing orders --to earliest
   lastword group reset billing orders --to 2024-05-01 --dry-run
   lastword group reset billing orders --queue 3 --to 1200")]
-pub struct Reset {
+pub struct ResetArgs {
     /// The group's name
     group: String,
     /// The topic's name
     topic: String,
 
     /// earliest, latest, an offset of one queue, an RFC 3339 time, a date, or an age such as 2h
-    #[arg(long, value_name = "PLACE", value_parser = place)]
-    to: Place,
+    #[arg(long, value_name = "PLACE", value_parser = reset_target)]
+    to: ResetTarget,
 
     /// Only this queue
     #[arg(long, value_name = "Q")]
@@ -75,39 +75,37 @@ pub struct Reset {
 }
 
 #[derive(Clone, Copy)]
-enum Place {
+enum ResetTarget {
     Seek(Seek),
-    Time(Time),
+    Time(TimeArg),
 }
 
 /// A bare number is an offset.
-fn place(text: &str) -> Result<Place, &'static str> {
-    let time = || parse::time(text).ok().filter(|_| !text.starts_with('-')).map(Place::Time);
-    let place = parse::start(text).ok().map(Place::Seek).or_else(time);
-    place.ok_or(
+fn reset_target(text: &str) -> Result<ResetTarget, &'static str> {
+    let time = || parse::time(text).ok().filter(|_| !text.starts_with('-')).map(ResetTarget::Time);
+    let reset_target = parse::start(text).ok().map(ResetTarget::Seek).or_else(time);
+    reset_target.ok_or(
         "expected earliest, latest, an offset, an RFC 3339 time, a date, or an age such as 2h",
     )
 }
 
-pub fn run(context: &Context, command: Command) -> Result {
+pub fn run(context: &Context, command: GroupCommand) -> Result {
     match command {
-        Command::Create { group } => {
+        GroupCommand::Create { group } => {
             context.write(|store| Ok(store.group(&group)?.create()?))?;
             output::say(format_args!("created group {group:?}"))
         }
-        Command::List { topic, json } => {
+        GroupCommand::List { topic, json } => {
             let groups = list(&context.read()?, topic.as_deref())?;
             if json {
-                return groups
-                    .iter()
-                    .try_for_each(|group| output::say(output::json::text(&info_as_json(group))));
+                return groups.iter().try_for_each(|group| output::say_json(&info_as_json(group)));
             }
             output::say(as_table(&groups))
         }
-        Command::Describe { group, json } => describe(context, &group, json),
-        Command::Reset(args) if args.dry_run => output::say(reset(&context.read()?, &args)?),
-        Command::Reset(args) => output::say(context.write(|store| reset(store, &args))?),
-        Command::Delete { group } => {
+        GroupCommand::Describe { group, json } => describe(context, &group, json),
+        GroupCommand::Reset(args) if args.dry_run => output::say(reset(&context.read()?, &args)?),
+        GroupCommand::Reset(args) => output::say(context.write(|store| reset(store, &args))?),
+        GroupCommand::Delete { group } => {
             context.write(|store| Ok(store.group(&group)?.delete()?))?;
             output::say(format_args!("deleted group {group:?}"))
         }
@@ -123,23 +121,23 @@ fn list(store: &Store, topic: Option<&str>) -> Result<Vec<GroupInfo>> {
     Ok(groups)
 }
 
-/// Trouble is shown with all the rest, and then decides the exit status.
+/// An error in one queue is printed with the rest, and then decides the exit status.
 fn describe(context: &Context, name: &str, json: bool) -> Result {
-    let group = context.read_whole(|store| {
+    let group = context.read_with_retries(|store| {
         let group = store.group(name)?.describe()?;
-        let overtaken = group.trouble().filter(|error| error.kind() == ErrorKind::Stale).cloned();
-        overtaken.map_or(Ok(group), Err)
+        let stale = group.trouble().filter(|error| error.kind() == ErrorKind::Stale).cloned();
+        stale.map_or(Ok(group), Err)
     })?;
-    output::say(if json { output::json::text(&as_json(&group)) } else { as_text(&group) })?;
+    output::say(if json { output::json::to_string(&as_json(&group)) } else { as_text(&group) })?;
     group.trouble().map_or(Ok(()), |error| Err(error.clone().into()))
 }
 
-/// Returns what to say of it.
-fn reset(store: &Store, args: &Reset) -> Result<String> {
+/// Returns the summary to print.
+fn reset(store: &Store, args: &ResetArgs) -> Result<String> {
     let topic = store.topic(&args.topic)?;
     let to = match args.to {
-        Place::Seek(seek) => seek,
-        Place::Time(time) => Seek::Time(time.millis(store.now())),
+        ResetTarget::Seek(seek) => seek,
+        ResetTarget::Time(time) => Seek::Time(time.millis(store.now())),
     };
     super::consume::check_start(to, args.queue, &topic)?;
     let reset = store.group(&args.group)?.plan_reset(topic.name(), args.queue, to)?;
@@ -162,13 +160,13 @@ fn origin(group: &GroupInfo) -> &'static str {
     if group.auto_created { "automatically" } else { "on request" }
 }
 
-fn usage(group: &GroupInfo) -> String {
+fn state(group: &GroupInfo) -> String {
     let idle = |since| format!("idle since {}", text::time(since));
     group.idle_since.map_or("in use".into(), idle) + if group.lost { ", position lost" } else { "" }
 }
 
-/// Clients choose names. One that could be taken for another, or act on a terminal, is quoted.
-fn shown(name: &str) -> String {
+/// Quotes a name that could be mistaken for another, or act on a terminal. Clients choose names.
+fn quote_if_needed(name: &str) -> String {
     let quoted = format!("{name:?}");
     let plain = quoted.len() == name.len() + 2 && !name.is_empty() && !name.contains(' ');
     if plain { name.into() } else { quoted }
@@ -177,25 +175,30 @@ fn shown(name: &str) -> String {
 fn as_table(groups: &[GroupInfo]) -> text::Table {
     let mut table = text::Table::new(&["group", "created", "state", "topics"]).names_first();
     for group in groups {
-        table.row(&[&shown(&group.name), &origin(group), &usage(group), &group.topics.join(", ")]);
+        table.row(&[
+            &quote_if_needed(&group.name),
+            &origin(group),
+            &state(group),
+            &group.topics.join(", "),
+        ]);
     }
     table
 }
 
 fn as_text(GroupDescription { info, queues, .. }: &GroupDescription) -> String {
-    let headline = format!("group {:?}, created {}, {}", info.name, origin(info), usage(info));
+    let headline = format!("group {:?}, created {}, {}", info.name, origin(info), state(info));
     if queues.is_empty() {
         return format!("{headline}\nit has no offsets");
     }
     let mut table = text::Table::new(&["topic", "queue", "offset", "end", "lag", ""]).names_first();
     for queue in queues {
-        let remark = match queue {
+        let note = match queue {
             GroupQueue { lost: true, .. } => "position lost: rebuild, after a reset".to_owned(),
             GroupQueue { lag: None, .. } => "the queue cannot be read".to_owned(),
             _ => terminal::escape(queue.metadata.as_bytes(), &[]),
         };
         let [offset, end, lag] = [queue.offset, queue.end, queue.lag].map(or_blank);
-        table.row(&[&queue.topic, &queue.queue, &offset, &end, &lag, &remark]);
+        table.row(&[&queue.topic, &queue.queue, &offset, &end, &lag, &note]);
     }
     format!("{headline}\n\n{table}")
 }

@@ -13,7 +13,7 @@ use crate::process::failure::Result;
 #[command(
     after_help = "Examples:\n  find lastword-data -name '*.seg' -exec lastword inspect {} \\;"
 )]
-pub struct Args {
+pub struct InspectArgs {
     /// A file named *.seg, or one that a repair set aside
     file: PathBuf,
 
@@ -23,7 +23,7 @@ pub struct Args {
 }
 
 /// Lists all that can be read, and fails if anything cannot.
-pub fn run(args: &Args) -> Result {
+pub fn run(args: &InspectArgs) -> Result {
     let segment = SegmentFile::open(&args.file)?;
     if !args.json {
         output::say(row([

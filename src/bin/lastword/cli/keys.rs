@@ -5,17 +5,17 @@ use std::time::Duration;
 
 use lastword::{Appended, Condition, ErrorKind, Header, NewMessage, Queue};
 
-use super::context::{Context, RETRIES};
+use super::context::{Context, STALE_RETRIES};
 use super::destination::Destination;
-use super::parse::{self, Setting};
-use crate::output::{self, Printer, Style, terminal};
+use super::parse::{self, NameValue};
+use crate::output::{self, PrintOptions, Printer, terminal};
 use crate::process::failure::{Failure, Result, Status};
 
 /// How much of a table with unsynced messages is read before any of it is printed.
-const READ_AHEAD: usize = 32 << 20;
+const READ_AHEAD_BYTES: usize = 32 << 20;
 
 #[derive(clap::Args)]
-struct Key {
+struct KeyArgs {
     /// The topic's name
     topic: String,
 
@@ -28,7 +28,7 @@ struct Key {
     queue: Option<u32>,
 }
 
-impl Key {
+impl KeyArgs {
     fn bytes(&self) -> &[u8] {
         self.key.as_encoded_bytes()
     }
@@ -41,9 +41,9 @@ Examples:
   lastword put prices AAPL 191.4
   lastword put locks nightly-job host-7 --if-absent --ttl 10m
   lastword put counters visits 42 --if-offset 7")]
-pub struct Put {
+pub struct PutArgs {
     #[command(flatten)]
-    key: Key,
+    key: KeyArgs,
 
     /// The value, which may be empty
     #[arg(allow_negative_numbers = true)]
@@ -67,10 +67,10 @@ pub struct Put {
 
     /// Give the message a header
     #[arg(long = "header", value_name = "NAME=VALUE", value_parser = parse::header)]
-    headers: Vec<Setting>,
+    headers: Vec<NameValue>,
 }
 
-pub fn put(context: &Context, args: &Put) -> Result {
+pub fn put(context: &Context, args: &PutArgs) -> Result {
     let headers: Vec<_> = args.headers.iter().map(|h| Header::new(&h.name, &h.value)).collect();
     let message =
         NewMessage::new(args.key.bytes(), args.value.as_encoded_bytes()).headers(&headers);
@@ -83,23 +83,23 @@ pub fn put(context: &Context, args: &Put) -> Result {
 /// Delete a key, and print the tombstone's queue and offset
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  lastword delete prices TWTR")]
-pub struct Delete {
+pub struct DeleteArgs {
     #[command(flatten)]
-    key: Key,
+    key: KeyArgs,
 
     /// Only if the key's latest message has this offset
     #[arg(long, value_name = "N")]
     if_offset: Option<u64>,
 }
 
-pub fn delete(context: &Context, args: &Delete) -> Result {
+pub fn delete(context: &Context, args: &DeleteArgs) -> Result {
     let tombstone = NewMessage::tombstone(args.key.bytes());
     append(context, &args.key, tombstone, args.if_offset.map(Condition::Offset))
 }
 
 fn append(
     context: &Context,
-    key: &Key,
+    key: &KeyArgs,
     message: NewMessage<'_>,
     condition: Option<Condition>,
 ) -> Result {
@@ -115,17 +115,17 @@ fn append(
 /// Print a key's latest value
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  lastword get prices AAPL\n  lastword get prices AAPL --json")]
-pub struct Get {
+pub struct GetArgs {
     #[command(flatten)]
-    key: Key,
+    key: KeyArgs,
 
     /// Print the whole message as JSON
     #[arg(long)]
     json: bool,
 }
 
-pub fn get(context: &Context, Get { key, json }: &Get) -> Result {
-    let found = context.read_whole(|store| {
+pub fn get(context: &Context, GetArgs { key, json }: &GetArgs) -> Result {
+    let found = context.read_with_retries(|store| {
         let topic = store.topic(&key.topic)?;
         match key.queue {
             Some(number) => topic.queue(number)?.get(key.bytes()),
@@ -137,7 +137,7 @@ pub fn get(context: &Context, Get { key, json }: &Get) -> Result {
     })?;
     let value = message.value().unwrap_or_default();
     if *json {
-        let mut printer = Printer::new(Style::default());
+        let mut printer = Printer::new(PrintOptions::default());
         printer.print(message.as_ref()).and_then(|()| printer.flush())
     } else if output::is_terminal() {
         output::say(terminal::escape(value, &['\n', '\t']))
@@ -152,7 +152,7 @@ pub fn get(context: &Context, Get { key, json }: &Get) -> Result {
 Examples:
   lastword table prices
   lastword table settings --prefix db/ --format csv > db.csv")]
-pub struct Table {
+pub struct TableArgs {
     /// The topic's name
     topic: String,
 
@@ -161,26 +161,26 @@ pub struct Table {
     prefix: OsString,
 
     #[command(flatten)]
-    style: Style,
+    style: PrintOptions,
 }
 
-/// Until a line is printed, a scan that a writer overtakes can start again.
-pub fn table(context: &Context, args: &Table) -> Result {
-    let mut retries = 0..RETRIES;
+/// A scan that a writer makes stale starts again, as long as nothing has been printed.
+pub fn table(context: &Context, args: &TableArgs) -> Result {
+    let mut retries = 0..STALE_RETRIES;
     loop {
         let (topic, mut printer) = (context.read()?.topic(&args.topic)?, Printer::new(args.style));
         // A writer that recovers from a kill moves unsynced messages out of the files that are held.
         let unsynced = |queue: &Queue| queue.offsets().is_ok_and(|at| at.synced < at.end);
         if topic.queues()?.iter().any(unsynced) {
-            printer.hold_back(READ_AHEAD);
+            printer.delay_first_flush(READ_AHEAD_BYTES);
         }
-        let mut overtaken = false;
+        let mut is_stale = false;
         let printed =
             topic.snapshot()?.scan().prefix(args.prefix.as_encoded_bytes()).try_for_each(|row| {
-                overtaken = row.as_ref().is_err_and(|error| error.kind() == ErrorKind::Stale);
+                is_stale = row.as_ref().is_err_and(|error| error.kind() == ErrorKind::Stale);
                 printer.print(row?.as_ref())
             });
-        if !overtaken || printer.has_begun() || retries.next().is_none() {
+        if !is_stale || printer.has_flushed() || retries.next().is_none() {
             return printed.and(printer.flush());
         }
     }

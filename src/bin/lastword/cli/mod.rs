@@ -1,7 +1,7 @@
 //! The command line. Each command's file has its arguments, its help and its `run`.
 //!
 //! They share `context` (the global options, and opening the store), `parse` (argument values),
-//! `destination` (where to append), `checkpoint` (a consumer's file) and `drawing` (diagrams).
+//! `destination` (where to append), `checkpoint` (a consumer's file) and `diagrams`.
 
 mod bench;
 mod checkpoint;
@@ -11,7 +11,7 @@ mod consume;
 mod context;
 mod demo;
 mod destination;
-mod drawing;
+mod diagrams;
 mod group;
 mod inspect;
 mod keys;
@@ -56,25 +56,25 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    Demo(demo::Args),
-    Config(config::Args),
+    Demo(demo::DemoArgs),
+    Config(config::ConfigArgs),
     #[command(subcommand)]
-    Topic(topic::Command),
-    Produce(produce::Args),
-    Put(keys::Put),
-    Delete(keys::Delete),
-    Get(keys::Get),
-    Consume(consume::Args),
-    Table(keys::Table),
-    Compact(compact::Args),
-    Stats(stats::Args),
+    Topic(topic::TopicCommand),
+    Produce(produce::ProduceArgs),
+    Put(keys::PutArgs),
+    Delete(keys::DeleteArgs),
+    Get(keys::GetArgs),
+    Consume(consume::ConsumeArgs),
+    Table(keys::TableArgs),
+    Compact(compact::CompactArgs),
+    Stats(stats::StatsArgs),
     #[command(subcommand)]
-    Group(group::Command),
-    Verify(repair::Verify),
-    Repair(repair::Args),
-    Backup(repair::Backup),
-    Inspect(inspect::Args),
-    Bench(bench::Args),
+    Group(group::GroupCommand),
+    Verify(repair::VerifyArgs),
+    Repair(repair::RepairArgs),
+    Backup(repair::BackupArgs),
+    Inspect(inspect::InspectArgs),
+    Bench(bench::BenchArgs),
     Serve(serve::Args),
     /// Print a completion script for a shell
     #[command(after_help = "Examples:\n  source <(lastword completions bash)")]

@@ -16,13 +16,13 @@ pub fn size(text: &str) -> Result<u64, String> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Time {
+pub enum TimeArg {
     /// Milliseconds since 1970.
     At(i64),
     Ago(Duration),
 }
 
-impl Time {
+impl TimeArg {
     pub fn millis(self, now: i64) -> i64 {
         match self {
             Self::At(millis) => millis,
@@ -32,14 +32,14 @@ impl Time {
 }
 
 /// A date or time with no offset is in UTC, so that a command means the same on every machine.
-pub fn time(text: &str) -> Result<Time, String> {
+pub fn time(text: &str) -> Result<TimeArg, String> {
     let in_utc = || Offset::UTC.to_timestamp(text.parse::<DateTime>()?);
     if let Ok(millis) = text.parse() {
-        Ok(Time::At(millis))
+        Ok(TimeArg::At(millis))
     } else if let Ok(time) = text.parse::<Timestamp>().or_else(|_| in_utc()) {
-        Ok(Time::At(time.as_millisecond()))
+        Ok(TimeArg::At(time.as_millisecond()))
     } else {
-        duration(text).map(Time::Ago).map_err(|_| {
+        duration(text).map(TimeArg::Ago).map_err(|_| {
             "expected a time such as 2024-05-01T12:00:00Z, a date such as 2024-05-01, \
              milliseconds since 1970, or an age such as 2h"
                 .to_owned()
@@ -60,20 +60,20 @@ pub fn start(text: &str) -> Result<Seek, String> {
 }
 
 #[derive(Clone)]
-pub struct Setting {
+pub struct NameValue {
     pub name: String,
     pub value: String,
 }
 
-pub fn setting(text: &str) -> Result<Setting, String> {
-    let Setting { name, value } = header(text)?;
-    Ok(Setting { name: name.trim().to_owned(), value: value.trim().to_owned() })
+pub fn setting(text: &str) -> Result<NameValue, String> {
+    let NameValue { name, value } = header(text)?;
+    Ok(NameValue { name: name.trim().to_owned(), value: value.trim().to_owned() })
 }
 
-/// A header is data, so it keeps its spaces.
-pub fn header(text: &str) -> Result<Setting, String> {
+/// Unlike a setting, a header is data, so its spaces are kept.
+pub fn header(text: &str) -> Result<NameValue, String> {
     let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
-    Ok(Setting { name: name.to_owned(), value: value.to_owned() })
+    Ok(NameValue { name: name.to_owned(), value: value.to_owned() })
 }
 
 #[cfg(test)]

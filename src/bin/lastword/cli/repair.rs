@@ -1,4 +1,4 @@
-//! `verify`, `repair` and `backup`: looking after the files.
+//! `verify`, `repair` and `backup`.
 
 use std::ops::Range;
 use std::path::PathBuf;
@@ -12,31 +12,31 @@ use crate::process::failure::{Failure, Result, Status};
 /// Check every byte, and change nothing
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  lastword verify\n  lastword --dir backup verify prices")]
-pub struct Verify {
+pub struct VerifyArgs {
     /// The topic to check [default: the whole store]
     topic: Option<String>,
 }
 
-pub fn verify(context: &Context, args: &Verify) -> Result {
-    let busy = progress::spinner("verifying");
-    let found = Store::options().verify(&context.dir, args.topic.as_deref())?;
-    drop(busy);
-    for file in &found.rebuildable {
+pub fn verify(context: &Context, args: &VerifyArgs) -> Result {
+    let spinner = progress::spinner("verifying");
+    let report = Store::options().verify(&context.dir, args.topic.as_deref())?;
+    drop(spinner);
+    for file in &report.rebuildable {
         output::tell(format_args!("note: {} is unusable, and will be rebuilt", file.display()));
     }
     let checked = output::say(format_args!(
         "{}: checked {}, {} and {} in {}",
-        if found.is_sound() { "sound" } else { "damaged" },
-        text::counted(found.queues, "queue"),
-        text::counted(found.segments, "segment"),
-        text::counted(found.messages, "message"),
-        text::bytes(found.bytes),
+        if report.is_sound() { "sound" } else { "damaged" },
+        text::counted(report.queues, "queue"),
+        text::counted(report.segments, "segment"),
+        text::counted(report.messages, "message"),
+        text::bytes(report.bytes),
     ));
-    check_sound(&found).and(checked)
+    check_sound(&report).and(checked)
 }
 
-fn check_sound(found: &VerifyReport) -> Result {
-    let damage: Vec<_> = found.damage.iter().map(ToString::to_string).collect();
+fn check_sound(report: &VerifyReport) -> Result {
+    let damage: Vec<_> = report.damage.iter().map(ToString::to_string).collect();
     if damage.is_empty() {
         Ok(())
     } else {
@@ -49,7 +49,7 @@ fn check_sound(found: &VerifyReport) -> Result {
 /// Every batch that can be read is kept, and no file is deleted.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  lastword repair prices --dry-run\n  lastword repair prices")]
-pub struct Args {
+pub struct RepairArgs {
     /// The topic to repair [default: the whole store]
     topic: Option<String>,
 
@@ -58,11 +58,11 @@ pub struct Args {
     dry_run: bool,
 }
 
-pub fn repair(context: &Context, args: &Args) -> Result {
+pub fn repair(context: &Context, args: &RepairArgs) -> Result {
     let mode = if args.dry_run { RepairMode::DryRun } else { RepairMode::Apply };
-    let busy = progress::spinner("repairing");
+    let spinner = progress::spinner("repairing");
     let report = Store::options().repair(&context.dir, args.topic.as_deref(), mode)?;
-    drop(busy);
+    drop(spinner);
     let outcome = match mode {
         _ if report.damage.is_empty() => "nothing is damaged, and nothing was changed",
         RepairMode::DryRun => "this was a dry run: nothing was changed",
@@ -73,7 +73,7 @@ pub fn repair(context: &Context, args: &Args) -> Result {
 
 fn describe(report: &RepairReport, outcome: &str) -> String {
     let found = report.damage.iter().map(|error| {
-        // The advice to run a repair has been taken.
+        // Drop the error's advice to run a repair, since this is that repair.
         let text = error.to_string();
         format!("found: {}", text.split("; run \"").next().unwrap_or_default())
     });
@@ -95,16 +95,16 @@ fn describe_manifest(repair: &ManifestRepair) -> Vec<String> {
 
 fn describe_queue(repair: &QueueRepair) -> Vec<String> {
     let lost = repair.lost.iter().map(|offsets| format!("lost {}", range(offsets)));
-    let mut facts: Vec<_> = lost.collect();
+    let mut findings: Vec<_> = lost.collect();
     if repair.manifest_rebuilt {
-        facts.push("its manifest is rebuilt, so a missing segment would look like a gap".into());
+        findings.push("its manifest is rebuilt, so a missing segment would look like a gap".into());
     }
     if repair.older_values_may_show {
-        facts.push(
+        findings.push(
             "older values may now show, and deleted keys be back; readers must rebuild".into(),
         );
     }
-    facts.extend(
+    findings.extend(
         repair
             .skipped
             .as_ref()
@@ -112,16 +112,16 @@ fn describe_queue(repair: &QueueRepair) -> Vec<String> {
     );
     let headline =
         format!("topic {:?} queue {}, ending at {}:", repair.topic, repair.queue, repair.end);
-    section(headline, facts, &repair.set_aside)
+    section(headline, findings, &repair.set_aside)
 }
 
 fn section(
     headline: String,
-    facts: impl IntoIterator<Item = String>,
+    findings: impl IntoIterator<Item = String>,
     set_aside: &[PathBuf],
 ) -> Vec<String> {
     let files = set_aside.iter().map(|file| format!("set aside as {}", file.display()));
-    let details = facts.into_iter().chain(files).map(|detail| format!("  {detail}"));
+    let details = findings.into_iter().chain(files).map(|detail| format!("  {detail}"));
     [headline].into_iter().chain(details).collect()
 }
 
@@ -135,19 +135,19 @@ fn range(offsets: &Range<u64>) -> String {
 /// Copy the store, even while it is being written, into a new store, and verify that
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  lastword backup monday\n  lastword --dir monday table prices")]
-pub struct Backup {
+pub struct BackupArgs {
     /// A directory that is empty or not there
     target: PathBuf,
 }
 
-pub fn backup(context: &Context, args: &Backup) -> Result {
-    let busy = progress::spinner("copying");
-    let report = context.read_whole(|store| store.backup(&args.target))?;
-    drop(busy);
-    let busy = progress::spinner("verifying");
-    let found = Store::options().verify(&args.target, None)?;
-    drop(busy);
-    check_sound(&found).map_err(|damage| {
+pub fn backup(context: &Context, args: &BackupArgs) -> Result {
+    let spinner = progress::spinner("copying");
+    let report = context.read_with_retries(|store| store.backup(&args.target))?;
+    drop(spinner);
+    let spinner = progress::spinner("verifying");
+    let verified = Store::options().verify(&args.target, None)?;
+    drop(spinner);
+    check_sound(&verified).map_err(|damage| {
         damage.and(format_args!("the copy in {} is kept as it is", args.target.display()))
     })?;
     output::say(format_args!(

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use lastword::{CompactionState, Error, ErrorKind, Overdue, QueueStats, Store, Topic, TopicConfig};
 use serde_json::{Value, json};
 
-use super::context::{Context, RETRIES};
-use super::drawing;
+use super::context::{Context, STALE_RETRIES};
+use super::diagrams;
 use crate::output::{self, progress, text};
 use crate::process::failure::Result;
 
@@ -17,7 +17,7 @@ Examples:
   lastword stats
   lastword stats prices
   lastword stats prices --json")]
-pub struct Args {
+pub struct StatsArgs {
     /// The topic to show queue by queue [default: a line for every topic]
     topic: Option<String>,
 
@@ -26,55 +26,59 @@ pub struct Args {
     json: bool,
 }
 
-/// Trouble is shown with all the rest, and then decides the exit status.
-pub fn run(context: &Context, args: &Args) -> Result {
+/// An error in one queue is printed with the rest, and then decides the exit status.
+pub fn run(context: &Context, args: &StatsArgs) -> Result {
     let store = context.read()?;
     let Some(name) = &args.topic else { return all_topics(&store, args) };
-    let report = Report::of(&store, name)?;
-    output::say(if args.json { output::json::text(&report.as_json()) } else { report.as_text() })?;
+    let report = TopicReport::new(&store, name)?;
+    output::say(if args.json {
+        output::json::to_string(&report.as_json())
+    } else {
+        report.as_text()
+    })?;
     report.trouble().map_or(Ok(()), |error| Err(error.clone().into()))
 }
 
-fn all_topics(store: &Store, args: &Args) -> Result {
+fn all_topics(store: &Store, args: &StatsArgs) -> Result {
     let titles = ["topic", "queues", "messages", "segments", "size", "could free", "health"];
     let (mut table, mut objects) = (text::Table::new(&titles).names_first(), Vec::new());
-    let mut first_trouble = None;
+    let mut first_error = None;
     for name in store.topic_names()? {
-        match Report::of(store, &name) {
+        match TopicReport::new(store, &name) {
             Ok(report) => {
                 report.add_row(&mut table);
                 objects.push(report.as_json());
-                first_trouble = first_trouble.or(report.trouble().cloned());
+                first_error = first_error.or(report.trouble().cloned());
             }
             Err(error) => {
                 table.row(&[&name, &"", &"", &"", &"", &"", &"failing"]);
                 objects.push(json!({"topic": name, "trouble": error.to_string()}));
-                first_trouble.get_or_insert(error);
+                first_error.get_or_insert(error);
             }
         }
     }
-    first_trouble = first_trouble.or_else(|| store.groups().err());
+    first_error = first_error.or_else(|| store.groups().err());
     output::say(if args.json {
-        output::json::text(&json!({"topics": objects}))
+        output::json::to_string(&json!({"topics": objects}))
     } else {
         table.to_string()
     })?;
-    first_trouble.map_or(Ok(()), |error| Err(error.into()))
+    first_error.map_or(Ok(()), |error| Err(error.into()))
 }
 
 pub fn total(queues: &[QueueStats], figure: impl Fn(&QueueStats) -> u64) -> u64 {
     queues.iter().map(figure).sum()
 }
 
-struct Report {
+struct TopicReport {
     topic: Topic,
     queues: Vec<QueueStats>,
 }
 
-impl Report {
-    fn of(store: &Store, name: &str) -> lastword::Result<Self> {
-        let _busy = progress::spinner("counting");
-        let (topic, mut retries) = (store.topic(name)?, 0..RETRIES);
+impl TopicReport {
+    fn new(store: &Store, name: &str) -> lastword::Result<Self> {
+        let _spinner = progress::spinner("counting");
+        let (topic, mut retries) = (store.topic(name)?, 0..STALE_RETRIES);
         let mut report = Self { queues: topic.stats()?, topic };
         while report.trouble().is_some_and(|error| error.kind() == ErrorKind::Stale)
             && retries.next().is_some()
@@ -93,7 +97,7 @@ impl Report {
     fn totals(&self) -> [u64; 4] {
         let figures =
             |q: &QueueStats| [q.messages, q.segments.len() as u64, q.bytes, q.garbage_bytes];
-        std::array::from_fn(|place| total(&self.queues, |queue| figures(queue)[place]))
+        std::array::from_fn(|index| total(&self.queues, |queue| figures(queue)[index]))
     }
 
     fn add_row(&self, table: &mut text::Table) {
@@ -137,7 +141,7 @@ impl Report {
             text::bytes(bytes),
             text::bytes(garbage),
         );
-        format!("{headline}\n\n{}\n{}\n\n{}", self.queue_table(), drawing::LEGEND, self.reasons())
+        format!("{headline}\n\n{}\n{}\n\n{}", self.queue_table(), diagrams::LEGEND, self.reasons())
     }
 
     fn queue_table(&self) -> text::Table {
@@ -153,23 +157,23 @@ impl Report {
                 &queue.segments.len(),
                 &text::bytes(queue.bytes),
                 &format_args!("{}%", queue.garbage_bytes * 100 / queue.bytes.max(1)),
-                &drawing::segments(&queue.segments, largest),
+                &diagrams::segments(&queue.segments, largest),
             ]);
         }
         table
     }
 
-    /// Each sentence once, with the queues that it is true of.
+    /// Each distinct reason once, with the queues that it applies to.
     fn reasons(&self) -> String {
         let mut by_reason = BTreeMap::<String, Vec<u32>>::new();
         for queue in &self.queues {
-            let reason = why(queue, &self.topic.config());
+            let reason = reason_for(queue, &self.topic.config());
             by_reason.entry(reason).or_default().push(queue.queue);
         }
         let lines = by_reason.into_iter().map(|(reason, queues)| match &queues[..] {
             [only] => format!("queue {only}: {reason}"),
             all if all.len() == self.queues.len() => format!("all queues: {reason}"),
-            some => format!("queues {}: {reason}", listed(some)),
+            some => format!("queues {}: {reason}", number_ranges(some)),
         });
         let set_aside = self.queues.iter().flat_map(|queue| &queue.set_aside);
         let lines = lines.chain(set_aside.map(|file| format!("set aside: {}", file.display())));
@@ -178,7 +182,7 @@ impl Report {
 }
 
 /// Rising numbers, with runs shortened: `0-4, 7, 8`.
-fn listed(numbers: &[u32]) -> String {
+fn number_ranges(numbers: &[u32]) -> String {
     let runs = numbers.chunk_by(|a, b| a + 1 == *b).flat_map(|run| match run {
         [first, _, .., last] => vec![format!("{first}-{last}")],
         few => few.iter().map(u32::to_string).collect(),
@@ -205,7 +209,7 @@ fn queue_as_json(queue: &QueueStats, config: &TopicConfig) -> Value {
         "overdue_ms": queue.overdue.map(|overdue| overdue.by.as_millis() as u64),
         "compaction": state_name(queue.compaction),
         "held_by_group": queue.held_by_group,
-        "why": why(queue, config),
+        "why": reason_for(queue, config),
         "set_aside": queue.set_aside.iter().map(|file| file.to_string_lossy()).collect::<Vec<_>>(),
         "trouble": queue.trouble.as_ref().map(Error::to_string),
     })
@@ -235,8 +239,8 @@ pub fn is_held_back(state: CompactionState) -> bool {
     matches!(state, InsideLag | AboveHighWatermark | HeldBySnapshot | HeldByGroup)
 }
 
-/// Answers "why is this not compacted yet?".
-pub fn why(queue: &QueueStats, config: &TopicConfig) -> String {
+/// Says why the queue is not compacted further.
+pub fn reason_for(queue: &QueueStats, config: &TopicConfig) -> String {
     let reason = match queue.overdue {
         Some(Overdue { by, cause, .. }) => {
             format!(

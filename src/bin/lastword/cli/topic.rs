@@ -1,18 +1,18 @@
-//! `topic …`: a topic's life, its settings and its queues.
+//! `topic …`: creates, describes, changes and deletes topics and their queues.
 
 use lastword::{CleanupPolicy, Store, Topic, TopicConfig};
 use serde_json::json;
 
 use super::context::Context;
-use super::parse::{self, Setting};
-use super::{config, drawing};
-use crate::output::{self, text};
+use super::parse::{self, NameValue};
+use super::{config, diagrams};
+use crate::output::{self, terminal, text};
 use crate::process::failure::Result;
 use crate::server;
 
 /// Create, list, describe, change and delete topics
 #[derive(clap::Subcommand)]
-pub enum Command {
+pub enum TopicCommand {
     /// Create a topic, and the store if there is none
     #[command(after_help = "\
 Examples:
@@ -26,7 +26,7 @@ Examples:
         queues: u32,
         /// Give it a setting. Sizes and times take units
         #[arg(long = "set", value_name = "NAME=VALUE", value_parser = parse::setting)]
-        settings: Vec<Setting>,
+        settings: Vec<NameValue>,
     },
     /// Print the name of each topic
     #[command(after_help = "Examples:\n  lastword topic list")]
@@ -47,7 +47,7 @@ Examples:
         topic: String,
         /// Change a setting. Sizes and times take units
         #[arg(long = "set", value_name = "NAME=VALUE", value_parser = parse::setting, required_unless_present = "unset")]
-        settings: Vec<Setting>,
+        settings: Vec<NameValue>,
         /// Give a setting its default again, as if it had never been set
         #[arg(long, value_name = "NAME")]
         unset: Vec<String>,
@@ -105,40 +105,42 @@ Examples:
     },
 }
 
-pub fn run(context: &Context, command: Command) -> Result {
+pub fn run(context: &Context, command: TopicCommand) -> Result {
     let change = |name: &str, change: &dyn Fn(&Topic) -> lastword::Result<String>| {
         output::say(context.write(|store| Ok(change(&store.topic(name)?)?))?)
     };
     match command {
-        Command::Create { topic, queues, settings } => create(context, &topic, queues, &settings),
-        Command::List => context.read()?.topic_names()?.iter().try_for_each(output::say),
-        Command::Describe { topic, json } => {
+        TopicCommand::Create { topic, queues, settings } => {
+            create(context, &topic, queues, &settings)
+        }
+        TopicCommand::List => context.read()?.topic_names()?.iter().try_for_each(output::say),
+        TopicCommand::Describe { topic, json } => {
             let topic = context.read()?.topic(&topic)?;
             if json { describe_as_json(&topic) } else { describe(&topic) }
         }
-        Command::Alter { topic, settings, unset } => {
+        TopicCommand::Alter { topic, settings, unset } => {
             context.write(|store| Ok(alter(store, &topic, &settings, &unset)?))?;
             output::say(format_args!("altered topic {topic:?}"))
         }
-        Command::Delete { topic } => {
+        TopicCommand::Delete { topic } => {
             context.write(|store| Ok(store.delete_topic(&topic)?))?;
             output::say(format_args!("deleted topic {topic:?}"))
         }
-        Command::Split { topic, queue } => change(&topic, &|topic| {
+        TopicCommand::Split { topic, queue } => change(&topic, &|topic| {
             let [lower, upper] = topic.split(queue)?;
             Ok(format!("split queue {queue} into queues {lower} and {upper}"))
         }),
-        Command::Merge { topic, queue1, queue2 } => change(&topic, &|topic| {
+        TopicCommand::Merge { topic, queue1, queue2 } => change(&topic, &|topic| {
             let merged = topic.merge(queue1, queue2)?;
             Ok(format!("merged queues {queue1} and {queue2} into queue {merged}"))
         }),
-        Command::Trim { topic, queue, before } => {
+        TopicCommand::Trim { topic, queue, before } => {
             change(&topic, &|topic| trim(topic, queue, before))
         }
-        Command::AddQueue { topic, queue } => {
+        TopicCommand::AddQueue { topic, queue } => {
             change(&topic, &|topic| topic.add_queue(queue).map(|_| format!("added queue {queue}")))
         }
-        Command::DropQueue { topic, queue } => change(&topic, &|topic| {
+        TopicCommand::DropQueue { topic, queue } => change(&topic, &|topic| {
             topic.drop_queue(queue).map(|()| format!("dropped queue {queue}"))
         }),
     }
@@ -147,7 +149,7 @@ pub fn run(context: &Context, command: Command) -> Result {
 fn alter(
     store: &Store,
     topic: &str,
-    settings: &[Setting],
+    settings: &[NameValue],
     unset: &[String],
 ) -> lastword::Result<()> {
     let of_store = store.config();
@@ -164,12 +166,12 @@ fn alter(
     })
 }
 
-fn apply(settings: &[Setting], config: &mut TopicConfig) -> lastword::Result<()> {
+fn apply(settings: &[NameValue], config: &mut TopicConfig) -> lastword::Result<()> {
     settings.iter().try_for_each(|setting| config.set(&setting.name, &setting.value))?;
     config.validate()
 }
 
-fn create(context: &Context, name: &str, queues: u32, settings: &[Setting]) -> Result {
+fn create(context: &Context, name: &str, queues: u32, settings: &[NameValue]) -> Result {
     let mut config = TopicConfig::default().queues(queues);
     // Checked first, so that a mistake leaves no new store behind.
     Store::validate_topic_name(name).and_then(|()| apply(settings, &mut config))?;
@@ -205,10 +207,13 @@ fn count_live_keys(topic: &Topic, queue: u32, before: u64) -> lastword::Result<u
 
 fn describe(topic: &Topic) -> Result {
     let (config, properties) = (topic.config(), topic.properties());
-    let remark = |name: &str, _: &str| if config.is_set(name) { config::SET } else { "" }.into();
-    let mut settings = config::as_table(config.settings(), remark);
-    properties.iter().for_each(|(name, value)| settings.row(&[name, value, &"", &"property"]));
-    let lineage = drawing::lineage(&topic.lineage()?);
+    let note = |name: &str, _: &str| if config.is_set(name) { config::SET } else { "" }.into();
+    let mut settings = config::as_table(config.settings(), note);
+    for (name, value) in properties.iter() {
+        let [name, value] = [name, value].map(|text| terminal::escape(text.as_bytes(), &[]));
+        settings.row(&[&name, &value, &"", &"property"]);
+    }
+    let lineage = diagrams::lineage(&topic.lineage()?);
     output::say(format_args!(
         "topic {:?}, id {}\n\n{settings}\n\n{lineage}",
         topic.name(),
@@ -229,7 +234,7 @@ fn describe_as_json(topic: &Topic) -> Result {
     });
     let config = topic.config();
     let names = config.settings().into_iter().map(|(name, _)| name);
-    output::say(json!({
+    output::say_json(&json!({
         "topic": topic.name(),
         "id": topic.id().to_string(),
         "settings": config::as_json(config.settings()),

@@ -1,30 +1,31 @@
-//! Which format an input has, going by its name and its first line.
+//! Detects the format of an input from its file name and its first line.
 
 use std::path::Path;
 
 use serde::de::IgnoredAny;
 
 use super::source::Source;
-use super::{BadLine, Format};
+use super::{BadLine, InputFormat};
 
-/// The content decides where it is plainly JSON, and the name otherwise. The objects of kcat and
-/// rpk are told from ours later, by their fields.
-pub fn format(source: &mut Source, name: Option<&Path>) -> Result<Format, BadLine> {
+/// Content that is plainly JSON overrides the name. The JSON of kcat and rpk is recognized later,
+/// by its fields.
+pub fn format(source: &mut Source, name: Option<&Path>) -> Result<InputFormat, BadLine> {
     let named = name.and_then(by_name);
     let first = source.find(0, |byte| !byte.is_ascii_whitespace())?;
     let Some(opening @ (b'{' | b'[')) = source.peek(first)? else {
-        return Ok(named.unwrap_or(Format::Csv));
+        return Ok(named.unwrap_or(InputFormat::Csv));
     };
-    if let Some(table @ (Format::Csv | Format::Tsv)) = named
+    if let Some(table @ (InputFormat::Csv | InputFormat::Tsv)) = named
         && may_be_a_title(source)?
     {
         return Ok(table);
     }
     let document = opening == b'[' || is_document(source, first)?;
-    Ok(if document { Format::Json } else { Format::Jsonl })
+    Ok(if document { InputFormat::Json } else { InputFormat::Jsonl })
 }
 
-/// Whether the input starts with a bracket, as a title may, but not as messages in JSON do.
+/// Whether the input starts with a bracket that cannot open a JSON message, as a CSV title such as
+/// `[Prices]` does.
 pub fn may_be_a_title(source: &mut Source) -> Result<bool, BadLine> {
     let first = source.find(0, |byte| !byte.is_ascii_whitespace())?;
     let second = source.find(first + 1, |byte| !byte.is_ascii_whitespace())?;
@@ -34,13 +35,13 @@ pub fn may_be_a_title(source: &mut Source) -> Result<bool, BadLine> {
     })
 }
 
-fn by_name(path: &Path) -> Option<Format> {
+fn by_name(path: &Path) -> Option<InputFormat> {
     let name = path.file_name()?.to_string_lossy().to_lowercase();
     match name.trim_end_matches(".gz").rsplit_once('.')?.1 {
-        "jsonl" | "ndjson" => Some(Format::Jsonl),
-        "json" => Some(Format::Json),
-        "csv" => Some(Format::Csv),
-        "tsv" | "tab" => Some(Format::Tsv),
+        "jsonl" | "ndjson" => Some(InputFormat::Jsonl),
+        "json" => Some(InputFormat::Json),
+        "csv" => Some(InputFormat::Csv),
+        "tsv" | "tab" => Some(InputFormat::Tsv),
         _ => None,
     }
 }

@@ -1,70 +1,72 @@
-//! Messages from the files and pipes that people have.
+//! Reads messages from files and pipes.
 //!
-//! `decode` turns the bytes into UTF-8, `source` buffers them and counts lines, `detect` picks a
-//! format, and that format's reader hands each message on as soon as its last byte has come.
-//! What is read depends on the bytes alone, never on when they arrive.
+//! `decode` turns the bytes into UTF-8, `source` buffers them and counts lines, and `detect` picks
+//! the format. Its parser (`csv`, `json` or `text_dump`) pushes each message to a [`Sink`] as soon
+//! as its last byte has arrived, and `batcher` is the sink that feeds the appending thread.
+//! The result depends on the bytes alone, never on when they arrive.
 
-mod cells;
+pub mod batcher;
+mod csv;
 mod decode;
-mod delimited;
 mod detect;
-mod exported;
-pub mod feed;
-mod fields;
-mod header;
 mod json;
-mod kcat;
-mod keyed;
 mod nulls;
-mod object;
 mod options;
-mod remark;
-mod rows;
 mod source;
 #[cfg(test)]
 mod tests;
-mod title;
+mod text_dump;
+mod warnings;
 
 use std::borrow::Cow;
 use std::fmt::Display;
 use std::io::Read;
+use std::ops::Range;
 use std::path::Path;
 
-pub use options::Options;
-use options::{Format, Framing};
+pub use options::ImportOptions;
+use options::{Framing, InputFormat};
 use source::Source;
+use warnings::Warning;
 
-/// Where the bytes come from.
+/// Kafka's value for a message with no timestamp.
+const NO_TIMESTAMP: i64 = -1;
+
+/// The years 2001 to 2096 in seconds. As milliseconds they are a few weeks of 1970, so a time in
+/// this range was probably given in the wrong unit.
+const SECONDS: Range<i64> = 1_000_000_000..4_000_000_000;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Origin {
-    /// More input is always at hand, and its end is where its writer meant it to be.
+pub enum InputKind {
+    /// A read never waits long, and the input ends where its writer meant it to.
     File,
     /// The next message may be hours away, and the writer may die in the middle of one.
-    Stream,
+    Pipe,
 }
 
-/// A header's name and value.
-pub type Header = (Vec<u8>, Option<Vec<u8>>);
+/// The name and value of a message's header.
+pub type OwnedHeader = (Vec<u8>, Option<Vec<u8>>);
 
-/// One message as the input gave it.
 #[derive(Debug, Default)]
-pub(crate) struct Entry<'a> {
-    pub key: Option<Cow<'a, [u8]>>,
+struct ParsedMessage<'a> {
+    key: Option<Cow<'a, [u8]>>,
     /// `None` is a tombstone.
-    pub value: Option<Cow<'a, [u8]>>,
-    pub tag: Option<Cow<'a, str>>,
-    pub headers: Vec<Header>,
-    pub timestamp: Option<i64>,
-    pub expires: Option<i64>,
+    value: Option<Cow<'a, [u8]>>,
+    tag: Option<Cow<'a, str>>,
+    headers: Vec<OwnedHeader>,
+    timestamp: Option<i64>,
+    expires: Option<i64>,
 }
 
-/// Where the messages go.
-pub(crate) trait Sink {
+/// Receives what a parser finds.
+trait Sink {
     /// Takes the message that starts on `line`.
-    fn entry(&mut self, line: u64, entry: Entry<'_>);
+    fn push(&mut self, line: u64, message: ParsedMessage<'_>);
 
-    /// Hears of a choice that was made about the input, which its owner may want to know.
-    fn note(&mut self, text: String);
+    /// Reports a decision about the whole input, such as which line is its header.
+    fn note(&mut self, text: &str);
+
+    fn warn(&mut self, line: u64, warning: Warning);
 }
 
 /// Why the input could not be read further.
@@ -79,8 +81,9 @@ impl BadLine {
         Self { line, cause: cause.to_string() }
     }
 
-    /// A stream's last row, of a format in which only its line end shows that a row is whole.
-    fn without_end(line: u64) -> Self {
+    /// The error for a pipe that ends inside a row, in a format where only the line end shows that
+    /// a row is complete.
+    fn missing_line_end(line: u64) -> Self {
         Self::new(
             line,
             "this row has no line end, so its writer may have died in the middle of it, and it \
@@ -89,35 +92,35 @@ impl BadLine {
     }
 }
 
-/// Reads to the end of `bytes` or to the first bad line. No line may pass `line_limit` bytes.
-pub fn read(
+/// Parses `bytes` to their end or to the first bad line. A line may have `line_limit` bytes.
+fn read(
     bytes: impl Read + 'static,
-    origin: Origin,
+    kind: InputKind,
     name: Option<&Path>,
-    options: &Options,
+    options: &ImportOptions,
     line_limit: usize,
     sink: &mut impl Sink,
 ) -> Result<(), BadLine> {
-    let text = decode::text(Box::new(bytes), options.encoding);
-    let mut source = Source::new(text.map_err(|error| BadLine::new(1, error))?, origin, line_limit);
+    let text = decode::to_utf8(Box::new(bytes), options.encoding);
+    let mut source = Source::new(text.map_err(|error| BadLine::new(1, error))?, kind, line_limit);
     let format = match options.format {
         Some(format) => format,
         None => detect::format(&mut source, name)?,
     };
     let framing = options.framing(format);
-    options.check_for(framing).map_err(|cause| source.bad(cause))?;
-    let objects = object::Reader::new(options);
-    let guessed_json = options.format.is_none() && matches!(format, Format::Jsonl | Format::Json);
-    let doubtful = guessed_json && detect::may_be_a_title(&mut source)?;
+    options.check_for(framing).map_err(|cause| source.error(cause))?;
+    let guessed_json =
+        options.format.is_none() && matches!(format, InputFormat::Jsonl | InputFormat::Json);
+    let may_be_csv = guessed_json && detect::may_be_a_title(&mut source)?;
     let read = match framing {
-        Framing::JsonLines => json::read_lines(&mut source, objects, sink),
-        Framing::JsonDocument => json::read_document(&mut source, objects, sink),
-        Framing::Table if format == Format::Tsv => rows::read(&mut source, b'\t', options, sink),
-        Framing::Table => rows::read(&mut source, b',', options, sink),
-        Framing::Delimited => delimited::read(&mut source, options, sink),
+        Framing::JsonLines => json::read_lines(&mut source, options, sink),
+        Framing::JsonDocument => json::read_document(&mut source, options, sink),
+        Framing::Csv if format == InputFormat::Tsv => csv::read(&mut source, b'\t', options, sink),
+        Framing::Csv => csv::read(&mut source, b',', options, sink),
+        Framing::TextDump => text_dump::read(&mut source, options, sink),
     };
     read.map_err(|bad| match bad.line {
-        1 if doubtful => BadLine::new(1, bad.cause + "; if it is a title, pass --format csv"),
+        1 if may_be_csv => BadLine::new(1, bad.cause + "; if it is a title, pass --format csv"),
         _ => bad,
     })
 }
@@ -128,7 +131,7 @@ const NOT_UTF8: &str = "the text is not UTF-8; name its encoding with --encoding
 const DUMP_FORMATS: &str = "For the output of Kafka's console consumer pass --format kafka, and \
                             for that of kcat -K, --format kcat with its --delimiter";
 
-/// The start of some text, quoted, to show in a message.
+/// Quotes the start of `text` for an error message.
 fn excerpt(text: &[u8]) -> String {
     const SHOWN: usize = 40;
     let start = String::from_utf8_lossy(&text[..text.len().min(4 * SHOWN + 1)]);
@@ -143,11 +146,11 @@ fn same_name(a: &str, b: &str) -> bool {
     a.trim().to_lowercase() == b.trim().to_lowercase()
 }
 
-/// The places of `wanted` among `names`: those spelled exactly so, or else those spelled nearly so.
-fn places<'a>(names: impl Iterator<Item = &'a str> + Clone, wanted: &str) -> Vec<usize> {
+/// The indexes of `wanted` in `names`: exact matches, or else those that [`same_name`] accepts.
+fn indexes_of<'a>(names: impl Iterator<Item = &'a str> + Clone, wanted: &str) -> Vec<usize> {
     let matching = |matches: fn(&str, &str) -> bool| {
         let found = names.clone().enumerate().filter(|(_, name)| matches(name, wanted));
-        found.map(|(place, _)| place).collect::<Vec<_>>()
+        found.map(|(index, _)| index).collect::<Vec<_>>()
     };
     let exact = matching(|a, b| a == b);
     if exact.is_empty() { matching(same_name) } else { exact }

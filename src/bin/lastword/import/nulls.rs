@@ -1,13 +1,13 @@
-//! Which text stands for a tombstone, in formats that have only text.
+//! Decides which text means a tombstone, in formats that cannot spell null.
 
-use super::{Options, excerpt};
+use super::{ImportOptions, excerpt};
 
 /// What tools print in place of a null.
-pub const WORDS: [&str; 2] = ["null", "NULL"];
+pub const NULL_WORDS: [&str; 2] = ["null", "NULL"];
 
-/// What a format does when no flag names its null.
+/// How a format spells null, unless `--null` or `--no-null` is given.
 #[derive(Clone, Copy)]
-pub enum Convention {
+pub enum NullConvention {
     /// This text is a null.
     Is(&'static str),
     /// Each of these may be a null or a value, so the user must say which.
@@ -21,11 +21,11 @@ pub struct Nulls<'a> {
 }
 
 impl<'a> Nulls<'a> {
-    pub fn new(options: &'a Options, convention: Convention) -> Self {
+    pub fn new(options: &'a ImportOptions, convention: NullConvention) -> Self {
         let (null, ambiguous) = match convention {
             _ if options.null.is_some() || options.no_null => (options.null.as_deref(), &[][..]),
-            Convention::Is(text) => (Some(text), &[][..]),
-            Convention::Ambiguous(texts) => (None, texts),
+            NullConvention::Is(text) => (Some(text), &[][..]),
+            NullConvention::Ambiguous(texts) => (None, texts),
         };
         Self { null, ambiguous, empty_deletes: options.empty_deletes }
     }

@@ -6,10 +6,10 @@ use encoding_rs::Encoding;
 
 use super::decode;
 
-const ROWS: &str = "CSV, TSV and lines of keys and values";
+const ROWS_HEADING: &str = "CSV, TSV and lines of keys and values";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Format {
+pub enum InputFormat {
     /// One JSON object a line, as `consume` and `table` print
     Jsonl,
     /// An array of objects, or objects that span lines
@@ -31,56 +31,56 @@ pub enum Format {
 pub(super) enum Framing {
     JsonLines,
     JsonDocument,
-    Table,
+    Csv,
     /// A key and a value on each line, with no quoting.
-    Delimited,
+    TextDump,
 }
 
 #[derive(Clone, Default, clap::Args)]
 #[group(id = "input")]
-pub struct Options {
+pub struct ImportOptions {
     /// The input's format [default: by the file's name and content]
     #[arg(long, value_name = "F", ignore_case = true)]
-    pub(super) format: Option<Format>,
+    pub(super) format: Option<InputFormat>,
 
     /// Key each row or object by this column or field, such as sku or after.id, and store it whole
     #[arg(long, value_name = "NAME")]
     pub(super) key_field: Option<String>,
 
-    /// The text's encoding, such as windows-1252 [default: UTF-8 or UTF-16, by the content]
-    #[arg(long, value_name = "NAME", value_parser = decode::encoding)]
+    /// The text's encoding, such as windows-1252 [default: UTF-8, or UTF-16 after a byte-order mark]
+    #[arg(long, value_name = "NAME", value_parser = decode::parse_encoding)]
     pub(super) encoding: Option<&'static Encoding>,
 
     /// What stands between cells, or "tab" [default: by the header]
-    #[arg(long, value_name = "TEXT", value_parser = delimiter, help_heading = ROWS)]
+    #[arg(long, value_name = "TEXT", value_parser = delimiter, help_heading = ROWS_HEADING)]
     pub(super) delimiter: Option<String>,
 
     /// The line that names the columns [default: found among the first lines]
-    #[arg(long, value_name = "N", help_heading = ROWS)]
+    #[arg(long, value_name = "N", help_heading = ROWS_HEADING)]
     pub(super) header_line: Option<NonZeroU64>,
 
     /// Name the columns of a file with no header, or rename those of --header-line
-    #[arg(long, value_name = "NAMES", value_delimiter = ',', help_heading = ROWS)]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', help_heading = ROWS_HEADING)]
     pub(super) columns: Vec<String>,
 
     /// Read quotation marks as ordinary characters
-    #[arg(long, help_heading = ROWS)]
+    #[arg(long, help_heading = ROWS_HEADING)]
     pub(super) no_quotes: bool,
 
     /// Read the cells that a short row lacks as empty
-    #[arg(long, help_heading = ROWS)]
+    #[arg(long, help_heading = ROWS_HEADING)]
     pub(super) short_rows: bool,
 
     /// Delete the key of a row whose value is empty
-    #[arg(long, help_heading = ROWS)]
+    #[arg(long, help_heading = ROWS_HEADING)]
     pub(super) empty_deletes: bool,
 
     /// Delete the key of a row whose value is this text [default: null, under --format kafka]
-    #[arg(long, value_name = "TEXT", conflicts_with = "key_field", help_heading = ROWS)]
+    #[arg(long, value_name = "TEXT", conflicts_with = "key_field", help_heading = ROWS_HEADING)]
     pub(super) null: Option<String>,
 
     /// Store values such as null and NULL as the text that they are
-    #[arg(long, conflicts_with = "null", help_heading = ROWS)]
+    #[arg(long, conflicts_with = "null", help_heading = ROWS_HEADING)]
     pub(super) no_null: bool,
 }
 
@@ -94,11 +94,12 @@ fn delimiter(text: &str) -> Result<String, String> {
     }
 }
 
-impl Options {
+impl ImportOptions {
     /// Refuses flags that contradict each other.
     pub fn check(&self) -> Result<(), String> {
         let Some(format) = self.format else { return Ok(()) };
-        if matches!(format, Format::Kafka | Format::Kcat | Format::Rpk) && self.key_field.is_some()
+        if matches!(format, InputFormat::Kafka | InputFormat::Kcat | InputFormat::Rpk)
+            && self.key_field.is_some()
         {
             let name = format!("{format:?}").to_lowercase();
             return Err(format!(
@@ -109,24 +110,24 @@ impl Options {
         self.check_for(self.framing(format))
     }
 
-    pub(super) fn framing(&self, format: Format) -> Framing {
+    pub(super) fn framing(&self, format: InputFormat) -> Framing {
         match format {
-            Format::Kcat if self.delimiter.is_some() => Framing::Delimited,
-            Format::Jsonl | Format::Kcat => Framing::JsonLines,
-            Format::Json | Format::Rpk => Framing::JsonDocument,
-            Format::Csv | Format::Tsv => Framing::Table,
-            Format::Kafka => Framing::Delimited,
+            InputFormat::Kcat if self.delimiter.is_some() => Framing::TextDump,
+            InputFormat::Jsonl | InputFormat::Kcat => Framing::JsonLines,
+            InputFormat::Json | InputFormat::Rpk => Framing::JsonDocument,
+            InputFormat::Csv | InputFormat::Tsv => Framing::Csv,
+            InputFormat::Kafka => Framing::TextDump,
         }
     }
 
-    /// Refuses a flag that would have no effect on such input.
+    /// Refuses a flag that would have no effect on input with this framing.
     pub(super) fn check_for(&self, framing: Framing) -> Result<(), String> {
-        let for_tables = [
+        let csv_flags = [
             ("--header-line", self.header_line.is_some()),
             ("--no-quotes", self.no_quotes),
             ("--short-rows", self.short_rows),
         ];
-        let for_rows = [
+        let row_flags = [
             ("--empty-deletes", self.empty_deletes),
             ("--delimiter", self.delimiter.is_some()),
             ("--columns", !self.columns.is_empty()),
@@ -134,13 +135,13 @@ impl Options {
             ("--no-null", self.no_null),
         ];
         let (unused, input) = match framing {
-            Framing::Table if self.delimiter.as_ref().is_some_and(|text| text.len() > 1) => {
+            Framing::Csv if self.delimiter.as_ref().is_some_and(|text| text.len() > 1) => {
                 return Err("for CSV and TSV, --delimiter is one ASCII character".to_owned());
             }
-            Framing::Table => return Ok(()),
-            Framing::Delimited => (for_tables.to_vec(), "lines of keys and values"),
+            Framing::Csv => return Ok(()),
+            Framing::TextDump => (csv_flags.to_vec(), "lines of keys and values"),
             Framing::JsonLines | Framing::JsonDocument => {
-                ([&for_rows[..], &for_tables].concat(), "JSON")
+                ([&row_flags[..], &csv_flags].concat(), "JSON")
             }
         };
         unused.iter().find(|(_, is_given)| *is_given).map_or(Ok(()), |(flag, _)| {

@@ -1,41 +1,44 @@
-//! A window on the input that looks ahead without consuming, and knows its line.
+//! The buffered input, with look-ahead and line numbers.
 
 use std::fmt::Display;
 use std::io::{ErrorKind, Read};
 
-use super::{BadLine, Origin};
+use super::{BadLine, InputKind};
 
 const READ_BYTES: usize = 256 << 10;
+
+/// Files that were concatenated keep their marks, so any row or JSON value may start with one.
+pub const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// Reads only when asked for a byte that it lacks, so a complete line never waits for the next.
 pub struct Source {
     text: Box<dyn Read>,
-    origin: Origin,
+    kind: InputKind,
     buffer: Vec<u8>,
     /// The bytes not yet consumed are `buffer[start..end]`.
     start: usize,
     end: usize,
     /// Where the outermost look-ahead began. Until it is over, no byte in the buffer moves.
     mark: Option<usize>,
-    /// A stream that has ended or failed is not asked again: it might answer differently.
-    stop: Option<Result<(), String>>,
+    /// Set once the input has ended or failed. It is not read again, since it might then give more.
+    outcome: Option<Result<(), String>>,
     limit: usize,
     line: u64,
 }
 
 impl Source {
     /// A source that refuses to look more than `limit` bytes ahead.
-    pub fn new(text: Box<dyn Read>, origin: Origin, limit: usize) -> Self {
+    pub fn new(text: Box<dyn Read>, kind: InputKind, limit: usize) -> Self {
         let buffer = Vec::new();
-        Self { text, origin, buffer, start: 0, end: 0, mark: None, stop: None, limit, line: 1 }
+        Self { text, kind, buffer, start: 0, end: 0, mark: None, outcome: None, limit, line: 1 }
     }
 
-    pub fn is_stream(&self) -> bool {
-        self.origin == Origin::Stream
+    pub fn is_pipe(&self) -> bool {
+        self.kind == InputKind::Pipe
     }
 
-    /// Lets `look` read on, and then gives back all that it consumed. To it the input ends at the
-    /// limit or at a fault, which is reported when it is reached in earnest.
+    /// Runs `look`, and then rewinds over all that it consumed. While it runs, the limit and read
+    /// errors look like the end of the input. They are reported when parsing really reaches them.
     pub fn look_ahead<T>(&mut self, look: impl FnOnce(&mut Self) -> T) -> T {
         let before = (self.start, self.mark, self.line);
         self.mark.get_or_insert(self.start);
@@ -49,7 +52,7 @@ impl Source {
         self.line
     }
 
-    pub fn bad(&self, cause: impl Display) -> BadLine {
+    pub fn error(&self, cause: impl Display) -> BadLine {
         BadLine::new(self.line, cause)
     }
 
@@ -59,7 +62,7 @@ impl Source {
         &self.buffer[self.start..self.end]
     }
 
-    /// The byte `at` places ahead, or `None` past the end.
+    /// The byte at position `at` of the unconsumed input, or `None` past its end.
     #[inline]
     pub fn peek(&mut self, at: usize) -> Result<Option<u8>, BadLine> {
         while at >= self.end - self.start {
@@ -70,7 +73,7 @@ impl Source {
         Ok(Some(self.buffer[self.start + at]))
     }
 
-    /// Waits only while all that has come matches.
+    /// Stops at the first byte that differs, so that it never waits for more than it needs.
     pub fn starts_with(&mut self, bytes: &[u8]) -> Result<bool, BadLine> {
         for (at, &byte) in bytes.iter().enumerate() {
             if self.peek(at)? != Some(byte) {
@@ -80,13 +83,27 @@ impl Source {
         Ok(true)
     }
 
-    /// The place of the first byte from `at` on that `wanted` accepts, or else of the end.
+    /// The position of the first byte from `at` on that `wanted` accepts, or else the end.
     #[inline]
     pub fn find(&mut self, mut at: usize, wanted: impl Fn(u8) -> bool) -> Result<usize, BadLine> {
         while self.peek(at)?.is_some_and(|byte| !wanted(byte)) {
             at += 1;
         }
         Ok(at)
+    }
+
+    /// The position after the LF, CRLF or CR at `at`, or `at` itself at the end of the input.
+    pub fn skip_line_end(&mut self, at: usize) -> Result<usize, BadLine> {
+        Ok(match self.peek(at)? {
+            Some(b'\r') if self.peek(at + 1)? == Some(b'\n') => at + 2,
+            byte => at + usize::from(byte.is_some()),
+        })
+    }
+
+    /// The length of the next line with its LF, CRLF or CR.
+    pub fn line_length(&mut self) -> Result<usize, BadLine> {
+        let end = self.find(0, |byte| byte == b'\n' || byte == b'\r')?;
+        self.skip_line_end(end)
     }
 
     /// Consumes `count` bytes, in which LF, CRLF and a bare CR each end a line.
@@ -116,7 +133,7 @@ impl Source {
         Ok((length > 0).then(|| (number, &self.buffer[start..self.start])))
     }
 
-    /// Reads more, and says whether there was more.
+    /// Reads more input. Returns false at its end.
     #[cold]
     fn fill(&mut self) -> Result<bool, BadLine> {
         match self.read_more() {
@@ -129,7 +146,7 @@ impl Source {
     fn read_more(&mut self) -> Result<bool, BadLine> {
         let held = self.end - self.mark.unwrap_or(self.start);
         if held > self.limit {
-            return Err(self.bad(format!(
+            return Err(self.error(format!(
                 "too long: no end in {} bytes, more than any message within the topic's \
                  max.message.bytes needs",
                 self.limit
@@ -137,19 +154,19 @@ impl Source {
         }
         self.make_room();
         let room = self.end..self.end + READ_BYTES.min(self.limit + 1 - held);
-        while self.stop.is_none() {
+        while self.outcome.is_none() {
             match self.text.read(&mut self.buffer[room.clone()]) {
-                Ok(0) => self.stop = Some(Ok(())),
+                Ok(0) => self.outcome = Some(Ok(())),
                 Ok(count) => {
                     self.end += count;
                     return Ok(true);
                 }
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                Err(error) => self.stop = Some(Err(error.to_string())),
+                Err(error) => self.outcome = Some(Err(error.to_string())),
             }
         }
-        match &self.stop {
-            Some(Err(cause)) => Err(self.bad(cause)),
+        match &self.outcome {
+            Some(Err(cause)) => Err(self.error(cause)),
             _ => Ok(false),
         }
     }

@@ -5,12 +5,12 @@ use std::rc::Rc;
 
 use clap::Parser;
 
-use super::{Entry, Options, Origin, Sink};
+use super::{ImportOptions, InputKind, ParsedMessage, Sink, Warning};
 
 #[derive(Parser)]
 struct Flags {
     #[command(flatten)]
-    options: Options,
+    options: ImportOptions,
 }
 
 /// Each message as `line:key=value`, with what else it has.
@@ -18,36 +18,38 @@ struct Flags {
 struct Seen(Vec<String>);
 
 impl Sink for Seen {
-    fn entry(&mut self, line: u64, entry: Entry<'_>) {
+    fn push(&mut self, line: u64, message: ParsedMessage<'_>) {
         let show = |bytes: Option<&[u8]>| match bytes.map(|bytes| (bytes, str::from_utf8(bytes))) {
             None => "<none>".to_owned(),
             Some((_, Ok(text))) => text.to_owned(),
             Some((bytes, Err(_))) => format!("{bytes:02x?}"),
         };
-        let (key, value) = (show(entry.key.as_deref()), show(entry.value.as_deref()));
+        let (key, value) = (show(message.key.as_deref()), show(message.value.as_deref()));
         let mut text = format!("{line}:{key}={value}");
-        text.extend(entry.tag.map(|tag| format!(" #{tag}")));
-        text.extend(entry.timestamp.map(|millis| format!(" @{millis}")));
-        text.extend(entry.expires.map(|millis| format!(" until {millis}")));
-        for (name, value) in &entry.headers {
+        text.extend(message.tag.map(|tag| format!(" #{tag}")));
+        text.extend(message.timestamp.map(|millis| format!(" @{millis}")));
+        text.extend(message.expires.map(|millis| format!(" until {millis}")));
+        for (name, value) in &message.headers {
             text += &format!(" {}:{}", show(Some(name)), show(value.as_deref()));
         }
         self.0.push(text);
     }
 
-    fn note(&mut self, _: String) {}
+    fn note(&mut self, _: &str) {}
+
+    fn warn(&mut self, _: u64, _: Warning) {}
 }
 
 /// What is read from a file, where `command` is its name and then the flags. A bad line is last.
 fn read_from(command: &str, bytes: impl Read + 'static) -> Vec<String> {
-    read_as(Origin::File, command, bytes)
+    read_as(InputKind::File, command, bytes)
 }
 
-fn read_as(origin: Origin, command: &str, bytes: impl Read + 'static) -> Vec<String> {
+fn read_as(kind: InputKind, command: &str, bytes: impl Read + 'static) -> Vec<String> {
     let name = command.split(' ').next().map(Path::new);
     let options = Flags::parse_from(command.split(' ')).options;
     let mut seen = Seen::default();
-    if let Err(bad) = super::read(bytes, origin, name, &options, 1 << 20, &mut seen) {
+    if let Err(bad) = super::read(bytes, kind, name, &options, 1 << 20, &mut seen) {
         seen.0.push(format!("line {}: {}", bad.line, bad.cause));
     }
     seen.0
@@ -155,10 +157,10 @@ fn a_complete_message_never_waits_for_more_input() {
         lines.into(),
         format!("[{}", lines.trim()).into_bytes(),
         b"key,value\na,\"1\"\r\n".to_vec(),
-        utf16(lines, u16::to_le_bytes),
+        utf16(&format!("\u{feff}{lines}"), u16::to_le_bytes),
     ];
     for input in inputs {
-        let seen = read_as(Origin::Stream, "-", Trickle(Cursor::new(input)).chain(Silence));
+        let seen = read_as(InputKind::Pipe, "-", Trickle(Cursor::new(input)).chain(Silence));
         assert!(seen[0].ends_with(":a=1") && seen[1].ends_with("waited"), "{seen:?}");
     }
 }
@@ -200,7 +202,6 @@ fn every_way_of_saving_a_file_gives_the_same_messages() {
             marked.clone().into_bytes(),
             utf16(&marked, u16::to_le_bytes),
             utf16(&marked, u16::to_be_bytes),
-            utf16(text, u16::to_le_bytes),
             gzip(&utf16(&marked, u16::to_le_bytes)),
             [gzip(front), gzip(back)].concat(),
         ];
@@ -210,7 +211,61 @@ fn every_way_of_saving_a_file_gives_the_same_messages() {
             assert_eq!(messages, ["Zoë=1,50", "键😀=007"], "{text:?} as {bytes:?}");
             assert_eq!(read_from(command, Trickle(Cursor::new(bytes))), seen);
         }
+        let unmarked = utf16(text, u16::to_le_bytes);
+        assert_eq!(read(&format!("{command} --encoding utf-16le"), unmarked), read(command, text));
     }
+}
+
+#[test]
+fn utf16_with_no_mark_is_refused_with_the_flag_that_reads_it() {
+    for command in ["f.csv", "f.csv --columns key,value", "f --format kafka"] {
+        let text = "a,1\tb\n";
+        assert_refused(command, utf16(text, u16::to_le_bytes), 0, 1, "--encoding utf-16le");
+        assert_refused(command, utf16(text, u16::to_be_bytes), 0, 1, "--encoding utf-16be");
+    }
+}
+
+#[test]
+fn malformed_text_is_refused_on_its_line_and_a_real_replacement_character_is_kept() {
+    let marked = |text| utf16(text, u16::to_le_bytes);
+    let (start, end) = (marked("\u{feff}key,value\na,\u{fffd}\nb,"), marked("x\nc,3\n"));
+    for surrogate in [[0, 0xd8], [0, 0xdc]] {
+        let bytes = [&start, &surrogate[..], &end].concat();
+        let seen = read("f.csv", &bytes);
+        let error = "line 3: the text is not valid UTF-16LE; check --encoding";
+        assert_eq!(seen, ["2:a=\u{fffd}", error]);
+        assert_eq!(read_from("f.csv", Trickle(Cursor::new(bytes))), seen);
+    }
+    let bytes = b"key,value\na,1\nb,\x81\n";
+    assert_refused("f.csv --encoding shift_jis", bytes, 1, 3, "not valid Shift_JIS");
+    assert_refused("f.csv --encoding utf-8", bytes, 1, 3, "not UTF-8");
+    assert_refused("f.csv", [b"\xef\xbb\xbf", &bytes[..]].concat(), 1, 3, "not UTF-8");
+}
+
+#[test]
+fn a_mark_overrides_the_flag_and_is_no_part_of_a_key() {
+    assert_eq!(read("f.csv --encoding latin1", "\u{feff}key,value\nZoë,1\n"), ["2:Zoë=1"]);
+    let joined = "\u{feff}a,1\n\u{feff}\"b\",2\n\"\u{feff}c\",3\n";
+    assert_eq!(read("f.csv --columns key,value", joined), ["1:a=1", "2:b=2", "3:\u{feff}c=3"]);
+}
+
+#[test]
+fn only_spaces_may_follow_a_closing_quote() {
+    assert_eq!(read("f.csv", "key,value\n\"a \"  ,\"\"\"\" "), ["2:a =\""]);
+    for cell in [r#""a"b"#, r#""a"b""#, r#""a" ""#, r#""a" "b""#, r#"""a"#] {
+        assert_refused("f.csv", format!("key,value\nk,{cell}"), 0, 2, "cell 2 goes on after");
+    }
+    for cell in [r#"""#, r#""a"""#, "\"a\n"] {
+        assert_refused("f.csv", format!("key,value\nk,{cell}"), 0, 2, "cell 2 opens a quote");
+    }
+}
+
+#[test]
+fn a_flushed_gzip_stream_does_not_wait_for_more_input() {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(b"key,value\na,1\n").and_then(|()| encoder.flush()).unwrap();
+    let seen = read_as(InputKind::Pipe, "-", Cursor::new(encoder.get_ref().clone()).chain(Silence));
+    assert!(seen[0] == "2:a=1" && seen[1].contains("waited"), "{seen:?}");
 }
 
 #[test]
@@ -270,7 +325,7 @@ fn an_ambiguous_table_names_the_flag_that_settles_it() {
 fn input_that_is_cut_short_never_gives_half_a_message() {
     let whole = gzip(b"key,value\na,1\nb,23456\n");
     assert_refused("f.csv.gz", &whole[..whole.len() - 11], 1, 3, "gzip");
-    let odd = [utf16("key,value\na,1\nb,2", u16::to_le_bytes), vec![b'3']].concat();
+    let odd = [utf16("\u{feff}key,value\na,1\nb,2", u16::to_le_bytes), vec![b'3']].concat();
     assert_refused("f.csv", odd, 1, 3, "UTF-16");
     assert_refused("f.json", "[{\"value\":1},\n{\"value\":2}", 2, 2, "closing");
     assert_refused("f.json", "[{\"value\":1},\n{\"value\":2", 1, 2, "item 2");
@@ -328,18 +383,15 @@ fn a_pause_at_any_byte_changes_nothing() {
         "[{\"id\":1},\r\n{\"id\":2} oops, more]",
         "{\"id\":1}\r{\"id\":2}\r",
     ];
-    for (text, origin) in inputs.iter().flat_map(|it| [(it, Origin::File), (it, Origin::Stream)]) {
-        let whole = read_as(origin, "- --key-field id", paused(text, ""));
+    for (text, kind) in inputs.iter().flat_map(|it| [(it, InputKind::File), (it, InputKind::Pipe)])
+    {
+        let whole = read_as(kind, "- --key-field id", paused(text, ""));
         for (front, back) in (0..text.len()).map(|at| text.split_at(at)) {
-            assert_eq!(
-                read_as(origin, "- --key-field id", paused(front, back)),
-                whole,
-                "{front:?}"
-            );
+            assert_eq!(read_as(kind, "- --key-field id", paused(front, back)), whole, "{front:?}");
         }
     }
     let seen =
-        read_as(Origin::Stream, "- --key-field id", paused("id\nmade today\n", "id;name\n1;a\n"));
+        read_as(InputKind::Pipe, "- --key-field id", paused("id\nmade today\n", "id;name\n1;a\n"));
     assert!(seen.len() == 1 && seen[0].ends_with("choose with --header-line"), "{seen:?}");
 }
 
@@ -359,7 +411,7 @@ fn rows_beyond_the_reach_of_a_look_ahead_are_read_all_the_same() {
     let rows = format!("1,{}\n", "v".repeat(300 << 10)).repeat(8);
     let seen = read("f.csv --key-field id", format!("id,x\n{rows}"));
     assert!(seen.len() == 8 && seen.iter().all(|row| row.len() > 300 << 10));
-    let odd = [utf16("id,x\n1,a\n2,b", u16::to_le_bytes), vec![b'3']].concat();
+    let odd = [utf16("\u{feff}id,x\n1,a\n2,b", u16::to_le_bytes), vec![b'3']].concat();
     assert_refused("f.csv --key-field id", odd, 1, 3, "UTF-16");
 }
 
@@ -376,7 +428,7 @@ fn a_keyed_row_or_a_line_of_a_dump_does_not_wait_for_the_next() {
         let (waited, mut seen) = (has_waited.clone(), Eager(has_waited, 0));
         let options = Flags::parse_from(command.split(' ')).options;
         let bytes = Cursor::new(text).chain(End(waited));
-        super::read(bytes, Origin::Stream, None, &options, 1 << 20, &mut seen).unwrap();
+        super::read(bytes, InputKind::Pipe, None, &options, 1 << 20, &mut seen).unwrap();
         assert_eq!(seen.1, 1, "{text:?}");
     }
 }
@@ -395,11 +447,13 @@ impl Read for End {
 struct Eager(Rc<Cell<bool>>, usize);
 
 impl Sink for Eager {
-    fn entry(&mut self, _: u64, _: Entry<'_>) {
+    fn push(&mut self, _: u64, _: ParsedMessage<'_>) {
         self.1 += usize::from(!self.0.get());
     }
 
-    fn note(&mut self, _: String) {}
+    fn note(&mut self, _: &str) {}
+
+    fn warn(&mut self, _: u64, _: Warning) {}
 }
 
 #[test]
@@ -414,10 +468,10 @@ fn a_stream_that_is_cut_at_any_byte_gives_only_whole_messages() {
         ("-", "[{\"key\":\"a\",\"value\":1000},\n{\"key\":\"b\",\"value\":2000}]"),
     ];
     for (command, text) in inputs {
-        let whole = read_as(Origin::Stream, command, paused(text, ""));
+        let whole = read_as(InputKind::Pipe, command, paused(text, ""));
         assert_eq!(whole.len(), 2, "{whole:?}");
         for cut in (0..text.len()).map(|at| &text[..at]) {
-            let mut seen = read_as(Origin::Stream, command, paused(cut, ""));
+            let mut seen = read_as(InputKind::Pipe, command, paused(cut, ""));
             seen.pop_if(|last| last.starts_with("line "));
             assert!(whole.starts_with(&seen), "{cut:?} gave {seen:?}");
         }

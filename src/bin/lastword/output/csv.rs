@@ -4,49 +4,60 @@ use std::borrow::Cow;
 
 use super::terminal;
 
-#[derive(Clone, Copy)]
-pub struct Writer {
-    pub delimiter: u8,
-    /// Whether a cell that a spreadsheet would run is marked as text.
-    pub guard_formulas: bool,
-    pub for_terminal: bool,
+pub struct RowWriter {
+    writer: csv_core::Writer,
+    /// Whether a cell that a spreadsheet would run as a formula gets a `'` in front.
+    guard_formulas: bool,
+    for_terminal: bool,
 }
 
-impl Writer {
-    /// A missing cell is left bare, and an empty one is quoted.
-    pub fn row<'a>(self, out: &mut Vec<u8>, cells: impl IntoIterator<Item = Option<&'a str>>) {
-        for (place, cell) in cells.into_iter().enumerate() {
-            if place > 0 {
-                out.push(self.delimiter);
-            }
-            cell.inspect(|text| self.cell(out, text));
-        }
-        out.push(b'\n');
+impl RowWriter {
+    pub fn new(delimiter: u8, guard_formulas: bool, for_terminal: bool) -> Self {
+        let writer = csv_core::WriterBuilder::new().delimiter(delimiter).build();
+        Self { writer, guard_formulas, for_terminal }
     }
 
-    fn cell(self, out: &mut Vec<u8>, text: &str) {
-        let mut text = Cow::Borrowed(text);
+    pub fn row<'a>(&mut self, out: &mut Vec<u8>, cells: impl IntoIterator<Item = Option<&'a str>>) {
+        for (index, cell) in cells.into_iter().enumerate() {
+            if index > 0 {
+                append(out, 2, |room| self.writer.delimiter(room).1);
+            }
+            match cell {
+                None => {}
+                // The quotes tell an empty cell from a missing one.
+                Some("") => out.extend_from_slice(b"\"\""),
+                Some(text) => self.cell(out, text.into()),
+            }
+        }
+        append(out, 3, |room| self.writer.terminator(room).1);
+    }
+
+    fn cell(&mut self, out: &mut Vec<u8>, mut text: Cow<'_, str>) {
         if self.guard_formulas && is_formula(&text) {
             text.to_mut().insert(0, '\'');
         }
         if self.for_terminal {
             text = terminal::escape(text.as_bytes(), &[]).into();
         }
-        let is_special = |byte| byte == self.delimiter || b"\"\r\n".contains(&byte);
-        if text.is_empty() || text.bytes().any(is_special) {
-            text = format!("\"{}\"", text.replace('"', "\"\"")).into();
-        }
-        out.extend_from_slice(text.as_bytes());
+        append(out, 2 * text.len() + 1, |room| self.writer.field(text.as_bytes(), room).2);
     }
 }
 
-/// A cell without the mark that keeps a spreadsheet from running it, if it has one.
+/// Appends what `write` writes. `max_bytes` allows for every quote that it may add.
+fn append(out: &mut Vec<u8>, max_bytes: usize, write: impl FnOnce(&mut [u8]) -> usize) {
+    let start = out.len();
+    out.resize(start + max_bytes, 0);
+    let written = write(&mut out[start..]);
+    out.truncate(start + written);
+}
+
+/// Removes the `'` that was put in front of a formula, if the cell has one.
 pub fn unguard(cell: &str) -> &str {
     let guarded = cell.strip_prefix('\'').filter(|rest| is_formula(rest.trim_start_matches('\'')));
     guarded.unwrap_or(cell)
 }
 
-/// A signed number starts like a formula, but is only ever a number.
+/// Whether a spreadsheet would run the text. A signed number starts like a formula, but is safe.
 fn is_formula(text: &str) -> bool {
     let is_number = || text.ends_with(|c: char| c.is_ascii_digit()) && text.parse::<f64>().is_ok();
     let starts = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
@@ -55,11 +66,11 @@ fn is_formula(text: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::Writer;
+    use super::RowWriter;
 
     fn row(guard_formulas: bool, cells: &[&str]) -> String {
         let mut out = Vec::new();
-        let writer = Writer { delimiter: b',', guard_formulas, for_terminal: false };
+        let mut writer = RowWriter::new(b',', guard_formulas, false);
         writer.row(&mut out, cells.iter().map(|&cell| Some(cell).filter(|cell| !cell.is_empty())));
         String::from_utf8(out).unwrap()
     }

@@ -1,92 +1,113 @@
-//! The pieces of a JSON line, written straight into a buffer.
+//! Writes JSON in which no character that a terminal would act on is left raw.
+
+use std::borrow::Cow;
+use std::io::{self, Write};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use lastword::{Header, Headers};
+use serde::{Serialize, Serializer};
+use serde_json::ser::{CharEscape, CompactFormatter, Formatter};
 
 use super::terminal::is_unsafe;
 
-/// Writes a JSON string in which nothing that a terminal would obey is left raw.
-pub fn string(out: &mut Vec<u8>, text: &str) {
-    out.push(b'"');
-    // No early exit, so that the compiler checks many bytes at once.
-    let is_plain = |byte: u8| matches!(byte, b' '..=b'~') & (byte != b'"') & (byte != b'\\');
-    if text.bytes().fold(true, |plain, byte| plain & is_plain(byte)) {
-        out.extend_from_slice(text.as_bytes());
-    } else {
-        text.chars().for_each(|character| escaped(out, character));
-    }
-    out.push(b'"');
+const INFALLIBLE: &str = "a Vec takes any write, and every map has strings for keys";
+
+fn serializer(out: &mut Vec<u8>) -> serde_json::Serializer<&mut Vec<u8>, TerminalSafe> {
+    serde_json::Serializer::with_formatter(out, TerminalSafe)
 }
 
-fn escaped(out: &mut Vec<u8>, character: char) {
-    match character {
-        '"' => out.extend_from_slice(b"\\\""),
-        '\\' => out.extend_from_slice(b"\\\\"),
-        '\n' => out.extend_from_slice(b"\\n"),
-        '\r' => out.extend_from_slice(b"\\r"),
-        '\t' => out.extend_from_slice(b"\\t"),
-        _ if is_unsafe(character) => out.extend(format!("\\u{:04x}", character as u32).bytes()),
-        _ => out.extend_from_slice(character.encode_utf8(&mut [0; 4]).as_bytes()),
-    }
+/// Appends the value and a line end to `out`.
+pub fn write_line(out: &mut Vec<u8>, value: &impl Serialize) {
+    value.serialize(&mut serializer(out)).expect(INFALLIBLE);
+    out.push(b'\n');
 }
 
-/// A value's JSON, in which likewise nothing that a terminal would obey is left raw.
-pub fn text(value: &serde_json::Value) -> String {
+pub fn to_string(value: &impl Serialize) -> String {
     let mut out = Vec::new();
-    for character in value.to_string().chars() {
-        // Such a character can only be inside a string.
-        if is_unsafe(character) {
-            escaped(&mut out, character);
-        } else {
-            out.extend_from_slice(character.encode_utf8(&mut [0; 4]).as_bytes());
+    value.serialize(&mut serializer(&mut out)).expect(INFALLIBLE);
+    String::from_utf8(out).expect("serde_json writes UTF-8")
+}
+
+/// An object with these fields, in this order.
+pub fn object<'a>(fields: impl Iterator<Item = (Cow<'a, str>, &'a str)>) -> Vec<u8> {
+    let mut out = Vec::new();
+    let fields = fields.map(|(name, text)| (name, JsonBytes::new(text.as_bytes())));
+    serializer(&mut out).collect_map(fields).expect(INFALLIBLE);
+    out
+}
+
+/// Bytes as a string, or as `{"base64":…}` if they are not UTF-8.
+#[derive(Serialize)]
+#[serde(untagged)]
+pub enum JsonBytes<'a> {
+    /// The fast path, since `serde_json` scans a `str` for escapes a byte at a time.
+    #[serde(serialize_with = "serialize_unescaped")]
+    Unescaped(&'a [u8]),
+    Text(&'a str),
+    Binary {
+        base64: String,
+    },
+}
+
+impl<'a> JsonBytes<'a> {
+    #[inline]
+    pub fn new(bytes: &'a [u8]) -> Self {
+        if needs_no_escape(bytes) {
+            return Self::Unescaped(bytes);
         }
+        let binary = |_| Self::Binary { base64: BASE64_STANDARD.encode(bytes) };
+        str::from_utf8(bytes).map_or_else(binary, Self::Text)
     }
-    String::from_utf8_lossy(&out).into_owned()
 }
 
-pub fn number(out: &mut Vec<u8>, number: impl itoa::Integer) {
-    out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+fn serialize_unescaped<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_bytes(bytes)
 }
 
-/// Writes `,"name":` and the bytes as a string or `null`, or else under `name_base64`.
-pub fn bytes_field(out: &mut Vec<u8>, name: &str, bytes: Option<&[u8]>) {
-    out.extend_from_slice(b",\"");
-    out.extend_from_slice(name.as_bytes());
-    match bytes.map(|bytes| str::from_utf8(bytes).map_err(|_| bytes)) {
-        None => out.extend_from_slice(b"\":null"),
-        Some(Ok(text)) => {
-            out.extend_from_slice(b"\":");
-            string(out, text);
+/// Whether the bytes can stand between quotes as they are.
+#[inline]
+fn needs_no_escape(bytes: &[u8]) -> bool {
+    // With no early exit, the compiler vectorizes the loop.
+    let is_plain = |byte: u8| matches!(byte, b' '..=b'~') & (byte != b'"') & (byte != b'\\');
+    bytes.iter().fold(true, |plain, &byte| plain & is_plain(byte))
+}
+
+/// JSON only requires escapes below U+0020. This also escapes the unsafe characters above it.
+struct TerminalSafe;
+
+impl Formatter for TerminalSafe {
+    #[inline]
+    fn write_string_fragment<W>(&mut self, out: &mut W, mut text: &str) -> io::Result<()>
+    where
+        W: Write + ?Sized,
+    {
+        if !needs_no_escape(text.as_bytes()) {
+            while let Some((at, character)) = text.char_indices().find(|&(_, c)| is_unsafe(c)) {
+                write!(out, "{}\\u{:04x}", &text[..at], u32::from(character))?;
+                text = &text[at + character.len_utf8()..];
+            }
         }
-        Some(Err(bytes)) => {
-            out.extend_from_slice(b"_base64\":");
-            string(out, &BASE64_STANDARD.encode(bytes));
-        }
+        out.write_all(text.as_bytes())
     }
-}
 
-/// Writes an array of `[name, value]` pairs.
-pub fn headers(out: &mut Vec<u8>, all: Headers<'_>) {
-    out.push(b'[');
-    for (place, Header { name, value }) in all.enumerate() {
-        out.extend_from_slice(if place == 0 { b"[" } else { b",[" });
-        header_part(out, Some(name));
-        out.push(b',');
-        header_part(out, value);
-        out.push(b']');
+    /// Backspace and form feed are spelled by number. A row under `--key-field` is stored as this
+    /// JSON, so the spelling is part of its value.
+    fn write_char_escape<W>(&mut self, out: &mut W, escape: CharEscape) -> io::Result<()>
+    where
+        W: Write + ?Sized,
+    {
+        let escape = match escape {
+            CharEscape::Backspace => CharEscape::AsciiControl(0x08),
+            CharEscape::FormFeed => CharEscape::AsciiControl(0x0c),
+            other => other,
+        };
+        CompactFormatter.write_char_escape(out, escape)
     }
-    out.push(b']');
-}
 
-fn header_part(out: &mut Vec<u8>, bytes: Option<&[u8]>) {
-    let Some(bytes) = bytes else { return out.extend_from_slice(b"null") };
-    match str::from_utf8(bytes) {
-        Ok(text) => string(out, text),
-        Err(_) => {
-            out.extend_from_slice(b"{\"base64\":");
-            string(out, &BASE64_STANDARD.encode(bytes));
-            out.push(b'}');
-        }
+    /// Writes [`JsonBytes::Unescaped`] as a string.
+    #[inline]
+    fn write_byte_array<W: Write + ?Sized>(&mut self, out: &mut W, bytes: &[u8]) -> io::Result<()> {
+        debug_assert!(needs_no_escape(bytes));
+        [b"\"", bytes, b"\""].into_iter().try_for_each(|part| out.write_all(part))
     }
 }
 
@@ -95,9 +116,9 @@ mod tests {
     #[test]
     fn a_string_reads_back_the_same_and_holds_no_control_character() {
         let text: String = ('\0'..'\u{2100}').chain(['😀']).collect();
-        let mut json = Vec::new();
-        super::string(&mut json, &text);
-        assert_eq!(serde_json::from_slice::<String>(&json).unwrap(), text);
-        assert!(!String::from_utf8(json).unwrap().contains(super::is_unsafe));
+        let json = super::to_string(&text);
+        assert_eq!(serde_json::from_str::<String>(&json).unwrap(), text);
+        assert!(!json.contains(super::is_unsafe));
+        assert!(json.contains(r"\u0008\t\n\u000b\u000c\r"));
     }
 }

@@ -4,8 +4,10 @@ use std::borrow::Cow;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use lastword::MessageRef;
+use serde::ser::{Serialize, SerializeMap, Serializer};
 
-use super::{csv, json};
+use super::csv;
+use super::json::{self, JsonBytes};
 use crate::process::failure::Result;
 
 /// The columns of CSV and TSV output.
@@ -26,7 +28,7 @@ pub const COLUMNS: [&str; 11] = [
 const FLUSH_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
-enum Format {
+enum OutputFormat {
     /// One JSON object a line
     #[default]
     Jsonl,
@@ -37,55 +39,54 @@ enum Format {
 }
 
 #[derive(Clone, Copy, Default, clap::Args)]
-pub struct Style {
+pub struct PrintOptions {
     /// How messages are printed
     #[arg(long, value_name = "F", value_enum, default_value_t, ignore_case = true)]
-    format: Format,
+    format: OutputFormat,
 
     /// In CSV and TSV, do not put ' before a cell that a spreadsheet would run as a formula
     #[arg(long)]
     raw: bool,
 }
 
-/// Gathers lines, so that printing costs one system call for many.
+/// Buffers lines, so that many are printed with one system call.
 pub struct Printer {
-    rows: Option<csv::Writer>,
+    rows: Option<csv::RowWriter>,
     buffer: Vec<u8>,
-    /// Until the first flush, how much is gathered before it.
-    held_back: Option<usize>,
+    /// How much to buffer before the first flush, or `None` after it.
+    first_flush_bytes: Option<usize>,
 }
 
 impl Printer {
-    pub fn new(Style { format, raw }: Style) -> Self {
+    pub fn new(PrintOptions { format, raw }: PrintOptions) -> Self {
         let delimiter = match format {
-            Format::Jsonl => None,
-            Format::Csv => Some(b','),
-            Format::Tsv => Some(b'\t'),
+            OutputFormat::Jsonl => None,
+            OutputFormat::Csv => Some(b','),
+            OutputFormat::Tsv => Some(b'\t'),
         };
-        let (guard_formulas, for_terminal) = (!raw, super::is_terminal());
-        let rows =
-            delimiter.map(|delimiter| csv::Writer { delimiter, guard_formulas, for_terminal });
+        let mut rows = delimiter.map(|it| csv::RowWriter::new(it, !raw, super::is_terminal()));
         let mut buffer = Vec::new();
-        rows.inspect(|rows| rows.row(&mut buffer, COLUMNS.map(Some)));
-        Self { rows, buffer, held_back: Some(FLUSH_BYTES) }
+        if let Some(rows) = &mut rows {
+            rows.row(&mut buffer, COLUMNS.map(Some));
+        }
+        Self { rows, buffer, first_flush_bytes: Some(FLUSH_BYTES) }
     }
 
-    /// Gathers this much before anything leaves the process.
-    pub fn hold_back(&mut self, bytes: usize) {
-        self.held_back = Some(bytes);
+    /// Buffers this much before anything is written.
+    pub fn delay_first_flush(&mut self, bytes: usize) {
+        self.first_flush_bytes = Some(bytes);
     }
 
-    /// Whether anything has left the process.
-    pub fn has_begun(&self) -> bool {
-        self.held_back.is_none()
+    pub fn has_flushed(&self) -> bool {
+        self.first_flush_bytes.is_none()
     }
 
     pub fn print(&mut self, message: MessageRef<'_>) -> Result {
-        match self.rows {
-            None => line(&mut self.buffer, message),
+        match &mut self.rows {
+            None => json::write_line(&mut self.buffer, &JsonMessage(message)),
             Some(rows) => rows.row(&mut self.buffer, cells(message).iter().map(Option::as_deref)),
         }
-        if self.buffer.len() >= self.held_back.unwrap_or(FLUSH_BYTES) {
+        if self.buffer.len() >= self.first_flush_bytes.unwrap_or(FLUSH_BYTES) {
             self.flush()
         } else {
             Ok(())
@@ -96,39 +97,51 @@ impl Printer {
     pub fn flush(&mut self) -> Result {
         let written = super::write(&self.buffer);
         self.buffer.clear();
-        self.held_back = None;
+        self.first_flush_bytes = None;
         written
     }
 }
 
-fn line(out: &mut Vec<u8>, message: MessageRef<'_>) {
-    out.extend_from_slice(b"{\"queue\":");
-    json::number(out, message.queue());
-    out.extend_from_slice(b",\"offset\":");
-    json::number(out, message.offset());
-    out.extend_from_slice(b",\"timestamp\":");
-    json::number(out, message.timestamp());
-    json::bytes_field(out, "key", message.key());
-    json::bytes_field(out, "value", message.value());
-    if let Some(tag) = message.tag() {
-        out.extend_from_slice(b",\"tag\":");
-        json::string(out, tag);
+struct JsonMessage<'a>(MessageRef<'a>);
+
+impl Serialize for JsonMessage<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let (message, mut object) = (self.0, serializer.serialize_map(None)?);
+        object.serialize_entry("queue", &message.queue())?;
+        object.serialize_entry("offset", &message.offset())?;
+        object.serialize_entry("timestamp", &message.timestamp())?;
+        let parts =
+            [("key", "key_base64", message.key()), ("value", "value_base64", message.value())];
+        for (name, base64_name, bytes) in parts {
+            match bytes.map(JsonBytes::new) {
+                Some(JsonBytes::Binary { base64 }) => {
+                    object.serialize_entry(base64_name, &base64)?
+                }
+                text => object.serialize_entry(name, &text)?,
+            }
+        }
+        message.tag().map_or(Ok(()), |tag| object.serialize_entry("tag", tag))?;
+        headers(message).map_or(Ok(()), |pairs| object.serialize_entry("headers", &pairs))?;
+        message.expires().map_or(Ok(()), |millis| object.serialize_entry("expires", &millis))?;
+        object.end()
     }
-    if message.headers().next().is_some() {
-        out.extend_from_slice(b",\"headers\":");
-        json::headers(out, message.headers());
-    }
-    if let Some(expires) = message.expires() {
-        out.extend_from_slice(b",\"expires\":");
-        json::number(out, expires);
-    }
-    out.extend_from_slice(b"}\n");
 }
 
-/// In the order of [`COLUMNS`].
+/// The message's headers as `[name, value]` pairs, if it has any.
+fn headers(message: MessageRef<'_>) -> Option<Vec<(JsonBytes<'_>, Option<JsonBytes<'_>>)>> {
+    message.headers().next()?;
+    Some(
+        message
+            .headers()
+            .map(|it| (JsonBytes::new(it.name), it.value.map(JsonBytes::new)))
+            .collect(),
+    )
+}
+
+/// A message's cells, in the order of [`COLUMNS`].
 ///
-/// Text that only looks as if it were guarded must not lose its first character when it is read
-/// back. Such a key or value is also given in base64, and such a tag is guarded.
+/// Import removes the `'` before a formula, so text that really starts that way needs protecting:
+/// such a key or value is also given in base64, and such a tag gets a second `'`.
 fn cells(message: MessageRef<'_>) -> [Option<Cow<'_, str>>; COLUMNS.len()] {
     let looks_guarded = |text: &str| csv::unguard(text) != text;
     let [(key, key_base64), (value, value_base64)] = [message.key(), message.value()].map(|part| {
@@ -137,10 +150,6 @@ fn cells(message: MessageRef<'_>) -> [Option<Cow<'_, str>>; COLUMNS.len()] {
         (text.map(Cow::from), encoded.map(|bytes| Cow::from(BASE64_STANDARD.encode(bytes))))
     });
     let tag = message.tag().filter(|tag| !tag.is_empty());
-    let mut headers = Vec::new();
-    if message.headers().next().is_some() {
-        json::headers(&mut headers, message.headers());
-    }
     [
         Some(message.queue().to_string().into()),
         Some(message.offset().to_string().into()),
@@ -148,7 +157,7 @@ fn cells(message: MessageRef<'_>) -> [Option<Cow<'_, str>>; COLUMNS.len()] {
         key,
         value.filter(|value| !value.is_empty()),
         tag.map(|tag| if looks_guarded(tag) { format!("'{tag}").into() } else { tag.into() }),
-        (!headers.is_empty()).then(|| String::from_utf8_lossy(&headers).into_owned().into()),
+        headers(message).map(|pairs| json::to_string(&pairs).into()),
         message.expires().map(|millis| millis.to_string().into()),
         Some(message.value().is_none().to_string().into()),
         key_base64,

@@ -1,4 +1,7 @@
-//! Results on standard output, and everything else on standard error.
+//! Writes results to standard output, and everything else to standard error.
+//!
+//! `messages` prints messages, through `json` or `csv`. `text` and `progress` are for people,
+//! `warnings` prints the log, and `terminal` escapes what a terminal would act on.
 
 mod csv;
 pub mod json;
@@ -13,12 +16,17 @@ use std::io::{self, ErrorKind, IsTerminal, Write};
 
 use crate::process::failure::{Failure, Result};
 pub use csv::unguard;
-pub use messages::{COLUMNS, Printer, Style};
+pub use messages::{COLUMNS, PrintOptions, Printer};
 pub use warnings::show_engine_warnings;
 
 /// Prints a line of the result.
 pub fn say(line: impl Display) -> Result {
     write(format!("{line}\n").as_bytes())
+}
+
+/// Prints a value as one line of JSON.
+pub fn say_json(value: &impl serde::Serialize) -> Result {
+    say(json::to_string(value))
 }
 
 /// Writes to standard output, and returns once the bytes have left the process.
@@ -42,9 +50,9 @@ pub fn is_terminal() -> bool {
     io::stdout().is_terminal()
 }
 
-/// Prints a line on standard error, which may quote users' bytes.
+/// Prints a line on standard error. It is escaped, since it may quote a user's bytes.
 pub fn tell(line: impl Display) {
     let line = terminal::escape(line.to_string().as_bytes(), &['\n']);
-    // With standard error gone there is nobody left to tell.
+    // There is nowhere left to report this failure.
     let _ = writeln!(io::stderr(), "{line}");
 }

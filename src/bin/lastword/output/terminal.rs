@@ -1,4 +1,4 @@
-//! Keeps users' bytes from being obeyed by a terminal.
+//! Escapes a user's bytes, so that a terminal shows them instead of acting on them.
 
 use std::fmt::Write;
 
@@ -7,7 +7,7 @@ pub fn is_unsafe(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// The bytes as text, with escapes for all that is unsafe or not UTF-8, except the characters `kept`.
+/// The bytes as text, with escapes for invalid UTF-8 and for unsafe characters other than `kept`.
 pub fn escape(bytes: &[u8], kept: &[char]) -> String {
     let mut text = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {

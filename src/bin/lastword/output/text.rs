@@ -3,14 +3,15 @@
 use std::fmt::{self, Display};
 use std::time::Duration;
 
-use console::{Alignment, measure_text_width, pad_str, style};
+use comfy_table::CellAlignment;
+use comfy_table::presets::NOTHING;
 use indicatif::HumanCount;
 
 pub fn count(number: u64) -> String {
     HumanCount(number).to_string()
 }
 
-/// Such as `1 message` and `2,575 messages`.
+/// A number and its noun, such as `1 message` or `2,575 messages`.
 pub fn counted(number: u64, noun: &str) -> String {
     format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
 }
@@ -36,53 +37,41 @@ pub fn time(millis: i64) -> String {
 
 /// Rows in aligned columns under their titles. Columns of figures are aligned to the right.
 pub struct Table {
-    rows: Vec<Vec<String>>,
+    table: comfy_table::Table,
     /// How many of the first columns are aligned to the left whatever they hold.
-    names: usize,
+    name_columns: usize,
 }
 
 impl Table {
     pub fn new(titles: &[&str]) -> Self {
-        let titles = titles.iter().map(|title| style(title).bold().to_string()).collect();
-        Self { rows: vec![titles], names: 0 }
+        let mut table = comfy_table::Table::new();
+        table.load_style(NOTHING).set_header(titles);
+        table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+        Self { table, name_columns: 0 }
     }
 
-    /// Takes the first column as names, even where they look like figures.
+    /// Aligns the first column to the left, even where its names look like figures.
     pub fn names_first(self) -> Self {
-        Self { names: 1, ..self }
+        Self { name_columns: 1, ..self }
     }
 
+    /// Cells are printed as they are, so the caller escapes any text that came from a user.
     pub fn row(&mut self, cells: &[&dyn Display]) {
-        self.rows.push(cells.iter().map(ToString::to_string).collect());
-    }
-
-    fn column(&self, place: usize) -> impl Iterator<Item = &String> {
-        self.rows.iter().filter_map(move |row| row.get(place))
-    }
-
-    fn layout(&self, place: usize) -> (usize, Alignment) {
-        let width = self.column(place).map(|cell| measure_text_width(cell)).max().unwrap_or(0);
-        let is_figure = |cell: &String| cell.starts_with(|c: char| c.is_ascii_digit());
-        let mut filled = self.column(place).skip(1).filter(|cell| !cell.is_empty());
-        (
-            width,
-            if place >= self.names && filled.all(is_figure) {
-                Alignment::Right
-            } else {
-                Alignment::Left
-            },
-        )
+        self.table.add_row(cells);
     }
 }
 
 impl Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let layouts: Vec<_> = (0..self.rows[0].len()).map(|place| self.layout(place)).collect();
-        let lines = self.rows.iter().map(|row| {
-            let cells = row.iter().zip(&layouts);
-            let cells = cells.map(|(cell, &(width, align))| pad_str(cell, width, align, None));
-            cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
-        });
-        f.write_str(&lines.collect::<Vec<_>>().join("\n"))
+        let mut table = self.table.clone();
+        for column in table.column_iter_mut().skip(self.name_columns) {
+            let cells = self.table.column_cells_iter(column.index).flatten();
+            if cells.filter_map(|cell| cell.content().chars().next()).all(|c| c.is_ascii_digit()) {
+                column.set_cell_alignment(CellAlignment::Right);
+            }
+        }
+        let text = table.trim_fmt();
+        let (titles, rows) = text.split_at(text.find('\n').unwrap_or(text.len()));
+        write!(f, "{}{rows}", console::style(titles).bold())
     }
 }

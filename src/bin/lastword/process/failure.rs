@@ -1,4 +1,4 @@
-//! Why a command stopped, and the exit status that tells a script so.
+//! The error of a command, with its exit status.
 
 use std::fmt::{self, Display};
 
@@ -38,7 +38,7 @@ impl Failure {
         Self::new(Status::Other, message)
     }
 
-    /// Whoever read the output has had enough, as `head` does. That ends a command quietly.
+    /// The reader of the output has closed it, as `head` does. That ends a command quietly.
     pub fn closed_pipe() -> Self {
         Self::new(Status::Done, "standard output was closed")
     }
@@ -47,17 +47,17 @@ impl Failure {
         self.status
     }
 
-    /// The same failure, with more said after it.
+    /// Appends `more` to the message.
     pub fn and(self, more: impl Display) -> Self {
         Self::new(self.status, format!("{self}; {more}"))
     }
 
-    /// The same failure, with the place where it happened before it.
-    pub fn at(self, place: impl Display) -> Self {
-        Self::new(self.status, format!("{place}: {self}"))
+    /// Prefixes the message with where the failure happened.
+    pub fn at(self, location: impl Display) -> Self {
+        Self::new(self.status, format!("{location}: {self}"))
     }
 
-    /// This failure, and another that came of cleaning up after it, which is the graver.
+    /// Adds a failure from the clean-up after this one. Its status wins, except over damage.
     pub fn then(self, next: Self) -> Self {
         match self.status {
             Status::Done => next,

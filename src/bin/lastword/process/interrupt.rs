@@ -1,4 +1,4 @@
-//! Ctrl-C and SIGTERM, for the commands that have something to finish before they go.
+//! Catches Ctrl-C and SIGTERM, for commands that must finish something before they exit.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,7 +9,7 @@ use signal_hook::flag;
 
 use crate::process::failure::{Failure, Result};
 
-/// The longest that a command blocks before it looks for an interrupt again.
+/// The longest that a command blocks between two checks for an interrupt.
 pub const POLL: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
@@ -32,7 +32,7 @@ impl Interrupt {
         self.0.load(Ordering::Relaxed)
     }
 
-    /// Fails once a stop was requested, for work that is not done until its end.
+    /// Fails once a stop was requested, for work that is incomplete if it stops early.
     pub fn check(&self) -> Result {
         if self.requested() { Err(Failure::other("interrupted")) } else { Ok(()) }
     }

@@ -1,28 +1,29 @@
-//! The columns that `consume` and `table` write, in any order and with others added or removed.
+//! Reads back the columns that `consume` and `table` write, in any order, and with columns added or
+//! removed.
 
 use std::borrow::Cow;
 
-use super::cells::Row;
-use super::header::Header;
-use super::remark::Remark;
-use super::{Entry, Options, excerpt, fields, same_name};
+use super::header::HeaderRow;
+use super::row::Row;
+use crate::import::json::fields;
+use crate::import::{ImportOptions, ParsedMessage, Warning, excerpt, same_name};
 use crate::output::{COLUMNS, unguard};
 
-/// Without these columns, `key` and `value` would be misread.
-const TELLING: [&str; 3] = ["tombstone", "key_base64", "value_base64"];
+/// Any of these marks a file as an export, whose `key` and `value` would be misread on their own.
+const EXPORT_ONLY_COLUMNS: [&str; 3] = ["tombstone", "key_base64", "value_base64"];
 
-pub fn is_export(header: &Header) -> bool {
-    let has = |name: &&str| header.place_of(name).is_some();
-    ["key", "value"].iter().all(has) && TELLING.iter().any(has)
+pub fn is_export(header: &HeaderRow) -> bool {
+    let has = |name: &&str| header.index_of(name).is_some();
+    ["key", "value"].iter().all(has) && EXPORT_ONLY_COLUMNS.iter().any(has)
 }
 
-/// Whether a column is no part of an export, and so of no message.
-pub fn is_foreign(name: &str) -> bool {
+/// Whether `consume` does not write this column, which is therefore not stored.
+pub fn is_extra_column(name: &str) -> bool {
     !COLUMNS.iter().any(|column| same_name(name, column))
 }
 
-/// The place of each column in the file.
-pub struct Columns {
+/// The index of each column in the file.
+pub struct ExportColumns {
     key: usize,
     value: usize,
     key_base64: Option<usize>,
@@ -31,19 +32,19 @@ pub struct Columns {
     headers: Option<usize>,
     timestamp: Option<usize>,
     expires: Option<usize>,
-    deletes: Deletes,
+    deletes: DeleteMarker,
 }
 
 /// How a delete is told from an empty value.
 #[derive(Clone, Copy)]
-enum Deletes {
+enum DeleteMarker {
     Column(usize),
     EmptyValue,
     Unknown,
 }
 
-impl Columns {
-    pub fn of(header: &Header, options: &Options) -> Result<Self, String> {
+impl ExportColumns {
+    pub fn new(header: &HeaderRow, options: &ImportOptions) -> Result<Self, String> {
         if options.null.is_some() {
             return Err("no text stands for a delete in an export; leave out --null".to_owned());
         }
@@ -53,9 +54,9 @@ impl Columns {
                             leave out --empty-deletes"
                     .to_owned());
             }
-            (Some(place), false) => Deletes::Column(place),
-            (None, true) => Deletes::EmptyValue,
-            (None, false) => Deletes::Unknown,
+            (Some(index), false) => DeleteMarker::Column(index),
+            (None, true) => DeleteMarker::EmptyValue,
+            (None, false) => DeleteMarker::Unknown,
         };
         Ok(Self {
             key: header.column("key")?,
@@ -70,14 +71,14 @@ impl Columns {
         })
     }
 
-    pub fn entry<'r>(
+    pub fn message<'r>(
         &self,
         row: &Row,
         cells: &[&'r str],
-        mut remark: impl FnMut(Remark),
-    ) -> Result<Entry<'r>, String> {
+        mut warn: impl FnMut(Warning),
+    ) -> Result<ParsedMessage<'r>, String> {
         let filled =
-            |place: Option<usize>| place.map(|at| unguard(cells[at])).filter(|c| !c.is_empty());
+            |index: Option<usize>| index.map(|at| unguard(cells[at])).filter(|c| !c.is_empty());
         let bytes = |plain: usize, name, encoded| match filled(encoded) {
             None => Ok(Cow::Borrowed(unguard(cells[plain]).as_bytes())),
             Some(text) => match fields::base64(name, text)? {
@@ -97,8 +98,8 @@ impl Columns {
                 .to_owned());
         }
         let value = bytes(self.value, "value_base64", self.value_base64)?;
-        let value = (!self.deletes.says_so(cells, &value)?).then_some(value);
-        let entry = Entry {
+        let value = (!self.deletes.is_tombstone(cells, &value)?).then_some(value);
+        let message = ParsedMessage {
             key: Some(key).filter(|key| !key.is_empty() || row.is_quoted(self.key)),
             value,
             tag: filled(self.tag).map(Cow::Borrowed),
@@ -108,17 +109,17 @@ impl Columns {
                 .transpose()?,
             expires: filled(self.expires).map(fields::expiry).transpose()?,
         };
-        if entry.value.as_deref() == Some(&[]) && self.value_base64.is_none() {
-            remark(Remark::NoValueBase64);
+        if message.value.as_deref() == Some(&[]) && self.value_base64.is_none() {
+            warn(Warning::NoValueBase64);
         }
-        Ok(entry)
+        Ok(message)
     }
 }
 
-impl Deletes {
-    fn says_so(self, cells: &[&str], value: &[u8]) -> Result<bool, String> {
+impl DeleteMarker {
+    fn is_tombstone(self, cells: &[&str], value: &[u8]) -> Result<bool, String> {
         match self {
-            Self::Column(place) => is_true(cells[place]),
+            Self::Column(index) => parse_tombstone(cells[index]),
             Self::Unknown if value.is_empty() => {
                 Err("the value is empty, and the \"tombstone\" column, which tells that from a \
                      delete, is missing; keep that column in the file, or pass --empty-deletes"
@@ -129,8 +130,7 @@ impl Deletes {
     }
 }
 
-/// Reads a cell of the `tombstone` column.
-pub fn is_true(cell: &str) -> Result<bool, String> {
+pub fn parse_tombstone(cell: &str) -> Result<bool, String> {
     match cell.trim() {
         cell if cell.eq_ignore_ascii_case("true") => Ok(true),
         cell if cell.eq_ignore_ascii_case("false") || cell.is_empty() => Ok(false),

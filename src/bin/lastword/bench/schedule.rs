@@ -1,7 +1,7 @@
-//! When each piece of work is due, and how late it was done.
+//! Schedules operations, and records their latency.
 //!
-//! At a set rate the schedule is fixed beforehand, and latency counts from it. So a stall shows in
-//! the latency of all that it held up, not only of the one call that met it.
+//! At a set rate the load is open-loop: the schedule is fixed beforehand, and latency counts from
+//! it. A stall thus shows in every operation that it delayed, which avoids coordinated omission.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -14,17 +14,17 @@ use super::plan::Rate;
 use crate::process::failure::{Failure, Result};
 use crate::process::interrupt::POLL;
 
-/// A sleep overruns by about this much, which would count as latency, so the rest is spun.
-const SPUN: Duration = Duration::from_micros(100);
-const NANOS: u128 = 1_000_000_000;
+/// A sleep overruns by about this much, which would count as latency. So a wait ends in a spin.
+const SPIN_TIME: Duration = Duration::from_micros(100);
+const NANOS_PER_SECOND: u128 = 1_000_000_000;
 
 /// The time since the run's start, and the signal that ends it.
-pub struct Timer {
+pub struct RunClock {
     start: Instant,
     stopped: AtomicBool,
 }
 
-impl Timer {
+impl RunClock {
     pub fn starting_in(delay: Duration) -> Self {
         Self { start: Instant::now() + delay, stopped: AtomicBool::new(false) }
     }
@@ -43,12 +43,12 @@ impl Timer {
         self.stopped.load(Relaxed)
     }
 
-    /// False if the run was stopped first.
+    /// Returns false if the run was stopped before `due`.
     pub fn wait_until(&self, due: Duration) -> bool {
         while !self.is_stopped() {
             match (self.start + due).checked_duration_since(Instant::now()) {
                 None => return true,
-                Some(left) if left > SPUN => std::thread::sleep(POLL.min(left - SPUN)),
+                Some(left) if left > SPIN_TIME => std::thread::sleep(POLL.min(left - SPIN_TIME)),
                 Some(_) => std::thread::yield_now(),
             }
         }
@@ -56,54 +56,57 @@ impl Timer {
     }
 }
 
-/// Hands numbered turns to the threads of one kind. Whichever is free takes the next.
-pub struct Schedule {
+/// Numbers the operations of one kind of thread. Whichever thread is free takes the next.
+pub struct RateSchedule {
     next: CachePadded<AtomicU64>,
     rate: Rate,
-    /// How much of the rate one turn uses.
-    per_turn: u64,
+    /// How many messages or look-ups one operation counts for.
+    units_per_op: u64,
 }
 
-impl Schedule {
-    pub fn new(rate: Rate, per_turn: u64) -> Self {
-        Self { next: CachePadded::default(), rate, per_turn }
+impl RateSchedule {
+    pub fn new(rate: Rate, units_per_op: u64) -> Self {
+        Self { next: CachePadded::default(), rate, units_per_op }
     }
 
-    /// The next turn's number, and when it is due. With no rate it is due as soon as the thread is
-    /// `free`, which saves reading the clock twice for each turn.
+    /// The next operation's number, and when it is due. With no rate it is due `now`, which the
+    /// caller passes so that the clock is read once for each operation.
     #[inline]
-    pub fn take(&self, free: Duration) -> (u64, Duration) {
-        let turn = self.next.fetch_add(1, Relaxed);
-        (turn, self.time_for(turn * self.per_turn).unwrap_or(free))
+    pub fn take(&self, now: Duration) -> (u64, Duration) {
+        let sequence = self.next.fetch_add(1, Relaxed);
+        (sequence, self.time_for(sequence * self.units_per_op).unwrap_or(now))
     }
 
-    /// How long so much work takes at the rate.
+    /// How long `work` messages or look-ups take at the rate.
     #[inline]
     pub fn time_for(&self, work: u64) -> Option<Duration> {
-        let nanos = u128::from(work) * NANOS / u128::from(self.rate.0?.get());
+        let nanos = u128::from(work) * NANOS_PER_SECOND / u128::from(self.rate.0?.get());
         Some(Duration::from_nanos(nanos.try_into().unwrap_or(u64::MAX)))
     }
 
     /// How much work the rate asks for before `time`.
     pub fn due_before(&self, time: Duration) -> Option<u64> {
         let work = time.as_nanos() * u128::from(self.rate.0?.get());
-        Some(work.div_ceil(NANOS * u128::from(self.per_turn)) as u64 * self.per_turn)
+        Some(
+            work.div_ceil(NANOS_PER_SECOND * u128::from(self.units_per_op)) as u64
+                * self.units_per_op,
+        )
     }
 }
 
 /// What one thread did, or all of one kind.
-pub struct Tally {
+pub struct WorkerStats {
     /// Messages, or look-ups.
     pub count: u64,
     /// Offsets that were gone before a consumer came, or look-ups of absent keys.
     pub absent: u64,
-    /// When the last of it was done.
+    /// When the last operation ended.
     pub ended: Duration,
-    /// In nanoseconds, to three figures.
+    /// In nanoseconds, to three significant figures.
     pub latency: Histogram<u64>,
 }
 
-impl Tally {
+impl WorkerStats {
     pub fn new() -> Result<Self> {
         let latency = Histogram::new_with_max(u64::MAX >> 16, 3).map_err(Failure::other)?;
         Ok(Self { count: 0, absent: 0, ended: Duration::ZERO, latency })
@@ -130,12 +133,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_stall_does_not_move_the_turns_after_it() {
-        let (schedule, late) = (Schedule::new(Rate(1000.try_into().ok()), 10), Duration::MAX);
+    fn a_stall_does_not_move_the_operations_after_it() {
+        let (schedule, late) = (RateSchedule::new(Rate(1000.try_into().ok()), 10), Duration::MAX);
         let due = [(); 3].map(|()| schedule.take(late).1.as_millis());
         assert_eq!(due, [0, 10, 20]);
         assert_eq!(schedule.due_before(Duration::from_millis(20)), Some(20));
         assert_eq!(schedule.due_before(Duration::from_millis(21)), Some(30));
-        assert_eq!(Schedule::new(Rate(None), 10).take(late), (0, late));
+        assert_eq!(RateSchedule::new(Rate(None), 10).take(late), (0, late));
     }
 }

@@ -1,19 +1,19 @@
-//! What is said of a line that was read, but may not be what its writer meant.
-
-use super::Sink;
+//! Warnings about a line that was accepted, but may not be what its writer meant.
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Remark {
+pub enum Warning {
     EmptyKey,
     HeaderSkipped,
     HeaderStored,
     NullStored,
     EmptyValueStored,
     NoValueBase64,
+    TimeInSeconds,
 }
 
-impl Remark {
-    fn text(self) -> &'static str {
+impl Warning {
+    /// Completes a sentence that starts with "line N".
+    pub fn text(self) -> &'static str {
         match self {
             Self::EmptyKey => "has an empty key; rows like it replace each other",
             Self::HeaderSkipped => "only names the columns; rows like it are skipped",
@@ -28,19 +28,7 @@ impl Remark {
                 "has an empty value, and is stored so; a value that is not UTF-8 is exported in \
                  a \"value_base64\" column, which this file lacks"
             }
-        }
-    }
-}
-
-/// Makes each remark once, for the first line that earns it.
-#[derive(Default)]
-pub struct Remarks(Vec<Remark>);
-
-impl Remarks {
-    pub fn make(&mut self, remark: Remark, line: u64, sink: &mut impl Sink) {
-        if !self.0.contains(&remark) {
-            self.0.push(remark);
-            sink.note(format!("line {line} {}", remark.text()));
+            Self::TimeInSeconds => "has a time in early 1970; times are milliseconds, not seconds",
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Pictures for the terminal: a queue's segments, and a topic's lineage.
+//! Text diagrams of a queue's segments and of a topic's lineage.
 
 use console::style;
 use lastword::{QueueLineage, SegmentStats};
@@ -26,29 +26,35 @@ pub fn segments(segments: &[SegmentStats], full: u64) -> String {
     parts.collect::<Vec<_>>().join("│")
 }
 
-/// Each first queue with its descendants under it. A merged queue is drawn under its last parent.
+/// A tree of each original queue and its descendants. A merged queue is under its last parent.
 pub fn lineage(nodes: &[QueueLineage]) -> Table {
     let space = nodes.iter().map(|node| node.hash_range.end).max().unwrap_or(0);
     let mut table = Table::new(&["queue", "state", "first offset", "keys", ""]).names_first();
     let mut drawn_parents = vec![0; nodes.len()];
-    // The place of a node, the lines that lead to it, and those that lead on to its children.
-    let roots = (0..nodes.len()).rev().filter(|place| nodes[*place].parents.is_empty());
-    let mut stack: Vec<_> = roots.map(|place| (place, String::new(), String::new())).collect();
-    while let Some((place, branch, indent)) = stack.pop() {
-        let node = &nodes[place];
+    // Each entry has a node's index, the prefix of its own line, and that of its children's.
+    let roots = (0..nodes.len()).rev().filter(|index| nodes[*index].parents.is_empty());
+    let mut stack: Vec<_> = roots.map(|index| (index, String::new(), String::new())).collect();
+    while let Some((index, branch, indent)) = stack.pop() {
+        let node = &nodes[index];
         let name = format!("{branch}{}", node.queue);
-        drawn_parents[place] += 1;
-        if drawn_parents[place] < node.parents.len() {
+        drawn_parents[index] += 1;
+        if drawn_parents[index] < node.parents.len() {
             table.row(&[&name, &"see below"]);
             continue;
         }
         let state = if node.children.is_empty() { "open" } else { "sealed" };
-        table.row(&[&name, &state, &node.first_offset, &share(node, space), &origin(node)]);
+        table.row(&[
+            &name,
+            &state,
+            &node.first_offset,
+            &hash_range_text(node, space),
+            &origin(node),
+        ]);
         for (from_last, child) in node.children.iter().rev().enumerate() {
             let (branch, line) =
                 if from_last == 0 { ("└─ ", "   ") } else { ("├─ ", "│  ") };
-            if let Ok(place) = nodes.binary_search_by_key(child, |node| node.queue) {
-                stack.push((place, format!("{indent}{branch}"), format!("{indent}{line}")));
+            if let Ok(index) = nodes.binary_search_by_key(child, |node| node.queue) {
+                stack.push((index, format!("{indent}{branch}"), format!("{indent}{line}")));
             }
         }
     }
@@ -56,7 +62,7 @@ pub fn lineage(nodes: &[QueueLineage]) -> Table {
 }
 
 /// Which part of the hash space a queue owns. Queues can merge where one ends and another starts.
-fn share(node: &QueueLineage, space: u64) -> String {
+fn hash_range_text(node: &QueueLineage, space: u64) -> String {
     let percent = |point: u64| (point as f64 / space as f64 * 100_000.0).round() / 1000.0;
     match space {
         0 => "any".to_owned(),

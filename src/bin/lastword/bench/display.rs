@@ -1,15 +1,15 @@
-//! A report as tables for people.
+//! Lays a report out for people.
 
 use std::fmt::{self, Display};
 
 use super::plan::{Order, Rate};
-use super::report::{Latency, Report, Sample, Work, per_second, ratio};
+use super::report::{BenchReport, Latency, TimelineSample, WorkReport, per_second, ratio};
 use crate::output::text::{Table, bytes, count, counted};
 
-/// A longer timeline is shown in this many steps, each with the most that it saw.
-const MOST_STEPS: usize = 20;
+/// A longer timeline is merged into this many rows, each with the peak disk and memory use.
+const MAX_TIMELINE_ROWS: usize = 20;
 
-impl Display for Report {
+impl Display for BenchReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (setup, work, timeline) = (self.setup(), self.work(), self.over_time());
         write!(f, "{setup}\n\n{work}\n\n{timeline}\n")?;
@@ -18,7 +18,7 @@ impl Display for Report {
     }
 }
 
-impl Report {
+impl BenchReport {
     fn setup(&self) -> String {
         let Self { load, shape, .. } = self;
         let setting = |name| self.settings.get(name).map_or("", String::as_str);
@@ -28,10 +28,10 @@ impl Report {
             Order::Random => format!("drawn with skew {}", shape.skew),
         };
         let threads = [
-            counted(load.producers.into(), "producer") + &pace(load.rate),
+            counted(load.producers.into(), "producer") + &rate_text(load.rate),
             counted(load.consumers.into(), "consumer"),
             counted(load.lookups.into(), "look-up thread")
-                + &if load.lookups == 0 { String::new() } else { pace(load.lookup_rate) },
+                + &if load.lookups == 0 { String::new() } else { rate_text(load.lookup_rate) },
             counted(load.compactors.into(), "compactor"),
         ];
         format!(
@@ -70,8 +70,8 @@ impl Report {
 
     fn over_time(&self) -> Table {
         let mut table = Table::new(&["time", "messages", "a second", "keys", "disk", "memory"]);
-        let mut before = Sample::default();
-        for step in self.timeline.chunks(self.timeline.len().div_ceil(MOST_STEPS).max(1)) {
+        let mut before = TimelineSample::default();
+        for step in self.timeline.chunks(self.timeline.len().div_ceil(MAX_TIMELINE_ROWS).max(1)) {
             let Some(&last) = step.last() else { continue };
             let rate = per_second(last.messages - before.messages, last.seconds - before.seconds);
             let disk = step.iter().map(|sample| sample.disk_bytes).max().unwrap_or(0);
@@ -116,7 +116,8 @@ impl Report {
         });
         let check = (self.check.as_ref())
             .map(|check| format!("{} in {}", counted(check.rows, "row"), time(check.seconds)));
-        let absent = |work: &Option<Work>| work.as_ref()?.absent.filter(|absent| *absent != 0);
+        let absent =
+            |work: &Option<WorkReport>| work.as_ref()?.absent.filter(|absent| *absent != 0);
         let lines = [
             ("Appended", Some(appended)),
             ("Gone before read", absent(&self.consume).map(|gone| counted(gone, "message"))),
@@ -152,18 +153,18 @@ impl Report {
     }
 }
 
-fn pace(rate: Rate) -> String {
+fn rate_text(rate: Rate) -> String {
     rate.0.map_or(" flat out".into(), |rate| format!(" at {} a second", count(rate.get())))
 }
 
-fn percentiles(work: &Work) -> [String; 5] {
+fn percentiles(work: &WorkReport) -> [String; 5] {
     let shown = |&Latency { p50, p90, p99, p999, max }| {
         [p50, p90, p99, p999, max].map(|micros| time(micros / 1e6))
     };
     work.latency_us.as_ref().map(shown).unwrap_or_default()
 }
 
-/// To three figures, down to nanoseconds.
+/// Formats a time to three significant figures, down to nanoseconds.
 fn time(seconds: f64) -> String {
     let units = [(1.0, "s"), (1e-3, "ms"), (1e-6, "µs")];
     let (unit, name) = units.into_iter().find(|(unit, _)| seconds >= *unit).unwrap_or((1e-9, "ns"));

@@ -5,10 +5,12 @@
 
 use std::borrow::Cow;
 
-use super::fields::{self, Result};
-use super::nulls::{Convention, Nulls};
+use super::json::{is_unfinished, leading_json};
+use super::nulls::{NullConvention, Nulls};
 use super::source::Source;
-use super::{BadLine, Entry, Format, Header, Options, Sink, excerpt};
+use super::{
+    BadLine, ImportOptions, InputFormat, NO_TIMESTAMP, OwnedHeader, ParsedMessage, Sink, excerpt,
+};
 
 /// The ways in which each field before the headers may start. The first is the timestamp.
 const LABELS: [&[&str]; 5] = [
@@ -24,14 +26,18 @@ const NO_HEADERS: &[u8] = b"NO_HEADERS";
 /// What `kcat` prints for a key or value that is null or empty, without and with `-Z`.
 const KCAT_NULLS: &[&str] = &["", "NULL"];
 
-pub fn read(source: &mut Source, options: &Options, sink: &mut impl Sink) -> Result<(), BadLine> {
+pub fn read(
+    source: &mut Source,
+    options: &ImportOptions,
+    sink: &mut impl Sink,
+) -> Result<(), BadLine> {
     let mut layout = None;
-    let is_stream = source.is_stream();
+    let is_pipe = source.is_pipe();
     while let Some((line, text)) = source.next_line()? {
         let bad = |cause| BadLine::new(line, cause);
         let text = match text.strip_suffix(b"\n") {
             Some(text) => text.strip_suffix(b"\r").unwrap_or(text),
-            None if is_stream => return Err(BadLine::without_end(line)),
+            None if is_pipe => return Err(BadLine::missing_line_end(line)),
             None => text,
         };
         if text.iter().all(|&byte| byte == b' ') || is_summary(text) {
@@ -39,14 +45,15 @@ pub fn read(source: &mut Source, options: &Options, sink: &mut impl Sink) -> Res
         }
         let layout = match &mut layout {
             Some(layout) => layout,
-            none => none.insert(Layout::of(text, options).map_err(bad)?),
+            none => none.insert(LineLayout::new(text, options).map_err(bad)?),
         };
-        sink.entry(line, layout.entry(text).map_err(bad)?);
+        sink.push(line, layout.message(text).map_err(bad)?);
     }
     Ok(())
 }
 
-/// The console consumer's last words, which a terminal or `2>&1` puts among its messages.
+/// Whether this is the line that the console consumer prints on exit. A terminal or `2>&1` mixes it
+/// in with the messages.
 fn is_summary(line: &[u8]) -> bool {
     let count = line.strip_prefix(b"Processed a total of ");
     let count = count.and_then(|rest| rest.strip_suffix(b" messages"));
@@ -54,11 +61,11 @@ fn is_summary(line: &[u8]) -> bool {
 }
 
 /// Which fields each line has.
-struct Layout<'a> {
+struct LineLayout<'a> {
     delimiter: &'a str,
     nulls: Nulls<'a>,
     is_kcat: bool,
-    /// The places in [`LABELS`] of the fields that the first line has.
+    /// The indexes in [`LABELS`] of the fields that the first line has.
     labelled: Vec<usize>,
     has_headers: bool,
     has_key: bool,
@@ -66,14 +73,14 @@ struct Layout<'a> {
     is_declared: bool,
 }
 
-impl<'a> Layout<'a> {
-    fn of(mut first: &[u8], options: &'a Options) -> Result<Self> {
-        let is_kcat = options.format == Some(Format::Kcat);
+impl<'a> LineLayout<'a> {
+    fn new(mut first: &[u8], options: &'a ImportOptions) -> Result<Self, String> {
+        let is_kcat = options.format == Some(InputFormat::Kcat);
         let delimiter = options.delimiter.as_deref().unwrap_or("\t");
         let mut labelled = Vec::new();
-        for (place, labels) in LABELS.iter().enumerate().filter(|_| !is_kcat) {
+        for (index, labels) in LABELS.iter().enumerate().filter(|_| !is_kcat) {
             if let Some((_, rest)) = split_labelled(first, labels, delimiter) {
-                labelled.push(place);
+                labelled.push(index);
                 first = rest;
             }
         }
@@ -98,36 +105,40 @@ impl<'a> Layout<'a> {
                  them; dump the topic with another key.separator"
             ));
         }
-        let convention =
-            if is_kcat { Convention::Ambiguous(KCAT_NULLS) } else { Convention::Is("null") };
+        let convention = if is_kcat {
+            NullConvention::Ambiguous(KCAT_NULLS)
+        } else {
+            NullConvention::Is("null")
+        };
         let (nulls, is_declared) = (Nulls::new(options, convention), !columns.is_empty());
         Ok(Self { delimiter, nulls, is_kcat, labelled, has_headers, has_key, is_declared })
     }
 
-    fn entry<'t>(&self, line: &'t [u8]) -> Result<Entry<'t>> {
-        let (mut entry, mut rest) = (Entry::default(), line);
-        for &place in &self.labelled {
-            let labelled = split_labelled(rest, LABELS[place], self.delimiter);
-            let (number, after) = labelled.ok_or_else(|| self.lacks(LABELS[place][0], line))?;
-            if place == 0 {
-                entry.timestamp = number.filter(|&millis| millis != fields::NO_TIMESTAMP);
+    fn message<'t>(&self, line: &'t [u8]) -> Result<ParsedMessage<'t>, String> {
+        let (mut message, mut rest) = (ParsedMessage::default(), line);
+        for &index in &self.labelled {
+            let labelled = split_labelled(rest, LABELS[index], self.delimiter);
+            let (number, after) =
+                labelled.ok_or_else(|| self.missing_field(LABELS[index][0], line))?;
+            if index == 0 {
+                message.timestamp = number.filter(|&millis| millis != NO_TIMESTAMP);
             }
             rest = after;
         }
         if self.has_headers {
             let (field, after) =
-                split(rest, self.delimiter).ok_or_else(|| self.lacks("headers", line))?;
-            (entry.headers, rest) = (self.headers(field)?, after);
+                split(rest, self.delimiter).ok_or_else(|| self.missing_field("headers", line))?;
+            (message.headers, rest) = (self.headers(field)?, after);
         }
         if self.has_key {
             let (key, after) = split(rest, self.delimiter)
                 .filter(|(key, _)| *key != NO_HEADERS)
-                .ok_or_else(|| self.lacks("key", line))?;
-            (entry.key, rest) = (self.key(key), after);
+                .ok_or_else(|| self.missing_field("key", line))?;
+            (message.key, rest) = (self.key(key), after);
         }
         self.check_value(rest)?;
-        entry.value = (!self.nulls.is_tombstone(rest)?).then_some(rest.into());
-        Ok(entry)
+        message.value = (!self.nulls.is_tombstone(rest)?).then_some(rest.into());
+        Ok(message)
     }
 
     fn key<'t>(&self, text: &'t [u8]) -> Option<Cow<'t, [u8]>> {
@@ -135,8 +146,9 @@ impl<'a> Layout<'a> {
         (!is_kcats_null && !self.nulls.is_null(text)).then_some(text.into())
     }
 
-    /// Each is `name:value`, with commas between them. A value may hold commas too, as JSON does.
-    fn headers(&self, field: &[u8]) -> Result<Vec<Header>> {
+    /// Parses `name:value` pairs with commas between them. A value may hold commas too, as JSON
+    /// does.
+    fn headers(&self, field: &[u8]) -> Result<Vec<OwnedHeader>, String> {
         let mut headers: Vec<(&[u8], Vec<u8>)> = Vec::new();
         for piece in field.split(|&byte| byte == b',').filter(|_| field != NO_HEADERS) {
             let colon = memchr::memchr(b':', piece).filter(|&at| !piece[..at].contains(&b'"'));
@@ -155,14 +167,14 @@ impl<'a> Layout<'a> {
         Ok(headers.into_iter().map(header).collect())
     }
 
-    /// Another delimiter may mean another field, or a key that holds one, unless it is inside JSON.
-    /// JSON that breaks off is likely to go on in the next line.
-    fn check_value(&self, value: &[u8]) -> Result<()> {
+    /// Refuses a value that may be misread. A further delimiter outside JSON may mean another
+    /// field, or a key that holds one. Unfinished JSON probably continues on the next line.
+    fn check_value(&self, value: &[u8]) -> Result<(), String> {
         if self.is_declared {
             return Ok(());
         }
         let headers = if self.has_headers { "headers," } else { "" };
-        if fields::is_unfinished(value) {
+        if is_unfinished(value) {
             return Err(format!(
                 "the value {} is JSON that breaks off, as at a line end inside it; dump the topic \
                  with kcat -J, or pass --columns {headers}key,value if the value is whole",
@@ -183,7 +195,7 @@ impl<'a> Layout<'a> {
         ))
     }
 
-    fn lacks(&self, field: &str, line: &[u8]) -> String {
+    fn missing_field(&self, field: &str, line: &[u8]) -> String {
         format!(
             "{} has no {} and {:?} before its value; check --delimiter and that keys were \
              printed, or pass --columns value if there are none. If the value above has a line \
@@ -199,7 +211,7 @@ impl<'a> Layout<'a> {
 fn split<'t>(text: &'t [u8], delimiter: &str) -> Option<(&'t [u8], &'t [u8])> {
     let is_field =
         |&end: &usize| end == text.len() || text[end..].starts_with(delimiter.as_bytes());
-    let end = match fields::leading_json(text).filter(is_field) {
+    let end = match leading_json(text).filter(is_field) {
         Some(end) => end,
         None => memchr::memmem::find(text, delimiter.as_bytes())?,
     };

@@ -1,28 +1,21 @@
-//! The parts of a message, from the fields of a JSON object.
+//! Converts the fields of a JSON object to the parts of a message.
 
 use std::borrow::Cow;
 use std::fmt;
-use std::ops::Range;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde::de::{IgnoredAny, MapAccess, Visitor};
+use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use super::{Header, excerpt, places};
+use crate::import::{OwnedHeader, SECONDS, excerpt, indexes_of};
 
 pub type Result<T, E = String> = std::result::Result<T, E>;
-
-/// Kafka's mark for a message with no timestamp.
-pub const NO_TIMESTAMP: i64 = -1;
-
-/// The years 2001 to 2096 in seconds, which as milliseconds are a few weeks of 1970.
-pub const SECONDS: Range<i64> = 1_000_000_000..4_000_000_000;
 
 const MAX_DEPTH: usize = 128;
 
 /// Keeps a field that is `null` apart from one that is missing: only the first is a delete.
-pub fn even_null<'a, D: Deserializer<'a>>(field: D) -> Result<Option<&'a RawValue>, D::Error> {
+pub fn nullable<'a, D: Deserializer<'a>>(field: D) -> Result<Option<&'a RawValue>, D::Error> {
     Deserialize::deserialize(field).map(Some)
 }
 
@@ -30,8 +23,8 @@ pub fn is_null(raw: &RawValue) -> bool {
     raw.get() == "null"
 }
 
-/// Each header is a pair, as `consume` prints it, or an object, as rpk does.
-pub fn headers(json: &str) -> Result<Vec<Header>> {
+/// Parses an array of headers. Each is a pair, as `consume` prints it, or an object, as rpk does.
+pub fn headers(json: &str) -> Result<Vec<OwnedHeader>> {
     /// A derived reader takes a struct's fields by name from an object, or in order from an array.
     #[derive(Deserialize)]
     struct Pair<'a> {
@@ -44,7 +37,7 @@ pub fn headers(json: &str) -> Result<Vec<Header>> {
     pairs.into_iter().map(|pair| header(pair.key, pair.value)).collect()
 }
 
-pub fn header(name: &RawValue, value: &RawValue) -> Result<Header> {
+pub fn header(name: &RawValue, value: &RawValue) -> Result<OwnedHeader> {
     Ok((header_part(name)?.ok_or("a header's name cannot be null")?, header_part(value)?))
 }
 
@@ -110,7 +103,7 @@ pub fn millis(field: &str, text: &str) -> Result<i64> {
     })
 }
 
-/// Given in seconds, it would delete the key at once.
+/// Refuses an expiry in seconds, which would delete the key at once.
 pub fn expiry(text: &str) -> Result<i64> {
     Some(millis("expires", text)?).filter(|millis| !SECONDS.contains(millis)).ok_or_else(|| {
         format!("\"expires\" is {text}, a time in early 1970; times are milliseconds, not seconds")
@@ -128,23 +121,10 @@ pub fn parse<'a, T: Deserialize<'a>>(json: &'a str) -> Result<T> {
     })
 }
 
-/// The parser's error without its place, which it counts from the start of what it was given.
+/// The error's text without its line and column, which count from the start of a fragment.
 pub fn cause(error: &serde_json::Error) -> String {
     let text = error.to_string();
     text.rsplit_once(" at line ").map_or(text.as_str(), |(cause, _)| cause).to_owned()
-}
-
-/// The length of the object, array or string at the start of `text`, if there is one.
-pub fn leading_json(text: &[u8]) -> Option<usize> {
-    text.first().filter(|first| b"{[\"".contains(first))?;
-    let mut values = serde_json::Deserializer::from_slice(text).into_iter::<IgnoredAny>();
-    values.next()?.ok().map(|_| values.byte_offset())
-}
-
-/// Whether `text` is an object or array that breaks off.
-pub fn is_unfinished(text: &[u8]) -> bool {
-    matches!(text.first(), Some(b'{' | b'['))
-        && serde_json::from_slice::<IgnoredAny>(text).is_err_and(|error| error.is_eof())
 }
 
 pub fn check_depth(json: &str) -> Result<()> {
@@ -186,9 +166,9 @@ impl<'a> Fields<'a> {
 
     /// The field that a user means by this name, whose case may differ.
     pub fn find(&self, wanted: &str) -> Result<Option<&'a RawValue>> {
-        match places(self.names(), wanted)[..] {
+        match indexes_of(self.names(), wanted)[..] {
             [] => Ok(None),
-            [place] => Ok(Some(self.0[place].1)),
+            [index] => Ok(Some(self.0[index].1)),
             _ => Err(format!("more than one field is named {wanted:?}")),
         }
     }

@@ -2,38 +2,41 @@
 
 use std::mem;
 
-use super::cells::{Dialect, Row};
-use super::source::Source;
-use super::{BadLine, DUMP_FORMATS, NOT_UTF8, Options, Sink, excerpt, places, same_name, title};
+use super::row::{Dialect, Row};
+use super::title;
+use crate::import::source::Source;
+use crate::import::{
+    BadLine, DUMP_FORMATS, ImportOptions, NOT_UTF8, Sink, excerpt, indexes_of, same_name,
+};
 
 /// How many lines of titles and notes may stand above the header.
 pub const MAX_TITLE_LINES: u64 = 30;
 
 const DELIMITERS: [u8; 4] = [b',', b';', b'\t', b'|'];
 
-pub struct Header {
+pub struct HeaderRow {
     pub line: u64,
     pub dialect: Dialect,
     /// Trimmed, and without the unnamed columns at the end.
     pub names: Vec<String>,
     /// The names that the file has, where `--columns` replaced them.
-    replaced: Option<Vec<String>>,
-    /// The bytes that it takes up in the source.
+    original_names: Option<Vec<String>>,
+    /// Its length in the source, in bytes.
     pub length: usize,
 }
 
-/// How a row repeats the names of the columns, as where files were joined end to end.
+/// How a row repeats the names of the columns, as happens where files were concatenated.
 pub enum Repeat {
     InOrder,
     Reordered,
 }
 
-impl Header {
+impl HeaderRow {
     pub fn width(&self) -> usize {
         self.names.iter().filter(|name| !name.is_empty()).count()
     }
 
-    pub fn place_of(&self, wanted: &str) -> Option<usize> {
+    pub fn index_of(&self, wanted: &str) -> Option<usize> {
         self.names.iter().position(|name| same_name(name, wanted))
     }
 
@@ -43,39 +46,33 @@ impl Header {
     }
 
     pub fn optional_column(&self, wanted: &str) -> Result<Option<usize>, String> {
-        match places(self.names.iter().map(String::as_str), wanted)[..] {
+        match indexes_of(self.names.iter().map(String::as_str), wanted)[..] {
             [] => Ok(None),
-            [place] => Ok(Some(place)),
+            [index] => Ok(Some(index)),
             _ => Err(named_twice(wanted)),
         }
     }
 
-    /// Whether the row has the shape of data under this header. Even with `--short-rows`, one
-    /// that the delimiter does not split has not.
-    pub fn fits(&self, row: &Row, options: &Options) -> bool {
+    /// Whether the row has the shape of data under this header. A row that the delimiter does not
+    /// split never has, even with `--short-rows`.
+    pub fn fits(&self, row: &Row, options: &ImportOptions) -> bool {
         let columns = self.names.len();
-        let least = if options.short_rows { columns.min(2) } else { columns };
-        row.len() >= least && !row.is_wider_than(columns)
+        let min_cells = if options.short_rows { columns.min(2) } else { columns };
+        row.len() >= min_cells && !row.is_wider_than(columns)
     }
 
     pub fn repeat_in(&self, row: &Row) -> Option<Repeat> {
-        let names = self.replaced.as_ref().unwrap_or(&self.names);
-        let same = |cell: &[u8], name: &String| bare(cell).eq_ignore_ascii_case(name.as_bytes());
-        let is_name = |cell| bare(cell).is_empty() || names.iter().any(|name| same(cell, name));
+        let names = self.original_names.as_ref().unwrap_or(&self.names);
+        let same =
+            |cell: &[u8], name: &String| cell.trim_ascii().eq_ignore_ascii_case(name.as_bytes());
+        let is_name =
+            |cell: &[u8]| cell.trim_ascii().is_empty() || names.iter().any(|name| same(cell, name));
         let is_cell = |name| row.cells().any(|cell| same(cell, name));
         if !row.cells().all(is_name) || !names.iter().all(is_cell) {
             return None;
         }
         let in_order = row.cells().zip(names).all(|(cell, name)| same(cell, name));
         Some(if in_order { Repeat::InOrder } else { Repeat::Reordered })
-    }
-}
-
-/// A name as a later header has it. Its file's byte-order mark hides any quotes from the splitter.
-fn bare(cell: &[u8]) -> &[u8] {
-    match cell.strip_prefix("\u{feff}".as_bytes()) {
-        Some([b'"', name @ .., b'"'] | name) => name.trim_ascii(),
-        None => cell.trim_ascii(),
     }
 }
 
@@ -89,30 +86,33 @@ pub fn named_twice(name: &str) -> String {
 /// Consumes the input through its header. Returns `None` if the input is blank.
 pub fn find(
     source: &mut Source,
-    usual: u8,
-    options: &Options,
+    default_delimiter: u8,
+    options: &ImportOptions,
     sink: &mut impl Sink,
-) -> Result<Option<Header>, BadLine> {
+) -> Result<Option<HeaderRow>, BadLine> {
     let given = options.delimiter.as_ref().and_then(|text| text.bytes().next());
     let delimiters = match (given, declared_delimiter(source)?) {
         (Some(delimiter), _) | (None, Some(delimiter)) => vec![delimiter],
-        _ => [usual].into_iter().chain(DELIMITERS.into_iter().filter(|&d| d != usual)).collect(),
+        _ => [default_delimiter]
+            .into_iter()
+            .chain(DELIMITERS.into_iter().filter(|&d| d != default_delimiter))
+            .collect(),
     };
-    let search = Search { options, delimiters };
+    let search = HeaderSearch { options, delimiters };
     let header = match options.header_line {
         None if options.columns.is_empty() => search.by_names(source, sink)?,
-        None => search.at_line(source, 1)?.map(|first| Header { length: 0, ..first }),
+        None => search.at_line(source, 1)?.map(|first| HeaderRow { length: 0, ..first }),
         Some(line) => Some(search.at_line(source, line.get())?.ok_or_else(|| {
-            source.bad(format!("the input ends before the header at --header-line {line}"))
+            source.error(format!("the input ends before the header at --header-line {line}"))
         })?),
     };
     let Some(mut header) = header else { return Ok(None) };
     if !options.columns.is_empty() {
         let names = options.columns.iter().map(|name| name.trim().to_owned()).collect();
         let first_row = mem::replace(&mut header.names, names);
-        header.replaced = options.header_line.map(|_| first_row);
+        header.original_names = options.header_line.map(|_| first_row);
     } else if str::from_utf8(&source.ahead()[..header.length]).is_err() {
-        return Err(source.bad(NOT_UTF8));
+        return Err(source.error(NOT_UTF8));
     }
     source.consume(header.length);
     Ok(Some(header))
@@ -120,7 +120,7 @@ pub fn find(
 
 /// Consumes a first line such as `sep=;`, by which Excel is told the delimiter.
 fn declared_delimiter(source: &mut Source) -> Result<Option<u8>, BadLine> {
-    let length = line_length(source)?;
+    let length = source.line_length()?;
     let line = source.ahead()[..length].to_ascii_lowercase();
     match line.strip_prefix(b"\"").unwrap_or(&line) {
         [b's', b'e', b'p', b'=', delimiter, rest @ ..]
@@ -134,43 +134,37 @@ fn declared_delimiter(source: &mut Source) -> Result<Option<u8>, BadLine> {
     }
 }
 
-/// The length of the next line with its end, whatever quotes it has.
-pub fn line_length(source: &mut Source) -> Result<usize, BadLine> {
-    let whole_line = Dialect { delimiter: b'\n', quotes: false, spaced: false };
-    Row::default().split(source, whole_line)
-}
-
-struct Search<'a> {
-    options: &'a Options,
+struct HeaderSearch<'a> {
+    options: &'a ImportOptions,
     /// The likeliest first.
     delimiters: Vec<u8>,
 }
 
-impl Search<'_> {
+impl HeaderSearch<'_> {
     /// The columns that a header must name.
     fn wanted(&self) -> Vec<&str> {
         self.options.key_field.as_deref().map_or(vec!["key", "value"], |field| vec![field])
     }
 
-    fn is_header(&self, row: &Header) -> bool {
-        self.wanted().iter().all(|name| row.place_of(name).is_some())
+    fn is_header(&self, row: &HeaderRow) -> bool {
+        self.wanted().iter().all(|name| row.index_of(name).is_some())
     }
 
-    /// The first row with anything in it from `line` on, under the delimiter that fits it best.
-    fn at_line(&self, source: &mut Source, line: u64) -> Result<Option<Header>, BadLine> {
-        while let length @ 1.. = line_length(source)? {
-            if source.line() >= line {
-                let mut readings = self.readings(source);
-                let fit = |row: &Header| {
+    /// The first row from `line` on that is not blank, split at the delimiter that fits it best.
+    fn at_line(&self, source: &mut Source, line: u64) -> Result<Option<HeaderRow>, BadLine> {
+        while let length @ 1.. = source.line_length()? {
+            if source.line() >= line && !source.ahead()[..length].trim_ascii().is_empty() {
+                let mut splits = self.splits(source);
+                let fit = |row: &HeaderRow| {
                     let cells = row.names.len();
                     (self.is_header(row), cells == self.options.columns.len(), cells)
                 };
-                let best = readings.iter().map(fit).max();
-                readings.retain(|row| Some(fit(row)) == best);
-                match only(readings)? {
+                let best = splits.iter().map(fit).max();
+                splits.retain(|row| Some(fit(row)) == best);
+                match unambiguous(splits)? {
                     _ if best.is_some_and(|(.., cells)| cells == 0) => {}
                     Some(row) => return Ok(Some(row)),
-                    None => return self.reading(source, self.delimiters[0]).map(Some),
+                    None => return self.split_at(source, self.delimiters[0]).map(Some),
                 }
             }
             source.consume(length);
@@ -182,38 +176,39 @@ impl Search<'_> {
         &self,
         source: &mut Source,
         sink: &mut impl Sink,
-    ) -> Result<Option<Header>, BadLine> {
+    ) -> Result<Option<HeaderRow>, BadLine> {
         let first = source.look_ahead(|ahead| self.at_line(ahead, 1)).ok().flatten();
         let mut title = None;
-        while let length @ 1.. = line_length(source)? {
+        while let length @ 1.. = source.line_length()? {
             let line = source.ahead()[..length].trim_ascii();
-            let shown = (!line.is_empty()).then(|| (source.line(), excerpt(line)));
+            let numbered_excerpt = (!line.is_empty()).then(|| (source.line(), excerpt(line)));
             let is_json = line.starts_with(b"{\"");
-            if let Some(header) = self.header_here(source)?
+            if numbered_excerpt.is_some()
+                && let Some(header) = self.header_here(source)?
                 && !title::is_title(source, &header, self.options, |below| {
                     self.header_here(below).ok().flatten()
                 })?
             {
                 if title.is_some() {
                     let line = header.line;
-                    sink.note(format!("the header is on line {line}; lines above it are skipped"));
+                    sink.note(&format!("the header is on line {line}; lines above it are skipped"));
                 }
                 return Ok(Some(header));
             }
-            title = title.or(shown);
+            title = title.or(numbered_excerpt);
             if is_json || title.as_ref().is_some_and(|t| source.line() - t.0 >= MAX_TITLE_LINES) {
                 break;
             }
             source.consume(length);
         }
-        title.map_or(Ok(None), |(line, text)| Err(BadLine::new(line, self.missing(&text, first))))
+        title.map_or(Ok(None), |(line, text)| Err(BadLine::new(line, self.not_found(&text, first))))
     }
 
-    fn missing(&self, first_line: &str, first_row: Option<Header>) -> String {
+    fn not_found(&self, first_line: &str, first_row: Option<HeaderRow>) -> String {
         let wanted: Vec<_> = self.wanted().iter().map(|name| format!("{name:?}")).collect();
         let wanted = wanted.join(" and ");
         match first_row.filter(|row| {
-            row.width() > 1 || self.wanted().iter().any(|name| row.place_of(name).is_some())
+            row.width() > 1 || self.wanted().iter().any(|name| row.index_of(name).is_some())
         }) {
             None => format!(
                 "{first_line} is not a JSON object, and no header below it names {wanted}; \
@@ -232,35 +227,36 @@ impl Search<'_> {
     }
 
     /// The next row, if under some delimiter it names the wanted columns.
-    fn header_here(&self, source: &mut Source) -> Result<Option<Header>, BadLine> {
-        only(self.readings(source).into_iter().filter(|row| self.is_header(row)))
+    fn header_here(&self, source: &mut Source) -> Result<Option<HeaderRow>, BadLine> {
+        unambiguous(self.splits(source).into_iter().filter(|row| self.is_header(row)))
     }
 
-    /// The next row under each delimiter that can split it.
-    fn readings(&self, source: &mut Source) -> Vec<Header> {
-        self.delimiters.iter().filter_map(|&each| self.reading(source, each).ok()).collect()
+    /// The next row, split at each delimiter under which its quotes are valid.
+    fn splits(&self, source: &mut Source) -> Vec<HeaderRow> {
+        self.delimiters.iter().filter_map(|&each| self.split_at(source, each).ok()).collect()
     }
 
-    fn reading(&self, source: &mut Source, delimiter: u8) -> Result<Header, BadLine> {
+    fn split_at(&self, source: &mut Source, delimiter: u8) -> Result<HeaderRow, BadLine> {
         let mut dialect = Dialect { delimiter, quotes: !self.options.no_quotes, spaced: false };
-        let mut row = Row::default();
-        let mut length = row.split(source, dialect)?;
+        let mut row = Row::new(dialect);
+        let mut length = row.read(source)?;
         if is_spaced(&row) {
             dialect.spaced = true;
-            length = row.split(source, dialect)?;
+            row = Row::new(dialect);
+            length = row.read(source)?;
         }
         let name = |cell| String::from_utf8_lossy(cell).trim().to_owned();
         let mut names: Vec<_> = row.cells().map(name).collect();
         while names.pop_if(|name| name.is_empty()).is_some() {}
-        Ok(Header { line: source.line(), dialect, names, replaced: None, length })
+        Ok(HeaderRow { line: source.line(), dialect, names, original_names: None, length })
     }
 }
 
-/// The first of a row's readings, unless another one splits it differently.
-fn only(readings: impl IntoIterator<Item = Header>) -> Result<Option<Header>, BadLine> {
-    let mut readings = readings.into_iter();
-    let Some(first) = readings.next() else { return Ok(None) };
-    let Some(other) = readings.find(|other| other.names != first.names) else {
+/// The first way to split a row. Fails if another way gives different names.
+fn unambiguous(splits: impl IntoIterator<Item = HeaderRow>) -> Result<Option<HeaderRow>, BadLine> {
+    let mut splits = splits.into_iter();
+    let Some(first) = splits.next() else { return Ok(None) };
+    let Some(other) = splits.find(|other| other.names != first.names) else {
         return Ok(Some(first));
     };
     let [a, b] = [&first, &other].map(|row| char::from(row.dialect.delimiter));

@@ -1,17 +1,18 @@
-//! What the system says of disk and memory use. Where it does not say, a figure is `None`.
+//! Disk and memory use, as the operating system reports them. A figure that it lacks is `None`.
 
 use std::convert::Infallible;
 use std::fs::{self, Metadata};
 use std::path::Path;
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
+
+use crossbeam_channel::{RecvTimeoutError, bounded};
 
 use crate::process::failure::{Failure, Result};
 
 const MEMORY_INTERVAL: Duration = Duration::from_millis(20);
 
-/// The space that the files under `dir` take. One that goes during the walk counts for nothing.
+/// The space allocated to the files under `dir`. A file deleted during the walk counts as 0.
 pub fn disk_use(dir: &Path) -> u64 {
     let size = |entry: fs::DirEntry| {
         let metadata = entry.metadata().ok()?;
@@ -48,8 +49,8 @@ pub fn device_writes(dir: &Path) -> Option<u64> {
     Some(counters.split_whitespace().nth(SECTORS_WRITTEN)?.parse::<u64>().ok()? * SECTOR_BYTES)
 }
 
-/// The same, once all that the file system's cache holds is written, so that the earlier writes of
-/// other programs do not count against what follows.
+/// Syncs the file system, and then returns [`device_writes`]. Earlier writes of other programs then
+/// do not count against the run.
 #[cfg(target_os = "linux")]
 pub fn device_writes_after_sync(dir: &Path) -> Option<u64> {
     rustix::fs::syncfs(fs::File::open(dir).ok()?).ok()?;
@@ -64,7 +65,7 @@ pub fn device_writes(_: &Path) -> Option<u64> {
 #[cfg(not(target_os = "linux"))]
 pub use device_writes as device_writes_after_sync;
 
-/// Resident memory that no file backs, and that the system so cannot simply take back.
+/// Resident memory that no file backs, which the system therefore cannot simply reclaim.
 pub fn anonymous_memory() -> Option<u64> {
     memory("RssAnon:")
 }
@@ -74,9 +75,9 @@ pub fn peak_resident_memory() -> Option<u64> {
     memory("VmHWM:")
 }
 
-/// Does `work`, and gives the most anonymous memory seen meanwhile. The system keeps no such peak.
+/// Runs `work`, and samples anonymous memory meanwhile, since the system keeps no peak for it.
 pub fn with_peak_memory<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, Option<u64>)> {
-    let (alive, working) = mpsc::channel::<Infallible>();
+    let (alive, working) = bounded::<Infallible>(0);
     let watch = move || {
         let mut peak = anonymous_memory();
         while let Err(RecvTimeoutError::Timeout) = working.recv_timeout(MEMORY_INTERVAL) {
@@ -93,9 +94,7 @@ pub fn with_peak_memory<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, Optio
 }
 
 fn memory(name: &str) -> Option<u64> {
-    Some(field(&fs::read_to_string("/proc/self/status").ok()?, name)? * 1024)
-}
-
-fn field(text: &str, name: &str) -> Option<u64> {
-    text.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace().next()?.parse().ok()
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let value = status.lines().find_map(|line| line.strip_prefix(name))?;
+    Some(value.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
 }

@@ -1,18 +1,19 @@
-//! Objects that are stored whole under one of their fields, among them Debezium's change events.
+//! `--key-field`: stores an object whole, keyed by one of its fields. This also reads Debezium's
+//! change events.
 
 use serde_json::value::RawValue;
 
 use super::fields::{self, Fields, Result, parse};
-use super::{Entry, excerpt, same_name};
+use crate::import::{ParsedMessage, excerpt, same_name};
 
-pub struct Keyed<'a> {
+pub struct KeyField<'a> {
     /// A field's name, or the names of nested fields with dots between them.
     path: &'a str,
-    /// The delete events whose tombstone has not come yet. Debezium follows each with one.
-    open_deletes: u64,
+    /// How many delete events still await their tombstone. Debezium follows each with one.
+    pending_tombstones: u64,
 }
 
-enum Found<'t> {
+enum FoundKey<'t> {
     Key(&'t RawValue),
     /// The key of the row that a change event deletes.
     DeletedKey(&'t RawValue),
@@ -20,54 +21,56 @@ enum Found<'t> {
     Null,
 }
 
-impl<'a> Keyed<'a> {
+impl<'a> KeyField<'a> {
     pub fn new(path: &'a str) -> Self {
-        Self { path, open_deletes: 0 }
+        Self { path, pending_tombstones: 0 }
     }
 
     /// The object's message, or `None` if it only repeats a delete.
-    pub fn entry<'t>(&mut self, text: &'t str) -> Result<Option<Entry<'t>>> {
+    pub fn message<'t>(&mut self, text: &'t str) -> Result<Option<ParsedMessage<'t>>> {
         let text = text.trim_ascii_end();
-        let Some(object) = parse::<Option<Fields<'_>>>(text)? else { return self.null() };
+        let Some(object) = parse::<Option<Fields<'_>>>(text)? else {
+            return self.keyless_tombstone();
+        };
         let (key, is_tombstone) = match self.find(&object, self.path)? {
-            Found::Null => return self.null(),
-            Found::Key(key) => (key, is_exported_tombstone(&object)),
-            Found::DeletedKey(key) => {
-                self.open_deletes += 1;
+            FoundKey::Null => return self.keyless_tombstone(),
+            FoundKey::Key(key) => (key, is_exported_tombstone(&object)),
+            FoundKey::DeletedKey(key) => {
+                self.pending_tombstones += 1;
                 (key, true)
             }
         };
         let key = fields::bytes(self.path, key)?
             .ok_or_else(|| format!("the key field {:?} is null", self.path))?;
         let value = (!is_tombstone).then(|| text.trim_ascii_start().as_bytes().into());
-        Ok(Some(Entry { key: Some(key), value, ..Entry::default() }))
+        Ok(Some(ParsedMessage { key: Some(key), value, ..ParsedMessage::default() }))
     }
 
-    fn null<'t>(&mut self) -> Result<Option<Entry<'t>>> {
-        self.open_deletes = self.open_deletes.checked_sub(1).ok_or(
+    fn keyless_tombstone<'t>(&mut self) -> Result<Option<ParsedMessage<'t>>> {
+        self.pending_tombstones = self.pending_tombstones.checked_sub(1).ok_or(
             "this is a tombstone without its key, and no delete event came before it; dump the \
              topic with print.key=true, and pass --format kafka in place of --key-field",
         )?;
         Ok(None)
     }
 
-    /// A name with a dot in it is tried whole first.
-    fn find<'t>(&self, object: &Fields<'t>, path: &str) -> Result<Found<'t>> {
+    /// Finds the key at `path`. A field whose own name has dots wins over nested fields.
+    fn find<'t>(&self, object: &Fields<'t>, path: &str) -> Result<FoundKey<'t>> {
         if let Some(key) = object.find(path)? {
-            return Ok(Found::Key(key));
+            return Ok(FoundKey::Key(key));
         }
         if let Some((name, rest)) = path.split_once('.') {
             let inner = object.find(name)?;
             if same_name(name, "after") && inner.is_none_or(fields::is_null) && object.has("op") {
-                return self.find_in_removal(object, rest);
+                return self.find_in_delete_event(object, rest);
             }
             if let Some(inner) = inner {
                 return self.find_in(inner, name, rest);
             }
         }
         match object.get("payload").filter(|_| object.has("schema")) {
-            // Kafka Connect's JSON converter wraps each value so, unless its schemas are off.
-            Some(payload) if fields::is_null(payload) => Ok(Found::Null),
+            // Kafka Connect's JSON converter wraps each value in `schema` and `payload` by default.
+            Some(payload) if fields::is_null(payload) => Ok(FoundKey::Null),
             Some(payload) => self.find_in(payload, "payload", path),
             None => {
                 let names = object.names().take(20).map(|name| excerpt(name.as_bytes()));
@@ -80,10 +83,10 @@ impl<'a> Keyed<'a> {
         }
     }
 
-    fn find_in<'t>(&self, value: &'t RawValue, name: &str, path: &str) -> Result<Found<'t>> {
+    fn find_in<'t>(&self, value: &'t RawValue, name: &str, path: &str) -> Result<FoundKey<'t>> {
         match parse(value.get()) {
             Ok(object) => self.find(&object, path),
-            Err(_) if name == "payload" && fields::is_null(value) => Ok(Found::Null),
+            Err(_) if name == "payload" && fields::is_null(value) => Ok(FoundKey::Null),
             Err(_) => Err(format!(
                 "{name:?} must be an object for --key-field {}, not {}",
                 self.path,
@@ -92,12 +95,12 @@ impl<'a> Keyed<'a> {
         }
     }
 
-    /// The key of a change event that has no row after it.
-    fn find_in_removal<'t>(&self, event: &Fields<'t>, path: &str) -> Result<Found<'t>> {
+    /// The key of a change event that has no `after` row.
+    fn find_in_delete_event<'t>(&self, event: &Fields<'t>, path: &str) -> Result<FoundKey<'t>> {
         match (event.get("op").map_or("", RawValue::get), event.get("before")) {
             ("\"d\"", Some(before)) if !fields::is_null(before) => {
                 Ok(match self.find_in(before, "before", path)? {
-                    Found::Key(key) => Found::DeletedKey(key),
+                    FoundKey::Key(key) => FoundKey::DeletedKey(key),
                     other => other,
                 })
             }

@@ -1,4 +1,4 @@
-//! From one line of `kcat -J` to a message.
+//! Turns one line of `kcat -J` into a message.
 
 use std::borrow::Cow;
 
@@ -6,16 +6,16 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::fields::{
-    Fields, NO_TIMESTAMP, Result, bytes, even_null, header, header_part, millis, parse,
+    Fields, Result, bytes, check_depth, header, header_part, millis, nullable, parse,
     plain_or_base64,
 };
-use super::{Entry, Header, NOT_UTF8};
+use crate::import::{NO_TIMESTAMP, NOT_UTF8, OwnedHeader, ParsedMessage};
 
 #[derive(Deserialize)]
 struct KcatFields<'a> {
     #[serde(borrow)]
     key: Option<&'a RawValue>,
-    #[serde(default, deserialize_with = "even_null")]
+    #[serde(default, deserialize_with = "nullable")]
     payload: Option<&'a RawValue>,
     headers: Option<&'a RawValue>,
     ts: Option<&'a RawValue>,
@@ -23,46 +23,51 @@ struct KcatFields<'a> {
     payload_error: Option<&'a RawValue>,
 }
 
-pub fn entry(text: &str) -> Result<Entry<'_>> {
+pub fn message(object: &[u8]) -> Result<ParsedMessage<'_>> {
+    str::from_utf8(object).map_or_else(|_| binary_message(object), text_message)
+}
+
+fn text_message(text: &str) -> Result<ParsedMessage<'_>> {
+    check_depth(text)?;
     let fields: KcatFields<'_> = parse(text)?;
-    // What kcat cannot decode it prints as null, which must not pass for a delete.
+    // kcat prints a value that it cannot decode as null, which must not be taken for a delete.
     if let Some(error) = fields.key_error.or(fields.payload_error) {
         return Err(format!("kcat could not decode this message: {error}"));
     }
     let payload = fields.payload.ok_or("no \"payload\" field, which kcat -J always writes")?;
     let timestamp = fields.ts.map(|raw| millis("ts", raw.get())).transpose()?;
-    Ok(Entry {
+    Ok(ParsedMessage {
         key: plain_or_base64("key", fields.key, None)?,
         value: bytes("payload", payload)?,
         headers: fields.headers.map(self::headers).transpose()?.unwrap_or_default(),
         timestamp: timestamp.filter(|&millis| millis != NO_TIMESTAMP),
-        ..Entry::default()
+        ..ParsedMessage::default()
     })
 }
 
-/// kcat copies bytes that are not UTF-8 into its strings as they are. Reading each byte as the
-/// character of that number carries them through the JSON parser.
-pub fn binary_entry(object: &[u8]) -> Result<Entry<'static>> {
+/// kcat copies binary keys and values into its JSON strings as they are. Widening each byte to a
+/// character carries them through the JSON parser, and narrowing restores them exactly.
+fn binary_message(object: &[u8]) -> Result<ParsedMessage<'static>> {
     let narrow = |wide: &[u8]| -> Result<Vec<u8>> {
         let bytes = String::from_utf8_lossy(wide).chars().map(u8::try_from).collect();
         Result::map_err(bytes, |_| NOT_UTF8.to_owned())
     };
     let text: String = object.iter().copied().map(char::from).collect();
-    let wide = entry(&text)?;
+    let wide = text_message(&text)?;
     let headers = wide.headers.iter();
-    Ok(Entry {
+    Ok(ParsedMessage {
         key: wide.key.as_deref().map(narrow).transpose()?.map(Cow::Owned),
         value: wide.value.as_deref().map(narrow).transpose()?.map(Cow::Owned),
         headers: headers
             .map(|(name, value)| Ok((narrow(name)?, value.as_deref().map(narrow).transpose()?)))
             .collect::<Result<_>>()?,
         timestamp: wide.timestamp,
-        ..Entry::default()
+        ..ParsedMessage::default()
     })
 }
 
 /// kcat writes names and values in turn in one array, or an object of each name's values.
-fn headers(raw: &RawValue) -> Result<Vec<Header>> {
+fn headers(raw: &RawValue) -> Result<Vec<OwnedHeader>> {
     if let Ok(items) = parse::<Vec<&RawValue>>(raw.get()) {
         let (pairs, []) = items.as_chunks() else {
             return Err("\"headers\" has a name without a value".to_owned());

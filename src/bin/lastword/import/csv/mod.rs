@@ -1,0 +1,220 @@
+//! Parses CSV and TSV.
+//!
+//! `row` splits one row into cells, `header` finds the header and the delimiter, and `title` tells
+//! a title from the header. This file turns the rows below it into messages, through `export` for
+//! a file that `consume` wrote.
+
+mod export;
+mod header;
+mod row;
+mod title;
+
+use std::borrow::Cow;
+use std::collections::HashSet;
+
+use super::nulls::{NULL_WORDS, NullConvention, Nulls};
+use super::source::Source;
+use super::{BadLine, ImportOptions, NOT_UTF8, ParsedMessage, Sink, Warning, excerpt};
+use crate::output::json;
+use header::{HeaderRow, Repeat};
+use row::Row;
+
+pub fn read(
+    source: &mut Source,
+    default_delimiter: u8,
+    options: &ImportOptions,
+    sink: &mut impl Sink,
+) -> Result<(), BadLine> {
+    let Some(header) = header::find(source, default_delimiter, options, sink)? else {
+        return Ok(());
+    };
+    let layout = ColumnLayout::new(&header, options).map_err(|e| BadLine::new(header.line, e))?;
+    match layout {
+        ColumnLayout::KeyAndValue(..) if header.names.len() > 2 => {
+            sink.note("only the key and value columns are stored; --key-field keeps whole rows");
+        }
+        ColumnLayout::Exported(_) => {
+            if let Some(name) = header.names.iter().find(|name| export::is_extra_column(name)) {
+                let name = excerpt(name.as_bytes());
+                sink.note(&format!(
+                    "columns that consume does not write, such as {name}, are not stored"
+                ));
+            }
+        }
+        _ => {}
+    }
+    // A file with no header may be a dump by Kafka's tools, in which `null` is a tombstone.
+    let has_header = options.columns.is_empty() || options.header_line.is_some();
+    let ambiguous = if has_header { &[][..] } else { &NULL_WORDS };
+    let nulls = Nulls::new(options, NullConvention::Ambiguous(ambiguous));
+    let mut row = Row::new(header.dialect);
+    let mapper = RowMapper { header, has_header, layout, nulls, options };
+    while let length @ 1.. = row.read(source)? {
+        let line = source.line();
+        if source.is_pipe() && !row.has_line_end() && !row.is_blank() {
+            return Err(BadLine::missing_line_end(line));
+        }
+        let message = mapper.read(&row, |warning| sink.warn(line, warning));
+        if let Some(message) = message.map_err(|cause| source.error(cause))? {
+            sink.push(line, message);
+        }
+        source.consume(length);
+    }
+    Ok(())
+}
+
+/// Which columns make a message.
+enum ColumnLayout {
+    KeyAndValue(usize, usize),
+    /// The whole row is the value, and one of its cells is the key. In an export, a column says
+    /// which rows are deletes.
+    WholeRow {
+        key: usize,
+        tombstone: Option<usize>,
+    },
+    Exported(export::ExportColumns),
+}
+
+impl ColumnLayout {
+    fn new(header: &HeaderRow, options: &ImportOptions) -> Result<Self, String> {
+        if let Some(field) = &options.key_field {
+            let mut seen = HashSet::new();
+            if let Some(name) = header.names.iter().find(|it| !it.is_empty() && !seen.insert(*it)) {
+                return Err(header::named_twice(name));
+            }
+            let tombstone = header.index_of("tombstone").filter(|_| export::is_export(header));
+            return Ok(Self::WholeRow { key: header.column(field)?, tombstone });
+        }
+        if export::is_export(header) {
+            return export::ExportColumns::new(header, options).map(Self::Exported);
+        }
+        Ok(Self::KeyAndValue(header.column("key")?, header.column("value")?))
+    }
+}
+
+struct RowMapper<'a> {
+    header: HeaderRow,
+    has_header: bool,
+    layout: ColumnLayout,
+    nulls: Nulls<'a>,
+    options: &'a ImportOptions,
+}
+
+impl RowMapper<'_> {
+    /// Returns `None` for a row that is blank or repeats the header.
+    fn read<'r>(
+        &self,
+        row: &'r Row,
+        mut warn: impl FnMut(Warning),
+    ) -> Result<Option<ParsedMessage<'r>>, String> {
+        if row.is_blank() {
+            return Ok(None);
+        }
+        match self.header.repeat_in(row) {
+            None => {}
+            // In a file of one column, its name may well be a key too.
+            Some(_) if self.header.width() == 1 => warn(Warning::HeaderStored),
+            Some(Repeat::InOrder) => {
+                warn(Warning::HeaderSkipped);
+                return Ok(None);
+            }
+            Some(Repeat::Reordered) => {
+                return Err("this row names the columns in another order; produce each file by \
+                            itself, name this line with --header-line if it is the header, or \
+                            use JSON Lines if it is data"
+                    .to_owned());
+            }
+        }
+        let message = self.message(row, &mut warn)?;
+        if message.key.as_deref() == Some(&[]) {
+            warn(Warning::EmptyKey);
+        }
+        Ok(Some(message))
+    }
+
+    fn message<'r>(
+        &self,
+        row: &'r Row,
+        warn: impl FnMut(Warning),
+    ) -> Result<ParsedMessage<'r>, String> {
+        let cells = self.cells(row)?;
+        let (key, value) = match self.layout {
+            ColumnLayout::Exported(ref columns) => return columns.message(row, &cells, warn),
+            ColumnLayout::KeyAndValue(key, value) => {
+                let is_tombstone = self.is_tombstone(cells[value], row.is_quoted(value), warn)?;
+                (key, (!is_tombstone).then(|| cells[value].as_bytes().into()))
+            }
+            ColumnLayout::WholeRow { key, tombstone } => {
+                let filled = cells.iter().filter(|cell| !cell.is_empty()).count();
+                let is_tombstone = match tombstone {
+                    Some(index) => export::parse_tombstone(cells[index])?,
+                    None => self.options.empty_deletes && filled == 1 && !cells[key].is_empty(),
+                };
+                (key, (!is_tombstone).then(|| self.object(&cells).into()))
+            }
+        };
+        Ok(ParsedMessage {
+            key: Some(cells[key].as_bytes().into()),
+            value,
+            ..ParsedMessage::default()
+        })
+    }
+
+    /// A word in quotes is always text.
+    fn is_tombstone(
+        &self,
+        value: &str,
+        is_quoted: bool,
+        mut warn: impl FnMut(Warning),
+    ) -> Result<bool, String> {
+        if is_quoted {
+            return Ok(value.is_empty() && self.options.empty_deletes);
+        }
+        let is_tombstone = self.nulls.is_tombstone(value.as_bytes())?;
+        if !is_tombstone && self.options.null.is_none() && !self.options.no_null {
+            if NULL_WORDS.contains(&value) {
+                warn(Warning::NullStored);
+            } else if value.is_empty() && !self.has_header {
+                warn(Warning::EmptyValueStored);
+            }
+        }
+        Ok(is_tombstone)
+    }
+
+    /// The row's text, one cell for each column.
+    fn cells<'r>(&self, row: &'r Row) -> Result<Vec<&'r str>, String> {
+        let (found, columns) = (row.len(), self.header.names.len());
+        let counts = || format!("the header has {columns} columns and this row has {found}");
+        if row.is_wider_than(columns) {
+            let delimiter = char::from(self.header.dialect.delimiter);
+            return Err(format!(
+                "{}; put a cell that contains {delimiter:?} in quotes, or check --delimiter and \
+                 --header-line",
+                counts()
+            ));
+        }
+        let needed = match self.layout {
+            ColumnLayout::KeyAndValue(key, value) => key.max(value) + 1,
+            ColumnLayout::WholeRow { .. } | ColumnLayout::Exported(_) => columns,
+        };
+        if found < needed && !self.options.short_rows {
+            return Err(format!(
+                "{}, starting with {}; pass --short-rows if the missing cells are empty",
+                counts(),
+                excerpt(row.cells().next().unwrap_or_default())
+            ));
+        }
+        let cells = row.cells().chain(std::iter::repeat(&[][..])).take(columns);
+        cells.map(|cell| str::from_utf8(cell).map_err(|_| NOT_UTF8.to_owned())).collect()
+    }
+
+    /// The row as a JSON object of strings. A column with no name appears only where it has text.
+    fn object(&self, cells: &[&str]) -> Vec<u8> {
+        let columns = self.header.names.iter().zip(cells.iter().copied()).enumerate();
+        json::object(columns.filter_map(|(index, (name, cell))| match name.as_str() {
+            "" if cell.is_empty() => None,
+            "" => Some((Cow::Owned(format!("column {}", index + 1)), cell)),
+            name => Some((Cow::Borrowed(name), cell)),
+        }))
+    }
+}
