@@ -62,3 +62,28 @@ fn a_groups_name_cannot_break_the_page() {
     server.connect().call(commit);
     assert_samples(&server, &[r#"lastword_group_lost{group="a\"b\\c\nd"} 0"#]);
 }
+
+#[test]
+fn the_page_is_in_prometheus_text_format_and_has_the_series_of_unused_apis() {
+    let dir = with_topic(manual());
+    let server = Server::start(&dir, &[]);
+    let lines = [
+        "Content-Type: text/plain; version=0.0.4; charset=utf-8",
+        "# TYPE lastword_requests_total counter",
+        "lastword_requests_total{api=\"DeleteGroups\"} 0",
+        "# TYPE lastword_queue_bytes gauge",
+    ];
+    assert_samples(&server, &lines);
+}
+
+#[test]
+fn a_scrape_whose_headers_do_not_end_is_refused_at_their_limit() {
+    let dir = with_topic(manual());
+    let server = Server::start(&dir, &[]);
+    let (mut stream, mut response) = (Client::connect(&server.metrics).stream, String::new());
+    let unfinished = format!("{:x<1$}", "GET /metrics HTTP/1.1\r\nLong: ", 16 << 10);
+    stream.write_all(unfinished.as_bytes()).unwrap();
+    stream.read_to_string(&mut response).unwrap();
+    assert!(response.starts_with("HTTP/1.1 431"), "{response}");
+    assert_samples(&server, &["lastword_connections 0"]);
+}

@@ -112,8 +112,11 @@ pub fn run(context: &Context, args: Args) -> Result {
         }
     };
     context.with_store(options, |store| {
-        print_addresses(&kafka, metrics.as_ref())
-            .and_then(|()| server::run(store.clone(), config, kafka, metrics, shutdown))
+        if let Some(metrics) = &metrics {
+            tell(format_args!("metrics at http://{}/metrics", checked_address(metrics)?));
+        }
+        tell(format_args!("listening on {}", checked_address(&kafka)?));
+        server::run(store.clone(), config, kafka, metrics, shutdown)
             .map_err(|error| Failure::other(format!("cannot serve: {error}")))
     })?;
     tell("the store is closed");
@@ -159,17 +162,9 @@ fn bind(address: &str) -> Result<TcpListener> {
     })
 }
 
-fn print_addresses(kafka: &TcpListener, metrics: Option<&TcpListener>) -> std::io::Result<()> {
-    if let Some(metrics) = metrics {
-        tell(format_args!("metrics at http://{}/metrics", checked_address(metrics)?));
-    }
-    tell(format_args!("listening on {}", checked_address(kafka)?));
-    Ok(())
-}
-
 /// The socket's address, with a warning if other machines can reach it.
-fn checked_address(socket: &TcpListener) -> std::io::Result<SocketAddr> {
-    let address = socket.local_addr()?;
+fn checked_address(socket: &TcpListener) -> Result<SocketAddr> {
+    let address = socket.local_addr().map_err(Failure::other)?;
     if is_exposed(address) {
         tracing::warn!(
             "{address} is not a loopback address, and lastword has no authentication or \

@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use super::descriptor_plan::DescriptorPlan;
-
 pub struct ServerConfig {
     /// The address that clients are told to use, in place of the one that they connected to.
     pub advertise: Option<Address>,
@@ -21,4 +19,53 @@ pub struct ServerConfig {
 pub struct Address {
     pub host: String,
     pub port: u16,
+}
+
+/// The standard streams, listeners, reactors and scrapes, and the store's `lock` and `status`.
+const FIXED: usize = 32;
+const CACHED_PER_THREAD: usize = 4;
+/// Each blocking thread adds three files that a call into the store may open, and some cached ones.
+const FILES_PER_THREAD: usize = 3 + CACHED_PER_THREAD;
+const MAX_THREADS: usize = 32;
+const MIN_THREADS: usize = 4;
+
+/// How the process's file descriptors are divided, so that clients cannot exhaust the store's.
+pub struct DescriptorPlan {
+    pub connections: usize,
+    /// The most calls into the store at once.
+    pub blocking_threads: usize,
+    pub cached_files: usize,
+}
+
+impl DescriptorPlan {
+    /// The lowest limit that leaves room for one connection.
+    pub const MIN_LIMIT: usize = FIXED + MIN_THREADS * FILES_PER_THREAD + 1;
+
+    /// If `limit` is too low for the `wanted` number of connections, the store gets about half.
+    pub fn new(limit: usize, wanted: usize) -> Option<Self> {
+        let for_store = limit.saturating_sub(wanted).max(limit / 2).saturating_sub(FIXED);
+        let blocking_threads = (for_store / FILES_PER_THREAD).clamp(MIN_THREADS, MAX_THREADS);
+        let connections =
+            limit.saturating_sub(FIXED + blocking_threads * FILES_PER_THREAD).min(wanted);
+        let cached_files = blocking_threads * CACHED_PER_THREAD;
+        (connections > 0).then_some(Self { connections, blocking_threads, cached_files })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn connections_get_only_what_the_store_can_spare() {
+        let plan = |limit| {
+            let plan = DescriptorPlan::new(limit, 768)?;
+            Some((plan.connections, plan.blocking_threads, plan.cached_files))
+        };
+        assert_eq!(plan(usize::MAX), Some((768, 32, 128)));
+        assert_eq!(plan(1024), Some((768, 32, 128)));
+        assert_eq!(plan(256), Some((133, 13, 52)));
+        assert_eq!(plan(DescriptorPlan::MIN_LIMIT), Some((1, 4, 16)));
+        assert_eq!(plan(DescriptorPlan::MIN_LIMIT - 1), None);
+    }
 }

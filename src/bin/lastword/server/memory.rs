@@ -9,12 +9,11 @@
 //! waits for a client must watch [`Pool::contended`], and release the memory when that resolves.
 
 use std::ops::RangeInclusive;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::sync::{Notify, Semaphore, watch};
+use tokio::sync::{Notify, Semaphore, SemaphorePermit, watch};
 use tokio::time::{Instant, sleep_until};
 
 const PERMIT_BYTES: usize = 1 << 10;
@@ -108,11 +107,8 @@ impl Pool {
 
     pub fn try_reserve(&self, bytes: usize) -> Option<Reservation> {
         let wanted = permits(bytes).min(self.0.fifo_permits);
-        let Ok(permit) = self.0.fifo.try_acquire_many(wanted) else {
-            return self.try_bypass(bytes);
-        };
-        permit.forget();
-        Some(self.granted(bytes, wanted, 0))
+        let fifo = self.0.fifo.try_acquire_many(wanted).map(SemaphorePermit::forget);
+        if fifo.is_ok() { Some(self.granted(bytes, wanted, 0)) } else { self.try_bypass(bytes) }
     }
 
     /// Waits for `bytes`. Dropping the future gives up its place in the queue.
@@ -164,7 +160,8 @@ impl Pool {
 
     async fn reserve_bypass(&self, bytes: usize) -> Reservation {
         loop {
-            let freed = pin!(self.0.bypass_freed.notified());
+            // This is created before the attempt, so that no release in between is missed.
+            let freed = self.0.bypass_freed.notified();
             match self.try_bypass(bytes) {
                 Some(reservation) => return reservation,
                 None => freed.await,

@@ -5,7 +5,7 @@
 //! http, metrics    the Prometheus endpoint, and the gauges that it reads from the service
 //! service/         the operations on topics, queues and groups; only it calls the store
 //! memory           the memory budget of all requests and responses
-//! config, descriptor_plan, net, log, allocator
+//! config, net, log, allocator
 //! ```
 //!
 //! Each line imports only those below it. Calls into the store that can block run on a bounded
@@ -13,7 +13,6 @@
 
 mod allocator;
 mod config;
-mod descriptor_plan;
 mod http;
 mod kafka;
 mod log;
@@ -29,8 +28,7 @@ use lastword::Store;
 use tokio::runtime::Builder;
 
 pub use allocator::release_large_buffers;
-pub use config::{Address, ServerConfig};
-pub use descriptor_plan::DescriptorPlan;
+pub use config::{Address, DescriptorPlan, ServerConfig};
 pub use memory::MemoryBudget;
 use net::Listener;
 use service::Service;

@@ -6,7 +6,7 @@ use prometheus_client::registry::Registry;
 use tokio::sync::Semaphore;
 use tokio::task::{JoinError, spawn_blocking};
 
-use super::protocol::{ApiError, Code};
+use super::protocol::{ApiResult, Code};
 use super::{coordinator::Coordinator, metrics::Metrics};
 use crate::server::service::{QueueHandle, Service};
 use crate::server::{config::ServerConfig, memory::MemoryBudget};
@@ -53,7 +53,7 @@ impl Broker {
         }
     }
 
-    pub fn queue(&self, topic: &str, partition: i32) -> Result<QueueHandle, ApiError> {
+    pub fn queue(&self, topic: &str, partition: i32) -> ApiResult<QueueHandle> {
         let negative = |_| Code::UNKNOWN_TOPIC_OR_PARTITION.error("a partition cannot be negative");
         Ok(self.service.topics.queue(topic, partition.try_into().map_err(negative)?)?)
     }

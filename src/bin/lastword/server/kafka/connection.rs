@@ -8,11 +8,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::io::{AsyncRead, AsyncWrite, BufReader};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{Semaphore, SemaphorePermit, mpsc, watch};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::frames::{self, PartialFrame};
+use super::frames::{self, FrameReader};
 use super::handlers::{self, Reply, Session};
 use super::protocol::{Api, DecodedRequest, codec::DecodeError, decode_request};
 use super::{Broker, errors::Disconnect};
@@ -70,22 +70,22 @@ async fn read_requests<'a>(
     permits: &'a Semaphore,
     in_flight: mpsc::UnboundedSender<InFlight<'a>>,
 ) -> Result<(), Disconnect> {
-    let (config, mut input) = (&broker.config, BufReader::new(input));
+    let (config, mut input) = (&broker.config, FrameReader::new(input));
     loop {
         let idle = async {
             drop(permits.acquire_many(MAX_IN_FLIGHT).await);
             sleep(config.idle_timeout).await;
         };
-        let partial = tokio::select! {
+        let head = tokio::select! {
             biased;
-            partial = PartialFrame::begin(&mut input, config.max_request_bytes) => partial?,
+            head = input.begin(config.max_request_bytes) => head?,
             () = idle => return Ok(()),
         };
         // Permits come before memory, because the request ahead may wait for other clients.
-        let is_produce = partial.head().starts_with(&Api::Produce.key().to_be_bytes());
+        let is_produce = head.starts_with(&Api::Produce.key().to_be_bytes());
         let count = if is_produce { 1 } else { MAX_IN_FLIGHT };
         let Ok(_permit) = permits.acquire_many(count).await else { return Ok(()) };
-        let frame = partial.finish(&mut input, &broker.memory, config.idle_timeout).await?;
+        let frame = input.finish(&broker.memory.received, config.idle_timeout).await?;
         broker.metrics.received_bytes.inc_by(4 + frame.len() as u64);
 
         let arrived = Instant::now();
@@ -120,7 +120,8 @@ async fn write_responses(
         let frame = reply.await?;
         broker.metrics.record_request(api, arrived.elapsed());
         broker.metrics.sent_bytes.inc_by(frame.len() as u64);
-        frames::send(&mut output, frame, &broker.memory, broker.config.idle_timeout).await?;
+        timeout(broker.config.idle_timeout, frames::send(&mut output, frame, &broker.memory))
+            .await??;
     }
     Ok(())
 }

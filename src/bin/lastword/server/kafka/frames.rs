@@ -3,14 +3,16 @@
 //! A frame is transferred in chunks. A client that is too slow with one chunk, while another has
 //! long waited for memory, is disconnected. So a silent or slow client cannot starve the others.
 
-use std::time::Duration;
+use std::{io, time::Duration};
 
 use bytes::Bytes;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::time::sleep;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::errors::Disconnect;
-use crate::server::memory::MemoryBudget;
+use crate::server::memory::{MemoryBudget, Pool};
+
+type Result<T = ()> = std::result::Result<T, Disconnect>;
 
 /// How much of a request must arrive before memory is reserved for it. Most requests are no
 /// longer, and so hold none while the client sends them.
@@ -21,86 +23,64 @@ const CHUNK_TIMEOUT: Duration = Duration::from_secs(2);
 /// Shorter waits for memory are part of any busy server's work, and no slow client causes them.
 const STARVED_AFTER: Duration = Duration::from_secs(2);
 
-/// A request that has begun to arrive.
-pub struct PartialFrame {
+pub struct FrameReader<R> {
+    input: BufReader<R>,
+    /// The size of the current frame, and what has arrived of it.
     size: usize,
     bytes: Vec<u8>,
 }
 
-impl PartialFrame {
-    pub async fn begin(
-        input: &mut (impl AsyncRead + Unpin),
-        limit: usize,
-    ) -> Result<Self, Disconnect> {
-        let size = input.read_u32().await?;
+impl<R: AsyncRead + Unpin> FrameReader<R> {
+    pub fn new(input: R) -> Self {
+        Self { input: BufReader::new(input), size: 0, bytes: Vec::new() }
+    }
+
+    /// Reads the size of the next frame, and returns its first bytes.
+    pub async fn begin(&mut self, limit: usize) -> Result<&[u8]> {
+        let size = self.input.read_u32().await?;
         if size as usize > limit {
             return Err(Disconnect::TooLarge { size, limit });
         }
-        let mut frame = Self { size: size as usize, bytes: Vec::new() };
-        frame.bytes.reserve_exact(HEAD_BYTES.min(frame.size));
-        frame.read(input, HEAD_BYTES).await?;
-        Ok(frame)
+        self.size = size as usize;
+        self.bytes.reserve_exact(HEAD_BYTES.min(self.size));
+        self.read(HEAD_BYTES).await?;
+        Ok(&self.bytes)
     }
 
-    /// The bytes that have come so far.
-    pub fn head(&self) -> &[u8] {
-        &self.bytes
-    }
-
-    /// Waits for memory, and then at most `timeout` for the rest of the request.
-    pub async fn finish(
-        mut self,
-        input: &mut (impl AsyncRead + Unpin),
-        memory: &MemoryBudget,
-        timeout: Duration,
-    ) -> Result<Bytes, Disconnect> {
-        let reservation = memory.received.reserve(self.size).await;
+    /// Waits for memory, and then at most `time` for the rest of the frame.
+    pub async fn finish(&mut self, pool: &Pool, time: Duration) -> Result<Bytes> {
+        let reservation = pool.reserve(self.size).await;
         self.bytes.reserve_exact(self.size - self.bytes.len());
-        let rest = async {
-            while self.bytes.len() < self.size {
-                let chunk = self.read(input, chunk_bytes(self.size));
-                unless_stalled(chunk, memory.received.contended(STARVED_AFTER)).await?;
-            }
-            Ok::<_, Disconnect>(())
-        };
-        tokio::time::timeout(timeout, rest).await??;
-        Ok(reservation.attach(self.bytes))
+        let started = Instant::now();
+        while self.bytes.len() < self.size {
+            let left = time.saturating_sub(started.elapsed());
+            let chunk = self.read(chunk_bytes(self.size));
+            timeout(left, unless_stalled(chunk, pool.contended(STARVED_AFTER))).await??;
+        }
+        Ok(reservation.attach(std::mem::take(&mut self.bytes)))
     }
 
-    /// Reads `count` more bytes, or all that are left if they are fewer.
-    async fn read(
-        &mut self,
-        input: &mut (impl AsyncRead + Unpin),
-        count: usize,
-    ) -> Result<(), Disconnect> {
-        let mut chunk = input.take(count.min(self.size - self.bytes.len()) as u64);
+    /// Reads `count` more bytes, or the rest of the frame if that is shorter.
+    async fn read(&mut self, count: usize) -> io::Result<()> {
+        let mut chunk = (&mut self.input).take(count.min(self.size - self.bytes.len()) as u64);
         while chunk.limit() > 0 {
             if chunk.read_buf(&mut self.bytes).await? == 0 {
-                return Err(Disconnect::Closed(std::io::ErrorKind::UnexpectedEof.into()));
+                return Err(io::ErrorKind::UnexpectedEof.into());
             }
         }
         Ok(())
     }
 }
 
-/// Sends a response, which the client must take within `timeout`.
-pub async fn send(
-    output: &mut (impl AsyncWrite + Unpin),
-    frame: Bytes,
-    memory: &MemoryBudget,
-    timeout: Duration,
-) -> Result<(), Disconnect> {
-    let all = async {
-        for chunk in frame.chunks(chunk_bytes(frame.len())) {
-            let written = async {
-                output.write_all(chunk).await?;
-                Ok(output.flush().await?)
-            };
-            unless_stalled(written, memory.responses_contended(STARVED_AFTER)).await?;
-        }
-        Ok(())
-    };
-    tokio::time::timeout(timeout, all).await?
+pub async fn send(mut out: impl AsyncWrite + Unpin, frame: Bytes, memory: &MemoryBudget) -> Result {
+    for chunk in frame.chunks(chunk_bytes(frame.len())) {
+        let written = async {
+            out.write_all(chunk).await?;
+            out.flush().await
+        };
+        unless_stalled(written, memory.responses_contended(STARVED_AFTER)).await?;
+    }
+    Ok(())
 }
 
 fn chunk_bytes(size: usize) -> usize {
@@ -108,16 +88,16 @@ fn chunk_bytes(size: usize) -> usize {
 }
 
 async fn unless_stalled(
-    chunk: impl Future<Output = Result<(), Disconnect>>,
-    contended: impl Future<Output = ()>,
-) -> Result<(), Disconnect> {
+    chunk: impl Future<Output = io::Result<()>>,
+    contended: impl Future,
+) -> Result {
     let stalled = async {
         sleep(CHUNK_TIMEOUT).await;
         contended.await;
     };
     tokio::select! {
         biased;
-        result = chunk => result,
+        result = chunk => Ok(result?),
         () = stalled => Err(Disconnect::Stalled),
     }
 }

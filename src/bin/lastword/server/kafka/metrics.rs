@@ -32,11 +32,7 @@ impl Metrics {
             fetched_messages: add(registry, "fetched_messages", "Messages put in responses"),
             refused_batches: add(registry, "refused_batches", "Batches answered with an error"),
             requests: per_api(&add(registry, "requests", "Requests answered")),
-            request_seconds: per_api(&add(
-                registry,
-                "request_seconds",
-                "Time to answer, with waits",
-            )),
+            request_seconds: per_api(&add(registry, "request_seconds", "Latency, with waits")),
         }
     }
 
@@ -54,8 +50,6 @@ fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &
 
 /// Creates each API's series at the start, so that a request takes no lock to count itself.
 fn per_api<M: Clone + Default>(family: &Family<[(&str, String); 1], M>) -> Vec<M> {
-    Api::ALL
-        .iter()
-        .map(|api| family.get_or_create(&[("api", format!("{api:?}"))]).clone())
-        .collect()
+    let labels = Api::ALL.iter().map(|api| [("api", format!("{api:?}"))]);
+    labels.map(|labels| family.get_or_create(&labels).clone()).collect()
 }

@@ -8,6 +8,7 @@
 //! broker        the state that all connections share
 //! coordinator/  the members of consumer groups
 //! errors        the service's errors as Kafka's codes
+//! metrics       the counters of connections, requests, bytes and messages
 //! protocol/     bytes to requests, and responses to bytes
 //! ```
 

@@ -13,10 +13,14 @@ use std::ops::RangeInclusive;
 use std::time::Instant;
 
 use bytes::Bytes;
-use tokio::sync::oneshot::Sender;
+use tokio::sync::oneshot;
 
 use super::member::{JoinContext, MEMBER_FOOTPRINT, Member, MemberIdentity};
 use crate::server::kafka::protocol::*;
+
+type JoinSender = oneshot::Sender<JoinGroupResponse>;
+pub type JoinReceiver = oneshot::Receiver<JoinGroupResponse>;
+type SyncReceiver = oneshot::Receiver<SyncGroupResponse>;
 
 pub const SESSION_TIMEOUTS_MS: RangeInclusive<i32> = 1_000..=1_800_000;
 pub const MAX_MEMBERS: usize = 1_000;
@@ -24,22 +28,21 @@ pub const MAX_MEMBERS: usize = 1_000;
 pub const MAX_MEMBER_BYTES: usize = 1 << 20;
 const MAX_PROTOCOLS: usize = 32;
 
+/// Responses report a state by the name of its variant.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum State {
     #[default]
     Empty,
-    PreparingRebalance {
-        deadline: Instant,
-    },
-    CompletingRebalance {
-        deadline: Instant,
-    },
+    PreparingRebalance,
+    CompletingRebalance,
     Stable,
 }
 
 #[derive(Default)]
 pub struct Group {
     state: State,
+    /// When the current phase of a rebalance times out.
+    deadline: Option<Instant>,
     pub(super) generation: i32,
     protocol_type: String,
     protocol: String,
@@ -61,10 +64,10 @@ impl Group {
         members + self.pending_members.len() * MEMBER_FOOTPRINT + self.protocol_type.len()
     }
 
-    /// Answers on `reply` once the next generation is known.
-    pub fn join(&mut self, now: Instant, join: JoinContext, reply: Sender<JoinGroupResponse>) {
-        let index = self.check_join(&join.request).and_then(|()| self.find_or_admit(now, &join));
-        match index {
+    /// The response arrives once the next generation is known.
+    pub fn join(&mut self, now: Instant, join: JoinContext) -> JoinReceiver {
+        let (reply, response) = oneshot::channel();
+        match self.check_join(&join.request).and_then(|()| self.find_or_admit(now, &join)) {
             Ok(Some(index)) => self.rejoin(now, index, join, reply),
             Ok(None) => {
                 self.protocol_type.clone_from(&join.request.protocol_type);
@@ -72,28 +75,17 @@ impl Group {
                 self.await_generation(now, self.members.len() - 1, reply);
             }
             Err(error_code) => {
-                let is_pending = error_code == Code::MEMBER_ID_REQUIRED;
-                let member_id =
-                    if is_pending { join.new_member_id } else { join.request.member_id };
+                let is_new = error_code == Code::MEMBER_ID_REQUIRED;
+                let member_id = if is_new { join.new_member_id } else { join.request.member_id };
                 _ = reply.send(JoinGroupResponse { error_code, member_id, ..Default::default() });
             }
         }
+        response
     }
 
-    /// Answers on `reply` once the leader has assigned.
-    pub fn sync(
-        &mut self,
-        now: Instant,
-        request: SyncGroupRequest,
-        reply: Sender<SyncGroupResponse>,
-    ) {
-        let index = match self.check_sync(now, &request) {
-            Ok(index) => index,
-            Err(error_code) => {
-                _ = reply.send(SyncGroupResponse { error_code, ..Default::default() });
-                return;
-            }
-        };
+    /// The response arrives once the leader has sent the assignments.
+    pub fn sync(&mut self, now: Instant, request: SyncGroupRequest) -> Result<SyncReceiver, Code> {
+        let (index, (reply, response)) = (self.check_sync(now, &request)?, oneshot::channel());
         self.members[index].fail_requests(now, Code::REBALANCE_IN_PROGRESS);
         self.members[index].sync_reply = Some(reply);
         if index == 0 && self.state != State::Stable {
@@ -104,27 +96,26 @@ impl Group {
                 member.complete_sync(now, &self.protocol_type, &self.protocol);
             }
         }
+        Ok(response)
     }
 
     pub fn heartbeat(&mut self, now: Instant, caller: MemberIdentity<'_>) -> Result<(), Code> {
         self.renew_session(now, caller)?;
-        match self.state {
-            State::PreparingRebalance { .. } => Err(Code::REBALANCE_IN_PROGRESS),
-            _ => Ok(()),
-        }
+        self.reject_in(State::PreparingRebalance)
     }
 
     /// Checks that `caller` may commit offsets. A member may until the next generation starts, so
     /// that it can hand over its partitions. Other clients may only while the group is empty.
     pub fn check_commit(&mut self, now: Instant, caller: MemberIdentity<'_>) -> Result<(), Code> {
-        if caller.generation < 0 && self.members.is_empty() {
+        if caller.generation_id < 0 && self.members.is_empty() {
             return Ok(());
         }
         self.renew_session(now, caller)?;
-        match self.state {
-            State::CompletingRebalance { .. } => Err(Code::REBALANCE_IN_PROGRESS),
-            _ => Ok(()),
-        }
+        self.reject_in(State::CompletingRebalance)
+    }
+
+    fn reject_in(&self, state: State) -> Result<(), Code> {
+        if self.state == state { Err(Code::REBALANCE_IN_PROGRESS) } else { Ok(()) }
     }
 
     /// Removes a member. An admin client names a static member by its instance id, with no `id`.
@@ -144,44 +135,37 @@ impl Group {
     /// Removes the members whose session timeout or rebalance timeout has passed.
     pub fn tick(&mut self, now: Instant) {
         self.pending_members.retain(|_, expiry| now < *expiry);
-        let state = self.state;
+        let (state, is_overdue) = (self.state, self.is_overdue(now));
         let is_late = |member: &Member| match state {
             // A static member keeps its place for as long as its session lasts.
-            State::PreparingRebalance { deadline } => now >= deadline && member.instance.is_none(),
-            State::CompletingRebalance { deadline } => now >= deadline,
+            State::PreparingRebalance => is_overdue && member.instance.is_none(),
+            State::CompletingRebalance => is_overdue,
             State::Empty | State::Stable => false,
         };
         let before = self.members.len();
         self.members.retain(|it| it.is_waiting() || !(is_late(it) || it.is_expired(now)));
-        if self.members.len() < before || matches!(state, State::PreparingRebalance { .. }) {
+        if self.members.len() < before || state == State::PreparingRebalance {
             self.rebalance(now);
         }
     }
 
-    pub fn state_name(&self) -> &'static str {
-        match self.state {
-            State::Empty => "Empty",
-            State::PreparingRebalance { .. } => "PreparingRebalance",
-            State::CompletingRebalance { .. } => "CompletingRebalance",
-            State::Stable => "Stable",
-        }
+    fn is_overdue(&self, now: Instant) -> bool {
+        self.deadline.is_some_and(|deadline| now >= deadline)
     }
 
     pub fn summary(&self, group_id: &str) -> ListedGroup {
-        let (protocol_type, group_state) = (self.protocol_type().into(), self.state_name().into());
-        ListedGroup { group_id: group_id.into(), protocol_type, group_state }
+        let protocol_type = if self.members.is_empty() { "consumer" } else { &self.protocol_type };
+        let (group_id, group_state) = (group_id.into(), format!("{:?}", self.state));
+        ListedGroup { group_id, protocol_type: protocol_type.into(), group_state }
     }
 
-    fn protocol_type(&self) -> &str {
-        if self.members.is_empty() { "consumer" } else { &self.protocol_type }
-    }
-
-    pub fn describe(&self, group_id: String) -> DescribedGroup {
+    pub fn describe(&self, group_id: &str) -> DescribedGroup {
+        let ListedGroup { group_id, protocol_type, group_state } = self.summary(group_id);
         let protocol = (self.state == State::Stable).then_some(self.protocol.as_str());
         DescribedGroup {
             group_id,
-            group_state: self.state_name().into(),
-            protocol_type: self.protocol_type().into(),
+            group_state,
+            protocol_type,
             protocol_data: protocol.unwrap_or_default().into(),
             members: self.members.iter().map(|member| member.describe(protocol)).collect(),
             ..Default::default()
@@ -193,8 +177,7 @@ impl Group {
         if !SESSION_TIMEOUTS_MS.contains(&request.session_timeout_ms) {
             return Err(Code::INVALID_SESSION_TIMEOUT);
         }
-        let sizes =
-            request.protocols.iter().map(|protocol| protocol.name.len() + protocol.metadata.len());
+        let sizes = request.protocols.iter().map(|it| it.name.len() + it.metadata.len());
         if request.protocols.len() > MAX_PROTOCOLS || sizes.sum::<usize>() > MAX_MEMBER_BYTES {
             return Err(Code::INVALID_REQUEST);
         }
@@ -211,14 +194,11 @@ impl Group {
     fn find_or_admit(&mut self, now: Instant, join: &JoinContext) -> Result<Option<usize>, Code> {
         let request = &join.request;
         let instance = request.group_instance_id.as_deref();
+        if instance.is_none() && self.pending_members.remove(&request.member_id).is_some() {
+            return Ok(None);
+        }
         if !request.member_id.is_empty() {
-            let was_pending =
-                instance.is_none() && self.pending_members.remove(&request.member_id).is_some();
-            return if was_pending {
-                Ok(None)
-            } else {
-                self.find(&request.member_id, instance).map(Some)
-            };
+            return self.find(&request.member_id, instance).map(Some);
         }
         if let Some(index) = self.find_instance(instance) {
             return Ok(Some(index));
@@ -234,21 +214,13 @@ impl Group {
         Ok(None)
     }
 
-    fn rejoin(
-        &mut self,
-        now: Instant,
-        index: usize,
-        join: JoinContext,
-        reply: Sender<JoinGroupResponse>,
-    ) {
+    fn rejoin(&mut self, now: Instant, index: usize, join: JoinContext, reply: JoinSender) {
         let restarted = join.request.member_id.is_empty();
         let leader = self.members[0].id.clone();
         self.protocol_type.clone_from(&join.request.protocol_type);
         let mut old = std::mem::replace(&mut self.members[index], Member::new(now, join));
-        old.fail_requests(
-            now,
-            if restarted { Code::FENCED_INSTANCE_ID } else { Code::REBALANCE_IN_PROGRESS },
-        );
+        let code = if restarted { Code::FENCED_INSTANCE_ID } else { Code::REBALANCE_IN_PROGRESS };
+        old.fail_requests(now, code);
         let member = &mut self.members[index];
         member.assignment = old.assignment;
 
@@ -259,8 +231,8 @@ impl Group {
             // The leader joins again when it has seen the topics change.
             State::Stable => index != 0 && member.protocols == old.protocols,
             // The leader may already be assigning to a restarted member's old id.
-            State::CompletingRebalance { .. } => !restarted && member.protocols == old.protocols,
-            State::Empty | State::PreparingRebalance { .. } => false,
+            State::CompletingRebalance => !restarted && member.protocols == old.protocols,
+            State::Empty | State::PreparingRebalance => false,
         };
         if keeps_generation {
             _ = reply.send(self.join_response(index, leader));
@@ -269,7 +241,7 @@ impl Group {
         }
     }
 
-    fn await_generation(&mut self, now: Instant, index: usize, reply: Sender<JoinGroupResponse>) {
+    fn await_generation(&mut self, now: Instant, index: usize, reply: JoinSender) {
         self.members[index].join_reply = Some(reply);
         self.rebalance(now);
     }
@@ -281,26 +253,24 @@ impl Group {
             self.state = State::Empty;
             return;
         };
-        let deadline = now + timeout;
-        if !matches!(self.state, State::PreparingRebalance { .. }) {
-            self.state = State::PreparingRebalance { deadline };
+        if self.state != State::PreparingRebalance {
+            (self.state, self.deadline) = (State::PreparingRebalance, Some(now + timeout));
             for member in &mut self.members {
                 member.fail_sync(now, Code::REBALANCE_IN_PROGRESS);
             }
         }
-        let is_late =
-            matches!(self.state, State::PreparingRebalance { deadline } if now >= deadline);
+        let is_late = self.is_overdue(now);
         let is_ready = |it: &Member| it.join_reply.is_some() || (is_late && it.instance.is_some());
         if self.members.iter().all(is_ready)
             && let Some(leader) = self.members.iter().position(|it| it.join_reply.is_some())
         {
             self.members[..=leader].rotate_right(1);
-            self.start_generation(now, deadline);
+            self.start_generation(now, now + timeout);
         }
     }
 
     fn start_generation(&mut self, now: Instant, deadline: Instant) {
-        self.state = State::CompletingRebalance { deadline };
+        (self.state, self.deadline) = (State::CompletingRebalance, Some(deadline));
         self.generation = self.generation.checked_add(1).unwrap_or(1);
         self.protocol = self.select_protocol();
         for index in 0..self.members.len() {
@@ -311,10 +281,8 @@ impl Group {
 
     /// Each member votes for its first choice among the protocols that all of them support.
     fn select_protocol(&self) -> String {
-        let supported = self.members[0].protocols.iter().map(|protocol| protocol.name.as_str());
-        let shared: Vec<&str> = supported
-            .filter(|name| self.members.iter().all(|member| member.supports(name)))
-            .collect();
+        let mut shared: Vec<&str> = self.members[0].protocols.iter().map(|it| &*it.name).collect();
+        shared.retain(|name| self.members.iter().all(|member| member.supports(name)));
         let votes = |name: &&str| {
             self.members.iter().filter(|member| member.first_choice(&shared) == Some(name)).count()
         };
@@ -329,10 +297,7 @@ impl Group {
             generation_id: self.generation,
             protocol_type: Some(self.protocol_type.clone()),
             protocol_name: self.protocol.clone(),
-            members: to_assign
-                .iter()
-                .map(|member| member.to_joined_member(&self.protocol))
-                .collect(),
+            members: to_assign.iter().map(|it| it.to_joined_member(&self.protocol)).collect(),
             leader,
             member_id,
             ..Default::default()
@@ -340,11 +305,8 @@ impl Group {
     }
 
     fn check_sync(&mut self, now: Instant, request: &SyncGroupRequest) -> Result<usize, Code> {
-        let caller = MemberIdentity::new(
-            request.generation_id,
-            &request.member_id,
-            &request.group_instance_id,
-        );
+        let SyncGroupRequest { generation_id, member_id, group_instance_id, .. } = request;
+        let caller = MemberIdentity { generation_id: *generation_id, member_id, group_instance_id };
         let index = self.renew_session(now, caller)?;
         let differs = |sent: &Option<String>, own: &str| sent.as_ref().is_some_and(|s| s != own);
         if differs(&request.protocol_type, &self.protocol_type)
@@ -355,10 +317,7 @@ impl Group {
         if request.assignments.iter().any(|given| given.assignment.len() > MAX_MEMBER_BYTES) {
             return Err(Code::INVALID_REQUEST);
         }
-        match self.state {
-            State::PreparingRebalance { .. } => Err(Code::REBALANCE_IN_PROGRESS),
-            _ => Ok(index),
-        }
+        self.reject_in(State::PreparingRebalance).map(|()| index)
     }
 
     fn assign(&mut self, assignments: &[MemberAssignment]) {
@@ -373,8 +332,8 @@ impl Group {
 
     /// Checks that `caller` is a member of this generation, and renews its session.
     fn renew_session(&mut self, now: Instant, caller: MemberIdentity<'_>) -> Result<usize, Code> {
-        let index = self.find(caller.id, caller.instance)?;
-        if caller.generation != self.generation {
+        let index = self.find(caller.member_id, caller.group_instance_id.as_deref())?;
+        if caller.generation_id != self.generation {
             return Err(Code::ILLEGAL_GENERATION);
         }
         self.members[index].last_heartbeat = now;

@@ -6,8 +6,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use tokio::sync::oneshot::Sender;
 
-use crate::server::kafka::protocol::codec::{Wire, WireReader};
-use crate::server::kafka::protocol::*;
+use crate::server::kafka::protocol::{codec::Wire, codec::WireReader, *};
 
 /// The estimated bytes of a member, without its subscription, assignment and instance id.
 pub(super) const MEMBER_FOOTPRINT: usize = 1 << 10;
@@ -15,15 +14,9 @@ pub(super) const MEMBER_FOOTPRINT: usize = 1 << 10;
 /// The member and generation that a request claims to come from.
 #[derive(Clone, Copy)]
 pub struct MemberIdentity<'a> {
-    pub(super) generation: i32,
-    pub(super) id: &'a str,
-    pub(super) instance: Option<&'a str>,
-}
-
-impl<'a> MemberIdentity<'a> {
-    pub fn new(generation: i32, id: &'a str, instance: &'a Option<String>) -> Self {
-        Self { generation, id, instance: instance.as_deref() }
-    }
+    pub generation_id: i32,
+    pub member_id: &'a str,
+    pub group_instance_id: &'a Option<String>,
 }
 
 /// A JoinGroup request, with the facts about its client.
@@ -40,17 +33,16 @@ pub struct JoinContext {
 impl JoinContext {
     /// The estimated bytes that adding this member adds to its group.
     pub fn footprint(&self) -> usize {
-        let request = &self.request;
-        footprint(&request.protocols, &request.group_instance_id)
-            + request.group_id.len()
-            + request.protocol_type.len()
+        let JoinGroupRequest { group_id, protocol_type, protocols, group_instance_id, .. } =
+            &self.request;
+        footprint(protocols, group_instance_id) + group_id.len() + protocol_type.len()
     }
 
     /// The subscribed topics, which only the `consumer` protocol type has.
     pub fn topics(&self) -> BTreeSet<String> {
-        let protocols =
-            self.request.protocols.iter().filter(|_| self.request.protocol_type == "consumer");
-        protocols.filter_map(|protocol| topics(&protocol.metadata)).flatten().collect()
+        let JoinGroupRequest { protocols, protocol_type, .. } = &self.request;
+        let subscriptions = protocols.iter().filter(|_| protocol_type == "consumer");
+        subscriptions.filter_map(|it| topics(&it.metadata)).flatten().collect()
     }
 
     pub(super) fn session_timeout(&self) -> Duration {
@@ -120,20 +112,14 @@ impl Member {
     }
 
     pub fn first_choice(&self, among: &[&str]) -> Option<&str> {
-        self.protocols
-            .iter()
-            .map(|protocol| protocol.name.as_str())
-            .find(|name| among.contains(name))
+        self.protocols.iter().map(|it| it.name.as_str()).find(|name| among.contains(name))
     }
 
     /// Whether this member subscribes to the same topics as `earlier`. The rest of a subscription
     /// is ignored, because it lists owned partitions, which a restarted client has forgotten.
     pub fn has_same_topics(&self, earlier: &[Protocol], protocol: &str) -> bool {
-        let (Some(own), Some(earlier)) =
-            (metadata(&self.protocols, protocol), metadata(earlier, protocol))
-        else {
-            return false;
-        };
+        let both = metadata(&self.protocols, protocol).zip(metadata(earlier, protocol));
+        let Some((own, earlier)) = both else { return false };
         own == earlier || topics(own).is_some_and(|own| Some(own) == topics(earlier))
     }
 
@@ -196,11 +182,8 @@ impl Member {
 }
 
 fn footprint(protocols: &[Protocol], instance: &Option<String>) -> usize {
-    let each =
-        |protocol: &Protocol| size_of::<Protocol>() + protocol.name.len() + protocol.metadata.len();
-    MEMBER_FOOTPRINT
-        + protocols.iter().map(each).sum::<usize>()
-        + instance.as_ref().map_or(0, String::len)
+    let each = protocols.iter().map(|it| size_of::<Protocol>() + it.name.len() + it.metadata.len());
+    MEMBER_FOOTPRINT + each.sum::<usize>() + instance.as_ref().map_or(0, String::len)
 }
 
 fn metadata<'a>(protocols: &'a [Protocol], name: &str) -> Option<&'a Bytes> {

@@ -8,18 +8,19 @@ mod member;
 #[cfg(test)]
 mod tests;
 
-use std::collections::hash_map::{Entry, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
 use lastword::GroupHold;
 use parking_lot::Mutex;
-use tokio::sync::{OwnedRwLockReadGuard, RwLock, oneshot};
+use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
 use super::protocol::*;
 use crate::server::memory::{Pool, Reservation};
 use crate::server::{log::warn, service::Groups};
-pub use group::{Group, MAX_MEMBERS, SESSION_TIMEOUTS_MS};
+use group::{Group, JoinReceiver};
+pub use group::{MAX_MEMBERS, SESSION_TIMEOUTS_MS};
 pub use member::{JoinContext, MemberIdentity};
 
 pub struct Coordinator {
@@ -36,15 +37,16 @@ pub struct Coordinator {
 struct ActiveGroup {
     group: Group,
     memory: Reservation,
-    _hold: GroupHold,
+    _hold: Arc<GroupHold>,
 }
 
 impl ActiveGroup {
     /// Makes a change for which `memory` was reserved, and keeps only what the group then holds.
-    fn update(&mut self, name: &str, memory: Reservation, change: impl FnOnce(&mut Group)) {
-        change(&mut self.group);
+    fn update<T>(&mut self, name: &str, memory: Reservation, f: impl FnOnce(&mut Group) -> T) -> T {
+        let result = f(&mut self.group);
         self.memory.merge(memory);
         self.memory.shrink_to(name.len() + self.group.footprint());
+        result
     }
 }
 
@@ -70,43 +72,29 @@ impl Coordinator {
         drop(idle);
     }
 
-    /// Blocks on the store. The response is sent when the rebalance completes.
-    pub fn join(
-        &self,
-        join: JoinContext,
-        memory: Reservation,
-        reply: oneshot::Sender<JoinGroupResponse>,
-    ) -> Result<(), Code> {
+    /// Blocks on the store. The response arrives when the rebalance completes.
+    pub fn join(&self, join: JoinContext, memory: Reservation) -> Result<JoinReceiver, Code> {
         // Groups that have just emptied must not count towards the limit on groups.
         self.release_idle();
         let name = join.request.group_id.clone();
-        let hold = self.stored.hold(&name, join.topics())?;
-        // Dropping a hold calls the store, so it must follow the unlock: async tasks lock this too.
-        let _extra_hold;
+        // Dropping a hold calls the store, so this must outlive the lock, which async tasks take.
+        let hold = Arc::new(self.stored.hold(&name, join.topics())?);
         let mut active = self.active.lock();
-        let group = match active.entry(name.clone()) {
-            Entry::Vacant(entry) => {
-                let (group, memory) = (Group::default(), self.memory.reserve_none());
-                entry.insert(ActiveGroup { group, memory, _hold: hold })
-            }
-            Entry::Occupied(entry) => {
-                _extra_hold = hold;
-                entry.into_mut()
-            }
-        };
-        group.update(&name, memory, |group| group.join(Instant::now(), join, reply));
-        Ok(())
+        let group = active.entry(name.clone()).or_insert_with(|| ActiveGroup {
+            group: Group::default(),
+            memory: self.memory.reserve_none(),
+            _hold: Arc::clone(&hold),
+        });
+        Ok(group.update(&name, memory, |group| group.join(Instant::now(), join)))
     }
 
     pub async fn sync(&self, request: SyncGroupRequest) -> Result<SyncGroupResponse, Code> {
-        let (name, (reply, response)) = (request.group_id.clone(), oneshot::channel());
-        let memory =
-            self.reserve(request.assignments.iter().map(|it| it.assignment.len()).sum())?;
-        let sync = |group: &mut Group| group.sync(Instant::now(), request, reply);
-        match self.active.lock().get_mut(&name) {
-            Some(group) => group.update(&name, memory, sync),
-            None => sync(&mut Group::default()),
-        }
+        let (name, assignments) = (request.group_id.clone(), &request.assignments);
+        let memory = self.reserve(assignments.iter().map(|it| it.assignment.len()).sum())?;
+        let response = match self.active.lock().get_mut(&name) {
+            Some(group) => group.update(&name, memory, |it| it.sync(Instant::now(), request))?,
+            None => return Err(Code::UNKNOWN_MEMBER_ID),
+        };
         let response = response.await.or(Err(Code::COORDINATOR_NOT_AVAILABLE));
         // A new owner must see its predecessor's last commit, and never be overwritten by it.
         drop(self.commits.write().await);

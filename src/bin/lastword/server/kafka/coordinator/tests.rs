@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::sync::oneshot::{self, Receiver};
+use tokio::sync::oneshot::Receiver;
 
 use super::group::MAX_MEMBER_BYTES;
 use super::*;
@@ -47,6 +47,14 @@ fn static_joiner(id: &str, instance: &str) -> JoinContext {
     joiner
 }
 
+fn identity<'a>(
+    generation_id: i32,
+    member_id: &'a str,
+    group_instance_id: &'a Option<String>,
+) -> MemberIdentity<'a> {
+    MemberIdentity { generation_id, member_id, group_instance_id }
+}
+
 fn answer<T>(mut reply: Receiver<T>) -> T {
     reply.try_recv().unwrap()
 }
@@ -59,14 +67,12 @@ impl Rig {
         rig.join("b");
         rig.rejoin("a");
         rig.sync(2, "a", &["a", "b"]);
-        assert_eq!(rig.group.state_name(), "Stable");
+        assert_eq!(rig.group.summary("g").group_state, "Stable");
         rig
     }
 
     fn send(&mut self, joiner: JoinContext) -> Receiver<JoinGroupResponse> {
-        let (reply, response) = oneshot::channel();
-        self.group.join(self.now, joiner, reply);
-        response
+        self.group.join(self.now, joiner)
     }
 
     fn join(&mut self, id: &str) -> Receiver<JoinGroupResponse> {
@@ -96,17 +102,15 @@ impl Rig {
             assignments: assigned.iter().map(assign).collect(),
             ..Default::default()
         };
-        let (reply, response) = oneshot::channel();
-        self.group.sync(self.now, request, reply);
-        response
+        self.group.sync(self.now, request).unwrap()
     }
 
     fn heartbeat(&mut self, generation: i32, id: &str) -> Code {
-        Code::of(self.group.heartbeat(self.now, MemberIdentity::new(generation, id, &None)))
+        Code::of(self.group.heartbeat(self.now, identity(generation, id, &None)))
     }
 
     fn commit(&mut self, generation: i32, id: &str) -> Code {
-        Code::of(self.group.check_commit(self.now, MemberIdentity::new(generation, id, &None)))
+        Code::of(self.group.check_commit(self.now, identity(generation, id, &None)))
     }
 
     /// Lets seconds pass, while `alive` send a heartbeat in each.
@@ -228,7 +232,7 @@ fn a_restarted_static_member_keeps_its_assignment_and_fences_its_old_self() {
     assert_eq!((joined.generation_id, &*joined.member_id, &*joined.leader), (1, "new", "old"));
     assert_eq!(answer(rig.sync(1, "new", &[])).assignment, "old");
     let instance = Some("host".into());
-    let fenced = rig.group.heartbeat(rig.now, MemberIdentity::new(1, "old", &instance));
+    let fenced = rig.group.heartbeat(rig.now, identity(1, "old", &instance));
     assert_eq!(fenced, Err(Code::FENCED_INSTANCE_ID));
 
     let mut changed = static_joiner("newer", "host");

@@ -16,21 +16,14 @@ const DELETE: i8 = 1;
 const APPEND: i8 = 2;
 const SUBTRACT: i8 = 3;
 
-enum Resource {
-    Topic,
-    Broker,
-    /// The cluster-wide defaults of brokers, of which there are none.
-    AllBrokers,
-}
-
-fn resource(kind: i8, name: &str) -> Result<Resource, ApiError> {
+/// A broker with an empty name means the cluster-wide defaults, of which there are none.
+fn check_resource(kind: i8, name: &str) -> ApiResult {
     match kind {
-        TOPIC => Ok(check_topic_name(name).map(|()| Resource::Topic)?),
-        BROKER if name.is_empty() => Ok(Resource::AllBrokers),
-        BROKER if name.parse() == Ok(NODE_ID) => Ok(Resource::Broker),
+        TOPIC => Ok(check_topic_name(name)?),
+        BROKER if name.is_empty() || name.parse() == Ok(NODE_ID) => Ok(()),
         _ => {
-            Err(Code::INVALID_REQUEST
-                .error(format!("only topics and broker {NODE_ID} have settings")))
+            let reason = format!("only topics and broker {NODE_ID} have settings");
+            Err(Code::INVALID_REQUEST.error(reason))
         }
     }
 }
@@ -53,11 +46,12 @@ fn describe_one(
     broker: &Broker,
     query: &ConfigQuery,
     with_synonyms: bool,
-) -> Result<Vec<DescribedConfig>, ApiError> {
-    let all = match resource(query.resource_type, &query.resource_name)? {
-        Resource::Topic => broker.service.topics.settings(&query.resource_name)?.describe(),
-        Resource::Broker => broker_settings(broker),
-        Resource::AllBrokers => Vec::new(),
+) -> ApiResult<Vec<DescribedConfig>> {
+    check_resource(query.resource_type, &query.resource_name)?;
+    let all = match (query.resource_type, &*query.resource_name) {
+        (TOPIC, name) => broker.service.topics.settings(name)?.describe(),
+        (_, "") => Vec::new(),
+        _ => broker_settings(broker),
     };
     let keys = query.configuration_keys.as_deref().unwrap_or_default();
     let wanted = |it: &SettingInfo| keys.is_empty() || keys.iter().any(|key| key == it.entry.name);
@@ -135,14 +129,15 @@ pub fn alter(
     IncrementalAlterConfigsResponse { resources: resources.collect(), ..Default::default() }
 }
 
-fn alter_one(broker: &Broker, sent: &ResourceChanges, validate_only: bool) -> Result<(), ApiError> {
+fn alter_one(broker: &Broker, sent: &ResourceChanges, validate_only: bool) -> ApiResult {
     let duplicates = Duplicates::new("a setting", sent.configs.iter().map(|change| &change.name));
     sent.configs.iter().try_for_each(|change| duplicates.check(&&change.name))?;
     let (topics, name) = (&broker.service.topics, &sent.resource_name);
-    let Resource::Topic = resource(sent.resource_type, name)? else {
+    check_resource(sent.resource_type, name)?;
+    if sent.resource_type != TOPIC {
         let text = "stop the server, and change the store's settings with \"lastword config\"";
         return Err(Code::INVALID_REQUEST.error(text));
-    };
+    }
     let changes = sent.configs.iter().map(parse_change).collect::<Result<_, _>>()?;
     if validate_only {
         Ok(topics.settings(name)?.changed(changes).map(drop)?)
@@ -151,7 +146,7 @@ fn alter_one(broker: &Broker, sent: &ResourceChanges, validate_only: bool) -> Re
     }
 }
 
-fn parse_change(sent: &ConfigChange) -> Result<(&str, Change<'_>), ApiError> {
+fn parse_change(sent: &ConfigChange) -> ApiResult<(&str, Change<'_>)> {
     let invalid = |fault| Err(Code::INVALID_REQUEST.error(format_args!("{} {fault}", sent.name)));
     match (sent.config_operation, &sent.value) {
         (DELETE, _) => Ok((&sent.name, Change::Unset)),

@@ -67,11 +67,8 @@ impl RequestContext {
         let Self { broker, header, .. } = self;
         Box::pin(async move {
             let response = handler.await;
-            Ok(broker
-                .memory
-                .working
-                .build_buffer(|| ready(header.encode_response(&response)))
-                .await)
+            let encode = || ready(header.encode_response(&response));
+            Ok(broker.memory.working.build_buffer(encode).await)
         })
     }
 }

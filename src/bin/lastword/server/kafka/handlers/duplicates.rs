@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::hash::Hash;
 
-use crate::server::kafka::protocol::{ApiError, Code};
+use crate::server::kafka::protocol::{ApiResult, Code};
 
 /// Keeps the first item with each key. With duplicates, a small request could ask for a huge
 /// response.
@@ -26,17 +26,13 @@ impl<K: Eq + Hash> Duplicates<K> {
         Self { what, keys: keys.filter_map(|key| seen.replace(key)).collect() }
     }
 
-    pub fn check(&self, key: &K) -> Result<(), ApiError> {
+    pub fn check(&self, key: &K) -> ApiResult {
         let twice = || Code::INVALID_REQUEST.error(format_args!("it names {} twice", self.what));
         if self.keys.contains(key) { Err(twice()) } else { Ok(()) }
     }
 
     /// Makes a change unless its key is a duplicate. Returns `error_code` and `error_message`.
-    pub fn apply(
-        &self,
-        key: &K,
-        change: impl FnOnce() -> Result<(), ApiError>,
-    ) -> (Code, Option<String>) {
+    pub fn apply(&self, key: &K, change: impl FnOnce() -> ApiResult) -> (Code, Option<String>) {
         let error = self.check(key).and_then(|()| change()).err();
         error.map_or((Code::NONE, None), |error| (error.code, Some(error.message)))
     }

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep_until};
 use crate::server::kafka::protocol::records::{BatchWriter, Record};
 use crate::server::kafka::{Broker, protocol::*};
 use crate::server::memory::{Pool, Reservation};
-use crate::server::service::{self, QueueHandle, settings::TimestampPolicy};
+use crate::server::service::{Error, QueueHandle, settings::TimestampPolicy};
 
 /// The most that one response holds, whatever the client would take, unless one message is larger.
 const MAX_RESPONSE_BYTES: usize = 16 << 20;
@@ -48,15 +48,6 @@ struct PartitionRead {
     full: bool,
 }
 
-/// How large a partition's batches may grow.
-#[derive(Clone, Copy)]
-struct SizeLimit {
-    bytes: usize,
-    /// The limit for the first message of a response, if no other partition has any. It may exceed
-    /// `bytes`, so that a client with low limits still advances.
-    for_first: Option<usize>,
-}
-
 pub async fn fetch(broker: &Arc<Broker>, header: &RequestHeader, request: FetchRequest) -> Bytes {
     // No session is ever granted, which clients take to mean that they must name every partition.
     if !matches!(request.session_epoch, -1 | 0) {
@@ -68,8 +59,7 @@ pub async fn fetch(broker: &Arc<Broker>, header: &RequestHeader, request: FetchR
         broker.metrics.fetched_messages.inc_by(partition.count);
         partition.finish(header.version)
     });
-    let frame = header.encode_response(&FetchResponse { topics, ..Default::default() });
-    memory.attach(frame)
+    memory.attach(header.encode_response(&FetchResponse { topics, ..Default::default() }))
 }
 
 async fn read(broker: &Arc<Broker>, request: FetchRequest) -> PendingFetch {
@@ -79,8 +69,8 @@ async fn read(broker: &Arc<Broker>, request: FetchRequest) -> PendingFetch {
     let (max_size, min_size) = (max_size(&request), size(request.min_bytes));
 
     let memory = pool.reserve(memory_for(pool, max_size)).await;
-    let mut fetch =
-        broker.blocking(|broker| PendingFetch::new(broker, request, memory).fill()).await;
+    let first_read = |broker: &Broker| PendingFetch::new(broker, request, memory).fill();
+    let mut fetch = broker.blocking(first_read).await;
     loop {
         if fetch.oversized.is_none() {
             if fetch.is_ready(min_size) || Instant::now() >= deadline {
@@ -156,8 +146,8 @@ impl PendingFetch {
         for partition in self.topics.iter_mut().flat_map(|topic| &mut topic.partitions) {
             let others = self.size - partition.batches.size();
             let left = self.max_size.min(available).saturating_sub(others);
-            let for_first = (others == 0).then_some(available);
-            match partition.fill(SizeLimit { bytes: partition.max_size.min(left), for_first }) {
+            let max_first = (others == 0).then_some(available);
+            match partition.fill(partition.max_size.min(left), max_first) {
                 Ok(oversized) => self.oversized = oversized,
                 // The messages before the error are delivered, and the next fetch gets the error.
                 Err(_) if partition.batches.size() > 0 => partition.full = true,
@@ -191,14 +181,15 @@ impl PendingFetch {
 }
 
 impl PartitionRead {
-    /// Reads until the queue's end or until the limit. Returns the size of the response's
-    /// first message if that needs more memory than there is.
-    fn fill(&mut self, limit: SizeLimit) -> service::Result<Option<usize>> {
+    /// Reads until the queue's end, or until the batches have `max_size`. So that a client with low
+    /// limits still advances, the first message of a response may have up to `max_first` instead.
+    /// If that message is larger still, this returns its size.
+    fn fill(&mut self, max_size: usize, max_first: Option<usize>) -> Result<Option<usize>, Error> {
         let Ok((queue, next)) = &mut self.cursor else { return Ok(None) };
         let batches = &mut self.batches;
         loop {
-            let left = limit.bytes.saturating_sub(batches.size());
-            let is_first = limit.for_first.is_some() && batches.size() == 0;
+            let left = max_size.saturating_sub(batches.size());
+            let is_first = max_first.is_some() && batches.size() == 0;
             if !is_first && left < BatchWriter::max_size_of(&Record::default()) {
                 self.full = queue.has_more(*next)?;
                 return Ok(None);
@@ -207,9 +198,9 @@ impl PartitionRead {
             for message in read.iter() {
                 let record = record(&message);
                 let needed = batches.size() + BatchWriter::max_size_of(&record);
-                match limit.for_first.filter(|_| batches.size() == 0) {
+                match max_first.filter(|_| batches.size() == 0) {
                     Some(available) if needed > available => return Ok(Some(needed)),
-                    None if needed > limit.bytes => {
+                    None if needed > max_size => {
                         self.full = true;
                         return Ok(None);
                     }

@@ -9,8 +9,9 @@ use crate::server::kafka::{Broker, coordinator::MemberIdentity, protocol::*};
 use crate::server::service::MAX_OFFSET_METADATA_BYTES;
 
 pub async fn commit(broker: &Arc<Broker>, request: OffsetCommitRequest) -> OffsetCommitResponse {
-    let OffsetCommitRequest { group_id, member_id, group_instance_id, topics, .. } = request;
-    let caller = MemberIdentity::new(request.generation_id, &member_id, &group_instance_id);
+    let OffsetCommitRequest { group_id, generation_id, topics, .. } = request;
+    let (member_id, group_instance_id) = (&request.member_id, &request.group_instance_id);
+    let caller = MemberIdentity { generation_id, member_id, group_instance_id };
     let topics = match broker.coordinator.begin_commit(&group_id, caller).await {
         Ok(guard) => {
             let work = move |broker: &Broker| {
@@ -36,9 +37,8 @@ fn commit_valid(
     let checked = map_partitions(topics, |topic, sent| {
         (sent.partition_index, check(broker, topic, sent).map(|offset| valid.push(offset)))
     });
-    let stored =
-        if valid.is_empty() { Ok(()) } else { broker.service.groups.commit(group, &valid) };
-    let stored = stored.map_err(Code::from);
+    let commit = || broker.service.groups.commit(group, &valid).map_err(Code::from);
+    let stored = if valid.is_empty() { Ok(()) } else { commit() };
     map_partitions(checked, |_, (partition_index, checked)| CommitResult {
         partition_index,
         error_code: Code::of(checked.and(stored)),
@@ -47,12 +47,12 @@ fn commit_valid(
 
 fn check(broker: &Broker, topic: &str, sent: CommitPartition) -> Result<GroupOffset, Code> {
     broker.queue(topic, sent.partition_index).map_err(|error| error.code)?;
-    let (queue, metadata) =
-        (sent.partition_index as u32, sent.committed_metadata.unwrap_or_default());
+    let metadata = sent.committed_metadata.unwrap_or_default();
     if metadata.len() > MAX_OFFSET_METADATA_BYTES {
         return Err(Code::OFFSET_METADATA_TOO_LARGE);
     }
-    Ok(GroupOffset::signed(topic, queue, sent.committed_offset).metadata(metadata))
+    Ok(GroupOffset::signed(topic, sent.partition_index as u32, sent.committed_offset)
+        .metadata(metadata))
 }
 
 pub fn fetch(broker: &Broker, request: OffsetFetchRequest) -> OffsetFetchResponse {

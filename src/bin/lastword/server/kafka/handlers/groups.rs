@@ -24,8 +24,7 @@ pub async fn join(broker: Arc<Broker>, join: JoinContext) -> JoinGroupResponse {
     let joined = async {
         check_group_id(&join.request.group_id)?;
         let memory = broker.coordinator.reserve(join.footprint())?;
-        let (reply, response) = tokio::sync::oneshot::channel();
-        broker.blocking(|broker| broker.coordinator.join(join, memory, reply)).await?;
+        let response = broker.blocking(|broker| broker.coordinator.join(join, memory)).await?;
         response.await.or(Err(Code::COORDINATOR_NOT_AVAILABLE))
     };
     let failed = |error_code| JoinGroupResponse { error_code, member_id, ..Default::default() };
@@ -42,7 +41,7 @@ pub async fn sync(broker: Arc<Broker>, request: SyncGroupRequest) -> SyncGroupRe
 
 pub fn heartbeat(broker: &Broker, request: &HeartbeatRequest) -> HeartbeatResponse {
     let HeartbeatRequest { group_id, generation_id, member_id, group_instance_id } = request;
-    let caller = MemberIdentity::new(*generation_id, member_id, group_instance_id);
+    let caller = MemberIdentity { generation_id: *generation_id, member_id, group_instance_id };
     let result = check_group_id(group_id).and_then(|()| {
         broker.coordinator.with_group(group_id, |group| group.heartbeat(Instant::now(), caller))
     });
@@ -73,22 +72,21 @@ fn check_group_id(name: &str) -> Result<(), Code> {
 
 pub fn list(broker: &Broker, request: ListGroupsRequest) -> ListGroupsResponse {
     broker.coordinator.release_idle();
-    let stored = match broker.service.groups.list() {
-        Ok(stored) => stored.into_iter(),
-        Err(error) => return ListGroupsResponse { error_code: error.into(), ..Default::default() },
-    };
-    let listed = stored.map(|it| broker.coordinator.with_group(&it.name, |g| g.summary(&it.name)));
+    let stored = broker.service.groups.list().map_err(Code::from);
+    let error_code = Code::of(stored.as_ref().map_err(|code| *code));
+    let summary = |name: &str| broker.coordinator.with_group(name, |group| group.summary(name));
     let states = &request.states_filter;
     let wanted = |group: &ListedGroup| {
         states.is_empty() || states.iter().any(|it| it.eq_ignore_ascii_case(&group.group_state))
     };
-    ListGroupsResponse { groups: listed.filter(wanted).collect(), ..Default::default() }
+    let groups = stored.iter().flatten().map(|it| summary(&it.name)).filter(wanted).collect();
+    ListGroupsResponse { error_code, groups, ..Default::default() }
 }
 
 pub fn describe(broker: &Broker, request: DescribeGroupsRequest) -> DescribeGroupsResponse {
     broker.coordinator.release_idle();
     let describe = |group_id: String| match broker.service.groups.exists(&group_id) {
-        Ok(true) => broker.coordinator.with_group(&group_id, |it| it.describe(group_id.clone())),
+        Ok(true) => broker.coordinator.with_group(&group_id, |it| it.describe(&group_id)),
         // This is how Kafka describes a group that it does not have.
         Ok(false) => DescribedGroup { group_id, group_state: "Dead".into(), ..Default::default() },
         Err(error) => DescribedGroup { group_id, error_code: error.into(), ..Default::default() },

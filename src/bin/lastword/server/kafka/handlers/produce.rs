@@ -31,7 +31,7 @@ struct Appender {
 struct PartitionAppend {
     partition: i32,
     queue: Option<QueueHandle>,
-    outcome: Result<PendingAppend, ApiError>,
+    outcome: ApiResult<PendingAppend>,
 }
 
 /// Appends the batches, and returns a reply that waits until they are committed.
@@ -131,7 +131,7 @@ fn append_batch(
     queue: &QueueHandle,
     bytes: &[u8],
     budget: &mut DecodeBudget,
-) -> Result<PendingAppend, ApiError> {
+) -> ApiResult<PendingAppend> {
     if queue.topic_was_split_or_merged() {
         return Err(Code::INVALID_RECORD.error(
             "the topic was split or merged, so no Kafka partitioner can tell which queue owns a \

@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use crate::server::kafka::protocol::{ApiError, Code, records::BatchProducer};
+use crate::server::kafka::protocol::{ApiResult, Code, records::BatchProducer};
 use crate::server::service::MAX_TOPIC_NAME;
 
 const MAX_EXPECTED: usize = 1024;
@@ -26,7 +26,7 @@ pub struct Retries(HashMap<(u64, String, i32), BatchProducer>);
 
 impl Retries {
     /// Rejects a batch that follows one whose retry has not come.
-    pub fn check(&self, topic: &str, partition: i32, batch: BatchProducer) -> Result<(), ApiError> {
+    pub fn check(&self, topic: &str, partition: i32, batch: BatchProducer) -> ApiResult {
         match self.expected(topic, partition, batch) {
             Some(due) if follows(batch.sequence, due) => Err(Code::OUT_OF_ORDER_SEQUENCE_NUMBER
                 .error(format_args!("the batch with sequence {due} must be sent again first"))),

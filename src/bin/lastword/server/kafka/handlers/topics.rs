@@ -19,7 +19,7 @@ pub fn create(broker: &Broker, request: CreateTopicsRequest) -> CreateTopicsResp
     CreateTopicsResponse { topics: topics.collect(), ..Default::default() }
 }
 
-fn create_one(broker: &Broker, topic: &NewTopic, validate_only: bool) -> Result<(), ApiError> {
+fn create_one(broker: &Broker, topic: &NewTopic, validate_only: bool) -> ApiResult {
     // The name is checked first. Programs create their topics at each start, and go on if they
     // exist, even when the settings that they ask for would be rejected.
     broker.service.topics.check_new_name(&topic.name)?;
@@ -40,7 +40,7 @@ fn create_one(broker: &Broker, topic: &NewTopic, validate_only: bool) -> Result<
 }
 
 /// `None` asks for the default.
-fn partition_count(topic: &NewTopic) -> Result<Option<i32>, ApiError> {
+fn partition_count(topic: &NewTopic) -> ApiResult<Option<i32>> {
     if topic.assignments.is_empty() {
         if !matches!(topic.replication_factor, -1 | 1) {
             return Err(Code::INVALID_REPLICATION_FACTOR
@@ -63,7 +63,7 @@ fn partition_count(topic: &NewTopic) -> Result<Option<i32>, ApiError> {
     Ok(Some(count))
 }
 
-fn check_replicas(brokers: &[i32]) -> Result<(), ApiError> {
+fn check_replicas(brokers: &[i32]) -> ApiResult {
     if brokers != [NODE_ID] {
         return Err(Code::INVALID_REPLICA_ASSIGNMENT.error(format!("the only broker is {NODE_ID}")));
     }
@@ -83,7 +83,7 @@ pub fn create_partitions(
     CreatePartitionsResponse { topics: topics.collect(), ..Default::default() }
 }
 
-fn grow(broker: &Broker, topic: &NewPartitions, validate_only: bool) -> Result<(), ApiError> {
+fn grow(broker: &Broker, topic: &NewPartitions, validate_only: bool) -> ApiResult {
     let topics = &broker.service.topics;
     let added = topics.queues_to_add(&topic.name, topic.count.try_into().unwrap_or(0))?;
     topic.assignments.iter().flatten().try_for_each(|it| check_replicas(&it.broker_ids))?;

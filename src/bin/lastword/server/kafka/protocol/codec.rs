@@ -111,7 +111,6 @@ impl WireReader {
     }
 }
 
-/// A frame being encoded.
 pub struct WireWriter {
     out: Vec<u8>,
     pub version: i16,
@@ -223,9 +222,8 @@ impl LengthPrefixed for String {
 
     fn encode_with_length(&self, writer: &mut WireWriter) {
         // Truncated, because an error message may quote a name that has the maximum length.
-        let fitting =
-            (0..=MAX_STRING_BYTES.min(self.len())).rfind(|&end| self.is_char_boundary(end));
-        let length = fitting.unwrap_or(0);
+        let longest = MAX_STRING_BYTES.min(self.len());
+        let length = (0..=longest).rfind(|&end| self.is_char_boundary(end)).unwrap_or(0);
         writer.length(Self::WIDTH, Some(length));
         writer.out.extend_from_slice(&self.as_bytes()[..length]);
     }

@@ -6,7 +6,7 @@ use std::io::Read;
 
 use zstd::zstd_safe::{self, ErrorCode, zstd_sys::ZSTD_ErrorCode};
 
-use super::{ApiError, Code};
+use super::{ApiError, ApiResult, Code};
 
 /// Starts the framing that Java's snappy library adds. Two version numbers follow, then blocks,
 /// each after its length. librdkafka sends one bare block.
@@ -44,8 +44,8 @@ impl DecodeBudget {
     pub fn with_limit<T>(
         &mut self,
         max_bytes: usize,
-        work: impl FnOnce(&mut Self) -> Result<T, ApiError>,
-    ) -> Option<Result<T, ApiError>> {
+        work: impl FnOnce(&mut Self) -> ApiResult<T>,
+    ) -> Option<ApiResult<T>> {
         let withheld = self.left.saturating_sub(max_bytes);
         let mut part = Self { left: self.left - withheld, exceeded: false, ..*self };
         let outcome = work(&mut part);
@@ -56,7 +56,7 @@ impl DecodeBudget {
     }
 
     /// A failure spends all that is left, so that the CPU time of one request is bounded too.
-    pub fn spend(&mut self, bytes: usize) -> Result<(), ApiError> {
+    pub fn spend(&mut self, bytes: usize) -> ApiResult {
         let left = self.left.checked_sub(bytes);
         (self.left, self.exceeded) = (left.unwrap_or(0), left.is_none());
         left.map(drop).ok_or_else(|| {
@@ -82,7 +82,7 @@ pub fn decompress<'a>(
     codec: i16,
     input: &'a [u8],
     budget: &mut DecodeBudget,
-) -> Result<Cow<'a, [u8]>, ApiError> {
+) -> ApiResult<Cow<'a, [u8]>> {
     let output = match codec {
         0 => return Ok(Cow::Borrowed(input)),
         1 => read_all("gzip", flate2::bufread::MultiGzDecoder::new(input), budget),
@@ -94,11 +94,7 @@ pub fn decompress<'a>(
     output.map(Cow::Owned)
 }
 
-fn read_all(
-    codec: &str,
-    decoder: impl Read,
-    budget: &mut DecodeBudget,
-) -> Result<Vec<u8>, ApiError> {
+fn read_all(codec: &str, decoder: impl Read, budget: &mut DecodeBudget) -> ApiResult<Vec<u8>> {
     let mut output = Vec::new();
     let outcome = decoder.take((budget.left as u64).saturating_add(1)).read_to_end(&mut output);
     budget.spend(output.len())?;
@@ -106,7 +102,7 @@ fn read_all(
     Ok(output)
 }
 
-fn lz4(input: &[u8], budget: &mut DecodeBudget) -> Result<Vec<u8>, ApiError> {
+fn lz4(input: &[u8], budget: &mut DecodeBudget) -> ApiResult<Vec<u8>> {
     // The decoder zeroes a block of the size that the frame declares, however little is in it. A
     // share of that is charged, so that a request of many tiny frames cannot keep a thread busy.
     let block = lz4_block_size(input).ok_or_else(|| invalid("lz4", "it is not a frame"))?;
@@ -122,7 +118,7 @@ fn lz4_block_size(input: &[u8]) -> Option<usize> {
 
 /// A streaming decoder would allocate whatever window the frame declares. Decompressing in one
 /// step needs no window, so this doubles the output buffer until the content fits.
-fn zstd(input: &[u8], budget: &mut DecodeBudget) -> Result<Vec<u8>, ApiError> {
+fn zstd(input: &[u8], budget: &mut DecodeBudget) -> ApiResult<Vec<u8>> {
     let max_size = input.len().saturating_mul(ZSTD_MAX_RATIO);
     let (mut size, mut spent) = (input.len().saturating_mul(4).max(ZSTD_INITIAL_BYTES), 0);
     loop {
@@ -137,7 +133,7 @@ fn zstd(input: &[u8], budget: &mut DecodeBudget) -> Result<Vec<u8>, ApiError> {
     }
 }
 
-fn snappy(input: &[u8], budget: &mut DecodeBudget) -> Result<Vec<u8>, ApiError> {
+fn snappy(input: &[u8], budget: &mut DecodeBudget) -> ApiResult<Vec<u8>> {
     let mut output = Vec::new();
     let Some(framed) = input.strip_prefix(XERIAL_MAGIC) else {
         return snappy_block(input, &mut output, budget).map(|()| output);
@@ -154,11 +150,7 @@ fn snappy(input: &[u8], budget: &mut DecodeBudget) -> Result<Vec<u8>, ApiError> 
     Ok(output)
 }
 
-fn snappy_block(
-    block: &[u8],
-    output: &mut Vec<u8>,
-    budget: &mut DecodeBudget,
-) -> Result<(), ApiError> {
+fn snappy_block(block: &[u8], output: &mut Vec<u8>, budget: &mut DecodeBudget) -> ApiResult {
     let failed = |error| invalid("snappy", error);
     let length = snap::raw::decompress_len(block).map_err(failed)?;
     if length / SNAPPY_MAX_RATIO > block.len() {

@@ -2,6 +2,8 @@
 
 use super::codec::{DecodeError, Wire, WireReader, WireWriter};
 
+pub type ApiResult<T = ()> = Result<T, ApiError>;
+
 /// An error code. The default is success.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Code(pub i16);

@@ -1,7 +1,7 @@
 //! Kafka's wire format: bounded decoders and encoders, with no I/O.
 //!
 //! `codec` has the primitive types, from which `admin`, `data` and `groups` declare the messages.
-//! The fuzz targets and the tests include this module by path, so it imports nothing from the crate.
+//! The fuzz targets and the tests include this module by path, so it imports no other module.
 //!
 //! ```text
 //! request:   size i32 | api i16 | version i16 | correlation i32 | client id | [tags] | body
@@ -23,7 +23,7 @@ use bytes::Bytes;
 pub use admin::*;
 use codec::{DecodeError, Wire, WireReader, WireWriter};
 pub use data::*;
-pub use error::{ApiError, Code};
+pub use error::{ApiError, ApiResult, Code};
 pub use groups::*;
 
 /// Calls the macro `$callback` with the table of supported APIs: the name, key, versions, first

@@ -17,7 +17,7 @@ use bytes::{Buf, BufMut};
 
 use super::codec::{DecodeError, put_varint, take_varint};
 use super::compression::{self, DecodeBudget, decompress};
-use super::{ApiError, Code};
+use super::{ApiError, ApiResult, Code};
 
 const HEADER_SIZE: usize = 61;
 const LENGTH_END: usize = 12;
@@ -86,7 +86,7 @@ impl<'a> BatchHeader<'a> {
         Some(Self { base_offset, attributes, base_timestamp, producer, count, body })
     }
 
-    pub fn producer(&self) -> Result<Option<BatchProducer>, ApiError> {
+    pub fn producer(&self) -> ApiResult<Option<BatchProducer>> {
         let (id, epoch, sequence) = self.producer;
         match (id.try_into(), epoch.try_into(), sequence.try_into()) {
             (Err(_), ..) => Ok(None),
@@ -106,28 +106,34 @@ impl<'a> BatchHeader<'a> {
 /// A batch whose checksum matched, decompressed.
 pub struct Batch<'a> {
     pub producer: Option<BatchProducer>,
-    base_offset: u64,
-    base_timestamp: i64,
-    count: usize,
+    header: BatchHeader<'a>,
     body: Cow<'a, [u8]>,
 }
 
 impl<'a> Batch<'a> {
     /// Decodes what a producer sent for one partition, which the protocol limits to one batch.
-    pub fn decode(bytes: &'a [u8], budget: &mut DecodeBudget) -> Result<Self, ApiError> {
-        let header = BatchHeader::parse(check_batch(bytes)?).ok_or(DecodeError::Truncated)?;
+    pub fn decode(bytes: &'a [u8], budget: &mut DecodeBudget) -> ApiResult<Self> {
+        if bytes.get(MAGIC_AT).is_some_and(|&magic| magic != MAGIC) {
+            return Err(Code::UNSUPPORTED_FOR_MESSAGE_FORMAT
+                .error("only the record batches of Kafka 0.11 and later are supported"));
+        }
+        let header = BatchHeader::parse(bytes).ok_or(DecodeError::Truncated)?;
+        if (&bytes[8..]).get_u32() as usize != bytes.len() - LENGTH_END {
+            return Err(Code::INVALID_RECORD.error("a partition takes exactly one whole batch"));
+        }
+        if (&bytes[CHECKSUM]).get_u32() != crc32c::crc32c(&bytes[CHECKSUM.end..]) {
+            return Err(Code::CORRUPT_MESSAGE.error("the batch does not match its checksum"));
+        }
         let producer = header.producer()?;
-        let BatchHeader { base_offset, attributes, base_timestamp, count, body, .. } = header;
-        let count = usize::try_from(count).map_err(|_| DecodeError::OutOfRange)?;
-
-        if attributes & TRANSACTIONAL_OR_CONTROL != 0 {
+        usize::try_from(header.count).map_err(|_| DecodeError::OutOfRange)?;
+        if header.attributes & TRANSACTIONAL_OR_CONTROL != 0 {
             return Err(ApiError::no_transactions());
         }
-        let body = decompress(attributes & CODEC_MASK, body, budget)?;
-        Ok(Self { producer, base_offset, base_timestamp, count, body })
+        let body = decompress(header.attributes & CODEC_MASK, header.body, budget)?;
+        Ok(Self { producer, header, body })
     }
 
-    pub fn records(&self, budget: &mut DecodeBudget) -> Result<Vec<Record<'_>>, ApiError> {
+    pub fn records(&self, budget: &mut DecodeBudget) -> ApiResult<Vec<Record<'_>>> {
         let mut rest = &*self.body;
         let mut records = Vec::new();
         while !rest.is_empty() {
@@ -135,25 +141,19 @@ impl<'a> Batch<'a> {
             let bytes = take_field(&mut rest)?.ok_or(DecodeError::Null)?;
             records.push(self.record(bytes, budget)?);
         }
-        if records.len() != self.count {
-            return Err(Code::INVALID_RECORD.error(format_args!(
-                "the batch says that it has {} records, and has {}",
-                self.count,
-                records.len()
-            )));
+        let (declared, found) = (self.header.count as usize, records.len());
+        if found != declared {
+            let reason = format!("the batch says that it has {declared} records, and has {found}");
+            return Err(Code::INVALID_RECORD.error(reason));
         }
         Ok(records)
     }
 
-    fn record<'b>(
-        &self,
-        bytes: &'b [u8],
-        budget: &mut DecodeBudget,
-    ) -> Result<Record<'b>, ApiError> {
+    fn record<'b>(&self, bytes: &'b [u8], budget: &mut DecodeBudget) -> ApiResult<Record<'b>> {
         let (_attributes, mut rest) = bytes.split_first().ok_or(DecodeError::Truncated)?;
         let rest = &mut rest;
-        let timestamp = self.base_timestamp.wrapping_add(take_signed(rest)?);
-        let offset = self.base_offset.wrapping_add_signed(take_signed(rest)?);
+        let timestamp = self.header.base_timestamp.wrapping_add(take_signed(rest)?);
+        let offset = self.header.base_offset.wrapping_add_signed(take_signed(rest)?);
         let (key, value) = (take_field(rest)?, take_field(rest)?);
         let count = u64::try_from(take_signed(rest)?).map_err(|_| DecodeError::OutOfRange)?;
         let mut headers = Vec::new();
@@ -172,24 +172,6 @@ impl From<DecodeError> for ApiError {
     fn from(cause: DecodeError) -> Self {
         Code::INVALID_RECORD.error(format_args!("the batch is malformed: {cause}"))
     }
-}
-
-/// Checks that `bytes` are exactly one batch, with a whole header and a matching checksum.
-fn check_batch(bytes: &[u8]) -> Result<&[u8], ApiError> {
-    if bytes.get(MAGIC_AT).is_some_and(|&magic| magic != MAGIC) {
-        return Err(Code::UNSUPPORTED_FOR_MESSAGE_FORMAT
-            .error("only the record batches of Kafka 0.11 and later are supported"));
-    }
-    if bytes.len() < HEADER_SIZE {
-        return Err(DecodeError::Truncated.into());
-    }
-    if (&bytes[8..]).get_u32() as usize != bytes.len() - LENGTH_END {
-        return Err(Code::INVALID_RECORD.error("a partition takes exactly one whole batch"));
-    }
-    if (&bytes[CHECKSUM]).get_u32() != crc32c::crc32c(&bytes[CHECKSUM.end..]) {
-        return Err(Code::CORRUPT_MESSAGE.error("the batch does not match its checksum"));
-    }
-    Ok(bytes)
 }
 
 fn take_signed(bytes: &mut &[u8]) -> Result<i64, DecodeError> {

@@ -2,10 +2,8 @@
 
 use lastword::{GroupNames, StoreConfig};
 
-use super::{
-    SettingInfo, SettingValue, Source, TopicSettings, ValueType, definitions, to_kafka_value,
-    value_in,
-};
+use super::{SettingInfo, SettingValue, Source, TopicSettings, ValueType};
+use super::{definitions, to_kafka_value, value_in};
 
 /// The server's defaults for the store's settings, which let stock clients start unprepared.
 pub fn store_defaults() -> StoreConfig {

@@ -35,14 +35,11 @@ impl TimestampPolicy {
     pub fn check(self, timestamp: i64, now: i64) -> Result {
         let Self::CreateTime { before, after } = self else { return Ok(()) };
         let (limit, side) = if timestamp < now { (before, "before") } else { (after, "after") };
-        match limit {
-            Some(limit) if timestamp != NO_TIMESTAMP && timestamp.abs_diff(now) > limit => {
-                Err(Error::InvalidTimestamp(format!(
-                    "timestamp {timestamp} is more than {limit} ms {side} the server's time, \
-                     {now} (message.timestamp.{side}.max.ms)"
-                )))
-            }
-            _ => Ok(()),
-        }
+        let is_exceeded = |it: &u64| timestamp != NO_TIMESTAMP && timestamp.abs_diff(now) > *it;
+        let Some(limit) = limit.filter(is_exceeded) else { return Ok(()) };
+        Err(Error::InvalidTimestamp(format!(
+            "timestamp {timestamp} is more than {limit} ms {side} the server's time, {now} \
+             (message.timestamp.{side}.max.ms)"
+        )))
     }
 }

@@ -148,7 +148,9 @@ impl TopicSettings {
 
     pub fn describe(&self) -> Vec<SettingInfo> {
         let defaults = Self::new(self.store);
-        self.names().map(|name| self.describe_one(name, &defaults)).collect()
+        let engine = self.config.settings().into_iter().map(|(name, _)| name);
+        let properties = definitions::ALL.iter().filter_map(|it| it.default.and(Some(it.name)));
+        engine.chain(properties).map(|name| self.describe_one(name, &defaults)).collect()
     }
 
     fn describe_one(&self, name: &'static str, defaults: &Self) -> SettingInfo {
@@ -178,12 +180,6 @@ impl TopicSettings {
             read_only: name == "routing",
             synonyms,
         }
-    }
-
-    fn names(&self) -> impl Iterator<Item = &'static str> {
-        let engine = self.config.settings().into_iter().map(|(name, _)| name);
-        let properties = definitions::ALL.iter().filter(|it| it.default.is_some());
-        engine.chain(properties.map(|it| it.name))
     }
 }
 
