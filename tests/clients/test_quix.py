@@ -38,7 +38,7 @@ class Quix(Case):
         shutil.rmtree(state)
         self.assertEqual(self.count(state, self.click(40)), dict.fromkeys(USERS, 60))
 
-        # The same once compaction has been over the waiting events and the changelog.
+        # The counts must also be right after the unread events and the changelog are compacted.
         events = self.click(20)
         self.server.stop()
         topics = self.server.cli("topic", "list").decode().split()

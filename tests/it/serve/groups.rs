@@ -250,7 +250,7 @@ fn groups_that_never_commit_leave_nothing_behind_after_a_leave_or_a_kill() {
     assert_eq!(listed(client), [""; 0]);
     join_as(client, "abandoned");
     drop(server);
-    // A member that the server was killed under has this long to come back.
+    // After the server is killed, a member has this long to join again.
     Store::open(&dir).unwrap().alter(|config| config.set("group.grace.ms", "0")).unwrap();
 
     let server = Server::start(&dir, &["--auto-create"]);

@@ -1,4 +1,4 @@
-//! `--max-memory-bytes`: what clients can make the server hold, and who goes on meanwhile.
+//! `--max-memory-bytes`: what clients can make the server hold, and which are served meanwhile.
 
 use std::io::Write;
 use std::thread;
@@ -244,7 +244,7 @@ fn members_are_refused_once_their_subscriptions_fill_their_share_and_until_one_l
 
     let members = vec![LeavingMember { member_id, group_instance_id: None }];
     client.call(LeaveGroupRequest { group_id: "a".into(), members, ..Default::default() });
-    // A listing lets go of the groups that are empty.
+    // ListGroups releases the groups that are empty.
     client.call(ListGroupsRequest::default());
     assert_eq!(join(&mut client, "c").error_code, Code::NONE);
 }

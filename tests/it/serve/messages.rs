@@ -117,7 +117,7 @@ fn a_fetch_below_the_start_is_out_of_range() {
     let fetched = client.fetch(8);
     assert_eq!((offsets(&fetched).0, fetched.log_start_offset), (vec![8, 9], 8));
 
-    // It is so even for a partition that the response has no room for.
+    // The offset is checked even for a partition that the response has no room for.
     let asked = [(0, 8), (1, 2)].map(|(partition, fetch_offset)| FetchPartition {
         partition,
         fetch_offset,

@@ -1,7 +1,7 @@
 //! `lastword serve`, through the real binary on a free loopback port.
 //!
-//! The client here is made of the server's own protocol module. Clients that others wrote check that
-//! module, in `tests/clients`.
+//! The client here uses the server's own protocol module. Third-party clients check that module, in
+//! `tests/clients`.
 
 mod admin;
 mod beside;

@@ -1,4 +1,4 @@
-//! Kafka's settings: what is taken, what it does, and where it is said to come from.
+//! Kafka's settings: which are accepted, what they do, and the source that is reported.
 
 use std::collections::BTreeMap;
 
