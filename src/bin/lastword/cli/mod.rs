@@ -75,7 +75,7 @@ enum Command {
     Backup(repair::BackupArgs),
     Inspect(inspect::InspectArgs),
     Bench(bench::BenchArgs),
-    Serve(serve::Args),
+    Serve(serve::ServeArgs),
     /// Print a completion script for a shell
     #[command(after_help = "Examples:\n  source <(lastword completions bash)")]
     Completions {

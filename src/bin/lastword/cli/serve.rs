@@ -18,7 +18,7 @@ use crate::server::{self, Address, DescriptorPlan, MemoryBudget, ServerConfig};
 #[command(after_help = "Examples:
   lastword serve
   kcat -b 127.0.0.1:9092 -C -t prices")]
-pub struct Args {
+pub struct ServeArgs {
     /// Where to listen. There is no authentication: whoever can connect can read and delete
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9092")]
     listen: String,
@@ -36,12 +36,12 @@ pub struct Args {
     metrics: Option<String>,
 
     #[command(flatten)]
-    limits: Limits,
+    limits: ServeLimits,
 }
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Limits")]
-struct Limits {
+struct ServeLimits {
     /// The most memory for all requests and responses together. At this bound clients wait
     #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = memory_size)]
     max_memory_bytes: usize,
@@ -87,11 +87,12 @@ fn address(text: &str) -> Result<Address, &'static str> {
         .ok_or("expected a host and a port, such as broker.example:9092")
 }
 
-pub fn run(context: &Context, args: Args) -> Result {
+pub fn run(context: &Context, args: ServeArgs) -> Result {
     server::release_large_buffers();
+    // The warning about descriptors comes before the store is opened.
     output::show_engine_warnings();
     let interrupt = Interrupt::catch()?;
-    let Args { listen, advertise, auto_create, metrics, limits } = args;
+    let ServeArgs { listen, advertise, auto_create, metrics, limits } = args;
     let config = ServerConfig {
         advertise,
         max_memory_bytes: limits.max_memory_bytes,
