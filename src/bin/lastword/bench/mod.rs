@@ -16,7 +16,6 @@ mod system;
 mod verifier;
 mod workload;
 
-use std::ops::ControlFlow;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -27,9 +26,9 @@ pub use plan::{BenchPlan, LoadOptions, MessageShape, parse_duration};
 use crate::output::progress;
 use crate::process::failure::Result;
 use crate::process::interrupt::Interrupt;
-use load::{LoadResult, LoadRun};
+use load::LoadRun;
 use report::{
-    AppendReport, BenchReport, CompactionReport, DiskReport, MemoryReport, TableCheck, WorkReport,
+    AppendReport, BenchReport, CompactReport, DiskReport, MemoryReport, TableCheck, WorkReport,
     ratio,
 };
 use verifier::Verifier;
@@ -91,10 +90,54 @@ impl<'a> Bench<'a> {
         let after_load = self.finish_load(outcome.appended.count, device_before)?;
         let compaction = if self.plan.compact { self.compact()? } else { None };
         let check = self.check_table()?;
-        let rewritten =
+        let rewritten_bytes =
             check.as_ref().map(|_| self.check_queues(compaction.as_ref())).transpose()?;
         self.store.close()?;
-        Ok(self.report(outcome, &after_load, compaction, check.zip(rewritten)))
+
+        let BenchPlan { load, shape, topic, store, .. } = self.plan;
+        let size = shape.message_size();
+        let AfterLoad { flush, disk_bytes, device_bytes, queues_written } = after_load;
+        let appended_bytes = outcome.appended.count * size;
+        let live_bytes = check.as_ref().map_or(self.verifier.distinct_keys(), |it| it.rows) * size;
+        let sampled = outcome.samples.iter().map(|sample| sample.disk_bytes);
+        Ok(BenchReport {
+            dir: self.dir.display().to_string(),
+            interrupted: check.is_none(),
+            load: load.clone(),
+            shape: *shape,
+            queues: topic.queues,
+            settings: topic.settings().into_iter().chain(store.settings()).collect(),
+            append: AppendReport {
+                work: WorkReport {
+                    absent: None,
+                    ..WorkReport::new(&outcome.appended, appended_bytes)
+                },
+                unsent: outcome.unsent,
+                queues_written,
+                flush_seconds: flush.as_secs_f64(),
+            },
+            consume: outcome.consumed.map(|all| WorkReport::new(&all, all.count * size)),
+            lookup: outcome
+                .looked_up
+                .map(|all| WorkReport::new(&all, (all.count - all.absent) * size)),
+            disk: DiskReport {
+                appended_bytes,
+                device_bytes,
+                write_amplification: device_bytes.and_then(|it| ratio(it, appended_bytes)),
+                rewritten_bytes,
+                live_bytes,
+                bytes: disk_bytes,
+                peak_bytes: sampled.fold(disk_bytes, u64::max),
+                space_amplification: ratio(disk_bytes, live_bytes),
+            },
+            compaction: compaction.map(|done| CompactReport {
+                space_amplification: ratio(done.disk_bytes, live_bytes),
+                ..done
+            }),
+            check,
+            memory: MemoryReport::default(),
+            timeline: outcome.samples,
+        })
     }
 
     /// Pauses the compactor, so that what is measured from here on is what the load left.
@@ -124,24 +167,15 @@ impl<'a> Bench<'a> {
     }
 
     /// Times an explicit compaction. Returns `None` if it was interrupted.
-    fn compact(&self) -> Result<Option<CompactionReport>> {
-        let (bar, began) = (progress::percent("compacting"), Instant::now());
-        let compacted = self.topic.compact_with(|progress| {
-            bar.set_length(progress.total);
-            bar.set_position(progress.done);
-            if self.interrupt.requested() {
-                ControlFlow::Break(())
-            } else {
-                ControlFlow::Continue(())
-            }
-        });
-        let done = match compacted {
+    fn compact(&self) -> Result<Option<CompactReport>> {
+        let began = Instant::now();
+        let done = match self.topic.compact_with(progress::compaction(&self.interrupt)) {
             Err(error) if error.kind() == ErrorKind::Interrupted && self.interrupt.requested() => {
                 return Ok(None);
             }
             compacted => compacted?,
         };
-        Ok(Some(CompactionReport {
+        Ok(Some(CompactReport {
             seconds: began.elapsed().as_secs_f64(),
             messages_removed: done.messages_removed,
             rewritten_bytes: done.bytes_written,
@@ -171,7 +205,7 @@ impl<'a> Bench<'a> {
     }
 
     /// Checks the queues' health and counts, and gives the bytes that background compaction wrote.
-    fn check_queues(&self, explicit: Option<&CompactionReport>) -> Result<u64> {
+    fn check_queues(&self, explicit: Option<&CompactReport>) -> Result<u64> {
         let _spinner = progress::spinner("counting");
         let (stats, config) = (self.topic.stats()?, &self.plan.topic);
         if let Some(trouble) = stats.iter().find_map(|queue| queue.trouble.clone()) {
@@ -188,59 +222,5 @@ impl<'a> Bench<'a> {
         }
         let rewritten: u64 = stats.iter().map(|queue| queue.compacted.bytes_written).sum();
         Ok(rewritten.saturating_sub(explicit.map_or(0, |explicit| explicit.rewritten_bytes)))
-    }
-
-    fn report(
-        &self,
-        outcome: LoadResult,
-        after_load: &AfterLoad,
-        compaction: Option<CompactionReport>,
-        checked: Option<(TableCheck, u64)>,
-    ) -> BenchReport {
-        let BenchPlan { load, shape, topic, store, .. } = self.plan;
-        let (size, (check, rewritten_bytes)) = (shape.message_size(), checked.unzip());
-        let appended_bytes = outcome.appended.count * size;
-        let live_bytes = check.as_ref().map_or(self.verifier.distinct_keys(), |it| it.rows) * size;
-        let sampled = outcome.samples.iter().map(|sample| sample.disk_bytes);
-        BenchReport {
-            dir: self.dir.display().to_string(),
-            interrupted: check.is_none(),
-            load: load.clone(),
-            shape: *shape,
-            queues: topic.queues,
-            settings: topic.settings().into_iter().chain(store.settings()).collect(),
-            append: AppendReport {
-                work: WorkReport {
-                    absent: None,
-                    ..WorkReport::new(&outcome.appended, appended_bytes)
-                },
-                unsent: outcome.unsent,
-                queues_written: after_load.queues_written,
-                flush_seconds: after_load.flush.as_secs_f64(),
-            },
-            consume: outcome.consumed.map(|all| WorkReport::new(&all, all.count * size)),
-            lookup: outcome
-                .looked_up
-                .map(|all| WorkReport::new(&all, (all.count - all.absent) * size)),
-            disk: DiskReport {
-                appended_bytes,
-                device_bytes: after_load.device_bytes,
-                write_amplification: after_load
-                    .device_bytes
-                    .and_then(|it| ratio(it, appended_bytes)),
-                rewritten_bytes,
-                live_bytes,
-                bytes: after_load.disk_bytes,
-                peak_bytes: sampled.fold(after_load.disk_bytes, u64::max),
-                space_amplification: ratio(after_load.disk_bytes, live_bytes),
-            },
-            compaction: compaction.map(|done| CompactionReport {
-                space_amplification: ratio(done.disk_bytes, live_bytes),
-                ..done
-            }),
-            check,
-            memory: MemoryReport::default(),
-            timeline: outcome.samples,
-        }
     }
 }

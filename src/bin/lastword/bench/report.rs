@@ -19,7 +19,7 @@ pub struct BenchReport {
     pub consume: Option<WorkReport>,
     pub lookup: Option<WorkReport>,
     pub disk: DiskReport,
-    pub compaction: Option<CompactionReport>,
+    pub compaction: Option<CompactReport>,
     pub check: Option<TableCheck>,
     pub memory: MemoryReport,
     pub timeline: Vec<TimelineSample>,
@@ -79,7 +79,7 @@ pub struct DiskReport {
 
 /// The explicit compaction.
 #[derive(Serialize)]
-pub struct CompactionReport {
+pub struct CompactReport {
     pub seconds: f64,
     pub messages_removed: u64,
     pub rewritten_bytes: u64,

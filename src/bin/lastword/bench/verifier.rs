@@ -32,9 +32,7 @@ pub fn recognize(workload: &Workload, message: MessageRef<'_>) -> Result<(u64, S
     let parts = message.key().zip(message.value());
     parts.and_then(|(key, value)| workload.recognize(key, value)).ok_or_else(|| {
         let (queue, offset) = (message.queue(), message.offset());
-        wrong_answer(format_args!(
-            "queue {queue} has bytes at offset {offset} that were never written"
-        ))
+        wrong_answer(format!("queue {queue} has bytes at offset {offset} that were never written"))
     })
 }
 
@@ -81,13 +79,11 @@ impl Verifier {
     pub fn check_lookup(&self, key: u64, min_offset: Option<u64>, found: Option<u64>) -> Result {
         match (min_offset, found) {
             (Some(_), None) if !self.may_drop_keys() => {
-                Err(wrong_answer(format_args!("key {key} was acknowledged, but is absent")))
+                Err(wrong_answer(format!("key {key} was acknowledged, but is absent")))
             }
-            (Some(min_offset), Some(found)) if found < min_offset => {
-                Err(wrong_answer(format_args!(
-                    "key {key} has its value from offset {found}, though {min_offset} was acknowledged"
-                )))
-            }
+            (Some(min), Some(found)) if found < min => Err(wrong_answer(format!(
+                "key {key} has its value from offset {found}, though {min} was acknowledged"
+            ))),
             _ => Ok(()),
         }
     }
@@ -95,9 +91,7 @@ impl Verifier {
     /// Checks a row of the final table, and clears its key's bit so that a second row for it fails.
     pub fn check_row(&mut self, key: u64, offset: u64) -> Result {
         let Some(min_offset) = self.min_offset(key) else {
-            return Err(wrong_answer(format_args!(
-                "key {key} is in the table more often than written"
-            )));
+            return Err(wrong_answer(format!("key {key} is in the table more often than written")));
         };
         let (word, bit) = self.bit(key);
         word.store(word.load(Relaxed) & !bit, Relaxed);
@@ -110,7 +104,7 @@ impl Verifier {
         if rows == keys || self.may_drop_keys() {
             return Ok(());
         }
-        Err(wrong_answer(format_args!("the table has {rows} rows, but {keys} keys were written")))
+        Err(wrong_answer(format!("the table has {rows} rows, but {keys} keys were written")))
     }
 
     /// Whether retention can delete a key's last value.

@@ -1,7 +1,5 @@
 //! `compact`: compacts one topic now.
 
-use std::ops::ControlFlow;
-
 use lastword::{QueueStats, Topic};
 
 use super::context::Context;
@@ -25,12 +23,7 @@ pub fn run(context: &Context, args: &CompactArgs) -> Result {
 
 /// Returns the summary to print.
 fn compact(topic: &Topic, interrupt: &Interrupt) -> Result<String> {
-    let bar = progress::percent("compacting");
-    let report = topic.compact_with(|progress| {
-        bar.set_length(progress.total);
-        bar.set_position(progress.done);
-        if interrupt.requested() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-    })?;
+    let report = topic.compact_with(progress::compaction(interrupt))?;
     let queues = topic.stats()?;
     let mut summary = format!(
         "compacted topic {:?}: removed {} and freed {}; it holds {} in {}",

@@ -108,9 +108,8 @@ impl<'a> ConsumeSession<'a> {
         let topic = store.topic(&args.topic)?;
         check_start(args.from, args.queue, &topic)?;
         // A year, a date with no dashes, or seconds since 1970, is also a number of milliseconds.
-        if let Some(TimeArg::At(
-            1900..2100 | 19_000_101..21_000_101 | 1_000_000_000..4_000_000_000,
-        )) = args.since
+        if let Some(TimeArg::At(millis)) = args.since
+            && matches!(millis, 1900..2100 | 19_000_101..21_000_101 | 1_000_000_000..4_000_000_000)
         {
             output::tell("note: --since names a time in early 1970; a number is milliseconds");
         }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use indicatif::ProgressBar;
-use lastword::{Appended, ErrorKind, Header, NewMessage, OpenMode, Outcome, Store, Topic};
+use lastword::{Appended, ErrorKind, NewMessage, OpenMode, Outcome, Store, Topic};
 
 use super::context::Context;
 use super::destination::Destination;
@@ -16,6 +16,8 @@ use crate::import::{ImportOptions, InputKind};
 use crate::output::{self, json, progress, text};
 use crate::process::failure::{Failure, Result, Status};
 use crate::process::interrupt::{self, Interrupt};
+
+const MAINTAIN_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Append a file, or standard input as it arrives
 ///
@@ -71,7 +73,7 @@ pub fn run(context: &Context, args: &ProduceArgs) -> Result {
         let batches =
             BatchReceiver::spawn(input.bytes, input.kind, input.path, args.input.clone(), limits)
                 .map_err(|error| Failure::other(format!("cannot start a thread: {error}")))?;
-        let appended = importer.append_all(&batches, &interrupt, &mut Maintenance::new(store));
+        let appended = importer.append_all(&batches, &interrupt, store);
         importer.bar.finish_and_clear();
         let stored = text::counted(importer.stored, "message");
         appended.map_err(|failure| failure.and(format_args!("stored {stored} before that")))?;
@@ -177,13 +179,13 @@ impl Importer {
         &mut self,
         batches: &BatchReceiver,
         interrupt: &Interrupt,
-        maintenance: &mut Maintenance<'_>,
+        store: &Store,
     ) -> Result {
-        let mut batch = ImportBatch::default();
+        let (mut batch, mut maintained) = (ImportBatch::default(), Instant::now());
         loop {
             let stopping = interrupt.requested();
             let end = batches.recv(&mut batch, interrupt::POLL);
-            self.store(&batch)?;
+            batch.with_messages(|messages| self.append(batch.items(), messages))?;
             match end {
                 // Ctrl-C also kills the pipe's writer, perhaps in the middle of a line. Only this
                 // thread can tell: the signal's handler runs on it, and may have had to wait for a
@@ -196,32 +198,24 @@ impl Importer {
                 // A signal is the normal way to end a pipe, but it leaves a file unfinished.
                 None if stopping && self.kind == InputKind::Pipe => return Ok(()),
                 None if stopping => return interrupt.check(),
-                None => maintenance.run_if_due(),
+                None => {}
+            }
+            // With no background thread, syncing, expiry and compaction are left to the host.
+            if maintained.elapsed() >= MAINTAIN_INTERVAL && store.config().compaction_threads == 0 {
+                // The engine logs a queue's failure, which need not stop appends to the others.
+                let _ = store.maintain();
+                maintained = Instant::now();
             }
         }
-    }
-
-    fn store(&mut self, batch: &ImportBatch) -> Result {
-        let headers: Vec<Vec<_>> = batch.items().iter().map(headers).collect();
-        let items = batch.items().iter().zip(&headers);
-        let messages: Vec<_> = items.map(|(item, headers)| message(batch, item, headers)).collect();
-        self.append(batch.items(), &messages)
     }
 
     /// The engine refuses a whole batch for one bad message. Bisecting finds that message, and
     /// stores all those before it.
     fn append(&mut self, items: &[BatchItem], messages: &[NewMessage<'_>]) -> Result {
-        let [first, .., last] = items else {
-            return items.first().map_or(Ok(()), |only| {
-                let appended = self.destination.append(messages);
-                self.acknowledge(
-                    items,
-                    &appended.map_err(|error| self.at(only.line, error.into()))?,
-                )
-            });
-        };
+        let (Some(first), Some(last)) = (items.first(), items.last()) else { return Ok(()) };
         match self.destination.append(messages) {
             Ok(appended) => self.acknowledge(items, &appended),
+            Err(error) if items.len() == 1 => Err(self.at(first.line, error.into())),
             Err(error)
                 if error.outcome() == Outcome::NotWritten
                     && matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::TooLarge) =>
@@ -257,43 +251,5 @@ impl Importer {
 
     fn at(&self, line: u64, failure: Failure) -> Failure {
         failure.at(format_args!("{} line {line}", self.name))
-    }
-}
-
-fn headers(item: &BatchItem) -> Vec<Header<'_>> {
-    item.headers.iter().map(|(name, value)| Header { name, value: value.as_deref() }).collect()
-}
-
-fn message<'a>(
-    batch: &'a ImportBatch,
-    item: &'a BatchItem,
-    headers: &'a [Header<'a>],
-) -> NewMessage<'a> {
-    let message = NewMessage::from_parts(batch.key(item), batch.value(item)).headers(headers);
-    let message = item.tag.as_ref().map_or(message, |tag| message.tag(tag));
-    let message = item.timestamp.map_or(message, |millis| message.timestamp(millis));
-    item.expires.map_or(message, |millis| message.expires(millis))
-}
-
-/// Calls `Store::maintain` when `compaction.threads` is 0, since the store then has no thread to
-/// sync, expire and compact.
-struct Maintenance<'a> {
-    store: &'a Store,
-    last: Instant,
-}
-
-impl<'a> Maintenance<'a> {
-    const INTERVAL: Duration = Duration::from_secs(1);
-
-    fn new(store: &'a Store) -> Self {
-        Self { store, last: Instant::now() }
-    }
-
-    fn run_if_due(&mut self) {
-        if self.last.elapsed() >= Self::INTERVAL && self.store.config().compaction_threads == 0 {
-            // The engine logs a queue's failure, which need not stop appends to the others.
-            let _ = self.store.maintain();
-            self.last = Instant::now();
-        }
     }
 }

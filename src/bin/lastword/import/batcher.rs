@@ -13,8 +13,8 @@ use std::time::Duration;
 use std::{mem, thread};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded};
+use lastword::{Header, NewMessage};
 
-use super::warnings::Warning;
 use super::{BadLine, ImportOptions, InputKind, OwnedHeader, ParsedMessage, SECONDS, Sink};
 use crate::output;
 
@@ -38,10 +38,16 @@ pub struct BatchItem {
     pub line: u64,
     key: Option<Range<usize>>,
     value: Option<Range<usize>>,
-    pub tag: Option<String>,
-    pub headers: Vec<OwnedHeader>,
-    pub timestamp: Option<i64>,
-    pub expires: Option<i64>,
+    tag: Option<String>,
+    headers: Vec<OwnedHeader>,
+    timestamp: Option<i64>,
+    expires: Option<i64>,
+}
+
+impl BatchItem {
+    fn headers(&self) -> Vec<Header<'_>> {
+        self.headers.iter().map(|(name, value)| Header { name, value: value.as_deref() }).collect()
+    }
 }
 
 impl ImportBatch {
@@ -49,12 +55,17 @@ impl ImportBatch {
         &self.items
     }
 
-    pub fn key(&self, item: &BatchItem) -> Option<&[u8]> {
-        item.key.clone().map(|range| &self.bytes[range])
-    }
-
-    pub fn value(&self, item: &BatchItem) -> Option<&[u8]> {
-        item.value.clone().map(|range| &self.bytes[range])
+    /// Calls `append` with the batch's messages, in the order of its items.
+    pub fn with_messages<T>(&self, append: impl FnOnce(&[NewMessage<'_>]) -> T) -> T {
+        let headers: Vec<_> = self.items.iter().map(BatchItem::headers).collect();
+        let bytes = |range: &Option<Range<usize>>| range.clone().map(|range| &self.bytes[range]);
+        let messages = self.items.iter().zip(&headers).map(|(item, headers)| {
+            let message = NewMessage::from_parts(bytes(&item.key), bytes(&item.value));
+            let message = item.tag.as_ref().map_or(message, |tag| message.tag(tag));
+            let message = item.timestamp.map_or(message, |millis| message.timestamp(millis));
+            item.expires.map_or(message, |millis| message.expires(millis)).headers(headers)
+        });
+        append(&messages.collect::<Vec<_>>())
     }
 
     fn push(&mut self, line: u64, message: ParsedMessage<'_>) {
@@ -153,7 +164,7 @@ struct Batcher {
     /// The receiving end of `filled`, to take back a batch that was only offered.
     unclaimed: Receiver<Handoff>,
     emptied: Receiver<ImportBatch>,
-    warned: Vec<Warning>,
+    warned: Vec<&'static str>,
 }
 
 impl Batcher {
@@ -178,7 +189,7 @@ impl Batcher {
 impl Sink for Rc<RefCell<Batcher>> {
     fn push(&mut self, line: u64, message: ParsedMessage<'_>) {
         if message.timestamp.is_some_and(|millis| SECONDS.contains(&millis)) {
-            self.warn(line, Warning::TimeInSeconds);
+            self.warn(line, "has a time in early 1970; times are milliseconds, not seconds");
         }
         let mut batcher = self.borrow_mut();
         batcher.batch.push(line, message);
@@ -192,10 +203,10 @@ impl Sink for Rc<RefCell<Batcher>> {
     }
 
     /// Prints each kind of warning for its first line only.
-    fn warn(&mut self, line: u64, warning: Warning) {
+    fn warn(&mut self, line: u64, warning: &'static str) {
         if !self.borrow().warned.contains(&warning) {
             self.borrow_mut().warned.push(warning);
-            self.note(&format!("line {line} {}", warning.text()));
+            self.note(&format!("line {line} {warning}"));
         }
     }
 }

@@ -16,7 +16,6 @@ mod source;
 #[cfg(test)]
 mod tests;
 mod text_dump;
-mod warnings;
 
 use std::borrow::Cow;
 use std::fmt::Display;
@@ -27,7 +26,6 @@ use std::path::Path;
 pub use options::ImportOptions;
 use options::{Framing, InputFormat};
 use source::Source;
-use warnings::Warning;
 
 /// Kafka's value for a message with no timestamp.
 const NO_TIMESTAMP: i64 = -1;
@@ -45,7 +43,7 @@ pub enum InputKind {
 }
 
 /// The name and value of a message's header.
-pub type OwnedHeader = (Vec<u8>, Option<Vec<u8>>);
+type OwnedHeader = (Vec<u8>, Option<Vec<u8>>);
 
 #[derive(Debug, Default)]
 struct ParsedMessage<'a> {
@@ -66,7 +64,9 @@ trait Sink {
     /// Reports a decision about the whole input, such as which line is its header.
     fn note(&mut self, text: &str);
 
-    fn warn(&mut self, line: u64, warning: Warning);
+    /// Reports a line that was accepted, but may not be what its writer meant. The `warning`
+    /// completes a sentence that starts with "line N".
+    fn warn(&mut self, line: u64, warning: &'static str);
 }
 
 /// Why the input could not be read further.
@@ -127,6 +127,8 @@ fn read(
 
 const NOT_UTF8: &str = "the text is not UTF-8; name its encoding with --encoding, \
                         such as --encoding windows-1252";
+
+const EMPTY_KEY: &str = "has an empty key; rows like it replace each other";
 
 const DUMP_FORMATS: &str = "For the output of Kafka's console consumer pass --format kafka, and \
                             for that of kcat -K, --format kcat with its --delimiter";

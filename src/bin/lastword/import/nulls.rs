@@ -5,28 +5,23 @@ use super::{ImportOptions, excerpt};
 /// What tools print in place of a null.
 pub const NULL_WORDS: [&str; 2] = ["null", "NULL"];
 
-/// How a format spells null, unless `--null` or `--no-null` is given.
-#[derive(Clone, Copy)]
-pub enum NullConvention {
-    /// This text is a null.
-    Is(&'static str),
-    /// Each of these may be a null or a value, so the user must say which.
-    Ambiguous(&'static [&'static str]),
-}
-
 pub struct Nulls<'a> {
     null: Option<&'a str>,
-    ambiguous: &'static [&'static str],
+    ambiguous: &'a [&'a str],
     empty_deletes: bool,
 }
 
 impl<'a> Nulls<'a> {
-    pub fn new(options: &'a ImportOptions, convention: NullConvention) -> Self {
-        let (null, ambiguous) = match convention {
-            _ if options.null.is_some() || options.no_null => (options.null.as_deref(), &[][..]),
-            NullConvention::Is(text) => (Some(text), &[][..]),
-            NullConvention::Ambiguous(texts) => (None, texts),
-        };
+    /// The format spells null as `null`, and each of `ambiguous` may be a null or a value.
+    /// `--null` and `--no-null` override both.
+    pub fn new(
+        options: &'a ImportOptions,
+        null: Option<&'a str>,
+        ambiguous: &'a [&'a str],
+    ) -> Self {
+        let has_flag = options.null.is_some() || options.no_null;
+        let (null, ambiguous) =
+            if has_flag { (options.null.as_deref(), &[][..]) } else { (null, ambiguous) };
         Self { null, ambiguous, empty_deletes: options.empty_deletes }
     }
 

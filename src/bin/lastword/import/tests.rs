@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use clap::Parser;
 
-use super::{ImportOptions, InputKind, ParsedMessage, Sink, Warning};
+use super::{ImportOptions, InputKind, ParsedMessage, Sink};
 
 #[derive(Parser)]
 struct Flags {
@@ -37,7 +37,7 @@ impl Sink for Seen {
 
     fn note(&mut self, _: &str) {}
 
-    fn warn(&mut self, _: u64, _: Warning) {}
+    fn warn(&mut self, _: u64, _: &'static str) {}
 }
 
 /// What is read from a file, where `command` is its name and then the flags. A bad line is last.
@@ -453,7 +453,7 @@ impl Sink for Eager {
 
     fn note(&mut self, _: &str) {}
 
-    fn warn(&mut self, _: u64, _: Warning) {}
+    fn warn(&mut self, _: u64, _: &'static str) {}
 }
 
 #[test]

@@ -6,7 +6,7 @@
 use std::borrow::Cow;
 
 use super::json::{is_unfinished, leading_json};
-use super::nulls::{NullConvention, Nulls};
+use super::nulls::Nulls;
 use super::source::Source;
 use super::{
     BadLine, ImportOptions, InputFormat, NO_TIMESTAMP, OwnedHeader, ParsedMessage, Sink, excerpt,
@@ -105,12 +105,8 @@ impl<'a> LineLayout<'a> {
                  them; dump the topic with another key.separator"
             ));
         }
-        let convention = if is_kcat {
-            NullConvention::Ambiguous(KCAT_NULLS)
-        } else {
-            NullConvention::Is("null")
-        };
-        let (nulls, is_declared) = (Nulls::new(options, convention), !columns.is_empty());
+        let (null, ambiguous) = if is_kcat { (None, KCAT_NULLS) } else { (Some("null"), &[][..]) };
+        let (nulls, is_declared) = (Nulls::new(options, null, ambiguous), !columns.is_empty());
         Ok(Self { delimiter, nulls, is_kcat, labelled, has_headers, has_key, is_declared })
     }
 

@@ -14,7 +14,7 @@ mod warnings;
 use std::fmt::Display;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 
-use crate::process::failure::{Failure, Result};
+use crate::process::failure::{Failure, Result, Status};
 pub use csv::unguard;
 pub use messages::{COLUMNS, PrintOptions, Printer};
 pub use warnings::show_engine_warnings;
@@ -33,7 +33,8 @@ pub fn say_json(value: &impl serde::Serialize) -> Result {
 pub fn write(bytes: &[u8]) -> Result {
     let mut stdout = io::stdout().lock();
     stdout.write_all(bytes).and_then(|()| stdout.flush()).map_err(|error| match error.kind() {
-        ErrorKind::BrokenPipe => Failure::closed_pipe(),
+        // The reader has had enough, as with `head`. That ends a command quietly.
+        ErrorKind::BrokenPipe => Failure::new(Status::Done, "standard output was closed"),
         _ => Failure::other(format!("cannot write to standard output: {error}")),
     })
 }

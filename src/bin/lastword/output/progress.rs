@@ -1,8 +1,12 @@
 //! Progress bars. They are drawn on standard error, only if that is a terminal, and leave no trace.
 
+use std::ops::ControlFlow;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use lastword::CompactionProgress;
+
+use crate::process::interrupt::Interrupt;
 
 /// For work of `total` bytes.
 pub fn bytes(label: &'static str, total: u64) -> ProgressBar {
@@ -17,6 +21,16 @@ pub fn count(label: &'static str, total: u64) -> ProgressBar {
 /// For work that is measured in no unit that people know. Its length is set later.
 pub fn percent(label: &'static str) -> ProgressBar {
     styled(ProgressBar::no_length(), label, "{prefix} {wide_bar} {percent}%, {eta} left {msg}")
+}
+
+/// A callback that draws the progress of a compaction, and stops it on a signal.
+pub fn compaction(interrupt: &Interrupt) -> impl FnMut(CompactionProgress) -> ControlFlow<()> {
+    let bar = percent("compacting");
+    move |progress| {
+        bar.set_length(progress.total);
+        bar.set_position(progress.done);
+        if interrupt.requested() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
 }
 
 /// For work whose end is not known.

@@ -38,11 +38,6 @@ impl Failure {
         Self::new(Status::Other, message)
     }
 
-    /// The reader of the output has closed it, as `head` does. That ends a command quietly.
-    pub fn closed_pipe() -> Self {
-        Self::new(Status::Done, "standard output was closed")
-    }
-
     pub fn status(&self) -> Status {
         self.status
     }

@@ -6,7 +6,7 @@ use std::borrow::Cow;
 use super::header::HeaderRow;
 use super::row::Row;
 use crate::import::json::fields;
-use crate::import::{ImportOptions, ParsedMessage, Warning, excerpt, same_name};
+use crate::import::{ImportOptions, ParsedMessage, excerpt, same_name};
 use crate::output::{COLUMNS, unguard};
 
 /// Any of these marks a file as an export, whose `key` and `value` would be misread on their own.
@@ -32,15 +32,8 @@ pub struct ExportColumns {
     headers: Option<usize>,
     timestamp: Option<usize>,
     expires: Option<usize>,
-    deletes: DeleteMarker,
-}
-
-/// How a delete is told from an empty value.
-#[derive(Clone, Copy)]
-enum DeleteMarker {
-    Column(usize),
-    EmptyValue,
-    Unknown,
+    tombstone: Option<usize>,
+    empty_deletes: bool,
 }
 
 impl ExportColumns {
@@ -48,16 +41,12 @@ impl ExportColumns {
         if options.null.is_some() {
             return Err("no text stands for a delete in an export; leave out --null".to_owned());
         }
-        let deletes = match (header.optional_column("tombstone")?, options.empty_deletes) {
-            (Some(_), true) => {
-                return Err("the \"tombstone\" column says which rows are deletes; \
-                            leave out --empty-deletes"
-                    .to_owned());
-            }
-            (Some(index), false) => DeleteMarker::Column(index),
-            (None, true) => DeleteMarker::EmptyValue,
-            (None, false) => DeleteMarker::Unknown,
-        };
+        let tombstone = header.optional_column("tombstone")?;
+        if tombstone.is_some() && options.empty_deletes {
+            return Err("the \"tombstone\" column says which rows are deletes; \
+                        leave out --empty-deletes"
+                .to_owned());
+        }
         Ok(Self {
             key: header.column("key")?,
             value: header.column("value")?,
@@ -67,7 +56,8 @@ impl ExportColumns {
             headers: header.optional_column("headers")?,
             timestamp: header.optional_column("timestamp")?,
             expires: header.optional_column("expires")?,
-            deletes,
+            tombstone,
+            empty_deletes: options.empty_deletes,
         })
     }
 
@@ -75,7 +65,7 @@ impl ExportColumns {
         &self,
         row: &Row,
         cells: &[&'r str],
-        mut warn: impl FnMut(Warning),
+        mut warn: impl FnMut(&'static str),
     ) -> Result<ParsedMessage<'r>, String> {
         let filled =
             |index: Option<usize>| index.map(|at| unguard(cells[at])).filter(|c| !c.is_empty());
@@ -98,10 +88,19 @@ impl ExportColumns {
                 .to_owned());
         }
         let value = bytes(self.value, "value_base64", self.value_base64)?;
-        let value = (!self.deletes.is_tombstone(cells, &value)?).then_some(value);
+        let is_tombstone = match self.tombstone {
+            Some(index) => parse_tombstone(cells[index])?,
+            None if value.is_empty() && !self.empty_deletes => {
+                return Err("the value is empty, and the \"tombstone\" column, which tells that \
+                            from a delete, is missing; keep that column in the file, or pass \
+                            --empty-deletes"
+                    .to_owned());
+            }
+            None => value.is_empty(),
+        };
         let message = ParsedMessage {
             key: Some(key).filter(|key| !key.is_empty() || row.is_quoted(self.key)),
-            value,
+            value: (!is_tombstone).then_some(value),
             tag: filled(self.tag).map(Cow::Borrowed),
             headers: filled(self.headers).map(fields::headers).transpose()?.unwrap_or_default(),
             timestamp: filled(self.timestamp)
@@ -110,23 +109,12 @@ impl ExportColumns {
             expires: filled(self.expires).map(fields::expiry).transpose()?,
         };
         if message.value.as_deref() == Some(&[]) && self.value_base64.is_none() {
-            warn(Warning::NoValueBase64);
+            warn(
+                "has an empty value, and is stored so; a value that is not UTF-8 is exported in \
+                 a \"value_base64\" column, which this file lacks",
+            );
         }
         Ok(message)
-    }
-}
-
-impl DeleteMarker {
-    fn is_tombstone(self, cells: &[&str], value: &[u8]) -> Result<bool, String> {
-        match self {
-            Self::Column(index) => parse_tombstone(cells[index]),
-            Self::Unknown if value.is_empty() => {
-                Err("the value is empty, and the \"tombstone\" column, which tells that from a \
-                     delete, is missing; keep that column in the file, or pass --empty-deletes"
-                    .to_owned())
-            }
-            Self::EmptyValue | Self::Unknown => Ok(value.is_empty()),
-        }
     }
 }
 

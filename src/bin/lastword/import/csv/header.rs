@@ -91,13 +91,11 @@ pub fn find(
     sink: &mut impl Sink,
 ) -> Result<Option<HeaderRow>, BadLine> {
     let given = options.delimiter.as_ref().and_then(|text| text.bytes().next());
-    let delimiters = match (given, declared_delimiter(source)?) {
+    let mut delimiters = match (given, declared_delimiter(source)?) {
         (Some(delimiter), _) | (None, Some(delimiter)) => vec![delimiter],
-        _ => [default_delimiter]
-            .into_iter()
-            .chain(DELIMITERS.into_iter().filter(|&d| d != default_delimiter))
-            .collect(),
+        _ => DELIMITERS.to_vec(),
     };
+    delimiters.sort_by_key(|&delimiter| delimiter != default_delimiter);
     let search = HeaderSearch { options, delimiters };
     let header = match options.header_line {
         None if options.columns.is_empty() => search.by_names(source, sink)?,
@@ -178,6 +176,7 @@ impl HeaderSearch<'_> {
         sink: &mut impl Sink,
     ) -> Result<Option<HeaderRow>, BadLine> {
         let first = source.look_ahead(|ahead| self.at_line(ahead, 1)).ok().flatten();
+        let header_here = |source: &mut Source| self.header_here(source).ok().flatten();
         let mut title = None;
         while let length @ 1.. = source.line_length()? {
             let line = source.ahead()[..length].trim_ascii();
@@ -185,9 +184,8 @@ impl HeaderSearch<'_> {
             let is_json = line.starts_with(b"{\"");
             if numbered_excerpt.is_some()
                 && let Some(header) = self.header_here(source)?
-                && !title::is_title(source, &header, self.options, |below| {
-                    self.header_here(below).ok().flatten()
-                })?
+                && !source
+                    .look_ahead(|it| title::is_title(it, &header, self.options, header_here))?
             {
                 if title.is_some() {
                     let line = header.line;

@@ -12,9 +12,9 @@ mod title;
 use std::borrow::Cow;
 use std::collections::HashSet;
 
-use super::nulls::{NULL_WORDS, NullConvention, Nulls};
+use super::nulls::{NULL_WORDS, Nulls};
 use super::source::Source;
-use super::{BadLine, ImportOptions, NOT_UTF8, ParsedMessage, Sink, Warning, excerpt};
+use super::{BadLine, EMPTY_KEY, ImportOptions, NOT_UTF8, ParsedMessage, Sink, excerpt};
 use crate::output::json;
 use header::{HeaderRow, Repeat};
 use row::Row;
@@ -46,7 +46,7 @@ pub fn read(
     // A file with no header may be a dump by Kafka's tools, in which `null` is a tombstone.
     let has_header = options.columns.is_empty() || options.header_line.is_some();
     let ambiguous = if has_header { &[][..] } else { &NULL_WORDS };
-    let nulls = Nulls::new(options, NullConvention::Ambiguous(ambiguous));
+    let nulls = Nulls::new(options, None, ambiguous);
     let mut row = Row::new(header.dialect);
     let mapper = RowMapper { header, has_header, layout, nulls, options };
     while let length @ 1.. = row.read(source)? {
@@ -105,7 +105,7 @@ impl RowMapper<'_> {
     fn read<'r>(
         &self,
         row: &'r Row,
-        mut warn: impl FnMut(Warning),
+        mut warn: impl FnMut(&'static str),
     ) -> Result<Option<ParsedMessage<'r>>, String> {
         if row.is_blank() {
             return Ok(None);
@@ -113,9 +113,11 @@ impl RowMapper<'_> {
         match self.header.repeat_in(row) {
             None => {}
             // In a file of one column, its name may well be a key too.
-            Some(_) if self.header.width() == 1 => warn(Warning::HeaderStored),
+            Some(_) if self.header.width() == 1 => {
+                warn("may repeat the header; rows like it are stored")
+            }
             Some(Repeat::InOrder) => {
-                warn(Warning::HeaderSkipped);
+                warn("only names the columns; rows like it are skipped");
                 return Ok(None);
             }
             Some(Repeat::Reordered) => {
@@ -127,7 +129,7 @@ impl RowMapper<'_> {
         }
         let message = self.message(row, &mut warn)?;
         if message.key.as_deref() == Some(&[]) {
-            warn(Warning::EmptyKey);
+            warn(EMPTY_KEY);
         }
         Ok(Some(message))
     }
@@ -135,7 +137,7 @@ impl RowMapper<'_> {
     fn message<'r>(
         &self,
         row: &'r Row,
-        warn: impl FnMut(Warning),
+        warn: impl FnMut(&'static str),
     ) -> Result<ParsedMessage<'r>, String> {
         let cells = self.cells(row)?;
         let (key, value) = match self.layout {
@@ -153,11 +155,7 @@ impl RowMapper<'_> {
                 (key, (!is_tombstone).then(|| self.object(&cells).into()))
             }
         };
-        Ok(ParsedMessage {
-            key: Some(cells[key].as_bytes().into()),
-            value,
-            ..ParsedMessage::default()
-        })
+        Ok(ParsedMessage { key: Some(cells[key].as_bytes().into()), value, ..Default::default() })
     }
 
     /// A word in quotes is always text.
@@ -165,7 +163,7 @@ impl RowMapper<'_> {
         &self,
         value: &str,
         is_quoted: bool,
-        mut warn: impl FnMut(Warning),
+        mut warn: impl FnMut(&'static str),
     ) -> Result<bool, String> {
         if is_quoted {
             return Ok(value.is_empty() && self.options.empty_deletes);
@@ -173,9 +171,11 @@ impl RowMapper<'_> {
         let is_tombstone = self.nulls.is_tombstone(value.as_bytes())?;
         if !is_tombstone && self.options.null.is_none() && !self.options.no_null {
             if NULL_WORDS.contains(&value) {
-                warn(Warning::NullStored);
+                warn("has a value that may mean a delete, and is stored as text; see --null");
             } else if value.is_empty() && !self.has_header {
-                warn(Warning::EmptyValueStored);
+                warn(
+                    "has an empty value, and is stored so; if it is a delete, pass --empty-deletes",
+                );
             }
         }
         Ok(is_tombstone)

@@ -8,28 +8,17 @@ use super::row::Row;
 use crate::import::source::Source;
 use crate::import::{BadLine, ImportOptions};
 
-/// Whether `candidate`, the next row of `source`, is only a title. Fails if that is ambiguous.
-/// `header_here` returns the next row of a source if it could be a header.
+/// Whether `candidate`, the next row of `below`, is only a title. Fails if that is ambiguous.
+/// `header_here` returns the next row of a source if it could be a header. This consumes rows, so
+/// it runs inside [`Source::look_ahead`].
 pub fn is_title(
-    source: &mut Source,
+    below: &mut Source,
     candidate: &HeaderRow,
     options: &ImportOptions,
     header_here: impl Fn(&mut Source) -> Option<HeaderRow>,
 ) -> Result<bool, BadLine> {
     let Some(field) = &options.key_field else { return Ok(false) };
-    source.look_ahead(|below| {
-        below.consume(candidate.length);
-        has_header_below(below, candidate, field, options, header_here)
-    })
-}
-
-fn has_header_below(
-    below: &mut Source,
-    candidate: &HeaderRow,
-    field: &str,
-    options: &ImportOptions,
-    header_here: impl Fn(&mut Source) -> Option<HeaderRow>,
-) -> Result<bool, BadLine> {
+    below.consume(candidate.length);
     let first_line = below.line();
     let (mut row, mut data_above) = (Row::new(candidate.dialect), false);
     while below.line() - first_line < MAX_TITLE_LINES {

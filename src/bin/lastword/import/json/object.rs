@@ -12,7 +12,7 @@ use super::fields::{
 use super::kcat;
 use super::keyed::KeyField;
 use crate::import::{
-    ImportOptions, InputFormat, NO_TIMESTAMP, NOT_UTF8, ParsedMessage, Sink, Warning, excerpt,
+    EMPTY_KEY, ImportOptions, InputFormat, NO_TIMESTAMP, NOT_UTF8, ParsedMessage, Sink, excerpt,
 };
 
 pub struct ObjectParser<'a> {
@@ -56,7 +56,7 @@ impl<'a> ObjectParser<'a> {
             Schema::Keyed(key_field) => {
                 let Some(message) = key_field.message(text()?)? else { return Ok(()) };
                 if message.key.as_deref() == Some(&[]) {
-                    sink.warn(line, Warning::EmptyKey);
+                    sink.warn(line, EMPTY_KEY);
                 }
                 message
             }
