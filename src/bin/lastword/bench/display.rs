@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 
 use super::plan::{Order, Rate};
 use super::report::{BenchReport, Latency, TimelineSample, WorkReport, per_second, ratio};
-use crate::output::text::{Table, bytes, count, counted};
+use crate::output::text::{TextTable, bytes, count, counted};
 
 /// A longer timeline is merged into this many rows, each with the peak disk and memory use.
 const MAX_TIMELINE_ROWS: usize = 20;
@@ -50,9 +50,10 @@ impl BenchReport {
         )
     }
 
-    fn work(&self) -> Table {
-        let mut table =
-            Table::new(&["", "count", "a second", "bytes/s", "p50", "p90", "p99", "p99.9", "max"]);
+    fn work(&self) -> TextTable {
+        let mut table = TextTable::new(&[
+            "", "count", "a second", "bytes/s", "p50", "p90", "p99", "p99.9", "max",
+        ]);
         let kinds = [
             ("append", Some(&self.append.work)),
             ("consume", self.consume.as_ref()),
@@ -68,8 +69,8 @@ impl BenchReport {
         table
     }
 
-    fn over_time(&self) -> Table {
-        let mut table = Table::new(&["time", "messages", "a second", "keys", "disk", "memory"]);
+    fn over_time(&self) -> TextTable {
+        let mut table = TextTable::new(&["time", "messages", "a second", "keys", "disk", "memory"]);
         let mut before = TimelineSample::default();
         for step in self.timeline.chunks(self.timeline.len().div_ceil(MAX_TIMELINE_ROWS).max(1)) {
             let Some(&last) = step.last() else { continue };

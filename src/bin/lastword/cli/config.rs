@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use super::context::Context;
 use super::parse::{self, NameValue};
+use crate::output::text::TextTable;
 use crate::output::{self, text};
 use crate::process::failure::{Result, Status};
 use crate::server;
@@ -78,8 +79,8 @@ pub fn as_json(settings: SettingValues<'_>) -> Value {
     settings.into_iter().collect()
 }
 
-pub fn as_table(settings: SettingValues<'_>, note: impl Fn(&str, &str) -> String) -> text::Table {
-    let mut table = text::Table::new(&["setting", "value", "", ""]);
+pub fn as_table(settings: SettingValues<'_>, note: impl Fn(&str, &str) -> String) -> TextTable {
+    let mut table = TextTable::new(&["setting", "value", "", ""]);
     for (name, value) in settings {
         let with_units = match value.parse() {
             Ok(millis @ 1000..) if name.ends_with(".ms") => {

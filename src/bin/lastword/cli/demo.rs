@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use lastword::{CompactionState, NewMessage, QueueStats, ReadOptions, Store, Topic, TopicConfig};
 
 use super::stats::total;
+use crate::output::text::TextTable;
 use crate::output::{progress, say, text};
 use crate::process::failure::{Failure, Result};
 use crate::process::interrupt::{self, Interrupt};
@@ -97,7 +98,7 @@ fn show_sizes(queues: &[QueueStats]) -> Result {
     let removed = total(queues, |q| q.compacted.messages_removed);
     let freed =
         total(queues, |q| q.compacted.bytes_replaced.saturating_sub(q.compacted.bytes_written));
-    let mut table = text::Table::new(&["", "messages", "size"]);
+    let mut table = TextTable::new(&["", "messages", "size"]);
     table.row(&[&"  before", &text::count(messages + removed), &text::bytes(bytes + freed)]);
     table.row(&[&"  after", &text::count(messages), &text::bytes(bytes)]);
     say(format_args!("{table}\n"))

@@ -3,7 +3,7 @@
 use console::style;
 use lastword::{QueueLineage, SegmentStats};
 
-use crate::output::text::Table;
+use crate::output::text::TextTable;
 
 /// The most cells that a queue's bar takes, and the most parts that it is cut into.
 const BAR_CELLS: u64 = 48;
@@ -27,9 +27,9 @@ pub fn segments(segments: &[SegmentStats], full: u64) -> String {
 }
 
 /// A tree of each original queue and its descendants. A merged queue is under its last parent.
-pub fn lineage(nodes: &[QueueLineage]) -> Table {
+pub fn lineage(nodes: &[QueueLineage]) -> TextTable {
     let space = nodes.iter().map(|node| node.hash_range.end).max().unwrap_or(0);
-    let mut table = Table::new(&["queue", "state", "first offset", "keys", ""]).names_first();
+    let mut table = TextTable::new(&["queue", "state", "first offset", "keys", ""]).names_first();
     let mut drawn_parents = vec![0; nodes.len()];
     // Each entry has a node's index, the prefix of its own line, and that of its children's.
     let roots = (0..nodes.len()).rev().filter(|index| nodes[*index].parents.is_empty());

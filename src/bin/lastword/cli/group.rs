@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use super::context::Context;
 use super::parse::{self, TimeArg};
+use crate::output::text::TextTable;
 use crate::output::{self, terminal, text};
 use crate::process::failure::Result;
 
@@ -141,7 +142,7 @@ fn reset(store: &Store, args: &ResetArgs) -> Result<String> {
     };
     super::consume::check_start(to, args.queue, &topic)?;
     let reset = store.group(&args.group)?.plan_reset(topic.name(), args.queue, to)?;
-    let mut table = text::Table::new(&["queue", "from", "to"]).names_first();
+    let mut table = TextTable::new(&["queue", "from", "to"]).names_first();
     for step in reset.queues() {
         table.row(&[&step.queue, &or_blank(step.from), &step.to]);
     }
@@ -172,8 +173,8 @@ fn quote_if_needed(name: &str) -> String {
     if plain { name.into() } else { quoted }
 }
 
-fn as_table(groups: &[GroupInfo]) -> text::Table {
-    let mut table = text::Table::new(&["group", "created", "state", "topics"]).names_first();
+fn as_table(groups: &[GroupInfo]) -> TextTable {
+    let mut table = TextTable::new(&["group", "created", "state", "topics"]).names_first();
     for group in groups {
         table.row(&[
             &quote_if_needed(&group.name),
@@ -190,7 +191,7 @@ fn as_text(GroupDescription { info, queues, .. }: &GroupDescription) -> String {
     if queues.is_empty() {
         return format!("{headline}\nit has no offsets");
     }
-    let mut table = text::Table::new(&["topic", "queue", "offset", "end", "lag", ""]).names_first();
+    let mut table = TextTable::new(&["topic", "queue", "offset", "end", "lag", ""]).names_first();
     for queue in queues {
         let note = match queue {
             GroupQueue { lost: true, .. } => "position lost: rebuild, after a reset".to_owned(),

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::context::{Context, STALE_RETRIES};
 use super::diagrams;
+use crate::output::text::TextTable;
 use crate::output::{self, progress, text};
 use crate::process::failure::Result;
 
@@ -41,7 +42,7 @@ pub fn run(context: &Context, args: &StatsArgs) -> Result {
 
 fn all_topics(store: &Store, args: &StatsArgs) -> Result {
     let titles = ["topic", "queues", "messages", "segments", "size", "could free", "health"];
-    let (mut table, mut objects) = (text::Table::new(&titles).names_first(), Vec::new());
+    let (mut table, mut objects) = (TextTable::new(&titles).names_first(), Vec::new());
     let mut first_error = None;
     for name in store.topic_names()? {
         match TopicReport::new(store, &name) {
@@ -100,7 +101,7 @@ impl TopicReport {
         std::array::from_fn(|index| total(&self.queues, |queue| figures(queue)[index]))
     }
 
-    fn add_row(&self, table: &mut text::Table) {
+    fn add_row(&self, table: &mut TextTable) {
         let [messages, segments, bytes, garbage] = self.totals();
         let health = match self.trouble() {
             Some(_) => "failing",
@@ -144,9 +145,9 @@ impl TopicReport {
         format!("{headline}\n\n{}\n{}\n\n{}", self.queue_table(), diagrams::LEGEND, self.reasons())
     }
 
-    fn queue_table(&self) -> text::Table {
+    fn queue_table(&self) -> TextTable {
         let titles = ["queue", "start", "end", "messages", "segments", "size", "dead", ""];
-        let mut table = text::Table::new(&titles).names_first();
+        let mut table = TextTable::new(&titles).names_first();
         let largest = self.queues.iter().map(|queue| queue.bytes).max().unwrap_or(0);
         for queue in &self.queues {
             table.row(&[

@@ -36,13 +36,13 @@ pub fn time(millis: i64) -> String {
 }
 
 /// Rows in aligned columns under their titles. Columns of figures are aligned to the right.
-pub struct Table {
+pub struct TextTable {
     table: comfy_table::Table,
     /// How many of the first columns are aligned to the left whatever they hold.
     name_columns: usize,
 }
 
-impl Table {
+impl TextTable {
     pub fn new(titles: &[&str]) -> Self {
         let mut table = comfy_table::Table::new();
         table.load_style(NOTHING).set_header(titles);
@@ -61,7 +61,7 @@ impl Table {
     }
 }
 
-impl Display for Table {
+impl Display for TextTable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut table = self.table.clone();
         for column in table.column_iter_mut().skip(self.name_columns) {
