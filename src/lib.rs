@@ -54,13 +54,15 @@
 //! | `sim` | No | The module `sim`: a simulated disk and clock, for a host's own tests |
 
 // The layers, from the top. Each uses only those below it.
-mod open;
-
 mod table;
 
 mod consumer;
 
+mod api;
+
 mod store;
+
+mod group;
 
 mod time;
 mod topic;
@@ -93,14 +95,14 @@ mod sync;
 
 pub use bytes::Bytes;
 
+pub use api::{Group, GroupHold, Install, Queue, Replica, Scan, Snapshot, Store, Topic};
 pub use compaction::{CompactionProgress, CompactionReport};
 pub use config::{
     CleanupPolicy, Compression, Durability, GroupNames, Properties, Routing, StoreConfig,
     TopicConfig, TopicId, parse_duration, parse_size,
 };
 pub use consumer::{
-    AckMode, Consumer, ConsumerOptions, Delivery, Group, GroupDescription, GroupHold, GroupInfo,
-    GroupKind, GroupMember, GroupOffset, GroupQueue, Listener, ListenerOptions, Polled, PolledIter,
+    AckMode, Consumer, ConsumerOptions, Delivery, Listener, ListenerOptions, Polled, PolledIter,
     QueueReset, QueueState, QueueStatus, ResetPlan, Seek, SubmitError,
 };
 pub use env::Reads;
@@ -108,19 +110,17 @@ pub use error::{Conflict, Damage, Error, ErrorKind, Outcome, Result};
 pub use format::batch::ProducerSequence;
 pub use format::record::{Header, Headers};
 pub use format::shipment::Shipment;
+pub use group::{GroupDescription, GroupInfo, GroupKind, GroupMember, GroupOffset, GroupQueue};
 pub use message::{Condition, Message, MessageRef, NewMessage};
 pub use queue::{
     AppendOptions, BackupReport, Checkpoint, CutTail, EpochEnd, HostValue, Messages, MessagesIter,
     Offsets, Pending, Position, QueueRepair, ReadOptions, Recovery, Role, Waiting,
 };
-pub use store::{
-    BatchInfo, CompactionStart, OpenMode, OpenOptions, RepairMode, SegmentFile, Store,
-};
+pub use store::{BatchInfo, CompactionStart, OpenMode, OpenOptions, RepairMode, SegmentFile};
 pub use table::{TableEvent, TableView, Watch, WatchOptions};
 pub use topic::{
-    Appended, CompactionState, Install, ManifestRepair, Overdue, Page, Queue, QueueCounters,
-    QueueLineage, QueueStats, RepairReport, Replica, Scan, SegmentStats, Snapshot, Topic,
-    VerifyReport,
+    Appended, CompactionState, ManifestRepair, Overdue, Page, QueueCounters, QueueLineage,
+    QueueStats, RepairReport, SegmentStats, VerifyReport,
 };
 
 /// Compiles the manual's examples, and runs those that have a `main`.

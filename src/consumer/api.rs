@@ -9,16 +9,17 @@ use std::time::Duration;
 use event_listener::EventListener;
 
 use super::bell::{Bell, wait_for_any};
-use super::cursor::{Appetite, Cursor, QueueStatus, lag};
+use super::cursor::{Appetite, Cursor, QueueStatus};
 use super::cursors::{Cursors, Round};
-use super::group::{Commit, GroupHold, GroupKind};
 use super::member::Membership;
 use super::scope::Scope;
 use super::{AckMode, Polled, Seek};
+use crate::api::GroupHold;
+use crate::api::Topic;
 use crate::error::{Error, ErrorKind, Result};
+use crate::group::{GroupKind, PositionCommit, position};
 use crate::message::{Message, MessageRef};
 use crate::queue::{Checkpoint, Position};
-use crate::topic::Topic;
 
 /// A reader of a topic's queues that crosses gaps, follows splits and merges, and delivers each
 /// key's messages in order. [`Topic::consumer`] opens one.
@@ -108,14 +109,14 @@ impl Consumer {
         if self.listened_to {
             return Err(Error::invalid("a poll would take messages from the listener's handler"));
         }
-        let env = self.topic().core.dir.env.clone();
+        let env = self.topic().inner.dir.env.clone();
         let (deadline, mut listeners) = (env.deadline(timeout), None);
         loop {
             let Fetched { polled, more, stirred } = self.fetch(max)?;
             if !polled.is_empty() || (!timeout.is_zero() && self.bell.answer()) {
                 return Ok(Some(polled));
             }
-            if version.is_some_and(|version| version != self.topic().core.changes()) {
+            if version.is_some_and(|version| version != self.topic().inner.changes()) {
                 return Ok(None);
             }
             if !stirred && env.clock.elapsed() >= deadline {
@@ -127,7 +128,7 @@ impl Consumer {
                 _ if more || stirred => {}
                 Some(listeners) => wait_for_any(&env, listeners, deadline.min(self.timer())),
                 None => {
-                    let trimmed = version.map(|_| self.topic().core.trimmed().listen());
+                    let trimmed = version.map(|_| self.topic().inner.trimmed().listen());
                     listeners = Some(self.events(max).into_iter().chain(trimmed).collect());
                 }
             }
@@ -176,7 +177,7 @@ impl Consumer {
     }
 
     fn store_beginnings(&self, round: &Round) -> Result<Vec<Position>> {
-        let topic = self.topic().name();
+        let topic = &self.topic().inner;
         match &self.keeper {
             Keeper::Team(member) if member.kind == GroupKind::Stored => {
                 member.store_beginnings(topic)
@@ -186,7 +187,7 @@ impl Consumer {
                 round.reads.iter().for_each(|(before, _)| began.put(*before));
                 let places = self.cursors.open.iter();
                 let places = places.filter_map(|(n, cursor)| Some((began.get(*n)?, &cursor.share)));
-                group.session()?.begin(group.name(), topic, places)?;
+                group.lock_refreshed()?.record_starts(topic, places)?;
                 Ok(began.positions().collect())
             }
             _ => Ok(Vec::new()),
@@ -218,7 +219,7 @@ impl Consumer {
     /// What fires when a [`fetch`](Self::fetch) of `max` messages might bring something new.
     pub(super) fn events(&self, max: usize) -> Vec<EventListener> {
         let mut listeners = if max == 0 { Vec::new() } else { self.cursors.listen() };
-        listeners.extend([self.topic().core.reshaped.listen(), self.bell.event.listen()]);
+        listeners.extend([self.topic().inner.reshaped.listen(), self.bell.event.listen()]);
         if let Keeper::Team(member) = &self.keeper {
             listeners.push(member.changed.listen());
         }
@@ -298,15 +299,17 @@ impl Consumer {
             }
             Keeper::Group(GroupHold(group)) => {
                 self.cursors.tree.topic.lineage()?;
-                let topic = self.cursors.tree.topic.name();
-                let cursors = self.cursors.open.values();
-                let commits = cursors.map(|it| Commit {
-                    topic,
+                let (topic, mut group) = (&self.cursors.tree.topic.inner, group.lock_refreshed()?);
+                if !self.cursors.open.is_empty() {
+                    group.check_no_members(topic.id())?;
+                }
+                let commits = self.cursors.open.values().map(|it| PositionCommit {
                     position: it.done(),
                     share: &it.share,
                     metadata,
                 });
-                group.commit_from_outside(&commits.collect::<Vec<_>>())?;
+                group.commit(topic, commits)?;
+                group.unlock().wait()?;
                 self.cursors.open.values_mut().for_each(|it| it.dirty = !it.is_settled());
                 Ok(())
             }
@@ -387,7 +390,11 @@ impl Consumer {
         if !matches!(self.keeper, Keeper::Team(_)) {
             self.keep_up()?;
         }
-        self.cursors.open.values().map(|it| lag(&it.queue, it.position.offset())).sum()
+        self.cursors
+            .open
+            .values()
+            .map(|it| position::lag(it.queue.log(), it.position.offset()))
+            .sum()
     }
 
     /// Leaves its group, whose other members get its queues at once. It commits nothing.

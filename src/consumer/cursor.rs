@@ -3,11 +3,12 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use super::AckMode;
-use super::scope::Share;
+use crate::api::Queue;
 use crate::error::{Error, ErrorKind, Result};
+use crate::group::QueueShare;
+use crate::group::position::{is_drained, rewound};
 use crate::message::MessageRef;
 use crate::queue::{Messages, Position, ReadOptions};
-use crate::topic::Queue;
 
 /// What a consumer is doing about one of its queues.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +55,7 @@ pub(super) struct Appetite {
 
 pub(super) struct Cursor {
     pub queue: Queue,
-    pub share: Share,
+    pub share: QueueShare,
     /// Where reading goes on.
     pub position: Position,
     /// The queue and offset of each message that was delivered and is not acknowledged.
@@ -88,42 +89,10 @@ pub(super) struct Trouble {
     pub reported: bool,
 }
 
-/// The number of messages from `offset` to a queue's end.
-pub(super) fn lag(queue: &Queue, offset: u64) -> Result<u64> {
-    let end = queue.offsets()?.end;
-    queue.count(offset.min(end)..end)
-}
-
-/// Checks that a reader can go on at a position.
-fn check(queue: &Queue, position: &Position) -> Result<()> {
-    queue.log().check_position(&queue.log().view()?, position).map(drop)
-}
-
-/// Whether a reader at a position must rebuild.
-pub(super) fn is_lost(queue: &Queue, position: &Position) -> bool {
-    check(queue, position).is_err_and(|error| error.kind() == ErrorKind::PositionLost)
-}
-
-/// Whether a position is at the end of a queue that will never grow.
-pub(super) fn is_drained(queue: &Queue, position: &Position) -> bool {
-    let log = queue.log();
-    log.is_finished() && position.offset() == log.committed() && check(queue, position).is_ok()
-}
-
-/// The queue's start for a reader that has come to `done`, unless it cannot go on there. It can do
-/// without the tombstones that it has seen and that are clean.
-pub(super) fn rewound(queue: &Queue, done: Position) -> Option<Position> {
-    let horizons = queue.log().current().horizons;
-    let mut start = done.at(horizons.log_start);
-    start.place.deletes_applied_to =
-        done.place.deletes_applied_to.max(done.offset()).min(horizons.deletes_applied_to);
-    check(queue, &done).is_ok().then_some(start)
-}
-
 impl Cursor {
-    pub(super) fn new(queue: &Queue, share: Share, position: Position) -> Self {
+    pub(super) fn new(queue: &Queue, share: QueueShare, position: Position) -> Self {
         Self {
-            drained: is_drained(queue, &position),
+            drained: is_drained(queue.log(), &position),
             queue: queue.clone(),
             share,
             position,
@@ -150,7 +119,7 @@ impl Cursor {
     /// Goes back to the queue's start, to deliver again what followed messages that are being
     /// delivered again.
     pub(super) fn rewind(&mut self) {
-        let start = rewound(&self.queue, self.done()).filter(|_| !self.is_lost());
+        let start = rewound(self.queue.log(), self.done()).filter(|_| !self.is_lost());
         if let Some(start) = start.filter(|start| start.offset() < self.position.offset()) {
             self.move_to(start);
         }
@@ -189,7 +158,7 @@ impl Cursor {
         let settled = self.is_settled();
         let replayed = self.replay.take_if(|it| it.forerunners.is_empty() && settled).is_some();
         let drained =
-            !self.drained && self.replay.is_none() && is_drained(&self.queue, &self.position);
+            !self.drained && self.replay.is_none() && is_drained(self.queue.log(), &self.position);
         self.drained |= drained;
         replayed || drained
     }
@@ -228,9 +197,9 @@ impl Cursor {
             let wanted = |tag: &str| tags.iter().any(|wanted| wanted == tag);
             read.retain(|message| message.tag().is_some_and(wanted));
         }
-        if self.share != Share::Whole {
+        if self.share != QueueShare::Whole {
             let originals = self.queue.topic().config().queues;
-            read.retain(|message| self.share.has(message, originals));
+            read.retain(|message| self.share.contains(message, originals));
         }
     }
 

@@ -44,7 +44,7 @@ impl Cursors {
     }
 
     pub(super) fn get(&mut self, queue: u32) -> Result<&mut Cursor> {
-        let dir = &self.tree.topic.core.dir;
+        let dir = &self.tree.topic.inner.dir;
         let text = format_args!("queue {queue} is not one of this consumer's");
         self.open.get_mut(&queue).ok_or_else(|| dir.error(ErrorKind::NotFound, text))
     }

@@ -8,23 +8,19 @@ mod api;
 mod bell;
 mod cursor;
 mod cursors;
-mod group;
 mod listener;
 mod member;
 mod options;
 mod polled;
+mod reset;
 mod scope;
 mod seek;
 mod tree;
 
 pub use api::Consumer;
 pub use cursor::{QueueState, QueueStatus};
-pub(crate) use group::Registry;
-pub use group::{
-    Group, GroupDescription, GroupHold, GroupInfo, GroupKind, GroupMember, GroupOffset, GroupQueue,
-    QueueReset, ResetPlan,
-};
 pub use listener::{Delivery, Listener, ListenerOptions, SubmitError};
 pub use options::{AckMode, ConsumerOptions};
 pub use polled::{Polled, PolledIter};
+pub use reset::{QueueReset, ResetPlan};
 pub use seek::Seek;

@@ -3,15 +3,15 @@
 use super::api::{Consumer, Keeper};
 use super::cursor::Appetite;
 use super::cursors::Cursors;
-use super::group::{Group, GroupKind};
 use super::member::{Arrival, Membership};
 use super::scope::Scope;
 use super::seek::Seek;
 use super::tree::{Node, Tree};
+use crate::api::Group;
+use crate::api::Topic;
 use crate::error::{Error, ErrorKind, Result};
+use crate::group::GroupKind;
 use crate::queue::Checkpoint;
-use crate::store::Store;
-use crate::topic::Topic;
 
 /// When a message counts as handled, so that checkpoints and commits pass it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -203,7 +203,8 @@ impl ConsumerOptions {
                 Keeper::Application
             }
             Role::Committer(group) => {
-                let hold = self.group(group)?.take_hold(|_| Ok(()))?;
+                let group = self.group(group)?;
+                let hold = group.hold_locked(group.lock_refreshed()?)?;
                 self.cover(&mut cursors, Some(&hold.0))?;
                 Keeper::Group(hold)
             }
@@ -225,13 +226,13 @@ impl ConsumerOptions {
         if self.checkpoint.as_ref().is_some_and(|it| it.topic_id() != self.topic.id()) {
             let text =
                 "the checkpoint belongs to another topic, or to a deleted one of the same name";
-            return Err(self.topic.core.dir.error(ErrorKind::InvalidInput, text));
+            return Err(self.topic.inner.dir.error(ErrorKind::InvalidInput, text));
         }
         self.scope.check(tree)
     }
 
     fn group(&self, name: &str) -> Result<Group> {
-        Store::of(&self.topic)?.group(name)
+        self.topic.store().group(name)
     }
 
     fn cover(&self, cursors: &mut Cursors, group: Option<&Group>) -> Result<()> {
@@ -254,12 +255,13 @@ impl ConsumerOptions {
         let mut known = self.checkpoint.clone().unwrap_or(Checkpoint::empty(id));
         let (mut resuming, mut begun) = (self.checkpoint.is_some(), Checkpoint::empty(id));
         if let Some(group) = group {
-            let session = group.session()?;
+            let group = group.lock_refreshed()?;
+            let offsets = group.offsets_in(&topic.inner);
             for (number, _, share) in shares() {
-                let stored = session.resume(group.name(), topic, number, &share);
+                let stored = offsets.committed_position(number, &share);
                 resuming |= stored.is_some();
                 stored.into_iter().for_each(|position| known.put(position));
-                let beginning = session.beginning(group.name(), topic, number, &share);
+                let beginning = offsets.start_position(number, &share);
                 beginning.into_iter().for_each(|position| begun.put(position));
             }
         }

@@ -1,11 +1,10 @@
 //! Places to begin at.
 
-use super::cursor::rewound;
 use super::tree::Node;
+use crate::api::Queue;
 use crate::error::{ErrorKind, Result};
-use crate::format::checkpoint::StoredPosition;
+use crate::group::position::{from_ancestors, rewound};
 use crate::queue::Position;
-use crate::topic::Queue;
 
 /// A place in a queue. A reader that is put there begins anew, so it is not told of deletes that
 /// it missed before.
@@ -37,7 +36,7 @@ impl Seek {
     /// Where a reader begins whose group began at `begun` before, and has committed nothing there.
     /// It may hold values from then, so it is not a new reader, and the end is no further than it was.
     pub(super) fn position_after(self, begun: Position, queue: &Queue) -> Result<Position> {
-        let Some(start) = rewound(queue, begun) else { return Ok(begun) };
+        let Some(start) = rewound(queue.log(), begun) else { return Ok(begun) };
         let offset = self.position_in(queue)?.offset();
         Ok(start.at(if self == Self::Latest { offset.min(begun.offset()) } else { offset }))
     }
@@ -61,18 +60,6 @@ impl Node {
     pub(super) fn unseen(&self) -> Position {
         // A queue that will not open says so when it is read.
         let fresh = self.queue.position(0).ok().filter(|_| self.lineage.parents.is_empty());
-        fresh.unwrap_or_else(|| inherited(&self.queue))
+        fresh.unwrap_or_else(|| from_ancestors(&self.queue.topic.inner, self.lineage.queue))
     }
-}
-
-/// The position in a queue of a reader who comes to it from its ancestors.
-pub(super) fn inherited(queue: &Queue) -> Position {
-    let (topic, queue) = (queue.topic(), queue.number());
-    let place = StoredPosition {
-        queue,
-        offset: topic.core.first_offset(queue),
-        deletes_applied_to: 0,
-        loss_epoch: 0,
-    };
-    Position { topic: topic.id(), place }
 }

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
-use super::cursor::is_drained;
+use crate::api::{Queue, Topic};
 use crate::config::Routing;
 use crate::error::{ErrorKind, Result};
+use crate::group::position::is_drained;
 use crate::queue::Position;
-use crate::topic::{Queue, QueueLineage, Topic};
+use crate::topic::QueueLineage;
 
 /// Parents have lower numbers than their children, so the order of numbers is an order to read in.
 pub(super) struct Tree {
@@ -27,9 +28,9 @@ pub(super) struct Node {
 impl Tree {
     pub(super) fn of(topic: &Topic) -> Result<Self> {
         loop {
-            let version = topic.core.changes();
+            let version = topic.inner.changes();
             let (queues, lineage) = (topic.queues()?, topic.lineage()?);
-            if topic.core.changes() != version {
+            if topic.inner.changes() != version {
                 continue;
             }
             let keyed = topic.config().routing == Routing::Key;
@@ -41,11 +42,11 @@ impl Tree {
     }
 
     pub(super) fn is_current(&self) -> bool {
-        self.topic.core.changes() == self.version
+        self.topic.inner.changes() == self.version
     }
 
     pub(super) fn node(&self, queue: u32) -> Result<&Node> {
-        let dir = &self.topic.core.dir;
+        let dir = &self.topic.inner.dir;
         let missing = || dir.error(ErrorKind::NotFound, format_args!("it has no queue {queue}"));
         self.nodes.get(&queue).ok_or_else(missing)
     }
@@ -74,7 +75,7 @@ impl Tree {
     /// None of them may be past its start, or a key's older message could be the last delivered.
     pub(super) fn waiting(&self, positions: impl Fn(u32) -> Option<Position>) -> BTreeSet<u32> {
         self.below(|number| {
-            positions(number).is_some_and(|at| !is_drained(&self.nodes[&number].queue, &at))
+            positions(number).is_some_and(|at| !is_drained(self.nodes[&number].queue.log(), &at))
         })
     }
 

@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use event_listener::Event;
 
-use super::Shared;
+use super::StoreInner;
 use crate::compaction::{CompactionReport, Driver};
 use crate::error::{IoContext, Result};
-use crate::topic::Core;
+use crate::topic::TopicInner;
 
 /// How often the queues are looked at, unless an erasure deadline needs it sooner.
 const ROUND: Duration = Duration::from_secs(1);
@@ -34,7 +34,7 @@ enum Job {
 #[derive(Default)]
 pub(super) struct Threads(HashMap<Job, JoinHandle<()>>);
 
-impl Shared {
+impl StoreInner {
     fn is_wanted(&self, job: Job) -> bool {
         let number = if let Job::Compact(number) = job { number } else { 0 };
         number < self.control.config().compaction_threads
@@ -97,7 +97,7 @@ impl Shared {
                 match job {
                     Job::Sync(_) => return self.sync_due().0,
                     Job::Upkeep => _ = self.upkeep(),
-                    Job::Index => _ = self.for_each_topic(Core::update_indexes),
+                    Job::Index => _ = self.for_each_topic(TopicInner::update_indexes),
                     Job::Errands => {}
                     Job::Compact(_) => _ = self.compact(Driver::Store),
                 }
@@ -107,17 +107,17 @@ impl Shared {
         }
     }
 
-    pub(super) fn maintain(&self) -> Result<CompactionReport> {
+    pub(crate) fn maintain(&self) -> Result<CompactionReport> {
         let kept_up = self.sync_due().1.and(self.upkeep());
-        let indexed = self.for_each_topic(Core::update_indexes);
+        let indexed = self.for_each_topic(TopicInner::update_indexes);
         let compacted = self.compact(Driver::Host);
         self.show_status();
-        kept_up.and(indexed).and(self.for_each_topic(Core::update_indexes)).and(compacted)
+        kept_up.and(indexed).and(self.for_each_topic(TopicInner::update_indexes)).and(compacted)
     }
 
     fn round(&self) -> Duration {
         self.catalog
-            .cores()
+            .topics()
             .iter()
             .map(|core| core.round())
             .fold(ROUND, Duration::min)
@@ -125,8 +125,8 @@ impl Shared {
     }
 
     /// Does `work` on every topic, whatever becomes of the others, and returns the first error.
-    fn for_each_topic(&self, mut work: impl FnMut(&Core) -> Result<()>) -> Result<()> {
-        let cores = self.cores();
+    fn for_each_topic(&self, mut work: impl FnMut(&TopicInner) -> Result<()>) -> Result<()> {
+        let cores = self.topics();
         cores
             .iter()
             .take_while(|_| !self.control.is_stopping())
@@ -153,11 +153,13 @@ impl Shared {
     }
 
     fn upkeep(&self) -> Result<()> {
-        let kept_up = self.for_each_topic(Core::upkeep).and(self.dir.env.save_timeline_if_due());
+        let kept_up =
+            self.for_each_topic(TopicInner::upkeep).and(self.dir.env.save_timeline_if_due());
         self.measure_space();
         self.show_status();
-        self.control.set_erasure_due(self.catalog.cores().iter().any(|core| core.erasure_is_due()));
-        kept_up.and(self.tenant.upkeep(self))
+        self.control
+            .set_erasure_due(self.catalog.topics().iter().any(|core| core.erasure_is_due()));
+        kept_up.and(self.groups.run_maintenance())
     }
 
     /// Room comes first, and then the topics with an erasure deadline drawing near.

@@ -3,48 +3,23 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::Store;
-use super::catalog::{Catalog, TOPICS};
-use super::internal::INTERNAL;
+use super::StoreInner;
 use super::nesting::{check_outside_store, check_outside_topics};
-use super::open::{make_directories, sync_ancestors};
+use super::open::sync_ancestors;
 use crate::env::{Dir, TEMPORARY};
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::format::catalog::STORE_FILE;
 use crate::format::timeline;
 use crate::queue::BackupReport;
+use crate::topic::catalog::{Catalog, INTERNAL, TOPICS, make_directories};
 
-impl Store {
-    /// Copies the store into `dir` while it goes on working. `dir` must be outside the store's own
-    /// directory, and empty or not there.
-    /// The copy is a closed store that is all on disk: to restore it, open it.
-    ///
-    /// It holds every message that was committed before the call, and each topic is as consistent
-    /// as a [`Snapshot`](crate::Snapshot). It holds the groups too. Its queues resume far above
-    /// any offset that this store may go on to, and a position past their last message is told to
-    /// rebuild.
-    ///
-    /// On the same file system sealed segments are linked, which takes no time and no space, but
-    /// shares their blocks. Those are not read: [verify](crate::OpenOptions::verify) the copy.
-    ///
-    /// ```
-    /// # use lastword::{Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// let store = Store::open(dir.path().join("data"))?;
-    /// store.create_topic("prices", TopicConfig::default())?.put("AAPL", "190.1")?;
-    /// store.backup(dir.path().join("backup"))?;
-    ///
-    /// let restored = Store::open(dir.path().join("backup"))?;
-    /// assert!(restored.topic("prices")?.get("AAPL")?.is_some());
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// ```
-    pub fn backup(&self, dir: impl AsRef<Path>) -> Result<BackupReport> {
-        let (shared, path) = (self.shared(), dir.as_ref());
-        shared.catalog.check_open()?;
+impl StoreInner {
+    pub(crate) fn backup(&self, path: &Path) -> Result<BackupReport> {
+        self.catalog.check_open()?;
         let (env, owner) =
-            (Arc::new(shared.dir.env.elsewhere(path)), format!("backup {}", path.display()));
+            (Arc::new(self.dir.env.elsewhere(path)), format!("backup {}", path.display()));
         let target = Dir { env, path: path.into(), owner, topic: None };
-        check_outside_store(target.disk(), path, &shared.dir.path)?;
+        check_outside_store(target.disk(), path, &self.dir.path)?;
         check_outside_topics(target.disk(), path)?;
         make_directories(target.disk(), path)?;
         if !target.list()?.is_empty() {
@@ -52,7 +27,7 @@ impl Store {
             return Err(Error::new(ErrorKind::AlreadyExists, text));
         }
         // Groups go first, so that none has committed an offset that the copy lacks.
-        let catalogs = [(INTERNAL, &shared.internal), (TOPICS, &shared.catalog)];
+        let catalogs = [(INTERNAL, &*self.internal), (TOPICS, &*self.catalog)];
         let written = self.write_backup(&target, &catalogs);
         if written.is_err() {
             catalogs.iter().for_each(|(namespace, _)| _ = target.remove_tree(&draft(namespace)));
@@ -74,9 +49,9 @@ impl Store {
                 .rename(&from, &target.path.join(namespace))
                 .io_context("rename", &from)?;
         }
-        target.replace(timeline::FILE_NAME, &self.shared().dir.env.time.timeline().encode())?;
+        target.replace(timeline::FILE_NAME, &self.dir.env.time.timeline().encode())?;
         target.sync().and_then(|()| sync_ancestors(target.disk(), &target.path))?;
-        let file = *self.shared().file.lock();
+        let file = *self.file.lock();
         target.replace(STORE_FILE, &file.encode()).map(|()| report)
     }
 }

@@ -3,12 +3,11 @@
 
 use std::path::Path;
 
-use super::catalog::TOPICS;
-use super::internal::INTERNAL;
 use crate::disk::Disk;
 use crate::env::Dir;
 use crate::error::{Error, Result};
 use crate::format::catalog::{STORE_FILE, StoreFile};
+use crate::topic::catalog::{INTERNAL, TOPICS};
 
 /// Refuses a path among the topics of any store.
 pub(super) fn check_outside_topics(disk: &dyn Disk, path: &Path) -> Result<()> {

@@ -5,11 +5,9 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::catalog::{Catalog, TOPICS};
-use super::internal::{INTERNAL, Tenant};
 use super::nesting::check_outside_topics;
 use super::options::{CompactionStart, OpenMode, OpenOptions, in_force};
-use super::{Owner, Shared, Store};
+use super::{CloseGuard, StoreInner};
 use crate::compaction::Control;
 use crate::config::StoreConfig;
 use crate::disk::{Access, Disk, LOCK_LEN, LockResult};
@@ -17,15 +15,17 @@ use crate::env::{Dir, Env, Platform, Reserve};
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::format::catalog::{STORE_FILE, StoreFile};
 use crate::format::{status, timeline};
+use crate::group::GroupRegistry;
 use crate::queue::Backlog;
 use crate::sync::Mutex;
 use crate::time::TimelineOrigin;
+use crate::topic::catalog::{Catalog, INTERNAL, TOPICS, make_directories};
 
 const LOCK_FILE: &str = "lock";
 const RESERVE_FILE: &str = "reserve";
 
 impl OpenOptions {
-    pub(crate) fn open_for(&self, path: &Path, tenant: Arc<dyn Tenant>) -> Result<Store> {
+    pub(crate) fn open_inner(&self, path: &Path) -> Result<Arc<CloseGuard>> {
         let (platform, read_only) = (self.platform(), self.mode == OpenMode::ReadOnly);
         let disk = platform.disk.clone();
         let exists =
@@ -61,8 +61,9 @@ impl OpenOptions {
             control.pause();
         }
         let backlog = Arc::new(Backlog::new(config.unsynced_max_bytes));
-        let catalog = Catalog::open(&dir, TOPICS, &backlog, &control)?;
-        let internal = Catalog::open(&dir, INTERNAL, &backlog, &control)?;
+        let catalog = Arc::new(Catalog::open(&dir, TOPICS, &backlog, &control)?);
+        let internal = Arc::new(Catalog::open(&dir, INTERNAL, &backlog, &control)?);
+        let groups = GroupRegistry::new(&dir.env, &control, &catalog, &internal);
         if !read_only {
             catalog.make_directory(&dir)?;
             // On a full disk the store still opens. Whatever would grow it asks again.
@@ -70,13 +71,13 @@ impl OpenOptions {
             _ = dir.env.save_timeline_if_due();
         }
         let (file, overrides, lock) = (Mutex::new(file), self.overrides.clone(), Mutex::new(lock));
-        let shared = Shared {
+        let shared = StoreInner {
             dir,
             control,
             backlog,
             catalog,
             internal,
-            tenant,
+            groups,
             file,
             overrides,
             threads: Mutex::default(),
@@ -85,14 +86,14 @@ impl OpenOptions {
         shared.dir.env.board.open(path);
         shared.show_status();
         let shared = Arc::new(shared);
-        _ = shared.dir.env.holds.set(Arc::<Shared>::downgrade(&shared));
+        _ = shared.dir.env.holds.set(Arc::<GroupRegistry>::downgrade(&shared.groups));
         if !read_only {
             shared.measure_space();
-            _ = shared.dir.env.space.reclaimer.set(Arc::<Shared>::downgrade(&shared));
+            _ = shared.dir.env.space.reclaimer.set(Arc::<StoreInner>::downgrade(&shared));
         }
-        let store = Store(Arc::new(Owner(shared)));
-        store.shared().adjust_threads()?;
-        Ok(store)
+        let guard = Arc::new(CloseGuard(shared));
+        guard.0.adjust_threads()?;
+        Ok(guard)
     }
 }
 
@@ -144,22 +145,6 @@ pub(super) fn lock(disk: &dyn Disk, dir: &Path) -> Result<Box<dyn Any + Send + S
             ))
         }
     }
-}
-
-/// Makes a directory and any that are missing above it.
-pub(super) fn make_directories(disk: &dyn Disk, path: &Path) -> Result<()> {
-    let mut made = disk.create_dir(path);
-    if let (Err(error), Some(parent)) =
-        (&made, path.parent().filter(|parent| *parent != Path::new("")))
-        && error.kind() == io::ErrorKind::NotFound
-    {
-        make_directories(disk, parent)?;
-        made = disk.create_dir(path);
-    }
-    made.or_else(
-        |error| if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) },
-    )
-    .io_context("create", path)
 }
 
 /// Makes a new store's path durable, whoever made its directories and whenever.

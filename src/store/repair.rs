@@ -3,14 +3,13 @@
 use std::path::Path;
 
 use super::OpenOptions;
-use super::catalog::{TOPICS, topic_of, unknown};
-use super::internal::{INTERNAL, full_name};
 use super::open::{lock, no_store, store_dir};
 use crate::config::StoreConfig;
 use crate::env::{Dir, Platform, Reads};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::catalog::{STORE_FILE, StoreFile};
 use crate::time::TimelineOrigin;
+use crate::topic::catalog::{INTERNAL, TOPICS, full_name, topic_of, unknown};
 use crate::topic::{self, ManifestRepair, RepairReport, VerifyReport};
 
 /// Whether a repair changes anything.

@@ -3,18 +3,18 @@
 //! A writer who is held back does the work itself unless someone else is at it, so that it is the
 //! same with the store's threads and without them.
 
-use super::Shared;
+use super::StoreInner;
 use crate::compaction::{self, Admission, Aim, CompactionReport, Effort};
 use crate::config::TopicConfig;
 use crate::env::{Purpose, Reclaimer, Shortage};
 use crate::error::{Error, ErrorKind, Result};
 use crate::queue::Log;
 
-impl Shared {
+impl StoreInner {
     /// Tells the environment how many bytes the store's segments hold, and returns that.
     pub(super) fn measure_space(&self) -> u64 {
         let (mut stored, mut largest) = (0, TopicConfig::default().segment_bytes);
-        for core in self.cores() {
+        for core in self.topics() {
             stored += compaction::stored_bytes(&core.members());
             largest = core.config().segment_bytes.max(largest);
         }
@@ -39,7 +39,7 @@ impl Shared {
     }
 
     fn reclaim(&self, aim: Aim, report: &mut CompactionReport) -> Result<()> {
-        let families: Vec<_> = self.cores().iter().flat_map(|core| core.families()).collect();
+        let families: Vec<_> = self.topics().iter().flat_map(|core| core.families()).collect();
         let stopped = &mut || self.control.is_held();
         let done = compaction::reclaim(&families, aim, &self.control, stopped, report);
         self.measure_space();
@@ -73,7 +73,7 @@ impl Shared {
         let has_threads = self.control.config().compaction_threads != 0;
         let more = if has_threads { env.space.step() } else { env.space.ample() };
         env.errands.cancel();
-        self.cores().iter().for_each(|core| core.release_files());
+        self.topics().iter().for_each(|core| core.release_files());
         let ways: [&dyn Fn(); 4] = [
             &|| compact(Effort::Profitable, more),
             &|| self.for_each_log(Log::release_reserved),
@@ -90,12 +90,12 @@ impl Shared {
 
     /// Does `work` on each queue. Its failures are those of upkeep, which meets them again.
     fn for_each_log(&self, work: impl Fn(&Log) -> Result<()>) {
-        let members = self.cores().into_iter().flat_map(|core| core.members());
+        let members = self.topics().into_iter().flat_map(|core| core.members());
         members.for_each(|member| _ = work(&member.log));
     }
 }
 
-impl Reclaimer for Shared {
+impl Reclaimer for StoreInner {
     fn make_room(&self, shortage: Shortage) -> Result<()> {
         let (env, control) = (&self.dir.env, &self.control);
         let others_made_room = || match shortage {
@@ -116,7 +116,7 @@ impl Reclaimer for Shared {
         // Expired values are garbage only once they have tombstones. Those may have to wait for
         // room themselves, so they are written between attempts, and only on behalf of data.
         if may_compact && matches!(shortage, Shortage::Bytes(Purpose::Data, _)) {
-            self.cores().iter().for_each(|core| core.expire_all());
+            self.topics().iter().for_each(|core| core.expire_all());
             if self.measure_space() != stored && attempt().0 {
                 return Ok(());
             }

@@ -3,10 +3,10 @@
 use hashbrown::HashTable;
 
 use super::table_of;
+use crate::api::Topic;
 use crate::config::Routing;
 use crate::env::KeyHasher;
 use crate::message::{Message, MessageRef};
-use crate::topic::Topic;
 
 pub(super) struct Entries {
     hasher: KeyHasher,
@@ -16,7 +16,7 @@ pub(super) struct Entries {
 
 impl Entries {
     pub(super) fn new(topic: &Topic) -> Self {
-        let (hasher, routing) = (topic.core.dir.env.hasher, topic.config().routing);
+        let (hasher, routing) = (topic.inner.dir.env.hasher, topic.config().routing);
         Self { hasher, routing, messages: HashTable::new() }
     }
 

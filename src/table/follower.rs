@@ -11,12 +11,12 @@ use super::TableEvent;
 use super::entries::Entries;
 use super::hidden::Hidden;
 use super::origins::Origins;
+use crate::api::Topic;
 use crate::consumer::{Consumer, Polled, QueueState};
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::Message;
 use crate::queue::Checkpoint;
 use crate::sync::{Mutex, RwLock};
-use crate::topic::Topic;
 
 /// The longest wait for a message. Retention sends none, and a failure is tried again after this.
 pub(super) const ROUND: Duration = Duration::from_secs(1);

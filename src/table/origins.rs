@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use crate::api::Topic;
 use crate::error::Result;
-use crate::topic::Topic;
 
 #[derive(Default)]
 pub(super) struct Origins {
@@ -20,7 +20,7 @@ struct Origin {
 
 impl Origins {
     pub(super) fn of(topic: &Topic) -> Result<Self> {
-        let (version, queues) = (topic.core.changes(), topic.queues()?);
+        let (version, queues) = (topic.inner.changes(), topic.queues()?);
         let origins = queues.iter().map(|queue| queue.log()).map(|log| {
             (log.number, Origin { identity: log.identity, start: log.current().horizons.log_start })
         });
@@ -28,7 +28,7 @@ impl Origins {
     }
 
     pub(super) fn is_current(&self, topic: &Topic) -> bool {
-        self.version == topic.core.changes()
+        self.version == topic.inner.changes()
     }
 
     /// What tells a queue from another that had its number.

@@ -10,11 +10,11 @@ use event_listener::Event;
 use super::TableEvent;
 use super::entries::Entries;
 use super::follower::{Board, Follower, ROUND};
+use crate::api::Topic;
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::message::Message;
 use crate::queue::Checkpoint;
 use crate::sync::{AtomicBool, Mutex, Ordering};
-use crate::topic::Topic;
 
 /// A topic's table as a map in memory, which follows the topic and owns copies of its messages.
 ///
@@ -57,11 +57,11 @@ impl Topic {
         let (follower, topic) = (Mutex::new(follower), self.clone());
         let (turnstile, stopping, stopped) = Default::default();
         let shared = Arc::new(Shared { topic, board, follower, turnstile, stopping, stopped });
-        let thread = self.core.has_threads().then(|| {
+        let thread = self.inner.has_threads().then(|| {
             let shared = shared.clone();
             thread::Builder::new().name("lastword-view".into()).spawn(move || shared.follow())
         });
-        let thread = thread.transpose().io_context("start a thread for", &self.core.dir.path)?;
+        let thread = thread.transpose().io_context("start a thread for", &self.inner.dir.path)?;
         Ok(TableView { shared, thread })
     }
 }
@@ -70,7 +70,7 @@ impl TableView {
     /// The message that holds a key's value, as [`Topic::get`] gives it. It does no I/O, except
     /// to look up when a time to live began where the clock has been wrong.
     pub fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Message>> {
-        let core = &self.shared.topic.core;
+        let core = &self.shared.topic.inner;
         self.look(|entries| {
             let all = entries.of_key(key.as_ref());
             let mut live = all.filter(|it| core.is_live(it)).cloned();
@@ -86,7 +86,7 @@ impl TableView {
     /// The latest message of every live key at one moment, in no promised order. Their bytes are
     /// shared with the view.
     pub fn messages(&self) -> Result<Vec<Message>> {
-        let core = &self.shared.topic.core;
+        let core = &self.shared.topic.inner;
         self.look(|all| Ok(all.iter().filter(|it| core.is_live(it)).cloned().collect()))
     }
 
@@ -155,7 +155,7 @@ impl TableView {
 impl Shared {
     /// The work of the view's thread. It ends with the view, its topic or its store.
     fn follow(&self) {
-        let (env, stopping) = (&self.topic.core.dir.env, || self.stopping.load(Ordering::SeqCst));
+        let (env, stopping) = (&self.topic.inner.dir.env, || self.stopping.load(Ordering::SeqCst));
         while !stopping() {
             drop(self.turnstile.lock());
             let followed = self.follower.lock().follow();

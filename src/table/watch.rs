@@ -9,11 +9,11 @@ use super::TableEvent;
 use super::hidden::Hidden;
 use super::origins::Origins;
 use super::shown::{Memory, Shown};
+use crate::api::Topic;
 use crate::config::Routing;
 use crate::consumer::Consumer;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::{Message, MessageRef};
-use crate::topic::Topic;
 
 /// The most changes that are read ahead.
 const READ_AHEAD: usize = 1024;
@@ -119,7 +119,9 @@ impl WatchOptions {
                 consumer = consumer.task(crate::topic::origin(key, config.queues), config.queues);
                 Box::new(snapshot.get(key)?.map(Ok).into_iter())
             }
-            (Keys::One(key), _) => Box::new(snapshot.get_in_each_queue(key)?.into_iter().map(Ok)),
+            (Keys::One(key), _) => {
+                Box::new(snapshot.inner.get_in_each_queue(key)?.into_iter().map(Ok))
+            }
             (Keys::Prefix(prefix), _) => Box::new(snapshot.scan().prefix(prefix)),
         };
         // A message does not say what tag its key had before, and the one that did may be gone.
@@ -164,7 +166,7 @@ impl Watch {
         if let Some(change) = self.changes.pop_front() {
             return Ok(Some(change));
         }
-        let env = self.consumer.topic().core.dir.env.clone();
+        let env = self.consumer.topic().inner.dir.env.clone();
         let deadline = env.deadline(timeout);
         loop {
             if self.hidden.may_be_live(self.consumer.topic()) {
@@ -220,7 +222,7 @@ impl Watch {
     /// Fails the watch for good.
     fn lose(&mut self, why: &str) -> Error {
         let text = format_args!("{why}; rebuild from the beginning");
-        let error = self.consumer.topic().core.dir.error(ErrorKind::PositionLost, text);
+        let error = self.consumer.topic().inner.dir.error(ErrorKind::PositionLost, text);
         self.phase = Phase::Broken(error.clone());
         error
     }

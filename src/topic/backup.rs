@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use super::{Core, queue_dir};
+use super::{TopicInner, queue_dir};
 use crate::env::Dir;
 use crate::error::{IoContext, Result};
 use crate::format::catalog::{TOPIC_COPY, TOPIC_FILE};
 use crate::queue::{BackupReport, Growth};
 
-impl Core {
+impl TopicInner {
     /// Makes `dir` a copy in which the queues fit together as they do in a snapshot.
     pub(crate) fn back_up(&self, dir: &Dir, report: &mut BackupReport) -> Result<()> {
         let (layout, images) = self.consistently(|layout| {

@@ -1,6 +1,6 @@
 //! Conditional writes: testing a batch's conditions, and saying what a failed one met.
 
-use super::Core;
+use super::TopicInner;
 use super::layout::Layout;
 use super::write::Caller;
 use crate::error::{Conflict, Error, ErrorDetail, ErrorKind, Outcome, Result};
@@ -10,7 +10,7 @@ use crate::queue::Written;
 /// The test that an append runs under its lock.
 pub(super) type Allowed<'a> = &'a mut dyn FnMut() -> Result<()>;
 
-impl Core {
+impl TopicInner {
     /// Has `write` append `messages` to queue `index`, if their conditions hold.
     pub(super) fn write_if_met(
         &self,

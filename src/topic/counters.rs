@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Topic;
+use super::TopicInner;
 use super::stats::{erasure_lag, overdue, overdue_since, set_aside};
 use super::status::Writer;
 use crate::compaction::{Assessment, Member};
@@ -25,29 +25,17 @@ pub struct QueueCounters {
     pub messages: u64,
     /// The bytes of its segments.
     pub bytes: u64,
-    /// About how many of them were garbage when the compactor, or [`Topic::stats`], last looked.
+    /// About how many of them were garbage when the compactor, or [`Topic::stats`](crate::Topic::stats), last looked.
     pub garbage_bytes: u64,
-    /// Whether something is wrong with it or with its background work. [`Topic::stats`] says what.
+    /// Whether something is wrong with it or with its background work. [`Topic::stats`](crate::Topic::stats) says what.
     pub failing: bool,
     /// How long ago a deadline of `max.compaction.lag.ms` passed, if one was missed.
     pub overdue: Option<Duration>,
 }
 
-impl Topic {
-    /// The counters of its queues, in order of number. Unlike [`stats`](Self::stats), this does
-    /// not go through the key index, so its cost does not grow with the number of keys.
-    ///
-    /// ```
-    /// # use lastword::{Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
-    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
-    /// topic.put("AAPL", "190.1")?;
-    /// assert_eq!(topic.counters()?[0].end, 1);
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// ```
-    pub fn counters(&self) -> Result<Vec<QueueCounters>> {
-        let (layout, writer) = (self.core.layout()?, Writer::of(&self.core));
+impl TopicInner {
+    pub(crate) fn counters(&self) -> Result<Vec<QueueCounters>> {
+        let (layout, writer) = (self.layout()?, Writer::of(self));
         let each = layout.members.iter().map(|member| (member.log.number, count(member, &writer)));
         let mut all: BTreeMap<_, _> = each.collect();
         for family in layout.current_families().iter() {

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use super::Core;
+use super::TopicInner;
 use super::schedule::Schedule;
 use crate::config::TopicConfig;
 use crate::error::{Error, ErrorKind, Result};
@@ -20,7 +20,7 @@ pub(super) struct Progress {
     queues: HashMap<u64, Schedule>,
 }
 
-impl Core {
+impl TopicInner {
     /// Appends a tombstone for each key whose latest message is in `log` and has expired.
     pub(super) fn expire(&self, log: &Log) -> Result<()> {
         let (mut progress, cuts) = (self.expiry.lock(), self.context.cuts.load(Ordering::SeqCst));

@@ -10,7 +10,7 @@ use crate::error::Error;
 use crate::format::catalog::TopicFile;
 
 /// Queues are named by their places in the list of nodes. Under key routing that is their number.
-pub(super) struct Layout {
+pub(crate) struct Layout {
     pub file: TopicFile,
     pub members: Vec<Arc<Member>>,
     pub sealed: Vec<bool>,
@@ -49,7 +49,7 @@ impl Layout {
     }
 
     #[inline]
-    pub(super) fn is_keyed(&self) -> bool {
+    pub(crate) fn is_keyed(&self) -> bool {
         self.file.config.routing == Routing::Key
     }
 
@@ -60,7 +60,7 @@ impl Layout {
     }
 
     #[inline]
-    pub(super) fn index_of(&self, number: u32) -> Option<usize> {
+    pub(crate) fn index_of(&self, number: u32) -> Option<usize> {
         self.file.nodes.binary_search_by_key(&number, |node| node.number).ok()
     }
 
@@ -80,7 +80,7 @@ impl Layout {
 
     /// The key's point in the hash space, or 0 where the key does not decide its queue.
     #[inline]
-    pub(super) fn point(&self, key: &[u8]) -> u64 {
+    pub(crate) fn point(&self, key: &[u8]) -> u64 {
         if self.members.len() == 1 || !self.is_keyed() {
             0
         } else {
@@ -90,7 +90,7 @@ impl Layout {
 
     /// Under key routing, the open queue that owns a point.
     #[inline]
-    pub(super) fn owner(&self, point: u64) -> usize {
+    pub(crate) fn owner(&self, point: u64) -> usize {
         self.open[self.open.partition_point(|(start, _)| *start <= point) - 1].1
     }
 
@@ -108,7 +108,7 @@ impl Layout {
     }
 
     /// The queues that a queue was made from, at any remove.
-    pub(super) fn ancestors(&self, index: usize) -> BTreeSet<usize> {
+    pub(crate) fn ancestors(&self, index: usize) -> BTreeSet<usize> {
         let (mut found, mut left) = (BTreeSet::new(), vec![index]);
         while let Some(index) = left.pop() {
             let parents = self.file.nodes[index].parents.iter().map(|parent| *parent as usize);
@@ -118,7 +118,7 @@ impl Layout {
     }
 
     /// The queues that were made from a queue, at any remove.
-    pub(super) fn descendants(&self, index: usize) -> BTreeSet<usize> {
+    pub(crate) fn descendants(&self, index: usize) -> BTreeSet<usize> {
         let mut found = BTreeSet::new();
         let later = if self.sealed[index] { &self.file.nodes[index..] } else { &[] };
         for node in later {

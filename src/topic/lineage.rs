@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::layout::Layout;
-use super::{Core, open_queue, queue_dir};
+use super::{TopicInner, open_queue, queue_dir};
 use crate::compaction::Member;
 use crate::config::MAX_OPEN_QUEUES;
 use crate::env::{Dir, TEMPORARY};
@@ -64,7 +64,7 @@ pub(super) fn remove_leftovers(dir: &Dir, file: &TopicFile) -> Result<()> {
     Ok(())
 }
 
-impl Core {
+impl TopicInner {
     pub(crate) fn lineage(&self) -> Result<Vec<QueueLineage>> {
         let layout = self.layout()?;
         let describe = |node: &QueueNode| {
@@ -106,7 +106,7 @@ impl Core {
         layout.index_of(number).map_or(0, |index| layout.file.nodes[index].first_offset)
     }
 
-    pub(super) fn find_queue(&self, layout: &Layout, number: u32) -> Result<usize> {
+    pub(crate) fn find_queue(&self, layout: &Layout, number: u32) -> Result<usize> {
         layout.index_of(number).ok_or_else(|| {
             self.dir.error(ErrorKind::NotFound, format_args!("it has no queue {number}"))
         })

@@ -1,6 +1,6 @@
 //! The latest message of a key, through a topic's lineage.
 
-use super::Core;
+use super::TopicInner;
 use super::layout::Layout;
 use crate::error::{Error, Result};
 use crate::index::FoundRecord;
@@ -39,7 +39,7 @@ impl Layout {
     }
 }
 
-impl Core {
+impl TopicInner {
     /// The key's value in the topic's table, by what `find` gives from each queue.
     #[inline]
     pub(super) fn value(

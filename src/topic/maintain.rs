@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 use std::time::Duration;
 
-use super::Core;
+use super::TopicInner;
 use super::layout::Layout;
 use crate::compaction::{
     self, Aim, Chore, CompactionProgress, CompactionReport, Driver, Effort, Member,
@@ -25,7 +25,7 @@ fn release_files(log: &Log, inherits: bool) -> Result<()> {
     swept.and(if inherits { Ok(()) } else { compaction::apply_retention(log) })
 }
 
-impl Core {
+impl TopicInner {
     /// The part of upkeep that frees space and needs none. Upkeep meets and shows any failure.
     pub(crate) fn release_files(&self) {
         let Ok(layout) = self.layout() else { return };
@@ -47,7 +47,7 @@ impl Core {
 
     /// Drops all below `offset` in one of its queues. While space is low, that also frees the
     /// trimmed front of a segment, whose failure shows in the queue's health.
-    pub(super) fn trim(&self, member: &std::sync::Arc<Member>, offset: u64) -> Result<()> {
+    pub(crate) fn trim(&self, member: &std::sync::Arc<Member>, offset: u64) -> Result<()> {
         member.log.trim(offset)?;
         if self.dir.env.is_space_low() {
             let pace = &mut |_| self.control.check(std::slice::from_ref(member), false);
@@ -77,7 +77,7 @@ impl Core {
     }
 
     /// For each queue, whether an ancestor still holds messages.
-    pub(super) fn inherits(layout: &Layout) -> Vec<bool> {
+    pub(crate) fn inherits(layout: &Layout) -> Vec<bool> {
         layout.inherits(|index| {
             layout.members[index].log.offsets().is_ok_and(|offsets| {
                 offsets.start >= offsets.written

@@ -2,17 +2,15 @@
 
 use std::ops::Range;
 
+use super::TopicInner;
 use super::layout::Layout;
-use super::{Core, Topic};
 use crate::error::{ErrorKind, Result};
 use crate::format::catalog::QueueNode;
 use crate::format::lineage::{self, LineageEntry};
 
-impl Topic {
-    /// Its splits and merges as versioned, checksummed bytes, for another replica to
-    /// [apply](Self::apply_lineage).
-    pub fn export_lineage(&self) -> Result<Vec<u8>> {
-        let layout = self.core.layout()?;
+impl TopicInner {
+    pub(crate) fn export_lineage(&self) -> Result<Vec<u8>> {
+        let layout = self.layout()?;
         let describe = |(index, node): (usize, &QueueNode)| {
             let QueueNode { first_offset, key_range: keys, parents, .. } = node.clone();
             let last = || layout.members[index].log.end_of_epoch(u32::MAX);
@@ -25,43 +23,20 @@ impl Topic {
         Ok(lineage::encode(self.id(), &nodes.map(describe).collect::<Result<Vec<_>>>()?))
     }
 
-    /// Repeats another replica's splits and merges, in order, for as long as the queues that they
-    /// seal are whole here. Those must follow or be passive, and their children begin passive.
-    ///
-    /// It returns the queues that must catch up before the next step: call it again once they
-    /// have. If there are none, all of the lineage is here.
-    ///
-    /// ```
-    /// # use lastword::{Store, TopicConfig, TopicId};
-    /// # let dir = tempfile::tempdir()?;
-    /// let config = TopicConfig::default().id(Some(TopicId(7)));
-    /// let open = |name| Store::open(dir.path().join(name))?.create_topic("prices", config);
-    /// let (leader, follower) = (open("east")?, open("west")?);
-    /// leader.queue(0)?.replica().lead(1)?;
-    /// follower.queue(0)?.replica().follow(1)?;
-    ///
-    /// leader.split(0)?;
-    /// let awaited = follower.apply_lineage(&leader.export_lineage()?)?;
-    /// assert!(awaited.is_empty() && follower.queues()?.len() == 3);
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// ```
-    pub fn apply_lineage(&self, bytes: &[u8]) -> Result<Vec<u32>> {
-        let core = &self.core;
+    pub(crate) fn apply_lineage(&self, bytes: &[u8]) -> Result<Vec<u32>> {
         let (id, queues) = lineage::decode(bytes)
-            .map_err(|fault| fault.to_input_error("lineage").context(&core.dir.owner))?;
+            .map_err(|fault| fault.to_input_error("lineage").context(&self.dir.owner))?;
         if id != self.id() {
             let text = format_args!("the lineage is that of id {id}, and its id is {}", self.id());
-            return Err(core.refuse(text));
+            return Err(self.refuse(text));
         }
         loop {
-            if let Some(awaited) = core.take_step(&queues)? {
+            if let Some(awaited) = self.take_step(&queues)? {
                 return Ok(awaited);
             }
         }
     }
-}
 
-impl Core {
     /// Makes the next split or merge of `queues`, or else returns the queues that it waits for.
     fn take_step(&self, queues: &[LineageEntry]) -> Result<Option<Vec<u32>>> {
         let (mut doubt, layout) = self.begin_change()?;

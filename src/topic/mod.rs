@@ -1,7 +1,7 @@
 //! A topic: routing, the lineage of its queues, and its table.
 
-mod api;
 mod backup;
+pub(crate) mod catalog;
 mod conditions;
 mod counters;
 mod expiry;
@@ -12,9 +12,7 @@ mod maintain;
 mod mirror;
 mod observe;
 mod producers;
-mod queue;
 mod repair;
-mod replica;
 mod routing;
 mod scan;
 mod schedule;
@@ -28,18 +26,19 @@ use std::sync::Arc;
 use crossbeam_utils::atomic::AtomicCell;
 use event_listener::Event;
 
-pub use api::Topic;
+pub(crate) use catalog::Catalog;
 pub use counters::QueueCounters;
+pub(crate) use layout::Layout;
 pub use lineage::QueueLineage;
-pub use queue::Queue;
 pub use repair::{ManifestRepair, RepairReport, VerifyReport};
 pub(crate) use repair::{repair, verify};
-pub use replica::{Install, Replica};
 pub(crate) use routing::origin;
-pub use scan::{Page, Scan};
-pub use snapshot::Snapshot;
+pub use scan::Page;
+pub(crate) use scan::TableScanner;
+pub(crate) use snapshot::SnapshotInner;
 pub use stats::{CompactionState, Overdue, QueueStats, SegmentStats};
 pub use write::Appended;
+pub(crate) use write::Caller;
 
 use crate::compaction::{Control, Member};
 use crate::config::{Properties, Routing, TopicConfig, TopicId, check_properties};
@@ -48,15 +47,14 @@ use crate::error::{Error, ErrorKind, Outcome, Result};
 use crate::format::catalog::{QueueNode, TOPIC_COPY, TOPIC_FILE, TopicFile};
 use crate::queue::{Backlog, Context, Log};
 use crate::sync::{AtomicU64, Mutex, MutexGuard, Ordering, RwLock};
-use layout::Layout;
 
-/// A topic as the store and its threads have it. Users have a [`Topic`], which keeps the store open.
-pub(crate) struct Core {
+/// A topic as the store and its threads have it. Users have a [`Topic`](crate::Topic), which keeps the store open.
+pub(crate) struct TopicInner {
     pub name: String,
     pub dir: Dir,
     context: Arc<Context>,
     control: Arc<Control>,
-    layout: RwLock<Arc<Layout>>,
+    pub layout: RwLock<Arc<Layout>>,
     /// Held while the topic's manifest changes. It holds the error of a commit whose outcome is
     /// unknown, until the manifest is again known to be the one in memory.
     changing: Mutex<Option<Error>>,
@@ -102,7 +100,7 @@ fn save_copy(dir: &Dir, file: &TopicFile) {
     }
 }
 
-impl Core {
+impl TopicInner {
     /// Fills a new directory with an empty topic.
     pub(crate) fn create(
         dir: &Dir,
@@ -189,7 +187,7 @@ impl Core {
     }
 
     #[inline]
-    fn layout(&self) -> Result<Arc<Layout>> {
+    pub(crate) fn layout(&self) -> Result<Arc<Layout>> {
         let layout = self.layout.read();
         layout.fault.clone().map_or_else(|| Ok(layout.clone()), Err)
     }
@@ -212,6 +210,16 @@ impl Core {
     /// Its queues, in order of number. None once it is closed.
     pub(crate) fn members(&self) -> Vec<Arc<Member>> {
         self.layout.read().members.clone()
+    }
+
+    pub(crate) fn queue(&self, number: u32) -> Result<Arc<Member>> {
+        let layout = self.layout()?;
+        Ok(layout.members[self.find_queue(&layout, number)?].clone())
+    }
+
+    /// Its queues' logs, in order of number.
+    pub(crate) fn logs(&self) -> Result<Vec<Arc<Log>>> {
+        Ok(self.layout()?.members.iter().map(|member| member.log.clone()).collect())
     }
 
     /// The right to change the manifest, once what is on disk is known to be what is in memory.

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use super::layout::Layout;
-use super::{Core, open_queue};
+use super::{TopicInner, open_queue};
 use crate::compaction::Member;
 use crate::error::{ErrorKind, Result};
 use crate::format::catalog::{QueueNode, TOPIC_FILE, TopicFile};
 use crate::queue::MAX_TRIES;
 use crate::sync::Ordering;
 
-impl Core {
+impl TopicInner {
     pub(crate) fn refresh(&self) -> Result<()> {
         if !self.dir.env.read_only {
             return self.layout().map(drop);

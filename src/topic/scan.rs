@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use super::snapshot::Frozen;
+use super::snapshot::SnapshotInner;
 use crate::compaction::dedup::{Budget, Cores, Dedup};
 use crate::error::Result;
 use crate::format::record::Record;
@@ -20,10 +20,8 @@ const PAGE_BYTES: u64 = 128 << 10;
 const PAGE_MESSAGES: usize = 1024;
 const SURVEY_MEMORY: u64 = 32 << 20;
 
-/// An iterator over a table's messages. After an error it yields nothing more.
-#[must_use = "a scan does nothing until it is iterated"]
-pub struct Scan {
-    frozen: Arc<Frozen>,
+pub(crate) struct TableScanner {
+    frozen: Arc<SnapshotInner>,
     prefix: Vec<u8>,
     /// The families still to be read, and the one that is being read.
     families: VecDeque<Vec<usize>>,
@@ -32,7 +30,7 @@ pub struct Scan {
     taken: usize,
 }
 
-/// One or more of a [`Scan`]'s messages, from [`Scan::pages`].
+/// One or more of a [`Scan`](crate::Scan)'s messages, from [`Scan::pages`](crate::Scan::pages).
 #[derive(Clone, Debug)]
 pub struct Page(Messages);
 
@@ -73,8 +71,8 @@ enum Judge {
     Survey(Dedup, usize),
 }
 
-impl Scan {
-    pub(super) fn new(frozen: Arc<Frozen>) -> Self {
+impl TableScanner {
+    pub(crate) fn new(frozen: Arc<SnapshotInner>) -> Self {
         let families = frozen
             .layout
             .families(|index| frozen.pins[index].view.version.segments.is_empty())
@@ -89,35 +87,14 @@ impl Scan {
         }
     }
 
-    /// Limits it to keys that start with `prefix`.
-    pub fn prefix(mut self, prefix: impl AsRef<[u8]>) -> Self {
+    pub(crate) fn prefix(mut self, prefix: impl AsRef<[u8]>) -> Self {
         self.prefix = prefix.as_ref().to_vec();
         self
     }
 
-    /// The same messages in pages. Going through a page borrows, which is faster than taking a
-    /// handle on each message.
-    ///
-    /// ```
-    /// # use lastword::{Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
-    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
-    /// topic.put("AAPL", "190.1")?;
-    /// let mut bytes = 0;
-    /// for page in topic.snapshot()?.scan().pages() {
-    ///     for message in &page? {
-    ///         bytes += message.value().map_or(0, <[u8]>::len);
-    ///     }
-    /// }
-    /// assert_eq!(bytes, 5);
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// ```
-    pub fn pages(mut self) -> impl Iterator<Item = Result<Page>> + Send {
-        std::iter::from_fn(move || {
-            let filled = self.fill().transpose()?;
-            Some(filled.map(|()| Page(std::mem::take(&mut self.page).skip(self.taken))))
-        })
+    pub(crate) fn next_page(&mut self) -> Option<Result<Page>> {
+        let filled = self.fill().transpose()?;
+        Some(filled.map(|()| Page(std::mem::take(&mut self.page).skip(self.taken))))
     }
 
     /// Makes sure that the page has a message left. `None` at the end.
@@ -160,7 +137,7 @@ impl Scan {
     }
 }
 
-impl Iterator for Scan {
+impl Iterator for TableScanner {
     type Item = Result<Message>;
 
     #[inline]
@@ -175,7 +152,7 @@ impl Iterator for Scan {
 
 impl Reading {
     /// Some more of the current segment, which may have nothing live. `None` at the family's end.
-    fn next_page(&mut self, frozen: &Frozen, prefix: &[u8]) -> Result<Option<Messages>> {
+    fn next_page(&mut self, frozen: &SnapshotInner, prefix: &[u8]) -> Result<Option<Messages>> {
         let (Pin { log, view }, segment) = loop {
             let Some(pin) = self.queues.get(self.queue).map(|index| &frozen.pins[*index]) else {
                 return Ok(None);
@@ -243,7 +220,7 @@ impl Reading {
     }
 
     /// Makes sure that the judge can speak of the current segment.
-    fn prepare_judge(&mut self, frozen: &Frozen) -> Result<()> {
+    fn prepare_judge(&mut self, frozen: &SnapshotInner) -> Result<()> {
         if !matches!(&self.judge, Judge::Index(sets) if sets.is_empty()) {
             return Ok(());
         }
@@ -286,12 +263,6 @@ impl Judge {
     }
 }
 
-impl std::fmt::Debug for Scan {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Scan").field("topic", &self.frozen.topic.name()).finish_non_exhaustive()
-    }
-}
-
 #[cfg(test)]
 #[cfg(feature = "sim")]
 mod tests {
@@ -305,7 +276,7 @@ mod tests {
     /// The offset of each live key by a scan, and whether that needed a survey.
     fn scan(topic: &Topic) -> (BTreeMap<Vec<u8>, u64>, bool) {
         let (mut scan, mut found, mut surveyed) =
-            (topic.snapshot().unwrap().scan(), BTreeMap::new(), false);
+            (TableScanner::new(topic.snapshot().unwrap().inner), BTreeMap::new(), false);
         while let Some(message) = scan.next().transpose().unwrap() {
             assert_eq!(found.insert(message.key().unwrap().to_vec(), message.offset()), None);
             surveyed |= matches!(scan.reading, Some(Reading { judge: Judge::Survey(..), .. }));

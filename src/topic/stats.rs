@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Core;
+use super::TopicInner;
 use super::layout::Layout;
 use super::status::Writer;
 use crate::compaction::{self, Assessment, CompactionReport, Member};
@@ -123,7 +123,7 @@ pub enum CompactionState {
     HeldByGroup,
 }
 
-impl Core {
+impl TopicInner {
     /// The statistics of queue `only`, or of all.
     pub(crate) fn stats(&self, only: Option<u32>) -> Result<Vec<QueueStats>> {
         let (layout, writer) = (self.layout()?, Writer::of(self));

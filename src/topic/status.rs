@@ -1,6 +1,6 @@
 //! What a topic's files do not say, and only the process that writes it knows.
 
-use super::Core;
+use super::TopicInner;
 use crate::compaction::Member;
 use crate::format::status::{QueueReport, WriterStatus};
 
@@ -12,7 +12,7 @@ pub(super) enum Writer {
 }
 
 impl Writer {
-    pub(super) fn of(topic: &Core) -> Self {
+    pub(super) fn of(topic: &TopicInner) -> Self {
         let env = &topic.dir.env;
         if env.read_only {
             return env.writers_status().map_or(Self::Absent, Self::Another);
@@ -59,7 +59,7 @@ fn own_note(member: &Member) -> QueueReport {
     }
 }
 
-impl Core {
+impl TopicInner {
     /// The notes on those of its queues that something holds back.
     pub(crate) fn notes(&self) -> impl Iterator<Item = (u64, QueueReport)> + use<> {
         let notes = self.members().into_iter().map(|it| (it.log.identity, own_note(&it)));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::Core;
+use super::TopicInner;
 use super::conditions::Allowed;
 use super::layout::Layout;
 use crate::config::{Durability, TopicConfig};
@@ -23,7 +23,7 @@ pub struct Appended {
 
 /// Whether the caller of an append is going to block until it is acknowledged.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Caller {
+pub(crate) enum Caller {
     Blocks,
     Pipelines,
 }
@@ -31,15 +31,15 @@ pub(super) enum Caller {
 impl Pending {
     /// Waits for the acknowledgement, and says where the first message is.
     #[inline]
-    pub(super) fn acknowledged(&self) -> Result<Appended> {
+    pub(crate) fn acknowledged(&self) -> Result<Appended> {
         self.wait().map(|()| Appended { queue: self.queue(), offset: self.offsets().start })
     }
 }
 
-impl Core {
+impl TopicInner {
     /// Writes one atomic batch to the queue that its keys belong to. `named` is the queue that the
     /// caller chose, which must own those keys, or have owned them.
-    pub(super) fn submit(
+    pub(crate) fn submit(
         &self,
         named: Option<&Log>,
         messages: &[NewMessage<'_>],
@@ -80,7 +80,7 @@ impl Core {
 
     /// Appends to a queue that takes any key, and waits for the acknowledgement. There is nothing
     /// to route, so unless the queue turns out to be sealed, no shared count is touched.
-    pub(super) fn append_unrouted(
+    pub(crate) fn append_unrouted(
         &self,
         log: &Arc<Log>,
         messages: &[NewMessage<'_>],
@@ -152,14 +152,14 @@ impl Core {
 
     /// The place of a handle's queue, unless that queue was dropped.
     #[inline]
-    pub(super) fn index_of_log(&self, layout: &Layout, log: &Log) -> Result<usize> {
+    pub(crate) fn index_of_log(&self, layout: &Layout, log: &Log) -> Result<usize> {
         let index = layout
             .index_of(log.number)
             .filter(|index| layout.file.nodes[*index].queue_id == log.identity);
         index.ok_or_else(|| log.dir.error(ErrorKind::NotFound, "it was dropped"))
     }
 
-    pub(super) fn needs_a_queue(&self) -> Error {
+    pub(crate) fn needs_a_queue(&self) -> Error {
         self.refuse("its routing is manual, so the caller must pick the queue")
     }
 
@@ -168,7 +168,7 @@ impl Core {
     }
 
     /// Writes a batch for the whole topic, queue by queue, and then waits for all of it.
-    pub(super) fn append_batch(&self, messages: &[NewMessage<'_>]) -> Result<Vec<Appended>> {
+    pub(crate) fn append_batch(&self, messages: &[NewMessage<'_>]) -> Result<Vec<Appended>> {
         let layout = self.layout()?;
         if messages.is_empty() {
             return Ok(Vec::new());

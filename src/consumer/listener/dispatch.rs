@@ -101,7 +101,7 @@ fn closed() -> Error {
 
 impl Shared {
     pub(super) fn new(consumer: Consumer, handler: Handler, permits: usize) -> Self {
-        let env = consumer.topic().core.dir.env.clone();
+        let env = consumer.topic().inner.dir.env.clone();
         let state = Mutex::new(State {
             consumer: Some(consumer),
             window: Window::new(permits),

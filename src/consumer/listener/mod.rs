@@ -117,7 +117,7 @@ impl ListenerOptions {
         }
         let mut consumer = self.consumer.open()?;
         consumer.listened_to = true;
-        let path = consumer.topic().core.dir.path.clone();
+        let path = consumer.topic().inner.dir.path.clone();
         let shared = Arc::new(Shared::new(consumer, self.handler, self.permits));
         let dispatcher = Dispatcher { shared: shared.clone(), executor, on_error: self.on_error };
         let thread = std::thread::Builder::new().name("lastword-listener".into());

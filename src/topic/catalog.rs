@@ -6,18 +6,21 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
-use super::internal::full_name;
+use super::TopicInner;
 use crate::compaction::Control;
 use crate::config::{Properties, TopicConfig, check_properties};
+use crate::disk::Disk;
 use crate::env::{Dir, TEMPORARY};
 use crate::error::{Error, ErrorKind, IoContext, Outcome, Result};
 use crate::queue::Backlog;
 use crate::sync::{Mutex, RwLock};
-use crate::topic::Core;
 
-pub(super) const TOPICS: &str = "topics";
+pub(crate) const TOPICS: &str = "topics";
+/// The directory of the engine's own topics. It is made with the first of them.
+pub(crate) const INTERNAL: &str = "internal";
 const MAX_NAME: usize = 249;
 /// With a dot and the longest name, it makes the longest file name that is portable.
 const TAG_DIGITS: usize = 5;
@@ -37,10 +40,10 @@ pub(crate) struct Catalog {
 struct Entry {
     directory: String,
     /// The topic, or why it would not open.
-    opened: Result<Arc<Core>>,
+    opened: Result<Arc<TopicInner>>,
 }
 
-pub(super) fn check_name(name: &str) -> Result<()> {
+pub(crate) fn check_name(name: &str) -> Result<()> {
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
     if (1..=MAX_NAME).contains(&name.len())
         && name.bytes().all(allowed)
@@ -54,12 +57,12 @@ pub(super) fn check_name(name: &str) -> Result<()> {
     )))
 }
 
-pub(super) fn unknown(name: &str) -> Error {
+pub(crate) fn unknown(name: &str) -> Error {
     Error::new(ErrorKind::NotFound, format!("there is no topic {name:?}"))
 }
 
 /// The name of the topic that a directory holds.
-pub(super) fn topic_of(directory: &str) -> Option<&str> {
+pub(crate) fn topic_of(directory: &str) -> Option<&str> {
     let (name, tag) = directory.rsplit_once('.')?;
     (tag.len() == TAG_DIGITS
         && tag.bytes().all(|byte| byte.is_ascii_hexdigit())
@@ -67,9 +70,31 @@ pub(super) fn topic_of(directory: &str) -> Option<&str> {
     .then_some(name)
 }
 
+/// What errors, `verify` and `repair` call a topic of the directory `namespace`. No user's topic
+/// has a slash in its name.
+pub(crate) fn full_name(namespace: &str, name: &str) -> String {
+    if namespace == INTERNAL { format!("{INTERNAL}/{name}") } else { name.into() }
+}
+
+/// Makes a directory and any that are missing above it.
+pub(crate) fn make_directories(disk: &dyn Disk, path: &Path) -> Result<()> {
+    let mut made = disk.create_dir(path);
+    if let (Err(error), Some(parent)) =
+        (&made, path.parent().filter(|parent| *parent != Path::new("")))
+        && error.kind() == io::ErrorKind::NotFound
+    {
+        make_directories(disk, parent)?;
+        made = disk.create_dir(path);
+    }
+    made.or_else(
+        |error| if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) },
+    )
+    .io_context("create", path)
+}
+
 impl Catalog {
     /// Opens the topics in the store's directory `namespace`, which need not be there.
-    pub(super) fn open(
+    pub(crate) fn open(
         store: &Dir,
         namespace: &'static str,
         backlog: &Arc<Backlog>,
@@ -109,10 +134,10 @@ impl Catalog {
     }
 
     /// Makes its directory durably, unless that has topics and so is there already.
-    pub(super) fn make_directory(&self, store: &Dir) -> Result<()> {
+    pub(crate) fn make_directory(&self, store: &Dir) -> Result<()> {
         let _changing = self.changing.lock();
         if self.with_topics(BTreeMap::is_empty)? {
-            super::open::make_directories(store.disk(), &self.dir.path)?;
+            make_directories(store.disk(), &self.dir.path)?;
             store.sync()?;
         }
         Ok(())
@@ -122,8 +147,8 @@ impl Catalog {
         self.dir.of_topic(&full_name(self.namespace, name), directory)
     }
 
-    fn open_topic(&self, name: &str, directory: &str) -> Result<Arc<Core>> {
-        Core::open(self.topic_dir(name, directory), name, &self.backlog, &self.control)
+    fn open_topic(&self, name: &str, directory: &str) -> Result<Arc<TopicInner>> {
+        TopicInner::open(self.topic_dir(name, directory), name, &self.backlog, &self.control)
             .inspect_err(|error| tracing::error!(%error, "a topic will not open"))
     }
 
@@ -145,12 +170,12 @@ impl Catalog {
 
     /// The topic as it was last opened. Unlike [`get`](Self::get) it never waits for a deletion,
     /// which waits for the compactor, so it can be called under a lock that the compactor takes.
-    pub(crate) fn find(&self, name: &str) -> Result<Arc<Core>> {
+    pub(crate) fn find(&self, name: &str) -> Result<Arc<TopicInner>> {
         self.entry(name)?.opened
     }
 
     /// The topic. One that the system kept from opening is tried again.
-    pub(crate) fn get(&self, name: &str) -> Result<Arc<Core>> {
+    pub(crate) fn get(&self, name: &str) -> Result<Arc<TopicInner>> {
         let may_pass = |entry: &Entry| {
             let kind = entry.opened.as_ref().err().map(Error::kind);
             matches!(kind, Some(ErrorKind::Io | ErrorKind::DiskFull)) && !self.dir.env.read_only
@@ -166,7 +191,7 @@ impl Catalog {
 
     /// Makes a topic's entry say what is durable under the name `directory`, which a rename may or
     /// may not have changed. Until that is known the topic is listed, but takes nothing.
-    fn load(&self, name: &str, directory: String) -> Result<Arc<Core>> {
+    fn load(&self, name: &str, directory: String) -> Result<Arc<TopicInner>> {
         let opened = self.dir.sync().and_then(|()| match self.topic_dir(name, &directory).list() {
             Err(error) if error.io_kind() == Some(io::ErrorKind::NotFound) => Err(unknown(name)),
             listed => listed.and_then(|_| self.open_topic(name, &directory)),
@@ -185,7 +210,7 @@ impl Catalog {
     }
 
     /// The topics that are open.
-    pub(crate) fn cores(&self) -> Vec<Arc<Core>> {
+    pub(crate) fn topics(&self) -> Vec<Arc<TopicInner>> {
         self.with_topics(|topics| {
             topics.values().filter_map(|entry| entry.opened.clone().ok()).collect()
         })
@@ -197,7 +222,7 @@ impl Catalog {
         name: &str,
         config: TopicConfig,
         properties: Properties,
-    ) -> Result<Arc<Core>> {
+    ) -> Result<Arc<TopicInner>> {
         self.dir.env.check_writable()?;
         check_name(name)?;
         config.validate()?;
@@ -209,7 +234,7 @@ impl Catalog {
                 format!("there already is a topic {name:?}"),
             ));
         }
-        if let Some(twin) = self.cores().iter().find(|core| Some(core.id()) == config.id) {
+        if let Some(twin) = self.topics().iter().find(|core| Some(core.id()) == config.id) {
             return Err(Error::new(
                 ErrorKind::AlreadyExists,
                 format!("topic {:?} already has the id {}", twin.name, twin.id()),
@@ -222,7 +247,7 @@ impl Catalog {
             .disk()
             .create_dir(&dir.path)
             .io_context("create", &dir.path)
-            .and_then(|()| Core::create(&dir, name, config, properties));
+            .and_then(|()| TopicInner::create(&dir, name, config, properties));
         built
             .map_err(|error| error.with_outcome(Outcome::NotWritten))
             .inspect_err(|_| self.discard(&draft))?;
@@ -284,7 +309,7 @@ impl Catalog {
     }
 
     /// Closes every topic, and returns the first error.
-    pub(super) fn close(&self) -> Result<()> {
+    pub(crate) fn close(&self) -> Result<()> {
         let _changing = self.changing.lock();
         let topics = self.topics.write().take().unwrap_or_default();
         topics

@@ -1,14 +1,10 @@
 //! Moving a group's offsets from outside.
 
-use super::Group;
-use super::journal::replacement;
-use super::registry::offset;
-use crate::consumer::Seek;
-use crate::consumer::tree::Tree;
+use super::Seek;
+use super::tree::Tree;
+use crate::api::{Group, Topic};
 use crate::error::Result;
-use crate::format::group::{CommittedOffset, OffsetInfo, OffsetKind};
 use crate::queue::{Checkpoint, Position};
-use crate::topic::Topic;
 
 /// A change to a group's offsets that is not made until it is [applied](Self::apply).
 #[derive(Debug)]
@@ -55,7 +51,9 @@ impl Group {
     /// ```
     pub fn plan_reset(&self, topic: &str, queue: Option<u32>, to: Seek) -> Result<ResetPlan> {
         let topic = &self.store.topic(topic)?;
-        let before = self.stored_session()?.checkpoint(self.name(), topic);
+        let lock =
+            || self.lock_refreshed().and_then(|it| it.require_stored().map(drop).map(|()| it));
+        let before = lock()?.offsets_in(&topic.inner).checkpoint();
         let tree = Tree::of(topic)?;
         let place = |queue: u32, to: Seek| to.position_in(&tree.node(queue)?.queue);
         let asked = queue.map_or_else(|| tree.nodes.keys().copied().collect(), |queue| vec![queue]);
@@ -69,11 +67,10 @@ impl Group {
         for child in tree.waiting(|queue| after.get(queue)) {
             after.put(place(child, Seek::Earliest)?);
         }
-        let session = self.stored_session()?;
-        let record = |queue| session.committed(self.name(), (topic.name(), topic.id()), queue);
+        let group = lock()?;
         let describe = |position: Position| QueueReset {
             queue: position.queue(),
-            from: record(position.queue()).and_then(offset),
+            from: group.offsets_in(&topic.inner).committed_offset(position.queue()),
             to: position.offset(),
         };
         let queues = after.positions().map(describe).collect();
@@ -90,21 +87,6 @@ impl ResetPlan {
     /// Stores the new offsets, all or none, and ends their being [lost](crate::GroupQueue::lost).
     /// While the group is in use, that fails with [`ErrorKind::InUse`](crate::ErrorKind::InUse).
     pub fn apply(&self) -> Result<()> {
-        let mut session = self.group.stored_session()?;
-        self.group.check_unused(&session)?;
-        let (name, topic, time) = (self.group.name(), self.topic.name(), session.now());
-        // Who reads from here is not known. Tombstones wait, unless it was the library's consumers.
-        let records = session.stored(name).and_then(|group| group.offsets.get(topic));
-        let told =
-            records.is_some_and(|all| all.values().all(|it| it.info.kind == OffsetKind::Position));
-        let notes = OffsetInfo {
-            kind: if told { OffsetKind::Position } else { OffsetKind::Bare },
-            ..OffsetInfo::default()
-        };
-        let edit = |Position { topic: id, place }| {
-            replacement(topic, place.queue, CommittedOffset::new(id, time, place, notes))
-        };
-        session.write_commit(name, self.after.positions().map(edit).collect())?;
-        session.finish().wait()
+        self.group.lock_refreshed()?.reset(self.topic.name(), &self.after)
     }
 }

@@ -1,17 +1,17 @@
 //! The handle on a topic.
 
-use std::any::Any;
 use std::fmt;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use super::write::Caller;
-use super::{Appended, Core, Queue, QueueLineage, QueueStats, Snapshot};
+use super::{Queue, Snapshot, Store};
 use crate::compaction::{CompactionProgress, CompactionReport};
 use crate::config::{Properties, TopicConfig, TopicId};
 use crate::error::{Error, Result};
 use crate::message::{Message, NewMessage};
 use crate::queue::AppendOptions;
+use crate::store::CloseGuard;
+use crate::topic::{Appended, Caller, QueueCounters, QueueLineage, QueueStats, TopicInner};
 
 /// A topic: an ordered log in each of its queues, and a table of the latest value of each key.
 ///
@@ -30,29 +30,28 @@ use crate::queue::AppendOptions;
 /// ```
 #[derive(Clone)]
 pub struct Topic {
-    pub(crate) core: Arc<Core>,
-    /// The store closes when the last of these is dropped.
-    pub(crate) store: Arc<dyn Any + Send + Sync>,
+    pub(crate) inner: Arc<TopicInner>,
+    pub(super) guard: Arc<CloseGuard>,
 }
 
 impl Topic {
-    pub(crate) fn new(core: Arc<Core>, store: Arc<dyn Any + Send + Sync>) -> Self {
-        Self { core, store }
+    pub(crate) fn store(&self) -> Store {
+        Store(self.guard.clone())
     }
 
     /// Its name.
     pub fn name(&self) -> &str {
-        &self.core.name
+        &self.inner.name
     }
 
     /// Its id, which a new topic of the same name does not share.
     pub fn id(&self) -> TopicId {
-        self.core.id()
+        self.inner.id()
     }
 
     /// Its settings. They leave out its id, so a topic that is made with them is another topic.
     pub fn config(&self) -> TopicConfig {
-        self.core.config().id(None)
+        self.inner.config().id(None)
     }
 
     /// Changes its settings, durably and at once. If `change` fails, nothing changes. It runs
@@ -69,12 +68,12 @@ impl Topic {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn alter(&self, change: impl FnOnce(&mut TopicConfig) -> Result<()>) -> Result<()> {
-        self.core.alter(|config, _| change(config))
+        self.inner.alter(|config, _| change(config))
     }
 
     /// What its host keeps with it.
     pub fn properties(&self) -> Arc<Properties> {
-        self.core.layout.read().file.properties.clone()
+        self.inner.layout.read().file.properties.clone()
     }
 
     /// [`alter`](Self::alter) for its settings and its properties together.
@@ -95,26 +94,26 @@ impl Topic {
         &self,
         change: impl FnOnce(&mut TopicConfig, &mut Properties) -> Result<(), E>,
     ) -> Result<(), E> {
-        self.core.alter(change)
+        self.inner.alter(change)
     }
 
     /// Its queues in order of number, sealed ones included.
     pub fn queues(&self) -> Result<Vec<Queue>> {
-        let layout = self.core.layout()?;
+        let layout = self.inner.layout()?;
         Ok((0..layout.members.len()).map(|index| Queue::new(self, &layout, index)).collect())
     }
 
     /// One of its queues.
     pub fn queue(&self, number: u32) -> Result<Queue> {
-        let layout = self.core.layout()?;
-        Ok(Queue::new(self, &layout, self.core.find_queue(&layout, number)?))
+        let layout = self.inner.layout()?;
+        Ok(Queue::new(self, &layout, self.inner.find_queue(&layout, number)?))
     }
 
     /// The open queue that owns a key. Under manual routing no queue does, which is an error.
     pub fn queue_for(&self, key: impl AsRef<[u8]>) -> Result<Queue> {
-        let layout = self.core.layout()?;
+        let layout = self.inner.layout()?;
         if !layout.is_keyed() {
-            return Err(self.core.needs_a_queue());
+            return Err(self.inner.needs_a_queue());
         }
         Ok(Queue::new(self, &layout, layout.owner(layout.point(key.as_ref()))))
     }
@@ -134,7 +133,7 @@ impl Topic {
     ///
     /// Under manual routing, append through a [`Queue`] unless the topic has only one.
     pub fn append(&self, message: NewMessage<'_>) -> Result<Appended> {
-        self.core
+        self.inner
             .submit(None, &[message], &AppendOptions::default(), Caller::Blocks)?
             .acknowledged()
     }
@@ -156,7 +155,7 @@ impl Topic {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn append_batch(&self, messages: &[NewMessage<'_>]) -> Result<Vec<Appended>> {
-        self.core.append_batch(messages)
+        self.inner.append_batch(messages)
     }
 
     /// The message that holds a key's value, or `None` if the key is absent, deleted or expired.
@@ -165,7 +164,7 @@ impl Topic {
     /// an error that names them.
     #[inline]
     pub fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Message>> {
-        self.core.get(key.as_ref())
+        self.inner.get(key.as_ref())
     }
 
     /// Freezes the table, to scan it or to read several keys at one moment.
@@ -203,7 +202,7 @@ impl Topic {
         &self,
         mut progress: impl FnMut(CompactionProgress) -> ControlFlow<()>,
     ) -> Result<CompactionReport> {
-        self.core.compact(&mut progress)
+        self.inner.compact(&mut progress)
     }
 
     /// Splits an open queue's keys in half between two new queues, and returns their numbers, the
@@ -223,12 +222,12 @@ impl Topic {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn split(&self, queue: u32) -> Result<[u32; 2]> {
-        self.core.split(queue)
+        self.inner.split(queue)
     }
 
     /// Merges two open queues whose keys are neighbours into a new one, and returns its number.
     pub fn merge(&self, a: u32, b: u32) -> Result<u32> {
-        self.core.merge(a, b)
+        self.inner.merge(a, b)
     }
 
     /// Under manual routing, adds an empty queue with any unused number.
@@ -245,13 +244,13 @@ impl Topic {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn add_queue(&self, number: u32) -> Result<Queue> {
-        self.core.add_queue(number)?;
+        self.inner.add_queue(number)?;
         self.queue(number)
     }
 
     /// Under manual routing, deletes a queue and its messages.
     pub fn drop_queue(&self, number: u32) -> Result<()> {
-        self.core.drop_queue(number)
+        self.inner.drop_queue(number)
     }
 
     /// In a [read-only](crate::OpenMode::ReadOnly) store, moves on to what the process that writes
@@ -271,12 +270,12 @@ impl Topic {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn refresh(&self) -> Result<()> {
-        self.core.refresh()
+        self.inner.refresh()
     }
 
     /// How its queues descend from each other, in order of number.
     pub fn lineage(&self) -> Result<Vec<QueueLineage>> {
-        self.core.lineage()
+        self.inner.lineage()
     }
 
     /// The statistics and health of each queue, in order of number. Counting garbage goes through
@@ -294,7 +293,53 @@ impl Topic {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn stats(&self) -> Result<Vec<QueueStats>> {
-        self.core.stats(None)
+        self.inner.stats(None)
+    }
+
+    /// The counters of its queues, in order of number. Unlike [`stats`](Self::stats), this does
+    /// not go through the key index, so its cost does not grow with the number of keys.
+    ///
+    /// ```
+    /// # use lastword::{Store, TopicConfig};
+    /// # let dir = tempfile::tempdir()?;
+    /// # let store = Store::open(dir.path())?;
+    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
+    /// topic.put("AAPL", "190.1")?;
+    /// assert_eq!(topic.counters()?[0].end, 1);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn counters(&self) -> Result<Vec<QueueCounters>> {
+        self.inner.counters()
+    }
+
+    /// Its splits and merges as versioned, checksummed bytes, for another replica to
+    /// [apply](Self::apply_lineage).
+    pub fn export_lineage(&self) -> Result<Vec<u8>> {
+        self.inner.export_lineage()
+    }
+
+    /// Repeats another replica's splits and merges, in order, for as long as the queues that they
+    /// seal are whole here. Those must follow or be passive, and their children begin passive.
+    ///
+    /// It returns the queues that must catch up before the next step: call it again once they
+    /// have. If there are none, all of the lineage is here.
+    ///
+    /// ```
+    /// # use lastword::{Store, TopicConfig, TopicId};
+    /// # let dir = tempfile::tempdir()?;
+    /// let config = TopicConfig::default().id(Some(TopicId(7)));
+    /// let open = |name| Store::open(dir.path().join(name))?.create_topic("prices", config);
+    /// let (leader, follower) = (open("east")?, open("west")?);
+    /// leader.queue(0)?.replica().lead(1)?;
+    /// follower.queue(0)?.replica().follow(1)?;
+    ///
+    /// leader.split(0)?;
+    /// let awaited = follower.apply_lineage(&leader.export_lineage()?)?;
+    /// assert!(awaited.is_empty() && follower.queues()?.len() == 3);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn apply_lineage(&self, bytes: &[u8]) -> Result<Vec<u32>> {
+        self.inner.apply_lineage(bytes)
     }
 }
 

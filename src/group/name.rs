@@ -13,7 +13,7 @@ fn is_strict(name: &str) -> bool {
 }
 
 /// Refuses a name that a new group may not have.
-pub(super) fn check_name(name: &str, names: GroupNames) -> Result<()> {
+pub(crate) fn check_name(name: &str, names: GroupNames) -> Result<()> {
     if name.len() > MAX_ANY {
         let text = format!("a group's name is at most {MAX_ANY} bytes, not {}", name.len());
         return Err(Error::invalid(text));

@@ -3,12 +3,12 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::layout::Layout;
-use super::{Core, Queue};
+use super::Queue;
 use crate::error::{ErrorKind, Result};
 use crate::format::manifest::DeletesApplied;
 use crate::format::shipment::Shipment;
 use crate::queue::{Copying, EpochEnd, HostValue, Log, Pending, Role, Waiting};
+use crate::topic::{Layout, TopicInner};
 
 /// A queue as one replica among several. The host elects leaders, moves the bytes and says what is
 /// committed; the engine keeps the replicas' logs and tables the same.
@@ -157,7 +157,7 @@ impl Replica {
     pub fn install(&self, export: Shipment) -> Result<Install> {
         let (layout, index) = self.place()?;
         let trimmed = export.leader_start() > layout.file.nodes[index].first_offset;
-        if trimmed && Core::inherits(&layout)[index] {
+        if trimmed && TopicInner::inherits(&layout)[index] {
             let text = "the copy is trimmed, and would uncover values that its ancestors hold \
                         here; trim them first";
             return Err(self.log().dir.error(ErrorKind::InvalidInput, text));
@@ -167,7 +167,7 @@ impl Replica {
     }
 
     fn place(&self) -> Result<(Arc<Layout>, usize)> {
-        let core = &self.0.topic.core;
+        let core = &self.0.topic.inner;
         let layout = core.layout()?;
         core.index_of_log(&layout, self.log()).map(|index| (layout, index))
     }

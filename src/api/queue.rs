@@ -4,15 +4,14 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::layout::Layout;
-use super::write::Caller;
-use super::{Appended, Core, QueueStats, Topic};
+use super::Topic;
 use crate::compaction::Member;
 use crate::error::{ErrorKind, Result};
 use crate::message::{Message, NewMessage};
 use crate::queue::{
     AppendOptions, Log, Messages, Offsets, Pending, Position, ReadOptions, Waiting,
 };
+use crate::topic::{Appended, Caller, Layout, QueueStats, TopicInner};
 
 /// One ordered log of a topic, with its own offsets.
 ///
@@ -67,7 +66,7 @@ impl Queue {
     /// Whether a key is one of those that it owns, or owned until it was sealed. Under manual
     /// routing any key can be in any queue, so all are.
     pub fn owns(&self, key: impl AsRef<[u8]>) -> bool {
-        let layout = self.topic.core.layout.read();
+        let layout = self.topic.inner.layout.read();
         let node = layout.index_of(self.number()).map(|index| &layout.file.nodes[index]);
         !layout.is_keyed()
             || node.is_some_and(|node| node.key_range.contains(&layout.point(key.as_ref())))
@@ -86,10 +85,10 @@ impl Queue {
     /// the batch goes to the one that now owns its keys, and is refused if that is more than one.
     pub fn append_batch(&self, messages: &[NewMessage<'_>]) -> Result<Appended> {
         if self.takes_any_key {
-            return self.topic.core.append_unrouted(self.log(), messages);
+            return self.topic.inner.append_unrouted(self.log(), messages);
         }
         self.topic
-            .core
+            .inner
             .submit(Some(self.log()), messages, &AppendOptions::default(), Caller::Blocks)?
             .acknowledged()
     }
@@ -120,7 +119,7 @@ impl Queue {
         options: AppendOptions<'_>,
     ) -> Result<Pending> {
         self.topic
-            .core
+            .inner
             .submit(Some(self.log()), messages, &options, Caller::Pipelines)
             .map(Pending::in_background)
     }
@@ -222,7 +221,7 @@ impl Queue {
     /// The message that holds a key's value in this queue's table. Under key routing that is the
     /// topic's table, for the keys that this queue owns or owned.
     pub fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Message>> {
-        let (core, log, key) = (&self.topic.core, self.log(), key.as_ref());
+        let (core, log, key) = (&self.topic.inner, self.log(), key.as_ref());
         let layout = core.layout()?;
         if layout.is_keyed() {
             let owned = layout.file.nodes[core.index_of_log(&layout, log)?]
@@ -256,12 +255,12 @@ impl Queue {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn trim(&self, offset: u64) -> Result<()> {
-        let (core, log) = (&self.topic.core, self.log());
+        let (core, log) = (&self.topic.inner, self.log());
         log.env().check_writable()?;
         let layout = core.layout()?;
         log.check_within(offset, log.view()?.end)?;
         let index = core.index_of_log(&layout, log)?;
-        if Core::inherits(&layout)[index] {
+        if TopicInner::inherits(&layout)[index] {
             return Err(log.dir.error(
                 ErrorKind::InvalidInput,
                 "it cannot be trimmed while its ancestors hold messages; trim them first",
@@ -296,7 +295,7 @@ impl Queue {
 
     /// Its statistics and health.
     pub fn stats(&self) -> Result<QueueStats> {
-        let core = &self.topic.core;
+        let core = &self.topic.inner;
         core.index_of_log(&*core.layout()?, self.log())?;
         core.stats(Some(self.number()))?
             .pop()

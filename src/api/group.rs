@@ -1,0 +1,214 @@
+//! The handle on a group.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::{Queue, Store};
+use crate::error::{ErrorKind, Result};
+use crate::format::group::StoredGroup;
+use crate::group::{
+    GroupDescription, GroupInfo, GroupOffset, LockedGroup, check_name, group_error,
+};
+
+/// A name under which consumers keep their offsets, and divide a topic's queues among them.
+///
+/// The handle is only the name: the group need not exist yet. It clones cheaply, crosses threads,
+/// and keeps its store open. To read as a member, see [`ConsumerOptions::join`].
+///
+/// ```
+/// # use lastword::{GroupOffset, Store, TopicConfig};
+/// # let dir = tempfile::tempdir()?;
+/// # let store = Store::open(dir.path())?;
+/// store.create_topic("orders", TopicConfig::default())?.put("a", "1")?;
+/// let billing = store.group("billing")?;
+/// billing.create()?;
+///
+/// billing.commit(&[GroupOffset::new("orders", 0, 1)])?;
+/// assert_eq!(billing.describe()?.queues[0].lag, Some(0));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// [`ConsumerOptions::join`]: crate::ConsumerOptions::join
+#[derive(Clone)]
+pub struct Group {
+    name: Arc<str>,
+    pub(crate) store: Store,
+}
+
+/// While this lives, its group's offsets do not expire, and the group is neither deleted nor reset.
+#[derive(Debug)]
+#[must_use = "the group is held only until this is dropped"]
+pub struct GroupHold(pub(crate) Group);
+
+impl Store {
+    /// The handle on the group of this name, whether or not there is one. If there is none, the
+    /// name must be one that `group.names` allows.
+    pub fn group(&self, name: &str) -> Result<Group> {
+        let group = Group { name: name.into(), store: self.clone() };
+        match check_name(name, self.config().group_names) {
+            Err(error) if group.lock_refreshed()?.kind().is_none() => Err(error),
+            _ => Ok(group),
+        }
+    }
+
+    /// All groups, in order of name. Each says which topics it reads.
+    pub fn groups(&self) -> Result<Vec<GroupInfo>> {
+        self.inner().groups.list()
+    }
+}
+
+impl Group {
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Locks the group without loading its offsets, for work on its members alone.
+    pub(crate) fn lock(&self) -> Result<LockedGroup<'_>> {
+        self.store.inner().groups.lock(&self.name)
+    }
+
+    pub(crate) fn lock_refreshed(&self) -> Result<LockedGroup<'_>> {
+        let mut group = self.lock()?;
+        group.refresh().map(|()| group)
+    }
+
+    /// Creates it, durably. Unlike one that was created automatically, it stays when it has neither
+    /// offsets nor members.
+    pub fn create(&self) -> Result<()> {
+        self.lock_refreshed()?.create()
+    }
+
+    /// Deletes it and its offsets. While it is in use, that fails with [`ErrorKind::InUse`].
+    pub fn delete(&self) -> Result<()> {
+        self.lock_refreshed()?.delete()
+    }
+
+    /// Marks it as in use, for a host that keeps track of its members itself. This counts as
+    /// joining, so an unknown group is created only under `group.auto.create`. One that was created
+    /// so goes with its last hold, unless it has committed.
+    ///
+    /// ```
+    /// # use lastword::{ErrorKind, Store};
+    /// # let dir = tempfile::tempdir()?;
+    /// # let store = Store::open(dir.path())?;
+    /// let billing = store.group("billing")?;
+    /// billing.create()?;
+    /// let hold = billing.hold()?;
+    /// assert_eq!(billing.delete().unwrap_err().kind(), ErrorKind::InUse);
+    /// drop(hold);
+    /// billing.delete()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn hold(&self) -> Result<GroupHold> {
+        let mut group = self.lock_refreshed()?;
+        group.create_on_join()?;
+        self.hold_locked(group)
+    }
+
+    /// Takes a hold without creating the group.
+    pub(crate) fn hold_locked(&self, mut group: LockedGroup<'_>) -> Result<GroupHold> {
+        group.hold()?;
+        let (sync, hold) = (group.unlock(), GroupHold(self.clone()));
+        sync.wait().map(|()| hold)
+    }
+
+    /// Stores bare offsets, all or none, and returns once they are on disk. An unknown group is
+    /// created under `group.auto.create.on.commit`.
+    ///
+    /// Each queue must exist, and no [member](crate::ConsumerOptions::join) may be reading its
+    /// topic. An offset beyond the end is taken. A consumer that resumes from such offsets reads a
+    /// queue from its start while an ancestor of it is unfinished.
+    ///
+    /// A reader with a bare offset cannot be told to rebuild. So the tombstones from its offset on,
+    /// and those of the queue's descendants, stay for `group.offsets.retention.ms` after this call,
+    /// unless `max.compaction.lag.ms` overrides that. A group that misses one is
+    /// [lost](crate::GroupQueue::lost) until it is reset. A commit that goes back to the queue's
+    /// start while the group is not in use counts as a reset.
+    pub fn commit(&self, offsets: &[GroupOffset]) -> Result<()> {
+        let queue_of = |offset: &GroupOffset| {
+            offset.validate(&self.name)?;
+            self.store.topic(&offset.topic)?.queue(offset.queue)
+        };
+        let queues = offsets.iter().map(queue_of).collect::<Result<Vec<Queue>>>()?;
+        let commits = offsets.iter().zip(&queues);
+        let commits = commits.map(|(offset, queue)| (offset, &*queue.topic.inner, &**queue.log()));
+        self.lock_refreshed()?.commit_bare(commits)
+    }
+
+    /// Says that the host's clients are about to read a topic for the group, which it
+    /// [holds](Self::hold). Where they have committed nothing, tombstones then wait for them as
+    /// they do after a [commit](Self::commit). It returns once that is on disk.
+    pub fn subscribe(&self, topic: &str) -> Result<()> {
+        let topic = self.store.topic(topic)?;
+        if !topic.config().cleanup_policy.compacts() {
+            return Ok(());
+        }
+        let logs = topic.inner.logs()?;
+        self.lock_refreshed()?.subscribe(&topic.inner, logs.iter().map(Arc::as_ref))
+    }
+
+    /// Its stored offsets, in order of topic and queue. It reads no messages.
+    pub fn offsets(&self) -> Result<Vec<GroupOffset>> {
+        self.lock_refreshed()?.bare_offsets()
+    }
+
+    /// Its members, and its offset and lag in every queue of the topics that it reads. A topic or a
+    /// queue that cannot be read hides no other: see [`GroupDescription::trouble`].
+    pub fn describe(&self) -> Result<GroupDescription> {
+        GroupDescription::of(self.lock_refreshed()?)
+    }
+
+    /// Removes a member, present or vanished. Its queues move at once, and its consumer fails with
+    /// [`ErrorKind::Fenced`].
+    pub fn evict(&self, member: &str) -> Result<()> {
+        self.lock_refreshed()?.evict(member)
+    }
+
+    /// The group and its offsets as versioned, checksummed bytes, for [`apply`](Self::apply) on a
+    /// replica whose topics have the same ids.
+    pub fn export(&self) -> Result<Vec<u8>> {
+        self.lock_refreshed()?.export()
+    }
+
+    /// Makes the group what it was where it was [exported](Self::export), durably, and creates it
+    /// if need be. It must have no members here.
+    ///
+    /// Offsets expire here too, so apply an export at least once in `group.offsets.retention.ms`.
+    ///
+    /// ```
+    /// # use lastword::Store;
+    /// # let dir = tempfile::tempdir()?;
+    /// let here = Store::open(dir.path().join("east"))?.group("billing")?;
+    /// let there = Store::open(dir.path().join("west"))?.group("billing")?;
+    /// here.create()?;
+    /// there.apply(&here.export()?)?;
+    /// assert_eq!(there.offsets()?, here.offsets()?);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn apply(&self, export: &[u8]) -> Result<()> {
+        let (name, sent, sender) = StoredGroup::import(export).map_err(|fault| {
+            let unusable = fault.to_input_error("export");
+            group_error(unusable.kind(), &self.name, unusable)
+        })?;
+        if name != self.name() {
+            let text = format_args!("the export is of group {name:?}");
+            return Err(group_error(ErrorKind::InvalidInput, &self.name, text));
+        }
+        self.lock_refreshed()?.import(sent, sender)
+    }
+}
+
+impl Drop for GroupHold {
+    fn drop(&mut self) {
+        if let Ok(mut group) = self.0.lock() {
+            group.release_hold();
+        }
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Group").field("name", &self.name).finish_non_exhaustive()
+    }
+}

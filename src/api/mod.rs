@@ -1,0 +1,16 @@
+//! The public handles. Each is a thin wrapper around an inner type from the layers below, together
+//! with the [`CloseGuard`](crate::store::CloseGuard) that keeps the store open.
+
+mod group;
+mod queue;
+mod replica;
+mod snapshot;
+mod store;
+mod topic;
+
+pub use group::{Group, GroupHold};
+pub use queue::Queue;
+pub use replica::{Install, Replica};
+pub use snapshot::{Scan, Snapshot};
+pub use store::Store;
+pub use topic::Topic;

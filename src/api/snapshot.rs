@@ -1,0 +1,122 @@
+//! The handles on a snapshot and on a scan of it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::Topic;
+use crate::error::Result;
+use crate::message::Message;
+use crate::queue::Checkpoint;
+use crate::topic::{Page, SnapshotInner, TableScanner};
+
+/// A topic's table as it stood at one moment, unchanged by later writes, expiry and compaction.
+///
+/// It holds every write that was committed before it was taken, and each queue stands between
+/// two batches. Across queues it is not one instant: of two writes to different queues that
+/// overlap the call, it may hold the later and not the earlier.
+///
+/// It copies nothing, but while it is open the files that it needs stay on disk and newer
+/// tombstones are not dropped, so do not keep one for long. Clones share it.
+///
+/// ```
+/// # use lastword::{Store, TopicConfig};
+/// # let dir = tempfile::tempdir()?;
+/// # let store = Store::open(dir.path())?;
+/// let topic = store.create_topic("config", TopicConfig::default())?;
+/// topic.put("db/host", "alpha")?;
+/// let snapshot = topic.snapshot()?;
+/// topic.put("db/host", "beta")?;
+///
+/// for message in snapshot.scan().prefix("db/") {
+///     assert_eq!(message?.value(), Some(&b"alpha"[..]));
+/// }
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct Snapshot {
+    pub(crate) inner: Arc<SnapshotInner>,
+    /// Dropped after `inner`, so that the pins go before the store closes.
+    topic: Topic,
+}
+
+impl Snapshot {
+    pub(super) fn take(topic: &Topic) -> Result<Self> {
+        Ok(Self { inner: SnapshotInner::take(&topic.inner)?, topic: topic.clone() })
+    }
+
+    /// The message that held the key's value, as [`Topic::get`] would have given it.
+    pub fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Message>> {
+        self.inner.get(key.as_ref())
+    }
+
+    /// The latest message of every live key, in no promised order. It holds no keys in memory.
+    pub fn scan(&self) -> Scan {
+        Scan { inner: TableScanner::new(self.inner.clone()), topic: self.topic.clone() }
+    }
+
+    /// Where it stands: reading on from here gives every later change, and nothing twice.
+    pub fn checkpoint(&self) -> Checkpoint {
+        self.inner.checkpoint()
+    }
+}
+
+impl fmt::Debug for Snapshot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Snapshot").field("topic", &self.topic.name()).finish_non_exhaustive()
+    }
+}
+
+/// An iterator over a table's messages. After an error it yields nothing more.
+#[must_use = "a scan does nothing until it is iterated"]
+pub struct Scan {
+    inner: TableScanner,
+    topic: Topic,
+}
+
+impl Scan {
+    /// Limits it to keys that start with `prefix`.
+    pub fn prefix(self, prefix: impl AsRef<[u8]>) -> Self {
+        Self { inner: self.inner.prefix(prefix), ..self }
+    }
+
+    /// The same messages in pages. Going through a page borrows, which is faster than taking a
+    /// handle on each message.
+    ///
+    /// ```
+    /// # use lastword::{Store, TopicConfig};
+    /// # let dir = tempfile::tempdir()?;
+    /// # let store = Store::open(dir.path())?;
+    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
+    /// topic.put("AAPL", "190.1")?;
+    /// let mut bytes = 0;
+    /// for page in topic.snapshot()?.scan().pages() {
+    ///     for message in &page? {
+    ///         bytes += message.value().map_or(0, <[u8]>::len);
+    ///     }
+    /// }
+    /// assert_eq!(bytes, 5);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn pages(mut self) -> impl Iterator<Item = Result<Page>> + Send {
+        std::iter::from_fn(move || {
+            // The closure must own all of the scan, or the store could close under it.
+            let scan = &mut self;
+            scan.inner.next_page()
+        })
+    }
+}
+
+impl Iterator for Scan {
+    type Item = Result<Message>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        self.inner.next()
+    }
+}
+
+impl fmt::Debug for Scan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Scan").field("topic", &self.topic.name()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,236 @@
+//! The handle on a store.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::{Queue, Topic};
+use crate::compaction::CompactionReport;
+use crate::config::{Properties, StoreConfig, TopicConfig};
+use crate::error::Result;
+use crate::queue::BackupReport;
+use crate::store::{CloseGuard, OpenOptions, StoreInner, sync_together};
+use crate::topic::{TopicInner, catalog};
+
+/// One directory with many topics. One process writes it at a time.
+///
+/// The handle clones cheaply and crosses threads. The store closes when [`close`](Self::close) is
+/// called, or when its last handle is dropped, those on its topics and queues included.
+///
+/// ```
+/// use lastword::{Store, TopicConfig};
+///
+/// # let dir = tempfile::tempdir()?;
+/// let store = Store::open(dir.path())?;
+/// store.create_topic("prices", TopicConfig::default())?.put("AAPL", "190.1")?;
+/// store.close()?;
+///
+/// let prices = Store::open(dir.path())?.topic("prices")?;
+/// assert!(prices.get("AAPL")?.is_some());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct Store(pub(super) Arc<CloseGuard>);
+
+impl OpenOptions {
+    /// Opens the store in `dir`, and recovers it if it was not closed.
+    ///
+    /// A damaged topic or queue does not fail the open: its own calls fail, and say why.
+    pub fn open(&self, dir: impl AsRef<Path>) -> Result<Store> {
+        self.open_inner(dir.as_ref()).map(Store)
+    }
+}
+
+impl Store {
+    /// Opens the store in `dir` with the default options, and makes it if there is none.
+    pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
+        Self::options().open(dir)
+    }
+
+    /// The options with which a store can be opened, verified or repaired.
+    pub fn options() -> OpenOptions {
+        OpenOptions::default()
+    }
+
+    pub(super) fn inner(&self) -> &Arc<StoreInner> {
+        &self.0.0
+    }
+
+    fn handle(&self, inner: Arc<TopicInner>) -> Topic {
+        Topic { inner, guard: self.0.clone() }
+    }
+
+    /// Makes a topic. Its name is 1 to 249 of `A-Z a-z 0-9 . _ -`, and not `.` or `..`.
+    pub fn create_topic(&self, name: &str, config: TopicConfig) -> Result<Topic> {
+        self.create_topic_with_properties(name, config, Properties::new())
+    }
+
+    /// Makes a topic that has [properties](Topic::properties) from the start.
+    pub fn create_topic_with_properties(
+        &self,
+        name: &str,
+        config: TopicConfig,
+        properties: Properties,
+    ) -> Result<Topic> {
+        self.inner().catalog.create(name, config, properties).map(|topic| self.handle(topic))
+    }
+
+    /// Checks a topic's name as [`create_topic`](Self::create_topic) does, for a dry run.
+    pub fn validate_topic_name(name: &str) -> Result<()> {
+        catalog::check_name(name)
+    }
+
+    /// The topic of this name.
+    pub fn topic(&self, name: &str) -> Result<Topic> {
+        self.inner().catalog.get(name).map(|topic| self.handle(topic))
+    }
+
+    /// The names of all topics, sorted. One whose manifest is damaged is listed too.
+    pub fn topic_names(&self) -> Result<Vec<String>> {
+        self.inner().catalog.names()
+    }
+
+    /// Deletes a topic, its messages and the groups' offsets in it. Its handles fail from then on.
+    pub fn delete_topic(&self, name: &str) -> Result<()> {
+        let inner = self.inner();
+        let id = inner.catalog.find(name).map(|topic| topic.id());
+        inner.catalog.delete(name)?;
+        if let Err(error) = id.and_then(|id| inner.groups.remove_topic(name, id)) {
+            tracing::debug!(%error, "offsets in a deleted topic are left to expire");
+        }
+        Ok(())
+    }
+
+    /// The settings that are in force.
+    pub fn config(&self) -> StoreConfig {
+        self.inner().control.config()
+    }
+
+    /// Changes the stored settings, durably and at once. If `change` fails, nothing changes. It
+    /// runs under the store's lock, so it must not itself alter, back up or close the store.
+    ///
+    /// ```
+    /// # use lastword::Store;
+    /// # let dir = tempfile::tempdir()?;
+    /// # let store = Store::open(dir.path())?;
+    /// store.alter(|config| config.set("compaction.bytes.per.second", "50MB"))?;
+    /// store.alter(|config| {
+    ///     config.group_auto_create = true;
+    ///     Ok(())
+    /// })?;
+    /// assert_eq!(store.config().compaction_bytes_per_second, Some(50_000_000));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn alter(&self, change: impl FnOnce(&mut StoreConfig) -> Result<()>) -> Result<()> {
+        self.inner().alter(change)
+    }
+
+    /// The wall clock in milliseconds since 1970, which is what a message appended now gets as its
+    /// timestamp. It goes back when the clock is put back.
+    pub fn now(&self) -> i64 {
+        self.inner().dir.env.now().wall()
+    }
+
+    /// Returns once all that was appended before the call, in any topic, is on disk.
+    pub fn flush(&self) -> Result<()> {
+        self.inner().catalog.check_open()?;
+        let members: Vec<_> =
+            self.inner().topics().iter().flat_map(|topic| topic.members()).collect();
+        sync_together(members.iter().map(|member| &*member.log))
+    }
+
+    /// [`flush`](Self::flush) for some queues. Their writes go to the device together, so this is
+    /// faster than flushing each. An error in one is returned after the others are synced.
+    ///
+    /// ```
+    /// # use lastword::{Durability, Store, TopicConfig};
+    /// # let dir = tempfile::tempdir()?;
+    /// # let store = Store::open(dir.path())?;
+    /// let config = TopicConfig::default().queues(4).durability(Durability::Buffered);
+    /// let topic = store.create_topic("prices", config)?;
+    /// let put = topic.put("AAPL", "190.1")?;
+    /// store.flush_queues(&topic.queues()?)?;
+    /// assert!(topic.queue(put.queue)?.offsets()?.synced > put.offset);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn flush_queues<'a>(&self, queues: impl IntoIterator<Item = &'a Queue>) -> Result<()> {
+        let logs: Vec<_> = queues.into_iter().map(|queue| &**queue.log()).collect();
+        logs.iter()
+            .filter_map(|log| log.failure())
+            .map(Err)
+            .fold(sync_together(logs.iter().copied()), Result::and)
+    }
+
+    /// Does all background work that is due, on the caller's thread: syncs, expiry, retention,
+    /// compaction and indexing. With `compaction.threads` at 0, call it about once a second, or
+    /// as often as `flush.ms` asks. A queue's error is returned after all other work is done, and
+    /// also shows in that queue's health.
+    ///
+    /// ```
+    /// # use lastword::Store;
+    /// # let dir = tempfile::tempdir()?;
+    /// let store = Store::options().config(|config| config.compaction_threads(0)).open(&dir)?;
+    /// let report = store.maintain()?;
+    /// println!("compaction removed {} messages", report.messages_removed);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn maintain(&self) -> Result<CompactionReport> {
+        self.inner().dir.env.check_writable()?;
+        self.inner().catalog.check_open()?;
+        self.inner().maintain()
+    }
+
+    /// Stops background compaction, and returns once none is running. Syncs, expiry, retention
+    /// and [`Topic::compact`] go on.
+    pub fn pause_compaction(&self) {
+        self.inner().control.pause();
+        self.inner().show_status();
+    }
+
+    /// Lets background compaction run again.
+    pub fn resume_compaction(&self) {
+        self.inner().control.resume();
+        self.inner().show_status();
+    }
+
+    /// Copies the store into `dir` while it goes on working. `dir` must be outside the store's own
+    /// directory, and empty or not there.
+    /// The copy is a closed store that is all on disk: to restore it, open it.
+    ///
+    /// It holds every message that was committed before the call, and each topic is as consistent
+    /// as a [`Snapshot`](crate::Snapshot). It holds the groups too. Its queues resume far above
+    /// any offset that this store may go on to, and a position past their last message is told to
+    /// rebuild.
+    ///
+    /// On the same file system sealed segments are linked, which takes no time and no space, but
+    /// shares their blocks. Those are not read: [verify](crate::OpenOptions::verify) the copy.
+    ///
+    /// ```
+    /// # use lastword::{Store, TopicConfig};
+    /// # let dir = tempfile::tempdir()?;
+    /// let store = Store::open(dir.path().join("data"))?;
+    /// store.create_topic("prices", TopicConfig::default())?.put("AAPL", "190.1")?;
+    /// store.backup(dir.path().join("backup"))?;
+    ///
+    /// let restored = Store::open(dir.path().join("backup"))?;
+    /// assert!(restored.topic("prices")?.get("AAPL")?.is_some());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn backup(&self, dir: impl AsRef<Path>) -> Result<BackupReport> {
+        self.inner().backup(dir.as_ref())
+    }
+
+    /// Stops background work promptly, syncs everything, and lets go of the store. Every handle
+    /// fails from then on, but bytes that were read stay valid.
+    ///
+    /// Dropping the last handle does the same, but cannot report an error.
+    pub fn close(&self) -> Result<()> {
+        self.inner().close()
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Store").field("dir", &self.inner().dir.path).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,113 @@
+//! Administration of a group: create, delete, evict, reset, export and import.
+//!
+//! Each method that consumes the [`LockedGroup`] unlocks it, and then waits for its own sync.
+
+use super::name::check_name;
+use super::offset_store::{deletes, put};
+use super::{GroupKind, LockedGroup};
+use crate::error::{Error, ErrorKind, Result};
+use crate::format::group::{CommittedOffset, GroupEdit, OffsetInfo, OffsetKind, StoredGroup};
+use crate::format::retime::SenderClock;
+use crate::queue::{Checkpoint, Position};
+
+impl LockedGroup<'_> {
+    pub(crate) fn create(mut self) -> Result<()> {
+        if self.kind().is_some() {
+            let text = format!("there already is a group {:?}", self.name);
+            return Err(Error::new(ErrorKind::AlreadyExists, text));
+        }
+        check_name(self.name, self.state.config().group_names)?;
+        self.write(vec![GroupEdit::Meta(Some(self.meta_after_use(false)))])?;
+        self.unlock().wait()
+    }
+
+    pub(crate) fn delete(mut self) -> Result<()> {
+        self.kind().ok_or_else(|| self.not_found())?;
+        self.check_unused()?;
+        self.state.active.remove(self.name);
+        if let Some(mut edits) = self.stored().map(|group| deletes(group, |_, _| true)) {
+            edits.push(GroupEdit::Meta(None));
+            self.write(edits)?;
+        }
+        self.unlock().wait()
+    }
+
+    fn check_unused(&self) -> Result<()> {
+        let active = self.state.active.get(self.name).filter(|_| self.state.is_in_use(self.name));
+        let Some(active) = active else { return Ok(()) };
+        let text = format_args!(
+            "it is in use, by {} members and {} other consumers; close or evict them first",
+            active.member_count(),
+            active.hold_count
+        );
+        Err(self.error(ErrorKind::InUse, text))
+    }
+
+    /// Removes the member of this name from every topic's assignment.
+    pub(crate) fn evict(&mut self, member: &str) -> Result<()> {
+        self.kind().ok_or_else(|| self.not_found())?;
+        let active = self.state.active.get_mut(self.name);
+        let assignments = active.into_iter().flat_map(|active| active.assignments.values_mut());
+        if !assignments.fold(false, |found, assignment| assignment.remove(member) | found) {
+            return Err(
+                self.error(ErrorKind::NotFound, format_args!("it has no member {member:?}"))
+            );
+        }
+        self.refresh()
+    }
+
+    /// Overwrites the group's offsets in a topic, which also clears the marks of missed deletes.
+    pub(crate) fn reset(mut self, topic: &str, positions: &Checkpoint) -> Result<()> {
+        let records = self.require_stored()?.offsets.get(topic);
+        self.check_unused()?;
+        // The next reader is unknown. It is assumed to use bare offsets, so that tombstones wait for
+        // it, unless only the library's consumers have committed in this topic.
+        let has_positions =
+            records.is_some_and(|all| all.values().all(|it| it.info.kind == OffsetKind::Position));
+        let kind = if has_positions { OffsetKind::Position } else { OffsetKind::Bare };
+        let (info, time) = (OffsetInfo { kind, ..OffsetInfo::default() }, self.state.env.stamp());
+        let edit = |Position { topic: id, place }| {
+            put(topic, place.queue, CommittedOffset::new(id, time, place, info))
+        };
+        self.write_commit(positions.positions().map(edit).collect())?;
+        self.unlock().wait()
+    }
+
+    pub(crate) fn export(self) -> Result<Vec<u8>> {
+        let now = self.state.env.now();
+        let group = self.require_stored()?.clone().retimed(|time| now.export(time));
+        let bytes = group.export(self.name, Some(now.sender_clock()));
+        self.unlock().wait().map(|()| bytes)
+    }
+
+    /// Replaces the group's records with those that another store has exported.
+    pub(crate) fn import(mut self, sent: StoredGroup, sender: Option<SenderClock>) -> Result<()> {
+        self.check_kind(GroupKind::Stored)?;
+        if self.state.active.get(self.name).is_some_and(|active| active.member_count() != 0) {
+            return Err(self.error(ErrorKind::InUse, "it has members; close or evict them first"));
+        }
+        let now = self.state.env.now();
+        let new = sent.retimed(|time| now.import(time, sender, 0));
+        self.write(diff(self.stored(), &new))?;
+        self.refresh()?;
+        self.unlock().wait()
+    }
+}
+
+/// The edits that turn one state of a group into another.
+fn diff(old: Option<&StoredGroup>, new: &StoredGroup) -> Vec<GroupEdit> {
+    fn find<'a>(group: &'a StoredGroup, topic: &str, queue: u32) -> Option<&'a CommittedOffset> {
+        group.offsets.get(topic)?.get(&queue)
+    }
+    let entries = old.into_iter().flat_map(StoredGroup::entries);
+    let removed = entries.filter(|(topic, queue, _)| find(new, topic, *queue).is_none());
+    let changed = new.entries().filter(|(topic, queue, record)| {
+        old.and_then(|old| find(old, topic, *queue)) != Some(record)
+    });
+    let edit = |(topic, queue, _): (&str, u32, _)| GroupEdit::Offset {
+        topic: topic.into(),
+        queue,
+        committed: find(new, topic, queue).cloned(),
+    };
+    removed.chain(changed).map(edit).chain([GroupEdit::Meta(Some(new.meta))]).collect()
+}

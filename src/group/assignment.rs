@@ -1,0 +1,296 @@
+//! The members of one group on one topic, and which queue belongs to whom.
+//!
+//! Rebalancing is incremental, and nobody waits for it. A change of members only sets each queue's
+//! *target*. The queue leaves its *owner* at once if the owner has no uncommitted messages from it,
+//! otherwise at the owner's next poll, and at the latest after the grace period.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::Duration;
+
+use event_listener::Event;
+
+use super::balance::balance;
+use super::{GroupKind, GroupMember, group_error};
+use crate::config::TopicId;
+use crate::error::{Error, ErrorKind};
+use crate::queue::Position;
+use crate::topic::{QueueLineage, TopicInner};
+
+pub(crate) struct Assignment {
+    pub kind: GroupKind,
+    pub topic: String,
+    topic_id: TopicId,
+    members: BTreeMap<Arc<str>, Arc<MemberSession>>,
+    /// The members whose consumers were dropped without leaving, and when.
+    vanished: BTreeMap<Arc<str>, Duration>,
+    pub queues: BTreeMap<u32, QueueAssignment>,
+    /// Fires when a queue moves or is finished, and when a member goes.
+    pub changed: Arc<Event>,
+    /// The version of the topic's lineage that `queues` reflects.
+    lineage_version: Option<u64>,
+    /// When a member that has gone was last present.
+    last_member_seen: Duration,
+    /// The monotonic time and `group.grace.ms` as of the last [`advance`](Self::advance).
+    now: Duration,
+    grace: Duration,
+}
+
+/// One join of a member. A later join under the same name replaces it; they differ by address.
+pub(crate) struct MemberSession {
+    pub name: Arc<str>,
+    pub topic: TopicId,
+}
+
+#[derive(Default)]
+pub(crate) struct QueueAssignment {
+    sealed: bool,
+    parents: Vec<u32>,
+    pub target: Option<Arc<str>>,
+    pub owner: Option<Arc<str>>,
+    /// Rises each time the queue leaves an owner, so that a member can tell it lost it in between.
+    pub generation: u64,
+    /// Since when the owner has been asked to give it up.
+    revoked_at: Option<Duration>,
+    /// Whether the owner was given messages that it has not committed.
+    pub uncommitted: bool,
+    /// Whether the queue is sealed, and the owner has acknowledged all of it.
+    pub drained: bool,
+    /// What `drained` was at the last [`Assignment::propagate_rereads`].
+    was_drained: bool,
+    /// How often a drained ancestor has come to be read again. A position from before such a time
+    /// must go back to the queue's start, or a key's older message would be delivered last.
+    pub rereads: u64,
+    /// The value of `rereads` that the last commit had taken into account.
+    pub committed_rereads: u64,
+    /// Whether an ancestor was unfinished when the first member joined. A checkpoint that a later
+    /// member brings may then date from before the ancestor's messages were delivered again.
+    pub started_blocked: bool,
+    /// The member that last opened a cursor on it.
+    pub last_reader: Option<Arc<str>>,
+    /// Where an owner has said that the next may resume. It is kept only in memory.
+    pub handoff: Option<Position>,
+    /// Where the group started reading it. `None` where the queue's current start will do.
+    pub start: Option<Position>,
+}
+
+impl MemberSession {
+    pub(crate) fn fenced(&self, group: &str, why: impl Display) -> Error {
+        group_error(ErrorKind::Fenced, group, format_args!("member {:?} {why}", self.name))
+    }
+}
+
+impl QueueAssignment {
+    /// Takes the queue from its owner. What the owner has not committed will be read again.
+    pub(crate) fn unassign(&mut self) {
+        self.drained &= !self.uncommitted;
+        (self.owner, self.uncommitted, self.revoked_at) = (None, false, None);
+        self.generation += 1;
+    }
+
+    /// Whether members other than its owner may read its children.
+    ///
+    /// In a stored group that takes a commit, or a restart could repeat the parent's messages
+    /// after the children's. Members of a checkpoint group need never commit.
+    pub(crate) fn is_finished(&self, kind: GroupKind) -> bool {
+        self.drained && (kind == GroupKind::Checkpoint || !self.uncommitted)
+    }
+}
+
+impl Assignment {
+    pub(super) fn new(kind: GroupKind, topic: &TopicInner) -> Self {
+        Self {
+            kind,
+            topic: topic.name.clone(),
+            topic_id: topic.id(),
+            members: BTreeMap::new(),
+            vanished: BTreeMap::new(),
+            queues: BTreeMap::new(),
+            changed: Arc::default(),
+            lineage_version: None,
+            last_member_seen: Duration::ZERO,
+            now: Duration::ZERO,
+            grace: Duration::ZERO,
+        }
+    }
+
+    /// Whether it has never been given the topic's queues.
+    pub(crate) fn is_new(&self) -> bool {
+        self.lineage_version.is_none()
+    }
+
+    pub(crate) fn notify(&self) {
+        self.changed.notify(usize::MAX);
+    }
+
+    pub(super) fn member_count(&self) -> usize {
+        self.members.len()
+    }
+
+    pub(super) fn describe_members(&self) -> impl Iterator<Item = GroupMember> {
+        self.members.keys().map(|name| {
+            let owned = self.queues.iter().filter(|(_, queue)| queue.owner.as_ref() == Some(name));
+            GroupMember {
+                name: name.to_string(),
+                topic: self.topic.clone(),
+                queues: owned.map(|(number, _)| *number).collect(),
+                vanished: self.vanished.contains_key(name),
+            }
+        })
+    }
+
+    /// Adds a member. An earlier one of the same name is fenced, and the new one gets its queues.
+    pub(crate) fn join(&mut self, name: &str) -> Arc<MemberSession> {
+        let session = Arc::new(MemberSession { name: name.into(), topic: self.topic_id });
+        self.members.insert(session.name.clone(), session.clone());
+        self.rebalance_after_change_of(name);
+        session
+    }
+
+    pub(super) fn has(&self, session: &Arc<MemberSession>) -> bool {
+        self.members.get(&session.name).is_some_and(|current| Arc::ptr_eq(current, session))
+    }
+
+    /// Starts a member's grace period.
+    pub(crate) fn mark_vanished(&mut self, session: &MemberSession) {
+        self.vanished.insert(session.name.clone(), self.now);
+        // Members that are waiting must set their timers for the end of that period.
+        self.notify();
+    }
+
+    /// False if there is no such member.
+    pub(crate) fn remove(&mut self, name: &str) -> bool {
+        self.remove_as_of(name, self.now)
+    }
+
+    fn remove_as_of(&mut self, name: &str, last_seen: Duration) -> bool {
+        if self.members.remove(name).is_none() {
+            return false;
+        }
+        self.last_member_seen = self.last_member_seen.max(last_seen);
+        self.rebalance_after_change_of(name);
+        true
+    }
+
+    /// Frees the queues of a member that has joined or gone, and sets new targets.
+    fn rebalance_after_change_of(&mut self, name: &str) {
+        self.vanished.remove(name);
+        for queue in self.queues.values_mut() {
+            if queue.owner.as_deref() == Some(name) {
+                queue.unassign();
+            }
+            queue.target.take_if(|target| !self.members.contains_key(target));
+        }
+        // Open and sealed queues are balanced separately, since only open ones bring lasting work.
+        self.balance_where(|queue| !queue.sealed);
+        self.balance_where(|queue| queue.sealed && !queue.drained);
+        self.balance_where(|queue| queue.target.is_none());
+        self.notify();
+    }
+
+    /// Takes in the queues that were created or dropped, unless it already knows this `version`.
+    pub(crate) fn update_queues<'a>(
+        &mut self,
+        version: u64,
+        lineage: impl Iterator<Item = &'a QueueLineage>,
+    ) {
+        if self.lineage_version >= Some(version) {
+            return;
+        }
+        self.lineage_version = Some(version);
+        let lineage: BTreeMap<_, _> = lineage.map(|queue| (queue.queue, queue)).collect();
+        self.queues.retain(|number, _| lineage.contains_key(number));
+        for (number, QueueLineage { parents, children, .. }) in &lineage {
+            // A first child goes to its parent's member, which can read it without waiting.
+            let parent = parents.iter().find(|it| lineage[it].children.first() == Some(number));
+            let target = parent.and_then(|parent| self.queues.get(parent)?.target.clone());
+            let new = QueueAssignment { target, ..QueueAssignment::default() };
+            let queue = self.queues.entry(*number).or_insert(new);
+            queue.parents.clone_from(parents);
+            queue.sealed = !children.is_empty();
+        }
+        self.balance_where(|queue| !queue.sealed);
+        self.balance_where(|queue| queue.target.is_none());
+        self.notify();
+    }
+
+    /// Balances the targets of some queues. Vanished members keep what they have, and get no more.
+    fn balance_where(&mut self, include: impl Fn(&QueueAssignment) -> bool) {
+        let present = |name: &Arc<str>| !self.vanished.contains_key(name);
+        let members: Vec<_> = self.members.keys().filter(|name| present(name)).cloned().collect();
+        let queues = self.queues.values_mut();
+        let movable = queues.filter(|it| include(it) && it.target.as_ref().is_none_or(present));
+        balance(&members, &mut movable.map(|queue| &mut queue.target).collect::<Vec<_>>());
+    }
+
+    /// Removes the members whose grace period is over, and moves the queues that can move.
+    pub(super) fn advance(&mut self, now: Duration, grace: Duration) {
+        (self.now, self.grace) = (now, grace);
+        let is_over = |since: Duration| now >= since.saturating_add(grace);
+        let timed_out: Vec<_> = self
+            .vanished
+            .iter()
+            .filter(|(_, since)| is_over(**since))
+            .map(|(name, since)| (name.clone(), *since))
+            .collect();
+        for (name, since) in timed_out {
+            self.remove_as_of(&name, since);
+        }
+        let mut moved = false;
+        for queue in self.queues.values_mut() {
+            if queue.owner == queue.target {
+                queue.revoked_at = None;
+                continue;
+            }
+            let vanished = queue.owner.as_ref().is_some_and(|it| self.vanished.contains_key(it));
+            if vanished || !queue.uncommitted || is_over(*queue.revoked_at.get_or_insert(now)) {
+                queue.unassign();
+                (queue.owner, moved) = (queue.target.clone(), true);
+            }
+        }
+        if moved {
+            self.notify();
+        }
+    }
+
+    /// Counts a reread for the descendants of each drained queue that is being read again. Their
+    /// owners may not poll until it is drained once more, and could not notice for themselves.
+    pub(crate) fn propagate_rereads(&mut self) {
+        let mut reread = BTreeSet::new();
+        for (number, queue) in &mut self.queues {
+            let inherited = queue.parents.iter().any(|parent| reread.contains(parent));
+            queue.rereads += u64::from(inherited);
+            let was_drained = std::mem::replace(&mut queue.was_drained, queue.drained);
+            if inherited || (was_drained && !queue.drained) {
+                reread.insert(*number);
+            }
+        }
+    }
+
+    /// The queues that are finished, and whose ancestors all are.
+    pub(crate) fn finished_with_ancestors(&self) -> BTreeSet<u32> {
+        let mut finished = BTreeSet::new();
+        for (number, queue) in &self.queues {
+            if queue.is_finished(self.kind) && queue.parents.iter().all(|it| finished.contains(it))
+            {
+                finished.insert(*number);
+            }
+        }
+        finished
+    }
+
+    /// When the next grace period ends, of a vanished member or of a revoked queue.
+    pub(crate) fn next_timeout(&self) -> Duration {
+        let revoked = self.queues.values().filter_map(|queue| queue.revoked_at);
+        let first = self.vanished.values().copied().chain(revoked).min();
+        first.map_or(Duration::MAX, |since| since.saturating_add(self.grace))
+    }
+
+    /// Whether it can be discarded. A checkpoint group keeps its handoffs for the grace period, for
+    /// members that are about to join.
+    pub(super) fn is_expired(&self) -> bool {
+        let grace_is_over = self.now >= self.last_member_seen.saturating_add(self.grace);
+        self.members.is_empty() && (self.kind == GroupKind::Stored || grace_is_over)
+    }
+}

@@ -1,0 +1,191 @@
+//! Bare offsets, for a host with a group protocol of its own, such as the Kafka server.
+
+use std::collections::BTreeMap;
+
+use super::locked::check_metadata;
+use super::lost::warn_lost;
+use super::offset_store::put;
+use super::topic_offsets::committed_offset;
+use super::{LockedGroup, QueueShare, TopicOffsets, group_error};
+use crate::error::{ErrorKind, Result};
+use crate::format::OFFSET_LIMIT;
+use crate::format::checkpoint::StoredPosition;
+use crate::format::group::{CommitState, CommittedOffset, OffsetInfo, OffsetKind};
+use crate::queue::Log;
+use crate::topic::TopicInner;
+
+/// A group's offset in one queue.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GroupOffset {
+    /// The topic's name.
+    pub topic: String,
+    /// The queue's number.
+    pub queue: u32,
+    /// The next offset to read. It is 0 where a [negative number](Self::signed) stands in for one.
+    pub offset: u64,
+    /// What was committed with it: at most 4,096 bytes, and empty by default.
+    pub metadata: String,
+    sentinel: Option<i64>,
+}
+
+impl GroupOffset {
+    /// An offset with no metadata.
+    pub fn new(topic: impl Into<String>, queue: u32, offset: u64) -> Self {
+        Self { topic: topic.into(), queue, offset, metadata: String::new(), sentinel: None }
+    }
+
+    /// An offset as Kafka's clients commit it. A negative one is stored and given back as it is,
+    /// and for all else means that the group has no offset in the queue.
+    pub fn signed(topic: impl Into<String>, queue: u32, offset: i64) -> Self {
+        let sentinel = (offset < 0).then_some(offset);
+        Self { sentinel, ..Self::new(topic, queue, offset.max(0) as u64) }
+    }
+
+    /// The number that was committed, [negative](Self::signed) or not.
+    pub fn to_signed(&self) -> i64 {
+        self.sentinel.unwrap_or(i64::try_from(self.offset).unwrap_or(i64::MAX))
+    }
+
+    /// Gives it metadata.
+    #[must_use]
+    pub fn metadata(self, metadata: impl Into<String>) -> Self {
+        Self { metadata: metadata.into(), ..self }
+    }
+
+    pub(crate) fn validate(&self, group: &str) -> Result<()> {
+        if self.offset >= OFFSET_LIMIT {
+            let text = format_args!("{} is no offset", self.offset);
+            return Err(group_error(ErrorKind::InvalidInput, group, text));
+        }
+        check_metadata(&self.metadata)
+    }
+}
+
+const BARE_START: OffsetInfo =
+    OffsetInfo { kind: OffsetKind::Bare, state: CommitState::Begun, missed_delete: None };
+
+impl LockedGroup<'_> {
+    /// Commits each offset for the queue that it comes with, as one batch, and waits for the sync.
+    pub(crate) fn commit_bare<'q>(
+        mut self,
+        offsets: impl Iterator<Item = (&'q GroupOffset, &'q TopicInner, &'q Log)>,
+    ) -> Result<()> {
+        let mut records = BTreeMap::new();
+        for (offset, topic, log) in offsets {
+            self.check_no_members(topic.id())?;
+            let stored = self.offsets_in(topic);
+            for (queue, record) in stored.starts_in_descendants(log.number) {
+                records.entry((&topic.name, queue)).or_insert(record);
+            }
+            records.insert((&topic.name, log.number), stored.after_commit(log, offset)?);
+        }
+        let edits = records.into_iter().map(|((topic, queue), record)| put(topic, queue, record));
+        self.write_commit(edits.collect())?;
+        self.unlock().wait()
+    }
+
+    /// Records that the host's clients are about to read these queues, and waits for the sync.
+    pub(crate) fn subscribe<'q>(
+        mut self,
+        topic: &TopicInner,
+        logs: impl Iterator<Item = &'q Log>,
+    ) -> Result<()> {
+        self.require_stored()?;
+        let stored = self.offsets_in(topic);
+        let edit = |log: &Log| Some(put(&topic.name, log.number, stored.after_subscribe(log)?));
+        self.write(logs.filter_map(edit).collect())?;
+        self.unlock().wait()
+    }
+
+    /// The committed offsets in the topics that still exist, in order of topic and queue.
+    pub(crate) fn bare_offsets(&self) -> Result<Vec<GroupOffset>> {
+        let offset = |(topic, queue, record): (&str, u32, &CommittedOffset)| {
+            let offset = match record.info.state {
+                CommitState::Sentinel(number) => GroupOffset::signed(topic, queue, number),
+                _ => GroupOffset::new(topic, queue, committed_offset(record)?),
+            };
+            self.state
+                .is_for_current_topic(topic, record)
+                .then(|| offset.metadata(&record.metadata))
+        };
+        Ok(self.require_stored()?.entries().filter_map(offset).collect())
+    }
+}
+
+impl TopicOffsets<'_> {
+    fn new_record(
+        self,
+        place: StoredPosition,
+        info: OffsetInfo,
+        metadata: &str,
+    ) -> CommittedOffset {
+        let record = CommittedOffset::new(self.topic.id(), self.state.env.stamp(), place, info);
+        CommittedOffset { metadata: metadata.into(), ..record }
+    }
+
+    /// The group's position in a queue and what it stands for, updated to the log's current state.
+    ///
+    /// Tombstones that are already dropped cannot be missed again; the lost mark covers them. Any
+    /// other may delete a value that a client read before the store first heard of the group.
+    fn updated(self, log: &Log) -> Result<(StoredPosition, OffsetInfo)> {
+        let view = log.view()?;
+        let start = log.position_in(&view, 0).place;
+        let start = StoredPosition {
+            deletes_applied_to: view.version.horizons.tombstones_dropped_to,
+            ..start
+        };
+        let Some(old) = self.get_or_inherit(log.number) else { return Ok((start, BARE_START)) };
+        let missed_delete = self.lost_mark(log, &old);
+        if missed_delete != old.info.missed_delete {
+            warn_lost(self.group, &self.topic.name, log.number);
+        }
+        let StoredPosition { offset, deletes_applied_to, .. } =
+            QueueShare::Whole.resume(&old).unwrap_or(start);
+        let place = StoredPosition {
+            offset,
+            deletes_applied_to: deletes_applied_to.max(start.deletes_applied_to),
+            ..start
+        };
+        Ok((place, OffsetInfo { kind: OffsetKind::Bare, missed_delete, ..old.info }))
+    }
+
+    fn after_commit(self, log: &Log, commit: &GroupOffset) -> Result<CommittedOffset> {
+        let (mut place, mut info) = self.updated(log)?;
+        info.state = commit.sentinel.map_or(CommitState::Committed, CommitState::Sentinel);
+        if info.state == CommitState::Committed {
+            // Kafka's tools reset a group by committing the log's start while the group is empty.
+            let rewinds = commit.offset < place.offset && commit.offset <= log.offsets()?.start;
+            info.missed_delete.take_if(|_| rewinds && !self.state.is_in_use(self.group));
+            place.offset = commit.offset;
+        }
+        Ok(self.new_record(place, info, &commit.metadata))
+    }
+
+    /// Start records for those descendants of a queue that the group is new to. Without them it
+    /// would count as having missed the tombstones that they have dropped so far.
+    fn starts_in_descendants(self, queue: u32) -> impl Iterator<Item = (u32, CommittedOffset)> {
+        let descendants = self.topic.descendants(queue).into_iter();
+        descendants.filter(move |it| self.get_or_inherit(*it).is_none()).filter_map(move |child| {
+            let (place, info) = self.updated(&self.topic.queue(child).ok()?.log).ok()?;
+            Some((child, self.new_record(place, info, "")))
+        })
+    }
+
+    /// The record for a queue that the group's clients are about to read. `None` if it needs no
+    /// change, or if the queue will not open, since then nobody can read it.
+    fn after_subscribe(self, log: &Log) -> Option<CommittedOffset> {
+        let Some(old) = self.get_or_inherit(log.number) else {
+            // They have read nothing yet, so they need no tombstone whose older values are gone.
+            let start = log.position_in(&log.view().ok()?, 0);
+            return Some(self.new_record(start.place, BARE_START, ""));
+        };
+        // Members join in bursts, and only the first of a burst renews a start record.
+        let stale = old.info.state == CommitState::Begun && self.state.is_past_grace(old.time);
+        if old.info.kind == OffsetKind::Bare && !stale {
+            return None;
+        }
+        let (place, info) = self.updated(log).ok()?;
+        Some(self.new_record(place, info, &old.metadata))
+    }
+}

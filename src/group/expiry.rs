@@ -1,0 +1,92 @@
+//! Timeouts of members, and expiry of offsets and of groups.
+//!
+//! Whatever is due for a group is applied both by background maintenance and whenever the group is
+//! used, so no answer depends on when maintenance last ran.
+
+use super::offset_store::{deletes, put};
+use super::registry::RegistryState;
+use crate::error::{ErrorKind, Result};
+use crate::format::group::{
+    CommitState, CommittedOffset, GroupEdit, GroupMeta, OffsetInfo, StoredGroup,
+};
+
+impl RegistryState {
+    /// Whether `group.offsets.retention.ms` has passed since a record's time.
+    pub(super) fn is_past_retention(&self, time: u64) -> bool {
+        self.env.now().has_aged(time, self.config().group_offsets_retention)
+    }
+
+    /// Whether `group.grace.ms` has passed since a record's time.
+    pub(super) fn is_past_grace(&self, time: u64) -> bool {
+        self.env.now().has_aged(time, self.config().group_grace)
+    }
+
+    /// Times out a group's members, records whether it is in use, and expires its offsets.
+    pub(super) fn expire(&mut self, name: &str) -> Result<()> {
+        let just_emptied = self.expire_members(name);
+        let Some(group) = self.stored(name) else { return Ok(()) };
+        let meta = GroupMeta { idle_since: self.idle_since(name, group.meta), ..group.meta };
+        // Members that were reading when the store last stopped never left. They get the grace
+        // period to come back to their start positions.
+        let may_return =
+            |since| !just_emptied && !group.offsets.is_empty() && !self.is_past_grace(since);
+        let edits = match meta.idle_since {
+            Some(since) if meta.auto_created && !group.has_offsets() && !may_return(since) => {
+                self.expiry_edits(group)
+            }
+            _ if meta != group.meta => vec![GroupEdit::Meta(Some(meta))],
+            Some(since) if self.is_past_retention(since) => self.expiry_edits(group),
+            // A replica may import a topic's offsets before it has the topic, so they stay a while.
+            _ => deletes(group, |topic, record| {
+                self.is_past_retention(record.time)
+                    && self.catalog.find(topic).is_err_and(|it| it.kind() == ErrorKind::NotFound)
+            }),
+        };
+        if self.env.read_only {
+            edits.into_iter().for_each(|edit| self.offsets.apply(name, edit));
+            return Ok(());
+        }
+        self.offsets.write(name, edits)
+    }
+
+    /// Applies the assignments' timeouts. True if that has removed the group's in-memory half.
+    fn expire_members(&mut self, name: &str) -> bool {
+        let (now, grace) = (self.env.clock.elapsed(), self.config().group_grace);
+        let Some(active) = self.active.get_mut(name) else { return false };
+        active.assignments.retain(|_, assignment| {
+            assignment.advance(now, grace);
+            !assignment.is_expired()
+        });
+        active.hold_count == 0
+            && active.assignments.is_empty()
+            && self.active.remove(name).is_some()
+    }
+
+    fn idle_since(&self, name: &str, meta: GroupMeta) -> Option<u64> {
+        // A read-only store cannot see who uses the group in the writing process.
+        match (self.env.read_only, self.is_in_use(name)) {
+            (true, _) => meta.idle_since,
+            (false, true) => None,
+            (false, false) => meta.idle_since.or(Some(self.env.stamp())),
+        }
+    }
+
+    /// The edits that delete an auto-created group, or the offsets of any other. The latter keeps
+    /// its lost marks.
+    fn expiry_edits(&self, group: &StoredGroup) -> Vec<GroupEdit> {
+        if group.meta.auto_created {
+            return [deletes(group, |_, _| true), vec![GroupEdit::Meta(None)]].concat();
+        }
+        let edit = |(topic, queue, old): (&str, u32, &CommittedOffset)| {
+            let Some(place) =
+                old.info.missed_delete.filter(|_| self.is_for_current_topic(topic, old))
+            else {
+                return Some(GroupEdit::Offset { topic: topic.into(), queue, committed: None });
+            };
+            let info = OffsetInfo { state: CommitState::Begun, ..old.info };
+            let mark = CommittedOffset::new(old.topic, old.time, place, info);
+            (mark != *old).then(|| put(topic, queue, mark))
+        };
+        group.entries().filter_map(edit).collect()
+    }
+}

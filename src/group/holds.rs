@@ -1,0 +1,72 @@
+//! Which tombstones the compactor must keep for groups that commit bare offsets.
+//!
+//! Such a group holds a queue's tombstones from its offset on, until `group.offsets.retention.ms`
+//! after its last commit in that queue or in an ancestor. If it has a record only for an ancestor,
+//! it holds all of the queue's tombstones.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::registry::RegistryState;
+use super::{QueueShare, TopicOffsets};
+use crate::config::TopicId;
+use crate::env::TombstoneHold;
+use crate::format::group::{CommittedOffset, OffsetKind};
+use crate::topic::TopicInner;
+
+/// The bare records by queue, so that a look-up costs nothing for groups that read other queues.
+#[derive(Default)]
+pub(super) struct HoldIndex(BTreeMap<(TopicId, u32), BTreeMap<Arc<str>, HoldEntry>>);
+
+#[derive(Clone, Copy)]
+struct HoldEntry {
+    from: u64,
+    commit_time: u64,
+}
+
+impl HoldIndex {
+    pub(super) fn insert(&mut self, group: &Arc<str>, queue: u32, record: &CommittedOffset) {
+        if record.info.kind == OffsetKind::Bare {
+            let from = QueueShare::Whole
+                .resume(record)
+                .map_or(0, |it| it.offset.max(it.deletes_applied_to));
+            let entry = HoldEntry { from, commit_time: record.time };
+            self.0.entry((record.topic, queue)).or_default().insert(group.clone(), entry);
+        }
+    }
+
+    pub(super) fn remove(&mut self, group: &str, queue: u32, record: &CommittedOffset) {
+        let key = (record.topic, queue);
+        if let Some(holds) = self.0.get_mut(&key) {
+            holds.remove(group);
+            if holds.is_empty() {
+                self.0.remove(&key);
+            }
+        }
+    }
+
+    fn on(&self, topic: TopicId, queue: u32) -> impl Iterator<Item = (&Arc<str>, HoldEntry)> {
+        self.0.get(&(topic, queue)).into_iter().flatten().map(|(group, entry)| (group, *entry))
+    }
+}
+
+/// The unexpired hold on a queue that has the lowest offset.
+pub(super) fn lowest(
+    state: &RegistryState,
+    topic: &TopicInner,
+    queue: u32,
+) -> Option<TombstoneHold> {
+    let (index, id) = (&state.offsets.holds, topic.id());
+    let in_ancestors = topic.ancestors(queue).into_iter().flat_map(|it| index.on(id, it));
+    let inherited = in_ancestors.filter_map(|(group, entry)| {
+        let from = match (TopicOffsets { state, group, topic }).get(queue) {
+            Some(_) => index.0.get(&(id, queue))?.get(group)?.from,
+            None => 0,
+        };
+        Some((group, HoldEntry { from, ..entry }))
+    });
+    let holds = index.on(id, queue).chain(inherited);
+    let unexpired = holds.filter(|(_, entry)| !state.is_past_retention(entry.commit_time));
+    let (group, entry) = unexpired.min_by_key(|(_, entry)| entry.from)?;
+    Some(TombstoneHold { from: entry.from, group: group.clone() })
+}

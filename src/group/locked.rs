@@ -1,0 +1,283 @@
+//! One group under the registry's lock: joining it, holding it, and committing positions to it.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::sync::Arc;
+
+use super::name::{check_name, shell_word};
+use super::offset_store::{PendingSync, put};
+use super::registry::{ActiveGroup, RegistryState};
+use super::{Assignment, GroupKind, MemberSession, QueueShare, TopicOffsets};
+use crate::config::TopicId;
+use crate::error::{Error, ErrorKind, Result, check_limit};
+use crate::format::group::{
+    CommitState, CommittedOffset, GroupEdit, GroupMeta, OffsetInfo, OffsetKind, StoredGroup,
+};
+use crate::queue::Position;
+use crate::sync::MutexGuard;
+use crate::topic::TopicInner;
+
+const MAX_METADATA_BYTES: u64 = 4096;
+
+pub(crate) struct LockedGroup<'a> {
+    pub(super) state: MutexGuard<'a, RegistryState>,
+    pub(super) name: &'a str,
+}
+
+/// A consumer's position in one queue, to be committed.
+pub(crate) struct PositionCommit<'a> {
+    pub position: Position,
+    pub share: &'a QueueShare,
+    pub metadata: &'a str,
+}
+
+pub(crate) fn group_error(kind: ErrorKind, group: &str, text: impl Display) -> Error {
+    Error::new(kind, format!("group {group:?}: {text}"))
+}
+
+pub(super) fn check_metadata(metadata: &str) -> Result<()> {
+    check_limit("the length of a commit's metadata", metadata.len() as u64, MAX_METADATA_BYTES)
+}
+
+impl LockedGroup<'_> {
+    /// Loads the offsets if necessary, and applies the timeouts and expiries that are due.
+    pub(crate) fn refresh(&mut self) -> Result<()> {
+        self.state.refresh(self.name)
+    }
+
+    /// Unlocks the registry. What was written so far is durable once the result was waited for.
+    pub(crate) fn unlock(self) -> PendingSync {
+        self.state.offsets.pending_sync()
+    }
+
+    /// `None` if there is no such group.
+    pub(crate) fn kind(&self) -> Option<GroupKind> {
+        self.state.kind(self.name)
+    }
+
+    pub(crate) fn offsets_in<'a>(&'a self, topic: &'a TopicInner) -> TopicOffsets<'a> {
+        TopicOffsets { state: &self.state, group: self.name, topic }
+    }
+
+    pub(super) fn stored(&self) -> Option<&StoredGroup> {
+        self.state.stored(self.name)
+    }
+
+    pub(super) fn write(&mut self, edits: Vec<GroupEdit>) -> Result<()> {
+        self.state.offsets.write(self.name, edits)
+    }
+
+    pub(super) fn error(&self, kind: ErrorKind, text: impl Display) -> Error {
+        group_error(kind, self.name, text)
+    }
+
+    pub(super) fn not_found(&self) -> Error {
+        Error::new(ErrorKind::NotFound, format!("there is no group {:?}", self.name))
+    }
+
+    /// Refuses a name that belongs to a group of the other kind.
+    pub(super) fn check_kind(&self, wanted: GroupKind) -> Result<()> {
+        let active = self.state.active.get(self.name).map(|active| active.kind);
+        let text = match self.kind().or(active).filter(|kind| *kind != wanted) {
+            Some(GroupKind::Stored) => {
+                "it has stored offsets, so checkpoint consumers need another name"
+            }
+            Some(GroupKind::Checkpoint) => {
+                "it is a group of checkpoint consumers, which stores nothing"
+            }
+            None => return Ok(()),
+        };
+        Err(self.error(ErrorKind::InvalidInput, text))
+    }
+
+    /// The group's records, or an error if it is not a stored group.
+    pub(crate) fn require_stored(&self) -> Result<&StoredGroup> {
+        self.check_kind(GroupKind::Stored)?;
+        self.stored().ok_or_else(|| self.not_found())
+    }
+
+    /// Checks that the group exists or may be created automatically, which the setting of the name
+    /// `setting` must allow. Returns its header if it exists.
+    fn check_auto_creation(&mut self, setting: &str, enabled: bool) -> Result<Option<GroupMeta>> {
+        self.state.env.check_writable()?;
+        self.check_kind(GroupKind::Stored)?;
+        let config = self.state.config();
+        let limit = config.group_auto_create_max as usize;
+        if self.stored().is_none() && self.state.offsets.groups().len() >= limit {
+            // Expired groups must not count toward the limit.
+            self.state.refresh_all()?;
+        }
+        if let Some(group) = self.stored() {
+            return Ok(Some(group.meta));
+        }
+        check_name(self.name, config.group_names)?;
+        let counted = self.state.offsets.groups().iter().filter(|(name, group)| {
+            group.meta.auto_created && (self.state.is_in_use(name) || group.has_offsets())
+        });
+        let why = if !enabled {
+            format!("{setting} is off")
+        } else if counted.count() >= limit {
+            format!("the limit of {limit} automatic groups (group.auto.create.max) is reached")
+        } else {
+            return Ok(None);
+        };
+        let (unknown, name) = (self.not_found(), shell_word(self.name));
+        let how = format!("create it first, as \"lastword group create {name}\" does");
+        Err(Error::new(ErrorKind::NotFound, format!("{unknown}, and {why}; {how}")))
+    }
+
+    /// Creates the stored group if it does not exist and `group.auto.create` allows that.
+    pub(crate) fn create_on_join(&mut self) -> Result<()> {
+        let enabled = self.state.config().group_auto_create;
+        if self.check_auto_creation("group.auto.create", enabled)?.is_some() {
+            return Ok(());
+        }
+        self.write(vec![GroupEdit::Meta(Some(GroupMeta { auto_created: true, idle_since: None }))])
+    }
+
+    fn activate(&mut self, kind: GroupKind) -> &mut ActiveGroup {
+        let new = ActiveGroup { kind, hold_count: 0, assignments: BTreeMap::new() };
+        self.state.active.entry(self.name.into()).or_insert(new)
+    }
+
+    /// Keeps the group's offsets from expiring, whether or not it has any yet.
+    pub(crate) fn hold(&mut self) -> Result<()> {
+        self.check_kind(GroupKind::Stored)?;
+        self.activate(GroupKind::Stored).hold_count += 1;
+        _ = self.state.expire(self.name);
+        Ok(())
+    }
+
+    pub(crate) fn release_hold(&mut self) {
+        if let Some(active) = self.state.active.get_mut(self.name) {
+            active.hold_count = active.hold_count.saturating_sub(1);
+        }
+        _ = self.refresh();
+    }
+
+    /// The assignment that a new member of `topic` joins. It is created if there is none.
+    pub(crate) fn assignment_to_join(
+        &mut self,
+        kind: GroupKind,
+        topic: &TopicInner,
+    ) -> Result<&mut Assignment> {
+        self.check_kind(kind)?;
+        if kind == GroupKind::Stored {
+            self.create_on_join()?;
+        } else if self.kind().is_none() {
+            check_name(self.name, self.state.config().group_names)?;
+        }
+        let assignment = self.activate(kind).assignments.entry(topic.id());
+        Ok(assignment.or_insert_with(|| Assignment::new(kind, topic)))
+    }
+
+    /// A topic's assignment as it stands, with no timeout applied and no queue moved.
+    pub(crate) fn assignment(&mut self, topic: TopicId) -> Option<&mut Assignment> {
+        self.state.active.get_mut(self.name)?.assignments.get_mut(&topic)
+    }
+
+    /// A member's assignment, [advanced](Assignment::advance) to now. It fails if the member is fenced.
+    pub(crate) fn advance(&mut self, member: &Arc<MemberSession>) -> Result<&mut Assignment> {
+        let (now, grace) = (self.state.env.clock.elapsed(), self.state.config().group_grace);
+        let group = self.name;
+        let Some(assignment) = self.assignment(member.topic).filter(|it| it.has(member)) else {
+            let why = "was evicted, or replaced by a new one of its name";
+            return Err(member.fenced(group, why));
+        };
+        assignment.advance(now, grace);
+        Ok(assignment)
+    }
+
+    /// Refuses a commit by a non-member for a topic whose queues the group's members own.
+    pub(crate) fn check_no_members(&self, topic: TopicId) -> Result<()> {
+        let assignment = self.state.active.get(self.name).and_then(|it| it.assignments.get(&topic));
+        assignment.filter(|it| it.kind == GroupKind::Stored).map_or(Ok(()), |assignment| {
+            let text = format_args!("only its members can commit for topic {:?}", assignment.topic);
+            Err(self.error(ErrorKind::InUse, text))
+        })
+    }
+
+    /// Writes positions in one batch. Of two for one queue, the later counts.
+    pub(crate) fn commit<'c>(
+        &mut self,
+        topic: &TopicInner,
+        commits: impl Iterator<Item = PositionCommit<'c>>,
+    ) -> Result<()> {
+        let (info, time) = (
+            OffsetInfo { kind: OffsetKind::Position, ..OffsetInfo::default() },
+            self.state.env.stamp(),
+        );
+        let latest: BTreeMap<_, _> = commits.map(|it| (it.position.queue(), it)).collect();
+        let mut edits = Vec::new();
+        for (queue, PositionCommit { position, share, metadata }) in latest {
+            check_metadata(metadata)?;
+            let old = self.offsets_in(topic).get(queue);
+            let key_ranges = share.commit(position.place, old);
+            let new = CommittedOffset {
+                topic: topic.id(),
+                time,
+                metadata: metadata.into(),
+                key_ranges,
+                info,
+            };
+            let unchanged = |old: &CommittedOffset| {
+                old.key_ranges == new.key_ranges && old.metadata == metadata && old.info == info
+            };
+            if !old.is_some_and(unchanged) {
+                edits.push(put(&topic.name, queue, new));
+            }
+        }
+        self.write_commit(edits)
+    }
+
+    /// Records where consumers started reading, in queues where the group has no record, and
+    /// unlocks the registry. They know values from then on, so after a restart the group must not
+    /// be taken for a new reader.
+    ///
+    /// It waits for the sync, unless a commit is already waiting for one. A poll must not queue
+    /// behind that, and the records are synced with the commit or right after it.
+    pub(crate) fn record_starts<'s>(
+        mut self,
+        topic: &TopicInner,
+        starts: impl Iterator<Item = (Position, &'s QueueShare)>,
+    ) -> Result<()> {
+        let info = OffsetInfo {
+            kind: OffsetKind::Position,
+            state: CommitState::Begun,
+            missed_delete: None,
+        };
+        let time = self.state.env.stamp();
+        let edit = |(Position { place, .. }, share): (Position, &QueueShare)| {
+            let old = self.offsets_in(topic).get(place.queue);
+            if old.is_some_and(|old| share.resume(old).is_some()) {
+                return None;
+            }
+            let base = old.cloned().unwrap_or(CommittedOffset::new(topic.id(), time, place, info));
+            Some(put(
+                &topic.name,
+                place.queue,
+                CommittedOffset { key_ranges: share.commit(place, old), ..base },
+            ))
+        };
+        let edits: Vec<_> = starts.filter_map(edit).collect();
+        if edits.is_empty() {
+            return Ok(());
+        }
+        self.write_commit(edits)?;
+        if self.state.offsets.has_sync_waiters() { Ok(()) } else { self.unlock().wait() }
+    }
+
+    /// Writes edits as a use of the group, which is created if `group.auto.create.on.commit` allows.
+    pub(super) fn write_commit(&mut self, edits: Vec<GroupEdit>) -> Result<()> {
+        let enabled = self.state.config().group_auto_create_on_commit;
+        let old = self.check_auto_creation("group.auto.create.on.commit", enabled)?;
+        let new = self.meta_after_use(old.is_none_or(|meta| meta.auto_created));
+        let header = (old != Some(new)).then_some(GroupEdit::Meta(Some(new)));
+        self.write(header.into_iter().chain(edits).collect())
+    }
+
+    pub(super) fn meta_after_use(&self, auto_created: bool) -> GroupMeta {
+        let idle_since = (!self.state.is_in_use(self.name)).then(|| self.state.env.stamp());
+        GroupMeta { auto_created, idle_since }
+    }
+}

@@ -1,0 +1,134 @@
+//! Detecting that a group has missed a delete.
+//!
+//! A stored position shows that by itself, until it is overwritten. But a client with bare offsets
+//! is never told, and goes on committing. So the position at which it missed the delete is kept in
+//! its record as a *lost mark*, which only a reset clears.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::offset_store::put;
+use super::registry::RegistryState;
+use super::topic_offsets::resume_position;
+use super::{QueueShare, TopicOffsets, position};
+use crate::error::Result;
+use crate::format::checkpoint::StoredPosition;
+use crate::format::group::{CommitState, CommittedOffset, OffsetInfo, OffsetKind};
+use crate::queue::Log;
+
+pub(super) fn warn_lost(group: &str, topic: &str, queue: u32) {
+    tracing::warn!(
+        group,
+        topic,
+        queue,
+        "a group may have missed a delete; discard what it has built, and reset it"
+    );
+}
+
+impl<'a> TopicOffsets<'a> {
+    /// The record for a queue, or else the one that the records for its ancestors imply.
+    pub(super) fn get_or_inherit(self, queue: u32) -> Option<Cow<'a, CommittedOffset>> {
+        if let Some(own) = self.get(queue) {
+            return Some(Cow::Borrowed(own));
+        }
+        let ancestors = self.in_ancestors(queue);
+        let latest = ancestors.max_by_key(|it| (it.info.kind == OffsetKind::Bare, it.time))?;
+        let info = OffsetInfo { state: CommitState::Begun, missed_delete: None, ..latest.info };
+        let start = position::from_ancestors(self.topic, queue).place;
+        Some(Cow::Owned(CommittedOffset::new(self.topic.id(), latest.time, start, info)))
+    }
+
+    fn in_ancestors(self, queue: u32) -> impl Iterator<Item = &'a CommittedOffset> {
+        self.topic.ancestors(queue).into_iter().filter_map(move |ancestor| self.get(ancestor))
+    }
+
+    /// The lost mark that a record with a bare offset has, or should now be given.
+    pub(super) fn lost_mark(self, log: &Log, record: &CommittedOffset) -> Option<StoredPosition> {
+        let position = resume_position(record, &QueueShare::Whole)?;
+        let place = position.place;
+        let dropped = log.current().horizons.tombstones_dropped_to
+            > place.offset.max(place.deletes_applied_to);
+        let is_committed = |record: &CommittedOffset| record.info.state == CommitState::Committed;
+        let missed_delete = if is_committed(record) {
+            // Retention and trims remove tombstones too, which matters only on a compacted topic.
+            dropped || (position::is_lost(log, &position) && log.config().cleanup_policy.compacts())
+        } else {
+            // A group that never commits may be anywhere, so it is judged only while its hold lasts.
+            let held = !self.state.is_past_retention(record.time);
+            dropped && (held || self.in_ancestors(log.number).any(is_committed))
+        };
+        record.info.missed_delete.or(missed_delete.then_some(place))
+    }
+
+    pub(super) fn is_lost(self, log: &Log) -> bool {
+        self.get_or_inherit(log.number).is_some_and(|record| match record.info {
+            OffsetInfo {
+                kind: OffsetKind::Bare,
+                state: CommitState::Begun | CommitState::Sentinel(_),
+                ..
+            } => self.lost_mark(log, &record).is_some(),
+            OffsetInfo { missed_delete: Some(_), .. } => true,
+            _ => resume_position(&record, &QueueShare::Whole)
+                .is_some_and(|position| position::is_lost(log, &position)),
+        })
+    }
+
+    /// The record for a queue with its lost mark added, if it needs one and has none.
+    fn with_new_lost_mark(self, log: &Log) -> Option<CommittedOffset> {
+        let record = self.get_or_inherit(log.number);
+        let record = record
+            .filter(|it| it.info.kind == OffsetKind::Bare && it.info.missed_delete.is_none())?;
+        let info = OffsetInfo { missed_delete: Some(self.lost_mark(log, &record)?), ..record.info };
+        Some(CommittedOffset { info, ..record.into_owned() })
+    }
+
+    /// The logs of the queues that have a record, and of their descendants.
+    fn logs(self) -> impl Iterator<Item = Arc<Log>> {
+        let descendants = self.queues().flat_map(|queue| self.topic.descendants(queue));
+        let queues: BTreeSet<_> = self.queues().chain(descendants).collect();
+        queues.into_iter().filter_map(move |queue| Some(self.topic.queue(queue).ok()?.log.clone()))
+    }
+}
+
+impl RegistryState {
+    /// Whether a group is lost in any queue. It reads no file.
+    pub(super) fn is_lost(&self, group: &str) -> bool {
+        let mut topics = self.stored(group).into_iter().flat_map(|group| &group.offsets);
+        topics.any(|(name, records)| match &self.catalog.find(name) {
+            Ok(topic) => {
+                let offsets = TopicOffsets { state: self, group, topic };
+                offsets.logs().any(|log| offsets.is_lost(&log))
+            }
+            Err(_) => records
+                .values()
+                .any(|it| it.info.missed_delete.is_some() && self.is_for_current_topic(name, it)),
+        })
+    }
+
+    /// Marks and logs each delete that a group with bare offsets has newly missed. It checks only
+    /// the topics that have changed since the last call.
+    pub(super) fn mark_lost_groups(&mut self) -> Result<()> {
+        let mut checked = BTreeMap::new();
+        for topic in &self.catalog.topics() {
+            let changes = topic.changes();
+            checked.insert(topic.id(), changes);
+            if self.checked_changes.get(&topic.id()) == Some(&changes) {
+                continue;
+            }
+            let mut marks = Vec::new();
+            for group in self.offsets.groups().keys() {
+                let offsets = TopicOffsets { state: self, group, topic };
+                marks.extend(offsets.logs().filter_map(|log| {
+                    Some((offsets.with_new_lost_mark(&log)?, group.clone(), log.number))
+                }));
+            }
+            for (record, group, queue) in marks {
+                self.offsets.write(&group, vec![put(&topic.name, queue, record)])?;
+                warn_lost(&group, &topic.name, queue);
+            }
+        }
+        self.checked_changes = checked;
+        Ok(())
+    }
+}

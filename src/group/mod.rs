@@ -1,0 +1,31 @@
+//! Consumer groups: their committed offsets, their members, and the tombstones that they still need.
+//!
+//! The [`GroupRegistry`] keeps all groups behind one lock, and lends one out as a [`LockedGroup`].
+//! A group has a durable half, its records in the `offset_store`, and an in-memory half, an
+//! [`Assignment`] of queues to members for each topic that it reads. `topic_offsets`, `bare` and
+//! `lost` interpret the records; `expiry` removes them; `holds` answers the compactor.
+
+mod admin;
+mod assignment;
+mod balance;
+mod bare;
+mod describe;
+mod expiry;
+mod holds;
+mod locked;
+mod lost;
+mod name;
+mod offset_store;
+pub(crate) mod position;
+mod registry;
+mod share;
+mod topic_offsets;
+
+pub(crate) use assignment::{Assignment, MemberSession, QueueAssignment};
+pub use bare::GroupOffset;
+pub use describe::{GroupDescription, GroupInfo, GroupKind, GroupMember, GroupQueue};
+pub(crate) use locked::{LockedGroup, PositionCommit, group_error};
+pub(crate) use name::check_name;
+pub(crate) use registry::GroupRegistry;
+pub(crate) use share::QueueShare;
+pub(crate) use topic_offsets::TopicOffsets;
