@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 
 use event_listener::{EventListener, Listener};
 
-/// A reading counts as no later than this, which is past the year 10,000.
+/// Readings are capped at this time, which is past the year 10,000.
 const LATEST: i64 = 1 << 48;
 
-/// The wall clock and the machine's timer at one moment, in milliseconds.
+/// The wall clock and the machine's monotonic timer at one moment, in milliseconds.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct ClockReading {
     /// Since 1970. It may step either way.
     pub wall: i64,
-    /// Since the machine started. It never steps, and all processes see the same.
+    /// Since the machine started. It never steps, and is equal in all processes.
     pub monotonic: i64,
 }
 
@@ -28,7 +28,7 @@ impl ClockReading {
 /// A source of time.
 pub(crate) trait Clock: Send + Sync {
     fn read(&self) -> ClockReading;
-    /// A number that changes whenever the timer of a [`ClockReading`] starts afresh, if there is one.
+    /// A number that changes whenever the monotonic timer restarts, if the system has one.
     fn timer_id(&self) -> Option<u64>;
     /// The time since some fixed moment. It never runs backwards, so timeouts use it.
     fn elapsed(&self) -> Duration;
@@ -46,8 +46,8 @@ impl RealClock {
 }
 
 impl Clock for RealClock {
-    /// Every append reads it, so the timer is read only once in each millisecond. That timer also
-    /// runs while the machine is suspended.
+    /// Every append calls this, so the monotonic timer is read only once in each millisecond. That
+    /// timer also runs while the machine is suspended.
     #[cfg(target_os = "linux")]
     fn read(&self) -> ClockReading {
         use rustix::time::{ClockId, clock_gettime};
@@ -73,7 +73,7 @@ impl Clock for RealClock {
         ClockReading::new(wall.as_millis() as i64, self.elapsed().as_millis() as i64)
     }
 
-    /// A container may see the timer at an offset of its own.
+    /// It includes the time namespace, since a container may see the timer at its own offset.
     fn timer_id(&self) -> Option<u64> {
         let boot = std::fs::read("/proc/sys/kernel/random/boot_id").ok()?;
         let offsets = std::fs::read("/proc/self/timens_offsets").unwrap_or_default();

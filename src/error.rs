@@ -53,11 +53,11 @@ pub enum ErrorKind {
     ReadOnly,
     /// The store was closed.
     Closed,
-    /// The work was stopped before its end, by its caller or by a truncation, reopen or install
-    /// under it. What it had committed stands.
+    /// The work was stopped early, by its caller or by a concurrent truncation, reopen or install.
+    /// What it had already committed stays.
     Interrupted,
-    /// The process that writes the store has replaced files under a read-only one. Refresh the
-    /// topic, and read again.
+    /// The process that writes the store has replaced files that a read-only store was reading.
+    /// Refresh the topic, and read again.
     Stale,
     /// The engine or a host's callback panicked. The panic was contained; please report it.
     Panicked,
@@ -68,7 +68,7 @@ pub enum ErrorKind {
 pub enum Outcome {
     /// Nothing was written, so trying again makes no duplicate.
     NotWritten,
-    /// The write may or may not show, now or after a reopen.
+    /// The write may or may not become visible, now or after a reopen.
     Unknown,
 }
 
@@ -83,11 +83,11 @@ pub struct Damage {
     pub offsets: Option<Range<u64>>,
 }
 
-/// The state that a conditional write met.
+/// The key's state when a write's condition failed.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Conflict {
-    /// The place in the batch of the message whose condition failed.
+    /// The index in the batch of the message whose condition failed.
     pub index: usize,
     /// The offset of the key's value, or `None` if the key is absent.
     pub offset: Option<u64>,
@@ -134,7 +134,7 @@ impl Error {
         self.0.kind
     }
 
-    /// For a failed write, whether it may have happened all the same.
+    /// For a failed write, whether it may have happened anyway.
     pub fn outcome(&self) -> Outcome {
         self.0.outcome
     }
@@ -144,7 +144,7 @@ impl Error {
         if let ErrorDetail::End(end) = self.0.detail { Some(end) } else { None }
     }
 
-    /// The sequence number that was due, for [`ErrorKind::OutOfSequence`].
+    /// The sequence number that was expected, for [`ErrorKind::OutOfSequence`].
     pub fn expected_sequence(&self) -> Option<u32> {
         if let ErrorDetail::Sequence(sequence) = self.0.detail { Some(sequence) } else { None }
     }
@@ -198,19 +198,19 @@ impl Error {
         self
     }
 
-    /// Says where it happened.
+    /// Prefixes the text with where the error happened.
     pub(crate) fn context(mut self, place: impl fmt::Display) -> Self {
         self.0.text = format!("{place}: {}", self.0.text);
         self
     }
 
-    /// Adds what else there is to say.
+    /// Appends a further clause to the text.
     pub(crate) fn with_note(mut self, more: impl fmt::Display) -> Self {
         self.0.text = format!("{}; {more}", self.0.text);
         self
     }
 
-    /// The system's own reason, if it gave one.
+    /// The kind of the underlying I/O error, if there is one.
     pub(crate) fn io_kind(&self) -> Option<io::ErrorKind> {
         if let ErrorDetail::Io(error) = &self.0.detail { Some(error.kind()) } else { None }
     }

@@ -106,17 +106,17 @@ impl<'a> NewMessage<'a> {
         Self { expiry: Some(Expiry::After(ttl)), ..self }
     }
 
-    /// The same as [`ttl`](Self::ttl), with the deadline in milliseconds since 1970.
+    /// Sets a deadline in milliseconds since 1970, at which it expires as with [`ttl`](Self::ttl).
     pub fn expires(self, deadline: i64) -> Self {
         Self { expiry: Some(Expiry::At(deadline)), ..self }
     }
 
-    /// Makes its whole batch depend on the state of its key before that batch.
+    /// Makes its whole batch fail unless `condition` holds for its key just before that batch.
     pub fn when(self, condition: Condition) -> Self {
         Self { condition: Some(condition), ..self }
     }
 
-    /// Checks it against the limits, and returns the bytes that it holds.
+    /// Checks it against the limits, and returns its size as `max.message.bytes` counts it.
     #[inline]
     pub(crate) fn validate(&self, config: &TopicConfig) -> Result<u64> {
         if let (Some(key), Some(value), None, []) = (self.key, self.value, self.tag, self.headers) {
@@ -150,13 +150,13 @@ impl<'a> NewMessage<'a> {
         Ok(size)
     }
 
-    /// The most that storing it adds to the bytes that it holds.
+    /// An upper bound on the bytes that encoding adds to its size.
     #[inline]
     pub(crate) fn overhead(&self) -> u64 {
         48 + 9 * self.headers.len() as u64
     }
 
-    /// What is stored for it, if it is appended when the wall clock shows `now`.
+    /// The fields to store if it is appended at wall time `now`.
     #[inline]
     pub(crate) fn fields(&self, now: i64) -> RecordFields<'a> {
         let expires = self.expiry.map(|expiry| match expiry {
@@ -255,7 +255,7 @@ macro_rules! accessors {
 impl<'a> MessageRef<'a> {
     accessors!('a);
 
-    /// The same message, free of the read. No bytes are copied.
+    /// An owned message that can outlive the read. No bytes are copied.
     #[must_use]
     pub fn to_message(&self) -> Message {
         let bytes = self.buffer.slice_ref(self.record.bytes);
@@ -276,7 +276,7 @@ impl Message {
         self.value().map(|value| self.bytes.slice_ref(value))
     }
 
-    /// The same message, borrowed.
+    /// Borrows it as a [`MessageRef`].
     pub fn as_ref(&self) -> MessageRef<'_> {
         MessageRef {
             queue: self.queue,
@@ -286,8 +286,8 @@ impl Message {
         }
     }
 
-    /// The same message with its own copy of its bytes. One that is kept for long should be
-    /// detached, since otherwise it keeps a whole segment mapped and its disk space in use.
+    /// Copies the message's bytes. One that is kept for long should be detached, since otherwise it
+    /// keeps a whole segment mapped and its disk space in use.
     #[must_use]
     pub fn detach(&self) -> Self {
         Self { bytes: Bytes::copy_from_slice(&self.bytes), ..*self }
@@ -300,7 +300,7 @@ impl Message {
 }
 
 impl Record<'_> {
-    /// Whether it gives its key a value.
+    /// Whether it is neither a tombstone nor expired.
     #[inline]
     pub(crate) fn is_live(&self, has_passed: impl FnOnce(Deadline) -> bool) -> bool {
         !self.is_tombstone() && !self.deadline().is_some_and(has_passed)

@@ -1,4 +1,8 @@
-//! Settings: typed, and also known by name.
+//! Settings, as typed fields that can also be set by their Kafka-style names.
+//!
+//! The [`settings!`] macro declares the structs in [`store`] and [`topic`]. [`value`] and [`units`]
+//! parse and print values, and [`source`] records who chose each. [`tuning`] holds the engine's
+//! internal constants, which are not settings.
 
 mod origin;
 mod properties;
@@ -19,16 +23,16 @@ pub use units::{parse_duration, parse_size};
 
 use crate::error::Result;
 
-/// What the stored form needs of a struct of settings.
+/// Access by name to a struct of settings, for storing and loading it.
 pub(crate) trait Settings {
     /// Each named setting, with its value and where that came from.
     fn entries(&self) -> Vec<(&'static str, String, SettingSource)>;
 
-    /// Puts back one of the entries.
+    /// Sets a setting from one of the [`entries`](Self::entries).
     fn restore(&mut self, name: &str, value: &str, origin: SettingSource) -> Result<()>;
 }
 
-/// RocketMQ marks an attribute that is being set with a plus sign.
+/// Trims a name, and strips the plus sign with which RocketMQ marks an attribute that is being set.
 fn bare(name: &str) -> &str {
     name.trim().trim_start_matches('+')
 }
@@ -133,7 +137,8 @@ macro_rules! settings {
                 entries.map(|(name, value, _)| (name, value)).collect()
             }
 
-            /// These settings after `change`, in which an assigned field counts as set.
+            /// Applies `change`. An inherited setting whose field it assigns becomes explicitly
+            /// set.
             pub(crate) fn changed_by<E>(
                 self,
                 change: impl FnOnce(&mut Self) -> $crate::Result<(), E>,
@@ -150,7 +155,8 @@ macro_rules! settings {
                 Ok(next)
             }
 
-            /// An assignment to a field leaves no mark, so it is known by its value.
+            /// The source of each setting. Assigning a field records nothing, so a value that
+            /// differs from the default counts as set.
             fn origins(&self) -> SettingSources {
                 let (mut origins, defaults) = (self.origins, Self::default());
                 $(

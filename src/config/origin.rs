@@ -3,15 +3,15 @@
 /// Why a setting has its value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum SettingSource {
-    /// Nobody chose it.
+    /// The library's default.
     Default,
-    /// Nobody chose it, and the host supplied a default of its own.
+    /// A default that the host supplied.
     Inherited,
-    /// Somebody chose it, even if it equals the default.
+    /// It was set explicitly, even if to the default.
     Set,
 }
 
-/// The origins of up to 32 settings, by their place in their struct.
+/// The sources of up to 32 settings, by field index.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct SettingSources {
     inherited: u32,

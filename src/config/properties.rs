@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::error::Result;
 use crate::error::check_limit;
 
-/// They are written again with each change to their topic's manifest.
+/// Properties are rewritten with each change to their topic's file, so they must stay small.
 const MAX_BYTES: u64 = 64 << 10;
 
 /// Names and values that a host keeps with a topic, such as settings of its own: up to 64 KiB in

@@ -40,27 +40,28 @@ settings! {
         compaction_threads: u32 = 1, "compaction.threads" as u32;
         /// The most bytes that background compaction reads and writes in a second.
         compaction_bytes_per_second: Option<u64> = None, "compaction.bytes.per.second" as OrNone<Size>;
-        /// In the relaxed modes, writers wait when this much is unsynced.
+        /// Under `interval` and `buffered` durability, writers wait when this many bytes are
+        /// unsynced.
         unsynced_max_bytes: u64 = 1 << 30, "unsynced.max.bytes" as Size;
         /// Whether joining an unknown group creates it.
         group_auto_create: bool = false, "group.auto.create" as bool;
         /// Whether a commit by a consumer with assigned queues creates its group.
         group_auto_create_on_commit: bool = true, "group.auto.create.on.commit" as bool;
-        /// The most automatically created groups.
+        /// The most groups that may be created automatically.
         group_auto_create_max: u32 = 1000, "group.auto.create.max" as u32;
         /// How long an empty group's offsets are kept.
         group_offsets_retention: Duration = Duration::from_secs(7 * 24 * 60 * 60), "group.offsets.retention.ms" as Time;
-        /// How long a vanished member's place is kept.
+        /// How long a member that has vanished keeps its assignment.
         group_grace: Duration = Duration::from_secs(60), "group.grace.ms" as Time;
         /// Which names a new group may have. It is checked only when a group is made.
         group_names: GroupNames = GroupNames::Strict, "group.names" as OneOf<GroupNames>;
-        /// Whether the server makes a topic that a client asks for and that is not there.
+        /// Whether the server creates a missing topic when a client asks for it.
         auto_create_topics: bool = true, "auto.create.topics.enable" as bool;
-        /// The queues of a topic that a client of the server makes without naming a number.
+        /// The number of queues in a topic that a client of the server creates without giving one.
         num_partitions: u32 = 1, "num.partitions" as u32;
-        /// The policy of a topic that a client of the server makes without naming one.
+        /// The cleanup policy of a topic that a client of the server creates without giving one.
         log_cleanup_policy: CleanupPolicy = CleanupPolicy::Delete, "log.cleanup.policy" as OneOf<CleanupPolicy>;
-        /// The retention of a topic that a client of the server makes without naming a policy.
+        /// The retention of a topic that a client of the server creates without giving a policy.
         log_retention: Option<Duration> = None, "log.retention.ms" as OrNone<Time>;
     }
 }

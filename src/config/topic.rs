@@ -10,12 +10,12 @@ use crate::error::{Error, ErrorKind, Result};
 pub(crate) const MAX_OPEN_QUEUES: u32 = 65_536;
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
-/// A duration in the unit of the engine's clock.
+/// A duration in milliseconds, saturating at `u64::MAX`.
 pub(crate) fn millis(duration: Duration) -> u64 {
     u64::try_from(duration.as_millis()).unwrap_or(u64::MAX)
 }
 
-/// What tells a topic from every other, a deleted one of the same name included.
+/// A topic's unique id. A new topic with the name of a deleted one gets a different id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct TopicId(pub u128);
 
@@ -25,7 +25,7 @@ impl fmt::Display for TopicId {
     }
 }
 
-/// How a topic sheds messages.
+/// How a topic removes old messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CleanupPolicy {
@@ -33,7 +33,7 @@ pub enum CleanupPolicy {
     Compact,
     /// Drop the oldest messages by age and size.
     Delete,
-    /// Both.
+    /// Compact, and also drop the oldest messages by age and size.
     CompactAndDelete,
 }
 
@@ -61,9 +61,9 @@ impl Word for CleanupPolicy {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Routing {
-    /// The engine, from the key, as Kafka's Java producer does.
+    /// The engine picks it from the key, as Kafka's Java producer does.
     Key,
-    /// The caller. Each queue is then its own table.
+    /// The caller picks it. Each queue is then its own table.
     Manual,
 }
 
@@ -75,12 +75,13 @@ impl Word for Routing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Durability {
-    /// Once it is on disk. A power cut loses nothing.
+    /// After it is synced to disk. A power cut loses nothing.
     Sync,
-    /// At once. A power cut loses at most the last `flush.ms`, plus the time that a sync takes.
+    /// Before it is synced. A power cut loses at most the last `flush.ms`, plus the time that a
+    /// sync takes.
     Interval,
-    /// At once. A power cut loses what came after the last flush or the last synced roll, and at
-    /// most `unsynced.max.bytes`.
+    /// Before it is synced. A power cut loses what came after the last flush or the last synced
+    /// roll, and at most `unsynced.max.bytes`.
     Buffered,
 }
 
@@ -93,7 +94,7 @@ impl Word for Durability {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Compression {
-    /// Not at all, so that reads copy nothing.
+    /// No compression, so reads copy nothing.
     #[default]
     None,
     /// LZ4: fast.
@@ -122,9 +123,10 @@ settings! {
     pub struct TopicConfig {
         /// How many queues the topic starts with. Under manual routing it may be none.
         queues: u32 = 1;
-        /// The id for a new topic, which replicas must share. By default the store makes one up.
+        /// The id for a new topic, which replicas must share. By default the store picks a random
+        /// one.
         id: Option<TopicId> = None;
-        /// How the topic sheds messages.
+        /// How the topic removes old messages.
         cleanup_policy: CleanupPolicy = CleanupPolicy::Compact, "cleanup.policy" as OneOf<CleanupPolicy>;
         /// Who picks a message's queue.
         routing: Routing = Routing::Key, "routing" as OneOf<Routing>;

@@ -69,7 +69,7 @@ fn millis(mut text: &str) -> Option<u64> {
     let (mut total, mut units) = (0u64, &TIMES[..]);
     loop {
         let (term, rest) = Term::split(text, units).filter(|(term, _)| term.is_exact)?;
-        // Elsewhere a capital M is a month, and to take minutes for it would drop data early.
+        // Other programs use a capital M for months. Taking it for minutes would drop data early.
         if text.strip_suffix(rest)?.ends_with('M') {
             return None;
         }
@@ -86,7 +86,7 @@ struct Term {
     /// In the smallest unit, rounded down.
     amount: u64,
     is_exact: bool,
-    /// The unit's place in its list.
+    /// The unit's index in its table.
     unit: usize,
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::units;
 use crate::error::{Error, Result};
 
-/// One way to write a value.
+/// How one type of value is parsed from text and printed.
 pub(super) trait Form {
     type Value;
     fn parse(text: &str) -> Option<Self::Value>;

@@ -1,8 +1,9 @@
-//! Which files are mapped by readers of unsynced bytes, so that no recovery cuts those off.
+//! Tracks the files whose unsynced bytes are mapped, so that recovery never truncates under a
+//! reader.
 //!
-//! A message outlives its store, so the store that opens next cannot know of it. This process
-//! keeps a list. Others see a shared lock, which Linux keeps for as long as the mapping, unless
-//! the file system is stacked on another.
+//! A message can outlive its store, so the store that opens next does not know of it. Within this
+//! process a global table records such mappings. Other processes see a shared file lock, which
+//! Linux keeps for as long as the mapping, unless the file system is stacked on another.
 
 use std::collections::BTreeMap;
 use std::fs::{File, TryLockError};
@@ -15,15 +16,15 @@ type FileId = (u64, u64);
 
 static CLAIMS: Mutex<BTreeMap<FileId, usize>> = Mutex::new(BTreeMap::new());
 
-/// Says that a file is mapped, until it is dropped.
+/// Marks a file as mapped until it is dropped.
 pub(super) struct Claim(FileId);
 
 impl Claim {
     pub(super) fn new(file: &File) -> io::Result<Self> {
         let id = identify(file)?;
         *CLAIMS.lock().entry(id).or_default() += 1;
-        // It fails only where there are no locks, or beside a test for them, which only the
-        // process that writes the store makes before it has readers.
+        // This fails only on a file system without locks, or during an `is_claimed` test, which the
+        // writing process runs only before it has readers.
         _ = file.try_lock_shared();
         Ok(Self(id))
     }
@@ -53,7 +54,7 @@ fn identify(file: &File) -> io::Result<FileId> {
     file.metadata().map(|file| (file.dev(), file.ino()))
 }
 
-/// These systems read plainly, so nothing is ever claimed.
+/// These systems never map files, so nothing is ever claimed.
 #[cfg(not(unix))]
 fn identify(_: &File) -> io::Result<FileId> {
     Ok((0, 0))

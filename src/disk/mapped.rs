@@ -42,7 +42,8 @@ pub(super) fn for_writing(file: &fs::File, len: u64) -> io::Result<Box<dyn Writa
     Ok(Box::new(Map { raw: options(len)?.map_raw(file)?, _claim: None }))
 }
 
-/// Touches no byte itself, so a file that has been shortened meanwhile raises no signal.
+/// Loads a range into the page cache. It touches no byte itself, so a file that has been truncated
+/// meanwhile raises no signal.
 #[cfg(target_os = "linux")]
 pub(super) fn preload(file: &fs::File, range: Range<u64>) -> io::Result<()> {
     let start = range.start / super::HUGE_PAGE_BYTES * super::HUGE_PAGE_BYTES;
@@ -65,7 +66,7 @@ impl Mapping for Map {
     }
 }
 
-/// Stands in for a mapping that could raise a signal on a full disk.
+/// Reads with system calls, where a mapping could raise a signal on a full disk.
 struct Unmapped(fs::File);
 
 impl Mapping for Unmapped {
@@ -75,7 +76,7 @@ impl Mapping for Unmapped {
     }
 }
 
-/// Settled bytes of a mapping.
+/// A range of a mapping whose bytes no longer change.
 struct Span {
     map: Arc<Map>,
     range: Range<usize>,
@@ -105,7 +106,7 @@ impl WritableMapping for Map {
                 return stream(bytes, target);
             }
             std::ptr::copy_nonoverlapping(bytes.as_ptr(), target, bytes.len());
-            // The next small append then finds its lines in the cache.
+            // Prefetch the cache lines that the next small append will write.
             prefetch_at_distance(std::slice::from_raw_parts(target, bytes.len().min(512)), 1024);
         }
     }
@@ -123,11 +124,11 @@ impl WritableMapping for Map {
 
 const WORTH_STREAMING: usize = 4 << 10;
 
-/// Copies past the cache. An ordinary store first loads the line that it is about to replace.
+/// Copies with non-temporal stores. An ordinary store first loads the line that it overwrites.
 ///
 /// # Safety
 ///
-/// As for `copy_nonoverlapping`. `bytes` is at least 64 long.
+/// The requirements of `copy_nonoverlapping` apply, and `bytes` must be at least 64 long.
 unsafe fn stream(bytes: &[u8], target: *mut u8) {
     #[cfg_attr(not(target_arch = "x86_64"), allow(unused_mut, reason = "nothing is streamed"))]
     let (mut done, source) = (0, bytes.as_ptr());
@@ -157,11 +158,11 @@ pub(crate) fn prefetch<T>(item: &T) {
     prefetch_address(std::ptr::from_ref(item).cast());
 }
 
-/// Starts to load about as many bytes as `bytes` has, `distance` away. They need not exist.
+/// Prefetches about `bytes.len()` bytes, `distance` away from `bytes`. They need not be mapped.
 #[inline(always)]
 pub(crate) fn prefetch_at_distance(bytes: &[u8], distance: isize) {
     let first = bytes.as_ptr().wrapping_offset(distance);
-    // Two lines need no loop, and leave at most a little of a short message to the processor.
+    // The first two cache lines cover nearly all of a short message, with no loop.
     prefetch_address(first);
     prefetch_address(first.wrapping_add(64));
     let mut at = 128;
@@ -171,7 +172,7 @@ pub(crate) fn prefetch_at_distance(bytes: &[u8], distance: isize) {
     }
 }
 
-/// Starts to load as much from the front of `bytes` as most messages take.
+/// Prefetches the first three cache lines of `bytes`, which cover most records.
 #[inline(always)]
 pub(crate) fn prefetch_record(bytes: &[u8]) {
     [0, 64, 128].into_iter().for_each(|at| prefetch_address(bytes.as_ptr().wrapping_add(at)));

@@ -1,14 +1,14 @@
-//! Telling whether a file's page cache is the one that it had before.
+//! Detects whether a file's unsynced data can still be in the page cache.
 //!
-//! A file system that is unmounted, or loses its device, drops what was not synced while the
-//! system stays up. A copy of a file never had it. So the identity covers the file and its mount.
+//! A file system that is unmounted, or loses its device, drops unsynced data while the system stays
+//! up, and a copy of a file never had that data. So the id covers both the file and its mount.
 
-/// One file during one mount of its file system. It means something only within one boot.
+/// Identifies one file during one mount of its file system. It is comparable only within one boot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum MountId {
-    /// It is the same in every process, for as long as the file system stays mounted.
+    /// An id that is equal in every process, for as long as the file system stays mounted.
     FileSystem(u64),
-    /// It also differs between mount points and between containers, which share one cache.
+    /// An id that also differs between mount points and containers, although those share one cache.
     Point(u64),
 }
 

@@ -110,7 +110,7 @@ impl Disk for RealDisk {
     }
 }
 
-/// A lock that is released outright: a child that is being spawned shares the descriptor for a
+/// Unlocks explicitly when dropped. A child that is being spawned shares the descriptor for a
 /// moment, so closing it would not be enough.
 struct Held(fs::File);
 
@@ -140,8 +140,8 @@ impl File for RealFile {
     }
 
     fn sharing(&self) -> io::Result<Sharing> {
-        // The names are counted under the lease, so whoever links the file later and then opens
-        // it waits, and sees what became of it.
+        // Links are counted under the lease, so a process that links the file later and then opens
+        // it waits, and sees the result of the truncation.
         let holders = system::lease(&self.0);
         Ok(if system::names(&self.0)? > 1 { Sharing::Linked } else { holders })
     }
@@ -206,7 +206,7 @@ mod tests {
 
     const LEN: u64 = 2 * HUGE_PAGE_BYTES + 5;
 
-    /// Removes a file of which `keep` has kept something, wears it away, and says what is left.
+    /// Unlinks a file that `keep` holds on to, truncates it in steps, and returns its length.
     fn left_beside<T>(keep: impl FnOnce(&Path) -> T) -> (u64, T) {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("file");
@@ -231,7 +231,7 @@ mod tests {
         );
     }
 
-    /// Tries to cut a file of which `keep` has kept something, and says what is left.
+    /// Tries to truncate a file that `keep` holds on to, and returns its length.
     fn left_after_a_cut<T>(keep: impl FnOnce(&Path) -> T) -> u64 {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("file");

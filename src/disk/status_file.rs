@@ -1,7 +1,7 @@
-//! A notice on a real file system: a file of fixed length that its writer keeps locked.
+//! The status file on a real file system: a file of fixed length that its writer keeps locked.
 //!
-//! The lock is taken before the file has its name and ends with the process. So a reader who can
-//! lock the file knows that it is a leftover, and is never in any writer's way.
+//! The lock is taken before the file gets its name, and ends with the process. So a reader who can
+//! lock the file knows that it is a leftover, and never blocks a writer.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read};
@@ -21,7 +21,7 @@ pub(super) fn post(path: &Path, room: usize) -> io::Result<Box<dyn StatusFile>> 
     let mut posted = Posted { file, path: draft };
     posted.file.try_lock()?;
     system::reserve(&posted.file, 0..room as u64)?;
-    // Replacing it by the rename would make ext4 write the new file out.
+    // Renaming over an existing file would make ext4 write the new file to the device.
     _ = fs::remove_file(path);
     fs::rename(&posted.path, path)?;
     posted.path = path.into();

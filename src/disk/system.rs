@@ -32,12 +32,12 @@ mod platform {
         }
     }
 
-    /// Says whether no write to the file as long as it now is, or to space that is reserved in it
-    /// later, can need more space.
+    /// Returns whether mapped writes are safe: no write to the file, or to space that is allocated
+    /// in it later, can need more space.
     ///
     /// That takes a file system which never shares blocks. XFS does once a file has been copied,
-    /// which can happen at any time. It also takes a file without holes, which a sparse copy has,
-    /// since a write claims the blocks of its whole page.
+    /// which can happen at any time. It also takes a file without holes, since a write allocates
+    /// the blocks of its whole page. A sparse copy has holes, so this fills them.
     pub fn prepare_for_mapped_writes(file: &File) -> bool {
         let fill = |len| fallocate(file, FallocateFlags::empty(), 0, len).is_ok();
         is_on(file, &[EXT4, TMPFS]) && file.metadata().is_ok_and(|file| fill(file.len()))
@@ -58,7 +58,7 @@ mod platform {
         fstatfs(file).is_ok_and(|system| systems.contains(&(system.f_type as u32)))
     }
 
-    /// Whether the file has no name left, and no other descriptor or mapping in any process.
+    /// Whether the file is unlinked, and has no other descriptor or mapping in any process.
     pub fn is_last_hold(file: &File) -> bool {
         is_on(file, &[EXT4, XFS])
             && super::names(file).is_ok_and(|names| names == 0)
@@ -104,8 +104,8 @@ mod platform {
         unsafe { libc::sync_file_range(file.as_raw_fd(), at, len, libc::SYNC_FILE_RANGE_WRITE) };
     }
 
-    /// Keeps the calling thread from displacing the one that wakes it. Its share of the processor
-    /// stays the same.
+    /// Moves the calling thread to `SCHED_BATCH`, so that it does not preempt the thread that wakes
+    /// it. Its share of the processor does not change.
     #[allow(unsafe_code, reason = "rustix has no wrapper for this call")]
     pub fn use_batch_scheduling() {
         // SAFETY: all zeros is a valid `sched_param`, and it outlives the call.
@@ -202,7 +202,7 @@ mod positioned {
     use std::io::{self, Read, Seek, SeekFrom, Write};
     use std::path::Path;
 
-    /// A seek and the transfer after it must not be parted.
+    /// Makes a seek and the transfer after it atomic.
     static CURSOR: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
 
     pub fn read_at(mut file: &File, at: u64, buffer: &mut [u8]) -> io::Result<()> {
@@ -221,7 +221,7 @@ mod positioned {
         None
     }
 
-    /// These systems do not tell.
+    /// These systems do not report link counts.
     pub fn names(_: &File) -> io::Result<u64> {
         Ok(1)
     }

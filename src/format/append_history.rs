@@ -1,5 +1,5 @@
-//! What a queue remembers of its batches once compaction has taken them apart: its producers,
-//! its leader epochs and the host's value.
+//! What a queue remembers of its appends after compaction has stripped that from their batches: the
+//! idempotent producers' state, the leader epoch cache, and the host's value.
 
 use std::ops::Range;
 
@@ -13,17 +13,17 @@ use super::wire::{Put, Reader, require};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct AppendHistory {
-    /// It covers the batches that end at or below this offset.
+    /// It reflects the batches that end at or below this offset.
     pub end: u64,
     pub producers: ProducerStates,
-    /// Each leader epoch with its first offset. Both rise.
+    /// Each leader epoch with its first offset, in ascending order of both.
     pub epochs: Vec<(u32, u64)>,
     /// The host's latest value, with the end of the append that carried it.
     pub host_value: Option<(u64, Bytes)>,
 }
 
 impl AppendHistory {
-    /// Takes in the next batch.
+    /// Applies the next batch, unless it is already reflected.
     #[inline]
     pub(crate) fn apply(&mut self, batch: &BatchHeader, host_value: Option<&[u8]>) {
         if batch.end() <= self.end {
@@ -45,7 +45,7 @@ impl AppendHistory {
         }
     }
 
-    /// Takes in the next batches, as far as they end at or below `end`.
+    /// Applies the next batches, as far as they end at or below `end`.
     pub(crate) fn apply_all(&mut self, packed: &EncodedBatches, end: u64) {
         for (header, body) in packed.iter().take_while(|(header, _)| header.end() <= end) {
             self.apply(header, header.host_value(body));
@@ -65,7 +65,8 @@ impl AppendHistory {
         begun.last().map_or(0, |(epoch, _)| *epoch)
     }
 
-    /// What it still has from appends that ended among `offsets`, unless it covers none of them.
+    /// The entries from appends that ended within `offsets`. `None` if it covers none of those
+    /// offsets.
     pub(crate) fn slice(&self, offsets: Range<u64>) -> Option<Self> {
         let (from, through) = (offsets.start, offsets.end.min(self.end));
         let begun = |(_, start): &(u32, u64)| (from..through).contains(start);
@@ -77,7 +78,7 @@ impl AppendHistory {
         })
     }
 
-    /// Takes in another replica's excerpt from offset `from` on.
+    /// Merges in another replica's [`slice`](Self::slice) that starts at offset `from`.
     pub(crate) fn merge(&mut self, from: u64, excerpt: &Self) {
         self.end = self.end.max(excerpt.end);
         self.producers.merge(&excerpt.producers);

@@ -2,14 +2,14 @@
 //!
 //! ```text
 //!  0 header sum 4 | flags 2 | header length 2 | body length 4 | body CRC-32 4
-//! 16 base offset 8 | append time 8 | greatest timestamp 8 | count 4 | vouched length 4 | epoch 4
+//! 16 base offset 8 | append time 8 | greatest timestamp 8 | count 4 | synced length 4 | epoch 4
 //! 52 optional fields, as varints, in the order of their flags
 //!    body: [host's value] payload        payload, perhaps compressed: records [gaps]
 //! ```
 //!
 //! The header has its own checksum, so a writer can encode the body outside the append lock and
-//! stamp the offsets inside it, and a seek reads only headers. That checksum is seeded with the
-//! segment's salt and the batch's place in the file, so a batch is valid nowhere else.
+//! assign the offsets inside it, and a seek reads only headers. That checksum is seeded with the
+//! segment's salt and the batch's position in the file, so a batch is valid nowhere else.
 //!
 //! A large append is stored as several batches, all but the last flagged as continued. Recovery
 //! keeps all of them or none.
@@ -25,10 +25,10 @@ use crate::config::Compression;
 
 pub(crate) const FIXED_LEN: usize = 52;
 pub(crate) const MAX_HEADER_LEN: usize = 256;
-/// The bound on a body, and on a payload once decompressed: the largest message, and room to spare.
+/// The limit on a body, and on a decompressed payload. It is a little above the largest message.
 pub(crate) const MAX_BODY_LEN: u32 = 65 << 20;
 
-/// Making a hasher asks which instructions the processor has, which costs as much as a small batch.
+/// Creating a hasher detects CPU features, which costs as much as a small batch, so this is cloned.
 pub(super) static CRC: LazyLock<crc32fast::Hasher> = LazyLock::new(crc32fast::Hasher::new);
 
 const CODEC: u16 = 0b11;
@@ -42,12 +42,12 @@ const CONTINUED: u16 = 1 << 7;
 /// ones belong here. The top four flags can be ignored.
 const RESERVED: u16 = 0x0f00;
 
-/// What makes an append idempotent: who sends it, and which of their batches it is.
+/// Identifies a batch of an idempotent producer, so that a retry is not appended twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ProducerSequence {
     /// Chosen by the host, and unique to the producer.
     pub id: u64,
-    /// Rises when the producer starts afresh, which fences its earlier self.
+    /// Increases when the producer restarts, which fences its earlier instance.
     pub epoch: u16,
     /// The number of the batch's first message among all that this producer has sent to the queue
     /// in this epoch. It starts at 0 and wraps at 2³¹, as Kafka's does.
@@ -78,11 +78,12 @@ pub(crate) struct BatchHeader {
     pub time: u64,
     pub time_span: u64,
     pub max_timestamp: i64,
-    /// How much of this file was synced when the batch was written. It is never replicated.
+    /// The file's synced length when the batch was written. Recovery treats a bad batch below it as
+    /// damage, not as a torn write. It is never replicated.
     pub synced_len: u32,
     pub leader_epoch: u32,
     pub codec: Compression,
-    /// The flags that speak of its optional fields, with any that this release ignores.
+    /// The flags for its optional fields, and any ignorable flags that this release does not know.
     pub flags: u16,
     pub header_len: u16,
     pub body_len: u32,
@@ -90,16 +91,16 @@ pub(crate) struct BatchHeader {
     /// The payload's length once decompressed, and how much of that is the list of gaps.
     pub payload_len: u32,
     pub gaps_len: u32,
-    /// Its first tombstone is given relative to `base` and `time`.
+    /// The first tombstone's offset and time are relative to `base` and `time`.
     pub tombstones: Option<TombstoneStats>,
     pub min_expiry: Option<i64>,
-    /// On the last batch of an idempotent append, with the number of messages in all of it.
+    /// Set on the last batch of an idempotent append, with the message count of the whole append.
     pub producer: Option<(ProducerSequence, u32)>,
     pub host_value_len: Option<u32>,
     pub continued: bool,
 }
 
-/// The seed of the header checksum of the batch at byte `at` of a segment.
+/// The seed of the header checksum of the batch at byte `pos` of a segment.
 #[inline]
 pub(crate) fn checksum_seed(salt: u64, at: u64) -> u64 {
     salt.wrapping_add(at)
@@ -119,7 +120,7 @@ impl BatchHeader {
         self.time + self.time_span
     }
 
-    /// Appends the fields that follow the fixed ones to `out`, and notes the header's length.
+    /// Appends the optional fields to `out`, and sets `flags` and `header_len` to match.
     #[inline(always)]
     pub(crate) fn encode_optional(&mut self, out: &mut Vec<u8>) {
         let (start, mut flags) = (out.len(), 0);
@@ -150,11 +151,11 @@ impl BatchHeader {
         (self.flags, self.header_len) = (flags, (FIXED_LEN + out.len() - start) as u16);
     }
 
-    /// Writes the fixed fields at the front of `bytes`, where the optional ones are already in
-    /// place, and seals the header.
+    /// Writes the fixed fields and the checksum at the start of `bytes`, which already holds the
+    /// optional fields.
     #[inline(always)]
     pub(crate) fn write_to(&self, bytes: &mut [u8], seed: u64) {
-        // The words are cut as the checksum reads them, so it need not wait for them to be stored.
+        // The words are aligned as the checksum reads them, so it need not wait for the stores.
         let word = |low: u32, high: u32| (u64::from(low) | u64::from(high) << 32).to_le_bytes();
         let flags = self.flags | if self.continued { CONTINUED } else { 0 };
         let Self { base, time, max_timestamp, .. } = *self;
@@ -175,7 +176,7 @@ impl BatchHeader {
         header[..4].copy_from_slice(&sum.to_le_bytes());
     }
 
-    /// The header at the front of `bytes`.
+    /// Decodes and verifies the header at the start of `bytes`.
     #[inline]
     pub(crate) fn decode(bytes: &[u8], seed: u64) -> Result<Self, DecodeError> {
         let mut reader = Reader(bytes);
@@ -263,12 +264,12 @@ impl BatchHeader {
         if crc.finalize() == self.body_crc { Ok(()) } else { Err(DecodeError::Checksum) }
     }
 
-    /// The host's value in a body that was checked.
+    /// The host's value in a verified body.
     pub(crate) fn host_value<'a>(&self, body: &'a [u8]) -> Option<&'a [u8]> {
         body.get(..self.host_value_len? as usize)
     }
 
-    /// The payload of a body that was checked. Only a compressed one is copied.
+    /// The payload of a verified body. Only a compressed one is copied.
     #[inline]
     pub(crate) fn payload(&self, mut body: Bytes) -> Result<Bytes, DecodeError> {
         bytes::Buf::advance(&mut body, self.host_value_len.unwrap_or(0) as usize);
@@ -278,10 +279,10 @@ impl BatchHeader {
         }
     }
 
-    /// Shows `visit` each message of the payload, in order.
+    /// Calls `visit` for each message of the payload, in order.
     ///
-    /// The list of gaps has a varint for each message: the offsets skipped before it, doubled,
-    /// plus one if a second varint follows with the rise in append time.
+    /// The list of gaps has a varint for each message: the offsets skipped before it, doubled, plus
+    /// one if a second varint follows with the increase in append time.
     #[inline(always)]
     pub(crate) fn for_each_entry<'a>(
         &self,

@@ -1,4 +1,4 @@
-//! Packs messages into batches.
+//! Encodes messages into batches.
 
 use std::ops::Range;
 
@@ -10,10 +10,10 @@ use super::record::{self, Deadline, RecordFields};
 use super::wire::Put;
 use crate::config::Compression;
 
-/// One batch in the making: of new messages, or of survivors, but not of both.
+/// Builds one batch at a time, of either new messages or stored ones, but not both.
 ///
-/// It is made in place at the end of a [`EncodedBatches`], which nothing else may change until it is
-/// finished. Most batches need only the fixed header, so their records are never moved.
+/// The batch is built in place at the end of an [`EncodedBatches`], which nothing else may change
+/// until it is finished. Most batches need only the fixed header, so their records are never moved.
 #[derive(Default)]
 pub(crate) struct BatchBuilder {
     header: BatchHeader,
@@ -36,14 +36,14 @@ pub(crate) struct BatchAttributes<'a> {
 }
 
 impl<'a> BatchAttributes<'a> {
-    /// What a stored batch carries.
+    /// The attributes of a stored batch.
     pub(crate) fn of(header: &BatchHeader, body: &'a [u8]) -> Self {
         let BatchHeader { leader_epoch: epoch, producer, continued, .. } = *header;
         Self { leader_epoch: epoch, producer, host_value: header.host_value(body), continued }
     }
 }
 
-/// Batches laid end to end, whose headers are still to be stamped.
+/// Consecutive batches whose headers are not yet written into `bytes`.
 #[derive(Clone, Default)]
 pub(crate) struct EncodedBatches {
     pub bytes: Vec<u8>,
@@ -185,7 +185,7 @@ impl EncodedBatches {
         self.headers.push(header);
     }
 
-    /// Adds a batch with no messages, which only moves the end over `offsets`.
+    /// Adds an empty batch, which only advances the end over `offsets`.
     pub(crate) fn push_gap(&mut self, offsets: Range<u64>, time: u64, epoch: u32) {
         let (base, span) = (offsets.start, offsets.end - offsets.start);
         let body_crc = crc32fast::hash(&[]);
@@ -196,12 +196,13 @@ impl EncodedBatches {
         self.headers.push(header);
     }
 
-    /// Makes the last batch the end of its append, whose other pieces a truncation has taken.
+    /// Makes the last batch the end of its append, after a truncation has removed the rest.
     pub(crate) fn end_append(&mut self) {
         self.headers.last_mut().into_iter().for_each(|last| last.continued = false);
     }
 
-    /// Its whole appends, in parts of about `bytes` at most.
+    /// Splits it between appends into parts of at most `bytes`. A larger append is a part by
+    /// itself.
     pub(crate) fn split_by_size(self, bytes: u64) -> Vec<Self> {
         if !self.bytes.is_empty() && self.bytes.len() as u64 <= bytes {
             return vec![self];
@@ -222,8 +223,7 @@ impl EncodedBatches {
         parts
     }
 
-    /// Seals every header for a place in a segment: its salt, the byte at which the first batch
-    /// goes, and how much of the file is synced.
+    /// Writes every header for the segment with this `salt`, with the first batch at byte `pos`.
     #[inline(always)]
     pub(crate) fn write_headers(&mut self, salt: u64, at: u64, vouched: u64) {
         let mut from = 0;

@@ -1,4 +1,4 @@
-//! The store's own file and each topic's manifest.
+//! The `store` file, and each topic's `topic` file.
 //!
 //! ```text
 //! store: seed 8 | settings | [chosen settings]
@@ -17,27 +17,27 @@ use crate::config::{Properties, Routing, StoreConfig, TopicConfig, TopicId};
 
 const STORE: Magic = Magic(*b"LWst");
 const TOPIC: Magic = Magic(*b"LWtp");
-/// An ignorable flag: the file says which settings were chosen.
+/// An ignorable flag: the file lists the settings that were set or inherited.
 const CHOSEN: u32 = 1;
 /// An ignorable flag: the topic has properties.
 const PROPERTIES: u32 = 2;
 pub(crate) const STORE_FILE: &str = "store";
 pub(crate) const TOPIC_FILE: &str = "topic";
-/// A spare copy of a topic's manifest, which only a repair reads.
+/// A spare copy of a topic's file, which only a repair reads.
 pub(crate) const TOPIC_COPY: &str = "topic.copy";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct StoreFile {
-    /// Seeds the hash of keys, which come from outside.
+    /// Seeds the hash of keys, since keys are untrusted input.
     pub seed: u64,
     pub config: StoreConfig,
 }
 
-/// A queue's place in its topic.
+/// A queue's entry in its topic's file.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct QueueNode {
     pub number: u32,
-    /// The queue's own random number, which its manifest repeats.
+    /// The queue's random id, which its manifest repeats.
     pub queue_id: u64,
     /// The offset at which it began.
     pub first_offset: u64,
@@ -50,16 +50,17 @@ pub(crate) struct QueueNode {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct TopicFile {
     pub name: String,
-    /// Its `id` is set.
+    /// The settings, in which `id` is always set.
     pub config: TopicConfig,
     pub properties: Arc<Properties>,
     /// In order of number.
     pub nodes: Vec<QueueNode>,
-    /// The numbers of queues that were dropped, each with the last epoch of its positions.
+    /// The number and the last loss epoch of each queue that was dropped.
     pub dropped: Vec<(u32, u64)>,
 }
 
-/// Whether stored settings can be run. A codec that this build lacks only fails what needs it.
+/// Whether stored settings are valid. A codec that this build lacks fails only the calls that need
+/// it.
 fn is_usable(checked: crate::Result<()>) -> bool {
     checked.err().is_none_or(|error| error.kind() == crate::ErrorKind::Unsupported)
 }
@@ -132,12 +133,13 @@ impl TopicFile {
         Ok(file)
     }
 
-    /// The size of the hash space that each of the first queues owned.
+    /// The length of the hash range that each of the topic's original queues owned.
     pub(crate) fn initial_range_len(&self) -> u64 {
         (1u64 << 31).div_ceil(self.config.queues.max(1).into())
     }
 
-    /// Whether numbers rise, parents come first, and the open queues tile the hash space.
+    /// Whether queue numbers ascend, parents come before their children, and the open queues cover
+    /// the hash space exactly once.
     pub(crate) fn is_consistent(&self) -> bool {
         let numbered = self.nodes.is_sorted_by(|a, b| a.number < b.number);
         let sealed: std::collections::BTreeSet<u32> =

@@ -1,5 +1,5 @@
-//! A reader's positions, as bytes that an application keeps. They name no file, so they hold on
-//! every replica.
+//! A reader's positions, as bytes that an application stores. They name no file, so they are valid
+//! on every replica.
 
 use super::DecodeError;
 use super::envelope::{self, Magic};
@@ -8,7 +8,7 @@ use crate::config::TopicId;
 
 const MAGIC: Magic = Magic(*b"LWcp");
 
-/// A reader's place in one queue.
+/// A reader's position in one queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct StoredPosition {
     pub queue: u32,
@@ -16,7 +16,7 @@ pub(crate) struct StoredPosition {
     pub offset: u64,
     /// No tombstone below this offset deleted a value that the reader can have seen.
     pub deletes_applied_to: u64,
-    /// The queue's epoch when the reader last read it.
+    /// The queue's loss epoch when the reader last read it.
     pub loss_epoch: u64,
 }
 
@@ -36,7 +36,7 @@ impl StoredPosition {
     }
 }
 
-/// `places` are in order of queue.
+/// `positions` must be in order of queue.
 pub(crate) fn encode(topic: TopicId, places: &[StoredPosition]) -> Vec<u8> {
     envelope::encode(MAGIC, |out| {
         out.extend_from_slice(&topic.0.to_le_bytes());

@@ -16,7 +16,7 @@ pub(super) const HEAD: usize = 16;
 /// The bytes that the frame adds to its content.
 pub(crate) const OVERHEAD: usize = HEAD + 4;
 
-/// What a frame holds.
+/// Identifies the kind of content in a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Magic(pub [u8; 4]);
 
@@ -24,7 +24,7 @@ pub(crate) fn encode(magic: Magic, content: impl FnOnce(&mut Vec<u8>)) -> Vec<u8
     encode_with_flags(magic, 0, content)
 }
 
-/// Seals content that has the `ignorable` features. Each kind of file numbers its own.
+/// Frames content and sets its `ignorable` flags. Each kind of file defines its own flags.
 pub(crate) fn encode_with_flags(
     magic: Magic,
     ignorable: u32,
@@ -42,12 +42,12 @@ pub(crate) fn encode_with_flags(
     out
 }
 
-/// The content of the frame that starts `bytes`.
+/// Verifies the frame at the start of `bytes`, and returns its content.
 pub(crate) fn decode(magic: Magic, bytes: &[u8]) -> Result<Reader<'_>, DecodeError> {
     decode_with_flags(magic, bytes).map(|(content, _)| content)
 }
 
-/// The content of the frame that starts `bytes`, and its ignorable flags.
+/// Verifies the frame at the start of `bytes`, and returns its content and its ignorable flags.
 pub(crate) fn decode_with_flags(
     magic: Magic,
     bytes: &[u8],

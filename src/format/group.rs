@@ -2,14 +2,14 @@
 //!
 //! ```text
 //! key    0 | group                    value  framed: auto-created | idle since?
-//! key    1 | group | topic | queue    value  framed: topic id 16 | time | metadata | lanes | [notes]
+//! key    1 | group | topic | queue    value  framed: topic id 16 | time | metadata | positions | [info]
 //!
-//! notes  is a position 1 | stage v | [sentinel v] | missed place?
+//! info   is a position 1 | commit state v | [sentinel v] | position of a missed delete?
 //! ```
 //!
-//! The notes are an ignorable feature, and an export has them after its last offset. Without them
-//! a record counts as a committed bare offset, which errs toward keeping tombstones. A release that
-//! ignores them takes a beginning for a commit, and so repeats messages but skips none.
+//! The info is an ignorable feature, and in an export it follows the last offset. Without it a
+//! record counts as a committed bare offset, which errs toward keeping tombstones. A release that
+//! ignores it takes a starting position for a commit, and so repeats messages but skips none.
 
 use std::collections::BTreeMap;
 
@@ -29,7 +29,7 @@ const HAS_NOTES: u32 = 1;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct GroupMeta {
     pub auto_created: bool,
-    /// When it was last used. `None` while it is in use, and so after a crash.
+    /// When the group was last used. `None` while it is in use, and therefore also after a crash.
     pub idle_since: Option<u64>,
 }
 
@@ -39,39 +39,39 @@ pub(crate) struct CommittedOffset {
     pub topic: TopicId,
     pub time: u64,
     pub metadata: String,
-    /// One place for the whole queue. Where tasks share a merged queue, there is instead one for
-    /// each of the topic's original queues whose keys it has.
+    /// Usually one position for the whole queue. Where tasks share a merged queue, there is one for
+    /// the key range of each original queue that was merged into it.
     pub key_ranges: Vec<Option<StoredPosition>>,
     pub info: OffsetInfo,
 }
 
-/// What a record's places stand for.
+/// How to interpret the positions of a [`CommittedOffset`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct OffsetInfo {
     pub kind: OffsetKind,
     pub state: CommitState,
-    /// The place at which the group missed a delete. Later bare commits carry it along.
+    /// The position at which the group missed a delete. Later bare commits preserve it.
     pub missed_delete: Option<StoredPosition>,
 }
 
-/// How a group's readers keep their place.
+/// What a group's readers commit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum OffsetKind {
-    /// As a bare offset. They cannot be told to rebuild, so tombstones wait for them.
+    /// A bare offset. Such readers cannot be told to rebuild, so tombstones are kept for them.
     #[default]
     Bare,
-    /// As a position, which fails them if they have missed a delete.
+    /// A full position, which fails its reader if that has missed a delete.
     Position,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum CommitState {
-    /// The place was committed.
+    /// The position was committed.
     #[default]
     Committed,
-    /// Nothing was committed. The place is where the group began to read.
+    /// Nothing was committed. The position is where the group began to read.
     Begun,
-    /// This negative number was committed. The place is where the group was before.
+    /// This negative offset was committed. The position is where the group was before.
     Sentinel(i64),
 }
 
@@ -82,7 +82,7 @@ pub(crate) struct StoredGroup {
     pub offsets: BTreeMap<String, BTreeMap<u32, CommittedOffset>>,
 }
 
-/// One change to a group, which is one message. `None` removes.
+/// One change to a group, stored as one message. `None` is stored as a tombstone.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum GroupEdit {
     Meta(Option<GroupMeta>),
@@ -111,7 +111,7 @@ impl GroupEdit {
         (key, value)
     }
 
-    /// The group that a message is about, and what it says.
+    /// Decodes a message into the group's name and the change.
     pub(crate) fn decode<'a>(key: &'a [u8], value: &[u8]) -> Result<(&'a str, Self), DecodeError> {
         let (mut key, (value, features)) =
             (Reader(key), &mut envelope::decode_with_flags(RECORD, value)?);
@@ -172,7 +172,7 @@ impl OffsetInfo {
 }
 
 impl CommittedOffset {
-    /// A record of one place for the whole queue, with no metadata.
+    /// An offset with one position for the whole queue, and no metadata.
     pub(crate) fn new(topic: TopicId, time: u64, place: StoredPosition, notes: OffsetInfo) -> Self {
         Self { topic, time, metadata: String::new(), key_ranges: vec![Some(place)], info: notes }
     }
@@ -218,7 +218,7 @@ impl StoredGroup {
         })
     }
 
-    /// The group that was exported, with its name and its sender's clock.
+    /// Decodes an export into the group's name, the group, and the sender's clock.
     pub(crate) fn import(bytes: &[u8]) -> Result<(&str, Self, Option<SenderClock>), DecodeError> {
         let (reader, features) = &mut envelope::decode_with_flags(EXPORT, bytes)?;
         let queue = |reader: &mut Reader<'_>| {
@@ -236,14 +236,14 @@ impl StoredGroup {
         Ok((name, group, SenderClock::decode_last(reader)?))
     }
 
-    /// The same group with the times of another store's timeline.
+    /// Maps the group's times onto another store's timeline.
     pub(crate) fn retimed(mut self, retime: impl Fn(u64) -> Retimed) -> Self {
         let commits = self.offsets.values_mut().flatten().map(|(_, committed)| &mut committed.time);
         commits.chain(&mut self.meta.idle_since).for_each(|time| *time = retime(*time).time);
         self
     }
 
-    /// Whether it has committed anything. Where it only began to read does not count.
+    /// Whether it has committed anything. A starting position does not count.
     pub(crate) fn has_offsets(&self) -> bool {
         self.entries().any(|(.., committed)| committed.info.state != CommitState::Begun)
     }

@@ -23,7 +23,7 @@ pub(crate) const HASH_BITS: u32 = 36;
 pub(crate) const MAX_SPAN: u64 = 1 << 48;
 pub(crate) const MAX_ENTRIES: u64 = u32::MAX as u64;
 const ENTRIES_IN_A_BUCKET: u64 = 8;
-/// Stands for the byte of a message that must be found by its offset.
+/// The hint of a message whose position is unknown, so that the offset index must find it.
 pub(crate) const NO_HINT: u32 = u32::MAX;
 
 /// Where the latest message of some key is.
@@ -35,12 +35,12 @@ pub(crate) struct KeyEntry {
     /// The record's length, to within 2%.
     pub size: u32,
     pub tombstone: bool,
-    /// The byte at which the record lay in its segment when the run was made.
+    /// The record's byte position in its segment when the run was built.
     pub hint: u32,
 }
 
 impl KeyEntry {
-    /// The order of packed entries is that of their hashes, then of their offsets.
+    /// Packs it so that packed entries sort by hash, then by offset.
     #[inline]
     pub(crate) fn pack(&self, base: u64) -> u128 {
         // The size is a float: six significant bits, and how far to shift them.
@@ -63,7 +63,7 @@ impl KeyEntry {
     }
 }
 
-/// What a run nearly always has for a hash.
+/// The usual results of looking a hash up in a run.
 pub(crate) enum RunLookup {
     None,
     One(KeyEntry),
@@ -76,9 +76,9 @@ pub(crate) struct RunHeader {
     /// Seeds the buckets' checksums.
     pub salt: u64,
     pub offsets: Range<u64>,
-    /// No entry's offset is lower.
+    /// The offset that entries are relative to. None is lower.
     pub base: u64,
-    /// Hints hold in segments whose rewrite number is at most this.
+    /// Hints are valid in segments whose rewrite number is at most this.
     pub rewrites: u64,
     pub buckets: u64,
     pub entries: u64,
@@ -96,13 +96,13 @@ impl RunHeader {
         ((u128::from(hash) * u128::from(self.buckets)) >> HASH_BITS) as u64
     }
 
-    /// The byte of a bucket's place in the directory.
+    /// The file position of a bucket's directory slot.
     #[inline]
     pub(crate) fn bucket_at(&self, bucket: u64) -> u64 {
         HEADER_LEN + bucket * 8
     }
 
-    /// The byte of an entry.
+    /// The file position of an entry.
     #[inline]
     pub(crate) fn entry_at(&self, entry: u64) -> u64 {
         (self.bucket_at(self.buckets) + 4).next_multiple_of(64) + entry * ENTRY_LEN as u64
@@ -119,7 +119,7 @@ impl RunHeader {
             ^ ((self.salt ^ bucket).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32
     }
 
-    /// From the 12 bytes at a bucket's place: the bytes of its entries, and their checksum.
+    /// Decodes the 12 bytes at a directory slot into its entries' byte range and their checksum.
     #[inline]
     pub(crate) fn read_bucket(&self, directory: &[u8]) -> Result<(Range<u64>, u32), DecodeError> {
         let mut reader = Reader(directory);
@@ -128,14 +128,14 @@ impl RunHeader {
         Ok((self.entry_at(first.into())..self.entry_at(end.into()), sum))
     }
 
-    /// The entries for `hash` in the whole `file`. `None` if there are several, or a check fails.
+    /// Looks `hash` up in the whole `file`. `None` if it has several entries, or a check fails.
     #[inline]
     pub(crate) fn lookup(&self, file: &[u8], hash: u64) -> Option<RunLookup> {
         let bucket = self.bucket_of(hash);
         let (range, sum) = self.read_bucket(file.get(self.bucket_at(bucket) as usize..)?).ok()?;
         let entries = file.get(range.start as usize..range.end as usize)?;
         let all = entries.as_chunks().0.iter().map(|packed| u128::from_le_bytes(*packed));
-        // Counting takes no branch that the bucket's content could make the processor mispredict.
+        // Counting is branch-free, so the bucket's content causes no misprediction.
         let (count, last) = all.fold((0, 0), |(count, last), packed| {
             let same = (packed >> 92) as u64 == hash;
             (count + u32::from(same), if same { packed } else { last })

@@ -9,13 +9,13 @@ use crate::config::TopicId;
 
 const MAGIC: Magic = Magic(*b"LWln");
 
-/// A queue under key routing, whose number is its place in the list.
+/// A queue of a topic with key routing. Its number is its index in the list.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct LineageEntry {
     pub first_offset: u64,
     pub key_range: Range<u64>,
     pub parents: Vec<u32>,
-    /// If it is sealed: its end, and the leader epoch of its last offset.
+    /// If a split or merge has closed it: its end, and the leader epoch of its last offset.
     pub sealed_at: Option<(u64, u32)>,
 }
 

@@ -1,6 +1,6 @@
-//! A queue's manifest: with the segments, the only truth about it.
+//! A queue's manifest. It and the segments are the only source of truth about the queue.
 //!
-//! It is replaced whole at each commit, so it is never half of one edit and half of another.
+//! It is replaced whole at each commit, so it never reflects half of an edit.
 
 use std::collections::BTreeMap;
 
@@ -13,74 +13,76 @@ use super::wire::{Put, Reader, require};
 const MAGIC: Magic = Magic(*b"LWqm");
 pub(crate) const FILE_NAME: &str = "manifest";
 
-/// How far each kind of removal has come.
+/// How far retention and compaction have progressed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Watermarks {
-    /// Retention and trimming have dropped everything below this offset.
+    /// Retention and trimming have removed everything below this offset.
     pub log_start: u64,
-    /// Every tombstone that was dropped for its age lay below this offset.
+    /// Every expired tombstone that was removed had a lower offset.
     pub tombstones_dropped_to: u64,
-    /// No tombstone below this offset has an older value left, here or in an ancestor.
+    /// The values that tombstones below this offset delete are all gone, here and in the ancestors.
     pub deletes_applied_to: u64,
-    /// No message below this offset has an older one of its key left, here or in an ancestor.
+    /// The messages that those below this offset supersede are all gone, here and in the ancestors.
     pub fully_compacted_to: u64,
-    /// The append time of the first message from `erased` on, once it may itself be removed.
+    /// The append time of the first message from `fully_compacted_to` on, once that message is
+    /// itself old enough to remove.
     pub uncompacted_since: Option<u64>,
 }
 
-/// A break in a queue's history. A position from an earlier epoch that is past `from` is lost.
+/// A loss of messages, which starts a new loss epoch. A position from an earlier epoch that is past
+/// `from` is invalid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct DataLoss {
     pub epoch: u64,
     pub from: u64,
 }
 
-/// What a queue that its host replicates must remember.
+/// The durable state of a queue that its host replicates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct ReplicaMeta {
     /// The greatest leader epoch that it has been given.
     pub leader_epoch: u32,
-    /// Whether it has led in that epoch.
+    /// Whether it has been the leader in that epoch.
     pub was_leader: bool,
     pub high_watermark: u64,
     /// Only tombstones below this offset may be dropped.
     pub tombstone_bound: Option<u64>,
-    /// A run of the key index that counts fewer rewrites is about content that an install replaced.
+    /// A run of the key index with a lower rewrite count describes data that an install replaced.
     pub min_run_rewrites: u64,
 }
 
-/// For some queues of a topic, an offset below which none of their tombstones deletes a value that
-/// one queue holds.
+/// By queue number, an offset below which none of that queue's tombstones deletes a value that one
+/// given replica still holds.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct DeletesApplied(BTreeMap<u32, u64>);
 
-/// All of a manifest but its segments.
+/// Everything in a manifest except its segments.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct ManifestState {
-    /// The queue's own random number, which each of its files repeats.
+    /// The queue's random id, which each of its files repeats.
     pub queue_id: u64,
-    /// Counts commits.
+    /// The number of commits so far.
     pub generation: u64,
-    /// Every rewrite number that was ever committed is at most this.
+    /// The highest rewrite number that any committed segment can have.
     pub rewrites: u64,
-    /// Appended segments from this sequence on continue the queue, listed or not.
+    /// Appended segments from this sequence on belong to the queue, whether they are listed or not.
     pub open_sequence: u64,
-    /// The end of the sealed part of the queue, where the first of those begins.
+    /// The offset at which the sealed segments end and the open ones begin.
     pub sealed_end: u64,
-    /// The engine's time at the commit.
+    /// The store's append time at the commit.
     pub time: u64,
     /// Whether appends may have been acknowledged before their sync since the last close.
     pub dirty: bool,
     pub watermarks: Watermarks,
     pub losses: Vec<DataLoss>,
     pub replica: Option<ReplicaMeta>,
-    /// For a follower, its leaders' clean points for it and its descendants: the least that they
-    /// have been since it last held nothing.
+    /// On a follower, its leaders' delete watermarks for this queue and its descendants. Each is
+    /// the lowest that was seen since the follower was last empty.
     pub leader_deletes_applied: DeletesApplied,
     pub history: AppendHistory,
 }
 
-/// A segment as the manifest knows it. All that the summary covers is synced.
+/// A segment's entry in the manifest. Everything that the summary covers is synced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct SegmentMeta {
     pub id: SegmentId,
@@ -198,14 +200,14 @@ impl ManifestState {
         Ok(facts)
     }
 
-    /// Starts a new epoch, which ends every position past `from`.
+    /// Starts a new loss epoch, which invalidates every position past `from`.
     pub(crate) fn record_loss(&mut self, from: u64) {
         self.losses.push(DataLoss { epoch: DataLoss::current_epoch(&self.losses) + 1, from });
     }
 }
 
 impl Watermarks {
-    /// Forgets what a follower was told of offsets from `end` on.
+    /// Lowers to `end` the watermarks that a follower took from its leader.
     pub(crate) fn truncate(&mut self, end: u64) {
         (self.tombstones_dropped_to, self.deletes_applied_to) =
             (self.tombstones_dropped_to.min(end), self.deletes_applied_to.min(end));
@@ -245,7 +247,7 @@ impl FromIterator<(u32, u64)> for DeletesApplied {
 }
 
 impl DataLoss {
-    /// The epoch of a queue with this history.
+    /// The loss epoch of a queue with these losses.
     pub(crate) fn current_epoch(losses: &[Self]) -> u64 {
         losses.last().map_or(0, |loss| loss.epoch)
     }

@@ -1,7 +1,9 @@
-//! What is stored, as pure encoders and bounded decoders. Nothing here does I/O, and no decoder
-//! panics or allocates by a number that it has not checked.
+//! The formats on disk and between replicas, as pure encoders and bounded decoders. Nothing here
+//! does I/O, and no decoder panics or allocates by a number that it has not checked.
 //!
-//! Numbers are little-endian. A varint is LEB128.
+//! [`wire`] has the primitives and [`envelope`] the frame around every small file and file header.
+//! A [`segment`] holds [`batch`]es of [`record`]s. Each other module is one kind of file or
+//! message. Numbers are little-endian, and a varint, `v` in the layouts, is LEB128.
 
 pub(crate) mod append_history;
 pub(crate) mod batch;
@@ -47,12 +49,12 @@ pub(crate) enum DecodeError {
 }
 
 impl DecodeError {
-    /// Whether the bytes are sound, but not for this build to read.
+    /// Whether the bytes are intact, but need a later release or another feature.
     pub(crate) fn is_unsupported(&self) -> bool {
         !matches!(self, Self::Truncated | Self::Checksum | Self::Malformed(_))
     }
 
-    /// The error for bytes that a caller gave as a `what`.
+    /// The error for a caller who passed these bytes as a `what`.
     #[cold]
     pub(crate) fn to_input_error(&self, what: &str) -> Error {
         let kind =
@@ -64,7 +66,7 @@ impl DecodeError {
 /// No offset reaches this, so sums of two never overflow, and each fits Kafka's signed offsets.
 pub(crate) const OFFSET_LIMIT: u64 = 1 << 63;
 
-/// The checksum for small things, where a CRC's set-up would cost more than its work.
+/// The checksum for short inputs, where a CRC's set-up would cost more than its work.
 #[inline(always)]
 pub(crate) fn short_checksum(bytes: &[u8], seed: u64) -> u32 {
     xxhash_rust::xxh3::xxh3_64_with_seed(bytes, seed) as u32

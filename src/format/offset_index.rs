@@ -1,6 +1,7 @@
-//! A segment's sparse index, `*.idx`: where to start reading for an offset, a time or a count.
+//! A segment's sparse offset index, `*.idx`: where to start reading to find an offset, a time or
+//! the nth message.
 //!
-//! It is derived from the batch headers, and names the salt and the length of its segment.
+//! It is derived from the batch headers, and records the salt and the length of its segment.
 
 use super::DecodeError;
 use super::batch::BatchHeader;
@@ -9,17 +10,16 @@ use super::segment::{HEADER_LEN, SegmentSummary};
 use super::wire::{Put, require};
 
 const MAGIC: Magic = Magic(*b"LWix");
-/// The least bytes between two landmarks.
+/// The minimum distance between two entries.
 pub(crate) const INTERVAL_BYTES: u64 = 8 << 10;
 
-/// The start of a batch, and what comes before it in its segment.
+/// The position of a batch, and a summary of the batches before it in its segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct OffsetIndexEntry {
-    /// The byte at which the batch starts.
     pub file_pos: u32,
     /// The number of messages before it.
     pub messages: u32,
-    /// The end of the batches before it.
+    /// The end offset of the batches before it.
     pub offset: u64,
     /// The greatest append time and timestamp before it.
     pub time: u64,
@@ -27,7 +27,7 @@ pub(crate) struct OffsetIndexEntry {
 }
 
 impl OffsetIndexEntry {
-    /// The place after all that `summary` covers.
+    /// The entry for the position just after all that `summary` covers.
     pub(crate) fn after(summary: &SegmentSummary) -> Self {
         Self {
             file_pos: summary.len as u32,
@@ -39,11 +39,11 @@ impl OffsetIndexEntry {
     }
 }
 
-/// A segment's summary and landmarks, as they grow.
+/// Builds a segment's summary and offset index as batches are added.
 #[derive(Clone, Debug)]
 pub(crate) struct OffsetIndexBuilder {
     pub summary: SegmentSummary,
-    /// The segment's start is not among them.
+    /// The first batch has no entry.
     pub entries: Vec<OffsetIndexEntry>,
 }
 
@@ -76,7 +76,7 @@ pub(crate) fn encode(salt: u64, len: u64, landmarks: &[OffsetIndexEntry]) -> Vec
     })
 }
 
-/// Whether the bytes are some segment's index.
+/// Whether the bytes are an undamaged index, of any segment.
 pub(crate) fn is_intact(bytes: &[u8]) -> bool {
     envelope::decode(MAGIC, bytes).is_ok()
 }

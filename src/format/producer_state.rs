@@ -10,15 +10,15 @@ use super::DecodeError;
 use super::batch::{BatchHeader, ProducerSequence};
 use super::wire::{Put, Reader};
 
-/// How many of a producer's batches can be told from new ones.
+/// How many of a producer's latest batches are recognised when they are retried.
 const REMEMBERED: usize = 5;
 const SEQUENCE_MASK: u32 = (1 << 31) - 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct ProducerStates {
     by_id: BTreeMap<u64, State>,
-    /// The end of each one's last batch, with its id. Idleness goes by offsets and not by a clock,
-    /// so that all replicas forget the same producers.
+    /// The end offset of each producer's last batch, with its id. Idleness is ordered by offset and
+    /// not by a clock, so that all replicas evict the same producers.
     by_last_end: BTreeSet<(u64, u64)>,
 }
 
@@ -38,23 +38,23 @@ struct Sent {
     base: u64,
 }
 
-/// What a producer's batch turns out to be.
+/// How a batch's sequence number relates to its producer's state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum SequenceCheck {
-    /// The producer is new or was forgotten, so any sequence may be its next.
+    /// The producer is new or has expired, so any sequence may be its next.
     Unknown,
-    /// It has the sequence that is due.
+    /// It has the expected sequence.
     Next,
-    /// It is numbered as the batch that was stored from `base`, and sequence `due` would be new.
+    /// It repeats the numbers of the batch that was stored at `base`. The next sequence is `due`.
     Retry { base: u64, due: u32 },
     /// The producer has since reached this epoch.
     OldEpoch(u16),
-    /// This sequence was due.
+    /// It has the wrong sequence, and this one was expected.
     OutOfSequence(u32),
 }
 
 impl ProducerStates {
-    /// Takes in the next batch of a producer, which ends an append of `count` messages.
+    /// Records a producer's next batch, which ends an append of `count` messages.
     pub(super) fn apply(&mut self, producer: ProducerSequence, count: u32, batch: &BatchHeader) {
         let ProducerSequence { id, epoch, sequence } = producer;
         let state = self.by_id.entry(id).or_default();
@@ -70,7 +70,7 @@ impl ProducerStates {
         self.by_last_end.insert((state.last_end(), id));
     }
 
-    /// Judges a batch of `count` messages. Producers idle since before `horizon` are unknown.
+    /// Checks a batch of `count` messages. Producers idle since before `cutoff` are unknown.
     pub(crate) fn check_sequence(
         &self,
         producer: ProducerSequence,
@@ -98,7 +98,7 @@ impl ProducerStates {
         }
     }
 
-    /// Forgets those that have been idle since before `horizon`.
+    /// Forgets the producers that have been idle since before the append time `cutoff`.
     pub(crate) fn expire_before(&mut self, horizon: u64) {
         self.by_id.retain(|id, state| {
             let stays = state.time >= horizon;
@@ -109,7 +109,7 @@ impl ProducerStates {
         });
     }
 
-    /// Forgets the longest idle, until at most `most` are left.
+    /// Forgets the longest idle producers, until at most `max` are left.
     #[inline]
     pub(crate) fn evict_down_to(&mut self, most: u32) {
         while self.by_id.len() > most as usize
@@ -119,7 +119,7 @@ impl ProducerStates {
         }
     }
 
-    /// Those with a batch that ends after `from` and by `through`, as they stood at `through`.
+    /// The producers with a batch that ends in `from + 1..=end`, in their state as of `end`.
     pub(super) fn slice(&self, from: u64, through: u64) -> Self {
         let mut excerpt = Self::default();
         for (id, state) in &self.by_id {
@@ -132,12 +132,12 @@ impl ProducerStates {
         excerpt
     }
 
-    /// Gives them the times of another store's timeline.
+    /// Maps the producers' times onto another store's timeline.
     pub(super) fn retime(&mut self, retime: impl Fn(u64) -> u64) {
         self.by_id.values_mut().for_each(|state| state.time = retime(state.time));
     }
 
-    /// Takes `later`'s word for the producers that it has.
+    /// Replaces the state of each producer that `later` has.
     pub(super) fn merge(&mut self, later: &Self) {
         later.by_id.iter().for_each(|(id, state)| self.insert(*id, state.clone()));
     }

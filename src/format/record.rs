@@ -1,4 +1,4 @@
-//! One message's bytes.
+//! The stored form of one message.
 //!
 //! ```text
 //! sum 4 | attributes 1 | timestamp 6 | key length v | value length v | [extras length v]
@@ -6,10 +6,11 @@
 //! ```
 //!
 //! A record holds neither its offset nor its append time, so compaction copies it unchanged. Its
-//! own checksum lets a look-up verify one message without its whole batch.
+//! own checksum lets a lookup verify one message without its whole batch.
 //!
-//! A record with a [fixed](Deadline::Fixed) deadline has a wide timestamp, and the inverse of its low
-//! bits in the short one's place. Any other has those bits as they are.
+//! A [fixed](Deadline::Fixed) deadline has no flag of its own. Such a record has a wide timestamp,
+//! and the 6-byte timestamp field holds the inverse of its low bits. In any other record that field
+//! holds the low bits unchanged.
 
 use super::wire::{Put, Reader, require};
 use super::{DecodeError, short_checksum};
@@ -24,7 +25,7 @@ const EXTRAS: u8 = WIDE_TIMESTAMP | EXPIRY | TAG | HEADERS;
 const FIXED: usize = 11;
 
 pub(crate) const MIN_LEN: usize = FIXED + 2;
-/// Enough of a record's front to learn its length.
+/// This many bytes are always enough to read a record's length.
 pub(crate) const MAX_PREFIX: usize = FIXED + 3 * 5;
 
 /// One of a message's headers. Names may repeat, and order is kept.
@@ -70,9 +71,9 @@ impl<'a> Iterator for Headers<'a> {
 /// When a message expires, by the wall clock, in milliseconds since 1970.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Deadline {
-    /// The end of a time to live. It is as wrong as the clock was at the append.
+    /// The append's wall time plus a time to live. Any error of the clock at the append is in it.
     AfterAppend(i64),
-    /// A date that the writer named.
+    /// An absolute time that the writer gave.
     Fixed(i64),
 }
 
@@ -83,7 +84,7 @@ impl Deadline {
     }
 }
 
-/// What a record is made from.
+/// The fields that a record is encoded from.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct RecordFields<'a> {
     pub key: Option<&'a [u8]>,
@@ -95,7 +96,8 @@ pub(crate) struct RecordFields<'a> {
 }
 
 impl RecordFields<'_> {
-    /// Appends the record to `out`, still to be [sealed](seal). `extras` is scratch space.
+    /// Appends the record to `out`, without its [checksum](write_checksum). `extras` is scratch
+    /// space.
     #[inline(always)]
     pub(crate) fn encode(&self, out: &mut Vec<u8>, extras: &mut Vec<u8>) {
         let bit = |set: bool, bit: u8| if set { bit } else { 0 };
@@ -151,15 +153,15 @@ impl RecordFields<'_> {
     }
 }
 
-/// Gives a record its checksum. Bytes that were stored a moment ago are slow to load again, so
-/// this is best done once a whole batch is encoded.
+/// Fills in a record's checksum. Bytes that were stored a moment ago are slow to load again, so
+/// this is best done after a whole batch is encoded.
 #[inline(always)]
 pub(crate) fn write_checksum(record: &mut [u8]) {
     let (sum, summed) = record.split_at_mut(4);
     sum.copy_from_slice(&short_checksum(summed, 0).to_le_bytes());
 }
 
-/// Where a record's parts lie, from its first byte.
+/// The positions of a record's parts, relative to its first byte.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct RecordLayout {
     key: u32,
@@ -169,7 +171,7 @@ pub(crate) struct RecordLayout {
 }
 
 impl RecordLayout {
-    /// Reads the lengths at a record's front.
+    /// Reads the length fields at the start of a record.
     #[inline(always)]
     pub(crate) fn read(bytes: &[u8]) -> Result<Self, DecodeError> {
         if let Some(&[_, _, _, _, attributes, .., key_len, value_len]) =
@@ -210,7 +212,7 @@ struct Extras<'a> {
 }
 
 impl<'a> Record<'a> {
-    /// The record at the front of `bytes`, which a checksum of the caller's covers.
+    /// Parses the record at the start of `bytes`, which the caller has verified by a checksum.
     #[inline(always)]
     pub(crate) fn parse(bytes: &'a [u8]) -> Result<Self, DecodeError> {
         let shape = RecordLayout::read(bytes)?;
@@ -224,7 +226,7 @@ impl<'a> Record<'a> {
         Ok(record)
     }
 
-    /// The record at the front of `bytes`, tested against its own checksum.
+    /// Parses the record at the start of `bytes`, and verifies its own checksum.
     #[inline(always)]
     pub(crate) fn parse_verified(bytes: &'a [u8]) -> Result<Self, DecodeError> {
         let record = Self::parse(bytes)?;
@@ -280,7 +282,7 @@ impl<'a> Record<'a> {
         Some(if fixed { Deadline::Fixed(time) } else { Deadline::AfterAppend(time) })
     }
 
-    /// Its bytes with the end of its time to live moved, unless that changes nothing.
+    /// A copy of the record whose time to live ends `by` ms later. `None` if that changes nothing.
     pub(crate) fn with_ttl_shifted(&self, by: i64) -> Option<Vec<u8>> {
         let Deadline::AfterAppend(end) = self.deadline().filter(|_| by != 0)? else { return None };
         let at = self.layout.extras as usize + if self.has(WIDE_TIMESTAMP) { 8 } else { 0 };

@@ -1,4 +1,4 @@
-//! Gives stored batches other append times, for another store's timeline.
+//! Maps the append times of stored batches onto another store's timeline.
 
 use bytes::Bytes;
 
@@ -8,11 +8,11 @@ use super::batch_builder::{BatchAttributes, BatchBuilder, EncodedBatches};
 use super::record::Record;
 use super::wire::{Put, Reader, require};
 
-/// What becomes of one append time.
+/// The result of mapping one append time.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Retimed {
     pub time: u64,
-    /// What is added to the end of a time to live that began then.
+    /// Milliseconds to add to the deadline of a time to live that began at that time.
     pub deadline_shift: i64,
 }
 
@@ -20,12 +20,12 @@ pub(crate) struct Retimed {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct SenderClock {
     pub wall: u64,
-    /// How much of that the sender itself does not believe yet.
+    /// How much of `wall` comes from jumps that the sender has not confirmed.
     pub unconfirmed: u64,
 }
 
 impl SenderClock {
-    /// It comes last in what is sent, where the first release has nothing.
+    /// The clock is the last field of a message, because the first release does not send one.
     pub(super) fn encode_last(clock: Option<Self>, out: &mut Vec<u8>) {
         clock
             .iter()
@@ -42,7 +42,8 @@ impl SenderClock {
 }
 
 impl EncodedBatches {
-    /// `retime` must keep times in order. Mostly only the headers change.
+    /// Maps every append time with `retime`, which must preserve their order. Usually only the
+    /// headers change.
     pub(crate) fn retime(&mut self, retime: impl Fn(u64) -> Retimed) -> Result<(), DecodeError> {
         let moved = |header: &BatchHeader| {
             let (first, span) = (retime(header.time), header.time_span);

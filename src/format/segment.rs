@@ -12,12 +12,12 @@ use super::wire::{Put, Reader, require};
 const MAGIC: Magic = Magic(*b"LWsg");
 pub(crate) const HEADER_LEN: u64 = envelope::OVERHEAD as u64 + 9 * 8;
 
-/// Names a segment within its queue. No two segments that a manifest has listed share one.
+/// Identifies a segment within its queue. No two segments that a manifest has listed share an id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct SegmentId {
-    /// Counts the segments that appends have made. A rewritten one keeps its first input's.
+    /// Counts the segments that appends have created. A rewritten segment keeps its first input's.
     pub sequence: u64,
-    /// Zero if appends made it. Otherwise it counts the queue's rewritten segments.
+    /// Zero for an appended segment. Otherwise it counts the queue's rewritten segments.
     pub rewrite: u64,
 }
 
@@ -30,7 +30,7 @@ impl SegmentId {
         format!("{self}.idx")
     }
 
-    /// The segment that a file belongs to, if its name has this extension.
+    /// Parses a file name that has this extension.
     pub(crate) fn parse(name: &str, extension: &str) -> Option<Self> {
         let stem = name.strip_suffix(extension)?;
         let (sequence, rewrite) = stem.split_once('-').unwrap_or((stem, "0"));
@@ -48,27 +48,28 @@ impl fmt::Display for SegmentId {
     }
 }
 
-/// How a segment came to be.
+/// How a segment was created.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum SegmentOrigin {
-    /// By appends, after a segment of this length was closed, or after none.
+    /// By appends. `previous_len` is the final length of the segment before it, if there was one.
     Appended { previous_len: Option<u64> },
-    /// In place of all that files with a lower rewrite number hold from its base up to `end`.
+    /// By a rewrite. From its base up to `end`, it replaces all files with a lower rewrite number.
     Rewritten { end: u64 },
-    /// The same, as recovery's copy of a tail that nothing vouched for.
+    /// As a copy of data that was not known to be synced. It replaces older files as a rewrite
+    /// does.
     Recovered { end: u64 },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct SegmentHeader {
-    /// The queue's own random number.
+    /// The queue's random id.
     pub queue_id: u64,
     pub id: SegmentId,
-    /// This file's own random number, which seeds its batches' checksums.
+    /// A random number for this file, which seeds its batches' checksums.
     pub salt: u64,
     /// No offset in it is lower.
     pub base: u64,
-    /// The manifest's generation when the file was made. An older manifest has lost an edit.
+    /// The manifest's generation when the file was created. An older manifest has lost an edit.
     pub generation: u64,
     pub origin: SegmentOrigin,
 }
@@ -112,18 +113,18 @@ impl SegmentHeader {
         Ok(Self { queue_id: queue, id, salt, base, generation, origin })
     }
 
-    /// What stands in the salt's place in a header that does not decode.
+    /// Reads the salt field of a header that does not decode.
     pub(crate) fn unchecked_salt(bytes: &[u8; HEADER_LEN as usize]) -> u64 {
         Reader(&bytes[envelope::HEAD + 3 * 8..]).u64().unwrap_or(0)
     }
 }
 
-/// What a segment's batch headers add up to.
+/// Totals over a segment's batch headers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct SegmentSummary {
     /// The bytes in use, the header included. The file may be longer.
     pub len: u64,
-    /// The offset after its last.
+    /// The offset after its last one.
     pub end: u64,
     pub messages: u64,
     /// The bytes of its records, decompressed.
@@ -134,7 +135,7 @@ pub(crate) struct SegmentSummary {
     pub max_timestamp: i64,
     pub tombstones: Option<TombstoneStats>,
     pub min_expiry: Option<i64>,
-    /// Whether any batch has an epoch, a producer or a host's value.
+    /// Whether any batch has a leader epoch, a producer or a host's value.
     pub has_append_history: bool,
 }
 

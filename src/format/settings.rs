@@ -1,13 +1,13 @@
-//! Settings as a store's or a topic's file holds them: two lists, by name.
+//! The stored form of a store's or a topic's settings: two lists, by name.
 //!
 //! ```text
 //! base:   count v | (name | value)...
 //! chosen: count v | (name | value | was set 1)...
 //! ```
 //!
-//! The first release takes a name that it does not know for damage, so the base list holds its
-//! settings and no others. The chosen list is an ignorable feature. It has every setting that was
-//! set or inherited. Without it, a setting counts as set if it differs from its default.
+//! The first release treats an unknown name as damage, so the base list holds only that release's
+//! settings. The chosen list is an ignorable feature, and has every setting that was set or
+//! inherited. Without it, a setting counts as set if it differs from its default.
 
 use super::DecodeError;
 use super::wire::{Put, Reader, require};
@@ -74,7 +74,7 @@ pub(super) fn put_chosen(out: &mut Vec<u8>, config: &impl Settings) {
     });
 }
 
-/// Passes over a later release's settings. One that must not be passed over needs a required flag.
+/// Skips the settings of a later release. One that must not be skipped needs a required flag.
 pub(super) fn read_chosen(
     reader: &mut Reader<'_>,
     config: &mut impl Settings,

@@ -1,10 +1,12 @@
-//! What a leader sends a follower: stored batches, and the facts that compaction took out of them.
+//! A leader's response to a follower's fetch: stored batches, under a header with the leader's
+//! watermarks and whatever compaction has stripped from those batches.
 //!
 //! ```text
-//! envelope around the label | batches, as in a segment
+//! envelope around the fetch header | batches, as in a segment
 //! ```
 //!
-//! The batches' header checksums are seeded from the label, so none passes in another shipment.
+//! The batches' header checksums are seeded from the fetch header, so a batch is valid in no other
+//! shipment.
 
 use std::ops::Range;
 
@@ -22,11 +24,11 @@ pub(crate) const MAGIC: Magic = Magic(*b"LWsh");
 /// Above the largest append, and low enough that a segment can address it.
 const MAX_BATCHES_LEN: u64 = 2 << 30;
 
-/// A stretch of a leader's queue on its way to a follower: whole appends, as they are stored.
+/// A range of a leader's queue on its way to a follower: whole appends, as they are stored.
 #[derive(Clone)]
 pub struct Shipment {
     pub(crate) header: FetchHeader,
-    /// They lie in the label's offsets, and the last one reaches the end of those.
+    /// They lie within the header's offsets, and the last one ends where those do.
     pub(crate) batches: EncodedBatches,
 }
 
@@ -34,31 +36,29 @@ pub struct Shipment {
 pub(crate) struct FetchHeader {
     pub topic: TopicId,
     pub queue: u32,
-    /// The epoch in which the sender leads.
     pub leader_epoch: u32,
     pub offsets: Range<u64>,
     pub prev_epoch: PrevEpoch,
-    /// The leader's written end, its committed end, and its start.
+    /// The leader's written end.
     pub leader_end: u64,
     pub high_watermark: u64,
     pub log_start: u64,
     /// Every tombstone that the leader has dropped lay below this offset.
     pub tombstones_dropped_to: u64,
-    /// The leader's clean points, in this queue and in its descendants.
+    /// The leader's delete watermarks, for this queue and for its descendants.
     pub deletes_applied: DeletesApplied,
     pub losses: Vec<DataLoss>,
-    /// What the leader's ledger has from these offsets, where the batches may no longer tell it.
+    /// The leader's append history for these offsets, where compaction may have stripped it.
     pub history: Option<AppendHistory>,
     /// The first release sends none.
     pub clock: Option<SenderClock>,
 }
 
-/// What a shipment is to follow.
+/// The leader epoch of the offset before a shipment, which the follower's log must match.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum PrevEpoch {
-    /// Nothing: it is the first of a whole copy.
+    /// The shipment is the first of a full copy, and follows nothing.
     None,
-    /// A log whose last offset was written in this epoch.
     Epoch(u32),
 }
 
@@ -68,12 +68,12 @@ impl Shipment {
         self.header.offsets.clone()
     }
 
-    /// The epoch in which its sender leads.
+    /// The leader epoch of its sender.
     pub fn epoch(&self) -> u32 {
         self.header.leader_epoch
     }
 
-    /// The leader's start. A follower may [trim](crate::Queue::trim) up to it.
+    /// The leader's log start offset. A follower may [trim](crate::Queue::trim) up to it.
     pub fn leader_start(&self) -> u64 {
         self.header.log_start
     }
@@ -83,7 +83,7 @@ impl Shipment {
         self.header.leader_end
     }
 
-    /// Versioned, checksummed bytes.
+    /// Encodes it as versioned, checksummed bytes.
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut out = envelope::encode(MAGIC, |out| {
             out.put_varint(self.batches.bytes.len() as u64);
@@ -99,12 +99,12 @@ impl Shipment {
         out
     }
 
-    /// The shipment that [`Shipment::to_bytes`] made. It checks every byte, and decodes no message.
+    /// Decodes the result of [`Shipment::to_bytes`]. It verifies every byte, and parses no message.
     pub fn from_bytes(bytes: &[u8]) -> crate::Result<Self> {
         Self::decode(bytes).map_err(|fault| fault.to_input_error("shipment"))
     }
 
-    /// Gives all that it carries other append times.
+    /// Maps all of its append times onto another timeline.
     pub(crate) fn retime(&mut self, retime: impl Fn(u64) -> Retimed) -> Result<(), DecodeError> {
         if let Some(ledger) = &mut self.header.history {
             ledger.producers.retime(|time| retime(time).time);
@@ -143,12 +143,12 @@ pub(crate) fn salt(envelope: &[u8]) -> u64 {
 }
 
 impl FetchHeader {
-    /// The leader's high watermark, as far as the shipment reaches.
+    /// The leader's high watermark, capped at the shipment's end.
     pub(crate) fn committed(&self) -> u64 {
         self.high_watermark.min(self.offsets.end)
     }
 
-    /// The offset from which its ledger speaks.
+    /// The offset from which `history` replaces the follower's own.
     pub(crate) fn history_start(&self) -> u64 {
         if self.prev_epoch == PrevEpoch::None { 0 } else { self.offsets.start }
     }

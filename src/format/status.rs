@@ -1,10 +1,11 @@
-//! What only the writing process knows of its queues, as it shows it to readers in other processes.
+//! The `status` file, in which the writing process tells other processes the state of its
+//! compaction.
 //!
-//! It means something only while that process lives, so it is no part of what a store keeps.
+//! It is valid only while that process lives, so it is not part of the stored format.
 //!
 //! ```text
-//! envelope around: paused | list of queues being compacted | list of notes
-//! note: queue 8 | pinned | [erased below] [retired since] [kind, text, [damaged file, [offsets]]]
+//! envelope around: paused | list of queues being compacted | list of reports
+//! report: queue 8 | pinned | [compacted to] [obsolete since] [kind, text, [file, [offsets]]]
 //! ```
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,11 +17,11 @@ use crate::error::{Damage, Error, ErrorDetail, ErrorKind};
 
 const MAGIC: Magic = Magic(*b"LWss");
 pub(crate) const FILE_NAME: &str = "status";
-/// The file's length. What does not fit is left out.
+/// Reports that do not fit in this length are left out.
 pub(crate) const FILE_LEN: usize = 32 << 10;
-/// The most queues that are listed as being compacted, which leaves the notes most of the room.
+/// The limit on the list of compacting queues, which leaves most of the file for the reports.
 const MOST_COMPACTING: usize = 1024;
-/// The kinds of trouble, by their numbers. Any other is shown as the first.
+/// The error kinds, by their stored numbers. Any other kind is stored as the first.
 const KINDS: [ErrorKind; 6] = [
     ErrorKind::Io,
     ErrorKind::Damaged,
@@ -30,7 +31,7 @@ const KINDS: [ErrorKind; 6] = [
     ErrorKind::Panicked,
 ];
 
-/// Queues go by their identities.
+/// Queues are named by their random ids.
 #[derive(Default)]
 pub(crate) struct WriterStatus {
     pub paused: bool,
@@ -38,14 +39,14 @@ pub(crate) struct WriterStatus {
     pub queues: BTreeMap<u64, QueueReport>,
 }
 
-/// What holds one queue back.
+/// What is delaying one queue's compaction.
 #[derive(Clone, Default)]
 pub(crate) struct QueueReport {
     /// Whether a snapshot of it is open.
     pub pinned: bool,
-    /// If given-up segments are still on disk: how far erasure is complete with them counted.
+    /// If obsolete segments are still on disk, the `fully_compacted_to` watermark that counts them.
     pub fully_compacted_to: Option<u64>,
-    /// And since when their values may have been superseded.
+    /// The append time since which values in those obsolete segments may have been superseded.
     pub obsolete_since: Option<u64>,
     pub error: Option<Error>,
 }
@@ -76,14 +77,14 @@ impl QueueReport {
 }
 
 impl WriterStatus {
-    /// At most [`ROOM`] bytes. Notes of trouble go in first.
+    /// Encodes at most [`FILE_LEN`] bytes. Reports with an error go in first.
     pub(crate) fn encode(&self) -> Vec<u8> {
         let mut notes: Vec<_> = self.queues.iter().collect();
         notes.sort_by_key(|(_, note)| note.error.is_none());
         envelope::encode(MAGIC, |out| {
             out.put_varint(self.paused.into());
             out.put_list(self.compacting.iter().copied().take(MOST_COMPACTING), Put::put_u64);
-            // The count of the notes and the envelope's checksum are still to come.
+            // Leave room for the count of reports and for the envelope's checksum.
             let mut left = FILE_LEN - out.len() - 8;
             let fitting = notes.iter().map_while(|(queue, note)| {
                 let bytes = note.encode(**queue);

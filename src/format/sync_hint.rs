@@ -1,10 +1,10 @@
-//! A queue's marks: how far it had come, in a small file that is never synced.
+//! A queue's `marks` file: a hint of how far it was synced and acknowledged. It is never synced.
 //!
-//! They may be old, torn or missing, but when they decode they were once true. They vouch for the
-//! last batch, which no later one can, and they tell a kill from a power cut.
+//! It may be old, torn or missing, but a hint that decodes was once true. It shows that the last
+//! batch was synced, which no later batch can, and it tells a killed process from a power cut.
 //!
 //! ```text
-//! 0 envelope around the marks | 128 acknowledged end 8 | its complement 8
+//! 0 envelope around the hint | 128 acknowledged end 8 | its complement 8
 //! ```
 
 use super::envelope::{self, Magic};
@@ -12,10 +12,10 @@ use super::wire::{Put, Reader};
 use crate::disk::MountId;
 
 const MAGIC: Magic = Magic(*b"LWmk");
-/// An ignorable feature: the marks end with their mount, as `is a mount point 1 | id 8`.
+/// An ignorable flag: the hint ends with a mount id, as `is a mount point 1 | id 8`.
 const HAS_MOUNT: u32 = 1;
 pub(crate) const FILE_NAME: &str = "marks";
-/// The acknowledged end has a place of its own, because the relaxed modes set it at each append.
+/// The acknowledged end has a fixed position, because each unsynced append updates it.
 pub(crate) const ACKNOWLEDGED_POS: u64 = 128;
 pub(crate) const FILE_LEN: u64 = ACKNOWLEDGED_POS + 16;
 
@@ -24,13 +24,14 @@ pub(crate) struct SyncHint {
     pub queue_id: u64,
     /// A generation of the manifest that was durable.
     pub generation: u64,
-    /// The system's boot in which the file was written.
+    /// The boot during which the file was written.
     pub boot_id: Option<u64>,
     /// The file's mount at that time.
     pub mount_id: Option<MountId>,
-    /// The appended segment of this sequence is synced to this length, and all before it wholly.
+    /// The sequence of an appended segment, and its synced length. All earlier ones are fully
+    /// synced.
     pub synced: Option<(u64, u64)>,
-    /// The end of what is synced. It tells a repair where the queue ended if nothing else does.
+    /// The synced end offset. It tells a repair where the queue ended if nothing else does.
     pub end: u64,
     pub high_watermark: u64,
 }
@@ -77,7 +78,7 @@ pub(crate) fn encode_acknowledged(end: u64) -> [u8; 16] {
     (u128::from(!end) << 64 | u128::from(end)).to_le_bytes()
 }
 
-/// The acknowledged end in a whole file of marks.
+/// Reads the acknowledged end from the whole file.
 pub(crate) fn decode_acknowledged(file: &[u8]) -> Option<u64> {
     let mut reader = Reader(file.get(ACKNOWLEDGED_POS as usize..)?);
     let end = reader.u64().ok()?;

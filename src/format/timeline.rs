@@ -2,11 +2,12 @@
 //!
 //! ```text
 //! [timer id 8] | timer at the last period's start v | whether an earlier timeline was lost v | periods
-//! period: start v | lead v | length v | after a restart v | jump: claimed, shown, proven, greatest, probation v
+//! period: start v | wall offset v | length v | after a restart v | jump
+//! jump: reported v | visible v | confirmed v | max trusted v | confirm after v
 //! ```
 //!
-//! The varints are signed. A store with no such file has append times that equal the wall clock's.
-//! [`crate::time`] says what the numbers mean.
+//! The varints are signed. In a store with no such file, append times equal wall times.
+//! [`crate::time`] explains the numbers.
 
 use super::DecodeError;
 use super::envelope::{self, Magic};
@@ -15,49 +16,49 @@ use super::wire::{Put, Reader, require};
 const MAGIC: Magic = Magic(*b"LWtl");
 pub(crate) const FILE_NAME: &str = "timeline";
 pub(crate) const MAX_PERIODS: usize = 64;
-/// No time in it reaches this, so their sum cannot overflow.
+/// No stored time reaches this, so sums of them cannot overflow.
 pub(crate) const TIME_LIMIT: i64 = 1 << 54;
 
 /// All times are in milliseconds.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Timeline {
-    /// Names the timer that measures the last period, if it can be told from every other.
+    /// Identifies the monotonic timer that measures the last period, if it has a unique id.
     pub timer_id: Option<u64>,
-    /// What that timer showed at the last period's start.
+    /// That timer's reading at the last period's start.
     pub timer_at_start: i64,
-    /// Whether it replaced a damaged one, so that the lead before the first period is unknown.
+    /// Whether it replaced a damaged timeline, so that the wall offset before it is unknown.
     pub replaced: bool,
     /// Oldest first, and never empty.
     pub periods: Vec<Period>,
 }
 
-/// A stretch of time in which the wall clock kept pace with one timer.
+/// An interval during which the wall clock kept pace with one monotonic timer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Period {
-    /// Its first append time, which is above all that came before.
+    /// Its first append time, which is above all earlier ones.
     pub start: i64,
     /// How far its append times are ahead of the wall clock.
     pub wall_offset: i64,
     /// How long it is known to have lasted.
     pub len: i64,
-    /// Whether its timer is another than that of the period before.
+    /// Whether it uses a different timer from the period before.
     pub after_restart: bool,
-    /// The time between the two. Before the first period, the time since 1970.
+    /// The time between the period before and this one. For the first period, the time since 1970.
     pub jump: Jump,
 }
 
-/// Time that has passed according to the wall clock, and that no timer measured.
+/// Time that passed according to the wall clock, but that no monotonic timer measured.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Jump {
-    /// What it must be for the wall clock to be right now.
+    /// Its length if the wall clock is right now.
     pub reported: i64,
-    /// The most that reads believe.
+    /// The most of it that reads count.
     pub visible: i64,
-    /// The most that anything is destroyed for.
+    /// The most of it that counts towards removing data.
     pub confirmed: i64,
-    /// The most that it has been believed to be.
+    /// The highest that `visible` has been, up to which a step ahead restores it.
     pub max_trusted: i64,
-    /// How long the last period must last for the claim to be believed.
+    /// How long the last period must last before `reported` is confirmed.
     pub confirm_after: i64,
 }
 

@@ -1,4 +1,4 @@
-//! Numbers and byte strings.
+//! The primitives of every format: fixed-width numbers, varints, byte strings, options and lists.
 
 use super::DecodeError;
 
@@ -6,14 +6,14 @@ use super::DecodeError;
 pub(crate) trait Put {
     fn put_varint(&mut self, value: u64);
     fn put_u64(&mut self, value: u64);
-    /// Its length as a varint, then the bytes.
+    /// Writes the length as a varint, then the bytes.
     fn put_bytes(&mut self, bytes: &[u8]);
 
     fn put_signed(&mut self, value: i64) {
         self.put_varint(((value << 1) ^ (value >> 63)) as u64);
     }
 
-    /// 0 for none, or 1 and the value.
+    /// Writes 0 for `None`, or 1 and the value.
     fn put_option<T>(&mut self, value: Option<T>, put: impl FnOnce(&mut Self, T)) {
         self.put_varint(value.is_some().into());
         if let Some(value) = value {
@@ -21,7 +21,7 @@ pub(crate) trait Put {
         }
     }
 
-    /// The count, then each item.
+    /// Writes the count, then each item.
     fn put_list<I: IntoIterator<IntoIter: ExactSizeIterator>>(
         &mut self,
         items: I,
@@ -54,7 +54,7 @@ impl Put for Vec<u8> {
     }
 }
 
-/// Takes values from the front of a slice.
+/// Reads values from the start of a slice.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Reader<'a>(pub &'a [u8]);
 
@@ -102,7 +102,7 @@ impl<'a> Reader<'a> {
         T::try_from(self.varint()?).map_err(|_| DecodeError::Malformed("a number is too large"))
     }
 
-    /// A varint that is an offset, or a count that is no larger.
+    /// A varint below 2⁶³, as every offset and count is.
     pub(crate) fn offset(&mut self) -> Result<u64, DecodeError> {
         self.number::<i64>().map(|offset| offset as u64)
     }
@@ -151,7 +151,7 @@ fn long_varint(bytes: &[u8]) -> Option<(u64, usize)> {
     None
 }
 
-/// `Ok` if `holds`, else the fault `what`.
+/// Fails with [`DecodeError::Malformed`] unless the condition holds.
 #[inline]
 pub(crate) fn require(holds: bool, what: &'static str) -> Result<(), DecodeError> {
     if holds { Ok(()) } else { Err(DecodeError::Malformed(what)) }

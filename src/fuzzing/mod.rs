@@ -35,7 +35,7 @@ pub fn frame(magic: [u8; 4], content: &[u8]) -> Vec<u8> {
     envelope::encode(Magic(magic), |out| out.extend_from_slice(content))
 }
 
-/// Decodes a batch, and checks that packing its messages anew changes none.
+/// Decodes a batch, and checks that encoding its messages again changes none of them.
 pub fn batch(input: &[u8]) {
     _ = (BatchHeader::decode(input, 0), Record::parse_verified(input));
     let mut stored = input.to_vec();
@@ -120,7 +120,7 @@ pub fn file(input: &[u8]) {
     }
 }
 
-/// Whatever decodes must encode to something that decodes to the same.
+/// Whatever decodes must encode to bytes that decode to an equal value.
 fn round_trip<T: PartialEq + Debug>(
     magic: [u8; 4],
     content: &[u8],
@@ -133,7 +133,7 @@ fn round_trip<T: PartialEq + Debug>(
     }
 }
 
-/// The first byte says where the label ends and the batches begin.
+/// The first byte says where the fetch header ends and the batches begin.
 fn shipment(content: &[u8]) {
     let Some((label_len, content)) = content.split_first() else { return };
     let (label, batches) = content.split_at(content.len().min((*label_len).into()));

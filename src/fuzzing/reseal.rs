@@ -1,4 +1,4 @@
-//! Makes the checksums of changed bytes right again, as far as their lengths can be followed.
+//! Recomputes the checksums of mutated bytes, as far as their length fields can be followed.
 
 use crate::format::batch::{self, BatchHeader};
 use crate::format::key_run::RunHeader;
@@ -6,7 +6,7 @@ use crate::format::record::RecordLayout;
 use crate::format::segment::{HEADER_LEN, SegmentHeader};
 use crate::format::short_checksum;
 
-/// Makes every checksum in a file of any kind right. Its first frame has grown by `grown` bytes.
+/// Recomputes every checksum in a file of any kind. Its first frame has grown by `grown` bytes.
 pub fn reseal(file: &mut [u8], grown: i64) {
     envelope(file, grown);
     if let Ok(header) = SegmentHeader::decode(file) {
@@ -16,7 +16,7 @@ pub fn reseal(file: &mut [u8], grown: i64) {
     }
 }
 
-/// Reseals the batches from byte `at` on.
+/// Recomputes the checksums of the batches from byte `at` on.
 pub(super) fn batches(file: &mut [u8], mut at: usize, salt: u64) -> Option<()> {
     loop {
         at += batch(file.get_mut(at..)?, batch::checksum_seed(salt, at as u64))?;
@@ -47,7 +47,7 @@ pub(super) fn body_to_the_end(stored: &mut [u8]) -> Option<()> {
     set(stored, 8, stored.len().checked_sub(header_len(stored)?)? as u32)
 }
 
-/// Reseals the batch at the front of `stored`, and returns its length.
+/// Recomputes the checksums of the batch at the start of `stored`, and returns its length.
 pub(super) fn batch(stored: &mut [u8], seed: u64) -> Option<usize> {
     let start = header_len(stored)?;
     let end = start + u32::from_le_bytes(get(stored, 8)?) as usize;

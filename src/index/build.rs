@@ -1,4 +1,4 @@
-//! Makes a run of the key index from the log.
+//! Builds a run of the key index from the log.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -10,15 +10,15 @@ use crate::error::Result;
 use crate::format::key_run::{HASH_BITS, KeyEntry, MAX_SPAN};
 use crate::segment::{LogSlice, VerifiedBatch};
 
-/// The latest message of each key, from the start of some extent to `end`.
+/// An entry for the latest message of each key, from the start of a log slice to `end`.
 pub(super) struct Latest {
-    /// Packed against `base`, and sorted.
+    /// Packed relative to `base`, and sorted.
     pub entries: Vec<u128>,
     pub base: u64,
     pub end: u64,
 }
 
-/// What is known of an extent's keys.
+/// Whether a key can occur more than once in a log slice.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum KeyUniqueness {
     MayRepeat,
@@ -26,7 +26,8 @@ pub(crate) enum KeyUniqueness {
     Distinct,
 }
 
-/// Makes a run from `from`, which is at most the extent's start, as far as memory allows.
+/// Builds a run that starts at `from`, at or below the slice's start, and goes as far as memory
+/// allows.
 pub(crate) fn build_run(
     target: RunTarget<'_>,
     from: u64,
@@ -40,7 +41,7 @@ pub(crate) fn build_run(
     writer.finish(0)
 }
 
-/// Goes through as much of `extent` as memory allows, which is at least one message.
+/// Indexes as much of `slice` as memory allows, which is at least one message.
 pub(super) fn latest(
     extent: LogSlice<'_>,
     keys: KeyUniqueness,
@@ -96,7 +97,7 @@ pub(super) fn latest(
 
 /// Packed entries, in no order.
 enum Entries {
-    /// As the notes of their keys.
+    /// Each entry is the value of its key.
     ByKey(KeyMap),
     Listed(Vec<u128>),
 }
@@ -108,7 +109,7 @@ struct Builder<'a> {
 }
 
 impl Builder<'_> {
-    /// Breaks with the offset of the first message that does not fit.
+    /// Indexes the pending batches. Breaks with the offset of the first message that does not fit.
     fn take_group(&mut self) -> Result<ControlFlow<u64>> {
         let (extent, hasher) = (self.extent, self.extent.all_segments[0].dir().env.hasher);
         let mut keyed = Vec::with_capacity(
@@ -148,7 +149,7 @@ impl Builder<'_> {
 }
 
 impl Entries {
-    /// Takes messages, oldest first, and returns how many it had room for.
+    /// Adds messages, oldest first, and returns how many it had room for.
     fn take(&mut self, keyed: &[(u64, &[u8], u128)], most_distinct: usize) -> Result<usize> {
         let map = match self {
             Self::ByKey(map) => map,
@@ -170,7 +171,7 @@ impl Entries {
     }
 }
 
-/// Hashes are spread evenly, so dealing the entries into small piles leaves little to sort.
+/// A bucket sort. Hashes are spread evenly, so each bucket has little left to sort.
 fn sorted<I: Iterator<Item = u128>>(
     len: usize,
     entries: impl Fn() -> I,

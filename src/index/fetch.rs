@@ -14,7 +14,7 @@ use crate::format::record::{self, Record, RecordLayout};
 use crate::message::Message;
 use crate::segment::{LogSlice, Segment};
 
-/// A stored message, checked.
+/// A stored message whose checksum was verified.
 #[derive(Clone)]
 pub(crate) struct FoundRecord {
     pub offset: u64,
@@ -39,7 +39,7 @@ impl FoundRecord {
     }
 }
 
-/// `hint` if it still holds for `offset`: it was taken when the queue had had `rewrites` rewrites.
+/// `hint`, or [`NO_HINT`] if the segment was rewritten after the queue's first `rewrites` rewrites.
 #[inline]
 pub(super) fn valid_hint(extent: &LogSlice<'_>, offset: u64, hint: u32, rewrites: u64) -> u32 {
     let same = extent
@@ -79,11 +79,11 @@ pub(super) fn fetch(extent: &LogSlice<'_>, offset: u64, hint: u32) -> Result<Opt
             }));
         }
     }
-    // Whatever was wrong with the record is wrong with its batch, which says so in full.
+    // If the record is damaged, so is its batch, and reading the batch gives the full error.
     by_offset(segment, offset)
 }
 
-/// The record at byte `hint` of a segment that is `len` long, if it passes its own checksum.
+/// The record at byte `hint` of a segment of `len` bytes, if its own checksum matches.
 #[inline]
 pub(super) fn at_hint<'w>(
     segment: &Segment,
@@ -114,7 +114,7 @@ pub(super) fn by_offset(segment: &Segment, offset: u64) -> Result<Option<FoundRe
     Ok(found)
 }
 
-/// The latest message of `key` in `extent`, by reading all of it.
+/// Finds the latest message of `key` in `slice` without an index, newest segment first.
 pub(super) fn scan(extent: LogSlice<'_>, key: &[u8]) -> Result<Option<FoundRecord>> {
     for segment in extent.segments().iter().rev() {
         let mut found = None;

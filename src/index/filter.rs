@@ -1,7 +1,7 @@
-//! Says that a key is not in a sealed queue, without a look at its index.
+//! An in-memory Bloom filter over the keys of a queue that a split or merge has closed.
 //!
-//! A key that was not written since a topic's early days is looked for in every ancestor. With a
-//! filter for each, the ones that lack it cost a few nanoseconds.
+//! A lookup of a key that was last written long ago visits every ancestor queue. With a filter for
+//! each, those that lack the key cost a few nanoseconds.
 
 use super::IndexedLog;
 use super::live::inputs;
@@ -37,7 +37,7 @@ impl BloomFilter {
         size_of_val(&*self.0)
     }
 
-    /// The word comes from the top of the index's hash, and three bits from the bottom.
+    /// The word and the three bits for a hash: the word from its top, and the bits from its bottom.
     #[inline]
     fn place(&self, hash: u64) -> (usize, u64) {
         let bits = 1 << (hash & 63) | 1 << (hash >> 6 & 63) | 1 << (hash >> 12 & 63);

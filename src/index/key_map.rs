@@ -1,9 +1,9 @@
-//! A map from whole keys to a few bytes each, within a fixed amount of memory.
+//! A hash map from whole keys to values of a few bytes, within a fixed amount of memory.
 //!
-//! A general map would allocate for each key, could not promise a limit, and could not be asked to
-//! prefetch. This one is two flat arrays: buckets of slots, and the keys, end to end.
+//! A general map would allocate for each key, could not guarantee a limit, and could not prefetch.
+//! This one is two flat arrays: buckets of slots, and the entries end to end.
 //!
-//! A look-up waits for memory twice, so keys are best looked up some hundreds in a row, with a
+//! A lookup misses the cache twice, so keys are best looked up a few hundred in a row, with a
 //! [`LookAhead`] that starts both loads early. It spreads them among the other work, because the
 //! processor drops prefetches that come in a burst.
 
@@ -19,35 +19,35 @@ use crate::error::{IoContext, Result};
 const SLOTS: usize = 12;
 const BUCKET: usize = 64;
 const FIRST_BUCKETS: usize = 32;
-/// The buckets grow when they hold this many keys each.
+/// The table grows when its buckets hold this many keys on average.
 const LOAD: usize = 9;
-/// Before a key: its length, shifted up by [`NOTE_BITS`], with its note's length. Short keys, which
-/// are the ones that come by the million, get by with two bytes.
+/// An entry starts with two bytes: the key's length, shifted left by this, and the value's length.
+/// A key of [`LONG_KEY_LEN`] or more has its length in four more bytes.
 const NOTE_BITS: usize = 5;
 const LONG: usize = 0xffff >> NOTE_BITS;
 /// One key must fit whatever the budget.
 const LARGEST_ENTRY: usize = (64 << 10) + 64;
 
 pub(crate) struct KeyMap {
-    /// A key is in its own bucket, or else in the next one that was not full.
+    /// A key is in its home bucket, or else in the next one that was not full.
     buckets: MmapMut,
     keys: MmapMut,
     used: usize,
-    /// The most of `keys` that was used before the last clearing, which is still in memory.
+    /// The most bytes of `keys` that were used before a `clear`. They are still resident.
     touched: usize,
     count: usize,
-    /// The length of the last entry, as a guess at any other's.
+    /// The length of the last entry, as an estimate of any entry's.
     usual: usize,
     budget: usize,
     hasher: KeyHasher,
 }
 
-/// One cache line: a byte of each key's hash, their count in byte 15, and then their places.
+/// One cache line: a tag byte for each key, their count in byte 15, and then their references. A
+/// reference is the entry's position in `keys` plus one.
 #[derive(Clone, Copy)]
 struct Bucket<'a>(&'a [u8; BUCKET]);
 
-/// One more than the place of a key that may be the wanted one, or zero. It holds until the map is
-/// cleared.
+/// The reference of an entry that may be the wanted one, or zero. Clearing the map invalidates it.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Guess(u32);
 
@@ -62,7 +62,7 @@ impl Bucket<'_> {
         u32::from_le_bytes(self.0.as_chunks().0[(4 + slot) % 16])
     }
 
-    /// The top bit of each slot's byte is set if it may have this hash's key.
+    /// A mask with the top bit of a slot's byte set if the slot may hold this hash's key.
     #[inline(always)]
     fn alike(self, hash: u64) -> u128 {
         const ONES: u128 = (u128::MAX / 255) >> (128 - 8 * SLOTS);
@@ -70,7 +70,7 @@ impl Bucket<'_> {
         unlike.wrapping_sub(ONES) & !unlike & ONES << 7
     }
 
-    /// It takes no branch, so the processor has none to mispredict.
+    /// The first slot that may match. It is branch-free, so nothing is mispredicted.
     #[inline(always)]
     fn guess(self, hash: u64) -> Guess {
         let alike = self.alike(hash);
@@ -79,10 +79,10 @@ impl Bucket<'_> {
     }
 }
 
-/// How many keys each step of a look-up is ahead of the next.
+/// How many keys each stage of the prefetch pipeline runs ahead of the next.
 const AHEAD: usize = 16;
 
-/// Guesses for a row of hashes, made ahead of their use.
+/// A prefetch pipeline that makes the guesses for a sequence of hashes ahead of their use.
 pub(crate) struct LookAhead<I> {
     to_prefetch: I,
     to_guess: I,
@@ -102,13 +102,13 @@ impl<I: Iterator<Item = u64>> LookAhead<I> {
 }
 
 pub(crate) enum Upsert<'a> {
-    /// The key was there, with this note.
+    /// The key was already there, with this value.
     Found(&'a mut [u8]),
     Added,
     Full,
 }
 
-/// Most keys are short, and a call to compare them would cost more than the comparing.
+/// Compares short keys inline, where a call to `memcmp` would cost more than the comparison.
 #[inline(always)]
 pub(crate) fn equal(a: &[u8], b: &[u8]) -> bool {
     if a.len() == b.len() && (8..=16).contains(&a.len()) {
@@ -118,7 +118,7 @@ pub(crate) fn equal(a: &[u8], b: &[u8]) -> bool {
     }
 }
 
-/// Never zero, which an empty slot is.
+/// A tag is never zero, because zero marks an empty slot.
 #[inline(always)]
 fn tag(hash: u64) -> u8 {
     (hash as u8).max(1)
@@ -129,10 +129,11 @@ fn memory(len: usize) -> Result<MmapMut> {
 }
 
 impl KeyMap {
-    /// `most` is a bound on the bytes that the keys and notes could need.
+    /// `max_bytes` is an upper bound on the bytes that the entries could need.
     pub(crate) fn new(hasher: KeyHasher, budget: u64, most: u64) -> Result<Self> {
         let budget = budget.min(u32::MAX.into()) as usize;
-        // Memory is taken only as it is touched, so the array of keys never has to grow.
+        // Pages are allocated only when they are touched, so the array of entries never has to
+        // grow.
         let keys = memory(most.min(budget.max(LARGEST_ENTRY) as u64).max(1) as usize)?;
         let buckets = memory(FIRST_BUCKETS * BUCKET)?;
         Ok(Self { buckets, keys, used: 0, touched: 0, count: 0, usual: 2, budget, hasher })
@@ -180,12 +181,12 @@ impl KeyMap {
         self.buckets().get(self.home(hash)).into_iter().for_each(prefetch);
     }
 
-    /// Finds where a key most likely is, and starts to load it, or else where to look next.
+    /// Guesses a key's entry and prefetches it, or the next bucket if the key may have overflowed.
     #[inline(always)]
     fn guess(&self, hash: u64) -> Guess {
         let (buckets, home) = (self.buckets(), self.home(hash));
         let guess = Bucket(&buckets[home]).guess(hash);
-        // An entry often straddles two lines.
+        // An entry often straddles two cache lines.
         let at = guess.0.saturating_sub(1) as usize;
         self.keys.get(at).into_iter().for_each(prefetch);
         let overflows = (guess.0 == 0) & (Bucket(&buckets[home]).len() == SLOTS);
@@ -195,7 +196,7 @@ impl KeyMap {
         guess
     }
 
-    /// The key stored at `at`, and where its note lies.
+    /// The key of the entry at `at`, and the range of its value.
     #[inline(always)]
     fn entry(&self, at: usize) -> (&[u8], Range<usize>) {
         let head = usize::from(u16::from_le_bytes([self.keys[at], self.keys[at + 1]]));
@@ -207,14 +208,14 @@ impl KeyMap {
         (&self.keys[from..from + len], from + len..from + len + (head & ((1 << NOTE_BITS) - 1)))
     }
 
-    /// The note of the key that is one before `place`, if it is this key.
+    /// The range of the value of the entry with this reference, if its key is `key`.
     #[inline(always)]
     fn note_at(&self, place: u32, key: &[u8]) -> Option<Range<usize>> {
         let (stored, note) = self.entry(place.checked_sub(1)? as usize);
         equal(stored, key).then_some(note)
     }
 
-    /// Where the key's note lies.
+    /// The range of the key's value.
     #[inline(always)]
     fn find(&self, hash: u64, guess: Guess, key: &[u8]) -> Option<Range<usize>> {
         self.note_at(guess.0, key).or_else(|| self.search(hash, key))
@@ -245,7 +246,7 @@ impl KeyMap {
         self.find(hash, guess, key).map(|note| &self.keys[note])
     }
 
-    /// Finds the key, or adds it with `note`. An empty map is never full.
+    /// Finds the key, or adds it with `value`. An empty map is never full.
     #[inline(always)]
     pub(crate) fn upsert(
         &mut self,
@@ -298,13 +299,13 @@ impl KeyMap {
         bucket.as_chunks_mut().0[4 + slot] = (at as u32 + 1).to_le_bytes();
     }
 
-    /// Deals the keys out to more buckets, if the budget has room for those and what will fill them.
-    /// The keys are about to reach `end`.
+    /// Rehashes into more buckets, if the budget has room for them and for the entries that will
+    /// fill them. The entries are about to take `end` bytes.
     #[cold]
     fn grow(&mut self, end: usize) -> Result<bool> {
         let now = self.buckets().len();
         let useful = self.budget / (BUCKET + self.used * LOAD / self.count);
-        // The last step is taken early, so that it is not a small one.
+        // Go to the final size early, so that the last rehash is not for a small gain.
         let wanted = if now * 8 > useful { useful } else { now * 4 };
         let len = wanted.min(self.budget.saturating_sub(self.touched.max(end)) / BUCKET);
         if len < now + now / 4 {
@@ -324,7 +325,7 @@ impl KeyMap {
         Ok(true)
     }
 
-    /// Every key's note, in the order in which the keys were added.
+    /// Every value, in the order in which the keys were added.
     pub(crate) fn notes(&self) -> impl Iterator<Item = &[u8]> {
         (0..self.count).scan(0, |at, _| {
             let (_, note) = self.entry(*at);

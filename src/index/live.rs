@@ -1,8 +1,8 @@
-//! What the key index says is live: exactly, for a scan of the table, or roughly, as a measure of
+//! Finds the live messages from the key index: exactly for a table scan, or roughly to estimate
 //! garbage.
 //!
-//! Each function takes several logs, oldest first, in which a later log's message supersedes an
-//! earlier one's. That is how a queue stands to its ancestors.
+//! Each function takes several logs, oldest first, such as a queue's ancestors and then the queue.
+//! A message in a later log supersedes one in an earlier log.
 
 use super::build::{KeyUniqueness, latest};
 use super::merge::{Input, Merge, Rigour};
@@ -10,13 +10,14 @@ use super::{IndexedLog, LiveSet, ThrottleFn};
 use crate::config::Tuning;
 use crate::error::Result;
 
-/// Logs without a segment give no work for the tuning to limit.
+/// The store's tuning. Logs with no segment have no work for it to limit.
 pub(super) fn tuning(logs: &[IndexedLog<'_>]) -> Tuning {
     let segment = logs.iter().find_map(|log| log.slice.all_segments.first());
     segment.map_or_else(Tuning::default, |segment| segment.dir().env.tuning)
 }
 
-/// The logs' runs, with lists in memory for what they do not cover. `None` if those do not fit.
+/// The inputs of a merge: the logs' runs, and in-memory lists for the messages that those do not
+/// cover. `None` if the lists do not fit in memory.
 pub(super) fn inputs<'a>(
     logs: &'a [IndexedLog<'a>],
     pace: ThrottleFn<'_>,
@@ -41,7 +42,7 @@ pub(super) fn inputs<'a>(
     Ok(Some(inputs))
 }
 
-/// Runs `work` again for as long as it fails by finding a run to be damaged, which it then avoids.
+/// Retries `work` each time that it fails by finding a damaged run, which the next try avoids.
 fn despite_damaged_runs<T>(
     logs: &[IndexedLog<'_>],
     mut work: impl FnMut() -> Result<T>,
@@ -57,15 +58,15 @@ fn despite_damaged_runs<T>(
     }
 }
 
-/// The latest messages in one segment.
+/// The number and the size of the live messages in one segment.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct LiveStats {
     pub messages: u64,
     pub bytes: u64,
 }
 
-/// For each segment of each log, about what is live below that log's offset in `below`. `None` if
-/// the index is too far behind to say.
+/// For each segment of each log, estimates what is live below that log's offset in `below`. `None`
+/// if the index is too far behind.
 pub(crate) fn estimate_live(
     logs: &[IndexedLog<'_>],
     below: &[u64],

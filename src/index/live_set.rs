@@ -1,4 +1,4 @@
-//! Which messages of one segment are their keys' latest values.
+//! The set of messages in one segment that are the latest values of their keys.
 
 use std::ops::Range;
 
@@ -7,8 +7,8 @@ use crate::format::key_run::NO_HINT;
 pub(crate) struct LiveSet {
     base: u64,
     offsets: Offsets,
-    /// Where each of them lies, while that is known for all and they are few enough to be worth
-    /// picking out of their batches.
+    /// The file position of each, while all are known and they are few enough that reading them one
+    /// by one beats reading their batches.
     hints: Option<Vec<Hint>>,
     most_hints: usize,
 }
@@ -27,7 +27,7 @@ struct Hint {
 }
 
 impl LiveSet {
-    /// The most bytes that the offsets take, of a segment with `messages` over `span` offsets.
+    /// The most bytes that a set needs for a segment with `messages` over `span` offsets.
     pub(super) fn memory(span: u64, messages: u64) -> u64 {
         8 * span.div_ceil(64).min(messages)
     }
@@ -41,7 +41,7 @@ impl LiveSet {
         Self { base, offsets, hints, most_hints: (messages * 7 / 8) as usize }
     }
 
-    /// Adds an offset of the segment. `room` is for the hints of all sets together.
+    /// Adds an offset with its hint. `room` counts down the hints that all sets together may hold.
     #[inline(always)]
     pub(super) fn insert(&mut self, offset: u64, at: u32, room: &mut usize) {
         let past_base = offset - self.base;
@@ -62,12 +62,12 @@ impl LiveSet {
         }
     }
 
-    /// Puts it in order, after the last insert.
+    /// Sorts the set after the last insert.
     pub(super) fn finish(&mut self) {
         match (&mut self.offsets, &mut self.hints) {
             (Offsets::Sparse(offsets), _) => offsets.sort_unstable(),
             (Offsets::Dense(bits), Some(hints)) => {
-                // A hint's place is the number of bits before its own.
+                // A hint's rank is the number of set bits before its own.
                 let count = |sum: &mut u32, word: &u64| {
                     Some(std::mem::replace(sum, *sum + word.count_ones()))
                 };
@@ -84,7 +84,7 @@ impl LiveSet {
         }
     }
 
-    /// Each of its offsets from `from` on with the byte at which the record lies, if it has those.
+    /// Each offset from `from` on with its record's file position, if the set has those.
     pub(crate) fn hints(&self, from: u64) -> Option<impl Iterator<Item = (u64, u32)> + Clone> {
         let (hints, base) = (self.hints.as_ref()?, self.base);
         let offset = move |hint: &Hint| base + u64::from(hint.past_base);
@@ -106,7 +106,7 @@ impl LiveSet {
         }
     }
 
-    /// False only if it has none of these offsets.
+    /// Returns false only if none of these offsets is in the set.
     pub(crate) fn may_overlap(&self, range: Range<u64>) -> bool {
         match &self.offsets {
             Offsets::Dense(bits) => {

@@ -1,4 +1,4 @@
-//! A queue's key index as one version of the queue has it, and the look-up.
+//! A queue's key index as of one version of the queue, and the lookup of a key.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -12,11 +12,11 @@ use crate::format::key_run::HASH_BITS;
 use crate::segment::LogSlice;
 use crate::sync::{RwLock, RwLockWriteGuard};
 
-/// Offsets never move, so an entry stays right through every compaction: at worst its message is
+/// Offsets never change, so an entry stays valid through every compaction: at worst its message is
 /// gone, or must be found without the hint.
 #[derive(Clone, Default)]
 pub(crate) struct KeyIndex {
-    /// Oldest first. Each starts where the one before it ends, and the first at or below the
+    /// Oldest first. Each starts where the one before it ends, and the first starts at or below the
     /// queue's start. They cover only offsets that are synced and committed.
     pub runs: Vec<Arc<Run>>,
     tail: Arc<TailSlot>,
@@ -26,7 +26,7 @@ pub(crate) struct KeyIndex {
 struct TailSlot {
     slot: Slot<Arc<RwLock<Tail>>>,
     made: AtomicBool,
-    /// Set once a look-up has had to do work that a run would spare it.
+    /// Set when a lookup has had to do work that an up-to-date run would have saved.
     strained: AtomicBool,
 }
 
@@ -45,7 +45,7 @@ impl KeyIndex {
         self.runs.last().map_or(0, |run| run.header.offsets.end)
     }
 
-    /// Replaces the runs, and keeps the tail if it still starts where they end.
+    /// Replaces the runs, and keeps the memtable if it still starts where they end.
     pub(crate) fn set_runs(&mut self, runs: Vec<Arc<Run>>) {
         let end = self.end();
         self.runs = runs;
@@ -54,13 +54,14 @@ impl KeyIndex {
         }
     }
 
-    /// The tail's hints hold for one set of files, so any rewrite starts a new one.
+    /// Starts an empty memtable. Its hints are valid for one set of files, so every rewrite needs
+    /// this.
     pub(crate) fn clear_memtable(&mut self) {
         self.tail = Arc::default();
     }
 
-    /// Whether look-ups would gain much from bringing the runs up to date. It says so only once,
-    /// so that a look-up does not keep trying what has failed.
+    /// Whether lookups would gain much from bringing the runs up to date. This clears the flag, so
+    /// that a lookup does not keep retrying an update that failed.
     #[inline]
     pub(crate) fn take_lagging(&self) -> bool {
         let strained = &self.tail.strained;
@@ -69,8 +70,8 @@ impl KeyIndex {
 }
 
 impl IndexedLog<'_> {
-    /// The latest message of `key`, be it a value or a tombstone. It needs no index to be right,
-    /// only to be fast.
+    /// The latest message of `key`, which may be a tombstone. The index only makes this faster: the
+    /// result is right without it.
     #[inline]
     pub(crate) fn find(&self, env: &Env, hash: u64, key: &[u8]) -> Result<Option<FoundRecord>> {
         if self.slice.all_segments.is_empty() {
@@ -109,7 +110,7 @@ impl IndexedLog<'_> {
 
     fn find_in_tail(&self, env: &Env, hash: u64, key: &[u8]) -> Result<Option<FoundRecord>> {
         let TailSlot { slot, made, strained } = &*self.index.tail;
-        // What the tail has no room for is scanned, and most keys are found there, in the newest part.
+        // Messages that the memtable has no room for are scanned first, since they are the newest.
         let (mut within, rest) = (self.slice, self.slice.starting_at(self.index.end()));
         if rest.end.saturating_sub(rest.start) > 2 * env.tuning.memtable_messages {
             let mut messages = 0;
@@ -127,7 +128,7 @@ impl IndexedLog<'_> {
             }
         }
         let shared = slot.get().unwrap_or_else(|| {
-            // A tail that was evicted would be filled again and again.
+            // A memtable that the cache has evicted would be refilled again and again.
             if made.swap(true, Ordering::Relaxed) {
                 strained.store(true, Ordering::Relaxed);
             }

@@ -1,5 +1,5 @@
-//! The key index of the newest messages, which no run covers yet. It lives in memory, and is
-//! filled only when a look-up needs it, so appends never pay for it.
+//! The in-memory index of the newest messages, which no run covers yet. It is filled only when a
+//! lookup needs it, so appends never pay for it.
 
 use std::ops::ControlFlow;
 
@@ -11,12 +11,12 @@ use crate::segment::LogSlice;
 
 const NONE: u32 = u32::MAX;
 
-/// Every message is kept, chained to the one before it with the same hash. So filling compares no
-/// keys, and one tail serves readers whose ends differ.
+/// Every message is kept, chained to the previous one with an equal hash. So filling compares no
+/// keys, and one memtable serves readers with different end offsets.
 pub(super) struct Tail {
-    /// It covers the offsets from where the runs end up to here.
+    /// It covers the offsets from the end of the runs up to this one.
     pub end: u64,
-    /// For each hash, its newest link.
+    /// For each 32-bit hash, the index of its newest link.
     newest: HashTable<(u32, u32)>,
     links: Vec<Link>,
 }
@@ -40,7 +40,7 @@ impl Tail {
         self.newest.allocation_size() + self.links.capacity() * size_of::<Link>()
     }
 
-    /// Takes in messages up to the extent's end, or until it holds `most`.
+    /// Indexes messages up to the slice's end, or until it holds `max_messages`.
     pub(super) fn fill(&mut self, extent: LogSlice<'_>, most: usize) -> Result<()> {
         let extent = extent.starting_at(self.end);
         let Some(first) = extent.segments().first() else {
@@ -86,7 +86,7 @@ impl Tail {
         self.links[link].older = std::mem::replace(newest, link as u32);
     }
 
-    /// The latest message of `key` that both it and `extent` cover.
+    /// The latest message of `key` that is both in the memtable and in `slice`.
     #[inline]
     pub(super) fn find(
         &self,

@@ -1,4 +1,4 @@
-//! Goes through several runs at once in the order of their hashes, keeping each key's newest entry.
+//! Merges several runs in hash order, and keeps the newest entry of each key.
 
 use std::sync::Arc;
 
@@ -12,9 +12,9 @@ use crate::format::key_run::{ENTRY_LEN, KeyEntry, NO_HINT};
 use crate::format::segment::SegmentSummary;
 use crate::segment::Segment;
 
-/// Entries are settled in blocks of about this many, so that their keys can be prefetched.
+/// Entries are merged in blocks of about this many, so that their keys can be prefetched.
 const BLOCK: usize = 256;
-/// The most segments that are kept at hand for comparing keys.
+/// The most segments that are kept open for comparing keys.
 const WINDOWS: usize = 256;
 
 /// An entry of one of several logs. Its hint is valid, or [`NO_HINT`].
@@ -22,7 +22,7 @@ const WINDOWS: usize = 256;
 pub(super) struct Candidate {
     pub entry: KeyEntry,
     pub log: usize,
-    /// The place of its segment in that log.
+    /// The index of its segment in that log.
     pub segment: usize,
     input: usize,
     hint_was_lost: bool,
@@ -31,9 +31,9 @@ pub(super) struct Candidate {
 /// How entries with equal hashes are told apart.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Rigour {
-    /// By their keys.
+    /// By comparing their keys in the log.
     Exact,
-    /// Not at all, which is good enough to judge the amount of garbage.
+    /// They are assumed to have equal keys, which is good enough to estimate garbage.
     Estimate,
 }
 
@@ -43,7 +43,7 @@ pub(super) struct Input<'a> {
     base: u64,
     rewrites: u64,
     feed: Feed<'a>,
-    /// The entries at hand, and how many of them are used up.
+    /// The buffered entries, and how many of them were consumed.
     block: Vec<u128>,
     taken: usize,
 }
@@ -80,7 +80,7 @@ impl<'a> Input<'a> {
         }
     }
 
-    /// One of its entries, unless the message is known to be gone or is outside the log's extent.
+    /// Unpacks an entry, unless its message is known to be gone or is outside the log's slice.
     #[inline(always)]
     fn candidate(
         &self,
@@ -124,7 +124,7 @@ impl<'a> Input<'a> {
     }
 }
 
-/// What each entry needs to know of its segment, close together.
+/// The fields of a segment that the merge reads for each entry, copied for locality.
 #[derive(Clone, Copy)]
 struct Bounds {
     base: u64,
@@ -138,7 +138,7 @@ pub(super) struct Merge<'a> {
     /// Oldest first.
     inputs: Vec<Input<'a>>,
     rigour: Rigour,
-    /// For each log, each of its segments.
+    /// Indexed by log, then by segment.
     bounds: Vec<Vec<Bounds>>,
     windows: Vec<((usize, usize), Window)>,
     key: Vec<u8>,
@@ -157,8 +157,8 @@ impl<'a> Merge<'a> {
         Self { logs, inputs, rigour, bounds, windows, key: Vec::new() }
     }
 
-    /// Shows `visit` the newest entry of each key, in the order of their hashes. It passes over
-    /// entries whose segments are gone, and may show one whose message alone is.
+    /// Calls `visit` with the newest entry of each key, in hash order. It skips entries whose
+    /// segment is gone, but may visit one whose message was removed from a segment that remains.
     pub(super) fn run(
         mut self,
         pace: ThrottleFn<'_>,
@@ -200,10 +200,11 @@ impl<'a> Merge<'a> {
         Ok(())
     }
 
-    /// Takes the next entries by hash, oldest first among equals, and never parts equals.
+    /// Takes the next entries in hash order, oldest first among equal hashes, which are never split
+    /// between blocks.
     fn next_block(&mut self, block: &mut Vec<Candidate>) -> Result<bool> {
         block.clear();
-        // Every input has all of its entries up to this hash at hand, or is about to fetch them.
+        // The block ends at a hash that every input has buffered, or is about to read.
         let (mut limit, share) = (None, BLOCK / self.inputs.len().clamp(1, BLOCK / 4));
         for input in &mut self.inputs {
             if input.peek()?.is_some() {
@@ -224,7 +225,7 @@ impl<'a> Merge<'a> {
     }
 
     fn is_superseded(&mut self, older: &Candidate, newer: &[Candidate]) -> Result<bool> {
-        // Entries of one run are of different keys.
+        // Two entries of one run always have different keys.
         let mut newer = newer.iter().filter(|newer| newer.input != older.input).peekable();
         if newer.peek().is_none() || self.rigour == Rigour::Estimate {
             return Ok(newer.peek().is_some());
@@ -240,7 +241,7 @@ impl<'a> Merge<'a> {
         Ok(superseded)
     }
 
-    /// Shows `look` the key of a candidate's message, unless that is gone.
+    /// Calls `f` with the key of a candidate's message, unless that message is gone.
     #[inline]
     fn with_key<T>(
         &mut self,
@@ -253,7 +254,8 @@ impl<'a> Merge<'a> {
             segment.check_identity()?;
             let window = self.window(candidate);
             if !window.holds(0, 1) {
-                // From its start a mapping gives the whole file, and so serves every later hint.
+                // A mapped window that starts at zero covers the whole file, and serves every later
+                // hint.
                 _ = window.cover(&segment.file, 0, 1, 0, len);
             }
             if let Some(record) = fetch::at_hint(segment, window, candidate.entry.hint, len) {
@@ -281,7 +283,7 @@ impl<'a> Merge<'a> {
     }
 }
 
-/// Makes one run of neighbouring ones.
+/// Merges adjacent runs into one.
 pub(crate) fn merge_runs(
     target: RunTarget<'_>,
     log: IndexedLog<'_>,

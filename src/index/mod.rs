@@ -1,7 +1,10 @@
-//! Keys: which message is the latest of each, in bounded memory.
+//! The key index, which finds the latest message of a key. It is derived from the log, and no
+//! answer depends on it being there.
 //!
-//! The [`Dedup`] answers from the log alone, and is what compaction trusts. The [`KeyIndex`] is
-//! derived and stored, and makes look-ups, scans and estimates of garbage cheap.
+//! It is shaped like an LSM tree whose entries point into the log: a [`memtable`] for the newest
+//! messages, and [`run`]s on disk for the rest, which [`build`] creates and [`merge`] combines.
+//! [`lookup`] searches both, [`fetch`] reads the message, and a [`filter`] skips closed queues.
+//! [`live`] lists the live messages, for table scans and for estimates of garbage.
 
 mod build;
 mod fetch;
@@ -25,6 +28,6 @@ pub(crate) use run::{Run, RunTarget};
 
 use crate::error::Result;
 
-/// Called now and then during long work, with the bytes handled since the last call. It may
-/// block to slow the work, or fail to stop it.
+/// Called regularly during long work, with the bytes processed since the last call. It may block to
+/// slow the work down, or fail to stop it.
 pub(crate) type ThrottleFn<'a> = &'a mut dyn FnMut(u64) -> Result<()>;

@@ -1,4 +1,4 @@
-//! One run of the key index: reading it, and writing it.
+//! Reads and writes one run of the key index.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -17,17 +17,16 @@ pub(crate) struct Run {
     pub file: Arc<Source>,
     /// Set when a check fails. The run's offsets are then scanned until it is rebuilt.
     damaged: AtomicBool,
-    /// Until it is set, the file goes when the run is dropped.
+    /// Until this is set, dropping the run removes its file.
     kept: AtomicBool,
 }
 
-/// Where a new run goes, and what it speaks of.
+/// The queue, and the version of it, that a run belongs to.
 #[derive(Clone, Copy)]
 pub(crate) struct RunTarget<'a> {
     pub dir: &'a Arc<Dir>,
-    /// The queue's own random number.
     pub queue_id: u64,
-    /// The queue's count of rewrites in the version that the run is made from.
+    /// The queue's rewrite count in that version.
     pub rewrites: u64,
 }
 
@@ -43,7 +42,7 @@ impl Run {
         name.ends_with(EXTENSION)
     }
 
-    /// The run in the file `name`, if that is a whole one of this queue's.
+    /// Opens the file `name`, if it is a complete run of this queue.
     pub(crate) fn open(target: RunTarget<'_>, name: &str) -> Option<Self> {
         let file = target.dir.open(name, Access::Read).ok()??;
         let mut bytes = [0; HEADER_LEN as usize];
@@ -62,7 +61,7 @@ impl Run {
         Self { header, file: source, damaged: AtomicBool::new(false), kept: AtomicBool::new(false) }
     }
 
-    /// Notes that a version of the queue has the run, and will retire its file.
+    /// Records that a version of the queue lists the run, and is responsible for removing its file.
     pub(crate) fn mark_listed(&self) {
         self.kept.store(true, Ordering::Relaxed);
     }
@@ -71,7 +70,7 @@ impl Run {
         self.damaged.load(Ordering::Relaxed)
     }
 
-    /// Shows `visit` the entries with this hash, until it has an answer.
+    /// Calls `visit` for each entry with this hash, until it returns an answer.
     #[inline]
     pub(super) fn find<T>(
         &self,
@@ -103,7 +102,7 @@ impl Run {
         Ok(None)
     }
 
-    /// Reads the whole run and checks it.
+    /// Reads the whole run and verifies its checksums.
     pub(crate) fn verify(&self) -> Result<()> {
         let mut reader = BucketReader::new(self, self.file.dir.env.tuning.run_read_ahead_bytes);
         (0..self.header.buckets).try_for_each(|bucket| reader.bucket(bucket).map(drop))
@@ -137,7 +136,7 @@ pub(super) struct BucketReader<'a> {
 }
 
 impl<'a> BucketReader<'a> {
-    /// `ahead` is how much to read at once where bytes must be copied.
+    /// `read_ahead` is how many bytes to read at once if the file is not mapped.
     #[inline]
     pub(super) fn new(run: &'a Run, ahead: usize) -> Self {
         Self { run, directory: Window::default(), entries: Window::default(), ahead }
@@ -168,7 +167,8 @@ impl<'a> BucketReader<'a> {
         Ok(entries.as_chunks().0)
     }
 
-    /// Appends a bucket's entries to `out`, if they are in the order that a merge relies on.
+    /// Appends a bucket's entries to `out`, and checks that they are in the order that a merge
+    /// needs.
     pub(super) fn append_bucket(&mut self, bucket: u64, out: &mut Vec<u128>) -> Result<()> {
         let (run, from) = (self.run, out.len());
         out.extend(self.bucket(bucket)?.iter().map(|packed| u128::from_le_bytes(*packed)));
@@ -182,7 +182,8 @@ impl<'a> BucketReader<'a> {
 }
 
 impl Run {
-    /// Puts the work off if there is no room for `entries` more. Look-ups are right without them.
+    /// Fails with `Interrupted` if the disk has no room for `entries` more. Indexing can wait,
+    /// since lookups are right without it.
     pub(crate) fn check_space(dir: &Dir, entries: u64) -> Result<()> {
         match dir.env.admit(Purpose::KeyIndex, entries * (ENTRY_LEN as u64 + 1)) {
             Err(full) if full.kind() == ErrorKind::DiskFull => {
@@ -193,7 +194,7 @@ impl Run {
     }
 }
 
-/// Writes a run from entries in the order of their hashes. Its file is removed unless it is finished.
+/// Writes a run from entries in hash order. Its file is removed unless it is finished.
 pub(super) struct RunWriter {
     header: RunHeader,
     dir: Arc<Dir>,
@@ -209,7 +210,7 @@ pub(super) struct RunWriter {
 }
 
 impl RunWriter {
-    /// `expected` is about how many entries will come, and none is below `base`.
+    /// `expected` is about how many entries will be pushed. None has an offset below `base`.
     pub(super) fn new(
         target: RunTarget<'_>,
         offsets: Range<u64>,
@@ -247,7 +248,7 @@ impl RunWriter {
         }
         self.entries.pending.extend_from_slice(&packed.to_le_bytes());
         self.header.entries += 1;
-        // Writers take space meanwhile.
+        // Appends may have used up space since the last check.
         if self.header.entries == self.next_space_check {
             let entries = self.dir.env.tuning.run_space_check_entries;
             self.next_space_check += entries;
@@ -269,8 +270,8 @@ impl RunWriter {
         spilled.io_context("write a key index in", &self.dir.path)
     }
 
-    /// The header goes last, so a file with one is whole. The sync spares the runs that this one
-    /// replaces from being all lost to a power cut and rebuilt from the log.
+    /// Writes the header last, so that a file with a header is complete. Without the sync, a power
+    /// cut could lose both this run and those that it replaces, and force a rebuild from the log.
     pub(super) fn finish(mut self, lost_hints: u64) -> Result<Arc<Run>> {
         while self.bucket < self.header.buckets {
             self.end_bucket()?;

@@ -1,4 +1,4 @@
-//! Writes a new segment out of what others hold.
+//! Writes a new segment from stored messages, for compaction, recovery and repair.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use crate::format::batch::{BatchEntry, BatchHeader};
 use crate::format::batch_builder::{BatchAttributes, BatchBuilder, EncodedBatches};
 use crate::format::segment::{HEADER_LEN, SegmentHeader, SegmentOrigin};
 
-/// A segment in the making. Its file is removed unless it is finished.
+/// A segment that is being written. Its file is removed unless it is finished.
 pub(crate) struct SegmentBuilder {
     header: SegmentHeader,
     /// Taken when the segment is finished.
@@ -23,17 +23,17 @@ pub(crate) struct SegmentBuilder {
     packed: EncodedBatches,
     codec: Compression,
     batch_bytes: usize,
-    /// The leader epoch of the messages in the packer.
+    /// The leader epoch of the messages in the current batch.
     epoch: u32,
 }
 
 impl SegmentBuilder {
-    /// The header's origin says how the segment came to be; its end is filled in at the finish.
+    /// Creates the file. The `end` in the header's origin is filled in by [`Self::finish`].
     pub(crate) fn new(dir: &Arc<Dir>, header: SegmentHeader, codec: Compression) -> Result<Self> {
         let file = dir.create(&header.id.file_name())?;
         let segment = Some(Segment::empty(dir, &header, 0));
         let (packer, packed) = Default::default();
-        // The header goes in last, so a file with one is whole.
+        // The header is written last, so that a file with a header is complete.
         let mut output = Output::new(0);
         output.pending.resize(HEADER_LEN as usize, 0);
         Ok(Self {
@@ -67,7 +67,7 @@ impl SegmentBuilder {
         Ok(())
     }
 
-    /// Adds a stored batch whole, with all that it carries.
+    /// Adds a stored batch unchanged, with its producer and host's value.
     pub(crate) fn add_batch(&mut self, header: BatchHeader, stored: &[u8]) -> Result<()> {
         self.end_batch()?;
         self.packed.push(header, stored);
@@ -91,7 +91,7 @@ impl SegmentBuilder {
         self.dir.path.join(self.header.id.file_name())
     }
 
-    /// Syncs the file. It stands in for all older ones from its base up to `end`. Its name
+    /// Syncs the file, which replaces all older ones from its base up to `end`. Its directory entry
     /// becomes durable with the commit that lists it.
     pub(crate) fn finish(mut self, end: u64) -> Result<Arc<Segment>> {
         self.end_batch()?;

@@ -1,4 +1,4 @@
-//! Walks a segment's batches, checking all that it hands out.
+//! Iterates over a segment's batches, and verifies everything that it returns.
 
 use std::ops::Range;
 
@@ -17,7 +17,7 @@ pub(crate) struct SegmentCursor<'a> {
     pub segment: &'a Segment,
     window: Window,
     read_ahead: usize,
-    /// The byte of the next batch, the messages before it, and the offset at which they end.
+    /// The file position of the next batch, the count of messages before it, and their end offset.
     at: u64,
     messages: u64,
     offset: u64,
@@ -26,7 +26,7 @@ pub(crate) struct SegmentCursor<'a> {
     end: u64,
 }
 
-/// A batch whose header was checked.
+/// A verified batch header, and where the batch lies.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct BatchPos {
     pub header: BatchHeader,
@@ -35,7 +35,7 @@ pub(crate) struct BatchPos {
     pub ordinal: u64,
 }
 
-/// A batch whose body was checked too.
+/// A batch whose body was verified and decompressed.
 pub(crate) struct VerifiedBatch<'a> {
     segment: &'a Segment,
     pub pos: BatchPos,
@@ -59,12 +59,12 @@ impl<'a> SegmentCursor<'a> {
         })
     }
 
-    /// Reads on to byte `len`, past what the segment is known to hold, as recovery does.
+    /// Lets the cursor read up to byte `len`, past the segment's known length, as recovery must.
     pub(crate) fn with_limit(self, len: u64) -> Self {
         Self { len, end: u64::MAX, ..self }
     }
 
-    /// The byte of the next batch.
+    /// The file position of the next batch.
     pub(crate) fn file_pos(&self) -> u64 {
         self.at
     }
@@ -97,7 +97,7 @@ impl<'a> SegmentCursor<'a> {
         }
     }
 
-    /// The header of a batch that starts at byte `at`, wherever the cursor is.
+    /// The header of the batch at byte `at`. It does not move the cursor.
     #[inline]
     pub(crate) fn header_at(&mut self, at: u64) -> Result<BatchHeader> {
         let (seed, mut len) = (batch::checksum_seed(self.segment.salt, at), batch::FIXED_LEN);
@@ -118,8 +118,8 @@ impl<'a> SegmentCursor<'a> {
         }
     }
 
-    /// The first valid header at or after byte `from`. A header's checksum depends on its place
-    /// and on the segment's salt, so no message's content can pass for one.
+    /// Finds the first valid header at or after byte `from`. A header's checksum depends on its
+    /// position and on the segment's salt, so no message's content can pass for one.
     pub(crate) fn find_next_header(&mut self, mut from: u64) -> Result<Option<(u64, BatchHeader)>> {
         if from >= self.len {
             return Ok(None);
@@ -136,7 +136,7 @@ impl<'a> SegmentCursor<'a> {
                 .map_err(|error| self.segment.read_error(from, self.offset..self.end, error))?
                 [..len];
             let starts = if len < self.read_ahead { len } else { len - batch::MAX_HEADER_LEN };
-            // Most of what is hunted through is reserved space, and a header's length is not zero.
+            // Most of what is searched is preallocated zeros, and no header is all zeros.
             let blank = bytes.iter().fold(0, |all, byte| all | byte) == 0;
             for (at, skip) in (from..).zip(0..if blank { 0 } else { starts }) {
                 if let Ok(header) =
@@ -150,7 +150,7 @@ impl<'a> SegmentCursor<'a> {
         Ok(None)
     }
 
-    /// The byte after the last one from `from` on that is not zero.
+    /// The position after the last nonzero byte from `from` on, or `from` if there is none.
     pub(crate) fn end_of_nonzero(&mut self, from: u64) -> Result<u64> {
         let mut last = from;
         for at in (from..self.len).step_by(self.read_ahead) {
@@ -166,7 +166,7 @@ impl<'a> SegmentCursor<'a> {
         Ok(last)
     }
 
-    /// A whole batch as it is stored, header and body, checked.
+    /// Verifies a batch, and returns its header and body as they are stored.
     #[inline]
     pub(crate) fn read_raw(&mut self, place: &BatchPos) -> Result<&[u8]> {
         let (header, segment) = (&place.header, self.segment);
@@ -180,7 +180,7 @@ impl<'a> SegmentCursor<'a> {
         Ok(bytes)
     }
 
-    /// Checks a batch's body, and decompresses it.
+    /// Verifies a batch's body, and decompresses it.
     #[inline]
     pub(crate) fn read_batch(&mut self, place: BatchPos) -> Result<VerifiedBatch<'a>> {
         self.read_raw(&place)?;
@@ -200,7 +200,7 @@ impl<'a> SegmentCursor<'a> {
         self.fault(self.at, &DecodeError::Malformed("messages are missing"))
     }
 
-    /// The offsets that a bad header hides: those that a walk from here cannot reach.
+    /// The offsets that become unreachable if the next header is damaged.
     fn rest(&self) -> Range<u64> {
         self.offset..self.end.min(self.segment.summary().end).max(self.offset)
     }
@@ -212,7 +212,7 @@ impl<'a> SegmentCursor<'a> {
 }
 
 impl VerifiedBatch<'_> {
-    /// Shows `visit` each message in order. After an error, what it saw must not be used.
+    /// Calls `visit` for each message in order. After an error, what it saw must not be used.
     #[inline(always)]
     pub(crate) fn for_each_entry<'b>(&'b self, visit: impl FnMut(BatchEntry<'b>)) -> Result<()> {
         let BatchPos { header, file_pos: at, .. } = &self.pos;
@@ -220,8 +220,8 @@ impl VerifiedBatch<'_> {
         walked.map_err(|fault| self.segment.decode_error(*at, header.base..header.end(), &fault))
     }
 
-    /// [`VerifiedBatch::walk`] for a reader who will next check the bytes `distance` away. Loading those
-    /// now overlaps the wait for memory with the work on these.
+    /// Visits each message, and prefetches the bytes `distance` away that the caller will verify
+    /// next. That overlaps the wait for memory with the work on this batch.
     #[inline(always)]
     pub(crate) fn for_each_prefetching<'b>(
         &'b self,
@@ -237,7 +237,7 @@ impl VerifiedBatch<'_> {
         )
     }
 
-    /// [`VerifiedBatch::walk`] for a reader who will go on to the next batch.
+    /// Visits each message, and prefetches the next batch.
     #[inline(always)]
     pub(crate) fn for_each_prefetching_next<'b>(
         &'b self,
@@ -246,7 +246,7 @@ impl VerifiedBatch<'_> {
         self.for_each_prefetching(self.payload.len().max(2048) as isize, visit)
     }
 
-    /// The byte of the segment at which a message's record lies, unless it is compressed.
+    /// The file position of a message's record, or [`NO_HINT`] if the batch is compressed.
     #[inline]
     pub(crate) fn hint(&self, entry: &BatchEntry<'_>) -> u32 {
         let BatchPos { header, file_pos: at, .. } = &self.pos;

@@ -1,4 +1,9 @@
-//! One data file of a queue, and its offset index.
+//! One data file of a queue.
+//!
+//! A [`Segment`] is open while it can grow, and sealed once it is closed and synced. A [`cursor`]
+//! reads its batches, starting from an entry of its [`offset_index`], and a [`slice`] reads a range
+//! of offsets across several segments. [`builder`] writes a new segment from stored messages, and
+//! [`salvage`] finds what is intact in a damaged one. Nothing here knows of manifests or queues.
 
 mod builder;
 mod cursor;
@@ -36,37 +41,38 @@ pub(crate) struct Segment {
     open: Mutex<Option<Open>>,
     /// While it is open, the length that is known to be synced.
     synced_len: AtomicU64,
-    /// A sealed segment's landmarks, while they are loaded.
+    /// A sealed segment's offset index, while it is cached.
     landmarks: Slot<Arc<[OffsetIndexEntry]>>,
-    /// Whether the file's header was seen to be this segment's.
+    /// Whether the file's header was verified to be this segment's.
     identified: AtomicBool,
     is_stale: fn(&Self) -> bool,
 }
 
-/// A segment that is not yet sealed.
+/// The state of a segment that is not yet sealed.
 struct Open {
     outline: OffsetIndexBuilder,
-    /// The part that is known to be synced, name and all.
+    /// The prefix that is known to be durable, including the file's directory entry.
     synced: Option<SegmentSummary>,
 }
 
 impl Segment {
-    /// A segment that a manifest lists as sealed.
+    /// A segment that is already sealed on disk.
     pub(crate) fn sealed(dir: &Arc<Dir>, listed: SegmentMeta) -> Self {
         let segment = Self::new(dir, listed, 0, dir.env.reads);
         _ = segment.sealed.set(listed.summary);
         segment
     }
 
-    /// The front of a sealed segment, as a segment in the same file.
+    /// A prefix of a sealed segment, as another segment that shares the file.
     pub(crate) fn prefix(&self, summary: SegmentSummary) -> Self {
         Self { file: self.file.clone(), ..Self::sealed(self.dir(), self.meta(summary)) }
     }
 
-    /// A segment with nothing in it yet, which may grow to `capacity`.
+    /// An open segment with no batches yet, which may grow to `capacity` bytes.
     pub(crate) fn empty(dir: &Arc<Dir>, header: &SegmentHeader, capacity: u64) -> Self {
         let SegmentHeader { id, salt, base, .. } = *header;
-        // The process that writes the store may cut the end off this file at any time.
+        // The writing process may truncate this file at any time, so other processes must not map
+        // it.
         let reads = if dir.env.read_only { Reads::Plain } else { dir.env.reads };
         let segment = Self::new(
             dir,
@@ -110,14 +116,14 @@ impl Segment {
         self.sealed.get().is_some()
     }
 
-    /// What it holds now.
+    /// The summary of all that was written so far.
     #[inline]
     pub(crate) fn summary(&self) -> SegmentSummary {
         self.synced_or(|open| Some(open.outline.summary))
             .unwrap_or(SegmentSummary::empty(self.base))
     }
 
-    /// What it is sure to hold after a power cut, if it is sure to be there at all.
+    /// The summary of what survives a power cut. `None` if the file itself may not.
     pub(crate) fn synced(&self) -> Option<SegmentSummary> {
         self.synced_or(|open| open.synced)
     }
@@ -130,7 +136,7 @@ impl Segment {
         if let Some(summary) = self.sealed.get() {
             return Some(*summary);
         }
-        // Sealing happens under this lock, so one of the two is there.
+        // Sealing happens under this lock, so the segment is either still open or has its summary.
         self.open.lock().as_ref().map_or_else(|| self.sealed.get().copied(), of_open)
     }
 
@@ -138,7 +144,7 @@ impl Segment {
         SegmentMeta { id: self.id, salt: self.salt, base: self.base, summary }
     }
 
-    /// Shows readers batches that were written, all at once.
+    /// Makes written batches visible to readers, atomically.
     #[inline]
     pub(crate) fn publish_batches(&self, batches: &[BatchHeader]) {
         if let Some(open) = &mut *self.open.lock() {
@@ -153,13 +159,13 @@ impl Segment {
         }
     }
 
-    /// What a batch that is written now can vouch for.
+    /// The synced length to record in a batch that is written now.
     #[inline]
     pub(crate) fn synced_len(&self) -> u64 {
         self.synced_len.load(Ordering::Acquire)
     }
 
-    /// Marks a segment that is closed and wholly synced as final.
+    /// Seals a segment that is closed and fully synced.
     pub(crate) fn seal(&self) {
         let mut open = self.open.lock();
         if let Some(Open { outline, .. }) = open.take() {
@@ -168,15 +174,15 @@ impl Segment {
         }
     }
 
-    /// Cuts off whatever follows the last batch of a segment that will not grow again while the
-    /// store is open. No reader has been given any of it.
+    /// Truncates whatever follows the last batch, in a segment that will not grow again while the
+    /// store is open. No reader has been given any of those bytes.
     pub(crate) fn truncate_unused(&self) -> Result<()> {
         self.check_identity()?;
         self.dir().discard(&self.file.name, Unwanted::After(self.summary().len))
     }
 
-    /// Whether a reader of a store that has closed may hold bytes that a recovery would cut off.
-    /// It is asked before this store has readers of its own.
+    /// Whether a reader of an earlier, closed store may hold bytes that recovery would truncate. It
+    /// must be called before this store has readers of its own.
     pub(crate) fn has_earlier_readers(&self) -> bool {
         self.file.release();
         let file = self.dir().disk().open(&self.file.path(), crate::disk::Access::Read);
@@ -213,8 +219,8 @@ impl Segment {
         Ok(())
     }
 
-    /// Keeps its bytes readable after another process removes the file. Only what is synced is
-    /// mapped, since that process's recovery may cut off the rest.
+    /// Keeps the bytes readable after another process removes the file. Only the synced part is
+    /// mapped, since that process's recovery may truncate the rest.
     pub(crate) fn keep_readable(&self) -> Result<()> {
         let (all, synced) = (self.summary(), self.synced().map_or(0, |synced| synced.len));
         let held = self.file.hold(synced, all.len);
@@ -227,7 +233,7 @@ impl Segment {
         Self { is_stale, ..self }
     }
 
-    /// Checks that the file is there and long enough, without reading it.
+    /// Checks that the file exists and is long enough, without reading it, and returns its length.
     pub(crate) fn check_present(&self) -> Result<u64> {
         let summary = self.summary();
         let len = self
@@ -250,7 +256,7 @@ impl Segment {
         self.dir().damaged(&self.file.name, Some(offsets), format_args!("{fault} at byte {at}"))
     }
 
-    /// A file that is missing or too short is damage. Any other failure to read may pass.
+    /// A file that is missing or too short is damaged. Any other read error may be temporary.
     #[cold]
     pub(crate) fn read_error(&self, at: u64, offsets: Range<u64>, error: io::Error) -> Error {
         match error.kind() {

@@ -1,4 +1,5 @@
-//! Finding a place in a segment through its offset index, which is rebuilt when it is no good.
+//! Seeks in a segment through its sparse offset index, which is rebuilt if it is missing or
+//! damaged.
 
 use std::sync::Arc;
 
@@ -8,12 +9,13 @@ use crate::format::offset_index::{self, OffsetIndexBuilder, OffsetIndexEntry};
 use crate::format::segment::SegmentSummary;
 
 impl Segment {
-    /// The place of the first batch.
+    /// The index entry for the first batch.
     pub(crate) fn first_index_entry(&self) -> OffsetIndexEntry {
         OffsetIndexEntry::after(&SegmentSummary::empty(self.base))
     }
 
-    /// The last landmark that is `early`, or the segment's start. All that are early come first.
+    /// The last entry for which `is_before` holds, or the first batch's. It must hold for a prefix
+    /// of the entries.
     pub(crate) fn seek(
         &self,
         early: impl Fn(&OffsetIndexEntry) -> bool,
@@ -54,7 +56,7 @@ impl Segment {
         self.landmarks.fill(&self.dir().env.offset_indexes, landmarks, weight);
     }
 
-    /// The landmarks that the index file gives for the part of the segment that `summary` covers.
+    /// Reads the index file, if it describes exactly the prefix that `summary` covers.
     fn stored_landmarks(&self, summary: &SegmentSummary) -> Option<Vec<OffsetIndexEntry>> {
         let bytes = (summary.len >= self.dir().env.tuning.offset_index_min_segment_bytes)
             .then(|| self.dir().read(&self.id.index_name()))?
@@ -62,7 +64,7 @@ impl Segment {
         offset_index::decode(&bytes, self.salt, summary).ok()
     }
 
-    /// Takes the part of an open segment that `summary` covers from its index file, if it can.
+    /// Loads the prefix of an open segment that `summary` covers from its index file, if it can.
     pub(crate) fn restore_offset_index(&self, summary: SegmentSummary) {
         if let (Some(landmarks), Some(open)) =
             (self.stored_landmarks(&summary), &mut *self.open.lock())
@@ -71,7 +73,8 @@ impl Segment {
         }
     }
 
-    /// Takes the part of an open segment that `summary` covers from an earlier look at its file.
+    /// Copies the prefix of an open segment that `summary` covers from an earlier handle on its
+    /// file.
     pub(crate) fn inherit_offset_index(&self, earlier: &Self, summary: SegmentSummary) {
         let within = |all: &[OffsetIndexEntry]| {
             all.iter().copied().take_while(|mark| u64::from(mark.file_pos) < summary.len).collect()
@@ -99,7 +102,8 @@ impl Segment {
             match cursor.next_header() {
                 Ok(Some(batch)) => outline.add(&batch.header),
                 Ok(None) => break,
-                // What lies before the damage can still be found, and a reader who goes on meets it.
+                // Batches before the damage can still be found. A reader who goes on gets the
+                // error.
                 Err(error) if error.kind() == ErrorKind::Damaged => {
                     return Ok(outline.entries.into());
                 }

@@ -1,4 +1,4 @@
-//! Reads every byte of a segment that may be damaged, and tells what can still be read.
+//! Reads every byte of a segment that may be damaged, and finds what is still intact.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,23 +9,23 @@ use crate::format::offset_index::OffsetIndexEntry;
 use crate::format::record::Record;
 use crate::format::segment::{HEADER_LEN, SegmentSummary};
 
-/// Sound batches that follow each other in one file.
+/// Consecutive intact batches in one file.
 #[derive(Clone)]
 pub(crate) struct IntactRange {
     pub segment: Arc<Segment>,
     pub bytes: Range<u64>,
-    /// The offsets that it answers for. It may hold messages outside them.
+    /// The offsets that it is the source for. It may also hold messages outside them.
     pub offsets: Range<u64>,
 }
 
 /// Bytes that cannot be read.
 pub(crate) struct DamagedRange {
     pub file_pos: u64,
-    /// They end at `u64::MAX` if nothing tells how far they went.
+    /// The lost offsets. They end at `u64::MAX` if their end is unknown.
     pub offsets: Range<u64>,
 }
 
-/// What is known of a segment's size from outside its batches.
+/// A segment's length and end offset, where they are known from outside its batches.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct KnownSize {
     pub len: Option<u64>,
@@ -35,21 +35,22 @@ pub(crate) struct KnownSize {
 pub(crate) struct Salvage {
     pub intact: Vec<IntactRange>,
     pub damaged: Vec<DamagedRange>,
-    /// Of the sound batches.
+    /// The summary of the intact batches.
     pub summary: SegmentSummary,
-    /// The greatest end that a header gives, whatever the state of its body.
+    /// The highest end offset in any valid header, even one with a damaged body.
     pub max_end: u64,
 }
 
 impl Salvage {
-    /// Goes through a file of `file_len` bytes.
+    /// Scans a file of `file_len` bytes.
     pub(crate) fn scan(segment: &Arc<Segment>, file_len: u64, bounds: KnownSize) -> Result<Self> {
         let limit = file_len.min(bounds.len.unwrap_or(u64::MAX));
         let mut cursor =
             SegmentCursor::new(segment, segment.first_index_entry())?.with_limit(limit);
         let (summary, reach) = (SegmentSummary::empty(segment.base), segment.base);
         let mut found = Self { intact: Vec::new(), damaged: Vec::new(), summary, max_end: reach };
-        // The byte and the offset after the last sound batch, and after the last whole append.
+        // The file position and the offset after the last intact batch, and after the last whole
+        // append.
         let mut sound = (HEADER_LEN, segment.base);
         let (mut whole, mut from) = (sound, HEADER_LEN);
         while let Some((at, header)) = cursor.find_next_header(from)? {
@@ -83,8 +84,9 @@ impl Salvage {
         } else if let Some(end) = bounds.end {
             found.end_stretch_at((sound.0, end.max(sound.1)));
         }
-        // An append whose last piece never arrived was never acknowledged. Its space was reserved
-        // first, though, so a file that ends between its pieces was cut there by compaction.
+        // An append whose last batch never arrived was never acknowledged, so it is left out. But
+        // its space was allocated first, so a file that ends between its batches was cut there by
+        // compaction.
         if bounds.len.is_none() && file_len != sound.0 {
             found.end_stretch_at(whole);
         }
@@ -98,7 +100,7 @@ impl Salvage {
     }
 }
 
-/// Checks a batch's body, and each message against its own checksum.
+/// Verifies a batch's body, and each message against its own checksum.
 fn is_sound(cursor: &mut SegmentCursor<'_>, place: BatchPos) -> Result<bool> {
     let mut sound = true;
     let walked = cursor.read_batch(place).and_then(|batch| {
@@ -111,7 +113,7 @@ fn is_sound(cursor: &mut SegmentCursor<'_>, place: BatchPos) -> Result<bool> {
 }
 
 impl IntactRange {
-    /// What a sound segment holds below `end`.
+    /// The part of an undamaged segment that lies below offset `end`.
     pub(crate) fn below(segment: &Arc<Segment>, end: u64) -> Self {
         let (segment, summary) = (segment.clone(), segment.summary());
         Self {
@@ -121,7 +123,7 @@ impl IntactRange {
         }
     }
 
-    /// Adds its messages to `copy`, in their own batches where those are whole.
+    /// Adds its messages to `copy`. Batches that are wholly inside the range are copied unchanged.
     pub(crate) fn add_to(&self, copy: &mut SegmentBuilder) -> Result<()> {
         let (Range { start, end }, segment) = (self.offsets.clone(), &*self.segment);
         let from =
@@ -133,7 +135,7 @@ impl IntactRange {
                 copy.add_batch(place.header, cursor.read_raw(&place)?)?;
                 continue;
             }
-            // What is left of this append goes without its producer and its host's value.
+            // The remainder of a partial append loses its producer and its host's value.
             let (batch, mut entries) = (cursor.read_batch(place)?, Vec::new());
             batch.for_each_entry(|entry| entries.push(entry))?;
             entries.retain(|entry| self.offsets.contains(&entry.offset));

@@ -35,7 +35,7 @@ impl<'a> LogSlice<'a> {
         (self.start..self.end).contains(&offset)
     }
 
-    /// The place in `all` of the only segment that can hold `offset`.
+    /// The index in `all_segments` of the only segment that can hold `offset`.
     #[inline]
     pub(crate) fn segment_index(&self, offset: u64) -> Option<usize> {
         self.all_segments.partition_point(|segment| segment.base <= offset).checked_sub(1)
@@ -53,7 +53,7 @@ impl<'a> LogSlice<'a> {
         &rest[..rest.partition_point(|segment| segment.base < self.end)]
     }
 
-    /// Shows `visit` the header of each batch that overlaps it, until `visit` has an answer.
+    /// Calls `visit` with the header of each batch that overlaps it, until `visit` breaks.
     #[inline]
     pub(crate) fn for_each_batch<T>(
         &self,
@@ -99,7 +99,7 @@ impl<'a> LogSlice<'a> {
         )
     }
 
-    /// The offset below which every message has surely reached `age`, by its append time.
+    /// The offset below which every message is confirmed to have reached `age`, by its append time.
     pub(crate) fn aged_below(&self, age: Duration, now: &Now) -> Result<u64> {
         let young_from = now.aged_before(millis(age), Trust::Confirmed);
         if young_from == u64::MAX {
@@ -115,8 +115,8 @@ impl<'a> LogSlice<'a> {
         Ok(first?.map_or(self.end, |first| first.offset))
     }
 
-    /// The first message that is `wanted`. The other tests say which segments may
-    /// hold one, which landmarks come before any, and which batches may hold one.
+    /// The first message that is `wanted`. The other predicates prune the search: which segments
+    /// may hold a match, which index entries come before any match, and which batches may hold one.
     fn find(
         &self,
         in_segment: impl Fn(&SegmentSummary) -> bool,
@@ -148,7 +148,7 @@ impl<'a> LogSlice<'a> {
 }
 
 impl Segment {
-    /// The bytes of its batches that lie wholly below `offset`.
+    /// The size of the batches that lie wholly below `offset`.
     pub(crate) fn bytes_below(&self, offset: u64) -> Result<u64> {
         if offset <= self.base {
             return Ok(0);

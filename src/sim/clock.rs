@@ -37,7 +37,7 @@ struct Shared {
 struct Time {
     wall: Duration,
     elapsed: Duration,
-    /// What had elapsed when the machine last started, and the name of its timer since.
+    /// The elapsed time at the last reboot, and the id of the monotonic timer since then.
     started: (Duration, u64),
     sleepers: Vec<Arc<Sleeper>>,
 }
@@ -83,8 +83,8 @@ impl SimClock {
         self.0.time.lock().wall = Duration::from_millis(time.try_into().unwrap_or(0));
     }
 
-    /// Starts the machine afresh, so that a store which is opened next has only the wall clock's
-    /// word for the time since it was closed. The same holds for a store that meets another clock.
+    /// Restarts the monotonic timer, so that the next store to open must rely on the wall clock for
+    /// the time since it was closed. Opening a store with a different clock has that effect too.
     pub fn reboot(&self) {
         let mut time = self.0.time.lock();
         time.started = (time.elapsed, time.started.1.wrapping_add(1));

@@ -1,4 +1,4 @@
-//! One file's bytes, as the cache shows them and as the device holds them.
+//! One file's bytes, both in the page cache and on the device.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -11,8 +11,8 @@ use super::Keep;
 pub(super) const PAGE: usize = 4096;
 const SECTOR: usize = 512;
 
-/// Pages are shared until they are written, which makes syncs and forks cheap. `None` is a hole:
-/// it reads as zeros and has no space claimed.
+/// Pages are shared until they are written, which makes syncs and forks cheap. `None` is a hole: it
+/// reads as zeros and has no space allocated.
 type Page = Option<Arc<[u8; PAGE]>>;
 
 static ZEROS: LazyLock<Arc<[u8; PAGE]>> = LazyLock::new(|| Arc::new([0; PAGE]));
@@ -22,7 +22,7 @@ fn pages_of(range: &Range<usize>) -> Range<usize> {
     if range.is_empty() { 0..0 } else { range.start / PAGE..range.end.div_ceil(PAGE) }
 }
 
-/// The part of `range` that lies in page `index`: within the page, and within the range.
+/// The part of `range` that lies in page `index`, relative to the page and relative to the range.
 fn overlap(range: &Range<usize>, index: usize) -> (Range<usize>, Range<usize>) {
     let base = index * PAGE;
     let (start, end) = (range.start.max(base), range.end.min(base + PAGE));
@@ -67,7 +67,7 @@ impl Image {
 #[derive(Clone, Default)]
 struct Dirty {
     writes: u32,
-    /// One of its earlier unsynced states, which the system may have written out unasked.
+    /// One of its earlier unsynced states, which background writeback may have stored.
     earlier: Page,
 }
 
@@ -83,14 +83,14 @@ pub(super) struct Contents {
     cache: Image,
     device: Image,
     dirty: BTreeMap<usize, Dirty>,
-    /// The pages whose blocks a copy has too.
+    /// The pages whose blocks are shared with a reflink copy.
     shared: BTreeSet<usize>,
     syncs_begun: u64,
     latest_sync_done: u64,
 }
 
 impl Contents {
-    /// Contents that are wholly on the device.
+    /// Replaces the contents, in the cache and on the device.
     pub(super) fn replace(&mut self, bytes: &[u8], rng: &mut Rng) {
         self.cache = Image::default();
         self.write(0, bytes, rng);
@@ -171,7 +171,7 @@ impl Contents {
         Flush { number: self.syncs_begun, len: self.cache.len, pages }
     }
 
-    /// Ends a sync. A page that does not arrive counts as clean all the same, as it does in Linux.
+    /// Ends a sync. A page that fails to reach the device is still marked clean, as in Linux.
     pub(super) fn end_sync(&mut self, flush: Flush, mut arrives: impl FnMut() -> bool) {
         if flush.number < self.latest_sync_done {
             return;
@@ -190,7 +190,7 @@ impl Contents {
         }
     }
 
-    /// Forgets clean pages, so that those which a failed sync lost show what the device holds.
+    /// Evicts clean pages, so that those which a failed sync lost read as what the device holds.
     pub(super) fn evict(&mut self) {
         for (index, page) in self.cache.pages.iter_mut().enumerate() {
             if page.is_some() && !self.dirty.contains_key(&index) {
@@ -201,7 +201,8 @@ impl Contents {
 
     pub(super) fn cut_power(&mut self, keep: Keep, rng: &mut Rng) {
         if !self.dirty.is_empty() || self.cache.len != self.device.len {
-            // Whole files often survive or vanish together, which a choice for each page misses.
+            // Whole files often survive or vanish together, which a random choice for each page
+            // would miss.
             match (keep, rng.u8(..5)) {
                 (Keep::Nothing, _) | (Keep::Random, 0) => {}
                 (Keep::Everything, _) | (Keep::Random, 1) => {
@@ -214,7 +215,7 @@ impl Contents {
         }
         self.dirty.clear();
         let mut shown = self.device.clone();
-        // Space that was reserved stays claimed for as much of the file as is left.
+        // Allocated space stays allocated in the part of the file that is left.
         for (page, before) in shown.pages.iter_mut().zip(&self.cache.pages) {
             if page.is_none() && before.is_some() {
                 *page = Some(ZEROS.clone());

@@ -64,8 +64,8 @@ impl SimDisk {
         self
     }
 
-    /// An independent copy, as a kill would leave this disk: unsynced data is still unsynced.
-    /// It has no faults, counts from zero, and makes its choices from `seed`.
+    /// An independent copy, as a kill would leave this disk: unsynced data is still unsynced. It
+    /// has no faults, counts from zero, and makes its choices from `seed`.
     pub fn fork(&self, seed: u64) -> Self {
         let state = self.state();
         let mut tree = state.tree.clone();
@@ -94,7 +94,7 @@ impl SimDisk {
     }
 
     /// Shares every file's blocks with a copy that is kept elsewhere, as a reflink or a snapshot
-    /// does. The first write to each of them then needs space. The copy is never removed.
+    /// does. The first write to each block then needs space. The copy is never removed.
     pub fn share_blocks(&self) {
         self.state().tree.share_blocks();
     }
@@ -104,13 +104,13 @@ impl SimDisk {
         self.state().tree.evict();
     }
 
-    /// Adds a fault. It outlasts kills and power cuts; of several that strike at once, the one
-    /// that was added first has its effect.
+    /// Adds a fault. It outlasts kills and power cuts. If several trigger on one operation, the one
+    /// that was added first takes effect.
     pub fn inject(&self, fault: Fault) {
         self.state().faults.push(fault);
     }
 
-    /// Removes every fault, and lets hanging operations go on.
+    /// Removes every fault, and resumes the operations that hang.
     pub fn heal(&self) {
         let mut state = self.state();
         state.faults.clear();
@@ -125,12 +125,13 @@ impl SimDisk {
         }
     }
 
-    /// Lets the operations that hang now go on. A fault that has strikes left stays.
+    /// Resumes the operations that hang now. A fault that has triggers left stays in place.
     pub fn release(&self) {
         self.0.release(&mut self.state());
     }
 
-    /// Sets the disk's size in bytes. What would pass it fails, after filling what room there is.
+    /// Sets the disk's size in bytes. A write that would exceed it fills the free space, then
+    /// fails.
     pub fn set_capacity(&self, bytes: Option<u64>) {
         self.state().features.capacity = bytes;
     }
@@ -145,7 +146,7 @@ impl SimDisk {
         self.state().tree.used_bytes()
     }
 
-    /// What the disk has seen so far.
+    /// The counts of operations and faults so far.
     pub fn counts(&self) -> Counts {
         self.state().counts()
     }
@@ -157,9 +158,9 @@ impl SimDisk {
         (result, self.state().recorded.take().unwrap_or_default())
     }
 
-    /// Every use of a mapping that a real system would punish with a signal or with undefined
-    /// behaviour: changing bytes that a reader holds, reading past a file's end, writing outside
-    /// reserved space. Each also panicked when it happened.
+    /// Every use of a mapping that would cause a signal or undefined behaviour on a real system:
+    /// changing bytes that a reader holds, reading past a file's end, writing outside allocated
+    /// space. Each also panicked when it happened.
     pub fn violations(&self) -> Vec<String> {
         self.state().violations.clone()
     }
@@ -169,7 +170,7 @@ impl SimDisk {
         self.state().tree.file_paths()
     }
 
-    /// A file's bytes, as the cache shows them. This is not an operation, and no fault strikes it.
+    /// A file's bytes, as the cache shows them. This is not an operation, and triggers no fault.
     pub fn read(&self, path: impl AsRef<Path>) -> io::Result<Vec<u8>> {
         let tree = &mut self.state().tree;
         let contents = tree.contents(tree.find_file(path.as_ref())?);
@@ -178,7 +179,8 @@ impl SimDisk {
         Ok(bytes)
     }
 
-    /// Replaces a file's bytes in place, or makes the file, durably and behind any store's back.
+    /// Replaces a file's bytes in place, or creates the file, durably and without any store
+    /// knowing.
     pub fn write(&self, path: impl AsRef<Path>, bytes: &[u8]) -> io::Result<()> {
         let (path, State { tree, rng, .. }) = (path.as_ref(), &mut *self.state());
         let inode = tree.find_file(path).or_else(|_| tree.create_file(path))?;
@@ -200,7 +202,7 @@ impl SimDisk {
         tree.sync_name(path.as_ref())
     }
 
-    /// The disk for the process that runs now.
+    /// The disk as the current simulated process sees it.
     pub(crate) fn shared(&self) -> Arc<dyn Disk> {
         Arc::new(Process { machine: self.0.clone(), id: self.state().running.id })
     }

@@ -1,4 +1,4 @@
-//! What can go wrong, and when.
+//! The faults that can be injected, and the operations that trigger them.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -8,16 +8,16 @@ use std::sync::Arc;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Keep {
-    /// Nothing.
+    /// No unsynced change survives.
     Nothing,
-    /// Everything, but for the pages that a failed sync lost.
+    /// Every change survives, except the pages that a failed sync lost.
     Everything,
     /// A random part: blocks out of order, torn sectors, any length between the old and the new,
     /// zeros where data did not arrive, and any of the creates, renames and removals.
     Random,
 }
 
-/// What a fault does to the operation that it strikes.
+/// What a fault does to the operation that triggers it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Effect {
@@ -39,7 +39,7 @@ pub enum Effect {
     PowerCut(Keep),
 }
 
-/// The kinds of operation that the disk counts and that a fault can strike.
+/// The kinds of operation that the disk counts and that can trigger a fault.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum OperationKind {
@@ -57,7 +57,7 @@ pub enum OperationKind {
     Rename,
     /// Giving a file a second name. The path is the new one.
     Link,
-    /// Removing a file, or a directory with all that it holds.
+    /// Making a hard link. The path is the new one.
     Remove,
     /// Taking a lock.
     Lock,
@@ -67,11 +67,11 @@ pub enum OperationKind {
     Read,
     /// Writing to a descriptor.
     Write,
-    /// Writing to a mapping. It cannot report an error, so failures pass it by.
+    /// Writing to a mapping. It cannot report an error, so faults that return one skip it.
     MappedWrite,
     /// Setting a file's length.
     SetLen,
-    /// Claiming space for a file.
+    /// Allocating space for a file.
     Reserve,
     /// Syncing a file's bytes and length.
     Sync,
@@ -94,7 +94,7 @@ pub struct Operation {
 }
 
 impl Operation {
-    /// What was asked for.
+    /// The kind of call.
     pub fn kind(&self) -> OperationKind {
         self.kind
     }
@@ -113,7 +113,7 @@ impl fmt::Display for Operation {
 
 type Filter = Arc<dyn Fn(&Operation) -> bool + Send + Sync>;
 
-/// A rule that strikes operations: by default the next one, once.
+/// A rule that makes matching operations fail: by default the next one, once.
 ///
 /// ```
 /// use lastword::sim::{Effect, Fault, OperationKind, SimDisk};
@@ -161,18 +161,18 @@ impl Fault {
         self
     }
 
-    /// Strikes this many matching operations in a row.
+    /// Triggers on this many matching operations in a row.
     pub fn times(mut self, operations: u64) -> Self {
         self.times = operations;
         self
     }
 
-    /// Strikes every matching operation until the disk is healed.
+    /// Triggers on every matching operation until the disk is healed.
     pub fn always(self) -> Self {
         self.times(u64::MAX)
     }
 
-    /// Counts `operation` against the rule, and says whether it is struck.
+    /// Counts `operation` against the rule, and returns whether it triggers the fault.
     pub(super) fn strikes(&mut self, operation: &Operation) -> bool {
         let is_error = matches!(self.effect, Effect::Fail | Effect::FailPartway | Effect::Full);
         if self.times == 0

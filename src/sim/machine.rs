@@ -1,4 +1,5 @@
-//! The simulated machine: its files, its running process, and the path of every operation.
+//! The simulated machine: its files, its running process, and the fault injection that every
+//! operation passes through.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
@@ -25,7 +26,7 @@ pub struct Counts {
     pub bytes_written: u64,
     /// Bytes read, from descriptors and from mappings.
     pub bytes_read: u64,
-    /// Operations that a fault struck or that found the disk full.
+    /// Operations that triggered a fault or found the disk full.
     pub faults: u64,
     /// Kills.
     pub kills: u64,
@@ -41,7 +42,7 @@ pub struct Counts {
     pub peak_mappings: usize,
 }
 
-/// How much of its work an operation gets to do.
+/// How much of its work an operation completes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Extent {
     Whole,
@@ -61,7 +62,8 @@ pub(super) struct Features {
 /// Bytes of a mapping that a reader holds, for as long as the token lives.
 type Lease = (Range<usize>, Weak<()>);
 
-/// All that ends with a kill. Handles own tokens, so dropping one never needs the machine's lock.
+/// The state that a kill discards. Handles own tokens, so dropping one never needs the machine's
+/// lock.
 #[derive(Default)]
 pub(super) struct Running {
     pub(super) id: u64,
@@ -151,7 +153,7 @@ impl State {
         if self.running.id == process { Ok(()) } else { Err(process_ended()) }
     }
 
-    /// Counts an operation, and finds the fault that strikes it.
+    /// Counts an operation, and returns the effect of the fault that it triggers.
     fn admit(&mut self, kind: OperationKind, path: &Path) -> Option<Effect> {
         self.counts.operations += 1;
         self.counts.syncs +=

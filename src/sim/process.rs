@@ -17,7 +17,7 @@ use crate::disk::{
     WritableMapping,
 };
 
-/// How much a read from a mapping copies when less would do.
+/// The minimum that a read from a mapping copies, where its range allows.
 const READ_AHEAD: usize = 16 << 10;
 
 #[derive(Clone)]
@@ -116,7 +116,7 @@ impl Disk for Process {
         })
     }
 
-    /// A notice ends with its process, so it is kept in no file and is no operation.
+    /// A status file ends with its process, so it is kept in memory and counts as no operation.
     fn create_status_file(&self, path: &Path, _: usize) -> io::Result<Box<dyn StatusFile>> {
         let (mut state, shown) = (self.machine.state.lock(), Arc::default());
         state.check_alive(self.id)?;
@@ -215,7 +215,7 @@ impl Target {
     }
 }
 
-/// The part of `range` that an operation gets through.
+/// The prefix of `range` that an operation completes.
 fn reached(state: &mut State, range: Range<usize>, extent: Extent) -> Range<usize> {
     match extent {
         Extent::Whole => range,
@@ -330,7 +330,7 @@ impl File for OpenFile {
         )
     }
 
-    /// A power cut may keep unsynced bytes anyway, and that is all that this promises.
+    /// This does nothing, since a simulated power cut may keep unsynced bytes anyway.
     fn start_writeback(&self, _: Range<u64>) {}
 
     fn map(&self, len: u64) -> io::Result<Arc<dyn Mapping>> {
@@ -408,7 +408,7 @@ impl Mapping for Map {
 impl WritableMapping for Map {
     fn write_at(&mut self, at: u64, bytes: &[u8]) {
         let (target, range) = (&self.target, at as usize..at as usize + bytes.len());
-        // Only a process that has ended gets an error, and nobody is left to hear of it.
+        // Only a process that has ended gets an error here, so it can be ignored.
         _ = target.run(Kind::MappedWrite, |state, extent| {
             let contents = state.tree.contents(target.inode);
             if range.end > self.len.min(contents.len()) || contents.unclaimed_pages(&range) > 0 {

@@ -1,4 +1,4 @@
-//! Directories and names, as they stand and as they would after a power cut.
+//! Directories and their entries, both as they are now and as a power cut would leave them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
@@ -18,7 +18,7 @@ const ROOT: Inode = 0;
 /// A name in a directory.
 type Slot = (Inode, String);
 
-/// One atomic change of names: each slot gets an inode or loses it.
+/// One atomic change of directory entries: each gets an inode or is removed.
 type Change = Vec<(Slot, Option<Inode>)>;
 
 #[derive(Clone, Default)]
@@ -41,7 +41,7 @@ pub(super) struct Tree {
     /// Changes that no sync of a directory has covered, oldest first.
     unsynced: Vec<Change>,
     next_inode: Inode,
-    /// The inode whose creation next frees what nothing refers to.
+    /// When this inode is allocated, unreachable files and directories are freed.
     next_sweep: Inode,
     /// The pages that were written over while they were shared, and that a copy still holds.
     pub(super) copied_pages: usize,
@@ -89,7 +89,7 @@ impl Tree {
         }
     }
 
-    /// The slot that `path` names, and what is in it.
+    /// The directory entry that `path` names, and its inode if it exists.
     fn slot(&self, path: &Path) -> io::Result<(Slot, Option<Inode>)> {
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
             return Err(ErrorKind::AlreadyExists.into());
@@ -190,7 +190,7 @@ impl Tree {
         Ok(())
     }
 
-    /// Removes a name, and with it all that lies below.
+    /// Removes a directory entry, and with it everything below.
     pub(super) fn unlink(&mut self, path: &Path) -> io::Result<()> {
         let (slot, inode) = self.slot(path)?;
         inode.ok_or(ErrorKind::NotFound)?;
@@ -198,7 +198,8 @@ impl Tree {
         Ok(())
     }
 
-    /// Removes, one by one, those files below `path` that `goes` picks, and what is then empty.
+    /// Removes, one by one, the files and empty directories below `path` that `should_remove`
+    /// picks.
     pub(super) fn remove_tree(
         &mut self,
         path: &Path,
@@ -245,8 +246,8 @@ impl Tree {
         Ok(())
     }
 
-    /// Makes the chosen changes durable, with the earlier ones to the same names: otherwise a
-    /// rename would not be atomic. Changes to different names are in no order.
+    /// Makes the chosen changes durable, along with earlier changes to their names, without which a
+    /// rename would not be atomic. Changes to different names are not ordered.
     fn persist(&mut self, mut chosen: impl FnMut(&Change) -> bool) {
         let (mut touched, mut durable) = (BTreeSet::new(), Vec::new());
         for change in std::mem::take(&mut self.unsynced).into_iter().rev() {
@@ -292,7 +293,7 @@ impl Tree {
         self.files.values_mut().for_each(|file| file.contents.evict());
     }
 
-    /// All that the names in use lead to, starting from `pending`.
+    /// The open files, and every inode that `names` leads to from the roots in `pending`.
     fn reachable<'a, Names: Iterator<Item = &'a Inode>>(
         &'a self,
         mut pending: Vec<Inode>,
@@ -308,7 +309,7 @@ impl Tree {
         reached
     }
 
-    /// Frees what has no name, could get none back in a power cut, and is not open.
+    /// Frees each inode that has no name, could not regain one in a power cut, and is not open.
     fn sweep(&mut self) {
         let changed = self.unsynced.iter().flatten();
         let roots = changed.flat_map(|((dir, _), inode)| [Some(*dir), *inode]).flatten();
@@ -319,7 +320,7 @@ impl Tree {
         self.next_sweep = self.next_inode + 64 + kept.len() as u64;
     }
 
-    /// The space in use: a page for each directory, and the claimed pages of each file.
+    /// The space in use: a page for each directory, and the allocated pages of each file.
     pub(super) fn used_bytes(&self) -> u64 {
         let in_use = self.reachable(vec![ROOT], |dir| dir.names.values());
         let pages = |inode| self.files.get(inode).map_or(1, |file| file.contents.claimed_pages());

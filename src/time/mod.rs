@@ -1,11 +1,13 @@
 //! A store's time, kept so that a wall clock that is wrong for a while does no lasting harm.
 //!
-//! Messages are stamped with an *append time* that runs with the wall clock but never goes back.
-//! The store's [`Timeline`] divides append times into periods. Within one, a monotonic timer vouches
-//! for the wall clock. Between two lies a jump, at a restart of the machine or a step of the clock,
-//! for which there is only the clock's word. A message's age is the sum of the periods and jumps
-//! since its append. So a clock that is put back shortens the jumps again, and nothing that is
-//! stored has to change.
+//! Messages get an *append time* that runs with the wall clock but never goes back. The store's
+//! [`Timeline`] divides append times into periods, within which a monotonic timer confirms the wall
+//! clock. Between two periods lies a *jump*, at a restart of the machine or a step of the clock,
+//! which only the wall clock measured. A message's age is the sum of the periods and jumps since
+//! its append. So correcting the clock only changes jumps, and never a stored message.
+//!
+//! [`timeline`] has the rules for steps and restarts, [`now`] computes ages and deadlines, and
+//! [`transfer`] converts times between stores.
 
 mod now;
 mod timeline;
@@ -26,25 +28,25 @@ use timeline::Anchor;
 /// The time of an append, in milliseconds.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct AppendTime {
-    /// What its batch is stamped with.
+    /// The append time to store in its batch.
     pub time: u64,
     /// The wall clock, for its timestamps and deadlines.
     pub wall: i64,
 }
 
-/// Reads the clock, and keeps the timeline up with it.
+/// Reads the clock, and keeps the timeline in step with it.
 pub(crate) struct StoreClock {
     clock: Arc<dyn Clock>,
     state: RwLock<State>,
-    /// A copy of what appends need of the state. It is `None` while the timeline must be saved.
+    /// A lock-free copy of what appends need. It is `None` while the timeline must be saved.
     anchor: AtomicCell<Option<Anchor>>,
 }
 
 struct State {
     timeline: Arc<Timeline>,
-    /// What is on disk.
+    /// The timeline that is on disk.
     saved: Option<Timeline>,
-    /// Whether the last period may still be moved, since nothing was stamped in it.
+    /// Whether the last period may still be moved, because nothing was appended in it.
     provisional: bool,
     history: TimelineOrigin,
 }
@@ -57,20 +59,20 @@ impl StoreClock {
         Self { clock, state: RwLock::new(state), anchor: AtomicCell::new(None) }
     }
 
-    /// A clock that goes on from where this one stands.
+    /// An independent clock that starts from this one's timeline.
     pub(crate) fn fork(&self) -> Self {
         let fork = Self::new(self.clock.clone(), TimelineOrigin::NewStore);
         fork.resume(self.timeline());
         fork
     }
 
-    /// Goes on without a stored timeline.
+    /// Starts a new timeline, for a store that has none stored.
     pub(crate) fn reset(&self, history: TimelineOrigin) {
         *self.state.write() = Self::new(self.clock.clone(), history).state.into_inner();
         self.anchor.store(None);
     }
 
-    /// Goes on from a stored timeline, unless it has already.
+    /// Continues from a stored timeline. It does nothing if that is the one that it last saw.
     pub(crate) fn resume(&self, saved: Timeline) {
         let mut state = self.state.write();
         if state.saved.as_ref() == Some(&saved) {
@@ -83,8 +85,8 @@ impl StoreClock {
         self.anchor.store(state.anchor());
     }
 
-    /// Lets reads believe a step that was first seen at [`resume`](Self::resume). A process that
-    /// saves nothing cannot leave it to a later one to see that the step has held.
+    /// Makes a step that [`resume`](Self::resume) detected visible to reads. A read-only process
+    /// saves nothing, so it cannot leave it to a later process to confirm the step.
     pub(crate) fn expose_unsaved_step(&self) {
         let mut state = self.state.write();
         if state.provisional {
@@ -92,7 +94,7 @@ impl StoreClock {
         }
     }
 
-    /// Takes in an append time that was found in the store's files.
+    /// Makes sure that future append times are above one that was found in the store's files.
     pub(crate) fn observe_append_time(&self, stamp: u64) {
         let mut state = self.state.write();
         let (reading, provisional, history) =
@@ -129,14 +131,15 @@ impl StoreClock {
         state.timeline.until(reading)
     }
 
-    /// The timeline, if it must be saved before anything more is stamped, or before a power cut.
+    /// The timeline, if it must be saved before the next append, or a power cut would lose much
+    /// time.
     pub(crate) fn timeline_to_save(&self) -> Option<Timeline> {
         let (timeline, state) = (self.timeline(), self.state.read());
         let at_risk = state.saved.as_ref().is_some_and(|saved| timeline.has_time_at_risk(saved));
         (state.anchor().is_none() || at_risk).then_some(timeline)
     }
 
-    /// The timeline, if saving it would tell the next run of the machine something of worth.
+    /// The timeline, if it has changed enough since it was saved to matter after a restart.
     pub(crate) fn timeline_worth_saving(&self) -> Option<Timeline> {
         let (timeline, state) = (self.timeline(), self.state.read());
         state.saved.as_ref().is_none_or(|saved| timeline.has_outgrown(saved)).then_some(timeline)
@@ -161,7 +164,8 @@ impl StoreClock {
 }
 
 impl State {
-    /// A deadline is read by the lead of its period, so that must be on disk before any is.
+    /// `None` until the last period is on disk. A deadline is interpreted with its period's wall
+    /// offset, so that must be durable before any message of the period is.
     fn anchor(&self) -> Option<Anchor> {
         let is_saved = |saved: &Timeline| saved.last().start == self.timeline.last().start;
         self.saved.as_ref().is_some_and(is_saved).then(|| self.timeline.anchor())

@@ -9,23 +9,23 @@ use crate::config::millis;
 use crate::format::record::Deadline;
 use crate::format::timeline::Timeline;
 
-/// How much of the wall clock's word is taken for time that no timer measured.
+/// How much of each clock jump is counted towards ages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Trust {
-    /// What has held for ten minutes. Whatever destroys goes by this.
+    /// Only what has held for ten minutes. Everything that removes data by age uses this.
     Confirmed,
-    /// Also the time that the machine seems to have been off. Reads and erasure go by this.
+    /// Also the time that the machine seems to have been off. Reads and erasure deadlines use this.
     Visible,
-    /// All of it.
+    /// All that the wall clock reports.
     Reported,
 }
 
-/// One moment. Times are in milliseconds, and a `stamp` is an append time.
+/// One moment on the store's timeline. All times are in milliseconds.
 #[derive(Clone, Debug)]
 pub(crate) struct Now {
     stamp: i64,
     timeline: Arc<Timeline>,
-    /// How much of all jumps together is not proven, and how much is not shown.
+    /// How much of all jumps together is not confirmed, and how much is not visible.
     unproven: i64,
     unshown: i64,
 }
@@ -35,9 +35,9 @@ pub(crate) struct Now {
 struct Span {
     first: i64,
     last: i64,
-    /// `None` where it was lost.
+    /// `None` if it was lost with a damaged timeline.
     lead: Option<i64>,
-    /// The age of `first`, and that of the next period's start, below which no age falls.
+    /// The age of `first`, and the age of the next period's start, which is the span's minimum.
     oldest: i64,
     youngest: i64,
 }
@@ -47,7 +47,7 @@ impl Span {
         (self.oldest - (stamp - self.first)).max(self.youngest)
     }
 
-    /// What the wall clock would show now had it run on from `stamp` with no step.
+    /// What the wall clock would show now if it had not stepped since append time `time`.
     fn wall_since(&self, stamp: i64) -> Option<i64> {
         Some(stamp - self.lead? + self.age(stamp))
     }
@@ -69,12 +69,12 @@ impl Now {
         self.stamp - self.timeline.last().wall_offset
     }
 
-    /// Whether time has simply run on since `earlier`, so that what was due then is due now.
+    /// Whether no jump has changed since `earlier`, so that what was due then is still due.
     pub(crate) fn has_same_timeline(&self, earlier: &Self) -> bool {
         Arc::ptr_eq(&self.timeline, &earlier.timeline)
     }
 
-    /// Newest first. The last one has all that came before the timeline.
+    /// The spans, newest first. The last one covers all time before the timeline began.
     fn spans(&self, belief: Trust) -> impl Iterator<Item = Span> {
         let Timeline { periods, replaced, .. } = &*self.timeline;
         let last = self.timeline.last();
@@ -97,7 +97,7 @@ impl Now {
         std::iter::once(newest).chain(earlier)
     }
 
-    /// The span of `stamp`, with the stamp itself. One in the future counts as now.
+    /// The span of an append time, and that time. One in the future is treated as now.
     fn locate(&self, stamp: u64, belief: Trust) -> Option<(Span, i64)> {
         let stamp = bounded(stamp);
         self.spans(belief).find(|span| span.first <= stamp).map(|span| (span, stamp.min(span.last)))
@@ -107,7 +107,7 @@ impl Now {
         self.locate(stamp, belief).map_or(0, |(span, stamp)| span.age(stamp) as u64)
     }
 
-    /// Whether what was appended at `stamp` has surely reached `age`, and so may be destroyed.
+    /// Whether a message appended at `time` is confirmed to have reached `age`, and may be removed.
     pub(crate) fn has_aged(&self, stamp: u64, age: Duration) -> bool {
         self.age(stamp, Trust::Confirmed) >= millis(age)
     }
@@ -122,12 +122,12 @@ impl Now {
         span.map_or(0, |span| ((span.first + (span.oldest - age)).min(span.last) + 1) as u64)
     }
 
-    /// What the wall clock showed at `stamp`, were it right now.
+    /// The wall time of an append time, assuming that the wall clock is right now.
     pub(crate) fn wall_at(&self, stamp: u64) -> i64 {
         self.wall() - self.age(stamp, Trust::Reported) as i64
     }
 
-    /// The wall clock, less the jumps that are not believed.
+    /// The wall clock, less the parts of jumps that `trust` does not count.
     pub(crate) fn trusted_wall(&self, belief: Trust) -> i64 {
         match belief {
             Trust::Confirmed => self.wall() - self.unproven,
@@ -143,23 +143,24 @@ impl Now {
         stepped.then(|| timeline.wall_clock_at(to) - timeline.wall_clock_at(from))
     }
 
-    /// The first append time of the present period.
+    /// The first append time of the current period.
     pub(super) fn period_start(&self) -> u64 {
         self.timeline.last().start as u64
     }
 
-    /// The time to compare with the end of a time to live that began at `stamp`.
+    /// The wall time to compare with the deadline of a time to live that began at append time
+    /// `time`.
     pub(super) fn wall_since(&self, stamp: u64, belief: Trust) -> i64 {
         let wall = self.locate(stamp, belief).and_then(|(span, stamp)| span.wall_since(stamp));
         wall.unwrap_or_else(|| self.trusted_wall(belief))
     }
 
-    /// How long a message that was appended at `stamp` has left. It has expired unless that is
-    /// above zero.
+    /// The milliseconds left to a message appended at `time`. It has expired unless that is
+    /// positive.
     pub(crate) fn time_left(&self, deadline: Deadline, stamp: u64, belief: Trust) -> i64 {
         if let Deadline::AfterAppend(end) = deadline {
             let wall = self.wall_since(stamp, belief);
-            // No time to live ends before it begins, so such a deadline was given as a date.
+            // No time to live ends before it begins, so an earlier deadline was given as a date.
             if end >= wall - self.age(stamp, belief) as i64 {
                 return end.saturating_sub(wall);
             }
@@ -167,8 +168,8 @@ impl Now {
         deadline.time().saturating_sub(self.trusted_wall(belief))
     }
 
-    /// For messages appended within `stamps`: every deadline up to the range's start has passed,
-    /// and none after its end. The two are equal unless the clock was wrong or is doubted.
+    /// For messages appended within `times`: every deadline up to the result's start has passed,
+    /// and none after its end has. The two are equal unless the clock has jumped.
     pub(crate) fn expiry_cutoffs(
         &self,
         stamps: RangeInclusive<u64>,

@@ -1,19 +1,20 @@
 //! How a timeline changes when the clock steps or the machine restarts.
 //!
-//! The clock cannot say whether it was wrong before a step or is wrong after it. So each rule here
-//! picks the reading under which messages are youngest, and can be undone by the opposite step.
+//! There is no telling whether the clock was wrong before a step or is wrong after it. So each rule
+//! here picks the interpretation under which messages are youngest, and the opposite step undoes
+//! it.
 
 use super::{AppendTime, Trust};
 use crate::clock::ClockReading;
 use crate::format::timeline::{Jump, MAX_PERIODS, Period, TIME_LIMIT, Timeline};
 
 const MINUTE: i64 = 60_000;
-/// A smaller difference between the wall clock and the timer is no step.
+/// A smaller difference between the wall clock and the timer does not count as a step.
 const TOLERANCE: i64 = 100;
-/// How long a jump must stand before it is believed.
+/// How long a jump must hold before it is confirmed.
 const PROBATION: i64 = 10 * MINUTE;
-/// The most of a restart's own jump that counts towards the probation of earlier ones. With none,
-/// a store that is only ever open for moments, each on a new machine, would never age.
+/// The most of a restart's own jump that counts towards confirming earlier jumps. Without this, a
+/// store that is only ever open for moments, each time on a new machine, would never age.
 const RESTART_CREDIT: i64 = MINUTE;
 /// A step this soon after a restart is taken to correct the time at which the machine started.
 const START_UP: i64 = 60 * MINUTE;
@@ -21,27 +22,27 @@ const START_UP: i64 = 60 * MINUTE;
 const RESET: i64 = 24 * 60 * MINUTE;
 /// How much measured time may be left unsaved where a power cut could lose it.
 const AT_RISK: i64 = 10 * MINUTE;
-/// A clock that shows a time before this one, the start of 2020, was never set.
+/// A clock that shows a time before the start of 2020 was never set.
 const EARLIEST: i64 = 1_577_836_800_000;
 
-/// What a store with no timeline may hold.
+/// Why a store has no stored timeline.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum TimelineOrigin {
-    /// Nothing.
+    /// It is new, and holds no messages.
     NewStore,
-    /// Messages whose append times were the wall clock's.
+    /// It predates timelines, so its append times are wall times.
     Unrecorded,
-    /// Messages whose timeline was damaged.
+    /// Its timeline was damaged.
     Lost,
 }
 
-/// What turns a reading into an append time, for as long as the timeline need not change.
+/// Converts clock readings into append times, for as long as the timeline need not change.
 #[derive(Clone, Copy)]
 pub(super) struct Anchor {
     lead: i64,
     /// The append time at which the timer showed zero.
     timer_zero: i64,
-    /// The append time at which a probation ends.
+    /// The append time at which the next jump is due to be confirmed.
     until: i64,
 }
 
@@ -66,7 +67,7 @@ impl Jump {
         })
     }
 
-    /// How much of it a step back has taken, which a step ahead may give back.
+    /// How much steps back have taken from it, which a step ahead may restore.
     fn shortfall(&self) -> i64 {
         (self.max_trusted - self.reported).max(0)
     }
@@ -75,7 +76,7 @@ impl Jump {
         (self.visible, self.confirmed) == (self.reported, self.reported)
     }
 
-    /// Reads believe a restart at once, since the machine has mostly been off for that long.
+    /// A change at a restart is visible at once, since the machine usually was off for that long.
     fn change(&mut self, by: i64, at_restart: bool) {
         if by != 0 {
             (self.reported, self.confirm_after) = (self.reported + by, PROBATION);
@@ -95,7 +96,7 @@ impl Jump {
         (self.visible, self.confirmed, self.confirm_after) = (self.reported, self.reported, 0);
     }
 
-    /// The one jump that stands for two, of whose second `measured` is counted as a period's.
+    /// Combines two jumps into one. `measured` is the part of `next` that is counted as a period.
     fn join(self, next: Self, measured: i64) -> Self {
         let sum = |belief| self.believed(belief) + next.believed(belief) - measured;
         Self {
@@ -125,7 +126,7 @@ impl Timeline {
         Self { timer_id, timer_at_start: reading.monotonic, replaced, periods: vec![first] }
     }
 
-    /// Believes that the time before the first period reached `stamp`, as whoever stored that did.
+    /// Confirms the time before the first period up to `time`, as the process that stored it had.
     pub(super) fn prove_earlier(&mut self, stamp: u64) {
         let jump = &mut self.periods[0].jump;
         jump.confirmed = jump.confirmed.max(bounded(stamp).min(jump.reported));
@@ -156,7 +157,7 @@ impl Timeline {
         Anchor { lead, timer_zero: start - self.timer_at_start, until }
     }
 
-    /// The same timeline, with its last period measured up to `reading`.
+    /// A copy with its last period measured up to `reading`.
     pub(super) fn until(&self, reading: ClockReading) -> Self {
         let mut timeline = self.clone();
         timeline.measure(reading);
@@ -167,21 +168,21 @@ impl Timeline {
         self.last_mut().len = (reading.monotonic - self.timer_at_start).max(0);
     }
 
-    /// Whether it differs from `saved` by more than a short stretch of its last period.
+    /// Whether it differs from `saved` by more than a slightly longer last period.
     pub(super) fn has_outgrown(&self, saved: &Self) -> bool {
         let mut grown = saved.clone();
         grown.last_mut().len = self.last().len;
         grown != *self || self.last().len - saved.last().len >= MINUTE
     }
 
-    /// Whether a power cut would cost much of the time that has passed since `saved`. The next run
-    /// would see that time as a jump, and could take it for the return of a clock that went back.
+    /// Whether a power cut would lose much of the time measured since `saved`. The next run would
+    /// see that time as a jump, and could mistake it for the correction of a step back.
     pub(super) fn has_time_at_risk(&self, saved: &Self) -> bool {
         let shortfall: i64 = self.periods.iter().map(|period| period.jump.shortfall()).sum();
         shortfall.min(self.last().len - saved.last().len) >= AT_RISK
     }
 
-    /// Goes on in a new process, and says whether that began a period.
+    /// Continues in a new process, and returns whether that began a period.
     pub(super) fn resume(&mut self, reading: ClockReading, timer_id: Option<u64>) -> bool {
         let last = *self.last();
         let ran_on = reading.monotonic >= self.timer_at_start + last.len;
@@ -195,12 +196,12 @@ impl Timeline {
         self.last().start != last.start
     }
 
-    /// Lets reads believe the jumps that the last step changed.
+    /// Makes the jumps that the last step changed visible to reads.
     pub(super) fn show_last_step(&mut self) {
         self.jumps().filter(|jump| jump.confirm_after == PROBATION).for_each(Jump::show);
     }
 
-    /// Takes in a reading of the last period's timer.
+    /// Applies a new reading of the last period's timer.
     pub(super) fn advance(&mut self, reading: ClockReading) {
         self.measure(reading);
         if self.difference(reading).abs() > TOLERANCE {
@@ -244,9 +245,10 @@ impl Timeline {
         self.jumps().for_each(|jump| jump.confirm_after = (jump.confirm_after - time).max(0));
     }
 
-    /// Shortens the newest jumps. The first has no floor: it ages nothing within the timeline.
+    /// Shortens the newest jumps. The first may go negative, since no age in the timeline includes
+    /// it.
     fn go_back(&mut self, mut by: i64, at_restart: bool) {
-        // A wrong step ahead may have lengthened an old jump, so what is unproven goes first.
+        // A wrong step ahead may have lengthened an old jump, so unconfirmed time is taken first.
         for jump in self.jumps().rev() {
             let taken = by.min(jump.reported - jump.believed(Trust::Confirmed));
             jump.change(-taken, at_restart);
@@ -264,14 +266,14 @@ impl Timeline {
         let mut left = by;
         for jump in self.jumps() {
             let shortfall = jump.shortfall();
-            // Over a restart, a step that is far too small to undo the earlier one is time spent off.
+            // At a restart, a step that is far too small to undo the earlier one is just downtime.
             if !at_restart || left >= shortfall / 2 {
                 let given = left.min(shortfall);
                 jump.change(given, at_restart);
                 left -= given;
             }
         }
-        // A machine that started with its clock behind has hidden how long it was off.
+        // If the machine started with its clock behind, the restart's jump was too short.
         let started = self.periods.iter().rposition(|period| period.after_restart).unwrap_or(0);
         let uptime: i64 = self.periods[started..].iter().map(|period| period.len).sum();
         let first = &mut self.periods[started];
@@ -297,9 +299,9 @@ impl Timeline {
         }
     }
 
-    /// Puts append times from now on above a stored `stamp`, and says whether that changed
-    /// anything. What lies between counts as appended just now. A `provisional` last period is
-    /// moved, and any other is ended.
+    /// Moves future append times above the stored append time `time`, and returns whether that
+    /// changed anything. Messages in between count as appended just now. A `provisional` last
+    /// period is moved, and any other is ended.
     pub(super) fn rise_above(
         &mut self,
         stamp: u64,
@@ -320,7 +322,7 @@ impl Timeline {
         let last = self.last_mut();
         let by = (stamp + 1 - last.start).max(0);
         (last.start, last.wall_offset) = (last.start + by, last.wall_offset + by);
-        // It may be the present clock that is wrong.
+        // The current clock may be the wrong one, so let a step ahead restore this time.
         last.jump.max_trusted = last.jump.max_trusted.max(stamp - earlier_end);
         true
     }
@@ -343,7 +345,7 @@ impl Timeline {
     }
 }
 
-/// Any later append time stays in the future.
+/// Caps an append time for safe arithmetic. A capped time is still in the future.
 pub(super) fn bounded(stamp: u64) -> i64 {
     stamp.min(TIME_LIMIT as u64 / 2) as i64
 }

@@ -1,8 +1,8 @@
-//! Times on their way from one store to another.
+//! Converts times that are sent from one store to another.
 //!
-//! Append times mean nothing outside their store, so they travel as wall times, with the sender's
-//! clock beside them. Where the two clocks agree, the receiver takes them as they are. Otherwise it
-//! takes only the ages, and so neither clock can harm the other's store.
+//! Append times mean nothing outside their store, so they travel as wall times, along with the
+//! sender's clock. If the two clocks agree, the receiver takes the times as they are. Otherwise it
+//! takes only the ages, so neither clock can harm the other's store.
 
 use super::{Now, Trust};
 use crate::format::retime::{Retimed, SenderClock};
@@ -16,7 +16,7 @@ impl Now {
         SenderClock { wall: self.wall() as u64, unconfirmed: unproven }
     }
 
-    /// What an append time of this store is sent as.
+    /// Converts an append time of this store to the wall time that is sent.
     pub(crate) fn export(&self, stamp: u64) -> Retimed {
         Retimed {
             time: self.wall_at(stamp).max(0) as u64,
@@ -24,12 +24,12 @@ impl Now {
         }
     }
 
-    /// The append time in this store, from `floor` on, of what was sent as `time`.
+    /// Converts a received wall time to an append time of this store that is at least `floor`.
     pub(crate) fn import(&self, time: u64, sender: Option<SenderClock>, floor: u64) -> Retimed {
         let own = self.wall() as u64;
         let (age, wall_since, floor) = match sender.filter(|it| it.wall.abs_diff(own) > AGREEMENT) {
             None => (own.saturating_sub(time), own, floor),
-            // It may be this clock that is wrong, and then its jumps are too.
+            // This store's clock may be the wrong one, so no age may reach back over its jumps.
             Some(SenderClock { wall, unconfirmed: unproven }) => {
                 let doubted = wall.saturating_sub(time).min(unproven);
                 let wall = wall - doubted;

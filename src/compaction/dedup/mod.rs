@@ -1,9 +1,10 @@
-//! Finds the superseded messages of some logs exactly, from the logs alone, in any memory.
+//! Finds exactly which messages are superseded, from the log alone and within any memory budget.
+//! Kafka calls this step building the offset map.
 //!
-//! It walks from newest to oldest, so the first sight of a key is its latest message, and marks
-//! every later sight in a bitmap. When the map of keys fills up, the rest of the walk only marks;
-//! the next round starts where the map filled. When the bitmap cannot cover everything, it covers
-//! one window of messages at a time.
+//! [`reverse_scan`] reads keys from newest to oldest. The first occurrence of a key is its latest
+//! message and goes into a key map; each later occurrence is marked in a bitmap. When the map is
+//! full, the rest of the pass only marks, and the next round starts where the map filled. When the
+//! bitmap cannot cover every message, it covers one window of them at a time.
 
 mod reverse_scan;
 
@@ -16,7 +17,7 @@ use crate::index::key_map::{KeyMap, Upsert};
 use crate::segment::Segment;
 use reverse_scan::{Backward, KeyGroup, Part, SupersededBitmap};
 
-/// What a survey may use.
+/// The memory, in bytes, and the cores that a dedup pass may use.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Budget {
     pub memory: u64,
@@ -26,16 +27,16 @@ pub(crate) struct Budget {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Cores {
     One,
-    /// The second reads and checks the log ahead of the first.
+    /// A second thread reads, checks and hashes the log ahead of the map lookups.
     Two,
 }
 
-/// What is superseded in one segment.
+/// The superseded messages of one segment.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct GarbageStats {
     /// The record bytes that can be removed now.
     pub removable_bytes: u64,
-    /// The lowest tombstone that has an older value among those.
+    /// The offset of the first tombstone that deletes one of the removable values.
     pub first_delete: Option<u64>,
     /// The lowest superseded offset that cannot be removed yet.
     pub first_held: Option<u64>,
@@ -49,7 +50,7 @@ pub(crate) struct Dedup {
     parts: Vec<Part>,
     means: Budget,
     marks: SupersededBitmap,
-    /// Of the parts in the marks' window, from this one on.
+    /// The index of the first part in the bitmap's window. `stats` starts with that part.
     first_part: usize,
     tallies: Vec<GarbageStats>,
 }
@@ -60,7 +61,7 @@ impl Dedup {
         Self { parts, means, marks, first_part, tallies }
     }
 
-    /// Adds the messages of `segment` below `end`, as newer than all so far. Returns its number.
+    /// Adds the messages of `segment` below `end` as the newest part, and returns the part's index.
     pub(crate) fn add(
         &mut self,
         segment: &Arc<Segment>,
@@ -77,8 +78,8 @@ impl Dedup {
         self.parts.last().map_or(0, |part| part.places.end)
     }
 
-    /// What is superseded in a part. This and [`Dedup::is_superseded`] are cheapest in order, and
-    /// read no part before the one that is asked about.
+    /// The garbage in a part. This and [`Dedup::is_superseded`] are cheapest when the parts are
+    /// queried in order, and never read a part that is older than the one queried.
     pub(crate) fn garbage(&mut self, part: usize, pace: ThrottleFn<'_>) -> Result<GarbageStats> {
         let (mut sum, Range { start: mut place, end }) =
             (GarbageStats::default(), self.parts[part].places.clone());
@@ -95,7 +96,8 @@ impl Dedup {
         Ok(sum)
     }
 
-    /// The parts from `part` on that can be asked about in any order, before any later one.
+    /// Loads the window that starts at `part`, and returns its parts. They can be queried in any
+    /// order until a later part is.
     pub(crate) fn window_from(
         &mut self,
         part: usize,
@@ -106,8 +108,8 @@ impl Dedup {
         Ok(part..part + self.tallies.len())
     }
 
-    /// Settles all of a part at once, even if that passes the memory for marks, so that it can be
-    /// asked about after its file has changed.
+    /// Computes the bitmap of a whole part, even beyond the memory budget, so that the part can be
+    /// queried after its file has changed.
     pub(crate) fn load_part(&mut self, part: usize, pace: ThrottleFn<'_>) -> Result<()> {
         let (tally, places) = (self.garbage(part, pace)?, self.parts[part].places.clone());
         if self.marks.window.start <= places.start || places.is_empty() {
@@ -122,7 +124,7 @@ impl Dedup {
         Ok(())
     }
 
-    /// The tallies of all parts from `part` on, if they are known without more work.
+    /// The garbage in each part from `part` on, if the current window covers them all.
     pub(crate) fn known_garbage_from(&self, part: usize) -> Option<&[GarbageStats]> {
         let Some(Part { places, .. }) = self.parts.get(part) else { return Some(&[]) };
         let window = &self.marks.window;
@@ -130,7 +132,7 @@ impl Dedup {
         self.tallies.get(part.checked_sub(self.first_part)?..).filter(|_| known)
     }
 
-    /// Whether a newer message has the key of the part's message number `ordinal`.
+    /// Whether a newer message has the same key as message number `ordinal` of the part.
     #[inline]
     pub(crate) fn is_superseded(
         &mut self,
@@ -160,7 +162,8 @@ impl Dedup {
         if self.marks.window.contains(&place) { Ok(()) } else { self.load(part, place, pace) }
     }
 
-    /// A window is whole parts, or one fixed piece of a part that is too large for that.
+    /// The window that holds `seq`, and how many parts it covers. A window is whole parts, or one
+    /// fixed piece of a part that is too large for the bitmap.
     fn window_at(&self, part: usize, place: u64) -> (Range<u64>, usize) {
         let (most, places) = (self.means.memory / 4 * 8, &self.parts[part].places);
         if places.end - places.start > most {
@@ -201,21 +204,22 @@ impl Dedup {
     }
 }
 
-/// The work on one window.
+/// The state of the rounds that fill one window's bitmap.
 struct Walk<'a, 'p> {
-    /// From the window's first.
+    /// The window's first part, and all newer ones.
     parts: &'a [Part],
     marks: &'a SupersededBitmap,
     tallies: Vec<GarbageStats>,
-    /// Each key's note is its tombstone's offset, if its latest message is one.
+    /// Maps a key to its tombstone's offset if its latest message is one, and otherwise to no
+    /// bytes.
     map: KeyMap,
     cores: Cores,
     pace: ThrottleFn<'p>,
 }
 
 impl Walk<'_, '_> {
-    /// Walks from place `below` back to the window's start, marking what the map supersedes. If it
-    /// is to `LEARN` new keys, it stops when the map is full, and returns where to go on from.
+    /// Scans from `below` back to the window's start, and marks each message whose key is in the
+    /// map. With `INSERT` it also adds new keys, and when the map is full returns where to resume.
     fn backward<const LEARN: bool>(&mut self, below: u64) -> Result<Option<u64>> {
         let plan = Backward::new(self.parts, self.marks, below);
         if self.cores == Cores::One
@@ -247,7 +251,7 @@ impl Walk<'_, '_> {
         Ok(None)
     }
 
-    /// Returns the place after the first message that the map had no room for.
+    /// If the map fills up, returns the sequence number after the message that did not fit.
     fn see<const LEARN: bool>(&mut self, group: &KeyGroup) -> Result<Option<u64>> {
         (self.pace)(group.bytes)?;
         let removable_below = self.parts[group.part].removable_below;

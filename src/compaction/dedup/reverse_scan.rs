@@ -1,5 +1,8 @@
-//! Reads the keys of a survey's messages from newest to oldest, checked and hashed, a group at a
-//! time. Another thread can do that ahead of the one that looks them up.
+//! Reads keys from newest to oldest, verified and hashed, one group at a time. A second thread can
+//! do this ahead of the thread that looks the keys up.
+//!
+//! Batches can only be found going forward. So the scan lists the batch headers of one *stride* of
+//! the offset index, reads those batches in reverse, and then moves to the stride before it.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,18 +15,18 @@ use crate::error::Result;
 use crate::format::offset_index::OffsetIndexEntry;
 use crate::segment::{BatchPos, Segment, SegmentCursor, VerifiedBatch};
 
-/// A segment's share of the survey.
+/// The messages of one segment that take part in a dedup pass.
 pub(super) struct Part {
     pub segment: Arc<Segment>,
-    /// Its messages' places among all that are surveyed. Later messages are left out.
+    /// Their sequence numbers, which count the messages of all parts from zero.
     pub places: Range<u64>,
-    /// Only its messages below this offset can be removed yet.
+    /// Messages at or above this offset cannot be removed yet.
     pub removable_below: u64,
 }
 
-/// A bit for each place of a window, set once its message is known to be superseded.
+/// One bit for each sequence number of a window, set once that message is known to be superseded.
 ///
-/// One thread sets them. Another may read ahead of it, where this walk has yet to set any.
+/// Only one thread sets bits. The read-ahead thread reads bits that this round has yet to reach.
 #[derive(Default)]
 pub(super) struct SupersededBitmap {
     pub window: Range<u64>,
@@ -40,7 +43,7 @@ impl SupersededBitmap {
         size_of_val(&*self.words) as u64
     }
 
-    /// The word and the bit of a place, if it is in the window.
+    /// The word and the mask of a message's bit, if it is in the window.
     #[inline(always)]
     fn bit(&self, place: u64) -> Option<(&AtomicU64, u64)> {
         let bit = self.window.contains(&place).then(|| place - self.window.start)?;
@@ -58,7 +61,7 @@ impl SupersededBitmap {
             && places.all(|place| self.has(place))
     }
 
-    /// False if the place is outside the window.
+    /// Marks a message, or returns false if it is outside the window.
     #[inline(always)]
     pub(super) fn set(&self, place: u64) -> bool {
         let Some((word, bit)) = self.bit(place) else { return false };
@@ -67,7 +70,7 @@ impl SupersededBitmap {
     }
 }
 
-/// A message with a key, as the survey sees it.
+/// One occurrence of a key. The key's bytes are in its [`KeyGroup`].
 pub(super) struct Sight {
     pub hash: u64,
     pub place: u64,
@@ -83,7 +86,7 @@ pub(super) struct KeyGroup {
     pub part: usize,
     pub sights: Vec<Sight>,
     keys: Vec<u8>,
-    /// How much was read for it.
+    /// The payload bytes that were read, for the throttle.
     pub bytes: u64,
 }
 
@@ -98,26 +101,26 @@ impl KeyGroup {
     }
 }
 
-/// The groups from some place back to the start of the marks' window.
+/// What a scan has to read: the messages from some sequence number back to the window's start.
 #[derive(Clone)]
 pub(super) struct Backward<'a> {
     parts: &'a [Part],
     marks: &'a SupersededBitmap,
     tuning: &'a Tuning,
-    /// The places that no stretch has taken yet.
+    /// The sequence numbers that no stride has covered yet.
     left: Range<u64>,
 }
 
-/// The rest of a walk.
+/// A scan in progress.
 pub(super) struct Groups<'a> {
     plan: Backward<'a>,
-    /// The part that is being read, and where its remaining stretches start.
+    /// The part that is being read, and the starts of its remaining strides.
     part: usize,
     starts: Vec<OffsetIndexEntry>,
-    /// The places of the stretch that is being read, and its remaining batches.
+    /// The sequence numbers of the current stride, and its remaining batches.
     stretch: Range<u64>,
     batches: Option<(SegmentCursor<'a>, Vec<BatchPos>)>,
-    /// The bytes of the last group's keys, as a guess at the next one's.
+    /// The size of the last group's keys, used as the capacity for the next group's.
     key_bytes: usize,
 }
 
@@ -135,8 +138,10 @@ impl<'a> Backward<'a> {
         Groups { plan: self, part: 0, starts: vec![], stretch: 0..0, batches: None, key_bytes: 0 }
     }
 
-    /// The same groups, in lots, from a thread that ends when they are dropped. `None` if it
-    /// cannot be started. Lots end early if it panics, which the scope then does too.
+    /// Scans in a new thread, which ends when the iterator is dropped. `None` if it cannot be
+    /// started. If the thread panics, the iterator ends early and the scope panics too.
+    ///
+    /// Waking a thread costs about as much as a group does, so groups are sent in chunks.
     pub(super) fn ahead(
         self,
         scope: &'a Scope<'a, '_>,
@@ -195,7 +200,7 @@ impl Groups<'_> {
         }
     }
 
-    /// Finds the batches from the last landmark that starts a stretch to the end of what is left.
+    /// Lists the batches of the newest stride that has not been read.
     fn begin_stretch(&mut self) -> Result<()> {
         let Backward { parts, marks, tuning, left } = &mut self.plan;
         if self.starts.is_empty() {
@@ -230,7 +235,7 @@ impl Groups<'_> {
         Ok(())
     }
 
-    /// The batches are given newest first.
+    /// Collects the keys of `batches`, which are given newest first.
     fn group(&self, batches: &[VerifiedBatch<'_>], count: u64, bytes: u64) -> Result<KeyGroup> {
         let (part, marks) = (&self.plan.parts[self.part], self.plan.marks);
         let hasher = part.segment.dir().env.hasher;
