@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use event_listener::{EventListener, Listener};
 
 /// Readings are capped at this time, which is past the year 10,000.
-const LATEST: i64 = 1 << 48;
+const MAX_READING_MS: i64 = 1 << 48;
 
 /// The wall clock and the machine's monotonic timer at one moment, in milliseconds.
 #[derive(Clone, Copy, Debug, Default)]
@@ -21,7 +21,7 @@ pub(crate) struct ClockReading {
 impl ClockReading {
     #[inline]
     pub(crate) fn new(wall: i64, timer: i64) -> Self {
-        Self { wall: wall.clamp(0, LATEST), monotonic: timer.clamp(0, LATEST) }
+        Self { wall: wall.clamp(0, MAX_READING_MS), monotonic: timer.clamp(0, MAX_READING_MS) }
     }
 }
 

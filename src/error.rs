@@ -108,10 +108,10 @@ pub struct Conflict {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone)]
-pub struct Error(Box<Inner>);
+pub struct Error(Box<ErrorInner>);
 
 #[derive(Clone)]
-struct Inner {
+struct ErrorInner {
     kind: ErrorKind,
     text: String,
     outcome: Outcome,
@@ -162,7 +162,7 @@ impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
         let (text, outcome) = (text.into(), Outcome::NotWritten);
-        Self(Box::new(Inner { kind, text, outcome, detail: ErrorDetail::None }))
+        Self(Box::new(ErrorInner { kind, text, outcome, detail: ErrorDetail::None }))
     }
 
     #[cold]
@@ -199,8 +199,8 @@ impl Error {
     }
 
     /// Prefixes the text with where the error happened.
-    pub(crate) fn context(mut self, place: impl fmt::Display) -> Self {
-        self.0.text = format!("{place}: {}", self.0.text);
+    pub(crate) fn context(mut self, location: impl fmt::Display) -> Self {
+        self.0.text = format!("{location}: {}", self.0.text);
         self
     }
 

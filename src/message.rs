@@ -9,8 +9,8 @@ use crate::config::{TopicConfig, millis};
 use crate::error::{Error, Result, check_limit};
 use crate::format::record::{Deadline, Header, Headers, Record, RecordFields, RecordLayout};
 
-const MAX_KEY: usize = 64 << 10;
-const MAX_TAG: usize = 255;
+const MAX_KEY_BYTES: usize = 64 << 10;
+const MAX_TAG_BYTES: usize = 255;
 const MAX_HEADERS: usize = 1024;
 
 /// What must be true of a key for a write to happen.
@@ -121,21 +121,21 @@ impl<'a> NewMessage<'a> {
     pub(crate) fn validate(&self, config: &TopicConfig) -> Result<u64> {
         if let (Some(key), Some(value), None, []) = (self.key, self.value, self.tag, self.headers) {
             let size = (key.len() + value.len()) as u64;
-            if key.len() <= MAX_KEY && size <= config.max_message_bytes {
+            if key.len() <= MAX_KEY_BYTES && size <= config.max_message_bytes {
                 return Ok(size);
             }
         }
-        self.check_in_full(config)
+        self.validate_slow(config)
     }
 
-    fn check_in_full(&self, config: &TopicConfig) -> Result<u64> {
+    fn validate_slow(&self, config: &TopicConfig) -> Result<u64> {
         let len = |bytes: Option<&[u8]>| bytes.map_or(0, <[u8]>::len) as u64;
         let (key, tag) = (len(self.key), len(self.tag.map(str::as_bytes)));
         let headers =
             self.headers.iter().map(|header| header.name.len() as u64 + len(header.value));
         let size = key + len(self.value) + tag + headers.sum::<u64>();
-        check_limit("a key's length in bytes", key, MAX_KEY as u64)?;
-        check_limit("a tag's length in bytes", tag, MAX_TAG as u64)?;
+        check_limit("a key's length in bytes", key, MAX_KEY_BYTES as u64)?;
+        check_limit("a tag's length in bytes", tag, MAX_TAG_BYTES as u64)?;
         check_limit("the number of headers", self.headers.len() as u64, MAX_HEADERS as u64)?;
         check_limit("a message's size (max.message.bytes)", size, config.max_message_bytes)?;
         if self.key.is_none() && config.cleanup_policy.compacts() {

@@ -1,20 +1,20 @@
 //! Settings, as typed fields that can also be set by their Kafka-style names.
 //!
 //! The [`settings!`] macro declares the structs in [`store`] and [`topic`]. [`value`] and [`units`]
-//! parse and print values, and [`source`] records who chose each. [`tuning`] holds the engine's
+//! parse and print values. [`tuning`] holds the engine's
 //! internal constants, which are not settings.
 
-mod origin;
 mod properties;
+
 mod store;
 mod topic;
 mod tuning;
 mod units;
 mod value;
 
-pub(crate) use origin::SettingSource;
 pub use properties::Properties;
 pub(crate) use properties::check_properties;
+
 pub use store::{GroupNames, StoreConfig};
 pub use topic::{CleanupPolicy, Compression, Durability, Routing, TopicConfig, TopicId};
 pub(crate) use topic::{MAX_OPEN_QUEUES, millis};
@@ -23,17 +23,28 @@ pub use units::{parse_duration, parse_size};
 
 use crate::error::Result;
 
+/// Why a setting has its value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum SettingSource {
+    /// The library's default.
+    Default,
+    /// A default that the host supplied.
+    Inherited,
+    /// It was set explicitly, even if to the default.
+    Set,
+}
+
 /// Access by name to a struct of settings, for storing and loading it.
 pub(crate) trait Settings {
     /// Each named setting, with its value and where that came from.
     fn entries(&self) -> Vec<(&'static str, String, SettingSource)>;
 
     /// Sets a setting from one of the [`entries`](Self::entries).
-    fn restore(&mut self, name: &str, value: &str, origin: SettingSource) -> Result<()>;
+    fn restore(&mut self, name: &str, value: &str, source: SettingSource) -> Result<()>;
 }
 
 /// Trims a name, and strips the plus sign with which RocketMQ marks an attribute that is being set.
-fn bare(name: &str) -> &str {
+fn trim_name(name: &str) -> &str {
     name.trim().trim_start_matches('+')
 }
 
@@ -45,7 +56,7 @@ macro_rules! settings {
             $($(#[$doc:meta])* $field:ident: $type:ty = $default:expr $(, $name:literal as $form:ty)?;)*
         }
     ) => {
-        use $crate::config::origin::{SettingSource, SettingSources};
+        use $crate::config::SettingSource;
 
         $(#[$meta])*
         ///
@@ -54,7 +65,7 @@ macro_rules! settings {
         #[non_exhaustive]
         pub struct $config {
             $($(#[$doc])* $(#[doc = concat!("\n\nNamed `", $name, "`.")])? pub $field: $type,)*
-            pub(crate) origins: SettingSources,
+            pub(crate) sources: SettingSources,
         }
 
         #[allow(non_camel_case_types)]
@@ -62,11 +73,12 @@ macro_rules! settings {
             $($field,)*
         }
 
-        const _: () = assert!([$(Field::$field,)*].len() <= SettingSources::CAPACITY);
+        /// The source of each setting, indexed by `Field`.
+        type SettingSources = [SettingSource; [$(Field::$field,)*].len()];
 
         impl Default for $config {
             fn default() -> Self {
-                Self { $($field: $default,)* origins: SettingSources::default() }
+                Self { $($field: $default,)* sources: std::array::from_fn(|_| SettingSource::Default) }
             }
         }
 
@@ -84,7 +96,7 @@ macro_rules! settings {
                 #[must_use]
                 pub fn $field(mut self, value: $type) -> Self {
                     self.$field = value;
-                    self.origins.put(Field::$field as usize, SettingSource::Set);
+                    self.sources[Field::$field as usize] = SettingSource::Set;
                     self
                 }
             )*
@@ -97,10 +109,10 @@ macro_rules! settings {
 
             /// Gives a setting its default again, and forgets that it was set.
             pub fn unset(&mut self, name: &str) -> $crate::Result<()> {
-                match $crate::config::bare(name) {
+                match $crate::config::trim_name(name) {
                     $($($name => {
                         self.$field = Self::default().$field;
-                        self.origins.put(Field::$field as usize, SettingSource::Default);
+                        self.sources[Field::$field as usize] = SettingSource::Default;
                     })?)*
                     _ => return Err($crate::config::value::unknown_name(name, Self::NAMES)),
                 }
@@ -110,8 +122,8 @@ macro_rules! settings {
             /// Whether somebody chose this setting's value: with [`set`](Self::set) or a builder
             /// method, even to the default, or by assigning its field another value.
             pub fn is_set(&self, name: &str) -> bool {
-                match $crate::config::bare(name) {
-                    $($($name => self.origins().get(Field::$field as usize) == SettingSource::Set,)?)*
+                match $crate::config::trim_name(name) {
+                    $($($name => self.sources()[Field::$field as usize] == SettingSource::Set,)?)*
                     _ => false,
                 }
             }
@@ -120,12 +132,12 @@ macro_rules! settings {
             /// default here. They do not count as set. This is for a host with its own defaults.
             #[must_use]
             pub fn with_defaults(mut self, defaults: Self) -> Self {
-                let (own, offered) = (self.origins(), defaults.origins());
+                let (own, offered) = (self.sources(), defaults.sources());
                 $(
                     let index = Field::$field as usize;
-                    if (own.get(index), offered.get(index)) == (SettingSource::Default, SettingSource::Set) {
+                    if (own[index], offered[index]) == (SettingSource::Default, SettingSource::Set) {
                         self.$field = defaults.$field;
-                        self.origins.put(index, SettingSource::Inherited);
+                        self.sources[index] = SettingSource::Inherited;
                     }
                 )*
                 self
@@ -143,13 +155,13 @@ macro_rules! settings {
                 self,
                 change: impl FnOnce(&mut Self) -> $crate::Result<(), E>,
             ) -> $crate::Result<Self, E> {
-                let mut next = Self { origins: self.origins(), ..self };
+                let mut next = Self { sources: self.sources(), ..self };
                 change(&mut next)?;
                 $(
                     let index = Field::$field as usize;
-                    let origins = [self.origins.get(index), next.origins.get(index)];
-                    if origins == [SettingSource::Inherited; 2] && next.$field != self.$field {
-                        next.origins.put(index, SettingSource::Set);
+                    let sources = [self.sources[index], next.sources[index]];
+                    if sources == [SettingSource::Inherited; 2] && next.$field != self.$field {
+                        next.sources[index] = SettingSource::Set;
                     }
                 )*
                 Ok(next)
@@ -157,32 +169,32 @@ macro_rules! settings {
 
             /// The source of each setting. Assigning a field records nothing, so a value that
             /// differs from the default counts as set.
-            fn origins(&self) -> SettingSources {
-                let (mut origins, defaults) = (self.origins, Self::default());
+            fn sources(&self) -> SettingSources {
+                let (mut sources, defaults) = (self.sources, Self::default());
                 $(
                     let index = Field::$field as usize;
-                    if origins.get(index) == SettingSource::Default && self.$field != defaults.$field {
-                        origins.put(index, SettingSource::Set);
+                    if sources[index] == SettingSource::Default && self.$field != defaults.$field {
+                        sources[index] = SettingSource::Set;
                     }
                 )*
-                origins
+                sources
             }
         }
 
         impl $crate::config::Settings for $config {
             fn entries(&self) -> Vec<(&'static str, String, SettingSource)> {
-                use $crate::config::value::Form;
-                let origins = self.origins();
-                vec![$($(($name, <$form>::show(&self.$field), origins.get(Field::$field as usize)),)?)*]
+                use $crate::config::value::ValueFormat;
+                let sources = self.sources();
+                vec![$($(($name, <$form>::format(&self.$field), sources[Field::$field as usize]),)?)*]
             }
 
-            fn restore(&mut self, name: &str, value: &str, origin: SettingSource) -> $crate::Result<()> {
-                use $crate::config::value::{Form, bad_value, unknown_name};
-                match $crate::config::bare(name) {
+            fn restore(&mut self, name: &str, value: &str, source: SettingSource) -> $crate::Result<()> {
+                use $crate::config::value::{ValueFormat, bad_value, unknown_name};
+                match $crate::config::trim_name(name) {
                     $($($name => {
                         self.$field = <$form>::parse(value.trim())
                             .ok_or_else(|| bad_value($name, value, &<$form>::expected()))?;
-                        self.origins.put(Field::$field as usize, origin);
+                        self.sources[Field::$field as usize] = source;
                     })?)*
                     _ => return Err(unknown_name(name, Self::NAMES)),
                 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::value::{OneOf, OrNone, Size, Time, Word, within};
+use super::value::{Keyword, Millis, OneOf, OrNone, Size, within};
 use super::{CleanupPolicy, MAX_OPEN_QUEUES, settings};
 use crate::error::Result;
 
@@ -16,7 +16,7 @@ pub enum GroupNames {
     Any,
 }
 
-impl Word for GroupNames {
+impl Keyword for GroupNames {
     const WORDS: &[(&str, Self)] = &[("strict", Self::Strict), ("any", Self::Any)];
 }
 
@@ -50,9 +50,9 @@ settings! {
         /// The most groups that may be created automatically.
         group_auto_create_max: u32 = 1000, "group.auto.create.max" as u32;
         /// How long an empty group's offsets are kept.
-        group_offsets_retention: Duration = Duration::from_secs(7 * 24 * 60 * 60), "group.offsets.retention.ms" as Time;
+        group_offsets_retention: Duration = Duration::from_secs(7 * 24 * 60 * 60), "group.offsets.retention.ms" as Millis;
         /// How long a member that has vanished keeps its assignment.
-        group_grace: Duration = Duration::from_secs(60), "group.grace.ms" as Time;
+        group_grace: Duration = Duration::from_secs(60), "group.grace.ms" as Millis;
         /// Which names a new group may have. It is checked only when a group is made.
         group_names: GroupNames = GroupNames::Strict, "group.names" as OneOf<GroupNames>;
         /// Whether the server creates a missing topic when a client asks for it.
@@ -62,7 +62,7 @@ settings! {
         /// The cleanup policy of a topic that a client of the server creates without giving one.
         log_cleanup_policy: CleanupPolicy = CleanupPolicy::Delete, "log.cleanup.policy" as OneOf<CleanupPolicy>;
         /// The retention of a topic that a client of the server creates without giving a policy.
-        log_retention: Option<Duration> = None, "log.retention.ms" as OrNone<Time>;
+        log_retention: Option<Duration> = None, "log.retention.ms" as OrNone<Millis>;
     }
 }
 
@@ -71,11 +71,8 @@ impl StoreConfig {
     pub fn validate(&self) -> Result<()> {
         within("compaction.memory.bytes", self.compaction_memory_bytes, 64 << 10..=u64::MAX)?;
         within("compaction.threads", self.compaction_threads, 0..=256)?;
-        within(
-            "compaction.bytes.per.second",
-            self.compaction_bytes_per_second.unwrap_or(1),
-            1..=u64::MAX,
-        )?;
+        let rate = self.compaction_bytes_per_second.unwrap_or(1);
+        within("compaction.bytes.per.second", rate, 1..=u64::MAX)?;
         within("num.partitions", self.num_partitions, 1..=MAX_OPEN_QUEUES)?;
         within("unsynced.max.bytes", self.unsynced_max_bytes, 1..=u64::MAX)
     }

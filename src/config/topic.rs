@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use super::settings;
-use super::value::{OneOf, OrNone, Size, Time, Word, within};
+use super::value::{Keyword, Millis, OneOf, OrNone, Size, within};
 use crate::error::{Error, ErrorKind, Result};
 
 pub(crate) const MAX_OPEN_QUEUES: u32 = 65_536;
@@ -47,13 +47,13 @@ impl CleanupPolicy {
     }
 }
 
-impl Word for CleanupPolicy {
+impl Keyword for CleanupPolicy {
     const WORDS: &[(&str, Self)] = &[
         ("compact", Self::Compact),
         ("delete", Self::Delete),
         ("compact,delete", Self::CompactAndDelete),
     ];
-    const ALSO: &[(&str, Self)] =
+    const ALIASES: &[(&str, Self)] =
         &[("compaction", Self::Compact), ("delete,compact", Self::CompactAndDelete)];
 }
 
@@ -67,7 +67,7 @@ pub enum Routing {
     Manual,
 }
 
-impl Word for Routing {
+impl Keyword for Routing {
     const WORDS: &[(&str, Self)] = &[("key", Self::Key), ("manual", Self::Manual)];
 }
 
@@ -85,7 +85,7 @@ pub enum Durability {
     Buffered,
 }
 
-impl Word for Durability {
+impl Keyword for Durability {
     const WORDS: &[(&str, Self)] =
         &[("sync", Self::Sync), ("interval", Self::Interval), ("buffered", Self::Buffered)];
 }
@@ -103,10 +103,10 @@ pub enum Compression {
     Zstd,
 }
 
-impl Word for Compression {
+impl Keyword for Compression {
     const WORDS: &[(&str, Self)] =
         &[("none", Self::None), ("lz4", Self::Lz4), ("zstd", Self::Zstd)];
-    const ALSO: &[(&str, Self)] = &[("uncompressed", Self::None)];
+    const ALIASES: &[(&str, Self)] = &[("uncompressed", Self::None)];
 }
 
 settings! {
@@ -133,21 +133,21 @@ settings! {
         /// When an append is acknowledged.
         durability: Durability = Durability::Sync, "durability" as OneOf<Durability>;
         /// How soon an append is synced under [`Durability::Interval`].
-        flush_interval: Duration = Duration::from_secs(1), "flush.ms" as Time;
+        flush_interval: Duration = Duration::from_secs(1), "flush.ms" as Millis;
         /// The size at which a segment rolls, from 1 KiB to 2 GiB.
         segment_bytes: u64 = 64 << 20, "segment.bytes" as Size;
         /// The age at which a segment rolls.
-        segment_age: Duration = 7 * DAY, "segment.ms" as Time;
+        segment_age: Duration = 7 * DAY, "segment.ms" as Millis;
         /// The share of garbage at which background compaction starts.
         min_cleanable_dirty_ratio: f64 = 0.5, "min.cleanable.dirty.ratio" as f64;
         /// Compaction never removes a message younger than this.
-        min_compaction_lag: Duration = Duration::ZERO, "min.compaction.lag.ms" as Time;
+        min_compaction_lag: Duration = Duration::ZERO, "min.compaction.lag.ms" as Millis;
         /// A value is gone from every file within this time of being replaced or deleted.
-        max_compaction_lag: Option<Duration> = None, "max.compaction.lag.ms" as OrNone<Time>;
+        max_compaction_lag: Option<Duration> = None, "max.compaction.lag.ms" as OrNone<Millis>;
         /// How long a tombstone stays readable.
-        delete_retention: Duration = DAY, "delete.retention.ms" as Time;
+        delete_retention: Duration = DAY, "delete.retention.ms" as Millis;
         /// The age at which messages are dropped, where the policy has `delete`.
-        retention: Option<Duration> = Some(7 * DAY), "retention.ms" as OrNone<Time>;
+        retention: Option<Duration> = Some(7 * DAY), "retention.ms" as OrNone<Millis>;
         /// The size that a queue is cut back to, by whole segments, where the policy has `delete`.
         retention_bytes: Option<u64> = None, "retention.bytes" as OrNone<Size>;
         /// The most that a message's key, value, tag and headers may hold, up to 64 MiB.
@@ -155,7 +155,7 @@ settings! {
         /// How new and rewritten batches are compressed.
         compression: Compression = Compression::None, "compression.type" as OneOf<Compression>;
         /// How long a queue remembers an idempotent producer that has stopped.
-        producer_id_expiration: Duration = DAY, "producer.id.expiration.ms" as Time;
+        producer_id_expiration: Duration = DAY, "producer.id.expiration.ms" as Millis;
         /// The most idempotent producers that a queue remembers. The longest idle go first.
         producer_id_max: u32 = 10_000, "producer.id.max" as u32;
     }
@@ -164,8 +164,8 @@ settings! {
 impl TopicConfig {
     /// Checks each setting's range, as creating or altering a topic does.
     pub fn validate(&self) -> Result<()> {
-        let fewest = u32::from(self.routing == Routing::Key);
-        within("the number of queues", self.queues, fewest..=MAX_OPEN_QUEUES)?;
+        let min_queues = u32::from(self.routing == Routing::Key);
+        within("the number of queues", self.queues, min_queues..=MAX_OPEN_QUEUES)?;
         within("flush.ms", millis(self.flush_interval), 1..=u64::MAX)?;
         within("segment.bytes", self.segment_bytes, 1 << 10..=2 << 30)?;
         within("segment.ms", millis(self.segment_age), 1..=u64::MAX)?;
@@ -173,10 +173,10 @@ impl TopicConfig {
         within("max.message.bytes", self.max_message_bytes, 1..=64 << 20)?;
         within("producer.id.expiration.ms", millis(self.producer_id_expiration), 1..=u64::MAX)?;
         within("producer.id.max", self.producer_id_max, 1..=u32::MAX)?;
-        let least = millis(self.min_compaction_lag);
-        if let Some(most) = self.max_compaction_lag.map(millis).filter(|most| *most <= least) {
+        let min = millis(self.min_compaction_lag);
+        if let Some(max) = self.max_compaction_lag.map(millis).filter(|max| *max <= min) {
             return Err(Error::invalid(format!(
-                "max.compaction.lag.ms ({most}) must exceed min.compaction.lag.ms ({least})"
+                "max.compaction.lag.ms ({max}) must exceed min.compaction.lag.ms ({min})"
             )));
         }
         if self.compression == Compression::Zstd && !cfg!(feature = "zstd") {

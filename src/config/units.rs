@@ -57,8 +57,8 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
 
 fn size(text: &str) -> Option<u64> {
     text.parse().ok().or_else(|| {
-        let (term, rest) = Term::split(text, &SIZES)?;
-        rest.is_empty().then_some(term.amount)
+        let (quantity, rest) = Quantity::split(text, &SIZES)?;
+        rest.is_empty().then_some(quantity.amount)
     })
 }
 
@@ -68,21 +68,22 @@ fn millis(mut text: &str) -> Option<u64> {
     }
     let (mut total, mut units) = (0u64, &TIMES[..]);
     loop {
-        let (term, rest) = Term::split(text, units).filter(|(term, _)| term.is_exact)?;
+        let (quantity, rest) =
+            Quantity::split(text, units).filter(|(quantity, _)| quantity.is_exact)?;
         // Other programs use a capital M for months. Taking it for minutes would drop data early.
         if text.strip_suffix(rest)?.ends_with('M') {
             return None;
         }
-        total = total.checked_add(term.amount)?;
+        total = total.checked_add(quantity.amount)?;
         if rest.is_empty() {
             return Some(total);
         }
-        (text, units) = (rest.trim_start_matches([',', ' ']), &units[term.unit + 1..]);
+        (text, units) = (rest.trim_start_matches([',', ' ']), &units[quantity.unit + 1..]);
     }
 }
 
 /// A number and its unit.
-struct Term {
+struct Quantity {
     /// In the smallest unit, rounded down.
     amount: u64,
     is_exact: bool,
@@ -90,7 +91,7 @@ struct Term {
     unit: usize,
 }
 
-impl Term {
+impl Quantity {
     /// The term at the start of `text`, and what follows it.
     fn split<'a>(text: &'a str, units: &[Unit]) -> Option<(Self, &'a str)> {
         let (number, rest) = split_while(text, |c| c.is_ascii_digit() || c == '.');

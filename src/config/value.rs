@@ -1,5 +1,6 @@
 //! Settings' values as text.
 
+use std::convert::identity;
 use std::fmt::Display;
 use std::marker::PhantomData;
 use std::ops::RangeInclusive;
@@ -9,10 +10,10 @@ use super::units;
 use crate::error::{Error, Result};
 
 /// How one type of value is parsed from text and printed.
-pub(super) trait Form {
+pub(super) trait ValueFormat {
     type Value;
     fn parse(text: &str) -> Option<Self::Value>;
-    fn show(value: &Self::Value) -> String;
+    fn format(value: &Self::Value) -> String;
     fn expected() -> String;
 }
 
@@ -36,46 +37,10 @@ pub(super) fn within<T: PartialOrd + Display>(
     Err(Error::invalid(format!("{name} cannot be {value}: it takes {low} to {high}")))
 }
 
-pub(super) struct Size;
-
-impl Form for Size {
-    type Value = u64;
-
-    fn parse(text: &str) -> Option<u64> {
-        units::parse_size(text).ok()
-    }
-
-    fn show(value: &u64) -> String {
-        value.to_string()
-    }
-
-    fn expected() -> String {
-        units::EXPECTED_SIZE.into()
-    }
-}
-
-pub(super) struct Time;
-
-impl Form for Time {
-    type Value = Duration;
-
-    fn parse(text: &str) -> Option<Duration> {
-        units::parse_duration(text).ok()
-    }
-
-    fn show(value: &Duration) -> String {
-        super::millis(*value).to_string()
-    }
-
-    fn expected() -> String {
-        units::EXPECTED_TIME.into()
-    }
-}
-
 /// A limit that can be lifted, with `none` or with Kafka's `-1`.
 pub(super) struct OrNone<F>(PhantomData<F>);
 
-impl<F: Form> Form for OrNone<F> {
+impl<F: ValueFormat> ValueFormat for OrNone<F> {
     type Value = Option<F::Value>;
 
     fn parse(text: &str) -> Option<Self::Value> {
@@ -86,8 +51,8 @@ impl<F: Form> Form for OrNone<F> {
         }
     }
 
-    fn show(value: &Self::Value) -> String {
-        value.as_ref().map_or_else(|| "none".into(), F::show)
+    fn format(value: &Self::Value) -> String {
+        value.as_ref().map_or_else(|| "none".into(), F::format)
     }
 
     fn expected() -> String {
@@ -95,47 +60,55 @@ impl<F: Form> Form for OrNone<F> {
     }
 }
 
-macro_rules! plain {
-    ($($type:ty => $expected:literal),*) => {$(
-        impl Form for $type {
-            type Value = Self;
+/// Implements [`ValueFormat`] from a parser, a conversion to something printable, and a description.
+macro_rules! value_format {
+    ($format:ty => $value:ty, $parse:expr, $printable:expr, $expected:expr) => {
+        impl ValueFormat for $format {
+            type Value = $value;
 
-            fn parse(text: &str) -> Option<Self> {
-                text.to_ascii_lowercase().parse().ok()
+            fn parse(text: &str) -> Option<$value> {
+                $parse(text).ok()
             }
 
-            fn show(value: &Self) -> String {
-                value.to_string()
+            fn format(value: &$value) -> String {
+                $printable(*value).to_string()
             }
 
             fn expected() -> String {
                 $expected.into()
             }
         }
-    )*};
+    };
 }
 
-plain!(u32 => "a whole number", f64 => "a number from 0 to 1", bool => "true or false");
+pub(super) struct Size;
+pub(super) struct Millis;
+
+value_format!(Size => u64, units::parse_size, identity, units::EXPECTED_SIZE);
+value_format!(Millis => Duration, units::parse_duration, super::millis, units::EXPECTED_TIME);
+value_format!(u32 => u32, str::parse, identity, "a whole number");
+value_format!(f64 => f64, str::parse, identity, "a number from 0 to 1");
+value_format!(bool => bool, |it: &str| it.to_ascii_lowercase().parse(), identity, "true or false");
 
 /// A value that is one of a few words.
-pub(super) trait Word: Copy + PartialEq + 'static {
+pub(super) trait Keyword: Copy + PartialEq + 'static {
     const WORDS: &[(&str, Self)];
     /// Other spellings that are understood but never shown.
-    const ALSO: &[(&str, Self)] = &[];
+    const ALIASES: &[(&str, Self)] = &[];
 }
 
 pub(super) struct OneOf<W>(PhantomData<W>);
 
-impl<W: Word> Form for OneOf<W> {
+impl<W: Keyword> ValueFormat for OneOf<W> {
     type Value = W;
 
     fn parse(text: &str) -> Option<W> {
         let text = text.replace(' ', "");
-        let mut words = W::WORDS.iter().chain(W::ALSO);
+        let mut words = W::WORDS.iter().chain(W::ALIASES);
         words.find(|(word, _)| word.eq_ignore_ascii_case(&text)).map(|(_, value)| *value)
     }
 
-    fn show(value: &W) -> String {
+    fn format(value: &W) -> String {
         W::WORDS.iter().filter(|(_, meaning)| meaning == value).map(|(word, _)| *word).collect()
     }
 

@@ -17,9 +17,9 @@ type FileId = (u64, u64);
 static CLAIMS: Mutex<BTreeMap<FileId, usize>> = Mutex::new(BTreeMap::new());
 
 /// Marks a file as mapped until it is dropped.
-pub(super) struct Claim(FileId);
+pub(super) struct MapClaim(FileId);
 
-impl Claim {
+impl MapClaim {
     pub(super) fn new(file: &File) -> io::Result<Self> {
         let id = identify(file)?;
         *CLAIMS.lock().entry(id).or_default() += 1;
@@ -30,7 +30,7 @@ impl Claim {
     }
 }
 
-impl Drop for Claim {
+impl Drop for MapClaim {
     fn drop(&mut self) {
         let mut claims = CLAIMS.lock();
         match claims.get_mut(&self.0) {

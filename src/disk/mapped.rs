@@ -10,14 +10,14 @@ use std::sync::Arc;
 use bytes::Bytes;
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::claim::Claim;
+use super::claim::MapClaim;
 use super::{Mapping, WritableMapping, system};
 
 /// The mapping is raw because a slice over all of it would cover bytes that are still to be
 /// written, or that lie past the file's end.
-struct Map {
+struct RealMapping {
     raw: MmapRaw,
-    _claim: Option<Claim>,
+    _claim: Option<MapClaim>,
 }
 
 fn options(len: u64) -> io::Result<MmapOptions> {
@@ -30,35 +30,35 @@ fn options(len: u64) -> io::Result<MmapOptions> {
 pub(super) fn for_reading(
     file: &fs::File,
     len: u64,
-    claim: Option<Claim>,
+    claim: Option<MapClaim>,
 ) -> io::Result<Arc<dyn Mapping>> {
     if system::mapped_reads_need_space(file) {
         return Ok(Arc::new(Unmapped(file.try_clone()?)));
     }
-    Ok(Arc::new(Map { raw: options(len)?.map_raw_read_only(file)?, _claim: claim }))
+    Ok(Arc::new(RealMapping { raw: options(len)?.map_raw_read_only(file)?, _claim: claim }))
 }
 
 pub(super) fn for_writing(file: &fs::File, len: u64) -> io::Result<Box<dyn WritableMapping>> {
-    Ok(Box::new(Map { raw: options(len)?.map_raw(file)?, _claim: None }))
+    Ok(Box::new(RealMapping { raw: options(len)?.map_raw(file)?, _claim: None }))
 }
 
 /// Loads a range into the page cache. It touches no byte itself, so a file that has been truncated
 /// meanwhile raises no signal.
 #[cfg(target_os = "linux")]
-pub(super) fn preload(file: &fs::File, range: Range<u64>) -> io::Result<()> {
+pub(super) fn prefault(file: &fs::File, range: Range<u64>) -> io::Result<()> {
     let start = range.start / super::HUGE_PAGE_BYTES * super::HUGE_PAGE_BYTES;
     let map = options(range.end.saturating_sub(start))?.offset(start).map_raw_read_only(file)?;
     map.advise(memmap2::Advice::HugePage)?;
     map.advise(memmap2::Advice::PopulateRead)
 }
 
-impl Mapping for Map {
+impl Mapping for RealMapping {
     fn bytes(self: Arc<Self>, range: Range<u64>, _least: usize) -> io::Result<Bytes> {
         if range.start > range.end || range.end > self.raw.len() as u64 {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         let range = range.start as usize..range.end as usize;
-        Ok(Bytes::from_owner(Span { map: self, range }))
+        Ok(Bytes::from_owner(MappedRange { map: self, range }))
     }
 
     fn is_zero_copy(&self) -> bool {
@@ -70,19 +70,19 @@ impl Mapping for Map {
 struct Unmapped(fs::File);
 
 impl Mapping for Unmapped {
-    fn bytes(self: Arc<Self>, range: Range<u64>, least: usize) -> io::Result<Bytes> {
-        let mut buffer = vec![0; least];
+    fn bytes(self: Arc<Self>, range: Range<u64>, min_len: usize) -> io::Result<Bytes> {
+        let mut buffer = vec![0; min_len];
         system::read_at(&self.0, range.start, &mut buffer).map(|()| buffer.into())
     }
 }
 
 /// A range of a mapping whose bytes no longer change.
-struct Span {
-    map: Arc<Map>,
+struct MappedRange {
+    map: Arc<RealMapping>,
     range: Range<usize>,
 }
 
-impl AsRef<[u8]> for Span {
+impl AsRef<[u8]> for MappedRange {
     fn as_ref(&self) -> &[u8] {
         // SAFETY: the range lies within the mapping, which `self` keeps alive. The engine asks
         // only for bytes that the file holds, and never overwrites them or cuts them off.
@@ -95,14 +95,14 @@ impl AsRef<[u8]> for Span {
     }
 }
 
-impl WritableMapping for Map {
+impl WritableMapping for RealMapping {
     fn write_at(&mut self, at: u64, bytes: &[u8]) {
         assert!(at + bytes.len() as u64 <= self.raw.len() as u64, "a write passes its mapping");
         // SAFETY: the target lies within the mapping, and no reader has been given those bytes,
         // so they overlap no slice, `bytes` included.
         unsafe {
             let target = self.raw.as_mut_ptr().add(at as usize);
-            if bytes.len() >= WORTH_STREAMING {
+            if bytes.len() >= STREAM_MIN_BYTES {
                 return stream(bytes, target);
             }
             std::ptr::copy_nonoverlapping(bytes.as_ptr(), target, bytes.len());
@@ -122,7 +122,7 @@ impl WritableMapping for Map {
     }
 }
 
-const WORTH_STREAMING: usize = 4 << 10;
+const STREAM_MIN_BYTES: usize = 4 << 10;
 
 /// Copies with non-temporal stores. An ordinary store first loads the line that it overwrites.
 ///

@@ -89,10 +89,10 @@ pub(crate) trait Disk: Send + Sync {
     /// Tries to lock the file exclusively, without waiting.
     fn lock(&self, path: &Path) -> io::Result<LockResult>;
     /// Creates a status file, with `len` bytes allocated so that it can be written on a full disk.
-    fn create_status_file(&self, path: &Path, room: usize) -> io::Result<Box<dyn StatusFile>>;
+    fn create_status_file(&self, path: &Path, len: usize) -> io::Result<Box<dyn StatusFile>>;
     /// The content of a status file, unless its writer has dropped it or exited. A read that races
     /// with a write can be torn.
-    fn read_status_file(&self, path: &Path, room: usize) -> Option<Vec<u8>>;
+    fn read_status_file(&self, path: &Path, len: usize) -> Option<Vec<u8>>;
     /// The size of the file system that holds `dir`, if the system tells it.
     fn capacity(&self, dir: &Path) -> Option<Capacity>;
     /// A number that changes whenever the system starts, if it has one.
@@ -157,7 +157,7 @@ pub(crate) trait File: Send + Sync {
 pub(crate) trait Mapping: Send + Sync {
     /// At least `min_len` bytes from `range.start`, and the whole range if that needs no copy. The
     /// caller has checked that the file holds the range, and nobody changes it again.
-    fn bytes(self: Arc<Self>, range: Range<u64>, least: usize) -> io::Result<Bytes>;
+    fn bytes(self: Arc<Self>, range: Range<u64>, min_len: usize) -> io::Result<Bytes>;
     /// Whether [`Mapping::bytes`] never copies, and so always returns the whole range.
     fn is_zero_copy(&self) -> bool {
         false

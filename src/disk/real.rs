@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use super::claim::{self, Claim};
+use super::claim::{self, MapClaim};
 use super::{
     Access, Capacity, DeleteRate, Disk, File, HUGE_PAGE_BYTES, LockResult, Mapping, MountId,
     Sharing, StatusFile, WritableMapping, mapped, mount, private, status_file, system,
@@ -33,11 +33,11 @@ impl Disk for RealDisk {
     }
 
     fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
-        let mut names = fs::read_dir(dir)?
+        let mut link_count = fs::read_dir(dir)?
             .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
             .collect::<io::Result<Vec<_>>>()?;
-        names.sort_unstable();
-        Ok(names)
+        link_count.sort_unstable();
+        Ok(link_count)
     }
 
     fn open(&self, path: &Path, access: Access) -> io::Result<Arc<dyn File>> {
@@ -75,7 +75,7 @@ impl Disk for RealDisk {
                 // The id only improves an error message, so a full disk must not fail the lock.
                 let id = format!("{:<1$}\n", std::process::id(), super::LOCK_LEN - 1);
                 _ = system::write_at(&file, 0, id.as_bytes());
-                Ok(LockResult::Acquired(Box::new(Held(file))))
+                Ok(LockResult::Acquired(Box::new(LockGuard(file))))
             }
             Err(fs::TryLockError::WouldBlock) => {
                 let id = fs::read_to_string(path).ok();
@@ -85,12 +85,12 @@ impl Disk for RealDisk {
         }
     }
 
-    fn create_status_file(&self, path: &Path, room: usize) -> io::Result<Box<dyn StatusFile>> {
-        status_file::post(path, room)
+    fn create_status_file(&self, path: &Path, len: usize) -> io::Result<Box<dyn StatusFile>> {
+        status_file::create(path, len)
     }
 
-    fn read_status_file(&self, path: &Path, room: usize) -> Option<Vec<u8>> {
-        status_file::read(path, room)
+    fn read_status_file(&self, path: &Path, len: usize) -> Option<Vec<u8>> {
+        status_file::read(path, len)
     }
 
     fn capacity(&self, dir: &Path) -> Option<Capacity> {
@@ -98,7 +98,7 @@ impl Disk for RealDisk {
     }
 
     fn boot_id(&self) -> Option<u64> {
-        system::boot()
+        system::boot_id()
     }
 
     fn mount_id(&self, file: &Path) -> Option<MountId> {
@@ -112,9 +112,9 @@ impl Disk for RealDisk {
 
 /// Unlocks explicitly when dropped. A child that is being spawned shares the descriptor for a
 /// moment, so closing it would not be enough.
-struct Held(fs::File);
+struct LockGuard(fs::File);
 
-impl Drop for Held {
+impl Drop for LockGuard {
     fn drop(&mut self) {
         _ = self.0.unlock();
     }
@@ -143,7 +143,7 @@ impl File for RealFile {
         // Links are counted under the lease, so a process that links the file later and then opens
         // it waits, and sees the result of the truncation.
         let holders = system::lease(&self.0);
-        Ok(if system::names(&self.0)? > 1 { Sharing::Linked } else { holders })
+        Ok(if system::link_count(&self.0)? > 1 { Sharing::Linked } else { holders })
     }
 
     fn truncate_unless_shared(&self, len: u64) -> io::Result<bool> {
@@ -154,11 +154,11 @@ impl File for RealFile {
     }
 
     fn allocate(&self, range: Range<u64>) -> io::Result<()> {
-        system::reserve(&self.0, range)
+        system::allocate(&self.0, range)
     }
 
     fn zero_fill(&self, range: Range<u64>) {
-        system::prime(&self.0, range);
+        system::zero_fill(&self.0, range);
     }
 
     fn sync(&self) -> io::Result<()> {
@@ -171,13 +171,13 @@ impl File for RealFile {
 
     #[cfg(target_os = "linux")]
     fn prefault(&self, range: Range<u64>) {
-        _ = mapped::preload(&self.0, range);
+        _ = mapped::prefault(&self.0, range);
     }
 
-    fn truncate_step(&self, wear: DeleteRate) -> bool {
-        let piece = if wear == DeleteRate::Slow { 256 << 10 } else { HUGE_PAGE_BYTES };
+    fn truncate_step(&self, rate: DeleteRate) -> bool {
+        let piece = if rate == DeleteRate::Slow { 256 << 10 } else { HUGE_PAGE_BYTES };
         let left = self.len().unwrap_or(0).saturating_sub(1) / piece * piece;
-        system::is_last_hold(&self.0) && self.0.set_len(left).is_ok() && left != 0
+        system::is_last_reference(&self.0) && self.0.set_len(left).is_ok() && left != 0
     }
 
     fn map(&self, len: u64) -> io::Result<Arc<dyn Mapping>> {
@@ -185,7 +185,7 @@ impl File for RealFile {
     }
 
     fn map_unsynced(&self, len: u64) -> io::Result<Arc<dyn Mapping>> {
-        mapped::for_reading(&self.0, len, Some(Claim::new(&self.0)?))
+        mapped::for_reading(&self.0, len, Some(MapClaim::new(&self.0)?))
     }
 
     fn is_mapped_unsynced(&self) -> io::Result<bool> {
@@ -207,7 +207,7 @@ mod tests {
     const LEN: u64 = 2 * HUGE_PAGE_BYTES + 5;
 
     /// Unlinks a file that `keep` holds on to, truncates it in steps, and returns its length.
-    fn left_beside<T>(keep: impl FnOnce(&Path) -> T) -> (u64, T) {
+    fn len_after_delete<T>(keep: impl FnOnce(&Path) -> T) -> (u64, T) {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("file");
         fs::write(&path, vec![7; LEN as usize]).unwrap();
@@ -218,21 +218,21 @@ mod tests {
     }
 
     #[test]
-    fn a_removed_file_is_never_worn_away_under_a_mapping_a_descriptor_or_another_name() {
+    fn a_removed_file_is_never_truncated_under_a_mapping_a_descriptor_or_another_name() {
         let map = |path: &Path| RealDisk.open(path, Access::Read).unwrap().map(LEN).unwrap();
-        let (left, mapping) = left_beside(map);
+        let (left, mapping) = len_after_delete(map);
         assert_eq!((left, mapping.bytes(0..LEN, 1).unwrap().last()), (LEN, Some(&7)));
         for access in [Access::Read, Access::Write] {
-            assert_eq!(left_beside(|path| RealDisk.open(path, access).unwrap()).0, LEN);
+            assert_eq!(len_after_delete(|path| RealDisk.open(path, access).unwrap()).0, LEN);
         }
         assert_eq!(
-            left_beside(|path| fs::hard_link(path, path.with_extension("2")).unwrap()).0,
+            len_after_delete(|path| fs::hard_link(path, path.with_extension("2")).unwrap()).0,
             LEN
         );
     }
 
     /// Tries to truncate a file that `keep` holds on to, and returns its length.
-    fn left_after_a_cut<T>(keep: impl FnOnce(&Path) -> T) -> u64 {
+    fn len_after_truncate<T>(keep: impl FnOnce(&Path) -> T) -> u64 {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("file");
         fs::write(&path, vec![7; LEN as usize]).unwrap();
@@ -247,8 +247,9 @@ mod tests {
         let can_tell = system::lease(&tempfile::tempfile().unwrap()) == Sharing::Exclusive;
         let open = |path: &Path| RealDisk.open(path, Access::Read).unwrap();
         let link = |path: &Path| fs::hard_link(path, path.with_extension("2")).unwrap();
-        assert_eq!((left_after_a_cut(|_| ()), left_after_a_cut(link)), (5, LEN));
-        let held = (left_after_a_cut(open), left_after_a_cut(|path| open(path).map(LEN).unwrap()));
+        assert_eq!((len_after_truncate(|_| ()), len_after_truncate(link)), (5, LEN));
+        let held =
+            (len_after_truncate(open), len_after_truncate(|path| open(path).map(LEN).unwrap()));
         assert_eq!(held, if can_tell { (LEN, LEN) } else { (5, 5) });
     }
 
@@ -270,8 +271,8 @@ mod tests {
     }
 
     #[test]
-    fn a_removed_file_that_nobody_holds_is_worn_away_where_the_system_can_tell() {
-        let can_tell = system::is_last_hold(&tempfile::tempfile().unwrap());
-        assert_eq!(left_beside(|_| ()).0, if can_tell { 0 } else { LEN });
+    fn a_removed_file_that_nobody_holds_is_freed_in_steps_where_the_system_can_tell() {
+        let can_tell = system::is_last_reference(&tempfile::tempfile().unwrap());
+        assert_eq!(len_after_delete(|_| ()).0, if can_tell { 0 } else { LEN });
     }
 }

@@ -9,38 +9,38 @@ use std::path::{Path, PathBuf};
 
 use super::{StatusFile, private, system};
 
-struct Posted {
+struct RealStatusFile {
     file: File,
     path: PathBuf,
 }
 
-pub(super) fn post(path: &Path, room: usize) -> io::Result<Box<dyn StatusFile>> {
-    let draft = path.with_extension("tmp");
-    _ = fs::remove_file(&draft);
-    let file = private::file_options().write(true).create_new(true).open(&draft)?;
-    let mut posted = Posted { file, path: draft };
-    posted.file.try_lock()?;
-    system::reserve(&posted.file, 0..room as u64)?;
+pub(super) fn create(path: &Path, len: usize) -> io::Result<Box<dyn StatusFile>> {
+    let temporary = path.with_extension("tmp");
+    _ = fs::remove_file(&temporary);
+    let file = private::file_options().write(true).create_new(true).open(&temporary)?;
+    let mut status = RealStatusFile { file, path: temporary };
+    status.file.try_lock()?;
+    system::allocate(&status.file, 0..len as u64)?;
     // Renaming over an existing file would make ext4 write the new file to the device.
     _ = fs::remove_file(path);
-    fs::rename(&posted.path, path)?;
-    posted.path = path.into();
-    Ok(Box::new(posted))
+    fs::rename(&status.path, path)?;
+    status.path = path.into();
+    Ok(Box::new(status))
 }
 
-pub(super) fn read(path: &Path, room: usize) -> Option<Vec<u8>> {
-    let (file, mut bytes) = (File::open(path).ok()?, Vec::with_capacity(room));
+pub(super) fn read(path: &Path, len: usize) -> Option<Vec<u8>> {
+    let (file, mut bytes) = (File::open(path).ok()?, Vec::with_capacity(len));
     let Err(TryLockError::WouldBlock) = file.try_lock_shared() else { return None };
-    file.take(room as u64).read_to_end(&mut bytes).ok().map(|_| bytes)
+    file.take(len as u64).read_to_end(&mut bytes).ok().map(|_| bytes)
 }
 
-impl StatusFile for Posted {
+impl StatusFile for RealStatusFile {
     fn write(&self, bytes: &[u8]) -> io::Result<()> {
         system::write_at(&self.file, 0, bytes)
     }
 }
 
-impl Drop for Posted {
+impl Drop for RealStatusFile {
     fn drop(&mut self) {
         _ = fs::remove_file(&self.path);
     }

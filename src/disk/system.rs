@@ -22,7 +22,7 @@ mod platform {
     pub const TMPFS: u32 = 0x0102_1994;
     const BTRFS: u32 = 0x9123_683E;
 
-    pub fn reserve(file: &File, range: Range<u64>) -> io::Result<()> {
+    pub fn allocate(file: &File, range: Range<u64>) -> io::Result<()> {
         let len = range.end - range.start;
         match rustix::io::retry_on_intr(|| {
             fallocate(file, FallocateFlags::empty(), range.start, len)
@@ -48,7 +48,7 @@ mod platform {
         file.metadata().is_ok_and(|file| file.blocks() * 512 < file.len()) && is_on(file, &[TMPFS])
     }
 
-    pub fn prime(file: &File, range: Range<u64>) {
+    pub fn zero_fill(file: &File, range: Range<u64>) {
         if is_on(file, &[EXT4, XFS]) {
             _ = super::write_zeros(file, range);
         }
@@ -59,9 +59,9 @@ mod platform {
     }
 
     /// Whether the file is unlinked, and has no other descriptor or mapping in any process.
-    pub fn is_last_hold(file: &File) -> bool {
+    pub fn is_last_reference(file: &File) -> bool {
         is_on(file, &[EXT4, XFS])
-            && super::names(file).is_ok_and(|names| names == 0)
+            && super::link_count(file).is_ok_and(|link_count| link_count == 0)
             && lease(file) == Sharing::Exclusive
     }
 
@@ -112,7 +112,7 @@ mod platform {
         unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed()) };
     }
 
-    pub fn boot() -> Option<u64> {
+    pub fn boot_id() -> Option<u64> {
         let id = std::fs::read("/proc/sys/kernel/random/boot_id").ok()?;
         Some(xxhash_rust::xxh3::xxh3_64(&id))
     }
@@ -124,7 +124,7 @@ mod platform {
     use std::io;
     use std::ops::Range;
 
-    pub fn reserve(file: &File, range: Range<u64>) -> io::Result<()> {
+    pub fn allocate(file: &File, range: Range<u64>) -> io::Result<()> {
         super::write_zeros(file, range)
     }
 
@@ -136,9 +136,9 @@ mod platform {
         false
     }
 
-    pub fn prime(_: &File, _: Range<u64>) {}
+    pub fn zero_fill(_: &File, _: Range<u64>) {}
 
-    pub fn is_last_hold(_: &File) -> bool {
+    pub fn is_last_reference(_: &File) -> bool {
         false
     }
 
@@ -150,7 +150,7 @@ mod platform {
 
     pub fn use_batch_scheduling() {}
 
-    pub fn boot() -> Option<u64> {
+    pub fn boot_id() -> Option<u64> {
         None
     }
 }
@@ -179,7 +179,7 @@ mod positioned {
         Some(Capacity { total: bytes(system.f_blocks), free: bytes(system.f_bavail) })
     }
 
-    pub fn names(file: &File) -> io::Result<u64> {
+    pub fn link_count(file: &File) -> io::Result<u64> {
         Ok(file.metadata()?.nlink())
     }
 
@@ -222,7 +222,7 @@ mod positioned {
     }
 
     /// These systems do not report link counts.
-    pub fn names(_: &File) -> io::Result<u64> {
+    pub fn link_count(_: &File) -> io::Result<u64> {
         Ok(1)
     }
 

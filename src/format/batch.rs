@@ -19,8 +19,8 @@ use std::sync::LazyLock;
 use bytes::Bytes;
 
 use super::record::{self, Record};
-use super::wire::{Put, Reader, require};
-use super::{DecodeError, OFFSET_LIMIT, codec, short_checksum};
+use super::wire::{Put, Reader, require, wire_struct};
+use super::{DecodeError, DecodeResult, OFFSET_LIMIT, codec, short_checksum};
 use crate::config::Compression;
 
 pub(crate) const FIXED_LEN: usize = 52;
@@ -29,7 +29,7 @@ pub(crate) const MAX_HEADER_LEN: usize = 256;
 pub(crate) const MAX_BODY_LEN: u32 = 65 << 20;
 
 /// Creating a hasher detects CPU features, which costs as much as a small batch, so this is cloned.
-pub(super) static CRC: LazyLock<crc32fast::Hasher> = LazyLock::new(crc32fast::Hasher::new);
+static CRC: LazyLock<crc32fast::Hasher> = LazyLock::new(crc32fast::Hasher::new);
 
 const CODEC: u16 = 0b11;
 const GAPS: u16 = 1 << 2;
@@ -100,10 +100,17 @@ pub(crate) struct BatchHeader {
     pub continued: bool,
 }
 
+#[inline(always)]
+pub(super) fn crc32(bytes: &[u8]) -> u32 {
+    let mut crc = CRC.clone();
+    crc.update(bytes);
+    crc.finalize()
+}
+
 /// The seed of the header checksum of the batch at byte `pos` of a segment.
 #[inline]
-pub(crate) fn checksum_seed(salt: u64, at: u64) -> u64 {
-    salt.wrapping_add(at)
+pub(crate) fn checksum_seed(salt: u64, pos: u64) -> u64 {
+    salt.wrapping_add(pos)
 }
 
 impl BatchHeader {
@@ -178,7 +185,7 @@ impl BatchHeader {
 
     /// Decodes and verifies the header at the start of `bytes`.
     #[inline]
-    pub(crate) fn decode(bytes: &[u8], seed: u64) -> Result<Self, DecodeError> {
+    pub(crate) fn decode(bytes: &[u8], seed: u64) -> DecodeResult<Self> {
         let mut reader = Reader(bytes);
         let (sum, flags, header_len) = (reader.u32()?, reader.u16()?, reader.u16()?);
         if !(FIXED_LEN..=MAX_HEADER_LEN).contains(&header_len.into()) {
@@ -209,7 +216,7 @@ impl BatchHeader {
         Ok(header)
     }
 
-    fn decode_optional(&mut self, flags: u16, mut reader: Reader<'_>) -> Result<(), DecodeError> {
+    fn decode_optional(&mut self, flags: u16, mut reader: Reader<'_>) -> DecodeResult<()> {
         if flags & RESERVED != 0 || flags & CODEC == CODEC {
             return Err(DecodeError::UnknownFlags(flags & (RESERVED | CODEC)));
         }
@@ -249,19 +256,17 @@ impl BatchHeader {
 
     #[inline]
     fn is_consistent(&self) -> bool {
-        let least = u64::from(self.count) * record::MIN_LEN as u64 + u64::from(self.gaps_len);
+        let min_len = u64::from(self.count) * record::MIN_LEN as u64 + u64::from(self.gaps_len);
         self.body_len.max(self.payload_len) <= MAX_BODY_LEN
-            && least <= self.payload_len.into()
+            && min_len <= self.payload_len.into()
             && self.span >= self.count.max(1).into()
             && self.base.saturating_add(self.span) < OFFSET_LIMIT
             && self.time.saturating_add(self.time_span) < OFFSET_LIMIT
     }
 
     #[inline]
-    pub(crate) fn check_body(&self, body: &[u8]) -> Result<(), DecodeError> {
-        let mut crc = CRC.clone();
-        crc.update(body);
-        if crc.finalize() == self.body_crc { Ok(()) } else { Err(DecodeError::Checksum) }
+    pub(crate) fn check_body(&self, body: &[u8]) -> DecodeResult<()> {
+        if crc32(body) == self.body_crc { Ok(()) } else { Err(DecodeError::Checksum) }
     }
 
     /// The host's value in a verified body.
@@ -271,7 +276,7 @@ impl BatchHeader {
 
     /// The payload of a verified body. Only a compressed one is copied.
     #[inline]
-    pub(crate) fn payload(&self, mut body: Bytes) -> Result<Bytes, DecodeError> {
+    pub(crate) fn payload(&self, mut body: Bytes) -> DecodeResult<Bytes> {
         bytes::Buf::advance(&mut body, self.host_value_len.unwrap_or(0) as usize);
         match self.codec {
             Compression::None => Ok(body),
@@ -288,31 +293,27 @@ impl BatchHeader {
         &self,
         payload: &'a [u8],
         mut visit: impl FnMut(BatchEntry<'a>),
-    ) -> Result<(), DecodeError> {
+    ) -> DecodeResult<()> {
         let records_len =
             payload.len().checked_sub(self.gaps_len as usize).ok_or(DecodeError::Truncated)?;
         let (mut rest, gaps) = payload.split_at(records_len);
         let mut gaps = Reader(gaps);
-        let mut next = OffsetTime { offset: self.base, time: self.time };
+        let (mut offset, mut time) = (self.base, self.time);
         for _ in 0..self.count {
             if self.gaps_len != 0 {
                 let gap = gaps.varint()?;
-                next.offset += gap >> 1;
+                offset += gap >> 1;
                 if gap & 1 != 0 {
-                    next.time = next.time.saturating_add(gaps.varint()?);
+                    time = time.saturating_add(gaps.varint()?);
                 }
-                let inside = next.offset < self.end() && next.time <= self.last_time();
+                let inside = offset < self.end() && time <= self.last_time();
                 require(inside, "a message is outside its batch")?;
             }
             let record = Record::parse(rest)?;
-            visit(BatchEntry {
-                offset: next.offset,
-                time: next.time,
-                payload_pos: (records_len - rest.len()) as u32,
-                record,
-            });
+            let payload_pos = (records_len - rest.len()) as u32;
+            visit(BatchEntry { offset, time, payload_pos, record });
             rest = &rest[record.bytes.len()..];
-            next.offset += 1;
+            offset += 1;
         }
         require(rest.is_empty(), "a batch holds more than its messages")
     }
@@ -327,6 +328,9 @@ pub(crate) struct BatchEntry<'a> {
     pub payload_pos: u32,
     pub record: Record<'a>,
 }
+
+wire_struct!(OffsetTime { offset, time });
+wire_struct!(TombstoneStats { count, first });
 
 #[cfg(test)]
 mod tests {

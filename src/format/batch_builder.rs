@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::batch::{
-    BatchEntry, BatchHeader, CRC, FIXED_LEN, OffsetTime, ProducerSequence, TombstoneStats,
+    self, BatchEntry, BatchHeader, FIXED_LEN, OffsetTime, ProducerSequence, TombstoneStats,
 };
 use super::codec;
 use super::record::{self, Deadline, RecordFields};
@@ -38,8 +38,8 @@ pub(crate) struct BatchAttributes<'a> {
 impl<'a> BatchAttributes<'a> {
     /// The attributes of a stored batch.
     pub(crate) fn of(header: &BatchHeader, body: &'a [u8]) -> Self {
-        let BatchHeader { leader_epoch: epoch, producer, continued, .. } = *header;
-        Self { leader_epoch: epoch, producer, host_value: header.host_value(body), continued }
+        let BatchHeader { leader_epoch, producer, continued, .. } = *header;
+        Self { leader_epoch, producer, host_value: header.host_value(body), continued }
     }
 }
 
@@ -73,16 +73,13 @@ impl BatchBuilder {
         self.ends.push(out.bytes.len());
         self.len = out.bytes.len() - self.start;
         let tombstone = fields.key.is_some() && fields.value.is_none();
-        self.note(fields.timestamp, fields.expires.map(Deadline::time), tombstone);
+        self.update_header(fields.timestamp, fields.expires.map(Deadline::time), tombstone);
     }
 
     /// Adds a stored message, which keeps its offset and append time.
     #[inline]
-    pub(crate) fn add_existing(
-        &mut self,
-        BatchEntry { offset, time, record, .. }: BatchEntry<'_>,
-        out: &mut EncodedBatches,
-    ) {
+    pub(crate) fn add_existing(&mut self, entry: BatchEntry<'_>, out: &mut EncodedBatches) {
+        let BatchEntry { offset, time, record, .. } = entry;
         if self.header.count == 0 {
             (self.header.base, self.header.time) = (offset, time);
             self.begin(out);
@@ -97,17 +94,17 @@ impl BatchBuilder {
         header.time_span += later;
         out.bytes.extend_from_slice(record.bytes);
         self.len += record.bytes.len();
-        self.note(record.timestamp(), record.expires(), record.is_tombstone());
+        self.update_header(record.timestamp(), record.expires(), record.is_tombstone());
     }
 
     #[inline(always)]
-    fn note(&mut self, timestamp: i64, expires: Option<i64>, tombstone: bool) {
+    fn update_header(&mut self, timestamp: i64, expires: Option<i64>, tombstone: bool) {
         let header = &mut self.header;
         if header.count == 0 || timestamp > header.max_timestamp {
             header.max_timestamp = timestamp;
         }
         if let Some(expires) = expires {
-            header.min_expiry = Some(header.min_expiry.map_or(expires, |least| least.min(expires)));
+            header.min_expiry = Some(header.min_expiry.map_or(expires, |min| min.min(expires)));
         }
         if tombstone {
             let first = OffsetTime { offset: header.span, time: header.time_span };
@@ -122,7 +119,7 @@ impl BatchBuilder {
     pub(crate) fn finish(
         &mut self,
         codec: Compression,
-        trailer: BatchAttributes<'_>,
+        attributes: BatchAttributes<'_>,
         out: &mut EncodedBatches,
     ) {
         let (header, bytes, start) = (&mut self.header, &mut out.bytes, self.start);
@@ -146,19 +143,19 @@ impl BatchBuilder {
             bytes.truncate(start);
             bytes.extend_from_slice(&compressed);
         }
-        header.host_value_len = trailer.host_value.map(|value| value.len() as u32);
-        (header.leader_epoch, header.producer) = (trailer.leader_epoch, trailer.producer);
-        header.continued = trailer.continued;
+        header.host_value_len = attributes.host_value.map(|value| value.len() as u32);
+        (header.leader_epoch, header.producer) = (attributes.leader_epoch, attributes.producer);
+        header.continued = attributes.continued;
         self.scratch.clear();
         header.encode_optional(&mut self.scratch);
         let body = start + self.scratch.len();
-        if body != start || trailer.host_value.is_some() {
-            self.scratch.extend_from_slice(trailer.host_value.unwrap_or_default());
+        if body != start || attributes.host_value.is_some() {
+            self.scratch.extend_from_slice(attributes.host_value.unwrap_or_default());
             insert(bytes, start, &self.scratch);
         }
-        let mut crc = CRC.clone();
-        crc.update(&bytes[body..]);
-        (header.body_crc, header.body_len) = (crc.finalize(), (bytes.len() - body) as u32);
+
+        (header.body_crc, header.body_len) =
+            (batch::crc32(&bytes[body..]), (bytes.len() - body) as u32);
         out.headers.push(std::mem::take(header));
         self.len = 0;
         self.gaps.clear();
@@ -166,11 +163,11 @@ impl BatchBuilder {
     }
 }
 
-fn insert(bytes: &mut Vec<u8>, at: usize, more: &[u8]) {
+fn insert(bytes: &mut Vec<u8>, pos: usize, more: &[u8]) {
     let end = bytes.len();
     bytes.extend_from_slice(more);
-    bytes.copy_within(at..end, at + more.len());
-    bytes[at..][..more.len()].copy_from_slice(more);
+    bytes.copy_within(pos..end, pos + more.len());
+    bytes[pos..][..more.len()].copy_from_slice(more);
 }
 
 impl EncodedBatches {
@@ -186,11 +183,10 @@ impl EncodedBatches {
     }
 
     /// Adds an empty batch, which only advances the end over `offsets`.
-    pub(crate) fn push_gap(&mut self, offsets: Range<u64>, time: u64, epoch: u32) {
+    pub(crate) fn push_gap(&mut self, offsets: Range<u64>, time: u64, leader_epoch: u32) {
         let (base, span) = (offsets.start, offsets.end - offsets.start);
-        let body_crc = crc32fast::hash(&[]);
-        let mut header =
-            BatchHeader { base, span, time, leader_epoch: epoch, body_crc, ..Default::default() };
+        // The CRC of an empty body is zero.
+        let mut header = BatchHeader { base, span, time, leader_epoch, ..Default::default() };
         self.bytes.extend_from_slice(&[0; FIXED_LEN]);
         header.encode_optional(&mut self.bytes);
         self.headers.push(header);
@@ -225,14 +221,12 @@ impl EncodedBatches {
 
     /// Writes every header for the segment with this `salt`, with the first batch at byte `pos`.
     #[inline(always)]
-    pub(crate) fn write_headers(&mut self, salt: u64, at: u64, vouched: u64) {
+    pub(crate) fn write_headers(&mut self, salt: u64, pos: u64, synced_len: u64) {
         let mut from = 0;
         for header in &mut self.headers {
-            header.synced_len = vouched as u32;
-            header.write_to(
-                &mut self.bytes[from as usize..],
-                super::batch::checksum_seed(salt, at + from),
-            );
+            header.synced_len = synced_len as u32;
+            let seed = batch::checksum_seed(salt, pos + from);
+            header.write_to(&mut self.bytes[from as usize..], seed);
             from += header.len();
         }
     }
@@ -240,10 +234,10 @@ impl EncodedBatches {
     /// Each batch's header and body.
     #[inline(always)]
     pub(crate) fn iter(&self) -> impl Iterator<Item = (&BatchHeader, &[u8])> {
-        self.headers.iter().scan(0, |at, header| {
-            let body = *at + usize::from(header.header_len);
-            *at += header.len() as usize;
-            Some((header, &self.bytes[body..*at]))
+        self.headers.iter().scan(0, |pos, header| {
+            let body = *pos + usize::from(header.header_len);
+            *pos += header.len() as usize;
+            Some((header, &self.bytes[body..*pos]))
         })
     }
 }

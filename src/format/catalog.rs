@@ -9,10 +9,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::DecodeError;
+use super::DecodeResult;
 use super::envelope::{self, Magic};
 use super::settings::{self, STORE_BASE, TOPIC_BASE};
-use super::wire::{Put, Reader, require};
+use super::wire::{Fixed, Put, require, wire_struct};
 use crate::config::{Properties, Routing, StoreConfig, TopicConfig, TopicId};
 
 const STORE: Magic = Magic(*b"LWst");
@@ -74,7 +74,7 @@ impl StoreFile {
         })
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
+    pub(crate) fn decode(bytes: &[u8]) -> DecodeResult<Self> {
         let (mut reader, flags) = envelope::decode_with_flags(STORE, bytes)?;
         let (seed, mut config) = (reader.u64()?, StoreConfig::default());
         settings::read_base(&mut reader, &mut config)?;
@@ -93,41 +93,31 @@ impl TopicFile {
 
     pub(crate) fn encode(&self) -> Vec<u8> {
         envelope::encode_with_flags(TOPIC, CHOSEN | PROPERTIES, |out| {
-            out.put_bytes(self.name.as_bytes());
-            out.extend_from_slice(&self.id().0.to_le_bytes());
-            out.put_varint(self.config.queues.into());
+            out.put(&self.name);
+            out.put(&self.id());
+            out.put(&self.config.queues);
             settings::put_base(out, &self.config, TOPIC_BASE);
-            out.put_list(&self.nodes, QueueNode::encode);
-            out.put_list(&self.dropped, |out, (number, epoch)| {
-                out.put_varint((*number).into());
-                out.put_varint(*epoch);
-            });
+            out.put(&self.nodes);
+            out.put(&self.dropped);
             settings::put_chosen(out, &self.config);
-            out.put_list(&*self.properties, |out, (name, value)| {
-                out.put_bytes(name.as_bytes());
-                out.put_bytes(value.as_bytes());
-            });
+            out.put(&*self.properties);
         })
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
+    pub(crate) fn decode(bytes: &[u8]) -> DecodeResult<Self> {
         let (mut reader, flags) = envelope::decode_with_flags(TOPIC, bytes)?;
         let reader = &mut reader;
-        let name = reader.text()?.to_owned();
-        let id = TopicId(u128::from_le_bytes(reader.array()?));
+        let (name, id) = reader.get()?;
         let mut config = TopicConfig::default().id(Some(id)).queues(reader.number()?);
         settings::read_base(reader, &mut config)?;
-        let nodes = reader.list(QueueNode::decode)?;
-        let dropped = reader.list(|reader| Ok((reader.number()?, reader.offset()?)))?;
+        let (nodes, dropped) = reader.get()?;
         if flags & CHOSEN != 0 {
             settings::read_chosen(reader, &mut config)?;
         }
         require(is_usable(config.validate()), "a stored setting is out of range")?;
         let mut file = Self { name, config, properties: Arc::default(), nodes, dropped };
         if flags & PROPERTIES != 0 {
-            let properties =
-                reader.list(|reader| Ok((reader.text()?.into(), reader.text()?.into())));
-            file.properties = Arc::new(properties?);
+            file.properties = Arc::new(reader.get()?);
         }
         require(file.is_consistent(), "the topic's queues do not fit together")?;
         Ok(file)
@@ -162,23 +152,4 @@ impl TopicFile {
     }
 }
 
-impl QueueNode {
-    pub(crate) fn encode(out: &mut Vec<u8>, node: &Self) {
-        out.put_varint(node.number.into());
-        out.put_u64(node.queue_id);
-        [node.first_offset, node.key_range.start, node.key_range.end]
-            .into_iter()
-            .for_each(|field| out.put_varint(field));
-        out.put_list(&node.parents, |out, parent| out.put_varint((*parent).into()));
-    }
-
-    pub(crate) fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
-        Ok(Self {
-            number: reader.number()?,
-            queue_id: reader.u64()?,
-            first_offset: reader.offset()?,
-            key_range: reader.offset()?..reader.offset()?,
-            parents: reader.list(Reader::number)?,
-        })
-    }
-}
+wire_struct!(QueueNode { number, queue_id as Fixed, first_offset, key_range, parents });

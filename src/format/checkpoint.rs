@@ -1,9 +1,9 @@
 //! A reader's positions, as bytes that an application stores. They name no file, so they are valid
 //! on every replica.
 
-use super::DecodeError;
+use super::DecodeResult;
 use super::envelope::{self, Magic};
-use super::wire::{Put, Reader, require};
+use super::wire::{Put, require, wire_struct};
 use crate::config::TopicId;
 
 const MAGIC: Magic = Magic(*b"LWcp");
@@ -20,34 +20,18 @@ pub(crate) struct StoredPosition {
     pub loss_epoch: u64,
 }
 
-impl StoredPosition {
-    pub(super) fn encode(&self, out: &mut Vec<u8>) {
-        let Self { queue, offset, deletes_applied_to: clean, loss_epoch: epoch } = *self;
-        [queue.into(), offset, clean, epoch].into_iter().for_each(|field| out.put_varint(field));
-    }
-
-    pub(super) fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
-        Ok(Self {
-            queue: reader.number()?,
-            offset: reader.offset()?,
-            deletes_applied_to: reader.offset()?,
-            loss_epoch: reader.offset()?,
-        })
-    }
-}
+wire_struct!(StoredPosition { queue, offset, deletes_applied_to, loss_epoch });
 
 /// `positions` must be in order of queue.
-pub(crate) fn encode(topic: TopicId, places: &[StoredPosition]) -> Vec<u8> {
+pub(crate) fn encode(topic: TopicId, positions: &[StoredPosition]) -> Vec<u8> {
     envelope::encode(MAGIC, |out| {
-        out.extend_from_slice(&topic.0.to_le_bytes());
-        out.put_list(places, |out, place| place.encode(out));
+        out.put(&topic);
+        out.put_list(positions, Put::put);
     })
 }
 
-pub(crate) fn decode(bytes: &[u8]) -> Result<(TopicId, Vec<StoredPosition>), DecodeError> {
-    let mut reader = envelope::decode(MAGIC, bytes)?;
-    let topic = TopicId(u128::from_le_bytes(reader.array()?));
-    let places: Vec<StoredPosition> = reader.list(StoredPosition::decode)?;
-    require(places.is_sorted_by(|a, b| a.queue < b.queue), "its queues are out of order")?;
-    Ok((topic, places))
+pub(crate) fn decode(bytes: &[u8]) -> DecodeResult<(TopicId, Vec<StoredPosition>)> {
+    let (topic, positions): (_, Vec<StoredPosition>) = envelope::decode(MAGIC, bytes)?.get()?;
+    require(positions.is_sorted_by(|a, b| a.queue < b.queue), "its queues are out of order")?;
+    Ok((topic, positions))
 }

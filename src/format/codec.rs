@@ -1,34 +1,33 @@
 //! Compression of a batch's payload.
 
-use super::DecodeError;
+use lz4_flex::block::decompress_into;
+
+use super::{DecodeError, DecodeResult};
 use crate::config::Compression;
 
-const BAD: DecodeError = DecodeError::Malformed("the batch does not decompress to its stated size");
+const BAD_PAYLOAD: DecodeError =
+    DecodeError::Malformed("the batch does not decompress to its stated size");
 
 /// `raw` compressed, or `None` if that is no smaller.
 #[inline]
 pub(super) fn compress(codec: Compression, raw: &[u8]) -> Option<Vec<u8>> {
-    let packed = match codec {
+    let output = match codec {
         Compression::None => None,
         Compression::Lz4 => Some(lz4_flex::block::compress(raw)),
         Compression::Zstd => zstd::compress(raw),
     };
-    packed.filter(|packed| packed.len() < raw.len())
+    output.filter(|output| output.len() < raw.len())
 }
 
 /// Never makes more than `len` bytes, which the caller has bounded.
-pub(super) fn decompress(
-    codec: Compression,
-    packed: &[u8],
-    len: usize,
-) -> Result<Vec<u8>, DecodeError> {
+pub(super) fn decompress(codec: Compression, input: &[u8], len: usize) -> DecodeResult<Vec<u8>> {
     let mut raw = vec![0; len];
-    let made = match codec {
-        Compression::None => return Err(BAD),
-        Compression::Lz4 => lz4_flex::block::decompress_into(packed, &mut raw).map_err(|_| BAD)?,
-        Compression::Zstd => zstd::decompress(packed, &mut raw)?,
+    let written = match codec {
+        Compression::None => return Err(BAD_PAYLOAD),
+        Compression::Lz4 => decompress_into(input, &mut raw).map_err(|_| BAD_PAYLOAD)?,
+        Compression::Zstd => zstd::decompress(input, &mut raw)?,
     };
-    if made == len { Ok(raw) } else { Err(BAD) }
+    if written == len { Ok(raw) } else { Err(BAD_PAYLOAD) }
 }
 
 #[cfg(feature = "zstd")]
@@ -47,11 +46,11 @@ mod zstd {
         COMPRESSOR.try_with(|context| context.borrow_mut().compress(raw).ok()).ok()?
     }
 
-    pub(super) fn decompress(packed: &[u8], raw: &mut [u8]) -> Result<usize, super::DecodeError> {
+    pub(super) fn decompress(input: &[u8], raw: &mut [u8]) -> super::DecodeResult<usize> {
         DECOMPRESSOR
-            .try_with(|context| context.borrow_mut().decompress_to_buffer(packed, raw))
-            .unwrap_or_else(|_| zstd::bulk::decompress_to_buffer(packed, raw))
-            .map_err(|_| super::BAD)
+            .try_with(|context| context.borrow_mut().decompress_to_buffer(input, raw))
+            .unwrap_or_else(|_| zstd::bulk::decompress_to_buffer(input, raw))
+            .map_err(|_| super::BAD_PAYLOAD)
     }
 }
 
@@ -61,7 +60,7 @@ mod zstd {
         None
     }
 
-    pub(super) fn decompress(_: &[u8], _: &mut [u8]) -> Result<usize, super::DecodeError> {
+    pub(super) fn decompress(_: &[u8], _: &mut [u8]) -> super::DecodeResult<usize> {
         Err(super::DecodeError::Zstd)
     }
 }
@@ -75,10 +74,10 @@ mod tests {
         let raw = vec![7; 1 << 20];
         let zstd = cfg!(feature = "zstd").then_some(Compression::Zstd);
         for codec in zstd.into_iter().chain([Compression::Lz4]) {
-            let packed = compress(codec, &raw).unwrap();
-            assert!(decompress(codec, &packed, raw.len()).unwrap() == raw);
+            let input = compress(codec, &raw).unwrap();
+            assert!(decompress(codec, &input, raw.len()).unwrap() == raw);
             for stated in [0, 100, raw.len() - 1, raw.len() + 1] {
-                assert!(decompress(codec, &packed, stated).is_err(), "{codec:?} {stated}");
+                assert!(decompress(codec, &input, stated).is_err(), "{codec:?} {stated}");
             }
         }
     }

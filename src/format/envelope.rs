@@ -8,8 +8,8 @@
 //! is then damage, and never looks like a later release's file. A decoder ignores content past the
 //! fields that it knows, which is where an ignorable feature goes.
 
-use super::DecodeError;
 use super::wire::{Reader, require};
+use super::{DecodeError, DecodeResult};
 
 pub(crate) const VERSION: u16 = 1;
 pub(super) const HEAD: usize = 16;
@@ -43,15 +43,12 @@ pub(crate) fn encode_with_flags(
 }
 
 /// Verifies the frame at the start of `bytes`, and returns its content.
-pub(crate) fn decode(magic: Magic, bytes: &[u8]) -> Result<Reader<'_>, DecodeError> {
+pub(crate) fn decode(magic: Magic, bytes: &[u8]) -> DecodeResult<Reader<'_>> {
     decode_with_flags(magic, bytes).map(|(content, _)| content)
 }
 
 /// Verifies the frame at the start of `bytes`, and returns its content and its ignorable flags.
-pub(crate) fn decode_with_flags(
-    magic: Magic,
-    bytes: &[u8],
-) -> Result<(Reader<'_>, u32), DecodeError> {
+pub(crate) fn decode_with_flags(magic: Magic, bytes: &[u8]) -> DecodeResult<(Reader<'_>, u32)> {
     let mut reader = Reader(bytes);
     require(reader.array()? == magic.0, "it is not this kind of file")?;
     let (version, required, ignorable) = (reader.u16()?, reader.u16()?, reader.u32()?);

@@ -13,18 +13,18 @@
 
 use std::collections::BTreeMap;
 
-use super::DecodeError;
 use super::checkpoint::StoredPosition;
 use super::envelope::{self, Magic};
 use super::retime::{Retimed, SenderClock};
-use super::wire::{Put, Reader, require};
+use super::wire::{Put, Reader, require, wire_struct, wire_value};
+use super::{DecodeError, DecodeResult};
 use crate::config::TopicId;
 
 const RECORD: Magic = Magic(*b"LWgr");
 const EXPORT: Magic = Magic(*b"LWgx");
-const HEAD_KEY: u64 = 0;
+const META_KEY: u64 = 0;
 const OFFSET_KEY: u64 = 1;
-const HAS_NOTES: u32 = 1;
+const HAS_INFO: u32 = 1;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct GroupMeta {
@@ -93,17 +93,17 @@ impl GroupEdit {
     /// The key and the value of its message.
     pub(crate) fn encode(&self, group: &str) -> (Vec<u8>, Option<Vec<u8>>) {
         let mut key = Vec::new();
-        key.put_varint(if matches!(self, Self::Meta(_)) { HEAD_KEY } else { OFFSET_KEY });
+        key.put_varint(if matches!(self, Self::Meta(_)) { META_KEY } else { OFFSET_KEY });
         key.put_bytes(group.as_bytes());
         let value = match self {
-            Self::Meta(head) => head.map(|head| envelope::encode(RECORD, |out| head.encode(out))),
+            Self::Meta(meta) => meta.map(|meta| envelope::encode(RECORD, |out| out.put(&meta))),
             Self::Offset { topic, queue, committed } => {
-                key.put_bytes(topic.as_bytes());
-                key.put_varint((*queue).into());
+                key.put(topic);
+                key.put(queue);
                 committed.as_ref().map(|committed| {
-                    envelope::encode_with_flags(RECORD, HAS_NOTES, |out| {
-                        committed.encode(out);
-                        committed.info.encode(out);
+                    envelope::encode_with_flags(RECORD, HAS_INFO, |out| {
+                        out.put(committed);
+                        out.put(&committed.info);
                     })
                 })
             }
@@ -112,18 +112,16 @@ impl GroupEdit {
     }
 
     /// Decodes a message into the group's name and the change.
-    pub(crate) fn decode<'a>(key: &'a [u8], value: &[u8]) -> Result<(&'a str, Self), DecodeError> {
-        let (mut key, (value, features)) =
-            (Reader(key), &mut envelope::decode_with_flags(RECORD, value)?);
+    pub(crate) fn decode<'a>(key: &'a [u8], value: &[u8]) -> DecodeResult<(&'a str, Self)> {
+        let mut key = Reader(key);
+        let (mut value, flags) = envelope::decode_with_flags(RECORD, value)?;
         let (kind, group) = (key.varint()?, key.text()?);
         let edit = match kind {
-            HEAD_KEY => Self::Meta(Some(GroupMeta::decode(value)?)),
+            META_KEY => Self::Meta(Some(value.get()?)),
             OFFSET_KEY => {
-                let (topic, queue) = (key.text()?.into(), key.number()?);
-                let mut committed = CommittedOffset::decode(value, queue)?;
-                if *features & HAS_NOTES != 0 {
-                    committed.info = OffsetInfo::decode(value, queue)?;
-                }
+                let (topic, queue) = key.get()?;
+                let mut committed: CommittedOffset = value.get()?;
+                committed.finish_decode(&mut value, flags, queue)?;
                 Self::Offset { topic, queue, committed: Some(committed) }
             }
             _ => return Err(DecodeError::Malformed("the kind of its key is unknown")),
@@ -132,106 +130,73 @@ impl GroupEdit {
     }
 }
 
-impl GroupMeta {
-    fn encode(&self, out: &mut Vec<u8>) {
-        out.put_varint(self.auto_created.into());
-        out.put_option(self.idle_since, Put::put_varint);
-    }
+wire_struct!(GroupMeta { auto_created, idle_since });
+wire_struct!(CommittedOffset { topic, time, metadata, key_ranges } skip info);
+wire_struct!(OffsetInfo { kind, state, missed_delete });
+wire_struct!(StoredGroup { meta, offsets });
 
-    fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
-        Ok(Self { auto_created: reader.flag()?, idle_since: reader.option(Reader::offset)? })
-    }
-}
+wire_value!(OffsetKind, |out, kind| out.put(&(*kind == Self::Position)), |reader| {
+    Ok(if reader.flag()? { Self::Position } else { Self::Bare })
+});
 
-impl OffsetInfo {
-    fn encode(&self, out: &mut Vec<u8>) {
-        out.put_varint((self.kind == OffsetKind::Position).into());
-        match self.state {
-            CommitState::Committed => out.put_varint(0),
-            CommitState::Begun => out.put_varint(1),
-            CommitState::Sentinel(number) => {
-                out.put_varint(2);
-                out.put_signed(number);
-            }
-        }
-        out.put_option(self.missed_delete.as_ref(), |out, place| place.encode(out));
+wire_value!(
+    CommitState,
+    |out, state| match *state {
+        Self::Committed => out.put_varint(0),
+        Self::Begun => out.put_varint(1),
+        Self::Sentinel(offset) => out.put(&(2u32, offset)),
+    },
+    |reader| match reader.varint()? {
+        0 => Ok(Self::Committed),
+        1 => Ok(Self::Begun),
+        2 => reader.get().map(Self::Sentinel),
+        _ => Err(DecodeError::Malformed("an offset's stage is unknown")),
     }
-
-    fn decode(reader: &mut Reader<'_>, queue: u32) -> Result<Self, DecodeError> {
-        let form = if reader.flag()? { OffsetKind::Position } else { OffsetKind::Bare };
-        let stage = match reader.varint()? {
-            0 => CommitState::Committed,
-            1 => CommitState::Begun,
-            2 => CommitState::Sentinel(reader.signed()?),
-            _ => return Err(DecodeError::Malformed("an offset's stage is unknown")),
-        };
-        let missed = reader.option(StoredPosition::decode)?;
-        require(missed.is_none_or(|place| place.queue == queue), "an offset is another queue's")?;
-        Ok(Self { kind: form, state: stage, missed_delete: missed })
-    }
-}
+);
 
 impl CommittedOffset {
     /// An offset with one position for the whole queue, and no metadata.
-    pub(crate) fn new(topic: TopicId, time: u64, place: StoredPosition, notes: OffsetInfo) -> Self {
-        Self { topic, time, metadata: String::new(), key_ranges: vec![Some(place)], info: notes }
+    pub(crate) fn new(
+        topic: TopicId,
+        time: u64,
+        position: StoredPosition,
+        info: OffsetInfo,
+    ) -> Self {
+        Self { topic, time, metadata: String::new(), key_ranges: vec![Some(position)], info }
     }
 
-    fn encode(&self, out: &mut Vec<u8>) {
-        out.extend_from_slice(&self.topic.0.to_le_bytes());
-        out.put_varint(self.time);
-        out.put_bytes(self.metadata.as_bytes());
-        out.put_list(&self.key_ranges, |out, lane| {
-            out.put_option(lane.as_ref(), |out, place| place.encode(out));
-        });
-    }
-
-    fn decode(reader: &mut Reader<'_>, queue: u32) -> Result<Self, DecodeError> {
-        let committed = Self {
-            topic: TopicId(u128::from_le_bytes(reader.array()?)),
-            time: reader.offset()?,
-            metadata: reader.text()?.into(),
-            key_ranges: reader.list(|reader| reader.option(StoredPosition::decode))?,
-            info: OffsetInfo::default(),
-        };
-        let places = || committed.key_ranges.iter().flatten();
-        require(places().count() != 0, "an offset is missing")?;
-        require(places().all(|place| place.queue == queue), "an offset is another queue's")?;
-        Ok(committed)
+    /// Completes a decoded offset of `queue` with its info, if `flags` say that one follows.
+    fn finish_decode(
+        &mut self,
+        reader: &mut Reader<'_>,
+        flags: u32,
+        queue: u32,
+    ) -> DecodeResult<()> {
+        if flags & HAS_INFO != 0 {
+            self.info = reader.get()?;
+        }
+        require(self.key_ranges.iter().any(Option::is_some), "an offset is missing")?;
+        let mut positions = self.key_ranges.iter().chain([&self.info.missed_delete]).flatten();
+        require(positions.all(|it| it.queue == queue), "an offset is another queue's")
     }
 }
 
 impl StoredGroup {
     pub(crate) fn export(&self, name: &str, clock: Option<SenderClock>) -> Vec<u8> {
-        envelope::encode_with_flags(EXPORT, HAS_NOTES, |out| {
+        envelope::encode_with_flags(EXPORT, HAS_INFO, |out| {
             out.put_bytes(name.as_bytes());
-            self.meta.encode(out);
-            out.put_list(&self.offsets, |out, (topic, queues)| {
-                out.put_bytes(topic.as_bytes());
-                out.put_list(queues, |out, (queue, committed)| {
-                    out.put_varint((*queue).into());
-                    committed.encode(out);
-                });
-            });
-            self.entries().for_each(|(.., committed)| committed.info.encode(out));
+            out.put(self);
+            self.entries().for_each(|(.., committed)| out.put(&committed.info));
             SenderClock::encode_last(clock, out);
         })
     }
 
     /// Decodes an export into the group's name, the group, and the sender's clock.
-    pub(crate) fn import(bytes: &[u8]) -> Result<(&str, Self, Option<SenderClock>), DecodeError> {
-        let (reader, features) = &mut envelope::decode_with_flags(EXPORT, bytes)?;
-        let queue = |reader: &mut Reader<'_>| {
-            let queue = reader.number()?;
-            Ok((queue, CommittedOffset::decode(reader, queue)?))
-        };
-        let (name, head) = (reader.text()?, GroupMeta::decode(reader)?);
-        let offsets = reader.list(|reader| Ok((reader.text()?.into(), reader.list(queue)?)))?;
-        let mut group = Self { meta: head, offsets };
-        if *features & HAS_NOTES != 0 {
-            for (queue, committed) in group.offsets.values_mut().flatten() {
-                committed.info = OffsetInfo::decode(reader, *queue)?;
-            }
+    pub(crate) fn import(bytes: &[u8]) -> DecodeResult<(&str, Self, Option<SenderClock>)> {
+        let (reader, flags) = &mut envelope::decode_with_flags(EXPORT, bytes)?;
+        let (name, mut group): (_, Self) = (reader.text()?, reader.get()?);
+        for (queue, committed) in group.offsets.values_mut().flatten() {
+            committed.finish_decode(reader, *flags, *queue)?;
         }
         Ok((name, group, SenderClock::decode_last(reader)?))
     }
@@ -261,21 +226,16 @@ mod tests {
     use super::*;
 
     fn offset() -> GroupEdit {
-        let place =
+        let position =
             StoredPosition { queue: 3, offset: 1 << 40, deletes_applied_to: 7, loss_epoch: 2 };
-        let lanes = vec![None, Some(place)];
-        let notes = OffsetInfo {
+        let key_ranges = vec![None, Some(position)];
+        let info = OffsetInfo {
             kind: OffsetKind::Position,
             state: CommitState::Sentinel(-1),
-            missed_delete: Some(place),
+            missed_delete: Some(position),
         };
-        let committed = CommittedOffset {
-            topic: TopicId(9),
-            time: 5,
-            metadata: "é".into(),
-            key_ranges: lanes,
-            info: notes,
-        };
+        let committed =
+            CommittedOffset { topic: TopicId(9), time: 5, metadata: "é".into(), key_ranges, info };
         GroupEdit::Offset { topic: "prices".into(), queue: 3, committed: Some(committed) }
     }
 
@@ -290,17 +250,17 @@ mod tests {
     }
 
     #[test]
-    fn the_notes_follow_the_first_releases_content_under_an_ignorable_flag() {
+    fn the_info_follows_the_first_releases_content_under_an_ignorable_flag() {
         let GroupEdit::Offset { committed: Some(committed), .. } = offset() else { unreachable!() };
         let (key, value) = offset().encode("billing");
         let value = value.unwrap();
         let (reader, features) = &mut envelope::decode_with_flags(RECORD, &value).unwrap();
-        let plain = CommittedOffset::decode(reader, 3).unwrap();
+        let plain: CommittedOffset = reader.get().unwrap();
         assert_eq!(plain, CommittedOffset { info: OffsetInfo::default(), ..committed });
-        let notes = [1, 2, 1, 1, 3, 0x80, 0x80, 0x80, 0x80, 0x80, 0x20, 7, 2];
-        assert_eq!((*features, reader.0), (1, &notes[..]));
+        let info = [1, 2, 1, 1, 3, 0x80, 0x80, 0x80, 0x80, 0x80, 0x20, 7, 2];
+        assert_eq!((*features, reader.0), (1, &info[..]));
 
-        let earlier = envelope::encode(RECORD, |out| plain.encode(out));
+        let earlier = envelope::encode(RECORD, |out| out.put(&plain));
         let edit = GroupEdit::Offset { topic: "prices".into(), queue: 3, committed: Some(plain) };
         assert_eq!(GroupEdit::decode(&key, &earlier), Ok(("billing", edit)));
     }

@@ -12,8 +12,8 @@
 use std::ops::Range;
 
 use super::envelope::{self, Magic};
-use super::wire::{Put, Reader, require};
-use super::{DecodeError, short_checksum};
+use super::wire::{Fixed, Put, Reader, require, wire_struct};
+use super::{DecodeResult, short_checksum};
 
 const MAGIC: Magic = Magic(*b"LWky");
 pub(crate) const HEADER_LEN: u64 = 128;
@@ -22,7 +22,7 @@ pub(crate) const HASH_BITS: u32 = 36;
 /// A run's offsets lie less than this far from its base.
 pub(crate) const MAX_SPAN: u64 = 1 << 48;
 pub(crate) const MAX_ENTRIES: u64 = u32::MAX as u64;
-const ENTRIES_IN_A_BUCKET: u64 = 8;
+const ENTRIES_PER_BUCKET: u64 = 8;
 /// The hint of a message whose position is unknown, so that the offset index must find it.
 pub(crate) const NO_HINT: u32 = u32::MAX;
 
@@ -88,7 +88,7 @@ pub(crate) struct RunHeader {
 
 impl RunHeader {
     pub(crate) fn buckets_for(entries: u64) -> u64 {
-        entries.div_ceil(ENTRIES_IN_A_BUCKET).max(1)
+        entries.div_ceil(ENTRIES_PER_BUCKET).max(1)
     }
 
     #[inline]
@@ -121,7 +121,7 @@ impl RunHeader {
 
     /// Decodes the 12 bytes at a directory slot into its entries' byte range and their checksum.
     #[inline]
-    pub(crate) fn read_bucket(&self, directory: &[u8]) -> Result<(Range<u64>, u32), DecodeError> {
+    pub(crate) fn read_bucket(&self, directory: &[u8]) -> DecodeResult<(Range<u64>, u32)> {
         let mut reader = Reader(directory);
         let (first, sum, end) = (reader.u32()?, reader.u32()?, reader.u32()?);
         require(first <= end && u64::from(end) <= self.entries, "a bucket is out of range")?;
@@ -140,42 +140,31 @@ impl RunHeader {
             let same = (packed >> 92) as u64 == hash;
             (count + u32::from(same), if same { packed } else { last })
         });
-        let matches = if count == 0 {
-            RunLookup::None
-        } else {
-            RunLookup::One(KeyEntry::unpack(last, self.base))
+        let matches = match count {
+            0 => RunLookup::None,
+            _ => RunLookup::One(KeyEntry::unpack(last, self.base)),
         };
         (count < 2 && self.bucket_sum(bucket, entries) == sum).then_some(matches)
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
-        let Self { owner, salt, base, rewrites, buckets, entries, stale_hints: lost_hints, .. } =
-            *self;
-        let Range { start, end } = self.offsets;
-        let fields = [owner, salt, start, end, base, rewrites, buckets, entries, lost_hints];
-        let mut out =
-            envelope::encode(MAGIC, |out| fields.into_iter().for_each(|field| out.put_u64(field)));
+        let mut out = envelope::encode(MAGIC, |out| out.put(self));
         out.resize(HEADER_LEN as usize, 0);
         out
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
-        let mut reader = envelope::decode(MAGIC, bytes)?;
-        let header = Self {
-            owner: reader.u64()?,
-            salt: reader.u64()?,
-            offsets: reader.u64()?..reader.u64()?,
-            base: reader.u64()?,
-            rewrites: reader.u64()?,
-            buckets: reader.u64()?,
-            entries: reader.u64()?,
-            stale_hints: reader.u64()?,
-        };
-        let Range { start, end } = header.offsets;
-        let sane = [start, header.base, end, super::OFFSET_LIMIT].is_sorted()
-            && (1..=MAX_ENTRIES).contains(&header.buckets)
-            && [header.stale_hints, header.entries, MAX_ENTRIES].is_sorted();
-        require(sane, "the run's header is impossible")?;
-        Ok(header)
+    pub(crate) fn decode(bytes: &[u8]) -> DecodeResult<Self> {
+        envelope::decode(MAGIC, bytes)?.get()
     }
 }
+
+wire_struct!(RunHeader {
+    owner as Fixed, salt as Fixed, offsets as Fixed, base as Fixed,
+    rewrites as Fixed, buckets as Fixed, entries as Fixed, stale_hints as Fixed,
+} check |header| {
+    let Range { start, end } = header.offsets;
+    let valid = [start, header.base, end, super::OFFSET_LIMIT].is_sorted()
+        && (1..=MAX_ENTRIES).contains(&header.buckets)
+        && [header.stale_hints, header.entries, MAX_ENTRIES].is_sorted();
+    require(valid, "the run's header is impossible")
+});

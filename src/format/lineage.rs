@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::DecodeError;
+use super::DecodeResult;
 use super::envelope::{self, Magic};
-use super::wire::{Put, Reader};
+use super::wire::{Put, wire_struct};
 use crate::config::TopicId;
 
 const MAGIC: Magic = Magic(*b"LWln");
@@ -19,32 +19,15 @@ pub(crate) struct LineageEntry {
     pub sealed_at: Option<(u64, u32)>,
 }
 
+wire_struct!(LineageEntry { first_offset, key_range, parents, sealed_at });
+
 pub(crate) fn encode(topic: TopicId, queues: &[LineageEntry]) -> Vec<u8> {
     envelope::encode(MAGIC, |out| {
-        out.extend_from_slice(&topic.0.to_le_bytes());
-        out.put_list(queues, |out, queue| {
-            for field in [queue.first_offset, queue.key_range.start, queue.key_range.end] {
-                out.put_varint(field);
-            }
-            out.put_list(&queue.parents, |out, parent| out.put_varint((*parent).into()));
-            out.put_option(queue.sealed_at, |out, (end, epoch)| {
-                out.put_varint(end);
-                out.put_varint(epoch.into());
-            });
-        });
+        out.put(&topic);
+        out.put_list(queues, Put::put);
     })
 }
 
-pub(crate) fn decode(bytes: &[u8]) -> Result<(TopicId, Vec<LineageEntry>), DecodeError> {
-    let reader = &mut envelope::decode(MAGIC, bytes)?;
-    let topic = TopicId(u128::from_le_bytes(reader.array()?));
-    let queues = reader.list(|reader| {
-        Ok(LineageEntry {
-            first_offset: reader.offset()?,
-            key_range: reader.offset()?..reader.offset()?,
-            parents: reader.list(Reader::number)?,
-            sealed_at: reader.option(|reader| Ok((reader.offset()?, reader.number()?)))?,
-        })
-    })?;
-    Ok((topic, queues))
+pub(crate) fn decode(bytes: &[u8]) -> DecodeResult<(TopicId, Vec<LineageEntry>)> {
+    envelope::decode(MAGIC, bytes)?.get()
 }

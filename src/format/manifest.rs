@@ -4,11 +4,11 @@
 
 use std::collections::BTreeMap;
 
-use super::DecodeError;
+use super::DecodeResult;
 use super::append_history::AppendHistory;
 use super::envelope::{self, Magic};
 use super::segment::{SegmentId, SegmentSummary};
-use super::wire::{Put, Reader, require};
+use super::wire::{Fixed, Put, Unbounded, require, wire_struct, wire_value};
 
 const MAGIC: Magic = Magic(*b"LWqm");
 pub(crate) const FILE_NAME: &str = "manifest";
@@ -100,106 +100,62 @@ pub(crate) struct Manifest {
     pub open: Option<SegmentMeta>,
 }
 
+wire_struct!(Watermarks {
+    log_start,
+    tombstones_dropped_to,
+    deletes_applied_to,
+    fully_compacted_to,
+    uncompacted_since,
+});
+wire_struct!(DataLoss { epoch, from });
+wire_struct!(ReplicaMeta {
+    leader_epoch, was_leader, high_watermark, tombstone_bound as Unbounded, min_run_rewrites,
+});
+wire_value!(DeletesApplied, |out, it| out.put(&it.0), |reader| reader.get().map(Self));
+wire_struct!(ManifestState {
+    queue_id as Fixed, generation, rewrites, open_sequence, sealed_end, time, dirty,
+    watermarks, losses, replica, history,
+} skip leader_deletes_applied);
+wire_struct!(SegmentMeta { id, salt as Fixed, base, summary } check |meta| {
+    let fits = meta.base + meta.summary.messages <= meta.summary.end;
+    require(fits, "a segment has more messages than offsets")
+});
+
 impl Manifest {
     pub(crate) fn encode(&self) -> Vec<u8> {
         envelope::encode(MAGIC, |out| {
-            self.state.encode(out);
-            out.put_list(&self.sealed, SegmentMeta::encode);
-            out.put_option(self.open.as_ref(), SegmentMeta::encode);
+            out.put(&self.state);
+            if self.state.replica.is_some() {
+                out.put(&self.state.leader_deletes_applied);
+            }
+            out.put(&self.sealed);
+            out.put(&self.open);
         })
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
+    pub(crate) fn decode(bytes: &[u8]) -> DecodeResult<Self> {
         let reader = &mut envelope::decode(MAGIC, bytes)?;
-        let facts = ManifestState::decode(reader)?;
-        let manifest = Self {
-            state: facts,
-            sealed: reader.list(SegmentMeta::decode)?,
-            open: reader.option(SegmentMeta::decode)?,
-        };
+        let mut state: ManifestState = reader.get()?;
+        if state.replica.is_some() {
+            state.leader_deletes_applied = reader.get()?;
+        }
+        let manifest = Self { state, sealed: reader.get()?, open: reader.get()? };
         require(manifest.is_in_order(), "the manifest's segments are out of order")?;
         Ok(manifest)
     }
 
     fn is_in_order(&self) -> bool {
         let ManifestState { open_sequence, sealed_end, rewrites, .. } = self.state;
-        let offsets = self.sealed.iter().flat_map(|listed| [listed.base, listed.summary.end]);
+        let offsets = self.sealed.iter().flat_map(|meta| [meta.base, meta.summary.end]);
         let open = SegmentId { sequence: open_sequence, rewrite: 0 };
+        let is_older = |id: SegmentId| id.sequence < open_sequence && id.rewrite <= rewrites;
         offsets.chain([sealed_end]).is_sorted()
-            && self
-                .sealed
-                .iter()
-                .all(|listed| listed.id.sequence < open_sequence && listed.id.rewrite <= rewrites)
-            && self.open.is_none_or(|listed| listed.id == open && listed.base == sealed_end)
+            && self.sealed.iter().all(|meta| is_older(meta.id))
+            && self.open.is_none_or(|meta| meta.id == open && meta.base == sealed_end)
     }
 }
 
 impl ManifestState {
-    fn encode(&self, out: &mut Vec<u8>) {
-        let Self { generation, rewrites, open_sequence, sealed_end, time, dirty: relaxed, .. } =
-            *self;
-        let Watermarks {
-            log_start: start,
-            tombstones_dropped_to: dropped,
-            deletes_applied_to: clean,
-            fully_compacted_to: erased,
-            uncompacted_since: unerased_since,
-        } = self.watermarks;
-        out.put_u64(self.queue_id);
-        for field in [generation, rewrites, open_sequence, sealed_end, time, relaxed.into()] {
-            out.put_varint(field);
-        }
-        [start, dropped, clean, erased].into_iter().for_each(|field| out.put_varint(field));
-        out.put_option(unerased_since, Put::put_varint);
-        out.put_list(&self.losses, DataLoss::encode);
-        out.put_option(self.replica, |out, replica| {
-            out.put_varint(replica.leader_epoch.into());
-            out.put_varint(replica.was_leader.into());
-            out.put_varint(replica.high_watermark);
-            out.put_option(replica.tombstone_bound, Put::put_varint);
-            out.put_varint(replica.min_run_rewrites);
-        });
-        self.history.encode(out);
-        if self.replica.is_some() {
-            self.leader_deletes_applied.encode(out);
-        }
-    }
-
-    fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
-        let mut facts = Self {
-            queue_id: reader.u64()?,
-            generation: reader.offset()?,
-            rewrites: reader.offset()?,
-            open_sequence: reader.offset()?,
-            sealed_end: reader.offset()?,
-            time: reader.offset()?,
-            dirty: reader.flag()?,
-            watermarks: Watermarks {
-                log_start: reader.offset()?,
-                tombstones_dropped_to: reader.offset()?,
-                deletes_applied_to: reader.offset()?,
-                fully_compacted_to: reader.offset()?,
-                uncompacted_since: reader.option(Reader::offset)?,
-            },
-            losses: reader.list(DataLoss::decode)?,
-            replica: reader.option(|reader| {
-                Ok(ReplicaMeta {
-                    leader_epoch: reader.number()?,
-                    was_leader: reader.flag()?,
-                    high_watermark: reader.offset()?,
-                    tombstone_bound: reader.option(Reader::varint)?,
-                    min_run_rewrites: reader.offset()?,
-                })
-            })?,
-            history: AppendHistory::decode(reader)?,
-            leader_deletes_applied: DeletesApplied::default(),
-        };
-        if facts.replica.is_some() {
-            facts.leader_deletes_applied = DeletesApplied::decode(reader)?;
-        }
-        Ok(facts)
-    }
-
     /// Starts a new loss epoch, which invalidates every position past `from`.
     pub(crate) fn record_loss(&mut self, from: u64) {
         self.losses.push(DataLoss { epoch: DataLoss::current_epoch(&self.losses) + 1, from });
@@ -220,23 +176,15 @@ impl DeletesApplied {
         self.0.get(&queue).copied().unwrap_or(0)
     }
 
-    pub(crate) fn with(&self, queue: u32, clean: u64) -> Self {
-        self.0.clone().into_iter().chain([(queue, clean)]).collect()
+    pub(crate) fn with(&self, queue: u32, deletes_applied_to: u64) -> Self {
+        self.0.clone().into_iter().chain([(queue, deletes_applied_to)]).collect()
     }
 
     pub(crate) fn lowered_to(&self, other: &Self) -> Self {
-        self.0.iter().map(|(queue, clean)| (*queue, other.get(*queue).min(*clean))).collect()
-    }
-
-    pub(crate) fn encode(&self, out: &mut Vec<u8>) {
-        out.put_list(&self.0, |out, (queue, clean)| {
-            out.put_varint((*queue).into());
-            out.put_varint(*clean);
-        });
-    }
-
-    pub(crate) fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
-        reader.list(|reader| Ok((reader.number()?, reader.offset()?)))
+        self.0
+            .iter()
+            .map(|(queue, deletes_applied_to)| (*queue, other.get(*queue).min(*deletes_applied_to)))
+            .collect()
     }
 }
 
@@ -250,35 +198,5 @@ impl DataLoss {
     /// The loss epoch of a queue with these losses.
     pub(crate) fn current_epoch(losses: &[Self]) -> u64 {
         losses.last().map_or(0, |loss| loss.epoch)
-    }
-
-    pub(crate) fn encode(out: &mut Vec<u8>, loss: &Self) {
-        out.put_varint(loss.epoch);
-        out.put_varint(loss.from);
-    }
-
-    pub(crate) fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
-        Ok(Self { epoch: reader.offset()?, from: reader.offset()? })
-    }
-}
-
-impl SegmentMeta {
-    fn encode(out: &mut Vec<u8>, listed: &Self) {
-        out.put_varint(listed.id.sequence);
-        out.put_varint(listed.id.rewrite);
-        out.put_u64(listed.salt);
-        out.put_varint(listed.base);
-        listed.summary.encode(out);
-    }
-
-    fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
-        let id = SegmentId { sequence: reader.offset()?, rewrite: reader.offset()? };
-        let (salt, base, summary) =
-            (reader.u64()?, reader.offset()?, SegmentSummary::decode(reader)?);
-        require(
-            base + summary.messages <= summary.end,
-            "a segment has more messages than offsets",
-        )?;
-        Ok(Self { id, salt, base, summary })
     }
 }

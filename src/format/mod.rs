@@ -48,6 +48,8 @@ pub(crate) enum DecodeError {
     Zstd,
 }
 
+pub(crate) type DecodeResult<T> = Result<T, DecodeError>;
+
 impl DecodeError {
     /// Whether the bytes are intact, but need a later release or another feature.
     pub(crate) fn is_unsupported(&self) -> bool {

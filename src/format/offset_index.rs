@@ -3,11 +3,11 @@
 //!
 //! It is derived from the batch headers, and records the salt and the length of its segment.
 
-use super::DecodeError;
+use super::DecodeResult;
 use super::batch::BatchHeader;
 use super::envelope::{self, Magic};
 use super::segment::{HEADER_LEN, SegmentSummary};
-use super::wire::{Put, require};
+use super::wire::{Put, Unbounded, require, wire_struct};
 
 const MAGIC: Magic = Magic(*b"LWix");
 /// The minimum distance between two entries.
@@ -25,6 +25,10 @@ pub(crate) struct OffsetIndexEntry {
     pub time: u64,
     pub timestamp: i64,
 }
+
+wire_struct!(OffsetIndexEntry {
+    file_pos, messages, offset, time as Unbounded, timestamp,
+});
 
 impl OffsetIndexEntry {
     /// The entry for the position just after all that `summary` covers.
@@ -54,7 +58,7 @@ impl OffsetIndexBuilder {
 
     #[inline]
     pub(crate) fn add(&mut self, batch: &BatchHeader) {
-        let last = self.entries.last().map_or(HEADER_LEN, |landmark| landmark.file_pos.into());
+        let last = self.entries.last().map_or(HEADER_LEN, |entry| entry.file_pos.into());
         if self.summary.len >= last + INTERVAL_BYTES {
             self.entries.push(OffsetIndexEntry::after(&self.summary));
         }
@@ -62,17 +66,11 @@ impl OffsetIndexBuilder {
     }
 }
 
-pub(crate) fn encode(salt: u64, len: u64, landmarks: &[OffsetIndexEntry]) -> Vec<u8> {
+pub(crate) fn encode(salt: u64, len: u64, entries: &[OffsetIndexEntry]) -> Vec<u8> {
     envelope::encode(MAGIC, |out| {
         out.put_u64(salt);
         out.put_varint(len);
-        out.put_list(landmarks, |out, landmark| {
-            let OffsetIndexEntry { file_pos: at, messages, offset, time, timestamp } = *landmark;
-            [at.into(), messages.into(), offset, time]
-                .into_iter()
-                .for_each(|field| out.put_varint(field));
-            out.put_signed(timestamp);
-        });
+        out.put_list(entries, Put::put);
     })
 }
 
@@ -85,21 +83,13 @@ pub(crate) fn decode(
     bytes: &[u8],
     salt: u64,
     summary: &SegmentSummary,
-) -> Result<Vec<OffsetIndexEntry>, DecodeError> {
+) -> DecodeResult<Vec<OffsetIndexEntry>> {
     let mut reader = envelope::decode(MAGIC, bytes)?;
-    require(
-        reader.u64()? == salt && reader.varint()? == summary.len,
-        "it is another segment's index",
-    )?;
+    let is_ours = reader.u64()? == salt && reader.varint()? == summary.len;
+    require(is_ours, "it is another segment's index")?;
     let mut last = OffsetIndexEntry::after(&SegmentSummary::empty(0));
     reader.list(|reader| {
-        let next = OffsetIndexEntry {
-            file_pos: reader.number()?,
-            messages: reader.number()?,
-            offset: reader.varint()?,
-            time: reader.varint()?,
-            timestamp: reader.signed()?,
-        };
+        let next: OffsetIndexEntry = reader.get()?;
         let rises = next.file_pos > last.file_pos
             && next.messages >= last.messages
             && next.offset >= last.offset;

@@ -6,33 +6,32 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::DecodeError;
 use super::batch::{BatchHeader, ProducerSequence};
-use super::wire::{Put, Reader};
+use super::wire::{Unbounded, Wire, wire_struct, wire_value};
 
 /// How many of a producer's latest batches are recognised when they are retried.
-const REMEMBERED: usize = 5;
+const RECENT_BATCHES: usize = 5;
 const SEQUENCE_MASK: u32 = (1 << 31) - 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct ProducerStates {
-    by_id: BTreeMap<u64, State>,
+    by_id: BTreeMap<u64, ProducerState>,
     /// The end offset of each producer's last batch, with its id. Idleness is ordered by offset and
     /// not by a clock, so that all replicas evict the same producers.
     by_last_end: BTreeSet<(u64, u64)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-struct State {
+struct ProducerState {
     epoch: u16,
     /// The append time of its last batch.
     time: u64,
     /// Oldest first.
-    recent: Vec<Sent>,
+    recent: Vec<BatchMeta>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Sent {
+struct BatchMeta {
     sequence: u32,
     count: u32,
     base: u64,
@@ -61,12 +60,13 @@ impl ProducerStates {
         self.by_last_end.remove(&(state.last_end(), id));
         if (state.epoch, state.next_sequence()) != (epoch, sequence) {
             state.recent.clear();
-        } else if state.recent.len() >= REMEMBERED {
+        } else if state.recent.len() >= RECENT_BATCHES {
             state.recent.remove(0);
         }
         (state.epoch, state.time) = (epoch, batch.time);
         state.recent.reserve_exact(1);
-        state.recent.push(Sent { sequence, count, base: batch.end().saturating_sub(count.into()) });
+        let base = batch.end().saturating_sub(count.into());
+        state.recent.push(BatchMeta { sequence, count, base });
         self.by_last_end.insert((state.last_end(), id));
     }
 
@@ -75,33 +75,25 @@ impl ProducerStates {
         &self,
         producer: ProducerSequence,
         count: u32,
-        horizon: u64,
+        cutoff: u64,
     ) -> SequenceCheck {
-        let due = match self.by_id.get(&producer.id).filter(|state| state.time >= horizon) {
-            None => return SequenceCheck::Unknown,
-            Some(state) if producer.epoch < state.epoch => {
-                return SequenceCheck::OldEpoch(state.epoch);
-            }
-            Some(state) if producer.epoch > state.epoch => 0,
-            Some(state) => {
-                let same = |sent: &&Sent| (sent.sequence, sent.count) == (producer.sequence, count);
-                if let Some(sent) = state.recent.iter().find(same) {
-                    return SequenceCheck::Retry { base: sent.base, due: state.next_sequence() };
-                }
-                state.next_sequence()
-            }
+        let Some(state) = self.by_id.get(&producer.id).filter(|state| state.time >= cutoff) else {
+            return SequenceCheck::Unknown;
         };
-        if producer.sequence == due {
-            SequenceCheck::Next
-        } else {
-            SequenceCheck::OutOfSequence(due)
+        let due = if producer.epoch > state.epoch { 0 } else { state.next_sequence() };
+        let repeats = |it: &&BatchMeta| (it.sequence, it.count) == (producer.sequence, count);
+        match state.recent.iter().find(repeats).filter(|_| producer.epoch == state.epoch) {
+            Some(batch) => SequenceCheck::Retry { base: batch.base, due },
+            None if producer.epoch < state.epoch => SequenceCheck::OldEpoch(state.epoch),
+            None if producer.sequence == due => SequenceCheck::Next,
+            None => SequenceCheck::OutOfSequence(due),
         }
     }
 
     /// Forgets the producers that have been idle since before the append time `cutoff`.
-    pub(crate) fn expire_before(&mut self, horizon: u64) {
+    pub(crate) fn expire_before(&mut self, cutoff: u64) {
         self.by_id.retain(|id, state| {
-            let stays = state.time >= horizon;
+            let stays = state.time >= cutoff;
             if !stays {
                 self.by_last_end.remove(&(state.last_end(), *id));
             }
@@ -111,8 +103,8 @@ impl ProducerStates {
 
     /// Forgets the longest idle producers, until at most `max` are left.
     #[inline]
-    pub(crate) fn evict_down_to(&mut self, most: u32) {
-        while self.by_id.len() > most as usize
+    pub(crate) fn evict_down_to(&mut self, max: u32) {
+        while self.by_id.len() > max as usize
             && let Some((_, id)) = self.by_last_end.pop_first()
         {
             self.by_id.remove(&id);
@@ -120,16 +112,15 @@ impl ProducerStates {
     }
 
     /// The producers with a batch that ends in `from + 1..=end`, in their state as of `end`.
-    pub(super) fn slice(&self, from: u64, through: u64) -> Self {
-        let mut excerpt = Self::default();
+    pub(super) fn slice(&self, from: u64, end: u64) -> Self {
+        let mut slice = Self::default();
         for (id, state) in &self.by_id {
-            let recent =
-                &state.recent[..state.recent.partition_point(|sent| sent.end() <= through)];
+            let recent = &state.recent[..state.recent.partition_point(|batch| batch.end() <= end)];
             if recent.last().is_some_and(|last| last.end() > from) {
-                excerpt.insert(*id, State { recent: recent.to_vec(), ..*state });
+                slice.insert(*id, ProducerState { recent: recent.to_vec(), ..*state });
             }
         }
-        excerpt
+        slice
     }
 
     /// Maps the producers' times onto another store's timeline.
@@ -142,54 +133,36 @@ impl ProducerStates {
         later.by_id.iter().for_each(|(id, state)| self.insert(*id, state.clone()));
     }
 
-    fn insert(&mut self, id: u64, state: State) {
+    fn insert(&mut self, id: u64, state: ProducerState) {
         let last_end = state.last_end();
         if let Some(replaced) = self.by_id.insert(id, state) {
             self.by_last_end.remove(&(replaced.last_end(), id));
         }
         self.by_last_end.insert((last_end, id));
     }
-
-    pub(super) fn encode(&self, out: &mut Vec<u8>) {
-        out.put_list(&self.by_id, |out, (id, state)| {
-            [*id, state.epoch.into(), state.time]
-                .into_iter()
-                .for_each(|field| out.put_varint(field));
-            out.put_list(&state.recent, |out, sent| {
-                [sent.sequence.into(), sent.count.into(), sent.base]
-                    .into_iter()
-                    .for_each(|field| out.put_varint(field));
-            });
-        });
-    }
-
-    pub(super) fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
-        let sent = |reader: &mut Reader<'_>| {
-            Ok(Sent { sequence: reader.number()?, count: reader.number()?, base: reader.offset()? })
-        };
-        let by_id: BTreeMap<_, _> = reader.list(|reader| {
-            let (id, epoch, time) = (reader.varint()?, reader.number()?, reader.varint()?);
-            let mut recent: Vec<_> = reader.list(sent)?;
-            recent.shrink_to_fit();
-            Ok((id, State { epoch, time, recent }))
-        })?;
-        let by_last_end = by_id.iter().map(|(id, state)| (state.last_end(), *id)).collect();
-        Ok(Self { by_id, by_last_end })
-    }
 }
 
-impl Sent {
+impl BatchMeta {
     fn end(&self) -> u64 {
         self.base + u64::from(self.count)
     }
 }
 
-impl State {
+impl ProducerState {
     fn next_sequence(&self) -> u32 {
-        self.recent.last().map_or(0, |sent| sent.sequence.wrapping_add(sent.count) & SEQUENCE_MASK)
+        self.recent.last().map_or(0, |it| it.sequence.wrapping_add(it.count) & SEQUENCE_MASK)
     }
 
     fn last_end(&self) -> u64 {
-        self.recent.last().map_or(0, Sent::end)
+        self.recent.last().map_or(0, BatchMeta::end)
     }
 }
+
+wire_struct!(BatchMeta { sequence, count, base });
+wire_struct!(ProducerState { epoch, time as Unbounded, recent });
+wire_value!(ProducerStates, |out, it| Wire::<Unbounded>::write(&it.by_id, out), |reader| {
+    let mut by_id: BTreeMap<u64, ProducerState> = Wire::<Unbounded>::read(reader)?;
+    by_id.values_mut().for_each(|state| state.recent.shrink_to_fit());
+    let by_last_end = by_id.iter().map(|(id, state)| (state.last_end(), *id)).collect();
+    Ok(Self { by_id, by_last_end })
+});

@@ -13,7 +13,7 @@
 //! holds the low bits unchanged.
 
 use super::wire::{Put, Reader, require};
-use super::{DecodeError, short_checksum};
+use super::{DecodeError, DecodeResult, short_checksum};
 
 const KEY: u8 = 1;
 const VALUE: u8 = 2;
@@ -22,11 +22,11 @@ const EXPIRY: u8 = 8;
 const TAG: u8 = 16;
 const HEADERS: u8 = 32;
 const EXTRAS: u8 = WIDE_TIMESTAMP | EXPIRY | TAG | HEADERS;
-const FIXED: usize = 11;
+const FIXED_LEN: usize = 11;
 
-pub(crate) const MIN_LEN: usize = FIXED + 2;
+pub(crate) const MIN_LEN: usize = FIXED_LEN + 2;
 /// This many bytes are always enough to read a record's length.
-pub(crate) const MAX_PREFIX: usize = FIXED + 3 * 5;
+pub(crate) const MAX_PREFIX: usize = FIXED_LEN + 3 * 5;
 
 /// One of a message's headers. Names may repeat, and order is kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -112,7 +112,7 @@ impl RecordFields<'_> {
         let short = if fixed { !self.timestamp } else { self.timestamp };
         let front = u64::from(attributes) | (short as u64) << 8 & ((1 << 56) - 1);
         if attributes & EXTRAS != 0 || (key.len() | value.len()) >= 0x80 {
-            return self.encode_in_full(front, out, extras);
+            return self.encode_slow(front, out, extras);
         }
         let lengths = u128::from(front | (key.len() as u64) << 56) | (value.len() as u128) << 64;
         let start = out.len();
@@ -123,9 +123,9 @@ impl RecordFields<'_> {
     }
 
     #[inline(never)]
-    fn encode_in_full(self, front: u64, out: &mut Vec<u8>, extras: &mut Vec<u8>) {
+    fn encode_slow(self, front: u64, out: &mut Vec<u8>, extras: &mut Vec<u8>) {
         let (key, value) = (self.key.unwrap_or_default(), self.value.unwrap_or_default());
-        out.extend_from_slice(&(u128::from(front) << 32).to_le_bytes()[..FIXED]);
+        out.extend_from_slice(&(u128::from(front) << 32).to_le_bytes()[..FIXED_LEN]);
         out.put_varint(key.len() as u64);
         out.put_varint(value.len() as u64);
         extras.clear();
@@ -173,7 +173,7 @@ pub(crate) struct RecordLayout {
 impl RecordLayout {
     /// Reads the length fields at the start of a record.
     #[inline(always)]
-    pub(crate) fn read(bytes: &[u8]) -> Result<Self, DecodeError> {
+    pub(crate) fn read(bytes: &[u8]) -> DecodeResult<Self> {
         if let Some(&[_, _, _, _, attributes, .., key_len, value_len]) =
             bytes.first_chunk::<MIN_LEN>()
             && attributes & !(KEY | VALUE) | (key_len | value_len) & 0x80 == 0
@@ -183,7 +183,7 @@ impl RecordLayout {
             return Ok(Self { key: MIN_LEN as u32, value, extras: len, len });
         }
         let mut reader = Reader(bytes);
-        let attributes = reader.array::<FIXED>()?[4];
+        let attributes = reader.array::<FIXED_LEN>()?[4];
         let (key_len, value_len) = (reader.varint()?, reader.varint()?);
         let extras_len = if attributes & EXTRAS == 0 { 0 } else { reader.varint()? };
         let known = attributes & !(KEY | VALUE | EXTRAS) == 0;
@@ -214,12 +214,10 @@ struct Extras<'a> {
 impl<'a> Record<'a> {
     /// Parses the record at the start of `bytes`, which the caller has verified by a checksum.
     #[inline(always)]
-    pub(crate) fn parse(bytes: &'a [u8]) -> Result<Self, DecodeError> {
-        let shape = RecordLayout::read(bytes)?;
-        let record = Self {
-            bytes: bytes.get(..shape.len as usize).ok_or(DecodeError::Truncated)?,
-            layout: shape,
-        };
+    pub(crate) fn parse(bytes: &'a [u8]) -> DecodeResult<Self> {
+        let layout = RecordLayout::read(bytes)?;
+        let record =
+            Self { bytes: bytes.get(..layout.len as usize).ok_or(DecodeError::Truncated)?, layout };
         if record.has(EXTRAS) {
             record.check_extras()?;
         }
@@ -228,14 +226,11 @@ impl<'a> Record<'a> {
 
     /// Parses the record at the start of `bytes`, and verifies its own checksum.
     #[inline(always)]
-    pub(crate) fn parse_verified(bytes: &'a [u8]) -> Result<Self, DecodeError> {
+    pub(crate) fn parse_verified(bytes: &'a [u8]) -> DecodeResult<Self> {
         let record = Self::parse(bytes)?;
         let mut reader = Reader(record.bytes);
-        if reader.u32()? == short_checksum(reader.0, 0) {
-            Ok(record)
-        } else {
-            Err(DecodeError::Checksum)
-        }
+        let is_intact = reader.u32()? == short_checksum(reader.0, 0);
+        if is_intact { Ok(record) } else { Err(DecodeError::Checksum) }
     }
 
     #[inline(always)]
@@ -266,7 +261,7 @@ impl<'a> Record<'a> {
             return self.extras().unwrap_or_default().timestamp.unwrap_or_default();
         }
         let mut narrow = [0; 8];
-        narrow[..6].copy_from_slice(&self.bytes[5..FIXED]);
+        narrow[..6].copy_from_slice(&self.bytes[5..FIXED_LEN]);
         i64::from_le_bytes(narrow)
     }
 
@@ -301,7 +296,7 @@ impl<'a> Record<'a> {
         self.extras().unwrap_or_default().headers
     }
 
-    fn extras(self) -> Result<Extras<'a>, DecodeError> {
+    fn extras(self) -> DecodeResult<Extras<'a>> {
         let mut reader = Reader(&self.bytes[self.layout.extras as usize..]);
         let mut time =
             |bit| self.has(bit).then(|| reader.u64().map(|time| time as i64)).transpose();
@@ -310,7 +305,7 @@ impl<'a> Record<'a> {
         Ok(Extras { timestamp, expires, tag, headers: Headers(reader) })
     }
 
-    fn check_extras(self) -> Result<(), DecodeError> {
+    fn check_extras(self) -> DecodeResult<()> {
         let mut headers = self.extras()?.headers;
         headers.by_ref().for_each(drop);
         require(headers.0.0.is_empty(), "a message's headers are malformed")

@@ -2,11 +2,11 @@
 
 use bytes::Bytes;
 
-use super::DecodeError;
+use super::DecodeResult;
 use super::batch::{BatchEntry, BatchHeader};
 use super::batch_builder::{BatchAttributes, BatchBuilder, EncodedBatches};
 use super::record::Record;
-use super::wire::{Put, Reader, require};
+use super::wire::{Put, Reader, require, wire_struct};
 
 /// The result of mapping one append time.
 #[derive(Clone, Copy, Debug)]
@@ -24,27 +24,23 @@ pub(crate) struct SenderClock {
     pub unconfirmed: u64,
 }
 
+wire_struct!(SenderClock { wall, unconfirmed });
+
 impl SenderClock {
     /// The clock is the last field of a message, because the first release does not send one.
     pub(super) fn encode_last(clock: Option<Self>, out: &mut Vec<u8>) {
-        clock
-            .iter()
-            .flat_map(|it| [it.wall, it.unconfirmed])
-            .for_each(|field| out.put_varint(field));
+        clock.iter().for_each(|clock| out.put(clock));
     }
 
-    pub(super) fn decode_last(reader: &mut Reader<'_>) -> Result<Option<Self>, DecodeError> {
-        let is_there = !reader.0.is_empty();
-        is_there
-            .then(|| Ok(Self { wall: reader.offset()?, unconfirmed: reader.offset()? }))
-            .transpose()
+    pub(super) fn decode_last(reader: &mut Reader<'_>) -> DecodeResult<Option<Self>> {
+        (!reader.0.is_empty()).then(|| reader.get()).transpose()
     }
 }
 
 impl EncodedBatches {
     /// Maps every append time with `retime`, which must preserve their order. Usually only the
     /// headers change.
-    pub(crate) fn retime(&mut self, retime: impl Fn(u64) -> Retimed) -> Result<(), DecodeError> {
+    pub(crate) fn retime(&mut self, retime: impl Fn(u64) -> Retimed) -> DecodeResult<()> {
         let moved = |header: &BatchHeader| {
             let (first, span) = (retime(header.time), header.time_span);
             let is_whole = match header.min_expiry {
@@ -63,7 +59,9 @@ impl EncodedBatches {
             (stored, rest) = rest.split_at(header.len() as usize);
             match moved(header) {
                 Some(header) => out.push(header, stored),
-                None => repack(header, &stored[header.header_len.into()..], &retime, &mut out)?,
+                None => {
+                    rebuild_batch(header, &stored[header.header_len.into()..], &retime, &mut out)?
+                }
             }
         }
         *self = out;
@@ -71,21 +69,21 @@ impl EncodedBatches {
     }
 }
 
-fn repack(
+fn rebuild_batch(
     header: &BatchHeader,
     body: &[u8],
     retime: impl Fn(u64) -> Retimed,
     out: &mut EncodedBatches,
-) -> Result<(), DecodeError> {
-    let mut packer = BatchBuilder::default();
+) -> DecodeResult<()> {
+    let mut builder = BatchBuilder::default();
     header.for_each_entry(&header.payload(Bytes::copy_from_slice(body))?, |entry| {
         let Retimed { time, deadline_shift } = retime(entry.time);
         let shifted = entry.record.with_ttl_shifted(deadline_shift);
         let record =
             Record { bytes: shifted.as_deref().unwrap_or(entry.record.bytes), ..entry.record };
-        packer.add_existing(BatchEntry { time, record, ..entry }, out);
+        builder.add_existing(BatchEntry { time, record, ..entry }, out);
     })?;
-    packer.finish(header.codec, BatchAttributes::of(header, body), out);
+    builder.finish(header.codec, BatchAttributes::of(header, body), out);
     let same_end = out.headers.last().is_some_and(|last| last.end() == header.end());
     require(same_end, "a batch does not end with its last message")
 }

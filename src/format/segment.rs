@@ -4,10 +4,10 @@
 
 use std::fmt;
 
-use super::DecodeError;
 use super::batch::{BatchHeader, OffsetTime, TombstoneStats};
 use super::envelope::{self, Magic};
-use super::wire::{Put, Reader, require};
+use super::wire::{Put, Reader, require, wire_struct};
+use super::{DecodeError, DecodeResult};
 
 const MAGIC: Magic = Magic(*b"LWsg");
 pub(crate) const HEADER_LEN: u64 = envelope::OVERHEAD as u64 + 9 * 8;
@@ -81,24 +81,14 @@ impl SegmentHeader {
             SegmentOrigin::Rewritten { end } => (1, end),
             SegmentOrigin::Recovered { end } => (2, end),
         };
-        let SegmentId { sequence, rewrite } = self.id;
-        let fields = [
-            self.queue_id,
-            sequence,
-            rewrite,
-            self.salt,
-            self.base,
-            self.generation,
-            origin,
-            detail,
-            0,
-        ];
+        let Self { queue_id, id, salt, base, generation, .. } = *self;
+        let fields = [queue_id, id.sequence, id.rewrite, salt, base, generation, origin, detail, 0];
         envelope::encode(MAGIC, |out| fields.into_iter().for_each(|field| out.put_u64(field)))
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
+    pub(crate) fn decode(bytes: &[u8]) -> DecodeResult<Self> {
         let mut reader = envelope::decode(MAGIC, bytes)?;
-        let queue = reader.u64()?;
+        let queue_id = reader.u64()?;
         let id = SegmentId { sequence: reader.u64()?, rewrite: reader.u64()? };
         let (salt, base, generation) = (reader.u64()?, reader.u64()?, reader.u64()?);
         let (origin, detail) = (reader.u64()?, reader.u64()?);
@@ -110,7 +100,7 @@ impl SegmentHeader {
         };
         let greatest = [id.sequence, id.rewrite, base, generation, detail].into_iter().max();
         require(greatest < Some(super::OFFSET_LIMIT), "a number in the header is too large")?;
-        Ok(Self { queue_id: queue, id, salt, base, generation, origin })
+        Ok(Self { queue_id, id, salt, base, generation, origin })
     }
 
     /// Reads the salt field of a header that does not decode.
@@ -174,46 +164,21 @@ impl SegmentSummary {
             self.tombstones.get_or_insert(TombstoneStats { count: 0, first }).count += count;
         }
         if let Some(expiry) = batch.min_expiry {
-            self.min_expiry = Some(self.min_expiry.map_or(expiry, |least| least.min(expiry)));
+            self.min_expiry = Some(self.min_expiry.map_or(expiry, |min| min.min(expiry)));
         }
         self.has_append_history |=
             batch.leader_epoch != 0 || batch.producer.is_some() || batch.host_value_len.is_some();
     }
-
-    pub(crate) fn encode(&self, out: &mut Vec<u8>) {
-        let Self { len, end, messages, record_bytes, first_time, last_time, .. } = *self;
-        for field in [len, end, messages, record_bytes, first_time, last_time] {
-            out.put_varint(field);
-        }
-        out.put_signed(self.max_timestamp);
-        out.put_option(self.tombstones, |out, TombstoneStats { count, first }| {
-            [count, first.offset, first.time].into_iter().for_each(|field| out.put_varint(field));
-        });
-        out.put_option(self.min_expiry, Put::put_signed);
-        out.put_varint(self.has_append_history.into());
-    }
-
-    pub(crate) fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
-        let summary = Self {
-            len: reader.number::<u32>()?.into(),
-            end: reader.offset()?,
-            messages: reader.number::<u32>()?.into(),
-            record_bytes: reader.offset()?,
-            first_time: reader.offset()?,
-            last_time: reader.offset()?,
-            max_timestamp: reader.signed()?,
-            tombstones: reader.option(|reader| {
-                let count = reader.number::<u32>()?.into();
-                Ok(TombstoneStats {
-                    count,
-                    first: OffsetTime { offset: reader.offset()?, time: reader.offset()? },
-                })
-            })?,
-            min_expiry: reader.option(Reader::signed)?,
-            has_append_history: reader.flag()?,
-        };
-        let sane = summary.len >= HEADER_LEN && summary.record_bytes < 1 << 48;
-        require(sane, "a segment's summary is impossible")?;
-        Ok(summary)
-    }
 }
+
+wire_struct!(SegmentId { sequence, rewrite });
+wire_struct!(SegmentSummary {
+    len, end, messages, record_bytes, first_time, last_time, max_timestamp,
+    tombstones, min_expiry, has_append_history,
+} check |summary| {
+    let tombstones = summary.tombstones.map_or(0, |tombstones| tombstones.count);
+    let valid = summary.len >= HEADER_LEN
+        && summary.len.max(summary.messages).max(tombstones) <= u32::MAX.into()
+        && summary.record_bytes < 1 << 48;
+    require(valid, "a segment's summary is impossible")
+});

@@ -9,7 +9,7 @@
 //! settings. The chosen list is an ignorable feature, and has every setting that was set or
 //! inherited. Without it, a setting counts as set if it differs from its default.
 
-use super::DecodeError;
+use super::DecodeResult;
 use super::wire::{Put, Reader, require};
 use crate::config::{SettingSource, Settings};
 
@@ -48,16 +48,10 @@ const NOT_UNDERSTOOD: &str = "a stored setting is not understood";
 pub(super) fn put_base(out: &mut Vec<u8>, config: &impl Settings, base: &[&str]) {
     let mut entries = config.entries();
     entries.retain(|(name, ..)| base.contains(name));
-    out.put_list(entries, |out, (name, value, _)| {
-        out.put_bytes(name.as_bytes());
-        out.put_bytes(value.as_bytes());
-    });
+    out.put_list(entries, |out, (name, value, _)| out.put(&(name.to_owned(), value)));
 }
 
-pub(super) fn read_base(
-    reader: &mut Reader<'_>,
-    config: &mut impl Settings,
-) -> Result<(), DecodeError> {
+pub(super) fn read_base(reader: &mut Reader<'_>, config: &mut impl Settings) -> DecodeResult<()> {
     reader.list(|reader| {
         let restored = config.restore(reader.text()?, reader.text()?, SettingSource::Default);
         require(restored.is_ok(), NOT_UNDERSTOOD)
@@ -66,24 +60,20 @@ pub(super) fn read_base(
 
 pub(super) fn put_chosen(out: &mut Vec<u8>, config: &impl Settings) {
     let mut entries = config.entries();
-    entries.retain(|(.., origin)| *origin != SettingSource::Default);
-    out.put_list(entries, |out, (name, value, origin)| {
-        out.put_bytes(name.as_bytes());
-        out.put_bytes(value.as_bytes());
-        out.push((origin == SettingSource::Set).into());
+    entries.retain(|(.., source)| *source != SettingSource::Default);
+    out.put_list(entries, |out, (name, value, source)| {
+        out.put(&(name.to_owned(), value));
+        out.push((source == SettingSource::Set).into());
     });
 }
 
 /// Skips the settings of a later release. One that must not be skipped needs a required flag.
-pub(super) fn read_chosen(
-    reader: &mut Reader<'_>,
-    config: &mut impl Settings,
-) -> Result<(), DecodeError> {
+pub(super) fn read_chosen(reader: &mut Reader<'_>, config: &mut impl Settings) -> DecodeResult<()> {
     let known: Vec<_> = config.entries().into_iter().map(|(name, ..)| name).collect();
     reader.list(|reader| {
         let (name, value) = (reader.text()?, reader.text()?);
-        let origin = if reader.flag()? { SettingSource::Set } else { SettingSource::Inherited };
-        let understood = !known.contains(&name) || config.restore(name, value, origin).is_ok();
+        let source = if reader.flag()? { SettingSource::Set } else { SettingSource::Inherited };
+        let understood = !known.contains(&name) || config.restore(name, value, source).is_ok();
         require(understood, NOT_UNDERSTOOD)
     })
 }

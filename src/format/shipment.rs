@@ -16,8 +16,8 @@ use super::batch_builder::EncodedBatches;
 use super::envelope::{self, Magic};
 use super::manifest::{DataLoss, DeletesApplied};
 use super::retime::{Retimed, SenderClock};
-use super::wire::{Put, Reader, require};
-use super::{DecodeError, short_checksum};
+use super::wire::{Put, Reader, require, wire_struct, wire_value};
+use super::{DecodeResult, short_checksum};
 use crate::config::TopicId;
 
 pub(crate) const MAGIC: Magic = Magic(*b"LWsh");
@@ -87,7 +87,8 @@ impl Shipment {
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut out = envelope::encode(MAGIC, |out| {
             out.put_varint(self.batches.bytes.len() as u64);
-            self.header.encode(out);
+            out.put(&self.header);
+            SenderClock::encode_last(self.header.clock, out);
         });
         let (salt, mut at) = (salt(&out), out.len());
         out.extend_from_slice(&self.batches.bytes);
@@ -101,46 +102,61 @@ impl Shipment {
 
     /// Decodes the result of [`Shipment::to_bytes`]. It verifies every byte, and parses no message.
     pub fn from_bytes(bytes: &[u8]) -> crate::Result<Self> {
-        Self::decode(bytes).map_err(|fault| fault.to_input_error("shipment"))
+        Self::decode(bytes).map_err(|error| error.to_input_error("shipment"))
     }
 
     /// Maps all of its append times onto another timeline.
-    pub(crate) fn retime(&mut self, retime: impl Fn(u64) -> Retimed) -> Result<(), DecodeError> {
-        if let Some(ledger) = &mut self.header.history {
-            ledger.producers.retime(|time| retime(time).time);
+    pub(crate) fn retime(&mut self, retime: impl Fn(u64) -> Retimed) -> DecodeResult<()> {
+        if let Some(history) = &mut self.header.history {
+            history.producers.retime(|time| retime(time).time);
         }
         self.batches.retime(retime)
     }
 
-    fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
+    fn decode(bytes: &[u8]) -> DecodeResult<Self> {
         let reader = &mut envelope::decode(MAGIC, bytes)?;
         let (front, rest) = bytes.split_at(envelope::OVERHEAD + reader.0.len());
         let len = reader.varint()?;
         require(len == rest.len() as u64, "its length is not the one that was sent")?;
         require(len <= MAX_BATCHES_LEN, "it is too long")?;
-        let (label, salt) = (FetchHeader::decode(reader)?, salt(front));
-        let (mut headers, mut at, mut end) = (Vec::new(), front.len(), label.offsets.start);
+        let (mut fetch, salt): (FetchHeader, _) = (reader.get()?, salt(front));
+        fetch.clock = SenderClock::decode_last(reader)?;
+        let (mut headers, mut at, mut end) = (Vec::new(), front.len(), fetch.offsets.start);
         while at < bytes.len() {
             let mut reader = Reader(&bytes[at..]);
             let header = BatchHeader::decode(reader.0, batch::checksum_seed(salt, at as u64))?;
             reader.take(header.header_len.into())?;
             header.check_body(reader.take(header.body_len as usize)?)?;
-            require(
-                header.base >= end && header.leader_epoch <= label.leader_epoch,
-                "a batch is out of order",
-            )?;
+            let in_order = header.base >= end && header.leader_epoch <= fetch.leader_epoch;
+            require(in_order, "a batch is out of order")?;
             (at, end) = (at + header.len() as usize, header.end());
             headers.push(header);
         }
-        let whole = end == label.offsets.end && headers.last().is_none_or(|last| !last.continued);
+        let whole = end == fetch.offsets.end && headers.last().is_none_or(|last| !last.continued);
         require(whole, "its batches do not end where it does")?;
-        Ok(Self { header: label, batches: EncodedBatches { bytes: rest.to_vec(), headers } })
+        Ok(Self { header: fetch, batches: EncodedBatches { bytes: rest.to_vec(), headers } })
     }
 }
 
 pub(crate) fn salt(envelope: &[u8]) -> u64 {
     u64::from(short_checksum(envelope, 0)) << 32
 }
+
+wire_struct!(FetchHeader {
+    topic, queue, leader_epoch, offsets, prev_epoch, leader_end, high_watermark, log_start,
+    tombstones_dropped_to, deletes_applied, losses, history,
+} skip clock check |it| {
+    let history_end = it.history.as_ref().map_or(0, |history| history.end);
+    let valid = [it.log_start, it.offsets.start, it.offsets.end, it.leader_end].is_sorted()
+        && history_end.max(it.log_start) <= it.committed();
+    require(valid, "its offsets contradict each other")
+});
+
+wire_value!(
+    PrevEpoch,
+    |out, prev| out.put(&if let Self::Epoch(epoch) = *prev { Some(epoch) } else { None }),
+    |reader| Ok(reader.option(Reader::number)?.map_or(Self::None, Self::Epoch))
+);
 
 impl FetchHeader {
     /// The leader's high watermark, capped at the shipment's end.
@@ -151,55 +167,6 @@ impl FetchHeader {
     /// The offset from which `history` replaces the follower's own.
     pub(crate) fn history_start(&self) -> u64 {
         if self.prev_epoch == PrevEpoch::None { 0 } else { self.offsets.start }
-    }
-
-    fn encode(&self, out: &mut Vec<u8>) {
-        let Self {
-            queue,
-            leader_epoch: epoch,
-            leader_end,
-            high_watermark,
-            log_start: start,
-            tombstones_dropped_to: dropped,
-            ..
-        } = *self;
-        let Range { start: from, end } = self.offsets;
-        out.extend_from_slice(&self.topic.0.to_le_bytes());
-        [queue.into(), epoch.into(), from, end].into_iter().for_each(|field| out.put_varint(field));
-        let previous =
-            if let PrevEpoch::Epoch(epoch) = self.prev_epoch { Some(epoch.into()) } else { None };
-        out.put_option(previous, Put::put_varint);
-        for field in [leader_end, high_watermark, start, dropped] {
-            out.put_varint(field);
-        }
-        self.deletes_applied.encode(out);
-        out.put_list(&self.losses, DataLoss::encode);
-        out.put_option(self.history.as_ref(), |out, ledger| ledger.encode(out));
-        SenderClock::encode_last(self.clock, out);
-    }
-
-    fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
-        let label = Self {
-            topic: TopicId(u128::from_le_bytes(reader.array()?)),
-            queue: reader.number()?,
-            leader_epoch: reader.number()?,
-            offsets: reader.offset()?..reader.offset()?,
-            prev_epoch: reader.option(Reader::number)?.map_or(PrevEpoch::None, PrevEpoch::Epoch),
-            leader_end: reader.offset()?,
-            high_watermark: reader.offset()?,
-            log_start: reader.offset()?,
-            tombstones_dropped_to: reader.offset()?,
-            deletes_applied: DeletesApplied::decode(reader)?,
-            losses: reader.list(DataLoss::decode)?,
-            history: reader.option(AppendHistory::decode)?,
-            clock: SenderClock::decode_last(reader)?,
-        };
-        let through = label.history.as_ref().map_or(0, |ledger| ledger.end);
-        let fits = [label.log_start, label.offsets.start, label.offsets.end, label.leader_end]
-            .is_sorted()
-            && through.max(label.log_start) <= label.committed();
-        require(fits, "its offsets contradict each other")?;
-        Ok(label)
     }
 }
 

@@ -10,9 +10,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::DecodeError;
+use super::DecodeResult;
 use super::envelope::{self, Magic};
-use super::wire::{Put, Reader};
+use super::wire::{Put, Reader, Unbounded, Wire, wire_struct, wire_value};
 use crate::error::{Damage, Error, ErrorDetail, ErrorKind};
 
 const MAGIC: Magic = Magic(*b"LWss");
@@ -20,7 +20,7 @@ pub(crate) const FILE_NAME: &str = "status";
 /// Reports that do not fit in this length are left out.
 pub(crate) const FILE_LEN: usize = 32 << 10;
 /// The limit on the list of compacting queues, which leaves most of the file for the reports.
-const MOST_COMPACTING: usize = 1024;
+const MAX_COMPACTING: usize = 1024;
 /// The error kinds, by their stored numbers. Any other kind is stored as the first.
 const KINDS: [ErrorKind; 6] = [
     ErrorKind::Io,
@@ -55,39 +55,21 @@ impl QueueReport {
     pub(crate) fn is_empty(&self) -> bool {
         !self.pinned && self.fully_compacted_to.is_none() && self.error.is_none()
     }
-
-    fn encode(&self, queue: u64) -> Vec<u8> {
-        let mut out = Vec::new();
-        out.put_u64(queue);
-        out.put_varint(self.pinned.into());
-        out.put_option(self.fully_compacted_to, Put::put_varint);
-        out.put_option(self.obsolete_since, Put::put_varint);
-        out.put_option(self.error.as_ref(), put_error);
-        out
-    }
-
-    fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
-        Ok(Self {
-            pinned: reader.flag()?,
-            fully_compacted_to: reader.option(Reader::varint)?,
-            obsolete_since: reader.option(Reader::varint)?,
-            error: reader.option(read_error)?,
-        })
-    }
 }
 
 impl WriterStatus {
     /// Encodes at most [`FILE_LEN`] bytes. Reports with an error go in first.
     pub(crate) fn encode(&self) -> Vec<u8> {
-        let mut notes: Vec<_> = self.queues.iter().collect();
-        notes.sort_by_key(|(_, note)| note.error.is_none());
+        let mut reports: Vec<_> = self.queues.iter().collect();
+        reports.sort_by_key(|(_, report)| report.error.is_none());
         envelope::encode(MAGIC, |out| {
             out.put_varint(self.paused.into());
-            out.put_list(self.compacting.iter().copied().take(MOST_COMPACTING), Put::put_u64);
+            out.put_list(self.compacting.iter().copied().take(MAX_COMPACTING), Put::put_u64);
             // Leave room for the count of reports and for the envelope's checksum.
             let mut left = FILE_LEN - out.len() - 8;
-            let fitting = notes.iter().map_while(|(queue, note)| {
-                let bytes = note.encode(**queue);
+            let fitting = reports.iter().map_while(|(queue, report)| {
+                let mut bytes = queue.to_le_bytes().to_vec();
+                bytes.put(*report);
                 left = left.checked_sub(bytes.len())?;
                 Some(bytes)
             });
@@ -95,44 +77,49 @@ impl WriterStatus {
         })
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
+    pub(crate) fn decode(bytes: &[u8]) -> DecodeResult<Self> {
         let mut reader = envelope::decode(MAGIC, bytes)?;
         Ok(Self {
             paused: reader.flag()?,
             compacting: reader.list(Reader::u64)?,
-            queues: reader.list(|reader| Ok((reader.u64()?, QueueReport::decode(reader)?)))?,
+            queues: reader.list(|reader| Ok((reader.u64()?, reader.get()?)))?,
         })
     }
 }
 
-fn put_error(out: &mut Vec<u8>, error: &Error) {
-    out.put_varint(KINDS.iter().position(|kind| *kind == error.kind()).unwrap_or(0) as u64);
-    out.put_bytes(error.to_string().as_bytes());
-    out.put_option(error.damage(), |out, damage| {
-        out.put_bytes(damage.file.to_string_lossy().as_bytes());
-        out.put_option(damage.offsets.clone(), |out, offsets| {
-            out.put_varint(offsets.start);
-            out.put_varint(offsets.end);
-        });
-    });
-}
+wire_struct!(QueueReport {
+    pinned, fully_compacted_to as Unbounded, obsolete_since as Unbounded, error,
+});
 
-fn read_error(reader: &mut Reader<'_>) -> Result<Error, DecodeError> {
-    let kind = KINDS.get(reader.number::<usize>()?).unwrap_or(&KINDS[0]);
-    let error = Error::new(*kind, reader.text()?);
-    let damage = reader.option(|reader| {
-        let file = reader.text()?.into();
-        Ok(Damage { file, offsets: reader.option(|at| Ok(at.varint()?..at.varint()?))? })
-    })?;
-    Ok(error.with_detail(damage.map_or(ErrorDetail::None, ErrorDetail::Damage)))
-}
+wire_value!(
+    Damage,
+    |out, damage| {
+        out.put_bytes(damage.file.to_string_lossy().as_bytes());
+        Wire::<Unbounded>::write(&damage.offsets, out)
+    },
+    |reader| Ok(Self { file: reader.text()?.into(), offsets: Wire::<Unbounded>::read(reader)? })
+);
+
+wire_value!(
+    Error,
+    |out, error| {
+        out.put_varint(KINDS.iter().position(|kind| *kind == error.kind()).unwrap_or(0) as u64);
+        out.put(&(error.to_string(), error.damage().cloned()))
+    },
+    |reader| {
+        let kind = KINDS.get(reader.number::<usize>()?).unwrap_or(&KINDS[0]);
+        let (text, damage): (String, Option<Damage>) = reader.get()?;
+        Ok(Self::new(*kind, text)
+            .with_detail(damage.map_or(ErrorDetail::None, ErrorDetail::Damage)))
+    }
+);
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn too_much_to_say_keeps_within_the_room_and_puts_trouble_first() {
+    fn an_oversized_status_is_cut_to_the_file_and_keeps_errors_first() {
         let pinned =
             QueueReport { pinned: true, fully_compacted_to: Some(7), ..QueueReport::default() };
         let mut status = WriterStatus {

@@ -8,7 +8,7 @@
 //! ```
 
 use super::envelope::{self, Magic};
-use super::wire::{Put, Reader};
+use super::wire::{Fixed, Put, Reader, wire_struct};
 use crate::disk::MountId;
 
 const MAGIC: Magic = Magic(*b"LWmk");
@@ -36,18 +36,14 @@ pub(crate) struct SyncHint {
     pub high_watermark: u64,
 }
 
+wire_struct!(SyncHint {
+    queue_id as Fixed, generation, boot_id as Fixed, synced, end, high_watermark,
+} skip mount_id);
+
 impl SyncHint {
     pub(crate) fn encode(&self) -> Vec<u8> {
         envelope::encode_with_flags(MAGIC, self.mount_id.map_or(0, |_| HAS_MOUNT), |out| {
-            out.put_u64(self.queue_id);
-            out.put_varint(self.generation);
-            out.put_option(self.boot_id, Put::put_u64);
-            out.put_option(self.synced, |out, (sequence, len)| {
-                out.put_varint(sequence);
-                out.put_varint(len);
-            });
-            out.put_varint(self.end);
-            out.put_varint(self.high_watermark);
+            out.put(self);
             if let Some(mount @ (MountId::FileSystem(id) | MountId::Point(id))) = self.mount_id {
                 out.push(matches!(mount, MountId::Point(_)).into());
                 out.put_u64(id);
@@ -55,21 +51,14 @@ impl SyncHint {
         })
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, super::DecodeError> {
+    pub(crate) fn decode(bytes: &[u8]) -> super::DecodeResult<Self> {
         let (mut reader, features) = envelope::decode_with_flags(MAGIC, bytes)?;
-        let mount = |reader: &mut Reader<'_>| {
+        let mut hint: Self = reader.get()?;
+        if features & HAS_MOUNT != 0 {
             let kind = if reader.flag()? { MountId::Point } else { MountId::FileSystem };
-            reader.u64().map(kind)
-        };
-        Ok(Self {
-            queue_id: reader.u64()?,
-            generation: reader.offset()?,
-            boot_id: reader.option(Reader::u64)?,
-            synced: reader.option(|reader| Ok((reader.offset()?, reader.offset()?)))?,
-            end: reader.offset()?,
-            high_watermark: reader.offset()?,
-            mount_id: (features & HAS_MOUNT != 0).then(|| mount(&mut reader)).transpose()?,
-        })
+            hint.mount_id = Some(kind(reader.u64()?));
+        }
+        Ok(hint)
     }
 }
 

@@ -9,9 +9,9 @@
 //! The varints are signed. In a store with no such file, append times equal wall times.
 //! [`crate::time`] explains the numbers.
 
-use super::DecodeError;
+use super::DecodeResult;
 use super::envelope::{self, Magic};
-use super::wire::{Put, Reader, require};
+use super::wire::{Fixed, Put, require, wire_struct, wire_value};
 
 const MAGIC: Magic = Magic(*b"LWtl");
 pub(crate) const FILE_NAME: &str = "timeline";
@@ -64,80 +64,39 @@ pub(crate) struct Jump {
 
 impl Timeline {
     /// What the wall clock showed at an append time.
-    pub(crate) fn wall_clock_at(&self, stamp: i64) -> i64 {
-        let period = self.periods.iter().rfind(|period| period.start <= stamp);
-        stamp - period.map_or(0, |period| period.wall_offset)
+    pub(crate) fn wall_clock_at(&self, time: i64) -> i64 {
+        let period = self.periods.iter().rfind(|period| period.start <= time);
+        time - period.map_or(0, |period| period.wall_offset)
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
-        envelope::encode(MAGIC, |out| {
-            out.put_option(self.timer_id, Put::put_u64);
-            out.put_signed(self.timer_at_start);
-            out.put_signed(self.replaced.into());
-            out.put_list(&self.periods, |out, period| {
-                let Period { start, wall_offset: lead, len, after_restart, jump } = *period;
-                let Jump {
-                    reported: claimed,
-                    visible: shown,
-                    confirmed: proven,
-                    max_trusted: greatest,
-                    confirm_after: probation,
-                } = jump;
-                [
-                    start,
-                    lead,
-                    len,
-                    after_restart.into(),
-                    claimed,
-                    shown,
-                    proven,
-                    greatest,
-                    probation,
-                ]
-                .into_iter()
-                .for_each(|field| out.put_signed(field));
-            });
-        })
+        envelope::encode(MAGIC, |out| out.put(self))
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
-        let reader = &mut envelope::decode(MAGIC, bytes)?;
-        let timeline = Self {
-            timer_id: reader.option(Reader::u64)?,
-            timer_at_start: time(reader)?,
-            replaced: reader.flag()?,
-            periods: reader.list(Period::decode)?,
-        };
-        let periods = &timeline.periods;
-        let sound = (1..=MAX_PERIODS).contains(&periods.len())
-            && periods
-                .iter()
-                .all(|period| period.start.min(period.wall_offset).min(period.len) >= 0)
-            && periods.is_sorted_by(|a, b| a.start + a.len < b.start);
-        require(sound, "the timeline's periods are out of order")?;
-        Ok(timeline)
+    pub(crate) fn decode(bytes: &[u8]) -> DecodeResult<Self> {
+        envelope::decode(MAGIC, bytes)?.get()
     }
 }
 
-impl Period {
-    fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
-        Ok(Self {
-            start: time(reader)?,
-            wall_offset: time(reader)?,
-            len: time(reader)?,
-            after_restart: reader.flag()?,
-            jump: Jump {
-                reported: time(reader)?,
-                visible: time(reader)?,
-                confirmed: time(reader)?,
-                max_trusted: time(reader)?,
-                confirm_after: time(reader)?,
-            },
-        })
-    }
-}
+/// Stores a flag as a signed number, like every other field of this file.
+struct Signed;
+wire_value!(bool as Signed, |out, flag| out.put(&i64::from(*flag)), |reader| reader.flag());
 
-fn time(reader: &mut Reader<'_>) -> Result<i64, DecodeError> {
-    let time = reader.signed()?;
-    require((-TIME_LIMIT..TIME_LIMIT).contains(&time), "a time is too large").map(|()| time)
+wire_struct!(Jump { reported, visible, confirmed, max_trusted, confirm_after } check |it| {
+    check_times(&[it.reported, it.visible, it.confirmed, it.max_trusted, it.confirm_after])
+});
+wire_struct!(Period { start, wall_offset, len, after_restart as Signed, jump } check |period| {
+    check_times(&[period.start, period.wall_offset, period.len])
+});
+wire_struct!(Timeline { timer_id as Fixed, timer_at_start, replaced as Signed, periods } check |it| {
+    check_times(&[it.timer_at_start])?;
+    let valid = (1..=MAX_PERIODS).contains(&it.periods.len())
+        && it.periods.iter().all(|period| period.start.min(period.wall_offset).min(period.len) >= 0)
+        && it.periods.is_sorted_by(|a, b| a.start + a.len < b.start);
+    require(valid, "the timeline's periods are out of order")
+});
+
+fn check_times(times: &[i64]) -> DecodeResult<()> {
+    let in_range = times.iter().all(|time| (-TIME_LIMIT..TIME_LIMIT).contains(time));
+    require(in_range, "a time is too large")
 }

@@ -45,7 +45,7 @@ pub fn batch(input: &[u8]) {
     OffsetIndexBuilder::empty(0).add(&header);
     AppendHistory::default().apply(&header, header.host_value(&stored[header.header_len.into()..]));
 
-    let (mut packer, mut packed, mut entries) =
+    let (mut builder, mut packed, mut entries) =
         (BatchBuilder::default(), EncodedBatches::default(), Vec::new());
     if header.for_each_entry(&payload, |entry| entries.push(entry)).is_err() || entries.is_empty() {
         return;
@@ -55,10 +55,10 @@ pub fn batch(input: &[u8]) {
         assert!((header.base..header.end()).contains(&entry.offset));
         _ = (entry.record.key(), entry.record.value(), entry.record.tag());
         entry.record.headers().for_each(drop);
-        packer.add_existing(*entry, &mut packed);
+        builder.add_existing(*entry, &mut packed);
     }
     let codec = [Compression::None, Compression::Lz4, Compression::Zstd][input.len() % 3];
-    packer.finish(codec, BatchAttributes::default(), &mut packed);
+    builder.finish(codec, BatchAttributes::default(), &mut packed);
     packed.write_headers(0, 0, 0);
     let mut expected = entries.iter().map(|entry| (entry.offset, entry.time, entry.record));
     let walked = open(&packed.bytes).and_then(|(header, payload)| {

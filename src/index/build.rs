@@ -6,12 +6,13 @@ use std::sync::Arc;
 use super::ThrottleFn;
 use super::key_map::{KeyMap, Upsert};
 use super::run::{Run, RunTarget, RunWriter};
+use crate::env::Env;
 use crate::error::Result;
 use crate::format::key_run::{HASH_BITS, KeyEntry, MAX_SPAN};
 use crate::segment::{LogSlice, VerifiedBatch};
 
 /// An entry for the latest message of each key, from the start of a log slice to `end`.
-pub(super) struct Latest {
+pub(super) struct SortedEntries {
     /// Packed relative to `base`, and sorted.
     pub entries: Vec<u128>,
     pub base: u64,
@@ -31,98 +32,93 @@ pub(crate) enum KeyUniqueness {
 pub(crate) fn build_run(
     target: RunTarget<'_>,
     from: u64,
-    extent: LogSlice<'_>,
+    slice: LogSlice<'_>,
     keys: KeyUniqueness,
-    pace: ThrottleFn<'_>,
+    throttle: ThrottleFn<'_>,
 ) -> Result<Arc<Run>> {
-    let Latest { entries, base, end } = latest(extent, keys, pace)?;
+    let SortedEntries { entries, base, end } = latest_entries(slice, keys, throttle)?;
     let mut writer = RunWriter::new(target, from..end, base, entries.len() as u64)?;
-    paced(entries.into_iter(), pace, |entry| writer.push(entry))?;
+    for_each_throttled(entries.into_iter(), throttle, |entry| writer.push(entry))?;
     writer.finish(0)
 }
 
 /// Indexes as much of `slice` as memory allows, which is at least one message.
-pub(super) fn latest(
-    extent: LogSlice<'_>,
+pub(super) fn latest_entries(
+    slice: LogSlice<'_>,
     keys: KeyUniqueness,
-    pace: ThrottleFn<'_>,
-) -> Result<Latest> {
-    let Some(base) = extent.first()?.map(|first| first.offset) else {
-        return Ok(Latest { entries: Vec::new(), base: extent.end, end: extent.end });
+    throttle: ThrottleFn<'_>,
+) -> Result<SortedEntries> {
+    let Some(base) = slice.first()?.map(|first| first.offset) else {
+        return Ok(SortedEntries { entries: Vec::new(), base: slice.end, end: slice.end });
     };
-    let extent = extent.within(base..base + MAX_SPAN);
-    let tuning = &extent.all_segments[0].dir().env.tuning;
-    let summaries = || extent.segments().iter().map(|segment| segment.summary());
-    let entries = match keys {
+    let slice = slice.within(base..base + MAX_SPAN);
+    let env = &*slice.all_segments[0].dir().env;
+    let tuning = &env.tuning;
+    let summaries = || slice.segments().iter().map(|segment| segment.summary());
+    let mut entries = match keys {
         KeyUniqueness::MayRepeat => {
-            let most = summaries().map(|summary| summary.record_bytes * 2).sum();
-            Entries::ByKey(KeyMap::new(
-                extent.all_segments[0].dir().env.hasher,
-                tuning.run_build_memory_bytes,
-                most,
-            )?)
+            let limit = summaries().map(|summary| summary.record_bytes * 2).sum();
+            EntrySet::ByKey(KeyMap::new(env.hasher, tuning.run_build_memory_bytes, limit)?)
         }
         KeyUniqueness::Distinct => {
-            let most: u64 = summaries().map(|summary| summary.messages).sum();
-            Entries::Listed(Vec::with_capacity(
-                most.min(tuning.run_distinct_entries as u64) as usize
-            ))
+            let messages: u64 = summaries().map(|summary| summary.messages).sum();
+            let capacity = (messages as usize).min(tuning.run_distinct_entries);
+            EntrySet::Listed(Vec::with_capacity(capacity))
         }
     };
-    let mut builder = Builder { entries, extent, group: Vec::new() };
-    let (mut keys, mut bytes) = (0, 0);
-    let mut full_at = extent.for_each_batch(|cursor, place| {
-        (keys, bytes) = (keys + place.header.count, bytes + place.header.payload_len);
-        builder.group.push(cursor.read_batch(place)?);
-        if u64::from(keys) < tuning.key_group_messages && u64::from(bytes) < tuning.key_group_bytes
-        {
+    let (mut group, mut keys, mut bytes) = (Vec::new(), 0, 0);
+    let mut full_at = slice.for_each_batch(|cursor, pos| {
+        keys += u64::from(pos.header.count);
+        bytes += u64::from(pos.header.payload_len);
+        group.push(cursor.read_batch(pos)?);
+        if keys < tuning.key_group_messages && bytes < tuning.key_group_bytes {
             return Ok(ControlFlow::Continue(()));
         }
-        pace(bytes.into())?;
+        throttle(bytes)?;
+        let full_at = entries.index_group(slice, &group)?;
+        group.clear();
         (keys, bytes) = (0, 0);
-        builder.take_group()
+        Ok(full_at.map_or(ControlFlow::Continue(()), ControlFlow::Break))
     })?;
     if full_at.is_none() {
-        full_at = builder.take_group()?.break_value();
+        full_at = entries.index_group(slice, &group)?;
     }
-    let entries = match builder.entries {
-        Entries::ByKey(map) => {
-            let unpack = |note: &[u8]| u128::from_le_bytes(note.try_into().unwrap_or_default());
-            sorted(map.len(), || map.notes().map(unpack), pace)
+    let entries = match entries {
+        EntrySet::ByKey(map) => {
+            let unpack = |value: &[u8]| u128::from_le_bytes(value.try_into().unwrap_or_default());
+            sorted(map.len(), || map.values().map(unpack), throttle)
         }
-        Entries::Listed(list) => sorted(list.len(), || list.iter().copied(), pace),
+        EntrySet::Listed(list) => sorted(list.len(), || list.iter().copied(), throttle),
     }?;
-    Ok(Latest { entries, base, end: full_at.unwrap_or(extent.end) })
+    Ok(SortedEntries { entries, base, end: full_at.unwrap_or(slice.end) })
 }
 
 /// Packed entries, in no order.
-enum Entries {
+enum EntrySet {
     /// Each entry is the value of its key.
     ByKey(KeyMap),
     Listed(Vec<u128>),
 }
 
-struct Builder<'a> {
-    entries: Entries,
-    extent: LogSlice<'a>,
-    group: Vec<VerifiedBatch<'a>>,
-}
-
-impl Builder<'_> {
-    /// Indexes the pending batches. Breaks with the offset of the first message that does not fit.
-    fn take_group(&mut self) -> Result<ControlFlow<u64>> {
-        let (extent, hasher) = (self.extent, self.extent.all_segments[0].dir().env.hasher);
-        let mut keyed = Vec::with_capacity(
-            self.group.iter().map(|batch| batch.pos.header.count as usize).sum(),
-        );
-        let bytes: usize = self.group.iter().map(|batch| batch.payload.len()).sum();
-        for batch in &self.group {
+impl EntrySet {
+    /// Indexes the messages of `group` that lie in `slice`. Returns the offset of the first one
+    /// that does not fit.
+    fn index_group(
+        &mut self,
+        slice: LogSlice<'_>,
+        group: &[VerifiedBatch<'_>],
+    ) -> Result<Option<u64>> {
+        let Env { hasher, tuning, .. } = &*slice.all_segments[0].dir().env;
+        let count = group.iter().map(|batch| batch.pos.header.count as usize).sum();
+        let (mut keyed, hasher) = (Vec::with_capacity(count), *hasher);
+        let bytes: usize = group.iter().map(|batch| batch.payload.len()).sum();
+        for batch in group {
             batch.for_each_prefetching(
                 bytes as isize,
                 #[inline(always)]
                 |entry| {
                     let (record, offset) = (entry.record, entry.offset);
-                    if let (Some(key), true) = (record.key(), extent.contains(offset)) {
+                    if let (Some(key), true) = (record.key(), slice.contains(offset)) {
                         let (hash, tombstone) = (hasher.hash(key), record.is_tombstone());
                         let entry = KeyEntry {
                             hash: hash >> (64 - HASH_BITS),
@@ -131,30 +127,21 @@ impl Builder<'_> {
                             tombstone,
                             hint: batch.hint(&entry),
                         };
-                        keyed.push((hash, key, entry.pack(extent.start)));
+                        keyed.push((hash, key, entry.pack(slice.start)));
                     }
                 },
             )?;
         }
-        let taken = self
-            .entries
-            .take(&keyed, extent.all_segments[0].dir().env.tuning.run_distinct_entries)?;
-        if let Some((.., packed)) = keyed.get(taken) {
-            return Ok(ControlFlow::Break(KeyEntry::unpack(*packed, extent.start).offset));
-        }
-        drop(keyed);
-        self.group.clear();
-        Ok(ControlFlow::Continue(()))
+        let taken = self.add(&keyed, tuning.run_distinct_entries)?;
+        Ok(keyed.get(taken).map(|(.., packed)| KeyEntry::unpack(*packed, slice.start).offset))
     }
-}
 
-impl Entries {
     /// Adds messages, oldest first, and returns how many it had room for.
-    fn take(&mut self, keyed: &[(u64, &[u8], u128)], most_distinct: usize) -> Result<usize> {
+    fn add(&mut self, keyed: &[(u64, &[u8], u128)], max_distinct: usize) -> Result<usize> {
         let map = match self {
             Self::ByKey(map) => map,
             Self::Listed(list) => {
-                let taken = keyed.len().min(most_distinct - list.len());
+                let taken = keyed.len().min(max_distinct - list.len());
                 list.extend(keyed[..taken].iter().map(|(.., packed)| packed));
                 return Ok(taken);
             }
@@ -162,7 +149,7 @@ impl Entries {
         let mut ahead = map.look_ahead(keyed.iter().map(|(hash, ..)| *hash));
         for (index, (hash, key, packed)) in keyed.iter().enumerate() {
             match map.upsert(*hash, ahead.next(map), key, &packed.to_le_bytes())? {
-                Upsert::Found(note) => note.copy_from_slice(&packed.to_le_bytes()),
+                Upsert::Found(value) => value.copy_from_slice(&packed.to_le_bytes()),
                 Upsert::Added => {}
                 Upsert::Full => return Ok(index),
             }
@@ -175,39 +162,39 @@ impl Entries {
 fn sorted<I: Iterator<Item = u128>>(
     len: usize,
     entries: impl Fn() -> I,
-    pace: ThrottleFn<'_>,
+    throttle: ThrottleFn<'_>,
 ) -> Result<Vec<u128>> {
     let bits = (len / 2).max(2).ilog2().min(18);
-    let pile = |entry: u128| (entry >> (128 - bits)) as usize;
+    let bucket = |entry: u128| (entry >> (128 - bits)) as usize;
     let mut next = vec![0u32; (1 << bits) + 1];
-    paced(entries(), pace, |entry| {
-        next[pile(entry) + 1] += 1;
+    for_each_throttled(entries(), throttle, |entry| {
+        next[bucket(entry) + 1] += 1;
         Ok(())
     })?;
     (1..next.len()).for_each(|index| next[index] += next[index - 1]);
     let mut all = vec![0; len];
-    paced(entries(), pace, |entry| {
-        let place = &mut next[pile(entry)];
-        all[*place as usize] = entry;
-        *place += 1;
+    for_each_throttled(entries(), throttle, |entry| {
+        let pos = &mut next[bucket(entry)];
+        all[*pos as usize] = entry;
+        *pos += 1;
         Ok(())
     })?;
-    paced(all.chunk_by_mut(|a, b| pile(*a) == pile(*b)), pace, |pile| {
-        pile.sort_unstable();
+    for_each_throttled(all.chunk_by_mut(|a, b| bucket(*a) == bucket(*b)), throttle, |bucket| {
+        bucket.sort_unstable();
         Ok(())
     })?;
     Ok(all)
 }
 
 #[inline]
-fn paced<T>(
+fn for_each_throttled<T>(
     items: impl Iterator<Item = T>,
-    pace: ThrottleFn<'_>,
+    throttle: ThrottleFn<'_>,
     mut work: impl FnMut(T) -> Result<()>,
 ) -> Result<()> {
     for (index, item) in items.enumerate() {
         if index % 1024 == 1023 {
-            pace(0)?;
+            throttle(0)?;
         }
         work(item)?;
     }

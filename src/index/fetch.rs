@@ -39,44 +39,37 @@ impl FoundRecord {
     }
 }
 
-/// `hint`, or [`NO_HINT`] if the segment was rewritten after the queue's first `rewrites` rewrites.
+/// The message at `offset`, or `None` if it was removed. `hint` is used unless the segment was
+/// rewritten after the queue's first `rewrites` rewrites.
 #[inline]
-pub(super) fn valid_hint(extent: &LogSlice<'_>, offset: u64, hint: u32, rewrites: u64) -> u32 {
-    let same = extent
-        .segment_index(offset)
-        .is_some_and(|index| extent.all_segments[index].id.rewrite <= rewrites);
-    if same { hint } else { NO_HINT }
-}
-
-/// The message at `offset`, or `None` if it was removed. `hint` is valid, or [`NO_HINT`].
-#[inline]
-pub(super) fn fetch(extent: &LogSlice<'_>, offset: u64, hint: u32) -> Result<Option<FoundRecord>> {
-    let Some(index) = extent.segment_index(offset).filter(|_| extent.contains(offset)) else {
+pub(super) fn fetch(
+    slice: &LogSlice<'_>,
+    offset: u64,
+    hint: u32,
+    rewrites: u64,
+) -> Result<Option<FoundRecord>> {
+    let Some(index) = slice.segment_index(offset).filter(|_| slice.contains(offset)) else {
         return Ok(None);
     };
-    let segment = &*extent.all_segments[index];
+    let segment = &*slice.all_segments[index];
     let summary = segment.summary();
     if offset >= summary.end {
         return Ok(None);
     }
-    if hint != NO_HINT {
+    if hint != NO_HINT && segment.id.rewrite <= rewrites {
         segment.check_identity()?;
-        let at_hand = segment.file.peek(summary.len, |file| {
+        let mapped = segment.file.peek(summary.len, |file| {
             let bytes = file.get(hint as usize..summary.len as usize)?;
             prefetch_record(bytes);
             Some(FoundRecord::new(offset, Record::parse_verified(bytes).ok()?, file))
         });
-        if let Some(Some(found)) = at_hand {
+        if let Some(Some(found)) = mapped {
             return Ok(Some(found));
         }
         let mut window = Window::default();
-        if let Some(Record { layout: shape, .. }) = at_hint(segment, &mut window, hint, summary.len)
-        {
-            return Ok(Some(FoundRecord {
-                offset,
-                layout: shape,
-                bytes: window.into_bytes(hint.into(), shape.len as usize),
-            }));
+        if let Some(Record { layout, .. }) = at_hint(segment, &mut window, hint, summary.len) {
+            let bytes = window.into_bytes(hint.into(), layout.len as usize);
+            return Ok(Some(FoundRecord { offset, layout, bytes }));
         }
     }
     // If the record is damaged, so is its batch, and reading the batch gives the full error.
@@ -91,20 +84,20 @@ pub(super) fn at_hint<'w>(
     hint: u32,
     len: u64,
 ) -> Option<Record<'w>> {
-    const USUAL: usize = 512;
+    const READ_AHEAD_BYTES: usize = 512;
     let at = u64::from(hint);
     let prefix = len.checked_sub(at)?.min(record::MAX_PREFIX as u64) as usize;
-    let front = window.cover(&segment.file, at, prefix, USUAL, len).ok()?;
-    let shape = RecordLayout::read(front).ok()?;
-    Record::parse_verified(window.cover(&segment.file, at, shape.len as usize, 0, len).ok()?).ok()
+    let front = window.cover(&segment.file, at, prefix, READ_AHEAD_BYTES, len).ok()?;
+    let layout = RecordLayout::read(front).ok()?;
+    Record::parse_verified(window.cover(&segment.file, at, layout.len as usize, 0, len).ok()?).ok()
 }
 
 pub(super) fn by_offset(segment: &Segment, offset: u64) -> Result<Option<FoundRecord>> {
     let mut cursor = segment.cursor_near(offset)?;
-    let Some(place) = cursor.advance_to(offset)?.filter(|place| place.header.base <= offset) else {
+    let Some(pos) = cursor.advance_to(offset)?.filter(|pos| pos.header.base <= offset) else {
         return Ok(None);
     };
-    let batch = cursor.read_batch(place)?;
+    let batch = cursor.read_batch(pos)?;
     let mut found = None;
     batch.for_each_entry(|entry| {
         if entry.offset == offset {
@@ -115,25 +108,22 @@ pub(super) fn by_offset(segment: &Segment, offset: u64) -> Result<Option<FoundRe
 }
 
 /// Finds the latest message of `key` in `slice` without an index, newest segment first.
-pub(super) fn scan(extent: LogSlice<'_>, key: &[u8]) -> Result<Option<FoundRecord>> {
-    for segment in extent.segments().iter().rev() {
+pub(super) fn scan(slice: LogSlice<'_>, key: &[u8]) -> Result<Option<FoundRecord>> {
+    for segment in slice.segments().iter().rev() {
         let mut found = None;
-        LogSlice { all_segments: std::slice::from_ref(segment), ..extent }.for_each_batch(
-            |cursor, place| {
-                let batch = cursor.read_batch(place)?;
-                batch.for_each_prefetching_next(
-                    #[inline(always)]
-                    |BatchEntry { offset, record, .. }| {
-                        if record.key().is_some_and(|its| equal(its, key))
-                            && extent.contains(offset)
-                        {
-                            found = Some(FoundRecord::new(offset, record, &batch.payload));
-                        }
-                    },
-                )?;
-                Ok(ControlFlow::<()>::Continue(()))
-            },
-        )?;
+        let part = LogSlice { all_segments: std::slice::from_ref(segment), ..slice };
+        part.for_each_batch(|cursor, pos| {
+            let batch = cursor.read_batch(pos)?;
+            batch.for_each_prefetching_next(
+                #[inline(always)]
+                |BatchEntry { offset, record, .. }| {
+                    if record.key().is_some_and(|its| equal(its, key)) && slice.contains(offset) {
+                        found = Some(FoundRecord::new(offset, record, &batch.payload));
+                    }
+                },
+            )?;
+            Ok(ControlFlow::<()>::Continue(()))
+        })?;
         if found.is_some() {
             return Ok(found);
         }

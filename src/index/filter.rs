@@ -4,12 +4,12 @@
 //! each, those that lack the key cost a few nanoseconds.
 
 use super::IndexedLog;
-use super::live::inputs;
-use super::merge::{Merge, Rigour};
+use super::live::{inputs, tuning};
+use super::merge::{MergeMode, RunMerge};
 use crate::error::Result;
 use crate::format::key_run::HASH_BITS;
 
-const KEYS_IN_A_WORD: u64 = 4;
+const KEYS_PER_WORD: u64 = 4;
 
 /// A Bloom filter in which all of a key's bits lie in one word.
 pub(crate) struct BloomFilter(Box<[u64]>);
@@ -17,16 +17,15 @@ pub(crate) struct BloomFilter(Box<[u64]>);
 impl BloomFilter {
     /// `None` if the index is too far behind to give the keys' hashes.
     pub(crate) fn build(log: IndexedLog<'_>) -> Result<Option<Self>> {
-        let (logs, pace) = ([log], &mut |_| Ok(()));
-        let Some(inputs) = inputs(&logs, pace)? else { return Ok(None) };
+        let (logs, throttle) = ([log], &mut |_| Ok(()));
+        let Some(inputs) = inputs(&logs, throttle)? else { return Ok(None) };
         let messages: u64 =
             log.slice.all_segments.iter().map(|segment| segment.summary().messages).sum();
-        let most_words =
-            log.slice.all_segments.first().map_or(1, |it| it.dir().env.tuning.filter_bytes / 8);
+        let max_words = tuning(&logs).filter_bytes / 8;
         let mut filter =
-            Self(vec![0; (messages / KEYS_IN_A_WORD).clamp(1, most_words) as usize].into());
-        Merge::new(&logs, inputs, Rigour::Estimate).run(pace, |candidate| {
-            let (word, bits) = filter.place(candidate.entry.hash);
+            Self(vec![0; (messages / KEYS_PER_WORD).clamp(1, max_words) as usize].into());
+        RunMerge::new(&logs, inputs, MergeMode::Estimate).run(throttle, |candidate| {
+            let (word, bits) = filter.probe(candidate.entry.hash);
             filter.0[word] |= bits;
             Ok(())
         })?;
@@ -39,14 +38,14 @@ impl BloomFilter {
 
     /// The word and the three bits for a hash: the word from its top, and the bits from its bottom.
     #[inline]
-    fn place(&self, hash: u64) -> (usize, u64) {
+    fn probe(&self, hash: u64) -> (usize, u64) {
         let bits = 1 << (hash & 63) | 1 << (hash >> 6 & 63) | 1 << (hash >> 12 & 63);
         (((hash * self.0.len() as u64) >> HASH_BITS) as usize, bits)
     }
 
     #[inline]
     pub(crate) fn excludes(&self, hash: u64) -> bool {
-        let (word, bits) = self.place(hash >> (64 - HASH_BITS));
+        let (word, bits) = self.probe(hash >> (64 - HASH_BITS));
         self.0[word] & bits != bits
     }
 }

@@ -17,16 +17,16 @@ use crate::env::KeyHasher;
 use crate::error::{IoContext, Result};
 
 const SLOTS: usize = 12;
-const BUCKET: usize = 64;
+const BUCKET_BYTES: usize = 64;
 const FIRST_BUCKETS: usize = 32;
 /// The table grows when its buckets hold this many keys on average.
-const LOAD: usize = 9;
+const MAX_LOAD: usize = 9;
 /// An entry starts with two bytes: the key's length, shifted left by this, and the value's length.
 /// A key of [`LONG_KEY_LEN`] or more has its length in four more bytes.
-const NOTE_BITS: usize = 5;
-const LONG: usize = 0xffff >> NOTE_BITS;
+const VALUE_LEN_BITS: usize = 5;
+const LONG_KEY_LEN: usize = 0xffff >> VALUE_LEN_BITS;
 /// One key must fit whatever the budget.
-const LARGEST_ENTRY: usize = (64 << 10) + 64;
+const MAX_ENTRY_BYTES: usize = (64 << 10) + 64;
 
 pub(crate) struct KeyMap {
     /// A key is in its home bucket, or else in the next one that was not full.
@@ -37,7 +37,7 @@ pub(crate) struct KeyMap {
     touched: usize,
     count: usize,
     /// The length of the last entry, as an estimate of any entry's.
-    usual: usize,
+    last_entry_len: usize,
     budget: usize,
     hasher: KeyHasher,
 }
@@ -45,7 +45,7 @@ pub(crate) struct KeyMap {
 /// One cache line: a tag byte for each key, their count in byte 15, and then their references. A
 /// reference is the entry's position in `keys` plus one.
 #[derive(Clone, Copy)]
-struct Bucket<'a>(&'a [u8; BUCKET]);
+struct Bucket<'a>(&'a [u8; BUCKET_BYTES]);
 
 /// The reference of an entry that may be the wanted one, or zero. Clearing the map invalidates it.
 #[derive(Clone, Copy, Default)]
@@ -58,35 +58,36 @@ impl Bucket<'_> {
     }
 
     #[inline(always)]
-    fn place(self, slot: usize) -> u32 {
+    fn reference(self, slot: usize) -> u32 {
         u32::from_le_bytes(self.0.as_chunks().0[(4 + slot) % 16])
     }
 
     /// A mask with the top bit of a slot's byte set if the slot may hold this hash's key.
     #[inline(always)]
-    fn alike(self, hash: u64) -> u128 {
+    fn matching(self, hash: u64) -> u128 {
         const ONES: u128 = (u128::MAX / 255) >> (128 - 8 * SLOTS);
-        let unlike = u128::from_le_bytes(self.0.as_chunks().0[0]) ^ (ONES * u128::from(tag(hash)));
-        unlike.wrapping_sub(ONES) & !unlike & ONES << 7
+        let difference =
+            u128::from_le_bytes(self.0.as_chunks().0[0]) ^ (ONES * u128::from(tag(hash)));
+        difference.wrapping_sub(ONES) & !difference & ONES << 7
     }
 
     /// The first slot that may match. It is branch-free, so nothing is mispredicted.
     #[inline(always)]
     fn guess(self, hash: u64) -> Guess {
-        let alike = self.alike(hash);
-        let place = self.place(alike.trailing_zeros() as usize / 8);
-        Guess(std::hint::select_unpredictable(alike != 0, place, 0))
+        let matching = self.matching(hash);
+        let reference = self.reference(matching.trailing_zeros() as usize / 8);
+        Guess(std::hint::select_unpredictable(matching != 0, reference, 0))
     }
 }
 
 /// How many keys each stage of the prefetch pipeline runs ahead of the next.
-const AHEAD: usize = 16;
+const PIPELINE_DEPTH: usize = 16;
 
 /// A prefetch pipeline that makes the guesses for a sequence of hashes ahead of their use.
 pub(crate) struct LookAhead<I> {
     to_prefetch: I,
     to_guess: I,
-    guesses: [Guess; AHEAD],
+    guesses: [Guess; PIPELINE_DEPTH],
     taken: usize,
 }
 
@@ -97,7 +98,7 @@ impl<I: Iterator<Item = u64>> LookAhead<I> {
         self.to_prefetch.next().into_iter().for_each(|hash| map.prefetch(hash));
         let later = self.to_guess.next().map_or(Guess(0), |hash| map.guess(hash));
         self.taken += 1;
-        std::mem::replace(&mut self.guesses[self.taken % AHEAD], later)
+        std::mem::replace(&mut self.guesses[self.taken % PIPELINE_DEPTH], later)
     }
 }
 
@@ -130,13 +131,13 @@ fn memory(len: usize) -> Result<MmapMut> {
 
 impl KeyMap {
     /// `max_bytes` is an upper bound on the bytes that the entries could need.
-    pub(crate) fn new(hasher: KeyHasher, budget: u64, most: u64) -> Result<Self> {
+    pub(crate) fn new(hasher: KeyHasher, budget: u64, max_bytes: u64) -> Result<Self> {
         let budget = budget.min(u32::MAX.into()) as usize;
         // Pages are allocated only when they are touched, so the array of entries never has to
         // grow.
-        let keys = memory(most.min(budget.max(LARGEST_ENTRY) as u64).max(1) as usize)?;
-        let buckets = memory(FIRST_BUCKETS * BUCKET)?;
-        Ok(Self { buckets, keys, used: 0, touched: 0, count: 0, usual: 2, budget, hasher })
+        let keys = memory(max_bytes.min(budget.max(MAX_ENTRY_BYTES) as u64).max(1) as usize)?;
+        let buckets = memory(FIRST_BUCKETS * BUCKET_BYTES)?;
+        Ok(Self { buckets, keys, used: 0, touched: 0, count: 0, last_entry_len: 2, budget, hasher })
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -151,7 +152,7 @@ impl KeyMap {
     }
 
     #[inline(always)]
-    fn buckets(&self) -> &[[u8; BUCKET]] {
+    fn buckets(&self) -> &[[u8; BUCKET_BYTES]] {
         self.buckets.as_chunks().0
     }
 
@@ -168,10 +169,10 @@ impl KeyMap {
     /// Prepares to look up keys with these hashes, in order.
     #[inline(always)]
     pub(crate) fn look_ahead<I: Iterator<Item = u64> + Clone>(&self, hashes: I) -> LookAhead<I> {
-        let (mut to_prefetch, guesses) = (hashes.clone(), [Guess(0); AHEAD]);
-        to_prefetch.by_ref().take(AHEAD).for_each(|hash| self.prefetch(hash));
+        let (mut to_prefetch, guesses) = (hashes.clone(), [Guess(0); PIPELINE_DEPTH]);
+        to_prefetch.by_ref().take(PIPELINE_DEPTH).for_each(|hash| self.prefetch(hash));
         let mut ahead = LookAhead { to_prefetch, to_guess: hashes, guesses, taken: 0 };
-        (0..AHEAD).for_each(|_| _ = ahead.next(self));
+        (0..PIPELINE_DEPTH).for_each(|_| _ = ahead.next(self));
         ahead
     }
 
@@ -191,7 +192,7 @@ impl KeyMap {
         self.keys.get(at).into_iter().for_each(prefetch);
         let overflows = (guess.0 == 0) & (Bucket(&buckets[home]).len() == SLOTS);
         let (next, end) =
-            (buckets.get(home + 1).map(|it| &it[0]), self.keys.get(at + self.usual - 1));
+            (buckets.get(home + 1).map(|it| &it[0]), self.keys.get(at + self.last_entry_len - 1));
         std::hint::select_unpredictable(overflows, next, end).into_iter().for_each(prefetch);
         guess
     }
@@ -200,25 +201,26 @@ impl KeyMap {
     #[inline(always)]
     fn entry(&self, at: usize) -> (&[u8], Range<usize>) {
         let head = usize::from(u16::from_le_bytes([self.keys[at], self.keys[at + 1]]));
-        let (mut from, mut len) = (at + 2, head >> NOTE_BITS);
-        if len == LONG {
+        let (mut from, mut len) = (at + 2, head >> VALUE_LEN_BITS);
+        if len == LONG_KEY_LEN {
             len = u32::from_le_bytes(self.keys[from..].as_chunks().0[0]) as usize;
             from += 4;
         }
-        (&self.keys[from..from + len], from + len..from + len + (head & ((1 << NOTE_BITS) - 1)))
+        let (key_end, value_len) = (from + len, head & ((1 << VALUE_LEN_BITS) - 1));
+        (&self.keys[from..key_end], key_end..key_end + value_len)
     }
 
     /// The range of the value of the entry with this reference, if its key is `key`.
     #[inline(always)]
-    fn note_at(&self, place: u32, key: &[u8]) -> Option<Range<usize>> {
-        let (stored, note) = self.entry(place.checked_sub(1)? as usize);
-        equal(stored, key).then_some(note)
+    fn value_at(&self, reference: u32, key: &[u8]) -> Option<Range<usize>> {
+        let (stored, value) = self.entry(reference.checked_sub(1)? as usize);
+        equal(stored, key).then_some(value)
     }
 
     /// The range of the key's value.
     #[inline(always)]
     fn find(&self, hash: u64, guess: Guess, key: &[u8]) -> Option<Range<usize>> {
-        self.note_at(guess.0, key).or_else(|| self.search(hash, key))
+        self.value_at(guess.0, key).or_else(|| self.search(hash, key))
     }
 
     #[inline(never)]
@@ -226,13 +228,13 @@ impl KeyMap {
         let mut index = self.home(hash);
         loop {
             let bucket = Bucket(&self.buckets()[index]);
-            let mut alike = bucket.alike(hash);
-            while alike != 0 {
-                let place = bucket.place(alike.trailing_zeros() as usize / 8);
-                if let Some(note) = self.note_at(place, key) {
-                    return Some(note);
+            let mut matching = bucket.matching(hash);
+            while matching != 0 {
+                let reference = bucket.reference(matching.trailing_zeros() as usize / 8);
+                if let Some(value) = self.value_at(reference, key) {
+                    return Some(value);
                 }
-                alike &= alike - 1;
+                matching &= matching - 1;
             }
             if bucket.len() < SLOTS {
                 return None;
@@ -243,7 +245,7 @@ impl KeyMap {
 
     #[inline(always)]
     pub(crate) fn get(&self, hash: u64, guess: Guess, key: &[u8]) -> Option<&[u8]> {
-        self.find(hash, guess, key).map(|note| &self.keys[note])
+        self.find(hash, guess, key).map(|value| &self.keys[value])
     }
 
     /// Finds the key, or adds it with `value`. An empty map is never full.
@@ -253,37 +255,36 @@ impl KeyMap {
         hash: u64,
         guess: Guess,
         key: &[u8],
-        note: &[u8],
+        value: &[u8],
     ) -> Result<Upsert<'_>> {
         match self.find(hash, guess, key) {
-            Some(note) => Ok(Upsert::Found(&mut self.keys[note])),
-            None => self.add(hash, key, note),
+            Some(value) => Ok(Upsert::Found(&mut self.keys[value])),
+            None => self.add(hash, key, value),
         }
     }
 
-    fn add(&mut self, hash: u64, key: &[u8], note: &[u8]) -> Result<Upsert<'static>> {
-        let head = if key.len() < LONG { 2 } else { 6 };
-        let (at, end) = (self.used, self.used + head + key.len() + note.len());
+    fn add(&mut self, hash: u64, key: &[u8], value: &[u8]) -> Result<Upsert<'static>> {
+        let head = if key.len() < LONG_KEY_LEN { 2 } else { 6 };
+        let (at, end) = (self.used, self.used + head + key.len() + value.len());
         if self.count == 0 && end > self.keys.len() {
             self.keys = memory(end)?;
         }
         if self.count != 0 && (end > self.keys.len() || end + self.buckets.len() > self.budget) {
             return Ok(Upsert::Full);
         }
-        if self.count >= self.buckets().len() * LOAD && !self.grow(end)? {
+        if self.count >= self.buckets().len() * MAX_LOAD && !self.grow(end)? {
             return Ok(Upsert::Full);
         }
         let entry = &mut self.keys[at..end];
-        entry[..2].copy_from_slice(
-            &((key.len().min(LONG) << NOTE_BITS | note.len()) as u16).to_le_bytes(),
-        );
+        let lengths = (key.len().min(LONG_KEY_LEN) << VALUE_LEN_BITS | value.len()) as u16;
+        entry[..2].copy_from_slice(&lengths.to_le_bytes());
         if head == 6 {
             entry[2..6].copy_from_slice(&(key.len() as u32).to_le_bytes());
         }
         entry[head..head + key.len()].copy_from_slice(key);
-        entry[head + key.len()..].copy_from_slice(note);
+        entry[head + key.len()..].copy_from_slice(value);
         self.insert(hash, at);
-        (self.used, self.count, self.usual) = (end, self.count + 1, end - at);
+        (self.used, self.count, self.last_entry_len) = (end, self.count + 1, end - at);
         Ok(Upsert::Added)
     }
 
@@ -293,7 +294,7 @@ impl KeyMap {
         while Bucket(&self.buckets()[index]).len() == SLOTS {
             index = self.after(index);
         }
-        let bucket = &mut self.buckets.as_chunks_mut::<BUCKET>().0[index];
+        let bucket = &mut self.buckets.as_chunks_mut::<BUCKET_BYTES>().0[index];
         let slot = Bucket(bucket).len();
         (bucket[slot], bucket[15]) = (tag(hash), slot as u8 + 1);
         bucket.as_chunks_mut().0[4 + slot] = (at as u32 + 1).to_le_bytes();
@@ -304,21 +305,21 @@ impl KeyMap {
     #[cold]
     fn grow(&mut self, end: usize) -> Result<bool> {
         let now = self.buckets().len();
-        let useful = self.budget / (BUCKET + self.used * LOAD / self.count);
+        let useful = self.budget / (BUCKET_BYTES + self.used * MAX_LOAD / self.count);
         // Go to the final size early, so that the last rehash is not for a small gain.
         let wanted = if now * 8 > useful { useful } else { now * 4 };
-        let len = wanted.min(self.budget.saturating_sub(self.touched.max(end)) / BUCKET);
+        let len = wanted.min(self.budget.saturating_sub(self.touched.max(end)) / BUCKET_BYTES);
         if len < now + now / 4 {
             return Ok(false);
         }
-        self.buckets = memory(len * BUCKET)?;
+        self.buckets = memory(len * BUCKET_BYTES)?;
         let (mut at, mut group) = (0, Vec::with_capacity(64));
         while at < self.used {
             while at < self.used && group.len() < group.capacity() {
-                let (key, note) = self.entry(at);
+                let (key, value) = self.entry(at);
                 let hash = self.hasher.hash(key);
                 self.prefetch(hash);
-                group.push((hash, std::mem::replace(&mut at, note.end)));
+                group.push((hash, std::mem::replace(&mut at, value.end)));
             }
             group.drain(..).for_each(|(hash, at)| self.insert(hash, at));
         }
@@ -326,11 +327,11 @@ impl KeyMap {
     }
 
     /// Every value, in the order in which the keys were added.
-    pub(crate) fn notes(&self) -> impl Iterator<Item = &[u8]> {
+    pub(crate) fn values(&self) -> impl Iterator<Item = &[u8]> {
         (0..self.count).scan(0, |at, _| {
-            let (_, note) = self.entry(*at);
-            *at = note.end;
-            Some(&self.keys[note])
+            let (_, value) = self.entry(*at);
+            *at = value.end;
+            Some(&self.keys[value])
         })
     }
 }
@@ -339,9 +340,9 @@ impl KeyMap {
 mod tests {
     use super::*;
 
-    fn add(map: &mut KeyMap, key: &[u8], note: &[u8]) -> bool {
+    fn add(map: &mut KeyMap, key: &[u8], value: &[u8]) -> bool {
         let hash = map.hasher.hash(key);
-        matches!(map.upsert(hash, map.guess(hash), key, note).unwrap(), Upsert::Added)
+        matches!(map.upsert(hash, map.guess(hash), key, value).unwrap(), Upsert::Added)
     }
 
     #[test]
@@ -353,8 +354,8 @@ mod tests {
             let full = (0..).find(|n| !add(&mut map, &key(*n), &n.to_le_bytes())).unwrap();
             assert!(full > 1400 && map.used + map.buckets.len() <= 32 << 10, "{full}");
             for (n, guess) in (0..=full).flat_map(|n| [(n, Guess(0)), (n, Guess(1))]) {
-                let note = map.get(hasher.hash(&key(n)), guess, &key(n));
-                assert_eq!(note, (n < full).then_some(&n.to_le_bytes()[..]));
+                let value = map.get(hasher.hash(&key(n)), guess, &key(n));
+                assert_eq!(value, (n < full).then_some(&n.to_le_bytes()[..]));
             }
         }
     }
@@ -363,12 +364,12 @@ mod tests {
     fn the_budget_holds_when_short_keys_follow_long_ones() {
         let mut map =
             KeyMap::new(KeyHasher { seed: 1, mask: u64::MAX }, 1 << 20, u64::MAX).unwrap();
-        let mut most = 0;
+        let mut max_bytes = 0;
         for repeats in [200, 1] {
             map.clear();
             assert!((0u32..).any(|n| !add(&mut map, &n.to_le_bytes().repeat(repeats), b"")));
-            most = map.used.max(most);
-            assert!(most + map.buckets.len() <= 1 << 20);
+            max_bytes = map.used.max(max_bytes);
+            assert!(max_bytes + map.buckets.len() <= 1 << 20);
         }
     }
 

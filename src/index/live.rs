@@ -4,8 +4,8 @@
 //! Each function takes several logs, oldest first, such as a queue's ancestors and then the queue.
 //! A message in a later log supersedes one in an earlier log.
 
-use super::build::{KeyUniqueness, latest};
-use super::merge::{Input, Merge, Rigour};
+use super::build::{KeyUniqueness, latest_entries};
+use super::merge::{MergeInput, MergeMode, RunMerge};
 use super::{IndexedLog, LiveSet, ThrottleFn};
 use crate::config::Tuning;
 use crate::error::Result;
@@ -20,8 +20,8 @@ pub(super) fn tuning(logs: &[IndexedLog<'_>]) -> Tuning {
 /// cover. `None` if the lists do not fit in memory.
 pub(super) fn inputs<'a>(
     logs: &'a [IndexedLog<'a>],
-    pace: ThrottleFn<'_>,
-) -> Result<Option<Vec<Input<'a>>>> {
+    throttle: ThrottleFn<'_>,
+) -> Result<Option<Vec<MergeInput<'a>>>> {
     let (mut inputs, mut room) = (Vec::new(), tuning(logs).scan_unindexed_entries);
     for (number, log) in logs.iter().enumerate() {
         let usable = |run: &&std::sync::Arc<super::Run>| {
@@ -29,21 +29,21 @@ pub(super) fn inputs<'a>(
         };
         let mut rest = log.slice;
         for run in log.index.runs.iter().take_while(usable) {
-            inputs.push(Input::stored(number, run));
+            inputs.push(MergeInput::stored(number, run));
             rest = rest.starting_at(run.header.offsets.end);
         }
         while rest.start < rest.end {
-            let list = latest(rest, KeyUniqueness::MayRepeat, pace)?;
+            let list = latest_entries(rest, KeyUniqueness::MayRepeat, throttle)?;
             let Some(left) = room.checked_sub(list.entries.len()) else { return Ok(None) };
             (room, rest) = (left, rest.starting_at(list.end));
-            inputs.push(Input::memory(number, list));
+            inputs.push(MergeInput::memory(number, list));
         }
     }
     Ok(Some(inputs))
 }
 
 /// Retries `work` each time that it fails by finding a damaged run, which the next try avoids.
-fn despite_damaged_runs<T>(
+fn retry_past_damaged_runs<T>(
     logs: &[IndexedLog<'_>],
     mut work: impl FnMut() -> Result<T>,
 ) -> Result<T> {
@@ -70,15 +70,13 @@ pub(crate) struct LiveStats {
 pub(crate) fn estimate_live(
     logs: &[IndexedLog<'_>],
     below: &[u64],
-    pace: ThrottleFn<'_>,
+    throttle: ThrottleFn<'_>,
 ) -> Result<Option<Vec<Vec<LiveStats>>>> {
-    despite_damaged_runs(logs, || {
-        let Some(inputs) = inputs(logs, pace)? else { return Ok(None) };
-        let mut live: Vec<_> = logs
-            .iter()
-            .map(|log| vec![LiveStats::default(); log.slice.all_segments.len()])
-            .collect();
-        Merge::new(logs, inputs, Rigour::Estimate).run(pace, |candidate| {
+    retry_past_damaged_runs(logs, || {
+        let Some(inputs) = inputs(logs, throttle)? else { return Ok(None) };
+        let zeros = |log: &IndexedLog<'_>| vec![LiveStats::default(); log.slice.all_segments.len()];
+        let mut live: Vec<_> = logs.iter().map(zeros).collect();
+        RunMerge::new(logs, inputs, MergeMode::Estimate).run(throttle, |candidate| {
             if candidate.entry.offset < below[candidate.log] {
                 let live = &mut live[candidate.log][candidate.segment];
                 live.messages += 1;
@@ -95,22 +93,22 @@ pub(crate) fn estimate_live(
 pub(crate) fn live_sets(
     logs: &[IndexedLog<'_>],
     first: (usize, usize),
-    pace: ThrottleFn<'_>,
+    throttle: ThrottleFn<'_>,
 ) -> Result<Option<Vec<LiveSet>>> {
     let (logs, skipped) = (&logs[first.0..], first.1);
     let starts: Vec<_> = logs
         .iter()
         .scan(0, |at, log| Some(std::mem::replace(at, *at + log.slice.all_segments.len())))
         .collect();
-    despite_damaged_runs(logs, || {
-        let Some(inputs) = inputs(logs, pace)? else { return Ok(None) };
+    retry_past_damaged_runs(logs, || {
+        let Some(inputs) = inputs(logs, throttle)? else { return Ok(None) };
         let (mut sets, mut room) = (empty_sets(logs, skipped), tuning(logs).scan_hints);
-        Merge::new(logs, inputs, Rigour::Exact).run(
-            pace,
+        RunMerge::new(logs, inputs, MergeMode::Exact).run(
+            throttle,
             #[inline(always)]
             |candidate| {
-                let place = (starts[candidate.log] + candidate.segment).wrapping_sub(skipped);
-                if let (Some(set), false) = (sets.get_mut(place), candidate.entry.tombstone) {
+                let index = (starts[candidate.log] + candidate.segment).wrapping_sub(skipped);
+                if let (Some(set), false) = (sets.get_mut(index), candidate.entry.tombstone) {
                     set.insert(candidate.entry.offset, candidate.entry.hint, &mut room);
                 }
                 Ok(())

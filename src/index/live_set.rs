@@ -6,14 +6,14 @@ use crate::format::key_run::NO_HINT;
 
 pub(crate) struct LiveSet {
     base: u64,
-    offsets: Offsets,
+    offsets: OffsetSet,
     /// The file position of each, while all are known and they are few enough that reading them one
     /// by one beats reading their batches.
     hints: Option<Vec<Hint>>,
-    most_hints: usize,
+    max_hints: usize,
 }
 
-enum Offsets {
+enum OffsetSet {
     /// A bit for each offset from the base.
     Dense(Vec<u64>),
     /// Sorted. For a segment that is mostly gaps, so that their width costs nothing.
@@ -35,10 +35,13 @@ impl LiveSet {
     pub(super) fn new(base: u64, span: u64, messages: u64) -> Self {
         let words = span.div_ceil(64);
         let dense = words <= messages;
-        let offsets =
-            if dense { Offsets::Dense(vec![0; words as usize]) } else { Offsets::Sparse(vec![]) };
+        let offsets = if dense {
+            OffsetSet::Dense(vec![0; words as usize])
+        } else {
+            OffsetSet::Sparse(vec![])
+        };
         let hints = (dense && span <= u32::MAX.into()).then(Vec::new);
-        Self { base, offsets, hints, most_hints: (messages * 7 / 8) as usize }
+        Self { base, offsets, hints, max_hints: (messages * 7 / 8) as usize }
     }
 
     /// Adds an offset with its hint. `room` counts down the hints that all sets together may hold.
@@ -46,14 +49,14 @@ impl LiveSet {
     pub(super) fn insert(&mut self, offset: u64, at: u32, room: &mut usize) {
         let past_base = offset - self.base;
         match &mut self.offsets {
-            Offsets::Dense(bits) => match bits.get_mut((past_base / 64) as usize) {
+            OffsetSet::Dense(bits) => match bits.get_mut((past_base / 64) as usize) {
                 Some(word) if *word >> (past_base % 64) & 1 == 0 => *word |= 1 << (past_base % 64),
                 _ => return,
             },
-            Offsets::Sparse(offsets) => offsets.push(offset),
+            OffsetSet::Sparse(offsets) => offsets.push(offset),
         }
         let Some(hints) = &mut self.hints else { return };
-        if at != NO_HINT && *room != 0 && hints.len() < self.most_hints {
+        if at != NO_HINT && *room != 0 && hints.len() < self.max_hints {
             hints.push(Hint { past_base: past_base as u32, at });
             *room -= 1;
         } else {
@@ -65,8 +68,8 @@ impl LiveSet {
     /// Sorts the set after the last insert.
     pub(super) fn finish(&mut self) {
         match (&mut self.offsets, &mut self.hints) {
-            (Offsets::Sparse(offsets), _) => offsets.sort_unstable(),
-            (Offsets::Dense(bits), Some(hints)) => {
+            (OffsetSet::Sparse(offsets), _) => offsets.sort_unstable(),
+            (OffsetSet::Dense(bits), Some(hints)) => {
                 // A hint's rank is the number of set bits before its own.
                 let count = |sum: &mut u32, word: &u64| {
                     Some(std::mem::replace(sum, *sum + word.count_ones()))
@@ -75,12 +78,12 @@ impl LiveSet {
                 let mut sorted = vec![Hint::default(); hints.len()];
                 for hint in &*hints {
                     let (word, bit) = ((hint.past_base / 64) as usize, hint.past_base % 64);
-                    let place = before[word] + (bits[word] & ((1 << bit) - 1)).count_ones();
-                    sorted[place as usize] = *hint;
+                    let rank = before[word] + (bits[word] & ((1 << bit) - 1)).count_ones();
+                    sorted[rank as usize] = *hint;
                 }
                 *hints = sorted;
             }
-            (Offsets::Dense(_), None) => {}
+            (OffsetSet::Dense(_), None) => {}
         }
     }
 
@@ -99,22 +102,22 @@ impl LiveSet {
     #[inline]
     pub(crate) fn contains(&self, offset: u64) -> bool {
         match &self.offsets {
-            Offsets::Dense(bits) => bits
+            OffsetSet::Dense(bits) => bits
                 .get(((offset - self.base) / 64) as usize)
                 .is_some_and(|word| word >> ((offset - self.base) % 64) & 1 != 0),
-            Offsets::Sparse(offsets) => offsets.binary_search(&offset).is_ok(),
+            OffsetSet::Sparse(offsets) => offsets.binary_search(&offset).is_ok(),
         }
     }
 
     /// Returns false only if none of these offsets is in the set.
     pub(crate) fn may_overlap(&self, range: Range<u64>) -> bool {
         match &self.offsets {
-            Offsets::Dense(bits) => {
+            OffsetSet::Dense(bits) => {
                 let first = (range.start - self.base) / 64;
                 let end = (range.end - self.base).div_ceil(64);
                 bits.iter().take(end as usize).skip(first as usize).any(|word| *word != 0)
             }
-            Offsets::Sparse(offsets) => offsets
+            OffsetSet::Sparse(offsets) => offsets
                 .get(offsets.partition_point(|offset| *offset < range.start))
                 .is_some_and(|next| *next < range.end),
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::fetch::{self, FoundRecord};
-use super::memtable::Tail;
+use super::memtable::Memtable;
 use super::run::Run;
 use crate::env::{Env, Slot};
 use crate::error::Result;
@@ -19,15 +19,15 @@ pub(crate) struct KeyIndex {
     /// Oldest first. Each starts where the one before it ends, and the first starts at or below the
     /// queue's start. They cover only offsets that are synced and committed.
     pub runs: Vec<Arc<Run>>,
-    tail: Arc<TailSlot>,
+    memtable: Arc<MemtableSlot>,
 }
 
 #[derive(Default)]
-struct TailSlot {
-    slot: Slot<Arc<RwLock<Tail>>>,
-    made: AtomicBool,
+struct MemtableSlot {
+    slot: Slot<Arc<RwLock<Memtable>>>,
+    was_created: AtomicBool,
     /// Set when a lookup has had to do work that an up-to-date run would have saved.
-    strained: AtomicBool,
+    lagging: AtomicBool,
 }
 
 /// One queue's messages, with their index.
@@ -57,15 +57,15 @@ impl KeyIndex {
     /// Starts an empty memtable. Its hints are valid for one set of files, so every rewrite needs
     /// this.
     pub(crate) fn clear_memtable(&mut self) {
-        self.tail = Arc::default();
+        self.memtable = Arc::default();
     }
 
     /// Whether lookups would gain much from bringing the runs up to date. This clears the flag, so
     /// that a lookup does not keep retrying an update that failed.
     #[inline]
     pub(crate) fn take_lagging(&self) -> bool {
-        let strained = &self.tail.strained;
-        strained.load(Ordering::Relaxed) && strained.swap(false, Ordering::Relaxed)
+        let lagging = &self.memtable.lagging;
+        lagging.load(Ordering::Relaxed) && lagging.swap(false, Ordering::Relaxed)
     }
 }
 
@@ -78,7 +78,7 @@ impl IndexedLog<'_> {
             return Ok(None);
         }
         if self.index.end() < self.slice.end
-            && let Some(found) = self.find_in_tail(env, hash, key)?
+            && let Some(found) = self.find_in_memtable(env, hash, key)?
         {
             return Ok(Some(found));
         }
@@ -95,21 +95,20 @@ impl IndexedLog<'_> {
         // A run that reaches past a reader's end may hide an older message behind a newer one.
         if !run.is_damaged() && run.header.offsets.end <= self.slice.end {
             let found = run.find(hash >> (64 - HASH_BITS), |entry| {
-                let hint =
-                    fetch::valid_hint(&self.slice, entry.offset, entry.hint, run.header.rewrites);
-                Ok(fetch::fetch(&self.slice, entry.offset, hint)?
-                    .filter(|found| found.record().key() == Some(key)))
+                let found =
+                    fetch::fetch(&self.slice, entry.offset, entry.hint, run.header.rewrites)?;
+                Ok(found.filter(|found| found.record().key() == Some(key)))
             });
             if !run.is_damaged() {
                 return found;
             }
         }
-        self.index.tail.strained.store(true, Ordering::Relaxed);
+        self.index.memtable.lagging.store(true, Ordering::Relaxed);
         fetch::scan(self.slice.within(run.header.offsets.clone()), key)
     }
 
-    fn find_in_tail(&self, env: &Env, hash: u64, key: &[u8]) -> Result<Option<FoundRecord>> {
-        let TailSlot { slot, made, strained } = &*self.index.tail;
+    fn find_in_memtable(&self, env: &Env, hash: u64, key: &[u8]) -> Result<Option<FoundRecord>> {
+        let MemtableSlot { slot, was_created, lagging } = &*self.index.memtable;
         // Messages that the memtable has no room for are scanned first, since they are the newest.
         let (mut within, rest) = (self.slice, self.slice.starting_at(self.index.end()));
         if rest.end.saturating_sub(rest.start) > 2 * env.tuning.memtable_messages {
@@ -120,7 +119,7 @@ impl IndexedLog<'_> {
                 before >= 2 * env.tuning.memtable_messages
             });
             if let Some(beyond) = beyond {
-                strained.store(true, Ordering::Relaxed);
+                lagging.store(true, Ordering::Relaxed);
                 if let Some(found) = fetch::scan(rest.starting_at(beyond.base), key)? {
                     return Ok(Some(found));
                 }
@@ -129,30 +128,30 @@ impl IndexedLog<'_> {
         }
         let shared = slot.get().unwrap_or_else(|| {
             // A memtable that the cache has evicted would be refilled again and again.
-            if made.swap(true, Ordering::Relaxed) {
-                strained.store(true, Ordering::Relaxed);
+            if was_created.swap(true, Ordering::Relaxed) {
+                lagging.store(true, Ordering::Relaxed);
             }
-            let tail = Arc::new(RwLock::new(Tail::new(self.index.end())));
-            slot.fill(&env.key_tails, tail.clone(), size_of::<Tail>());
-            tail
+            let memtable = Arc::new(RwLock::new(Memtable::new(self.index.end())));
+            slot.fill(&env.key_tails, memtable.clone(), size_of::<Memtable>());
+            memtable
         });
-        let mut tail = shared.read();
-        if tail.end < within.end {
-            drop(tail);
+        let mut memtable = shared.read();
+        if memtable.end < within.end {
+            drop(memtable);
             let mut filling = shared.write();
             let before = filling.memory();
             filling.fill(within, env.tuning.memtable_messages as usize)?;
             if filling.memory() > before {
                 slot.charge(&env.key_tails, filling.memory() - before);
             }
-            tail = RwLockWriteGuard::downgrade(filling);
+            memtable = RwLockWriteGuard::downgrade(filling);
         }
-        if tail.end < within.end {
-            strained.store(true, Ordering::Relaxed);
-            if let Some(found) = fetch::scan(within.starting_at(tail.end), key)? {
+        if memtable.end < within.end {
+            lagging.store(true, Ordering::Relaxed);
+            if let Some(found) = fetch::scan(within.starting_at(memtable.end), key)? {
                 return Ok(Some(found));
             }
         }
-        tail.find(&within, hash, key)
+        memtable.find(&within, hash, key)
     }
 }

@@ -1,36 +1,37 @@
 //! Merges several runs in hash order, and keeps the newest entry of each key.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use super::build::Latest;
+use super::build::SortedEntries;
 use super::fetch;
 use super::run::{BucketReader, Run, RunTarget, RunWriter};
 use super::{IndexedLog, ThrottleFn};
 use crate::env::Window;
 use crate::error::Result;
-use crate::format::key_run::{ENTRY_LEN, KeyEntry, NO_HINT};
+use crate::format::key_run::{ENTRY_LEN, KeyEntry, NO_HINT, RunHeader};
 use crate::format::segment::SegmentSummary;
 use crate::segment::Segment;
 
 /// Entries are merged in blocks of about this many, so that their keys can be prefetched.
-const BLOCK: usize = 256;
+const BLOCK_ENTRIES: usize = 256;
 /// The most segments that are kept open for comparing keys.
-const WINDOWS: usize = 256;
+const MAX_WINDOWS: usize = 256;
 
 /// An entry of one of several logs. Its hint is valid, or [`NO_HINT`].
 #[derive(Clone, Copy)]
-pub(super) struct Candidate {
+pub(super) struct MergeEntry {
     pub entry: KeyEntry,
     pub log: usize,
     /// The index of its segment in that log.
     pub segment: usize,
     input: usize,
-    hint_was_lost: bool,
+    hint_is_stale: bool,
 }
 
 /// How entries with equal hashes are told apart.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Rigour {
+pub(super) enum MergeMode {
     /// By comparing their keys in the log.
     Exact,
     /// They are assumed to have equal keys, which is good enough to estimate garbage.
@@ -38,46 +39,26 @@ pub(super) enum Rigour {
 }
 
 /// A sorted list of entries.
-pub(super) struct Input<'a> {
+pub(super) struct MergeInput<'a> {
     log: usize,
     base: u64,
     rewrites: u64,
-    feed: Feed<'a>,
+    /// The run and its unread buckets, unless all entries are in memory.
+    unread: Option<(BucketReader<'a>, Range<u64>)>,
     /// The buffered entries, and how many of them were consumed.
     block: Vec<u128>,
     taken: usize,
 }
 
-enum Feed<'a> {
-    Stored { reader: BucketReader<'a>, buckets: std::ops::Range<u64> },
-    Memory,
-}
-
-impl<'a> Input<'a> {
+impl<'a> MergeInput<'a> {
     pub(super) fn stored(log: usize, run: &'a Run) -> Self {
-        let feed = Feed::Stored {
-            reader: BucketReader::new(run, run.file.dir.env.tuning.run_read_ahead_bytes),
-            buckets: 0..run.header.buckets,
-        };
-        Self {
-            log,
-            base: run.header.base,
-            rewrites: run.header.rewrites,
-            feed,
-            block: Vec::new(),
-            taken: 0,
-        }
+        let RunHeader { base, rewrites, buckets, .. } = run.header;
+        let reader = BucketReader::new(run, run.file.dir.env.tuning.run_read_ahead_bytes);
+        Self { log, base, rewrites, unread: Some((reader, 0..buckets)), block: vec![], taken: 0 }
     }
 
-    pub(super) fn memory(log: usize, latest: Latest) -> Self {
-        Self {
-            log,
-            base: latest.base,
-            rewrites: u64::MAX,
-            feed: Feed::Memory,
-            block: latest.entries,
-            taken: 0,
-        }
+    pub(super) fn memory(log: usize, SortedEntries { base, entries, .. }: SortedEntries) -> Self {
+        Self { log, base, rewrites: u64::MAX, unread: None, block: entries, taken: 0 }
     }
 
     /// Unpacks an entry, unless its message is known to be gone or is outside the log's slice.
@@ -87,19 +68,19 @@ impl<'a> Input<'a> {
         input: usize,
         packed: u128,
         log: &IndexedLog<'_>,
-        bounds: &[Bounds],
-    ) -> Option<Candidate> {
+        bounds: &[SegmentBounds],
+    ) -> Option<MergeEntry> {
         let mut entry = KeyEntry::unpack(packed, self.base);
         let segment = bounds.partition_point(|it| it.base <= entry.offset).checked_sub(1)?;
         let dropped = entry.tombstone && entry.offset < log.tombstones_dropped_to;
         if !log.slice.contains(entry.offset) || entry.offset >= bounds[segment].end || dropped {
             return None;
         }
-        let hint_was_lost = bounds[segment].rewrite > self.rewrites;
-        if hint_was_lost {
+        let hint_is_stale = bounds[segment].rewrite > self.rewrites;
+        if hint_is_stale {
             entry.hint = NO_HINT;
         }
-        Some(Candidate { entry, log: self.log, segment, input, hint_was_lost })
+        Some(MergeEntry { entry, log: self.log, segment, input, hint_is_stale })
     }
 
     #[inline(always)]
@@ -111,10 +92,10 @@ impl<'a> Input<'a> {
     }
 
     fn refill(&mut self) -> Result<()> {
-        if let Feed::Stored { reader, buckets } = &mut self.feed {
+        if let Some((reader, buckets)) = &mut self.unread {
             self.block.clear();
             self.taken = 0;
-            while self.block.len() < BLOCK
+            while self.block.len() < BLOCK_ENTRIES
                 && let Some(bucket) = buckets.next()
             {
                 reader.append_bucket(bucket, &mut self.block)?;
@@ -126,49 +107,53 @@ impl<'a> Input<'a> {
 
 /// The fields of a segment that the merge reads for each entry, copied for locality.
 #[derive(Clone, Copy)]
-struct Bounds {
+struct SegmentBounds {
     base: u64,
     end: u64,
     len: u64,
     rewrite: u64,
 }
 
-pub(super) struct Merge<'a> {
+pub(super) struct RunMerge<'a> {
     logs: &'a [IndexedLog<'a>],
     /// Oldest first.
-    inputs: Vec<Input<'a>>,
-    rigour: Rigour,
+    inputs: Vec<MergeInput<'a>>,
+    mode: MergeMode,
     /// Indexed by log, then by segment.
-    bounds: Vec<Vec<Bounds>>,
+    bounds: Vec<Vec<SegmentBounds>>,
     windows: Vec<((usize, usize), Window)>,
     key: Vec<u8>,
 }
 
-impl<'a> Merge<'a> {
-    pub(super) fn new(logs: &'a [IndexedLog<'a>], inputs: Vec<Input<'a>>, rigour: Rigour) -> Self {
+impl<'a> RunMerge<'a> {
+    pub(super) fn new(
+        logs: &'a [IndexedLog<'a>],
+        inputs: Vec<MergeInput<'a>>,
+        mode: MergeMode,
+    ) -> Self {
         let bound = |segment: &Arc<Segment>| {
             let SegmentSummary { end, len, .. } = segment.summary();
-            Bounds { base: segment.base, end, len, rewrite: segment.id.rewrite }
+            SegmentBounds { base: segment.base, end, len, rewrite: segment.id.rewrite }
         };
         let bounds: Vec<Vec<_>> =
             logs.iter().map(|log| log.slice.all_segments.iter().map(bound).collect()).collect();
-        let slots = bounds.iter().map(Vec::len).sum::<usize>().clamp(1, WINDOWS);
+        let slots = bounds.iter().map(Vec::len).sum::<usize>().clamp(1, MAX_WINDOWS);
         let windows = (0..slots).map(|_| ((usize::MAX, 0), Window::default())).collect();
-        Self { logs, inputs, rigour, bounds, windows, key: Vec::new() }
+        Self { logs, inputs, mode, bounds, windows, key: Vec::new() }
     }
 
     /// Calls `visit` with the newest entry of each key, in hash order. It skips entries whose
     /// segment is gone, but may visit one whose message was removed from a segment that remains.
     pub(super) fn run(
         mut self,
-        pace: ThrottleFn<'_>,
-        mut visit: impl FnMut(&Candidate) -> Result<()>,
+        throttle: ThrottleFn<'_>,
+        mut visit: impl FnMut(&MergeEntry) -> Result<()>,
     ) -> Result<()> {
         if let [input] = &mut self.inputs[..] {
             let (log, bounds) = (&self.logs[input.log], &self.bounds[input.log]);
             while input.peek()?.is_some() {
                 let entries = input.block[input.taken..].iter();
-                pace((entries.len() * ENTRY_LEN) as u64)?;
+                throttle((entries.len() * ENTRY_LEN) as u64)?;
                 for packed in entries {
                     if let Some(candidate) = input.candidate(0, *packed, log, bounds) {
                         visit(&candidate)?;
@@ -177,11 +162,11 @@ impl<'a> Merge<'a> {
                 input.taken = input.block.len();
             }
         }
-        let mut block = Vec::with_capacity(2 * BLOCK);
+        let mut block = Vec::with_capacity(2 * BLOCK_ENTRIES);
         while self.next_block(&mut block)? {
-            pace((block.len() * ENTRY_LEN) as u64)?;
+            throttle((block.len() * ENTRY_LEN) as u64)?;
             let groups = || block.chunk_by(|a, b| a.entry.hash == b.entry.hash);
-            if self.rigour == Rigour::Exact {
+            if self.mode == MergeMode::Exact {
                 groups()
                     .filter(|group| group.len() > 1)
                     .flatten()
@@ -202,10 +187,11 @@ impl<'a> Merge<'a> {
 
     /// Takes the next entries in hash order, oldest first among equal hashes, which are never split
     /// between blocks.
-    fn next_block(&mut self, block: &mut Vec<Candidate>) -> Result<bool> {
+    fn next_block(&mut self, block: &mut Vec<MergeEntry>) -> Result<bool> {
         block.clear();
         // The block ends at a hash that every input has buffered, or is about to read.
-        let (mut limit, share) = (None, BLOCK / self.inputs.len().clamp(1, BLOCK / 4));
+        let (mut limit, share) =
+            (None, BLOCK_ENTRIES / self.inputs.len().clamp(1, BLOCK_ENTRIES / 4));
         for input in &mut self.inputs {
             if input.peek()?.is_some() {
                 let last = input.block[(input.taken + share).min(input.block.len() - 1)];
@@ -224,10 +210,10 @@ impl<'a> Merge<'a> {
         Ok(true)
     }
 
-    fn is_superseded(&mut self, older: &Candidate, newer: &[Candidate]) -> Result<bool> {
+    fn is_superseded(&mut self, older: &MergeEntry, newer: &[MergeEntry]) -> Result<bool> {
         // Two entries of one run always have different keys.
         let mut newer = newer.iter().filter(|newer| newer.input != older.input).peekable();
-        if newer.peek().is_none() || self.rigour == Rigour::Estimate {
+        if newer.peek().is_none() || self.mode == MergeMode::Estimate {
             return Ok(newer.peek().is_some());
         }
         let mut key = std::mem::take(&mut self.key);
@@ -245,8 +231,8 @@ impl<'a> Merge<'a> {
     #[inline]
     fn with_key<T>(
         &mut self,
-        candidate: &Candidate,
-        look: impl FnOnce(&[u8]) -> T,
+        candidate: &MergeEntry,
+        f: impl FnOnce(&[u8]) -> T,
     ) -> Result<Option<T>> {
         let segment = &*self.logs[candidate.log].slice.all_segments[candidate.segment];
         let len = self.bounds[candidate.log][candidate.segment].len;
@@ -259,15 +245,15 @@ impl<'a> Merge<'a> {
                 _ = window.cover(&segment.file, 0, 1, 0, len);
             }
             if let Some(record) = fetch::at_hint(segment, window, candidate.entry.hint, len) {
-                return Ok(record.key().map(look));
+                return Ok(record.key().map(f));
             }
         }
         Ok(fetch::by_offset(segment, candidate.entry.offset)?
-            .and_then(|found| found.record().key().map(look)))
+            .and_then(|found| found.record().key().map(f)))
     }
 
     #[inline]
-    fn window(&mut self, candidate: &Candidate) -> &mut Window {
+    fn window(&mut self, candidate: &MergeEntry) -> &mut Window {
         let (name, slots) = ((candidate.log, candidate.segment), self.windows.len());
         let (held, window) = &mut self.windows[(name.0 * 31 + name.1) % slots];
         if *held != name {
@@ -277,7 +263,7 @@ impl<'a> Merge<'a> {
     }
 
     #[inline]
-    fn prefetch(&mut self, candidate: &Candidate) {
+    fn prefetch(&mut self, candidate: &MergeEntry) {
         let (at, window) = (u64::from(candidate.entry.hint), self.window(candidate));
         [0, 64, 128].into_iter().for_each(|line| window.prefetch(at + line));
     }
@@ -288,19 +274,19 @@ pub(crate) fn merge_runs(
     target: RunTarget<'_>,
     log: IndexedLog<'_>,
     runs: &[Arc<Run>],
-    pace: ThrottleFn<'_>,
+    throttle: ThrottleFn<'_>,
 ) -> Result<Arc<Run>> {
     let (first, last) = (&runs[0].header, &runs[runs.len() - 1].header);
     let expected = runs.iter().map(|run| run.header.entries).sum();
     let mut writer =
         RunWriter::new(target, first.offsets.start..last.offsets.end, first.base, expected)?;
-    let (mut written, mut lost_hints) =
+    let (mut written, mut stale_hints) =
         (0, runs.iter().map(|run| run.header.stale_hints).sum::<u64>());
-    let inputs = runs.iter().map(|run| Input::stored(0, run)).collect();
-    Merge::new(&[log], inputs, Rigour::Exact).run(pace, |candidate| {
+    let inputs = runs.iter().map(|run| MergeInput::stored(0, run)).collect();
+    RunMerge::new(&[log], inputs, MergeMode::Exact).run(throttle, |candidate| {
         written += 1;
-        lost_hints += u64::from(candidate.hint_was_lost);
+        stale_hints += u64::from(candidate.hint_is_stale);
         writer.push(candidate.entry.pack(first.base))
     })?;
-    writer.finish(lost_hints.min(written))
+    writer.finish(stale_hints.min(written))
 }

@@ -18,7 +18,7 @@ pub(crate) struct Run {
     /// Set when a check fails. The run's offsets are then scanned until it is rebuilt.
     damaged: AtomicBool,
     /// Until this is set, dropping the run removes its file.
-    kept: AtomicBool,
+    listed: AtomicBool,
 }
 
 /// The queue, and the version of it, that a run belongs to.
@@ -57,13 +57,13 @@ impl Run {
     }
 
     fn new(dir: &Arc<Dir>, name: String, header: RunHeader) -> Self {
-        let source = Arc::new(Source::new(dir, name, 0, dir.env.reads));
-        Self { header, file: source, damaged: AtomicBool::new(false), kept: AtomicBool::new(false) }
+        let file = Arc::new(Source::new(dir, name, 0, dir.env.reads));
+        Self { header, file, damaged: false.into(), listed: false.into() }
     }
 
     /// Records that a version of the queue lists the run, and is responsible for removing its file.
     pub(crate) fn mark_listed(&self) {
-        self.kept.store(true, Ordering::Relaxed);
+        self.listed.store(true, Ordering::Relaxed);
     }
 
     pub(crate) fn is_damaged(&self) -> bool {
@@ -77,8 +77,8 @@ impl Run {
         hash: u64,
         mut visit: impl FnMut(KeyEntry) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        let at_hand = self.file.peek(self.header.file_len(), |file| self.header.lookup(file, hash));
-        match at_hand.flatten() {
+        let mapped = self.file.peek(self.header.file_len(), |file| self.header.lookup(file, hash));
+        match mapped.flatten() {
             Some(RunLookup::None) => Ok(None),
             Some(RunLookup::One(entry)) => visit(entry),
             None => self.find_in_bucket(hash, visit),
@@ -108,6 +108,17 @@ impl Run {
         (0..self.header.buckets).try_for_each(|bucket| reader.bucket(bucket).map(drop))
     }
 
+    /// Fails with `Interrupted` if the disk has no room for `entries` more. Indexing can wait,
+    /// since lookups are right without it.
+    pub(crate) fn check_space(dir: &Dir, entries: u64) -> Result<()> {
+        match dir.env.admit(Purpose::KeyIndex, entries * (ENTRY_LEN as u64 + 1)) {
+            Err(full) if full.kind() == ErrorKind::DiskFull => {
+                Err(dir.error(ErrorKind::Interrupted, format_args!("its key index waits: {full}")))
+            }
+            admitted => admitted,
+        }
+    }
+
     #[cold]
     fn fail(&self, why: &dyn std::fmt::Display) -> Error {
         if !self.damaged.swap(true, Ordering::Relaxed) {
@@ -121,7 +132,7 @@ impl Run {
 
 impl Drop for Run {
     fn drop(&mut self) {
-        if !*self.kept.get_mut() {
+        if !*self.listed.get_mut() {
             _ = self.file.dir.remove(&self.file.name);
         }
     }
@@ -132,23 +143,23 @@ pub(super) struct BucketReader<'a> {
     run: &'a Run,
     directory: Window,
     entries: Window,
-    ahead: usize,
+    read_ahead: usize,
 }
 
 impl<'a> BucketReader<'a> {
     /// `read_ahead` is how many bytes to read at once if the file is not mapped.
     #[inline]
-    pub(super) fn new(run: &'a Run, ahead: usize) -> Self {
-        Self { run, directory: Window::default(), entries: Window::default(), ahead }
+    pub(super) fn new(run: &'a Run, read_ahead: usize) -> Self {
+        Self { run, directory: Window::default(), entries: Window::default(), read_ahead }
     }
 
     #[inline]
     pub(super) fn bucket(&mut self, bucket: u64) -> Result<&[[u8; ENTRY_LEN]]> {
-        let Run { header, file: source, .. } = self.run;
+        let Run { header, file, .. } = self.run;
         let (run, limit) = (self.run, header.file_len());
-        let place = self.directory.cover(source, header.bucket_at(bucket), 12, self.ahead, limit);
-        let place = place.map_err(|error| run.fail(&error))?;
-        let (range, sum) = header.read_bucket(place).map_err(|fault| run.fail(&fault))?;
+        let slot = self.directory.cover(file, header.bucket_at(bucket), 12, self.read_ahead, limit);
+        let slot = slot.map_err(|error| run.fail(&error))?;
+        let (range, sum) = header.read_bucket(slot).map_err(|error| run.fail(&error))?;
         let len = (range.end - range.start) as usize;
         let window = if self.directory.holds(range.start, len) {
             &mut self.directory
@@ -158,7 +169,7 @@ impl<'a> BucketReader<'a> {
         let entries = match len {
             0 => &[],
             _ => &window
-                .cover(source, range.start, len, self.ahead, limit)
+                .cover(file, range.start, len, self.read_ahead, limit)
                 .map_err(|error| run.fail(&error))?[..len],
         };
         if header.bucket_sum(bucket, entries) != sum {
@@ -178,19 +189,6 @@ impl<'a> BucketReader<'a> {
             return Ok(());
         }
         Err(run.fail(&"its entries are out of order"))
-    }
-}
-
-impl Run {
-    /// Fails with `Interrupted` if the disk has no room for `entries` more. Indexing can wait,
-    /// since lookups are right without it.
-    pub(crate) fn check_space(dir: &Dir, entries: u64) -> Result<()> {
-        match dir.env.admit(Purpose::KeyIndex, entries * (ENTRY_LEN as u64 + 1)) {
-            Err(full) if full.kind() == ErrorKind::DiskFull => {
-                Err(dir.error(ErrorKind::Interrupted, format_args!("its key index waits: {full}")))
-            }
-            admitted => admitted,
-        }
     }
 }
 
@@ -260,10 +258,8 @@ impl RunWriter {
     fn end_bucket(&mut self) -> Result<()> {
         let entries = &self.entries.pending[self.bucket_start..];
         let first = self.header.entries as u32 - (entries.len() / ENTRY_LEN) as u32;
-        self.directory.pending.extend_from_slice(&first.to_le_bytes());
-        self.directory
-            .pending
-            .extend_from_slice(&self.header.bucket_sum(self.bucket, entries).to_le_bytes());
+        let sum = self.header.bucket_sum(self.bucket, entries);
+        self.directory.pending.extend([first, sum].map(u32::to_le_bytes).as_flattened());
         self.bucket += 1;
         let spilled = self.directory.spill(&*self.file).and(self.entries.spill(&*self.file));
         self.bucket_start = self.entries.pending.len();
@@ -272,11 +268,11 @@ impl RunWriter {
 
     /// Writes the header last, so that a file with a header is complete. Without the sync, a power
     /// cut could lose both this run and those that it replaces, and force a rebuild from the log.
-    pub(super) fn finish(mut self, lost_hints: u64) -> Result<Arc<Run>> {
+    pub(super) fn finish(mut self, stale_hints: u64) -> Result<Arc<Run>> {
         while self.bucket < self.header.buckets {
             self.end_bucket()?;
         }
-        self.header.stale_hints = lost_hints;
+        self.header.stale_hints = stale_hints;
         self.directory.pending.extend_from_slice(&(self.header.entries as u32).to_le_bytes());
         let padding = self.header.entry_at(0) - self.directory.end();
         self.directory.pending.extend((0..padding).map(|_| 0));

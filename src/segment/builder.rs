@@ -19,8 +19,8 @@ pub(crate) struct SegmentBuilder {
     dir: Arc<Dir>,
     file: Arc<dyn File>,
     output: Output,
-    packer: BatchBuilder,
-    packed: EncodedBatches,
+    batch: BatchBuilder,
+    encoded: EncodedBatches,
     codec: Compression,
     batch_bytes: usize,
     /// The leader epoch of the messages in the current batch.
@@ -32,58 +32,45 @@ impl SegmentBuilder {
     pub(crate) fn new(dir: &Arc<Dir>, header: SegmentHeader, codec: Compression) -> Result<Self> {
         let file = dir.create(&header.id.file_name())?;
         let segment = Some(Segment::empty(dir, &header, 0));
-        let (packer, packed) = Default::default();
+        let (dir, batch_bytes) = (dir.clone(), dir.env.tuning.rewrite_batch_bytes);
+        let (batch, encoded, epoch) = Default::default();
         // The header is written last, so that a file with a header is complete.
         let mut output = Output::new(0);
         output.pending.resize(HEADER_LEN as usize, 0);
-        Ok(Self {
-            header,
-            segment,
-            dir: dir.clone(),
-            file,
-            output,
-            packer,
-            packed,
-            codec,
-            batch_bytes: dir.env.tuning.rewrite_batch_bytes,
-            epoch: 0,
-        })
+        Ok(Self { header, segment, dir, file, output, batch, encoded, codec, batch_bytes, epoch })
     }
 
     /// About how long the file would be if it were finished now.
     #[inline]
     pub(crate) fn len(&self) -> u64 {
-        self.output.end() + self.packed.bytes.len() as u64
+        self.output.end() + self.encoded.bytes.len() as u64
     }
 
     /// Adds a message that was appended under leader epoch `epoch`.
     #[inline]
     pub(crate) fn add_entry(&mut self, entry: BatchEntry<'_>, epoch: u32) -> Result<()> {
-        if epoch != self.epoch || self.packer.len() + entry.record.bytes.len() > self.batch_bytes {
+        if epoch != self.epoch || self.batch.len() + entry.record.bytes.len() > self.batch_bytes {
             self.end_batch()?;
             self.epoch = epoch;
         }
-        self.packer.add_existing(entry, &mut self.packed);
+        self.batch.add_existing(entry, &mut self.encoded);
         Ok(())
     }
 
     /// Adds a stored batch unchanged, with its producer and host's value.
     pub(crate) fn add_batch(&mut self, header: BatchHeader, stored: &[u8]) -> Result<()> {
         self.end_batch()?;
-        self.packed.push(header, stored);
+        self.encoded.push(header, stored);
         Ok(())
     }
 
     fn end_batch(&mut self) -> Result<()> {
-        self.packer.finish(
-            self.codec,
-            BatchAttributes { leader_epoch: self.epoch, ..BatchAttributes::default() },
-            &mut self.packed,
-        );
-        self.packed.write_headers(self.header.salt, self.output.end(), 0);
-        self.output.pending.extend_from_slice(&self.packed.bytes);
-        self.segment.iter().for_each(|segment| segment.publish_batches(&self.packed.headers));
-        self.packed.clear();
+        let attributes = BatchAttributes { leader_epoch: self.epoch, ..Default::default() };
+        self.batch.finish(self.codec, attributes, &mut self.encoded);
+        self.encoded.write_headers(self.header.salt, self.output.end(), 0);
+        self.output.pending.extend_from_slice(&self.encoded.bytes);
+        self.segment.iter().for_each(|segment| segment.publish_batches(&self.encoded.headers));
+        self.encoded.clear();
         self.output.spill(&*self.file).or_else(|error| Err(error).io_context("write", &self.path()))
     }
 

@@ -12,6 +12,7 @@ use crate::format::DecodeError;
 use crate::format::batch::{self, BatchEntry, BatchHeader};
 use crate::format::key_run::NO_HINT;
 use crate::format::offset_index::OffsetIndexEntry;
+use crate::format::segment::SegmentSummary;
 
 pub(crate) struct SegmentCursor<'a> {
     pub segment: &'a Segment,
@@ -42,21 +43,30 @@ pub(crate) struct VerifiedBatch<'a> {
     pub payload: Bytes,
 }
 
+impl BatchPos {
+    fn offsets(&self) -> Range<u64> {
+        self.header.base..self.header.end()
+    }
+
+    /// Turns a failure to decode the batch into an error that names its offsets.
+    #[inline(always)]
+    fn check<T>(&self, segment: &Segment, decoded: Result<T, DecodeError>) -> Result<T> {
+        decoded.map_err(|error| segment.decode_error(self.file_pos, self.offsets(), &error))
+    }
+}
+
+/// It has no early exit, so that it vectorises.
+fn is_zeros(bytes: &[u8]) -> bool {
+    bytes.iter().fold(0, |all, byte| all | byte) == 0
+}
+
 impl<'a> SegmentCursor<'a> {
     pub(crate) fn new(segment: &'a Segment, from: OffsetIndexEntry) -> Result<Self> {
         segment.check_identity()?;
-        let summary = segment.summary();
+        let SegmentSummary { len, end, .. } = segment.summary();
         let (at, messages, offset) = (from.file_pos.into(), from.messages.into(), from.offset);
-        Ok(Self {
-            segment,
-            window: Window::default(),
-            read_ahead: segment.dir().env.tuning.segment_read_ahead_bytes,
-            at,
-            messages,
-            offset,
-            len: summary.len,
-            end: summary.end,
-        })
+        let read_ahead = segment.dir().env.tuning.segment_read_ahead_bytes;
+        Ok(Self { segment, window: Window::default(), read_ahead, at, messages, offset, len, end })
     }
 
     /// Lets the cursor read up to byte `len`, past the segment's known length, as recovery must.
@@ -77,13 +87,14 @@ impl<'a> SegmentCursor<'a> {
         }
         let header = self.header_at(self.at)?;
         if header.base < self.offset || header.end() > self.end {
-            return Err(self.fault(self.at, &DecodeError::Malformed("a batch is out of order")));
+            let error = DecodeError::Malformed("a batch is out of order");
+            return Err(self.decode_error(self.at, &error));
         }
-        let place = BatchPos { header, file_pos: self.at, ordinal: self.messages };
+        let pos = BatchPos { header, file_pos: self.at, ordinal: self.messages };
         self.at += header.len();
         self.messages += u64::from(header.count);
         self.offset = header.end();
-        Ok(Some(place))
+        Ok(Some(pos))
     }
 
     /// The header of the next batch that ends past `offset`.
@@ -91,7 +102,7 @@ impl<'a> SegmentCursor<'a> {
     pub(crate) fn advance_to(&mut self, offset: u64) -> Result<Option<BatchPos>> {
         loop {
             match self.next_header()? {
-                Some(place) if place.header.end() <= offset => {}
+                Some(pos) if pos.header.end() <= offset => {}
                 other => return Ok(other),
             }
         }
@@ -109,11 +120,11 @@ impl<'a> SegmentCursor<'a> {
                 };
             match BatchHeader::decode(bytes, seed) {
                 Ok(header) if at + header.len() <= self.len => return Ok(header),
-                Ok(_) => return Err(self.fault(at, &DecodeError::Truncated)),
+                Ok(_) => return Err(self.decode_error(at, &DecodeError::Truncated)),
                 Err(DecodeError::Truncated) if bytes.len() < batch::MAX_HEADER_LEN => {
                     len = bytes.len() + 1
                 }
-                Err(fault) => return Err(self.fault(at, &fault)),
+                Err(error) => return Err(self.decode_error(at, &error)),
             }
         }
     }
@@ -129,19 +140,15 @@ impl<'a> SegmentCursor<'a> {
             Err(error) if error.kind() != crate::ErrorKind::Damaged => return Err(error),
             Err(_) => {}
         }
+        let (salt, read_ahead) = (self.segment.salt, self.read_ahead);
         while from + batch::FIXED_LEN as u64 <= self.len {
-            let len = (self.len - from).min(self.read_ahead as u64) as usize;
-            let bytes = self.window.cover(&self.segment.file, from, len, len, self.len);
-            let bytes = &bytes
-                .map_err(|error| self.segment.read_error(from, self.offset..self.end, error))?
-                [..len];
-            let starts = if len < self.read_ahead { len } else { len - batch::MAX_HEADER_LEN };
+            let bytes = self.read_chunk(from)?;
+            let starts =
+                bytes.len() - if bytes.len() < read_ahead { 0 } else { batch::MAX_HEADER_LEN };
             // Most of what is searched is preallocated zeros, and no header is all zeros.
-            let blank = bytes.iter().fold(0, |all, byte| all | byte) == 0;
-            for (at, skip) in (from..).zip(0..if blank { 0 } else { starts }) {
-                if let Ok(header) =
-                    BatchHeader::decode(&bytes[skip..], batch::checksum_seed(self.segment.salt, at))
-                {
+            for (at, skip) in (from..).zip(0..if is_zeros(bytes) { 0 } else { starts }) {
+                let seed = batch::checksum_seed(salt, at);
+                if let Ok(header) = BatchHeader::decode(&bytes[skip..], seed) {
                     return Ok(Some((at, header)));
                 }
             }
@@ -154,50 +161,49 @@ impl<'a> SegmentCursor<'a> {
     pub(crate) fn end_of_nonzero(&mut self, from: u64) -> Result<u64> {
         let mut last = from;
         for at in (from..self.len).step_by(self.read_ahead) {
-            let len = (self.len - at).min(self.read_ahead as u64) as usize;
-            let bytes = self.window.cover(&self.segment.file, at, len, len, self.len);
-            let bytes = &bytes
-                .map_err(|error| self.segment.read_error(at, self.offset..self.end, error))?[..len];
-            if bytes.iter().fold(0, |all, byte| all | byte) != 0 {
-                last = at
-                    + bytes.iter().rposition(|byte| *byte != 0).map_or(0, |index| index as u64 + 1);
+            let bytes = self.read_chunk(at)?;
+            if !is_zeros(bytes)
+                && let Some(index) = bytes.iter().rposition(|byte| *byte != 0)
+            {
+                last = at + index as u64 + 1;
             }
         }
         Ok(last)
     }
 
+    /// The unverified bytes from `at`, up to the read-ahead size.
+    fn read_chunk(&mut self, at: u64) -> Result<&[u8]> {
+        let len = (self.len - at).min(self.read_ahead as u64) as usize;
+        let bytes = self.window.cover(&self.segment.file, at, len, len, self.len);
+        Ok(&bytes.map_err(|error| self.segment.read_error(at, self.offset..self.end, error))?
+            [..len])
+    }
+
     /// Verifies a batch, and returns its header and body as they are stored.
     #[inline]
-    pub(crate) fn read_raw(&mut self, place: &BatchPos) -> Result<&[u8]> {
-        let (header, segment) = (&place.header, self.segment);
-        let (len, offsets) = (header.len() as usize, || header.base..header.end());
-        let bytes =
-            self.window.cover(&segment.file, place.file_pos, len, self.read_ahead, self.len);
-        let bytes =
-            &bytes.map_err(|error| segment.read_error(place.file_pos, offsets(), error))?[..len];
-        let checked = header.check_body(&bytes[header.header_len.into()..]);
-        checked.map_err(|fault| segment.decode_error(place.file_pos, offsets(), &fault))?;
+    pub(crate) fn read_raw(&mut self, pos: &BatchPos) -> Result<&[u8]> {
+        let (header, segment) = (&pos.header, self.segment);
+        let (at, len) = (pos.file_pos, header.len() as usize);
+        let bytes = self.window.cover(&segment.file, at, len, self.read_ahead, self.len);
+        let bytes = &bytes.map_err(|error| segment.read_error(at, pos.offsets(), error))?[..len];
+        pos.check(segment, header.check_body(&bytes[header.header_len.into()..]))?;
         Ok(bytes)
     }
 
     /// Verifies a batch's body, and decompresses it.
     #[inline]
-    pub(crate) fn read_batch(&mut self, place: BatchPos) -> Result<VerifiedBatch<'a>> {
-        self.read_raw(&place)?;
-        let (header, segment) = (&place.header, self.segment);
-        let body = self
-            .window
-            .share(place.file_pos + u64::from(header.header_len), header.body_len as usize);
-        let payload = header.payload(body);
-        let payload = payload.map_err(|fault| {
-            segment.decode_error(place.file_pos, header.base..header.end(), &fault)
-        })?;
-        Ok(VerifiedBatch { segment, pos: place, payload })
+    pub(crate) fn read_batch(&mut self, pos: BatchPos) -> Result<VerifiedBatch<'a>> {
+        self.read_raw(&pos)?;
+        let (header, segment) = (&pos.header, self.segment);
+        let body_pos = pos.file_pos + u64::from(header.header_len);
+        let body = self.window.share(body_pos, header.body_len as usize);
+        let payload = pos.check(segment, header.payload(body))?;
+        Ok(VerifiedBatch { segment, pos, payload })
     }
 
     /// The error for a segment that holds fewer messages than its summary says.
     pub(crate) fn ended_early(&self) -> Error {
-        self.fault(self.at, &DecodeError::Malformed("messages are missing"))
+        self.decode_error(self.at, &DecodeError::Malformed("messages are missing"))
     }
 
     /// The offsets that become unreachable if the next header is damaged.
@@ -206,8 +212,8 @@ impl<'a> SegmentCursor<'a> {
     }
 
     #[cold]
-    fn fault(&self, at: u64, fault: &DecodeError) -> Error {
-        self.segment.decode_error(at, self.rest(), fault)
+    fn decode_error(&self, at: u64, error: &DecodeError) -> Error {
+        self.segment.decode_error(at, self.rest(), error)
     }
 }
 
@@ -215,9 +221,7 @@ impl VerifiedBatch<'_> {
     /// Calls `visit` for each message in order. After an error, what it saw must not be used.
     #[inline(always)]
     pub(crate) fn for_each_entry<'b>(&'b self, visit: impl FnMut(BatchEntry<'b>)) -> Result<()> {
-        let BatchPos { header, file_pos: at, .. } = &self.pos;
-        let walked = header.for_each_entry(&self.payload, visit);
-        walked.map_err(|fault| self.segment.decode_error(*at, header.base..header.end(), &fault))
+        self.pos.check(self.segment, self.pos.header.for_each_entry(&self.payload, visit))
     }
 
     /// Visits each message, and prefetches the bytes `distance` away that the caller will verify

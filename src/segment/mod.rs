@@ -38,29 +38,27 @@ pub(crate) struct Segment {
     pub file: Arc<Source>,
     /// Set once the segment is closed and synced, after which it never changes.
     sealed: std::sync::OnceLock<SegmentSummary>,
-    open: Mutex<Option<Open>>,
+    open: Mutex<Option<OpenState>>,
     /// While it is open, the length that is known to be synced.
     synced_len: AtomicU64,
     /// A sealed segment's offset index, while it is cached.
-    landmarks: Slot<Arc<[OffsetIndexEntry]>>,
+    cached_index: Slot<Arc<[OffsetIndexEntry]>>,
     /// Whether the file's header was verified to be this segment's.
     identified: AtomicBool,
     is_stale: fn(&Self) -> bool,
 }
 
 /// The state of a segment that is not yet sealed.
-struct Open {
-    outline: OffsetIndexBuilder,
+struct OpenState {
+    index: OffsetIndexBuilder,
     /// The prefix that is known to be durable, including the file's directory entry.
     synced: Option<SegmentSummary>,
 }
 
 impl Segment {
     /// A segment that is already sealed on disk.
-    pub(crate) fn sealed(dir: &Arc<Dir>, listed: SegmentMeta) -> Self {
-        let segment = Self::new(dir, listed, 0, dir.env.reads);
-        _ = segment.sealed.set(listed.summary);
-        segment
+    pub(crate) fn sealed(dir: &Arc<Dir>, meta: SegmentMeta) -> Self {
+        Self { sealed: meta.summary.into(), ..Self::new(dir, meta, 0, dir.env.reads) }
     }
 
     /// A prefix of a sealed segment, as another segment that shares the file.
@@ -74,38 +72,18 @@ impl Segment {
         // The writing process may truncate this file at any time, so other processes must not map
         // it.
         let reads = if dir.env.read_only { Reads::Plain } else { dir.env.reads };
-        let segment = Self::new(
-            dir,
-            SegmentMeta { id, salt, base, summary: SegmentSummary::empty(base) },
-            capacity,
-            reads,
-        );
-        *segment.open.lock() =
-            Some(Open { outline: OffsetIndexBuilder::empty(base), synced: None });
-        segment.identified.store(true, Ordering::Relaxed);
-        segment
+        let meta = SegmentMeta { id, salt, base, summary: SegmentSummary::empty(base) };
+        let open =
+            Mutex::new(Some(OpenState { index: OffsetIndexBuilder::empty(base), synced: None }));
+        Self { open, identified: true.into(), ..Self::new(dir, meta, capacity, reads) }
     }
 
-    fn new(
-        dir: &Arc<Dir>,
-        SegmentMeta { id, salt, base, .. }: SegmentMeta,
-        capacity: u64,
-        reads: Reads,
-    ) -> Self {
-        let source = Arc::new(Source::new(dir, id.file_name(), capacity, reads));
-        let (sealed, open, synced_len, landmarks, identified) = Default::default();
-        Self {
-            id,
-            salt,
-            base,
-            file: source,
-            sealed,
-            open,
-            synced_len,
-            landmarks,
-            identified,
-            is_stale: |_| false,
-        }
+    fn new(dir: &Arc<Dir>, meta: SegmentMeta, capacity: u64, reads: Reads) -> Self {
+        let SegmentMeta { id, salt, base, .. } = meta;
+        let file = Arc::new(Source::new(dir, id.file_name(), capacity, reads));
+        let (sealed, open, synced_len, cached_index, identified) = Default::default();
+        let is_stale = |_: &Self| false;
+        Self { id, salt, base, file, sealed, open, synced_len, cached_index, identified, is_stale }
     }
 
     pub(crate) fn dir(&self) -> &Arc<Dir> {
@@ -119,19 +97,19 @@ impl Segment {
     /// The summary of all that was written so far.
     #[inline]
     pub(crate) fn summary(&self) -> SegmentSummary {
-        self.synced_or(|open| Some(open.outline.summary))
+        self.select_summary(|open| Some(open.index.summary))
             .unwrap_or(SegmentSummary::empty(self.base))
     }
 
     /// The summary of what survives a power cut. `None` if the file itself may not.
     pub(crate) fn synced(&self) -> Option<SegmentSummary> {
-        self.synced_or(|open| open.synced)
+        self.select_summary(|open| open.synced)
     }
 
     #[inline]
-    fn synced_or(
+    fn select_summary(
         &self,
-        of_open: impl FnOnce(&Open) -> Option<SegmentSummary>,
+        of_open: impl FnOnce(&OpenState) -> Option<SegmentSummary>,
     ) -> Option<SegmentSummary> {
         if let Some(summary) = self.sealed.get() {
             return Some(*summary);
@@ -148,7 +126,7 @@ impl Segment {
     #[inline]
     pub(crate) fn publish_batches(&self, batches: &[BatchHeader]) {
         if let Some(open) = &mut *self.open.lock() {
-            batches.iter().for_each(|batch| open.outline.add(batch));
+            batches.iter().for_each(|batch| open.index.add(batch));
         }
     }
 
@@ -168,9 +146,9 @@ impl Segment {
     /// Seals a segment that is closed and fully synced.
     pub(crate) fn seal(&self) {
         let mut open = self.open.lock();
-        if let Some(Open { outline, .. }) = open.take() {
-            self.keep_landmarks(outline.entries.into());
-            _ = self.sealed.set(outline.summary);
+        if let Some(OpenState { index, .. }) = open.take() {
+            self.cache_offset_index(index.entries);
+            _ = self.sealed.set(index.summary);
         }
     }
 
@@ -207,13 +185,10 @@ impl Segment {
         let bytes = self.file.bytes(0..self.summary().len, HEADER_LEN as usize);
         let bytes = bytes.map_err(|error| self.read_error(0, offsets.clone(), error))?;
         let header = SegmentHeader::decode(&bytes)
-            .map_err(|fault| self.decode_error(0, offsets.clone(), &fault))?;
+            .map_err(|error| self.decode_error(0, offsets.clone(), &error))?;
         if (header.id, header.salt) != (self.id, self.salt) {
-            return Err(self.dir().damaged(
-                &self.file.name,
-                Some(offsets),
-                "it holds another segment",
-            ));
+            let why = "it holds another segment";
+            return Err(self.dir().damaged(&self.file.name, Some(offsets), why));
         }
         self.identified.store(true, Ordering::Relaxed);
         Ok(())
@@ -236,12 +211,8 @@ impl Segment {
     /// Checks that the file exists and is long enough, without reading it, and returns its length.
     pub(crate) fn check_present(&self) -> Result<u64> {
         let summary = self.summary();
-        let len = self
-            .dir()
-            .disk()
-            .open(&self.file.path(), crate::disk::Access::Read)
-            .and_then(|file| file.len());
-        match len {
+        let file = self.dir().disk().open(&self.file.path(), crate::disk::Access::Read);
+        match file.and_then(|file| file.len()) {
             Ok(len) if len >= summary.len => Ok(len),
             Ok(len) => Err(self.decode_error(len, self.base..summary.end, &DecodeError::Truncated)),
             Err(error) => Err(self.read_error(0, self.base..summary.end, error)),
@@ -249,11 +220,11 @@ impl Segment {
     }
 
     #[cold]
-    pub(crate) fn decode_error(&self, at: u64, offsets: Range<u64>, fault: &DecodeError) -> Error {
-        if fault.is_unsupported() {
-            return self.dir().undecodable(&self.file.name, None, fault);
+    pub(crate) fn decode_error(&self, at: u64, offsets: Range<u64>, error: &DecodeError) -> Error {
+        if error.is_unsupported() {
+            return self.dir().undecodable(&self.file.name, None, error);
         }
-        self.dir().damaged(&self.file.name, Some(offsets), format_args!("{fault} at byte {at}"))
+        self.dir().damaged(&self.file.name, Some(offsets), format_args!("{error} at byte {at}"))
     }
 
     /// A file that is missing or too short is damaged. Any other read error may be temporary.

@@ -18,11 +18,11 @@ impl Segment {
     /// of the entries.
     pub(crate) fn seek(
         &self,
-        early: impl Fn(&OffsetIndexEntry) -> bool,
+        is_before: impl Fn(&OffsetIndexEntry) -> bool,
     ) -> Result<OffsetIndexEntry> {
-        self.with_offset_index(|all| {
-            all[..all.partition_point(early)].last().copied().unwrap_or(self.first_index_entry())
-        })
+        let last =
+            self.with_offset_index(|all| all[..all.partition_point(is_before)].last().copied())?;
+        Ok(last.unwrap_or(self.first_index_entry()))
     }
 
     /// A cursor at or before the batch that holds `offset`.
@@ -30,35 +30,41 @@ impl Segment {
         let from = if offset <= self.base {
             self.first_index_entry()
         } else {
-            self.seek(|mark| mark.offset <= offset)?
+            self.seek(|entry| entry.offset <= offset)?
         };
         SegmentCursor::new(self, from)
     }
 
     pub(crate) fn with_offset_index<T>(
         &self,
-        look: impl FnOnce(&[OffsetIndexEntry]) -> T,
+        f: impl FnOnce(&[OffsetIndexEntry]) -> T,
     ) -> Result<T> {
         if !self.is_sealed()
             && let Some(open) = &*self.open.lock()
         {
-            return Ok(look(&open.outline.entries));
+            return Ok(f(&open.index.entries));
         }
-        let landmarks = match self.landmarks.get() {
-            Some(landmarks) => landmarks,
-            None => self.load_landmarks()?,
-        };
-        Ok(look(&landmarks))
+        Ok(f(&self.cached_index.get().map_or_else(|| self.load_offset_index(), Ok)?))
     }
 
-    pub(super) fn keep_landmarks(&self, landmarks: Arc<[OffsetIndexEntry]>) {
-        let weight = size_of_val(&*landmarks) + 128;
-        self.landmarks.fill(&self.dir().env.offset_indexes, landmarks, weight);
+    pub(super) fn cache_offset_index(
+        &self,
+        entries: Vec<OffsetIndexEntry>,
+    ) -> Arc<[OffsetIndexEntry]> {
+        let entries = Arc::<[_]>::from(entries);
+        let weight = size_of_val(&*entries) + 128;
+        self.cached_index.fill(&self.dir().env.offset_indexes, entries.clone(), weight);
+        entries
     }
 
-    /// Reads the index file, if it describes exactly the prefix that `summary` covers.
-    fn stored_landmarks(&self, summary: &SegmentSummary) -> Option<Vec<OffsetIndexEntry>> {
-        let bytes = (summary.len >= self.dir().env.tuning.offset_index_min_segment_bytes)
+    fn has_index_file(&self, summary: &SegmentSummary) -> bool {
+        summary.len >= self.dir().env.tuning.offset_index_min_segment_bytes
+    }
+
+    /// Reads the index file,, if it describes exactly the prefix that `summary` covers.
+    fn read_index_file(&self, summary: &SegmentSummary) -> Option<Vec<OffsetIndexEntry>> {
+        let bytes = self
+            .has_index_file(summary)
             .then(|| self.dir().read(&self.id.index_name()))?
             .ok()??;
         offset_index::decode(&bytes, self.salt, summary).ok()
@@ -66,72 +72,65 @@ impl Segment {
 
     /// Loads the prefix of an open segment that `summary` covers from its index file, if it can.
     pub(crate) fn restore_offset_index(&self, summary: SegmentSummary) {
-        if let (Some(landmarks), Some(open)) =
-            (self.stored_landmarks(&summary), &mut *self.open.lock())
+        if let (Some(entries), Some(open)) =
+            (self.read_index_file(&summary), &mut *self.open.lock())
         {
-            open.outline = OffsetIndexBuilder { summary, entries: landmarks };
+            open.index = OffsetIndexBuilder { summary, entries };
         }
     }
 
     /// Copies the prefix of an open segment that `summary` covers from an earlier handle on its
     /// file.
     pub(crate) fn inherit_offset_index(&self, earlier: &Self, summary: SegmentSummary) {
-        let within = |all: &[OffsetIndexEntry]| {
-            all.iter().copied().take_while(|mark| u64::from(mark.file_pos) < summary.len).collect()
-        };
+        let is_within = |entry: &OffsetIndexEntry| u64::from(entry.file_pos) < summary.len;
         let synced = earlier.synced();
-        if let (Ok(landmarks), Some(open)) =
-            (earlier.with_offset_index(within), &mut *self.open.lock())
-        {
-            (open.outline, open.synced) =
-                (OffsetIndexBuilder { summary, entries: landmarks }, synced);
+        let entries =
+            earlier.with_offset_index(|all| all[..all.partition_point(is_within)].to_vec());
+        if let (Ok(entries), Some(open)) = (entries, &mut *self.open.lock()) {
+            (open.index, open.synced) = (OffsetIndexBuilder { summary, entries }, synced);
         }
     }
 
     #[cold]
-    fn load_landmarks(&self) -> Result<Arc<[OffsetIndexEntry]>> {
-        let summary = self.summary();
-        if let Some(landmarks) = self.stored_landmarks(&summary) {
-            let landmarks = Arc::<[_]>::from(landmarks);
-            self.keep_landmarks(landmarks.clone());
-            return Ok(landmarks);
+    fn load_offset_index(&self) -> Result<Arc<[OffsetIndexEntry]>> {
+        if let Some(entries) = self.read_index_file(&self.summary()) {
+            return Ok(self.cache_offset_index(entries));
         }
-        let mut outline = OffsetIndexBuilder::empty(self.base);
+        let mut index = OffsetIndexBuilder::empty(self.base);
         let mut cursor = SegmentCursor::new(self, self.first_index_entry())?;
         loop {
             match cursor.next_header() {
-                Ok(Some(batch)) => outline.add(&batch.header),
+                Ok(Some(batch)) => index.add(&batch.header),
                 Ok(None) => break,
                 // Batches before the damage can still be found. A reader who goes on gets the
                 // error.
                 Err(error) if error.kind() == ErrorKind::Damaged => {
-                    return Ok(outline.entries.into());
+                    return Ok(index.entries.into());
                 }
                 Err(error) => return Err(error),
             }
         }
-        let landmarks = Arc::<[_]>::from(outline.entries);
-        self.keep_landmarks(landmarks.clone());
-        self.write_landmarks(&landmarks);
-        Ok(landmarks)
+        let entries = self.cache_offset_index(index.entries);
+        self.write_index_file(&entries);
+        Ok(entries)
     }
 
     /// Writes the index file of a segment that has stopped growing, at least for now.
     pub(crate) fn save_offset_index(&self) {
-        if self.summary().len >= self.dir().env.tuning.offset_index_min_segment_bytes
-            && let Ok(landmarks) = self.with_offset_index(<[_]>::to_vec)
+        if self.has_index_file(&self.summary())
+            && let Ok(entries) = self.with_offset_index(<[_]>::to_vec)
         {
-            self.write_landmarks(&landmarks);
+            self.write_index_file(&entries);
         }
     }
 
     /// The file is derived, so it is not synced, and a failure costs only a later scan.
-    fn write_landmarks(&self, landmarks: &[OffsetIndexEntry]) {
-        let (dir, name, len) = (self.dir(), self.id.index_name(), self.summary().len);
-        if len < self.dir().env.tuning.offset_index_min_segment_bytes || dir.env.read_only {
+    fn write_index_file(&self, entries: &[OffsetIndexEntry]) {
+        let (dir, name, summary) = (self.dir(), self.id.index_name(), self.summary());
+        if !self.has_index_file(&summary) || dir.env.read_only {
             return;
         }
-        let bytes = offset_index::encode(self.salt, len, landmarks);
+        let bytes = offset_index::encode(self.salt, summary.len, entries);
         let written = dir.env.reserve.hold(dir.disk()).and_then(|()| dir.create(&name));
         if let Err(error) = written
             .and_then(|file| file.write_at(0, &bytes).io_context("write", &dir.path.join(&name)))

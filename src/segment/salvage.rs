@@ -43,57 +43,56 @@ pub(crate) struct Salvage {
 
 impl Salvage {
     /// Scans a file of `file_len` bytes.
-    pub(crate) fn scan(segment: &Arc<Segment>, file_len: u64, bounds: KnownSize) -> Result<Self> {
-        let limit = file_len.min(bounds.len.unwrap_or(u64::MAX));
+    pub(crate) fn scan(segment: &Arc<Segment>, file_len: u64, known: KnownSize) -> Result<Self> {
+        let limit = file_len.min(known.len.unwrap_or(u64::MAX));
         let mut cursor =
             SegmentCursor::new(segment, segment.first_index_entry())?.with_limit(limit);
-        let (summary, reach) = (SegmentSummary::empty(segment.base), segment.base);
-        let mut found = Self { intact: Vec::new(), damaged: Vec::new(), summary, max_end: reach };
+        let (summary, max_end) = (SegmentSummary::empty(segment.base), segment.base);
+        let mut found = Self { intact: Vec::new(), damaged: Vec::new(), summary, max_end };
         // The file position and the offset after the last intact batch, and after the last whole
         // append.
-        let mut sound = (HEADER_LEN, segment.base);
-        let (mut whole, mut from) = (sound, HEADER_LEN);
+        let mut intact = (HEADER_LEN, segment.base);
+        let (mut whole, mut from) = (intact, HEADER_LEN);
         while let Some((at, header)) = cursor.find_next_header(from)? {
             from = at + header.len();
-            if header.base < sound.1 || header.end() > bounds.end.unwrap_or(u64::MAX) {
+            if header.base < intact.1 || header.end() > known.end.unwrap_or(u64::MAX) {
                 continue;
             }
             found.max_end = found.max_end.max(header.end());
-            if !is_sound(&mut cursor, BatchPos { header, file_pos: at, ordinal: 0 })? {
+            if !is_intact(&mut cursor, BatchPos { header, file_pos: at, ordinal: 0 })? {
                 continue;
             }
-            if at != sound.0 {
-                found
-                    .damaged
-                    .push(DamagedRange { file_pos: sound.0, offsets: sound.1..header.base });
-                (sound, whole) = ((at, header.base), (at, header.base));
+            if at != intact.0 {
+                let offsets = intact.1..header.base;
+                found.damaged.push(DamagedRange { file_pos: intact.0, offsets });
+                (intact, whole) = ((at, header.base), (at, header.base));
             }
             if found.intact.last().is_none_or(|last| last.bytes.end != at) {
-                let (segment, bytes, offsets) = (segment.clone(), at..at, sound.1..sound.1);
+                let (segment, bytes, offsets) = (segment.clone(), at..at, intact.1..intact.1);
                 found.intact.push(IntactRange { segment, bytes, offsets });
             }
             found.summary.add(&header);
-            sound = (from, header.end());
-            whole = if header.continued { whole } else { sound };
-            found.end_stretch_at(sound);
+            intact = (from, header.end());
+            whole = if header.continued { whole } else { intact };
+            found.end_range_at(intact);
         }
-        let written = bounds.len.map_or_else(|| cursor.end_of_nonzero(sound.0), Ok)?;
-        if written > sound.0 {
-            let offsets = sound.1..bounds.end.unwrap_or(u64::MAX);
-            found.damaged.push(DamagedRange { file_pos: sound.0, offsets });
-        } else if let Some(end) = bounds.end {
-            found.end_stretch_at((sound.0, end.max(sound.1)));
+        let written = known.len.map_or_else(|| cursor.end_of_nonzero(intact.0), Ok)?;
+        if written > intact.0 {
+            let offsets = intact.1..known.end.unwrap_or(u64::MAX);
+            found.damaged.push(DamagedRange { file_pos: intact.0, offsets });
+        } else if let Some(end) = known.end {
+            found.end_range_at((intact.0, end.max(intact.1)));
         }
         // An append whose last batch never arrived was never acknowledged, so it is left out. But
         // its space was allocated first, so a file that ends between its batches was cut there by
         // compaction.
-        if bounds.len.is_none() && file_len != sound.0 {
-            found.end_stretch_at(whole);
+        if known.len.is_none() && file_len != intact.0 {
+            found.end_range_at(whole);
         }
         Ok(found)
     }
 
-    fn end_stretch_at(&mut self, (byte, offset): (u64, u64)) {
+    fn end_range_at(&mut self, (byte, offset): (u64, u64)) {
         if let Some(last) = self.intact.last_mut() {
             (last.bytes.end, last.offsets.end) = (byte, offset);
         }
@@ -101,14 +100,14 @@ impl Salvage {
 }
 
 /// Verifies a batch's body, and each message against its own checksum.
-fn is_sound(cursor: &mut SegmentCursor<'_>, place: BatchPos) -> Result<bool> {
-    let mut sound = true;
-    let walked = cursor.read_batch(place).and_then(|batch| {
-        batch.for_each_entry(|entry| sound &= Record::parse_verified(entry.record.bytes).is_ok())
+fn is_intact(cursor: &mut SegmentCursor<'_>, pos: BatchPos) -> Result<bool> {
+    let mut intact = true;
+    let walked = cursor.read_batch(pos).and_then(|batch| {
+        batch.for_each_entry(|entry| intact &= Record::parse_verified(entry.record.bytes).is_ok())
     });
     match walked {
         Err(error) if error.kind() == ErrorKind::Damaged => Ok(false),
-        walked => walked.map(|()| sound),
+        walked => walked.map(|()| intact),
     }
 }
 
@@ -116,11 +115,8 @@ impl IntactRange {
     /// The part of an undamaged segment that lies below offset `end`.
     pub(crate) fn below(segment: &Arc<Segment>, end: u64) -> Self {
         let (segment, summary) = (segment.clone(), segment.summary());
-        Self {
-            bytes: HEADER_LEN..summary.len,
-            offsets: segment.base..summary.end.min(end),
-            segment,
-        }
+        let offsets = segment.base..summary.end.min(end);
+        Self { segment, bytes: HEADER_LEN..summary.len, offsets }
     }
 
     /// Adds its messages to `copy`. Batches that are wholly inside the range are copied unchanged.
@@ -129,19 +125,17 @@ impl IntactRange {
         let from =
             OffsetIndexEntry { file_pos: self.bytes.start as u32, ..segment.first_index_entry() };
         let mut cursor = SegmentCursor::new(segment, from)?.with_limit(self.bytes.end);
-        while let Some(place) = cursor.advance_to(start)?.filter(|place| place.header.base < end) {
-            let header = &place.header;
+        while let Some(pos) = cursor.advance_to(start)?.filter(|pos| pos.header.base < end) {
+            let header = &pos.header;
             if start <= header.base && header.end() + u64::from(header.continued) <= end {
-                copy.add_batch(place.header, cursor.read_raw(&place)?)?;
+                copy.add_batch(pos.header, cursor.read_raw(&pos)?)?;
                 continue;
             }
             // The remainder of a partial append loses its producer and its host's value.
-            let (batch, mut entries) = (cursor.read_batch(place)?, Vec::new());
+            let (batch, mut entries) = (cursor.read_batch(pos)?, Vec::new());
             batch.for_each_entry(|entry| entries.push(entry))?;
             entries.retain(|entry| self.offsets.contains(&entry.offset));
-            entries
-                .into_iter()
-                .try_for_each(|entry| copy.add_entry(entry, place.header.leader_epoch))?;
+            entries.into_iter().try_for_each(|entry| copy.add_entry(entry, header.leader_epoch))?;
         }
         Ok(())
     }

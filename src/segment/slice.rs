@@ -46,9 +46,8 @@ impl<'a> LogSlice<'a> {
         if self.start >= self.end {
             return &[];
         }
-        let first = self.segment_index(self.start).map_or(0, |index| {
-            index + usize::from(self.all_segments[index].summary().end <= self.start)
-        });
+        let is_before = |index: usize| self.all_segments[index].summary().end <= self.start;
+        let first = self.segment_index(self.start).map_or(0, |it| it + usize::from(is_before(it)));
         let rest = &self.all_segments[first..];
         &rest[..rest.partition_point(|segment| segment.base < self.end)]
     }
@@ -61,14 +60,14 @@ impl<'a> LogSlice<'a> {
     ) -> Result<Option<T>> {
         for segment in self.segments() {
             let mut cursor = segment.cursor_near(self.start)?;
-            while let Some(place) = cursor.advance_to(self.start)? {
-                if place.header.base >= self.end {
+            while let Some(pos) = cursor.advance_to(self.start)? {
+                if pos.header.base >= self.end {
                     return Ok(None);
                 }
-                if let ControlFlow::Break(answer) = visit(&mut cursor, place)? {
+                if let ControlFlow::Break(answer) = visit(&mut cursor, pos)? {
                     return Ok(Some(answer));
                 }
-                if place.header.end() >= self.end {
+                if pos.header.end() >= self.end {
                     return Ok(None);
                 }
             }
@@ -93,8 +92,8 @@ impl<'a> LogSlice<'a> {
     pub(crate) fn first_at_timestamp(&self, timestamp: i64) -> Result<Option<OffsetTime>> {
         self.find(
             |summary| summary.max_timestamp >= timestamp,
-            |mark| mark.timestamp < timestamp,
-            |place| place.header.max_timestamp >= timestamp,
+            |entry| entry.timestamp < timestamp,
+            |pos| pos.header.max_timestamp >= timestamp,
             |entry| entry.record.timestamp() >= timestamp,
         )
     }
@@ -108,8 +107,8 @@ impl<'a> LogSlice<'a> {
         let young = |time: u64| time >= young_from;
         let first = self.find(
             |summary| young(summary.last_time),
-            |mark| !young(mark.time),
-            |place| young(place.header.last_time()),
+            |entry| !young(entry.time),
+            |pos| young(pos.header.last_time()),
             |entry| young(entry.time),
         );
         Ok(first?.map_or(self.end, |first| first.offset))
@@ -128,10 +127,10 @@ impl<'a> LogSlice<'a> {
             let from = segment.seek(&after)?.offset;
             let part =
                 Self { all_segments: std::slice::from_ref(segment), ..*self }.starting_at(from);
-            let found = part.for_each_batch(|cursor, place| {
+            let found = part.for_each_batch(|cursor, pos| {
                 let mut found = None;
-                if in_batch(&place) {
-                    cursor.read_batch(place)?.for_each_entry(|entry| {
+                if in_batch(&pos) {
+                    cursor.read_batch(pos)?.for_each_entry(|entry| {
                         if found.is_none() && part.contains(entry.offset) && wanted(&entry) {
                             found = Some(OffsetTime { offset: entry.offset, time: entry.time });
                         }
@@ -153,8 +152,8 @@ impl Segment {
         if offset <= self.base {
             return Ok(0);
         }
-        let place = self.cursor_near(offset)?.advance_to(offset)?;
-        Ok(place.map_or(self.summary().len, |place| place.file_pos) - HEADER_LEN)
+        let pos = self.cursor_near(offset)?.advance_to(offset)?;
+        Ok(pos.map_or(self.summary().len, |pos| pos.file_pos) - HEADER_LEN)
     }
 
     /// The number of its messages below `offset`.
@@ -167,11 +166,10 @@ impl Segment {
             return Ok(offset.saturating_sub(self.base));
         }
         let mut cursor = self.cursor_near(offset)?;
-        let Some(place) = cursor.advance_to(offset)? else { return Ok(summary.messages) };
-        let mut count = place.ordinal;
-        cursor
-            .read_batch(place)?
-            .for_each_entry(|entry| count += u64::from(entry.offset < offset))?;
+        let Some(pos) = cursor.advance_to(offset)? else { return Ok(summary.messages) };
+        let mut count = pos.ordinal;
+        let batch = cursor.read_batch(pos)?;
+        batch.for_each_entry(|entry| count += u64::from(entry.offset < offset))?;
         Ok(count)
     }
 }

@@ -27,14 +27,14 @@ const START_MS: u64 = 1_700_000_000_000;
 /// assert_eq!(clock.wall(), before + 2000);
 /// ```
 #[derive(Clone)]
-pub struct SimClock(Arc<Shared>);
+pub struct SimClock(Arc<SimClockInner>);
 
-struct Shared {
-    time: Mutex<Time>,
+struct SimClockInner {
+    time: Mutex<SimTime>,
     changed: Condvar,
 }
 
-struct Time {
+struct SimTime {
     wall: Duration,
     elapsed: Duration,
     /// The elapsed time at the last reboot, and the id of the monotonic timer since then.
@@ -44,7 +44,7 @@ struct Time {
 
 /// A thread that is blocked in [`Clock::wait`].
 struct Sleeper {
-    clock: Arc<Shared>,
+    clock: Arc<SimClockInner>,
     deadline: Duration,
     /// Changed only under the clock's lock.
     notified: AtomicBool,
@@ -55,8 +55,8 @@ impl SimClock {
     pub fn new() -> Self {
         let wall = Duration::from_millis(START_MS);
         let started = (Duration::ZERO, RandomState::new().hash_one(()));
-        let time = Time { wall, elapsed: Duration::ZERO, started, sleepers: Vec::new() };
-        Self(Arc::new(Shared { time: Mutex::new(time), changed: Condvar::new() }))
+        let time = SimTime { wall, elapsed: Duration::ZERO, started, sleepers: Vec::new() };
+        Self(Arc::new(SimClockInner { time: Mutex::new(time), changed: Condvar::new() }))
     }
 
     /// The wall time, in milliseconds since 1970.
@@ -153,7 +153,7 @@ impl Clock for SimClock {
 }
 
 impl Sleeper {
-    fn sleeps(&self, time: &Time) -> bool {
+    fn sleeps(&self, time: &SimTime) -> bool {
         !self.notified.load(Ordering::Relaxed) && time.elapsed < self.deadline
     }
 }

@@ -34,12 +34,12 @@ fn writable(page: &mut Page) -> &mut [u8; PAGE] {
 }
 
 #[derive(Clone, Default)]
-struct Image {
+struct FileImage {
     len: usize,
     pages: Vec<Page>,
 }
 
-impl Image {
+impl FileImage {
     fn page(&self, index: usize) -> Page {
         self.pages.get(index).cloned().flatten()
     }
@@ -65,14 +65,14 @@ impl Image {
 
 /// A page that differs from the device's.
 #[derive(Clone, Default)]
-struct Dirty {
+struct DirtyPage {
     writes: u32,
     /// One of its earlier unsynced states, which background writeback may have stored.
     earlier: Page,
 }
 
 /// What a sync covers: the file as it stood when the sync began.
-pub(super) struct Flush {
+pub(super) struct PendingSync {
     number: u64,
     len: usize,
     pages: Vec<(usize, Page)>,
@@ -80,9 +80,9 @@ pub(super) struct Flush {
 
 #[derive(Clone, Default)]
 pub(super) struct Contents {
-    cache: Image,
-    device: Image,
-    dirty: BTreeMap<usize, Dirty>,
+    cache: FileImage,
+    device: FileImage,
+    dirty: BTreeMap<usize, DirtyPage>,
     /// The pages whose blocks are shared with a reflink copy.
     shared: BTreeSet<usize>,
     syncs_begun: u64,
@@ -92,7 +92,7 @@ pub(super) struct Contents {
 impl Contents {
     /// Replaces the contents, in the cache and on the device.
     pub(super) fn replace(&mut self, bytes: &[u8], rng: &mut Rng) {
-        self.cache = Image::default();
+        self.cache = FileImage::default();
         self.write(0, bytes, rng);
         self.dirty.clear();
         self.device = self.cache.clone();
@@ -102,18 +102,18 @@ impl Contents {
         self.cache.len
     }
 
-    pub(super) fn claimed_pages(&self) -> usize {
+    pub(super) fn allocated_pages(&self) -> usize {
         self.cache.pages.iter().flatten().count()
     }
 
     /// How many pages of `range` have no space yet.
-    pub(super) fn unclaimed_pages(&self, range: &Range<usize>) -> usize {
+    pub(super) fn unallocated_pages(&self, range: &Range<usize>) -> usize {
         pages_of(range).filter(|&at| !matches!(self.cache.pages.get(at), Some(Some(_)))).count()
     }
 
     pub(super) fn share(&mut self) {
-        let claimed = |index: &usize| self.cache.pages[*index].is_some();
-        self.shared = (0..self.cache.pages.len()).filter(claimed).collect();
+        let allocated = |index: &usize| self.cache.pages[*index].is_some();
+        self.shared = (0..self.cache.pages.len()).filter(allocated).collect();
     }
 
     /// How many pages of `range` a write would have to copy.
@@ -165,14 +165,14 @@ impl Contents {
         self.cache.clear_past_end();
     }
 
-    pub(super) fn begin_sync(&mut self) -> Flush {
+    pub(super) fn begin_sync(&mut self) -> PendingSync {
         self.syncs_begun += 1;
         let pages = self.dirty.keys().map(|&index| (index, self.cache.page(index))).collect();
-        Flush { number: self.syncs_begun, len: self.cache.len, pages }
+        PendingSync { number: self.syncs_begun, len: self.cache.len, pages }
     }
 
     /// Ends a sync. A page that fails to reach the device is still marked clean, as in Linux.
-    pub(super) fn end_sync(&mut self, flush: Flush, mut arrives: impl FnMut() -> bool) {
+    pub(super) fn end_sync(&mut self, flush: PendingSync, mut arrives: impl FnMut() -> bool) {
         if flush.number < self.latest_sync_done {
             return;
         }
@@ -214,14 +214,14 @@ impl Contents {
             self.device.clear_past_end();
         }
         self.dirty.clear();
-        let mut shown = self.device.clone();
+        let mut content = self.device.clone();
         // Allocated space stays allocated in the part of the file that is left.
-        for (page, before) in shown.pages.iter_mut().zip(&self.cache.pages) {
+        for (page, before) in content.pages.iter_mut().zip(&self.cache.pages) {
             if page.is_none() && before.is_some() {
                 *page = Some(ZEROS.clone());
             }
         }
-        self.cache = shown;
+        self.cache = content;
     }
 
     fn keep_random_part(&mut self, rng: &mut Rng) {

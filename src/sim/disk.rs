@@ -8,9 +8,9 @@ use std::sync::Arc;
 use fastrand::Rng;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::machine::{Features, Machine, State};
+use super::machine::{Features, Machine, MachineState};
 use super::process::Process;
-use super::tree::Tree;
+use super::tree::DirTree;
 use super::{Counts, Fault, Keep, Operation};
 use crate::disk::Disk;
 
@@ -39,14 +39,14 @@ impl SimDisk {
         let boot = rng.u64(..);
         let features =
             Features { mapped_tails: true, boot_id: true, capacity: None, descriptor_limit: None };
-        Self::with_state(State::new(Tree::new(), rng, boot, features))
+        Self::with_state(MachineState::new(DirTree::new(), rng, boot, features))
     }
 
-    fn with_state(state: State) -> Self {
+    fn with_state(state: MachineState) -> Self {
         Self(Arc::new(Machine { state: Mutex::new(state), changed: Condvar::new() }))
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, MachineState> {
         self.0.state.lock()
     }
 
@@ -72,7 +72,7 @@ impl SimDisk {
         tree.close_all();
         // Mixed with this disk's own state, so that no seed replays a boot id or an identity.
         let rng = Rng::with_seed(state.rng.clone().u64(..) ^ seed);
-        let mut forked = State::new(tree, rng, state.boot, state.features);
+        let mut forked = MachineState::new(tree, rng, state.boot, state.features);
         forked.mounts = state.mounts;
         Self::with_state(forked)
     }
@@ -182,7 +182,7 @@ impl SimDisk {
     /// Replaces a file's bytes in place, or creates the file, durably and without any store
     /// knowing.
     pub fn write(&self, path: impl AsRef<Path>, bytes: &[u8]) -> io::Result<()> {
-        let (path, State { tree, rng, .. }) = (path.as_ref(), &mut *self.state());
+        let (path, MachineState { tree, rng, .. }) = (path.as_ref(), &mut *self.state());
         let inode = tree.find_file(path).or_else(|_| tree.create_file(path))?;
         tree.contents(inode).replace(bytes, rng);
         tree.sync_name(path)

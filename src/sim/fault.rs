@@ -111,7 +111,7 @@ impl fmt::Display for Operation {
     }
 }
 
-type Filter = Arc<dyn Fn(&Operation) -> bool + Send + Sync>;
+type OperationFilter = Arc<dyn Fn(&Operation) -> bool + Send + Sync>;
 
 /// A rule that makes matching operations fail: by default the next one, once.
 ///
@@ -126,7 +126,7 @@ type Filter = Arc<dyn Fn(&Operation) -> bool + Send + Sync>;
 #[must_use = "a fault does nothing until it is injected"]
 pub struct Fault {
     pub(super) effect: Effect,
-    filters: Vec<Filter>,
+    filters: Vec<OperationFilter>,
     skip: u64,
     times: u64,
 }
@@ -173,7 +173,7 @@ impl Fault {
     }
 
     /// Counts `operation` against the rule, and returns whether it triggers the fault.
-    pub(super) fn strikes(&mut self, operation: &Operation) -> bool {
+    pub(super) fn triggers(&mut self, operation: &Operation) -> bool {
         let is_error = matches!(self.effect, Effect::Fail | Effect::FailPartway | Effect::Full);
         if self.times == 0
             || (is_error && operation.kind == OperationKind::MappedWrite)

@@ -11,7 +11,7 @@ use fastrand::Rng;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::contents::PAGE;
-use super::tree::{Inode, Tree};
+use super::tree::{DirTree, Inode};
 use super::{Effect, Fault, Keep, Operation, OperationKind};
 
 /// What a [`SimDisk`](super::SimDisk) has seen since it was made.
@@ -44,7 +44,7 @@ pub struct Counts {
 
 /// How much of its work an operation completes.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Extent {
+pub(super) enum Completion {
     Whole,
     Part,
     Nothing,
@@ -60,30 +60,30 @@ pub(super) struct Features {
 }
 
 /// Bytes of a mapping that a reader holds, for as long as the token lives.
-type Lease = (Range<usize>, Weak<()>);
+type HeldRange = (Range<usize>, Weak<()>);
 
 /// The state that a kill discards. Handles own tokens, so dropping one never needs the machine's
 /// lock.
 #[derive(Default)]
-pub(super) struct Running {
+pub(super) struct ProcessState {
     pub(super) id: u64,
     pub(super) locks: BTreeMap<Inode, Weak<()>>,
-    pub(super) notices: BTreeMap<PathBuf, Weak<Mutex<Vec<u8>>>>,
-    pub(super) leases: BTreeMap<Inode, Vec<Lease>>,
+    pub(super) status_files: BTreeMap<PathBuf, Weak<Mutex<Vec<u8>>>>,
+    pub(super) leases: BTreeMap<Inode, Vec<HeldRange>>,
     /// Cloned by each mapping of a file's unsynced bytes.
     pub(super) claims: BTreeMap<Inode, Arc<()>>,
     descriptors: Arc<()>,
     mappings: Arc<()>,
 }
 
-pub(super) struct State {
-    pub(super) tree: Tree,
+pub(super) struct MachineState {
+    pub(super) tree: DirTree,
     pub(super) rng: Rng,
     pub(super) boot: u64,
     /// Counts the times that the cache was lost.
     pub(super) mounts: u64,
     pub(super) features: Features,
-    pub(super) running: Running,
+    pub(super) running: ProcessState,
     pub(super) faults: Vec<Fault>,
     pub(super) counts: Counts,
     pub(super) recorded: Option<Vec<Operation>>,
@@ -93,15 +93,15 @@ pub(super) struct State {
     releases: u64,
 }
 
-impl State {
-    pub(super) fn new(tree: Tree, rng: Rng, boot: u64, features: Features) -> Self {
+impl MachineState {
+    pub(super) fn new(tree: DirTree, rng: Rng, boot: u64, features: Features) -> Self {
         Self {
             tree,
             rng,
             boot,
             mounts: 0,
             features,
-            running: Running::default(),
+            running: ProcessState::default(),
             faults: Vec::new(),
             counts: Counts::default(),
             recorded: None,
@@ -154,7 +154,7 @@ impl State {
     }
 
     /// Counts an operation, and returns the effect of the fault that it triggers.
-    fn admit(&mut self, kind: OperationKind, path: &Path) -> Option<Effect> {
+    fn count_operation(&mut self, kind: OperationKind, path: &Path) -> Option<Effect> {
         self.counts.operations += 1;
         self.counts.syncs +=
             u64::from(matches!(kind, OperationKind::Sync | OperationKind::SyncDir));
@@ -164,7 +164,7 @@ impl State {
         let operation = Operation { kind, path: path.to_owned() };
         let mut effect = None;
         for fault in &mut self.faults {
-            if fault.strikes(&operation) {
+            if fault.triggers(&operation) {
                 effect = effect.or(Some(fault.effect));
             }
         }
@@ -182,7 +182,7 @@ fn process_ended() -> io::Error {
 }
 
 pub(super) struct Machine {
-    pub(super) state: Mutex<State>,
+    pub(super) state: Mutex<MachineState>,
     /// Signals that an operation hangs, or that those which did may go on.
     pub(super) changed: Condvar,
 }
@@ -192,8 +192,8 @@ impl Machine {
     pub(super) fn operate<Begun, T>(
         &self,
         (process, kind, path): (u64, OperationKind, &Path),
-        begin: impl FnOnce(&mut State) -> Begun,
-        finish: impl FnOnce(&mut State, Begun, Extent) -> io::Result<T>,
+        begin: impl FnOnce(&mut MachineState) -> Begun,
+        finish: impl FnOnce(&mut MachineState, Begun, Completion) -> io::Result<T>,
     ) -> io::Result<T> {
         use OperationKind::{MappedWrite, Sync, Write};
 
@@ -202,21 +202,21 @@ impl Machine {
         shuttle::thread::sleep(std::time::Duration::ZERO);
         let mut state = self.state.lock();
         state.check_alive(process)?;
-        let effect = state.admit(kind, path);
+        let effect = state.count_operation(kind, path);
         let begun = begin(&mut state);
         match effect {
-            None => finish(&mut state, begun, Extent::Whole),
+            None => finish(&mut state, begun, Completion::Whole),
             Some(Effect::Hang) => {
                 self.hang(&mut state);
                 state.check_alive(process)?;
-                finish(&mut state, begun, Extent::Whole)
+                finish(&mut state, begun, Completion::Whole)
             }
             Some(Effect::Panic) => panic!("simulated panic in {kind:?} of {}", path.display()),
             Some(effect @ (Effect::Fail | Effect::FailPartway | Effect::Full)) => {
                 if effect == Effect::FailPartway {
-                    _ = finish(&mut state, begun, Extent::Part);
+                    _ = finish(&mut state, begun, Completion::Part);
                 } else if kind == Sync {
-                    _ = finish(&mut state, begun, Extent::Nothing);
+                    _ = finish(&mut state, begun, Completion::Nothing);
                 }
                 Err(match effect {
                     Effect::Full => ErrorKind::StorageFull.into(),
@@ -225,7 +225,7 @@ impl Machine {
             }
             Some(effect @ (Effect::Kill | Effect::PowerCut(_))) => {
                 if matches!(kind, Write | MappedWrite) {
-                    _ = finish(&mut state, begun, Extent::Part);
+                    _ = finish(&mut state, begun, Completion::Part);
                 }
                 match effect {
                     Effect::PowerCut(keep) => self.cut_power(&mut state, keep),
@@ -236,7 +236,7 @@ impl Machine {
         }
     }
 
-    fn hang(&self, state: &mut MutexGuard<'_, State>) {
+    fn hang(&self, state: &mut MutexGuard<'_, MachineState>) {
         let releases = state.releases;
         state.hanging += 1;
         self.changed.notify_all();
@@ -245,32 +245,32 @@ impl Machine {
         }
     }
 
-    pub(super) fn release(&self, state: &mut State) {
+    pub(super) fn release(&self, state: &mut MachineState) {
         state.releases += 1;
         state.hanging = 0;
         self.changed.notify_all();
     }
 
-    pub(super) fn kill(&self, state: &mut State) {
+    pub(super) fn kill(&self, state: &mut MachineState) {
         state.counts.kills += 1;
         state.tree.close_all();
         self.end_process(state);
     }
 
-    pub(super) fn cut_power(&self, state: &mut State, keep: Keep) {
+    pub(super) fn cut_power(&self, state: &mut MachineState, keep: Keep) {
         self.remount(state, keep);
         state.boot = state.rng.u64(..);
     }
 
-    pub(super) fn remount(&self, state: &mut State, keep: Keep) {
+    pub(super) fn remount(&self, state: &mut MachineState, keep: Keep) {
         state.counts.power_cuts += 1;
         state.tree.cut_power(keep, &mut state.rng);
         state.mounts += 1;
         self.end_process(state);
     }
 
-    fn end_process(&self, state: &mut State) {
-        state.running = Running { id: state.running.id + 1, ..Running::default() };
+    fn end_process(&self, state: &mut MachineState) {
+        state.running = ProcessState { id: state.running.id + 1, ..ProcessState::default() };
         self.release(state);
     }
 }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::OperationKind as Kind;
 use super::contents::PAGE;
-use super::machine::{Extent, Machine, State};
+use super::machine::{Completion, Machine, MachineState};
 use super::tree::Inode;
 use crate::disk::{
     Access, Capacity, Disk, File, LockResult, Mapping, MountId, Sharing, StatusFile,
@@ -31,9 +31,13 @@ impl Process {
         &self,
         kind: Kind,
         path: &Path,
-        work: impl FnOnce(&mut State, Extent) -> io::Result<T>,
+        work: impl FnOnce(&mut MachineState, Completion) -> io::Result<T>,
     ) -> io::Result<T> {
-        self.machine.operate((self.id, kind, path), |_| (), |state, (), extent| work(state, extent))
+        self.machine.operate(
+            (self.id, kind, path),
+            |_| (),
+            |state, (), completion| work(state, completion),
+        )
     }
 }
 
@@ -72,7 +76,7 @@ impl Disk for Process {
                 Access::Read | Access::Write => state.tree.find_file(path)?,
             };
             let (process, _hold) = (self.clone(), state.tree.hold(inode));
-            let target = Arc::new(Target { process, inode, path: path.to_owned(), _hold });
+            let target = Arc::new(OpenInode { process, inode, path: path.to_owned(), _hold });
             Ok(Arc::new(OpenFile { target, access, _descriptor }) as Arc<dyn File>)
         })
     }
@@ -93,8 +97,8 @@ impl Disk for Process {
     }
 
     fn remove_tree(&self, path: &Path) -> io::Result<()> {
-        self.run(Kind::Remove, path, |State { tree, rng, .. }, extent| {
-            tree.remove_tree(path, || extent == Extent::Whole || rng.bool())
+        self.run(Kind::Remove, path, |MachineState { tree, rng, .. }, completion| {
+            tree.remove_tree(path, || completion == Completion::Whole || rng.bool())
         })
     }
 
@@ -118,15 +122,15 @@ impl Disk for Process {
 
     /// A status file ends with its process, so it is kept in memory and counts as no operation.
     fn create_status_file(&self, path: &Path, _: usize) -> io::Result<Box<dyn StatusFile>> {
-        let (mut state, shown) = (self.machine.state.lock(), Arc::default());
+        let (mut state, content) = (self.machine.state.lock(), Arc::default());
         state.check_alive(self.id)?;
-        state.running.notices.insert(path.into(), Arc::downgrade(&shown));
-        Ok(Box::new(Posted(shown)))
+        state.running.status_files.insert(path.into(), Arc::downgrade(&content));
+        Ok(Box::new(SimStatusFile(content)))
     }
 
     fn read_status_file(&self, path: &Path, _: usize) -> Option<Vec<u8>> {
-        let shown = self.machine.state.lock().running.notices.get(path)?.upgrade()?;
-        Some(shown.lock().clone())
+        let content = self.machine.state.lock().running.status_files.get(path)?.upgrade()?;
+        Some(content.lock().clone())
     }
 
     fn capacity(&self, _: &Path) -> Option<Capacity> {
@@ -151,9 +155,9 @@ impl Disk for Process {
     }
 }
 
-struct Posted(Arc<Mutex<Vec<u8>>>);
+struct SimStatusFile(Arc<Mutex<Vec<u8>>>);
 
-impl StatusFile for Posted {
+impl StatusFile for SimStatusFile {
     fn write(&self, bytes: &[u8]) -> io::Result<()> {
         *self.0.lock() = bytes.into();
         Ok(())
@@ -161,23 +165,23 @@ impl StatusFile for Posted {
 }
 
 /// The file behind a descriptor or a mapping.
-struct Target {
+struct OpenInode {
     process: Process,
     inode: Inode,
     path: PathBuf,
     _hold: Arc<()>,
 }
 
-impl Target {
+impl OpenInode {
     fn run<T>(
         &self,
         kind: Kind,
-        work: impl FnOnce(&mut State, Extent) -> io::Result<T>,
+        work: impl FnOnce(&mut MachineState, Completion) -> io::Result<T>,
     ) -> io::Result<T> {
         self.process.run(kind, &self.path, work)
     }
 
-    fn check_no_reader_holds(&self, state: &mut State, changed: &Range<usize>) {
+    fn check_no_reader_holds(&self, state: &mut MachineState, changed: &Range<usize>) {
         let leases = state.running.leases.get(&self.inode).into_iter().flatten();
         let mut held = leases.filter(|(_, token)| token.strong_count() > 0);
         if held.any(|(held, _)| held.start.max(changed.start) < held.end.min(changed.end)) {
@@ -185,7 +189,7 @@ impl Target {
         }
     }
 
-    fn write(&self, state: &mut State, at: usize, bytes: &[u8]) {
+    fn write(&self, state: &mut MachineState, at: usize, bytes: &[u8]) {
         self.check_no_reader_holds(state, &(at..at + bytes.len()));
         state.counts.bytes_written += bytes.len() as u64;
         state.tree.copied_pages +=
@@ -193,20 +197,20 @@ impl Target {
         state.tree.contents(self.inode).write(at, bytes, &mut state.rng);
     }
 
-    fn cut(&self, state: &mut State, len: u64) {
+    fn cut(&self, state: &mut MachineState, len: u64) {
         self.check_no_reader_holds(state, &(len as usize..usize::MAX));
         state.tree.contents(self.inode).set_len(len as usize);
     }
 
     /// Whether there is room to copy the shared pages of `range`.
-    fn can_unshare(&self, state: &mut State, range: &Range<usize>) -> bool {
+    fn can_unshare(&self, state: &mut MachineState, range: &Range<usize>) -> bool {
         let shared = state.tree.contents(self.inode).shared_pages(range);
         state.room_for(shared) == shared
     }
 
     /// The longest prefix of `range` that there is room for.
-    fn fitting(&self, state: &mut State, range: Range<usize>) -> Range<usize> {
-        let needed = state.tree.contents(self.inode).unclaimed_pages(&range);
+    fn fitting(&self, state: &mut MachineState, range: Range<usize>) -> Range<usize> {
+        let needed = state.tree.contents(self.inode).unallocated_pages(&range);
         let missing = needed - state.room_for(needed);
         if missing == 0 {
             return range;
@@ -216,9 +220,9 @@ impl Target {
 }
 
 /// The prefix of `range` that an operation completes.
-fn reached(state: &mut State, range: Range<usize>, extent: Extent) -> Range<usize> {
-    match extent {
-        Extent::Whole => range,
+fn reached(state: &mut MachineState, range: Range<usize>, completion: Completion) -> Range<usize> {
+    match completion {
+        Completion::Whole => range,
         _ => range.start..state.rng.u64(range.start as u64..=range.end as u64) as usize,
     }
 }
@@ -228,7 +232,7 @@ fn full_unless(fits: bool) -> io::Result<()> {
 }
 
 struct OpenFile {
-    target: Arc<Target>,
+    target: Arc<OpenInode>,
     access: Access,
     _descriptor: Arc<()>,
 }
@@ -237,7 +241,7 @@ impl OpenFile {
     fn change(
         &self,
         kind: Kind,
-        work: impl FnOnce(&mut State, Extent) -> io::Result<()>,
+        work: impl FnOnce(&mut MachineState, Completion) -> io::Result<()>,
     ) -> io::Result<()> {
         self.check_writable()?;
         self.target.run(kind, work)
@@ -247,8 +251,8 @@ impl OpenFile {
         if self.access == Access::Read { Err(ErrorKind::PermissionDenied.into()) } else { Ok(()) }
     }
 
-    fn new_map(&self, state: &mut State, len: u64) -> Map {
-        Map {
+    fn new_map(&self, state: &mut MachineState, len: u64) -> SimMapping {
+        SimMapping {
             target: self.target.clone(),
             len: len as usize,
             _mapping: state.new_mapping(),
@@ -277,8 +281,8 @@ impl File for OpenFile {
     }
 
     fn write_at(&self, at: u64, bytes: &[u8]) -> io::Result<()> {
-        self.change(Kind::Write, |state, extent| {
-            let range = reached(state, at as usize..at as usize + bytes.len(), extent);
+        self.change(Kind::Write, |state, completion| {
+            let range = reached(state, at as usize..at as usize + bytes.len(), completion);
             full_unless(self.target.can_unshare(state, &range))?;
             let range = self.target.fitting(state, range);
             self.target.write(state, range.start, &bytes[..range.len()]);
@@ -309,21 +313,24 @@ impl File for OpenFile {
     }
 
     fn allocate(&self, range: Range<u64>) -> io::Result<()> {
-        self.change(Kind::Reserve, |state, extent| {
-            let claimed = reached(state, range.start as usize..range.end as usize, extent);
-            let claimed = self.target.fitting(state, claimed);
-            state.tree.contents(self.target.inode).reserve(&claimed);
-            full_unless(claimed.end as u64 == range.end)
+        self.change(Kind::Reserve, |state, completion| {
+            let allocated = reached(state, range.start as usize..range.end as usize, completion);
+            let allocated = self.target.fitting(state, allocated);
+            state.tree.contents(self.target.inode).reserve(&allocated);
+            full_unless(allocated.end as u64 == range.end)
         })
     }
 
     fn sync(&self) -> io::Result<()> {
-        let Target { process, inode, path, .. } = &*self.target;
+        let OpenInode { process, inode, path, .. } = &*self.target;
         process.machine.operate(
             (process.id, Kind::Sync, path),
             |state| state.tree.contents(*inode).begin_sync(),
-            |State { tree, rng, .. }, flush, extent| {
-                let arrives = || extent == Extent::Whole || (extent == Extent::Part && rng.bool());
+            |MachineState { tree, rng, .. }, flush, completion| {
+                let arrives = || {
+                    completion == Completion::Whole
+                        || (completion == Completion::Part && rng.bool())
+                };
                 tree.contents(*inode).end_sync(flush, arrives);
                 Ok(())
             },
@@ -340,7 +347,7 @@ impl File for OpenFile {
     fn map_unsynced(&self, len: u64) -> io::Result<Arc<dyn Mapping>> {
         self.target.run(Kind::Map, |state, _| {
             let _claim = Some(state.running.claims.entry(self.target.inode).or_default().clone());
-            Ok(Arc::new(Map { _claim, ..self.new_map(state, len) }) as _)
+            Ok(Arc::new(SimMapping { _claim, ..self.new_map(state, len) }) as _)
         })
     }
 
@@ -358,29 +365,29 @@ impl File for OpenFile {
     }
 }
 
-struct Map {
-    target: Arc<Target>,
+struct SimMapping {
+    target: Arc<OpenInode>,
     len: usize,
     _mapping: Arc<()>,
     _claim: Option<Arc<()>>,
 }
 
 /// A copy that stands for bytes of a mapping.
-struct Held {
+struct MappedCopy {
     copy: Vec<u8>,
     _lease: Arc<()>,
-    _map: Arc<Map>,
+    _map: Arc<SimMapping>,
 }
 
-impl AsRef<[u8]> for Held {
+impl AsRef<[u8]> for MappedCopy {
     fn as_ref(&self) -> &[u8] {
         &self.copy
     }
 }
 
-impl Mapping for Map {
-    fn bytes(self: Arc<Self>, range: Range<u64>, least: usize) -> io::Result<Bytes> {
-        let Target { process, inode, path, .. } = &*self.target;
+impl Mapping for SimMapping {
+    fn bytes(self: Arc<Self>, range: Range<u64>, min_len: usize) -> io::Result<Bytes> {
+        let OpenInode { process, inode, path, .. } = &*self.target;
         let mut state = process.machine.state.lock();
         state.check_alive(process.id)?;
         if range.start > range.end || range.end > self.len as u64 {
@@ -390,7 +397,7 @@ impl Mapping for Map {
         if !range.is_empty() && range.end > state.tree.contents(*inode).len() {
             state.violation(path, "a mapping was read past the file's end");
         }
-        let mut copy = vec![0; range.len().min(least.max(READ_AHEAD))];
+        let mut copy = vec![0; range.len().min(min_len.max(READ_AHEAD))];
         state.tree.contents(*inode).read(range.start, &mut copy);
         state.counts.bytes_read += copy.len() as u64;
 
@@ -401,24 +408,24 @@ impl Mapping for Map {
             leases.retain(|(_, token)| token.strong_count() > 0);
         }
         leases.push((range, Arc::downgrade(&lease)));
-        Ok(Bytes::from_owner(Held { copy, _lease: lease, _map: self.clone() }))
+        Ok(Bytes::from_owner(MappedCopy { copy, _lease: lease, _map: self.clone() }))
     }
 }
 
-impl WritableMapping for Map {
+impl WritableMapping for SimMapping {
     fn write_at(&mut self, at: u64, bytes: &[u8]) {
         let (target, range) = (&self.target, at as usize..at as usize + bytes.len());
         // Only a process that has ended gets an error here, so it can be ignored.
-        _ = target.run(Kind::MappedWrite, |state, extent| {
+        _ = target.run(Kind::MappedWrite, |state, completion| {
             let contents = state.tree.contents(target.inode);
-            if range.end > self.len.min(contents.len()) || contents.unclaimed_pages(&range) > 0 {
+            if range.end > self.len.min(contents.len()) || contents.unallocated_pages(&range) > 0 {
                 state.violation(&target.path, "a mapped write passed the reserved space");
             }
             if !target.can_unshare(state, &range) {
                 state.violation(&target.path, "a mapped write to a shared block found no space");
             }
             // A copy in memory may run in either direction.
-            let len = reached(state, range.clone(), extent).len();
+            let len = reached(state, range.clone(), completion).len();
             let skip = if len < bytes.len() && state.rng.bool() { bytes.len() - len } else { 0 };
             target.write(state, range.start + skip, &bytes[skip..skip + len]);
             Ok(())

@@ -16,51 +16,51 @@ pub(super) type Inode = u64;
 const ROOT: Inode = 0;
 
 /// A name in a directory.
-type Slot = (Inode, String);
+type DirEntry = (Inode, String);
 
 /// One atomic change of directory entries: each gets an inode or is removed.
-type Change = Vec<(Slot, Option<Inode>)>;
+type NameChange = Vec<(DirEntry, Option<Inode>)>;
 
 #[derive(Clone, Default)]
-struct Dir {
+struct SimDir {
     names: BTreeMap<String, Inode>,
     synced: BTreeMap<String, Inode>,
 }
 
 #[derive(Clone, Default)]
-struct Node {
+struct SimFile {
     contents: Contents,
     /// Cloned by each descriptor and mapping, which keep a nameless file's space in use.
     users: Arc<()>,
 }
 
 #[derive(Clone)]
-pub(super) struct Tree {
-    dirs: BTreeMap<Inode, Dir>,
-    files: BTreeMap<Inode, Node>,
+pub(super) struct DirTree {
+    dirs: BTreeMap<Inode, SimDir>,
+    files: BTreeMap<Inode, SimFile>,
     /// Changes that no sync of a directory has covered, oldest first.
-    unsynced: Vec<Change>,
+    unsynced: Vec<NameChange>,
     next_inode: Inode,
     /// When this inode is allocated, unreachable files and directories are freed.
-    next_sweep: Inode,
+    next_collection: Inode,
     /// The pages that were written over while they were shared, and that a copy still holds.
     pub(super) copied_pages: usize,
 }
 
-impl Tree {
+impl DirTree {
     pub(super) fn new() -> Self {
-        let dirs = BTreeMap::from([(ROOT, Dir::default())]);
+        let dirs = BTreeMap::from([(ROOT, SimDir::default())]);
         Self {
             dirs,
             files: BTreeMap::new(),
             unsynced: Vec::new(),
             next_inode: 1,
-            next_sweep: 64,
+            next_collection: 64,
             copied_pages: 0,
         }
     }
 
-    fn dir(&self, inode: Inode) -> io::Result<&Dir> {
+    fn dir(&self, inode: Inode) -> io::Result<&SimDir> {
         self.dirs.get(&inode).ok_or_else(|| ErrorKind::NotADirectory.into())
     }
 
@@ -90,7 +90,7 @@ impl Tree {
     }
 
     /// The directory entry that `path` names, and its inode if it exists.
-    fn slot(&self, path: &Path) -> io::Result<(Slot, Option<Inode>)> {
+    fn dir_entry(&self, path: &Path) -> io::Result<(DirEntry, Option<Inode>)> {
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
             return Err(ErrorKind::AlreadyExists.into());
         };
@@ -143,38 +143,42 @@ impl Tree {
 
     pub(super) fn create_dir(&mut self, path: &Path) -> io::Result<()> {
         let inode = self.link_new(path)?;
-        self.dirs.insert(inode, Dir::default());
+        self.dirs.insert(inode, SimDir::default());
         Ok(())
     }
 
     pub(super) fn create_file(&mut self, path: &Path) -> io::Result<Inode> {
         let inode = self.link_new(path)?;
-        self.files.insert(inode, Node::default());
+        self.files.insert(inode, SimFile::default());
         Ok(inode)
     }
 
     fn link_new(&mut self, path: &Path) -> io::Result<Inode> {
-        let (slot, None) = self.slot(path)? else { return Err(ErrorKind::AlreadyExists.into()) };
+        let (dir_entry, None) = self.dir_entry(path)? else {
+            return Err(ErrorKind::AlreadyExists.into());
+        };
         let inode = self.next_inode;
         self.next_inode += 1;
-        if inode >= self.next_sweep {
-            self.sweep();
+        if inode >= self.next_collection {
+            self.free_unreachable();
         }
-        self.change(vec![(slot, Some(inode))]);
+        self.change(vec![(dir_entry, Some(inode))]);
         Ok(inode)
     }
 
     pub(super) fn link(&mut self, from: &Path, to: &Path) -> io::Result<()> {
         let inode = self.find_file(from)?;
-        let (slot, None) = self.slot(to)? else { return Err(ErrorKind::AlreadyExists.into()) };
-        self.change(vec![(slot, Some(inode))]);
+        let (dir_entry, None) = self.dir_entry(to)? else {
+            return Err(ErrorKind::AlreadyExists.into());
+        };
+        self.change(vec![(dir_entry, Some(inode))]);
         Ok(())
     }
 
     pub(super) fn rename(&mut self, from: &Path, to: &Path) -> io::Result<()> {
-        let (source, inode) = self.slot(from)?;
+        let (source, inode) = self.dir_entry(from)?;
         let inode = inode.ok_or(ErrorKind::NotFound)?;
-        let (target, replaced) = self.slot(to)?;
+        let (target, replaced) = self.dir_entry(to)?;
         if source == target {
             return Ok(());
         }
@@ -192,9 +196,9 @@ impl Tree {
 
     /// Removes a directory entry, and with it everything below.
     pub(super) fn unlink(&mut self, path: &Path) -> io::Result<()> {
-        let (slot, inode) = self.slot(path)?;
+        let (dir_entry, inode) = self.dir_entry(path)?;
         inode.ok_or(ErrorKind::NotFound)?;
-        self.change(vec![(slot, None)]);
+        self.change(vec![(dir_entry, None)]);
         Ok(())
     }
 
@@ -203,26 +207,30 @@ impl Tree {
     pub(super) fn remove_tree(
         &mut self,
         path: &Path,
-        mut goes: impl FnMut() -> bool,
+        mut should_remove: impl FnMut() -> bool,
     ) -> io::Result<()> {
         let (top, mut found) = (self.find(path)?, Vec::new());
         self.dir(top)?;
         self.walk(top, path, &mut found);
         found.push((path.to_owned(), top));
         for (path, inode) in found {
-            if self.dirs.get(&inode).is_none_or(|dir| dir.names.is_empty()) && goes() {
+            if self.dirs.get(&inode).is_none_or(|dir| dir.names.is_empty()) && should_remove() {
                 self.unlink(&path)?;
             }
         }
         Ok(())
     }
 
-    fn change(&mut self, change: Change) {
+    fn change(&mut self, change: NameChange) {
         self.apply(&change, |dir| &mut dir.names);
         self.unsynced.push(change);
     }
 
-    fn apply(&mut self, change: &Change, names: fn(&mut Dir) -> &mut BTreeMap<String, Inode>) {
+    fn apply(
+        &mut self,
+        change: &NameChange,
+        names: fn(&mut SimDir) -> &mut BTreeMap<String, Inode>,
+    ) {
         for ((dir, name), inode) in change {
             let names = names(self.dirs.entry(*dir).or_default());
             match inode {
@@ -241,18 +249,18 @@ impl Tree {
 
     /// Makes the changes to one name durable, and leaves its neighbours as they are.
     pub(super) fn sync_name(&mut self, path: &Path) -> io::Result<()> {
-        let (slot, _) = self.slot(path)?;
-        self.persist(|change| change.iter().any(|(changed, _)| *changed == slot));
+        let (dir_entry, _) = self.dir_entry(path)?;
+        self.persist(|change| change.iter().any(|(changed, _)| *changed == dir_entry));
         Ok(())
     }
 
     /// Makes the chosen changes durable, along with earlier changes to their names, without which a
     /// rename would not be atomic. Changes to different names are not ordered.
-    fn persist(&mut self, mut chosen: impl FnMut(&Change) -> bool) {
+    fn persist(&mut self, mut chosen: impl FnMut(&NameChange) -> bool) {
         let (mut touched, mut durable) = (BTreeSet::new(), Vec::new());
         for change in std::mem::take(&mut self.unsynced).into_iter().rev() {
-            if chosen(&change) || change.iter().any(|(slot, _)| touched.contains(slot)) {
-                touched.extend(change.iter().map(|(slot, _)| slot.clone()));
+            if chosen(&change) || change.iter().any(|(dir_entry, _)| touched.contains(dir_entry)) {
+                touched.extend(change.iter().map(|(dir_entry, _)| dir_entry.clone()));
                 durable.push(change);
             } else {
                 self.unsynced.push(change);
@@ -282,7 +290,7 @@ impl Tree {
     /// Forgets every descriptor and mapping.
     pub(super) fn close_all(&mut self) {
         self.files.values_mut().for_each(|file| file.users = Arc::default());
-        self.sweep();
+        self.free_unreachable();
     }
 
     pub(super) fn share_blocks(&mut self) {
@@ -297,7 +305,7 @@ impl Tree {
     fn reachable<'a, Names: Iterator<Item = &'a Inode>>(
         &'a self,
         mut pending: Vec<Inode>,
-        names: impl Fn(&'a Dir) -> Names,
+        names: impl Fn(&'a SimDir) -> Names,
     ) -> BTreeSet<Inode> {
         let open = self.files.iter().filter(|(_, file)| Arc::strong_count(&file.users) > 1);
         let mut reached: BTreeSet<Inode> = open.map(|(&inode, _)| inode).collect();
@@ -310,20 +318,20 @@ impl Tree {
     }
 
     /// Frees each inode that has no name, could not regain one in a power cut, and is not open.
-    fn sweep(&mut self) {
+    fn free_unreachable(&mut self) {
         let changed = self.unsynced.iter().flatten();
         let roots = changed.flat_map(|((dir, _), inode)| [Some(*dir), *inode]).flatten();
         let roots = roots.chain([ROOT]).collect();
         let kept = self.reachable(roots, |dir| dir.names.values().chain(dir.synced.values()));
         self.dirs.retain(|inode, _| kept.contains(inode));
         self.files.retain(|inode, _| kept.contains(inode));
-        self.next_sweep = self.next_inode + 64 + kept.len() as u64;
+        self.next_collection = self.next_inode + 64 + kept.len() as u64;
     }
 
     /// The space in use: a page for each directory, and the allocated pages of each file.
     pub(super) fn used_bytes(&self) -> u64 {
         let in_use = self.reachable(vec![ROOT], |dir| dir.names.values());
-        let pages = |inode| self.files.get(inode).map_or(1, |file| file.contents.claimed_pages());
+        let pages = |inode| self.files.get(inode).map_or(1, |file| file.contents.allocated_pages());
         ((in_use.iter().map(pages).sum::<usize>() + self.copied_pages) * PAGE) as u64
     }
 }

@@ -37,25 +37,25 @@ pub(crate) struct AppendTime {
 /// Reads the clock, and keeps the timeline in step with it.
 pub(crate) struct StoreClock {
     clock: Arc<dyn Clock>,
-    state: RwLock<State>,
+    state: RwLock<ClockState>,
     /// A lock-free copy of what appends need. It is `None` while the timeline must be saved.
     anchor: AtomicCell<Option<Anchor>>,
 }
 
-struct State {
+struct ClockState {
     timeline: Arc<Timeline>,
     /// The timeline that is on disk.
     saved: Option<Timeline>,
     /// Whether the last period may still be moved, because nothing was appended in it.
     provisional: bool,
-    history: TimelineOrigin,
+    origin: TimelineOrigin,
 }
 
 impl StoreClock {
     /// A clock for a store with no timeline.
-    pub(crate) fn new(clock: Arc<dyn Clock>, history: TimelineOrigin) -> Self {
-        let timeline = Arc::new(Timeline::begin(clock.read(), clock.timer_id(), history));
-        let state = State { timeline, saved: None, provisional: true, history };
+    pub(crate) fn new(clock: Arc<dyn Clock>, origin: TimelineOrigin) -> Self {
+        let timeline = Arc::new(Timeline::begin(clock.read(), clock.timer_id(), origin));
+        let state = ClockState { timeline, saved: None, provisional: true, origin };
         Self { clock, state: RwLock::new(state), anchor: AtomicCell::new(None) }
     }
 
@@ -67,8 +67,8 @@ impl StoreClock {
     }
 
     /// Starts a new timeline, for a store that has none stored.
-    pub(crate) fn reset(&self, history: TimelineOrigin) {
-        *self.state.write() = Self::new(self.clock.clone(), history).state.into_inner();
+    pub(crate) fn reset(&self, origin: TimelineOrigin) {
+        *self.state.write() = Self::new(self.clock.clone(), origin).state.into_inner();
         self.anchor.store(None);
     }
 
@@ -81,7 +81,7 @@ impl StoreClock {
         let mut timeline = saved.clone();
         let provisional = timeline.resume(self.clock.read(), self.clock.timer_id());
         let (timeline, saved) = (Arc::new(timeline), Some(saved));
-        *state = State { timeline, saved, provisional, history: TimelineOrigin::NewStore };
+        *state = ClockState { timeline, saved, provisional, origin: TimelineOrigin::NewStore };
         self.anchor.store(state.anchor());
     }
 
@@ -90,20 +90,20 @@ impl StoreClock {
     pub(crate) fn expose_unsaved_step(&self) {
         let mut state = self.state.write();
         if state.provisional {
-            Arc::make_mut(&mut state.timeline).show_last_step();
+            Arc::make_mut(&mut state.timeline).expose_last_step();
         }
     }
 
     /// Makes sure that future append times are above one that was found in the store's files.
-    pub(crate) fn observe_append_time(&self, stamp: u64) {
+    pub(crate) fn observe_append_time(&self, time: u64) {
         let mut state = self.state.write();
-        let (reading, provisional, history) =
-            (self.advance(&mut state), state.provisional, state.history);
+        let (reading, provisional, origin) =
+            (self.advance(&mut state), state.provisional, state.origin);
         let timeline = Arc::make_mut(&mut state.timeline);
-        if history != TimelineOrigin::NewStore {
-            timeline.prove_earlier(stamp);
+        if origin != TimelineOrigin::NewStore {
+            timeline.confirm_earlier(time);
         }
-        state.provisional |= timeline.rise_above(stamp, reading, provisional);
+        state.provisional |= timeline.rise_above(time, reading, provisional);
         self.anchor.store(state.anchor());
     }
 
@@ -115,7 +115,7 @@ impl StoreClock {
         drop(state);
         let mut state = self.state.write();
         let reading = self.advance(&mut state);
-        Now::new(state.timeline.stamp(reading) as u64, state.timeline.clone())
+        Now::new(state.timeline.append_time(reading) as u64, state.timeline.clone())
     }
 
     /// The time for an append, unless the timeline has to be changed or saved first.
@@ -147,13 +147,13 @@ impl StoreClock {
 
     pub(crate) fn mark_saved(&self, saved: Timeline) {
         let mut state = self.state.write();
-        (state.saved, state.provisional, state.history) =
+        (state.saved, state.provisional, state.origin) =
             (Some(saved), false, TimelineOrigin::NewStore);
         self.anchor.store(state.anchor());
     }
 
     /// Reads the clock, and makes the timeline agree with it.
-    fn advance(&self, state: &mut State) -> ClockReading {
+    fn advance(&self, state: &mut ClockState) -> ClockReading {
         let reading = self.clock.read();
         if state.timeline.anchor().time(reading).is_none() {
             Arc::make_mut(&mut state.timeline).advance(reading);
@@ -163,7 +163,7 @@ impl StoreClock {
     }
 }
 
-impl State {
+impl ClockState {
     /// `None` until the last period is on disk. A deadline is interpreted with its period's wall
     /// offset, so that must be durable before any message of the period is.
     fn anchor(&self) -> Option<Anchor> {

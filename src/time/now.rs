@@ -23,50 +23,50 @@ pub(crate) enum Trust {
 /// One moment on the store's timeline. All times are in milliseconds.
 #[derive(Clone, Debug)]
 pub(crate) struct Now {
-    stamp: i64,
+    time: i64,
     timeline: Arc<Timeline>,
     /// How much of all jumps together is not confirmed, and how much is not visible.
-    unproven: i64,
-    unshown: i64,
+    unconfirmed: i64,
+    invisible: i64,
 }
 
 /// The append times of one period, up to the next one's start.
 #[derive(Clone, Copy)]
-struct Span {
+struct AgeSpan {
     first: i64,
     last: i64,
     /// `None` if it was lost with a damaged timeline.
-    lead: Option<i64>,
+    wall_offset: Option<i64>,
     /// The age of `first`, and the age of the next period's start, which is the span's minimum.
     oldest: i64,
     youngest: i64,
 }
 
-impl Span {
-    fn age(&self, stamp: i64) -> i64 {
-        (self.oldest - (stamp - self.first)).max(self.youngest)
+impl AgeSpan {
+    fn age(&self, time: i64) -> i64 {
+        (self.oldest - (time - self.first)).max(self.youngest)
     }
 
     /// What the wall clock would show now if it had not stepped since append time `time`.
-    fn wall_since(&self, stamp: i64) -> Option<i64> {
-        Some(stamp - self.lead? + self.age(stamp))
+    fn wall_since(&self, time: i64) -> Option<i64> {
+        Some(time - self.wall_offset? + self.age(time))
     }
 }
 
 impl Now {
-    pub(super) fn new(stamp: u64, timeline: Arc<Timeline>) -> Self {
+    pub(super) fn new(time: u64, timeline: Arc<Timeline>) -> Self {
         let jumps = || timeline.periods.iter().map(|period| period.jump);
-        let doubted = |belief| jumps().map(|jump| jump.reported - jump.believed(belief)).sum();
-        let (unproven, unshown) = (doubted(Trust::Confirmed), doubted(Trust::Visible));
-        Self { stamp: stamp as i64, timeline, unproven, unshown }
+        let untrusted = |trust| jumps().map(|jump| jump.reported - jump.trusted(trust)).sum();
+        let (unconfirmed, invisible) = (untrusted(Trust::Confirmed), untrusted(Trust::Visible));
+        Self { time: time as i64, timeline, unconfirmed, invisible }
     }
 
     pub(crate) fn append_time(&self) -> u64 {
-        self.stamp as u64
+        self.time as u64
     }
 
     pub(crate) fn wall(&self) -> i64 {
-        self.stamp - self.timeline.last().wall_offset
+        self.time - self.timeline.last().wall_offset
     }
 
     /// Whether no jump has changed since `earlier`, so that what was due then is still due.
@@ -75,63 +75,63 @@ impl Now {
     }
 
     /// The spans, newest first. The last one covers all time before the timeline began.
-    fn spans(&self, belief: Trust) -> impl Iterator<Item = Span> {
+    fn spans(&self, trust: Trust) -> impl Iterator<Item = AgeSpan> {
         let Timeline { periods, replaced, .. } = &*self.timeline;
         let last = self.timeline.last();
-        let running = (self.stamp - last.start).max(0);
-        let newest = Span {
+        let running = (self.time - last.start).max(0);
+        let newest = AgeSpan {
             first: last.start,
-            last: self.stamp.max(last.start),
-            lead: Some(last.wall_offset),
+            last: self.time.max(last.start),
+            wall_offset: Some(last.wall_offset),
             oldest: running,
             youngest: 0,
         };
         let earlier =
             periods.iter().rev().skip(1).map(|it| (it.start, Some(it.wall_offset), it.len));
         let earlier = earlier.chain([(0, (!replaced).then_some(0), 0)]).zip(periods.iter().rev());
-        let earlier = earlier.scan(running, move |age, ((first, lead, len), next)| {
+        let earlier = earlier.scan(running, move |age, ((first, wall_offset, len), next)| {
             let youngest = *age;
-            *age += len + next.jump.believed(belief).max(0);
-            Some(Span { first, last: next.start - 1, lead, oldest: *age, youngest })
+            *age += len + next.jump.trusted(trust).max(0);
+            Some(AgeSpan { first, last: next.start - 1, wall_offset, oldest: *age, youngest })
         });
         std::iter::once(newest).chain(earlier)
     }
 
     /// The span of an append time, and that time. One in the future is treated as now.
-    fn locate(&self, stamp: u64, belief: Trust) -> Option<(Span, i64)> {
-        let stamp = bounded(stamp);
-        self.spans(belief).find(|span| span.first <= stamp).map(|span| (span, stamp.min(span.last)))
+    fn locate(&self, time: u64, trust: Trust) -> Option<(AgeSpan, i64)> {
+        let time = bounded(time);
+        self.spans(trust).find(|span| span.first <= time).map(|span| (span, time.min(span.last)))
     }
 
-    pub(crate) fn age(&self, stamp: u64, belief: Trust) -> u64 {
-        self.locate(stamp, belief).map_or(0, |(span, stamp)| span.age(stamp) as u64)
+    pub(crate) fn age(&self, time: u64, trust: Trust) -> u64 {
+        self.locate(time, trust).map_or(0, |(span, time)| span.age(time) as u64)
     }
 
     /// Whether a message appended at `time` is confirmed to have reached `age`, and may be removed.
-    pub(crate) fn has_aged(&self, stamp: u64, age: Duration) -> bool {
-        self.age(stamp, Trust::Confirmed) >= millis(age)
+    pub(crate) fn has_aged(&self, time: u64, age: Duration) -> bool {
+        self.age(time, Trust::Confirmed) >= millis(age)
     }
 
     /// The append time below which everything is at least `age` old.
-    pub(crate) fn aged_before(&self, age: u64, belief: Trust) -> u64 {
+    pub(crate) fn aged_before(&self, age: u64, trust: Trust) -> u64 {
         let age = i64::try_from(age).unwrap_or(i64::MAX);
         if age == 0 {
             return u64::MAX;
         }
-        let span = self.spans(belief).find(|span| span.oldest >= age);
+        let span = self.spans(trust).find(|span| span.oldest >= age);
         span.map_or(0, |span| ((span.first + (span.oldest - age)).min(span.last) + 1) as u64)
     }
 
     /// The wall time of an append time, assuming that the wall clock is right now.
-    pub(crate) fn wall_at(&self, stamp: u64) -> i64 {
-        self.wall() - self.age(stamp, Trust::Reported) as i64
+    pub(crate) fn wall_at(&self, time: u64) -> i64 {
+        self.wall() - self.age(time, Trust::Reported) as i64
     }
 
     /// The wall clock, less the parts of jumps that `trust` does not count.
-    pub(crate) fn trusted_wall(&self, belief: Trust) -> i64 {
-        match belief {
-            Trust::Confirmed => self.wall() - self.unproven,
-            Trust::Visible => self.wall() - self.unshown,
+    pub(crate) fn trusted_wall(&self, trust: Trust) -> i64 {
+        match trust {
+            Trust::Confirmed => self.wall() - self.unconfirmed,
+            Trust::Visible => self.wall() - self.invisible,
             Trust::Reported => self.wall(),
         }
     }
@@ -150,39 +150,39 @@ impl Now {
 
     /// The wall time to compare with the deadline of a time to live that began at append time
     /// `time`.
-    pub(super) fn wall_since(&self, stamp: u64, belief: Trust) -> i64 {
-        let wall = self.locate(stamp, belief).and_then(|(span, stamp)| span.wall_since(stamp));
-        wall.unwrap_or_else(|| self.trusted_wall(belief))
+    pub(super) fn wall_since(&self, time: u64, trust: Trust) -> i64 {
+        let wall = self.locate(time, trust).and_then(|(span, time)| span.wall_since(time));
+        wall.unwrap_or_else(|| self.trusted_wall(trust))
     }
 
     /// The milliseconds left to a message appended at `time`. It has expired unless that is
     /// positive.
-    pub(crate) fn time_left(&self, deadline: Deadline, stamp: u64, belief: Trust) -> i64 {
+    pub(crate) fn time_left(&self, deadline: Deadline, time: u64, trust: Trust) -> i64 {
         if let Deadline::AfterAppend(end) = deadline {
-            let wall = self.wall_since(stamp, belief);
+            let wall = self.wall_since(time, trust);
             // No time to live ends before it begins, so an earlier deadline was given as a date.
-            if end >= wall - self.age(stamp, belief) as i64 {
+            if end >= wall - self.age(time, trust) as i64 {
                 return end.saturating_sub(wall);
             }
         }
-        deadline.time().saturating_sub(self.trusted_wall(belief))
+        deadline.time().saturating_sub(self.trusted_wall(trust))
     }
 
     /// For messages appended within `times`: every deadline up to the result's start has passed,
     /// and none after its end has. The two are equal unless the clock has jumped.
     pub(crate) fn expiry_cutoffs(
         &self,
-        stamps: RangeInclusive<u64>,
-        belief: Trust,
+        times: RangeInclusive<u64>,
+        trust: Trust,
     ) -> RangeInclusive<i64> {
-        let (from, to) = (bounded(*stamps.start()), bounded(*stamps.end()));
-        let spans = self.spans(belief).take_while(|span| span.last >= from);
+        let (from, to) = (bounded(*times.start()), bounded(*times.end()));
+        let spans = self.spans(trust).take_while(|span| span.last >= from);
         let ends = spans.filter(|span| span.first <= to).flat_map(|span| {
-            [from.max(span.first), to.min(span.last)].map(|stamp| span.wall_since(stamp))
+            [from.max(span.first), to.min(span.last)].map(|time| span.wall_since(time))
         });
-        let wall = self.trusted_wall(belief);
-        let ends = ends.flatten().chain([self.wall_since(*stamps.end(), belief)]);
-        let (least, most) = ends.fold((wall, wall), |(a, b), end| (a.min(end), b.max(end)));
-        least..=most
+        let wall = self.trusted_wall(trust);
+        let ends = ends.flatten().chain([self.wall_since(*times.end(), trust)]);
+        let (min, max) = ends.fold((wall, wall), |(a, b), end| (a.min(end), b.max(end)));
+        min..=max
     }
 }

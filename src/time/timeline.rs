@@ -8,22 +8,22 @@ use super::{AppendTime, Trust};
 use crate::clock::ClockReading;
 use crate::format::timeline::{Jump, MAX_PERIODS, Period, TIME_LIMIT, Timeline};
 
-const MINUTE: i64 = 60_000;
+const MINUTE_MS: i64 = 60_000;
 /// A smaller difference between the wall clock and the timer does not count as a step.
-const TOLERANCE: i64 = 100;
+const TOLERANCE_MS: i64 = 100;
 /// How long a jump must hold before it is confirmed.
-const PROBATION: i64 = 10 * MINUTE;
+const CONFIRM_AFTER_MS: i64 = 10 * MINUTE_MS;
 /// The most of a restart's own jump that counts towards confirming earlier jumps. Without this, a
 /// store that is only ever open for moments, each time on a new machine, would never age.
-const RESTART_CREDIT: i64 = MINUTE;
+const RESTART_CREDIT_MS: i64 = MINUTE_MS;
 /// A step this soon after a restart is taken to correct the time at which the machine started.
-const START_UP: i64 = 60 * MINUTE;
+const START_UP_MS: i64 = 60 * MINUTE_MS;
 /// A clock that was behind by more than this is taken to have lost its time at a restart.
-const RESET: i64 = 24 * 60 * MINUTE;
+const RESET_MS: i64 = 24 * 60 * MINUTE_MS;
 /// How much measured time may be left unsaved where a power cut could lose it.
-const AT_RISK: i64 = 10 * MINUTE;
+const AT_RISK_MS: i64 = 10 * MINUTE_MS;
 /// A clock that shows a time before the start of 2020 was never set.
-const EARLIEST: i64 = 1_577_836_800_000;
+const EARLIEST_MS: i64 = 1_577_836_800_000;
 
 /// Why a store has no stored timeline.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +39,7 @@ pub(crate) enum TimelineOrigin {
 /// Converts clock readings into append times, for as long as the timeline need not change.
 #[derive(Clone, Copy)]
 pub(super) struct Anchor {
-    lead: i64,
+    wall_offset: i64,
     /// The append time at which the timer showed zero.
     timer_zero: i64,
     /// The append time at which the next jump is due to be confirmed.
@@ -52,15 +52,15 @@ impl Anchor {
         self,
         ClockReading { wall, monotonic: timer }: ClockReading,
     ) -> Option<AppendTime> {
-        let (stamp, expected) = (wall + self.lead, self.timer_zero + timer);
-        ((stamp - expected).abs() <= TOLERANCE && expected < self.until)
-            .then_some(AppendTime { time: stamp as u64, wall })
+        let (time, expected) = (wall + self.wall_offset, self.timer_zero + timer);
+        ((time - expected).abs() <= TOLERANCE_MS && expected < self.until)
+            .then_some(AppendTime { time: time as u64, wall })
     }
 }
 
 impl Jump {
-    pub(super) fn believed(&self, belief: Trust) -> i64 {
-        self.reported.min(match belief {
+    pub(super) fn trusted(&self, trust: Trust) -> i64 {
+        self.reported.min(match trust {
             Trust::Confirmed => self.confirmed,
             Trust::Visible => self.visible,
             Trust::Reported => self.reported,
@@ -72,33 +72,33 @@ impl Jump {
         (self.max_trusted - self.reported).max(0)
     }
 
-    fn is_settled(&self) -> bool {
+    fn is_confirmed(&self) -> bool {
         (self.visible, self.confirmed) == (self.reported, self.reported)
     }
 
     /// A change at a restart is visible at once, since the machine usually was off for that long.
     fn change(&mut self, by: i64, at_restart: bool) {
         if by != 0 {
-            (self.reported, self.confirm_after) = (self.reported + by, PROBATION);
+            (self.reported, self.confirm_after) = (self.reported + by, CONFIRM_AFTER_MS);
             if at_restart {
-                self.show();
+                self.make_visible();
             }
         }
     }
 
-    fn show(&mut self) {
+    fn make_visible(&mut self) {
         self.visible = self.visible.max(self.reported);
         self.max_trusted = self.max_trusted.max(self.visible);
     }
 
-    fn settle(&mut self) {
-        self.show();
+    fn confirm(&mut self) {
+        self.make_visible();
         (self.visible, self.confirmed, self.confirm_after) = (self.reported, self.reported, 0);
     }
 
     /// Combines two jumps into one. `measured` is the part of `next` that is counted as a period.
     fn join(self, next: Self, measured: i64) -> Self {
-        let sum = |belief| self.believed(belief) + next.believed(belief) - measured;
+        let sum = |trust| self.trusted(trust) + next.trusted(trust) - measured;
         Self {
             reported: sum(Trust::Reported),
             visible: sum(Trust::Visible),
@@ -113,23 +113,23 @@ impl Timeline {
     pub(super) fn begin(
         reading: ClockReading,
         timer_id: Option<u64>,
-        history: TimelineOrigin,
+        origin: TimelineOrigin,
     ) -> Self {
-        let (mut jump, after_restart) = (Jump::default(), history != TimelineOrigin::NewStore);
+        let (mut jump, after_restart) = (Jump::default(), origin != TimelineOrigin::NewStore);
         jump.change(reading.wall, true);
         if !after_restart {
-            jump.settle();
+            jump.confirm();
         }
-        jump.max_trusted = jump.max_trusted.max(EARLIEST);
+        jump.max_trusted = jump.max_trusted.max(EARLIEST_MS);
         let first = Period { start: reading.wall, wall_offset: 0, len: 0, after_restart, jump };
-        let replaced = history == TimelineOrigin::Lost;
+        let replaced = origin == TimelineOrigin::Lost;
         Self { timer_id, timer_at_start: reading.monotonic, replaced, periods: vec![first] }
     }
 
     /// Confirms the time before the first period up to `time`, as the process that stored it had.
-    pub(super) fn prove_earlier(&mut self, stamp: u64) {
+    pub(super) fn confirm_earlier(&mut self, time: u64) {
         let jump = &mut self.periods[0].jump;
-        jump.confirmed = jump.confirmed.max(bounded(stamp).min(jump.reported));
+        jump.confirmed = jump.confirmed.max(bounded(time).min(jump.reported));
     }
 
     pub(super) fn last(&self) -> &Period {
@@ -145,16 +145,16 @@ impl Timeline {
         self.periods.iter_mut().map(|period| &mut period.jump)
     }
 
-    pub(super) fn stamp(&self, reading: ClockReading) -> i64 {
+    pub(super) fn append_time(&self, reading: ClockReading) -> i64 {
         reading.wall + self.last().wall_offset
     }
 
     pub(super) fn anchor(&self) -> Anchor {
-        let Period { start, wall_offset: lead, .. } = *self.last();
-        let pending = self.periods.iter().filter(|period| !period.jump.is_settled());
+        let Period { start, wall_offset, .. } = *self.last();
+        let pending = self.periods.iter().filter(|period| !period.jump.is_confirmed());
         let until =
             pending.map(|period| start + period.jump.confirm_after).min().unwrap_or(i64::MAX);
-        Anchor { lead, timer_zero: start - self.timer_at_start, until }
+        Anchor { wall_offset, timer_zero: start - self.timer_at_start, until }
     }
 
     /// A copy with its last period measured up to `reading`.
@@ -172,14 +172,14 @@ impl Timeline {
     pub(super) fn has_outgrown(&self, saved: &Self) -> bool {
         let mut grown = saved.clone();
         grown.last_mut().len = self.last().len;
-        grown != *self || self.last().len - saved.last().len >= MINUTE
+        grown != *self || self.last().len - saved.last().len >= MINUTE_MS
     }
 
     /// Whether a power cut would lose much of the time measured since `saved`. The next run would
     /// see that time as a jump, and could mistake it for the correction of a step back.
     pub(super) fn has_time_at_risk(&self, saved: &Self) -> bool {
         let shortfall: i64 = self.periods.iter().map(|period| period.jump.shortfall()).sum();
-        shortfall.min(self.last().len - saved.last().len) >= AT_RISK
+        shortfall.min(self.last().len - saved.last().len) >= AT_RISK_MS
     }
 
     /// Continues in a new process, and returns whether that began a period.
@@ -191,38 +191,40 @@ impl Timeline {
         } else {
             self.timer_id = timer_id;
             self.step(reading, true);
-            self.end_probations();
+            self.confirm_due_jumps();
         }
         self.last().start != last.start
     }
 
     /// Makes the jumps that the last step changed visible to reads.
-    pub(super) fn show_last_step(&mut self) {
-        self.jumps().filter(|jump| jump.confirm_after == PROBATION).for_each(Jump::show);
+    pub(super) fn expose_last_step(&mut self) {
+        self.jumps()
+            .filter(|jump| jump.confirm_after == CONFIRM_AFTER_MS)
+            .for_each(Jump::make_visible);
     }
 
     /// Applies a new reading of the last period's timer.
     pub(super) fn advance(&mut self, reading: ClockReading) {
         self.measure(reading);
-        if self.difference(reading).abs() > TOLERANCE {
+        if self.difference(reading).abs() > TOLERANCE_MS {
             self.step(reading, false);
         }
-        self.end_probations();
+        self.confirm_due_jumps();
     }
 
     /// How far the wall clock is past the end of the last period.
     fn difference(&self, reading: ClockReading) -> i64 {
-        self.stamp(reading) - (self.last().start + self.last().len)
+        self.append_time(reading) - (self.last().start + self.last().len)
     }
 
-    fn end_probations(&mut self) {
+    fn confirm_due_jumps(&mut self) {
         let len = self.last().len;
-        self.jumps().filter(|jump| jump.confirm_after <= len).for_each(Jump::settle);
+        self.jumps().filter(|jump| jump.confirm_after <= len).for_each(Jump::confirm);
     }
 
     fn step(&mut self, reading: ClockReading, at_restart: bool) {
         let by = self.difference(reading);
-        if !at_restart || by < -TOLERANCE {
+        if !at_restart || by < -TOLERANCE_MS {
             let direction = if by < 0 { "back" } else { "ahead" };
             tracing::warn!(
                 "the wall clock has stepped {direction} by {:.1} s; nothing is removed on account \
@@ -230,27 +232,27 @@ impl Timeline {
                 by.abs() as f64 / 1000.0
             );
         }
-        let credit = if at_restart { by.clamp(0, RESTART_CREDIT) } else { 0 };
-        self.count_towards_probations(self.last().len + credit);
+        let credit = if at_restart { by.clamp(0, RESTART_CREDIT_MS) } else { 0 };
+        self.count_towards_confirmation(self.last().len + credit);
         let mut jump = Jump::default();
         if by < 0 {
-            self.go_back(-by, at_restart);
+            self.step_back(-by, at_restart);
         } else {
-            jump.change(self.go_ahead(by, at_restart), at_restart);
+            jump.change(self.step_ahead(by, at_restart), at_restart);
         }
         self.begin_period(reading, jump, at_restart);
     }
 
-    fn count_towards_probations(&mut self, time: i64) {
+    fn count_towards_confirmation(&mut self, time: i64) {
         self.jumps().for_each(|jump| jump.confirm_after = (jump.confirm_after - time).max(0));
     }
 
     /// Shortens the newest jumps. The first may go negative, since no age in the timeline includes
     /// it.
-    fn go_back(&mut self, mut by: i64, at_restart: bool) {
+    fn step_back(&mut self, mut by: i64, at_restart: bool) {
         // A wrong step ahead may have lengthened an old jump, so unconfirmed time is taken first.
         for jump in self.jumps().rev() {
-            let taken = by.min(jump.reported - jump.believed(Trust::Confirmed));
+            let taken = by.min(jump.reported - jump.trusted(Trust::Confirmed));
             jump.change(-taken, at_restart);
             by -= taken;
         }
@@ -262,7 +264,7 @@ impl Timeline {
     }
 
     /// Lengthens the jumps that a step ahead corrects, and returns what is left for a new one.
-    fn go_ahead(&mut self, by: i64, at_restart: bool) -> i64 {
+    fn step_ahead(&mut self, by: i64, at_restart: bool) -> i64 {
         let mut left = by;
         for jump in self.jumps() {
             let shortfall = jump.shortfall();
@@ -277,7 +279,7 @@ impl Timeline {
         let started = self.periods.iter().rposition(|period| period.after_restart).unwrap_or(0);
         let uptime: i64 = self.periods[started..].iter().map(|period| period.len).sum();
         let first = &mut self.periods[started];
-        if by - left > RESET || (first.after_restart && !at_restart && uptime < START_UP) {
+        if by - left > RESET_MS || (first.after_restart && !at_restart && uptime < START_UP_MS) {
             first.jump.change(std::mem::take(&mut left), at_restart);
         }
         left
@@ -285,7 +287,7 @@ impl Timeline {
 
     fn begin_period(&mut self, reading: ClockReading, jump: Jump, after_restart: bool) {
         let end = self.last().start + self.last().len;
-        let start = reading.wall.max(end + jump.reported.max(TOLERANCE + 1));
+        let start = reading.wall.max(end + jump.reported.max(TOLERANCE_MS + 1));
         self.periods.push(Period {
             start,
             wall_offset: start - reading.wall,
@@ -304,26 +306,26 @@ impl Timeline {
     /// period is moved, and any other is ended.
     pub(super) fn rise_above(
         &mut self,
-        stamp: u64,
+        time: u64,
         reading: ClockReading,
         provisional: bool,
     ) -> bool {
-        let stamp = bounded(stamp);
-        if stamp <= self.stamp(reading) + if provisional { 0 } else { TOLERANCE } {
+        let time = bounded(time);
+        if time <= self.append_time(reading) + if provisional { 0 } else { TOLERANCE_MS } {
             return false;
         }
         if !provisional {
             self.measure(reading);
-            self.count_towards_probations(self.last().len);
+            self.count_towards_confirmation(self.last().len);
             self.begin_period(reading, Jump::default(), false);
         }
         let earlier = self.periods.iter().rev().nth(1);
         let earlier_end = earlier.map_or(0, |earlier| earlier.start + earlier.len);
         let last = self.last_mut();
-        let by = (stamp + 1 - last.start).max(0);
+        let by = (time + 1 - last.start).max(0);
         (last.start, last.wall_offset) = (last.start + by, last.wall_offset + by);
         // The current clock may be the wrong one, so let a step ahead restore this time.
-        last.jump.max_trusted = last.jump.max_trusted.max(stamp - earlier_end);
+        last.jump.max_trusted = last.jump.max_trusted.max(time - earlier_end);
         true
     }
 
@@ -333,12 +335,12 @@ impl Timeline {
         let skipped = |a: &Period, b: &Period| b.start - (a.start + a.len);
         let cost = |index: &usize| {
             let (a, b) = (&self.periods[*index], &self.periods[*index + 1]);
-            let error = (skipped(a, b) - b.jump.believed(Trust::Confirmed)).abs();
+            let error = (skipped(a, b) - b.jump.trusted(Trust::Confirmed)).abs();
             (error + (a.wall_offset - b.wall_offset).abs(), b.jump.max_trusted)
         };
         let Some(index) = (0..self.periods.len() - 2).min_by_key(cost) else { return };
         let (b, a) = (self.periods.remove(index + 1), &mut self.periods[index]);
-        let measured = skipped(a, &b).min(b.jump.believed(Trust::Confirmed));
+        let measured = skipped(a, &b).min(b.jump.trusted(Trust::Confirmed));
         a.jump = a.jump.join(b.jump, measured);
         (a.len, a.wall_offset) = (a.len + measured + b.len, a.wall_offset.max(b.wall_offset));
         a.after_restart |= b.after_restart;
@@ -346,6 +348,6 @@ impl Timeline {
 }
 
 /// Caps an append time for safe arithmetic. A capped time is still in the future.
-pub(super) fn bounded(stamp: u64) -> i64 {
-    stamp.min(TIME_LIMIT as u64 / 2) as i64
+pub(super) fn bounded(time: u64) -> i64 {
+    time.min(TIME_LIMIT as u64 / 2) as i64
 }

@@ -15,7 +15,7 @@ use crate::error::Result;
 use crate::index::ThrottleFn;
 use crate::index::key_map::{KeyMap, Upsert};
 use crate::segment::Segment;
-use reverse_scan::{Backward, KeyGroup, Part, SupersededBitmap};
+use reverse_scan::{DedupPart, KeyGroup, ReverseScan, SupersededBitmap};
 
 /// The memory, in bytes, and the cores that a dedup pass may use.
 #[derive(Clone, Copy, Debug)]
@@ -47,18 +47,18 @@ fn lowest(a: Option<u64>, b: Option<u64>) -> Option<u64> {
 }
 
 pub(crate) struct Dedup {
-    parts: Vec<Part>,
-    means: Budget,
-    marks: SupersededBitmap,
+    parts: Vec<DedupPart>,
+    budget: Budget,
+    bitmap: SupersededBitmap,
     /// The index of the first part in the bitmap's window. `stats` starts with that part.
     first_part: usize,
-    tallies: Vec<GarbageStats>,
+    stats: Vec<GarbageStats>,
 }
 
 impl Dedup {
-    pub(crate) fn new(means: Budget) -> Self {
-        let (parts, marks, first_part, tallies) = Default::default();
-        Self { parts, means, marks, first_part, tallies }
+    pub(crate) fn new(budget: Budget) -> Self {
+        let (parts, bitmap, first_part, stats) = Default::default();
+        Self { parts, budget, bitmap, first_part, stats }
     }
 
     /// Adds the messages of `segment` below `end` as the newest part, and returns the part's index.
@@ -69,29 +69,31 @@ impl Dedup {
         removable_below: u64,
     ) -> Result<usize> {
         let first = self.total();
-        let places = first..first + segment.count_below(end)?;
-        self.parts.push(Part { segment: segment.clone(), places, removable_below });
+        let seqs = first..first + segment.count_below(end)?;
+        self.parts.push(DedupPart { segment: segment.clone(), seqs, removable_below });
         Ok(self.parts.len() - 1)
     }
 
     fn total(&self) -> u64 {
-        self.parts.last().map_or(0, |part| part.places.end)
+        self.parts.last().map_or(0, |part| part.seqs.end)
     }
 
     /// The garbage in a part. This and [`Dedup::is_superseded`] are cheapest when the parts are
     /// queried in order, and never read a part that is older than the one queried.
-    pub(crate) fn garbage(&mut self, part: usize, pace: ThrottleFn<'_>) -> Result<GarbageStats> {
-        let (mut sum, Range { start: mut place, end }) =
-            (GarbageStats::default(), self.parts[part].places.clone());
-        while place < end {
-            self.cover(part, place, pace)?;
-            let tally = self.tallies[part - self.first_part];
-            sum.removable_bytes += tally.removable_bytes;
-            (sum.first_delete, sum.first_held) = (
-                lowest(sum.first_delete, tally.first_delete),
-                lowest(sum.first_held, tally.first_held),
-            );
-            place = self.marks.window.end;
+    pub(crate) fn garbage(
+        &mut self,
+        part: usize,
+        throttle: ThrottleFn<'_>,
+    ) -> Result<GarbageStats> {
+        let (mut sum, Range { start: mut seq, end }) =
+            (GarbageStats::default(), self.parts[part].seqs.clone());
+        while seq < end {
+            self.cover(part, seq, throttle)?;
+            let garbage = self.stats[part - self.first_part];
+            sum.removable_bytes += garbage.removable_bytes;
+            sum.first_delete = lowest(sum.first_delete, garbage.first_delete);
+            sum.first_held = lowest(sum.first_held, garbage.first_held);
+            seq = self.bitmap.window.end;
         }
         Ok(sum)
     }
@@ -101,35 +103,35 @@ impl Dedup {
     pub(crate) fn window_from(
         &mut self,
         part: usize,
-        pace: ThrottleFn<'_>,
+        throttle: ThrottleFn<'_>,
     ) -> Result<Range<usize>> {
-        let first = self.parts[part].places.start;
-        self.load(part, first, pace)?;
-        Ok(part..part + self.tallies.len())
+        let first = self.parts[part].seqs.start;
+        self.load(part, first, throttle)?;
+        Ok(part..part + self.stats.len())
     }
 
     /// Computes the bitmap of a whole part, even beyond the memory budget, so that the part can be
     /// queried after its file has changed.
-    pub(crate) fn load_part(&mut self, part: usize, pace: ThrottleFn<'_>) -> Result<()> {
-        let (tally, places) = (self.garbage(part, pace)?, self.parts[part].places.clone());
-        if self.marks.window.start <= places.start || places.is_empty() {
+    pub(crate) fn load_part(&mut self, part: usize, throttle: ThrottleFn<'_>) -> Result<()> {
+        let (garbage, seqs) = (self.garbage(part, throttle)?, self.parts[part].seqs.clone());
+        if self.bitmap.window.start <= seqs.start || seqs.is_empty() {
             return Ok(());
         }
-        let marks = SupersededBitmap::new(places.clone());
-        for place in places {
-            self.cover(part, place, pace)?;
-            _ = self.marks.has(place) && marks.set(place);
+        let bitmap = SupersededBitmap::new(seqs.clone());
+        for seq in seqs {
+            self.cover(part, seq, throttle)?;
+            _ = self.bitmap.has(seq) && bitmap.set(seq);
         }
-        (self.marks, self.first_part, self.tallies) = (marks, part, vec![tally]);
+        (self.bitmap, self.first_part, self.stats) = (bitmap, part, vec![garbage]);
         Ok(())
     }
 
     /// The garbage in each part from `part` on, if the current window covers them all.
     pub(crate) fn known_garbage_from(&self, part: usize) -> Option<&[GarbageStats]> {
-        let Some(Part { places, .. }) = self.parts.get(part) else { return Some(&[]) };
-        let window = &self.marks.window;
-        let known = window.start <= places.start && window.end == self.total();
-        self.tallies.get(part.checked_sub(self.first_part)?..).filter(|_| known)
+        let Some(DedupPart { seqs, .. }) = self.parts.get(part) else { return Some(&[]) };
+        let window = &self.bitmap.window;
+        let known = window.start <= seqs.start && window.end == self.total();
+        self.stats.get(part.checked_sub(self.first_part)?..).filter(|_| known)
     }
 
     /// Whether a newer message has the same key as message number `ordinal` of the part.
@@ -138,150 +140,148 @@ impl Dedup {
         &mut self,
         part: usize,
         ordinal: u64,
-        pace: ThrottleFn<'_>,
+        throttle: ThrottleFn<'_>,
     ) -> Result<bool> {
-        let Part { places, .. } = &self.parts[part];
-        let place = places.start + ordinal;
-        if place >= places.end {
+        let DedupPart { seqs, .. } = &self.parts[part];
+        let seq = seqs.start + ordinal;
+        if seq >= seqs.end {
             return Ok(false);
         }
-        self.cover(part, place, pace)?;
-        Ok(self.marks.has(place))
+        self.cover(part, seq, throttle)?;
+        Ok(self.bitmap.has(seq))
     }
 
     /// Whether all of `count` messages from `ordinal` on are already known to be superseded.
     pub(crate) fn all_superseded(&self, part: usize, ordinal: u64, count: u32) -> bool {
-        let Part { places, .. } = &self.parts[part];
-        let first = places.start + ordinal;
-        first + u64::from(count) <= places.end
-            && self.marks.has_all(first..first + u64::from(count))
+        let DedupPart { seqs, .. } = &self.parts[part];
+        let first = seqs.start + ordinal;
+        first + u64::from(count) <= seqs.end && self.bitmap.has_all(first..first + u64::from(count))
     }
 
     #[inline]
-    fn cover(&mut self, part: usize, place: u64, pace: ThrottleFn<'_>) -> Result<()> {
-        if self.marks.window.contains(&place) { Ok(()) } else { self.load(part, place, pace) }
+    fn cover(&mut self, part: usize, seq: u64, throttle: ThrottleFn<'_>) -> Result<()> {
+        if self.bitmap.window.contains(&seq) { Ok(()) } else { self.load(part, seq, throttle) }
     }
 
     /// The window that holds `seq`, and how many parts it covers. A window is whole parts, or one
     /// fixed piece of a part that is too large for the bitmap.
-    fn window_at(&self, part: usize, place: u64) -> (Range<u64>, usize) {
-        let (most, places) = (self.means.memory / 4 * 8, &self.parts[part].places);
-        if places.end - places.start > most {
-            let start = place - (place - places.start) % most;
-            return (start..places.end.min(start + most), 1);
+    fn window_at(&self, part: usize, seq: u64) -> (Range<u64>, usize) {
+        let (max, seqs) = (self.budget.memory / 4 * 8, &self.parts[part].seqs);
+        if seqs.end - seqs.start > max {
+            let start = seq - (seq - seqs.start) % max;
+            return (start..seqs.end.min(start + max), 1);
         }
         let rest = &self.parts[part..];
-        let count = rest.partition_point(|next| next.places.end - places.start <= most);
-        (places.start..rest[count - 1].places.end, count)
+        let count = rest.partition_point(|next| next.seqs.end - seqs.start <= max);
+        (seqs.start..rest[count - 1].seqs.end, count)
     }
 
     #[cold]
-    fn load(&mut self, part: usize, place: u64, pace: ThrottleFn<'_>) -> Result<()> {
-        let (window, parts) = self.window_at(part, place);
-        (self.marks, self.tallies) = Default::default();
-        let marks = SupersededBitmap::new(window);
-        let most = self.parts[part..].iter().map(|part| part.segment.summary().record_bytes).sum();
+    fn load(&mut self, part: usize, seq: u64, throttle: ThrottleFn<'_>) -> Result<()> {
+        let (window, parts) = self.window_at(part, seq);
+        (self.bitmap, self.stats) = Default::default();
+        let bitmap = SupersededBitmap::new(window);
+        let max = self.parts[part..].iter().map(|part| part.segment.summary().record_bytes).sum();
         let hasher = self.parts[part].segment.dir().env.hasher;
-        let mut walk = Walk {
+        let mut pass = WindowPass {
             parts: &self.parts[part..],
-            marks: &marks,
-            tallies: vec![GarbageStats::default(); parts],
-            map: KeyMap::new(hasher, self.means.memory - marks.memory(), most)?,
-            cores: self.means.cores,
-            pace,
+            bitmap: &bitmap,
+            stats: vec![GarbageStats::default(); parts],
+            map: KeyMap::new(hasher, self.budget.memory - bitmap.memory(), max)?,
+            cores: self.budget.cores,
+            throttle,
         };
         let mut rest = Some(self.total());
         while let Some(below) = rest {
-            walk.map.clear();
-            rest = walk.backward::<true>(below)?;
+            pass.map.clear();
+            rest = pass.scan_backward::<true>(below)?;
             if let Some(full_at) = rest {
-                walk.backward::<false>(full_at.min(marks.window.end))?;
+                pass.scan_backward::<false>(full_at.min(bitmap.window.end))?;
             }
         }
-        (self.first_part, self.tallies) = (part, walk.tallies);
-        self.marks = marks;
+        (self.first_part, self.stats) = (part, pass.stats);
+        self.bitmap = bitmap;
         Ok(())
     }
 }
 
 /// The state of the rounds that fill one window's bitmap.
-struct Walk<'a, 'p> {
+struct WindowPass<'a, 'p> {
     /// The window's first part, and all newer ones.
-    parts: &'a [Part],
-    marks: &'a SupersededBitmap,
-    tallies: Vec<GarbageStats>,
+    parts: &'a [DedupPart],
+    bitmap: &'a SupersededBitmap,
+    stats: Vec<GarbageStats>,
     /// Maps a key to its tombstone's offset if its latest message is one, and otherwise to no
     /// bytes.
     map: KeyMap,
     cores: Cores,
-    pace: ThrottleFn<'p>,
+    throttle: ThrottleFn<'p>,
 }
 
-impl Walk<'_, '_> {
+impl WindowPass<'_, '_> {
     /// Scans from `below` back to the window's start, and marks each message whose key is in the
     /// map. With `INSERT` it also adds new keys, and when the map is full returns where to resume.
-    fn backward<const LEARN: bool>(&mut self, below: u64) -> Result<Option<u64>> {
-        let plan = Backward::new(self.parts, self.marks, below);
-        if self.cores == Cores::One
-            || below - self.marks.window.start
-                < self.parts[0].segment.dir().env.tuning.dedup_thread_min_messages
-        {
-            return self.alone::<LEARN>(plan);
-        }
+    fn scan_backward<const INSERT: bool>(&mut self, below: u64) -> Result<Option<u64>> {
+        let (parts, bitmap) = (self.parts, self.bitmap);
+        let min_messages = parts[0].segment.dir().env.tuning.dedup_thread_min_messages;
+        let use_thread = self.cores == Cores::Two && below - bitmap.window.start >= min_messages;
+        let new_scan = || ReverseScan::new(parts, bitmap, below);
         std::thread::scope(|scope| {
-            let Some(lots) = plan.clone().ahead(scope) else { return self.alone::<LEARN>(plan) };
-            for lot in lots {
-                for group in lot? {
-                    if let Some(full_at) = self.see::<LEARN>(&group)? {
-                        return Ok(Some(full_at));
-                    }
+            let Some(chunks) = use_thread.then(|| new_scan().spawn(scope)).flatten() else {
+                let mut scan = new_scan();
+                return self.process_groups::<INSERT>(std::iter::from_fn(|| {
+                    scan.next_group().transpose()
+                }));
+            };
+            for chunk in chunks {
+                if let Some(full_at) = self.process_groups::<INSERT>(chunk?.into_iter().map(Ok))? {
+                    return Ok(Some(full_at));
                 }
             }
             Ok(None)
         })
     }
 
-    fn alone<const LEARN: bool>(&mut self, plan: Backward<'_>) -> Result<Option<u64>> {
-        let mut groups = plan.here();
-        while let Some(group) = groups.next_group()? {
-            if let Some(full_at) = self.see::<LEARN>(&group)? {
-                return Ok(Some(full_at));
-            }
-        }
-        Ok(None)
+    fn process_groups<const INSERT: bool>(
+        &mut self,
+        mut groups: impl Iterator<Item = Result<KeyGroup>>,
+    ) -> Result<Option<u64>> {
+        groups
+            .find_map(|group| group.and_then(|it| self.process_group::<INSERT>(&it)).transpose())
+            .transpose()
     }
 
     /// If the map fills up, returns the sequence number after the message that did not fit.
-    fn see<const LEARN: bool>(&mut self, group: &KeyGroup) -> Result<Option<u64>> {
-        (self.pace)(group.bytes)?;
+    fn process_group<const INSERT: bool>(&mut self, group: &KeyGroup) -> Result<Option<u64>> {
+        (self.throttle)(group.bytes)?;
         let removable_below = self.parts[group.part].removable_below;
-        let mut ahead = self.map.look_ahead(group.sights.iter().rev().map(|sight| sight.hash));
-        for sight in group.sights.iter().rev() {
-            let (key, guess) = (group.key(sight), ahead.next(&self.map));
-            let latest: &[u8] = if LEARN {
-                let offset = sight.offset.to_le_bytes();
-                let note: &[u8] = if sight.tombstone { &offset } else { &[] };
-                match self.map.upsert(sight.hash, guess, key, note)? {
-                    Upsert::Found(note) => note,
+        let mut ahead = self.map.look_ahead(group.refs.iter().rev().map(|key_ref| key_ref.hash));
+        for key_ref in group.refs.iter().rev() {
+            let (key, guess) = (group.key(key_ref), ahead.next(&self.map));
+            let latest: &[u8] = if INSERT {
+                let offset = key_ref.offset.to_le_bytes();
+                let value: &[u8] = if key_ref.tombstone { &offset } else { &[] };
+                match self.map.upsert(key_ref.hash, guess, key, value)? {
+                    Upsert::Found(value) => value,
                     Upsert::Added => continue,
-                    Upsert::Full => return Ok(Some(sight.place + 1)),
+                    Upsert::Full => return Ok(Some(key_ref.seq + 1)),
                 }
             } else {
-                let Some(note) = self.map.get(sight.hash, guess, key) else { continue };
-                note
+                let Some(value) = self.map.get(key_ref.hash, guess, key) else { continue };
+                value
             };
-            if !self.marks.set(sight.place) {
+            if !self.bitmap.set(key_ref.seq) {
                 continue;
             }
-            let tally = &mut self.tallies[group.part];
-            if sight.offset >= removable_below {
-                tally.first_held = lowest(tally.first_held, Some(sight.offset));
+            let garbage = &mut self.stats[group.part];
+            if key_ref.offset >= removable_below {
+                garbage.first_held = lowest(garbage.first_held, Some(key_ref.offset));
                 continue;
             }
-            tally.removable_bytes += u64::from(sight.size);
-            if let (Ok(tombstone), false) = (latest.try_into(), sight.tombstone) {
-                tally.first_delete =
-                    lowest(tally.first_delete, Some(u64::from_le_bytes(tombstone)));
+            garbage.removable_bytes += u64::from(key_ref.size);
+            if let (Ok(tombstone), false) = (latest.try_into(), key_ref.tombstone) {
+                garbage.first_delete =
+                    lowest(garbage.first_delete, Some(u64::from_le_bytes(tombstone)));
             }
         }
         Ok(None)
@@ -316,42 +316,42 @@ mod tests {
         (queue, superseded)
     }
 
-    fn survey(queue: &Queue, means: Budget, pace: ThrottleFn<'_>) -> Result<Vec<bool>> {
-        let (view, mut survey, mut found) = (queue.log().view()?, Dedup::new(means), Vec::new());
+    fn dedup(queue: &Queue, budget: Budget, throttle: ThrottleFn<'_>) -> Result<Vec<bool>> {
+        let (view, mut dedup, mut found) = (queue.log().view()?, Dedup::new(budget), Vec::new());
         for segment in &view.version.segments {
-            survey.add(segment, view.end, u64::MAX)?;
+            dedup.add(segment, view.end, u64::MAX)?;
         }
         for (part, segment) in view.version.segments.iter().enumerate() {
             for ordinal in 0..segment.summary().messages {
-                found.push(survey.is_superseded(part, ordinal, pace)?);
+                found.push(dedup.is_superseded(part, ordinal, throttle)?);
             }
         }
         Ok(found)
     }
 
     #[test]
-    fn a_survey_is_right_on_one_core_and_on_two_in_any_memory() {
+    fn dedup_is_right_on_one_core_and_on_two_in_any_memory() {
         let (queue, superseded) = queue(&SimDisk::new(1));
         for (memory, cores) in [3 << 10, 6 << 10, 1 << 20]
             .into_iter()
             .flat_map(|memory| [(memory, Cores::One), (memory, Cores::Two)])
         {
-            let found = survey(&queue, Budget { memory, cores }, &mut |_| Ok(())).unwrap();
+            let found = dedup(&queue, Budget { memory, cores }, &mut |_| Ok(())).unwrap();
             assert!(found == superseded, "{memory} bytes on {cores:?}");
         }
     }
 
     #[test]
-    fn a_survey_on_two_cores_ends_when_it_is_stopped_or_meets_damage() {
-        let (disk, means) = (SimDisk::new(1), Budget { memory: 1 << 20, cores: Cores::Two });
+    fn dedup_on_two_cores_ends_when_it_is_stopped_or_meets_damage() {
+        let (disk, budget) = (SimDisk::new(1), Budget { memory: 1 << 20, cores: Cores::Two });
         let (queue, _) = queue(&disk);
         let stop = &mut |_| Err(Error::new(ErrorKind::Interrupted, ""));
-        assert_eq!(survey(&queue, means, stop).unwrap_err().kind(), ErrorKind::Interrupted);
+        assert_eq!(dedup(&queue, budget, stop).unwrap_err().kind(), ErrorKind::Interrupted);
 
         let first = queue.log().current().segments[0].file.path();
         let mut bytes = disk.read(&first).unwrap();
         bytes[1000] ^= 1;
         disk.write(&first, &bytes).unwrap();
-        assert_eq!(survey(&queue, means, &mut |_| Ok(())).unwrap_err().kind(), ErrorKind::Damaged);
+        assert_eq!(dedup(&queue, budget, &mut |_| Ok(())).unwrap_err().kind(), ErrorKind::Damaged);
     }
 }
