@@ -1,8 +1,8 @@
 //! Settings, as typed fields that can also be set by their Kafka-style names.
 //!
 //! The [`settings!`] macro declares the structs in [`store`] and [`topic`]. [`value`] and [`units`]
-//! parse and print values. [`tuning`] holds the engine's
-//! internal constants, which are not settings.
+//! parse and print values. [`tuning`] holds the engine's internal constants, which are not
+//! settings.
 
 mod properties;
 
