@@ -78,7 +78,8 @@ macro_rules! settings {
 
         impl Default for $config {
             fn default() -> Self {
-                Self { $($field: $default,)* sources: std::array::from_fn(|_| SettingSource::Default) }
+                let sources = std::array::from_fn(|_| SettingSource::Default);
+                Self { $($field: $default,)* sources }
             }
         }
 
@@ -135,7 +136,8 @@ macro_rules! settings {
                 let (own, offered) = (self.sources(), defaults.sources());
                 $(
                     let index = Field::$field as usize;
-                    if (own[index], offered[index]) == (SettingSource::Default, SettingSource::Set) {
+                    let is_default = own[index] == SettingSource::Default;
+                    if is_default && offered[index] == SettingSource::Set {
                         self.$field = defaults.$field;
                         self.sources[index] = SettingSource::Inherited;
                     }
@@ -188,7 +190,9 @@ macro_rules! settings {
                 vec![$($(($name, <$form>::format(&self.$field), sources[Field::$field as usize]),)?)*]
             }
 
-            fn restore(&mut self, name: &str, value: &str, source: SettingSource) -> $crate::Result<()> {
+            fn restore(
+                &mut self, name: &str, value: &str, source: SettingSource,
+            ) -> $crate::Result<()> {
                 use $crate::config::value::{ValueFormat, bad_value, unknown_name};
                 match $crate::config::trim_name(name) {
                     $($($name => {

@@ -60,7 +60,7 @@ impl<F: ValueFormat> ValueFormat for OrNone<F> {
     }
 }
 
-/// Implements [`ValueFormat`] from a parser, a conversion to something printable, and a description.
+/// Implements [`ValueFormat`] from a parser, a conversion for printing, and a description.
 macro_rules! value_format {
     ($format:ty => $value:ty, $parse:expr, $printable:expr, $expected:expr) => {
         impl ValueFormat for $format {

@@ -6,8 +6,8 @@
 //! entry: hash 36 bits | offset from the run's base 48 | size 11 | tombstone 1 | byte in segment 32
 //! ```
 //!
-//! A run holds no key. Different keys with one hash have an entry each, and a look-up compares the
-//! key in the log. Each bucket has its own checksum, so a look-up checks only what it uses.
+//! A run holds no key. Different keys with one hash have an entry each, and a lookup compares the
+//! key in the log. Each bucket has its own checksum, so a lookup checks only what it uses.
 
 use std::ops::Range;
 

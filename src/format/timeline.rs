@@ -1,7 +1,7 @@
 //! A store's `timeline`: how the append times of its messages relate to the wall clock.
 //!
 //! ```text
-//! [timer id 8] | timer at the last period's start v | whether an earlier timeline was lost v | periods
+//! [timer id 8] | timer at the last period's start v | replaced a lost one v | periods
 //! period: start v | wall offset v | length v | after a restart v | jump
 //! jump: reported v | visible v | confirmed v | max trusted v | confirm after v
 //! ```
@@ -88,7 +88,9 @@ wire_struct!(Jump { reported, visible, confirmed, max_trusted, confirm_after } c
 wire_struct!(Period { start, wall_offset, len, after_restart as Signed, jump } check |period| {
     check_times(&[period.start, period.wall_offset, period.len])
 });
-wire_struct!(Timeline { timer_id as Fixed, timer_at_start, replaced as Signed, periods } check |it| {
+wire_struct!(Timeline {
+    timer_id as Fixed, timer_at_start, replaced as Signed, periods,
+} check |it| {
     check_times(&[it.timer_at_start])?;
     let valid = (1..=MAX_PERIODS).contains(&it.periods.len())
         && it.periods.iter().all(|period| period.start.min(period.wall_offset).min(period.len) >= 0)
