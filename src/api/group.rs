@@ -84,9 +84,9 @@ impl Group {
         self.lock_refreshed()?.delete()
     }
 
-    /// Marks it as in use, for a host that keeps track of its members itself. This counts as
-    /// joining, so an unknown group is created only under `group.auto.create`. One that was created
-    /// so goes with its last hold, unless it has committed.
+    /// Marks it as in use, for a host that tracks its members itself. This counts as joining, so an
+    /// unknown group is created only under `group.auto.create`. A group that was created that way
+    /// is deleted with its last hold, unless it has committed.
     ///
     /// ```
     /// # use lastword::{ErrorKind, Store};
@@ -117,8 +117,8 @@ impl Group {
     /// created under `group.auto.create.on.commit`.
     ///
     /// Each queue must exist, and no [member](crate::ConsumerOptions::join) may be reading its
-    /// topic. An offset beyond the end is taken. A consumer that resumes from such offsets reads a
-    /// queue from its start while an ancestor of it is unfinished.
+    /// topic. An offset beyond the end is accepted. A consumer that resumes from such offsets reads
+    /// a queue from its start while an ancestor of it is unfinished.
     ///
     /// A reader with a bare offset cannot be told to rebuild. So the tombstones from its offset on,
     /// and those of the queue's descendants, stay for `group.offsets.retention.ms` after this call,
@@ -136,9 +136,9 @@ impl Group {
         self.lock_refreshed()?.commit_bare(commits)
     }
 
-    /// Says that the host's clients are about to read a topic for the group, which it
-    /// [holds](Self::hold). Where they have committed nothing, tombstones then wait for them as
-    /// they do after a [commit](Self::commit). It returns once that is on disk.
+    /// Records that the host's clients are about to read a topic for the group, which the host
+    /// [holds](Self::hold). In queues where they have committed nothing, tombstones are then kept
+    /// for them as after a [commit](Self::commit). It returns once the record is on disk.
     pub fn subscribe(&self, topic: &str) -> Result<()> {
         let topic = self.store.topic(topic)?;
         if !topic.config().cleanup_policy.compacts() {
@@ -171,8 +171,8 @@ impl Group {
         self.lock_refreshed()?.export()
     }
 
-    /// Makes the group what it was where it was [exported](Self::export), durably, and creates it
-    /// if need be. It must have no members here.
+    /// Replaces the group with one that was [exported](Self::export), durably, and creates it if
+    /// necessary. It must have no members here.
     ///
     /// Offsets expire here too, so apply an export at least once in `group.offsets.retention.ms`.
     ///

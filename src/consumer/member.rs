@@ -1,4 +1,5 @@
-//! A consumer's side of being in a group: it holds a cursor for each queue that the team gives it.
+//! A consumer's side of being a group member. It keeps one cursor for each queue that the group's
+//! [`Assignment`] gives it, and reports the cursors' progress back.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -6,12 +7,12 @@ use std::time::Duration;
 
 use event_listener::Event;
 
-use super::cursor::Cursor;
-use super::cursors::{Cursors, Round};
-use super::tree::{Node, Tree};
-use super::{AckMode, Seek};
+use super::AckMode;
+use super::cursor::QueueCursor;
+use super::cursor_set::{CursorSet, FetchRound};
+use super::lineage::{LineageNode, LineageSnapshot};
+use super::start::StartPositions;
 use crate::api::Group;
-use crate::config::TopicId;
 use crate::error::{ErrorKind, Result};
 use crate::group::position::rewound;
 use crate::group::{
@@ -21,54 +22,24 @@ use crate::group::{
 use crate::queue::{Checkpoint, Position};
 use crate::topic::TopicInner;
 
-const MAX_NAME: usize = 255;
+const MAX_NAME_BYTES: usize = 255;
 
 pub(super) struct Membership {
     group: Group,
     pub kind: GroupKind,
-    topic: TopicId,
-    seat: Arc<MemberSession>,
-    /// The team's event.
+    session: Arc<MemberSession>,
+    /// Fires when the assignment changes.
     pub changed: Arc<Event>,
-    /// When the team will change with nobody's doing.
-    pub timer: Duration,
-    /// Whether a queue is on its way here.
-    pub expecting: bool,
-    /// Its positions in queues that it does not hold: those it came with, and those it left off at.
-    pub kept: Checkpoint,
-    /// The queues in which what it keeps is only where the team began, and no position of its own.
-    unread: BTreeSet<u32>,
+    /// When a grace period will end and change the assignment, for which no event fires.
+    pub next_timeout: Duration,
+    /// Whether a queue is assigned to it that the previous owner has not given up yet.
+    pub awaits_queue: bool,
+    /// Its positions in queues that it does not own: those it joined with, and where it left off.
+    pub saved: Checkpoint,
+    /// The queues whose saved position is only the group's start, and not a position of its own.
+    saved_starts: BTreeSet<u32>,
     /// The queues that were taken from it with uncommitted messages, since its last commit.
-    forfeited: Vec<u32>,
-}
-
-/// What a member knows, when it joins, of where to read.
-pub(super) struct Arrival {
-    pub known: Checkpoint,
-    /// Where to begin in the other queues, by `start`.
-    pub fresh: Checkpoint,
-    /// Where the group began before, in the queues that it has read and not committed for.
-    pub begun: Checkpoint,
-    pub start: Seek,
-    /// The queues with an ancestor that is still to be read.
-    pub waiting: BTreeSet<u32>,
-}
-
-impl Arrival {
-    /// Tells a new team where it begins. Later members have no say: a queue that they find unread
-    /// was made while the team read the topic, so all of it is due.
-    fn found(&self, team: &mut Assignment, tree: &Tree) {
-        for (number, slot) in &mut team.queues {
-            let has_parents = !tree.nodes[number].lineage.parents.is_empty();
-            let matters =
-                has_parents || self.start != Seek::Earliest || self.begun.get(*number).is_some();
-            slot.start = self.fresh.get(*number).filter(|_| matters);
-            match team.kind {
-                GroupKind::Stored => slot.rereads = self.waiting.contains(number).into(),
-                GroupKind::Checkpoint => slot.started_blocked = self.waiting.contains(number),
-            }
-        }
-    }
+    lost_queues: Vec<u32>,
 }
 
 impl Membership {
@@ -76,342 +47,369 @@ impl Membership {
         group: Group,
         kind: GroupKind,
         name: &str,
-        tree: &Tree,
-        arrival: Arrival,
+        lineage: &LineageSnapshot,
+        starts: StartPositions,
     ) -> Result<Self> {
-        if name.is_empty() || name.len() > MAX_NAME {
-            let text = format_args!("a member's name is 1 to {MAX_NAME} bytes");
+        if name.is_empty() || name.len() > MAX_NAME_BYTES {
+            let text = format_args!("a member's name is 1 to {MAX_NAME_BYTES} bytes");
             return Err(group_error(ErrorKind::InvalidInput, group.name(), text));
         }
-        let mut session = group.lock_refreshed()?;
-        let team = session.assignment_to_join(kind, &tree.topic.inner)?;
-        let founder = team.is_new();
-        let (seat, changed) = (team.join(name), team.changed.clone());
-        team.update_queues(tree.version, tree.nodes.values().map(|it| &it.lineage));
-        if founder {
-            arrival.found(team, tree);
+        let mut locked = group.lock_refreshed()?;
+        let assignment = locked.assignment_to_join(kind, &lineage.topic.inner)?;
+        let is_first = assignment.is_new();
+        let (session, changed) = (assignment.join(name), assignment.changed.clone());
+        assignment.update_queues(lineage.version, lineage.queues());
+        if is_first {
+            starts.initialize(assignment, lineage);
         }
-        let marked = session.refresh();
-        let receipt = session.unlock();
-        let (topic, kept, timer, forfeited) =
-            (tree.topic.id(), arrival.known, Duration::MAX, Vec::new());
+        // This records that the group is in use.
+        let (refreshed, sync) = (locked.refresh(), locked.unlock());
         let member = Self {
             group,
             kind,
-            topic,
-            seat,
+            session,
             changed,
-            timer,
-            expecting: false,
-            kept,
-            unread: BTreeSet::new(),
-            forfeited,
+            next_timeout: Duration::MAX,
+            awaits_queue: false,
+            saved: starts.known,
+            saved_starts: BTreeSet::new(),
+            lost_queues: Vec::new(),
         };
-        match marked.and_then(|()| receipt.wait()) {
+        match refreshed.and_then(|()| sync.wait()) {
             Ok(()) => Ok(member),
             Err(error) => member.leave().and(Err(error)),
         }
     }
 
-    fn holds(&self, slot: &QueueAssignment) -> bool {
-        slot.owner.as_ref() == Some(&self.seat.name)
+    fn owns(&self, queue: &QueueAssignment) -> bool {
+        queue.owner.as_ref() == Some(&self.session.name)
     }
 
-    /// Tells the team how its cursors stand, gives up what is wanted, and takes what it is given.
-    pub(super) fn sync(&mut self, cursors: &mut Cursors, acks: AckMode) -> Result<()> {
+    /// Reports its progress, gives up the queues that are revoked, and takes those it was assigned.
+    pub(super) fn heartbeat(&mut self, cursors: &mut CursorSet, ack_mode: AckMode) -> Result<()> {
         let group = self.group.clone();
-        let mut session = group.lock()?;
-        let team = session.advance(&self.seat)?;
-        team.update_queues(cursors.tree.version, cursors.tree.nodes.values().map(|it| &it.lineage));
-        self.drop_lost(team, cursors);
-        self.report(team, cursors);
-        self.release(team, cursors, acks);
-        let adopted = self.adopt(&mut session, cursors)?;
-        let team = session.advance(&self.seat)?;
-        self.report(team, cursors);
-        self.observe(team, cursors);
+        let mut locked = group.lock()?;
+        let assignment = locked.advance(&self.session)?;
+        assignment.update_queues(cursors.lineage.version, cursors.lineage.queues());
+        self.close_lost(assignment, cursors);
+        self.report_progress(assignment, cursors);
+        self.release_revoked(assignment, cursors, ack_mode);
+        let opened = self.open_assigned(&mut locked, cursors)?;
+        let assignment = locked.advance(&self.session)?;
+        self.report_progress(assignment, cursors);
+        self.apply_others_progress(assignment, cursors);
         if self.kind == GroupKind::Checkpoint {
-            cursors.rewind_blocked(|queue| adopted.contains(&queue));
+            cursors.rewind_blocked(|queue| opened.contains(&queue));
         }
-        self.report(team, cursors);
+        self.report_progress(assignment, cursors);
         Ok(())
     }
 
-    /// Closes the cursors of queues that have moved.
-    fn drop_lost(&mut self, team: &Assignment, cursors: &mut Cursors) {
+    /// Closes the cursors of queues that have been taken from it.
+    fn close_lost(&mut self, assignment: &Assignment, cursors: &mut CursorSet) {
         cursors.open.retain(|number, cursor| {
-            let slot = team.queues.get(number);
-            let held = slot.is_some_and(|slot| self.holds(slot) && slot.generation == cursor.lease);
-            if !held {
-                self.forfeited.extend((cursor.dirty && slot.is_some()).then_some(*number));
-                self.keep(cursor.done());
-                cursors.stirred = true;
+            let queue = assignment.queues.get(number);
+            let owned = queue.is_some_and(|it| self.owns(it) && it.generation == cursor.generation);
+            if !owned {
+                self.lost_queues.extend((cursor.uncommitted && queue.is_some()).then_some(*number));
+                self.save(cursor.acked_position());
+                cursors.assignment_changed = true;
             }
-            held
+            owned
         });
     }
 
-    fn keep(&mut self, position: Position) {
+    fn save(&mut self, position: Position) {
         if self.kind == GroupKind::Checkpoint {
-            self.unread.remove(&position.queue());
-            self.kept.put(position);
+            self.saved_starts.remove(&position.queue());
+            self.saved.put(position);
         }
     }
 
-    fn report(&self, team: &mut Assignment, cursors: &Cursors) {
-        let mut news = false;
+    fn report_progress(&self, assignment: &mut Assignment, cursors: &CursorSet) {
+        let mut changed = false;
         for (number, cursor) in &cursors.open {
-            let held = team.queues.get_mut(number).filter(|slot| slot.generation == cursor.lease);
-            let Some(slot) = held else { continue };
-            let before = slot.is_finished(self.kind);
-            (slot.uncommitted, slot.drained) = (cursor.dirty, cursor.is_finished());
-            if slot.drained && !slot.uncommitted {
-                slot.handoff = Some(cursor.position);
-                if self.kind == GroupKind::Stored {
-                    // With nothing to deliver, it has nothing to commit for a repeat either.
-                    slot.committed_rereads = slot.committed_rereads.max(cursor.repeats);
-                }
-            }
-            news |= slot.is_finished(self.kind) != before;
-        }
-        team.propagate_rereads();
-        if news {
-            team.notify();
-        }
-    }
-
-    /// Gives up the queues that others are to have. With explicit acknowledgements it first waits
-    /// for those, and for their commit, so that the move repeats nothing.
-    fn release(&mut self, team: &mut Assignment, cursors: &mut Cursors, acks: AckMode) {
-        cursors.open.retain(|number, cursor| {
-            let Some(slot) = team.queues.get_mut(number) else { return true };
-            let leaving = slot.target != slot.owner;
-            cursors.stirred |= std::mem::replace(&mut cursor.leaving, leaving) != leaving;
-            let stays = !leaving || (acks == AckMode::Explicit && cursor.dirty);
-            if !stays {
-                self.keep(cursor.done());
-                slot.unassign();
-                cursors.stirred = true;
-            }
-            stays
-        });
-    }
-
-    /// Opens a cursor for each queue that has come, and returns their numbers.
-    fn adopt(&mut self, session: &mut LockedGroup<'_>, cursors: &mut Cursors) -> Result<Vec<u32>> {
-        let slots = session.advance(&self.seat)?.queues.iter().filter(|(_, slot)| self.holds(slot));
-        let come = |n: &u32| !cursors.open.contains_key(n) && cursors.tree.nodes.contains_key(n);
-        let adopted: Vec<_> = slots.map(|(number, _)| *number).filter(come).collect();
-        if adopted.is_empty() {
-            return Ok(adopted);
-        }
-        session.refresh()?;
-        let stored = session.offsets_in(&cursors.tree.topic.inner).checkpoint();
-        let team = session.advance(&self.seat)?;
-        for number in &adopted {
-            let node = &cursors.tree.nodes[number];
-            let Some(slot) = team.queues.get_mut(number).filter(|it| self.holds(it)) else {
+            let queue = assignment.queues.get_mut(number);
+            let Some(queue) = queue.filter(|it| it.generation == cursor.generation) else {
                 continue;
             };
-            let position = self.resume(node, slot, stored.get(*number));
-            let name = &self.seat.name;
-            let returning = slot.last_reader.replace(name.clone()).as_ref() == Some(name);
-            let committed = [slot.handoff, stored.get(*number)].contains(&Some(position));
-            let (lease, repeats) =
-                (slot.generation, if committed { slot.committed_rereads } else { 0 });
-            let mut cursor = Cursor::new(&node.queue, QueueShare::Whole, position);
-            if slot.started_blocked && !committed && !returning {
-                cursor.rewind();
+            let was_finished = queue.is_finished(self.kind);
+            (queue.uncommitted, queue.drained) = (cursor.uncommitted, cursor.is_finished());
+            if queue.drained && !queue.uncommitted {
+                queue.handoff = Some(cursor.position);
+                if self.kind == GroupKind::Stored {
+                    // With nothing to deliver again, a reread leaves nothing to commit.
+                    queue.committed_rereads = queue.committed_rereads.max(cursor.rereads);
+                }
             }
-            cursors.open.insert(*number, Cursor { lease, repeats, ..cursor });
+            changed |= queue.is_finished(self.kind) != was_finished;
         }
-        cursors.stirred = true;
-        Ok(adopted)
+        assignment.propagate_rereads();
+        if changed {
+            assignment.notify();
+        }
     }
 
-    /// Where to resume a queue. Each choice may repeat messages, and none skips any.
-    fn resume(&self, node: &Node, slot: &QueueAssignment, stored: Option<Position>) -> Position {
-        let own = self.kept.get(node.lineage.queue);
-        // A member that comes back after a crash stands where its checkpoint does.
-        let returning = slot.last_reader.as_ref() == Some(&self.seat.name);
-        let brought =
-            self.kind == GroupKind::Checkpoint && !self.unread.contains(&node.lineage.queue);
-        let first = own.filter(|_| returning && brought);
-        first.or(slot.handoff).or(stored).or(own).or(slot.start).unwrap_or_else(|| node.unseen())
+    /// Gives up the queues that are assigned to others. With explicit acknowledgements it first
+    /// waits for those, and for their commit, so that the move repeats nothing.
+    fn release_revoked(
+        &mut self,
+        assignment: &mut Assignment,
+        cursors: &mut CursorSet,
+        ack_mode: AckMode,
+    ) {
+        cursors.open.retain(|number, cursor| {
+            let Some(queue) = assignment.queues.get_mut(number) else { return true };
+            let revoked = queue.target != queue.owner;
+            let keep = !revoked || (ack_mode == AckMode::Explicit && cursor.uncommitted);
+            cursors.assignment_changed |= cursor.revoked != revoked || !keep;
+            cursor.revoked = revoked;
+            if !keep {
+                self.save(cursor.acked_position());
+                queue.unassign();
+            }
+            keep
+        });
     }
 
-    /// Takes in what the others have finished, and what is yet to come.
-    fn observe(&mut self, team: &Assignment, cursors: &mut Cursors) {
-        let finished = |n: &u32| team.queues.get(n).is_some_and(|slot| slot.is_finished(self.kind));
-        let sealed =
-            cursors.tree.nodes.iter().filter(|(_, node)| !node.lineage.children.is_empty());
-        cursors.awaited = sealed.map(|(number, _)| *number).filter(|n| !finished(n)).collect();
+    /// Opens a cursor for each queue that it newly owns, and returns their numbers.
+    fn open_assigned(
+        &self,
+        locked: &mut LockedGroup<'_>,
+        cursors: &mut CursorSet,
+    ) -> Result<Vec<u32>> {
+        let owned = locked.advance(&self.session)?.queues.iter().filter(|(_, it)| self.owns(it));
+        let is_new =
+            |n: &u32| !cursors.open.contains_key(n) && cursors.lineage.nodes.contains_key(n);
+        let numbers: Vec<_> = owned.map(|(number, _)| *number).filter(is_new).collect();
+        if numbers.is_empty() {
+            return Ok(numbers);
+        }
+        locked.refresh()?;
+        let stored = locked.offsets_in(&cursors.lineage.topic.inner).checkpoint();
+        for (number, queue) in &mut locked.advance(&self.session)?.queues {
+            if numbers.binary_search(number).is_ok() && self.owns(queue) {
+                let cursor =
+                    self.open_cursor(&cursors.lineage.nodes[number], queue, stored.get(*number));
+                cursors.open.insert(*number, cursor);
+            }
+        }
+        cursors.assignment_changed = true;
+        Ok(numbers)
+    }
+
+    /// Opens a cursor at the best position there is. Each may repeat messages, and none skips any.
+    fn open_cursor(
+        &self,
+        node: &LineageNode,
+        queue: &mut QueueAssignment,
+        stored: Option<Position>,
+    ) -> QueueCursor {
+        let (number, name) = (node.lineage.queue, &self.session.name);
+        let saved = self.saved.get(number);
+        // A member that comes back after a crash has the state of its own checkpoint.
+        let returning = queue.last_reader.replace(name.clone()).as_ref() == Some(name);
+        let is_own = self.kind == GroupKind::Checkpoint && !self.saved_starts.contains(&number);
+        let choices =
+            [saved.filter(|_| returning && is_own), queue.handoff, stored, saved, queue.start];
+        let position =
+            choices.into_iter().flatten().next().unwrap_or_else(|| node.first_position());
+        let committed = [queue.handoff, stored].contains(&Some(position));
+        let mut cursor = QueueCursor::new(&node.queue, QueueShare::Whole, position);
+        if queue.started_blocked && !committed && !returning {
+            cursor.rewind();
+        }
+        let rereads = if committed { queue.committed_rereads } else { 0 };
+        QueueCursor { generation: queue.generation, rereads, ..cursor }
+    }
+
+    /// Blocks, unblocks and rewinds its cursors by what other members have done in their ancestors.
+    fn apply_others_progress(&mut self, assignment: &Assignment, cursors: &mut CursorSet) {
+        let finished =
+            |n: &u32| assignment.queues.get(n).is_some_and(|it| it.is_finished(self.kind));
+        let sealed = cursors.lineage.queues().filter(|queue| !queue.children.is_empty());
+        cursors.unfinished_in_group = sealed.map(|it| it.queue).filter(|n| !finished(n)).collect();
         for (number, cursor) in &mut cursors.open {
-            let repeats = team.queues.get(number).map_or(0, |slot| slot.rereads);
-            if std::mem::replace(&mut cursor.repeats, repeats) != repeats {
+            let rereads = assignment.queues.get(number).map_or(0, |queue| queue.rereads);
+            if std::mem::replace(&mut cursor.rereads, rereads) != rereads {
                 cursor.rewind();
             }
         }
-        cursors.gate();
-        let coming = |slot: &QueueAssignment| {
-            slot.target.as_ref() == Some(&self.seat.name) && !self.holds(slot)
-        };
-        self.expecting = team.queues.values().any(coming);
-        self.timer = team.next_timeout();
+        cursors.update_blocking();
+        let mut assigned =
+            assignment.queues.values().filter(|it| it.target.as_ref() == Some(&self.session.name));
+        self.awaits_queue = assigned.any(|queue| !self.owns(queue));
+        self.next_timeout = assignment.next_timeout();
         if self.kind == GroupKind::Checkpoint {
-            // Whoever is given these after a restart of all members needs to know as much.
-            for (number, slot) in &team.queues {
-                let began = slot.start.filter(|_| self.kept.get(*number).is_none());
-                let ended = slot.handoff.filter(|_| slot.drained && !slot.uncommitted);
-                self.unread.extend(began.map(|_| *number));
-                ended.or(began).into_iter().for_each(|position| self.kept.put(position));
+            // After all members restart, any of them may get any queue. So each one's checkpoint
+            // includes where the group started, and the ends of the queues that it has finished.
+            for (number, queue) in &assignment.queues {
+                let start = queue.start.filter(|_| self.saved.get(*number).is_none());
+                let end = queue.handoff.filter(|_| queue.drained && !queue.uncommitted);
+                self.saved_starts.extend(start.map(|_| *number));
+                end.or(start).into_iter().for_each(|position| self.saved.put(position));
             }
         }
     }
 
-    /// Claims what a round has read. Messages of a queue that has moved meanwhile are dropped, and
-    /// all are if the member was evicted or the store closed.
-    pub(super) fn claim(&mut self, cursors: &mut Cursors, round: &mut Round) -> Result<()> {
+    /// Records that what a round has read is about to be delivered. Messages of a queue that has
+    /// moved since the read are dropped, and all are if the member was evicted or the store closed.
+    pub(super) fn confirm_reads(
+        &mut self,
+        cursors: &mut CursorSet,
+        round: &mut FetchRound,
+    ) -> Result<()> {
         let group = self.group.clone();
-        let mut session = group.lock();
-        let session = session.as_mut().map_err(|error| error.clone());
-        let mut team = session.and_then(|session| session.advance(&self.seat));
+        let mut locked = group.lock();
+        let locked = locked.as_mut().map_err(|error| error.clone());
+        let mut assignment = locked.and_then(|locked| locked.advance(&self.session));
         round.reads.retain(|(before, _)| {
             let number = &before.queue();
-            let lease = cursors.open.get(number).map(|cursor| cursor.lease);
-            let slot = team.as_mut().ok().and_then(|team| team.queues.get_mut(number));
-            let Some(slot) = slot.filter(|slot| Some(slot.generation) == lease) else {
-                // The cursor is past what was delivered, so its position must not be kept.
+            let generation = cursors.open.get(number).map(|cursor| cursor.generation);
+            let queue = assignment.as_mut().ok().and_then(|it| it.queues.get_mut(number));
+            let Some(queue) = queue.filter(|queue| Some(queue.generation) == generation) else {
+                // The cursor is past what was delivered, so its position must not be saved.
                 cursors.open.remove(number);
-                self.keep(*before);
-                cursors.stirred = true;
+                self.save(*before);
+                cursors.assignment_changed = true;
                 return false;
             };
-            (slot.uncommitted, slot.drained) = (true, false);
-            if self.kind == GroupKind::Stored && slot.start.is_none() {
-                // The group now knows values, so a later holder must not pass for a new reader.
+            (queue.uncommitted, queue.drained) = (true, false);
+            if self.kind == GroupKind::Stored && queue.start.is_none() {
+                // The group now knows values, so a later owner must not be taken for a new reader.
                 let start = cursors.open[number].queue.log().current().horizons.log_start;
-                slot.start = Some(before.at(start.min(before.offset())));
+                queue.start = Some(before.at(start.min(before.offset())));
             }
             true
         });
-        team.map(drop)
+        assignment.map(drop)
     }
 
-    /// Has the group remember where the team began, and returns those positions.
-    pub(super) fn store_beginnings(&self, topic: &TopicInner) -> Result<Vec<Position>> {
-        let mut session = self.group.lock_refreshed()?;
-        let slots = session.advance(&self.seat)?.queues.values();
-        let began: Vec<_> = slots.filter_map(|slot| slot.start).collect();
-        let places = began.iter().map(|position| (*position, &QueueShare::Whole));
-        session.record_starts(topic, places).map(|()| began)
+    /// Stores where the group started reading, and returns those positions.
+    pub(super) fn record_starts(&self, topic: &TopicInner) -> Result<Vec<Position>> {
+        let mut locked = self.group.lock_refreshed()?;
+        let queues = locked.advance(&self.session)?.queues.values();
+        let starts: Vec<_> = queues.filter_map(|queue| queue.start).collect();
+        locked.record_starts(topic, starts.iter().map(|start| (*start, &QueueShare::Whole)))?;
+        Ok(starts)
     }
 
-    /// Commits the positions of the queues that it still holds.
-    pub(super) fn commit(&mut self, cursors: &mut Cursors, metadata: &str) -> Result<()> {
+    /// Commits its positions in the queues that it still owns.
+    pub(super) fn commit(&mut self, cursors: &mut CursorSet, metadata: &str) -> Result<()> {
         let group = self.group.clone();
-        let mut session = group.lock_refreshed()?;
-        let team = session.advance(&self.seat)?;
-        self.drop_lost(team, cursors);
-        self.report(team, cursors);
-        self.observe(team, cursors);
+        let mut locked = group.lock_refreshed()?;
+        let assignment = locked.advance(&self.session)?;
+        self.close_lost(assignment, cursors);
+        self.report_progress(assignment, cursors);
+        self.apply_others_progress(assignment, cursors);
         if self.kind == GroupKind::Stored {
-            self.store(&mut session, cursors, metadata)?;
+            self.write_positions(&mut locked, cursors, metadata)?;
         }
-        // Nothing is advanced here: no queue may move between the commit and this record of it.
-        if let Some(team) = session.assignment(self.topic) {
-            let mut news = false;
+        // The assignment is not advanced: no queue may move between the write and this record of it.
+        if let Some(assignment) = locked.assignment(self.session.topic) {
+            let mut changed = false;
             for (number, cursor) in &cursors.open {
-                let Some(slot) = team.queues.get_mut(number) else { continue };
-                news |= slot.uncommitted && (cursor.drained || slot.target != slot.owner);
-                slot.handoff = (self.kind == GroupKind::Checkpoint).then(|| cursor.done());
-                slot.committed_rereads = cursor.repeats;
-                (slot.uncommitted, slot.drained) = (!cursor.is_settled(), cursor.is_finished());
+                let Some(queue) = assignment.queues.get_mut(number) else { continue };
+                changed |= queue.uncommitted && (cursor.drained || queue.target != queue.owner);
+                queue.handoff =
+                    (self.kind == GroupKind::Checkpoint).then(|| cursor.acked_position());
+                queue.committed_rereads = cursor.rereads;
+                (queue.uncommitted, queue.drained) =
+                    (!cursor.is_fully_acked(), cursor.is_finished());
             }
-            if news {
-                team.notify();
+            if changed {
+                assignment.notify();
             }
         }
-        let receipt = session.unlock();
+        let sync = locked.unlock();
         if self.kind == GroupKind::Stored {
-            receipt.wait()?;
+            sync.wait()?;
         }
-        cursors.open.values_mut().for_each(|cursor| cursor.dirty = !cursor.is_settled());
+        cursors.mark_committed();
         Ok(())
     }
 
-    /// Says, once, that a commit has left out queues that were taken with messages delivered.
-    pub(super) fn check_nothing_forfeited(&mut self) -> Result<()> {
-        let queues = std::mem::take(&mut self.forfeited);
+    /// Fails, once, if a commit has left out queues that were taken with messages uncommitted.
+    pub(super) fn check_no_lost_queues(&mut self) -> Result<()> {
+        let queues = std::mem::take(&mut self.lost_queues);
         if queues.is_empty() {
             return Ok(());
         }
-        let what =
+        let why =
             format_args!("has lost queues {queues:?}, so it has committed only for its others");
-        Err(self.seat.fenced(self.group.name(), what))
+        Err(self.session.fenced(self.group.name(), why))
     }
 
-    /// Stores its positions, and what a restart must know of other queues: where the team began in
-    /// those that nobody has committed for, lest they pass for queues that were made later; the
-    /// start of those whose ancestor is being read again; and the end of those that were finished
-    /// with nothing to deliver, lest their children be repeated. Their holders may never commit.
-    fn store(
+    /// Writes its own positions, and the [implied](implied_positions) ones for the whole group.
+    fn write_positions(
         &self,
-        session: &mut LockedGroup<'_>,
-        cursors: &Cursors,
+        locked: &mut LockedGroup<'_>,
+        cursors: &CursorSet,
         metadata: &str,
     ) -> Result<()> {
-        let topic = &cursors.tree.topic.inner;
-        let stored = session.offsets_in(topic).checkpoint();
-        let team = session.assignment(self.topic);
-        let implied = team.map(|team| implied(team, &cursors.tree, &stored)).unwrap_or_default();
-        let noted = |position: Position| {
-            let before = session.offsets_in(topic).get(position.queue());
-            let stands =
+        let topic = &cursors.lineage.topic.inner;
+        let stored = locked.offsets_in(topic).checkpoint();
+        let assignment = locked.assignment(self.session.topic);
+        let implied = assignment.map(|it| implied_positions(it, &cursors.lineage, &stored));
+        // Another member's metadata is kept where its offset only moves ahead.
+        let with_metadata = |position: Position| {
+            let advances =
                 stored.get(position.queue()).is_some_and(|it| it.offset() < position.offset());
-            (position, before.filter(|_| stands).map(|it| it.metadata.clone()).unwrap_or_default())
+            let old = locked.offsets_in(topic).get(position.queue()).filter(|_| advances);
+            (position, old.map(|old| old.metadata.clone()).unwrap_or_default())
         };
-        let implied: Vec<_> = implied.into_iter().map(noted).collect();
+        let implied: Vec<_> = implied.into_iter().flatten().map(with_metadata).collect();
         let implied = implied.iter().map(|(position, metadata)| (*position, &metadata[..]));
-        let own = cursors.open.values().map(|cursor| (cursor.done(), metadata));
-        let commit =
-            |(position, metadata)| PositionCommit { position, share: &QueueShare::Whole, metadata };
-        session.commit(topic, implied.chain(own).map(commit))
+        let own = cursors.open.values().map(|cursor| (cursor.acked_position(), metadata));
+        let share = &QueueShare::Whole;
+        let commit = |(position, metadata)| PositionCommit { position, share, metadata };
+        locked.commit(topic, implied.chain(own).map(commit))
     }
 
-    /// Leaves the team, whose other members get its queues at once.
+    /// Leaves the group, whose other members get its queues at once.
     pub(super) fn leave(&self) -> Result<()> {
-        let mut session = self.group.lock()?;
-        if let Ok(team) = session.advance(&self.seat) {
-            team.remove(&self.seat.name);
+        let mut locked = self.group.lock()?;
+        if let Ok(assignment) = locked.advance(&self.session) {
+            assignment.remove(&self.session.name);
         }
-        session.refresh()
+        locked.refresh()
     }
 }
 
-/// What any member's commit stores for the team's queues, in place of `stored`.
-fn implied(team: &Assignment, tree: &Tree, stored: &Checkpoint) -> Vec<Position> {
-    let finished = team.finished_with_ancestors();
-    let position = |(&number, slot): (&u32, &QueueAssignment)| {
-        let repeated = slot.rereads != slot.committed_rereads;
-        let end = slot.handoff.filter(|_| finished.contains(&number) && !repeated);
-        let Some(stored) = stored.get(number) else { return end.or(slot.start) };
-        if repeated {
-            let start = rewound(tree.nodes.get(&number)?.queue.log(), stored);
+/// What any member's commit also stores, since a restart needs it and a queue's owner may never
+/// commit:
+///
+/// - where the group started in a queue with no commit, so that it is not taken for a queue that
+///   was created later;
+/// - the start of a queue whose ancestor is being read again;
+/// - the end of a queue that was finished with nothing to deliver, so that its children are not
+///   read again.
+fn implied_positions(
+    assignment: &Assignment,
+    lineage: &LineageSnapshot,
+    stored: &Checkpoint,
+) -> Vec<Position> {
+    let finished = assignment.finished_with_ancestors();
+    let position = |(&number, queue): (&u32, &QueueAssignment)| {
+        let reread = queue.rereads != queue.committed_rereads;
+        let end = queue.handoff.filter(|_| finished.contains(&number) && !reread);
+        let Some(stored) = stored.get(number) else { return end.or(queue.start) };
+        if reread {
+            let start = rewound(lineage.nodes.get(&number)?.queue.log(), stored);
             start.filter(|start| start.offset() < stored.offset())
         } else {
             end.filter(|end| end.offset() > stored.offset())
         }
     };
-    team.queues.iter().filter_map(position).collect()
+    assignment.queues.iter().filter_map(position).collect()
 }
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        if let Ok(mut session) = self.group.lock()
-            && let Ok(team) = session.advance(&self.seat)
+        if let Ok(mut locked) = self.group.lock()
+            && let Ok(assignment) = locked.advance(&self.session)
         {
-            team.mark_vanished(&self.seat);
+            assignment.mark_vanished(&self.session);
         }
     }
 }

@@ -1,26 +1,29 @@
-//! Consumers: who reads which queues, in what order, and where their places are kept.
+//! Consumers: reading a topic's queues with each key's messages in order.
 //!
-//! Every kind is one [`Consumer`]: a set of cursors, of which a child's is read only once its
-//! parents' are finished. The kinds differ in where the set comes from (a fixed scope, or a
-//! group's team) and in where positions go (the application, the group's memory, or its journal).
+//! Every kind is one [`Consumer`] (`poll`) with a `cursor_set`, in which a child queue is read only
+//! once its parents are finished. The kinds differ in where the queues come from (a fixed `scope`,
+//! or the group of a `member`) and in who keeps the positions (the application, or a group).
+//! `options` and `start` open a consumer, `listener` drives one from a thread, and `reset` applies
+//! a `seek` to a group's stored offsets.
 
-mod api;
-mod bell;
 mod cursor;
-mod cursors;
+mod cursor_set;
+mod lineage;
 mod listener;
 mod member;
 mod options;
+mod poll;
 mod polled;
 mod reset;
 mod scope;
 mod seek;
-mod tree;
+mod start;
+mod wakeup;
 
-pub use api::Consumer;
 pub use cursor::{QueueState, QueueStatus};
 pub use listener::{Delivery, Listener, ListenerOptions, SubmitError};
 pub use options::{AckMode, ConsumerOptions};
+pub use poll::Consumer;
 pub use polled::{Polled, PolledIter};
 pub use reset::{QueueReset, ResetPlan};
 pub use seek::Seek;

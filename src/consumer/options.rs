@@ -1,12 +1,13 @@
-//! Choosing a kind of consumer, and where it begins.
+//! Choosing a kind of consumer, and opening it.
 
-use super::api::{Consumer, Keeper};
-use super::cursor::Appetite;
-use super::cursors::Cursors;
-use super::member::{Arrival, Membership};
+use super::cursor::Subscription;
+use super::cursor_set::CursorSet;
+use super::lineage::LineageSnapshot;
+use super::member::Membership;
+use super::poll::{Consumer, OffsetOwner};
 use super::scope::Scope;
 use super::seek::Seek;
-use super::tree::{Node, Tree};
+use super::start::StartPositions;
 use crate::api::Group;
 use crate::api::Topic;
 use crate::error::{Error, ErrorKind, Result};
@@ -26,9 +27,9 @@ pub enum AckMode {
 }
 
 #[derive(Clone, Debug, Default)]
-enum Role {
+enum GroupRole {
     #[default]
-    Alone,
+    NoGroup,
     Committer(String),
     Member {
         kind: GroupKind,
@@ -40,8 +41,9 @@ enum Role {
 /// How to open a [`Consumer`]. By default it reads every queue from its earliest message, and the
 /// store keeps nothing for it.
 ///
-/// Of [`commit_to`](Self::commit_to), [`join`](Self::join) and [`join_checkpoint_group`](Self::join_checkpoint_group) the last
-/// counts, and so it is with [`queues`](Self::queues) and [`task`](Self::task).
+/// Of [`commit_to`](Self::commit_to), [`join`](Self::join) and
+/// [`join_checkpoint_group`](Self::join_checkpoint_group), the last call wins. The same goes for
+/// [`queues`](Self::queues) and [`task`](Self::task).
 ///
 /// ```
 /// # use std::time::Duration;
@@ -59,10 +61,10 @@ enum Role {
 pub struct ConsumerOptions {
     topic: Topic,
     scope: Scope,
-    role: Role,
+    role: GroupRole,
     checkpoint: Option<Checkpoint>,
     start: Seek,
-    appetite: Appetite,
+    subscription: Subscription,
 }
 
 impl Topic {
@@ -71,10 +73,10 @@ impl Topic {
         ConsumerOptions {
             topic: self.clone(),
             scope: Scope::All,
-            role: Role::Alone,
+            role: GroupRole::NoGroup,
             checkpoint: None,
             start: Seek::Earliest,
-            appetite: Appetite::default(),
+            subscription: Subscription::default(),
         }
     }
 }
@@ -95,13 +97,14 @@ impl ConsumerOptions {
     /// Resumes from a group's stored offsets, and [commits](Consumer::commit) there, without being
     /// a member. Its first delivery or commit creates the group under `group.auto.create.on.commit`.
     pub fn commit_to(self, group: &str) -> Self {
-        Self { role: Role::Committer(group.into()), ..self }
+        Self { role: GroupRole::Committer(group.into()), ..self }
     }
 
     /// Joins a group with stored offsets, whose members divide the queues. An unknown group is
     /// created only under `group.auto.create`.
     ///
-    /// A member that has the name already, vanished or not, is replaced and its queues taken over.
+    /// If the group already has a member of this name, vanished or not, the new one replaces it and
+    /// takes over its queues.
     ///
     /// ```
     /// # use lastword::{Store, TopicConfig};
@@ -145,7 +148,7 @@ impl ConsumerOptions {
     }
 
     fn member(self, kind: GroupKind, group: &str, name: &str) -> Self {
-        Self { role: Role::Member { kind, group: group.into(), name: name.into() }, ..self }
+        Self { role: GroupRole::Member { kind, group: group.into(), name: name.into() }, ..self }
     }
 
     /// Resumes from a checkpoint, where the group has no stored offset. A queue that it lacks is
@@ -177,50 +180,50 @@ impl ConsumerOptions {
 
     /// Delivers only messages with one of these tags. That goes for tombstones too.
     pub fn tags(mut self, tags: impl IntoIterator<Item: Into<String>>) -> Self {
-        self.appetite.tags = tags.into_iter().map(Into::into).collect();
+        self.subscription.tags = tags.into_iter().map(Into::into).collect();
         self
     }
 
     /// When a message counts as handled.
-    pub fn ack_mode(mut self, acks: AckMode) -> Self {
-        self.appetite.acks = acks;
+    pub fn ack_mode(mut self, ack_mode: AckMode) -> Self {
+        self.subscription.ack_mode = ack_mode;
         self
     }
 
-    /// Lets a poll's limit of bytes end it only between batches.
+    /// Makes a poll's byte limit end it only between batches.
     pub(crate) fn whole_batches(mut self) -> Self {
-        self.appetite.whole_batches = true;
+        self.subscription.whole_batches = true;
         self
     }
 
     /// Opens the consumer. A member has joined when this returns, and has waited for no other.
     pub fn open(self) -> Result<Consumer> {
-        let mut cursors = Cursors::new(Tree::of(&self.topic)?);
-        self.check(&cursors.tree)?;
-        let keeper = match &self.role {
-            Role::Alone => {
-                self.cover(&mut cursors, None)?;
-                Keeper::Application
+        let mut cursors = CursorSet::new(LineageSnapshot::of(&self.topic)?);
+        self.check(&cursors.lineage)?;
+        let offset_owner = match &self.role {
+            GroupRole::NoGroup => {
+                self.open_cursors(&mut cursors, None)?;
+                OffsetOwner::Application
             }
-            Role::Committer(group) => {
+            GroupRole::Committer(group) => {
                 let group = self.group(group)?;
                 let hold = group.hold_locked(group.lock_refreshed()?)?;
-                self.cover(&mut cursors, Some(&hold.0))?;
-                Keeper::Group(hold)
+                self.open_cursors(&mut cursors, Some(&group))?;
+                OffsetOwner::Group(hold)
             }
-            Role::Member { kind, group, name } => {
-                let (group, tree) = (self.group(group)?, &cursors.tree);
-                let arrival = self.arrival(tree, Some(&group))?;
-                let mut member = Membership::join(group, *kind, name, tree, arrival)?;
-                member.sync(&mut cursors, self.appetite.acks)?;
-                Keeper::Team(Box::new(member))
+            GroupRole::Member { kind, group, name } => {
+                let (group, lineage) = (self.group(group)?, &cursors.lineage);
+                let starts = self.start_positions(lineage, Some(&group))?;
+                let mut member = Membership::join(group, *kind, name, lineage, starts)?;
+                member.heartbeat(&mut cursors, self.subscription.ack_mode)?;
+                OffsetOwner::Member(Box::new(member))
             }
         };
-        Ok(Consumer::new(cursors, self.scope, self.appetite, keeper))
+        Ok(Consumer::new(cursors, self.scope, self.subscription, offset_owner))
     }
 
-    fn check(&self, tree: &Tree) -> Result<()> {
-        if matches!(self.role, Role::Member { .. }) && self.scope != Scope::All {
+    fn check(&self, lineage: &LineageSnapshot) -> Result<()> {
+        if matches!(self.role, GroupRole::Member { .. }) && self.scope != Scope::All {
             return Err(Error::invalid("a member's queues are its group's to choose, not its own"));
         }
         if self.checkpoint.as_ref().is_some_and(|it| it.topic_id() != self.topic.id()) {
@@ -228,70 +231,28 @@ impl ConsumerOptions {
                 "the checkpoint belongs to another topic, or to a deleted one of the same name";
             return Err(self.topic.inner.dir.error(ErrorKind::InvalidInput, text));
         }
-        self.scope.check(tree)
+        self.scope.check(lineage)
     }
 
     fn group(&self, name: &str) -> Result<Group> {
         self.topic.store().group(name)
     }
 
-    fn cover(&self, cursors: &mut Cursors, group: Option<&Group>) -> Result<()> {
-        let Arrival { mut known, fresh, .. } = self.arrival(&cursors.tree, group)?;
-        fresh.positions().for_each(|position| known.put(position));
-        cursors.cover(&self.scope, Some(&known));
-        cursors.gate();
-        cursors.rewind_blocked(|_| true);
-        Ok(())
+    fn start_positions(
+        &self,
+        lineage: &LineageSnapshot,
+        group: Option<&Group>,
+    ) -> Result<StartPositions> {
+        StartPositions::find(lineage, &self.scope, group, self.checkpoint.as_ref(), self.start)
     }
 
-    /// Where to read each queue of the scope.
-    fn arrival(&self, tree: &Tree, group: Option<&Group>) -> Result<Arrival> {
-        let (topic, id) = (&self.topic, self.topic.id());
-        let shares = || {
-            tree.nodes
-                .iter()
-                .filter_map(|(n, node)| Some((*n, node, self.scope.share(tree, node)?)))
-        };
-        let mut known = self.checkpoint.clone().unwrap_or(Checkpoint::empty(id));
-        let (mut resuming, mut begun) = (self.checkpoint.is_some(), Checkpoint::empty(id));
-        if let Some(group) = group {
-            let group = group.lock_refreshed()?;
-            let offsets = group.offsets_in(&topic.inner);
-            for (number, _, share) in shares() {
-                let stored = offsets.committed_position(number, &share);
-                resuming |= stored.is_some();
-                stored.into_iter().for_each(|position| known.put(position));
-                let beginning = offsets.start_position(number, &share);
-                beginning.into_iter().for_each(|position| begun.put(position));
-            }
-        }
-        let start = if resuming { Seek::Earliest } else { self.start };
-        let begin = |node: &Node, start: Seek| match begun.get(node.lineage.queue) {
-            Some(begun) => start.position_after(begun, &node.queue),
-            None => start.position_in(&node.queue),
-        };
-        let mut heirs = tree.below(|queue| known.get(queue).is_some());
-        let later = tree.below(|queue| begun.get(queue).is_some());
-        heirs.extend(later.into_iter().filter(|queue| begun.get(*queue).is_none()));
-        let mut fresh = Checkpoint::empty(id);
-        for (number, node, _) in shares() {
-            match (known.get(number), heirs.contains(&number)) {
-                (Some(_), _) => {}
-                (None, true) => known.put(node.unseen()),
-                // A queue that will not open stops only itself, and says why when it is read.
-                (None, false) if start == Seek::Earliest => {
-                    fresh.put(begin(node, start).unwrap_or_else(|_| node.unseen()));
-                }
-                (None, false) => fresh.put(begin(node, start)?),
-            }
-        }
-        let waiting = tree.waiting(|queue| known.get(queue).or(fresh.get(queue)));
-        if start != Seek::Earliest {
-            let ahead = |number: &u32| waiting.contains(number) && !heirs.contains(number);
-            for (_, node, _) in shares().filter(|(number, ..)| ahead(number)) {
-                fresh.put(begin(node, Seek::Earliest)?);
-            }
-        }
-        Ok(Arrival { known, fresh, begun, start, waiting })
+    fn open_cursors(&self, cursors: &mut CursorSet, group: Option<&Group>) -> Result<()> {
+        let StartPositions { mut known, fresh, .. } =
+            self.start_positions(&cursors.lineage, group)?;
+        fresh.positions().for_each(|position| known.put(position));
+        cursors.open_missing(&self.scope, Some(&known));
+        cursors.update_blocking();
+        cursors.rewind_blocked(|_| true);
+        Ok(())
     }
 }

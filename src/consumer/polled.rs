@@ -1,4 +1,4 @@
-//! What one poll brings.
+//! The result of a poll.
 
 use std::iter::Flatten;
 use std::slice;
@@ -6,8 +6,8 @@ use std::slice;
 use crate::message::MessageRef;
 use crate::queue::Messages;
 
-/// The result of a [poll](crate::Consumer::poll): messages of any of the consumer's queues,
-/// checked and not copied, with those of each key in order.
+/// The result of a [poll](crate::Consumer::poll): messages from any of the consumer's queues, with
+/// each key's in order. Their checksums are verified, and their bytes are not copied.
 #[derive(Clone, Debug, Default)]
 pub struct Polled {
     pub(super) reads: Vec<Messages>,

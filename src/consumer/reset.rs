@@ -1,7 +1,7 @@
-//! Moving a group's offsets from outside.
+//! Resetting a group's offsets while it is not in use.
 
 use super::Seek;
-use super::tree::Tree;
+use super::lineage::LineageSnapshot;
 use crate::api::{Group, Topic};
 use crate::error::Result;
 use crate::queue::{Checkpoint, Position};
@@ -31,9 +31,9 @@ pub struct QueueReset {
 impl Group {
     /// Works out a reset of its offsets in one queue of a topic, or in all, and changes nothing.
     ///
-    /// A key's older message must not be the last that is seen. So if a sealed queue is left with
-    /// messages to read, its descendants go to their starts, and one of them alone is refused any
-    /// later place.
+    /// A key's older message must not be the last one delivered. So if the reset leaves a sealed
+    /// queue with messages to read, its descendants go to their starts, and a reset of just one of
+    /// them to a later offset is refused.
     ///
     /// ```
     /// # use lastword::{Seek, Store, TopicConfig};
@@ -54,18 +54,19 @@ impl Group {
         let lock =
             || self.lock_refreshed().and_then(|it| it.require_stored().map(drop).map(|()| it));
         let before = lock()?.offsets_in(&topic.inner).checkpoint();
-        let tree = Tree::of(topic)?;
-        let place = |queue: u32, to: Seek| to.position_in(&tree.node(queue)?.queue);
-        let asked = queue.map_or_else(|| tree.nodes.keys().copied().collect(), |queue| vec![queue]);
+        let lineage = LineageSnapshot::of(topic)?;
+        let position_in = |queue: u32, to: Seek| to.position_in(&lineage.node(queue)?.queue);
+        let asked =
+            queue.map_or_else(|| lineage.nodes.keys().copied().collect(), |queue| vec![queue]);
         let mut after = Checkpoint::empty(topic.id());
         for queue in asked {
-            after.put(place(queue, to)?);
+            after.put(position_in(queue, to)?);
         }
-        if let Some(queue) = queue.filter(|it| tree.waiting(|n| before.get(n)).contains(it)) {
-            to.check_not_ahead(&tree.node(queue)?.queue)?;
+        if let Some(queue) = queue.filter(|it| lineage.blocked(|n| before.get(n)).contains(it)) {
+            to.check_not_ahead(&lineage.node(queue)?.queue)?;
         }
-        for child in tree.waiting(|queue| after.get(queue)) {
-            after.put(place(child, Seek::Earliest)?);
+        for child in lineage.blocked(|queue| after.get(queue)) {
+            after.put(position_in(child, Seek::Earliest)?);
         }
         let group = lock()?;
         let describe = |position: Position| QueueReset {
@@ -84,8 +85,8 @@ impl ResetPlan {
         &self.queues
     }
 
-    /// Stores the new offsets, all or none, and ends their being [lost](crate::GroupQueue::lost).
-    /// While the group is in use, that fails with [`ErrorKind::InUse`](crate::ErrorKind::InUse).
+    /// Stores the new offsets, all or none, and clears their [lost](crate::GroupQueue::lost) marks.
+    /// While the group is in use, it fails with [`ErrorKind::InUse`](crate::ErrorKind::InUse).
     pub fn apply(&self) -> Result<()> {
         self.group.lock_refreshed()?.reset(self.topic.name(), &self.after)
     }

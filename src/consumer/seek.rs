@@ -1,13 +1,13 @@
-//! Places to begin at.
+//! Targets of a seek, and the positions that they resolve to.
 
-use super::tree::Node;
+use super::lineage::LineageNode;
 use crate::api::Queue;
 use crate::error::{ErrorKind, Result};
 use crate::group::position::{from_ancestors, rewound};
 use crate::queue::Position;
 
-/// A place in a queue. A reader that is put there begins anew, so it is not told of deletes that
-/// it missed before.
+/// Where to start reading a queue. A reader that is moved there counts as new, so it is not told of
+/// deletes that it missed before.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Seek {
@@ -16,7 +16,7 @@ pub enum Seek {
     Earliest,
     /// Its end.
     Latest,
-    /// This offset, or the next survivor. One beyond the end is an error.
+    /// This offset, or the next one that compaction has kept. An offset beyond the end is an error.
     Offset(u64),
     /// Its first message with at least this timestamp, in milliseconds since 1970, or else its end.
     Time(i64),
@@ -33,15 +33,15 @@ impl Seek {
         })
     }
 
-    /// Where a reader begins whose group began at `begun` before, and has committed nothing there.
-    /// It may hold values from then, so it is not a new reader, and the end is no further than it was.
-    pub(super) fn position_after(self, begun: Position, queue: &Queue) -> Result<Position> {
-        let Some(start) = rewound(queue.log(), begun) else { return Ok(begun) };
+    /// The position for a reader whose group started at `earlier` and has committed nothing. It may
+    /// know values from then, so it is not a new reader, and `Latest` is no further than `earlier`.
+    pub(super) fn position_after(self, earlier: Position, queue: &Queue) -> Result<Position> {
+        let Some(start) = rewound(queue.log(), earlier) else { return Ok(earlier) };
         let offset = self.position_in(queue)?.offset();
-        Ok(start.at(if self == Self::Latest { offset.min(begun.offset()) } else { offset }))
+        Ok(start.at(if self == Self::Latest { offset.min(earlier.offset()) } else { offset }))
     }
 
-    /// Refuses to pass any message of a queue that waits for an ancestor.
+    /// For a queue that waits for an ancestor, refuses a seek that would skip any message.
     pub(super) fn check_not_ahead(self, queue: &Queue) -> Result<()> {
         if self == Self::Earliest || self.position_in(queue)?.offset() <= queue.earliest()? {
             return Ok(());
@@ -52,12 +52,9 @@ impl Seek {
     }
 }
 
-impl Node {
-    /// Where a reader begins in a queue that was made while it read the topic.
-    ///
-    /// It may have seen values in the ancestors that any tombstone of a child deletes, so it can
-    /// do without none of them, however clean the child has become since.
-    pub(super) fn unseen(&self) -> Position {
+impl LineageNode {
+    /// Where a reader starts in a queue that was created while it was reading the topic.
+    pub(super) fn first_position(&self) -> Position {
         // A queue that will not open says so when it is read.
         let fresh = self.queue.position(0).ok().filter(|_| self.lineage.parents.is_empty());
         fresh.unwrap_or_else(|| from_ancestors(&self.queue.topic.inner, self.lineage.queue))

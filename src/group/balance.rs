@@ -1,10 +1,10 @@
-//! Dividing queues among members: evenly, deterministically, and moving as few as can be.
+//! A sticky assignor: even, deterministic, and moving as few queues as possible.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-/// Gives each entry of `owners`, which stand for queues, one of `members`. They end with equal
-/// numbers to within one, and an owner keeps its queue unless it has too many or is no member.
+/// Sets each entry of `owners`, one per queue, to one of `members`. Their loads then differ by at
+/// most one. An owner keeps its queue unless it has too many or is no longer a member.
 pub(super) fn balance<M: Ord + Clone>(members: &[M], owners: &mut [&mut Option<M>]) {
     let mut loads: BTreeMap<&M, usize> = members.iter().map(|member| (member, 0)).collect();
     for owner in owners.iter() {
@@ -12,7 +12,7 @@ pub(super) fn balance<M: Ord + Clone>(members: &[M], owners: &mut [&mut Option<M
             *load += 1;
         }
     }
-    // The larger shares go to those who have most already.
+    // The larger quotas go to the members that already have the most.
     let mut ranked: Vec<_> = loads.into_iter().collect();
     ranked.sort_by_key(|(_, load)| Reverse(*load));
     let share = |rank: usize| (owners.len() + members.len() - 1 - rank) / members.len();

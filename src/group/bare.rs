@@ -35,8 +35,8 @@ impl GroupOffset {
         Self { topic: topic.into(), queue, offset, metadata: String::new(), sentinel: None }
     }
 
-    /// An offset as Kafka's clients commit it. A negative one is stored and given back as it is,
-    /// and for all else means that the group has no offset in the queue.
+    /// An offset as Kafka's clients commit it. A negative one is stored and returned as it is, and
+    /// otherwise means that the group has no offset in the queue.
     pub fn signed(topic: impl Into<String>, queue: u32, offset: i64) -> Self {
         let sentinel = (offset < 0).then_some(offset);
         Self { sentinel, ..Self::new(topic, queue, offset.max(0) as u64) }

@@ -23,7 +23,7 @@ pub enum GroupKind {
     Checkpoint,
 }
 
-/// A group in brief.
+/// A summary of a group.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct GroupInfo {
@@ -40,25 +40,25 @@ pub struct GroupInfo {
     pub members: usize,
     /// When a stored group was last used, in milliseconds since 1970. `None` while it is in use.
     pub idle_since: Option<i64>,
-    /// Whether a stored place of it is [lost](GroupQueue::lost).
+    /// Whether its position in any queue is [lost](GroupQueue::lost).
     pub lost: bool,
 }
 
-/// A group in full.
+/// A group with its members and its positions.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct GroupDescription {
-    /// The group in brief.
+    /// Its summary.
     pub info: GroupInfo,
     /// Its members, in order of topic and name.
     pub members: Vec<GroupMember>,
-    /// Every queue of its topics, in order of topic and number. A topic that will not open has
-    /// those in which the group has a place.
+    /// Every queue of its topics, in order of topic and number. For a topic that will not open, the
+    /// queues in which the group has a record.
     pub queues: Vec<GroupQueue>,
     error: Option<ComparableError>,
 }
 
-/// An error that compares by what it says.
+/// An error that compares by its message.
 #[derive(Clone, Debug)]
 struct ComparableError(Error);
 
@@ -86,13 +86,13 @@ pub struct GroupMember {
     pub name: String,
     /// The topic that it reads.
     pub topic: String,
-    /// The queues that it holds, sealed ones included.
+    /// The queues that it owns, sealed ones included.
     pub queues: Vec<u32>,
     /// Whether its consumer was dropped without leaving, so that its grace period runs.
     pub vanished: bool,
 }
 
-/// A group's place in one queue.
+/// A group's position in one queue.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct GroupQueue {
@@ -106,12 +106,13 @@ pub struct GroupQueue {
     pub metadata: String,
     /// The queue's end. `None`, like the lag, if the queue [cannot be read](GroupDescription::trouble).
     pub end: Option<u64>,
-    /// The true number of messages from the offset, or from the start if there is none, to the end.
+    /// The exact number of messages from the offset, or from the start if there is none, to the
+    /// end.
     pub lag: Option<u64>,
     /// Whether a consumer that resumed here would be told to rebuild. For a group that commits bare
     /// offsets and has missed a delete, it stays set until the group is reset.
     pub lost: bool,
-    /// The member that holds it.
+    /// The member that owns the queue.
     pub member: Option<String>,
 }
 

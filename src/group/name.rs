@@ -3,8 +3,8 @@
 use crate::config::GroupNames;
 use crate::error::{Error, Result};
 
-/// Kafka stores a name after a length of 16 bits, with a sign.
-const MAX_ANY: usize = i16::MAX as usize;
+/// Kafka's protocol gives a name a signed 16-bit length.
+const MAX_NAME_BYTES: usize = i16::MAX as usize;
 
 fn is_strict(name: &str) -> bool {
     (3..=128).contains(&name.len())
@@ -14,8 +14,8 @@ fn is_strict(name: &str) -> bool {
 
 /// Refuses a name that a new group may not have.
 pub(crate) fn check_name(name: &str, names: GroupNames) -> Result<()> {
-    if name.len() > MAX_ANY {
-        let text = format!("a group's name is at most {MAX_ANY} bytes, not {}", name.len());
+    if name.len() > MAX_NAME_BYTES {
+        let text = format!("a group's name is at most {MAX_NAME_BYTES} bytes, not {}", name.len());
         return Err(Error::invalid(text));
     }
     if names == GroupNames::Strict && !is_strict(name) {
@@ -27,8 +27,8 @@ pub(crate) fn check_name(name: &str, names: GroupNames) -> Result<()> {
     Ok(())
 }
 
-/// What stands for a name in a suggested command. Clients choose names, so one that a shell or a
-/// terminal could act on is left out.
+/// The name to print in a suggested command. Clients choose names, so one that a shell or a
+/// terminal could interpret is replaced by a placeholder.
 pub(super) fn shell_word(name: &str) -> &str {
     if is_strict(name) { name } else { "GROUP" }
 }

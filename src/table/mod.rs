@@ -1,14 +1,16 @@
 //! Following the table: a watch gives its changes, and a view keeps a copy of it.
 //!
-//! Both are a snapshot and then a consumer that starts at the snapshot's checkpoint, which is why
-//! nothing is lost or repeated at the join.
+//! Both scan a snapshot, and then run a consumer from the snapshot's checkpoint, so nothing is lost
+//! or repeated in between. A `view` is a `view_map` and its `updater`; a `watch` keeps
+//! `delivered_keys`. Two things change the table without a message, and both need them:
+//! `log_starts` and `unconfirmed_expiry`.
 
-mod entries;
-mod follower;
-mod hidden;
-mod origins;
-mod shown;
+mod delivered_keys;
+mod log_starts;
+mod unconfirmed_expiry;
+mod updater;
 mod view;
+mod view_map;
 mod watch;
 
 use bytes::Bytes;
@@ -19,7 +21,7 @@ pub use watch::{Watch, WatchOptions};
 use crate::config::Routing;
 use crate::message::{Message, MessageRef};
 
-/// What a [`Watch`], or a listener of a [`TableView`], is told.
+/// An event from a [`Watch`], or for a listener of a [`TableView`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum TableEvent {

@@ -8,8 +8,8 @@ use std::thread::{self, JoinHandle};
 use event_listener::Event;
 
 use super::TableEvent;
-use super::entries::Entries;
-use super::follower::{Board, Follower, ROUND};
+use super::updater::{POLL_INTERVAL, ViewState, ViewUpdater};
+use super::view_map::ViewMap;
 use crate::api::Topic;
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::message::Message;
@@ -18,9 +18,9 @@ use crate::sync::{AtomicBool, Mutex, Ordering};
 
 /// A topic's table as a map in memory, which follows the topic and owns copies of its messages.
 ///
-/// It has a thread of its own, unless it was made in a store that has none or is read-only. There
-/// it moves only when it is [refreshed](Self::refresh). If it has missed a delete, it rebuilds
-/// itself from a snapshot. While it cannot follow, its look-ups fail with the reason.
+/// It has a background thread, unless its store has no threads or is read-only. In that case it
+/// advances only when it is [refreshed](Self::refresh). If it has missed a delete, it rebuilds
+/// itself from a snapshot. While it cannot follow the topic, its look-ups fail with the reason.
 ///
 /// ```
 /// # use lastword::{Store, TopicConfig};
@@ -35,17 +35,17 @@ use crate::sync::{AtomicBool, Mutex, Ordering};
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct TableView {
-    shared: Arc<Shared>,
+    shared: Arc<ViewShared>,
     thread: Option<JoinHandle<()>>,
 }
 
-struct Shared {
+struct ViewShared {
     topic: Topic,
-    board: Arc<Board>,
+    state: Arc<ViewState>,
     /// The view's thread holds it while it waits for messages.
-    follower: Mutex<Follower>,
-    /// A caller holds it to keep the view's thread from taking the follower again.
-    turnstile: Mutex<()>,
+    updater: Mutex<ViewUpdater>,
+    /// A caller holds it to keep the view's thread from locking `updater` again first.
+    takeover: Mutex<()>,
     stopping: AtomicBool,
     stopped: Event,
 }
@@ -53,13 +53,13 @@ struct Shared {
 impl Topic {
     /// Loads its table into a [`TableView`], which has every committed write when this returns.
     pub fn view(&self) -> Result<TableView> {
-        let (follower, board) = Follower::start(self)?;
-        let (follower, topic) = (Mutex::new(follower), self.clone());
-        let (turnstile, stopping, stopped) = Default::default();
-        let shared = Arc::new(Shared { topic, board, follower, turnstile, stopping, stopped });
+        let (updater, state) = ViewUpdater::start(self)?;
+        let (updater, topic) = (Mutex::new(updater), self.clone());
+        let (takeover, stopping, stopped) = Default::default();
+        let shared = Arc::new(ViewShared { topic, state, updater, takeover, stopping, stopped });
         let thread = self.inner.has_threads().then(|| {
             let shared = shared.clone();
-            thread::Builder::new().name("lastword-view".into()).spawn(move || shared.follow())
+            thread::Builder::new().name("lastword-view".into()).spawn(move || shared.run())
         });
         let thread = thread.transpose().io_context("start a thread for", &self.inner.dir.path)?;
         Ok(TableView { shared, thread })
@@ -70,13 +70,13 @@ impl TableView {
     /// The message that holds a key's value, as [`Topic::get`] gives it. It does no I/O, except
     /// to look up when a time to live began where the clock has been wrong.
     pub fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Message>> {
-        let core = &self.shared.topic.inner;
-        self.look(|entries| {
+        let topic = &self.shared.topic.inner;
+        self.with_map(|entries| {
             let all = entries.of_key(key.as_ref());
-            let mut live = all.filter(|it| core.is_live(it)).cloned();
+            let mut live = all.filter(|it| topic.is_live(it)).cloned();
             match (live.next(), live.next()) {
                 (Some(a), Some(b)) => {
-                    Err(core.ambiguous(&[a, b].into_iter().chain(live).collect::<Vec<_>>()))
+                    Err(topic.ambiguous(&[a, b].into_iter().chain(live).collect::<Vec<_>>()))
                 }
                 (found, _) => Ok(found),
             }
@@ -86,26 +86,27 @@ impl TableView {
     /// The latest message of every live key at one moment, in no promised order. Their bytes are
     /// shared with the view.
     pub fn messages(&self) -> Result<Vec<Message>> {
-        let core = &self.shared.topic.inner;
-        self.look(|all| Ok(all.iter().filter(|it| core.is_live(it)).cloned().collect()))
+        let topic = &self.shared.topic.inner;
+        self.with_map(|all| Ok(all.iter().filter(|it| topic.is_live(it)).cloned().collect()))
     }
 
     /// How far it has come: look-ups from now on reflect every message below these positions.
     pub fn checkpoint(&self) -> Checkpoint {
-        self.shared.board.table.read().checkpoint.clone()
+        self.shared.state.contents.read().checkpoint.clone()
     }
 
     /// Returns once all that was committed before the call is applied, and the listeners have
     /// been told.
     pub fn refresh(&self) -> Result<()> {
-        self.take_over(Follower::catch_up)
+        self.take_over(ViewUpdater::catch_up)
     }
 
-    /// Shows `listener` the view's values and [`TableEvent::CaughtUp`] now, and from then on each
-    /// change after it is applied, until it breaks or panics. A rebuild shows as its difference.
+    /// Calls `listener` with the view's current values and [`TableEvent::CaughtUp`], and from then
+    /// on with each change after it is applied, until it breaks or panics. After a rebuild it gets
+    /// the difference.
     ///
-    /// It runs on the thread that moves the view, and holds that up. It may look at the view, but
-    /// is refused a refresh or another listener.
+    /// It runs on the thread that updates the view, and delays the updates. It may read the view,
+    /// but cannot refresh it or add a listener.
     ///
     /// ```
     /// # use std::ops::ControlFlow;
@@ -128,44 +129,46 @@ impl TableView {
         &self,
         listener: impl FnMut(&TableEvent) -> ControlFlow<()> + Send + 'static,
     ) -> Result<()> {
-        self.take_over(|follower| {
-            follower.add_listener(Box::new(listener), self.messages()?);
+        self.take_over(|updater| {
+            updater.add_listener(Box::new(listener), self.messages()?);
             Ok(())
         })
     }
 
-    fn look<T>(&self, look: impl FnOnce(&Entries) -> Result<T>) -> Result<T> {
-        let table = self.shared.board.table.read();
-        table.trouble.clone().map_or_else(|| look(&table.entries), Err)
+    fn with_map<T>(&self, read: impl FnOnce(&ViewMap) -> Result<T>) -> Result<T> {
+        let contents = self.shared.state.contents.read();
+        contents.error.clone().map_or_else(|| read(&contents.entries), Err)
     }
 
-    fn take_over(&self, work: impl FnOnce(&mut Follower) -> Result<()>) -> Result<()> {
-        let Shared { board, follower, turnstile, .. } = &*self.shared;
-        if *board.announcer.lock() == Some(thread::current().id()) {
+    fn take_over(&self, work: impl FnOnce(&mut ViewUpdater) -> Result<()>) -> Result<()> {
+        let ViewShared { state, updater, takeover, .. } = &*self.shared;
+        if *state.notifying_thread.lock() == Some(thread::current().id()) {
             return Err(Error::invalid(
                 "a view's listener can neither refresh it nor listen to it",
             ));
         }
-        let _turnstile = turnstile.lock();
-        board.waker.lock().wake_by_ref();
-        work(&mut follower.lock())
+        let _takeover = takeover.lock();
+        state.waker.lock().wake_by_ref();
+        work(&mut updater.lock())
     }
 }
 
-impl Shared {
+impl ViewShared {
     /// The work of the view's thread. It ends with the view, its topic or its store.
-    fn follow(&self) {
+    fn run(&self) {
         let (env, stopping) = (&self.topic.inner.dir.env, || self.stopping.load(Ordering::SeqCst));
         while !stopping() {
-            drop(self.turnstile.lock());
-            let followed = self.follower.lock().follow();
+            drop(self.takeover.lock());
+            let followed = self.updater.lock().follow();
             match followed.map_err(|error| error.kind()) {
                 Ok(()) => {}
                 Err(ErrorKind::Closed | ErrorKind::NotFound) if self.topic.refresh().is_err() => {
                     return;
                 }
                 Err(_) => {
-                    env.wait_for(&self.stopped, env.deadline(ROUND), || stopping().then_some(()));
+                    env.wait_for(&self.stopped, env.deadline(POLL_INTERVAL), || {
+                        stopping().then_some(())
+                    });
                 }
             }
         }
@@ -176,7 +179,7 @@ impl Drop for TableView {
     fn drop(&mut self) {
         self.shared.stopping.store(true, Ordering::SeqCst);
         self.shared.stopped.notify(usize::MAX);
-        self.shared.board.waker.lock().wake_by_ref();
+        self.shared.state.waker.lock().wake_by_ref();
         // A listener can drop the view on that very thread.
         if let Some(own) =
             self.thread.take().filter(|it| it.thread().id() != thread::current().id())

@@ -1,4 +1,4 @@
-//! The current values, a marker, and then every change.
+//! A watch: a table's current values, a marker, and then every change.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -6,9 +6,9 @@ use std::task::Waker;
 use std::time::Duration;
 
 use super::TableEvent;
-use super::hidden::Hidden;
-use super::origins::Origins;
-use super::shown::{Memory, Shown};
+use super::delivered_keys::{DeliveredKeys, KeyTracking};
+use super::log_starts::LogStarts;
+use super::unconfirmed_expiry::UnconfirmedExpiry;
 use crate::api::Topic;
 use crate::config::Routing;
 use crate::consumer::Consumer;
@@ -16,31 +16,33 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::message::{Message, MessageRef};
 
 /// The most changes that are read ahead.
-const READ_AHEAD: usize = 1024;
+const READ_AHEAD_MESSAGES: usize = 1024;
 
 #[derive(Clone, Debug)]
-enum Keys {
+enum KeySelector {
     One(Vec<u8>),
     Prefix(Vec<u8>),
 }
 
-/// What a [`Watch`] is limited to: by default nothing.
+/// Which keys a [`Watch`] covers. By default it covers all.
 #[derive(Clone, Debug)]
 #[must_use = "the options do nothing until they are opened"]
 pub struct WatchOptions {
     topic: Topic,
-    keys: Keys,
+    keys: KeySelector,
     tag: Option<String>,
 }
 
 /// The current values of a topic's table, then [`TableEvent::CaughtUp`], then every change, with
 /// each key's in order across splits and merges. It has no thread.
 ///
-/// A watch that falls behind compaction skips values that were replaced. If it has missed a
-/// delete, it fails with [`ErrorKind::PositionLost`]: discard what it gave and open another. Keys
-/// that go with no message, by retention, a trim or a dropped queue, are reported as removed. A
-/// watch with no tag that has shown more than 8 MiB of keys cannot name those, and fails likewise.
-/// So does one that left out values as expired, when the clock turns out to have been ahead.
+/// A watch that falls behind compaction skips values that were replaced. Keys that go without a
+/// tombstone, by retention, a trim or a dropped queue, are reported as removed.
+///
+/// It fails with [`ErrorKind::PositionLost`] if it has missed a delete; if keys go without a
+/// tombstone after a watch with no tag has delivered more than 8 MiB of keys; or if it left out
+/// values as expired and the clock turns out to have been ahead. Then discard what it gave, and
+/// open another.
 ///
 /// ```
 /// # use std::time::Duration;
@@ -59,47 +61,47 @@ pub struct WatchOptions {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Watch {
-    sieve: Sieve,
-    phase: Phase,
+    filter: EventFilter,
+    phase: WatchPhase,
     consumer: Consumer,
-    origins: Origins,
-    hidden: Hidden,
-    /// Whether `origins` may have passed keys that are still shown.
+    starts: LogStarts,
+    expiry: UnconfirmedExpiry,
+    /// Whether keys in `delivered` may be below `starts`.
     trimmed: bool,
     changes: VecDeque<TableEvent>,
 }
 
-enum Phase {
-    /// A scan holds its snapshot, so the deletes that come meanwhile stay readable.
+enum WatchPhase {
+    /// The scan holds its snapshot, so tombstones that are written meanwhile stay readable.
     Current(Box<dyn Iterator<Item = Result<Message>> + Send + Sync>),
     Changes,
     /// Some current values or some removals were never given, so no event may follow.
-    Broken(Error),
+    Failed(Error),
 }
 
 /// Turns messages into the events that the watcher is to see.
-struct Sieve {
-    keys: Keys,
+struct EventFilter {
+    keys: KeySelector,
     tag: Option<String>,
-    shown: Shown,
+    delivered: DeliveredKeys,
 }
 
 impl Topic {
     /// The options with which a [`Watch`] of this topic can be opened.
     pub fn watch(&self) -> WatchOptions {
-        WatchOptions { topic: self.clone(), keys: Keys::Prefix(Vec::new()), tag: None }
+        WatchOptions { topic: self.clone(), keys: KeySelector::Prefix(Vec::new()), tag: None }
     }
 }
 
 impl WatchOptions {
     /// Watches one key, in place of any prefix.
     pub fn key(self, key: impl AsRef<[u8]>) -> Self {
-        Self { keys: Keys::One(key.as_ref().to_vec()), ..self }
+        Self { keys: KeySelector::One(key.as_ref().to_vec()), ..self }
     }
 
     /// Watches the keys that start with `prefix`, in place of any one key.
     pub fn prefix(self, prefix: impl AsRef<[u8]>) -> Self {
-        Self { keys: Keys::Prefix(prefix.as_ref().to_vec()), ..self }
+        Self { keys: KeySelector::Prefix(prefix.as_ref().to_vec()), ..self }
     }
 
     /// Watches the keys whose value has this tag. One whose tag stops matching is reported as
@@ -112,30 +114,35 @@ impl WatchOptions {
     /// it has given [`TableEvent::CaughtUp`].
     pub fn open(self) -> Result<Watch> {
         let Self { topic, keys, tag } = self;
-        let (origins, snapshot, config) = (Origins::of(&topic)?, topic.snapshot()?, topic.config());
+        let (starts, snapshot, config) =
+            (LogStarts::of(&topic)?, topic.snapshot()?, topic.config());
         let mut consumer = topic.consumer().checkpoint(snapshot.checkpoint());
         let current: Box<dyn Iterator<Item = _> + Send + Sync> = match (&keys, config.routing) {
-            (Keys::One(key), Routing::Key) => {
+            (KeySelector::One(key), Routing::Key) => {
                 consumer = consumer.task(crate::topic::origin(key, config.queues), config.queues);
                 Box::new(snapshot.get(key)?.map(Ok).into_iter())
             }
-            (Keys::One(key), _) => {
+            (KeySelector::One(key), _) => {
                 Box::new(snapshot.inner.get_in_each_queue(key)?.into_iter().map(Ok))
             }
-            (Keys::Prefix(prefix), _) => Box::new(snapshot.scan().prefix(prefix)),
+            (KeySelector::Prefix(prefix), _) => Box::new(snapshot.scan().prefix(prefix)),
         };
         // A message does not say what tag its key had before, and the one that did may be gone.
-        let memory = match (&keys, &tag) {
-            (Keys::Prefix(_), None) => Memory::Bounded,
-            _ => Memory::EveryKey,
+        let tracking = match (&keys, &tag) {
+            (KeySelector::Prefix(_), None) => KeyTracking::Bounded,
+            _ => KeyTracking::EveryKey,
         };
         Ok(Watch {
-            sieve: Sieve { keys, tag, shown: Shown::new(config.routing, memory) },
+            filter: EventFilter {
+                keys,
+                tag,
+                delivered: DeliveredKeys::new(config.routing, tracking),
+            },
             consumer: consumer.open()?,
-            origins,
-            hidden: Hidden::by(&snapshot),
+            starts,
+            expiry: UnconfirmedExpiry::of(&snapshot),
             trimmed: false,
-            phase: Phase::Current(current),
+            phase: WatchPhase::Current(current),
             changes: VecDeque::new(),
         })
     }
@@ -148,17 +155,17 @@ impl Watch {
     /// A message shares its bytes with its file: [detach](Message::detach) one that is kept.
     pub fn poll(&mut self, timeout: Duration) -> Result<Option<TableEvent>> {
         match &mut self.phase {
-            Phase::Current(current) => {
-                let next = self.sieve.first_of(current);
+            WatchPhase::Current(current) => {
+                let next = self.filter.next_event(current);
                 match &next {
                     Ok(Some(_)) => {}
-                    Ok(None) => self.phase = Phase::Changes,
-                    Err(error) => self.phase = Phase::Broken(error.clone()),
+                    Ok(None) => self.phase = WatchPhase::Changes,
+                    Err(error) => self.phase = WatchPhase::Failed(error.clone()),
                 }
                 next.map(|event| event.or(Some(TableEvent::CaughtUp)))
             }
-            Phase::Changes => self.next_change(timeout),
-            Phase::Broken(error) => Err(error.clone()),
+            WatchPhase::Changes => self.next_change(timeout),
+            WatchPhase::Failed(error) => Err(error.clone()),
         }
     }
 
@@ -169,24 +176,26 @@ impl Watch {
         let env = self.consumer.topic().inner.dir.env.clone();
         let deadline = env.deadline(timeout);
         loop {
-            if self.hidden.may_be_live(self.consumer.topic()) {
+            if self.expiry.may_be_live(self.consumer.topic()) {
                 return Err(
-                    self.lose("the clock was ahead when a watch left out values as expired")
+                    self.fail("the clock was ahead when a watch left out values as expired")
                 );
             }
-            let changed = self.note_origins()?;
+            let changed = self.refresh_starts()?;
             let left = deadline.saturating_sub(env.clock.elapsed());
             // Removals that are due must not wait for a message.
             let hurry = changed && (self.trimmed || !self.changes.is_empty());
-            let (wait, version) = (if hurry { Duration::ZERO } else { left }, self.origins.version);
-            let polled = self.consumer.poll_unless_changed(READ_AHEAD, wait, Some(version))?;
+            let (wait, version) = (if hurry { Duration::ZERO } else { left }, self.starts.version);
+            let polled =
+                self.consumer.poll_unless_changed(READ_AHEAD_MESSAGES, wait, Some(version))?;
             let mut over = false;
             if let Some(polled) = polled {
-                self.changes.extend(polled.iter().filter_map(|message| self.sieve.sift(message)));
-                // Only now is it known which of the passed keys have no newer value.
+                self.changes
+                    .extend(polled.iter().filter_map(|message| self.filter.event_for(message)));
+                // Only now is it known which of the trimmed keys have no newer value.
                 if polled.is_caught_up() && std::mem::take(&mut self.trimmed) {
-                    let removals = self.sieve.shown.remove_passed(&self.origins);
-                    self.report(removals)?;
+                    let removals = self.filter.delivered.remove_trimmed(&self.starts);
+                    self.push_removals(removals)?;
                 }
                 over = (polled.is_empty() && wait == left)
                     || (polled.is_caught_up() && left.is_zero());
@@ -197,21 +206,21 @@ impl Watch {
         }
     }
 
-    /// Takes in what has become of the topic's queues. True if anything may have.
-    fn note_origins(&mut self) -> Result<bool> {
-        if self.origins.is_current(self.consumer.topic()) {
+    /// Picks up trims and dropped queues. True if there may have been any.
+    fn refresh_starts(&mut self) -> Result<bool> {
+        if self.starts.is_current(self.consumer.topic()) {
             return Ok(false);
         }
-        let earlier = std::mem::replace(&mut self.origins, Origins::of(self.consumer.topic())?);
-        self.trimmed |= self.sieve.shown.may_be_passed(&self.origins);
-        let removals = self.sieve.shown.remove_dropped(&earlier, &self.origins);
-        self.report(removals).map(|()| true)
+        let earlier = std::mem::replace(&mut self.starts, LogStarts::of(self.consumer.topic())?);
+        self.trimmed |= self.filter.delivered.may_be_trimmed(&self.starts);
+        let removals = self.filter.delivered.remove_dropped(&earlier, &self.starts);
+        self.push_removals(removals).map(|()| true)
     }
 
-    /// Queues the removals of keys that went with no message, or fails if they cannot be named.
-    fn report(&mut self, removals: Option<Vec<TableEvent>>) -> Result<()> {
+    /// Queues the removals of keys that went without a tombstone, or fails if they are unknown.
+    fn push_removals(&mut self, removals: Option<Vec<TableEvent>>) -> Result<()> {
         let Some(removals) = removals else {
-            return Err(self.lose(
+            return Err(self.fail(
                 "keys that a watch has shown may have gone by retention, a trim or a dropped queue",
             ));
         };
@@ -219,11 +228,11 @@ impl Watch {
         Ok(())
     }
 
-    /// Fails the watch for good.
-    fn lose(&mut self, why: &str) -> Error {
+    /// Fails the watch permanently.
+    fn fail(&mut self, why: &str) -> Error {
         let text = format_args!("{why}; rebuild from the beginning");
         let error = self.consumer.topic().inner.dir.error(ErrorKind::PositionLost, text);
-        self.phase = Phase::Broken(error.clone());
+        self.phase = WatchPhase::Failed(error.clone());
         error
     }
 
@@ -234,27 +243,29 @@ impl Watch {
     }
 }
 
-impl Sieve {
-    fn first_of(
+impl EventFilter {
+    fn next_event(
         &mut self,
         messages: impl Iterator<Item = Result<Message>>,
     ) -> Result<Option<TableEvent>> {
-        let mut events = messages.map(|message| message.map(|message| self.sift(message.as_ref())));
+        let mut events =
+            messages.map(|message| message.map(|message| self.event_for(message.as_ref())));
         events.find_map(Result::transpose).transpose()
     }
 
-    fn sift(&mut self, message: MessageRef<'_>) -> Option<TableEvent> {
+    fn event_for(&mut self, message: MessageRef<'_>) -> Option<TableEvent> {
         let key = message.key().filter(|key| match &self.keys {
-            Keys::One(one) => key == one,
-            Keys::Prefix(prefix) => key.starts_with(prefix),
+            KeySelector::One(one) => key == one,
+            KeySelector::Prefix(prefix) => key.starts_with(prefix),
         })?;
         if message.value().is_some() && (self.tag.is_none() || self.tag.as_deref() == message.tag())
         {
-            self.shown.insert(key, &message);
+            self.delivered.insert(key, &message);
             return Some(TableEvent::Put(message.to_message()));
         }
-        let every_tombstone = self.tag.is_none() && matches!(self.keys, Keys::Prefix(_));
-        (self.shown.remove(key, &message) || every_tombstone).then(|| TableEvent::removal(message))
+        let every_tombstone = self.tag.is_none() && matches!(self.keys, KeySelector::Prefix(_));
+        (self.delivered.remove(key, &message) || every_tombstone)
+            .then(|| TableEvent::removal(message))
     }
 }
 

@@ -1,6 +1,7 @@
 //! A listener's thread, and what it shares with its deliveries and its handle.
 //!
-//! The executor, the handler and the reporter are the host's code, and never run under the lock.
+//! The executor, the handler and the error callback are the host's code, and never run under the
+//! lock.
 
 use std::collections::{HashSet, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -10,38 +11,39 @@ use std::time::Duration;
 use event_listener::{Event, EventListener};
 use parking_lot::{Condvar, Mutex};
 
-use super::window::{Stage, Window};
-use super::{Delivery, Handler, Reporter, SubmitError};
+use super::buffer::{DeliveryBuffer, DeliveryState};
+use super::{Delivery, ErrorHandler, Handler, SubmitError};
 use crate::consumer::Consumer;
-use crate::consumer::bell::wait_for_any;
+use crate::consumer::wakeup::wait_for_any;
 use crate::env::Env;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::Message;
 
-/// How soon an acknowledgement is committed, and a read or a commit that failed is tried again.
-const INTERVAL: Duration = Duration::from_secs(1);
+/// How soon an acknowledgement is committed, and how soon a failed commit is retried.
+const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
+const READ_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
-pub(super) struct Shared {
+pub(super) struct ListenerShared {
     pub handler: Handler,
     env: Arc<Env>,
-    state: Mutex<State>,
+    state: Mutex<ListenerState>,
     /// Fires when the thread may have something to do.
     work: Event,
     /// Signalled when a handler has returned.
     handled: Condvar,
 }
 
-struct State {
+struct ListenerState {
     /// `None` once the listener is closed.
     consumer: Option<Consumer>,
-    window: Window,
+    buffer: DeliveryBuffer,
     errors: VecDeque<Error>,
     commit_due: Option<Duration>,
     stopping: bool,
 }
 
 /// What the thread does next.
-enum Step {
+enum Action {
     Submit(u64),
     Report(Error),
     Wait(Vec<EventListener>, Duration),
@@ -50,43 +52,43 @@ enum Step {
 }
 
 pub(super) struct Dispatcher<E> {
-    pub shared: Arc<Shared>,
+    pub shared: Arc<ListenerShared>,
     pub executor: E,
-    pub on_error: Reporter,
+    pub on_error: ErrorHandler,
 }
 
 impl<E: FnMut(Delivery) -> Result<(), SubmitError>> Dispatcher<E> {
     pub(super) fn run(mut self) {
         loop {
-            match self.shared.next_step() {
-                Step::Submit(ticket) => self.submit(ticket),
-                Step::Report(error) => {
+            match self.shared.next_action() {
+                Action::Submit(id) => self.submit(id),
+                Action::Report(error) => {
                     _ = catch_unwind(AssertUnwindSafe(|| (self.on_error)(error)))
                 }
-                Step::Wait(events, deadline) => wait_for_any(&self.shared.env, events, deadline),
-                Step::Again => {}
-                Step::Stop => return,
+                Action::Wait(events, deadline) => wait_for_any(&self.shared.env, events, deadline),
+                Action::Again => {}
+                Action::Stop => return,
             }
         }
     }
 
-    fn submit(&mut self, ticket: u64) {
-        let delivery = Delivery { shared: Arc::downgrade(&self.shared), ticket };
+    fn submit(&mut self, id: u64) {
+        let delivery = Delivery { shared: Arc::downgrade(&self.shared), id };
         // The cause may own the delivery, so it is dropped before the lock is taken.
-        let answer = catch_unwind(AssertUnwindSafe(|| match (self.executor)(delivery) {
+        let outcome = catch_unwind(AssertUnwindSafe(|| match (self.executor)(delivery) {
             Ok(()) => Ok(()),
             Err(SubmitError::Full) => Err(None),
             Err(SubmitError::Failed(why)) => Err(Some(Error::new(ErrorKind::Io, why.to_string()))),
         }));
-        let answer = answer.unwrap_or_else(|panic| Err(Some(Error::panicked(&*panic))));
+        let outcome = outcome.unwrap_or_else(|panic| Err(Some(Error::panicked(&*panic))));
         let (mut state, now) = (self.shared.state.lock(), self.shared.now());
-        let Some(flight) = state.window.flight(ticket) else { return };
-        match (flight.stage, answer) {
-            (Stage::Submitting, Ok(())) => flight.stage = Stage::Accepted,
-            (Stage::Dropped, Ok(())) => state.fail(ticket, never_run(), now),
-            (Stage::Running(_) | Stage::Accepted, _) => {}
-            (_, Err(None)) => state.window.retry(ticket, now),
-            (_, Err(Some(error))) => state.fail(ticket, error.context("the executor"), now),
+        let Some(attempt) = state.buffer.attempt(id) else { return };
+        match (attempt.state, outcome) {
+            (DeliveryState::Submitting, Ok(())) => attempt.state = DeliveryState::Accepted,
+            (DeliveryState::Dropped, Ok(())) => state.fail(id, never_run(), now),
+            (DeliveryState::Running(_) | DeliveryState::Accepted, _) => {}
+            (_, Err(None)) => state.buffer.retry(id, now),
+            (_, Err(Some(error))) => state.fail(id, error.context("the executor"), now),
         }
     }
 }
@@ -99,12 +101,12 @@ fn closed() -> Error {
     Error::new(ErrorKind::Closed, "the listener is closed")
 }
 
-impl Shared {
+impl ListenerShared {
     pub(super) fn new(consumer: Consumer, handler: Handler, permits: usize) -> Self {
         let env = consumer.topic().inner.dir.env.clone();
-        let state = Mutex::new(State {
+        let state = Mutex::new(ListenerState {
             consumer: Some(consumer),
-            window: Window::new(permits),
+            buffer: DeliveryBuffer::new(permits),
             errors: VecDeque::new(),
             commit_due: None,
             stopping: false,
@@ -116,57 +118,59 @@ impl Shared {
         self.env.clock.elapsed()
     }
 
-    fn next_step(&self) -> Step {
+    fn next_action(&self) -> Action {
         let (mut state, now) = (self.state.lock(), self.now());
         if let Some(error) = state.errors.pop_front() {
-            return Step::Report(error);
+            return Action::Report(error);
         }
         if state.stopping {
-            return Step::Stop;
+            return Action::Stop;
         }
         state.commit_if_due(now);
-        if let Some(ticket) = state.launch(now) {
-            return Step::Submit(ticket);
+        if let Some(id) = state.dispatch(now) {
+            return Action::Submit(id);
         }
         if state.fetch() {
-            return Step::Again;
+            return Action::Again;
         }
-        // It waits only after a look that came after the listening, so that it misses nothing.
-        let (mut events, room) = (vec![self.work.listen()], state.window.room());
-        events.extend(state.consumer.iter().flat_map(|consumer| consumer.events(room)));
-        if state.fetch() { Step::Again } else { Step::Wait(events, state.next_timer(now)) }
+        // To miss no event, it registers the listeners, fetches again, and only then waits.
+        let (mut events, fetch_size) = (vec![self.work.listen()], state.buffer.fetch_size());
+        events.extend(state.consumer.iter().flat_map(|consumer| consumer.events(fetch_size)));
+        if state.fetch() { Action::Again } else { Action::Wait(events, state.next_deadline(now)) }
     }
 
     /// The message for a delivery's handler, unless the delivery was cancelled.
-    pub(super) fn begin(&self, ticket: u64) -> Option<Message> {
-        let State { consumer, window, stopping, .. } = &mut *self.state.lock();
-        let flight = window.flight(ticket)?;
-        if *stopping || !consumer.as_mut()?.awaits(flight.message()) {
-            window.land(ticket);
+    pub(super) fn start_handler(&self, id: u64) -> Option<Message> {
+        let ListenerState { consumer, buffer, stopping, .. } = &mut *self.state.lock();
+        let attempt = buffer.attempt(id)?;
+        if *stopping || !consumer.as_mut()?.awaits_ack(attempt.message()) {
+            buffer.complete(id);
             self.work.notify(usize::MAX);
             return None;
         }
-        flight.stage = Stage::Running(std::thread::current().id());
-        Some(flight.message().clone())
+        attempt.state = DeliveryState::Running(std::thread::current().id());
+        Some(attempt.message().clone())
     }
 
-    pub(super) fn end(&self, ticket: u64, handled: Result<()>) {
+    pub(super) fn finish_handler(&self, id: u64, handled: Result<()>) {
         let (mut state, now) = (self.state.lock(), self.now());
         match handled {
-            Ok(()) => state.acknowledge(ticket, now),
-            Err(error) => state.fail(ticket, error.context("the handler"), now),
+            Ok(()) => state.acknowledge(id, now),
+            Err(error) => state.fail(id, error.context("the handler"), now),
         }
         self.handled.notify_all();
         self.work.notify(usize::MAX);
     }
 
-    /// A delivery is being dropped. If it was run, its flight is over already.
-    pub(super) fn abandon(&self, ticket: u64) {
+    /// Retries a delivery that was dropped without being run. One that was run is complete already.
+    pub(super) fn delivery_dropped(&self, id: u64) {
         let mut state = self.state.lock();
-        match state.window.flight(ticket) {
-            Some(flight) if flight.stage == Stage::Submitting => flight.stage = Stage::Dropped,
+        match state.buffer.attempt(id) {
+            Some(attempt) if attempt.state == DeliveryState::Submitting => {
+                attempt.state = DeliveryState::Dropped
+            }
             Some(_) => {
-                state.fail(ticket, never_run(), self.now());
+                state.fail(id, never_run(), self.now());
                 self.work.notify(usize::MAX);
             }
             None => {}
@@ -174,10 +178,10 @@ impl Shared {
     }
 
     pub(super) fn control<T>(&self, work: impl FnOnce(&mut Consumer) -> Result<T>) -> Result<T> {
-        let State { consumer, window, .. } = &mut *self.state.lock();
+        let ListenerState { consumer, buffer, .. } = &mut *self.state.lock();
         let consumer = consumer.as_mut().ok_or_else(closed)?;
         let done = work(consumer);
-        window.cancel(|message| consumer.awaits(message));
+        buffer.cancel(|message| consumer.awaits_ack(message));
         self.work.notify(usize::MAX);
         done
     }
@@ -189,70 +193,72 @@ impl Shared {
 
     pub(super) fn take(&self) -> Option<Consumer> {
         let mut state = self.state.lock();
-        state.window.cancel(|_| false);
+        state.buffer.cancel(|_| false);
         state.consumer.take()
     }
 
     /// Takes the consumer once no other thread runs a handler. The listener is stopping.
     pub(super) fn take_when_idle(&self) -> Result<Consumer> {
-        self.handled.wait_while(&mut self.state.lock(), |state| state.window.runs_elsewhere());
+        self.handled
+            .wait_while(&mut self.state.lock(), |state| state.buffer.has_handler_on_other_thread());
         self.take().ok_or_else(closed)
     }
 }
 
-impl State {
-    fn launch(&mut self, now: Duration) -> Option<u64> {
+impl ListenerState {
+    fn dispatch(&mut self, now: Duration) -> Option<u64> {
         let consumer = self.consumer.as_mut()?;
-        self.window.launch(now, |message| consumer.awaits(message))
+        self.buffer.dispatch(now, |message| consumer.awaits_ack(message))
     }
 
-    /// Keeps up with the topic and the group, and fills the window. True if anything came of it.
+    /// Refreshes the consumer and refills the buffer. True if anything changed.
     fn fetch(&mut self) -> bool {
         let Some(consumer) = &mut self.consumer else { return false };
-        match consumer.fetch(self.window.room()) {
+        match consumer.fetch(self.buffer.fetch_size()) {
             Ok(fetched) => {
-                if fetched.stirred {
+                if fetched.assignment_changed {
                     // What was just fetched may repeat a message of a queue that went and came back.
-                    let places = fetched.polled.iter().map(|new| (new.queue(), new.offset()));
-                    let places: HashSet<_> = places.collect();
-                    let fresh = |old: &Message| places.contains(&(old.queue(), old.offset()));
-                    self.window.cancel(|message| consumer.awaits(message) && !fresh(message));
+                    let offsets = fetched.polled.iter().map(|new| (new.queue(), new.offset()));
+                    let offsets: HashSet<_> = offsets.collect();
+                    let fresh = |old: &Message| offsets.contains(&(old.queue(), old.offset()));
+                    self.buffer.cancel(|message| consumer.awaits_ack(message) && !fresh(message));
                 }
-                fetched.polled.iter().for_each(|message| self.window.hold(message.to_message()));
+                fetched.polled.iter().for_each(|message| self.buffer.push(message.to_message()));
                 !fetched.polled.is_empty()
                     || fetched.more
-                    || fetched.stirred
+                    || fetched.assignment_changed
                     || !self.errors.is_empty()
             }
             Err(error) => {
-                // Trouble in one queue is returned once. Any other would be returned for ever.
-                self.stopping |= consumer.keep_up().is_err();
+                // A read error in one queue is returned once. Any other error would repeat for
+                // ever.
+                self.stopping |= consumer.refresh().is_err();
                 self.errors.push_back(error);
                 true
             }
         }
     }
 
-    fn acknowledge(&mut self, ticket: u64, now: Duration) {
-        let flight = self.window.land(ticket).filter(|flight| !flight.cancelled);
-        if let (Some(flight), Some(consumer)) = (flight, &mut self.consumer) {
-            consumer.ack(flight.message().as_ref());
+    fn acknowledge(&mut self, id: u64, now: Duration) {
+        let attempt = self.buffer.complete(id).filter(|attempt| !attempt.cancelled);
+        if let (Some(attempt), Some(consumer)) = (attempt, &mut self.consumer) {
+            consumer.ack(attempt.message().as_ref());
             if consumer.has_group() {
-                self.commit_due.get_or_insert(now.saturating_add(INTERVAL));
+                self.commit_due.get_or_insert(now.saturating_add(COMMIT_INTERVAL));
             }
         }
     }
 
-    /// Reports a flight's failure, and has its message submitted again.
-    fn fail(&mut self, ticket: u64, error: Error, now: Duration) {
-        if let (Some(flight), Some(consumer)) = (self.window.flight(ticket), &self.consumer) {
-            let (topic, message) = (consumer.topic().name(), flight.message());
+    /// Reports a failed delivery, and schedules its message for a retry.
+    fn fail(&mut self, id: u64, error: Error, now: Duration) {
+        if let (Some(attempt), Some(consumer)) = (self.buffer.attempt(id), &self.consumer) {
+            let (topic, message) = (consumer.topic().name(), attempt.message());
             let (queue, offset) = (message.queue(), message.offset());
             self.errors.push_back(
                 error.context(format_args!("topic {topic:?} queue {queue} offset {offset}")),
             );
         }
-        self.window.retry(ticket, now);
+        self.buffer.retry(id, now);
     }
 
     fn commit_if_due(&mut self, now: Duration) {
@@ -260,16 +266,20 @@ impl State {
             && let Some(Err(error)) = self.consumer.as_mut().map(Consumer::commit)
         {
             self.errors.push_back(error);
-            self.commit_due = Some(now.saturating_add(INTERVAL));
+            self.commit_due = Some(now.saturating_add(COMMIT_INTERVAL));
         }
     }
 
-    fn next_timer(&self, now: Duration) -> Duration {
+    fn next_deadline(&self, now: Duration) -> Duration {
         let consumer = self.consumer.as_ref();
-        let failing = consumer.and_then(|consumer| consumer.cursors.standing_trouble());
-        let reread = failing.map(|_| now.saturating_add(INTERVAL));
-        let timers =
-            [self.window.next_retry(now), self.commit_due, reread, consumer.map(Consumer::timer)];
+        let failing = consumer.and_then(|consumer| consumer.cursors.current_error());
+        let reread = failing.map(|_| now.saturating_add(READ_RETRY_INTERVAL));
+        let timers = [
+            self.buffer.next_retry(now),
+            self.commit_due,
+            reread,
+            consumer.map(Consumer::next_timeout),
+        ];
         timers.into_iter().flatten().min().unwrap_or(Duration::MAX)
     }
 }

@@ -1,7 +1,8 @@
-//! Pushing a consumer's messages onto the host's executor.
+//! Pushing a consumer's messages onto the host's executor. `dispatch` is the listener's thread, and
+//! `buffer` tracks the messages that it has fetched and not yet acknowledged.
 
+mod buffer;
 mod dispatch;
-mod window;
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -12,10 +13,10 @@ use super::{AckMode, Consumer, ConsumerOptions};
 use crate::error::{Error, IoContext, Result};
 use crate::message::Message;
 use crate::queue::Checkpoint;
-use dispatch::{Dispatcher, Shared};
+use dispatch::{Dispatcher, ListenerShared};
 
 type Handler = Box<dyn Fn(&Message) + Send + Sync>;
-type Reporter = Box<dyn FnMut(Error) + Send>;
+type ErrorHandler = Box<dyn FnMut(Error) + Send>;
 
 /// How to open a [`Listener`].
 #[must_use = "the options do nothing until they are opened"]
@@ -23,7 +24,7 @@ pub struct ListenerOptions {
     consumer: ConsumerOptions,
     handler: Handler,
     permits: usize,
-    on_error: Reporter,
+    on_error: ErrorHandler,
 }
 
 /// A consumer with a thread of its own, which hands each message to the host's executor.
@@ -51,7 +52,7 @@ pub struct ListenerOptions {
 /// ```
 #[must_use = "a listener stops when it is dropped"]
 pub struct Listener {
-    shared: Arc<Shared>,
+    shared: Arc<ListenerShared>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -60,8 +61,8 @@ pub struct Listener {
 /// One that is dropped after it was accepted is reported, and its message is submitted again.
 #[must_use = "a delivery does nothing until it is run"]
 pub struct Delivery {
-    shared: Weak<Shared>,
-    ticket: u64,
+    shared: Weak<ListenerShared>,
+    id: u64,
 }
 
 /// Why an executor did not take a [`Delivery`].
@@ -80,8 +81,8 @@ pub enum SubmitError {
 }
 
 impl ConsumerOptions {
-    /// Has messages pushed to `handler` instead of polling for them. If it panics, that is
-    /// reported, and it is given the message again after the same waits as for a full executor.
+    /// Pushes messages to `handler`, instead of having them polled. If it panics, that is reported,
+    /// and it gets the message again with the same back-off as for a full executor.
     pub fn listen(self, handler: impl Fn(&Message) + Send + Sync + 'static) -> ListenerOptions {
         ListenerOptions {
             consumer: self.ack_mode(AckMode::Explicit),
@@ -99,9 +100,10 @@ impl ListenerOptions {
         Self { permits, ..self }
     }
 
-    /// Who is told of errors, on the listener's thread. By default they are `tracing` events.
+    /// Sets the callback for errors, which runs on the listener's thread. By default errors are
+    /// logged through `tracing`.
     ///
-    /// The listener goes on after each, unless it was evicted or its topic or store is gone.
+    /// The listener continues after an error, unless it was evicted or its topic or store is gone.
     pub fn on_error(self, on_error: impl FnMut(Error) + Send + 'static) -> Self {
         Self { on_error: Box::new(on_error), ..self }
     }
@@ -116,9 +118,9 @@ impl ListenerOptions {
             return Err(Error::invalid("a listener needs at least one permit"));
         }
         let mut consumer = self.consumer.open()?;
-        consumer.listened_to = true;
+        consumer.has_listener = true;
         let path = consumer.topic().inner.dir.path.clone();
-        let shared = Arc::new(Shared::new(consumer, self.handler, self.permits));
+        let shared = Arc::new(ListenerShared::new(consumer, self.handler, self.permits));
         let dispatcher = Dispatcher { shared: shared.clone(), executor, on_error: self.on_error };
         let thread = std::thread::Builder::new().name("lastword-listener".into());
         let thread = thread.spawn(|| dispatcher.run()).io_context("start a listener for", &path)?;
@@ -127,10 +129,11 @@ impl ListenerOptions {
 }
 
 impl Listener {
-    /// Lends out its consumer: to seek, rebuild, pause, commit or take a checkpoint. A poll is
+    /// Runs `work` on its consumer, to seek, rebuild, pause, commit or take a checkpoint. A poll is
     /// refused. Nothing is submitted or acknowledged meanwhile.
     ///
-    /// After a seek, no handler begins on a message from before it, and the retry of one ends.
+    /// After a seek, no handler starts on a message from before it, and such a message is not
+    /// retried.
     pub fn control<T>(&self, work: impl FnOnce(&mut Consumer) -> Result<T>) -> Result<T> {
         self.shared.control(work)
     }
@@ -149,7 +152,7 @@ impl Listener {
 
     fn stop(&mut self) {
         self.shared.stop();
-        // A handler or a reporter may be closing the listener from its own thread.
+        // A handler or the error callback may be closing the listener from its own thread.
         let other = |thread: &JoinHandle<()>| thread.thread().id() != std::thread::current().id();
         self.thread.take().filter(other).map(JoinHandle::join);
     }
@@ -167,16 +170,16 @@ impl Delivery {
     /// never panics.
     pub fn run(self) {
         let Some(shared) = self.shared.upgrade() else { return };
-        let Some(message) = shared.begin(self.ticket) else { return };
+        let Some(message) = shared.start_handler(self.id) else { return };
         let handled = catch_unwind(AssertUnwindSafe(|| (shared.handler)(&message)));
-        shared.end(self.ticket, handled.map_err(|panic| Error::panicked(&*panic)));
+        shared.finish_handler(self.id, handled.map_err(|panic| Error::panicked(&*panic)));
     }
 }
 
 impl Drop for Delivery {
     fn drop(&mut self) {
         if let Some(shared) = self.shared.upgrade() {
-            shared.abandon(self.ticket);
+            shared.delivery_dropped(self.id);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The consumer itself.
+//! The [`Consumer`] and its poll loop.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use event_listener::EventListener;
 
-use super::bell::{Bell, wait_for_any};
-use super::cursor::{Appetite, Cursor, QueueStatus};
-use super::cursors::{Cursors, Round};
+use super::cursor::{QueueCursor, QueueStatus, Subscription};
+use super::cursor_set::{CursorSet, FetchRound};
 use super::member::Membership;
 use super::scope::Scope;
+use super::wakeup::{Wakeup, wait_for_any};
 use super::{AckMode, Polled, Seek};
 use crate::api::GroupHold;
 use crate::api::Topic;
@@ -24,8 +24,9 @@ use crate::queue::{Checkpoint, Position};
 /// A reader of a topic's queues that crosses gaps, follows splits and merges, and delivers each
 /// key's messages in order. [`Topic::consumer`] opens one.
 ///
-/// It has no thread and fetches nothing ahead: all happens in its calls. A member that is dropped
-/// without being [closed](Self::close) has vanished, and keeps its queues for `group.grace.ms`.
+/// It has no thread and does not prefetch: all work happens in its calls. A member that is dropped
+/// without being [closed](Self::close) counts as vanished, and keeps its queues for
+/// `group.grace.ms`.
 ///
 /// ```
 /// # use std::time::Duration;
@@ -44,42 +45,55 @@ use crate::queue::{Checkpoint, Position};
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Consumer {
-    pub(super) cursors: Cursors,
+    pub(super) cursors: CursorSet,
     scope: Scope,
-    appetite: Appetite,
-    keeper: Keeper,
-    /// The queues in which its group is known to have a stored place.
-    begun: BTreeSet<u32>,
-    bell: Arc<Bell>,
+    subscription: Subscription,
+    offset_owner: OffsetOwner,
+    /// The queues in which its group is known to have a record.
+    starts_recorded: BTreeSet<u32>,
+    wakeup: Arc<Wakeup>,
     /// Whether a listener takes its messages.
-    pub(super) listened_to: bool,
+    pub(super) has_listener: bool,
 }
 
 /// Who keeps a consumer's positions.
-pub(super) enum Keeper {
+pub(super) enum OffsetOwner {
     Application,
     Group(GroupHold),
-    Team(Box<Membership>),
+    Member(Box<Membership>),
 }
 
-/// What one look at the queues has brought.
+/// The result of one fetch.
 pub(super) struct Fetched {
     pub polled: Polled,
     /// Whether a read has stopped short of its queue's end.
     pub more: bool,
-    /// Whether the queues to be read have changed, so that what was listened to is out of date.
-    pub stirred: bool,
+    /// Whether the set of readable queues has changed, so that a wait needs other events.
+    pub assignment_changed: bool,
 }
 
 impl Consumer {
-    pub(super) fn new(cursors: Cursors, scope: Scope, appetite: Appetite, keeper: Keeper) -> Self {
-        let (begun, bell) = Default::default();
-        Self { cursors, scope, appetite, keeper, begun, bell, listened_to: false }
+    pub(super) fn new(
+        cursors: CursorSet,
+        scope: Scope,
+        subscription: Subscription,
+        offset_owner: OffsetOwner,
+    ) -> Self {
+        let (starts_recorded, wakeup) = Default::default();
+        Self {
+            cursors,
+            scope,
+            subscription,
+            offset_owner,
+            starts_recorded,
+            wakeup,
+            has_listener: false,
+        }
     }
 
     /// Its topic.
     pub fn topic(&self) -> &Topic {
-        &self.cursors.tree.topic
+        &self.cursors.lineage.topic
     }
 
     /// Returns up to `max` messages as soon as there are any, and waits at most `timeout` for them
@@ -95,8 +109,8 @@ impl Consumer {
         self.poll_unless_changed(max, timeout, None).map(Option::unwrap_or_default)
     }
 
-    /// [`poll`](Self::poll), which gives `None` instead of waiting once the topic's count of changes
-    /// is no longer `version`. A trim brings no message, but ends the wait in this way.
+    /// Like [`poll`](Self::poll), but returns `None` instead of waiting once the topic's change
+    /// count differs from `version`. That lets a caller notice a trim, which brings no message.
     pub(crate) fn poll_unless_changed(
         &mut self,
         max: usize,
@@ -106,27 +120,27 @@ impl Consumer {
         if max == 0 {
             return Err(Error::invalid("a poll must ask for at least one message"));
         }
-        if self.listened_to {
+        if self.has_listener {
             return Err(Error::invalid("a poll would take messages from the listener's handler"));
         }
         let env = self.topic().inner.dir.env.clone();
         let (deadline, mut listeners) = (env.deadline(timeout), None);
         loop {
-            let Fetched { polled, more, stirred } = self.fetch(max)?;
-            if !polled.is_empty() || (!timeout.is_zero() && self.bell.answer()) {
+            let Fetched { polled, more, assignment_changed } = self.fetch(max)?;
+            if !polled.is_empty() || (!timeout.is_zero() && self.wakeup.take()) {
                 return Ok(Some(polled));
             }
             if version.is_some_and(|version| version != self.topic().inner.changes()) {
                 return Ok(None);
             }
-            if !stirred && env.clock.elapsed() >= deadline {
-                let trouble = self.cursors.standing_trouble().filter(|_| !more);
-                return trouble.map_or(Ok(Some(polled)), Err);
+            if !assignment_changed && env.clock.elapsed() >= deadline {
+                let error = self.cursors.current_error().filter(|_| !more);
+                return error.map_or(Ok(Some(polled)), Err);
             }
-            // It waits only after a look that came after the listening, so that it misses nothing.
+            // To miss no event, it registers the listeners, fetches again, and only then waits.
             match listeners.take() {
-                _ if more || stirred => {}
-                Some(listeners) => wait_for_any(&env, listeners, deadline.min(self.timer())),
+                _ if more || assignment_changed => {}
+                Some(listeners) => wait_for_any(&env, listeners, deadline.min(self.next_timeout())),
                 None => {
                     let trimmed = version.map(|_| self.topic().inner.trimmed().listen());
                     listeners = Some(self.events(max).into_iter().chain(trimmed).collect());
@@ -135,119 +149,129 @@ impl Consumer {
         }
     }
 
-    /// Looks at the queues once, without waiting. With a `max` of 0 it only keeps up with the
-    /// topic and the group.
+    /// Reads the queues once, without waiting. With a `max` of 0 it only
+    /// [refreshes](Self::refresh).
     pub(super) fn fetch(&mut self, max: usize) -> Result<Fetched> {
-        self.keep_up()?;
-        self.cursors.new_trouble().map_or(Ok(()), Err)?;
-        let mut round = self.cursors.read(max, &self.appetite);
-        let mut caught_up = self.cursors.tree.is_current();
-        if let Keeper::Team(member) = &mut self.keeper {
-            caught_up &= !member.expecting;
+        self.refresh()?;
+        self.cursors.check_new_errors()?;
+        let mut round = self.cursors.read(max, &self.subscription);
+        let mut caught_up = self.cursors.lineage.is_current();
+        if let OffsetOwner::Member(member) = &mut self.offset_owner {
+            caught_up &= !member.awaits_queue;
             if !round.reads.is_empty() {
-                member.claim(&mut self.cursors, &mut round)?;
+                member.confirm_reads(&mut self.cursors, &mut round)?;
             }
         }
-        self.note_beginnings(&round);
-        self.cursors.gate();
+        self.ensure_starts_recorded(&round);
+        self.cursors.update_blocking();
         if round.reads.is_empty() {
-            self.cursors.new_trouble().map_or(Ok(()), Err)?;
+            self.cursors.check_new_errors()?;
         }
         let caught_up = caught_up && self.cursors.is_caught_up(&round);
         let reads = round.reads.into_iter().map(|(_, read)| read).collect();
-        let stirred = std::mem::take(&mut self.cursors.stirred);
-        Ok(Fetched { polled: Polled { reads, caught_up }, more: round.more, stirred })
+        let assignment_changed = std::mem::take(&mut self.cursors.assignment_changed);
+        Ok(Fetched { polled: Polled { reads, caught_up }, more: round.more, assignment_changed })
     }
 
-    /// Before a queue's first messages are delivered, has the group remember where it began. Reading
-    /// does not depend on that, so it goes on where nothing can be stored, as on a full disk.
-    fn note_beginnings(&mut self, round: &Round) {
+    /// Records in the group where it started reading, before a queue's first messages are
+    /// delivered. Reading goes on even if that cannot be stored, as on a full disk.
+    fn ensure_starts_recorded(&mut self, round: &FetchRound) {
         let queues = || round.reads.iter().map(|(before, _)| before.queue());
-        if queues().all(|queue| self.begun.contains(&queue)) {
+        if queues().all(|queue| self.starts_recorded.contains(&queue)) {
             return;
         }
-        match self.store_beginnings(round) {
-            Ok(stored) => self.begun.extend(stored.iter().map(Position::queue).chain(queues())),
-            // The group may not be made, or the store not written, so asking again would not help.
+        match self.record_starts(round) {
+            Ok(stored) => {
+                self.starts_recorded.extend(stored.iter().map(Position::queue).chain(queues()))
+            }
+            // The group may not be created, or the store is read-only, so a retry would not help.
             Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ReadOnly) => {
-                self.begun.extend(queues());
+                self.starts_recorded.extend(queues());
             }
             Err(error) => tracing::debug!(%error, "where a group began is not stored yet"),
         }
     }
 
-    fn store_beginnings(&self, round: &Round) -> Result<Vec<Position>> {
+    fn record_starts(&self, round: &FetchRound) -> Result<Vec<Position>> {
         let topic = &self.topic().inner;
-        match &self.keeper {
-            Keeper::Team(member) if member.kind == GroupKind::Stored => {
-                member.store_beginnings(topic)
+        match &self.offset_owner {
+            OffsetOwner::Member(member) if member.kind == GroupKind::Stored => {
+                member.record_starts(topic)
             }
-            Keeper::Group(GroupHold(group)) => {
-                let mut began = self.checkpoint();
-                round.reads.iter().for_each(|(before, _)| began.put(*before));
-                let places = self.cursors.open.iter();
-                let places = places.filter_map(|(n, cursor)| Some((began.get(*n)?, &cursor.share)));
-                group.lock_refreshed()?.record_starts(topic, places)?;
-                Ok(began.positions().collect())
+            OffsetOwner::Group(GroupHold(group)) => {
+                let mut starts = self.checkpoint();
+                round.reads.iter().for_each(|(before, _)| starts.put(*before));
+                let shares = self.cursors.open.iter();
+                let shares =
+                    shares.filter_map(|(n, cursor)| Some((starts.get(*n)?, &cursor.share)));
+                group.lock_refreshed()?.record_starts(topic, shares)?;
+                Ok(starts.positions().collect())
             }
             _ => Ok(Vec::new()),
         }
     }
 
-    /// Takes in what has become of the topic's queues, and of the group.
-    pub(super) fn keep_up(&mut self) -> Result<()> {
-        let reshaped = self.cursors.refresh()?;
-        let Keeper::Team(member) = &mut self.keeper else {
+    /// Picks up changes to the topic's queues and to the group's assignment.
+    pub(super) fn refresh(&mut self) -> Result<()> {
+        let reshaped = self.cursors.refresh_lineage()?;
+        let OffsetOwner::Member(member) = &mut self.offset_owner else {
             if reshaped {
-                self.cursors.cover(&self.scope, None);
+                self.cursors.open_missing(&self.scope, None);
             }
-            self.cursors.gate();
+            self.cursors.update_blocking();
             return Ok(());
         };
-        member.sync(&mut self.cursors, self.appetite.acks)?;
-        let awaited = |it: &Cursor| it.dirty && it.is_settled() && (it.leaving || it.drained);
-        if self.appetite.acks == AckMode::Explicit && self.cursors.open.values().any(awaited) {
+        member.heartbeat(&mut self.cursors, self.subscription.ack_mode)?;
+        let others_need_commit =
+            |it: &QueueCursor| it.uncommitted && it.is_fully_acked() && (it.revoked || it.drained);
+        if self.subscription.ack_mode == AckMode::Explicit
+            && self.cursors.open.values().any(others_need_commit)
+        {
             // Its own reading does not depend on this commit, and the next poll tries it again.
             match member.commit(&mut self.cursors, "") {
-                Ok(()) => member.sync(&mut self.cursors, self.appetite.acks)?,
+                Ok(()) => member.heartbeat(&mut self.cursors, self.subscription.ack_mode)?,
                 Err(error) => tracing::warn!(%error, "a commit that other members need has failed"),
             }
         }
         Ok(())
     }
 
-    /// What fires when a [`fetch`](Self::fetch) of `max` messages might bring something new.
+    /// The events after which a [`fetch`](Self::fetch) of `max` messages might bring something new.
     pub(super) fn events(&self, max: usize) -> Vec<EventListener> {
         let mut listeners = if max == 0 { Vec::new() } else { self.cursors.listen() };
-        listeners.extend([self.topic().inner.reshaped.listen(), self.bell.event.listen()]);
-        if let Keeper::Team(member) = &self.keeper {
+        listeners.extend([self.topic().inner.reshaped.listen(), self.wakeup.event.listen()]);
+        if let OffsetOwner::Member(member) = &self.offset_owner {
             listeners.push(member.changed.listen());
         }
         listeners
     }
 
-    /// When a fetch might bring something new although nothing has fired.
-    pub(super) fn timer(&self) -> Duration {
-        if let Keeper::Team(member) = &self.keeper { member.timer } else { Duration::MAX }
+    /// When a fetch might bring something new although no event has fired.
+    pub(super) fn next_timeout(&self) -> Duration {
+        if let OffsetOwner::Member(member) = &self.offset_owner {
+            member.next_timeout
+        } else {
+            Duration::MAX
+        }
     }
 
     pub(super) fn has_group(&self) -> bool {
-        !matches!(self.keeper, Keeper::Application)
+        !matches!(self.offset_owner, OffsetOwner::Application)
     }
 
     /// Whether it waits for a message's acknowledgement.
-    pub(super) fn awaits(&mut self, message: &Message) -> bool {
-        self.cursors.awaiting(&message.as_ref()).is_some()
+    pub(super) fn awaits_ack(&mut self, message: &Message) -> bool {
+        self.cursors.awaiting_ack(&message.as_ref()).is_some()
     }
 
     /// A waker for other threads. Waking it makes the poll that is waiting, or else the next that
     /// would wait, return at once with no messages.
     pub fn waker(&self) -> Waker {
-        self.bell.clone().into()
+        self.wakeup.clone().into()
     }
 
-    /// Under [`AckMode::Explicit`], marks a message as handled. It does nothing for one that is not
-    /// waited for, as after a seek or when its queue has moved.
+    /// Under [`AckMode::Explicit`], marks a message as handled. It does nothing if the consumer no
+    /// longer expects that, as after a seek or when the queue has moved to another member.
     ///
     /// ```
     /// # use std::time::Duration;
@@ -265,7 +289,7 @@ impl Consumer {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn ack(&mut self, message: MessageRef<'_>) {
-        if let Some(cursor) = self.cursors.awaiting(&message) {
+        if let Some(cursor) = self.cursors.awaiting_ack(&message) {
             cursor.unacked.remove(&(message.queue(), message.offset()));
         }
     }
@@ -273,61 +297,64 @@ impl Consumer {
     /// Where to resume: just after what was acknowledged, which by default is all that polls have
     /// returned.
     pub fn checkpoint(&self) -> Checkpoint {
-        let mut checkpoint = match &self.keeper {
-            Keeper::Team(member) => member.kept.clone(),
+        let mut checkpoint = match &self.offset_owner {
+            OffsetOwner::Member(member) => member.saved.clone(),
             _ => Checkpoint::empty(self.topic().id()),
         };
-        self.cursors.open.values().for_each(|cursor| checkpoint.put(cursor.done()));
+        self.cursors.open.values().for_each(|cursor| checkpoint.put(cursor.acked_position()));
         checkpoint
     }
 
     /// Stores its positions in its group, all or none, and returns once they are on disk. In a
     /// checkpoint group it hands them over to the queues' next owners instead, and stores nothing.
     ///
-    /// A member commits only for the queues that it still holds. If one was taken from it with
+    /// A member commits only for the queues that it still owns. If one was taken from it with
     /// uncommitted messages, it commits for the rest and fails once with
-    /// [`ErrorKind::Fenced`](crate::ErrorKind::Fenced). An evicted member always fails so.
+    /// [`ErrorKind::Fenced`](crate::ErrorKind::Fenced). An evicted member always fails with that
+    /// error.
     pub fn commit(&mut self) -> Result<()> {
         self.commit_with("")
     }
 
     /// [`commit`](Self::commit), with up to 4,096 bytes of metadata to store beside each offset.
     pub fn commit_with(&mut self, metadata: &str) -> Result<()> {
-        match &mut self.keeper {
-            Keeper::Application => {
+        match &mut self.offset_owner {
+            OffsetOwner::Application => {
                 Err(Error::invalid("a consumer with no group cannot commit; save its checkpoint"))
             }
-            Keeper::Group(GroupHold(group)) => {
-                self.cursors.tree.topic.lineage()?;
-                let (topic, mut group) = (&self.cursors.tree.topic.inner, group.lock_refreshed()?);
+            OffsetOwner::Group(GroupHold(group)) => {
+                self.cursors.lineage.topic.lineage()?;
+                let (topic, mut group) =
+                    (&self.cursors.lineage.topic.inner, group.lock_refreshed()?);
                 if !self.cursors.open.is_empty() {
                     group.check_no_members(topic.id())?;
                 }
                 let commits = self.cursors.open.values().map(|it| PositionCommit {
-                    position: it.done(),
+                    position: it.acked_position(),
                     share: &it.share,
                     metadata,
                 });
                 group.commit(topic, commits)?;
                 group.unlock().wait()?;
-                self.cursors.open.values_mut().for_each(|it| it.dirty = !it.is_settled());
+                self.cursors.mark_committed();
                 Ok(())
             }
-            Keeper::Team(member) => {
+            OffsetOwner::Member(member) => {
                 member.commit(&mut self.cursors, metadata)?;
-                member.check_nothing_forfeited()
+                member.check_no_lost_queues()
             }
         }
     }
 
-    /// Moves to another place in one of its queues, and forgets what it has delivered from there.
+    /// Moves to another position in one of its queues, and forgets what it has delivered from that
+    /// queue.
     ///
     /// If a finished sealed queue is to be read again, so are its descendants. A queue that
-    /// [waits](crate::QueueState::Waiting) for an ancestor is refused any place past its start.
+    /// [waits](crate::QueueState::Waiting) for an ancestor cannot be moved past its start.
     pub fn seek(&mut self, queue: u32, to: Seek) -> Result<()> {
-        self.keep_up()?;
+        self.refresh()?;
         let cursor = self.cursors.get(queue)?;
-        if !cursor.clear {
+        if !cursor.unblocked {
             to.check_not_ahead(&cursor.queue)?;
         }
         self.cursors.seek(&[queue], to)
@@ -336,12 +363,12 @@ impl Consumer {
     /// [`seek`](Self::seek) in all its queues, or in none if it fails for one. A queue that then
     /// waits for an ancestor goes to its start.
     pub fn seek_all(&mut self, to: Seek) -> Result<()> {
-        self.keep_up()?;
+        self.refresh()?;
         self.cursors.seek(&self.cursors.open.keys().copied().collect::<Vec<_>>(), to)
     }
 
-    /// Delivers anew all that is stored of one queue's keys: what its ancestors hold of them, and
-    /// then the queue from its start. This is the remedy for a lost position.
+    /// Delivers again everything that is stored for one queue's keys: what its ancestors hold of
+    /// them, and then the queue from its start. This is the remedy for a lost position.
     ///
     /// First discard what was built from the keys that the queue [owns](crate::Queue::owns). Other
     /// keys are not delivered again.
@@ -365,7 +392,7 @@ impl Consumer {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn rebuild(&mut self, queue: u32) -> Result<()> {
-        self.keep_up()?;
+        self.refresh()?;
         self.cursors.rebuild(queue, &self.scope)
     }
 
@@ -381,14 +408,15 @@ impl Consumer {
 
     /// Its queues as of its last poll, in order of number.
     pub fn status(&self) -> Vec<QueueStatus> {
-        self.cursors.open.values().map(Cursor::status).collect()
+        self.cursors.open.values().map(QueueCursor::status).collect()
     }
 
-    /// The true number of messages that it has yet to read. Gaps count for nothing, but messages
-    /// do that a tag filter will pass over, or that are another task's in a merged queue.
+    /// The exact number of messages that it has yet to read. Offsets that compaction has removed do
+    /// not count. Messages that a tag filter will skip do, and so do another task's in a merged
+    /// queue.
     pub fn lag(&mut self) -> Result<u64> {
-        if !matches!(self.keeper, Keeper::Team(_)) {
-            self.keep_up()?;
+        if !matches!(self.offset_owner, OffsetOwner::Member(_)) {
+            self.refresh()?;
         }
         self.cursors
             .open
@@ -399,7 +427,7 @@ impl Consumer {
 
     /// Leaves its group, whose other members get its queues at once. It commits nothing.
     pub fn close(self) -> Result<()> {
-        if let Keeper::Team(member) = &self.keeper { member.leave() } else { Ok(()) }
+        if let OffsetOwner::Member(member) = &self.offset_owner { member.leave() } else { Ok(()) }
     }
 }
 

@@ -1,4 +1,4 @@
-//! A view's map: the latest message of each key, found by the key inside it.
+//! A view's map: the latest message of each key. The key is not stored apart from its message.
 
 use hashbrown::HashTable;
 
@@ -8,13 +8,13 @@ use crate::config::Routing;
 use crate::env::KeyHasher;
 use crate::message::{Message, MessageRef};
 
-pub(super) struct Entries {
+pub(super) struct ViewMap {
     hasher: KeyHasher,
     routing: Routing,
     messages: HashTable<Message>,
 }
 
-impl Entries {
+impl ViewMap {
     pub(super) fn new(topic: &Topic) -> Self {
         let (hasher, routing) = (topic.inner.dir.env.hasher, topic.config().routing);
         Self { hasher, routing, messages: HashTable::new() }
@@ -24,27 +24,28 @@ impl Entries {
         self.messages.iter()
     }
 
-    /// More than one only under manual routing.
+    /// The entries of a key. There can be more than one only under manual routing.
     pub(super) fn of_key(&self, key: &[u8]) -> impl Iterator<Item = &Message> {
         self.messages.iter_hash(self.hasher.hash(key)).filter(move |it| it.key() == Some(key))
     }
 
     /// The entry that `message` would replace.
-    pub(super) fn rival(&self, message: MessageRef<'_>) -> Option<&Message> {
-        self.messages.find(hash(self.hasher, message), is_rival(self.routing, message))
+    pub(super) fn replaced_by(&self, message: MessageRef<'_>) -> Option<&Message> {
+        self.messages.find(hash(self.hasher, message), has_same_key(self.routing, message))
     }
 
     pub(super) fn insert(&mut self, message: Message) {
         let (hasher, new) = (self.hasher, message.as_ref());
         let rehash = |other: &Message| hash(hasher, other.as_ref());
-        let entry = self.messages.entry(hash(hasher, new), is_rival(self.routing, new), rehash);
+        let entry = self.messages.entry(hash(hasher, new), has_same_key(self.routing, new), rehash);
         entry.insert(message);
     }
 
     /// Removes the entry that `message` would replace, and says whether there was one.
     pub(super) fn remove(&mut self, message: MessageRef<'_>) -> bool {
-        let (hash, is_rival) = (hash(self.hasher, message), is_rival(self.routing, message));
-        self.messages.find_entry(hash, is_rival).map(|entry| entry.remove().0).is_ok()
+        let (hash, has_same_key) =
+            (hash(self.hasher, message), has_same_key(self.routing, message));
+        self.messages.find_entry(hash, has_same_key).map(|entry| entry.remove().0).is_ok()
     }
 }
 
@@ -52,7 +53,7 @@ fn hash(hasher: KeyHasher, message: MessageRef<'_>) -> u64 {
     hasher.hash(message.key().unwrap_or_default())
 }
 
-fn is_rival(routing: Routing, message: MessageRef<'_>) -> impl Fn(&Message) -> bool {
+fn has_same_key(routing: Routing, message: MessageRef<'_>) -> impl Fn(&Message) -> bool {
     move |other| {
         other.key() == message.key()
             && table_of(routing, &other.as_ref()) == table_of(routing, &message)

@@ -1,0 +1,101 @@
+//! A snapshot of a topic's queues, and of the splits and merges that relate them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+
+use crate::api::{Queue, Topic};
+use crate::config::Routing;
+use crate::error::{ErrorKind, Result};
+use crate::group::position::is_drained;
+use crate::queue::Position;
+use crate::topic::QueueLineage;
+
+/// Parents have lower numbers than their children, so ascending order visits parents first.
+pub(super) struct LineageSnapshot {
+    pub topic: Topic,
+    /// The topic's change count when the snapshot was taken.
+    pub version: u64,
+    pub nodes: BTreeMap<u32, LineageNode>,
+    /// Under key routing, the length of each original queue's range of the hash space.
+    pub initial_range_len: Option<u64>,
+}
+
+pub(super) struct LineageNode {
+    pub queue: Queue,
+    pub lineage: QueueLineage,
+}
+
+impl LineageSnapshot {
+    pub(super) fn of(topic: &Topic) -> Result<Self> {
+        loop {
+            let version = topic.inner.changes();
+            let (queues, lineage) = (topic.queues()?, topic.lineage()?);
+            if topic.inner.changes() != version {
+                continue;
+            }
+            let keyed = topic.config().routing == Routing::Key;
+            let initial_range_len =
+                lineage.first().filter(|_| keyed).map(|first| first.hash_range.end);
+            let node =
+                |(queue, lineage): (Queue, _)| (queue.number(), LineageNode { queue, lineage });
+            let nodes = queues.into_iter().zip(lineage).map(node).collect();
+            return Ok(Self { topic: topic.clone(), version, nodes, initial_range_len });
+        }
+    }
+
+    pub(super) fn is_current(&self) -> bool {
+        self.topic.inner.changes() == self.version
+    }
+
+    pub(super) fn queues(&self) -> impl Iterator<Item = &QueueLineage> {
+        self.nodes.values().map(|node| &node.lineage)
+    }
+
+    pub(super) fn node(&self, queue: u32) -> Result<&LineageNode> {
+        let dir = &self.topic.inner.dir;
+        let missing = || dir.error(ErrorKind::NotFound, format_args!("it has no queue {queue}"));
+        self.nodes.get(&queue).ok_or_else(missing)
+    }
+
+    /// The original queues whose key ranges overlap this queue's. Under manual routing, just
+    /// itself.
+    pub(super) fn key_ranges(&self, node: &LineageNode) -> RangeInclusive<u32> {
+        let QueueLineage { queue, hash_range: keys, .. } = &node.lineage;
+        self.initial_range_len.map_or(*queue..=*queue, |len| {
+            (keys.start / len) as u32..=((keys.end - 1) / len) as u32
+        })
+    }
+
+    /// The queues with an ancestor for which `is_root` holds.
+    pub(super) fn descendants(&self, is_root: impl Fn(u32) -> bool) -> BTreeSet<u32> {
+        let mut found = BTreeSet::new();
+        for (number, node) in &self.nodes {
+            if node.lineage.parents.iter().any(|parent| found.contains(parent) || is_root(*parent))
+            {
+                found.insert(*number);
+            }
+        }
+        found
+    }
+
+    /// The queues with an ancestor that is still to be read from its entry in `positions`.
+    ///
+    /// None of them may be past its start, or a key's older message could be the last delivered.
+    pub(super) fn blocked(&self, positions: impl Fn(u32) -> Option<Position>) -> BTreeSet<u32> {
+        self.descendants(|number| {
+            positions(number).is_some_and(|at| !is_drained(self.nodes[&number].queue.log(), &at))
+        })
+    }
+
+    /// The queues that owned any of a queue's keys before it did, oldest first.
+    pub(super) fn ancestors_with_keys_of<'a>(
+        &'a self,
+        of: &'a LineageNode,
+    ) -> impl Iterator<Item = &'a LineageNode> {
+        let QueueLineage { queue, hash_range: keys, .. } = &of.lineage;
+        let older = self.nodes.range(..*queue).map(|(_, node)| node);
+        older.filter(|node| {
+            node.lineage.hash_range.start < keys.end && keys.start < node.lineage.hash_range.end
+        })
+    }
+}

@@ -1,0 +1,255 @@
+//! Applies a topic's changes to a view's map, and calls the view's listeners.
+
+use std::ops::ControlFlow;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::task::Waker;
+use std::thread::ThreadId;
+use std::time::Duration;
+
+use super::TableEvent;
+use super::log_starts::LogStarts;
+use super::unconfirmed_expiry::UnconfirmedExpiry;
+use super::view_map::ViewMap;
+use crate::api::Topic;
+use crate::consumer::{Consumer, Polled, QueueState};
+use crate::error::{Error, ErrorKind, Result};
+use crate::message::Message;
+use crate::queue::Checkpoint;
+use crate::sync::{Mutex, RwLock};
+
+/// The longest wait for a message, since retention sends none. Also the delay before a retry.
+pub(super) const POLL_INTERVAL: Duration = Duration::from_secs(1);
+
+pub(super) type ViewListener = Box<dyn FnMut(&TableEvent) -> ControlFlow<()> + Send>;
+
+/// The state that the updater shares with the view's readers.
+pub(super) struct ViewState {
+    pub contents: RwLock<ViewContents>,
+    /// Ends the updater's wait for messages.
+    pub waker: Mutex<Waker>,
+    /// The thread that is calling listeners.
+    pub notifying_thread: Mutex<Option<ThreadId>>,
+}
+
+/// One lock covers all fields, so the checkpoint is never ahead of the entries.
+pub(super) struct ViewContents {
+    pub entries: ViewMap,
+    pub checkpoint: Checkpoint,
+    /// Why the entries may be out of date.
+    pub error: Option<Error>,
+}
+
+pub(super) struct ViewUpdater {
+    topic: Topic,
+    state: Arc<ViewState>,
+    /// `None` until the table is built from a snapshot, and when it must be built again.
+    consumer: Option<Consumer>,
+    starts: LogStarts,
+    expiry: UnconfirmedExpiry,
+    listeners: Vec<ViewListener>,
+}
+
+/// The result of one step.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Progress {
+    /// The table has all that was committed before the step.
+    CaughtUp,
+    Advanced,
+    /// There is more, but it cannot be read yet.
+    Stalled,
+}
+
+impl ViewUpdater {
+    pub(super) fn start(topic: &Topic) -> Result<(Self, Arc<ViewState>)> {
+        let (entries, checkpoint) = (ViewMap::new(topic), Checkpoint::empty(topic.id()));
+        let state = Arc::new(ViewState {
+            contents: RwLock::new(ViewContents { entries, checkpoint, error: None }),
+            waker: Mutex::new(Waker::noop().clone()),
+            notifying_thread: Mutex::default(),
+        });
+        let (consumer, starts, expiry, listeners) = Default::default();
+        let mut updater = Self {
+            topic: topic.clone(),
+            state: state.clone(),
+            consumer,
+            starts,
+            expiry,
+            listeners,
+        };
+        updater.rebuild().map(|()| (updater, state))
+    }
+
+    /// Applies new messages, and waits up to [`POLL_INTERVAL`] for some.
+    pub(super) fn follow(&mut self) -> Result<()> {
+        let stepped = self.step(POLL_INTERVAL);
+        self.record_error(stepped.map(drop))
+    }
+
+    /// Applies all that was committed before the call.
+    pub(super) fn catch_up(&mut self) -> Result<()> {
+        let caught_up = self.apply_up_to_current_ends();
+        self.record_error(caught_up)
+    }
+
+    /// It stops at the ends as they are now, so that continuous writes cannot keep it going.
+    fn apply_up_to_current_ends(&mut self) -> Result<()> {
+        self.topic.refresh()?;
+        let queues = self.topic.queues()?;
+        let ends = queues.iter().map(|queue| Ok((queue.number(), queue.offsets()?.end)));
+        let (mut ends, mut stalls) = (ends.collect::<Result<Vec<_>>>()?, 0);
+        loop {
+            // One stall may just be the wake-up that was meant for the view's thread.
+            let step = self.step(if stalls > 1 { POLL_INTERVAL } else { Duration::ZERO })?;
+            let checkpoint = &self.state.contents.read().checkpoint;
+            ends.retain(|(queue, end)| checkpoint.get(*queue).is_none_or(|at| at.offset() < *end));
+            if step == Progress::CaughtUp || ends.is_empty() {
+                return Ok(());
+            }
+            stalls = if step == Progress::Stalled { stalls + 1 } else { 0 };
+        }
+    }
+
+    /// Records an error. It stays for as long as any queue cannot be read, even if others can.
+    fn record_error(&self, result: Result<()>) -> Result<()> {
+        let mut queues = self.consumer.iter().flat_map(Consumer::status);
+        let stuck = queues.any(|queue| queue.state == QueueState::Failed);
+        let error = &mut self.state.contents.write().error;
+        *error = result.clone().err().or(error.take().filter(|_| stuck));
+        result
+    }
+
+    fn step(&mut self, timeout: Duration) -> Result<Progress> {
+        if let Some(consumer) = &mut self.consumer
+            && !self.expiry.may_be_live(&self.topic)
+        {
+            match consumer.poll(usize::MAX, timeout) {
+                Err(error) if error.kind() == ErrorKind::PositionLost => {
+                    tracing::info!(%error, "a table view is being rebuilt");
+                }
+                Err(error) => return Err(error),
+                Ok(polled) => {
+                    // Without the starts the polled messages cannot be applied, so it rebuilds.
+                    let checkpoint = consumer.checkpoint();
+                    let starts =
+                        LogStarts::of(&self.topic).inspect_err(|_| self.consumer = None)?;
+                    if starts.has_all_queues_of(&self.starts) {
+                        let step = self.apply(&polled, checkpoint);
+                        self.remove_trimmed(starts);
+                        return Ok(step);
+                    }
+                }
+            }
+        }
+        self.rebuild().map(|()| Progress::CaughtUp)
+    }
+
+    fn apply(&mut self, polled: &Polled, checkpoint: Checkpoint) -> Progress {
+        let keyed = || polled.iter().filter(|message| message.key().is_some());
+        // Copying comes first, so that look-ups wait only for the map to change.
+        let copies: Vec<_> = keyed().map(|message| message.to_message().detach()).collect();
+        let (mut contents, mut events) = (self.state.contents.write(), Vec::new());
+        for message in copies {
+            if message.value().is_some() {
+                contents.entries.insert(message.clone());
+                events.push(TableEvent::Put(message));
+            } else if contents.entries.remove(message.as_ref()) {
+                events.push(TableEvent::removal(message.as_ref()));
+            }
+        }
+        contents.checkpoint = checkpoint;
+        drop(contents);
+        self.notify(events);
+        match (polled.is_caught_up(), polled.is_empty()) {
+            (true, _) => Progress::CaughtUp,
+            (false, false) => Progress::Advanced,
+            (false, true) => Progress::Stalled,
+        }
+    }
+
+    /// Removes the entries that retention or a trim has dropped from the topic.
+    fn remove_trimmed(&mut self, starts: LogStarts) {
+        if std::mem::replace(&mut self.starts, starts).has_starts_of(&self.starts) {
+            return;
+        }
+        let contents = self.state.contents.read();
+        let gone: Vec<_> = contents
+            .entries
+            .iter()
+            .filter(|it| self.starts.is_trimmed(it.queue(), it.offset()))
+            .cloned()
+            .collect();
+        drop(contents);
+        let mut contents = self.state.contents.write();
+        gone.iter().for_each(|message| _ = contents.entries.remove(message.as_ref()));
+        drop(contents);
+        self.notify(gone.iter().map(|message| TableEvent::removal(message.as_ref())));
+    }
+
+    /// Replaces the map with a snapshot's in one step, and tells the listeners the difference.
+    fn rebuild(&mut self) -> Result<()> {
+        self.consumer = None;
+        let (starts, snapshot) = (LogStarts::of(&self.topic)?, self.topic.snapshot()?);
+        let (mut entries, mut events) = (ViewMap::new(&self.topic), Vec::new());
+        let old = self.state.contents.read();
+        for message in snapshot.scan() {
+            let message = message?;
+            let known =
+                old.entries.replaced_by(message.as_ref()).filter(|known| **known == message);
+            let copy = known.cloned().unwrap_or_else(|| message.detach());
+            if known.is_none() && !self.listeners.is_empty() {
+                events.push(TableEvent::Put(copy.clone()));
+            }
+            entries.insert(copy);
+        }
+        let gone =
+            old.entries.iter().map(Message::as_ref).filter(|it| entries.replaced_by(*it).is_none());
+        events.extend(gone.map(TableEvent::removal));
+        drop(old);
+
+        let checkpoint = snapshot.checkpoint();
+        let consumer =
+            self.topic.consumer().checkpoint(checkpoint.clone()).whole_batches().open()?;
+        *self.state.waker.lock() = consumer.waker();
+        (self.consumer, self.starts, self.expiry) =
+            (Some(consumer), starts, UnconfirmedExpiry::of(&snapshot));
+        let contents = ViewContents { entries, checkpoint, error: None };
+        let replaced = std::mem::replace(&mut *self.state.contents.write(), contents);
+        drop((replaced, snapshot));
+        self.notify(events);
+        Ok(())
+    }
+
+    /// Gives a new listener the `current` values and `CaughtUp`, and registers it for changes.
+    pub(super) fn add_listener(&mut self, listener: ViewListener, current: Vec<Message>) {
+        let mut added = vec![listener];
+        let events = current.into_iter().map(TableEvent::Put).chain([TableEvent::CaughtUp]);
+        self.state.call_listeners(&mut added, events);
+        self.listeners.extend(added);
+    }
+
+    fn notify(&mut self, events: impl IntoIterator<Item = TableEvent>) {
+        self.state.call_listeners(&mut self.listeners, events);
+    }
+}
+
+impl ViewState {
+    /// Calls the listeners, and drops those that break or panic.
+    fn call_listeners(
+        &self,
+        listeners: &mut Vec<ViewListener>,
+        events: impl IntoIterator<Item = TableEvent>,
+    ) {
+        *self.notifying_thread.lock() = Some(std::thread::current().id());
+        for event in events {
+            listeners.retain_mut(|listener| {
+                let answer = catch_unwind(AssertUnwindSafe(|| listener(&event)));
+                let answer = answer.map_err(|panic| Error::panicked(&*panic));
+                answer
+                    .inspect_err(|error| tracing::error!(%error, "a view's listener is dropped"))
+                    .is_ok_and(|answer| answer.is_continue())
+            });
+        }
+        *self.notifying_thread.lock() = None;
+    }
+}
