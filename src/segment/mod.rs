@@ -1,9 +1,10 @@
 //! One data file of a queue.
 //!
 //! A [`Segment`] is open while it can grow, and sealed once it is closed and synced. A [`cursor`]
-//! reads its batches, starting from an entry of its [`offset_index`], and a [`slice`] reads a range
-//! of offsets across several segments. [`builder`] writes a new segment from stored messages, and
-//! [`salvage`] finds what is intact in a damaged one. Nothing here knows of manifests or queues.
+//! reads its batches, starting from an entry of its [`offset_index`], and a [`LogSlice`] reads a
+//! range of offsets across several segments. [`builder`] writes a new segment from stored messages,
+//! and [`salvage`] finds what is intact in a damaged one. Nothing here knows of manifests or
+//! queues.
 
 mod builder;
 mod cursor;
