@@ -5,7 +5,7 @@ use super::{Broker, NODE_ID};
 use crate::server::kafka::coordinator::{MAX_MEMBERS, SESSION_TIMEOUTS_MS};
 use crate::server::kafka::protocol::*;
 use crate::server::service::settings::store::{self, fixed};
-use crate::server::service::settings::{Change, SettingInfo, SettingValue, Source, ValueType};
+use crate::server::service::settings::{Change, Level, SettingInfo, SettingValue, ValueType};
 use crate::server::service::{MAX_OFFSET_METADATA_BYTES, check_topic_name};
 
 const TOPIC: i8 = 2;
@@ -64,7 +64,7 @@ fn describe_one(
         name: entry.name.into(),
         value: Some(entry.value),
         read_only,
-        is_default: entry.source == Source::Default,
+        is_default: entry.source == Level::Default,
         config_source: source_code(entry.source),
         synonyms: synonyms.into_iter().filter(|_| with_synonyms).map(synonym).collect(),
         config_type: type_code(kind),
@@ -73,11 +73,11 @@ fn describe_one(
     Ok(all.into_iter().filter(wanted).map(describe).collect())
 }
 
-fn source_code(source: Source) -> i8 {
+fn source_code(source: Level) -> i8 {
     match source {
-        Source::Topic => 1,
-        Source::Store => 2,
-        Source::Default => 5,
+        Level::Topic => 1,
+        Level::Store => 2,
+        Level::Default => 5,
     }
 }
 

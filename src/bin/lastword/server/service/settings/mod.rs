@@ -18,7 +18,7 @@ pub use topic::{Change, TopicSettings, has_server_defaults, reset_to_server_defa
 
 /// The level at which a value was set. MirrorMaker copies all values except the defaults.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Source {
+pub enum Level {
     Topic,
     Store,
     Default,
@@ -29,7 +29,7 @@ pub enum Source {
 pub struct SettingValue {
     pub name: &'static str,
     pub value: String,
-    pub source: Source,
+    pub source: Level,
 }
 
 pub struct SettingInfo {

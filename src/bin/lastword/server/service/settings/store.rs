@@ -2,7 +2,7 @@
 
 use lastword::{GroupNames, StoreConfig};
 
-use super::{SettingInfo, SettingValue, Source, TopicSettings, ValueType};
+use super::{Level, SettingInfo, SettingValue, TopicSettings, ValueType};
 use super::{definitions, to_kafka_value, value_in};
 
 /// The server's defaults for the store's settings, which let stock clients start unprepared.
@@ -30,7 +30,7 @@ pub fn describe(store: StoreConfig) -> Vec<SettingInfo> {
 
 /// Describes a broker setting whose value cannot be changed.
 pub fn fixed(name: &'static str, value: impl ToString) -> SettingInfo {
-    described(vec![SettingValue { name, value: value.to_string(), source: Source::Default }])
+    described(vec![SettingValue { name, value: value.to_string(), source: Level::Default }])
 }
 
 /// The value that the store's setting was set to, if any, and then its default.
@@ -39,8 +39,8 @@ pub(super) fn levels(store: StoreConfig, name: &'static str) -> Vec<SettingValue
         let value = to_kafka_value(name, value_in(config.settings(), name)?);
         Some(SettingValue { name, value, source })
     };
-    let set = entry(store, Source::Store).filter(|_| store.is_set(name));
-    set.into_iter().chain(entry(store_defaults(), Source::Default)).collect()
+    let set = entry(store, Level::Store).filter(|_| store.is_set(name));
+    set.into_iter().chain(entry(store_defaults(), Level::Default)).collect()
 }
 
 fn described(synonyms: Vec<SettingValue>) -> SettingInfo {

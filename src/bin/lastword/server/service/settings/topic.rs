@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use lastword::{Durability, Properties, Routing, StoreConfig, TopicConfig};
 
 use super::definitions::{self, Definition, NO_LIMIT};
-use super::{SettingInfo, SettingValue, Source, ValueType, store, to_kafka_value, value_in};
+use super::{Level, SettingInfo, SettingValue, ValueType, store, to_kafka_value, value_in};
 use crate::server::service::{Error, Result};
 
 const POLICY: &str = "cleanup.policy";
@@ -158,7 +158,7 @@ impl TopicSettings {
         let broker_name = definition.and_then(|it| it.broker_name).unwrap_or(name);
         let default = |value: Option<String>| {
             let value = value.unwrap_or_default();
-            vec![SettingValue { name: broker_name, value, source: Source::Default }]
+            vec![SettingValue { name: broker_name, value, source: Level::Default }]
         };
         let mut synonyms = match name {
             RETENTION if has_own_policy(self.config, self.store) => {
@@ -172,7 +172,7 @@ impl TopicSettings {
         let is_set =
             self.config.is_set(name) || is_property(name) && self.properties.contains_key(name);
         if is_set || synonyms[0].value != value {
-            synonyms.insert(0, SettingValue { name, value: value.clone(), source: Source::Topic });
+            synonyms.insert(0, SettingValue { name, value: value.clone(), source: Level::Topic });
         }
         SettingInfo {
             kind: definition.map_or_else(|| ValueType::infer(&value), |it| it.kind),
