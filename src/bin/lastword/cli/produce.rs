@@ -157,14 +157,6 @@ fn stdin_as_file() -> Option<File> {
     None
 }
 
-/// A line of `--acks`.
-#[derive(serde::Serialize)]
-struct Ack {
-    line: u64,
-    queue: u32,
-    offset: u64,
-}
-
 struct Importer {
     destination: Destination,
     name: String,
@@ -238,8 +230,9 @@ impl Importer {
             return Ok(());
         }
         let mut lines = Vec::new();
-        for (item, &Appended { queue, offset }) in items.iter().zip(appended) {
-            json::write_line(&mut lines, &Ack { line: item.line, queue, offset });
+        for (item, Appended { queue, offset }) in items.iter().zip(appended) {
+            let mut ack = json::LineWriter::new(&mut lines);
+            ack.field("line", &item.line).field("queue", queue).field("offset", offset).end();
         }
         match self.bar.suspend(|| output::write(&lines)) {
             // Status 0 must mean that all was stored, so a closed pipe ends only the printing.

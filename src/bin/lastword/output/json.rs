@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::io::{self, Write};
+use std::mem;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Serialize, Serializer};
@@ -15,10 +16,33 @@ fn serializer(out: &mut Vec<u8>) -> serde_json::Serializer<&mut Vec<u8>, Termina
     serde_json::Serializer::with_formatter(out, TerminalSafe)
 }
 
-/// Appends the value and a line end to `out`.
-pub fn write_line(out: &mut Vec<u8>, value: &impl Serialize) {
-    value.serialize(&mut serializer(out)).expect(INFALLIBLE);
-    out.push(b'\n');
+/// Appends one object and a line end to a buffer, a field at a time.
+pub struct LineWriter<'a> {
+    out: &'a mut Vec<u8>,
+    is_first: bool,
+}
+
+impl<'a> LineWriter<'a> {
+    pub fn new(out: &'a mut Vec<u8>) -> Self {
+        out.push(b'{');
+        Self { out, is_first: true }
+    }
+
+    /// The name must need no escape. A `Serializer` would scan it, which nearly doubles the time
+    /// to print a message.
+    #[inline]
+    pub fn field(&mut self, name: &'static str, value: &impl Serialize) -> &mut Self {
+        let start: &[u8] = if mem::take(&mut self.is_first) { b"\"" } else { b",\"" };
+        self.out.extend_from_slice(start);
+        self.out.extend_from_slice(name.as_bytes());
+        self.out.extend_from_slice(b"\":");
+        value.serialize(&mut serializer(self.out)).expect(INFALLIBLE);
+        self
+    }
+
+    pub fn end(&mut self) {
+        self.out.extend_from_slice(b"}\n");
+    }
 }
 
 pub fn to_string(value: &impl Serialize) -> String {

@@ -4,7 +4,6 @@ use std::borrow::Cow;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use lastword::MessageRef;
-use serde::ser::{Serialize, SerializeMap, Serializer};
 
 use super::csv;
 use super::json::{self, JsonBytes};
@@ -83,7 +82,7 @@ impl Printer {
 
     pub fn print(&mut self, message: MessageRef<'_>) -> Result {
         match &mut self.rows {
-            None => json::write_line(&mut self.buffer, &JsonMessage(message)),
+            None => write_json(&mut self.buffer, message),
             Some(rows) => rows.row(&mut self.buffer, cells(message).iter().map(Option::as_deref)),
         }
         if self.buffer.len() >= self.first_flush_bytes.unwrap_or(FLUSH_BYTES) {
@@ -102,29 +101,27 @@ impl Printer {
     }
 }
 
-struct JsonMessage<'a>(MessageRef<'a>);
-
-impl Serialize for JsonMessage<'_> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let (message, mut object) = (self.0, serializer.serialize_map(None)?);
-        object.serialize_entry("queue", &message.queue())?;
-        object.serialize_entry("offset", &message.offset())?;
-        object.serialize_entry("timestamp", &message.timestamp())?;
-        let parts =
-            [("key", "key_base64", message.key()), ("value", "value_base64", message.value())];
-        for (name, base64_name, bytes) in parts {
-            match bytes.map(JsonBytes::new) {
-                Some(JsonBytes::Binary { base64 }) => {
-                    object.serialize_entry(base64_name, &base64)?
-                }
-                text => object.serialize_entry(name, &text)?,
-            }
-        }
-        message.tag().map_or(Ok(()), |tag| object.serialize_entry("tag", tag))?;
-        headers(message).map_or(Ok(()), |pairs| object.serialize_entry("headers", &pairs))?;
-        message.expires().map_or(Ok(()), |millis| object.serialize_entry("expires", &millis))?;
-        object.end()
+fn write_json(out: &mut Vec<u8>, message: MessageRef<'_>) {
+    let mut line = json::LineWriter::new(out);
+    line.field("queue", &message.queue()).field("offset", &message.offset());
+    line.field("timestamp", &message.timestamp());
+    let parts = [("key", "key_base64", message.key()), ("value", "value_base64", message.value())];
+    for (name, base64_name, bytes) in parts {
+        match bytes.map(JsonBytes::new) {
+            Some(JsonBytes::Binary { base64 }) => line.field(base64_name, &base64),
+            text => line.field(name, &text),
+        };
     }
+    if let Some(tag) = message.tag() {
+        line.field("tag", &tag);
+    }
+    if let Some(pairs) = headers(message) {
+        line.field("headers", &pairs);
+    }
+    if let Some(millis) = message.expires() {
+        line.field("expires", &millis);
+    }
+    line.end();
 }
 
 /// The message's headers as `[name, value]` pairs, if it has any.
