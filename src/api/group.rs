@@ -145,7 +145,7 @@ impl Group {
             return Ok(());
         }
         let logs = topic.inner.logs()?;
-        self.lock_refreshed()?.subscribe(&topic.inner, logs.iter().map(Arc::as_ref))
+        self.lock_refreshed()?.subscribe(&topic.inner, &logs)
     }
 
     /// Its stored offsets, in order of topic and queue. It reads no messages.

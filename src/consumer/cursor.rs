@@ -7,7 +7,6 @@ use crate::api::Queue;
 use crate::error::{Error, ErrorKind, Result};
 use crate::group::QueueShare;
 use crate::group::position::{is_drained, rewound};
-use crate::message::MessageRef;
 use crate::queue::{Messages, Position, ReadOptions};
 
 /// The state of one of a consumer's queues.
@@ -230,9 +229,7 @@ impl Replay {
             if read.is_caught_up() {
                 self.ancestors.pop_front();
             }
-            read.retain(|message: &MessageRef<'_>| {
-                message.key().is_some_and(|key| rebuilt.owns(key))
-            });
+            read.retain(|message| message.key().is_some_and(|key| rebuilt.owns(key)));
             read
         }))
     }

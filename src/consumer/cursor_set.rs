@@ -40,13 +40,8 @@ pub(super) struct FetchRound {
 
 impl CursorSet {
     pub(super) fn new(lineage: LineageSnapshot) -> Self {
-        Self {
-            lineage,
-            open: BTreeMap::new(),
-            unfinished_in_group: BTreeSet::new(),
-            assignment_changed: false,
-            next_queue: 0,
-        }
+        let (open, unfinished_in_group) = Default::default();
+        Self { lineage, open, unfinished_in_group, assignment_changed: false, next_queue: 0 }
     }
 
     pub(super) fn get(&mut self, queue: u32) -> Result<&mut QueueCursor> {
@@ -82,11 +77,8 @@ impl CursorSet {
         for (number, node, share) in scope.shares(lineage) {
             open.entry(number).or_insert_with(|| {
                 let position = known.and_then(|known| known.get(number));
-                QueueCursor::new(
-                    &node.queue,
-                    share,
-                    position.unwrap_or_else(|| node.first_position()),
-                )
+                let position = position.unwrap_or_else(|| node.first_position());
+                QueueCursor::new(&node.queue, share, position)
             });
         }
     }
@@ -200,10 +192,9 @@ impl CursorSet {
         let before = self.get(queue)?.acked_position();
         let (lineage, node) = (&self.lineage, self.lineage.node(queue)?);
         let from_start = |node: &LineageNode| Ok((node.queue.clone(), node.queue.position(0)?));
-        let ancestors = lineage
-            .ancestors_with_keys_of(node)
-            .filter(|node| scope.share(lineage, node).is_some());
-        let ancestors = ancestors.map(from_start).collect::<Result<_>>()?;
+        let ancestors = lineage.ancestors_with_keys_of(queue);
+        let in_scope = ancestors.filter(|node| scope.share(lineage, node).is_some());
+        let ancestors = in_scope.map(from_start).collect::<Result<_>>()?;
         // A descendant that has no other keys starts afresh too, since it can miss nothing either.
         let keys = &node.lineage.hash_range;
         let has_only_these_keys = |child: &u32| {

@@ -1,10 +1,9 @@
 //! A snapshot of a topic's queues, and of the splits and merges that relate them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use crate::api::{Queue, Topic};
-use crate::config::Routing;
 use crate::error::{ErrorKind, Result};
 use crate::group::position::is_drained;
 use crate::queue::Position;
@@ -16,8 +15,6 @@ pub(super) struct LineageSnapshot {
     /// The topic's change count when the snapshot was taken.
     pub version: u64,
     pub nodes: BTreeMap<u32, LineageNode>,
-    /// Under key routing, the length of each original queue's range of the hash space.
-    pub initial_range_len: Option<u64>,
 }
 
 pub(super) struct LineageNode {
@@ -33,13 +30,10 @@ impl LineageSnapshot {
             if topic.inner.changes() != version {
                 continue;
             }
-            let keyed = topic.config().routing == Routing::Key;
-            let initial_range_len =
-                lineage.first().filter(|_| keyed).map(|first| first.hash_range.end);
             let node =
                 |(queue, lineage): (Queue, _)| (queue.number(), LineageNode { queue, lineage });
             let nodes = queues.into_iter().zip(lineage).map(node).collect();
-            return Ok(Self { topic: topic.clone(), version, nodes, initial_range_len });
+            return Ok(Self { topic: topic.clone(), version, nodes });
         }
     }
 
@@ -61,9 +55,11 @@ impl LineageSnapshot {
     /// itself.
     pub(super) fn key_ranges(&self, node: &LineageNode) -> RangeInclusive<u32> {
         let QueueLineage { queue, hash_range: keys, .. } = &node.lineage;
-        self.initial_range_len.map_or(*queue..=*queue, |len| {
-            (keys.start / len) as u32..=((keys.end - 1) / len) as u32
-        })
+        // The original queues' ranges have equal lengths, which is 0 under manual routing.
+        match self.queues().next().map_or(0, |first| first.hash_range.end) {
+            0 => *queue..=*queue,
+            len => (keys.start / len) as u32..=((keys.end - 1) / len) as u32,
+        }
     }
 
     /// The queues with an ancestor for which `is_root` holds.
@@ -88,14 +84,10 @@ impl LineageSnapshot {
     }
 
     /// The queues that owned any of a queue's keys before it did, oldest first.
-    pub(super) fn ancestors_with_keys_of<'a>(
-        &'a self,
-        of: &'a LineageNode,
-    ) -> impl Iterator<Item = &'a LineageNode> {
-        let QueueLineage { queue, hash_range: keys, .. } = &of.lineage;
-        let older = self.nodes.range(..*queue).map(|(_, node)| node);
-        older.filter(|node| {
-            node.lineage.hash_range.start < keys.end && keys.start < node.lineage.hash_range.end
-        })
+    pub(super) fn ancestors_with_keys_of(&self, queue: u32) -> impl Iterator<Item = &LineageNode> {
+        let keys = &self.nodes[&queue].lineage.hash_range;
+        let overlaps = |other: &Range<u64>| other.start < keys.end && keys.start < other.end;
+        let older = self.nodes.range(..queue).map(|(_, node)| node);
+        older.filter(move |node| overlaps(&node.lineage.hash_range))
     }
 }

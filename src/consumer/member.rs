@@ -27,6 +27,7 @@ const MAX_NAME_BYTES: usize = 255;
 pub(super) struct Membership {
     group: Group,
     pub kind: GroupKind,
+    ack_mode: AckMode,
     session: Arc<MemberSession>,
     /// Fires when the assignment changes.
     pub changed: Arc<Event>,
@@ -39,13 +40,14 @@ pub(super) struct Membership {
     /// The queues whose saved position is only the group's start, and not a position of its own.
     saved_starts: BTreeSet<u32>,
     /// The queues that were taken from it with uncommitted messages, since its last commit.
-    lost_queues: Vec<u32>,
+    taken_queues: Vec<u32>,
 }
 
 impl Membership {
     pub(super) fn join(
         group: Group,
         kind: GroupKind,
+        ack_mode: AckMode,
         name: &str,
         lineage: &LineageSnapshot,
         starts: StartPositions,
@@ -67,13 +69,14 @@ impl Membership {
         let member = Self {
             group,
             kind,
+            ack_mode,
             session,
             changed,
             next_timeout: Duration::MAX,
             awaits_queue: false,
             saved: starts.known,
             saved_starts: BTreeSet::new(),
-            lost_queues: Vec::new(),
+            taken_queues: Vec::new(),
         };
         match refreshed.and_then(|()| sync.wait()) {
             Ok(()) => Ok(member),
@@ -85,15 +88,31 @@ impl Membership {
         queue.owner.as_ref() == Some(&self.session.name)
     }
 
+    /// Sends a heartbeat. With explicit acknowledgements it also commits, if a revoked or drained
+    /// queue is now fully acknowledged, because other members are waiting for that.
+    pub(super) fn refresh(&mut self, cursors: &mut CursorSet) -> Result<()> {
+        self.heartbeat(cursors)?;
+        let is_awaited =
+            |it: &QueueCursor| it.uncommitted && it.is_fully_acked() && (it.revoked || it.drained);
+        if self.ack_mode == AckMode::Explicit && cursors.open.values().any(is_awaited) {
+            // Its own reading does not depend on this commit, and the next poll tries it again.
+            match self.commit(cursors, "") {
+                Ok(()) => self.heartbeat(cursors)?,
+                Err(error) => tracing::warn!(%error, "a commit that other members need has failed"),
+            }
+        }
+        Ok(())
+    }
+
     /// Reports its progress, gives up the queues that are revoked, and takes those it was assigned.
-    pub(super) fn heartbeat(&mut self, cursors: &mut CursorSet, ack_mode: AckMode) -> Result<()> {
+    pub(super) fn heartbeat(&mut self, cursors: &mut CursorSet) -> Result<()> {
         let group = self.group.clone();
         let mut locked = group.lock()?;
         let assignment = locked.advance(&self.session)?;
         assignment.update_queues(cursors.lineage.version, cursors.lineage.queues());
-        self.close_lost(assignment, cursors);
+        self.close_taken(assignment, cursors);
         self.report_progress(assignment, cursors);
-        self.release_revoked(assignment, cursors, ack_mode);
+        self.release_revoked(assignment, cursors);
         let opened = self.open_assigned(&mut locked, cursors)?;
         let assignment = locked.advance(&self.session)?;
         self.report_progress(assignment, cursors);
@@ -106,12 +125,13 @@ impl Membership {
     }
 
     /// Closes the cursors of queues that have been taken from it.
-    fn close_lost(&mut self, assignment: &Assignment, cursors: &mut CursorSet) {
+    fn close_taken(&mut self, assignment: &Assignment, cursors: &mut CursorSet) {
         cursors.open.retain(|number, cursor| {
             let queue = assignment.queues.get(number);
             let owned = queue.is_some_and(|it| self.owns(it) && it.generation == cursor.generation);
             if !owned {
-                self.lost_queues.extend((cursor.uncommitted && queue.is_some()).then_some(*number));
+                self.taken_queues
+                    .extend((cursor.uncommitted && queue.is_some()).then_some(*number));
                 self.save(cursor.acked_position());
                 cursors.assignment_changed = true;
             }
@@ -129,10 +149,7 @@ impl Membership {
     fn report_progress(&self, assignment: &mut Assignment, cursors: &CursorSet) {
         let mut changed = false;
         for (number, cursor) in &cursors.open {
-            let queue = assignment.queues.get_mut(number);
-            let Some(queue) = queue.filter(|it| it.generation == cursor.generation) else {
-                continue;
-            };
+            let Some(queue) = assignment.owned(*number, cursor.generation) else { continue };
             let was_finished = queue.is_finished(self.kind);
             (queue.uncommitted, queue.drained) = (cursor.uncommitted, cursor.is_finished());
             if queue.drained && !queue.uncommitted {
@@ -152,16 +169,11 @@ impl Membership {
 
     /// Gives up the queues that are assigned to others. With explicit acknowledgements it first
     /// waits for those, and for their commit, so that the move repeats nothing.
-    fn release_revoked(
-        &mut self,
-        assignment: &mut Assignment,
-        cursors: &mut CursorSet,
-        ack_mode: AckMode,
-    ) {
+    fn release_revoked(&mut self, assignment: &mut Assignment, cursors: &mut CursorSet) {
         cursors.open.retain(|number, cursor| {
             let Some(queue) = assignment.queues.get_mut(number) else { return true };
             let revoked = queue.target != queue.owner;
-            let keep = !revoked || (ack_mode == AckMode::Explicit && cursor.uncommitted);
+            let keep = !revoked || (self.ack_mode == AckMode::Explicit && cursor.uncommitted);
             cursors.assignment_changed |= cursor.revoked != revoked || !keep;
             cursor.revoked = revoked;
             if !keep {
@@ -189,9 +201,8 @@ impl Membership {
         let stored = locked.offsets_in(&cursors.lineage.topic.inner).checkpoint();
         for (number, queue) in &mut locked.advance(&self.session)?.queues {
             if numbers.binary_search(number).is_ok() && self.owns(queue) {
-                let cursor =
-                    self.open_cursor(&cursors.lineage.nodes[number], queue, stored.get(*number));
-                cursors.open.insert(*number, cursor);
+                let node = &cursors.lineage.nodes[number];
+                cursors.open.insert(*number, self.open_cursor(node, queue, stored.get(*number)));
             }
         }
         cursors.assignment_changed = true;
@@ -210,10 +221,9 @@ impl Membership {
         // A member that comes back after a crash has the state of its own checkpoint.
         let returning = queue.last_reader.replace(name.clone()).as_ref() == Some(name);
         let is_own = self.kind == GroupKind::Checkpoint && !self.saved_starts.contains(&number);
-        let choices =
-            [saved.filter(|_| returning && is_own), queue.handoff, stored, saved, queue.start];
-        let position =
-            choices.into_iter().flatten().next().unwrap_or_else(|| node.first_position());
+        let own = saved.filter(|_| returning && is_own);
+        let best = own.or(queue.handoff).or(stored).or(saved).or(queue.start);
+        let position = best.unwrap_or_else(|| node.first_position());
         let committed = [queue.handoff, stored].contains(&Some(position));
         let mut cursor = QueueCursor::new(&node.queue, QueueShare::Whole, position);
         if queue.started_blocked && !committed && !returning {
@@ -266,8 +276,9 @@ impl Membership {
         round.reads.retain(|(before, _)| {
             let number = &before.queue();
             let generation = cursors.open.get(number).map(|cursor| cursor.generation);
-            let queue = assignment.as_mut().ok().and_then(|it| it.queues.get_mut(number));
-            let Some(queue) = queue.filter(|queue| Some(queue.generation) == generation) else {
+            let queue = assignment.as_mut().ok().zip(generation);
+            let Some(queue) = queue.and_then(|(it, generation)| it.owned(*number, generation))
+            else {
                 // The cursor is past what was delivered, so its position must not be saved.
                 cursors.open.remove(number);
                 self.save(*before);
@@ -299,7 +310,7 @@ impl Membership {
         let group = self.group.clone();
         let mut locked = group.lock_refreshed()?;
         let assignment = locked.advance(&self.session)?;
-        self.close_lost(assignment, cursors);
+        self.close_taken(assignment, cursors);
         self.report_progress(assignment, cursors);
         self.apply_others_progress(assignment, cursors);
         if self.kind == GroupKind::Stored {
@@ -330,8 +341,8 @@ impl Membership {
     }
 
     /// Fails, once, if a commit has left out queues that were taken with messages uncommitted.
-    pub(super) fn check_no_lost_queues(&mut self) -> Result<()> {
-        let queues = std::mem::take(&mut self.lost_queues);
+    pub(super) fn check_none_taken(&mut self) -> Result<()> {
+        let queues = std::mem::take(&mut self.taken_queues);
         if queues.is_empty() {
             return Ok(());
         }

@@ -214,12 +214,27 @@ impl ConsumerOptions {
             GroupRole::Member { kind, group, name } => {
                 let (group, lineage) = (self.group(group)?, &cursors.lineage);
                 let starts = self.start_positions(lineage, Some(&group))?;
-                let mut member = Membership::join(group, *kind, name, lineage, starts)?;
-                member.heartbeat(&mut cursors, self.subscription.ack_mode)?;
+                let mut member = Membership::join(
+                    group,
+                    *kind,
+                    self.subscription.ack_mode,
+                    name,
+                    lineage,
+                    starts,
+                )?;
+                member.heartbeat(&mut cursors)?;
                 OffsetOwner::Member(Box::new(member))
             }
         };
-        Ok(Consumer::new(cursors, self.scope, self.subscription, offset_owner))
+        Ok(Consumer {
+            cursors,
+            scope: self.scope,
+            subscription: self.subscription,
+            offset_owner,
+            starts_recorded: Default::default(),
+            wakeup: Default::default(),
+            has_listener: false,
+        })
     }
 
     fn check(&self, lineage: &LineageSnapshot) -> Result<()> {

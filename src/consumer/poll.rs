@@ -13,9 +13,8 @@ use super::cursor_set::{CursorSet, FetchRound};
 use super::member::Membership;
 use super::scope::Scope;
 use super::wakeup::{Wakeup, wait_for_any};
-use super::{AckMode, Polled, Seek};
-use crate::api::GroupHold;
-use crate::api::Topic;
+use super::{Polled, Seek};
+use crate::api::{GroupHold, Topic};
 use crate::error::{Error, ErrorKind, Result};
 use crate::group::{GroupKind, PositionCommit, position};
 use crate::message::{Message, MessageRef};
@@ -46,12 +45,12 @@ use crate::queue::{Checkpoint, Position};
 /// ```
 pub struct Consumer {
     pub(super) cursors: CursorSet,
-    scope: Scope,
-    subscription: Subscription,
-    offset_owner: OffsetOwner,
+    pub(super) scope: Scope,
+    pub(super) subscription: Subscription,
+    pub(super) offset_owner: OffsetOwner,
     /// The queues in which its group is known to have a record.
-    starts_recorded: BTreeSet<u32>,
-    wakeup: Arc<Wakeup>,
+    pub(super) starts_recorded: BTreeSet<u32>,
+    pub(super) wakeup: Arc<Wakeup>,
     /// Whether a listener takes its messages.
     pub(super) has_listener: bool,
 }
@@ -73,24 +72,6 @@ pub(super) struct Fetched {
 }
 
 impl Consumer {
-    pub(super) fn new(
-        cursors: CursorSet,
-        scope: Scope,
-        subscription: Subscription,
-        offset_owner: OffsetOwner,
-    ) -> Self {
-        let (starts_recorded, wakeup) = Default::default();
-        Self {
-            cursors,
-            scope,
-            subscription,
-            offset_owner,
-            starts_recorded,
-            wakeup,
-            has_listener: false,
-        }
-    }
-
     /// Its topic.
     pub fn topic(&self) -> &Topic {
         &self.cursors.lineage.topic
@@ -176,34 +157,28 @@ impl Consumer {
     /// Records in the group where it started reading, before a queue's first messages are
     /// delivered. Reading goes on even if that cannot be stored, as on a full disk.
     fn ensure_starts_recorded(&mut self, round: &FetchRound) {
-        let queues = || round.reads.iter().map(|(before, _)| before.queue());
-        if queues().all(|queue| self.starts_recorded.contains(&queue)) {
+        let queues = round.reads.iter().map(|(before, _)| before.queue());
+        if queues.clone().all(|queue| self.starts_recorded.contains(&queue)) {
             return;
         }
         match self.record_starts(round) {
-            Ok(stored) => {
-                self.starts_recorded.extend(stored.iter().map(Position::queue).chain(queues()))
-            }
+            Ok(stored) => self.starts_recorded.extend(stored.iter().map(Position::queue)),
             // The group may not be created, or the store is read-only, so a retry would not help.
-            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ReadOnly) => {
-                self.starts_recorded.extend(queues());
-            }
-            Err(error) => tracing::debug!(%error, "where a group began is not stored yet"),
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ReadOnly) => {}
+            Err(error) => return tracing::debug!(%error, "where a group began is not stored yet"),
         }
+        self.starts_recorded.extend(queues);
     }
 
     fn record_starts(&self, round: &FetchRound) -> Result<Vec<Position>> {
         let topic = &self.topic().inner;
         match &self.offset_owner {
-            OffsetOwner::Member(member) if member.kind == GroupKind::Stored => {
-                member.record_starts(topic)
-            }
+            OffsetOwner::Member(it) if it.kind == GroupKind::Stored => it.record_starts(topic),
             OffsetOwner::Group(GroupHold(group)) => {
                 let mut starts = self.checkpoint();
                 round.reads.iter().for_each(|(before, _)| starts.put(*before));
-                let shares = self.cursors.open.iter();
-                let shares =
-                    shares.filter_map(|(n, cursor)| Some((starts.get(*n)?, &cursor.share)));
+                let cursors = self.cursors.open.iter();
+                let shares = cursors.filter_map(|(n, it)| Some((starts.get(*n)?, &it.share)));
                 group.lock_refreshed()?.record_starts(topic, shares)?;
                 Ok(starts.positions().collect())
             }
@@ -221,38 +196,24 @@ impl Consumer {
             self.cursors.update_blocking();
             return Ok(());
         };
-        member.heartbeat(&mut self.cursors, self.subscription.ack_mode)?;
-        let others_need_commit =
-            |it: &QueueCursor| it.uncommitted && it.is_fully_acked() && (it.revoked || it.drained);
-        if self.subscription.ack_mode == AckMode::Explicit
-            && self.cursors.open.values().any(others_need_commit)
-        {
-            // Its own reading does not depend on this commit, and the next poll tries it again.
-            match member.commit(&mut self.cursors, "") {
-                Ok(()) => member.heartbeat(&mut self.cursors, self.subscription.ack_mode)?,
-                Err(error) => tracing::warn!(%error, "a commit that other members need has failed"),
-            }
-        }
-        Ok(())
+        member.refresh(&mut self.cursors)
     }
 
     /// The events after which a [`fetch`](Self::fetch) of `max` messages might bring something new.
     pub(super) fn events(&self, max: usize) -> Vec<EventListener> {
         let mut listeners = if max == 0 { Vec::new() } else { self.cursors.listen() };
         listeners.extend([self.topic().inner.reshaped.listen(), self.wakeup.event.listen()]);
-        if let OffsetOwner::Member(member) = &self.offset_owner {
-            listeners.push(member.changed.listen());
-        }
+        listeners.extend(self.member().map(|member| member.changed.listen()));
         listeners
     }
 
     /// When a fetch might bring something new although no event has fired.
     pub(super) fn next_timeout(&self) -> Duration {
-        if let OffsetOwner::Member(member) = &self.offset_owner {
-            member.next_timeout
-        } else {
-            Duration::MAX
-        }
+        self.member().map_or(Duration::MAX, |member| member.next_timeout)
+    }
+
+    fn member(&self) -> Option<&Membership> {
+        if let OffsetOwner::Member(member) = &self.offset_owner { Some(member) } else { None }
     }
 
     pub(super) fn has_group(&self) -> bool {
@@ -270,7 +231,7 @@ impl Consumer {
         self.wakeup.clone().into()
     }
 
-    /// Under [`AckMode::Explicit`], marks a message as handled. It does nothing if the consumer no
+    /// Under [`AckMode::Explicit`](crate::AckMode::Explicit), marks a message as handled. It does nothing if the consumer no
     /// longer expects that, as after a seek or when the queue has moved to another member.
     ///
     /// ```
@@ -297,10 +258,8 @@ impl Consumer {
     /// Where to resume: just after what was acknowledged, which by default is all that polls have
     /// returned.
     pub fn checkpoint(&self) -> Checkpoint {
-        let mut checkpoint = match &self.offset_owner {
-            OffsetOwner::Member(member) => member.saved.clone(),
-            _ => Checkpoint::empty(self.topic().id()),
-        };
+        let saved = self.member().map(|member| member.saved.clone());
+        let mut checkpoint = saved.unwrap_or(Checkpoint::empty(self.topic().id()));
         self.cursors.open.values().for_each(|cursor| checkpoint.put(cursor.acked_position()));
         checkpoint
     }
@@ -323,9 +282,10 @@ impl Consumer {
                 Err(Error::invalid("a consumer with no group cannot commit; save its checkpoint"))
             }
             OffsetOwner::Group(GroupHold(group)) => {
-                self.cursors.lineage.topic.lineage()?;
-                let (topic, mut group) =
-                    (&self.cursors.lineage.topic.inner, group.lock_refreshed()?);
+                let topic = &self.cursors.lineage.topic;
+                // This fails if the topic was deleted.
+                topic.lineage()?;
+                let mut group = group.lock_refreshed()?;
                 if !self.cursors.open.is_empty() {
                     group.check_no_members(topic.id())?;
                 }
@@ -334,14 +294,14 @@ impl Consumer {
                     share: &it.share,
                     metadata,
                 });
-                group.commit(topic, commits)?;
+                group.commit(&topic.inner, commits)?;
                 group.unlock().wait()?;
                 self.cursors.mark_committed();
                 Ok(())
             }
             OffsetOwner::Member(member) => {
                 member.commit(&mut self.cursors, metadata)?;
-                member.check_no_lost_queues()
+                member.check_none_taken()
             }
         }
     }
@@ -415,19 +375,16 @@ impl Consumer {
     /// not count. Messages that a tag filter will skip do, and so do another task's in a merged
     /// queue.
     pub fn lag(&mut self) -> Result<u64> {
-        if !matches!(self.offset_owner, OffsetOwner::Member(_)) {
+        if self.member().is_none() {
             self.refresh()?;
         }
-        self.cursors
-            .open
-            .values()
-            .map(|it| position::lag(it.queue.log(), it.position.offset()))
-            .sum()
+        let cursors = self.cursors.open.values();
+        cursors.map(|it| position::lag(it.queue.log(), it.position.offset())).sum()
     }
 
     /// Leaves its group, whose other members get its queues at once. It commits nothing.
     pub fn close(self) -> Result<()> {
-        if let OffsetOwner::Member(member) = &self.offset_owner { member.leave() } else { Ok(()) }
+        self.member().map_or(Ok(()), Membership::leave)
     }
 }
 

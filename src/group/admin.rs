@@ -3,7 +3,7 @@
 //! Each method that consumes the [`LockedGroup`] unlocks it, and then waits for its own sync.
 
 use super::name::check_name;
-use super::offset_store::{deletes, put};
+use super::offset_store::{delete_group, put};
 use super::{GroupKind, LockedGroup};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::group::{CommittedOffset, GroupEdit, OffsetInfo, OffsetKind, StoredGroup};
@@ -25,21 +25,18 @@ impl LockedGroup<'_> {
         self.kind().ok_or_else(|| self.not_found())?;
         self.check_unused()?;
         self.state.active.remove(self.name);
-        if let Some(mut edits) = self.stored().map(|group| deletes(group, |_, _| true)) {
-            edits.push(GroupEdit::Meta(None));
-            self.write(edits)?;
-        }
+        self.write(self.stored().map(delete_group).unwrap_or_default())?;
         self.unlock().wait()
     }
 
     fn check_unused(&self) -> Result<()> {
-        let active = self.state.active.get(self.name).filter(|_| self.state.is_in_use(self.name));
-        let Some(active) = active else { return Ok(()) };
-        let text = format_args!(
-            "it is in use, by {} members and {} other consumers; close or evict them first",
-            active.member_count(),
-            active.hold_count
-        );
+        let (members, holds) =
+            (self.state.member_count(self.name), self.state.hold_count(self.name));
+        if members + holds == 0 {
+            return Ok(());
+        }
+        let users = format_args!("{members} members and {holds} other consumers");
+        let text = format_args!("it is in use, by {users}; close or evict them first");
         Err(self.error(ErrorKind::InUse, text))
     }
 
@@ -49,9 +46,8 @@ impl LockedGroup<'_> {
         let active = self.state.active.get_mut(self.name);
         let assignments = active.into_iter().flat_map(|active| active.assignments.values_mut());
         if !assignments.fold(false, |found, assignment| assignment.remove(member) | found) {
-            return Err(
-                self.error(ErrorKind::NotFound, format_args!("it has no member {member:?}"))
-            );
+            let text = format_args!("it has no member {member:?}");
+            return Err(self.error(ErrorKind::NotFound, text));
         }
         self.refresh()
     }
@@ -83,7 +79,7 @@ impl LockedGroup<'_> {
     /// Replaces the group's records with those that another store has exported.
     pub(crate) fn import(mut self, sent: StoredGroup, sender: Option<SenderClock>) -> Result<()> {
         self.check_kind(GroupKind::Stored)?;
-        if self.state.active.get(self.name).is_some_and(|active| active.member_count() != 0) {
+        if self.state.member_count(self.name) != 0 {
             return Err(self.error(ErrorKind::InUse, "it has members; close or evict them first"));
         }
         let now = self.state.env.now();
@@ -104,10 +100,6 @@ fn diff(old: Option<&StoredGroup>, new: &StoredGroup) -> Vec<GroupEdit> {
     let changed = new.entries().filter(|(topic, queue, record)| {
         old.and_then(|old| find(old, topic, *queue)) != Some(record)
     });
-    let edit = |(topic, queue, _): (&str, u32, _)| GroupEdit::Offset {
-        topic: topic.into(),
-        queue,
-        committed: find(new, topic, queue).cloned(),
-    };
+    let edit = |(topic, queue, _)| put(topic, queue, find(new, topic, queue).cloned());
     removed.chain(changed).map(edit).chain([GroupEdit::Meta(Some(new.meta))]).collect()
 }

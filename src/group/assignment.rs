@@ -22,7 +22,7 @@ pub(crate) struct Assignment {
     pub kind: GroupKind,
     pub topic: String,
     topic_id: TopicId,
-    members: BTreeMap<Arc<str>, Arc<MemberSession>>,
+    pub members: BTreeMap<Arc<str>, Arc<MemberSession>>,
     /// The members whose consumers were dropped without leaving, and when.
     vanished: BTreeMap<Arc<str>, Duration>,
     pub queues: BTreeMap<u32, QueueAssignment>,
@@ -124,8 +124,9 @@ impl Assignment {
         self.changed.notify(usize::MAX);
     }
 
-    pub(super) fn member_count(&self) -> usize {
-        self.members.len()
+    /// A queue, unless it has changed owners since `generation`.
+    pub(crate) fn owned(&mut self, queue: u32, generation: u64) -> Option<&mut QueueAssignment> {
+        self.queues.get_mut(&queue).filter(|queue| queue.generation == generation)
     }
 
     pub(super) fn describe_members(&self) -> impl Iterator<Item = GroupMember> {
@@ -228,13 +229,7 @@ impl Assignment {
     pub(super) fn advance(&mut self, now: Duration, grace: Duration) {
         (self.now, self.grace) = (now, grace);
         let is_over = |since: Duration| now >= since.saturating_add(grace);
-        let timed_out: Vec<_> = self
-            .vanished
-            .iter()
-            .filter(|(_, since)| is_over(**since))
-            .map(|(name, since)| (name.clone(), *since))
-            .collect();
-        for (name, since) in timed_out {
+        for (name, since) in self.vanished.clone().into_iter().filter(|(_, it)| is_over(*it)) {
             self.remove_as_of(&name, since);
         }
         let mut moved = false;
@@ -272,8 +267,8 @@ impl Assignment {
     pub(crate) fn finished_with_ancestors(&self) -> BTreeSet<u32> {
         let mut finished = BTreeSet::new();
         for (number, queue) in &self.queues {
-            if queue.is_finished(self.kind) && queue.parents.iter().all(|it| finished.contains(it))
-            {
+            let parents_finished = queue.parents.iter().all(|it| finished.contains(it));
+            if parents_finished && queue.is_finished(self.kind) {
                 finished.insert(*number);
             }
         }

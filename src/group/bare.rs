@@ -1,11 +1,12 @@
 //! Bare offsets, for a host with a group protocol of its own, such as the Kafka server.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::locked::check_metadata;
 use super::lost::warn_lost;
 use super::offset_store::put;
-use super::topic_offsets::committed_offset;
+use super::topic_offsets::{committed_offset, start_info};
 use super::{LockedGroup, QueueShare, TopicOffsets, group_error};
 use crate::error::{ErrorKind, Result};
 use crate::format::OFFSET_LIMIT;
@@ -62,9 +63,6 @@ impl GroupOffset {
     }
 }
 
-const BARE_START: OffsetInfo =
-    OffsetInfo { kind: OffsetKind::Bare, state: CommitState::Begun, missed_delete: None };
-
 impl LockedGroup<'_> {
     /// Commits each offset for the queue that it comes with, as one batch, and waits for the sync.
     pub(crate) fn commit_bare<'q>(
@@ -86,15 +84,11 @@ impl LockedGroup<'_> {
     }
 
     /// Records that the host's clients are about to read these queues, and waits for the sync.
-    pub(crate) fn subscribe<'q>(
-        mut self,
-        topic: &TopicInner,
-        logs: impl Iterator<Item = &'q Log>,
-    ) -> Result<()> {
+    pub(crate) fn subscribe(mut self, topic: &TopicInner, logs: &[Arc<Log>]) -> Result<()> {
         self.require_stored()?;
         let stored = self.offsets_in(topic);
         let edit = |log: &Log| Some(put(&topic.name, log.number, stored.after_subscribe(log)?));
-        self.write(logs.filter_map(edit).collect())?;
+        self.write(logs.iter().filter_map(|log| edit(log)).collect())?;
         self.unlock().wait()
     }
 
@@ -105,49 +99,33 @@ impl LockedGroup<'_> {
                 CommitState::Sentinel(number) => GroupOffset::signed(topic, queue, number),
                 _ => GroupOffset::new(topic, queue, committed_offset(record)?),
             };
-            self.state
-                .is_for_current_topic(topic, record)
-                .then(|| offset.metadata(&record.metadata))
+            let is_current = self.state.is_for_current_topic(topic, record);
+            is_current.then(|| offset.metadata(&record.metadata))
         };
         Ok(self.require_stored()?.entries().filter_map(offset).collect())
     }
 }
 
 impl TopicOffsets<'_> {
-    fn new_record(
-        self,
-        place: StoredPosition,
-        info: OffsetInfo,
-        metadata: &str,
-    ) -> CommittedOffset {
-        let record = CommittedOffset::new(self.topic.id(), self.state.env.stamp(), place, info);
-        CommittedOffset { metadata: metadata.into(), ..record }
-    }
-
     /// The group's position in a queue and what it stands for, updated to the log's current state.
     ///
     /// Tombstones that are already dropped cannot be missed again; the lost mark covers them. Any
     /// other may delete a value that a client read before the store first heard of the group.
     fn updated(self, log: &Log) -> Result<(StoredPosition, OffsetInfo)> {
         let view = log.view()?;
-        let start = log.position_in(&view, 0).place;
-        let start = StoredPosition {
-            deletes_applied_to: view.version.horizons.tombstones_dropped_to,
-            ..start
-        };
-        let Some(old) = self.get_or_inherit(log.number) else { return Ok((start, BARE_START)) };
-        let missed_delete = self.lost_mark(log, &old);
-        if missed_delete != old.info.missed_delete {
+        let mut place = log.position_in(&view, 0).place;
+        place.deletes_applied_to = view.version.horizons.tombstones_dropped_to;
+        let mut info = start_info(OffsetKind::Bare);
+        let Some(old) = self.get_or_inherit(log.number) else { return Ok((place, info)) };
+        (info.state, info.missed_delete) = (old.info.state, self.lost_mark(log, &old));
+        if info.missed_delete != old.info.missed_delete {
             warn_lost(self.group, &self.topic.name, log.number);
         }
-        let StoredPosition { offset, deletes_applied_to, .. } =
-            QueueShare::Whole.resume(&old).unwrap_or(start);
-        let place = StoredPosition {
-            offset,
-            deletes_applied_to: deletes_applied_to.max(start.deletes_applied_to),
-            ..start
-        };
-        Ok((place, OffsetInfo { kind: OffsetKind::Bare, missed_delete, ..old.info }))
+        if let Some(old) = QueueShare::Whole.resume(&old) {
+            place.offset = old.offset;
+            place.deletes_applied_to = place.deletes_applied_to.max(old.deletes_applied_to);
+        }
+        Ok((place, info))
     }
 
     fn after_commit(self, log: &Log, commit: &GroupOffset) -> Result<CommittedOffset> {
@@ -159,7 +137,7 @@ impl TopicOffsets<'_> {
             info.missed_delete.take_if(|_| rewinds && !self.state.is_in_use(self.group));
             place.offset = commit.offset;
         }
-        Ok(self.new_record(place, info, &commit.metadata))
+        Ok(CommittedOffset { metadata: commit.metadata.clone(), ..self.new_record(place, info) })
     }
 
     /// Start records for those descendants of a queue that the group is new to. Without them it
@@ -168,7 +146,7 @@ impl TopicOffsets<'_> {
         let descendants = self.topic.descendants(queue).into_iter();
         descendants.filter(move |it| self.get_or_inherit(*it).is_none()).filter_map(move |child| {
             let (place, info) = self.updated(&self.topic.queue(child).ok()?.log).ok()?;
-            Some((child, self.new_record(place, info, "")))
+            Some((child, self.new_record(place, info)))
         })
     }
 
@@ -178,7 +156,7 @@ impl TopicOffsets<'_> {
         let Some(old) = self.get_or_inherit(log.number) else {
             // They have read nothing yet, so they need no tombstone whose older values are gone.
             let start = log.position_in(&log.view().ok()?, 0);
-            return Some(self.new_record(start.place, BARE_START, ""));
+            return Some(self.new_record(start.place, start_info(OffsetKind::Bare)));
         };
         // Members join in bursts, and only the first of a burst renews a start record.
         let stale = old.info.state == CommitState::Begun && self.state.is_past_grace(old.time);
@@ -186,6 +164,6 @@ impl TopicOffsets<'_> {
             return None;
         }
         let (place, info) = self.updated(log).ok()?;
-        Some(self.new_record(place, info, &old.metadata))
+        Some(CommittedOffset { metadata: old.metadata.clone(), ..self.new_record(place, info) })
     }
 }

@@ -130,7 +130,7 @@ impl GroupInfo {
             kind,
             auto_created: stored.is_some_and(|group| group.meta.auto_created),
             topics: topics.into_iter().map(String::from).collect(),
-            members: state.assignments(name).map(Assignment::member_count).sum(),
+            members: state.member_count(name),
             idle_since: idle_since.map(|time| state.env.now().wall_at(time)),
             lost: state.is_lost(name),
         })

@@ -3,12 +3,11 @@
 //! Whatever is due for a group is applied both by background maintenance and whenever the group is
 //! used, so no answer depends on when maintenance last ran.
 
-use super::offset_store::{deletes, put};
+use super::offset_store::{delete_group, delete_offsets, put};
 use super::registry::RegistryState;
+use super::topic_offsets::start_info;
 use crate::error::{ErrorKind, Result};
-use crate::format::group::{
-    CommitState, CommittedOffset, GroupEdit, GroupMeta, OffsetInfo, StoredGroup,
-};
+use crate::format::group::{CommittedOffset, GroupEdit, GroupMeta, OffsetInfo, StoredGroup};
 
 impl RegistryState {
     /// Whether `group.offsets.retention.ms` has passed since a record's time.
@@ -37,9 +36,9 @@ impl RegistryState {
             _ if meta != group.meta => vec![GroupEdit::Meta(Some(meta))],
             Some(since) if self.is_past_retention(since) => self.expiry_edits(group),
             // A replica may import a topic's offsets before it has the topic, so they stay a while.
-            _ => deletes(group, |topic, record| {
-                self.is_past_retention(record.time)
-                    && self.catalog.find(topic).is_err_and(|it| it.kind() == ErrorKind::NotFound)
+            _ => delete_offsets(group, |topic| {
+                self.catalog.find(topic).is_err_and(|it| it.kind() == ErrorKind::NotFound)
+                    && group.offsets[topic].values().all(|it| self.is_past_retention(it.time))
             }),
         };
         if self.env.read_only {
@@ -57,9 +56,8 @@ impl RegistryState {
             assignment.advance(now, grace);
             !assignment.is_expired()
         });
-        active.hold_count == 0
-            && active.assignments.is_empty()
-            && self.active.remove(name).is_some()
+        let is_empty = active.hold_count == 0 && active.assignments.is_empty();
+        is_empty && self.active.remove(name).is_some()
     }
 
     fn idle_since(&self, name: &str, meta: GroupMeta) -> Option<u64> {
@@ -75,17 +73,14 @@ impl RegistryState {
     /// its lost marks.
     fn expiry_edits(&self, group: &StoredGroup) -> Vec<GroupEdit> {
         if group.meta.auto_created {
-            return [deletes(group, |_, _| true), vec![GroupEdit::Meta(None)]].concat();
+            return delete_group(group);
         }
         let edit = |(topic, queue, old): (&str, u32, &CommittedOffset)| {
-            let Some(place) =
-                old.info.missed_delete.filter(|_| self.is_for_current_topic(topic, old))
-            else {
-                return Some(GroupEdit::Offset { topic: topic.into(), queue, committed: None });
-            };
-            let info = OffsetInfo { state: CommitState::Begun, ..old.info };
-            let mark = CommittedOffset::new(old.topic, old.time, place, info);
-            (mark != *old).then(|| put(topic, queue, mark))
+            let mark = old.info.missed_delete.filter(|_| self.is_for_current_topic(topic, old));
+            let Some(place) = mark else { return Some(put(topic, queue, None)) };
+            let info = OffsetInfo { missed_delete: mark, ..start_info(old.info.kind) };
+            let new = CommittedOffset::new(old.topic, old.time, place, info);
+            (new != *old).then(|| put(topic, queue, new))
         };
         group.entries().filter_map(edit).collect()
     }

@@ -16,7 +16,7 @@ use crate::topic::TopicInner;
 
 /// The bare records by queue, so that a look-up costs nothing for groups that read other queues.
 #[derive(Default)]
-pub(super) struct HoldIndex(BTreeMap<(TopicId, u32), BTreeMap<Arc<str>, HoldEntry>>);
+pub(super) struct HoldIndex(BTreeMap<(TopicId, u32, Arc<str>), HoldEntry>);
 
 #[derive(Clone, Copy)]
 struct HoldEntry {
@@ -31,22 +31,19 @@ impl HoldIndex {
                 .resume(record)
                 .map_or(0, |it| it.offset.max(it.deletes_applied_to));
             let entry = HoldEntry { from, commit_time: record.time };
-            self.0.entry((record.topic, queue)).or_default().insert(group.clone(), entry);
+            self.0.insert((record.topic, queue, group.clone()), entry);
         }
     }
 
-    pub(super) fn remove(&mut self, group: &str, queue: u32, record: &CommittedOffset) {
-        let key = (record.topic, queue);
-        if let Some(holds) = self.0.get_mut(&key) {
-            holds.remove(group);
-            if holds.is_empty() {
-                self.0.remove(&key);
-            }
-        }
+    pub(super) fn remove(&mut self, group: &Arc<str>, queue: u32, record: &CommittedOffset) {
+        self.0.remove(&(record.topic, queue, group.clone()));
     }
 
     fn on(&self, topic: TopicId, queue: u32) -> impl Iterator<Item = (&Arc<str>, HoldEntry)> {
-        self.0.get(&(topic, queue)).into_iter().flatten().map(|(group, entry)| (group, *entry))
+        let from = self.0.range((topic, queue, Arc::default())..);
+        from.map_while(move |((t, q, group), it)| {
+            ((*t, *q) == (topic, queue)).then_some((group, *it))
+        })
     }
 }
 
@@ -60,7 +57,7 @@ pub(super) fn lowest(
     let in_ancestors = topic.ancestors(queue).into_iter().flat_map(|it| index.on(id, it));
     let inherited = in_ancestors.filter_map(|(group, entry)| {
         let from = match (TopicOffsets { state, group, topic }).get(queue) {
-            Some(_) => index.0.get(&(id, queue))?.get(group)?.from,
+            Some(_) => index.0.get(&(id, queue, group.clone()))?.from,
             None => 0,
         };
         Some((group, HoldEntry { from, ..entry }))

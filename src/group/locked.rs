@@ -7,11 +7,12 @@ use std::sync::Arc;
 use super::name::{check_name, shell_word};
 use super::offset_store::{PendingSync, put};
 use super::registry::{ActiveGroup, RegistryState};
+use super::topic_offsets::start_info;
 use super::{Assignment, GroupKind, MemberSession, QueueShare, TopicOffsets};
 use crate::config::TopicId;
 use crate::error::{Error, ErrorKind, Result, check_limit};
 use crate::format::group::{
-    CommitState, CommittedOffset, GroupEdit, GroupMeta, OffsetInfo, OffsetKind, StoredGroup,
+    CommittedOffset, GroupEdit, GroupMeta, OffsetInfo, OffsetKind, StoredGroup,
 };
 use crate::queue::Position;
 use crate::sync::MutexGuard;
@@ -97,13 +98,13 @@ impl LockedGroup<'_> {
     }
 
     /// Checks that the group exists or may be created automatically, which the setting of the name
-    /// `setting` must allow. Returns its header if it exists.
+    /// `setting` must allow. Returns its metadata if it exists.
     fn check_auto_creation(&mut self, setting: &str, enabled: bool) -> Result<Option<GroupMeta>> {
         self.state.env.check_writable()?;
         self.check_kind(GroupKind::Stored)?;
         let config = self.state.config();
         let limit = config.group_auto_create_max as usize;
-        if self.stored().is_none() && self.state.offsets.groups().len() >= limit {
+        if self.stored().is_none() && self.state.offsets.groups.len() >= limit {
             // Expired groups must not count toward the limit.
             self.state.refresh_all()?;
         }
@@ -111,7 +112,7 @@ impl LockedGroup<'_> {
             return Ok(Some(group.meta));
         }
         check_name(self.name, config.group_names)?;
-        let counted = self.state.offsets.groups().iter().filter(|(name, group)| {
+        let counted = self.state.offsets.groups.iter().filter(|(name, group)| {
             group.meta.auto_created && (self.state.is_in_use(name) || group.has_offsets())
         });
         let why = if !enabled {
@@ -129,10 +130,9 @@ impl LockedGroup<'_> {
     /// Creates the stored group if it does not exist and `group.auto.create` allows that.
     pub(crate) fn create_on_join(&mut self) -> Result<()> {
         let enabled = self.state.config().group_auto_create;
-        if self.check_auto_creation("group.auto.create", enabled)?.is_some() {
-            return Ok(());
-        }
-        self.write(vec![GroupEdit::Meta(Some(GroupMeta { auto_created: true, idle_since: None }))])
+        let old = self.check_auto_creation("group.auto.create", enabled)?;
+        let new = GroupMeta { auto_created: true, idle_since: None };
+        if old.is_some() { Ok(()) } else { self.write(vec![GroupEdit::Meta(Some(new))]) }
     }
 
     fn activate(&mut self, kind: GroupKind) -> &mut ActiveGroup {
@@ -203,27 +203,16 @@ impl LockedGroup<'_> {
         topic: &TopicInner,
         commits: impl Iterator<Item = PositionCommit<'c>>,
     ) -> Result<()> {
-        let (info, time) = (
-            OffsetInfo { kind: OffsetKind::Position, ..OffsetInfo::default() },
-            self.state.env.stamp(),
-        );
+        let info = OffsetInfo { kind: OffsetKind::Position, ..OffsetInfo::default() };
         let latest: BTreeMap<_, _> = commits.map(|it| (it.position.queue(), it)).collect();
-        let mut edits = Vec::new();
+        let (offsets, mut edits) = (self.offsets_in(topic), Vec::new());
         for (queue, PositionCommit { position, share, metadata }) in latest {
             check_metadata(metadata)?;
-            let old = self.offsets_in(topic).get(queue);
-            let key_ranges = share.commit(position.place, old);
-            let new = CommittedOffset {
-                topic: topic.id(),
-                time,
-                metadata: metadata.into(),
-                key_ranges,
-                info,
-            };
-            let unchanged = |old: &CommittedOffset| {
-                old.key_ranges == new.key_ranges && old.metadata == metadata && old.info == info
-            };
-            if !old.is_some_and(unchanged) {
+            let (old, mut new) = (offsets.get(queue), offsets.new_record(position.place, info));
+            new.key_ranges = share.commit(position.place, old);
+            new.metadata = metadata.into();
+            let old = old.map(|old| (&old.key_ranges, &old.metadata, old.info));
+            if old != Some((&new.key_ranges, &new.metadata, info)) {
                 edits.push(put(&topic.name, queue, new));
             }
         }
@@ -241,25 +230,16 @@ impl LockedGroup<'_> {
         topic: &TopicInner,
         starts: impl Iterator<Item = (Position, &'s QueueShare)>,
     ) -> Result<()> {
-        let info = OffsetInfo {
-            kind: OffsetKind::Position,
-            state: CommitState::Begun,
-            missed_delete: None,
-        };
-        let time = self.state.env.stamp();
-        let edit = |(Position { place, .. }, share): (Position, &QueueShare)| {
-            let old = self.offsets_in(topic).get(place.queue);
-            if old.is_some_and(|old| share.resume(old).is_some()) {
-                return None;
+        let (offsets, info) = (self.offsets_in(topic), start_info(OffsetKind::Position));
+        let mut edits = Vec::new();
+        for (Position { place, .. }, share) in starts {
+            let old = offsets.get(place.queue);
+            if old.is_none_or(|old| share.resume(old).is_none()) {
+                let mut new = old.cloned().unwrap_or(offsets.new_record(place, info));
+                new.key_ranges = share.commit(place, old);
+                edits.push(put(&topic.name, place.queue, new));
             }
-            let base = old.cloned().unwrap_or(CommittedOffset::new(topic.id(), time, place, info));
-            Some(put(
-                &topic.name,
-                place.queue,
-                CommittedOffset { key_ranges: share.commit(place, old), ..base },
-            ))
-        };
-        let edits: Vec<_> = starts.filter_map(edit).collect();
+        }
         if edits.is_empty() {
             return Ok(());
         }
@@ -272,8 +252,8 @@ impl LockedGroup<'_> {
         let enabled = self.state.config().group_auto_create_on_commit;
         let old = self.check_auto_creation("group.auto.create.on.commit", enabled)?;
         let new = self.meta_after_use(old.is_none_or(|meta| meta.auto_created));
-        let header = (old != Some(new)).then_some(GroupEdit::Meta(Some(new)));
-        self.write(header.into_iter().chain(edits).collect())
+        let meta = (old != Some(new)).then_some(GroupEdit::Meta(Some(new)));
+        self.write(meta.into_iter().chain(edits).collect())
     }
 
     pub(super) fn meta_after_use(&self, auto_created: bool) -> GroupMeta {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use super::offset_store::put;
 use super::registry::RegistryState;
-use super::topic_offsets::resume_position;
+use super::topic_offsets::{resume_position, start_info};
 use super::{QueueShare, TopicOffsets, position};
 use crate::error::Result;
 use crate::format::checkpoint::StoredPosition;
@@ -18,12 +18,8 @@ use crate::format::group::{CommitState, CommittedOffset, OffsetInfo, OffsetKind}
 use crate::queue::Log;
 
 pub(super) fn warn_lost(group: &str, topic: &str, queue: u32) {
-    tracing::warn!(
-        group,
-        topic,
-        queue,
-        "a group may have missed a delete; discard what it has built, and reset it"
-    );
+    let advice = "discard what it has built, and reset it";
+    tracing::warn!(group, topic, queue, "a group may have missed a delete; {advice}");
 }
 
 impl<'a> TopicOffsets<'a> {
@@ -34,7 +30,7 @@ impl<'a> TopicOffsets<'a> {
         }
         let ancestors = self.in_ancestors(queue);
         let latest = ancestors.max_by_key(|it| (it.info.kind == OffsetKind::Bare, it.time))?;
-        let info = OffsetInfo { state: CommitState::Begun, missed_delete: None, ..latest.info };
+        let info = start_info(latest.info.kind);
         let start = position::from_ancestors(self.topic, queue).place;
         Some(Cow::Owned(CommittedOffset::new(self.topic.id(), latest.time, start, info)))
     }
@@ -62,16 +58,13 @@ impl<'a> TopicOffsets<'a> {
     }
 
     pub(super) fn is_lost(self, log: &Log) -> bool {
-        self.get_or_inherit(log.number).is_some_and(|record| match record.info {
-            OffsetInfo {
-                kind: OffsetKind::Bare,
-                state: CommitState::Begun | CommitState::Sentinel(_),
-                ..
-            } => self.lost_mark(log, &record).is_some(),
-            OffsetInfo { missed_delete: Some(_), .. } => true,
-            _ => resume_position(&record, &QueueShare::Whole)
-                .is_some_and(|position| position::is_lost(log, &position)),
-        })
+        let Some(record) = self.get_or_inherit(log.number) else { return false };
+        if record.info.kind == OffsetKind::Bare && record.info.state != CommitState::Committed {
+            return self.lost_mark(log, &record).is_some();
+        }
+        let position = resume_position(&record, &QueueShare::Whole);
+        record.info.missed_delete.is_some()
+            || position.is_some_and(|it| position::is_lost(log, &it))
     }
 
     /// The record for a queue with its lost mark added, if it needs one and has none.
@@ -117,7 +110,7 @@ impl RegistryState {
                 continue;
             }
             let mut marks = Vec::new();
-            for group in self.offsets.groups().keys() {
+            for group in self.offsets.groups.keys() {
                 let offsets = TopicOffsets { state: self, group, topic };
                 marks.extend(offsets.logs().filter_map(|log| {
                     Some((offsets.with_new_lost_mark(&log)?, group.clone(), log.number))

@@ -26,7 +26,7 @@ pub(super) struct OffsetStore {
     /// The offsets topic and its only queue. `None` until the first group is created.
     queue: Option<(Arc<TopicInner>, Arc<Member>)>,
     /// Reflects everything that was written, synced or not.
-    groups: BTreeMap<Arc<str>, StoredGroup>,
+    pub groups: BTreeMap<Arc<str>, StoredGroup>,
     pub holds: HoldIndex,
     last_write: Option<Pending>,
     /// Each [`PendingSync`] has a clone, so the reference count tells whether anyone is waiting.
@@ -58,10 +58,6 @@ impl OffsetStore {
             last_write: None,
             sync_waiters: Arc::default(),
         }
-    }
-
-    pub(super) fn groups(&self) -> &BTreeMap<Arc<str>, StoredGroup> {
-        &self.groups
     }
 
     /// Reads the table if it was never read, or if a failed sync has left memory ahead of the disk.
@@ -166,23 +162,24 @@ impl OffsetStore {
     }
 }
 
-/// The edit that stores a group's record for a queue.
-pub(super) fn put(topic: &str, queue: u32, record: CommittedOffset) -> GroupEdit {
-    GroupEdit::Offset { topic: topic.into(), queue, committed: Some(record) }
+/// The edit that stores a group's record for a queue, or deletes it for `None`.
+pub(super) fn put(
+    topic: &str,
+    queue: u32,
+    record: impl Into<Option<CommittedOffset>>,
+) -> GroupEdit {
+    GroupEdit::Offset { topic: topic.into(), queue, committed: record.into() }
 }
 
-/// The edits that delete a group's offsets in each topic whose records all satisfy `obsolete`.
-pub(super) fn deletes(
+/// The edits that delete a group's offsets in the topics that are `obsolete`.
+pub(super) fn delete_offsets(
     group: &StoredGroup,
-    obsolete: impl Fn(&str, &CommittedOffset) -> bool,
+    obsolete: impl Fn(&str) -> bool,
 ) -> Vec<GroupEdit> {
-    let mut edits = Vec::new();
-    for (topic, records) in &group.offsets {
-        if records.values().all(|record| obsolete(topic, record)) {
-            let delete =
-                |&queue| GroupEdit::Offset { topic: topic.clone(), queue, committed: None };
-            edits.extend(records.keys().map(delete));
-        }
-    }
-    edits
+    let topics = group.offsets.iter().filter(|(topic, _)| obsolete(topic));
+    topics.flat_map(|(topic, all)| all.keys().map(|queue| put(topic, *queue, None))).collect()
+}
+
+pub(super) fn delete_group(group: &StoredGroup) -> Vec<GroupEdit> {
+    [delete_offsets(group, |_| true), vec![GroupEdit::Meta(None)]].concat()
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::offset_store::{OffsetStore, deletes};
+use super::offset_store::{OffsetStore, delete_offsets};
 use super::{Assignment, GroupInfo, GroupKind, LockedGroup, holds};
 use crate::compaction::Control;
 use crate::config::{StoreConfig, TopicId};
@@ -36,12 +36,6 @@ pub(super) struct ActiveGroup {
     /// The number of its open [`GroupHold`](crate::GroupHold)s.
     pub hold_count: usize,
     pub assignments: BTreeMap<TopicId, Assignment>,
-}
-
-impl ActiveGroup {
-    pub(super) fn member_count(&self) -> usize {
-        self.assignments.values().map(Assignment::member_count).sum()
-    }
 }
 
 impl GroupRegistry {
@@ -95,7 +89,9 @@ impl GroupRegistry {
         for name in state.names()? {
             let Some(group) = state.stored(&name) else { continue };
             // A replica may already have imported offsets for the next topic of this name.
-            let edits = deletes(group, |it, record| it == topic && record.topic == id);
+            let is_stale =
+                |it: &str| it == topic && group.offsets[it].values().all(|it| it.topic == id);
+            let edits = delete_offsets(group, is_stale);
             state.offsets.write(&name, edits)?;
         }
         Ok(())
@@ -133,7 +129,7 @@ impl RegistryState {
     /// The names of all groups, including those that are held but not stored yet.
     fn names(&mut self) -> Result<BTreeSet<Arc<str>>> {
         self.offsets.load()?;
-        Ok(self.offsets.groups().keys().chain(self.active.keys()).cloned().collect())
+        Ok(self.offsets.groups.keys().chain(self.active.keys()).cloned().collect())
     }
 
     /// Loads the offsets if necessary, and applies what is due for a group. A write that fails is
@@ -153,7 +149,7 @@ impl RegistryState {
     }
 
     pub(super) fn stored(&self, name: &str) -> Option<&StoredGroup> {
-        self.offsets.groups().get(name)
+        self.offsets.groups.get(name)
     }
 
     pub(super) fn assignments(&self, name: &str) -> impl Iterator<Item = &Assignment> {
@@ -167,8 +163,16 @@ impl RegistryState {
         stored.or(active.filter(|kind| *kind == GroupKind::Checkpoint))
     }
 
+    pub(super) fn member_count(&self, name: &str) -> usize {
+        self.assignments(name).map(|assignment| assignment.members.len()).sum()
+    }
+
+    pub(super) fn hold_count(&self, name: &str) -> usize {
+        self.active.get(name).map_or(0, |active| active.hold_count)
+    }
+
     pub(super) fn is_in_use(&self, name: &str) -> bool {
-        self.active.get(name).is_some_and(|it| it.hold_count + it.member_count() != 0)
+        self.hold_count(name) + self.member_count(name) != 0
     }
 
     /// Whether a record is for the topic that has this name now. A topic that will not open may be.

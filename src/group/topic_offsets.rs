@@ -6,6 +6,7 @@
 
 use super::QueueShare;
 use super::registry::RegistryState;
+use crate::format::checkpoint::StoredPosition;
 use crate::format::group::{CommitState, CommittedOffset, OffsetInfo, OffsetKind};
 use crate::queue::{Checkpoint, Position};
 use crate::topic::TopicInner;
@@ -15,6 +16,11 @@ pub(crate) struct TopicOffsets<'a> {
     pub(super) state: &'a RegistryState,
     pub(super) group: &'a str,
     pub(super) topic: &'a TopicInner,
+}
+
+/// Marks a record as only the position where a group started reading.
+pub(super) fn start_info(kind: OffsetKind) -> OffsetInfo {
+    OffsetInfo { kind, state: CommitState::Begun, missed_delete: None }
 }
 
 /// The offset that a record commits for the whole of its queue.
@@ -36,6 +42,11 @@ impl<'a> TopicOffsets<'a> {
     pub(crate) fn get(self, queue: u32) -> Option<&'a CommittedOffset> {
         let record = self.state.stored(self.group)?.offsets.get(&self.topic.name)?.get(&queue);
         record.filter(|record| record.topic == self.topic.id())
+    }
+
+    /// A record of one position for the whole queue, with the current time.
+    pub(super) fn new_record(self, place: StoredPosition, info: OffsetInfo) -> CommittedOffset {
+        CommittedOffset::new(self.topic.id(), self.state.env.stamp(), place, info)
     }
 
     /// The queues for which a record is stored under the topic's name.

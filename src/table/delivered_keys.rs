@@ -7,20 +7,13 @@ use super::{TableEvent, table_of};
 use crate::config::Routing;
 use crate::message::MessageRef;
 
-/// The memory limit of [`KeyTracking::Bounded`], and about what a key costs beyond its bytes.
-const MAX_KEY_BYTES: usize = 8 << 20;
+/// About what a key costs beyond its bytes.
 const KEY_OVERHEAD_BYTES: usize = 96;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum KeyTracking {
-    EveryKey,
-    /// Past the limit all keys are forgotten, and only each queue's lowest offset is kept.
-    Bounded,
-}
 
 pub(super) struct DeliveredKeys {
     routing: Routing,
-    tracking: KeyTracking,
+    /// Past this all keys are forgotten, and only each queue's lowest offset is kept.
+    max_bytes: usize,
     /// By table and key, the value's queue and offset. `None` once they are forgotten.
     keys: Option<HashMap<(u32, Vec<u8>), QueueOffset>>,
     bytes: usize,
@@ -31,8 +24,8 @@ pub(super) struct DeliveredKeys {
 type QueueOffset = (u32, u64);
 
 impl DeliveredKeys {
-    pub(super) fn new(routing: Routing, tracking: KeyTracking) -> Self {
-        Self { routing, tracking, keys: Some(HashMap::new()), bytes: 0, lowest: BTreeMap::new() }
+    pub(super) fn new(routing: Routing, max_bytes: usize) -> Self {
+        Self { routing, max_bytes, keys: Some(HashMap::new()), bytes: 0, lowest: BTreeMap::new() }
     }
 
     pub(super) fn insert(&mut self, key: &[u8], message: &MessageRef<'_>) {
@@ -42,7 +35,7 @@ impl DeliveredKeys {
         if keys.insert((table_of(self.routing, message), key.to_vec()), at).is_none() {
             self.bytes += key.len() + KEY_OVERHEAD_BYTES;
         }
-        if self.tracking == KeyTracking::Bounded && self.bytes > MAX_KEY_BYTES {
+        if self.bytes > self.max_bytes {
             self.keys = None;
         }
     }
@@ -71,13 +64,12 @@ impl DeliveredKeys {
         earlier: &LogStarts,
         now: &LogStarts,
     ) -> Option<Vec<TableEvent>> {
-        let replaced = |queue: &u32| {
-            earlier.identity(*queue).zip(now.identity(*queue)).is_some_and(|(was, is)| was != is)
-        };
+        let identities = |queue| earlier.identities.get(queue).zip(now.identities.get(queue));
+        let replaced = |queue| identities(queue).is_some_and(|(was, is)| was != is);
         if self.lowest.keys().any(replaced) {
             return None;
         }
-        self.remove_where(|(queue, _)| now.identity(queue).is_none())
+        self.remove_where(|(queue, _)| !now.identities.contains_key(&queue))
     }
 
     /// If `gone` holds for an offset, it must hold for all lower ones in that queue.
@@ -89,14 +81,12 @@ impl DeliveredKeys {
         let mut removed: Vec<_> = keys.extract_if(|_, at| gone(*at)).collect();
         self.lowest.clear();
         keys.values().for_each(|at| lower_to(&mut self.lowest, *at));
-        self.bytes -=
-            removed.iter().map(|((_, key), _)| key.len() + KEY_OVERHEAD_BYTES).sum::<usize>();
         removed.sort_unstable_by_key(|(_, at)| *at);
-        let event = |((_, key), (queue, _)): ((u32, Vec<u8>), QueueOffset)| TableEvent::Removed {
-            key: key.into(),
-            queue,
-        };
-        Some(removed.into_iter().map(event).collect())
+        let events = removed.into_iter().map(|((_, key), (queue, _))| {
+            self.bytes -= key.len() + KEY_OVERHEAD_BYTES;
+            TableEvent::Removed { key: key.into(), queue }
+        });
+        Some(events.collect())
     }
 }
 

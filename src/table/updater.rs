@@ -25,6 +25,7 @@ pub(super) type ViewListener = Box<dyn FnMut(&TableEvent) -> ControlFlow<()> + S
 
 /// The state that the updater shares with the view's readers.
 pub(super) struct ViewState {
+    pub topic: Topic,
     pub contents: RwLock<ViewContents>,
     /// Ends the updater's wait for messages.
     pub waker: Mutex<Waker>,
@@ -41,8 +42,7 @@ pub(super) struct ViewContents {
 }
 
 pub(super) struct ViewUpdater {
-    topic: Topic,
-    state: Arc<ViewState>,
+    pub state: Arc<ViewState>,
     /// `None` until the table is built from a snapshot, and when it must be built again.
     consumer: Option<Consumer>,
     starts: LogStarts,
@@ -50,34 +50,18 @@ pub(super) struct ViewUpdater {
     listeners: Vec<ViewListener>,
 }
 
-/// The result of one step.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Progress {
-    /// The table has all that was committed before the step.
-    CaughtUp,
-    Advanced,
-    /// There is more, but it cannot be read yet.
-    Stalled,
-}
-
 impl ViewUpdater {
-    pub(super) fn start(topic: &Topic) -> Result<(Self, Arc<ViewState>)> {
+    pub(super) fn start(topic: &Topic) -> Result<Self> {
         let (entries, checkpoint) = (ViewMap::new(topic), Checkpoint::empty(topic.id()));
         let state = Arc::new(ViewState {
+            topic: topic.clone(),
             contents: RwLock::new(ViewContents { entries, checkpoint, error: None }),
             waker: Mutex::new(Waker::noop().clone()),
             notifying_thread: Mutex::default(),
         });
         let (consumer, starts, expiry, listeners) = Default::default();
-        let mut updater = Self {
-            topic: topic.clone(),
-            state: state.clone(),
-            consumer,
-            starts,
-            expiry,
-            listeners,
-        };
-        updater.rebuild().map(|()| (updater, state))
+        let mut updater = Self { state, consumer, starts, expiry, listeners };
+        updater.rebuild().map(|()| updater)
     }
 
     /// Applies new messages, and waits up to [`POLL_INTERVAL`] for some.
@@ -94,19 +78,18 @@ impl ViewUpdater {
 
     /// It stops at the ends as they are now, so that continuous writes cannot keep it going.
     fn apply_up_to_current_ends(&mut self) -> Result<()> {
-        self.topic.refresh()?;
-        let queues = self.topic.queues()?;
+        self.state.topic.refresh()?;
+        let queues = self.state.topic.queues()?;
         let ends = queues.iter().map(|queue| Ok((queue.number(), queue.offsets()?.end)));
         let (mut ends, mut stalls) = (ends.collect::<Result<Vec<_>>>()?, 0);
         loop {
-            // One stall may just be the wake-up that was meant for the view's thread.
-            let step = self.step(if stalls > 1 { POLL_INTERVAL } else { Duration::ZERO })?;
+            // One empty poll may just be the wake-up that was meant for the view's thread.
+            let polled = self.step(if stalls > 1 { POLL_INTERVAL } else { Duration::ZERO })?;
             let checkpoint = &self.state.contents.read().checkpoint;
             ends.retain(|(queue, end)| checkpoint.get(*queue).is_none_or(|at| at.offset() < *end));
-            if step == Progress::CaughtUp || ends.is_empty() {
-                return Ok(());
-            }
-            stalls = if step == Progress::Stalled { stalls + 1 } else { 0 };
+            let behind = polled.filter(|polled| !polled.is_caught_up() && !ends.is_empty());
+            let Some(polled) = behind else { return Ok(()) };
+            stalls = if polled.is_empty() { stalls + 1 } else { 0 };
         }
     }
 
@@ -119,9 +102,10 @@ impl ViewUpdater {
         result
     }
 
-    fn step(&mut self, timeout: Duration) -> Result<Progress> {
+    /// Applies one poll and returns it, or rebuilds the map and returns `None`.
+    fn step(&mut self, timeout: Duration) -> Result<Option<Polled>> {
         if let Some(consumer) = &mut self.consumer
-            && !self.expiry.may_be_live(&self.topic)
+            && !self.expiry.may_be_live(&self.state.topic)
         {
             match consumer.poll(usize::MAX, timeout) {
                 Err(error) if error.kind() == ErrorKind::PositionLost => {
@@ -132,19 +116,19 @@ impl ViewUpdater {
                     // Without the starts the polled messages cannot be applied, so it rebuilds.
                     let checkpoint = consumer.checkpoint();
                     let starts =
-                        LogStarts::of(&self.topic).inspect_err(|_| self.consumer = None)?;
+                        LogStarts::of(&self.state.topic).inspect_err(|_| self.consumer = None)?;
                     if starts.has_all_queues_of(&self.starts) {
-                        let step = self.apply(&polled, checkpoint);
+                        self.apply(&polled, checkpoint);
                         self.remove_trimmed(starts);
-                        return Ok(step);
+                        return Ok(Some(polled));
                     }
                 }
             }
         }
-        self.rebuild().map(|()| Progress::CaughtUp)
+        self.rebuild().map(|()| None)
     }
 
-    fn apply(&mut self, polled: &Polled, checkpoint: Checkpoint) -> Progress {
+    fn apply(&mut self, polled: &Polled, checkpoint: Checkpoint) {
         let keyed = || polled.iter().filter(|message| message.key().is_some());
         // Copying comes first, so that look-ups wait only for the map to change.
         let copies: Vec<_> = keyed().map(|message| message.to_message().detach()).collect();
@@ -160,25 +144,16 @@ impl ViewUpdater {
         contents.checkpoint = checkpoint;
         drop(contents);
         self.notify(events);
-        match (polled.is_caught_up(), polled.is_empty()) {
-            (true, _) => Progress::CaughtUp,
-            (false, false) => Progress::Advanced,
-            (false, true) => Progress::Stalled,
-        }
     }
 
     /// Removes the entries that retention or a trim has dropped from the topic.
     fn remove_trimmed(&mut self, starts: LogStarts) {
-        if std::mem::replace(&mut self.starts, starts).has_starts_of(&self.starts) {
+        if std::mem::replace(&mut self.starts, starts).offsets == self.starts.offsets {
             return;
         }
         let contents = self.state.contents.read();
-        let gone: Vec<_> = contents
-            .entries
-            .iter()
-            .filter(|it| self.starts.is_trimmed(it.queue(), it.offset()))
-            .cloned()
-            .collect();
+        let is_trimmed = |it: &&Message| self.starts.is_trimmed(it.queue(), it.offset());
+        let gone: Vec<_> = contents.entries.iter().filter(is_trimmed).cloned().collect();
         drop(contents);
         let mut contents = self.state.contents.write();
         gone.iter().for_each(|message| _ = contents.entries.remove(message.as_ref()));
@@ -189,8 +164,8 @@ impl ViewUpdater {
     /// Replaces the map with a snapshot's in one step, and tells the listeners the difference.
     fn rebuild(&mut self) -> Result<()> {
         self.consumer = None;
-        let (starts, snapshot) = (LogStarts::of(&self.topic)?, self.topic.snapshot()?);
-        let (mut entries, mut events) = (ViewMap::new(&self.topic), Vec::new());
+        let (starts, snapshot) = (LogStarts::of(&self.state.topic)?, self.state.topic.snapshot()?);
+        let (mut entries, mut events) = (ViewMap::new(&self.state.topic), Vec::new());
         let old = self.state.contents.read();
         for message in snapshot.scan() {
             let message = message?;
@@ -209,7 +184,7 @@ impl ViewUpdater {
 
         let checkpoint = snapshot.checkpoint();
         let consumer =
-            self.topic.consumer().checkpoint(checkpoint.clone()).whole_batches().open()?;
+            self.state.topic.consumer().checkpoint(checkpoint.clone()).whole_batches().open()?;
         *self.state.waker.lock() = consumer.waker();
         (self.consumer, self.starts, self.expiry) =
             (Some(consumer), starts, UnconfirmedExpiry::of(&snapshot));
@@ -222,34 +197,31 @@ impl ViewUpdater {
 
     /// Gives a new listener the `current` values and `CaughtUp`, and registers it for changes.
     pub(super) fn add_listener(&mut self, listener: ViewListener, current: Vec<Message>) {
-        let mut added = vec![listener];
-        let events = current.into_iter().map(TableEvent::Put).chain([TableEvent::CaughtUp]);
-        self.state.call_listeners(&mut added, events);
-        self.listeners.extend(added);
+        let first = self.listeners.len();
+        self.listeners.push(listener);
+        self.notify_from(
+            first,
+            current.into_iter().map(TableEvent::Put).chain([TableEvent::CaughtUp]),
+        );
     }
 
     fn notify(&mut self, events: impl IntoIterator<Item = TableEvent>) {
-        self.state.call_listeners(&mut self.listeners, events);
+        self.notify_from(0, events);
     }
-}
 
-impl ViewState {
-    /// Calls the listeners, and drops those that break or panic.
-    fn call_listeners(
-        &self,
-        listeners: &mut Vec<ViewListener>,
-        events: impl IntoIterator<Item = TableEvent>,
-    ) {
-        *self.notifying_thread.lock() = Some(std::thread::current().id());
+    /// Calls the listeners from index `first` on, and drops those that break or panic.
+    fn notify_from(&mut self, first: usize, events: impl IntoIterator<Item = TableEvent>) {
+        *self.state.notifying_thread.lock() = Some(std::thread::current().id());
         for event in events {
-            listeners.retain_mut(|listener| {
-                let answer = catch_unwind(AssertUnwindSafe(|| listener(&event)));
-                let answer = answer.map_err(|panic| Error::panicked(&*panic));
-                answer
-                    .inspect_err(|error| tracing::error!(%error, "a view's listener is dropped"))
-                    .is_ok_and(|answer| answer.is_continue())
-            });
+            let is_done = |listener: &mut ViewListener| {
+                let outcome = catch_unwind(AssertUnwindSafe(|| listener(&event).is_break()));
+                outcome.unwrap_or_else(|panic| {
+                    tracing::error!(error = %Error::panicked(&*panic), "a view's listener is dropped");
+                    true
+                })
+            };
+            self.listeners.extract_if(first.., is_done).for_each(drop);
         }
-        *self.notifying_thread.lock() = None;
+        *self.state.notifying_thread.lock() = None;
     }
 }

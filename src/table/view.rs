@@ -40,7 +40,6 @@ pub struct TableView {
 }
 
 struct ViewShared {
-    topic: Topic,
     state: Arc<ViewState>,
     /// The view's thread holds it while it waits for messages.
     updater: Mutex<ViewUpdater>,
@@ -53,10 +52,10 @@ struct ViewShared {
 impl Topic {
     /// Loads its table into a [`TableView`], which has every committed write when this returns.
     pub fn view(&self) -> Result<TableView> {
-        let (updater, state) = ViewUpdater::start(self)?;
-        let (updater, topic) = (Mutex::new(updater), self.clone());
+        let updater = ViewUpdater::start(self)?;
+        let (state, updater) = (updater.state.clone(), Mutex::new(updater));
         let (takeover, stopping, stopped) = Default::default();
-        let shared = Arc::new(ViewShared { topic, state, updater, takeover, stopping, stopped });
+        let shared = Arc::new(ViewShared { state, updater, takeover, stopping, stopped });
         let thread = self.inner.has_threads().then(|| {
             let shared = shared.clone();
             thread::Builder::new().name("lastword-view".into()).spawn(move || shared.run())
@@ -70,7 +69,7 @@ impl TableView {
     /// The message that holds a key's value, as [`Topic::get`] gives it. It does no I/O, except
     /// to look up when a time to live began where the clock has been wrong.
     pub fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Message>> {
-        let topic = &self.shared.topic.inner;
+        let topic = &self.shared.state.topic.inner;
         self.with_map(|entries| {
             let all = entries.of_key(key.as_ref());
             let mut live = all.filter(|it| topic.is_live(it)).cloned();
@@ -86,7 +85,7 @@ impl TableView {
     /// The latest message of every live key at one moment, in no promised order. Their bytes are
     /// shared with the view.
     pub fn messages(&self) -> Result<Vec<Message>> {
-        let topic = &self.shared.topic.inner;
+        let topic = &self.shared.state.topic.inner;
         self.with_map(|all| Ok(all.iter().filter(|it| topic.is_live(it)).cloned().collect()))
     }
 
@@ -143,9 +142,8 @@ impl TableView {
     fn take_over(&self, work: impl FnOnce(&mut ViewUpdater) -> Result<()>) -> Result<()> {
         let ViewShared { state, updater, takeover, .. } = &*self.shared;
         if *state.notifying_thread.lock() == Some(thread::current().id()) {
-            return Err(Error::invalid(
-                "a view's listener can neither refresh it nor listen to it",
-            ));
+            let text = "a view's listener can neither refresh it nor listen to it";
+            return Err(Error::invalid(text));
         }
         let _takeover = takeover.lock();
         state.waker.lock().wake_by_ref();
@@ -156,21 +154,17 @@ impl TableView {
 impl ViewShared {
     /// The work of the view's thread. It ends with the view, its topic or its store.
     fn run(&self) {
-        let (env, stopping) = (&self.topic.inner.dir.env, || self.stopping.load(Ordering::SeqCst));
+        let (topic, stopping) = (&self.state.topic, || self.stopping.load(Ordering::SeqCst));
         while !stopping() {
             drop(self.takeover.lock());
-            let followed = self.updater.lock().follow();
-            match followed.map_err(|error| error.kind()) {
-                Ok(()) => {}
-                Err(ErrorKind::Closed | ErrorKind::NotFound) if self.topic.refresh().is_err() => {
-                    return;
-                }
-                Err(_) => {
-                    env.wait_for(&self.stopped, env.deadline(POLL_INTERVAL), || {
-                        stopping().then_some(())
-                    });
-                }
+            let Err(error) = self.updater.lock().follow() else { continue };
+            if matches!(error.kind(), ErrorKind::Closed | ErrorKind::NotFound)
+                && topic.refresh().is_err()
+            {
+                return;
             }
+            let env = &topic.inner.dir.env;
+            env.wait_for(&self.stopped, env.deadline(POLL_INTERVAL), || stopping().then_some(()));
         }
     }
 }
@@ -181,18 +175,15 @@ impl Drop for TableView {
         self.shared.stopped.notify(usize::MAX);
         self.shared.state.waker.lock().wake_by_ref();
         // A listener can drop the view on that very thread.
-        if let Some(own) =
-            self.thread.take().filter(|it| it.thread().id() != thread::current().id())
-        {
-            _ = own.join();
-        }
+        let is_other = |it: &JoinHandle<()>| it.thread().id() != thread::current().id();
+        self.thread.take().filter(is_other).map(JoinHandle::join);
     }
 }
 
 impl fmt::Debug for TableView {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("TableView")
-            .field("topic", &self.shared.topic.name())
+            .field("topic", &self.shared.state.topic.name())
             .finish_non_exhaustive()
     }
 }

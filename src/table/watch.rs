@@ -6,7 +6,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use super::TableEvent;
-use super::delivered_keys::{DeliveredKeys, KeyTracking};
+use super::delivered_keys::DeliveredKeys;
 use super::log_starts::LogStarts;
 use super::unconfirmed_expiry::UnconfirmedExpiry;
 use crate::api::Topic;
@@ -17,6 +17,8 @@ use crate::message::{Message, MessageRef};
 
 /// The most changes that are read ahead.
 const READ_AHEAD_MESSAGES: usize = 1024;
+/// The memory for the keys that a watch with no tag has delivered.
+const MAX_KEY_BYTES: usize = 8 << 20;
 
 #[derive(Clone, Debug)]
 enum KeySelector {
@@ -127,17 +129,12 @@ impl WatchOptions {
             }
             (KeySelector::Prefix(prefix), _) => Box::new(snapshot.scan().prefix(prefix)),
         };
-        // A message does not say what tag its key had before, and the one that did may be gone.
-        let tracking = match (&keys, &tag) {
-            (KeySelector::Prefix(_), None) => KeyTracking::Bounded,
-            _ => KeyTracking::EveryKey,
-        };
+        // A message does not say what tag its key had before, so a watch by tag needs every key.
+        let is_bounded = tag.is_none() && matches!(keys, KeySelector::Prefix(_));
+        let max_bytes = if is_bounded { MAX_KEY_BYTES } else { usize::MAX };
+        let delivered = DeliveredKeys::new(config.routing, max_bytes);
         Ok(Watch {
-            filter: EventFilter {
-                keys,
-                tag,
-                delivered: DeliveredKeys::new(config.routing, tracking),
-            },
+            filter: EventFilter { keys, tag, delivered },
             consumer: consumer.open()?,
             starts,
             expiry: UnconfirmedExpiry::of(&snapshot),
@@ -156,7 +153,8 @@ impl Watch {
     pub fn poll(&mut self, timeout: Duration) -> Result<Option<TableEvent>> {
         match &mut self.phase {
             WatchPhase::Current(current) => {
-                let next = self.filter.next_event(current);
+                let mut events = current.map(|it| it.map(|it| self.filter.event_for(it.as_ref())));
+                let next = events.find_map(Result::transpose).transpose();
                 match &next {
                     Ok(Some(_)) => {}
                     Ok(None) => self.phase = WatchPhase::Changes,
@@ -177,9 +175,8 @@ impl Watch {
         let deadline = env.deadline(timeout);
         loop {
             if self.expiry.may_be_live(self.consumer.topic()) {
-                return Err(
-                    self.fail("the clock was ahead when a watch left out values as expired")
-                );
+                let why = "the clock was ahead when a watch left out values as expired";
+                return Err(self.fail(why));
             }
             let changed = self.refresh_starts()?;
             let left = deadline.saturating_sub(env.clock.elapsed());
@@ -208,7 +205,7 @@ impl Watch {
 
     /// Picks up trims and dropped queues. True if there may have been any.
     fn refresh_starts(&mut self) -> Result<bool> {
-        if self.starts.is_current(self.consumer.topic()) {
+        if self.starts.version == self.consumer.topic().inner.changes() {
             return Ok(false);
         }
         let earlier = std::mem::replace(&mut self.starts, LogStarts::of(self.consumer.topic())?);
@@ -219,11 +216,9 @@ impl Watch {
 
     /// Queues the removals of keys that went without a tombstone, or fails if they are unknown.
     fn push_removals(&mut self, removals: Option<Vec<TableEvent>>) -> Result<()> {
-        let Some(removals) = removals else {
-            return Err(self.fail(
-                "keys that a watch has shown may have gone by retention, a trim or a dropped queue",
-            ));
-        };
+        let why =
+            "keys that a watch has shown may have gone by retention, a trim or a dropped queue";
+        let removals = removals.ok_or_else(|| self.fail(why))?;
         self.changes.extend(removals);
         Ok(())
     }
@@ -244,15 +239,6 @@ impl Watch {
 }
 
 impl EventFilter {
-    fn next_event(
-        &mut self,
-        messages: impl Iterator<Item = Result<Message>>,
-    ) -> Result<Option<TableEvent>> {
-        let mut events =
-            messages.map(|message| message.map(|message| self.event_for(message.as_ref())));
-        events.find_map(Result::transpose).transpose()
-    }
-
     fn event_for(&mut self, message: MessageRef<'_>) -> Option<TableEvent> {
         let key = message.key().filter(|key| match &self.keys {
             KeySelector::One(one) => key == one,

@@ -88,12 +88,8 @@ impl DeliveryBuffer {
         }
         self.busy_keys.extend(message.key().map(|key| message.bytes.slice_ref(key)));
         self.last_id += 1;
-        let attempt = InFlight {
-            buffered: self.waiting.pop_front()?,
-            state: DeliveryState::Submitting,
-            cancelled: false,
-        };
-        self.in_flight.insert(self.last_id, attempt);
+        let (buffered, state) = (self.waiting.pop_front()?, DeliveryState::Submitting);
+        self.in_flight.insert(self.last_id, InFlight { buffered, state, cancelled: false });
         Some(self.last_id)
     }
 
@@ -113,30 +109,26 @@ impl DeliveryBuffer {
     pub(super) fn retry(&mut self, id: u64, now: Duration) {
         if let Some(InFlight { buffered, cancelled: false, .. }) = self.complete(id) {
             let backoff = (2 * buffered.backoff).clamp(MIN_BACKOFF, MAX_BACKOFF);
-            self.waiting.push_front(Buffered {
-                backoff,
-                due: now.saturating_add(backoff),
-                ..buffered
-            });
+            let due = now.saturating_add(backoff);
+            self.waiting.push_front(Buffered { backoff, due, ..buffered });
         }
     }
 
     /// Drops the messages that are no longer `wanted`. A running handler keeps its key busy.
     pub(super) fn cancel(&mut self, mut wanted: impl FnMut(&Message) -> bool) {
         self.waiting.retain(|it| wanted(&it.message));
-        let mut not_running = Vec::new();
-        for (id, attempt) in self.in_flight.iter_mut().filter(|(_, it)| !wanted(it.message())) {
-            attempt.cancelled = true;
-            not_running
-                .extend((!matches!(attempt.state, DeliveryState::Running(_))).then_some(*id));
-        }
-        not_running.into_iter().for_each(|id| _ = self.complete(id));
+        self.in_flight.retain(|_, attempt| {
+            let unwanted = !wanted(attempt.message());
+            attempt.cancelled |= unwanted;
+            let keep = !unwanted || matches!(attempt.state, DeliveryState::Running(_));
+            attempt.message().key().filter(|_| !keep).map(|key| self.busy_keys.remove(key));
+            keep
+        });
     }
 
     pub(super) fn has_handler_on_other_thread(&self) -> bool {
         let here = std::thread::current().id();
-        self.in_flight
-            .values()
-            .any(|attempt| matches!(attempt.state, DeliveryState::Running(on) if on != here))
+        let mut states = self.in_flight.values().map(|attempt| attempt.state);
+        states.any(|state| matches!(state, DeliveryState::Running(on) if on != here))
     }
 }

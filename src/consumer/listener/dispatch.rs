@@ -8,12 +8,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
-use event_listener::{Event, EventListener};
+use event_listener::Event;
 use parking_lot::{Condvar, Mutex};
 
 use super::buffer::{DeliveryBuffer, DeliveryState};
 use super::{Delivery, ErrorHandler, Handler, SubmitError};
 use crate::consumer::Consumer;
+use crate::consumer::poll::Fetched;
 use crate::consumer::wakeup::wait_for_any;
 use crate::env::Env;
 use crate::error::{Error, ErrorKind, Result};
@@ -42,15 +43,6 @@ struct ListenerState {
     stopping: bool,
 }
 
-/// What the thread does next.
-enum Action {
-    Submit(u64),
-    Report(Error),
-    Wait(Vec<EventListener>, Duration),
-    Again,
-    Stop,
-}
-
 pub(super) struct Dispatcher<E> {
     pub shared: Arc<ListenerShared>,
     pub executor: E,
@@ -59,15 +51,26 @@ pub(super) struct Dispatcher<E> {
 
 impl<E: FnMut(Delivery) -> Result<(), SubmitError>> Dispatcher<E> {
     pub(super) fn run(mut self) {
+        let shared = self.shared.clone();
         loop {
-            match self.shared.next_action() {
-                Action::Submit(id) => self.submit(id),
-                Action::Report(error) => {
-                    _ = catch_unwind(AssertUnwindSafe(|| (self.on_error)(error)))
+            let (mut state, now) = (shared.state.lock(), shared.now());
+            if let Some(error) = state.errors.pop_front() {
+                drop(state);
+                _ = catch_unwind(AssertUnwindSafe(|| (self.on_error)(error)));
+            } else if state.stopping {
+                return;
+            } else if let Some(id) = state.commit_and_dispatch(now) {
+                drop(state);
+                self.submit(id);
+            } else if !state.fetch() {
+                // To miss no event, it registers the listeners, fetches again, and only then waits.
+                let (mut events, max) = (vec![shared.work.listen()], state.buffer.fetch_size());
+                events.extend(state.consumer.iter().flat_map(|consumer| consumer.events(max)));
+                if !state.fetch() {
+                    let deadline = state.next_deadline(now);
+                    drop(state);
+                    wait_for_any(&shared.env, events, deadline);
                 }
-                Action::Wait(events, deadline) => wait_for_any(&self.shared.env, events, deadline),
-                Action::Again => {}
-                Action::Stop => return,
             }
         }
     }
@@ -118,27 +121,6 @@ impl ListenerShared {
         self.env.clock.elapsed()
     }
 
-    fn next_action(&self) -> Action {
-        let (mut state, now) = (self.state.lock(), self.now());
-        if let Some(error) = state.errors.pop_front() {
-            return Action::Report(error);
-        }
-        if state.stopping {
-            return Action::Stop;
-        }
-        state.commit_if_due(now);
-        if let Some(id) = state.dispatch(now) {
-            return Action::Submit(id);
-        }
-        if state.fetch() {
-            return Action::Again;
-        }
-        // To miss no event, it registers the listeners, fetches again, and only then waits.
-        let (mut events, fetch_size) = (vec![self.work.listen()], state.buffer.fetch_size());
-        events.extend(state.consumer.iter().flat_map(|consumer| consumer.events(fetch_size)));
-        if state.fetch() { Action::Again } else { Action::Wait(events, state.next_deadline(now)) }
-    }
-
     /// The message for a delivery's handler, unless the delivery was cancelled.
     pub(super) fn start_handler(&self, id: u64) -> Option<Message> {
         let ListenerState { consumer, buffer, stopping, .. } = &mut *self.state.lock();
@@ -165,15 +147,12 @@ impl ListenerShared {
     /// Retries a delivery that was dropped without being run. One that was run is complete already.
     pub(super) fn delivery_dropped(&self, id: u64) {
         let mut state = self.state.lock();
-        match state.buffer.attempt(id) {
-            Some(attempt) if attempt.state == DeliveryState::Submitting => {
-                attempt.state = DeliveryState::Dropped
-            }
-            Some(_) => {
-                state.fail(id, never_run(), self.now());
-                self.work.notify(usize::MAX);
-            }
-            None => {}
+        let Some(attempt) = state.buffer.attempt(id) else { return };
+        if attempt.state == DeliveryState::Submitting {
+            attempt.state = DeliveryState::Dropped;
+        } else {
+            state.fail(id, never_run(), self.now());
+            self.work.notify(usize::MAX);
         }
     }
 
@@ -206,32 +185,23 @@ impl ListenerShared {
 }
 
 impl ListenerState {
-    fn dispatch(&mut self, now: Duration) -> Option<u64> {
-        let consumer = self.consumer.as_mut()?;
-        self.buffer.dispatch(now, |message| consumer.awaits_ack(message))
-    }
-
     /// Refreshes the consumer and refills the buffer. True if anything changed.
     fn fetch(&mut self) -> bool {
         let Some(consumer) = &mut self.consumer else { return false };
         match consumer.fetch(self.buffer.fetch_size()) {
-            Ok(fetched) => {
-                if fetched.assignment_changed {
-                    // What was just fetched may repeat a message of a queue that went and came back.
-                    let offsets = fetched.polled.iter().map(|new| (new.queue(), new.offset()));
-                    let offsets: HashSet<_> = offsets.collect();
-                    let fresh = |old: &Message| offsets.contains(&(old.queue(), old.offset()));
-                    self.buffer.cancel(|message| consumer.awaits_ack(message) && !fresh(message));
+            Ok(Fetched { polled, more, assignment_changed }) => {
+                if assignment_changed {
+                    // What was just fetched may repeat a message of a queue that left and came back.
+                    let new: HashSet<_> =
+                        polled.iter().map(|it| (it.queue(), it.offset())).collect();
+                    let repeated = |old: &Message| new.contains(&(old.queue(), old.offset()));
+                    self.buffer.cancel(|old| consumer.awaits_ack(old) && !repeated(old));
                 }
-                fetched.polled.iter().for_each(|message| self.buffer.push(message.to_message()));
-                !fetched.polled.is_empty()
-                    || fetched.more
-                    || fetched.assignment_changed
-                    || !self.errors.is_empty()
+                polled.iter().for_each(|message| self.buffer.push(message.to_message()));
+                !polled.is_empty() || more || assignment_changed || !self.errors.is_empty()
             }
             Err(error) => {
-                // A read error in one queue is returned once. Any other error would repeat for
-                // ever.
+                // A read error in one queue is returned once. Any other would repeat for ever.
                 self.stopping |= consumer.refresh().is_err();
                 self.errors.push_back(error);
                 true
@@ -254,32 +224,29 @@ impl ListenerState {
         if let (Some(attempt), Some(consumer)) = (self.buffer.attempt(id), &self.consumer) {
             let (topic, message) = (consumer.topic().name(), attempt.message());
             let (queue, offset) = (message.queue(), message.offset());
-            self.errors.push_back(
-                error.context(format_args!("topic {topic:?} queue {queue} offset {offset}")),
-            );
+            let at = format_args!("topic {topic:?} queue {queue} offset {offset}");
+            self.errors.push_back(error.context(at));
         }
         self.buffer.retry(id, now);
     }
 
-    fn commit_if_due(&mut self, now: Duration) {
+    /// Commits if that is due, and returns the next delivery that may be submitted.
+    fn commit_and_dispatch(&mut self, now: Duration) -> Option<u64> {
+        let consumer = self.consumer.as_mut()?;
         if self.commit_due.take_if(|due| *due <= now).is_some()
-            && let Some(Err(error)) = self.consumer.as_mut().map(Consumer::commit)
+            && let Err(error) = consumer.commit()
         {
             self.errors.push_back(error);
             self.commit_due = Some(now.saturating_add(COMMIT_INTERVAL));
         }
+        self.buffer.dispatch(now, |message| consumer.awaits_ack(message))
     }
 
     fn next_deadline(&self, now: Duration) -> Duration {
-        let consumer = self.consumer.as_ref();
-        let failing = consumer.and_then(|consumer| consumer.cursors.current_error());
-        let reread = failing.map(|_| now.saturating_add(READ_RETRY_INTERVAL));
-        let timers = [
-            self.buffer.next_retry(now),
-            self.commit_due,
-            reread,
-            consumer.map(Consumer::next_timeout),
-        ];
-        timers.into_iter().flatten().min().unwrap_or(Duration::MAX)
+        let Some(consumer) = &self.consumer else { return Duration::MAX };
+        let reread =
+            consumer.cursors.current_error().map(|_| now.saturating_add(READ_RETRY_INTERVAL));
+        let deadlines = [self.buffer.next_retry(now), self.commit_due, reread];
+        deadlines.into_iter().flatten().fold(consumer.next_timeout(), Duration::min)
     }
 }
