@@ -11,9 +11,7 @@ use super::topic_offsets::start_info;
 use super::{Assignment, GroupKind, MemberSession, QueueShare, TopicOffsets};
 use crate::config::TopicId;
 use crate::error::{Error, ErrorKind, Result, check_limit};
-use crate::format::group::{
-    CommittedOffset, GroupEdit, GroupMeta, OffsetInfo, OffsetKind, StoredGroup,
-};
+use crate::format::group::{GroupEdit, GroupMeta, OffsetInfo, OffsetKind, StoredGroup};
 use crate::queue::Position;
 use crate::sync::MutexGuard;
 use crate::topic::TopicInner;
