@@ -193,7 +193,7 @@ impl CursorSet {
         let (lineage, node) = (&self.lineage, self.lineage.node(queue)?);
         let from_start = |node: &LineageNode| Ok((node.queue.clone(), node.queue.position(0)?));
         let ancestors = lineage.ancestors_with_keys_of(queue);
-        let in_scope = ancestors.filter(|node| scope.share(lineage, node).is_some());
+        let in_scope = ancestors.filter(|node| scope.share(node).is_some());
         let ancestors = in_scope.map(from_start).collect::<Result<_>>()?;
         // A descendant that has no other keys starts afresh too, since it can miss nothing either.
         let keys = &node.lineage.hash_range;

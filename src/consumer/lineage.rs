@@ -20,6 +20,8 @@ pub(super) struct LineageSnapshot {
 pub(super) struct LineageNode {
     pub queue: Queue,
     pub lineage: QueueLineage,
+    /// The original queues that it has keys of. Under manual routing, just itself.
+    pub key_ranges: RangeInclusive<u32>,
 }
 
 impl LineageSnapshot {
@@ -30,8 +32,15 @@ impl LineageSnapshot {
             if topic.inner.changes() != version {
                 continue;
             }
-            let node =
-                |(queue, lineage): (Queue, _)| (queue.number(), LineageNode { queue, lineage });
+            // The original queues' hash ranges have one length, which is 0 under manual routing.
+            let len = lineage.first().map_or(0, |first| first.hash_range.end);
+            let node = |(queue, lineage): (Queue, QueueLineage)| {
+                let range_of =
+                    |hash: u64| hash.checked_div(len).map_or(lineage.queue, |it| it as u32);
+                let Range { start, end } = lineage.hash_range;
+                let key_ranges = range_of(start)..=range_of(end.saturating_sub(1));
+                (lineage.queue, LineageNode { queue, lineage, key_ranges })
+            };
             let nodes = queues.into_iter().zip(lineage).map(node).collect();
             return Ok(Self { topic: topic.clone(), version, nodes });
         }
@@ -49,17 +58,6 @@ impl LineageSnapshot {
         let dir = &self.topic.inner.dir;
         let missing = || dir.error(ErrorKind::NotFound, format_args!("it has no queue {queue}"));
         self.nodes.get(&queue).ok_or_else(missing)
-    }
-
-    /// The original queues whose key ranges overlap this queue's. Under manual routing, just
-    /// itself.
-    pub(super) fn key_ranges(&self, node: &LineageNode) -> RangeInclusive<u32> {
-        let QueueLineage { queue, hash_range: keys, .. } = &node.lineage;
-        // The original queues' ranges have equal lengths, which is 0 under manual routing.
-        match self.queues().next().map_or(0, |first| first.hash_range.end) {
-            0 => *queue..=*queue,
-            len => (keys.start / len) as u32..=((keys.end - 1) / len) as u32,
-        }
     }
 
     /// The queues with an ancestor for which `is_root` holds.

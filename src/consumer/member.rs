@@ -5,8 +5,6 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use event_listener::Event;
-
 use super::AckMode;
 use super::cursor::QueueCursor;
 use super::cursor_set::{CursorSet, FetchRound};
@@ -28,9 +26,7 @@ pub(super) struct Membership {
     group: Group,
     pub kind: GroupKind,
     ack_mode: AckMode,
-    session: Arc<MemberSession>,
-    /// Fires when the assignment changes.
-    pub changed: Arc<Event>,
+    pub session: Arc<MemberSession>,
     /// When a grace period will end and change the assignment, for which no event fires.
     pub next_timeout: Duration,
     /// Whether a queue is assigned to it that the previous owner has not given up yet.
@@ -59,7 +55,7 @@ impl Membership {
         let mut locked = group.lock_refreshed()?;
         let assignment = locked.assignment_to_join(kind, &lineage.topic.inner)?;
         let is_first = assignment.is_new();
-        let (session, changed) = (assignment.join(name), assignment.changed.clone());
+        let session = assignment.join(name, lineage.topic.id());
         assignment.update_queues(lineage.version, lineage.queues());
         if is_first {
             starts.initialize(assignment, lineage);
@@ -71,7 +67,6 @@ impl Membership {
             kind,
             ack_mode,
             session,
-            changed,
             next_timeout: Duration::MAX,
             awaits_queue: false,
             saved: starts.known,
@@ -361,7 +356,7 @@ impl Membership {
         let topic = &cursors.lineage.topic.inner;
         let stored = locked.offsets_in(topic).checkpoint();
         let assignment = locked.assignment(self.session.topic);
-        let implied = assignment.map(|it| implied_positions(it, &cursors.lineage, &stored));
+        let implied = assignment.map(|it| implied_positions(it, cursors, &stored));
         // Another member's metadata is kept where its offset only moves ahead.
         let with_metadata = |position: Position| {
             let advances =
@@ -397,7 +392,7 @@ impl Membership {
 ///   read again.
 fn implied_positions(
     assignment: &Assignment,
-    lineage: &LineageSnapshot,
+    cursors: &CursorSet,
     stored: &Checkpoint,
 ) -> Vec<Position> {
     let finished = assignment.finished_with_ancestors();
@@ -406,7 +401,7 @@ fn implied_positions(
         let end = queue.handoff.filter(|_| finished.contains(&number) && !reread);
         let Some(stored) = stored.get(number) else { return end.or(queue.start) };
         if reread {
-            let start = rewound(lineage.nodes.get(&number)?.queue.log(), stored);
+            let start = rewound(cursors.lineage.nodes.get(&number)?.queue.log(), stored);
             start.filter(|start| start.offset() < stored.offset())
         } else {
             end.filter(|end| end.offset() > stored.offset())

@@ -8,7 +8,6 @@ use super::poll::{Consumer, OffsetOwner};
 use super::scope::Scope;
 use super::seek::Seek;
 use super::start::StartPositions;
-use crate::api::Group;
 use crate::api::Topic;
 use crate::error::{Error, ErrorKind, Result};
 use crate::group::GroupKind;
@@ -24,18 +23,6 @@ pub enum AckMode {
     /// Once it was given to [`Consumer::ack`], in any order. A member then commits by itself when
     /// it gives up a queue or finishes a sealed one.
     Explicit,
-}
-
-#[derive(Clone, Debug, Default)]
-enum GroupRole {
-    #[default]
-    NoGroup,
-    Committer(String),
-    Member {
-        kind: GroupKind,
-        group: String,
-        name: String,
-    },
 }
 
 /// How to open a [`Consumer`]. By default it reads every queue from its earliest message, and the
@@ -61,7 +48,9 @@ enum GroupRole {
 pub struct ConsumerOptions {
     topic: Topic,
     scope: Scope,
-    role: GroupRole,
+    group: Option<String>,
+    /// The kind of group to join and the member's name. `None` if it only commits to `group`.
+    member: Option<(GroupKind, String)>,
     checkpoint: Option<Checkpoint>,
     start: Seek,
     subscription: Subscription,
@@ -73,7 +62,8 @@ impl Topic {
         ConsumerOptions {
             topic: self.clone(),
             scope: Scope::All,
-            role: GroupRole::NoGroup,
+            group: None,
+            member: None,
             checkpoint: None,
             start: Seek::Earliest,
             subscription: Subscription::default(),
@@ -97,7 +87,7 @@ impl ConsumerOptions {
     /// Resumes from a group's stored offsets, and [commits](Consumer::commit) there, without being
     /// a member. Its first delivery or commit creates the group under `group.auto.create.on.commit`.
     pub fn commit_to(self, group: &str) -> Self {
-        Self { role: GroupRole::Committer(group.into()), ..self }
+        Self { group: Some(group.into()), member: None, ..self }
     }
 
     /// Joins a group with stored offsets, whose members divide the queues. An unknown group is
@@ -148,7 +138,7 @@ impl ConsumerOptions {
     }
 
     fn member(self, kind: GroupKind, group: &str, name: &str) -> Self {
-        Self { role: GroupRole::Member { kind, group: group.into(), name: name.into() }, ..self }
+        Self { group: Some(group.into()), member: Some((kind, name.into())), ..self }
     }
 
     /// Resumes from a checkpoint, where the group has no stored offset. A queue that it lacks is
@@ -200,31 +190,24 @@ impl ConsumerOptions {
     pub fn open(self) -> Result<Consumer> {
         let mut cursors = CursorSet::new(LineageSnapshot::of(&self.topic)?);
         self.check(&cursors.lineage)?;
-        let offset_owner = match &self.role {
-            GroupRole::NoGroup => {
-                self.open_cursors(&mut cursors, None)?;
-                OffsetOwner::Application
-            }
-            GroupRole::Committer(group) => {
-                let group = self.group(group)?;
-                let hold = group.hold_locked(group.lock_refreshed()?)?;
-                self.open_cursors(&mut cursors, Some(&group))?;
-                OffsetOwner::Group(hold)
-            }
-            GroupRole::Member { kind, group, name } => {
-                let (group, lineage) = (self.group(group)?, &cursors.lineage);
-                let starts = self.start_positions(lineage, Some(&group))?;
-                let mut member = Membership::join(
-                    group,
-                    *kind,
-                    self.subscription.ack_mode,
-                    name,
-                    lineage,
-                    starts,
-                )?;
-                member.heartbeat(&mut cursors)?;
-                OffsetOwner::Member(Box::new(member))
-            }
+        let group = self.group.map(|name| self.topic.store().group(&name)).transpose()?;
+        // The hold comes first, so that the offsets cannot expire once they are read.
+        let committer = group.as_ref().filter(|_| self.member.is_none());
+        let hold = committer.map(|it| it.hold_locked(it.lock_refreshed()?)).transpose()?;
+        let (lineage, scope, ack_mode) =
+            (&cursors.lineage, &self.scope, self.subscription.ack_mode);
+        let mut starts =
+            StartPositions::find(lineage, scope, group.as_ref(), self.checkpoint, self.start)?;
+        let offset_owner = if let Some((group, (kind, name))) = group.zip(self.member) {
+            let mut member = Membership::join(group, kind, ack_mode, &name, lineage, starts)?;
+            member.heartbeat(&mut cursors)?;
+            OffsetOwner::Member(Box::new(member))
+        } else {
+            starts.fresh.positions().for_each(|position| starts.known.put(position));
+            cursors.open_missing(scope, Some(&starts.known));
+            cursors.update_blocking();
+            cursors.rewind_blocked(|_| true);
+            hold.map_or(OffsetOwner::Application, OffsetOwner::Group)
         };
         Ok(Consumer {
             cursors,
@@ -238,7 +221,7 @@ impl ConsumerOptions {
     }
 
     fn check(&self, lineage: &LineageSnapshot) -> Result<()> {
-        if matches!(self.role, GroupRole::Member { .. }) && self.scope != Scope::All {
+        if self.member.is_some() && self.scope != Scope::All {
             return Err(Error::invalid("a member's queues are its group's to choose, not its own"));
         }
         if self.checkpoint.as_ref().is_some_and(|it| it.topic_id() != self.topic.id()) {
@@ -247,27 +230,5 @@ impl ConsumerOptions {
             return Err(self.topic.inner.dir.error(ErrorKind::InvalidInput, text));
         }
         self.scope.check(lineage)
-    }
-
-    fn group(&self, name: &str) -> Result<Group> {
-        self.topic.store().group(name)
-    }
-
-    fn start_positions(
-        &self,
-        lineage: &LineageSnapshot,
-        group: Option<&Group>,
-    ) -> Result<StartPositions> {
-        StartPositions::find(lineage, &self.scope, group, self.checkpoint.as_ref(), self.start)
-    }
-
-    fn open_cursors(&self, cursors: &mut CursorSet, group: Option<&Group>) -> Result<()> {
-        let StartPositions { mut known, fresh, .. } =
-            self.start_positions(&cursors.lineage, group)?;
-        fresh.positions().for_each(|position| known.put(position));
-        cursors.open_missing(&self.scope, Some(&known));
-        cursors.update_blocking();
-        cursors.rewind_blocked(|_| true);
-        Ok(())
     }
 }

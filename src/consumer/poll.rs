@@ -203,7 +203,7 @@ impl Consumer {
     pub(super) fn events(&self, max: usize) -> Vec<EventListener> {
         let mut listeners = if max == 0 { Vec::new() } else { self.cursors.listen() };
         listeners.extend([self.topic().inner.reshaped.listen(), self.wakeup.event.listen()]);
-        listeners.extend(self.member().map(|member| member.changed.listen()));
+        listeners.extend(self.member().map(|member| member.session.changed.listen()));
         listeners
     }
 
@@ -268,9 +268,8 @@ impl Consumer {
     /// checkpoint group it hands them over to the queues' next owners instead, and stores nothing.
     ///
     /// A member commits only for the queues that it still owns. If one was taken from it with
-    /// uncommitted messages, it commits for the rest and fails once with
-    /// [`ErrorKind::Fenced`](crate::ErrorKind::Fenced). An evicted member always fails with that
-    /// error.
+    /// uncommitted messages, it commits for the rest and fails once with [`ErrorKind::Fenced`]. An
+    /// evicted member always fails with that error.
     pub fn commit(&mut self) -> Result<()> {
         self.commit_with("")
     }

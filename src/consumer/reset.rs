@@ -51,15 +51,15 @@ impl Group {
     /// ```
     pub fn plan_reset(&self, topic: &str, queue: Option<u32>, to: Seek) -> Result<ResetPlan> {
         let topic = &self.store.topic(topic)?;
-        let lock =
-            || self.lock_refreshed().and_then(|it| it.require_stored().map(drop).map(|()| it));
-        let before = lock()?.offsets_in(&topic.inner).checkpoint();
+        let group = self.lock_refreshed()?;
+        group.require_stored()?;
+        let before = group.offsets_in(&topic.inner).checkpoint();
+        // Resolving a time reads the log, which no commit should wait for.
+        drop(group);
         let lineage = LineageSnapshot::of(topic)?;
         let position_in = |queue: u32, to: Seek| to.position_in(&lineage.node(queue)?.queue);
-        let asked =
-            queue.map_or_else(|| lineage.nodes.keys().copied().collect(), |queue| vec![queue]);
         let mut after = Checkpoint::empty(topic.id());
-        for queue in asked {
+        for queue in queue.map_or_else(|| lineage.nodes.keys().copied().collect(), |it| vec![it]) {
             after.put(position_in(queue, to)?);
         }
         if let Some(queue) = queue.filter(|it| lineage.blocked(|n| before.get(n)).contains(it)) {
@@ -68,7 +68,8 @@ impl Group {
         for child in lineage.blocked(|queue| after.get(queue)) {
             after.put(position_in(child, Seek::Earliest)?);
         }
-        let group = lock()?;
+        let group = self.lock_refreshed()?;
+        group.require_stored()?;
         let describe = |position: Position| QueueReset {
             queue: position.queue(),
             from: group.offsets_in(&topic.inner).committed_offset(position.queue()),

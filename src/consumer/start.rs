@@ -29,12 +29,12 @@ impl StartPositions {
         lineage: &LineageSnapshot,
         scope: &Scope,
         group: Option<&Group>,
-        checkpoint: Option<&Checkpoint>,
+        checkpoint: Option<Checkpoint>,
         start_at: Seek,
     ) -> Result<Self> {
         let empty = Checkpoint::empty(lineage.topic.id());
-        let (mut known, mut recorded) = (checkpoint.unwrap_or(&empty).clone(), empty.clone());
-        let (mut resuming, mut fresh) = (checkpoint.is_some(), empty);
+        let (mut resuming, mut recorded) = (checkpoint.is_some(), empty.clone());
+        let (mut known, mut fresh) = (checkpoint.unwrap_or(empty.clone()), empty);
         if let Some(group) = group.map(Group::lock_refreshed).transpose()? {
             let offsets = group.offsets_in(&lineage.topic.inner);
             for (number, _, share) in scope.shares(lineage) {

@@ -16,18 +16,17 @@ use super::{GroupKind, GroupMember, group_error};
 use crate::config::TopicId;
 use crate::error::{Error, ErrorKind};
 use crate::queue::Position;
-use crate::topic::{QueueLineage, TopicInner};
+use crate::topic::QueueLineage;
 
 pub(crate) struct Assignment {
     pub kind: GroupKind,
     pub topic: String,
-    topic_id: TopicId,
     pub members: BTreeMap<Arc<str>, Arc<MemberSession>>,
     /// The members whose consumers were dropped without leaving, and when.
     vanished: BTreeMap<Arc<str>, Duration>,
     pub queues: BTreeMap<u32, QueueAssignment>,
     /// Fires when a queue moves or is finished, and when a member goes.
-    pub changed: Arc<Event>,
+    changed: Arc<Event>,
     /// The version of the topic's lineage that `queues` reflects.
     lineage_version: Option<u64>,
     /// When a member that has gone was last present.
@@ -41,6 +40,8 @@ pub(crate) struct Assignment {
 pub(crate) struct MemberSession {
     pub name: Arc<str>,
     pub topic: TopicId,
+    /// Fires when the assignment changes.
+    pub changed: Arc<Event>,
 }
 
 #[derive(Default)]
@@ -99,11 +100,10 @@ impl QueueAssignment {
 }
 
 impl Assignment {
-    pub(super) fn new(kind: GroupKind, topic: &TopicInner) -> Self {
+    pub(super) fn new(kind: GroupKind, topic: &str) -> Self {
         Self {
             kind,
-            topic: topic.name.clone(),
-            topic_id: topic.id(),
+            topic: topic.into(),
             members: BTreeMap::new(),
             vanished: BTreeMap::new(),
             queues: BTreeMap::new(),
@@ -142,8 +142,9 @@ impl Assignment {
     }
 
     /// Adds a member. An earlier one of the same name is fenced, and the new one gets its queues.
-    pub(crate) fn join(&mut self, name: &str) -> Arc<MemberSession> {
-        let session = Arc::new(MemberSession { name: name.into(), topic: self.topic_id });
+    pub(crate) fn join(&mut self, name: &str, topic: TopicId) -> Arc<MemberSession> {
+        let changed = self.changed.clone();
+        let session = Arc::new(MemberSession { name: name.into(), topic, changed });
         self.members.insert(session.name.clone(), session.clone());
         self.rebalance_after_change_of(name);
         session

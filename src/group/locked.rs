@@ -166,7 +166,7 @@ impl LockedGroup<'_> {
             check_name(self.name, self.state.config().group_names)?;
         }
         let assignment = self.activate(kind).assignments.entry(topic.id());
-        Ok(assignment.or_insert_with(|| Assignment::new(kind, topic)))
+        Ok(assignment.or_insert_with(|| Assignment::new(kind, &topic.name)))
     }
 
     /// A topic's assignment as it stands, with no timeout applied and no queue moved.
