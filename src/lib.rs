@@ -53,29 +53,38 @@
 //! | `zstd` | Yes | [`Compression::Zstd`], which builds C code |
 //! | `sim` | No | The module `sim`: a simulated disk and clock, for a host's own tests |
 
-// The layers, from the top. Each uses only those below it.
+// The layers, from the top. Each imports only those below it.
 mod table;
 
 mod consumer;
 
 mod api;
 
+mod admin;
+
 mod store;
 
 mod group;
 
-mod time;
 mod topic;
-
-mod compaction;
 
 mod queue;
 
+mod compaction;
+
+mod replication;
+
 mod index;
+
+mod log;
 
 mod segment;
 
-mod env;
+mod fs;
+
+mod runtime;
+
+mod time;
 
 mod format;
 
@@ -95,6 +104,10 @@ mod sync;
 
 pub use bytes::Bytes;
 
+pub use admin::{
+    BackupReport, BatchInfo, ManifestRepair, QueueRepair, RepairMode, RepairReport, SegmentFile,
+    VerifyReport,
+};
 pub use api::{Group, GroupHold, Install, Queue, Replica, Scan, Snapshot, Store, Topic};
 pub use compaction::{CompactionProgress, CompactionReport};
 pub use config::{
@@ -105,22 +118,22 @@ pub use consumer::{
     AckMode, Consumer, ConsumerOptions, Delivery, Listener, ListenerOptions, Polled, PolledIter,
     QueueReset, QueueState, QueueStatus, ResetPlan, Seek, SubmitError,
 };
-pub use env::Reads;
 pub use error::{Conflict, Damage, Error, ErrorKind, Outcome, Result};
 pub use format::batch::ProducerSequence;
 pub use format::record::{Header, Headers};
 pub use format::shipment::Shipment;
+pub use fs::Reads;
 pub use group::{GroupDescription, GroupInfo, GroupKind, GroupMember, GroupOffset, GroupQueue};
-pub use message::{Condition, Message, MessageRef, NewMessage};
-pub use queue::{
-    AppendOptions, BackupReport, Checkpoint, CutTail, EpochEnd, HostValue, Messages, MessagesIter,
-    Offsets, Pending, Position, QueueRepair, ReadOptions, Recovery, Role, Waiting,
+pub use log::{
+    AppendOptions, Checkpoint, CutTail, Messages, MessagesIter, Offsets, Pending, Position,
+    ReadOptions, Recovery, Role, Waiting,
 };
-pub use store::{BatchInfo, CompactionStart, OpenMode, OpenOptions, RepairMode, SegmentFile};
+pub use message::{Condition, Message, MessageRef, NewMessage};
+pub use replication::{EpochEnd, HostValue};
+pub use store::{CompactionStart, OpenMode, OpenOptions};
 pub use table::{TableEvent, TableView, Watch, WatchOptions};
 pub use topic::{
-    Appended, CompactionState, ManifestRepair, Overdue, Page, QueueCounters, QueueLineage,
-    QueueStats, RepairReport, SegmentStats, VerifyReport,
+    Appended, CompactionState, Overdue, Page, QueueCounters, QueueLineage, QueueStats, SegmentStats,
 };
 
 /// Compiles the manual's examples, and runs those that have a `main`.

@@ -5,13 +5,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Topic;
-use crate::compaction::Member;
 use crate::error::{ErrorKind, Result};
-use crate::message::{Message, NewMessage};
-use crate::queue::{
-    AppendOptions, Log, Messages, Offsets, Pending, Position, ReadOptions, Waiting,
+use crate::log::{
+    self, AppendOptions, Goal, Log, Messages, Offsets, Pending, Position, ReadOptions, Waiting,
 };
-use crate::topic::{Appended, Caller, Layout, QueueStats, TopicInner};
+use crate::message::{Message, NewMessage};
+use crate::queue::QueueInner;
+use crate::topic::{self, Appended, Caller, Layout, QueueStats};
 
 /// One ordered log of a topic, with its own offsets.
 ///
@@ -32,20 +32,20 @@ use crate::topic::{Appended, Caller, Layout, QueueStats, TopicInner};
 #[derive(Clone)]
 pub struct Queue {
     pub(crate) topic: Topic,
-    pub(crate) member: Arc<Member>,
+    pub(crate) inner: Arc<QueueInner>,
     /// Whether any key may be appended to it, for as long as it is not sealed.
     takes_any_key: bool,
 }
 
 impl Queue {
     pub(super) fn new(topic: &Topic, layout: &Layout, index: usize) -> Self {
-        let takes_any_key = !layout.is_keyed() || layout.members.len() == 1;
-        Self { topic: topic.clone(), member: layout.members[index].clone(), takes_any_key }
+        let takes_any_key = !layout.is_keyed() || layout.queues.len() == 1;
+        Self { topic: topic.clone(), inner: layout.queues[index].clone(), takes_any_key }
     }
 
     #[inline]
     pub(crate) fn log(&self) -> &Arc<Log> {
-        &self.member.log
+        &self.inner.log
     }
 
     /// Its number in its topic.
@@ -60,13 +60,13 @@ impl Queue {
 
     /// Whether it was split or merged, and so will never grow.
     pub fn is_sealed(&self) -> bool {
-        self.log().has_children()
+        self.log().ends.has_children()
     }
 
     /// Whether a key is one of those that it owns, or owned until it was sealed. Under manual
     /// routing any key can be in any queue, so all are.
     pub fn owns(&self, key: impl AsRef<[u8]>) -> bool {
-        let layout = self.topic.inner.layout.read();
+        let layout = self.topic.inner.last_layout();
         let node = layout.index_of(self.number()).map(|index| &layout.file.nodes[index]);
         !layout.is_keyed()
             || node.is_some_and(|node| node.key_range.contains(&layout.point(key.as_ref())))
@@ -129,14 +129,14 @@ impl Queue {
     ///
     /// A bare offset cannot tell that a delete was missed: see [`read_from`](Self::read_from).
     pub fn read(&self, offset: u64, options: ReadOptions<'_>) -> Result<Messages> {
-        self.log().read(offset, &options)
+        log::read(self.log(), offset, &options)
     }
 
     /// The position of a reader who begins at `offset` now, or at the start if that is later.
     pub fn position(&self, offset: u64) -> Result<Position> {
         let view = self.log().view()?;
-        self.log().check_within(offset, view.end)?;
-        Ok(self.log().position_in(&view, offset))
+        log::check_within(self.log(), offset, view.end)?;
+        Ok(log::position_in(self.log(), &view, offset))
     }
 
     /// Reads at a position and moves it on. If the reader may have missed a delete or other
@@ -157,7 +157,7 @@ impl Queue {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn read_from(&self, position: &mut Position, options: ReadOptions<'_>) -> Result<Messages> {
-        self.log().read_from(position, &options)
+        log::read_from(self.log(), position, &options)
     }
 
     /// Waits until the committed end has passed `offset`, or the queue is sealed: `await` it, or
@@ -177,7 +177,7 @@ impl Queue {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn arrival(&self, offset: u64) -> Waiting {
-        self.log().arrival(offset)
+        Waiting::new(self.log(), Goal::Arrival(offset))
     }
 
     /// Its start and its ends.
@@ -188,7 +188,7 @@ impl Queue {
     /// The offset of its first message, or its end if it has none.
     pub fn earliest(&self) -> Result<u64> {
         self.log().with_view(Log::view, |view| {
-            Ok(view.extent().first()?.map_or(view.end, |first| first.offset))
+            Ok(view.slice().first()?.map_or(view.end, |first| first.offset))
         })
     }
 
@@ -209,33 +209,32 @@ impl Queue {
     /// ```
     pub fn offset_for_time(&self, timestamp: i64) -> Result<Option<u64>> {
         self.log().with_view(Log::view, |view| {
-            Ok(view.extent().first_at_timestamp(timestamp)?.map(|first| first.offset))
+            Ok(view.slice().first_at_timestamp(timestamp)?.map(|first| first.offset))
         })
     }
 
     /// The true number of committed messages among `offsets`. Gaps count for nothing.
     pub fn count(&self, offsets: Range<u64>) -> Result<u64> {
-        self.log().with_view(Log::view, |view| view.extent().within(offsets.clone()).count())
+        self.log().with_view(Log::view, |view| view.slice().within(offsets.clone()).count())
     }
 
     /// The message that holds a key's value in this queue's table. Under key routing that is the
     /// topic's table, for the keys that this queue owns or owned.
     pub fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Message>> {
-        let (core, log, key) = (&self.topic.inner, self.log(), key.as_ref());
-        let layout = core.layout()?;
+        let (topic, log, key) = (&self.topic.inner, self.log(), key.as_ref());
+        let layout = topic.layout()?;
         if layout.is_keyed() {
-            let owned = layout.file.nodes[core.index_of_log(&layout, log)?]
-                .key_range
-                .contains(&layout.point(key));
-            return if owned { core.get(key) } else { Ok(None) };
+            let owned =
+                layout.file.nodes[layout.index_of_log(log)?].key_range.contains(&layout.point(key));
+            return if owned { topic.get(key) } else { Ok(None) };
         }
-        let found = log.find(log.env().hasher.hash(key), key)?;
-        Ok(found.map(|found| found.into_message(log.number)).filter(|it| log.is_live(it)))
+        let found = self.inner.index.find(log.env().hasher.hash(key), key)?;
+        Ok(found.map(|found| found.into_message(log.number)).filter(|it| log::is_live(log, it)))
     }
 
     /// Returns once all that was appended before the call is on disk.
     pub fn flush(&self) -> Result<()> {
-        self.log().failure().map_or_else(|| self.log().sync(), Err)
+        self.log().health.check().and_then(|()| self.log().sync())
     }
 
     /// Drops all messages below `offset`, which must be committed. A queue can be trimmed only
@@ -255,21 +254,18 @@ impl Queue {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn trim(&self, offset: u64) -> Result<()> {
-        let (core, log) = (&self.topic.inner, self.log());
+        let (topic, log) = (&self.topic.inner, self.log());
         log.env().check_writable()?;
-        let layout = core.layout()?;
-        log.check_within(offset, log.view()?.end)?;
-        let index = core.index_of_log(&layout, log)?;
-        if TopicInner::inherits(&layout)[index] {
+        let layout = topic.layout()?;
+        log::check_within(log, offset, log.view()?.end)?;
+        let index = layout.index_of_log(log)?;
+        if layout.ancestors_hold_messages(index) {
             return Err(log.dir.error(
                 ErrorKind::InvalidInput,
                 "it cannot be trimmed while its ancestors hold messages; trim them first",
             ));
         }
-        if offset > log.synced() {
-            log.sync()?;
-        }
-        core.trim(&layout.members[index], offset)
+        layout.queues[index].trim(offset)
     }
 
     /// Recovers a queue that has failed, or that would not open, without disturbing any other. A
@@ -288,16 +284,14 @@ impl Queue {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn reopen(&self) -> Result<()> {
-        self.log().reopen()?;
-        self.member.reconsider();
-        Ok(())
+        self.inner.reopen()
     }
 
     /// Its statistics and health.
     pub fn stats(&self) -> Result<QueueStats> {
-        let core = &self.topic.inner;
-        core.index_of_log(&*core.layout()?, self.log())?;
-        core.stats(Some(self.number()))?
+        let topic = &self.topic.inner;
+        topic.layout()?.index_of_log(self.log())?;
+        topic::stats(topic, Some(self.number()))?
             .pop()
             .ok_or_else(|| self.log().dir.error(ErrorKind::NotFound, "it was dropped"))
     }

@@ -7,8 +7,9 @@ use super::Queue;
 use crate::error::{ErrorKind, Result};
 use crate::format::manifest::DeletesApplied;
 use crate::format::shipment::Shipment;
-use crate::queue::{Copying, EpochEnd, HostValue, Log, Pending, Role, Waiting};
-use crate::topic::{Layout, TopicInner};
+use crate::log::{Goal, Log, Pending, Role, Waiting};
+use crate::replication::{self, EpochEnd, HostValue, SnapshotInstall};
+use crate::topic::Layout;
 
 /// A queue as one replica among several. The host elects leaders, moves the bytes and says what is
 /// committed; the engine keeps the replicas' logs and tables the same.
@@ -56,12 +57,12 @@ impl Replica {
 
     /// Its role now.
     pub fn role(&self) -> Role {
-        self.log().role().0
+        self.log().term().role
     }
 
     /// The greatest leader epoch that it was given, which outlives a restart.
     pub fn epoch(&self) -> u32 {
-        self.log().role().1
+        self.log().term().leader_epoch
     }
 
     /// Makes it the leader, once the epoch is on disk. An epoch has one leader, once: after a
@@ -70,13 +71,13 @@ impl Replica {
     /// A queue's first role makes it replicated for good. All that it holds by then is committed,
     /// and from then on only what is below the [high watermark](Self::set_high_watermark).
     pub fn lead(&self, epoch: u32) -> Result<()> {
-        self.log().assume(Role::Leader, epoch)
+        self.0.inner.replica.set_role(Role::Leader, epoch)
     }
 
     /// Makes it a follower of this epoch's leader, once the epoch is on disk. An earlier epoch than
     /// its own is refused. Appends are refused from the moment of the call.
     pub fn follow(&self, epoch: u32) -> Result<()> {
-        self.log().assume(Role::Follower, epoch)
+        self.0.inner.replica.set_role(Role::Follower, epoch)
     }
 
     /// Commits all below `offset`, and returns the high watermark, which never falls and never
@@ -85,19 +86,19 @@ impl Replica {
     /// It does not wait for the disk. A power cut may set it back, but never below what compaction,
     /// retention or a trim has relied on.
     pub fn set_high_watermark(&self, epoch: u32, offset: u64) -> Result<u64> {
-        self.log().set_high_watermark(epoch, offset)
+        self.0.inner.replica.set_high_watermark(epoch, offset)
     }
 
     /// Lets only tombstones below `bound` be dropped, or all if it is `None`, durably. A follower
     /// that has reached the bound needs no install, however long it is away.
     pub fn set_tombstone_bound(&self, bound: Option<u64>) -> Result<()> {
-        self.log().set_tombstone_bound(bound)
+        self.0.inner.replica.set_tombstone_bound(bound)
     }
 
     /// The latest epoch up to `epoch` in which anything here was written, and where that ends.
     /// With `u32::MAX` it tells how the log ends, which is what an election compares.
     pub fn end_of_epoch(&self, epoch: u32) -> Result<EpochEnd> {
-        self.log().end_of_epoch(epoch)
+        self.0.inner.replica.end_of_epoch(epoch)
     }
 
     /// The latest [value](crate::AppendOptions::host_value) among all that is written. The queue
@@ -115,7 +116,7 @@ impl Replica {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn host_value(&self) -> Result<Option<HostValue>> {
-        self.log().host_value()
+        self.0.inner.replica.host_value()
     }
 
     /// On the leader, what is written from `offset` on, committed or not: at least one append if
@@ -123,13 +124,13 @@ impl Replica {
     ///
     /// An offset below the start fails with [`ErrorKind::PositionLost`].
     pub fn fetch(&self, offset: u64, max_bytes: usize) -> Result<Shipment> {
-        self.log().ship(Some(offset), max_bytes, &self.descendants()?)
+        replication::fetch(self.log(), Some(offset), max_bytes, &self.descendants()?)
     }
 
     /// Waits until there is something to [`fetch`](Self::fetch) at `offset`, or never will be
     /// because the queue is sealed or does not lead. It resolves to the written end.
     pub fn arrival(&self, offset: u64) -> Waiting {
-        self.log().arrival_of_written(offset)
+        Waiting::new(self.log(), Goal::Written(offset))
     }
 
     /// On a follower, appends a shipment from its own end, and takes the leader's high watermark
@@ -138,52 +139,53 @@ impl Replica {
     /// [`ErrorKind::Diverged`] calls for a [truncation](Self::truncate), and
     /// [`ErrorKind::PositionLost`] for an [install](Self::install).
     pub fn append(&self, shipment: Shipment) -> Result<Pending> {
-        let pending = self.log().receive(shipment, self.inherited()?)?;
+        let pending = replication::append(&self.0.inner.replica, shipment, self.inherited()?)?;
         Ok(if pending.offsets().is_empty() { pending } else { pending.in_background() })
     }
 
     /// On a follower, drops all from `offset` on, durably. Below the high watermark it is refused.
     /// Appends that still wait for those offsets fail.
     pub fn truncate(&self, epoch: u32, offset: u64) -> Result<()> {
-        self.log().truncate(epoch, offset)
+        replication::truncate(&self.0.inner.replica, &self.0.inner.index, epoch, offset)
     }
 
     /// On the leader, the first shipment of a whole copy, for [`install`](Self::install).
     pub fn export(&self, max_bytes: usize) -> Result<Shipment> {
-        self.log().ship(None, max_bytes, &self.descendants()?)
+        replication::fetch(self.log(), None, max_bytes, &self.descendants()?)
     }
 
     /// On a follower that is too far behind, or damaged, begins to replace all that it holds.
     pub fn install(&self, export: Shipment) -> Result<Install> {
-        let (layout, index) = self.place()?;
+        let (layout, index) = self.locate()?;
         let trimmed = export.leader_start() > layout.file.nodes[index].first_offset;
-        if trimmed && TopicInner::inherits(&layout)[index] {
+        if trimmed && layout.ancestors_hold_messages(index) {
             let text = "the copy is trimmed, and would uncover values that its ancestors hold \
                         here; trim them first";
             return Err(self.log().dir.error(ErrorKind::InvalidInput, text));
         }
-        let copying = Copying::begin(self.log(), export, self.inherited()?)?;
-        Ok(Install { replica: self.clone(), copying })
+        let inner = SnapshotInstall::begin(self.log(), export, self.inherited()?)?;
+        Ok(Install { replica: self.clone(), inner })
     }
 
-    fn place(&self) -> Result<(Arc<Layout>, usize)> {
-        let core = &self.0.topic.inner;
-        let layout = core.layout()?;
-        core.index_of_log(&layout, self.log()).map(|index| (layout, index))
+    fn locate(&self) -> Result<(Arc<Layout>, usize)> {
+        let layout = self.0.topic.inner.layout()?;
+        layout.index_of_log(self.log()).map(|index| (layout, index))
     }
 
     /// The clean points of the queue's descendants.
     fn descendants(&self) -> Result<DeletesApplied> {
-        let (layout, index) = self.place()?;
-        let logs = layout.descendants(index).into_iter().map(|index| &layout.members[index].log);
-        Ok(logs.map(|log| (log.number, log.current().horizons.deletes_applied_to)).collect())
+        let (layout, index) = self.locate()?;
+        let logs = layout.descendants(index).into_iter().map(|index| &layout.queues[index].log);
+        Ok(logs.map(|log| (log.number, log.current().watermarks.deletes_applied_to)).collect())
     }
 
     /// The offset below which none of its tombstones deletes a value that an ancestor holds here.
     fn inherited(&self) -> Result<u64> {
-        let (layout, index) = self.place()?;
-        let logs = layout.ancestors(index).into_iter().map(|index| &layout.members[index].log);
-        Ok(logs.map(|log| log.clean_for(self.0.number())).fold(u64::MAX, u64::min))
+        let (layout, index) = self.locate()?;
+        let logs = layout.ancestors(index).into_iter().map(|index| &layout.queues[index].log);
+        Ok(logs
+            .map(|log| replication::deletes_applied_for(log, self.0.number()))
+            .fold(u64::MAX, u64::min))
     }
 }
 
@@ -205,32 +207,32 @@ impl Replica {
 #[must_use = "an install changes nothing until it is finished"]
 pub struct Install {
     replica: Replica,
-    copying: Copying,
+    inner: SnapshotInstall,
 }
 
 impl Install {
     /// The offset to [fetch](Replica::fetch) next.
     pub fn end(&self) -> u64 {
-        self.copying.end()
+        self.inner.end()
     }
 
     /// Whether it has come far enough to take the old content's place.
     pub fn is_complete(&self) -> bool {
-        self.copying.is_complete()
+        self.inner.is_complete()
     }
 
     /// Adds a shipment from its end.
     pub fn append(self, shipment: Shipment) -> Result<Self> {
-        let copying = self.copying.append(shipment, self.replica.inherited()?)?;
-        Ok(Self { copying, ..self })
+        let inner = self.inner.append(shipment, self.replica.inherited()?)?;
+        Ok(Self { inner, ..self })
     }
 
     /// Puts a complete copy in place of the old content, in one commit. It waits for any compaction
     /// of the queue that is under way.
     pub fn finish(self) -> Result<()> {
-        let member = &self.replica.0.member;
-        let _turn = member.wait_for_turn();
-        self.copying.finish().inspect(|()| member.reconsider())
+        let queue = &self.replica.0.inner;
+        let _compaction = queue.compactor.lock();
+        self.inner.finish(&queue.replica, &queue.index).inspect(|()| queue.reconsider())
     }
 }
 

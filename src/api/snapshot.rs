@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::Topic;
 use crate::error::Result;
+use crate::log::Checkpoint;
 use crate::message::Message;
-use crate::queue::Checkpoint;
 use crate::topic::{Page, SnapshotInner, TableScanner};
 
 /// A topic's table as it stood at one moment, unchanged by later writes, expiry and compaction.

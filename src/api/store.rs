@@ -5,11 +5,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::{Queue, Topic};
+use crate::admin::{self, BackupReport};
 use crate::compaction::CompactionReport;
 use crate::config::{Properties, StoreConfig, TopicConfig};
 use crate::error::Result;
-use crate::queue::BackupReport;
-use crate::store::{CloseGuard, OpenOptions, StoreInner, sync_together};
+use crate::store::{self, CloseGuard, OpenOptions, StoreInner, sync_together};
 use crate::topic::{TopicInner, catalog};
 
 /// One directory with many topics. One process writes it at a time.
@@ -134,9 +134,9 @@ impl Store {
     /// Returns once all that was appended before the call, in any topic, is on disk.
     pub fn flush(&self) -> Result<()> {
         self.inner().catalog.check_open()?;
-        let members: Vec<_> =
-            self.inner().topics().iter().flat_map(|topic| topic.members()).collect();
-        sync_together(members.iter().map(|member| &*member.log))
+        let mut logs = Vec::new();
+        self.inner().for_each_queue(|queue| logs.push(queue.log.clone()));
+        sync_together(logs.iter().map(Arc::as_ref))
     }
 
     /// [`flush`](Self::flush) for some queues. Their writes go to the device together, so this is
@@ -156,7 +156,7 @@ impl Store {
     pub fn flush_queues<'a>(&self, queues: impl IntoIterator<Item = &'a Queue>) -> Result<()> {
         let logs: Vec<_> = queues.into_iter().map(|queue| &**queue.log()).collect();
         logs.iter()
-            .filter_map(|log| log.failure())
+            .filter_map(|log| log.health.check().err())
             .map(Err)
             .fold(sync_together(logs.iter().copied()), Result::and)
     }
@@ -177,20 +177,18 @@ impl Store {
     pub fn maintain(&self) -> Result<CompactionReport> {
         self.inner().dir.env.check_writable()?;
         self.inner().catalog.check_open()?;
-        self.inner().maintain()
+        store::maintain(self.inner())
     }
 
     /// Stops background compaction, and returns once none is running. Syncs, expiry, retention
     /// and [`Topic::compact`] go on.
     pub fn pause_compaction(&self) {
-        self.inner().control.pause();
-        self.inner().show_status();
+        self.inner().set_paused(true);
     }
 
     /// Lets background compaction run again.
     pub fn resume_compaction(&self) {
-        self.inner().control.resume();
-        self.inner().show_status();
+        self.inner().set_paused(false);
     }
 
     /// Copies the store into `dir` while it goes on working. `dir` must be outside the store's own
@@ -217,7 +215,7 @@ impl Store {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn backup(&self, dir: impl AsRef<Path>) -> Result<BackupReport> {
-        self.inner().backup(dir.as_ref())
+        admin::backup(self.inner(), dir.as_ref())
     }
 
     /// Stops background work promptly, syncs everything, and lets go of the store. Every handle

@@ -8,10 +8,13 @@ use super::{Queue, Snapshot, Store};
 use crate::compaction::{CompactionProgress, CompactionReport};
 use crate::config::{Properties, TopicConfig, TopicId};
 use crate::error::{Error, Result};
+use crate::log::AppendOptions;
 use crate::message::{Message, NewMessage};
-use crate::queue::AppendOptions;
 use crate::store::CloseGuard;
-use crate::topic::{Appended, Caller, QueueCounters, QueueLineage, QueueStats, TopicInner};
+use crate::topic::{
+    self, Appended, Caller, QueueCounters, QueueLineage, QueueStats, TopicEdit, TopicInner, jobs,
+    lineage_replication,
+};
 
 /// A topic: an ordered log in each of its queues, and a table of the latest value of each key.
 ///
@@ -68,12 +71,12 @@ impl Topic {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn alter(&self, change: impl FnOnce(&mut TopicConfig) -> Result<()>) -> Result<()> {
-        self.inner.alter(|config, _| change(config))
+        TopicEdit::begin(&self.inner)?.alter(|config, _| change(config))
     }
 
     /// What its host keeps with it.
     pub fn properties(&self) -> Arc<Properties> {
-        self.inner.layout.read().file.properties.clone()
+        self.inner.last_layout().file.properties.clone()
     }
 
     /// [`alter`](Self::alter) for its settings and its properties together.
@@ -94,26 +97,26 @@ impl Topic {
         &self,
         change: impl FnOnce(&mut TopicConfig, &mut Properties) -> Result<(), E>,
     ) -> Result<(), E> {
-        self.inner.alter(change)
+        TopicEdit::begin(&self.inner)?.alter(change)
     }
 
     /// Its queues in order of number, sealed ones included.
     pub fn queues(&self) -> Result<Vec<Queue>> {
         let layout = self.inner.layout()?;
-        Ok((0..layout.members.len()).map(|index| Queue::new(self, &layout, index)).collect())
+        Ok((0..layout.queues.len()).map(|index| Queue::new(self, &layout, index)).collect())
     }
 
     /// One of its queues.
     pub fn queue(&self, number: u32) -> Result<Queue> {
         let layout = self.inner.layout()?;
-        Ok(Queue::new(self, &layout, self.inner.find_queue(&layout, number)?))
+        Ok(Queue::new(self, &layout, layout.find(number)?))
     }
 
     /// The open queue that owns a key. Under manual routing no queue does, which is an error.
     pub fn queue_for(&self, key: impl AsRef<[u8]>) -> Result<Queue> {
         let layout = self.inner.layout()?;
         if !layout.is_keyed() {
-            return Err(self.inner.needs_a_queue());
+            return Err(layout.needs_a_queue());
         }
         Ok(Queue::new(self, &layout, layout.owner(layout.point(key.as_ref()))))
     }
@@ -202,7 +205,7 @@ impl Topic {
         &self,
         mut progress: impl FnMut(CompactionProgress) -> ControlFlow<()>,
     ) -> Result<CompactionReport> {
-        self.inner.compact(&mut progress)
+        jobs::compact_now(&self.inner, &mut progress)
     }
 
     /// Splits an open queue's keys in half between two new queues, and returns their numbers, the
@@ -222,12 +225,12 @@ impl Topic {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn split(&self, queue: u32) -> Result<[u32; 2]> {
-        self.inner.split(queue)
+        TopicEdit::begin(&self.inner)?.split(queue)
     }
 
     /// Merges two open queues whose keys are neighbours into a new one, and returns its number.
     pub fn merge(&self, a: u32, b: u32) -> Result<u32> {
-        self.inner.merge(a, b)
+        TopicEdit::begin(&self.inner)?.merge(a, b)
     }
 
     /// Under manual routing, adds an empty queue with any unused number.
@@ -244,13 +247,13 @@ impl Topic {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn add_queue(&self, number: u32) -> Result<Queue> {
-        self.inner.add_queue(number)?;
+        TopicEdit::begin(&self.inner)?.add_queue(number)?;
         self.queue(number)
     }
 
     /// Under manual routing, deletes a queue and its messages.
     pub fn drop_queue(&self, number: u32) -> Result<()> {
-        self.inner.drop_queue(number)
+        TopicEdit::begin(&self.inner)?.drop_queue(number)
     }
 
     /// In a [read-only](crate::OpenMode::ReadOnly) store, moves on to what the process that writes
@@ -270,12 +273,12 @@ impl Topic {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn refresh(&self) -> Result<()> {
-        self.inner.refresh()
+        topic::refresh(&self.inner)
     }
 
     /// How its queues descend from each other, in order of number.
     pub fn lineage(&self) -> Result<Vec<QueueLineage>> {
-        self.inner.lineage()
+        Ok(self.inner.layout()?.lineage())
     }
 
     /// The statistics and health of each queue, in order of number. Counting garbage goes through
@@ -293,7 +296,7 @@ impl Topic {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn stats(&self) -> Result<Vec<QueueStats>> {
-        self.inner.stats(None)
+        topic::stats(&self.inner, None)
     }
 
     /// The counters of its queues, in order of number. Unlike [`stats`](Self::stats), this does
@@ -309,13 +312,13 @@ impl Topic {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn counters(&self) -> Result<Vec<QueueCounters>> {
-        self.inner.counters()
+        topic::counters(&self.inner)
     }
 
     /// Its splits and merges as versioned, checksummed bytes, for another replica to
     /// [apply](Self::apply_lineage).
     pub fn export_lineage(&self) -> Result<Vec<u8>> {
-        self.inner.export_lineage()
+        lineage_replication::export_lineage(&self.inner)
     }
 
     /// Repeats another replica's splits and merges, in order, for as long as the queues that they
@@ -339,7 +342,7 @@ impl Topic {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn apply_lineage(&self, bytes: &[u8]) -> Result<Vec<u32>> {
-        self.inner.apply_lineage(bytes)
+        lineage_replication::apply_lineage(&self.inner, bytes)
     }
 }
 

@@ -1,24 +1,21 @@
 //! What governs all of a store's compactions: the pause, the throttle and the memory budget.
 
-use std::sync::{Arc, LazyLock};
+use std::collections::HashSet;
+use std::sync::{Arc, LazyLock, OnceLock, Weak};
 use std::thread::{self, ThreadId};
-use std::time::Duration;
 
 use event_listener::Event;
 
-use super::Member;
+use super::Family;
+use super::TombstoneHolds;
 use super::dedup::{Budget, Cores};
 use crate::config::StoreConfig;
-use crate::env::Env;
 use crate::error::{Error, ErrorKind, Result};
+use crate::fs::Env;
 use crate::sync::{Mutex, wait};
 
 /// The least memory that one compaction is given.
 const LEAST_MEMORY: u64 = 64 << 10;
-/// The throttle lets this much time's worth of work run ahead, so that it sleeps seldom.
-const SLACK: Duration = Duration::from_millis(20);
-/// How often a writer who is held back asks whether there is room again.
-const LOOK_AGAIN: Duration = Duration::from_millis(5);
 
 /// Whose thread does background work.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,6 +30,8 @@ pub(crate) struct Control {
     env: Arc<Env>,
     state: Mutex<State>,
     changed: Event,
+    /// Set before the store does any work.
+    pub holds: OnceLock<Weak<dyn TombstoneHolds>>,
 }
 
 #[derive(Default)]
@@ -48,10 +47,9 @@ struct State {
     awaited: Vec<ThreadId>,
     /// The number of callers who are making room, or wait to.
     reclaiming: usize,
-    erasure_due: bool,
+    /// The ids of the queues in which an erasure is due.
+    erasure_due: HashSet<u64>,
     memory_taken: u64,
-    /// When the work done so far will have been paid for, at the throttle's rate.
-    paid_at: Duration,
 }
 
 /// What a caller who wants to make room is told.
@@ -79,7 +77,7 @@ impl Claim<'_> {
         static CORES: LazyLock<usize> =
             LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
         let (env, threads) = (&self.control.env, self.control.config().compaction_threads as usize);
-        let busy = threads + usize::from(env.courtesy.has_writers(env.stamp()));
+        let busy = threads + usize::from(env.throttle.has_writers());
         let cores = if threads != 0 && 2 * busy <= *CORES { Cores::Two } else { Cores::One };
         Budget { memory: self.bytes, cores }
     }
@@ -97,6 +95,7 @@ impl Control {
             env: env.clone(),
             state: Mutex::new(State { config, ..State::default() }),
             changed: Event::new(),
+            holds: OnceLock::new(),
         }
     }
 
@@ -122,18 +121,14 @@ impl Control {
     }
 
     pub(crate) fn configure(&self, config: StoreConfig) {
-        self.change(|state| (state.config, state.paid_at) = (config, Duration::ZERO));
+        self.env.throttle.reset_charges();
+        self.change(|state| state.config = config);
     }
 
-    /// Returns once no background pass is running.
-    pub(crate) fn pause(&self) {
-        self.change(|state| state.paused = true);
-        self.wait(|state| (state.background == 0 || !state.paused).then_some(()));
-    }
-
-    pub(crate) fn resume(&self) {
-        self.change(|state| state.paused = false);
-        self.env.work.notify(usize::MAX);
+    /// A pause returns once no background pass is running.
+    pub(crate) fn set_paused(&self, paused: bool) {
+        self.change(|state| state.paused = paused);
+        self.wait(|state| (!paused || state.background == 0 || !state.paused).then_some(()));
     }
 
     pub(crate) fn is_paused(&self) -> bool {
@@ -149,13 +144,17 @@ impl Control {
     }
 
     /// Wakes a throttled pass to look at its queues again.
-    pub(crate) fn nudge(&self) {
+    pub(crate) fn wake(&self) {
         self.change(|_| ());
     }
 
     /// Lifts the throttle while an erasure deadline waits behind other work.
-    pub(crate) fn set_erasure_due(&self, due: bool) {
-        self.change(|state| state.erasure_due = due);
+    pub(crate) fn set_erasure_due(&self, queue_id: u64, is_due: bool) {
+        if is_due {
+            self.change(|state| state.erasure_due.insert(queue_id));
+        } else {
+            self.state.lock().erasure_due.remove(&queue_id);
+        }
     }
 
     /// Lifts the throttle for as long as the host waits for a compaction.
@@ -178,9 +177,9 @@ impl Control {
     pub(super) fn enter_background(&self, driver: Driver) -> Option<Claim<'_>> {
         let mut state = self.state.lock();
         let in_debt = driver == Driver::Host
-            && !state.erasure_due
-            && state.paid_at > self.env.deadline(SLACK);
-        let gives_way = state.reclaiming != 0 && !state.erasure_due;
+            && state.erasure_due.is_empty()
+            && self.env.throttle.is_in_debt();
+        let gives_way = state.reclaiming != 0 && state.erasure_due.is_empty();
         if state.is_held() || state.stopping || in_debt || gives_way {
             return None;
         }
@@ -209,7 +208,7 @@ impl Control {
                 };
             }
             drop(state);
-            self.env.clock.wait(listener, self.env.deadline(LOOK_AGAIN));
+            self.env.clock.wait(listener, self.env.deadline(self.env.tuning.room_recheck_interval));
         }
     }
 
@@ -238,8 +237,8 @@ impl Control {
     }
 
     /// Gives way to writers, and fails if work on `family` must stop.
-    pub(crate) fn check(&self, family: &[Arc<Member>], stopped: bool) -> Result<()> {
-        self.env.give_way();
+    pub(crate) fn check(&self, family: &Family, stopped: bool) -> Result<()> {
+        self.env.throttle.maybe_yield();
         if self.is_stopping() {
             return Err(Error::new(ErrorKind::Closed, "the store is closed"));
         }
@@ -249,28 +248,22 @@ impl Control {
         family.iter().try_for_each(|member| member.log.view().map(drop))
     }
 
-    pub(super) fn check_background(&self, family: &[Arc<Member>]) -> Result<()> {
+    pub(super) fn check_background(&self, family: &Family) -> Result<()> {
         self.check(family, self.is_held())
     }
 
     /// Charges `bytes` of work to the throttle.
-    pub(super) fn throttle(&self, family: &[Arc<Member>], bytes: u64, driver: Driver) {
-        let paid_at = {
-            let mut state = self.state.lock();
-            let Some(rate) =
-                state.config.compaction_bytes_per_second.filter(|_| !state.is_hurried(&self.env))
-            else {
-                return;
-            };
-            let cost = Duration::from_secs_f64(bytes as f64 / rate as f64);
-            state.paid_at = state.paid_at.max(self.env.clock.elapsed()).saturating_add(cost);
-            state.paid_at
-        };
-        if driver == Driver::Store && paid_at > self.env.deadline(SLACK) {
+    pub(super) fn throttle(&self, family: &Family, bytes: u64, driver: Driver) {
+        let state = self.state.lock();
+        let rate =
+            state.config.compaction_bytes_per_second.filter(|_| !state.is_hurried(&self.env));
+        drop(state);
+        let wait_until = rate.and_then(|rate| self.env.throttle.charge(bytes, rate));
+        if let (Some(paid_at), Driver::Store) = (wait_until, driver) {
             self.env.wait_for(&self.changed, paid_at, || {
-                let stopped = self.check_background(family).is_err();
-                let state = self.state.lock();
-                (stopped || state.is_hurried(&self.env) || state.paid_at < paid_at).then_some(())
+                let is_over =
+                    self.check_background(family).is_err() || self.env.throttle.was_reset(paid_at);
+                (is_over || self.state.lock().is_hurried(&self.env)).then_some(())
             });
         }
     }
@@ -283,6 +276,6 @@ impl State {
 
     fn is_hurried(&self, env: &Env) -> bool {
         let needs_space = self.reclaiming != 0 || env.space.is_reclaiming_due();
-        !self.awaited.is_empty() || self.erasure_due || needs_space
+        !self.awaited.is_empty() || !self.erasure_due.is_empty() || needs_space
     }
 }

@@ -1,13 +1,15 @@
 //! How long values have waited to be erased, and when that calls for a pass.
 
 use std::ops::ControlFlow::{Break, Continue};
-use std::sync::Arc;
+use std::time::Duration;
 
-use super::Member;
+use super::Family;
+use super::QueueCompactor;
 use super::target::between_batches;
-use crate::config::millis;
+use crate::config::{TopicConfig, millis};
 use crate::error::Result;
-use crate::queue::{Log, View};
+use crate::log::{Log, View};
+use crate::runtime::{JobKind, NEVER};
 use crate::segment::LogSlice;
 use crate::time::{Now, Trust};
 
@@ -19,7 +21,7 @@ pub(crate) fn erasure_wait(
     now: &Now,
     belief: Trust,
 ) -> Result<Option<u64>> {
-    let waited = view.unerased_since()?.map(|since| now.age(since, belief));
+    let waited = view.uncompacted_since()?.map(|since| now.age(since, belief));
     if waited.is_some_and(|waited| waited >= least) {
         return Ok(waited);
     }
@@ -27,12 +29,12 @@ pub(crate) fn erasure_wait(
         let by = || now.expiry_cutoffs(first..=last, belief).end().saturating_sub_unsigned(least);
         deadline.is_some_and(|deadline| deadline <= by()) && now.age(first, belief) >= least
     };
-    for segment in view.extent().segments() {
+    for segment in view.slice().segments() {
         let summary = segment.summary();
         if !may_have_waited(summary.min_expiry, summary.first_time, summary.last_time) {
             continue;
         }
-        let extent = LogSlice { all_segments: std::slice::from_ref(segment), ..view.extent() };
+        let extent = LogSlice { all_segments: std::slice::from_ref(segment), ..view.slice() };
         let waited = extent.for_each_batch(|cursor, place| {
             let (header, mut longest) = (place.header, None);
             if may_have_waited(header.min_expiry, header.time, header.last_time()) {
@@ -52,24 +54,53 @@ pub(crate) fn erasure_wait(
     Ok(None)
 }
 
-/// Erasure starts halfway to its deadline, which leaves the other half for the work.
-pub(crate) fn erasure_is_due(family: &[Arc<Member>]) -> Result<bool> {
-    let config = family[0].log.config();
-    let Some(most) = config.max_compaction_lag.filter(|_| config.cleanup_policy.compacts()) else {
-        return Ok(false);
-    };
-    let (least, now) = (millis(config.min_compaction_lag), family[0].log.env().now());
-    // A pass needs a whole committed batch that no pass has seen: for an expired value, the one
-    // with its tombstone.
-    let is_due = |view: &View| {
-        Ok(erasure_wait(view, millis(most / 2).max(least), &now, Trust::Visible)?.is_some()
-            && (least == 0 || erasure_wait(view, least, &now, Trust::Confirmed)?.is_some())
-            && between_batches(view)? > view.version.horizons.fully_compacted_to)
-    };
-    for member in family {
-        if member.log.with_view(Log::view, is_due)? {
-            return Ok(true);
-        }
+/// Erasure starts halfway to its deadline, which leaves the other half for the work. This is how
+/// many milliseconds a value waits until then.
+fn start_after(config: &TopicConfig) -> Option<u64> {
+    let max_lag = config.max_compaction_lag.filter(|_| config.cleanup_policy.compacts())?;
+    Some(millis((max_lag / 2).max(config.min_compaction_lag)))
+}
+
+pub(super) fn erasure_is_due(family: &Family) -> Result<bool> {
+    family.iter().try_fold(false, |is_due, queue| Ok(is_due || is_due_in(&queue.log)?))
+}
+
+fn is_due_in(log: &Log) -> Result<bool> {
+    let config = log.config();
+    let Some(start) = start_after(&config) else { return Ok(false) };
+    let (min_lag, now) = (millis(config.min_compaction_lag), log.env().now());
+    // A pass needs a whole committed batch that no pass has seen: for an expired value, the one with
+    // its tombstone.
+    log.with_view(Log::view, |view| {
+        Ok(erasure_wait(view, start, &now, Trust::Visible)?.is_some()
+            && (min_lag == 0 || erasure_wait(view, min_lag, &now, Trust::Confirmed)?.is_some())
+            && between_batches(view)? > view.version.watermarks.fully_compacted_to)
+    })
+}
+
+/// If an erasure is due in a queue, puts its compaction first and lifts the throttle for whatever
+/// runs before it. Returns how long until one may be due. Maintenance calls this, since the
+/// compaction threads may be busy for long.
+pub(crate) fn schedule_erasure(queue: &QueueCompactor) -> Duration {
+    let log = &*queue.log;
+    let start = start_after(&log.config()).filter(|_| !log.health.has_failed());
+    let is_due = start.is_some() && is_due_in(log).unwrap_or(true);
+    queue.control.set_erasure_due(log.queue_id, is_due && log.error().is_none());
+    if is_due {
+        log.jobs.schedule_first(JobKind::Compact);
     }
-    Ok(false)
+    let time_left = |start: u64, view: &View| {
+        let (now, Some(since)) = (log.env().now(), view.uncompacted_since()?) else {
+            return Ok(NEVER);
+        };
+        let expired_for = view.version.segments.iter().map(|it| it.summary()).filter_map(|it| {
+            let cutoffs = now.expiry_cutoffs(it.first_time..=it.last_time, Trust::Visible);
+            u64::try_from(cutoffs.end().saturating_sub(it.min_expiry?)).ok()
+        });
+        let waited = expired_for.fold(now.age(since, Trust::Visible), u64::max);
+        Ok(Duration::from_millis(start.saturating_sub(waited)))
+    };
+    start.map_or(NEVER, |start| {
+        log.with_view(Log::view, |view| time_left(start, view)).unwrap_or_default()
+    })
 }

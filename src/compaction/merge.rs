@@ -3,15 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::rewrite::{Rewrite, Sieve};
-use super::{CompactionReport, Member, room};
+use super::rewrite::{Rewrite, Sieve, unless_overtaken};
+use super::{CompactionReport, QueueCompactor, room};
 use crate::error::Result;
-use crate::index::ThrottleFn;
-use crate::queue::{Log, View};
+use crate::log::{Log, View};
+use crate::runtime::ThrottleFn;
 use crate::segment::Segment;
-
-/// A segment this short is merged with any neighbour that it fits with.
-const TINY: u64 = 256 << 10;
 
 /// The sealed segments that nothing can be taken back from.
 fn candidates(view: &View) -> &[Arc<Segment>] {
@@ -21,13 +18,14 @@ fn candidates(view: &View) -> &[Arc<Segment>] {
 
 /// The groups of neighbours that should each become one, newest first. A segment joins its newer
 /// neighbours only once they have come near its size, so no byte is copied often.
-fn groups(segments: &[Arc<Segment>], segment_bytes: u64) -> Vec<Range<usize>> {
+fn groups(log: &Log, segments: &[Arc<Segment>]) -> Vec<Range<usize>> {
+    let (segment_bytes, tiny) = (log.segment_limit(), log.env().tuning.tiny_segment_bytes);
     let (mut groups, mut end) = (Vec::new(), segments.len());
     while end > 0 {
         let (mut start, mut bytes) = (end, 0);
         while start > 0 {
             let len = segments[start - 1].summary().len;
-            let alike = start == end || len <= TINY.max(2 * bytes);
+            let alike = start == end || len <= tiny.max(2 * bytes);
             if len >= segment_bytes / 2 || bytes + len > segment_bytes * 7 / 8 || !alike {
                 break;
             }
@@ -42,25 +40,25 @@ fn groups(segments: &[Arc<Segment>], segment_bytes: u64) -> Vec<Range<usize>> {
 }
 
 pub(super) fn is_due(log: &Log) -> bool {
-    log.stable_view().is_ok_and(|view| !groups(candidates(&view), log.segment_limit()).is_empty())
+    log.stable_view().is_ok_and(|view| !groups(log, candidates(&view)).is_empty())
 }
 
 /// Merges what is due, and says whether that left fewer segments.
 pub(super) fn run(
-    member: &Member,
+    member: &QueueCompactor,
     pace: ThrottleFn<'_>,
     report: &mut CompactionReport,
 ) -> Result<bool> {
     let log = &member.log;
     // An append would wait for the recovery, and that for this commit.
-    log.settle_late()?;
+    log.finish_recovery()?;
     let (view, config) = (log.stable_view()?, log.config());
     if !config.cleanup_policy.compacts() {
         return Ok(false);
     }
-    let (segments, start) = (candidates(&view), view.version.horizons.log_start);
-    let mut rewrite = Rewrite::new(log);
-    let merged = groups(segments, log.segment_limit()).into_iter().try_for_each(|group| {
+    let (segments, start) = (candidates(&view), view.version.watermarks.log_start);
+    let mut rewrite = Rewrite::new(member);
+    let merged = groups(log, segments).into_iter().try_for_each(|group| {
         let group = &segments[group];
         if !room::fits(log, group, group.iter().map(|segment| segment.summary().len).sum()) {
             return Ok(());
@@ -80,7 +78,7 @@ pub(super) fn run(
         }
         rewrite.commit(|_| ())
     });
-    rewrite.account(member, report);
-    merged.map_err(|error| log.unless_overtaken(&view, error))?;
+    rewrite.account(report);
+    merged.map_err(|error| unless_overtaken(log, &view, error))?;
     Ok(rewrite.report.segments_written < rewrite.report.segments_replaced)
 }

@@ -1,19 +1,18 @@
 //! One pass over a family: survey it, then rewrite what the goal asks for, oldest first.
 
-use std::sync::Arc;
-
+use super::Family;
 use super::dedup::{Budget, Dedup, GarbageStats};
 use super::pieces::{self, Reach};
 use super::rewrite::Rewrite;
 use super::room::{self, Fit};
 use super::target::{Target, survey};
 use super::tombstones::droppable_below;
-use super::{CompactionReport, Member, plan};
+use super::{CompactionReport, picker};
 use crate::config::TopicConfig;
 use crate::error::{Error, Result};
 use crate::format::manifest::Watermarks;
 use crate::format::segment::SegmentSummary;
-use crate::index::ThrottleFn;
+use crate::runtime::ThrottleFn;
 use crate::segment::Segment;
 use crate::time::Now;
 
@@ -74,7 +73,7 @@ impl Remains {
 }
 
 struct Pass<'a, 'p> {
-    family: &'a [Arc<Member>],
+    family: &'a Family,
     goal: Goal,
     config: TopicConfig,
     now: Now,
@@ -86,7 +85,7 @@ struct Pass<'a, 'p> {
 }
 
 pub(super) fn run(
-    family: &[Arc<Member>],
+    family: &Family,
     lineage: Lineage,
     goal: Goal,
     means: Budget,
@@ -103,7 +102,7 @@ pub(super) fn run(
         .collect::<Result<Vec<_>>>()?;
     let settled = |target: &Target<'_>| {
         let (horizons, first) =
-            (target.view.version.horizons, target.view.version.segments.first());
+            (target.view.version.watermarks, target.view.version.segments.first());
         horizons.fully_compacted_to >= target.view.end
             && first.is_none_or(|first| first.base >= horizons.log_start)
     };
@@ -123,9 +122,9 @@ pub(super) fn run(
         pass.goal = if reached { Goal::Garbage } else { Goal::Tombstones };
     }
     for target in &targets {
-        let mut rewrite = Rewrite::new(&target.member.log);
+        let mut rewrite = Rewrite::new(target.member);
         let done = pass.clean(target, &mut rewrite);
-        rewrite.account(target.member, report);
+        rewrite.account(report);
         done.map_err(|error| targets.iter().fold(error, excuse))?;
         if rewrite.report != CompactionReport::default() {
             tracing::info!(queue = target.member.log.dir.owner, ?goal, report = ?rewrite.report, "compacted a queue");
@@ -133,7 +132,7 @@ pub(super) fn run(
     }
     pass.shortfall.map_or(Ok(()), Err)?;
     if goal != Goal::Suspicion {
-        plan::note_tried(family);
+        picker::note_tried(family);
     }
     Ok(())
 }
@@ -156,9 +155,9 @@ impl Pass<'_, '_> {
     }
 
     fn clean(&mut self, target: &Target<'_>, rewrite: &mut Rewrite<'_>) -> Result<()> {
-        let (log, before) = (&target.member.log, target.view.version.horizons);
+        let (log, before) = (&target.member.log, target.view.version.watermarks);
         let mut due_below =
-            droppable_below(self.family, log, &target.view, &self.config, &self.now)?;
+            droppable_below(self.family, target.member, &target.view, &self.config, &self.now)?;
         for (part, segment) in (target.first_part..).zip(target.segments()) {
             let tally = self
                 .survey
@@ -174,7 +173,7 @@ impl Pass<'_, '_> {
             let wanted =
                 drops || trimmed || self.is_worth_rewriting(target, segment, &summary, &tally)?;
             if wanted {
-                log.as_compactor(|log| log.seal_segment(segment))?;
+                target.member.seal(segment)?;
             }
             let survivors = if wanted { target.survivors(segment, &tally)? } else { 0 };
             if rewrite.has_inputs() && !(wanted && rewrite.has_room_for(survivors)) {
@@ -219,7 +218,7 @@ impl Pass<'_, '_> {
             })?;
         }
         // What a parent holds above its high watermark is older than anything in its children.
-        if target.view.end < log.written() && log.has_children() {
+        if target.view.end < log.ends.written() && log.ends.has_children() {
             self.remains = Remains::UNKNOWN;
         }
         Ok(())
@@ -245,7 +244,7 @@ impl Pass<'_, '_> {
         // segment that has grown much since the survey would be mostly copied for nothing.
         let dirty = tally.removable_bytes as f64
             >= self.config.min_cleanable_dirty_ratio / 2.0 * summary.record_bytes as f64;
-        let stalled = target.member.log.committed() == target.view.end;
+        let stalled = target.member.log.ends.committed() == target.view.end;
         Ok(dirty && (stalled || segment.count_below(target.view.end)? * 10 >= summary.messages * 9))
     }
 

@@ -12,8 +12,8 @@ use crate::disk::Sharing;
 use crate::error::{ErrorKind, Outcome, Result};
 use crate::format::manifest::Watermarks;
 use crate::format::segment::SegmentSummary;
-use crate::index::ThrottleFn;
-use crate::queue::Log;
+use crate::log::Log;
+use crate::runtime::ThrottleFn;
 use crate::segment::{Segment, SegmentCursor};
 
 /// The least bytes between two places at which a segment may be cut.
@@ -86,13 +86,13 @@ pub(super) fn rewrite(
     loop {
         let room = Room::of(log);
         let Some(first) = next_piece(&bounds, &room, most) else { return Ok(Reach::Stuck) };
-        match (log.sharing(&segment), first) {
+        match (log.obsolete.sharing(&segment), first) {
             (Sharing::Exclusive, _) | (Sharing::Unknown, 0) => {}
             _ => return Ok(Reach::Stuck),
         }
         let bytes = bounds[bounds.len() - 1].kept - bounds[first].kept;
         let front = (first != 0).then(|| Arc::new(segment.prefix(bounds[first].front)));
-        let _loan = (bytes > room.free).then(|| log.env().reserve.lend(log.dir.disk()));
+        let _loan = (bytes > room.free).then(|| log.env().space.reserve.lend());
         sieve.drop_below = if first == 0 { drop_below } else { 0 };
         let taken = rewrite.take_after(front.clone(), &segment, &mut sieve, pace);
         match (taken.and_then(|()| rewrite.commit(&note)), front) {

@@ -6,19 +6,21 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use super::assess::{Assessment, assess};
+use super::Family;
 use super::dedup::{Budget, Dedup, GarbageStats};
+use super::estimate::{Assessment, assess};
 use super::pass::{self, Lineage};
 use super::rewrite::Rewrite;
 use super::room::{self, Fit};
 use super::target::{self, Target};
-use super::{Chore, CompactionReport, Control, Member, merge, pieces, plan};
+use super::{CompactionReport, Control, QueueCompactor, merge, picker, pieces};
 use crate::config::{Durability, TopicConfig};
 use crate::disk::Sharing;
-use crate::env::Purpose;
 use crate::error::{ErrorKind, Result};
-use crate::index::ThrottleFn;
-use crate::queue::Log;
+use crate::fs::Purpose;
+use crate::log::Log;
+use crate::runtime::Task;
+use crate::runtime::ThrottleFn;
 use crate::segment::Segment;
 
 /// Which segments are worth rewriting.
@@ -51,7 +53,7 @@ impl Aim {
     }
 
     fn is_reached(&self, log: &Log) -> bool {
-        self.room.1 != u64::MAX && log.env().spare_bytes(self.room.0) >= self.room.1
+        self.room.1 != u64::MAX && log.env().space.spare_bytes(self.room.0) >= self.room.1
     }
 }
 
@@ -77,7 +79,7 @@ impl Attempt {
 /// Frees space in families until `aim` is reached or `stopped` says so. A family's failure shows in
 /// its health, and stops no other.
 pub(crate) fn reclaim(
-    families: &[Vec<Arc<Member>>],
+    families: &[Vec<Arc<QueueCompactor>>],
     aim: Aim,
     control: &Control,
     stopped: &mut dyn FnMut() -> bool,
@@ -86,7 +88,7 @@ pub(crate) fn reclaim(
     let mut ranked = Vec::new();
     for family in families {
         control.check(&[], stopped())?;
-        _ = family[0].attempt(Chore::Reclaim, || {
+        _ = family[0].log.attempt(Task::Reclaim, || {
             let garbage = estimate(family, &mut |_| control.check(family, stopped()));
             ranked.push((Reverse(*garbage.as_ref().unwrap_or(&0)), family));
             // The queues of a family that is in trouble may still shed their own garbage.
@@ -99,13 +101,13 @@ pub(crate) fn reclaim(
         if aim.is_reached(&family[0].log) {
             break;
         }
-        let _turns: Vec<_> = family.iter().map(|member| member.wait_for_turn()).collect();
+        let _turns: Vec<_> = family.iter().map(|member| member.lock()).collect();
         let memory = control.take_memory();
-        let mut run = |members: &[Arc<Member>], lineage| {
+        let mut run = |members: &Family, lineage| {
             let pace: ThrottleFn<'_> = &mut |_| control.check(members, stopped());
             unless_full(in_family(members, lineage, aim, memory.means(), pace, report))
         };
-        _ = family[0].attempt(Chore::Reclaim, || {
+        _ = family[0].log.attempt(Task::Reclaim, || {
             run(family, Lineage::Whole).inspect_err(|_| {
                 let alone = family.chunks(1).filter(|_| family.len() > 1);
                 alone.for_each(|member| _ = run(member, Lineage::Partial));
@@ -118,11 +120,14 @@ pub(crate) fn reclaim(
 /// Frees the trimmed front of a queue's first segment, unless someone is compacting the queue or
 /// it is little beside what writers have left. A large disk can be low for good, and retention
 /// would otherwise have each segment copied again at every eighth that it passes.
-pub(crate) fn reclaim_trimmed(member: &Member, pace: ThrottleFn<'_>) -> Result<CompactionReport> {
+pub(crate) fn reclaim_trimmed(
+    member: &QueueCompactor,
+    pace: ThrottleFn<'_>,
+) -> Result<CompactionReport> {
     let mut report = CompactionReport::default();
-    if let Some(_turn) = member.try_turn() {
-        member.attempt(Chore::Reclaim, || {
-            let least = member.log.env().space.spare(Purpose::Data) / 8;
+    if let Some(_turn) = member.try_lock() {
+        member.log.attempt(Task::Reclaim, || {
+            let least = member.log.env().space.last_spare() / 8;
             if trimmed(&member.log)?.is_none_or(|(_, bytes)| bytes < least) {
                 return Ok(());
             }
@@ -139,16 +144,18 @@ fn unless_full(done: Result<()>) -> Result<()> {
 
 /// Only what is synced supersedes. A queue that has no room to finish its recovery cannot sync,
 /// but can still shed garbage.
-fn sync(log: &Log) -> Result<()> {
-    unless_full(log.settle_late().and_then(|()| {
-        let behind = log.config().durability != Durability::Sync || log.synced() < log.committed();
-        if behind { log.as_compactor(Log::sync) } else { Ok(()) }
+fn sync(queue: &QueueCompactor) -> Result<()> {
+    let log = &queue.log;
+    unless_full(log.finish_recovery().and_then(|()| {
+        let behind =
+            log.config().durability != Durability::Sync || log.ends.synced() < log.ends.committed();
+        if behind { queue.sync() } else { Ok(()) }
     }))
 }
 
 /// About how many bytes of garbage a family has.
-fn estimate(family: &[Arc<Member>], pace: ThrottleFn<'_>) -> Result<u64> {
-    family.iter().try_for_each(|member| sync(&member.log))?;
+fn estimate(family: &Family, pace: ThrottleFn<'_>) -> Result<u64> {
+    family.iter().try_for_each(|member| sync(member))?;
     if family[0].log.config().cleanup_policy.compacts() {
         return Ok(assess(family, pace)?.total().dead);
     }
@@ -159,12 +166,12 @@ fn estimate(family: &[Arc<Member>], pace: ThrottleFn<'_>) -> Result<u64> {
 fn trimmed(log: &Log) -> Result<Option<(Arc<Segment>, u64)>> {
     log.with_view(Log::view, |view| {
         let Some(first) = view.version.segments.first() else { return Ok(None) };
-        Ok(Some((first.clone(), first.bytes_below(view.version.horizons.log_start)?)))
+        Ok(Some((first.clone(), first.bytes_below(view.version.watermarks.log_start)?)))
     })
 }
 
 fn trimmed_front(
-    member: &Member,
+    member: &QueueCompactor,
     effort: Effort,
     pace: ThrottleFn<'_>,
     report: &mut CompactionReport,
@@ -172,13 +179,13 @@ fn trimmed_front(
     let log = &member.log;
     let worth = |(first, bytes): &(Arc<Segment>, u64)| effort.takes(*bytes, first.summary().len);
     let Some((first, _)) = trimmed(log)?.filter(worth) else { return Ok(()) };
-    sync(log)?;
+    sync(member)?;
     let target = Target::of_stable(member, &log.config(), &log.env().now())?;
     rewrite(&target, &first, None, GarbageStats::default(), pace, report)
 }
 
 fn in_family(
-    family: &[Arc<Member>],
+    family: &Family,
     lineage: Lineage,
     aim: Aim,
     means: Budget,
@@ -193,7 +200,7 @@ fn in_family(
     garbage(family, aim, means, pace, report)?;
     if aim.effort == Effort::Utmost
         && !aim.is_reached(log)
-        && let Some(goal) = plan::due_tombstones(family, &config)?
+        && let Some(goal) = picker::due_tombstones(family, &config)?
     {
         pass::run(family, lineage, goal, means, pace, report)?;
     }
@@ -204,7 +211,7 @@ fn in_family(
 
 /// Frees superseded and trimmed messages in a compacted family, whose turns the caller has.
 pub(super) fn garbage(
-    family: &[Arc<Member>],
+    family: &Family,
     aim: Aim,
     means: Budget,
     pace: ThrottleFn<'_>,
@@ -212,29 +219,29 @@ pub(super) fn garbage(
 ) -> Result<()> {
     let (attempt, before) = (next_attempt(family, aim.effort, pace)?, *report);
     let ruled_out = |known: &Attempt| known.rules_out(&attempt);
-    if attempt.candidates == 0 || family[0].notes.lock().fruitless.as_ref().is_some_and(ruled_out) {
+    if attempt.candidates == 0 || family[0].picker().fruitless.as_ref().is_some_and(ruled_out) {
         return Ok(());
     }
     by_profit(family, &family[0].log.config(), aim, means, pace, report)?;
     if *report == before && !aim.is_reached(&family[0].log) {
-        family[0].notes.lock().fruitless = Some(attempt);
+        family[0].picker().fruitless = Some(attempt);
     }
     Ok(())
 }
 
 /// What the key index promises of an attempt now.
-fn next_attempt(family: &[Arc<Member>], effort: Effort, pace: ThrottleFn<'_>) -> Result<Attempt> {
+fn next_attempt(family: &Family, effort: Effort, pace: ThrottleFn<'_>) -> Result<Attempt> {
     let (assessment, mut candidates) = (assess(family, pace)?, 0);
     for (member, garbage) in family.iter().zip(&assessment.queues) {
-        let (log, version) = (&member.log, member.log.current());
+        let (log, version) = (&member.log, member.index.versions.current());
         // A run counts a deleted value as live once its tombstone is dropped, which hides garbage.
-        let mut runs = version.keys.runs.iter().map(|run| &run.header);
+        let mut runs = version.index.runs.iter().map(|run| &run.header);
         let is_doubtful = effort == Effort::Utmost
             && runs.any(|run| {
-                run.offsets.start < version.horizons.tombstones_dropped_to
-                    && run.rewrites < version.rewrites
+                run.offsets.start < version.log.watermarks.tombstones_dropped_to
+                    && run.rewrites < version.log.manifest.rewrites
             });
-        for (segment, (_, garbage)) in version.segments.iter().zip(garbage) {
+        for (segment, (_, garbage)) in version.log.segments.iter().zip(garbage) {
             let len = segment.summary().len;
             let survivors = len.saturating_sub(garbage.dead);
             let worth = (is_doubtful || effort.takes(garbage.dead, len))
@@ -242,12 +249,12 @@ fn next_attempt(family: &[Arc<Member>], effort: Effort, pace: ThrottleFn<'_>) ->
             candidates += usize::from(worth);
         }
     }
-    Ok(Attempt { assessment, effort, candidates, free: family[0].log.env().free_bytes() })
+    Ok(Attempt { assessment, effort, candidates, free: family[0].log.env().space.free_bytes() })
 }
 
 /// To rewrite a file that stays would only take space.
 fn fit(log: &Log, segment: &Arc<Segment>, survivors: u64) -> Fit {
-    if log.sharing(segment) == Sharing::Linked {
+    if log.obsolete.sharing(segment) == Sharing::Linked {
         Fit::Not
     } else {
         room::fit(log, segment, survivors)
@@ -264,7 +271,7 @@ struct Candidate<'a> {
 }
 
 fn by_profit(
-    family: &[Arc<Member>],
+    family: &Family,
     config: &TopicConfig,
     aim: Aim,
     means: Budget,
@@ -319,8 +326,8 @@ fn rewrite(
     report: &mut CompactionReport,
 ) -> Result<()> {
     let log = &target.member.log;
-    log.as_compactor(|log| log.seal_segment(segment))?;
-    let (mut sieve, mut rewrite) = (target.sieve(survey, 0), Rewrite::new(log));
+    target.member.seal(segment)?;
+    let (mut sieve, mut rewrite) = (target.sieve(survey, 0), Rewrite::new(target.member));
     let note = |horizons: &mut _| target.note_unerased(horizons);
     let mut fit = fit(log, segment, target.survivors(segment, &tally)?);
     let mut done = Ok(());
@@ -335,6 +342,6 @@ fn rewrite(
     if fit == Fit::InPieces {
         done = pieces::rewrite(log, &mut rewrite, segment, sieve, note, pace).map(drop);
     }
-    rewrite.account(target.member, report);
+    rewrite.account(report);
     done.map_err(|error| target.excuse(error))
 }

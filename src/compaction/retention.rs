@@ -3,17 +3,18 @@
 use std::time::Duration;
 
 use crate::error::Result;
-use crate::queue::Log;
+use crate::log::Log;
+use crate::runtime::NEVER;
 
 /// Drops what is too old or too much. The queue's ancestors must be empty, or this would uncover
-/// their older values.
-pub(crate) fn apply_retention(log: &Log) -> Result<()> {
+/// their older values. Returns how long until the next message is too old.
+pub(crate) fn apply_retention(log: &Log) -> Result<Duration> {
     let (config, now) = (log.config(), log.env().now());
     if !config.cleanup_policy.deletes() {
-        return Ok(());
+        return Ok(NEVER);
     }
     let (start, wanted) = log.with_view(Log::view, |view| {
-        let extent = view.extent();
+        let extent = view.slice();
         let too_old = |age: &Duration| {
             extent
                 .all_segments
@@ -35,9 +36,8 @@ pub(crate) fn apply_retention(log: &Log) -> Result<()> {
         let gain = extent.within(0..wanted).count()? != 0;
         Ok((extent.start, if gain { wanted } else { 0 }))
     })?;
-    if wanted > log.synced() {
-        log.sync()?;
-    }
     // Even where the start stays, a segment that it has passed may be left to remove.
-    log.trim(wanted.max(start))
+    log.trim(wanted.max(start))?;
+    let next = |age| log.with_view(Log::view, |view| view.slice().time_until_next_aged(age, &now));
+    config.retention.map_or(Ok(NEVER), next)
 }

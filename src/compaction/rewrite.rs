@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use super::dedup::Dedup;
-use super::{CompactionReport, Member};
-use crate::env::Purpose;
-use crate::error::Result;
+use super::{CompactionReport, QueueCompactor};
+use crate::error::{Error, ErrorKind, Outcome, Result};
 use crate::format::batch::BatchEntry;
 use crate::format::manifest::Watermarks;
 use crate::format::offset_index::OffsetIndexEntry;
 use crate::format::segment::{HEADER_LEN, SegmentOrigin};
-use crate::index::ThrottleFn;
-use crate::queue::Log;
+use crate::fs::Purpose;
+use crate::log::{Log, Purge, Version, View};
+use crate::runtime::ThrottleFn;
 use crate::segment::{BatchPos, Segment, SegmentBuilder, SegmentCursor, VerifiedBatch};
 
 /// More than a batch's header and a message's gap can add to a segment.
@@ -69,6 +69,7 @@ impl Sieve<'_> {
 
 /// One queue's rewrite. Outputs that were not committed are removed with it.
 pub(super) struct Rewrite<'a> {
+    queue: &'a QueueCompactor,
     log: &'a Log,
     segment_bytes: u64,
     inputs: Vec<Arc<Segment>>,
@@ -82,9 +83,11 @@ pub(super) struct Rewrite<'a> {
 }
 
 impl<'a> Rewrite<'a> {
-    pub(super) fn new(log: &'a Log) -> Self {
+    pub(super) fn new(queue: &'a QueueCompactor) -> Self {
+        let log = &*queue.log;
         let (inputs, outputs, builder, dropped, report) = Default::default();
         Self {
+            queue,
             log,
             segment_bytes: log.segment_limit(),
             inputs,
@@ -106,7 +109,8 @@ impl<'a> Rewrite<'a> {
         let len = self.builder.as_ref().map_or(0, SegmentBuilder::len);
         self.outputs.is_empty()
             && (len == 0 || len + bytes <= self.segment_bytes)
-            && (len + bytes == 0 || len + bytes < self.log.env().spare_bytes(Purpose::Data) / 2)
+            && (len + bytes == 0
+                || len + bytes < self.log.env().space.spare_bytes(Purpose::Data) / 2)
     }
 
     /// Adds the survivors of a sealed segment, which is the neighbour of the last one taken.
@@ -197,7 +201,7 @@ impl<'a> Rewrite<'a> {
                 let from = self.front.as_ref().map_or(first.base, |front| front.summary().end);
                 let base = if self.outputs.is_empty() { from } else { offset };
                 // What is below the start is never copied, so the output does not claim it.
-                let base = base.max(self.log.current().horizons.log_start.min(offset));
+                let base = base.max(self.log.current().watermarks.log_start.min(offset));
                 Ok(none.insert(self.log.start_rewrite(
                     first.id.sequence,
                     base,
@@ -217,13 +221,13 @@ impl<'a> Rewrite<'a> {
     pub(super) fn commit(&mut self, advance: impl FnOnce(&mut Watermarks)) -> Result<()> {
         self.finish_output(self.inputs.last().map_or(0, |last| last.summary().end))?;
         if let (1.., below) = self.dropped {
-            super::tombstones::confirm_drop(self.log, below)?;
+            super::tombstones::confirm_drop(self.queue, below)?;
         }
         let (inputs, outputs) =
             (std::mem::take(&mut self.inputs), std::mem::take(&mut self.outputs));
         let (tombstones_dropped, dropped) = std::mem::take(&mut self.dropped);
         let front = self.front.take();
-        self.log.replace(&inputs, front.as_ref(), &outputs, |horizons| {
+        replace_segments(self.log, &inputs, front.as_ref(), &outputs, |horizons| {
             advance(horizons);
             horizons.tombstones_dropped_to = horizons.tombstones_dropped_to.max(dropped);
             horizons.deletes_applied_to = horizons.deletes_applied_to.max(dropped);
@@ -254,9 +258,9 @@ impl<'a> Rewrite<'a> {
     }
 
     /// Adds what its steps have done to `report`, and to the totals of its queue.
-    pub(super) fn account(&self, member: &Member, report: &mut CompactionReport) {
+    pub(super) fn account(&self, report: &mut CompactionReport) {
         *report += self.report;
-        member.notes.lock().totals += self.report;
+        self.queue.picker().totals += self.report;
     }
 }
 
@@ -264,4 +268,59 @@ impl Drop for Rewrite<'_> {
     fn drop(&mut self) {
         self.abandon();
     }
+}
+
+/// Commits `outputs` in place of the neighbouring sealed segments `inputs`, if those are still there
+/// and no other rewrite has come between. Otherwise the outputs are removed. A `prefix` of the first
+/// input stays before them.
+fn replace_segments(
+    log: &Log,
+    inputs: &[Arc<Segment>],
+    prefix: Option<&Arc<Segment>>,
+    outputs: &[Arc<Segment>],
+    advance: impl FnOnce(&mut Watermarks),
+) -> Result<()> {
+    let committed = log.lock_manifest().commit(|edit| {
+        let is_first =
+            |segment: &Arc<Segment>| inputs.first().is_some_and(|it| it.id == segment.id);
+        let first = edit.sealed.iter().position(is_first).unwrap_or(0);
+        let (range, state) = (first..first + inputs.len(), &mut edit.state);
+        let is_same =
+            |listed: &[Arc<Segment>]| listed.iter().zip(inputs).all(|(a, b)| Arc::ptr_eq(a, b));
+        // The key index tells old files from new by their numbers, so those commit in order.
+        let is_late = outputs.iter().any(|output| output.id.rewrite <= state.rewrites);
+        if is_late || !edit.sealed.get(range.clone()).is_some_and(is_same) {
+            return Err(overtaken_error(log));
+        }
+        edit.sealed.splice(range, prefix.into_iter().chain(outputs).cloned());
+        edit.shortened = prefix.cloned();
+        state.rewrites = outputs.last().map_or(state.rewrites, |last| last.id.rewrite);
+        let bound = state.replica.and_then(|replica| replica.tombstone_bound);
+        let allowed = bound.unwrap_or(u64::MAX).max(state.watermarks.tombstones_dropped_to);
+        advance(&mut state.watermarks);
+        // The host may have lowered its bound since the rewrite began.
+        if state.watermarks.tombstones_dropped_to > allowed {
+            Err(overtaken_error(log))
+        } else {
+            Ok(())
+        }
+    });
+    if committed.as_ref().is_err_and(|error| error.outcome() == Outcome::NotWritten) {
+        outputs.iter().for_each(|output| output.remove_files());
+    }
+    committed.and_then(|()| log.purge_obsolete(Purge::Background))
+}
+
+fn overtaken_error(log: &Log) -> Error {
+    log.dir.error(ErrorKind::Interrupted, "its segments changed while they were being rewritten")
+}
+
+/// `error`, unless it is about a file of `view` that a commit has removed since.
+pub(super) fn unless_overtaken(log: &Log, view: &View, error: Error) -> Error {
+    let lists_it = |version: &Version| {
+        error
+            .damage()
+            .is_some_and(|damage| version.segments.iter().any(|it| it.file.path() == damage.file))
+    };
+    if lists_it(&view.version) && !lists_it(&log.current()) { overtaken_error(log) } else { error }
 }

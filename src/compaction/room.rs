@@ -6,9 +6,9 @@
 use std::sync::Arc;
 
 use crate::disk::Sharing;
-use crate::env::Purpose;
 use crate::error::Error;
-use crate::queue::Log;
+use crate::fs::Purpose;
+use crate::log::Log;
 use crate::segment::Segment;
 
 /// How a segment can be rewritten.
@@ -28,13 +28,13 @@ fn with_overhead(bytes: u64) -> u64 {
 /// Whether `bytes` can be written in place of `inputs` in one step.
 pub(super) fn fits(log: &Log, inputs: &[Arc<Segment>], bytes: u64) -> bool {
     let (env, needed) = (log.env(), with_overhead(bytes));
-    if bytes == 0 || needed <= env.spare_bytes(Purpose::Data) {
+    if bytes == 0 || needed <= env.space.spare_bytes(Purpose::Data) {
         return true;
     }
-    let room = |input| match log.sharing(input) {
-        Sharing::Exclusive | Sharing::Unknown => env.free_bytes(),
+    let room = |input| match log.obsolete.sharing(input) {
+        Sharing::Exclusive | Sharing::Unknown => env.space.free_bytes(),
         // Most readers let go at once, so they may cost some of the room.
-        Sharing::Open => env.spare_bytes(Purpose::Tombstones),
+        Sharing::Open => env.space.spare_bytes(Purpose::Tombstones),
         Sharing::Linked => 0,
     };
     inputs.iter().all(|input| needed <= room(input))
@@ -45,7 +45,7 @@ pub(super) fn fit(log: &Log, segment: &Arc<Segment>, bytes: u64) -> Fit {
     if fits(log, std::slice::from_ref(segment), bytes) {
         return Fit::Whole;
     }
-    match log.sharing(segment) {
+    match log.obsolete.sharing(segment) {
         Sharing::Exclusive => Fit::InPieces,
         Sharing::Unknown if bytes <= Room::of(log).with_reserve => Fit::InPieces,
         _ => Fit::Not,
@@ -66,18 +66,18 @@ impl Room {
             let room = room.min(u32::MAX.into());
             room.saturating_sub(with_overhead(room) - room + manifest)
         };
-        let (free, reserve) = (env.free_bytes(), env.reserve.len(&*env.disk));
+        let (free, reserve) = (env.space.free_bytes(), env.space.reserve.len());
         Self { free: output(free), with_reserve: output(free.saturating_add(reserve)) }
     }
 }
 
 /// The error for a pass that has had to leave `segment` as it is.
 pub(super) fn too_little(log: &Log, segment: &Segment) -> Error {
-    let why = match log.sharing(segment) {
+    let why = match log.obsolete.sharing(segment) {
         Sharing::Linked => "a snapshot or a backup's link keeps its space in use",
         Sharing::Open => "a reader keeps its space in use",
         Sharing::Exclusive | Sharing::Unknown => "too little is free",
     };
     let text = format_args!("the disk is too full to rewrite {}: {why}", segment.file.name);
-    log.dir.error(crate::ErrorKind::DiskFull, text)
+    log.dir.error(crate::error::ErrorKind::DiskFull, text)
 }

@@ -3,21 +3,21 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use super::Member;
+use super::QueueCompactor;
 use super::dedup::{Budget, Dedup, GarbageStats};
 use super::pass::Goal;
-use super::rewrite::Sieve;
+use super::rewrite::{Sieve, unless_overtaken};
 use crate::config::{Durability, TopicConfig};
 use crate::error::{Error, Result};
 use crate::format::manifest::Watermarks;
 use crate::format::segment::SegmentSummary;
-use crate::queue::{Log, View};
+use crate::log::{Log, Purge, View};
 use crate::segment::Segment;
 use crate::time::Now;
 
 /// One queue as a pass sees it.
 pub(super) struct Target<'a> {
-    pub member: &'a Member,
+    pub member: &'a QueueCompactor,
     /// It ends between two batches, and all in it is synced and committed.
     pub view: View,
     /// Only messages below this are old enough to be removed.
@@ -40,32 +40,37 @@ pub(super) fn survey(targets: &mut [Target<'_>], means: Budget) -> Result<Dedup>
 
 impl<'a> Target<'a> {
     pub(super) fn new(
-        member: &'a Member,
+        member: &'a QueueCompactor,
         goal: Goal,
         config: &TopicConfig,
         now: &Now,
     ) -> Result<Self> {
         let log = &member.log;
-        log.settle_late()?;
+        log.finish_recovery()?;
         // Writers who wait for their syncs do them, and must never wait behind the compactor's.
-        let behind = config.durability != Durability::Sync || log.synced() < log.committed();
+        let behind =
+            config.durability != Durability::Sync || log.ends.synced() < log.ends.committed();
         // In a race, the next pass takes what is not synced yet.
-        if behind && !(goal == Goal::Suspicion && member.is_racing()) {
-            log.as_compactor(Log::sync)?;
+        if behind && !(goal == Goal::Suspicion && member.is_write_heavy()) {
+            member.sync()?;
         }
-        log.sweep_gently()?;
+        log.purge_obsolete(Purge::Background)?;
         Self::of_stable(member, config, now)
     }
 
     /// The same for what is synced and committed already.
-    pub(super) fn of_stable(member: &'a Member, config: &TopicConfig, now: &Now) -> Result<Self> {
+    pub(super) fn of_stable(
+        member: &'a QueueCompactor,
+        config: &TopicConfig,
+        now: &Now,
+    ) -> Result<Self> {
         let log = &member.log;
         log.with_view(Log::stable_view, |view| {
             let view = View { end: between_batches(view)?, version: view.version.clone() };
-            let removable_below = view.extent().aged_below(config.min_compaction_lag, now)?;
+            let removable_below = view.slice().aged_below(config.min_compaction_lag, now)?;
             Ok(Self {
                 member,
-                unerased_since: view.unerased_since()?,
+                unerased_since: view.uncompacted_since()?,
                 view,
                 removable_below,
                 first_part: 0,
@@ -75,12 +80,12 @@ impl<'a> Target<'a> {
 
     /// Whether a rewrite of one of its segments would remove anything but tombstones.
     pub(super) fn has_garbage(&self, segment: &Segment, tally: &GarbageStats) -> bool {
-        tally.removable_bytes != 0 || segment.base < self.view.version.horizons.log_start
+        tally.removable_bytes != 0 || segment.base < self.view.version.watermarks.log_start
     }
 
     /// About how many bytes a rewrite of one of its segments would write.
     pub(super) fn survivors(&self, segment: &Segment, tally: &GarbageStats) -> Result<u64> {
-        let (summary, start) = (segment.summary(), self.view.version.horizons.log_start);
+        let (summary, start) = (segment.summary(), self.view.version.watermarks.log_start);
         Ok(rewritten_len(&summary, tally).min(summary.len - segment.bytes_below(start)?))
     }
 
@@ -89,7 +94,7 @@ impl<'a> Target<'a> {
         survey: Option<(&'s mut Dedup, usize)>,
         drop_below: u64,
     ) -> Sieve<'s> {
-        let (start, end) = (self.view.version.horizons.log_start, self.view.end);
+        let (start, end) = (self.view.version.watermarks.log_start, self.view.end);
         Sieve { start, removable_below: self.removable_below, drop_below, end, survey }
     }
 
@@ -100,7 +105,7 @@ impl<'a> Target<'a> {
 
     /// `error`, unless it comes of a commit that has overtaken the view.
     pub(super) fn excuse(&self, error: Error) -> Error {
-        self.member.log.unless_overtaken(&self.view, error)
+        unless_overtaken(&self.member.log, &self.view, error)
     }
 
     pub(super) fn segments(&self) -> &[Arc<Segment>] {
@@ -118,7 +123,7 @@ fn rewritten_len(summary: &SegmentSummary, tally: &GarbageStats) -> u64 {
 
 /// The view's end, or the start of the batch that a host's high watermark has put it inside.
 pub(super) fn between_batches(view: &View) -> Result<u64> {
-    let next = crate::segment::LogSlice { start: view.end, end: view.end + 1, ..view.extent() };
+    let next = crate::segment::LogSlice { start: view.end, end: view.end + 1, ..view.slice() };
     Ok(next
         .for_each_batch(|_, place| Ok(ControlFlow::Break(place.header.base)))?
         .map_or(view.end, |base| base.min(view.end)))

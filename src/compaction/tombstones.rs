@@ -1,18 +1,20 @@
 //! Which of a queue's tombstones may be dropped.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
-use super::Member;
+use super::{Family, QueueCompactor, TombstoneHold, TombstoneHolds};
 use crate::config::TopicConfig;
 use crate::error::{ErrorKind, Result};
-use crate::queue::{Log, View};
+use crate::log::{Log, Version, View};
+use crate::runtime::NEVER;
 use crate::time::Now;
 
-/// The offset below which the tombstones of `log`, one of `family`, are old enough, and nobody
+/// The offset below which the tombstones of `queue`, one of `family`, are old enough, and nobody
 /// needs them to stay.
 pub(super) fn droppable_below(
-    family: &[Arc<Member>],
-    log: &Log,
+    family: &Family,
+    queue: &QueueCompactor,
     view: &View,
     config: &TopicConfig,
     now: &Now,
@@ -22,20 +24,20 @@ pub(super) fn droppable_below(
         return Ok(0);
     }
     // While the groups cannot be read, any of them may need any tombstone.
-    let held_from =
-        log.dir.lowest_hold(log.number).map_or(0, |hold| hold.map_or(due, |hold| hold.from));
+    let held_from = lowest_hold(queue).map_or(0, |hold| hold.map_or(due, |hold| hold.from));
     Ok(due.min(held_from.max(overridden_below(view, config, now)?)))
 }
 
 /// Asks the groups again, just before the tombstones below `below` are dropped. One may have begun
 /// to read during the pass, and the commits that let them go may not be on disk yet.
-pub(super) fn confirm_drop(log: &Log, below: u64) -> Result<()> {
-    let released = log.dir.lowest_hold(log.number).and_then(|hold| {
+pub(super) fn confirm_drop(queue: &QueueCompactor, below: u64) -> Result<()> {
+    let log = &queue.log;
+    let released = lowest_hold(queue).and_then(|hold| {
         if hold.is_some_and(|hold| hold.from < below) {
             let text = "a group came to need its tombstones while they were being dropped";
             return Err(log.dir.error(ErrorKind::Interrupted, text));
         }
-        log.dir.sync_holds()
+        holds(queue).map_or(Ok(()), |(holds, topic)| holds.sync_holds(topic))
     });
     released.or_else(|error| {
         let overridden = |view: &View| overridden_below(view, &log.config(), &log.env().now());
@@ -43,34 +45,50 @@ pub(super) fn confirm_drop(log: &Log, below: u64) -> Result<()> {
     })
 }
 
-/// The group that alone keeps tombstones of `log` from being dropped, if one does. It fails if they
-/// are kept because the groups cannot be read.
-pub(crate) fn holding_group(family: &[Arc<Member>], log: &Log) -> Result<Option<Arc<str>>> {
-    let (config, now) = (log.config(), &log.env().now());
-    let held = log.with_view(Log::view, |view| {
-        let held = droppable_below(family, log, view, &config, now)?
+/// The group that alone keeps tombstones of `queue` from being dropped, if one does. It fails if
+/// they are kept because the groups cannot be read.
+pub(crate) fn holding_group(family: &Family, queue: &QueueCompactor) -> Result<Option<Arc<str>>> {
+    let (config, now) = (queue.log.config(), &queue.log.env().now());
+    let is_held = queue.log.with_view(Log::view, |view| {
+        let held = droppable_below(family, queue, view, &config, now)?
             ..due_below(family, view, &config, now)?;
-        let segments = view.version.segments.iter();
-        let mut tombstones = segments.filter_map(|segment| segment.summary().tombstones);
+        let mut tombstones = view.version.segments.iter().filter_map(|it| it.summary().tombstones);
         Ok(tombstones.any(|tombstones| held.contains(&tombstones.first.offset)))
     })?;
-    Ok(if held { log.dir.lowest_hold(log.number)?.map(|hold| hold.group) } else { None })
+    Ok(if is_held { lowest_hold(queue)?.map(|hold| hold.group) } else { None })
+}
+
+/// How long until the oldest tombstone is old enough to be dropped.
+pub(super) fn time_until_due(version: &Version, config: &TopicConfig, now: &Now) -> Duration {
+    let oldest = version.segments.iter().find_map(|segment| segment.summary().tombstones);
+    oldest.map_or(NEVER, |oldest| now.time_until_aged(oldest.first.time, min_age(config)))
+}
+
+fn min_age(config: &TopicConfig) -> Duration {
+    config.delete_retention.max(config.min_compaction_lag)
+}
+
+fn holds(queue: &QueueCompactor) -> Option<(Arc<dyn TombstoneHolds>, &str)> {
+    queue.control.holds.get().and_then(Weak::upgrade).zip(queue.log.dir.topic.as_deref())
+}
+
+fn lowest_hold(queue: &QueueCompactor) -> Result<Option<TombstoneHold>> {
+    holds(queue).map_or(Ok(None), |(holds, topic)| holds.lowest_hold(topic, queue.log.number))
 }
 
 /// [`droppable_below`], were there no groups.
-fn due_below(family: &[Arc<Member>], view: &View, config: &TopicConfig, now: &Now) -> Result<u64> {
-    let age = config.delete_retention.max(config.min_compaction_lag);
-    let tombstones = view.version.segments.iter().find_map(|segment| segment.summary().tombstones);
-    if tombstones.is_none_or(|tombstones| !now.has_aged(tombstones.first.time, age)) {
+fn due_below(family: &Family, view: &View, config: &TopicConfig, now: &Now) -> Result<u64> {
+    if !time_until_due(&view.version, config, now).is_zero() {
         return Ok(0);
     }
-    let aged = view.extent().aged_below(age, now)?;
-    let pinned = family.iter().filter_map(|member| member.log.pinned_from());
-    Ok(pinned.chain(view.version.tombstone_bound).fold(aged, u64::min))
+    let aged = view.slice().aged_below(min_age(config), now)?;
+    let pinned = family.iter().filter_map(|queue| queue.log.obsolete.pinned_from());
+    let host_bound = view.version.manifest.replica.and_then(|replica| replica.tombstone_bound);
+    Ok(pinned.chain(host_bound).fold(aged, u64::min))
 }
 
 /// The offset below which an erasure deadline overrides the groups. Like all erasure, that starts
 /// halfway to the deadline.
 fn overridden_below(view: &View, config: &TopicConfig, now: &Now) -> Result<u64> {
-    config.max_compaction_lag.map_or(Ok(0), |lag| view.extent().aged_below(lag / 2, now))
+    config.max_compaction_lag.map_or(Ok(0), |lag| view.slice().aged_below(lag / 2, now))
 }

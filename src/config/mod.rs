@@ -104,12 +104,12 @@ macro_rules! settings {
 
             /// Changes one setting by its name. Sizes and times take units, as in `64MiB` and
             /// `10s`. Ranges are checked when the settings are put to use.
-            pub fn set(&mut self, name: &str, value: &str) -> $crate::Result<()> {
+            pub fn set(&mut self, name: &str, value: &str) -> $crate::error::Result<()> {
                 $crate::config::Settings::restore(self, name, value, SettingSource::Set)
             }
 
             /// Gives a setting its default again, and forgets that it was set.
-            pub fn unset(&mut self, name: &str) -> $crate::Result<()> {
+            pub fn unset(&mut self, name: &str) -> $crate::error::Result<()> {
                 match $crate::config::trim_name(name) {
                     $($($name => {
                         self.$field = Self::default().$field;
@@ -155,8 +155,8 @@ macro_rules! settings {
             /// set.
             pub(crate) fn changed_by<E>(
                 self,
-                change: impl FnOnce(&mut Self) -> $crate::Result<(), E>,
-            ) -> $crate::Result<Self, E> {
+                change: impl FnOnce(&mut Self) -> $crate::error::Result<(), E>,
+            ) -> $crate::error::Result<Self, E> {
                 let mut next = Self { sources: self.sources(), ..self };
                 change(&mut next)?;
                 $(
@@ -192,7 +192,7 @@ macro_rules! settings {
 
             fn restore(
                 &mut self, name: &str, value: &str, source: SettingSource,
-            ) -> $crate::Result<()> {
+            ) -> $crate::error::Result<()> {
                 use $crate::config::value::{ValueFormat, bad_value, unknown_name};
                 match $crate::config::trim_name(name) {
                     $($($name => {

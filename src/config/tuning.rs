@@ -2,107 +2,142 @@
 //!
 //! They trade memory, latency and throughput, and never change a result or a stored format.
 
-/// Thresholds and buffer sizes that users do not set. Every layer reads them from `Env::tuning`.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Tuning {
+use std::time::Duration;
+
+/// Each line gives a constant's value, and after a comma its value in `Tuning::SMALL` if that differs.
+macro_rules! tuning {
+    ($($(#[$doc:meta])* $name:ident: $type:ty = $value:expr $(, $small:expr)?;)*) => {
+        /// Thresholds and sizes that users do not set. Every layer reads them from `Env::tuning`.
+        #[derive(Clone, Copy, Debug)]
+        pub(crate) struct Tuning { $($(#[$doc])* pub $name: $type,)* }
+
+        impl Tuning {
+            pub(crate) const DEFAULT: Self = Self { $($name: $value,)* };
+            /// Limits so low that a test with a few hundred messages reaches the overflow paths.
+            #[cfg(feature = "sim")]
+            pub(crate) const SMALL: Self = Self { $($($name: $small,)?)* ..Self::DEFAULT };
+        }
+    };
+}
+
+tuning! {
+    /// How long changes to a queue are collected before its jobs run, and the store's tick.
+    job_interval: Duration = Duration::from_secs(1);
+    /// A short erasure deadline shortens a queue's interval, but not below this.
+    min_job_interval: Duration = Duration::from_millis(5);
+    /// The wait after a task's first failure. It doubles with each further one, up to the next.
+    min_back_off: Duration = Duration::from_secs(1);
+    max_back_off: Duration = Duration::from_secs(32);
+    flush_threads: u32 = 2;
+    /// The most queues whose writeback a flush thread starts before it waits for any.
+    flush_batch: usize = 64;
+
+    /// Writers count as active for this long after an append.
+    writer_active_ms: u64 = 1000;
+    /// Background work that yields still keeps up with writers of this rate.
+    slow_writer_bytes_per_ms: u64 = 64 << 10;
+    /// Background work yields at most this often.
+    yield_interval: Duration = Duration::from_micros(25);
+    /// It loses at most its time divided by this to yields, but may lose the next at a stretch.
+    yield_divisor: u32 = 4;
+    yield_burst: Duration = Duration::from_millis(40);
+    /// Compaction may run this far ahead of its rate, so that it sleeps seldom.
+    throttle_burst: Duration = Duration::from_millis(20);
+    /// A removed file of this size has its blocks freed off the caller's thread, or in steps.
+    async_delete_min_bytes: u64 = 8 << 20;
+    /// The store's memory for sealed segments' offset indexes.
+    offset_index_cache_bytes: usize = 24 << 20, 4 << 10;
+    /// The store's memory for memtables and Bloom filters.
+    memtable_cache_bytes: usize = 40 << 20, 16 << 10;
+
+    /// A sync stops waiting for more writers after this long without a new one. An idle core can
+    /// take half of that to start.
+    group_commit_wait: Duration = Duration::from_micros(150);
+    /// The largest step in which a slow writer's space is preallocated.
+    max_preallocation_bytes: u64 = 16 << 20;
+    /// The step for a fast writer, for whom preallocating can wait behind its own syncs.
+    fast_preallocation_bytes: u64 = 64 << 20;
+    /// A writer is fast if it fills each MiB within this time.
+    fast_write_per_mib: Duration = Duration::from_millis(20);
+    /// While syncs cover fewer bytes than this, zeros are written ahead in steps of the next.
+    small_sync_bytes: u64 = 16 << 10;
+    zero_fill_bytes: u64 = 256 << 10;
+    /// After a sync that seals a segment of this size, the queue's jobs run at once.
+    large_roll_bytes: u64 = 1 << 20;
+    /// An open leaves it to the background to copy more unsynced bytes than this.
+    deferred_recovery_bytes: u64 = 8 << 20, 4 << 10;
+    /// How long a failed condition waits for a message above the high watermark to be committed.
+    withheld_wait: Duration = Duration::from_secs(1);
+    /// Expiry finds a deadline again by reading about this many bytes around it.
+    expiry_chunk_bytes: u64 = 256 << 10, 256;
+
     /// Bytes that a segment cursor reads at once from a file that is not mapped. It must exceed
     /// the longest batch header.
-    pub segment_read_ahead_bytes: usize,
+    segment_read_ahead_bytes: usize = 32 << 10, 1 << 10;
     /// Record bytes in each batch of a rewritten segment: few enough that a seek checks little,
     /// and enough that the header costs little.
-    pub rewrite_batch_bytes: usize,
+    rewrite_batch_bytes: usize = 16 << 10, 2 << 10;
     /// A segment of fewer bytes has no offset index file, since a scan is faster than an open.
-    pub offset_index_min_segment_bytes: u64,
+    offset_index_min_segment_bytes: u64 = 64 << 10, 1 << 10;
 
     /// The most messages in a queue's memtable. A lookup scans any that are beyond it.
-    pub memtable_messages: u64,
+    memtable_messages: u64 = 1 << 20, 64;
     /// Bytes for the keys of a run that is being built. More keys make more runs.
-    pub run_build_memory_bytes: u64,
+    run_build_memory_bytes: u64 = 32 << 20, 64 << 10;
     /// The most entries in a run that is built from keys that are known to be distinct.
-    pub run_distinct_entries: usize,
+    run_distinct_entries: usize = 3 << 19, 512;
     /// Bytes that a merge or a verify reads at once from a run that is not mapped.
-    pub run_read_ahead_bytes: usize,
+    run_read_ahead_bytes: usize = 64 << 10, 256;
     /// A run's writer checks for free space again after this many entries.
-    pub run_space_check_entries: u64,
+    run_space_check_entries: u64 = 1 << 14, 64;
     /// A merge of runs pauses to build a new run whenever this many offsets have been appended.
-    pub merge_yield_offsets: u64,
+    merge_yield_offsets: u64 = 1 << 18, 16;
+    /// Fewer bytes than this are indexed in memory faster than a run is opened.
+    min_run_bytes: u64 = 32 << 10, 256;
+    /// A run is merged with all newer ones once it is at most this many times their size.
+    run_fan_out: u64 = 3;
+    /// An update that puts merging off does so only up to this many runs.
+    max_runs: usize = 8, 2;
+    /// That limit during a burst of appends, and on a lookup's thread.
+    max_runs_in_burst: usize = 128, 16;
+    /// The most bytes of a burst of appends that wait to be indexed.
+    max_burst_bytes: u64 = 1 << 30;
+    /// A queue that has had no append for this long has its index brought up to date.
+    index_idle_ms: u64 = 500;
+    /// An idle queue that is looked up is synced unasked to get this many bytes into a run.
+    idle_sync_bytes: u64 = 4 << 20, 4 << 10;
+    /// The fewest lookups in a queue with children that earn it a Bloom filter.
+    filter_min_lookups: u64 = 16, 2;
     /// The most bytes in a sealed queue's Bloom filter.
-    pub filter_bytes: u64,
+    filter_bytes: u64 = 2 << 20, 64;
     /// The most index entries that a table scan holds for messages that no run covers.
-    pub scan_unindexed_entries: usize,
+    scan_unindexed_entries: usize = 2 << 20, 1 << 10;
     /// The most bytes of live-offset bitmaps that a table scan holds.
-    pub scan_live_set_bytes: u64,
+    scan_live_set_bytes: u64 = 8 << 20, 64;
     /// The most record positions that a table scan holds.
-    pub scan_hints: usize,
+    scan_hints: usize = 1 << 20, 64;
 
     /// Keys are hashed and prefetched in groups of about this many messages.
-    pub key_group_messages: u64,
+    key_group_messages: u64 = 512, 64;
     /// A group of keys also ends after this many payload bytes.
-    pub key_group_bytes: u64,
+    key_group_bytes: u64 = 64 << 10, 8 << 10;
     /// A dedup pass over fewer messages ends before a second thread would pay for itself.
-    pub dedup_thread_min_messages: u64,
+    dedup_thread_min_messages: u64 = 1 << 16, 1;
     /// The reverse scan reads the batch headers under this many offset index entries at a time.
-    pub dedup_stride_entries: usize,
+    dedup_stride_entries: usize = 32, 2;
     /// The read-ahead thread hands over a chunk of keys once it takes this many bytes of memory.
-    pub dedup_chunk_memory_bytes: usize,
+    dedup_chunk_memory_bytes: usize = 256 << 10, 1 << 10;
     /// A chunk also ends after this many bytes were read, to stay close to the throttle.
-    pub dedup_chunk_read_bytes: u64,
+    dedup_chunk_read_bytes: u64 = 2 << 20, 16 << 10;
     /// The most chunks that wait between the two dedup threads.
-    pub dedup_queued_chunks: usize,
-}
-
-impl Default for Tuning {
-    fn default() -> Self {
-        Self {
-            segment_read_ahead_bytes: 32 << 10,
-            rewrite_batch_bytes: 16 << 10,
-            offset_index_min_segment_bytes: 64 << 10,
-            memtable_messages: 1 << 20,
-            run_build_memory_bytes: 32 << 20,
-            run_distinct_entries: 3 << 19,
-            run_read_ahead_bytes: 64 << 10,
-            run_space_check_entries: 1 << 14,
-            merge_yield_offsets: 1 << 18,
-            filter_bytes: 2 << 20,
-            scan_unindexed_entries: 2 << 20,
-            scan_live_set_bytes: 8 << 20,
-            scan_hints: 1 << 20,
-            key_group_messages: 512,
-            key_group_bytes: 64 << 10,
-            dedup_thread_min_messages: 1 << 16,
-            dedup_stride_entries: 32,
-            dedup_chunk_memory_bytes: 256 << 10,
-            dedup_chunk_read_bytes: 2 << 20,
-            dedup_queued_chunks: 4,
-        }
-    }
-}
-
-impl Tuning {
-    /// Limits so low that a test with a few thousand messages reaches the overflow paths.
-    #[cfg(feature = "sim")]
-    pub(crate) fn small() -> Self {
-        Self {
-            segment_read_ahead_bytes: 1 << 10,
-            rewrite_batch_bytes: 2 << 10,
-            offset_index_min_segment_bytes: 1 << 10,
-            memtable_messages: 64,
-            run_build_memory_bytes: 64 << 10,
-            run_distinct_entries: 512,
-            run_read_ahead_bytes: 256,
-            run_space_check_entries: 64,
-            merge_yield_offsets: 16,
-            filter_bytes: 64,
-            scan_unindexed_entries: 1 << 10,
-            scan_live_set_bytes: 64,
-            scan_hints: 64,
-            key_group_messages: 64,
-            key_group_bytes: 8 << 10,
-            dedup_thread_min_messages: 1,
-            dedup_stride_entries: 2,
-            dedup_chunk_memory_bytes: 1 << 10,
-            dedup_chunk_read_bytes: 16 << 10,
-            dedup_queued_chunks: 2,
-        }
-    }
+    dedup_queued_chunks: usize = 4, 2;
+    /// After a pass a family is left alone for this long, so that a trickle of garbage or of due
+    /// tombstones is handled in batches.
+    compaction_cooldown: Duration = Duration::from_secs(5);
+    /// An estimate of garbage over more messages than this is followed by a cooldown too.
+    costly_estimate_messages: u64 = 50_000;
+    /// A segment of at most this size is merged with any neighbour that it fits with.
+    tiny_segment_bytes: u64 = 256 << 10;
+    /// How often a writer who lacks room asks whether others have made it.
+    room_recheck_interval: Duration = Duration::from_millis(5);
 }

@@ -7,7 +7,7 @@ use crate::api::Queue;
 use crate::error::{Error, ErrorKind, Result};
 use crate::group::QueueShare;
 use crate::group::position::{is_drained, rewound};
-use crate::queue::{Messages, Position, ReadOptions};
+use crate::log::{Messages, Position, ReadOptions};
 
 /// The state of one of a consumer's queues.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -147,7 +147,7 @@ impl QueueCursor {
     }
 
     pub(super) fn is_caught_up(&self) -> bool {
-        let at_end = self.position.offset() >= self.queue.log().committed();
+        let at_end = self.position.offset() >= self.queue.log().ends.committed();
         self.paused || self.revoked || (at_end && self.failure.is_none() && self.replay.is_none())
     }
 

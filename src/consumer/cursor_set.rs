@@ -10,8 +10,8 @@ use super::cursor::{QueueCursor, Replay, Subscription};
 use super::lineage::{LineageNode, LineageSnapshot};
 use super::scope::Scope;
 use crate::error::{Error, ErrorKind, Result};
+use crate::log::{Checkpoint, Messages, Position};
 use crate::message::MessageRef;
-use crate::queue::{Checkpoint, Messages, Position};
 
 /// Each read is bounded in bytes, so this bounds a poll.
 const MAX_READS_PER_POLL: usize = 64;
@@ -166,7 +166,7 @@ impl CursorSet {
             let ending = || self.lineage.nodes.get(&cursor.queue.number()).is_some_and(sealed);
             cursor.is_readable() || (!cursor.drained && ending())
         });
-        watched.map(|cursor| cursor.queue.log().listen()).collect()
+        watched.map(|cursor| cursor.queue.log().ends.listen()).collect()
     }
 
     /// The cursor that waits for a message's acknowledgement.

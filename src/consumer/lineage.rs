@@ -6,7 +6,7 @@ use std::ops::{Range, RangeInclusive};
 use crate::api::{Queue, Topic};
 use crate::error::{ErrorKind, Result};
 use crate::group::position::is_drained;
-use crate::queue::Position;
+use crate::log::Position;
 use crate::topic::QueueLineage;
 
 /// Parents have lower numbers than their children, so ascending order visits parents first.

@@ -17,7 +17,7 @@ use crate::group::{
     Assignment, GroupKind, LockedGroup, MemberSession, PositionCommit, QueueAssignment, QueueShare,
     group_error,
 };
-use crate::queue::{Checkpoint, Position};
+use crate::log::{Checkpoint, Position};
 use crate::topic::TopicInner;
 
 const MAX_NAME_BYTES: usize = 255;
@@ -283,7 +283,7 @@ impl Membership {
             (queue.uncommitted, queue.drained) = (true, false);
             if self.kind == GroupKind::Stored && queue.start.is_none() {
                 // The group now knows values, so a later owner must not be taken for a new reader.
-                let start = cursors.open[number].queue.log().current().horizons.log_start;
+                let start = cursors.open[number].queue.log().current().watermarks.log_start;
                 queue.start = Some(before.at(start.min(before.offset())));
             }
             true

@@ -11,7 +11,7 @@ use super::start::StartPositions;
 use crate::api::Topic;
 use crate::error::{Error, ErrorKind, Result};
 use crate::group::GroupKind;
-use crate::queue::Checkpoint;
+use crate::log::Checkpoint;
 
 /// When a message counts as handled, so that checkpoints and commits pass it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -17,8 +17,8 @@ use super::{Polled, Seek};
 use crate::api::{GroupHold, Topic};
 use crate::error::{Error, ErrorKind, Result};
 use crate::group::{GroupKind, PositionCommit, position};
+use crate::log::{Checkpoint, Position};
 use crate::message::{Message, MessageRef};
-use crate::queue::{Checkpoint, Position};
 
 /// A reader of a topic's queues that crosses gaps, follows splits and merges, and delivers each
 /// key's messages in order. [`Topic::consumer`] opens one.

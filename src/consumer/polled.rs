@@ -3,8 +3,8 @@
 use std::iter::Flatten;
 use std::slice;
 
+use crate::log::Messages;
 use crate::message::MessageRef;
-use crate::queue::Messages;
 
 /// The result of a [poll](crate::Consumer::poll): messages from any of the consumer's queues, with
 /// each key's in order. Their checksums are verified, and their bytes are not copied.

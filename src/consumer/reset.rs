@@ -4,7 +4,7 @@ use super::Seek;
 use super::lineage::LineageSnapshot;
 use crate::api::{Group, Topic};
 use crate::error::Result;
-use crate::queue::{Checkpoint, Position};
+use crate::log::{Checkpoint, Position};
 
 /// A change to a group's offsets that is not made until it is [applied](Self::apply).
 #[derive(Debug)]

@@ -4,7 +4,7 @@ use super::lineage::LineageNode;
 use crate::api::Queue;
 use crate::error::{ErrorKind, Result};
 use crate::group::position::{from_ancestors, rewound};
-use crate::queue::Position;
+use crate::log::Position;
 
 /// Where to start reading a queue. A reader that is moved there counts as new, so it is not told of
 /// deletes that it missed before.

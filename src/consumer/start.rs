@@ -8,7 +8,7 @@ use super::scope::Scope;
 use crate::api::Group;
 use crate::error::Result;
 use crate::group::{Assignment, GroupKind};
-use crate::queue::Checkpoint;
+use crate::log::Checkpoint;
 
 pub(super) struct StartPositions {
     /// Positions to resume from: the group's commits, else the checkpoint's, and the first position

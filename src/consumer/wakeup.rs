@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use event_listener::{Event, EventListener};
 
-use crate::env::Env;
+use crate::fs::Env;
 
 /// A latching waker: a wake-up is remembered until it is taken.
 #[derive(Default)]

@@ -61,8 +61,8 @@ pub(crate) struct TopicFile {
 
 /// Whether stored settings are valid. A codec that this build lacks fails only the calls that need
 /// it.
-fn is_usable(checked: crate::Result<()>) -> bool {
-    checked.err().is_none_or(|error| error.kind() == crate::ErrorKind::Unsupported)
+fn is_usable(checked: crate::error::Result<()>) -> bool {
+    checked.err().is_none_or(|error| error.kind() == crate::error::ErrorKind::Unsupported)
 }
 
 impl StoreFile {

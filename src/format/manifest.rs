@@ -163,6 +163,12 @@ impl ManifestState {
 }
 
 impl Watermarks {
+    /// Those of a log that has nothing below `start`.
+    pub(crate) fn starting_at(start: u64) -> Self {
+        let (log_start, deletes_applied_to, fully_compacted_to) = (start, start, start);
+        Self { log_start, deletes_applied_to, fully_compacted_to, ..Self::default() }
+    }
+
     /// Lowers to `end` the watermarks that a follower took from its leader.
     pub(crate) fn truncate(&mut self, end: u64) {
         (self.tombstones_dropped_to, self.deletes_applied_to) =

@@ -101,7 +101,7 @@ impl Shipment {
     }
 
     /// Decodes the result of [`Shipment::to_bytes`]. It verifies every byte, and parses no message.
-    pub fn from_bytes(bytes: &[u8]) -> crate::Result<Self> {
+    pub fn from_bytes(bytes: &[u8]) -> crate::error::Result<Self> {
         Self::decode(bytes).map_err(|error| error.to_input_error("shipment"))
     }
 

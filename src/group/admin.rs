@@ -8,7 +8,7 @@ use super::{GroupKind, LockedGroup};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::group::{CommittedOffset, GroupEdit, OffsetInfo, OffsetKind, StoredGroup};
 use crate::format::retime::SenderClock;
-use crate::queue::{Checkpoint, Position};
+use crate::log::{Checkpoint, Position};
 
 impl LockedGroup<'_> {
     pub(crate) fn create(mut self) -> Result<()> {
@@ -61,7 +61,8 @@ impl LockedGroup<'_> {
         let has_positions =
             records.is_some_and(|all| all.values().all(|it| it.info.kind == OffsetKind::Position));
         let kind = if has_positions { OffsetKind::Position } else { OffsetKind::Bare };
-        let (info, time) = (OffsetInfo { kind, ..OffsetInfo::default() }, self.state.env.stamp());
+        let (info, time) =
+            (OffsetInfo { kind, ..OffsetInfo::default() }, self.state.env.time.current());
         let edit = |Position { topic: id, place }| {
             put(topic, place.queue, CommittedOffset::new(id, time, place, info))
         };

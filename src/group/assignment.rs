@@ -15,7 +15,7 @@ use super::balance::balance;
 use super::{GroupKind, GroupMember, group_error};
 use crate::config::TopicId;
 use crate::error::{Error, ErrorKind};
-use crate::queue::Position;
+use crate::log::Position;
 use crate::topic::QueueLineage;
 
 pub(crate) struct Assignment {

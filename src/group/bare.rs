@@ -12,7 +12,8 @@ use crate::error::{ErrorKind, Result};
 use crate::format::OFFSET_LIMIT;
 use crate::format::checkpoint::StoredPosition;
 use crate::format::group::{CommitState, CommittedOffset, OffsetInfo, OffsetKind};
-use crate::queue::Log;
+use crate::log;
+use crate::log::Log;
 use crate::topic::TopicInner;
 
 /// A group's offset in one queue.
@@ -113,8 +114,8 @@ impl TopicOffsets<'_> {
     /// other may delete a value that a client read before the store first heard of the group.
     fn updated(self, log: &Log) -> Result<(StoredPosition, OffsetInfo)> {
         let view = log.view()?;
-        let mut place = log.position_in(&view, 0).place;
-        place.deletes_applied_to = view.version.horizons.tombstones_dropped_to;
+        let mut place = log::position_in(log, &view, 0).place;
+        place.deletes_applied_to = view.version.watermarks.tombstones_dropped_to;
         let mut info = start_info(OffsetKind::Bare);
         let Some(old) = self.get_or_inherit(log.number) else { return Ok((place, info)) };
         (info.state, info.missed_delete) = (old.info.state, self.lost_mark(log, &old));
@@ -155,7 +156,7 @@ impl TopicOffsets<'_> {
     fn after_subscribe(self, log: &Log) -> Option<CommittedOffset> {
         let Some(old) = self.get_or_inherit(log.number) else {
             // They have read nothing yet, so they need no tombstone whose older values are gone.
-            let start = log.position_in(&log.view().ok()?, 0);
+            let start = log::position_in(log, &log.view().ok()?, 0);
             return Some(self.new_record(start.place, start_info(OffsetKind::Bare)));
         };
         // Members join in bursts, and only the first of a burst renews a start record.

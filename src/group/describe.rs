@@ -8,7 +8,8 @@ use super::topic_offsets::committed_offset;
 use super::{Assignment, LockedGroup, TopicOffsets, position};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::group::{CommittedOffset, StoredGroup};
-use crate::queue::{Log, ReadOptions};
+use crate::log;
+use crate::log::{Log, ReadOptions};
 
 /// How far past a group's offset a description looks for damage.
 const PROBE_BYTES: usize = 64 << 10;
@@ -208,8 +209,8 @@ impl GroupQueue {
         self.end = Some(end);
         self.lag = Some(position::lag(log, offset)?);
         // A read stops short of damage without an error, and the one after it fails.
-        let next = log.read(offset.min(end), &ReadOptions::default().max_bytes(PROBE_BYTES))?;
-        log.read(next.next_offset(), &ReadOptions::default().max_messages(1))?;
-        log.trouble().map_or(Ok(()), Err)
+        let next = log::read(log, offset.min(end), &ReadOptions::default().max_bytes(PROBE_BYTES))?;
+        log::read(log, next.next_offset(), &ReadOptions::default().max_messages(1))?;
+        log.health.error().map_or(Ok(()), Err)
     }
 }

@@ -65,7 +65,7 @@ impl RegistryState {
         match (self.env.read_only, self.is_in_use(name)) {
             (true, _) => meta.idle_since,
             (false, true) => None,
-            (false, false) => meta.idle_since.or(Some(self.env.stamp())),
+            (false, false) => meta.idle_since.or(Some(self.env.time.current())),
         }
     }
 

@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use super::registry::RegistryState;
 use super::{QueueShare, TopicOffsets};
+use crate::compaction::TombstoneHold;
 use crate::config::TopicId;
-use crate::env::TombstoneHold;
 use crate::format::group::{CommittedOffset, OffsetKind};
 use crate::topic::TopicInner;
 

@@ -12,7 +12,7 @@ use super::{Assignment, GroupKind, MemberSession, QueueShare, TopicOffsets};
 use crate::config::TopicId;
 use crate::error::{Error, ErrorKind, Result, check_limit};
 use crate::format::group::{GroupEdit, GroupMeta, OffsetInfo, OffsetKind, StoredGroup};
-use crate::queue::Position;
+use crate::log::Position;
 use crate::sync::MutexGuard;
 use crate::topic::TopicInner;
 
@@ -255,7 +255,7 @@ impl LockedGroup<'_> {
     }
 
     pub(super) fn meta_after_use(&self, auto_created: bool) -> GroupMeta {
-        let idle_since = (!self.state.is_in_use(self.name)).then(|| self.state.env.stamp());
+        let idle_since = (!self.state.is_in_use(self.name)).then(|| self.state.env.time.current());
         GroupMeta { auto_created, idle_since }
     }
 }

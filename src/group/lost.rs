@@ -15,7 +15,7 @@ use super::{QueueShare, TopicOffsets, position};
 use crate::error::Result;
 use crate::format::checkpoint::StoredPosition;
 use crate::format::group::{CommitState, CommittedOffset, OffsetInfo, OffsetKind};
-use crate::queue::Log;
+use crate::log::Log;
 
 pub(super) fn warn_lost(group: &str, topic: &str, queue: u32) {
     let advice = "discard what it has built, and reset it";
@@ -43,7 +43,7 @@ impl<'a> TopicOffsets<'a> {
     pub(super) fn lost_mark(self, log: &Log, record: &CommittedOffset) -> Option<StoredPosition> {
         let position = resume_position(record, &QueueShare::Whole)?;
         let place = position.place;
-        let dropped = log.current().horizons.tombstones_dropped_to
+        let dropped = log.current().watermarks.tombstones_dropped_to
             > place.offset.max(place.deletes_applied_to);
         let is_committed = |record: &CommittedOffset| record.info.state == CommitState::Committed;
         let missed_delete = if is_committed(record) {

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::holds::HoldIndex;
-use crate::compaction::Member;
 use crate::config::{Properties, TopicConfig};
-use crate::env::{Env, Purpose};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::group::{CommittedOffset, GroupEdit, StoredGroup};
+use crate::fs::{Env, Purpose};
+use crate::log::{AppendOptions, Pending};
 use crate::message::NewMessage;
-use crate::queue::{AppendOptions, Pending};
+use crate::queue::QueueInner;
+use crate::sync::rank;
 use crate::topic::{Caller, Catalog, SnapshotInner, TableScanner, TopicInner};
 
 const TOPIC: &str = "groups";
@@ -24,7 +25,7 @@ pub(super) struct OffsetStore {
     internal: Arc<Catalog>,
     loaded: bool,
     /// The offsets topic and its only queue. `None` until the first group is created.
-    queue: Option<(Arc<TopicInner>, Arc<Member>)>,
+    queue: Option<(Arc<TopicInner>, Arc<QueueInner>)>,
     /// Reflects everything that was written, synced or not.
     pub groups: BTreeMap<Arc<str>, StoredGroup>,
     pub holds: HoldIndex,
@@ -63,11 +64,11 @@ impl OffsetStore {
     /// Reads the table if it was never read, or if a failed sync has left memory ahead of the disk.
     /// No user can reach the failed queue to reopen it, so that is done here.
     pub(super) fn load(&mut self) -> Result<()> {
-        if self.loaded && self.queue.as_ref().is_none_or(|(_, it)| it.log.failure().is_none()) {
+        if self.loaded && self.queue.as_ref().is_none_or(|(_, it)| !it.log.health.has_failed()) {
             return Ok(());
         }
         *self = Self::new(&self.env, &self.internal);
-        match self.internal.get(TOPIC) {
+        match rank::restart(|| self.internal.get(TOPIC)) {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             topic => self.replay(topic?)?,
         }
@@ -77,8 +78,8 @@ impl OffsetStore {
 
     fn replay(&mut self, topic: Arc<TopicInner>) -> Result<()> {
         let queue = topic.queue(0)?;
-        if !self.env.read_only && queue.log.failure().is_some() {
-            queue.log.reopen()?;
+        if !self.env.read_only && queue.log.health.has_failed() {
+            queue.reopen()?;
             queue.reconsider();
         }
         for message in TableScanner::new(SnapshotInner::take(&topic)?) {
@@ -117,16 +118,16 @@ impl OffsetStore {
         Ok(())
     }
 
-    fn create_topic(&self) -> Result<(Arc<TopicInner>, Arc<Member>)> {
+    fn create_topic(&self) -> Result<(Arc<TopicInner>, Arc<QueueInner>)> {
         // A failed attempt may have left it there, empty, under a name that may not be durable.
         if self.internal.names()?.iter().any(|name| name == TOPIC) {
-            self.internal.delete(TOPIC)?;
+            rank::restart(|| self.internal.delete(TOPIC))?;
         }
-        self.internal.make_directory(&self.env.root())?;
+        rank::restart(|| self.internal.make_directory(&self.env.root()))?;
         // The table is only ever read whole, so no reader needs a tombstone.
         let config =
             TopicConfig::default().segment_bytes(SEGMENT_BYTES).delete_retention(Duration::ZERO);
-        let topic = self.internal.create(TOPIC, config, Properties::new())?;
+        let topic = rank::restart(|| self.internal.create(TOPIC, config, Properties::new()))?;
         topic.queue(0).map(|queue| (topic, queue))
     }
 

@@ -2,17 +2,18 @@
 
 use crate::error::{ErrorKind, Result};
 use crate::format::checkpoint::StoredPosition;
-use crate::queue::{Log, Position};
+use crate::log;
+use crate::log::{Log, Position};
 use crate::topic::TopicInner;
 
 /// The number of messages from `offset` to the log's end.
 pub(crate) fn lag(log: &Log, offset: u64) -> Result<u64> {
     let end = log.offsets()?.end;
-    log.with_view(Log::view, |view| view.extent().within(offset.min(end)..end).count())
+    log.with_view(Log::view, |view| view.slice().within(offset.min(end)..end).count())
 }
 
 fn check(log: &Log, position: &Position) -> Result<()> {
-    log.check_position(&log.view()?, position).map(drop)
+    log::check_position(log, &log.view()?, position).map(drop)
 }
 
 /// Whether a reader at `position` must rebuild.
@@ -22,14 +23,14 @@ pub(super) fn is_lost(log: &Log, position: &Position) -> bool {
 
 /// Whether `position` is at the end of a sealed queue.
 pub(crate) fn is_drained(log: &Log, position: &Position) -> bool {
-    log.is_finished() && position.offset() == log.committed() && check(log, position).is_ok()
+    log.ends.is_final() && position.offset() == log.ends.committed() && check(log, position).is_ok()
 }
 
 /// The position at the log's start for a reader that has read up to `reached`, or `None` if that
 /// is lost. Unlike a new reader it knows old values, so it can do without only those tombstones
 /// that it has already seen and whose older values are gone.
 pub(crate) fn rewound(log: &Log, reached: Position) -> Option<Position> {
-    let watermarks = log.current().horizons;
+    let watermarks = log.current().watermarks;
     let mut start = reached.at(watermarks.log_start);
     start.place.deletes_applied_to =
         reached.place.deletes_applied_to.max(reached.offset()).min(watermarks.deletes_applied_to);

@@ -6,18 +6,19 @@ use std::sync::Arc;
 use super::offset_store::{OffsetStore, delete_offsets};
 use super::{Assignment, GroupInfo, GroupKind, LockedGroup, holds};
 use crate::compaction::Control;
+use crate::compaction::{TombstoneHold, TombstoneHolds};
 use crate::config::{StoreConfig, TopicId};
-use crate::env::{Env, TombstoneHold, TombstoneHolds};
 use crate::error::{ErrorKind, Result};
 use crate::format::group::{CommittedOffset, StoredGroup};
-use crate::sync::{Mutex, MutexGuard};
+use crate::fs::Env;
+use crate::sync::{Mutex, MutexGuard, rank};
 use crate::topic::{Catalog, TopicInner};
 
 pub(crate) struct GroupRegistry {
     catalog: Arc<Catalog>,
     /// Never held while waiting for a commit's sync. The compactor takes it too, so its holder must
     /// not wait for the compactor, as [`Catalog::get`] may.
-    state: Mutex<RegistryState>,
+    state: Mutex<RegistryState, rank::Groups>,
 }
 
 pub(super) struct RegistryState {

@@ -8,7 +8,7 @@ use super::QueueShare;
 use super::registry::RegistryState;
 use crate::format::checkpoint::StoredPosition;
 use crate::format::group::{CommitState, CommittedOffset, OffsetInfo, OffsetKind};
-use crate::queue::{Checkpoint, Position};
+use crate::log::{Checkpoint, Position};
 use crate::topic::TopicInner;
 
 #[derive(Clone, Copy)]
@@ -46,7 +46,7 @@ impl<'a> TopicOffsets<'a> {
 
     /// A record of one position for the whole queue, with the current time.
     pub(super) fn new_record(self, place: StoredPosition, info: OffsetInfo) -> CommittedOffset {
-        CommittedOffset::new(self.topic.id(), self.state.env.stamp(), place, info)
+        CommittedOffset::new(self.topic.id(), self.state.env.time.current(), place, info)
     }
 
     /// The queues for which a record is stored under the topic's name.

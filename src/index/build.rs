@@ -3,12 +3,12 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use super::ThrottleFn;
 use super::key_map::{KeyMap, Upsert};
 use super::run::{Run, RunTarget, RunWriter};
-use crate::env::Env;
 use crate::error::Result;
 use crate::format::key_run::{HASH_BITS, KeyEntry, MAX_SPAN};
+use crate::fs::Env;
+use crate::runtime::ThrottleFn;
 use crate::segment::{LogSlice, VerifiedBatch};
 
 /// An entry for the latest message of each key, from the start of a log slice to `end`.
@@ -214,7 +214,7 @@ mod tests {
         let options = Store::options().small_tuning().disk(&disk).clock(&clock);
         let store = options.config(|config| config.compaction_threads(0)).open("store").unwrap();
         let topic = store.create_topic("t", TopicConfig::default()).unwrap();
-        let keys: Vec<_> = (0..crate::config::Tuning::small().run_distinct_entries * 23 / 2)
+        let keys: Vec<_> = (0..crate::config::Tuning::SMALL.run_distinct_entries * 23 / 2)
             .map(usize::to_le_bytes)
             .collect();
         let messages: Vec<_> = keys.iter().map(|key| NewMessage::new(key, "value")).collect();

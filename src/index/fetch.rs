@@ -6,11 +6,11 @@ use bytes::Bytes;
 
 use super::key_map::equal;
 use crate::disk::prefetch_record;
-use crate::env::Window;
 use crate::error::Result;
 use crate::format::batch::BatchEntry;
 use crate::format::key_run::NO_HINT;
 use crate::format::record::{self, Record, RecordLayout};
+use crate::fs::ReadWindow;
 use crate::message::Message;
 use crate::segment::{LogSlice, Segment};
 
@@ -66,7 +66,7 @@ pub(super) fn fetch(
         if let Some(Some(found)) = mapped {
             return Ok(Some(found));
         }
-        let mut window = Window::default();
+        let mut window = ReadWindow::default();
         if let Some(Record { layout, .. }) = at_hint(segment, &mut window, hint, summary.len) {
             let bytes = window.into_bytes(hint.into(), layout.len as usize);
             return Ok(Some(FoundRecord { offset, layout, bytes }));
@@ -80,7 +80,7 @@ pub(super) fn fetch(
 #[inline]
 pub(super) fn at_hint<'w>(
     segment: &Segment,
-    window: &'w mut Window,
+    window: &'w mut ReadWindow,
     hint: u32,
     len: u64,
 ) -> Option<Record<'w>> {

@@ -13,8 +13,8 @@ use std::path::Path;
 use memmap2::MmapMut;
 
 use crate::disk::{alloc_table, prefetch};
-use crate::env::KeyHasher;
 use crate::error::{IoContext, Result};
+use crate::fs::KeyHasher;
 
 const SLOTS: usize = 12;
 const BUCKET_BYTES: usize = 64;

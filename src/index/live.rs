@@ -6,14 +6,15 @@
 
 use super::build::{KeyUniqueness, latest_entries};
 use super::merge::{MergeInput, MergeMode, RunMerge};
-use super::{IndexedLog, LiveSet, ThrottleFn};
+use super::{IndexedLog, LiveSet};
 use crate::config::Tuning;
 use crate::error::Result;
+use crate::runtime::ThrottleFn;
 
 /// The store's tuning. Logs with no segment have no work for it to limit.
 pub(super) fn tuning(logs: &[IndexedLog<'_>]) -> Tuning {
     let segment = logs.iter().find_map(|log| log.slice.all_segments.first());
-    segment.map_or_else(Tuning::default, |segment| segment.dir().env.tuning)
+    segment.map_or(Tuning::DEFAULT, |segment| segment.dir().env.tuning)
 }
 
 /// The inputs of a merge: the logs' runs, and in-memory lists for the messages that those do not

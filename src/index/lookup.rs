@@ -6,16 +6,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::fetch::{self, FoundRecord};
 use super::memtable::Memtable;
 use super::run::Run;
-use crate::env::{Env, Slot};
 use crate::error::Result;
 use crate::format::key_run::HASH_BITS;
+use crate::fs::{CacheSlot, Env};
 use crate::segment::LogSlice;
-use crate::sync::{RwLock, RwLockWriteGuard};
+use crate::sync::{RwLock, rank};
 
 /// Offsets never change, so an entry stays valid through every compaction: at worst its message is
 /// gone, or must be found without the hint.
 #[derive(Clone, Default)]
-pub(crate) struct KeyIndex {
+pub(crate) struct IndexVersion {
     /// Oldest first. Each starts where the one before it ends, and the first starts at or below the
     /// queue's start. They cover only offsets that are synced and committed.
     pub runs: Vec<Arc<Run>>,
@@ -24,7 +24,7 @@ pub(crate) struct KeyIndex {
 
 #[derive(Default)]
 struct MemtableSlot {
-    slot: Slot<Arc<RwLock<Memtable>>>,
+    slot: CacheSlot<Arc<RwLock<Memtable, rank::Memtable>>>,
     was_created: AtomicBool,
     /// Set when a lookup has had to do work that an up-to-date run would have saved.
     lagging: AtomicBool,
@@ -34,12 +34,12 @@ struct MemtableSlot {
 #[derive(Clone, Copy)]
 pub(crate) struct IndexedLog<'a> {
     pub slice: LogSlice<'a>,
-    pub index: &'a KeyIndex,
+    pub index: &'a IndexVersion,
     /// Tombstones below this offset were dropped.
     pub tombstones_dropped_to: u64,
 }
 
-impl KeyIndex {
+impl IndexVersion {
     /// The offset up to which runs cover the queue.
     pub(crate) fn end(&self) -> u64 {
         self.runs.last().map_or(0, |run| run.header.offsets.end)
@@ -132,7 +132,7 @@ impl IndexedLog<'_> {
                 lagging.store(true, Ordering::Relaxed);
             }
             let memtable = Arc::new(RwLock::new(Memtable::new(self.index.end())));
-            slot.fill(&env.key_tails, memtable.clone(), size_of::<Memtable>());
+            slot.fill(&env.memtables, memtable.clone(), size_of::<Memtable>());
             memtable
         });
         let mut memtable = shared.read();
@@ -142,9 +142,9 @@ impl IndexedLog<'_> {
             let before = filling.memory();
             filling.fill(within, env.tuning.memtable_messages as usize)?;
             if filling.memory() > before {
-                slot.charge(&env.key_tails, filling.memory() - before);
+                slot.charge(&env.memtables, filling.memory() - before);
             }
-            memtable = RwLockWriteGuard::downgrade(filling);
+            memtable = filling.downgrade();
         }
         if memtable.end < within.end {
             lagging.store(true, Ordering::Relaxed);

@@ -3,14 +3,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::IndexedLog;
 use super::build::SortedEntries;
 use super::fetch;
 use super::run::{BucketReader, Run, RunTarget, RunWriter};
-use super::{IndexedLog, ThrottleFn};
-use crate::env::Window;
 use crate::error::Result;
 use crate::format::key_run::{ENTRY_LEN, KeyEntry, NO_HINT, RunHeader};
 use crate::format::segment::SegmentSummary;
+use crate::fs::ReadWindow;
+use crate::runtime::ThrottleFn;
 use crate::segment::Segment;
 
 /// Entries are merged in blocks of about this many, so that their keys can be prefetched.
@@ -121,7 +122,7 @@ pub(super) struct RunMerge<'a> {
     mode: MergeMode,
     /// Indexed by log, then by segment.
     bounds: Vec<Vec<SegmentBounds>>,
-    windows: Vec<((usize, usize), Window)>,
+    windows: Vec<((usize, usize), ReadWindow)>,
     key: Vec<u8>,
 }
 
@@ -138,7 +139,7 @@ impl<'a> RunMerge<'a> {
         let bounds: Vec<Vec<_>> =
             logs.iter().map(|log| log.slice.all_segments.iter().map(bound).collect()).collect();
         let slots = bounds.iter().map(Vec::len).sum::<usize>().clamp(1, MAX_WINDOWS);
-        let windows = (0..slots).map(|_| ((usize::MAX, 0), Window::default())).collect();
+        let windows = (0..slots).map(|_| ((usize::MAX, 0), ReadWindow::default())).collect();
         Self { logs, inputs, mode, bounds, windows, key: Vec::new() }
     }
 
@@ -253,11 +254,11 @@ impl<'a> RunMerge<'a> {
     }
 
     #[inline]
-    fn window(&mut self, candidate: &MergeEntry) -> &mut Window {
+    fn window(&mut self, candidate: &MergeEntry) -> &mut ReadWindow {
         let (name, slots) = ((candidate.log, candidate.segment), self.windows.len());
         let (held, window) = &mut self.windows[(name.0 * 31 + name.1) % slots];
         if *held != name {
-            (*held, *window) = (name, Window::default());
+            (*held, *window) = (name, ReadWindow::default());
         }
         window
     }

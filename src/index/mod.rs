@@ -5,10 +5,14 @@
 //! messages, and [`run`]s on disk for the rest, which [`build`] creates and [`merge`] combines.
 //! [`lookup`] searches both, [`fetch`] reads the message, and a [`filter`] skips closed queues.
 //! [`live`] lists the live messages, for table scans and for estimates of garbage.
+//!
+//! Each queue has one [`KeyIndex`]. Its [`updater`] decides when to build and merge, and its
+//! [`super_version`] pairs the runs with a version of the log.
 
 mod build;
 mod fetch;
 mod filter;
+mod key_index;
 pub(crate) mod key_map;
 mod live;
 mod live_set;
@@ -16,18 +20,14 @@ mod lookup;
 mod memtable;
 mod merge;
 mod run;
+mod super_version;
+mod updater;
 
-pub(crate) use build::{KeyUniqueness, build_run};
 pub(crate) use fetch::FoundRecord;
-pub(crate) use filter::BloomFilter;
+pub(crate) use key_index::KeyIndex;
 pub(crate) use live::{LiveStats, estimate_live, live_sets};
 pub(crate) use live_set::LiveSet;
-pub(crate) use lookup::{IndexedLog, KeyIndex};
-pub(crate) use merge::merge_runs;
+pub(crate) use lookup::IndexedLog;
 pub(crate) use run::{Run, RunTarget};
-
-use crate::error::Result;
-
-/// Called regularly during long work, with the bytes processed since the last call. It may block to
-/// slow the work down, or fail to stop it.
-pub(crate) type ThrottleFn<'a> = &'a mut dyn FnMut(u64) -> Result<()>;
+pub(crate) use super_version::{IndexPin, IndexView};
+pub(crate) use updater::IndexWork;

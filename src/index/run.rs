@@ -5,16 +5,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::disk::{Access, File};
-use crate::env::{Dir, Output, Purpose, Source, Window};
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::format::DecodeError;
 use crate::format::key_run::{ENTRY_LEN, HEADER_LEN, KeyEntry, RunHeader, RunLookup};
+use crate::fs::{CachedFile, Dir, FileWriter, Purpose, ReadWindow};
 
 const EXTENSION: &str = ".keys";
 
 pub(crate) struct Run {
     pub header: RunHeader,
-    pub file: Arc<Source>,
+    pub file: Arc<CachedFile>,
     /// Set when a check fails. The run's offsets are then scanned until it is rebuilt.
     damaged: AtomicBool,
     /// Until this is set, dropping the run removes its file.
@@ -57,7 +57,7 @@ impl Run {
     }
 
     fn new(dir: &Arc<Dir>, name: String, header: RunHeader) -> Self {
-        let file = Arc::new(Source::new(dir, name, 0, dir.env.reads));
+        let file = Arc::new(CachedFile::new(dir, name, 0, dir.env.reads));
         Self { header, file, damaged: false.into(), listed: false.into() }
     }
 
@@ -111,7 +111,7 @@ impl Run {
     /// Fails with `Interrupted` if the disk has no room for `entries` more. Indexing can wait,
     /// since lookups are right without it.
     pub(crate) fn check_space(dir: &Dir, entries: u64) -> Result<()> {
-        match dir.env.admit(Purpose::KeyIndex, entries * (ENTRY_LEN as u64 + 1)) {
+        match dir.env.space.admit(Purpose::KeyIndex, entries * (ENTRY_LEN as u64 + 1)) {
             Err(full) if full.kind() == ErrorKind::DiskFull => {
                 Err(dir.error(ErrorKind::Interrupted, format_args!("its key index waits: {full}")))
             }
@@ -123,6 +123,7 @@ impl Run {
     fn fail(&self, why: &dyn std::fmt::Display) -> Error {
         if !self.damaged.swap(true, Ordering::Relaxed) {
             tracing::debug!(file = %self.file.path().display(), %why, "a run of the key index is unusable");
+            self.file.dir.jobs.iter().for_each(|jobs| jobs.notify());
         }
         let text =
             format!("{} is unusable, and will be rebuilt: {why}", self.file.path().display());
@@ -141,8 +142,8 @@ impl Drop for Run {
 /// Reads a run's buckets, checking each.
 pub(super) struct BucketReader<'a> {
     run: &'a Run,
-    directory: Window,
-    entries: Window,
+    directory: ReadWindow,
+    entries: ReadWindow,
     read_ahead: usize,
 }
 
@@ -150,7 +151,7 @@ impl<'a> BucketReader<'a> {
     /// `read_ahead` is how many bytes to read at once if the file is not mapped.
     #[inline]
     pub(super) fn new(run: &'a Run, read_ahead: usize) -> Self {
-        Self { run, directory: Window::default(), entries: Window::default(), read_ahead }
+        Self { run, directory: ReadWindow::default(), entries: ReadWindow::default(), read_ahead }
     }
 
     #[inline]
@@ -203,8 +204,8 @@ pub(super) struct RunWriter {
     bucket: u64,
     bucket_start: usize,
     next_space_check: u64,
-    directory: Output,
-    entries: Output,
+    directory: FileWriter,
+    entries: FileWriter,
 }
 
 impl RunWriter {
@@ -223,7 +224,7 @@ impl RunWriter {
         let header =
             RunHeader { owner, salt, offsets, base, rewrites, buckets, entries: 0, stale_hints: 0 };
         let (directory, entries) =
-            (Output::new(header.bucket_at(0)), Output::new(header.entry_at(0)));
+            (FileWriter::new(header.bucket_at(0)), FileWriter::new(header.entry_at(0)));
         let file = dir.create(&name)?;
         Ok(Self {
             header,
@@ -261,7 +262,10 @@ impl RunWriter {
         let sum = self.header.bucket_sum(self.bucket, entries);
         self.directory.pending.extend([first, sum].map(u32::to_le_bytes).as_flattened());
         self.bucket += 1;
-        let spilled = self.directory.spill(&*self.file).and(self.entries.spill(&*self.file));
+        let spilled = self
+            .directory
+            .write_full_chunks(&*self.file)
+            .and(self.entries.write_full_chunks(&*self.file));
         self.bucket_start = self.entries.pending.len();
         spilled.io_context("write a key index in", &self.dir.path)
     }

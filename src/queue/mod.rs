@@ -1,209 +1,214 @@
-//! One log: append, group commit, read, look-up, recovery and the manifest.
+//! One queue: a log, joined with its key index, its replica state and its compactor.
 //!
-//! A log has three ends. All below `written` is in a file, all below `synced` is on disk, and all
-//! below `committed` is shown to readers.
-//!
-//! Locks are taken in this order: `replicating`, `compacting`, `indexing`, `facts`, the turn to sync,
-//! `writer`, `version`.
+//! Those parts know only the layers below them. What must happen to all of them together, such as
+//! an open or a close, happens here.
 
-mod append;
-mod arm;
-mod backlog;
-mod backup;
-mod commit;
-mod deadline;
-mod follow;
-mod freshness;
-mod indexing;
-mod inspect;
-mod install;
-mod lifecycle;
-mod look_up;
-mod observe;
-mod pending;
-mod position;
-mod producers;
-mod read;
-mod recast;
-mod repair;
-mod retire;
-mod role;
-mod settle;
-mod ship;
-mod sync;
-mod tail;
-mod turn;
-mod version;
+mod expiry_index;
 
-use std::sync::atomic::fence;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
-use crossbeam_utils::atomic::AtomicCell;
-use event_listener::{Event, EventListener};
+pub(crate) use expiry_index::ExpiryIndex;
 
-pub use append::AppendOptions;
-pub(crate) use append::{Draft, Written};
-pub(crate) use backlog::Backlog;
-pub use backup::BackupReport;
-pub(crate) use backup::Growth;
-pub(crate) use indexing::IndexWork;
-pub use inspect::{CutTail, Recovery};
-pub(crate) use install::Copying;
-pub(crate) use observe::MAX_TRIES;
-pub use pending::{Pending, Waiting};
-pub use position::{Checkpoint, Position};
-pub(crate) use producers::Likeness;
-pub use read::{Messages, MessagesIter, ReadOptions};
-pub use repair::QueueRepair;
-pub(crate) use repair::{Examination, Relatives, identity_of};
-pub(crate) use retire::Pin;
-pub use role::{EpochEnd, HostValue, Role};
-pub(crate) use version::{Version, View};
+use crate::compaction::{Control, QueueCompactor};
+use crate::config::millis;
+use crate::error::{Error, Result};
+use crate::format::catalog::QueueNode;
+use crate::format::status::QueueReport;
+use crate::fs::Dir;
+use crate::index::{IndexWork, KeyIndex};
+use crate::log::{Log, Secondary, TopicContext};
+use crate::replication::ReplicaState;
+use crate::runtime::{JobKind, NEVER, Task};
+use crate::time::Trust;
 
-use crate::config::{TopicConfig, TopicId};
-use crate::env::{Dir, Env, Slot};
-use crate::error::Result;
-use crate::format::manifest::ManifestState;
-use crate::index::BloomFilter;
-use crate::sync::{AtomicBool, AtomicU64, Mutex, Ordering, RwLock};
-
-/// What a log knows of its topic.
-pub(crate) struct Context {
-    pub id: TopicId,
-    pub config: AtomicCell<TopicConfig>,
-    pub backlog: Arc<Backlog>,
-    /// Counts the times that any of the topic's logs lost messages or the topic changed shape.
-    /// Whoever looks at several logs knows from it that they fit together.
-    pub changes: AtomicU64,
-    /// Fires when a log's start has moved, after `changes` has risen for that.
-    pub trimmed: Event,
-    /// Counts the times that any of the topic's logs may have taken written messages back.
-    pub cuts: AtomicU64,
+/// Users have a [`Queue`](crate::Queue), which also keeps the store open.
+pub(crate) struct QueueInner {
+    pub log: Arc<Log>,
+    pub index: Arc<KeyIndex>,
+    pub replica: ReplicaState,
+    pub compactor: Arc<QueueCompactor>,
+    pub expiry: ExpiryIndex,
+    /// Only in a read-only store.
+    secondary: Option<Secondary>,
+    /// The bytes of its segments, as last reported to the store's account of space.
+    reported_bytes: AtomicU64,
 }
 
-/// A queue's ends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Offsets {
-    /// Retention and trimming have dropped everything below this. Compaction never moves it.
-    pub start: u64,
-    /// The end of what is committed, which is the end that readers see.
-    pub end: u64,
-    /// The end of what is on disk.
-    pub synced: u64,
-    /// The next offset that will be assigned.
-    pub written: u64,
-}
-
-pub(crate) struct Log {
-    pub number: u32,
-    /// The queue's own random number, which each of its files repeats.
-    pub identity: u64,
-    pub dir: Arc<Dir>,
-    pub context: Arc<Context>,
-    me: Weak<Log>,
-
-    version: RwLock<Arc<Version>>,
-    writer: Mutex<append::Writer>,
-    syncing: turn::Turn,
-    /// The manifest as last committed, less its segments. Holding it is the right to commit.
-    facts: Mutex<ManifestState>,
-    indexing: Mutex<()>,
-    /// Held alone while the compactor syncs or indexes, and shared by look-ups that do so.
-    compacting: RwLock<()>,
-    /// Shared by compactors while they remove retired files.
-    sweeping: RwLock<()>,
-    /// Held while its role or high watermark changes, and while a follower's end moves.
-    replicating: Mutex<()>,
-    marks: tail::MarksFile,
-    retired: Mutex<retire::Retired>,
-    /// For each time that a suffix may have been taken back, the offset below which nothing was.
-    cuts: Mutex<Vec<u64>>,
-    failed_batches: Mutex<producers::FailedBatches>,
-
-    written: AtomicU64,
-    synced: AtomicU64,
-    /// The end of what was, or could be, acknowledged under its durability.
-    acknowledged: AtomicU64,
-    /// The host's, or `u64::MAX` if the host has not taken it over.
-    high_watermark: AtomicU64,
-    /// The manifest's generation, for those who cannot wait for `facts`.
-    generation: AtomicU64,
-    /// The last rewrite number that was given out.
-    rewrites: AtomicU64,
-    /// In a read-only store, the fingerprint of its files when they were last looked at.
-    observed: AtomicU64,
-    /// Whether a segment was made or sealed since the last commit.
-    unlisted: AtomicBool,
-    /// Whether anyone has looked a key up, which makes the key index worth its upkeep.
-    looked_up: AtomicBool,
-    /// Whether a burst of appends has gone on for so long that the key index no longer waits.
-    long_burst: AtomicBool,
-    /// Once it is sealed and often passed through: which keys it may have.
-    filter: Slot<Arc<BloomFilter>>,
-    unfiltered_look_ups: std::sync::atomic::AtomicU32,
-    /// Whether the queue has children.
-    finished: AtomicBool,
-    /// Fires when an end moves, and when the log fails or closes.
-    changed: Event,
-    /// Whether anyone has listened for that since it last fired.
-    watched: AtomicBool,
-}
-
-impl Log {
-    #[inline]
-    pub(crate) fn env(&self) -> &Env {
-        &self.dir.env
-    }
-
-    #[inline]
-    pub(crate) fn config(&self) -> TopicConfig {
-        self.context.config.load()
-    }
-
-    #[inline]
-    pub(crate) fn committed(&self) -> u64 {
-        self.acknowledged.load(Ordering::Acquire).min(self.high_watermark.load(Ordering::Acquire))
-    }
-
-    pub(crate) fn synced(&self) -> u64 {
-        self.synced.load(Ordering::Acquire)
-    }
-
-    pub(crate) fn written(&self) -> u64 {
-        self.written.load(Ordering::Acquire)
-    }
-
-    /// Whether the host's high watermark hides messages that are otherwise acknowledged.
-    pub(crate) fn is_held_by_host(&self) -> bool {
-        self.high_watermark.load(Ordering::Acquire) < self.acknowledged.load(Ordering::Acquire)
-    }
-
-    pub(crate) fn offsets(&self) -> Result<Offsets> {
-        let view = self.view()?;
-        Ok(Offsets {
-            start: view.version.horizons.log_start,
-            end: view.end,
-            synced: self.synced(),
-            written: self.written(),
+impl QueueInner {
+    /// Opens a queue of the topic in `topic_dir`. One that will not open is still returned, and
+    /// answers every call with why.
+    pub(crate) fn open(
+        topic_dir: &Dir,
+        node: &QueueNode,
+        context: &Arc<TopicContext>,
+        control: &Arc<Control>,
+    ) -> Arc<Self> {
+        let log = Arc::new(Log::new(
+            topic_dir.of_queue(node.number),
+            context,
+            node.number,
+            node.queue_id,
+        ));
+        let index = Arc::new(KeyIndex::new(log.clone()));
+        let secondary = log.env().read_only.then(Secondary::default);
+        match &secondary {
+            Some(secondary) => secondary.load(&log, &|found| index.versions.load(found)),
+            None => log.open(&|found| index.versions.load(found)),
+        }
+        index.versions.current();
+        Arc::new(Self {
+            replica: ReplicaState::new(log.clone()),
+            compactor: Arc::new(QueueCompactor::new(log.clone(), index.clone(), control.clone())),
+            expiry: ExpiryIndex::default(),
+            reported_bytes: AtomicU64::new(0),
+            log,
+            index,
+            secondary,
         })
     }
 
-    /// Fires at the next move of an end, and at a failure, a seal or a close.
-    pub(crate) fn listen(&self) -> EventListener {
-        let listener = self.changed.listen();
-        self.watched.store(true, Ordering::SeqCst);
-        fence(Ordering::SeqCst);
-        listener
+    /// Recovers a queue that has failed, or that would not open, from its files.
+    pub(crate) fn reopen(&self) -> Result<()> {
+        let _runs = self.index.lock_runs();
+        let reopened = self.log.reopen(&|found| self.index.versions.load(found));
+        self.index.versions.current();
+        reopened.inspect(|()| self.reconsider())
     }
 
-    /// Firing takes a lock even if nobody listens. With the two fences, either a listener sees the
-    /// change when it looks, or its flag is seen here.
-    #[inline]
-    fn notify(&self) {
-        fence(Ordering::SeqCst);
-        if self.watched.load(Ordering::Relaxed) && self.watched.swap(false, Ordering::SeqCst) {
-            self.changed.notify(usize::MAX);
+    /// In a read-only store, whether its files have changed since they were last loaded.
+    pub(crate) fn is_stale(&self) -> Result<bool> {
+        self.secondary.as_ref().map_or(Ok(false), |secondary| secondary.is_stale(&self.log))
+    }
+
+    /// In a read-only store, loads it again if its files have changed.
+    pub(crate) fn refresh(&self) -> Result<()> {
+        if let (Some(secondary), true) = (&self.secondary, self.is_stale()?) {
+            secondary.load(&self.log, &|found| self.index.versions.load(found));
+            self.index.versions.current();
+            self.reconsider();
         }
+        Ok(())
+    }
+
+    /// Has background work look at it afresh, as after a change of settings.
+    pub(crate) fn reconsider(&self) {
+        self.compactor.forget_estimate();
+        self.log.jobs.reset_back_off();
+        self.log.jobs.schedule_all();
+    }
+
+    pub(crate) fn close(&self) -> Result<()> {
+        let _compaction = self.compactor.lock();
+        let closed = self.log.close(|| {
+            if let Err(error) = self.index.update(IndexWork::Closing, &mut |_| Ok(())) {
+                tracing::warn!(%error, "the key index was left behind");
+            }
+        });
+        self.release();
+        closed
+    }
+
+    /// Fails every call from now on with `why`, and waits until nobody is at work on its files.
+    pub(crate) fn shut_down(&self, why: Error) {
+        self.log.shut_down(why);
+        self.release();
+        self.compactor.control.wake();
+        drop(self.compactor.lock());
+    }
+
+    /// Follows the log's shutdown, which has emptied it.
+    fn release(&self) {
+        drop(self.index.lock_runs());
+        self.index.versions.current();
+        self.compactor.control.set_erasure_due(self.log.queue_id, false);
+        self.report_bytes();
+        self.log.env().status.report(self.log.queue_id, QueueReport::default());
+    }
+
+    /// Drops all below `offset`, which is committed. While space is low, that also frees the trimmed
+    /// front of a segment, and a failure to do so shows in the queue's health.
+    pub(crate) fn trim(&self, offset: u64) -> Result<()> {
+        self.log.trim(offset)?;
+        if self.log.env().space.is_low() {
+            let throttle =
+                &mut |_| self.compactor.control.check(std::slice::from_ref(&self.compactor), false);
+            _ = crate::compaction::reclaim_trimmed(&self.compactor, throttle);
+        }
+        Ok(())
+    }
+
+    /// Whether no file holds any of its messages, not even an obsolete one.
+    pub(crate) fn has_no_files(&self) -> bool {
+        let version = self.log.current();
+        version.segments.is_empty()
+            && version.error.is_none()
+            && self.log.obsolete.erasure().is_none()
+    }
+
+    /// Whether it has no message above its start.
+    pub(crate) fn is_empty(&self) -> bool {
+        let is_empty = |it: crate::log::Offsets| {
+            it.start >= it.written || self.log.current().segments.is_empty()
+        };
+        self.log.offsets().is_ok_and(is_empty)
+    }
+
+    /// What holds it back, beyond what its files say.
+    pub(crate) fn report(&self) -> QueueReport {
+        self.compactor.report()
+    }
+
+    pub(crate) fn report_bytes(&self) {
+        let bytes = self.log.current().bytes();
+        self.log
+            .env()
+            .space
+            .record_stored(self.reported_bytes.swap(bytes, Ordering::Relaxed), bytes);
+    }
+
+    /// Brings the store's account of space, and its status, up to date with this queue.
+    pub(crate) fn publish(&self) {
+        self.report_bytes();
+        if self.log.lock_appender().check_not_closed().is_ok() {
+            self.log.env().status.report(self.log.queue_id, self.report());
+        }
+    }
+
+    /// Seals the segments that have reached `segment.ms`, and says when the next one will have.
+    pub(crate) fn roll_if_old(&self) -> Result<Duration> {
+        let (age, now, mut next) = (self.log.config().segment_age, self.log.env().now(), NEVER);
+        for segment in self.log.current().unsealed().iter().filter(|it| it.summary().messages != 0)
+        {
+            match millis(age).saturating_sub(now.age(segment.summary().first_time, Trust::Visible))
+            {
+                0 => self.log.seal_segment(segment)?,
+                left => next = next.min(Duration::from_millis(left)),
+            }
+        }
+        Ok(next)
+    }
+
+    /// The queue's [`JobKind::Index`] job.
+    pub(crate) fn run_index_job(&self) -> Result<()> {
+        let (log, env, before) = (&self.log, self.log.env(), self.index.versions.current());
+        log.jobs.begin(JobKind::Index);
+        let must_wait = || self.compactor.is_awaited() || self.compactor.is_write_heavy();
+        let last_time = before.log.segments.last().map_or(0, |last| last.summary().last_time);
+        let is_idle = env.time.current().saturating_sub(last_time) >= env.tuning.index_idle_ms;
+        let work = if is_idle { IndexWork::Idle } else { IndexWork::Routine };
+        let throttle = &mut |_| {
+            self.compactor.control.check(std::slice::from_ref(&self.compactor), must_wait())
+        };
+        let updated = match must_wait() {
+            true => Ok(None),
+            false => log.attempt(Task::Index, || self.index.update(work, throttle)),
+        };
+        let is_done = is_idle && matches!(updated, Ok(Some(())));
+        if !is_done && !log.health.has_failed() {
+            log.jobs.repeat(JobKind::Index, Duration::ZERO);
+        }
+        updated.map(drop)
     }
 }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use super::Segment;
 use crate::config::Compression;
 use crate::disk::File;
-use crate::env::{Dir, Output, Unwanted};
 use crate::error::{IoContext, Result};
 use crate::format::batch::{BatchEntry, BatchHeader};
 use crate::format::batch_builder::{BatchAttributes, BatchBuilder, EncodedBatches};
 use crate::format::segment::{HEADER_LEN, SegmentHeader, SegmentOrigin};
+use crate::fs::{Cleanup, Dir, FileWriter};
 
 /// A segment that is being written. Its file is removed unless it is finished.
 pub(crate) struct SegmentBuilder {
@@ -18,7 +18,7 @@ pub(crate) struct SegmentBuilder {
     segment: Option<Segment>,
     dir: Arc<Dir>,
     file: Arc<dyn File>,
-    output: Output,
+    output: FileWriter,
     batch: BatchBuilder,
     encoded: EncodedBatches,
     codec: Compression,
@@ -35,7 +35,7 @@ impl SegmentBuilder {
         let (dir, batch_bytes) = (dir.clone(), dir.env.tuning.rewrite_batch_bytes);
         let (batch, encoded, epoch) = Default::default();
         // The header is written last, so that a file with a header is complete.
-        let mut output = Output::new(0);
+        let mut output = FileWriter::new(0);
         output.pending.resize(HEADER_LEN as usize, 0);
         Ok(Self { header, segment, dir, file, output, batch, encoded, codec, batch_bytes, epoch })
     }
@@ -71,7 +71,9 @@ impl SegmentBuilder {
         self.output.pending.extend_from_slice(&self.encoded.bytes);
         self.segment.iter().for_each(|segment| segment.publish_batches(&self.encoded.headers));
         self.encoded.clear();
-        self.output.spill(&*self.file).or_else(|error| Err(error).io_context("write", &self.path()))
+        self.output
+            .write_full_chunks(&*self.file)
+            .or_else(|error| Err(error).io_context("write", &self.path()))
     }
 
     fn path(&self) -> std::path::PathBuf {
@@ -101,7 +103,7 @@ impl SegmentBuilder {
 impl Drop for SegmentBuilder {
     fn drop(&mut self) {
         if self.segment.is_some() {
-            _ = self.dir.discard(&self.header.id.file_name(), Unwanted::All);
+            _ = self.dir.discard(&self.header.id.file_name(), Cleanup::Delete);
         }
     }
 }

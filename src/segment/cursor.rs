@@ -6,17 +6,17 @@ use bytes::Bytes;
 
 use super::Segment;
 use crate::config::Compression;
-use crate::env::Window;
 use crate::error::{Error, Result};
 use crate::format::DecodeError;
 use crate::format::batch::{self, BatchEntry, BatchHeader};
 use crate::format::key_run::NO_HINT;
 use crate::format::offset_index::OffsetIndexEntry;
 use crate::format::segment::SegmentSummary;
+use crate::fs::ReadWindow;
 
 pub(crate) struct SegmentCursor<'a> {
     pub segment: &'a Segment,
-    window: Window,
+    window: ReadWindow,
     read_ahead: usize,
     /// The file position of the next batch, the count of messages before it, and their end offset.
     at: u64,
@@ -66,7 +66,16 @@ impl<'a> SegmentCursor<'a> {
         let SegmentSummary { len, end, .. } = segment.summary();
         let (at, messages, offset) = (from.file_pos.into(), from.messages.into(), from.offset);
         let read_ahead = segment.dir().env.tuning.segment_read_ahead_bytes;
-        Ok(Self { segment, window: Window::default(), read_ahead, at, messages, offset, len, end })
+        Ok(Self {
+            segment,
+            window: ReadWindow::default(),
+            read_ahead,
+            at,
+            messages,
+            offset,
+            len,
+            end,
+        })
     }
 
     /// Lets the cursor read up to byte `len`, past the segment's known length, as recovery must.
@@ -137,7 +146,7 @@ impl<'a> SegmentCursor<'a> {
         }
         match self.header_at(from) {
             Ok(header) => return Ok(Some((from, header))),
-            Err(error) if error.kind() != crate::ErrorKind::Damaged => return Err(error),
+            Err(error) if error.kind() != crate::error::ErrorKind::Damaged => return Err(error),
             Err(_) => {}
         }
         let (salt, read_ahead) = (self.segment.salt, self.read_ahead);

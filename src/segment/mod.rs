@@ -22,13 +22,13 @@ pub(crate) use cursor::{BatchPos, SegmentCursor, VerifiedBatch};
 pub(crate) use salvage::{DamagedRange, IntactRange, KnownSize, Salvage};
 pub(crate) use slice::LogSlice;
 
-use crate::env::{Dir, Reads, Slot, Source, Unwanted};
 use crate::error::{Error, Result};
 use crate::format::DecodeError;
 use crate::format::batch::BatchHeader;
 use crate::format::manifest::SegmentMeta;
 use crate::format::offset_index::{OffsetIndexBuilder, OffsetIndexEntry};
 use crate::format::segment::{HEADER_LEN, SegmentHeader, SegmentId, SegmentSummary};
+use crate::fs::{CacheSlot, CachedFile, Cleanup, Dir, Reads};
 use crate::sync::Mutex;
 
 pub(crate) struct Segment {
@@ -36,14 +36,14 @@ pub(crate) struct Segment {
     pub salt: u64,
     /// No offset in it is lower.
     pub base: u64,
-    pub file: Arc<Source>,
+    pub file: Arc<CachedFile>,
     /// Set once the segment is closed and synced, after which it never changes.
     sealed: std::sync::OnceLock<SegmentSummary>,
     open: Mutex<Option<OpenState>>,
     /// While it is open, the length that is known to be synced.
     synced_len: AtomicU64,
     /// A sealed segment's offset index, while it is cached.
-    cached_index: Slot<Arc<[OffsetIndexEntry]>>,
+    cached_index: CacheSlot<Arc<[OffsetIndexEntry]>>,
     /// Whether the file's header was verified to be this segment's.
     identified: AtomicBool,
     is_stale: fn(&Self) -> bool,
@@ -81,7 +81,7 @@ impl Segment {
 
     fn new(dir: &Arc<Dir>, meta: SegmentMeta, capacity: u64, reads: Reads) -> Self {
         let SegmentMeta { id, salt, base, .. } = meta;
-        let file = Arc::new(Source::new(dir, id.file_name(), capacity, reads));
+        let file = Arc::new(CachedFile::new(dir, id.file_name(), capacity, reads));
         let (sealed, open, synced_len, cached_index, identified) = Default::default();
         let is_stale = |_: &Self| false;
         Self { id, salt, base, file, sealed, open, synced_len, cached_index, identified, is_stale }
@@ -157,7 +157,7 @@ impl Segment {
     /// store is open. No reader has been given any of those bytes.
     pub(crate) fn truncate_unused(&self) -> Result<()> {
         self.check_identity()?;
-        self.dir().discard(&self.file.name, Unwanted::After(self.summary().len))
+        self.dir().discard(&self.file.name, Cleanup::TruncateTo(self.summary().len))
     }
 
     /// Whether a reader of an earlier, closed store may hold bytes that recovery would truncate. It
@@ -171,7 +171,7 @@ impl Segment {
     /// Removes a segment that no commit has listed.
     pub(crate) fn remove_files(&self) {
         _ = self.dir().remove(&self.id.index_name());
-        _ = self.dir().discard(&self.file.name, Unwanted::All);
+        _ = self.dir().discard(&self.file.name, Cleanup::Delete);
     }
 
     /// Checks that the file is this segment's, so that a swapped file is never read as data.
@@ -199,7 +199,7 @@ impl Segment {
     /// mapped, since that process's recovery may truncate the rest.
     pub(crate) fn keep_readable(&self) -> Result<()> {
         let (all, synced) = (self.summary(), self.synced().map_or(0, |synced| synced.len));
-        let held = self.file.hold(synced, all.len);
+        let held = self.file.keep_readable(synced, all.len);
         held.map_err(|error| self.read_error(0, self.base..all.end, error))
     }
 
@@ -223,7 +223,7 @@ impl Segment {
     #[cold]
     pub(crate) fn decode_error(&self, at: u64, offsets: Range<u64>, error: &DecodeError) -> Error {
         if error.is_unsupported() {
-            return self.dir().undecodable(&self.file.name, None, error);
+            return self.dir().decode_error(&self.file.name, None, error);
         }
         self.dir().damaged(&self.file.name, Some(offsets), format_args!("{error} at byte {at}"))
     }
@@ -233,7 +233,7 @@ impl Segment {
     pub(crate) fn read_error(&self, at: u64, offsets: Range<u64>, error: io::Error) -> Error {
         match error.kind() {
             io::ErrorKind::UnexpectedEof | io::ErrorKind::NotFound if (self.is_stale)(self) => {
-                self.dir().overtaken().context(&self.file.name)
+                self.dir().stale_error().context(&self.file.name)
             }
             io::ErrorKind::UnexpectedEof => self.decode_error(at, offsets, &DecodeError::Truncated),
             io::ErrorKind::NotFound => {

@@ -131,7 +131,7 @@ impl Segment {
             return;
         }
         let bytes = offset_index::encode(self.salt, summary.len, entries);
-        let written = dir.env.reserve.hold(dir.disk()).and_then(|()| dir.create(&name));
+        let written = dir.env.space.reserve.hold().and_then(|()| dir.create(&name));
         if let Err(error) = written
             .and_then(|file| file.write_at(0, &bytes).io_context("write", &dir.path.join(&name)))
         {

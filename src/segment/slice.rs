@@ -114,6 +114,20 @@ impl<'a> LogSlice<'a> {
         Ok(first?.map_or(self.end, |first| first.offset))
     }
 
+    /// How long until the next of its messages that is younger than `age` reaches that age. It reads
+    /// a segment only if that has both older and younger messages.
+    pub(crate) fn time_until_next_aged(&self, age: Duration, now: &Now) -> Result<Duration> {
+        let mut summaries = self.segments().iter().map(|segment| segment.summary());
+        let young = summaries.find(|it| it.messages != 0 && !now.has_aged(it.last_time, age));
+        let time = match young.map(|summary| summary.first_time) {
+            Some(first) if now.has_aged(first, age) => {
+                self.starting_at(self.aged_below(age, now)?).first()?.map(|next| next.time)
+            }
+            first => first,
+        };
+        Ok(time.map_or(Duration::MAX, |time| now.time_until_aged(time, age)))
+    }
+
     /// The first message that is `wanted`. The other predicates prune the search: which segments
     /// may hold a match, which index entries come before any match, and which batches may hold one.
     fn find(

@@ -1,55 +1,51 @@
-//! A store: its topics and groups, the lock, the settings and the background threads.
+//! A store: its topics and groups, its lock and settings, and its background work.
+//!
+//! [`open`] puts it together. Its [`workers`] run the scheduler's [`jobs`], and [`space`] makes room
+//! when the disk runs low.
 
-mod background;
-mod backup;
-mod nesting;
-mod open;
+mod jobs;
+pub(crate) mod nesting;
+pub(crate) mod open;
 mod options;
-mod repair;
-mod segment_file;
 mod space;
+mod workers;
 
 use std::any::Any;
 use std::sync::Arc;
 
+pub(crate) use jobs::{maintain, sync_together};
 pub use options::{CompactionStart, OpenMode, OpenOptions};
-pub use repair::RepairMode;
-pub use segment_file::{BatchInfo, SegmentFile};
 
 use crate::compaction::Control;
 use crate::config::StoreConfig;
-use crate::env::Dir;
 use crate::error::Result;
 use crate::format::catalog::{STORE_FILE, StoreFile};
+use crate::fs::{Dir, TimelineFile};
 use crate::group::GroupRegistry;
-use crate::queue::{Backlog, Log};
-use crate::sync::Mutex;
+use crate::queue::QueueInner;
+use crate::runtime::JobKind;
+use crate::sync::{Mutex, rank};
+use crate::topic::catalog::INTERNAL;
 use crate::topic::{Catalog, TopicInner};
 
-/// Closes the store when the last handle goes. The store's own threads hold only the [`StoreInner`].
+/// Closes the store when the last public handle is dropped. Workers hold only the [`StoreInner`].
 pub(crate) struct CloseGuard(pub Arc<StoreInner>);
 
 pub(crate) struct StoreInner {
     pub dir: Dir,
     pub control: Arc<Control>,
-    backlog: Arc<Backlog>,
     pub catalog: Arc<Catalog>,
     /// The engine's own topics.
-    internal: Arc<Catalog>,
+    pub internal: Arc<Catalog>,
     pub groups: Arc<GroupRegistry>,
     /// The store's file as it is on disk. Holding it is the right to change the settings.
-    file: Mutex<StoreFile>,
+    file: Mutex<StoreFile, rank::StoreSettings>,
     /// What this run changes about the stored settings.
     overrides: Option<options::Overrides>,
-    threads: Mutex<background::Threads>,
-    /// Taken at close.
-    lock: Mutex<Option<Box<dyn Any + Send + Sync>>>,
-}
-
-/// Starts all the writes before it waits for any.
-pub(crate) fn sync_together<'a>(logs: impl Iterator<Item = &'a Log> + Clone) -> Result<()> {
-    logs.clone().skip(1).for_each(Log::start_writeback);
-    logs.map(Log::sync).fold(Ok(()), Result::and)
+    workers: workers::Workers,
+    conditions: jobs::Conditions,
+    /// The lock on the store's directory, until the close.
+    lock: Mutex<Option<Box<dyn Any + Send + Sync>>, rank::StoreClose>,
 }
 
 impl StoreInner {
@@ -58,10 +54,28 @@ impl StoreInner {
         [&self.catalog, &self.internal].into_iter().flat_map(|catalog| catalog.topics()).collect()
     }
 
-    /// Brings what readers in other processes are told up to date.
-    pub(crate) fn show_status(&self) {
-        let notes = self.catalog.topics().iter().flat_map(|core| core.notes()).collect();
-        self.dir.env.show(|it| (it.paused, it.queues) = (self.control.is_paused(), notes));
+    fn find_topic(&self, full_name: &str) -> Option<Arc<TopicInner>> {
+        match full_name.split_once('/') {
+            Some((INTERNAL, name)) => self.internal.find(name).ok(),
+            _ => self.catalog.find(full_name).ok(),
+        }
+    }
+
+    pub(crate) fn for_each_queue(&self, mut visit: impl FnMut(&QueueInner)) {
+        self.topics().iter().for_each(|it| it.last_layout().queues.iter().for_each(|it| visit(it)));
+    }
+
+    pub(crate) fn file(&self) -> StoreFile {
+        *self.file.lock()
+    }
+
+    pub(crate) fn set_paused(&self, paused: bool) {
+        self.control.set_paused(paused);
+        let env = &self.dir.env;
+        env.status.update(env, |status| status.paused = self.control.is_paused());
+        if !paused {
+            self.for_each_queue(|it| it.log.jobs.schedule(JobKind::Compact, Default::default()));
+        }
     }
 
     pub(crate) fn alter(
@@ -71,27 +85,27 @@ impl StoreInner {
         self.dir.env.check_writable()?;
         let mut file = self.file.lock();
         self.catalog.check_open()?;
-        let next = StoreFile { config: file.config.changed_by(change)?, ..*file };
-        next.config.validate()?;
-        let in_force = options::in_force(next.config, self.overrides.as_ref())?;
+        let config = file.config.changed_by(|config| rank::restart(|| change(config)))?;
+        config.validate()?;
+        let (next, in_force) =
+            (StoreFile { config, ..*file }, options::in_force(config, self.overrides.as_ref())?);
         self.dir.replace(STORE_FILE, &next.encode())?;
         *file = next;
         self.control.configure(in_force);
-        self.backlog.set_limit(in_force.unsynced_max_bytes);
-        self.adjust_threads()
+        self.dir.env.unsynced.set_limit(in_force.unsynced_max_bytes);
+        self.workers.adjust(self)
     }
 
-    pub(crate) fn close(&self) -> Result<()> {
+    pub(crate) fn close(self: &Arc<Self>) -> Result<()> {
         let mut lock = self.lock.lock();
         self.control.stop();
-        self.stop_threads();
-        let closed = self.catalog.close().and(self.internal.close());
-        if let Err(error) = self.dir.env.close_timeline() {
+        let closed = self.workers.adjust(self).and(self.catalog.close()).and(self.internal.close());
+        if let Err(error) = TimelineFile::close(&self.dir) {
             tracing::warn!(%error, "the timeline was not saved, which may delay the next removals");
         }
         // A change of settings that is under way ends before the lock goes.
         drop(self.file.lock());
-        self.dir.env.board.close();
+        self.dir.env.status.close();
         *lock = None;
         closed
     }
@@ -99,7 +113,7 @@ impl StoreInner {
 
 impl Drop for CloseGuard {
     fn drop(&mut self) {
-        if let Err(error) = self.0.close() {
+        if let Err(error) = rank::restart(|| self.0.close()) {
             tracing::error!(%error, "a store that was dropped did not close cleanly");
         }
     }

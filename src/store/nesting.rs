@@ -4,13 +4,13 @@
 use std::path::Path;
 
 use crate::disk::Disk;
-use crate::env::Dir;
 use crate::error::{Error, Result};
 use crate::format::catalog::{STORE_FILE, StoreFile};
+use crate::fs::Dir;
 use crate::topic::catalog::{INTERNAL, TOPICS};
 
 /// Refuses a path among the topics of any store.
-pub(super) fn check_outside_topics(disk: &dyn Disk, path: &Path) -> Result<()> {
+pub(crate) fn check_outside_topics(disk: &dyn Disk, path: &Path) -> Result<()> {
     let resolved = disk.resolve(path);
     let mut candidates = resolved
         .ancestors()
@@ -20,7 +20,7 @@ pub(super) fn check_outside_topics(disk: &dyn Disk, path: &Path) -> Result<()> {
 }
 
 /// Refuses a path anywhere below the directory of `store`.
-pub(super) fn check_outside_store(disk: &dyn Disk, path: &Path, store: &Path) -> Result<()> {
+pub(crate) fn check_outside_store(disk: &dyn Disk, path: &Path, store: &Path) -> Result<()> {
     if disk.resolve(path).parent().is_some_and(|parent| parent.starts_with(disk.resolve(store))) {
         return Err(inside(path, store));
     }

@@ -11,18 +11,17 @@ use super::{CloseGuard, StoreInner};
 use crate::compaction::Control;
 use crate::config::StoreConfig;
 use crate::disk::{Access, Disk, LOCK_LEN, LockResult};
-use crate::env::{Dir, Env, Platform, Reserve};
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::format::catalog::{STORE_FILE, StoreFile};
 use crate::format::{status, timeline};
+use crate::fs::{Dir, Env, EnvMode, Platform, RESERVE_FILE, TimelineFile};
 use crate::group::GroupRegistry;
-use crate::queue::Backlog;
+use crate::runtime::{JobKind, Subject};
 use crate::sync::Mutex;
 use crate::time::TimelineOrigin;
 use crate::topic::catalog::{Catalog, INTERNAL, TOPICS, make_directories};
 
 const LOCK_FILE: &str = "lock";
-const RESERVE_FILE: &str = "reserve";
 
 impl OpenOptions {
     pub(crate) fn open_inner(&self, path: &Path) -> Result<Arc<CloseGuard>> {
@@ -51,49 +50,48 @@ impl OpenOptions {
         }
         let file = directory(0).load(STORE_FILE, StoreFile::decode)?;
         let (dir, config) = (directory(file.seed), in_force(file.config, self.overrides.as_ref())?);
-        dir.env.load_timeline(if is_new {
-            TimelineOrigin::NewStore
-        } else {
-            TimelineOrigin::Unrecorded
-        })?;
+        TimelineFile::load(
+            &dir,
+            if is_new { TimelineOrigin::NewStore } else { TimelineOrigin::Unrecorded },
+        )?;
         let control = Arc::new(Control::new(&dir.env, config));
-        if self.compaction == CompactionStart::Paused {
-            control.pause();
-        }
-        let backlog = Arc::new(Backlog::new(config.unsynced_max_bytes));
-        let catalog = Arc::new(Catalog::open(&dir, TOPICS, &backlog, &control)?);
-        let internal = Arc::new(Catalog::open(&dir, INTERNAL, &backlog, &control)?);
+        control.set_paused(self.compaction == CompactionStart::Paused);
+        dir.env.unsynced.set_limit(config.unsynced_max_bytes);
+        let catalog = Arc::new(Catalog::open(&dir, TOPICS, &control)?);
+        let internal = Arc::new(Catalog::open(&dir, INTERNAL, &control)?);
         let groups = GroupRegistry::new(&dir.env, &control, &catalog, &internal);
         if !read_only {
             catalog.make_directory(&dir)?;
             // On a full disk the store still opens. Whatever would grow it asks again.
-            _ = dir.env.reserve.hold(dir.disk());
-            _ = dir.env.save_timeline_if_due();
+            _ = dir.env.space.reserve.hold();
+            _ = TimelineFile::save_if_due(&dir);
         }
         let (file, overrides, lock) = (Mutex::new(file), self.overrides.clone(), Mutex::new(lock));
         let shared = StoreInner {
             dir,
             control,
-            backlog,
             catalog,
             internal,
             groups,
             file,
             overrides,
-            threads: Mutex::default(),
+            workers: Default::default(),
+            conditions: Default::default(),
             lock,
         };
-        shared.dir.env.board.open(path);
-        shared.show_status();
-        let shared = Arc::new(shared);
-        _ = shared.dir.env.holds.set(Arc::<GroupRegistry>::downgrade(&shared.groups));
+        let store = Arc::new(shared);
+        let (env, control) = (&store.dir.env, &store.control);
+        _ = control.holds.set(Arc::<GroupRegistry>::downgrade(&store.groups));
         if !read_only {
-            shared.measure_space();
-            _ = shared.dir.env.space.reclaimer.set(Arc::<StoreInner>::downgrade(&shared));
+            env.status.open(path);
+            env.status.update(env, |status| status.paused = control.is_paused());
+            env.space.update_allowance();
+            _ = env.space.reclaimer.set(Arc::<StoreInner>::downgrade(&store));
+            _ = env.unsynced.flusher.set(Arc::<StoreInner>::downgrade(&store));
+            env.scheduler.schedule_first(JobKind::Maintain, &Subject::Store);
         }
-        let guard = Arc::new(CloseGuard(shared));
-        guard.0.adjust_threads()?;
-        Ok(guard)
+        let guard = Arc::new(CloseGuard(store));
+        guard.0.workers.adjust(&guard.0).map(|()| guard)
     }
 }
 
@@ -124,16 +122,15 @@ fn check_names_are_free(disk: &dyn Disk, path: &Path) -> Result<()> {
 }
 
 /// The directory of the store at `path`, whose keys are hashed with `seed`.
-pub(super) fn store_dir(platform: Platform, path: &Path, seed: u64, read_only: bool) -> Dir {
-    let reserve = Reserve::new(path.join(RESERVE_FILE));
-    Arc::new(Env::new(platform, path, seed, read_only, reserve)).root()
+pub(crate) fn store_dir(platform: Platform, path: &Path, seed: u64, read_only: bool) -> Dir {
+    Env::open(platform, path, seed, if read_only { EnvMode::Secondary } else { EnvMode::Primary })
 }
 
-pub(super) fn no_store(path: &Path) -> Error {
+pub(crate) fn no_store(path: &Path) -> Error {
     Error::new(ErrorKind::NotFound, format!("there is no store at {}", path.display()))
 }
 
-pub(super) fn lock(disk: &dyn Disk, dir: &Path) -> Result<Box<dyn Any + Send + Sync>> {
+pub(crate) fn lock(disk: &dyn Disk, dir: &Path) -> Result<Box<dyn Any + Send + Sync>> {
     let path = dir.join(LOCK_FILE);
     match disk.lock(&path).io_context("lock", &path)? {
         LockResult::Acquired(guard) => Ok(guard),
@@ -148,7 +145,7 @@ pub(super) fn lock(disk: &dyn Disk, dir: &Path) -> Result<Box<dyn Any + Send + S
 }
 
 /// Makes a new store's path durable, whoever made its directories and whenever.
-pub(super) fn sync_ancestors(disk: &dyn Disk, path: &Path) -> Result<()> {
+pub(crate) fn sync_ancestors(disk: &dyn Disk, path: &Path) -> Result<()> {
     for (height, parent) in path.ancestors().skip(1).enumerate() {
         let parent = if parent == Path::new("") { Path::new(".") } else { parent };
         match disk.sync_dir(parent) {

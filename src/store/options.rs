@@ -6,8 +6,8 @@ use std::sync::Arc;
 use crate::clock::RealClock;
 use crate::config::{StoreConfig, Tuning};
 use crate::disk::RealDisk;
-use crate::env::{Platform, Reads};
 use crate::error::Result;
+use crate::fs::{Platform, Reads};
 
 /// Below these, one compaction would close and open its own files at every step.
 const FEWEST_FILES: usize = 4;
@@ -58,7 +58,7 @@ pub enum CompactionStart {
 #[derive(Clone)]
 #[must_use]
 pub struct OpenOptions {
-    pub(super) mode: OpenMode,
+    pub(crate) mode: OpenMode,
     pub(super) compaction: CompactionStart,
     pub(super) overrides: Option<Overrides>,
     platform: Platform,
@@ -78,7 +78,7 @@ impl Default for OpenOptions {
                 disk,
                 clock,
                 hash_mask: u64::MAX,
-                tuning: Tuning::default(),
+                tuning: Tuning::DEFAULT,
                 reads: Reads::default(),
                 max_open_files: 128,
                 max_mappings: 32_768,
@@ -153,7 +153,7 @@ impl OpenOptions {
     /// code that handles their overflow. It needs the `sim` feature.
     #[cfg(feature = "sim")]
     pub fn small_tuning(self) -> Self {
-        self.tuning(Tuning::small())
+        self.tuning(Tuning::SMALL)
     }
 
     #[cfg(feature = "sim")]

@@ -19,8 +19,8 @@ impl LogStarts {
     pub(super) fn of(topic: &Topic) -> Result<Self> {
         let (version, queues) = (topic.inner.changes(), topic.queues()?);
         let logs = || queues.iter().map(|queue| queue.log());
-        let identities = logs().map(|log| (log.number, log.identity)).collect();
-        let offsets = logs().map(|log| (log.number, log.current().horizons.log_start)).collect();
+        let identities = logs().map(|log| (log.number, log.queue_id)).collect();
+        let offsets = logs().map(|log| (log.number, log.current().watermarks.log_start)).collect();
         Ok(Self { version, identities, offsets })
     }
 

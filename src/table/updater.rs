@@ -14,9 +14,9 @@ use super::view_map::ViewMap;
 use crate::api::Topic;
 use crate::consumer::{Consumer, Polled, QueueState};
 use crate::error::{Error, ErrorKind, Result};
+use crate::log::Checkpoint;
 use crate::message::Message;
-use crate::queue::Checkpoint;
-use crate::sync::{Mutex, RwLock};
+use crate::sync::{Mutex, RwLock, rank};
 
 /// The longest wait for a message, since retention sends none. Also the delay before a retry.
 pub(super) const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -26,7 +26,7 @@ pub(super) type ViewListener = Box<dyn FnMut(&TableEvent) -> ControlFlow<()> + S
 /// The state that the updater shares with the view's readers.
 pub(super) struct ViewState {
     pub topic: Topic,
-    pub contents: RwLock<ViewContents>,
+    pub contents: RwLock<ViewContents, rank::ViewContents>,
     /// Ends the updater's wait for messages.
     pub waker: Mutex<Waker>,
     /// The thread that is calling listeners.
@@ -130,7 +130,7 @@ impl ViewUpdater {
 
     fn apply(&mut self, polled: &Polled, checkpoint: Checkpoint) {
         let keyed = || polled.iter().filter(|message| message.key().is_some());
-        // Copying comes first, so that look-ups wait only for the map to change.
+        // SnapshotInstall comes first, so that look-ups wait only for the map to change.
         let copies: Vec<_> = keyed().map(|message| message.to_message().detach()).collect();
         let (mut contents, mut events) = (self.state.contents.write(), Vec::new());
         for message in copies {
@@ -214,7 +214,9 @@ impl ViewUpdater {
         *self.state.notifying_thread.lock() = Some(std::thread::current().id());
         for event in events {
             let is_done = |listener: &mut ViewListener| {
-                let outcome = catch_unwind(AssertUnwindSafe(|| listener(&event).is_break()));
+                let outcome = catch_unwind(AssertUnwindSafe(|| {
+                    rank::restart(|| listener(&event).is_break())
+                }));
                 outcome.unwrap_or_else(|panic| {
                     tracing::error!(error = %Error::panicked(&*panic), "a view's listener is dropped");
                     true

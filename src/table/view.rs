@@ -12,9 +12,9 @@ use super::updater::{POLL_INTERVAL, ViewState, ViewUpdater};
 use super::view_map::ViewMap;
 use crate::api::Topic;
 use crate::error::{Error, ErrorKind, IoContext, Result};
+use crate::log::Checkpoint;
 use crate::message::Message;
-use crate::queue::Checkpoint;
-use crate::sync::{AtomicBool, Mutex, Ordering};
+use crate::sync::{AtomicBool, Mutex, Ordering, rank};
 
 /// A topic's table as a map in memory, which follows the topic and owns copies of its messages.
 ///
@@ -42,9 +42,9 @@ pub struct TableView {
 struct ViewShared {
     state: Arc<ViewState>,
     /// The view's thread holds it while it waits for messages.
-    updater: Mutex<ViewUpdater>,
+    updater: Mutex<ViewUpdater, rank::ViewUpdater>,
     /// A caller holds it to keep the view's thread from locking `updater` again first.
-    takeover: Mutex<()>,
+    takeover: Mutex<(), rank::ViewTakeover>,
     stopping: AtomicBool,
     stopped: Event,
 }

@@ -5,7 +5,7 @@ use hashbrown::HashTable;
 use super::table_of;
 use crate::api::Topic;
 use crate::config::Routing;
-use crate::env::KeyHasher;
+use crate::fs::KeyHasher;
 use crate::message::{Message, MessageRef};
 
 pub(super) struct ViewMap {

@@ -124,6 +124,12 @@ impl StoreClock {
         self.anchor.load()?.time(self.clock.read())
     }
 
+    /// The append time that a message would get now.
+    #[inline]
+    pub(crate) fn current(&self) -> u64 {
+        self.append_time().map_or_else(|| self.now().append_time(), |now| now.time)
+    }
+
     /// The timeline as it is now.
     pub(crate) fn timeline(&self) -> Timeline {
         let mut state = self.state.write();

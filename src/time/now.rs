@@ -71,7 +71,7 @@ impl Now {
 
     /// Whether no jump has changed since `earlier`, so that what was due then is still due.
     pub(crate) fn has_same_timeline(&self, earlier: &Self) -> bool {
-        Arc::ptr_eq(&self.timeline, &earlier.timeline)
+        Arc::ptr_eq(&self.timeline, &earlier.timeline) || self.timeline == earlier.timeline
     }
 
     /// The spans, newest first. The last one covers all time before the timeline began.
@@ -109,7 +109,11 @@ impl Now {
 
     /// Whether a message appended at `time` is confirmed to have reached `age`, and may be removed.
     pub(crate) fn has_aged(&self, time: u64, age: Duration) -> bool {
-        self.age(time, Trust::Confirmed) >= millis(age)
+        self.time_until_aged(time, age).is_zero()
+    }
+
+    pub(crate) fn time_until_aged(&self, time: u64, age: Duration) -> Duration {
+        Duration::from_millis(millis(age).saturating_sub(self.age(time, Trust::Confirmed)))
     }
 
     /// The append time below which everything is at least `age` old.

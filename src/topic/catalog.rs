@@ -13,10 +13,9 @@ use super::TopicInner;
 use crate::compaction::Control;
 use crate::config::{Properties, TopicConfig, check_properties};
 use crate::disk::Disk;
-use crate::env::{Dir, TEMPORARY};
 use crate::error::{Error, ErrorKind, IoContext, Outcome, Result};
-use crate::queue::Backlog;
-use crate::sync::{Mutex, RwLock};
+use crate::fs::{Dir, TEMPORARY};
+use crate::sync::{Mutex, RwLock, rank};
 
 pub(crate) const TOPICS: &str = "topics";
 /// The directory of the engine's own topics. It is made with the first of them.
@@ -28,12 +27,11 @@ const TAG_DIGITS: usize = 5;
 pub(crate) struct Catalog {
     dir: Dir,
     namespace: &'static str,
-    backlog: Arc<Backlog>,
     control: Arc<Control>,
     /// `None` once the store is closed.
     topics: RwLock<Option<BTreeMap<String, Entry>>>,
     /// Held while a topic is made or deleted.
-    changing: Mutex<()>,
+    changing: Mutex<(), rank::CatalogChange>,
 }
 
 #[derive(Clone)]
@@ -97,13 +95,12 @@ impl Catalog {
     pub(crate) fn open(
         store: &Dir,
         namespace: &'static str,
-        backlog: &Arc<Backlog>,
         control: &Arc<Control>,
     ) -> Result<Self> {
         let dir = store.child(namespace);
-        let (backlog, control) = (backlog.clone(), control.clone());
+        let control = control.clone();
         let (topics, changing) = Default::default();
-        let catalog = Self { dir, namespace, backlog, control, topics, changing };
+        let catalog = Self { dir, namespace, control, topics, changing };
         let writable = !store.env.read_only;
         let names = catalog.dir.list_if_there()?;
         if writable && !names.is_empty() {
@@ -148,7 +145,7 @@ impl Catalog {
     }
 
     fn open_topic(&self, name: &str, directory: &str) -> Result<Arc<TopicInner>> {
-        TopicInner::open(self.topic_dir(name, directory), name, &self.backlog, &self.control)
+        TopicInner::open(self.topic_dir(name, directory), name, &self.control)
             .inspect_err(|error| tracing::error!(%error, "a topic will not open"))
     }
 
@@ -202,6 +199,9 @@ impl Catalog {
                 opened => topics.insert(name.into(), Entry { directory, opened: opened.clone() }),
             };
         }
+        // Jobs that came due before the topic was listed have found nothing to work on.
+        let layouts = opened.iter().map(|topic| topic.last_layout());
+        layouts.for_each(|it| it.queues.iter().for_each(|queue| queue.log.jobs.schedule_all()));
         opened
     }
 
@@ -240,7 +240,7 @@ impl Catalog {
                 format!("topic {:?} already has the id {}", twin.name, twin.id()),
             ));
         }
-        self.dir.env.reserve.hold(self.dir.disk())?;
+        self.dir.env.space.reserve.hold()?;
         let (draft, directory) = (self.temporary_name(), self.unused_directory(name)?);
         let dir = self.topic_dir(name, &draft);
         let built = dir
@@ -267,8 +267,9 @@ impl Catalog {
         self.dir.env.check_writable()?;
         let _changing = self.changing.lock();
         let (entry, doomed) = (self.entry(name)?, self.temporary_name());
-        entry.opened.iter().for_each(|core| core.abandon());
-        let renamed = self.dir.on_reserve(|| self.rename(&entry.directory, &doomed));
+        entry.opened.iter().for_each(|core| core.shut_down());
+        let renamed =
+            self.dir.env.space.reserve.use_if_full(|| self.rename(&entry.directory, &doomed));
         // Its files stay until the rename is durable, or a power cut could bring back half a topic.
         match self.load(name, entry.directory) {
             Err(absent) if absent.kind() == ErrorKind::NotFound => {}

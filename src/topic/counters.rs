@@ -7,9 +7,10 @@ use std::time::Duration;
 use super::TopicInner;
 use super::stats::{erasure_lag, overdue, overdue_since, set_aside};
 use super::status::Writer;
-use crate::compaction::{Assessment, Member};
+use crate::compaction::Assessment;
+use crate::compaction::QueueCompactor;
 use crate::error::Result;
-use crate::queue::Log;
+use crate::log::Log;
 
 /// How one queue stands, as far as that is known without going through its keys.
 #[derive(Clone, Debug)]
@@ -33,34 +34,33 @@ pub struct QueueCounters {
     pub overdue: Option<Duration>,
 }
 
-impl TopicInner {
-    pub(crate) fn counters(&self) -> Result<Vec<QueueCounters>> {
-        let (layout, writer) = (self.layout()?, Writer::of(self));
-        let each = layout.members.iter().map(|member| (member.log.number, count(member, &writer)));
-        let mut all: BTreeMap<_, _> = each.collect();
-        for family in layout.current_families().iter() {
-            note_family(family, &writer, &mut all);
-        }
-        // Only a topic with a deadline has its directories listed.
-        let lag = layout.members.first().and_then(|member| erasure_lag(&member.log));
-        for (log, aside) in set_aside(&layout, |_| lag.is_some()) {
-            if let Some(counters) = all.get_mut(&log.number) {
-                counters.overdue =
-                    counters.overdue.max(aside.since.and_then(|since| overdue_since(log, since)));
-            }
-        }
-        Ok(all.into_values().collect())
+pub(crate) fn counters(topic: &TopicInner) -> Result<Vec<QueueCounters>> {
+    let (layout, writer) = (topic.layout()?, Writer::of(topic));
+    let each =
+        layout.queues.iter().map(|member| (member.log.number, count(&member.compactor, &writer)));
+    let mut all: BTreeMap<_, _> = each.collect();
+    for family in layout.families().iter() {
+        note_family(family, &writer, &mut all);
     }
+    // Only a topic with a deadline has its directories listed.
+    let lag = layout.queues.first().and_then(|member| erasure_lag(&member.log));
+    for (log, aside) in set_aside(&layout, |_| lag.is_some()) {
+        if let Some(counters) = all.get_mut(&log.number) {
+            counters.overdue =
+                counters.overdue.max(aside.since.and_then(|since| overdue_since(log, since)));
+        }
+    }
+    Ok(all.into_values().collect())
 }
 
-fn count(member: &Member, writer: &Writer) -> QueueCounters {
+fn count(member: &QueueCompactor, writer: &Writer) -> QueueCounters {
     let (log, version) = (&member.log, member.log.current());
     let summaries = || version.segments.iter().map(|segment| segment.summary());
-    let messages = log.with_view(Log::written_view, |view| view.extent().count());
+    let messages = log.with_view(Log::written_view, |view| view.slice().count());
     QueueCounters {
         queue: log.number,
-        start: version.horizons.log_start,
-        end: log.committed(),
+        start: version.watermarks.log_start,
+        end: log.ends.committed(),
         bytes: summaries().map(|summary| summary.len).sum(),
         garbage_bytes: 0,
         failing: messages.is_err() || writer.note(member).error.is_some(),
@@ -70,10 +70,14 @@ fn count(member: &Member, writer: &Writer) -> QueueCounters {
 }
 
 /// Adds what is known only of a family as a whole.
-fn note_family(family: &[Arc<Member>], writer: &Writer, all: &mut BTreeMap<u32, QueueCounters>) {
+fn note_family(
+    family: &[Arc<QueueCompactor>],
+    writer: &Writer,
+    all: &mut BTreeMap<u32, QueueCounters>,
+) {
     let assessment = family[0].last_assessment();
     let retired_since = family.iter().filter_map(|member| writer.note(member).obsolete_since).min();
-    for (place, Member { log, .. }) in family.iter().map(Arc::as_ref).enumerate() {
+    for (place, QueueCompactor { log, .. }) in family.iter().map(Arc::as_ref).enumerate() {
         let Some(counters) = all.get_mut(&log.number) else { continue };
         counters.garbage_bytes = assessment.as_ref().map_or(0, |known| garbage(log, known, place));
         counters.overdue = overdue(log, retired_since);

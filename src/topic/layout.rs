@@ -1,51 +1,112 @@
-//! A topic's queues at one moment, and who owns which keys.
+//! A topic's queues at one moment: how they descend from each other, and which keys each owns.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::routing;
-use crate::compaction::Member;
+use crate::compaction::QueueCompactor;
 use crate::config::Routing;
-use crate::error::Error;
-use crate::format::catalog::TopicFile;
+use crate::error::{Error, ErrorKind, Result};
+use crate::format::catalog::{QueueNode, TopicFile};
+use crate::fs::Dir;
+use crate::log::Log;
+use crate::queue::QueueInner;
 
-/// Queues are named by their places in the list of nodes. Under key routing that is their number.
+/// A queue's place among the splits and merges of its topic.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QueueLineage {
+    /// Its number.
+    pub queue: u32,
+    /// The queues that were split or merged to make it.
+    pub parents: Vec<u32>,
+    /// The queues that it was split or merged into. If there are any, it is sealed.
+    pub children: Vec<u32>,
+    /// The offset at which it began.
+    pub first_offset: u64,
+    /// The part of the hash space that it owns or owned. Empty under manual routing. The space is
+    /// 2³¹ points, rounded up to a multiple of the topic's first number of queues.
+    pub hash_range: Range<u64>,
+}
+
+/// Queues are named here by their index in the list of nodes. Under key routing that is their number.
 pub(crate) struct Layout {
+    pub dir: Arc<Dir>,
     pub file: TopicFile,
-    pub members: Vec<Arc<Member>>,
-    pub sealed: Vec<bool>,
-    /// The open queues, with the first point that each owns, in order of those points.
+    pub queues: Vec<Arc<QueueInner>>,
+    pub has_children: Vec<bool>,
+    /// The queues without children, with the first point that each owns, in order of those points.
     open: Vec<(u64, usize)>,
-    share: u64,
+    /// The sets of queues that splits and merges connect, each oldest first, in order of the oldest.
+    related: Vec<Vec<usize>>,
+    initial_range_len: u64,
     /// Why the topic cannot be used any more.
-    pub fault: Option<Error>,
+    error: Option<Error>,
 }
 
 impl Layout {
-    pub(super) fn new(file: TopicFile, members: Vec<Arc<Member>>) -> Self {
-        let mut sealed = vec![false; members.len()];
+    pub(super) fn new(dir: Arc<Dir>, file: TopicFile, queues: Vec<Arc<QueueInner>>) -> Self {
+        let mut has_children = vec![false; queues.len()];
         file.nodes
             .iter()
-            .flat_map(|node| &node.parents)
-            .for_each(|parent| sealed[*parent as usize] = true);
-        let open = file.nodes.iter().enumerate().filter(|(index, _)| !sealed[*index]);
+            .flat_map(|it| &it.parents)
+            .for_each(|it| has_children[*it as usize] = true);
+        let open = file.nodes.iter().enumerate().filter(|(index, _)| !has_children[*index]);
         let mut open: Vec<_> = open.map(|(index, node)| (node.key_range.start, index)).collect();
         open.sort_unstable();
-        Self { share: file.initial_range_len(), file, members, sealed, open, fault: None }
+        let related = connect(&file.nodes, &Vec::from_iter(0..queues.len()), |_| false);
+        let initial_range_len = file.initial_range_len();
+        Self { dir, file, queues, has_children, open, related, initial_range_len, error: None }
     }
 
-    pub(super) fn ended(file: TopicFile, why: Error) -> Self {
-        Self { fault: Some(why), ..Self::new(TopicFile { nodes: Vec::new(), ..file }, Vec::new()) }
+    /// The layout of this topic once it is closed or deleted.
+    pub(super) fn ended(&self, why: Error) -> Self {
+        let file = TopicFile { nodes: Vec::new(), ..self.file.clone() };
+        Self {
+            error: self.error.clone().or(Some(why)),
+            ..Self::new(self.dir.clone(), file, Vec::new())
+        }
     }
 
-    /// Tells the sealed queues that they have children.
-    pub(super) fn finish_parents(&self) {
-        let parents = self
-            .members
-            .iter()
-            .zip(&self.sealed)
-            .filter(|(member, sealed)| **sealed && !member.log.has_children());
-        parents.for_each(|(member, _)| member.log.finish());
+    /// Tells its queues what it means for them, now that it is in force in place of `earlier`.
+    pub(super) fn activate(&self, earlier: Option<&Self>) {
+        let (config, env) = (self.file.config, &self.dir.env);
+        env.space.record_segment_bytes(config.segment_bytes);
+        // Erasure starts halfway to its deadline, and jobs must look often enough to see that.
+        let erasure = config.max_compaction_lag.map(|max| (max - config.min_compaction_lag) / 8);
+        let (least, most) = (env.tuning.min_job_interval, env.tuning.job_interval);
+        let interval = erasure.map_or(most, |erasure| erasure.clamp(least, most));
+        for related in &self.related {
+            let queues =
+                || related.iter().map(|index| (&self.queues[*index], self.has_children[*index]));
+            let is_new = queues().any(|(it, _)| {
+                earlier.is_none_or(|earlier| earlier.index_of_log(&it.log).is_err())
+            });
+            for (queue, has_children) in queues() {
+                queue.log.jobs.configure(self.file.nodes[related[0]].number, interval);
+                if has_children && !queue.log.ends.has_children() {
+                    queue.log.mark_has_children();
+                }
+                if is_new {
+                    queue.publish();
+                    queue.log.jobs.schedule_all();
+                }
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn check_open(&self) -> Result<()> {
+        self.error.as_ref().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    pub(crate) fn invalid(&self, text: impl std::fmt::Display) -> Error {
+        self.dir.error(ErrorKind::InvalidInput, text)
+    }
+
+    pub(crate) fn needs_a_queue(&self) -> Error {
+        self.invalid("its routing is manual, so the caller must pick the queue")
     }
 
     #[inline]
@@ -55,8 +116,8 @@ impl Layout {
 
     /// Whether any queue was split or merged.
     #[inline]
-    pub(super) fn has_lineage(&self) -> bool {
-        self.open.len() != self.members.len()
+    pub(crate) fn has_lineage(&self) -> bool {
+        self.open.len() != self.queues.len()
     }
 
     #[inline]
@@ -64,31 +125,41 @@ impl Layout {
         self.file.nodes.binary_search_by_key(&number, |node| node.number).ok()
     }
 
-    pub(super) fn open_count(&self) -> usize {
-        self.open.len()
+    pub(crate) fn find(&self, number: u32) -> Result<usize> {
+        let missing =
+            || self.dir.error(ErrorKind::NotFound, format_args!("it has no queue {number}"));
+        self.index_of(number).ok_or_else(missing)
     }
 
-    /// The open queues, in the order of their keys.
-    pub(super) fn open_members(&self) -> impl Iterator<Item = &Arc<Member>> {
-        self.open.iter().map(|(_, index)| &self.members[*index])
+    /// The index of a handle's queue, unless that queue was dropped.
+    #[inline]
+    pub(crate) fn index_of_log(&self, log: &Log) -> Result<usize> {
+        let index =
+            self.index_of(log.number).filter(|it| self.file.nodes[*it].queue_id == log.queue_id);
+        index.ok_or_else(|| log.dir.error(ErrorKind::NotFound, "it was dropped"))
     }
 
-    /// The `turn`th open queue, counting round.
-    pub(super) fn nth_open(&self, turn: u64) -> usize {
-        self.open[(turn % self.open.len() as u64) as usize].1
+    /// The queues without children, in the order of their keys.
+    pub(super) fn open_queues(&self) -> impl ExactSizeIterator<Item = &Arc<QueueInner>> {
+        self.open.iter().map(|(_, index)| &self.queues[*index])
+    }
+
+    /// The `n`th queue without children, counting round robin.
+    pub(super) fn nth_open(&self, n: u64) -> usize {
+        self.open[(n % self.open.len() as u64) as usize].1
     }
 
     /// The key's point in the hash space, or 0 where the key does not decide its queue.
     #[inline]
     pub(crate) fn point(&self, key: &[u8]) -> u64 {
-        if self.members.len() == 1 || !self.is_keyed() {
+        if self.queues.len() == 1 || !self.is_keyed() {
             0
         } else {
-            routing::point(key, self.file.config.queues, self.share)
+            routing::point(key, self.file.config.queues, self.initial_range_len)
         }
     }
 
-    /// Under key routing, the open queue that owns a point.
+    /// Under key routing, the queue without children that owns a point.
     #[inline]
     pub(crate) fn owner(&self, point: u64) -> usize {
         self.open[self.open.partition_point(|(start, _)| *start <= point) - 1].1
@@ -96,14 +167,10 @@ impl Layout {
 
     /// A queue, then the ancestors that owned `point` before it, newest first.
     #[inline]
-    pub(super) fn line(&self, index: usize, point: u64) -> impl Iterator<Item = usize> {
+    pub(super) fn owners(&self, index: usize, point: u64) -> impl Iterator<Item = usize> {
         let nodes = &self.file.nodes;
         std::iter::successors(Some(index), move |index| {
-            nodes[*index]
-                .parents
-                .iter()
-                .map(|parent| *parent as usize)
-                .find(|parent| nodes[*parent].key_range.contains(&point))
+            parents(&nodes[*index]).find(|parent| nodes[*parent].key_range.contains(&point))
         })
     }
 
@@ -111,8 +178,7 @@ impl Layout {
     pub(crate) fn ancestors(&self, index: usize) -> BTreeSet<usize> {
         let (mut found, mut left) = (BTreeSet::new(), vec![index]);
         while let Some(index) = left.pop() {
-            let parents = self.file.nodes[index].parents.iter().map(|parent| *parent as usize);
-            left.extend(parents.filter(|parent| found.insert(*parent)));
+            left.extend(parents(&self.file.nodes[index]).filter(|parent| found.insert(*parent)));
         }
         found
     }
@@ -120,63 +186,105 @@ impl Layout {
     /// The queues that were made from a queue, at any remove.
     pub(crate) fn descendants(&self, index: usize) -> BTreeSet<usize> {
         let mut found = BTreeSet::new();
-        let later = if self.sealed[index] { &self.file.nodes[index..] } else { &[] };
+        let later = if self.has_children[index] { &self.file.nodes[index..] } else { &[] };
         for node in later {
-            let mut parents = node.parents.iter().map(|parent| *parent as usize);
-            if parents.any(|parent| parent == index || found.contains(&parent)) {
+            if parents(node).any(|parent| parent == index || found.contains(&parent)) {
                 found.insert(node.number as usize);
             }
         }
         found
     }
 
-    /// For each queue, whether any ancestor of it is not `bare`.
-    pub(super) fn inherits(&self, bare: impl Fn(usize) -> bool) -> Vec<bool> {
-        let (mut inherits, mut carries) = (Vec::new(), Vec::new());
-        for (index, node) in self.file.nodes.iter().enumerate() {
-            inherits.push(node.parents.iter().any(|parent| carries[*parent as usize]));
-            carries.push(self.sealed[index] && (inherits[index] || !bare(index)));
-        }
-        inherits
+    pub(super) fn relatives(
+        &self,
+        number: u32,
+        find: fn(&Self, usize) -> BTreeSet<usize>,
+    ) -> Vec<u32> {
+        let found = self.index_of(number).into_iter().flat_map(|index| find(self, index));
+        found.map(|index| self.file.nodes[index].number).collect()
     }
 
-    /// The groups of queues that may hold messages of the same keys, each oldest first.
-    pub(super) fn families(&self, bare: impl Fn(usize) -> bool) -> Vec<Vec<usize>> {
-        let bare: Vec<_> =
-            (0..self.members.len()).map(|index| self.sealed[index] && bare(index)).collect();
-        let inherits = self.inherits(|index| bare[index]);
-        // Each queue points to a lower one of its family, or to itself if it is the lowest.
-        let mut lower: Vec<_> = (0..self.members.len()).collect();
-        let lowest = |lower: &[usize], mut index: usize| {
-            while lower[index] != index {
-                index = lower[index];
-            }
-            index
+    pub(crate) fn lineage(&self) -> Vec<QueueLineage> {
+        let describe = |node: &QueueNode| {
+            let QueueNode { number: queue, first_offset, key_range: hash_range, parents, .. } =
+                node.clone();
+            QueueLineage { queue, parents, children: Vec::new(), first_offset, hash_range }
         };
-        for (index, node) in self.file.nodes.iter().enumerate() {
-            for parent in node
-                .parents
-                .iter()
-                .map(|parent| *parent as usize)
-                .filter(|parent| inherits[*parent] || !bare[*parent])
-            {
-                let (a, b) = (lowest(&lower, index), lowest(&lower, parent));
-                lower[a.max(b)] = a.min(b);
-            }
+        let mut all: Vec<_> = self.file.nodes.iter().map(describe).collect();
+        for node in &self.file.nodes {
+            parents(node).for_each(|parent| all[parent].children.push(node.number));
         }
-        let mut families = vec![Vec::new(); lower.len()];
-        (0..lower.len())
-            .filter(|index| !bare[*index])
-            .for_each(|index| families[lowest(&lower, index)].push(index));
-        families.retain(|family| !family.is_empty());
-        families
+        all
     }
 
-    /// The families as the files now stand.
-    pub(super) fn current_families(&self) -> Vec<Vec<Arc<Member>>> {
-        let members = |family: Vec<usize>| {
-            family.into_iter().map(|index| self.members[index].clone()).collect()
-        };
-        self.families(|index| self.members[index].log.is_bare()).into_iter().map(members).collect()
+    /// Whether an ancestor of a queue still holds messages, which trimming the queue would uncover.
+    pub(crate) fn ancestors_hold_messages(&self, index: usize) -> bool {
+        self.ancestors(index).into_iter().any(|ancestor| !self.queues[ancestor].is_empty())
     }
+
+    /// The set of related queues whose oldest is `index`, if there is one.
+    pub(super) fn related_to_oldest(&self, index: usize) -> Option<&[usize]> {
+        let found = self.related.binary_search_by_key(&index, |related| related[0]);
+        found.ok().map(|found| &*self.related[found])
+    }
+
+    /// The families in one set of related queues: those that may hold messages of the same keys.
+    pub(super) fn families_in(&self, related: &[usize]) -> Vec<Vec<Arc<QueueCompactor>>> {
+        let is_spent = |index: usize| self.has_children[index] && self.queues[index].has_no_files();
+        let compactors =
+            |it: Vec<usize>| it.into_iter().map(|it| self.queues[it].compactor.clone()).collect();
+        connect(&self.file.nodes, related, is_spent).into_iter().map(compactors).collect()
+    }
+
+    /// All of its queues that may hold messages of the same keys, less the parents that are `empty`.
+    pub(super) fn group_by_ancestry(&self, empty: impl Fn(usize) -> bool) -> Vec<Vec<usize>> {
+        let is_spent = |index: usize| self.has_children[index] && empty(index);
+        self.related
+            .iter()
+            .flat_map(|related| connect(&self.file.nodes, related, is_spent))
+            .collect()
+    }
+
+    /// All of its queues, grouped as they are compacted.
+    pub(crate) fn families(&self) -> Vec<Vec<Arc<QueueCompactor>>> {
+        self.related.iter().flat_map(|related| self.families_in(related)).collect()
+    }
+}
+
+fn parents(node: &QueueNode) -> impl Iterator<Item = usize> {
+    node.parents.iter().map(|parent| *parent as usize)
+}
+
+/// Groups the queues `among` with their ancestors, each group oldest first. A queue that `is_spent`
+/// is left out, and connects its children only if it has an ancestor that is not.
+fn connect(
+    nodes: &[QueueNode],
+    among: &[usize],
+    is_spent: impl Fn(usize) -> bool,
+) -> Vec<Vec<usize>> {
+    // A union-find by position in `among`: each points to an older one of its group, or to itself.
+    let mut older: Vec<_> = (0..among.len()).collect();
+    let oldest = |older: &[usize], at| {
+        std::iter::successors(Some(at), |at: &usize| Some(older[*at]).filter(|it| it != at))
+            .last()
+            .unwrap_or(at)
+    };
+    let (mut kept, mut connects) = (Vec::new(), Vec::<bool>::new());
+    for (at, index) in among.iter().enumerate() {
+        let mut inherits = false;
+        for parent in parents(&nodes[*index]).filter_map(|it| among.binary_search(&it).ok()) {
+            if connects[parent] {
+                let (a, b) = (oldest(&older, at), oldest(&older, parent));
+                (older[a.max(b)], inherits) = (a.min(b), true);
+            }
+        }
+        kept.push(!is_spent(*index));
+        connects.push(inherits || kept[at]);
+    }
+    let mut groups = vec![Vec::new(); among.len()];
+    (0..among.len())
+        .filter(|at| kept[*at])
+        .for_each(|at| groups[oldest(&older, at)].push(among[at]));
+    groups.retain(|group| !group.is_empty());
+    groups
 }

@@ -4,8 +4,8 @@ use super::TopicInner;
 use super::layout::Layout;
 use crate::error::{Error, Result};
 use crate::index::FoundRecord;
+use crate::log;
 use crate::message::Message;
-use crate::sync::Ordering;
 
 impl Layout {
     /// Whether `message` gives its key a value, which `is_live` says for a queue at some place.
@@ -19,7 +19,7 @@ impl Layout {
 
     /// Whether a message of the topic gives its key a value now.
     pub(super) fn is_live(&self, message: &Message) -> bool {
-        self.has_live(message, |index, message| self.members[index].log.is_live(message))
+        self.has_live(message, |index, message| log::is_live(&self.queues[index].log, message))
     }
 
     /// The latest message of `key` that `find` gives from queue `index` or its ancestors.
@@ -30,7 +30,7 @@ impl Layout {
         point: u64,
         mut find: impl FnMut(usize) -> Result<Option<FoundRecord>>,
     ) -> Result<Option<Message>> {
-        for index in self.line(index, point) {
+        for index in self.owners(index, point) {
             if let Some(found) = find(index)? {
                 return Ok(Some(found.into_message(self.file.nodes[index].number)));
             }
@@ -55,7 +55,7 @@ impl TopicInner {
             return Ok(layout.latest(layout.owner(point), point, find)?.filter(live));
         }
         let mut found = Vec::new();
-        for index in 0..layout.members.len() {
+        for index in 0..layout.queues.len() {
             found.extend(layout.latest(index, 0, &mut find)?.filter(live));
         }
         if found.len() > 1 { Err(self.ambiguous(&found)) } else { Ok(found.pop()) }
@@ -63,14 +63,14 @@ impl TopicInner {
 
     /// Whether a message of the topic gives its key a value now.
     pub(crate) fn is_live(&self, message: &Message) -> bool {
-        message.record().is_live(|_| !self.layout.read().clone().is_live(message))
+        message.record().is_live(|_| !self.last_layout().is_live(message))
     }
 
     pub(crate) fn ambiguous(&self, found: &[Message]) -> Error {
         let mut queues: Vec<_> = found.iter().map(Message::queue).collect();
         queues.sort_unstable();
         let queues: Vec<_> = queues.iter().map(u32::to_string).collect();
-        self.refuse(format_args!(
+        self.last_layout().invalid(format_args!(
             "the key is live in queues {}; get it from one of them",
             queues.join(" and ")
         ))
@@ -79,33 +79,13 @@ impl TopicInner {
     pub(crate) fn get(&self, key: &[u8]) -> Result<Option<Message>> {
         let hash = self.dir.env.hasher.hash(key);
         self.consistently(|layout| {
-            let log = |index: usize| &layout.members[index].log;
+            let queue = |index: usize| &layout.queues[index];
             self.value(
                 layout,
                 key,
-                |index, it| log(index).is_live(it),
-                |index| log(index).find(hash, key),
+                |index, it| log::is_live(&queue(index).log, it),
+                |index| queue(index).index.find(hash, key),
             )
         })
-    }
-
-    /// Runs `look` until the queues that it looked at are known to have fitted together. A child
-    /// can be written and its parent compacted between one look and the next.
-    #[inline]
-    pub(super) fn consistently<T>(
-        &self,
-        mut look: impl FnMut(&std::sync::Arc<Layout>) -> Result<T>,
-    ) -> Result<T> {
-        loop {
-            let before = self.context.changes.load(Ordering::SeqCst);
-            let layout = self.layout()?;
-            let seen = look(&layout);
-            if self.context.changes.load(Ordering::SeqCst) == before {
-                return seen;
-            }
-            if !layout.has_lineage() && std::sync::Arc::ptr_eq(&layout, &self.layout.read()) {
-                return seen;
-            }
-        }
     }
 }

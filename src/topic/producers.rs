@@ -4,67 +4,94 @@
 //! again at 0, so equal numbers alone do not prove a retry, and the messages are compared.
 
 use super::layout::Layout;
+use crate::config::Durability;
 use crate::error::Result;
 use crate::format::batch::ProducerSequence;
 use crate::format::producer_state::SequenceCheck;
+use crate::log::{Log, Pending, ReadOptions, producers, read_in};
 use crate::message::NewMessage;
-use crate::queue::{Likeness, Pending};
 
-impl Layout {
-    /// For a batch that is sent to queue `index`: its first attempt, if a sealed queue holds that.
-    pub(super) fn attempt_before_sealing(
-        &self,
-        index: usize,
-        messages: &[NewMessage<'_>],
-        producer: ProducerSequence,
-    ) -> Result<Option<Pending>> {
-        let count = messages.len() as u32;
-        let stored = |index: usize, base: u64| {
-            Ok(Some(self.members[index].log.stored_before(base..base + u64::from(count))))
-        };
-        let own = self.members[index].log.judge(producer, count);
-        if let (SequenceCheck::Retry { base, .. }, true) = (own, self.sealed[index]) {
-            return stored(index, base);
-        }
-        // Where the batch fits a queue's own numbers and an ancestor's too, the producer has begun
-        // again. Only after a merge can it instead be retrying what it sent to the other parent.
-        let ancestors = self.ancestors(index);
-        let is_merged = |index: &usize| self.file.nodes[*index].parents.len() > 1;
-        let has_one_line = !ancestors.iter().chain([&index]).any(is_merged);
-        if has_one_line && matches!(own, SequenceCheck::Next | SequenceCheck::Retry { .. }) {
-            return Ok(None);
-        }
-        let point = messages.iter().find_map(|message| message.key).map(|key| self.point(key));
-        let owned_it = |index: &usize| {
-            point.is_none_or(|point| self.file.nodes[*index].key_range.contains(&point))
-        };
-        // Only the newest queue that knows the producer says which sequence is due.
-        let (mut undecided, mut refusal) = (own == SequenceCheck::Unknown, None);
-        let begins_anew = producer.sequence == 0;
-        for ancestor in ancestors.into_iter().rev().filter(owned_it) {
-            let log = &self.members[ancestor].log;
-            let objection = match log.judge(producer, count) {
-                SequenceCheck::Unknown => continue,
-                SequenceCheck::Next if has_one_line => break,
-                SequenceCheck::Retry { base, due } => match log.likeness(base, messages)? {
-                    Likeness::Same => return stored(ancestor, base),
-                    Likeness::Gone if undecided && !begins_anew => return stored(ancestor, base),
-                    Likeness::Different if begins_anew => None,
-                    // To store it may bring an old value back, and to drop it may lose a new one.
-                    Likeness::Gone | Likeness::Different => {
-                        Some(log.out_of_sequence(producer, due))
-                    }
-                },
-                SequenceCheck::OldEpoch(current) => Some(log.old_epoch(producer, current)),
-                SequenceCheck::OutOfSequence(due) if !begins_anew && producer.sequence < due => {
-                    Some(log.out_of_sequence(producer, due))
-                }
-                SequenceCheck::Next | SequenceCheck::OutOfSequence(_) => None,
-            };
-            if std::mem::take(&mut undecided) {
-                refusal = objection;
-            }
-        }
-        refusal.map_or(Ok(None), Err)
+/// For a batch that is sent to queue `index`: its first attempt, if a sealed queue holds that.
+pub(super) fn find_retry_in_lineage(
+    layout: &Layout,
+    index: usize,
+    messages: &[NewMessage<'_>],
+    producer: ProducerSequence,
+) -> Result<Option<Pending>> {
+    let count = messages.len() as u32;
+    let stored = |index: usize, base: u64| {
+        let (log, offsets) = (&layout.queues[index].log, base..base + u64::from(count));
+        Ok(Some(Pending::new(log.clone(), offsets, log.term(), Durability::Sync)))
+    };
+    let own = producers::check(&layout.queues[index].log, producer, count);
+    if let (SequenceCheck::Retry { base, .. }, true) = (own, layout.has_children[index]) {
+        return stored(index, base);
     }
+    // Where the batch fits a queue's own numbers and an ancestor's too, the producer has begun
+    // again. Only after a merge can it instead be retrying what it sent to the other parent.
+    let ancestors = layout.ancestors(index);
+    let is_merged = |index: &usize| layout.file.nodes[*index].parents.len() > 1;
+    let has_one_line = !ancestors.iter().chain([&index]).any(is_merged);
+    if has_one_line && matches!(own, SequenceCheck::Next | SequenceCheck::Retry { .. }) {
+        return Ok(None);
+    }
+    let point = messages.iter().find_map(|message| message.key).map(|key| layout.point(key));
+    let owned_it = |index: &usize| {
+        point.is_none_or(|point| layout.file.nodes[*index].key_range.contains(&point))
+    };
+    // Only the newest queue that knows the producer says which sequence is due.
+    let (mut undecided, mut refusal) = (own == SequenceCheck::Unknown, None);
+    let begins_anew = producer.sequence == 0;
+    for ancestor in ancestors.into_iter().rev().filter(owned_it) {
+        let log = &layout.queues[ancestor].log;
+        let objection = match producers::check(log, producer, count) {
+            SequenceCheck::Unknown => continue,
+            SequenceCheck::Next if has_one_line => break,
+            SequenceCheck::Retry { base, due } => match compare(log, base, messages)? {
+                Comparison::Same => return stored(ancestor, base),
+                Comparison::Gone if undecided && !begins_anew => return stored(ancestor, base),
+                Comparison::Different if begins_anew => None,
+                // To store it may bring an old value back, and to drop it may lose a new one.
+                Comparison::Gone | Comparison::Different => {
+                    Some(producers::out_of_sequence(log, producer, due))
+                }
+            },
+            SequenceCheck::OldEpoch(current) => Some(producers::old_epoch(log, producer, current)),
+            SequenceCheck::OutOfSequence(due) if !begins_anew && producer.sequence < due => {
+                Some(producers::out_of_sequence(log, producer, due))
+            }
+            SequenceCheck::Next | SequenceCheck::OutOfSequence(_) => None,
+        };
+        if std::mem::take(&mut undecided) {
+            refusal = objection;
+        }
+    }
+    refusal.map_or(Ok(None), Err)
+}
+
+/// How a batch compares with the stored one that has its sequence numbers.
+enum Comparison {
+    /// Each message that is left has the same key and value.
+    Same,
+    Different,
+    /// Compaction or a trim has left no message to compare.
+    Gone,
+}
+
+/// Compares `messages` with what `log` stores from offset `base` on.
+fn compare(log: &Log, base: u64, messages: &[NewMessage<'_>]) -> Result<Comparison> {
+    let (mut next, end, mut result) = (base, base + messages.len() as u64, Comparison::Gone);
+    while next < end {
+        let options = ReadOptions::default().max_messages((end - next) as usize);
+        let read = log.with_view(Log::written_view, |view| read_in(log, view, next, &options))?;
+        for stored in read.iter().take_while(|stored| stored.offset() < end) {
+            let sent = messages[(stored.offset() - base) as usize].fields(0);
+            if (sent.key, sent.value) != (stored.key(), stored.value()) {
+                return Ok(Comparison::Different);
+            }
+            result = Comparison::Same;
+        }
+        next = if read.is_caught_up() { end } else { read.next_offset() };
+    }
+    Ok(result)
 }

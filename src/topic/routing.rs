@@ -1,4 +1,65 @@
-//! Where a key lies in a topic's hash space.
+//! Which queue a message goes to, and where a key lies in a topic's hash space.
+
+use super::Layout;
+use crate::error::Result;
+use crate::log::AppendOptions;
+use crate::message::NewMessage;
+use crate::sync::{AtomicU64, Ordering};
+
+#[derive(Default)]
+pub(super) struct Router {
+    /// Counts the messages without a key, which go round robin.
+    keyless: AtomicU64,
+}
+
+impl Router {
+    /// The queue for a batch that must be atomic. `named` is the queue that the caller chose, which
+    /// must own the batch's keys, or have owned them.
+    #[inline]
+    pub(super) fn route(
+        &self,
+        layout: &Layout,
+        named: Option<usize>,
+        messages: &[NewMessage<'_>],
+        options: &AppendOptions<'_>,
+    ) -> Result<usize> {
+        let only = (layout.queues.len() == 1).then_some(0);
+        if !layout.is_keyed() || only.is_some() {
+            return named.or(only).ok_or_else(|| layout.needs_a_queue());
+        }
+        let mut owner = None;
+        for point in messages.iter().filter_map(|message| message.key).map(|key| layout.point(key))
+        {
+            let its_owner = layout.owner(point);
+            if let Some(named) =
+                named.filter(|it| !layout.file.nodes[*it].key_range.contains(&point))
+            {
+                return Err(layout.invalid(format_args!(
+                    "a key that was sent to queue {named} belongs to queue {its_owner}: keys are \
+                     placed as by Kafka's murmur2 partitioner"
+                )));
+            }
+            if *owner.get_or_insert(its_owner) != its_owner {
+                let text = "a batch that must be atomic has keys in more than one queue";
+                return Err(layout.invalid(text));
+            }
+        }
+        let is_bound =
+            options.producer.is_some() || options.host_value.is_some() || options.epoch.is_some();
+        match named {
+            Some(named) if !layout.has_children[named] => Ok(named),
+            Some(named) if is_bound => Err(layout.invalid(format_args!(
+                "queue {named} was split or merged, so a batch with a producer, an epoch or a \
+                 host's value must be sent to its child"
+            ))),
+            _ => Ok(owner.unwrap_or_else(|| self.next_for_keyless(layout))),
+        }
+    }
+
+    pub(super) fn next_for_keyless(&self, layout: &Layout) -> usize {
+        layout.nth_open(self.keyless.fetch_add(1, Ordering::Relaxed))
+    }
+}
 
 /// The hash that Kafka's Java producer partitions by: MurmurHash2 with its seed, made positive.
 #[inline]

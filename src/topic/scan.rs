@@ -11,9 +11,10 @@ use super::snapshot::SnapshotInner;
 use crate::compaction::dedup::{Budget, Cores, Dedup};
 use crate::error::Result;
 use crate::format::record::Record;
+use crate::index::IndexPin;
 use crate::index::{LiveSet, live_sets};
+use crate::log::{Messages, MessagesIter};
 use crate::message::{Message, MessageRef};
-use crate::queue::{Messages, MessagesIter, Pin};
 use crate::segment::{BatchPos, LogSlice};
 
 const PAGE_BYTES: u64 = 128 << 10;
@@ -75,7 +76,7 @@ impl TableScanner {
     pub(crate) fn new(frozen: Arc<SnapshotInner>) -> Self {
         let families = frozen
             .layout
-            .families(|index| frozen.pins[index].view.version.segments.is_empty())
+            .group_by_ancestry(|index| frozen.pins[index].view.version.log.segments.is_empty())
             .into();
         Self {
             frozen,
@@ -153,22 +154,22 @@ impl Iterator for TableScanner {
 impl Reading {
     /// Some more of the current segment, which may have nothing live. `None` at the family's end.
     fn next_page(&mut self, frozen: &SnapshotInner, prefix: &[u8]) -> Result<Option<Messages>> {
-        let (Pin { log, view }, segment) = loop {
+        let (IndexPin { pin, view }, segment) = loop {
             let Some(pin) = self.queues.get(self.queue).map(|index| &frozen.pins[*index]) else {
                 return Ok(None);
             };
-            match pin.view.version.segments.get(self.segment) {
+            match pin.view.version.log.segments.get(self.segment) {
                 Some(segment) => break (pin, segment),
                 None => (self.queue, self.segment, self.offset) = (self.queue + 1, 0, 0),
             }
         };
         self.prepare_judge(frozen)?;
-        let extent = LogSlice { all_segments: std::slice::from_ref(segment), ..view.extent() }
+        let extent = LogSlice { all_segments: std::slice::from_ref(segment), ..view.slice() }
             .starting_at(self.offset);
-        let (mut page, mut bytes) = (Messages::new(log.number, 0, 0), 0);
+        let (mut page, mut bytes) = (Messages::new(pin.log.number, 0, 0), 0);
         let wanted = |offset, record: &Record<'_>| {
             record.key().is_some_and(|key| prefix.is_empty() || key.starts_with(prefix))
-                && record.is_live(|it| view.version.has_expired(offset, it, &frozen.now))
+                && record.is_live(|it| view.version.log.has_expired(offset, it, &frozen.now))
         };
         if let Judge::Index(sets) = &mut self.judge {
             let picked = sets[0].hints(self.offset).map(|hints| {
@@ -225,11 +226,11 @@ impl Reading {
             return Ok(());
         }
         let views = || self.queues.iter().map(|index| &frozen.pins[*index].view);
-        if views().all(|view| view.version.horizons.fully_compacted_to >= view.end) {
+        if views().all(|view| view.version.log.watermarks.fully_compacted_to >= view.end) {
             self.judge = Judge::Compacted;
             return Ok(());
         }
-        let logs: Vec<_> = views().map(|view| view.keyed()).collect();
+        let logs: Vec<_> = views().map(|view| view.indexed()).collect();
         if let Some(sets) = live_sets(&logs, (self.queue, self.segment), &mut |_| Ok(()))? {
             self.judge = Judge::Index(sets.into());
             return Ok(());
@@ -237,7 +238,7 @@ impl Reading {
         let mut survey = Dedup::new(Budget { memory: SURVEY_MEMORY, cores: Cores::One });
         let segments = views()
             .skip(self.queue)
-            .flat_map(|view| view.version.segments.iter().map(|segment| (segment, view.end)));
+            .flat_map(|view| view.version.log.segments.iter().map(|segment| (segment, view.end)));
         for (segment, end) in segments.skip(self.segment) {
             survey.add(segment, end, u64::MAX)?;
         }
@@ -288,7 +289,7 @@ mod tests {
     fn a_scan_is_the_same_by_a_survey_and_by_the_index_a_few_segments_at_a_time() {
         let (disk, clock) = (SimDisk::new(1), SimClock::new());
         // With a memtable this large, taking a snapshot builds no run.
-        let tuning = Tuning { memtable_messages: 1 << 20, ..Tuning::small() };
+        let tuning = Tuning { memtable_messages: 1 << 20, ..Tuning::SMALL };
         let options = Store::options().tuning(tuning).disk(&disk).clock(&clock);
         let store = options.config(|config| config.compaction_threads(0)).open("store").unwrap();
         store.pause_compaction();

@@ -5,14 +5,16 @@ use std::sync::Arc;
 use super::TopicInner;
 use super::layout::Layout;
 use crate::error::Result;
+use crate::index::IndexPin;
+use crate::log;
+use crate::log::Checkpoint;
 use crate::message::Message;
-use crate::queue::{Checkpoint, Pin};
 use crate::time::{Now, Trust};
 
 /// The files of all queues, pinned at one moment. Users have a [`Snapshot`](crate::Snapshot).
 pub(crate) struct SnapshotInner {
     /// One for each queue of the layout.
-    pub pins: Vec<Pin>,
+    pub pins: Vec<IndexPin>,
     pub layout: Arc<Layout>,
     pub now: Now,
     pub topic: Arc<TopicInner>,
@@ -20,13 +22,13 @@ pub(crate) struct SnapshotInner {
 
 impl SnapshotInner {
     pub(crate) fn take(topic: &Arc<TopicInner>) -> Result<Arc<Self>> {
-        topic
-            .members()
-            .iter()
-            .for_each(|member| member.log.serve_look_ups(member.log.current().keys.take_lagging()));
+        topic.last_layout().queues.iter().for_each(|queue| queue.index.ensure_current());
         topic.consistently(|layout| {
-            let pins =
-                layout.members.iter().map(|member| member.log.pin()).collect::<Result<_>>()?;
+            let pins = layout
+                .queues
+                .iter()
+                .map(|member| member.index.versions.pin())
+                .collect::<Result<_>>()?;
             // The time is read last, so that it knows the period of every message.
             let now = topic.dir.env.now();
             Ok(Arc::new(Self { pins, layout: layout.clone(), now, topic: topic.clone() }))
@@ -40,8 +42,8 @@ impl SnapshotInner {
         self.checked(topic.value(
             layout,
             key,
-            |index, message| pins[index].view.version.is_live(message, now),
-            |index| pins[index].view.keyed().find(env, hash, key),
+            |index, message| pins[index].view.version.log.is_live(message, now),
+            |index| pins[index].view.indexed().find(env, hash, key),
         ))
     }
 
@@ -49,10 +51,10 @@ impl SnapshotInner {
     pub(crate) fn get_in_each_queue(&self, key: &[u8]) -> Result<Vec<Message>> {
         let Self { pins, now, topic, .. } = self;
         let env = &topic.dir.env;
-        let value = |Pin { log, view }: &Pin| {
-            let found = view.keyed().find(env, env.hasher.hash(key), key)?;
-            let found = found.map(|found| found.into_message(log.number));
-            Ok(found.filter(|message| view.version.is_live(message, now)))
+        let value = |IndexPin { pin, view }: &IndexPin| {
+            let found = view.indexed().find(env, env.hasher.hash(key), key)?;
+            let found = found.map(|found| found.into_message(pin.log.number));
+            Ok(found.filter(|message| view.version.log.is_live(message, now)))
         };
         self.checked(pins.iter().filter_map(|pin| value(pin).transpose()).collect())
     }
@@ -60,7 +62,7 @@ impl SnapshotInner {
     /// The wall time by which it takes values for expired, if for some that is not proven.
     pub(crate) fn unproven_time(&self) -> Option<i64> {
         let Self { pins, now, .. } = self;
-        let segments = pins.iter().flat_map(|pin| pin.view.version.segments.iter());
+        let segments = pins.iter().flat_map(|pin| pin.view.version.log.segments.iter());
         let hides_values = segments.map(|segment| segment.summary()).any(|summary| {
             let passed = || {
                 *now.expiry_cutoffs(summary.first_time..=summary.last_time, Trust::Visible).end()
@@ -73,16 +75,18 @@ impl SnapshotInner {
 
     pub(crate) fn checkpoint(&self) -> Checkpoint {
         let mut checkpoint = Checkpoint::empty(self.topic.id());
-        for Pin { log, view } in &self.pins {
+        for IndexPin { pin, .. } in &self.pins {
+            let (log, view) = (&pin.log, &pin.view);
             // The positions are this topic's, so none is refused.
-            _ = checkpoint.set(log.position_in(view, view.end));
+            _ = checkpoint.set(log::position_in(log, view, view.end));
         }
         checkpoint
     }
 
     /// A snapshot's files go with its topic, its queues or its store's close, which is no damage.
     pub(super) fn checked<T>(&self, result: Result<T>) -> Result<T> {
-        result
-            .map_err(|error| self.pins.iter().find_map(|pin| pin.log.view().err()).unwrap_or(error))
+        result.map_err(|error| {
+            self.pins.iter().find_map(|it| it.pin.log.view().err()).unwrap_or(error)
+        })
     }
 }

@@ -9,12 +9,13 @@ use std::time::Duration;
 use super::TopicInner;
 use super::layout::Layout;
 use super::status::Writer;
-use crate::compaction::{self, Assessment, CompactionReport, Member};
+use crate::compaction::QueueCompactor;
+use crate::compaction::{self, Assessment, CompactionReport};
 use crate::config::millis;
-use crate::env::set_aside_as;
 use crate::error::{Error, Result};
 use crate::format::status::QueueReport;
-use crate::queue::{Log, Recovery, View};
+use crate::fs::parse_quarantined;
+use crate::log::{Log, Recovery, View};
 use crate::time::Trust;
 
 /// How one queue stands.
@@ -123,89 +124,87 @@ pub enum CompactionState {
     HeldByGroup,
 }
 
-impl TopicInner {
-    /// The statistics of queue `only`, or of all.
-    pub(crate) fn stats(&self, only: Option<u32>) -> Result<Vec<QueueStats>> {
-        let (layout, writer) = (self.layout()?, Writer::of(self));
-        let wanted = |member: &Arc<Member>| only.is_none_or(|only| only == member.log.number);
-        let mut all = BTreeMap::new();
-        for family in layout.current_families().iter().filter(|family| family.iter().any(wanted)) {
-            let compacts = self.config().cleanup_policy.compacts();
-            let assessed =
-                compacts.then(|| compaction::assess(family, &mut |_| Ok(()))).transpose();
-            let held = Held::of(family, &writer);
-            for (place, member) in family.iter().enumerate().filter(|(_, member)| wanted(member)) {
-                let mut stats = plain_stats(member, &writer);
-                let judged = assessed.clone().and_then(|assessment| {
-                    self.judge(family, place, assessment.as_deref(), &held, &mut stats)
-                });
-                if let Err(error) = judged {
-                    stats.trouble.get_or_insert(error);
-                    stats.compaction = CompactionState::Failing;
-                }
-                let cause = delay(stats.compaction, &writer);
-                stats.overdue =
-                    overdue(&member.log, held.retired_since).map(|by| Overdue { by, cause });
-                all.insert(stats.queue, stats);
+/// The statistics of queue `only`, or of all.
+pub(crate) fn stats(topic: &TopicInner, only: Option<u32>) -> Result<Vec<QueueStats>> {
+    let (layout, writer) = (topic.layout()?, Writer::of(topic));
+    let wanted = |member: &Arc<QueueCompactor>| only.is_none_or(|only| only == member.log.number);
+    let mut all = BTreeMap::new();
+    for family in layout.families().iter().filter(|family| family.iter().any(wanted)) {
+        let compacts = topic.config().cleanup_policy.compacts();
+        let assessed = compacts.then(|| compaction::assess(family, &mut |_| Ok(()))).transpose();
+        let held = Held::of(family, &writer);
+        for (place, member) in family.iter().enumerate().filter(|(_, member)| wanted(member)) {
+            let mut stats = plain_stats(member, &writer);
+            let judged = assessed.clone().and_then(|assessment| {
+                judge(topic, family, place, assessment.as_deref(), &held, &mut stats)
+            });
+            if let Err(error) = judged {
+                stats.trouble.get_or_insert(error);
+                stats.compaction = CompactionState::Failing;
             }
+            let cause = delay(stats.compaction, &writer);
+            stats.overdue =
+                overdue(&member.log, held.retired_since).map(|by| Overdue { by, cause });
+            all.insert(stats.queue, stats);
         }
-        // A sealed queue that is empty belongs to no family.
-        for member in layout.members.iter().filter(|member| wanted(member)) {
-            all.entry(member.log.number).or_insert_with(|| plain_stats(member, &writer));
-        }
-        note_set_aside(&layout, &mut all);
-        Ok(all.into_values().collect())
     }
+    // A sealed queue that is empty belongs to no family.
+    for member in layout.queues.iter().map(|queue| &queue.compactor).filter(|member| wanted(member))
+    {
+        all.entry(member.log.number).or_insert_with(|| plain_stats(member, &writer));
+    }
+    note_set_aside(&layout, &mut all);
+    Ok(all.into_values().collect())
+}
 
-    /// Adds what takes reading: the true count, the garbage, and the state of compaction.
-    fn judge(
-        &self,
-        family: &[Arc<Member>],
-        place: usize,
-        assessment: Option<&Assessment>,
-        held: &Held<'_>,
-        stats: &mut QueueStats,
-    ) -> Result<()> {
-        let (member, log) = (&family[place], &family[place].log);
-        stats.messages = log.with_view(Log::written_view, |view| view.extent().count())?;
-        let Some(assessment) = assessment else {
-            stats.compaction = CompactionState::Off;
-            return Ok(());
-        };
-        let garbage: std::collections::HashMap<_, _> = assessment.queues[place]
-            .iter()
-            .map(|(id, garbage)| (log.dir.path.join(id.file_name()), garbage.dead))
-            .collect();
-        for segment in &mut stats.segments {
-            segment.garbage_bytes =
-                garbage.get(&segment.file).map_or(0, |dead| segment.bytes.min(*dead));
-            stats.garbage_bytes += segment.garbage_bytes;
-        }
-        let retired = held.notes[..=place].iter().filter_map(|note| note.fully_compacted_to).min();
-        stats.erased_below =
-            retired.map_or(stats.erased_below, |erased| erased.min(stats.erased_below));
-        let due = assessment.total().reaches(self.config().min_cleanable_dirty_ratio)
-            || compaction::is_due(family)?;
-        stats.held_by_group = compaction::holding_group(family, log)?.map(|name| name.to_string());
-        stats.compaction = match () {
-            () if stats.trouble.is_some() || held.notes[0].error.is_some() => {
-                CompactionState::Failing
-            }
-            () if held.writer.is_compacting(member) => CompactionState::Running,
-            () if due && held.writer.is_absent() => CompactionState::NotRunning,
-            () if due && held.writer.is_paused() => CompactionState::Paused,
-            () if due => CompactionState::Due,
-            () if held.pinned && (retired.is_some() || stats.tombstones != 0) => {
-                CompactionState::HeldBySnapshot
-            }
-            () if stats.held_by_group.is_some() => CompactionState::HeldByGroup,
-            () if log.is_held_by_host() => CompactionState::AboveHighWatermark,
-            () if assessment.is_lagged(place) => CompactionState::InsideLag,
-            () if stats.garbage_bytes != 0 => CompactionState::BelowRatio,
-            () => CompactionState::Clean,
-        };
-        Ok(())
+/// Adds what takes reading: the true count, the garbage, and the state of compaction.
+fn judge(
+    topic: &TopicInner,
+    family: &[Arc<QueueCompactor>],
+    place: usize,
+    assessment: Option<&Assessment>,
+    held: &Held<'_>,
+    stats: &mut QueueStats,
+) -> Result<()> {
+    let (member, log) = (&family[place], &family[place].log);
+    stats.messages = log.with_view(Log::written_view, |view| view.slice().count())?;
+    let Some(assessment) = assessment else {
+        stats.compaction = CompactionState::Off;
+        return Ok(());
+    };
+    let garbage: std::collections::HashMap<_, _> = assessment.queues[place]
+        .iter()
+        .map(|(id, garbage)| (log.dir.path.join(id.file_name()), garbage.dead))
+        .collect();
+    for segment in &mut stats.segments {
+        segment.garbage_bytes =
+            garbage.get(&segment.file).map_or(0, |dead| segment.bytes.min(*dead));
+        stats.garbage_bytes += segment.garbage_bytes;
     }
+    let retired = held.notes[..=place].iter().filter_map(|note| note.fully_compacted_to).min();
+    stats.erased_below =
+        retired.map_or(stats.erased_below, |erased| erased.min(stats.erased_below));
+    let due = assessment.total().reaches(topic.config().min_cleanable_dirty_ratio)
+        || compaction::is_due(family)?;
+    stats.held_by_group = compaction::holding_group(family, member)?.map(|name| name.to_string());
+    stats.compaction = match () {
+        () if stats.trouble.is_some() || held.notes[0].error.is_some() => CompactionState::Failing,
+        () if held.writer.is_compacting(member) => CompactionState::Running,
+        () if due && held.writer.is_absent() => CompactionState::NotRunning,
+        () if due && held.writer.is_paused() => CompactionState::Paused,
+        () if due => CompactionState::Due,
+        () if held.pinned && (retired.is_some() || stats.tombstones != 0) => {
+            CompactionState::HeldBySnapshot
+        }
+        () if stats.held_by_group.is_some() => CompactionState::HeldByGroup,
+        () if log.ends.high_watermark() < log.ends.acknowledged() => {
+            CompactionState::AboveHighWatermark
+        }
+        () if assessment.is_lagged(place) => CompactionState::InsideLag,
+        () if stats.garbage_bytes != 0 => CompactionState::BelowRatio,
+        () => CompactionState::Clean,
+    };
+    Ok(())
 }
 
 /// What holds a family back, beyond what its files say.
@@ -218,7 +217,7 @@ struct Held<'a> {
 }
 
 impl<'a> Held<'a> {
-    fn of(family: &[Arc<Member>], writer: &'a Writer) -> Self {
+    fn of(family: &[Arc<QueueCompactor>], writer: &'a Writer) -> Self {
         let notes: Vec<_> = family.iter().map(|member| writer.note(member)).collect();
         let pinned = notes.iter().any(|note| note.pinned);
         let retired_since = notes.iter().filter_map(|note| note.obsolete_since).min();
@@ -238,7 +237,7 @@ fn delay(state: CompactionState, writer: &Writer) -> CompactionState {
 }
 
 /// What is known without reading any file.
-fn plain_stats(member: &Member, writer: &Writer) -> QueueStats {
+fn plain_stats(member: &QueueCompactor, writer: &Writer) -> QueueStats {
     let (log, version) = (&member.log, member.log.current());
     let summaries = || version.segments.iter().map(|segment| segment.summary());
     let describe = |segment: &Arc<crate::segment::Segment>| {
@@ -253,28 +252,36 @@ fn plain_stats(member: &Member, writer: &Writer) -> QueueStats {
     };
     QueueStats {
         queue: log.number,
-        sealed: log.has_children(),
-        start: version.horizons.log_start,
-        end: log.committed(),
-        synced: log.synced(),
-        written: log.written(),
+        sealed: log.ends.has_children(),
+        start: version.watermarks.log_start,
+        end: log.ends.committed(),
+        synced: log.ends.synced(),
+        written: log.ends.written(),
         messages: summaries().map(|summary| summary.messages).sum(),
         tombstones: summaries()
             .filter_map(|summary| summary.tombstones)
             .map(|tombstones| tombstones.count)
             .sum(),
         bytes: summaries().map(|summary| summary.len).sum(),
-        index_bytes: version.keys.runs.iter().map(|run| run.header.file_len()).sum(),
+        index_bytes: member
+            .index
+            .versions
+            .current()
+            .index
+            .runs
+            .iter()
+            .map(|run| run.header.file_len())
+            .sum(),
         garbage_bytes: 0,
         segments: version.segments.iter().map(describe).collect(),
-        dropped_below: version.horizons.tombstones_dropped_to,
-        erased_below: version.horizons.fully_compacted_to,
+        dropped_below: version.watermarks.tombstones_dropped_to,
+        erased_below: version.watermarks.fully_compacted_to,
         overdue: None,
         compaction: CompactionState::Clean,
         held_by_group: None,
         compacted: member.totals(),
         trouble: writer.note(member).error,
-        recovery: log.recovery(),
+        recovery: log.recovery.report(),
         set_aside: Vec::new(),
     }
 }
@@ -289,13 +296,13 @@ pub(super) struct SetAside {
 /// What is set aside in each of the queues that are `wanted`.
 pub(super) fn set_aside(layout: &Layout, wanted: impl Fn(&Log) -> bool) -> Vec<(&Log, SetAside)> {
     let (mut waiting, mut all) = (Vec::<Option<u64>>::new(), Vec::new());
-    let any_wanted = layout.members.iter().any(|member| wanted(&member.log));
-    for (node, member) in layout.file.nodes.iter().zip(&layout.members) {
+    let any_wanted = layout.queues.iter().any(|member| wanted(&member.log));
+    for (node, member) in layout.file.nodes.iter().zip(&layout.queues) {
         let log = &*member.log;
-        let matters = wanted(log) || (any_wanted && log.has_children());
+        let matters = wanted(log) || (any_wanted && log.ends.has_children());
         let mut names = if matters { log.dir.list().unwrap_or_default() } else { Vec::new() };
-        names.retain(|name| set_aside_as(name).is_some());
-        let own = names.iter().filter_map(|name| set_aside_as(name));
+        names.retain(|name| parse_quarantined(name).is_some());
+        let own = names.iter().filter_map(|name| parse_quarantined(name));
         let own = own.filter(|(name, _)| name.ends_with(".seg")).map(|(_, since)| since);
         let since =
             node.parents.iter().filter_map(|parent| waiting[*parent as usize]).chain(own).min();

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::TopicEdit;
 use super::TopicInner;
-use super::conditions::Allowed;
-use super::layout::Layout;
+use super::conditions::{self, Precondition};
+use super::producers::find_retry_in_lineage;
 use crate::config::{Durability, TopicConfig};
-use crate::error::{Error, ErrorKind, Outcome, Result};
+use crate::error::{ErrorKind, Outcome, Result};
+use crate::log::{AppendOptions, AppendResult, Log, Pending, PreparedBatch, producers};
 use crate::message::NewMessage;
-use crate::queue::{AppendOptions, Draft, Log, Pending, Written};
-use crate::sync::Ordering;
 
 /// Where a message was stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -47,34 +47,39 @@ impl TopicInner {
         caller: Caller,
     ) -> Result<Pending> {
         let config = self.config();
-        let mut draft = Draft::encode(messages, &config, options, self.dir.env.append_time()?)
-            .map_err(|error| error.context(&self.dir.owner))?;
+        let mut batch =
+            PreparedBatch::encode(messages, &config, options, self.dir.env.append_time()?)
+                .map_err(|error| error.context(&self.dir.owner))?;
         loop {
             let layout = self.layout()?;
-            let named = named.map(|log| self.index_of_log(&layout, log)).transpose()?;
+            let named = named.map(|log| layout.index_of_log(log)).transpose()?;
             if let (Some(named), Some(producer), true) =
                 (named, options.producer, layout.has_lineage())
-                && let Some(first) = layout.attempt_before_sealing(named, messages, producer)?
+                && let Some(first) = find_retry_in_lineage(&layout, named, messages, producer)?
             {
                 return Ok(first);
             }
-            let index = self.route(&layout, named, messages, options)?;
-            let log = &layout.members[index].log;
+            let index = self.router.route(&layout, named, messages, options)?;
+            let log = &layout.queues[index].log;
             let mut write = || {
                 if messages.iter().all(|message| message.condition.is_none()) {
-                    return log.write(&mut draft, &config, options, || Ok(()));
+                    return log.append(&mut batch, &config, options, || Ok(()));
                 }
-                let write = |allowed: Allowed<'_>| log.write(&mut draft, &config, options, allowed);
-                self.write_if_met(&layout, index, messages, caller, write)
+                let write = |precondition: Precondition<'_>| {
+                    log.append(&mut batch, &config, options, precondition)
+                };
+                conditions::append_if_met(&layout, index, messages, caller, write)
             };
             let written = match options.producer {
-                Some(producer) => log.write_in_order(producer, messages.len() as u32, write),
+                Some(producer) => {
+                    producers::append_in_order(log, producer, messages.len() as u32, write)
+                }
                 None => write(),
             }?;
             if let Some(pending) = written.pending(log, &config) {
                 return Ok(pending);
             }
-            self.await_change()?;
+            self.wait_for_reshape()?;
         }
     }
 
@@ -87,10 +92,11 @@ impl TopicInner {
     ) -> Result<Appended> {
         let (config, options) = (self.config(), AppendOptions::default());
         if messages.iter().all(|message| message.condition.is_none()) {
-            let mut draft = Draft::encode(messages, &config, &options, self.dir.env.append_time()?)
-                .map_err(|error| error.context(&self.dir.owner))?;
-            let written = log.write(&mut draft, &config, &options, || Ok(()))?;
-            if let (Written::At(offsets, _), false) =
+            let mut batch =
+                PreparedBatch::encode(messages, &config, &options, self.dir.env.append_time()?)
+                    .map_err(|error| error.context(&self.dir.owner))?;
+            let written = log.append(&mut batch, &config, &options, || Ok(()))?;
+            if let (AppendResult::Written(offsets, _), false) =
                 (&written, config.durability == Durability::Sync)
             {
                 return Ok(Appended { queue: log.number, offset: offsets.start });
@@ -104,67 +110,8 @@ impl TopicInner {
 
     /// Waits for the split, merge or drop that has turned a writer away.
     #[cold]
-    pub(super) fn await_change(&self) -> Result<()> {
-        self.begin_change().map(drop).map_err(|error| error.with_outcome(Outcome::NotWritten))
-    }
-
-    #[inline]
-    fn route(
-        &self,
-        layout: &Layout,
-        named: Option<usize>,
-        messages: &[NewMessage<'_>],
-        options: &AppendOptions<'_>,
-    ) -> Result<usize> {
-        if !layout.is_keyed() {
-            return named
-                .or((layout.members.len() == 1).then_some(0))
-                .ok_or_else(|| self.needs_a_queue());
-        }
-        if layout.members.len() == 1 {
-            return Ok(0);
-        }
-        let mut owner = None;
-        for point in messages.iter().filter_map(|message| message.key).map(|key| layout.point(key))
-        {
-            let its_owner = layout.owner(point);
-            if let Some(named) =
-                named.filter(|named| !layout.file.nodes[*named].key_range.contains(&point))
-            {
-                return Err(self.refuse(format_args!(
-                    "a key that was sent to queue {named} belongs to queue {its_owner}: keys are placed as by Kafka's murmur2 partitioner"
-                )));
-            }
-            if *owner.get_or_insert(its_owner) != its_owner {
-                return Err(
-                    self.refuse("a batch that must be atomic has keys in more than one queue")
-                );
-            }
-        }
-        match named {
-            Some(named) if !layout.sealed[named] => Ok(named),
-            Some(named) if options.producer.is_some() || options.host_value.is_some() || options.epoch.is_some() => {
-                Err(self.refuse(format_args!("queue {named} was split or merged, so a batch with a producer, an epoch or a host's value must be sent to its child")))
-            }
-            _ => Ok(owner.unwrap_or_else(|| self.next_for_keyless(layout))),
-        }
-    }
-
-    /// The place of a handle's queue, unless that queue was dropped.
-    #[inline]
-    pub(crate) fn index_of_log(&self, layout: &Layout, log: &Log) -> Result<usize> {
-        let index = layout
-            .index_of(log.number)
-            .filter(|index| layout.file.nodes[*index].queue_id == log.identity);
-        index.ok_or_else(|| log.dir.error(ErrorKind::NotFound, "it was dropped"))
-    }
-
-    pub(crate) fn needs_a_queue(&self) -> Error {
-        self.refuse("its routing is manual, so the caller must pick the queue")
-    }
-
-    fn next_for_keyless(&self, layout: &Layout) -> usize {
-        layout.nth_open(self.keyless.fetch_add(1, Ordering::Relaxed))
+    pub(super) fn wait_for_reshape(&self) -> Result<()> {
+        TopicEdit::begin(self).map(drop).map_err(|error| error.with_outcome(Outcome::NotWritten))
     }
 
     /// Writes a batch for the whole topic, queue by queue, and then waits for all of it.
@@ -174,7 +121,7 @@ impl TopicInner {
             return Ok(Vec::new());
         }
         if !layout.is_keyed()
-            || layout.members.len() == 1
+            || layout.queues.len() == 1
             || messages.iter().any(|message| message.condition.is_some())
         {
             // A split that overtakes a batch without conditions must not get it refused.
@@ -195,7 +142,8 @@ impl TopicInner {
             }
         }
         let config = self.config();
-        Draft::check(messages, &config).map_err(|error| error.context(&self.dir.owner))?;
+        PreparedBatch::validate(messages, &config)
+            .map_err(|error| error.context(&self.dir.owner))?;
         let mut parts = Vec::new();
         let scattered = self.scatter(messages, &config, &mut parts);
         scattered.map_err(|error| {
@@ -229,16 +177,16 @@ impl TopicInner {
             for place in left.drain(..) {
                 let owner = messages[place].key.map(|key| layout.owner(layout.point(key)));
                 by_queue
-                    .entry(owner.unwrap_or_else(|| self.next_for_keyless(&layout)))
+                    .entry(owner.unwrap_or_else(|| self.router.next_for_keyless(&layout)))
                     .or_default()
                     .push(place);
             }
             for (index, places) in by_queue {
                 part.clear();
                 part.extend(places.iter().map(|place| messages[*place]));
-                let mut draft = Draft::encode(&part, config, &options, now)?;
-                let log = &layout.members[index].log;
-                let written = log.write(&mut draft, config, &options, || Ok(()));
+                let mut batch = PreparedBatch::encode(&part, config, &options, now)?;
+                let log = &layout.queues[index].log;
+                let written = log.append(&mut batch, config, &options, || Ok(()));
                 match written.map(|written| written.pending(log, config)) {
                     Ok(Some(pending)) => parts.push((pending, places)),
                     Ok(None) => left.extend(places),
@@ -251,7 +199,7 @@ impl TopicInner {
             }
             if !left.is_empty() {
                 left.sort_unstable();
-                self.await_change()?;
+                self.wait_for_reshape()?;
             }
         }
         Ok(())

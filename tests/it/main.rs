@@ -4,6 +4,7 @@
 
 mod api;
 mod append;
+mod architecture;
 #[cfg(feature = "cli")]
 mod bench;
 mod bursts;

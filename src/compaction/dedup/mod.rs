@@ -12,8 +12,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::error::Result;
-use crate::index::ThrottleFn;
 use crate::index::key_map::{KeyMap, Upsert};
+use crate::runtime::ThrottleFn;
 use crate::segment::Segment;
 use reverse_scan::{DedupPart, KeyGroup, ReverseScan, SupersededBitmap};
 

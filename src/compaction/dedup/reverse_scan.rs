@@ -152,7 +152,7 @@ impl<'a> ReverseScan<'a> {
             && bytes < self.tuning.dedup_chunk_read_bytes
             && let Some(group) = self.next_group()?
         {
-            self.parts[group.part].segment.dir().env.give_way();
+            self.parts[group.part].segment.dir().env.throttle.maybe_yield();
             (memory, bytes) = (memory + group.memory(), bytes + group.bytes);
             chunk.push(group);
         }

@@ -16,8 +16,8 @@ use super::{Delivery, ErrorHandler, Handler, SubmitError};
 use crate::consumer::Consumer;
 use crate::consumer::poll::Fetched;
 use crate::consumer::wakeup::wait_for_any;
-use crate::env::Env;
 use crate::error::{Error, ErrorKind, Result};
+use crate::fs::Env;
 use crate::message::Message;
 
 /// How soon an acknowledgement is committed, and how soon a failed commit is retried.

@@ -11,8 +11,8 @@ use std::thread::JoinHandle;
 
 use super::{AckMode, Consumer, ConsumerOptions};
 use crate::error::{Error, IoContext, Result};
+use crate::log::Checkpoint;
 use crate::message::Message;
-use crate::queue::Checkpoint;
 use dispatch::{Dispatcher, ListenerShared};
 
 type Handler = Box<dyn Fn(&Message) + Send + Sync>;

@@ -1,0 +1,139 @@
+//! One queue as compaction has it: the lock on its compaction, and what the picker remembers.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use super::estimate::Assessment;
+use super::{CompactionReport, Control};
+use crate::error::Result;
+use crate::format::status::QueueReport;
+use crate::index::KeyIndex;
+use crate::log::Log;
+use crate::segment::Segment;
+use crate::sync::{Mutex, MutexGuard, rank};
+
+pub(crate) struct QueueCompactor {
+    pub log: Arc<Log>,
+    pub index: Arc<KeyIndex>,
+    pub control: Arc<Control>,
+    lock: Mutex<(), rank::Compaction>,
+    is_running: AtomicBool,
+    /// How many compactions of it the host is waiting for.
+    awaited: AtomicUsize,
+    picker: Mutex<PickerState>,
+}
+
+/// Except for the totals, this is about the family whose oldest queue this is.
+#[derive(Default)]
+pub(super) struct PickerState {
+    /// The latest estimate of its garbage, and whether a pass has followed that.
+    pub assessment: Option<(Arc<Assessment>, bool)>,
+    /// It is left alone until this time, unless it grows to this many bytes.
+    pub cooldown: Option<(Duration, u64)>,
+    /// Whether the last background pass removed much of it while much more was appended.
+    pub write_heavy: bool,
+    /// The latest attempt to reclaim space in it, if that freed nothing.
+    pub fruitless: Option<super::reclaim::Attempt>,
+    /// All compaction of this queue since the store was opened.
+    pub totals: CompactionReport,
+}
+
+/// The right to compact a queue.
+pub(crate) struct CompactionGuard<'a> {
+    queue: &'a QueueCompactor,
+    is_awaited: bool,
+    _lock: MutexGuard<'a, ()>,
+}
+
+impl CompactionGuard<'_> {
+    /// Shows in the statistics that a compaction is running.
+    pub(super) fn mark_running(&self) {
+        self.queue.is_running.store(true, Ordering::Relaxed);
+    }
+}
+
+impl Drop for CompactionGuard<'_> {
+    fn drop(&mut self) {
+        self.queue.is_running.store(false, Ordering::Relaxed);
+        self.queue.awaited.fetch_sub(self.is_awaited.into(), Ordering::Relaxed);
+    }
+}
+
+impl QueueCompactor {
+    pub(crate) fn new(log: Arc<Log>, index: Arc<KeyIndex>, control: Arc<Control>) -> Self {
+        let (lock, is_running, awaited, picker) = Default::default();
+        Self { log, index, control, lock, is_running, awaited, picker }
+    }
+
+    pub(crate) fn lock(&self) -> CompactionGuard<'_> {
+        self.awaited.fetch_add(1, Ordering::Relaxed);
+        let guard = CompactionGuard { queue: self, is_awaited: true, _lock: self.lock.lock() };
+        guard.mark_running();
+        guard
+    }
+
+    pub(super) fn try_lock(&self) -> Option<CompactionGuard<'_>> {
+        self.lock.try_lock().map(|_lock| CompactionGuard { queue: self, is_awaited: false, _lock })
+    }
+
+    pub(super) fn picker(&self) -> MutexGuard<'_, PickerState> {
+        self.picker.lock()
+    }
+
+    /// Syncs the log, without making any lookup wait for that.
+    pub(crate) fn sync(&self) -> Result<()> {
+        let _suspended = self.index.suspend_catch_up();
+        self.log.sync()
+    }
+
+    /// Seals a segment, without making any lookup wait for its sync.
+    pub(super) fn seal(&self, segment: &Arc<Segment>) -> Result<()> {
+        let _suspended = self.index.suspend_catch_up();
+        self.log.seal_segment(segment)
+    }
+
+    pub(crate) fn is_running(&self) -> bool {
+        self.is_running.load(Ordering::Relaxed)
+    }
+
+    /// Whether the host waits for a compaction, which will rebuild the index anyway.
+    pub(crate) fn is_awaited(&self) -> bool {
+        self.awaited.load(Ordering::Relaxed) != 0
+    }
+
+    /// Whether writers make garbage about as fast as it is removed. The key index would then mostly
+    /// index garbage, with time that the compactor needs, so it waits unless keys are looked up.
+    pub(crate) fn is_write_heavy(&self) -> bool {
+        let picker = self.picker();
+        let is_cooling = |(until, _)| self.log.env().clock.elapsed() < until;
+        picker.write_heavy
+            && (self.is_running() || picker.cooldown.is_some_and(is_cooling))
+            && !self.index.is_looked_up()
+    }
+
+    pub(crate) fn totals(&self) -> CompactionReport {
+        self.picker().totals
+    }
+
+    /// The latest estimate for the family whose oldest queue this is, however old that is.
+    pub(crate) fn last_assessment(&self) -> Option<Arc<Assessment>> {
+        self.picker().assessment.as_ref().map(|(assessment, _)| assessment.clone())
+    }
+
+    pub(crate) fn forget_estimate(&self) {
+        let mut picker = self.picker();
+        (picker.assessment, picker.cooldown) = (None, None);
+    }
+
+    /// What holds the queue back, beyond what its files say.
+    pub(crate) fn report(&self) -> QueueReport {
+        let erasure = self.log.obsolete.erasure();
+        QueueReport {
+            pinned: self.log.obsolete.pinned_from().is_some(),
+            fully_compacted_to: erasure.map(|erasure| erasure.fully_compacted_to),
+            obsolete_since: erasure.map(|erasure| erasure.since),
+            error: self.log.error(),
+        }
+    }
+}

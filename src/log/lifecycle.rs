@@ -1,0 +1,265 @@
+//! Creating, loading, sealing and closing a log.
+
+use std::sync::Arc;
+
+use super::health::HealthState;
+use super::obsolete_files::ObsoleteFiles;
+use super::recovery::{self, DirScan, Readers};
+use super::write::{self, WriteState};
+use super::{Ends, Log, ManifestGuard, Purge, SyncHintFile, TopicContext, Version, replay_history};
+use crate::error::{Error, ErrorKind, IoContext, Result};
+use crate::format::manifest::{self, DataLoss, Manifest, ManifestState, ReplicaMeta, Watermarks};
+use crate::fs::Dir;
+use crate::runtime::QueueJobs;
+use crate::sync::Ordering;
+
+/// What a load has found, for whoever keeps derived files in the log's directory.
+pub(crate) struct LoadedFiles<'a> {
+    pub names: &'a [String],
+    pub manifest: &'a ManifestState,
+    /// The end of what is synced and committed.
+    pub stable_end: u64,
+    /// The [`Version::loads`] of the version that is about to be published.
+    pub load: u64,
+}
+
+/// Is called just before a loaded version is published. It returns the derived files that are of
+/// no use with that version.
+pub(crate) type OnLoad<'a> = &'a dyn Fn(LoadedFiles<'_>) -> Vec<String>;
+
+impl Log {
+    /// Makes the directory of an empty log that begins at offset `first`. Its name is durable once
+    /// the directory above is synced.
+    pub(crate) fn create(
+        dir: &Dir,
+        queue_id: u64,
+        first: u64,
+        loss_epoch: u64,
+        replica: Option<ReplicaMeta>,
+    ) -> Result<()> {
+        dir.disk().create_dir(&dir.path).io_context("create", &dir.path)?;
+        let loss = (loss_epoch != 0).then_some(DataLoss { epoch: loss_epoch, from: 0 });
+        let state = ManifestState {
+            queue_id,
+            open_sequence: 1,
+            sealed_end: first,
+            time: dir.env.time.current(),
+            watermarks: Watermarks::starting_at(first),
+            losses: loss.into_iter().collect(),
+            replica,
+            ..ManifestState::default()
+        };
+        dir.replace(manifest::FILE_NAME, &Manifest { state, ..Manifest::default() }.encode())
+    }
+
+    /// A log that is empty until [`Log::open`] or a [`Secondary`](super::Secondary) loads it.
+    pub(crate) fn new(dir: Dir, context: &Arc<TopicContext>, number: u32, queue_id: u64) -> Self {
+        let (env, topic) = (&dir.env, dir.topic.as_deref().unwrap_or_default());
+        let jobs = Arc::new(QueueJobs::new(env.scheduler.clone(), &env.tuning, topic, number));
+        let dir = Arc::new(Dir { jobs: Some(jobs.clone()), ..dir });
+        Self {
+            number,
+            queue_id,
+            context: context.clone(),
+            ends: Ends::new(jobs.clone()),
+            versions: Default::default(),
+            obsolete: ObsoleteFiles::new(dir.clone()),
+            health: Default::default(),
+            recovery: Default::default(),
+            sync_hint: SyncHintFile::new(&dir),
+            manifest: Default::default(),
+            appender: Default::default(),
+            group_commit: Default::default(),
+            failed_batches: Default::default(),
+            jobs,
+            dir,
+        }
+    }
+
+    /// Recovers the log from its files. If it will not open, it answers every call with why.
+    pub(crate) fn open(&self, on_load: OnLoad<'_>) {
+        let recovered = recovery::recover(&mut self.lock_manifest(), Readers::None, on_load);
+        recovered.unwrap_or_else(|error| self.fail_to_open(error));
+    }
+
+    pub(super) fn fail_to_open(&self, error: Error) {
+        tracing::error!(%error, "a queue will not open");
+        self.health.set(HealthState::Failed(error.clone()));
+        self.versions.publish(|version| version.error = Some(error));
+        self.ends.notify();
+    }
+
+    /// Recovers a log that has failed, or that would not open, from its files.
+    pub(crate) fn reopen(&self, on_load: OnLoad<'_>) -> Result<()> {
+        self.env().check_writable()?;
+        let mut manifest = self.lock_manifest();
+        let _leader = self.group_commit.lead();
+        self.lock_appender().check_not_closed()?;
+        // A recovery that was put off may only now find that the log has failed.
+        if let Err(error) = recovery::finish(&mut manifest, Readers::Possible)
+            && !self.health.has_failed()
+        {
+            return Err(error);
+        }
+        self.lock_appender().check_not_closed()?;
+        if self.health.has_failed() {
+            self.sync_hint.close();
+            self.record_truncation(self.ends.synced());
+            self.dir.forget_cleanups();
+            recovery::recover(&mut manifest, Readers::Possible, on_load)?;
+            tracing::info!(queue = self.dir.owner, "reopened a queue");
+        }
+        // An open may leave its recovery unfinished, but a reopen must say whether it worked.
+        recovery::finish(&mut manifest, Readers::Possible)?;
+        self.health.check()
+    }
+
+    /// Replaces all of the log's state by what `scan` has found, while nobody appends, syncs or
+    /// commits. Returns the derived files that are of no use.
+    pub(super) fn load(
+        &self,
+        scan: &DirScan,
+        acknowledged: u64,
+        on_load: OnLoad<'_>,
+    ) -> Result<Vec<String>> {
+        let DirScan { manifest, segments, names, unfinished, .. } = scan;
+        let (end, synced, mut history) = (scan.end(), scan.synced(), manifest.history.clone());
+        replay_history(self, &mut history, segments, end)?;
+        let last_time = segments.iter().map(|it| it.summary().last_time).max().unwrap_or(0);
+        self.env().time.observe_append_time(last_time.max(manifest.time));
+        let high_watermark = manifest.replica.map_or(u64::MAX, |replica| {
+            let known = Some(self.ends.high_watermark()).filter(|known| *known != u64::MAX);
+            // An older hint may speak of messages that were lost since, whose offsets were reused.
+            let hint = scan.hint.filter(|hint| hint.generation == manifest.generation);
+            let hinted = hint.map(|hint| hint.high_watermark);
+            replica.high_watermark.max(hinted.max(known).unwrap_or(0)).min(end)
+        });
+        let (stable_end, load) = (synced.min(high_watermark), self.current().loads + 1);
+        let unused = on_load(LoadedFiles { names, manifest, stable_end, load });
+
+        let mut appender = self.lock_appender();
+        self.versions.publish(|version| {
+            *version = Version {
+                segments: segments.clone(),
+                next_sequence: manifest.open_sequence + scan.unsealed().count() as u64,
+                manifest: Arc::new(manifest.clone()),
+                watermarks: manifest.watermarks,
+                removals: version.removals + 1,
+                loads: load,
+                ..Version::default()
+            };
+            self.context.changes.fetch_add(1, Ordering::SeqCst);
+            let rewrites = unfinished.as_ref().map_or(manifest.rewrites, |it| it.rewrites);
+            self.manifest.restore(manifest.generation, rewrites);
+            self.ends.set_high_watermark(high_watermark);
+            self.ends.reset(end, acknowledged, synced);
+        });
+        let active = scan.unsealed().last().filter(|_| unfinished.is_none());
+        appender.restore(manifest.replica, active, history, last_time);
+        self.recovery.begin(unfinished.clone());
+        self.health.set(scan.damage.clone().map_or(HealthState::Healthy, HealthState::Damaged));
+        drop(appender);
+        scan.damage.iter().for_each(|error| tracing::error!(%error, "a queue is damaged"));
+        Ok(unused)
+    }
+
+    /// Finishes a recovery that the open put off, or could not finish on a full disk.
+    #[inline]
+    pub(crate) fn finish_recovery(&self) -> Result<()> {
+        if !self.recovery.is_unfinished() {
+            return Ok(());
+        }
+        recovery::finish(&mut self.lock_manifest(), Readers::Possible)
+    }
+
+    /// The right to commit, in a log that is recovered and has not failed. Only a holder of that
+    /// right begins a recovery, so the caller may sync, which would otherwise have to finish one.
+    pub(crate) fn lock_recovered(&self) -> Result<ManifestGuard<'_>> {
+        let mut manifest = self.lock_manifest();
+        recovery::finish(&mut manifest, Readers::Possible)?;
+        self.health.check().map(|()| manifest)
+    }
+
+    /// Fails whoever waits for an append that passes `offset`. It is called before the commit that
+    /// drops those messages, since the outcome of that may be unknown.
+    pub(crate) fn record_truncation(&self, offset: u64) {
+        self.ends.record_truncation(offset);
+        self.context.truncations.fetch_add(1, Ordering::SeqCst);
+        self.ends.notify();
+    }
+
+    /// Turns appends away, because the queue is about to be split, merged or dropped.
+    pub(crate) fn block_appends(&self) {
+        self.lock_appender().set_write_state(WriteState::Blocked);
+    }
+
+    pub(crate) fn unblock_appends(&self) {
+        self.lock_appender().set_write_state(WriteState::Open);
+    }
+
+    /// Makes the end of a log whose appends are blocked durable, so that no recovery moves it.
+    pub(crate) fn fix_end(&self) -> Result<u64> {
+        self.finish_recovery()?;
+        self.lock_appender().roll();
+        self.sync()?;
+        write::mark_clean(self).map(|()| self.ends.written())
+    }
+
+    /// Tells readers that the queue was split or merged, and so will never grow.
+    pub(crate) fn mark_has_children(&self) {
+        self.block_appends();
+        self.ends.set_has_children();
+    }
+
+    /// Syncs, and leaves the log so that the next open has nothing to recover. `after_sync` is the
+    /// last chance to write derived files.
+    pub(crate) fn close(&self, after_sync: impl FnOnce()) -> Result<()> {
+        let was_open = self.lock_appender().set_write_state(WriteState::Closed);
+        let usable = was_open && self.current().error.is_none() && !self.env().read_only;
+        let closed = if usable { self.close_cleanly(after_sync) } else { Ok(()) };
+        self.shut_down(self.dir.error(ErrorKind::Closed, "the store is closed"));
+        closed
+    }
+
+    fn close_cleanly(&self, after_sync: impl FnOnce()) -> Result<()> {
+        match self.finish_recovery() {
+            // A log that was only read can close on a full disk. The next open recovers it.
+            Err(error) if error.kind() == ErrorKind::DiskFull => {
+                return recovery::sync_in_place(self);
+            }
+            recovered => recovered.and_then(|()| self.health.check())?,
+        }
+        self.sync()?;
+        after_sync();
+        let (wrote, active) = self.lock_appender().unmap_active();
+        if let Some(active) = active.filter(|_| wrote) {
+            active.truncate_unused()?;
+            active.save_offset_index();
+        }
+        // The sync may have tried a commit of its own, and failed the log.
+        self.health.check()?;
+        let state = self.lock_manifest().state();
+        let moved = state.replica.is_some_and(|it| it.high_watermark != self.ends.committed());
+        // After a failed `fix_end`, only the manifest is still dirty.
+        if wrote || state.dirty || moved || self.has_unlisted_segments() {
+            write::mark_clean(self)?;
+        }
+        self.purge_obsolete(Purge::Closing)
+    }
+
+    /// Lets go of the log's files as they are. Every call from now on fails with `why`.
+    pub(crate) fn shut_down(&self, why: Error) {
+        // No append or sync may find the version emptied and the log still open.
+        let appender = self.lock_appender();
+        let error = Some(why.clone());
+        self.versions.publish(|version| *version = Version { error, ..Version::default() });
+        self.health.set(HealthState::Failed(why));
+        appender.close();
+        // Whoever is at work on the files finds out at their next step, and is waited for.
+        drop((self.lock_manifest(), self.group_commit.lead()));
+        self.obsolete.close();
+        self.sync_hint.close();
+        self.ends.notify();
+        self.jobs.cancel();
+    }
+}

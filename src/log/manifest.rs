@@ -1,0 +1,259 @@
+//! The one commit point: every change to a log's files is one replacement of its manifest.
+
+use std::collections::HashSet;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use super::obsolete_files::ErasureProgress;
+use super::{FailOnPanic, Log, Version, producers};
+use crate::error::{Outcome, Result};
+use crate::format::append_history::AppendHistory;
+use crate::format::manifest::{self, Manifest, ManifestState};
+use crate::segment::{LogSlice, Segment};
+use crate::sync::{AtomicBool, AtomicU64, Mutex, MutexGuard, Ordering, rank};
+
+#[derive(Default)]
+pub(super) struct ManifestWriter {
+    lock: Mutex<(), rank::Manifest>,
+    /// The generation on disk. It rises just before the version that has it is published.
+    generation: AtomicU64,
+    /// The last number that was given to a rewritten segment.
+    last_rewrite: AtomicU64,
+    /// Whether a segment was made or sealed since the last commit.
+    unlisted: AtomicBool,
+}
+
+impl ManifestWriter {
+    pub(super) fn generation(&self) -> u64 {
+        self.generation.load(Ordering::Acquire)
+    }
+
+    pub(super) fn next_rewrite(&self) -> u64 {
+        self.last_rewrite.fetch_add(1, Ordering::AcqRel) + 1
+    }
+
+    pub(super) fn has_unlisted(&self) -> bool {
+        self.unlisted.load(Ordering::Acquire)
+    }
+
+    pub(super) fn mark_unlisted(&self) {
+        self.unlisted.store(true, Ordering::Release);
+    }
+
+    /// Takes over the numbers that a load has found.
+    pub(super) fn restore(&self, generation: u64, last_rewrite: u64) {
+        self.generation.store(generation, Ordering::Release);
+        self.last_rewrite.fetch_max(last_rewrite, Ordering::AcqRel);
+    }
+}
+
+/// A log as it is about to be committed.
+pub(crate) struct VersionEdit {
+    pub state: ManifestState,
+    pub sealed: Vec<Arc<Segment>>,
+    /// Only someone who keeps appends and syncs out may change these.
+    pub(super) unsealed: Vec<Arc<Segment>>,
+    /// One of `sealed` that is only a prefix of the segment that it was.
+    pub shortened: Option<Arc<Segment>>,
+    /// Whether the log is to end at `state.sealed_end`, with the high watermark of `state`.
+    moves_ends: bool,
+}
+
+impl VersionEdit {
+    fn new(log: &Log, version: &Version) -> Self {
+        // A sync may be sealing segments just now, so each is asked only once.
+        let count = version.segments.iter().take_while(|segment| segment.is_sealed()).count();
+        let (sealed, unsealed) = version.segments.split_at(count);
+        let mut state = ManifestState::clone(&version.manifest);
+        (state.generation, state.time) = (state.generation + 1, log.env().time.current());
+        (state.open_sequence, state.sealed_end) = match unsealed.first() {
+            Some(first) => (first.id.sequence, first.base),
+            None => (version.next_sequence, version.end()),
+        };
+        state.replica.iter_mut().for_each(|replica| replica.high_watermark = log.ends.committed());
+        let (sealed, unsealed) = (sealed.to_vec(), unsealed.to_vec());
+        Self { state, sealed, unsealed, shortened: None, moves_ends: false }
+    }
+
+    /// Makes `end` the log's end, and `high_watermark` the least that is committed.
+    pub(crate) fn end_at(&mut self, end: u64, high_watermark: u64) {
+        (self.state.sealed_end, self.moves_ends) = (end, true);
+        if let Some(replica) = &mut self.state.replica {
+            replica.high_watermark = replica.high_watermark.max(high_watermark);
+        }
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        let sealed = self.sealed.iter().map(|segment| segment.meta(segment.summary())).collect();
+        let open = self.unsealed.first().and_then(|segment| Some(segment.meta(segment.synced()?)));
+        Manifest { state: self.state.clone(), sealed, open }.encode()
+    }
+}
+
+/// The right to commit a log's manifest.
+pub(crate) struct ManifestGuard<'a> {
+    pub(super) log: &'a Log,
+    _lock: MutexGuard<'a, ()>,
+}
+
+impl<'a> ManifestGuard<'a> {
+    pub(super) fn lock(log: &'a Log) -> Self {
+        Self { log, _lock: log.manifest.lock.lock() }
+    }
+
+    pub(super) fn try_lock(log: &'a Log) -> Option<Self> {
+        Some(Self { log, _lock: log.manifest.lock.try_lock()? })
+    }
+
+    pub(crate) fn state(&self) -> Arc<ManifestState> {
+        self.log.current().manifest.clone()
+    }
+
+    /// Commits what `change` makes of the log, and publishes it. The caller then purges the files
+    /// that it gave up. After an error whose outcome is unknown, the log has failed.
+    pub(crate) fn commit(
+        &mut self,
+        change: impl FnOnce(&mut VersionEdit) -> Result<()>,
+    ) -> Result<()> {
+        let log = self.log;
+        log.env().check_writable()?;
+        log.health.check()?;
+        let was_unlisted = log.manifest.unlisted.swap(false, Ordering::AcqRel);
+        self.try_commit(change).inspect_err(|error| match error.outcome() {
+            Outcome::Unknown => _ = log.fail(error),
+            _ => _ = log.manifest.unlisted.fetch_or(was_unlisted, Ordering::AcqRel),
+        })
+    }
+
+    /// Commits a change that gives a follower's log another end, while nobody appends to it. All of
+    /// the log is sealed first, so `change` sees only sealed segments.
+    pub(crate) fn commit_new_end(
+        log: &Log,
+        check: impl FnOnce() -> Result<()>,
+        change: impl FnOnce(&mut VersionEdit) -> Result<()>,
+    ) -> Result<()> {
+        log.lock_appender().roll();
+        log.sync()?;
+        let mut manifest = log.lock_manifest();
+        // A sync that someone asks for now must not put the old end back.
+        let _leader = log.group_commit.lead();
+        check()?;
+        let (mut history, mut last_time) = (AppendHistory::default(), 0);
+        manifest.commit(|edit| {
+            change(edit)?;
+            // A rewrite that began before this commit must not commit after it.
+            edit.state.rewrites = log.manifest.next_rewrite();
+            last_time = edit.sealed.last().map_or(0, |last| last.summary().last_time);
+            history = edit.state.history.clone();
+            replay_history(log, &mut history, &edit.sealed, edit.state.sealed_end)
+        })?;
+        log.lock_appender().replace_history(history, last_time);
+        log.ends.notify();
+        Ok(())
+    }
+
+    fn try_commit(&self, change: impl FnOnce(&mut VersionEdit) -> Result<()>) -> Result<()> {
+        let (log, stable) = (self.log, self.log.stable_view()?);
+        let before = &*stable.version;
+        let mut edit = VersionEdit::new(log, before);
+        let replayed = replay_history(log, &mut edit.state.history, &before.segments, stable.end);
+        change(&mut edit)?;
+
+        let kept: HashSet<_> = edit.sealed.iter().chain(&edit.unsealed).map(|it| it.id).collect();
+        let gone: Vec<_> =
+            before.segments.iter().filter(|segment| !kept.contains(&segment.id)).cloned().collect();
+        let is_shortened = |old: &&Arc<Segment>| edit.shortened.iter().any(|it| it.id == old.id);
+        let mut losing = gone.iter().chain(before.segments.iter().filter(is_shortened)).peekable();
+        let loses_bytes = losing.peek().is_some();
+        // Damage that hides batches from the history stops only a commit that would destroy them.
+        // One that moves the ends replays for itself all that it keeps.
+        let is_unread = |segment: &Arc<Segment>| {
+            segment.summary().has_append_history && segment.summary().end > edit.state.history.end
+        };
+        if losing.any(is_unread) && !edit.moves_ends {
+            replayed?;
+        }
+        let idle_before = producers::idle_before(log);
+        producers::prune(log, &mut edit.state.history, idle_before);
+        let waiting = || stable.uncompacted_since().unwrap_or_else(|_| stable.oldest_time());
+        let erasure = ErasureProgress {
+            fully_compacted_to: before.watermarks.fully_compacted_to,
+            since: loses_bytes.then(waiting).flatten().unwrap_or(edit.state.time),
+        };
+
+        if edit.state.rewrites != before.manifest.rewrites {
+            // A manifest must never reach the disk before the names of the files that it lists.
+            log.dir.sync().map_err(|error| log.fail(&error))?;
+        }
+        let _guard = FailOnPanic(log, "a commit panicked");
+        let written = log.dir.replace(manifest::FILE_NAME, &edit.encode());
+        written.map_err(|error| error.context(&log.dir.owner))?;
+
+        let ManifestState { generation, sealed_end, open_sequence, .. } = edit.state;
+        log.manifest.generation.store(generation, Ordering::Release);
+        log.sync_hint.update(|hint| {
+            hint.generation = generation;
+            hint.end = if edit.moves_ends { sealed_end } else { hint.end };
+        });
+        let (shortened, start) = (edit.shortened.clone(), edit.state.watermarks.log_start);
+        log.obsolete.add_segments(gone, shortened, erasure, || {
+            log.versions.publish(|version| self.apply(edit, before, loses_bytes, version));
+        });
+        if before.watermarks.log_start != start {
+            log.context.trimmed.notify(usize::MAX);
+        }
+        log.lock_appender().after_commit(idle_before, open_sequence);
+        log.jobs.notify();
+        Ok(())
+    }
+
+    /// Puts a committed edit into `version`, which may have gained segments since `before`.
+    fn apply(&self, edit: VersionEdit, before: &Version, loses_bytes: bool, version: &mut Version) {
+        let (Self { log, .. }, VersionEdit { state, sealed, unsealed, .. }) = (self, &edit);
+        if version.error.is_some() {
+            return;
+        }
+        let appended = version.segments.split_off(before.segments.len());
+        version.segments = sealed.iter().chain(unsealed).cloned().chain(appended).collect();
+        version.next_sequence = version.next_sequence.max(state.open_sequence);
+        if loses_bytes
+            || version.manifest.rewrites != state.rewrites
+            || version.watermarks.log_start != state.watermarks.log_start
+        {
+            version.removals += 1;
+            log.context.changes.fetch_add(1, Ordering::SeqCst);
+        }
+        if let Some(replica) = state.replica.filter(|_| edit.moves_ends) {
+            log.ends.reset(state.sealed_end, state.sealed_end, state.sealed_end);
+            log.ends.set_high_watermark(replica.high_watermark);
+        }
+        (version.watermarks, version.manifest) = (state.watermarks, Arc::new(edit.state));
+    }
+}
+
+/// Brings `history` up to `end` from the headers of the batches in `segments`.
+pub(crate) fn replay_history(
+    log: &Log,
+    history: &mut AppendHistory,
+    segments: &[Arc<Segment>],
+    end: u64,
+) -> Result<()> {
+    let max_producers = log.config().producer_id_max;
+    history.producers.evict_down_to(max_producers);
+    let rest = LogSlice { all_segments: segments, start: history.end, end };
+    for segment in rest.segments().iter().filter(|segment| segment.summary().has_append_history) {
+        let slice = LogSlice { all_segments: std::slice::from_ref(segment), ..rest };
+        slice.for_each_batch(|cursor, pos| {
+            let header = &pos.header;
+            if header.end() <= end {
+                let raw = header.host_value_len.map(|_| cursor.read_raw(&pos)).transpose()?;
+                let body = raw.map(|raw| &raw[header.header_len.into()..]);
+                history.apply(header, body.and_then(|body| header.host_value(body)));
+                history.producers.evict_down_to(max_producers);
+            }
+            Ok(ControlFlow::<()>::Continue(()))
+        })?;
+    }
+    history.end = history.end.max(end);
+    Ok(())
+}

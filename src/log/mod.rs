@@ -1,0 +1,293 @@
+//! One queue's log: segments on disk, the manifest that lists them, appends and reads by offset.
+//! It knows nothing of keys, and nothing of why its segments are replaced.
+//!
+//! A [`Log`] is a set of parts, each of which owns its state and its lock:
+//!
+//! | Part | Owns |
+//! | --- | --- |
+//! | [`ends`] | How far the log is written, synced and committed, and who waits for that |
+//! | [`version`] | The current list of segments, which readers share |
+//! | [`manifest`] | The right to commit a new list |
+//! | [`obsolete_files`] | Files that no list has any more, and the snapshots that pin them |
+//! | [`health`] | Whether it has failed, or is damaged |
+//! | [`write`] | The active segment, group commit, and idempotent producers |
+//! | [`recovery`] | What an open found, until that is durable |
+//! | [`secondary`] | Opening a log that another process writes |
+
+mod ends;
+mod health;
+mod lifecycle;
+mod manifest;
+mod obsolete_files;
+mod position;
+mod read;
+mod recovery;
+mod secondary;
+mod ttl;
+mod version;
+mod wait;
+mod write;
+
+use std::sync::Arc;
+
+use crossbeam_utils::atomic::AtomicCell;
+use event_listener::Event;
+
+pub(crate) use ends::Ends;
+pub(crate) use lifecycle::{LoadedFiles, OnLoad};
+use manifest::replay_history;
+pub(crate) use manifest::{ManifestGuard, VersionEdit};
+pub(crate) use obsolete_files::{Pin, Purge};
+pub use position::{Checkpoint, Position};
+pub(crate) use position::{check_position, position_in, read_from};
+pub use read::{Messages, MessagesIter, ReadOptions};
+pub(crate) use read::{check_within, read, read_in};
+pub use recovery::{CutTail, Recovery};
+pub(crate) use recovery::{DirScan, Freshness, LOSS_WINDOW, read_header, scan};
+pub(crate) use secondary::{MAX_READ_ATTEMPTS, Secondary, is_overtaken};
+pub(crate) use ttl::is_live;
+pub(crate) use version::{Version, View};
+pub(crate) use wait::Goal;
+pub use wait::{Pending, Waiting};
+pub(crate) use write::{
+    AppendGuard, AppendResult, PreparedBatch, SpaceNeeded, SyncHintFile, Term, producers,
+};
+pub use write::{AppendOptions, Role};
+
+use crate::config::{TopicConfig, TopicId};
+use crate::error::{Error, ErrorKind, Outcome, Result};
+use crate::format::segment::{SegmentHeader, SegmentId, SegmentOrigin};
+use crate::fs::{Dir, Env};
+use crate::runtime::{QueueJobs, Task};
+use crate::segment::{Segment, SegmentBuilder};
+use crate::sync::AtomicU64;
+
+/// What the logs of one topic share.
+pub(crate) struct TopicContext {
+    pub id: TopicId,
+    pub config: AtomicCell<TopicConfig>,
+    /// Rises whenever one of the topic's logs loses messages, or its set of queues changes. If it
+    /// is the same before and after a read of several logs, the results are consistent.
+    pub changes: AtomicU64,
+    /// Fires when a log's start has moved, after `changes` has risen for that.
+    pub trimmed: Event,
+    /// Rises whenever one of the topic's logs may have been truncated.
+    pub truncations: AtomicU64,
+}
+
+/// A queue's ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Offsets {
+    /// Retention and trimming have dropped everything below this. Compaction never moves it.
+    pub start: u64,
+    /// The end of what is committed, which is the end that readers see.
+    pub end: u64,
+    /// The end of what is on disk.
+    pub synced: u64,
+    /// The next offset that will be assigned.
+    pub written: u64,
+}
+
+pub(crate) struct Log {
+    pub number: u32,
+    /// The queue's own random number, which each of its files repeats.
+    pub queue_id: u64,
+    pub dir: Arc<Dir>,
+    pub context: Arc<TopicContext>,
+    pub jobs: Arc<QueueJobs>,
+    pub ends: Ends,
+    pub versions: version::VersionSet,
+    pub obsolete: obsolete_files::ObsoleteFiles,
+    pub health: health::Health,
+    pub recovery: recovery::RecoveryState,
+    pub sync_hint: SyncHintFile,
+    manifest: manifest::ManifestWriter,
+    appender: write::Appender,
+    group_commit: write::GroupCommit,
+    failed_batches: producers::FailedBatches,
+}
+
+impl Log {
+    #[inline]
+    pub(crate) fn env(&self) -> &Env {
+        &self.dir.env
+    }
+
+    #[inline]
+    pub(crate) fn config(&self) -> TopicConfig {
+        self.context.config.load()
+    }
+
+    /// The size at which its segments end: `segment.bytes`, or less on a small disk.
+    pub(crate) fn segment_limit(&self) -> u64 {
+        self.env().space.segment_limit(self.config().segment_bytes)
+    }
+
+    pub(crate) fn offsets(&self) -> Result<Offsets> {
+        let View { version, end } = self.view()?;
+        let (synced, written) = (self.ends.synced(), self.ends.written());
+        Ok(Offsets { start: version.watermarks.log_start, end, synced, written })
+    }
+
+    pub(crate) fn current(&self) -> Arc<Version> {
+        self.versions.current()
+    }
+
+    /// What is committed.
+    #[inline]
+    pub(crate) fn view(&self) -> Result<View> {
+        self.versions.view(|| self.ends.committed())
+    }
+
+    /// What can never be lost or truncated: all that is both synced and committed.
+    pub(crate) fn stable_view(&self) -> Result<View> {
+        self.versions.view(|| self.ends.stable())
+    }
+
+    pub(crate) fn written_view(&self) -> Result<View> {
+        self.versions.view(|| self.ends.written())
+    }
+
+    /// Runs `read` on a view, and again on a new one if a file was removed from under it.
+    #[inline]
+    pub(crate) fn with_view<T>(
+        &self,
+        take: impl Fn(&Self) -> Result<View>,
+        read: impl FnMut(&View) -> Result<T>,
+    ) -> Result<T> {
+        retry_after_removals(|| take(self), |view| view.version.removals, read)
+    }
+
+    /// Takes the right to commit the manifest.
+    pub(crate) fn lock_manifest(&self) -> ManifestGuard<'_> {
+        ManifestGuard::lock(self)
+    }
+
+    /// Commits what `change` makes of the log, and then removes the files that it gave up.
+    pub(crate) fn commit(&self, change: impl FnOnce(&mut VersionEdit) -> Result<()>) -> Result<()> {
+        self.lock_manifest().commit(change)?;
+        self.purge_obsolete(Purge::Foreground)
+    }
+
+    /// Lists new and newly sealed segments in the manifest, unless someone else is committing.
+    /// Recovery finds them anyway, so nothing waits for this and no failure matters.
+    pub(crate) fn list_segments(&self) {
+        if self.has_unlisted_segments()
+            && let Some(mut manifest) = ManifestGuard::try_lock(self)
+            && let Err(error) = manifest.commit(|_| Ok(()))
+        {
+            tracing::debug!(%error, "new segments are not listed yet");
+        }
+    }
+
+    pub(crate) fn has_unlisted_segments(&self) -> bool {
+        self.manifest.has_unlisted()
+    }
+
+    /// Drops everything below `offset`, which is committed.
+    pub(crate) fn trim(&self, offset: u64) -> Result<()> {
+        if offset > self.ends.synced() {
+            self.sync()?;
+        }
+        let version = self.stable_view()?.version;
+        let passed = |segment: &Arc<Segment>| segment.summary().end <= offset;
+        for segment in version.unsealed().iter().filter(|segment| passed(segment)) {
+            self.seal_segment(segment)?;
+        }
+        if offset <= version.watermarks.log_start && !version.segments.first().is_some_and(passed) {
+            return Ok(());
+        }
+        self.commit(|edit| {
+            edit.state.watermarks.log_start = edit.state.watermarks.log_start.max(offset);
+            edit.sealed.retain(|segment| !passed(segment));
+            Ok(())
+        })?;
+        tracing::info!(queue = self.dir.owner, start = offset, "trimmed a queue");
+        Ok(())
+    }
+
+    /// Starts a new segment that is to replace others from offset `base` on.
+    pub(crate) fn start_rewrite(
+        &self,
+        sequence: u64,
+        base: u64,
+        origin: SegmentOrigin,
+    ) -> Result<SegmentBuilder> {
+        let id = SegmentId { sequence, rewrite: self.manifest.next_rewrite() };
+        let header = self.new_header(id, base, origin);
+        SegmentBuilder::new(&self.dir, header, self.config().compression)
+    }
+
+    fn new_header(&self, id: SegmentId, base: u64, origin: SegmentOrigin) -> SegmentHeader {
+        let (salt, generation) = (self.dir.disk().random(), self.manifest.generation());
+        SegmentHeader { queue_id: self.queue_id, id, salt, base, generation, origin }
+    }
+
+    pub(crate) fn purge_obsolete(&self, purge: Purge) -> Result<()> {
+        self.obsolete.purge(&self.versions, purge)
+    }
+
+    /// Stops all writing until a reopen, since the page cache may now show what the disk lacks.
+    /// Returns the error that writers get from now on.
+    #[cold]
+    pub(crate) fn fail(&self, cause: &Error) -> Error {
+        let mut appender = self.lock_appender();
+        let failure = self.health.fail(|| {
+            tracing::error!(queue = self.dir.owner, %cause, "a queue has failed");
+            let cause = cause.clone().with_outcome(Outcome::NotWritten);
+            let text = format_args!("it takes no writes until it is reopened: {cause}");
+            self.dir.error(ErrorKind::QueueFailed, text)
+        });
+        appender.stop();
+        drop(appender);
+        self.ends.notify();
+        failure
+    }
+
+    /// What is wrong with the log or with its background work, if anything.
+    pub(crate) fn error(&self) -> Option<Error> {
+        self.health.error().or_else(|| self.jobs.first_failure())
+    }
+
+    /// Runs background work as [`QueueJobs::attempt`] does, unless the log has failed.
+    pub(crate) fn attempt<T>(
+        &self,
+        task: Task,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<Option<T>> {
+        if self.health.has_failed() { Ok(None) } else { self.jobs.attempt(task, work) }
+    }
+}
+
+/// Runs `read` on what `take` gives, and again if it failed and `removals` has changed meanwhile.
+/// Readers pin no files, so such a failure only means that they were overtaken.
+#[inline]
+pub(crate) fn retry_after_removals<V, T>(
+    take: impl Fn() -> Result<V>,
+    removals: impl Fn(&V) -> u64,
+    mut read: impl FnMut(&V) -> Result<T>,
+) -> Result<T> {
+    let mut view = take()?;
+    loop {
+        let error = match read(&view) {
+            Ok(done) => return Ok(done),
+            Err(error) => error,
+        };
+        let earlier = std::mem::replace(&mut view, take()?);
+        if removals(&view) == removals(&earlier) {
+            return Err(error);
+        }
+    }
+}
+
+/// Fails the log if it is dropped by a panic, which could leave the disk ahead of memory.
+struct FailOnPanic<'a>(&'a Log, &'static str);
+
+impl Drop for FailOnPanic<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.0.fail(&Error::new(ErrorKind::Panicked, self.1));
+        }
+    }
+}

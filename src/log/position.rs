@@ -1,0 +1,210 @@
+//! Positions and checkpoints: places to resume from that know when resuming would miss a delete.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use super::{Log, Messages, ReadOptions, View, read_in};
+use crate::config::TopicId;
+use crate::error::{Error, ErrorKind, Result};
+use crate::format::checkpoint::{self, StoredPosition};
+use crate::format::manifest::DataLoss;
+
+/// Where a reader resumes in one queue: an offset, and what is needed to tell that resuming there
+/// misses no delete. It holds across restarts, compaction and replicas.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Position {
+    pub(crate) topic: TopicId,
+    pub(crate) place: StoredPosition,
+}
+
+impl Position {
+    /// The number of its queue.
+    pub fn queue(&self) -> u32 {
+        self.place.queue
+    }
+
+    /// The next offset to read.
+    pub fn offset(&self) -> u64 {
+        self.place.offset
+    }
+
+    /// The same reader's position at another offset of its last read: what to save when only the
+    /// messages below `offset` were handled.
+    #[must_use]
+    pub fn at(self, offset: u64) -> Self {
+        Self { place: StoredPosition { offset, ..self.place }, ..self }
+    }
+}
+
+/// A reader's positions in the queues of one topic, to be kept as bytes.
+///
+/// ```
+/// # use lastword::{Checkpoint, ReadOptions, Store, TopicConfig};
+/// # let dir = tempfile::tempdir()?;
+/// # let store = Store::open(dir.path())?;
+/// let topic = store.create_topic("prices", TopicConfig::default())?;
+/// let saved = topic.snapshot()?.checkpoint().to_bytes();
+/// topic.put("AAPL", "190.1")?;
+///
+/// let mut position = Checkpoint::from_bytes(&saved)?.get(0).unwrap();
+/// let read = topic.queue(0)?.read_from(&mut position, ReadOptions::default())?;
+/// assert_eq!((read.len(), position.offset()), (1, 1));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Checkpoint {
+    topic: TopicId,
+    places: BTreeMap<u32, StoredPosition>,
+}
+
+impl Checkpoint {
+    pub(crate) fn empty(topic: TopicId) -> Self {
+        Self { topic, places: BTreeMap::new() }
+    }
+
+    /// `positions` are all of `topic`.
+    pub(crate) fn of(topic: TopicId, positions: impl Iterator<Item = Position>) -> Self {
+        Self {
+            topic,
+            places: positions.map(|position| (position.queue(), position.place)).collect(),
+        }
+    }
+
+    /// [`set`](Self::set), for a position that is known to be of its topic.
+    pub(crate) fn put(&mut self, position: Position) {
+        self.places.insert(position.queue(), position.place);
+    }
+
+    /// The id of the topic that it belongs to.
+    pub fn topic_id(&self) -> TopicId {
+        self.topic
+    }
+
+    /// Its position in one queue.
+    pub fn get(&self, queue: u32) -> Option<Position> {
+        self.places.get(&queue).map(|place| Position { topic: self.topic, place: *place })
+    }
+
+    /// Its positions, in order of queue.
+    pub fn positions(&self) -> impl Iterator<Item = Position> {
+        self.places.values().map(|place| Position { topic: self.topic, place: *place })
+    }
+
+    /// Sets its position in one queue. One from another topic is refused.
+    pub fn set(&mut self, position: Position) -> Result<()> {
+        if position.topic != self.topic {
+            return Err(Error::invalid(
+                "the position belongs to another topic than the checkpoint",
+            ));
+        }
+        self.put(position);
+        Ok(())
+    }
+
+    /// Takes in the checkpoint of another member of the same group, and keeps the further
+    /// position in each queue. One from another topic is refused.
+    pub fn combine(&mut self, other: &Self) -> Result<()> {
+        if other.topic != self.topic {
+            return Err(Error::invalid("the checkpoints belong to different topics"));
+        }
+        // A position from before a loss is behind any from after it, whatever its offset.
+        let rank = |place: &StoredPosition| {
+            (place.loss_epoch, place.offset, Reverse(place.deletes_applied_to))
+        };
+        for (queue, theirs) in &other.places {
+            let ours = self.places.entry(*queue).or_insert(*theirs);
+            *ours = std::cmp::max_by_key(*ours, *theirs, rank);
+        }
+        Ok(())
+    }
+
+    /// Versioned, checksummed bytes.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        checkpoint::encode(self.topic, &self.places.values().copied().collect::<Vec<_>>())
+    }
+
+    /// The checkpoint that [`Checkpoint::to_bytes`] made.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let (topic, places) =
+            checkpoint::decode(bytes).map_err(|fault| fault.to_input_error("checkpoint"))?;
+        Ok(Self { topic, places: places.into_iter().map(|place| (place.queue, place)).collect() })
+    }
+}
+
+/// A checkpoint of one queue, which is how a single position becomes bytes.
+impl From<Position> for Checkpoint {
+    fn from(position: Position) -> Self {
+        Self { topic: position.topic, places: BTreeMap::from([(position.queue(), position.place)]) }
+    }
+}
+
+/// The position of a reader who begins at `offset` of `view`.
+pub(crate) fn position_in(log: &Log, view: &View, offset: u64) -> Position {
+    let horizons = view.version.watermarks;
+    let (offset, epoch) =
+        (offset.max(horizons.log_start), DataLoss::current_epoch(&view.version.manifest.losses));
+    Position {
+        topic: log.context.id,
+        place: StoredPosition {
+            queue: log.number,
+            offset,
+            deletes_applied_to: horizons.deletes_applied_to,
+            loss_epoch: epoch,
+        },
+    }
+}
+
+/// Reads at a position, and moves it on.
+pub(crate) fn read_from(
+    log: &Log,
+    position: &mut Position,
+    options: &ReadOptions<'_>,
+) -> Result<Messages> {
+    let (read, place) = log.with_view(Log::view, |view| {
+        let place = check_position(log, view, position)?;
+        Ok((read_in(log, view, place.offset, options)?, place))
+    })?;
+    position.place = StoredPosition { offset: read.next_offset(), ..place };
+    Ok(read)
+}
+
+/// Checks that a reader can go on in `view`, and returns its place as of that view.
+pub(crate) fn check_position(
+    log: &Log,
+    view: &View,
+    position: &Position,
+) -> Result<StoredPosition> {
+    let (place, version) = (position.place, &view.version);
+    if position.topic != log.context.id {
+        let text = "the position belongs to another topic, or to a deleted one of the same name";
+        return Err(log.dir.error(ErrorKind::InvalidInput, text));
+    }
+    if place.queue != log.number {
+        return Err(log.dir.error(
+            ErrorKind::InvalidInput,
+            format_args!("the position belongs to queue {}", place.queue),
+        ));
+    }
+    let epoch = DataLoss::current_epoch(&version.manifest.losses);
+    let broken = |loss: &DataLoss| loss.epoch > place.loss_epoch && place.offset > loss.from;
+    let why = if place.loss_epoch > epoch || version.manifest.losses.iter().any(broken) {
+        "messages that it may have seen were lost"
+    } else if place.offset < version.watermarks.log_start {
+        "retention or a trim has passed it"
+    } else if version.watermarks.tombstones_dropped_to > place.offset.max(place.deletes_applied_to)
+    {
+        "a tombstone that it has not seen was dropped"
+    } else {
+        // A replica that is less compacted can show the reader values that others had removed.
+        return Ok(StoredPosition {
+            deletes_applied_to: place.deletes_applied_to.min(version.watermarks.deletes_applied_to),
+            loss_epoch: epoch,
+            ..place
+        });
+    };
+    let text = format_args!(
+        "the position at offset {} is lost, because {why}; rebuild from the beginning",
+        place.offset
+    );
+    Err(log.dir.error(ErrorKind::PositionLost, text))
+}

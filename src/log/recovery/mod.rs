@@ -1,0 +1,149 @@
+//! Recovery of a log after an unclean stop, in two phases.
+//!
+//! [`scan`] reads the files and changes nothing. The log is loaded from what it finds, and can be
+//! read from then on. [`apply`] makes that durable, and only then does the log take writes.
+
+mod apply;
+mod freshness;
+mod scan;
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+pub(super) use apply::{Readers, finish, sync_in_place};
+pub(crate) use freshness::Freshness;
+pub(crate) use scan::{DirScan, read_header, scan};
+
+use super::{Log, ManifestGuard, OnLoad, Purge};
+use crate::disk::Sharing;
+use crate::error::Result;
+use crate::format::segment::HEADER_LEN;
+use crate::sync::Mutex;
+
+/// After a power cut a log resumes this far above what it recovered, so it must never be this many
+/// messages ahead of its syncs.
+pub(crate) const LOSS_WINDOW: u64 = 1 << 32;
+
+/// What the last open of a queue had to do about an unclean stop.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Recovery {
+    /// The tails that were cut off.
+    pub cut: Vec<CutTail>,
+    /// The offsets that the queue skipped, because messages that were acknowledged unsynced may
+    /// have had them.
+    pub skipped: Option<Range<u64>>,
+}
+
+/// The end of a file that recovery cut off. None of it was known to have been synced.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CutTail {
+    /// The file.
+    pub file: PathBuf,
+    /// The bytes that went.
+    pub bytes: Range<u64>,
+}
+
+/// What a scan has found that must be made durable before the log takes writes.
+#[derive(Clone)]
+pub(crate) struct Unfinished {
+    /// Whether messages that were acknowledged may be gone.
+    pub lost: bool,
+    /// Whether a reader may hold bytes past those that were found or are known to be synced: a
+    /// reopen found less than the log had shown, or a closed store's messages are still held.
+    pub readers_ahead: bool,
+    /// Above the sequence numbers of all files that were seen.
+    pub next_sequence: u64,
+    /// The greatest rewrite number among them.
+    pub rewrites: u64,
+    /// The files that the log made and does not need.
+    pub orphans: Vec<String>,
+    pub cut: Vec<CutTail>,
+}
+
+#[derive(Default)]
+pub(crate) struct RecoveryState(Mutex<RecoveryPhase>);
+
+#[derive(Default)]
+enum RecoveryPhase {
+    #[default]
+    NotNeeded,
+    Unfinished(Unfinished),
+    Finished(Recovery),
+}
+
+impl RecoveryState {
+    pub(super) fn begin(&self, unfinished: Option<Unfinished>) {
+        *self.0.lock() = unfinished.map_or(RecoveryPhase::NotNeeded, RecoveryPhase::Unfinished);
+    }
+
+    #[inline]
+    pub(super) fn is_unfinished(&self) -> bool {
+        matches!(*self.0.lock(), RecoveryPhase::Unfinished(_))
+    }
+
+    fn unfinished(&self) -> Option<Unfinished> {
+        if let RecoveryPhase::Unfinished(it) = &*self.0.lock() { Some(it.clone()) } else { None }
+    }
+
+    /// What the last recovery cut off or skipped, if anything.
+    pub(crate) fn report(&self) -> Option<Recovery> {
+        match &*self.0.lock() {
+            RecoveryPhase::Finished(it) if *it != Recovery::default() => Some(it.clone()),
+            _ => None,
+        }
+    }
+}
+
+/// Loads a log from its files, and finishes its recovery unless that is slow or fails.
+pub(super) fn recover(
+    manifest: &mut ManifestGuard<'_>,
+    readers: Readers,
+    on_load: OnLoad<'_>,
+) -> Result<()> {
+    let (log, is_first_open) = (manifest.log, readers == Readers::None);
+    let mut found = scan(&log.dir, log.queue_id, log.config().segment_bytes, &[])?;
+    if found.hint.map_or(0, |hint| hint.generation) < found.manifest.generation {
+        // A commit that was cut short after its rename must not be shown and then lost.
+        log.dir.sync()?;
+    }
+    found.too_long.retain(|segment| {
+        (is_first_open && !segment.has_earlier_readers())
+            || matches!(log.obsolete.sharing(segment), Sharing::Exclusive | Sharing::Open)
+    });
+    let end = found.end();
+    if let Some(mut unfinished) = found.unfinished.take() {
+        unfinished.lost |= end < log.ends.acknowledged();
+        unfinished.readers_ahead = end < log.ends.written()
+            || (is_first_open && found.unsealed().any(|segment| segment.has_earlier_readers()))
+            || log.recovery.unfinished().is_some_and(|earlier| earlier.readers_ahead);
+        found.unfinished = Some(unfinished);
+    }
+    let unused = log.load(&found, end, on_load)?;
+
+    // Maintenance tries a removal again, and shows its failure in the queue's health.
+    unused.iter().for_each(|name| _ = log.obsolete.remove_unused(name));
+    log.obsolete.add_suffixes(&log.current(), &found.too_long);
+    _ = log.purge_obsolete(Purge::Truncations);
+    if !can_finish_later(log, &found)
+        && let Err(error) = finish(manifest, readers)
+    {
+        tracing::warn!(%error, "a queue can be read, but takes no writes until its recovery is done");
+        // Readers are about to see the unsynced messages, so a power cut must not free their offsets.
+        _ = sync_in_place(log);
+    }
+    log.ends.notify();
+    Ok(())
+}
+
+/// Whether an open should leave the copying to the background, or to the first write. After a kill
+/// with relaxed durability there can be much, and readers are no worse off than before the kill.
+fn can_finish_later(log: &Log, found: &DirScan) -> bool {
+    let unsynced = found.unsealed().map(|segment| {
+        segment.summary().len - segment.synced().map_or(HEADER_LEN, |synced| synced.len)
+    });
+    let threshold = log.env().tuning.deferred_recovery_bytes.min(log.env().unsynced.limit() / 128);
+    let nothing_lost = found.unfinished.as_ref().is_some_and(|unfinished| !unfinished.lost);
+    found.manifest.dirty && nothing_lost && unsynced.sum::<u64>() > threshold
+}

@@ -1,0 +1,223 @@
+//! Waiting for a sync, a commit or new messages: by blocking, or as a future for any runtime.
+
+use std::future::Future;
+use std::ops::Range;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use event_listener::EventListener;
+
+use super::{Log, Role, Term};
+use crate::config::Durability;
+use crate::error::{ErrorKind, Outcome, Result};
+
+/// An append that has its offsets and is not yet acknowledged. Dropping it cancels nothing.
+#[derive(Clone)]
+#[must_use = "an append is acknowledged only once it was waited for"]
+pub struct Pending {
+    log: Arc<Log>,
+    offsets: Range<u64>,
+    term: Term,
+    durability: Durability,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Goal {
+    /// A committed end past this offset.
+    Arrival(u64),
+    /// A written end past this offset.
+    Written(u64),
+    /// That an append of this term is synced up to this end.
+    Synced(u64, Term),
+    Committed(u64, Term),
+}
+
+/// A future that resolves to the end that it waited for: the synced end for a sync, the written end
+/// for a follower's fetch, and the committed end otherwise.
+///
+/// It is `Send + 'static`, needs no runtime, does no I/O when polled, and is safe to drop.
+///
+/// ```
+/// use lastword::{Messages, Queue, ReadOptions, Result};
+///
+/// async fn long_poll(queue: &Queue, offset: u64) -> Result<Messages> {
+///     queue.arrival(offset).await?;
+///     queue.read(offset, ReadOptions::default())
+/// }
+/// ```
+#[must_use = "a future does nothing unless it is polled or waited for"]
+pub struct Waiting {
+    log: Arc<Log>,
+    goal: Goal,
+    listener: Option<EventListener>,
+}
+
+impl Pending {
+    #[inline]
+    pub(crate) fn new(
+        log: Arc<Log>,
+        offsets: Range<u64>,
+        term: Term,
+        durability: Durability,
+    ) -> Self {
+        Self { log, offsets, term, durability }
+    }
+
+    /// The number of the queue that took the messages.
+    pub fn queue(&self) -> u32 {
+        self.log.number
+    }
+
+    /// The offsets that the messages were given.
+    pub fn offsets(&self) -> Range<u64> {
+        self.offsets.clone()
+    }
+
+    /// Blocks until the append is as durable as its topic asks, and syncs if nobody else is.
+    #[inline]
+    pub fn wait(&self) -> Result<()> {
+        match self.durability {
+            Durability::Sync => wait_for_sync(&self.log, self.offsets.end, self.term),
+            _ => Ok(()),
+        }
+    }
+
+    /// Resolves when the messages are on disk, and asks for that to be soon, whatever the
+    /// topic's durability.
+    pub fn synced(&self) -> Waiting {
+        if self.log.ends.synced() < self.offsets.end {
+            self.log.sync_soon();
+        }
+        Waiting::new(&self.log, Goal::Synced(self.offsets.end, self.term))
+    }
+
+    /// Resolves when readers can see the messages: they are as durable as the topic asks, and
+    /// below the host's high watermark if there is one.
+    ///
+    /// If the queue's role or epoch changes first, it fails with [`ErrorKind::Fenced`] and an
+    /// unknown outcome: the next leader may or may not have the messages.
+    pub fn committed(&self) -> Waiting {
+        Waiting::new(&self.log, Goal::Committed(self.offsets.end, self.term))
+    }
+
+    /// Has the background do the sync that [`Pending::wait`] would.
+    pub(crate) fn in_background(self) -> Self {
+        if self.durability == Durability::Sync {
+            self.log.sync_soon();
+        }
+        self
+    }
+
+    /// Starts writing out what [`Pending::wait`] will sync, so that several syncs overlap.
+    pub(crate) fn start_writeback(&self) {
+        if self.durability == Durability::Sync {
+            self.log.start_writeback();
+        }
+    }
+}
+
+impl Waiting {
+    pub(crate) fn new(log: &Arc<Log>, goal: Goal) -> Self {
+        Self { log: log.clone(), goal, listener: None }
+    }
+
+    /// Blocks for at most `timeout` on the engine's clock. `None` if that ran out.
+    pub fn wait_timeout(&self, timeout: Duration) -> Result<Option<u64>> {
+        let env = self.log.env();
+        env.wait_on(
+            || self.log.ends.listen(),
+            env.deadline(timeout),
+            || poll_goal(&self.log, self.goal),
+        )
+        .transpose()
+    }
+}
+
+impl Future for Waiting {
+    type Output = Result<u64>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        loop {
+            if let Some(result) = poll_goal(&self.log, self.goal) {
+                return Poll::Ready(result);
+            }
+            // The goal is tested again after each new listener, so no wake-up falls between.
+            match &mut self.listener {
+                None => self.listener = Some(self.log.ends.listen()),
+                Some(listener) => {
+                    std::task::ready!(Pin::new(listener).poll(context));
+                    self.listener = None;
+                }
+            }
+        }
+    }
+}
+
+/// Blocks until an append of `term` is synced up to `end`, and syncs if nobody else is.
+#[inline]
+pub(super) fn wait_for_sync(log: &Log, end: u64, term: Term) -> Result<()> {
+    let synced = log.sync_to(end);
+    let result = poll_goal(log, Goal::Synced(end, term)).map_or(synced, |end| end.map(drop));
+    result.map_err(|error| error.with_outcome(Outcome::Unknown))
+}
+
+/// `None` while the goal is not reached, and still may be.
+fn poll_goal(log: &Log, goal: Goal) -> Option<Result<u64>> {
+    let ends = &log.ends;
+    let is_deposed = matches!(goal, Goal::Committed(end, term) if is_deposed(log, end, term));
+    let (now, end, term) = match goal {
+        Goal::Arrival(offset) => {
+            // A queue with children will bring nothing more, so nobody waits at its end.
+            let reached = |end: u64| (end > offset || ends.is_final()).then(|| ends.committed());
+            return log.view().map(|view| reached(view.end)).transpose();
+        }
+        Goal::Written(offset) => {
+            let is_over = ends.has_children() || log.term().role != Role::Leader;
+            let end = ends.written();
+            return log
+                .health
+                .check()
+                .map(|()| (end > offset || is_over).then_some(end))
+                .transpose();
+        }
+        Goal::Synced(end, term) => (ends.synced(), end, term),
+        Goal::Committed(end, term) => (ends.committed(), end, term),
+    };
+    // The end was read first, so if it has passed these offsets with other messages, this shows.
+    let failure = if ends.was_truncated(term.truncation_epoch, end) {
+        log.dir.error(ErrorKind::Interrupted, "it was reopened or truncated under the append")
+    } else if now >= end {
+        return Some(Ok(now));
+    } else {
+        let text = "its role or epoch changed before the append was committed";
+        let fenced = || is_deposed.then(|| log.dir.error(ErrorKind::Fenced, text));
+        log.health.check().err().or_else(fenced)?
+    };
+    Some(Err(failure.with_outcome(Outcome::Unknown)))
+}
+
+/// Whether the role has ended under which the high watermark was to reach `end`.
+fn is_deposed(log: &Log, end: u64, term: Term) -> bool {
+    let has_ended = || {
+        let now = log.term();
+        term.role == Role::Passive || (now.role, now.leader_epoch) != (term.role, term.leader_epoch)
+    };
+    term.role != Role::Alone && has_ended() && log.ends.high_watermark() < end
+}
+
+impl std::fmt::Debug for Pending {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Pending")
+            .field("queue", &self.queue())
+            .field("offsets", &self.offsets)
+            .finish()
+    }
+}
+
+impl std::fmt::Debug for Waiting {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Waiting").field("queue", &self.log.number).finish_non_exhaustive()
+    }
+}

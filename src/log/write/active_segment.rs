@@ -1,0 +1,264 @@
+//! The segment that appends go to: its preallocated space, and its writable mapping.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::SyncHintFile;
+use crate::disk::{HUGE_PAGE_BYTES, Mapping, PageSize, WritableMapping};
+use crate::error::{Error, ErrorKind, IoContext, Outcome, Result};
+use crate::format::batch_builder::EncodedBatches;
+use crate::format::segment::{HEADER_LEN, SegmentHeader};
+use crate::format::sync_hint::{self, ACKNOWLEDGED_POS};
+use crate::fs::{CachedFile, Dir, Env, Purpose};
+use crate::segment::Segment;
+
+/// Space is preallocated in steps that double from this, so an idle queue costs one block.
+const BLOCK_BYTES: u64 = 4 << 10;
+/// No step takes more than a 16th of what writers have left, so that other queues find some.
+const SPARE_DIVISOR: u64 = 16;
+
+/// The right to two mappings: of the active segment, and of the sync hint.
+struct MappingPermit(Arc<Env>);
+
+impl MappingPermit {
+    fn take(env: &Arc<Env>) -> Option<Self> {
+        let left = &env.write_mapping_permits;
+        left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).ok()?;
+        Some(Self(env.clone()))
+    }
+}
+
+impl Drop for MappingPermit {
+    fn drop(&mut self) {
+        self.0.write_mapping_permits.fetch_add(1, Relaxed);
+    }
+}
+
+struct WriteMappings {
+    segment: Box<dyn WritableMapping>,
+    len: u64,
+    sync_hint: Box<dyn WritableMapping>,
+    _permit: MappingPermit,
+}
+
+/// The space that an append needs.
+#[derive(Clone, Copy)]
+pub(crate) struct SpaceNeeded {
+    pub bytes: u64,
+    pub purpose: Purpose,
+}
+
+impl SpaceNeeded {
+    /// Without a `purpose`, batches that hold only tombstones are told from other data.
+    #[inline(always)]
+    pub(crate) fn of(batches: &EncodedBatches, purpose: Option<Purpose>) -> Self {
+        let only_deletes = batches.headers.iter().all(|header| {
+            header.tombstones.is_some_and(|tombstones| tombstones.count == u64::from(header.count))
+        });
+        let inferred = if only_deletes { Purpose::Tombstones } else { Purpose::Data };
+        Self { bytes: batches.bytes.len() as u64, purpose: purpose.unwrap_or(inferred) }
+    }
+}
+
+pub(super) struct ActiveSegment {
+    pub segment: Arc<Segment>,
+    pub len: u64,
+    /// The append time of its first batch.
+    pub first_time: u64,
+    pub page_size: PageSize,
+    allocated: u64,
+    /// How far the allocated space was filled with zeros.
+    zero_filled: u64,
+    mappings: Option<WriteMappings>,
+    /// Where the file cannot be mapped for writing, a mapping that nobody reads. It keeps the inode
+    /// when the descriptor is closed, and with it any write error that the next sync must report.
+    inode_pin: Option<(Arc<dyn Mapping>, MappingPermit)>,
+    /// Whether mapping was tried since space was last allocated.
+    mapping_tried: bool,
+    /// The length and the time from which the write rate is being measured.
+    rate_since: (u64, Duration),
+}
+
+impl ActiveSegment {
+    /// Makes the file, with room for its `first` batches.
+    pub(super) fn create(
+        dir: &Arc<Dir>,
+        header: &SegmentHeader,
+        capacity: u64,
+        first: SpaceNeeded,
+        now: u64,
+        page_size: PageSize,
+    ) -> Result<Self> {
+        dir.env.space.admit(first.purpose, HEADER_LEN + first.bytes)?;
+        let segment = Arc::new(Segment::empty(dir, header, capacity.max(HEADER_LEN + first.bytes)));
+        let (cached, file) = (segment.file.clone(), dir.create(&segment.file.name)?);
+        cached.adopt(file.clone());
+        let mut active = Self { first_time: now, allocated: 0, page_size, ..Self::resume(segment) };
+        let write_header =
+            |()| file.write_at(0, &header.encode()).io_context("write", &cached.path());
+        let made = active.allocate(first, capacity).and_then(write_header);
+        made.inspect_err(|_| _ = dir.remove(&cached.name)).map(|()| active)
+    }
+
+    /// Goes on with a segment whose file ends at its last batch.
+    pub(super) fn resume(segment: Arc<Segment>) -> Self {
+        let summary = segment.summary();
+        Self {
+            rate_since: (summary.len, segment.dir().env.clock.elapsed()),
+            page_size: PageSize::Small,
+            segment,
+            len: summary.len,
+            first_time: summary.first_time,
+            allocated: summary.len,
+            zero_filled: 0,
+            mappings: None,
+            inode_pin: None,
+            mapping_tried: false,
+        }
+    }
+
+    /// Makes sure of room for an append, so that a full disk is met before anything is written.
+    #[inline]
+    pub(super) fn allocate(&mut self, space: SpaceNeeded, capacity: u64) -> Result<()> {
+        let needed = self.len + space.bytes;
+        if needed <= self.allocated { Ok(()) } else { self.grow(needed, space.purpose, capacity) }
+    }
+
+    #[cold]
+    fn grow(&mut self, needed: u64, purpose: Purpose, capacity: u64) -> Result<()> {
+        self.update_write_rate();
+        let (cached, env, from) = (&self.segment.file, &self.segment.dir().env, self.allocated);
+        env.space.admit(purpose, needed - from)?;
+        let step = match self.page_size {
+            PageSize::Small => from.clamp(BLOCK_BYTES, env.tuning.max_preallocation_bytes),
+            PageSize::Huge => env.tuning.fast_preallocation_bytes,
+        };
+        let max_step = (env.space.last_spare() / SPARE_DIVISOR).max(BLOCK_BYTES);
+        let step = step.next_power_of_two().min(1 << max_step.ilog2());
+        let limit = env.space.segment_limit(capacity);
+        let wanted = (needed + 1).next_multiple_of(step).min(limit).max(needed);
+        let allocate = |end| {
+            let allocated = cached.file().and_then(|file| file.allocate(from..end));
+            allocated.io_context("reserve space in", &cached.path()).map(|()| end)
+        };
+        self.allocated = match allocate(wanted) {
+            Err(error) if error.kind() == ErrorKind::DiskFull && wanted > needed => {
+                allocate(needed)
+            }
+            allocated => allocated,
+        }?;
+        env.throttle.record_preallocation(self.allocated - from);
+        if let (PageSize::Huge, Ok(file)) = (self.page_size, cached.file()) {
+            // The writer is already at the first page, and would only wait for the other thread.
+            let ahead = from + HUGE_PAGE_BYTES..self.allocated;
+            env.io_worker.offer(move || file.prefault(ahead));
+        }
+        self.mappings.take_if(|mappings| mappings.len < self.allocated);
+        self.mapping_tried = false;
+        Ok(())
+    }
+
+    /// Gives back the space past the block in use. The file stays longer than its batches, since a
+    /// repair takes a file that ends with a batch to be synced.
+    pub(super) fn release_preallocated(&mut self) -> Result<()> {
+        let (cached, len) = (&self.segment.file, (self.len + 1).next_multiple_of(BLOCK_BYTES));
+        if len < self.allocated {
+            // The truncation may take effect even if it fails.
+            (self.allocated, self.zero_filled) = (len, self.zero_filled.min(len));
+            cached
+                .file()
+                .and_then(|file| file.set_len(len))
+                .io_context("shorten", &cached.path())?;
+        }
+        Ok(())
+    }
+
+    /// Gives a fast writer huge pages. A slow one gets small pages, since a sync writes whole ones.
+    pub(super) fn update_write_rate(&mut self) {
+        let env = &self.segment.dir().env;
+        let (mebibytes, now) = ((self.len - self.rate_since.0) >> 20, env.clock.elapsed());
+        if mebibytes != 0 {
+            let is_fast =
+                now - self.rate_since.1 <= env.tuning.fast_write_per_mib * mebibytes as u32;
+            self.page_size = if is_fast { PageSize::Huge } else { PageSize::Small };
+            self.rate_since = (self.len, now);
+            self.mappings.iter_mut().for_each(|mappings| mappings.segment.advise(self.page_size));
+        }
+    }
+
+    /// Writes zeros ahead of a writer whose syncs are small. The first write to a preallocated block
+    /// changes the file's extents, and each sync would otherwise have to store those too.
+    pub(super) fn prepare_for_syncs(&mut self, bytes: u64) {
+        let (end, tuning) = (self.len + bytes, &self.segment.dir().env.tuning);
+        if end > self.zero_filled && end - self.segment.synced_len() < tuning.small_sync_bytes {
+            self.zero_filled =
+                self.allocated.min((end + 1).next_multiple_of(tuning.zero_fill_bytes));
+            self.segment.file.file().iter().for_each(|file| file.zero_fill(end..self.zero_filled));
+        }
+    }
+
+    /// Maps the file for writing if it can, which spares each append its system call.
+    #[inline]
+    pub(super) fn prefer_mapping(&mut self, capacity: u64, hint: &SyncHintFile) {
+        if self.mappings.is_none() && !std::mem::replace(&mut self.mapping_tried, true) {
+            let inode_pin = self.inode_pin.take();
+            self.mappings = self.map(capacity.max(self.allocated), hint);
+            if self.mappings.is_none() {
+                self.inode_pin = inode_pin.or_else(|| self.pin_inode());
+            }
+        }
+    }
+
+    #[cold]
+    fn pin_inode(&self) -> Option<(Arc<dyn Mapping>, MappingPermit)> {
+        let permit = MappingPermit::take(&self.segment.dir().env)?;
+        Some((self.segment.file.file().ok()?.map(HEADER_LEN).ok()?, permit))
+    }
+
+    #[cold]
+    fn map(&self, len: u64, hint: &SyncHintFile) -> Option<WriteMappings> {
+        let _permit = MappingPermit::take(&self.segment.dir().env)?;
+        let map = |cached: &CachedFile, len| cached.file().ok()?.map_writable(len).ok()?;
+        let mut segment = map(&self.segment.file, len)?;
+        segment.advise(self.page_size);
+        Some(WriteMappings {
+            segment,
+            len,
+            sync_hint: map(&hint.file, sync_hint::FILE_LEN)?,
+            _permit,
+        })
+    }
+
+    /// Completes the headers of batches for which there is room, writes them, and shows them.
+    #[inline(always)]
+    pub(super) fn write(&mut self, batches: &mut EncodedBatches) -> Result<()> {
+        batches.write_headers(self.segment.salt, self.len, self.segment.synced_len());
+        match &mut self.mappings {
+            Some(mappings) => mappings.segment.write_at(self.len, &batches.bytes),
+            None => self.write_unmapped(&batches.bytes)?,
+        }
+        self.len += batches.bytes.len() as u64;
+        self.segment.publish_batches(&batches.headers);
+        Ok(())
+    }
+
+    fn write_unmapped(&self, bytes: &[u8]) -> Result<()> {
+        let cached = &self.segment.file;
+        let file = cached.file().map_err(|error| Error::io("open", &cached.path(), error))?;
+        file.write_at(self.len, bytes).map_err(|error| {
+            Error::io("write", &cached.path(), error).with_outcome(Outcome::Unknown)
+        })
+    }
+
+    /// Puts an end that is about to be acknowledged unsynced into the sync hint.
+    #[inline(always)]
+    pub(super) fn record_acknowledged(&mut self, end: u64, hint: &SyncHintFile) -> Result<()> {
+        let bytes = sync_hint::encode_acknowledged(end);
+        match &mut self.mappings {
+            Some(mappings) => mappings.sync_hint.write_at(ACKNOWLEDGED_POS, &bytes),
+            None => hint.write_at(ACKNOWLEDGED_POS, &bytes)?,
+        }
+        Ok(())
+    }
+}

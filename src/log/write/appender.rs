@@ -1,0 +1,323 @@
+//! The append lock, and all that it guards.
+
+use std::sync::Arc;
+
+use super::SpaceNeeded;
+use super::backpressure::{self, UnsyncedShare};
+use super::dirty_flag::{self, DirtyState};
+use super::group_commit::{SyncBatch, truncate_unused};
+use super::segment_writer::SegmentWriter;
+use crate::config::{Durability, TopicConfig};
+use crate::error::{ErrorKind, Outcome, Result};
+use crate::format::OFFSET_LIMIT;
+use crate::format::append_history::AppendHistory;
+use crate::format::batch_builder::EncodedBatches;
+use crate::format::manifest::ReplicaMeta;
+use crate::log::{Log, producers, wait};
+use crate::segment::Segment;
+use crate::sync::{Mutex, MutexGuard, rank};
+
+/// What a queue is to its replicas.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Role {
+    /// It is not replicated. A message is committed once it is acknowledged.
+    #[default]
+    #[doc(alias = "Standalone")]
+    Alone,
+    /// It is replicated, and was given no role since it was opened or made. It takes no messages.
+    Passive,
+    /// It takes appends, and gives shipments.
+    Leader,
+    /// It takes shipments, and writes nothing of its own.
+    Follower,
+}
+
+/// The state of a log under which an append was made. If it changes, the append may be lost.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Term {
+    pub role: Role,
+    pub leader_epoch: u32,
+    pub truncation_epoch: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum WriteState {
+    #[default]
+    Open,
+    /// The queue was split, merged or dropped, or is about to be.
+    Blocked,
+    Closed,
+}
+
+#[derive(Default)]
+pub(crate) struct Appender(Mutex<AppendState, rank::Append>);
+
+#[derive(Default)]
+struct AppendState {
+    write_state: WriteState,
+    dirty: DirtyState,
+    role: Role,
+    /// The leader epoch that new batches carry.
+    leader_epoch: u32,
+    segments: SegmentWriter,
+    /// The greatest append time so far.
+    last_time: u64,
+    /// As of all that is written.
+    history: AppendHistory,
+    unsynced: UnsyncedShare,
+}
+
+/// A log with its append lock held.
+pub(crate) struct AppendGuard<'a> {
+    log: &'a Log,
+    state: MutexGuard<'a, AppendState>,
+}
+
+impl<'a> AppendGuard<'a> {
+    #[inline(always)]
+    pub(super) fn lock(log: &'a Log) -> Self {
+        Self { log, state: log.appender.0.lock() }
+    }
+
+    /// Takes the lock once the log is ready for an append. `None` if appends are blocked.
+    #[inline(always)]
+    pub(crate) fn lock_for_writing(log: &'a Log, config: &TopicConfig) -> Result<Option<Self>> {
+        let mut needed = DirtyState::needed_for(config.durability);
+        backpressure::wait_for_syncs(log)?;
+        loop {
+            let appender = Self::lock(log);
+            let AppendState { write_state, dirty, segments, .. } = &*appender.state;
+            match write_state {
+                WriteState::Open if *dirty >= needed && segments.torn().is_none() => {
+                    return Ok(Some(appender));
+                }
+                WriteState::Open => drop(appender),
+                WriteState::Blocked => return Ok(None),
+                WriteState::Closed => return appender.check_not_closed().map(|()| None),
+            }
+            let marked = dirty_flag::mark_dirty(log, needed);
+            needed = marked.map_err(|error| error.with_outcome(Outcome::NotWritten))?;
+        }
+    }
+
+    /// Writes batches that have their offsets to one segment, and moves the ends.
+    #[inline(always)]
+    pub(crate) fn write(
+        &mut self,
+        batches: &mut EncodedBatches,
+        space: SpaceNeeded,
+        config: &TopicConfig,
+    ) -> Result<()> {
+        let (log, state) = (self.log, &mut *self.state);
+        let Some(last) = batches.headers.last() else { return Ok(()) };
+        let (end, time, last_time) = (last.end(), last.time, last.last_time());
+        if end >= OFFSET_LIMIT {
+            return Err(log.dir.error(ErrorKind::TooLarge, "its offsets are used up"));
+        }
+        let is_dirty = state.dirty == DirtyState::Dirty;
+        let is_relaxed = is_dirty && config.durability != Durability::Sync;
+        let active = state.segments.prepare(log, space, time, config)?;
+        if is_relaxed {
+            active.prefer_mapping(config.segment_bytes, &log.sync_hint);
+        } else {
+            active.prepare_for_syncs(space.bytes);
+        }
+        if let Err(error) = active.write(batches) {
+            state.segments.roll_torn();
+            return Err(error.context(&log.dir.owner));
+        }
+        let hinted =
+            if is_dirty { active.record_acknowledged(end, &log.sync_hint) } else { Ok(()) };
+        for (header, body) in batches.iter() {
+            state.history.apply(header, header.host_value(body));
+            state.history.producers.evict_down_to(config.producer_id_max);
+        }
+        log.env().throttle.record_append(time, config.durability);
+        state.last_time = state.last_time.max(last_time);
+        log.ends.set_written(end);
+        if is_relaxed {
+            state.unsynced.add(log, space.bytes);
+            // Unless the sync hint has this end, a recovery could not tell that it was lost.
+            hinted.map_err(|error| error.with_outcome(Outcome::Unknown).context(&log.dir.owner))?;
+            log.ends.set_acknowledged(end);
+        }
+        Ok(())
+    }
+
+    /// Gives up the lock. Under relaxed durability, all below `end` is acknowledged when this
+    /// returns: by a sync, if the manifest could not be marked dirty.
+    #[inline(always)]
+    pub(crate) fn unlock_and_acknowledge(self, end: u64, config: &TopicConfig) -> Result<()> {
+        let (log, term, acknowledged) = (self.log, self.term(), self.log.ends.acknowledged());
+        drop(self);
+        if config.durability != Durability::Sync && acknowledged < end {
+            return wait::wait_for_sync(log, end, term);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn term(&self) -> Term {
+        let AppendState { role, leader_epoch, .. } = *self.state;
+        Term { role, leader_epoch, truncation_epoch: self.log.ends.truncation_epoch() }
+    }
+
+    pub(crate) fn set_role(&mut self, role: Role, leader_epoch: u32) {
+        (self.state.role, self.state.leader_epoch) = (role, leader_epoch);
+    }
+
+    /// Checks that the queue takes appends of its own, and is in `epoch` if that is given.
+    #[inline]
+    pub(super) fn check_leads(&self, epoch: Option<u32>) -> Result<()> {
+        let (dir, current) = (&self.log.dir, self.state.leader_epoch);
+        if matches!(self.state.role, Role::Passive | Role::Follower) {
+            return Err(dir.error(ErrorKind::Fenced, "it is replicated, and does not lead"));
+        }
+        epoch.filter(|epoch| *epoch != current).map_or(Ok(()), |epoch| {
+            let text = format_args!("an append under epoch {epoch} is refused in epoch {current}");
+            Err(dir.error(ErrorKind::Fenced, text))
+        })
+    }
+
+    #[inline]
+    pub(crate) fn history(&self) -> &AppendHistory {
+        &self.state.history
+    }
+
+    #[inline]
+    pub(super) fn last_time(&self) -> u64 {
+        self.state.last_time
+    }
+
+    pub(in crate::log) fn replace_history(&mut self, history: AppendHistory, last_time: u64) {
+        (self.state.history, self.state.last_time) = (history, self.state.last_time.max(last_time));
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.state.write_state == WriteState::Open
+    }
+
+    pub(crate) fn check_not_closed(&self) -> Result<()> {
+        if self.state.write_state != WriteState::Closed {
+            return Ok(());
+        }
+        self.log
+            .health
+            .check()
+            .and(Err(self.log.dir.error(ErrorKind::Closed, "the store is closed")))
+    }
+
+    /// Changes the state unless the log is closed, and says whether it did.
+    pub(in crate::log) fn set_write_state(&mut self, next: WriteState) -> bool {
+        let was_open = self.state.write_state != WriteState::Closed;
+        self.state.write_state = if was_open { next } else { WriteState::Closed };
+        was_open
+    }
+
+    pub(super) fn dirty(&mut self) -> &mut DirtyState {
+        &mut self.state.dirty
+    }
+
+    pub(in crate::log) fn roll(&mut self) {
+        self.state.segments.roll();
+    }
+
+    pub(super) fn roll_if_active(&mut self, segment: &Arc<Segment>) {
+        if self.state.segments.active().is_some_and(|active| Arc::ptr_eq(active, segment)) {
+            self.roll();
+        }
+    }
+
+    /// Whether a segment was rolled that no sync has sealed yet.
+    pub(super) fn has_rolled(&self) -> bool {
+        let active = usize::from(self.state.segments.active().is_some());
+        !self.log.recovery.is_unfinished() && self.log.current().unsealed().len() > active
+    }
+
+    pub(super) fn has_torn(&self) -> bool {
+        self.state.segments.torn().is_some()
+    }
+
+    /// Whether appends have lately filled the active segment fast.
+    pub(crate) fn is_fast(&self) -> bool {
+        self.state.segments.is_fast()
+    }
+
+    /// Gives back the space that is preallocated for appends to come.
+    pub(crate) fn release_preallocated(&mut self) -> Result<()> {
+        if self.log.health.has_failed() {
+            Ok(())
+        } else {
+            self.state.segments.release_preallocated()
+        }
+    }
+
+    /// Takes all that is written so far for one sync.
+    pub(super) fn begin_sync(mut self) -> Result<SyncBatch> {
+        let (log, state) = (self.log, &mut *self.state);
+        log.health.check()?;
+        let version = log.current();
+        let segments: Vec<_> =
+            version.unsealed().iter().map(|it| (it.clone(), it.summary())).collect();
+        let batch = SyncBatch {
+            end: log.ends.written(),
+            unsynced_bytes: state.unsynced.take(),
+            rolled: segments.len().saturating_sub(state.segments.active().is_some().into()),
+            torn: state.segments.torn().map(|torn| torn.id),
+            segments,
+        };
+        // Unmapping is slow, so it happens outside the lock.
+        let mapped = state.segments.take_rolled();
+        drop(self);
+        drop(mapped);
+        Ok(batch)
+    }
+
+    /// Follows a commit that has forgotten the producers that were idle before `idle_before`, and
+    /// has listed the segments below `open_sequence` as sealed.
+    pub(in crate::log) fn after_commit(mut self, idle_before: u64, open_sequence: u64) {
+        producers::prune(self.log, &mut self.state.history, idle_before);
+        let listed = self.state.segments.take_torn_below(open_sequence);
+        drop(self);
+        listed.iter().for_each(|segment| truncate_unused(segment));
+    }
+
+    /// Starts afresh after a load. Appends go on in `active`, if there is one.
+    pub(in crate::log) fn restore(
+        &mut self,
+        replica: Option<ReplicaMeta>,
+        active: Option<&Arc<Segment>>,
+        history: AppendHistory,
+        last_time: u64,
+    ) {
+        *self.state = AppendState {
+            write_state: self.state.write_state,
+            role: replica.map_or(Role::Alone, |_| Role::Passive),
+            leader_epoch: replica.map_or(0, |replica| replica.leader_epoch),
+            segments: SegmentWriter::resume(active.cloned()),
+            last_time,
+            history,
+            ..AppendState::default()
+        };
+    }
+
+    /// Unmaps the active segment and returns it, with whether this process was ready to append.
+    pub(in crate::log) fn unmap_active(&mut self) -> (bool, Option<Arc<Segment>>) {
+        (self.state.dirty != DirtyState::Unprepared, self.state.segments.unmap_active())
+    }
+
+    /// Sends every later append down the slow path, where it finds that the log has failed.
+    pub(in crate::log) fn stop(&mut self) {
+        self.state.dirty = DirtyState::Unprepared;
+        self.log.env().unsynced.release(self.state.unsynced.take());
+    }
+
+    pub(in crate::log) fn close(mut self) {
+        self.stop();
+        self.state.write_state = WriteState::Closed;
+        let files = std::mem::take(&mut self.state.segments);
+        drop(self);
+        drop(files);
+    }
+}

@@ -1,0 +1,100 @@
+//! Group commit: whoever needs a sync when none is running does one for all that is written.
+
+use std::sync::Arc;
+
+use crate::error::{IoContext, Result};
+use crate::format::segment::{SegmentId, SegmentSummary};
+use crate::log::{FailOnPanic, Log};
+use crate::segment::Segment;
+
+/// What one sync covers.
+pub(super) struct SyncBatch {
+    pub end: u64,
+    /// The log's part of the store's unsynced bytes.
+    pub unsynced_bytes: u64,
+    /// Each unsealed segment as it stood, in order.
+    pub segments: Vec<(Arc<Segment>, SegmentSummary)>,
+    /// How many of those were rolled, and so are sealed by this sync.
+    pub rolled: usize,
+    /// The one among those that must not be truncated before a commit.
+    pub torn: Option<SegmentId>,
+}
+
+/// Releases bytes from the store's count when it is dropped, however the sync has ended.
+struct ReleaseUnsynced<'a>(&'a Log, u64);
+
+impl Drop for ReleaseUnsynced<'_> {
+    fn drop(&mut self) {
+        self.0.env().unsynced.release(self.1);
+    }
+}
+
+/// Leads a sync, or waits for another thread's, unless it is not `needed`. A sync covers all that
+/// was written before it began, so leading one is always enough.
+pub(super) fn sync_while(log: &Log, needed: impl Fn() -> bool) -> Result<()> {
+    if log.env().read_only || !needed() {
+        return Ok(());
+    }
+    let mut leader = loop {
+        log.finish_recovery()?;
+        let Some(leader) = log.group_commit.lead_if(&needed) else { return Ok(()) };
+        // A reopen may have led first, and left its recovery unfinished. To sync its files in place
+        // would retry a failed sync into success.
+        if !log.recovery.is_unfinished() {
+            break leader;
+        }
+    };
+    leader.wait_for_writers(log.env());
+    let batch = log.lock_appender().begin_sync()?;
+    let guards = (ReleaseUnsynced(log, batch.unsynced_bytes), FailOnPanic(log, "a sync panicked"));
+    sync(log, &batch).map_err(|error| log.fail(&error))?;
+    drop((guards, leader));
+    log.ends.notify();
+    let is_large =
+        |(_, summary): &(_, SegmentSummary)| summary.len >= log.env().tuning.large_roll_bytes;
+    if batch.segments[..batch.rolled].iter().any(is_large) {
+        log.jobs.schedule_all();
+    }
+    log.list_segments();
+    Ok(())
+}
+
+fn sync(log: &Log, batch: &SyncBatch) -> Result<()> {
+    let mut has_new_files = false;
+    for (segment, summary) in &batch.segments {
+        let synced = segment.synced();
+        has_new_files |= synced.is_none();
+        if synced.is_none_or(|synced| synced.len < summary.len) {
+            let synced = segment.file.file().and_then(|file| file.sync());
+            synced.or_else(|error| Err(error).io_context("sync", &segment.file.path()))?;
+        }
+    }
+    if has_new_files {
+        log.dir.sync()?;
+    }
+    batch.segments.iter().for_each(|(segment, summary)| segment.mark_synced(*summary));
+    if let Some((last, summary)) = batch.segments.last() {
+        let synced = Some((last.id.sequence, summary.len));
+        log.sync_hint.update(|hint| (hint.synced, hint.end) = (synced, batch.end));
+    }
+    for (segment, _) in &batch.segments[..batch.rolled] {
+        if batch.torn != Some(segment.id) {
+            truncate_unused(segment);
+        }
+        segment.save_offset_index();
+        segment.file.close_file();
+        segment.seal();
+    }
+    if has_new_files || batch.rolled != 0 {
+        log.manifest.mark_unlisted();
+    }
+    log.ends.advance_synced(batch.end);
+    Ok(())
+}
+
+/// Gives back a rolled segment's preallocated space. Maintenance retries a failure.
+pub(super) fn truncate_unused(segment: &Segment) {
+    if let Err(error) = segment.truncate_unused() {
+        tracing::warn!(%error, "reserved space was not given back");
+    }
+}

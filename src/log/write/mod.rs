@@ -1,0 +1,160 @@
+//! The write path.
+//!
+//! 1. A [`PreparedBatch`] is checked and encoded, under no lock.
+//! 2. [`backpressure`] holds the writer back while too much is unsynced.
+//! 3. Under the [`appender`]'s lock, the batch is checked against its role and [`producers`], gets
+//!    its offsets, and goes through the [`segment_writer`] into the [`active_segment`].
+//! 4. Under `sync` durability the writer waits in [`group_commit`]. Under relaxed durability it is
+//!    acknowledged at once, which the [`dirty_flag`] and the [`sync_hint`] let recovery know.
+
+mod active_segment;
+mod appender;
+mod backpressure;
+mod dirty_flag;
+mod group_commit;
+mod prepared_batch;
+pub(crate) mod producers;
+mod segment_writer;
+mod sync_hint;
+mod sync_leader;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+pub(crate) use active_segment::SpaceNeeded;
+pub use appender::Role;
+pub(crate) use appender::{AppendGuard, Term};
+pub(super) use appender::{Appender, WriteState};
+pub(super) use dirty_flag::mark_clean;
+pub use prepared_batch::AppendOptions;
+pub(crate) use prepared_batch::PreparedBatch;
+pub(crate) use sync_hint::SyncHintFile;
+pub(super) use sync_leader::GroupCommit;
+
+use super::{Log, Pending};
+use crate::config::{Durability, TopicConfig};
+use crate::error::Result;
+use crate::runtime::JobKind;
+use crate::segment::Segment;
+
+pub(crate) enum AppendResult {
+    /// The batch has these offsets, in this term of the log.
+    Written(Range<u64>, Term),
+    /// The queue was split or merged, or is about to be. Nothing was written.
+    Blocked,
+}
+
+impl AppendResult {
+    /// What to wait on for the acknowledgement. `None` if nothing was written.
+    #[inline]
+    pub(crate) fn pending(self, log: &Arc<Log>, config: &TopicConfig) -> Option<Pending> {
+        let Self::Written(offsets, term) = self else { return None };
+        Some(Pending::new(log.clone(), offsets, term, config.durability))
+    }
+}
+
+impl Log {
+    /// Appends a batch, unless `precondition`, which runs under the append lock, fails. On a full
+    /// disk it lets go of the lock, waits for room, and tries again.
+    #[inline]
+    pub(crate) fn append(
+        &self,
+        batch: &mut PreparedBatch,
+        config: &TopicConfig,
+        options: &AppendOptions<'_>,
+        mut precondition: impl FnMut() -> Result<()>,
+    ) -> Result<AppendResult> {
+        let space = SpaceNeeded::of(batch.encoded(), options.purpose);
+        self.env().space.with_room(space.purpose, space.bytes, || {
+            self.try_append(batch, space, config, options, &mut precondition)
+        })
+    }
+
+    #[inline(always)]
+    fn try_append(
+        &self,
+        batch: &mut PreparedBatch,
+        space: SpaceNeeded,
+        config: &TopicConfig,
+        options: &AppendOptions<'_>,
+        precondition: impl FnOnce() -> Result<()>,
+    ) -> Result<AppendResult> {
+        let Some(mut appender) = AppendGuard::lock_for_writing(self, config)? else {
+            return Ok(AppendResult::Blocked);
+        };
+        appender.check_leads(options.epoch)?;
+        let (term, count) = (appender.term(), batch.count());
+        if let Some(producer) = options.producer
+            && let Some(base) = producers::find_retry(self, appender.history(), producer, count)?
+        {
+            let offsets = base..base + u64::from(count);
+            appender.unlock_and_acknowledge(offsets.end, config)?;
+            return Ok(AppendResult::Written(offsets, term));
+        }
+        precondition()?;
+        let offsets = batch.assign(self, appender.last_time(), term.leader_epoch)?;
+        appender.write(batch.encoded(), space, config)?;
+        appender.unlock_and_acknowledge(offsets.end, config)?;
+        // Followers fetch what is written, so they need not wait for the leader's sync.
+        if config.durability != Durability::Sync || term.role == Role::Leader {
+            self.ends.notify();
+        }
+        Ok(AppendResult::Written(offsets, term))
+    }
+
+    #[inline(always)]
+    pub(crate) fn lock_appender(&self) -> AppendGuard<'_> {
+        AppendGuard::lock(self)
+    }
+
+    pub(crate) fn term(&self) -> Term {
+        self.lock_appender().term()
+    }
+
+    /// Whether the queue takes appends of its own, rather than a leader's batches.
+    pub(crate) fn leads(&self) -> bool {
+        self.lock_appender().check_leads(None).is_ok()
+    }
+
+    /// Returns once all that was written before the call is on disk.
+    pub(crate) fn sync(&self) -> Result<()> {
+        let end = self.ends.written();
+        let is_behind = || self.ends.synced() < end.min(self.ends.written());
+        group_commit::sync_while(self, || is_behind() || self.lock_appender().has_rolled())
+    }
+
+    /// Returns once all below `end` is on disk.
+    #[inline]
+    pub(super) fn sync_to(&self, end: u64) -> Result<()> {
+        if self.ends.synced() < end {
+            self.group_commit.join();
+        }
+        group_commit::sync_while(self, || self.ends.synced() < end)
+    }
+
+    /// Returns once all below `end` is as durable as the topic asks.
+    pub(crate) fn acknowledge(&self, end: u64) -> Result<()> {
+        group_commit::sync_while(self, || self.ends.acknowledged() < end)
+    }
+
+    /// Asks for a sync in the background, at once.
+    pub(crate) fn sync_soon(&self) {
+        self.jobs.schedule(JobKind::Flush, std::time::Duration::ZERO);
+    }
+
+    /// Starts writing out what the next sync will wait for.
+    pub(crate) fn start_writeback(&self) {
+        for segment in self.current().unsealed() {
+            let unsynced = segment.synced().map_or(0, |synced| synced.len)..segment.summary().len;
+            if let (false, Ok(file)) = (unsynced.is_empty(), segment.file.file()) {
+                file.start_writeback(unsynced);
+            }
+        }
+    }
+
+    /// Rolls `segment` if it is the active one, and seals it.
+    pub(crate) fn seal_segment(&self, segment: &Arc<Segment>) -> Result<()> {
+        self.lock_appender().roll_if_active(segment);
+        group_commit::sync_while(self, || !segment.is_sealed())
+    }
+}

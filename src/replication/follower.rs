@@ -1,0 +1,97 @@
+//! The follower's half of replication: appending a leader's batches at their own offsets.
+
+use super::ingest::{self, StagedSegments};
+use super::role::{FollowerGuard, ReplicaState, require_role};
+use super::validate::{self, apply_history, has_children_error};
+use crate::config::Durability;
+use crate::error::{ErrorKind, Outcome, Result};
+use crate::format::append_history::AppendHistory;
+use crate::format::batch_builder::EncodedBatches;
+use crate::format::shipment::Shipment;
+use crate::log::{AppendGuard, Pending, Role, SpaceNeeded, Term};
+
+/// Appends a shipment. No tombstone of this queue below `inherited` deletes a value that one of its
+/// ancestors holds here.
+pub(crate) fn append(
+    replica: &ReplicaState,
+    shipment: Shipment,
+    inherited: u64,
+) -> Result<Pending> {
+    let log = &replica.log;
+    let mut follower = replica.lock_as_follower(shipment.header.leader_epoch)?;
+    let last_time = log.current().segments.last().map_or(0, |last| last.summary().last_time);
+    let shipment = validate::import(log, shipment, last_time)?;
+    let (header, term, appender) = (&shipment.header, follower.term, log.lock_appender());
+    validate::check_continues(log, header, log.ends.written(), appender.history())?;
+    let history = header.history.is_some().then(|| appender.history().clone());
+    drop(appender);
+    validate::apply_leader_watermarks(log, header, inherited)?;
+
+    let (offsets, committed) = (header.offsets.clone(), header.committed());
+    if let Some(history) = history.and_then(|history| history_to_commit(history, &shipment)) {
+        drop(follower);
+        let mut staged = StagedSegments::new(log, offsets.start);
+        staged.add(&shipment.batches)?;
+        follower = relock(replica, term, offsets.start)?;
+        staged.commit(|segments| {
+            ingest::commit(log, &follower, |edit| {
+                edit.sealed.extend_from_slice(segments);
+                edit.state.history = history;
+                edit.end_at(offsets.end, committed);
+                Ok(())
+            })
+        })?;
+    } else {
+        for (index, part) in
+            shipment.batches.split_by_size(log.segment_limit()).into_iter().enumerate()
+        {
+            let written = write(replica, follower, part);
+            follower = written
+                .map_err(|it| if index == 0 { it } else { it.with_outcome(Outcome::Unknown) })?;
+        }
+    }
+    replica.raise_high_watermark(committed);
+    drop(follower);
+    Ok(Pending::new(log.clone(), offsets, term, log.config().durability))
+}
+
+/// Compaction strips batches of their producers and hosts' values. This is the history that must be
+/// committed with a shipment, if its batches alone would give another.
+fn history_to_commit(mut history: AppendHistory, shipment: &Shipment) -> Option<AppendHistory> {
+    let mut from_batches = history.clone();
+    from_batches.apply_all(&shipment.batches, u64::MAX);
+    apply_history(&mut history, shipment).filter(|_| history != from_batches)
+}
+
+/// Writes batches as an append is written. On a full disk it lets go of the follower's lock while
+/// it waits for room, since making room takes locks that come before that one.
+fn write<'a>(
+    replica: &'a ReplicaState,
+    follower: FollowerGuard<'a>,
+    mut batches: EncodedBatches,
+) -> Result<FollowerGuard<'a>> {
+    let (log, term, mut held) = (&*replica.log, follower.term, Some(follower));
+    let (config, from, space) = (log.config(), log.ends.written(), SpaceNeeded::of(&batches, None));
+    log.env().space.with_room(space.purpose, space.bytes, || {
+        let follower = held.take().map_or_else(|| relock(replica, term, from), Ok)?;
+        let mut appender =
+            AppendGuard::lock_for_writing(log, &config)?.ok_or_else(|| has_children_error(log))?;
+        require_role(log, appender.term(), &[Role::Follower], term.leader_epoch)?;
+        appender.write(&mut batches, space, &config)?;
+        appender.unlock_and_acknowledge(log.ends.written(), &config)?;
+        if config.durability != Durability::Sync {
+            log.ends.notify();
+        }
+        Ok(follower)
+    })
+}
+
+/// Takes the follower's lock again, provided that it is still in `term` and still ends at `end`.
+fn relock(replica: &ReplicaState, term: Term, end: u64) -> Result<FollowerGuard<'_>> {
+    let follower = replica.lock_as_follower(term.leader_epoch)?;
+    if (follower.term, replica.log.ends.written()) != (term, end) {
+        let text = "another call moved its end while this shipment was being appended; fetch again";
+        return Err(replica.log.dir.error(ErrorKind::Interrupted, text));
+    }
+    Ok(follower)
+}

@@ -1,0 +1,249 @@
+//! A replicated queue's role, its leader epochs, and the two bounds that its host sets.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::error::{ErrorKind, Result};
+use crate::format::manifest::{DeletesApplied, ReplicaMeta};
+use crate::log::{Goal, Log, ManifestGuard, Role, Term, Waiting};
+use crate::sync::{Mutex, MutexGuard, rank};
+
+/// Where a leader epoch ends in one replica's log. It is ordered as an election compares logs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct EpochEnd {
+    /// The epoch. What was written before the queue was replicated is in epoch 0.
+    pub epoch: u32,
+    /// The first offset of the next epoch, or the end of all that is written.
+    pub end: u64,
+}
+
+/// The value that a host stored with an append.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct HostValue {
+    /// The bytes.
+    pub value: Bytes,
+    /// The end of that append, which tells whether the value is yet synced or committed.
+    pub end: u64,
+}
+
+/// The role itself is kept under the log's append lock, where it fences appends.
+pub(crate) struct ReplicaState {
+    pub(super) log: Arc<Log>,
+    lock: Mutex<(), rank::Replication>,
+    /// The offsets above the high watermark that a failed condition has named in this role.
+    withheld: Mutex<BTreeSet<u64>>,
+}
+
+/// Checks that the log has not failed, and that `term` is one of `roles` in `epoch`.
+pub(super) fn require_role(log: &Log, term: Term, roles: &[Role], epoch: u32) -> Result<()> {
+    log.health.check()?;
+    let current = term.leader_epoch;
+    if roles.contains(&term.role) && current == epoch {
+        return Ok(());
+    }
+    let needed = match roles {
+        [Role::Leader] => "leader",
+        [Role::Follower] => "follower",
+        _ => "leader or follower",
+    };
+    let state = match term.role {
+        Role::Alone => "is not replicated".into(),
+        Role::Passive => format!("has had no role since epoch {current}"),
+        Role::Leader => format!("leads in epoch {current}"),
+        Role::Follower => format!("follows in epoch {current}"),
+    };
+    let text = format_args!("that needs a {needed} in epoch {epoch}, but it {state}");
+    Err(log.dir.error(ErrorKind::Fenced, text))
+}
+
+/// A follower whose role, high watermark and end nobody else changes while this lives.
+pub(super) struct FollowerGuard<'a> {
+    pub term: Term,
+    _lock: MutexGuard<'a, ()>,
+}
+
+impl ReplicaState {
+    pub(crate) fn new(log: Arc<Log>) -> Self {
+        Self { log, lock: Mutex::default(), withheld: Mutex::default() }
+    }
+
+    pub(super) fn lock_as_follower(&self, epoch: u32) -> Result<FollowerGuard<'_>> {
+        let (_lock, term) = (self.lock.lock(), self.log.term());
+        require_role(&self.log, term, &[Role::Follower], epoch)
+            .map(|()| FollowerGuard { term, _lock })
+    }
+
+    /// Becomes the leader or a follower. The old role ends at once, and the new one begins when its
+    /// epoch is durable.
+    pub(crate) fn set_role(&self, role: Role, epoch: u32) -> Result<()> {
+        let log = &*self.log;
+        log.env().check_writable()?;
+        let _lock = self.lock.lock();
+        if require_role(log, log.term(), &[role], epoch).is_ok() {
+            return Ok(());
+        }
+        let mut manifest = log.lock_recovered()?;
+        self.check_epoch(manifest.state().replica, role, epoch)?;
+        let before = self.stop_appends();
+        // Once it is replicated it skips no offsets, so those that it handed out must be safe.
+        let synced = if before.role == Role::Alone { log.sync() } else { Ok(()) };
+        let committed = synced.and_then(|()| self.commit_role(&mut manifest, role, epoch));
+        let mut appender = log.lock_appender();
+        if committed.is_ok() {
+            appender.set_role(role, epoch);
+        } else if before.role == Role::Alone {
+            appender.set_role(Role::Alone, before.leader_epoch);
+            log.ends.set_high_watermark(u64::MAX);
+        }
+        drop(appender);
+        log.ends.notify();
+        committed.inspect(|()| tracing::info!(queue = log.dir.owner, ?role, epoch, "took a role"))
+    }
+
+    /// A leader that stopped may have lost messages which its followers hold. Were it to go on in
+    /// the same epoch, one offset of that epoch could name two messages.
+    fn check_epoch(&self, stored: Option<ReplicaMeta>, role: Role, epoch: u32) -> Result<()> {
+        let Some(ReplicaMeta { leader_epoch: known, was_leader, .. }) = stored else {
+            return Ok(());
+        };
+        let last_written = self.log.lock_appender().history().epochs.last().map(|last| last.0);
+        let text = if epoch < known {
+            format!("epoch {epoch} is refused, because it has reached epoch {known}")
+        } else if epoch == known
+            && role == Role::Leader
+            && (was_leader || last_written == Some(epoch))
+        {
+            format!("epoch {epoch} has had a leader already, so leading needs a later epoch")
+        } else {
+            return Ok(());
+        };
+        Err(self.log.dir.error(ErrorKind::Fenced, text))
+    }
+
+    /// Makes the queue passive, with a high watermark. Returns the term that has ended.
+    fn stop_appends(&self) -> Term {
+        let (ends, mut appender) = (&self.log.ends, self.log.lock_appender());
+        let before = appender.term();
+        appender.set_role(Role::Passive, before.leader_epoch);
+        if before.role == Role::Alone {
+            ends.set_high_watermark(ends.written());
+        }
+        self.withheld.lock().clear();
+        drop(appender);
+        ends.notify();
+        before
+    }
+
+    fn commit_role(&self, manifest: &mut ManifestGuard<'_>, role: Role, epoch: u32) -> Result<()> {
+        self.log.sync_hint.begin(&self.log)?;
+        manifest.commit(|edit| {
+            let replica = edit.state.replica.get_or_insert_default();
+            replica.was_leader =
+                role == Role::Leader || (replica.was_leader && replica.leader_epoch == epoch);
+            (replica.leader_epoch, replica.high_watermark) = (epoch, self.log.ends.committed());
+            if role == Role::Leader {
+                // What it knew of its old leader's later offsets is untrue of its own.
+                edit.state.watermarks.truncate(self.log.ends.written());
+                edit.state.leader_deletes_applied = DeletesApplied::default();
+            }
+            Ok(())
+        })
+    }
+
+    /// What a child that begins at `first_offset` takes over from this queue.
+    pub(crate) fn state_for_child(&self, first_offset: u64) -> Option<ReplicaMeta> {
+        self.log.lock_manifest().state().replica.map(|replica| ReplicaMeta {
+            leader_epoch: replica.leader_epoch,
+            high_watermark: first_offset,
+            tombstone_bound: replica.tombstone_bound.map(|_| first_offset),
+            ..ReplicaMeta::default()
+        })
+    }
+
+    /// Moves the high watermark up to `offset`, or as far as is written, and returns it.
+    pub(crate) fn set_high_watermark(&self, epoch: u32, offset: u64) -> Result<u64> {
+        let _lock = self.lock.lock();
+        require_role(&self.log, self.log.term(), &[Role::Leader, Role::Follower], epoch)?;
+        Ok(self.raise_high_watermark(offset))
+    }
+
+    /// The caller holds the lock. Nothing is synced: a power cut may set the high watermark back,
+    /// but never below what a commit has relied on.
+    pub(super) fn raise_high_watermark(&self, offset: u64) -> u64 {
+        let ends = &self.log.ends;
+        let (before, offset) = (ends.high_watermark(), offset.min(ends.written()));
+        if offset > before {
+            ends.set_high_watermark(offset);
+            self.log.sync_hint.update(|hint| hint.high_watermark = offset);
+            ends.notify();
+        }
+        offset.max(before)
+    }
+
+    pub(crate) fn set_tombstone_bound(&self, bound: Option<u64>) -> Result<()> {
+        let mut manifest = self.log.lock_recovered()?;
+        let Some(replica) = manifest.state().replica else {
+            let text = "only a replicated queue has a tombstone bound; give it a role first";
+            return Err(self.log.dir.error(ErrorKind::InvalidInput, text));
+        };
+        if replica.tombstone_bound == bound {
+            return Ok(());
+        }
+        manifest.commit(|edit| {
+            edit.state.replica.iter_mut().for_each(|replica| replica.tombstone_bound = bound);
+            Ok(())
+        })
+    }
+
+    pub(crate) fn end_of_epoch(&self, epoch: u32) -> Result<EpochEnd> {
+        let _lock = self.lock.lock();
+        self.log.view()?;
+        let appender = self.log.lock_appender();
+        let epochs = &appender.history().epochs;
+        let (until, later) = epochs.split_at(epochs.partition_point(|(one, _)| *one <= epoch));
+        Ok(EpochEnd {
+            epoch: until.last().map_or(0, |(epoch, _)| *epoch),
+            end: later.first().map_or(self.log.ends.written(), |(_, start)| *start),
+        })
+    }
+
+    pub(crate) fn host_value(&self) -> Result<Option<HostValue>> {
+        self.log.view()?;
+        let latest = self.log.lock_appender().history().host_value.clone();
+        Ok(latest.map(|(end, value)| HostValue { value, end }))
+    }
+
+    /// Blocks appends if the queue ends at the offset and in the epoch in which its leader's was
+    /// split or merged. Says whether it does.
+    pub(crate) fn block_if_complete(&self, (end, epoch): (u64, u32)) -> Result<bool> {
+        let (log, _lock, term) = (&*self.log, self.lock.lock(), self.log.term());
+        let allowed = if term.role == Role::Passive { Role::Passive } else { Role::Follower };
+        require_role(log, term, &[allowed], term.leader_epoch)?;
+        let last_epoch = log.lock_appender().history().epoch_before(end);
+        let is_complete = log.ends.written() == end && last_epoch == epoch;
+        if is_complete {
+            log.block_appends();
+        }
+        Ok(is_complete)
+    }
+
+    /// For a writer whose condition has failed on the message at `offset`. While that is above the
+    /// high watermark the writer is told only its offset. One who meets it again needs the message
+    /// and would spin, so this waits for its commit. The wait is bounded, because the writer's own
+    /// thread may be the one that moves the high watermark.
+    pub(crate) fn wait_if_withheld(&self, offset: u64) {
+        let (term, mut withheld, committed) =
+            (self.log.term(), self.withheld.lock(), self.log.ends.committed());
+        *withheld = withheld.split_off(&committed);
+        let is_repeat = offset >= committed && !withheld.insert(offset);
+        drop(withheld);
+        if is_repeat {
+            // Whatever ends the wait early also fails the writer's next attempt.
+            let timeout = self.log.env().tuning.withheld_wait;
+            _ = Waiting::new(&self.log, Goal::Committed(offset + 1, term)).wait_timeout(timeout);
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Running the scheduler's jobs: on a worker, or on the thread of a host that calls `maintain`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{StoreInner, space};
+use crate::compaction::{CompactionReport, Driver};
+use crate::error::Result;
+use crate::fs::{Flusher, TimelineFile};
+use crate::log::Log;
+use crate::runtime::{JobKind, NEVER, Subject};
+use crate::sync::Mutex;
+use crate::time::Now;
+use crate::topic;
+
+/// Runs jobs of one kind, whatever becomes of each, and returns the first error.
+pub(super) fn run(
+    store: &StoreInner,
+    kind: JobKind,
+    subjects: &[Subject],
+    driver: Driver,
+    report: &mut CompactionReport,
+) -> Result<()> {
+    if kind == JobKind::Flush {
+        let mut logs: Vec<_> = subjects.iter().filter_map(|it| find_log(store, it)).collect();
+        logs.retain(|log| !log.health.has_failed());
+        return sync_together(logs.iter().map(Arc::as_ref));
+    }
+    let run_one = |subject: &Subject| match subject {
+        Subject::Store if kind == JobKind::Compact => {
+            *report += space::reclaim_if_due(store);
+            Ok(())
+        }
+        Subject::Store => tick(store),
+        Subject::Queue(topic, number) => match store.find_topic(topic) {
+            Some(topic) => topic::jobs::run(&topic, *number, kind, driver, report),
+            None => Ok(()),
+        },
+    };
+    subjects
+        .iter()
+        .take_while(|_| !store.control.is_stopping())
+        .map(run_one)
+        .fold(Ok(()), Result::and)
+}
+
+/// Does all that is due on the caller's thread. Jobs that only wait for more changes to collect
+/// count as due, so that this sees everything that happened before the call.
+pub(crate) fn maintain(store: &StoreInner) -> Result<CompactionReport> {
+    let (env, mut report) = (&store.dir.env, CompactionReport::default());
+    let mut run_due = |kind| {
+        let lookahead =
+            if kind == JobKind::Flush { Duration::ZERO } else { env.tuning.job_interval };
+        let mut due = env.scheduler.take(kind, lookahead, usize::MAX);
+        // The tick goes last, so that it measures the space that the queues have freed.
+        due.sort_by_key(|subject| kind == JobKind::Maintain && *subject == Subject::Store);
+        run(store, kind, &due, Driver::Host, &mut report)
+    };
+    store.conditions.check(store);
+    use JobKind::{Compact, Flush, Index, Maintain};
+    let done = [Flush, Maintain, Index, Compact, Index].map(&mut run_due);
+    env.status.flush(env);
+    done.into_iter().fold(Ok(()), Result::and).map(|()| report)
+}
+
+/// The one periodic job. It looks at what changes without any event: the clock and the free space.
+fn tick(store: &StoreInner) -> Result<()> {
+    let env = &store.dir.env;
+    env.scheduler.schedule(JobKind::Maintain, &Subject::Store, env.tuning.job_interval);
+    let saved = TimelineFile::save_if_due(&store.dir);
+    env.space.update_allowance();
+    env.space.schedule_reclaiming_if_due();
+    store.conditions.check(store);
+    env.status.flush(env);
+    saved.and(store.groups.run_maintenance())
+}
+
+/// What all jobs' deadlines and decisions were last based on.
+#[derive(Default)]
+pub(super) struct Conditions(Mutex<Option<Observed>>);
+
+struct Observed {
+    now: Now,
+    /// How far append time is ahead of the scheduler's timer, which stands still in a suspend.
+    skew_ms: i64,
+    is_space_low: bool,
+}
+
+impl Conditions {
+    /// Schedules every queue's jobs if the clock has jumped, or space has become or ceased to be low.
+    pub(super) fn check(&self, store: &StoreInner) {
+        let (env, now) = (&store.dir.env, store.dir.env.now());
+        let skew_ms = now.append_time() as i64 - env.clock.elapsed().as_millis() as i64;
+        let (is_space_low, mut last) = (env.space.was_low(), self.0.lock());
+        let is_same = |last: &Observed| {
+            now.has_same_timeline(&last.now)
+                && is_space_low == last.is_space_low
+                && skew_ms.abs_diff(last.skew_ms) < env.tuning.job_interval.as_millis() as u64 / 2
+        };
+        if !last.as_ref().is_some_and(is_same) {
+            *last = Some(Observed { now, skew_ms, is_space_low });
+            drop(last);
+            store.for_each_queue(|queue| queue.log.jobs.schedule_all());
+        }
+    }
+}
+
+fn find_log(store: &StoreInner, subject: &Subject) -> Option<Arc<Log>> {
+    let Subject::Queue(topic, number) = subject else { return None };
+    Some(store.find_topic(topic)?.queue(*number).ok()?.log.clone())
+}
+
+/// Starts all the writes before it waits for any, and returns the first error.
+pub(crate) fn sync_together<'a>(logs: impl Iterator<Item = &'a Log> + Clone) -> Result<()> {
+    logs.clone().skip(1).for_each(Log::start_writeback);
+    logs.map(Log::sync).fold(Ok(()), Result::and)
+}
+
+impl Flusher for StoreInner {
+    fn flush_next(&self) -> bool {
+        let next = self.dir.env.scheduler.take(JobKind::Flush, NEVER, 1);
+        // Another queue's failure is its own, and shows in its health.
+        _ = run(self, JobKind::Flush, &next, Driver::Host, &mut CompactionReport::default());
+        !next.is_empty()
+    }
+}

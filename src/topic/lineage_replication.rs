@@ -1,0 +1,103 @@
+//! Repeating a leader's splits and merges on a follower.
+
+use std::ops::Range;
+
+use super::layout::Layout;
+use super::{TopicEdit, TopicInner};
+use crate::error::{ErrorKind, Result};
+use crate::format::catalog::QueueNode;
+use crate::format::lineage::{self, LineageEntry};
+
+pub(crate) fn export_lineage(topic: &TopicInner) -> Result<Vec<u8>> {
+    let layout = topic.layout()?;
+    let describe = |(index, node): (usize, &QueueNode)| {
+        let QueueNode { first_offset, key_range: keys, parents, .. } = node.clone();
+        let last = || layout.queues[index].replica.end_of_epoch(u32::MAX);
+        let last = layout.has_children[index].then(last).transpose()?;
+        let sealed_at = last.map(|last| (last.end, last.epoch));
+        Ok(LineageEntry { first_offset, key_range: keys, parents, sealed_at })
+    };
+    // Under manual routing each replica holds the queues that it is assigned.
+    let nodes = layout.file.nodes.iter().enumerate().filter(|_| layout.is_keyed());
+    Ok(lineage::encode(topic.id(), &nodes.map(describe).collect::<Result<Vec<_>>>()?))
+}
+
+pub(crate) fn apply_lineage(topic: &TopicInner, bytes: &[u8]) -> Result<Vec<u32>> {
+    let (id, queues) = lineage::decode(bytes)
+        .map_err(|fault| fault.to_input_error("lineage").context(&topic.dir.owner))?;
+    if id != topic.id() {
+        let text = format_args!("the lineage is that of id {id}, and its id is {}", topic.id());
+        return Err(topic.dir.error(ErrorKind::InvalidInput, text));
+    }
+    loop {
+        if let Some(awaited) = take_step(topic, &queues)? {
+            return Ok(awaited);
+        }
+    }
+}
+
+/// Makes the next split or merge of `queues`, or else returns the queues that it waits for.
+fn take_step(topic: &TopicInner, queues: &[LineageEntry]) -> Result<Option<Vec<u32>>> {
+    let mut edit = TopicEdit::begin(topic)?;
+    let layout = edit.layout.clone();
+    check_agrees(&layout, queues)?;
+    let rest = queues.get(layout.queues.len()..).unwrap_or_default();
+    let Some(children) = rest.chunk_by(|a, b| a.parents == b.parents).next() else {
+        return Ok(Some(Vec::new()));
+    };
+    let parents = &children[0].parents;
+    let ends = final_ends(&layout, queues, children).ok_or_else(|| {
+        layout.invalid(format_args!("queue {} of the lineage does not fit", layout.queues.len()))
+    })?;
+    let queue = |parent: &u32| &layout.queues[*parent as usize];
+    let mut awaited = Vec::new();
+    let checked = parents.iter().zip(ends).try_for_each(|(parent, end)| {
+        awaited.extend((!queue(parent).replica.block_if_complete(end)?).then_some(*parent));
+        Ok(())
+    });
+    if checked.is_err() || !awaited.is_empty() {
+        parents.iter().for_each(|parent| queue(parent).log.unblock_appends());
+        return checked.map(|()| Some(awaited));
+    }
+    let ranges: Vec<Range<u64>> = children.iter().map(|child| child.key_range.clone()).collect();
+    edit.create_children(parents, &ranges).map(|_| None)
+}
+
+/// Checks that one of the two lineages is the beginning of the other.
+fn check_agrees(layout: &Layout, queues: &[LineageEntry]) -> Result<()> {
+    if layout.is_keyed() == queues.is_empty() {
+        return Err(layout.invalid("the lineage is that of a topic with another routing"));
+    }
+    let differs = |(node, queue): &(&QueueNode, &LineageEntry)| {
+        (node.first_offset, &node.key_range, &node.parents)
+            != (queue.first_offset, &queue.key_range, &queue.parents)
+    };
+    layout.file.nodes.iter().zip(queues).find(differs).map_or(Ok(()), |(node, _)| {
+        let text = format_args!(
+            "its queue {} is not the lineage's; delete the topic here and copy it afresh",
+            node.number
+        );
+        Err(layout.dir.error(ErrorKind::Diverged, text))
+    })
+}
+
+/// How each parent of `children` ends, if making them leaves the topic sound.
+fn final_ends(
+    layout: &Layout,
+    queues: &[LineageEntry],
+    children: &[LineageEntry],
+) -> Option<Vec<(u64, u32)>> {
+    let end = |parent: &u32| {
+        let sealed = *layout.has_children.get(*parent as usize)?;
+        queues[*parent as usize].sealed_at.filter(|_| !sealed)
+    };
+    let ends = children[0].parents.iter().map(end).collect::<Option<Vec<_>>>()?;
+    let greatest = ends.iter().map(|(end, _)| *end).max()?;
+    let mut file = layout.file.clone();
+    for (number, child) in (file.nodes.len() as u32..).zip(children) {
+        let LineageEntry { first_offset, key_range: keys, parents, .. } = child.clone();
+        file.nodes.push(QueueNode { number, queue_id: 0, first_offset, key_range: keys, parents });
+    }
+    let begins_there = children.iter().all(|child| child.first_offset == greatest);
+    (begins_there && file.is_consistent()).then_some(ends)
+}

@@ -1,0 +1,151 @@
+//! A topic's manifest: the layout that is in force, and the right to change it.
+
+use std::sync::Arc;
+
+use super::{Layout, TopicInner};
+use crate::config::{Properties, TopicConfig, check_properties};
+use crate::error::{Error, ErrorKind, Outcome, Result};
+use crate::format::catalog::{TOPIC_COPY, TOPIC_FILE, TopicFile};
+use crate::fs::Dir;
+use crate::queue::QueueInner;
+use crate::sync::{Mutex, MutexGuard, Ordering, RwLock, rank};
+
+pub(super) struct TopicManifest {
+    layout: RwLock<Arc<Layout>>,
+    /// Held while the manifest changes. It is true after a commit whose outcome is unknown, until
+    /// the file is again known to be what is in memory.
+    in_doubt: Mutex<bool, rank::TopicChange>,
+}
+
+impl TopicManifest {
+    pub(super) fn new(layout: Layout) -> Self {
+        Self { layout: RwLock::new(Arc::new(layout)), in_doubt: Mutex::default() }
+    }
+
+    #[inline]
+    pub(super) fn layout(&self) -> Arc<Layout> {
+        self.layout.read().clone()
+    }
+
+    #[inline]
+    pub(super) fn is_current(&self, layout: &Arc<Layout>) -> bool {
+        Arc::ptr_eq(layout, &self.layout.read())
+    }
+}
+
+/// The right to change a topic's settings or its set of queues.
+pub(crate) struct TopicEdit<'a> {
+    pub(super) topic: &'a TopicInner,
+    /// The layout that was in force when the edit began.
+    pub(super) layout: Arc<Layout>,
+    in_doubt: MutexGuard<'a, bool>,
+}
+
+impl<'a> TopicEdit<'a> {
+    /// Takes the lock, for a change that writes nothing.
+    pub(super) fn lock(topic: &'a TopicInner) -> Self {
+        let in_doubt = topic.manifest.in_doubt.lock();
+        Self { topic, layout: topic.manifest.layout(), in_doubt }
+    }
+
+    /// Takes the lock, and makes sure that what is on disk is what is in memory.
+    pub(crate) fn begin(topic: &'a TopicInner) -> Result<Self> {
+        topic.dir.env.check_writable()?;
+        let mut edit = Self::lock(topic);
+        edit.layout.check_open()?;
+        if *edit.in_doubt {
+            let written = topic.dir.replace(TOPIC_FILE, &edit.layout.file.encode());
+            written.map_err(|error| error.context(&topic.dir.owner))?;
+            *edit.in_doubt = false;
+            edit.layout.open_queues().for_each(|queue| queue.log.unblock_appends());
+        }
+        Ok(edit)
+    }
+
+    pub(super) fn is_in_doubt(&self) -> bool {
+        *self.in_doubt
+    }
+
+    /// Commits a new manifest, and puts it in force with the queues that `open` then gives.
+    pub(super) fn commit(
+        &mut self,
+        file: TopicFile,
+        open: impl FnOnce() -> Vec<Arc<QueueInner>>,
+    ) -> Result<()> {
+        let TopicInner { dir, context, .. } = self.topic;
+        if let Err(error) = dir.replace(TOPIC_FILE, &file.encode()) {
+            *self.in_doubt = error.outcome() == Outcome::Unknown;
+            return Err(error.context(&dir.owner));
+        }
+        save_copy(dir, &file);
+        context.config.store(file.config);
+        self.install(Layout::new(dir.clone(), file, open()));
+        Ok(())
+    }
+
+    /// Puts a layout in force, and returns it.
+    pub(super) fn install(&self, next: Layout) -> Arc<Layout> {
+        let (topic, next) = (self.topic, Arc::new(next));
+        let mut current = topic.manifest.layout.write();
+        topic.context.changes.fetch_add(1, Ordering::SeqCst);
+        let earlier = std::mem::replace(&mut *current, next.clone());
+        drop(current);
+        next.activate(Some(&earlier));
+        topic.reshaped.notify(usize::MAX);
+        next
+    }
+
+    /// Makes every later call on the topic fail with `why`, and returns its queues.
+    pub(super) fn end(self, why: Error) -> Vec<Arc<QueueInner>> {
+        self.install(self.layout.ended(why));
+        self.layout.queues.clone()
+    }
+
+    pub(crate) fn alter<E: From<Error>>(
+        mut self,
+        change: impl FnOnce(&mut TopicConfig, &mut Properties) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (layout, old) = (self.layout.clone(), self.layout.file.config);
+        let mut properties = Properties::clone(&layout.file.properties);
+        let mut new =
+            old.id(None).changed_by(|config| rank::restart(|| change(config, &mut properties)))?;
+        new.id = new.id.or(old.id);
+        new.validate()?;
+        check_properties(&properties)?;
+        if (new.routing, new.queues, new.id) != (old.routing, old.queues, old.id) {
+            let text = "its routing, its id and its first number of queues cannot be altered";
+            return Err(layout.dir.error(ErrorKind::InvalidInput, text).into());
+        }
+        let file = TopicFile { config: new, properties: properties.into(), ..layout.file.clone() };
+        self.commit(file, || layout.queues.clone())?;
+        for queue in &layout.queues {
+            queue.reconsider();
+            // What was acknowledged under the old mode must not wait longer than the new allows.
+            if (new.durability, new.flush_interval) != (old.durability, old.flush_interval) {
+                queue.log.sync_soon();
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The manifest of the topic `name`, from the file `from` in its directory.
+pub(crate) fn load_manifest(dir: &Dir, from: &str, name: &str) -> Result<TopicFile> {
+    let file = dir.load(from, TopicFile::decode)?;
+    if file.name != name {
+        return Err(dir.damaged(from, None, format_args!("it belongs to topic {:?}", file.name)));
+    }
+    Ok(file)
+}
+
+/// Brings the spare copy up to a manifest that is committed. Each open tries again.
+pub(crate) fn save_copy(dir: &Dir, file: &TopicFile) {
+    let bytes = file.encode();
+    if !dir.read(TOPIC_COPY).is_ok_and(|copy| copy.as_ref() == Some(&bytes))
+        && let Err(error) = dir.replace(TOPIC_COPY, &bytes)
+    {
+        tracing::warn!(%error, "a topic's manifest has no spare copy");
+        // An old copy would bring back old settings.
+        _ = dir.remove(TOPIC_COPY);
+    }
+}

@@ -1,0 +1,201 @@
+//! Changes to a topic's set of queues: split and merge, add and drop.
+
+use std::ops::Range;
+
+use super::TopicEdit;
+use crate::config::MAX_OPEN_QUEUES;
+use crate::error::{ErrorKind, Result};
+use crate::format::catalog::{QueueNode, TOPIC_FILE, TopicFile};
+use crate::format::manifest::{self, DataLoss};
+use crate::fs::{Dir, TEMPORARY};
+use crate::log::Log;
+use crate::queue::QueueInner;
+
+impl TopicEdit<'_> {
+    pub(crate) fn split(mut self, number: u32) -> Result<[u32; 2]> {
+        let Range { start, end } = self.key_range(number)?;
+        self.check_room_for_a_queue()?;
+        if end - start < 2 {
+            let text = format_args!("queue {number} owns a single hash, so it cannot be split");
+            return Err(self.layout.invalid(text));
+        }
+        let middle = start.midpoint(end);
+        let first = self.create_children(&[number], &[start..middle, middle..end])?;
+        Ok([first, first + 1])
+    }
+
+    pub(crate) fn merge(mut self, a: u32, b: u32) -> Result<u32> {
+        let (one, other) = (self.key_range(a)?, self.key_range(b)?);
+        if one.end != other.start && other.end != one.start {
+            return Err(self.layout.invalid(format_args!(
+                "queues {a} and {b} are not neighbours in the hash space, so they cannot be merged"
+            )));
+        }
+        let key_range = one.start.min(other.start)..one.end.max(other.end);
+        self.create_children(&[a.min(b), a.max(b)], &[key_range])
+    }
+
+    pub(crate) fn add_queue(mut self, number: u32) -> Result<()> {
+        self.check_manual()?;
+        self.check_room_for_a_queue()?;
+        let dir = &self.topic.dir;
+        if self.layout.index_of(number).is_some() {
+            let text = format_args!("it already has a queue {number}");
+            return Err(dir.error(ErrorKind::AlreadyExists, text));
+        }
+        let (queue_id, parents) = (dir.disk().random(), Vec::new());
+        self.add_nodes(vec![QueueNode {
+            number,
+            queue_id,
+            first_offset: 0,
+            key_range: 0..0,
+            parents,
+        }])
+    }
+
+    pub(crate) fn drop_queue(mut self, number: u32) -> Result<()> {
+        self.check_manual()?;
+        let index = self.layout.find(number)?;
+        let (mut file, mut queues) = (self.layout.file.clone(), self.layout.queues.clone());
+        let (queue, _) = (queues.remove(index), file.nodes.remove(index));
+        file.dropped.push((number, DataLoss::current_epoch(&queue.log.current().manifest.losses)));
+        queue.log.block_appends();
+        self.commit(file, || queues).inspect_err(|_| self.unblock_unless_in_doubt(&queue.log))?;
+        queue.shut_down(queue.log.dir.error(ErrorKind::NotFound, "it was dropped"));
+        if let Err(error) = self.topic.dir.remove_tree(&number.to_string()) {
+            tracing::warn!(%error, "a dropped queue's files are left for the next open to remove");
+        }
+        Ok(())
+    }
+
+    /// Ends `parents`, and opens a child for each of `ranges` in the same commit. Returns the first
+    /// child's number. Writers who are turned away meanwhile wait for this edit's lock.
+    pub(super) fn create_children(
+        &mut self,
+        parents: &[u32],
+        ranges: &[Range<u64>],
+    ) -> Result<u32> {
+        let (topic, layout) = (self.topic, self.layout.clone());
+        let logs = || parents.iter().map(|parent| &layout.queues[*parent as usize].log);
+        let first = layout.queues.len() as u32;
+        logs().for_each(|log| log.block_appends());
+        let end = logs().try_fold(0, |greatest, log| Ok(log.fix_end()?.max(greatest)));
+        let done = end.and_then(|first_offset| {
+            let child = |(number, key_range): (u32, Range<u64>)| {
+                let (queue_id, parents) = (topic.dir.disk().random(), parents.to_vec());
+                QueueNode { number, queue_id, first_offset, key_range, parents }
+            };
+            self.add_nodes((first..).zip(ranges.iter().cloned()).map(child).collect())
+        });
+        let ok = done.is_ok();
+        logs().filter(|_| !ok).for_each(|log| self.unblock_unless_in_doubt(log));
+        tracing::info!(
+            topic = topic.name,
+            ?parents,
+            first_child = first,
+            ok,
+            "split or merged queues"
+        );
+        done.map(|()| first)
+    }
+
+    /// While it is in doubt whether a queue has ended on disk, it must take no appends.
+    fn unblock_unless_in_doubt(&self, log: &Log) {
+        if !self.is_in_doubt() {
+            log.unblock_appends();
+        }
+    }
+
+    /// Makes the queues' directories, and then commits them.
+    fn add_nodes(&mut self, nodes: Vec<QueueNode>) -> Result<()> {
+        let (topic, mut file, mut queues) =
+            (self.topic, self.layout.file.clone(), self.layout.queues.clone());
+        for node in &nodes {
+            // Positions in a dropped queue of this number must not pass for ones in the new.
+            let earlier = file.dropped.iter().position(|(number, _)| *number == node.number);
+            let loss_epoch = earlier.map_or(0, |index| file.dropped.remove(index).1 + 1);
+            topic.dir.remove_tree(&node.number.to_string())?;
+            let parents = node.parents.iter().map(|parent| &queues[*parent as usize].replica);
+            let inherited = parents.filter_map(|parent| parent.state_for_child(node.first_offset));
+            let replica = inherited.max_by_key(|replica| replica.leader_epoch);
+            let dir = topic.dir.of_queue(node.number);
+            Log::create(&dir, node.queue_id, node.first_offset, loss_epoch, replica)?;
+        }
+        topic.dir.sync()?;
+        file.nodes.extend(nodes.iter().cloned());
+        file.nodes.sort_by_key(|node| node.number);
+        self.commit(file, || {
+            let open = |node| QueueInner::open(&topic.dir, node, &topic.context, &topic.control);
+            queues.extend(nodes.iter().map(open));
+            queues.sort_by_key(|queue| queue.log.number);
+            queues
+        })
+    }
+
+    /// The keys of a queue that can be split or merged.
+    fn key_range(&self, number: u32) -> Result<Range<u64>> {
+        let layout = &self.layout;
+        if !layout.is_keyed() {
+            return Err(layout.invalid(
+                "a topic with manual routing cannot be split or merged; add or drop queues instead",
+            ));
+        }
+        let index = layout.find(number)?;
+        if layout.has_children[index] {
+            let text = format_args!("queue {number} is sealed: it was already split or merged");
+            return Err(layout.invalid(text));
+        }
+        let log = &layout.queues[index].log;
+        if !log.leads() {
+            return Err(log.dir.error(ErrorKind::Fenced, "only its leader can split or merge it"));
+        }
+        Ok(layout.file.nodes[index].key_range.clone())
+    }
+
+    fn check_room_for_a_queue(&self) -> Result<()> {
+        if self.layout.open_queues().len() >= MAX_OPEN_QUEUES as usize {
+            let text = format_args!("it has reached the limit of {MAX_OPEN_QUEUES} open queues");
+            return Err(self.layout.invalid(text));
+        }
+        Ok(())
+    }
+
+    fn check_manual(&self) -> Result<()> {
+        let text =
+            "queues are added and dropped only under manual routing; split or merge them instead";
+        if self.layout.is_keyed() { Err(self.layout.invalid(text)) } else { Ok(()) }
+    }
+}
+
+/// The numbers of the queues' directories, in order.
+pub(crate) fn queue_numbers(dir: &Dir) -> Result<Vec<u32>> {
+    let number =
+        |name: &String| name.parse().ok().filter(|number: &u32| number.to_string() == *name);
+    let mut numbers: Vec<_> = dir.list()?.iter().filter_map(number).collect();
+    numbers.sort_unstable();
+    Ok(numbers)
+}
+
+/// The queues that were dropped, or whose making was cut short. Any other that the manifest does
+/// not list shows that it is damaged.
+pub(crate) fn leftovers(dir: &Dir, file: &TopicFile) -> Result<Vec<u32>> {
+    let mut numbers = queue_numbers(dir)?;
+    numbers.retain(|number| file.nodes.binary_search_by_key(number, |node| node.number).is_err());
+    for number in &numbers {
+        let used = |name: &String| !name.starts_with(manifest::FILE_NAME);
+        if file.dropped.iter().all(|(dropped, _)| dropped != number)
+            && dir.of_queue(*number).list_if_there()?.iter().any(used)
+        {
+            let why = format_args!("it has lost an edit: it does not list queue {number}");
+            return Err(dir.damaged(TOPIC_FILE, None, why));
+        }
+    }
+    Ok(numbers)
+}
+
+pub(crate) fn remove_leftovers(dir: &Dir, file: &TopicFile) -> Result<()> {
+    leftovers(dir, file)?.iter().for_each(|number| _ = dir.remove_tree(&number.to_string()));
+    let drafts = dir.list()?.into_iter().filter(|name| name.ends_with(TEMPORARY));
+    drafts.for_each(|name| _ = dir.remove(&name));
+    Ok(())
+}
