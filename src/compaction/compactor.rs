@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
-use super::estimate::Assessment;
-use super::{CompactionReport, Control};
+use super::estimate::GarbageEstimate;
+use super::{CompactionControl, CompactionReport};
 use crate::error::Result;
 use crate::format::status::QueueReport;
 use crate::index::KeyIndex;
@@ -16,7 +16,7 @@ use crate::sync::{Mutex, MutexGuard, rank};
 pub(crate) struct QueueCompactor {
     pub log: Arc<Log>,
     pub index: Arc<KeyIndex>,
-    pub control: Arc<Control>,
+    pub control: Arc<CompactionControl>,
     lock: Mutex<(), rank::Compaction>,
     is_running: AtomicBool,
     /// How many compactions of it the host is waiting for.
@@ -28,7 +28,7 @@ pub(crate) struct QueueCompactor {
 #[derive(Default)]
 pub(super) struct PickerState {
     /// The latest estimate of its garbage, and whether a pass has followed that.
-    pub assessment: Option<(Arc<Assessment>, bool)>,
+    pub estimate: Option<(Arc<GarbageEstimate>, bool)>,
     /// It is left alone until this time, unless it grows to this many bytes.
     pub cooldown: Option<(Duration, u64)>,
     /// Whether the last background pass removed much of it while much more was appended.
@@ -61,7 +61,11 @@ impl Drop for CompactionGuard<'_> {
 }
 
 impl QueueCompactor {
-    pub(crate) fn new(log: Arc<Log>, index: Arc<KeyIndex>, control: Arc<Control>) -> Self {
+    pub(crate) fn new(
+        log: Arc<Log>,
+        index: Arc<KeyIndex>,
+        control: Arc<CompactionControl>,
+    ) -> Self {
         let (lock, is_running, awaited, picker) = Default::default();
         Self { log, index, control, lock, is_running, awaited, picker }
     }
@@ -117,13 +121,13 @@ impl QueueCompactor {
     }
 
     /// The latest estimate for the family whose oldest queue this is, however old that is.
-    pub(crate) fn last_assessment(&self) -> Option<Arc<Assessment>> {
-        self.picker().assessment.as_ref().map(|(assessment, _)| assessment.clone())
+    pub(crate) fn last_estimate(&self) -> Option<Arc<GarbageEstimate>> {
+        self.picker().estimate.as_ref().map(|(estimate, _)| estimate.clone())
     }
 
     pub(crate) fn forget_estimate(&self) {
         let mut picker = self.picker();
-        (picker.assessment, picker.cooldown) = (None, None);
+        (picker.estimate, picker.cooldown) = (None, None);
     }
 
     /// What holds the queue back, beyond what its files say.

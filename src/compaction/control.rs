@@ -26,7 +26,7 @@ pub(crate) enum Driver {
     Host,
 }
 
-pub(crate) struct Control {
+pub(crate) struct CompactionControl {
     env: Arc<Env>,
     state: Mutex<State>,
     changed: Event,
@@ -55,16 +55,16 @@ struct State {
 /// What a caller who wants to make room is told.
 pub(crate) enum Admission<'a> {
     /// It may compact, and nobody else does so in the background.
-    Granted { _claims: [Claim<'a>; 2] },
+    Granted { _guards: [Claim<'a>; 2] },
     /// Others have made the room meanwhile.
-    Needless,
+    NotNeeded,
     /// No compaction may run now.
     Refused,
 }
 
 /// Undoes a change to the state when dropped.
 pub(crate) struct Claim<'a> {
-    control: &'a Control,
+    control: &'a CompactionControl,
     undo: fn(&mut State, u64),
     /// The memory that it holds.
     bytes: u64,
@@ -89,7 +89,7 @@ impl Drop for Claim<'_> {
     }
 }
 
-impl Control {
+impl CompactionControl {
     pub(crate) fn new(env: &Arc<Env>, config: StoreConfig) -> Self {
         Self {
             env: env.clone(),
@@ -158,7 +158,7 @@ impl Control {
     }
 
     /// Lifts the throttle for as long as the host waits for a compaction.
-    pub(crate) fn hurry(&self) -> Claim<'_> {
+    pub(crate) fn unthrottle(&self) -> Claim<'_> {
         self.change(|state| state.awaited.push(thread::current().id()));
         let undo = |state: &mut State, _| {
             let place = state.awaited.iter().position(|id| *id == thread::current().id());
@@ -180,7 +180,7 @@ impl Control {
             && state.erasure_due.is_empty()
             && self.env.throttle.is_in_debt();
         let gives_way = state.reclaiming != 0 && state.erasure_due.is_empty();
-        if state.is_held() || state.stopping || in_debt || gives_way {
+        if state.is_suspended() || state.stopping || in_debt || gives_way {
             return None;
         }
         Some(self.run_in_background(&mut state))
@@ -188,23 +188,25 @@ impl Control {
 
     /// Waits for other compactions to end, so that this one has the free space to itself, or until
     /// `is_done`. They run unthrottled meanwhile.
-    pub(crate) fn enter_alone(&self, is_done: &dyn Fn() -> bool) -> Admission<'_> {
+    pub(crate) fn enter_exclusive(&self, is_done: &dyn Fn() -> bool) -> Admission<'_> {
         self.change(|state| state.reclaiming += 1);
         let waiting = Claim { control: self, undo: |state, _| state.reclaiming -= 1, bytes: 0 };
         loop {
             let listener = self.changed.listen();
             if is_done() {
-                return Admission::Needless;
+                return Admission::NotNeeded;
             }
             let mut state = self.state.lock();
             // The host may write from the callback that tells it of a compaction's progress.
-            if state.awaited.contains(&thread::current().id()) || state.is_held() || state.stopping
+            if state.awaited.contains(&thread::current().id())
+                || state.is_suspended()
+                || state.stopping
             {
                 return Admission::Refused;
             }
             if state.background == 0 && state.awaited.is_empty() {
                 return Admission::Granted {
-                    _claims: [self.run_in_background(&mut state), waiting],
+                    _guards: [self.run_in_background(&mut state), waiting],
                 };
             }
             drop(state);
@@ -218,8 +220,8 @@ impl Control {
     }
 
     /// Whether background work must stop for now.
-    pub(crate) fn is_held(&self) -> bool {
-        self.state.lock().is_held()
+    pub(crate) fn is_suspended(&self) -> bool {
+        self.state.lock().is_suspended()
     }
 
     /// Waits for one compaction's share of the memory budget.
@@ -249,7 +251,7 @@ impl Control {
     }
 
     pub(super) fn check_background(&self, family: &Family) -> Result<()> {
-        self.check(family, self.is_held())
+        self.check(family, self.is_suspended())
     }
 
     /// Charges `bytes` of work to the throttle.
@@ -270,7 +272,7 @@ impl Control {
 }
 
 impl State {
-    fn is_held(&self) -> bool {
+    fn is_suspended(&self) -> bool {
         self.paused || self.interrupting != 0
     }
 

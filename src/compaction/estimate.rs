@@ -13,8 +13,8 @@ use crate::log::Ends;
 use crate::runtime::ThrottleFn;
 use crate::segment::Segment;
 
-pub(crate) struct Assessment {
-    /// What it was made from. While that stays the same, so does the assessment.
+pub(crate) struct GarbageEstimate {
+    /// What it was made from. While that stays the same, so does the estimate.
     state: Vec<State>,
     /// For each queue, its segments' garbage.
     pub queues: Vec<Vec<(SegmentId, Garbage)>>,
@@ -46,7 +46,7 @@ impl Garbage {
     }
 }
 
-impl Assessment {
+impl GarbageEstimate {
     pub(crate) fn total(&self) -> Garbage {
         let each = self.queues.iter().flatten().map(|(_, garbage)| garbage);
         each.fold(Garbage::default(), |sum, one| Garbage {
@@ -62,7 +62,10 @@ impl Assessment {
 }
 
 /// The family's garbage as it is now. It is worked out again only if something has changed.
-pub(crate) fn assess(family: &Family, pace: ThrottleFn<'_>) -> Result<Arc<Assessment>> {
+pub(crate) fn estimate_garbage(
+    family: &Family,
+    pace: ThrottleFn<'_>,
+) -> Result<Arc<GarbageEstimate>> {
     loop {
         let views = family
             .iter()
@@ -79,7 +82,7 @@ pub(crate) fn assess(family: &Family, pace: ThrottleFn<'_>) -> Result<Arc<Assess
         };
         match assess_views(family, &views, pace) {
             Err(error) if !matches!(error.kind(), Interrupted | Stale) && moved_on() => {}
-            assessed => return assessed,
+            estimated => return estimated,
         }
     }
 }
@@ -88,7 +91,7 @@ fn assess_views(
     family: &Family,
     views: &[IndexView],
     pace: ThrottleFn<'_>,
-) -> Result<Arc<Assessment>> {
+) -> Result<Arc<GarbageEstimate>> {
     let (lag, now) = (family[0].log.config().min_compaction_lag, family[0].log.env().now());
     let state_of = |view: &IndexView| {
         let (extent, version) = (view.slice(), &view.version.log);
@@ -103,7 +106,7 @@ fn assess_views(
     };
     let state = views.iter().map(state_of).collect::<Result<Vec<_>>>()?;
     if let Some((known, _)) =
-        family[0].picker().assessment.as_ref().filter(|(known, _)| known.state == state)
+        family[0].picker().estimate.as_ref().filter(|(known, _)| known.state == state)
     {
         return Ok(known.clone());
     }
@@ -121,9 +124,9 @@ fn assess_views(
         }
         queues.push(segments);
     }
-    let assessment = Arc::new(Assessment { state, queues, cost });
-    family[0].picker().assessment = Some((assessment.clone(), false));
-    Ok(assessment)
+    let estimate = Arc::new(GarbageEstimate { state, queues, cost });
+    family[0].picker().estimate = Some((estimate.clone(), false));
+    Ok(estimate)
 }
 
 /// The garbage among a segment's first `count` messages. The counts are exact but for colliding

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::dedup::Budget;
 use super::isolation::{Ancestors, CompactionInput, isolate_failures};
 use super::pass::{self, Goal, Lineage};
-use super::reclaim::{self, Aim, Effort};
+use super::reclaim::{self, ReclaimGoal, ReclaimLevel};
 use super::{CompactionReport, Driver, Family, QueueCompactor, merge, picker};
 use crate::error::{ErrorKind, Result};
 use crate::fs::CompactingGuard;
@@ -24,7 +24,7 @@ pub(crate) fn compact_now(
     progress: &mut dyn FnMut(u64) -> ControlFlow<()>,
 ) -> Result<CompactionReport> {
     let control = &family[0].control;
-    let _unthrottled = control.hurry();
+    let _unthrottled = control.unthrottle();
     let _locks: Vec<_> = family.iter().map(|queue| queue.lock()).collect();
     let (_status, memory) = (report_running(family), control.take_memory());
     let (mut report, mut stopped) = (CompactionReport::default(), false);
@@ -164,8 +164,9 @@ fn run_pass(
             Err(error) if error.kind() == ErrorKind::DiskFull => error,
             done => return done,
         };
-        let effort = if goal < Goal::Deletes { Effort::Profitable } else { Effort::Utmost };
-        reclaim::garbage(family, Aim::all(effort), budget, throttle, report)?;
+        let level =
+            if goal < Goal::Deletes { ReclaimLevel::Profitable } else { ReclaimLevel::Exhaustive };
+        reclaim::garbage(family, ReclaimGoal::all(level), budget, throttle, report)?;
         // A segment that was split for its tombstones' sake loses them in the next pass.
         let added =
             |it: &CompactionReport| it.segments_written as i64 - it.segments_replaced as i64;

@@ -27,13 +27,13 @@ use std::ops::AddAssign;
 use std::sync::Arc;
 
 pub(crate) use compactor::QueueCompactor;
-pub(crate) use control::{Admission, Control, Driver};
+pub(crate) use control::{Admission, CompactionControl, Driver};
 pub(crate) use erasure::{erasure_wait, schedule_erasure};
-pub(crate) use estimate::{Assessment, assess};
+pub(crate) use estimate::{GarbageEstimate, estimate_garbage};
 pub(crate) use holds::{TombstoneHold, TombstoneHolds};
 pub(crate) use job::{compact_if_due, compact_now};
 pub(crate) use picker::{is_due, stored_bytes};
-pub(crate) use reclaim::{Aim, Effort, reclaim, reclaim_trimmed};
+pub(crate) use reclaim::{ReclaimGoal, ReclaimLevel, reclaim, reclaim_trimmed};
 pub(crate) use retention::apply_retention;
 pub(crate) use tombstones::holding_group;
 

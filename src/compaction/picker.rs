@@ -7,7 +7,7 @@ use super::Family;
 use super::erasure::erasure_is_due;
 use super::pass::Goal;
 use super::tombstones::{self, droppable_below};
-use super::{QueueCompactor, assess, merge};
+use super::{QueueCompactor, estimate_garbage, merge};
 use crate::config::TopicConfig;
 use crate::error::Result;
 use crate::log::Log;
@@ -89,20 +89,19 @@ fn take_garbage(
     if family.iter().any(|member| member.is_write_heavy() || member.index.is_mostly_unindexed()) {
         return Ok(Some(Goal::Suspicion));
     }
-    let before = family[0].picker().assessment.clone();
-    let assessment = assess(family, pace)?;
-    let known = before.filter(|(known, _)| Arc::ptr_eq(known, &assessment));
+    let before = family[0].picker().estimate.clone();
+    let estimate = estimate_garbage(family, pace)?;
+    let known = before.filter(|(known, _)| Arc::ptr_eq(known, &estimate));
     // A pass that has left this very state behind would find nothing the second time either.
     let tried = known.as_ref().is_some_and(|(_, tried)| *tried)
         && !family[0].log.jobs.failure(Task::Compact).is_some();
-    if tried || !assessment.total().reaches(config.min_cleanable_dirty_ratio) {
-        if known.is_none() && assessment.cost > family[0].log.env().tuning.costly_estimate_messages
-        {
+    if tried || !estimate.total().reaches(config.min_cleanable_dirty_ratio) {
+        if known.is_none() && estimate.cost > family[0].log.env().tuning.costly_estimate_messages {
             start_cooldown(family);
         }
         return Ok(None);
     }
-    for (member, segments) in family.iter().zip(&assessment.queues) {
+    for (member, segments) in family.iter().zip(&estimate.queues) {
         for open in member.log.current().unsealed() {
             if segments.iter().rev().any(|(id, garbage)| {
                 *id == open.id && garbage.reaches(config.min_cleanable_dirty_ratio / 2.0)
@@ -114,9 +113,9 @@ fn take_garbage(
     Ok(Some(Goal::Garbage))
 }
 
-/// Notes that a pass has run to its end, so that the same assessment starts no other.
+/// Notes that a pass has run to its end, so that the same estimate starts no other.
 pub(super) fn note_tried(family: &Family) {
-    if let Some((_, tried)) = &mut family[0].picker().assessment {
+    if let Some((_, tried)) = &mut family[0].picker().estimate {
         *tried = true;
     }
 }

@@ -8,12 +8,12 @@ use std::sync::Arc;
 
 use super::Family;
 use super::dedup::{Budget, Dedup, GarbageStats};
-use super::estimate::{Assessment, assess};
+use super::estimate::{GarbageEstimate, estimate_garbage};
 use super::pass::{self, Lineage};
 use super::rewrite::Rewrite;
 use super::room::{self, Fit};
 use super::target::{self, Target};
-use super::{CompactionReport, Control, QueueCompactor, merge, picker, pieces};
+use super::{CompactionControl, CompactionReport, QueueCompactor, merge, picker, pieces};
 use crate::config::{Durability, TopicConfig};
 use crate::disk::Sharing;
 use crate::error::{ErrorKind, Result};
@@ -25,43 +25,43 @@ use crate::segment::Segment;
 
 /// Which segments are worth rewriting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Effort {
+pub(crate) enum ReclaimLevel {
     /// Those of which at least an eighth is garbage.
     Profitable,
     /// All with any garbage, and those with due tombstones.
-    Utmost,
+    Exhaustive,
 }
 
-impl Effort {
+impl ReclaimLevel {
     fn takes(self, garbage: u64, len: u64) -> bool {
-        garbage != 0 && (self == Self::Utmost || garbage >= len / 8)
+        garbage != 0 && (self == Self::Exhaustive || garbage >= len / 8)
     }
 }
 
 /// How far to go.
 #[derive(Clone, Copy)]
-pub(crate) struct Aim {
-    pub effort: Effort,
+pub(crate) struct ReclaimGoal {
+    pub level: ReclaimLevel,
     /// It is reached once this purpose may take this many bytes.
-    pub room: (Purpose, u64),
+    pub spare: (Purpose, u64),
 }
 
-impl Aim {
-    /// All that `effort` allows.
-    pub(crate) fn all(effort: Effort) -> Self {
-        Self { effort, room: (Purpose::Data, u64::MAX) }
+impl ReclaimGoal {
+    /// All that `level` allows.
+    pub(crate) fn all(level: ReclaimLevel) -> Self {
+        Self { level, spare: (Purpose::Data, u64::MAX) }
     }
 
     fn is_reached(&self, log: &Log) -> bool {
-        self.room.1 != u64::MAX && log.env().space.spare_bytes(self.room.0) >= self.room.1
+        self.spare.1 != u64::MAX && log.env().space.spare_bytes(self.spare.0) >= self.spare.1
     }
 }
 
 /// What a family looked like when a survey of it freed nothing, so that the next refused write
 /// does not pay for another.
 pub(super) struct Attempt {
-    assessment: Arc<Assessment>,
-    effort: Effort,
+    estimate: Arc<GarbageEstimate>,
+    level: ReclaimLevel,
     /// The number of segments that seemed worth rewriting.
     candidates: usize,
     free: u64,
@@ -69,8 +69,8 @@ pub(super) struct Attempt {
 
 impl Attempt {
     fn rules_out(&self, next: &Self) -> bool {
-        Arc::ptr_eq(&self.assessment, &next.assessment)
-            && next.effort <= self.effort
+        Arc::ptr_eq(&self.estimate, &next.estimate)
+            && next.level <= self.level
             && next.candidates <= self.candidates
             && next.free / 2 <= self.free
     }
@@ -80,8 +80,8 @@ impl Attempt {
 /// its health, and stops no other.
 pub(crate) fn reclaim(
     families: &[Vec<Arc<QueueCompactor>>],
-    aim: Aim,
-    control: &Control,
+    aim: ReclaimGoal,
+    control: &CompactionControl,
     stopped: &mut dyn FnMut() -> bool,
     report: &mut CompactionReport,
 ) -> Result<()> {
@@ -131,7 +131,7 @@ pub(crate) fn reclaim_trimmed(
             if trimmed(&member.log)?.is_none_or(|(_, bytes)| bytes < least) {
                 return Ok(());
             }
-            unless_full(trimmed_front(member, Effort::Profitable, pace, &mut report))
+            unless_full(trimmed_front(member, ReclaimLevel::Profitable, pace, &mut report))
         })?;
     }
     Ok(report)
@@ -157,7 +157,7 @@ fn sync(queue: &QueueCompactor) -> Result<()> {
 fn estimate(family: &Family, pace: ThrottleFn<'_>) -> Result<u64> {
     family.iter().try_for_each(|member| sync(member))?;
     if family[0].log.config().cleanup_policy.compacts() {
-        return Ok(assess(family, pace)?.total().dead);
+        return Ok(estimate_garbage(family, pace)?.total().dead);
     }
     family.iter().map(|member| Ok(trimmed(&member.log)?.map_or(0, |(_, bytes)| bytes))).sum()
 }
@@ -172,12 +172,12 @@ fn trimmed(log: &Log) -> Result<Option<(Arc<Segment>, u64)>> {
 
 fn trimmed_front(
     member: &QueueCompactor,
-    effort: Effort,
+    level: ReclaimLevel,
     pace: ThrottleFn<'_>,
     report: &mut CompactionReport,
 ) -> Result<()> {
     let log = &member.log;
-    let worth = |(first, bytes): &(Arc<Segment>, u64)| effort.takes(*bytes, first.summary().len);
+    let worth = |(first, bytes): &(Arc<Segment>, u64)| level.takes(*bytes, first.summary().len);
     let Some((first, _)) = trimmed(log)?.filter(worth) else { return Ok(()) };
     sync(member)?;
     let target = Target::of_stable(member, &log.config(), &log.env().now())?;
@@ -187,7 +187,7 @@ fn trimmed_front(
 fn in_family(
     family: &Family,
     lineage: Lineage,
-    aim: Aim,
+    aim: ReclaimGoal,
     means: Budget,
     pace: ThrottleFn<'_>,
     report: &mut CompactionReport,
@@ -195,10 +195,10 @@ fn in_family(
     let (log, before) = (&family[0].log, *report);
     let config = log.config();
     if !config.cleanup_policy.compacts() {
-        return family.iter().try_for_each(|it| trimmed_front(it, aim.effort, pace, report));
+        return family.iter().try_for_each(|it| trimmed_front(it, aim.level, pace, report));
     }
     garbage(family, aim, means, pace, report)?;
-    if aim.effort == Effort::Utmost
+    if aim.level == ReclaimLevel::Exhaustive
         && !aim.is_reached(log)
         && let Some(goal) = picker::due_tombstones(family, &config)?
     {
@@ -212,12 +212,12 @@ fn in_family(
 /// Frees superseded and trimmed messages in a compacted family, whose turns the caller has.
 pub(super) fn garbage(
     family: &Family,
-    aim: Aim,
+    aim: ReclaimGoal,
     means: Budget,
     pace: ThrottleFn<'_>,
     report: &mut CompactionReport,
 ) -> Result<()> {
-    let (attempt, before) = (next_attempt(family, aim.effort, pace)?, *report);
+    let (attempt, before) = (next_attempt(family, aim.level, pace)?, *report);
     let ruled_out = |known: &Attempt| known.rules_out(&attempt);
     if attempt.candidates == 0 || family[0].picker().fruitless.as_ref().is_some_and(ruled_out) {
         return Ok(());
@@ -230,13 +230,13 @@ pub(super) fn garbage(
 }
 
 /// What the key index promises of an attempt now.
-fn next_attempt(family: &Family, effort: Effort, pace: ThrottleFn<'_>) -> Result<Attempt> {
-    let (assessment, mut candidates) = (assess(family, pace)?, 0);
-    for (member, garbage) in family.iter().zip(&assessment.queues) {
+fn next_attempt(family: &Family, level: ReclaimLevel, pace: ThrottleFn<'_>) -> Result<Attempt> {
+    let (estimate, mut candidates) = (estimate_garbage(family, pace)?, 0);
+    for (member, garbage) in family.iter().zip(&estimate.queues) {
         let (log, version) = (&member.log, member.index.versions.current());
         // A run counts a deleted value as live once its tombstone is dropped, which hides garbage.
         let mut runs = version.index.runs.iter().map(|run| &run.header);
-        let is_doubtful = effort == Effort::Utmost
+        let is_doubtful = level == ReclaimLevel::Exhaustive
             && runs.any(|run| {
                 run.offsets.start < version.log.watermarks.tombstones_dropped_to
                     && run.rewrites < version.log.manifest.rewrites
@@ -244,12 +244,12 @@ fn next_attempt(family: &Family, effort: Effort, pace: ThrottleFn<'_>) -> Result
         for (segment, (_, garbage)) in version.log.segments.iter().zip(garbage) {
             let len = segment.summary().len;
             let survivors = len.saturating_sub(garbage.dead);
-            let worth = (is_doubtful || effort.takes(garbage.dead, len))
+            let worth = (is_doubtful || level.takes(garbage.dead, len))
                 && fit(log, segment, survivors) != Fit::Not;
             candidates += usize::from(worth);
         }
     }
-    Ok(Attempt { assessment, effort, candidates, free: family[0].log.env().space.free_bytes() })
+    Ok(Attempt { estimate, level, candidates, free: family[0].log.env().space.free_bytes() })
 }
 
 /// To rewrite a file that stays would only take space.
@@ -273,7 +273,7 @@ struct Candidate<'a> {
 fn by_profit(
     family: &Family,
     config: &TopicConfig,
-    aim: Aim,
+    aim: ReclaimGoal,
     means: Budget,
     pace: ThrottleFn<'_>,
     report: &mut CompactionReport,
@@ -296,7 +296,7 @@ fn by_profit(
                 let (tally, len) = (survey.garbage(part, pace)?, segment.summary().len);
                 let survivors = target.survivors(segment, &tally)?;
                 let garbage = (len - survivors).max(tally.removable_bytes.min(1));
-                if target.has_garbage(segment, &tally) && aim.effort.takes(garbage, len) {
+                if target.has_garbage(segment, &tally) && aim.level.takes(garbage, len) {
                     let cost = (survivors * 1000).div_ceil(len);
                     candidates.push(Candidate { target, segment, part, tally, cost });
                 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::offset_store::{OffsetStore, delete_offsets};
 use super::{Assignment, GroupInfo, GroupKind, LockedGroup, holds};
-use crate::compaction::Control;
+use crate::compaction::CompactionControl;
 use crate::compaction::{TombstoneHold, TombstoneHolds};
 use crate::config::{StoreConfig, TopicId};
 use crate::error::{ErrorKind, Result};
@@ -23,7 +23,7 @@ pub(crate) struct GroupRegistry {
 
 pub(super) struct RegistryState {
     pub env: Arc<Env>,
-    control: Arc<Control>,
+    control: Arc<CompactionControl>,
     pub catalog: Arc<Catalog>,
     pub offsets: OffsetStore,
     pub active: BTreeMap<Arc<str>, ActiveGroup>,
@@ -43,7 +43,7 @@ impl GroupRegistry {
     /// `catalog` has the topics that groups read, and `internal` the one that stores their offsets.
     pub(crate) fn new(
         env: &Arc<Env>,
-        control: &Arc<Control>,
+        control: &Arc<CompactionControl>,
         catalog: &Arc<Catalog>,
         internal: &Arc<Catalog>,
     ) -> Arc<Self> {

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 pub(crate) use expiry_index::ExpiryIndex;
 
-use crate::compaction::{Control, QueueCompactor};
+use crate::compaction::{CompactionControl, QueueCompactor};
 use crate::config::millis;
 use crate::error::{Error, Result};
 use crate::format::catalog::QueueNode;
@@ -43,7 +43,7 @@ impl QueueInner {
         topic_dir: &Dir,
         node: &QueueNode,
         context: &Arc<TopicContext>,
-        control: &Arc<Control>,
+        control: &Arc<CompactionControl>,
     ) -> Arc<Self> {
         let log = Arc::new(Log::new(
             topic_dir.of_queue(node.number),

@@ -16,7 +16,7 @@ use std::sync::Arc;
 pub(crate) use jobs::{maintain, sync_together};
 pub use options::{CompactionStart, OpenMode, OpenOptions};
 
-use crate::compaction::Control;
+use crate::compaction::CompactionControl;
 use crate::config::StoreConfig;
 use crate::error::Result;
 use crate::format::catalog::{STORE_FILE, StoreFile};
@@ -33,7 +33,7 @@ pub(crate) struct CloseGuard(pub Arc<StoreInner>);
 
 pub(crate) struct StoreInner {
     pub dir: Dir,
-    pub control: Arc<Control>,
+    pub control: Arc<CompactionControl>,
     pub catalog: Arc<Catalog>,
     /// The engine's own topics.
     pub internal: Arc<Catalog>,

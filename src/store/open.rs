@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::nesting::check_outside_topics;
 use super::options::{CompactionStart, OpenMode, OpenOptions, in_force};
 use super::{CloseGuard, StoreInner};
-use crate::compaction::Control;
+use crate::compaction::CompactionControl;
 use crate::config::StoreConfig;
 use crate::disk::{Access, Disk, LOCK_LEN, LockResult};
 use crate::error::{Error, ErrorKind, IoContext, Result};
@@ -54,7 +54,7 @@ impl OpenOptions {
             &dir,
             if is_new { TimelineOrigin::NewStore } else { TimelineOrigin::Unrecorded },
         )?;
-        let control = Arc::new(Control::new(&dir.env, config));
+        let control = Arc::new(CompactionControl::new(&dir.env, config));
         control.set_paused(self.compaction == CompactionStart::Paused);
         dir.env.unsynced.set_limit(config.unsynced_max_bytes);
         let catalog = Arc::new(Catalog::open(&dir, TOPICS, &control)?);

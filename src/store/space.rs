@@ -4,7 +4,7 @@
 //! same with the store's threads and without them.
 
 use super::StoreInner;
-use crate::compaction::{self, Admission, Aim, CompactionReport, Effort};
+use crate::compaction::{self, Admission, CompactionReport, ReclaimGoal, ReclaimLevel};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fs::{Purpose, Reclaimer, Shortage};
 use crate::queue::QueueInner;
@@ -21,22 +21,25 @@ pub(super) fn reclaim_if_due(store: &StoreInner) -> CompactionReport {
     let (space, mut report) = (&store.dir.env.space, CompactionReport::default());
     let is_done = || !space.is_reclaiming_due();
     if space.is_reclaiming_due()
-        && let Admission::Granted { _claims } = store.control.enter_alone(&is_done)
+        && let Admission::Granted { _guards } = store.control.enter_exclusive(&is_done)
     {
-        let aim = Aim { effort: Effort::Profitable, room: (Purpose::Data, space.reclaim_target()) };
+        let goal = ReclaimGoal {
+            level: ReclaimLevel::Profitable,
+            spare: (Purpose::Data, space.reclaim_target()),
+        };
         // It is stopped only by a pause or a close.
-        if reclaim(store, aim, &mut report).is_ok() {
+        if reclaim(store, goal, &mut report).is_ok() {
             space.record_reclaimed();
         }
     }
     report
 }
 
-fn reclaim(store: &StoreInner, aim: Aim, report: &mut CompactionReport) -> Result<()> {
+fn reclaim(store: &StoreInner, goal: ReclaimGoal, report: &mut CompactionReport) -> Result<()> {
     let families: Vec<_> =
         store.topics().iter().flat_map(|topic| topic.last_layout().families()).collect();
-    let stopped = &mut || store.control.is_held();
-    let done = compaction::reclaim(&families, aim, &store.control, stopped, report);
+    let stopped = &mut || store.control.is_suspended();
+    let done = compaction::reclaim(&families, goal, &store.control, stopped, report);
     measure_space(store);
     done
 }
@@ -56,10 +59,10 @@ fn relieve(store: &StoreInner, shortage: Shortage, admission: &Admission<'_>) ->
         Shortage::Unexplained => measure_space(store) < stored,
     };
     let may_compact = matches!(admission, Admission::Granted { .. });
-    let compact = |effort, more: u64| {
-        let aim = Aim { effort, room: (purpose, bytes.saturating_add(more)) };
+    let compact = |level, more: u64| {
+        let goal = ReclaimGoal { level, spare: (purpose, bytes.saturating_add(more)) };
         if may_compact {
-            _ = reclaim(store, aim, &mut CompactionReport::default());
+            _ = reclaim(store, goal, &mut CompactionReport::default());
         }
     };
     // With threads the background does the rest, while the writer goes on.
@@ -68,9 +71,9 @@ fn relieve(store: &StoreInner, shortage: Shortage, admission: &Admission<'_>) ->
     env.io_worker.cancel();
     store.topics().iter().for_each(|topic| jobs::free_all_files(&topic.last_layout()));
     let ways: [&dyn Fn(); 4] = [
-        &|| compact(Effort::Profitable, more),
+        &|| compact(ReclaimLevel::Profitable, more),
         &|| store.for_each_queue(|queue| _ = queue.log.lock_appender().release_preallocated()),
-        &|| compact(Effort::Utmost, env.space.step() / 2),
+        &|| compact(ReclaimLevel::Exhaustive, env.space.step() / 2),
         &|| store.for_each_queue(|queue| _ = queue.index.lock_runs().drop_outdated_runs()),
     ];
     ways.iter().any(|free| {
@@ -89,8 +92,8 @@ impl Reclaimer for StoreInner {
             Shortage::Unexplained => false,
         };
         // Whether the shortage is over, and whether compaction could run.
-        let attempt = || match control.enter_alone(&others_made_room) {
-            Admission::Needless => (true, true),
+        let attempt = || match control.enter_exclusive(&others_made_room) {
+            Admission::NotNeeded => (true, true),
             admission @ Admission::Granted { .. } => (relieve(self, shortage, &admission), true),
             admission @ Admission::Refused => (relieve(self, shortage, &admission), false),
         };

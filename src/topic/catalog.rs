@@ -10,7 +10,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::TopicInner;
-use crate::compaction::Control;
+use crate::compaction::CompactionControl;
 use crate::config::{Properties, TopicConfig, check_properties};
 use crate::disk::Disk;
 use crate::error::{Error, ErrorKind, IoContext, Outcome, Result};
@@ -27,7 +27,7 @@ const TAG_DIGITS: usize = 5;
 pub(crate) struct Catalog {
     dir: Dir,
     namespace: &'static str,
-    control: Arc<Control>,
+    control: Arc<CompactionControl>,
     /// `None` once the store is closed.
     topics: RwLock<Option<BTreeMap<String, Entry>>>,
     /// Held while a topic is made or deleted.
@@ -95,7 +95,7 @@ impl Catalog {
     pub(crate) fn open(
         store: &Dir,
         namespace: &'static str,
-        control: &Arc<Control>,
+        control: &Arc<CompactionControl>,
     ) -> Result<Self> {
         let dir = store.child(namespace);
         let control = control.clone();

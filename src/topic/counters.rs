@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::TopicInner;
 use super::stats::{erasure_lag, overdue, overdue_since, set_aside};
 use super::status::Writer;
-use crate::compaction::Assessment;
+use crate::compaction::GarbageEstimate;
 use crate::compaction::QueueCompactor;
 use crate::error::Result;
 use crate::log::Log;
@@ -75,18 +75,18 @@ fn note_family(
     writer: &Writer,
     all: &mut BTreeMap<u32, QueueCounters>,
 ) {
-    let assessment = family[0].last_assessment();
+    let estimate = family[0].last_estimate();
     let retired_since = family.iter().filter_map(|member| writer.note(member).obsolete_since).min();
     for (place, QueueCompactor { log, .. }) in family.iter().map(Arc::as_ref).enumerate() {
         let Some(counters) = all.get_mut(&log.number) else { continue };
-        counters.garbage_bytes = assessment.as_ref().map_or(0, |known| garbage(log, known, place));
+        counters.garbage_bytes = estimate.as_ref().map_or(0, |known| garbage(log, known, place));
         counters.overdue = overdue(log, retired_since);
     }
 }
 
-/// A segment that was rewritten since the assessment has another id, and counts as clean.
-fn garbage(log: &Log, assessment: &Assessment, place: usize) -> u64 {
-    let assessed = assessment.queues.get(place).into_iter().flatten();
-    let dead: HashMap<_, _> = assessed.map(|(id, garbage)| (*id, garbage.dead)).collect();
+/// A segment that was rewritten since the estimate has another id, and counts as clean.
+fn garbage(log: &Log, estimate: &GarbageEstimate, place: usize) -> u64 {
+    let estimated = estimate.queues.get(place).into_iter().flatten();
+    let dead: HashMap<_, _> = estimated.map(|(id, garbage)| (*id, garbage.dead)).collect();
     log.current().segments.iter().filter_map(|segment| dead.get(&segment.id)).sum()
 }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Layout, TopicInner, expiry};
-use crate::compaction::{self, Aim, CompactionProgress, CompactionReport, Driver, Effort};
+use crate::compaction::{
+    self, CompactionProgress, CompactionReport, Driver, ReclaimGoal, ReclaimLevel,
+};
 use crate::error::{ErrorKind, Result};
 use crate::log::Purge;
 use crate::queue::QueueInner;
@@ -120,10 +122,11 @@ pub(crate) fn compact_now(
     if topic.dir.env.space.is_low() {
         // What is cheap to free is freed in all queues, before any needs room.
         let total = layout.families().iter().map(|family| work_in(family)).sum();
-        let (_unthrottled, aim) = (topic.control.hurry(), Aim::all(Effort::Profitable));
+        let (_unthrottled, goal) =
+            (topic.control.unthrottle(), ReclaimGoal::all(ReclaimLevel::Profitable));
         free_all_files(&layout);
         let stopped = &mut || progress(0, total).is_break();
-        compaction::reclaim(&layout.families(), aim, &topic.control, stopped, &mut report)?;
+        compaction::reclaim(&layout.families(), goal, &topic.control, stopped, &mut report)?;
     }
     let maintained = layout.queues.iter().enumerate().map(|(index, queue)| {
         let work = || queue.compactor.sync().and(maintain(topic, &layout, index)).map(drop);

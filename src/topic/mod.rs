@@ -45,7 +45,7 @@ pub use stats::{CompactionState, Overdue, QueueStats, SegmentStats};
 pub use write::Appended;
 pub(crate) use write::Caller;
 
-use crate::compaction::Control;
+use crate::compaction::CompactionControl;
 use crate::config::{Properties, Routing, TopicConfig, TopicId};
 use crate::error::{ErrorKind, Result};
 use crate::format::catalog::{QueueNode, TOPIC_FILE, TopicFile};
@@ -61,7 +61,7 @@ pub(crate) struct TopicInner {
     /// Fires when its set of queues may have changed, and when it is closed or deleted.
     pub reshaped: Event,
     context: Arc<TopicContext>,
-    control: Arc<Control>,
+    control: Arc<CompactionControl>,
     manifest: manifest::TopicManifest,
     router: routing::Router,
 }
@@ -91,7 +91,7 @@ impl TopicInner {
         dir.replace(TOPIC_FILE, &file.encode())
     }
 
-    fn open(dir: Dir, name: &str, control: &Arc<Control>) -> Result<Arc<Self>> {
+    fn open(dir: Dir, name: &str, control: &Arc<CompactionControl>) -> Result<Arc<Self>> {
         let (file, dir) = (manifest::load_manifest(&dir, TOPIC_FILE, name)?, Arc::new(dir));
         if !dir.env.read_only {
             // After a kill, the manifest that was read may not be on the disk yet.

@@ -10,7 +10,7 @@ use super::TopicInner;
 use super::layout::Layout;
 use super::status::Writer;
 use crate::compaction::QueueCompactor;
-use crate::compaction::{self, Assessment, CompactionReport};
+use crate::compaction::{self, CompactionReport, GarbageEstimate};
 use crate::config::millis;
 use crate::error::{Error, Result};
 use crate::format::status::QueueReport;
@@ -131,12 +131,13 @@ pub(crate) fn stats(topic: &TopicInner, only: Option<u32>) -> Result<Vec<QueueSt
     let mut all = BTreeMap::new();
     for family in layout.families().iter().filter(|family| family.iter().any(wanted)) {
         let compacts = topic.config().cleanup_policy.compacts();
-        let assessed = compacts.then(|| compaction::assess(family, &mut |_| Ok(()))).transpose();
+        let estimated =
+            compacts.then(|| compaction::estimate_garbage(family, &mut |_| Ok(()))).transpose();
         let held = Held::of(family, &writer);
         for (place, member) in family.iter().enumerate().filter(|(_, member)| wanted(member)) {
             let mut stats = plain_stats(member, &writer);
-            let judged = assessed.clone().and_then(|assessment| {
-                judge(topic, family, place, assessment.as_deref(), &held, &mut stats)
+            let judged = estimated.clone().and_then(|estimate| {
+                judge(topic, family, place, estimate.as_deref(), &held, &mut stats)
             });
             if let Err(error) = judged {
                 stats.trouble.get_or_insert(error);
@@ -162,17 +163,17 @@ fn judge(
     topic: &TopicInner,
     family: &[Arc<QueueCompactor>],
     place: usize,
-    assessment: Option<&Assessment>,
+    estimate: Option<&GarbageEstimate>,
     held: &Held<'_>,
     stats: &mut QueueStats,
 ) -> Result<()> {
     let (member, log) = (&family[place], &family[place].log);
     stats.messages = log.with_view(Log::written_view, |view| view.slice().count())?;
-    let Some(assessment) = assessment else {
+    let Some(estimate) = estimate else {
         stats.compaction = CompactionState::Off;
         return Ok(());
     };
-    let garbage: std::collections::HashMap<_, _> = assessment.queues[place]
+    let garbage: std::collections::HashMap<_, _> = estimate.queues[place]
         .iter()
         .map(|(id, garbage)| (log.dir.path.join(id.file_name()), garbage.dead))
         .collect();
@@ -184,7 +185,7 @@ fn judge(
     let retired = held.notes[..=place].iter().filter_map(|note| note.fully_compacted_to).min();
     stats.erased_below =
         retired.map_or(stats.erased_below, |erased| erased.min(stats.erased_below));
-    let due = assessment.total().reaches(topic.config().min_cleanable_dirty_ratio)
+    let due = estimate.total().reaches(topic.config().min_cleanable_dirty_ratio)
         || compaction::is_due(family)?;
     stats.held_by_group = compaction::holding_group(family, member)?.map(|name| name.to_string());
     stats.compaction = match () {
@@ -200,7 +201,7 @@ fn judge(
         () if log.ends.high_watermark() < log.ends.acknowledged() => {
             CompactionState::AboveHighWatermark
         }
-        () if assessment.is_lagged(place) => CompactionState::InsideLag,
+        () if estimate.is_lagged(place) => CompactionState::InsideLag,
         () if stats.garbage_bytes != 0 => CompactionState::BelowRatio,
         () => CompactionState::Clean,
     };
