@@ -9,6 +9,7 @@ use crate::format::catalog::STORE_FILE;
 use crate::format::catalog::{TOPIC_COPY, TOPIC_FILE};
 use crate::format::manifest::{self, Manifest, ManifestState, SegmentMeta};
 use crate::format::timeline;
+use crate::fs::create_dir_all;
 use crate::fs::{CopyMethod, link_or_copy};
 use crate::fs::{Dir, TEMPORARY};
 use crate::log::View;
@@ -17,7 +18,7 @@ use crate::store::StoreInner;
 use crate::store::nesting::{check_outside_store, check_outside_topics};
 use crate::store::open::sync_ancestors;
 use crate::topic::TopicInner;
-use crate::topic::catalog::{Catalog, INTERNAL, TOPICS, make_directories};
+use crate::topic::catalog::{Catalog, INTERNAL, TOPICS};
 
 /// A restored queue resumes between once and twice this far above its last message. The original
 /// may go on for long, and skips 2³² offsets at each loss, so this is room for 4,096 of those.
@@ -42,7 +43,7 @@ pub(crate) fn backup(store: &StoreInner, path: &Path) -> Result<BackupReport> {
     let target = store.dir.env.for_backup(path);
     check_outside_store(target.disk(), path, &store.dir.path)?;
     check_outside_topics(target.disk(), path)?;
-    make_directories(target.disk(), path)?;
+    create_dir_all(target.disk(), path)?;
     if !target.list()?.is_empty() {
         let text = format!("{} is not empty, so it cannot take a backup", path.display());
         return Err(Error::new(ErrorKind::AlreadyExists, text));
@@ -83,7 +84,7 @@ fn draft(namespace: &str) -> String {
 
 fn copy_topics(catalog: &Catalog, dir: &Dir) -> Result<BackupReport> {
     let mut report = BackupReport::default();
-    make_directories(dir.disk(), &dir.path)?;
+    create_dir_all(dir.disk(), &dir.path)?;
     for name in catalog.names()? {
         // A topic or a queue may be deleted at any time. What is left of the topic is copied anew.
         while let Some(core) = unless_gone(catalog.get(&name))? {

@@ -116,6 +116,12 @@ tuning! {
     scan_live_set_bytes: u64 = 8 << 20, 64;
     /// The most record positions that a table scan holds.
     scan_hints: usize = 1 << 20, 64;
+    /// A table scan's page ends after this many bytes of batches were read for it.
+    scan_page_bytes: u64 = 128 << 10, 2 << 10;
+    /// The most records that are read by position for one page.
+    scan_page_messages: usize = 1024, 16;
+    /// A table scan's memory for a dedup pass, which it needs when the index is far behind.
+    scan_dedup_memory_bytes: u64 = 32 << 20, 1 << 20;
 
     /// Keys are hashed and prefetched in groups of about this many messages.
     key_group_messages: u64 = 512, 64;

@@ -34,7 +34,7 @@ pub(crate) struct StoreFile {
 }
 
 /// A queue's entry in its topic's file.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct QueueNode {
     pub number: u32,
     /// The queue's random id, which its manifest repeats.
@@ -47,7 +47,7 @@ pub(crate) struct QueueNode {
     pub parents: Vec<u32>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct TopicFile {
     pub name: String,
     /// The settings, in which `id` is always set.

@@ -122,6 +122,16 @@ impl Dir {
         Self { owner: format!("topic {name:?}"), topic: Some(name.into()), ..self.child(directory) }
     }
 
+    /// Creates the directory itself, which must not exist yet.
+    pub(crate) fn create_dir(&self) -> Result<()> {
+        self.disk().create_dir(&self.path).io_context("create", &self.path)
+    }
+
+    pub(crate) fn rename(&self, from: &str, to: &str) -> Result<()> {
+        let from = self.path.join(from);
+        self.disk().rename(&from, &self.path.join(to)).io_context("rename", &from)
+    }
+
     pub(crate) fn sync(&self) -> Result<()> {
         self.disk().sync_dir(&self.path).io_context("sync", &self.path)
     }
@@ -194,6 +204,21 @@ impl Dir {
     /// [`Dir::read`] for a file that is read before there is a store to own it.
     pub(crate) fn read_at_path(disk: &dyn Disk, path: &Path) -> Result<Option<Vec<u8>>> {
         read_whole(disk, path).io_context("read", path)
+    }
+}
+
+/// Creates a directory and any that are missing above it.
+pub(crate) fn create_dir_all(disk: &dyn Disk, path: &Path) -> Result<()> {
+    let mut created = disk.create_dir(path);
+    if created.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+        && let Some(parent) = path.parent().filter(|parent| *parent != Path::new(""))
+    {
+        create_dir_all(disk, parent)?;
+        created = disk.create_dir(path);
+    }
+    match created {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        created => created.io_context("create", path),
     }
 }
 

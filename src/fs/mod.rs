@@ -19,7 +19,7 @@ mod unsynced;
 pub(crate) use cache::{Cache, CacheSlot};
 pub(crate) use cached_file::{CachedFile, ReadWindow};
 pub(crate) use delete::{Cleanup, Priority, free_blocks};
-pub(crate) use dir::{Dir, TEMPORARY};
+pub(crate) use dir::{Dir, TEMPORARY, create_dir_all};
 pub use env::Reads;
 pub(crate) use env::{Env, EnvMode, KeyHasher, Platform};
 pub(crate) use file_writer::FileWriter;

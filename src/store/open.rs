@@ -14,12 +14,13 @@ use crate::disk::{Access, Disk, LOCK_LEN, LockResult};
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::format::catalog::{STORE_FILE, StoreFile};
 use crate::format::{status, timeline};
+use crate::fs::create_dir_all;
 use crate::fs::{Dir, Env, EnvMode, Platform, RESERVE_FILE, TimelineFile};
 use crate::group::GroupRegistry;
 use crate::runtime::{JobKind, Subject};
 use crate::sync::Mutex;
 use crate::time::TimelineOrigin;
-use crate::topic::catalog::{Catalog, INTERNAL, TOPICS, make_directories};
+use crate::topic::catalog::{Catalog, INTERNAL, TOPICS};
 
 const LOCK_FILE: &str = "lock";
 
@@ -32,7 +33,7 @@ impl OpenOptions {
         let has_topics = || disk.list(&path.join(TOPICS)).is_ok_and(|topics| !topics.is_empty());
         if self.mode == OpenMode::Create {
             check_outside_topics(&*disk, path)?;
-            make_directories(&*disk, path)?;
+            create_dir_all(&*disk, path)?;
             if !has_topics() {
                 check_names_are_free(&*disk, path)?;
             }

@@ -6,15 +6,13 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::path::Path;
 use std::sync::Arc;
 
 use super::TopicInner;
 use crate::compaction::CompactionControl;
 use crate::config::{Properties, TopicConfig, check_properties};
-use crate::disk::Disk;
-use crate::error::{Error, ErrorKind, IoContext, Outcome, Result};
-use crate::fs::{Dir, TEMPORARY};
+use crate::error::{Error, ErrorKind, Outcome, Result};
+use crate::fs::{Dir, TEMPORARY, create_dir_all};
 use crate::sync::{Mutex, RwLock, rank};
 
 pub(crate) const TOPICS: &str = "topics";
@@ -74,22 +72,6 @@ pub(crate) fn full_name(namespace: &str, name: &str) -> String {
     if namespace == INTERNAL { format!("{INTERNAL}/{name}") } else { name.into() }
 }
 
-/// Makes a directory and any that are missing above it.
-pub(crate) fn make_directories(disk: &dyn Disk, path: &Path) -> Result<()> {
-    let mut made = disk.create_dir(path);
-    if let (Err(error), Some(parent)) =
-        (&made, path.parent().filter(|parent| *parent != Path::new("")))
-        && error.kind() == io::ErrorKind::NotFound
-    {
-        make_directories(disk, parent)?;
-        made = disk.create_dir(path);
-    }
-    made.or_else(
-        |error| if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) },
-    )
-    .io_context("create", path)
-}
-
 impl Catalog {
     /// Opens the topics in the store's directory `namespace`, which need not be there.
     pub(crate) fn open(
@@ -134,7 +116,7 @@ impl Catalog {
     pub(crate) fn make_directory(&self, store: &Dir) -> Result<()> {
         let _changing = self.changing.lock();
         if self.with_topics(BTreeMap::is_empty)? {
-            make_directories(store.disk(), &self.dir.path)?;
+            create_dir_all(store.disk(), &self.dir.path)?;
             store.sync()?;
         }
         Ok(())
@@ -243,15 +225,12 @@ impl Catalog {
         self.dir.env.space.reserve.hold()?;
         let (draft, directory) = (self.temporary_name(), self.unused_directory(name)?);
         let dir = self.topic_dir(name, &draft);
-        let built = dir
-            .disk()
-            .create_dir(&dir.path)
-            .io_context("create", &dir.path)
-            .and_then(|()| TopicInner::create(&dir, name, config, properties));
+        let built =
+            dir.create_dir().and_then(|()| TopicInner::create(&dir, name, config, properties));
         built
             .map_err(|error| error.with_outcome(Outcome::NotWritten))
             .inspect_err(|_| self.discard(&draft))?;
-        let renamed = self.rename(&draft, &directory);
+        let renamed = self.dir.rename(&draft, &directory);
         let opened = match (self.load(name, directory), renamed) {
             (Err(absent), Err(error)) if absent.kind() == ErrorKind::NotFound => {
                 self.discard(&draft);
@@ -269,7 +248,7 @@ impl Catalog {
         let (entry, doomed) = (self.entry(name)?, self.temporary_name());
         entry.opened.iter().for_each(|core| core.shut_down());
         let renamed =
-            self.dir.env.space.reserve.use_if_full(|| self.rename(&entry.directory, &doomed));
+            self.dir.env.space.reserve.use_if_full(|| self.dir.rename(&entry.directory, &doomed));
         // Its files stay until the rename is durable, or a power cut could bring back half a topic.
         match self.load(name, entry.directory) {
             Err(absent) if absent.kind() == ErrorKind::NotFound => {}
@@ -280,11 +259,6 @@ impl Catalog {
         self.discard(&doomed);
         tracing::info!(topic = name, "deleted a topic");
         Ok(())
-    }
-
-    fn rename(&self, from: &str, to: &str) -> Result<()> {
-        let from = self.dir.path.join(from);
-        self.dir.disk().rename(&from, &self.dir.path.join(to)).io_context("rename", &from)
     }
 
     fn temporary_name(&self) -> String {

@@ -25,6 +25,7 @@ pub(crate) fn run(
     let layout = topic.last_layout();
     let Some(index) = layout.index_of(number) else { return Ok(()) };
     let queue = &layout.queues[index];
+    tracing::trace!(queue = queue.log.dir.owner, ?kind, "running a job");
     let done = match kind {
         JobKind::Flush => return queue.log.sync(),
         JobKind::Maintain => run_maintenance_job(topic, &layout, index),

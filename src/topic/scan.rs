@@ -17,10 +17,6 @@ use crate::log::{Messages, MessagesIter};
 use crate::message::{Message, MessageRef};
 use crate::segment::{BatchPos, LogSlice};
 
-const PAGE_BYTES: u64 = 128 << 10;
-const PAGE_MESSAGES: usize = 1024;
-const SURVEY_MEMORY: u64 = 32 << 20;
-
 pub(crate) struct TableScanner {
     frozen: Arc<SnapshotInner>,
     prefix: Vec<u8>,
@@ -173,7 +169,14 @@ impl Reading {
         };
         if let Judge::Index(sets) = &mut self.judge {
             let picked = sets[0].hints(self.offset).map(|hints| {
-                (hints.clone().next(), page.pick(segment, hints.take(PAGE_MESSAGES), wanted))
+                (
+                    hints.clone().next(),
+                    page.pick(
+                        segment,
+                        hints.take(frozen.topic.dir.env.tuning.scan_page_messages),
+                        wanted,
+                    ),
+                )
             });
             match picked {
                 Some((_, Some(next))) => self.offset = next,
@@ -205,7 +208,7 @@ impl Reading {
                 )?;
                 bytes += u64::from(place.header.payload_len);
             }
-            Ok(if bytes >= PAGE_BYTES {
+            Ok(if bytes >= frozen.topic.dir.env.tuning.scan_page_bytes {
                 ControlFlow::Break(place.header.end())
             } else {
                 ControlFlow::Continue(())
@@ -235,7 +238,10 @@ impl Reading {
             self.judge = Judge::Index(sets.into());
             return Ok(());
         }
-        let mut survey = Dedup::new(Budget { memory: SURVEY_MEMORY, cores: Cores::One });
+        let mut survey = Dedup::new(Budget {
+            memory: frozen.topic.dir.env.tuning.scan_dedup_memory_bytes,
+            cores: Cores::One,
+        });
         let segments = views()
             .skip(self.queue)
             .flat_map(|view| view.version.log.segments.iter().map(|segment| (segment, view.end)));
