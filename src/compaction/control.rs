@@ -14,9 +14,6 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::fs::Env;
 use crate::sync::{Mutex, wait};
 
-/// The least memory that one compaction is given.
-const LEAST_MEMORY: u64 = 64 << 10;
-
 /// Whose thread does background work.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Driver {
@@ -78,7 +75,12 @@ impl Claim<'_> {
             LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
         let (env, threads) = (&self.control.env, self.control.config().compaction_threads as usize);
         let busy = threads + usize::from(env.throttle.has_writers());
-        let cores = if threads != 0 && 2 * busy <= *CORES { Cores::Two } else { Cores::One };
+        let has_idle_core = threads != 0 && 2 * busy <= *CORES;
+        let cores = if has_idle_core || !env.tuning.dedup_needs_idle_core {
+            Cores::Two
+        } else {
+            Cores::One
+        };
         Budget { memory: self.bytes, cores }
     }
 }
@@ -228,8 +230,8 @@ impl CompactionControl {
     pub(super) fn take_memory(&self) -> Claim<'_> {
         let bytes = self.wait(|state| {
             let budget = state.config.compaction_memory_bytes;
-            let share =
-                (budget / u64::from(state.config.compaction_threads.max(1))).max(LEAST_MEMORY);
+            let share = (budget / u64::from(state.config.compaction_threads.max(1)))
+                .max(self.env.tuning.min_compaction_memory_bytes);
             (share <= budget.saturating_sub(state.memory_taken)).then(|| {
                 state.memory_taken += share;
                 share

@@ -13,9 +13,6 @@ use crate::fs::CompactingGuard;
 use crate::index::IndexWork;
 use crate::runtime::{JobKind, NEVER, Task, ThrottleFn};
 
-/// How often a compaction that the host waits for starts again after its queue changed under it.
-const MAX_ATTEMPTS: usize = 16;
-
 /// Compacts all that the settings allow, and returns when that is done. `progress` is told of bytes
 /// of work, and may stop it.
 pub(crate) fn compact_now(
@@ -45,7 +42,7 @@ pub(crate) fn compact_now(
             });
             attempts += 1;
             let was_overtaken = done.as_ref().is_err_and(|it| it.kind() == ErrorKind::Interrupted);
-            if !was_overtaken || attempts == MAX_ATTEMPTS {
+            if !was_overtaken || attempts == family[0].log.env().tuning.max_compaction_attempts {
                 return done;
             }
         }

@@ -16,11 +16,6 @@ use crate::log::Log;
 use crate::runtime::ThrottleFn;
 use crate::segment::{Segment, SegmentCursor};
 
-/// The least bytes between two places at which a segment may be cut.
-const SPACING: u64 = 16 << 10;
-/// Each piece rounds up to a whole block, so pieces of less would use up the last of the room.
-const LEAST_ROOM: u64 = 64 << 10;
-
 /// A place between two batches.
 struct Boundary {
     /// Of all before it.
@@ -37,7 +32,8 @@ fn boundaries(segment: &Segment, sieve: &Sieve<'_>) -> Result<Vec<Boundary>> {
     while let Some(place) = cursor.next_header()? {
         front.add(&place.header);
         kept += if sieve.keeps_nothing_of(&place) { 0 } else { place.header.len() };
-        if front.len >= all[all.len() - 1].front.len + SPACING || front.len == segment.summary().len
+        if front.len >= all[all.len() - 1].front.len + segment.dir().env.tuning.split_spacing_bytes
+            || front.len == segment.summary().len
         {
             all.push(Boundary { front, kept });
         }
@@ -46,7 +42,7 @@ fn boundaries(segment: &Segment, sieve: &Sieve<'_>) -> Result<Vec<Boundary>> {
 }
 
 /// The boundary at which the next piece of what `bounds` span begins, if any piece fits in `most`.
-fn next_piece(bounds: &[Boundary], room: &Room, most: u64) -> Option<usize> {
+fn next_piece(bounds: &[Boundary], room: &Room, most: u64, least: u64) -> Option<usize> {
     let (end, earlier) = bounds.split_last()?;
     let within = |bytes: u64| {
         let first = earlier.partition_point(|bound| end.kept - bound.kept > bytes.min(most));
@@ -55,7 +51,7 @@ fn next_piece(bounds: &[Boundary], room: &Room, most: u64) -> Option<usize> {
     // Where there is much, the engine's own records keep some of it meanwhile.
     let modest = (room.free / 2).max(room.with_reserve - room.free);
     let first = within(modest).or_else(|| within(room.with_reserve))?;
-    (first == 0 || room.with_reserve >= LEAST_ROOM).then_some(first)
+    (first == 0 || room.with_reserve >= least).then_some(first)
 }
 
 /// How far a rewrite in pieces has come.
@@ -85,7 +81,10 @@ pub(super) fn rewrite(
     let (mut most, mut reach, drop_below) = (u64::MAX, Reach::Whole, sieve.drop_below);
     loop {
         let room = Room::of(log);
-        let Some(first) = next_piece(&bounds, &room, most) else { return Ok(Reach::Stuck) };
+        let Some(first) = next_piece(&bounds, &room, most, log.env().tuning.min_split_space_bytes)
+        else {
+            return Ok(Reach::Stuck);
+        };
         match (log.obsolete.sharing(&segment), first) {
             (Sharing::Exclusive, _) | (Sharing::Unknown, 0) => {}
             _ => return Ok(Reach::Stuck),

@@ -92,6 +92,8 @@ tuning! {
     run_space_check_entries: u64 = 1 << 14, 64;
     /// A merge of runs pauses to build a new run whenever this many offsets have been appended.
     merge_yield_offsets: u64 = 1 << 18, 16;
+    /// The most segments that a merge of runs keeps open to compare keys.
+    merge_open_segments: usize = 256;
     /// Fewer bytes than this are indexed in memory faster than a run is opened.
     min_run_bytes: u64 = 32 << 10, 256;
     /// A run is merged with all newer ones once it is at most this many times their size.
@@ -129,6 +131,8 @@ tuning! {
     key_group_bytes: u64 = 64 << 10, 8 << 10;
     /// A dedup pass over fewer messages ends before a second thread would pay for itself.
     dedup_thread_min_messages: u64 = 1 << 16, 1;
+    /// Whether that thread also needs a core that no compaction thread or writer would use.
+    dedup_needs_idle_core: bool = true, false;
     /// The reverse scan reads the batch headers under this many offset index entries at a time.
     dedup_stride_entries: usize = 32, 2;
     /// The read-ahead thread hands over a chunk of keys once it takes this many bytes of memory.
@@ -144,6 +148,14 @@ tuning! {
     costly_estimate_messages: u64 = 50_000;
     /// A segment of at most this size is merged with any neighbour that it fits with.
     tiny_segment_bytes: u64 = 256 << 10;
+    /// The least memory that one compaction is given.
+    min_compaction_memory_bytes: u64 = 64 << 10;
+    /// How often a compaction that the host waits for is tried, while other commits overtake it.
+    max_compaction_attempts: usize = 16;
+    /// The least distance between two places at which a rewrite on a full disk may split a segment.
+    split_spacing_bytes: u64 = 16 << 10;
+    /// With less free space it does not split, since each output rounds up to a whole block.
+    min_split_space_bytes: u64 = 64 << 10;
     /// How often a writer who lacks room asks whether others have made it.
     room_recheck_interval: Duration = Duration::from_millis(5);
 }

@@ -37,6 +37,9 @@ pub(crate) fn build_run(
     throttle: ThrottleFn<'_>,
 ) -> Result<Arc<Run>> {
     let SortedEntries { entries, base, end } = latest_entries(slice, keys, throttle)?;
+    if end < slice.end {
+        tracing::trace!("a run is full");
+    }
     let mut writer = RunWriter::new(target, from..end, base, entries.len() as u64)?;
     for_each_throttled(entries.into_iter(), throttle, |entry| writer.push(entry))?;
     writer.finish(0)

@@ -3,8 +3,8 @@
 //! A lookup of a key that was last written long ago visits every ancestor queue. With a filter for
 //! each, those that lack the key cost a few nanoseconds.
 
-use super::IndexedLog;
-use super::live::{inputs, tuning};
+use super::live::inputs;
+use super::lookup::{IndexedLog, tuning};
 use super::merge::{MergeMode, RunMerge};
 use crate::error::Result;
 use crate::format::key_run::HASH_BITS;

@@ -5,17 +5,11 @@
 //! A message in a later log supersedes one in an earlier log.
 
 use super::build::{KeyUniqueness, latest_entries};
+use super::lookup::tuning;
 use super::merge::{MergeInput, MergeMode, RunMerge};
 use super::{IndexedLog, LiveSet};
-use crate::config::Tuning;
 use crate::error::Result;
 use crate::runtime::ThrottleFn;
-
-/// The store's tuning. Logs with no segment have no work for it to limit.
-pub(super) fn tuning(logs: &[IndexedLog<'_>]) -> Tuning {
-    let segment = logs.iter().find_map(|log| log.slice.all_segments.first());
-    segment.map_or(Tuning::DEFAULT, |segment| segment.dir().env.tuning)
-}
 
 /// The inputs of a merge: the logs' runs, and in-memory lists for the messages that those do not
 /// cover. `None` if the lists do not fit in memory.
@@ -102,7 +96,10 @@ pub(crate) fn live_sets(
         .scan(0, |at, log| Some(std::mem::replace(at, *at + log.slice.all_segments.len())))
         .collect();
     retry_past_damaged_runs(logs, || {
-        let Some(inputs) = inputs(logs, throttle)? else { return Ok(None) };
+        let Some(inputs) = inputs(logs, throttle)? else {
+            tracing::trace!("too much is unindexed for live sets");
+            return Ok(None);
+        };
         let (mut sets, mut room) = (empty_sets(logs, skipped), tuning(logs).scan_hints);
         RunMerge::new(logs, inputs, MergeMode::Exact).run(
             throttle,
@@ -127,6 +124,7 @@ fn empty_sets(logs: &[IndexedLog<'_>], skipped: usize) -> Vec<LiveSet> {
         let (span, messages) = (summary.end - segment.base, summary.messages);
         memory += LiveSet::memory(span, messages);
         if memory > segment.dir().env.tuning.scan_live_set_bytes && !sets.is_empty() {
+            tracing::trace!("live sets are made a few segments at a time");
             break;
         }
         sets.push(LiveSet::new(segment.base, span, messages));

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::fetch::{self, FoundRecord};
 use super::memtable::Memtable;
 use super::run::Run;
+use crate::config::Tuning;
 use crate::error::Result;
 use crate::format::key_run::HASH_BITS;
 use crate::fs::{CacheSlot, Env};
@@ -37,6 +38,12 @@ pub(crate) struct IndexedLog<'a> {
     pub index: &'a IndexVersion,
     /// Tombstones below this offset were dropped.
     pub tombstones_dropped_to: u64,
+}
+
+/// The store's tuning. Logs with no segment have no work for it to limit.
+pub(super) fn tuning(logs: &[IndexedLog<'_>]) -> Tuning {
+    let segment = logs.iter().find_map(|log| log.slice.all_segments.first());
+    segment.map_or(Tuning::DEFAULT, |segment| segment.dir().env.tuning)
 }
 
 impl IndexVersion {
@@ -110,6 +117,11 @@ impl IndexedLog<'_> {
     fn find_in_memtable(&self, env: &Env, hash: u64, key: &[u8]) -> Result<Option<FoundRecord>> {
         let MemtableSlot { slot, was_created, lagging } = &*self.index.memtable;
         // Messages that the memtable has no room for are scanned first, since they are the newest.
+        let scan = |slice| {
+            tracing::trace!("a lookup scans past the memtable");
+            lagging.store(true, Ordering::Relaxed);
+            fetch::scan(slice, key)
+        };
         let (mut within, rest) = (self.slice, self.slice.starting_at(self.index.end()));
         if rest.end.saturating_sub(rest.start) > 2 * env.tuning.memtable_messages {
             let mut messages = 0;
@@ -119,8 +131,7 @@ impl IndexedLog<'_> {
                 before >= 2 * env.tuning.memtable_messages
             });
             if let Some(beyond) = beyond {
-                lagging.store(true, Ordering::Relaxed);
-                if let Some(found) = fetch::scan(rest.starting_at(beyond.base), key)? {
+                if let Some(found) = scan(rest.starting_at(beyond.base))? {
                     return Ok(Some(found));
                 }
                 within.end = beyond.base;
@@ -146,11 +157,10 @@ impl IndexedLog<'_> {
             }
             memtable = filling.downgrade();
         }
-        if memtable.end < within.end {
-            lagging.store(true, Ordering::Relaxed);
-            if let Some(found) = fetch::scan(within.starting_at(memtable.end), key)? {
-                return Ok(Some(found));
-            }
+        if memtable.end < within.end
+            && let Some(found) = scan(within.starting_at(memtable.end))?
+        {
+            return Ok(Some(found));
         }
         memtable.find(&within, hash, key)
     }

@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::IndexedLog;
 use super::build::SortedEntries;
 use super::fetch;
+use super::lookup::{IndexedLog, tuning};
 use super::run::{BucketReader, Run, RunTarget, RunWriter};
 use crate::error::Result;
 use crate::format::key_run::{ENTRY_LEN, KeyEntry, NO_HINT, RunHeader};
@@ -16,8 +16,6 @@ use crate::segment::Segment;
 
 /// Entries are merged in blocks of about this many, so that their keys can be prefetched.
 const BLOCK_ENTRIES: usize = 256;
-/// The most segments that are kept open for comparing keys.
-const MAX_WINDOWS: usize = 256;
 
 /// An entry of one of several logs. Its hint is valid, or [`NO_HINT`].
 #[derive(Clone, Copy)]
@@ -138,7 +136,8 @@ impl<'a> RunMerge<'a> {
         };
         let bounds: Vec<Vec<_>> =
             logs.iter().map(|log| log.slice.all_segments.iter().map(bound).collect()).collect();
-        let slots = bounds.iter().map(Vec::len).sum::<usize>().clamp(1, MAX_WINDOWS);
+        let slots =
+            bounds.iter().map(Vec::len).sum::<usize>().clamp(1, tuning(logs).merge_open_segments);
         let windows = (0..slots).map(|_| ((usize::MAX, 0), ReadWindow::default())).collect();
         Self { logs, inputs, mode, bounds, windows, key: Vec::new() }
     }

@@ -225,6 +225,7 @@ impl<'a> IndexUpdater<'a> {
                 (runs.last().map_or(0, |it| it.header.offsets.end), self.log.ends.stable());
             let is_behind = end >= covered + tuning.merge_yield_offsets;
             if is_behind && runs.len() < tuning.max_runs_in_burst && self.index.is_looked_up() {
+                tracing::trace!("a merge of runs pauses for a new run");
                 self.add_run(runs, 0..end, throttle)?;
                 self.index.versions.set_runs(runs)?;
             }

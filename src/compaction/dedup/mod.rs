@@ -196,6 +196,7 @@ impl Dedup {
             pass.map.clear();
             rest = pass.scan_backward::<true>(below)?;
             if let Some(full_at) = rest {
+                tracing::trace!("dedup has filled its key map");
                 pass.scan_backward::<false>(full_at.min(bitmap.window.end))?;
             }
         }
@@ -233,6 +234,7 @@ impl WindowPass<'_, '_> {
                     scan.next_group().transpose()
                 }));
             };
+            tracing::trace!("dedup reads ahead on a second thread");
             for chunk in chunks {
                 if let Some(full_at) = self.process_groups::<INSERT>(chunk?.into_iter().map(Ok))? {
                     return Ok(Some(full_at));

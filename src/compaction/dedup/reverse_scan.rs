@@ -7,7 +7,6 @@
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::sync_channel;
 use std::thread::Scope;
 
 use crate::config::Tuning;
@@ -133,7 +132,7 @@ impl<'a> ReverseScan<'a> {
         mut self,
         scope: &'a Scope<'a, '_>,
     ) -> Option<impl Iterator<Item = Result<Vec<KeyGroup>>> + use<>> {
-        let (sender, chunks) = sync_channel(self.tuning.dedup_queued_chunks);
+        let (sender, chunks) = crossbeam_channel::bounded(self.tuning.dedup_queued_chunks);
         let read = move || {
             while let Some(chunk) = self.next_chunk().transpose() {
                 let failed = chunk.is_err();
