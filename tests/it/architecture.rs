@@ -141,3 +141,23 @@ fn no_private_type_has_inherent_methods_in_more_than_three_files() {
         assert_eq!(spread, BTreeMap::new());
     }
 }
+
+#[test]
+fn the_tests_and_files_that_the_design_names_exist() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let design = std::fs::read_to_string(root.join("DESIGN.md")).unwrap();
+    let tests: String = sources("tests/it").into_iter().map(|(_, code)| code).collect();
+    let prose = design.split("```").step_by(2);
+    let quoted: Vec<_> = prose.flat_map(|text| text.split('`').skip(1).step_by(2)).collect();
+    let test_names: Vec<_> = quoted.iter().filter(|it| it.matches('_').count() > 3).collect();
+    assert!(test_names.len() > 15, "{test_names:?}");
+    for name in test_names {
+        assert!(tests.contains(&format!("fn {name}(")), "there is no test {name}");
+    }
+    for path in
+        quoted.iter().filter(|it| it.ends_with('/') || it.contains('/') && it.ends_with(".rs"))
+    {
+        let exists = |below: &str| root.join(below).join(path).exists();
+        assert!(exists("src") || exists("src/bin/lastword"), "there is no {path}");
+    }
+}

@@ -33,6 +33,7 @@ mod repair;
 mod replication;
 mod retention;
 mod scenarios;
+mod scheduler;
 #[cfg(feature = "cli")]
 mod serve;
 mod settings;

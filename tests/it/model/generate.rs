@@ -31,6 +31,7 @@ pub fn setup(dice: &mut Dice<'_>) -> Setup {
         reads: if dice.one_in(4) { Reads::Plain } else { Reads::Mapped },
         handles: dice.pick(&[128, 4]),
         constant_hash: dice.one_in(6),
+        small_tuning: dice.one_in(2),
         mapped_tails: !dice.one_in(3),
         boot_id: !dice.one_in(5),
         clock_faults: dice.pick(&[ClockFaults::Steps, ClockFaults::None, ClockFaults::Restarts]),

@@ -26,6 +26,8 @@ pub struct Setup {
     /// The most descriptors and mappings that the store keeps.
     pub handles: usize,
     pub constant_hash: bool,
+    /// Whether the engine's thresholds are so low that a short history overflows them.
+    pub small_tuning: bool,
     pub mapped_tails: bool,
     pub boot_id: bool,
     pub clock_faults: ClockFaults,
@@ -41,6 +43,7 @@ impl Default for Setup {
             reads: Reads::Mapped,
             handles: 128,
             constant_hash: false,
+            small_tuning: false,
             mapped_tails: true,
             boot_id: true,
             clock_faults: ClockFaults::None,
@@ -124,6 +127,7 @@ impl World {
         let options = Store::options().disk(&self.disk).clock(&self.time.clock).reads(reads);
         let options = options.max_open_files(handles).max_mappings(handles);
         let options = options.config(move |_| config.compaction_threads(0));
+        let options = if self.setup.small_tuning { options.small_tuning() } else { options };
         if constant_hash { options.constant_key_hash() } else { options }
     }
 

@@ -3,6 +3,7 @@
 #![allow(dead_code, reason = "which helpers are used depends on the features")]
 
 pub mod child;
+pub mod events;
 pub mod mount;
 pub mod rig;
 
