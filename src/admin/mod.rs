@@ -1,4 +1,7 @@
-//! Looking after a store's files: [`backup`], verify and [`repair`], and reading one [`segment_file`].
+//! Administration of a store's files.
+//!
+//! [`backup`](mod@backup) copies a store that is open. [`repair`] verifies and repairs one from its
+//! files alone, and [`segment_file`] lists the batches of a single segment.
 
 mod backup;
 mod repair;

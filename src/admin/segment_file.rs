@@ -19,7 +19,8 @@ use crate::fs::{Dir, parse_quarantined};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct BatchInfo {
-    /// The byte of the file at which it starts.
+    /// Its byte position in the file.
+    #[doc(alias = "position")]
     pub at: u64,
     /// Its length in the file.
     pub bytes: u64,
@@ -33,19 +34,19 @@ pub struct BatchInfo {
     pub appended: i64,
     /// How it is compressed.
     pub compression: Compression,
-    /// The leader's epoch in which it was appended.
+    /// The leader epoch in which it was appended.
     pub epoch: u32,
     /// Its idempotent producer, on the last batch of such an append.
     pub producer: Option<ProducerSequence>,
-    /// Whether its append goes on in the next batch.
+    /// Whether its append continues in the next batch.
     pub continued: bool,
 }
 
 /// An iterator over the batches of a `*.seg` file, for tools that look inside a store.
 ///
-/// Each batch is checked. One whose body is damaged is an error, and the next follows it. Nothing
-/// follows a damaged header. The file alone cannot tell that from a tail that a crash tore, or
-/// that it was cut short between two batches.
+/// Each batch is checked. A damaged body yields an error, and the iteration continues. A damaged
+/// header yields an error and ends it. From the file alone, a tail that a crash tore looks like
+/// such a header, and a truncation between two batches cannot be seen.
 ///
 /// ```
 /// # use lastword::{SegmentFile, Store, TopicConfig};
@@ -62,8 +63,8 @@ pub struct SegmentFile {
     file: Arc<dyn File>,
     salt: u64,
     /// The bytes that are still to be listed.
-    rest: Range<u64>,
-    /// That of its store, if it lies in one.
+    unread: Range<u64>,
+    /// Converts append times to wall times. `None` if the file is not in a store.
     timeline: Option<Timeline>,
 }
 
@@ -73,10 +74,8 @@ impl SegmentFile {
         let path = path.as_ref();
         let name = path.to_string_lossy();
         if !parse_quarantined(&name).map_or(&*name, |(original, _)| original).ends_with(".seg") {
-            return Err(Error::invalid(format!(
-                "{} is not named *.seg, as a segment is",
-                path.display()
-            )));
+            let text = format!("{} is not named *.seg, as a segment is", path.display());
+            return Err(Error::invalid(text));
         }
         let file = RealDisk.open(path, Access::Read).map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => {
@@ -84,50 +83,47 @@ impl SegmentFile {
             }
             _ => Error::io("open", path, error),
         })?;
-        let rest = 0..file.len().io_context("read", path)?;
+        let unread = 0..file.len().io_context("read", path)?;
         let timeline = path.with_file_name("../../..").join(timeline::FILE_NAME);
         let timeline = Dir::read_at_path(&RealDisk, &timeline).ok().flatten();
         let timeline = timeline.and_then(|bytes| Timeline::decode(&bytes).ok());
-        let mut segment = Self { path: path.into(), file, salt: 0, rest, timeline };
+        let mut segment = Self { path: path.into(), file, salt: 0, unread, timeline };
         let header = SegmentHeader::decode(&segment.read(0, HEADER_LEN)?);
-        segment.salt = header.map_err(|fault| segment.decode_error(0, None, &fault))?.salt;
-        segment.rest.start = HEADER_LEN;
+        segment.salt = header.map_err(|cause| segment.decode_error(0, None, &cause))?.salt;
+        segment.unread.start = HEADER_LEN;
         Ok(segment)
     }
 
-    /// At most `len` bytes from `at`.
+    /// Reads `len` bytes at `at`, or fewer at the end of the file.
     fn read(&self, at: u64, len: u64) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; len.min(self.rest.end.saturating_sub(at)) as usize];
+        let mut bytes = vec![0; len.min(self.unread.end.saturating_sub(at)) as usize];
         self.file.read_at(at, &mut bytes).io_context("read", &self.path)?;
         Ok(bytes)
     }
 
-    fn step(&mut self) -> Result<Option<BatchInfo>> {
-        // Unless a header is found here, nothing can be found after it.
-        let at = std::mem::replace(&mut self.rest.start, self.rest.end);
+    fn read_next_batch(&mut self) -> Result<Option<BatchInfo>> {
+        // Without a valid header here the next batch cannot be located, so the iteration ends.
+        let at = std::mem::replace(&mut self.unread.start, self.unread.end);
         let bytes = self.read(at, batch::MAX_HEADER_LEN as u64)?;
         let header = match BatchHeader::decode(&bytes, batch::checksum_seed(self.salt, at)) {
             Ok(header) => header,
-            Err(_) if self.is_blank_from(at)? => return Ok(None),
-            Err(fault) => return Err(self.decode_error(at, None, &fault)),
+            Err(_) if self.is_zero_from(at)? => return Ok(None),
+            Err(cause) => return Err(self.decode_error(at, None, &cause)),
         };
-        self.rest.start = at + header.len();
+        self.unread.start = at + header.len();
         let offsets = header.base..header.end();
         let body = self.read(at + u64::from(header.header_len), header.body_len.into())?;
-        let checked = if self.rest.start > self.rest.end {
-            Err(DecodeError::Truncated)
-        } else {
-            header.check_body(&body)
-        };
-        checked.map_err(|fault| self.decode_error(at, Some(offsets.clone()), &fault))?;
-        let stamp = header.time as i64;
+        let is_whole = self.unread.start <= self.unread.end;
+        let checked = if is_whole { header.check_body(&body) } else { Err(DecodeError::Truncated) };
+        checked.map_err(|cause| self.decode_error(at, Some(offsets.clone()), &cause))?;
+        let time = header.time as i64;
         Ok(Some(BatchInfo {
             at,
             bytes: header.len(),
             offsets,
             messages: header.count.into(),
             tombstones: header.tombstones.map_or(0, |tombstones| tombstones.count),
-            appended: self.timeline.as_ref().map_or(stamp, |it| it.wall_clock_at(stamp)),
+            appended: self.timeline.as_ref().map_or(time, |it| it.wall_clock_at(time)),
             compression: header.codec,
             epoch: header.leader_epoch,
             producer: header.producer.map(|(producer, _)| producer),
@@ -135,25 +131,24 @@ impl SegmentFile {
         }))
     }
 
-    /// An active segment ends in space that is reserved for appends.
-    fn is_blank_from(&self, from: u64) -> Result<bool> {
-        const STEP: usize = 1 << 20;
-        for at in (from..self.rest.end).step_by(STEP) {
-            if self.read(at, STEP as u64)?.iter().any(|byte| *byte != 0) {
+    /// Whether only zeros follow, as in the preallocated space of an active segment.
+    fn is_zero_from(&self, from: u64) -> Result<bool> {
+        const CHUNK_BYTES: usize = 1 << 20;
+        for at in (from..self.unread.end).step_by(CHUNK_BYTES) {
+            if self.read(at, CHUNK_BYTES as u64)?.iter().any(|byte| *byte != 0) {
                 return Ok(false);
             }
         }
         Ok(true)
     }
 
-    fn decode_error(&self, at: u64, offsets: Option<Range<u64>>, fault: &DecodeError) -> Error {
-        let text = format!("{}: {fault} at byte {at}", self.path.display());
-        if fault.is_unsupported() {
+    fn decode_error(&self, at: u64, offsets: Option<Range<u64>>, cause: &DecodeError) -> Error {
+        let text = format!("{}: {cause} at byte {at}", self.path.display());
+        if cause.is_unsupported() {
             return Error::new(ErrorKind::Unsupported, text);
         }
-        let what = offsets
-            .as_ref()
-            .map_or("the file is".into(), |offsets| format!("offsets {offsets:?} are"));
+        let what =
+            offsets.as_ref().map_or("the file is".into(), |it| format!("offsets {it:?} are"));
         Error::new(ErrorKind::Damaged, format!("{what} damaged ({text})"))
             .with_detail(ErrorDetail::Damage(Damage { file: self.path.clone(), offsets }))
     }
@@ -169,6 +164,6 @@ impl Iterator for SegmentFile {
     type Item = Result<BatchInfo>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.step().transpose()
+        self.read_next_batch().transpose()
     }
 }

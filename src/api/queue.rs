@@ -11,9 +11,9 @@ use crate::log::{
 };
 use crate::message::{Message, NewMessage};
 use crate::queue::QueueInner;
-use crate::topic::{self, Appended, Caller, Layout, QueueStats};
+use crate::topic::{self, AppendMode, Appended, Layout, QueueStats};
 
-/// One ordered log of a topic, with its own offsets.
+/// One ordered log of a topic, with its own offsets. Kafka calls it a partition.
 ///
 /// The handle clones cheaply, crosses threads, and keeps its store open.
 ///
@@ -30,16 +30,17 @@ use crate::topic::{self, Appended, Caller, Layout, QueueStats};
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone)]
+#[doc(alias = "partition")]
 pub struct Queue {
     pub(crate) topic: Topic,
     pub(crate) inner: Arc<QueueInner>,
-    /// Whether any key may be appended to it, for as long as it is not sealed.
+    /// Whether any key may be appended to it, until it is split or merged.
     takes_any_key: bool,
 }
 
 impl Queue {
     pub(super) fn new(topic: &Topic, layout: &Layout, index: usize) -> Self {
-        let takes_any_key = !layout.is_keyed() || layout.queues.len() == 1;
+        let takes_any_key = layout.takes_any_key();
         Self { topic: topic.clone(), inner: layout.queues[index].clone(), takes_any_key }
     }
 
@@ -63,13 +64,12 @@ impl Queue {
         self.log().ends.has_children()
     }
 
-    /// Whether a key is one of those that it owns, or owned until it was sealed. Under manual
-    /// routing any key can be in any queue, so all are.
+    /// Whether it owns a key, or owned it until it was sealed. Under manual routing any key can be
+    /// in any queue, so this is always true.
     pub fn owns(&self, key: impl AsRef<[u8]>) -> bool {
         let layout = self.topic.inner.last_layout();
-        let node = layout.index_of(self.number()).map(|index| &layout.file.nodes[index]);
-        !layout.is_keyed()
-            || node.is_some_and(|node| node.key_range.contains(&layout.point(key.as_ref())))
+        let covers = |index| layout.covers(index, layout.point(key.as_ref()));
+        !layout.is_keyed() || layout.index_of(self.number()).is_some_and(covers)
     }
 
     /// Appends a message, and blocks until it is acknowledged.
@@ -78,27 +78,24 @@ impl Queue {
         self.append_batch(&[message])
     }
 
-    /// Appends messages whole or not at all, and blocks until they are acknowledged. It says where
+    /// Appends messages whole or not at all, and blocks until they are acknowledged. It returns where
     /// the first went; the rest follow it. An empty batch is refused.
     ///
     /// Under key routing, a key that this queue does not own is refused. If the queue is sealed,
     /// the batch goes to the one that now owns its keys, and is refused if that is more than one.
     pub fn append_batch(&self, messages: &[NewMessage<'_>]) -> Result<Appended> {
-        if self.takes_any_key {
-            return self.topic.inner.append_unrouted(self.log(), messages);
+        match self.takes_any_key {
+            true => self.topic.inner.append_unrouted(self.log(), messages),
+            false => self.topic.inner.append(Some(self.log()), messages),
         }
-        self.topic
-            .inner
-            .submit(Some(self.log()), messages, &AppendOptions::default(), Caller::Blocks)?
-            .acknowledged()
     }
 
     /// [`append_batch`](Self::append_batch) without waiting for a sync, so that appends can be
     /// pipelined. It still blocks while it writes to the page cache, at `unsynced.max.bytes`,
     /// and while compaction makes room for it on a full disk.
     ///
-    /// A condition that fails does not wait either, so its conflict has no message while that is
-    /// not committed. Wait for its [`arrival`](Self::arrival), and get it.
+    /// A condition that fails does not wait either, so its conflict lacks the key's message until
+    /// that is committed. Wait for its [`arrival`](Self::arrival), and then get it.
     ///
     /// ```
     /// # use lastword::{AppendOptions, NewMessage, Store, TopicConfig};
@@ -118,13 +115,11 @@ impl Queue {
         messages: &[NewMessage<'_>],
         options: AppendOptions<'_>,
     ) -> Result<Pending> {
-        self.topic
-            .inner
-            .submit(Some(self.log()), messages, &options, Caller::Pipelines)
-            .map(Pending::in_background)
+        let (topic, log) = (&self.topic.inner, self.log());
+        Ok(topic.submit(Some(log), messages, &options, AppendMode::Pipelined)?.in_background())
     }
 
-    /// Reads committed messages from `offset`, or from the next survivor if that one is gone.
+    /// Reads committed messages from `offset`, or from the next message if that one is gone.
     /// An offset beyond the end is an error.
     ///
     /// A bare offset cannot tell that a delete was missed: see [`read_from`](Self::read_from).
@@ -132,14 +127,14 @@ impl Queue {
         log::read(self.log(), offset, &options)
     }
 
-    /// The position of a reader who begins at `offset` now, or at the start if that is later.
+    /// The position of a reader that begins at `offset` now, or at the start if that is later.
     pub fn position(&self, offset: u64) -> Result<Position> {
         let view = self.log().view()?;
         log::check_within(self.log(), offset, view.end)?;
         Ok(log::position_in(self.log(), &view, offset))
     }
 
-    /// Reads at a position and moves it on. If the reader may have missed a delete or other
+    /// Reads at a position and advances it. If the reader may have missed a delete or other
     /// messages, it fails with [`ErrorKind::PositionLost`] instead.
     ///
     /// ```
@@ -176,11 +171,12 @@ impl Queue {
     /// assert_eq!(arrival.wait_timeout(Duration::from_secs(1))?, Some(1));
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
+    #[doc(alias = "long_poll")]
     pub fn arrival(&self, offset: u64) -> Waiting {
         Waiting::new(self.log(), Goal::Arrival(offset))
     }
 
-    /// Its start and its ends.
+    /// Its start offset, and its committed, synced and written end offsets.
     pub fn offsets(&self) -> Result<Offsets> {
         self.log().offsets()
     }
@@ -213,7 +209,7 @@ impl Queue {
         })
     }
 
-    /// The true number of committed messages among `offsets`. Gaps count for nothing.
+    /// The exact number of committed messages among `offsets`. Gaps are not counted.
     pub fn count(&self, offsets: Range<u64>) -> Result<u64> {
         self.log().with_view(Log::view, |view| view.slice().within(offsets.clone()).count())
     }
@@ -224,8 +220,7 @@ impl Queue {
         let (topic, log, key) = (&self.topic.inner, self.log(), key.as_ref());
         let layout = topic.layout()?;
         if layout.is_keyed() {
-            let owned =
-                layout.file.nodes[layout.index_of_log(log)?].key_range.contains(&layout.point(key));
+            let owned = layout.covers(layout.index_of_log(log)?, layout.point(key));
             return if owned { topic.get(key) } else { Ok(None) };
         }
         let found = self.inner.index.find(log.env().hasher.hash(key), key)?;
@@ -239,7 +234,7 @@ impl Queue {
 
     /// Drops all messages below `offset`, which must be committed. A queue can be trimmed only
     /// once its ancestors are empty, since that would otherwise uncover their older values. Their
-    /// space comes back with their segment's, or at once while the disk is nearly full.
+    /// space is freed with their segment, or at once while the disk is nearly full.
     ///
     /// ```
     /// # use lastword::{NewMessage, Store, TopicConfig};
@@ -253,6 +248,7 @@ impl Queue {
     /// assert!(topic.get("AAPL")?.is_none());
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
+    #[doc(alias = "delete_records")]
     pub fn trim(&self, offset: u64) -> Result<()> {
         let (topic, log) = (&self.topic.inner, self.log());
         log.env().check_writable()?;
@@ -260,16 +256,14 @@ impl Queue {
         log::check_within(log, offset, log.view()?.end)?;
         let index = layout.index_of_log(log)?;
         if layout.ancestors_hold_messages(index) {
-            return Err(log.dir.error(
-                ErrorKind::InvalidInput,
-                "it cannot be trimmed while its ancestors hold messages; trim them first",
-            ));
+            let text = "it cannot be trimmed while its ancestors hold messages; trim them first";
+            return Err(log.dir.error(ErrorKind::InvalidInput, text));
         }
         layout.queues[index].trim(offset)
     }
 
     /// Recovers a queue that has failed, or that would not open, without disturbing any other. A
-    /// sound queue is left as it is. Its handles go on working.
+    /// healthy queue is left as it is. Its handles go on working.
     ///
     /// ```
     /// # use lastword::{ErrorKind, NewMessage, Store, TopicConfig};
@@ -291,17 +285,14 @@ impl Queue {
     pub fn stats(&self) -> Result<QueueStats> {
         let topic = &self.topic.inner;
         topic.layout()?.index_of_log(self.log())?;
-        topic::stats(topic, Some(self.number()))?
-            .pop()
-            .ok_or_else(|| self.log().dir.error(ErrorKind::NotFound, "it was dropped"))
+        let stats = topic::stats(topic, Some(self.number()))?.pop();
+        stats.ok_or_else(|| self.log().dir.error(ErrorKind::NotFound, "it was dropped"))
     }
 }
 
 impl fmt::Debug for Queue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Queue")
-            .field("topic", &self.topic.name())
-            .field("number", &self.number())
-            .finish()
+        let (topic, number) = (self.topic.name(), self.number());
+        f.debug_struct("Queue").field("topic", &topic).field("number", &number).finish()
     }
 }

@@ -43,8 +43,8 @@ use crate::topic::Layout;
 pub struct Replica(Queue);
 
 impl Queue {
-    /// What a host that replicates the queue, or keeps a value of its own in it, can do. Taking the
-    /// handle changes nothing.
+    /// The handle for a host that replicates the queue, or stores a value of its own in it. Taking
+    /// the handle changes nothing.
     pub fn replica(&self) -> Replica {
         Replica(self.clone())
     }
@@ -60,7 +60,7 @@ impl Replica {
         self.log().term().role
     }
 
-    /// The greatest leader epoch that it was given, which outlives a restart.
+    /// The greatest leader epoch that it was given, which survives a restart.
     pub fn epoch(&self) -> u32 {
         self.log().term().leader_epoch
     }
@@ -68,7 +68,7 @@ impl Replica {
     /// Makes it the leader, once the epoch is on disk. An epoch has one leader, once: after a
     /// restart it needs a later one. Repeating the call while it leads does nothing.
     ///
-    /// A queue's first role makes it replicated for good. All that it holds by then is committed,
+    /// A queue's first role makes it replicated permanently. All that it holds by then is committed,
     /// and from then on only what is below the [high watermark](Self::set_high_watermark).
     pub fn lead(&self, epoch: u32) -> Result<()> {
         self.0.inner.replica.set_role(Role::Leader, epoch)
@@ -97,6 +97,7 @@ impl Replica {
 
     /// The latest epoch up to `epoch` in which anything here was written, and where that ends.
     /// With `u32::MAX` it tells how the log ends, which is what an election compares.
+    #[doc(alias = "offset_for_leader_epoch")]
     pub fn end_of_epoch(&self, epoch: u32) -> Result<EpochEnd> {
         self.0.inner.replica.end_of_epoch(epoch)
     }
@@ -124,7 +125,7 @@ impl Replica {
     ///
     /// An offset below the start fails with [`ErrorKind::PositionLost`].
     pub fn fetch(&self, offset: u64, max_bytes: usize) -> Result<Shipment> {
-        replication::fetch(self.log(), Some(offset), max_bytes, &self.descendants()?)
+        replication::fetch(self.log(), Some(offset), max_bytes, &self.descendants_watermarks()?)
     }
 
     /// Waits until there is something to [`fetch`](Self::fetch) at `offset`, or never will be
@@ -133,13 +134,14 @@ impl Replica {
         Waiting::new(self.log(), Goal::Written(offset))
     }
 
-    /// On a follower, appends a shipment from its own end, and takes the leader's high watermark
-    /// over as far as that reaches. [Wait](Pending::wait) before telling the leader.
+    /// On a follower, appends a shipment from its own end, and adopts the leader's high watermark
+    /// up to the shipment's end. [Wait](Pending::wait) before telling the leader.
     ///
     /// [`ErrorKind::Diverged`] calls for a [truncation](Self::truncate), and
     /// [`ErrorKind::PositionLost`] for an [install](Self::install).
     pub fn append(&self, shipment: Shipment) -> Result<Pending> {
-        let pending = replication::append(&self.0.inner.replica, shipment, self.inherited()?)?;
+        let pending =
+            replication::append(&self.0.inner.replica, shipment, self.ancestors_watermark()?)?;
         Ok(if pending.offsets().is_empty() { pending } else { pending.in_background() })
     }
 
@@ -151,7 +153,7 @@ impl Replica {
 
     /// On the leader, the first shipment of a whole copy, for [`install`](Self::install).
     pub fn export(&self, max_bytes: usize) -> Result<Shipment> {
-        replication::fetch(self.log(), None, max_bytes, &self.descendants()?)
+        replication::fetch(self.log(), None, max_bytes, &self.descendants_watermarks()?)
     }
 
     /// On a follower that is too far behind, or damaged, begins to replace all that it holds.
@@ -163,7 +165,7 @@ impl Replica {
                         here; trim them first";
             return Err(self.log().dir.error(ErrorKind::InvalidInput, text));
         }
-        let inner = SnapshotInstall::begin(self.log(), export, self.inherited()?)?;
+        let inner = SnapshotInstall::begin(self.log(), export, self.ancestors_watermark()?)?;
         Ok(Install { replica: self.clone(), inner })
     }
 
@@ -172,20 +174,19 @@ impl Replica {
         layout.index_of_log(self.log()).map(|index| (layout, index))
     }
 
-    /// The clean points of the queue's descendants.
-    fn descendants(&self) -> Result<DeletesApplied> {
+    /// The `deletes_applied_to` watermark of each of the queue's descendants.
+    fn descendants_watermarks(&self) -> Result<DeletesApplied> {
         let (layout, index) = self.locate()?;
         let logs = layout.descendants(index).into_iter().map(|index| &layout.queues[index].log);
         Ok(logs.map(|log| (log.number, log.current().watermarks.deletes_applied_to)).collect())
     }
 
     /// The offset below which none of its tombstones deletes a value that an ancestor holds here.
-    fn inherited(&self) -> Result<u64> {
+    fn ancestors_watermark(&self) -> Result<u64> {
         let (layout, index) = self.locate()?;
         let logs = layout.ancestors(index).into_iter().map(|index| &layout.queues[index].log);
-        Ok(logs
-            .map(|log| replication::deletes_applied_for(log, self.0.number()))
-            .fold(u64::MAX, u64::min))
+        let applied = logs.map(|log| replication::deletes_applied_for(log, self.0.number()));
+        Ok(applied.fold(u64::MAX, u64::min))
     }
 }
 
@@ -216,14 +217,14 @@ impl Install {
         self.inner.end()
     }
 
-    /// Whether it has come far enough to take the old content's place.
+    /// Whether it has enough to replace the old content.
     pub fn is_complete(&self) -> bool {
         self.inner.is_complete()
     }
 
     /// Adds a shipment from its end.
     pub fn append(self, shipment: Shipment) -> Result<Self> {
-        let inner = self.inner.append(shipment, self.replica.inherited()?)?;
+        let inner = self.inner.append(shipment, self.replica.ancestors_watermark()?)?;
         Ok(Self { inner, ..self })
     }
 

@@ -11,8 +11,8 @@ use crate::topic::{Page, SnapshotInner, TableScanner};
 
 /// A topic's table as it stood at one moment, unchanged by later writes, expiry and compaction.
 ///
-/// It holds every write that was committed before it was taken, and each queue stands between
-/// two batches. Across queues it is not one instant: of two writes to different queues that
+/// It holds every write that was committed before it was taken, and never part of
+/// a batch. Across queues it is not one instant: of two writes to different queues that
 /// overlap the call, it may hold the later and not the earlier.
 ///
 /// It copies nothing, but while it is open the files that it needs stay on disk and newer
@@ -35,7 +35,7 @@ use crate::topic::{Page, SnapshotInner, TableScanner};
 #[derive(Clone)]
 pub struct Snapshot {
     pub(crate) inner: Arc<SnapshotInner>,
-    /// Dropped after `inner`, so that the pins go before the store closes.
+    /// Dropped after `inner`, so that the pins are released before the store closes.
     topic: Topic,
 }
 
@@ -49,12 +49,12 @@ impl Snapshot {
         self.inner.get(key.as_ref())
     }
 
-    /// The latest message of every live key, in no promised order. It holds no keys in memory.
+    /// The latest message of every live key, in no particular order. It holds no keys in memory.
     pub fn scan(&self) -> Scan {
         Scan { inner: TableScanner::new(self.inner.clone()), topic: self.topic.clone() }
     }
 
-    /// Where it stands: reading on from here gives every later change, and nothing twice.
+    /// Its position in each queue. Reading on from there gives each later change once.
     pub fn checkpoint(&self) -> Checkpoint {
         self.inner.checkpoint()
     }
@@ -75,12 +75,13 @@ pub struct Scan {
 
 impl Scan {
     /// Limits it to keys that start with `prefix`.
-    pub fn prefix(self, prefix: impl AsRef<[u8]>) -> Self {
-        Self { inner: self.inner.prefix(prefix), ..self }
+    pub fn prefix(mut self, prefix: impl AsRef<[u8]>) -> Self {
+        self.inner.prefix = prefix.as_ref().to_vec();
+        self
     }
 
-    /// The same messages in pages. Going through a page borrows, which is faster than taking a
-    /// handle on each message.
+    /// Yields the messages in pages. A page lends its messages, which is faster than taking an owned
+    /// handle on each.
     ///
     /// ```
     /// # use lastword::{Store, TopicConfig};

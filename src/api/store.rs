@@ -42,7 +42,7 @@ impl OpenOptions {
 }
 
 impl Store {
-    /// Opens the store in `dir` with the default options, and makes it if there is none.
+    /// Opens the store in `dir` with the default options, and creates it if there is none.
     pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
         Self::options().open(dir)
     }
@@ -60,12 +60,12 @@ impl Store {
         Topic { inner, guard: self.0.clone() }
     }
 
-    /// Makes a topic. Its name is 1 to 249 of `A-Z a-z 0-9 . _ -`, and not `.` or `..`.
+    /// Creates a topic. Its name is 1 to 249 of `A-Z a-z 0-9 . _ -`, and not `.` or `..`.
     pub fn create_topic(&self, name: &str, config: TopicConfig) -> Result<Topic> {
         self.create_topic_with_properties(name, config, Properties::new())
     }
 
-    /// Makes a topic that has [properties](Topic::properties) from the start.
+    /// Creates a topic that has [properties](Topic::properties) from the start.
     pub fn create_topic_with_properties(
         &self,
         name: &str,
@@ -101,7 +101,7 @@ impl Store {
         Ok(())
     }
 
-    /// The settings that are in force.
+    /// The effective settings: the stored ones, with this run's overrides.
     pub fn config(&self) -> StoreConfig {
         self.inner().control.config()
     }
@@ -126,7 +126,7 @@ impl Store {
     }
 
     /// The wall clock in milliseconds since 1970, which is what a message appended now gets as its
-    /// timestamp. It goes back when the clock is put back.
+    /// timestamp. It decreases if the clock is set back.
     pub fn now(&self) -> i64 {
         self.inner().dir.env.now().wall()
     }
@@ -155,10 +155,8 @@ impl Store {
     /// ```
     pub fn flush_queues<'a>(&self, queues: impl IntoIterator<Item = &'a Queue>) -> Result<()> {
         let logs: Vec<_> = queues.into_iter().map(|queue| &**queue.log()).collect();
-        logs.iter()
-            .filter_map(|log| log.health.check().err())
-            .map(Err)
-            .fold(sync_together(logs.iter().copied()), Result::and)
+        let synced = sync_together(logs.iter().copied());
+        synced.and_then(|()| logs.iter().try_for_each(|log| log.health.check()))
     }
 
     /// Does all background work that is due, on the caller's thread: syncs, expiry, retention,
@@ -191,16 +189,16 @@ impl Store {
         self.inner().set_paused(false);
     }
 
-    /// Copies the store into `dir` while it goes on working. `dir` must be outside the store's own
+    /// Copies the store into `dir` while it stays in use. `dir` must be outside the store's own
     /// directory, and empty or not there.
     /// The copy is a closed store that is all on disk: to restore it, open it.
     ///
     /// It holds every message that was committed before the call, and each topic is as consistent
     /// as a [`Snapshot`](crate::Snapshot). It holds the groups too. Its queues resume far above
-    /// any offset that this store may go on to, and a position past their last message is told to
-    /// rebuild.
+    /// any offset that this store may reach, and a position past their last message gets
+    /// [`PositionLost`](crate::ErrorKind::PositionLost).
     ///
-    /// On the same file system sealed segments are linked, which takes no time and no space, but
+    /// On the same file system sealed segments are hard-linked, which takes no time and no space, but
     /// shares their blocks. Those are not read: [verify](crate::OpenOptions::verify) the copy.
     ///
     /// ```
@@ -218,7 +216,7 @@ impl Store {
         admin::backup(self.inner(), dir.as_ref())
     }
 
-    /// Stops background work promptly, syncs everything, and lets go of the store. Every handle
+    /// Stops background work promptly, syncs everything, and unlocks the store. Every handle
     /// fails from then on, but bytes that were read stay valid.
     ///
     /// Dropping the last handle does the same, but cannot report an error.

@@ -8,11 +8,10 @@ use super::{Queue, Snapshot, Store};
 use crate::compaction::{CompactionProgress, CompactionReport};
 use crate::config::{Properties, TopicConfig, TopicId};
 use crate::error::{Error, Result};
-use crate::log::AppendOptions;
 use crate::message::{Message, NewMessage};
 use crate::store::CloseGuard;
 use crate::topic::{
-    self, Appended, Caller, QueueCounters, QueueLineage, QueueStats, TopicEdit, TopicInner, jobs,
+    self, Appended, QueueCounters, QueueLineage, QueueStats, TopicEdit, TopicInner, jobs,
     lineage_replication,
 };
 
@@ -52,7 +51,7 @@ impl Topic {
         self.inner.id()
     }
 
-    /// Its settings. They leave out its id, so a topic that is made with them is another topic.
+    /// Its settings. They leave out its id, so a topic that is created with them gets its own.
     pub fn config(&self) -> TopicConfig {
         self.inner.config().id(None)
     }
@@ -74,7 +73,7 @@ impl Topic {
         TopicEdit::begin(&self.inner)?.alter(|config, _| change(config))
     }
 
-    /// What its host keeps with it.
+    /// The name-value pairs that the host stores with it.
     pub fn properties(&self) -> Arc<Properties> {
         self.inner.last_layout().file.properties.clone()
     }
@@ -136,9 +135,7 @@ impl Topic {
     ///
     /// Under manual routing, append through a [`Queue`] unless the topic has only one.
     pub fn append(&self, message: NewMessage<'_>) -> Result<Appended> {
-        self.inner
-            .submit(None, &[message], &AppendOptions::default(), Caller::Blocks)?
-            .acknowledged()
+        self.inner.append(None, &[message])
     }
 
     /// Appends messages to the queues that own their keys, and says where each went.
@@ -170,20 +167,20 @@ impl Topic {
         self.inner.get(key.as_ref())
     }
 
-    /// Freezes the table, to scan it or to read several keys at one moment.
+    /// Takes a snapshot of the table, to scan it or to read several keys at one moment.
     pub fn snapshot(&self) -> Result<Snapshot> {
         Snapshot::take(self)
     }
 
     /// Expires what is due, applies retention, and compacts all that the settings allow, the active
-    /// segments included. It blocks until that is done, and heeds neither the pause nor the
-    /// throttle. Trouble in one queue is returned after the others are done.
+    /// segments included. It blocks until that is done, and ignores both the pause and the
+    /// throttle. An error in one queue is returned after the others are done.
     pub fn compact(&self) -> Result<CompactionReport> {
         self.compact_with(|_| ControlFlow::Continue(()))
     }
 
-    /// [`compact`](Self::compact), with a callback that is told of progress. If that breaks, the
-    /// call fails with [`Interrupted`](crate::ErrorKind::Interrupted), and what was done stands.
+    /// [`compact`](Self::compact), with a progress callback. If that returns `Break`, the
+    /// call fails with [`Interrupted`](crate::ErrorKind::Interrupted), and what was done is kept.
     /// It runs inside the compaction, so it must not itself compact, delete or close the topic.
     ///
     /// ```
@@ -256,8 +253,8 @@ impl Topic {
         TopicEdit::begin(&self.inner)?.drop_queue(number)
     }
 
-    /// In a [read-only](crate::OpenMode::ReadOnly) store, moves on to what the process that writes
-    /// it has committed by now, and wakes those who wait for it. This costs two small reads for
+    /// In a [read-only](crate::OpenMode::ReadOnly) store, catches up with what the writing process
+    /// has committed by now, and wakes waiting readers. This costs two small reads for
     /// each queue that has not changed. In any other store a topic is always up to date.
     ///
     /// ```
@@ -281,8 +278,8 @@ impl Topic {
         Ok(self.inner.layout()?.lineage())
     }
 
-    /// The statistics and health of each queue, in order of number. Counting garbage goes through
-    /// the key index of each queue that has changed since it was last counted.
+    /// The statistics and health of each queue, in order of number. Estimating garbage reads
+    /// the key index of each queue that has changed since its last estimate.
     ///
     /// ```
     /// # use lastword::{Store, TopicConfig};
@@ -300,7 +297,7 @@ impl Topic {
     }
 
     /// The counters of its queues, in order of number. Unlike [`stats`](Self::stats), this does
-    /// not go through the key index, so its cost does not grow with the number of keys.
+    /// not read the key index, so its cost does not grow with the number of keys.
     ///
     /// ```
     /// # use lastword::{Store, TopicConfig};
@@ -322,7 +319,7 @@ impl Topic {
     }
 
     /// Repeats another replica's splits and merges, in order, for as long as the queues that they
-    /// seal are whole here. Those must follow or be passive, and their children begin passive.
+    /// seal are fully copied here. Those must follow or be passive, and their children begin passive.
     ///
     /// It returns the queues that must catch up before the next step: call it again once they
     /// have. If there are none, all of the lineage is here.

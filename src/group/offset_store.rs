@@ -14,7 +14,7 @@ use crate::log::{AppendOptions, Pending};
 use crate::message::NewMessage;
 use crate::queue::QueueInner;
 use crate::sync::rank;
-use crate::topic::{Caller, Catalog, SnapshotInner, TableScanner, TopicInner};
+use crate::topic::{AppendMode, Catalog, SnapshotInner, TableScanner, TopicInner};
 
 const TOPIC: &str = "groups";
 /// Commits supersede each other quickly, and small segments keep their compaction cheap.
@@ -112,7 +112,7 @@ impl OffsetStore {
         let options = AppendOptions { purpose: Some(Purpose::Records), ..AppendOptions::default() };
         let queue = self.queue.take().map_or_else(|| self.create_topic(), Ok)?;
         let (topic, queue) = self.queue.insert(queue);
-        let pending = topic.submit(Some(&queue.log), &messages, &options, Caller::Pipelines)?;
+        let pending = topic.submit(Some(&queue.log), &messages, &options, AppendMode::Pipelined)?;
         self.last_write = Some(pending.in_background());
         edits.into_iter().for_each(|edit| self.apply(group, edit));
         Ok(())

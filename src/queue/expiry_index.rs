@@ -1,4 +1,4 @@
-//! Where in a queue the next deadlines lie, so that expiry reads only what is new or due.
+//! Where in a queue the next TTL deadlines are, so that expiry reads only what is new or due.
 
 use std::collections::HashMap;
 use std::ops::{ControlFlow, Range};
@@ -15,7 +15,7 @@ use crate::sync::Ordering::SeqCst;
 use crate::sync::{Mutex, rank};
 use crate::time::{Now, Trust};
 
-const NEVER: i64 = i64::MAX;
+const NO_DEADLINE: i64 = i64::MAX;
 
 type Visit<'a> = &'a mut dyn FnMut(BatchEntry<'_>) -> Result<()>;
 
@@ -23,34 +23,34 @@ type Visit<'a> = &'a mut dyn FnMut(BatchEntry<'_>) -> Result<()>;
 #[derive(Default)]
 pub(crate) struct ExpiryIndex {
     deadlines: Mutex<Deadlines, rank::Expiry>,
-    /// The topic's count of truncations when `deadlines` were begun, or `None` while there are none.
+    /// The topic's count of truncations when `deadlines` was last reset. `None` while it is empty.
     /// A later truncation may have dropped tombstones that were written for them.
     truncations: AtomicCell<Option<u64>>,
 }
 
-/// Its times are append times, which hold for as long as the timeline stays the same.
+/// All times in it are append times, so it is valid only while the timeline stays the same.
 #[derive(Default)]
 struct Deadlines {
-    made_at: Option<Now>,
+    updated_at: Option<Now>,
     /// By the segment's salt, which a rewrite changes.
-    segments: HashMap<u64, Parts>,
+    segments: HashMap<u64, SegmentDeadlines>,
 }
 
-/// One segment's parts that still have deadlines to come, and its last.
+/// The chunks of one segment that still have future deadlines, and always its last chunk.
 #[derive(Default)]
-struct Parts {
-    parts: Vec<Part>,
+struct SegmentDeadlines {
+    chunks: Vec<DeadlineChunk>,
     /// The first deadline in any of them.
     next: i64,
 }
 
 #[derive(Clone)]
-struct Part {
+struct DeadlineChunk {
     offsets: Range<u64>,
     bytes: u64,
     /// Its deadlines up to this time were handled, or had not been appended by then.
     handled: i64,
-    /// None of the others comes before this.
+    /// A lower bound on its other deadlines.
     next: i64,
 }
 
@@ -58,8 +58,8 @@ impl ExpiryIndex {
     /// Calls `visit` with each message that has expired since the last call, and returns how long
     /// until the next one does. After an error it may visit some again.
     pub(crate) fn for_each_due(&self, log: &Log, visit: Visit<'_>) -> Result<Duration> {
-        let (mut deadlines, truncations) =
-            (self.deadlines.lock(), log.context.truncations.load(SeqCst));
+        let mut deadlines = self.deadlines.lock();
+        let truncations = log.context.truncations.load(SeqCst);
         let expires = log.current().segments.iter().any(|it| it.summary().min_expiry.is_some());
         if self.truncations.swap(expires.then_some(truncations)) != Some(truncations) || !expires {
             *deadlines = Deadlines::default();
@@ -67,15 +67,15 @@ impl ExpiryIndex {
         if !expires {
             return Ok(Duration::MAX);
         }
-        // The time is read after the view, so that it knows the period of every message.
+        // The time is read after the view, so that its timeline covers every message.
         log.with_view(Log::view, |view| deadlines.update(view.slice(), &log.env().now(), visit))?;
         let next =
-            deadlines.segments.values().map(|parts| parts.next).min().filter(|it| *it != NEVER);
-        let left = |next: i64| next.saturating_sub_unsigned(log.env().time.current()).max(0) as u64;
-        Ok(next.map_or(Duration::MAX, |next| Duration::from_millis(left(next))))
+            deadlines.segments.values().map(|segment| segment.next).fold(NO_DEADLINE, i64::min);
+        let left_ms = next.saturating_sub_unsigned(log.env().time.current()).max(0) as u64;
+        Ok(if next == NO_DEADLINE { Duration::MAX } else { Duration::from_millis(left_ms) })
     }
 
-    /// Whether a truncation in the topic calls for another look at deadlines that were handled.
+    /// Whether a truncation in the topic means that handled deadlines must be visited again.
     pub(crate) fn is_outdated(&self, log: &Log) -> bool {
         self.truncations.load().is_some_and(|seen| seen != log.context.truncations.load(SeqCst))
     }
@@ -83,7 +83,7 @@ impl ExpiryIndex {
 
 impl Deadlines {
     fn update(&mut self, slice: LogSlice<'_>, now: &Now, visit: Visit<'_>) -> Result<()> {
-        if !self.made_at.replace(now.clone()).is_some_and(|it| now.has_same_timeline(&it)) {
+        if !self.updated_at.replace(now.clone()).is_some_and(|it| now.has_same_timeline(&it)) {
             self.segments.clear();
         }
         let expiring = |segment: &&Arc<Segment>| segment.summary().min_expiry.is_some();
@@ -91,52 +91,55 @@ impl Deadlines {
         let mut known = std::mem::take(&mut self.segments);
         self.segments = segments.iter().filter_map(|it| known.remove_entry(&it.salt)).collect();
         for segment in segments {
-            let parts = self.segments.entry(segment.salt).or_default();
+            let chunks = self.segments.entry(segment.salt).or_default();
             let slice = LogSlice { all_segments: std::slice::from_ref(segment), ..slice };
-            parts.revisit(slice, now, visit)?;
-            parts.extend(slice, now, visit)?;
+            chunks.visit_due(slice, now, visit)?;
+            chunks.extend(slice, now, visit)?;
         }
         Ok(())
     }
 }
 
-impl Parts {
-    fn revisit(&mut self, extent: LogSlice<'_>, now: &Now, visit: Visit<'_>) -> Result<()> {
+impl SegmentDeadlines {
+    /// Reads the chunks with a deadline that has passed.
+    fn visit_due(&mut self, slice: LogSlice<'_>, now: &Now, visit: Visit<'_>) -> Result<()> {
         let time = now.append_time() as i64;
         if self.next > time {
             return Ok(());
         }
-        for part in self.parts.iter_mut().filter(|part| part.next <= time) {
-            let (extent, mut next) = (extent.within(part.offsets.clone()), NEVER);
-            extent.for_each_batch(|cursor, place| {
-                next = next.min(visit_batch(cursor, place, extent, part.handled, now, visit)?);
+        for chunk in self.chunks.iter_mut().filter(|chunk| chunk.next <= time) {
+            let (slice, mut next) = (slice.within(chunk.offsets.clone()), NO_DEADLINE);
+            slice.for_each_batch(|cursor, pos| {
+                next = next.min(visit_batch(cursor, pos, slice, chunk.handled, now, visit)?);
                 Ok(ControlFlow::<()>::Continue(()))
             })?;
-            (part.handled, part.next) = (time, next);
+            (chunk.handled, chunk.next) = (time, next);
         }
         let end = self.end();
-        self.parts.retain(|part| part.next != NEVER || part.offsets.end == end);
-        self.next = self.parts.iter().map(|part| part.next).min().unwrap_or(NEVER);
+        self.chunks.retain(|chunk| chunk.next != NO_DEADLINE || chunk.offsets.end == end);
+        self.next = self.chunks.iter().map(|chunk| chunk.next).min().unwrap_or(NO_DEADLINE);
         Ok(())
     }
 
-    /// Takes in what was appended since the last call.
-    fn extend(&mut self, extent: LogSlice<'_>, now: &Now, visit: Visit<'_>) -> Result<()> {
-        let (extent, time) = (extent.starting_at(self.end()), now.append_time() as i64);
-        let added = extent.for_each_batch(|cursor, place| {
-            let (start, end) = (self.end(), place.header.end().min(extent.end));
-            let (bytes, next) =
-                (place.header.len(), visit_batch(cursor, place, extent, i64::MIN, now, visit)?);
-            match self
-                .parts
-                .last_mut()
-                .filter(|last| last.bytes < cursor.segment.dir().env.tuning.expiry_chunk_bytes)
-            {
+    /// Indexes what was appended since the last call.
+    fn extend(&mut self, slice: LogSlice<'_>, now: &Now, visit: Visit<'_>) -> Result<()> {
+        let (slice, time) = (slice.starting_at(self.end()), now.append_time() as i64);
+        let added = slice.for_each_batch(|cursor, pos| {
+            let (start, end) = (self.end(), pos.header.end().min(slice.end));
+            let next = visit_batch(cursor, pos, slice, i64::MIN, now, visit)?;
+            let bytes = pos.header.len();
+            let max_bytes = cursor.segment.dir().env.tuning.expiry_chunk_bytes;
+            match self.chunks.last_mut().filter(|last| last.bytes < max_bytes) {
                 Some(last) => {
                     (last.offsets.end, last.bytes) = (end, last.bytes + bytes);
                     (last.handled, last.next) = (time, last.next.min(next));
                 }
-                None => self.parts.push(Part { offsets: start..end, bytes, handled: time, next }),
+                None => self.chunks.push(DeadlineChunk {
+                    offsets: start..end,
+                    bytes,
+                    handled: time,
+                    next,
+                }),
             }
             self.next = self.next.min(next);
             Ok(ControlFlow::<()>::Continue(()))
@@ -145,29 +148,29 @@ impl Parts {
     }
 
     fn end(&self) -> u64 {
-        self.parts.last().map_or(0, |last| last.offsets.end)
+        self.chunks.last().map_or(0, |last| last.offsets.end)
     }
 }
 
-/// Shows `visit` the messages of a batch that have expired since `handled`, and returns a time
-/// before which no other does.
+/// Calls `visit` with the messages of a batch that have expired since `handled`. Returns a lower
+/// bound on the deadlines of the others.
 fn visit_batch(
     cursor: &mut SegmentCursor<'_>,
-    place: BatchPos,
-    extent: LogSlice<'_>,
+    pos: BatchPos,
+    slice: LogSlice<'_>,
     handled: i64,
     now: &Now,
     visit: Visit<'_>,
 ) -> Result<i64> {
-    let (header, time) = (place.header, now.append_time() as i64);
-    let Some(first) = header.min_expiry else { return Ok(NEVER) };
+    let (header, time) = (pos.header, now.append_time() as i64);
+    let Some(first) = header.min_expiry else { return Ok(NO_DEADLINE) };
     let passed = *now.expiry_cutoffs(header.time..=header.last_time(), Trust::Confirmed).end();
     if first > passed {
         return Ok(time.saturating_add(first.saturating_sub(passed)));
     }
-    let (batch, mut due, mut next) = (cursor.read_batch(place)?, Vec::new(), NEVER);
+    let (batch, mut due, mut next) = (cursor.read_batch(pos)?, Vec::new(), NO_DEADLINE);
     batch.for_each_entry(|entry| {
-        let deadline = entry.record.deadline().filter(|_| extent.contains(entry.offset));
+        let deadline = entry.record.deadline().filter(|_| slice.contains(entry.offset));
         let Some(deadline) = deadline else { return };
         match now.time_left(deadline, entry.time, Trust::Confirmed) {
             left @ 1.. => next = next.min(time.saturating_add(left)),

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 pub(crate) use expiry_index::ExpiryIndex;
 
-use crate::compaction::{CompactionControl, QueueCompactor};
+use crate::compaction::{CompactionControl, QueueCompactor, reclaim_trimmed};
 use crate::config::millis;
 use crate::error::{Error, Result};
 use crate::format::catalog::QueueNode;
@@ -23,7 +23,7 @@ use crate::replication::ReplicaState;
 use crate::runtime::{JobKind, NEVER, Task};
 use crate::time::Trust;
 
-/// Users have a [`Queue`](crate::Queue), which also keeps the store open.
+/// The state behind the public [`Queue`](crate::Queue) handle.
 pub(crate) struct QueueInner {
     pub log: Arc<Log>,
     pub index: Arc<KeyIndex>,
@@ -38,19 +38,15 @@ pub(crate) struct QueueInner {
 
 impl QueueInner {
     /// Opens a queue of the topic in `topic_dir`. One that will not open is still returned, and
-    /// answers every call with why.
+    /// fails every call with the cause.
     pub(crate) fn open(
         topic_dir: &Dir,
         node: &QueueNode,
         context: &Arc<TopicContext>,
         control: &Arc<CompactionControl>,
     ) -> Arc<Self> {
-        let log = Arc::new(Log::new(
-            topic_dir.of_queue(node.number),
-            context,
-            node.number,
-            node.queue_id,
-        ));
+        let dir = topic_dir.of_queue(node.number);
+        let log = Arc::new(Log::new(dir, context, node.number, node.queue_id));
         let index = Arc::new(KeyIndex::new(log.clone()));
         let secondary = log.env().read_only.then(Secondary::default);
         match &secondary {
@@ -58,15 +54,10 @@ impl QueueInner {
             None => log.open(&|found| index.versions.load(found)),
         }
         index.versions.current();
-        Arc::new(Self {
-            replica: ReplicaState::new(log.clone()),
-            compactor: Arc::new(QueueCompactor::new(log.clone(), index.clone(), control.clone())),
-            expiry: ExpiryIndex::default(),
-            reported_bytes: AtomicU64::new(0),
-            log,
-            index,
-            secondary,
-        })
+        let replica = ReplicaState::new(log.clone());
+        let compactor = Arc::new(QueueCompactor::new(log.clone(), index.clone(), control.clone()));
+        let (expiry, reported_bytes) = Default::default();
+        Arc::new(Self { log, index, replica, compactor, expiry, secondary, reported_bytes })
     }
 
     /// Recovers a queue that has failed, or that would not open, from its files.
@@ -92,7 +83,7 @@ impl QueueInner {
         Ok(())
     }
 
-    /// Has background work look at it afresh, as after a change of settings.
+    /// Resets its estimate and back-off and schedules all its jobs, as after a change of settings.
     pub(crate) fn reconsider(&self) {
         self.compactor.forget_estimate();
         self.log.jobs.reset_back_off();
@@ -110,7 +101,7 @@ impl QueueInner {
         closed
     }
 
-    /// Fails every call from now on with `why`, and waits until nobody is at work on its files.
+    /// Fails every call from now on with `why`, and waits until no job uses its files.
     pub(crate) fn shut_down(&self, why: Error) {
         self.log.shut_down(why);
         self.release();
@@ -118,7 +109,7 @@ impl QueueInner {
         drop(self.compactor.lock());
     }
 
-    /// Follows the log's shutdown, which has emptied it.
+    /// Releases the other parts, once the log has shut down and is empty.
     fn release(&self) {
         drop(self.index.lock_runs());
         self.index.versions.current();
@@ -132,9 +123,7 @@ impl QueueInner {
     pub(crate) fn trim(&self, offset: u64) -> Result<()> {
         self.log.trim(offset)?;
         if self.log.env().space.is_low() {
-            let throttle =
-                &mut |_| self.compactor.control.check(std::slice::from_ref(&self.compactor), false);
-            _ = crate::compaction::reclaim_trimmed(&self.compactor, throttle);
+            _ = reclaim_trimmed(&self.compactor, &mut |_| self.check_interrupted(false));
         }
         Ok(())
     }
@@ -149,40 +138,36 @@ impl QueueInner {
 
     /// Whether it has no message above its start.
     pub(crate) fn is_empty(&self) -> bool {
-        let is_empty = |it: crate::log::Offsets| {
-            it.start >= it.written || self.log.current().segments.is_empty()
-        };
-        self.log.offsets().is_ok_and(is_empty)
+        let has_no_segments = || self.log.current().segments.is_empty();
+        self.log.offsets().is_ok_and(|it| it.start >= it.written || has_no_segments())
     }
 
-    /// What holds it back, beyond what its files say.
-    pub(crate) fn report(&self) -> QueueReport {
-        self.compactor.report()
+    /// Fails if background work on it must stop.
+    fn check_interrupted(&self, must_wait: bool) -> Result<()> {
+        self.compactor.control.check(std::slice::from_ref(&self.compactor), must_wait)
     }
 
     pub(crate) fn report_bytes(&self) {
         let bytes = self.log.current().bytes();
-        self.log
-            .env()
-            .space
-            .record_stored(self.reported_bytes.swap(bytes, Ordering::Relaxed), bytes);
+        let before = self.reported_bytes.swap(bytes, Ordering::Relaxed);
+        self.log.env().space.record_stored(before, bytes);
     }
 
     /// Brings the store's account of space, and its status, up to date with this queue.
     pub(crate) fn publish(&self) {
         self.report_bytes();
         if self.log.lock_appender().check_not_closed().is_ok() {
-            self.log.env().status.report(self.log.queue_id, self.report());
+            self.log.env().status.report(self.log.queue_id, self.compactor.report());
         }
     }
 
     /// Seals the segments that have reached `segment.ms`, and says when the next one will have.
     pub(crate) fn roll_if_old(&self) -> Result<Duration> {
-        let (age, now, mut next) = (self.log.config().segment_age, self.log.env().now(), NEVER);
-        for segment in self.log.current().unsealed().iter().filter(|it| it.summary().messages != 0)
-        {
-            match millis(age).saturating_sub(now.age(segment.summary().first_time, Trust::Visible))
-            {
+        let (max_age, now, mut next) = (self.log.config().segment_age, self.log.env().now(), NEVER);
+        let version = self.log.current();
+        for segment in version.unsealed().iter().filter(|it| it.summary().messages != 0) {
+            let age = now.age(segment.summary().first_time, Trust::Visible);
+            match millis(max_age).saturating_sub(age) {
                 0 => self.log.seal_segment(segment)?,
                 left => next = next.min(Duration::from_millis(left)),
             }
@@ -198,9 +183,7 @@ impl QueueInner {
         let last_time = before.log.segments.last().map_or(0, |last| last.summary().last_time);
         let is_idle = env.time.current().saturating_sub(last_time) >= env.tuning.index_idle_ms;
         let work = if is_idle { IndexWork::Idle } else { IndexWork::Routine };
-        let throttle = &mut |_| {
-            self.compactor.control.check(std::slice::from_ref(&self.compactor), must_wait())
-        };
+        let throttle = &mut |_| self.check_interrupted(must_wait());
         let updated = match must_wait() {
             true => Ok(None),
             false => log.attempt(Task::Index, || self.index.update(work, throttle)),

@@ -87,12 +87,14 @@ impl StoreInner {
         self.catalog.check_open()?;
         let config = file.config.changed_by(|config| rank::restart(|| change(config)))?;
         config.validate()?;
-        let (next, in_force) =
-            (StoreFile { config, ..*file }, options::in_force(config, self.overrides.as_ref())?);
+        let (next, effective) = (
+            StoreFile { config, ..*file },
+            options::effective_config(config, self.overrides.as_ref())?,
+        );
         self.dir.replace(STORE_FILE, &next.encode())?;
         *file = next;
-        self.control.configure(in_force);
-        self.dir.env.unsynced.set_limit(in_force.unsynced_max_bytes);
+        self.control.configure(effective);
+        self.dir.env.unsynced.set_limit(effective.unsynced_max_bytes);
         self.workers.adjust(self)
     }
 

@@ -1,4 +1,4 @@
-//! Opening a store, and making a new one.
+//! Opening a store, and creating a new one.
 
 use std::any::Any;
 use std::io;
@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::nesting::check_outside_topics;
-use super::options::{CompactionStart, OpenMode, OpenOptions, in_force};
+use super::options::{CompactionStart, OpenMode, OpenOptions, effective_config};
 use super::{CloseGuard, StoreInner};
 use crate::compaction::CompactionControl;
 use crate::config::StoreConfig;
@@ -14,8 +14,7 @@ use crate::disk::{Access, Disk, LOCK_LEN, LockResult};
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::format::catalog::{STORE_FILE, StoreFile};
 use crate::format::{status, timeline};
-use crate::fs::create_dir_all;
-use crate::fs::{Dir, Env, EnvMode, Platform, RESERVE_FILE, TimelineFile};
+use crate::fs::{Dir, Env, EnvMode, Platform, RESERVE_FILE, TimelineFile, create_dir_all};
 use crate::group::GroupRegistry;
 use crate::runtime::{JobKind, Subject};
 use crate::sync::Mutex;
@@ -28,8 +27,6 @@ impl OpenOptions {
     pub(crate) fn open_inner(&self, path: &Path) -> Result<Arc<CloseGuard>> {
         let (platform, read_only) = (self.platform(), self.mode == OpenMode::ReadOnly);
         let disk = platform.disk.clone();
-        let exists =
-            || Dir::read_at_path(&*disk, &path.join(STORE_FILE)).map(|file| file.is_some());
         let has_topics = || disk.list(&path.join(TOPICS)).is_ok_and(|topics| !topics.is_empty());
         if self.mode == OpenMode::Create {
             check_outside_topics(&*disk, path)?;
@@ -37,24 +34,24 @@ impl OpenOptions {
             if !has_topics() {
                 check_names_are_free(&*disk, path)?;
             }
-        } else if !exists()? && !has_topics() {
+        } else if !has_store_file(&*disk, path)? && !has_topics() {
             return Err(no_store(path));
         }
         let lock = (!read_only).then(|| lock(&*disk, path)).transpose()?;
 
-        let directory = |seed| store_dir(platform.clone(), path, seed, read_only);
-        let is_new = self.mode == OpenMode::Create && !exists()? && !has_topics();
+        let directory = |seed| store_dir(&platform, path, seed, read_only);
+        let is_new =
+            self.mode == OpenMode::Create && !has_store_file(&*disk, path)? && !has_topics();
         if is_new {
             let file = StoreFile { seed: disk.random(), config: StoreConfig::default() };
             sync_ancestors(&*disk, path)?;
             directory(0).replace(STORE_FILE, &file.encode())?;
         }
         let file = directory(0).load(STORE_FILE, StoreFile::decode)?;
-        let (dir, config) = (directory(file.seed), in_force(file.config, self.overrides.as_ref())?);
-        TimelineFile::load(
-            &dir,
-            if is_new { TimelineOrigin::NewStore } else { TimelineOrigin::Unrecorded },
-        )?;
+        let (dir, config) =
+            (directory(file.seed), effective_config(file.config, self.overrides.as_ref())?);
+        let origin = if is_new { TimelineOrigin::NewStore } else { TimelineOrigin::Unrecorded };
+        TimelineFile::load(&dir, origin)?;
         let control = Arc::new(CompactionControl::new(&dir.env, config));
         control.set_paused(self.compaction == CompactionStart::Paused);
         dir.env.unsynced.set_limit(config.unsynced_max_bytes);
@@ -63,12 +60,12 @@ impl OpenOptions {
         let groups = GroupRegistry::new(&dir.env, &control, &catalog, &internal);
         if !read_only {
             catalog.make_directory(&dir)?;
-            // On a full disk the store still opens. Whatever would grow it asks again.
+            // On a full disk the store still opens. Each write that needs the reserve tries again.
             _ = dir.env.space.reserve.hold();
             _ = TimelineFile::save_if_due(&dir);
         }
         let (file, overrides, lock) = (Mutex::new(file), self.overrides.clone(), Mutex::new(lock));
-        let shared = StoreInner {
+        let store = Arc::new(StoreInner {
             dir,
             control,
             catalog,
@@ -79,8 +76,7 @@ impl OpenOptions {
             workers: Default::default(),
             conditions: Default::default(),
             lock,
-        };
-        let store = Arc::new(shared);
+        });
         let (env, control) = (&store.dir.env, &store.control);
         _ = control.holds.set(Arc::<GroupRegistry>::downgrade(&store.groups));
         if !read_only {
@@ -96,8 +92,8 @@ impl OpenOptions {
     }
 }
 
-/// Refuses to make a store where it would write over someone else's file. A making that was cut
-/// short leaves only a lock with a process id in it, since the others come after the store's file.
+/// Refuses to create a store that would overwrite someone else's file. An interrupted creation
+/// leaves only a lock file with a process id, since the others are written after the store's file.
 fn check_names_are_free(disk: &dyn Disk, path: &Path) -> Result<()> {
     let names = disk.list(path).io_context("list", path)?;
     let is_foreign = |name: &&String| match name.as_str() {
@@ -108,23 +104,27 @@ fn check_names_are_free(disk: &dyn Disk, path: &Path) -> Result<()> {
         }
         _ => false,
     };
-    let exists = || Dir::read_at_path(disk, &path.join(STORE_FILE)).map(|file| file.is_some());
-    match names.iter().find(is_foreign) {
-        Some(name) if !exists()? => Err(Error::new(
-            ErrorKind::AlreadyExists,
-            format!(
-                "{} holds no store, and a new one would write over its file {name:?}; \
-                 choose an empty directory",
-                path.display()
-            ),
-        )),
-        _ => Ok(()),
+    let Some(name) = names.iter().find(is_foreign) else { return Ok(()) };
+    let text = format!(
+        "{} holds no store, and a new one would write over its file {name:?}; \
+         choose an empty directory",
+        path.display()
+    );
+    if has_store_file(disk, path)? {
+        Ok(())
+    } else {
+        Err(Error::new(ErrorKind::AlreadyExists, text))
     }
 }
 
+fn has_store_file(disk: &dyn Disk, path: &Path) -> Result<bool> {
+    Ok(Dir::read_at_path(disk, &path.join(STORE_FILE))?.is_some())
+}
+
 /// The directory of the store at `path`, whose keys are hashed with `seed`.
-pub(crate) fn store_dir(platform: Platform, path: &Path, seed: u64, read_only: bool) -> Dir {
-    Env::open(platform, path, seed, if read_only { EnvMode::Secondary } else { EnvMode::Primary })
+pub(crate) fn store_dir(platform: &Platform, path: &Path, seed: u64, read_only: bool) -> Dir {
+    let mode = if read_only { EnvMode::Secondary } else { EnvMode::Primary };
+    Env::open(platform.clone(), path, seed, mode)
 }
 
 pub(crate) fn no_store(path: &Path) -> Error {
@@ -137,31 +137,24 @@ pub(crate) fn lock(disk: &dyn Disk, dir: &Path) -> Result<Box<dyn Any + Send + S
         LockResult::Acquired(guard) => Ok(guard),
         LockResult::Busy(holder) => {
             let holder = holder.map_or("another process".into(), |id| format!("process {id}"));
-            Err(Error::new(
-                ErrorKind::Locked,
-                format!("the store at {} is locked by {holder}", dir.display()),
-            ))
+            let text = format!("the store at {} is locked by {holder}", dir.display());
+            Err(Error::new(ErrorKind::Locked, text))
         }
     }
 }
 
-/// Makes a new store's path durable, whoever made its directories and whenever.
+/// Makes a new store's path durable, no matter who created its directories or when.
 pub(crate) fn sync_ancestors(disk: &dyn Disk, path: &Path) -> Result<()> {
-    for (height, parent) in path.ancestors().skip(1).enumerate() {
+    for (level, parent) in path.ancestors().skip(1).enumerate() {
         let parent = if parent == Path::new("") { Path::new(".") } else { parent };
-        match disk.sync_dir(parent) {
-            // Directories that are not this user's to sync were not this user's to make.
-            Err(error) if matches!(error.kind(), io::ErrorKind::PermissionDenied) => break,
-            Err(error)
-                if height != 0
-                    && matches!(
-                        error.kind(),
-                        io::ErrorKind::InvalidInput | io::ErrorKind::ReadOnlyFilesystem
-                    ) =>
-            {
+        let synced = disk.sync_dir(parent);
+        match synced.as_ref().map_err(io::Error::kind) {
+            // A directory that this user cannot sync is not one that this user has created.
+            Err(io::ErrorKind::PermissionDenied) => break,
+            Err(io::ErrorKind::InvalidInput | io::ErrorKind::ReadOnlyFilesystem) if level != 0 => {
                 break;
             }
-            synced => synced.io_context("sync", parent)?,
+            _ => synced.io_context("sync", parent)?,
         }
     }
     Ok(())

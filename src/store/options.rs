@@ -10,8 +10,8 @@ use crate::error::Result;
 use crate::fs::{Platform, Reads};
 
 /// Below these, one compaction would close and open its own files at every step.
-const FEWEST_FILES: usize = 4;
-const FEWEST_MAPPINGS: usize = 8;
+const MIN_OPEN_FILES: usize = 4;
+const MIN_MAPPINGS: usize = 8;
 
 pub(super) type Overrides = Arc<dyn Fn(StoreConfig) -> StoreConfig + Send + Sync>;
 
@@ -19,7 +19,7 @@ pub(super) type Overrides = Arc<dyn Fn(StoreConfig) -> StoreConfig + Send + Sync
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum OpenMode {
-    /// Write the store, and make it if there is none.
+    /// Write the store, and create it if there is none.
     #[default]
     Create,
     /// Write the store, which must be there.
@@ -29,7 +29,7 @@ pub enum OpenMode {
     /// committed then, until [`Topic::refresh`](crate::Topic::refresh) is called.
     ///
     /// Files that the writer removes stay readable as far as `max_mappings` allows, and for
-    /// unsynced messages `max_open_files`. A read that is overtaken all the same fails with
+    /// unsynced messages `max_open_files`. A read that finds its file gone anyway fails with
     /// [`Stale`](crate::ErrorKind::Stale), and works after a refresh.
     ReadOnly,
 }
@@ -115,16 +115,16 @@ impl OpenOptions {
     }
 
     /// How many descriptors are kept open between uses: 128 by default, and at least 4. Each
-    /// thread that is at work may hold a few more.
+    /// busy thread may hold a few more.
     pub fn max_open_files(mut self, limit: usize) -> Self {
-        self.platform.max_open_files = limit.max(FEWEST_FILES);
+        self.platform.max_open_files = limit.max(MIN_OPEN_FILES);
         self
     }
 
     /// How many mappings are kept between uses: 32,768 by default, and at least 8. Bytes that a
     /// reader holds keep theirs.
     pub fn max_mappings(mut self, limit: usize) -> Self {
-        self.platform.max_mappings = limit.max(FEWEST_MAPPINGS);
+        self.platform.max_mappings = limit.max(MIN_MAPPINGS);
         self
     }
 
@@ -162,19 +162,23 @@ impl OpenOptions {
         self
     }
 
-    /// The disk and the clock that an open made now would run on.
+    /// The disk and the clock for one open.
     pub(crate) fn platform(&self) -> Platform {
         let platform = self.platform.clone();
         #[cfg(feature = "sim")]
         if let Some(disk) = &self.simulated {
             return Platform { disk: disk.shared(), ..platform };
         }
-        // Elsewhere a mapping cannot pass its file's end, and keeps the file from being cut.
+        // On other systems a mapping cannot extend past its file's end, and prevents truncation.
         if cfg!(unix) { platform } else { Platform { reads: Reads::Plain, ..platform } }
     }
 }
 
-pub(super) fn in_force(stored: StoreConfig, overrides: Option<&Overrides>) -> Result<StoreConfig> {
+/// The stored settings with this run's overrides.
+pub(super) fn effective_config(
+    stored: StoreConfig,
+    overrides: Option<&Overrides>,
+) -> Result<StoreConfig> {
     let config = overrides.map_or(stored, |change| change(stored));
     config.validate().map(|()| config)
 }

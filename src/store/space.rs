@@ -1,7 +1,7 @@
-//! Making room when the disk runs low, in the background or for a writer who is held back.
+//! Making room when the disk runs low, in the background or for a writer that is stalled.
 //!
-//! A writer who is held back does the work itself unless someone else is at it, so that it is the
-//! same with the store's threads and without them.
+//! A stalled writer does the work itself unless another thread is doing it, so the behaviour is the
+//! same with and without background threads.
 
 use super::StoreInner;
 use crate::compaction::{self, Admission, CompactionReport, ReclaimGoal, ReclaimLevel};
@@ -10,13 +10,13 @@ use crate::fs::{Purpose, Reclaimer, Shortage};
 use crate::queue::QueueInner;
 use crate::topic::jobs;
 
-/// Counts the bytes of all segments afresh, and returns them.
+/// Recounts the bytes of all segments, and returns them.
 fn measure_space(store: &StoreInner) -> u64 {
     store.for_each_queue(QueueInner::report_bytes);
     store.dir.env.space.update_allowance()
 }
 
-/// The background's share: while space is low, it frees what is cheap to free.
+/// The background job that frees what is cheap to free while space is low.
 pub(super) fn reclaim_if_due(store: &StoreInner) -> CompactionReport {
     let (space, mut report) = (&store.dir.env.space, CompactionReport::default());
     let is_done = || !space.is_reclaiming_due();
@@ -44,21 +44,20 @@ fn reclaim(store: &StoreInner, goal: ReclaimGoal, report: &mut CompactionReport)
     done
 }
 
-/// Frees space in ever costlier ways until the shortage is over, and says whether it is. Where
-/// compaction is refused, as while it is paused, the other ways are still tried.
-fn relieve(store: &StoreInner, shortage: Shortage, admission: &Admission<'_>) -> bool {
+/// Frees space by ever costlier steps until the shortage is over, and returns whether it is. If
+/// compaction is refused, as while it is paused, the other steps are still tried.
+fn free_space(store: &StoreInner, shortage: Shortage, may_compact: bool) -> bool {
     let env = &store.dir.env;
     let (purpose, bytes) = match shortage {
         Shortage::Bytes(purpose, bytes) => (purpose, bytes),
         Shortage::Unexplained => (Purpose::Data, u64::MAX),
     };
-    let _promise = (bytes != u64::MAX).then(|| env.space.earmark(bytes));
+    let _earmark = (bytes != u64::MAX).then(|| env.space.earmark(bytes));
     let stored = measure_space(store);
     let is_over = || match shortage {
         Shortage::Bytes(..) => env.space.spare_bytes(purpose) >= bytes,
         Shortage::Unexplained => measure_space(store) < stored,
     };
-    let may_compact = matches!(admission, Admission::Granted { .. });
     let compact = |level, more: u64| {
         let goal = ReclaimGoal { level, spare: (purpose, bytes.saturating_add(more)) };
         if may_compact {
@@ -70,15 +69,15 @@ fn relieve(store: &StoreInner, shortage: Shortage, admission: &Admission<'_>) ->
     let more = if has_threads { env.space.step() } else { env.space.reclaim_target() };
     env.io_worker.cancel();
     store.topics().iter().for_each(|topic| jobs::free_all_files(&topic.last_layout()));
-    let ways: [&dyn Fn(); 4] = [
+    let steps: [&dyn Fn(); 4] = [
         &|| compact(ReclaimLevel::Profitable, more),
         &|| store.for_each_queue(|queue| _ = queue.log.lock_appender().release_preallocated()),
         &|| compact(ReclaimLevel::Exhaustive, env.space.step() / 2),
         &|| store.for_each_queue(|queue| _ = queue.index.lock_runs().drop_outdated_runs()),
     ];
-    ways.iter().any(|free| {
+    steps.iter().any(|free| {
         free();
-        // The write would first have to make the reserve whole.
+        // The write would first have to refill the reserve.
         env.space.reserve.refill();
         is_over()
     })
@@ -94,8 +93,8 @@ impl Reclaimer for StoreInner {
         // Whether the shortage is over, and whether compaction could run.
         let attempt = || match control.enter_exclusive(&others_made_room) {
             Admission::NotNeeded => (true, true),
-            admission @ Admission::Granted { .. } => (relieve(self, shortage, &admission), true),
-            admission @ Admission::Refused => (relieve(self, shortage, &admission), false),
+            Admission::Granted { _guards } => (free_space(self, shortage, true), true),
+            Admission::Refused => (free_space(self, shortage, false), false),
         };
         let stored = measure_space(self);
         let (is_over, may_compact) = attempt();

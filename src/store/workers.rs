@@ -14,7 +14,7 @@ use crate::sync::{Mutex, rank};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Worker {
-    /// One of those that run jobs of a kind, by its number among them.
+    /// Runs jobs of one kind. The number tells it from the other workers of that kind.
     Jobs(JobKind, u32),
     Io,
 }
@@ -93,7 +93,7 @@ fn work(store: &StoreInner, kind: JobKind, number: u32) {
         }
         // Another worker must get the notification of a job that comes while this one is busy.
         drop(listener);
-        // Each queue keeps its own errors, and contains its own panics. This is for all others.
+        // Each queue keeps its own errors, and catches its own panics. This catches any other.
         let run =
             || _ = jobs::run(store, kind, &due, Driver::Store, &mut CompactionReport::default());
         if catch_unwind(AssertUnwindSafe(run)).is_err() {

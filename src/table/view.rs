@@ -74,9 +74,9 @@ impl TableView {
             let all = entries.of_key(key.as_ref());
             let mut live = all.filter(|it| topic.is_live(it)).cloned();
             match (live.next(), live.next()) {
-                (Some(a), Some(b)) => {
-                    Err(topic.ambiguous(&[a, b].into_iter().chain(live).collect::<Vec<_>>()))
-                }
+                (Some(a), Some(b)) => Err(topic
+                    .last_layout()
+                    .ambiguous(&Vec::from_iter([a, b].into_iter().chain(live)))),
                 (found, _) => Ok(found),
             }
         })

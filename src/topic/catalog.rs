@@ -9,17 +9,19 @@ use std::io;
 use std::sync::Arc;
 
 use super::TopicInner;
+use super::manifest::create_topic;
 use crate::compaction::CompactionControl;
 use crate::config::{Properties, TopicConfig, check_properties};
 use crate::error::{Error, ErrorKind, Outcome, Result};
+use crate::format::catalog::TopicFile;
 use crate::fs::{Dir, TEMPORARY, create_dir_all};
 use crate::sync::{Mutex, RwLock, rank};
 
 pub(crate) const TOPICS: &str = "topics";
-/// The directory of the engine's own topics. It is made with the first of them.
+/// The directory of the engine's internal topics. It is created with the first of them.
 pub(crate) const INTERNAL: &str = "internal";
-const MAX_NAME: usize = 249;
-/// With a dot and the longest name, it makes the longest file name that is portable.
+const MAX_NAME_LEN: usize = 249;
+/// The longest name, a dot and the tag add up to 255 bytes, the portable limit for a file name.
 const TAG_DIGITS: usize = 5;
 
 pub(crate) struct Catalog {
@@ -27,13 +29,13 @@ pub(crate) struct Catalog {
     namespace: &'static str,
     control: Arc<CompactionControl>,
     /// `None` once the store is closed.
-    topics: RwLock<Option<BTreeMap<String, Entry>>>,
-    /// Held while a topic is made or deleted.
+    topics: RwLock<Option<BTreeMap<String, CatalogEntry>>>,
+    /// Held while a topic is created or deleted.
     changing: Mutex<(), rank::CatalogChange>,
 }
 
 #[derive(Clone)]
-struct Entry {
+struct CatalogEntry {
     directory: String,
     /// The topic, or why it would not open.
     opened: Result<Arc<TopicInner>>,
@@ -41,33 +43,27 @@ struct Entry {
 
 pub(crate) fn check_name(name: &str) -> Result<()> {
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
-    if (1..=MAX_NAME).contains(&name.len())
-        && name.bytes().all(allowed)
-        && name != "."
-        && name != ".."
-    {
+    let fits = (1..=MAX_NAME_LEN).contains(&name.len());
+    if fits && name.bytes().all(allowed) && !matches!(name, "." | "..") {
         return Ok(());
     }
     Err(Error::invalid(format!(
-        "{name:?} cannot name a topic: a name is 1 to {MAX_NAME} of A-Z a-z 0-9 . _ -, and not \".\" or \"..\""
+        "{name:?} cannot name a topic: a name is 1 to {MAX_NAME_LEN} of A-Z a-z 0-9 . _ -, and not \".\" or \"..\""
     )))
 }
 
-pub(crate) fn unknown(name: &str) -> Error {
+pub(crate) fn no_topic(name: &str) -> Error {
     Error::new(ErrorKind::NotFound, format!("there is no topic {name:?}"))
 }
 
 /// The name of the topic that a directory holds.
-pub(crate) fn topic_of(directory: &str) -> Option<&str> {
+pub(crate) fn parse_directory(directory: &str) -> Option<&str> {
     let (name, tag) = directory.rsplit_once('.')?;
-    (tag.len() == TAG_DIGITS
-        && tag.bytes().all(|byte| byte.is_ascii_hexdigit())
-        && check_name(name).is_ok())
-    .then_some(name)
+    let is_tag = tag.len() == TAG_DIGITS && tag.bytes().all(|byte| byte.is_ascii_hexdigit());
+    (is_tag && check_name(name).is_ok()).then_some(name)
 }
 
-/// What errors, `verify` and `repair` call a topic of the directory `namespace`. No user's topic
-/// has a slash in its name.
+/// A topic's name in errors, `verify` and `repair`. No user's topic has a slash in its name.
 pub(crate) fn full_name(namespace: &str, name: &str) -> String {
     if namespace == INTERNAL { format!("{INTERNAL}/{name}") } else { name.into() }
 }
@@ -79,8 +75,7 @@ impl Catalog {
         namespace: &'static str,
         control: &Arc<CompactionControl>,
     ) -> Result<Self> {
-        let dir = store.child(namespace);
-        let control = control.clone();
+        let (dir, control) = (store.child(namespace), control.clone());
         let (topics, changing) = Default::default();
         let catalog = Self { dir, namespace, control, topics, changing };
         let writable = !store.env.read_only;
@@ -89,20 +84,19 @@ impl Catalog {
             // After a kill, names that are seen here may not be on the disk yet.
             store.sync().and_then(|()| catalog.dir.sync())?;
         }
-        let mut topics = BTreeMap::<String, Entry>::new();
+        let mut topics = BTreeMap::<String, CatalogEntry>::new();
         for directory in names {
-            if let Some(name) = topic_of(&directory) {
+            if let Some(name) = parse_directory(&directory) {
                 let opened = match topics.get(name) {
-                    Some(twin) => Err(catalog.dir.damaged(
-                        &directory,
-                        None,
-                        format_args!("{} holds the same topic", twin.directory),
-                    )),
+                    Some(other) => {
+                        let why = format_args!("{} holds the same topic", other.directory);
+                        Err(catalog.dir.damaged(&directory, None, why))
+                    }
                     None => catalog.open_topic(name, &directory),
                 };
                 // A writer in another process may have deleted it since the names were read.
                 if writable || !catalog.dir.child(&directory).is_gone() {
-                    topics.insert(name.into(), Entry { directory, opened });
+                    topics.insert(name.into(), CatalogEntry { directory, opened });
                 }
             } else if writable && directory.ends_with(TEMPORARY) {
                 catalog.discard(&directory);
@@ -112,7 +106,7 @@ impl Catalog {
         Ok(catalog)
     }
 
-    /// Makes its directory durably, unless that has topics and so is there already.
+    /// Creates its directory durably. If it has topics, the directory exists already.
     pub(crate) fn make_directory(&self, store: &Dir) -> Result<()> {
         let _changing = self.changing.lock();
         if self.with_topics(BTreeMap::is_empty)? {
@@ -131,20 +125,17 @@ impl Catalog {
             .inspect_err(|error| tracing::error!(%error, "a topic will not open"))
     }
 
-    fn with_topics<T>(&self, look: impl FnOnce(&BTreeMap<String, Entry>) -> T) -> Result<T> {
-        self.topics
-            .read()
-            .as_ref()
-            .map(look)
-            .ok_or_else(|| self.dir.error(ErrorKind::Closed, "the store is closed"))
+    fn with_topics<T>(&self, read: impl FnOnce(&BTreeMap<String, CatalogEntry>) -> T) -> Result<T> {
+        let closed = || self.dir.error(ErrorKind::Closed, "the store is closed");
+        self.topics.read().as_ref().map(read).ok_or_else(closed)
     }
 
     pub(crate) fn check_open(&self) -> Result<()> {
         self.with_topics(|_| ())
     }
 
-    fn entry(&self, name: &str) -> Result<Entry> {
-        self.with_topics(|topics| topics.get(name).cloned())?.ok_or_else(|| unknown(name))
+    fn entry(&self, name: &str) -> Result<CatalogEntry> {
+        self.with_topics(|topics| topics.get(name).cloned())?.ok_or_else(|| no_topic(name))
     }
 
     /// The topic as it was last opened. Unlike [`get`](Self::get) it never waits for a deletion,
@@ -153,32 +144,34 @@ impl Catalog {
         self.entry(name)?.opened
     }
 
-    /// The topic. One that the system kept from opening is tried again.
+    /// The topic. If an I/O error or a full disk kept it from opening, it is opened again.
     pub(crate) fn get(&self, name: &str) -> Result<Arc<TopicInner>> {
-        let may_pass = |entry: &Entry| {
+        let is_retryable = |entry: &CatalogEntry| {
             let kind = entry.opened.as_ref().err().map(Error::kind);
             matches!(kind, Some(ErrorKind::Io | ErrorKind::DiskFull)) && !self.dir.env.read_only
         };
         let entry = self.entry(name)?;
-        if !may_pass(&entry) {
+        if !is_retryable(&entry) {
             return entry.opened;
         }
         let _changing = self.changing.lock();
         let entry = self.entry(name)?;
-        if may_pass(&entry) { self.load(name, entry.directory) } else { entry.opened }
+        if is_retryable(&entry) { self.load(name, entry.directory) } else { entry.opened }
     }
 
-    /// Makes a topic's entry say what is durable under the name `directory`, which a rename may or
-    /// may not have changed. Until that is known the topic is listed, but takes nothing.
+    /// Updates a topic's entry from what is durable at `directory`, after a rename that may have
+    /// failed. Until that is known the topic is listed, but every call on it fails.
     fn load(&self, name: &str, directory: String) -> Result<Arc<TopicInner>> {
         let opened = self.dir.sync().and_then(|()| match self.topic_dir(name, &directory).list() {
-            Err(error) if error.io_kind() == Some(io::ErrorKind::NotFound) => Err(unknown(name)),
+            Err(error) if error.io_kind() == Some(io::ErrorKind::NotFound) => Err(no_topic(name)),
             listed => listed.and_then(|_| self.open_topic(name, &directory)),
         });
         if let Some(topics) = &mut *self.topics.write() {
             match &opened {
                 Err(error) if error.kind() == ErrorKind::NotFound => topics.remove(name),
-                opened => topics.insert(name.into(), Entry { directory, opened: opened.clone() }),
+                opened => {
+                    topics.insert(name.into(), CatalogEntry { directory, opened: opened.clone() })
+                }
             };
         }
         // Jobs that came due before the topic was listed have found nothing to work on.
@@ -193,10 +186,8 @@ impl Catalog {
 
     /// The topics that are open.
     pub(crate) fn topics(&self) -> Vec<Arc<TopicInner>> {
-        self.with_topics(|topics| {
-            topics.values().filter_map(|entry| entry.opened.clone().ok()).collect()
-        })
-        .unwrap_or_default()
+        let topics = self.topics.read();
+        topics.iter().flatten().filter_map(|(_, entry)| entry.opened.clone().ok()).collect()
     }
 
     pub(crate) fn create(
@@ -211,29 +202,25 @@ impl Catalog {
         check_properties(&properties)?;
         let _changing = self.changing.lock();
         if self.with_topics(|topics| topics.contains_key(name))? {
-            return Err(Error::new(
-                ErrorKind::AlreadyExists,
-                format!("there already is a topic {name:?}"),
-            ));
+            let text = format!("there already is a topic {name:?}");
+            return Err(Error::new(ErrorKind::AlreadyExists, text));
         }
-        if let Some(twin) = self.topics().iter().find(|core| Some(core.id()) == config.id) {
-            return Err(Error::new(
-                ErrorKind::AlreadyExists,
-                format!("topic {:?} already has the id {}", twin.name, twin.id()),
-            ));
+        if let Some(other) = self.topics().iter().find(|topic| Some(topic.id()) == config.id) {
+            let text = format!("topic {:?} already has the id {}", other.name, other.id());
+            return Err(Error::new(ErrorKind::AlreadyExists, text));
         }
         self.dir.env.space.reserve.hold()?;
-        let (draft, directory) = (self.temporary_name(), self.unused_directory(name)?);
-        let dir = self.topic_dir(name, &draft);
-        let built =
-            dir.create_dir().and_then(|()| TopicInner::create(&dir, name, config, properties));
-        built
-            .map_err(|error| error.with_outcome(Outcome::NotWritten))
-            .inspect_err(|_| self.discard(&draft))?;
-        let renamed = self.dir.rename(&draft, &directory);
+        let (temporary, directory) = (self.temporary_name(), self.unused_directory(name)?);
+        let (dir, properties) = (self.topic_dir(name, &temporary), properties.into());
+        let file = TopicFile { name: name.into(), config, properties, ..TopicFile::default() };
+        if let Err(error) = dir.create_dir().and_then(|()| create_topic(&dir, file)) {
+            self.discard(&temporary);
+            return Err(error.with_outcome(Outcome::NotWritten));
+        }
+        let renamed = self.dir.rename(&temporary, &directory);
         let opened = match (self.load(name, directory), renamed) {
             (Err(absent), Err(error)) if absent.kind() == ErrorKind::NotFound => {
-                self.discard(&draft);
+                self.discard(&temporary);
                 return Err(error);
             }
             (opened, _) => opened.map_err(|error| error.with_outcome(Outcome::Unknown)),
@@ -245,10 +232,14 @@ impl Catalog {
     pub(crate) fn delete(&self, name: &str) -> Result<()> {
         self.dir.env.check_writable()?;
         let _changing = self.changing.lock();
-        let (entry, doomed) = (self.entry(name)?, self.temporary_name());
-        entry.opened.iter().for_each(|core| core.shut_down());
-        let renamed =
-            self.dir.env.space.reserve.use_if_full(|| self.dir.rename(&entry.directory, &doomed));
+        let (entry, temporary) = (self.entry(name)?, self.temporary_name());
+        entry.opened.iter().for_each(|topic| topic.shut_down());
+        let renamed = self
+            .dir
+            .env
+            .space
+            .reserve
+            .use_if_full(|| self.dir.rename(&entry.directory, &temporary));
         // Its files stay until the rename is durable, or a power cut could bring back half a topic.
         match self.load(name, entry.directory) {
             Err(absent) if absent.kind() == ErrorKind::NotFound => {}
@@ -256,7 +247,7 @@ impl Catalog {
             Ok(_) => return renamed,
             Err(error) => return Err(error.with_outcome(Outcome::Unknown)),
         }
-        self.discard(&doomed);
+        self.discard(&temporary);
         tracing::info!(topic = name, "deleted a topic");
         Ok(())
     }
@@ -267,11 +258,10 @@ impl Catalog {
 
     fn unused_directory(&self, name: &str) -> Result<String> {
         loop {
-            let directory =
-                format!("{name}.{:05x}", self.dir.disk().random() >> (64 - 4 * TAG_DIGITS));
-            if self.with_topics(|topics| {
-                topics.values().all(|entry| !entry.directory.eq_ignore_ascii_case(&directory))
-            })? {
+            let tag = self.dir.disk().random() >> (64 - 4 * TAG_DIGITS);
+            let directory = format!("{name}.{tag:05x}");
+            let clashes = |entry: &CatalogEntry| entry.directory.eq_ignore_ascii_case(&directory);
+            if !self.with_topics(|topics| topics.values().any(clashes))? {
                 return Ok(directory);
             }
         }
@@ -287,10 +277,7 @@ impl Catalog {
     pub(crate) fn close(&self) -> Result<()> {
         let _changing = self.changing.lock();
         let topics = self.topics.write().take().unwrap_or_default();
-        topics
-            .into_values()
-            .filter_map(|entry| entry.opened.ok())
-            .map(|core| core.close())
-            .fold(Ok(()), Result::and)
+        let open = topics.into_values().filter_map(|entry| entry.opened.ok());
+        open.map(|topic| topic.close()).fold(Ok(()), Result::and)
     }
 }

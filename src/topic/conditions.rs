@@ -1,42 +1,40 @@
-//! Conditional writes: testing a batch's conditions, and saying what a failed one met.
+//! Conditional writes: checking a batch's conditions, and reporting a conflict.
 
-use super::layout::Layout;
-use super::write::Caller;
+use super::lookup::Latest;
+use super::{AppendMode, Layout};
 use crate::error::{Conflict, Error, ErrorDetail, ErrorKind, Outcome, Result};
 use crate::log::AppendResult;
-use crate::message::{Condition, Message, NewMessage};
+use crate::message::{Condition, NewMessage};
 use crate::queue::QueueInner;
 
-/// The test that an append runs under its lock.
-pub(super) type Precondition<'a> = &'a mut dyn FnMut() -> Result<()>;
-
-/// Has `write` append `messages` to queue `index`, if their conditions hold.
+/// Appends `messages` to queue `index` if their conditions hold. `append` does the write, and runs
+/// the check that it is given under the append lock.
 pub(super) fn append_if_met(
     layout: &Layout,
     index: usize,
     messages: &[NewMessage<'_>],
-    caller: Caller,
-    write: impl FnOnce(Precondition<'_>) -> Result<AppendResult>,
+    mode: AppendMode,
+    append: impl FnOnce(&mut dyn FnMut() -> Result<()>) -> Result<AppendResult>,
 ) -> Result<AppendResult> {
-    let QueueInner { log, index: keys, .. } = &*layout.queues[index];
-    // A first look fills the index and warms the files, outside the append lock.
-    match caller {
-        Caller::Blocks => keys.ensure_current(),
-        Caller::Pipelines => keys.ensure_current_soon(),
+    let QueueInner { log, index: key_index, .. } = &*layout.queues[index];
+    // A first check, outside the append lock, fills the index and warms the page cache.
+    match mode {
+        AppendMode::Blocking => key_index.ensure_current(),
+        AppendMode::Pipelined => key_index.ensure_current_soon(),
     }
-    unmet_condition(layout, index, messages)?;
+    first_unmet(layout, index, messages)?;
     let mut unmet = None;
-    let written = write(&mut || {
-        unmet = unmet_condition(layout, index, messages)?.map(|unmet| (unmet, log.ends.written()));
+    let written = append(&mut || {
+        unmet = first_unmet(layout, index, messages)?.map(|unmet| (unmet, log.ends.written()));
         unmet.as_ref().map_or(Ok(()), |_| Err(Error::new(ErrorKind::ConditionFailed, "")))
     });
-    let Some(((place, value), end)) = unmet else { return written };
-    let holder = value.as_ref().and_then(|value| layout.index_of(value.queue()));
+    let Some(((failed, latest), end)) = unmet else { return written };
+    let (holder, value) = latest.unzip();
     let holder = &layout.queues[holder.unwrap_or(index)];
-    let offset = value.as_ref().map(Message::offset);
-    // The state that a blocking caller is shown is as durable as an acknowledgement. The other
-    // kind can wait for it to arrive, since whoever wrote it has asked for its sync.
-    if caller == Caller::Blocks {
+    let offset = value.as_ref().map(|value| value.offset());
+    // The state that a blocking caller is shown must be as durable as an acknowledgement. A
+    // pipelined caller can wait for its arrival, since whoever wrote it has asked for its sync.
+    if mode == AppendMode::Blocking {
         log.acknowledge(end).map_err(|error| error.with_outcome(Outcome::NotWritten))?;
         offset.into_iter().for_each(|offset| holder.replica.wait_if_withheld(offset));
     }
@@ -46,35 +44,34 @@ pub(super) fn append_if_met(
     });
     let text = format_args!("the condition is not met: {state}");
     let error = log.dir.error(ErrorKind::ConditionFailed, text);
-    Err(error.with_detail(ErrorDetail::Conflict(Conflict { index: place, offset, message })))
+    Err(error.with_detail(ErrorDetail::Conflict(Conflict { index: failed, offset, message })))
 }
 
 /// The latest message of `key` among all that is written, acknowledged or not.
-pub(super) fn latest_written(layout: &Layout, index: usize, key: &[u8]) -> Result<Option<Message>> {
+pub(super) fn latest_written(layout: &Layout, index: usize, key: &[u8]) -> Result<Option<Latest>> {
     let hash = layout.dir.env.hasher.hash(key);
-    layout.latest(index, layout.point(key), |index| {
-        layout.queues[index].index.find_written(hash, key)
-    })
+    let find = |index: usize| layout.queues[index].index.find_written(hash, key);
+    layout.find_latest(index, layout.point(key), find)
 }
 
-/// The place of the first message whose condition does not hold, with its key's value.
-fn unmet_condition(
+/// The index in the batch of the first message whose condition fails, and its key's live value.
+fn first_unmet(
     layout: &Layout,
     index: usize,
     messages: &[NewMessage<'_>],
-) -> Result<Option<(usize, Option<Message>)>> {
-    for (place, message) in messages.iter().enumerate() {
+) -> Result<Option<(usize, Option<Latest>)>> {
+    for (at, message) in messages.iter().enumerate() {
         let (Some(condition), Some(key)) = (message.condition, message.key) else { continue };
         let latest = latest_written(layout, index, key)?;
-        let live = latest.as_ref().is_some_and(|latest| layout.is_live(latest));
+        let live = latest.as_ref().is_some_and(|(holder, latest)| layout.is_live(*holder, latest));
         let holds = match condition {
             Condition::Absent => !live,
-            Condition::Offset(offset) => latest.as_ref().is_some_and(|latest| {
+            Condition::Offset(offset) => latest.as_ref().is_some_and(|(_, latest)| {
                 latest.offset() == offset && (live || latest.value().is_none())
             }),
         };
         if !holds {
-            return Ok(Some((place, latest.filter(|_| live))));
+            return Ok(Some((at, latest.filter(|_| live))));
         }
     }
     Ok(None)

@@ -1,5 +1,5 @@
 //! Time to live. Expiry is a write: a tombstone, on the condition that the expired message is still
-//! its key's latest. Until then the value stays in the log, and lookups pass over it.
+//! its key's latest. Until then the value stays in the log, and lookups skip it.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -15,13 +15,14 @@ use crate::queue::QueueInner;
 /// Appends a tombstone for each key whose latest message is in `queue` and has expired. Returns how
 /// long until the next one expires.
 pub(super) fn expire(topic: &TopicInner, queue: &QueueInner) -> Result<Duration> {
-    let mut last_of_each: HashMap<u32, Pending> = HashMap::new();
+    let mut last_by_queue: HashMap<u32, Pending> = HashMap::new();
     let next = queue.expiry.for_each_due(&queue.log, &mut |entry| {
         topic.control.check(&[], false)?;
-        last_of_each.extend(append_tombstone(topic, &queue.log, entry)?.map(|it| (it.queue(), it)));
+        last_by_queue
+            .extend(append_tombstone(topic, &queue.log, entry)?.map(|it| (it.queue(), it)));
         Ok(())
     });
-    let waited = last_of_each.values().map(Pending::wait).fold(Ok(()), Result::and);
+    let waited = last_by_queue.values().map(Pending::wait).fold(Ok(()), Result::and);
     // A follower writes nothing of its own: its leader's tombstones will come.
     let next = next
         .or_else(|it| if it.kind() == ErrorKind::Fenced { Ok(Duration::ZERO) } else { Err(it) });
@@ -35,7 +36,7 @@ fn append_tombstone(
     entry: BatchEntry<'_>,
 ) -> Result<Option<Pending>> {
     let Some(key) = entry.record.key() else { return Ok(None) };
-    // It keeps the tag, so that a reader who filters by that sees the key go.
+    // It keeps the tag, so that a reader that filters by tag sees the delete.
     let tombstone =
         entry.record.tag().into_iter().fold(NewMessage::tombstone(key), NewMessage::tag);
     let config = TopicConfig { max_message_bytes: u64::MAX, ..topic.config() };
@@ -52,15 +53,13 @@ fn append_tombstone(
         if !owner.log.leads() {
             return Err(owner.log.dir.error(ErrorKind::Fenced, "it does not lead"));
         }
-        let is_latest = || match conditions::latest_written(&layout, index, key)? {
-            Some(latest) if (latest.queue(), latest.offset()) == (log.number, entry.offset) => {
-                Ok(())
-            }
+        let check_latest = || match conditions::latest_written(&layout, index, key)? {
+            Some((_, it)) if (it.queue(), it.offset()) == (log.number, entry.offset) => Ok(()),
             _ => Err(Error::new(ErrorKind::ConditionFailed, "the message was superseded")),
         };
         owner.index.ensure_current();
-        match is_latest().and_then(|()| owner.log.append(&mut batch, &config, &options, is_latest))
-        {
+        let mut append = || owner.log.append(&mut batch, &config, &options, check_latest);
+        match check_latest().and_then(|()| append()) {
             Ok(AppendResult::Blocked) => topic.wait_for_reshape()?,
             Ok(written) => return Ok(written.pending(&owner.log, &config)),
             Err(error) if error.kind() == ErrorKind::ConditionFailed => return Ok(None),

@@ -53,8 +53,8 @@ fn run_maintenance_job(topic: &TopicInner, layout: &Layout, index: usize) -> Res
     done.map(drop)
 }
 
-/// Does a queue's short work, and says how long until time alone makes more of it due. What frees
-/// space comes first, since the rest may need it.
+/// Runs a queue's quick maintenance, and returns how long until more is due without a new event.
+/// The steps that free space come first, since the others may need it.
 fn maintain(topic: &TopicInner, layout: &Layout, index: usize) -> Result<Duration> {
     let queue = &layout.queues[index];
     let freed = free_files(layout, index);
@@ -66,13 +66,13 @@ fn maintain(topic: &TopicInner, layout: &Layout, index: usize) -> Result<Duratio
     Ok(if is_unfinished { Duration::ZERO } else { next })
 }
 
-/// Removes obsolete files and applies retention. Says how long until retention is due again.
+/// Removes obsolete files and applies retention. Returns how long until retention is due again.
 fn free_files(layout: &Layout, index: usize) -> Result<Duration> {
     let log = &layout.queues[index].log;
     let purged = log.purge_obsolete(Purge::UnlessBusy);
     let next = match log.config().cleanup_policy.deletes() {
         false => Ok(NEVER),
-        // Retention would uncover their older values, so it waits for them.
+        // Retention would uncover the ancestors' older values, so it waits until they are empty.
         true if layout.ancestors_hold_messages(index) => Ok(Duration::ZERO),
         true => compaction::apply_retention(log),
     };
@@ -96,21 +96,21 @@ fn run_compaction_job(
     done
 }
 
-/// For a writer who lacks room: the part of maintenance that frees space and needs none. The
-/// queues' own jobs meet and show any failure.
+/// Runs the maintenance that frees space and needs none, for a writer that lacks room. Errors are
+/// ignored, since the queues' own jobs will meet and report them.
 pub(crate) fn free_all_files(layout: &Layout) {
-    let sound = (0..layout.queues.len()).filter(|it| !layout.queues[*it].log.health.has_failed());
-    sound.for_each(|index| _ = free_files(layout, index));
+    let healthy = (0..layout.queues.len()).filter(|it| !layout.queues[*it].log.health.has_failed());
+    healthy.for_each(|index| _ = free_files(layout, index));
 }
 
-/// For a writer who lacks room: writes the tombstones of all that has expired.
+/// Writes the tombstones of all that has expired, for a writer that lacks room.
 pub(crate) fn expire_all(topic: &TopicInner) {
     let layout = topic.last_layout();
-    let sound = layout.queues.iter().filter(|queue| !queue.log.health.has_failed());
-    sound.for_each(|queue| _ = expiry::expire(topic, queue));
+    let healthy = layout.queues.iter().filter(|queue| !queue.log.health.has_failed());
+    healthy.for_each(|queue| _ = expiry::expire(topic, queue));
 }
 
-/// Expires, applies retention and compacts all that the settings allow, for a host who waits.
+/// Expires, applies retention and compacts all that the settings allow, on the caller's thread.
 pub(crate) fn compact_now(
     topic: &TopicInner,
     progress: &mut dyn FnMut(CompactionProgress) -> ControlFlow<()>,

@@ -13,11 +13,11 @@ use crate::fs::Dir;
 use crate::log::Log;
 use crate::queue::QueueInner;
 
-/// A queue's place among the splits and merges of its topic.
+/// A queue's part in the splits and merges of its topic.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct QueueLineage {
-    /// Its number.
+    /// The queue's number.
     pub queue: u32,
     /// The queues that were split or merged to make it.
     pub parents: Vec<u32>,
@@ -30,7 +30,7 @@ pub struct QueueLineage {
     pub hash_range: Range<u64>,
 }
 
-/// Queues are named here by their index in the list of nodes. Under key routing that is their number.
+/// Its methods identify a queue by its index in `queues`. Under key routing that equals its number.
 pub(crate) struct Layout {
     pub dir: Arc<Dir>,
     pub file: TopicFile,
@@ -48,10 +48,7 @@ pub(crate) struct Layout {
 impl Layout {
     pub(super) fn new(dir: Arc<Dir>, file: TopicFile, queues: Vec<Arc<QueueInner>>) -> Self {
         let mut has_children = vec![false; queues.len()];
-        file.nodes
-            .iter()
-            .flat_map(|it| &it.parents)
-            .for_each(|it| has_children[*it as usize] = true);
+        file.nodes.iter().flat_map(parents).for_each(|parent| has_children[parent] = true);
         let open = file.nodes.iter().enumerate().filter(|(index, _)| !has_children[*index]);
         let mut open: Vec<_> = open.map(|(index, node)| (node.key_range.start, index)).collect();
         open.sort_unstable();
@@ -63,32 +60,30 @@ impl Layout {
     /// The layout of this topic once it is closed or deleted.
     pub(super) fn ended(&self, why: Error) -> Self {
         let file = TopicFile { nodes: Vec::new(), ..self.file.clone() };
-        Self {
-            error: self.error.clone().or(Some(why)),
-            ..Self::new(self.dir.clone(), file, Vec::new())
-        }
+        let error = self.error.clone().or(Some(why));
+        Self { error, ..Self::new(self.dir.clone(), file, Vec::new()) }
     }
 
-    /// Tells its queues what it means for them, now that it is in force in place of `earlier`.
+    /// Configures its queues and their jobs, once it has replaced the layout `earlier`.
     pub(super) fn activate(&self, earlier: Option<&Self>) {
         let (config, env) = (self.file.config, &self.dir.env);
         env.space.record_segment_bytes(config.segment_bytes);
-        // Erasure starts halfway to its deadline, and jobs must look often enough to see that.
+        // Erasure starts halfway to its deadline, and jobs must run often enough to see that.
         let erasure = config.max_compaction_lag.map(|max| (max - config.min_compaction_lag) / 8);
-        let (least, most) = (env.tuning.min_job_interval, env.tuning.job_interval);
-        let interval = erasure.map_or(most, |erasure| erasure.clamp(least, most));
+        let (min, max) = (env.tuning.min_job_interval, env.tuning.job_interval);
+        let interval = erasure.map_or(max, |erasure| erasure.clamp(min, max));
+        let is_new = |index: &usize| {
+            earlier.is_none_or(|earlier| earlier.index_of_log(&self.queues[*index].log).is_err())
+        };
         for related in &self.related {
-            let queues =
-                || related.iter().map(|index| (&self.queues[*index], self.has_children[*index]));
-            let is_new = queues().any(|(it, _)| {
-                earlier.is_none_or(|earlier| earlier.index_of_log(&it.log).is_err())
-            });
-            for (queue, has_children) in queues() {
+            let has_new = related.iter().any(is_new);
+            for index in related {
+                let queue = &self.queues[*index];
                 queue.log.jobs.configure(self.file.nodes[related[0]].number, interval);
-                if has_children && !queue.log.ends.has_children() {
+                if self.has_children[*index] && !queue.log.ends.has_children() {
                     queue.log.mark_has_children();
                 }
-                if is_new {
+                if has_new {
                     queue.publish();
                     queue.log.jobs.schedule_all();
                 }
@@ -112,6 +107,12 @@ impl Layout {
     #[inline]
     pub(crate) fn is_keyed(&self) -> bool {
         self.file.config.routing == Routing::Key
+    }
+
+    /// Whether any key may be appended to any of its queues.
+    #[inline]
+    pub(crate) fn takes_any_key(&self) -> bool {
+        self.queues.len() == 1 || !self.is_keyed()
     }
 
     /// Whether any queue was split or merged.
@@ -152,11 +153,14 @@ impl Layout {
     /// The key's point in the hash space, or 0 where the key does not decide its queue.
     #[inline]
     pub(crate) fn point(&self, key: &[u8]) -> u64 {
-        if self.queues.len() == 1 || !self.is_keyed() {
-            0
-        } else {
-            routing::point(key, self.file.config.queues, self.initial_range_len)
-        }
+        let queues = self.file.config.queues;
+        if self.takes_any_key() { 0 } else { routing::point(key, queues, self.initial_range_len) }
+    }
+
+    /// Whether a queue owns a point, or owned it until it was split or merged.
+    #[inline]
+    pub(crate) fn covers(&self, index: usize, point: u64) -> bool {
+        self.file.nodes[index].key_range.contains(&point)
     }
 
     /// Under key routing, the queue without children that owns a point.
@@ -168,13 +172,12 @@ impl Layout {
     /// A queue, then the ancestors that owned `point` before it, newest first.
     #[inline]
     pub(super) fn owners(&self, index: usize, point: u64) -> impl Iterator<Item = usize> {
-        let nodes = &self.file.nodes;
         std::iter::successors(Some(index), move |index| {
-            parents(&nodes[*index]).find(|parent| nodes[*parent].key_range.contains(&point))
+            parents(&self.file.nodes[*index]).find(|parent| self.covers(*parent, point))
         })
     }
 
-    /// The queues that a queue was made from, at any remove.
+    /// A queue's parents, their parents, and so on.
     pub(crate) fn ancestors(&self, index: usize) -> BTreeSet<usize> {
         let (mut found, mut left) = (BTreeSet::new(), vec![index]);
         while let Some(index) = left.pop() {
@@ -183,7 +186,7 @@ impl Layout {
         found
     }
 
-    /// The queues that were made from a queue, at any remove.
+    /// A queue's children, their children, and so on.
     pub(crate) fn descendants(&self, index: usize) -> BTreeSet<usize> {
         let mut found = BTreeSet::new();
         let later = if self.has_children[index] { &self.file.nodes[index..] } else { &[] };
@@ -193,15 +196,6 @@ impl Layout {
             }
         }
         found
-    }
-
-    pub(super) fn relatives(
-        &self,
-        number: u32,
-        find: fn(&Self, usize) -> BTreeSet<usize>,
-    ) -> Vec<u32> {
-        let found = self.index_of(number).into_iter().flat_map(|index| find(self, index));
-        found.map(|index| self.file.nodes[index].number).collect()
     }
 
     pub(crate) fn lineage(&self) -> Vec<QueueLineage> {
@@ -230,19 +224,18 @@ impl Layout {
 
     /// The families in one set of related queues: those that may hold messages of the same keys.
     pub(super) fn families_in(&self, related: &[usize]) -> Vec<Vec<Arc<QueueCompactor>>> {
-        let is_spent = |index: usize| self.has_children[index] && self.queues[index].has_no_files();
-        let compactors =
-            |it: Vec<usize>| it.into_iter().map(|it| self.queues[it].compactor.clone()).collect();
-        connect(&self.file.nodes, related, is_spent).into_iter().map(compactors).collect()
+        let families = self.connect_nonempty(related, |index| self.queues[index].has_no_files());
+        let compactor = |index: &usize| self.queues[*index].compactor.clone();
+        families.iter().map(|family| family.iter().map(compactor).collect()).collect()
     }
 
-    /// All of its queues that may hold messages of the same keys, less the parents that are `empty`.
+    /// The indexes in each family, if the parents that are `empty` are left out.
     pub(super) fn group_by_ancestry(&self, empty: impl Fn(usize) -> bool) -> Vec<Vec<usize>> {
-        let is_spent = |index: usize| self.has_children[index] && empty(index);
-        self.related
-            .iter()
-            .flat_map(|related| connect(&self.file.nodes, related, is_spent))
-            .collect()
+        self.related.iter().flat_map(|related| self.connect_nonempty(related, &empty)).collect()
+    }
+
+    fn connect_nonempty(&self, among: &[usize], empty: impl Fn(usize) -> bool) -> Vec<Vec<usize>> {
+        connect(&self.file.nodes, among, |index| self.has_children[index] && empty(index))
     }
 
     /// All of its queues, grouped as they are compacted.
@@ -255,19 +248,20 @@ fn parents(node: &QueueNode) -> impl Iterator<Item = usize> {
     node.parents.iter().map(|parent| *parent as usize)
 }
 
-/// Groups the queues `among` with their ancestors, each group oldest first. A queue that `is_spent`
+/// Groups the queues `among` with their ancestors, each group oldest first. A queue that `is_drained`
 /// is left out, and connects its children only if it has an ancestor that is not.
 fn connect(
     nodes: &[QueueNode],
     among: &[usize],
-    is_spent: impl Fn(usize) -> bool,
+    is_drained: impl Fn(usize) -> bool,
 ) -> Vec<Vec<usize>> {
     // A union-find by position in `among`: each points to an older one of its group, or to itself.
     let mut older: Vec<_> = (0..among.len()).collect();
-    let oldest = |older: &[usize], at| {
-        std::iter::successors(Some(at), |at: &usize| Some(older[*at]).filter(|it| it != at))
-            .last()
-            .unwrap_or(at)
+    let oldest = |older: &[usize], mut at: usize| {
+        while older[at] != at {
+            at = older[at];
+        }
+        at
     };
     let (mut kept, mut connects) = (Vec::new(), Vec::<bool>::new());
     for (at, index) in among.iter().enumerate() {
@@ -278,13 +272,13 @@ fn connect(
                 (older[a.max(b)], inherits) = (a.min(b), true);
             }
         }
-        kept.push(!is_spent(*index));
+        kept.push(!is_drained(*index));
         connects.push(inherits || kept[at]);
     }
     let mut groups = vec![Vec::new(); among.len()];
-    (0..among.len())
-        .filter(|at| kept[*at])
-        .for_each(|at| groups[oldest(&older, at)].push(among[at]));
+    for at in (0..among.len()).filter(|at| kept[*at]) {
+        groups[oldest(&older, at)].push(among[at]);
+    }
     groups.retain(|group| !group.is_empty());
     groups
 }

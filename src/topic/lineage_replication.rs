@@ -1,9 +1,8 @@
 //! Repeating a leader's splits and merges on a follower.
 
-use std::ops::Range;
+use std::ops::ControlFlow;
 
-use super::layout::Layout;
-use super::{TopicEdit, TopicInner};
+use super::{Layout, TopicEdit, TopicInner};
 use crate::error::{ErrorKind, Result};
 use crate::format::catalog::QueueNode;
 use crate::format::lineage::{self, LineageEntry};
@@ -11,11 +10,11 @@ use crate::format::lineage::{self, LineageEntry};
 pub(crate) fn export_lineage(topic: &TopicInner) -> Result<Vec<u8>> {
     let layout = topic.layout()?;
     let describe = |(index, node): (usize, &QueueNode)| {
-        let QueueNode { first_offset, key_range: keys, parents, .. } = node.clone();
+        let QueueNode { first_offset, key_range, parents, .. } = node.clone();
         let last = || layout.queues[index].replica.end_of_epoch(u32::MAX);
         let last = layout.has_children[index].then(last).transpose()?;
         let sealed_at = last.map(|last| (last.end, last.epoch));
-        Ok(LineageEntry { first_offset, key_range: keys, parents, sealed_at })
+        Ok(LineageEntry { first_offset, key_range, parents, sealed_at })
     };
     // Under manual routing each replica holds the queues that it is assigned.
     let nodes = layout.file.nodes.iter().enumerate().filter(|_| layout.is_keyed());
@@ -24,26 +23,26 @@ pub(crate) fn export_lineage(topic: &TopicInner) -> Result<Vec<u8>> {
 
 pub(crate) fn apply_lineage(topic: &TopicInner, bytes: &[u8]) -> Result<Vec<u32>> {
     let (id, queues) = lineage::decode(bytes)
-        .map_err(|fault| fault.to_input_error("lineage").context(&topic.dir.owner))?;
+        .map_err(|cause| cause.to_input_error("lineage").context(&topic.dir.owner))?;
     if id != topic.id() {
         let text = format_args!("the lineage is that of id {id}, and its id is {}", topic.id());
         return Err(topic.dir.error(ErrorKind::InvalidInput, text));
     }
     loop {
-        if let Some(awaited) = take_step(topic, &queues)? {
+        if let ControlFlow::Break(awaited) = apply_next(topic, &queues)? {
             return Ok(awaited);
         }
     }
 }
 
-/// Makes the next split or merge of `queues`, or else returns the queues that it waits for.
-fn take_step(topic: &TopicInner, queues: &[LineageEntry]) -> Result<Option<Vec<u32>>> {
+/// Applies the next split or merge of `queues`, or else breaks with the queues that it waits for.
+fn apply_next(topic: &TopicInner, queues: &[LineageEntry]) -> Result<ControlFlow<Vec<u32>>> {
     let mut edit = TopicEdit::begin(topic)?;
     let layout = edit.layout.clone();
-    check_agrees(&layout, queues)?;
+    check_prefix(&layout, queues)?;
     let rest = queues.get(layout.queues.len()..).unwrap_or_default();
     let Some(children) = rest.chunk_by(|a, b| a.parents == b.parents).next() else {
-        return Ok(Some(Vec::new()));
+        return Ok(ControlFlow::Break(Vec::new()));
     };
     let parents = &children[0].parents;
     let ends = final_ends(&layout, queues, children).ok_or_else(|| {
@@ -57,14 +56,14 @@ fn take_step(topic: &TopicInner, queues: &[LineageEntry]) -> Result<Option<Vec<u
     });
     if checked.is_err() || !awaited.is_empty() {
         parents.iter().for_each(|parent| queue(parent).log.unblock_appends());
-        return checked.map(|()| Some(awaited));
+        return checked.map(|()| ControlFlow::Break(awaited));
     }
-    let ranges: Vec<Range<u64>> = children.iter().map(|child| child.key_range.clone()).collect();
-    edit.create_children(parents, &ranges).map(|_| None)
+    let ranges: Vec<_> = children.iter().map(|child| child.key_range.clone()).collect();
+    edit.create_children(parents, &ranges).map(|_| ControlFlow::Continue(()))
 }
 
-/// Checks that one of the two lineages is the beginning of the other.
-fn check_agrees(layout: &Layout, queues: &[LineageEntry]) -> Result<()> {
+/// Checks that one of the two lineages is a prefix of the other.
+fn check_prefix(layout: &Layout, queues: &[LineageEntry]) -> Result<()> {
     if layout.is_keyed() == queues.is_empty() {
         return Err(layout.invalid("the lineage is that of a topic with another routing"));
     }
@@ -81,22 +80,22 @@ fn check_agrees(layout: &Layout, queues: &[LineageEntry]) -> Result<()> {
     })
 }
 
-/// How each parent of `children` ends, if making them leaves the topic sound.
+/// The end offset and epoch of each parent of `children`. `None` if they do not fit the topic.
 fn final_ends(
     layout: &Layout,
     queues: &[LineageEntry],
     children: &[LineageEntry],
 ) -> Option<Vec<(u64, u32)>> {
     let end = |parent: &u32| {
-        let sealed = *layout.has_children.get(*parent as usize)?;
-        queues[*parent as usize].sealed_at.filter(|_| !sealed)
+        let has_children = *layout.has_children.get(*parent as usize)?;
+        queues[*parent as usize].sealed_at.filter(|_| !has_children)
     };
     let ends = children[0].parents.iter().map(end).collect::<Option<Vec<_>>>()?;
     let greatest = ends.iter().map(|(end, _)| *end).max()?;
     let mut file = layout.file.clone();
     for (number, child) in (file.nodes.len() as u32..).zip(children) {
-        let LineageEntry { first_offset, key_range: keys, parents, .. } = child.clone();
-        file.nodes.push(QueueNode { number, queue_id: 0, first_offset, key_range: keys, parents });
+        let LineageEntry { first_offset, key_range, parents, .. } = child.clone();
+        file.nodes.push(QueueNode { number, queue_id: 0, first_offset, key_range, parents });
     }
     let begins_there = children.iter().all(|child| child.first_offset == greatest);
     (begins_there && file.is_consistent()).then_some(ends)

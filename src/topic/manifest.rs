@@ -1,12 +1,13 @@
-//! A topic's manifest: the layout that is in force, and the right to change it.
+//! A topic's manifest: the current layout, and the lock under which it changes.
 
 use std::sync::Arc;
 
 use super::{Layout, TopicInner};
-use crate::config::{Properties, TopicConfig, check_properties};
-use crate::error::{Error, ErrorKind, Outcome, Result};
-use crate::format::catalog::{TOPIC_COPY, TOPIC_FILE, TopicFile};
+use crate::config::{Properties, Routing, TopicConfig, TopicId, check_properties};
+use crate::error::{Error, Outcome, Result};
+use crate::format::catalog::{QueueNode, TOPIC_COPY, TOPIC_FILE, TopicFile};
 use crate::fs::Dir;
+use crate::log::Log;
 use crate::queue::QueueInner;
 use crate::sync::{Mutex, MutexGuard, Ordering, RwLock, rank};
 
@@ -36,7 +37,7 @@ impl TopicManifest {
 /// The right to change a topic's settings or its set of queues.
 pub(crate) struct TopicEdit<'a> {
     pub(super) topic: &'a TopicInner,
-    /// The layout that was in force when the edit began.
+    /// The layout that was current when the edit began.
     pub(super) layout: Arc<Layout>,
     in_doubt: MutexGuard<'a, bool>,
 }
@@ -66,7 +67,7 @@ impl<'a> TopicEdit<'a> {
         *self.in_doubt
     }
 
-    /// Commits a new manifest, and puts it in force with the queues that `open` then gives.
+    /// Commits a new manifest, and installs it with the queues that `open` then returns.
     pub(super) fn commit(
         &mut self,
         file: TopicFile,
@@ -83,7 +84,7 @@ impl<'a> TopicEdit<'a> {
         Ok(())
     }
 
-    /// Puts a layout in force, and returns it.
+    /// Makes a layout the current one, and returns it.
     pub(super) fn install(&self, next: Layout) -> Arc<Layout> {
         let (topic, next) = (self.topic, Arc::new(next));
         let mut current = topic.manifest.layout.write();
@@ -114,7 +115,7 @@ impl<'a> TopicEdit<'a> {
         check_properties(&properties)?;
         if (new.routing, new.queues, new.id) != (old.routing, old.queues, old.id) {
             let text = "its routing, its id and its first number of queues cannot be altered";
-            return Err(layout.dir.error(ErrorKind::InvalidInput, text).into());
+            return Err(layout.invalid(text).into());
         }
         let file = TopicFile { config: new, properties: properties.into(), ..layout.file.clone() };
         self.commit(file, || layout.queues.clone())?;
@@ -129,6 +130,23 @@ impl<'a> TopicEdit<'a> {
     }
 }
 
+/// Fills a new directory with an empty topic.
+pub(super) fn create_topic(dir: &Dir, mut file: TopicFile) -> Result<()> {
+    file.config.id.get_or_insert_with(|| random_id(dir));
+    let len = if file.config.routing == Routing::Key { file.initial_range_len() } else { 0 };
+    for number in 0..file.config.queues {
+        let key_range = u64::from(number) * len..u64::from(number + 1) * len;
+        let queue_id = dir.disk().random();
+        Log::create(&dir.of_queue(number), queue_id, 0, 0, None)?;
+        file.nodes.push(QueueNode { number, queue_id, key_range, ..QueueNode::default() });
+    }
+    dir.replace(TOPIC_FILE, &file.encode())
+}
+
+pub(crate) fn random_id(dir: &Dir) -> TopicId {
+    TopicId(u128::from(dir.disk().random()) << 64 | u128::from(dir.disk().random()))
+}
+
 /// The manifest of the topic `name`, from the file `from` in its directory.
 pub(crate) fn load_manifest(dir: &Dir, from: &str, name: &str) -> Result<TopicFile> {
     let file = dir.load(from, TopicFile::decode)?;
@@ -138,7 +156,7 @@ pub(crate) fn load_manifest(dir: &Dir, from: &str, name: &str) -> Result<TopicFi
     Ok(file)
 }
 
-/// Brings the spare copy up to a manifest that is committed. Each open tries again.
+/// Updates the spare copy from a committed manifest. If that fails, the next open tries again.
 pub(crate) fn save_copy(dir: &Dir, file: &TopicFile) {
     let bytes = file.encode();
     if !dir.read(TOPIC_COPY).is_ok_and(|copy| copy.as_ref() == Some(&bytes))

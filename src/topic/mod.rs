@@ -1,9 +1,10 @@
 //! A topic: its queues, which key goes to which, and the table that they make together.
 //!
 //! The [`catalog`] has a store's topics. Each has a [`manifest`], whose [`layout`] lists its queues
-//! and which [`reshape`] changes by splits and merges. [`write`] appends by [`routing`], under
+//! and which [`reshape`] changes by splits and merges. [`write`](mod@write) appends by [`routing`], under
 //! [`conditions`] and idempotent [`producers`]. [`lookup`], [`snapshot`] and [`scan`] read the table.
 //! [`jobs`] is the background work that needs more than one queue, such as [`expiry`].
+//! [`stats`](mod@stats) and [`counters`](mod@counters) report on it.
 
 pub(crate) mod catalog;
 mod conditions;
@@ -24,6 +25,7 @@ mod stats;
 mod status;
 mod write;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crossbeam_utils::atomic::AtomicCell;
@@ -42,19 +44,19 @@ pub(crate) use secondary::refresh;
 pub(crate) use snapshot::SnapshotInner;
 pub(crate) use stats::stats;
 pub use stats::{CompactionState, Overdue, QueueStats, SegmentStats};
+pub(crate) use write::AppendMode;
 pub use write::Appended;
-pub(crate) use write::Caller;
 
 use crate::compaction::CompactionControl;
-use crate::config::{Properties, Routing, TopicConfig, TopicId};
+use crate::config::{TopicConfig, TopicId};
 use crate::error::{ErrorKind, Result};
-use crate::format::catalog::{QueueNode, TOPIC_FILE, TopicFile};
+use crate::format::catalog::{QueueNode, TOPIC_FILE};
 use crate::fs::Dir;
 use crate::log::{Log, TopicContext};
 use crate::queue::QueueInner;
 use crate::sync::{AtomicU64, Ordering};
 
-/// Users have a [`Topic`](crate::Topic), which also keeps the store open.
+/// The state behind the public [`Topic`](crate::Topic) handle.
 pub(crate) struct TopicInner {
     pub name: String,
     pub dir: Arc<Dir>,
@@ -66,31 +68,7 @@ pub(crate) struct TopicInner {
     router: routing::Router,
 }
 
-pub(crate) fn random_id(dir: &Dir) -> TopicId {
-    TopicId(u128::from(dir.disk().random()) << 64 | u128::from(dir.disk().random()))
-}
-
 impl TopicInner {
-    /// Fills a new directory with an empty topic.
-    fn create(
-        dir: &Dir,
-        name: &str,
-        mut config: TopicConfig,
-        properties: Properties,
-    ) -> Result<()> {
-        config.id.get_or_insert_with(|| random_id(dir));
-        let (name, properties, nodes, dropped) = (name.into(), properties.into(), vec![], vec![]);
-        let mut file = TopicFile { name, config, properties, nodes, dropped };
-        let len = if config.routing == Routing::Key { file.initial_range_len() } else { 0 };
-        for number in 0..config.queues {
-            let key_range = u64::from(number) * len..u64::from(number + 1) * len;
-            let (queue_id, parents) = (dir.disk().random(), Vec::new());
-            Log::create(&dir.of_queue(number), queue_id, 0, 0, None)?;
-            file.nodes.push(QueueNode { number, queue_id, first_offset: 0, key_range, parents });
-        }
-        dir.replace(TOPIC_FILE, &file.encode())
-    }
-
     fn open(dir: Dir, name: &str, control: &Arc<CompactionControl>) -> Result<Arc<Self>> {
         let (file, dir) = (manifest::load_manifest(&dir, TOPIC_FILE, name)?, Arc::new(dir));
         if !dir.env.read_only {
@@ -109,19 +87,18 @@ impl TopicInner {
         let queues = file.nodes.iter().map(|node| QueueInner::open(&dir, node, &context, control));
         let layout = Layout::new(dir.clone(), file.clone(), queues.collect());
         layout.activate(None);
-        let topic = Arc::new(Self {
-            name: name.into(),
-            reshaped: Event::new(),
-            control: control.clone(),
-            manifest: manifest::TopicManifest::new(layout),
-            router: routing::Router::default(),
-            dir,
-            context,
-        });
+        let (manifest, control) = (manifest::TopicManifest::new(layout), control.clone());
+        let (reshaped, router) = Default::default();
+        let topic =
+            Arc::new(Self { name: name.into(), dir, reshaped, context, control, manifest, router });
         if topic.dir.env.read_only && !secondary::is_consistent(&topic)? {
             refresh(&topic)?;
         }
         Ok(topic)
+    }
+
+    fn open_queue(&self, node: &QueueNode) -> Arc<QueueInner> {
+        QueueInner::open(&self.dir, node, &self.context, &self.control)
     }
 
     pub(crate) fn id(&self) -> TopicId {
@@ -155,14 +132,20 @@ impl TopicInner {
         Ok(self.layout()?.queues.iter().map(|queue| queue.log.clone()).collect())
     }
 
-    /// The numbers of the queues that a queue was made from, at any remove.
+    /// The numbers of a queue's ancestors.
     pub(crate) fn ancestors(&self, number: u32) -> Vec<u32> {
-        self.last_layout().relatives(number, Layout::ancestors)
+        self.relatives(number, Layout::ancestors)
     }
 
-    /// The numbers of the queues that were made from a queue, at any remove.
+    /// The numbers of a queue's descendants.
     pub(crate) fn descendants(&self, number: u32) -> Vec<u32> {
-        self.last_layout().relatives(number, Layout::descendants)
+        self.relatives(number, Layout::descendants)
+    }
+
+    fn relatives(&self, number: u32, find: fn(&Layout, usize) -> BTreeSet<usize>) -> Vec<u32> {
+        let layout = self.last_layout();
+        let found = layout.index_of(number).into_iter().flat_map(|index| find(&layout, index));
+        found.map(|index| layout.file.nodes[index].number).collect()
     }
 
     /// The offset at which a queue began.
@@ -186,10 +169,10 @@ impl TopicInner {
         self.control.config().compaction_threads != 0 && !self.dir.env.read_only
     }
 
-    /// Runs `read` until the queues that it has read are known to be consistent. A child can be
-    /// written and its parent compacted between the read of one and that of the other.
+    /// Repeats `read` until the queues that it has read are known to be consistent. Between the read
+    /// of a child and that of its parent, the child can be written and the parent compacted.
     #[inline]
-    pub(crate) fn consistently<T>(
+    pub(crate) fn read_consistently<T>(
         &self,
         mut read: impl FnMut(&Arc<Layout>) -> Result<T>,
     ) -> Result<T> {
@@ -206,13 +189,13 @@ impl TopicInner {
 
     /// Closes every queue, and returns the first error.
     fn close(&self) -> Result<()> {
-        let queues =
-            TopicEdit::lock(self).end(self.dir.error(ErrorKind::Closed, "the store is closed"));
+        let why = self.dir.error(ErrorKind::Closed, "the store is closed");
+        let queues = TopicEdit::lock(self).end(why);
         queues.iter().for_each(|queue| queue.log.start_writeback());
         queues.iter().map(|queue| queue.close()).fold(Ok(()), Result::and)
     }
 
-    /// Lets go of the topic's files, which are about to be removed.
+    /// Releases the topic's files, which are about to be removed.
     fn shut_down(&self) {
         let why = self.dir.error(ErrorKind::NotFound, "it was deleted");
         let queues = TopicEdit::lock(self).end(why.clone());

@@ -1,9 +1,9 @@
 //! Idempotent producers across splits and merges.
 //!
-//! A sealed queue keeps its producers. In a child, a producer may go on with its numbering or begin
-//! again at 0, so equal numbers alone do not prove a retry, and the messages are compared.
+//! A parent keeps its producer state. In a child, a producer may continue its sequence or restart
+//! at 0, so equal numbers alone do not prove a retry, and the messages are compared.
 
-use super::layout::Layout;
+use super::Layout;
 use crate::config::Durability;
 use crate::error::Result;
 use crate::format::batch::ProducerSequence;
@@ -11,7 +11,7 @@ use crate::format::producer_state::SequenceCheck;
 use crate::log::{Log, Pending, ReadOptions, producers, read_in};
 use crate::message::NewMessage;
 
-/// For a batch that is sent to queue `index`: its first attempt, if a sealed queue holds that.
+/// Finds the first attempt of a batch that is sent to queue `index`, if a queue with children has it.
 pub(super) fn find_retry_in_lineage(
     layout: &Layout,
     index: usize,
@@ -27,43 +27,43 @@ pub(super) fn find_retry_in_lineage(
     if let (SequenceCheck::Retry { base, .. }, true) = (own, layout.has_children[index]) {
         return stored(index, base);
     }
-    // Where the batch fits a queue's own numbers and an ancestor's too, the producer has begun
-    // again. Only after a merge can it instead be retrying what it sent to the other parent.
+    // If the batch fits both the queue's sequence and an ancestor's, the producer has restarted.
+    // Only after a merge can it instead be retrying what it sent to the other parent.
     let ancestors = layout.ancestors(index);
     let is_merged = |index: &usize| layout.file.nodes[*index].parents.len() > 1;
-    let has_one_line = !ancestors.iter().chain([&index]).any(is_merged);
-    if has_one_line && matches!(own, SequenceCheck::Next | SequenceCheck::Retry { .. }) {
+    let is_linear = !ancestors.iter().chain([&index]).any(is_merged);
+    if is_linear && matches!(own, SequenceCheck::Next | SequenceCheck::Retry { .. }) {
         return Ok(None);
     }
     let point = messages.iter().find_map(|message| message.key).map(|key| layout.point(key));
-    let owned_it = |index: &usize| {
-        point.is_none_or(|point| layout.file.nodes[*index].key_range.contains(&point))
-    };
-    // Only the newest queue that knows the producer says which sequence is due.
+    let owned_key = |index: &usize| point.is_none_or(|point| layout.covers(*index, point));
+    // Only the newest queue that knows the producer says which sequence is expected.
     let (mut undecided, mut refusal) = (own == SequenceCheck::Unknown, None);
-    let begins_anew = producer.sequence == 0;
-    for ancestor in ancestors.into_iter().rev().filter(owned_it) {
+    let is_restart = producer.sequence == 0;
+    for ancestor in ancestors.into_iter().rev().filter(owned_key) {
         let log = &layout.queues[ancestor].log;
-        let objection = match producers::check(log, producer, count) {
+        let error = match producers::check(log, producer, count) {
             SequenceCheck::Unknown => continue,
-            SequenceCheck::Next if has_one_line => break,
-            SequenceCheck::Retry { base, due } => match compare(log, base, messages)? {
+            SequenceCheck::Next if is_linear => break,
+            SequenceCheck::Retry { base, due: expected } => match compare(log, base, messages)? {
                 Comparison::Same => return stored(ancestor, base),
-                Comparison::Gone if undecided && !begins_anew => return stored(ancestor, base),
-                Comparison::Different if begins_anew => None,
+                Comparison::Gone if undecided && !is_restart => return stored(ancestor, base),
+                Comparison::Different if is_restart => None,
                 // To store it may bring an old value back, and to drop it may lose a new one.
                 Comparison::Gone | Comparison::Different => {
-                    Some(producers::out_of_sequence(log, producer, due))
+                    Some(producers::out_of_sequence(log, producer, expected))
                 }
             },
             SequenceCheck::OldEpoch(current) => Some(producers::old_epoch(log, producer, current)),
-            SequenceCheck::OutOfSequence(due) if !begins_anew && producer.sequence < due => {
-                Some(producers::out_of_sequence(log, producer, due))
+            SequenceCheck::OutOfSequence(expected)
+                if !is_restart && producer.sequence < expected =>
+            {
+                Some(producers::out_of_sequence(log, producer, expected))
             }
             SequenceCheck::Next | SequenceCheck::OutOfSequence(_) => None,
         };
         if std::mem::take(&mut undecided) {
-            refusal = objection;
+            refusal = error;
         }
     }
     refusal.map_or(Ok(None), Err)

@@ -9,7 +9,6 @@ use crate::format::catalog::{QueueNode, TOPIC_FILE, TopicFile};
 use crate::format::manifest::{self, DataLoss};
 use crate::fs::{Dir, TEMPORARY};
 use crate::log::Log;
-use crate::queue::QueueInner;
 
 impl TopicEdit<'_> {
     pub(crate) fn split(mut self, number: u32) -> Result<[u32; 2]> {
@@ -43,14 +42,8 @@ impl TopicEdit<'_> {
             let text = format_args!("it already has a queue {number}");
             return Err(dir.error(ErrorKind::AlreadyExists, text));
         }
-        let (queue_id, parents) = (dir.disk().random(), Vec::new());
-        self.add_nodes(vec![QueueNode {
-            number,
-            queue_id,
-            first_offset: 0,
-            key_range: 0..0,
-            parents,
-        }])
+        let queue_id = dir.disk().random();
+        self.add_nodes(vec![QueueNode { number, queue_id, ..QueueNode::default() }])
     }
 
     pub(crate) fn drop_queue(mut self, number: u32) -> Result<()> {
@@ -69,7 +62,7 @@ impl TopicEdit<'_> {
     }
 
     /// Ends `parents`, and opens a child for each of `ranges` in the same commit. Returns the first
-    /// child's number. Writers who are turned away meanwhile wait for this edit's lock.
+    /// child's number. Writers that are blocked meanwhile wait for this edit's lock.
     pub(super) fn create_children(
         &mut self,
         parents: &[u32],
@@ -87,15 +80,9 @@ impl TopicEdit<'_> {
             };
             self.add_nodes((first..).zip(ranges.iter().cloned()).map(child).collect())
         });
-        let ok = done.is_ok();
+        let (topic, ok) = (&topic.name, done.is_ok());
         logs().filter(|_| !ok).for_each(|log| self.unblock_unless_in_doubt(log));
-        tracing::info!(
-            topic = topic.name,
-            ?parents,
-            first_child = first,
-            ok,
-            "split or merged queues"
-        );
+        tracing::info!(topic, ?parents, first_child = first, ok, "split or merged queues");
         done.map(|()| first)
     }
 
@@ -106,12 +93,12 @@ impl TopicEdit<'_> {
         }
     }
 
-    /// Makes the queues' directories, and then commits them.
+    /// Creates the queues' directories, and then commits them.
     fn add_nodes(&mut self, nodes: Vec<QueueNode>) -> Result<()> {
         let (topic, mut file, mut queues) =
             (self.topic, self.layout.file.clone(), self.layout.queues.clone());
         for node in &nodes {
-            // Positions in a dropped queue of this number must not pass for ones in the new.
+            // Positions in a dropped queue of this number must not be valid in the new one.
             let earlier = file.dropped.iter().position(|(number, _)| *number == node.number);
             let loss_epoch = earlier.map_or(0, |index| file.dropped.remove(index).1 + 1);
             topic.dir.remove_tree(&node.number.to_string())?;
@@ -125,8 +112,7 @@ impl TopicEdit<'_> {
         file.nodes.extend(nodes.iter().cloned());
         file.nodes.sort_by_key(|node| node.number);
         self.commit(file, || {
-            let open = |node| QueueInner::open(&topic.dir, node, &topic.context, &topic.control);
-            queues.extend(nodes.iter().map(open));
+            queues.extend(nodes.iter().map(|node| topic.open_queue(node)));
             queues.sort_by_key(|queue| queue.log.number);
             queues
         })
@@ -176,9 +162,9 @@ pub(crate) fn queue_numbers(dir: &Dir) -> Result<Vec<u32>> {
     Ok(numbers)
 }
 
-/// The queues that were dropped, or whose making was cut short. Any other that the manifest does
-/// not list shows that it is damaged.
-pub(crate) fn leftovers(dir: &Dir, file: &TopicFile) -> Result<Vec<u32>> {
+/// The directories of queues that were dropped, or whose creation was interrupted. Any other
+/// unlisted queue means that the manifest is damaged.
+pub(crate) fn leftover_queues(dir: &Dir, file: &TopicFile) -> Result<Vec<u32>> {
     let mut numbers = queue_numbers(dir)?;
     numbers.retain(|number| file.nodes.binary_search_by_key(number, |node| node.number).is_err());
     for number in &numbers {
@@ -194,8 +180,8 @@ pub(crate) fn leftovers(dir: &Dir, file: &TopicFile) -> Result<Vec<u32>> {
 }
 
 pub(crate) fn remove_leftovers(dir: &Dir, file: &TopicFile) -> Result<()> {
-    leftovers(dir, file)?.iter().for_each(|number| _ = dir.remove_tree(&number.to_string()));
-    let drafts = dir.list()?.into_iter().filter(|name| name.ends_with(TEMPORARY));
-    drafts.for_each(|name| _ = dir.remove(&name));
+    leftover_queues(dir, file)?.iter().for_each(|it| _ = dir.remove_tree(&it.to_string()));
+    let temporary = dir.list()?.into_iter().filter(|name| name.ends_with(TEMPORARY));
+    temporary.for_each(|name| _ = dir.remove(&name));
     Ok(())
 }

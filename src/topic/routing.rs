@@ -23,32 +23,30 @@ impl Router {
         messages: &[NewMessage<'_>],
         options: &AppendOptions<'_>,
     ) -> Result<usize> {
-        let only = (layout.queues.len() == 1).then_some(0);
-        if !layout.is_keyed() || only.is_some() {
+        if layout.takes_any_key() {
+            let only = (layout.queues.len() == 1).then_some(0);
             return named.or(only).ok_or_else(|| layout.needs_a_queue());
         }
         let mut owner = None;
-        for point in messages.iter().filter_map(|message| message.key).map(|key| layout.point(key))
-        {
-            let its_owner = layout.owner(point);
-            if let Some(named) =
-                named.filter(|it| !layout.file.nodes[*it].key_range.contains(&point))
-            {
+        for key in messages.iter().filter_map(|message| message.key) {
+            let point = layout.point(key);
+            let key_owner = layout.owner(point);
+            if let Some(named) = named.filter(|named| !layout.covers(*named, point)) {
                 return Err(layout.invalid(format_args!(
-                    "a key that was sent to queue {named} belongs to queue {its_owner}: keys are \
+                    "a key that was sent to queue {named} belongs to queue {key_owner}: keys are \
                      placed as by Kafka's murmur2 partitioner"
                 )));
             }
-            if *owner.get_or_insert(its_owner) != its_owner {
+            if *owner.get_or_insert(key_owner) != key_owner {
                 let text = "a batch that must be atomic has keys in more than one queue";
                 return Err(layout.invalid(text));
             }
         }
-        let is_bound =
+        let is_queue_specific =
             options.producer.is_some() || options.host_value.is_some() || options.epoch.is_some();
         match named {
             Some(named) if !layout.has_children[named] => Ok(named),
-            Some(named) if is_bound => Err(layout.invalid(format_args!(
+            Some(named) if is_queue_specific => Err(layout.invalid(format_args!(
                 "queue {named} was split or merged, so a batch with a producer, an epoch or a \
                  host's value must be sent to its child"
             ))),
@@ -63,7 +61,7 @@ impl Router {
 
 /// The hash that Kafka's Java producer partitions by: MurmurHash2 with its seed, made positive.
 #[inline]
-pub(super) fn kafka_hash(key: &[u8]) -> u32 {
+fn kafka_hash(key: &[u8]) -> u32 {
     const MULTIPLIER: u32 = 0x5bd1_e995;
     let (words, rest) = key.as_chunks::<4>();
     let mut hash = words.iter().fold(0x9747_b28c ^ key.len() as u32, |hash, word| {
@@ -83,10 +81,10 @@ pub(crate) fn origin(key: &[u8], queues: u32) -> u32 {
     kafka_hash(key) % queues
 }
 
-/// A key's point in a topic that began with `queues` queues, each of which owned `share` points.
+/// A key's point in a topic that began with `queues` queues, each of which owned `range_len` points.
 /// Ordering by (hash mod n, hash div n) gives each of those one range.
 #[inline]
-pub(super) fn point(key: &[u8], queues: u32, share: u64) -> u64 {
+pub(super) fn point(key: &[u8], queues: u32, range_len: u64) -> u64 {
     let hash = kafka_hash(key);
-    u64::from(hash % queues) * share + u64::from(hash / queues)
+    u64::from(hash % queues) * range_len + u64::from(hash / queues)
 }

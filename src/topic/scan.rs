@@ -1,29 +1,29 @@
 //! A scan of a snapshot's latest values.
 //!
-//! The key index says which offsets are live, and the segments are then read in order: those
-//! messages alone where it also says where they lie, or else the batches that hold any. Where the index is far behind, a survey says it instead.
+//! The key index says which offsets are live, and the segments are then read in order. Where the
+//! index also has the records' file positions, only those records are read; otherwise, every batch
+//! that has one. If the index is far behind, a dedup pass finds the live messages instead.
 
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use super::snapshot::SnapshotInner;
+use super::SnapshotInner;
 use crate::compaction::dedup::{Budget, Cores, Dedup};
 use crate::error::Result;
 use crate::format::record::Record;
-use crate::index::IndexPin;
-use crate::index::{LiveSet, live_sets};
+use crate::index::{IndexPin, LiveSet, live_sets};
 use crate::log::{Messages, MessagesIter};
 use crate::message::{Message, MessageRef};
 use crate::segment::{BatchPos, LogSlice};
 
 pub(crate) struct TableScanner {
-    frozen: Arc<SnapshotInner>,
-    prefix: Vec<u8>,
-    /// The families still to be read, and the one that is being read.
-    families: VecDeque<Vec<usize>>,
-    reading: Option<Reading>,
+    snapshot: Arc<SnapshotInner>,
+    pub prefix: Vec<u8>,
+    /// The families that are left. The first is being read.
+    families: VecDeque<FamilyScan>,
     page: Messages,
+    /// How many of the page's messages were returned.
     taken: usize,
 }
 
@@ -32,7 +32,7 @@ pub(crate) struct TableScanner {
 pub struct Page(Messages);
 
 impl Page {
-    /// The messages. Going through them allocates nothing.
+    /// The messages. Iterating over them allocates nothing.
     #[inline]
     pub fn iter(&self) -> MessagesIter<'_> {
         self.0.iter()
@@ -49,88 +49,55 @@ impl<'a> IntoIterator for &'a Page {
     }
 }
 
-/// The place within one family.
-struct Reading {
-    /// The family's queues, by their places in the snapshot.
+/// The progress of a scan within one family.
+struct FamilyScan {
+    /// The family's queues, by their indexes in the snapshot.
     queues: Vec<usize>,
     queue: usize,
     segment: usize,
     offset: u64,
-    judge: Judge,
+    filter: LatestFilter,
 }
 
-enum Judge {
-    /// Compaction has left only the latest message of each key.
+/// Says which messages are the latest of their keys.
+enum LatestFilter {
+    /// Compaction has left no others.
     Compacted,
     /// The live sets of the current segment and of some that follow it.
     Index(VecDeque<LiveSet>),
-    /// With the current segment's number in it.
-    Survey(Dedup, usize),
+    /// A dedup pass, and the current segment's part number in it.
+    Dedup(Dedup, usize),
 }
 
 impl TableScanner {
-    pub(crate) fn new(frozen: Arc<SnapshotInner>) -> Self {
-        let families = frozen
-            .layout
-            .group_by_ancestry(|index| frozen.pins[index].view.version.log.segments.is_empty())
-            .into();
-        Self {
-            frozen,
-            prefix: Vec::new(),
-            families,
-            reading: None,
-            page: Messages::default(),
-            taken: 0,
-        }
-    }
-
-    pub(crate) fn prefix(mut self, prefix: impl AsRef<[u8]>) -> Self {
-        self.prefix = prefix.as_ref().to_vec();
-        self
+    pub(crate) fn new(snapshot: Arc<SnapshotInner>) -> Self {
+        let is_empty = |index: usize| snapshot.pins[index].view.version.log.segments.is_empty();
+        let start = |queues| {
+            let filter = LatestFilter::Index(VecDeque::new());
+            FamilyScan { queues, queue: 0, segment: 0, offset: 0, filter }
+        };
+        let families = snapshot.layout.group_by_ancestry(is_empty).into_iter().map(start).collect();
+        Self { snapshot, prefix: Vec::new(), families, page: Messages::default(), taken: 0 }
     }
 
     pub(crate) fn next_page(&mut self) -> Option<Result<Page>> {
-        let filled = self.fill().transpose()?;
-        Some(filled.map(|()| Page(std::mem::take(&mut self.page).skip(self.taken))))
+        Some(self.fill()?.map(|()| Page(std::mem::take(&mut self.page).skip(self.taken))))
     }
 
-    /// Makes sure that the page has a message left. `None` at the end.
+    /// Reads on until the page has a message left. `None` at the end.
     #[inline]
-    fn fill(&mut self) -> Result<Option<()>> {
+    fn fill(&mut self) -> Option<Result<()>> {
         while self.taken >= self.page.len() {
-            match self.turn_page() {
-                Ok(true) => {}
-                Ok(false) => return Ok(None),
+            match self.families.front_mut()?.next_page(&self.snapshot, &self.prefix) {
+                Ok(Some(page)) => (self.page, self.taken) = (page, 0),
+                Ok(None) => _ = self.families.pop_front(),
                 Err(error) => {
-                    (self.families, self.reading) = (VecDeque::new(), None);
-                    return self.frozen.checked(Err(error));
+                    self.families.clear();
+                    return Some(Err(self.snapshot.root_cause(error)));
                 }
             }
         }
-        Ok(Some(()))
-    }
-
-    /// Reads the next page. False at the end.
-    fn turn_page(&mut self) -> Result<bool> {
-        loop {
-            if let Some(reading) = &mut self.reading
-                && let Some(page) = reading.next_page(&self.frozen, &self.prefix)?
-            {
-                (self.page, self.taken) = (page, 0);
-                return Ok(true);
-            }
-            let begin = |queues| Reading {
-                queues,
-                queue: 0,
-                segment: 0,
-                offset: 0,
-                judge: Judge::Index(VecDeque::new()),
-            };
-            self.reading = self.families.pop_front().map(begin);
-            if self.reading.is_none() {
-                return Ok(false);
-            }
-        }
+        Some(Ok(()))
     }
 }
 
@@ -139,7 +106,7 @@ impl Iterator for TableScanner {
 
     #[inline]
     fn next(&mut self) -> Option<Self::Item> {
-        if let Err(error) = self.fill().transpose()? {
+        if let Err(error) = self.fill()? {
             return Some(Err(error));
         }
         self.taken += 1;
@@ -147,11 +114,11 @@ impl Iterator for TableScanner {
     }
 }
 
-impl Reading {
-    /// Some more of the current segment, which may have nothing live. `None` at the family's end.
-    fn next_page(&mut self, frozen: &SnapshotInner, prefix: &[u8]) -> Result<Option<Messages>> {
+impl FamilyScan {
+    /// The next page of the current segment, which may be empty. `None` at the family's end.
+    fn next_page(&mut self, snapshot: &SnapshotInner, prefix: &[u8]) -> Result<Option<Messages>> {
         let (IndexPin { pin, view }, segment) = loop {
-            let Some(pin) = self.queues.get(self.queue).map(|index| &frozen.pins[*index]) else {
+            let Some(pin) = self.queues.get(self.queue).map(|index| &snapshot.pins[*index]) else {
                 return Ok(None);
             };
             match pin.view.version.log.segments.get(self.segment) {
@@ -159,29 +126,23 @@ impl Reading {
                 None => (self.queue, self.segment, self.offset) = (self.queue + 1, 0, 0),
             }
         };
-        self.prepare_judge(frozen)?;
-        let extent = LogSlice { all_segments: std::slice::from_ref(segment), ..view.slice() }
-            .starting_at(self.offset);
+        self.prepare_filter(snapshot)?;
+        let slice = LogSlice { all_segments: std::slice::from_ref(segment), ..view.slice() };
+        let (slice, tuning) = (slice.starting_at(self.offset), &pin.log.env().tuning);
         let (mut page, mut bytes) = (Messages::new(pin.log.number, 0, 0), 0);
         let wanted = |offset, record: &Record<'_>| {
             record.key().is_some_and(|key| prefix.is_empty() || key.starts_with(prefix))
-                && record.is_live(|it| view.version.log.has_expired(offset, it, &frozen.now))
+                && record.is_live(|it| view.version.log.has_expired(offset, it, &snapshot.now))
         };
-        if let Judge::Index(sets) = &mut self.judge {
+        if let LatestFilter::Index(sets) = &mut self.filter {
             let picked = sets[0].hints(self.offset).map(|hints| {
-                (
-                    hints.clone().next(),
-                    page.pick(
-                        segment,
-                        hints.take(frozen.topic.dir.env.tuning.scan_page_messages),
-                        wanted,
-                    ),
-                )
+                let has_more = hints.clone().next().is_some();
+                (has_more, page.pick(segment, hints.take(tuning.scan_page_messages), wanted))
             });
             match picked {
                 Some((_, Some(next))) => self.offset = next,
-                Some((None, _)) => (_, self.segment) = (sets.pop_front(), self.segment + 1),
-                // Whatever is wrong with the record is wrong with its batch, which says so in full.
+                Some((false, None)) => self.finish_segment(),
+                // If a record is unreadable, reading its whole batch gives the full error.
                 _ => sets[0].drop_hints(),
             }
             if picked.is_some() {
@@ -189,80 +150,82 @@ impl Reading {
             }
         }
         let mut live = Vec::new();
-        let paused_at = extent.for_each_batch(|cursor, place| {
-            if self.judge.may_have(&place, &mut live)? {
+        let paused_at = slice.for_each_batch(|cursor, pos| {
+            if self.filter.may_have_latest(&pos, &mut live)? {
                 let mut ordinal = 0;
                 page.take(
-                    cursor.read_batch(place)?,
+                    cursor.read_batch(pos)?,
                     #[inline(always)]
                     |entry| {
                         let (offset, record) = (entry.offset, entry.record);
                         ordinal += 1;
-                        let latest = match &self.judge {
-                            Judge::Compacted => true,
-                            Judge::Index(sets) => sets[0].contains(offset),
-                            Judge::Survey(..) => live[ordinal - 1],
+                        let latest = match &self.filter {
+                            LatestFilter::Compacted => true,
+                            LatestFilter::Index(sets) => sets[0].contains(offset),
+                            LatestFilter::Dedup(..) => live[ordinal - 1],
                         };
-                        latest && extent.contains(offset) && wanted(offset, &record)
+                        latest && slice.contains(offset) && wanted(offset, &record)
                     },
                 )?;
-                bytes += u64::from(place.header.payload_len);
+                bytes += u64::from(pos.header.payload_len);
             }
-            Ok(if bytes >= frozen.topic.dir.env.tuning.scan_page_bytes {
-                ControlFlow::Break(place.header.end())
-            } else {
-                ControlFlow::Continue(())
-            })
+            let (is_full, end) = (bytes >= tuning.scan_page_bytes, pos.header.end());
+            Ok(if is_full { ControlFlow::Break(end) } else { ControlFlow::Continue(()) })
         })?;
-        match (paused_at, &mut self.judge) {
-            (Some(offset), _) => self.offset = offset,
-            (None, Judge::Compacted) => self.segment += 1,
-            (None, Judge::Index(sets)) => (_, self.segment) = (sets.pop_front(), self.segment + 1),
-            (None, Judge::Survey(_, part)) => (*part, self.segment) = (*part + 1, self.segment + 1),
+        match paused_at {
+            Some(offset) => self.offset = offset,
+            None => self.finish_segment(),
         }
         Ok(Some(page))
     }
 
-    /// Makes sure that the judge can speak of the current segment.
-    fn prepare_judge(&mut self, frozen: &SnapshotInner) -> Result<()> {
-        if !matches!(&self.judge, Judge::Index(sets) if sets.is_empty()) {
+    fn finish_segment(&mut self) {
+        self.segment += 1;
+        match &mut self.filter {
+            LatestFilter::Compacted => {}
+            LatestFilter::Index(sets) => _ = sets.pop_front(),
+            LatestFilter::Dedup(_, part) => *part += 1,
+        }
+    }
+
+    /// Makes sure that the filter covers the current segment.
+    fn prepare_filter(&mut self, snapshot: &SnapshotInner) -> Result<()> {
+        if !matches!(&self.filter, LatestFilter::Index(sets) if sets.is_empty()) {
             return Ok(());
         }
-        let views = || self.queues.iter().map(|index| &frozen.pins[*index].view);
+        let views = || self.queues.iter().map(|index| &snapshot.pins[*index].view);
         if views().all(|view| view.version.log.watermarks.fully_compacted_to >= view.end) {
-            self.judge = Judge::Compacted;
+            self.filter = LatestFilter::Compacted;
             return Ok(());
         }
         let logs: Vec<_> = views().map(|view| view.indexed()).collect();
         if let Some(sets) = live_sets(&logs, (self.queue, self.segment), &mut |_| Ok(()))? {
-            self.judge = Judge::Index(sets.into());
+            self.filter = LatestFilter::Index(sets.into());
             return Ok(());
         }
-        let mut survey = Dedup::new(Budget {
-            memory: frozen.topic.dir.env.tuning.scan_dedup_memory_bytes,
-            cores: Cores::One,
-        });
+        let memory = snapshot.topic.dir.env.tuning.scan_dedup_memory_bytes;
+        let mut dedup = Dedup::new(Budget { memory, cores: Cores::One });
         let segments = views()
             .skip(self.queue)
             .flat_map(|view| view.version.log.segments.iter().map(|segment| (segment, view.end)));
         for (segment, end) in segments.skip(self.segment) {
-            survey.add(segment, end, u64::MAX)?;
+            dedup.add(segment, end, u64::MAX)?;
         }
-        self.judge = Judge::Survey(survey, 0);
+        self.filter = LatestFilter::Dedup(dedup, 0);
         Ok(())
     }
 }
 
-impl Judge {
-    /// Whether a batch may have a latest message. A survey also says in `live` which ones.
-    fn may_have(&mut self, place: &BatchPos, live: &mut Vec<bool>) -> Result<bool> {
+impl LatestFilter {
+    /// Whether a batch may have a latest message. A dedup pass also says in `live` which ones.
+    fn may_have_latest(&mut self, pos: &BatchPos, live: &mut Vec<bool>) -> Result<bool> {
         match self {
             Self::Compacted => Ok(true),
-            Self::Index(sets) => Ok(sets[0].may_overlap(place.header.base..place.header.end())),
-            Self::Survey(survey, part) => {
+            Self::Index(sets) => Ok(sets[0].may_overlap(pos.header.base..pos.header.end())),
+            Self::Dedup(dedup, part) => {
                 live.clear();
-                for ordinal in (place.ordinal..).take(place.header.count as usize) {
-                    live.push(!survey.is_superseded(*part, ordinal, &mut |_| Ok(()))?);
+                for ordinal in (pos.ordinal..).take(pos.header.count as usize) {
+                    live.push(!dedup.is_superseded(*part, ordinal, &mut |_| Ok(()))?);
                 }
                 Ok(live.contains(&true))
             }
@@ -280,19 +243,19 @@ mod tests {
     use crate::sim::{SimClock, SimDisk};
     use crate::{Store, Topic, TopicConfig};
 
-    /// The offset of each live key by a scan, and whether that needed a survey.
+    /// The offset of each live key by a scan, and whether that needed a dedup pass.
     fn scan(topic: &Topic) -> (BTreeMap<Vec<u8>, u64>, bool) {
-        let (mut scan, mut found, mut surveyed) =
+        let (mut scan, mut found, mut used_dedup) =
             (TableScanner::new(topic.snapshot().unwrap().inner), BTreeMap::new(), false);
         while let Some(message) = scan.next().transpose().unwrap() {
             assert_eq!(found.insert(message.key().unwrap().to_vec(), message.offset()), None);
-            surveyed |= matches!(scan.reading, Some(Reading { judge: Judge::Survey(..), .. }));
+            used_dedup |= matches!(scan.families[0].filter, LatestFilter::Dedup(..));
         }
-        (found, surveyed)
+        (found, used_dedup)
     }
 
     #[test]
-    fn a_scan_is_the_same_by_a_survey_and_by_the_index_a_few_segments_at_a_time() {
+    fn a_scan_is_the_same_by_dedup_and_by_the_index_a_few_segments_at_a_time() {
         let (disk, clock) = (SimDisk::new(1), SimClock::new());
         // With a memtable this large, taking a snapshot builds no run.
         let tuning = Tuning { memtable_messages: 1 << 20, ..Tuning::SMALL };

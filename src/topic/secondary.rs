@@ -1,11 +1,10 @@
-//! Keeping a read-only topic up with the process that writes it.
+//! Keeping a read-only topic up to date with the process that writes it.
 
 use super::{Layout, TopicEdit, TopicInner};
 use crate::error::{ErrorKind, Result};
 use crate::format::catalog::{QueueNode, TOPIC_FILE, TopicFile};
 use crate::fs::TimelineFile;
 use crate::log::MAX_READ_ATTEMPTS;
-use crate::queue::QueueInner;
 
 pub(crate) fn refresh(topic: &TopicInner) -> Result<()> {
     if !topic.dir.env.read_only {
@@ -41,7 +40,7 @@ fn reload(edit: &TopicEdit<'_>) -> Result<()> {
         let known = earlier.index_of(node.number).map(|index| &earlier.queues[index]);
         match known.filter(|queue| queue.log.queue_id == node.queue_id) {
             Some(queue) => queue.refresh().map(|()| queue.clone()),
-            None => Ok(QueueInner::open(&topic.dir, node, &topic.context, &topic.control)),
+            None => Ok(topic.open_queue(node)),
         }
     };
     let queues = file.nodes.iter().map(load).collect::<Result<_>>()?;

@@ -1,28 +1,28 @@
 //! Statistics and health.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::TopicInner;
-use super::layout::Layout;
-use super::status::Writer;
-use crate::compaction::QueueCompactor;
-use crate::compaction::{self, CompactionReport, GarbageEstimate};
+use self::CompactionState::*;
+use super::status::WriterProcess;
+use super::{Layout, TopicInner};
+use crate::compaction::{self, CompactionReport, Family, GarbageEstimate, QueueCompactor};
 use crate::config::millis;
 use crate::error::{Error, Result};
 use crate::format::status::QueueReport;
 use crate::fs::parse_quarantined;
 use crate::log::{Log, Recovery, View};
+use crate::segment::Segment;
 use crate::time::Trust;
 
-/// How one queue stands.
+/// The statistics and health of one queue.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct QueueStats {
-    /// Its number.
+    /// The queue's number.
     pub queue: u32,
     /// Whether it was split or merged.
     pub sealed: bool,
@@ -34,7 +34,7 @@ pub struct QueueStats {
     pub synced: u64,
     /// The next offset that it will assign.
     pub written: u64,
-    /// The true number of messages that it stores, tombstones included.
+    /// The exact number of messages that it stores, tombstones included.
     pub messages: u64,
     /// The number of tombstones in its files.
     pub tombstones: u64,
@@ -46,27 +46,29 @@ pub struct QueueStats {
     pub garbage_bytes: u64,
     /// Its segments, in offset order.
     pub segments: Vec<SegmentStats>,
-    /// Every tombstone that was dropped lay below this offset.
+    /// Every tombstone that was dropped had a lower offset.
     pub dropped_below: u64,
     /// No file holds a value that a message below this offset replaced or deleted.
     pub erased_below: u64,
     /// An erasure deadline that was missed.
     pub overdue: Option<Overdue>,
-    /// What compaction is doing about it, or why nothing.
+    /// What compaction is doing with it, or why it does nothing.
     pub compaction: CompactionState,
     /// The group that its due tombstones wait for. Of several, the one that is furthest behind.
     pub held_by_group: Option<String>,
     /// What compaction has done to it since the store was opened.
     pub compacted: CompactionReport,
     /// What is wrong with it or with its background work, if anything.
+    #[doc(alias("error", "health"))]
     pub trouble: Option<Error>,
-    /// What its last open cut off or skipped, if anything.
+    /// What recovery truncated or skipped at its last open, if anything.
     pub recovery: Option<Recovery>,
     /// The files that a repair set aside. Nothing in them is erased until someone removes them.
+    #[doc(alias = "quarantined")]
     pub set_aside: Vec<PathBuf>,
 }
 
-/// How one segment stands.
+/// The statistics of one segment.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct SegmentStats {
@@ -76,7 +78,7 @@ pub struct SegmentStats {
     pub offsets: Range<u64>,
     /// The number of messages in it.
     pub messages: u64,
-    /// Its bytes.
+    /// Its size in bytes.
     pub bytes: u64,
     /// About how many of them compaction could free now.
     pub garbage_bytes: u64,
@@ -88,7 +90,7 @@ pub struct SegmentStats {
 pub struct Overdue {
     /// How long ago the deadline passed.
     pub by: Duration,
-    /// What holds it back.
+    /// What delays it.
     pub cause: CompactionState,
 }
 
@@ -126,130 +128,103 @@ pub enum CompactionState {
 
 /// The statistics of queue `only`, or of all.
 pub(crate) fn stats(topic: &TopicInner, only: Option<u32>) -> Result<Vec<QueueStats>> {
-    let (layout, writer) = (topic.layout()?, Writer::of(topic));
-    let wanted = |member: &Arc<QueueCompactor>| only.is_none_or(|only| only == member.log.number);
+    let (layout, writer) = (topic.layout()?, WriterProcess::of(topic));
+    let wanted = |queue: &Arc<QueueCompactor>| only.is_none_or(|only| only == queue.log.number);
     let mut all = BTreeMap::new();
     for family in layout.families().iter().filter(|family| family.iter().any(wanted)) {
-        let compacts = topic.config().cleanup_policy.compacts();
-        let estimated =
-            compacts.then(|| compaction::estimate_garbage(family, &mut |_| Ok(()))).transpose();
-        let held = Held::of(family, &writer);
-        for (place, member) in family.iter().enumerate().filter(|(_, member)| wanted(member)) {
-            let mut stats = plain_stats(member, &writer);
-            let judged = estimated.clone().and_then(|estimate| {
-                judge(topic, family, place, estimate.as_deref(), &held, &mut stats)
-            });
-            if let Err(error) = judged {
+        let estimate = || compaction::estimate_garbage(family, &mut |_| Ok(()));
+        let estimate = topic.config().cleanup_policy.compacts().then(estimate).transpose();
+        let reports: Vec<_> = family.iter().map(|queue| writer.report(queue)).collect();
+        let obsolete_since = reports.iter().filter_map(|report| report.obsolete_since).min();
+        let context = FamilyStats { family, writer: &writer, reports, estimate };
+        for (index, queue) in family.iter().enumerate().filter(|(_, queue)| wanted(queue)) {
+            let mut stats = basic_stats(queue, &writer);
+            stats.compaction = context.complete(index, &mut stats).unwrap_or_else(|error| {
                 stats.trouble.get_or_insert(error);
-                stats.compaction = CompactionState::Failing;
-            }
-            let cause = delay(stats.compaction, &writer);
-            stats.overdue =
-                overdue(&member.log, held.retired_since).map(|by| Overdue { by, cause });
+                Failing
+            });
+            // No group can delay an erasure, and a queue that looks clean waits only for an expiry.
+            let cause = match stats.compaction {
+                Clean | HeldByGroup if writer.is_absent() => NotRunning,
+                Clean | HeldByGroup => Due,
+                state => state,
+            };
+            stats.overdue = overdue(&queue.log, obsolete_since).map(|by| Overdue { by, cause });
             all.insert(stats.queue, stats);
         }
     }
-    // A sealed queue that is empty belongs to no family.
-    for member in layout.queues.iter().map(|queue| &queue.compactor).filter(|member| wanted(member))
-    {
-        all.entry(member.log.number).or_insert_with(|| plain_stats(member, &writer));
-    }
-    note_set_aside(&layout, &mut all);
-    Ok(all.into_values().collect())
+    let queues = layout.queues.iter().map(|queue| &queue.compactor).zip(quarantined(&layout, only));
+    let finish = |(queue, Quarantined { paths, since }): (&Arc<QueueCompactor>, _)| {
+        // An empty queue with children belongs to no family.
+        let mut stats =
+            all.remove(&queue.log.number).unwrap_or_else(|| basic_stats(queue, &writer));
+        stats.set_aside = paths;
+        if let Some(since) = since {
+            let overdue =
+                overdue_since(&queue.log, since).map(|by| Overdue { by, cause: SetAside });
+            (stats.erased_below, stats.overdue) = (0, overdue.or(stats.overdue));
+            stats.compaction = if stats.compaction == Clean { SetAside } else { stats.compaction };
+        }
+        stats
+    };
+    Ok(queues.filter(|(queue, _)| wanted(queue)).map(finish).collect())
 }
 
-/// Adds what takes reading: the true count, the garbage, and the state of compaction.
-fn judge(
-    topic: &TopicInner,
-    family: &[Arc<QueueCompactor>],
-    place: usize,
-    estimate: Option<&GarbageEstimate>,
-    held: &Held<'_>,
-    stats: &mut QueueStats,
-) -> Result<()> {
-    let (member, log) = (&family[place], &family[place].log);
-    stats.messages = log.with_view(Log::written_view, |view| view.slice().count())?;
-    let Some(estimate) = estimate else {
-        stats.compaction = CompactionState::Off;
-        return Ok(());
-    };
-    let garbage: std::collections::HashMap<_, _> = estimate.queues[place]
-        .iter()
-        .map(|(id, garbage)| (log.dir.path.join(id.file_name()), garbage.dead))
-        .collect();
-    for segment in &mut stats.segments {
-        segment.garbage_bytes =
-            garbage.get(&segment.file).map_or(0, |dead| segment.bytes.min(*dead));
-        stats.garbage_bytes += segment.garbage_bytes;
-    }
-    let retired = held.notes[..=place].iter().filter_map(|note| note.fully_compacted_to).min();
-    stats.erased_below =
-        retired.map_or(stats.erased_below, |erased| erased.min(stats.erased_below));
-    let due = estimate.total().reaches(topic.config().min_cleanable_dirty_ratio)
-        || compaction::is_due(family)?;
-    stats.held_by_group = compaction::holding_group(family, member)?.map(|name| name.to_string());
-    stats.compaction = match () {
-        () if stats.trouble.is_some() || held.notes[0].error.is_some() => CompactionState::Failing,
-        () if held.writer.is_compacting(member) => CompactionState::Running,
-        () if due && held.writer.is_absent() => CompactionState::NotRunning,
-        () if due && held.writer.is_paused() => CompactionState::Paused,
-        () if due => CompactionState::Due,
-        () if held.pinned && (retired.is_some() || stats.tombstones != 0) => {
-            CompactionState::HeldBySnapshot
-        }
-        () if stats.held_by_group.is_some() => CompactionState::HeldByGroup,
-        () if log.ends.high_watermark() < log.ends.acknowledged() => {
-            CompactionState::AboveHighWatermark
-        }
-        () if estimate.is_lagged(place) => CompactionState::InsideLag,
-        () if stats.garbage_bytes != 0 => CompactionState::BelowRatio,
-        () => CompactionState::Clean,
-    };
-    Ok(())
-}
-
-/// What holds a family back, beyond what its files say.
-struct Held<'a> {
-    writer: &'a Writer,
+/// What the statistics of one family's queues have in common.
+struct FamilyStats<'a> {
+    family: &'a Family,
+    writer: &'a WriterProcess,
     /// One for each queue.
-    notes: Vec<QueueReport>,
-    pinned: bool,
-    retired_since: Option<u64>,
+    reports: Vec<QueueReport>,
+    /// `None` if the topic is not compacted.
+    estimate: Result<Option<Arc<GarbageEstimate>>>,
 }
 
-impl<'a> Held<'a> {
-    fn of(family: &[Arc<QueueCompactor>], writer: &'a Writer) -> Self {
-        let notes: Vec<_> = family.iter().map(|member| writer.note(member)).collect();
-        let pinned = notes.iter().any(|note| note.pinned);
-        let retired_since = notes.iter().filter_map(|note| note.obsolete_since).min();
-        Self { writer, notes, pinned, retired_since }
-    }
-}
-
-/// What holds an erasure back. No group can, and a queue that looks clean waits only for an expiry.
-fn delay(state: CompactionState, writer: &Writer) -> CompactionState {
-    match state {
-        CompactionState::Clean | CompactionState::HeldByGroup if writer.is_absent() => {
-            CompactionState::NotRunning
+impl FamilyStats<'_> {
+    /// Adds the figures that need reads to the `stats` of queue `index`, and returns its state.
+    fn complete(&self, index: usize, stats: &mut QueueStats) -> Result<CompactionState> {
+        let Self { family, writer, reports, .. } = self;
+        let (queue, log, estimate) = (&family[index], &family[index].log, self.estimate.clone()?);
+        stats.messages = log.with_view(Log::written_view, |view| view.slice().count())?;
+        let Some(estimate) = estimate else { return Ok(Off) };
+        let garbage = estimate.queues[index].iter();
+        let garbage: HashMap<_, _> =
+            garbage.map(|(id, it)| (log.dir.path.join(id.file_name()), it.dead)).collect();
+        for segment in &mut stats.segments {
+            segment.garbage_bytes =
+                garbage.get(&segment.file).map_or(0, |it| segment.bytes.min(*it));
+            stats.garbage_bytes += segment.garbage_bytes;
         }
-        CompactionState::Clean | CompactionState::HeldByGroup => CompactionState::Due,
-        state => state,
+        let in_obsolete = reports[..=index].iter().filter_map(|it| it.fully_compacted_to).min();
+        stats.erased_below = stats.erased_below.min(in_obsolete.unwrap_or(u64::MAX));
+        let due = estimate.total().reaches(log.config().min_cleanable_dirty_ratio)
+            || compaction::is_due(family)?;
+        stats.held_by_group = compaction::holding_group(family, queue)?.map(|it| it.to_string());
+        let is_pinned = reports.iter().any(|report| report.pinned);
+        Ok(match () {
+            () if stats.trouble.is_some() || reports[0].error.is_some() => Failing,
+            () if writer.is_compacting(queue) => Running,
+            () if due && writer.is_absent() => NotRunning,
+            () if due && writer.is_paused => Paused,
+            () if due => Due,
+            () if is_pinned && (in_obsolete.is_some() || stats.tombstones != 0) => HeldBySnapshot,
+            () if stats.held_by_group.is_some() => HeldByGroup,
+            () if log.ends.high_watermark() < log.ends.acknowledged() => AboveHighWatermark,
+            () if estimate.is_lagged(index) => InsideLag,
+            () if stats.garbage_bytes != 0 => BelowRatio,
+            () => Clean,
+        })
     }
 }
 
-/// What is known without reading any file.
-fn plain_stats(member: &QueueCompactor, writer: &Writer) -> QueueStats {
-    let (log, version) = (&member.log, member.log.current());
-    let summaries = || version.segments.iter().map(|segment| segment.summary());
-    let describe = |segment: &Arc<crate::segment::Segment>| {
+/// The statistics that are known without reading any file.
+fn basic_stats(queue: &QueueCompactor, writer: &WriterProcess) -> QueueStats {
+    let (log, version, indexed) = (&queue.log, queue.log.current(), queue.index.versions.current());
+    let tombstones = version.segments.iter().filter_map(|segment| segment.summary().tombstones);
+    let describe = |segment: &Arc<Segment>| {
         let (summary, file) = (segment.summary(), segment.file.path());
-        SegmentStats {
-            file,
-            offsets: segment.base..summary.end,
-            messages: summary.messages,
-            bytes: summary.len,
-            garbage_bytes: 0,
-        }
+        let (offsets, messages) = (segment.base..summary.end, summary.messages);
+        SegmentStats { file, offsets, messages, bytes: summary.len, garbage_bytes: 0 }
     };
     QueueStats {
         queue: log.number,
@@ -258,91 +233,59 @@ fn plain_stats(member: &QueueCompactor, writer: &Writer) -> QueueStats {
         end: log.ends.committed(),
         synced: log.ends.synced(),
         written: log.ends.written(),
-        messages: summaries().map(|summary| summary.messages).sum(),
-        tombstones: summaries()
-            .filter_map(|summary| summary.tombstones)
-            .map(|tombstones| tombstones.count)
-            .sum(),
-        bytes: summaries().map(|summary| summary.len).sum(),
-        index_bytes: member
-            .index
-            .versions
-            .current()
-            .index
-            .runs
-            .iter()
-            .map(|run| run.header.file_len())
-            .sum(),
+        messages: version.messages(),
+        tombstones: tombstones.map(|tombstones| tombstones.count).sum(),
+        bytes: version.bytes(),
+        index_bytes: indexed.index.runs.iter().map(|run| run.header.file_len()).sum(),
         garbage_bytes: 0,
         segments: version.segments.iter().map(describe).collect(),
         dropped_below: version.watermarks.tombstones_dropped_to,
         erased_below: version.watermarks.fully_compacted_to,
         overdue: None,
-        compaction: CompactionState::Clean,
+        compaction: Clean,
         held_by_group: None,
-        compacted: member.totals(),
-        trouble: writer.note(member).error,
+        compacted: queue.totals(),
+        trouble: writer.report(queue).error,
         recovery: log.recovery.report(),
         set_aside: Vec::new(),
     }
 }
 
-/// What a repair has set aside in one queue.
-pub(super) struct SetAside {
-    names: Vec<String>,
-    /// Since when values that are set aside in it or in its ancestors have waited.
+/// The files that a repair has quarantined in one queue.
+pub(super) struct Quarantined {
+    paths: Vec<PathBuf>,
+    /// Since when quarantined values in the queue or its ancestors have waited for erasure.
     pub since: Option<u64>,
 }
 
-/// What is set aside in each of the queues that are `wanted`.
-pub(super) fn set_aside(layout: &Layout, wanted: impl Fn(&Log) -> bool) -> Vec<(&Log, SetAside)> {
-    let (mut waiting, mut all) = (Vec::<Option<u64>>::new(), Vec::new());
-    let any_wanted = layout.queues.iter().any(|member| wanted(&member.log));
-    for (node, member) in layout.file.nodes.iter().zip(&layout.queues) {
-        let log = &*member.log;
-        let matters = wanted(log) || (any_wanted && log.ends.has_children());
+/// One entry for each queue of the layout. With `only`, just that queue's is complete.
+pub(super) fn quarantined(layout: &Layout, only: Option<u32>) -> Vec<Quarantined> {
+    let mut all = Vec::<Quarantined>::new();
+    for (node, log) in layout.file.nodes.iter().zip(layout.queues.iter().map(|queue| &queue.log)) {
+        let matters = only.is_none_or(|only| only == log.number) || log.ends.has_children();
         let mut names = if matters { log.dir.list().unwrap_or_default() } else { Vec::new() };
         names.retain(|name| parse_quarantined(name).is_some());
         let own = names.iter().filter_map(|name| parse_quarantined(name));
         let own = own.filter(|(name, _)| name.ends_with(".seg")).map(|(_, since)| since);
-        let since =
-            node.parents.iter().filter_map(|parent| waiting[*parent as usize]).chain(own).min();
-        waiting.push(since);
-        if wanted(log) {
-            all.push((log, SetAside { names, since }));
-        }
+        let since = node.parents.iter().filter_map(|it| all[*it as usize].since).chain(own).min();
+        let paths = names.iter().map(|name| log.dir.path.join(name)).collect();
+        all.push(Quarantined { paths, since });
     }
     all
 }
 
-/// Adds the files that a repair set aside, and what they mean for erasure.
-fn note_set_aside(layout: &Layout, all: &mut BTreeMap<u32, QueueStats>) {
-    for (log, SetAside { names, since }) in set_aside(layout, |log| all.contains_key(&log.number)) {
-        let Some(stats) = all.get_mut(&log.number) else { continue };
-        stats.set_aside = names.iter().map(|name| log.dir.path.join(name)).collect();
-        let Some(since) = since else { continue };
-        stats.erased_below = 0;
-        let overdue =
-            overdue_since(log, since).map(|by| Overdue { by, cause: CompactionState::SetAside });
-        stats.overdue = overdue.or(stats.overdue);
-        if stats.compaction == CompactionState::Clean {
-            stats.compaction = CompactionState::SetAside;
-        }
-    }
-}
-
-/// By how much a value has missed its erasure, in the queue's files or its family's retired ones.
-pub(super) fn overdue(log: &Log, retired_since: Option<u64>) -> Option<Duration> {
+/// By how long an erasure deadline was missed, in the queue's files or its family's obsolete ones.
+pub(super) fn overdue(log: &Log, obsolete_since: Option<u64>) -> Option<Duration> {
     let (lag, now) = (erasure_lag(log)?, log.env().now());
     let wait = |view: &View| compaction::erasure_wait(view, millis(lag), &now, Trust::Visible);
     let stored = match log.with_view(Log::written_view, wait) {
         Ok(waited) => waited.and_then(|waited| missed_by(lag, waited)),
         Err(_) => overdue_since(log, log.written_view().ok()?.oldest_time()?),
     };
-    stored.max(retired_since.and_then(|since| overdue_since(log, since)))
+    stored.max(obsolete_since.and_then(|since| overdue_since(log, since)))
 }
 
-/// The same for a value that was replaced at the append time `since`.
+/// By how long the deadline was missed for a value that was replaced at append time `since`.
 pub(super) fn overdue_since(log: &Log, since: u64) -> Option<Duration> {
     missed_by(erasure_lag(log)?, log.env().now().age(since, Trust::Visible))
 }

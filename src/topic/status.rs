@@ -1,52 +1,45 @@
-//! What a topic's files do not say, and only the process that writes it knows.
+//! The state that only the process that writes the store knows, for statistics in any process.
 
 use super::TopicInner;
 use crate::compaction::QueueCompactor;
 use crate::format::status::{QueueReport, WriterStatus};
 use crate::fs::StatusWriter;
 
-/// Where statistics learn of it.
-pub(super) enum Writer {
-    ThisProcess { paused: bool },
-    Another(WriterStatus),
-    Absent,
+pub(super) struct WriterProcess {
+    pub is_paused: bool,
+    is_this_process: bool,
+    /// In a read-only store, the status file of the writer, if one is running.
+    status: Option<WriterStatus>,
 }
 
-impl Writer {
-    pub(super) fn of(topic: &TopicInner) -> Self {
-        let env = &topic.dir.env;
-        if env.read_only {
-            return StatusWriter::read(env).map_or(Self::Absent, Self::Another);
+impl WriterProcess {
+    pub(super) fn of(TopicInner { dir, control, .. }: &TopicInner) -> Self {
+        if !dir.env.read_only {
+            return Self { is_paused: control.is_paused(), is_this_process: true, status: None };
         }
-        Self::ThisProcess { paused: topic.control.is_paused() }
+        let status = StatusWriter::read(&dir.env);
+        let is_paused = status.as_ref().is_some_and(|status| status.paused);
+        Self { is_paused, is_this_process: false, status }
     }
 
     pub(super) fn is_absent(&self) -> bool {
-        matches!(self, Self::Absent)
+        !self.is_this_process && self.status.is_none()
     }
 
-    pub(super) fn is_paused(&self) -> bool {
-        matches!(
-            self,
-            Self::ThisProcess { paused: true } | Self::Another(WriterStatus { paused: true, .. })
-        )
-    }
-
-    pub(super) fn is_compacting(&self, member: &QueueCompactor) -> bool {
-        match self {
-            Self::Another(status) => status.compacting.contains(&member.log.queue_id),
-            _ => member.is_running(),
+    pub(super) fn is_compacting(&self, queue: &QueueCompactor) -> bool {
+        match &self.status {
+            Some(status) => status.compacting.contains(&queue.log.queue_id),
+            None => queue.is_running(),
         }
     }
 
-    /// Trouble that this process has met itself comes first.
-    pub(super) fn note(&self, member: &QueueCompactor) -> QueueReport {
-        let shown = match self {
-            Self::ThisProcess { .. } => return member.report(),
-            Self::Another(status) => status.queues.get(&member.log.queue_id).cloned(),
-            Self::Absent => None,
-        };
-        let shown = shown.unwrap_or_default();
-        QueueReport { error: member.log.error().or(shown.error), ..shown }
+    /// The writer's report on a queue. An error that this process has met itself comes first.
+    pub(super) fn report(&self, queue: &QueueCompactor) -> QueueReport {
+        if self.is_this_process {
+            return queue.report();
+        }
+        let report = self.status.as_ref().and_then(|status| status.queues.get(&queue.log.queue_id));
+        let report = report.cloned().unwrap_or_default();
+        QueueReport { error: queue.log.error().or(report.error), ..report }
     }
 }

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::TopicEdit;
-use super::TopicInner;
-use super::conditions::{self, Precondition};
+use super::conditions::append_if_met;
 use super::producers::find_retry_in_lineage;
+use super::{TopicEdit, TopicInner};
 use crate::config::{Durability, TopicConfig};
 use crate::error::{ErrorKind, Outcome, Result};
-use crate::log::{AppendOptions, AppendResult, Log, Pending, PreparedBatch, producers};
+use crate::log::producers::append_in_order;
+use crate::log::{AppendOptions, AppendResult, Log, Pending, PreparedBatch};
 use crate::message::NewMessage;
 
 /// Where a message was stored.
@@ -23,17 +23,20 @@ pub struct Appended {
 
 /// Whether the caller of an append is going to block until it is acknowledged.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Caller {
-    Blocks,
-    Pipelines,
+pub(crate) enum AppendMode {
+    Blocking,
+    Pipelined,
 }
 
-impl Pending {
-    /// Waits for the acknowledgement, and says where the first message is.
-    #[inline]
-    pub(crate) fn acknowledged(&self) -> Result<Appended> {
-        self.wait().map(|()| Appended { queue: self.queue(), offset: self.offsets().start })
-    }
+/// Waits for the acknowledgement, and says where the first message is.
+#[inline]
+fn acknowledged(pending: &Pending) -> Result<Appended> {
+    pending.wait().map(|()| Appended { queue: pending.queue(), offset: pending.offsets().start })
+}
+
+#[inline]
+fn has_conditions(messages: &[NewMessage<'_>]) -> bool {
+    messages.iter().any(|message| message.condition.is_some())
 }
 
 impl TopicInner {
@@ -44,38 +47,32 @@ impl TopicInner {
         named: Option<&Log>,
         messages: &[NewMessage<'_>],
         options: &AppendOptions<'_>,
-        caller: Caller,
+        mode: AppendMode,
     ) -> Result<Pending> {
-        let config = self.config();
-        let mut batch =
-            PreparedBatch::encode(messages, &config, options, self.dir.env.append_time()?)
-                .map_err(|error| error.context(&self.dir.owner))?;
+        let (config, now) = (self.config(), self.dir.env.append_time()?);
+        let mut batch = PreparedBatch::encode(messages, &config, options, now)
+            .map_err(|error| error.context(&self.dir.owner))?;
         loop {
             let layout = self.layout()?;
             let named = named.map(|log| layout.index_of_log(log)).transpose()?;
-            if let (Some(named), Some(producer), true) =
-                (named, options.producer, layout.has_lineage())
+            if let (Some(named), Some(producer)) = (named, options.producer)
+                && layout.has_lineage()
                 && let Some(first) = find_retry_in_lineage(&layout, named, messages, producer)?
             {
                 return Ok(first);
             }
             let index = self.router.route(&layout, named, messages, options)?;
             let log = &layout.queues[index].log;
-            let mut write = || {
-                if messages.iter().all(|message| message.condition.is_none()) {
-                    return log.append(&mut batch, &config, options, || Ok(()));
-                }
-                let write = |precondition: Precondition<'_>| {
-                    log.append(&mut batch, &config, options, precondition)
-                };
-                conditions::append_if_met(&layout, index, messages, caller, write)
+            let mut write = || match has_conditions(messages) {
+                false => log.append(&mut batch, &config, options, || Ok(())),
+                true => append_if_met(&layout, index, messages, mode, |check| {
+                    log.append(&mut batch, &config, options, check)
+                }),
             };
             let written = match options.producer {
-                Some(producer) => {
-                    producers::append_in_order(log, producer, messages.len() as u32, write)
-                }
-                None => write(),
-            }?;
+                Some(producer) => append_in_order(log, producer, messages.len() as u32, write)?,
+                None => write()?,
+            };
             if let Some(pending) = written.pending(log, &config) {
                 return Ok(pending);
             }
@@ -83,32 +80,38 @@ impl TopicInner {
         }
     }
 
-    /// Appends to a queue that takes any key, and waits for the acknowledgement. There is nothing
-    /// to route, so unless the queue turns out to be sealed, no shared count is touched.
+    /// [Submits](Self::submit) a batch, and waits for its acknowledgement.
+    #[inline]
+    pub(crate) fn append(&self, named: Option<&Log>, batch: &[NewMessage<'_>]) -> Result<Appended> {
+        acknowledged(&self.submit(named, batch, &AppendOptions::default(), AppendMode::Blocking)?)
+    }
+
+    /// A faster [`append`](Self::append) for a queue that takes any key. It does not load the
+    /// layout, so it touches no shared reference count unless the queue has been split or merged.
     pub(crate) fn append_unrouted(
         &self,
         log: &Arc<Log>,
         messages: &[NewMessage<'_>],
     ) -> Result<Appended> {
-        let (config, options) = (self.config(), AppendOptions::default());
-        if messages.iter().all(|message| message.condition.is_none()) {
-            let mut batch =
-                PreparedBatch::encode(messages, &config, &options, self.dir.env.append_time()?)
-                    .map_err(|error| error.context(&self.dir.owner))?;
+        if !has_conditions(messages) {
+            let (config, now) = (self.config(), self.dir.env.append_time()?);
+            let options = AppendOptions::default();
+            let mut batch = PreparedBatch::encode(messages, &config, &options, now)
+                .map_err(|error| error.context(&self.dir.owner))?;
             let written = log.append(&mut batch, &config, &options, || Ok(()))?;
-            if let (AppendResult::Written(offsets, _), false) =
-                (&written, config.durability == Durability::Sync)
+            if let AppendResult::Written(offsets, _) = &written
+                && config.durability != Durability::Sync
             {
                 return Ok(Appended { queue: log.number, offset: offsets.start });
             }
             if let Some(pending) = written.pending(log, &config) {
-                return pending.acknowledged();
+                return acknowledged(&pending);
             }
         }
-        self.submit(Some(log), messages, &options, Caller::Blocks)?.acknowledged()
+        self.append(Some(log), messages)
     }
 
-    /// Waits for the split, merge or drop that has turned a writer away.
+    /// Waits for the split, merge or drop that has blocked an append.
     #[cold]
     pub(super) fn wait_for_reshape(&self) -> Result<()> {
         TopicEdit::begin(self).map(drop).map_err(|error| error.with_outcome(Outcome::NotWritten))
@@ -120,88 +123,76 @@ impl TopicInner {
         if messages.is_empty() {
             return Ok(Vec::new());
         }
-        if !layout.is_keyed()
-            || layout.queues.len() == 1
-            || messages.iter().any(|message| message.condition.is_some())
-        {
-            // A split that overtakes a batch without conditions must not get it refused.
-            let whole = self.submit(None, messages, &AppendOptions::default(), Caller::Blocks);
-            let overtaken = || {
-                self.layout().is_ok_and(|now| now.has_lineage())
-                    && messages.iter().all(|message| message.condition.is_none())
-            };
-            if !whole
-                .as_ref()
-                .is_err_and(|error| error.kind() == ErrorKind::InvalidInput && overtaken())
-            {
-                let Appended { queue, offset } = whole?.acknowledged()?;
-                return Ok((offset..)
-                    .take(messages.len())
-                    .map(|offset| Appended { queue, offset })
-                    .collect());
+        if layout.takes_any_key() || has_conditions(messages) {
+            // A batch without conditions is partitioned if a concurrent split gets it refused.
+            let was_split = || self.layout().is_ok_and(|it| it.has_lineage());
+            let can_partition = || was_split() && !has_conditions(messages);
+            match self.submit(None, messages, &AppendOptions::default(), AppendMode::Blocking) {
+                Err(error) if error.kind() == ErrorKind::InvalidInput && can_partition() => {}
+                pending => {
+                    let Appended { queue, offset } = acknowledged(&pending?)?;
+                    let offsets = (offset..).take(messages.len());
+                    return Ok(offsets.map(|offset| Appended { queue, offset }).collect());
+                }
             }
         }
-        let config = self.config();
-        PreparedBatch::validate(messages, &config)
-            .map_err(|error| error.context(&self.dir.owner))?;
-        let mut parts = Vec::new();
-        let scattered = self.scatter(messages, &config, &mut parts);
-        scattered.map_err(|error| {
-            if parts.is_empty() { error } else { error.with_outcome(Outcome::Unknown) }
-        })?;
+        let (config, mut parts) = (self.config(), Vec::new());
+        PreparedBatch::validate(messages, &config).map_err(|it| it.context(&self.dir.owner))?;
+        if let Err(error) = self.write_partitioned(messages, &config, &mut parts) {
+            return Err(if parts.is_empty() {
+                error
+            } else {
+                error.with_outcome(Outcome::Unknown)
+            });
+        }
         parts.iter().skip(1).for_each(|(pending, _)| pending.start_writeback());
         let mut appended = vec![Appended { queue: 0, offset: 0 }; messages.len()];
-        for (pending, places) in parts {
-            let Appended { queue, offset } = pending.acknowledged()?;
-            places
-                .into_iter()
-                .zip(offset..)
-                .for_each(|(place, offset)| appended[place] = Appended { queue, offset });
+        for (pending, indexes) in parts {
+            let Appended { queue, offset } = acknowledged(&pending)?;
+            for (index, offset) in indexes.into_iter().zip(offset..) {
+                appended[index] = Appended { queue, offset };
+            }
         }
         Ok(appended)
     }
 
-    /// Writes each queue's messages, and adds them to `parts` by their places in the batch.
-    fn scatter(
+    /// Writes each queue's messages, and adds each write to `parts` with its indexes in the batch.
+    fn write_partitioned(
         &self,
         messages: &[NewMessage<'_>],
         config: &TopicConfig,
         parts: &mut Vec<(Pending, Vec<usize>)>,
     ) -> Result<()> {
         let (options, now) = (AppendOptions::default(), self.dir.env.append_time()?);
-        let mut left: Vec<usize> = (0..messages.len()).collect();
-        let mut part = Vec::new();
-        while !left.is_empty() {
+        let (mut unwritten, mut part) = (Vec::from_iter(0..messages.len()), Vec::new());
+        loop {
             let layout = self.layout()?;
             let mut by_queue = BTreeMap::<usize, Vec<usize>>::new();
-            for place in left.drain(..) {
-                let owner = messages[place].key.map(|key| layout.owner(layout.point(key)));
-                by_queue
-                    .entry(owner.unwrap_or_else(|| self.router.next_for_keyless(&layout)))
-                    .or_default()
-                    .push(place);
+            for index in unwritten.drain(..) {
+                let owner = messages[index].key.map(|key| layout.owner(layout.point(key)));
+                let queue = owner.unwrap_or_else(|| self.router.next_for_keyless(&layout));
+                by_queue.entry(queue).or_default().push(index);
             }
-            for (index, places) in by_queue {
+            for (queue, indexes) in by_queue {
                 part.clear();
-                part.extend(places.iter().map(|place| messages[*place]));
+                part.extend(indexes.iter().map(|index| messages[*index]));
                 let mut batch = PreparedBatch::encode(&part, config, &options, now)?;
-                let log = &layout.queues[index].log;
-                let written = log.append(&mut batch, config, &options, || Ok(()));
-                match written.map(|written| written.pending(log, config)) {
-                    Ok(Some(pending)) => parts.push((pending, places)),
-                    Ok(None) => left.extend(places),
-                    Err(error) => {
+                let log = &layout.queues[queue].log;
+                let written =
+                    log.append(&mut batch, config, &options, || Ok(())).inspect_err(|_| {
                         // Nobody will wait for the parts that were written.
                         parts.iter().for_each(|(pending, _)| _ = pending.clone().in_background());
-                        return Err(error);
-                    }
+                    })?;
+                match written.pending(log, config) {
+                    Some(pending) => parts.push((pending, indexes)),
+                    None => unwritten.extend(indexes),
                 }
             }
-            if !left.is_empty() {
-                left.sort_unstable();
-                self.wait_for_reshape()?;
+            if unwritten.is_empty() {
+                return Ok(());
             }
+            unwritten.sort_unstable();
+            self.wait_for_reshape()?;
         }
-        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Which segments a queue should have: by its manifest if that is sound, else by their headers.
+//! Which segments a queue should have: by its manifest if that is intact, else by their headers.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -10,45 +10,47 @@ use crate::format::manifest::{self, Manifest, SegmentMeta};
 use crate::format::segment::{HEADER_LEN, SegmentHeader, SegmentId, SegmentOrigin, SegmentSummary};
 use crate::format::sync_hint::{self, SyncHint};
 use crate::fs::Dir;
-use crate::log::read_header;
+use crate::log::{is_overtaken, read_header};
 use crate::segment::{KnownSize, Segment, SegmentCursor};
 
-/// A segment that should be there.
+/// A segment that the queue should have.
 #[derive(Clone, Copy)]
-pub(super) struct Claim {
-    /// Its own id, and that of the file that holds it. They differ where files were swapped.
+pub(super) struct ExpectedSegment {
     pub id: SegmentId,
+    /// The file that holds it. This differs from `id` only if files were swapped.
     pub file: SegmentId,
     pub salt: u64,
     pub base: u64,
-    pub bounds: KnownSize,
+    pub size: KnownSize,
     /// What its batches should add up to.
     pub summary: Option<SegmentSummary>,
-    /// Whether no sync of it can have failed, so that it need not be copied to be durable.
+    /// Whether it is known to be synced. Otherwise a repair copies it to make it durable.
     pub synced: bool,
 }
 
-pub(super) struct File {
+/// A segment file as it was found.
+#[derive(Clone, Copy)]
+pub(super) struct FoundFile {
     pub len: u64,
-    /// `None` if it is damaged.
-    pub header: Option<SegmentHeader>,
+    /// `None` if the header is damaged.
+    header: Option<SegmentHeader>,
 }
 
-/// All that a queue's directory says, short of the batches.
-pub(super) struct Evidence {
+/// The metadata in a queue's directory: everything but the batches.
+pub(super) struct Inventory {
     pub dir: Arc<Dir>,
-    pub identity: u64,
+    queue_id: u64,
     pub names: Vec<String>,
-    pub files: BTreeMap<SegmentId, File>,
-    /// It may have lost edits.
+    pub files: BTreeMap<SegmentId, FoundFile>,
+    /// It decodes and is this queue's, but may have lost edits.
     pub manifest: Option<Manifest>,
-    /// Their `end` takes in what was acknowledged unsynced.
-    pub marks: Option<SyncHint>,
+    /// Its `end` includes appends that were acknowledged before their sync.
+    pub sync_hint: Option<SyncHint>,
 }
 
-fn read_files(dir: &Dir, names: &[String]) -> Result<BTreeMap<SegmentId, File>> {
+fn read_headers(dir: &Dir, names: &[String]) -> Result<BTreeMap<SegmentId, FoundFile>> {
     let read =
-        |id| read_header(dir, id).map(|(len, header)| (id, File { len, header: header.ok() }));
+        |id| read_header(dir, id).map(|(len, header)| (id, FoundFile { len, header: header.ok() }));
     names.iter().filter_map(|name| SegmentId::parse(name, ".seg")).map(read).collect()
 }
 
@@ -56,132 +58,121 @@ fn read_manifest(dir: &Dir) -> Result<Option<Manifest>> {
     Ok(dir.read(manifest::FILE_NAME)?.and_then(|bytes| Manifest::decode(&bytes).ok()))
 }
 
-/// The random number of the queue in `dir`, by its own files.
-pub(crate) fn identity_of(dir: &Dir) -> Result<Option<u64>> {
-    let files = read_files(dir, &dir.list()?)?;
+/// The id of the queue in `dir`, according to its manifest or else its segments.
+pub(super) fn find_queue_id(dir: &Dir) -> Result<Option<u64>> {
+    let files = read_headers(dir, &dir.list()?)?;
     let by_segments = files.values().find_map(|file| Some(file.header?.queue_id));
     Ok(read_manifest(dir)?.map(|manifest| manifest.state.queue_id).or(by_segments))
 }
 
-impl Claim {
-    pub(super) fn segment(&self, evidence: &Evidence) -> Arc<Segment> {
-        let (Self { file: id, salt, base, .. }, queue) = (*self, evidence.identity);
-        let origin = SegmentOrigin::Appended { previous_len: None };
-        let header = SegmentHeader { queue_id: queue, id, salt, base, generation: 0, origin };
-        Arc::new(
-            Segment::empty(&evidence.dir, &header, 0).with_stale_check(crate::log::is_overtaken),
-        )
-    }
-}
-
-impl Evidence {
-    pub(super) fn gather(dir: Arc<Dir>, identity: u64) -> Result<Self> {
-        let marks_file = dir.read(sync_hint::FILE_NAME)?.unwrap_or_default();
-        let acknowledged = sync_hint::decode_acknowledged(&marks_file).unwrap_or(0);
-        let marks = SyncHint::decode(&marks_file).ok().filter(|marks| marks.queue_id == identity);
-        let marks = marks.map(|marks| SyncHint { end: marks.end.max(acknowledged), ..marks });
-        let manifest = read_manifest(&dir)?.filter(|manifest| manifest.state.queue_id == identity);
+impl Inventory {
+    pub(super) fn read(dir: Arc<Dir>, queue_id: u64) -> Result<Self> {
+        let bytes = dir.read(sync_hint::FILE_NAME)?.unwrap_or_default();
+        let acknowledged = sync_hint::decode_acknowledged(&bytes).unwrap_or(0);
+        let hint = SyncHint::decode(&bytes).ok().filter(|hint| hint.queue_id == queue_id);
+        let sync_hint = hint.map(|hint| SyncHint { end: hint.end.max(acknowledged), ..hint });
+        let manifest = read_manifest(&dir)?.filter(|manifest| manifest.state.queue_id == queue_id);
         let names = dir.list_if_there()?;
-        Ok(Self { files: read_files(&dir, &names)?, dir, identity, names, manifest, marks })
+        Ok(Self { files: read_headers(&dir, &names)?, dir, queue_id, names, manifest, sync_hint })
     }
 
-    /// The headers of the queue's own segments.
-    pub(super) fn headers(&self) -> impl Iterator<Item = SegmentHeader> {
-        self.files
-            .values()
-            .filter_map(|file| file.header)
-            .filter(|own| own.queue_id == self.identity)
+    /// A file's header, if it is intact and names this queue.
+    fn header(&self, file: SegmentId) -> Option<SegmentHeader> {
+        self.files.get(&file)?.header.filter(|header| header.queue_id == self.queue_id)
     }
 
-    /// The greatest generation of the manifest that any file speaks of.
+    fn headers(&self) -> impl Iterator<Item = SegmentHeader> {
+        self.files.keys().filter_map(|file| self.header(*file))
+    }
+
+    /// The highest manifest generation that any file records.
     pub(super) fn generation(&self) -> u64 {
-        let manifest = self.manifest.as_ref().map(|manifest| manifest.state.generation);
-        let marks = self.marks.map(|marks| marks.generation);
-        self.headers()
-            .map(|header| header.generation)
-            .chain(manifest)
-            .chain(marks)
-            .fold(0, u64::max)
+        let of_manifest = self.manifest.as_ref().map_or(0, |manifest| manifest.state.generation);
+        let of_hint = self.sync_hint.map_or(0, |hint| hint.generation);
+        self.headers().map(|header| header.generation).fold(of_manifest.max(of_hint), u64::max)
     }
 
-    /// The manifest, unless it has lost an edit, as it has if a rewrite that it does not know
-    /// stands where a listed segment is missing.
+    /// The manifest, unless it has lost an edit. It has if another file records a later generation,
+    /// or if a listed segment is missing and there is a rewrite that the manifest does not know.
     pub(super) fn current_manifest(&self) -> Option<&Manifest> {
-        self.manifest.as_ref().filter(|Manifest { state: facts, sealed, open }| {
-            let overtakes = |header: SegmentHeader| {
+        self.manifest.as_ref().filter(|Manifest { state, sealed, open }| {
+            let is_new_rewrite = |header: SegmentHeader| {
                 matches!(header.origin, SegmentOrigin::Rewritten { .. })
-                    && header.id.rewrite > facts.rewrites
+                    && header.id.rewrite > state.rewrites
             };
-            let missing = |listed: &SegmentMeta| !self.files.contains_key(&listed.id);
-            facts.generation == self.generation()
-                && !(sealed.iter().chain(open).any(missing) && self.headers().any(overtakes))
+            let has_missing = sealed.iter().chain(open).any(|it| !self.files.contains_key(&it.id));
+            state.generation == self.generation()
+                && !(has_missing && self.headers().any(is_new_rewrite))
         })
     }
 
     /// Whether `file` has the header of the segment with this id and salt.
     pub(super) fn holds(&self, file: SegmentId, id: SegmentId, salt: u64) -> bool {
-        let header = self.files.get(&file).and_then(|file| file.header);
-        header.is_some_and(|own| (own.queue_id, own.id, own.salt) == (self.identity, id, salt))
+        self.header(file).is_some_and(|header| (header.id, header.salt) == (id, salt))
     }
 
-    pub(super) fn listed(
+    /// Prepares a segment for reading, whatever the state of its header.
+    pub(super) fn open(&self, expected: &ExpectedSegment) -> Arc<Segment> {
+        let (ExpectedSegment { file: id, salt, base, .. }, queue_id) = (*expected, self.queue_id);
+        let origin = SegmentOrigin::Appended { previous_len: None };
+        let header = SegmentHeader { queue_id, id, salt, base, generation: 0, origin };
+        Arc::new(Segment::empty(&self.dir, &header, 0).with_stale_check(is_overtaken))
+    }
+
+    /// A segment that a manifest lists.
+    pub(super) fn listed(&self, meta: SegmentMeta, synced: bool) -> ExpectedSegment {
+        let SegmentMeta { id, salt, base, summary } = meta;
+        let mut files = [id].into_iter().chain(self.files.keys().copied());
+        let file = files.find(|file| self.holds(*file, id, salt)).unwrap_or(id);
+        let size = KnownSize { len: Some(summary.len), end: Some(summary.end) };
+        ExpectedSegment { id, file, salt, base, size, summary: Some(summary), synced }
+    }
+
+    /// The `wanted` segments as their own files describe them, newest first: each supersedes what
+    /// those after it hold in its range.
+    pub(super) fn unlisted(
         &self,
-        SegmentMeta { id, salt, base, summary }: SegmentMeta,
-        synced: bool,
-    ) -> Claim {
-        let file =
-            [&id].into_iter().chain(self.files.keys()).find(|file| self.holds(**file, id, salt));
-        let bounds = KnownSize { len: Some(summary.len), end: Some(summary.end) };
-        Claim { id, file: *file.unwrap_or(&id), salt, base, bounds, summary: Some(summary), synced }
-    }
-
-    /// The segments in the files that are `wanted`. Each replaces what later ones hold in its range.
-    pub(super) fn unlisted(&self, wanted: impl Fn(SegmentId) -> bool) -> Result<Vec<Claim>> {
-        let mut claims = Vec::new();
+        wanted: impl Fn(SegmentId) -> bool,
+    ) -> Result<Vec<ExpectedSegment>> {
+        let mut ranked = Vec::new();
         for (id, file) in &self.files {
-            let (rank, claim) = match file.header.filter(|header| header.queue_id == self.identity)
-            {
-                Some(header) => {
-                    let rank = (header.generation, header.id.rewrite, header.id.sequence);
-                    (Some(rank), self.described(*id, file, header))
-                }
-                None if wanted(*id) => (None, self.guessed(*id, file)?),
-                None => continue,
-            };
-            claims.extend(wanted(claim.id).then_some((Reverse(rank), claim)));
+            let header = self.header(*id);
+            let rank = header.map(|it| (it.generation, it.id.rewrite, it.id.sequence));
+            if wanted(header.map_or(*id, |header| header.id)) {
+                ranked.push((rank, self.describe(*id, *file)?));
+            }
         }
-        claims.sort_by_key(|(rank, _)| *rank);
-        Ok(claims.into_iter().map(|(_, claim)| claim).collect())
+        ranked.sort_by_key(|(rank, _)| Reverse(*rank));
+        Ok(ranked.into_iter().map(|(_, segment)| segment).collect())
     }
 
-    fn described(&self, file: SegmentId, File { len, .. }: &File, header: SegmentHeader) -> Claim {
-        let SegmentHeader { id, salt, base, origin, .. } = header;
-        let (bounds, synced) = match origin {
-            SegmentOrigin::Appended { .. } => (self.closed_at(id), false),
+    fn describe(&self, file: SegmentId, found: FoundFile) -> Result<ExpectedSegment> {
+        let Some(SegmentHeader { id, salt, base, origin, .. }) = self.header(file) else {
+            return self.guess(file, found);
+        };
+        let (size, synced) = match origin {
+            SegmentOrigin::Appended { .. } => (self.size_from_successor(id), false),
             SegmentOrigin::Rewritten { end } | SegmentOrigin::Recovered { end } => {
-                (KnownSize { len: Some(*len), end: Some(end) }, true)
+                (KnownSize { len: Some(found.len), end: Some(end) }, true)
             }
         };
-        Claim { id, file, salt, base, bounds, summary: None, synced }
+        Ok(ExpectedSegment { id, file, salt, base, size, summary: None, synced })
     }
 
-    /// What the next segment says of an appended one.
-    fn closed_at(&self, id: SegmentId) -> KnownSize {
-        let next = self.files.get(&SegmentId { sequence: id.sequence + 1, rewrite: 0 });
-        match next.and_then(|next| next.header).filter(|next| next.queue_id == self.identity) {
-            Some(SegmentHeader {
-                origin: SegmentOrigin::Appended { previous_len: len @ Some(_) },
-                base,
-                ..
-            }) if id.rewrite == 0 => KnownSize { len, end: Some(base) },
-            _ => KnownSize::default(),
+    /// The size of an appended segment, as the header of the next one records it.
+    fn size_from_successor(&self, id: SegmentId) -> KnownSize {
+        if let Some(next) = self.header(SegmentId { sequence: id.sequence + 1, rewrite: 0 })
+            && let SegmentOrigin::Appended { previous_len: len @ Some(_) } = next.origin
+            && id.rewrite == 0
+        {
+            return KnownSize { len, end: Some(next.base) };
         }
+        KnownSize::default()
     }
 
-    /// The claim for a file without a header of this queue. If the damage spared its salt, the
-    /// batches' checksums confirm that; otherwise none is found.
-    fn guessed(&self, id: SegmentId, file: &File) -> Result<Claim> {
-        let open = self.manifest.as_ref().and_then(|manifest| manifest.open);
+    /// Describes a file that has no header of this queue. If the damage spared the salt, the
+    /// batches' checksums confirm it. Otherwise no batch is found.
+    fn guess(&self, id: SegmentId, file: FoundFile) -> Result<ExpectedSegment> {
         let (mut bytes, name) = ([0; HEADER_LEN as usize], id.file_name());
         if file.header.is_none()
             && file.len >= HEADER_LEN
@@ -189,19 +180,17 @@ impl Evidence {
         {
             opened.read_at(0, &mut bytes).io_context("read", &self.dir.path.join(&name))?;
         }
-        let listed = open.filter(|open| open.id == id);
+        let listed = self.manifest.as_ref().and_then(|it| it.open).filter(|open| open.id == id);
         let salt = listed.map_or(SegmentHeader::unchecked_salt(&bytes), |listed| listed.salt);
-        let bounds = self.closed_at(id);
-        let claim = Claim { id, file: id, salt, base: 0, bounds, summary: None, synced: false };
-        let segment = claim.segment(self);
-        let first = SegmentCursor::new(&segment, segment.first_index_entry())?
-            .with_limit(file.len)
-            .find_next_header(HEADER_LEN)?;
-        let base = match (listed, first) {
+        let (size, summary) = (self.size_from_successor(id), None);
+        let guess = ExpectedSegment { id, file: id, salt, base: 0, size, summary, synced: false };
+        let segment = self.open(&guess);
+        let cursor = SegmentCursor::new(&segment, segment.first_index_entry())?;
+        let base = match (listed, cursor.with_limit(file.len).find_next_header(HEADER_LEN)?) {
             (Some(listed), _) => listed.base,
             (None, Some((HEADER_LEN, first))) => first.base,
             (None, _) => 0,
         };
-        Ok(Claim { base, ..claim })
+        Ok(ExpectedSegment { base, ..guess })
     }
 }

@@ -1,4 +1,7 @@
 //! Verifying and repairing a store from its files, whether it opens or not.
+//!
+//! [`topic`] recovers a topic's manifest and goes through its queues. For each, [`inventory`] says
+//! which segments it should have, [`verify`] reads them, and [`queue`] rebuilds it.
 
 mod inventory;
 mod queue;
@@ -8,18 +11,17 @@ mod verify;
 use std::path::Path;
 
 pub use queue::QueueRepair;
-pub(super) use queue::{copy_range, start_epoch};
+pub(super) use queue::{copy_range, start_loss_epoch};
 pub use topic::{ManifestRepair, RepairReport, VerifyReport};
 
 use crate::config::StoreConfig;
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::catalog::{STORE_FILE, StoreFile};
-use crate::fs::{Dir, Platform, Reads};
-use crate::fs::{TimelineFile, quarantine};
-use crate::store::OpenOptions;
+use crate::fs::{Dir, Platform, Reads, TimelineFile, quarantine};
 use crate::store::open::{lock, no_store, store_dir};
+use crate::store::{OpenMode, OpenOptions};
 use crate::time::TimelineOrigin;
-use crate::topic::catalog::{INTERNAL, TOPICS, full_name, topic_of, unknown};
+use crate::topic::catalog::{INTERNAL, TOPICS, full_name, no_topic, parse_directory};
 
 /// Whether a repair changes anything.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,12 +29,12 @@ use crate::topic::catalog::{INTERNAL, TOPICS, full_name, topic_of, unknown};
 pub enum RepairMode {
     /// It repairs. The store must not be open for writing.
     Apply,
-    /// It only says what it would do.
+    /// It only reports what it would do.
     DryRun,
 }
 
-/// A store as its files are.
-struct Files {
+/// The directories of a store that is not opened.
+struct StoreFiles {
     dir: Dir,
     /// What is wrong with the store's own file.
     damage: Option<Error>,
@@ -45,8 +47,8 @@ impl OpenOptions {
     ///
     /// It changes nothing and takes no lock, so the store may be in use, or too damaged to open.
     /// Damage is in the result; an error means that the check could not be made. A torn tail that
-    /// was never synced is no damage, and files that a repair set aside are passed over. The
-    /// state of consumer groups is a topic of the engine's own, named `internal/groups`.
+    /// was never synced does not count, and files that a repair set aside are skipped. The
+    /// state of consumer groups is an internal topic, named `internal/groups`.
     ///
     /// ```
     /// # use lastword::{Store, TopicConfig};
@@ -59,27 +61,27 @@ impl OpenOptions {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn verify(&self, dir: impl AsRef<Path>, topic: Option<&str>) -> Result<VerifyReport> {
-        let files = Files::find(&self.platform(), dir.as_ref(), topic, RepairMode::DryRun)?;
-        let mut found = VerifyReport::default();
-        found.damage.extend(files.damage.clone().into_iter().chain(files.twins()));
+        let files = StoreFiles::find(&self.platform(), dir.as_ref(), topic, RepairMode::DryRun)?;
+        let mut report = VerifyReport::default();
+        report.damage.extend(files.damage.clone().into_iter().chain(files.duplicate_topics()));
         for (name, dir) in &files.topics {
-            let known = found.damage.len();
-            let checked = topic::verify(dir, name, &mut found);
+            let known = report.damage.len();
+            let checked = topic::verify(dir, name, &mut report);
             // A topic may be deleted while it is being checked.
             if dir.is_gone() {
-                found.damage.truncate(known);
+                report.damage.truncate(known);
                 continue;
             }
             checked?;
         }
-        Ok(found)
+        Ok(report)
     }
 
-    /// Makes one topic, or the whole store, in `dir` sound again, and says what that cost.
+    /// Repairs one topic, or the whole store, in `dir`, and reports what was lost.
     ///
     /// It keeps every batch that can be read, sets damaged files aside and never deletes them,
-    /// rebuilds lost manifests, and lowers no end that is known. Readers whose positions could be
-    /// affected are told to rebuild. If it is cut short, it can be run again.
+    /// rebuilds lost manifests, and never lowers a known end offset. Readers whose positions could
+    /// be affected get [`ErrorKind::PositionLost`]. If it is interrupted, it can be run again.
     ///
     /// ```
     /// # use lastword::{RepairMode, Store, TopicConfig};
@@ -98,24 +100,24 @@ impl OpenOptions {
         mode: RepairMode,
     ) -> Result<RepairReport> {
         let (platform, path) = (self.platform(), dir.as_ref());
-        if (self.mode, mode) == (crate::store::OpenMode::ReadOnly, RepairMode::Apply) {
+        if (self.mode, mode) == (OpenMode::ReadOnly, RepairMode::Apply) {
             return Err(Error::new(ErrorKind::ReadOnly, "a repair cannot be applied read-only"));
         }
-        // Taking the lock makes a file, which has no place where there is no store.
-        Files::find(&platform, path, topic, mode)?;
+        // Taking the lock creates a file, so first make sure that there is a store.
+        StoreFiles::find(&platform, path, topic, mode)?;
         let _lock = (mode == RepairMode::Apply).then(|| lock(&*platform.disk, path)).transpose()?;
-        let files = Files::find(&platform, path, topic, mode)?;
-        files.twins().next().map_or(Ok(()), Err)?;
+        let files = StoreFiles::find(&platform, path, topic, mode)?;
+        let dir = &files.dir;
+        files.duplicate_topics().next().map_or(Ok(()), Err)?;
         if mode == RepairMode::Apply {
-            // What looks sound may be an earlier repair that did not get as far as its sync.
-            files.dir.sync()?;
+            // It may look intact because of an earlier repair that stopped before its sync.
+            dir.sync()?;
         }
         let mut report = RepairReport::default();
         if let Some(damage) = files.damage {
-            let dir = &files.dir;
-            let set_aside = quarantine(&dir, &[STORE_FILE.into()], dir.env.time.current())?;
+            let set_aside = quarantine(dir, &[STORE_FILE.into()], dir.env.time.current())?;
             if mode == RepairMode::Apply {
-                // Key indexes name their seed, so under a new one they are rebuilt.
+                // Key indexes record their seed, so under a new one they are rebuilt.
                 let file = StoreFile { seed: dir.disk().random(), config: StoreConfig::default() };
                 dir.replace(STORE_FILE, &file.encode())?;
             }
@@ -127,29 +129,27 @@ impl OpenOptions {
     }
 }
 
-impl Files {
+impl StoreFiles {
+    /// Finds the topic `only`, or all topics. In a dry run their directories are read-only.
     fn find(
         platform: &Platform,
         path: &Path,
         only: Option<&str>,
         mode: RepairMode,
     ) -> Result<Self> {
-        // A mapping would turn a failing device into a signal.
+        // With a mapping, a read from a failing device would raise a signal.
         let platform = Platform { reads: Reads::Plain, ..platform.clone() };
-        let directory = |seed| store_dir(platform.clone(), path, seed, mode == RepairMode::DryRun);
-        let (dir, damage) = match directory(0).load(STORE_FILE, StoreFile::decode) {
-            Ok(file) => (directory(file.seed), None),
-            Err(error) if error.kind() == ErrorKind::Damaged => (directory(0), Some(error)),
-            Err(error) => return Err(error),
-        };
+        let directory = |seed| store_dir(&platform, path, seed, mode == RepairMode::DryRun);
+        let file = catch_damage(directory(0).load(STORE_FILE, StoreFile::decode))?;
+        let dir = directory(file.as_ref().map_or(0, |file| file.seed));
         TimelineFile::load(&dir, TimelineOrigin::Unrecorded)?;
         let mut topics = Vec::new();
         for namespace in [TOPICS, INTERNAL] {
             let parent = dir.child(namespace);
             for directory in parent.list_if_there()? {
-                let Some(name) = topic_of(&directory) else { continue };
-                let dir = parent.of_topic(&full_name(namespace, name), &directory);
-                topics.push((name.to_owned(), dir));
+                let Some(name) = parse_directory(&directory) else { continue };
+                topics
+                    .push((name.into(), parent.of_topic(&full_name(namespace, name), &directory)));
             }
         }
         if topics.is_empty() && dir.read(STORE_FILE)?.is_none() {
@@ -157,19 +157,27 @@ impl Files {
         }
         topics.retain(|(_, dir)| only.is_none() || only == dir.topic.as_deref());
         match only {
-            Some(name) if topics.is_empty() => Err(unknown(name)),
-            _ => Ok(Self { dir, damage, topics }),
+            Some(name) if topics.is_empty() => Err(no_topic(name)),
+            _ => Ok(Self { dir, damage: file.err(), topics }),
         }
     }
 
-    /// An error for each topic that two directories claim. Only a person knows which is meant.
-    fn twins(&self) -> impl Iterator<Item = Error> {
+    /// An error for each topic that has two directories. Only a person can say which is right.
+    fn duplicate_topics(&self) -> impl Iterator<Item = Error> {
         let mut seen = std::collections::HashMap::new();
         self.topics.iter().filter_map(move |(name, dir)| {
-            let twin = seen.insert((dir.path.parent(), name), &dir.path)?;
-            let why = format!("{} holds the same topic; move one of them away", twin.display());
+            let other = seen.insert((dir.path.parent(), name), &dir.path)?;
+            let why = format!("{} holds the same topic; move one of them away", other.display());
             let path = dir.path.strip_prefix(&self.dir.path).ok()?;
             Some(self.dir.damaged(&path.to_string_lossy(), None, why))
         })
+    }
+}
+
+/// Returns damage as the inner error. The outer one is any error that says nothing about the files.
+fn catch_damage<T>(result: Result<T>) -> Result<Result<T>> {
+    match result {
+        Err(error) if error.kind() != ErrorKind::Damaged => Err(error),
+        result => Ok(result),
     }
 }

@@ -1,34 +1,34 @@
-//! Checks every byte of a queue, and makes a damaged one whole out of what can be read.
+//! Rebuilds a damaged queue from the data that its check found intact.
 //!
-//! Both work on the files alone, so the queue need not open. A repair is one more commit: damaged
-//! files get second names, what they still hold is copied, and a new manifest lists the copies.
-//! If it is cut short, the queue is either repaired or as damaged as it was.
+//! A repair is one more manifest commit: damaged files are quarantined, their intact batches are
+//! copied, and a new manifest lists the copies. If it is interrupted, the queue is either repaired
+//! or as damaged as it was.
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use super::verify::{Examination, Kept};
+use super::verify::{IntactData, QueueCheck};
 use crate::config::Compression;
 use crate::disk::Access;
 use crate::error::{ErrorKind, IoContext, Result};
+use crate::format::catalog::QueueNode;
 use crate::format::manifest::{self, DataLoss, Manifest, ManifestState, SegmentMeta, Watermarks};
-use crate::format::segment::SegmentId;
-use crate::format::segment::{HEADER_LEN, SegmentHeader, SegmentOrigin};
+use crate::format::segment::{HEADER_LEN, SegmentHeader, SegmentId, SegmentOrigin};
 use crate::format::sync_hint::SyncHint;
-use crate::fs::Dir;
-use crate::fs::quarantine;
+use crate::fs::{Dir, quarantine};
 use crate::index::Run;
 use crate::log::{LOSS_WINDOW, SyncHintFile};
 use crate::segment::{IntactRange, SegmentBuilder};
-use std::sync::Arc;
 
 /// What a repair did to one queue, or would do.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct QueueRepair {
-    /// The name of its topic.
+    /// The name of the queue's topic.
     pub topic: String,
-    /// Its number.
+    /// The queue's number.
     pub queue: u32,
     /// The offsets whose messages are gone. They read as a gap from now on. An end of `u64::MAX`
     /// means that it is not known how far they went.
@@ -36,64 +36,65 @@ pub struct QueueRepair {
     /// Whether its manifest was rebuilt from its segments. A segment that went missing along with
     /// the manifest then looks like a gap that compaction left, so `lost` may be incomplete.
     pub manifest_rebuilt: bool,
-    /// Whether a key may show an older value, or a deleted key be back. If so, every earlier
-    /// position in the queue is told to rebuild.
+    /// Whether a key may show an older value, or a deleted key be back. If so, a read from any
+    /// earlier position fails with [`ErrorKind::PositionLost`].
     pub older_values_may_show: bool,
     /// The offsets that it skips because nothing proves where it ended, so that none is used twice.
     pub skipped: Option<Range<u64>>,
-    /// Its end after the repair.
+    /// Its end offset after the repair.
     pub end: u64,
     /// The new names of the files that were set aside. The engine never removes them.
+    #[doc(alias = "quarantined")]
     pub set_aside: Vec<PathBuf>,
 }
 
-/// What a queue's relatives mean for its repair.
-#[derive(Clone, Copy)]
-pub(crate) struct Relatives {
-    /// It will never take another append.
+/// A queue that was checked, and what its lineage means for its repair.
+pub(super) struct QueueRepairer {
+    pub dir: Arc<Dir>,
+    pub check: QueueCheck,
+    /// If so, it will never take another append.
     pub has_children: bool,
-    /// An ancestor's manifest is being rebuilt, which can bring back values that were removed.
-    pub ancestor_in_doubt: bool,
+    /// Rebuilding an ancestor's manifest can bring back values that were removed.
+    pub ancestor_manifest_lost: bool,
 }
 
-impl Examination {
-    /// Repairs the queue if it needs that. In a store that is only read, it changes nothing.
-    pub(crate) fn repair(&self, relatives: Relatives) -> Result<Option<QueueRepair>> {
-        if self.damage.is_empty() && !relatives.ancestor_in_doubt {
-            // It may look sound through an earlier repair that did not get as far as its sync.
-            return if self.dir.env.read_only { Ok(None) } else { self.dir.sync().map(|()| None) };
+impl QueueRepairer {
+    /// Repairs the queue if it needs that. In a dry run it only reports.
+    pub(super) fn repair(&self, node: &QueueNode) -> Result<Option<QueueRepair>> {
+        let Self { dir, check, .. } = self;
+        if check.report.is_sound() && !self.ancestor_manifest_lost {
+            // It may look intact because of an earlier repair that stopped before its sync.
+            return if dir.env.read_only { Ok(None) } else { dir.sync().map(|()| None) };
         }
-        let in_doubt = self.manifest_lost || relatives.ancestor_in_doubt;
-        let older_values_may_show = in_doubt || !self.lost.is_empty();
-        // A replica's offsets are its leader's to give.
-        let appends = !relatives.has_children && self.facts.replica.is_none();
-        let skipped = (appends && !self.end_is_sure).then(|| self.end..self.end + LOSS_WINDOW);
-        let end = skipped.as_ref().map_or(self.end, |skipped| skipped.end);
+        let watermarks_lost = check.manifest_lost || self.ancestor_manifest_lost;
+        let older_values_may_show = watermarks_lost || !check.lost.is_empty();
+        // Only the leader assigns a replica's offsets.
+        let may_skip = !self.has_children && check.state.replica.is_none();
+        let skipped =
+            (may_skip && !check.end_is_proven).then(|| check.end..check.end + LOSS_WINDOW);
+        let end = skipped.as_ref().map_or(check.end, |skipped| skipped.end);
 
-        let mut facts = ManifestState { sealed_end: end, dirty: false, ..self.facts.clone() };
-        if in_doubt {
-            let start = facts.watermarks.log_start;
-            facts.watermarks = Watermarks {
-                log_start: start,
-                deletes_applied_to: start,
-                fully_compacted_to: start,
-                ..Watermarks::default()
-            };
+        let mut state = ManifestState { sealed_end: end, dirty: false, ..check.state.clone() };
+        if watermarks_lost {
+            let log_start = state.watermarks.log_start;
+            state.watermarks = Watermarks { log_start, ..Watermarks::default() };
+            state.watermarks.deletes_applied_to = log_start;
+            state.watermarks.fully_compacted_to = log_start;
         }
         // A reader before a hole would miss its deletes, and one after it has values that are gone.
-        if older_values_may_show || !self.end_is_sure {
-            start_epoch(&self.dir, &mut facts, if older_values_may_show { 0 } else { self.end });
+        if older_values_may_show || !check.end_is_proven {
+            start_loss_epoch(dir, &mut state, if older_values_may_show { 0 } else { check.end });
         }
-        let set_aside = quarantine(&self.dir, &self.doubtful, self.unerased_since)?;
-        if !self.dir.env.read_only {
-            self.commit(facts)?;
-            tracing::warn!(queue = self.dir.owner, lost = ?self.lost, ?skipped, "repaired a queue");
+        let set_aside = quarantine(dir, &check.to_quarantine, check.unerased_since)?;
+        if !dir.env.read_only {
+            self.commit(state)?;
+            tracing::warn!(queue = dir.owner, lost = ?check.lost, ?skipped, "repaired a queue");
         }
         Ok(Some(QueueRepair {
-            topic: self.dir.topic.clone().unwrap_or_default(),
-            queue: self.number,
-            lost: self.lost.clone(),
-            manifest_rebuilt: self.manifest_lost,
+            topic: dir.topic.clone().unwrap_or_default(),
+            queue: node.number,
+            lost: check.lost.clone(),
+            manifest_rebuilt: check.manifest_lost,
             older_values_may_show,
             skipped,
             end,
@@ -101,84 +102,76 @@ impl Examination {
         }))
     }
 
-    /// Puts all that is kept on disk, and returns the segments for the manifest.
-    fn make_durable(&self, facts: &mut ManifestState) -> Result<Vec<SegmentMeta>> {
+    /// Makes all intact data durable, and returns the segments for the manifest.
+    fn sync_intact_data(&self, state: &mut ManifestState) -> Result<Vec<SegmentMeta>> {
         let mut sealed = Vec::new();
-        for kept in &self.kept {
-            match kept {
-                Kept::Copied(stretch) => sealed.extend(copy_range(stretch, &self.dir, facts)?),
-                Kept::InPlace(listed) => {
-                    // Without the manifest, nothing says that a rewrite got as far as its sync.
-                    if self.manifest_lost {
-                        let path = self.dir.path.join(listed.id.file_name());
+        for data in &self.check.intact {
+            match data {
+                IntactData::Range(range) => sealed.extend(copy_range(range, &self.dir, state)?),
+                IntactData::Segment(meta) => {
+                    // Without the manifest, nothing proves that a rewrite was synced.
+                    if self.check.manifest_lost {
+                        let path = self.dir.path.join(meta.id.file_name());
                         let file = self.dir.disk().open(&path, Access::Write);
                         file.and_then(|file| file.sync()).io_context("sync", &path)?;
                     }
-                    sealed.push(*listed);
+                    sealed.push(*meta);
                 }
             }
         }
         Ok(sealed)
     }
 
-    fn commit(&self, mut facts: ManifestState) -> Result<()> {
-        let dir = &self.dir;
+    fn commit(&self, mut state: ManifestState) -> Result<()> {
+        let (dir, names) = (&self.dir, &self.check.names);
         if dir.is_gone() {
-            dir.disk().create_dir(&dir.path).io_context("create", &dir.path)?;
+            dir.create_dir()?;
         }
-        let sealed = self.make_durable(&mut facts)?;
+        let sealed = self.sync_intact_data(&mut state)?;
         // An index could point into a hole, or hide an older value that is now a key's latest.
-        let derived = |name: &&String| Run::is_file_name(name) || name.ends_with(".idx");
-        self.names.iter().filter(derived).try_for_each(|name| dir.remove(name))?;
+        let is_index = |name: &&String| Run::is_file_name(name) || name.ends_with(".idx");
+        names.iter().filter(is_index).try_for_each(|name| dir.remove(name))?;
         dir.sync()?;
 
-        (facts.generation, facts.time) =
-            (facts.generation + 1, facts.time.max(dir.env.time.current()));
-        let manifest = Manifest { state: facts, sealed, open: None };
-        let bytes = manifest.encode();
-        Manifest::decode(&bytes).map_err(|fault| {
-            dir.error(ErrorKind::Damaged, format_args!("it cannot be repaired: {fault}"))
+        state.generation += 1;
+        state.time = state.time.max(dir.env.time.current());
+        let ManifestState { queue_id, generation, sealed_end: end, .. } = state;
+        let high_watermark = state.replica.map_or(0, |replica| replica.high_watermark);
+        let listed: HashSet<_> = sealed.iter().map(|meta| meta.id).collect();
+        let bytes = Manifest { state, sealed, open: None }.encode();
+        Manifest::decode(&bytes).map_err(|cause| {
+            dir.error(ErrorKind::Damaged, format_args!("it cannot be repaired: {cause}"))
         })?;
         dir.replace(manifest::FILE_NAME, &bytes)?;
 
-        let Manifest { state: facts, sealed, .. } = manifest;
-        let (queue, generation) = (facts.queue_id, facts.generation);
-        let high_watermark = facts.replica.map_or(0, |replica| replica.high_watermark);
-        let end = facts.sealed_end;
-        let marks =
-            SyncHint { queue_id: queue, generation, end, high_watermark, ..SyncHint::default() };
-        SyncHintFile::new(dir).overwrite(marks, end)?;
-        let listed: std::collections::HashSet<_> = sealed.iter().map(|listed| listed.id).collect();
-        let replaced =
+        let hint = SyncHint { queue_id, generation, end, high_watermark, ..SyncHint::default() };
+        SyncHintFile::new(dir).overwrite(hint, end)?;
+        let is_replaced =
             |name: &&String| SegmentId::parse(name, ".seg").is_some_and(|id| !listed.contains(&id));
-        self.names.iter().filter(replaced).try_for_each(|name| dir.remove(name))
+        names.iter().filter(is_replaced).try_for_each(|name| dir.remove(name))
     }
 }
 
-/// Ends every position past `from`. Another copy of the queue, or a manifest that was lost, may
-/// have gone on to epochs that `facts` does not know, so the new one is far off and random.
-pub(crate) fn start_epoch(dir: &Dir, facts: &mut ManifestState, from: u64) {
-    let epoch = DataLoss::current_epoch(&facts.losses) + 1 + (dir.disk().random() >> 24);
-    facts.losses.push(DataLoss { epoch, from });
+/// Invalidates every position past `from`. Another copy of the queue, or a lost manifest, may have
+/// used epochs that `state` does not know, so the new epoch is far ahead and random.
+pub(crate) fn start_loss_epoch(dir: &Dir, state: &mut ManifestState, from: u64) {
+    let epoch = DataLoss::current_epoch(&state.losses) + 1 + (dir.disk().random() >> 24);
+    state.losses.push(DataLoss { epoch, from });
 }
 
-/// Copies the messages of `range` to a new, synced segment of the queue in `dir`, unless it has none.
-/// It takes the next rewrite number from `facts`.
+/// Copies the messages of `range`, if it has any, to a new, synced segment in `dir`. That takes the
+/// next rewrite number from `state`.
 pub(crate) fn copy_range(
     range: &IntactRange,
     dir: &Arc<Dir>,
-    facts: &mut ManifestState,
+    state: &mut ManifestState,
 ) -> Result<Option<SegmentMeta>> {
-    facts.rewrites += 1;
-    let std::ops::Range { start, end } = range.offsets;
-    let header = SegmentHeader {
-        queue_id: facts.queue_id,
-        id: SegmentId { sequence: range.segment.id.sequence, rewrite: facts.rewrites },
-        salt: dir.disk().random(),
-        base: start,
-        generation: facts.generation,
-        origin: SegmentOrigin::Recovered { end },
-    };
+    state.rewrites += 1;
+    let ManifestState { queue_id, generation, rewrites: rewrite, .. } = *state;
+    let Range { start: base, end } = range.offsets;
+    let id = SegmentId { sequence: range.segment.id.sequence, rewrite };
+    let (salt, origin) = (dir.disk().random(), SegmentOrigin::Recovered { end });
+    let header = SegmentHeader { queue_id, id, salt, base, generation, origin };
     let mut copy = SegmentBuilder::new(dir, header, Compression::None)?;
     range.add_to(&mut copy)?;
     let copy = (copy.len() > HEADER_LEN).then(|| copy.finish(end)).transpose()?;

@@ -1,21 +1,21 @@
 //! Verifies and repairs a topic from its files, whether it opens or not.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use super::inventory::identity_of;
-use super::queue::{QueueRepair, Relatives};
-use super::verify::Examination;
+use super::catch_damage;
+use super::inventory::find_queue_id;
+use super::queue::{QueueRepair, QueueRepairer};
+use super::verify::QueueCheck;
 use crate::config::{CleanupPolicy, Routing, TopicConfig};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::format::catalog::{QueueNode, TOPIC_COPY, TOPIC_FILE, TopicFile};
-use crate::fs::Dir;
-use crate::fs::quarantine;
-use crate::topic::manifest::{load_manifest, save_copy};
-use crate::topic::random_id;
-use crate::topic::reshape::{leftovers, queue_numbers};
+use crate::fs::{Dir, quarantine};
+use crate::topic::manifest::{load_manifest, random_id, save_copy};
+use crate::topic::reshape::{leftover_queues, queue_numbers};
 
-/// How often a queue is read again because its damage may be another process's writing.
-const LOOKS: usize = 4;
+/// How often a queue is read at most, since apparent damage may be another process's writing.
+const MAX_CHECK_ATTEMPTS: usize = 4;
 
 /// What a verification found.
 #[derive(Clone, Debug, Default)]
@@ -23,13 +23,13 @@ const LOOKS: usize = 4;
 pub struct VerifyReport {
     /// Each piece of damage. [`Error::damage`] gives its file and offsets.
     pub damage: Vec<Error>,
-    /// Indexes and spare copies that are unusable. They are no damage: the engine rebuilds them.
+    /// Indexes and spare manifests that are unusable. They are not damage, since the engine rebuilds them.
     pub rebuildable: Vec<PathBuf>,
     /// The number of queues that were checked.
     pub queues: u64,
     /// The number of their segments.
     pub segments: u64,
-    /// The number of sound messages in those.
+    /// The number of intact messages in those.
     pub messages: u64,
     /// The bytes that hold them.
     pub bytes: u64,
@@ -37,6 +37,7 @@ pub struct VerifyReport {
 
 impl VerifyReport {
     /// Whether nothing is damaged.
+    #[doc(alias = "is_ok")]
     pub fn is_sound(&self) -> bool {
         self.damage.is_empty()
     }
@@ -65,80 +66,54 @@ pub struct ManifestRepair {
     /// and a policy that removes nothing.
     pub settings_lost: bool,
     /// The new names of the files that were set aside. The engine never removes them.
+    #[doc(alias = "quarantined")]
     pub set_aside: Vec<PathBuf>,
 }
 
-/// A topic's manifest, or the best that can stand in for it.
-struct Recovered {
+/// A topic's manifest, or the best substitute for it.
+struct RecoveredManifest {
     file: TopicFile,
     damage: Option<Error>,
     settings_lost: bool,
 }
 
-/// Separates damage from the errors that say nothing about the files.
-fn unless_damaged<T>(result: Result<T>) -> Result<Result<T>> {
-    match result {
-        Err(error) if error.kind() != ErrorKind::Damaged => Err(error),
-        result => Ok(result),
-    }
-}
-
-fn recover(dir: &Dir, name: &str) -> Result<Recovered> {
+fn recover_manifest(dir: &Dir, name: &str) -> Result<RecoveredManifest> {
     let load = |from| {
         let file = load_manifest(dir, from, name)?;
-        leftovers(dir, &file).map(|_| file)
+        leftover_queues(dir, &file).map(|_| file)
     };
-    // A writer may add a queue between the reading of the manifest and that of the directory.
-    let damage = match unless_damaged(load(TOPIC_FILE).or_else(|_| load(TOPIC_FILE)))? {
-        Ok(file) => return Ok(Recovered { file, damage: None, settings_lost: false }),
-        Err(damage) => Some(damage),
+    // It is tried twice, since a writer may add a queue between the read and the listing.
+    let (file, damage) = match catch_damage(load(TOPIC_FILE).or_else(|_| load(TOPIC_FILE)))? {
+        Ok(file) => (Ok(file), None),
+        Err(damage) => (catch_damage(load(TOPIC_COPY))?, Some(damage)),
     };
-    Ok(match unless_damaged(load(TOPIC_COPY))? {
-        Ok(file) => Recovered { file, damage, settings_lost: false },
-        Err(_) => Recovered { file: from_directories(dir, name)?, damage, settings_lost: true },
-    })
+    let settings_lost = file.is_err();
+    let file = file.or_else(|_| manifest_from_directories(dir, name))?;
+    Ok(RecoveredManifest { file, damage, settings_lost })
 }
 
 /// A manifest under which every queue can be read, and nothing is ever removed.
-fn from_directories(dir: &Dir, name: &str) -> Result<TopicFile> {
-    let (random, mut nodes) = (|| dir.disk().random(), Vec::new());
+fn manifest_from_directories(dir: &Dir, name: &str) -> Result<TopicFile> {
+    let mut nodes = Vec::new();
     for number in queue_numbers(dir)? {
-        let queue = identity_of(&dir.of_queue(number))?.unwrap_or_else(random);
-        nodes.push(QueueNode {
-            number,
-            queue_id: queue,
-            first_offset: 0,
-            key_range: 0..0,
-            parents: Vec::new(),
-        });
+        let queue_id = find_queue_id(&dir.of_queue(number))?.unwrap_or_else(|| dir.disk().random());
+        nodes.push(QueueNode { number, queue_id, ..QueueNode::default() });
     }
-    let config = TopicConfig::default()
-        .id(Some(random_id(dir)))
-        .queues(0)
-        .routing(Routing::Manual)
-        .cleanup_policy(CleanupPolicy::Delete)
-        .retention(None);
-    Ok(TopicFile {
-        name: name.into(),
-        config,
-        properties: Default::default(),
-        nodes,
-        dropped: Vec::new(),
-    })
+    let config = TopicConfig::default().id(Some(random_id(dir))).queues(0).routing(Routing::Manual);
+    let config = config.cleanup_policy(CleanupPolicy::Delete).retention(None);
+    Ok(TopicFile { name: name.into(), config, nodes, ..TopicFile::default() })
 }
 
-/// Examines a queue until two looks agree on its damage: a writer removes files under a reader.
-fn examine_steadily(dir: &Dir, node: &QueueNode) -> Result<Examination> {
-    let examine = || Examination::of(dir.of_queue(node.number), node);
-    let mut latest = examine();
-    for _ in 1..LOOKS {
-        if latest.as_ref().is_ok_and(|found| found.damage.is_empty()) {
+/// Reports only damage that two checks in a row find, since a writer may remove files during one.
+fn verify_queue(dir: &Dir, node: &QueueNode) -> Result<VerifyReport> {
+    let check = || QueueCheck::run(&Arc::new(dir.of_queue(node.number)), node).map(|it| it.report);
+    let mut latest = check();
+    for _ in 1..MAX_CHECK_ATTEMPTS {
+        if latest.as_ref().is_ok_and(VerifyReport::is_sound) {
             break;
         }
-        if let (Ok(earlier), Ok(found)) = (std::mem::replace(&mut latest, examine()), &mut latest) {
-            let seen =
-                |error: &Error| earlier.damage.iter().any(|old| old.damage() == error.damage());
-            found.damage.retain(seen);
+        if let (Ok(earlier), Ok(report)) = (std::mem::replace(&mut latest, check()), &mut latest) {
+            report.damage.retain(|new| earlier.damage.iter().any(|it| it.damage() == new.damage()));
             break;
         }
     }
@@ -146,64 +121,59 @@ fn examine_steadily(dir: &Dir, node: &QueueNode) -> Result<Examination> {
 }
 
 /// Checks every byte of the topic in `dir`.
-pub(crate) fn verify(dir: &Dir, name: &str, found: &mut VerifyReport) -> Result<()> {
-    let Recovered { file, damage, .. } = recover(dir, name)?;
-    found.damage.extend(damage);
+pub(super) fn verify(dir: &Dir, name: &str, report: &mut VerifyReport) -> Result<()> {
+    let RecoveredManifest { file, damage, .. } = recover_manifest(dir, name)?;
+    report.damage.extend(damage);
     if dir.read(TOPIC_COPY)?.is_some_and(|bytes| TopicFile::decode(&bytes).is_err()) {
-        found.rebuildable.push(dir.path.join(TOPIC_COPY));
+        report.rebuildable.push(dir.path.join(TOPIC_COPY));
     }
     for node in &file.nodes {
-        let Examination { damage, bad_indexes, segments, messages, bytes, .. } =
-            examine_steadily(dir, node)?;
-        found.damage.extend(damage);
-        found.rebuildable.extend(bad_indexes);
-        (found.queues, found.segments) = (found.queues + 1, found.segments + segments);
-        (found.messages, found.bytes) = (found.messages + messages, found.bytes + bytes);
+        let queue = verify_queue(dir, node)?;
+        report.damage.extend(queue.damage);
+        report.rebuildable.extend(queue.rebuildable);
+        report.queues += 1;
+        report.segments += queue.segments;
+        report.messages += queue.messages;
+        report.bytes += queue.bytes;
     }
     Ok(())
 }
 
-/// Repairs the topic in `dir`, which nobody has open. In a store that is only read, it just reports.
-pub(crate) fn repair(dir: &Dir, name: &str, report: &mut RepairReport) -> Result<()> {
-    let Recovered { file, damage, settings_lost } = recover(dir, name)?;
-    let examine = |node: &QueueNode| Examination::of(dir.of_queue(node.number), node);
-    let queues = file.nodes.iter().map(examine).collect::<Result<Vec<_>>>()?;
+/// Repairs the topic in `dir`, which nobody has open. In a dry run it only reports.
+pub(super) fn repair(dir: &Dir, name: &str, report: &mut RepairReport) -> Result<()> {
+    let RecoveredManifest { file, damage, settings_lost } = recover_manifest(dir, name)?;
+    let mut queues = Vec::<QueueRepairer>::new();
+    for node in &file.nodes {
+        let (dir, mut ancestor_manifest_lost) = (Arc::new(dir.of_queue(node.number)), false);
+        for parent in &node.parents {
+            let parent = &mut queues[*parent as usize];
+            parent.has_children = true;
+            ancestor_manifest_lost |= parent.ancestor_manifest_lost || parent.check.manifest_lost;
+        }
+        let check = QueueCheck::run(&dir, node)?;
+        queues.push(QueueRepairer { dir, check, has_children: false, ancestor_manifest_lost });
+    }
     if let Some(damage) = damage {
-        let doubtful = [TOPIC_FILE.into(), TOPIC_COPY.into()];
-        let set_aside =
-            quarantine(dir, &doubtful[..=settings_lost.into()], dir.env.time.current())?;
+        let names = [TOPIC_FILE.into(), TOPIC_COPY.into()];
+        let damaged = if settings_lost { &names[..] } else { &names[..1] };
+        let (topic, set_aside) =
+            (dir.topic.clone(), quarantine(dir, damaged, dir.env.time.current())?);
         if !dir.env.read_only {
             dir.replace(TOPIC_FILE, &file.encode())?;
             save_copy(dir, &file);
         }
         report.damage.push(damage);
-        report.manifests.push(ManifestRepair {
-            topic: dir.topic.clone(),
-            settings_lost,
-            set_aside,
-        });
+        report.manifests.push(ManifestRepair { topic, settings_lost, set_aside });
     }
-    // Children come first, so that they have stopped trusting a parent before it changes.
+    // Children come first, so that none still relies on a parent when that parent changes.
     let mut repaired = Vec::new();
-    for (queue, relatives) in queues.iter().zip(relatives(&file, &queues)).rev() {
-        repaired.extend(queue.repair(relatives)?);
+    for (queue, node) in queues.iter().zip(&file.nodes).rev() {
+        repaired.extend(queue.repair(node)?);
     }
     if !dir.env.read_only {
         dir.sync()?;
     }
-    report.damage.extend(queues.into_iter().flat_map(|queue| queue.damage));
+    report.damage.extend(queues.into_iter().flat_map(|queue| queue.check.report.damage));
     report.queues.extend(repaired.into_iter().rev());
     Ok(())
-}
-
-fn relatives(file: &TopicFile, queues: &[Examination]) -> Vec<Relatives> {
-    let mut all = vec![Relatives { has_children: false, ancestor_in_doubt: false }; queues.len()];
-    for (index, node) in file.nodes.iter().enumerate() {
-        for parent in node.parents.iter().map(|parent| *parent as usize) {
-            all[parent].has_children = true;
-            all[index].ancestor_in_doubt |=
-                all[parent].ancestor_in_doubt || queues[parent].manifest_lost;
-        }
-    }
-    all
 }
