@@ -52,7 +52,7 @@ impl Store {
         OpenOptions::default()
     }
 
-    pub(super) fn inner(&self) -> &Arc<StoreInner> {
+    pub(crate) fn inner(&self) -> &Arc<StoreInner> {
         &self.0.0
     }
 
@@ -97,6 +97,7 @@ impl Store {
         inner.catalog.delete(name)?;
         if let Err(error) = id.and_then(|id| inner.groups.remove_topic(name, id)) {
             tracing::debug!(%error, "offsets in a deleted topic are left to expire");
+            inner.groups.schedule_all();
         }
         Ok(())
     }

@@ -412,10 +412,8 @@ fn implied_positions(
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        if let Ok(mut locked) = self.group.lock()
-            && let Ok(assignment) = locked.advance(&self.session)
-        {
-            assignment.mark_vanished(&self.session);
+        if let Ok(mut locked) = self.group.lock() {
+            locked.mark_vanished(&self.session);
         }
     }
 }

@@ -155,7 +155,7 @@ impl Assignment {
     }
 
     /// Starts a member's grace period.
-    pub(crate) fn mark_vanished(&mut self, session: &MemberSession) {
+    pub(super) fn mark_vanished(&mut self, session: &MemberSession) {
         self.vanished.insert(session.name.clone(), self.now);
         // Members that are waiting must set their timers for the end of that period.
         self.notify();
@@ -276,10 +276,11 @@ impl Assignment {
         finished
     }
 
-    /// When the next grace period ends, of a vanished member or of a revoked queue.
+    /// When the next grace period ends, of a vanished member, a revoked queue or an empty group.
     pub(crate) fn next_timeout(&self) -> Duration {
         let revoked = self.queues.values().filter_map(|queue| queue.revoked_at);
-        let first = self.vanished.values().copied().chain(revoked).min();
+        let emptied = self.members.is_empty().then_some(self.last_member_seen);
+        let first = self.vanished.values().copied().chain(revoked).chain(emptied).min();
         first.map_or(Duration::MAX, |since| since.saturating_add(self.grace))
     }
 

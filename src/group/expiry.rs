@@ -1,13 +1,17 @@
 //! Timeouts of members, and expiry of offsets and of groups.
 //!
-//! Whatever is due for a group is applied both by background maintenance and whenever the group is
-//! used, so no answer depends on when maintenance last ran.
+//! Whatever is due for a group is applied both by its background job and whenever the group is used,
+//! so no answer depends on when the job last ran.
 
+use std::time::Duration;
+
+use super::Assignment;
 use super::offset_store::{delete_group, delete_offsets, put};
 use super::registry::RegistryState;
 use super::topic_offsets::start_info;
 use crate::error::{ErrorKind, Result};
 use crate::format::group::{CommittedOffset, GroupEdit, GroupMeta, OffsetInfo, StoredGroup};
+use crate::runtime::{JobKind, NEVER, Subject};
 
 impl RegistryState {
     /// Whether `group.offsets.retention.ms` has passed since a record's time.
@@ -20,9 +24,14 @@ impl RegistryState {
         self.env.now().has_aged(time, self.config().group_grace)
     }
 
-    /// Times out a group's members, records whether it is in use, and expires its offsets.
+    /// Times out a group's members, records whether it is in use, and expires its offsets. It
+    /// also schedules the group's job for its next deadline.
     pub(super) fn expire(&mut self, name: &str) -> Result<()> {
         let just_emptied = self.expire_members(name);
+        // This comes before the checks, so that a deadline that passes in between is not missed.
+        if let Some(delay) = self.time_until_due(name) {
+            self.env.scheduler.schedule(JobKind::Maintain, &Subject::Group(name.into()), delay);
+        }
         let Some(group) = self.stored(name) else { return Ok(()) };
         let meta = GroupMeta { idle_since: self.idle_since(name, group.meta), ..group.meta };
         // Members that were reading when the store last stopped never left. They get the grace
@@ -46,6 +55,23 @@ impl RegistryState {
             return Ok(());
         }
         self.offsets.write(name, edits)
+    }
+
+    /// How long until time alone may make something due for a group.
+    fn time_until_due(&self, name: &str) -> Option<Duration> {
+        let (now, config) = (self.env.now(), self.config());
+        let timeouts =
+            self.assignments(name).map(Assignment::next_timeout).filter(|it| *it != NEVER);
+        let timeout = timeouts.min().map(|it| it.saturating_sub(self.env.clock.elapsed()));
+        let Some(group) = self.stored(name) else { return timeout };
+        let last_commits =
+            group.offsets.values().filter_map(|all| all.values().map(|it| it.time).max());
+        let retained = last_commits.chain(group.meta.idle_since);
+        let retention =
+            retained.map(|time| now.time_until_aged(time, config.group_offsets_retention));
+        let grace = group.meta.idle_since.filter(|_| !group.has_offsets());
+        let grace = grace.map(|since| now.time_until_aged(since, config.group_grace));
+        retention.chain(grace).filter(|delay| !delay.is_zero()).chain(timeout).min()
     }
 
     /// Applies the assignments' timeouts. True if that has removed the group's in-memory half.

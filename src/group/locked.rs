@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use super::name::{check_name, shell_word};
 use super::offset_store::{PendingSync, put};
-use super::registry::{ActiveGroup, RegistryState};
+use super::registry::{ActiveGroup, RegistryState, schedule_soon};
 use super::topic_offsets::start_info;
 use super::{Assignment, GroupKind, MemberSession, QueueShare, TopicOffsets};
 use crate::config::TopicId;
 use crate::error::{Error, ErrorKind, Result, check_limit};
 use crate::format::group::{GroupEdit, GroupMeta, OffsetInfo, OffsetKind, StoredGroup};
 use crate::log::Position;
+use crate::runtime::Subject;
 use crate::sync::MutexGuard;
 use crate::topic::TopicInner;
 
@@ -184,6 +185,14 @@ impl LockedGroup<'_> {
         };
         assignment.advance(now, grace);
         Ok(assignment)
+    }
+
+    /// Starts the grace period of a member whose consumer was dropped, unless it has left.
+    pub(crate) fn mark_vanished(&mut self, member: &Arc<MemberSession>) {
+        if let Ok(assignment) = self.advance(member) {
+            assignment.mark_vanished(member);
+            schedule_soon(&self.state.env, &Subject::Group(self.name.into()));
+        }
     }
 
     /// Refuses a commit by a non-member for a topic whose queues the group's members own.

@@ -5,7 +5,7 @@
 //! its record as a *lost mark*, which only a reset clears.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::offset_store::put;
@@ -16,6 +16,7 @@ use crate::error::Result;
 use crate::format::checkpoint::StoredPosition;
 use crate::format::group::{CommitState, CommittedOffset, OffsetInfo, OffsetKind};
 use crate::log::Log;
+use crate::topic::TopicInner;
 
 pub(super) fn warn_lost(group: &str, topic: &str, queue: u32) {
     let advice = "discard what it has built, and reset it";
@@ -99,29 +100,23 @@ impl RegistryState {
         })
     }
 
-    /// Marks and logs each delete that a group with bare offsets has newly missed. It checks only
-    /// the topics that have changed since the last call.
-    pub(super) fn mark_lost_groups(&mut self) -> Result<()> {
-        let mut checked = BTreeMap::new();
-        for topic in &self.catalog.topics() {
-            let changes = topic.changes();
-            checked.insert(topic.id(), changes);
-            if self.checked_changes.get(&topic.id()) == Some(&changes) {
-                continue;
-            }
-            let mut marks = Vec::new();
-            for group in self.offsets.groups.keys() {
-                let offsets = TopicOffsets { state: self, group, topic };
-                marks.extend(offsets.logs().filter_map(|log| {
-                    Some((offsets.with_new_lost_mark(&log)?, group.clone(), log.number))
-                }));
-            }
-            for (record, group, queue) in marks {
-                self.offsets.write(&group, vec![put(&topic.name, queue, record)])?;
-                warn_lost(&group, &topic.name, queue);
+    /// Marks and logs each delete that a group with bare offsets has newly missed in a topic. It
+    /// does not load the offsets, since each load leads to a check of all topics.
+    pub(super) fn mark_lost(&mut self, topic: &TopicInner) -> Result<()> {
+        let (changes, mut marks) = (topic.changes(), Vec::new());
+        for group in self.offsets.groups.keys() {
+            let offsets = TopicOffsets { state: self, group, topic };
+            for log in offsets.logs() {
+                marks.extend(
+                    offsets.with_new_lost_mark(&log).map(|it| (group.clone(), log.number, it)),
+                );
             }
         }
-        self.checked_changes = checked;
+        for (group, queue, record) in marks {
+            self.offsets.write(&group, vec![put(&topic.name, queue, record)])?;
+            warn_lost(&group, &topic.name, queue);
+        }
+        self.checked_changes.insert(topic.id(), changes);
         Ok(())
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::holds::HoldIndex;
+use super::registry::schedule_soon;
 use crate::config::{Properties, TopicConfig};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::group::{CommittedOffset, GroupEdit, StoredGroup};
@@ -13,6 +14,7 @@ use crate::fs::{Env, Purpose};
 use crate::log::{AppendOptions, Pending};
 use crate::message::NewMessage;
 use crate::queue::QueueInner;
+use crate::runtime::Subject;
 use crate::sync::rank;
 use crate::topic::{AppendMode, Catalog, SnapshotInner, TableScanner, TopicInner};
 
@@ -68,6 +70,7 @@ impl OffsetStore {
             return Ok(());
         }
         *self = Self::new(&self.env, &self.internal);
+        schedule_soon(&self.env, &Subject::AllGroups);
         match rank::restart(|| self.internal.get(TOPIC)) {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             topic => self.replay(topic?)?,
@@ -104,6 +107,7 @@ impl OffsetStore {
             return Ok(());
         }
         self.env.check_writable()?;
+        schedule_soon(&self.env, &Subject::Group(group.into()));
         let encoded: Vec<_> = edits.iter().map(|edit| edit.encode(group)).collect();
         let messages: Vec<_> = encoded
             .iter()

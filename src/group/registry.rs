@@ -1,20 +1,30 @@
-//! All of a store's groups, behind one lock.
+//! All of a store's groups, behind one lock, and their background jobs.
+//!
+//! A group's job runs shortly after the group was written, and when its next timeout or expiry is
+//! due. So idle groups cost nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::offset_store::{OffsetStore, delete_offsets};
 use super::{Assignment, GroupInfo, GroupKind, LockedGroup, holds};
-use crate::compaction::CompactionControl;
-use crate::compaction::{TombstoneHold, TombstoneHolds};
+use crate::compaction::{CompactionControl, TombstoneHold, TombstoneHolds};
 use crate::config::{StoreConfig, TopicId};
 use crate::error::{ErrorKind, Result};
 use crate::format::group::{CommittedOffset, StoredGroup};
 use crate::fs::Env;
+use crate::runtime::{JobKind, Subject};
 use crate::sync::{Mutex, MutexGuard, rank};
 use crate::topic::{Catalog, TopicInner};
 
+/// Has a job run after one interval, in which further changes collect.
+pub(super) fn schedule_soon(env: &Env, subject: &Subject) {
+    env.scheduler.schedule(JobKind::Maintain, subject, env.tuning.job_interval);
+}
+
 pub(crate) struct GroupRegistry {
+    env: Arc<Env>,
     catalog: Arc<Catalog>,
     /// Never held while waiting for a commit's sync. The compactor takes it too, so its holder must
     /// not wait for the compactor, as [`Catalog::get`] may.
@@ -55,7 +65,7 @@ impl GroupRegistry {
             active: BTreeMap::new(),
             checked_changes: BTreeMap::new(),
         };
-        Arc::new(Self { catalog: catalog.clone(), state: Mutex::new(state) })
+        Arc::new(Self { env: env.clone(), catalog: catalog.clone(), state: Mutex::new(state) })
     }
 
     fn lock_all(&self) -> Result<MutexGuard<'_, RegistryState>> {
@@ -74,19 +84,49 @@ impl GroupRegistry {
         Ok(names.iter().filter_map(|name| GroupInfo::of(&state, name)).collect())
     }
 
-    /// Applies the timeouts and expiries that are due, and marks groups that have missed a delete.
-    pub(crate) fn run_maintenance(&self) -> Result<()> {
+    /// Has every group visited, because the clock, a setting or a topic may have moved its deadline.
+    pub(crate) fn schedule_all(&self) {
+        self.env.scheduler.schedule(JobKind::Maintain, &Subject::AllGroups, Duration::ZERO);
+    }
+
+    /// The job of [`Subject::Group`].
+    pub(crate) fn maintain(&self, name: &str) -> Result<()> {
+        self.run_job(|state| state.offsets.load().and_then(|()| state.expire(name)))
+    }
+
+    /// The job of [`Subject::AllGroups`].
+    pub(crate) fn maintain_all(&self) -> Result<()> {
+        self.run_job(|state| {
+            let expired =
+                state.names()?.iter().map(|it| state.expire(it)).fold(Ok(()), Result::and);
+            state.checked_changes.clear();
+            self.catalog.topics().iter().map(|it| state.mark_lost(it)).fold(expired, Result::and)
+        })
+    }
+
+    /// Marks the groups that have missed a delete in a topic, if that has changed since its last check.
+    pub(crate) fn check_topic(&self, name: &str) -> Result<()> {
+        let Ok(topic) = self.catalog.find(name) else { return Ok(()) };
+        let checked = self.state.lock().checked_changes.get(&topic.id()).copied();
+        if checked == Some(topic.changes()) {
+            Ok(())
+        } else {
+            self.run_job(|it| it.mark_lost(&topic))
+        }
+    }
+
+    /// Waits for the sync of what `job` writes. After any failure all groups are visited again.
+    fn run_job(&self, job: impl FnOnce(&mut RegistryState) -> Result<()>) -> Result<()> {
         let mut state = self.lock_all()?;
-        let expired =
-            state.names()?.iter().map(|name| state.expire(name)).fold(Ok(()), Result::and);
-        let (marked, sync) = (state.mark_lost_groups(), state.offsets.pending_sync());
+        let (done, sync) = (job(&mut state), state.offsets.pending_sync());
         drop(state);
-        expired.and(marked).and(sync.wait())
+        done.and(sync.wait()).inspect_err(|_| schedule_soon(&self.env, &Subject::AllGroups))
     }
 
     /// Removes every group's offsets in a topic that was deleted.
     pub(crate) fn remove_topic(&self, topic: &str, id: TopicId) -> Result<()> {
         let mut state = self.lock_all()?;
+        state.checked_changes.remove(&id);
         for name in state.names()? {
             let Some(group) = state.stored(&name) else { continue };
             // A replica may already have imported offsets for the next topic of this name.
@@ -134,7 +174,7 @@ impl RegistryState {
     }
 
     /// Loads the offsets if necessary, and applies what is due for a group. A write that fails is
-    /// left to background maintenance.
+    /// left to the group's job.
     pub(super) fn refresh(&mut self, name: &str) -> Result<()> {
         self.offsets.load()?;
         if let Err(error) = self.expire(name) {
@@ -181,6 +221,90 @@ impl RegistryState {
         match self.catalog.find(topic) {
             Ok(topic) => topic.id() == record.topic,
             Err(error) => error.kind() != ErrorKind::NotFound,
+        }
+    }
+}
+
+#[cfg(test)]
+#[cfg(feature = "sim")]
+mod tests {
+    use super::*;
+    use crate::sim::{SimClock, SimDisk};
+    use crate::{GroupOffset, Store, TopicConfig};
+
+    const HOUR: Duration = Duration::from_secs(3600);
+
+    /// A store with the topic "t" and no threads, and its clock.
+    fn open() -> (Store, SimClock) {
+        let (disk, clock) = (SimDisk::new(1), SimClock::new());
+        let options = Store::options().disk(&disk).clock(&clock);
+        let store = options.config(|config| config.compaction_threads(0)).open("store").unwrap();
+        store.create_topic("t", TopicConfig::default()).unwrap().put("a", "1").unwrap();
+        (store, clock)
+    }
+
+    fn registry(store: &Store) -> &GroupRegistry {
+        &store.inner().groups
+    }
+
+    /// Lets time pass, and runs the jobs that are due and those that they lead to.
+    fn pass(store: &Store, clock: &SimClock, time: Duration) {
+        clock.advance(time);
+        (0..3).for_each(|_| _ = store.maintain().unwrap());
+    }
+
+    /// The groups that have offsets, without the refresh that any public call would do.
+    fn with_offsets(store: &Store) -> usize {
+        registry(store).state.lock().offsets.groups.values().filter(|it| it.has_offsets()).count()
+    }
+
+    fn commit(store: &Store, group: &str) {
+        store.group(group).unwrap().commit(&[GroupOffset::new("t", 0, 1)]).unwrap();
+    }
+
+    #[test]
+    fn idle_groups_have_no_job_before_their_offsets_expire() {
+        let (store, clock) = open();
+        (0..50).for_each(|n| commit(&store, &format!("group-{n}")));
+        let _member = store.topic("t").unwrap().consumer().join("group-0", "m").open().unwrap();
+        pass(&store, &clock, HOUR);
+        let (scheduler, retention) =
+            (&registry(&store).env.scheduler, store.config().group_offsets_retention);
+        let groups_due_within = |time| {
+            let due = scheduler.take(JobKind::Maintain, time, usize::MAX);
+            due.iter().filter(|it| matches!(it, Subject::AllGroups | Subject::Group(_))).count()
+        };
+        assert_eq!(groups_due_within(retention - 2 * HOUR), 0);
+        assert_eq!(groups_due_within(retention), 50);
+    }
+
+    #[test]
+    fn offsets_expire_when_due_and_when_the_retention_is_shortened() {
+        let (store, clock) = open();
+        commit(&store, "first");
+        pass(&store, &clock, 3 * HOUR);
+        commit(&store, "second");
+        pass(&store, &clock, store.config().group_offsets_retention - 4 * HOUR);
+        assert_eq!(with_offsets(&store), 2);
+        pass(&store, &clock, 2 * HOUR);
+        assert_eq!(with_offsets(&store), 1);
+        store.alter(|config| config.set("group.offsets.retention.ms", "1h")).unwrap();
+        pass(&store, &clock, Duration::ZERO);
+        assert_eq!(with_offsets(&store), 0);
+    }
+
+    #[test]
+    fn members_that_vanish_or_leave_are_forgotten_after_the_grace_period() {
+        let (store, clock) = open();
+        let consumer = store.topic("t").unwrap().consumer();
+        let vanishes = consumer.clone().join_checkpoint_group("vanishes", "m").open().unwrap();
+        let leaves = consumer.join_checkpoint_group("leaves", "m").open().unwrap();
+        pass(&store, &clock, HOUR);
+        drop(vanishes);
+        leaves.close().unwrap();
+        for expected in [2, 0] {
+            pass(&store, &clock, store.config().group_grace / 2);
+            assert_eq!(registry(&store).state.lock().active.len(), expected);
         }
     }
 }

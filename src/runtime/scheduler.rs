@@ -28,6 +28,9 @@ pub(crate) enum Subject {
     Store,
     /// A topic's full name, and the number of one of its queues.
     Queue(Arc<str>, u32),
+    /// Every consumer group, after something has happened that may change all their deadlines.
+    AllGroups,
+    Group(Arc<str>),
 }
 
 /// A job is a kind and a subject. It is pending at most once, with its earliest deadline.

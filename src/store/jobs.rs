@@ -32,10 +32,14 @@ pub(super) fn run(
             Ok(())
         }
         Subject::Store => tick(store),
-        Subject::Queue(topic, number) => match store.find_topic(topic) {
-            Some(topic) => topic::jobs::run(&topic, *number, kind, driver, report),
-            None => Ok(()),
-        },
+        Subject::Queue(name, number) => {
+            let Some(topic) = store.find_topic(name) else { return Ok(()) };
+            let done = topic::jobs::run(&topic, *number, kind, driver, report);
+            // Whatever can make a group miss a delete leads to a maintenance job in its topic.
+            if kind == JobKind::Maintain { done.and(store.groups.check_topic(name)) } else { done }
+        }
+        Subject::AllGroups => store.groups.maintain_all(),
+        Subject::Group(name) => store.groups.maintain(name),
     };
     subjects
         .iter()
@@ -72,7 +76,7 @@ fn tick(store: &StoreInner) -> Result<()> {
     env.space.schedule_reclaiming_if_due();
     store.conditions.check(store);
     env.status.flush(env);
-    saved.and(store.groups.run_maintenance())
+    saved
 }
 
 /// What all jobs' deadlines and decisions were last based on.
@@ -87,7 +91,7 @@ struct Observed {
 }
 
 impl Conditions {
-    /// Schedules every queue's jobs if the clock has jumped, or space has become or ceased to be low.
+    /// Schedules all queues and groups if the clock has jumped, or space has become or ceased to be low.
     pub(super) fn check(&self, store: &StoreInner) {
         let (env, now) = (&store.dir.env, store.dir.env.now());
         let skew_ms = now.append_time() as i64 - env.clock.elapsed().as_millis() as i64;
@@ -101,6 +105,7 @@ impl Conditions {
             *last = Some(Observed { now, skew_ms, is_space_low });
             drop(last);
             store.for_each_queue(|queue| queue.log.jobs.schedule_all());
+            store.groups.schedule_all();
         }
     }
 }

@@ -95,6 +95,7 @@ impl StoreInner {
         *file = next;
         self.control.configure(effective);
         self.dir.env.unsynced.set_limit(effective.unsynced_max_bytes);
+        self.groups.schedule_all();
         self.workers.adjust(self)
     }
 

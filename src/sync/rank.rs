@@ -23,6 +23,7 @@ macro_rules! ranks {
 }
 
 ranks! {
+    Listener: "Guards a listener's consumer and its deliveries.",
     ViewTakeover: "Held by a caller who waits to update a table view in place of its thread.",
     ViewUpdater: "Held while a table view is brought up to date.",
     ViewContents: "Guards a table view's map.",

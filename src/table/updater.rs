@@ -130,7 +130,7 @@ impl ViewUpdater {
 
     fn apply(&mut self, polled: &Polled, checkpoint: Checkpoint) {
         let keyed = || polled.iter().filter(|message| message.key().is_some());
-        // SnapshotInstall comes first, so that look-ups wait only for the map to change.
+        // Copying comes first, so that lookups wait only for the map to change.
         let copies: Vec<_> = keyed().map(|message| message.to_message().detach()).collect();
         let (mut contents, mut events) = (self.state.contents.write(), Vec::new());
         for message in copies {

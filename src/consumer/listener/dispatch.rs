@@ -9,7 +9,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use event_listener::Event;
-use parking_lot::{Condvar, Mutex};
 
 use super::buffer::{DeliveryBuffer, DeliveryState};
 use super::{Delivery, ErrorHandler, Handler, SubmitError};
@@ -19,6 +18,7 @@ use crate::consumer::wakeup::wait_for_any;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fs::Env;
 use crate::message::Message;
+use crate::sync::{self, Mutex, rank};
 
 /// How soon an acknowledgement is committed, and how soon a failed commit is retried.
 const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
@@ -27,11 +27,9 @@ const READ_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 pub(super) struct ListenerShared {
     pub handler: Handler,
     env: Arc<Env>,
-    state: Mutex<ListenerState>,
-    /// Fires when the thread may have something to do.
+    state: Mutex<ListenerState, rank::Listener>,
+    /// Fires when a handler returns, and whenever else the thread may have something to do.
     work: Event,
-    /// Signalled when a handler has returned.
-    handled: Condvar,
 }
 
 struct ListenerState {
@@ -114,7 +112,7 @@ impl ListenerShared {
             commit_due: None,
             stopping: false,
         });
-        Self { handler, env, state, work: Event::new(), handled: Condvar::new() }
+        Self { handler, env, state, work: Event::new() }
     }
 
     fn now(&self) -> Duration {
@@ -140,7 +138,6 @@ impl ListenerShared {
             Ok(()) => state.acknowledge(id, now),
             Err(error) => state.fail(id, error.context("the handler"), now),
         }
-        self.handled.notify_all();
         self.work.notify(usize::MAX);
     }
 
@@ -159,7 +156,7 @@ impl ListenerShared {
     pub(super) fn control<T>(&self, work: impl FnOnce(&mut Consumer) -> Result<T>) -> Result<T> {
         let ListenerState { consumer, buffer, .. } = &mut *self.state.lock();
         let consumer = consumer.as_mut().ok_or_else(closed)?;
-        let done = work(consumer);
+        let done = rank::restart(|| work(consumer));
         buffer.cancel(|message| consumer.awaits_ack(message));
         self.work.notify(usize::MAX);
         done
@@ -178,9 +175,13 @@ impl ListenerShared {
 
     /// Takes the consumer once no other thread runs a handler. The listener is stopping.
     pub(super) fn take_when_idle(&self) -> Result<Consumer> {
-        self.handled
-            .wait_while(&mut self.state.lock(), |state| state.buffer.has_handler_on_other_thread());
-        self.take().ok_or_else(closed)
+        loop {
+            let listener = self.work.listen();
+            if !self.state.lock().buffer.has_handler_on_other_thread() {
+                return self.take().ok_or_else(closed);
+            }
+            sync::wait(listener);
+        }
     }
 }
 
