@@ -208,6 +208,9 @@ fn offsets_are_kept_for_as_long_as_their_setting_says() {
 fn the_stores_own_threads_expire_offsets_and_compact_their_log() {
     let rig = Rig::threaded();
     rig.topic("");
+    // A new topic's first jobs run at once, and must not meet the commits below.
+    team(&rig).commit(&[GroupOffset::new("t", 0, 0)]).unwrap();
+    rig.settle();
     let metadata = "m".repeat(4000);
     for offset in 0..300 {
         team(&rig).commit(&[GroupOffset::new("t", 0, offset).metadata(&metadata)]).unwrap();
