@@ -315,3 +315,27 @@ fn damage_is_an_error_and_never_a_gap() {
     assert_eq!(client.fetch(1).error_code, Code::CORRUPT_MESSAGE);
     server.logged(".seg");
 }
+
+#[test]
+fn each_partition_of_a_produce_to_several_topics_gets_its_own_result() {
+    let dir = with_topic(manual().queues(2));
+    let server = Server::start(&dir, &[]);
+    let topic = |name: &str, indexes: &[i32]| {
+        let sent = |&index| ProducePartition { index, records: Some(batch(&["a", "b"]).into()) };
+        ByTopic { name: name.into(), partitions: indexes.iter().map(sent).collect() }
+    };
+    let topics =
+        vec![topic(TOPIC, &[1, 2]), topic("none", &[]), topic("none", &[0]), topic(TOPIC, &[0, 1])];
+    let response = server.connect().call(ProduceRequest { acks: 1, topics, ..Default::default() });
+    let results = response.topics.iter().map(|topic| {
+        Vec::from_iter(topic.partitions.iter().map(|it| (it.index, it.error_code, it.base_offset)))
+    });
+    let (stored, unknown) = (Code::NONE, Code::UNKNOWN_TOPIC_OR_PARTITION);
+    let expected = [
+        vec![(1, stored, 0), (2, unknown, -1)],
+        vec![],
+        vec![(0, unknown, -1)],
+        vec![(0, stored, 0), (1, stored, 2)],
+    ];
+    assert_eq!(Vec::from_iter(results), expected);
+}

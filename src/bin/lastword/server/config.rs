@@ -21,11 +21,11 @@ pub struct Address {
     pub port: u16,
 }
 
-/// The standard streams, listeners, reactors and scrapes, and the store's `lock` and `status`.
-const FIXED: usize = 32;
-const CACHED_PER_THREAD: usize = 4;
+/// For the standard streams, listeners, runtimes and scrapes, and the store's `lock` and `status`.
+const FIXED_FILES: usize = 32;
+const CACHED_FILES_PER_THREAD: usize = 4;
 /// Each blocking thread adds three files that a call into the store may open, and some cached ones.
-const FILES_PER_THREAD: usize = 3 + CACHED_PER_THREAD;
+const FILES_PER_THREAD: usize = 3 + CACHED_FILES_PER_THREAD;
 const MAX_THREADS: usize = 32;
 const MIN_THREADS: usize = 4;
 
@@ -39,15 +39,15 @@ pub struct DescriptorPlan {
 
 impl DescriptorPlan {
     /// The lowest limit that leaves room for one connection.
-    pub const MIN_LIMIT: usize = FIXED + MIN_THREADS * FILES_PER_THREAD + 1;
+    pub const MIN_LIMIT: usize = FIXED_FILES + MIN_THREADS * FILES_PER_THREAD + 1;
 
     /// If `limit` is too low for the `wanted` number of connections, the store gets about half.
     pub fn new(limit: usize, wanted: usize) -> Option<Self> {
-        let for_store = limit.saturating_sub(wanted).max(limit / 2).saturating_sub(FIXED);
+        let for_store = limit.saturating_sub(wanted).max(limit / 2).saturating_sub(FIXED_FILES);
         let blocking_threads = (for_store / FILES_PER_THREAD).clamp(MIN_THREADS, MAX_THREADS);
         let connections =
-            limit.saturating_sub(FIXED + blocking_threads * FILES_PER_THREAD).min(wanted);
-        let cached_files = blocking_threads * CACHED_PER_THREAD;
+            limit.saturating_sub(FIXED_FILES + blocking_threads * FILES_PER_THREAD).min(wanted);
+        let cached_files = blocking_threads * CACHED_FILES_PER_THREAD;
         (connections > 0).then_some(Self { connections, blocking_threads, cached_files })
     }
 }

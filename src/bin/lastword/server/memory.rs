@@ -9,6 +9,7 @@
 //! waits for a client must watch [`Pool::contended`], and release the memory when that resolves.
 
 use std::ops::RangeInclusive;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -118,28 +119,39 @@ impl Pool {
         }
         let _waiter = Waiter::new(&self.0.waiters, Instant::now());
         let wanted = permits(bytes).min(self.0.fifo_permits);
-        tokio::select! {
-            Ok(permit) = self.0.fifo.acquire_many(wanted) => {
-                permit.forget();
-                self.granted(bytes, wanted, 0)
+        let mut fifo = pin!(self.0.fifo.acquire_many(wanted));
+        loop {
+            // This is created before the attempt, so that no release in between is missed.
+            let bypass_freed = self.0.bypass_freed.notified();
+            if let Some(reservation) = self.try_bypass(bytes) {
+                return reservation;
             }
-            reservation = self.reserve_bypass(bytes) => reservation,
+            tokio::select! {
+                Ok(permit) = &mut fifo => break permit.forget(),
+                () = bypass_freed => {}
+            }
         }
+        self.granted(bytes, wanted, 0)
     }
 
-    /// Builds a buffer of unknown size, and then reserves memory for it. If none is free, this
-    /// drops the buffer, waits, and builds it again.
-    pub async fn build_buffer<F: Future<Output = Vec<u8>>>(&self, build: impl Fn() -> F) -> Bytes {
+    /// Builds a value whose `size` is known only afterwards, and reserves memory for it. If none is
+    /// free, this drops the value, waits, and builds it again.
+    pub async fn build<T, F: Future<Output = T>>(
+        &self,
+        build: impl Fn() -> F,
+        size: impl Fn(&T) -> usize,
+    ) -> (T, Reservation) {
         let mut reservation = self.reserve_none();
         loop {
-            let buffer = build().await;
-            let size = buffer.len();
-            if reservation.try_grow(size.saturating_sub(reservation.bytes)) {
-                return reservation.attach(buffer);
+            let value = build().await;
+            let bytes = size(&value);
+            if reservation.try_grow(bytes.saturating_sub(reservation.bytes)) {
+                reservation.shrink_to(bytes);
+                return (value, reservation);
             }
-            drop((buffer, reservation));
+            drop((value, reservation));
             // It may have grown by the time that it is built again.
-            reservation = self.reserve(size + size / 8).await;
+            reservation = self.reserve(bytes + bytes / 8).await;
         }
     }
 
@@ -155,17 +167,6 @@ impl Pool {
             && since.elapsed() < time
         {
             sleep_until(since + time).await;
-        }
-    }
-
-    async fn reserve_bypass(&self, bytes: usize) -> Reservation {
-        loop {
-            // This is created before the attempt, so that no release in between is missed.
-            let freed = self.0.bypass_freed.notified();
-            match self.try_bypass(bytes) {
-                Some(reservation) => return reservation,
-                None => freed.await,
-            }
         }
     }
 
@@ -333,6 +334,31 @@ mod tests {
         assert!(is_contended());
         drop(long);
         assert!(!is_contended());
+    }
+
+    #[test]
+    fn a_value_that_does_not_fit_is_dropped_for_the_wait_and_built_again() {
+        let (pool, value) = (Pool::new(8 * PERMIT_BYTES, 0), Arc::new(()));
+        let earlier = pool.try_reserve(6 * PERMIT_BYTES).unwrap();
+        let clone = || std::future::ready(Arc::clone(&value));
+        let mut built = Box::pin(pool.build(clone, |_| 4 * PERMIT_BYTES));
+        assert!(poll(&mut built).is_none());
+        assert_eq!(Arc::strong_count(&value), 1);
+        drop(earlier);
+        let _held = poll(&mut built).unwrap();
+        assert_eq!((Arc::strong_count(&value), pool.used_bytes()), (2, 4 * PERMIT_BYTES));
+    }
+
+    #[test]
+    fn a_small_waiter_overtakes_a_large_one_when_the_bypass_is_freed() {
+        let pool = Pool::new(8 * PERMIT_BYTES, 2 * PERMIT_BYTES);
+        let _fifo = pool.try_reserve(8 * PERMIT_BYTES).unwrap();
+        let bypass = pool.try_reserve(PERMIT_BYTES).unwrap();
+        let mut large = Box::pin(pool.reserve(8 * PERMIT_BYTES));
+        let mut small = Box::pin(pool.reserve(PERMIT_BYTES));
+        assert!(poll(&mut large).is_none() && poll(&mut small).is_none());
+        drop(bypass);
+        assert!(poll(&mut large).is_none() && poll(&mut small).is_some());
     }
 
     #[test]

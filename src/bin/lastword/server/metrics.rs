@@ -4,23 +4,16 @@ use std::fmt;
 
 use lastword::QueueCounters;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeLabelSet};
-use prometheus_client::{collector::Collector, metrics::MetricType, registry::Registry};
+use prometheus_client::{collector::Collector, metrics::MetricType};
 
 use super::{memory::MemoryBudget, service::Service};
 
 const NO_LABELS: [(&str, &str); 0] = [];
 
-/// A registry with these gauges, to which each protocol adds its counters.
-pub fn registry(service: Service, memory: MemoryBudget) -> Registry {
-    let mut registry = Registry::with_prefix("lastword");
-    registry.register_collector(Box::new(Gauges { service, memory }));
-    registry
-}
-
 #[derive(Debug)]
-struct Gauges {
-    service: Service,
-    memory: MemoryBudget,
+pub struct Gauges {
+    pub service: Service,
+    pub memory: MemoryBudget,
 }
 
 impl Collector for Gauges {

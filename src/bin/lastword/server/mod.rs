@@ -25,11 +25,13 @@ use std::io;
 use std::net::TcpListener;
 
 use lastword::Store;
+use prometheus_client::registry::Registry;
 use tokio::runtime::Builder;
 
 pub use allocator::release_large_buffers;
 pub use config::{Address, DescriptorPlan, ServerConfig};
 pub use memory::MemoryBudget;
+use metrics::Gauges;
 use net::Listener;
 use service::Service;
 pub use service::settings::{has_server_defaults, reset_to_server_default, store::store_defaults};
@@ -47,10 +49,10 @@ pub fn run(
         .max_blocking_threads(config.descriptors.blocking_threads)
         .enable_all()
         .build()?;
-    let (service, memory) = (Service::new(store), MemoryBudget::new(config.max_memory_bytes));
+    let (service, mut registry) = (Service::new(store), Registry::with_prefix("lastword"));
     service.groups.log_lost();
-    let mut registry = metrics::registry(service.clone(), memory.clone());
-    let broker = kafka::Broker::new(service, config, memory, &mut registry);
+    let broker = kafka::Broker::new(service.clone(), config, &mut registry);
+    registry.register_collector(Box::new(Gauges { service, memory: broker.memory.clone() }));
 
     // Scrapes have a thread of their own, so that they and the clients never wait for each other.
     let start_http = |socket| {

@@ -1,4 +1,4 @@
-//! A listening socket that outlasts errors.
+//! A listening socket that logs a failed `accept`, and tries again.
 
 use std::time::Duration;
 

@@ -27,12 +27,8 @@ pub struct Broker {
 }
 
 impl Broker {
-    pub fn new(
-        service: Service,
-        config: ServerConfig,
-        memory: MemoryBudget,
-        registry: &mut Registry,
-    ) -> Arc<Self> {
+    pub fn new(service: Service, config: ServerConfig, registry: &mut Registry) -> Arc<Self> {
+        let memory = MemoryBudget::new(config.max_memory_bytes);
         let coordinator = Coordinator::new(service.groups.clone(), memory.members.clone());
         let (metrics, listings) = (Metrics::new(registry), Semaphore::new(MAX_LISTINGS));
         Arc::new(Self { service, config, metrics, memory, coordinator, listings })

@@ -4,20 +4,19 @@
 //! and answered when it is on disk, so consecutive produces share syncs. Any other request waits
 //! for all before it, and holds up all after it.
 
+use std::future::ready;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{Semaphore, SemaphorePermit, mpsc, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::frames::{self, FrameReader};
-use super::handlers::{self, Reply, Session};
-use super::protocol::{Api, DecodedRequest, codec::DecodeError, decode_request};
+use super::handlers::{self, Reply, RequestContext, Session};
+use super::protocol::{Api, DecodedRequest, decode_request};
 use super::{Broker, errors::Disconnect};
 use crate::server::log::warn;
-use crate::server::memory::{Pool, Reservation};
 
 /// The most produces that one connection has waiting for a sync.
 const MAX_IN_FLIGHT: u32 = 64;
@@ -35,7 +34,7 @@ struct InFlight<'a> {
 pub async fn serve(
     broker: &Arc<Broker>,
     stream: impl AsyncRead + AsyncWrite,
-    session: Session,
+    session: Arc<Session>,
     mut stopping: watch::Receiver<bool>,
 ) {
     let (input, output) = tokio::io::split(stream);
@@ -65,7 +64,7 @@ pub async fn serve(
 
 async fn read_requests<'a>(
     broker: &Arc<Broker>,
-    mut session: Session,
+    session: Arc<Session>,
     input: impl AsyncRead + Unpin,
     permits: &'a Semaphore,
     in_flight: mpsc::UnboundedSender<InFlight<'a>>,
@@ -89,26 +88,17 @@ async fn read_requests<'a>(
         broker.metrics.received_bytes.inc_by(4 + frame.len() as u64);
 
         let arrived = Instant::now();
-        let (decoded, memory) = decode(frame, &broker.memory.decoded).await?;
-        let api = decoded.header.api;
-        let reply = handlers::dispatch(broker, &mut session, decoded, memory).await;
+        // Only decoding shows how much memory a request takes.
+        let decode = move || ready(decode_request(frame.clone()));
+        let footprint = |it: &Result<DecodedRequest, _>| it.as_ref().map_or(0, |it| it.footprint);
+        let (decoded, memory) = broker.memory.decoded.build(decode, footprint).await;
+        let DecodedRequest { header, request, .. } = decoded?;
+        let (api, broker, session) = (header.api, Arc::clone(broker), Arc::clone(&session));
+        let cx = RequestContext { broker, session, header, memory };
+        let reply = handlers::dispatch(cx, request).await;
         // The receiver is dropped only together with this future.
         _ = in_flight.send(InFlight { api, arrived, reply, _permit });
     }
-}
-
-/// Only decoding shows how much memory a request takes. If that much is not free, this drops the
-/// request, waits, and decodes it again.
-async fn decode(frame: Bytes, pool: &Pool) -> Result<(DecodedRequest, Reservation), DecodeError> {
-    let footprint = {
-        let decoded = decode_request(frame.clone())?;
-        match pool.try_reserve(decoded.footprint) {
-            Some(memory) => return Ok((decoded, memory)),
-            None => decoded.footprint,
-        }
-    };
-    let memory = pool.reserve(footprint).await;
-    Ok((decode_request(frame)?, memory))
 }
 
 async fn write_responses(
@@ -146,9 +136,9 @@ mod tests {
             descriptors: DescriptorPlan::new(1024, 1).unwrap(),
         };
         let service = Service::new(lastword::Store::options().open(dir.path()).unwrap());
-        let memory = MemoryBudget::new(config.max_memory_bytes);
-        let broker = Broker::new(service, config, memory, &mut Default::default());
-        let session = Session::new([127, 0, 0, 1].into(), Address { host: "h".into(), port: 1 });
+        let broker = Broker::new(service, config, &mut Default::default());
+        let (client_ip, address) = ([127, 0, 0, 1].into(), Address { host: "h".into(), port: 1 });
+        let session = Arc::new(Session { client_ip, address, retries: Default::default() });
         let ((_stop, stopping), (mut client, server)) =
             (watch::channel(false), tokio::io::duplex(16));
 

@@ -34,7 +34,10 @@ pub enum Disconnect {
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let code = match &error {
-            Error::Store(error) => store_code(error),
+            Error::Append(it) if it.kind() == ErrorKind::InvalidInput => Code::INVALID_RECORD,
+            // To a producer `CORRUPT_MESSAGE` would say that its own batch is corrupt.
+            Error::Append(it) if it.kind() == ErrorKind::Damaged => Code::KAFKA_STORAGE_ERROR,
+            Error::Store(error) | Error::Append(error) => store_code(error),
             Error::Group(error) => group_code(error),
             Error::UnknownTopic => Code::UNKNOWN_TOPIC_OR_PARTITION,
             Error::TopicExists(_) => Code::TOPIC_ALREADY_EXISTS,
@@ -42,10 +45,7 @@ impl From<Error> for ApiError {
             Error::InvalidQueueCount(_) => Code::INVALID_PARTITIONS,
             Error::InvalidSetting(_) => Code::INVALID_CONFIG,
             Error::InvalidTimestamp(_) => Code::INVALID_TIMESTAMP,
-            Error::InvalidMessage(_) => Code::INVALID_RECORD,
             Error::StaleProducerEpoch(_) => Code::INVALID_PRODUCER_EPOCH,
-            // To a producer `CORRUPT_MESSAGE` would say that its own batch is at fault.
-            Error::AppendToDamagedQueue(_) => Code::KAFKA_STORAGE_ERROR,
             Error::OffsetOutOfRange { .. } => Code::OFFSET_OUT_OF_RANGE,
             Error::TrimOfCompactedTopic => Code::POLICY_VIOLATION,
         };
@@ -59,7 +59,7 @@ impl From<Error> for Code {
     }
 }
 
-/// Also logs the errors that are the server's fault.
+/// Also logs the errors that the client did not cause.
 fn store_code(error: &lastword::Error) -> Code {
     use ErrorKind::*;
     let code = match error.kind() {
@@ -73,7 +73,7 @@ fn store_code(error: &lastword::Error) -> Code {
         OutOfSequence => return Code::OUT_OF_ORDER_SEQUENCE_NUMBER,
         // Clients look for the leader again, and retry.
         Fenced | Closed | Interrupted => return Code::NOT_LEADER_OR_FOLLOWER,
-        // Consumers retry a storage error in silence, and report this one.
+        // Consumers silently retry `KAFKA_STORAGE_ERROR`, but they report this code.
         Damaged => Code::CORRUPT_MESSAGE,
         DiskFull | Io | QueueFailed => Code::KAFKA_STORAGE_ERROR,
         _ => Code::UNKNOWN_SERVER_ERROR,
@@ -90,7 +90,7 @@ fn group_code(error: &lastword::Error) -> Code {
         NotFound => Code::GROUP_ID_NOT_FOUND,
         InvalidInput => Code::INVALID_GROUP_ID,
         InUse => Code::NON_EMPTY_GROUP,
-        // Clients retry this one.
+        // Clients retry after this code.
         DiskFull | Io | QueueFailed | Closed => Code::COORDINATOR_NOT_AVAILABLE,
         _ => Code::UNKNOWN_SERVER_ERROR,
     }

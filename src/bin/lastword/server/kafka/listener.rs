@@ -47,7 +47,8 @@ async fn serve_tcp(broker: Arc<Broker>, stream: TcpStream, stopping: watch::Rece
     _ = stream.set_nodelay(true);
     let reached = || Address { host: local.ip().to_canonical().to_string(), port: local.port() };
     let address = broker.config.advertise.clone().unwrap_or_else(reached);
-    connection::serve(&broker, stream, Session::new(remote.ip(), address), stopping).await;
+    let session = Session { client_ip: remote.ip(), address, retries: Default::default() };
+    connection::serve(&broker, stream, Arc::new(session), stopping).await;
 }
 
 async fn expire_members(broker: &Arc<Broker>) {

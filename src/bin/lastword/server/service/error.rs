@@ -2,7 +2,7 @@
 
 pub type Result<T = (), E = Error> = std::result::Result<T, E>;
 
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// An operation on a topic or a queue failed in the store.
     #[error(transparent)]
@@ -10,6 +10,9 @@ pub enum Error {
     /// An operation on a group failed in the store, so "not found" and "invalid" mean the group.
     #[error(transparent)]
     Group(lastword::Error),
+    /// An append failed in the store, so "invalid" means a message.
+    #[error(transparent)]
+    Append(lastword::Error),
     /// A request may fail with this once for each of many queues, so it does not quote the name.
     #[error("there is no such topic")]
     UnknownTopic,
@@ -24,11 +27,7 @@ pub enum Error {
     #[error("{0}")]
     InvalidTimestamp(String),
     #[error(transparent)]
-    InvalidMessage(lastword::Error),
-    #[error(transparent)]
     StaleProducerEpoch(lastword::Error),
-    #[error(transparent)]
-    AppendToDamagedQueue(lastword::Error),
     #[error("the offset is not from {start} to {end}")]
     OffsetOutOfRange { start: u64, end: u64 },
     #[error(

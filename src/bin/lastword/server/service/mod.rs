@@ -8,7 +8,7 @@
 //! ```
 //!
 //! The store is private to this layer, so a rule that is checked here holds for every protocol.
-//! Any method may block on the disk, unless it is `async` or only reads settings or offsets.
+//! Any method may block on the disk, unless it only reads settings or offsets.
 
 mod error;
 mod groups;

@@ -23,14 +23,8 @@ pub struct PendingAppend {
     pub count: usize,
     /// The time that replaced their timestamps, under `LogAppendTime`.
     pub append_time: Option<i64>,
-    committed: Waiting,
-}
-
-impl PendingAppend {
     /// Resolves when the messages may be acknowledged.
-    pub async fn committed(&mut self) -> Result {
-        Ok((&mut self.committed).await.map(drop)?)
-    }
+    pub committed: Waiting,
 }
 
 impl QueueHandle {
@@ -71,8 +65,8 @@ impl QueueHandle {
                 Error::StaleProducerEpoch(error)
             }
             // The client retries this batch, and finds the queue recovered if the disk allows it.
-            ErrorKind::QueueFailed => append_error(self.queue.reopen().err().unwrap_or(error)),
-            _ => append_error(error),
+            ErrorKind::QueueFailed => Error::Append(self.queue.reopen().err().unwrap_or(error)),
+            _ => Error::Append(error),
         })?;
         let (first_offset, count) = (pending.offsets().start, batch.len());
         Ok(PendingAppend { first_offset, count, append_time, committed: pending.committed() })
@@ -113,13 +107,5 @@ impl QueueHandle {
         let before = Some(before.unwrap_or(end)).filter(|&before| before <= end);
         self.queue.trim(before.ok_or(Error::OffsetOutOfRange { start: 0, end })?)?;
         Ok(self.offsets()?.start)
-    }
-}
-
-fn append_error(error: lastword::Error) -> Error {
-    match error.kind() {
-        ErrorKind::Damaged => Error::AppendToDamagedQueue(error),
-        ErrorKind::InvalidInput => Error::InvalidMessage(error),
-        _ => error.into(),
     }
 }

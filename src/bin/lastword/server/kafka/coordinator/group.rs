@@ -15,10 +15,9 @@ use std::time::Instant;
 use bytes::Bytes;
 use tokio::sync::oneshot;
 
-use super::member::{JoinContext, MEMBER_FOOTPRINT, Member, MemberIdentity};
+use super::member::{JoinContext, JoinSender, MEMBER_FOOTPRINT, Member, MemberIdentity};
 use crate::server::kafka::protocol::*;
 
-type JoinSender = oneshot::Sender<JoinGroupResponse>;
 pub type JoinReceiver = oneshot::Receiver<JoinGroupResponse>;
 type SyncReceiver = oneshot::Receiver<SyncGroupResponse>;
 
@@ -41,7 +40,7 @@ enum State {
 #[derive(Default)]
 pub struct Group {
     state: State,
-    /// When the current phase of a rebalance times out.
+    /// When `PreparingRebalance` or `CompletingRebalance` times out. Other states ignore it.
     deadline: Option<Instant>,
     pub(super) generation: i32,
     protocol_type: String,
@@ -71,8 +70,8 @@ impl Group {
             Ok(Some(index)) => self.rejoin(now, index, join, reply),
             Ok(None) => {
                 self.protocol_type.clone_from(&join.request.protocol_type);
-                self.members.push(Member::new(now, join));
-                self.await_generation(now, self.members.len() - 1, reply);
+                self.members.push(Member::new(now, join, reply));
+                self.rebalance(now);
             }
             Err(error_code) => {
                 let is_new = error_code == Code::MEMBER_ID_REQUIRED;
@@ -92,8 +91,12 @@ impl Group {
             self.assign(&request.assignments);
         }
         if self.state == State::Stable {
+            let protocol_type = Some(self.protocol_type.clone());
+            let protocol_name = Some(self.protocol.clone());
+            let common = SyncGroupResponse { protocol_type, protocol_name, ..Default::default() };
             for member in &mut self.members {
-                member.complete_sync(now, &self.protocol_type, &self.protocol);
+                let assignment = member.assignment.clone();
+                member.complete_sync(now, SyncGroupResponse { assignment, ..common.clone() });
             }
         }
         Ok(response)
@@ -214,14 +217,15 @@ impl Group {
         Ok(None)
     }
 
+    /// Replaces a member's entry, and starts a rebalance unless its assignment is still valid.
     fn rejoin(&mut self, now: Instant, index: usize, join: JoinContext, reply: JoinSender) {
         let restarted = join.request.member_id.is_empty();
         let leader = self.members[0].id.clone();
         self.protocol_type.clone_from(&join.request.protocol_type);
-        let mut old = std::mem::replace(&mut self.members[index], Member::new(now, join));
+        let member = &mut self.members[index];
+        let mut old = std::mem::replace(member, Member::new(now, join, reply));
         let code = if restarted { Code::FENCED_INSTANCE_ID } else { Code::REBALANCE_IN_PROGRESS };
         old.fail_requests(now, code);
-        let member = &mut self.members[index];
         member.assignment = old.assignment;
 
         let keeps_generation = match self.state {
@@ -235,15 +239,11 @@ impl Group {
             State::Empty | State::PreparingRebalance => false,
         };
         if keeps_generation {
-            _ = reply.send(self.join_response(index, leader));
+            let response = self.join_response(index, leader);
+            self.members[index].complete_join(now, response);
         } else {
-            self.await_generation(now, index, reply);
+            self.rebalance(now);
         }
-    }
-
-    fn await_generation(&mut self, now: Instant, index: usize, reply: JoinSender) {
-        self.members[index].join_reply = Some(reply);
-        self.rebalance(now);
     }
 
     /// Asks the members to join again, and starts the next generation once all of them have, or

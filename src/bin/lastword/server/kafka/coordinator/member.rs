@@ -8,6 +8,8 @@ use tokio::sync::oneshot::Sender;
 
 use crate::server::kafka::protocol::{codec::Wire, codec::WireReader, *};
 
+pub(super) type JoinSender = Sender<JoinGroupResponse>;
+
 /// The estimated bytes of a member, without its subscription, assignment and instance id.
 pub(super) const MEMBER_FOOTPRINT: usize = 1 << 10;
 
@@ -19,7 +21,7 @@ pub struct MemberIdentity<'a> {
     pub group_instance_id: &'a Option<String>,
 }
 
-/// A JoinGroup request, with the facts about its client.
+/// A JoinGroup request, with what the header and the connection say about its client.
 pub struct JoinContext {
     pub request: JoinGroupRequest,
     pub client_id: String,
@@ -58,7 +60,7 @@ pub(super) struct Member {
     pub assignment: Bytes,
     pub rebalance_timeout: Duration,
     pub last_heartbeat: Instant,
-    pub join_reply: Option<Sender<JoinGroupResponse>>,
+    pub join_reply: Option<JoinSender>,
     pub sync_reply: Option<Sender<SyncGroupResponse>>,
     session_timeout: Duration,
     client_id: String,
@@ -66,7 +68,7 @@ pub(super) struct Member {
 }
 
 impl Member {
-    pub fn new(now: Instant, join: JoinContext) -> Self {
+    pub fn new(now: Instant, join: JoinContext, reply: JoinSender) -> Self {
         let session_timeout = join.session_timeout();
         let JoinContext { mut request, client_id, client_host, new_member_id, .. } = join;
         for protocol in &mut request.protocols {
@@ -81,7 +83,7 @@ impl Member {
             assignment: Bytes::new(),
             rebalance_timeout: rebalance_timeout.map_or(session_timeout, Duration::from_millis),
             last_heartbeat: now,
-            join_reply: None,
+            join_reply: Some(reply),
             sync_reply: None,
             session_timeout,
             client_id,
@@ -98,7 +100,7 @@ impl Member {
             || (self.instance.is_some() && self.instance == request.group_instance_id)
     }
 
-    /// A member that waits for an answer sends no heartbeats.
+    /// A member that waits for a response sends no heartbeats.
     pub fn is_waiting(&self) -> bool {
         self.join_reply.is_some() || self.sync_reply.is_some()
     }
@@ -130,18 +132,15 @@ impl Member {
         }
     }
 
-    pub fn complete_sync(&mut self, now: Instant, protocol_type: &str, protocol: &str) {
-        let response = SyncGroupResponse {
-            protocol_type: Some(protocol_type.into()),
-            protocol_name: Some(protocol.into()),
-            assignment: self.assignment.clone(),
-            ..Default::default()
-        };
-        self.end_sync(now, response);
+    pub fn complete_sync(&mut self, now: Instant, response: SyncGroupResponse) {
+        if let Some(reply) = self.sync_reply.take() {
+            self.last_heartbeat = now;
+            _ = reply.send(response);
+        }
     }
 
     pub fn fail_sync(&mut self, now: Instant, error_code: Code) {
-        self.end_sync(now, SyncGroupResponse { error_code, ..Default::default() });
+        self.complete_sync(now, SyncGroupResponse { error_code, ..Default::default() });
     }
 
     /// Fails this member's waiting JoinGroup or SyncGroup request.
@@ -170,13 +169,6 @@ impl Member {
             client_host: self.client_host.clone(),
             member_metadata: subscription.cloned().unwrap_or_default(),
             member_assignment: protocol.map(|_| self.assignment.clone()).unwrap_or_default(),
-        }
-    }
-
-    fn end_sync(&mut self, now: Instant, response: SyncGroupResponse) {
-        if let Some(reply) = self.sync_reply.take() {
-            self.last_heartbeat = now;
-            _ = reply.send(response);
         }
     }
 }

@@ -23,6 +23,9 @@ use group::{Group, JoinReceiver};
 pub use group::{MAX_MEMBERS, SESSION_TIMEOUTS_MS};
 pub use member::{JoinContext, MemberIdentity};
 
+/// Keeps a rebalance from completing until an offset commit is stored.
+pub type CommitGuard = OwnedRwLockReadGuard<()>;
+
 pub struct Coordinator {
     stored: Groups,
     memory: Pool,
@@ -89,6 +92,7 @@ impl Coordinator {
     }
 
     pub async fn sync(&self, request: SyncGroupRequest) -> Result<SyncGroupResponse, Code> {
+        check_group_id(&request.group_id)?;
         let (name, assignments) = (request.group_id.clone(), &request.assignments);
         let memory = self.reserve(assignments.iter().map(|it| it.assignment.len()).sum())?;
         let response = match self.active.lock().get_mut(&name) {
@@ -106,7 +110,7 @@ impl Coordinator {
         &self,
         name: &str,
         caller: MemberIdentity<'_>,
-    ) -> Result<OwnedRwLockReadGuard<()>, Code> {
+    ) -> Result<CommitGuard, Code> {
         let guard = Arc::clone(&self.commits).read_owned().await;
         self.with_group(name, |group| group.check_commit(Instant::now(), caller)).map(|()| guard)
     }
@@ -126,4 +130,9 @@ impl Coordinator {
             Code::COORDINATOR_NOT_AVAILABLE
         })
     }
+}
+
+/// The group with an empty name can have offsets, for old clients, but no members.
+pub fn check_group_id(name: &str) -> Result<(), Code> {
+    if name.is_empty() { Err(Code::INVALID_GROUP_ID) } else { Ok(()) }
 }

@@ -1,7 +1,7 @@
 //! DescribeConfigs and IncrementalAlterConfigs. To Kafka's clients the store is the broker.
 
 use super::duplicates::{Duplicates, distinct};
-use super::{Broker, NODE_ID};
+use super::{Broker, NODE_ID, RequestContext};
 use crate::server::kafka::coordinator::{MAX_MEMBERS, SESSION_TIMEOUTS_MS};
 use crate::server::kafka::protocol::*;
 use crate::server::service::settings::store::{self, fixed};
@@ -28,25 +28,21 @@ fn check_resource(kind: i8, name: &str) -> ApiResult {
     }
 }
 
-pub fn describe(broker: &Broker, request: DescribeConfigsRequest) -> DescribeConfigsResponse {
+pub fn describe(cx: &RequestContext, request: DescribeConfigsRequest) -> DescribeConfigsResponse {
     let queries = distinct(request.resources, |it| (it.resource_type, it.resource_name.clone()));
+    let describe = |setting| to_config(setting, request.include_synonyms);
     let resources = queries.into_iter().map(|query| {
-        let (configs, error_code, error_message) =
-            match describe_one(broker, &query, request.include_synonyms) {
-                Ok(configs) => (configs, Code::NONE, None),
-                Err(error) => (Vec::new(), error.code, Some(error.message)),
-            };
+        let (configs, error_code, error_message) = match settings(&cx.broker, &query) {
+            Ok(all) => (all.map(describe).collect(), Code::NONE, None),
+            Err(error) => (Vec::new(), error.code, Some(error.message)),
+        };
         let ConfigQuery { resource_type, resource_name, .. } = query;
         DescribedResource { error_code, error_message, resource_type, resource_name, configs }
     });
     DescribeConfigsResponse { resources: resources.collect(), ..Default::default() }
 }
 
-fn describe_one(
-    broker: &Broker,
-    query: &ConfigQuery,
-    with_synonyms: bool,
-) -> ApiResult<Vec<DescribedConfig>> {
+fn settings(broker: &Broker, query: &ConfigQuery) -> ApiResult<impl Iterator<Item = SettingInfo>> {
     check_resource(query.resource_type, &query.resource_name)?;
     let all = match (query.resource_type, &*query.resource_name) {
         (TOPIC, name) => broker.service.topics.settings(name)?.describe(),
@@ -54,13 +50,17 @@ fn describe_one(
         _ => broker_settings(broker),
     };
     let keys = query.configuration_keys.as_deref().unwrap_or_default();
-    let wanted = |it: &SettingInfo| keys.is_empty() || keys.iter().any(|key| key == it.entry.name);
+    Ok(all.into_iter().filter(|it| keys.is_empty() || keys.iter().any(|key| key == it.entry.name)))
+}
+
+fn to_config(setting: SettingInfo, with_synonyms: bool) -> DescribedConfig {
+    let SettingInfo { entry, kind, read_only, synonyms } = setting;
     let synonym = |SettingValue { name, value, source }| Synonym {
         name: name.into(),
         value: Some(value),
         source: source_code(source),
     };
-    let describe = |SettingInfo { entry, kind, read_only, synonyms }| DescribedConfig {
+    DescribedConfig {
         name: entry.name.into(),
         value: Some(entry.value),
         read_only,
@@ -69,8 +69,7 @@ fn describe_one(
         synonyms: synonyms.into_iter().filter(|_| with_synonyms).map(synonym).collect(),
         config_type: type_code(kind),
         ..Default::default()
-    };
-    Ok(all.into_iter().filter(wanted).map(describe).collect())
+    }
 }
 
 fn source_code(source: Level) -> i8 {
@@ -92,10 +91,10 @@ fn type_code(kind: ValueType) -> i8 {
     }
 }
 
-/// The store's settings, and then facts about this server under the names that tools look for.
+/// The store's settings, and then fixed values under the broker names that tools look for.
 fn broker_settings(broker: &Broker) -> Vec<SettingInfo> {
     let store = broker.service.store_config();
-    let facts = [
+    let constants = [
         fixed("broker.id", NODE_ID),
         fixed("node.id", NODE_ID),
         fixed("default.replication.factor", 1),
@@ -111,7 +110,7 @@ fn broker_settings(broker: &Broker) -> Vec<SettingInfo> {
         fixed("socket.request.max.bytes", broker.config.max_request_bytes),
         fixed("connections.max.idle.ms", broker.config.idle_timeout.as_millis()),
     ];
-    store::describe(store).into_iter().chain(facts).collect()
+    store::describe(store).into_iter().chain(constants).collect()
 }
 
 pub fn alter(
@@ -147,7 +146,7 @@ fn alter_one(broker: &Broker, sent: &ResourceChanges, validate_only: bool) -> Ap
 }
 
 fn parse_change(sent: &ConfigChange) -> ApiResult<(&str, Change<'_>)> {
-    let invalid = |fault| Err(Code::INVALID_REQUEST.error(format_args!("{} {fault}", sent.name)));
+    let invalid = |why| Err(Code::INVALID_REQUEST.error(format_args!("{} {why}", sent.name)));
     match (sent.config_operation, &sent.value) {
         (DELETE, _) => Ok((&sent.name, Change::Unset)),
         (SET, Some(value)) => Ok((&sent.name, Change::Set(value))),

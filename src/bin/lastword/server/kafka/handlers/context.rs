@@ -1,32 +1,55 @@
-//! The ways to run a handler, which differ in where the response's memory comes from.
+//! What a handler is given, and the ways to run one. They differ in where the response's
+//! memory comes from.
 
 use std::future::ready;
+use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 
+use super::retries::Retries;
 use crate::server::kafka::protocol::{RequestHeader, codec::Wire};
 use crate::server::kafka::{Broker, errors::Disconnect};
-use crate::server::memory::Reservation;
+use crate::server::{config::Address, memory::Reservation};
 
-/// Resolves to the frame of a response, which is empty for a produce with `acks=0`.
-pub type Reply = Pin<Box<dyn Future<Output = Result<Bytes, Disconnect>> + Send>>;
+/// The frame of a response, which is empty for a produce with `acks=0`.
+pub type Response = Result<Bytes, Disconnect>;
+pub type Reply = Pin<Box<dyn Future<Output = Response> + Send>>;
+
+/// What the handlers know about one connection.
+pub struct Session {
+    pub client_ip: IpAddr,
+    /// The address that this client is told to use for the broker.
+    pub address: Address,
+    pub retries: Mutex<Retries>,
+}
 
 pub struct RequestContext {
     pub broker: Arc<Broker>,
+    pub session: Arc<Session>,
     pub header: RequestHeader,
-    /// For the decoded request, and for a response with an entry for each of the request's.
+    /// Covers the decoded request, and a response that has an entry for each of the request's.
     pub memory: Reservation,
 }
 
 impl RequestContext {
-    pub fn respond(self, body: &dyn Wire) -> Bytes {
-        self.memory.attach(self.header.encode_response(body))
+    pub fn respond(self, body: &dyn Wire) -> Response {
+        Ok(self.memory.attach(self.header.encode_response(body)))
     }
 
-    pub fn ready(self, body: &dyn Wire) -> Reply {
-        Box::pin(ready(Ok(self.respond(body))))
+    /// Responds with a body that may be far larger than the request, and waits for memory for it.
+    pub async fn respond_large(self, body: impl Wire + Sync) -> Response {
+        let encode = || ready(self.header.encode_response(&body));
+        let (frame, memory) = self.broker.memory.working.build(encode, Vec::len).await;
+        Ok(memory.attach(frame))
+    }
+
+    /// Runs a handler that neither blocks nor waits.
+    pub fn ready<R, A: Wire>(self, request: R, handler: fn(&Self, R) -> A) -> Reply {
+        let response = handler(&self, request);
+        Box::pin(ready(self.respond(&response)))
     }
 
     /// Runs a handler that blocks.
@@ -36,39 +59,25 @@ impl RequestContext {
         handler: impl FnOnce(&Broker, R) -> A + Send + 'static,
     ) -> Reply {
         let broker = Arc::clone(&self.broker);
-        let work = move |broker: &Broker| self.respond(&handler(broker, request));
-        Box::pin(async move { Ok(broker.blocking(work).await) })
+        Box::pin(async move { broker.blocking(|it| self.respond(&handler(it, request))).await })
     }
 
     /// Runs a handler that blocks, and whose response may be far larger than its request. The
     /// handler runs again if there was no memory for the response.
-    pub fn listing<R: Clone + Send + Sync + 'static, A: Wire>(
+    pub fn listing<R: Clone + Send + Sync + 'static, A: Wire + 'static>(
         self,
         request: R,
-        handler: impl FnOnce(&Broker, R) -> A + Clone + Send + Sync + 'static,
+        handler: fn(&Self, R) -> A,
     ) -> Reply {
+        let (broker, cx) = (Arc::clone(&self.broker), Arc::new(self));
         Box::pin(async move {
-            let build = || async {
-                let _permit = self.broker.listings.acquire().await;
-                let (header, request, run) =
-                    (self.header.clone(), request.clone(), handler.clone());
-                self.broker.blocking(move |it| header.encode_response(&run(it, request))).await
+            let encode = || async {
+                let _permit = broker.listings.acquire().await;
+                let (cx, request) = (Arc::clone(&cx), request.clone());
+                broker.blocking(move |_| cx.header.encode_response(&handler(&cx, request))).await
             };
-            Ok(self.broker.memory.working.build_buffer(build).await)
-        })
-    }
-
-    /// Runs a handler that may wait for the other members of a group. The request's memory is
-    /// released first, because what the handler keeps is charged to the group.
-    pub fn rebalance<A: Wire + Send + Sync>(
-        self,
-        handler: impl Future<Output = A> + Send + 'static,
-    ) -> Reply {
-        let Self { broker, header, .. } = self;
-        Box::pin(async move {
-            let response = handler.await;
-            let encode = || ready(header.encode_response(&response));
-            Ok(broker.memory.working.build_buffer(encode).await)
+            let (frame, memory) = broker.memory.working.build(encode, Vec::len).await;
+            Ok(memory.attach(frame))
         })
     }
 }

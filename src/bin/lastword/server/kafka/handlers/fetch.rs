@@ -6,16 +6,16 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use bytes::Bytes;
 use lastword::MessageRef;
 use tokio::time::{Instant, sleep_until};
 
+use super::{RequestContext, Response};
 use crate::server::kafka::protocol::records::{BatchWriter, Record};
 use crate::server::kafka::{Broker, protocol::*};
 use crate::server::memory::{Pool, Reservation};
 use crate::server::service::{Error, QueueHandle, settings::TimestampPolicy};
 
-/// The most that one response holds, whatever the client would take, unless one message is larger.
+/// The limit on a response even if the client asks for more. A single larger message exceeds it.
 const MAX_RESPONSE_BYTES: usize = 16 << 20;
 /// When memory is short, a response still has room for this much.
 const MIN_RESPONSE_BYTES: usize = 256 << 10;
@@ -25,6 +25,7 @@ const READ_BYTES: usize = 1 << 20;
 const COPIES: usize = 2;
 /// A fetch that has waited this long is answered as soon as others need its memory.
 const MIN_WAIT: Duration = Duration::from_millis(500);
+/// The first version of Fetch that has the code `KAFKA_STORAGE_ERROR`.
 const FIRST_WITH_STORAGE_ERROR: i16 = 6;
 
 /// A fetch in progress. What it has read is kept while it waits for more.
@@ -48,29 +49,29 @@ struct PartitionRead {
     full: bool,
 }
 
-pub async fn fetch(broker: &Arc<Broker>, header: &RequestHeader, request: FetchRequest) -> Bytes {
+pub async fn fetch(cx: RequestContext, request: FetchRequest) -> Response {
     // No session is ever granted, which clients take to mean that they must name every partition.
     if !matches!(request.session_epoch, -1 | 0) {
         let error_code = Code::FETCH_SESSION_ID_NOT_FOUND;
-        return header.encode_response(&FetchResponse { error_code, ..Default::default() }).into();
+        return cx.respond(&FetchResponse { error_code, ..Default::default() });
     }
-    let PendingFetch { topics, memory, .. } = read(broker, request).await;
+    let PendingFetch { topics, memory, .. } = read(&cx.broker, request).await;
     let topics = map_partitions(topics, |_, partition| {
-        broker.metrics.fetched_messages.inc_by(partition.count);
-        partition.finish(header.version)
+        cx.broker.metrics.fetched_messages.inc_by(partition.count);
+        partition.finish(cx.header.version)
     });
-    memory.attach(header.encode_response(&FetchResponse { topics, ..Default::default() }))
+    let frame = cx.header.encode_response(&FetchResponse { topics, ..Default::default() });
+    Ok(cx.memory.attach(memory.attach(frame)))
 }
 
 async fn read(broker: &Arc<Broker>, request: FetchRequest) -> PendingFetch {
     let (pool, started) = (&broker.memory.working, Instant::now());
-    let max_wait = Duration::from_millis(size(request.max_wait_ms) as u64);
+    let max_wait = Duration::from_millis(to_usize(request.max_wait_ms) as u64);
     let deadline = started + max_wait.min(broker.config.idle_timeout);
-    let (max_size, min_size) = (max_size(&request), size(request.min_bytes));
+    let (max_size, min_size) = (max_size(&request), to_usize(request.min_bytes));
 
     let memory = pool.reserve(memory_for(pool, max_size)).await;
-    let first_read = |broker: &Broker| PendingFetch::new(broker, request, memory).fill();
-    let mut fetch = broker.blocking(first_read).await;
+    let mut fetch = broker.blocking(|it| PendingFetch::new(it, request, memory).fill()).await;
     loop {
         if fetch.oversized.is_none() {
             if fetch.is_ready(min_size) || Instant::now() >= deadline {
@@ -97,15 +98,16 @@ async fn read(broker: &Arc<Broker>, request: FetchRequest) -> PendingFetch {
     }
 }
 
-fn size(amount: i32) -> usize {
+/// A negative limit counts as zero.
+fn to_usize(amount: i32) -> usize {
     usize::try_from(amount).unwrap_or(0)
 }
 
-/// The most that a request's limits allow.
+/// The most bytes of records that the request's limits allow in its response.
 fn max_size(request: &FetchRequest) -> usize {
     let wanted = request.topics.iter().flat_map(|topic| &topic.partitions);
-    let together = wanted.map(|one| size(one.partition_max_bytes)).fold(0, usize::saturating_add);
-    together.min(size(request.max_bytes)).min(MAX_RESPONSE_BYTES)
+    let total = wanted.map(|it| to_usize(it.partition_max_bytes)).fold(0, usize::saturating_add);
+    total.min(to_usize(request.max_bytes)).min(MAX_RESPONSE_BYTES)
 }
 
 /// The memory to reserve for `wanted` bytes of records, which is less when little is free.
@@ -125,7 +127,7 @@ impl PendingFetch {
             };
             PartitionRead {
                 number: wanted.partition,
-                max_size: size(wanted.partition_max_bytes),
+                max_size: to_usize(wanted.partition_max_bytes),
                 batches,
                 count: 0,
                 cursor: queue.and_then(|queue| Ok((queue, offset?))),
@@ -168,7 +170,7 @@ impl PendingFetch {
             || self.partitions().any(|partition| partition.full || partition.cursor.is_err())
     }
 
-    /// Resolves when any of the queues has more.
+    /// Resolves when any of the queues has a new message.
     fn arrival(&self) -> impl Future<Output = ()> + use<> {
         let cursors = self.partitions().filter_map(|partition| partition.cursor.as_ref().ok());
         // A client waits at the end of a sealed queue too, or else it would fetch in a busy loop.
@@ -220,20 +222,17 @@ impl PartitionRead {
     }
 
     fn finish(self, version: i16) -> FetchResult {
-        let result = FetchResult { partition_index: self.number, ..Default::default() };
+        let mut result = FetchResult { partition_index: self.number, ..Default::default() };
         match self.cursor.and_then(|(queue, _)| Ok(queue.offsets()?)) {
-            Err(code) => {
-                let error_code = code.for_version(version, FIRST_WITH_STORAGE_ERROR);
-                FetchResult { error_code, ..result }
+            Err(code) => result.error_code = code.for_version(version, FIRST_WITH_STORAGE_ERROR),
+            Ok(offsets) => {
+                result.high_watermark = offsets.end as i64;
+                result.last_stable_offset = offsets.end as i64;
+                result.log_start_offset = offsets.start as i64;
+                result.records = self.batches.finish().into();
             }
-            Ok(offsets) => FetchResult {
-                high_watermark: offsets.end as i64,
-                last_stable_offset: offsets.end as i64,
-                log_start_offset: offsets.start as i64,
-                records: self.batches.finish().into(),
-                ..result
-            },
         }
+        result
     }
 }
 

@@ -1,48 +1,40 @@
 //! OffsetCommit and OffsetFetch.
 
 use std::collections::{BTreeMap, HashSet};
-use std::sync::Arc;
 
 use lastword::GroupOffset;
 
-use crate::server::kafka::{Broker, coordinator::MemberIdentity, protocol::*};
+use super::{Broker, RequestContext, Response};
+use crate::server::kafka::coordinator::{CommitGuard, MemberIdentity};
+use crate::server::kafka::protocol::*;
 use crate::server::service::MAX_OFFSET_METADATA_BYTES;
 
-pub async fn commit(broker: &Arc<Broker>, request: OffsetCommitRequest) -> OffsetCommitResponse {
-    let OffsetCommitRequest { group_id, generation_id, topics, .. } = request;
-    let (member_id, group_instance_id) = (&request.member_id, &request.group_instance_id);
+pub async fn commit(cx: RequestContext, request: OffsetCommitRequest) -> Response {
+    let OffsetCommitRequest { generation_id, ref member_id, ref group_instance_id, .. } = request;
     let caller = MemberIdentity { generation_id, member_id, group_instance_id };
-    let topics = match broker.coordinator.begin_commit(&group_id, caller).await {
-        Ok(guard) => {
-            let work = move |broker: &Broker| {
-                let _until_stored = guard;
-                commit_valid(broker, &group_id, topics)
-            };
-            broker.blocking(work).await
-        }
-        Err(error_code) => map_partitions(topics, |_, CommitPartition { partition_index, .. }| {
-            CommitResult { partition_index, error_code }
-        }),
-    };
-    OffsetCommitResponse { topics, ..Default::default() }
+    let guard = cx.broker.coordinator.begin_commit(&request.group_id, caller).await;
+    cx.blocking(request, |broker, request| commit_valid(broker, request, guard)).await
 }
 
 /// Each offset is checked first, so that an invalid one does not fail the others.
 fn commit_valid(
     broker: &Broker,
-    group: &str,
-    topics: Vec<ByTopic<CommitPartition>>,
-) -> Vec<ByTopic<CommitResult>> {
-    let mut valid = Vec::new();
+    OffsetCommitRequest { group_id, topics, .. }: OffsetCommitRequest,
+    guard: Result<CommitGuard, Code>,
+) -> OffsetCommitResponse {
+    let (allowed, mut valid) = (guard.as_ref().map_err(|code| *code), Vec::new());
     let checked = map_partitions(topics, |topic, sent| {
-        (sent.partition_index, check(broker, topic, sent).map(|offset| valid.push(offset)))
+        let partition_index = sent.partition_index;
+        let offset = allowed.and_then(|_| check(broker, topic, sent));
+        (partition_index, offset.map(|offset| valid.push(offset)))
     });
-    let commit = || broker.service.groups.commit(group, &valid).map_err(Code::from);
+    let commit = || broker.service.groups.commit(&group_id, &valid).map_err(Code::from);
     let stored = if valid.is_empty() { Ok(()) } else { commit() };
-    map_partitions(checked, |_, (partition_index, checked)| CommitResult {
+    let topics = map_partitions(checked, |_, (partition_index, checked)| CommitResult {
         partition_index,
         error_code: Code::of(checked.and(stored)),
-    })
+    });
+    OffsetCommitResponse { topics, ..Default::default() }
 }
 
 fn check(broker: &Broker, topic: &str, sent: CommitPartition) -> Result<GroupOffset, Code> {
@@ -55,8 +47,8 @@ fn check(broker: &Broker, topic: &str, sent: CommitPartition) -> Result<GroupOff
         .metadata(metadata))
 }
 
-pub fn fetch(broker: &Broker, request: OffsetFetchRequest) -> OffsetFetchResponse {
-    let stored = broker.service.groups.offsets(&request.group_id).map_err(Code::from);
+pub fn fetch(cx: &RequestContext, request: OffsetFetchRequest) -> OffsetFetchResponse {
+    let stored = cx.broker.service.groups.offsets(&request.group_id).map_err(Code::from);
     let error_code = Code::of(stored.as_ref().map_err(|code| *code));
     let mut by_topic = BTreeMap::<&str, BTreeMap<i32, &GroupOffset>>::new();
     for offset in stored.iter().flatten() {

@@ -7,6 +7,7 @@ const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
 
 pub fn list(broker: &Broker, request: ListOffsetsRequest) -> ListOffsetsResponse {
+    // A name is hashed once for each partition, so names that are too long to exist are left out.
     let possible = request.topics.iter().filter(|topic| topic.name.len() <= MAX_TOPIC_NAME);
     let keys = possible.flat_map(|it| it.partitions.iter().map(|p| (&*it.name, p.partition_index)));
     let duplicates = Duplicates::new("a partition", keys);

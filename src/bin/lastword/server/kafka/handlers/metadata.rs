@@ -1,47 +1,38 @@
 //! ApiVersions, FindCoordinator and Metadata: what a client asks before it starts.
 
-use super::{Broker, NODE_ID, duplicates::distinct, topics::INTERNAL_TOPICS};
+use super::{NODE_ID, RequestContext, duplicates::distinct, topics::INTERNAL_TOPICS};
+use crate::server::kafka::protocol::*;
 use crate::server::service::{self, Topics};
-use crate::server::{config::Address, kafka::protocol::*};
 
 /// librdkafka rejects a whole response in which one topic has more partitions.
 const MAX_PARTITIONS: u32 = 100_000;
 /// Each new topic takes several syncs. A client asks again for those that were left out.
 const MAX_NEW_TOPICS: usize = 100;
 
-pub fn api_versions(version: i16) -> ApiVersionsResponse {
+pub fn api_versions(cx: &RequestContext, _: ApiVersionsRequest) -> ApiVersionsResponse {
     let range = |api: &Api| {
         let (min_version, max_version) = api.versions().into_inner();
         ApiRange { api_key: api.key(), min_version, max_version }
     };
-    let is_supported = Api::ApiVersions.versions().contains(&version);
-    let error_code = if is_supported { Code::NONE } else { Code::UNSUPPORTED_VERSION };
+    let error_code = if cx.header.is_supported() { Code::NONE } else { Code::UNSUPPORTED_VERSION };
     let api_keys = Api::ALL.iter().map(range).collect();
     ApiVersionsResponse { error_code, api_keys, ..Default::default() }
 }
 
-pub fn find_coordinator(
-    address: &Address,
-    request: &FindCoordinatorRequest,
-) -> FindCoordinatorResponse {
-    let ApiError { code, message } = match request.key_type {
+pub fn coordinator(cx: &RequestContext, sent: FindCoordinatorRequest) -> FindCoordinatorResponse {
+    let ApiError { code, message } = match sent.key_type {
         0 => {
-            let (host, port) = (address.host.clone(), address.port.into());
+            let (host, port) = (cx.session.address.host.clone(), cx.session.address.port.into());
             return FindCoordinatorResponse { node_id: NODE_ID, host, port, ..Default::default() };
         }
-        1 => ApiError::no_transactions().logged("coordinate", &request.key),
+        1 => ApiError::no_transactions().logged("coordinate", &sent.key),
         _ => Code::INVALID_REQUEST.error("only classic groups have a coordinator"),
     };
     FindCoordinatorResponse { error_code: code, error_message: Some(message), ..Default::default() }
 }
 
-pub fn describe(
-    broker: &Broker,
-    address: &Address,
-    version: i16,
-    request: MetadataRequest,
-) -> MetadataResponse {
-    let service = &broker.service;
+pub fn describe(cx: &RequestContext, request: MetadataRequest) -> MetadataResponse {
+    let (service, version) = (&cx.broker.service, cx.header.version);
     // Version 0 has no null, and asks for all topics with an empty list.
     let (names, create) = match request.topics.filter(|names| version > 0 || !names.is_empty()) {
         None => (service.topics.names(), false),
@@ -60,7 +51,7 @@ pub fn describe(
             Err(error_code) => TopicMetadata { error_code, ..topic },
         }
     };
-    let (host, port) = (address.host.clone(), address.port.into());
+    let (host, port) = (cx.session.address.host.clone(), cx.session.address.port.into());
     let cluster_authorized_operations =
         authorized_operations(request.include_cluster_authorized_operations, CLUSTER_OPERATIONS);
     MetadataResponse {
@@ -96,12 +87,11 @@ fn partitions(
     // Clients count partitions from 0 with no holes, so a hole is a partition with no leader.
     let describe = |number: u32| {
         let partition = PartitionMetadata { partition_index: number as i32, ..Default::default() };
-        if numbers.binary_search(&number).is_ok() {
-            let (replica_nodes, isr_nodes) = (vec![NODE_ID], vec![NODE_ID]);
-            PartitionMetadata { leader_id: NODE_ID, replica_nodes, isr_nodes, ..partition }
-        } else {
-            PartitionMetadata { error_code: Code::LEADER_NOT_AVAILABLE, ..partition }
+        if numbers.binary_search(&number).is_err() {
+            return PartitionMetadata { error_code: Code::LEADER_NOT_AVAILABLE, ..partition };
         }
+        let (replica_nodes, isr_nodes) = (vec![NODE_ID], vec![NODE_ID]);
+        PartitionMetadata { leader_id: NODE_ID, replica_nodes, isr_nodes, ..partition }
     };
     Ok((0..count).map(describe).collect())
 }

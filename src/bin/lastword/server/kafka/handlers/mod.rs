@@ -15,65 +15,26 @@ mod produce;
 mod retries;
 mod topics;
 
-use std::net::IpAddr;
-use std::sync::Arc;
-
 use super::broker::{Broker, NODE_ID};
-use super::protocol::{DecodedRequest, Request};
-use crate::server::{config::Address, memory::Reservation};
-pub use context::Reply;
-use context::RequestContext;
+use super::protocol::Request;
+use context::Response;
+pub use context::{Reply, RequestContext, Session};
 
-/// What the handlers know about one connection.
-pub struct Session {
-    pub client_ip: IpAddr,
-    /// The address that this client is told to use for the broker.
-    address: Address,
-    retries: retries::Retries,
-}
-
-impl Session {
-    pub fn new(client_ip: IpAddr, address: Address) -> Self {
-        Self { client_ip, address, retries: Default::default() }
-    }
-}
-
-/// Starts a request, whose decoded form has `memory`. When this returns, the batches of a produce
-/// have their offsets. A request that blocks or waits runs only when its reply is awaited.
-pub async fn dispatch(
-    broker: &Arc<Broker>,
-    session: &mut Session,
-    DecodedRequest { header, request, .. }: DecodedRequest,
-    memory: Reservation,
-) -> Reply {
-    let version = header.version;
-    let cx = RequestContext { broker: Arc::clone(broker), header, memory };
+/// Starts a request. When this returns, the batches of a produce have their offsets. A request that
+/// blocks or waits runs only when its reply is awaited.
+pub async fn dispatch(cx: RequestContext, request: Request) -> Reply {
     match request {
-        Request::Produce(request) => produce::produce(cx, request, &mut session.retries).await,
-        Request::Fetch(request) => Box::pin(async move {
-            let frame = fetch::fetch(&cx.broker, &cx.header, request).await;
-            Ok(cx.memory.attach(frame))
-        }),
-        Request::JoinGroup(request) => {
-            let join = groups::join_context(session.client_ip, &cx.header, request);
-            cx.rebalance(groups::join(Arc::clone(broker), join))
-        }
-        Request::SyncGroup(request) => cx.rebalance(groups::sync(Arc::clone(broker), request)),
-        Request::OffsetCommit(request) => Box::pin(async move {
-            let response = group_offsets::commit(&cx.broker, request).await;
-            Ok(cx.respond(&response))
-        }),
-        Request::Heartbeat(request) => cx.ready(&groups::heartbeat(broker, &request)),
-        Request::LeaveGroup(request) => cx.ready(&groups::leave(broker, version, request)),
-        Request::ApiVersions(_client_software) => cx.ready(&metadata::api_versions(version)),
-        Request::InitProducerId(request) => cx.ready(&produce::init_producer_id(&request)),
-        Request::FindCoordinator(request) => {
-            cx.ready(&metadata::find_coordinator(&session.address, &request))
-        }
-        Request::Metadata(request) => {
-            let address = session.address.clone();
-            cx.listing(request, move |broker, it| metadata::describe(broker, &address, version, it))
-        }
+        Request::Produce(request) => produce::produce(cx, request).await,
+        Request::Fetch(request) => Box::pin(fetch::fetch(cx, request)),
+        Request::JoinGroup(request) => Box::pin(groups::join(cx, request)),
+        Request::SyncGroup(request) => Box::pin(groups::sync(cx, request)),
+        Request::OffsetCommit(request) => Box::pin(group_offsets::commit(cx, request)),
+        Request::Heartbeat(request) => cx.ready(request, groups::heartbeat),
+        Request::LeaveGroup(request) => cx.ready(request, groups::leave),
+        Request::ApiVersions(request) => cx.ready(request, metadata::api_versions),
+        Request::InitProducerId(request) => cx.ready(request, produce::init_producer_id),
+        Request::FindCoordinator(request) => cx.ready(request, metadata::coordinator),
+        Request::Metadata(request) => cx.listing(request, metadata::describe),
         Request::OffsetFetch(request) => cx.listing(request, group_offsets::fetch),
         Request::ListGroups(request) => cx.listing(request, groups::list),
         Request::DescribeGroups(request) => cx.listing(request, groups::describe),

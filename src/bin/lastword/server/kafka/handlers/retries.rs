@@ -9,6 +9,7 @@ use std::collections::HashMap;
 use crate::server::kafka::protocol::{ApiResult, Code, records::BatchProducer};
 use crate::server::service::MAX_TOPIC_NAME;
 
+/// The most failed batches that one connection remembers.
 const MAX_EXPECTED: usize = 1024;
 /// Sequences wrap at 2³¹. Of any two, the one that is less than half of that ahead is the later.
 const SEQUENCES: u32 = 1 << 31;
@@ -28,23 +29,23 @@ impl Retries {
     /// Rejects a batch that follows one whose retry has not come.
     pub fn check(&self, topic: &str, partition: i32, batch: BatchProducer) -> ApiResult {
         match self.expected(topic, partition, batch) {
-            Some(due) if follows(batch.sequence, due) => Err(Code::OUT_OF_ORDER_SEQUENCE_NUMBER
-                .error(format_args!("the batch with sequence {due} must be sent again first"))),
+            Some(next) if follows(batch.sequence, next) => Err(Code::OUT_OF_ORDER_SEQUENCE_NUMBER
+                .error(format_args!("the batch with sequence {next} must be sent again first"))),
             _ => Ok(()),
         }
     }
 
     /// Records the `code` that a batch was answered with.
     pub fn record(&mut self, topic: &str, partition: i32, batch: BatchProducer, code: Code) {
-        let due = self.expected(topic, partition, batch);
-        if due.is_some_and(|due| follows(batch.sequence, due)) {
+        let next = self.expected(topic, partition, batch);
+        if next.is_some_and(|next| follows(batch.sequence, next)) {
             return;
         }
         if RETRIABLE.contains(&code) {
-            if due.is_some() || (self.0.len() < MAX_EXPECTED && topic.len() <= MAX_TOPIC_NAME) {
+            if next.is_some() || (self.0.len() < MAX_EXPECTED && topic.len() <= MAX_TOPIC_NAME) {
                 self.0.insert((batch.id, topic.into(), partition), batch);
             }
-        } else if !self.0.is_empty() && due.is_none_or(|due| due == batch.sequence) {
+        } else if !self.0.is_empty() && next.is_none_or(|next| next == batch.sequence) {
             self.0.remove(&(batch.id, topic.into(), partition));
         }
     }

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::fmt::Display;
 use std::io::Read;
 
+use bytes::Buf;
 use zstd::zstd_safe::{self, ErrorCode, zstd_sys::ZSTD_ErrorCode};
 
 use super::{ApiError, ApiResult, Code};
@@ -14,6 +15,7 @@ const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
 /// No element of a snappy block yields more than 64 bytes for 3.
 const SNAPPY_MAX_RATIO: usize = 22;
 const LZ4: i16 = 3;
+/// The budget is charged one part in this many of the block size that an lz4 frame declares.
 const LZ4_BLOCK_SHARE: usize = 64;
 /// The compression ratio that the first estimate of a batch's size assumes.
 const USUAL_RATIO: usize = 6;
@@ -141,11 +143,8 @@ fn snappy(input: &[u8], budget: &mut DecodeBudget) -> ApiResult<Vec<u8>> {
     let cut_short = || invalid("snappy", "a block is cut short");
     let mut blocks = framed.get(8..).ok_or_else(cut_short)?;
     while !blocks.is_empty() {
-        let (length, rest) = blocks.split_first_chunk().ok_or_else(cut_short)?;
-        let length = u32::from_be_bytes(*length) as usize;
-        let (block, rest) = rest.split_at_checked(length).ok_or_else(cut_short)?;
-        snappy_block(block, &mut output, budget)?;
-        blocks = rest;
+        let length = blocks.try_get_u32().map_err(|_| cut_short())? as usize;
+        snappy_block(blocks.split_off(..length).ok_or_else(cut_short)?, &mut output, budget)?;
     }
     Ok(output)
 }

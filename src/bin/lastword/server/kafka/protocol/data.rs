@@ -138,11 +138,11 @@ schema! {
 /// Maps the entry of each partition of each topic, and keeps their order.
 pub fn map_partitions<P, A>(
     topics: Vec<ByTopic<P>>,
-    mut answer: impl FnMut(&str, P) -> A,
+    mut map: impl FnMut(&str, P) -> A,
 ) -> Vec<ByTopic<A>> {
-    let answer_topic = |ByTopic { name, partitions }: ByTopic<P>| {
-        let partitions = partitions.into_iter().map(|asked| answer(&name, asked)).collect();
+    let map_topic = |ByTopic { name, partitions }: ByTopic<P>| {
+        let partitions = partitions.into_iter().map(|entry| map(&name, entry)).collect();
         ByTopic { name, partitions }
     };
-    topics.into_iter().map(answer_topic).collect()
+    topics.into_iter().map(map_topic).collect()
 }

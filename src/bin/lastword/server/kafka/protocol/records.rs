@@ -218,12 +218,6 @@ struct OpenBatch {
     count: i32,
 }
 
-impl OpenBatch {
-    fn can_reach(&self, offset: u64) -> bool {
-        offset - self.base_offset <= i32::MAX as u64
-    }
-}
-
 impl BatchWriter {
     /// A writer whose batches have the timestamp type `LogAppendTime`.
     pub fn with_append_times() -> Self {
@@ -243,12 +237,7 @@ impl BatchWriter {
 
     pub fn push(&mut self, record: &Record<'_>) {
         let Record { offset, timestamp, key, value, ref headers } = *record;
-        // Under `LogAppendTime`, clients give every record the timestamp of its batch.
-        let times_may_differ = self.attributes & LOG_APPEND_TIME == 0;
-        let mut batch = self.batch_for(offset, timestamp, |batch| {
-            let delta = timestamp.checked_sub(batch.base_timestamp);
-            batch.can_reach(offset) && delta.is_some_and(|delta| times_may_differ || delta == 0)
-        });
+        let mut batch = self.batch_for(offset, Some(timestamp));
         let deltas = [timestamp - batch.base_timestamp, (offset - batch.base_offset) as i64];
         let size = signed_size(deltas[0]) + signed_size(deltas[1]) + record.size_without_deltas();
 
@@ -275,7 +264,7 @@ impl BatchWriter {
     /// A client resumes after a batch's last offset, whether or not a record has it. So the last
     /// batch is extended over the gap, or else an empty batch is added at the gap's end.
     pub fn skip_through(&mut self, offset: u64) {
-        self.open = Some(self.batch_for(offset, -1, |batch| batch.can_reach(offset)));
+        self.open = Some(self.batch_for(offset, None));
     }
 
     pub fn finish(mut self) -> Vec<u8> {
@@ -283,18 +272,20 @@ impl BatchWriter {
         self.out
     }
 
-    /// Takes the open batch if it `fits`, else starts one; either way it now ends at `offset`.
-    fn batch_for(
-        &mut self,
-        offset: u64,
-        timestamp: i64,
-        fits: impl FnOnce(&OpenBatch) -> bool,
-    ) -> OpenBatch {
-        if let Some(batch) = self.open.take_if(|batch| fits(batch)) {
+    /// Takes the open batch if its deltas can express `offset` and `timestamp`, or else starts a
+    /// new one. The batch that is returned ends at `offset`.
+    fn batch_for(&mut self, offset: u64, timestamp: Option<i64>) -> OpenBatch {
+        // Under `LogAppendTime`, clients give every record the timestamp of its batch.
+        let is_allowed = |delta| delta == 0 || self.attributes & LOG_APPEND_TIME == 0;
+        let fits = |batch: &mut OpenBatch| {
+            let time_fits = |it: i64| it.checked_sub(batch.base_timestamp).is_some_and(is_allowed);
+            offset - batch.base_offset <= i32::MAX as u64 && timestamp.is_none_or(time_fits)
+        };
+        if let Some(batch) = self.open.take_if(fits) {
             return OpenBatch { last_offset: offset, ..batch };
         }
         self.finish_batch();
-        let start = self.out.len();
+        let (start, timestamp) = (self.out.len(), timestamp.unwrap_or(-1));
         self.out.resize(start + HEADER_SIZE, 0);
         OpenBatch {
             start,

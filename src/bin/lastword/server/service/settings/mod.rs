@@ -4,7 +4,7 @@
 //! definitions  Kafka's topic settings: their values, defaults and broker-wide names
 //! topic        one topic's settings, kept partly by the engine and partly as properties
 //! timestamps   what the timestamp settings mean for a produce
-//! store        the store's settings under the server, and as those of a broker
+//! store        the server's defaults for the store's settings, and their form as broker settings
 //! ```
 
 mod definitions;
@@ -36,7 +36,7 @@ pub struct SettingInfo {
     pub entry: SettingValue,
     pub kind: ValueType,
     pub read_only: bool,
-    /// Its value at each level that has one, from the one in force down.
+    /// Its value at each level that has one, starting with the one in force.
     pub synonyms: Vec<SettingValue>,
 }
 

@@ -16,6 +16,8 @@ const RETENTION: &str = "retention.ms";
 /// The limit on one value, chosen so that all values together fit in a topic's properties.
 const MAX_VALUE_BYTES: usize = 16 << 10;
 
+type Items = BTreeSet<String>;
+
 /// A change to one setting. `Append` and `Subtract` take items of a list, separated by commas.
 #[derive(Clone, Copy)]
 pub enum Change<'a> {
@@ -63,10 +65,8 @@ impl TopicSettings {
                 _ if name == "routing" => Err(invalid("routing cannot be changed")),
                 Change::Set(value) => self.set(name, value),
                 Change::Unset => self.unset(name),
-                Change::Append(items) => self.edit_list(name, |list| list.extend(split(items))),
-                Change::Subtract(items) => {
-                    self.edit_list(name, |list| split(items).for_each(|it| _ = list.remove(&it)))
-                }
+                Change::Append(items) => self.edit_list(name, |list| &list | &split(items)),
+                Change::Subtract(items) => self.edit_list(name, |list| &list - &split(items)),
             }?;
         }
         self.validate().map(|()| self)
@@ -76,35 +76,27 @@ impl TopicSettings {
         check_known(name)?;
         let value = value.trim();
         if value.len() > MAX_VALUE_BYTES {
-            return Err(invalid(format_args!(
-                "{name} is over the limit of {MAX_VALUE_BYTES} bytes"
-            )));
+            return Err(invalid(format!("{name} is over the limit of {MAX_VALUE_BYTES} bytes")));
         }
-        let kept = match definitions::find(name) {
-            Some(Definition { kind, default: Some(_), .. }) => {
-                let bad = || invalid(format_args!("{name} cannot be {value:?}: it takes {kind}"));
-                kind.parse(value).ok_or_else(bad)?
-            }
-            _ => {
-                let substitute = substitute(name, value);
-                self.config.set(name, substitute.unwrap_or(value)).map_err(invalid)?;
-                if substitute.is_none() {
-                    self.properties.remove(name);
-                    return Ok(());
-                }
-                value.into()
-            }
+        if let Some(Definition { kind, default: Some(_), .. }) = definitions::find(name) {
+            let bad = || invalid(format_args!("{name} cannot be {value:?}: it takes {kind}"));
+            self.properties.insert(name.into(), kind.parse(value).ok_or_else(bad)?);
+            return Ok(());
+        }
+        let substitute = substitute(name, value);
+        self.config.set(name, substitute.unwrap_or(value)).map_err(invalid)?;
+        match substitute {
+            Some(_) => self.properties.insert(name.into(), value.into()),
+            None => self.properties.remove(name),
         };
-        self.properties.insert(name.into(), kept);
         Ok(())
     }
 
-    fn edit_list(&mut self, name: &str, edit: impl FnOnce(&mut BTreeSet<String>)) -> Result {
+    fn edit_list(&mut self, name: &str, edit: impl Fn(Items) -> Items) -> Result {
         if !matches!(definitions::find(name), Some(Definition { kind: ValueType::List, .. })) {
             return Err(invalid(format_args!("{name} is not a list")));
         }
-        let mut list = split(&self.value(name).unwrap_or_default()).collect();
-        edit(&mut list);
+        let list = edit(split(&self.value(name).unwrap_or_default()));
         self.set(name, &Vec::from_iter(list).join(","))
     }
 
@@ -189,6 +181,7 @@ pub fn has_server_defaults(config: TopicConfig) -> bool {
     both.any(|((name, value), (_, default))| value != default && !config.is_set(name))
 }
 
+/// Unsets one of the engine's settings, and gives it the default of a topic that a client creates.
 pub fn reset_to_server_default(
     config: &mut TopicConfig,
     store: StoreConfig,
@@ -254,8 +247,8 @@ fn substitute(name: &str, value: &str) -> Option<&'static str> {
     }
 }
 
-fn split(list: &str) -> impl Iterator<Item = String> {
-    list.split(',').map(str::trim).filter(|item| !item.is_empty()).map(String::from)
+fn split(list: &str) -> Items {
+    list.split(',').map(str::trim).filter(|item| !item.is_empty()).map(String::from).collect()
 }
 
 fn invalid(reason: impl ToString) -> Error {
