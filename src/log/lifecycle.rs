@@ -101,8 +101,11 @@ impl Log {
         {
             return Err(error);
         }
-        self.lock_appender().check_not_closed()?;
-        if self.health.has_failed() {
+        // A shutdown also counts as a failure, so both are read under one hold of the lock.
+        let appender = self.lock_appender();
+        let has_failed = appender.check_not_closed().map(|()| self.health.has_failed())?;
+        drop(appender);
+        if has_failed {
             self.sync_hint.close();
             self.record_truncation(self.ends.synced());
             self.dir.forget_cleanups();
@@ -138,6 +141,8 @@ impl Log {
         let unused = on_load(LoadedFiles { names, manifest, stable_end, load });
 
         let mut appender = self.lock_appender();
+        // A log that was shut down during the scan must not come back to life.
+        appender.check_not_closed()?;
         self.versions.publish(|version| {
             *version = Version {
                 segments: segments.clone(),

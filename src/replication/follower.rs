@@ -76,7 +76,7 @@ fn write<'a>(
         let follower = held.take().map_or_else(|| relock(replica, term, from), Ok)?;
         let mut appender =
             AppendGuard::lock_for_writing(log, &config)?.ok_or_else(|| has_children_error(log))?;
-        require_role(log, appender.term(), &[Role::Follower], term.leader_epoch)?;
+        require_role(&appender, &[Role::Follower], term.leader_epoch)?;
         appender.write(&mut batches, space, &config)?;
         appender.unlock_and_acknowledge(log.ends.written(), &config)?;
         if config.durability != Durability::Sync {

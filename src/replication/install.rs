@@ -73,7 +73,7 @@ impl SnapshotInstall {
         let shipment = validate::import(log, shipment, self.last_time)?;
         let Shipment { header, batches } = &shipment;
         self.last_time = batches.headers.last().map_or(self.last_time, BatchHeader::last_time);
-        require_role(log, log.term(), &[Role::Follower], header.leader_epoch)?;
+        require_role(&log.lock_appender(), &[Role::Follower], header.leader_epoch)?;
         if log.ends.has_children() {
             return Err(has_children_error(log));
         }

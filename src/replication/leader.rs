@@ -32,12 +32,12 @@ pub(crate) fn fetch(
     descendants: &DeletesApplied,
 ) -> Result<Shipment> {
     let epoch = log.term().leader_epoch;
-    require_role(log, log.term(), &[Role::Leader], epoch)?;
+    require_role(&log.lock_appender(), &[Role::Leader], epoch)?;
     let shipment = log.with_view(Log::written_view, |view| {
         fetch_in(log, view, epoch, from, max_bytes.min(MAX_BYTES), descendants)
     });
     // Only a follower's log is ever truncated, so one that still leads was read in one piece.
-    require_role(log, log.term(), &[Role::Leader], epoch).and(shipment)
+    require_role(&log.lock_appender(), &[Role::Leader], epoch).and(shipment)
 }
 
 fn fetch_in(

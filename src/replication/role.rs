@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use crate::error::{ErrorKind, Result};
 use crate::format::manifest::{DeletesApplied, ReplicaMeta};
-use crate::log::{Goal, Log, ManifestGuard, Role, Term, Waiting};
+use crate::log::{AppendGuard, Goal, Log, ManifestGuard, Role, Term, Waiting};
 use crate::sync::{Mutex, MutexGuard, rank};
 
 /// Where a leader epoch ends in one replica's log. It is ordered as an election compares logs.
@@ -37,12 +37,14 @@ pub(crate) struct ReplicaState {
     withheld: Mutex<BTreeSet<u64>>,
 }
 
-/// Checks that the log has not failed, and that `term` is one of `roles` in `epoch`.
-pub(super) fn require_role(log: &Log, term: Term, roles: &[Role], epoch: u32) -> Result<()> {
+/// Checks that the log has not failed, and has one of `roles` in `epoch`. Returns its term.
+pub(super) fn require_role(appender: &AppendGuard<'_>, roles: &[Role], epoch: u32) -> Result<Term> {
+    // A reopen clears the failure and resets the role under the append lock, so both are read under it.
+    let (log, term) = (appender.log, appender.term());
     log.health.check()?;
     let current = term.leader_epoch;
     if roles.contains(&term.role) && current == epoch {
-        return Ok(());
+        return Ok(term);
     }
     let needed = match roles {
         [Role::Leader] => "leader",
@@ -71,9 +73,9 @@ impl ReplicaState {
     }
 
     pub(super) fn lock_as_follower(&self, epoch: u32) -> Result<FollowerGuard<'_>> {
-        let (_lock, term) = (self.lock.lock(), self.log.term());
-        require_role(&self.log, term, &[Role::Follower], epoch)
-            .map(|()| FollowerGuard { term, _lock })
+        let _lock = self.lock.lock();
+        let term = require_role(&self.log.lock_appender(), &[Role::Follower], epoch)?;
+        Ok(FollowerGuard { term, _lock })
     }
 
     /// Becomes the leader or a follower. The old role ends at once, and the new one begins when its
@@ -82,7 +84,7 @@ impl ReplicaState {
         let log = &*self.log;
         log.env().check_writable()?;
         let _lock = self.lock.lock();
-        if require_role(log, log.term(), &[role], epoch).is_ok() {
+        if require_role(&log.lock_appender(), &[role], epoch).is_ok() {
             return Ok(());
         }
         let mut manifest = log.lock_recovered()?;
@@ -166,7 +168,7 @@ impl ReplicaState {
     /// Moves the high watermark up to `offset`, or as far as is written, and returns it.
     pub(crate) fn set_high_watermark(&self, epoch: u32, offset: u64) -> Result<u64> {
         let _lock = self.lock.lock();
-        require_role(&self.log, self.log.term(), &[Role::Leader, Role::Follower], epoch)?;
+        require_role(&self.log.lock_appender(), &[Role::Leader, Role::Follower], epoch)?;
         Ok(self.raise_high_watermark(offset))
     }
 
@@ -219,11 +221,13 @@ impl ReplicaState {
     /// Blocks appends if the queue ends at the offset and in the epoch in which its leader's was
     /// split or merged. Says whether it does.
     pub(crate) fn block_if_complete(&self, (end, epoch): (u64, u32)) -> Result<bool> {
-        let (log, _lock, term) = (&*self.log, self.lock.lock(), self.log.term());
+        let (log, _lock, appender) = (&*self.log, self.lock.lock(), self.log.lock_appender());
+        let term = appender.term();
         let allowed = if term.role == Role::Passive { Role::Passive } else { Role::Follower };
-        require_role(log, term, &[allowed], term.leader_epoch)?;
-        let last_epoch = log.lock_appender().history().epoch_before(end);
-        let is_complete = log.ends.written() == end && last_epoch == epoch;
+        require_role(&appender, &[allowed], term.leader_epoch)?;
+        let is_complete =
+            log.ends.written() == end && appender.history().epoch_before(end) == epoch;
+        drop(appender);
         if is_complete {
             log.block_appends();
         }

@@ -55,9 +55,9 @@ pub enum OperationKind {
     Open,
     /// Moving a file or a directory. The path is the new one.
     Rename,
-    /// Giving a file a second name. The path is the new one.
-    Link,
     /// Making a hard link. The path is the new one.
+    Link,
+    /// Removing a file, or a directory with all that it holds.
     Remove,
     /// Taking a lock.
     Lock,

@@ -249,3 +249,27 @@ fn a_close_syncs_what_a_kill_left_unsynced_however_much_that_is() {
     rig.store.close().unwrap();
     assert_eq!(offsets(&rig.cut_power().queue(0).unwrap()), Vec::from_iter(0..9));
 }
+
+#[test]
+fn a_reopen_that_a_deletion_overtakes_does_not_revive_the_queue() {
+    let rig = Rig::new();
+    let (topic, queue) = rig.queue("");
+    topic.put("a", "1").unwrap();
+    rig.disk.inject(Fault::new(Effect::Fail).on(OperationKind::Sync).path(".seg"));
+    topic.put("b", "2").unwrap_err();
+
+    rig.disk.inject(Fault::new(Effect::Hang).on(OperationKind::Read).path("manifest"));
+    std::thread::scope(|scope| {
+        let reopening = scope.spawn(|| queue.reopen());
+        rig.disk.wait_until_hanging();
+        let deleting = scope.spawn(|| rig.store.delete_topic(topic.name()));
+        // The deletion shuts the queue down, and then waits for the reopen.
+        while queue.read(0, ReadOptions::default()).is_ok() {
+            std::thread::yield_now();
+        }
+        rig.disk.release();
+        refused(reopening.join().unwrap(), ErrorKind::NotFound, "deleted");
+        deleting.join().unwrap().unwrap();
+    });
+    refused(queue.read(0, ReadOptions::default()), ErrorKind::NotFound, "deleted");
+}

@@ -70,7 +70,7 @@ struct AppendState {
 
 /// A log with its append lock held.
 pub(crate) struct AppendGuard<'a> {
-    log: &'a Log,
+    pub log: &'a Log,
     state: MutexGuard<'a, AppendState>,
 }
 
