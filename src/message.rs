@@ -278,12 +278,8 @@ impl Message {
 
     /// Borrows it as a [`MessageRef`].
     pub fn as_ref(&self) -> MessageRef<'_> {
-        MessageRef {
-            queue: self.queue,
-            offset: self.offset,
-            record: self.record(),
-            buffer: &self.bytes,
-        }
+        let Self { queue, offset, .. } = *self;
+        MessageRef { queue, offset, record: self.record(), buffer: &self.bytes }
     }
 
     /// Copies the message's bytes. One that is kept for long should be detached, since otherwise it

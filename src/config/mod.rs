@@ -1,11 +1,9 @@
 //! Settings, as typed fields that can also be set by their Kafka-style names.
 //!
 //! The [`settings!`] macro declares the structs in [`store`] and [`topic`]. [`value`] and [`units`]
-//! parse and print values. [`tuning`] holds the engine's internal constants, which are not
-//! settings.
+//! parse and print values. [`tuning`] holds internal constants, which are not settings.
 
 mod properties;
-
 mod store;
 mod topic;
 mod tuning;
@@ -14,7 +12,6 @@ mod value;
 
 pub use properties::Properties;
 pub(crate) use properties::check_properties;
-
 pub use store::{GroupNames, StoreConfig};
 pub use topic::{CleanupPolicy, Compression, Durability, Routing, TopicConfig, TopicId};
 pub(crate) use topic::{MAX_OPEN_QUEUES, millis};

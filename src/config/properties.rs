@@ -2,8 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::error::Result;
-use crate::error::check_limit;
+use crate::error::{Result, check_limit};
 
 /// Properties are rewritten with each change to their topic's file, so they must stay small.
 const MAX_BYTES: u64 = 64 << 10;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::value::{Keyword, Millis, OneOf, OrNone, Size, within};
+use super::value::{Keyword, Millis, OrNone, Size, within};
 use super::{CleanupPolicy, MAX_OPEN_QUEUES, settings};
 use crate::error::Result;
 
@@ -54,13 +54,13 @@ settings! {
         /// How long a member that has vanished keeps its assignment.
         group_grace: Duration = Duration::from_secs(60), "group.grace.ms" as Millis;
         /// Which names a new group may have. It is checked only when a group is made.
-        group_names: GroupNames = GroupNames::Strict, "group.names" as OneOf<GroupNames>;
+        group_names: GroupNames = GroupNames::Strict, "group.names" as GroupNames;
         /// Whether the server creates a missing topic when a client asks for it.
         auto_create_topics: bool = true, "auto.create.topics.enable" as bool;
         /// The number of queues in a topic that a client of the server creates without giving one.
         num_partitions: u32 = 1, "num.partitions" as u32;
         /// The cleanup policy of a topic that a client of the server creates without giving one.
-        log_cleanup_policy: CleanupPolicy = CleanupPolicy::Delete, "log.cleanup.policy" as OneOf<CleanupPolicy>;
+        log_cleanup_policy: CleanupPolicy = CleanupPolicy::Delete, "log.cleanup.policy" as CleanupPolicy;
         /// The retention of a topic that a client of the server creates without giving a policy.
         log_retention: Option<Duration> = None, "log.retention.ms" as OrNone<Millis>;
     }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use super::settings;
-use super::value::{Keyword, Millis, OneOf, OrNone, Size, within};
+use super::value::{Keyword, Millis, OrNone, Size, within};
 use crate::error::{Error, ErrorKind, Result};
 
 pub(crate) const MAX_OPEN_QUEUES: u32 = 65_536;
@@ -127,11 +127,11 @@ settings! {
         /// one.
         id: Option<TopicId> = None;
         /// How the topic removes old messages.
-        cleanup_policy: CleanupPolicy = CleanupPolicy::Compact, "cleanup.policy" as OneOf<CleanupPolicy>;
+        cleanup_policy: CleanupPolicy = CleanupPolicy::Compact, "cleanup.policy" as CleanupPolicy;
         /// Who picks a message's queue.
-        routing: Routing = Routing::Key, "routing" as OneOf<Routing>;
+        routing: Routing = Routing::Key, "routing" as Routing;
         /// When an append is acknowledged.
-        durability: Durability = Durability::Sync, "durability" as OneOf<Durability>;
+        durability: Durability = Durability::Sync, "durability" as Durability;
         /// How soon an append is synced under [`Durability::Interval`].
         flush_interval: Duration = Duration::from_secs(1), "flush.ms" as Millis;
         /// The size at which a segment rolls, from 1 KiB to 2 GiB.
@@ -153,7 +153,7 @@ settings! {
         /// The most that a message's key, value, tag and headers may hold, up to 64 MiB.
         max_message_bytes: u64 = 1 << 20, "max.message.bytes" as Size;
         /// How new and rewritten batches are compressed.
-        compression: Compression = Compression::None, "compression.type" as OneOf<Compression>;
+        compression: Compression = Compression::None, "compression.type" as Compression;
         /// How long a queue remembers an idempotent producer that has stopped.
         producer_id_expiration: Duration = DAY, "producer.id.expiration.ms" as Millis;
         /// The most idempotent producers that a queue remembers. The longest idle go first.

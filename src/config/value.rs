@@ -44,11 +44,8 @@ impl<F: ValueFormat> ValueFormat for OrNone<F> {
     type Value = Option<F::Value>;
 
     fn parse(text: &str) -> Option<Self::Value> {
-        if text == "-1" || text.eq_ignore_ascii_case("none") {
-            Some(None)
-        } else {
-            F::parse(text).map(Some)
-        }
+        let is_none = text == "-1" || text.eq_ignore_ascii_case("none");
+        if is_none { Some(None) } else { F::parse(text).map(Some) }
     }
 
     fn format(value: &Self::Value) -> String {
@@ -97,9 +94,7 @@ pub(super) trait Keyword: Copy + PartialEq + 'static {
     const ALIASES: &[(&str, Self)] = &[];
 }
 
-pub(super) struct OneOf<W>(PhantomData<W>);
-
-impl<W: Keyword> ValueFormat for OneOf<W> {
+impl<W: Keyword> ValueFormat for W {
     type Value = W;
 
     fn parse(text: &str) -> Option<W> {

@@ -53,7 +53,7 @@ pub(super) fn prefault(file: &fs::File, range: Range<u64>) -> io::Result<()> {
 }
 
 impl Mapping for RealMapping {
-    fn bytes(self: Arc<Self>, range: Range<u64>, _least: usize) -> io::Result<Bytes> {
+    fn bytes(self: Arc<Self>, range: Range<u64>, _min_len: usize) -> io::Result<Bytes> {
         if range.start > range.end || range.end > self.raw.len() as u64 {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
@@ -84,14 +84,10 @@ struct MappedRange {
 
 impl AsRef<[u8]> for MappedRange {
     fn as_ref(&self) -> &[u8] {
+        let Self { map, range } = self;
         // SAFETY: the range lies within the mapping, which `self` keeps alive. The engine asks
         // only for bytes that the file holds, and never overwrites them or cuts them off.
-        unsafe {
-            std::slice::from_raw_parts(
-                self.map.raw.as_ptr().add(self.range.start),
-                self.range.len(),
-            )
-        }
+        unsafe { std::slice::from_raw_parts(map.raw.as_ptr().add(range.start), range.len()) }
     }
 }
 
@@ -195,8 +191,6 @@ fn prefetch_address(address: *const u8) {
 pub(crate) fn alloc_table(len: usize) -> io::Result<memmap2::MmapMut> {
     let memory = memmap2::MmapMut::map_anon(len)?;
     #[cfg(target_os = "linux")]
-    {
-        _ = memory.advise(memmap2::Advice::HugePage);
-    }
+    let _ = memory.advise(memmap2::Advice::HugePage);
     Ok(memory)
 }

@@ -33,11 +33,11 @@ impl Disk for RealDisk {
     }
 
     fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
-        let mut link_count = fs::read_dir(dir)?
+        let mut names = fs::read_dir(dir)?
             .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
             .collect::<io::Result<Vec<_>>>()?;
-        link_count.sort_unstable();
-        Ok(link_count)
+        names.sort_unstable();
+        Ok(names)
     }
 
     fn open(&self, path: &Path, access: Access) -> io::Result<Arc<dyn File>> {
@@ -75,7 +75,9 @@ impl Disk for RealDisk {
                 // The id only improves an error message, so a full disk must not fail the lock.
                 let id = format!("{:<1$}\n", std::process::id(), super::LOCK_LEN - 1);
                 _ = system::write_at(&file, 0, id.as_bytes());
-                Ok(LockResult::Acquired(Box::new(LockGuard(file))))
+                // A child that is being spawned shares the descriptor for a moment, so closing it
+                // would not be enough to unlock.
+                Ok(LockResult::Acquired(Box::new(scopeguard::guard(file, |it| _ = it.unlock()))))
             }
             Err(fs::TryLockError::WouldBlock) => {
                 let id = fs::read_to_string(path).ok();
@@ -107,16 +109,6 @@ impl Disk for RealDisk {
 
     fn random(&self) -> u64 {
         RandomState::new().hash_one(std::process::id())
-    }
-}
-
-/// Unlocks explicitly when dropped. A child that is being spawned shares the descriptor for a
-/// moment, so closing it would not be enough.
-struct LockGuard(fs::File);
-
-impl Drop for LockGuard {
-    fn drop(&mut self) {
-        _ = self.0.unlock();
     }
 }
 

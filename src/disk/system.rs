@@ -24,9 +24,8 @@ mod platform {
 
     pub fn allocate(file: &File, range: Range<u64>) -> io::Result<()> {
         let len = range.end - range.start;
-        match rustix::io::retry_on_intr(|| {
-            fallocate(file, FallocateFlags::empty(), range.start, len)
-        }) {
+        let call = || fallocate(file, FallocateFlags::empty(), range.start, len);
+        match rustix::io::retry_on_intr(call) {
             Err(Errno::OPNOTSUPP) => super::write_zeros(file, range),
             result => Ok(result?),
         }
@@ -61,7 +60,7 @@ mod platform {
     /// Whether the file is unlinked, and has no other descriptor or mapping in any process.
     pub fn is_last_reference(file: &File) -> bool {
         is_on(file, &[EXT4, XFS])
-            && super::link_count(file).is_ok_and(|link_count| link_count == 0)
+            && super::link_count(file).is_ok_and(|count| count == 0)
             && lease(file) == Sharing::Exclusive
     }
 

@@ -187,10 +187,7 @@ impl DeletesApplied {
     }
 
     pub(crate) fn lowered_to(&self, other: &Self) -> Self {
-        self.0
-            .iter()
-            .map(|(queue, deletes_applied_to)| (*queue, other.get(*queue).min(*deletes_applied_to)))
-            .collect()
+        self.0.iter().map(|(queue, offset)| (*queue, other.get(*queue).min(*offset))).collect()
     }
 }
 

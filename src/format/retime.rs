@@ -57,11 +57,10 @@ impl EncodedBatches {
         for header in &self.headers {
             let stored;
             (stored, rest) = rest.split_at(header.len() as usize);
+            let body = &stored[header.header_len.into()..];
             match moved(header) {
                 Some(header) => out.push(header, stored),
-                None => {
-                    rebuild_batch(header, &stored[header.header_len.into()..], &retime, &mut out)?
-                }
+                None => rebuild_batch(header, body, &retime, &mut out)?,
             }
         }
         *self = out;

@@ -16,7 +16,7 @@ use super::batch_builder::EncodedBatches;
 use super::envelope::{self, Magic};
 use super::manifest::{DataLoss, DeletesApplied};
 use super::retime::{Retimed, SenderClock};
-use super::wire::{Put, Reader, require, wire_struct, wire_value};
+use super::wire::{Put, Reader, require, wire_struct};
 use super::{DecodeResult, short_checksum};
 use crate::config::TopicId;
 
@@ -38,7 +38,9 @@ pub(crate) struct FetchHeader {
     pub queue: u32,
     pub leader_epoch: u32,
     pub offsets: Range<u64>,
-    pub prev_epoch: PrevEpoch,
+    /// The leader epoch of the offset before it, which the follower's log must match. `None` in the
+    /// first shipment of a full copy.
+    pub prev_epoch: Option<u32>,
     /// The leader's written end.
     pub leader_end: u64,
     pub high_watermark: u64,
@@ -52,14 +54,6 @@ pub(crate) struct FetchHeader {
     pub history: Option<AppendHistory>,
     /// The first release sends none.
     pub clock: Option<SenderClock>,
-}
-
-/// The leader epoch of the offset before a shipment, which the follower's log must match.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum PrevEpoch {
-    /// The shipment is the first of a full copy, and follows nothing.
-    None,
-    Epoch(u32),
 }
 
 impl Shipment {
@@ -152,12 +146,6 @@ wire_struct!(FetchHeader {
     require(valid, "its offsets contradict each other")
 });
 
-wire_value!(
-    PrevEpoch,
-    |out, prev| out.put(&if let Self::Epoch(epoch) = *prev { Some(epoch) } else { None }),
-    |reader| Ok(reader.option(Reader::number)?.map_or(Self::None, Self::Epoch))
-);
-
 impl FetchHeader {
     /// The leader's high watermark, capped at the shipment's end.
     pub(crate) fn committed(&self) -> u64 {
@@ -166,7 +154,7 @@ impl FetchHeader {
 
     /// The offset from which `history` replaces the follower's own.
     pub(crate) fn history_start(&self) -> u64 {
-        if self.prev_epoch == PrevEpoch::None { 0 } else { self.offsets.start }
+        if self.prev_epoch.is_none() { 0 } else { self.offsets.start }
     }
 }
 

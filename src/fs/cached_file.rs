@@ -1,4 +1,5 @@
-//! A file that is read in pieces, and opened or mapped only while the caches have room for it.
+//! A file whose descriptor and mapping live in the store's caches, as in RocksDB's table cache.
+//! Either may be evicted at any time, and is opened again at the next use.
 
 use std::io;
 use std::ops::Range;
@@ -9,6 +10,7 @@ use bytes::Bytes;
 
 use super::{CacheSlot, Dir, Reads};
 use crate::disk::{Access, File, Mapping};
+use crate::error::{Error, Result};
 
 pub(crate) struct CachedFile {
     pub dir: Arc<Dir>,
@@ -23,6 +25,7 @@ pub(crate) struct CachedFile {
 #[derive(Clone)]
 struct CachedMapping {
     mapping: Arc<dyn Mapping>,
+    /// The length of the mapping, which may pass the file's end.
     len: u64,
     /// Touching a mapping past its file's end raises a signal, so no read goes past this.
     file_len: u64,
@@ -40,7 +43,7 @@ impl CachedFile {
         self.dir.path.join(&self.name)
     }
 
-    /// A descriptor, writable unless the store is not.
+    /// A descriptor, which is writable unless the store is read-only.
     pub(crate) fn file(&self) -> io::Result<Arc<dyn File>> {
         if let Some(file) = self.file.get() {
             return Ok(file);
@@ -51,7 +54,17 @@ impl CachedFile {
         Ok(file)
     }
 
-    /// Keeps a descriptor that is already open.
+    /// Makes a system call on the descriptor. An error says that it could not `action` the file.
+    pub(crate) fn call<T>(
+        &self,
+        action: &str,
+        call: impl FnOnce(&dyn File) -> io::Result<T>,
+    ) -> Result<T> {
+        let result = self.file().and_then(|file| call(&*file));
+        result.map_err(|error| Error::io(action, &self.path(), error))
+    }
+
+    /// Caches a descriptor that is already open.
     pub(crate) fn adopt(&self, file: Arc<dyn File>) {
         self.file.fill(&self.dir.env.files, file, 1);
     }
@@ -61,19 +74,15 @@ impl CachedFile {
     }
 
     /// Keeps the first `len` bytes readable after the file is removed, for as long as the caches
-    /// have room. The first `stable` of them are never cut off, so those can be mapped.
+    /// have room. The first `stable` of them are never truncated, so those can be mapped.
     pub(crate) fn keep_readable(&self, stable: u64, len: u64) -> io::Result<()> {
         let may_map = self.dir.env.reads == Reads::Mapped;
         if !may_map || len > stable {
             self.file()?;
         }
         if may_map && stable > 0 {
-            let mapped = self.map(None, stable)?;
-            self.mapped.fill(
-                &self.dir.env.mappings,
-                CachedMapping { file_len: stable, ..mapped },
-                1,
-            );
+            let mapped = CachedMapping { file_len: stable, ..self.map(None, stable)? };
+            self.mapped.fill(&self.dir.env.mappings, mapped, 1);
         }
         Ok(())
     }
@@ -89,19 +98,19 @@ impl CachedFile {
         self.mapped.clear();
     }
 
-    /// The bytes from `range.start`: at least `least` of them, and all of the range where that is
-    /// free. `UnexpectedEof` if the file is too short.
+    /// At least `min_len` bytes from `range.start`, and the whole range if that needs no copy.
+    /// Fails with `UnexpectedEof` if the file is too short.
     #[inline]
-    pub(crate) fn bytes(&self, range: Range<u64>, least: usize) -> io::Result<Bytes> {
-        let needed = range.start + least as u64;
+    pub(crate) fn bytes(&self, range: Range<u64>, min_len: usize) -> io::Result<Bytes> {
+        let needed = range.start + min_len as u64;
         if needed > range.end {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         if self.reads == Reads::Plain {
-            if let Some(held) = self.mapped.get().filter(|held| needed <= held.file_len) {
-                return held.mapping.bytes(range.start..range.end.min(held.file_len), least);
+            if let Some(cached) = self.mapped.get().filter(|cached| needed <= cached.file_len) {
+                return cached.mapping.bytes(range.start..range.end.min(cached.file_len), min_len);
             }
-            let mut buffer = vec![0; least];
+            let mut buffer = vec![0; min_len];
             self.file()?.read_at(range.start, &mut buffer)?;
             return Ok(buffer.into());
         }
@@ -109,28 +118,26 @@ impl CachedFile {
             Some(mapped) if range.end <= mapped.file_len => mapped,
             known => self.map(known, needed)?,
         };
-        mapped.mapping.bytes(range.start..range.end.min(mapped.file_len), least)
+        mapped.mapping.bytes(range.start..range.end.min(mapped.file_len), min_len)
     }
 
-    /// Calls `look` with the file's first `len` bytes, if they are mapped and so cost nothing.
+    /// Calls `read` with the file's first `len` bytes, if they are mapped and so need no copy.
     #[inline]
-    pub(crate) fn peek<T>(&self, len: u64, look: impl Fn(&Bytes) -> T) -> Option<T> {
+    pub(crate) fn peek<T>(&self, len: u64, read: impl Fn(&Bytes) -> T) -> Option<T> {
         let if_long_enough = |mapped: &CachedMapping| {
-            (mapped.prefix.len() as u64 >= len).then(|| look(&mapped.prefix))
+            (mapped.prefix.len() as u64 >= len).then(|| read(&mapped.prefix))
         };
-        self.mapped.with(if_long_enough).flatten().or_else(|| Some(look(&self.extend_prefix(len)?)))
+        self.mapped.with(if_long_enough).flatten().or_else(|| Some(read(&self.extend_prefix(len)?)))
     }
 
     #[cold]
     fn extend_prefix(&self, len: u64) -> Option<Bytes> {
-        let mapped = self
-            .mapped
-            .get()
-            .filter(|mapped| mapped.mapping.is_zero_copy() && len <= mapped.file_len)?;
+        let mapped =
+            self.mapped.get().filter(|it| it.mapping.is_zero_copy() && len <= it.file_len)?;
         let prefix = mapped.mapping.clone().bytes(0..len, 1).ok()?;
-        self.mapped.update(|held| {
-            if Arc::ptr_eq(&held.mapping, &mapped.mapping) {
-                held.prefix = prefix.clone();
+        self.mapped.update(|cached| {
+            if Arc::ptr_eq(&cached.mapping, &mapped.mapping) {
+                cached.prefix = prefix.clone();
             }
         });
         Some(prefix)
@@ -147,7 +154,7 @@ impl CachedFile {
             Some(known) if file_len <= known.len => CachedMapping { file_len, ..known },
             _ => {
                 let len = file_len.max(self.capacity);
-                // Only an open segment has a capacity, and only its writer maps what is not synced.
+                // Only an unsealed segment has a capacity, and only its writer maps what is not synced.
                 let unsynced = self.capacity != 0 && !self.dir.env.read_only;
                 let mapping = if unsynced { file.map_unsynced(len) } else { file.map(len) }?;
                 CachedMapping { mapping, len, file_len, prefix: Bytes::new() }
@@ -167,19 +174,19 @@ pub(crate) struct ReadWindow {
 }
 
 impl ReadWindow {
-    /// Loads `len` bytes from `at`, and reads no further than `limit`. Where bytes must
-    /// be copied it takes `ahead` of them if it can.
+    /// The bytes from `at`, at least `len` of them, reading no further than `limit`. Where bytes
+    /// must be copied, it reads `read_ahead` of them if it can.
     #[inline]
     pub(crate) fn cover(
         &mut self,
         file: &CachedFile,
         at: u64,
         len: usize,
-        ahead: usize,
+        read_ahead: usize,
         limit: u64,
     ) -> io::Result<&[u8]> {
         if !self.holds(at, len) {
-            self.refill(file, at..limit, len, ahead)?;
+            (self.bytes, self.at) = (load(file, at..limit, len, read_ahead)?, at);
         }
         Ok(&self.bytes[(at - self.at) as usize..])
     }
@@ -189,33 +196,7 @@ impl ReadWindow {
         at >= self.at && at + len as u64 <= self.at + self.bytes.len() as u64
     }
 
-    fn refill(
-        &mut self,
-        file: &CachedFile,
-        range: Range<u64>,
-        len: usize,
-        ahead: usize,
-    ) -> io::Result<()> {
-        let wish = range.end.saturating_sub(range.start).min(ahead as u64) as usize;
-        self.bytes = match file.bytes(range.clone(), len.max(wish)) {
-            // A file that was cut short can still be read up to the cut, and one that was removed
-            // as far as it is still mapped.
-            Err(error)
-                if wish > len
-                    && matches!(
-                        error.kind(),
-                        io::ErrorKind::UnexpectedEof | io::ErrorKind::NotFound
-                    ) =>
-            {
-                file.bytes(range.clone(), len)
-            }
-            bytes => bytes,
-        }?;
-        self.at = range.start;
-        Ok(())
-    }
-
-    /// A handle on bytes that were covered.
+    /// A handle on bytes that [`Self::cover`] has loaded.
     #[inline]
     pub(crate) fn share(&self, at: u64, len: usize) -> Bytes {
         let from = (at - self.at) as usize;
@@ -230,11 +211,23 @@ impl ReadWindow {
         self.bytes
     }
 
-    /// Starts to load the byte at `at`, if it is in the window.
+    /// Prefetches the byte at `at`, if it is in the window.
     #[inline]
     pub(crate) fn prefetch(&self, at: u64) {
         if let Some(byte) = self.bytes.get(at.wrapping_sub(self.at) as usize) {
             crate::disk::prefetch(byte);
         }
+    }
+}
+
+fn load(file: &CachedFile, range: Range<u64>, len: usize, read_ahead: usize) -> io::Result<Bytes> {
+    use io::ErrorKind::{NotFound, UnexpectedEof};
+    let wanted = range.end.saturating_sub(range.start).min(read_ahead as u64) as usize;
+    match file.bytes(range.clone(), len.max(wanted)) {
+        // A truncated file can still be read up to its end, and a removed one as far as it is mapped.
+        Err(error) if wanted > len && matches!(error.kind(), UnexpectedEof | NotFound) => {
+            file.bytes(range, len)
+        }
+        bytes => bytes,
     }
 }

@@ -23,16 +23,6 @@ pub(crate) struct Reserve {
     resizing: Mutex<()>,
 }
 
-/// The reserve's space, which is taken back when this is dropped.
-pub(crate) struct ReserveLoan<'a>(&'a Reserve);
-
-impl Drop for ReserveLoan<'_> {
-    fn drop(&mut self) {
-        self.0.loans.fetch_sub(1, Ordering::Relaxed);
-        self.0.refill();
-    }
-}
-
 impl Reserve {
     pub(super) fn new(disk: Arc<dyn Disk>, store: Option<&Path>) -> Self {
         let (held, loans, resizing) = Default::default();
@@ -79,10 +69,14 @@ impl Reserve {
     }
 
     /// Gives the space to a step that frees more than it takes, and keeps writers away from it.
-    pub(crate) fn lend(&self) -> ReserveLoan<'_> {
+    /// The space is taken back when the result is dropped.
+    pub(crate) fn lend(&self) -> impl Drop {
         self.loans.fetch_add(1, Ordering::Relaxed);
         self.release();
-        ReserveLoan(self)
+        scopeguard::guard(self, |reserve| {
+            reserve.loans.fetch_sub(1, Ordering::Relaxed);
+            reserve.refill();
+        })
     }
 
     /// Takes back what a commit has left of the space, before whatever filled the disk takes it.

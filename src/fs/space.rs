@@ -72,25 +72,12 @@ pub(crate) struct DiskSpace {
     earmarked: AtomicU64,
 }
 
-/// Keeps other writers from some space until it is dropped.
-pub(crate) struct Earmark<'a>(&'a DiskSpace, u64);
-
-impl Drop for Earmark<'_> {
-    fn drop(&mut self) {
-        self.0.earmarked.fetch_sub(self.1, Relaxed);
-    }
-}
-
 impl DiskSpace {
-    pub(super) fn new(
-        disk: Arc<dyn Disk>,
-        scheduler: Arc<Scheduler>,
-        store: Option<&Path>,
-    ) -> Self {
+    pub(super) fn new(disk: Arc<dyn Disk>, jobs: Arc<Scheduler>, store: Option<&Path>) -> Self {
         Self {
             reserve: Reserve::new(disk.clone(), store),
             disk,
-            scheduler,
+            scheduler: jobs,
             store: store.map(Path::to_owned),
             reclaimer: OnceLock::new(),
             allowance: AtomicU64::new(u64::MAX),
@@ -102,9 +89,10 @@ impl DiskSpace {
         }
     }
 
-    pub(crate) fn earmark(&self, bytes: u64) -> Earmark<'_> {
+    /// Keeps other writers from `bytes` of space until the result is dropped.
+    pub(crate) fn earmark(&self, bytes: u64) -> impl Drop {
         self.earmarked.fetch_add(bytes, Relaxed);
-        Earmark(self, bytes)
+        scopeguard::guard(bytes, |bytes| _ = self.earmarked.fetch_sub(bytes, Relaxed))
     }
 
     /// Records that one queue's segments have gone from `before` to `now` bytes.

@@ -20,7 +20,7 @@ pub(super) struct ManifestWriter {
     /// The last number that was given to a rewritten segment.
     last_rewrite: AtomicU64,
     /// Whether a segment was made or sealed since the last commit.
-    unlisted: AtomicBool,
+    pub unlisted: AtomicBool,
 }
 
 impl ManifestWriter {
@@ -30,14 +30,6 @@ impl ManifestWriter {
 
     pub(super) fn next_rewrite(&self) -> u64 {
         self.last_rewrite.fetch_add(1, Ordering::AcqRel) + 1
-    }
-
-    pub(super) fn has_unlisted(&self) -> bool {
-        self.unlisted.load(Ordering::Acquire)
-    }
-
-    pub(super) fn mark_unlisted(&self) {
-        self.unlisted.store(true, Ordering::Release);
     }
 
     /// Takes over the numbers that a load has found.

@@ -60,7 +60,7 @@ use crate::format::segment::{SegmentHeader, SegmentId, SegmentOrigin};
 use crate::fs::{Dir, Env};
 use crate::runtime::{QueueJobs, Task};
 use crate::segment::{Segment, SegmentBuilder};
-use crate::sync::AtomicU64;
+use crate::sync::{AtomicU64, Ordering};
 
 /// What the logs of one topic share.
 pub(crate) struct TopicContext {
@@ -103,7 +103,7 @@ pub(crate) struct Log {
     pub recovery: recovery::RecoveryState,
     pub sync_hint: SyncHintFile,
     manifest: manifest::ManifestWriter,
-    appender: write::Appender,
+    appender: write::AppendLock,
     group_commit: write::GroupCommit,
     failed_batches: producers::FailedBatches,
 }
@@ -182,7 +182,7 @@ impl Log {
     }
 
     pub(crate) fn has_unlisted_segments(&self) -> bool {
-        self.manifest.has_unlisted()
+        self.manifest.unlisted.load(Ordering::Acquire)
     }
 
     /// Drops everything below `offset`, which is committed.

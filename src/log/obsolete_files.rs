@@ -18,14 +18,14 @@ use crate::fs::{CachedFile, Cleanup, Dir, Priority, free_blocks};
 use crate::segment::Segment;
 use crate::sync::{Mutex, rank};
 
-/// Which obsolete files to remove, and at what pace.
+/// Which obsolete files to remove, and how fast.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Purge {
     /// All that are not pinned, without making the caller wait for their blocks to be freed.
     Foreground,
-    /// All that are not pinned, at a pace that leaves the device to writers.
+    /// All that are not pinned, at a rate that leaves the device to writers.
     Background,
-    /// As `Foreground`, unless a `Background` purge is running, whose pace that would defeat.
+    /// As `Foreground`, unless a `Background` purge is running, whose throttling that would defeat.
     UnlessBusy,
     /// Only derived files that are not pinned.
     Derived,
@@ -97,10 +97,10 @@ impl PinnedFiles {
     }
 
     fn find(&self, name: &str) -> Option<ObsoleteFile> {
-        let segment = self.version.segments.iter().find(|segment| segment.file.name == name);
-        let segment = segment.map(|it| ObsoleteFile::listed_in(&self.version, it, Cleanup::Delete));
-        segment
-            .or_else(|| self.derived.iter().find(|it| it.name == name).map(ObsoleteFile::derived))
+        match self.version.segments.iter().find(|segment| segment.file.name == name) {
+            Some(segment) => Some(ObsoleteFile::listed_in(&self.version, segment, Cleanup::Delete)),
+            None => self.derived.iter().find(|it| it.name == name).map(ObsoleteFile::derived),
+        }
     }
 }
 
@@ -112,8 +112,7 @@ pub(crate) struct Pin {
 }
 
 impl Pin {
-    /// Pins the view that `take` gives, with the derived files that belong to it, and
-    /// passes on whatever else it gives.
+    /// Pins the view that `take` gives, with its derived files, and passes on its third result.
     pub(crate) fn new<T>(
         log: &Arc<Log>,
         take: impl FnOnce() -> Result<(View, Vec<Arc<CachedFile>>, T)>,
@@ -285,19 +284,15 @@ impl ObsoleteFiles {
         Ok(())
     }
 
-    fn delete(
-        &self,
-        ObsoleteFile { file, segment, .. }: &ObsoleteFile,
-        at: Priority,
-    ) -> Result<()> {
+    fn delete(&self, obsolete: &ObsoleteFile, at: Priority) -> Result<()> {
         // Freeing a large file's blocks is slow, and falls to whoever closes it last.
-        let env = &self.dir.env;
+        let (env, file) = (&self.dir.env, &obsolete.file);
         let may_wait = env.space.reserve.is_held() && !env.space.was_low();
         let is_large = may_wait && file.mapped_len() >= env.tuning.async_delete_min_bytes;
         let last_open = is_large.then(|| self.dir.open(&file.name, Access::Write).ok()?).flatten();
         // A mapping would keep the space in use.
         file.release();
-        if let Some((id, _)) = segment {
+        if let Some((id, _)) = obsolete.segment {
             self.dir.remove(&id.index_name())?;
         }
         self.dir.remove(&file.name)?;

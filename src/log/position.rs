@@ -1,4 +1,4 @@
-//! Positions and checkpoints: places to resume from that know when resuming would miss a delete.
+//! Positions and checkpoints: saved offsets that can tell when resuming would miss a delete.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -7,7 +7,7 @@ use super::{Log, Messages, ReadOptions, View, read_in};
 use crate::config::TopicId;
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::checkpoint::{self, StoredPosition};
-use crate::format::manifest::DataLoss;
+use crate::format::manifest::{DataLoss, Watermarks};
 
 /// Where a reader resumes in one queue: an offset, and what is needed to tell that resuming there
 /// misses no delete. It holds across restarts, compaction and replicas.
@@ -62,15 +62,12 @@ impl Checkpoint {
         Self { topic, places: BTreeMap::new() }
     }
 
-    /// `positions` are all of `topic`.
+    /// Each of `positions` must belong to `topic`.
     pub(crate) fn of(topic: TopicId, positions: impl Iterator<Item = Position>) -> Self {
-        Self {
-            topic,
-            places: positions.map(|position| (position.queue(), position.place)).collect(),
-        }
+        Self { topic, places: positions.map(|it| (it.queue(), it.place)).collect() }
     }
 
-    /// [`set`](Self::set), for a position that is known to be of its topic.
+    /// Sets its position in one queue, without checking the position's topic.
     pub(crate) fn put(&mut self, position: Position) {
         self.places.insert(position.queue(), position.place);
     }
@@ -93,21 +90,20 @@ impl Checkpoint {
     /// Sets its position in one queue. One from another topic is refused.
     pub fn set(&mut self, position: Position) -> Result<()> {
         if position.topic != self.topic {
-            return Err(Error::invalid(
-                "the position belongs to another topic than the checkpoint",
-            ));
+            let text = "the position belongs to another topic than the checkpoint";
+            return Err(Error::invalid(text));
         }
         self.put(position);
         Ok(())
     }
 
-    /// Takes in the checkpoint of another member of the same group, and keeps the further
+    /// Merges in the checkpoint of another member of the same group, and keeps the further
     /// position in each queue. One from another topic is refused.
     pub fn combine(&mut self, other: &Self) -> Result<()> {
         if other.topic != self.topic {
             return Err(Error::invalid("the checkpoints belong to different topics"));
         }
-        // A position from before a loss is behind any from after it, whatever its offset.
+        // A position from before a loss of messages is behind any from after it, whatever its offset.
         let rank = |place: &StoredPosition| {
             (place.loss_epoch, place.offset, Reverse(place.deletes_applied_to))
         };
@@ -126,7 +122,7 @@ impl Checkpoint {
     /// The checkpoint that [`Checkpoint::to_bytes`] made.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let (topic, places) =
-            checkpoint::decode(bytes).map_err(|fault| fault.to_input_error("checkpoint"))?;
+            checkpoint::decode(bytes).map_err(|error| error.to_input_error("checkpoint"))?;
         Ok(Self { topic, places: places.into_iter().map(|place| (place.queue, place)).collect() })
     }
 }
@@ -134,27 +130,20 @@ impl Checkpoint {
 /// A checkpoint of one queue, which is how a single position becomes bytes.
 impl From<Position> for Checkpoint {
     fn from(position: Position) -> Self {
-        Self { topic: position.topic, places: BTreeMap::from([(position.queue(), position.place)]) }
+        Self::of(position.topic, std::iter::once(position))
     }
 }
 
 /// The position of a reader who begins at `offset` of `view`.
 pub(crate) fn position_in(log: &Log, view: &View, offset: u64) -> Position {
-    let horizons = view.version.watermarks;
-    let (offset, epoch) =
-        (offset.max(horizons.log_start), DataLoss::current_epoch(&view.version.manifest.losses));
-    Position {
-        topic: log.context.id,
-        place: StoredPosition {
-            queue: log.number,
-            offset,
-            deletes_applied_to: horizons.deletes_applied_to,
-            loss_epoch: epoch,
-        },
-    }
+    let Watermarks { log_start, deletes_applied_to, .. } = view.version.watermarks;
+    let loss_epoch = DataLoss::current_epoch(&view.version.manifest.losses);
+    let (queue, offset) = (log.number, offset.max(log_start));
+    let place = StoredPosition { queue, offset, deletes_applied_to, loss_epoch };
+    Position { topic: log.context.id, place }
 }
 
-/// Reads at a position, and moves it on.
+/// Reads at a position, and advances it.
 pub(crate) fn read_from(
     log: &Log,
     position: &mut Position,
@@ -168,39 +157,35 @@ pub(crate) fn read_from(
     Ok(read)
 }
 
-/// Checks that a reader can go on in `view`, and returns its place as of that view.
+/// Checks that a reader can resume in `view` without missing a delete, and returns its position as
+/// of that view.
 pub(crate) fn check_position(
     log: &Log,
     view: &View,
     position: &Position,
 ) -> Result<StoredPosition> {
-    let (place, version) = (position.place, &view.version);
+    let (place, watermarks) = (position.place, &view.version.watermarks);
     if position.topic != log.context.id {
         let text = "the position belongs to another topic, or to a deleted one of the same name";
         return Err(log.dir.error(ErrorKind::InvalidInput, text));
     }
     if place.queue != log.number {
-        return Err(log.dir.error(
-            ErrorKind::InvalidInput,
-            format_args!("the position belongs to queue {}", place.queue),
-        ));
+        let text = format_args!("the position belongs to queue {}", place.queue);
+        return Err(log.dir.error(ErrorKind::InvalidInput, text));
     }
-    let epoch = DataLoss::current_epoch(&version.manifest.losses);
-    let broken = |loss: &DataLoss| loss.epoch > place.loss_epoch && place.offset > loss.from;
-    let why = if place.loss_epoch > epoch || version.manifest.losses.iter().any(broken) {
+    let losses = &view.version.manifest.losses;
+    let loss_epoch = DataLoss::current_epoch(losses);
+    let invalidates = |loss: &DataLoss| loss.epoch > place.loss_epoch && place.offset > loss.from;
+    let why = if place.loss_epoch > loss_epoch || losses.iter().any(invalidates) {
         "messages that it may have seen were lost"
-    } else if place.offset < version.watermarks.log_start {
+    } else if place.offset < watermarks.log_start {
         "retention or a trim has passed it"
-    } else if version.watermarks.tombstones_dropped_to > place.offset.max(place.deletes_applied_to)
-    {
+    } else if watermarks.tombstones_dropped_to > place.offset.max(place.deletes_applied_to) {
         "a tombstone that it has not seen was dropped"
     } else {
         // A replica that is less compacted can show the reader values that others had removed.
-        return Ok(StoredPosition {
-            deletes_applied_to: place.deletes_applied_to.min(version.watermarks.deletes_applied_to),
-            loss_epoch: epoch,
-            ..place
-        });
+        let deletes_applied_to = place.deletes_applied_to.min(watermarks.deletes_applied_to);
+        return Ok(StoredPosition { deletes_applied_to, loss_epoch, ..place });
     };
     let text = format_args!(
         "the position at offset {} is lost, because {why}; rebuild from the beginning",

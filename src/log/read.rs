@@ -1,4 +1,4 @@
-//! Reading in offset order, through gaps.
+//! Reading messages in offset order, across the gaps that compaction leaves.
 
 use std::fmt;
 use std::ops::ControlFlow;
@@ -13,10 +13,11 @@ use crate::format::record::{Record, RecordLayout};
 use crate::message::MessageRef;
 use crate::segment::{Segment, VerifiedBatch};
 
-const USUAL_LEN: usize = 100;
-const MOST_RESERVED: usize = 1 << 14;
+/// A guess at the size of a message, by which a read sizes its list of results up front.
+const TYPICAL_MESSAGE_BYTES: usize = 100;
+const MAX_PREALLOCATED_MESSAGES: usize = 1 << 14;
 
-/// The bounds of one read. It returns at least one message when there is one, whatever they are.
+/// The bounds of one read. It returns at min_len one message when there is one, whatever they are.
 ///
 /// ```
 /// # use lastword::{NewMessage, ReadOptions, Store, TopicConfig};
@@ -37,7 +38,7 @@ pub struct ReadOptions<'a> {
     pub(crate) max_messages: usize,
     pub(crate) max_bytes: usize,
     pub(crate) tag: Option<&'a str>,
-    /// Whether the limit of bytes ends a read only where an append ended.
+    /// Whether `max_bytes` may end a read only between appends.
     pub(crate) whole_batches: bool,
 }
 
@@ -53,7 +54,7 @@ impl<'a> ReadOptions<'a> {
         Self { max_messages, ..self }
     }
 
-    /// The most bytes of messages to go through, before compression: 1 MiB by default.
+    /// The most bytes of messages to scan, before compression: 1 MiB by default.
     pub fn max_bytes(self, max_bytes: usize) -> Self {
         Self { max_bytes, ..self }
     }
@@ -64,24 +65,25 @@ impl<'a> ReadOptions<'a> {
     }
 }
 
-/// The result of a read: messages of one queue in offset order, checked, and not copied.
+/// The result of a read: messages of one queue in offset order, verified and not copied.
 ///
 /// Its bytes stay valid whatever becomes of the files that they are in.
 #[derive(Clone, Default)]
 pub struct Messages {
     queue: u32,
     buffers: Vec<Bytes>,
-    items: Vec<Item>,
+    items: Vec<MessageSlot>,
     next: u64,
     end: u64,
 }
 
+/// One message of a read: its offset, and where its record is in the buffers.
 #[derive(Clone, Copy)]
-struct Item {
+struct MessageSlot {
     offset: u64,
     buffer: u32,
-    at: u32,
-    shape: RecordLayout,
+    pos: u32,
+    layout: RecordLayout,
 }
 
 impl Messages {
@@ -89,7 +91,7 @@ impl Messages {
         Self { queue, next, end, ..Self::default() }
     }
 
-    /// The messages. Going through them allocates nothing.
+    /// The messages. Iterating allocates nothing.
     #[inline]
     pub fn iter(&self) -> MessagesIter<'_> {
         MessagesIter { of: self, items: self.items.iter() }
@@ -127,15 +129,11 @@ impl Messages {
     }
 
     #[inline(always)]
-    fn message(&self, item: &Item) -> MessageRef<'_> {
+    fn message(&self, item: &MessageSlot) -> MessageRef<'_> {
         let buffer = &self.buffers[item.buffer as usize];
-        let bytes = &buffer[item.at as usize..][..item.shape.len as usize];
-        MessageRef {
-            queue: self.queue,
-            offset: item.offset,
-            record: Record { bytes, layout: item.shape },
-            buffer,
-        }
+        let bytes = &buffer[item.pos as usize..][..item.layout.len as usize];
+        let record = Record { bytes, layout: item.layout };
+        MessageRef { queue: self.queue, offset: item.offset, record, buffer }
     }
 
     /// Keeps only the messages that are `wanted`.
@@ -151,6 +149,7 @@ impl Messages {
         self
     }
 
+    /// Adds all messages of `batch`.
     #[inline(never)]
     pub(crate) fn take_all(&mut self, batch: VerifiedBatch<'_>) -> Result<()> {
         self.take(batch, |_| true)
@@ -171,12 +170,8 @@ impl Messages {
             #[inline(always)]
             |entry| {
                 if wanted(&entry) {
-                    items.push(Item {
-                        offset: entry.offset,
-                        buffer,
-                        at: entry.payload_pos,
-                        shape: entry.record.layout,
-                    });
+                    let BatchEntry { offset, payload_pos: pos, record, .. } = entry;
+                    items.push(MessageSlot { offset, buffer, pos, layout: record.layout });
                 }
             },
         );
@@ -187,12 +182,10 @@ impl Messages {
         }
         Ok(())
     }
-}
 
-impl Messages {
-    /// Adds those that are `wanted` of a segment's messages, which `hints` gives in order by offset
-    /// and byte. Each is checked against its own checksum, so no batch is read. It stops at the
-    /// first that fails or is not at hand, and returns the offset after the last that it checked.
+    /// Adds the `wanted` ones among a segment's messages, which `hints` lists in order, each by its
+    /// offset and file position. Each is verified by its own checksum, so no batch is read. It stops
+    /// at the first that fails or is not loaded, and returns the offset after the last good one.
     #[inline]
     pub(crate) fn pick(
         &mut self,
@@ -200,23 +193,28 @@ impl Messages {
         hints: impl Iterator<Item = (u64, u32)> + Clone,
         wanted: impl Fn(u64, &Record<'_>) -> bool,
     ) -> Option<u64> {
-        const AHEAD: usize = 20;
+        const PREFETCH_DISTANCE: usize = 20;
         let (first, len) = (hints.clone().next()?.1, segment.summary().len);
         segment.check_identity().ok()?;
-        let least = len.checked_sub(first.into())?.min(32 << 10);
-        let bytes = segment.file.bytes(first.into()..len, least as usize).ok()?;
+        let min_len = len.checked_sub(first.into())?.min(32 << 10);
+        let bytes = segment.file.bytes(first.into()..len, min_len as usize).ok()?;
         let (all, buffer) = (&*bytes, self.buffers.len() as u32);
         let from = |hint: u32| all.get(hint.checked_sub(first)? as usize..);
-        let load = |(_, hint)| from(hint).into_iter().for_each(prefetch_record);
+        let prefetch = |(_, hint)| from(hint).into_iter().for_each(prefetch_record);
         let mut ahead = hints.clone();
-        ahead.by_ref().take(AHEAD).for_each(load);
+        ahead.by_ref().take(PREFETCH_DISTANCE).for_each(prefetch);
         let (mut items, mut next) = (std::mem::take(&mut self.items), None);
         items.reserve(hints.size_hint().0);
         for (offset, hint) in hints {
-            ahead.next().into_iter().for_each(load);
+            ahead.next().into_iter().for_each(prefetch);
             let Some(Ok(record)) = from(hint).map(Record::parse_verified) else { break };
             if wanted(offset, &record) {
-                items.push(Item { offset, buffer, at: hint - first, shape: record.layout });
+                items.push(MessageSlot {
+                    offset,
+                    buffer,
+                    pos: hint - first,
+                    layout: record.layout,
+                });
             }
             next = Some(offset + 1);
         }
@@ -230,7 +228,7 @@ impl Messages {
 #[derive(Clone)]
 pub struct MessagesIter<'a> {
     of: &'a Messages,
-    items: std::slice::Iter<'a, Item>,
+    items: std::slice::Iter<'a, MessageSlot>,
 }
 
 impl<'a> Iterator for MessagesIter<'a> {
@@ -278,6 +276,7 @@ pub(crate) fn read(log: &Log, offset: u64, options: &ReadOptions<'_>) -> Result<
     log.with_view(Log::view, |view| read_in(log, view, offset, options))
 }
 
+/// Fails if `offset` is past `end`.
 pub(crate) fn check_within(log: &Log, offset: u64, end: u64) -> Result<()> {
     if offset > end {
         let text = format_args!("offset {offset} is beyond its end, which is {end}");
@@ -293,41 +292,41 @@ pub(crate) fn read_in(
     options: &ReadOptions<'_>,
 ) -> Result<Messages> {
     check_within(log, offset, view.end)?;
-    let extent = view.slice().starting_at(offset);
+    let slice = view.slice().starting_at(offset);
     let mut read = Messages::new(log.number, offset, view.end);
     // Growing the list by steps would copy it, and fault its pages in, at every read.
-    let likely =
-        (extent.end.saturating_sub(extent.start) as usize).min(options.max_bytes / USUAL_LEN);
-    read.items.reserve(likely.min(options.max_messages).min(MOST_RESERVED));
-    // What is left of the bounds. Messages that the filter passes over use up bytes too.
+    let offsets = slice.end.saturating_sub(slice.start) as usize;
+    let expected = offsets.min(options.max_bytes / TYPICAL_MESSAGE_BYTES).min(options.max_messages);
+    read.items.reserve(expected.min(MAX_PREALLOCATED_MESSAGES));
+    // What is left of the limits. Messages that the tag filters out use up bytes too.
     let (mut messages, mut bytes, mut first) =
         (options.max_messages.max(1), options.max_bytes, true);
     let mut continued = false;
-    let stopped = extent.for_each_batch(|cursor, place| {
-        let header = &place.header;
+    let stopped = slice.for_each_batch(|cursor, pos| {
+        let header = &pos.header;
         let (count, len) = (header.count as usize, (header.payload_len - header.gaps_len) as usize);
         if options.whole_batches {
             if bytes <= 1 && !continued && !first {
                 return Ok(ControlFlow::Break(()));
             }
-            // The limit is stretched to a byte more than this stored batch needs.
+            // Raise the limit so that all of this batch fits.
             (bytes, continued) = (bytes.max(len + 1), header.continued);
         }
-        let inside = extent.start <= header.base && header.end() <= extent.end;
+        let inside = slice.start <= header.base && header.end() <= slice.end;
         if inside && options.tag.is_none() && count < messages && len < bytes {
-            // No message of this batch needs a thought of its own.
-            read.take_all(cursor.read_batch(place)?)?;
+            // The whole batch is wanted, so no message needs a test.
+            read.take_all(cursor.read_batch(pos)?)?;
             (messages, bytes, first) = (messages - count, bytes - len, first && count == 0);
             read.next = header.end();
             return Ok(ControlFlow::Continue(()));
         }
         let mut stop = None;
         read.take(
-            cursor.read_batch(place)?,
+            cursor.read_batch(pos)?,
             #[inline(always)]
             |entry| {
                 let len = entry.record.bytes.len();
-                if stop.is_some() || !extent.contains(entry.offset) {
+                if stop.is_some() || !slice.contains(entry.offset) {
                     return false;
                 }
                 if (messages == 0 || len > bytes) && !first {
@@ -340,14 +339,14 @@ pub(crate) fn read_in(
                 wanted
             },
         )?;
-        read.next = stop.unwrap_or(place.header.end().min(view.end));
+        read.next = stop.unwrap_or(pos.header.end().min(view.end));
         let full = stop.is_some() || ((messages == 0 || bytes == 0) && !first);
         Ok(if full { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
     });
     match stopped {
         Ok(Some(())) => {}
         Ok(None) => read.next = view.end,
-        // What comes before the trouble is handed out. The next read meets it.
+        // The messages before the error are returned, and the next read gets the error.
         Err(_) if !read.is_empty() => {}
         Err(error) => return Err(error),
     }

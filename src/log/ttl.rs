@@ -7,29 +7,29 @@ use crate::segment::LogSlice;
 use crate::time::{Now, Trust};
 
 impl Version {
-    /// Whether reads must pass over the message at `offset`. Only where the clock was wrong at some
-    /// time in its segment does this read the message's append time.
+    /// Whether the message at `offset` has expired for readers. Its append time is read only if the
+    /// clock jumped while its segment was written, so that the deadline alone does not tell.
     pub(crate) fn has_expired(&self, offset: u64, deadline: Deadline, now: &Now) -> bool {
-        let extent = LogSlice { all_segments: &self.segments, start: offset, end: offset + 1 };
-        let summary = extent.segments().first().map(|segment| segment.summary());
-        let stamps = summary.map_or(0..=u64::MAX, |it| it.first_time..=it.last_time);
-        let passed = now.expiry_cutoffs(stamps, Trust::Visible);
-        if deadline.time() <= *passed.start() || deadline.time() > *passed.end() {
-            return deadline.time() <= *passed.start();
+        let slice = LogSlice { all_segments: &self.segments, start: offset, end: offset + 1 };
+        let summary = slice.segments().first().map(|segment| segment.summary());
+        let times = summary.map_or(0..=u64::MAX, |it| it.first_time..=it.last_time);
+        let cutoffs = now.expiry_cutoffs(times, Trust::Visible);
+        if deadline.time() <= *cutoffs.start() || deadline.time() > *cutoffs.end() {
+            return deadline.time() <= *cutoffs.start();
         }
         // A message whose append time cannot be read has not been shown to have expired.
-        let stamp = extent.first().ok().flatten();
-        stamp.is_some_and(|stamp| now.time_left(deadline, stamp.time, Trust::Visible) <= 0)
+        let stored = slice.first().ok().flatten();
+        stored.is_some_and(|stored| now.time_left(deadline, stored.time, Trust::Visible) <= 0)
     }
 
-    /// Whether one of its messages gives its key a value at `now`.
+    /// Whether `message`, which is from this log, is neither a tombstone nor expired at `now`.
     #[inline]
     pub(crate) fn is_live(&self, message: &Message, now: &Now) -> bool {
         message.record().is_live(|deadline| self.has_expired(message.offset(), deadline, now))
     }
 }
 
-/// Whether one of its messages gives its key a value. The clock is read only for a deadline.
+/// Whether `message` is neither a tombstone nor expired. The clock is read only if it has a deadline.
 #[inline]
 pub(crate) fn is_live(log: &Log, message: &Message) -> bool {
     let has_expired = |it| log.current().has_expired(message.offset(), it, &log.env().now());

@@ -56,13 +56,8 @@ pub struct Waiting {
 
 impl Pending {
     #[inline]
-    pub(crate) fn new(
-        log: Arc<Log>,
-        offsets: Range<u64>,
-        term: Term,
-        durability: Durability,
-    ) -> Self {
-        Self { log, offsets, term, durability }
+    pub(crate) fn new(log: Arc<Log>, offsets: Range<u64>, term: Term, mode: Durability) -> Self {
+        Self { log, offsets, term, durability: mode }
     }
 
     /// The number of the queue that took the messages.
@@ -125,13 +120,8 @@ impl Waiting {
 
     /// Blocks for at most `timeout` on the engine's clock. `None` if that ran out.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<Option<u64>> {
-        let env = self.log.env();
-        env.wait_on(
-            || self.log.ends.listen(),
-            env.deadline(timeout),
-            || poll_goal(&self.log, self.goal),
-        )
-        .transpose()
+        let (log, deadline) = (&*self.log, self.log.env().deadline(timeout));
+        log.env().wait_on(|| log.ends.listen(), deadline, || poll_goal(log, self.goal)).transpose()
     }
 }
 
@@ -175,12 +165,8 @@ fn poll_goal(log: &Log, goal: Goal) -> Option<Result<u64>> {
         }
         Goal::Written(offset) => {
             let is_over = ends.has_children() || log.term().role != Role::Leader;
-            let end = ends.written();
-            return log
-                .health
-                .check()
-                .map(|()| (end > offset || is_over).then_some(end))
-                .transpose();
+            let reached = Some(ends.written()).filter(|end| *end > offset || is_over);
+            return log.health.check().map(|()| reached).transpose();
         }
         Goal::Synced(end, term) => (ends.synced(), end, term),
         Goal::Committed(end, term) => (ends.committed(), end, term),
@@ -209,10 +195,8 @@ fn is_deposed(log: &Log, end: u64, term: Term) -> bool {
 
 impl std::fmt::Debug for Pending {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Pending")
-            .field("queue", &self.queue())
-            .field("offsets", &self.offsets)
-            .finish()
+        let Self { log, offsets, .. } = self;
+        f.debug_struct("Pending").field("queue", &log.number).field("offsets", offsets).finish()
     }
 }
 

@@ -4,7 +4,7 @@ use super::ingest::{self, StagedSegments};
 use super::role::{FollowerGuard, ReplicaState, require_role};
 use super::validate::{self, apply_history, has_children_error};
 use crate::config::Durability;
-use crate::error::{ErrorKind, Outcome, Result};
+use crate::error::{Error, ErrorKind, Outcome, Result};
 use crate::format::append_history::AppendHistory;
 use crate::format::batch_builder::EncodedBatches;
 use crate::format::shipment::Shipment;
@@ -42,12 +42,11 @@ pub(crate) fn append(
             })
         })?;
     } else {
-        for (index, part) in
-            shipment.batches.split_by_size(log.segment_limit()).into_iter().enumerate()
-        {
-            let written = write(replica, follower, part);
-            follower = written
-                .map_err(|it| if index == 0 { it } else { it.with_outcome(Outcome::Unknown) })?;
+        let parts = shipment.batches.split_by_size(log.segment_limit());
+        for (index, part) in parts.into_iter().enumerate() {
+            let partly =
+                |it: Error| if index == 0 { it } else { it.with_outcome(Outcome::Unknown) };
+            follower = write(replica, follower, part).map_err(partly)?;
         }
     }
     replica.raise_high_watermark(committed);

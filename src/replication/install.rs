@@ -12,7 +12,7 @@ use crate::error::{ErrorKind, Result};
 use crate::format::append_history::AppendHistory;
 use crate::format::batch::BatchHeader;
 use crate::format::manifest::Watermarks;
-use crate::format::shipment::{FetchHeader, PrevEpoch, Shipment};
+use crate::format::shipment::{FetchHeader, Shipment};
 use crate::index::KeyIndex;
 use crate::log::{Log, Purge, Role};
 
@@ -36,7 +36,7 @@ impl SnapshotInstall {
     pub(crate) fn begin(log: &Arc<Log>, export: Shipment, inherited: u64) -> Result<Self> {
         let header = export.header.clone();
         validate::check_address(log, &header)?;
-        if header.prev_epoch != PrevEpoch::None {
+        if header.prev_epoch.is_some() {
             return Err(log.dir.error(ErrorKind::InvalidInput, "an install begins with an export"));
         }
         let (leaders, start) = (header.deletes_applied.clone(), header.offsets.start);

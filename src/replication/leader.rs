@@ -7,7 +7,7 @@ use crate::error::{ErrorKind, Result};
 use crate::format::batch::BatchHeader;
 use crate::format::batch_builder::{BatchAttributes, BatchBuilder, EncodedBatches};
 use crate::format::manifest::DeletesApplied;
-use crate::format::shipment::{FetchHeader, PrevEpoch, Shipment};
+use crate::format::shipment::{FetchHeader, Shipment};
 use crate::log::{Log, Role, View, check_within};
 use crate::segment::{BatchPos, SegmentCursor};
 
@@ -23,8 +23,8 @@ struct FetchedBatches {
     compacted: bool,
 }
 
-/// What is written from `from` on, or from the start for a whole copy. `descendants` has how
-/// far they had applied deletes before this call, so that this is true of whatever it reads.
+/// What is written from `from` on, or from the start for a whole copy. `descendants` has the delete
+/// watermarks of the queue's descendants from before this call, so they hold for all that it reads.
 pub(crate) fn fetch(
     log: &Log,
     from: Option<u64>,
@@ -50,10 +50,7 @@ fn fetch_in(
 ) -> Result<Shipment> {
     let watermarks = view.version.watermarks;
     let prev_epoch = from.map(|from| log.lock_appender().history().epoch_before(from));
-    let (from, prev_epoch) = (
-        from.unwrap_or(watermarks.log_start),
-        prev_epoch.map_or(PrevEpoch::None, PrevEpoch::Epoch),
-    );
+    let from = from.unwrap_or(watermarks.log_start);
     check_within(log, from, view.end)?;
     if from < watermarks.log_start {
         let text = format_args!(
@@ -78,16 +75,15 @@ fn fetch_in(
         history: None,
         clock: Some(now.sender_clock()),
     };
-    if compacted || prev_epoch == PrevEpoch::None {
+    if compacted || prev_epoch.is_none() {
         header.history = view.version.manifest.history.slice(header.history_start()..end);
     }
     // It is read last, so it covers all that the view and the history relied on.
     header.high_watermark = log.ends.committed();
     let mut shipment = Shipment { header, batches };
     let exported = shipment.retime(|time| now.export(time));
-    exported
-        .map(|()| shipment)
-        .map_err(|error| error.to_input_error("shipment").context(&log.dir.owner))
+    exported.map_err(|error| error.to_input_error("shipment").context(&log.dir.owner))?;
+    Ok(shipment)
 }
 
 fn read_batches(log: &Log, view: &View, from: u64, max_bytes: usize) -> Result<FetchedBatches> {

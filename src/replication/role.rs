@@ -112,12 +112,10 @@ impl ReplicaState {
             return Ok(());
         };
         let last_written = self.log.lock_appender().history().epochs.last().map(|last| last.0);
+        let has_had_leader = was_leader || last_written == Some(epoch);
         let text = if epoch < known {
             format!("epoch {epoch} is refused, because it has reached epoch {known}")
-        } else if epoch == known
-            && role == Role::Leader
-            && (was_leader || last_written == Some(epoch))
-        {
+        } else if epoch == known && role == Role::Leader && has_had_leader {
             format!("epoch {epoch} has had a leader already, so leading needs a later epoch")
         } else {
             return Ok(());

@@ -8,7 +8,7 @@
 use crate::error::{Error, ErrorDetail, ErrorKind, Result};
 use crate::format::append_history::AppendHistory;
 use crate::format::manifest::{DeletesApplied, Watermarks};
-use crate::format::shipment::{FetchHeader, PrevEpoch, Shipment};
+use crate::format::shipment::{FetchHeader, Shipment};
 use crate::log::{Log, Version};
 
 /// Gives a shipment this store's append times, from `floor` on.
@@ -43,20 +43,20 @@ pub(super) fn check_continues(
     check_address(log, header)?;
     let (from, ours) = (header.offsets.start, history.epoch_before(end));
     let (kind, text) = match header.prev_epoch {
-        PrevEpoch::None => (ErrorKind::InvalidInput, "an export only begins an install".into()),
+        None => (ErrorKind::InvalidInput, "an export only begins an install".into()),
         _ if from != end => {
             let flaw = if from < end { "overlap" } else { "leave a hole after" };
             let text = format!("a shipment from offset {from} would {flaw} what ends at {end}");
             (ErrorKind::InvalidInput, text)
         }
-        PrevEpoch::Epoch(theirs) if theirs != ours => {
+        Some(theirs) if theirs != ours => {
             let text = format!(
                 "it reached offset {end} in epoch {ours}, and its leader in epoch {theirs}; \
                  truncate it to where they agree"
             );
             (ErrorKind::Diverged, text)
         }
-        PrevEpoch::Epoch(_) => return Ok(()),
+        Some(_) => return Ok(()),
     };
     Err(log.dir.error(kind, text).with_detail(ErrorDetail::End(end)))
 }
@@ -132,11 +132,8 @@ pub(super) fn apply_leader_watermarks(
 /// The offset below which no tombstone of queue `descendant` deletes a value that `log` holds.
 pub(crate) fn deletes_applied_for(log: &Log, descendant: u32) -> u64 {
     let version = log.current();
-    if is_empty(&version) {
-        u64::MAX
-    } else {
-        version.manifest.leader_deletes_applied.get(descendant)
-    }
+    let applied = version.manifest.leader_deletes_applied.get(descendant);
+    if is_empty(&version) { u64::MAX } else { applied }
 }
 
 fn is_empty(version: &Version) -> bool {

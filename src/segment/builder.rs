@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Segment;
 use crate::config::Compression;
 use crate::disk::File;
-use crate::error::{IoContext, Result};
+use crate::error::{Error, IoContext, Result};
 use crate::format::batch::{BatchEntry, BatchHeader};
 use crate::format::batch_builder::{BatchAttributes, BatchBuilder, EncodedBatches};
 use crate::format::segment::{HEADER_LEN, SegmentHeader, SegmentOrigin};
@@ -14,9 +14,8 @@ use crate::fs::{Cleanup, Dir, FileWriter};
 /// A segment that is being written. Its file is removed unless it is finished.
 pub(crate) struct SegmentBuilder {
     header: SegmentHeader,
-    /// Taken when the segment is finished.
-    segment: Option<Segment>,
-    dir: Arc<Dir>,
+    /// It is sealed when it is finished.
+    segment: Arc<Segment>,
     file: Arc<dyn File>,
     output: FileWriter,
     batch: BatchBuilder,
@@ -31,13 +30,13 @@ impl SegmentBuilder {
     /// Creates the file. The `end` in the header's origin is filled in by [`Self::finish`].
     pub(crate) fn new(dir: &Arc<Dir>, header: SegmentHeader, codec: Compression) -> Result<Self> {
         let file = dir.create(&header.id.file_name())?;
-        let segment = Some(Segment::empty(dir, &header, 0));
-        let (dir, batch_bytes) = (dir.clone(), dir.env.tuning.rewrite_batch_bytes);
+        let segment = Arc::new(Segment::empty(dir, &header, 0));
+        let batch_bytes = dir.env.tuning.rewrite_batch_bytes;
         let (batch, encoded, epoch) = Default::default();
         // The header is written last, so that a file with a header is complete.
         let mut output = FileWriter::new(0);
         output.pending.resize(HEADER_LEN as usize, 0);
-        Ok(Self { header, segment, dir, file, output, batch, encoded, codec, batch_bytes, epoch })
+        Ok(Self { header, segment, file, output, batch, encoded, codec, batch_bytes, epoch })
     }
 
     /// About how long the file would be if it were finished now.
@@ -69,41 +68,35 @@ impl SegmentBuilder {
         self.batch.finish(self.codec, attributes, &mut self.encoded);
         self.encoded.write_headers(self.header.salt, self.output.end(), 0);
         self.output.pending.extend_from_slice(&self.encoded.bytes);
-        self.segment.iter().for_each(|segment| segment.publish_batches(&self.encoded.headers));
+        self.segment.publish_batches(&self.encoded.headers);
         self.encoded.clear();
-        self.output
-            .write_full_chunks(&*self.file)
-            .or_else(|error| Err(error).io_context("write", &self.path()))
-    }
-
-    fn path(&self) -> std::path::PathBuf {
-        self.dir.path.join(self.header.id.file_name())
+        let written = self.output.write_full_chunks(&*self.file);
+        written.map_err(|error| Error::io("write", &self.segment.file.path(), error))
     }
 
     /// Syncs the file, which replaces all older ones from its base up to `end`. Its directory entry
     /// becomes durable with the commit that lists it.
     pub(crate) fn finish(mut self, end: u64) -> Result<Arc<Segment>> {
         self.end_batch()?;
-        self.output.flush(&*self.file).io_context("write", &self.path())?;
+        let path = self.segment.file.path();
+        self.output.flush(&*self.file).io_context("write", &path)?;
         if let SegmentOrigin::Rewritten { end: covered }
         | SegmentOrigin::Recovered { end: covered } = &mut self.header.origin
         {
             *covered = end;
         }
-        self.file.write_at(0, &self.header.encode()).io_context("write", &self.path())?;
-        self.file.sync().io_context("sync", &self.path())?;
-        let segment =
-            self.segment.take().unwrap_or_else(|| Segment::empty(&self.dir, &self.header, 0));
-        segment.seal();
-        segment.save_offset_index();
-        Ok(Arc::new(segment))
+        self.file.write_at(0, &self.header.encode()).io_context("write", &path)?;
+        self.file.sync().io_context("sync", &path)?;
+        self.segment.seal();
+        self.segment.save_offset_index();
+        Ok(self.segment.clone())
     }
 }
 
 impl Drop for SegmentBuilder {
     fn drop(&mut self) {
-        if self.segment.is_some() {
-            _ = self.dir.discard(&self.header.id.file_name(), Cleanup::Delete);
+        if !self.segment.is_sealed() {
+            _ = self.segment.dir().discard(&self.segment.file.name, Cleanup::Delete);
         }
     }
 }

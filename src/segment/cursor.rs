@@ -66,16 +66,8 @@ impl<'a> SegmentCursor<'a> {
         let SegmentSummary { len, end, .. } = segment.summary();
         let (at, messages, offset) = (from.file_pos.into(), from.messages.into(), from.offset);
         let read_ahead = segment.dir().env.tuning.segment_read_ahead_bytes;
-        Ok(Self {
-            segment,
-            window: ReadWindow::default(),
-            read_ahead,
-            at,
-            messages,
-            offset,
-            len,
-            end,
-        })
+        let window = ReadWindow::default();
+        Ok(Self { segment, window, read_ahead, at, messages, offset, len, end })
     }
 
     /// Lets the cursor read up to byte `len`, past the segment's known length, as recovery must.
@@ -184,8 +176,8 @@ impl<'a> SegmentCursor<'a> {
     fn read_chunk(&mut self, at: u64) -> Result<&[u8]> {
         let len = (self.len - at).min(self.read_ahead as u64) as usize;
         let bytes = self.window.cover(&self.segment.file, at, len, len, self.len);
-        Ok(&bytes.map_err(|error| self.segment.read_error(at, self.offset..self.end, error))?
-            [..len])
+        let failed = |error| self.segment.read_error(at, self.offset..self.end, error);
+        Ok(&bytes.map_err(failed)?[..len])
     }
 
     /// Verifies a batch, and returns its header and body as they are stored.

@@ -3,8 +3,7 @@
 //! A [`Segment`] is open while it can grow, and sealed once it is closed and synced. A [`cursor`]
 //! reads its batches, starting from an entry of its [`offset_index`], and a [`LogSlice`] reads a
 //! range of offsets across several segments. [`builder`] writes a new segment from stored messages,
-//! and [`salvage`] finds what is intact in a damaged one. Nothing here knows of manifests or
-//! queues.
+//! and [`salvage`] finds what is intact in a damaged one. Nothing here knows of the log.
 
 mod builder;
 mod cursor;
@@ -22,6 +21,7 @@ pub(crate) use cursor::{BatchPos, SegmentCursor, VerifiedBatch};
 pub(crate) use salvage::{DamagedRange, IntactRange, KnownSize, Salvage};
 pub(crate) use slice::LogSlice;
 
+use crate::disk::Access;
 use crate::error::{Error, Result};
 use crate::format::DecodeError;
 use crate::format::batch::BatchHeader;
@@ -70,8 +70,7 @@ impl Segment {
     /// An open segment with no batches yet, which may grow to `capacity` bytes.
     pub(crate) fn empty(dir: &Arc<Dir>, header: &SegmentHeader, capacity: u64) -> Self {
         let SegmentHeader { id, salt, base, .. } = *header;
-        // The writing process may truncate this file at any time, so other processes must not map
-        // it.
+        // The writing process may truncate this file at any time, so others must not map it.
         let reads = if dir.env.read_only { Reads::Plain } else { dir.env.reads };
         let meta = SegmentMeta { id, salt, base, summary: SegmentSummary::empty(base) };
         let open =
@@ -164,7 +163,7 @@ impl Segment {
     /// must be called before this store has readers of its own.
     pub(crate) fn has_earlier_readers(&self) -> bool {
         self.file.release();
-        let file = self.dir().disk().open(&self.file.path(), crate::disk::Access::Read);
+        let file = self.dir().disk().open(&self.file.path(), Access::Read);
         file.and_then(|file| file.is_mapped_unsynced()).unwrap_or(true)
     }
 
@@ -212,8 +211,7 @@ impl Segment {
     /// Checks that the file exists and is long enough, without reading it, and returns its length.
     pub(crate) fn check_present(&self) -> Result<u64> {
         let summary = self.summary();
-        let file = self.dir().disk().open(&self.file.path(), crate::disk::Access::Read);
-        match file.and_then(|file| file.len()) {
+        match self.dir().disk().open(&self.file.path(), Access::Read).and_then(|file| file.len()) {
             Ok(len) if len >= summary.len => Ok(len),
             Ok(len) => Err(self.decode_error(len, self.base..summary.end, &DecodeError::Truncated)),
             Err(error) => Err(self.read_error(0, self.base..summary.end, error)),

@@ -1,5 +1,4 @@
-//! Seeks in a segment through its sparse offset index, which is rebuilt if it is missing or
-//! damaged.
+//! Seeks in a segment through its sparse offset index, which is rebuilt if missing or damaged.
 
 use std::sync::Arc;
 
@@ -61,26 +60,22 @@ impl Segment {
         summary.len >= self.dir().env.tuning.offset_index_min_segment_bytes
     }
 
-    /// Reads the index file,, if it describes exactly the prefix that `summary` covers.
+    /// Reads the index file, if it describes exactly the prefix that `summary` covers.
     fn read_index_file(&self, summary: &SegmentSummary) -> Option<Vec<OffsetIndexEntry>> {
-        let bytes = self
-            .has_index_file(summary)
-            .then(|| self.dir().read(&self.id.index_name()))?
-            .ok()??;
+        let name = self.has_index_file(summary).then(|| self.id.index_name())?;
+        let bytes = self.dir().read(&name).ok()??;
         offset_index::decode(&bytes, self.salt, summary).ok()
     }
 
     /// Loads the prefix of an open segment that `summary` covers from its index file, if it can.
     pub(crate) fn restore_offset_index(&self, summary: SegmentSummary) {
-        if let (Some(entries), Some(open)) =
-            (self.read_index_file(&summary), &mut *self.open.lock())
-        {
+        let entries = self.read_index_file(&summary);
+        if let (Some(entries), Some(open)) = (entries, &mut *self.open.lock()) {
             open.index = OffsetIndexBuilder { summary, entries };
         }
     }
 
-    /// Copies the prefix of an open segment that `summary` covers from an earlier handle on its
-    /// file.
+    /// Copies the prefix of an open segment that `summary` covers from an earlier scan of its file.
     pub(crate) fn inherit_offset_index(&self, earlier: &Self, summary: SegmentSummary) {
         let is_within = |entry: &OffsetIndexEntry| u64::from(entry.file_pos) < summary.len;
         let synced = earlier.synced();
@@ -102,8 +97,7 @@ impl Segment {
             match cursor.next_header() {
                 Ok(Some(batch)) => index.add(&batch.header),
                 Ok(None) => break,
-                // Batches before the damage can still be found. A reader who goes on gets the
-                // error.
+                // Batches before the damage can still be found. Reading on gets the error.
                 Err(error) if error.kind() == ErrorKind::Damaged => {
                     return Ok(index.entries.into());
                 }
@@ -131,9 +125,9 @@ impl Segment {
             return;
         }
         let bytes = offset_index::encode(self.salt, summary.len, entries);
-        let written = dir.env.space.reserve.hold().and_then(|()| dir.create(&name));
-        if let Err(error) = written
-            .and_then(|file| file.write_at(0, &bytes).io_context("write", &dir.path.join(&name)))
+        let created = dir.env.space.reserve.hold().and_then(|()| dir.create(&name));
+        let path = dir.path.join(&name);
+        if let Err(error) = created.and_then(|it| it.write_at(0, &bytes).io_context("write", &path))
         {
             tracing::debug!(%error, "an offset index was not saved");
         }

@@ -13,7 +13,7 @@ const SECTOR: usize = 512;
 
 /// Pages are shared until they are written, which makes syncs and forks cheap. `None` is a hole: it
 /// reads as zeros and has no space allocated.
-type Page = Option<Arc<[u8; PAGE]>>;
+type PageData = Option<Arc<[u8; PAGE]>>;
 
 static ZEROS: LazyLock<Arc<[u8; PAGE]>> = LazyLock::new(|| Arc::new([0; PAGE]));
 
@@ -29,22 +29,22 @@ fn overlap(range: &Range<usize>, index: usize) -> (Range<usize>, Range<usize>) {
     (start - base..end - base, start - range.start..end - range.start)
 }
 
-fn writable(page: &mut Page) -> &mut [u8; PAGE] {
+fn writable(page: &mut PageData) -> &mut [u8; PAGE] {
     Arc::make_mut(page.get_or_insert_with(|| ZEROS.clone()))
 }
 
 #[derive(Clone, Default)]
 struct FileImage {
     len: usize,
-    pages: Vec<Page>,
+    pages: Vec<PageData>,
 }
 
 impl FileImage {
-    fn page(&self, index: usize) -> Page {
+    fn page(&self, index: usize) -> PageData {
         self.pages.get(index).cloned().flatten()
     }
 
-    fn set_page(&mut self, index: usize, page: Page) {
+    fn set_page(&mut self, index: usize, page: PageData) {
         if let Some(slot) = self.pages.get_mut(index) {
             *slot = page;
         }
@@ -68,14 +68,14 @@ impl FileImage {
 struct DirtyPage {
     writes: u32,
     /// One of its earlier unsynced states, which background writeback may have stored.
-    earlier: Page,
+    earlier: PageData,
 }
 
 /// What a sync covers: the file as it stood when the sync began.
-pub(super) struct PendingSync {
+pub(super) struct RunningSync {
     number: u64,
     len: usize,
-    pages: Vec<(usize, Page)>,
+    pages: Vec<(usize, PageData)>,
 }
 
 #[derive(Clone, Default)]
@@ -165,22 +165,22 @@ impl Contents {
         self.cache.clear_past_end();
     }
 
-    pub(super) fn begin_sync(&mut self) -> PendingSync {
+    pub(super) fn begin_sync(&mut self) -> RunningSync {
         self.syncs_begun += 1;
         let pages = self.dirty.keys().map(|&index| (index, self.cache.page(index))).collect();
-        PendingSync { number: self.syncs_begun, len: self.cache.len, pages }
+        RunningSync { number: self.syncs_begun, len: self.cache.len, pages }
     }
 
     /// Ends a sync. A page that fails to reach the device is still marked clean, as in Linux.
-    pub(super) fn end_sync(&mut self, flush: PendingSync, mut arrives: impl FnMut() -> bool) {
-        if flush.number < self.latest_sync_done {
+    pub(super) fn end_sync(&mut self, sync: RunningSync, mut arrives: impl FnMut() -> bool) {
+        if sync.number < self.latest_sync_done {
             return;
         }
-        self.latest_sync_done = flush.number;
+        self.latest_sync_done = sync.number;
         if arrives() {
-            self.device.resize(flush.len);
+            self.device.resize(sync.len);
         }
-        for (index, page) in flush.pages {
+        for (index, page) in sync.pages {
             if self.cache.page(index).as_ref().map(Arc::as_ptr) == page.as_ref().map(Arc::as_ptr) {
                 self.dirty.remove(&index);
             }
@@ -206,8 +206,8 @@ impl Contents {
             match (keep, rng.u8(..5)) {
                 (Keep::Nothing, _) | (Keep::Random, 0) => {}
                 (Keep::Everything, _) | (Keep::Random, 1) => {
-                    let flush = self.begin_sync();
-                    self.end_sync(flush, || true);
+                    let sync = self.begin_sync();
+                    self.end_sync(sync, || true);
                 }
                 (Keep::Random, _) => self.keep_random_part(rng),
             }
@@ -245,7 +245,7 @@ impl Contents {
 }
 
 /// A page of which each sector is old, new, or new only up to some byte.
-fn tear(mut old: Page, new: &Page, rng: &mut Rng) -> Page {
+fn tear(mut old: PageData, new: &PageData, rng: &mut Rng) -> PageData {
     let new = new.as_ref().unwrap_or(&ZEROS);
     for (torn, new) in writable(&mut old).chunks_mut(SECTOR).zip(new.chunks(SECTOR)) {
         let arrived = match rng.u8(..4) {

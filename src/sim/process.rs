@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use super::OperationKind as Kind;
 use super::contents::PAGE;
+use super::machine::Completion::{Part, Whole};
 use super::machine::{Completion, Machine, MachineState};
 use super::tree::Inode;
 use crate::disk::{
@@ -33,11 +34,8 @@ impl Process {
         path: &Path,
         work: impl FnOnce(&mut MachineState, Completion) -> io::Result<T>,
     ) -> io::Result<T> {
-        self.machine.operate(
-            (self.id, kind, path),
-            |_| (),
-            |state, (), completion| work(state, completion),
-        )
+        let finish = |state: &mut _, (), completion| work(state, completion);
+        self.machine.operate((self.id, kind, path), |_| (), finish)
     }
 }
 
@@ -98,7 +96,7 @@ impl Disk for Process {
 
     fn remove_tree(&self, path: &Path) -> io::Result<()> {
         self.run(Kind::Remove, path, |MachineState { tree, rng, .. }, completion| {
-            tree.remove_tree(path, || completion == Completion::Whole || rng.bool())
+            tree.remove_tree(path, || completion == Whole || rng.bool())
         })
     }
 
@@ -190,14 +188,14 @@ impl OpenInode {
     }
 
     fn write(&self, state: &mut MachineState, at: usize, bytes: &[u8]) {
-        self.check_no_reader_holds(state, &(at..at + bytes.len()));
+        let range = at..at + bytes.len();
+        self.check_no_reader_holds(state, &range);
         state.counts.bytes_written += bytes.len() as u64;
-        state.tree.copied_pages +=
-            state.tree.contents(self.inode).shared_pages(&(at..at + bytes.len()));
+        state.tree.copied_pages += state.tree.contents(self.inode).shared_pages(&range);
         state.tree.contents(self.inode).write(at, bytes, &mut state.rng);
     }
 
-    fn cut(&self, state: &mut MachineState, len: u64) {
+    fn truncate(&self, state: &mut MachineState, len: u64) {
         self.check_no_reader_holds(state, &(len as usize..usize::MAX));
         state.tree.contents(self.inode).set_len(len as usize);
     }
@@ -222,7 +220,7 @@ impl OpenInode {
 /// The prefix of `range` that an operation completes.
 fn reached(state: &mut MachineState, range: Range<usize>, completion: Completion) -> Range<usize> {
     match completion {
-        Completion::Whole => range,
+        Whole => range,
         _ => range.start..state.rng.u64(range.start as u64..=range.end as u64) as usize,
     }
 }
@@ -238,26 +236,21 @@ struct OpenFile {
 }
 
 impl OpenFile {
-    fn change(
+    /// Runs an operation that needs a writable descriptor.
+    fn change<T>(
         &self,
         kind: Kind,
-        work: impl FnOnce(&mut MachineState, Completion) -> io::Result<()>,
-    ) -> io::Result<()> {
-        self.check_writable()?;
+        work: impl FnOnce(&mut MachineState, Completion) -> io::Result<T>,
+    ) -> io::Result<T> {
+        if self.access == Access::Read {
+            return Err(ErrorKind::PermissionDenied.into());
+        }
         self.target.run(kind, work)
     }
 
-    fn check_writable(&self) -> io::Result<()> {
-        if self.access == Access::Read { Err(ErrorKind::PermissionDenied.into()) } else { Ok(()) }
-    }
-
     fn new_map(&self, state: &mut MachineState, len: u64) -> SimMapping {
-        SimMapping {
-            target: self.target.clone(),
-            len: len as usize,
-            _mapping: state.new_mapping(),
-            _claim: None,
-        }
+        let (target, _mapping) = (self.target.clone(), state.new_mapping());
+        SimMapping { target, len: len as usize, _mapping, _claim: None }
     }
 }
 
@@ -270,8 +263,8 @@ impl File for OpenFile {
     fn read_at(&self, at: u64, buffer: &mut [u8]) -> io::Result<()> {
         self.target.run(Kind::Read, |state, _| {
             let contents = state.tree.contents(self.target.inode);
-            if !buffer.is_empty() && at.saturating_add(buffer.len() as u64) > contents.len() as u64
-            {
+            let end = at.saturating_add(buffer.len() as u64);
+            if !buffer.is_empty() && end > contents.len() as u64 {
                 return Err(ErrorKind::UnexpectedEof.into());
             }
             contents.read(at as usize, buffer);
@@ -292,7 +285,7 @@ impl File for OpenFile {
 
     fn set_len(&self, len: u64) -> io::Result<()> {
         self.change(Kind::SetLen, |state, _| {
-            self.target.cut(state, len);
+            self.target.truncate(state, len);
             Ok(())
         })
     }
@@ -302,11 +295,10 @@ impl File for OpenFile {
     }
 
     fn truncate_unless_shared(&self, len: u64) -> io::Result<bool> {
-        self.check_writable()?;
-        self.target.run(Kind::SetLen, |state, _| {
+        self.change(Kind::SetLen, |state, _| {
             let alone = state.tree.sharing(self.target.inode) == Sharing::Exclusive;
             if alone {
-                self.target.cut(state, len);
+                self.target.truncate(state, len);
             }
             Ok(alone)
         })
@@ -326,12 +318,9 @@ impl File for OpenFile {
         process.machine.operate(
             (process.id, Kind::Sync, path),
             |state| state.tree.contents(*inode).begin_sync(),
-            |MachineState { tree, rng, .. }, flush, completion| {
-                let arrives = || {
-                    completion == Completion::Whole
-                        || (completion == Completion::Part && rng.bool())
-                };
-                tree.contents(*inode).end_sync(flush, arrives);
+            |MachineState { tree, rng, .. }, sync, completion| {
+                let arrives = || completion == Whole || (completion == Part && rng.bool());
+                tree.contents(*inode).end_sync(sync, arrives);
                 Ok(())
             },
         )
@@ -358,8 +347,7 @@ impl File for OpenFile {
     }
 
     fn map_writable(&self, len: u64) -> io::Result<Option<Box<dyn WritableMapping>>> {
-        self.check_writable()?;
-        self.target.run(Kind::Map, |state, _| {
+        self.change(Kind::Map, |state, _| {
             Ok(state.features.mapped_tails.then(|| Box::new(self.new_map(state, len)) as _))
         })
     }

@@ -15,6 +15,8 @@ use crate::disk::Sharing;
 pub(super) type Inode = u64;
 const ROOT: Inode = 0;
 
+type Names = BTreeMap<String, Inode>;
+
 /// A name in a directory.
 type DirEntry = (Inode, String);
 
@@ -23,8 +25,8 @@ type NameChange = Vec<(DirEntry, Option<Inode>)>;
 
 #[derive(Clone, Default)]
 struct SimDir {
-    names: BTreeMap<String, Inode>,
-    synced: BTreeMap<String, Inode>,
+    names: Names,
+    synced: Names,
 }
 
 #[derive(Clone, Default)]
@@ -34,7 +36,7 @@ struct SimFile {
     users: Arc<()>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct DirTree {
     dirs: BTreeMap<Inode, SimDir>,
     files: BTreeMap<Inode, SimFile>,
@@ -50,14 +52,7 @@ pub(super) struct DirTree {
 impl DirTree {
     pub(super) fn new() -> Self {
         let dirs = BTreeMap::from([(ROOT, SimDir::default())]);
-        Self {
-            dirs,
-            files: BTreeMap::new(),
-            unsynced: Vec::new(),
-            next_inode: 1,
-            next_collection: 64,
-            copied_pages: 0,
-        }
+        Self { dirs, next_inode: 1, next_collection: 64, ..Self::default() }
     }
 
     fn dir(&self, inode: Inode) -> io::Result<&SimDir> {
@@ -82,11 +77,7 @@ impl DirTree {
 
     pub(super) fn find_file(&self, path: &Path) -> io::Result<Inode> {
         let inode = self.find(path)?;
-        if self.files.contains_key(&inode) {
-            Ok(inode)
-        } else {
-            Err(ErrorKind::IsADirectory.into())
-        }
+        self.files.contains_key(&inode).then_some(inode).ok_or(ErrorKind::IsADirectory.into())
     }
 
     /// The directory entry that `path` names, and its inode if it exists.
@@ -202,8 +193,7 @@ impl DirTree {
         Ok(())
     }
 
-    /// Removes, one by one, the files and empty directories below `path` that `should_remove`
-    /// picks.
+    /// Removes, one by one, each file and empty directory below `path` that `should_remove` picks.
     pub(super) fn remove_tree(
         &mut self,
         path: &Path,
@@ -226,11 +216,7 @@ impl DirTree {
         self.unsynced.push(change);
     }
 
-    fn apply(
-        &mut self,
-        change: &NameChange,
-        names: fn(&mut SimDir) -> &mut BTreeMap<String, Inode>,
-    ) {
+    fn apply(&mut self, change: &NameChange, names: fn(&mut SimDir) -> &mut Names) {
         for ((dir, name), inode) in change {
             let names = names(self.dirs.entry(*dir).or_default());
             match inode {
@@ -302,10 +288,10 @@ impl DirTree {
     }
 
     /// The open files, and every inode that `names` leads to from the roots in `pending`.
-    fn reachable<'a, Names: Iterator<Item = &'a Inode>>(
+    fn reachable<'a, Inodes: Iterator<Item = &'a Inode>>(
         &'a self,
         mut pending: Vec<Inode>,
-        names: impl Fn(&'a SimDir) -> Names,
+        names: impl Fn(&'a SimDir) -> Inodes,
     ) -> BTreeSet<Inode> {
         let open = self.files.iter().filter(|(_, file)| Arc::strong_count(&file.users) > 1);
         let mut reached: BTreeSet<Inode> = open.map(|(&inode, _)| inode).collect();

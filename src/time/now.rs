@@ -79,13 +79,9 @@ impl Now {
         let Timeline { periods, replaced, .. } = &*self.timeline;
         let last = self.timeline.last();
         let running = (self.time - last.start).max(0);
-        let newest = AgeSpan {
-            first: last.start,
-            last: self.time.max(last.start),
-            wall_offset: Some(last.wall_offset),
-            oldest: running,
-            youngest: 0,
-        };
+        let (first, wall_offset) = (last.start, Some(last.wall_offset));
+        let newest =
+            AgeSpan { first, last: first + running, wall_offset, oldest: running, youngest: 0 };
         let earlier =
             periods.iter().rev().skip(1).map(|it| (it.start, Some(it.wall_offset), it.len));
         let earlier = earlier.chain([(0, (!replaced).then_some(0), 0)]).zip(periods.iter().rev());
@@ -152,15 +148,13 @@ impl Now {
         self.timeline.last().start as u64
     }
 
-    /// The wall time to compare with the deadline of a time to live that began at append time
-    /// `time`.
+    /// The wall time to compare with the deadline of a time to live that began at `time`.
     pub(super) fn wall_since(&self, time: u64, trust: Trust) -> i64 {
         let wall = self.locate(time, trust).and_then(|(span, time)| span.wall_since(time));
         wall.unwrap_or_else(|| self.trusted_wall(trust))
     }
 
-    /// The milliseconds left to a message appended at `time`. It has expired unless that is
-    /// positive.
+    /// The milliseconds left to a message appended at `time`: zero or less if it has expired.
     pub(crate) fn time_left(&self, deadline: Deadline, time: u64, trust: Trust) -> i64 {
         if let Deadline::AfterAppend(end) = deadline {
             let wall = self.wall_since(time, trust);

@@ -1,8 +1,7 @@
 //! How a timeline changes when the clock steps or the machine restarts.
 //!
 //! There is no telling whether the clock was wrong before a step or is wrong after it. So each rule
-//! here picks the interpretation under which messages are youngest, and the opposite step undoes
-//! it.
+//! here picks the reading under which messages are youngest, and the opposite step undoes it.
 
 use super::{AppendTime, Trust};
 use crate::clock::ClockReading;
@@ -48,11 +47,9 @@ pub(super) struct Anchor {
 
 impl Anchor {
     #[inline]
-    pub(super) fn time(
-        self,
-        ClockReading { wall, monotonic: timer }: ClockReading,
-    ) -> Option<AppendTime> {
-        let (time, expected) = (wall + self.wall_offset, self.timer_zero + timer);
+    pub(super) fn time(self, reading: ClockReading) -> Option<AppendTime> {
+        let ClockReading { wall, monotonic } = reading;
+        let (time, expected) = (wall + self.wall_offset, self.timer_zero + monotonic);
         ((time - expected).abs() <= TOLERANCE_MS && expected < self.until)
             .then_some(AppendTime { time: time as u64, wall })
     }
@@ -198,9 +195,8 @@ impl Timeline {
 
     /// Makes the jumps that the last step changed visible to reads.
     pub(super) fn expose_last_step(&mut self) {
-        self.jumps()
-            .filter(|jump| jump.confirm_after == CONFIRM_AFTER_MS)
-            .for_each(Jump::make_visible);
+        let changed = self.jumps().filter(|jump| jump.confirm_after == CONFIRM_AFTER_MS);
+        changed.for_each(Jump::make_visible);
     }
 
     /// Applies a new reading of the last period's timer.
@@ -247,8 +243,7 @@ impl Timeline {
         self.jumps().for_each(|jump| jump.confirm_after = (jump.confirm_after - time).max(0));
     }
 
-    /// Shortens the newest jumps. The first may go negative, since no age in the timeline includes
-    /// it.
+    /// Shortens the newest jumps. The first may go negative, since no age includes it.
     fn step_back(&mut self, mut by: i64, at_restart: bool) {
         // A wrong step ahead may have lengthened an old jump, so unconfirmed time is taken first.
         for jump in self.jumps().rev() {
@@ -288,13 +283,8 @@ impl Timeline {
     fn begin_period(&mut self, reading: ClockReading, jump: Jump, after_restart: bool) {
         let end = self.last().start + self.last().len;
         let start = reading.wall.max(end + jump.reported.max(TOLERANCE_MS + 1));
-        self.periods.push(Period {
-            start,
-            wall_offset: start - reading.wall,
-            len: 0,
-            after_restart,
-            jump,
-        });
+        let wall_offset = start - reading.wall;
+        self.periods.push(Period { start, wall_offset, len: 0, after_restart, jump });
         self.timer_at_start = reading.monotonic;
         if self.periods.len() > MAX_PERIODS {
             self.merge_two();

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use super::{LOSS_WINDOW, Recovery, RecoveryPhase};
-use crate::error::{Damage, Error, ErrorKind, IoContext, Outcome, Result};
+use crate::error::{Damage, Error, ErrorKind, Outcome, Result};
 use crate::format::offset_index::OffsetIndexEntry;
 use crate::format::segment::{HEADER_LEN, SegmentId, SegmentOrigin};
 use crate::log::{Log, ManifestGuard, Purge};
@@ -81,8 +81,8 @@ pub(crate) fn finish(manifest: &mut ManifestGuard<'_>, readers: Readers) -> Resu
 /// Syncs the segments of an unfinished recovery where they lie. Nothing records that, so the next
 /// open still copies them.
 pub(crate) fn sync_in_place(log: &Log) -> Result<()> {
-    for Segment { file, .. } in log.current().unsealed().iter().map(Arc::as_ref) {
-        file.file().and_then(|open| open.sync()).io_context("sync", &file.path())?;
+    for segment in log.current().unsealed() {
+        segment.file.call("sync", |file| file.sync())?;
     }
     log.dir.sync()
 }

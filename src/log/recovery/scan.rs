@@ -4,6 +4,7 @@
 //! has the length of the segment before it. A bad batch there is a torn tail, unless the manifest,
 //! the sync hint or a later batch records that it was synced. Then it is damage.
 
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -51,8 +52,8 @@ impl DirScan {
     }
 }
 
-/// A file that may be part of the chain.
-struct Link {
+/// A file that may be one of the unsealed segments.
+struct ChainFile {
     id: SegmentId,
     file_len: u64,
     /// The segment, or what is wrong with its header.
@@ -61,7 +62,8 @@ struct Link {
     synced_len: u64,
 }
 
-/// `earlier` has unsealed segments from the last scan, whose known batches are not read again.
+/// Scans the log in `dir`. `earlier` has the unsealed segments of a previous scan, whose known
+/// batches are not read again.
 pub(crate) fn scan(
     dir: &Arc<Dir>,
     queue_id: u64,
@@ -77,17 +79,17 @@ pub(crate) fn scan(
     }
     check_generation(dir, &state, hint.map_or(0, |hint| hint.generation))?;
     let names = dir.list()?;
-    let mut segments: Vec<_> = sealed
-        .into_iter()
-        .map(|meta| Arc::new(Segment::sealed(dir, meta).with_stale_check(is_overtaken)))
-        .collect();
+    let open_sealed = |meta| Arc::new(Segment::sealed(dir, meta).with_stale_check(is_overtaken));
+    let mut segments: Vec<_> = sealed.into_iter().map(open_sealed).collect();
     let (damage, too_long) = check_sealed(&segments)?;
 
-    let mut chain = Chain { dir, state: &state, earlier, links: Vec::new(), cut: Vec::new() };
-    chain.find_links(&names, open, hint, capacity)?;
-    let resumable = matches!((&chain.links[..], open), ([link], Some(open)) if link.file_len == open.summary.len);
-    let is_clean = resumable || chain.links.is_empty();
-    segments.extend(chain.follow()?);
+    let mut chain = UnsealedChain { dir, state: &state, earlier, capacity, files: Vec::new() };
+    chain.find_files(&names, open, hint)?;
+    // A clean close leaves at most one unsealed segment, at the length that the manifest lists.
+    let resumable = matches!((&chain.files[..], open), ([file], Some(open)) if file.file_len == open.summary.len);
+    let is_clean = resumable || chain.files.is_empty();
+    let (unsealed, cut) = chain.follow()?;
+    segments.extend(unsealed);
 
     let end = segments.last().map_or(0, |last| last.summary().end).max(state.sealed_end);
     let orphans = orphans(dir, &state, &names, &segments, end, damage.as_ref())?;
@@ -95,16 +97,16 @@ pub(crate) fn scan(
     let acknowledged =
         sync_hint::decode_acknowledged(&hint_bytes).filter(|_| freshness != Freshness::Stale);
     let unfinished = (!is_clean || state.dirty || !orphans.is_empty()).then(|| {
-        let all_here = freshness == Freshness::Proven
+        let nothing_lost = freshness == Freshness::Proven
             && acknowledged.is_some_and(|acknowledged| acknowledged <= end);
         let ids = || names.iter().filter_map(|name| SegmentId::parse(name, ".seg"));
         Unfinished {
-            lost: state.dirty && !all_here,
+            lost: state.dirty && !nothing_lost,
             readers_ahead: false,
             next_sequence: ids().map(|id| id.sequence + 1).fold(state.open_sequence, u64::max),
             rewrites: ids().map(|id| id.rewrite).fold(state.rewrites, u64::max),
             orphans,
-            cut: std::mem::take(&mut chain.cut),
+            cut,
         }
     });
     Ok(DirScan {
@@ -120,6 +122,7 @@ pub(crate) fn scan(
     })
 }
 
+/// Fails if another file has `seen` a later generation than the manifest's.
 fn check_generation(dir: &Dir, state: &ManifestState, seen: u64) -> Result<()> {
     // A writer in another process may have committed since the manifest was read.
     let moved_on = || {
@@ -127,15 +130,13 @@ fn check_generation(dir: &Dir, state: &ManifestState, seen: u64) -> Result<()> {
         now.is_ok_and(|now| now.state.generation > state.generation)
     };
     if seen > state.generation && !(dir.env.read_only && moved_on()) {
-        return Err(dir.damaged(
-            manifest::FILE_NAME,
-            None,
-            "other files show that it has lost an edit",
-        ));
+        let why = "other files show that it has lost an edit";
+        return Err(dir.damaged(manifest::FILE_NAME, None, why));
     }
     Ok(())
 }
 
+/// The error of the first segment that is missing or too short, and those that are too long.
 fn check_sealed(segments: &[Arc<Segment>]) -> Result<(Option<Error>, Vec<Arc<Segment>>)> {
     let (mut damage, mut too_long) = (None, Vec::new());
     for segment in segments {
@@ -170,72 +171,60 @@ pub(crate) fn read_header(
     }
 }
 
-struct Chain<'a> {
+/// Finds the unsealed segments.
+struct UnsealedChain<'a> {
     dir: &'a Arc<Dir>,
     state: &'a ManifestState,
     earlier: &'a [Arc<Segment>],
-    links: Vec<Link>,
-    cut: Vec<CutTail>,
+    capacity: u64,
+    files: Vec<ChainFile>,
 }
 
-impl Chain<'_> {
+impl UnsealedChain<'_> {
     /// Finds the files, and how far each is known to be synced.
-    fn find_links(
+    fn find_files(
         &mut self,
         names: &[String],
         open: Option<SegmentMeta>,
         hint: Option<SyncHint>,
-        capacity: u64,
     ) -> Result<()> {
         let first = self.state.open_sequence;
-        let meta = open.map(|open| (first, open.summary.len));
-        let synced_lens =
-            [meta, hint.and_then(|hint| hint.synced).filter(|(sequence, _)| *sequence >= first)];
-        let present = names.iter().filter_map(|name| SegmentId::parse(name, ".seg"));
-        let present =
-            present.filter(|id| id.rewrite == 0 && id.sequence >= first).map(|id| id.sequence);
-        let mut sequences: Vec<_> =
-            present.chain(synced_lens.iter().flatten().map(|(sequence, _)| *sequence)).collect();
-        // The place before each is looked at too, so that a hole in the chain has a link.
-        sequences.extend(
-            sequences
-                .clone()
-                .into_iter()
-                .filter(|sequence| *sequence > first)
-                .map(|sequence| sequence - 1),
-        );
-        sequences.sort_unstable();
-        sequences.dedup();
-        for sequence in sequences {
-            let meta = open.filter(|_| sequence == first);
-            let synced_len =
-                synced_lens.iter().flatten().filter(|it| it.0 == sequence).map(|it| it.1).max();
-            let link = self.link(
-                SegmentId { sequence, rewrite: 0 },
-                meta,
-                synced_len.unwrap_or(0),
-                capacity,
-            )?;
-            self.links.push(link);
+        let listed = open.map(|open| (first, open.summary.len));
+        let hinted = hint.and_then(|hint| hint.synced).filter(|(sequence, _)| *sequence >= first);
+        let ids = names.iter().filter_map(|name| SegmentId::parse(name, ".seg"));
+        let present = ids.filter(|id| id.rewrite == 0 && id.sequence >= first);
+        let mut synced_lens = BTreeMap::new();
+        for (sequence, len) in present.map(|id| (id.sequence, 0)).chain(listed).chain(hinted) {
+            let known = synced_lens.entry(sequence).or_insert(0);
+            *known = len.max(*known);
+            // Its predecessor is opened too, so that a missing file shows as a break in the chain.
+            if sequence > first {
+                synced_lens.entry(sequence - 1).or_insert(0);
+            }
+        }
+        for (sequence, synced_len) in synced_lens {
+            let (id, meta) =
+                (SegmentId { sequence, rewrite: 0 }, open.filter(|_| sequence == first));
+            self.files.push(self.open_file(id, meta, synced_len)?);
         }
         // Segments are synced in order, so if any of one is synced, all before it are.
-        for index in (1..self.links.len()).rev() {
-            if self.links[index].synced_len != 0 {
-                let whole = self.links[index].previous_len().unwrap_or(HEADER_LEN);
-                let earlier = &mut self.links[index - 1].synced_len;
+        for index in (1..self.files.len()).rev() {
+            if self.files[index].synced_len != 0 {
+                let whole = self.files[index].previous_len().unwrap_or(HEADER_LEN);
+                let earlier = &mut self.files[index - 1].synced_len;
                 *earlier = whole.max(*earlier);
             }
         }
         Ok(())
     }
 
-    fn link(
+    /// Opens one file, and finds the highest synced length that any of its batches records.
+    fn open_file(
         &self,
         id: SegmentId,
         meta: Option<SegmentMeta>,
         mut synced_len: u64,
-        capacity: u64,
-    ) -> Result<Link> {
+    ) -> Result<ChainFile> {
         let (file_len, header) = read_header(self.dir, id)?;
         let ours = |header: &SegmentHeader| {
             (header.queue_id, header.id) == (self.state.queue_id, id)
@@ -243,80 +232,76 @@ impl Chain<'_> {
         };
         let header = match header {
             Ok(header) if ours(&header) => header,
-            // No crash leaves a whole header in the wrong file.
+            // A crash cannot leave another segment's valid header here, so this is damage.
             Ok(_) => {
                 return Err(self.dir.damaged(&id.file_name(), None, "it holds another segment"));
             }
-            Err(cause) => return Ok(Link { id, file_len, opened: Err(cause), synced_len }),
+            Err(cause) => return Ok(ChainFile { id, file_len, opened: Err(cause), synced_len }),
         };
         check_generation(self.dir, self.state, header.generation)?;
-        let segment =
-            Arc::new(Segment::empty(self.dir, &header, capacity).with_stale_check(is_overtaken));
+        let segment = Arc::new(
+            Segment::empty(self.dir, &header, self.capacity).with_stale_check(is_overtaken),
+        );
         if let Some(meta) = meta.filter(|meta| meta.summary.len <= file_len) {
             segment.restore_offset_index(meta.summary);
         }
         if let Some(earlier) = self.earlier.iter().find(|e| (e.id, e.salt) == (id, header.salt)) {
-            // Under `sync`, how far the rest is synced by now decides what readers may see.
+            // Under `sync` durability readers see only what is synced, so the rest is scanned again.
             let known = if self.state.dirty { Some(earlier.summary()) } else { earlier.synced() };
-            known
-                .filter(|known| known.len <= file_len)
-                .inspect(|known| segment.inherit_offset_index(earlier, *known));
+            let known = known.filter(|known| known.len <= file_len);
+            known.inspect(|known| segment.inherit_offset_index(earlier, *known));
         }
         let mut cursor = cursor_at_end(&segment, file_len)?;
         let mut from = cursor.file_pos();
         while let Some((at, batch)) = cursor.find_next_header(from)? {
             (synced_len, from) = (synced_len.max(batch.synced_len.into()), at + batch.len());
         }
-        Ok(Link { id, file_len, opened: Ok((segment.clone(), header)), synced_len })
+        Ok(ChainFile { id, file_len, opened: Ok((segment.clone(), header)), synced_len })
     }
 
-    /// The segments of the chain as far as it is whole. What follows is noted as cut.
-    fn follow(&mut self) -> Result<Vec<Arc<Segment>>> {
-        let mut segments: Vec<Arc<Segment>> = Vec::new();
-        for (index, link) in self.links.iter().enumerate() {
+    /// The segments up to the first break in the chain, and the torn tails that must be cut off.
+    fn follow(&self) -> Result<(Vec<Arc<Segment>>, Vec<CutTail>)> {
+        let (mut segments, mut cut) = (Vec::<Arc<Segment>>::new(), Vec::new());
+        for (index, file) in self.files.iter().enumerate() {
             let last = segments.last().map(|last| last.summary());
             let end = last.map_or(self.state.sealed_end, |last| last.end);
             let joins = |header: &SegmentHeader| {
                 header.base == end
-                    && link.id.sequence == self.state.open_sequence + segments.len() as u64
-                    && last.is_none_or(|last| link.previous_len() == Some(last.len))
+                    && file.id.sequence == self.state.open_sequence + segments.len() as u64
+                    && last.is_none_or(|last| file.previous_len() == Some(last.len))
             };
+            let name = file.id.file_name();
             let tail = |bytes: Range<u64>| {
-                let file = self.dir.path.join(link.id.file_name());
-                (!bytes.is_empty()).then_some(CutTail { file, bytes })
+                (!bytes.is_empty()).then(|| CutTail { file: self.dir.path.join(&name), bytes })
             };
-            match &link.opened {
+            match &file.opened {
                 Ok((segment, header)) if joins(header) => {
-                    let closed_at = self.links.get(index + 1).and_then(Link::previous_len);
+                    let closed_at = self.files.get(index + 1).and_then(ChainFile::previous_len);
                     let (len, written) =
-                        scan_segment(segment, link, closed_at.unwrap_or(u64::MAX))?;
-                    self.cut.extend(tail(len..written));
+                        scan_segment(segment, file, closed_at.unwrap_or(u64::MAX))?;
+                    cut.extend(tail(len..written));
                     segments.push(segment.clone());
                 }
-                opened if link.synced_len != 0 => {
-                    let cause = opened.as_ref().err().unwrap_or(&DecodeError::Malformed(
-                        "it does not follow the segment before it",
-                    ));
-                    return Err(self.dir.decode_error(
-                        &link.id.file_name(),
-                        Some(end..u64::MAX),
-                        cause,
-                    ));
+                opened if file.synced_len != 0 => {
+                    let broken = DecodeError::Malformed("it does not follow the segment before it");
+                    let cause = opened.as_ref().err().unwrap_or(&broken);
+                    return Err(self.dir.decode_error(&name, Some(end..u64::MAX), cause));
                 }
-                _ => self.cut.extend(tail(0..link.file_len)),
+                _ => cut.extend(tail(0..file.file_len)),
             }
         }
-        Ok(segments)
+        Ok((segments, cut))
     }
 }
 
-impl Link {
+impl ChainFile {
+    /// The final length of the segment before it, as its header records.
     fn previous_len(&self) -> Option<u64> {
-        match self.opened {
-            Ok((_, SegmentHeader { origin: SegmentOrigin::Appended { previous_len }, .. })) => {
-                previous_len
-            }
-            _ => None,
+        let (_, header) = self.opened.as_ref().ok()?;
+        if let SegmentOrigin::Appended { previous_len } = header.origin {
+            previous_len
+        } else {
+            None
         }
     }
 }
@@ -325,14 +310,14 @@ fn cursor_at_end(segment: &Segment, len: u64) -> Result<SegmentCursor<'_>> {
     Ok(SegmentCursor::new(segment, OffsetIndexEntry::after(&segment.summary()))?.with_limit(len))
 }
 
-/// Grows a segment over its whole appends, up to byte `limit`. Returns the length that they
+/// Adds a file's complete appends to its segment, up to byte `limit`. Returns the length that they
 /// reach, and the length up to which anything at all was written.
-fn scan_segment(segment: &Segment, link: &Link, limit: u64) -> Result<(u64, u64)> {
-    let mut cursor = cursor_at_end(segment, link.file_len.min(limit))?;
+fn scan_segment(segment: &Segment, file: &ChainFile, limit: u64) -> Result<(u64, u64)> {
+    let mut cursor = cursor_at_end(segment, file.file_len.min(limit))?;
     let mut append = Vec::new();
     let mark_if_synced = || {
         let summary = segment.summary();
-        if summary.len <= link.synced_len {
+        if summary.len <= file.synced_len {
             segment.mark_synced(summary);
         }
     };
@@ -340,7 +325,7 @@ fn scan_segment(segment: &Segment, link: &Link, limit: u64) -> Result<(u64, u64)
     let stop = loop {
         // A synced body is checked when it is read. Damage there is no reason not to open.
         let next = cursor.next_header().and_then(|pos| match pos {
-            Some(pos) if pos.file_pos >= link.synced_len => {
+            Some(pos) if pos.file_pos >= file.synced_len => {
                 cursor.read_raw(&pos).map(|_| Some(pos))
             }
             pos => Ok(pos),
@@ -358,7 +343,7 @@ fn scan_segment(segment: &Segment, link: &Link, limit: u64) -> Result<(u64, u64)
         }
     };
     let summary = segment.summary();
-    if summary.len < link.synced_len {
+    if summary.len < file.synced_len {
         let why = stop.map_or(DecodeError::Truncated, |_| DecodeError::Checksum);
         return Err(segment.decode_error(summary.len, summary.end..u64::MAX, &why));
     }
@@ -374,23 +359,27 @@ fn orphans(
     end: u64,
     damage: Option<&Error>,
 ) -> Result<Vec<String>> {
-    let meta: std::collections::HashSet<_> = segments.iter().map(|segment| segment.id).collect();
+    let listed: HashSet<_> = segments.iter().map(|segment| segment.id).collect();
     let mut orphans = Vec::new();
     for name in names {
         let segment = SegmentId::parse(name, ".seg");
         let id = segment.or_else(|| SegmentId::parse(name, ".idx"));
-        if id.is_some_and(|id| !meta.contains(&id)) || name.ends_with(TEMPORARY) {
+        if id.is_some_and(|id| !listed.contains(&id)) || name.ends_with(TEMPORARY) {
             orphans.push(name.clone());
         }
-        // A rewrite that the manifest has never heard of was cut short by a crash, or else the
-        // manifest is older than it should be.
+        // A rewritten segment that is newer than the manifest is left over from a crash, unless its
+        // header shows that the manifest has lost an edit.
         if let Some(id) = segment.filter(|id| id.rewrite > state.rewrites) {
             damage.cloned().map_or(Ok(()), Err)?;
             if let (_, Ok(header)) = read_header(dir, id)? {
-                // A follower's end can fall, and an install is staged past it.
-                let passes = state.replica.is_none()
+                // Only a follower writes past its end: it can be truncated, and stages installs.
+                let is_past_end = state.replica.is_none()
                     && matches!(header.origin, SegmentOrigin::Rewritten { end: covered } if covered > end);
-                check_generation(dir, state, if passes { u64::MAX } else { header.generation })?;
+                check_generation(
+                    dir,
+                    state,
+                    if is_past_end { u64::MAX } else { header.generation },
+                )?;
             }
         }
     }

@@ -138,10 +138,8 @@ impl ActiveSegment {
         let step = step.next_power_of_two().min(1 << max_step.ilog2());
         let limit = env.space.segment_limit(capacity);
         let wanted = (needed + 1).next_multiple_of(step).min(limit).max(needed);
-        let allocate = |end| {
-            let allocated = cached.file().and_then(|file| file.allocate(from..end));
-            allocated.io_context("reserve space in", &cached.path()).map(|()| end)
-        };
+        let allocate =
+            |end| cached.call("reserve space in", |file| file.allocate(from..end)).map(|()| end);
         self.allocated = match allocate(wanted) {
             Err(error) if error.kind() == ErrorKind::DiskFull && wanted > needed => {
                 allocate(needed)
@@ -166,10 +164,7 @@ impl ActiveSegment {
         if len < self.allocated {
             // The truncation may take effect even if it fails.
             (self.allocated, self.zero_filled) = (len, self.zero_filled.min(len));
-            cached
-                .file()
-                .and_then(|file| file.set_len(len))
-                .io_context("shorten", &cached.path())?;
+            cached.call("shorten", |file| file.set_len(len))?;
         }
         Ok(())
     }
@@ -222,12 +217,8 @@ impl ActiveSegment {
         let map = |cached: &CachedFile, len| cached.file().ok()?.map_writable(len).ok()?;
         let mut segment = map(&self.segment.file, len)?;
         segment.advise(self.page_size);
-        Some(WriteMappings {
-            segment,
-            len,
-            sync_hint: map(&hint.file, sync_hint::FILE_LEN)?,
-            _permit,
-        })
+        let sync_hint = map(&hint.file, sync_hint::FILE_LEN)?;
+        Some(WriteMappings { segment, len, sync_hint, _permit })
     }
 
     /// Completes the headers of batches for which there is room, writes them, and shows them.
@@ -245,8 +236,8 @@ impl ActiveSegment {
 
     fn write_unmapped(&self, bytes: &[u8]) -> Result<()> {
         let cached = &self.segment.file;
-        let file = cached.file().map_err(|error| Error::io("open", &cached.path(), error))?;
-        file.write_at(self.len, bytes).map_err(|error| {
+        let written = cached.call("open", |file| Ok(file.write_at(self.len, bytes)))?;
+        written.map_err(|error| {
             Error::io("write", &cached.path(), error).with_outcome(Outcome::Unknown)
         })
     }

@@ -8,6 +8,7 @@ use super::dirty_flag::{self, DirtyState};
 use super::group_commit::{SyncBatch, truncate_unused};
 use super::segment_writer::SegmentWriter;
 use crate::config::{Durability, TopicConfig};
+use crate::disk::PageSize;
 use crate::error::{ErrorKind, Outcome, Result};
 use crate::format::OFFSET_LIMIT;
 use crate::format::append_history::AppendHistory;
@@ -51,7 +52,7 @@ pub(crate) enum WriteState {
 }
 
 #[derive(Default)]
-pub(crate) struct Appender(Mutex<AppendState, rank::Append>);
+pub(crate) struct AppendLock(Mutex<AppendState, rank::Append>);
 
 #[derive(Default)]
 struct AppendState {
@@ -89,7 +90,7 @@ impl<'a> AppendGuard<'a> {
             let appender = Self::lock(log);
             let AppendState { write_state, dirty, segments, .. } = &*appender.state;
             match write_state {
-                WriteState::Open if *dirty >= needed && segments.torn().is_none() => {
+                WriteState::Open if *dirty >= needed && segments.torn.is_none() => {
                     return Ok(Some(appender));
                 }
                 WriteState::Open => drop(appender),
@@ -199,13 +200,11 @@ impl<'a> AppendGuard<'a> {
     }
 
     pub(crate) fn check_not_closed(&self) -> Result<()> {
-        if self.state.write_state != WriteState::Closed {
-            return Ok(());
+        if self.state.write_state == WriteState::Closed {
+            self.log.health.check()?;
+            return Err(self.log.dir.error(ErrorKind::Closed, "the store is closed"));
         }
-        self.log
-            .health
-            .check()
-            .and(Err(self.log.dir.error(ErrorKind::Closed, "the store is closed")))
+        Ok(())
     }
 
     /// Changes the state unless the log is closed, and says whether it did.
@@ -236,21 +235,18 @@ impl<'a> AppendGuard<'a> {
     }
 
     pub(super) fn has_torn(&self) -> bool {
-        self.state.segments.torn().is_some()
+        self.state.segments.torn.is_some()
     }
 
     /// Whether appends have lately filled the active segment fast.
     pub(crate) fn is_fast(&self) -> bool {
-        self.state.segments.is_fast()
+        self.state.segments.active.as_ref().is_some_and(|it| it.page_size == PageSize::Huge)
     }
 
     /// Gives back the space that is preallocated for appends to come.
     pub(crate) fn release_preallocated(&mut self) -> Result<()> {
-        if self.log.health.has_failed() {
-            Ok(())
-        } else {
-            self.state.segments.release_preallocated()
-        }
+        let active = self.state.segments.active.as_mut().filter(|_| !self.log.health.has_failed());
+        active.map_or(Ok(()), |active| active.release_preallocated())
     }
 
     /// Takes all that is written so far for one sync.
@@ -264,11 +260,11 @@ impl<'a> AppendGuard<'a> {
             end: log.ends.written(),
             unsynced_bytes: state.unsynced.take(),
             rolled: segments.len().saturating_sub(state.segments.active().is_some().into()),
-            torn: state.segments.torn().map(|torn| torn.id),
+            torn: state.segments.torn.as_ref().map(|torn| torn.id),
             segments,
         };
         // Unmapping is slow, so it happens outside the lock.
-        let mapped = state.segments.take_rolled();
+        let mapped = std::mem::take(&mut state.segments.rolled);
         drop(self);
         drop(mapped);
         Ok(batch)
@@ -278,7 +274,7 @@ impl<'a> AppendGuard<'a> {
     /// has listed the segments below `open_sequence` as sealed.
     pub(in crate::log) fn after_commit(mut self, idle_before: u64, open_sequence: u64) {
         producers::prune(self.log, &mut self.state.history, idle_before);
-        let listed = self.state.segments.take_torn_below(open_sequence);
+        let listed = self.state.segments.torn.take_if(|torn| torn.id.sequence < open_sequence);
         drop(self);
         listed.iter().for_each(|segment| truncate_unused(segment));
     }

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use crate::error::{IoContext, Result};
+use crate::error::Result;
 use crate::format::segment::{SegmentId, SegmentSummary};
 use crate::log::{FailOnPanic, Log};
 use crate::segment::Segment;
+use crate::sync::Ordering;
 
 /// What one sync covers.
 pub(super) struct SyncBatch {
@@ -18,15 +19,6 @@ pub(super) struct SyncBatch {
     pub rolled: usize,
     /// The one among those that must not be truncated before a commit.
     pub torn: Option<SegmentId>,
-}
-
-/// Releases bytes from the store's count when it is dropped, however the sync has ended.
-struct ReleaseUnsynced<'a>(&'a Log, u64);
-
-impl Drop for ReleaseUnsynced<'_> {
-    fn drop(&mut self) {
-        self.0.env().unsynced.release(self.1);
-    }
 }
 
 /// Leads a sync, or waits for another thread's, unless it is not `needed`. A sync covers all that
@@ -46,7 +38,8 @@ pub(super) fn sync_while(log: &Log, needed: impl Fn() -> bool) -> Result<()> {
     };
     leader.wait_for_writers(log.env());
     let batch = log.lock_appender().begin_sync()?;
-    let guards = (ReleaseUnsynced(log, batch.unsynced_bytes), FailOnPanic(log, "a sync panicked"));
+    let release = scopeguard::guard(batch.unsynced_bytes, |it| log.env().unsynced.release(it));
+    let guards = (release, FailOnPanic(log, "a sync panicked"));
     sync(log, &batch).map_err(|error| log.fail(&error))?;
     drop((guards, leader));
     log.ends.notify();
@@ -65,8 +58,7 @@ fn sync(log: &Log, batch: &SyncBatch) -> Result<()> {
         let synced = segment.synced();
         has_new_files |= synced.is_none();
         if synced.is_none_or(|synced| synced.len < summary.len) {
-            let synced = segment.file.file().and_then(|file| file.sync());
-            synced.or_else(|error| Err(error).io_context("sync", &segment.file.path()))?;
+            segment.file.call("sync", |file| file.sync())?;
         }
     }
     if has_new_files {
@@ -86,7 +78,7 @@ fn sync(log: &Log, batch: &SyncBatch) -> Result<()> {
         segment.seal();
     }
     if has_new_files || batch.rolled != 0 {
-        log.manifest.mark_unlisted();
+        log.manifest.unlisted.store(true, Ordering::Release);
     }
     log.ends.advance_synced(batch.end);
     Ok(())

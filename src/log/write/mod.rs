@@ -24,7 +24,7 @@ use std::sync::Arc;
 pub(crate) use active_segment::SpaceNeeded;
 pub use appender::Role;
 pub(crate) use appender::{AppendGuard, Term};
-pub(super) use appender::{Appender, WriteState};
+pub(super) use appender::{AppendLock, WriteState};
 pub(super) use dirty_flag::mark_clean;
 pub use prepared_batch::AppendOptions;
 pub(crate) use prepared_batch::PreparedBatch;

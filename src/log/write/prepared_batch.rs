@@ -165,9 +165,8 @@ impl PreparedBatch {
 impl Drop for PreparedBatch {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Some(mut buffers) =
-            self.buffers.take_if(|it| it.1.bytes.capacity() <= KEPT_BUFFER_BYTES)
-        {
+        let reusable = self.buffers.take_if(|it| it.1.bytes.capacity() <= KEPT_BUFFER_BYTES);
+        if let Some(mut buffers) = reusable {
             buffers.1.clear();
             _ = BUFFERS.try_with(|kept| kept.set(Some(buffers)));
         }

@@ -13,14 +13,14 @@ use crate::segment::Segment;
 
 #[derive(Default)]
 pub(super) struct SegmentWriter {
-    active: Option<ActiveSegment>,
+    pub active: Option<ActiveSegment>,
     /// Segments that were rolled. The next sync unmaps them, outside the append lock.
-    rolled: Vec<ActiveSegment>,
+    pub rolled: Vec<ActiveSegment>,
     /// The length at which the last segment was rolled, and the page size that suited it.
     previous: Option<(u64, PageSize)>,
     /// A segment that a failed write ended, until the manifest has its length. The write may have
     /// landed whole, and till then a power cut could bring it back, even if it was truncated.
-    torn: Option<Arc<Segment>>,
+    pub torn: Option<Arc<Segment>>,
 }
 
 impl SegmentWriter {
@@ -30,15 +30,6 @@ impl SegmentWriter {
 
     pub(super) fn active(&self) -> Option<&Arc<Segment>> {
         self.active.as_ref().map(|active| &active.segment)
-    }
-
-    #[inline(always)]
-    pub(super) fn torn(&self) -> Option<&Arc<Segment>> {
-        self.torn.as_ref()
-    }
-
-    pub(super) fn is_fast(&self) -> bool {
-        self.active.as_ref().is_some_and(|active| active.page_size == PageSize::Huge)
     }
 
     /// The segment for an append at time `now`, with room for it. A full or old one is rolled.
@@ -84,21 +75,9 @@ impl SegmentWriter {
         self.roll();
     }
 
-    pub(super) fn take_torn_below(&mut self, sequence: u64) -> Option<Arc<Segment>> {
-        self.torn.take_if(|torn| torn.id.sequence < sequence)
-    }
-
-    pub(super) fn take_rolled(&mut self) -> Vec<ActiveSegment> {
-        std::mem::take(&mut self.rolled)
-    }
-
     pub(super) fn unmap_active(&mut self) -> Option<Arc<Segment>> {
         self.active = self.active().cloned().map(ActiveSegment::resume);
         self.active().cloned()
-    }
-
-    pub(super) fn release_preallocated(&mut self) -> Result<()> {
-        self.active.as_mut().map_or(Ok(()), ActiveSegment::release_preallocated)
     }
 }
 

@@ -6,7 +6,7 @@
 use std::io;
 use std::sync::Arc;
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::format::sync_hint::{self, ACKNOWLEDGED_POS, FILE_NAME, SyncHint};
 use crate::fs::{CachedFile, Dir, Reads};
 use crate::log::Log;
@@ -25,8 +25,7 @@ impl SyncHintFile {
     }
 
     pub(super) fn write_at(&self, at: u64, bytes: &[u8]) -> Result<()> {
-        let written = self.file.file().and_then(|file| file.write_at(at, bytes));
-        written.map_err(|error| Error::io("write", &self.file.path(), error))
+        self.file.call("write", |file| file.write_at(at, bytes))
     }
 
     /// Writes the file afresh from the log's present state.
