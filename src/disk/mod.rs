@@ -10,7 +10,6 @@
 mod claim;
 mod mapped;
 mod mount;
-mod private;
 mod real;
 mod status_file;
 mod system;

@@ -1,23 +1,31 @@
 //! The operating system's file system.
+//!
+//! Only their owner can use the files and directories that it creates, whatever the umask. Systems
+//! other than Unix use the parent directory's access rules.
 
 use std::fs;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::ops::Range;
+#[cfg(unix)]
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use super::claim::{self, MapClaim};
 use super::{
     Access, Capacity, DeleteRate, Disk, File, HUGE_PAGE_BYTES, LockResult, Mapping, MountId,
-    Sharing, StatusFile, WritableMapping, mapped, mount, private, status_file, system,
+    Sharing, StatusFile, WritableMapping, mapped, mount, status_file, system,
 };
 
 pub(crate) struct RealDisk;
 
 impl Disk for RealDisk {
     fn create_dir(&self, path: &Path) -> io::Result<()> {
-        private::create_dir(path)
+        let builder = &mut fs::DirBuilder::new();
+        #[cfg(unix)]
+        builder.mode(0o700);
+        builder.create(path)
     }
 
     fn resolve(&self, path: &Path) -> PathBuf {
@@ -41,7 +49,7 @@ impl Disk for RealDisk {
     }
 
     fn open(&self, path: &Path, access: Access) -> io::Result<Arc<dyn File>> {
-        let file = private::file_options()
+        let file = private_options()
             .write(access != Access::Read)
             .create_new(access == Access::Create)
             .open(path)?;
@@ -69,7 +77,7 @@ impl Disk for RealDisk {
     }
 
     fn lock(&self, path: &Path) -> io::Result<LockResult> {
-        let file = private::file_options().write(true).create(true).truncate(false).open(path)?;
+        let file = private_options().write(true).create(true).truncate(false).open(path)?;
         match file.try_lock() {
             Ok(()) => {
                 // The id only improves an error message, so a full disk must not fail the lock.
@@ -110,6 +118,15 @@ impl Disk for RealDisk {
     fn random(&self) -> u64 {
         RandomState::new().hash_one(std::process::id())
     }
+}
+
+/// Options that open a file for reading, and make it private if they create it.
+pub(super) fn private_options() -> fs::OpenOptions {
+    let mut options = fs::OpenOptions::new();
+    options.read(true);
+    #[cfg(unix)]
+    options.mode(0o600);
+    options
 }
 
 struct RealFile(fs::File);

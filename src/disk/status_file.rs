@@ -7,7 +7,7 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use super::{StatusFile, private, system};
+use super::{StatusFile, real, system};
 
 struct RealStatusFile {
     file: File,
@@ -17,7 +17,7 @@ struct RealStatusFile {
 pub(super) fn create(path: &Path, len: usize) -> io::Result<Box<dyn StatusFile>> {
     let temporary = path.with_extension("tmp");
     _ = fs::remove_file(&temporary);
-    let file = private::file_options().write(true).create_new(true).open(&temporary)?;
+    let file = real::private_options().write(true).create_new(true).open(&temporary)?;
     let mut status = RealStatusFile { file, path: temporary };
     status.file.try_lock()?;
     system::allocate(&status.file, 0..len as u64)?;

@@ -154,7 +154,7 @@ impl CachedFile {
             Some(known) if file_len <= known.len => CachedMapping { file_len, ..known },
             _ => {
                 let len = file_len.max(self.capacity);
-                // Only an unsealed segment has a capacity, and only its writer maps what is not synced.
+                // Only an unsealed segment has a capacity, and only its writer maps unsynced bytes.
                 let unsynced = self.capacity != 0 && !self.dir.env.read_only;
                 let mapping = if unsynced { file.map_unsynced(len) } else { file.map(len) }?;
                 CachedMapping { mapping, len, file_len, prefix: Bytes::new() }
@@ -224,7 +224,7 @@ fn load(file: &CachedFile, range: Range<u64>, len: usize, read_ahead: usize) -> 
     use io::ErrorKind::{NotFound, UnexpectedEof};
     let wanted = range.end.saturating_sub(range.start).min(read_ahead as u64) as usize;
     match file.bytes(range.clone(), len.max(wanted)) {
-        // A truncated file can still be read up to its end, and a removed one as far as it is mapped.
+        // A truncated file can be read up to its end, and a removed one as far as it is mapped.
         Err(error) if wanted > len && matches!(error.kind(), UnexpectedEof | NotFound) => {
             file.bytes(range, len)
         }

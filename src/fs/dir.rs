@@ -73,10 +73,8 @@ impl Dir {
         cause: &DecodeError,
     ) -> Error {
         if cause.is_unsupported() {
-            return self.error(
-                ErrorKind::Unsupported,
-                format!("{}: {cause}", self.path.join(name).display()),
-            );
+            let text = format!("{}: {cause}", self.path.join(name).display());
+            return self.error(ErrorKind::Unsupported, text);
         }
         self.damaged(name, offsets, cause)
     }
@@ -100,10 +98,7 @@ impl Dir {
 
     /// [`Dir::list`], with no names if the directory is missing.
     pub(crate) fn list_if_there(&self) -> Result<Vec<String>> {
-        self.list().or_else(|error| match error.io_kind() {
-            Some(io::ErrorKind::NotFound) => Ok(Vec::new()),
-            _ => Err(error),
-        })
+        Ok(found(self.disk().list(&self.path)).io_context("list", &self.path)?.unwrap_or_default())
     }
 
     /// A directory in it, with the same owner.
@@ -167,8 +162,7 @@ impl Dir {
 
     /// A whole small file, or `None` if there is none.
     pub(crate) fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        let path = self.path.join(name);
-        read_whole(self.disk(), &path).io_context("read", &path)
+        Self::read_at_path(self.disk(), &self.path.join(name))
     }
 
     /// Decodes a file that must be there.
@@ -203,7 +197,12 @@ impl Dir {
 
     /// [`Dir::read`] for a file that is read before there is a store to own it.
     pub(crate) fn read_at_path(disk: &dyn Disk, path: &Path) -> Result<Option<Vec<u8>>> {
-        read_whole(disk, path).io_context("read", path)
+        let read = |file: Arc<dyn File>| {
+            let mut bytes = vec![0; file.len()?.min(MAX_WHOLE_FILE) as usize];
+            file.read_at(0, &mut bytes).map(|()| bytes)
+        };
+        let opened = found(disk.open(path, Access::Read));
+        opened.and_then(|file| file.map(read).transpose()).io_context("read", path)
     }
 }
 
@@ -227,11 +226,4 @@ fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         result => result.map(Some),
     }
-}
-
-fn read_whole(disk: &dyn Disk, path: &Path) -> io::Result<Option<Vec<u8>>> {
-    let Some(file) = found(disk.open(path, Access::Read))? else { return Ok(None) };
-    let mut bytes = vec![0; file.len()?.min(MAX_WHOLE_FILE) as usize];
-    file.read_at(0, &mut bytes)?;
-    Ok(Some(bytes))
 }

@@ -103,7 +103,7 @@ impl Checkpoint {
         if other.topic != self.topic {
             return Err(Error::invalid("the checkpoints belong to different topics"));
         }
-        // A position from before a loss of messages is behind any from after it, whatever its offset.
+        // A position from before a loss of messages is behind any later one, whatever its offset.
         let rank = |place: &StoredPosition| {
             (place.loss_epoch, place.offset, Reverse(place.deletes_applied_to))
         };

@@ -17,7 +17,7 @@ use crate::segment::{Segment, VerifiedBatch};
 const TYPICAL_MESSAGE_BYTES: usize = 100;
 const MAX_PREALLOCATED_MESSAGES: usize = 1 << 14;
 
-/// The bounds of one read. It returns at min_len one message when there is one, whatever they are.
+/// The limits of one read. Whatever they are, it returns at least one message if there is one.
 ///
 /// ```
 /// # use lastword::{NewMessage, ReadOptions, Store, TopicConfig};
@@ -49,7 +49,7 @@ impl Default for ReadOptions<'_> {
 }
 
 impl<'a> ReadOptions<'a> {
-    /// The most messages to return. By default only their bytes are bounded.
+    /// The most messages to return. By default only their bytes are limited.
     pub fn max_messages(self, max_messages: usize) -> Self {
         Self { max_messages, ..self }
     }
@@ -184,8 +184,8 @@ impl Messages {
     }
 
     /// Adds the `wanted` ones among a segment's messages, which `hints` lists in order, each by its
-    /// offset and file position. Each is verified by its own checksum, so no batch is read. It stops
-    /// at the first that fails or is not loaded, and returns the offset after the last good one.
+    /// offset and file position. Each is verified by its own checksum, so no batch is read. It
+    /// stops at the first that fails or is not loaded, and returns the offset to go on from.
     #[inline]
     pub(crate) fn pick(
         &mut self,

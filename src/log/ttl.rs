@@ -29,7 +29,7 @@ impl Version {
     }
 }
 
-/// Whether `message` is neither a tombstone nor expired. The clock is read only if it has a deadline.
+/// Whether `message` is neither a tombstone nor expired. The clock is read only for a deadline.
 #[inline]
 pub(crate) fn is_live(log: &Log, message: &Message) -> bool {
     let has_expired = |it| log.current().has_expired(message.offset(), it, &log.env().now());

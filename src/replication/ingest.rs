@@ -74,14 +74,11 @@ impl StagedSegments {
         Ok(())
     }
 
-    /// Syncs the segments, and has `commit` list them.
-    pub(super) fn commit(
-        mut self,
-        commit: impl FnOnce(&[Arc<Segment>]) -> Result<()>,
-    ) -> Result<()> {
+    /// Syncs the segments, and has `list` commit them.
+    pub(super) fn commit(mut self, list: impl FnOnce(&[Arc<Segment>]) -> Result<()>) -> Result<()> {
         self.finish_segment()?;
         let segments = std::mem::take(&mut self.finished);
-        remove_unless_listed(&segments, commit(&segments))
+        remove_unless_listed(&segments, list(&segments))
     }
 }
 

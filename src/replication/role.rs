@@ -39,7 +39,7 @@ pub(crate) struct ReplicaState {
 
 /// Checks that the log has not failed, and has one of `roles` in `epoch`. Returns its term.
 pub(super) fn require_role(appender: &AppendGuard<'_>, roles: &[Role], epoch: u32) -> Result<Term> {
-    // A reopen clears the failure and resets the role under the append lock, so both are read under it.
+    // A reopen changes both the health and the role, so they are read under one hold of the lock.
     let (log, term) = (appender.log, appender.term());
     log.health.check()?;
     let current = term.leader_epoch;

@@ -162,12 +162,9 @@ impl MachineState {
             return None;
         }
         let operation = Operation { kind, path: path.to_owned() };
-        let mut effect = None;
-        for fault in &mut self.faults {
-            if fault.triggers(&operation) {
-                effect = effect.or(Some(fault.effect));
-            }
-        }
+        // Every fault counts the operation, even if an earlier one takes effect.
+        let triggered = |fault: &mut Fault| fault.triggers(&operation).then_some(fault.effect);
+        let effect = self.faults.iter_mut().filter_map(triggered).reduce(|first, _| first);
         self.faults.retain(|fault| !fault.is_spent());
         self.counts.faults += u64::from(effect.is_some());
         if let Some(recorded) = &mut self.recorded {

@@ -89,10 +89,8 @@ impl RecoveryState {
 
     /// What the last recovery cut off or skipped, if anything.
     pub(crate) fn report(&self) -> Option<Recovery> {
-        match &*self.0.lock() {
-            RecoveryPhase::Finished(it) if *it != Recovery::default() => Some(it.clone()),
-            _ => None,
-        }
+        let RecoveryPhase::Finished(report) = &*self.0.lock() else { return None };
+        (*report != Recovery::default()).then(|| report.clone())
     }
 }
 

@@ -86,8 +86,10 @@ pub(crate) fn scan(
     let mut chain = UnsealedChain { dir, state: &state, earlier, capacity, files: Vec::new() };
     chain.find_files(&names, open, hint)?;
     // A clean close leaves at most one unsealed segment, at the length that the manifest lists.
-    let resumable = matches!((&chain.files[..], open), ([file], Some(open)) if file.file_len == open.summary.len);
-    let is_clean = resumable || chain.files.is_empty();
+    let is_clean = match &chain.files[..] {
+        [only] => open.is_some_and(|open| only.file_len == open.summary.len),
+        files => files.is_empty(),
+    };
     let (unsealed, cut) = chain.follow()?;
     segments.extend(unsealed);
 
@@ -246,7 +248,7 @@ impl UnsealedChain<'_> {
             segment.restore_offset_index(meta.summary);
         }
         if let Some(earlier) = self.earlier.iter().find(|e| (e.id, e.salt) == (id, header.salt)) {
-            // Under `sync` durability readers see only what is synced, so the rest is scanned again.
+            // Under `sync` durability readers see only what is synced, so the rest is rescanned.
             let known = if self.state.dirty { Some(earlier.summary()) } else { earlier.synced() };
             let known = known.filter(|known| known.len <= file_len);
             known.inspect(|known| segment.inherit_offset_index(earlier, *known));

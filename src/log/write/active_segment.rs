@@ -140,10 +140,9 @@ impl ActiveSegment {
         let wanted = (needed + 1).next_multiple_of(step).min(limit).max(needed);
         let allocate =
             |end| cached.call("reserve space in", |file| file.allocate(from..end)).map(|()| end);
+        let may_shrink = |error: &Error| error.kind() == ErrorKind::DiskFull && wanted > needed;
         self.allocated = match allocate(wanted) {
-            Err(error) if error.kind() == ErrorKind::DiskFull && wanted > needed => {
-                allocate(needed)
-            }
+            Err(error) if may_shrink(&error) => allocate(needed),
             allocated => allocated,
         }?;
         env.throttle.record_preallocation(self.allocated - from);
