@@ -30,8 +30,8 @@ fn main() -> ExitCode {
     let cli = cli::Cli::parse();
     output::apply_no_color();
     let Err(failure) = cli.run() else { return ExitCode::SUCCESS };
-    if failure.status() != Status::Done {
+    if failure.status != Status::Done {
         output::tell(format_args!("error: {failure}"));
     }
-    ExitCode::from(failure.status() as u8)
+    ExitCode::from(failure.status as u8)
 }

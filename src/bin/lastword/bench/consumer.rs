@@ -7,10 +7,9 @@ use std::task::{Context, Wake, Waker};
 use crossbeam_channel::{Sender, unbounded};
 use lastword::{Queue, ReadOptions, Waiting};
 
-use super::load::LoadRun;
+use super::Bench;
 use super::schedule::WorkerStats;
-use super::verifier;
-use super::workload::SendStamp;
+use super::verifier::{recognize, wrong_answer};
 use crate::process::failure::Result;
 use crate::process::interrupt::POLL;
 
@@ -35,10 +34,10 @@ struct QueueCursor<'a> {
     arrival: Option<Waiting>,
 }
 
-pub fn run(run: &LoadRun, index: usize) -> Result<WorkerStats> {
+pub(super) fn run(bench: &Bench, index: usize) -> Result<WorkerStats> {
     // With more consumers than queues, several read each.
-    let shares = run.queues.len().min(run.load.consumers as usize);
-    let queues = run.queues.iter().skip(index % shares).step_by(shares);
+    let shares = bench.queues.len().min(bench.plan.load.consumers as usize);
+    let queues = bench.queues.iter().skip(index % shares).step_by(shares);
     let (ready_sender, ready) = unbounded();
     let follow = |(index, queue)| {
         let waker = Waker::from(Arc::new(QueueWaker { index, ready_sender: ready_sender.clone() }));
@@ -47,17 +46,17 @@ pub fn run(run: &LoadRun, index: usize) -> Result<WorkerStats> {
     let mut cursors: Vec<_> = queues.enumerate().map(follow).collect();
     cursors.iter_mut().for_each(QueueCursor::register_waker);
 
-    let mut stats = WorkerStats::new()?;
-    while !run.clock.is_stopped() {
+    let mut stats = WorkerStats::new();
+    while !bench.clock.is_stopped() {
         if let Ok(index) = ready.recv_timeout(POLL) {
-            cursors[index].read(run, &mut stats)?;
+            cursors[index].read(bench, &mut stats)?;
             cursors[index].register_waker();
         }
     }
     for cursor in &mut cursors {
         let end = cursor.queue.offsets()?.end;
-        while cursor.next < end && !run.interrupt.requested() {
-            cursor.read(run, &mut stats)?;
+        while cursor.next < end && !bench.interrupt.requested() {
+            cursor.read(bench, &mut stats)?;
         }
     }
     Ok(stats)
@@ -72,23 +71,18 @@ impl QueueCursor<'_> {
         }
     }
 
-    fn read(&mut self, run: &LoadRun, stats: &mut WorkerStats) -> Result {
+    fn read(&mut self, bench: &Bench, stats: &mut WorkerStats) -> Result {
         let read = self.queue.read(self.next, ReadOptions::default())?;
-        let (now, from) = (run.clock.now(), self.next);
-        // Messages of one batch are equally late, so they are recorded together.
-        let mut batch = None;
-        let mut record = |batch: Option<(SendStamp, u64)>| {
-            batch.into_iter().for_each(|(stamp, count)| stats.record(count, stamp.age(now), now));
-        };
+        let (now, from) = (bench.clock.now(), self.next);
+        let mut stamps = Vec::with_capacity(read.len());
         for message in &read {
             self.advance(message.offset(), message.offset() + 1)?;
-            let stamp = verifier::recognize(run.workload, message)?.1.batch_start();
-            match &mut batch {
-                Some((same, count)) if *same == stamp => *count += 1,
-                _ => record(batch.replace((stamp, 1))),
-            }
+            stamps.push(recognize(&bench.workload, message)?.1.batch_start());
         }
-        record(batch);
+        // Messages of one batch are equally late, so they are recorded together.
+        for batch in stamps.chunk_by(PartialEq::eq) {
+            stats.record(batch.len() as u64, batch[0].age(now), now);
+        }
         self.advance(read.next_offset(), read.next_offset())?;
         stats.absent += self.next - from - read.len() as u64;
         Ok(())
@@ -99,9 +93,8 @@ impl QueueCursor<'_> {
     fn advance(&mut self, offset: u64, next: u64) -> Result {
         if offset < self.next {
             let (queue, passed) = (self.queue.number(), self.next);
-            return Err(verifier::wrong_answer(format_args!(
-                "queue {queue} went back from offset {passed} to {offset}"
-            )));
+            let what = format!("queue {queue} went back from offset {passed} to {offset}");
+            return Err(wrong_answer(what));
         }
         self.next = next;
         Ok(())

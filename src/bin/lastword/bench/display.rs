@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 
 use super::plan::{Order, Rate};
-use super::report::{BenchReport, Latency, TimelineSample, WorkReport, per_second, ratio};
+use super::report::{BenchReport, TimelineSample, WorkReport, per_second, ratio};
 use crate::output::text::{TextTable, bytes, count, counted};
 
 /// A longer timeline is merged into this many rows, each with the peak disk and memory use.
@@ -27,11 +27,11 @@ impl BenchReport {
             Order::Random if shape.skew == 0.0 => "drawn uniformly".to_owned(),
             Order::Random => format!("drawn with skew {}", shape.skew),
         };
+        let lookup_rate = if load.lookups == 0 { "".into() } else { rate_text(load.lookup_rate) };
         let threads = [
             counted(load.producers.into(), "producer") + &rate_text(load.rate),
             counted(load.consumers.into(), "consumer"),
-            counted(load.lookups.into(), "look-up thread")
-                + &if load.lookups == 0 { String::new() } else { rate_text(load.lookup_rate) },
+            counted(load.lookups.into(), "look-up thread") + &lookup_rate,
             counted(load.compactors.into(), "compactor"),
         ];
         format!(
@@ -51,9 +51,8 @@ impl BenchReport {
     }
 
     fn work(&self) -> TextTable {
-        let mut table = TextTable::new(&[
-            "", "count", "a second", "bytes/s", "p50", "p90", "p99", "p99.9", "max",
-        ]);
+        let titles = ["", "count", "a second", "bytes/s", "p50", "p90", "p99", "p99.9", "max"];
+        let mut table = TextTable::new(&titles);
         let kinds = [
             ("append", Some(&self.append.work)),
             ("consume", self.consume.as_ref()),
@@ -61,7 +60,10 @@ impl BenchReport {
         ];
         for (name, work) in kinds {
             let Some(work) = work else { continue };
-            let [p50, p90, p99, p999, max] = percentiles(work);
+            let micros =
+                work.latency_us.as_ref().map(|it| [it.p50, it.p90, it.p99, it.p999, it.max]);
+            let shown = micros.map(|all| all.map(|micros| time(micros / 1e6)));
+            let [p50, p90, p99, p999, max] = shown.unwrap_or_default();
             let rate = count(work.per_second.round() as u64);
             let (done, moved) = (count(work.count), bytes(work.bytes_per_second as u64));
             table.row(&[&name, &done, &rate, &moved, &p50, &p90, &p99, &p999, &max]);
@@ -77,14 +79,9 @@ impl BenchReport {
             let rate = per_second(last.messages - before.messages, last.seconds - before.seconds);
             let disk = step.iter().map(|sample| sample.disk_bytes).max().unwrap_or(0);
             let memory = step.iter().filter_map(|sample| sample.anonymous_bytes).max();
-            table.row(&[
-                &format!("{:.1} s", last.seconds),
-                &count(last.messages),
-                &count(rate.round() as u64),
-                &count(last.written_keys),
-                &bytes(disk),
-                &memory.map(bytes).unwrap_or_default(),
-            ]);
+            let [sent, keys] = [last.messages, last.written_keys].map(count);
+            let (at, rate) = (format!("{:.1} s", last.seconds), count(rate.round() as u64));
+            table.row(&[&at, &sent, &rate, &keys, &bytes(disk), &memory.map_or("".into(), bytes)]);
             before = last;
         }
         table
@@ -92,22 +89,15 @@ impl BenchReport {
 
     fn totals(&self) -> Vec<(&'static str, String)> {
         let Self { append, disk, memory, .. } = self;
-        let appended = format!(
-            "{} to {} in {}, and {} for the last sync",
-            bytes(disk.appended_bytes),
-            counted(append.queues_written, "queue"),
-            time(append.work.seconds),
-            time(append.flush_seconds)
-        );
-        let written = |written| {
-            format!(
-                "{} what was appended ({})",
-                times(written, disk.appended_bytes),
-                bytes(written)
-            )
+        let (size, queues) = (bytes(disk.appended_bytes), counted(append.queues_written, "queue"));
+        let [took, synced] = [append.work.seconds, append.flush_seconds].map(time);
+        let appended = format!("{size} to {queues} in {took}, and {synced} for the last sync");
+        let multiple = |part, whole, of_what| {
+            let times = ratio(part, whole).map_or("n/a".into(), |ratio| format!("{ratio:.2}"));
+            format!("{times} × {of_what} ({})", bytes(part))
         };
-        let held =
-            |held| format!("{} the live data ({})", times(held, disk.live_bytes), bytes(held));
+        let written = |written| multiple(written, disk.appended_bytes, "what was appended");
+        let held = |held| multiple(held, disk.live_bytes, "the live data");
         let compaction = self.compaction.as_ref().map(|done| {
             let (took, removed) = (time(done.seconds), counted(done.messages_removed, "message"));
             format!("{took} to remove {removed}, leaving {}", held(done.disk_bytes))
@@ -158,13 +148,6 @@ fn rate_text(rate: Rate) -> String {
     rate.0.map_or(" flat out".into(), |rate| format!(" at {} a second", count(rate.get())))
 }
 
-fn percentiles(work: &WorkReport) -> [String; 5] {
-    let shown = |&Latency { p50, p90, p99, p999, max }| {
-        [p50, p90, p99, p999, max].map(|micros| time(micros / 1e6))
-    };
-    work.latency_us.as_ref().map(shown).unwrap_or_default()
-}
-
 /// Formats a time to three significant figures, down to nanoseconds.
 fn time(seconds: f64) -> String {
     let units = [(1.0, "s"), (1e-3, "ms"), (1e-6, "µs")];
@@ -172,8 +155,4 @@ fn time(seconds: f64) -> String {
     let figure = seconds / unit;
     let decimals = usize::from(figure < 100.0) + usize::from(figure < 10.0);
     format!("{figure:.decimals$} {name}")
-}
-
-fn times(part: u64, whole: u64) -> String {
-    ratio(part, whole).map_or("n/a ×".into(), |ratio| format!("{ratio:.2} ×"))
 }

@@ -17,7 +17,7 @@ mod verifier;
 mod workload;
 
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use lastword::{CleanupPolicy, CompactionStart, ErrorKind, Queue, Store, Topic};
 
@@ -26,12 +26,10 @@ pub use plan::{BenchPlan, LoadOptions, MessageShape, parse_duration};
 use crate::output::progress;
 use crate::process::failure::Result;
 use crate::process::interrupt::Interrupt;
-use load::LoadRun;
-use report::{
-    AppendReport, BenchReport, CompactReport, DiskReport, MemoryReport, TableCheck, WorkReport,
-    ratio,
-};
-use verifier::Verifier;
+use load::LoadResult;
+use report::*;
+use schedule::{RunClock, WorkerStats};
+use verifier::{Verifier, wrong_answer};
 use workload::Workload;
 
 const TOPIC: &str = "bench";
@@ -39,131 +37,104 @@ const PROGRESS_STEP_ROWS: u64 = 4096;
 
 /// Runs `plan` on a new store in the empty directory `dir`.
 pub fn run(plan: &BenchPlan, dir: &Path, interrupt: Interrupt) -> Result<BenchReport> {
-    let (mut report, peak) =
-        system::with_peak_memory(|| Bench::open(plan, dir, interrupt)?.measure())?;
+    let (mut report, peak) = system::with_peak_memory(|| measure(plan, dir, interrupt))?;
     let sampled = report.timeline.iter().filter_map(|sample| sample.anonymous_bytes).max();
-    report.memory = MemoryReport {
-        peak_anonymous_bytes: peak.max(sampled),
-        peak_resident_bytes: system::peak_resident_memory(),
-    };
+    report.memory.peak_anonymous_bytes = peak.max(sampled);
+    report.memory.peak_resident_bytes = system::peak_resident_memory();
     Ok(report)
 }
 
+/// What the threads of a run share.
 struct Bench<'a> {
     plan: &'a BenchPlan,
     dir: &'a Path,
     interrupt: Interrupt,
-    store: Store,
     topic: Topic,
     queues: Vec<Queue>,
     workload: Workload,
     verifier: Verifier,
+    clock: RunClock,
 }
 
-/// The state of the store after the load has ended and been synced.
-struct AfterLoad {
-    flush: Duration,
-    disk_bytes: u64,
-    device_bytes: Option<u64>,
-    queues_written: u64,
+fn measure(plan: &BenchPlan, dir: &Path, interrupt: Interrupt) -> Result<BenchReport> {
+    let (load, shape, config) = (&plan.load, plan.shape, plan.store);
+    let spinner = progress::spinner("making the store");
+    let compaction =
+        if load.compactors == 0 { CompactionStart::Paused } else { CompactionStart::Running };
+    let store = Store::options().compaction(compaction).config(move |_| config).open(dir)?;
+    let topic = store.create_topic(TOPIC, plan.topic)?;
+    let (queues, workload) = (topic.queues()?, Workload::new(shape, plan.shards(), load.batch));
+    let verifier = Verifier::new(shape.keys, plan.topic.cleanup_policy);
+    drop(spinner);
+
+    let device_before = system::device_writes_after_sync(dir);
+    let clock = RunClock::new(load.producers + load.consumers + load.lookups);
+    let mut bench = Bench { plan, dir, interrupt, topic, queues, workload, verifier, clock };
+    let LoadResult { appended, consumed, looked_up, unsent, timeline } = load::run(&bench)?;
+    let append = bench.finish_load(&store, &appended, unsent)?;
+    let device = system::device_writes(dir).zip(device_before);
+    // A device with its statistics turned off reports no writes.
+    let device_bytes = device.and_then(|(now, then)| now.checked_sub(then)).filter(|n| *n != 0);
+    let disk_bytes = system::disk_use(dir);
+
+    let mut compaction = if plan.compact { bench.compact()? } else { None };
+    let check = bench.check_table()?;
+    let rewritten = check.as_ref().map(|_| bench.check_queues(compaction.as_ref())).transpose()?;
+    store.close()?;
+
+    let size = shape.message_size();
+    let live_bytes = check.as_ref().map_or(bench.verifier.distinct_keys(), |it| it.rows) * size;
+    if let Some(done) = &mut compaction {
+        done.space_amplification = ratio(done.disk_bytes, live_bytes);
+    }
+    Ok(BenchReport {
+        dir: dir.display().to_string(),
+        interrupted: check.is_none(),
+        load: load.clone(),
+        shape,
+        queues: plan.topic.queues,
+        settings: plan.topic.settings().into_iter().chain(config.settings()).collect(),
+        append,
+        consume: consumed.map(|all| WorkReport::new(&all, all.count * size)),
+        lookup: looked_up.map(|all| WorkReport::new(&all, (all.count - all.absent) * size)),
+        disk: DiskReport {
+            appended_bytes: appended.count * size,
+            device_bytes,
+            write_amplification: device_bytes.and_then(|it| ratio(it, appended.count * size)),
+            rewritten_bytes: rewritten,
+            live_bytes,
+            bytes: disk_bytes,
+            peak_bytes: timeline.iter().map(|sample| sample.disk_bytes).fold(disk_bytes, u64::max),
+            space_amplification: ratio(disk_bytes, live_bytes),
+        },
+        compaction,
+        check,
+        memory: MemoryReport::default(),
+        timeline,
+    })
 }
 
-impl<'a> Bench<'a> {
-    fn open(plan: &'a BenchPlan, dir: &'a Path, interrupt: Interrupt) -> Result<Self> {
-        let _spinner = progress::spinner("making the store");
-        let compaction = if plan.load.compactors == 0 {
-            CompactionStart::Paused
-        } else {
-            CompactionStart::Running
-        };
-        let config = plan.store;
-        let store = Store::options().compaction(compaction).config(move |_| config).open(dir)?;
-        let topic = store.create_topic(TOPIC, plan.topic)?;
-        let workload = Workload::new(plan.shape, plan.shards(), plan.load.batch);
-        let verifier = Verifier::new(plan.shape.keys, plan.topic.cleanup_policy);
-        Ok(Self { plan, dir, interrupt, queues: topic.queues()?, store, topic, workload, verifier })
-    }
-
-    fn measure(mut self) -> Result<BenchReport> {
-        let device_before = system::device_writes_after_sync(self.dir);
-        let outcome = LoadRun::new(&self).run(self.plan.sample_interval)?;
-        let after_load = self.finish_load(outcome.appended.count, device_before)?;
-        let compaction = if self.plan.compact { self.compact()? } else { None };
-        let check = self.check_table()?;
-        let rewritten_bytes =
-            check.as_ref().map(|_| self.check_queues(compaction.as_ref())).transpose()?;
-        self.store.close()?;
-
-        let BenchPlan { load, shape, topic, store, .. } = self.plan;
-        let size = shape.message_size();
-        let AfterLoad { flush, disk_bytes, device_bytes, queues_written } = after_load;
-        let appended_bytes = outcome.appended.count * size;
-        let live_bytes = check.as_ref().map_or(self.verifier.distinct_keys(), |it| it.rows) * size;
-        let sampled = outcome.samples.iter().map(|sample| sample.disk_bytes);
-        Ok(BenchReport {
-            dir: self.dir.display().to_string(),
-            interrupted: check.is_none(),
-            load: load.clone(),
-            shape: *shape,
-            queues: topic.queues,
-            settings: topic.settings().into_iter().chain(store.settings()).collect(),
-            append: AppendReport {
-                work: WorkReport {
-                    absent: None,
-                    ..WorkReport::new(&outcome.appended, appended_bytes)
-                },
-                unsent: outcome.unsent,
-                queues_written,
-                flush_seconds: flush.as_secs_f64(),
-            },
-            consume: outcome.consumed.map(|all| WorkReport::new(&all, all.count * size)),
-            lookup: outcome
-                .looked_up
-                .map(|all| WorkReport::new(&all, (all.count - all.absent) * size)),
-            disk: DiskReport {
-                appended_bytes,
-                device_bytes,
-                write_amplification: device_bytes.and_then(|it| ratio(it, appended_bytes)),
-                rewritten_bytes,
-                live_bytes,
-                bytes: disk_bytes,
-                peak_bytes: sampled.fold(disk_bytes, u64::max),
-                space_amplification: ratio(disk_bytes, live_bytes),
-            },
-            compaction: compaction.map(|done| CompactReport {
-                space_amplification: ratio(done.disk_bytes, live_bytes),
-                ..done
-            }),
-            check,
-            memory: MemoryReport::default(),
-            timeline: outcome.samples,
-        })
-    }
-
+impl Bench<'_> {
     /// Pauses the compactor, so that what is measured from here on is what the load left.
-    fn finish_load(&self, acknowledged: u64, device_before: Option<u64>) -> Result<AfterLoad> {
+    fn finish_load(&self, store: &Store, sent: &WorkerStats, unsent: u64) -> Result<AppendReport> {
         let _spinner = progress::spinner("syncing");
-        self.store.pause_compaction();
+        store.pause_compaction();
         let began = Instant::now();
-        self.store.flush()?;
-        let flush = began.elapsed();
+        store.flush()?;
+        let flush_seconds = began.elapsed().as_secs_f64();
 
         let ends = self.queues.iter().map(|queue| Ok(queue.offsets()?.end));
         let ends = ends.collect::<Result<Vec<_>>>()?;
-        let stored: u64 = ends.iter().sum();
+        let (acknowledged, stored) = (sent.count, ends.iter().sum::<u64>());
         if stored != acknowledged {
-            return Err(verifier::wrong_answer(format_args!(
+            return Err(wrong_answer(format!(
                 "{acknowledged} messages were acknowledged, but the queues' ends add up to {stored}"
             )));
         }
-        let device = system::device_writes(self.dir).zip(device_before);
-        Ok(AfterLoad {
-            flush,
-            disk_bytes: system::disk_use(self.dir),
-            // A device with its statistics turned off reports no writes.
-            device_bytes: device.and_then(|(now, then)| now.checked_sub(then)).filter(|n| *n != 0),
-            queues_written: ends.iter().filter(|end| **end != 0).count() as u64,
-        })
+        let bytes = acknowledged * self.plan.shape.message_size();
+        let work = WorkReport { absent: None, ..WorkReport::new(sent, bytes) };
+        let queues_written = ends.iter().filter(|end| **end != 0).count() as u64;
+        Ok(AppendReport { work, unsent, queues_written, flush_seconds })
     }
 
     /// Times an explicit compaction. Returns `None` if it was interrupted.
@@ -186,9 +157,8 @@ impl<'a> Bench<'a> {
 
     /// Checks that the table has each key that was written, once. `None` if it was interrupted.
     fn check_table(&mut self) -> Result<Option<TableCheck>> {
-        let (bar, began) =
-            (progress::count("checking", self.verifier.distinct_keys()), Instant::now());
-        let (mut scan, mut rows) = (self.topic.snapshot()?.scan(), 0);
+        let bar = progress::count("checking", self.verifier.distinct_keys());
+        let (began, mut scan, mut rows) = (Instant::now(), self.topic.snapshot()?.scan(), 0);
         while !self.interrupt.requested() {
             let Some(row) = scan.next().transpose()? else {
                 self.verifier.check_row_count(rows)?;
@@ -208,15 +178,15 @@ impl<'a> Bench<'a> {
     fn check_queues(&self, explicit: Option<&CompactReport>) -> Result<u64> {
         let _spinner = progress::spinner("counting");
         let (stats, config) = (self.topic.stats()?, &self.plan.topic);
-        if let Some(trouble) = stats.iter().find_map(|queue| queue.trouble.clone()) {
-            return Err(trouble.into());
+        if let Some(error) = stats.iter().find_map(|queue| queue.trouble.clone()) {
+            return Err(error.into());
         }
         let messages: u64 = stats.iter().map(|queue| queue.messages).sum();
         let keys = self.verifier.distinct_keys();
         let leaves_one_each =
             config.cleanup_policy == CleanupPolicy::Compact && config.min_compaction_lag.is_zero();
         if explicit.is_some() && leaves_one_each && messages != keys {
-            return Err(verifier::wrong_answer(format_args!(
+            return Err(wrong_answer(format!(
                 "compaction left {messages} messages for {keys} keys"
             )));
         }

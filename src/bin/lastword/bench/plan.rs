@@ -144,11 +144,8 @@ impl BenchPlan {
                  raise that with --set"
             )
         } else if size * self.load.batch > MAX_BATCH_BYTES {
-            format!(
-                "a batch of {} is over the limit of {}; lower --batch",
-                text::bytes(size * self.load.batch),
-                text::bytes(MAX_BATCH_BYTES)
-            )
+            let [batch, limit] = [size * self.load.batch, MAX_BATCH_BYTES].map(text::bytes);
+            format!("a batch of {batch} is over the limit of {limit}; lower --batch")
         } else if self.shape.order == Order::Sequential && self.shape.skew != 0.0 {
             "--skew needs --order random".to_owned()
         } else if self.shape.keys < self.shards() {
@@ -180,10 +177,9 @@ fn rate(text: &str) -> Result<Rate, String> {
 
 /// A parser for the size of a key or a value. Each starts with 8 bytes that the checks rely on.
 fn size(max: u64) -> impl Fn(&str) -> Result<u64, String> + Clone {
-    move |text| {
-        let size = Some(lastword::parse_size(text).map_err(|error| error.to_string())?)
-            .filter(|size| (8..=max).contains(size));
-        size.ok_or_else(|| format!("expected a size from 8 bytes to {}", text::bytes(max)))
+    move |text| match lastword::parse_size(text).map_err(|error| error.to_string())? {
+        size if (8..=max).contains(&size) => Ok(size),
+        _ => Err(format!("expected a size from 8 bytes to {}", text::bytes(max))),
     }
 }
 

@@ -29,7 +29,7 @@ pub struct BenchReport {
 #[derive(Serialize)]
 pub struct WorkReport {
     pub count: u64,
-    /// Offsets that were gone before a consumer came, or look-ups of absent keys.
+    /// Offsets that were gone before a consumer came, or lookups of absent keys.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub absent: Option<u64>,
     pub seconds: f64,

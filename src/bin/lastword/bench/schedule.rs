@@ -11,11 +11,12 @@ use crossbeam_utils::CachePadded;
 use hdrhistogram::Histogram;
 
 use super::plan::Rate;
-use crate::process::failure::{Failure, Result};
 use crate::process::interrupt::POLL;
 
 /// A sleep overruns by about this much, which would count as latency. So a wait ends in a spin.
 const SPIN_TIME: Duration = Duration::from_micros(100);
+/// The time allowed for each thread to start, which must not count as latency.
+const THREAD_START_TIME: Duration = Duration::from_millis(1);
 const NANOS_PER_SECOND: u128 = 1_000_000_000;
 
 /// The time since the run's start, and the signal that ends it.
@@ -25,8 +26,12 @@ pub struct RunClock {
 }
 
 impl RunClock {
-    pub fn starting_in(delay: Duration) -> Self {
-        Self { start: Instant::now() + delay, stopped: AtomicBool::new(false) }
+    /// A clock that reaches zero once this many threads have had time to start.
+    pub fn new(threads: u32) -> Self {
+        Self {
+            start: Instant::now() + THREAD_START_TIME * threads,
+            stopped: AtomicBool::new(false),
+        }
     }
 
     #[inline]
@@ -60,7 +65,7 @@ impl RunClock {
 pub struct RateSchedule {
     next: CachePadded<AtomicU64>,
     rate: Rate,
-    /// How many messages or look-ups one operation counts for.
+    /// How many messages or lookups one operation counts for.
     units_per_op: u64,
 }
 
@@ -77,7 +82,7 @@ impl RateSchedule {
         (sequence, self.time_for(sequence * self.units_per_op).unwrap_or(now))
     }
 
-    /// How long `work` messages or look-ups take at the rate.
+    /// How long `work` messages or lookups take at the rate.
     #[inline]
     pub fn time_for(&self, work: u64) -> Option<Duration> {
         let nanos = u128::from(work) * NANOS_PER_SECOND / u128::from(self.rate.0?.get());
@@ -87,18 +92,16 @@ impl RateSchedule {
     /// How much work the rate asks for before `time`.
     pub fn due_before(&self, time: Duration) -> Option<u64> {
         let work = time.as_nanos() * u128::from(self.rate.0?.get());
-        Some(
-            work.div_ceil(NANOS_PER_SECOND * u128::from(self.units_per_op)) as u64
-                * self.units_per_op,
-        )
+        let operations = work.div_ceil(NANOS_PER_SECOND * u128::from(self.units_per_op));
+        Some(operations as u64 * self.units_per_op)
     }
 }
 
 /// What one thread did, or all of one kind.
 pub struct WorkerStats {
-    /// Messages, or look-ups.
+    /// Messages, or lookups.
     pub count: u64,
-    /// Offsets that were gone before a consumer came, or look-ups of absent keys.
+    /// Offsets that were gone before a consumer came, or lookups of absent keys.
     pub absent: u64,
     /// When the last operation ended.
     pub ended: Duration,
@@ -107,9 +110,9 @@ pub struct WorkerStats {
 }
 
 impl WorkerStats {
-    pub fn new() -> Result<Self> {
-        let latency = Histogram::new_with_max(u64::MAX >> 16, 3).map_err(Failure::other)?;
-        Ok(Self { count: 0, absent: 0, ended: Duration::ZERO, latency })
+    pub fn new() -> Self {
+        let latency = Histogram::new_with_max(u64::MAX >> 16, 3).expect("the bounds are valid");
+        Self { count: 0, absent: 0, ended: Duration::ZERO, latency }
     }
 
     /// Counts work that was all done at `now`, and equally late.
@@ -119,12 +122,12 @@ impl WorkerStats {
         (self.count, self.ended) = (self.count + count, now);
     }
 
-    pub fn merge(mut self, other: Self) -> Result<Self> {
-        self.latency.add(other.latency).map_err(Failure::other)?;
+    pub fn merge(mut self, other: Self) -> Self {
+        self.latency.add(other.latency).expect("all histograms have the same bounds");
         self.count += other.count;
         self.absent += other.absent;
         self.ended = self.ended.max(other.ended);
-        Ok(self)
+        self
     }
 }
 

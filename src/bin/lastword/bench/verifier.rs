@@ -19,7 +19,8 @@ pub struct Verifier {
     /// One past the latest offset of every `stride`th key. The stride is a power of two.
     tracked_ends: Vec<AtomicU64>,
     stride: u64,
-    policy: CleanupPolicy,
+    /// Whether retention can delete a key's last value.
+    may_drop_keys: bool,
 }
 
 pub fn wrong_answer(what: impl Display) -> Failure {
@@ -41,7 +42,8 @@ impl Verifier {
         let zeros = |count| (0..count).map(|_| AtomicU64::new(0)).collect();
         let stride = keys.div_ceil(MAX_TRACKED_KEYS).next_power_of_two();
         let (written, tracked_ends) = (zeros(keys.div_ceil(64)), zeros(keys.div_ceil(stride)));
-        Self { written, distinct: AtomicU64::new(0), tracked_ends, stride, policy }
+        let may_drop_keys = policy != CleanupPolicy::Compact;
+        Self { written, distinct: AtomicU64::new(0), tracked_ends, stride, may_drop_keys }
     }
 
     /// Notes the keys and offsets of a batch that was acknowledged.
@@ -74,11 +76,10 @@ impl Verifier {
         (word.load(Acquire) & bit != 0).then(min_offset)
     }
 
-    /// Checks the offset that a look-up found against the key's `min_offset` from before the
-    /// look-up.
+    /// Checks the offset that a lookup found against the key's `min_offset` from before it.
     pub fn check_lookup(&self, key: u64, min_offset: Option<u64>, found: Option<u64>) -> Result {
         match (min_offset, found) {
-            (Some(_), None) if !self.may_drop_keys() => {
+            (Some(_), None) if !self.may_drop_keys => {
                 Err(wrong_answer(format!("key {key} was acknowledged, but is absent")))
             }
             (Some(min), Some(found)) if found < min => Err(wrong_answer(format!(
@@ -101,15 +102,10 @@ impl Verifier {
     /// Checks that the table had a row for every key that was written.
     pub fn check_row_count(&self, rows: u64) -> Result {
         let keys = self.distinct_keys();
-        if rows == keys || self.may_drop_keys() {
+        if rows == keys || self.may_drop_keys {
             return Ok(());
         }
         Err(wrong_answer(format!("the table has {rows} rows, but {keys} keys were written")))
-    }
-
-    /// Whether retention can delete a key's last value.
-    fn may_drop_keys(&self) -> bool {
-        self.policy != CleanupPolicy::Compact
     }
 
     #[inline]

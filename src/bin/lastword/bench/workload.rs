@@ -80,7 +80,7 @@ impl Workload {
         })
     }
 
-    /// The key of look-up number `lookup`. The keys that are written most are read most.
+    /// The key of lookup number `lookup`. The keys that are written most are read most.
     pub fn key_of_lookup(&self, lookup: u64) -> u64 {
         let shard = lookup % self.shards;
         let draw = random_words(mix(!self.shape.seed) ^ mix(lookup))();

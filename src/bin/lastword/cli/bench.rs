@@ -15,16 +15,14 @@ use crate::process::failure::{Failure, Result};
 use crate::process::interrupt::Interrupt;
 use crate::process::scratch;
 
-const EXAMPLES: &str = "\
+/// Measure appends, reads, look-ups and compaction together, on a temporary store at --dir
+#[derive(clap::Args)]
+#[command(after_help = "\
 Examples:
   lastword bench --dir /mnt/fast
   lastword bench --durability buffered --duration 60s --consumers 0 --lookups 0
   lastword bench --rate 1k --batch 1 --producers 16 --skew 1
-  lastword bench --keys 50M --messages 50M --order sequential --durability buffered --compact";
-
-/// Measure appends, reads, look-ups and compaction together, on a temporary store at --dir
-#[derive(clap::Args)]
-#[command(after_help = EXAMPLES)]
+  lastword bench --keys 50M --messages 50M --order sequential --durability buffered --compact")]
 pub struct BenchArgs {
     /// Print the report as JSON
     #[arg(long)]

@@ -10,6 +10,8 @@ use tempfile::NamedTempFile;
 use crate::process::failure::{Failure, Result, Status};
 
 const STORE_ENTRIES: [&str; 6] = ["topics", "internal", "store", "lock", "status", "reserve"];
+const OTHER_TOPIC: &str =
+    "the checkpoint belongs to another topic, or to a deleted one of the same name";
 
 pub struct CheckpointFile<'a>(&'a Path);
 
@@ -35,18 +37,14 @@ impl<'a> CheckpointFile<'a> {
 
     /// `None` if there is no such file.
     pub fn load(&self, topic: &Topic) -> Result<Option<Checkpoint>> {
-        let decode = |read: io::Result<Vec<u8>>| {
-            let checkpoint = Checkpoint::from_bytes(&read.map_err(Failure::usage)?)?;
-            if checkpoint.topic_id() != topic.id() {
-                return Err(Failure::usage(
-                    "the checkpoint belongs to another topic, or to a deleted one of the same name",
-                ));
-            }
-            Ok(checkpoint)
+        let bytes = match fs::read(self.0) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            read => read.map_err(Failure::usage),
         };
-        match fs::read(self.0) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            read => decode(read).map(Some).map_err(|failure| failure.at(self.0.display())),
+        match bytes.and_then(|bytes| Ok(Checkpoint::from_bytes(&bytes)?)) {
+            Ok(checkpoint) if checkpoint.topic_id() == topic.id() => Ok(Some(checkpoint)),
+            Ok(_) => Err(Failure::usage(OTHER_TOPIC).at(self.0.display())),
+            Err(failure) => Err(failure.at(self.0.display())),
         }
     }
 

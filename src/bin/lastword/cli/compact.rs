@@ -1,7 +1,5 @@
 //! `compact`: compacts one topic now.
 
-use lastword::{QueueStats, Topic};
-
 use super::context::Context;
 use super::stats::{self, total};
 use crate::output::{self, progress, text};
@@ -18,25 +16,20 @@ pub struct CompactArgs {
 
 pub fn run(context: &Context, args: &CompactArgs) -> Result {
     let interrupt = Interrupt::catch()?;
-    output::say(context.write(|store| compact(&store.topic(&args.topic)?, &interrupt))?)
-}
-
-/// Returns the summary to print.
-fn compact(topic: &Topic, interrupt: &Interrupt) -> Result<String> {
-    let report = topic.compact_with(progress::compaction(interrupt))?;
-    let queues = topic.stats()?;
-    let mut summary = format!(
+    let (report, queues, config) = context.write(|store| {
+        let topic = store.topic(&args.topic)?;
+        Ok((topic.compact_with(progress::compaction(&interrupt))?, topic.stats()?, topic.config()))
+    })?;
+    output::say(format_args!(
         "compacted topic {:?}: removed {} and freed {}; it holds {} in {}",
-        topic.name(),
+        args.topic,
         text::counted(report.messages_removed, "message"),
         text::bytes(report.bytes_replaced.saturating_sub(report.bytes_written)),
         text::counted(total(&queues, |queue| queue.messages), "message"),
         text::bytes(total(&queues, |queue| queue.bytes)),
-    );
-    let held_back = |queue: &&QueueStats| stats::is_held_back(queue.compaction);
-    for queue in queues.iter().filter(held_back) {
-        summary +=
-            &format!("\nqueue {}: {}", queue.queue, stats::reason_for(queue, &topic.config()));
+    ))?;
+    for queue in queues.iter().filter(|queue| stats::is_held_back(queue.compaction)) {
+        output::say(format_args!("queue {}: {}", queue.queue, stats::reason_for(queue, &config)))?;
     }
-    Ok(summary)
+    Ok(())
 }

@@ -1,5 +1,7 @@
 //! `config`, and what it shares with a topic's settings.
 
+use std::time::Duration;
+
 use lastword::{CompactionStart, OpenMode, Store, StoreConfig};
 use serde_json::Value;
 
@@ -38,13 +40,13 @@ pub fn run(context: &Context, args: &ConfigArgs) -> Result {
     let shown = (args.settings.is_empty() && args.unset.is_empty()).then(|| context.read());
     let config = match shown {
         Some(Ok(store)) => store.config(),
-        Some(Err(failure)) if failure.status() != Status::Usage => return Err(failure),
+        Some(Err(failure)) if failure.status != Status::Usage => return Err(failure),
         _ => change(context, args)?,
     };
     let mut settings = config.settings();
     settings.retain(|(name, _)| !args.only_set || config.is_set(name));
     if args.json {
-        return output::say(as_json(settings));
+        return output::say(Value::from_iter(settings));
     }
     let served = config.with_defaults(server::store_defaults()).settings();
     let note = |name: &str, value: &str| match served.iter().find(|(other, _)| *other == name) {
@@ -73,19 +75,11 @@ fn change(context: &Context, args: &ConfigArgs) -> Result<StoreConfig> {
 /// Marks a setting that was set explicitly, even to its default.
 pub const SET: &str = "set";
 
-type SettingValues<'a> = Vec<(&'a str, String)>;
-
-pub fn as_json(settings: SettingValues<'_>) -> Value {
-    settings.into_iter().collect()
-}
-
-pub fn as_table(settings: SettingValues<'_>, note: impl Fn(&str, &str) -> String) -> TextTable {
+pub fn as_table(settings: Vec<(&str, String)>, note: impl Fn(&str, &str) -> String) -> TextTable {
     let mut table = TextTable::new(&["setting", "value", "", ""]);
     for (name, value) in settings {
         let with_units = match value.parse() {
-            Ok(millis @ 1000..) if name.ends_with(".ms") => {
-                text::duration(std::time::Duration::from_millis(millis))
-            }
+            Ok(ms @ 1000..) if name.ends_with(".ms") => text::duration(Duration::from_millis(ms)),
             Ok(bytes @ 1024..) if name.contains(".bytes") => text::bytes(bytes),
             _ => String::new(),
         };

@@ -84,12 +84,11 @@ pub fn check_start(start: Seek, queue: Option<u32>, topic: &Topic) -> Result {
 }
 
 fn with_remedy(failure: Failure, args: &ConsumeArgs) -> Failure {
+    let topic = &args.topic;
     let step = match (&args.checkpoint, &args.group) {
-        _ if failure.status() != Status::PositionLost => return failure,
+        _ if failure.status != Status::PositionLost => return failure,
         (Some(path), _) => format!("remove {}", path.display()),
-        (_, Some(group)) => {
-            format!("run \"lastword group reset {group} {} --to earliest\"", args.topic)
-        }
+        (_, Some(group)) => format!("run \"lastword group reset {group} {topic} --to earliest\""),
         _ => "start again".to_owned(),
     };
     failure.and(format_args!("to do so, discard what was read and {step}"))
@@ -144,7 +143,13 @@ impl<'a> ConsumeSession<'a> {
             let polled = match self.consumer.poll(left.min(POLL_MESSAGES), Duration::ZERO) {
                 Ok(polled) => polled,
                 Err(error) => {
-                    self.handle_poll_error(error, &mut first_damage)?;
+                    match (error.kind(), &first_damage) {
+                        (ErrorKind::Stale, _) => self.consumer.topic().refresh()?,
+                        // Damage in one queue ends the command only when a poll reports damage
+                        // again: by then the others have nothing left to print, or are damaged too.
+                        (ErrorKind::Damaged, None) => first_damage = Some(Failure::from(error)),
+                        _ => return Err(error.into()),
+                    }
                     continue;
                 }
             };
@@ -176,31 +181,12 @@ impl<'a> ConsumeSession<'a> {
         Ok(())
     }
 
-    /// Damage in one queue ends the command only when a poll reports damage again: by then the
-    /// other queues have nothing left to print, or are damaged too.
-    fn handle_poll_error(
-        &self,
-        error: lastword::Error,
-        first_damage: &mut Option<Failure>,
-    ) -> Result {
-        let failure = Failure::from(error.clone());
-        match (error.kind(), &*first_damage) {
-            (ErrorKind::Stale, _) => self.consumer.topic().refresh()?,
-            (ErrorKind::Damaged, None) => *first_damage = Some(failure),
-            _ => return Err(failure),
-        }
-        Ok(())
-    }
-
     /// Saves the checkpoint. The caller has flushed all that was polled, so no message is skipped.
     fn save(&mut self) -> Result {
         let reached = self.consumer.checkpoint();
         // With --queue, the saved positions of the other queues stay as they were.
-        let mut checkpoint = self
-            .saved
-            .clone()
-            .filter(|_| self.args.queue.is_some())
-            .unwrap_or_else(|| reached.clone());
+        let others = self.saved.as_ref().filter(|_| self.args.queue.is_some());
+        let mut checkpoint = others.unwrap_or(&reached).clone();
         reached.positions().try_for_each(|position| checkpoint.set(position))?;
         if self.saved.as_ref() == Some(&checkpoint) {
             return Ok(());

@@ -63,12 +63,7 @@ impl Context {
 
     /// Makes one change to an existing store, with no background work.
     pub fn write<T>(&self, change: impl FnOnce(&Store) -> Result<T>) -> Result<T> {
-        self.with_store(without_threads().mode(OpenMode::Existing), change)
-    }
-
-    /// Makes one change with no background work, and creates the store if there is none.
-    pub fn create<T>(&self, change: impl FnOnce(&Store) -> Result<T>) -> Result<T> {
-        self.with_store(without_threads().mode(OpenMode::Create), change)
+        self.with_store(without_threads(OpenMode::Existing), change)
     }
 
     /// The options for a long-running command: the compactor runs unless `--no-compactor` is given.
@@ -94,6 +89,7 @@ impl Context {
     }
 }
 
-fn without_threads() -> OpenOptions {
-    Store::options().config(|config| config.compaction_threads(0))
+/// The options for a command that makes one change, and so needs no background work.
+pub fn without_threads(mode: OpenMode) -> OpenOptions {
+    Store::options().mode(mode).config(|config| config.compaction_threads(0))
 }

@@ -15,10 +15,8 @@ use crate::process::scratch;
 const QUEUES: u32 = 8;
 const UPDATES_PER_KEY: u64 = 100;
 const BATCH_MESSAGES: usize = 10_000;
-/// A compaction that is due starts within 10 seconds, so waiting this long means a fault.
+/// A compaction that is due starts within 10 seconds, so waiting this long means a failure.
 const COMPACTOR_TIMEOUT: Duration = Duration::from_secs(120);
-
-type KeyValues = HashMap<Vec<u8>, Vec<u8>>;
 
 /// Show compaction at work on a temporary store
 #[derive(clap::Args)]
@@ -61,11 +59,10 @@ fn write_updates(topic: &Topic, updates: u64, interrupt: &Interrupt) -> Result {
         bar.inc(batch.len() as u64);
     }
     drop(bar);
+    let [updates, keys] = [updates, keys].map(text::count);
+    let took = text::duration(started.elapsed());
     say(format_args!(
-        "Wrote {} updates to {} keys in {}, each batch synced to disk.",
-        text::count(updates),
-        text::count(keys),
-        text::duration(started.elapsed()),
+        "Wrote {updates} updates to {keys} keys in {took}, each batch synced to disk."
     ))
 }
 
@@ -118,7 +115,7 @@ fn read_in_a_gap(topic: &Topic) -> Result {
 }
 
 fn compare_replay_with_table(topic: &Topic) -> Result {
-    let (mut replayed, mut count) = (KeyValues::new(), 0);
+    let (mut replayed, mut count) = (HashMap::<Vec<u8>, Vec<u8>>::new(), 0);
     let pair =
         |message: lastword::MessageRef<'_>| Some((message.key()?.into(), message.value()?.into()));
     for queue in topic.queues()? {

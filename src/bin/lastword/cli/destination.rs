@@ -26,11 +26,9 @@ impl Destination {
         match self {
             Self::Topic(topic) => topic.append_batch(messages),
             Self::Queue(queue) => {
-                let Appended { queue, offset } = queue.append_batch(messages)?;
-                Ok((offset..)
-                    .take(messages.len())
-                    .map(|offset| Appended { queue, offset })
-                    .collect())
+                let first = queue.append_batch(messages)?;
+                let offsets = (first.offset..).take(messages.len());
+                Ok(offsets.map(|offset| Appended { offset, ..first }).collect())
             }
         }
     }

@@ -43,13 +43,8 @@ pub fn lineage(nodes: &[QueueLineage]) -> TextTable {
             continue;
         }
         let state = if node.children.is_empty() { "open" } else { "sealed" };
-        table.row(&[
-            &name,
-            &state,
-            &node.first_offset,
-            &hash_range_text(node, space),
-            &origin(node),
-        ]);
+        let keys = hash_range_text(node, space);
+        table.row(&[&name, &state, &node.first_offset, &keys, &origin(node)]);
         for (from_last, child) in node.children.iter().rev().enumerate() {
             let (branch, line) =
                 if from_last == 0 { ("└─ ", "   ") } else { ("├─ ", "│  ") };
@@ -64,12 +59,8 @@ pub fn lineage(nodes: &[QueueLineage]) -> TextTable {
 /// Which part of the hash space a queue owns. Queues can merge where one ends and another starts.
 fn hash_range_text(node: &QueueLineage, space: u64) -> String {
     let percent = |point: u64| (point as f64 / space as f64 * 100_000.0).round() / 1000.0;
-    match space {
-        0 => "any".to_owned(),
-        _ => {
-            format!("from {}% to {}%", percent(node.hash_range.start), percent(node.hash_range.end))
-        }
-    }
+    let [from, to] = [node.hash_range.start, node.hash_range.end].map(percent);
+    if space == 0 { "any".to_owned() } else { format!("from {from}% to {to}%") }
 }
 
 fn origin(node: &QueueLineage) -> String {

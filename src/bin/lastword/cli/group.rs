@@ -84,8 +84,7 @@ enum ResetTarget {
 /// A bare number is an offset.
 fn reset_target(text: &str) -> Result<ResetTarget, &'static str> {
     let time = || parse::time(text).ok().filter(|_| !text.starts_with('-')).map(ResetTarget::Time);
-    let reset_target = parse::start(text).ok().map(ResetTarget::Seek).or_else(time);
-    reset_target.ok_or(
+    parse::start(text).ok().map(ResetTarget::Seek).or_else(time).ok_or(
         "expected earliest, latest, an offset, an RFC 3339 time, a date, or an age such as 2h",
     )
 }
@@ -96,13 +95,7 @@ pub fn run(context: &Context, command: GroupCommand) -> Result {
             context.write(|store| Ok(store.group(&group)?.create()?))?;
             output::say(format_args!("created group {group:?}"))
         }
-        GroupCommand::List { topic, json } => {
-            let groups = list(&context.read()?, topic.as_deref())?;
-            if json {
-                return groups.iter().try_for_each(|group| output::say_json(&info_as_json(group)));
-            }
-            output::say(as_table(&groups))
-        }
+        GroupCommand::List { topic, json } => list(&context.read()?, topic.as_deref(), json),
         GroupCommand::Describe { group, json } => describe(context, &group, json),
         GroupCommand::Reset(args) if args.dry_run => output::say(reset(&context.read()?, &args)?),
         GroupCommand::Reset(args) => output::say(context.write(|store| reset(store, &args))?),
@@ -113,13 +106,21 @@ pub fn run(context: &Context, command: GroupCommand) -> Result {
     }
 }
 
-fn list(store: &Store, topic: Option<&str>) -> Result<Vec<GroupInfo>> {
+fn list(store: &Store, topic: Option<&str>, json: bool) -> Result {
     let mut groups = store.groups()?;
     if let Some(name) = topic {
         store.topic(name)?;
         groups.retain(|group| group.topics.iter().any(|read| read == name));
     }
-    Ok(groups)
+    if json {
+        return groups.iter().try_for_each(|group| output::say_json(&info_as_json(group)));
+    }
+    let mut table = TextTable::new(&["group", "created", "state", "topics"]).names_first();
+    for group in &groups {
+        let (name, topics) = (quote_if_needed(&group.name), group.topics.join(", "));
+        table.row(&[&name, &origin(group), &state(group), &topics]);
+    }
+    output::say(table)
 }
 
 /// An error in one queue is printed with the rest, and then decides the exit status.
@@ -129,7 +130,7 @@ fn describe(context: &Context, name: &str, json: bool) -> Result {
         let stale = group.trouble().filter(|error| error.kind() == ErrorKind::Stale).cloned();
         stale.map_or(Ok(group), Err)
     })?;
-    output::say(if json { output::json::to_string(&as_json(&group)) } else { as_text(&group) })?;
+    if json { output::say_json(&as_json(&group)) } else { output::say(as_text(&group)) }?;
     group.trouble().map_or(Ok(()), |error| Err(error.clone().into()))
 }
 
@@ -171,19 +172,6 @@ fn quote_if_needed(name: &str) -> String {
     let quoted = format!("{name:?}");
     let plain = quoted.len() == name.len() + 2 && !name.is_empty() && !name.contains(' ');
     if plain { name.into() } else { quoted }
-}
-
-fn as_table(groups: &[GroupInfo]) -> TextTable {
-    let mut table = TextTable::new(&["group", "created", "state", "topics"]).names_first();
-    for group in groups {
-        table.row(&[
-            &quote_if_needed(&group.name),
-            &origin(group),
-            &state(group),
-            &group.topics.join(", "),
-        ]);
-    }
-    table
 }
 
 fn as_text(GroupDescription { info, queues, .. }: &GroupDescription) -> String {

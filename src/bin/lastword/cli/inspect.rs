@@ -8,6 +8,8 @@ use serde_json::json;
 use crate::output::{self, text};
 use crate::process::failure::Result;
 
+const TITLES: [&str; 7] = ["at", "offsets", "messages", "tombstones", "bytes", "codec", "appended"];
+
 /// List and check the batches of a segment
 #[derive(clap::Args)]
 #[command(
@@ -26,25 +28,18 @@ pub struct InspectArgs {
 pub fn run(args: &InspectArgs) -> Result {
     let segment = SegmentFile::open(&args.file)?;
     if !args.json {
-        output::say(row([
-            "at",
-            "offsets",
-            "messages",
-            "tombstones",
-            "bytes",
-            "codec",
-            "appended",
-        ]))?;
+        output::say(row(TITLES))?;
     }
     let mut damage = None;
     for batch in segment {
         match batch {
             Ok(batch) if args.json => output::say(as_json(&batch))?,
             Ok(batch) => output::say(as_row(&batch))?,
-            Err(error) => damage
-                .replace(error)
-                .iter()
-                .for_each(|earlier| output::tell(format_args!("error: {earlier}"))),
+            Err(error) => {
+                if let Some(earlier) = damage.replace(error) {
+                    output::tell(format_args!("error: {earlier}"));
+                }
+            }
         }
     }
     damage.map_or(Ok(()), |error| Err(error.into()))
@@ -68,15 +63,8 @@ fn as_row(batch: &BatchInfo) -> String {
     rest.extend(batch.continued.then_some(", continued"));
     let [at, messages, tombstones, bytes] =
         [batch.at, batch.messages, batch.tombstones, batch.bytes].map(|n| n.to_string());
-    row([
-        &at,
-        &format!("{:?}", batch.offsets),
-        &messages,
-        &tombstones,
-        &bytes,
-        &codec(batch),
-        &rest,
-    ])
+    let offsets = format!("{:?}", batch.offsets);
+    row([&at, &offsets, &messages, &tombstones, &bytes, &codec(batch), &rest])
 }
 
 fn as_json(batch: &BatchInfo) -> serde_json::Value {

@@ -28,12 +28,6 @@ struct KeyArgs {
     queue: Option<u32>,
 }
 
-impl KeyArgs {
-    fn bytes(&self) -> &[u8] {
-        self.key.as_encoded_bytes()
-    }
-}
-
 /// Set a key's value, and print the message's queue and offset
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -43,7 +37,7 @@ Examples:
   lastword put counters visits 42 --if-offset 7")]
 pub struct PutArgs {
     #[command(flatten)]
-    key: KeyArgs,
+    target: KeyArgs,
 
     /// The value, which may be empty
     #[arg(allow_negative_numbers = true)]
@@ -72,12 +66,13 @@ pub struct PutArgs {
 
 pub fn put(context: &Context, args: &PutArgs) -> Result {
     let headers: Vec<_> = args.headers.iter().map(|h| Header::new(&h.name, &h.value)).collect();
-    let message =
-        NewMessage::new(args.key.bytes(), args.value.as_encoded_bytes()).headers(&headers);
+    let (key, value) = (args.target.key.as_encoded_bytes(), args.value.as_encoded_bytes());
+    let message = NewMessage::new(key, value).headers(&headers);
     let message = args.tag.as_ref().map_or(message, |tag| message.tag(tag));
     let message = args.ttl.map_or(message, |ttl| message.ttl(ttl));
     let absent = args.if_absent.then_some(Condition::Absent);
-    append(context, &args.key, message, args.if_offset.map(Condition::Offset).or(absent))
+    let condition = args.if_offset.map(Condition::Offset).or(absent);
+    append(context, &args.target, condition.map_or(message, |condition| message.when(condition)))
 }
 
 /// Delete a key, and print the tombstone's queue and offset
@@ -85,7 +80,7 @@ pub fn put(context: &Context, args: &PutArgs) -> Result {
 #[command(after_help = "Examples:\n  lastword delete prices TWTR")]
 pub struct DeleteArgs {
     #[command(flatten)]
-    key: KeyArgs,
+    target: KeyArgs,
 
     /// Only if the key's latest message has this offset
     #[arg(long, value_name = "N")]
@@ -93,23 +88,17 @@ pub struct DeleteArgs {
 }
 
 pub fn delete(context: &Context, args: &DeleteArgs) -> Result {
-    let tombstone = NewMessage::tombstone(args.key.bytes());
-    append(context, &args.key, tombstone, args.if_offset.map(Condition::Offset))
+    let tombstone = NewMessage::tombstone(args.target.key.as_encoded_bytes());
+    let if_offset = |offset| tombstone.when(Condition::Offset(offset));
+    append(context, &args.target, args.if_offset.map_or(tombstone, if_offset))
 }
 
-fn append(
-    context: &Context,
-    key: &KeyArgs,
-    message: NewMessage<'_>,
-    condition: Option<Condition>,
-) -> Result {
-    let message = condition.map_or(message, |condition| message.when(condition));
+fn append(context: &Context, target: &KeyArgs, message: NewMessage<'_>) -> Result {
     let appended = context.write(|store| {
-        Ok(Destination::new(store.topic(&key.topic)?, key.queue)?.append(&[message])?)
+        Ok(Destination::new(store.topic(&target.topic)?, target.queue)?.append(&[message])?)
     })?;
-    appended.into_iter().try_for_each(|Appended { queue, offset }| {
-        output::say(format_args!("{{\"queue\":{queue},\"offset\":{offset}}}"))
-    })
+    let Appended { queue, offset } = appended[0];
+    output::say(format_args!("{{\"queue\":{queue},\"offset\":{offset}}}"))
 }
 
 /// Print a key's latest value
@@ -117,24 +106,21 @@ fn append(
 #[command(after_help = "Examples:\n  lastword get prices AAPL\n  lastword get prices AAPL --json")]
 pub struct GetArgs {
     #[command(flatten)]
-    key: KeyArgs,
+    target: KeyArgs,
 
     /// Print the whole message as JSON
     #[arg(long)]
     json: bool,
 }
 
-pub fn get(context: &Context, GetArgs { key, json }: &GetArgs) -> Result {
-    let found = context.read_with_retries(|store| {
-        let topic = store.topic(&key.topic)?;
-        match key.queue {
-            Some(number) => topic.queue(number)?.get(key.bytes()),
-            None => topic.get(key.bytes()),
-        }
+pub fn get(context: &Context, GetArgs { target, json }: &GetArgs) -> Result {
+    let KeyArgs { topic, key, queue } = target;
+    let found = context.read_with_retries(|store| match *queue {
+        Some(number) => store.topic(topic)?.queue(number)?.get(key.as_encoded_bytes()),
+        None => store.topic(topic)?.get(key.as_encoded_bytes()),
     })?;
-    let message = found.ok_or_else(|| {
-        Failure::new(Status::NotMet, format!("topic {:?} has no key {:?}", key.topic, key.key))
-    })?;
+    let absent = || Failure::new(Status::NotMet, format!("topic {topic:?} has no key {key:?}"));
+    let message = found.ok_or_else(absent)?;
     let value = message.value().unwrap_or_default();
     if *json {
         let mut printer = Printer::new(PrintOptions::default());

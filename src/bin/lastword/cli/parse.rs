@@ -32,7 +32,7 @@ impl TimeArg {
 }
 
 /// A date or time with no offset is in UTC, so that a command means the same on every machine.
-pub fn time(text: &str) -> Result<TimeArg, String> {
+pub fn time(text: &str) -> Result<TimeArg, &'static str> {
     let in_utc = || Offset::UTC.to_timestamp(text.parse::<DateTime>()?);
     if let Ok(millis) = text.parse() {
         Ok(TimeArg::At(millis))
@@ -42,20 +42,16 @@ pub fn time(text: &str) -> Result<TimeArg, String> {
         duration(text).map(TimeArg::Ago).map_err(|_| {
             "expected a time such as 2024-05-01T12:00:00Z, a date such as 2024-05-01, \
              milliseconds since 1970, or an age such as 2h"
-                .to_owned()
         })
     }
 }
 
 /// Where a reader starts.
-pub fn start(text: &str) -> Result<Seek, String> {
+pub fn start(text: &str) -> Result<Seek, &'static str> {
     match text {
         "earliest" => Ok(Seek::Earliest),
         "latest" => Ok(Seek::Latest),
-        _ => text
-            .parse()
-            .map(Seek::Offset)
-            .map_err(|_| "expected earliest, latest or an offset".into()),
+        _ => text.parse().map(Seek::Offset).map_err(|_| "expected earliest, latest or an offset"),
     }
 }
 

@@ -60,20 +60,15 @@ pub fn run(context: &Context, args: &ProduceArgs) -> Result {
     let stored = context.with_store(context.running(OpenMode::Existing), |store| {
         let topic = store.topic(&args.topic)?;
         let destination = Destination::new(topic.clone(), args.queue)?;
-        let input = OpenInput::open(args.file.as_deref().filter(|path| path.as_os_str() != "-"))?;
-        let mut importer = Importer {
-            destination,
-            name: name(input.path.as_deref()),
-            kind: input.kind,
-            bar: input.bar.clone(),
-            acks: args.acks,
-            stored: 0,
-        };
+        let path = args.file.clone().filter(|path| path.as_os_str() != "-");
+        let name = path.as_ref().map_or("standard input".into(), |path| path.display().to_string());
+        let (bytes, kind, bar) = open(path.as_deref())
+            .map_err(|error| Failure::usage(format!("cannot read {name}: {error}")))?;
         let limits = limits(&topic, args)?;
-        let batches =
-            BatchReceiver::spawn(input.bytes, input.kind, input.path, args.input.clone(), limits)
-                .map_err(|error| Failure::other(format!("cannot start a thread: {error}")))?;
-        let appended = importer.append_all(&batches, &interrupt, store);
+        let batches = BatchReceiver::spawn(bytes, kind, path, args.input.clone(), limits)
+            .map_err(|error| Failure::other(format!("cannot start a thread: {error}")))?;
+        let mut importer = Importer { destination, name, kind, bar, acks: args.acks, stored: 0 };
+        let appended = importer.run(&batches, &interrupt, store);
         importer.bar.finish_and_clear();
         let stored = text::counted(importer.stored, "message");
         appended.map_err(|failure| failure.and(format_args!("stored {stored} before that")))?;
@@ -86,13 +81,9 @@ pub fn run(context: &Context, args: &ProduceArgs) -> Result {
 fn limits(topic: &Topic, args: &ProduceArgs) -> Result<ImportLimits> {
     // JSON may spell one byte with six, and the fields around a message need room too.
     let line_bytes = 6 * topic.config().max_message_bytes as usize + (1 << 20);
-    if let Some(messages) = args.batch {
+    if let Some(batch_messages) = args.batch.map(NonZeroUsize::get) {
         // With one more message of the greatest size, this is still within the engine's limit.
-        return Ok(ImportLimits {
-            batch_messages: messages.get(),
-            batch_bytes: 32 << 20,
-            line_bytes,
-        });
+        return Ok(ImportLimits { batch_messages, batch_bytes: 32 << 20, line_bytes });
     }
     // A queue's share of a batch is never split, so a large one would overrun small segments.
     let open = topic.queues()?.iter().filter(|queue| !queue.is_sealed()).count();
@@ -101,50 +92,25 @@ fn limits(topic: &Topic, args: &ProduceArgs) -> Result<ImportLimits> {
     Ok(ImportLimits { batch_messages: 10_000, batch_bytes: bytes, line_bytes })
 }
 
-struct OpenInput {
-    bytes: Box<dyn Read + Send>,
-    path: Option<PathBuf>,
-    kind: InputKind,
-    bar: ProgressBar,
-}
-
-impl OpenInput {
-    fn open(path: Option<&Path>) -> Result<Self> {
-        let opened = match path {
-            Some(path) => File::open(path).and_then(|file| Self::from_file(file, Some(path))),
-            None => Self::stdin(),
-        };
-        opened.map_err(|error| Failure::usage(format!("cannot read {}: {error}", name(path))))
+/// Opens a file, or else standard input, with the progress bar that suits it.
+fn open(path: Option<&Path>) -> io::Result<(Box<dyn Read + Send>, InputKind, ProgressBar)> {
+    if path.is_none() && io::stdin().is_terminal() {
+        output::tell("reading standard input; end it with Ctrl-D");
+        return Ok((Box::new(io::stdin()), InputKind::Pipe, ProgressBar::hidden()));
     }
-
-    fn stdin() -> io::Result<Self> {
-        let bar = if io::stdin().is_terminal() {
-            output::tell("reading standard input; end it with Ctrl-D");
-            ProgressBar::hidden()
-        } else if let Some(file) = stdin_as_file() {
-            return Self::from_file(file, None);
-        } else {
-            progress::spinner("producing")
-        };
-        Ok(Self { bytes: Box::new(io::stdin()), path: None, kind: InputKind::Pipe, bar })
-    }
-
-    fn from_file(mut file: File, path: Option<&Path>) -> io::Result<Self> {
-        let (kind, bar) = match file.metadata()? {
-            found if found.is_dir() => return Err(io::ErrorKind::IsADirectory.into()),
-            found if found.is_file() => {
-                // The shell may have read a part of standard input already.
-                let left = found.len().saturating_sub(file.stream_position().unwrap_or(0));
-                (InputKind::File, progress::bytes("producing", left))
-            }
-            _ => (InputKind::Pipe, progress::spinner("producing")),
-        };
-        Ok(Self { bytes: Box::new(bar.wrap_read(file)), path: path.map(Into::into), kind, bar })
-    }
-}
-
-fn name(path: Option<&Path>) -> String {
-    path.map_or("standard input".into(), |path| path.display().to_string())
+    let Some(mut file) = path.map(File::open).transpose()?.or_else(stdin_as_file) else {
+        return Ok((Box::new(io::stdin()), InputKind::Pipe, progress::spinner("producing")));
+    };
+    let (kind, bar) = match file.metadata()? {
+        found if found.is_dir() => return Err(io::ErrorKind::IsADirectory.into()),
+        found if found.is_file() => {
+            // The shell may have read a part of standard input already.
+            let left = found.len().saturating_sub(file.stream_position().unwrap_or(0));
+            (InputKind::File, progress::bytes("producing", left))
+        }
+        _ => (InputKind::Pipe, progress::spinner("producing")),
+    };
+    Ok((Box::new(bar.wrap_read(file)), kind, bar))
 }
 
 #[cfg(unix)]
@@ -167,17 +133,12 @@ struct Importer {
 }
 
 impl Importer {
-    fn append_all(
-        &mut self,
-        batches: &BatchReceiver,
-        interrupt: &Interrupt,
-        store: &Store,
-    ) -> Result {
+    fn run(&mut self, batches: &BatchReceiver, interrupt: &Interrupt, store: &Store) -> Result {
         let (mut batch, mut maintained) = (ImportBatch::default(), Instant::now());
         loop {
             let stopping = interrupt.requested();
             let end = batches.recv(&mut batch, interrupt::POLL);
-            batch.with_messages(|messages| self.append(batch.items(), messages))?;
+            batch.with_messages(|messages| self.append(&batch.items, messages))?;
             match end {
                 // Ctrl-C also kills the pipe's writer, perhaps in the middle of a line. Only this
                 // thread can tell: the signal's handler runs on it, and may have had to wait for a
@@ -205,22 +166,19 @@ impl Importer {
     /// stores all those before it.
     fn append(&mut self, items: &[BatchItem], messages: &[NewMessage<'_>]) -> Result {
         let (Some(first), Some(last)) = (items.first(), items.last()) else { return Ok(()) };
-        match self.destination.append(messages) {
-            Ok(appended) => self.acknowledge(items, &appended),
-            Err(error) if items.len() == 1 => Err(self.at(first.line, error.into())),
-            Err(error)
-                if error.outcome() == Outcome::NotWritten
-                    && matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::TooLarge) =>
-            {
-                let half = items.len() / 2;
-                self.append(&items[..half], &messages[..half])?;
-                self.append(&items[half..], &messages[half..])
-            }
-            Err(error) => {
-                let lines = format!("{} lines {} to {}", self.name, first.line, last.line);
-                Err(Failure::from(error).at(lines))
-            }
+        let error = match self.destination.append(messages) {
+            Ok(appended) => return self.acknowledge(items, &appended),
+            Err(error) if items.len() == 1 => return Err(self.at(first.line, error.into())),
+            Err(error) => error,
+        };
+        let is_bad_input = matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::TooLarge);
+        if !is_bad_input || error.outcome() != Outcome::NotWritten {
+            let lines = format!("{} lines {} to {}", self.name, first.line, last.line);
+            return Err(Failure::from(error).at(lines));
         }
+        let half = items.len() / 2;
+        self.append(&items[..half], &messages[..half])?;
+        self.append(&items[half..], &messages[half..])
     }
 
     fn acknowledge(&mut self, items: &[BatchItem], appended: &[Appended]) -> Result {
@@ -236,7 +194,7 @@ impl Importer {
         }
         match self.bar.suspend(|| output::write(&lines)) {
             // Status 0 must mean that all was stored, so a closed pipe ends only the printing.
-            Err(failure) if failure.status() == Status::Done => self.acks = false,
+            Err(failure) if failure.status == Status::Done => self.acks = false,
             written => written?,
         }
         Ok(())

@@ -1,7 +1,7 @@
 //! `verify`, `repair` and `backup`.
 
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use lastword::{ManifestRepair, QueueRepair, RepairMode, RepairReport, Store, VerifyReport};
 
@@ -18,9 +18,7 @@ pub struct VerifyArgs {
 }
 
 pub fn verify(context: &Context, args: &VerifyArgs) -> Result {
-    let spinner = progress::spinner("verifying");
-    let report = Store::options().verify(&context.dir, args.topic.as_deref())?;
-    drop(spinner);
+    let report = verify_dir(&context.dir, args.topic.as_deref())?;
     for file in &report.rebuildable {
         output::tell(format_args!("note: {} is unusable, and will be rebuilt", file.display()));
     }
@@ -35,13 +33,15 @@ pub fn verify(context: &Context, args: &VerifyArgs) -> Result {
     check_sound(&report).and(checked)
 }
 
+fn verify_dir(dir: &Path, topic: Option<&str>) -> lastword::Result<VerifyReport> {
+    let _spinner = progress::spinner("verifying");
+    Store::options().verify(dir, topic)
+}
+
 fn check_sound(report: &VerifyReport) -> Result {
     let damage: Vec<_> = report.damage.iter().map(ToString::to_string).collect();
-    if damage.is_empty() {
-        Ok(())
-    } else {
-        Err(Failure::new(Status::Damaged, damage.join("\nerror: ")))
-    }
+    let failure = Failure::new(Status::Damaged, damage.join("\nerror: "));
+    if damage.is_empty() { Ok(()) } else { Err(failure) }
 }
 
 /// Set damage aside, inside the store, and say what was lost
@@ -68,21 +68,22 @@ pub fn repair(context: &Context, args: &RepairArgs) -> Result {
         RepairMode::DryRun => "this was a dry run: nothing was changed",
         _ => "repaired",
     };
-    output::say(output::terminal::escape(describe(&report, outcome).as_bytes(), &['\n']))
+    output::say(output::terminal::escape((describe(&report) + outcome).as_bytes(), &['\n']))
 }
 
-fn describe(report: &RepairReport, outcome: &str) -> String {
-    let found = report.damage.iter().map(|error| {
+/// What was found and done, with a line end after each line.
+fn describe(report: &RepairReport) -> String {
+    let mut text = String::new();
+    for error in report.damage.iter().map(ToString::to_string) {
         // Drop the error's advice to run a repair, since this is that repair.
-        let text = error.to_string();
-        format!("found: {}", text.split("; run \"").next().unwrap_or_default())
-    });
-    let manifests = report.manifests.iter().flat_map(describe_manifest);
-    let lines = found.chain(manifests).chain(report.queues.iter().flat_map(describe_queue));
-    lines.chain([outcome.to_owned()]).collect::<Vec<_>>().join("\n")
+        text += &format!("found: {}\n", error.split("; run \"").next().unwrap_or_default());
+    }
+    text.extend(report.manifests.iter().map(describe_manifest));
+    text.extend(report.queues.iter().map(describe_queue));
+    text
 }
 
-fn describe_manifest(repair: &ManifestRepair) -> Vec<String> {
+fn describe_manifest(repair: &ManifestRepair) -> String {
     let (headline, loss) = match &repair.topic {
         None => ("the store's own file is rebuilt".into(), "its settings are back at the defaults"),
         Some(name) => (
@@ -90,39 +91,28 @@ fn describe_manifest(repair: &ManifestRepair) -> Vec<String> {
             "its settings and lineage are lost: it has manual routing, and removes nothing",
         ),
     };
-    section(headline, repair.settings_lost.then(|| loss.to_owned()), &repair.set_aside)
+    let loss = if repair.settings_lost { format!("  {loss}\n") } else { String::new() };
+    format!("{headline}\n{loss}{}", describe_files(&repair.set_aside))
 }
 
-fn describe_queue(repair: &QueueRepair) -> Vec<String> {
-    let lost = repair.lost.iter().map(|offsets| format!("lost {}", range(offsets)));
-    let mut findings: Vec<_> = lost.collect();
+fn describe_queue(repair: &QueueRepair) -> String {
+    let QueueRepair { topic, queue, end, .. } = repair;
+    let mut text = format!("topic {topic:?} queue {queue}, ending at {end}:\n");
+    text.extend(repair.lost.iter().map(|offsets| format!("  lost {}\n", range(offsets))));
     if repair.manifest_rebuilt {
-        findings.push("its manifest is rebuilt, so a missing segment would look like a gap".into());
+        text += "  its manifest is rebuilt, so a missing segment would look like a gap\n";
     }
     if repair.older_values_may_show {
-        findings.push(
-            "older values may now show, and deleted keys be back; readers must rebuild".into(),
-        );
+        text += "  older values may now show, and deleted keys be back; readers must rebuild\n";
     }
-    findings.extend(
-        repair
-            .skipped
-            .as_ref()
-            .map(|offsets| format!("skips {}, so that none is used twice", range(offsets))),
-    );
-    let headline =
-        format!("topic {:?} queue {}, ending at {}:", repair.topic, repair.queue, repair.end);
-    section(headline, findings, &repair.set_aside)
+    if let Some(offsets) = &repair.skipped {
+        text += &format!("  skips {}, so that none is used twice\n", range(offsets));
+    }
+    text + &describe_files(&repair.set_aside)
 }
 
-fn section(
-    headline: String,
-    findings: impl IntoIterator<Item = String>,
-    set_aside: &[PathBuf],
-) -> Vec<String> {
-    let files = set_aside.iter().map(|file| format!("set aside as {}", file.display()));
-    let details = findings.into_iter().chain(files).map(|detail| format!("  {detail}"));
-    [headline].into_iter().chain(details).collect()
+fn describe_files(set_aside: &[PathBuf]) -> String {
+    set_aside.iter().map(|file| format!("  set aside as {}\n", file.display())).collect()
 }
 
 fn range(offsets: &Range<u64>) -> String {
@@ -144,17 +134,10 @@ pub fn backup(context: &Context, args: &BackupArgs) -> Result {
     let spinner = progress::spinner("copying");
     let report = context.read_with_retries(|store| store.backup(&args.target))?;
     drop(spinner);
-    let spinner = progress::spinner("verifying");
-    let verified = Store::options().verify(&args.target, None)?;
-    drop(spinner);
-    check_sound(&verified).map_err(|damage| {
-        damage.and(format_args!("the copy in {} is kept as it is", args.target.display()))
-    })?;
-    output::say(format_args!(
-        "backed up {} into {}: copied {} and linked {}",
-        text::counted(report.topics, "topic"),
-        args.target.display(),
-        text::bytes(report.bytes_copied),
-        text::bytes(report.bytes_linked),
-    ))
+    let target = args.target.display();
+    check_sound(&verify_dir(&args.target, None)?)
+        .map_err(|damage| damage.and(format_args!("the copy in {target} is kept as it is")))?;
+    let topics = text::counted(report.topics, "topic");
+    let [copied, linked] = [report.bytes_copied, report.bytes_linked].map(text::bytes);
+    output::say(format!("backed up {topics} into {target}: copied {copied} and linked {linked}"))
 }

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use lastword::{CompactionState, Error, ErrorKind, Overdue, QueueStats, Store, Topic, TopicConfig};
+use lastword::CompactionState::{self, *};
+use lastword::{Error, ErrorKind, Overdue, QueueStats, Store, Topic, TopicConfig};
 use serde_json::{Value, json};
 
 use super::context::{Context, STALE_RETRIES};
@@ -32,12 +33,8 @@ pub fn run(context: &Context, args: &StatsArgs) -> Result {
     let store = context.read()?;
     let Some(name) = &args.topic else { return all_topics(&store, args) };
     let report = TopicReport::new(&store, name)?;
-    output::say(if args.json {
-        output::json::to_string(&report.as_json())
-    } else {
-        report.as_text()
-    })?;
-    report.trouble().map_or(Ok(()), |error| Err(error.clone().into()))
+    if args.json { output::say_json(&report.as_json()) } else { output::say(report.as_text()) }?;
+    report.error().map_or(Ok(()), |error| Err(error.clone().into()))
 }
 
 fn all_topics(store: &Store, args: &StatsArgs) -> Result {
@@ -49,7 +46,7 @@ fn all_topics(store: &Store, args: &StatsArgs) -> Result {
             Ok(report) => {
                 report.add_row(&mut table);
                 objects.push(report.as_json());
-                first_error = first_error.or(report.trouble().cloned());
+                first_error = first_error.or(report.error().cloned());
             }
             Err(error) => {
                 table.row(&[&name, &"", &"", &"", &"", &"", &"failing"]);
@@ -59,11 +56,7 @@ fn all_topics(store: &Store, args: &StatsArgs) -> Result {
         }
     }
     first_error = first_error.or_else(|| store.groups().err());
-    output::say(if args.json {
-        output::json::to_string(&json!({"topics": objects}))
-    } else {
-        table.to_string()
-    })?;
+    if args.json { output::say_json(&json!({"topics": objects})) } else { output::say(table) }?;
     first_error.map_or(Ok(()), |error| Err(error.into()))
 }
 
@@ -81,7 +74,7 @@ impl TopicReport {
         let _spinner = progress::spinner("counting");
         let (topic, mut retries) = (store.topic(name)?, 0..STALE_RETRIES);
         let mut report = Self { queues: topic.stats()?, topic };
-        while report.trouble().is_some_and(|error| error.kind() == ErrorKind::Stale)
+        while report.error().is_some_and(|error| error.kind() == ErrorKind::Stale)
             && retries.next().is_some()
         {
             report.topic.refresh()?;
@@ -90,7 +83,7 @@ impl TopicReport {
         Ok(report)
     }
 
-    fn trouble(&self) -> Option<&Error> {
+    fn error(&self) -> Option<&Error> {
         self.queues.iter().find_map(|queue| queue.trouble.as_ref())
     }
 
@@ -103,20 +96,15 @@ impl TopicReport {
 
     fn add_row(&self, table: &mut TextTable) {
         let [messages, segments, bytes, garbage] = self.totals();
-        let health = match self.trouble() {
+        let health = match self.error() {
             Some(_) => "failing",
             None if self.queues.iter().any(|queue| queue.overdue.is_some()) => "erasure overdue",
             None => "ok",
         };
-        table.row(&[
-            &self.topic.name(),
-            &self.queues.iter().filter(|queue| !queue.sealed).count(),
-            &text::count(messages),
-            &text::count(segments),
-            &text::bytes(bytes),
-            &text::bytes(garbage),
-            &health,
-        ]);
+        let open = self.queues.iter().filter(|queue| !queue.sealed).count();
+        let [messages, segments] = [messages, segments].map(text::count);
+        let [bytes, garbage] = [bytes, garbage].map(text::bytes);
+        table.row(&[&self.topic.name(), &open, &messages, &segments, &bytes, &garbage, &health]);
     }
 
     fn as_json(&self) -> Value {
@@ -134,14 +122,10 @@ impl TopicReport {
 
     fn as_text(&self) -> String {
         let [messages, segments, bytes, garbage] = self.totals();
-        let headline = format!(
-            "topic {:?}: {} in {}, {}; compaction could free {}",
-            self.topic.name(),
-            text::counted(messages, "message"),
-            text::counted(segments, "segment"),
-            text::bytes(bytes),
-            text::bytes(garbage),
-        );
+        let (name, segments) = (self.topic.name(), text::counted(segments, "segment"));
+        let held = format!("{} in {segments}", text::counted(messages, "message"));
+        let [size, garbage] = [bytes, garbage].map(text::bytes);
+        let headline = format!("topic {name:?}: {held}, {size}; compaction could free {garbage}");
         format!("{headline}\n\n{}\n{}\n\n{}", self.queue_table(), diagrams::LEGEND, self.reasons())
     }
 
@@ -150,16 +134,12 @@ impl TopicReport {
         let mut table = TextTable::new(&titles).names_first();
         let largest = self.queues.iter().map(|queue| queue.bytes).max().unwrap_or(0);
         for queue in &self.queues {
-            table.row(&[
-                &format_args!("{}{}", queue.queue, if queue.sealed { " sealed" } else { "" }),
-                &queue.start,
-                &queue.end,
-                &text::count(queue.messages),
-                &queue.segments.len(),
-                &text::bytes(queue.bytes),
-                &format_args!("{}%", queue.garbage_bytes * 100 / queue.bytes.max(1)),
-                &diagrams::segments(&queue.segments, largest),
-            ]);
+            let QueueStats { start, end, segments, .. } = queue;
+            let name = format!("{}{}", queue.queue, if queue.sealed { " sealed" } else { "" });
+            let (messages, size) = (text::count(queue.messages), text::bytes(queue.bytes));
+            let dead = format!("{}%", queue.garbage_bytes * 100 / queue.bytes.max(1));
+            let bar = diagrams::segments(segments, largest);
+            table.row(&[&name, start, end, &messages, &segments.len(), &size, &dead, &bar]);
         }
         table
     }
@@ -218,88 +198,70 @@ fn queue_as_json(queue: &QueueStats, config: &TopicConfig) -> Value {
 
 fn state_name(state: CompactionState) -> &'static str {
     match state {
-        CompactionState::Clean => "clean",
-        CompactionState::Off => "off",
-        CompactionState::BelowRatio => "below_ratio",
-        CompactionState::InsideLag => "inside_lag",
-        CompactionState::AboveHighWatermark => "above_high_watermark",
-        CompactionState::HeldBySnapshot => "held_by_snapshot",
-        CompactionState::HeldByGroup => "held_by_group",
-        CompactionState::Running => "running",
-        CompactionState::Paused => "paused",
-        CompactionState::Failing => "failing",
-        CompactionState::SetAside => "set_aside",
-        CompactionState::NotRunning => "not_running",
+        Clean => "clean",
+        Off => "off",
+        BelowRatio => "below_ratio",
+        InsideLag => "inside_lag",
+        AboveHighWatermark => "above_high_watermark",
+        HeldBySnapshot => "held_by_snapshot",
+        HeldByGroup => "held_by_group",
+        Running => "running",
+        Paused => "paused",
+        Failing => "failing",
+        SetAside => "set_aside",
+        NotRunning => "not_running",
         _ => "due",
     }
 }
 
 /// Whether even an explicit compaction leaves garbage behind.
 pub fn is_held_back(state: CompactionState) -> bool {
-    use CompactionState::{AboveHighWatermark, HeldByGroup, HeldBySnapshot, InsideLag};
     matches!(state, InsideLag | AboveHighWatermark | HeldBySnapshot | HeldByGroup)
 }
 
 /// Says why the queue is not compacted further.
 pub fn reason_for(queue: &QueueStats, config: &TopicConfig) -> String {
-    let reason = match queue.overdue {
+    let explain = |state| explain(state, queue, config);
+    let mut reason = match queue.overdue {
         Some(Overdue { by, cause, .. }) => {
-            format!(
-                "erasure is overdue by {}: {}",
-                text::duration(by),
-                explain(cause, queue, config)
-            )
+            format!("erasure is overdue by {}: {}", text::duration(by), explain(cause))
         }
-        None => explain(queue.compaction, queue, config),
+        None => explain(queue.compaction),
     };
-    let held = CompactionState::HeldByGroup;
-    if queue.held_by_group.is_some() && queue.compaction != held {
-        return format!("{reason}; {}", explain(held, queue, config));
+    if queue.held_by_group.is_some() && queue.compaction != HeldByGroup {
+        reason += &format!("; {}", explain(HeldByGroup));
     }
     reason
 }
 
 fn explain(state: CompactionState, queue: &QueueStats, config: &TopicConfig) -> String {
+    let not_yet = |cause: &str| format!("not compacted yet, because {cause}");
+    let ratio = config.min_cleanable_dirty_ratio;
+    let [lag, retention] = [config.min_compaction_lag, config.delete_retention].map(text::duration);
     match state {
-        CompactionState::Clean if queue.tombstones > 0 => format!(
-            "nothing to compact; tombstones stay for delete.retention.ms ({})",
-            text::duration(config.delete_retention)
-        ),
-        CompactionState::Clean => "nothing to compact".into(),
-        CompactionState::Off => "never compacted, because cleanup.policy is delete".into(),
-        CompactionState::BelowRatio => format!(
-            "not compacted yet, because the dead share is below min.cleanable.dirty.ratio ({})",
-            config.min_cleanable_dirty_ratio
-        ),
-        CompactionState::InsideLag => format!(
-            "not compacted yet, because messages are younger than min.compaction.lag.ms ({})",
-            text::duration(config.min_compaction_lag)
-        ),
-        CompactionState::AboveHighWatermark => {
-            "not compacted yet, because messages are above the host's high watermark".into()
+        Clean if queue.tombstones > 0 => {
+            format!("nothing to compact; tombstones stay for delete.retention.ms ({retention})")
         }
-        CompactionState::HeldBySnapshot => {
-            "not compacted yet, because an open snapshot holds its files".into()
+        Clean => "nothing to compact".into(),
+        Off => "never compacted, because cleanup.policy is delete".into(),
+        BelowRatio => {
+            not_yet(&format!("the dead share is below min.cleanable.dirty.ratio ({ratio})"))
         }
-        CompactionState::HeldByGroup => format!(
+        InsideLag => not_yet(&format!("messages are younger than min.compaction.lag.ms ({lag})")),
+        AboveHighWatermark => not_yet("messages are above the host's high watermark"),
+        HeldBySnapshot => not_yet("an open snapshot holds its files"),
+        HeldByGroup => format!(
             "tombstones wait for group {:?}, which has not committed past them",
             queue.held_by_group.as_deref().unwrap_or_default()
         ),
-        CompactionState::SetAside => "files that a repair set aside may hold old values".into(),
-        CompactionState::Running => "being compacted now".into(),
-        CompactionState::Paused => {
-            "not compacted yet, because the process that writes the store has compaction paused"
-                .into()
-        }
-        CompactionState::Failing => match &queue.trouble {
+        SetAside => "files that a repair set aside may hold old values".into(),
+        Running => "being compacted now".into(),
+        Paused => not_yet("the process that writes the store has compaction paused"),
+        Failing => match &queue.trouble {
             Some(error) => format!("failing: {error}"),
             None => "not compacted, because a queue that it shares keys with is failing".into(),
         },
-        CompactionState::NotRunning => {
-            "not compacted yet, because no process is writing the store; \
-             run \"lastword compact TOPIC\""
-                .into()
-        }
+        NotRunning => not_yet("no process is writing the store; run \"lastword compact TOPIC\""),
         _ => "compaction is due, and about to start".into(),
     }
 }

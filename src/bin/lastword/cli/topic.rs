@@ -1,9 +1,9 @@
 //! `topic …`: creates, describes, changes and deletes topics and their queues.
 
-use lastword::{CleanupPolicy, Store, Topic, TopicConfig};
-use serde_json::json;
+use lastword::{CleanupPolicy, OpenMode, Store, Topic, TopicConfig};
+use serde_json::{Value, json};
 
-use super::context::Context;
+use super::context::{Context, without_threads};
 use super::parse::{self, NameValue};
 use super::{config, diagrams};
 use crate::output::{self, terminal, text};
@@ -106,64 +106,52 @@ Examples:
 }
 
 pub fn run(context: &Context, command: TopicCommand) -> Result {
+    use TopicCommand::*;
     let change = |name: &str, change: &dyn Fn(&Topic) -> lastword::Result<String>| {
         output::say(context.write(|store| Ok(change(&store.topic(name)?)?))?)
     };
     match command {
-        TopicCommand::Create { topic, queues, settings } => {
-            create(context, &topic, queues, &settings)
-        }
-        TopicCommand::List => context.read()?.topic_names()?.iter().try_for_each(output::say),
-        TopicCommand::Describe { topic, json } => {
-            let topic = context.read()?.topic(&topic)?;
-            if json { describe_as_json(&topic) } else { describe(&topic) }
-        }
-        TopicCommand::Alter { topic, settings, unset } => {
-            context.write(|store| Ok(alter(store, &topic, &settings, &unset)?))?;
+        Create { topic, queues, settings } => create(context, &topic, queues, &settings),
+        List => context.read()?.topic_names()?.iter().try_for_each(output::say),
+        Describe { topic, json: false } => describe(&context.read()?.topic(&topic)?),
+        Describe { topic, json: true } => describe_as_json(&context.read()?.topic(&topic)?),
+        Alter { topic, settings, unset } => {
+            context.write(|store| alter(store, &topic, &settings, &unset))?;
             output::say(format_args!("altered topic {topic:?}"))
         }
-        TopicCommand::Delete { topic } => {
+        Delete { topic } => {
             context.write(|store| Ok(store.delete_topic(&topic)?))?;
             output::say(format_args!("deleted topic {topic:?}"))
         }
-        TopicCommand::Split { topic, queue } => change(&topic, &|topic| {
+        Split { topic, queue } => change(&topic, &|topic| {
             let [lower, upper] = topic.split(queue)?;
             Ok(format!("split queue {queue} into queues {lower} and {upper}"))
         }),
-        TopicCommand::Merge { topic, queue1, queue2 } => change(&topic, &|topic| {
+        Merge { topic, queue1, queue2 } => change(&topic, &|topic| {
             let merged = topic.merge(queue1, queue2)?;
             Ok(format!("merged queues {queue1} and {queue2} into queue {merged}"))
         }),
-        TopicCommand::Trim { topic, queue, before } => {
-            change(&topic, &|topic| trim(topic, queue, before))
-        }
-        TopicCommand::AddQueue { topic, queue } => {
+        Trim { topic, queue, before } => change(&topic, &|topic| trim(topic, queue, before)),
+        AddQueue { topic, queue } => {
             change(&topic, &|topic| topic.add_queue(queue).map(|_| format!("added queue {queue}")))
         }
-        TopicCommand::DropQueue { topic, queue } => change(&topic, &|topic| {
+        DropQueue { topic, queue } => change(&topic, &|topic| {
             topic.drop_queue(queue).map(|()| format!("dropped queue {queue}"))
         }),
     }
 }
 
-fn alter(
-    store: &Store,
-    topic: &str,
-    settings: &[NameValue],
-    unset: &[String],
-) -> lastword::Result<()> {
+fn alter(store: &Store, topic: &str, settings: &[NameValue], unset: &[String]) -> Result {
     let of_store = store.config();
-    store.topic(topic)?.alter(|config| {
+    Ok(store.topic(topic)?.alter(|config| {
         // The library's defaults would compact the events of a client's topic, or age them out.
-        if server::has_server_defaults(*config) {
-            unset
-                .iter()
-                .try_for_each(|name| server::reset_to_server_default(config, of_store, name))?;
-        } else {
-            unset.iter().try_for_each(|name| config.unset(name))?;
-        }
+        let is_served = server::has_server_defaults(*config);
+        unset.iter().try_for_each(|name| match is_served {
+            true => server::reset_to_server_default(config, of_store, name),
+            false => config.unset(name),
+        })?;
         apply(settings, config)
-    })
+    })?)
 }
 
 fn apply(settings: &[NameValue], config: &mut TopicConfig) -> lastword::Result<()> {
@@ -175,11 +163,10 @@ fn create(context: &Context, name: &str, queues: u32, settings: &[NameValue]) ->
     let mut config = TopicConfig::default().queues(queues);
     // Checked first, so that a mistake leaves no new store behind.
     Store::validate_topic_name(name).and_then(|()| apply(settings, &mut config))?;
-    context.create(|store| Ok(store.create_topic(name, config).map(drop)?))?;
-    output::say(format_args!(
-        "created topic {name:?} with {}",
-        text::counted(queues.into(), "queue")
-    ))
+    let options = without_threads(OpenMode::Create);
+    context.with_store(options, |store| Ok(store.create_topic(name, config).map(drop)?))?;
+    let queues = text::counted(queues.into(), "queue");
+    output::say(format_args!("created topic {name:?} with {queues}"))
 }
 
 fn trim(topic: &Topic, number: u32, before: u64) -> lastword::Result<String> {
@@ -213,12 +200,8 @@ fn describe(topic: &Topic) -> Result {
         let [name, value] = [name, value].map(|text| terminal::escape(text.as_bytes(), &[]));
         settings.row(&[&name, &value, &"", &"property"]);
     }
-    let lineage = diagrams::lineage(&topic.lineage()?);
-    output::say(format_args!(
-        "topic {:?}, id {}\n\n{settings}\n\n{lineage}",
-        topic.name(),
-        topic.id()
-    ))
+    let (name, id, lineage) = (topic.name(), topic.id(), diagrams::lineage(&topic.lineage()?));
+    output::say(format_args!("topic {name:?}, id {id}\n\n{settings}\n\n{lineage}"))
 }
 
 fn describe_as_json(topic: &Topic) -> Result {
@@ -237,7 +220,7 @@ fn describe_as_json(topic: &Topic) -> Result {
     output::say_json(&json!({
         "topic": topic.name(),
         "id": topic.id().to_string(),
-        "settings": config::as_json(config.settings()),
+        "settings": Value::from_iter(config.settings()),
         "set": names.filter(|name| config.is_set(name)).collect::<Vec<_>>(),
         "properties": *topic.properties(),
         "queues": queues.collect::<Vec<_>>(),

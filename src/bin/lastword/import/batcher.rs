@@ -15,7 +15,7 @@ use std::{mem, thread};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded};
 use lastword::{Header, NewMessage};
 
-use super::{BadLine, ImportOptions, InputKind, OwnedHeader, ParsedMessage, SECONDS, Sink};
+use super::{BadLine, ImportOptions, InputKind, OwnedHeader, ParsedMessage, Result, SECONDS, Sink};
 use crate::output;
 
 #[derive(Clone, Copy)]
@@ -31,7 +31,7 @@ pub struct ImportBatch {
     bytes: Vec<u8>,
     /// The size of the tags and headers, which are not in `bytes`.
     other_bytes: usize,
-    items: Vec<BatchItem>,
+    pub items: Vec<BatchItem>,
 }
 
 pub struct BatchItem {
@@ -44,20 +44,13 @@ pub struct BatchItem {
     expires: Option<i64>,
 }
 
-impl BatchItem {
-    fn headers(&self) -> Vec<Header<'_>> {
-        self.headers.iter().map(|(name, value)| Header { name, value: value.as_deref() }).collect()
-    }
-}
-
 impl ImportBatch {
-    pub fn items(&self) -> &[BatchItem] {
-        &self.items
-    }
-
     /// Calls `append` with the batch's messages, in the order of its items.
     pub fn with_messages<T>(&self, append: impl FnOnce(&[NewMessage<'_>]) -> T) -> T {
-        let headers: Vec<_> = self.items.iter().map(BatchItem::headers).collect();
+        let headers = self.items.iter().map(|item| {
+            item.headers.iter().map(|(name, value)| Header { name, value: value.as_deref() })
+        });
+        let headers: Vec<Vec<_>> = headers.map(Iterator::collect).collect();
         let bytes = |range: &Option<Range<usize>>| range.clone().map(|range| &self.bytes[range]);
         let messages = self.items.iter().zip(&headers).map(|(item, headers)| {
             let message = NewMessage::from_parts(bytes(&item.key), bytes(&item.value));
@@ -83,17 +76,6 @@ impl ImportBatch {
         let tag = tag.map(String::from);
         self.items.push(BatchItem { line, key, value, tag, headers, timestamp, expires });
     }
-
-    fn is_full(&self, limits: ImportLimits) -> bool {
-        self.items.len() >= limits.batch_messages
-            || self.bytes.len() + self.other_bytes >= limits.batch_bytes
-    }
-
-    fn clear(&mut self) {
-        self.bytes.clear();
-        self.other_bytes = 0;
-        self.items.clear();
-    }
 }
 
 /// Why the parser has stopped.
@@ -101,7 +83,7 @@ pub enum InputEnd {
     /// The pipe was closed, perhaps in the middle of a line. The parser treats that as the end of
     /// the input, and so of the line, only once it is resumed through this sender.
     PipeClosed(Sender<()>),
-    Finished(Result<(), BadLine>),
+    Finished(Result),
 }
 
 type Handoff = (ImportBatch, Option<InputEnd>);
@@ -141,7 +123,9 @@ impl BatchReceiver {
     /// Refills `batch`, or leaves it empty after `timeout`. If the parser stopped after this batch,
     /// returns why.
     pub fn recv(&self, batch: &mut ImportBatch, timeout: Duration) -> Option<InputEnd> {
-        batch.clear();
+        batch.bytes.clear();
+        batch.items.clear();
+        batch.other_bytes = 0;
         match self.filled.recv_timeout(timeout) {
             Ok((filled, end)) => {
                 // This fails only after the parser's last batch.
@@ -192,8 +176,10 @@ impl Sink for Rc<RefCell<Batcher>> {
             self.warn(line, "has a time in early 1970; times are milliseconds, not seconds");
         }
         let mut batcher = self.borrow_mut();
-        batcher.batch.push(line, message);
-        if batcher.batch.is_full(batcher.limits) {
+        let Batcher { batch, limits, .. } = &mut *batcher;
+        batch.push(line, message);
+        let bytes = batch.bytes.len() + batch.other_bytes;
+        if batch.items.len() >= limits.batch_messages || bytes >= limits.batch_bytes {
             batcher.send(None);
         }
     }

@@ -31,7 +31,7 @@ pub fn to_utf8(mut bytes: Stream, encoding: Option<&'static Encoding>) -> io::Re
     let encoding = Encoding::for_bom(&magic).map(|(marked, _)| marked).or(encoding);
     let encoding = encoding.filter(|&encoding| encoding != UTF_8);
     let decoder = encoding.map(Encoding::new_decoder_without_bom_handling);
-    let bytes = Validator { bytes: Cursor::new(magic).chain(bytes), decoder, failure: None };
+    let bytes = Validator { bytes: Cursor::new(magic).chain(bytes), decoder, is_malformed: false };
     let mut builder = DecodeReaderBytesBuilder::new();
     Ok(Box::new(builder.encoding(encoding).utf8_passthru(true).strip_bom(true).build(bytes)))
 }
@@ -75,16 +75,19 @@ struct Validator<R> {
     bytes: R,
     /// `None` for UTF-8, and once the input has ended.
     decoder: Option<Decoder>,
-    failure: Option<String>,
+    is_malformed: bool,
 }
 
 impl<R: Read> Read for Validator<R> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        if let Some(cause) = &self.failure {
-            return Err(io::Error::other(cause.clone()));
+        let Some(decoder) = &mut self.decoder else { return self.bytes.read(out) };
+        if self.is_malformed {
+            let name = decoder.encoding().name();
+            return Err(io::Error::other(format!(
+                "the text is not valid {name}; check --encoding"
+            )));
         }
         let count = self.bytes.read(out)?;
-        let Some(decoder) = &mut self.decoder else { return Ok(count) };
         let mut text = vec![0; 3 * count + 16];
         let (result, read, _) =
             decoder.decode_to_utf8_without_replacement(&out[..count], &mut text, count == 0);
@@ -92,11 +95,8 @@ impl<R: Read> Read for Validator<R> {
             self.decoder.take_if(|_| count == 0);
             return Ok(count);
         };
-        let name = decoder.encoding().name();
-        self.failure = Some(format!("the text is not valid {name}; check --encoding"));
-        match read.saturating_sub((bad + after).into()) {
-            0 => self.read(out),
-            valid => Ok(valid),
-        }
+        self.is_malformed = true;
+        let valid = read.saturating_sub((bad + after).into());
+        if valid == 0 { self.read(out) } else { Ok(valid) }
     }
 }

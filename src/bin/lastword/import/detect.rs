@@ -5,11 +5,11 @@ use std::path::Path;
 use serde::de::IgnoredAny;
 
 use super::source::Source;
-use super::{BadLine, InputFormat};
+use super::{InputFormat, Result};
 
 /// Content that is plainly JSON overrides the name. The JSON of kcat and rpk is recognized later,
 /// by its fields.
-pub fn format(source: &mut Source, name: Option<&Path>) -> Result<InputFormat, BadLine> {
+pub fn format(source: &mut Source, name: Option<&Path>) -> Result<InputFormat> {
     let named = name.and_then(by_name);
     let first = source.find(0, |byte| !byte.is_ascii_whitespace())?;
     let Some(opening @ (b'{' | b'[')) = source.peek(first)? else {
@@ -26,7 +26,7 @@ pub fn format(source: &mut Source, name: Option<&Path>) -> Result<InputFormat, B
 
 /// Whether the input starts with a bracket that cannot open a JSON message, as a CSV title such as
 /// `[Prices]` does.
-pub fn may_be_a_title(source: &mut Source) -> Result<bool, BadLine> {
+pub fn may_be_a_title(source: &mut Source) -> Result<bool> {
     let first = source.find(0, |byte| !byte.is_ascii_whitespace())?;
     let second = source.find(first + 1, |byte| !byte.is_ascii_whitespace())?;
     Ok(match (source.peek(first)?, source.peek(second)?) {
@@ -48,7 +48,7 @@ fn by_name(path: &Path) -> Option<InputFormat> {
 
 /// Whether the first object goes on past its line, or that line ends in a bare CR, which only the
 /// reader of documents takes as a line end.
-fn is_document(source: &mut Source, brace: usize) -> Result<bool, BadLine> {
+fn is_document(source: &mut Source, brace: usize) -> Result<bool> {
     let end = source.find(brace, |byte| matches!(byte, b'\n' | b'\r'))?;
     match serde_json::from_slice::<IgnoredAny>(&source.ahead()[brace..end]) {
         Ok(_) => Ok(source.peek(end)? == Some(b'\r') && source.peek(end + 1)? != Some(b'\n')),

@@ -27,6 +27,8 @@ pub use options::ImportOptions;
 use options::{Framing, InputFormat};
 use source::Source;
 
+pub type Result<T = (), E = BadLine> = std::result::Result<T, E>;
+
 /// Kafka's value for a message with no timestamp.
 const NO_TIMESTAMP: i64 = -1;
 
@@ -100,13 +102,10 @@ fn read(
     options: &ImportOptions,
     line_limit: usize,
     sink: &mut impl Sink,
-) -> Result<(), BadLine> {
+) -> Result {
     let text = decode::to_utf8(Box::new(bytes), options.encoding);
     let mut source = Source::new(text.map_err(|error| BadLine::new(1, error))?, kind, line_limit);
-    let format = match options.format {
-        Some(format) => format,
-        None => detect::format(&mut source, name)?,
-    };
+    let format = options.format.map_or_else(|| detect::format(&mut source, name), Ok)?;
     let framing = options.framing(format);
     options.check_for(framing).map_err(|cause| source.error(cause))?;
     let guessed_json =
@@ -134,8 +133,9 @@ const DUMP_FORMATS: &str = "For the output of Kafka's console consumer pass --fo
                             for that of kcat -K, --format kcat with its --delimiter";
 
 /// Quotes the start of `text` for an error message.
-fn excerpt(text: &[u8]) -> String {
+fn excerpt(text: impl AsRef<[u8]>) -> String {
     const SHOWN: usize = 40;
+    let text = text.as_ref();
     let start = String::from_utf8_lossy(&text[..text.len().min(4 * SHOWN + 1)]);
     match start.char_indices().nth(SHOWN) {
         Some((cut, _)) => format!("{:?}...", &start[..cut]),
@@ -148,12 +148,21 @@ fn same_name(a: &str, b: &str) -> bool {
     a.trim().to_lowercase() == b.trim().to_lowercase()
 }
 
-/// The indexes of `wanted` in `names`: exact matches, or else those that [`same_name`] accepts.
-fn indexes_of<'a>(names: impl Iterator<Item = &'a str> + Clone, wanted: &str) -> Vec<usize> {
-    let matching = |matches: fn(&str, &str) -> bool| {
-        let found = names.clone().enumerate().filter(|(_, name)| matches(name, wanted));
-        found.map(|(index, _)| index).collect::<Vec<_>>()
-    };
-    let exact = matching(|a, b| a == b);
-    if exact.is_empty() { matching(same_name) } else { exact }
+/// The index of `wanted` in `names`: an exact match, or else one that [`same_name`] accepts. If
+/// several match, fails with the message that `named_twice` makes.
+fn find_name<'a>(
+    names: impl Iterator<Item = &'a str> + Clone,
+    wanted: &str,
+    named_twice: fn(&str) -> String,
+) -> Result<Option<usize>, String> {
+    let has_exact = names.clone().any(|name| name == wanted);
+    let matches = |name| if has_exact { name == wanted } else { same_name(name, wanted) };
+    let mut found = names.enumerate().filter(|&(_, name)| matches(name));
+    let first = found.next().map(|(index, _)| index);
+    found.next().map_or(Ok(first), |_| Err(named_twice(wanted)))
+}
+
+/// Quotes the first names of columns or fields for an error message.
+fn list_names<'a>(names: impl Iterator<Item = &'a str>) -> String {
+    names.take(20).map(excerpt).collect::<Vec<_>>().join(", ")
 }

@@ -144,11 +144,9 @@ impl ImportOptions {
                 ([&row_flags[..], &csv_flags].concat(), "JSON")
             }
         };
-        unused.iter().find(|(_, is_given)| *is_given).map_or(Ok(()), |(flag, _)| {
-            Err(format!(
-                "{flag} is for CSV and TSV, and the input is {input}; leave it out, or check \
-                 --format"
-            ))
-        })
+        let Some((flag, _)) = unused.iter().find(|(_, is_given)| *is_given) else { return Ok(()) };
+        Err(format!(
+            "{flag} is for CSV and TSV, and the input is {input}; leave it out, or check --format"
+        ))
     }
 }

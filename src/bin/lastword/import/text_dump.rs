@@ -9,7 +9,8 @@ use super::json::{is_unfinished, leading_json};
 use super::nulls::Nulls;
 use super::source::Source;
 use super::{
-    BadLine, ImportOptions, InputFormat, NO_TIMESTAMP, OwnedHeader, ParsedMessage, Sink, excerpt,
+    BadLine, ImportOptions, InputFormat, NO_TIMESTAMP, OwnedHeader, ParsedMessage, Result, Sink,
+    excerpt,
 };
 
 /// The ways in which each field before the headers may start. The first is the timestamp.
@@ -26,11 +27,10 @@ const NO_HEADERS: &[u8] = b"NO_HEADERS";
 /// What `kcat` prints for a key or value that is null or empty, without and with `-Z`.
 const KCAT_NULLS: &[&str] = &["", "NULL"];
 
-pub fn read(
-    source: &mut Source,
-    options: &ImportOptions,
-    sink: &mut impl Sink,
-) -> Result<(), BadLine> {
+const BAD_COLUMNS: &str = "in this format --columns is headers,key,value, less any of the first \
+                           two; the fields before those are found by their labels";
+
+pub fn read(source: &mut Source, options: &ImportOptions, sink: &mut impl Sink) -> Result {
     let mut layout = None;
     let is_pipe = source.is_pipe();
     while let Some((line, text)) = source.next_line()? {
@@ -91,13 +91,7 @@ impl<'a> LineLayout<'a> {
             ["headers", "value"] => (true, false),
             ["key", "value"] => (false, true),
             ["value"] => (false, false),
-            _ => {
-                return Err(
-                    "in this format --columns is headers,key,value, less any of the first \
-                            two; the fields before those are found by their labels"
-                        .to_owned(),
-                );
-            }
+            _ => return Err(BAD_COLUMNS.to_owned()),
         };
         if has_headers && matches!(delimiter, "," | ":") {
             return Err(format!(
@@ -112,24 +106,22 @@ impl<'a> LineLayout<'a> {
 
     fn message<'t>(&self, line: &'t [u8]) -> Result<ParsedMessage<'t>, String> {
         let (mut message, mut rest) = (ParsedMessage::default(), line);
+        let missing = |field| self.missing_field(field, line);
         for &index in &self.labelled {
             let labelled = split_labelled(rest, LABELS[index], self.delimiter);
-            let (number, after) =
-                labelled.ok_or_else(|| self.missing_field(LABELS[index][0], line))?;
+            let (number, after) = labelled.ok_or_else(|| missing(LABELS[index][0]))?;
             if index == 0 {
                 message.timestamp = number.filter(|&millis| millis != NO_TIMESTAMP);
             }
             rest = after;
         }
         if self.has_headers {
-            let (field, after) =
-                split(rest, self.delimiter).ok_or_else(|| self.missing_field("headers", line))?;
+            let (field, after) = split(rest, self.delimiter).ok_or_else(|| missing("headers"))?;
             (message.headers, rest) = (self.headers(field)?, after);
         }
         if self.has_key {
-            let (key, after) = split(rest, self.delimiter)
-                .filter(|(key, _)| *key != NO_HEADERS)
-                .ok_or_else(|| self.missing_field("key", line))?;
+            let key = split(rest, self.delimiter).filter(|(key, _)| *key != NO_HEADERS);
+            let (key, after) = key.ok_or_else(|| missing("key"))?;
             (message.key, rest) = (self.key(key), after);
         }
         self.check_value(rest)?;
@@ -138,8 +130,8 @@ impl<'a> LineLayout<'a> {
     }
 
     fn key<'t>(&self, text: &'t [u8]) -> Option<Cow<'t, [u8]>> {
-        let is_kcats_null = self.is_kcat && KCAT_NULLS.iter().any(|null| null.as_bytes() == text);
-        (!is_kcats_null && !self.nulls.is_null(text)).then_some(text.into())
+        let is_kcat_null = self.is_kcat && KCAT_NULLS.iter().any(|null| null.as_bytes() == text);
+        (!is_kcat_null && !self.nulls.is_null(text)).then_some(text.into())
     }
 
     /// Parses `name:value` pairs with commas between them. A value may hold commas too, as JSON

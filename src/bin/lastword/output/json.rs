@@ -1,7 +1,7 @@
 //! Writes JSON in which no character that a terminal would act on is left raw.
 
 use std::borrow::Cow;
-use std::io::{self, Write};
+use std::io::{Result, Write};
 use std::mem;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -83,8 +83,8 @@ impl<'a> JsonBytes<'a> {
     }
 }
 
-fn serialize_unescaped<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_bytes(bytes)
+fn serialize_unescaped<S: Serializer>(bytes: &[u8], to: S) -> std::result::Result<S::Ok, S::Error> {
+    to.serialize_bytes(bytes)
 }
 
 /// Whether the bytes can stand between quotes as they are.
@@ -100,36 +100,34 @@ struct TerminalSafe;
 
 impl Formatter for TerminalSafe {
     #[inline]
-    fn write_string_fragment<W>(&mut self, out: &mut W, mut text: &str) -> io::Result<()>
-    where
-        W: Write + ?Sized,
-    {
+    fn write_string_fragment<W: Write + ?Sized>(&mut self, out: &mut W, text: &str) -> Result<()> {
+        let mut rest = text;
         if !needs_no_escape(text.as_bytes()) {
-            while let Some((at, character)) = text.char_indices().find(|&(_, c)| is_unsafe(c)) {
-                write!(out, "{}\\u{:04x}", &text[..at], u32::from(character))?;
-                text = &text[at + character.len_utf8()..];
+            while let Some((at, character)) = rest.char_indices().find(|&(_, c)| is_unsafe(c)) {
+                write!(out, "{}\\u{:04x}", &rest[..at], u32::from(character))?;
+                rest = &rest[at + character.len_utf8()..];
             }
         }
-        out.write_all(text.as_bytes())
+        out.write_all(rest.as_bytes())
     }
 
     /// Backspace and form feed are spelled by number. A row under `--key-field` is stored as this
     /// JSON, so the spelling is part of its value.
-    fn write_char_escape<W>(&mut self, out: &mut W, escape: CharEscape) -> io::Result<()>
-    where
-        W: Write + ?Sized,
-    {
-        let escape = match escape {
-            CharEscape::Backspace => CharEscape::AsciiControl(0x08),
-            CharEscape::FormFeed => CharEscape::AsciiControl(0x0c),
-            other => other,
-        };
-        CompactFormatter.write_char_escape(out, escape)
+    fn write_char_escape<W: Write + ?Sized>(
+        &mut self,
+        out: &mut W,
+        code: CharEscape,
+    ) -> Result<()> {
+        match code {
+            CharEscape::Backspace => out.write_all(br"\u0008"),
+            CharEscape::FormFeed => out.write_all(br"\u000c"),
+            other => CompactFormatter.write_char_escape(out, other),
+        }
     }
 
     /// Writes [`JsonBytes::Unescaped`] as a string.
     #[inline]
-    fn write_byte_array<W: Write + ?Sized>(&mut self, out: &mut W, bytes: &[u8]) -> io::Result<()> {
+    fn write_byte_array<W: Write + ?Sized>(&mut self, out: &mut W, bytes: &[u8]) -> Result<()> {
         debug_assert!(needs_no_escape(bytes));
         [b"\"", bytes, b"\""].into_iter().try_for_each(|part| out.write_all(part))
     }

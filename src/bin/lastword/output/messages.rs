@@ -85,11 +85,8 @@ impl Printer {
             None => write_json(&mut self.buffer, message),
             Some(rows) => rows.row(&mut self.buffer, cells(message).iter().map(Option::as_deref)),
         }
-        if self.buffer.len() >= self.first_flush_bytes.unwrap_or(FLUSH_BYTES) {
-            self.flush()
-        } else {
-            Ok(())
-        }
+        let is_full = self.buffer.len() >= self.first_flush_bytes.unwrap_or(FLUSH_BYTES);
+        if is_full { self.flush() } else { Ok(()) }
     }
 
     /// Returns once all that was printed has left the process.
@@ -127,12 +124,8 @@ fn write_json(out: &mut Vec<u8>, message: MessageRef<'_>) {
 /// The message's headers as `[name, value]` pairs, if it has any.
 fn headers(message: MessageRef<'_>) -> Option<Vec<(JsonBytes<'_>, Option<JsonBytes<'_>>)>> {
     message.headers().next()?;
-    Some(
-        message
-            .headers()
-            .map(|it| (JsonBytes::new(it.name), it.value.map(JsonBytes::new)))
-            .collect(),
-    )
+    let pairs = message.headers().map(|it| (JsonBytes::new(it.name), it.value.map(JsonBytes::new)));
+    Some(pairs.collect())
 }
 
 /// A message's cells, in the order of [`COLUMNS`].

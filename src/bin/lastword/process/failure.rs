@@ -1,6 +1,6 @@
 //! The error of a command, with its exit status.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 
 use lastword::ErrorKind;
 
@@ -19,9 +19,10 @@ pub enum Status {
     Other = 5,
 }
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
 pub struct Failure {
-    status: Status,
+    pub status: Status,
     message: String,
 }
 
@@ -36,10 +37,6 @@ impl Failure {
 
     pub fn other(message: impl Display) -> Self {
         Self::new(Status::Other, message)
-    }
-
-    pub fn status(&self) -> Status {
-        self.status
     }
 
     /// Appends `more` to the message.
@@ -59,12 +56,6 @@ impl Failure {
             Status::Damaged => self.and(next),
             _ => Self::new(next.status, self.and(next)),
         }
-    }
-}
-
-impl Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
     }
 }
 

@@ -3,9 +3,10 @@
 
 use std::borrow::Cow;
 
+use super::Warn;
 use super::header::HeaderRow;
 use super::row::Row;
-use crate::import::json::fields;
+use crate::import::json::fields::{self, millis};
 use crate::import::{ImportOptions, ParsedMessage, excerpt, same_name};
 use crate::output::{COLUMNS, unguard};
 
@@ -65,21 +66,19 @@ impl ExportColumns {
         &self,
         row: &Row,
         cells: &[&'r str],
-        mut warn: impl FnMut(&'static str),
+        warn: Warn,
     ) -> Result<ParsedMessage<'r>, String> {
         let filled =
             |index: Option<usize>| index.map(|at| unguard(cells[at])).filter(|c| !c.is_empty());
-        let bytes = |plain: usize, name, encoded| match filled(encoded) {
-            None => Ok(Cow::Borrowed(unguard(cells[plain]).as_bytes())),
-            Some(text) => match fields::base64(name, text)? {
-                bytes if cells[plain].is_empty() || cells[plain].as_bytes() == bytes => {
-                    Ok(Cow::Owned(bytes))
-                }
-                _ => Err(format!(
-                    "{name:?} does not hold {}; empty one of the two cells",
-                    excerpt(cells[plain].as_bytes())
-                )),
-            },
+        let bytes = |plain: usize, name, encoded| {
+            let Some(text) = filled(encoded) else {
+                return Ok(unguard(cells[plain]).as_bytes().into());
+            };
+            let (plain, bytes) = (cells[plain], fields::base64(name, text)?);
+            if plain.is_empty() || plain.as_bytes() == bytes {
+                return Ok(Cow::Owned(bytes));
+            }
+            Err(format!("{name:?} does not hold {}; empty one of the two cells", excerpt(plain)))
         };
         let key = bytes(self.key, "key_base64", self.key_base64)?;
         if key.is_empty() && self.key_base64.is_none() {
@@ -103,9 +102,7 @@ impl ExportColumns {
             value: (!is_tombstone).then_some(value),
             tag: filled(self.tag).map(Cow::Borrowed),
             headers: filled(self.headers).map(fields::headers).transpose()?.unwrap_or_default(),
-            timestamp: filled(self.timestamp)
-                .map(|it| fields::millis("timestamp", it))
-                .transpose()?,
+            timestamp: filled(self.timestamp).map(|it| millis("timestamp", it)).transpose()?,
             expires: filled(self.expires).map(fields::expiry).transpose()?,
         };
         if message.value.as_deref() == Some(&[]) && self.value_base64.is_none() {
@@ -122,9 +119,6 @@ pub fn parse_tombstone(cell: &str) -> Result<bool, String> {
     match cell.trim() {
         cell if cell.eq_ignore_ascii_case("true") => Ok(true),
         cell if cell.eq_ignore_ascii_case("false") || cell.is_empty() => Ok(false),
-        cell => Err(format!(
-            "\"tombstone\" must be true, false or empty, not {}",
-            excerpt(cell.as_bytes())
-        )),
+        cell => Err(format!("\"tombstone\" must be true, false or empty, not {}", excerpt(cell))),
     }
 }

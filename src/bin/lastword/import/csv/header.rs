@@ -3,10 +3,10 @@
 use std::mem;
 
 use super::row::{Dialect, Row};
-use super::title;
 use crate::import::source::Source;
 use crate::import::{
-    BadLine, DUMP_FORMATS, ImportOptions, NOT_UTF8, Sink, excerpt, indexes_of, same_name,
+    BadLine, DUMP_FORMATS, ImportOptions, NOT_UTF8, Result, Sink, excerpt, find_name, list_names,
+    same_name,
 };
 
 /// How many lines of titles and notes may stand above the header.
@@ -46,19 +46,7 @@ impl HeaderRow {
     }
 
     pub fn optional_column(&self, wanted: &str) -> Result<Option<usize>, String> {
-        match indexes_of(self.names.iter().map(String::as_str), wanted)[..] {
-            [] => Ok(None),
-            [index] => Ok(Some(index)),
-            _ => Err(named_twice(wanted)),
-        }
-    }
-
-    /// Whether the row has the shape of data under this header. A row that the delimiter does not
-    /// split never has, even with `--short-rows`.
-    pub fn fits(&self, row: &Row, options: &ImportOptions) -> bool {
-        let columns = self.names.len();
-        let min_cells = if options.short_rows { columns.min(2) } else { columns };
-        row.len() >= min_cells && !row.is_wider_than(columns)
+        find_name(self.names.iter().map(String::as_str), wanted, named_twice)
     }
 
     pub fn repeat_in(&self, row: &Row) -> Option<Repeat> {
@@ -89,14 +77,15 @@ pub fn find(
     default_delimiter: u8,
     options: &ImportOptions,
     sink: &mut impl Sink,
-) -> Result<Option<HeaderRow>, BadLine> {
+) -> Result<Option<HeaderRow>> {
     let given = options.delimiter.as_ref().and_then(|text| text.bytes().next());
     let mut delimiters = match (given, declared_delimiter(source)?) {
         (Some(delimiter), _) | (None, Some(delimiter)) => vec![delimiter],
         _ => DELIMITERS.to_vec(),
     };
     delimiters.sort_by_key(|&delimiter| delimiter != default_delimiter);
-    let search = HeaderSearch { options, delimiters };
+    let wanted = options.key_field.as_deref().map_or(vec!["key", "value"], |field| vec![field]);
+    let search = HeaderSearch { options, wanted, delimiters };
     let header = match options.header_line {
         None if options.columns.is_empty() => search.by_names(source, sink)?,
         None => search.at_line(source, 1)?.map(|first| HeaderRow { length: 0, ..first }),
@@ -117,7 +106,7 @@ pub fn find(
 }
 
 /// Consumes a first line such as `sep=;`, by which Excel is told the delimiter.
-fn declared_delimiter(source: &mut Source) -> Result<Option<u8>, BadLine> {
+fn declared_delimiter(source: &mut Source) -> Result<Option<u8>> {
     let length = source.line_length()?;
     let line = source.ahead()[..length].to_ascii_lowercase();
     match line.strip_prefix(b"\"").unwrap_or(&line) {
@@ -132,24 +121,21 @@ fn declared_delimiter(source: &mut Source) -> Result<Option<u8>, BadLine> {
     }
 }
 
-struct HeaderSearch<'a> {
-    options: &'a ImportOptions,
+pub struct HeaderSearch<'a> {
+    pub options: &'a ImportOptions,
+    /// The columns that a header must name.
+    wanted: Vec<&'a str>,
     /// The likeliest first.
     delimiters: Vec<u8>,
 }
 
 impl HeaderSearch<'_> {
-    /// The columns that a header must name.
-    fn wanted(&self) -> Vec<&str> {
-        self.options.key_field.as_deref().map_or(vec!["key", "value"], |field| vec![field])
-    }
-
     fn is_header(&self, row: &HeaderRow) -> bool {
-        self.wanted().iter().all(|name| row.index_of(name).is_some())
+        self.wanted.iter().all(|name| row.index_of(name).is_some())
     }
 
     /// The first row from `line` on that is not blank, split at the delimiter that fits it best.
-    fn at_line(&self, source: &mut Source, line: u64) -> Result<Option<HeaderRow>, BadLine> {
+    fn at_line(&self, source: &mut Source, line: u64) -> Result<Option<HeaderRow>> {
         while let length @ 1.. = source.line_length()? {
             if source.line() >= line && !source.ahead()[..length].trim_ascii().is_empty() {
                 let mut splits = self.splits(source);
@@ -170,13 +156,9 @@ impl HeaderSearch<'_> {
         Ok(None)
     }
 
-    fn by_names(
-        &self,
-        source: &mut Source,
-        sink: &mut impl Sink,
-    ) -> Result<Option<HeaderRow>, BadLine> {
+    /// The first row that names the wanted columns and is no title.
+    fn by_names(&self, source: &mut Source, sink: &mut impl Sink) -> Result<Option<HeaderRow>> {
         let first = source.look_ahead(|ahead| self.at_line(ahead, 1)).ok().flatten();
-        let header_here = |source: &mut Source| self.header_here(source).ok().flatten();
         let mut title = None;
         while let length @ 1.. = source.line_length()? {
             let line = source.ahead()[..length].trim_ascii();
@@ -184,8 +166,7 @@ impl HeaderSearch<'_> {
             let is_json = line.starts_with(b"{\"");
             if numbered_excerpt.is_some()
                 && let Some(header) = self.header_here(source)?
-                && !source
-                    .look_ahead(|it| title::is_title(it, &header, self.options, header_here))?
+                && !source.look_ahead(|below| self.is_title(below, &header))?
             {
                 if title.is_some() {
                     let line = header.line;
@@ -203,29 +184,24 @@ impl HeaderSearch<'_> {
     }
 
     fn not_found(&self, first_line: &str, first_row: Option<HeaderRow>) -> String {
-        let wanted: Vec<_> = self.wanted().iter().map(|name| format!("{name:?}")).collect();
+        let wanted: Vec<_> = self.wanted.iter().map(|name| format!("{name:?}")).collect();
         let wanted = wanted.join(" and ");
-        match first_row.filter(|row| {
-            row.width() > 1 || self.wanted().iter().any(|name| row.index_of(name).is_some())
-        }) {
-            None => format!(
+        let has_wanted = |row: &HeaderRow| self.wanted.iter().any(|it| row.index_of(it).is_some());
+        let Some(row) = first_row.filter(|row| row.width() > 1 || has_wanted(row)) else {
+            return format!(
                 "{first_line} is not a JSON object, and no header below it names {wanted}; \
                  see --format, --delimiter and --key-field. {DUMP_FORMATS}"
-            ),
-            Some(row) => {
-                let names = row.names.iter().take(20).map(|name| excerpt(name.as_bytes()));
-                format!(
-                    "no header names {wanted}; the first row has {}. Pass --key-field NAME to \
-                     choose the key's column, or --columns key,value if there is no header. \
-                     {DUMP_FORMATS}",
-                    names.collect::<Vec<_>>().join(", ")
-                )
-            }
-        }
+            );
+        };
+        let names = list_names(row.names.iter().map(String::as_str));
+        format!(
+            "no header names {wanted}; the first row has {names}. Pass --key-field NAME to choose \
+             the key's column, or --columns key,value if there is no header. {DUMP_FORMATS}"
+        )
     }
 
     /// The next row, if under some delimiter it names the wanted columns.
-    fn header_here(&self, source: &mut Source) -> Result<Option<HeaderRow>, BadLine> {
+    pub fn header_here(&self, source: &mut Source) -> Result<Option<HeaderRow>> {
         unambiguous(self.splits(source).into_iter().filter(|row| self.is_header(row)))
     }
 
@@ -234,7 +210,7 @@ impl HeaderSearch<'_> {
         self.delimiters.iter().filter_map(|&each| self.split_at(source, each).ok()).collect()
     }
 
-    fn split_at(&self, source: &mut Source, delimiter: u8) -> Result<HeaderRow, BadLine> {
+    fn split_at(&self, source: &mut Source, delimiter: u8) -> Result<HeaderRow> {
         let mut dialect = Dialect { delimiter, quotes: !self.options.no_quotes, spaced: false };
         let mut row = Row::new(dialect);
         let mut length = row.read(source)?;
@@ -251,7 +227,7 @@ impl HeaderSearch<'_> {
 }
 
 /// The first way to split a row. Fails if another way gives different names.
-fn unambiguous(splits: impl IntoIterator<Item = HeaderRow>) -> Result<Option<HeaderRow>, BadLine> {
+fn unambiguous(splits: impl IntoIterator<Item = HeaderRow>) -> Result<Option<HeaderRow>> {
     let mut splits = splits.into_iter();
     let Some(first) = splits.next() else { return Ok(None) };
     let Some(other) = splits.find(|other| other.names != first.names) else {

@@ -14,7 +14,7 @@ use std::collections::HashSet;
 
 use super::nulls::{NULL_WORDS, Nulls};
 use super::source::Source;
-use super::{BadLine, EMPTY_KEY, ImportOptions, NOT_UTF8, ParsedMessage, Sink, excerpt};
+use super::{BadLine, EMPTY_KEY, ImportOptions, NOT_UTF8, ParsedMessage, Result, Sink, excerpt};
 use crate::output::json;
 use header::{HeaderRow, Repeat};
 use row::Row;
@@ -24,24 +24,18 @@ pub fn read(
     default_delimiter: u8,
     options: &ImportOptions,
     sink: &mut impl Sink,
-) -> Result<(), BadLine> {
+) -> Result {
     let Some(header) = header::find(source, default_delimiter, options, sink)? else {
         return Ok(());
     };
     let layout = ColumnLayout::new(&header, options).map_err(|e| BadLine::new(header.line, e))?;
-    match layout {
-        ColumnLayout::KeyAndValue(..) if header.names.len() > 2 => {
-            sink.note("only the key and value columns are stored; --key-field keeps whole rows");
-        }
-        ColumnLayout::Exported(_) => {
-            if let Some(name) = header.names.iter().find(|name| export::is_extra_column(name)) {
-                let name = excerpt(name.as_bytes());
-                sink.note(&format!(
-                    "columns that consume does not write, such as {name}, are not stored"
-                ));
-            }
-        }
-        _ => {}
+    if matches!(layout, ColumnLayout::KeyAndValue(..)) && header.names.len() > 2 {
+        sink.note("only the key and value columns are stored; --key-field keeps whole rows");
+    } else if let ColumnLayout::Exported(_) = layout
+        && let Some(name) = header.names.iter().find(|name| export::is_extra_column(name))
+    {
+        let name = excerpt(name);
+        sink.note(&format!("columns that consume does not write, such as {name}, are not stored"));
     }
     // A file with no header may be a dump by Kafka's tools, in which `null` is a tombstone.
     let has_header = options.columns.is_empty() || options.header_line.is_some();
@@ -51,10 +45,10 @@ pub fn read(
     let mapper = RowMapper { header, has_header, layout, nulls, options };
     while let length @ 1.. = row.read(source)? {
         let line = source.line();
-        if source.is_pipe() && !row.has_line_end() && !row.is_blank() {
+        if source.is_pipe() && !row.has_line_end && !row.is_blank() {
             return Err(BadLine::missing_line_end(line));
         }
-        let message = mapper.read(&row, |warning| sink.warn(line, warning));
+        let message = mapper.read(&row, &mut |warning| sink.warn(line, warning));
         if let Some(message) = message.map_err(|cause| source.error(cause))? {
             sink.push(line, message);
         }
@@ -62,6 +56,9 @@ pub fn read(
     }
     Ok(())
 }
+
+/// Reports a warning about the current row.
+type Warn<'a> = &'a mut dyn FnMut(&'static str);
 
 /// Which columns make a message.
 enum ColumnLayout {
@@ -102,11 +99,7 @@ struct RowMapper<'a> {
 
 impl RowMapper<'_> {
     /// Returns `None` for a row that is blank or repeats the header.
-    fn read<'r>(
-        &self,
-        row: &'r Row,
-        mut warn: impl FnMut(&'static str),
-    ) -> Result<Option<ParsedMessage<'r>>, String> {
+    fn read<'r>(&self, row: &'r Row, warn: Warn) -> Result<Option<ParsedMessage<'r>>, String> {
         if row.is_blank() {
             return Ok(None);
         }
@@ -127,18 +120,14 @@ impl RowMapper<'_> {
                     .to_owned());
             }
         }
-        let message = self.message(row, &mut warn)?;
+        let message = self.message(row, warn)?;
         if message.key.as_deref() == Some(&[]) {
             warn(EMPTY_KEY);
         }
         Ok(Some(message))
     }
 
-    fn message<'r>(
-        &self,
-        row: &'r Row,
-        warn: impl FnMut(&'static str),
-    ) -> Result<ParsedMessage<'r>, String> {
+    fn message<'r>(&self, row: &'r Row, warn: Warn) -> Result<ParsedMessage<'r>, String> {
         let cells = self.cells(row)?;
         let (key, value) = match self.layout {
             ColumnLayout::Exported(ref columns) => return columns.message(row, &cells, warn),
@@ -159,24 +148,16 @@ impl RowMapper<'_> {
     }
 
     /// A word in quotes is always text.
-    fn is_tombstone(
-        &self,
-        value: &str,
-        is_quoted: bool,
-        mut warn: impl FnMut(&'static str),
-    ) -> Result<bool, String> {
+    fn is_tombstone(&self, value: &str, is_quoted: bool, warn: Warn) -> Result<bool, String> {
         if is_quoted {
             return Ok(value.is_empty() && self.options.empty_deletes);
         }
         let is_tombstone = self.nulls.is_tombstone(value.as_bytes())?;
-        if !is_tombstone && self.options.null.is_none() && !self.options.no_null {
-            if NULL_WORDS.contains(&value) {
-                warn("has a value that may mean a delete, and is stored as text; see --null");
-            } else if value.is_empty() && !self.has_header {
-                warn(
-                    "has an empty value, and is stored so; if it is a delete, pass --empty-deletes",
-                );
-            }
+        let may_be_delete = !is_tombstone && self.options.null.is_none() && !self.options.no_null;
+        if may_be_delete && NULL_WORDS.contains(&value) {
+            warn("has a value that may mean a delete, and is stored as text; see --null");
+        } else if may_be_delete && value.is_empty() && !self.has_header {
+            warn("has an empty value, and is stored so; if it is a delete, pass --empty-deletes");
         }
         Ok(is_tombstone)
     }
@@ -186,11 +167,10 @@ impl RowMapper<'_> {
         let (found, columns) = (row.len(), self.header.names.len());
         let counts = || format!("the header has {columns} columns and this row has {found}");
         if row.is_wider_than(columns) {
-            let delimiter = char::from(self.header.dialect.delimiter);
+            let (counts, delimiter) = (counts(), char::from(self.header.dialect.delimiter));
             return Err(format!(
-                "{}; put a cell that contains {delimiter:?} in quotes, or check --delimiter and \
-                 --header-line",
-                counts()
+                "{counts}; put a cell that contains {delimiter:?} in quotes, or check --delimiter \
+                 and --header-line"
             ));
         }
         let needed = match self.layout {
@@ -198,10 +178,9 @@ impl RowMapper<'_> {
             ColumnLayout::WholeRow { .. } | ColumnLayout::Exported(_) => columns,
         };
         if found < needed && !self.options.short_rows {
+            let (counts, start) = (counts(), excerpt(row.cells().next().unwrap_or_default()));
             return Err(format!(
-                "{}, starting with {}; pass --short-rows if the missing cells are empty",
-                counts(),
-                excerpt(row.cells().next().unwrap_or_default())
+                "{counts}, starting with {start}; pass --short-rows if the missing cells are empty"
             ));
         }
         let cells = row.cells().chain(std::iter::repeat(&[][..])).take(columns);

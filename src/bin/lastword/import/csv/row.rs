@@ -5,8 +5,8 @@
 
 use csv_core::{Reader, ReaderBuilder};
 
-use crate::import::BadLine;
 use crate::import::source::{BYTE_ORDER_MARK, Source};
+use crate::import::{BadLine, Result};
 
 #[derive(Clone, Copy)]
 pub struct Dialect {
@@ -26,8 +26,9 @@ pub struct Row {
     ends: Vec<usize>,
     /// The indexes of the cells that were quoted.
     quoted: Vec<usize>,
-    has_open_quote: bool,
-    has_line_end: bool,
+    /// Whether the last read failed because the input ended inside quotes.
+    pub has_open_quote: bool,
+    pub has_line_end: bool,
 }
 
 impl Row {
@@ -40,7 +41,7 @@ impl Row {
 
     /// Reads the source's next row without consuming it. Returns its length in bytes, line end
     /// included, which is 0 at the end of the input.
-    pub fn read(&mut self, source: &mut Source) -> Result<usize, BadLine> {
+    pub fn read(&mut self, source: &mut Source) -> Result<usize> {
         self.ends.clear();
         self.quoted.clear();
         self.has_open_quote = false;
@@ -61,7 +62,7 @@ impl Row {
     }
 
     /// Reads the cell at `start`, and returns the position of the delimiter or line end after it.
-    fn read_cell(&mut self, source: &mut Source, start: usize) -> Result<usize, BadLine> {
+    fn read_cell(&mut self, source: &mut Source, start: usize) -> Result<usize> {
         let text_start = self.text().len();
         let (mut at, mut text_end) = (start, text_start);
         let end = loop {
@@ -98,24 +99,15 @@ impl Row {
         Ok(end)
     }
 
-    fn bad_quote(&self, source: &Source, fault: &str) -> BadLine {
+    fn bad_quote(&self, source: &Source, what: &str) -> BadLine {
         let cell = self.len() + 1;
         source.error(format!(
-            "cell {cell} {fault}; if quotes are ordinary characters in this file, pass --no-quotes"
+            "cell {cell} {what}; if quotes are ordinary characters in this file, pass --no-quotes"
         ))
     }
 
     fn text(&self) -> &[u8] {
         &self.text[..self.ends.last().map_or(0, |&end| end)]
-    }
-
-    /// Whether the last read failed because the input ended inside quotes.
-    pub fn has_open_quote(&self) -> bool {
-        self.has_open_quote
-    }
-
-    pub fn has_line_end(&self) -> bool {
-        self.has_line_end
     }
 
     pub fn is_quoted(&self, index: usize) -> bool {

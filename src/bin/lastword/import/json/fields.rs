@@ -8,7 +8,7 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use crate::import::{OwnedHeader, SECONDS, excerpt, indexes_of};
+use crate::import::{OwnedHeader, SECONDS, excerpt, find_name};
 
 pub type Result<T, E = String> = std::result::Result<T, E>;
 
@@ -92,13 +92,13 @@ pub fn string<'a>(field: &str, raw: &'a RawValue) -> Result<Cow<'a, str>> {
         Some(_) => parse::<String>(json)
             .map(Cow::Owned)
             .map_err(|_| format!("{field:?} has an escape for half of a surrogate pair")),
-        None => Err(format!("{field:?} must be a string, not {}", excerpt(json.as_bytes()))),
+        None => Err(format!("{field:?} must be a string, not {}", excerpt(json))),
     }
 }
 
 pub fn millis(field: &str, text: &str) -> Result<i64> {
     text.parse().map_err(|_| {
-        let found = excerpt(text.trim_matches('"').as_bytes());
+        let found = excerpt(text.trim_matches('"'));
         format!("{field:?} must be a whole number of milliseconds since 1970, not the text {found}")
     })
 }
@@ -148,16 +148,11 @@ fn is_deeper(json: &str, levels: usize) -> bool {
 }
 
 /// An object's fields in their order, repeated names included.
-#[derive(Default)]
 pub struct Fields<'a>(pub Vec<(String, &'a RawValue)>);
 
 impl<'a> Fields<'a> {
     pub fn names(&self) -> impl Iterator<Item = &str> + Clone {
         self.0.iter().map(|(name, _)| name.as_str())
-    }
-
-    pub fn has(&self, wanted: &str) -> bool {
-        self.get(wanted).is_some()
     }
 
     pub fn get(&self, wanted: &str) -> Option<&'a RawValue> {
@@ -166,11 +161,8 @@ impl<'a> Fields<'a> {
 
     /// The field that a user means by this name, whose case may differ.
     pub fn find(&self, wanted: &str) -> Result<Option<&'a RawValue>> {
-        match indexes_of(self.names(), wanted)[..] {
-            [] => Ok(None),
-            [index] => Ok(Some(self.0[index].1)),
-            _ => Err(format!("more than one field is named {wanted:?}")),
-        }
+        let named_twice = |name: &str| format!("more than one field is named {name:?}");
+        Ok(find_name(self.names(), wanted, named_twice)?.map(|index| self.0[index].1))
     }
 }
 

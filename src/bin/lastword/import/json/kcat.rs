@@ -5,10 +5,7 @@ use std::borrow::Cow;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::fields::{
-    Fields, Result, bytes, check_depth, header, header_part, millis, nullable, parse,
-    plain_or_base64,
-};
+use super::fields::{self, Fields, Result, bytes, header, header_part, millis, nullable, parse};
 use crate::import::{NO_TIMESTAMP, NOT_UTF8, OwnedHeader, ParsedMessage};
 
 #[derive(Deserialize)]
@@ -28,7 +25,7 @@ pub fn message(object: &[u8]) -> Result<ParsedMessage<'_>> {
 }
 
 fn text_message(text: &str) -> Result<ParsedMessage<'_>> {
-    check_depth(text)?;
+    fields::check_depth(text)?;
     let fields: KcatFields<'_> = parse(text)?;
     // kcat prints a value that it cannot decode as null, which must not be taken for a delete.
     if let Some(error) = fields.key_error.or(fields.payload_error) {
@@ -37,7 +34,7 @@ fn text_message(text: &str) -> Result<ParsedMessage<'_>> {
     let payload = fields.payload.ok_or("no \"payload\" field, which kcat -J always writes")?;
     let timestamp = fields.ts.map(|raw| millis("ts", raw.get())).transpose()?;
     Ok(ParsedMessage {
-        key: plain_or_base64("key", fields.key, None)?,
+        key: fields.key.map_or(Ok(None), |key| bytes("key", key))?,
         value: bytes("payload", payload)?,
         headers: fields.headers.map(self::headers).transpose()?.unwrap_or_default(),
         timestamp: timestamp.filter(|&millis| millis != NO_TIMESTAMP),
@@ -54,13 +51,12 @@ fn binary_message(object: &[u8]) -> Result<ParsedMessage<'static>> {
     };
     let text: String = object.iter().copied().map(char::from).collect();
     let wide = text_message(&text)?;
-    let headers = wide.headers.iter();
+    let part = |wide: Option<&[u8]>| wide.map(narrow).transpose();
+    let header = |(name, value): &OwnedHeader| Ok((narrow(name)?, part(value.as_deref())?));
     Ok(ParsedMessage {
-        key: wide.key.as_deref().map(narrow).transpose()?.map(Cow::Owned),
-        value: wide.value.as_deref().map(narrow).transpose()?.map(Cow::Owned),
-        headers: headers
-            .map(|(name, value)| Ok((narrow(name)?, value.as_deref().map(narrow).transpose()?)))
-            .collect::<Result<_>>()?,
+        key: part(wide.key.as_deref())?.map(Cow::Owned),
+        value: part(wide.value.as_deref())?.map(Cow::Owned),
+        headers: wide.headers.iter().map(header).collect::<Result<_>>()?,
         timestamp: wide.timestamp,
         ..ParsedMessage::default()
     })

@@ -4,7 +4,7 @@
 use serde_json::value::RawValue;
 
 use super::fields::{self, Fields, Result, parse};
-use crate::import::{ParsedMessage, excerpt, same_name};
+use crate::import::{ParsedMessage, excerpt, list_names, same_name};
 
 pub struct KeyField<'a> {
     /// A field's name, or the names of nested fields with dots between them.
@@ -61,25 +61,23 @@ impl<'a> KeyField<'a> {
         }
         if let Some((name, rest)) = path.split_once('.') {
             let inner = object.find(name)?;
-            if same_name(name, "after") && inner.is_none_or(fields::is_null) && object.has("op") {
+            let is_event = || same_name(name, "after") && object.get("op").is_some();
+            if inner.is_none_or(fields::is_null) && is_event() {
                 return self.find_in_delete_event(object, rest);
             }
             if let Some(inner) = inner {
                 return self.find_in(inner, name, rest);
             }
         }
-        match object.get("payload").filter(|_| object.has("schema")) {
+        match object.get("payload").filter(|_| object.get("schema").is_some()) {
             // Kafka Connect's JSON converter wraps each value in `schema` and `payload` by default.
             Some(payload) if fields::is_null(payload) => Ok(FoundKey::Null),
             Some(payload) => self.find_in(payload, "payload", path),
-            None => {
-                let names = object.names().take(20).map(|name| excerpt(name.as_bytes()));
-                Err(format!(
-                    "no field {path:?} for --key-field; the fields are: {}. Name a nested one \
-                     with dots, as in after.id",
-                    names.collect::<Vec<_>>().join(", ")
-                ))
-            }
+            None => Err(format!(
+                "no field {path:?} for --key-field; the fields are: {}. Name a nested one with \
+                 dots, as in after.id",
+                list_names(object.names())
+            )),
         }
     }
 
@@ -90,7 +88,7 @@ impl<'a> KeyField<'a> {
             Err(_) => Err(format!(
                 "{name:?} must be an object for --key-field {}, not {}",
                 self.path,
-                excerpt(value.get().as_bytes())
+                excerpt(value.get())
             )),
         }
     }
@@ -116,7 +114,8 @@ impl<'a> KeyField<'a> {
     }
 }
 
-/// Whether it is a tombstone as `consume` prints one.
+/// Whether the object is a tombstone as `consume` prints one.
 fn is_exported_tombstone(object: &Fields<'_>) -> bool {
-    object.has("queue") && object.has("offset") && object.get("value").is_some_and(fields::is_null)
+    let [queue, offset, value] = ["queue", "offset", "value"].map(|name| object.get(name));
+    queue.is_some() && offset.is_some() && value.is_some_and(fields::is_null)
 }

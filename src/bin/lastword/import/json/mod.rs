@@ -15,14 +15,10 @@ use serde::de::IgnoredAny;
 use serde_json::Deserializer;
 
 use super::source::{BYTE_ORDER_MARK, Source};
-use super::{BadLine, DUMP_FORMATS, ImportOptions, Sink, excerpt};
+use super::{BadLine, DUMP_FORMATS, ImportOptions, Result, Sink, excerpt};
 use object::ObjectParser;
 
-pub fn read_lines(
-    source: &mut Source,
-    options: &ImportOptions,
-    sink: &mut impl Sink,
-) -> Result<(), BadLine> {
+pub fn read_lines(source: &mut Source, options: &ImportOptions, sink: &mut impl Sink) -> Result {
     let mut objects = ObjectParser::new(options);
     while let Some((line, text)) = source.next_line()? {
         let text = text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text).trim_ascii_end();
@@ -39,11 +35,7 @@ pub fn read_lines(
 }
 
 /// Reads arrays of objects and bare objects, however they are spread over lines.
-pub fn read_document(
-    source: &mut Source,
-    options: &ImportOptions,
-    sink: &mut impl Sink,
-) -> Result<(), BadLine> {
+pub fn read_document(source: &mut Source, options: &ImportOptions, sink: &mut impl Sink) -> Result {
     let mut objects = ObjectParser::new(options);
     let mut read_value = |source: &mut Source| {
         let length = value_length(source)?;
@@ -68,10 +60,7 @@ pub fn read_document(
 
 /// Steps over the brackets and commas of an array. `serde_json` streams top-level values only, and
 /// each item must be passed on as it arrives, with its line and its exact bytes.
-fn read_array(
-    source: &mut Source,
-    mut read_item: impl FnMut(&mut Source) -> Result<(), BadLine>,
-) -> Result<(), BadLine> {
+fn read_array(source: &mut Source, mut read_item: impl FnMut(&mut Source) -> Result) -> Result {
     source.consume(1);
     for items in 0_u64.. {
         let has_comma = items > 0 && skip_space(source)? == Some(b',');
@@ -94,14 +83,14 @@ fn read_array(
 }
 
 /// Consumes JSON's white space, and returns the byte after it.
-fn skip_space(source: &mut Source) -> Result<Option<u8>, BadLine> {
+fn skip_space(source: &mut Source) -> Result<Option<u8>> {
     let length = source.find(0, |byte| !b" \t\r\n".contains(&byte))?;
     source.consume(length);
     source.peek(0)
 }
 
 /// The length of the next value. Its strings need not be UTF-8, as those of kcat are not.
-fn value_length(source: &mut Source) -> Result<usize, BadLine> {
+fn value_length(source: &mut Source) -> Result<usize> {
     let mut peeker = Peeker { source, length: 0 };
     let parsed = IgnoredAny::deserialize(&mut Deserializer::from_reader(&mut peeker));
     let (length, start) = (peeker.length, source.line());
