@@ -1,11 +1,12 @@
-//! One queue as compaction has it: the lock on its compaction, and what the picker remembers.
+//! One queue's compaction lock, and the state that the picker keeps for it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::time::Duration;
 
 use super::estimate::GarbageEstimate;
+use super::picker::PickerState;
 use super::{CompactionControl, CompactionReport};
+use crate::config::{Durability, TopicConfig};
 use crate::error::Result;
 use crate::format::status::QueueReport;
 use crate::index::KeyIndex;
@@ -22,21 +23,6 @@ pub(crate) struct QueueCompactor {
     /// How many compactions of it the host is waiting for.
     awaited: AtomicUsize,
     picker: Mutex<PickerState>,
-}
-
-/// Except for the totals, this is about the family whose oldest queue this is.
-#[derive(Default)]
-pub(super) struct PickerState {
-    /// The latest estimate of its garbage, and whether a pass has followed that.
-    pub estimate: Option<(Arc<GarbageEstimate>, bool)>,
-    /// It is left alone until this time, unless it grows to this many bytes.
-    pub cooldown: Option<(Duration, u64)>,
-    /// Whether the last background pass removed much of it while much more was appended.
-    pub write_heavy: bool,
-    /// The latest attempt to reclaim space in it, if that freed nothing.
-    pub fruitless: Option<super::reclaim::Attempt>,
-    /// All compaction of this queue since the store was opened.
-    pub totals: CompactionReport,
 }
 
 /// The right to compact a queue.
@@ -85,6 +71,12 @@ impl QueueCompactor {
         self.picker.lock()
     }
 
+    /// Whether compaction has to sync the log itself. Writers who wait for their syncs do their
+    /// own, and must never queue behind the compactor's.
+    pub(super) fn needs_sync(&self, config: &TopicConfig) -> bool {
+        config.durability != Durability::Sync || self.log.ends.synced() < self.log.ends.committed()
+    }
+
     /// Syncs the log, without making any lookup wait for that.
     pub(crate) fn sync(&self) -> Result<()> {
         let _suspended = self.index.suspend_catch_up();
@@ -122,7 +114,7 @@ impl QueueCompactor {
 
     /// The latest estimate for the family whose oldest queue this is, however old that is.
     pub(crate) fn last_estimate(&self) -> Option<Arc<GarbageEstimate>> {
-        self.picker().estimate.as_ref().map(|(estimate, _)| estimate.clone())
+        self.picker().estimate.clone()
     }
 
     pub(crate) fn forget_estimate(&self) {

@@ -1,4 +1,4 @@
-//! What governs all of a store's compactions: the pause, the throttle and the memory budget.
+//! What all of a store's compactions share: the pause, the throttle and the memory budget.
 
 use std::collections::HashSet;
 use std::sync::{Arc, LazyLock, OnceLock, Weak};
@@ -6,9 +6,8 @@ use std::thread::{self, ThreadId};
 
 use event_listener::Event;
 
-use super::Family;
-use super::TombstoneHolds;
 use super::dedup::{Budget, Cores};
+use super::{Family, TombstoneHolds};
 use crate::config::StoreConfig;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fs::Env;
@@ -17,60 +16,60 @@ use crate::sync::{Mutex, wait};
 /// Whose thread does background work.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Driver {
-    /// The store's own, which the throttle puts to sleep.
+    /// One of the store's threads, which the throttle may put to sleep.
     Store,
-    /// The host's, which is never put to sleep: the throttle holds back its next pass instead.
+    /// A thread of the host, which never sleeps: the throttle delays its next pass instead.
     Host,
 }
 
 pub(crate) struct CompactionControl {
     env: Arc<Env>,
-    state: Mutex<State>,
+    state: Mutex<ControlState>,
     changed: Event,
     /// Set before the store does any work.
     pub holds: OnceLock<Weak<dyn TombstoneHolds>>,
 }
 
 #[derive(Default)]
-struct State {
+struct ControlState {
     config: StoreConfig,
     paused: bool,
     stopping: bool,
-    /// The number of callers who need background passes to give way for a moment.
+    /// The number of callers who need background passes to stop for a moment.
     interrupting: usize,
     /// The number of background passes under way.
     background: usize,
     /// The threads on which the host waits for a compaction.
     awaited: Vec<ThreadId>,
-    /// The number of callers who are making room, or wait to.
+    /// The number of callers who are reclaiming space, or waiting to.
     reclaiming: usize,
     /// The ids of the queues in which an erasure is due.
     erasure_due: HashSet<u64>,
     memory_taken: u64,
 }
 
-/// What a caller who wants to make room is told.
+/// The answer to a caller who wants to compact in order to reclaim space.
 pub(crate) enum Admission<'a> {
-    /// It may compact, and nobody else does so in the background.
-    Granted { _guards: [Claim<'a>; 2] },
-    /// Others have made the room meanwhile.
+    /// It may compact, and no background pass runs meanwhile.
+    Granted { _guards: [ControlGuard<'a>; 2] },
+    /// Others have freed the space meanwhile.
     NotNeeded,
     /// No compaction may run now.
     Refused,
 }
 
 /// Undoes a change to the state when dropped.
-pub(crate) struct Claim<'a> {
+pub(crate) struct ControlGuard<'a> {
     control: &'a CompactionControl,
-    undo: fn(&mut State, u64),
+    undo: fn(&mut ControlState, u64),
     /// The memory that it holds.
     bytes: u64,
 }
 
-impl Claim<'_> {
-    /// Its memory, and a second core if every compactor could have one and still leave two to any
-    /// writers. A host that wants no threads gets none.
-    pub(super) fn means(&self) -> Budget {
+impl ControlGuard<'_> {
+    /// The guard's memory, and a second core if every compaction thread could have one and still
+    /// leave two for any writers. A host that wants no threads gets none.
+    pub(super) fn budget(&self) -> Budget {
         static CORES: LazyLock<usize> =
             LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
         let (env, threads) = (&self.control.env, self.control.config().compaction_threads as usize);
@@ -85,7 +84,7 @@ impl Claim<'_> {
     }
 }
 
-impl Drop for Claim<'_> {
+impl Drop for ControlGuard<'_> {
     fn drop(&mut self) {
         self.control.change(|state| (self.undo)(state, self.bytes));
     }
@@ -93,22 +92,22 @@ impl Drop for Claim<'_> {
 
 impl CompactionControl {
     pub(crate) fn new(env: &Arc<Env>, config: StoreConfig) -> Self {
-        Self {
-            env: env.clone(),
-            state: Mutex::new(State { config, ..State::default() }),
-            changed: Event::new(),
-            holds: OnceLock::new(),
-        }
+        let state = Mutex::new(ControlState { config, ..ControlState::default() });
+        Self { env: env.clone(), state, changed: Event::new(), holds: OnceLock::new() }
     }
 
-    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+    fn change<T>(&self, change: impl FnOnce(&mut ControlState) -> T) -> T {
         let result = change(&mut self.state.lock());
         self.changed.notify(usize::MAX);
         result
     }
 
+    fn guard(&self, undo: fn(&mut ControlState, u64)) -> ControlGuard<'_> {
+        ControlGuard { control: self, undo, bytes: 0 }
+    }
+
     /// Blocks until `ready` has an answer.
-    fn wait<T>(&self, mut ready: impl FnMut(&mut State) -> Option<T>) -> T {
+    fn wait<T>(&self, mut ready: impl FnMut(&mut ControlState) -> Option<T>) -> T {
         loop {
             let listener = self.changed.listen();
             if let Some(answer) = ready(&mut self.state.lock()) {
@@ -127,7 +126,7 @@ impl CompactionControl {
         self.change(|state| state.config = config);
     }
 
-    /// A pause returns once no background pass is running.
+    /// Pausing returns once no background pass is running.
     pub(crate) fn set_paused(&self, paused: bool) {
         self.change(|state| state.paused = paused);
         self.wait(|state| (!paused || state.background == 0 || !state.paused).then_some(()));
@@ -145,7 +144,7 @@ impl CompactionControl {
         self.state.lock().stopping
     }
 
-    /// Wakes a throttled pass to look at its queues again.
+    /// Wakes a throttled pass, so that it notices if one of its queues was closed.
     pub(crate) fn wake(&self) {
         self.change(|_| ());
     }
@@ -160,29 +159,29 @@ impl CompactionControl {
     }
 
     /// Lifts the throttle for as long as the host waits for a compaction.
-    pub(crate) fn unthrottle(&self) -> Claim<'_> {
+    pub(crate) fn unthrottle(&self) -> ControlGuard<'_> {
         self.change(|state| state.awaited.push(thread::current().id()));
-        let undo = |state: &mut State, _| {
-            let place = state.awaited.iter().position(|id| *id == thread::current().id());
-            place.map(|place| state.awaited.swap_remove(place));
+        let undo = |state: &mut ControlState, _| {
+            let index = state.awaited.iter().position(|id| *id == thread::current().id());
+            index.map(|index| state.awaited.swap_remove(index));
         };
-        Claim { control: self, undo, bytes: 0 }
+        self.guard(undo)
     }
 
-    /// Stops background passes while the claim lasts, so that their threads can be waited for.
-    pub(crate) fn interrupt(&self) -> Claim<'_> {
+    /// Stops background passes while the guard lives, so that their threads can be joined.
+    pub(crate) fn interrupt(&self) -> ControlGuard<'_> {
         self.change(|state| state.interrupting += 1);
-        Claim { control: self, undo: |state, _| state.interrupting -= 1, bytes: 0 }
+        self.guard(|state, _| state.interrupting -= 1)
     }
 
     /// `None` if no background pass may start now.
-    pub(super) fn enter_background(&self, driver: Driver) -> Option<Claim<'_>> {
+    pub(super) fn enter_background(&self, driver: Driver) -> Option<ControlGuard<'_>> {
         let mut state = self.state.lock();
         let in_debt = driver == Driver::Host
             && state.erasure_due.is_empty()
             && self.env.throttle.is_in_debt();
-        let gives_way = state.reclaiming != 0 && state.erasure_due.is_empty();
-        if state.is_suspended() || state.stopping || in_debt || gives_way {
+        let must_yield = state.reclaiming != 0 && state.erasure_due.is_empty();
+        if state.is_suspended() || state.stopping || in_debt || must_yield {
             return None;
         }
         Some(self.run_in_background(&mut state))
@@ -192,7 +191,7 @@ impl CompactionControl {
     /// `is_done`. They run unthrottled meanwhile.
     pub(crate) fn enter_exclusive(&self, is_done: &dyn Fn() -> bool) -> Admission<'_> {
         self.change(|state| state.reclaiming += 1);
-        let waiting = Claim { control: self, undo: |state, _| state.reclaiming -= 1, bytes: 0 };
+        let waiting = self.guard(|state, _| state.reclaiming -= 1);
         loop {
             let listener = self.changed.listen();
             if is_done() {
@@ -200,25 +199,22 @@ impl CompactionControl {
             }
             let mut state = self.state.lock();
             // The host may write from the callback that tells it of a compaction's progress.
-            if state.awaited.contains(&thread::current().id())
-                || state.is_suspended()
-                || state.stopping
-            {
+            let is_reentrant = state.awaited.contains(&thread::current().id());
+            if is_reentrant || state.is_suspended() || state.stopping {
                 return Admission::Refused;
             }
             if state.background == 0 && state.awaited.is_empty() {
-                return Admission::Granted {
-                    _guards: [self.run_in_background(&mut state), waiting],
-                };
+                let _guards = [self.run_in_background(&mut state), waiting];
+                return Admission::Granted { _guards };
             }
             drop(state);
             self.env.clock.wait(listener, self.env.deadline(self.env.tuning.room_recheck_interval));
         }
     }
 
-    fn run_in_background(&self, state: &mut State) -> Claim<'_> {
+    fn run_in_background(&self, state: &mut ControlState) -> ControlGuard<'_> {
         state.background += 1;
-        Claim { control: self, undo: |state, _| state.background -= 1, bytes: 0 }
+        self.guard(|state, _| state.background -= 1)
     }
 
     /// Whether background work must stop for now.
@@ -227,20 +223,20 @@ impl CompactionControl {
     }
 
     /// Waits for one compaction's share of the memory budget.
-    pub(super) fn take_memory(&self) -> Claim<'_> {
+    pub(super) fn take_memory(&self) -> ControlGuard<'_> {
+        let min_share = self.env.tuning.min_compaction_memory_bytes;
         let bytes = self.wait(|state| {
             let budget = state.config.compaction_memory_bytes;
-            let share = (budget / u64::from(state.config.compaction_threads.max(1)))
-                .max(self.env.tuning.min_compaction_memory_bytes);
+            let share = (budget / u64::from(state.config.compaction_threads.max(1))).max(min_share);
             (share <= budget.saturating_sub(state.memory_taken)).then(|| {
                 state.memory_taken += share;
                 share
             })
         });
-        Claim { control: self, undo: |state, bytes| state.memory_taken -= bytes, bytes }
+        ControlGuard { control: self, undo: |state, bytes| state.memory_taken -= bytes, bytes }
     }
 
-    /// Gives way to writers, and fails if work on `family` must stop.
+    /// Yields to writers, and fails if work on `family` must stop.
     pub(crate) fn check(&self, family: &Family, stopped: bool) -> Result<()> {
         self.env.throttle.maybe_yield();
         if self.is_stopping() {
@@ -249,7 +245,7 @@ impl CompactionControl {
         if stopped {
             return Err(Error::new(ErrorKind::Interrupted, "the compaction was stopped"));
         }
-        family.iter().try_for_each(|member| member.log.view().map(drop))
+        family.iter().try_for_each(|queue| queue.log.view().map(drop))
     }
 
     pub(super) fn check_background(&self, family: &Family) -> Result<()> {
@@ -258,27 +254,26 @@ impl CompactionControl {
 
     /// Charges `bytes` of work to the throttle.
     pub(super) fn throttle(&self, family: &Family, bytes: u64, driver: Driver) {
-        let state = self.state.lock();
-        let rate =
-            state.config.compaction_bytes_per_second.filter(|_| !state.is_hurried(&self.env));
+        let (env, state) = (&*self.env, self.state.lock());
+        let rate = state.config.compaction_bytes_per_second.filter(|_| !state.is_unthrottled(env));
         drop(state);
-        let wait_until = rate.and_then(|rate| self.env.throttle.charge(bytes, rate));
+        let wait_until = rate.and_then(|rate| env.throttle.charge(bytes, rate));
         if let (Some(paid_at), Driver::Store) = (wait_until, driver) {
-            self.env.wait_for(&self.changed, paid_at, || {
+            env.wait_for(&self.changed, paid_at, || {
                 let is_over =
-                    self.check_background(family).is_err() || self.env.throttle.was_reset(paid_at);
-                (is_over || self.state.lock().is_hurried(&self.env)).then_some(())
+                    self.check_background(family).is_err() || env.throttle.was_reset(paid_at);
+                (is_over || self.state.lock().is_unthrottled(env)).then_some(())
             });
         }
     }
 }
 
-impl State {
+impl ControlState {
     fn is_suspended(&self) -> bool {
         self.paused || self.interrupting != 0
     }
 
-    fn is_hurried(&self, env: &Env) -> bool {
+    fn is_unthrottled(&self, env: &Env) -> bool {
         let needs_space = self.reclaiming != 0 || env.space.is_reclaiming_due();
         !self.awaited.is_empty() || !self.erasure_due.is_empty() || needs_space
     }

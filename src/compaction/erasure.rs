@@ -3,9 +3,8 @@
 use std::ops::ControlFlow::{Break, Continue};
 use std::time::Duration;
 
-use super::Family;
-use super::QueueCompactor;
-use super::target::between_batches;
+use super::cleanable::batch_aligned_end;
+use super::{Family, QueueCompactor};
 use crate::config::{TopicConfig, millis};
 use crate::error::Result;
 use crate::log::{Log, View};
@@ -13,39 +12,39 @@ use crate::runtime::{JobKind, NEVER};
 use crate::segment::LogSlice;
 use crate::time::{Now, Trust};
 
-/// The milliseconds for which some value has waited for erasure, if one has for at least `least`.
+/// How many milliseconds some value has waited for erasure, if any has waited `min_ms` or more.
 /// An expired value waits from its deadline, however late its tombstone comes.
 pub(crate) fn erasure_wait(
     view: &View,
-    least: u64,
+    min_ms: u64,
     now: &Now,
-    belief: Trust,
+    trust: Trust,
 ) -> Result<Option<u64>> {
-    let waited = view.uncompacted_since()?.map(|since| now.age(since, belief));
-    if waited.is_some_and(|waited| waited >= least) {
+    let waited = view.uncompacted_since()?.map(|since| now.age(since, trust));
+    if waited.is_some_and(|waited| waited >= min_ms) {
         return Ok(waited);
     }
     let may_have_waited = |deadline: Option<i64>, first: u64, last: u64| {
-        let by = || now.expiry_cutoffs(first..=last, belief).end().saturating_sub_unsigned(least);
-        deadline.is_some_and(|deadline| deadline <= by()) && now.age(first, belief) >= least
+        let by = || now.expiry_cutoffs(first..=last, trust).end().saturating_sub_unsigned(min_ms);
+        deadline.is_some_and(|deadline| deadline <= by()) && now.age(first, trust) >= min_ms
     };
     for segment in view.slice().segments() {
         let summary = segment.summary();
         if !may_have_waited(summary.min_expiry, summary.first_time, summary.last_time) {
             continue;
         }
-        let extent = LogSlice { all_segments: std::slice::from_ref(segment), ..view.slice() };
-        let waited = extent.for_each_batch(|cursor, place| {
-            let (header, mut longest) = (place.header, None);
+        let slice = LogSlice { all_segments: std::slice::from_ref(segment), ..view.slice() };
+        let waited = slice.for_each_batch(|cursor, pos| {
+            let (header, mut longest) = (pos.header, None);
             if may_have_waited(header.min_expiry, header.time, header.last_time()) {
-                cursor.read_batch(place)?.for_each_entry(|entry| {
+                cursor.read_batch(pos)?.for_each_entry(|entry| {
                     let (deadline, appended) = (entry.record.deadline(), entry.time);
-                    let left = deadline.map(|deadline| now.time_left(deadline, appended, belief));
+                    let left = deadline.map(|deadline| now.time_left(deadline, appended, trust));
                     let expired = left.filter(|left| *left <= 0).map(i64::unsigned_abs);
-                    longest = longest.max(expired.map(|it| it.min(now.age(appended, belief))));
+                    longest = longest.max(expired.map(|it| it.min(now.age(appended, trust))));
                 })?;
             }
-            Ok(longest.filter(|longest| *longest >= least).map_or(Continue(()), Break))
+            Ok(longest.filter(|longest| *longest >= min_ms).map_or(Continue(()), Break))
         })?;
         if waited.is_some() {
             return Ok(waited);
@@ -69,12 +68,12 @@ fn is_due_in(log: &Log) -> Result<bool> {
     let config = log.config();
     let Some(start) = start_after(&config) else { return Ok(false) };
     let (min_lag, now) = (millis(config.min_compaction_lag), log.env().now());
-    // A pass needs a whole committed batch that no pass has seen: for an expired value, the one with
-    // its tombstone.
+    // A pass is useful only if there is a whole committed batch that no pass has seen. For an
+    // expired value, that is the batch with its tombstone.
     log.with_view(Log::view, |view| {
         Ok(erasure_wait(view, start, &now, Trust::Visible)?.is_some()
             && (min_lag == 0 || erasure_wait(view, min_lag, &now, Trust::Confirmed)?.is_some())
-            && between_batches(view)? > view.version.watermarks.fully_compacted_to)
+            && batch_aligned_end(view)? > view.version.watermarks.fully_compacted_to)
     })
 }
 
@@ -89,10 +88,10 @@ pub(crate) fn schedule_erasure(queue: &QueueCompactor) -> Duration {
     if is_due {
         log.jobs.schedule_first(JobKind::Compact);
     }
-    let time_left = |start: u64, view: &View| {
-        let (now, Some(since)) = (log.env().now(), view.uncompacted_since()?) else {
-            return Ok(NEVER);
-        };
+    let Some(start) = start else { return NEVER };
+    let time_left = |view: &View| {
+        let now = log.env().now();
+        let Some(since) = view.uncompacted_since()? else { return Ok(NEVER) };
         let expired_for = view.version.segments.iter().map(|it| it.summary()).filter_map(|it| {
             let cutoffs = now.expiry_cutoffs(it.first_time..=it.last_time, Trust::Visible);
             u64::try_from(cutoffs.end().saturating_sub(it.min_expiry?)).ok()
@@ -100,7 +99,5 @@ pub(crate) fn schedule_erasure(queue: &QueueCompactor) -> Duration {
         let waited = expired_for.fold(now.age(since, Trust::Visible), u64::max);
         Ok(Duration::from_millis(start.saturating_sub(waited)))
     };
-    start.map_or(NEVER, |start| {
-        log.with_view(Log::view, |view| time_left(start, view)).unwrap_or_default()
-    })
+    log.with_view(Log::view, time_left).unwrap_or_default()
 }

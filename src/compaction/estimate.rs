@@ -1,29 +1,28 @@
-//! How much of a family is garbage, by the key index.
+//! Estimates how much of a family is garbage, from the key index.
 
 use std::sync::Arc;
 
 use super::Family;
-use crate::error::ErrorKind::{Interrupted, Stale};
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::format::record;
 use crate::format::segment::SegmentId;
-use crate::index::IndexView;
-use crate::index::{LiveStats, estimate_live};
-use crate::log::Ends;
+use crate::index::{IndexView, LiveStats, estimate_live};
+use crate::log::{Ends, retry_after_removals};
 use crate::runtime::ThrottleFn;
 use crate::segment::Segment;
 
 pub(crate) struct GarbageEstimate {
-    /// What it was made from. While that stays the same, so does the estimate.
-    state: Vec<State>,
-    /// For each queue, its segments' garbage.
+    /// One for each queue. The estimate holds for as long as they stay the same.
+    keys: Vec<EstimateKey>,
+    /// For each queue, the garbage in each of its segments.
     pub queues: Vec<Vec<(SegmentId, Garbage)>>,
-    /// The number of messages that it had to consider.
-    pub cost: u64,
+    /// The number of messages that it covers, which is a measure of its cost.
+    pub messages: u64,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct State {
+/// The state of a queue that an estimate depends on.
+#[derive(PartialEq, Eq)]
+struct EstimateKey {
     start: u64,
     removable_below: u64,
     end: u64,
@@ -31,16 +30,29 @@ struct State {
     segments: usize,
 }
 
-/// In stored bytes.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Garbage {
-    /// What is old enough to be removed.
+    /// The stored bytes that are old enough to be removed.
     pub eligible: u64,
-    /// How much of that is superseded.
+    /// How many of those are superseded.
     pub dead: u64,
 }
 
 impl Garbage {
+    /// The garbage among a segment's first `count` messages. The counts are exact except for hash
+    /// collisions, and the sizes are close.
+    fn new(segment: &Segment, count: u64, live: LiveStats) -> Self {
+        let summary = segment.summary();
+        let share = count as f64 / summary.messages.max(1) as f64;
+        let eligible = (summary.len as f64 * share) as u64;
+        let records = summary.record_bytes as f64 * share;
+        let dead_share = match count.saturating_sub(live.messages) * record::MIN_LEN as u64 {
+            0 => 0.0,
+            min_bytes => (records - live.bytes as f64).max(min_bytes as f64) / records,
+        };
+        Self { eligible, dead: (eligible as f64 * dead_share.min(1.0)).ceil() as u64 }
+    }
+
     pub(crate) fn reaches(&self, ratio: f64) -> bool {
         self.dead != 0 && self.dead as f64 >= ratio * self.eligible as f64
     }
@@ -48,97 +60,63 @@ impl Garbage {
 
 impl GarbageEstimate {
     pub(crate) fn total(&self) -> Garbage {
-        let each = self.queues.iter().flatten().map(|(_, garbage)| garbage);
-        each.fold(Garbage::default(), |sum, one| Garbage {
-            eligible: sum.eligible + one.eligible,
-            dead: sum.dead + one.dead,
-        })
+        let all = || self.queues.iter().flatten().map(|(_, garbage)| garbage);
+        Garbage { eligible: all().map(|it| it.eligible).sum(), dead: all().map(|it| it.dead).sum() }
     }
 
-    /// Whether the minimum lag keeps any of a queue's messages out of it.
+    /// Whether the minimum compaction lag keeps any of a queue's messages out of the estimate.
     pub(crate) fn is_lagged(&self, queue: usize) -> bool {
-        self.state[queue].removable_below < self.state[queue].end
+        self.keys[queue].removable_below < self.keys[queue].end
     }
 }
 
-/// The family's garbage as it is now. It is worked out again only if something has changed.
+/// The family's garbage as it is now. The last estimate is reused if nothing has changed.
 pub(crate) fn estimate_garbage(
     family: &Family,
-    pace: ThrottleFn<'_>,
+    throttle: ThrottleFn<'_>,
 ) -> Result<Arc<GarbageEstimate>> {
-    loop {
-        let views = family
-            .iter()
-            .map(|member| member.index.versions.view(Ends::committed))
-            .collect::<Result<Vec<_>>>()?;
-        let moved_on = || {
-            family.iter().zip(&views).any(|(member, view)| {
-                member
-                    .index
-                    .versions
-                    .view(Ends::committed)
-                    .map_or(true, |now| now.removals() != view.removals())
-            })
-        };
-        match assess_views(family, &views, pace) {
-            Err(error) if !matches!(error.kind(), Interrupted | Stale) && moved_on() => {}
-            estimated => return estimated,
+    let views = || family.iter().map(|queue| queue.index.versions.view(Ends::committed)).collect();
+    let removals = |views: &Vec<IndexView>| views.iter().map(IndexView::removals).sum();
+    // The errors with which the throttle stops the work are passed out without a retry.
+    retry_after_removals(views, removals, |views| match estimate(family, views, throttle) {
+        Err(error) if !matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::Stale) => {
+            Err(error)
         }
-    }
+        done => Ok(done),
+    })?
 }
 
-fn assess_views(
+fn estimate(
     family: &Family,
     views: &[IndexView],
-    pace: ThrottleFn<'_>,
+    throttle: ThrottleFn<'_>,
 ) -> Result<Arc<GarbageEstimate>> {
     let (lag, now) = (family[0].log.config().min_compaction_lag, family[0].log.env().now());
-    let state_of = |view: &IndexView| {
-        let (extent, version) = (view.slice(), &view.version.log);
-        let removable_below = extent.aged_below(lag, &now)?;
-        Ok(State {
-            start: extent.start,
-            removable_below,
-            end: view.end,
-            rewrites: version.manifest.rewrites,
-            segments: version.segments.len(),
-        })
+    let key = |view: &IndexView| {
+        let (slice, log) = (view.slice(), &view.version.log);
+        let removable_below = slice.aged_below(lag, &now)?;
+        let (rewrites, segments) = (log.manifest.rewrites, log.segments.len());
+        Ok(EstimateKey { start: slice.start, removable_below, end: view.end, rewrites, segments })
     };
-    let state = views.iter().map(state_of).collect::<Result<Vec<_>>>()?;
-    if let Some((known, _)) =
-        family[0].picker().estimate.as_ref().filter(|(known, _)| known.state == state)
-    {
-        return Ok(known.clone());
+    let keys = views.iter().map(key).collect::<Result<Vec<_>>>()?;
+    if let Some(last) = family[0].last_estimate().filter(|last| last.keys == keys) {
+        return Ok(last);
     }
     let logs: Vec<_> = views.iter().map(IndexView::indexed).collect();
-    let below: Vec<_> = state.iter().map(|state| state.removable_below).collect();
-    // Where the index is too far behind to say, all is taken for garbage, and a survey decides.
-    let live = estimate_live(&logs, &below, pace)?;
-    let (mut queues, mut cost) = (Vec::new(), 0);
+    let below: Vec<_> = keys.iter().map(|key| key.removable_below).collect();
+    // If the index is too far behind to tell, everything counts as garbage, and a dedup decides.
+    let live = estimate_live(&logs, &below, throttle)?;
+    let (mut queues, mut messages) = (vec![Vec::new(); views.len()], 0);
     for (queue, view) in views.iter().enumerate() {
-        let mut segments = Vec::new();
         for (index, segment) in view.version.log.segments.iter().enumerate() {
             let live = live.as_ref().map_or(LiveStats::default(), |live| live[queue][index]);
-            segments.push((segment.id, garbage(segment, segment.count_below(below[queue])?, live)));
-            cost += segment.summary().messages;
+            let count = segment.count_below(below[queue])?;
+            queues[queue].push((segment.id, Garbage::new(segment, count, live)));
+            messages += segment.summary().messages;
         }
-        queues.push(segments);
     }
-    let estimate = Arc::new(GarbageEstimate { state, queues, cost });
-    family[0].picker().estimate = Some((estimate.clone(), false));
+    let estimate = Arc::new(GarbageEstimate { keys, queues, messages });
+    let mut state = family[0].picker();
+    (state.estimate, state.estimate_was_tried) = (Some(estimate.clone()), false);
     Ok(estimate)
-}
-
-/// The garbage among a segment's first `count` messages. The counts are exact but for colliding
-/// hashes; the sizes are close.
-fn garbage(segment: &Segment, count: u64, live: LiveStats) -> Garbage {
-    let summary = segment.summary();
-    let share = count as f64 / summary.messages.max(1) as f64;
-    let eligible = (summary.len as f64 * share) as u64;
-    let records = summary.record_bytes as f64 * share;
-    let dead = match count.saturating_sub(live.messages) {
-        0 => 0.0,
-        dead => (records - live.bytes as f64).max((dead * record::MIN_LEN as u64) as f64) / records,
-    };
-    Garbage { eligible, dead: (eligible as f64 * dead.min(1.0)).ceil() as u64 }
 }

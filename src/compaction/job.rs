@@ -1,17 +1,34 @@
-//! Compacting one family: in the background when it is due, or for a host who waits.
+//! Compacts one family: in the background when that is due, or for a host that waits.
 
 use std::ops::ControlFlow;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::dedup::Budget;
 use super::isolation::{Ancestors, CompactionInput, isolate_failures};
-use super::pass::{self, Goal, Lineage};
+use super::picker::{self, PassKind, Pick};
 use super::reclaim::{self, ReclaimGoal, ReclaimLevel};
-use super::{CompactionReport, Driver, Family, QueueCompactor, merge, picker};
+use super::{CompactionReport, Driver, Family, QueueCompactor, merge, pass};
 use crate::error::{ErrorKind, Result};
 use crate::fs::CompactingGuard;
 use crate::index::IndexWork;
 use crate::runtime::{JobKind, NEVER, Task, ThrottleFn};
+
+/// What every phase of one compaction works with. Whoever makes it holds the queues' locks.
+pub(super) struct CompactionJob<'a> {
+    pub family: &'a Family,
+    pub ancestry: Ancestry,
+    pub budget: Budget,
+    pub throttle: ThrottleFn<'a>,
+    pub report: &'a mut CompactionReport,
+}
+
+/// Whether the queues of a job include all of their ancestors that hold messages.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Ancestry {
+    Complete,
+    Partial,
+}
 
 /// Compacts all that the settings allow, and returns when that is done. `progress` is told of bytes
 /// of work, and may stop it.
@@ -20,48 +37,50 @@ pub(crate) fn compact_now(
     ancestors: Ancestors<'_>,
     progress: &mut dyn FnMut(u64) -> ControlFlow<()>,
 ) -> Result<CompactionReport> {
-    let control = &family[0].control;
+    let (control, tuning) = (&family[0].control, &family[0].log.env().tuning);
     let _unthrottled = control.unthrottle();
     let _locks: Vec<_> = family.iter().map(|queue| queue.lock()).collect();
     let (_status, memory) = (report_running(family), control.take_memory());
-    let (mut report, mut stopped) = (CompactionReport::default(), false);
-    isolate_failures(family, ancestors, &mut |CompactionInput { queues, lineage, task }| {
+    let (report, mut stopped) = (&mut CompactionReport::default(), false);
+    isolate_failures(family, ancestors, &mut |CompactionInput { family, ancestry, task }| {
         let mut attempts = 0;
         loop {
             control.check(&[], stopped)?;
-            let throttle: ThrottleFn<'_> = &mut |bytes| {
+            let throttle = &mut |bytes| {
                 stopped = progress(bytes).is_break();
-                control.check(queues, stopped)
+                control.check(family, stopped)
             };
-            let done = queues[0].log.jobs.run(task, || {
-                run_pass(queues, lineage, Goal::Everything, memory.means(), throttle, &mut report)?;
-                for queue in queues {
-                    while merge::run(queue, throttle, &mut report)? {}
+            let done = family[0].log.jobs.run(task, || {
+                let budget = memory.budget();
+                let job = &mut CompactionJob { family, ancestry, budget, throttle, report };
+                run_pass(job, PassKind::Everything)?;
+                for queue in family {
+                    while merge::merge_queue(job, queue)? {}
                 }
                 Ok(())
             });
             attempts += 1;
             let was_overtaken = done.as_ref().is_err_and(|it| it.kind() == ErrorKind::Interrupted);
-            if !was_overtaken || attempts == family[0].log.env().tuning.max_compaction_attempts {
+            if !was_overtaken || attempts == tuning.max_compaction_attempts {
                 return done;
             }
         }
     })?;
     drop(memory);
-    for QueueCompactor { log, index, .. } in family.iter().map(|queue| &**queue) {
+    for queue in family {
         // The compaction stands without its index, whose failure shows in the queue's health.
-        let rebuilt = log.jobs.run(Task::Index, || {
-            let _suspended = index.suspend_catch_up();
-            index.update(IndexWork::AfterCompaction, &mut |_| control.check(family, false))
+        let rebuilt = queue.log.jobs.run(Task::Index, || {
+            let _suspended = queue.index.suspend_catch_up();
+            queue.index.update(IndexWork::AfterCompaction, &mut |_| control.check(family, false))
         });
         if let Some(error) = rebuilt.err().filter(|error| error.kind() != ErrorKind::Interrupted) {
             tracing::warn!(%error, "a key index was not renewed");
         }
     }
-    Ok(report)
+    Ok(*report)
 }
 
-/// A family's share of a [`JobKind::Compact`] job: does what is due, and schedules the next look.
+/// A family's share of a [`JobKind::Compact`] job: does what is due, and schedules the next run.
 pub(crate) fn compact_if_due(
     family: &Family,
     ancestors: Ancestors<'_>,
@@ -70,7 +89,16 @@ pub(crate) fn compact_if_due(
 ) -> Result<()> {
     let (oldest, before) = (&family[0], *report);
     let (is_low, mut next) = (oldest.log.env().space.was_low(), None);
-    let trimmed = family.iter().map(|queue| free_trimmed(queue, is_low, driver, report));
+    // While space is low, trimmed messages are freed without waiting for the rest of their segment.
+    let trimmed = family.iter().map(|queue| {
+        if !is_low {
+            queue.log.jobs.clear_failure(Task::Reclaim);
+        } else if let Some(_running) = queue.control.enter_background(driver) {
+            let throttle = &mut |_| queue.control.check_background(std::slice::from_ref(queue));
+            *report += reclaim::reclaim_trimmed(queue, throttle)?;
+        }
+        Ok(())
+    });
     let trimmed = trimmed.fold(Ok(()), Result::and);
     let compacted = isolate_failures(family, ancestors, &mut |input| {
         let done = compact_input(input, driver, report);
@@ -80,94 +108,71 @@ pub(crate) fn compact_if_due(
     // A resume or a reopen schedules the job. Whatever else kept it from its work is retried.
     let waits_for_event =
         oldest.control.is_paused() || family.iter().all(|it| it.log.health.has_failed());
-    let has_trimmed = |queue: &std::sync::Arc<QueueCompactor>| {
+    let has_trimmed = |queue: &Arc<QueueCompactor>| {
         let version = queue.log.current();
         version.segments.first().is_some_and(|first| first.base < version.watermarks.log_start)
     };
     let next = next.flatten().filter(|_| !(is_low && family.iter().any(has_trimmed)));
-    oldest
-        .log
-        .jobs
-        .repeat(JobKind::Compact, if waits_for_event { NEVER } else { next.unwrap_or_default() });
+    let delay = if waits_for_event { NEVER } else { next.unwrap_or_default() };
+    oldest.log.jobs.repeat(JobKind::Compact, delay);
     if *report != before {
         family.iter().for_each(|queue| queue.log.jobs.schedule_all());
     }
     compacted.and(trimmed)
 }
 
-/// While space is low, what retention or a trim has passed does not wait for its segment's end.
-fn free_trimmed(
-    queue: &std::sync::Arc<QueueCompactor>,
-    is_low: bool,
-    driver: Driver,
-    report: &mut CompactionReport,
-) -> Result<()> {
-    if !is_low {
-        queue.log.jobs.clear_failure(Task::Reclaim);
-    } else if let Some(_running) = queue.control.enter_background(driver) {
-        let throttle = &mut |_| queue.control.check_background(std::slice::from_ref(queue));
-        *report += reclaim::reclaim_trimmed(queue, throttle)?;
-    }
-    Ok(())
-}
-
 /// Runs the pass that is due. Returns how long until another may be, or `None` if it could not run.
 fn compact_input(
-    CompactionInput { queues: family, lineage, task }: CompactionInput<'_>,
+    CompactionInput { family, ancestry, task }: CompactionInput<'_>,
     driver: Driver,
     report: &mut CompactionReport,
 ) -> Result<Option<Duration>> {
     let QueueCompactor { log, control, .. } = &*family[0];
     let Some(_running) = control.enter_background(driver) else { return Ok(None) };
-    let Some(locks) = family.iter().map(|it| it.try_lock()).collect::<Option<Vec<_>>>() else {
-        return Ok(None);
-    };
+    let locks: Option<Vec<_>> = family.iter().map(|queue| queue.try_lock()).collect();
+    let Some(locks) = locks else { return Ok(None) };
     log.attempt(task, || {
-        let due = picker::pick(family, &mut |_| control.check_background(family))?;
+        let Pick { kind, seal } = picker::pick(family, &mut |_| control.check_background(family))?;
+        seal.into_iter().try_for_each(|(queue, segment)| queue.seal(&segment))?;
         // Passes over its parts can leave a family with nothing due, but only one over all of it
         // shows that its failure is over.
         let is_retry = family.len() > 1 && log.jobs.failure(task).is_some();
-        if let Some(goal) = due.max(is_retry.then_some(Goal::Garbage)) {
+        if let Some(kind) = kind.max(is_retry.then_some(PassKind::Garbage)) {
             locks.iter().for_each(|lock| lock.mark_running());
             let (_status, memory) = (report_running(family), control.take_memory());
-            let throttle: ThrottleFn<'_> = &mut |bytes| {
-                if goal != Goal::Everything {
+            let throttle = &mut |bytes| {
+                if kind != PassKind::Everything {
                     control.throttle(family, bytes, driver);
                 }
                 control.check_background(family)
             };
-            let (before, stored) = (*report, picker::stored_bytes(family));
-            run_pass(family, lineage, goal, memory.means(), throttle, report)?;
-            family.iter().try_for_each(|queue| merge::run(queue, throttle, report).map(drop))?;
             let freed = |it: &CompactionReport| it.bytes_replaced.saturating_sub(it.bytes_written);
-            picker::record_pass(family, stored, freed(report).saturating_sub(freed(&before)));
+            let (freed_before, stored) = (freed(report), picker::stored_bytes(family));
+            let budget = memory.budget();
+            let job = &mut CompactionJob { family, ancestry, budget, throttle, report };
+            run_pass(job, kind)?;
+            merge::run_once(job)?;
+            picker::record_pass(family, stored, freed(report).saturating_sub(freed_before));
         }
         picker::time_until_due(family)
     })
 }
 
-/// Runs a pass. If that lacks room, it frees what it can in any order, and runs the pass again.
-fn run_pass(
-    family: &Family,
-    lineage: Lineage,
-    goal: Goal,
-    budget: Budget,
-    throttle: ThrottleFn<'_>,
-    report: &mut CompactionReport,
-) -> Result<()> {
+/// Runs a pass. If the disk is too full for it, reclaims what space it can and runs it again.
+fn run_pass(job: &mut CompactionJob<'_>, kind: PassKind) -> Result<()> {
+    use ReclaimLevel::{Exhaustive, Profitable};
+    let goal = ReclaimGoal::all(if kind < PassKind::Deletes { Profitable } else { Exhaustive });
+    let added = |it: CompactionReport| it.segments_written as i64 - it.segments_replaced as i64;
     loop {
-        let before = *report;
-        let full = match pass::run(family, lineage, goal, budget, throttle, report) {
+        let before = *job.report;
+        let full = match pass::run(job, kind) {
             Err(error) if error.kind() == ErrorKind::DiskFull => error,
             done => return done,
         };
-        let level =
-            if goal < Goal::Deletes { ReclaimLevel::Profitable } else { ReclaimLevel::Exhaustive };
-        reclaim::garbage(family, ReclaimGoal::all(level), budget, throttle, report)?;
-        // A segment that was split for its tombstones' sake loses them in the next pass.
-        let added =
-            |it: &CompactionReport| it.segments_written as i64 - it.segments_replaced as i64;
-        if report.messages_removed == before.messages_removed && added(report) <= added(&before) {
+        reclaim::remove_garbage(job, goal)?;
+        // A split is progress too: the next pass can drop the tombstones of the smaller segments.
+        let after = *job.report;
+        if after.messages_removed == before.messages_removed && added(after) <= added(before) {
             return Err(full);
         }
     }

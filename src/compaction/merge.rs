@@ -1,23 +1,23 @@
-//! Merges small neighbouring segments.
+//! Merges small adjacent segments.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::rewrite::{Rewrite, Sieve, unless_overtaken};
-use super::{CompactionReport, QueueCompactor, room};
+use super::job::CompactionJob;
+use super::rewrite::{CompactionFilter, Rewrite, map_overtaken};
+use super::{QueueCompactor, space};
 use crate::error::Result;
 use crate::log::{Log, View};
-use crate::runtime::ThrottleFn;
 use crate::segment::Segment;
 
-/// The sealed segments that nothing can be taken back from.
+/// The sealed segments that no truncation can reach.
 fn candidates(view: &View) -> &[Arc<Segment>] {
     let all = &view.version.segments;
     &all[..all.partition_point(|segment| segment.is_sealed() && segment.summary().end <= view.end)]
 }
 
-/// The groups of neighbours that should each become one, newest first. A segment joins its newer
-/// neighbours only once they have come near its size, so no byte is copied often.
+/// The groups of segments that should each become one, newest first. A segment joins its newer
+/// neighbours only once they have come near its size, so that no byte is copied often.
 fn groups(log: &Log, segments: &[Arc<Segment>]) -> Vec<Range<usize>> {
     let (segment_bytes, tiny) = (log.segment_limit(), log.env().tuning.tiny_segment_bytes);
     let (mut groups, mut end) = (Vec::new(), segments.len());
@@ -25,8 +25,8 @@ fn groups(log: &Log, segments: &[Arc<Segment>]) -> Vec<Range<usize>> {
         let (mut start, mut bytes) = (end, 0);
         while start > 0 {
             let len = segments[start - 1].summary().len;
-            let alike = start == end || len <= tiny.max(2 * bytes);
-            if len >= segment_bytes / 2 || bytes + len > segment_bytes * 7 / 8 || !alike {
+            let is_similar = start == end || len <= tiny.max(2 * bytes);
+            if len >= segment_bytes / 2 || bytes + len > segment_bytes * 7 / 8 || !is_similar {
                 break;
             }
             (start, bytes) = (start - 1, bytes + len);
@@ -43,42 +43,30 @@ pub(super) fn is_due(log: &Log) -> bool {
     log.stable_view().is_ok_and(|view| !groups(log, candidates(&view)).is_empty())
 }
 
-/// Merges what is due, and says whether that left fewer segments.
-pub(super) fn run(
-    member: &QueueCompactor,
-    pace: ThrottleFn<'_>,
-    report: &mut CompactionReport,
-) -> Result<bool> {
-    let log = &member.log;
-    // An append would wait for the recovery, and that for this commit.
+/// Merges what is due in each queue of the job.
+pub(super) fn run_once(job: &mut CompactionJob<'_>) -> Result<()> {
+    job.family.iter().try_for_each(|queue| merge_queue(job, queue).map(drop))
+}
+
+/// Merges what is due in one queue, and says whether that left fewer segments.
+pub(super) fn merge_queue(job: &mut CompactionJob<'_>, queue: &QueueCompactor) -> Result<bool> {
+    let log = &queue.log;
+    // Otherwise an append would wait for the recovery, which would wait for this commit.
     log.finish_recovery()?;
-    let (view, config) = (log.stable_view()?, log.config());
-    if !config.cleanup_policy.compacts() {
+    let view = log.stable_view()?;
+    if !log.config().cleanup_policy.compacts() {
         return Ok(false);
     }
-    let (segments, start) = (candidates(&view), view.version.watermarks.log_start);
-    let mut rewrite = Rewrite::new(member);
-    let merged = groups(log, segments).into_iter().try_for_each(|group| {
-        let group = &segments[group];
-        if !room::fits(log, group, group.iter().map(|segment| segment.summary().len).sum()) {
-            return Ok(());
+    let (segments, start, end) = (candidates(&view), view.version.watermarks.log_start, view.end);
+    let filter =
+        &mut CompactionFilter { start, removable_below: 0, drop_below: 0, end, dedup: None };
+    let mut rewrite = Rewrite::new(queue, job.throttle, job.report);
+    for group in groups(log, segments).into_iter().map(|group| &segments[group]) {
+        if space::fits(log, group, group.iter().map(|segment| segment.summary().len).sum()) {
+            let added = group.iter().try_for_each(|segment| rewrite.add(segment, None, filter));
+            let merged = added.and_then(|()| rewrite.commit(|_| ()));
+            merged.map_err(|error| map_overtaken(log, &view, error))?;
         }
-        for segment in group {
-            rewrite.take(
-                segment,
-                &mut Sieve {
-                    start,
-                    removable_below: 0,
-                    drop_below: 0,
-                    end: view.end,
-                    survey: None,
-                },
-                pace,
-            )?;
-        }
-        rewrite.commit(|_| ())
-    });
-    rewrite.account(report);
-    merged.map_err(|error| unless_overtaken(log, &view, error))?;
+    }
     Ok(rewrite.report.segments_written < rewrite.report.segments_replaced)
 }

@@ -1,9 +1,19 @@
-//! What to compact, who survives, and the rewrite.
+//! Compaction and retention: which messages are removed, and when.
 //!
-//! The unit of work is a family: one queue, or a queue with the ancestors that still hold messages
-//! and their other descendants, oldest first. Keys are disjoint between branches, so a family can
-//! be read as one log in which every later queue is newer.
+//! The unit of work is a [`Family`]: one queue, or a queue with the ancestors that still hold
+//! messages and their other descendants, oldest first. Keys are disjoint between branches, so a
+//! family can be read as one log in which every later queue is newer.
+//!
+//! - Running: a [`job`] compacts one family, and [`isolation`] works around a queue that fails.
+//!   [`compactor`] is each queue's lock and state, and [`control`] is the store's.
+//! - Choosing: the [`picker`] asks [`estimate`] about garbage, [`erasure`] about the deadline, and
+//!   [`tombstones`] which of those may go, for which [`holds`] consults the consumer groups.
+//! - Working: a [`pass`] runs [`dedup`] over each queue's [`cleanable`] range, and has [`rewrite`]
+//!   copy the survivors. Then [`merge`] joins small segments.
+//! - On a full disk: [`space`] fits a rewrite into what is free, and [`reclaim`] frees more.
+//! - [`retention`] only moves a log's start.
 
+mod cleanable;
 mod compactor;
 mod control;
 pub(crate) mod dedup;
@@ -15,12 +25,10 @@ mod job;
 mod merge;
 mod pass;
 mod picker;
-mod pieces;
 mod reclaim;
 mod retention;
 mod rewrite;
-mod room;
-mod target;
+mod space;
 mod tombstones;
 
 use std::ops::AddAssign;
@@ -46,7 +54,7 @@ pub(crate) type Family = [Arc<QueueCompactor>];
 pub struct CompactionReport {
     /// Messages that were removed, tombstones included.
     pub messages_removed: u64,
-    /// Tombstones that were dropped because their time had come.
+    /// Tombstones that were dropped because their retention had passed.
     pub tombstones_dropped: u64,
     /// Segments that were replaced.
     pub segments_replaced: u64,

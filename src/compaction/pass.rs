@@ -1,272 +1,235 @@
-//! One pass over a family: survey it, then rewrite what the goal asks for, oldest first.
+//! One pass over a family: dedup, then a rewrite of the segments that qualify, oldest first.
 
-use super::Family;
-use super::dedup::{Budget, Dedup, GarbageStats};
-use super::pieces::{self, Reach};
+use super::cleanable::Cleanable;
+use super::dedup::{Dedup, GarbageStats};
+use super::job::{Ancestry, CompactionJob};
+use super::picker::PassKind;
 use super::rewrite::Rewrite;
-use super::room::{self, Fit};
-use super::target::{Target, survey};
+use super::space::{self, RewriteMode, RewriteOutcome};
 use super::tombstones::droppable_below;
-use super::{CompactionReport, picker};
+use super::{CompactionReport, Family};
 use crate::config::TopicConfig;
 use crate::error::{Error, Result};
 use crate::format::manifest::Watermarks;
-use crate::format::segment::SegmentSummary;
+use crate::log::Purge;
 use crate::runtime::ThrottleFn;
 use crate::segment::Segment;
 use crate::time::Now;
 
-/// What a pass is for. Each goal includes those before it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Goal {
-    /// Only to merge small segments, which needs no pass.
-    Merge,
-    /// To drop due tombstones that are known to have no older value, which needs no survey.
-    Tombstones,
-    /// To measure the garbage by a survey, and to go on as for the next goal if there is enough.
-    Suspicion,
-    /// To rewrite the segments where the garbage is.
-    Garbage,
-    /// To remove every deleted value, so that due tombstones can go.
-    Deletes,
-    /// To remove every superseded message.
-    Everything,
-}
-
-/// Whether a family includes all ancestors that hold messages.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Lineage {
-    Whole,
-    Partial,
-}
-
-/// What is left of superseded messages in all that the pass has been through.
+/// The superseded messages that a pass has left behind so far. They hold the watermarks back.
 #[derive(Clone, Copy)]
-struct Remains {
-    /// The lowest tombstone with an older value left.
-    deleted: u64,
+struct Residual {
+    /// The offset of the first tombstone whose key still has an older value.
+    first_delete: u64,
     /// Whether some were too young to remove.
-    held: bool,
-    /// Whether some were left for another reason, or might be where the pass cannot see.
-    other: bool,
+    has_young: bool,
+    /// Whether some were left for another reason, or may exist where the pass cannot see them.
+    has_other: bool,
 }
 
-impl Remains {
-    const NONE: Self = Self { deleted: u64::MAX, held: false, other: false };
-    const UNKNOWN: Self = Self { deleted: 0, held: false, other: true };
+impl Residual {
+    const NONE: Self = Self { first_delete: u64::MAX, has_young: false, has_other: false };
+    const UNKNOWN: Self = Self { first_delete: 0, has_young: false, has_other: true };
 
-    fn leave(&mut self, tally: &GarbageStats) {
-        self.deleted = self.deleted.min(tally.first_delete.unwrap_or(u64::MAX));
-        self.held |= tally.first_held.is_some();
-        self.other |= tally.removable_bytes != 0;
+    /// Counts the garbage of a segment that is not rewritten.
+    fn add(&mut self, garbage: &GarbageStats) {
+        self.first_delete = self.first_delete.min(garbage.first_delete.unwrap_or(u64::MAX));
+        self.has_young |= garbage.first_held.is_some();
+        self.has_other |= garbage.removable_bytes != 0;
     }
 
-    /// Moves a queue's horizons as far as these remains allow. What supersedes a message that is
-    /// too young is younger still, so that holds back only young offsets.
-    fn advance(&self, target: &Target<'_>, horizons: &mut Watermarks) {
-        let reach = if self.held { target.removable_below } else { target.view.end };
-        horizons.deletes_applied_to = horizons.deletes_applied_to.max(reach.min(self.deleted));
-        if !self.other && reach > horizons.fully_compacted_to {
-            (horizons.fully_compacted_to, horizons.uncompacted_since) = (reach, None);
+    /// Advances a queue's watermarks as far as the residual allows. A message that is too young is
+    /// superseded by a younger one, so it holds the watermarks back only from young offsets.
+    fn advance(&self, input: &Cleanable<'_>, watermarks: &mut Watermarks) {
+        let end = if self.has_young { input.removable_below } else { input.view.end };
+        let applied_to = end.min(self.first_delete);
+        watermarks.deletes_applied_to = watermarks.deletes_applied_to.max(applied_to);
+        if !self.has_other && end > watermarks.fully_compacted_to {
+            (watermarks.fully_compacted_to, watermarks.uncompacted_since) = (end, None);
         }
     }
+
+    /// Commits the step of `rewrite` with the watermarks that the residual allows.
+    fn commit(&self, input: &Cleanable<'_>, rewrite: &mut Rewrite<'_>) -> Result<()> {
+        rewrite.commit(|watermarks| {
+            input.keep_uncompacted_since(watermarks);
+            self.advance(input, watermarks);
+        })
+    }
 }
 
-struct Pass<'a, 'p> {
+struct Pass<'a> {
     family: &'a Family,
-    goal: Goal,
+    kind: PassKind,
     config: TopicConfig,
     now: Now,
-    survey: Option<Dedup>,
-    remains: Remains,
-    /// Why some of the work was left undone. The rest goes on, since it may make the room.
-    shortfall: Option<Error>,
-    pace: ThrottleFn<'p>,
+    dedup: Option<Dedup>,
+    residual: Residual,
+    /// The error for the first segment that did not fit. The pass goes on, since it may free space.
+    disk_full: Option<Error>,
 }
 
-pub(super) fn run(
-    family: &Family,
-    lineage: Lineage,
-    goal: Goal,
-    means: Budget,
-    pace: ThrottleFn<'_>,
-    report: &mut CompactionReport,
-) -> Result<()> {
+pub(super) fn run(job: &mut CompactionJob<'_>, kind: PassKind) -> Result<()> {
+    let family = job.family;
     let (config, now) = (family[0].log.config(), family[0].log.env().now());
-    if goal == Goal::Merge || !config.cleanup_policy.compacts() {
+    if kind == PassKind::Merge || !config.cleanup_policy.compacts() {
         return Ok(());
     }
-    let mut targets = family
-        .iter()
-        .map(|member| Target::new(member, goal, &config, &now))
-        .collect::<Result<Vec<_>>>()?;
-    let settled = |target: &Target<'_>| {
-        let (horizons, first) =
-            (target.view.version.watermarks, target.view.version.segments.first());
-        horizons.fully_compacted_to >= target.view.end
-            && first.is_none_or(|first| first.base >= horizons.log_start)
-    };
-    let survey = (goal > Goal::Tombstones && !targets.iter().all(settled))
-        .then(|| survey(&mut targets, means))
-        .transpose()?;
-    let remains = if lineage == Lineage::Whole && survey.is_some() {
-        Remains::NONE
-    } else {
-        Remains::UNKNOWN
-    };
-    let mut pass = Pass { family, goal, config, now, survey, remains, shortfall: None, pace };
-    let excuse = |error, target: &Target<'_>| target.excuse(error);
-    if goal == Goal::Suspicion {
-        let reached =
-            pass.reaches_ratio(&targets).map_err(|error| targets.iter().fold(error, excuse))?;
-        pass.goal = if reached { Goal::Garbage } else { Goal::Tombstones };
+    let mut inputs = Vec::new();
+    for queue in family {
+        queue.log.finish_recovery()?;
+        // Under heavy writes, whatever is not synced yet is left to the next pass.
+        if queue.needs_sync(&config) && !(kind == PassKind::Probe && queue.is_write_heavy()) {
+            queue.sync()?;
+        }
+        queue.log.purge_obsolete(Purge::Background)?;
+        inputs.push(Cleanable::new(queue, &config, &now)?);
     }
-    for target in &targets {
-        let mut rewrite = Rewrite::new(target.member);
-        let done = pass.clean(target, &mut rewrite);
-        rewrite.account(report);
-        done.map_err(|error| targets.iter().fold(error, excuse))?;
-        if rewrite.report != CompactionReport::default() {
-            tracing::info!(queue = target.member.log.dir.owner, ?goal, report = ?rewrite.report, "compacted a queue");
+    let is_clean = |input: &Cleanable<'_>| {
+        input.view.version.watermarks.fully_compacted_to >= input.view.end
+            && input.view.version.segments.first().is_none_or(|first| !input.is_trimmed(first))
+    };
+    let needs_dedup = kind > PassKind::Tombstones && !inputs.iter().all(is_clean);
+    let dedup = needs_dedup.then(|| Cleanable::dedup(&mut inputs, job.budget)).transpose()?;
+    let sees_all = needs_dedup && job.ancestry == Ancestry::Complete;
+    let residual = if sees_all { Residual::NONE } else { Residual::UNKNOWN };
+    let mut pass = Pass { family, kind, config, now, dedup, residual, disk_full: None };
+    let map_overtaken = |error| Cleanable::map_overtaken(&inputs, error);
+    if kind == PassKind::Probe {
+        let is_dirty = pass.reaches_dirty_ratio(&inputs, job.throttle).map_err(map_overtaken)?;
+        pass.kind = if is_dirty { PassKind::Garbage } else { PassKind::Tombstones };
+    }
+    for input in &inputs {
+        let mut rewrite = Rewrite::new(input.queue, job.throttle, job.report);
+        pass.compact_queue(input, &mut rewrite).map_err(map_overtaken)?;
+        let (queue, report) = (&input.queue.log.dir.owner, rewrite.report);
+        if report != CompactionReport::default() {
+            tracing::info!(queue, goal = ?kind, ?report, "compacted a queue");
         }
     }
-    pass.shortfall.map_or(Ok(()), Err)?;
-    if goal != Goal::Suspicion {
-        picker::note_tried(family);
+    pass.disk_full.map_or(Ok(()), Err)?;
+    if kind != PassKind::Probe {
+        family[0].picker().estimate_was_tried = true;
     }
     Ok(())
 }
 
-impl Pass<'_, '_> {
-    fn reaches_ratio(&mut self, targets: &[Target<'_>]) -> Result<bool> {
-        let Some(survey) = &mut self.survey else { return Ok(false) };
+impl Pass<'_> {
+    fn reaches_dirty_ratio(
+        &mut self,
+        inputs: &[Cleanable<'_>],
+        throttle: ThrottleFn<'_>,
+    ) -> Result<bool> {
+        let Some(dedup) = &mut self.dedup else { return Ok(false) };
         let (mut dead, mut eligible) = (0, 0);
-        for target in targets {
-            for (part, segment) in (target.first_part..).zip(target.segments()) {
-                dead += survey.garbage(part, self.pace)?.removable_bytes;
-                eligible += if segment.base < target.removable_below {
-                    segment.summary().record_bytes
-                } else {
-                    0
-                };
+        for input in inputs {
+            for (part, segment) in (input.first_part..).zip(input.segments()) {
+                dead += dedup.garbage(part, throttle)?.removable_bytes;
+                if segment.base < input.removable_below {
+                    eligible += segment.summary().record_bytes;
+                }
             }
         }
         Ok(dead as f64 >= self.config.min_cleanable_dirty_ratio * eligible as f64)
     }
 
-    fn clean(&mut self, target: &Target<'_>, rewrite: &mut Rewrite<'_>) -> Result<()> {
-        let (log, before) = (&target.member.log, target.view.version.watermarks);
-        let mut due_below =
-            droppable_below(self.family, target.member, &target.view, &self.config, &self.now)?;
-        for (part, segment) in (target.first_part..).zip(target.segments()) {
-            let tally = self
-                .survey
-                .as_mut()
-                .map(|survey| survey.garbage(part, self.pace))
-                .transpose()?
-                .unwrap_or_default();
-            let summary = segment.summary();
-            let drop_below = due_below.min(self.remains.deleted.max(before.deletes_applied_to));
-            let drops =
-                summary.tombstones.is_some_and(|tombstones| tombstones.first.offset < drop_below);
-            let trimmed = segment.base < before.log_start && self.goal >= Goal::Deletes;
-            let wanted =
-                drops || trimmed || self.is_worth_rewriting(target, segment, &summary, &tally)?;
-            if wanted {
-                target.member.seal(segment)?;
-            }
-            let survivors = if wanted { target.survivors(segment, &tally)? } else { 0 };
-            if rewrite.has_inputs() && !(wanted && rewrite.has_room_for(survivors)) {
-                self.commit(target, rewrite, part)?;
-            }
-            if !wanted {
-                self.remains.leave(&tally);
+    fn compact_queue(&mut self, input: &Cleanable<'_>, rewrite: &mut Rewrite<'_>) -> Result<()> {
+        let Cleanable { queue, view, .. } = input;
+        let (log, before) = (&queue.log, view.version.watermarks);
+        let mut due_below = droppable_below(self.family, queue, view, &self.config, &self.now)?;
+        for (part, segment) in (input.first_part..).zip(input.segments()) {
+            let garbage = match &mut self.dedup {
+                Some(dedup) => dedup.garbage(part, rewrite.throttle)?,
+                None => GarbageStats::default(),
+            };
+            // A tombstone may go only once every older value of its key has gone.
+            let applied_to = self.residual.first_delete.max(before.deletes_applied_to);
+            let drop_below = due_below.min(applied_to);
+            let drops = segment.summary().tombstones.is_some_and(|it| it.first.offset < drop_below);
+            let trims = input.is_trimmed(segment) && self.kind >= PassKind::Deletes;
+            if !(drops || trims || self.is_worth_rewriting(input, segment, &garbage)?) {
+                self.end_step(input, rewrite, part)?;
+                self.residual.add(&garbage);
                 continue;
             }
-            self.remains.held |= tally.first_held.is_some();
-            let survey = self.survey.as_mut().map(|survey| (survey, part));
-            let mut sieve = target.sieve(survey, drop_below);
-            let note = |horizons: &mut _| target.note_unerased(horizons);
-            let reach = match room::fit(log, segment, survivors) {
-                Fit::Whole => {
-                    rewrite.take(segment, &mut sieve, self.pace)?;
+            queue.seal(segment)?;
+            let bytes = input.output_bytes(segment, &garbage)?;
+            if rewrite.has_inputs() && !rewrite.can_add(bytes) {
+                self.end_step(input, rewrite, part)?;
+            }
+            self.residual.has_young |= garbage.first_held.is_some();
+            let mut filter = input.filter(self.dedup.as_mut().map(|it| (it, part)), drop_below);
+            let outcome = match space::rewrite_mode(log, segment, bytes) {
+                RewriteMode::OneStep => {
+                    rewrite.add(segment, None, &mut filter)?;
                     continue;
                 }
-                Fit::InPieces if !rewrite.has_inputs() => {
-                    pieces::rewrite(log, rewrite, segment, sieve, note, self.pace)?
+                RewriteMode::Incremental if !rewrite.has_inputs() => {
+                    space::rewrite_incrementally(input, rewrite, segment, filter)?
                 }
-                _ => Reach::Stuck,
+                _ => RewriteOutcome::Incomplete,
             };
-            if reach == Reach::Stuck {
-                self.remains.leave(&tally);
+            match outcome {
+                RewriteOutcome::Incomplete => self.residual.add(&garbage),
+                RewriteOutcome::Split if drops => {}
+                _ => continue,
             }
-            if reach == Reach::Stuck || (reach == Reach::Split && drops) {
-                // Tombstones go in offset order, so later ones wait for this segment's.
-                due_below = if drops { 0 } else { due_below };
-                self.shortfall.get_or_insert_with(|| room::too_little(log, segment));
-                if rewrite.has_inputs() {
-                    self.commit(target, rewrite, part + 1)?;
-                }
-            }
+            // Tombstones are dropped in offset order, so later ones wait for this segment's.
+            due_below = if drops { 0 } else { due_below };
+            self.disk_full.get_or_insert_with(|| space::disk_full_error(log, segment));
+            self.end_step(input, rewrite, part + 1)?;
         }
         let mut after = before;
-        self.remains.advance(target, &mut after);
+        self.residual.advance(input, &mut after);
         if rewrite.has_inputs() || after != before {
-            rewrite.commit(|horizons| {
-                target.note_unerased(horizons);
-                self.remains.advance(target, horizons);
-            })?;
+            self.residual.commit(input, rewrite)?;
         }
         // What a parent holds above its high watermark is older than anything in its children.
-        if target.view.end < log.ends.written() && log.ends.has_children() {
-            self.remains = Remains::UNKNOWN;
+        if view.end < log.ends.written() && log.ends.has_children() {
+            self.residual = Residual::UNKNOWN;
         }
         Ok(())
     }
 
     fn is_worth_rewriting(
         &self,
-        target: &Target<'_>,
+        input: &Cleanable<'_>,
         segment: &Segment,
-        summary: &SegmentSummary,
-        tally: &GarbageStats,
+        garbage: &GarbageStats,
     ) -> Result<bool> {
-        if tally.removable_bytes == 0
-            || self.goal == Goal::Everything
-            || (self.goal == Goal::Deletes && tally.first_delete.is_some())
-        {
-            return Ok(tally.removable_bytes != 0);
-        }
-        if self.goal < Goal::Garbage {
+        if garbage.removable_bytes == 0 || self.kind < PassKind::Garbage {
             return Ok(false);
         }
+        let has_deleted = self.kind == PassKind::Deletes && garbage.first_delete.is_some();
+        if has_deleted || self.kind == PassKind::Everything {
+            return Ok(true);
+        }
         // Half the ratio, so that the queue ends well below it and is not due again at once. A
-        // segment that has grown much since the survey would be mostly copied for nothing.
-        let dirty = tally.removable_bytes as f64
-            >= self.config.min_cleanable_dirty_ratio / 2.0 * summary.record_bytes as f64;
-        let stalled = target.member.log.ends.committed() == target.view.end;
-        Ok(dirty && (stalled || segment.count_below(target.view.end)? * 10 >= summary.messages * 9))
+        // segment that has grown much since the dedup would be mostly copied for nothing.
+        let (summary, ratio) = (segment.summary(), self.config.min_cleanable_dirty_ratio / 2.0);
+        let is_dirty = garbage.removable_bytes as f64 >= ratio * summary.record_bytes as f64;
+        let end = input.view.end;
+        let is_idle = input.queue.log.ends.committed() == end;
+        Ok(is_dirty && (is_idle || segment.count_below(end)? * 10 >= summary.messages * 9))
     }
 
-    /// Commits a step that ends before `part`. The clean point moves as far as is known, so that
-    /// a reader who begins now is not failed by a later step.
-    fn commit(
-        &mut self,
-        target: &Target<'_>,
+    /// Commits the step under way, if any, which ends before `part`. `deletes_applied_to` advances
+    /// as far as is known, so that a later step does not fail a reader who starts now.
+    fn end_step(
+        &self,
+        input: &Cleanable<'_>,
         rewrite: &mut Rewrite<'_>,
         part: usize,
     ) -> Result<()> {
-        let mut remains = Remains { other: true, ..self.remains };
-        match self.survey.as_ref().and_then(|survey| survey.known_garbage_from(part)) {
-            Some(rest) => rest
-                .iter()
-                .take(target.first_part + target.segments().len() - part)
-                .for_each(|tally| remains.leave(tally)),
-            None => remains = Remains::UNKNOWN,
+        if !rewrite.has_inputs() {
+            return Ok(());
         }
-        rewrite.commit(|horizons| {
-            target.note_unerased(horizons);
-            remains.advance(target, horizons);
-        })
+        let mut residual = Residual { has_other: true, ..self.residual };
+        let parts_left = input.first_part + input.segments().len() - part;
+        match self.dedup.as_ref().and_then(|dedup| dedup.known_garbage_from(part)) {
+            Some(rest) => rest.iter().take(parts_left).for_each(|garbage| residual.add(garbage)),
+            None => residual = Residual::UNKNOWN,
+        }
+        residual.commit(input, rewrite)
     }
 }

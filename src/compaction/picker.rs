@@ -1,39 +1,132 @@
-//! Whether a family needs compaction, and how much.
+//! Decides whether a family needs a pass, and of which kind.
+//!
+//! It reads statistics, cheapest first, and changes nothing but its own [`PickerState`].
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Family;
 use super::erasure::erasure_is_due;
-use super::pass::Goal;
+use super::estimate::{GarbageEstimate, estimate_garbage};
+use super::reclaim::ReclaimAttempt;
 use super::tombstones::{self, droppable_below};
-use super::{QueueCompactor, estimate_garbage, merge};
+use super::{CompactionReport, Family, QueueCompactor, merge};
 use crate::config::TopicConfig;
 use crate::error::Result;
-use crate::log::Log;
+use crate::log::{Log, View};
 use crate::runtime::{NEVER, Task, ThrottleFn};
+use crate::segment::Segment;
 
-/// The goal of the pass that is due, if one is.
-pub(super) fn pick(family: &Family, pace: ThrottleFn<'_>) -> Result<Option<Goal>> {
-    let config = family[0].log.config();
+/// What a pass does. Each kind includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum PassKind {
+    /// Only merges small segments.
+    Merge,
+    /// Drops due tombstones that are known to have no older value, which needs no dedup.
+    Tombstones,
+    /// Measures the garbage with a dedup, and continues as `Garbage` if there is enough.
+    Probe,
+    /// Rewrites the segments that hold much garbage.
+    Garbage,
+    /// Removes every deleted value, so that due tombstones can be dropped.
+    Deletes,
+    /// Removes every superseded message.
+    Everything,
+}
+
+/// The work that is due.
+#[derive(Default)]
+pub(super) struct Pick<'a> {
+    pub kind: Option<PassKind>,
+    /// Unsealed segments with much garbage, to be sealed first so that the pass covers them whole.
+    pub seal: Vec<(&'a QueueCompactor, Arc<Segment>)>,
+}
+
+/// The oldest queue of a family keeps this for the whole family, except for `totals`.
+#[derive(Default)]
+pub(super) struct PickerState {
+    pub estimate: Option<Arc<GarbageEstimate>>,
+    /// Whether a pass has run to its end since `estimate` was made.
+    pub estimate_was_tried: bool,
+    /// The family is left alone until this time, unless it grows to this many bytes.
+    pub cooldown: Option<(Duration, u64)>,
+    /// Whether the last background pass removed much, while much more was appended.
+    pub write_heavy: bool,
+    /// The latest attempt to reclaim space that freed nothing.
+    pub failed_reclaim: Option<ReclaimAttempt>,
+    /// All compaction of this queue since the store was opened.
+    pub totals: CompactionReport,
+}
+
+pub(super) fn pick<'a>(family: &'a Family, throttle: ThrottleFn<'_>) -> Result<Pick<'a>> {
+    let (config, mut pick) = (family[0].log.config(), Pick::default());
     if !config.cleanup_policy.compacts() {
-        return Ok(None);
+        return Ok(pick);
     }
     if erasure_is_due(family)? {
-        return Ok(Some(Goal::Everything));
+        pick.kind = Some(PassKind::Everything);
+    } else if cooldown_left(family).is_none() || family[0].picker().write_heavy {
+        let for_tombstones = pick_for_tombstones(family, &config)?;
+        pick = pick_for_garbage(family, config.min_cleanable_dirty_ratio, throttle)?;
+        let for_merge =
+            || family.iter().any(|it| merge::is_due(&it.log)).then_some(PassKind::Merge);
+        pick.kind = pick.kind.max(for_tombstones).or_else(for_merge);
     }
-    if cooldown_left(family).is_some() && !family[0].picker().write_heavy {
-        return Ok(None);
+    Ok(pick)
+}
+
+fn pick_for_garbage<'a>(
+    family: &'a Family,
+    ratio: f64,
+    throttle: ThrottleFn<'_>,
+) -> Result<Pick<'a>> {
+    let (log, mut seal) = (&family[0].log, Vec::new());
+    if family.iter().any(|queue| queue.is_write_heavy() || queue.index.is_mostly_unindexed()) {
+        return Ok(Pick { kind: Some(PassKind::Probe), seal });
     }
-    let (tombstones, garbage) =
-        (due_tombstones(family, &config)?, take_garbage(family, &config, pace)?);
-    let small = || family.iter().any(|member| merge::is_due(&member.log));
-    Ok(tombstones.max(garbage).or_else(|| small().then_some(Goal::Merge)))
+    let state = family[0].picker();
+    let (previous, was_tried) = (state.estimate.clone(), state.estimate_was_tried);
+    drop(state);
+    let estimate = estimate_garbage(family, throttle)?;
+    let is_unchanged = previous.is_some_and(|previous| Arc::ptr_eq(&previous, &estimate));
+    // A pass that has left this very state behind would find nothing the second time either.
+    let is_futile = is_unchanged && was_tried && log.jobs.failure(Task::Compact).is_none();
+    if is_futile || !estimate.total().reaches(ratio) {
+        if !is_unchanged && estimate.messages > log.env().tuning.costly_estimate_messages {
+            start_cooldown(family);
+        }
+        return Ok(Pick::default());
+    }
+    for (queue, segments) in family.iter().zip(&estimate.queues) {
+        for unsealed in queue.log.current().unsealed() {
+            if segments.iter().rev().any(|(id, it)| *id == unsealed.id && it.reaches(ratio / 2.0)) {
+                seal.push((&**queue, unsealed.clone()));
+            }
+        }
+    }
+    Ok(Pick { kind: Some(PassKind::Garbage), seal })
+}
+
+pub(super) fn pick_for_tombstones(
+    family: &Family,
+    config: &TopicConfig,
+) -> Result<Option<PassKind>> {
+    let kind_for = |queue: &QueueCompactor, view: &View| {
+        let below = droppable_below(family, queue, view, config, &queue.log.env().now())?;
+        let summaries = view.version.segments.iter().map(|segment| segment.summary());
+        let due = summaries.filter(|it| it.tombstones.is_some_and(|it| it.first.offset < below));
+        // Below this watermark it is already known that no older value is left.
+        let applied_to = view.version.watermarks.deletes_applied_to;
+        let kind = |end| if end <= applied_to { PassKind::Tombstones } else { PassKind::Deletes };
+        Ok(due.map(|summary| kind(summary.end.min(below))).max())
+    };
+    family.iter().try_fold(None, |kind: Option<PassKind>, queue| {
+        Ok(kind.max(queue.log.with_view(Log::view, |view| kind_for(queue, view))?))
+    })
 }
 
 /// Whether anything but garbage calls for a pass.
 pub(crate) fn is_due(family: &Family) -> Result<bool> {
-    Ok(erasure_is_due(family)? || due_tombstones(family, &family[0].log.config())?.is_some())
+    Ok(erasure_is_due(family)? || pick_for_tombstones(family, &family[0].log.config())?.is_some())
 }
 
 pub(crate) fn stored_bytes(family: &Family) -> u64 {
@@ -58,7 +151,7 @@ pub(super) fn time_until_due(family: &Family) -> Result<Duration> {
     Ok(next)
 }
 
-/// The pass found `stored` bytes, and `freed` some of them.
+/// Records a background pass that began with `stored` bytes, and `freed` some of them.
 pub(super) fn record_pass(family: &Family, stored: u64, freed: u64) {
     start_cooldown(family);
     let appended = (stored_bytes(family) + freed).saturating_sub(stored);
@@ -69,81 +162,13 @@ pub(super) fn record_pass(family: &Family, stored: u64, freed: u64) {
 fn start_cooldown(family: &Family) {
     let (log, bytes) = (&family[0].log, stored_bytes(family));
     let growth = (bytes / 4).max(log.segment_limit());
-    let mut notes = family[0].picker();
-    (notes.cooldown, notes.write_heavy) =
-        (Some((log.env().deadline(log.env().tuning.compaction_cooldown), bytes + growth)), false);
+    let until = log.env().deadline(log.env().tuning.compaction_cooldown);
+    let mut state = family[0].picker();
+    (state.cooldown, state.write_heavy) = (Some((until, bytes + growth)), false);
 }
 
 fn cooldown_left(family: &Family) -> Option<Duration> {
     let (until, bytes) = family[0].picker().cooldown?;
     let left = until.saturating_sub(family[0].log.env().clock.elapsed());
     (!left.is_zero() && stored_bytes(family) < bytes).then_some(left)
-}
-
-/// Decides on a pass for garbage, and closes the active segments that it should take in.
-fn take_garbage(
-    family: &Family,
-    config: &TopicConfig,
-    pace: ThrottleFn<'_>,
-) -> Result<Option<Goal>> {
-    if family.iter().any(|member| member.is_write_heavy() || member.index.is_mostly_unindexed()) {
-        return Ok(Some(Goal::Suspicion));
-    }
-    let before = family[0].picker().estimate.clone();
-    let estimate = estimate_garbage(family, pace)?;
-    let known = before.filter(|(known, _)| Arc::ptr_eq(known, &estimate));
-    // A pass that has left this very state behind would find nothing the second time either.
-    let tried = known.as_ref().is_some_and(|(_, tried)| *tried)
-        && !family[0].log.jobs.failure(Task::Compact).is_some();
-    if tried || !estimate.total().reaches(config.min_cleanable_dirty_ratio) {
-        if known.is_none() && estimate.cost > family[0].log.env().tuning.costly_estimate_messages {
-            start_cooldown(family);
-        }
-        return Ok(None);
-    }
-    for (member, segments) in family.iter().zip(&estimate.queues) {
-        for open in member.log.current().unsealed() {
-            if segments.iter().rev().any(|(id, garbage)| {
-                *id == open.id && garbage.reaches(config.min_cleanable_dirty_ratio / 2.0)
-            }) {
-                member.seal(open)?;
-            }
-        }
-    }
-    Ok(Some(Goal::Garbage))
-}
-
-/// Notes that a pass has run to its end, so that the same estimate starts no other.
-pub(super) fn note_tried(family: &Family) {
-    if let Some((_, tried)) = &mut family[0].picker().estimate {
-        *tried = true;
-    }
-}
-
-pub(super) fn due_tombstones(family: &Family, config: &TopicConfig) -> Result<Option<Goal>> {
-    let mut goal = None;
-    for queue @ QueueCompactor { log, .. } in family.iter().map(|member| &**member) {
-        goal =
-            goal.max(log.with_view(Log::view, |view| {
-                let (below, clean) = (
-                    droppable_below(family, queue, view, config, &log.env().now())?,
-                    view.version.watermarks.deletes_applied_to,
-                );
-                let summaries = view.version.segments.iter().map(|segment| segment.summary());
-                let due = summaries.filter(|summary| {
-                    summary.tombstones.is_some_and(|tombstones| tombstones.first.offset < below)
-                });
-                // Below the clean point it is already known that no older value is left.
-                Ok(due
-                    .map(|summary| {
-                        if summary.end.min(below) <= clean {
-                            Goal::Tombstones
-                        } else {
-                            Goal::Deletes
-                        }
-                    })
-                    .max())
-            })?);
-    }
-    Ok(goal)
 }

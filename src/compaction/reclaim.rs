@@ -1,26 +1,23 @@
-//! Compaction for space: whatever the ratio, and the segments that give most for their cost first.
+//! Compaction to free disk space. It ignores the dirty ratio, and takes cheap segments first.
 //!
-//! It removes only what is trimmed or superseded, which is right in any order. Tombstones and the
-//! horizons go in offset order, so those are left to a pass.
+//! It removes only trimmed and superseded messages, which is correct in any order. Tombstones and
+//! watermarks must go in offset order, so it leaves those to a pass.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use super::Family;
-use super::dedup::{Budget, Dedup, GarbageStats};
+use super::cleanable::Cleanable;
+use super::dedup::{Dedup, GarbageStats};
 use super::estimate::{GarbageEstimate, estimate_garbage};
-use super::pass::{self, Lineage};
-use super::rewrite::Rewrite;
-use super::room::{self, Fit};
-use super::target::{self, Target};
-use super::{CompactionControl, CompactionReport, QueueCompactor, merge, picker, pieces};
-use crate::config::{Durability, TopicConfig};
+use super::job::{Ancestry, CompactionJob};
+use super::rewrite::{Rewrite, map_overtaken};
+use super::space::{self, RewriteMode};
+use super::{CompactionControl, CompactionReport, Family, QueueCompactor, merge, pass, picker};
 use crate::disk::Sharing;
 use crate::error::{ErrorKind, Result};
 use crate::fs::Purpose;
 use crate::log::Log;
-use crate::runtime::Task;
-use crate::runtime::ThrottleFn;
+use crate::runtime::{Task, ThrottleFn};
 use crate::segment::Segment;
 
 /// Which segments are worth rewriting.
@@ -33,16 +30,16 @@ pub(crate) enum ReclaimLevel {
 }
 
 impl ReclaimLevel {
-    fn takes(self, garbage: u64, len: u64) -> bool {
+    fn includes(self, garbage: u64, len: u64) -> bool {
         garbage != 0 && (self == Self::Exhaustive || garbage >= len / 8)
     }
 }
 
-/// How far to go.
+/// How much space to reclaim.
 #[derive(Clone, Copy)]
 pub(crate) struct ReclaimGoal {
     pub level: ReclaimLevel,
-    /// It is reached once this purpose may take this many bytes.
+    /// The goal is reached once this many bytes are spare for this purpose.
     pub spare: (Purpose, u64),
 }
 
@@ -57,9 +54,9 @@ impl ReclaimGoal {
     }
 }
 
-/// What a family looked like when a survey of it freed nothing, so that the next refused write
-/// does not pay for another.
-pub(super) struct Attempt {
+/// The state of a family before an attempt to reclaim space. If the attempt frees nothing, this is
+/// kept, so that the next refused write does not pay for another dedup.
+pub(super) struct ReclaimAttempt {
     estimate: Arc<GarbageEstimate>,
     level: ReclaimLevel,
     /// The number of segments that seemed worth rewriting.
@@ -67,7 +64,27 @@ pub(super) struct Attempt {
     free: u64,
 }
 
-impl Attempt {
+impl ReclaimAttempt {
+    fn new(family: &Family, level: ReclaimLevel, throttle: ThrottleFn<'_>) -> Result<Self> {
+        let (estimate, mut candidates) = (estimate_garbage(family, throttle)?, 0);
+        for (queue, garbage) in family.iter().zip(&estimate.queues) {
+            let version = queue.index.versions.current();
+            // A run counts a deleted value as live once its tombstone is dropped.
+            let may_hide_garbage = level == ReclaimLevel::Exhaustive
+                && version.index.runs.iter().any(|run| {
+                    run.header.offsets.start < version.log.watermarks.tombstones_dropped_to
+                        && run.header.rewrites < version.log.manifest.rewrites
+                });
+            for (segment, (_, garbage)) in version.log.segments.iter().zip(garbage) {
+                let len = segment.summary().len;
+                let mode = || rewrite_mode(&queue.log, segment, len.saturating_sub(garbage.dead));
+                let is_wanted = may_hide_garbage || level.includes(garbage.dead, len);
+                candidates += usize::from(is_wanted && mode() != RewriteMode::Impossible);
+            }
+        }
+        Ok(Self { estimate, level, candidates, free: family[0].log.env().space.free_bytes() })
+    }
+
     fn rules_out(&self, next: &Self) -> bool {
         Arc::ptr_eq(&self.estimate, &next.estimate)
             && next.level <= self.level
@@ -76,11 +93,11 @@ impl Attempt {
     }
 }
 
-/// Frees space in families until `aim` is reached or `stopped` says so. A family's failure shows in
-/// its health, and stops no other.
+/// Frees space, starting with the family that has most garbage, until `goal` is reached or
+/// `stopped` says so. A family's failure shows in its health, and does not stop the others.
 pub(crate) fn reclaim(
     families: &[Vec<Arc<QueueCompactor>>],
-    aim: ReclaimGoal,
+    goal: ReclaimGoal,
     control: &CompactionControl,
     stopped: &mut dyn FnMut() -> bool,
     report: &mut CompactionReport,
@@ -89,80 +106,75 @@ pub(crate) fn reclaim(
     for family in families {
         control.check(&[], stopped())?;
         _ = family[0].log.attempt(Task::Reclaim, || {
-            let garbage = estimate(family, &mut |_| control.check(family, stopped()));
+            let garbage = garbage_bytes(family, &mut |_| control.check(family, stopped()));
             ranked.push((Reverse(*garbage.as_ref().unwrap_or(&0)), family));
-            // The queues of a family that is in trouble may still shed their own garbage.
+            // Even if the family fails as a whole, each queue may still remove its own garbage.
             if family.len() > 1 { Ok(()) } else { garbage.map(drop) }
         });
     }
     ranked.sort_by_key(|(garbage, _)| *garbage);
     for (_, family) in ranked {
         control.check(&[], stopped())?;
-        if aim.is_reached(&family[0].log) {
+        if goal.is_reached(&family[0].log) {
             break;
         }
-        let _turns: Vec<_> = family.iter().map(|member| member.lock()).collect();
+        let _locks: Vec<_> = family.iter().map(|queue| queue.lock()).collect();
         let memory = control.take_memory();
-        let mut run = |members: &Family, lineage| {
-            let pace: ThrottleFn<'_> = &mut |_| control.check(members, stopped());
-            unless_full(in_family(members, lineage, aim, memory.means(), pace, report))
+        let mut run = |family: &Family, ancestry| {
+            let (budget, throttle) = (memory.budget(), &mut |_| control.check(family, stopped()));
+            let job = &mut CompactionJob { family, ancestry, budget, throttle, report };
+            ignore_disk_full(reclaim_family(job, goal))
         };
         _ = family[0].log.attempt(Task::Reclaim, || {
-            run(family, Lineage::Whole).inspect_err(|_| {
-                let alone = family.chunks(1).filter(|_| family.len() > 1);
-                alone.for_each(|member| _ = run(member, Lineage::Partial));
+            run(family, Ancestry::Complete).inspect_err(|_| {
+                let each = family.chunks(1).filter(|_| family.len() > 1);
+                each.for_each(|queue| _ = run(queue, Ancestry::Partial));
             })
         });
     }
     Ok(())
 }
 
-/// Frees the trimmed front of a queue's first segment, unless someone is compacting the queue or
-/// it is little beside what writers have left. A large disk can be low for good, and retention
-/// would otherwise have each segment copied again at every eighth that it passes.
+/// Frees the trimmed front of a queue's first segment, unless the queue is being compacted or the
+/// gain is small next to the spare space. A large disk can stay low for good, and retention would
+/// otherwise have each segment copied again every time that it passes another eighth of it.
 pub(crate) fn reclaim_trimmed(
-    member: &QueueCompactor,
-    pace: ThrottleFn<'_>,
+    queue: &QueueCompactor,
+    throttle: ThrottleFn<'_>,
 ) -> Result<CompactionReport> {
     let mut report = CompactionReport::default();
-    if let Some(_turn) = member.try_lock() {
-        member.log.attempt(Task::Reclaim, || {
-            let least = member.log.env().space.last_spare() / 8;
-            if trimmed(&member.log)?.is_none_or(|(_, bytes)| bytes < least) {
-                return Ok(());
-            }
-            unless_full(trimmed_front(member, ReclaimLevel::Profitable, pace, &mut report))
-        })?;
-    }
+    let Some(_lock) = queue.try_lock() else { return Ok(report) };
+    queue.log.attempt(Task::Reclaim, || {
+        let min_bytes = queue.log.env().space.last_spare() / 8;
+        if trimmed(&queue.log)?.is_none_or(|(_, bytes)| bytes < min_bytes) {
+            return Ok(());
+        }
+        ignore_disk_full(remove_trimmed(queue, ReclaimLevel::Profitable, throttle, &mut report))
+    })?;
     Ok(report)
 }
 
-/// What cannot be done for lack of room is left for when there is more.
-fn unless_full(done: Result<()>) -> Result<()> {
+/// Work that lacks space is left until there is more.
+fn ignore_disk_full(done: Result<()>) -> Result<()> {
     done.or_else(|error| if error.kind() == ErrorKind::DiskFull { Ok(()) } else { Err(error) })
 }
 
-/// Only what is synced supersedes. A queue that has no room to finish its recovery cannot sync,
-/// but can still shed garbage.
+/// Syncs a queue, since only a synced message supersedes another. A queue that has no space to
+/// finish its recovery cannot sync, but its garbage can still be removed.
 fn sync(queue: &QueueCompactor) -> Result<()> {
-    let log = &queue.log;
-    unless_full(log.finish_recovery().and_then(|()| {
-        let behind =
-            log.config().durability != Durability::Sync || log.ends.synced() < log.ends.committed();
-        if behind { queue.sync() } else { Ok(()) }
-    }))
+    let sync = |()| if queue.needs_sync(&queue.log.config()) { queue.sync() } else { Ok(()) };
+    ignore_disk_full(queue.log.finish_recovery().and_then(sync))
 }
 
-/// About how many bytes of garbage a family has.
-fn estimate(family: &Family, pace: ThrottleFn<'_>) -> Result<u64> {
-    family.iter().try_for_each(|member| sync(member))?;
+fn garbage_bytes(family: &Family, throttle: ThrottleFn<'_>) -> Result<u64> {
+    family.iter().try_for_each(|queue| sync(queue))?;
     if family[0].log.config().cleanup_policy.compacts() {
-        return Ok(estimate_garbage(family, pace)?.total().dead);
+        return Ok(estimate_garbage(family, throttle)?.total().dead);
     }
-    family.iter().map(|member| Ok(trimmed(&member.log)?.map_or(0, |(_, bytes)| bytes))).sum()
+    family.iter().map(|queue| Ok(trimmed(&queue.log)?.map_or(0, |(_, bytes)| bytes))).sum()
 }
 
-/// The first segment, and how many of its bytes lie below the queue's start.
+/// The first segment, and how many of its bytes lie below the log's start.
 fn trimmed(log: &Log) -> Result<Option<(Arc<Segment>, u64)>> {
     log.with_view(Log::view, |view| {
         let Some(first) = view.version.segments.first() else { return Ok(None) };
@@ -170,178 +182,127 @@ fn trimmed(log: &Log) -> Result<Option<(Arc<Segment>, u64)>> {
     })
 }
 
-fn trimmed_front(
-    member: &QueueCompactor,
+fn remove_trimmed(
+    queue: &QueueCompactor,
     level: ReclaimLevel,
-    pace: ThrottleFn<'_>,
+    throttle: ThrottleFn<'_>,
     report: &mut CompactionReport,
 ) -> Result<()> {
-    let log = &member.log;
-    let worth = |(first, bytes): &(Arc<Segment>, u64)| level.takes(*bytes, first.summary().len);
-    let Some((first, _)) = trimmed(log)?.filter(worth) else { return Ok(()) };
-    sync(member)?;
-    let target = Target::of_stable(member, &log.config(), &log.env().now())?;
-    rewrite(&target, &first, None, GarbageStats::default(), pace, report)
+    let first = trimmed(&queue.log)?.filter(|(it, bytes)| level.includes(*bytes, it.summary().len));
+    let Some((first, _)) = first else { return Ok(()) };
+    sync(queue)?;
+    let input = Cleanable::new(queue, &queue.log.config(), &queue.log.env().now())?;
+    let rewrite = Rewrite::new(queue, throttle, report);
+    rewrite_segment(&input, rewrite, &first, None, GarbageStats::default())
 }
 
-fn in_family(
-    family: &Family,
-    lineage: Lineage,
-    aim: ReclaimGoal,
-    means: Budget,
-    pace: ThrottleFn<'_>,
-    report: &mut CompactionReport,
-) -> Result<()> {
-    let (log, before) = (&family[0].log, *report);
-    let config = log.config();
+fn reclaim_family(job: &mut CompactionJob<'_>, goal: ReclaimGoal) -> Result<()> {
+    let (family, before) = (job.family, *job.report);
+    let config = family[0].log.config();
     if !config.cleanup_policy.compacts() {
-        return family.iter().try_for_each(|it| trimmed_front(it, aim.level, pace, report));
+        return family
+            .iter()
+            .try_for_each(|it| remove_trimmed(it, goal.level, job.throttle, job.report));
     }
-    garbage(family, aim, means, pace, report)?;
-    if aim.level == ReclaimLevel::Exhaustive
-        && !aim.is_reached(log)
-        && let Some(goal) = picker::due_tombstones(family, &config)?
+    remove_garbage(job, goal)?;
+    if goal.level == ReclaimLevel::Exhaustive
+        && !goal.is_reached(&family[0].log)
+        && let Some(kind) = picker::pick_for_tombstones(family, &config)?
     {
-        pass::run(family, lineage, goal, means, pace, report)?;
+        pass::run(job, kind)?;
     }
-    // Each segment wastes part of a block, and a step leaves a short one.
-    let changed = family.iter().filter(|_| *report != before).collect::<Vec<_>>();
-    changed.into_iter().try_for_each(|member| merge::run(member, pace, report).map(drop))
+    // Each segment wastes part of a block, and every step leaves a short segment.
+    if *job.report == before { Ok(()) } else { merge::run_once(job) }
 }
 
-/// Frees superseded and trimmed messages in a compacted family, whose turns the caller has.
-pub(super) fn garbage(
-    family: &Family,
-    aim: ReclaimGoal,
-    means: Budget,
-    pace: ThrottleFn<'_>,
-    report: &mut CompactionReport,
-) -> Result<()> {
-    let (attempt, before) = (next_attempt(family, aim.level, pace)?, *report);
-    let ruled_out = |known: &Attempt| known.rules_out(&attempt);
-    if attempt.candidates == 0 || family[0].picker().fruitless.as_ref().is_some_and(ruled_out) {
+/// Removes superseded and trimmed messages from a family whose compaction locks the caller holds.
+pub(super) fn remove_garbage(job: &mut CompactionJob<'_>, goal: ReclaimGoal) -> Result<()> {
+    let (oldest, before) = (&job.family[0], *job.report);
+    let attempt = ReclaimAttempt::new(job.family, goal.level, job.throttle)?;
+    let rules_out = |failed: &ReclaimAttempt| failed.rules_out(&attempt);
+    if attempt.candidates == 0 || oldest.picker().failed_reclaim.as_ref().is_some_and(rules_out) {
         return Ok(());
     }
-    by_profit(family, &family[0].log.config(), aim, means, pace, report)?;
-    if *report == before && !aim.is_reached(&family[0].log) {
-        family[0].picker().fruitless = Some(attempt);
+    let (config, now) = (oldest.log.config(), oldest.log.env().now());
+    let inputs = job.family.iter().map(|queue| Cleanable::new(queue, &config, &now));
+    let mut inputs = inputs.collect::<Result<Vec<_>>>()?;
+    let dedup = Cleanable::dedup(&mut inputs, job.budget)?;
+    let done = rewrite_cheapest_first(job, goal, &inputs, dedup);
+    done.map_err(|error| Cleanable::map_overtaken(&inputs, error))?;
+    drop(inputs);
+    if *job.report == before && !goal.is_reached(&oldest.log) {
+        oldest.picker().failed_reclaim = Some(attempt);
     }
     Ok(())
 }
 
-/// What the key index promises of an attempt now.
-fn next_attempt(family: &Family, level: ReclaimLevel, pace: ThrottleFn<'_>) -> Result<Attempt> {
-    let (estimate, mut candidates) = (estimate_garbage(family, pace)?, 0);
-    for (member, garbage) in family.iter().zip(&estimate.queues) {
-        let (log, version) = (&member.log, member.index.versions.current());
-        // A run counts a deleted value as live once its tombstone is dropped, which hides garbage.
-        let mut runs = version.index.runs.iter().map(|run| &run.header);
-        let is_doubtful = level == ReclaimLevel::Exhaustive
-            && runs.any(|run| {
-                run.offsets.start < version.log.watermarks.tombstones_dropped_to
-                    && run.rewrites < version.log.manifest.rewrites
-            });
-        for (segment, (_, garbage)) in version.log.segments.iter().zip(garbage) {
-            let len = segment.summary().len;
-            let survivors = len.saturating_sub(garbage.dead);
-            let worth = (is_doubtful || level.takes(garbage.dead, len))
-                && fit(log, segment, survivors) != Fit::Not;
-            candidates += usize::from(worth);
-        }
-    }
-    Ok(Attempt { estimate, level, candidates, free: family[0].log.env().space.free_bytes() })
-}
-
-/// To rewrite a file that stays would only take space.
-fn fit(log: &Log, segment: &Arc<Segment>, survivors: u64) -> Fit {
-    if log.obsolete.sharing(segment) == Sharing::Linked {
-        Fit::Not
-    } else {
-        room::fit(log, segment, survivors)
-    }
-}
-
-struct Candidate<'a> {
-    target: &'a Target<'a>,
-    segment: &'a Arc<Segment>,
-    part: usize,
-    tally: GarbageStats,
-    /// The thousandths of it that survive, rounded up.
-    cost: u64,
-}
-
-fn by_profit(
-    family: &Family,
-    config: &TopicConfig,
-    aim: ReclaimGoal,
-    means: Budget,
-    pace: ThrottleFn<'_>,
-    report: &mut CompactionReport,
+fn rewrite_cheapest_first(
+    job: &mut CompactionJob<'_>,
+    goal: ReclaimGoal,
+    inputs: &[Cleanable<'_>],
+    mut dedup: Dedup,
 ) -> Result<()> {
-    let now = family[0].log.env().now();
-    let targets = family.iter().map(|member| Target::of_stable(member, config, &now));
-    let mut targets = targets.collect::<Result<Vec<_>>>()?;
-    let mut survey = target::survey(&mut targets, means)?;
-    let parts: Vec<_> = targets
-        .iter()
-        .flat_map(|target| target.segments().iter().map(move |segment| (target, segment)))
-        .collect();
-    let mut work = || {
-        let mut next = 0;
-        // The survey reads on from the part that it is asked about, so its windows go in order.
-        while next < parts.len() {
-            let mut candidates = Vec::new();
-            let window = survey.window_from(next, pace)?;
-            for (part, &(target, segment)) in window.clone().zip(&parts[window.clone()]) {
-                let (tally, len) = (survey.garbage(part, pace)?, segment.summary().len);
-                let survivors = target.survivors(segment, &tally)?;
-                let garbage = (len - survivors).max(tally.removable_bytes.min(1));
-                if target.has_garbage(segment, &tally) && aim.level.takes(garbage, len) {
-                    let cost = (survivors * 1000).div_ceil(len);
-                    candidates.push(Candidate { target, segment, part, tally, cost });
-                }
+    let parts = inputs.iter().flat_map(|input| input.segments().iter().map(move |it| (input, it)));
+    let (parts, mut next) = (parts.collect::<Vec<_>>(), 0);
+    // The dedup reads from the queried part onward, so its windows must be taken in order.
+    while next < parts.len() {
+        let (window, mut candidates) = (dedup.window_from(next, job.throttle)?, Vec::new());
+        next = window.end;
+        for part in window {
+            let (input, segment) = parts[part];
+            let (garbage, len) = (dedup.garbage(part, job.throttle)?, segment.summary().len);
+            let output = input.output_bytes(segment, &garbage)?;
+            let gain = (len - output).max(garbage.removable_bytes.min(1));
+            let has_garbage = garbage.removable_bytes != 0 || input.is_trimmed(segment);
+            if has_garbage && goal.level.includes(gain, len) {
+                // The cost is the share of the segment that survives, in thousandths.
+                candidates.push(((output * 1000).div_ceil(len), part, garbage));
             }
-            candidates.sort_by_key(|candidate| candidate.cost);
-            for Candidate { target, segment, part, tally, cost } in candidates {
-                if cost != 0 && aim.is_reached(&target.member.log) {
-                    return Ok(());
-                }
-                let survey = Some((&mut survey, part));
-                unless_full(rewrite(target, segment, survey, tally, pace, report))?;
-            }
-            next = window.end;
         }
-        Ok(())
-    };
-    work().map_err(|error| targets.iter().fold(error, |error, target| target.excuse(error)))
+        candidates.sort_by_key(|(cost, ..)| *cost);
+        for (cost, part, garbage) in candidates {
+            let (input, segment) = parts[part];
+            if cost != 0 && goal.is_reached(&input.queue.log) {
+                return Ok(());
+            }
+            let rewrite = Rewrite::new(input.queue, job.throttle, job.report);
+            let dedup = Some((&mut dedup, part));
+            ignore_disk_full(rewrite_segment(input, rewrite, segment, dedup, garbage))?;
+        }
+    }
+    Ok(())
 }
 
-/// Puts a segment's survivors in its place, as far as there is room.
-fn rewrite(
-    target: &Target<'_>,
+/// Like [`space::rewrite_mode`], but never for a file with another link, as that frees nothing.
+fn rewrite_mode(log: &Log, segment: &Arc<Segment>, bytes: u64) -> RewriteMode {
+    match log.obsolete.sharing(segment) {
+        Sharing::Linked => RewriteMode::Impossible,
+        _ => space::rewrite_mode(log, segment, bytes),
+    }
+}
+
+/// Replaces a segment with its survivors, as far as the space allows.
+fn rewrite_segment(
+    input: &Cleanable<'_>,
+    mut rewrite: Rewrite<'_>,
     segment: &Arc<Segment>,
-    survey: Option<(&mut Dedup, usize)>,
-    tally: GarbageStats,
-    pace: ThrottleFn<'_>,
-    report: &mut CompactionReport,
+    dedup: Option<(&mut Dedup, usize)>,
+    garbage: GarbageStats,
 ) -> Result<()> {
-    let log = &target.member.log;
-    target.member.seal(segment)?;
-    let (mut sieve, mut rewrite) = (target.sieve(survey, 0), Rewrite::new(target.member));
-    let note = |horizons: &mut _| target.note_unerased(horizons);
-    let mut fit = fit(log, segment, target.survivors(segment, &tally)?);
-    let mut done = Ok(());
-    if fit == Fit::Whole {
-        done = rewrite.take(segment, &mut sieve, pace).and_then(|()| rewrite.commit(note));
+    input.queue.seal(segment)?;
+    let (log, mut filter, mut done) = (&input.queue.log, input.filter(dedup, 0), Ok(()));
+    let mut mode = rewrite_mode(log, segment, input.output_bytes(segment, &garbage)?);
+    if mode == RewriteMode::OneStep {
+        let added = rewrite.add(segment, None, &mut filter);
+        done = added.and_then(|()| rewrite.commit(|it| input.keep_uncompacted_since(it)));
         // A quota, another writer or a change of codec has taken what seemed to be free.
         if done.as_ref().is_err_and(|error| error.kind() == ErrorKind::DiskFull) {
-            rewrite.abandon();
-            fit = Fit::InPieces;
+            rewrite.abort();
+            mode = RewriteMode::Incremental;
         }
     }
-    if fit == Fit::InPieces {
-        done = pieces::rewrite(log, &mut rewrite, segment, sieve, note, pace).map(drop);
+    if mode == RewriteMode::Incremental {
+        done = space::rewrite_incrementally(input, &mut rewrite, segment, filter).map(drop);
     }
-    rewrite.account(report);
-    done.map_err(|error| target.excuse(error))
+    done.map_err(|error| map_overtaken(log, &input.view, error))
 }

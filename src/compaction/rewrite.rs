@@ -1,9 +1,11 @@
-//! Copies survivors into new segments, and commits them in place of the old ones, a step at a time.
+//! Copies the messages that survive into new segments, and commits those in place of the old ones.
+//!
+//! A rewrite goes in *steps*. Each replaces some adjacent segments with one manifest commit.
 
 use std::sync::Arc;
 
 use super::dedup::Dedup;
-use super::{CompactionReport, QueueCompactor};
+use super::{CompactionReport, QueueCompactor, tombstones};
 use crate::error::{Error, ErrorKind, Outcome, Result};
 use crate::format::batch::BatchEntry;
 use crate::format::manifest::Watermarks;
@@ -14,161 +16,155 @@ use crate::log::{Log, Purge, Version, View};
 use crate::runtime::ThrottleFn;
 use crate::segment::{BatchPos, Segment, SegmentBuilder, SegmentCursor, VerifiedBatch};
 
-/// More than a batch's header and a message's gap can add to a segment.
-const MARGIN: u64 = 128;
+/// An upper bound on what a batch header and an offset gap add to a message in a segment.
+const MAX_OVERHEAD_BYTES: u64 = 128;
 
-/// Says which messages of a segment survive.
-pub(super) struct Sieve<'a> {
-    /// What lies below this was trimmed.
+/// Decides which messages of a segment survive.
+pub(super) struct CompactionFilter<'a> {
+    /// The log's start. Everything below it is removed.
     pub start: u64,
-    /// Superseded messages go below this offset, and tombstones below the next.
+    /// Superseded messages below this offset are removed.
     pub removable_below: u64,
+    /// Tombstones below this offset are dropped.
     pub drop_below: u64,
-    /// Batches from here on could still be taken back, so they are kept whole.
+    /// Batches from this offset on could still be truncated away, so they are copied whole.
     pub end: u64,
-    /// With the segment's number in it.
-    pub survey: Option<(&'a mut Dedup, usize)>,
+    /// The dedup, and the segment's index among its parts. Without one, nothing is superseded.
+    pub dedup: Option<(&'a mut Dedup, usize)>,
 }
 
-enum Fate {
-    Kept,
-    Removed,
-    /// A tombstone whose time has come.
-    Dropped,
+enum Decision {
+    Keep,
+    Remove,
+    DropTombstone,
 }
 
-impl Sieve<'_> {
-    /// Whether a batch is known to have no survivor. It need not be read then: it is trimmed, or
-    /// the survey has just checked it.
-    pub(super) fn keeps_nothing_of(&self, BatchPos { header, ordinal, .. }: &BatchPos) -> bool {
-        let all_gone = |(survey, part): &(&mut Dedup, usize)| {
-            survey.all_superseded(*part, *ordinal, header.count)
+impl CompactionFilter<'_> {
+    /// Whether a batch is known to have no survivor. Such a batch need not be read: it is trimmed,
+    /// or the dedup has just verified it.
+    pub(super) fn removes_batch(&self, BatchPos { header, ordinal, .. }: &BatchPos) -> bool {
+        let all_superseded = |(dedup, part): &(&mut Dedup, usize)| {
+            header.end() <= self.removable_below
+                && dedup.all_superseded(*part, *ordinal, header.count)
         };
-        header.end() <= self.start
-            || (header.end() <= self.removable_below && self.survey.as_ref().is_some_and(all_gone))
+        header.end() <= self.start || self.dedup.as_ref().is_some_and(all_superseded)
     }
 
     #[inline]
-    fn fate(&mut self, entry: &BatchEntry<'_>, ordinal: u64, pace: ThrottleFn<'_>) -> Result<Fate> {
-        let offset = entry.offset;
-        let superseded = match &mut self.survey {
-            Some((survey, part)) if offset < self.removable_below => {
-                survey.is_superseded(*part, ordinal, pace)?
+    fn decide(
+        &mut self,
+        entry: &BatchEntry<'_>,
+        ordinal: u64,
+        throttle: ThrottleFn<'_>,
+    ) -> Result<Decision> {
+        let is_superseded = match &mut self.dedup {
+            Some((dedup, part)) if entry.offset < self.removable_below => {
+                dedup.is_superseded(*part, ordinal, throttle)?
             }
             _ => false,
         };
-        Ok(if superseded || offset < self.start {
-            Fate::Removed
-        } else if offset < self.drop_below && entry.record.is_tombstone() {
-            Fate::Dropped
+        Ok(if is_superseded || entry.offset < self.start {
+            Decision::Remove
+        } else if entry.offset < self.drop_below && entry.record.is_tombstone() {
+            Decision::DropTombstone
         } else {
-            Fate::Kept
+            Decision::Keep
         })
     }
 }
 
-/// One queue's rewrite. Outputs that were not committed are removed with it.
+/// The rewrite of one queue. Dropping it removes uncommitted outputs, and adds its report to the
+/// job's report and to the queue's totals.
 pub(super) struct Rewrite<'a> {
     queue: &'a QueueCompactor,
-    log: &'a Log,
+    pub throttle: ThrottleFn<'a>,
     segment_bytes: u64,
+    step: RewriteStep,
+    /// What the committed steps have done.
+    pub report: CompactionReport,
+    job_report: &'a mut CompactionReport,
+}
+
+#[derive(Default)]
+struct RewriteStep {
     inputs: Vec<Arc<Segment>>,
-    /// What stays in the file of the step's only input.
-    front: Option<Arc<Segment>>,
+    /// The front of the only input, if that stays in its file.
+    prefix: Option<Arc<Segment>>,
     outputs: Vec<Arc<Segment>>,
     builder: Option<SegmentBuilder>,
-    /// The step's dropped tombstones: how many, and the offset after the last.
-    dropped: (u64, u64),
-    pub report: CompactionReport,
+    tombstones_dropped: u64,
+    /// The offset after the last tombstone that was dropped.
+    dropped_to: u64,
 }
 
 impl<'a> Rewrite<'a> {
-    pub(super) fn new(queue: &'a QueueCompactor) -> Self {
-        let log = &*queue.log;
-        let (inputs, outputs, builder, dropped, report) = Default::default();
-        Self {
-            queue,
-            log,
-            segment_bytes: log.segment_limit(),
-            inputs,
-            front: None,
-            outputs,
-            builder,
-            dropped,
-            report,
-        }
+    pub(super) fn new(
+        queue: &'a QueueCompactor,
+        throttle: ThrottleFn<'a>,
+        job_report: &'a mut CompactionReport,
+    ) -> Self {
+        let (step, report) = Default::default();
+        Self { queue, throttle, segment_bytes: queue.log.segment_limit(), step, report, job_report }
     }
 
     pub(super) fn has_inputs(&self) -> bool {
-        !self.inputs.is_empty()
+        !self.step.inputs.is_empty()
     }
 
-    /// Whether about `bytes` more would still make one segment, so that a step needs little space.
-    /// Where it would need the room that writers leave, the step ends and frees its inputs first.
-    pub(super) fn has_room_for(&self, bytes: u64) -> bool {
-        let len = self.builder.as_ref().map_or(0, SegmentBuilder::len);
-        self.outputs.is_empty()
+    /// Whether the step can write about `bytes` more. It is kept to one output, so that it needs
+    /// little space, and it ends early to free its inputs rather than use the writers' headroom.
+    pub(super) fn can_add(&self, bytes: u64) -> bool {
+        let len = self.step.builder.as_ref().map_or(0, SegmentBuilder::len);
+        let spare = || self.queue.log.env().space.spare_bytes(Purpose::Data);
+        self.step.outputs.is_empty()
             && (len == 0 || len + bytes <= self.segment_bytes)
-            && (len + bytes == 0
-                || len + bytes < self.log.env().space.spare_bytes(Purpose::Data) / 2)
+            && (len + bytes == 0 || len + bytes < spare() / 2)
     }
 
-    /// Adds the survivors of a sealed segment, which is the neighbour of the last one taken.
-    pub(super) fn take(
+    /// Copies the survivors of a sealed segment, which must follow the step's last input. With a
+    /// `prefix`, it copies only what comes after that, and the step must have no other input.
+    pub(super) fn add(
         &mut self,
         segment: &Arc<Segment>,
-        sieve: &mut Sieve<'_>,
-        pace: ThrottleFn<'_>,
+        prefix: Option<Arc<Segment>>,
+        filter: &mut CompactionFilter<'_>,
     ) -> Result<()> {
-        self.take_after(None, segment, sieve, pace)
-    }
-
-    /// The same for what follows the segment's `front`, which stays. That is a step of its own.
-    pub(super) fn take_after(
-        &mut self,
-        front: Option<Arc<Segment>>,
-        segment: &Arc<Segment>,
-        sieve: &mut Sieve<'_>,
-        pace: ThrottleFn<'_>,
-    ) -> Result<()> {
-        let from = front
-            .as_ref()
-            .map_or(segment.first_index_entry(), |it| OffsetIndexEntry::after(&it.summary()));
-        self.front = front;
-        self.inputs.push(segment.clone());
-        let mut cursor = SegmentCursor::new(segment, from)?;
-        while let Some(place) = cursor.next_header()? {
-            let header = &place.header;
-            if header.end() > sieve.end {
-                self.builder_for(header.base, header.len())?
-                    .add_batch(*header, cursor.read_raw(&place)?)?;
-                continue;
-            }
-            if !sieve.keeps_nothing_of(&place) {
-                let kept = self.sift(&cursor.read_batch(place)?, sieve, pace)?;
-                pace(header.len() + kept)?;
+        let from = prefix.as_ref().map(|prefix| OffsetIndexEntry::after(&prefix.summary()));
+        self.step.prefix = prefix;
+        self.step.inputs.push(segment.clone());
+        let mut cursor = SegmentCursor::new(segment, from.unwrap_or(segment.first_index_entry()))?;
+        while let Some(pos) = cursor.next_header()? {
+            let header = &pos.header;
+            if header.end() > filter.end {
+                let builder = self.builder_for(header.base, header.len())?;
+                builder.add_batch(*header, cursor.read_raw(&pos)?)?;
+            } else if !filter.removes_batch(&pos) {
+                let kept = self.copy_survivors(&cursor.read_batch(pos)?, filter)?;
+                (self.throttle)(header.len() + kept)?;
             }
         }
         Ok(())
     }
 
-    /// Keeps a batch's survivors, and returns their bytes.
-    fn sift(
+    /// Returns the bytes that it copied.
+    fn copy_survivors(
         &mut self,
         batch: &VerifiedBatch<'_>,
-        sieve: &mut Sieve<'_>,
-        pace: ThrottleFn<'_>,
+        filter: &mut CompactionFilter<'_>,
     ) -> Result<u64> {
         let (mut ordinal, mut kept, mut failure) = (batch.pos.ordinal, 0, None);
-        let mut settle = |entry: BatchEntry<'_>, ordinal| {
+        let mut apply = |entry: BatchEntry<'_>, ordinal| {
             let (offset, len) = (entry.offset, entry.record.bytes.len() as u64);
-            match sieve.fate(&entry, ordinal, pace)? {
-                Fate::Removed => {}
-                Fate::Dropped => self.dropped = (self.dropped.0 + 1, offset + 1),
-                Fate::Kept => {
+            match filter.decide(&entry, ordinal, self.throttle)? {
+                Decision::Remove => {}
+                Decision::DropTombstone => {
+                    self.step.tombstones_dropped += 1;
+                    self.step.dropped_to = offset + 1;
+                }
+                Decision::Keep => {
                     kept += len;
-                    self.builder_for(offset, len)?
-                        .add_entry(entry, batch.pos.header.leader_epoch)?;
+                    let builder = self.builder_for(offset, len)?;
+                    builder.add_entry(entry, batch.pos.header.leader_epoch)?;
                 }
             }
             Ok(())
@@ -177,7 +173,7 @@ impl<'a> Rewrite<'a> {
             #[inline(always)]
             |entry| {
                 if failure.is_none() {
-                    failure = settle(entry, ordinal).err();
+                    failure = apply(entry, ordinal).err();
                 }
                 ordinal += 1;
             },
@@ -185,142 +181,124 @@ impl<'a> Rewrite<'a> {
         failure.map_or(Ok(kept), Err)
     }
 
-    /// The output that `bytes` from `offset` on belong in.
+    /// The output for `bytes` of messages from `offset` on.
     #[inline]
     fn builder_for(&mut self, offset: u64, bytes: u64) -> Result<&mut SegmentBuilder> {
-        let full = |builder: &SegmentBuilder| {
-            builder.len() > HEADER_LEN && builder.len() + bytes + MARGIN > self.segment_bytes
-        };
-        if self.builder.as_ref().is_some_and(full) {
-            self.finish_output(offset)?;
+        let (step, log) = (&mut self.step, &self.queue.log);
+        let len = step.builder.as_ref().map_or(0, SegmentBuilder::len);
+        if len > HEADER_LEN && len + bytes + MAX_OVERHEAD_BYTES > self.segment_bytes {
+            step.finish_output(offset)?;
         }
-        match &mut self.builder {
+        match &mut step.builder {
             Some(builder) => Ok(builder),
             none => {
-                let first = &self.inputs[0];
-                let from = self.front.as_ref().map_or(first.base, |front| front.summary().end);
-                let base = if self.outputs.is_empty() { from } else { offset };
-                // What is below the start is never copied, so the output does not claim it.
-                let base = base.max(self.log.current().watermarks.log_start.min(offset));
-                Ok(none.insert(self.log.start_rewrite(
-                    first.id.sequence,
-                    base,
-                    SegmentOrigin::Rewritten { end: 0 },
-                )?))
+                let first = &step.inputs[0];
+                let from = step.prefix.as_ref().map_or(first.base, |prefix| prefix.summary().end);
+                let base = if step.outputs.is_empty() { from } else { offset };
+                // Nothing below the log's start is copied, so the output's range leaves it out.
+                let base = base.max(log.current().watermarks.log_start.min(offset));
+                let origin = SegmentOrigin::Rewritten { end: 0 };
+                Ok(none.insert(log.start_rewrite(first.id.sequence, base, origin)?))
             }
         }
     }
 
-    fn finish_output(&mut self, end: u64) -> Result<()> {
-        self.outputs.extend(self.builder.take().map(|builder| builder.finish(end)).transpose()?);
-        Ok(())
-    }
-
-    /// Ends the step: syncs its outputs, commits them with what `advance` makes of the horizons,
-    /// and removes its inputs.
+    /// Ends the step: syncs its outputs, commits them along with the changes that `advance` makes
+    /// to the watermarks, and removes its inputs.
     pub(super) fn commit(&mut self, advance: impl FnOnce(&mut Watermarks)) -> Result<()> {
-        self.finish_output(self.inputs.last().map_or(0, |last| last.summary().end))?;
-        if let (1.., below) = self.dropped {
-            super::tombstones::confirm_drop(self.queue, below)?;
+        self.step.finish_output(self.step.inputs.last().map_or(0, |last| last.summary().end))?;
+        if self.step.tombstones_dropped != 0 {
+            tombstones::confirm_drop(self.queue, self.step.dropped_to)?;
         }
-        let (inputs, outputs) =
-            (std::mem::take(&mut self.inputs), std::mem::take(&mut self.outputs));
-        let (tombstones_dropped, dropped) = std::mem::take(&mut self.dropped);
-        let front = self.front.take();
-        replace_segments(self.log, &inputs, front.as_ref(), &outputs, |horizons| {
-            advance(horizons);
-            horizons.tombstones_dropped_to = horizons.tombstones_dropped_to.max(dropped);
-            horizons.deletes_applied_to = horizons.deletes_applied_to.max(dropped);
-        })?;
-        let total = |segments: &[Arc<Segment>]| {
-            let summaries = segments.iter().map(|segment| segment.summary());
-            summaries.fold((0, 0), |(messages, bytes), summary| {
-                (messages + summary.messages, bytes + summary.len)
-            })
-        };
-        let ((before, bytes_replaced), (after, bytes_written)) = (total(&inputs), total(&outputs));
-        let (messages_left, bytes_left) = total(front.as_slice());
-        self.report += CompactionReport {
-            messages_removed: before.saturating_sub(after + messages_left),
-            tombstones_dropped,
-            segments_replaced: inputs.len() as u64 - u64::from(front.is_some()),
-            bytes_replaced: bytes_replaced - bytes_left,
-            segments_written: outputs.len() as u64,
-            bytes_written,
-        };
+        let step = std::mem::take(&mut self.step);
+        step.install(&self.queue.log, advance)?;
+        self.report += step.report();
         Ok(())
     }
 
-    /// Gives up the step that is under way, and removes what it has written.
-    pub(super) fn abandon(&mut self) {
-        self.outputs.drain(..).for_each(|output| output.remove_files());
-        (self.inputs, self.front, self.builder, self.dropped) = Default::default();
-    }
-
-    /// Adds what its steps have done to `report`, and to the totals of its queue.
-    pub(super) fn account(&self, report: &mut CompactionReport) {
-        *report += self.report;
-        self.queue.picker().totals += self.report;
+    /// Gives up the step, and removes what it has written.
+    pub(super) fn abort(&mut self) {
+        std::mem::take(&mut self.step).remove_outputs();
     }
 }
 
 impl Drop for Rewrite<'_> {
     fn drop(&mut self) {
-        self.abandon();
+        *self.job_report += self.report;
+        self.queue.picker().totals += self.report;
+        self.abort();
     }
 }
 
-/// Commits `outputs` in place of the neighbouring sealed segments `inputs`, if those are still there
-/// and no other rewrite has come between. Otherwise the outputs are removed. A `prefix` of the first
-/// input stays before them.
-fn replace_segments(
-    log: &Log,
-    inputs: &[Arc<Segment>],
-    prefix: Option<&Arc<Segment>>,
-    outputs: &[Arc<Segment>],
-    advance: impl FnOnce(&mut Watermarks),
-) -> Result<()> {
-    let committed = log.lock_manifest().commit(|edit| {
-        let is_first =
-            |segment: &Arc<Segment>| inputs.first().is_some_and(|it| it.id == segment.id);
-        let first = edit.sealed.iter().position(is_first).unwrap_or(0);
-        let (range, state) = (first..first + inputs.len(), &mut edit.state);
-        let is_same =
-            |listed: &[Arc<Segment>]| listed.iter().zip(inputs).all(|(a, b)| Arc::ptr_eq(a, b));
-        // The key index tells old files from new by their numbers, so those commit in order.
-        let is_late = outputs.iter().any(|output| output.id.rewrite <= state.rewrites);
-        if is_late || !edit.sealed.get(range.clone()).is_some_and(is_same) {
-            return Err(overtaken_error(log));
-        }
-        edit.sealed.splice(range, prefix.into_iter().chain(outputs).cloned());
-        edit.shortened = prefix.cloned();
-        state.rewrites = outputs.last().map_or(state.rewrites, |last| last.id.rewrite);
-        let bound = state.replica.and_then(|replica| replica.tombstone_bound);
-        let allowed = bound.unwrap_or(u64::MAX).max(state.watermarks.tombstones_dropped_to);
-        advance(&mut state.watermarks);
-        // The host may have lowered its bound since the rewrite began.
-        if state.watermarks.tombstones_dropped_to > allowed {
-            Err(overtaken_error(log))
-        } else {
-            Ok(())
-        }
-    });
-    if committed.as_ref().is_err_and(|error| error.outcome() == Outcome::NotWritten) {
-        outputs.iter().for_each(|output| output.remove_files());
+impl RewriteStep {
+    fn finish_output(&mut self, end: u64) -> Result<()> {
+        self.outputs.extend(self.builder.take().map(|builder| builder.finish(end)).transpose()?);
+        Ok(())
     }
-    committed.and_then(|()| log.purge_obsolete(Purge::Background))
+
+    fn remove_outputs(&self) {
+        self.outputs.iter().for_each(|output| output.remove_files());
+    }
+
+    /// Commits the prefix and the outputs in place of the inputs, if the manifest still lists those
+    /// and no other rewrite has committed meanwhile. Otherwise it removes the outputs.
+    fn install(&self, log: &Log, advance: impl FnOnce(&mut Watermarks)) -> Result<()> {
+        let Self { inputs, prefix, outputs, dropped_to, .. } = self;
+        let committed = log.lock_manifest().commit(|edit| {
+            let first_id = inputs.first().map(|first| first.id);
+            let first = edit.sealed.iter().position(|it| Some(it.id) == first_id).unwrap_or(0);
+            let (range, state) = (first..first + inputs.len(), &mut edit.state);
+            let is_same =
+                |listed: &[Arc<Segment>]| listed.iter().zip(inputs).all(|(a, b)| Arc::ptr_eq(a, b));
+            // The key index tells old files from new by rewrite number, so those commit in order.
+            let is_late = outputs.iter().any(|output| output.id.rewrite <= state.rewrites);
+            if is_late || !edit.sealed.get(range.clone()).is_some_and(is_same) {
+                return Err(overtaken_error(log));
+            }
+            edit.sealed.splice(range, prefix.iter().chain(outputs).cloned());
+            edit.shortened = prefix.clone();
+            state.rewrites = outputs.last().map_or(state.rewrites, |last| last.id.rewrite);
+            let bound = state.replica.and_then(|replica| replica.tombstone_bound);
+            let watermarks = &mut state.watermarks;
+            let allowed = bound.unwrap_or(u64::MAX).max(watermarks.tombstones_dropped_to);
+            advance(watermarks);
+            watermarks.tombstones_dropped_to = watermarks.tombstones_dropped_to.max(*dropped_to);
+            watermarks.deletes_applied_to = watermarks.deletes_applied_to.max(*dropped_to);
+            // The host may have lowered its bound since the rewrite began.
+            if watermarks.tombstones_dropped_to > allowed {
+                return Err(overtaken_error(log));
+            }
+            Ok(())
+        });
+        if committed.as_ref().is_err_and(|error| error.outcome() == Outcome::NotWritten) {
+            self.remove_outputs();
+        }
+        committed.and_then(|()| log.purge_obsolete(Purge::Background))
+    }
+
+    fn report(&self) -> CompactionReport {
+        let messages = |all: &[Arc<Segment>]| all.iter().map(|it| it.summary().messages).sum();
+        let bytes = |all: &[Arc<Segment>]| all.iter().map(|it| it.summary().len).sum::<u64>();
+        let (inputs, prefix, outputs) = (&self.inputs, self.prefix.as_slice(), &self.outputs);
+        let before: u64 = messages(inputs);
+        CompactionReport {
+            messages_removed: before.saturating_sub(messages(outputs) + messages(prefix)),
+            tombstones_dropped: self.tombstones_dropped,
+            segments_replaced: (inputs.len() - prefix.len()) as u64,
+            bytes_replaced: bytes(inputs) - bytes(prefix),
+            segments_written: outputs.len() as u64,
+            bytes_written: bytes(outputs),
+        }
+    }
 }
 
 fn overtaken_error(log: &Log) -> Error {
     log.dir.error(ErrorKind::Interrupted, "its segments changed while they were being rewritten")
 }
 
-/// `error`, unless it is about a file of `view` that a commit has removed since.
-pub(super) fn unless_overtaken(log: &Log, view: &View, error: Error) -> Error {
-    let lists_it = |version: &Version| {
-        error
-            .damage()
-            .is_some_and(|damage| version.segments.iter().any(|it| it.file.path() == damage.file))
-    };
-    if lists_it(&view.version) && !lists_it(&log.current()) { overtaken_error(log) } else { error }
+/// Turns damage into `Interrupted` if it is in a file of `view` that a commit has since removed.
+pub(super) fn map_overtaken(log: &Log, view: &View, error: Error) -> Error {
+    let Some(damage) = error.damage() else { return error };
+    let lists = |version: &Version| version.segments.iter().any(|it| it.file.path() == damage.file);
+    if lists(&view.version) && !lists(&log.current()) { overtaken_error(log) } else { error }
 }

@@ -76,7 +76,7 @@ fn lowest_hold(queue: &QueueCompactor) -> Result<Option<TombstoneHold>> {
     holds(queue).map_or(Ok(None), |(holds, topic)| holds.lowest_hold(topic, queue.log.number))
 }
 
-/// [`droppable_below`], were there no groups.
+/// The offset below which tombstones could be dropped if there were no consumer groups.
 fn due_below(family: &Family, view: &View, config: &TopicConfig, now: &Now) -> Result<u64> {
     if !time_until_due(&view.version, config, now).is_zero() {
         return Ok(0);

@@ -1,4 +1,4 @@
-//! An in-memory Bloom filter over the keys of a queue that a split or merge has closed.
+//! An in-memory Bloom filter over the keys of a queue that has children.
 //!
 //! A lookup of a key that was last written long ago visits every ancestor queue. With a filter for
 //! each, those that lack the key cost a few nanoseconds.

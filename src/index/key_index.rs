@@ -161,12 +161,9 @@ impl KeyIndex {
     }
 
     pub(crate) fn update(&self, work: IndexWork, throttle: ThrottleFn<'_>) -> Result<()> {
-        let is_worth_a_sync = || {
-            let view = self.versions.view(Ends::committed);
-            view.is_ok_and(|view| {
-                Unindexed::of(&view).bytes >= self.log().env().tuning.idle_sync_bytes
-            })
-        };
+        let min_bytes = self.log().env().tuning.idle_sync_bytes;
+        let unindexed = || self.versions.view(Ends::committed).map(|view| Unindexed::of(&view));
+        let is_worth_a_sync = || unindexed().is_ok_and(|unindexed| unindexed.bytes >= min_bytes);
         if work == IndexWork::Idle && self.is_looked_up() && is_worth_a_sync() {
             self.log().sync()?;
         }

@@ -17,20 +17,17 @@ pub(super) fn inputs<'a>(
     logs: &'a [IndexedLog<'a>],
     throttle: ThrottleFn<'_>,
 ) -> Result<Option<Vec<MergeInput<'a>>>> {
-    let (mut inputs, mut room) = (Vec::new(), tuning(logs).scan_unindexed_entries);
+    let (mut inputs, mut capacity) = (Vec::new(), tuning(logs).scan_unindexed_entries);
     for (number, log) in logs.iter().enumerate() {
-        let usable = |run: &&std::sync::Arc<super::Run>| {
-            !run.is_damaged() && run.header.offsets.end <= log.slice.end
-        };
         let mut rest = log.slice;
-        for run in log.index.runs.iter().take_while(usable) {
+        for run in log.index.runs.iter().take_while(|run| log.can_use(run)) {
             inputs.push(MergeInput::stored(number, run));
             rest = rest.starting_at(run.header.offsets.end);
         }
         while rest.start < rest.end {
             let list = latest_entries(rest, KeyUniqueness::MayRepeat, throttle)?;
-            let Some(left) = room.checked_sub(list.entries.len()) else { return Ok(None) };
-            (room, rest) = (left, rest.starting_at(list.end));
+            let Some(left) = capacity.checked_sub(list.entries.len()) else { return Ok(None) };
+            (capacity, rest) = (left, rest.starting_at(list.end));
             inputs.push(MergeInput::memory(number, list));
         }
     }
@@ -100,14 +97,14 @@ pub(crate) fn live_sets(
             tracing::trace!("too much is unindexed for live sets");
             return Ok(None);
         };
-        let (mut sets, mut room) = (empty_sets(logs, skipped), tuning(logs).scan_hints);
+        let (mut sets, mut capacity) = (empty_sets(logs, skipped), tuning(logs).scan_hints);
         RunMerge::new(logs, inputs, MergeMode::Exact).run(
             throttle,
             #[inline(always)]
             |candidate| {
                 let index = (starts[candidate.log] + candidate.segment).wrapping_sub(skipped);
                 if let (Some(set), false) = (sets.get_mut(index), candidate.entry.tombstone) {
-                    set.insert(candidate.entry.offset, candidate.entry.hint, &mut room);
+                    set.insert(candidate.entry.offset, candidate.entry.hint, &mut capacity);
                 }
                 Ok(())
             },

@@ -35,18 +35,15 @@ impl LiveSet {
     pub(super) fn new(base: u64, span: u64, messages: u64) -> Self {
         let words = span.div_ceil(64);
         let dense = words <= messages;
-        let offsets = if dense {
-            OffsetSet::Dense(vec![0; words as usize])
-        } else {
-            OffsetSet::Sparse(vec![])
-        };
+        let bitmap = || OffsetSet::Dense(vec![0; words as usize]);
+        let offsets = if dense { bitmap() } else { OffsetSet::Sparse(vec![]) };
         let hints = (dense && span <= u32::MAX.into()).then(Vec::new);
         Self { base, offsets, hints, max_hints: (messages * 7 / 8) as usize }
     }
 
-    /// Adds an offset with its hint. `room` counts down the hints that all sets together may hold.
+    /// Adds an offset with its hint. `capacity` counts down the hints that all sets together may hold.
     #[inline(always)]
-    pub(super) fn insert(&mut self, offset: u64, at: u32, room: &mut usize) {
+    pub(super) fn insert(&mut self, offset: u64, at: u32, capacity: &mut usize) {
         let past_base = offset - self.base;
         match &mut self.offsets {
             OffsetSet::Dense(bits) => match bits.get_mut((past_base / 64) as usize) {
@@ -56,11 +53,11 @@ impl LiveSet {
             OffsetSet::Sparse(offsets) => offsets.push(offset),
         }
         let Some(hints) = &mut self.hints else { return };
-        if at != NO_HINT && *room != 0 && hints.len() < self.max_hints {
+        if at != NO_HINT && *capacity != 0 && hints.len() < self.max_hints {
             hints.push(Hint { past_base: past_base as u32, at });
-            *room -= 1;
+            *capacity -= 1;
         } else {
-            *room += hints.len();
+            *capacity += hints.len();
             self.hints = None;
         }
     }

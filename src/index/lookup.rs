@@ -97,10 +97,15 @@ impl IndexedLog<'_> {
         Ok(None)
     }
 
+    /// A run that reaches past a reader's end may hide an older message behind a newer one.
+    #[inline]
+    pub(super) fn can_use(&self, run: &Run) -> bool {
+        !run.is_damaged() && run.header.offsets.end <= self.slice.end
+    }
+
     #[inline]
     fn find_in_run(&self, run: &Run, hash: u64, key: &[u8]) -> Result<Option<FoundRecord>> {
-        // A run that reaches past a reader's end may hide an older message behind a newer one.
-        if !run.is_damaged() && run.header.offsets.end <= self.slice.end {
+        if self.can_use(run) {
             let found = run.find(hash >> (64 - HASH_BITS), |entry| {
                 let found =
                     fetch::fetch(&self.slice, entry.offset, entry.hint, run.header.rewrites)?;

@@ -3,7 +3,7 @@
 //!
 //! It is shaped like an LSM tree whose entries point into the log: a [`memtable`] for the newest
 //! messages, and [`run`]s on disk for the rest, which [`build`] creates and [`merge`] combines.
-//! [`lookup`] searches both, [`fetch`] reads the message, and a [`filter`] skips closed queues.
+//! [`lookup`] searches both, [`fetch`] reads the message, and a [`filter`] skips ancestor queues.
 //! [`live`] lists the live messages, for table scans and for estimates of garbage.
 //!
 //! Each queue has one [`KeyIndex`]. Its [`updater`] decides when to build and merge, and its

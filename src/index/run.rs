@@ -49,11 +49,8 @@ impl Run {
         file.read_at(0, &mut bytes).ok()?;
         let header = RunHeader::decode(&bytes).ok()?;
         let usable = header.owner == target.owner() && header.rewrites <= target.rewrites;
-        (usable && file.len().ok()? == header.file_len()).then(|| {
-            let run = Self::new(target.dir, name.into(), header);
-            run.mark_listed();
-            run
-        })
+        let is_complete = usable && file.len().ok()? == header.file_len();
+        is_complete.then(|| Self::new(target.dir, name.into(), header)).inspect(Self::mark_listed)
     }
 
     fn new(dir: &Arc<Dir>, name: String, header: RunHeader) -> Self {
@@ -159,19 +156,17 @@ impl<'a> BucketReader<'a> {
         let Run { header, file, .. } = self.run;
         let (run, limit) = (self.run, header.file_len());
         let slot = self.directory.cover(file, header.bucket_at(bucket), 12, self.read_ahead, limit);
-        let slot = slot.map_err(|error| run.fail(&error))?;
-        let (range, sum) = header.read_bucket(slot).map_err(|error| run.fail(&error))?;
+        let fail = |error| run.fail(&error);
+        let (range, sum) =
+            header.read_bucket(slot.map_err(fail)?).map_err(|error| run.fail(&error))?;
         let len = (range.end - range.start) as usize;
-        let window = if self.directory.holds(range.start, len) {
-            &mut self.directory
-        } else {
-            &mut self.entries
-        };
+        let is_in_directory = self.directory.holds(range.start, len);
+        let window = if is_in_directory { &mut self.directory } else { &mut self.entries };
         let entries = match len {
             0 => &[],
-            _ => &window
-                .cover(file, range.start, len, self.read_ahead, limit)
-                .map_err(|error| run.fail(&error))?[..len],
+            _ => {
+                &window.cover(file, range.start, len, self.read_ahead, limit).map_err(fail)?[..len]
+            }
         };
         if header.bucket_sum(bucket, entries) != sum {
             return Err(run.fail(&DecodeError::Checksum));
@@ -193,12 +188,9 @@ impl<'a> BucketReader<'a> {
     }
 }
 
-/// Writes a run from entries in hash order. Its file is removed unless it is finished.
+/// Writes a run from entries in hash order. Dropping it unfinished removes the file.
 pub(super) struct RunWriter {
-    header: RunHeader,
-    dir: Arc<Dir>,
-    /// Taken when the run is finished.
-    name: Option<String>,
+    run: Run,
     file: Arc<dyn File>,
     /// The bucket that is being filled, and where it starts in the buffer of entries.
     bucket: u64,
@@ -226,74 +218,57 @@ impl RunWriter {
         let (directory, entries) =
             (FileWriter::new(header.bucket_at(0)), FileWriter::new(header.entry_at(0)));
         let file = dir.create(&name)?;
-        Ok(Self {
-            header,
-            dir: dir.clone(),
-            name: Some(name),
-            file,
-            bucket: 0,
-            bucket_start: 0,
-            next_space_check: dir.env.tuning.run_space_check_entries,
-            directory,
-            entries,
-        })
+        let (run, next_space_check) =
+            (Run::new(dir, name, header), dir.env.tuning.run_space_check_entries);
+        Ok(Self { run, file, bucket: 0, bucket_start: 0, next_space_check, directory, entries })
     }
 
     #[inline]
     pub(super) fn push(&mut self, packed: u128) -> Result<()> {
-        let bucket = self.header.bucket_of(KeyEntry::unpack(packed, 0).hash);
+        let bucket = self.run.header.bucket_of(KeyEntry::unpack(packed, 0).hash);
         while self.bucket < bucket {
             self.end_bucket()?;
         }
         self.entries.pending.extend_from_slice(&packed.to_le_bytes());
-        self.header.entries += 1;
+        self.run.header.entries += 1;
         // Appends may have used up space since the last check.
-        if self.header.entries == self.next_space_check {
-            let entries = self.dir.env.tuning.run_space_check_entries;
-            self.next_space_check += entries;
-            Run::check_space(&self.dir, entries)?;
+        if self.run.header.entries == self.next_space_check {
+            let dir = &self.run.file.dir;
+            self.next_space_check += dir.env.tuning.run_space_check_entries;
+            Run::check_space(dir, dir.env.tuning.run_space_check_entries)?;
         }
         Ok(())
     }
 
     fn end_bucket(&mut self) -> Result<()> {
-        let entries = &self.entries.pending[self.bucket_start..];
-        let first = self.header.entries as u32 - (entries.len() / ENTRY_LEN) as u32;
-        let sum = self.header.bucket_sum(self.bucket, entries);
+        let (header, entries) = (&self.run.header, &self.entries.pending[self.bucket_start..]);
+        let first = header.entries as u32 - (entries.len() / ENTRY_LEN) as u32;
+        let sum = header.bucket_sum(self.bucket, entries);
         self.directory.pending.extend([first, sum].map(u32::to_le_bytes).as_flattened());
         self.bucket += 1;
-        let spilled = self
-            .directory
-            .write_full_chunks(&*self.file)
-            .and(self.entries.write_full_chunks(&*self.file));
+        let file = &*self.file;
+        let written =
+            self.directory.write_full_chunks(file).and(self.entries.write_full_chunks(file));
         self.bucket_start = self.entries.pending.len();
-        spilled.io_context("write a key index in", &self.dir.path)
+        written.io_context("write a key index in", &self.run.file.dir.path)
     }
 
     /// Writes the header last, so that a file with a header is complete. Without the sync, a power
     /// cut could lose both this run and those that it replaces, and force a rebuild from the log.
     pub(super) fn finish(mut self, stale_hints: u64) -> Result<Arc<Run>> {
-        while self.bucket < self.header.buckets {
+        while self.bucket < self.run.header.buckets {
             self.end_bucket()?;
         }
-        self.header.stale_hints = stale_hints;
-        self.directory.pending.extend_from_slice(&(self.header.entries as u32).to_le_bytes());
-        let padding = self.header.entry_at(0) - self.directory.end();
+        let (header, file) = (&mut self.run.header, &*self.file);
+        header.stale_hints = stale_hints;
+        self.directory.pending.extend_from_slice(&(header.entries as u32).to_le_bytes());
+        let padding = header.entry_at(0) - self.directory.end();
         self.directory.pending.extend((0..padding).map(|_| 0));
-        let file = &*self.file;
         let written = self.directory.flush(file).and_then(|()| self.entries.flush(file));
-        let written = written
-            .and_then(|()| file.write_at(0, &self.header.encode()))
-            .and_then(|()| file.sync());
-        written.io_context("write a key index in", &self.dir.path)?;
-        Ok(Arc::new(Run::new(&self.dir, self.name.take().unwrap_or_default(), self.header.clone())))
-    }
-}
-
-impl Drop for RunWriter {
-    fn drop(&mut self) {
-        if let Some(name) = &self.name {
-            _ = self.dir.remove(name);
-        }
+        let written = written.and_then(|()| file.write_at(0, &header.encode()));
+        written
+            .and_then(|()| file.sync())
+            .io_context("write a key index in", &self.run.file.dir.path)?;
+        Ok(Arc::new(self.run))
     }
 }

@@ -88,8 +88,8 @@ impl<'a> IndexUpdater<'a> {
             return Ok(());
         }
         *self.in_long_burst = in_burst;
-        let is_hurried = in_burst || work == IndexWork::Lookup;
-        let max_runs = if is_hurried { tuning.max_runs_in_burst } else { tuning.max_runs };
+        let defers_merging = in_burst || work == IndexWork::Lookup;
+        let max_runs = if defers_merging { tuning.max_runs_in_burst } else { tuning.max_runs };
         let is_due = unindexed.bytes
             >= tuning.min_run_bytes.min(self.log.config().segment_bytes / 4)
             && (work != IndexWork::Routine
@@ -109,11 +109,8 @@ impl<'a> IndexUpdater<'a> {
     }
 
     fn fan_out(&self, work: IndexWork) -> u64 {
-        if work == IndexWork::AfterCompaction {
-            MAX_ENTRIES
-        } else {
-            self.log.env().tuning.run_fan_out
-        }
+        let usual = self.log.env().tuning.run_fan_out;
+        if work == IndexWork::AfterCompaction { MAX_ENTRIES } else { usual }
     }
 
     /// Rebuilds the first range of stale runs, or after a compaction all of them.
@@ -180,12 +177,8 @@ impl<'a> IndexUpdater<'a> {
         let is_unused = |name: &&String| {
             Run::is_file_name(name) && version.index.runs.iter().all(|run| run.file.name != **name)
         };
-        self.log
-            .dir
-            .list()?
-            .iter()
-            .filter(is_unused)
-            .try_for_each(|it| self.log.obsolete.remove_unused(it))
+        let names = self.log.dir.list()?;
+        names.iter().filter(is_unused).try_for_each(|it| self.log.obsolete.remove_unused(it))
     }
 
     /// Builds one run after `runs`, which are on their way to covering `offsets`.

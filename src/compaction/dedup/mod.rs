@@ -85,8 +85,8 @@ impl Dedup {
         part: usize,
         throttle: ThrottleFn<'_>,
     ) -> Result<GarbageStats> {
-        let (mut sum, Range { start: mut seq, end }) =
-            (GarbageStats::default(), self.parts[part].seqs.clone());
+        let mut sum = GarbageStats::default();
+        let Range { start: mut seq, end } = self.parts[part].seqs;
         while seq < end {
             self.cover(part, seq, throttle)?;
             let garbage = self.stats[part - self.first_part];
@@ -207,19 +207,18 @@ impl Dedup {
 }
 
 /// The state of the rounds that fill one window's bitmap.
-struct WindowPass<'a, 'p> {
+struct WindowPass<'a> {
     /// The window's first part, and all newer ones.
     parts: &'a [DedupPart],
     bitmap: &'a SupersededBitmap,
     stats: Vec<GarbageStats>,
-    /// Maps a key to its tombstone's offset if its latest message is one, and otherwise to no
-    /// bytes.
+    /// Maps a key to the offset of its latest message if that is a tombstone, or else to nothing.
     map: KeyMap,
     cores: Cores,
-    throttle: ThrottleFn<'p>,
+    throttle: ThrottleFn<'a>,
 }
 
-impl WindowPass<'_, '_> {
+impl WindowPass<'_> {
     /// Scans from `below` back to the window's start, and marks each message whose key is in the
     /// map. With `INSERT` it also adds new keys, and when the map is full returns where to resume.
     fn scan_backward<const INSERT: bool>(&mut self, below: u64) -> Result<Option<u64>> {
@@ -230,27 +229,23 @@ impl WindowPass<'_, '_> {
         std::thread::scope(|scope| {
             let Some(chunks) = use_thread.then(|| new_scan().spawn(scope)).flatten() else {
                 let mut scan = new_scan();
-                return self.process_groups::<INSERT>(std::iter::from_fn(|| {
-                    scan.next_group().transpose()
-                }));
+                while let Some(group) = scan.next_group()? {
+                    if let Some(full_at) = self.process_group::<INSERT>(&group)? {
+                        return Ok(Some(full_at));
+                    }
+                }
+                return Ok(None);
             };
             tracing::trace!("dedup reads ahead on a second thread");
             for chunk in chunks {
-                if let Some(full_at) = self.process_groups::<INSERT>(chunk?.into_iter().map(Ok))? {
-                    return Ok(Some(full_at));
+                for group in chunk? {
+                    if let Some(full_at) = self.process_group::<INSERT>(&group)? {
+                        return Ok(Some(full_at));
+                    }
                 }
             }
             Ok(None)
         })
-    }
-
-    fn process_groups<const INSERT: bool>(
-        &mut self,
-        mut groups: impl Iterator<Item = Result<KeyGroup>>,
-    ) -> Result<Option<u64>> {
-        groups
-            .find_map(|group| group.and_then(|it| self.process_group::<INSERT>(&it)).transpose())
-            .transpose()
     }
 
     /// If the map fills up, returns the sequence number after the message that did not fit.
