@@ -187,9 +187,9 @@ impl Group {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn apply(&self, export: &[u8]) -> Result<()> {
-        let (name, sent, sender) = StoredGroup::import(export).map_err(|fault| {
-            let unusable = fault.to_input_error("export");
-            group_error(unusable.kind(), &self.name, unusable)
+        let (name, sent, sender) = StoredGroup::import(export).map_err(|error| {
+            let error = error.to_input_error("export");
+            group_error(error.kind(), &self.name, error)
         })?;
         if name != self.name() {
             let text = format_args!("the export is of group {name:?}");

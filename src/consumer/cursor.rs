@@ -63,7 +63,7 @@ pub(super) struct QueueCursor {
     pub failure: Option<ReadFailure>,
     /// Whether its ancestors were all finished at the last check.
     pub unblocked: bool,
-    /// Whether it is at the end of a sealed queue.
+    /// Whether it is at the end of a queue that has children.
     pub drained: bool,
     /// Whether it has delivered messages, or was moved, since its last commit.
     pub uncommitted: bool,
@@ -151,7 +151,7 @@ impl QueueCursor {
         self.paused || self.revoked || (at_end && self.failure.is_none() && self.replay.is_none())
     }
 
-    /// Notices that a replay has ended, or that a sealed queue is drained. True if either is new.
+    /// Notices that a replay has ended, or that the queue is drained. True if either is new.
     pub(super) fn update_state(&mut self) -> bool {
         let fully_acked = self.is_fully_acked();
         let replayed = self.replay.take_if(|it| it.ancestors.is_empty() && fully_acked).is_some();
@@ -173,14 +173,11 @@ impl QueueCursor {
             None => self.queue.read_from(&mut self.position, options),
         };
         let reported = self.failure.take().map(|it| (it.error.kind(), it.reported));
-        let mut read = match read {
-            Ok(read) => read,
-            Err(error) => {
-                let reported = reported == Some((error.kind(), true));
-                self.failure = Some(ReadFailure { error, reported });
-                return None;
-            }
+        let failed = |error: Error| {
+            let reported = reported == Some((error.kind(), true));
+            self.failure = Some(ReadFailure { error, reported });
         };
+        let mut read = read.map_err(failed).ok()?;
         self.filter(&mut read, subscription);
         if subscription.ack_mode == AckMode::Explicit {
             self.unacked.extend(read.iter().map(|message| (message.queue(), message.offset())));

@@ -19,7 +19,7 @@ const MAX_READS_PER_POLL: usize = 64;
 pub(super) struct CursorSet {
     pub lineage: LineageSnapshot,
     pub open: BTreeMap<u32, QueueCursor>,
-    /// For a member, the sealed queues that its group has not finished.
+    /// For a member, the parent queues that its group has not finished.
     pub unfinished_in_group: BTreeSet<u32>,
     /// Set when the set of readable cursors changes, and cleared by each fetch.
     pub assignment_changed: bool,
@@ -161,12 +161,13 @@ impl CursorSet {
 
     /// The events after which a round might bring something new.
     pub(super) fn listen(&self) -> Vec<EventListener> {
-        let watched = self.open.values().filter(|cursor| {
-            let sealed = |node: &LineageNode| !node.lineage.children.is_empty();
-            let ending = || self.lineage.nodes.get(&cursor.queue.number()).is_some_and(sealed);
-            cursor.is_readable() || (!cursor.drained && ending())
-        });
-        watched.map(|cursor| cursor.queue.log().ends.listen()).collect()
+        // Even a cursor that cannot be read must notice when a split or merge drains it.
+        let has_children = |number| {
+            self.lineage.nodes.get(number).is_some_and(|it| !it.lineage.children.is_empty())
+        };
+        let watched =
+            self.open.iter().filter(|(n, it)| it.is_readable() || (!it.drained && has_children(n)));
+        watched.map(|(_, cursor)| cursor.queue.log().ends.listen()).collect()
     }
 
     /// The cursor that waits for a message's acknowledgement.

@@ -12,7 +12,6 @@ use super::lineage::{LineageNode, LineageSnapshot};
 use super::start::StartPositions;
 use crate::api::Group;
 use crate::error::{ErrorKind, Result};
-use crate::group::position::rewound;
 use crate::group::{
     Assignment, GroupKind, LockedGroup, MemberSession, PositionCommit, QueueAssignment, QueueShare,
     group_error,
@@ -232,8 +231,8 @@ impl Membership {
     fn apply_others_progress(&mut self, assignment: &Assignment, cursors: &mut CursorSet) {
         let finished =
             |n: &u32| assignment.queues.get(n).is_some_and(|it| it.is_finished(self.kind));
-        let sealed = cursors.lineage.queues().filter(|queue| !queue.children.is_empty());
-        cursors.unfinished_in_group = sealed.map(|it| it.queue).filter(|n| !finished(n)).collect();
+        let parents = cursors.lineage.queues().filter(|queue| !queue.children.is_empty());
+        cursors.unfinished_in_group = parents.map(|it| it.queue).filter(|n| !finished(n)).collect();
         for (number, cursor) in &mut cursors.open {
             let rereads = assignment.queues.get(number).map_or(0, |queue| queue.rereads);
             if std::mem::replace(&mut cursor.rereads, rereads) != rereads {
@@ -346,7 +345,7 @@ impl Membership {
         Err(self.session.fenced(self.group.name(), why))
     }
 
-    /// Writes its own positions, and the [implied](implied_positions) ones for the whole group.
+    /// Writes its own positions, and those that the assignment implies for the whole group.
     fn write_positions(
         &self,
         locked: &mut LockedGroup<'_>,
@@ -356,7 +355,7 @@ impl Membership {
         let topic = &cursors.lineage.topic.inner;
         let stored = locked.offsets_in(topic).checkpoint();
         let assignment = locked.assignment(self.session.topic);
-        let implied = assignment.map(|it| implied_positions(it, cursors, &stored));
+        let implied = assignment.map(|it| it.implied_positions(topic, &stored));
         // Another member's metadata is kept where its offset only moves ahead.
         let with_metadata = |position: Position| {
             let advances =
@@ -380,34 +379,6 @@ impl Membership {
         }
         locked.refresh()
     }
-}
-
-/// What any member's commit also stores, since a restart needs it and a queue's owner may never
-/// commit:
-///
-/// - where the group started in a queue with no commit, so that it is not taken for a queue that
-///   was created later;
-/// - the start of a queue whose ancestor is being read again;
-/// - the end of a queue that was finished with nothing to deliver, so that its children are not
-///   read again.
-fn implied_positions(
-    assignment: &Assignment,
-    cursors: &CursorSet,
-    stored: &Checkpoint,
-) -> Vec<Position> {
-    let finished = assignment.finished_with_ancestors();
-    let position = |(&number, queue): (&u32, &QueueAssignment)| {
-        let reread = queue.rereads != queue.committed_rereads;
-        let end = queue.handoff.filter(|_| finished.contains(&number) && !reread);
-        let Some(stored) = stored.get(number) else { return end.or(queue.start) };
-        if reread {
-            let start = rewound(cursors.lineage.nodes.get(&number)?.queue.log(), stored);
-            start.filter(|start| start.offset() < stored.offset())
-        } else {
-            end.filter(|end| end.offset() > stored.offset())
-        }
-    };
-    assignment.queues.iter().filter_map(position).collect()
 }
 
 impl Drop for Membership {

@@ -89,6 +89,6 @@ impl ResetPlan {
     /// Stores the new offsets, all or none, and clears their [lost](crate::GroupQueue::lost) marks.
     /// While the group is in use, it fails with [`ErrorKind::InUse`](crate::ErrorKind::InUse).
     pub fn apply(&self) -> Result<()> {
-        self.group.lock_refreshed()?.reset(self.topic.name(), &self.after)
+        self.group.lock_refreshed()?.reset(&self.topic.inner, &self.after)
     }
 }

@@ -18,11 +18,6 @@ pub(super) struct Wakeup {
 }
 
 impl Wakeup {
-    pub(super) fn set(&self) {
-        self.woken.store(true, Ordering::SeqCst);
-        self.event.notify(usize::MAX);
-    }
-
     /// Whether it was woken since the last call.
     pub(super) fn take(&self) -> bool {
         self.woken.swap(false, Ordering::SeqCst)
@@ -31,7 +26,8 @@ impl Wakeup {
 
 impl Wake for Wakeup {
     fn wake(self: Arc<Self>) {
-        self.set();
+        self.woken.store(true, Ordering::SeqCst);
+        self.event.notify(usize::MAX);
     }
 }
 

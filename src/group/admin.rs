@@ -9,6 +9,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::format::group::{CommittedOffset, GroupEdit, OffsetInfo, OffsetKind, StoredGroup};
 use crate::format::retime::SenderClock;
 use crate::log::{Checkpoint, Position};
+use crate::topic::TopicInner;
 
 impl LockedGroup<'_> {
     pub(crate) fn create(mut self) -> Result<()> {
@@ -53,19 +54,17 @@ impl LockedGroup<'_> {
     }
 
     /// Overwrites the group's offsets in a topic, which also clears the marks of missed deletes.
-    pub(crate) fn reset(mut self, topic: &str, positions: &Checkpoint) -> Result<()> {
-        let records = self.require_stored()?.offsets.get(topic);
+    pub(crate) fn reset(mut self, topic: &TopicInner, positions: &Checkpoint) -> Result<()> {
+        let records = self.require_stored()?.offsets.get(&topic.name);
         self.check_unused()?;
         // The next reader is unknown. It is assumed to use bare offsets, so that tombstones wait for
         // it, unless only the library's consumers have committed in this topic.
         let has_positions =
             records.is_some_and(|all| all.values().all(|it| it.info.kind == OffsetKind::Position));
         let kind = if has_positions { OffsetKind::Position } else { OffsetKind::Bare };
-        let (info, time) =
-            (OffsetInfo { kind, ..OffsetInfo::default() }, self.state.env.time.current());
-        let edit = |Position { topic: id, place }| {
-            put(topic, place.queue, CommittedOffset::new(id, time, place, info))
-        };
+        let info = OffsetInfo { kind, ..OffsetInfo::default() };
+        let record = |place| self.offsets_in(topic).new_record(place, info);
+        let edit = |it: Position| put(&topic.name, it.queue(), record(it.place));
         self.write_commit(positions.positions().map(edit).collect())?;
         self.unlock().wait()
     }

@@ -12,11 +12,12 @@ use std::time::Duration;
 use event_listener::Event;
 
 use super::balance::balance;
+use super::position::rewound;
 use super::{GroupKind, GroupMember, group_error};
 use crate::config::TopicId;
 use crate::error::{Error, ErrorKind};
-use crate::log::Position;
-use crate::topic::QueueLineage;
+use crate::log::{Checkpoint, Position};
+use crate::topic::{QueueLineage, TopicInner};
 
 pub(crate) struct Assignment {
     pub kind: GroupKind,
@@ -46,7 +47,7 @@ pub(crate) struct MemberSession {
 
 #[derive(Default)]
 pub(crate) struct QueueAssignment {
-    sealed: bool,
+    has_children: bool,
     parents: Vec<u32>,
     pub target: Option<Arc<str>>,
     pub owner: Option<Arc<str>>,
@@ -56,7 +57,7 @@ pub(crate) struct QueueAssignment {
     revoked_at: Option<Duration>,
     /// Whether the owner was given messages that it has not committed.
     pub uncommitted: bool,
-    /// Whether the queue is sealed, and the owner has acknowledged all of it.
+    /// Whether the queue has children, and the owner has acknowledged all of it.
     pub drained: bool,
     /// What `drained` was at the last [`Assignment::propagate_rereads`].
     was_drained: bool,
@@ -150,10 +151,6 @@ impl Assignment {
         session
     }
 
-    pub(super) fn has(&self, session: &Arc<MemberSession>) -> bool {
-        self.members.get(&session.name).is_some_and(|current| Arc::ptr_eq(current, session))
-    }
-
     /// Starts a member's grace period.
     pub(super) fn mark_vanished(&mut self, session: &MemberSession) {
         self.vanished.insert(session.name.clone(), self.now);
@@ -184,9 +181,9 @@ impl Assignment {
             }
             queue.target.take_if(|target| !self.members.contains_key(target));
         }
-        // Open and sealed queues are balanced separately, since only open ones bring lasting work.
-        self.balance_where(|queue| !queue.sealed);
-        self.balance_where(|queue| queue.sealed && !queue.drained);
+        // Queues with children are balanced separately, since they bring no lasting work.
+        self.balance_where(|queue| !queue.has_children);
+        self.balance_where(|queue| queue.has_children && !queue.drained);
         self.balance_where(|queue| queue.target.is_none());
         self.notify();
     }
@@ -210,9 +207,9 @@ impl Assignment {
             let new = QueueAssignment { target, ..QueueAssignment::default() };
             let queue = self.queues.entry(*number).or_insert(new);
             queue.parents.clone_from(parents);
-            queue.sealed = !children.is_empty();
+            queue.has_children = !children.is_empty();
         }
-        self.balance_where(|queue| !queue.sealed);
+        self.balance_where(|queue| !queue.has_children);
         self.balance_where(|queue| queue.target.is_none());
         self.notify();
     }
@@ -264,16 +261,35 @@ impl Assignment {
         }
     }
 
-    /// The queues that are finished, and whose ancestors all are.
-    pub(crate) fn finished_with_ancestors(&self) -> BTreeSet<u32> {
+    /// What any member's commit also stores, since a restart needs it and a queue's owner may never
+    /// commit:
+    ///
+    /// - where the group started in a queue with no commit, so that it is not taken for a queue that
+    ///   was created later;
+    /// - the start of a queue whose ancestor is being read again;
+    /// - the end of a queue that was finished with nothing to deliver, so that its children are not
+    ///   read again.
+    pub(crate) fn implied_positions(
+        &self,
+        topic: &TopicInner,
+        stored: &Checkpoint,
+    ) -> Vec<Position> {
+        // The queues that are finished, and whose ancestors all are.
         let mut finished = BTreeSet::new();
-        for (number, queue) in &self.queues {
+        let position = |(&number, queue): (&u32, &QueueAssignment)| {
             let parents_finished = queue.parents.iter().all(|it| finished.contains(it));
-            if parents_finished && queue.is_finished(self.kind) {
-                finished.insert(*number);
+            finished.extend((parents_finished && queue.is_finished(self.kind)).then_some(number));
+            let reread = queue.rereads != queue.committed_rereads;
+            let end = queue.handoff.filter(|_| finished.contains(&number) && !reread);
+            let Some(stored) = stored.get(number) else { return end.or(queue.start) };
+            if reread {
+                let start = rewound(&topic.queue(number).ok()?.log, stored);
+                start.filter(|start| start.offset() < stored.offset())
+            } else {
+                end.filter(|end| end.offset() > stored.offset())
             }
-        }
-        finished
+        };
+        self.queues.iter().filter_map(position).collect()
     }
 
     /// When the next grace period ends, of a vanished member, a revoked queue or an empty group.

@@ -12,8 +12,7 @@ use crate::error::{ErrorKind, Result};
 use crate::format::OFFSET_LIMIT;
 use crate::format::checkpoint::StoredPosition;
 use crate::format::group::{CommitState, CommittedOffset, OffsetInfo, OffsetKind};
-use crate::log;
-use crate::log::Log;
+use crate::log::{self, Log};
 use crate::topic::TopicInner;
 
 /// A group's offset in one queue.

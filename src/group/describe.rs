@@ -8,8 +8,7 @@ use super::topic_offsets::committed_offset;
 use super::{Assignment, LockedGroup, TopicOffsets, position};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::group::{CommittedOffset, StoredGroup};
-use crate::log;
-use crate::log::{Log, ReadOptions};
+use crate::log::{self, Log, ReadOptions};
 
 /// How far past a group's offset a description looks for damage.
 const PROBE_BYTES: usize = 64 << 10;

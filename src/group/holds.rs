@@ -14,7 +14,7 @@ use crate::config::TopicId;
 use crate::format::group::{CommittedOffset, OffsetKind};
 use crate::topic::TopicInner;
 
-/// The bare records by queue, so that a look-up costs nothing for groups that read other queues.
+/// The bare records by queue, so that a lookup costs nothing for groups that read other queues.
 #[derive(Default)]
 pub(super) struct HoldIndex(BTreeMap<(TopicId, u32, Arc<str>), HoldEntry>);
 

@@ -179,10 +179,13 @@ impl LockedGroup<'_> {
     pub(crate) fn advance(&mut self, member: &Arc<MemberSession>) -> Result<&mut Assignment> {
         let (now, grace) = (self.state.env.clock.elapsed(), self.state.config().group_grace);
         let group = self.name;
-        let Some(assignment) = self.assignment(member.topic).filter(|it| it.has(member)) else {
-            let why = "was evicted, or replaced by a new one of its name";
-            return Err(member.fenced(group, why));
-        };
+        let fenced = || member.fenced(group, "was evicted, or replaced by a new one of its name");
+        let assignment = self.assignment(member.topic).ok_or_else(fenced)?;
+        assignment
+            .members
+            .get(&member.name)
+            .filter(|it| Arc::ptr_eq(it, member))
+            .ok_or_else(fenced)?;
         assignment.advance(now, grace);
         Ok(assignment)
     }

@@ -88,11 +88,11 @@ impl OffsetStore {
         for message in TableScanner::new(SnapshotInner::take(&topic)?) {
             let message = message?;
             let (key, value) = (message.key().unwrap_or(&[]), message.value().unwrap_or(&[]));
-            let (group, edit) = GroupEdit::decode(key, value).map_err(|fault| {
-                let unsupported = fault.is_unsupported();
+            let (group, edit) = GroupEdit::decode(key, value).map_err(|error| {
+                let unsupported = error.is_unsupported();
                 let kind = if unsupported { ErrorKind::Unsupported } else { ErrorKind::Damaged };
                 let offset = message.offset();
-                Error::new(kind, format!("the groups' record {offset} cannot be read: {fault}"))
+                Error::new(kind, format!("the groups' record {offset} cannot be read: {error}"))
             })?;
             self.apply(group, edit);
         }

@@ -2,8 +2,7 @@
 
 use crate::error::{ErrorKind, Result};
 use crate::format::checkpoint::StoredPosition;
-use crate::log;
-use crate::log::{Log, Position};
+use crate::log::{self, Log, Position};
 use crate::topic::TopicInner;
 
 /// The number of messages from `offset` to the log's end.
@@ -21,7 +20,7 @@ pub(super) fn is_lost(log: &Log, position: &Position) -> bool {
     check(log, position).is_err_and(|error| error.kind() == ErrorKind::PositionLost)
 }
 
-/// Whether `position` is at the end of a sealed queue.
+/// Whether `position` is at the end of a queue that has children.
 pub(crate) fn is_drained(log: &Log, position: &Position) -> bool {
     log.ends.is_final() && position.offset() == log.ends.committed() && check(log, position).is_ok()
 }

@@ -84,7 +84,7 @@ impl GroupRegistry {
         Ok(names.iter().filter_map(|name| GroupInfo::of(&state, name)).collect())
     }
 
-    /// Has every group visited, because the clock, a setting or a topic may have moved its deadline.
+    /// Has every group visited, since the clock, a setting or a topic may have moved its deadline.
     pub(crate) fn schedule_all(&self) {
         self.env.scheduler.schedule(JobKind::Maintain, &Subject::AllGroups, Duration::ZERO);
     }
@@ -104,15 +104,12 @@ impl GroupRegistry {
         })
     }
 
-    /// Marks the groups that have missed a delete in a topic, if that has changed since its last check.
+    /// Marks the groups that have missed a delete in a topic, if it changed since the last check.
     pub(crate) fn check_topic(&self, name: &str) -> Result<()> {
         let Ok(topic) = self.catalog.find(name) else { return Ok(()) };
         let checked = self.state.lock().checked_changes.get(&topic.id()).copied();
-        if checked == Some(topic.changes()) {
-            Ok(())
-        } else {
-            self.run_job(|it| it.mark_lost(&topic))
-        }
+        let changed = checked != Some(topic.changes());
+        if changed { self.run_job(|state| state.mark_lost(&topic)) } else { Ok(()) }
     }
 
     /// Waits for the sync of what `job` writes. After any failure all groups are visited again.

@@ -7,6 +7,8 @@ use std::task::Waker;
 use std::thread::ThreadId;
 use std::time::Duration;
 
+use event_listener::Event;
+
 use super::TableEvent;
 use super::log_starts::LogStarts;
 use super::unconfirmed_expiry::UnconfirmedExpiry;
@@ -16,7 +18,7 @@ use crate::consumer::{Consumer, Polled, QueueState};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::Checkpoint;
 use crate::message::Message;
-use crate::sync::{Mutex, RwLock, rank};
+use crate::sync::{AtomicBool, Mutex, RwLock, rank};
 
 /// The longest wait for a message, since retention sends none. Also the delay before a retry.
 pub(super) const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -31,6 +33,10 @@ pub(super) struct ViewState {
     pub waker: Mutex<Waker>,
     /// The thread that is calling listeners.
     pub notifying_thread: Mutex<Option<ThreadId>>,
+    /// A caller holds it to keep the view's thread from locking the updater again first.
+    pub takeover: Mutex<(), rank::ViewTakeover>,
+    pub stopping: AtomicBool,
+    pub stopped: Event,
 }
 
 /// One lock covers all fields, so the checkpoint is never ahead of the entries.
@@ -58,6 +64,9 @@ impl ViewUpdater {
             contents: RwLock::new(ViewContents { entries, checkpoint, error: None }),
             waker: Mutex::new(Waker::noop().clone()),
             notifying_thread: Mutex::default(),
+            takeover: Mutex::default(),
+            stopping: AtomicBool::default(),
+            stopped: Event::new(),
         });
         let (consumer, starts, expiry, listeners) = Default::default();
         let mut updater = Self { state, consumer, starts, expiry, listeners };
@@ -143,7 +152,7 @@ impl ViewUpdater {
         }
         contents.checkpoint = checkpoint;
         drop(contents);
-        self.notify(events);
+        self.notify(0, events);
     }
 
     /// Removes the entries that retention or a trim has dropped from the topic.
@@ -158,7 +167,7 @@ impl ViewUpdater {
         let mut contents = self.state.contents.write();
         gone.iter().for_each(|message| _ = contents.entries.remove(message.as_ref()));
         drop(contents);
-        self.notify(gone.iter().map(|message| TableEvent::removal(message.as_ref())));
+        self.notify(0, gone.iter().map(|message| TableEvent::removal(message.as_ref())));
     }
 
     /// Replaces the map with a snapshot's in one step, and tells the listeners the difference.
@@ -191,7 +200,7 @@ impl ViewUpdater {
         let contents = ViewContents { entries, checkpoint, error: None };
         let replaced = std::mem::replace(&mut *self.state.contents.write(), contents);
         drop((replaced, snapshot));
-        self.notify(events);
+        self.notify(0, events);
         Ok(())
     }
 
@@ -199,24 +208,16 @@ impl ViewUpdater {
     pub(super) fn add_listener(&mut self, listener: ViewListener, current: Vec<Message>) {
         let first = self.listeners.len();
         self.listeners.push(listener);
-        self.notify_from(
-            first,
-            current.into_iter().map(TableEvent::Put).chain([TableEvent::CaughtUp]),
-        );
-    }
-
-    fn notify(&mut self, events: impl IntoIterator<Item = TableEvent>) {
-        self.notify_from(0, events);
+        self.notify(first, current.into_iter().map(TableEvent::Put).chain([TableEvent::CaughtUp]));
     }
 
     /// Calls the listeners from index `first` on, and drops those that break or panic.
-    fn notify_from(&mut self, first: usize, events: impl IntoIterator<Item = TableEvent>) {
+    fn notify(&mut self, first: usize, events: impl IntoIterator<Item = TableEvent>) {
         *self.state.notifying_thread.lock() = Some(std::thread::current().id());
         for event in events {
             let is_done = |listener: &mut ViewListener| {
-                let outcome = catch_unwind(AssertUnwindSafe(|| {
-                    rank::restart(|| listener(&event).is_break())
-                }));
+                let call = || rank::restart(|| listener(&event).is_break());
+                let outcome = catch_unwind(AssertUnwindSafe(call));
                 outcome.unwrap_or_else(|panic| {
                     tracing::error!(error = %Error::panicked(&*panic), "a view's listener is dropped");
                     true

@@ -5,8 +5,6 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use event_listener::Event;
-
 use super::TableEvent;
 use super::updater::{POLL_INTERVAL, ViewState, ViewUpdater};
 use super::view_map::ViewMap;
@@ -14,13 +12,13 @@ use crate::api::Topic;
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::log::Checkpoint;
 use crate::message::Message;
-use crate::sync::{AtomicBool, Mutex, Ordering, rank};
+use crate::sync::{Mutex, Ordering, rank};
 
 /// A topic's table as a map in memory, which follows the topic and owns copies of its messages.
 ///
 /// It has a background thread, unless its store has no threads or is read-only. In that case it
 /// advances only when it is [refreshed](Self::refresh). If it has missed a delete, it rebuilds
-/// itself from a snapshot. While it cannot follow the topic, its look-ups fail with the reason.
+/// itself from a snapshot. While it cannot follow the topic, its lookups fail with the reason.
 ///
 /// ```
 /// # use lastword::{Store, TopicConfig};
@@ -35,33 +33,23 @@ use crate::sync::{AtomicBool, Mutex, Ordering, rank};
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct TableView {
-    shared: Arc<ViewShared>,
-    thread: Option<JoinHandle<()>>,
-}
-
-struct ViewShared {
     state: Arc<ViewState>,
     /// The view's thread holds it while it waits for messages.
-    updater: Mutex<ViewUpdater, rank::ViewUpdater>,
-    /// A caller holds it to keep the view's thread from locking `updater` again first.
-    takeover: Mutex<(), rank::ViewTakeover>,
-    stopping: AtomicBool,
-    stopped: Event,
+    updater: Arc<Mutex<ViewUpdater, rank::ViewUpdater>>,
+    thread: Option<JoinHandle<()>>,
 }
 
 impl Topic {
     /// Loads its table into a [`TableView`], which has every committed write when this returns.
     pub fn view(&self) -> Result<TableView> {
         let updater = ViewUpdater::start(self)?;
-        let (state, updater) = (updater.state.clone(), Mutex::new(updater));
-        let (takeover, stopping, stopped) = Default::default();
-        let shared = Arc::new(ViewShared { state, updater, takeover, stopping, stopped });
+        let (state, updater) = (updater.state.clone(), Arc::new(Mutex::new(updater)));
         let thread = self.inner.has_threads().then(|| {
-            let shared = shared.clone();
-            thread::Builder::new().name("lastword-view".into()).spawn(move || shared.run())
+            let (state, updater) = (state.clone(), updater.clone());
+            thread::Builder::new().name("lastword-view".into()).spawn(move || run(&state, &updater))
         });
         let thread = thread.transpose().io_context("start a thread for", &self.inner.dir.path)?;
-        Ok(TableView { shared, thread })
+        Ok(TableView { state, updater, thread })
     }
 }
 
@@ -69,7 +57,7 @@ impl TableView {
     /// The message that holds a key's value, as [`Topic::get`] gives it. It does no I/O, except
     /// to look up when a time to live began where the clock has been wrong.
     pub fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Message>> {
-        let topic = &self.shared.state.topic.inner;
+        let topic = &self.state.topic.inner;
         self.with_map(|entries| {
             let all = entries.of_key(key.as_ref());
             let mut live = all.filter(|it| topic.is_live(it)).cloned();
@@ -85,13 +73,13 @@ impl TableView {
     /// The latest message of every live key at one moment, in no promised order. Their bytes are
     /// shared with the view.
     pub fn messages(&self) -> Result<Vec<Message>> {
-        let topic = &self.shared.state.topic.inner;
+        let topic = &self.state.topic.inner;
         self.with_map(|all| Ok(all.iter().filter(|it| topic.is_live(it)).cloned().collect()))
     }
 
-    /// How far it has come: look-ups from now on reflect every message below these positions.
+    /// How far it has come: lookups from now on reflect every message below these positions.
     pub fn checkpoint(&self) -> Checkpoint {
-        self.shared.state.contents.read().checkpoint.clone()
+        self.state.contents.read().checkpoint.clone()
     }
 
     /// Returns once all that was committed before the call is applied, and the listeners have
@@ -135,45 +123,43 @@ impl TableView {
     }
 
     fn with_map<T>(&self, read: impl FnOnce(&ViewMap) -> Result<T>) -> Result<T> {
-        let contents = self.shared.state.contents.read();
+        let contents = self.state.contents.read();
         contents.error.clone().map_or_else(|| read(&contents.entries), Err)
     }
 
     fn take_over(&self, work: impl FnOnce(&mut ViewUpdater) -> Result<()>) -> Result<()> {
-        let ViewShared { state, updater, takeover, .. } = &*self.shared;
+        let Self { state, updater, .. } = self;
         if *state.notifying_thread.lock() == Some(thread::current().id()) {
             let text = "a view's listener can neither refresh it nor listen to it";
             return Err(Error::invalid(text));
         }
-        let _takeover = takeover.lock();
+        let _takeover = state.takeover.lock();
         state.waker.lock().wake_by_ref();
         work(&mut updater.lock())
     }
 }
 
-impl ViewShared {
-    /// The work of the view's thread. It ends with the view, its topic or its store.
-    fn run(&self) {
-        let (topic, stopping) = (&self.state.topic, || self.stopping.load(Ordering::SeqCst));
-        while !stopping() {
-            drop(self.takeover.lock());
-            let Err(error) = self.updater.lock().follow() else { continue };
-            if matches!(error.kind(), ErrorKind::Closed | ErrorKind::NotFound)
-                && topic.refresh().is_err()
-            {
-                return;
-            }
-            let env = &topic.inner.dir.env;
-            env.wait_for(&self.stopped, env.deadline(POLL_INTERVAL), || stopping().then_some(()));
+/// The work of the view's thread. It ends with the view, its topic or its store.
+fn run(state: &ViewState, updater: &Mutex<ViewUpdater, rank::ViewUpdater>) {
+    let (topic, stopping) = (&state.topic, || state.stopping.load(Ordering::SeqCst));
+    while !stopping() {
+        drop(state.takeover.lock());
+        let Err(error) = updater.lock().follow() else { continue };
+        if matches!(error.kind(), ErrorKind::Closed | ErrorKind::NotFound)
+            && topic.refresh().is_err()
+        {
+            return;
         }
+        let env = &topic.inner.dir.env;
+        env.wait_for(&state.stopped, env.deadline(POLL_INTERVAL), || stopping().then_some(()));
     }
 }
 
 impl Drop for TableView {
     fn drop(&mut self) {
-        self.shared.stopping.store(true, Ordering::SeqCst);
-        self.shared.stopped.notify(usize::MAX);
-        self.shared.state.waker.lock().wake_by_ref();
+        self.state.stopping.store(true, Ordering::SeqCst);
+        self.state.stopped.notify(usize::MAX);
+        self.state.waker.lock().wake_by_ref();
         // A listener can drop the view on that very thread.
         let is_other = |it: &JoinHandle<()>| it.thread().id() != thread::current().id();
         self.thread.take().filter(is_other).map(JoinHandle::join);
@@ -182,8 +168,6 @@ impl Drop for TableView {
 
 impl fmt::Debug for TableView {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("TableView")
-            .field("topic", &self.shared.state.topic.name())
-            .finish_non_exhaustive()
+        f.debug_struct("TableView").field("topic", &self.state.topic.name()).finish_non_exhaustive()
     }
 }

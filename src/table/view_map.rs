@@ -43,9 +43,11 @@ impl ViewMap {
 
     /// Removes the entry that `message` would replace, and says whether there was one.
     pub(super) fn remove(&mut self, message: MessageRef<'_>) -> bool {
-        let (hash, has_same_key) =
-            (hash(self.hasher, message), has_same_key(self.routing, message));
-        self.messages.find_entry(hash, has_same_key).map(|entry| entry.remove().0).is_ok()
+        let is_same = has_same_key(self.routing, message);
+        self.messages
+            .find_entry(hash(self.hasher, message), is_same)
+            .map(|it| it.remove().0)
+            .is_ok()
     }
 }
 

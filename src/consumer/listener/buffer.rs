@@ -14,24 +14,21 @@ use crate::message::Message;
 const MIN_BACKOFF: Duration = Duration::from_millis(100);
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
 
+#[derive(Default)]
 pub(super) struct DeliveryBuffer {
     permits: usize,
     waiting: VecDeque<Buffered>,
-    in_flight: HashMap<u64, InFlight>,
+    in_flight: HashMap<u64, Buffered>,
     /// The keys of the messages in flight.
     busy_keys: HashSet<Bytes>,
     last_id: u64,
 }
 
-struct Buffered {
-    message: Message,
+pub(super) struct Buffered {
+    pub message: Message,
     /// Its last back-off, and when that ends.
     backoff: Duration,
     due: Duration,
-}
-
-pub(super) struct InFlight {
-    buffered: Buffered,
     pub state: DeliveryState,
     /// Whether it was cancelled while its handler ran, in which case the outcome is ignored.
     pub cancelled: bool,
@@ -46,16 +43,9 @@ pub(super) enum DeliveryState {
     Running(ThreadId),
 }
 
-impl InFlight {
-    pub(super) fn message(&self) -> &Message {
-        &self.buffered.message
-    }
-}
-
 impl DeliveryBuffer {
     pub(super) fn new(permits: usize) -> Self {
-        let (waiting, in_flight, busy_keys) = Default::default();
-        Self { permits, waiting, in_flight, busy_keys, last_id: 0 }
+        Self { permits, ..Self::default() }
     }
 
     /// How many messages to fetch. Refilling only when nothing is waiting keeps the reads large.
@@ -64,7 +54,8 @@ impl DeliveryBuffer {
     }
 
     pub(super) fn push(&mut self, message: Message) {
-        self.waiting.push_back(Buffered { message, backoff: Duration::ZERO, due: Duration::ZERO });
+        let (backoff, due, state) = (Duration::ZERO, Duration::ZERO, DeliveryState::Submitting);
+        self.waiting.push_back(Buffered { message, backoff, due, state, cancelled: false });
     }
 
     /// When the first message's back-off ends, if that is later than `now`.
@@ -88,29 +79,28 @@ impl DeliveryBuffer {
         }
         self.busy_keys.extend(message.key().map(|key| message.bytes.slice_ref(key)));
         self.last_id += 1;
-        let (buffered, state) = (self.waiting.pop_front()?, DeliveryState::Submitting);
-        self.in_flight.insert(self.last_id, InFlight { buffered, state, cancelled: false });
+        self.in_flight.insert(self.last_id, self.waiting.pop_front()?);
         Some(self.last_id)
     }
 
-    pub(super) fn attempt(&mut self, id: u64) -> Option<&mut InFlight> {
+    pub(super) fn attempt(&mut self, id: u64) -> Option<&mut Buffered> {
         self.in_flight.get_mut(&id)
     }
 
     /// Ends an attempt, which frees its permit and its key.
-    pub(super) fn complete(&mut self, id: u64) -> Option<InFlight> {
+    pub(super) fn complete(&mut self, id: u64) -> Option<Buffered> {
         let attempt = self.in_flight.remove(&id)?;
-        attempt.message().key().map(|key| self.busy_keys.remove(key));
+        attempt.message.key().map(|key| self.busy_keys.remove(key));
         Some(attempt)
     }
 
     /// Ends an attempt, and puts its message first in line for after a back-off. That keeps its
     /// key's order, since no other message of the key could be dispatched meanwhile.
     pub(super) fn retry(&mut self, id: u64, now: Duration) {
-        if let Some(InFlight { buffered, cancelled: false, .. }) = self.complete(id) {
+        if let Some(buffered) = self.complete(id).filter(|it| !it.cancelled) {
             let backoff = (2 * buffered.backoff).clamp(MIN_BACKOFF, MAX_BACKOFF);
-            let due = now.saturating_add(backoff);
-            self.waiting.push_front(Buffered { backoff, due, ..buffered });
+            let (due, state) = (now.saturating_add(backoff), DeliveryState::Submitting);
+            self.waiting.push_front(Buffered { backoff, due, state, ..buffered });
         }
     }
 
@@ -118,10 +108,10 @@ impl DeliveryBuffer {
     pub(super) fn cancel(&mut self, mut wanted: impl FnMut(&Message) -> bool) {
         self.waiting.retain(|it| wanted(&it.message));
         self.in_flight.retain(|_, attempt| {
-            let unwanted = !wanted(attempt.message());
+            let unwanted = !wanted(&attempt.message);
             attempt.cancelled |= unwanted;
             let keep = !unwanted || matches!(attempt.state, DeliveryState::Running(_));
-            attempt.message().key().filter(|_| !keep).map(|key| self.busy_keys.remove(key));
+            attempt.message.key().filter(|_| !keep).map(|key| self.busy_keys.remove(key));
             keep
         });
     }

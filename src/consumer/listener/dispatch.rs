@@ -24,6 +24,8 @@ use crate::sync::{self, Mutex, rank};
 const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
 const READ_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
+type Executor = dyn FnMut(Delivery) -> Result<(), SubmitError>;
+
 pub(super) struct ListenerShared {
     pub handler: Handler,
     env: Arc<Env>,
@@ -41,56 +43,52 @@ struct ListenerState {
     stopping: bool,
 }
 
-pub(super) struct Dispatcher<E> {
-    pub shared: Arc<ListenerShared>,
-    pub executor: E,
-    pub on_error: ErrorHandler,
-}
-
-impl<E: FnMut(Delivery) -> Result<(), SubmitError>> Dispatcher<E> {
-    pub(super) fn run(mut self) {
-        let shared = self.shared.clone();
-        loop {
-            let (mut state, now) = (shared.state.lock(), shared.now());
-            if let Some(error) = state.errors.pop_front() {
+/// The listener's thread.
+pub(super) fn run(
+    shared: &Arc<ListenerShared>,
+    executor: &mut Executor,
+    mut on_error: ErrorHandler,
+) {
+    loop {
+        let (mut state, now) = (shared.state.lock(), shared.now());
+        if let Some(error) = state.errors.pop_front() {
+            drop(state);
+            _ = catch_unwind(AssertUnwindSafe(|| on_error(error)));
+        } else if state.stopping {
+            return;
+        } else if let Some(id) = state.commit_and_dispatch(now) {
+            drop(state);
+            submit(shared, executor, id);
+        } else if !state.fetch() {
+            // To miss no event, it registers the listeners, fetches again, and only then waits.
+            let (mut events, max) = (vec![shared.work.listen()], state.buffer.fetch_size());
+            events.extend(state.consumer.iter().flat_map(|consumer| consumer.events(max)));
+            if !state.fetch() {
+                let deadline = state.next_deadline(now);
                 drop(state);
-                _ = catch_unwind(AssertUnwindSafe(|| (self.on_error)(error)));
-            } else if state.stopping {
-                return;
-            } else if let Some(id) = state.commit_and_dispatch(now) {
-                drop(state);
-                self.submit(id);
-            } else if !state.fetch() {
-                // To miss no event, it registers the listeners, fetches again, and only then waits.
-                let (mut events, max) = (vec![shared.work.listen()], state.buffer.fetch_size());
-                events.extend(state.consumer.iter().flat_map(|consumer| consumer.events(max)));
-                if !state.fetch() {
-                    let deadline = state.next_deadline(now);
-                    drop(state);
-                    wait_for_any(&shared.env, events, deadline);
-                }
+                wait_for_any(&shared.env, events, deadline);
             }
         }
     }
+}
 
-    fn submit(&mut self, id: u64) {
-        let delivery = Delivery { shared: Arc::downgrade(&self.shared), id };
-        // The cause may own the delivery, so it is dropped before the lock is taken.
-        let outcome = catch_unwind(AssertUnwindSafe(|| match (self.executor)(delivery) {
-            Ok(()) => Ok(()),
-            Err(SubmitError::Full) => Err(None),
-            Err(SubmitError::Failed(why)) => Err(Some(Error::new(ErrorKind::Io, why.to_string()))),
-        }));
-        let outcome = outcome.unwrap_or_else(|panic| Err(Some(Error::panicked(&*panic))));
-        let (mut state, now) = (self.shared.state.lock(), self.shared.now());
-        let Some(attempt) = state.buffer.attempt(id) else { return };
-        match (attempt.state, outcome) {
-            (DeliveryState::Submitting, Ok(())) => attempt.state = DeliveryState::Accepted,
-            (DeliveryState::Dropped, Ok(())) => state.fail(id, never_run(), now),
-            (DeliveryState::Running(_) | DeliveryState::Accepted, _) => {}
-            (_, Err(None)) => state.buffer.retry(id, now),
-            (_, Err(Some(error))) => state.fail(id, error.context("the executor"), now),
-        }
+fn submit(shared: &Arc<ListenerShared>, executor: &mut Executor, id: u64) {
+    let delivery = Delivery { shared: Arc::downgrade(shared), id };
+    // The cause may own the delivery, so it is dropped before the lock is taken.
+    let outcome = catch_unwind(AssertUnwindSafe(|| match executor(delivery) {
+        Ok(()) => Ok(()),
+        Err(SubmitError::Full) => Err(None),
+        Err(SubmitError::Failed(why)) => Err(Some(Error::new(ErrorKind::Io, why.to_string()))),
+    }));
+    let outcome = outcome.unwrap_or_else(|panic| Err(Some(Error::panicked(&*panic))));
+    let (mut state, now) = (shared.state.lock(), shared.now());
+    let Some(attempt) = state.buffer.attempt(id) else { return };
+    match (attempt.state, outcome) {
+        (DeliveryState::Submitting, Ok(())) => attempt.state = DeliveryState::Accepted,
+        (DeliveryState::Dropped, Ok(())) => state.fail(id, never_run(), now),
+        (DeliveryState::Running(_) | DeliveryState::Accepted, _) => {}
+        (_, Err(None)) => state.buffer.retry(id, now),
+        (_, Err(Some(error))) => state.fail(id, error.context("the executor"), now),
     }
 }
 
@@ -123,13 +121,13 @@ impl ListenerShared {
     pub(super) fn start_handler(&self, id: u64) -> Option<Message> {
         let ListenerState { consumer, buffer, stopping, .. } = &mut *self.state.lock();
         let attempt = buffer.attempt(id)?;
-        if *stopping || !consumer.as_mut()?.awaits_ack(attempt.message()) {
+        if *stopping || !consumer.as_mut()?.awaits_ack(&attempt.message) {
             buffer.complete(id);
             self.work.notify(usize::MAX);
             return None;
         }
         attempt.state = DeliveryState::Running(std::thread::current().id());
-        Some(attempt.message().clone())
+        Some(attempt.message.clone())
     }
 
     pub(super) fn finish_handler(&self, id: u64, handled: Result<()>) {
@@ -213,7 +211,7 @@ impl ListenerState {
     fn acknowledge(&mut self, id: u64, now: Duration) {
         let attempt = self.buffer.complete(id).filter(|attempt| !attempt.cancelled);
         if let (Some(attempt), Some(consumer)) = (attempt, &mut self.consumer) {
-            consumer.ack(attempt.message().as_ref());
+            consumer.ack(attempt.message.as_ref());
             if consumer.has_group() {
                 self.commit_due.get_or_insert(now.saturating_add(COMMIT_INTERVAL));
             }
@@ -223,7 +221,7 @@ impl ListenerState {
     /// Reports a failed delivery, and schedules its message for a retry.
     fn fail(&mut self, id: u64, error: Error, now: Duration) {
         if let (Some(attempt), Some(consumer)) = (self.buffer.attempt(id), &self.consumer) {
-            let (topic, message) = (consumer.topic().name(), attempt.message());
+            let (topic, message) = (consumer.topic().name(), &attempt.message);
             let (queue, offset) = (message.queue(), message.offset());
             let at = format_args!("topic {topic:?} queue {queue} offset {offset}");
             self.errors.push_back(error.context(at));

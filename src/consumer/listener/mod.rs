@@ -13,7 +13,7 @@ use super::{AckMode, Consumer, ConsumerOptions};
 use crate::error::{Error, IoContext, Result};
 use crate::log::Checkpoint;
 use crate::message::Message;
-use dispatch::{Dispatcher, ListenerShared};
+use dispatch::ListenerShared;
 
 type Handler = Box<dyn Fn(&Message) + Send + Sync>;
 type ErrorHandler = Box<dyn FnMut(Error) + Send>;
@@ -72,7 +72,7 @@ pub struct Delivery {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum SubmitError {
-    /// It has no room at present. This is no fault, and is not reported.
+    /// It has no room at present. This is not an error, and is not reported.
     #[error("the executor is full")]
     Full,
     /// Anything else, with the cause, which is [reported](ListenerOptions::on_error).
@@ -112,7 +112,7 @@ impl ListenerOptions {
     /// delivery, runs it on the spot, or says why not.
     pub fn open(
         self,
-        executor: impl FnMut(Delivery) -> Result<(), SubmitError> + Send + 'static,
+        mut executor: impl FnMut(Delivery) -> Result<(), SubmitError> + Send + 'static,
     ) -> Result<Listener> {
         if self.permits == 0 {
             return Err(Error::invalid("a listener needs at least one permit"));
@@ -121,9 +121,10 @@ impl ListenerOptions {
         consumer.has_listener = true;
         let path = consumer.topic().inner.dir.path.clone();
         let shared = Arc::new(ListenerShared::new(consumer, self.handler, self.permits));
-        let dispatcher = Dispatcher { shared: shared.clone(), executor, on_error: self.on_error };
+        let theirs = shared.clone();
+        let run = move || dispatch::run(&theirs, &mut executor, self.on_error);
         let thread = std::thread::Builder::new().name("lastword-listener".into());
-        let thread = thread.spawn(|| dispatcher.run()).io_context("start a listener for", &path)?;
+        let thread = thread.spawn(run).io_context("start a listener for", &path)?;
         Ok(Listener { shared, thread: Some(thread) })
     }
 }
