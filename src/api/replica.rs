@@ -140,8 +140,8 @@ impl Replica {
     /// [`ErrorKind::Diverged`] calls for a [truncation](Self::truncate), and
     /// [`ErrorKind::PositionLost`] for an [install](Self::install).
     pub fn append(&self, shipment: Shipment) -> Result<Pending> {
-        let pending =
-            replication::append(&self.0.inner.replica, shipment, self.ancestors_watermark()?)?;
+        let watermark = self.ancestors_watermark()?;
+        let pending = replication::append(&self.0.inner.replica, shipment, watermark)?;
         Ok(if pending.offsets().is_empty() { pending } else { pending.in_background() })
     }
 

@@ -36,14 +36,10 @@ use crate::topic::{Page, SnapshotInner, TableScanner};
 pub struct Snapshot {
     pub(crate) inner: Arc<SnapshotInner>,
     /// Dropped after `inner`, so that the pins are released before the store closes.
-    topic: Topic,
+    pub(super) topic: Topic,
 }
 
 impl Snapshot {
-    pub(super) fn take(topic: &Topic) -> Result<Self> {
-        Ok(Self { inner: SnapshotInner::take(&topic.inner)?, topic: topic.clone() })
-    }
-
     /// The message that held the key's value, as [`Topic::get`] would have given it.
     pub fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Message>> {
         self.inner.get(key.as_ref())

@@ -169,7 +169,7 @@ impl Topic {
 
     /// Takes a snapshot of the table, to scan it or to read several keys at one moment.
     pub fn snapshot(&self) -> Result<Snapshot> {
-        Snapshot::take(self)
+        Ok(Snapshot { inner: topic::SnapshotInner::take(&self.inner)?, topic: self.clone() })
     }
 
     /// Expires what is due, applies retention, and compacts all that the settings allow, the active

@@ -35,13 +35,12 @@ pub(crate) struct StoreInner {
     pub dir: Dir,
     pub control: Arc<CompactionControl>,
     pub catalog: Arc<Catalog>,
-    /// The engine's own topics.
+    /// The engine's own topics, such as the one for groups' offsets.
     pub internal: Arc<Catalog>,
     pub groups: Arc<GroupRegistry>,
-    /// The store's file as it is on disk. Holding it is the right to change the settings.
+    /// The store's file as it is on disk. Its lock serializes changes of the settings.
     file: Mutex<StoreFile, rank::StoreSettings>,
-    /// What this run changes about the stored settings.
-    overrides: Option<options::Overrides>,
+    overrides: options::Overrides,
     workers: workers::Workers,
     conditions: jobs::Conditions,
     /// The lock on the store's directory, until the close.
@@ -49,7 +48,7 @@ pub(crate) struct StoreInner {
 }
 
 impl StoreInner {
-    /// The topics that are open, the engine's own among them.
+    /// The topics that are open, internal ones included.
     pub(crate) fn topics(&self) -> Vec<Arc<TopicInner>> {
         [&self.catalog, &self.internal].into_iter().flat_map(|catalog| catalog.topics()).collect()
     }
@@ -87,10 +86,7 @@ impl StoreInner {
         self.catalog.check_open()?;
         let config = file.config.changed_by(|config| rank::restart(|| change(config)))?;
         config.validate()?;
-        let (next, effective) = (
-            StoreFile { config, ..*file },
-            options::effective_config(config, self.overrides.as_ref())?,
-        );
+        let (next, effective) = (StoreFile { config, ..*file }, self.overrides.apply(config)?);
         self.dir.replace(STORE_FILE, &next.encode())?;
         *file = next;
         self.control.configure(effective);
@@ -106,7 +102,7 @@ impl StoreInner {
         if let Err(error) = TimelineFile::close(&self.dir) {
             tracing::warn!(%error, "the timeline was not saved, which may delay the next removals");
         }
-        // A change of settings that is under way ends before the lock goes.
+        // Wait for any change of settings, so that it ends before the directory is unlocked.
         drop(self.file.lock());
         self.dir.env.status.close();
         *lock = None;

@@ -1,12 +1,12 @@
 //! Opening a store, and creating a new one.
 
 use std::any::Any;
-use std::io;
+use std::io::ErrorKind::{InvalidInput, PermissionDenied, ReadOnlyFilesystem};
 use std::path::Path;
 use std::sync::Arc;
 
 use super::nesting::check_outside_topics;
-use super::options::{CompactionStart, OpenMode, OpenOptions, effective_config};
+use super::options::{CompactionStart, OpenMode, OpenOptions};
 use super::{CloseGuard, StoreInner};
 use crate::compaction::CompactionControl;
 use crate::config::StoreConfig;
@@ -26,30 +26,28 @@ const LOCK_FILE: &str = "lock";
 impl OpenOptions {
     pub(crate) fn open_inner(&self, path: &Path) -> Result<Arc<CloseGuard>> {
         let (platform, read_only) = (self.platform(), self.mode == OpenMode::ReadOnly);
-        let disk = platform.disk.clone();
+        let (disk, may_create) = (&*platform.disk, self.mode == OpenMode::Create);
         let has_topics = || disk.list(&path.join(TOPICS)).is_ok_and(|topics| !topics.is_empty());
-        if self.mode == OpenMode::Create {
-            check_outside_topics(&*disk, path)?;
-            create_dir_all(&*disk, path)?;
+        if may_create {
+            check_outside_topics(disk, path)?;
+            create_dir_all(disk, path)?;
             if !has_topics() {
-                check_names_are_free(&*disk, path)?;
+                check_names_are_free(disk, path)?;
             }
-        } else if !has_store_file(&*disk, path)? && !has_topics() {
+        } else if !has_store_file(disk, path)? && !has_topics() {
             return Err(no_store(path));
         }
-        let lock = (!read_only).then(|| lock(&*disk, path)).transpose()?;
+        let lock = (!read_only).then(|| lock(disk, path)).transpose()?;
 
         let directory = |seed| store_dir(&platform, path, seed, read_only);
-        let is_new =
-            self.mode == OpenMode::Create && !has_store_file(&*disk, path)? && !has_topics();
+        let is_new = may_create && !has_store_file(disk, path)? && !has_topics();
         if is_new {
             let file = StoreFile { seed: disk.random(), config: StoreConfig::default() };
-            sync_ancestors(&*disk, path)?;
+            sync_ancestors(disk, path)?;
             directory(0).replace(STORE_FILE, &file.encode())?;
         }
         let file = directory(0).load(STORE_FILE, StoreFile::decode)?;
-        let (dir, config) =
-            (directory(file.seed), effective_config(file.config, self.overrides.as_ref())?);
+        let (dir, config) = (directory(file.seed), self.overrides.apply(file.config)?);
         let origin = if is_new { TimelineOrigin::NewStore } else { TimelineOrigin::Unrecorded };
         TimelineFile::load(&dir, origin)?;
         let control = Arc::new(CompactionControl::new(&dir.env, config));
@@ -104,16 +102,13 @@ fn check_names_are_free(disk: &dyn Disk, path: &Path) -> Result<()> {
         }
         _ => false,
     };
-    let Some(name) = names.iter().find(is_foreign) else { return Ok(()) };
-    let text = format!(
-        "{} holds no store, and a new one would write over its file {name:?}; \
-         choose an empty directory",
-        path.display()
-    );
-    if has_store_file(disk, path)? {
-        Ok(())
-    } else {
-        Err(Error::new(ErrorKind::AlreadyExists, text))
+    match names.iter().find(is_foreign) {
+        Some(name) if !has_store_file(disk, path)? => {
+            let why = format!("holds no store, and a new one would write over its file {name:?}");
+            let text = format!("{} {why}; choose an empty directory", path.display());
+            Err(Error::new(ErrorKind::AlreadyExists, text))
+        }
+        _ => Ok(()),
     }
 }
 
@@ -148,12 +143,10 @@ pub(crate) fn sync_ancestors(disk: &dyn Disk, path: &Path) -> Result<()> {
     for (level, parent) in path.ancestors().skip(1).enumerate() {
         let parent = if parent == Path::new("") { Path::new(".") } else { parent };
         let synced = disk.sync_dir(parent);
-        match synced.as_ref().map_err(io::Error::kind) {
+        match synced.as_ref().map_err(|error| error.kind()) {
             // A directory that this user cannot sync is not one that this user has created.
-            Err(io::ErrorKind::PermissionDenied) => break,
-            Err(io::ErrorKind::InvalidInput | io::ErrorKind::ReadOnlyFilesystem) if level != 0 => {
-                break;
-            }
+            Err(PermissionDenied) => break,
+            Err(InvalidInput | ReadOnlyFilesystem) if level != 0 => break,
             _ => synced.io_context("sync", parent)?,
         }
     }

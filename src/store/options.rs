@@ -13,7 +13,16 @@ use crate::fs::{Platform, Reads};
 const MIN_OPEN_FILES: usize = 4;
 const MIN_MAPPINGS: usize = 8;
 
-pub(super) type Overrides = Arc<dyn Fn(StoreConfig) -> StoreConfig + Send + Sync>;
+/// What one run changes about the stored settings.
+#[derive(Clone)]
+pub(super) struct Overrides(Arc<dyn Fn(StoreConfig) -> StoreConfig + Send + Sync>);
+
+impl Overrides {
+    pub(super) fn apply(&self, stored: StoreConfig) -> Result<StoreConfig> {
+        let config = (self.0)(stored);
+        config.validate().map(|()| config)
+    }
+}
 
 /// What an open may do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,7 +69,7 @@ pub enum CompactionStart {
 pub struct OpenOptions {
     pub(crate) mode: OpenMode,
     pub(super) compaction: CompactionStart,
-    pub(super) overrides: Option<Overrides>,
+    pub(super) overrides: Overrides,
     platform: Platform,
     /// A simulated disk gives each open a new connection, as to a new process.
     #[cfg(feature = "sim")]
@@ -69,14 +78,13 @@ pub struct OpenOptions {
 
 impl Default for OpenOptions {
     fn default() -> Self {
-        let (disk, clock) = (Arc::new(RealDisk), Arc::new(RealClock::new()));
         Self {
             mode: OpenMode::default(),
             compaction: CompactionStart::default(),
-            overrides: None,
+            overrides: Overrides(Arc::new(|stored| stored)),
             platform: Platform {
-                disk,
-                clock,
+                disk: Arc::new(RealDisk),
+                clock: Arc::new(RealClock::new()),
                 hash_mask: u64::MAX,
                 tuning: Tuning::DEFAULT,
                 reads: Reads::default(),
@@ -105,7 +113,7 @@ impl OpenOptions {
         self,
         change: impl Fn(StoreConfig) -> StoreConfig + Send + Sync + 'static,
     ) -> Self {
-        Self { overrides: Some(Arc::new(change)), ..self }
+        Self { overrides: Overrides(Arc::new(change)), ..self }
     }
 
     /// How stored bytes are read.
@@ -172,15 +180,6 @@ impl OpenOptions {
         // On other systems a mapping cannot extend past its file's end, and prevents truncation.
         if cfg!(unix) { platform } else { Platform { reads: Reads::Plain, ..platform } }
     }
-}
-
-/// The stored settings with this run's overrides.
-pub(super) fn effective_config(
-    stored: StoreConfig,
-    overrides: Option<&Overrides>,
-) -> Result<StoreConfig> {
-    let config = overrides.map_or(stored, |change| change(stored));
-    config.validate().map(|()| config)
 }
 
 impl fmt::Debug for OpenOptions {

@@ -47,8 +47,8 @@ impl Workers {
             env.io_worker.stop();
         }
         // A waker or a tracing subscriber can drop the last handle on one of these very threads.
-        let others =
-            unwanted.into_iter().filter(|(_, it)| it.thread().id() != thread::current().id());
+        let current = thread::current().id();
+        let others = unwanted.into_iter().filter(|(_, it)| it.thread().id() != current);
         others.for_each(|(_, thread)| _ = thread.join());
         drop(interruption);
 

@@ -123,8 +123,8 @@ pub(crate) fn compact_now(
     if topic.dir.env.space.is_low() {
         // What is cheap to free is freed in all queues, before any needs room.
         let total = layout.families().iter().map(|family| work_in(family)).sum();
-        let (_unthrottled, goal) =
-            (topic.control.unthrottle(), ReclaimGoal::all(ReclaimLevel::Profitable));
+        let _unthrottled = topic.control.unthrottle();
+        let goal = ReclaimGoal::all(ReclaimLevel::Profitable);
         free_all_files(&layout);
         let stopped = &mut || progress(0, total).is_break();
         compaction::reclaim(&layout.families(), goal, &topic.control, stopped, &mut report)?;

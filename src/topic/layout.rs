@@ -127,16 +127,15 @@ impl Layout {
     }
 
     pub(crate) fn find(&self, number: u32) -> Result<usize> {
-        let missing =
-            || self.dir.error(ErrorKind::NotFound, format_args!("it has no queue {number}"));
+        let missing = || self.dir.error(ErrorKind::NotFound, format!("it has no queue {number}"));
         self.index_of(number).ok_or_else(missing)
     }
 
     /// The index of a handle's queue, unless that queue was dropped.
     #[inline]
     pub(crate) fn index_of_log(&self, log: &Log) -> Result<usize> {
-        let index =
-            self.index_of(log.number).filter(|it| self.file.nodes[*it].queue_id == log.queue_id);
+        let is_same = |index: &usize| self.file.nodes[*index].queue_id == log.queue_id;
+        let index = self.index_of(log.number).filter(is_same);
         index.ok_or_else(|| log.dir.error(ErrorKind::NotFound, "it was dropped"))
     }
 

@@ -1,7 +1,5 @@
 //! Repeating a leader's splits and merges on a follower.
 
-use std::ops::ControlFlow;
-
 use super::{Layout, TopicEdit, TopicInner};
 use crate::error::{ErrorKind, Result};
 use crate::format::catalog::QueueNode;
@@ -28,38 +26,31 @@ pub(crate) fn apply_lineage(topic: &TopicInner, bytes: &[u8]) -> Result<Vec<u32>
         let text = format_args!("the lineage is that of id {id}, and its id is {}", topic.id());
         return Err(topic.dir.error(ErrorKind::InvalidInput, text));
     }
+    // Each round applies one split or merge, in its own edit.
     loop {
-        if let ControlFlow::Break(awaited) = apply_next(topic, &queues)? {
-            return Ok(awaited);
+        let mut edit = TopicEdit::begin(topic)?;
+        let (layout, first_child) = (edit.layout.clone(), edit.layout.queues.len());
+        check_prefix(&layout, &queues)?;
+        let rest = queues.get(first_child..).unwrap_or_default();
+        let Some(children) = rest.chunk_by(|a, b| a.parents == b.parents).next() else {
+            return Ok(Vec::new());
+        };
+        let ends = final_ends(&layout, &queues, children).ok_or_else(|| {
+            layout.invalid(format_args!("queue {first_child} of the lineage does not fit"))
+        })?;
+        let queue = |parent: &u32| &layout.queues[*parent as usize];
+        let (parents, mut awaited) = (&children[0].parents, Vec::new());
+        let checked = parents.iter().zip(ends).try_for_each(|(parent, end)| {
+            awaited.extend((!queue(parent).replica.block_if_complete(end)?).then_some(*parent));
+            Ok(())
+        });
+        if checked.is_err() || !awaited.is_empty() {
+            parents.iter().for_each(|parent| queue(parent).log.unblock_appends());
+            return checked.map(|()| awaited);
         }
+        let ranges: Vec<_> = children.iter().map(|child| child.key_range.clone()).collect();
+        edit.create_children(parents, &ranges)?;
     }
-}
-
-/// Applies the next split or merge of `queues`, or else breaks with the queues that it waits for.
-fn apply_next(topic: &TopicInner, queues: &[LineageEntry]) -> Result<ControlFlow<Vec<u32>>> {
-    let mut edit = TopicEdit::begin(topic)?;
-    let layout = edit.layout.clone();
-    check_prefix(&layout, queues)?;
-    let rest = queues.get(layout.queues.len()..).unwrap_or_default();
-    let Some(children) = rest.chunk_by(|a, b| a.parents == b.parents).next() else {
-        return Ok(ControlFlow::Break(Vec::new()));
-    };
-    let parents = &children[0].parents;
-    let ends = final_ends(&layout, queues, children).ok_or_else(|| {
-        layout.invalid(format_args!("queue {} of the lineage does not fit", layout.queues.len()))
-    })?;
-    let queue = |parent: &u32| &layout.queues[*parent as usize];
-    let mut awaited = Vec::new();
-    let checked = parents.iter().zip(ends).try_for_each(|(parent, end)| {
-        awaited.extend((!queue(parent).replica.block_if_complete(end)?).then_some(*parent));
-        Ok(())
-    });
-    if checked.is_err() || !awaited.is_empty() {
-        parents.iter().for_each(|parent| queue(parent).log.unblock_appends());
-        return checked.map(|()| ControlFlow::Break(awaited));
-    }
-    let ranges: Vec<_> = children.iter().map(|child| child.key_range.clone()).collect();
-    edit.create_children(parents, &ranges).map(|_| ControlFlow::Continue(()))
 }
 
 /// Checks that one of the two lineages is a prefix of the other.

@@ -45,20 +45,18 @@ pub(super) fn find_retry_in_lineage(
         let error = match producers::check(log, producer, count) {
             SequenceCheck::Unknown => continue,
             SequenceCheck::Next if is_linear => break,
-            SequenceCheck::Retry { base, due: expected } => match compare(log, base, messages)? {
+            SequenceCheck::Retry { base, due } => match compare(log, base, messages)? {
                 Comparison::Same => return stored(ancestor, base),
                 Comparison::Gone if undecided && !is_restart => return stored(ancestor, base),
                 Comparison::Different if is_restart => None,
                 // To store it may bring an old value back, and to drop it may lose a new one.
                 Comparison::Gone | Comparison::Different => {
-                    Some(producers::out_of_sequence(log, producer, expected))
+                    Some(producers::out_of_sequence(log, producer, due))
                 }
             },
             SequenceCheck::OldEpoch(current) => Some(producers::old_epoch(log, producer, current)),
-            SequenceCheck::OutOfSequence(expected)
-                if !is_restart && producer.sequence < expected =>
-            {
-                Some(producers::out_of_sequence(log, producer, expected))
+            SequenceCheck::OutOfSequence(due) if !is_restart && producer.sequence < due => {
+                Some(producers::out_of_sequence(log, producer, due))
             }
             SequenceCheck::Next | SequenceCheck::OutOfSequence(_) => None,
         };

@@ -126,7 +126,9 @@ impl FamilyScan {
                 None => (self.queue, self.segment, self.offset) = (self.queue + 1, 0, 0),
             }
         };
-        self.prepare_filter(snapshot)?;
+        if matches!(&self.filter, LatestFilter::Index(sets) if sets.is_empty()) {
+            self.filter = self.new_filter(snapshot)?;
+        }
         let slice = LogSlice { all_segments: std::slice::from_ref(segment), ..view.slice() };
         let (slice, tuning) = (slice.starting_at(self.offset), &pin.log.env().tuning);
         let (mut page, mut bytes) = (Messages::new(pin.log.number, 0, 0), 0);
@@ -188,20 +190,15 @@ impl FamilyScan {
         }
     }
 
-    /// Makes sure that the filter covers the current segment.
-    fn prepare_filter(&mut self, snapshot: &SnapshotInner) -> Result<()> {
-        if !matches!(&self.filter, LatestFilter::Index(sets) if sets.is_empty()) {
-            return Ok(());
-        }
+    /// The cheapest filter that covers the current segment.
+    fn new_filter(&self, snapshot: &SnapshotInner) -> Result<LatestFilter> {
         let views = || self.queues.iter().map(|index| &snapshot.pins[*index].view);
         if views().all(|view| view.version.log.watermarks.fully_compacted_to >= view.end) {
-            self.filter = LatestFilter::Compacted;
-            return Ok(());
+            return Ok(LatestFilter::Compacted);
         }
         let logs: Vec<_> = views().map(|view| view.indexed()).collect();
         if let Some(sets) = live_sets(&logs, (self.queue, self.segment), &mut |_| Ok(()))? {
-            self.filter = LatestFilter::Index(sets.into());
-            return Ok(());
+            return Ok(LatestFilter::Index(sets.into()));
         }
         let memory = snapshot.topic.dir.env.tuning.scan_dedup_memory_bytes;
         let mut dedup = Dedup::new(Budget { memory, cores: Cores::One });
@@ -211,8 +208,7 @@ impl FamilyScan {
         for (segment, end) in segments.skip(self.segment) {
             dedup.add(segment, end, u64::MAX)?;
         }
-        self.filter = LatestFilter::Dedup(dedup, 0);
-        Ok(())
+        Ok(LatestFilter::Dedup(dedup, 0))
     }
 }
 

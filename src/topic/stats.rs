@@ -156,12 +156,11 @@ pub(crate) fn stats(topic: &TopicInner, only: Option<u32>) -> Result<Vec<QueueSt
     let queues = layout.queues.iter().map(|queue| &queue.compactor).zip(quarantined(&layout, only));
     let finish = |(queue, Quarantined { paths, since }): (&Arc<QueueCompactor>, _)| {
         // An empty queue with children belongs to no family.
-        let mut stats =
-            all.remove(&queue.log.number).unwrap_or_else(|| basic_stats(queue, &writer));
+        let log = &queue.log;
+        let mut stats = all.remove(&log.number).unwrap_or_else(|| basic_stats(queue, &writer));
         stats.set_aside = paths;
         if let Some(since) = since {
-            let overdue =
-                overdue_since(&queue.log, since).map(|by| Overdue { by, cause: SetAside });
+            let overdue = overdue_since(log, since).map(|by| Overdue { by, cause: SetAside });
             (stats.erased_below, stats.overdue) = (0, overdue.or(stats.overdue));
             stats.compaction = if stats.compaction == Clean { SetAside } else { stats.compaction };
         }

@@ -178,12 +178,12 @@ impl TopicInner {
                 part.extend(indexes.iter().map(|index| messages[*index]));
                 let mut batch = PreparedBatch::encode(&part, config, &options, now)?;
                 let log = &layout.queues[queue].log;
-                let written =
-                    log.append(&mut batch, config, &options, || Ok(())).inspect_err(|_| {
-                        // Nobody will wait for the parts that were written.
-                        parts.iter().for_each(|(pending, _)| _ = pending.clone().in_background());
-                    })?;
-                match written.pending(log, config) {
+                let written = log.append(&mut batch, config, &options, || Ok(()));
+                if written.is_err() {
+                    // Nobody will wait for the parts that were written.
+                    parts.iter().for_each(|(pending, _)| _ = pending.clone().in_background());
+                }
+                match written?.pending(log, config) {
                     Some(pending) => parts.push((pending, indexes)),
                     None => unwritten.extend(indexes),
                 }

@@ -156,8 +156,8 @@ pub(super) fn repair(dir: &Dir, name: &str, report: &mut RepairReport) -> Result
     if let Some(damage) = damage {
         let names = [TOPIC_FILE.into(), TOPIC_COPY.into()];
         let damaged = if settings_lost { &names[..] } else { &names[..1] };
-        let (topic, set_aside) =
-            (dir.topic.clone(), quarantine(dir, damaged, dir.env.time.current())?);
+        let set_aside = quarantine(dir, damaged, dir.env.time.current())?;
+        let topic = dir.topic.clone();
         if !dir.env.read_only {
             dir.replace(TOPIC_FILE, &file.encode())?;
             save_copy(dir, &file);

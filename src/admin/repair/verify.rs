@@ -48,9 +48,9 @@ pub(super) struct QueueCheck {
 
 /// A set of offsets, as disjoint ranges from start to end.
 #[derive(Default)]
-struct OffsetSet(BTreeMap<u64, u64>);
+struct OffsetRanges(BTreeMap<u64, u64>);
 
-impl OffsetSet {
+impl OffsetRanges {
     /// The parts of `range` that are not in the set.
     fn gaps_in(&self, range: &Range<u64>) -> Vec<Range<u64>> {
         let before = self.0.range(..range.start).next_back();
@@ -107,9 +107,9 @@ impl QueueCheck {
             _ => check.plan_from_files(&inventory, manifest)?,
         };
         check.state = recover_state(&inventory, node);
-        check.end = check.end.max(check.state.watermarks.log_start);
-        check.unerased_since =
-            check.state.watermarks.uncompacted_since.unwrap_or(dir.env.time.current());
+        let watermarks = &check.state.watermarks;
+        check.end = check.end.max(watermarks.log_start);
+        check.unerased_since = watermarks.uncompacted_since.unwrap_or(dir.env.time.current());
         check.read_segments(&inventory, plan)?;
         check.names = inventory.names;
         check.check_indexes(dir)?;
@@ -170,7 +170,7 @@ impl QueueCheck {
 
     /// Takes each offset from the first segment in the plan that has it intact.
     fn read_segments(&mut self, inventory: &Inventory, plan: CheckPlan) -> Result<()> {
-        let (mut covered, mut holes) = (OffsetSet::default(), Vec::new());
+        let (mut covered, mut holes) = (OffsetRanges::default(), Vec::new());
         let mut fully_kept = HashSet::new();
         for expected in &plan.segments {
             let ExpectedSegment { id, file, salt, base, size, .. } = *expected;
@@ -212,7 +212,7 @@ impl QueueCheck {
 
         // Each hole is damage, but its offsets are lost only where no other segment has them.
         let limit = if self.end_is_proven { self.end } else { u64::MAX };
-        let (mut required, mut lost) = (plan.required, OffsetSet::default());
+        let (mut required, mut lost) = (plan.required, OffsetRanges::default());
         for (id, DamagedRange { file_pos, offsets }) in holes {
             let why = match inventory.files.get(&id) {
                 None => "the file is missing".into(),
