@@ -98,6 +98,7 @@ pub mod fuzzing;
 
 // What every layer speaks of.
 mod config;
+mod debug;
 mod error;
 mod message;
 mod sync;

@@ -1,12 +1,12 @@
 //! One segment's batches, read without its store.
 
-use std::fmt;
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::config::Compression;
+use crate::debug::impl_debug;
 use crate::disk::{Access, Disk, File, RealDisk};
 use crate::error::{Damage, Error, ErrorDetail, ErrorKind, IoContext, Result};
 use crate::format::DecodeError;
@@ -154,11 +154,7 @@ impl SegmentFile {
     }
 }
 
-impl fmt::Debug for SegmentFile {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SegmentFile").field("path", &self.path).finish_non_exhaustive()
-    }
-}
+impl_debug!(SegmentFile, |it| { path: it.path });
 
 impl Iterator for SegmentFile {
     type Item = Result<BatchInfo>;

@@ -1,9 +1,9 @@
 //! The handle on a group.
 
-use std::fmt;
 use std::sync::Arc;
 
 use super::{Queue, Store};
+use crate::debug::impl_debug;
 use crate::error::{ErrorKind, Result};
 use crate::format::group::StoredGroup;
 use crate::group::{
@@ -207,8 +207,4 @@ impl Drop for GroupHold {
     }
 }
 
-impl fmt::Debug for Group {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Group").field("name", &self.name).finish_non_exhaustive()
-    }
-}
+impl_debug!(Group, |it| { name: it.name });

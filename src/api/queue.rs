@@ -1,10 +1,10 @@
 //! The handle on a queue.
 
-use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::Topic;
+use crate::debug::impl_debug;
 use crate::error::{ErrorKind, Result};
 use crate::log::{
     self, AppendOptions, Goal, Log, Messages, Offsets, Pending, Position, ReadOptions, Waiting,
@@ -290,9 +290,4 @@ impl Queue {
     }
 }
 
-impl fmt::Debug for Queue {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (topic, number) = (self.topic.name(), self.number());
-        f.debug_struct("Queue").field("topic", &topic).field("number", &number).finish()
-    }
-}
+impl_debug!(Queue, |it| { topic: it.topic.name(), number: it.number() });

@@ -1,9 +1,9 @@
 //! The handles through which a host replicates a queue.
 
-use std::fmt;
 use std::sync::Arc;
 
 use super::Queue;
+use crate::debug::impl_debug;
 use crate::error::{ErrorKind, Result};
 use crate::format::manifest::DeletesApplied;
 use crate::format::shipment::Shipment;
@@ -237,8 +237,4 @@ impl Install {
     }
 }
 
-impl fmt::Debug for Install {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Install").field("queue", &self.replica.0).field("end", &self.end()).finish()
-    }
-}
+impl_debug!(Install, |it| { queue: it.replica.0, end: it.end() });

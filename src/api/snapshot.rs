@@ -1,9 +1,9 @@
 //! The handles on a snapshot and on a scan of it.
 
-use std::fmt;
 use std::sync::Arc;
 
 use super::Topic;
+use crate::debug::impl_debug;
 use crate::error::Result;
 use crate::log::Checkpoint;
 use crate::message::Message;
@@ -56,11 +56,7 @@ impl Snapshot {
     }
 }
 
-impl fmt::Debug for Snapshot {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Snapshot").field("topic", &self.topic.name()).finish_non_exhaustive()
-    }
-}
+impl_debug!(Snapshot, |it| { topic: it.topic.name() });
 
 /// An iterator over a table's messages. After an error it yields nothing more.
 #[must_use = "a scan does nothing until it is iterated"]
@@ -112,8 +108,4 @@ impl Iterator for Scan {
     }
 }
 
-impl fmt::Debug for Scan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Scan").field("topic", &self.topic.name()).finish_non_exhaustive()
-    }
-}
+impl_debug!(Scan, |it| { topic: it.topic.name() });

@@ -1,6 +1,5 @@
 //! The handle on a store.
 
-use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -8,6 +7,7 @@ use super::{Queue, Topic};
 use crate::admin::{self, BackupReport};
 use crate::compaction::CompactionReport;
 use crate::config::{Properties, StoreConfig, TopicConfig};
+use crate::debug::impl_debug;
 use crate::error::Result;
 use crate::store::{self, CloseGuard, OpenOptions, StoreInner, sync_together};
 use crate::topic::{TopicInner, catalog};
@@ -226,8 +226,4 @@ impl Store {
     }
 }
 
-impl fmt::Debug for Store {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Store").field("dir", &self.inner().dir.path).finish_non_exhaustive()
-    }
-}
+impl_debug!(Store, |it| { dir: it.inner().dir.path });

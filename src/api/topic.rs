@@ -1,12 +1,12 @@
 //! The handle on a topic.
 
-use std::fmt;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use super::{Queue, Snapshot, Store};
 use crate::compaction::{CompactionProgress, CompactionReport};
 use crate::config::{Properties, TopicConfig, TopicId};
+use crate::debug::impl_debug;
 use crate::error::{Error, Result};
 use crate::message::{Message, NewMessage};
 use crate::store::CloseGuard;
@@ -343,8 +343,4 @@ impl Topic {
     }
 }
 
-impl fmt::Debug for Topic {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Topic").field("name", &self.name()).finish_non_exhaustive()
-    }
-}
+impl_debug!(Topic, |it| { name: it.name() });

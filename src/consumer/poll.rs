@@ -1,7 +1,6 @@
 //! The [`Consumer`] and its poll loop.
 
 use std::collections::BTreeSet;
-use std::fmt;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
@@ -15,6 +14,7 @@ use super::scope::Scope;
 use super::wakeup::{Wakeup, wait_for_any};
 use super::{Polled, Seek};
 use crate::api::{GroupHold, Topic};
+use crate::debug::impl_debug;
 use crate::error::{Error, ErrorKind, Result};
 use crate::group::{GroupKind, PositionCommit, position};
 use crate::log::{Checkpoint, Position};
@@ -387,11 +387,4 @@ impl Consumer {
     }
 }
 
-impl fmt::Debug for Consumer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Consumer")
-            .field("topic", &self.topic().name())
-            .field("queues", &self.status())
-            .finish_non_exhaustive()
-    }
-}
+impl_debug!(Consumer, |it| { topic: it.topic().name(), queues: it.status() });

@@ -19,6 +19,7 @@ use super::retime::{Retimed, SenderClock};
 use super::wire::{Put, Reader, require, wire_struct};
 use super::{DecodeResult, short_checksum};
 use crate::config::TopicId;
+use crate::debug::impl_debug;
 
 pub(crate) const MAGIC: Magic = Magic(*b"LWsh");
 /// Above the largest append, and low enough that a segment can address it.
@@ -158,13 +159,9 @@ impl FetchHeader {
     }
 }
 
-impl std::fmt::Debug for Shipment {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Shipment")
-            .field("queue", &self.header.queue)
-            .field("epoch", &self.header.leader_epoch)
-            .field("offsets", &self.header.offsets)
-            .field("bytes", &self.batches.bytes.len())
-            .finish()
-    }
-}
+impl_debug!(Shipment, |it| {
+    queue: it.header.queue,
+    epoch: it.header.leader_epoch,
+    offsets: it.header.offsets,
+    bytes: it.batches.bytes.len(),
+});

@@ -6,6 +6,7 @@ use std::ops::ControlFlow;
 use bytes::Bytes;
 
 use super::{Log, View};
+use crate::debug::impl_debug;
 use crate::disk::prefetch_record;
 use crate::error::{ErrorDetail, ErrorKind, Result};
 use crate::format::batch::BatchEntry;
@@ -256,15 +257,7 @@ impl<'a> IntoIterator for &'a Messages {
     }
 }
 
-impl fmt::Debug for Messages {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Messages")
-            .field("messages", &self.iter())
-            .field("next", &self.next)
-            .field("end", &self.end)
-            .finish()
-    }
-}
+impl_debug!(Messages, |it| { messages: it.iter(), next: it.next, end: it.end });
 
 impl fmt::Debug for MessagesIter<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

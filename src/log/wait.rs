@@ -11,6 +11,7 @@ use event_listener::EventListener;
 
 use super::{Log, Role, Term};
 use crate::config::Durability;
+use crate::debug::impl_debug;
 use crate::error::{ErrorKind, Outcome, Result};
 
 /// An append that has its offsets and is not yet acknowledged. Dropping it cancels nothing.
@@ -193,15 +194,5 @@ fn is_deposed(log: &Log, end: u64, term: Term) -> bool {
     term.role != Role::Alone && has_ended() && log.ends.high_watermark() < end
 }
 
-impl std::fmt::Debug for Pending {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { log, offsets, .. } = self;
-        f.debug_struct("Pending").field("queue", &log.number).field("offsets", offsets).finish()
-    }
-}
-
-impl std::fmt::Debug for Waiting {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Waiting").field("queue", &self.log.number).finish_non_exhaustive()
-    }
-}
+impl_debug!(Pending, |it| { queue: it.log.number, offsets: it.offsets });
+impl_debug!(Waiting, |it| { queue: it.log.number });

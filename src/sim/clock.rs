@@ -1,6 +1,5 @@
 //! Time that moves only when it is told to.
 
-use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -12,6 +11,7 @@ use event_listener::EventListener;
 use parking_lot::{Condvar, Mutex};
 
 use crate::clock::{Clock, ClockReading};
+use crate::debug::impl_debug;
 
 /// Where the wall clock starts: in November 2023.
 const START_MS: u64 = 1_700_000_000_000;
@@ -111,11 +111,7 @@ impl Default for SimClock {
     }
 }
 
-impl fmt::Debug for SimClock {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SimClock").field("wall", &self.wall()).finish_non_exhaustive()
-    }
-}
+impl_debug!(SimClock, |it| { wall: it.wall() });
 
 impl Clock for SimClock {
     fn read(&self) -> ClockReading {

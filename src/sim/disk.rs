@@ -1,6 +1,5 @@
 //! The controls of the simulated disk.
 
-use std::fmt;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,6 +11,7 @@ use super::machine::{Features, Machine, MachineState};
 use super::process::Process;
 use super::tree::DirTree;
 use super::{Counts, Fault, Keep, Operation};
+use crate::debug::impl_debug;
 use crate::disk::Disk;
 
 /// A file system in memory that loses what was not synced, and fails on demand.
@@ -208,8 +208,4 @@ impl SimDisk {
     }
 }
 
-impl fmt::Debug for SimDisk {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SimDisk").field("counts", &self.counts()).finish_non_exhaustive()
-    }
-}
+impl_debug!(SimDisk, |it| { counts: it.counts() });

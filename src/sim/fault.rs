@@ -194,12 +194,4 @@ impl Fault {
     }
 }
 
-impl fmt::Debug for Fault {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Fault")
-            .field("effect", &self.effect)
-            .field("after", &self.skip)
-            .field("times", &self.times)
-            .finish_non_exhaustive()
-    }
-}
+impl_debug!(Fault, |it| { effect: it.effect, after: it.skip, times: it.times });

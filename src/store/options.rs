@@ -1,10 +1,10 @@
 //! How to open a store.
 
-use std::fmt;
 use std::sync::Arc;
 
 use crate::clock::RealClock;
 use crate::config::{StoreConfig, Tuning};
+use crate::debug::impl_debug;
 use crate::disk::RealDisk;
 use crate::error::Result;
 use crate::fs::{Platform, Reads};
@@ -182,11 +182,4 @@ impl OpenOptions {
     }
 }
 
-impl fmt::Debug for OpenOptions {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("OpenOptions")
-            .field("mode", &self.mode)
-            .field("compaction", &self.compaction)
-            .finish_non_exhaustive()
-    }
-}
+impl_debug!(OpenOptions, |it| { mode: it.mode, compaction: it.compaction });

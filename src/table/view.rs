@@ -1,6 +1,5 @@
 //! A copy of the table in memory.
 
-use std::fmt;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
@@ -9,6 +8,7 @@ use super::TableEvent;
 use super::updater::{POLL_INTERVAL, ViewState, ViewUpdater};
 use super::view_map::ViewMap;
 use crate::api::Topic;
+use crate::debug::impl_debug;
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::log::Checkpoint;
 use crate::message::Message;
@@ -166,8 +166,4 @@ impl Drop for TableView {
     }
 }
 
-impl fmt::Debug for TableView {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("TableView").field("topic", &self.state.topic.name()).finish_non_exhaustive()
-    }
-}
+impl_debug!(TableView, |it| { topic: it.state.topic.name() });

@@ -1,7 +1,6 @@
 //! A watch: a table's current values, a marker, and then every change.
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::task::Waker;
 use std::time::Duration;
 
@@ -12,6 +11,7 @@ use super::unconfirmed_expiry::UnconfirmedExpiry;
 use crate::api::Topic;
 use crate::config::Routing;
 use crate::consumer::Consumer;
+use crate::debug::impl_debug;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::{Message, MessageRef};
 
@@ -255,10 +255,4 @@ impl EventFilter {
     }
 }
 
-impl fmt::Debug for Watch {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Watch")
-            .field("topic", &self.consumer.topic().name())
-            .finish_non_exhaustive()
-    }
-}
+impl_debug!(Watch, |it| { topic: it.consumer.topic().name() });

@@ -4,12 +4,12 @@
 mod buffer;
 mod dispatch;
 
-use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 
 use super::{AckMode, Consumer, ConsumerOptions};
+use crate::debug::impl_debug;
 use crate::error::{Error, IoContext, Result};
 use crate::log::Checkpoint;
 use crate::message::Message;
@@ -185,23 +185,6 @@ impl Drop for Delivery {
     }
 }
 
-impl fmt::Debug for ListenerOptions {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ListenerOptions")
-            .field("consumer", &self.consumer)
-            .field("permits", &self.permits)
-            .finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for Listener {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Listener").finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for Delivery {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Delivery").finish_non_exhaustive()
-    }
-}
+impl_debug!(ListenerOptions, |it| { consumer: it.consumer, permits: it.permits });
+impl_debug!(Listener, |_| {});
+impl_debug!(Delivery, |_| {});
