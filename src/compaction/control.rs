@@ -224,10 +224,12 @@ impl CompactionControl {
 
     /// Waits for one compaction's share of the memory budget.
     pub(super) fn take_memory(&self) -> ControlGuard<'_> {
-        let min_share = self.env.tuning.min_compaction_memory_bytes;
+        let tuning = &self.env.tuning;
         let bytes = self.wait(|state| {
             let budget = state.config.compaction_memory_bytes;
-            let share = (budget / u64::from(state.config.compaction_threads.max(1))).max(min_share);
+            let share = (budget / u64::from(state.config.compaction_threads.max(1)))
+                .max(tuning.min_compaction_memory_bytes)
+                .min(tuning.max_compaction_memory_bytes);
             (share <= budget.saturating_sub(state.memory_taken)).then(|| {
                 state.memory_taken += share;
                 share

@@ -13,7 +13,8 @@ macro_rules! tuning {
 
         impl Tuning {
             pub(crate) const DEFAULT: Self = Self { $($name: $value,)* };
-            /// Limits so low that a test with a few hundred messages reaches the overflow paths.
+            /// Limits so low that a test with a few dozen keys reaches the overflow paths. A key
+            /// map's buckets take the first 2048 bytes of its budget.
             #[cfg(feature = "sim")]
             pub(crate) const SMALL: Self = Self { $($($name: $small,)?)* ..Self::DEFAULT };
         }
@@ -81,17 +82,17 @@ tuning! {
     offset_index_min_segment_bytes: u64 = 64 << 10, 1 << 10;
 
     /// The most messages in a queue's memtable. A lookup scans any that are beyond it.
-    memtable_messages: u64 = 1 << 20, 64;
+    memtable_messages: u64 = 1 << 20, 8;
     /// Bytes for the keys of a run that is being built. More keys make more runs.
-    run_build_memory_bytes: u64 = 32 << 20, 64 << 10;
+    run_build_memory_bytes: u64 = 32 << 20, 2200;
     /// The most entries in a run that is built from keys that are known to be distinct.
-    run_distinct_entries: usize = 3 << 19, 512;
+    run_distinct_entries: usize = 3 << 19, 8;
     /// Bytes that a merge or a verify reads at once from a run that is not mapped.
     run_read_ahead_bytes: usize = 64 << 10, 256;
     /// A run's writer checks for free space again after this many entries.
     run_space_check_entries: u64 = 1 << 14, 64;
     /// A merge of runs pauses to build a new run whenever this many offsets have been appended.
-    merge_yield_offsets: u64 = 1 << 18, 16;
+    merge_yield_offsets: u64 = 1 << 18, 1;
     /// The most segments that a merge of runs keeps open to compare keys.
     merge_open_segments: usize = 256;
     /// Fewer bytes than this are indexed in memory faster than a run is opened.
@@ -113,7 +114,7 @@ tuning! {
     /// The most bytes in a sealed queue's Bloom filter.
     filter_bytes: u64 = 2 << 20, 64;
     /// The most index entries that a table scan holds for messages that no run covers.
-    scan_unindexed_entries: usize = 2 << 20, 1 << 10;
+    scan_unindexed_entries: usize = 2 << 20, 4;
     /// The most bytes of live-offset bitmaps that a table scan holds.
     scan_live_set_bytes: u64 = 8 << 20, 64;
     /// The most record positions that a table scan holds.
@@ -123,7 +124,7 @@ tuning! {
     /// The most records that are read by position for one page.
     scan_page_messages: usize = 1024, 16;
     /// A table scan's memory for a dedup pass, which it needs when the index is far behind.
-    scan_dedup_memory_bytes: u64 = 32 << 20, 1 << 20;
+    scan_dedup_memory_bytes: u64 = 32 << 20, 2120;
 
     /// Keys are hashed and prefetched in groups of about this many messages.
     key_group_messages: u64 = 512, 64;
@@ -148,8 +149,9 @@ tuning! {
     costly_estimate_messages: u64 = 50_000;
     /// A segment of at most this size is merged with any neighbour that it fits with.
     tiny_segment_bytes: u64 = 256 << 10;
-    /// The least memory that one compaction is given.
+    /// The least and the most of the store's budget that one compaction is given.
     min_compaction_memory_bytes: u64 = 64 << 10;
+    max_compaction_memory_bytes: u64 = u64::MAX, 2120;
     /// How often a compaction that the host waits for is tried, while other commits overtake it.
     max_compaction_attempts: usize = 16;
     /// The least distance between two places at which a rewrite on a full disk may split a segment.

@@ -208,18 +208,23 @@ fn for_each_throttled<T>(
 #[cfg(feature = "sim")]
 mod tests {
     use super::*;
+    use crate::config::Tuning;
     use crate::sim::{SimClock, SimDisk};
     use crate::{NewMessage, Store, TopicConfig};
 
     #[test]
     fn a_compaction_leaves_one_run_however_many_it_took_to_list_the_keys() {
         let (disk, clock) = (SimDisk::new(1), SimClock::new());
-        let options = Store::options().small_tuning().disk(&disk).clock(&clock);
+        let tuning = Tuning {
+            run_distinct_entries: 512,
+            max_compaction_memory_bytes: u64::MAX,
+            ..Tuning::SMALL
+        };
+        let options = Store::options().tuning(tuning).disk(&disk).clock(&clock);
         let store = options.config(|config| config.compaction_threads(0)).open("store").unwrap();
         let topic = store.create_topic("t", TopicConfig::default()).unwrap();
-        let keys: Vec<_> = (0..crate::config::Tuning::SMALL.run_distinct_entries * 23 / 2)
-            .map(usize::to_le_bytes)
-            .collect();
+        let keys: Vec<_> =
+            (0..tuning.run_distinct_entries * 23 / 2).map(usize::to_le_bytes).collect();
         let messages: Vec<_> = keys.iter().map(|key| NewMessage::new(key, "value")).collect();
         (0..2).for_each(|_| _ = topic.append_batch(&messages).unwrap());
         topic.compact().unwrap();

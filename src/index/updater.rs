@@ -335,13 +335,16 @@ fn first_to_merge(runs: &[Arc<Run>], fan_out: u64) -> usize {
 #[cfg(feature = "sim")]
 mod tests {
     use super::*;
+    use crate::config::Tuning;
     use crate::sim::{SimClock, SimDisk};
     use crate::{NewMessage, Store, TopicConfig};
 
     #[test]
     fn messages_that_come_during_a_merge_get_their_runs_meanwhile() {
         let (disk, clock) = (SimDisk::new(1), SimClock::new());
-        let options = Store::options().small_tuning().disk(&disk).clock(&clock);
+        let tuning =
+            Tuning { run_build_memory_bytes: 64 << 10, merge_yield_offsets: 16, ..Tuning::SMALL };
+        let options = Store::options().tuning(tuning).disk(&disk).clock(&clock);
         let store = options.config(|config| config.compaction_threads(0)).open("store").unwrap();
         let queue = store.create_topic("t", TopicConfig::default()).unwrap().queue(0).unwrap();
         let (index, keys) =

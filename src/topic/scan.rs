@@ -254,7 +254,13 @@ mod tests {
     fn a_scan_is_the_same_by_dedup_and_by_the_index_a_few_segments_at_a_time() {
         let (disk, clock) = (SimDisk::new(1), SimClock::new());
         // With a memtable this large, taking a snapshot builds no run.
-        let tuning = Tuning { memtable_messages: 1 << 20, ..Tuning::SMALL };
+        let tuning = Tuning {
+            memtable_messages: 1 << 20,
+            scan_unindexed_entries: 1 << 10,
+            scan_dedup_memory_bytes: 1 << 20,
+            run_build_memory_bytes: 64 << 10,
+            ..Tuning::SMALL
+        };
         let options = Store::options().tuning(tuning).disk(&disk).clock(&clock);
         let store = options.config(|config| config.compaction_threads(0)).open("store").unwrap();
         store.pause_compaction();

@@ -8,7 +8,7 @@ const LIBRARY: &[&[&str]] = &[
     &["sync"],
     &["clock", "disk"],
     &["sim"],
-    &["config", "error", "format", "message"],
+    &["config", "debug", "error", "format", "message"],
     &["time"],
     &["runtime"],
     &["fs"],

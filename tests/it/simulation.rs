@@ -7,9 +7,20 @@ use std::panic::catch_unwind;
 use std::time::Instant;
 
 use crate::model::{self, Dice};
+use crate::support::events::logged;
 
 const STEPS: usize = 150;
 const FIXED_SEEDS: u64 = 24;
+/// What the engine logs on the paths that, with its default thresholds, only large stores take.
+const RARE_PATHS: [&str; 7] = [
+    "dedup reads ahead on a second thread",
+    "dedup has filled its key map",
+    "a merge of runs pauses for a new run",
+    "a lookup scans past the memtable",
+    "a run is full",
+    "live sets are made a few segments at a time",
+    "too much is unindexed for live sets",
+];
 
 fn number_in(variable: &str) -> Option<u64> {
     let text = std::env::var(variable).ok()?;
@@ -50,14 +61,20 @@ fn random_histories_with_faults_keep_every_promise() {
         (None, Some(seed)) => {
             _ = model::run(Dice::seeded(seed), STEPS, |step| println!("{step:?}"))
         }
-        (None, None) => assert!(play(0..FIXED_SEEDS) > 200),
+        (None, None) => {
+            let events = logged(|| assert!(play(0..FIXED_SEEDS) > 200));
+            let missed: Vec<_> = RARE_PATHS.iter().filter(|path| !events.contains(*path)).collect();
+            assert!(missed.is_empty(), "no history has reached {missed:?}");
+        }
     }
 }
 
 #[test]
 fn a_seed_replays_its_history() {
-    let [first, second] = [1, 1].map(|seed| model::run(Dice::seeded(seed), STEPS, |_| ()));
-    assert_eq!(first, second);
+    for seed in 1..4 {
+        let [first, second] = [seed; 2].map(|seed| model::run(Dice::seeded(seed), STEPS, |_| ()));
+        assert_eq!(first, second);
+    }
 }
 
 #[test]

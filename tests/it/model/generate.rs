@@ -63,7 +63,12 @@ impl<'a> Generator<'a> {
 
     pub fn step(&mut self, world: &World) -> Option<Step> {
         // Each check goes through all messages, and under a constant hash each look-up does too.
-        let most_messages = if world.setup.constant_hash { 300 } else { 8000 };
+        // Under the small tuning, dedup reads them all once for every few keys.
+        let most_messages = match world.setup {
+            Setup { constant_hash: true, .. } => 300,
+            Setup { small_tuning: true, .. } => 600,
+            _ => 8000,
+        };
         if self.dice.is_used_up() || self.serial > most_messages {
             return None;
         }
@@ -259,8 +264,8 @@ impl<'a> Generator<'a> {
     fn append(&mut self, world: &World, name: Name, may_have_condition: bool) -> Action {
         let (oracle, topic, count) =
             (&world.topics[name], world.topic(name).unwrap(), 1 + self.dice.skewed(self.batch));
-        // A constant hash makes every look-up go through all keys.
-        let count = if world.setup.constant_hash { count.min(24) } else { count };
+        let keys_are_costly = world.setup.constant_hash || world.setup.small_tuning;
+        let count = if keys_are_costly { count.min(24) } else { count };
         let draft = |_| Draft { content: self.content(world), condition: None };
         let mut drafts: Vec<Draft> = (0..count).map(draft).collect();
         let owner =
