@@ -104,7 +104,7 @@ pub(super) fn run(job: &mut CompactionJob<'_>, kind: PassKind) -> Result<()> {
         pass.compact_queue(input, &mut rewrite).map_err(map_overtaken)?;
         let (queue, report) = (&input.queue.log.dir.owner, rewrite.report);
         if report != CompactionReport::default() {
-            tracing::info!(queue, goal = ?kind, ?report, "compacted a queue");
+            tracing::info!(queue, ?kind, ?report, "compacted a queue");
         }
     }
     pass.disk_full.map_or(Ok(()), Err)?;

@@ -2,7 +2,8 @@
 //! does I/O, and no decoder panics or allocates by a number that it has not checked.
 //!
 //! [`wire`] has the primitives and [`envelope`] the frame around every small file and file header.
-//! A [`segment`] holds [`batch`]es of [`record`]s. Each other module is one kind of file or
+//! A [`segment`] holds [`batch`]es of [`record`]s, which [`batch_builder`] encodes, [`compression`]
+//! packs and [`retime`] moves to another timeline. Each other module is one kind of file or
 //! message. Numbers are little-endian, and a varint, `v` in the layouts, is LEB128.
 
 pub(crate) mod append_history;

@@ -1,7 +1,8 @@
 //! The file layer: directories, cached files, free space, and the store's own small files.
 //!
 //! A [`Dir`] is one directory of a store, and gives errors that name their owner. Each holds the
-//! store's [`Env`], which is how higher layers reach what the whole store shares.
+//! store's [`Env`], which is how higher layers reach what the whole store shares: the
+//! [`cache`] of descriptors and mappings, the free [`space`], and the [`delete`]s to retry.
 
 mod cache;
 mod cached_file;

@@ -13,6 +13,8 @@
 //! | [`write`] | The active segment, group commit, and idempotent producers |
 //! | [`recovery`] | What an open found, until that is durable |
 //! | [`secondary`] | Opening a log that another process writes |
+//!
+//! [`lifecycle`] opens and closes it. Readers use [`read`](mod@read), [`position`] and [`wait`].
 
 mod ends;
 mod health;

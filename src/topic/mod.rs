@@ -3,7 +3,7 @@
 //! The [`catalog`] has a store's topics. Each has a [`manifest`], whose [`layout`] lists its queues
 //! and which [`reshape`] changes by splits and merges. [`write`](mod@write) appends by [`routing`], under
 //! [`conditions`] and idempotent [`producers`]. [`lookup`], [`snapshot`] and [`scan`] read the table.
-//! [`jobs`] is the background work that needs more than one queue, such as [`expiry`].
+//! [`jobs`] runs each queue's background work, such as [`expiry`].
 //! [`stats`](mod@stats) and [`counters`](mod@counters) report on it.
 
 pub(crate) mod catalog;
