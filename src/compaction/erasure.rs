@@ -56,8 +56,7 @@ pub(crate) fn erasure_wait(
 /// Erasure starts halfway to its deadline, which leaves the other half for the work. This is how
 /// many milliseconds a value waits until then.
 fn start_after(config: &TopicConfig) -> Option<u64> {
-    let max_lag = config.max_compaction_lag.filter(|_| config.cleanup_policy.compacts())?;
-    Some(millis((max_lag / 2).max(config.min_compaction_lag)))
+    Some(millis((config.erasure_lag()? / 2).max(config.min_compaction_lag)))
 }
 
 pub(super) fn erasure_is_due(family: &Family) -> Result<bool> {
@@ -77,7 +76,7 @@ fn is_due_in(log: &Log) -> Result<bool> {
     })
 }
 
-/// If an erasure is due in a queue, puts its compaction first and lifts the throttle for whatever
+/// If an erasure is due in a queue, moves its compaction ahead and lifts the throttle for whatever
 /// runs before it. Returns how long until one may be due. Maintenance calls this, since the
 /// compaction threads may be busy for long.
 pub(crate) fn schedule_erasure(queue: &QueueCompactor) -> Duration {
@@ -85,10 +84,10 @@ pub(crate) fn schedule_erasure(queue: &QueueCompactor) -> Duration {
     let start = start_after(&log.config()).filter(|_| !log.health.has_failed());
     let is_due = start.is_some() && is_due_in(log).unwrap_or(true);
     queue.control.set_erasure_due(log.queue_id, is_due && log.error().is_none());
-    if is_due {
-        log.jobs.schedule_first(JobKind::Compact);
-    }
     let Some(start) = start else { return NEVER };
+    if is_due {
+        log.jobs.schedule_overdue(JobKind::Compact, Duration::from_millis(start));
+    }
     let time_left = |view: &View| {
         let now = log.env().now();
         let Some(since) = view.uncompacted_since()? else { return Ok(NEVER) };

@@ -31,11 +31,11 @@ impl CompactionInput<'_> {
 
 /// Runs `compact` on the whole family. If that fails, runs it on the healthy queues together, and
 /// on each other queue alone. Returns the first outcome: the others show in their queues' health.
-pub(super) fn isolate_failures(
+pub(super) fn isolate_failures<T>(
     family: &Family,
     ancestors: Ancestors<'_>,
-    compact: &mut dyn FnMut(CompactionInput<'_>) -> Result<()>,
-) -> Result<()> {
+    compact: &mut dyn FnMut(CompactionInput<'_>) -> Result<T>,
+) -> Result<T> {
     let whole = CompactionInput { family, ancestry: Ancestry::Complete, task: Task::Compact };
     let done = compact(whole);
     if family.len() == 1 || !whole.has_failed() {
@@ -72,12 +72,11 @@ pub(super) fn isolate_failures(
     for queue in &alone {
         let is_root = ancestors(queue.log.number).is_disjoint(&all);
         let ancestry = if is_root { Ancestry::Complete } else { Ancestry::Partial };
-        _ = match cause.clone().filter(|_| is_damaged(queue)) {
-            Some(damage) => queue.log.attempt(task, || Err::<(), _>(damage)).map(drop),
-            None => {
-                compact(CompactionInput { family: std::slice::from_ref(queue), ancestry, task })
-            }
-        };
+        let family = std::slice::from_ref(queue);
+        match cause.clone().filter(|_| is_damaged(queue)) {
+            Some(damage) => _ = queue.log.attempt(task, || Err::<(), _>(damage)),
+            None => _ = compact(CompactionInput { family, ancestry, task }),
+        }
     }
     done
 }

@@ -88,7 +88,7 @@ pub(crate) fn compact_if_due(
     report: &mut CompactionReport,
 ) -> Result<()> {
     let (oldest, before) = (&family[0], *report);
-    let (is_low, mut next) = (oldest.log.env().space.was_low(), None);
+    let is_low = oldest.log.env().space.was_low();
     // While space is low, trimmed messages are freed without waiting for the rest of their segment.
     let trimmed = family.iter().map(|queue| {
         if !is_low {
@@ -100,11 +100,7 @@ pub(crate) fn compact_if_due(
         Ok(())
     });
     let trimmed = trimmed.fold(Ok(()), Result::and);
-    let compacted = isolate_failures(family, ancestors, &mut |input| {
-        let done = compact_input(input, driver, report);
-        next.get_or_insert(*done.as_ref().unwrap_or(&None));
-        done.map(drop)
-    });
+    let next = isolate_failures(family, ancestors, &mut |it| compact_input(it, driver, report));
     // A resume or a reopen schedules the job. Whatever else kept it from its work is retried.
     let waits_for_event =
         oldest.control.is_paused() || family.iter().all(|it| it.log.health.has_failed());
@@ -112,13 +108,16 @@ pub(crate) fn compact_if_due(
         let version = queue.log.current();
         version.segments.first().is_some_and(|first| first.base < version.watermarks.log_start)
     };
-    let next = next.flatten().filter(|_| !(is_low && family.iter().any(has_trimmed)));
-    let delay = if waits_for_event { NEVER } else { next.unwrap_or_default() };
+    let delay = match next {
+        _ if waits_for_event => NEVER,
+        Ok(Some(delay)) if !(is_low && family.iter().any(has_trimmed)) => delay,
+        _ => Duration::ZERO,
+    };
     oldest.log.jobs.repeat(JobKind::Compact, delay);
     if *report != before {
         family.iter().for_each(|queue| queue.log.jobs.schedule_all());
     }
-    compacted.and(trimmed)
+    next.and(trimmed)
 }
 
 /// Runs the pass that is due. Returns how long until another may be, or `None` if it could not run.
@@ -132,28 +131,31 @@ fn compact_input(
     let locks: Option<Vec<_>> = family.iter().map(|queue| queue.try_lock()).collect();
     let Some(locks) = locks else { return Ok(None) };
     log.attempt(task, || {
+        // This comes first, so that a deadline that passes while the picker works is not missed.
+        let next = picker::time_until_due(family)?;
         let Pick { kind, seal } = picker::pick(family, &mut |_| control.check_background(family))?;
         seal.into_iter().try_for_each(|(queue, segment)| queue.seal(&segment))?;
         // Passes over its parts can leave a family with nothing due, but only one over all of it
         // shows that its failure is over.
         let is_retry = family.len() > 1 && log.jobs.failure(task).is_some();
-        if let Some(kind) = kind.max(is_retry.then_some(PassKind::Garbage)) {
-            locks.iter().for_each(|lock| lock.mark_running());
-            let (_status, memory) = (report_running(family), control.take_memory());
-            let throttle = &mut |bytes| {
-                if kind != PassKind::Everything {
-                    control.throttle(family, bytes, driver);
-                }
-                control.check_background(family)
-            };
-            let freed = |it: &CompactionReport| it.bytes_replaced.saturating_sub(it.bytes_written);
-            let (freed_before, stored) = (freed(report), picker::stored_bytes(family));
-            let budget = memory.budget();
-            let job = &mut CompactionJob { family, ancestry, budget, throttle, report };
-            run_pass(job, kind)?;
-            merge::run_once(job)?;
-            picker::record_pass(family, stored, freed(report).saturating_sub(freed_before));
-        }
+        let Some(kind) = kind.max(is_retry.then_some(PassKind::Garbage)) else {
+            return Ok(next.min(picker::time_until_due(family)?));
+        };
+        locks.iter().for_each(|lock| lock.mark_running());
+        let (_status, memory) = (report_running(family), control.take_memory());
+        let throttle = &mut |bytes| {
+            if kind != PassKind::Everything {
+                control.throttle(family, bytes, driver);
+            }
+            control.check_background(family)
+        };
+        let freed = |it: &CompactionReport| it.bytes_replaced.saturating_sub(it.bytes_written);
+        let (freed_before, stored) = (freed(report), picker::stored_bytes(family));
+        let job =
+            &mut CompactionJob { family, ancestry, budget: memory.budget(), throttle, report };
+        run_pass(job, kind)?;
+        merge::run_once(job)?;
+        picker::record_pass(family, stored, freed(report).saturating_sub(freed_before));
         picker::time_until_due(family)
     })
 }

@@ -162,6 +162,11 @@ settings! {
 }
 
 impl TopicConfig {
+    /// How long a replaced value may wait for its erasure.
+    pub(crate) fn erasure_lag(&self) -> Option<Duration> {
+        self.max_compaction_lag.filter(|_| self.cleanup_policy.compacts())
+    }
+
     /// Checks each setting's range, as creating or altering a topic does.
     pub fn validate(&self) -> Result<()> {
         let min_queues = u32::from(self.routing == Routing::Key);

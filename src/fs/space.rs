@@ -12,7 +12,7 @@ use super::reserve::Reserve;
 use crate::config::TopicConfig;
 use crate::disk::Disk;
 use crate::error::{Error, ErrorKind, Outcome, Result};
-use crate::runtime::{JobKind, Scheduler, Subject};
+use crate::runtime::{JobKind, NEVER, Scheduler, Subject};
 
 const SEGMENTS_IN_ALLOWANCE: u64 = 32;
 /// However small the disk, a segment may hold this much.
@@ -153,7 +153,7 @@ impl DiskSpace {
 
     pub(crate) fn schedule_reclaiming_if_due(&self) {
         if self.is_reclaiming_due() {
-            self.scheduler.schedule_first(JobKind::Compact, &Subject::Store);
+            self.scheduler.schedule_overdue(JobKind::Compact, &Subject::Store, NEVER);
         }
     }
 

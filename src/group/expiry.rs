@@ -46,7 +46,7 @@ impl RegistryState {
             Some(since) if self.is_past_retention(since) => self.expiry_edits(group),
             // A replica may import a topic's offsets before it has the topic, so they stay a while.
             _ => delete_offsets(group, |topic| {
-                self.catalog.find(topic).is_err_and(|it| it.kind() == ErrorKind::NotFound)
+                self.is_missing(topic)
                     && group.offsets[topic].values().all(|it| self.is_past_retention(it.time))
             }),
         };
@@ -57,6 +57,10 @@ impl RegistryState {
         self.offsets.write(name, edits)
     }
 
+    fn is_missing(&self, topic: &str) -> bool {
+        self.catalog.find(topic).is_err_and(|it| it.kind() == ErrorKind::NotFound)
+    }
+
     /// How long until time alone may make something due for a group.
     fn time_until_due(&self, name: &str) -> Option<Duration> {
         let (now, config) = (self.env.now(), self.config());
@@ -64,8 +68,8 @@ impl RegistryState {
             self.assignments(name).map(Assignment::next_timeout).filter(|it| *it != NEVER);
         let timeout = timeouts.min().map(|it| it.saturating_sub(self.env.clock.elapsed()));
         let Some(group) = self.stored(name) else { return timeout };
-        let last_commits =
-            group.offsets.values().filter_map(|all| all.values().map(|it| it.time).max());
+        let missing = group.offsets.iter().filter(|(topic, _)| self.is_missing(topic));
+        let last_commits = missing.filter_map(|(_, all)| all.values().map(|it| it.time).max());
         let retained = last_commits.chain(group.meta.idle_since);
         let retention =
             retained.map(|time| now.time_until_aged(time, config.group_offsets_retention));

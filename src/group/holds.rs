@@ -4,7 +4,7 @@
 //! after its last commit in that queue or in an ancestor. If it has a record only for an ancestor,
 //! it holds all of the queue's tombstones.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::registry::RegistryState;
@@ -37,6 +37,12 @@ impl HoldIndex {
 
     pub(super) fn remove(&mut self, group: &Arc<str>, queue: u32, record: &CommittedOffset) {
         self.0.remove(&(record.topic, queue, group.clone()));
+    }
+
+    /// The groups that have a bare record in any queue of a topic.
+    pub(super) fn groups_on(&self, topic: TopicId) -> BTreeSet<&Arc<str>> {
+        let from = self.0.range((topic, 0, Arc::default())..);
+        from.map_while(|((t, _, group), _)| (*t == topic).then_some(group)).collect()
     }
 
     fn on(&self, topic: TopicId, queue: u32) -> impl Iterator<Item = (&Arc<str>, HoldEntry)> {

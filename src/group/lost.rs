@@ -104,7 +104,7 @@ impl RegistryState {
     /// does not load the offsets, since each load leads to a check of all topics.
     pub(super) fn mark_lost(&mut self, topic: &TopicInner) -> Result<()> {
         let (changes, mut marks) = (topic.changes(), Vec::new());
-        for group in self.offsets.groups.keys() {
+        for group in self.offsets.holds.groups_on(topic.id()) {
             let offsets = TopicOffsets { state: self, group, topic };
             for log in offsets.logs() {
                 marks.extend(

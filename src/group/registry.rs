@@ -175,7 +175,7 @@ impl RegistryState {
     pub(super) fn refresh(&mut self, name: &str) -> Result<()> {
         self.offsets.load()?;
         if let Err(error) = self.expire(name) {
-            tracing::warn!(group = name, %error, "a group's upkeep is postponed");
+            tracing::warn!(group = name, %error, "a group's maintenance is postponed");
         }
         Ok(())
     }
@@ -272,7 +272,8 @@ mod tests {
             due.iter().filter(|it| matches!(it, Subject::AllGroups | Subject::Group(_))).count()
         };
         assert_eq!(groups_due_within(retention - 2 * HOUR), 0);
-        assert_eq!(groups_due_within(retention), 50);
+        // The offsets of the group that has a member do not expire.
+        assert_eq!(groups_due_within(retention), 49);
     }
 
     #[test]

@@ -6,17 +6,18 @@ use std::time::Duration;
 
 use super::filter::BloomFilter;
 use super::super_version::SuperVersions;
-use super::updater::{IndexUpdater, Unindexed, UpdateLock};
+use super::updater::{IndexUpdater, Unindexed};
 use super::{FoundRecord, IndexWork};
 use crate::error::Result;
 use crate::fs::CacheSlot;
 use crate::log::{Ends, Log};
 use crate::runtime::{JobKind, ThrottleFn};
-use crate::sync::{AtomicBool, Ordering, RwLock, RwLockWriteGuard, rank};
+use crate::sync::{AtomicBool, Mutex, Ordering, RwLock, RwLockWriteGuard, rank};
 
 pub(crate) struct KeyIndex {
     pub versions: SuperVersions,
-    pub(super) updates: UpdateLock,
+    /// The lock on the runs. It guards whether the index has stopped waiting for a burst to end.
+    pub(super) updates: Mutex<bool, rank::IndexBuild>,
     catch_up: RwLock<(), rank::IndexCatchUp>,
     /// Whether anyone has looked a key up, which makes the index worth keeping up to date.
     looked_up: AtomicBool,

@@ -11,7 +11,7 @@ use crate::format::key_run::{MAX_ENTRIES, MAX_SPAN};
 use crate::log::{Ends, Log};
 use crate::runtime::ThrottleFn;
 use crate::segment::LogSlice;
-use crate::sync::{Mutex, MutexGuard, rank};
+use crate::sync::MutexGuard;
 
 /// Why the index is being updated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,17 +35,7 @@ impl IndexWork {
     }
 }
 
-/// The lock on a queue's runs. It guards whether the index has stopped waiting for a burst to end.
-#[derive(Default)]
-pub(super) struct UpdateLock(Mutex<bool, rank::IndexBuild>);
-
-impl UpdateLock {
-    pub(super) fn is_locked(&self) -> bool {
-        self.0.is_locked()
-    }
-}
-
-/// The right to change a queue's runs.
+/// Holds the lock on a queue's runs, and changes them.
 pub(crate) struct IndexUpdater<'a> {
     index: &'a KeyIndex,
     log: &'a Log,
@@ -56,11 +46,11 @@ type Runs = Vec<Arc<Run>>;
 
 impl<'a> IndexUpdater<'a> {
     pub(super) fn lock(index: &'a KeyIndex) -> Self {
-        Self { index, log: index.log(), in_long_burst: index.updates.0.lock() }
+        Self { index, log: index.log(), in_long_burst: index.updates.lock() }
     }
 
     pub(super) fn try_lock(index: &'a KeyIndex) -> Option<Self> {
-        Some(Self { index, log: index.log(), in_long_burst: index.updates.0.try_lock()? })
+        Some(Self { index, log: index.log(), in_long_burst: index.updates.try_lock()? })
     }
 
     /// Drops runs below the log's start, rebuilds stale ones, covers what is new, and merges.

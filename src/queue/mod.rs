@@ -113,9 +113,7 @@ impl QueueInner {
     fn release(&self) {
         drop(self.index.lock_runs());
         self.index.versions.current();
-        self.compactor.control.set_erasure_due(self.log.queue_id, false);
-        self.report_bytes();
-        self.log.env().status.report(self.log.queue_id, QueueReport::default());
+        self.report_status();
     }
 
     /// Drops all below `offset`, which is committed. While space is low, that also frees the trimmed
@@ -148,16 +146,30 @@ impl QueueInner {
     }
 
     pub(crate) fn report_bytes(&self) {
-        let bytes = self.log.current().bytes();
-        let before = self.reported_bytes.swap(bytes, Ordering::Relaxed);
-        self.log.env().space.record_stored(before, bytes);
+        // A report of an older version must not be the last, so it is repeated after a change.
+        loop {
+            let version = self.log.current();
+            let bytes = version.bytes();
+            let before = self.reported_bytes.swap(bytes, Ordering::SeqCst);
+            self.log.env().space.record_stored(before, bytes);
+            if version.number == self.log.versions.number() {
+                return;
+            }
+        }
     }
 
-    /// Brings the store's account of space, and its status, up to date with this queue.
-    pub(crate) fn publish(&self) {
+    /// Brings the store's account of space, and its status, up to date with this queue. Every job
+    /// ends with this, so one that outlasts the queue leaves nothing of it behind.
+    pub(crate) fn report_status(&self) {
+        let (status, id) = (&self.log.env().status, self.log.queue_id);
+        let is_closed = || self.log.lock_appender().check_not_closed().is_err();
         self.report_bytes();
-        if self.log.lock_appender().check_not_closed().is_ok() {
-            self.log.env().status.report(self.log.queue_id, self.compactor.report());
+        if !is_closed() {
+            status.report(id, self.compactor.report());
+        }
+        if is_closed() {
+            self.compactor.control.set_erasure_due(id, false);
+            status.report(id, QueueReport::default());
         }
     }
 

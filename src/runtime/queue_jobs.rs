@@ -102,8 +102,8 @@ impl QueueJobs {
         self.scheduler.schedule(kind, &self.subject(kind), delay);
     }
 
-    pub(crate) fn schedule_first(&self, kind: JobKind) {
-        self.scheduler.schedule_first(kind, &self.subject(kind));
+    pub(crate) fn schedule_overdue(&self, kind: JobKind, waited: Duration) {
+        self.scheduler.schedule_overdue(kind, &self.subject(kind), waited);
     }
 
     /// Has maintenance, indexing and compaction look at the queue now.

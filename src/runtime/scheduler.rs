@@ -63,9 +63,10 @@ impl Scheduler {
         self.schedule_at(kind, subject, self.clock.elapsed().saturating_add(delay));
     }
 
-    /// Has a job run before the others of its kind that are due.
-    pub(crate) fn schedule_first(&self, kind: JobKind, subject: &Subject) {
-        self.schedule_at(kind, subject, Duration::ZERO);
+    /// Has a job run as if it had been due for `waited` already. So it goes ahead of newer work,
+    /// but cannot starve older work. [`NEVER`] puts it first.
+    pub(crate) fn schedule_overdue(&self, kind: JobKind, subject: &Subject, waited: Duration) {
+        self.schedule_at(kind, subject, self.clock.elapsed().saturating_sub(waited));
     }
 
     fn schedule_at(&self, kind: JobKind, subject: &Subject, deadline: Duration) {
@@ -130,9 +131,28 @@ mod tests {
         scheduler.cancel(&c);
         assert_eq!(scheduler.take(JobKind::Index, seconds(1), 9), []);
         clock.advance(seconds(3));
-        scheduler.schedule_first(JobKind::Index, &Subject::Store);
+        scheduler.schedule_overdue(JobKind::Index, &Subject::Store, NEVER);
         assert_eq!(scheduler.take(JobKind::Compact, NEVER, 9), []);
         assert_eq!(scheduler.take(JobKind::Index, Duration::ZERO, 9), [Subject::Store, a, b]);
         assert_eq!(scheduler.take(JobKind::Index, NEVER, 9), []);
+    }
+
+    #[test]
+    fn overdue_jobs_go_first_in_turn_and_starve_no_other() {
+        let (clock, seconds) = (SimClock::new(), Duration::from_secs);
+        let scheduler = Scheduler::new(clock.shared());
+        let [a, b, c, ordinary] = [0, 1, 2, 3].map(|number| Subject::Queue("t".into(), number));
+        clock.advance(seconds(100));
+        scheduler.schedule(JobKind::Compact, &ordinary, Duration::ZERO);
+        // Each job takes a second, after which all three are overdue again.
+        let next = |_| {
+            for subject in [&a, &b, &c] {
+                scheduler.schedule_overdue(JobKind::Compact, subject, seconds(3));
+            }
+            clock.advance(seconds(1));
+            scheduler.take(JobKind::Compact, Duration::ZERO, 1).remove(0)
+        };
+        let order: Vec<_> = (0..7).map(next).collect();
+        assert!(order.iter().eq([&a, &b, &c, &a, &b, &c, &ordinary]), "{order:?}");
     }
 }

@@ -16,7 +16,7 @@ use crate::format::catalog::{STORE_FILE, StoreFile};
 use crate::format::{status, timeline};
 use crate::fs::{Dir, Env, EnvMode, Platform, RESERVE_FILE, TimelineFile, create_dir_all};
 use crate::group::GroupRegistry;
-use crate::runtime::{JobKind, Subject};
+use crate::runtime::{JobKind, NEVER, Subject};
 use crate::sync::Mutex;
 use crate::time::TimelineOrigin;
 use crate::topic::catalog::{Catalog, INTERNAL, TOPICS};
@@ -83,7 +83,7 @@ impl OpenOptions {
             env.space.update_allowance();
             _ = env.space.reclaimer.set(Arc::<StoreInner>::downgrade(&store));
             _ = env.unsynced.flusher.set(Arc::<StoreInner>::downgrade(&store));
-            env.scheduler.schedule_first(JobKind::Maintain, &Subject::Store);
+            env.scheduler.schedule_overdue(JobKind::Maintain, &Subject::Store, NEVER);
         }
         let guard = Arc::new(CloseGuard(store));
         guard.0.workers.adjust(&guard.0).map(|()| guard)

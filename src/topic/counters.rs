@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use super::TopicInner;
-use super::stats::{erasure_lag, overdue, overdue_since, quarantined};
+use super::stats::{overdue, overdue_since, quarantined};
 use super::status::WriterProcess;
 use crate::compaction::QueueCompactor;
 use crate::error::Result;
@@ -50,7 +50,7 @@ pub(crate) fn counters(topic: &TopicInner) -> Result<Vec<QueueCounters>> {
         }
     }
     // Only a topic with an erasure deadline has its directories listed.
-    if layout.queues.first().is_some_and(|queue| erasure_lag(&queue.log).is_some()) {
+    if layout.queues.first().is_some_and(|queue| queue.log.config().erasure_lag().is_some()) {
         let queues = layout.queues.iter().zip(quarantined(&layout, None));
         for (counters, (queue, files)) in all.values_mut().zip(queues) {
             let overdue = files.since.and_then(|since| overdue_since(&queue.log, since));

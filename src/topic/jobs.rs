@@ -32,7 +32,7 @@ pub(crate) fn run(
         JobKind::Index => queue.run_index_job(),
         JobKind::Compact => return run_compaction_job(&layout, index, driver, report),
     };
-    queue.publish();
+    queue.report_status();
     done
 }
 
@@ -92,7 +92,7 @@ fn run_compaction_job(
     let ancestors = &|number| layout.ancestors(number as usize);
     let compact = |family: Vec<_>| compaction::compact_if_due(&family, ancestors, driver, report);
     let done = layout.families_in(related).into_iter().map(compact).fold(Ok(()), Result::and);
-    queues().for_each(|queue| queue.publish());
+    queues().for_each(|queue| queue.report_status());
     done
 }
 

@@ -84,7 +84,7 @@ impl Layout {
                     queue.log.mark_has_children();
                 }
                 if has_new {
-                    queue.publish();
+                    queue.report_status();
                     queue.log.jobs.schedule_all();
                 }
             }

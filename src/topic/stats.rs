@@ -275,7 +275,7 @@ pub(super) fn quarantined(layout: &Layout, only: Option<u32>) -> Vec<Quarantined
 
 /// By how long an erasure deadline was missed, in the queue's files or its family's obsolete ones.
 pub(super) fn overdue(log: &Log, obsolete_since: Option<u64>) -> Option<Duration> {
-    let (lag, now) = (erasure_lag(log)?, log.env().now());
+    let (lag, now) = (log.config().erasure_lag()?, log.env().now());
     let wait = |view: &View| compaction::erasure_wait(view, millis(lag), &now, Trust::Visible);
     let stored = match log.with_view(Log::written_view, wait) {
         Ok(waited) => waited.and_then(|waited| missed_by(lag, waited)),
@@ -286,13 +286,7 @@ pub(super) fn overdue(log: &Log, obsolete_since: Option<u64>) -> Option<Duration
 
 /// By how long the deadline was missed for a value that was replaced at append time `since`.
 pub(super) fn overdue_since(log: &Log, since: u64) -> Option<Duration> {
-    missed_by(erasure_lag(log)?, log.env().now().age(since, Trust::Visible))
-}
-
-/// How long a replaced value may wait for its erasure.
-pub(super) fn erasure_lag(log: &Log) -> Option<Duration> {
-    let config = log.config();
-    config.max_compaction_lag.filter(|_| config.cleanup_policy.compacts())
+    missed_by(log.config().erasure_lag()?, log.env().now().age(since, Trust::Visible))
 }
 
 fn missed_by(lag: Duration, waited: u64) -> Option<Duration> {

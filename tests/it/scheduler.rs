@@ -121,3 +121,26 @@ fn a_tombstone_for_a_parents_expired_key_is_written_again_if_a_reopen_loses_it()
     busy_queues(&rig, 3);
     assert_eq!(tombstones(), 1);
 }
+
+#[test]
+fn garbage_that_comes_of_age_while_the_picker_works_is_still_compacted() {
+    use lastword::sim::{Effect, Fault};
+    use std::sync::atomic::{AtomicBool, Ordering};
+
+    let rig = Rig::with(|options| options.reads(lastword::Reads::Plain));
+    let topic = rig.topic("min.compaction.lag.ms=100s");
+    write(&topic, "a=1 b=1");
+    rig.pass(2 * SECOND);
+    write(&topic, "b=2 b=3 b=4 b=5 b=6 b=7");
+    busy_queues(&rig, 90);
+
+    // The first batch has aged when the job begins, and the second does at its first read.
+    let (clock, has_read) = (rig.clock.clone(), AtomicBool::new(false));
+    rig.disk.inject(Fault::new(Effect::Fail).path(".seg").when(move |_| {
+        (!has_read.swap(true, Ordering::SeqCst)).then(|| clock.advance(3 * SECOND));
+        false
+    }));
+    assert_eq!(rig.pass(8 * SECOND).messages_removed, 0);
+    busy_queues(&rig, 5);
+    assert_eq!(messages(&topic), 2);
+}

@@ -31,7 +31,8 @@ pub fn to_utf8(mut bytes: Stream, encoding: Option<&'static Encoding>) -> io::Re
     let encoding = Encoding::for_bom(&magic).map(|(marked, _)| marked).or(encoding);
     let encoding = encoding.filter(|&encoding| encoding != UTF_8);
     let decoder = encoding.map(Encoding::new_decoder_without_bom_handling);
-    let bytes = Validator { bytes: Cursor::new(magic).chain(bytes), decoder, is_malformed: false };
+    let bytes = Cursor::new(magic).chain(bytes);
+    let bytes = Validator { bytes, decoder, is_malformed: false, has_ended: false };
     let mut builder = DecodeReaderBytesBuilder::new();
     Ok(Box::new(builder.encoding(encoding).utf8_passthru(true).strip_bom(true).build(bytes)))
 }
@@ -73,9 +74,11 @@ impl<R: Read> Read for Gunzip<R> {
 /// afterwards from a U+FFFD that the file really holds.
 struct Validator<R> {
     bytes: R,
-    /// `None` for UTF-8, and once the input has ended.
+    /// `None` for UTF-8.
     decoder: Option<Decoder>,
     is_malformed: bool,
+    /// A terminal can be read again after its end, so the end is remembered.
+    has_ended: bool,
 }
 
 impl<R: Read> Read for Validator<R> {
@@ -87,16 +90,38 @@ impl<R: Read> Read for Validator<R> {
                 "the text is not valid {name}; check --encoding"
             )));
         }
+        if self.has_ended {
+            return Ok(0);
+        }
         let count = self.bytes.read(out)?;
+        self.has_ended = count == 0;
         let mut text = vec![0; 3 * count + 16];
         let (result, read, _) =
             decoder.decode_to_utf8_without_replacement(&out[..count], &mut text, count == 0);
-        let DecoderResult::Malformed(bad, after) = result else {
-            self.decoder.take_if(|_| count == 0);
-            return Ok(count);
-        };
+        let DecoderResult::Malformed(bad, after) = result else { return Ok(count) };
         self.is_malformed = true;
         let valid = read.saturating_sub((bad + after).into());
         if valid == 0 { self.read(out) } else { Ok(valid) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Like a terminal, it gives one chunk for each read, and an empty one for Ctrl-D.
+    struct Terminal(std::array::IntoIter<&'static [u8], 3>);
+
+    impl Read for Terminal {
+        fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+            self.0.next().unwrap_or_default().read(out)
+        }
+    }
+
+    #[test]
+    fn transcoded_input_ends_at_the_first_end_of_a_terminal() {
+        let typed = Terminal([&b"k,\xe9\n"[..], b"", b"later\n"].into_iter());
+        let text = to_utf8(Box::new(typed), Some(encoding_rs::WINDOWS_1252)).unwrap();
+        assert_eq!(io::read_to_string(text).unwrap(), "k,é\n");
     }
 }

@@ -117,7 +117,7 @@ impl Pool {
         if let Some(reservation) = self.try_reserve(bytes) {
             return reservation;
         }
-        let _waiter = Waiter::new(&self.0.waiters, Instant::now());
+        let _waiter = add_waiter(&self.0.waiters, Instant::now());
         let wanted = permits(bytes).min(self.0.fifo_permits);
         let mut fifo = pin!(self.0.fifo.acquire_many(wanted));
         loop {
@@ -194,23 +194,11 @@ fn permits(bytes: usize) -> u32 {
     u32::try_from(bytes.div_ceil(PERMIT_BYTES)).unwrap_or(u32::MAX)
 }
 
-/// An entry in a pool's list of waiters, which is removed on drop.
-struct Waiter<'a> {
-    waiters: &'a Waiters,
-    since: Instant,
-}
-
-impl<'a> Waiter<'a> {
-    fn new(waiters: &'a Waiters, since: Instant) -> Self {
-        waiters.send_modify(|all| all.insert(all.partition_point(|it| *it < since), since));
-        Self { waiters, since }
-    }
-}
-
-impl Drop for Waiter<'_> {
-    fn drop(&mut self) {
-        self.waiters.send_modify(|all| _ = all.remove(all.partition_point(|it| *it < self.since)));
-    }
+/// Adds an entry to a pool's list of waiters, until the result is dropped.
+fn add_waiter(waiters: &Waiters, since: Instant) -> impl Drop {
+    let place = move |all: &[Instant]| all.partition_point(|it| *it < since);
+    waiters.send_modify(|all| all.insert(place(all), since));
+    scopeguard::guard((), move |()| waiters.send_modify(|all| _ = all.remove(place(all))))
 }
 
 /// Bytes of a pool, which are released on drop.
@@ -330,7 +318,7 @@ mod tests {
         let _all = pool.try_reserve(PERMIT_BYTES).unwrap();
         let mut brief = Box::pin(pool.reserve(1));
         assert!(poll(&mut brief).is_none() && !is_contended());
-        let long = Waiter::new(&pool.0.waiters, Instant::now() - hour);
+        let long = add_waiter(&pool.0.waiters, Instant::now() - hour);
         assert!(is_contended());
         drop(long);
         assert!(!is_contended());

@@ -28,8 +28,8 @@ pub enum Error {
     InvalidTimestamp(String),
     #[error(transparent)]
     StaleProducerEpoch(lastword::Error),
-    #[error("the offset is not from {start} to {end}")]
-    OffsetOutOfRange { start: u64, end: u64 },
+    #[error("{} is not from {start} to {end}", offset.cast_signed())]
+    OffsetOutOfRange { offset: u64, start: u64, end: u64 },
     #[error(
         "its cleanup.policy is compact alone, so live keys would go; add delete to the policy, \
          or use \"lastword topic trim\""

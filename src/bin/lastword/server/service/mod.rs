@@ -22,7 +22,7 @@ use lastword::{Store, StoreConfig};
 
 pub use error::{Error, Result};
 pub use groups::{Groups, MAX_OFFSET_METADATA_BYTES};
-pub use queue::{PendingAppend, QueueHandle, TimedMessage};
+pub use queue::{PendingAppend, QueueHandle};
 pub use topics::{MAX_TOPIC_NAME, Topics, check_queue_count, check_topic_name};
 
 #[derive(Clone, Debug)]

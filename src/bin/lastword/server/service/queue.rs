@@ -11,12 +11,6 @@ pub struct QueueHandle {
     pub(super) store: Store,
 }
 
-/// A message to append, and its producer's timestamp, which the topic may reject or replace.
-pub struct TimedMessage<'a> {
-    pub message: NewMessage<'a>,
-    pub timestamp: i64,
-}
-
 /// Messages that have their offsets, and may not be on disk yet.
 pub struct PendingAppend {
     pub first_offset: u64,
@@ -42,16 +36,17 @@ impl QueueHandle {
         config.routing == Routing::Key && topic.queue(config.queues).is_ok()
     }
 
-    /// Appends all of the messages or none, and does not wait for their sync.
+    /// Appends all of the messages or none, and does not wait for their sync. Each comes with its
+    /// producer's timestamp, which the topic may reject or replace.
     pub fn append<'a>(
         &self,
-        messages: impl ExactSizeIterator<Item = TimedMessage<'a>>,
+        messages: impl ExactSizeIterator<Item = (NewMessage<'a>, i64)>,
         producer: Option<ProducerSequence>,
     ) -> Result<PendingAppend> {
         let (policy, now) = (self.timestamp_policy(), self.store.now());
         let append_time = (policy == TimestampPolicy::LogAppendTime).then_some(now);
         let mut batch = Vec::with_capacity(messages.len());
-        for TimedMessage { message, timestamp } in messages {
+        for (message, timestamp) in messages {
             policy.check(timestamp, now)?;
             batch.push(message.timestamp(append_time.unwrap_or(timestamp)));
         }
@@ -83,7 +78,11 @@ impl QueueHandle {
     pub fn has_more(&self, offset: u64) -> Result<bool> {
         let Offsets { start, end, .. } = self.offsets()?;
         let in_range = (start..=end).contains(&offset);
-        if in_range { Ok(offset < end) } else { Err(Error::OffsetOutOfRange { start, end }) }
+        if in_range {
+            Ok(offset < end)
+        } else {
+            Err(Error::OffsetOutOfRange { offset, start, end })
+        }
     }
 
     /// Resolves when there is a message at `offset` or after it. A sealed queue gets no more.
@@ -104,8 +103,12 @@ impl QueueHandle {
             return Err(Error::TrimOfCompactedTopic);
         }
         let end = self.offsets()?.end;
-        let before = Some(before.unwrap_or(end)).filter(|&before| before <= end);
-        self.queue.trim(before.ok_or(Error::OffsetOutOfRange { start: 0, end })?)?;
+        match before.unwrap_or(end) {
+            offset if offset > end => {
+                return Err(Error::OffsetOutOfRange { offset, start: 0, end });
+            }
+            offset => self.queue.trim(offset)?,
+        }
         Ok(self.offsets()?.start)
     }
 }

@@ -10,7 +10,7 @@ use crate::server::kafka::errors::Disconnect;
 use crate::server::kafka::protocol::records::{Batch, BatchHeader, BatchProducer};
 use crate::server::kafka::protocol::{compression::DecodeBudget, *};
 use crate::server::memory::Reservation;
-use crate::server::service::{self, PendingAppend, QueueHandle, TimedMessage};
+use crate::server::service::{self, PendingAppend, QueueHandle};
 
 /// The first version of Produce that has the code `KAFKA_STORAGE_ERROR`.
 const FIRST_WITH_STORAGE_ERROR: i16 = 4;
@@ -139,8 +139,7 @@ fn append(
     let mut rest = &headers[..];
     let messages = records.iter().map(|record| {
         let own = rest.split_off(..record.headers.len()).unwrap_or_default();
-        let message = NewMessage::from_parts(record.key, record.value).headers(own);
-        TimedMessage { message, timestamp: record.timestamp }
+        (NewMessage::from_parts(record.key, record.value).headers(own), record.timestamp)
     });
     let sequence = |BatchProducer { id, epoch, sequence }| ProducerSequence { id, epoch, sequence };
     Ok(queue.append(messages, batch.producer.map(sequence))?)
