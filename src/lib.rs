@@ -53,55 +53,35 @@
 //! | `zstd` | Yes | [`Compression::Zstd`], which builds C code |
 //! | `sim` | No | The module `sim`: a simulated disk and clock, for a host's own tests |
 
-// The layers, from the top. Each imports only those below it.
-mod table;
-
-mod consumer;
-
-mod api;
-
+// DESIGN.md shows these as layers, each of which imports only those below it.
 mod admin;
-
-mod store;
-
-mod group;
-
-mod topic;
-
-mod queue;
-
-mod compaction;
-
-mod replication;
-
-mod index;
-
-mod log;
-
-mod segment;
-
-mod fs;
-
-mod runtime;
-
-mod time;
-
-mod format;
-
+mod api;
 mod clock;
+mod compaction;
+mod config;
+mod consumer;
+mod debug;
 mod disk;
-#[cfg(feature = "sim")]
-pub mod sim;
-
+mod error;
+mod format;
+mod fs;
 #[cfg(fuzzing)]
 pub mod fuzzing;
-
-// What every layer speaks of.
-mod config;
-mod debug;
-mod error;
+mod group;
+mod index;
+mod log;
 mod message;
+mod queue;
+mod replication;
+mod runtime;
+mod segment;
+#[cfg(feature = "sim")]
+pub mod sim;
+mod store;
 mod sync;
+mod table;
+mod time;
+mod topic;
 
 pub use bytes::Bytes;
 

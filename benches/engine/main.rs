@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! cargo bench --bench engine                            # a fifth of W
-//! LASTWORD_BENCH_SCALE=1 cargo bench --bench engine get # all of W, look-ups only
+//! LASTWORD_BENCH_SCALE=1 cargo bench --bench engine get # all of W, lookups only
 //! cargo test --bench engine                             # only checks that they work
 //! ```
 //!

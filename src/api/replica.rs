@@ -57,12 +57,12 @@ impl Replica {
 
     /// Its role now.
     pub fn role(&self) -> Role {
-        self.log().term().role
+        self.log().fencing_token().role
     }
 
     /// The greatest leader epoch that it was given, which survives a restart.
     pub fn epoch(&self) -> u32 {
-        self.log().term().leader_epoch
+        self.log().fencing_token().leader_epoch
     }
 
     /// Makes it the leader, once the epoch is on disk. An epoch has one leader, once: after a
@@ -233,7 +233,7 @@ impl Install {
     pub fn finish(self) -> Result<()> {
         let queue = &self.replica.0.inner;
         let _compaction = queue.compactor.lock();
-        self.inner.finish(&queue.replica, &queue.index).inspect(|()| queue.reconsider())
+        self.inner.finish(&queue.replica, &queue.index).inspect(|()| queue.reset_jobs())
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::QueueCompactor;
 use super::dedup::{Budget, Dedup, GarbageStats};
-use super::rewrite::{CompactionFilter, map_overtaken};
+use super::rewrite::{CompactionFilter, map_conflict};
 use crate::config::TopicConfig;
 use crate::error::{Error, Result};
 use crate::format::manifest::Watermarks;
@@ -47,9 +47,9 @@ impl<'a> Cleanable<'a> {
         Ok(dedup)
     }
 
-    /// Applies [`map_overtaken`] for each queue, since a dedup reads them all.
-    pub(super) fn map_overtaken(all: &[Self], error: Error) -> Error {
-        all.iter().fold(error, |error, input| map_overtaken(&input.queue.log, &input.view, error))
+    /// Applies [`map_conflict`] for each queue, since a dedup reads them all.
+    pub(super) fn map_conflict(all: &[Self], error: Error) -> Error {
+        all.iter().fold(error, |error, input| map_conflict(&input.queue.log, &input.view, error))
     }
 
     pub(super) fn segments(&self) -> &[Arc<Segment>] {

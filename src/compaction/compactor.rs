@@ -21,14 +21,14 @@ pub(crate) struct QueueCompactor {
     lock: Mutex<(), rank::Compaction>,
     is_running: AtomicBool,
     /// How many compactions of it the host is waiting for.
-    awaited: AtomicUsize,
+    manual: AtomicUsize,
     picker: Mutex<PickerState>,
 }
 
 /// The right to compact a queue.
 pub(crate) struct CompactionGuard<'a> {
     queue: &'a QueueCompactor,
-    is_awaited: bool,
+    has_manual_compaction: bool,
     _lock: MutexGuard<'a, ()>,
 }
 
@@ -42,7 +42,7 @@ impl CompactionGuard<'_> {
 impl Drop for CompactionGuard<'_> {
     fn drop(&mut self) {
         self.queue.is_running.store(false, Ordering::Relaxed);
-        self.queue.awaited.fetch_sub(self.is_awaited.into(), Ordering::Relaxed);
+        self.queue.manual.fetch_sub(self.has_manual_compaction.into(), Ordering::Relaxed);
     }
 }
 
@@ -52,19 +52,24 @@ impl QueueCompactor {
         index: Arc<KeyIndex>,
         control: Arc<CompactionControl>,
     ) -> Self {
-        let (lock, is_running, awaited, picker) = Default::default();
-        Self { log, index, control, lock, is_running, awaited, picker }
+        let (lock, is_running, manual, picker) = Default::default();
+        Self { log, index, control, lock, is_running, manual, picker }
     }
 
     pub(crate) fn lock(&self) -> CompactionGuard<'_> {
-        self.awaited.fetch_add(1, Ordering::Relaxed);
-        let guard = CompactionGuard { queue: self, is_awaited: true, _lock: self.lock.lock() };
+        self.manual.fetch_add(1, Ordering::Relaxed);
+        let guard =
+            CompactionGuard { queue: self, has_manual_compaction: true, _lock: self.lock.lock() };
         guard.mark_running();
         guard
     }
 
     pub(super) fn try_lock(&self) -> Option<CompactionGuard<'_>> {
-        self.lock.try_lock().map(|_lock| CompactionGuard { queue: self, is_awaited: false, _lock })
+        self.lock.try_lock().map(|_lock| CompactionGuard {
+            queue: self,
+            has_manual_compaction: false,
+            _lock,
+        })
     }
 
     pub(super) fn picker(&self) -> MutexGuard<'_, PickerState> {
@@ -94,8 +99,8 @@ impl QueueCompactor {
     }
 
     /// Whether the host waits for a compaction, which will rebuild the index anyway.
-    pub(crate) fn is_awaited(&self) -> bool {
-        self.awaited.load(Ordering::Relaxed) != 0
+    pub(crate) fn has_manual_compaction(&self) -> bool {
+        self.manual.load(Ordering::Relaxed) != 0
     }
 
     /// Whether writers make garbage about as fast as it is removed. The key index would then mostly

@@ -40,7 +40,7 @@ struct ControlState {
     /// The number of background passes under way.
     background: usize,
     /// The threads on which the host waits for a compaction.
-    awaited: Vec<ThreadId>,
+    manual: Vec<ThreadId>,
     /// The number of callers who are reclaiming space, or waiting to.
     reclaiming: usize,
     /// The ids of the queues in which an erasure is due.
@@ -160,10 +160,10 @@ impl CompactionControl {
 
     /// Lifts the throttle for as long as the host waits for a compaction.
     pub(crate) fn unthrottle(&self) -> ControlGuard<'_> {
-        self.change(|state| state.awaited.push(thread::current().id()));
+        self.change(|state| state.manual.push(thread::current().id()));
         let undo = |state: &mut ControlState, _| {
-            let index = state.awaited.iter().position(|id| *id == thread::current().id());
-            index.map(|index| state.awaited.swap_remove(index));
+            let index = state.manual.iter().position(|id| *id == thread::current().id());
+            index.map(|index| state.manual.swap_remove(index));
         };
         self.guard(undo)
     }
@@ -199,11 +199,11 @@ impl CompactionControl {
             }
             let mut state = self.state.lock();
             // The host may write from the callback that tells it of a compaction's progress.
-            let is_reentrant = state.awaited.contains(&thread::current().id());
+            let is_reentrant = state.manual.contains(&thread::current().id());
             if is_reentrant || state.is_suspended() || state.stopping {
                 return Admission::Refused;
             }
-            if state.background == 0 && state.awaited.is_empty() {
+            if state.background == 0 && state.manual.is_empty() {
                 let _guards = [self.run_in_background(&mut state), waiting];
                 return Admission::Granted { _guards };
             }
@@ -261,11 +261,15 @@ impl CompactionControl {
         drop(state);
         let wait_until = rate.and_then(|rate| env.throttle.charge(bytes, rate));
         if let (Some(paid_at), Driver::Store) = (wait_until, driver) {
-            env.wait_for(&self.changed, paid_at, || {
-                let is_over =
-                    self.check_background(family).is_err() || env.throttle.was_reset(paid_at);
-                (is_over || self.state.lock().is_unthrottled(env)).then_some(())
-            });
+            env.wait_for(
+                || self.changed.listen(),
+                paid_at,
+                || {
+                    let is_over =
+                        self.check_background(family).is_err() || env.throttle.was_reset(paid_at);
+                    (is_over || self.state.lock().is_unthrottled(env)).then_some(())
+                },
+            );
         }
     }
 }
@@ -277,6 +281,6 @@ impl ControlState {
 
     fn is_unthrottled(&self, env: &Env) -> bool {
         let needs_space = self.reclaiming != 0 || env.space.is_reclaiming_due();
-        !self.awaited.is_empty() || !self.erasure_due.is_empty() || needs_space
+        !self.manual.is_empty() || !self.erasure_due.is_empty() || needs_space
     }
 }

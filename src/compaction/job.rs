@@ -5,12 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::dedup::Budget;
-use super::isolation::{Ancestors, CompactionInput, isolate_failures};
+use super::failures::{Ancestors, CompactionInput, isolate_failures};
 use super::picker::{self, PassKind, Pick};
 use super::reclaim::{self, ReclaimGoal, ReclaimLevel};
 use super::{CompactionReport, Driver, Family, QueueCompactor, merge, pass};
 use crate::error::{ErrorKind, Result};
-use crate::fs::CompactingGuard;
 use crate::index::IndexWork;
 use crate::runtime::{JobKind, NEVER, Task, ThrottleFn};
 
@@ -60,8 +59,8 @@ pub(crate) fn compact_now(
                 Ok(())
             });
             attempts += 1;
-            let was_overtaken = done.as_ref().is_err_and(|it| it.kind() == ErrorKind::Interrupted);
-            if !was_overtaken || attempts == tuning.max_compaction_attempts {
+            let had_conflict = done.as_ref().is_err_and(|it| it.kind() == ErrorKind::Interrupted);
+            if !had_conflict || attempts == tuning.max_compaction_attempts {
                 return done;
             }
         }
@@ -113,7 +112,7 @@ pub(crate) fn compact_if_due(
         Ok(Some(delay)) if !(is_low && family.iter().any(has_trimmed)) => delay,
         _ => Duration::ZERO,
     };
-    oldest.log.jobs.repeat(JobKind::Compact, delay);
+    oldest.log.jobs.schedule_debounced(JobKind::Compact, delay);
     if *report != before {
         family.iter().for_each(|queue| queue.log.jobs.schedule_all());
     }
@@ -180,7 +179,11 @@ fn run_pass(job: &mut CompactionJob<'_>, kind: PassKind) -> Result<()> {
     }
 }
 
-/// Tells readers in other processes that the family is being compacted.
-fn report_running(family: &Family) -> CompactingGuard<'_> {
-    CompactingGuard::new(family[0].log.env(), family.iter().map(|it| it.log.queue_id).collect())
+/// Tells other processes that the family is being compacted, until the result is dropped.
+fn report_running(family: &Family) -> impl Drop {
+    let (env, ids) = (family[0].log.env(), || family.iter().map(|queue| queue.log.queue_id));
+    env.status.update(env, |status| status.compacting.extend(ids()));
+    scopeguard::guard((), move |()| {
+        env.status.update(env, |status| ids().for_each(|id| _ = status.compacting.remove(&id)));
+    })
 }

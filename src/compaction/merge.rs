@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::job::CompactionJob;
-use super::rewrite::{CompactionFilter, Rewrite, map_overtaken};
-use super::{QueueCompactor, space};
+use super::rewrite::{CompactionFilter, Rewrite, map_conflict};
+use super::{QueueCompactor, fit};
 use crate::error::Result;
 use crate::log::{Log, View};
 use crate::segment::Segment;
@@ -62,10 +62,10 @@ pub(super) fn merge_queue(job: &mut CompactionJob<'_>, queue: &QueueCompactor) -
         &mut CompactionFilter { start, removable_below: 0, drop_below: 0, end, dedup: None };
     let mut rewrite = Rewrite::new(queue, job.throttle, job.report);
     for group in groups(log, segments).into_iter().map(|group| &segments[group]) {
-        if space::fits(log, group, group.iter().map(|segment| segment.summary().len).sum()) {
+        if fit::fits(log, group, group.iter().map(|segment| segment.summary().len).sum()) {
             let added = group.iter().try_for_each(|segment| rewrite.add(segment, None, filter));
             let merged = added.and_then(|()| rewrite.commit(|_| ()));
-            merged.map_err(|error| map_overtaken(log, &view, error))?;
+            merged.map_err(|error| map_conflict(log, &view, error))?;
         }
     }
     Ok(rewrite.report.segments_written < rewrite.report.segments_replaced)

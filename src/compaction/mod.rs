@@ -4,13 +4,13 @@
 //! messages and their other descendants, oldest first. Keys are disjoint between branches, so a
 //! family can be read as one log in which every later queue is newer.
 //!
-//! - Running: a [`job`] compacts one family, and [`isolation`] works around a queue that fails.
+//! - Running: a [`job`] compacts one family, and [`failures`] works around a queue that fails.
 //!   [`compactor`] is each queue's lock and state, and [`control`] is the store's.
 //! - Choosing: the [`picker`] asks [`estimate`] about garbage, [`erasure`] about the deadline, and
-//!   [`tombstones`] which of those may go, for which [`holds`] consults the consumer groups.
+//!   [`tombstones`] which of those may go, for which it consults the consumer groups.
 //! - Working: a [`pass`] runs [`dedup`] over each queue's [`cleanable`] range, and has [`rewrite`]
 //!   copy the survivors. Then [`merge`] joins small segments.
-//! - On a full disk: [`space`] fits a rewrite into what is free, and [`reclaim`] frees more.
+//! - On a full disk: [`fit`] sizes a rewrite to what is free, and [`reclaim`] frees more.
 //! - [`retention`] only moves a log's start.
 
 mod cleanable;
@@ -19,8 +19,8 @@ mod control;
 pub(crate) mod dedup;
 mod erasure;
 mod estimate;
-mod holds;
-mod isolation;
+mod failures;
+mod fit;
 mod job;
 mod merge;
 mod pass;
@@ -28,7 +28,6 @@ mod picker;
 mod reclaim;
 mod retention;
 mod rewrite;
-mod space;
 mod tombstones;
 
 use std::ops::AddAssign;
@@ -38,12 +37,11 @@ pub(crate) use compactor::QueueCompactor;
 pub(crate) use control::{Admission, CompactionControl, Driver};
 pub(crate) use erasure::{erasure_wait, schedule_erasure};
 pub(crate) use estimate::{GarbageEstimate, estimate_garbage};
-pub(crate) use holds::{TombstoneHold, TombstoneHolds};
 pub(crate) use job::{compact_if_due, compact_now};
 pub(crate) use picker::{is_due, stored_bytes};
 pub(crate) use reclaim::{ReclaimGoal, ReclaimLevel, reclaim, reclaim_trimmed};
 pub(crate) use retention::apply_retention;
-pub(crate) use tombstones::holding_group;
+pub(crate) use tombstones::{TombstoneHold, TombstoneHolds, holding_group};
 
 /// Queues that are compacted together, oldest first.
 pub(crate) type Family = [Arc<QueueCompactor>];

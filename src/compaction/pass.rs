@@ -2,10 +2,10 @@
 
 use super::cleanable::Cleanable;
 use super::dedup::{Dedup, GarbageStats};
+use super::fit::{self, RewriteMode, RewriteOutcome};
 use super::job::{Ancestry, CompactionJob};
 use super::picker::PassKind;
 use super::rewrite::Rewrite;
-use super::space::{self, RewriteMode, RewriteOutcome};
 use super::tombstones::droppable_below;
 use super::{CompactionReport, Family};
 use crate::config::TopicConfig;
@@ -34,7 +34,7 @@ impl Residual {
     /// Counts the garbage of a segment that is not rewritten.
     fn add(&mut self, garbage: &GarbageStats) {
         self.first_delete = self.first_delete.min(garbage.first_delete.unwrap_or(u64::MAX));
-        self.has_young |= garbage.first_held.is_some();
+        self.has_young |= garbage.first_too_young.is_some();
         self.has_other |= garbage.removable_bytes != 0;
     }
 
@@ -94,14 +94,14 @@ pub(super) fn run(job: &mut CompactionJob<'_>, kind: PassKind) -> Result<()> {
     let sees_all = needs_dedup && job.ancestry == Ancestry::Complete;
     let residual = if sees_all { Residual::NONE } else { Residual::UNKNOWN };
     let mut pass = Pass { family, kind, config, now, dedup, residual, disk_full: None };
-    let map_overtaken = |error| Cleanable::map_overtaken(&inputs, error);
+    let map_conflict = |error| Cleanable::map_conflict(&inputs, error);
     if kind == PassKind::Probe {
-        let is_dirty = pass.reaches_dirty_ratio(&inputs, job.throttle).map_err(map_overtaken)?;
+        let is_dirty = pass.reaches_dirty_ratio(&inputs, job.throttle).map_err(map_conflict)?;
         pass.kind = if is_dirty { PassKind::Garbage } else { PassKind::Tombstones };
     }
     for input in &inputs {
         let mut rewrite = Rewrite::new(input.queue, job.throttle, job.report);
-        pass.compact_queue(input, &mut rewrite).map_err(map_overtaken)?;
+        pass.compact_queue(input, &mut rewrite).map_err(map_conflict)?;
         let (queue, report) = (&input.queue.log.dir.owner, rewrite.report);
         if report != CompactionReport::default() {
             tracing::info!(queue, ?kind, ?report, "compacted a queue");
@@ -157,15 +157,15 @@ impl Pass<'_> {
             if rewrite.has_inputs() && !rewrite.can_add(bytes) {
                 self.end_step(input, rewrite, part)?;
             }
-            self.residual.has_young |= garbage.first_held.is_some();
+            self.residual.has_young |= garbage.first_too_young.is_some();
             let mut filter = input.filter(self.dedup.as_mut().map(|it| (it, part)), drop_below);
-            let outcome = match space::rewrite_mode(log, segment, bytes) {
+            let outcome = match fit::rewrite_mode(log, segment, bytes) {
                 RewriteMode::OneStep => {
                     rewrite.add(segment, None, &mut filter)?;
                     continue;
                 }
                 RewriteMode::Incremental if !rewrite.has_inputs() => {
-                    space::rewrite_incrementally(input, rewrite, segment, filter)?
+                    fit::rewrite_incrementally(input, rewrite, segment, filter)?
                 }
                 _ => RewriteOutcome::Incomplete,
             };
@@ -176,7 +176,7 @@ impl Pass<'_> {
             }
             // Tombstones are dropped in offset order, so later ones wait for this segment's.
             due_below = if drops { 0 } else { due_below };
-            self.disk_full.get_or_insert_with(|| space::disk_full_error(log, segment));
+            self.disk_full.get_or_insert_with(|| fit::disk_full_error(log, segment));
             self.end_step(input, rewrite, part + 1)?;
         }
         let mut after = before;

@@ -9,9 +9,9 @@ use std::sync::Arc;
 use super::cleanable::Cleanable;
 use super::dedup::{Dedup, GarbageStats};
 use super::estimate::{GarbageEstimate, estimate_garbage};
+use super::fit::{self, RewriteMode};
 use super::job::{Ancestry, CompactionJob};
-use super::rewrite::{Rewrite, map_overtaken};
-use super::space::{self, RewriteMode};
+use super::rewrite::{Rewrite, map_conflict};
 use super::{CompactionControl, CompactionReport, Family, QueueCompactor, merge, pass, picker};
 use crate::disk::Sharing;
 use crate::error::{ErrorKind, Result};
@@ -228,7 +228,7 @@ pub(super) fn remove_garbage(job: &mut CompactionJob<'_>, goal: ReclaimGoal) -> 
     let mut inputs = inputs.collect::<Result<Vec<_>>>()?;
     let dedup = Cleanable::dedup(&mut inputs, job.budget)?;
     let done = rewrite_cheapest_first(job, goal, &inputs, dedup);
-    done.map_err(|error| Cleanable::map_overtaken(&inputs, error))?;
+    done.map_err(|error| Cleanable::map_conflict(&inputs, error))?;
     drop(inputs);
     if *job.report == before && !goal.is_reached(&oldest.log) {
         oldest.picker().failed_reclaim = Some(attempt);
@@ -273,11 +273,11 @@ fn rewrite_cheapest_first(
     Ok(())
 }
 
-/// Like [`space::rewrite_mode`], but never for a file with another link, as that frees nothing.
+/// Like [`fit::rewrite_mode`], but never for a file with another link, as that frees nothing.
 fn rewrite_mode(log: &Log, segment: &Arc<Segment>, bytes: u64) -> RewriteMode {
     match log.obsolete.sharing(segment) {
         Sharing::Linked => RewriteMode::Impossible,
-        _ => space::rewrite_mode(log, segment, bytes),
+        _ => fit::rewrite_mode(log, segment, bytes),
     }
 }
 
@@ -302,7 +302,7 @@ fn rewrite_segment(
         }
     }
     if mode == RewriteMode::Incremental {
-        done = space::rewrite_incrementally(input, &mut rewrite, segment, filter).map(drop);
+        done = fit::rewrite_incrementally(input, &mut rewrite, segment, filter).map(drop);
     }
-    done.map_err(|error| map_overtaken(log, &input.view, error))
+    done.map_err(|error| map_conflict(log, &input.view, error))
 }

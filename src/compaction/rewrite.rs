@@ -253,7 +253,7 @@ impl RewriteStep {
             // The key index tells old files from new by rewrite number, so those commit in order.
             let is_late = outputs.iter().any(|output| output.id.rewrite <= state.rewrites);
             if is_late || !edit.sealed.get(range.clone()).is_some_and(is_same) {
-                return Err(overtaken_error(log));
+                return Err(conflict_error(log));
             }
             edit.sealed.splice(range, prefix.iter().chain(outputs).cloned());
             edit.shortened = prefix.clone();
@@ -266,7 +266,7 @@ impl RewriteStep {
             watermarks.deletes_applied_to = watermarks.deletes_applied_to.max(*dropped_to);
             // The host may have lowered its bound since the rewrite began.
             if watermarks.tombstones_dropped_to > allowed {
-                return Err(overtaken_error(log));
+                return Err(conflict_error(log));
             }
             Ok(())
         });
@@ -292,13 +292,13 @@ impl RewriteStep {
     }
 }
 
-fn overtaken_error(log: &Log) -> Error {
+fn conflict_error(log: &Log) -> Error {
     log.dir.error(ErrorKind::Interrupted, "its segments changed while they were being rewritten")
 }
 
 /// Turns damage into `Interrupted` if it is in a file of `view` that a commit has since removed.
-pub(super) fn map_overtaken(log: &Log, view: &View, error: Error) -> Error {
+pub(super) fn map_conflict(log: &Log, view: &View, error: Error) -> Error {
     let Some(damage) = error.damage() else { return error };
     let lists = |version: &Version| version.segments.iter().any(|it| it.file.path() == damage.file);
-    if lists(&view.version) && !lists(&log.current()) { overtaken_error(log) } else { error }
+    if lists(&view.version) && !lists(&log.current()) { conflict_error(log) } else { error }
 }

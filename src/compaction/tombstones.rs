@@ -3,12 +3,29 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::{Family, QueueCompactor, TombstoneHold, TombstoneHolds};
+use super::{Family, QueueCompactor};
 use crate::config::TopicConfig;
 use crate::error::{ErrorKind, Result};
 use crate::log::{Log, Version, View};
 use crate::runtime::NEVER;
 use crate::time::Now;
+
+/// A group's claim on the tombstones of one queue.
+pub(crate) struct TombstoneHold {
+    /// The group may need every tombstone from this offset on.
+    pub from: u64,
+    pub group: Arc<str>,
+}
+
+/// Consumer groups are a layer above compaction, so it asks them through this trait.
+pub(crate) trait TombstoneHolds: Send + Sync {
+    /// The hold with the lowest offset, if there is any. The groups are loaded if need be, so the
+    /// answer is right from the moment that the store opens.
+    fn lowest_hold(&self, topic: &str, queue: u32) -> Result<Option<TombstoneHold>>;
+
+    /// Waits until no power cut can take back a commit that has lifted a hold.
+    fn sync_holds(&self, topic: &str) -> Result<()>;
+}
 
 /// The offset below which the tombstones of `queue`, one of `family`, are old enough, and nobody
 /// needs them to stay.

@@ -68,7 +68,7 @@ tuning! {
     /// An open leaves it to the background to copy more unsynced bytes than this.
     deferred_recovery_bytes: u64 = 8 << 20, 4 << 10;
     /// How long a failed condition waits for a message above the high watermark to be committed.
-    withheld_wait: Duration = Duration::from_secs(1);
+    conflict_commit_wait: Duration = Duration::from_secs(1);
     /// Expiry finds a deadline again by reading about this many bytes around it.
     expiry_chunk_bytes: u64 = 256 << 10, 256;
 

@@ -38,7 +38,7 @@ pub(super) fn wait_for_any(env: &Env, mut listeners: Vec<EventListener>, deadlin
     let context = &mut Context::from_waker(&waker);
     let mut fired = |listener: &mut EventListener| Pin::new(listener).poll(context).is_ready();
     if !listeners.iter_mut().any(&mut fired) {
-        env.wait_for(&wakeup.event, deadline, || wakeup.take().then_some(()));
+        env.wait_for(|| wakeup.event.listen(), deadline, || wakeup.take().then_some(()));
         // Taking a notification keeps its event from passing it on to another listener.
         listeners.iter_mut().for_each(|listener| _ = fired(listener));
     }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::claim::MapClaim;
+use super::map_claim::MapClaim;
 use super::{Mapping, WritableMapping, system};
 
 /// The mapping is raw because a slice over all of it would cover bytes that are still to be

@@ -7,7 +7,7 @@
 //! [`real`] implements the traits, with [`system`] for the calls that differ between operating
 //! systems and [`mapped`] for memory maps. The simulated disk is in `sim`.
 
-mod claim;
+mod map_claim;
 mod mapped;
 mod mount;
 mod real;

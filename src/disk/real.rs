@@ -12,7 +12,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use super::claim::{self, MapClaim};
+use super::map_claim::{self, MapClaim};
 use super::{
     Access, Capacity, DeleteRate, Disk, File, HUGE_PAGE_BYTES, LockResult, Mapping, MountId,
     Sharing, StatusFile, WritableMapping, mapped, mount, status_file, system,
@@ -198,7 +198,7 @@ impl File for RealFile {
     }
 
     fn is_mapped_unsynced(&self) -> io::Result<bool> {
-        claim::is_claimed(&self.0)
+        map_claim::is_claimed(&self.0)
     }
 
     fn map_writable(&self, len: u64) -> io::Result<Option<Box<dyn WritableMapping>>> {

@@ -20,7 +20,7 @@ use bytes::Bytes;
 
 use super::record::{self, Record};
 use super::wire::{Put, Reader, require, wire_struct};
-use super::{DecodeError, DecodeResult, OFFSET_LIMIT, codec, short_checksum};
+use super::{DecodeError, DecodeResult, OFFSET_LIMIT, compression, short_checksum};
 use crate::config::Compression;
 
 pub(crate) const FIXED_LEN: usize = 52;
@@ -280,7 +280,9 @@ impl BatchHeader {
         bytes::Buf::advance(&mut body, self.host_value_len.unwrap_or(0) as usize);
         match self.codec {
             Compression::None => Ok(body),
-            codec => codec::decompress(codec, &body, self.payload_len as usize).map(Bytes::from),
+            codec => {
+                compression::decompress(codec, &body, self.payload_len as usize).map(Bytes::from)
+            }
         }
     }
 

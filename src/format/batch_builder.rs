@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::batch::{
     self, BatchEntry, BatchHeader, FIXED_LEN, OffsetTime, ProducerSequence, TombstoneStats,
 };
-use super::codec;
+use super::compression;
 use super::record::{self, Deadline, RecordFields};
 use super::wire::Put;
 use crate::config::Compression;
@@ -137,7 +137,7 @@ impl BatchBuilder {
         }
         header.payload_len = (bytes.len() - start) as u32;
         if codec != Compression::None
-            && let Some(compressed) = codec::compress(codec, &bytes[start..])
+            && let Some(compressed) = compression::compress(codec, &bytes[start..])
         {
             header.codec = codec;
             bytes.truncate(start);

@@ -44,8 +44,8 @@ pub(crate) enum SequenceCheck {
     Unknown,
     /// It has the expected sequence.
     Next,
-    /// It repeats the numbers of the batch that was stored at `base`. The next sequence is `due`.
-    Retry { base: u64, due: u32 },
+    /// It repeats the numbers of the batch that was stored at `base`. The next sequence is `expected`.
+    Retry { base: u64, expected: u32 },
     /// The producer has since reached this epoch.
     OldEpoch(u16),
     /// It has the wrong sequence, and this one was expected.
@@ -80,13 +80,13 @@ impl ProducerStates {
         let Some(state) = self.by_id.get(&producer.id).filter(|state| state.time >= cutoff) else {
             return SequenceCheck::Unknown;
         };
-        let due = if producer.epoch > state.epoch { 0 } else { state.next_sequence() };
+        let expected = if producer.epoch > state.epoch { 0 } else { state.next_sequence() };
         let repeats = |it: &&BatchMeta| (it.sequence, it.count) == (producer.sequence, count);
         match state.recent.iter().find(repeats).filter(|_| producer.epoch == state.epoch) {
-            Some(batch) => SequenceCheck::Retry { base: batch.base, due },
+            Some(batch) => SequenceCheck::Retry { base: batch.base, expected },
             None if producer.epoch < state.epoch => SequenceCheck::OldEpoch(state.epoch),
-            None if producer.sequence == due => SequenceCheck::Next,
-            None => SequenceCheck::OutOfSequence(due),
+            None if producer.sequence == expected => SequenceCheck::Next,
+            None => SequenceCheck::OutOfSequence(expected),
         }
     }
 

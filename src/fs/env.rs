@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
-use event_listener::{Event, EventListener};
+use event_listener::EventListener;
 
 use super::space::DiskSpace;
 use super::status_file::StatusWriter;
@@ -181,18 +181,8 @@ impl Env {
         self.clock.elapsed().saturating_add(timeout)
     }
 
-    /// Blocks until `ready` gives an answer or `deadline` comes. `event` fires when it might.
+    /// Blocks until `ready` gives an answer or `deadline` comes. `listen` fires when it might.
     pub(crate) fn wait_for<T>(
-        &self,
-        event: &Event,
-        deadline: Duration,
-        ready: impl FnMut() -> Option<T>,
-    ) -> Option<T> {
-        self.wait_on(|| event.listen(), deadline, ready)
-    }
-
-    /// [`Self::wait_for`] an event that is reached through `listen`.
-    pub(crate) fn wait_on<T>(
         &self,
         listen: impl Fn() -> EventListener,
         deadline: Duration,

@@ -27,9 +27,6 @@ struct StatusState {
     file: Option<(Box<dyn StatusFile>, Vec<u8>)>,
 }
 
-/// Lists queues as being compacted until it is dropped.
-pub(crate) struct CompactingGuard<'a>(&'a Env, Vec<u64>);
-
 impl StatusWriter {
     pub(crate) fn open(&self, store: &Path) {
         self.0.lock().path = Some(store.join(FILE_NAME));
@@ -84,19 +81,5 @@ impl StatusWriter {
         let mut reads =
             (0..READ_ATTEMPTS).map_while(|_| env.disk.read_status_file(&path, FILE_LEN));
         reads.find_map(|bytes| WriterStatus::decode(&bytes).ok())
-    }
-}
-
-impl<'a> CompactingGuard<'a> {
-    pub(crate) fn new(env: &'a Env, queue_ids: Vec<u64>) -> Self {
-        env.status.update(env, |status| status.compacting.extend(&queue_ids));
-        Self(env, queue_ids)
-    }
-}
-
-impl Drop for CompactingGuard<'_> {
-    fn drop(&mut self) {
-        let Self(env, queue_ids) = self;
-        env.status.update(env, |it| queue_ids.iter().for_each(|id| _ = it.compacting.remove(id)));
     }
 }

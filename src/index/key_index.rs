@@ -107,7 +107,7 @@ impl KeyIndex {
 
     fn mark_looked_up(&self) {
         if !self.is_looked_up() && !self.looked_up.swap(true, Ordering::SeqCst) {
-            self.log().jobs.repeat(JobKind::Index, Duration::ZERO);
+            self.log().jobs.schedule_debounced(JobKind::Index, Duration::ZERO);
         }
     }
 

@@ -7,7 +7,7 @@ use super::obsolete_files::ObsoleteFiles;
 use super::recovery::{self, DirScan, Readers};
 use super::write::{self, WriteState};
 use super::{Ends, Log, ManifestGuard, Purge, SyncHintFile, TopicContext, Version, replay_history};
-use crate::error::{Error, ErrorKind, IoContext, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::format::manifest::{self, DataLoss, Manifest, ManifestState, ReplicaMeta, Watermarks};
 use crate::fs::Dir;
 use crate::runtime::QueueJobs;
@@ -37,7 +37,7 @@ impl Log {
         loss_epoch: u64,
         replica: Option<ReplicaMeta>,
     ) -> Result<()> {
-        dir.disk().create_dir(&dir.path).io_context("create", &dir.path)?;
+        dir.create_dir()?;
         let loss = (loss_epoch != 0).then_some(DataLoss { epoch: loss_epoch, from: 0 });
         let state = ManifestState {
             queue_id,
@@ -177,8 +177,8 @@ impl Log {
         recovery::finish(&mut self.lock_manifest(), Readers::Possible)
     }
 
-    /// The right to commit, in a log that is recovered and has not failed. Only a holder of that
-    /// right begins a recovery, so the caller may sync, which would otherwise have to finish one.
+    /// The manifest lock of a log that is recovered and has not failed. Only a holder of that
+    /// lock begins a recovery, so the caller may sync, which would otherwise have to finish one.
     pub(crate) fn lock_recovered(&self) -> Result<ManifestGuard<'_>> {
         let mut manifest = self.lock_manifest();
         recovery::finish(&mut manifest, Readers::Possible)?;
@@ -203,7 +203,7 @@ impl Log {
     }
 
     /// Makes the end of a log whose appends are blocked durable, so that no recovery moves it.
-    pub(crate) fn fix_end(&self) -> Result<u64> {
+    pub(crate) fn finalize_end(&self) -> Result<u64> {
         self.finish_recovery()?;
         self.lock_appender().roll();
         self.sync()?;
@@ -245,7 +245,7 @@ impl Log {
         self.health.check()?;
         let state = self.lock_manifest().state();
         let moved = state.replica.is_some_and(|it| it.high_watermark != self.ends.committed());
-        // After a failed `fix_end`, only the manifest is still dirty.
+        // After a failed `finalize_end`, only the manifest is still dirty.
         if wrote || state.dirty || moved || self.has_unlisted_segments() {
             write::mark_clean(self)?;
         }

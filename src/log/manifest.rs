@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use super::obsolete_files::ErasureProgress;
-use super::{FailOnPanic, Log, Version, producers};
+use super::{Log, Version, producers};
 use crate::error::{Outcome, Result};
 use crate::format::append_history::AppendHistory;
 use crate::format::manifest::{self, Manifest, ManifestState};
@@ -82,7 +82,7 @@ impl VersionEdit {
     }
 }
 
-/// The right to commit a log's manifest.
+/// A log with its manifest lock held.
 pub(crate) struct ManifestGuard<'a> {
     pub(super) log: &'a Log,
     _lock: MutexGuard<'a, ()>,
@@ -177,7 +177,7 @@ impl<'a> ManifestGuard<'a> {
             // A manifest must never reach the disk before the names of the files that it lists.
             log.dir.sync().map_err(|error| log.fail(&error))?;
         }
-        let _guard = FailOnPanic(log, "a commit panicked");
+        let _guard = log.fail_on_panic("a commit panicked");
         let written = log.dir.replace(manifest::FILE_NAME, &edit.encode());
         written.map_err(|error| error.context(&log.dir.owner))?;
 

@@ -7,7 +7,7 @@
 //! | --- | --- |
 //! | [`ends`] | How far the log is written, synced and committed, and who waits for that |
 //! | [`version`] | The current list of segments, which readers share |
-//! | [`manifest`] | The right to commit a new list |
+//! | [`manifest`] | The lock under which a new list is committed |
 //! | [`obsolete_files`] | Files that no list has any more, and the snapshots that pin them |
 //! | [`health`] | Whether it has failed, or is damaged |
 //! | [`write`] | The active segment, group commit, and idempotent producers |
@@ -52,7 +52,7 @@ pub(crate) use version::{Version, View};
 pub(crate) use wait::Goal;
 pub use wait::{Pending, Waiting};
 pub(crate) use write::{
-    AppendGuard, AppendResult, PreparedBatch, SpaceNeeded, SyncHintFile, Term, producers,
+    AppendGuard, AppendResult, FencingToken, PreparedBatch, SpaceNeeded, SyncHintFile, producers,
 };
 pub use write::{AppendOptions, Role};
 
@@ -161,7 +161,7 @@ impl Log {
         retry_after_removals(|| take(self), |view| view.version.removals, read)
     }
 
-    /// Takes the right to commit the manifest.
+    /// Takes the manifest lock, which every commit needs.
     pub(crate) fn lock_manifest(&self) -> ManifestGuard<'_> {
         ManifestGuard::lock(self)
     }
@@ -247,6 +247,13 @@ impl Log {
         failure
     }
 
+    /// Fails the log if a panic drops the result, since that could leave the disk ahead of memory.
+    fn fail_on_panic(&self, text: &'static str) -> impl Drop {
+        scopeguard::guard_on_unwind(self, move |log| {
+            _ = log.fail(&Error::new(ErrorKind::Panicked, text))
+        })
+    }
+
     /// What is wrong with the log or with its background work, if anything.
     pub(crate) fn error(&self) -> Option<Error> {
         self.health.error().or_else(|| self.jobs.first_failure())
@@ -279,17 +286,6 @@ pub(crate) fn retry_after_removals<V, T>(
         let earlier = std::mem::replace(&mut view, take()?);
         if removals(&view) == removals(&earlier) {
             return Err(error);
-        }
-    }
-}
-
-/// Fails the log if it is dropped by a panic, which could leave the disk ahead of memory.
-struct FailOnPanic<'a>(&'a Log, &'static str);
-
-impl Drop for FailOnPanic<'_> {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            self.0.fail(&Error::new(ErrorKind::Panicked, self.1));
         }
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use event_listener::EventListener;
 
-use super::{Log, Role, Term};
+use super::{FencingToken, Log, Role};
 use crate::config::Durability;
 use crate::debug::impl_debug;
 use crate::error::{ErrorKind, Outcome, Result};
@@ -20,7 +20,7 @@ use crate::error::{ErrorKind, Outcome, Result};
 pub struct Pending {
     log: Arc<Log>,
     offsets: Range<u64>,
-    term: Term,
+    token: FencingToken,
     durability: Durability,
 }
 
@@ -30,9 +30,9 @@ pub(crate) enum Goal {
     Arrival(u64),
     /// A written end past this offset.
     Written(u64),
-    /// That an append of this term is synced up to this end.
-    Synced(u64, Term),
-    Committed(u64, Term),
+    /// That an append with this token is synced up to this end.
+    Synced(u64, FencingToken),
+    Committed(u64, FencingToken),
 }
 
 /// A future that resolves to the end that it waited for: the synced end for a sync, the written end
@@ -57,8 +57,13 @@ pub struct Waiting {
 
 impl Pending {
     #[inline]
-    pub(crate) fn new(log: Arc<Log>, offsets: Range<u64>, term: Term, mode: Durability) -> Self {
-        Self { log, offsets, term, durability: mode }
+    pub(crate) fn new(
+        log: Arc<Log>,
+        offsets: Range<u64>,
+        token: FencingToken,
+        mode: Durability,
+    ) -> Self {
+        Self { log, offsets, token, durability: mode }
     }
 
     /// The number of the queue that took the messages.
@@ -75,7 +80,7 @@ impl Pending {
     #[inline]
     pub fn wait(&self) -> Result<()> {
         match self.durability {
-            Durability::Sync => wait_for_sync(&self.log, self.offsets.end, self.term),
+            Durability::Sync => wait_for_sync(&self.log, self.offsets.end, self.token),
             _ => Ok(()),
         }
     }
@@ -86,7 +91,7 @@ impl Pending {
         if self.log.ends.synced() < self.offsets.end {
             self.log.sync_soon();
         }
-        Waiting::new(&self.log, Goal::Synced(self.offsets.end, self.term))
+        Waiting::new(&self.log, Goal::Synced(self.offsets.end, self.token))
     }
 
     /// Resolves when readers can see the messages: they are as durable as the topic asks, and
@@ -95,7 +100,7 @@ impl Pending {
     /// If the queue's role or epoch changes first, it fails with [`ErrorKind::Fenced`] and an
     /// unknown outcome: the next leader may or may not have the messages.
     pub fn committed(&self) -> Waiting {
-        Waiting::new(&self.log, Goal::Committed(self.offsets.end, self.term))
+        Waiting::new(&self.log, Goal::Committed(self.offsets.end, self.token))
     }
 
     /// Has the background do the sync that [`Pending::wait`] would.
@@ -122,7 +127,7 @@ impl Waiting {
     /// Blocks for at most `timeout` on the engine's clock. `None` if that ran out.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<Option<u64>> {
         let (log, deadline) = (&*self.log, self.log.env().deadline(timeout));
-        log.env().wait_on(|| log.ends.listen(), deadline, || poll_goal(log, self.goal)).transpose()
+        log.env().wait_for(|| log.ends.listen(), deadline, || poll_goal(log, self.goal)).transpose()
     }
 }
 
@@ -146,52 +151,54 @@ impl Future for Waiting {
     }
 }
 
-/// Blocks until an append of `term` is synced up to `end`, and syncs if nobody else is.
+/// Blocks until an append with `token` is synced up to `end`, and syncs if nobody else is.
 #[inline]
-pub(super) fn wait_for_sync(log: &Log, end: u64, term: Term) -> Result<()> {
+pub(super) fn wait_for_sync(log: &Log, end: u64, token: FencingToken) -> Result<()> {
     let synced = log.sync_to(end);
-    let result = poll_goal(log, Goal::Synced(end, term)).map_or(synced, |end| end.map(drop));
+    let result = poll_goal(log, Goal::Synced(end, token)).map_or(synced, |end| end.map(drop));
     result.map_err(|error| error.with_outcome(Outcome::Unknown))
 }
 
 /// `None` while the goal is not reached, and still may be.
 fn poll_goal(log: &Log, goal: Goal) -> Option<Result<u64>> {
     let ends = &log.ends;
-    let is_deposed = matches!(goal, Goal::Committed(end, term) if is_deposed(log, end, term));
-    let (now, end, term) = match goal {
+    let has_lost_role =
+        matches!(goal, Goal::Committed(end, token) if has_lost_role(log, end, token));
+    let (now, end, token) = match goal {
         Goal::Arrival(offset) => {
             // A queue with children will bring nothing more, so nobody waits at its end.
             let reached = |end: u64| (end > offset || ends.is_final()).then(|| ends.committed());
             return log.view().map(|view| reached(view.end)).transpose();
         }
         Goal::Written(offset) => {
-            let is_over = ends.has_children() || log.term().role != Role::Leader;
+            let is_over = ends.has_children() || log.fencing_token().role != Role::Leader;
             let reached = Some(ends.written()).filter(|end| *end > offset || is_over);
             return log.health.check().map(|()| reached).transpose();
         }
-        Goal::Synced(end, term) => (ends.synced(), end, term),
-        Goal::Committed(end, term) => (ends.committed(), end, term),
+        Goal::Synced(end, token) => (ends.synced(), end, token),
+        Goal::Committed(end, token) => (ends.committed(), end, token),
     };
     // The end was read first, so if it has passed these offsets with other messages, this shows.
-    let failure = if ends.was_truncated(term.truncation_epoch, end) {
+    let failure = if ends.was_truncated(token.truncation_epoch, end) {
         log.dir.error(ErrorKind::Interrupted, "it was reopened or truncated under the append")
     } else if now >= end {
         return Some(Ok(now));
     } else {
         let text = "its role or epoch changed before the append was committed";
-        let fenced = || is_deposed.then(|| log.dir.error(ErrorKind::Fenced, text));
+        let fenced = || has_lost_role.then(|| log.dir.error(ErrorKind::Fenced, text));
         log.health.check().err().or_else(fenced)?
     };
     Some(Err(failure.with_outcome(Outcome::Unknown)))
 }
 
 /// Whether the role has ended under which the high watermark was to reach `end`.
-fn is_deposed(log: &Log, end: u64, term: Term) -> bool {
+fn has_lost_role(log: &Log, end: u64, token: FencingToken) -> bool {
     let has_ended = || {
-        let now = log.term();
-        term.role == Role::Passive || (now.role, now.leader_epoch) != (term.role, term.leader_epoch)
+        let now = log.fencing_token();
+        token.role == Role::Passive
+            || (now.role, now.leader_epoch) != (token.role, token.leader_epoch)
     };
-    term.role != Role::Alone && has_ended() && log.ends.high_watermark() < end
+    token.role != Role::Alone && has_ended() && log.ends.high_watermark() < end
 }
 
 impl_debug!(Pending, |it| { queue: it.log.number, offsets: it.offsets });

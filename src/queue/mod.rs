@@ -65,7 +65,7 @@ impl QueueInner {
         let _runs = self.index.lock_runs();
         let reopened = self.log.reopen(&|found| self.index.versions.load(found));
         self.index.versions.current();
-        reopened.inspect(|()| self.reconsider())
+        reopened.inspect(|()| self.reset_jobs())
     }
 
     /// In a read-only store, whether its files have changed since they were last loaded.
@@ -78,13 +78,13 @@ impl QueueInner {
         if let (Some(secondary), true) = (&self.secondary, self.is_stale()?) {
             secondary.load(&self.log, &|found| self.index.versions.load(found));
             self.index.versions.current();
-            self.reconsider();
+            self.reset_jobs();
         }
         Ok(())
     }
 
     /// Resets its estimate and back-off and schedules all its jobs, as after a change of settings.
-    pub(crate) fn reconsider(&self) {
+    pub(crate) fn reset_jobs(&self) {
         self.compactor.forget_estimate();
         self.log.jobs.reset_back_off();
         self.log.jobs.schedule_all();
@@ -191,7 +191,8 @@ impl QueueInner {
     pub(crate) fn run_index_job(&self) -> Result<()> {
         let (log, env, before) = (&self.log, self.log.env(), self.index.versions.current());
         log.jobs.begin(JobKind::Index);
-        let must_wait = || self.compactor.is_awaited() || self.compactor.is_write_heavy();
+        let must_wait =
+            || self.compactor.has_manual_compaction() || self.compactor.is_write_heavy();
         let last_time = before.log.segments.last().map_or(0, |last| last.summary().last_time);
         let is_idle = env.time.current().saturating_sub(last_time) >= env.tuning.index_idle_ms;
         let work = if is_idle { IndexWork::Idle } else { IndexWork::Routine };
@@ -202,7 +203,7 @@ impl QueueInner {
         };
         let is_done = is_idle && matches!(updated, Ok(Some(())));
         if !is_done && !log.health.has_failed() {
-            log.jobs.repeat(JobKind::Index, Duration::ZERO);
+            log.jobs.schedule_debounced(JobKind::Index, Duration::ZERO);
         }
         updated.map(drop)
     }

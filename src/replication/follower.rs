@@ -8,7 +8,7 @@ use crate::error::{Error, ErrorKind, Outcome, Result};
 use crate::format::append_history::AppendHistory;
 use crate::format::batch_builder::EncodedBatches;
 use crate::format::shipment::Shipment;
-use crate::log::{AppendGuard, Pending, Role, SpaceNeeded, Term};
+use crate::log::{AppendGuard, FencingToken, Pending, Role, SpaceNeeded};
 
 /// Appends a shipment. No tombstone of this queue below `inherited` deletes a value that one of its
 /// ancestors holds here.
@@ -21,7 +21,7 @@ pub(crate) fn append(
     let mut follower = replica.lock_as_follower(shipment.header.leader_epoch)?;
     let last_time = log.current().segments.last().map_or(0, |last| last.summary().last_time);
     let shipment = validate::import(log, shipment, last_time)?;
-    let (header, term, appender) = (&shipment.header, follower.term, log.lock_appender());
+    let (header, token, appender) = (&shipment.header, follower.token, log.lock_appender());
     validate::check_continues(log, header, log.ends.written(), appender.history())?;
     let history = header.history.is_some().then(|| appender.history().clone());
     drop(appender);
@@ -32,7 +32,7 @@ pub(crate) fn append(
         drop(follower);
         let mut staged = StagedSegments::new(log, offsets.start);
         staged.add(&shipment.batches)?;
-        follower = relock(replica, term, offsets.start)?;
+        follower = relock(replica, token, offsets.start)?;
         staged.commit(|segments| {
             ingest::commit(log, &follower, |edit| {
                 edit.sealed.extend_from_slice(segments);
@@ -51,7 +51,7 @@ pub(crate) fn append(
     }
     replica.raise_high_watermark(committed);
     drop(follower);
-    Ok(Pending::new(log.clone(), offsets, term, log.config().durability))
+    Ok(Pending::new(log.clone(), offsets, token, log.config().durability))
 }
 
 /// Compaction strips batches of their producers and hosts' values. This is the history that must be
@@ -69,13 +69,13 @@ fn write<'a>(
     follower: FollowerGuard<'a>,
     mut batches: EncodedBatches,
 ) -> Result<FollowerGuard<'a>> {
-    let (log, term, mut held) = (&*replica.log, follower.term, Some(follower));
+    let (log, token, mut held) = (&*replica.log, follower.token, Some(follower));
     let (config, from, space) = (log.config(), log.ends.written(), SpaceNeeded::of(&batches, None));
     log.env().space.with_room(space.purpose, space.bytes, || {
-        let follower = held.take().map_or_else(|| relock(replica, term, from), Ok)?;
+        let follower = held.take().map_or_else(|| relock(replica, token, from), Ok)?;
         let mut appender =
             AppendGuard::lock_for_writing(log, &config)?.ok_or_else(|| has_children_error(log))?;
-        require_role(&appender, &[Role::Follower], term.leader_epoch)?;
+        require_role(&appender, &[Role::Follower], token.leader_epoch)?;
         appender.write(&mut batches, space, &config)?;
         appender.unlock_and_acknowledge(log.ends.written(), &config)?;
         if config.durability != Durability::Sync {
@@ -85,10 +85,10 @@ fn write<'a>(
     })
 }
 
-/// Takes the follower's lock again, provided that it is still in `term` and still ends at `end`.
-fn relock(replica: &ReplicaState, term: Term, end: u64) -> Result<FollowerGuard<'_>> {
-    let follower = replica.lock_as_follower(term.leader_epoch)?;
-    if (follower.term, replica.log.ends.written()) != (term, end) {
+/// Takes the follower's lock again, provided that it still has `token` and still ends at `end`.
+fn relock(replica: &ReplicaState, token: FencingToken, end: u64) -> Result<FollowerGuard<'_>> {
+    let follower = replica.lock_as_follower(token.leader_epoch)?;
+    if (follower.token, replica.log.ends.written()) != (token, end) {
         let text = "another call moved its end while this shipment was being appended; fetch again";
         return Err(replica.log.dir.error(ErrorKind::Interrupted, text));
     }

@@ -19,7 +19,7 @@ pub(super) fn commit(
 ) -> Result<()> {
     let check = || {
         let appender = log.lock_appender();
-        require_role(&appender, &[Role::Follower], follower.term.leader_epoch)?;
+        require_role(&appender, &[Role::Follower], follower.token.leader_epoch)?;
         if appender.is_open() { Ok(()) } else { Err(has_children_error(log)) }
     };
     ManifestGuard::commit_new_end(log, check, change)

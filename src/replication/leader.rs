@@ -31,7 +31,7 @@ pub(crate) fn fetch(
     max_bytes: usize,
     descendants: &DeletesApplied,
 ) -> Result<Shipment> {
-    let epoch = log.term().leader_epoch;
+    let epoch = log.fencing_token().leader_epoch;
     require_role(&log.lock_appender(), &[Role::Leader], epoch)?;
     let shipment = log.with_view(Log::written_view, |view| {
         fetch_in(log, view, epoch, from, max_bytes.min(MAX_BYTES), descendants)

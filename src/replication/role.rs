@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use crate::error::{ErrorKind, Result};
 use crate::format::manifest::{DeletesApplied, ReplicaMeta};
-use crate::log::{AppendGuard, Goal, Log, ManifestGuard, Role, Term, Waiting};
+use crate::log::{AppendGuard, FencingToken, Goal, Log, ManifestGuard, Role, Waiting};
 use crate::sync::{Mutex, MutexGuard, rank};
 
 /// Where a leader epoch ends in one replica's log. It is ordered as an election compares logs.
@@ -34,24 +34,28 @@ pub(crate) struct ReplicaState {
     pub(super) log: Arc<Log>,
     lock: Mutex<(), rank::Replication>,
     /// The offsets above the high watermark that a failed condition has named in this role.
-    withheld: Mutex<BTreeSet<u64>>,
+    uncommitted_conflicts: Mutex<BTreeSet<u64>>,
 }
 
-/// Checks that the log has not failed, and has one of `roles` in `epoch`. Returns its term.
-pub(super) fn require_role(appender: &AppendGuard<'_>, roles: &[Role], epoch: u32) -> Result<Term> {
+/// Checks that the log has not failed, and has one of `roles` in `epoch`. Returns its token.
+pub(super) fn require_role(
+    appender: &AppendGuard<'_>,
+    roles: &[Role],
+    epoch: u32,
+) -> Result<FencingToken> {
     // A reopen changes both the health and the role, so they are read under one hold of the lock.
-    let (log, term) = (appender.log, appender.term());
+    let (log, token) = (appender.log, appender.fencing_token());
     log.health.check()?;
-    let current = term.leader_epoch;
-    if roles.contains(&term.role) && current == epoch {
-        return Ok(term);
+    let current = token.leader_epoch;
+    if roles.contains(&token.role) && current == epoch {
+        return Ok(token);
     }
     let needed = match roles {
         [Role::Leader] => "leader",
         [Role::Follower] => "follower",
         _ => "leader or follower",
     };
-    let state = match term.role {
+    let state = match token.role {
         Role::Alone => "is not replicated".into(),
         Role::Passive => format!("has had no role since epoch {current}"),
         Role::Leader => format!("leads in epoch {current}"),
@@ -63,19 +67,19 @@ pub(super) fn require_role(appender: &AppendGuard<'_>, roles: &[Role], epoch: u3
 
 /// A follower whose role, high watermark and end nobody else changes while this lives.
 pub(super) struct FollowerGuard<'a> {
-    pub term: Term,
+    pub token: FencingToken,
     _lock: MutexGuard<'a, ()>,
 }
 
 impl ReplicaState {
     pub(crate) fn new(log: Arc<Log>) -> Self {
-        Self { log, lock: Mutex::default(), withheld: Mutex::default() }
+        Self { log, lock: Mutex::default(), uncommitted_conflicts: Mutex::default() }
     }
 
     pub(super) fn lock_as_follower(&self, epoch: u32) -> Result<FollowerGuard<'_>> {
         let _lock = self.lock.lock();
-        let term = require_role(&self.log.lock_appender(), &[Role::Follower], epoch)?;
-        Ok(FollowerGuard { term, _lock })
+        let token = require_role(&self.log.lock_appender(), &[Role::Follower], epoch)?;
+        Ok(FollowerGuard { token, _lock })
     }
 
     /// Becomes the leader or a follower. The old role ends at once, and the new one begins when its
@@ -90,7 +94,7 @@ impl ReplicaState {
         let mut manifest = log.lock_recovered()?;
         self.check_epoch(manifest.state().replica, role, epoch)?;
         let before = self.stop_appends();
-        // Once it is replicated it skips no offsets, so those that it handed out must be safe.
+        // Once it is replicated it skips no offsets, so those that it handed out are synced first.
         let synced = if before.role == Role::Alone { log.sync() } else { Ok(()) };
         let committed = synced.and_then(|()| self.commit_role(&mut manifest, role, epoch));
         let mut appender = log.lock_appender();
@@ -123,15 +127,15 @@ impl ReplicaState {
         Err(self.log.dir.error(ErrorKind::Fenced, text))
     }
 
-    /// Makes the queue passive, with a high watermark. Returns the term that has ended.
-    fn stop_appends(&self) -> Term {
+    /// Makes the queue passive, with a high watermark. Returns its token from before.
+    fn stop_appends(&self) -> FencingToken {
         let (ends, mut appender) = (&self.log.ends, self.log.lock_appender());
-        let before = appender.term();
+        let before = appender.fencing_token();
         appender.set_role(Role::Passive, before.leader_epoch);
         if before.role == Role::Alone {
             ends.set_high_watermark(ends.written());
         }
-        self.withheld.lock().clear();
+        self.uncommitted_conflicts.lock().clear();
         drop(appender);
         ends.notify();
         before
@@ -220,9 +224,9 @@ impl ReplicaState {
     /// split or merged. Says whether it does.
     pub(crate) fn block_if_complete(&self, (end, epoch): (u64, u32)) -> Result<bool> {
         let (log, _lock, appender) = (&*self.log, self.lock.lock(), self.log.lock_appender());
-        let term = appender.term();
-        let allowed = if term.role == Role::Passive { Role::Passive } else { Role::Follower };
-        require_role(&appender, &[allowed], term.leader_epoch)?;
+        let token = appender.fencing_token();
+        let allowed = if token.role == Role::Passive { Role::Passive } else { Role::Follower };
+        require_role(&appender, &[allowed], token.leader_epoch)?;
         let is_complete =
             log.ends.written() == end && appender.history().epoch_before(end) == epoch;
         drop(appender);
@@ -236,16 +240,19 @@ impl ReplicaState {
     /// high watermark the writer is told only its offset. One who meets it again needs the message
     /// and would spin, so this waits for its commit. The wait is bounded, because the writer's own
     /// thread may be the one that moves the high watermark.
-    pub(crate) fn wait_if_withheld(&self, offset: u64) {
-        let (term, mut withheld, committed) =
-            (self.log.term(), self.withheld.lock(), self.log.ends.committed());
-        *withheld = withheld.split_off(&committed);
-        let is_repeat = offset >= committed && !withheld.insert(offset);
-        drop(withheld);
+    pub(crate) fn wait_for_conflict_commit(&self, offset: u64) {
+        let (token, mut uncommitted_conflicts, committed) = (
+            self.log.fencing_token(),
+            self.uncommitted_conflicts.lock(),
+            self.log.ends.committed(),
+        );
+        *uncommitted_conflicts = uncommitted_conflicts.split_off(&committed);
+        let is_repeat = offset >= committed && !uncommitted_conflicts.insert(offset);
+        drop(uncommitted_conflicts);
         if is_repeat {
             // Whatever ends the wait early also fails the writer's next attempt.
-            let timeout = self.log.env().tuning.withheld_wait;
-            _ = Waiting::new(&self.log, Goal::Committed(offset + 1, term)).wait_timeout(timeout);
+            let timeout = self.log.env().tuning.conflict_commit_wait;
+            _ = Waiting::new(&self.log, Goal::Committed(offset + 1, token)).wait_timeout(timeout);
         }
     }
 }

@@ -38,7 +38,7 @@ pub(crate) struct QueueJobs {
     /// How long changes are collected before a job looks at them, and the least time between runs.
     interval: AtomicCell<Duration>,
     /// A bit for each kind of job that has not been scheduled since it last began.
-    idle: AtomicU8,
+    unscheduled: AtomicU8,
     back_off: (Duration, Duration),
     failures: Mutex<[Option<TaskFailure>; 6]>,
 }
@@ -58,7 +58,7 @@ impl QueueJobs {
             queue,
             compaction_root: AtomicCell::new(queue),
             interval: AtomicCell::new(tuning.job_interval),
-            idle: AtomicU8::new(0),
+            unscheduled: AtomicU8::new(0),
             back_off: (tuning.min_back_off, tuning.max_back_off),
             failures: Mutex::default(),
         }
@@ -79,22 +79,22 @@ impl QueueJobs {
     /// interval cost one load. The change must have been made under a lock or before a fence.
     #[inline(always)]
     pub(crate) fn notify(&self) {
-        if self.idle.load(Ordering::Relaxed) != 0 {
-            self.schedule_idle();
+        if self.unscheduled.load(Ordering::Relaxed) != 0 {
+            self.schedule_after_change();
         }
     }
 
     #[cold]
-    fn schedule_idle(&self) {
-        let idle = self.idle.swap(0, Ordering::SeqCst);
-        for kind in ON_CHANGE.into_iter().filter(|kind| idle & 1 << *kind as u8 != 0) {
-            self.repeat(kind, Duration::ZERO);
+    fn schedule_after_change(&self) {
+        let unscheduled = self.unscheduled.swap(0, Ordering::SeqCst);
+        for kind in ON_CHANGE.into_iter().filter(|kind| unscheduled & 1 << *kind as u8 != 0) {
+            self.schedule_debounced(kind, Duration::ZERO);
         }
     }
 
     /// A job calls this before it reads the queue, so that any later change schedules it again.
     pub(crate) fn begin(&self, kind: JobKind) {
-        self.idle.fetch_or(1 << kind as u8, Ordering::SeqCst);
+        self.unscheduled.fetch_or(1 << kind as u8, Ordering::SeqCst);
         fence(Ordering::SeqCst);
     }
 
@@ -111,8 +111,8 @@ impl QueueJobs {
         ON_CHANGE.into_iter().for_each(|kind| self.schedule(kind, Duration::ZERO));
     }
 
-    /// Has a job run again after `delay`, but not within the interval.
-    pub(crate) fn repeat(&self, kind: JobKind, delay: Duration) {
+    /// Has a job run after `delay`, but not within the interval.
+    pub(crate) fn schedule_debounced(&self, kind: JobKind, delay: Duration) {
         if delay != NEVER {
             self.schedule(kind, delay.max(self.interval.load()));
         }

@@ -191,7 +191,7 @@ impl Fault {
         true
     }
 
-    pub(super) fn is_spent(&self) -> bool {
+    pub(super) fn is_used_up(&self) -> bool {
         self.times == 0
     }
 }

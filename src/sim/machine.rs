@@ -165,7 +165,7 @@ impl MachineState {
         // Every fault counts the operation, even if an earlier one takes effect.
         let triggered = |fault: &mut Fault| fault.triggers(&operation).then_some(fault.effect);
         let effect = self.faults.iter_mut().filter_map(triggered).reduce(|first, _| first);
-        self.faults.retain(|fault| !fault.is_spent());
+        self.faults.retain(|fault| !fault.is_used_up());
         self.counts.faults += u64::from(effect.is_some());
         if let Some(recorded) = &mut self.recorded {
             recorded.push(operation);

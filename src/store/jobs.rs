@@ -60,7 +60,7 @@ pub(crate) fn maintain(store: &StoreInner) -> Result<CompactionReport> {
         due.sort_by_key(|subject| kind == JobKind::Maintain && *subject == Subject::Store);
         run(store, kind, &due, Driver::Host, &mut report)
     };
-    store.conditions.check(store);
+    store.monitor.check(store);
     use JobKind::{Compact, Flush, Index, Maintain};
     let done = [Flush, Maintain, Index, Compact, Index].map(&mut run_due);
     env.status.flush(env);
@@ -74,14 +74,14 @@ fn tick(store: &StoreInner) -> Result<()> {
     let saved = TimelineFile::save_if_due(&store.dir);
     env.space.update_allowance();
     env.space.schedule_reclaiming_if_due();
-    store.conditions.check(store);
+    store.monitor.check(store);
     env.status.flush(env);
     saved
 }
 
 /// What all jobs' deadlines and decisions were last based on.
 #[derive(Default)]
-pub(super) struct Conditions(Mutex<Option<Observed>>);
+pub(super) struct ClockAndSpaceMonitor(Mutex<Option<Observed>>);
 
 struct Observed {
     now: Now,
@@ -90,7 +90,7 @@ struct Observed {
     is_space_low: bool,
 }
 
-impl Conditions {
+impl ClockAndSpaceMonitor {
     /// Schedules all queues and groups if the clock has jumped, or space has become or ceased to be low.
     pub(super) fn check(&self, store: &StoreInner) {
         let (env, now) = (&store.dir.env, store.dir.env.now());

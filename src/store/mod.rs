@@ -42,7 +42,7 @@ pub(crate) struct StoreInner {
     file: Mutex<StoreFile, rank::StoreSettings>,
     overrides: options::Overrides,
     workers: workers::Workers,
-    conditions: jobs::Conditions,
+    monitor: jobs::ClockAndSpaceMonitor,
     /// The lock on the store's directory, until the close.
     lock: Mutex<Option<Box<dyn Any + Send + Sync>>, rank::StoreClose>,
 }

@@ -72,7 +72,7 @@ impl OpenOptions {
             file,
             overrides,
             workers: Default::default(),
-            conditions: Default::default(),
+            monitor: Default::default(),
             lock,
         });
         let (env, control) = (&store.dir.env, &store.control);

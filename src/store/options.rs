@@ -136,40 +136,6 @@ impl OpenOptions {
         self
     }
 
-    /// Runs the store on a simulated disk. It needs the `sim` feature.
-    #[cfg(feature = "sim")]
-    pub fn disk(self, disk: &crate::sim::SimDisk) -> Self {
-        Self { simulated: Some(disk.clone()), ..self }
-    }
-
-    /// Runs the store on a simulated clock. It needs the `sim` feature.
-    #[cfg(feature = "sim")]
-    pub fn clock(mut self, clock: &crate::sim::SimClock) -> Self {
-        self.platform.clock = clock.shared();
-        self
-    }
-
-    /// Gives every key the same hash, to show that nothing trusts a hash alone. It needs the `sim`
-    /// feature.
-    #[cfg(feature = "sim")]
-    pub fn constant_key_hash(mut self) -> Self {
-        self.platform.hash_mask = 0;
-        self
-    }
-
-    /// Makes the engine's internal buffers and thresholds tiny, so that a small test reaches the
-    /// code that handles their overflow. It needs the `sim` feature.
-    #[cfg(feature = "sim")]
-    pub fn small_tuning(self) -> Self {
-        self.tuning(Tuning::SMALL)
-    }
-
-    #[cfg(feature = "sim")]
-    pub(crate) fn tuning(mut self, tuning: Tuning) -> Self {
-        self.platform.tuning = tuning;
-        self
-    }
-
     /// The disk and the clock for one open.
     pub(crate) fn platform(&self) -> Platform {
         let platform = self.platform.clone();
@@ -179,6 +145,38 @@ impl OpenOptions {
         }
         // On other systems a mapping cannot extend past its file's end, and prevents truncation.
         if cfg!(unix) { platform } else { Platform { reads: Reads::Plain, ..platform } }
+    }
+}
+
+/// These need the `sim` feature.
+#[cfg(feature = "sim")]
+impl OpenOptions {
+    /// Runs the store on a simulated disk.
+    pub fn disk(self, disk: &crate::sim::SimDisk) -> Self {
+        Self { simulated: Some(disk.clone()), ..self }
+    }
+
+    /// Runs the store on a simulated clock.
+    pub fn clock(mut self, clock: &crate::sim::SimClock) -> Self {
+        self.platform.clock = clock.shared();
+        self
+    }
+
+    /// Gives every key the same hash, to show that nothing trusts a hash alone.
+    pub fn constant_key_hash(mut self) -> Self {
+        self.platform.hash_mask = 0;
+        self
+    }
+
+    /// Makes the engine's internal buffers and thresholds tiny, so that a small test reaches the
+    /// code that handles their overflow.
+    pub fn small_tuning(self) -> Self {
+        self.tuning(Tuning::SMALL)
+    }
+
+    pub(crate) fn tuning(mut self, tuning: Tuning) -> Self {
+        self.platform.tuning = tuning;
+        self
     }
 }
 

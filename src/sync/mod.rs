@@ -37,7 +37,9 @@ mod backend {
     pub(super) use shuttle_parking_lot_impl as raw;
 }
 
+#[derive(Default)]
 pub(crate) struct Mutex<T, R = Leaf>(raw::Mutex<T>, PhantomData<R>);
+#[derive(Default)]
 pub(crate) struct RwLock<T, R = Leaf>(raw::RwLock<T>, PhantomData<R>);
 
 /// A lock's guard, which also records that the thread holds the lock's rank.
@@ -101,18 +103,6 @@ impl<T, R: Ranked> RwLock<T, R> {
 impl<'a, T> RwLockWriteGuard<'a, T> {
     pub(crate) fn downgrade(self) -> RwLockReadGuard<'a, T> {
         Guard(raw::RwLockWriteGuard::downgrade(self.0), self.1)
-    }
-}
-
-impl<T: Default, R: Ranked> Default for Mutex<T, R> {
-    fn default() -> Self {
-        Self::new(T::default())
-    }
-}
-
-impl<T: Default, R: Ranked> Default for RwLock<T, R> {
-    fn default() -> Self {
-        Self::new(T::default())
     }
 }
 

@@ -16,7 +16,8 @@ macro_rules! ranks {
         const ALL: &[Rank] = &[$(Rank::$name,)*];
         $(
             #[doc = $doc]
-            pub(crate) enum $name {}
+            #[derive(Default)]
+            pub(crate) struct $name;
             impl Ranked for $name { const RANK: Rank = Rank::$name; }
         )*
     };
@@ -88,13 +89,7 @@ impl Drop for HeldRank {
 /// Runs `work` as if the thread held no lock. It is for a host's callbacks, whose documentation
 /// says what they may call, and for the engine's own topics, whose locks come after all others.
 pub(crate) fn restart<T>(work: impl FnOnce() -> T) -> T {
-    struct Restore(u32);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            HELD.set(self.0);
-        }
-    }
-    let _restore = ENABLED.then(|| Restore(HELD.replace(0)));
+    let _restore = ENABLED.then(|| scopeguard::guard(HELD.replace(0), |held| HELD.set(held)));
     work()
 }
 

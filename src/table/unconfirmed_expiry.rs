@@ -11,7 +11,7 @@ pub(super) struct UnconfirmedExpiry(Option<i64>);
 
 impl UnconfirmedExpiry {
     pub(super) fn of(snapshot: &Snapshot) -> Self {
-        Self(snapshot.inner.unproven_time())
+        Self(snapshot.inner.unconfirmed_time())
     }
 
     /// Whether the clock has gone back so far that some of them may be live.

@@ -151,7 +151,8 @@ fn run(state: &ViewState, updater: &Mutex<ViewUpdater, rank::ViewUpdater>) {
             return;
         }
         let env = &topic.inner.dir.env;
-        env.wait_for(&state.stopped, env.deadline(POLL_INTERVAL), || stopping().then_some(()));
+        let deadline = env.deadline(POLL_INTERVAL);
+        env.wait_for(|| state.stopped.listen(), deadline, || stopping().then_some(()));
     }
 }
 

@@ -36,7 +36,7 @@ pub(super) fn append_if_met(
     // pipelined caller can wait for its arrival, since whoever wrote it has asked for its sync.
     if mode == AppendMode::Blocking {
         log.acknowledge(end).map_err(|error| error.with_outcome(Outcome::NotWritten))?;
-        offset.into_iter().for_each(|offset| holder.replica.wait_if_withheld(offset));
+        offset.into_iter().for_each(|offset| holder.replica.wait_for_conflict_commit(offset));
     }
     let message = value.filter(|value| value.offset() < holder.log.ends.committed());
     let state = offset.map_or("the key is absent".into(), |offset| {

@@ -43,7 +43,8 @@ fn run_maintenance_job(topic: &TopicInner, layout: &Layout, index: usize) -> Res
     // Work that has failed, is backing off or was interrupted is tried again. A failed log waits.
     let retry = if log.health.has_failed() { NEVER } else { Duration::ZERO };
     let next = done.as_ref().ok().and_then(|next| *next).unwrap_or(retry);
-    log.jobs.repeat(JobKind::Maintain, next.min(compaction::schedule_erasure(compactor)));
+    log.jobs
+        .schedule_debounced(JobKind::Maintain, next.min(compaction::schedule_erasure(compactor)));
     // A truncation of this queue may have dropped tombstones for an ancestor's expired keys.
     for ancestor in layout.ancestors(index).into_iter().map(|index| &layout.queues[index]) {
         if ancestor.expiry.is_outdated(&ancestor.log) {

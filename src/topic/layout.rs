@@ -247,12 +247,12 @@ fn parents(node: &QueueNode) -> impl Iterator<Item = usize> {
     node.parents.iter().map(|parent| *parent as usize)
 }
 
-/// Groups the queues `among` with their ancestors, each group oldest first. A queue that `is_drained`
+/// Groups the queues `among` with their ancestors, each group oldest first. A queue that `is_empty_parent`
 /// is left out, and connects its children only if it has an ancestor that is not.
 fn connect(
     nodes: &[QueueNode],
     among: &[usize],
-    is_drained: impl Fn(usize) -> bool,
+    is_empty_parent: impl Fn(usize) -> bool,
 ) -> Vec<Vec<usize>> {
     // A union-find by position in `among`: each points to an older one of its group, or to itself.
     let mut older: Vec<_> = (0..among.len()).collect();
@@ -271,7 +271,7 @@ fn connect(
                 (older[a.max(b)], inherits) = (a.min(b), true);
             }
         }
-        kept.push(!is_drained(*index));
+        kept.push(!is_empty_parent(*index));
         connects.push(inherits || kept[at]);
     }
     let mut groups = vec![Vec::new(); among.len()];

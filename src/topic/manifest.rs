@@ -120,7 +120,7 @@ impl<'a> TopicEdit<'a> {
         let file = TopicFile { config: new, properties: properties.into(), ..layout.file.clone() };
         self.commit(file, || layout.queues.clone())?;
         for queue in &layout.queues {
-            queue.reconsider();
+            queue.reset_jobs();
             // What was acknowledged under the old mode must not wait longer than the new allows.
             if (new.durability, new.flush_interval) != (old.durability, old.flush_interval) {
                 queue.log.sync_soon();

@@ -21,7 +21,7 @@ pub(super) fn find_retry_in_lineage(
     let count = messages.len() as u32;
     let stored = |index: usize, base: u64| {
         let (log, offsets) = (&layout.queues[index].log, base..base + u64::from(count));
-        Ok(Some(Pending::new(log.clone(), offsets, log.term(), Durability::Sync)))
+        Ok(Some(Pending::new(log.clone(), offsets, log.fencing_token(), Durability::Sync)))
     };
     let own = producers::check(&layout.queues[index].log, producer, count);
     if let (SequenceCheck::Retry { base, .. }, true) = (own, layout.has_children[index]) {
@@ -45,18 +45,20 @@ pub(super) fn find_retry_in_lineage(
         let error = match producers::check(log, producer, count) {
             SequenceCheck::Unknown => continue,
             SequenceCheck::Next if is_linear => break,
-            SequenceCheck::Retry { base, due } => match compare(log, base, messages)? {
+            SequenceCheck::Retry { base, expected } => match compare(log, base, messages)? {
                 Comparison::Same => return stored(ancestor, base),
                 Comparison::Gone if undecided && !is_restart => return stored(ancestor, base),
                 Comparison::Different if is_restart => None,
                 // To store it may bring an old value back, and to drop it may lose a new one.
                 Comparison::Gone | Comparison::Different => {
-                    Some(producers::out_of_sequence(log, producer, due))
+                    Some(producers::out_of_sequence(log, producer, expected))
                 }
             },
             SequenceCheck::OldEpoch(current) => Some(producers::old_epoch(log, producer, current)),
-            SequenceCheck::OutOfSequence(due) if !is_restart && producer.sequence < due => {
-                Some(producers::out_of_sequence(log, producer, due))
+            SequenceCheck::OutOfSequence(expected)
+                if !is_restart && producer.sequence < expected =>
+            {
+                Some(producers::out_of_sequence(log, producer, expected))
             }
             SequenceCheck::Next | SequenceCheck::OutOfSequence(_) => None,
         };

@@ -13,7 +13,7 @@ use crate::log::Log;
 impl TopicEdit<'_> {
     pub(crate) fn split(mut self, number: u32) -> Result<[u32; 2]> {
         let Range { start, end } = self.key_range(number)?;
-        self.check_room_for_a_queue()?;
+        self.check_queue_limit()?;
         if end - start < 2 {
             let text = format_args!("queue {number} owns a single hash, so it cannot be split");
             return Err(self.layout.invalid(text));
@@ -36,7 +36,7 @@ impl TopicEdit<'_> {
 
     pub(crate) fn add_queue(mut self, number: u32) -> Result<()> {
         self.check_manual()?;
-        self.check_room_for_a_queue()?;
+        self.check_queue_limit()?;
         let dir = &self.topic.dir;
         if self.layout.index_of(number).is_some() {
             let text = format_args!("it already has a queue {number}");
@@ -72,7 +72,7 @@ impl TopicEdit<'_> {
         let logs = || parents.iter().map(|parent| &layout.queues[*parent as usize].log);
         let first = layout.queues.len() as u32;
         logs().for_each(|log| log.block_appends());
-        let end = logs().try_fold(0, |greatest, log| Ok(log.fix_end()?.max(greatest)));
+        let end = logs().try_fold(0, |greatest, log| Ok(log.finalize_end()?.max(greatest)));
         let done = end.and_then(|first_offset| {
             let child = |(number, key_range): (u32, Range<u64>)| {
                 let (queue_id, parents) = (topic.dir.disk().random(), parents.to_vec());
@@ -138,7 +138,7 @@ impl TopicEdit<'_> {
         Ok(layout.file.nodes[index].key_range.clone())
     }
 
-    fn check_room_for_a_queue(&self) -> Result<()> {
+    fn check_queue_limit(&self) -> Result<()> {
         if self.layout.open_queues().len() >= MAX_OPEN_QUEUES as usize {
             let text = format_args!("it has reached the limit of {MAX_OPEN_QUEUES} open queues");
             return Err(self.layout.invalid(text));

@@ -52,7 +52,7 @@ impl SnapshotInner {
 
     /// The wall time by which it treats values as expired, if that time is not yet confirmed and
     /// may hide a value.
-    pub(crate) fn unproven_time(&self) -> Option<i64> {
+    pub(crate) fn unconfirmed_time(&self) -> Option<i64> {
         let Self { pins, now, .. } = self;
         let segments = pins.iter().flat_map(|pin| pin.view.version.log.segments.iter());
         let hides_values = segments.map(|segment| segment.summary()).any(|summary| {

@@ -5,10 +5,10 @@ use std::path::Path;
 
 /// From the bottom. The modules of one layer may import each other.
 const LIBRARY: &[&[&str]] = &[
-    &["sync"],
+    &["debug", "sync"],
     &["clock", "disk"],
     &["sim"],
-    &["config", "debug", "error", "format", "message"],
+    &["config", "error", "format", "message"],
     &["time"],
     &["runtime"],
     &["fs"],
@@ -112,6 +112,7 @@ fn the_service_layer_knows_no_protocol_no_arguments_and_no_socket() {
 /// The type of a line that opens an inherent `impl`.
 fn inherent_impl(line: &str) -> Option<&str> {
     let rest = line.strip_prefix("impl").filter(|_| !line.contains(" for "))?;
+    let rest = Some(rest).filter(|rest| rest.starts_with([' ', '<']))?;
     let mut depth = 0;
     let name = rest.trim_start_matches(|it| {
         depth += i32::from(it == '<') - i32::from(it == '>');

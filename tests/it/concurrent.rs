@@ -52,7 +52,7 @@ impl Race {
         }
     }
 
-    /// Look-ups and snapshots show at least what was acknowledged before them.
+    /// Lookups and snapshots show at least what was acknowledged before them.
     fn look(&self, topic: &Topic) {
         for (writer, acknowledged) in self.acknowledged.iter().enumerate() {
             let (least, snapshot) = (acknowledged.load(SeqCst), topic.snapshot().unwrap());

@@ -46,7 +46,7 @@ fn fill_up(topic: &Topic, first: u32) -> u32 {
     key
 }
 
-/// The table is `keys`, each as of its round, by a scan and by look-ups.
+/// The table is `keys`, each as of its round, by a scan and by lookups.
 #[track_caller]
 fn assert_table(topic: &Topic, keys: Range<u32>, round: impl Fn(u32) -> u32) {
     assert_eq!(topic.snapshot().unwrap().scan().map(Result::unwrap).count(), keys.len());

@@ -31,7 +31,7 @@ fn main() -> ExitCode {
     output::apply_no_color();
     let Err(failure) = cli.run() else { return ExitCode::SUCCESS };
     if failure.status != Status::Done {
-        output::tell(format_args!("error: {failure}"));
+        output::eprint(format_args!("error: {failure}"));
     }
     ExitCode::from(failure.status as u8)
 }

@@ -39,7 +39,7 @@ pub(crate) struct GarbageStats {
     /// The offset of the first tombstone that deletes one of the removable values.
     pub first_delete: Option<u64>,
     /// The lowest superseded offset that cannot be removed yet.
-    pub first_held: Option<u64>,
+    pub first_too_young: Option<u64>,
 }
 
 fn lowest(a: Option<u64>, b: Option<u64>) -> Option<u64> {
@@ -92,7 +92,7 @@ impl Dedup {
             let garbage = self.stats[part - self.first_part];
             sum.removable_bytes += garbage.removable_bytes;
             sum.first_delete = lowest(sum.first_delete, garbage.first_delete);
-            sum.first_held = lowest(sum.first_held, garbage.first_held);
+            sum.first_too_young = lowest(sum.first_too_young, garbage.first_too_young);
             seq = self.bitmap.window.end;
         }
         Ok(sum)
@@ -272,7 +272,7 @@ impl WindowPass<'_> {
             }
             let garbage = &mut self.stats[group.part];
             if key_ref.offset >= removable_below {
-                garbage.first_held = lowest(garbage.first_held, Some(key_ref.offset));
+                garbage.first_too_young = lowest(garbage.first_too_young, Some(key_ref.offset));
                 continue;
             }
             garbage.removable_bytes += u64::from(key_ref.size);

@@ -37,10 +37,11 @@ pub(crate) fn finish(manifest: &mut ManifestGuard<'_>, readers: Readers) -> Resu
 
     if log.env().space.is_low() {
         // The copies may need the room of what an interrupted rewrite has left.
-        let is_spent =
+        let is_safe_to_remove =
             |id: SegmentId| id.rewrite != 0 || id.sequence < version.manifest.open_sequence;
-        let is_spent = |name: &&String| SegmentId::parse(name, ".seg").is_some_and(is_spent);
-        clean_up(log, &[], unfinished.orphans.iter().filter(is_spent));
+        let is_safe_to_remove =
+            |name: &&String| SegmentId::parse(name, ".seg").is_some_and(is_safe_to_remove);
+        clean_up(log, &[], unfinished.orphans.iter().filter(is_safe_to_remove));
     }
     let mut sealed = Vec::new();
     let mut unsealed = version.unsealed().iter();

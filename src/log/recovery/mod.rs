@@ -47,7 +47,7 @@ pub struct CutTail {
 
 /// What a scan has found that must be made durable before the log takes writes.
 #[derive(Clone)]
-pub(crate) struct Unfinished {
+pub(crate) struct PendingRecovery {
     /// Whether messages that were acknowledged may be gone.
     pub lost: bool,
     /// Whether a reader may hold bytes past those that were found or are known to be synced: a
@@ -69,22 +69,27 @@ pub(crate) struct RecoveryState(Mutex<RecoveryPhase>);
 enum RecoveryPhase {
     #[default]
     NotNeeded,
-    Unfinished(Unfinished),
+    PendingRecovery(PendingRecovery),
     Finished(Recovery),
 }
 
 impl RecoveryState {
-    pub(super) fn begin(&self, unfinished: Option<Unfinished>) {
-        *self.0.lock() = unfinished.map_or(RecoveryPhase::NotNeeded, RecoveryPhase::Unfinished);
+    pub(super) fn begin(&self, unfinished: Option<PendingRecovery>) {
+        *self.0.lock() =
+            unfinished.map_or(RecoveryPhase::NotNeeded, RecoveryPhase::PendingRecovery);
     }
 
     #[inline]
     pub(super) fn is_unfinished(&self) -> bool {
-        matches!(*self.0.lock(), RecoveryPhase::Unfinished(_))
+        matches!(*self.0.lock(), RecoveryPhase::PendingRecovery(_))
     }
 
-    fn unfinished(&self) -> Option<Unfinished> {
-        if let RecoveryPhase::Unfinished(it) = &*self.0.lock() { Some(it.clone()) } else { None }
+    fn unfinished(&self) -> Option<PendingRecovery> {
+        if let RecoveryPhase::PendingRecovery(it) = &*self.0.lock() {
+            Some(it.clone())
+        } else {
+            None
+        }
     }
 
     /// What the last recovery cut off or skipped, if anything.

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{CutTail, Freshness, Unfinished};
+use super::{CutTail, Freshness, PendingRecovery};
 use crate::disk::Access;
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::format::DecodeError;
@@ -29,7 +29,7 @@ pub(crate) struct DirScan {
     /// The end of what was acknowledged unsynced, unless the sync hint is stale.
     pub acknowledged: Option<u64>,
     /// `None` if the log is as a clean close leaves it.
-    pub unfinished: Option<Unfinished>,
+    pub unfinished: Option<PendingRecovery>,
     /// The first listed segment that is missing or too short.
     pub damage: Option<Error>,
     /// The sealed segments whose files are longer than the manifest says.
@@ -102,7 +102,7 @@ pub(crate) fn scan(
         let nothing_lost = freshness == Freshness::Proven
             && acknowledged.is_some_and(|acknowledged| acknowledged <= end);
         let ids = || names.iter().filter_map(|name| SegmentId::parse(name, ".seg"));
-        Unfinished {
+        PendingRecovery {
             lost: state.dirty && !nothing_lost,
             readers_ahead: false,
             next_sequence: ids().map(|id| id.sequence + 1).fold(state.open_sequence, u64::max),

@@ -36,7 +36,7 @@ pub enum Role {
 
 /// The state of a log under which an append was made. If it changes, the append may be lost.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Term {
+pub(crate) struct FencingToken {
     pub role: Role,
     pub leader_epoch: u32,
     pub truncation_epoch: u64,
@@ -150,18 +150,19 @@ impl<'a> AppendGuard<'a> {
     /// returns: by a sync, if the manifest could not be marked dirty.
     #[inline(always)]
     pub(crate) fn unlock_and_acknowledge(self, end: u64, config: &TopicConfig) -> Result<()> {
-        let (log, term, acknowledged) = (self.log, self.term(), self.log.ends.acknowledged());
+        let (log, token, acknowledged) =
+            (self.log, self.fencing_token(), self.log.ends.acknowledged());
         drop(self);
         if config.durability != Durability::Sync && acknowledged < end {
-            return wait::wait_for_sync(log, end, term);
+            return wait::wait_for_sync(log, end, token);
         }
         Ok(())
     }
 
     #[inline]
-    pub(crate) fn term(&self) -> Term {
+    pub(crate) fn fencing_token(&self) -> FencingToken {
         let AppendState { role, leader_epoch, .. } = *self.state;
-        Term { role, leader_epoch, truncation_epoch: self.log.ends.truncation_epoch() }
+        FencingToken { role, leader_epoch, truncation_epoch: self.log.ends.truncation_epoch() }
     }
 
     pub(crate) fn set_role(&mut self, role: Role, leader_epoch: u32) {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::error::Result;
 use crate::format::segment::{SegmentId, SegmentSummary};
-use crate::log::{FailOnPanic, Log};
+use crate::log::Log;
 use crate::segment::Segment;
 use crate::sync::Ordering;
 
@@ -39,7 +39,7 @@ pub(super) fn sync_while(log: &Log, needed: impl Fn() -> bool) -> Result<()> {
     leader.wait_for_writers(log.env());
     let batch = log.lock_appender().begin_sync()?;
     let release = scopeguard::guard(batch.unsynced_bytes, |it| log.env().unsynced.release(it));
-    let guards = (release, FailOnPanic(log, "a sync panicked"));
+    let guards = (release, log.fail_on_panic("a sync panicked"));
     sync(log, &batch).map_err(|error| log.fail(&error))?;
     drop((guards, leader));
     log.ends.notify();

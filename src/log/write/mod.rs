@@ -23,7 +23,7 @@ use std::sync::Arc;
 
 pub(crate) use active_segment::SpaceNeeded;
 pub use appender::Role;
-pub(crate) use appender::{AppendGuard, Term};
+pub(crate) use appender::{AppendGuard, FencingToken};
 pub(super) use appender::{AppendLock, WriteState};
 pub(super) use dirty_flag::mark_clean;
 pub use prepared_batch::AppendOptions;
@@ -38,8 +38,8 @@ use crate::runtime::JobKind;
 use crate::segment::Segment;
 
 pub(crate) enum AppendResult {
-    /// The batch has these offsets, in this term of the log.
-    Written(Range<u64>, Term),
+    /// The batch has these offsets, and was made under this token.
+    Written(Range<u64>, FencingToken),
     /// The queue was split or merged, or is about to be. Nothing was written.
     Blocked,
 }
@@ -48,8 +48,8 @@ impl AppendResult {
     /// What to wait on for the acknowledgement. `None` if nothing was written.
     #[inline]
     pub(crate) fn pending(self, log: &Arc<Log>, config: &TopicConfig) -> Option<Pending> {
-        let Self::Written(offsets, term) = self else { return None };
-        Some(Pending::new(log.clone(), offsets, term, config.durability))
+        let Self::Written(offsets, token) = self else { return None };
+        Some(Pending::new(log.clone(), offsets, token, config.durability))
     }
 }
 
@@ -83,23 +83,23 @@ impl Log {
             return Ok(AppendResult::Blocked);
         };
         appender.check_leads(options.epoch)?;
-        let (term, count) = (appender.term(), batch.count());
+        let (token, count) = (appender.fencing_token(), batch.count());
         if let Some(producer) = options.producer
             && let Some(base) = producers::find_retry(self, appender.history(), producer, count)?
         {
             let offsets = base..base + u64::from(count);
             appender.unlock_and_acknowledge(offsets.end, config)?;
-            return Ok(AppendResult::Written(offsets, term));
+            return Ok(AppendResult::Written(offsets, token));
         }
         precondition()?;
-        let offsets = batch.assign(self, appender.last_time(), term.leader_epoch)?;
+        let offsets = batch.assign(self, appender.last_time(), token.leader_epoch)?;
         appender.write(batch.encoded(), space, config)?;
         appender.unlock_and_acknowledge(offsets.end, config)?;
         // Followers fetch what is written, so they need not wait for the leader's sync.
-        if config.durability != Durability::Sync || term.role == Role::Leader {
+        if config.durability != Durability::Sync || token.role == Role::Leader {
             self.ends.notify();
         }
-        Ok(AppendResult::Written(offsets, term))
+        Ok(AppendResult::Written(offsets, token))
     }
 
     #[inline(always)]
@@ -107,8 +107,8 @@ impl Log {
         AppendGuard::lock(self)
     }
 
-    pub(crate) fn term(&self) -> Term {
-        self.lock_appender().term()
+    pub(crate) fn fencing_token(&self) -> FencingToken {
+        self.lock_appender().fencing_token()
     }
 
     /// Whether the queue takes appends of its own, rather than a leader's batches.

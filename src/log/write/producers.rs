@@ -29,8 +29,8 @@ pub(crate) fn append_in_order(
 
     let precedes = |it: &ProducerSequence| it.epoch == batch.epoch && it.sequence < batch.sequence;
     let earlier = log.failed_batches.0.lock().get(&batch.id).copied().filter(precedes);
-    if let Some(due) = earlier.filter(|_| check(log, batch, count) == SequenceCheck::Unknown) {
-        return Err(out_of_sequence(log, batch, due.sequence));
+    if let Some(expected) = earlier.filter(|_| check(log, batch, count) == SequenceCheck::Unknown) {
+        return Err(out_of_sequence(log, batch, expected.sequence));
     }
     let result = append();
     let mut failed = log.failed_batches.0.lock();
@@ -65,7 +65,7 @@ pub(super) fn find_retry(
         SequenceCheck::Unknown | SequenceCheck::Next => Ok(None),
         SequenceCheck::Retry { base, .. } => Ok(Some(base)),
         SequenceCheck::OldEpoch(current) => Err(old_epoch(log, batch, current)),
-        SequenceCheck::OutOfSequence(due) => Err(out_of_sequence(log, batch, due)),
+        SequenceCheck::OutOfSequence(expected) => Err(out_of_sequence(log, batch, expected)),
     }
 }
 
@@ -87,8 +87,8 @@ pub(crate) fn old_epoch(log: &Log, batch: ProducerSequence, current: u16) -> Err
     log.dir.error(ErrorKind::Fenced, text)
 }
 
-pub(crate) fn out_of_sequence(log: &Log, batch: ProducerSequence, due: u32) -> Error {
+pub(crate) fn out_of_sequence(log: &Log, batch: ProducerSequence, expected: u32) -> Error {
     let ProducerSequence { id, sequence, .. } = batch;
-    let text = format_args!("producer {id} sent sequence {sequence}, but {due} is due");
-    log.dir.error(ErrorKind::OutOfSequence, text).with_detail(ErrorDetail::Sequence(due))
+    let text = format_args!("producer {id} sent sequence {sequence}, but {expected} is due");
+    log.dir.error(ErrorKind::OutOfSequence, text).with_detail(ErrorDetail::Sequence(expected))
 }

@@ -24,7 +24,7 @@ struct LeaderState {
     duration: Duration,
 }
 
-/// The right to sync a log. It also keeps all other syncs out.
+/// The thread that may sync a log. It keeps all other syncs out.
 pub(crate) struct SyncLeader<'a> {
     group: &'a GroupCommit,
     last: LeaderState,

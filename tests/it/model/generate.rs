@@ -62,7 +62,7 @@ impl<'a> Generator<'a> {
     }
 
     pub fn step(&mut self, world: &World) -> Option<Step> {
-        // Each check goes through all messages, and under a constant hash each look-up does too.
+        // Each check goes through all messages, and under a constant hash each lookup does too.
         // Under the small tuning, dedup reads them all once for every few keys.
         let most_messages = match world.setup {
             Setup { constant_hash: true, .. } => 300,

@@ -1,4 +1,4 @@
-//! Reads, look-ups and snapshots, each of which must agree with the model exactly.
+//! Reads, lookups and snapshots, each of which must agree with the model exactly.
 
 use lastword::{ErrorKind, Message, Messages, ReadOptions, Result, Scan, Snapshot};
 

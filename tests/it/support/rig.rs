@@ -182,7 +182,7 @@ pub fn scanned(scan: impl Iterator<Item = Result<Message>>) -> Table {
     table
 }
 
-/// The topic's table, on which a scan, a replay of the log and look-ups must agree.
+/// The topic's table, on which a scan, a replay of the log and lookups must agree.
 #[track_caller]
 pub fn table(topic: &Topic) -> Table {
     let (mut replayed, mut seen) = (Table::new(), std::collections::BTreeSet::new());

@@ -1,4 +1,4 @@
-//! Look-ups through the stored key index.
+//! Lookups through the stored key index.
 
 use std::path::PathBuf;
 

@@ -78,7 +78,7 @@ pub fn step(step: Step, dir: &Path, scale: f64) -> Result<()> {
             std::process::exit(0);
         }
         Step::Open => {
-            // After a kill, the look-up reads back from the end as far as the index is behind.
+            // After a kill, the lookup reads back from the end as far as the index is behind.
             let table = workload.table();
             let id = table.median_key();
             let (memory, (seconds, (log, answer))) = peak_memory(|| {

@@ -9,7 +9,7 @@ use lastword::{Queue, ReadOptions, Waiting};
 
 use super::Bench;
 use super::schedule::WorkerStats;
-use super::verifier::{recognize, wrong_answer};
+use super::verifier::{decode_message, verification_error};
 use crate::process::failure::Result;
 use crate::process::interrupt::POLL;
 
@@ -77,7 +77,7 @@ impl QueueCursor<'_> {
         let mut stamps = Vec::with_capacity(read.len());
         for message in &read {
             self.advance(message.offset(), message.offset() + 1)?;
-            stamps.push(recognize(&bench.workload, message)?.1.batch_start());
+            stamps.push(decode_message(&bench.workload, message)?.1.batch_start());
         }
         // Messages of one batch are equally late, so they are recorded together.
         for batch in stamps.chunk_by(PartialEq::eq) {
@@ -94,7 +94,7 @@ impl QueueCursor<'_> {
         if offset < self.next {
             let (queue, passed) = (self.queue.number(), self.next);
             let what = format!("queue {queue} went back from offset {passed} to {offset}");
-            return Err(wrong_answer(what));
+            return Err(verification_error(what));
         }
         self.next = next;
         Ok(())

@@ -31,7 +31,7 @@ impl BenchReport {
         let threads = [
             counted(load.producers.into(), "producer") + &rate_text(load.rate),
             counted(load.consumers.into(), "consumer"),
-            counted(load.lookups.into(), "look-up thread") + &lookup_rate,
+            counted(load.lookups.into(), "lookup thread") + &lookup_rate,
             counted(load.compactors.into(), "compactor"),
         ];
         format!(
@@ -112,7 +112,7 @@ impl BenchReport {
         let lines = [
             ("Appended", Some(appended)),
             ("Gone before read", absent(&self.consume).map(|gone| counted(gone, "message"))),
-            ("Keys not found", absent(&self.lookup).map(|misses| counted(misses, "look-up"))),
+            ("Keys not found", absent(&self.lookup).map(|misses| counted(misses, "lookup"))),
             ("Write amplification", disk.device_bytes.map(written)),
             ("Compactor wrote", disk.rewritten_bytes.map(written)),
             ("Live data", Some(bytes(disk.live_bytes))),

@@ -47,7 +47,7 @@ pub(super) fn run(bench: &Bench) -> Result<LoadResult> {
         });
         let consumers =
             spawn(bench, scope, "consumer", load.consumers, |i| consumer::run(bench, i));
-        let lookups = spawn(bench, scope, "look-up", load.lookups, |_| lookup::run(bench, reads));
+        let lookups = spawn(bench, scope, "lookup", load.lookups, |_| lookup::run(bench, reads));
         let timeline = monitor(bench, &producing, || sent.iter().map(|it| it.load(Relaxed)).sum());
         bench.clock.stop();
 

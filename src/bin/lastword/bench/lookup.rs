@@ -4,7 +4,7 @@ use lastword::Routing;
 
 use super::Bench;
 use super::schedule::{RateSchedule, WorkerStats};
-use super::verifier::{recognize, wrong_answer};
+use super::verifier::{decode_message, verification_error};
 use crate::process::failure::Result;
 
 pub(super) fn run(bench: &Bench, schedule: &RateSchedule) -> Result<WorkerStats> {
@@ -29,9 +29,9 @@ pub(super) fn run(bench: &Bench, schedule: &RateSchedule) -> Result<WorkerStats>
         stats.absent += u64::from(found.is_none());
 
         if let Some(message) = &found
-            && recognize(workload, message.as_ref())?.0 != number
+            && decode_message(workload, message.as_ref())?.0 != number
         {
-            return Err(wrong_answer(format!("key {number} has another key's message")));
+            return Err(verification_error(format!("key {number} has another key's message")));
         }
         verifier.check_lookup(number, min_offset, found.map(|message| message.offset()))?;
     }

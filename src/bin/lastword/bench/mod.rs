@@ -29,7 +29,7 @@ use crate::process::interrupt::Interrupt;
 use load::LoadResult;
 use report::*;
 use schedule::{RunClock, WorkerStats};
-use verifier::{Verifier, wrong_answer};
+use verifier::{Verifier, verification_error};
 use workload::Workload;
 
 const TOPIC: &str = "bench";
@@ -127,7 +127,7 @@ impl Bench<'_> {
         let ends = ends.collect::<Result<Vec<_>>>()?;
         let (acknowledged, stored) = (sent.count, ends.iter().sum::<u64>());
         if stored != acknowledged {
-            return Err(wrong_answer(format!(
+            return Err(verification_error(format!(
                 "{acknowledged} messages were acknowledged, but the queues' ends add up to {stored}"
             )));
         }
@@ -164,7 +164,7 @@ impl Bench<'_> {
                 self.verifier.check_row_count(rows)?;
                 return Ok(Some(TableCheck { rows, seconds: began.elapsed().as_secs_f64() }));
             };
-            let (key, _) = verifier::recognize(&self.workload, row.as_ref())?;
+            let (key, _) = verifier::decode_message(&self.workload, row.as_ref())?;
             self.verifier.check_row(key, row.offset())?;
             rows += 1;
             if rows % PROGRESS_STEP_ROWS == 0 {
@@ -186,7 +186,7 @@ impl Bench<'_> {
         let leaves_one_each =
             config.cleanup_policy == CleanupPolicy::Compact && config.min_compaction_lag.is_zero();
         if explicit.is_some() && leaves_one_each && messages != keys {
-            return Err(wrong_answer(format!(
+            return Err(verification_error(format!(
                 "compaction left {messages} messages for {keys} keys"
             )));
         }

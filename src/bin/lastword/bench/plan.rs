@@ -38,7 +38,7 @@ pub struct LoadOptions {
     #[arg(long, value_name = "N", default_value = "max", value_parser = rate)]
     pub rate: Rate,
 
-    /// Look-ups a second from all threads together, or `max`
+    /// Lookups a second from all threads together, or `max`
     #[arg(long, value_name = "N", default_value = "1000", value_parser = rate)]
     pub lookup_rate: Rate,
 

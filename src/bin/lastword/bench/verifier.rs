@@ -23,17 +23,19 @@ pub struct Verifier {
     may_drop_keys: bool,
 }
 
-pub fn wrong_answer(what: impl Display) -> Failure {
+pub fn verification_error(what: impl Display) -> Failure {
     Failure::new(Status::Damaged, format_args!("the store gave a wrong answer: {what}"))
 }
 
 /// Returns a message's key number and stamp. Fails unless it is byte for byte as it was written.
 #[inline]
-pub fn recognize(workload: &Workload, message: MessageRef<'_>) -> Result<(u64, SendStamp)> {
+pub fn decode_message(workload: &Workload, message: MessageRef<'_>) -> Result<(u64, SendStamp)> {
     let parts = message.key().zip(message.value());
-    parts.and_then(|(key, value)| workload.recognize(key, value)).ok_or_else(|| {
+    parts.and_then(|(key, value)| workload.decode_message(key, value)).ok_or_else(|| {
         let (queue, offset) = (message.queue(), message.offset());
-        wrong_answer(format!("queue {queue} has bytes at offset {offset} that were never written"))
+        verification_error(format!(
+            "queue {queue} has bytes at offset {offset} that were never written"
+        ))
     })
 }
 
@@ -80,9 +82,9 @@ impl Verifier {
     pub fn check_lookup(&self, key: u64, min_offset: Option<u64>, found: Option<u64>) -> Result {
         match (min_offset, found) {
             (Some(_), None) if !self.may_drop_keys => {
-                Err(wrong_answer(format!("key {key} was acknowledged, but is absent")))
+                Err(verification_error(format!("key {key} was acknowledged, but is absent")))
             }
-            (Some(min), Some(found)) if found < min => Err(wrong_answer(format!(
+            (Some(min), Some(found)) if found < min => Err(verification_error(format!(
                 "key {key} has its value from offset {found}, though {min} was acknowledged"
             ))),
             _ => Ok(()),
@@ -92,7 +94,9 @@ impl Verifier {
     /// Checks a row of the final table, and clears its key's bit so that a second row for it fails.
     pub fn check_row(&mut self, key: u64, offset: u64) -> Result {
         let Some(min_offset) = self.min_offset(key) else {
-            return Err(wrong_answer(format!("key {key} is in the table more often than written")));
+            return Err(verification_error(format!(
+                "key {key} is in the table more often than written"
+            )));
         };
         let (word, bit) = self.bit(key);
         word.store(word.load(Relaxed) & !bit, Relaxed);
@@ -105,7 +109,7 @@ impl Verifier {
         if rows == keys || self.may_drop_keys {
             return Ok(());
         }
-        Err(wrong_answer(format!("the table has {rows} rows, but {keys} keys were written")))
+        Err(verification_error(format!("the table has {rows} rows, but {keys} keys were written")))
     }
 
     #[inline]

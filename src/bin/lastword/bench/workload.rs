@@ -118,7 +118,7 @@ impl Workload {
 
     /// The key's number and the stamp, if every byte is one that this workload would write.
     #[inline]
-    pub fn recognize(&self, key: &[u8], value: &[u8]) -> Option<(u64, SendStamp)> {
+    pub fn decode_message(&self, key: &[u8], value: &[u8]) -> Option<(u64, SendStamp)> {
         let (number, key_rest) = key.split_first_chunk()?;
         let (masked, rest) = value.split_first_chunk()?;
         let (number, masked) = (u64::from_be_bytes(*number), u64::from_le_bytes(*masked));
@@ -199,15 +199,16 @@ mod tests {
     #[test]
     fn a_message_with_any_bit_changed_or_any_byte_missing_is_not_recognized() {
         let (workload, stamp) = (Workload::new(SHAPE, 1, 1), SendStamp::new(Duration::MAX, 3));
-        let recognize = |message: &[u8]| workload.recognize(&message[..19], &message[19..]);
+        let decode_message =
+            |message: &[u8]| workload.decode_message(&message[..19], &message[19..]);
         let mut message = vec![0; workload.message_size()];
         workload.write_message(7, stamp, &mut message);
-        assert_eq!(recognize(&message), Some((7, stamp)));
-        assert_eq!(recognize(&message[..message.len() - 1]), None);
+        assert_eq!(decode_message(&message), Some((7, stamp)));
+        assert_eq!(decode_message(&message[..message.len() - 1]), None);
         for bit in 0..message.len() * 8 {
             let mut changed = message.clone();
             changed[bit / 8] ^= 1 << (bit % 8);
-            assert_eq!(recognize(&changed), None, "bit {bit}");
+            assert_eq!(decode_message(&changed), None, "bit {bit}");
         }
     }
 

@@ -15,7 +15,7 @@ use crate::process::failure::{Failure, Result};
 use crate::process::interrupt::Interrupt;
 use crate::process::scratch;
 
-/// Measure appends, reads, look-ups and compaction together, on a temporary store at --dir
+/// Measure appends, reads, lookups and compaction together, on a temporary store at --dir
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -83,10 +83,10 @@ pub fn run(context: &Context, mut args: BenchArgs) -> Result {
     let mut dir = make_directory(&context.dir)?;
     dir.disable_cleanup(args.keep);
     if args.keep {
-        output::tell(format_args!("the store will be kept in {}", dir.path().display()));
+        output::eprint(format_args!("the store will be kept in {}", dir.path().display()));
     }
     let report = bench::run(&plan, dir.path(), interrupt)?;
-    if args.json { output::say_json(&report) } else { output::say(report) }
+    if args.json { output::print_json(&report) } else { output::print(report) }
 }
 
 fn plan(args: &BenchArgs) -> Result<BenchPlan> {

@@ -20,7 +20,7 @@ pub fn run(context: &Context, args: &CompactArgs) -> Result {
         let topic = store.topic(&args.topic)?;
         Ok((topic.compact_with(progress::compaction(&interrupt))?, topic.stats()?, topic.config()))
     })?;
-    output::say(format_args!(
+    output::print(format_args!(
         "compacted topic {:?}: removed {} and freed {}; it holds {} in {}",
         args.topic,
         text::counted(report.messages_removed, "message"),
@@ -29,7 +29,11 @@ pub fn run(context: &Context, args: &CompactArgs) -> Result {
         text::bytes(total(&queues, |queue| queue.bytes)),
     ))?;
     for queue in queues.iter().filter(|queue| stats::is_held_back(queue.compaction)) {
-        output::say(format_args!("queue {}: {}", queue.queue, stats::reason_for(queue, &config)))?;
+        output::print(format_args!(
+            "queue {}: {}",
+            queue.queue,
+            stats::reason_for(queue, &config)
+        ))?;
     }
     Ok(())
 }

@@ -46,7 +46,7 @@ pub fn run(context: &Context, args: &ConfigArgs) -> Result {
     let mut settings = config.settings();
     settings.retain(|(name, _)| !args.only_set || config.is_set(name));
     if args.json {
-        return output::say(Value::from_iter(settings));
+        return output::print(Value::from_iter(settings));
     }
     let served = config.with_defaults(server::store_defaults()).settings();
     let note = |name: &str, value: &str| match served.iter().find(|(other, _)| *other == name) {
@@ -54,7 +54,7 @@ pub fn run(context: &Context, args: &ConfigArgs) -> Result {
         Some((_, served)) if served != value => format!("{served} under serve"),
         _ => String::new(),
     };
-    output::say(as_table(settings, note))
+    output::print(as_table(settings, note))
 }
 
 fn change(context: &Context, args: &ConfigArgs) -> Result<StoreConfig> {

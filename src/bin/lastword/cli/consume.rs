@@ -73,7 +73,7 @@ pub fn run(context: &Context, args: &ConsumeArgs) -> Result {
     };
     let result =
         if args.group.is_some() { context.write(consume) } else { consume(&context.read()?) };
-    result.map_err(|failure| with_remedy(failure, args))
+    result.map_err(|failure| with_hint(failure, args))
 }
 
 pub fn check_start(start: Seek, queue: Option<u32>, topic: &Topic) -> Result {
@@ -83,7 +83,7 @@ pub fn check_start(start: Seek, queue: Option<u32>, topic: &Topic) -> Result {
     Ok(())
 }
 
-fn with_remedy(failure: Failure, args: &ConsumeArgs) -> Failure {
+fn with_hint(failure: Failure, args: &ConsumeArgs) -> Failure {
     let topic = &args.topic;
     let step = match (&args.checkpoint, &args.group) {
         _ if failure.status != Status::PositionLost => return failure,
@@ -110,7 +110,7 @@ impl<'a> ConsumeSession<'a> {
         if let Some(TimeArg::At(millis)) = args.since
             && matches!(millis, 1900..2100 | 19_000_101..21_000_101 | 1_000_000_000..4_000_000_000)
         {
-            output::tell("note: --since names a time in early 1970; a number is milliseconds");
+            output::eprint("note: --since names a time in early 1970; a number is milliseconds");
         }
         let start = args.since.map_or(args.from, |time| Seek::Time(time.millis(store.now())));
         let mut options = topic.consumer().start_at(start).tags(&args.tag);
@@ -134,7 +134,7 @@ impl<'a> ConsumeSession<'a> {
         // Fail before anything is printed if the checkpoint cannot be saved.
         self.save()?;
         if self.args.follow && self.args.group.is_some() {
-            output::tell("note: no other process can write the store while a group is followed");
+            output::eprint("note: no other process can write the store while a group is followed");
         }
         let mut printer = Printer::new(self.args.style);
         let (mut left, mut first_damage) = (self.args.max.unwrap_or(usize::MAX), None);

@@ -7,7 +7,7 @@ use lastword::{CompactionState, NewMessage, QueueStats, ReadOptions, Store, Topi
 
 use super::stats::total;
 use crate::output::text::TextTable;
-use crate::output::{progress, say, text};
+use crate::output::{print, progress, text};
 use crate::process::failure::{Failure, Result};
 use crate::process::interrupt::{self, Interrupt};
 use crate::process::scratch;
@@ -34,7 +34,7 @@ pub fn run(args: &DemoArgs) -> Result {
     let dir = dir.map_err(|error| Failure::other(format!("cannot make a directory: {error}")))?;
     let store = Store::open(dir.path())?;
     let topic = store.create_topic("prices", TopicConfig::default().queues(QUEUES))?;
-    say(format_args!("Created the compacted topic \"prices\" with {QUEUES} queues.\n"))?;
+    print(format_args!("Created the compacted topic \"prices\" with {QUEUES} queues.\n"))?;
 
     write_updates(&topic, args.updates, &interrupt)?;
     show_sizes(&await_compactor(&topic, &interrupt)?)?;
@@ -61,7 +61,7 @@ fn write_updates(topic: &Topic, updates: u64, interrupt: &Interrupt) -> Result {
     drop(bar);
     let [updates, keys] = [updates, keys].map(text::count);
     let took = text::duration(started.elapsed());
-    say(format_args!(
+    print(format_args!(
         "Wrote {updates} updates to {keys} keys in {took}, each batch synced to disk."
     ))
 }
@@ -82,7 +82,7 @@ fn await_compactor(topic: &Topic, interrupt: &Interrupt) -> Result<Vec<QueueStat
         if queues.iter().all(is_compacted) {
             drop(bar);
             let waited = text::duration(started.elapsed());
-            say(format_args!("The background compactor, unasked, was done {waited} later.\n"))?;
+            print(format_args!("The background compactor, unasked, was done {waited} later.\n"))?;
             return Ok(queues);
         }
         std::thread::sleep(interrupt::POLL);
@@ -98,7 +98,7 @@ fn show_sizes(queues: &[QueueStats]) -> Result {
     let mut table = TextTable::new(&["", "messages", "size"]);
     table.row(&[&"  before", &text::count(messages + removed), &text::bytes(bytes + freed)]);
     table.row(&[&"  after", &text::count(messages), &text::bytes(bytes)]);
-    say(format_args!("{table}\n"))
+    print(format_args!("{table}\n"))
 }
 
 fn read_in_a_gap(topic: &Topic) -> Result {
@@ -107,7 +107,7 @@ fn read_in_a_gap(topic: &Topic) -> Result {
     let survivor = survivor.ok_or_else(|| Failure::other("compaction left the first message"))?;
     let [key, value] = [survivor.key(), survivor.value()]
         .map(|part| String::from_utf8_lossy(part.unwrap_or_default()));
-    say(format_args!(
+    print(format_args!(
         "Offset 0 of queue 0 was removed. A read there lands on the next survivor, which kept its \
          offset:\n  offset {}: {key} = {value}\n",
         survivor.offset()
@@ -130,7 +130,7 @@ fn compare_replay_with_table(topic: &Topic) -> Result {
     if replayed != rows.iter().filter_map(|row| pair(row.as_ref())).collect() {
         return Err(Failure::other("a replay of the topic differs from its table"));
     }
-    say(format_args!(
+    print(format_args!(
         "A consumer from the beginning read {} into a map of {}, which equals the table.",
         text::counted(count, "message"),
         text::counted(replayed.len() as u64, "key"),

@@ -93,15 +93,15 @@ pub fn run(context: &Context, command: GroupCommand) -> Result {
     match command {
         GroupCommand::Create { group } => {
             context.write(|store| Ok(store.group(&group)?.create()?))?;
-            output::say(format_args!("created group {group:?}"))
+            output::print(format_args!("created group {group:?}"))
         }
         GroupCommand::List { topic, json } => list(&context.read()?, topic.as_deref(), json),
         GroupCommand::Describe { group, json } => describe(context, &group, json),
-        GroupCommand::Reset(args) if args.dry_run => output::say(reset(&context.read()?, &args)?),
-        GroupCommand::Reset(args) => output::say(context.write(|store| reset(store, &args))?),
+        GroupCommand::Reset(args) if args.dry_run => output::print(reset(&context.read()?, &args)?),
+        GroupCommand::Reset(args) => output::print(context.write(|store| reset(store, &args))?),
         GroupCommand::Delete { group } => {
             context.write(|store| Ok(store.group(&group)?.delete()?))?;
-            output::say(format_args!("deleted group {group:?}"))
+            output::print(format_args!("deleted group {group:?}"))
         }
     }
 }
@@ -113,14 +113,14 @@ fn list(store: &Store, topic: Option<&str>, json: bool) -> Result {
         groups.retain(|group| group.topics.iter().any(|read| read == name));
     }
     if json {
-        return groups.iter().try_for_each(|group| output::say_json(&info_as_json(group)));
+        return groups.iter().try_for_each(|group| output::print_json(&info_as_json(group)));
     }
     let mut table = TextTable::new(&["group", "created", "state", "topics"]).names_first();
     for group in &groups {
         let (name, topics) = (quote_if_needed(&group.name), group.topics.join(", "));
         table.row(&[&name, &origin(group), &state(group), &topics]);
     }
-    output::say(table)
+    output::print(table)
 }
 
 /// An error in one queue is printed with the rest, and then decides the exit status.
@@ -130,7 +130,7 @@ fn describe(context: &Context, name: &str, json: bool) -> Result {
         let stale = group.trouble().filter(|error| error.kind() == ErrorKind::Stale).cloned();
         stale.map_or(Ok(group), Err)
     })?;
-    if json { output::say_json(&as_json(&group)) } else { output::say(as_text(&group)) }?;
+    if json { output::print_json(&as_json(&group)) } else { output::print(as_text(&group)) }?;
     group.trouble().map_or(Ok(()), |error| Err(error.clone().into()))
 }
 

@@ -28,16 +28,16 @@ pub struct InspectArgs {
 pub fn run(args: &InspectArgs) -> Result {
     let segment = SegmentFile::open(&args.file)?;
     if !args.json {
-        output::say(row(TITLES))?;
+        output::print(row(TITLES))?;
     }
     let mut damage = None;
     for batch in segment {
         match batch {
-            Ok(batch) if args.json => output::say(as_json(&batch))?,
-            Ok(batch) => output::say(as_row(&batch))?,
+            Ok(batch) if args.json => output::print(as_json(&batch))?,
+            Ok(batch) => output::print(as_row(&batch))?,
             Err(error) => {
                 if let Some(earlier) = damage.replace(error) {
-                    output::tell(format_args!("error: {earlier}"));
+                    output::eprint(format_args!("error: {earlier}"));
                 }
             }
         }

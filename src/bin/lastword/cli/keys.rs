@@ -98,7 +98,7 @@ fn append(context: &Context, target: &KeyArgs, message: NewMessage<'_>) -> Resul
         Ok(Destination::new(store.topic(&target.topic)?, target.queue)?.append(&[message])?)
     })?;
     let Appended { queue, offset } = appended[0];
-    output::say(format_args!("{{\"queue\":{queue},\"offset\":{offset}}}"))
+    output::print(format_args!("{{\"queue\":{queue},\"offset\":{offset}}}"))
 }
 
 /// Print a key's latest value
@@ -126,7 +126,7 @@ pub fn get(context: &Context, GetArgs { target, json }: &GetArgs) -> Result {
         let mut printer = Printer::new(PrintOptions::default());
         printer.print(message.as_ref()).and_then(|()| printer.flush())
     } else if output::is_terminal() {
-        output::say(terminal::escape(value, &['\n', '\t']))
+        output::print(terminal::escape(value, &['\n', '\t']))
     } else {
         output::write(&[value, b"\n"].concat())
     }

@@ -74,7 +74,7 @@ pub fn run(context: &Context, args: &ProduceArgs) -> Result {
         appended.map_err(|failure| failure.and(format_args!("stored {stored} before that")))?;
         Ok(stored)
     })?;
-    output::tell(format_args!("stored {stored} in topic {:?}", args.topic));
+    output::eprint(format_args!("stored {stored} in topic {:?}", args.topic));
     Ok(())
 }
 
@@ -95,7 +95,7 @@ fn limits(topic: &Topic, args: &ProduceArgs) -> Result<ImportLimits> {
 /// Opens a file, or else standard input, with the progress bar that suits it.
 fn open(path: Option<&Path>) -> io::Result<(Box<dyn Read + Send>, InputKind, ProgressBar)> {
     if path.is_none() && io::stdin().is_terminal() {
-        output::tell("reading standard input; end it with Ctrl-D");
+        output::eprint("reading standard input; end it with Ctrl-D");
         return Ok((Box::new(io::stdin()), InputKind::Pipe, ProgressBar::hidden()));
     }
     let Some(mut file) = path.map(File::open).transpose()?.or_else(stdin_as_file) else {

@@ -20,9 +20,9 @@ pub struct VerifyArgs {
 pub fn verify(context: &Context, args: &VerifyArgs) -> Result {
     let report = verify_dir(&context.dir, args.topic.as_deref())?;
     for file in &report.rebuildable {
-        output::tell(format_args!("note: {} is unusable, and will be rebuilt", file.display()));
+        output::eprint(format_args!("note: {} is unusable, and will be rebuilt", file.display()));
     }
-    let checked = output::say(format_args!(
+    let checked = output::print(format_args!(
         "{}: checked {}, {} and {} in {}",
         if report.is_sound() { "sound" } else { "damaged" },
         text::counted(report.queues, "queue"),
@@ -30,7 +30,7 @@ pub fn verify(context: &Context, args: &VerifyArgs) -> Result {
         text::counted(report.messages, "message"),
         text::bytes(report.bytes),
     ));
-    check_sound(&report).and(checked)
+    fail_if_damaged(&report).and(checked)
 }
 
 fn verify_dir(dir: &Path, topic: Option<&str>) -> lastword::Result<VerifyReport> {
@@ -38,7 +38,7 @@ fn verify_dir(dir: &Path, topic: Option<&str>) -> lastword::Result<VerifyReport>
     Store::options().verify(dir, topic)
 }
 
-fn check_sound(report: &VerifyReport) -> Result {
+fn fail_if_damaged(report: &VerifyReport) -> Result {
     let damage: Vec<_> = report.damage.iter().map(ToString::to_string).collect();
     let failure = Failure::new(Status::Damaged, damage.join("\nerror: "));
     if damage.is_empty() { Ok(()) } else { Err(failure) }
@@ -68,7 +68,7 @@ pub fn repair(context: &Context, args: &RepairArgs) -> Result {
         RepairMode::DryRun => "this was a dry run: nothing was changed",
         _ => "repaired",
     };
-    output::say(output::terminal::escape((describe(&report) + outcome).as_bytes(), &['\n']))
+    output::print(output::terminal::escape((describe(&report) + outcome).as_bytes(), &['\n']))
 }
 
 /// What was found and done, with a line end after each line.
@@ -135,9 +135,9 @@ pub fn backup(context: &Context, args: &BackupArgs) -> Result {
     let report = context.read_with_retries(|store| store.backup(&args.target))?;
     drop(spinner);
     let target = args.target.display();
-    check_sound(&verify_dir(&args.target, None)?)
+    fail_if_damaged(&verify_dir(&args.target, None)?)
         .map_err(|damage| damage.and(format_args!("the copy in {target} is kept as it is")))?;
     let topics = text::counted(report.topics, "topic");
     let [copied, linked] = [report.bytes_copied, report.bytes_linked].map(text::bytes);
-    output::say(format!("backed up {topics} into {target}: copied {copied} and linked {linked}"))
+    output::print(format!("backed up {topics} into {target}: copied {copied} and linked {linked}"))
 }

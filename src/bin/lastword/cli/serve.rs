@@ -7,7 +7,7 @@ use std::time::Duration;
 use lastword::{OpenMode, StoreConfig};
 
 use super::{context::Context, parse};
-use crate::output::{self, tell};
+use crate::output::{self, eprint};
 use crate::process::descriptors;
 use crate::process::failure::{Failure, Result};
 use crate::process::interrupt::{Interrupt, POLL};
@@ -114,13 +114,13 @@ pub fn run(context: &Context, args: ServeArgs) -> Result {
     };
     context.with_store(options, |store| {
         if let Some(metrics) = &metrics {
-            tell(format_args!("metrics at http://{}/metrics", checked_address(metrics)?));
+            eprint(format_args!("metrics at http://{}/metrics", checked_address(metrics)?));
         }
-        tell(format_args!("listening on {}", checked_address(&kafka)?));
+        eprint(format_args!("listening on {}", checked_address(&kafka)?));
         server::run(store.clone(), config, kafka, metrics, shutdown)
             .map_err(|error| Failure::other(format!("cannot serve: {error}")))
     })?;
-    tell("the store is closed");
+    eprint("the store is closed");
     Ok(())
 }
 

@@ -33,7 +33,11 @@ pub fn run(context: &Context, args: &StatsArgs) -> Result {
     let store = context.read()?;
     let Some(name) = &args.topic else { return all_topics(&store, args) };
     let report = TopicReport::new(&store, name)?;
-    if args.json { output::say_json(&report.as_json()) } else { output::say(report.as_text()) }?;
+    if args.json {
+        output::print_json(&report.as_json())
+    } else {
+        output::print(report.as_text())
+    }?;
     report.error().map_or(Ok(()), |error| Err(error.clone().into()))
 }
 
@@ -56,7 +60,7 @@ fn all_topics(store: &Store, args: &StatsArgs) -> Result {
         }
     }
     first_error = first_error.or_else(|| store.groups().err());
-    if args.json { output::say_json(&json!({"topics": objects})) } else { output::say(table) }?;
+    if args.json { output::print_json(&json!({"topics": objects})) } else { output::print(table) }?;
     first_error.map_or(Ok(()), |error| Err(error.into()))
 }
 

@@ -108,20 +108,20 @@ Examples:
 pub fn run(context: &Context, command: TopicCommand) -> Result {
     use TopicCommand::*;
     let change = |name: &str, change: &dyn Fn(&Topic) -> lastword::Result<String>| {
-        output::say(context.write(|store| Ok(change(&store.topic(name)?)?))?)
+        output::print(context.write(|store| Ok(change(&store.topic(name)?)?))?)
     };
     match command {
         Create { topic, queues, settings } => create(context, &topic, queues, &settings),
-        List => context.read()?.topic_names()?.iter().try_for_each(output::say),
+        List => context.read()?.topic_names()?.iter().try_for_each(output::print),
         Describe { topic, json: false } => describe(&context.read()?.topic(&topic)?),
         Describe { topic, json: true } => describe_as_json(&context.read()?.topic(&topic)?),
         Alter { topic, settings, unset } => {
             context.write(|store| alter(store, &topic, &settings, &unset))?;
-            output::say(format_args!("altered topic {topic:?}"))
+            output::print(format_args!("altered topic {topic:?}"))
         }
         Delete { topic } => {
             context.write(|store| Ok(store.delete_topic(&topic)?))?;
-            output::say(format_args!("deleted topic {topic:?}"))
+            output::print(format_args!("deleted topic {topic:?}"))
         }
         Split { topic, queue } => change(&topic, &|topic| {
             let [lower, upper] = topic.split(queue)?;
@@ -166,7 +166,7 @@ fn create(context: &Context, name: &str, queues: u32, settings: &[NameValue]) ->
     let options = without_threads(OpenMode::Create);
     context.with_store(options, |store| Ok(store.create_topic(name, config).map(drop)?))?;
     let queues = text::counted(queues.into(), "queue");
-    output::say(format_args!("created topic {name:?} with {queues}"))
+    output::print(format_args!("created topic {name:?} with {queues}"))
 }
 
 fn trim(topic: &Topic, number: u32, before: u64) -> lastword::Result<String> {
@@ -201,7 +201,7 @@ fn describe(topic: &Topic) -> Result {
         settings.row(&[&name, &value, &"", &"property"]);
     }
     let (name, id, lineage) = (topic.name(), topic.id(), diagrams::lineage(&topic.lineage()?));
-    output::say(format_args!("topic {name:?}, id {id}\n\n{settings}\n\n{lineage}"))
+    output::print(format_args!("topic {name:?}, id {id}\n\n{settings}\n\n{lineage}"))
 }
 
 fn describe_as_json(topic: &Topic) -> Result {
@@ -217,7 +217,7 @@ fn describe_as_json(topic: &Topic) -> Result {
     });
     let config = topic.config();
     let names = config.settings().into_iter().map(|(name, _)| name);
-    output::say_json(&json!({
+    output::print_json(&json!({
         "topic": topic.name(),
         "id": topic.id().to_string(),
         "settings": Value::from_iter(config.settings()),

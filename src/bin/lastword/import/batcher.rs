@@ -2,7 +2,7 @@
 //!
 //! There are two batches: the parser fills one while the other is appended. Before each read from
 //! a pipe the parser offers its partial batch, and afterwards takes it back if the appender was
-//! busy. So a lone message is stored at once, and a flood of them shares its syncs.
+//! busy. So a lone message is stored at once, and a burst of them shares its syncs.
 
 use std::cell::RefCell;
 use std::io::{self, Read};
@@ -185,7 +185,7 @@ impl Sink for Rc<RefCell<Batcher>> {
     }
 
     fn note(&mut self, text: &str) {
-        output::tell(format_args!("note: {text}"));
+        output::eprint(format_args!("note: {text}"));
     }
 
     /// Prints each kind of warning for its first line only.

@@ -7,14 +7,14 @@ use super::terminal;
 pub struct RowWriter {
     writer: csv_core::Writer,
     /// Whether a cell that a spreadsheet would run as a formula gets a `'` in front.
-    guard_formulas: bool,
+    escape_formulas: bool,
     for_terminal: bool,
 }
 
 impl RowWriter {
-    pub fn new(delimiter: u8, guard_formulas: bool, for_terminal: bool) -> Self {
+    pub fn new(delimiter: u8, escape_formulas: bool, for_terminal: bool) -> Self {
         let writer = csv_core::WriterBuilder::new().delimiter(delimiter).build();
-        Self { writer, guard_formulas, for_terminal }
+        Self { writer, escape_formulas, for_terminal }
     }
 
     pub fn row<'a>(&mut self, out: &mut Vec<u8>, cells: impl IntoIterator<Item = Option<&'a str>>) {
@@ -33,7 +33,7 @@ impl RowWriter {
     }
 
     fn cell(&mut self, out: &mut Vec<u8>, mut text: Cow<'_, str>) {
-        if self.guard_formulas && is_formula(&text) {
+        if self.escape_formulas && is_formula(&text) {
             text.to_mut().insert(0, '\'');
         }
         if self.for_terminal {
@@ -52,7 +52,7 @@ fn append(out: &mut Vec<u8>, max_bytes: usize, write: impl FnOnce(&mut [u8]) -> 
 }
 
 /// Removes the `'` that was put in front of a formula, if the cell has one.
-pub fn unguard(cell: &str) -> &str {
+pub fn unescape_formula(cell: &str) -> &str {
     let guarded = cell.strip_prefix('\'').filter(|rest| is_formula(rest.trim_start_matches('\'')));
     guarded.unwrap_or(cell)
 }
@@ -68,9 +68,9 @@ fn is_formula(text: &str) -> bool {
 mod tests {
     use super::RowWriter;
 
-    fn row(guard_formulas: bool, cells: &[&str]) -> String {
+    fn row(escape_formulas: bool, cells: &[&str]) -> String {
         let mut out = Vec::new();
-        let mut writer = RowWriter::new(b',', guard_formulas, false);
+        let mut writer = RowWriter::new(b',', escape_formulas, false);
         writer.row(&mut out, cells.iter().map(|&cell| Some(cell).filter(|cell| !cell.is_empty())));
         String::from_utf8(out).unwrap()
     }

@@ -133,10 +133,10 @@ fn headers(message: MessageRef<'_>) -> Option<Vec<(JsonBytes<'_>, Option<JsonByt
 /// Import removes the `'` before a formula, so text that really starts that way needs protecting:
 /// such a key or value is also given in base64, and such a tag gets a second `'`.
 fn cells(message: MessageRef<'_>) -> [Option<Cow<'_, str>>; COLUMNS.len()] {
-    let looks_guarded = |text: &str| csv::unguard(text) != text;
+    let looks_escaped = |text: &str| csv::unescape_formula(text) != text;
     let [(key, key_base64), (value, value_base64)] = [message.key(), message.value()].map(|part| {
         let text = part.and_then(|bytes| str::from_utf8(bytes).ok());
-        let encoded = part.filter(|_| text.is_none_or(looks_guarded));
+        let encoded = part.filter(|_| text.is_none_or(looks_escaped));
         (text.map(Cow::from), encoded.map(|bytes| Cow::from(BASE64_STANDARD.encode(bytes))))
     });
     let tag = message.tag().filter(|tag| !tag.is_empty());
@@ -146,7 +146,7 @@ fn cells(message: MessageRef<'_>) -> [Option<Cow<'_, str>>; COLUMNS.len()] {
         Some(message.timestamp().to_string().into()),
         key,
         value.filter(|value| !value.is_empty()),
-        tag.map(|tag| if looks_guarded(tag) { format!("'{tag}").into() } else { tag.into() }),
+        tag.map(|tag| if looks_escaped(tag) { format!("'{tag}").into() } else { tag.into() }),
         headers(message).map(|pairs| json::to_string(&pairs).into()),
         message.expires().map(|millis| millis.to_string().into()),
         Some(message.value().is_none().to_string().into()),

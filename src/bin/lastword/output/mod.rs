@@ -15,25 +15,25 @@ use std::fmt::Display;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 
 use crate::process::failure::{Failure, Result, Status};
-pub use csv::unguard;
+pub use csv::unescape_formula;
 pub use messages::{COLUMNS, PrintOptions, Printer};
 pub use warnings::show_engine_warnings;
 
 /// Prints a line of the result.
-pub fn say(line: impl Display) -> Result {
+pub fn print(line: impl Display) -> Result {
     write(format!("{line}\n").as_bytes())
 }
 
 /// Prints a value as one line of JSON.
-pub fn say_json(value: &impl serde::Serialize) -> Result {
-    say(json::to_string(value))
+pub fn print_json(value: &impl serde::Serialize) -> Result {
+    print(json::to_string(value))
 }
 
 /// Writes to standard output, and returns once the bytes have left the process.
 pub fn write(bytes: &[u8]) -> Result {
     let mut stdout = io::stdout().lock();
     stdout.write_all(bytes).and_then(|()| stdout.flush()).map_err(|error| match error.kind() {
-        // The reader has had enough, as with `head`. That ends a command quietly.
+        // The reader has closed the pipe, as `head` does. That ends a command quietly.
         ErrorKind::BrokenPipe => Failure::new(Status::Done, "standard output was closed"),
         _ => Failure::other(format!("cannot write to standard output: {error}")),
     })
@@ -52,7 +52,7 @@ pub fn is_terminal() -> bool {
 }
 
 /// Prints a line on standard error. It is escaped, since it may quote a user's bytes.
-pub fn tell(line: impl Display) {
+pub fn eprint(line: impl Display) {
     let line = terminal::escape(line.to_string().as_bytes(), &['\n']);
     // There is nowhere left to report this failure.
     let _ = writeln!(io::stderr(), "{line}");

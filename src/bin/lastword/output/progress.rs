@@ -1,4 +1,4 @@
-//! Progress bars. They are drawn on standard error, only if that is a terminal, and leave no trace.
+//! Progress bars. They are drawn on standard error if that is a terminal, and cleared when done.
 
 use std::ops::ControlFlow;
 use std::time::Duration;

@@ -24,6 +24,6 @@ impl<S: Subscriber> Layer<S> for StderrLayer {
                 name => write!(line, ", {name} {value:?}"),
             };
         });
-        super::tell(line);
+        super::eprint(line);
     }
 }

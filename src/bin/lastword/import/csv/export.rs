@@ -8,7 +8,7 @@ use super::header::HeaderRow;
 use super::row::Row;
 use crate::import::json::fields::{self, millis};
 use crate::import::{ImportOptions, ParsedMessage, excerpt, same_name};
-use crate::output::{COLUMNS, unguard};
+use crate::output::{COLUMNS, unescape_formula};
 
 /// Any of these marks a file as an export, whose `key` and `value` would be misread on their own.
 const EXPORT_ONLY_COLUMNS: [&str; 3] = ["tombstone", "key_base64", "value_base64"];
@@ -68,11 +68,12 @@ impl ExportColumns {
         cells: &[&'r str],
         warn: Warn,
     ) -> Result<ParsedMessage<'r>, String> {
-        let filled =
-            |index: Option<usize>| index.map(|at| unguard(cells[at])).filter(|c| !c.is_empty());
+        let filled = |index: Option<usize>| {
+            index.map(|at| unescape_formula(cells[at])).filter(|c| !c.is_empty())
+        };
         let bytes = |plain: usize, name, encoded| {
             let Some(text) = filled(encoded) else {
-                return Ok(unguard(cells[plain]).as_bytes().into());
+                return Ok(unescape_formula(cells[plain]).as_bytes().into());
             };
             let (plain, bytes) = (cells[plain], fields::base64(name, text)?);
             if plain.is_empty() || plain.as_bytes() == bytes {

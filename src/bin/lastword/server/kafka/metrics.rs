@@ -25,7 +25,7 @@ impl Metrics {
         Self {
             connections: add(registry, "connections", "Open connections"),
             connections_refused: add(registry, "connections_refused", "Connections over the limit"),
-            connections_dropped: add(registry, "connections_dropped", "Closed for a fault"),
+            connections_dropped: add(registry, "connections_dropped", "Closed because of an error"),
             received_bytes: add(registry, "received_bytes", "Bytes of requests"),
             sent_bytes: add(registry, "sent_bytes", "Bytes of responses"),
             produced_messages: add(registry, "produced_messages", "Messages acknowledged"),

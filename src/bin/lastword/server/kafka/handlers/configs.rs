@@ -1,6 +1,6 @@
 //! DescribeConfigs and IncrementalAlterConfigs. To Kafka's clients the store is the broker.
 
-use super::duplicates::{Duplicates, distinct};
+use super::repeated_items::{Duplicates, distinct};
 use super::{Broker, NODE_ID, RequestContext};
 use crate::server::kafka::coordinator::{MAX_MEMBERS, SESSION_TIMEOUTS_MS};
 use crate::server::kafka::protocol::*;
@@ -128,16 +128,17 @@ pub fn alter(
     IncrementalAlterConfigsResponse { resources: resources.collect(), ..Default::default() }
 }
 
-fn alter_one(broker: &Broker, sent: &ResourceChanges, validate_only: bool) -> ApiResult {
-    let duplicates = Duplicates::new("a setting", sent.configs.iter().map(|change| &change.name));
-    sent.configs.iter().try_for_each(|change| duplicates.check(&&change.name))?;
-    let (topics, name) = (&broker.service.topics, &sent.resource_name);
-    check_resource(sent.resource_type, name)?;
-    if sent.resource_type != TOPIC {
+fn alter_one(broker: &Broker, resource: &ResourceChanges, validate_only: bool) -> ApiResult {
+    let duplicates =
+        Duplicates::new("a setting", resource.configs.iter().map(|change| &change.name));
+    resource.configs.iter().try_for_each(|change| duplicates.check(&&change.name))?;
+    let (topics, name) = (&broker.service.topics, &resource.resource_name);
+    check_resource(resource.resource_type, name)?;
+    if resource.resource_type != TOPIC {
         let text = "stop the server, and change the store's settings with \"lastword config\"";
         return Err(Code::INVALID_REQUEST.error(text));
     }
-    let changes = sent.configs.iter().map(parse_change).collect::<Result<_, _>>()?;
+    let changes = resource.configs.iter().map(parse_change).collect::<Result<_, _>>()?;
     if validate_only {
         Ok(topics.settings(name)?.changed(changes).map(drop)?)
     } else {
@@ -145,13 +146,13 @@ fn alter_one(broker: &Broker, sent: &ResourceChanges, validate_only: bool) -> Ap
     }
 }
 
-fn parse_change(sent: &ConfigChange) -> ApiResult<(&str, Change<'_>)> {
-    let invalid = |why| Err(Code::INVALID_REQUEST.error(format_args!("{} {why}", sent.name)));
-    match (sent.config_operation, &sent.value) {
-        (DELETE, _) => Ok((&sent.name, Change::Unset)),
-        (SET, Some(value)) => Ok((&sent.name, Change::Set(value))),
-        (APPEND, Some(items)) => Ok((&sent.name, Change::Append(items))),
-        (SUBTRACT, Some(items)) => Ok((&sent.name, Change::Subtract(items))),
+fn parse_change(change: &ConfigChange) -> ApiResult<(&str, Change<'_>)> {
+    let invalid = |why| Err(Code::INVALID_REQUEST.error(format_args!("{} {why}", change.name)));
+    match (change.config_operation, &change.value) {
+        (DELETE, _) => Ok((&change.name, Change::Unset)),
+        (SET, Some(value)) => Ok((&change.name, Change::Set(value))),
+        (APPEND, Some(items)) => Ok((&change.name, Change::Append(items))),
+        (SUBTRACT, Some(items)) => Ok((&change.name, Change::Subtract(items))),
         (SET | APPEND | SUBTRACT, None) => invalid("needs a value"),
         _ => invalid("has an unknown operation"),
     }

@@ -23,9 +23,9 @@ fn commit_valid(
     guard: Result<CommitGuard, Code>,
 ) -> OffsetCommitResponse {
     let (allowed, mut valid) = (guard.as_ref().map_err(|code| *code), Vec::new());
-    let checked = map_partitions(topics, |topic, sent| {
-        let partition_index = sent.partition_index;
-        let offset = allowed.and_then(|_| check(broker, topic, sent));
+    let checked = map_partitions(topics, |topic, partition| {
+        let partition_index = partition.partition_index;
+        let offset = allowed.and_then(|_| check(broker, topic, partition));
         (partition_index, offset.map(|offset| valid.push(offset)))
     });
     let commit = || broker.service.groups.commit(&group_id, &valid).map_err(Code::from);
@@ -37,13 +37,13 @@ fn commit_valid(
     OffsetCommitResponse { topics, ..Default::default() }
 }
 
-fn check(broker: &Broker, topic: &str, sent: CommitPartition) -> Result<GroupOffset, Code> {
-    broker.queue(topic, sent.partition_index).map_err(|error| error.code)?;
-    let metadata = sent.committed_metadata.unwrap_or_default();
+fn check(broker: &Broker, topic: &str, partition: CommitPartition) -> Result<GroupOffset, Code> {
+    broker.queue(topic, partition.partition_index).map_err(|error| error.code)?;
+    let metadata = partition.committed_metadata.unwrap_or_default();
     if metadata.len() > MAX_OFFSET_METADATA_BYTES {
         return Err(Code::OFFSET_METADATA_TOO_LARGE);
     }
-    Ok(GroupOffset::signed(topic, sent.partition_index as u32, sent.committed_offset)
+    Ok(GroupOffset::signed(topic, partition.partition_index as u32, partition.committed_offset)
         .metadata(metadata))
 }
 

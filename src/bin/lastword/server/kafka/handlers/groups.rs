@@ -3,7 +3,7 @@
 
 use std::time::Instant;
 
-use super::{Broker, RequestContext, Response, duplicates::distinct};
+use super::{Broker, RequestContext, Response, repeated_items::distinct};
 use crate::server::kafka::coordinator::{JoinContext, MemberIdentity, check_group_id};
 use crate::server::{kafka::protocol::*, service::random_id};
 
@@ -57,8 +57,9 @@ pub fn leave(cx: &RequestContext, request: LeaveGroupRequest) -> LeaveGroupRespo
     cx.broker.coordinator.with_group(&request.group_id, |group| {
         let now = Instant::now();
         let mut leave = |id: &str, instance: Option<&str>| Code::of(group.leave(now, id, instance));
-        let names_one = cx.header.version < 3;
-        let error_code = if names_one { leave(&request.member_id, None) } else { Code::NONE };
+        let is_single_member = cx.header.version < 3;
+        let error_code =
+            if is_single_member { leave(&request.member_id, None) } else { Code::NONE };
         let left = |LeavingMember { member_id, group_instance_id }| {
             let error_code = leave(&member_id, Option::as_deref(&group_instance_id));
             LeftMember { member_id, group_instance_id, error_code }

@@ -1,6 +1,6 @@
 //! ListOffsets: a queue's start, its end, or its first offset from a time on.
 
-use super::{Broker, duplicates::Duplicates};
+use super::{Broker, repeated_items::Duplicates};
 use crate::server::{kafka::protocol::*, service::MAX_TOPIC_NAME};
 
 const LATEST: i64 = -1;

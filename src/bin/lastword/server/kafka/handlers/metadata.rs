@@ -1,6 +1,6 @@
 //! ApiVersions, FindCoordinator and Metadata: what a client asks before it starts.
 
-use super::{NODE_ID, RequestContext, duplicates::distinct, topics::INTERNAL_TOPICS};
+use super::{NODE_ID, RequestContext, repeated_items::distinct, topics::INTERNAL_TOPICS};
 use crate::server::kafka::protocol::*;
 use crate::server::service::{self, Topics};
 
@@ -19,13 +19,16 @@ pub fn api_versions(cx: &RequestContext, _: ApiVersionsRequest) -> ApiVersionsRe
     ApiVersionsResponse { error_code, api_keys, ..Default::default() }
 }
 
-pub fn coordinator(cx: &RequestContext, sent: FindCoordinatorRequest) -> FindCoordinatorResponse {
-    let ApiError { code, message } = match sent.key_type {
+pub fn find_coordinator(
+    cx: &RequestContext,
+    request: FindCoordinatorRequest,
+) -> FindCoordinatorResponse {
+    let ApiError { code, message } = match request.key_type {
         0 => {
             let (host, port) = (cx.session.address.host.clone(), cx.session.address.port.into());
             return FindCoordinatorResponse { node_id: NODE_ID, host, port, ..Default::default() };
         }
-        1 => ApiError::no_transactions().logged("coordinate", &sent.key),
+        1 => ApiError::no_transactions().logged("coordinate", &request.key),
         _ => Code::INVALID_REQUEST.error("only classic groups have a coordinator"),
     };
     FindCoordinatorResponse { error_code: code, error_message: Some(message), ..Default::default() }

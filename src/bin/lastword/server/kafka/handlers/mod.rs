@@ -1,17 +1,17 @@
 //! The handlers, which turn each request into calls to the service and the results into a response.
 //!
 //! [`dispatch`] picks the handler, and `context` has the ways to run it. Each other file has one
-//! family of requests, except the helpers `duplicates` and `retries`.
+//! family of requests, except the helpers `repeated_items` and `retries`.
 
 mod configs;
 mod context;
-mod duplicates;
 mod fetch;
 mod group_offsets;
 mod groups;
 mod list_offsets;
 mod metadata;
 mod produce;
+mod repeated_items;
 mod retries;
 mod topics;
 
@@ -33,7 +33,7 @@ pub async fn dispatch(cx: RequestContext, request: Request) -> Reply {
         Request::LeaveGroup(request) => cx.ready(request, groups::leave),
         Request::ApiVersions(request) => cx.ready(request, metadata::api_versions),
         Request::InitProducerId(request) => cx.ready(request, produce::init_producer_id),
-        Request::FindCoordinator(request) => cx.ready(request, metadata::coordinator),
+        Request::FindCoordinator(request) => cx.ready(request, metadata::find_coordinator),
         Request::Metadata(request) => cx.listing(request, metadata::describe),
         Request::OffsetFetch(request) => cx.listing(request, group_offsets::fetch),
         Request::ListGroups(request) => cx.listing(request, groups::list),

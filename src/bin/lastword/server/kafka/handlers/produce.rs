@@ -164,10 +164,13 @@ async fn acknowledge(cx: &RequestContext, topic: &str, append: Append, result: &
     result.log_start_offset = offsets.map_or(-1, |offsets| offsets.start as i64);
 }
 
-pub fn init_producer_id(_: &RequestContext, sent: InitProducerIdRequest) -> InitProducerIdResponse {
-    let error_code = if sent.transactional_id.is_some() {
+pub fn init_producer_id(
+    _: &RequestContext,
+    request: InitProducerIdRequest,
+) -> InitProducerIdResponse {
+    let error_code = if request.transactional_id.is_some() {
         ApiError::no_transactions().code
-    } else if (sent.producer_id == -1) != (sent.producer_epoch == -1) {
+    } else if (request.producer_id == -1) != (request.producer_epoch == -1) {
         Code::INVALID_REQUEST
     } else {
         let producer_id = service::random_id() as i64;

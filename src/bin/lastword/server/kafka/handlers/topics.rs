@@ -1,6 +1,6 @@
 //! CreateTopics, CreatePartitions, DeleteTopics and DeleteRecords.
 
-use super::{Broker, NODE_ID, duplicates::Duplicates};
+use super::{Broker, NODE_ID, repeated_items::Duplicates};
 use crate::server::kafka::protocol::*;
 use crate::server::service::{check_queue_count, settings::TopicSettings};
 

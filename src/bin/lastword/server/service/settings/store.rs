@@ -5,20 +5,23 @@ use lastword::{GroupNames, StoreConfig};
 use super::{Level, SettingInfo, SettingValue, TopicSettings, ValueType};
 use super::{definitions, to_kafka_value, value_in};
 
-/// The server's defaults for the store's settings, which let stock clients start unprepared.
+/// The server's defaults for the store's settings, which let stock clients create their own groups.
 pub fn store_defaults() -> StoreConfig {
     StoreConfig::default().group_auto_create(true).group_names(GroupNames::Any)
 }
 
 /// The store's own settings, then the defaults of topics by Kafka's broker-wide names.
 pub fn describe(store: StoreConfig) -> Vec<SettingInfo> {
-    let mut all: Vec<_> =
-        store.settings().into_iter().map(|(name, _)| described(levels(store, name))).collect();
+    let mut all: Vec<_> = store
+        .settings()
+        .into_iter()
+        .map(|(name, _)| read_only_setting(levels(store, name)))
+        .collect();
     let topic = TopicSettings::new(store);
     for definition in definitions::ALL {
         let Some(name) = definition.broker_name else { continue };
-        match all.iter_mut().find(|described| described.entry.name == name) {
-            Some(described) => described.kind = definition.kind,
+        match all.iter_mut().find(|read_only_setting| read_only_setting.entry.name == name) {
+            Some(read_only_setting) => read_only_setting.kind = definition.kind,
             None => all.push(SettingInfo {
                 kind: definition.kind,
                 ..fixed(name, topic.value(definition.name).unwrap_or_default())
@@ -30,7 +33,7 @@ pub fn describe(store: StoreConfig) -> Vec<SettingInfo> {
 
 /// Describes a broker setting whose value cannot be changed.
 pub fn fixed(name: &'static str, value: impl ToString) -> SettingInfo {
-    described(vec![SettingValue { name, value: value.to_string(), source: Level::Default }])
+    read_only_setting(vec![SettingValue { name, value: value.to_string(), source: Level::Default }])
 }
 
 /// The value that the store's setting was set to, if any, and then its default.
@@ -43,7 +46,7 @@ pub(super) fn levels(store: StoreConfig, name: &'static str) -> Vec<SettingValue
     set.into_iter().chain(entry(store_defaults(), Level::Default)).collect()
 }
 
-fn described(synonyms: Vec<SettingValue>) -> SettingInfo {
+fn read_only_setting(synonyms: Vec<SettingValue>) -> SettingInfo {
     let entry = synonyms[0].clone();
     SettingInfo { kind: ValueType::infer(&entry.value), entry, read_only: true, synonyms }
 }
