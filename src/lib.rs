@@ -2,7 +2,8 @@
 //! table.
 //!
 //! Messages go into segmented append-only files. A background compactor keeps the latest value of
-//! each key without changing any offset, and a read at a missing offset starts at the next survivor.
+//! each key without changing any offset, and a read at a missing offset starts at the next
+//! survivor.
 //!
 //! ```
 //! use lastword::{ReadOptions, Store, TopicConfig};
@@ -24,7 +25,8 @@
 //!
 //! # Where to start
 //!
-//! A [`Store`] has [`Topic`]s, which have [`Queue`]s. These handles clone cheaply and cross threads.
+//! A [`Store`] has [`Topic`]s, which have [`Queue`]s. These handles clone cheaply and cross
+//! threads.
 //!
 //! | To | See |
 //! | --- | --- |

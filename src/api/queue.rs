@@ -78,8 +78,8 @@ impl Queue {
         self.append_batch(&[message])
     }
 
-    /// Appends messages whole or not at all, and blocks until they are acknowledged. It returns where
-    /// the first went; the rest follow it. An empty batch is refused.
+    /// Appends messages whole or not at all, and blocks until they are acknowledged. It returns
+    /// where the first went; the rest follow it. An empty batch is refused.
     ///
     /// Under key routing, a key that this queue does not own is refused. If the queue is sealed,
     /// the batch goes to the one that now owns its keys, and is refused if that is more than one.

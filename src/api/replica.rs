@@ -68,8 +68,9 @@ impl Replica {
     /// Makes it the leader, once the epoch is on disk. An epoch has one leader, once: after a
     /// restart it needs a later one. Repeating the call while it leads does nothing.
     ///
-    /// A queue's first role makes it replicated permanently. All that it holds by then is committed,
-    /// and from then on only what is below the [high watermark](Self::set_high_watermark).
+    /// A queue's first role makes it replicated permanently. All that it holds by then is
+    /// committed, and from then on only what is below the [high
+    /// watermark](Self::set_high_watermark).
     pub fn lead(&self, epoch: u32) -> Result<()> {
         self.0.inner.replica.set_role(Role::Leader, epoch)
     }

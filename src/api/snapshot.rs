@@ -72,8 +72,8 @@ impl Scan {
         self
     }
 
-    /// Yields the messages in pages. A page lends its messages, which is faster than taking an owned
-    /// handle on each.
+    /// Yields the messages in pages. A page lends its messages, which is faster than taking an
+    /// owned handle on each.
     ///
     /// ```
     /// # use lastword::{Store, TopicConfig};

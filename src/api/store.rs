@@ -199,8 +199,8 @@ impl Store {
     /// any offset that this store may reach, and a position past their last message gets
     /// [`PositionLost`](crate::ErrorKind::PositionLost).
     ///
-    /// On the same file system sealed segments are hard-linked, which takes no time and no space, but
-    /// shares their blocks. Those are not read: [verify](crate::OpenOptions::verify) the copy.
+    /// On the same file system sealed segments are hard-linked, which takes no time and no space,
+    /// but shares their blocks. Those are not read: [verify](crate::OpenOptions::verify) the copy.
     ///
     /// ```
     /// # use lastword::{Store, TopicConfig};

@@ -148,8 +148,7 @@ macro_rules! settings {
                 entries.map(|(name, value, _)| (name, value)).collect()
             }
 
-            /// Applies `change`. An inherited setting whose field it assigns becomes explicitly
-            /// set.
+            /// Applies `change`. An inherited setting whose field it assigns counts as set.
             pub(crate) fn changed_by<E>(
                 self,
                 change: impl FnOnce(&mut Self) -> $crate::error::Result<(), E>,

@@ -40,8 +40,7 @@ settings! {
         compaction_threads: u32 = 1, "compaction.threads" as u32;
         /// The most bytes that background compaction reads and writes in a second.
         compaction_bytes_per_second: Option<u64> = None, "compaction.bytes.per.second" as OrNone<Size>;
-        /// Under `interval` and `buffered` durability, writers wait when this many bytes are
-        /// unsynced.
+        /// Under `interval` and `buffered`, writers wait at this many unsynced bytes.
         unsynced_max_bytes: u64 = 1 << 30, "unsynced.max.bytes" as Size;
         /// Whether joining an unknown group creates it.
         group_auto_create: bool = false, "group.auto.create" as bool;

@@ -77,8 +77,7 @@ impl Keyword for Routing {
 pub enum Durability {
     /// After it is synced to disk. A power cut loses nothing.
     Sync,
-    /// Before it is synced. A power cut loses at most the last `flush.ms`, plus the time that a
-    /// sync takes.
+    /// Before it is synced. A power cut loses at most the last `flush.ms`, plus one sync's time.
     Interval,
     /// Before it is synced. A power cut loses what came after the last flush or the last synced
     /// roll, and at most `unsynced.max.bytes`.
@@ -123,8 +122,7 @@ settings! {
     pub struct TopicConfig {
         /// How many queues the topic starts with. Under manual routing it may be none.
         queues: u32 = 1;
-        /// The id for a new topic, which replicas must share. By default the store picks a random
-        /// one.
+        /// The id for a new topic, which replicas must share. By default it is random.
         id: Option<TopicId> = None;
         /// How the topic removes old messages.
         cleanup_policy: CleanupPolicy = CleanupPolicy::Compact, "cleanup.policy" as CleanupPolicy;

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-/// Each line gives a constant's value, and after a comma its value in `Tuning::SMALL` if that differs.
+/// Each line gives a constant's value, and after a comma any other value for `Tuning::SMALL`.
 macro_rules! tuning {
     ($($(#[$doc:meta])* $name:ident: $type:ty = $value:expr $(, $small:expr)?;)*) => {
         /// Thresholds and sizes that users do not set. Every layer reads them from `Env::tuning`.

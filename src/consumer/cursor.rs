@@ -115,8 +115,7 @@ impl QueueCursor {
         *self = Self { paused, generation, rereads, revoked, uncommitted, ..moved };
     }
 
-    /// Goes back to the queue's start, because an ancestor's older messages will be delivered
-    /// again.
+    /// Goes back to the queue's start, since an ancestor's older messages will come again.
     pub(super) fn rewind(&mut self) {
         let start = rewound(self.queue.log(), self.acked_position()).filter(|_| !self.is_lost());
         if let Some(start) = start.filter(|start| start.offset() < self.position.offset()) {

@@ -310,7 +310,7 @@ impl Membership {
         if self.kind == GroupKind::Stored {
             self.write_positions(&mut locked, cursors, metadata)?;
         }
-        // The assignment is not advanced: no queue may move between the write and this record of it.
+        // No queue may move between the write and this, so the assignment is not advanced.
         if let Some(assignment) = locked.assignment(self.session.topic) {
             let mut changed = false;
             for (number, cursor) in &cursors.open {

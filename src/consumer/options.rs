@@ -85,7 +85,8 @@ impl ConsumerOptions {
     }
 
     /// Resumes from a group's stored offsets, and [commits](Consumer::commit) there, without being
-    /// a member. Its first delivery or commit creates the group under `group.auto.create.on.commit`.
+    /// a member. Its first delivery or commit creates the group under
+    /// `group.auto.create.on.commit`.
     pub fn commit_to(self, group: &str) -> Self {
         Self { group: Some(group.into()), member: None, ..self }
     }
@@ -161,8 +162,8 @@ impl ConsumerOptions {
         Self { checkpoint: Some(checkpoint), ..self }
     }
 
-    /// Where to begin when there is neither a checkpoint nor any stored offset to resume from.
-    /// A queue with an ancestor that is still to be read begins at its earliest message. For a group
+    /// Where to begin when there is neither a checkpoint nor any stored offset to resume from. A
+    /// queue with an ancestor that is still to be read begins at its earliest message. For a group
     /// that has read and not committed, [`Seek::Latest`] is the end as it was when the group began.
     pub fn start_at(self, start: Seek) -> Self {
         Self { start, ..self }

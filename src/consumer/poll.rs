@@ -231,8 +231,9 @@ impl Consumer {
         self.wakeup.clone().into()
     }
 
-    /// Under [`AckMode::Explicit`](crate::AckMode::Explicit), marks a message as handled. It does nothing if the consumer no
-    /// longer expects that, as after a seek or when the queue has moved to another member.
+    /// Under [`AckMode::Explicit`](crate::AckMode::Explicit), marks a message as handled. It does
+    /// nothing if the consumer no longer expects that, as after a seek or when the queue has moved
+    /// to another member.
     ///
     /// ```
     /// # use std::time::Duration;
@@ -255,8 +256,7 @@ impl Consumer {
         }
     }
 
-    /// Where to resume: just after what was acknowledged, which by default is all that polls have
-    /// returned.
+    /// Where to resume: after what was acknowledged, by default all that polls have returned.
     pub fn checkpoint(&self) -> Checkpoint {
         let saved = self.member().map(|member| member.saved.clone());
         let mut checkpoint = saved.unwrap_or(Checkpoint::empty(self.topic().id()));
@@ -305,8 +305,7 @@ impl Consumer {
         }
     }
 
-    /// Moves to another position in one of its queues, and forgets what it has delivered from that
-    /// queue.
+    /// Seeks in one of its queues, and forgets what it has delivered from that queue.
     ///
     /// If a finished sealed queue is to be read again, so are its descendants. A queue that
     /// [waits](crate::QueueState::Waiting) for an ancestor cannot be moved past its start.

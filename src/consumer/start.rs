@@ -74,8 +74,8 @@ impl StartPositions {
         Ok(Self { known, fresh, recorded, seek, blocked })
     }
 
-    /// Sets where a group starts, for its first member. Later members have no say: a queue that they
-    /// find unread was created while the group was reading the topic, so all of it is due.
+    /// Sets where a group starts, for its first member. Later members have no say: a queue that
+    /// they find unread was created while the group was reading the topic, so all of it is due.
     pub(super) fn initialize(&self, assignment: &mut Assignment, lineage: &LineageSnapshot) {
         for (number, queue) in &mut assignment.queues {
             let has_parents = !lineage.nodes[number].lineage.parents.is_empty();

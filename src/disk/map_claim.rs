@@ -1,5 +1,4 @@
-//! Tracks the files whose unsynced bytes are mapped, so that recovery never truncates under a
-//! reader.
+//! Tracks files whose unsynced bytes are mapped, so that recovery never truncates under a reader.
 //!
 //! A message can outlive its store, so the store that opens next does not know of it. Within this
 //! process a global table records such mappings. Other processes see a shared file lock, which

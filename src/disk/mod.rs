@@ -142,8 +142,7 @@ pub(crate) trait File: Send + Sync {
     /// Maps the first `len` bytes, which may pass the file's end. The mapping shows later
     /// writes, and needs no descriptor.
     fn map(&self, len: u64) -> io::Result<Arc<dyn Mapping>>;
-    /// Maps a file whose unsynced bytes will be read, and records that recovery must not truncate
-    /// it.
+    /// Maps a file to read its unsynced bytes, and records that recovery must not truncate it.
     fn map_unsynced(&self, len: u64) -> io::Result<Arc<dyn Mapping>>;
     /// Whether a mapping from [`File::map_unsynced`], or any bytes of one, is still alive.
     fn is_mapped_unsynced(&self) -> io::Result<bool>;

@@ -64,8 +64,7 @@ impl AppendHistory {
         begun.last().map_or(0, |(epoch, _)| *epoch)
     }
 
-    /// The entries from appends that ended within `offsets`. `None` if it covers none of those
-    /// offsets.
+    /// The entries from appends that ended within `offsets`. `None` if it covers none of them.
     pub(crate) fn slice(&self, offsets: Range<u64>) -> Option<Self> {
         let (from, end) = (offsets.start, offsets.end.min(self.end));
         let begun = |(_, start): &(u32, u64)| (from..end).contains(start);

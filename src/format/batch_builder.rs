@@ -197,8 +197,7 @@ impl EncodedBatches {
         self.headers.last_mut().into_iter().for_each(|last| last.continued = false);
     }
 
-    /// Splits it between appends into parts of at most `bytes`. A larger append is a part by
-    /// itself.
+    /// Splits it between appends into parts of at most `bytes`, or of one larger append.
     pub(crate) fn split_by_size(self, bytes: u64) -> Vec<Self> {
         if !self.bytes.is_empty() && self.bytes.len() as u64 <= bytes {
             return vec![self];

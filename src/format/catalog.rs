@@ -59,8 +59,7 @@ pub(crate) struct TopicFile {
     pub dropped: Vec<(u32, u64)>,
 }
 
-/// Whether stored settings are valid. A codec that this build lacks fails only the calls that need
-/// it.
+/// Whether stored settings are valid. A codec that this build lacks fails only when it is used.
 fn is_usable(checked: crate::error::Result<()>) -> bool {
     checked.err().is_none_or(|error| error.kind() == crate::error::ErrorKind::Unsupported)
 }

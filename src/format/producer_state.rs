@@ -44,7 +44,7 @@ pub(crate) enum SequenceCheck {
     Unknown,
     /// It has the expected sequence.
     Next,
-    /// It repeats the numbers of the batch that was stored at `base`. The next sequence is `expected`.
+    /// It repeats the numbers of the batch at `base`. The next sequence is `expected`.
     Retry { base: u64, expected: u32 },
     /// The producer has since reached this epoch.
     OldEpoch(u16),

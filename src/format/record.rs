@@ -96,8 +96,7 @@ pub(crate) struct RecordFields<'a> {
 }
 
 impl RecordFields<'_> {
-    /// Appends the record to `out`, without its [checksum](write_checksum). `extras` is scratch
-    /// space.
+    /// Appends the record to `out`, less its [checksum](write_checksum), with `extras` as scratch.
     #[inline(always)]
     pub(crate) fn encode(&self, out: &mut Vec<u8>, extras: &mut Vec<u8>) {
         let bit = |set: bool, bit: u8| if set { bit } else { 0 };

@@ -55,8 +55,7 @@ pub(crate) enum SegmentOrigin {
     Appended { previous_len: Option<u64> },
     /// By a rewrite. From its base up to `end`, it replaces all files with a lower rewrite number.
     Rewritten { end: u64 },
-    /// As a copy of data that was not known to be synced. It replaces older files as a rewrite
-    /// does.
+    /// As a copy of data that may not have been synced. Like a rewrite, it replaces older files.
     Recovered { end: u64 },
 }
 

@@ -5,8 +5,7 @@
 //! envelope around the fetch header | batches, as in a segment
 //! ```
 //!
-//! The batches' header checksums are seeded from the fetch header, so a batch is valid in no other
-//! shipment.
+//! The fetch header seeds the batches' header checksums, so they are valid in no other shipment.
 
 use std::ops::Range;
 

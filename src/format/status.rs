@@ -1,5 +1,4 @@
-//! The `status` file, in which the writing process tells other processes the state of its
-//! compaction.
+//! The `status` file, in which the writing process tells others the state of its compaction.
 //!
 //! It is valid only while that process lives, so it is not part of the stored format.
 //!

@@ -28,8 +28,7 @@ pub(crate) struct SyncHint {
     pub boot_id: Option<u64>,
     /// The file's mount at that time.
     pub mount_id: Option<MountId>,
-    /// The sequence of an appended segment, and its synced length. All earlier ones are fully
-    /// synced.
+    /// An appended segment's sequence and synced length. All earlier ones are fully synced.
     pub synced: Option<(u64, u64)>,
     /// The synced end offset. It tells a repair where the queue ended if nothing else does.
     pub end: u64,

@@ -1,7 +1,7 @@
 //! Bounds what is kept open: descriptors, mappings and loaded indexes.
 //!
-//! Each value lives in a [`CacheSlot`] of its owner's, so using it takes no shared lock. The cache only
-//! remembers which slots are filled, and evicts by the CLOCK algorithm.
+//! Each value lives in a [`CacheSlot`] of its owner's, so using it takes no shared lock. The cache
+//! only remembers which slots are filled, and evicts by the CLOCK algorithm.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};

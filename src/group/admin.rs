@@ -57,8 +57,8 @@ impl LockedGroup<'_> {
     pub(crate) fn reset(mut self, topic: &TopicInner, positions: &Checkpoint) -> Result<()> {
         let records = self.require_stored()?.offsets.get(&topic.name);
         self.check_unused()?;
-        // The next reader is unknown. It is assumed to use bare offsets, so that tombstones wait for
-        // it, unless only the library's consumers have committed in this topic.
+        // The next reader is unknown. It is assumed to use bare offsets, so that tombstones wait
+        // for it, unless only the library's consumers have committed in this topic.
         let has_positions =
             records.is_some_and(|all| all.values().all(|it| it.info.kind == OffsetKind::Position));
         let kind = if has_positions { OffsetKind::Position } else { OffsetKind::Bare };

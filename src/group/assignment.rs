@@ -261,8 +261,7 @@ impl Assignment {
         }
     }
 
-    /// What any member's commit also stores, since a restart needs it and a queue's owner may never
-    /// commit:
+    /// What any member's commit also stores for a restart, since a queue's owner may never commit:
     ///
     /// - where the group started in a queue with no commit, so that it is not taken for a queue that
     ///   was created later;

@@ -31,8 +31,7 @@ pub struct GroupInfo {
     pub name: String,
     /// Where its positions are kept.
     pub kind: GroupKind,
-    /// Whether a join or a commit created it. Such a group goes once it has neither offsets nor
-    /// members.
+    /// Whether a join or a commit created it. It then goes once it has no offsets and no members.
     pub auto_created: bool,
     /// The topics that it reads or has offsets in, sorted.
     pub topics: Vec<String>,
@@ -104,10 +103,10 @@ pub struct GroupQueue {
     pub offset: Option<u64>,
     /// What was committed with it.
     pub metadata: String,
-    /// The queue's end. `None`, like the lag, if the queue [cannot be read](GroupDescription::trouble).
+    /// The queue's end. `None`, like the lag, if the queue [cannot be
+    /// read](GroupDescription::trouble).
     pub end: Option<u64>,
-    /// The exact number of messages from the offset, or from the start if there is none, to the
-    /// end.
+    /// The exact number of messages to the end, from the offset or else from the start.
     pub lag: Option<u64>,
     /// Whether a consumer that resumed here would be told to rebuild. For a group that commits bare
     /// offsets and has missed a delete, it stays set until the group is reset.

@@ -1,7 +1,7 @@
 //! Timeouts of members, and expiry of offsets and of groups.
 //!
-//! Whatever is due for a group is applied both by its background job and whenever the group is used,
-//! so no answer depends on when the job last ran.
+//! Whatever is due for a group is applied both by its background job and whenever the group is
+//! used, so no answer depends on when the job last ran.
 
 use std::time::Duration;
 

@@ -175,7 +175,7 @@ impl LockedGroup<'_> {
         self.state.active.get_mut(self.name)?.assignments.get_mut(&topic)
     }
 
-    /// A member's assignment, [advanced](Assignment::advance) to now. It fails if the member is fenced.
+    /// A member's assignment, [advanced](Assignment::advance) to now. It fails for a fenced member.
     pub(crate) fn advance(&mut self, member: &Arc<MemberSession>) -> Result<&mut Assignment> {
         let (now, grace) = (self.state.env.clock.elapsed(), self.state.config().group_grace);
         let group = self.name;
@@ -257,7 +257,7 @@ impl LockedGroup<'_> {
         if self.state.offsets.has_sync_waiters() { Ok(()) } else { self.unlock().wait() }
     }
 
-    /// Writes edits as a use of the group, which is created if `group.auto.create.on.commit` allows.
+    /// Writes edits as a use of the group, and creates it if `group.auto.create.on.commit` allows.
     pub(super) fn write_commit(&mut self, edits: Vec<GroupEdit>) -> Result<()> {
         let enabled = self.state.config().group_auto_create_on_commit;
         let old = self.check_auto_creation("group.auto.create.on.commit", enabled)?;

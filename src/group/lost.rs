@@ -51,7 +51,7 @@ impl<'a> TopicOffsets<'a> {
             // Retention and trims remove tombstones too, which matters only on a compacted topic.
             dropped || (position::is_lost(log, &position) && log.config().cleanup_policy.compacts())
         } else {
-            // A group that never commits may be anywhere, so it is judged only while its hold lasts.
+            // A group that never commits may be anywhere, so it is judged only during its hold.
             let held = !self.state.is_past_retention(record.time);
             dropped && (held || self.in_ancestors(log.number).any(is_committed))
         };

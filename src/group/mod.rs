@@ -1,4 +1,4 @@
-//! Consumer groups: their committed offsets, their members, and the tombstones that they still need.
+//! Consumer groups: their committed offsets, their members, and the tombstones that they need.
 //!
 //! The [`GroupRegistry`] keeps all groups behind one lock, and lends one out as a [`LockedGroup`].
 //! A group has a durable half, its records in the `offset_store`, and an in-memory half, an

@@ -36,7 +36,7 @@ pub(super) struct OffsetStore {
     sync_waiters: Arc<()>,
 }
 
-/// The writes up to some moment. Callers wait for it outside all locks, so that commits share syncs.
+/// The writes up to some moment. Callers wait outside all locks, so that commits share syncs.
 #[must_use = "a write is durable only once it was waited for"]
 pub(crate) struct PendingSync {
     last_write: Option<Pending>,

@@ -27,8 +27,7 @@ pub(crate) enum KeyUniqueness {
     Distinct,
 }
 
-/// Builds a run that starts at `from`, at or below the slice's start, and goes as far as memory
-/// allows.
+/// Builds a run from `from`, which is at or below the slice's start, as far as memory allows.
 pub(crate) fn build_run(
     target: RunTarget<'_>,
     from: u64,

@@ -133,8 +133,7 @@ impl KeyMap {
     /// `max_bytes` is an upper bound on the bytes that the entries could need.
     pub(crate) fn new(hasher: KeyHasher, budget: u64, max_bytes: u64) -> Result<Self> {
         let budget = budget.min(u32::MAX.into()) as usize;
-        // Pages are allocated only when they are touched, so the array of entries never has to
-        // grow.
+        // Pages are allocated only when touched, so the array of entries never has to grow.
         let keys = memory(max_bytes.min(budget.max(MAX_ENTRY_BYTES) as u64).max(1) as usize)?;
         let buckets = memory(FIRST_BUCKETS * BUCKET_BYTES)?;
         Ok(Self { buckets, keys, used: 0, touched: 0, count: 0, last_entry_len: 2, budget, hasher })

@@ -1,5 +1,4 @@
-//! Finds the live messages from the key index: exactly for a table scan, or roughly to estimate
-//! garbage.
+//! Finds the live messages from the key index: exactly for a scan, or roughly to estimate garbage.
 //!
 //! Each function takes several logs, oldest first, such as a queue's ancestors and then the queue.
 //! A message in a later log supersedes one in an earlier log.

@@ -41,7 +41,7 @@ impl LiveSet {
         Self { base, offsets, hints, max_hints: (messages * 7 / 8) as usize }
     }
 
-    /// Adds an offset with its hint. `capacity` counts down the hints that all sets together may hold.
+    /// Adds an offset with its hint. `capacity` counts down the hints that all sets may hold.
     #[inline(always)]
     pub(super) fn insert(&mut self, offset: u64, at: u32, capacity: &mut usize) {
         let past_base = offset - self.base;

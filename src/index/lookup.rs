@@ -61,8 +61,7 @@ impl IndexVersion {
         }
     }
 
-    /// Starts an empty memtable. Its hints are valid for one set of files, so every rewrite needs
-    /// this.
+    /// Starts an empty memtable. Every rewrite needs this, since hints fit one set of files.
     pub(crate) fn clear_memtable(&mut self) {
         self.memtable = Arc::default();
     }

@@ -240,8 +240,7 @@ impl<'a> RunMerge<'a> {
             segment.check_identity()?;
             let window = self.window(candidate);
             if !window.holds(0, 1) {
-                // A mapped window that starts at zero covers the whole file, and serves every later
-                // hint.
+                // A mapped window from zero covers the whole file, and serves every later hint.
                 _ = window.cover(&segment.file, 0, 1, 0, len);
             }
             if let Some(record) = fetch::at_hint(segment, window, candidate.entry.hint, len) {

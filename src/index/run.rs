@@ -174,8 +174,7 @@ impl<'a> BucketReader<'a> {
         Ok(entries.as_chunks().0)
     }
 
-    /// Appends a bucket's entries to `out`, and checks that they are in the order that a merge
-    /// needs.
+    /// Appends a bucket's entries to `out`, and checks that they are in order for a merge.
     pub(super) fn append_bucket(&mut self, bucket: u64, out: &mut Vec<u128>) -> Result<()> {
         let (run, from) = (self.run, out.len());
         out.extend(self.bucket(bucket)?.iter().map(|packed| u128::from_le_bytes(*packed)));

@@ -300,7 +300,7 @@ impl ObsoleteFiles {
         Ok(())
     }
 
-    /// Truncates a segment's file to `len` unless another process has it. Says whether that is done.
+    /// Truncates a segment's file to `len` unless another process has it, and says if it is done.
     fn truncate(&self, version: &Version, file: &CachedFile, len: u64) -> Result<bool> {
         // After a recovery the log reaches the file through another `CachedFile`.
         let listed = version.segments.iter().find(|segment| segment.file.name == file.name);

@@ -85,8 +85,7 @@ impl Pending {
         }
     }
 
-    /// Resolves when the messages are on disk, and asks for that to be soon, whatever the
-    /// topic's durability.
+    /// Resolves when the messages are on disk, and asks for a sync soon under any durability.
     pub fn synced(&self) -> Waiting {
         if self.log.ends.synced() < self.offsets.end {
             self.log.sync_soon();

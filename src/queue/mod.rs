@@ -116,8 +116,8 @@ impl QueueInner {
         self.report_status();
     }
 
-    /// Drops all below `offset`, which is committed. While space is low, that also frees the trimmed
-    /// front of a segment, and a failure to do so shows in the queue's health.
+    /// Drops all below `offset`, which is committed. While space is low, that also frees the
+    /// trimmed front of a segment, and a failure to do so shows in the queue's health.
     pub(crate) fn trim(&self, offset: u64) -> Result<()> {
         self.log.trim(offset)?;
         if self.log.env().space.is_low() {

@@ -95,7 +95,7 @@ impl SnapshotInstall {
         Ok(Self { last_header: shipment.header, ..self })
     }
 
-    /// The caller keeps compaction out, since what that knows of the old content is untrue of the new.
+    /// The caller keeps compaction out, since what it knows is true only of the old content.
     pub(crate) fn finish(self, replica: &ReplicaState, index: &KeyIndex) -> Result<()> {
         let (log, follower) =
             (&*replica.log, replica.lock_as_follower(self.last_header.leader_epoch)?);

@@ -1,5 +1,5 @@
-//! One queue as a replica. The host elects leaders, moves the bytes and says what is committed; this
-//! keeps the replicas' logs and tables the same.
+//! One queue as a replica. The host elects leaders, moves the bytes and says what is committed;
+//! this keeps the replicas' logs and tables the same.
 //!
 //! [`role`] changes roles and the host's two bounds. A [`leader`] reads stored batches into a
 //! shipment, which a [`follower`] appends after [`validate`] has checked it. A follower that has

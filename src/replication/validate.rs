@@ -1,9 +1,9 @@
 //! What a follower checks and learns before it takes a shipment.
 //!
-//! A follower is a reader, and must miss no delete. It may copy over a tombstone that its leader has
-//! dropped only if it cannot hold the deleted value. It knows that from how far its leaders had
-//! applied deletes since it began to copy. It then takes the drop over as its own, so that it judges
-//! positions from other replicas as they would.
+//! A follower is a reader, and must miss no delete. It may copy over a tombstone that its leader
+//! has dropped only if it cannot hold the deleted value. It knows that from how far its leaders had
+//! applied deletes since it began to copy. It then takes the drop over as its own, so that it
+//! judges positions from other replicas as they would.
 
 use crate::error::{Error, ErrorDetail, ErrorKind, Result};
 use crate::format::append_history::AppendHistory;

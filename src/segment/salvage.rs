@@ -49,8 +49,7 @@ impl Salvage {
             SegmentCursor::new(segment, segment.first_index_entry())?.with_limit(limit);
         let (summary, max_end) = (SegmentSummary::empty(segment.base), segment.base);
         let mut found = Self { intact: Vec::new(), damaged: Vec::new(), summary, max_end };
-        // The file position and the offset after the last intact batch, and after the last whole
-        // append.
+        // The position and offset after the last intact batch, and after the last whole append.
         let mut intact = (HEADER_LEN, segment.base);
         let (mut whole, mut from) = (intact, HEADER_LEN);
         while let Some((at, header)) = cursor.find_next_header(from)? {

@@ -114,8 +114,8 @@ impl<'a> LogSlice<'a> {
         Ok(first?.map_or(self.end, |first| first.offset))
     }
 
-    /// How long until the next of its messages that is younger than `age` reaches that age. It reads
-    /// a segment only if that has both older and younger messages.
+    /// How long until the next of its messages that is younger than `age` reaches that age. It
+    /// reads a segment only if that has both older and younger messages.
     pub(crate) fn time_until_next_aged(&self, age: Duration, now: &Now) -> Result<Duration> {
         let mut summaries = self.segments().iter().map(|segment| segment.summary());
         let young = summaries.find(|it| it.messages != 0 && !now.has_aged(it.last_time, age));

@@ -201,8 +201,7 @@ impl Contents {
 
     pub(super) fn cut_power(&mut self, keep: Keep, rng: &mut Rng) {
         if !self.dirty.is_empty() || self.cache.len != self.device.len {
-            // Whole files often survive or vanish together, which a random choice for each page
-            // would miss.
+            // Whole files often survive or vanish together, which a choice per page would miss.
             match (keep, rng.u8(..5)) {
                 (Keep::Nothing, _) | (Keep::Random, 0) => {}
                 (Keep::Everything, _) | (Keep::Random, 1) => {

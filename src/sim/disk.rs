@@ -130,8 +130,7 @@ impl SimDisk {
         self.0.release(&mut self.state());
     }
 
-    /// Sets the disk's size in bytes. A write that would exceed it fills the free space, then
-    /// fails.
+    /// Sets the disk's size in bytes. A write past it fills the free space, then fails.
     pub fn set_capacity(&self, bytes: Option<u64>) {
         self.state().features.capacity = bytes;
     }
@@ -179,8 +178,7 @@ impl SimDisk {
         Ok(bytes)
     }
 
-    /// Replaces a file's bytes in place, or creates the file, durably and without any store
-    /// knowing.
+    /// Replaces a file's bytes in place, or creates it, durably and unknown to any store.
     pub fn write(&self, path: impl AsRef<Path>, bytes: &[u8]) -> io::Result<()> {
         let (path, MachineState { tree, rng, .. }) = (path.as_ref(), &mut *self.state());
         let inode = tree.find_file(path).or_else(|_| tree.create_file(path))?;

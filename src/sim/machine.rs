@@ -62,8 +62,7 @@ pub(super) struct Features {
 /// Bytes of a mapping that a reader holds, for as long as the token lives.
 type HeldRange = (Range<usize>, Weak<()>);
 
-/// The state that a kill discards. Handles own tokens, so dropping one never needs the machine's
-/// lock.
+/// The state that a kill discards. Handles own tokens, so a drop never needs the machine's lock.
 #[derive(Default)]
 pub(super) struct ProcessState {
     pub(super) id: u64,

@@ -1,5 +1,4 @@
-//! A simulated disk and clock, to test the engine and its hosts against faults. It needs the `sim`
-//! feature.
+//! A simulated disk and clock, to test the engine and its hosts against faults (feature `sim`).
 //!
 //! A store that is opened on them touches no real file and reads no real time. Every choice that
 //! the disk makes comes from its seed, so a single-threaded test replays exactly.

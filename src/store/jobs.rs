@@ -91,7 +91,7 @@ struct Observed {
 }
 
 impl ClockAndSpaceMonitor {
-    /// Schedules all queues and groups if the clock has jumped, or space has become or ceased to be low.
+    /// Schedules all queues and groups if the clock jumped, or space became or ceased to be low.
     pub(super) fn check(&self, store: &StoreInner) {
         let (env, now) = (&store.dir.env, store.dir.env.now());
         let skew_ms = now.append_time() as i64 - env.clock.elapsed().as_millis() as i64;

@@ -1,7 +1,7 @@
 //! A store: its topics and groups, its lock and settings, and its background work.
 //!
-//! [`open`] puts it together. Its [`workers`] run the scheduler's [`jobs`], and [`space`] makes room
-//! when the disk runs low.
+//! [`open`] puts it together. Its [`workers`] run the scheduler's [`jobs`], and [`space`] makes
+//! room when the disk runs low.
 
 mod jobs;
 pub(crate) mod nesting;

@@ -82,8 +82,7 @@ impl TableView {
         self.state.contents.read().checkpoint.clone()
     }
 
-    /// Returns once all that was committed before the call is applied, and the listeners have
-    /// been told.
+    /// Returns once all that was committed before the call is applied, and listeners were told.
     pub fn refresh(&self) -> Result<()> {
         self.take_over(ViewUpdater::catch_up)
     }

@@ -137,8 +137,7 @@ impl StoreClock {
         state.timeline.until(reading)
     }
 
-    /// The timeline, if it must be saved before the next append, or a power cut would lose much
-    /// time.
+    /// The timeline, if the next append needs it saved, or a power cut would lose much time.
     pub(crate) fn timeline_to_save(&self) -> Option<Timeline> {
         let (timeline, state) = (self.timeline(), self.state.read());
         let at_risk = state.saved.as_ref().is_some_and(|saved| timeline.has_time_at_risk(saved));

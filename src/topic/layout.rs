@@ -38,7 +38,7 @@ pub(crate) struct Layout {
     pub has_children: Vec<bool>,
     /// The queues without children, with the first point that each owns, in order of those points.
     open: Vec<(u64, usize)>,
-    /// The sets of queues that splits and merges connect, each oldest first, in order of the oldest.
+    /// The sets of queues that splits and merges connect. Sets and queues are oldest first.
     related: Vec<Vec<usize>>,
     initial_range_len: u64,
     /// Why the topic cannot be used any more.
@@ -247,8 +247,8 @@ fn parents(node: &QueueNode) -> impl Iterator<Item = usize> {
     node.parents.iter().map(|parent| *parent as usize)
 }
 
-/// Groups the queues `among` with their ancestors, each group oldest first. A queue that `is_empty_parent`
-/// is left out, and connects its children only if it has an ancestor that is not.
+/// Groups the queues `among` with their ancestors, each group oldest first. A queue that
+/// `is_empty_parent` is left out, and connects its children only if it has an ancestor that is not.
 fn connect(
     nodes: &[QueueNode],
     among: &[usize],

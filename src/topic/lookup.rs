@@ -62,7 +62,7 @@ impl Layout {
 }
 
 impl TopicInner {
-    /// Whether one of its messages is a value that has not expired. Only a deadline needs the layout.
+    /// Whether one of its messages is an unexpired value. Only a deadline needs the layout.
     pub(crate) fn is_live(&self, message: &Message) -> bool {
         message.record().is_live(|_| {
             let layout = self.last_layout();

@@ -1,10 +1,10 @@
 //! A topic: its queues, which key goes to which, and the table that they make together.
 //!
 //! The [`catalog`] has a store's topics. Each has a [`manifest`], whose [`layout`] lists its queues
-//! and which [`reshape`] changes by splits and merges. [`write`](mod@write) appends by [`routing`], under
-//! [`conditions`] and idempotent [`producers`]. [`lookup`], [`snapshot`] and [`scan`] read the table.
-//! [`jobs`] runs each queue's background work, such as [`expiry`].
-//! [`stats`](mod@stats) and [`counters`](mod@counters) report on it.
+//! and which [`reshape`] changes by splits and merges. [`write`](mod@write) appends by [`routing`],
+//! under [`conditions`] and idempotent [`producers`]. [`lookup`], [`snapshot`] and [`scan`] read
+//! the table. [`jobs`] runs each queue's background work, such as [`expiry`]. [`stats`](mod@stats)
+//! and [`counters`](mod@counters) report on it.
 
 pub(crate) mod catalog;
 mod conditions;
@@ -169,8 +169,8 @@ impl TopicInner {
         self.control.config().compaction_threads != 0 && !self.dir.env.read_only
     }
 
-    /// Repeats `read` until the queues that it has read are known to be consistent. Between the read
-    /// of a child and that of its parent, the child can be written and the parent compacted.
+    /// Repeats `read` until the queues that it has read are known to be consistent. Between the
+    /// read of a child and that of its parent, the child can be written and the parent compacted.
     #[inline]
     pub(crate) fn read_consistently<T>(
         &self,

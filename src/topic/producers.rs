@@ -11,7 +11,7 @@ use crate::format::producer_state::SequenceCheck;
 use crate::log::{Log, Pending, ReadOptions, producers, read_in};
 use crate::message::NewMessage;
 
-/// Finds the first attempt of a batch that is sent to queue `index`, if a queue with children has it.
+/// Finds the first attempt of a batch for queue `index`, if a queue with children has it.
 pub(super) fn find_retry_in_lineage(
     layout: &Layout,
     index: usize,

@@ -81,8 +81,8 @@ pub(crate) fn origin(key: &[u8], queues: u32) -> u32 {
     kafka_hash(key) % queues
 }
 
-/// A key's point in a topic that began with `queues` queues, each of which owned `range_len` points.
-/// Ordering by (hash mod n, hash div n) gives each of those one range.
+/// A key's point in a topic that began with `queues` queues, each of which owned `range_len`
+/// points. Ordering by (hash mod n, hash div n) gives each of those one range.
 #[inline]
 pub(super) fn point(key: &[u8], queues: u32, range_len: u64) -> u64 {
     let hash = kafka_hash(key);

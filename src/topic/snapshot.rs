@@ -9,7 +9,8 @@ use crate::log::{self, Checkpoint};
 use crate::message::Message;
 use crate::time::{Now, Trust};
 
-/// The files of all queues, pinned at one moment. It is behind the public [`Snapshot`](crate::Snapshot).
+/// The files of all queues, pinned at one moment. It is behind the public
+/// [`Snapshot`](crate::Snapshot).
 pub(crate) struct SnapshotInner {
     /// One for each queue of the layout.
     pub pins: Vec<IndexPin>,

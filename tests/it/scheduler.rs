@@ -125,22 +125,26 @@ fn a_tombstone_for_a_parents_expired_key_is_written_again_if_a_reopen_loses_it()
 #[test]
 fn garbage_that_comes_of_age_while_the_picker_works_is_still_compacted() {
     use lastword::sim::{Effect, Fault};
-    use std::sync::atomic::{AtomicBool, Ordering};
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicU32, Ordering};
 
-    let rig = Rig::with(|options| options.reads(lastword::Reads::Plain));
-    let topic = rig.topic("min.compaction.lag.ms=100s");
-    write(&topic, "a=1 b=1");
-    rig.pass(2 * SECOND);
-    write(&topic, "b=2 b=3 b=4 b=5 b=6 b=7");
-    busy_queues(&rig, 90);
-
-    // The first batch has aged when the job begins, and the second does at its first read.
-    let (clock, has_read) = (rig.clock.clone(), AtomicBool::new(false));
-    rig.disk.inject(Fault::new(Effect::Fail).path(".seg").when(move |_| {
-        (!has_read.swap(true, Ordering::SeqCst)).then(|| clock.advance(3 * SECOND));
-        false
-    }));
-    assert_eq!(rig.pass(8 * SECOND).messages_removed, 0);
-    busy_queues(&rig, 5);
-    assert_eq!(messages(&topic), 2);
+    // The first batch has aged when the job begins, and the second does at one of its reads.
+    for at_read in 0..8 {
+        let rig = Rig::with(|options| options.reads(lastword::Reads::Plain));
+        let topic = rig.topic("min.compaction.lag.ms=100s");
+        write(&topic, "a=1 b=1");
+        rig.pass(2 * SECOND);
+        write(&topic, "b=2 b=3 b=4 b=5 b=6 b=7");
+        busy_queues(&rig, 90);
+        let (clock, reads) = (rig.clock.clone(), Arc::new(AtomicU32::new(0)));
+        let counted = reads.clone();
+        rig.disk.inject(Fault::new(Effect::Fail).path(".seg").when(move |_| {
+            (counted.fetch_add(1, Ordering::SeqCst) == at_read).then(|| clock.advance(3 * SECOND));
+            false
+        }));
+        rig.pass(8 * SECOND);
+        assert!(reads.load(Ordering::SeqCst) > 1);
+        busy_queues(&rig, 10);
+        assert_eq!(messages(&topic), 2, "at read {at_read}");
+    }
 }

@@ -23,7 +23,7 @@ const MAX_CHECK_ATTEMPTS: usize = 4;
 pub struct VerifyReport {
     /// Each piece of damage. [`Error::damage`] gives its file and offsets.
     pub damage: Vec<Error>,
-    /// Indexes and spare manifests that are unusable. They are not damage, since the engine rebuilds them.
+    /// Unusable indexes and spare manifests. The engine rebuilds them, so they are no damage.
     pub rebuildable: Vec<PathBuf>,
     /// The number of queues that were checked.
     pub queues: u64,

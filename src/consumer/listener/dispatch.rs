@@ -1,7 +1,6 @@
 //! A listener's thread, and what it shares with its deliveries and its handle.
 //!
-//! The executor, the handler and the error callback are the host's code, and never run under the
-//! lock.
+//! The host's executor, handler and error callback never run under the lock.
 
 use std::collections::{HashSet, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -190,7 +189,7 @@ impl ListenerState {
         match consumer.fetch(self.buffer.fetch_size()) {
             Ok(Fetched { polled, more, assignment_changed }) => {
                 if assignment_changed {
-                    // What was just fetched may repeat a message of a queue that left and came back.
+                    // The fetch may repeat a message of a queue that left and came back.
                     let new: HashSet<_> =
                         polled.iter().map(|it| (it.queue(), it.offset())).collect();
                     let repeated = |old: &Message| new.contains(&(old.queue(), old.offset()));

@@ -133,8 +133,7 @@ impl Listener {
     /// Runs `work` on its consumer, to seek, rebuild, pause, commit or take a checkpoint. A poll is
     /// refused. Nothing is submitted or acknowledged meanwhile.
     ///
-    /// After a seek, no handler starts on a message from before it, and such a message is not
-    /// retried.
+    /// After a seek, no handler starts on or retries a message from before it.
     pub fn control<T>(&self, work: impl FnOnce(&mut Consumer) -> Result<T>) -> Result<T> {
         self.shared.control(work)
     }
@@ -167,8 +166,7 @@ impl Drop for Listener {
 }
 
 impl Delivery {
-    /// Calls the handler, unless a seek, a close or a move of the queue has cancelled that. It
-    /// never panics.
+    /// Calls the handler, unless a seek, a close or a rebalance cancelled that. It never panics.
     pub fn run(self) {
         let Some(shared) = self.shared.upgrade() else { return };
         let Some(message) = shared.start_handler(self.id) else { return };

@@ -133,7 +133,7 @@ pub(super) fn recover(
         && let Err(error) = finish(manifest, readers)
     {
         tracing::warn!(%error, "a queue can be read, but takes no writes until its recovery is done");
-        // Readers are about to see the unsynced messages, so a power cut must not free their offsets.
+        // Readers will see the unsynced messages, so a power cut must not free their offsets.
         _ = sync_in_place(log);
     }
     log.ends.notify();

@@ -1,8 +1,8 @@
 //! The first phase of recovery: reads a log's files, changes nothing, and says what is there.
 //!
-//! The manifest lists the sealed segments. The unsealed ones follow as a chain, in which each header
-//! has the length of the segment before it. A bad batch there is a torn tail, unless the manifest,
-//! the sync hint or a later batch records that it was synced. Then it is damage.
+//! The manifest lists the sealed segments. The unsealed ones follow as a chain, in which each
+//! header has the length of the segment before it. A bad batch there is a torn tail, unless the
+//! manifest, the sync hint or a later batch records that it was synced. Then it is damage.
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;

@@ -181,8 +181,8 @@ impl ActiveSegment {
         }
     }
 
-    /// Writes zeros ahead of a writer whose syncs are small. The first write to a preallocated block
-    /// changes the file's extents, and each sync would otherwise have to store those too.
+    /// Writes zeros ahead of a writer whose syncs are small. The first write to a preallocated
+    /// block changes the file's extents, and each sync would otherwise have to store those too.
     pub(super) fn prepare_for_syncs(&mut self, bytes: u64) {
         let (end, tuning) = (self.len + bytes, &self.segment.dir().env.tuning);
         if end > self.zero_filled && end - self.segment.synced_len() < tuning.small_sync_bytes {

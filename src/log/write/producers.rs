@@ -17,8 +17,7 @@ use crate::time::Trust;
 #[derive(Default)]
 pub(in crate::log) struct FailedBatches(Mutex<BTreeMap<u64, ProducerSequence>>);
 
-/// Has `append` write a producer's batch of `count` messages, unless that would overtake one that
-/// failed.
+/// Has `append` write a producer's `count` messages, unless they would overtake a failed batch.
 pub(crate) fn append_in_order(
     log: &Log,
     batch: ProducerSequence,

@@ -155,7 +155,8 @@ pub fn table(context: &Context, args: &TableArgs) -> Result {
     let mut retries = 0..STALE_RETRIES;
     loop {
         let (topic, mut printer) = (context.read()?.topic(&args.topic)?, Printer::new(args.style));
-        // A writer that recovers from a kill moves unsynced messages out of the files that are held.
+        // A writer that recovers from a kill moves unsynced messages out of the files that are
+        // held.
         let unsynced = |queue: &Queue| queue.offsets().is_ok_and(|at| at.synced < at.end);
         if topic.queues()?.iter().any(unsynced) {
             printer.delay_first_flush(READ_AHEAD_BYTES);

@@ -120,8 +120,7 @@ impl BatchReceiver {
         Ok(receiver)
     }
 
-    /// Refills `batch`, or leaves it empty after `timeout`. If the parser stopped after this batch,
-    /// returns why.
+    /// Refills `batch`, or leaves it empty after `timeout`. Returns why the parser stopped, if so.
     pub fn recv(&self, batch: &mut ImportBatch, timeout: Duration) -> Option<InputEnd> {
         batch.bytes.clear();
         batch.items.clear();

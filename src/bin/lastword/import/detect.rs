@@ -7,8 +7,7 @@ use serde::de::IgnoredAny;
 use super::source::Source;
 use super::{InputFormat, Result};
 
-/// Content that is plainly JSON overrides the name. The JSON of kcat and rpk is recognized later,
-/// by its fields.
+/// Plain JSON content overrides the name. Its fields later tell if it is kcat's or rpk's.
 pub fn format(source: &mut Source, name: Option<&Path>) -> Result<InputFormat> {
     let named = name.and_then(by_name);
     let first = source.find(0, |byte| !byte.is_ascii_whitespace())?;

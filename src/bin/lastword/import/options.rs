@@ -47,7 +47,8 @@ pub struct ImportOptions {
     #[arg(long, value_name = "NAME")]
     pub(super) key_field: Option<String>,
 
-    /// The text's encoding, such as windows-1252 [default: UTF-8, or UTF-16 after a byte-order mark]
+    /// The text's encoding, such as windows-1252 [default: UTF-8, or UTF-16 after a byte-order
+    /// mark]
     #[arg(long, value_name = "NAME", value_parser = decode::parse_encoding)]
     pub(super) encoding: Option<&'static Encoding>,
 

@@ -134,8 +134,7 @@ impl<'a> LineLayout<'a> {
         (!is_kcat_null && !self.nulls.is_null(text)).then_some(text.into())
     }
 
-    /// Parses `name:value` pairs with commas between them. A value may hold commas too, as JSON
-    /// does.
+    /// Parses comma-separated `name:value` pairs. A value may hold commas too, as JSON does.
     fn headers(&self, field: &[u8]) -> Result<Vec<OwnedHeader>, String> {
         let mut headers: Vec<(&[u8], Vec<u8>)> = Vec::new();
         for piece in field.split(|&byte| byte == b',').filter(|_| field != NO_HEADERS) {

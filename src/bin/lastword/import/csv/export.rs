@@ -1,5 +1,4 @@
-//! Reads back the columns that `consume` and `table` write, in any order, and with columns added or
-//! removed.
+//! Reads back the columns of `consume` and `table`, in any order, and with some added or removed.
 
 use std::borrow::Cow;
 

@@ -1,5 +1,4 @@
-//! `--key-field`: stores an object whole, keyed by one of its fields. This also reads Debezium's
-//! change events.
+//! `--key-field`: stores a whole object, or a Debezium change event, keyed by one of its fields.
 
 use serde_json::value::RawValue;
 

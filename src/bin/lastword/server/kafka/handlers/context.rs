@@ -1,5 +1,4 @@
-//! What a handler is given, and the ways to run one. They differ in where the response's
-//! memory comes from.
+//! What a handler is given, and the ways to run one, which differ in who pays for the response.
 
 use std::future::ready;
 use std::net::IpAddr;

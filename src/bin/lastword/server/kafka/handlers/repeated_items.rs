@@ -5,8 +5,7 @@ use std::hash::Hash;
 
 use crate::server::kafka::protocol::{ApiResult, Code};
 
-/// Keeps the first item with each key. With duplicates, a small request could ask for a huge
-/// response.
+/// Keeps the first item with each key. Duplicates could make a small request's response huge.
 pub fn distinct<T, K: Eq + Hash>(mut items: Vec<T>, key: impl Fn(&T) -> K) -> Vec<T> {
     let mut seen = HashSet::new();
     items.retain(|item| seen.insert(key(item)));
