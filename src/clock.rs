@@ -36,7 +36,6 @@ pub(crate) trait Clock: Send + Sync {
     fn wait(&self, event: EventListener, deadline: Duration);
 }
 
-/// The system's clock.
 pub(crate) struct RealClock(Instant);
 
 impl RealClock {

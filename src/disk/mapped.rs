@@ -22,9 +22,7 @@ struct RealMapping {
 
 fn options(len: u64) -> io::Result<MmapOptions> {
     let len = usize::try_from(len).map_err(|_| io::ErrorKind::OutOfMemory)?;
-    let mut options = MmapOptions::new();
-    options.len(len);
-    Ok(options)
+    Ok(MmapOptions::new().len(len).clone())
 }
 
 pub(super) fn for_reading(

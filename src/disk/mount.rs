@@ -38,13 +38,11 @@ pub(super) fn identify(path: &std::path::Path) -> Option<MountId> {
     };
     // A file in tmpfs is its own cache.
     let is_tmpfs = || statfs(path).is_ok_and(|it| it.f_type as u32 == super::system::TMPFS);
-    match registration().or_else(|| is_tmpfs().then_some(0)) {
-        Some(mount) => Some(MountId::FileSystem(with_file(mount))),
-        None if file.stx_mask & UNIQUE_MOUNT_ID.bits() != 0 => {
-            Some(MountId::Point(with_file(file.stx_mnt_id)))
-        }
-        None => None,
+    if let Some(mount) = registration().or_else(|| is_tmpfs().then_some(0)) {
+        return Some(MountId::FileSystem(with_file(mount)));
     }
+    let is_unique = file.stx_mask & UNIQUE_MOUNT_ID.bits() != 0;
+    is_unique.then(|| MountId::Point(with_file(file.stx_mnt_id)))
 }
 
 #[cfg(not(target_os = "linux"))]

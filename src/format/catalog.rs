@@ -9,14 +9,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::DecodeResult;
-use super::envelope::{self, Magic};
 use super::settings::{self, STORE_BASE, TOPIC_BASE};
 use super::wire::{Fixed, Put, require, wire_struct};
+use super::{DecodeResult, envelope};
 use crate::config::{Properties, Routing, StoreConfig, TopicConfig, TopicId};
 
-const STORE: Magic = Magic(*b"LWst");
-const TOPIC: Magic = Magic(*b"LWtp");
+const STORE: [u8; 4] = *b"LWst";
+const TOPIC: [u8; 4] = *b"LWtp";
 /// An ignorable flag: the file lists the settings that were set or inherited.
 const CHOSEN: u32 = 1;
 /// An ignorable flag: the topic has properties.
@@ -114,10 +113,8 @@ impl TopicFile {
             settings::read_chosen(reader, &mut config)?;
         }
         require(is_usable(config.validate()), "a stored setting is out of range")?;
-        let mut file = Self { name, config, properties: Arc::default(), nodes, dropped };
-        if flags & PROPERTIES != 0 {
-            file.properties = Arc::new(reader.get()?);
-        }
+        let properties = if flags & PROPERTIES != 0 { reader.get()? } else { Properties::new() };
+        let file = Self { name, config, properties: Arc::new(properties), nodes, dropped };
         require(file.is_consistent(), "the topic's queues do not fit together")?;
         Ok(file)
     }

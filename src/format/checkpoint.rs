@@ -1,12 +1,11 @@
 //! A reader's positions, as bytes that an application stores. They name no file, so they are valid
 //! on every replica.
 
-use super::DecodeResult;
-use super::envelope::{self, Magic};
 use super::wire::{Put, require, wire_struct};
+use super::{DecodeResult, envelope};
 use crate::config::TopicId;
 
-const MAGIC: Magic = Magic(*b"LWcp");
+const MAGIC: [u8; 4] = *b"LWcp";
 
 /// A reader's position in one queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,9 +4,9 @@
 //! magic 4 | version 2 | required flags 2 | ignorable flags 4 | length 4 | content | CRC-32 4
 //! ```
 //!
-//! The frame itself is the same in every version, so the checksum is tested first: a flipped bit
-//! is then damage, and never looks like a later release's file. A decoder ignores content past the
-//! fields that it knows, which is where an ignorable feature goes.
+//! The magic identifies the kind of content. The frame itself is the same in every version, so the
+//! checksum is tested first: a flipped bit is then damage, and never looks like a later release's
+//! file. A decoder ignores content past the fields it knows, which is where ignorable features go.
 
 use super::wire::{Reader, require};
 use super::{DecodeError, DecodeResult};
@@ -16,22 +16,18 @@ pub(super) const HEAD: usize = 16;
 /// The bytes that the frame adds to its content.
 pub(crate) const OVERHEAD: usize = HEAD + 4;
 
-/// Identifies the kind of content in a frame.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Magic(pub [u8; 4]);
-
-pub(crate) fn encode(magic: Magic, content: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+pub(crate) fn encode(magic: [u8; 4], content: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
     encode_with_flags(magic, 0, content)
 }
 
 /// Frames content and sets its `ignorable` flags. Each kind of file defines its own flags.
 pub(crate) fn encode_with_flags(
-    magic: Magic,
+    magic: [u8; 4],
     ignorable: u32,
     content: impl FnOnce(&mut Vec<u8>),
 ) -> Vec<u8> {
     let mut out = Vec::with_capacity(128);
-    out.extend_from_slice(&magic.0);
+    out.extend_from_slice(&magic);
     out.extend_from_slice(&VERSION.to_le_bytes());
     out.resize(HEAD, 0);
     out[8..12].copy_from_slice(&ignorable.to_le_bytes());
@@ -43,14 +39,14 @@ pub(crate) fn encode_with_flags(
 }
 
 /// Verifies the frame at the start of `bytes`, and returns its content.
-pub(crate) fn decode(magic: Magic, bytes: &[u8]) -> DecodeResult<Reader<'_>> {
+pub(crate) fn decode(magic: [u8; 4], bytes: &[u8]) -> DecodeResult<Reader<'_>> {
     decode_with_flags(magic, bytes).map(|(content, _)| content)
 }
 
 /// Verifies the frame at the start of `bytes`, and returns its content and its ignorable flags.
-pub(crate) fn decode_with_flags(magic: Magic, bytes: &[u8]) -> DecodeResult<(Reader<'_>, u32)> {
+pub(crate) fn decode_with_flags(magic: [u8; 4], bytes: &[u8]) -> DecodeResult<(Reader<'_>, u32)> {
     let mut reader = Reader(bytes);
-    require(reader.array()? == magic.0, "it is not this kind of file")?;
+    require(reader.array()? == magic, "it is not this kind of file")?;
     let (version, required, ignorable) = (reader.u16()?, reader.u16()?, reader.u32()?);
     let len = reader.u32()? as usize;
     let content = reader.take(len)?;

@@ -14,14 +14,13 @@
 use std::collections::BTreeMap;
 
 use super::checkpoint::StoredPosition;
-use super::envelope::{self, Magic};
 use super::retime::{Retimed, SenderClock};
 use super::wire::{Put, Reader, require, wire_struct, wire_value};
-use super::{DecodeError, DecodeResult};
+use super::{DecodeError, DecodeResult, envelope};
 use crate::config::TopicId;
 
-const RECORD: Magic = Magic(*b"LWgr");
-const EXPORT: Magic = Magic(*b"LWgx");
+const RECORD: [u8; 4] = *b"LWgr";
+const EXPORT: [u8; 4] = *b"LWgx";
 const META_KEY: u64 = 0;
 const OFFSET_KEY: u64 = 1;
 const HAS_INFO: u32 = 1;

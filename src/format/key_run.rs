@@ -11,11 +11,10 @@
 
 use std::ops::Range;
 
-use super::envelope::{self, Magic};
 use super::wire::{Fixed, Put, Reader, require, wire_struct};
-use super::{DecodeResult, short_checksum};
+use super::{DecodeResult, envelope, short_checksum};
 
-const MAGIC: Magic = Magic(*b"LWky");
+const MAGIC: [u8; 4] = *b"LWky";
 pub(crate) const HEADER_LEN: u64 = 128;
 pub(crate) const ENTRY_LEN: usize = 16;
 pub(crate) const HASH_BITS: u32 = 36;

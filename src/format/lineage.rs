@@ -2,12 +2,11 @@
 
 use std::ops::Range;
 
-use super::DecodeResult;
-use super::envelope::{self, Magic};
 use super::wire::{Put, wire_struct};
+use super::{DecodeResult, envelope};
 use crate::config::TopicId;
 
-const MAGIC: Magic = Magic(*b"LWln");
+const MAGIC: [u8; 4] = *b"LWln";
 
 /// A queue of a topic with key routing. Its number is its index in the list.
 #[derive(Clone, Debug, PartialEq, Eq)]

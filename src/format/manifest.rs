@@ -4,13 +4,12 @@
 
 use std::collections::BTreeMap;
 
-use super::DecodeResult;
 use super::append_history::AppendHistory;
-use super::envelope::{self, Magic};
 use super::segment::{SegmentId, SegmentSummary};
 use super::wire::{Fixed, Put, Unbounded, require, wire_struct, wire_value};
+use super::{DecodeResult, envelope};
 
-const MAGIC: Magic = Magic(*b"LWqm");
+const MAGIC: [u8; 4] = *b"LWqm";
 pub(crate) const FILE_NAME: &str = "manifest";
 
 /// How far retention and compaction have progressed.

@@ -3,13 +3,12 @@
 //!
 //! It is derived from the batch headers, and records the salt and the length of its segment.
 
-use super::DecodeResult;
 use super::batch::BatchHeader;
-use super::envelope::{self, Magic};
 use super::segment::{HEADER_LEN, SegmentSummary};
 use super::wire::{Put, Unbounded, require, wire_struct};
+use super::{DecodeResult, envelope};
 
-const MAGIC: Magic = Magic(*b"LWix");
+const MAGIC: [u8; 4] = *b"LWix";
 /// The minimum distance between two entries.
 pub(crate) const INTERVAL_BYTES: u64 = 8 << 10;
 

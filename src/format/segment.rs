@@ -5,11 +5,10 @@
 use std::fmt;
 
 use super::batch::{BatchHeader, OffsetTime, TombstoneStats};
-use super::envelope::{self, Magic};
 use super::wire::{Put, Reader, require, wire_struct};
-use super::{DecodeError, DecodeResult};
+use super::{DecodeError, DecodeResult, envelope};
 
-const MAGIC: Magic = Magic(*b"LWsg");
+const MAGIC: [u8; 4] = *b"LWsg";
 pub(crate) const HEADER_LEN: u64 = envelope::OVERHEAD as u64 + 9 * 8;
 
 /// Identifies a segment within its queue. No two segments that a manifest has listed share an id.
@@ -109,7 +108,7 @@ impl SegmentHeader {
 }
 
 /// Totals over a segment's batch headers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct SegmentSummary {
     /// The bytes in use, the header included. The file may be longer.
     pub len: u64,
@@ -130,18 +129,7 @@ pub(crate) struct SegmentSummary {
 
 impl SegmentSummary {
     pub(crate) fn empty(base: u64) -> Self {
-        Self {
-            len: HEADER_LEN,
-            end: base,
-            messages: 0,
-            record_bytes: 0,
-            first_time: 0,
-            last_time: 0,
-            max_timestamp: i64::MIN,
-            tombstones: None,
-            min_expiry: None,
-            has_append_history: false,
-        }
+        Self { len: HEADER_LEN, end: base, max_timestamp: i64::MIN, ..Self::default() }
     }
 
     #[inline]

@@ -12,15 +12,14 @@ use std::ops::Range;
 use super::append_history::AppendHistory;
 use super::batch::{self, BatchHeader};
 use super::batch_builder::EncodedBatches;
-use super::envelope::{self, Magic};
 use super::manifest::{DataLoss, DeletesApplied};
 use super::retime::{Retimed, SenderClock};
 use super::wire::{Put, Reader, require, wire_struct};
-use super::{DecodeResult, short_checksum};
+use super::{DecodeResult, envelope, short_checksum};
 use crate::config::TopicId;
 use crate::debug::impl_debug;
 
-pub(crate) const MAGIC: Magic = Magic(*b"LWsh");
+pub(crate) const MAGIC: [u8; 4] = *b"LWsh";
 /// Above the largest append, and low enough that a segment can address it.
 const MAX_BATCHES_LEN: u64 = 2 << 30;
 

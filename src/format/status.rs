@@ -9,12 +9,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::DecodeResult;
-use super::envelope::{self, Magic};
 use super::wire::{Put, Reader, Unbounded, Wire, wire_struct, wire_value};
+use super::{DecodeResult, envelope};
 use crate::error::{Damage, Error, ErrorDetail, ErrorKind};
 
-const MAGIC: Magic = Magic(*b"LWss");
+const MAGIC: [u8; 4] = *b"LWss";
 pub(crate) const FILE_NAME: &str = "status";
 /// Reports that do not fit in this length are left out.
 pub(crate) const FILE_LEN: usize = 32 << 10;

@@ -7,11 +7,11 @@
 //! 0 envelope around the hint | 128 acknowledged end 8 | its complement 8
 //! ```
 
-use super::envelope::{self, Magic};
+use super::envelope;
 use super::wire::{Fixed, Put, Reader, wire_struct};
 use crate::disk::MountId;
 
-const MAGIC: Magic = Magic(*b"LWmk");
+const MAGIC: [u8; 4] = *b"LWmk";
 /// An ignorable flag: the hint ends with a mount id, as `is a mount point 1 | id 8`.
 const HAS_MOUNT: u32 = 1;
 pub(crate) const FILE_NAME: &str = "marks";

@@ -9,11 +9,10 @@
 //! The varints are signed. In a store with no such file, append times equal wall times.
 //! [`crate::time`] explains the numbers.
 
-use super::DecodeResult;
-use super::envelope::{self, Magic};
 use super::wire::{Fixed, Put, require, wire_struct, wire_value};
+use super::{DecodeResult, envelope};
 
-const MAGIC: Magic = Magic(*b"LWtl");
+const MAGIC: [u8; 4] = *b"LWtl";
 pub(crate) const FILE_NAME: &str = "timeline";
 pub(crate) const MAX_PERIODS: usize = 64;
 /// No stored time reaches this, so sums of them cannot overflow.

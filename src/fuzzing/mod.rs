@@ -17,7 +17,7 @@ use crate::format::append_history::AppendHistory;
 use crate::format::batch::BatchHeader;
 use crate::format::batch_builder::{BatchAttributes, BatchBuilder, EncodedBatches};
 use crate::format::catalog::{StoreFile, TopicFile};
-use crate::format::envelope::{self, Magic};
+use crate::format::envelope;
 use crate::format::group::{GroupEdit, StoredGroup};
 use crate::format::key_run::{ENTRY_LEN, KeyEntry, RunHeader};
 use crate::format::lineage;
@@ -32,7 +32,7 @@ use crate::format::wire::Put;
 
 /// `content` as a small file of the kind `magic`.
 pub fn frame(magic: [u8; 4], content: &[u8]) -> Vec<u8> {
-    envelope::encode(Magic(magic), |out| out.extend_from_slice(content))
+    envelope::encode(magic, |out| out.extend_from_slice(content))
 }
 
 /// Decodes a batch, and checks that encoding its messages again changes none of them.

@@ -26,12 +26,10 @@ impl Segment {
 
     /// A cursor at or before the batch that holds `offset`.
     pub(crate) fn cursor_near(&self, offset: u64) -> Result<SegmentCursor<'_>> {
-        let from = if offset <= self.base {
-            self.first_index_entry()
-        } else {
-            self.seek(|entry| entry.offset <= offset)?
-        };
-        SegmentCursor::new(self, from)
+        if offset <= self.base {
+            return SegmentCursor::new(self, self.first_index_entry());
+        }
+        SegmentCursor::new(self, self.seek(|entry| entry.offset <= offset)?)
     }
 
     pub(crate) fn with_offset_index<T>(

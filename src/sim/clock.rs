@@ -27,11 +27,9 @@ const START_MS: u64 = 1_700_000_000_000;
 /// assert_eq!(clock.wall(), before + 2000);
 /// ```
 #[derive(Clone)]
-pub struct SimClock(Arc<SimClockInner>);
-
-struct SimClockInner {
-    time: Mutex<SimTime>,
-    changed: Condvar,
+pub struct SimClock {
+    time: Arc<Mutex<SimTime>>,
+    changed: Arc<Condvar>,
 }
 
 struct SimTime {
@@ -44,7 +42,7 @@ struct SimTime {
 
 /// A thread that is blocked in [`Clock::wait`].
 struct Sleeper {
-    clock: Arc<SimClockInner>,
+    clock: SimClock,
     deadline: Duration,
     /// Changed only under the clock's lock.
     notified: AtomicBool,
@@ -56,37 +54,37 @@ impl SimClock {
         let wall = Duration::from_millis(START_MS);
         let started = (Duration::ZERO, RandomState::new().hash_one(()));
         let time = SimTime { wall, elapsed: Duration::ZERO, started, sleepers: Vec::new() };
-        Self(Arc::new(SimClockInner { time: Mutex::new(time), changed: Condvar::new() }))
+        Self { time: Arc::new(Mutex::new(time)), changed: Arc::default() }
     }
 
     /// The wall time, in milliseconds since 1970.
     pub fn wall(&self) -> i64 {
-        i64::try_from(self.0.time.lock().wall.as_millis()).unwrap_or(i64::MAX)
+        i64::try_from(self.time.lock().wall.as_millis()).unwrap_or(i64::MAX)
     }
 
     /// The sum of all advances.
     pub fn elapsed(&self) -> Duration {
-        self.0.time.lock().elapsed
+        self.time.lock().elapsed
     }
 
     /// Lets time pass, and wakes the threads whose timers ran out.
     pub fn advance(&self, by: Duration) {
-        let mut time = self.0.time.lock();
+        let mut time = self.time.lock();
         time.wall = time.wall.saturating_add(by);
         time.elapsed = time.elapsed.saturating_add(by);
-        self.0.changed.notify_all();
+        self.changed.notify_all();
     }
 
     /// Sets the wall time, forwards or backwards, as an operator might. Timers do not notice.
     /// A time before 1970 counts as 1970.
     pub fn set_wall(&self, time: i64) {
-        self.0.time.lock().wall = Duration::from_millis(time.try_into().unwrap_or(0));
+        self.time.lock().wall = Duration::from_millis(time.try_into().unwrap_or(0));
     }
 
     /// Restarts the monotonic timer, so that the next store to open must rely on the wall clock for
     /// the time since it was closed. Opening a store with a different clock has that effect too.
     pub fn reboot(&self) {
-        let mut time = self.0.time.lock();
+        let mut time = self.time.lock();
         time.started = (time.elapsed, time.started.1.wrapping_add(1));
     }
 
@@ -94,9 +92,9 @@ impl SimClock {
     ///
     /// After an advance, this tells that background threads have done what became due.
     pub fn wait_for_sleepers(&self, threads: usize) {
-        let mut time = self.0.time.lock();
+        let mut time = self.time.lock();
         while time.sleepers.iter().filter(|sleeper| sleeper.sleeps(&time)).count() < threads {
-            self.0.changed.wait(&mut time);
+            self.changed.wait(&mut time);
         }
     }
 
@@ -115,13 +113,13 @@ impl_debug!(SimClock, |it| { wall: it.wall() });
 
 impl Clock for SimClock {
     fn read(&self) -> ClockReading {
-        let time = self.0.time.lock();
+        let time = self.time.lock();
         let millis = |time: Duration| i64::try_from(time.as_millis()).unwrap_or(i64::MAX);
         ClockReading::new(millis(time.wall), millis(time.elapsed - time.started.0))
     }
 
     fn timer_id(&self) -> Option<u64> {
-        Some(self.0.time.lock().started.1)
+        Some(self.time.lock().started.1)
     }
 
     fn elapsed(&self) -> Duration {
@@ -129,17 +127,17 @@ impl Clock for SimClock {
     }
 
     fn wait(&self, mut event: EventListener, deadline: Duration) {
-        let sleeper = Arc::new(Sleeper { clock: self.0.clone(), deadline, notified: false.into() });
+        let sleeper = Arc::new(Sleeper { clock: self.clone(), deadline, notified: false.into() });
         // The event calls the waker under its own lock, so it is polled outside of the clock's.
         let waker = Waker::from(sleeper.clone());
         if Pin::new(&mut event).poll(&mut Context::from_waker(&waker)).is_ready() {
             return;
         }
-        let mut time = self.0.time.lock();
+        let mut time = self.time.lock();
         time.sleepers.push(sleeper.clone());
-        self.0.changed.notify_all();
+        self.changed.notify_all();
         while sleeper.sleeps(&time) {
-            self.0.changed.wait(&mut time);
+            self.changed.wait(&mut time);
         }
         time.sleepers.retain(|other| !Arc::ptr_eq(other, &sleeper));
         drop(time);

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use super::contents::Contents;
 use super::machine::{Features, Machine, MachineState};
 use super::process::Process;
 use super::tree::DirTree;
@@ -96,12 +97,12 @@ impl SimDisk {
     /// Shares every file's blocks with a copy that is kept elsewhere, as a reflink or a snapshot
     /// does. The first write to each block then needs space. The copy is never removed.
     pub fn share_blocks(&self) {
-        self.state().tree.share_blocks();
+        self.state().tree.all_contents().for_each(Contents::share);
     }
 
     /// Drops clean pages from the cache, which uncovers what failed syncs have lost.
     pub fn evict_cache(&self) {
-        self.state().tree.evict();
+        self.state().tree.all_contents().for_each(Contents::evict);
     }
 
     /// Adds a fault. It outlasts kills and power cuts. If several trigger on one operation, the one

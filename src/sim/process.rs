@@ -21,6 +21,10 @@ use crate::disk::{
 /// The minimum that a read from a mapping copies, where its range allows.
 const READ_AHEAD: usize = 16 << 10;
 
+/// What an operation does to the machine, as far as a fault lets it.
+trait Work<T>: FnOnce(&mut MachineState, Completion) -> io::Result<T> {}
+impl<T, F: FnOnce(&mut MachineState, Completion) -> io::Result<T>> Work<T> for F {}
+
 #[derive(Clone)]
 pub(super) struct Process {
     pub(super) machine: Arc<Machine>,
@@ -28,12 +32,7 @@ pub(super) struct Process {
 }
 
 impl Process {
-    fn run<T>(
-        &self,
-        kind: Kind,
-        path: &Path,
-        work: impl FnOnce(&mut MachineState, Completion) -> io::Result<T>,
-    ) -> io::Result<T> {
+    fn run<T>(&self, kind: Kind, path: &Path, work: impl Work<T>) -> io::Result<T> {
         let finish = |state: &mut _, (), completion| work(state, completion);
         self.machine.operate((self.id, kind, path), |_| (), finish)
     }
@@ -42,9 +41,7 @@ impl Process {
 impl Disk for Process {
     fn create_dir(&self, path: &Path) -> io::Result<()> {
         self.run(Kind::CreateDir, path, |state, _| {
-            if state.tree.find(path).is_err() && state.room_for(1) == 0 {
-                return Err(ErrorKind::StorageFull.into());
-            }
+            full_unless(state.tree.find(path).is_ok() || state.room_for(1) == 1)?;
             state.tree.create_dir(path)
         })
     }
@@ -123,7 +120,7 @@ impl Disk for Process {
         let (mut state, content) = (self.machine.state.lock(), Arc::default());
         state.check_alive(self.id)?;
         state.running.status_files.insert(path.into(), Arc::downgrade(&content));
-        Ok(Box::new(SimStatusFile(content)))
+        Ok(Box::new(content))
     }
 
     fn read_status_file(&self, path: &Path, _: usize) -> Option<Vec<u8>> {
@@ -153,11 +150,9 @@ impl Disk for Process {
     }
 }
 
-struct SimStatusFile(Arc<Mutex<Vec<u8>>>);
-
-impl StatusFile for SimStatusFile {
+impl StatusFile for Arc<Mutex<Vec<u8>>> {
     fn write(&self, bytes: &[u8]) -> io::Result<()> {
-        *self.0.lock() = bytes.into();
+        *self.lock() = bytes.into();
         Ok(())
     }
 }
@@ -171,11 +166,7 @@ struct OpenInode {
 }
 
 impl OpenInode {
-    fn run<T>(
-        &self,
-        kind: Kind,
-        work: impl FnOnce(&mut MachineState, Completion) -> io::Result<T>,
-    ) -> io::Result<T> {
+    fn run<T>(&self, kind: Kind, work: impl Work<T>) -> io::Result<T> {
         self.process.run(kind, &self.path, work)
     }
 
@@ -237,11 +228,7 @@ struct OpenFile {
 
 impl OpenFile {
     /// Runs an operation that needs a writable descriptor.
-    fn change<T>(
-        &self,
-        kind: Kind,
-        work: impl FnOnce(&mut MachineState, Completion) -> io::Result<T>,
-    ) -> io::Result<T> {
+    fn change<T>(&self, kind: Kind, work: impl Work<T>) -> io::Result<T> {
         if self.access == Access::Read {
             return Err(ErrorKind::PermissionDenied.into());
         }

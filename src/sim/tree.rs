@@ -94,6 +94,10 @@ impl DirTree {
         &mut self.files.entry(inode).or_default().contents
     }
 
+    pub(super) fn all_contents(&mut self) -> impl Iterator<Item = &mut Contents> {
+        self.files.values_mut().map(|file| &mut file.contents)
+    }
+
     /// A token that keeps the file's bytes after its name is gone.
     pub(super) fn hold(&mut self, inode: Inode) -> Arc<()> {
         self.files.entry(inode).or_default().users.clone()
@@ -270,21 +274,13 @@ impl DirTree {
             dir.names.clone_from(&dir.synced);
         }
         self.close_all();
-        self.files.values_mut().for_each(|file| file.contents.cut_power(keep, rng));
+        self.all_contents().for_each(|contents| contents.cut_power(keep, rng));
     }
 
     /// Forgets every descriptor and mapping.
     pub(super) fn close_all(&mut self) {
         self.files.values_mut().for_each(|file| file.users = Arc::default());
         self.free_unreachable();
-    }
-
-    pub(super) fn share_blocks(&mut self) {
-        self.files.values_mut().for_each(|file| file.contents.share());
-    }
-
-    pub(super) fn evict(&mut self) {
-        self.files.values_mut().for_each(|file| file.contents.evict());
     }
 
     /// The open files, and every inode that `names` leads to from the roots in `pending`.

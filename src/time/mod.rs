@@ -134,7 +134,9 @@ impl StoreClock {
     pub(crate) fn timeline(&self) -> Timeline {
         let mut state = self.state.write();
         let reading = self.advance(&mut state);
-        state.timeline.until(reading)
+        let mut timeline = Timeline::clone(&state.timeline);
+        timeline.measure(reading);
+        timeline
     }
 
     /// The timeline, if the next append needs it saved, or a power cut would lose much time.

@@ -154,14 +154,8 @@ impl Timeline {
         Anchor { wall_offset, timer_zero: start - self.timer_at_start, until }
     }
 
-    /// A copy with its last period measured up to `reading`.
-    pub(super) fn until(&self, reading: ClockReading) -> Self {
-        let mut timeline = self.clone();
-        timeline.measure(reading);
-        timeline
-    }
-
-    fn measure(&mut self, reading: ClockReading) {
+    /// Measures the last period up to `reading`.
+    pub(super) fn measure(&mut self, reading: ClockReading) {
         self.last_mut().len = (reading.monotonic - self.timer_at_start).max(0);
     }
 
