@@ -14,7 +14,7 @@ use crate::segment::{IntactRange, Segment};
 use crate::store::nesting::{check_outside_store, check_outside_topics};
 use crate::store::{StoreInner, open::sync_ancestors};
 use crate::topic::TopicInner;
-use crate::topic::catalog::{Catalog, INTERNAL, TOPICS};
+use crate::topic::catalog::{Catalog, INTERNAL, TOPICS, none_if_not_found};
 
 /// A restored queue resumes between once and twice this far above its last message, so that it
 /// reuses no offset of the original. That skips 2³² offsets at each loss: this allows for 4,096.
@@ -71,11 +71,11 @@ fn copy_topics(catalog: &Catalog, dir: &Dir) -> Result<BackupReport> {
     create_dir_all(dir.disk(), &dir.path)?;
     for name in catalog.names()? {
         // A topic or a queue may be deleted at any time. The copy of that topic then starts again.
-        while let Some(topic) = none_if_deleted(catalog.get(&name))? {
+        while let Some(topic) = none_if_not_found(catalog.get(&name))? {
             let directory = topic.dir.path.file_name().unwrap_or_default().to_string_lossy();
             let mut with_topic = BackupReport { topics: report.topics + 1, ..report };
             let copied = copy_topic(&topic, &dir.of_topic(&name, &directory), &mut with_topic);
-            if none_if_deleted(copied)?.is_some() {
+            if none_if_not_found(copied)?.is_some() {
                 report = with_topic;
                 break;
             }
@@ -83,13 +83,6 @@ fn copy_topics(catalog: &Catalog, dir: &Dir) -> Result<BackupReport> {
         }
     }
     dir.sync().map(|()| report)
-}
-
-fn none_if_deleted<T>(result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        result => result.map(Some),
-    }
 }
 
 /// Copies a topic into `dir`. Its queues are as consistent with each other as in a snapshot.

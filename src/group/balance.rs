@@ -25,10 +25,9 @@ pub(super) fn balance<M: Ord + Clone>(members: &[M], owners: &mut [&mut Option<M
         }
     }
     let mut takers = room.into_iter().flat_map(|(member, room)| std::iter::repeat_n(member, room));
-    owners
-        .iter_mut()
-        .filter(|owner| owner.is_none())
-        .for_each(|owner| **owner = takers.next().cloned());
+    for owner in owners.iter_mut().filter(|owner| owner.is_none()) {
+        **owner = takers.next().cloned();
+    }
 }
 
 #[cfg(test)]

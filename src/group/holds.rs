@@ -27,9 +27,8 @@ struct HoldEntry {
 impl HoldIndex {
     pub(super) fn insert(&mut self, group: &Arc<str>, queue: u32, record: &CommittedOffset) {
         if record.info.kind == OffsetKind::Bare {
-            let from = QueueShare::Whole
-                .resume(record)
-                .map_or(0, |it| it.offset.max(it.deletes_applied_to));
+            let place = QueueShare::Whole.resume(record);
+            let from = place.map_or(0, |it| it.offset.max(it.deletes_applied_to));
             let entry = HoldEntry { from, commit_time: record.time };
             self.0.insert((record.topic, queue, group.clone()), entry);
         }

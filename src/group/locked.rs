@@ -181,11 +181,9 @@ impl LockedGroup<'_> {
         let group = self.name;
         let fenced = || member.fenced(group, "was evicted, or replaced by a new one of its name");
         let assignment = self.assignment(member.topic).ok_or_else(fenced)?;
-        assignment
-            .members
-            .get(&member.name)
-            .filter(|it| Arc::ptr_eq(it, member))
-            .ok_or_else(fenced)?;
+        if !assignment.members.get(&member.name).is_some_and(|it| Arc::ptr_eq(it, member)) {
+            return Err(fenced());
+        }
         assignment.advance(now, grace);
         Ok(assignment)
     }

@@ -10,11 +10,11 @@ use std::sync::Arc;
 
 use super::offset_store::put;
 use super::registry::RegistryState;
-use super::topic_offsets::{resume_position, start_info};
+use super::topic_offsets::{is_committed, resume_position, start_info};
 use super::{QueueShare, TopicOffsets, position};
 use crate::error::Result;
 use crate::format::checkpoint::StoredPosition;
-use crate::format::group::{CommitState, CommittedOffset, OffsetInfo, OffsetKind};
+use crate::format::group::{CommittedOffset, OffsetInfo, OffsetKind};
 use crate::log::Log;
 use crate::topic::TopicInner;
 
@@ -46,7 +46,6 @@ impl<'a> TopicOffsets<'a> {
         let place = position.place;
         let dropped = log.current().watermarks.tombstones_dropped_to
             > place.offset.max(place.deletes_applied_to);
-        let is_committed = |record: &CommittedOffset| record.info.state == CommitState::Committed;
         let missed_delete = if is_committed(record) {
             // Retention and trims remove tombstones too, which matters only on a compacted topic.
             dropped || (position::is_lost(log, &position) && log.config().cleanup_policy.compacts())
@@ -60,7 +59,7 @@ impl<'a> TopicOffsets<'a> {
 
     pub(super) fn is_lost(self, log: &Log) -> bool {
         let Some(record) = self.get_or_inherit(log.number) else { return false };
-        if record.info.kind == OffsetKind::Bare && record.info.state != CommitState::Committed {
+        if record.info.kind == OffsetKind::Bare && !is_committed(&record) {
             return self.lost_mark(log, &record).is_some();
         }
         let position = resume_position(&record, &QueueShare::Whole);
@@ -107,9 +106,8 @@ impl RegistryState {
         for group in self.offsets.holds.groups_on(topic.id()) {
             let offsets = TopicOffsets { state: self, group, topic };
             for log in offsets.logs() {
-                marks.extend(
-                    offsets.with_new_lost_mark(&log).map(|it| (group.clone(), log.number, it)),
-                );
+                let Some(record) = offsets.with_new_lost_mark(&log) else { continue };
+                marks.push((group.clone(), log.number, record));
             }
         }
         for (group, queue, record) in marks {

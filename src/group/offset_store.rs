@@ -16,6 +16,7 @@ use crate::message::NewMessage;
 use crate::queue::QueueInner;
 use crate::runtime::Subject;
 use crate::sync::rank;
+use crate::topic::catalog::none_if_not_found;
 use crate::topic::{AppendMode, Catalog, SnapshotInner, TableScanner, TopicInner};
 
 const TOPIC: &str = "groups";
@@ -71,9 +72,8 @@ impl OffsetStore {
         }
         *self = Self::new(&self.env, &self.internal);
         schedule_soon(&self.env, &Subject::AllGroups);
-        match rank::restart(|| self.internal.get(TOPIC)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {}
-            topic => self.replay(topic?)?,
+        if let Some(topic) = none_if_not_found(rank::restart(|| self.internal.get(TOPIC)))? {
+            self.replay(topic)?;
         }
         self.loaded = true;
         Ok(())

@@ -39,11 +39,7 @@ pub(crate) fn rewound(log: &Log, reached: Position) -> Option<Position> {
 /// The first position in a queue for a reader that comes from its ancestors. Any of the queue's
 /// tombstones may delete a value that it saw there, so it needs them all.
 pub(crate) fn from_ancestors(topic: &TopicInner, queue: u32) -> Position {
-    let place = StoredPosition {
-        queue,
-        offset: topic.first_offset(queue),
-        deletes_applied_to: 0,
-        loss_epoch: 0,
-    };
+    let offset = topic.first_offset(queue);
+    let place = StoredPosition { queue, offset, deletes_applied_to: 0, loss_epoch: 0 };
     Position { topic: topic.id(), place }
 }

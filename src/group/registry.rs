@@ -16,6 +16,7 @@ use crate::format::group::{CommittedOffset, StoredGroup};
 use crate::fs::Env;
 use crate::runtime::{JobKind, Subject};
 use crate::sync::{Mutex, MutexGuard, rank};
+use crate::topic::catalog::none_if_not_found;
 use crate::topic::{Catalog, TopicInner};
 
 /// Has a job run after one interval, in which further changes collect.
@@ -137,10 +138,7 @@ impl GroupRegistry {
 
     /// `None` for the engine's internal topics, which no group reads.
     fn user_topic(&self, name: &str) -> Result<Option<Arc<TopicInner>>> {
-        match self.catalog.find(name) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            found => found.map(Some),
-        }
+        none_if_not_found(self.catalog.find(name))
     }
 }
 

@@ -23,11 +23,13 @@ pub(super) fn start_info(kind: OffsetKind) -> OffsetInfo {
     OffsetInfo { kind, state: CommitState::Begun, missed_delete: None }
 }
 
+pub(super) fn is_committed(record: &CommittedOffset) -> bool {
+    record.info.state == CommitState::Committed
+}
+
 /// The offset that a record commits for the whole of its queue.
 pub(super) fn committed_offset(record: &CommittedOffset) -> Option<u64> {
-    let place =
-        QueueShare::Whole.resume(record).filter(|_| record.info.state == CommitState::Committed);
-    place.map(|place| place.offset)
+    QueueShare::Whole.resume(record).filter(|_| is_committed(record)).map(|place| place.offset)
 }
 
 /// Where the reader of `share` resumes. If the group has missed a delete, that is the position at
@@ -61,10 +63,7 @@ impl<'a> TopicOffsets<'a> {
     }
 
     pub(crate) fn committed_position(self, queue: u32, share: &QueueShare) -> Option<Position> {
-        resume_position(
-            self.get(queue).filter(|it| it.info.state == CommitState::Committed)?,
-            share,
-        )
+        resume_position(self.get(queue).filter(|it| is_committed(it))?, share)
     }
 
     /// The committed positions in the queues that were committed whole.
@@ -77,9 +76,8 @@ impl<'a> TopicOffsets<'a> {
     /// clients started matters only if they have missed a delete.
     pub(crate) fn start_position(self, queue: u32, share: &QueueShare) -> Option<Position> {
         let record = self.get(queue)?;
-        let OffsetInfo { kind, state, missed_delete } = record.info;
-        let matters = state != CommitState::Committed
-            && (kind == OffsetKind::Position || missed_delete.is_some());
-        resume_position(record, share).filter(|_| matters)
+        let OffsetInfo { kind, missed_delete, .. } = record.info;
+        let matters = kind == OffsetKind::Position || missed_delete.is_some();
+        resume_position(record, share).filter(|_| matters && !is_committed(record))
     }
 }

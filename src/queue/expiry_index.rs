@@ -44,7 +44,6 @@ struct SegmentDeadlines {
     next: i64,
 }
 
-#[derive(Clone)]
 struct DeadlineChunk {
     offsets: Range<u64>,
     bytes: u64,
@@ -125,21 +124,16 @@ impl SegmentDeadlines {
     fn extend(&mut self, slice: LogSlice<'_>, now: &Now, visit: Visit<'_>) -> Result<()> {
         let (slice, time) = (slice.starting_at(self.end()), now.append_time() as i64);
         let added = slice.for_each_batch(|cursor, pos| {
-            let (start, end) = (self.end(), pos.header.end().min(slice.end));
+            let offsets = self.end()..pos.header.end().min(slice.end);
             let next = visit_batch(cursor, pos, slice, i64::MIN, now, visit)?;
             let bytes = pos.header.len();
             let max_bytes = cursor.segment.dir().env.tuning.expiry_chunk_bytes;
             match self.chunks.last_mut().filter(|last| last.bytes < max_bytes) {
                 Some(last) => {
-                    (last.offsets.end, last.bytes) = (end, last.bytes + bytes);
+                    (last.offsets.end, last.bytes) = (offsets.end, last.bytes + bytes);
                     (last.handled, last.next) = (time, last.next.min(next));
                 }
-                None => self.chunks.push(DeadlineChunk {
-                    offsets: start..end,
-                    bytes,
-                    handled: time,
-                    next,
-                }),
+                None => self.chunks.push(DeadlineChunk { offsets, bytes, handled: time, next }),
             }
             self.next = self.next.min(next);
             Ok(ControlFlow::<()>::Continue(()))

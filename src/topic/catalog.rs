@@ -56,6 +56,13 @@ pub(crate) fn no_topic(name: &str) -> Error {
     Error::new(ErrorKind::NotFound, format!("there is no topic {name:?}"))
 }
 
+pub(crate) fn none_if_not_found<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}
+
 /// The name of the topic that a directory holds.
 pub(crate) fn parse_directory(directory: &str) -> Option<&str> {
     let (name, tag) = directory.rsplit_once('.')?;
@@ -234,12 +241,8 @@ impl Catalog {
         let _changing = self.changing.lock();
         let (entry, temporary) = (self.entry(name)?, self.temporary_name());
         entry.opened.iter().for_each(|topic| topic.shut_down());
-        let renamed = self
-            .dir
-            .env
-            .space
-            .reserve
-            .use_if_full(|| self.dir.rename(&entry.directory, &temporary));
+        let reserve = &self.dir.env.space.reserve;
+        let renamed = reserve.use_if_full(|| self.dir.rename(&entry.directory, &temporary));
         // Its files stay until the rename is durable, or a power cut could bring back half a topic.
         match self.load(name, entry.directory) {
             Err(absent) if absent.kind() == ErrorKind::NotFound => {}

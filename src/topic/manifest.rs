@@ -63,8 +63,11 @@ impl<'a> TopicEdit<'a> {
         Ok(edit)
     }
 
-    pub(super) fn is_in_doubt(&self) -> bool {
-        *self.in_doubt
+    /// While it is in doubt whether a queue has ended on disk, it must take no appends.
+    pub(super) fn unblock_unless_in_doubt(&self, log: &Log) {
+        if !*self.in_doubt {
+            log.unblock_appends();
+        }
     }
 
     /// Commits a new manifest, and installs it with the queues that `open` then returns.

@@ -86,13 +86,6 @@ impl TopicEdit<'_> {
         done.map(|()| first)
     }
 
-    /// While it is in doubt whether a queue has ended on disk, it must take no appends.
-    fn unblock_unless_in_doubt(&self, log: &Log) {
-        if !self.is_in_doubt() {
-            log.unblock_appends();
-        }
-    }
-
     /// Creates the queues' directories, and then commits them.
     fn add_nodes(&mut self, nodes: Vec<QueueNode>) -> Result<()> {
         let (topic, mut file, mut queues) =

@@ -138,12 +138,9 @@ impl TopicInner {
         }
         let (config, mut parts) = (self.config(), Vec::new());
         PreparedBatch::validate(messages, &config).map_err(|it| it.context(&self.dir.owner))?;
-        if let Err(error) = self.write_partitioned(messages, &config, &mut parts) {
-            return Err(if parts.is_empty() {
-                error
-            } else {
-                error.with_outcome(Outcome::Unknown)
-            });
+        match self.write_partitioned(messages, &config, &mut parts) {
+            Err(error) if !parts.is_empty() => return Err(error.with_outcome(Outcome::Unknown)),
+            written => written?,
         }
         parts.iter().skip(1).for_each(|(pending, _)| pending.start_writeback());
         let mut appended = vec![Appended { queue: 0, offset: 0 }; messages.len()];
