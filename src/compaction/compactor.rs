@@ -65,11 +65,8 @@ impl QueueCompactor {
     }
 
     pub(super) fn try_lock(&self) -> Option<CompactionGuard<'_>> {
-        self.lock.try_lock().map(|_lock| CompactionGuard {
-            queue: self,
-            has_manual_compaction: false,
-            _lock,
-        })
+        let _lock = self.lock.try_lock()?;
+        Some(CompactionGuard { queue: self, has_manual_compaction: false, _lock })
     }
 
     pub(super) fn picker(&self) -> MutexGuard<'_, PickerState> {

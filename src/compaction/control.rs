@@ -75,12 +75,8 @@ impl ControlGuard<'_> {
         let (env, threads) = (&self.control.env, self.control.config().compaction_threads as usize);
         let busy = threads + usize::from(env.throttle.has_writers());
         let has_idle_core = threads != 0 && 2 * busy <= *CORES;
-        let cores = if has_idle_core || !env.tuning.dedup_needs_idle_core {
-            Cores::Two
-        } else {
-            Cores::One
-        };
-        Budget { memory: self.bytes, cores }
+        let uses_second = has_idle_core || !env.tuning.dedup_needs_idle_core;
+        Budget { memory: self.bytes, cores: if uses_second { Cores::Two } else { Cores::One } }
     }
 }
 
@@ -161,11 +157,10 @@ impl CompactionControl {
     /// Lifts the throttle for as long as the host waits for a compaction.
     pub(crate) fn unthrottle(&self) -> ControlGuard<'_> {
         self.change(|state| state.manual.push(thread::current().id()));
-        let undo = |state: &mut ControlState, _| {
+        self.guard(|state, _| {
             let index = state.manual.iter().position(|id| *id == thread::current().id());
             index.map(|index| state.manual.swap_remove(index));
-        };
-        self.guard(undo)
+        })
     }
 
     /// Stops background passes while the guard lives, so that their threads can be joined.
@@ -261,15 +256,12 @@ impl CompactionControl {
         drop(state);
         let wait_until = rate.and_then(|rate| env.throttle.charge(bytes, rate));
         if let (Some(paid_at), Driver::Store) = (wait_until, driver) {
-            env.wait_for(
-                || self.changed.listen(),
-                paid_at,
-                || {
-                    let is_over =
-                        self.check_background(family).is_err() || env.throttle.was_reset(paid_at);
-                    (is_over || self.state.lock().is_unthrottled(env)).then_some(())
-                },
-            );
+            let is_over = || {
+                self.check_background(family).is_err()
+                    || env.throttle.was_reset(paid_at)
+                    || self.state.lock().is_unthrottled(env)
+            };
+            env.wait_for(|| self.changed.listen(), paid_at, || is_over().then_some(()));
         }
     }
 }

@@ -78,10 +78,9 @@ pub(crate) fn estimate_garbage(
     let views = || family.iter().map(|queue| queue.index.versions.view(Ends::committed)).collect();
     let removals = |views: &Vec<IndexView>| views.iter().map(IndexView::removals).sum();
     // The errors with which the throttle stops the work are passed out without a retry.
+    let is_stop = |kind| matches!(kind, ErrorKind::Interrupted | ErrorKind::Stale);
     retry_after_removals(views, removals, |views| match estimate(family, views, throttle) {
-        Err(error) if !matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::Stale) => {
-            Err(error)
-        }
+        Err(error) if !is_stop(error.kind()) => Err(error),
         done => Ok(done),
     })?
 }

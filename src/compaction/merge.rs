@@ -1,6 +1,5 @@
 //! Merges small adjacent segments.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use super::job::CompactionJob;
@@ -10,17 +9,14 @@ use crate::error::Result;
 use crate::log::{Log, View};
 use crate::segment::Segment;
 
-/// The sealed segments that no truncation can reach.
-fn candidates(view: &View) -> &[Arc<Segment>] {
-    let all = &view.version.segments;
-    &all[..all.partition_point(|segment| segment.is_sealed() && segment.summary().end <= view.end)]
-}
-
 /// The groups of segments that should each become one, newest first. A segment joins its newer
 /// neighbours only once they have come near its size, so that no byte is copied often.
-fn groups(log: &Log, segments: &[Arc<Segment>]) -> Vec<Range<usize>> {
+fn groups<'a>(log: &Log, view: &'a View) -> Vec<&'a [Arc<Segment>]> {
     let (segment_bytes, tiny) = (log.segment_limit(), log.env().tuning.tiny_segment_bytes);
-    let (mut groups, mut end) = (Vec::new(), segments.len());
+    let segments = &view.version.segments;
+    // Only the sealed segments that no truncation can reach are candidates.
+    let mut end = segments.partition_point(|it| it.is_sealed() && it.summary().end <= view.end);
+    let mut groups = Vec::new();
     while end > 0 {
         let (mut start, mut bytes) = (end, 0);
         while start > 0 {
@@ -32,7 +28,7 @@ fn groups(log: &Log, segments: &[Arc<Segment>]) -> Vec<Range<usize>> {
             (start, bytes) = (start - 1, bytes + len);
         }
         if end - start > 1 {
-            groups.push(start..end);
+            groups.push(&segments[start..end]);
         }
         end = start.min(end - 1);
     }
@@ -40,7 +36,7 @@ fn groups(log: &Log, segments: &[Arc<Segment>]) -> Vec<Range<usize>> {
 }
 
 pub(super) fn is_due(log: &Log) -> bool {
-    log.stable_view().is_ok_and(|view| !groups(log, candidates(&view)).is_empty())
+    log.stable_view().is_ok_and(|view| !groups(log, &view).is_empty())
 }
 
 /// Merges what is due in each queue of the job.
@@ -57,11 +53,11 @@ pub(super) fn merge_queue(job: &mut CompactionJob<'_>, queue: &QueueCompactor) -
     if !log.config().cleanup_policy.compacts() {
         return Ok(false);
     }
-    let (segments, start, end) = (candidates(&view), view.version.watermarks.log_start, view.end);
+    let (start, end) = (view.version.watermarks.log_start, view.end);
     let filter =
         &mut CompactionFilter { start, removable_below: 0, drop_below: 0, end, dedup: None };
     let mut rewrite = Rewrite::new(queue, job.throttle, job.report);
-    for group in groups(log, segments).into_iter().map(|group| &segments[group]) {
+    for group in groups(log, &view) {
         if fit::fits(log, group, group.iter().map(|segment| segment.summary().len).sum()) {
             let added = group.iter().try_for_each(|segment| rewrite.add(segment, None, filter));
             let merged = added.and_then(|()| rewrite.commit(|_| ()));

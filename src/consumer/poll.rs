@@ -62,7 +62,6 @@ pub(super) enum OffsetOwner {
     Member(Box<Membership>),
 }
 
-/// The result of one fetch.
 pub(super) struct Fetched {
     pub polled: Polled,
     /// Whether a read has stopped short of its queue's end.

@@ -12,12 +12,12 @@ use crate::error::Result;
 use crate::fs::CacheSlot;
 use crate::log::{Ends, Log};
 use crate::runtime::{JobKind, ThrottleFn};
-use crate::sync::{AtomicBool, Mutex, Ordering, RwLock, RwLockWriteGuard, rank};
+use crate::sync::{AtomicBool, Mutex, MutexGuard, Ordering, RwLock, RwLockWriteGuard, rank};
 
 pub(crate) struct KeyIndex {
     pub versions: SuperVersions,
     /// The lock on the runs. It guards whether the index has stopped waiting for a burst to end.
-    pub(super) updates: Mutex<bool, rank::IndexBuild>,
+    updates: Mutex<bool, rank::IndexBuild>,
     catch_up: RwLock<(), rank::IndexCatchUp>,
     /// Whether anyone has looked a key up, which makes the index worth keeping up to date.
     looked_up: AtomicBool,
@@ -55,7 +55,7 @@ impl KeyIndex {
         if !self.is_looked_up() {
             self.mark_looked_up();
         } else if is_lagging && !self.updates.is_locked() {
-            self.catch_up(IndexUpdater::try_lock);
+            self.catch_up(|| self.updates.try_lock());
         }
         found
     }
@@ -115,7 +115,7 @@ impl KeyIndex {
     #[cold]
     pub(crate) fn ensure_current(&self) {
         if self.check_lagging() {
-            self.catch_up(|index| Some(IndexUpdater::lock(index)));
+            self.catch_up(|| Some(self.updates.lock()));
         }
     }
 
@@ -138,13 +138,13 @@ impl KeyIndex {
 
     /// Syncs, and builds the runs that are missing if `lock` gives it the right to.
     #[cold]
-    fn catch_up<'a>(&'a self, lock: impl FnOnce(&'a Self) -> Option<IndexUpdater<'a>>) {
+    fn catch_up<'a>(&'a self, lock: impl FnOnce() -> Option<MutexGuard<'a, bool>>) {
         let log = self.log();
         let Some(_shared) = self.catch_up.try_read().filter(|_| !log.env().read_only) else {
             return;
         };
-        let update = |mut it: IndexUpdater<'_>| it.update(IndexWork::Lookup, &mut |_| Ok(()));
-        match log.sync().and_then(|()| lock(self).map_or(Ok(()), update)) {
+        let update = |it| IndexUpdater::new(self, it).update(IndexWork::Lookup, &mut |_| Ok(()));
+        match log.sync().and_then(|()| lock().map_or(Ok(()), update)) {
             Ok(()) => log.jobs.schedule(JobKind::Index, Duration::ZERO),
             // Lookups are right without the index, so a failure here is not theirs.
             Err(error) => tracing::debug!(%error, "the key index could not catch up"),
@@ -158,7 +158,7 @@ impl KeyIndex {
     }
 
     pub(crate) fn lock_runs(&self) -> IndexUpdater<'_> {
-        IndexUpdater::lock(self)
+        IndexUpdater::new(self, self.updates.lock())
     }
 
     pub(crate) fn update(&self, work: IndexWork, throttle: ThrottleFn<'_>) -> Result<()> {

@@ -265,9 +265,8 @@ impl RunWriter {
         self.directory.pending.extend((0..padding).map(|_| 0));
         let written = self.directory.flush(file).and_then(|()| self.entries.flush(file));
         let written = written.and_then(|()| file.write_at(0, &header.encode()));
-        written
-            .and_then(|()| file.sync())
-            .io_context("write a key index in", &self.run.file.dir.path)?;
+        let synced = written.and_then(|()| file.sync());
+        synced.io_context("write a key index in", &self.run.file.dir.path)?;
         Ok(Arc::new(self.run))
     }
 }

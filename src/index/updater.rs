@@ -45,12 +45,8 @@ pub(crate) struct IndexUpdater<'a> {
 type Runs = Vec<Arc<Run>>;
 
 impl<'a> IndexUpdater<'a> {
-    pub(super) fn lock(index: &'a KeyIndex) -> Self {
-        Self { index, log: index.log(), in_long_burst: index.updates.lock() }
-    }
-
-    pub(super) fn try_lock(index: &'a KeyIndex) -> Option<Self> {
-        Some(Self { index, log: index.log(), in_long_burst: index.updates.try_lock()? })
+    pub(super) fn new(index: &'a KeyIndex, in_long_burst: MutexGuard<'a, bool>) -> Self {
+        Self { index, log: index.log(), in_long_burst }
     }
 
     /// Drops runs below the log's start, rebuilds stale ones, covers what is new, and merges.

@@ -59,8 +59,7 @@ impl TableView {
     pub fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Message>> {
         let topic = &self.state.topic.inner;
         self.with_map(|entries| {
-            let all = entries.of_key(key.as_ref());
-            let mut live = all.filter(|it| topic.is_live(it)).cloned();
+            let mut live = entries.of_key(key.as_ref()).filter(|it| topic.is_live(it)).cloned();
             match (live.next(), live.next()) {
                 (Some(a), Some(b)) => Err(topic
                     .last_layout()

@@ -44,10 +44,8 @@ impl ViewMap {
     /// Removes the entry that `message` would replace, and says whether there was one.
     pub(super) fn remove(&mut self, message: MessageRef<'_>) -> bool {
         let is_same = has_same_key(self.routing, message);
-        self.messages
-            .find_entry(hash(self.hasher, message), is_same)
-            .map(|it| it.remove().0)
-            .is_ok()
+        let entry = self.messages.find_entry(hash(self.hasher, message), is_same);
+        entry.map(|it| it.remove()).is_ok()
     }
 }
 

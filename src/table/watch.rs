@@ -154,13 +154,11 @@ impl Watch {
         match &mut self.phase {
             WatchPhase::Current(current) => {
                 let mut events = current.map(|it| it.map(|it| self.filter.event_for(it.as_ref())));
-                let next = events.find_map(Result::transpose).transpose();
-                match &next {
-                    Ok(Some(_)) => {}
-                    Ok(None) => self.phase = WatchPhase::Changes,
-                    Err(error) => self.phase = WatchPhase::Failed(error.clone()),
-                }
-                next.map(|event| event.or(Some(TableEvent::CaughtUp)))
+                let Some(next) = events.find_map(Result::transpose) else {
+                    self.phase = WatchPhase::Changes;
+                    return Ok(Some(TableEvent::CaughtUp));
+                };
+                next.map(Some).inspect_err(|error| self.phase = WatchPhase::Failed(error.clone()))
             }
             WatchPhase::Changes => self.next_change(timeout),
             WatchPhase::Failed(error) => Err(error.clone()),

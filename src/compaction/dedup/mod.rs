@@ -105,8 +105,7 @@ impl Dedup {
         part: usize,
         throttle: ThrottleFn<'_>,
     ) -> Result<Range<usize>> {
-        let first = self.parts[part].seqs.start;
-        self.load(part, first, throttle)?;
+        self.load(part, self.parts[part].seqs.start, throttle)?;
         Ok(part..part + self.stats.len())
     }
 

@@ -26,7 +26,7 @@ const READ_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 type Executor = dyn FnMut(Delivery) -> Result<(), SubmitError>;
 
 pub(super) struct ListenerShared {
-    pub handler: Handler,
+    handler: Handler,
     env: Arc<Env>,
     state: Mutex<ListenerState, rank::Listener>,
     /// Fires when a handler returns, and whenever else the thread may have something to do.
@@ -117,7 +117,7 @@ impl ListenerShared {
     }
 
     /// The message for a delivery's handler, unless the delivery was cancelled.
-    pub(super) fn start_handler(&self, id: u64) -> Option<Message> {
+    fn start_handler(&self, id: u64) -> Option<Message> {
         let ListenerState { consumer, buffer, stopping, .. } = &mut *self.state.lock();
         let attempt = buffer.attempt(id)?;
         if *stopping || !consumer.as_mut()?.awaits_ack(&attempt.message) {
@@ -129,7 +129,10 @@ impl ListenerShared {
         Some(attempt.message.clone())
     }
 
-    pub(super) fn finish_handler(&self, id: u64, handled: Result<()>) {
+    pub(super) fn run_handler(&self, id: u64) {
+        let Some(message) = self.start_handler(id) else { return };
+        let handled = catch_unwind(AssertUnwindSafe(|| (self.handler)(&message)));
+        let handled = handled.map_err(|panic| Error::panicked(&*panic));
         let (mut state, now) = (self.state.lock(), self.now());
         match handled {
             Ok(()) => state.acknowledge(id, now),

@@ -4,7 +4,6 @@
 mod buffer;
 mod dispatch;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 
@@ -169,9 +168,7 @@ impl Delivery {
     /// Calls the handler, unless a seek, a close or a rebalance cancelled that. It never panics.
     pub fn run(self) {
         let Some(shared) = self.shared.upgrade() else { return };
-        let Some(message) = shared.start_handler(self.id) else { return };
-        let handled = catch_unwind(AssertUnwindSafe(|| (shared.handler)(&message)));
-        shared.finish_handler(self.id, handled.map_err(|panic| Error::panicked(&*panic)));
+        shared.run_handler(self.id);
     }
 }
 

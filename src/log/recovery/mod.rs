@@ -69,27 +69,23 @@ pub(crate) struct RecoveryState(Mutex<RecoveryPhase>);
 enum RecoveryPhase {
     #[default]
     NotNeeded,
-    PendingRecovery(PendingRecovery),
+    Pending(PendingRecovery),
     Finished(Recovery),
 }
 
 impl RecoveryState {
     pub(super) fn begin(&self, unfinished: Option<PendingRecovery>) {
-        *self.0.lock() =
-            unfinished.map_or(RecoveryPhase::NotNeeded, RecoveryPhase::PendingRecovery);
+        *self.0.lock() = unfinished.map_or(RecoveryPhase::NotNeeded, RecoveryPhase::Pending);
     }
 
     #[inline]
     pub(super) fn is_unfinished(&self) -> bool {
-        matches!(*self.0.lock(), RecoveryPhase::PendingRecovery(_))
+        matches!(*self.0.lock(), RecoveryPhase::Pending(_))
     }
 
     fn unfinished(&self) -> Option<PendingRecovery> {
-        if let RecoveryPhase::PendingRecovery(it) = &*self.0.lock() {
-            Some(it.clone())
-        } else {
-            None
-        }
+        let RecoveryPhase::Pending(pending) = &*self.0.lock() else { return None };
+        Some(pending.clone())
     }
 
     /// What the last recovery cut off or skipped, if anything.

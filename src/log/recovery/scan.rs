@@ -228,22 +228,19 @@ impl UnsealedChain<'_> {
         mut synced_len: u64,
     ) -> Result<ChainFile> {
         let (file_len, header) = read_header(self.dir, id)?;
-        let ours = |header: &SegmentHeader| {
-            (header.queue_id, header.id) == (self.state.queue_id, id)
-                && meta.is_none_or(|meta| meta.salt == header.salt)
-        };
         let header = match header {
-            Ok(header) if ours(&header) => header,
-            // A crash cannot leave another segment's valid header here, so this is damage.
-            Ok(_) => {
-                return Err(self.dir.damaged(&id.file_name(), None, "it holds another segment"));
-            }
+            Ok(header) => header,
             Err(cause) => return Ok(ChainFile { id, file_len, opened: Err(cause), synced_len }),
         };
+        let is_ours = (header.queue_id, header.id) == (self.state.queue_id, id)
+            && meta.is_none_or(|meta| meta.salt == header.salt);
+        // A crash cannot leave another segment's valid header here, so this is damage.
+        if !is_ours {
+            return Err(self.dir.damaged(&id.file_name(), None, "it holds another segment"));
+        }
         check_generation(self.dir, self.state, header.generation)?;
-        let segment = Arc::new(
-            Segment::empty(self.dir, &header, self.capacity).with_stale_check(is_overtaken),
-        );
+        let segment = Segment::empty(self.dir, &header, self.capacity);
+        let segment = Arc::new(segment.with_stale_check(is_overtaken));
         if let Some(meta) = meta.filter(|meta| meta.summary.len <= file_len) {
             segment.restore_offset_index(meta.summary);
         }
@@ -300,11 +297,8 @@ impl ChainFile {
     /// The final length of the segment before it, as its header records.
     fn previous_len(&self) -> Option<u64> {
         let (_, header) = self.opened.as_ref().ok()?;
-        if let SegmentOrigin::Appended { previous_len } = header.origin {
-            previous_len
-        } else {
-            None
-        }
+        let SegmentOrigin::Appended { previous_len } = header.origin else { return None };
+        previous_len
     }
 }
 
@@ -324,7 +318,7 @@ fn scan_segment(segment: &Segment, file: &ChainFile, limit: u64) -> Result<(u64,
         }
     };
     mark_if_synced();
-    let stop = loop {
+    let why = loop {
         // A synced body is checked when it is read. Damage there is no reason not to open.
         let next = cursor.next_header().and_then(|pos| match pos {
             Some(pos) if pos.file_pos >= file.synced_len => {
@@ -334,8 +328,8 @@ fn scan_segment(segment: &Segment, file: &ChainFile, limit: u64) -> Result<(u64,
         });
         match next {
             Ok(Some(pos)) => append.push(pos.header),
-            Ok(None) => break None,
-            Err(error) if error.kind() == ErrorKind::Damaged => break Some(error),
+            Ok(None) => break DecodeError::Truncated,
+            Err(error) if error.kind() == ErrorKind::Damaged => break DecodeError::Checksum,
             Err(error) => return Err(error),
         }
         if append.last().is_some_and(|last| !last.continued) {
@@ -346,7 +340,6 @@ fn scan_segment(segment: &Segment, file: &ChainFile, limit: u64) -> Result<(u64,
     };
     let summary = segment.summary();
     if summary.len < file.synced_len {
-        let why = stop.map_or(DecodeError::Truncated, |_| DecodeError::Checksum);
         return Err(segment.decode_error(summary.len, summary.end..u64::MAX, &why));
     }
     Ok((summary.len, cursor.end_of_nonzero(summary.len)?))
@@ -377,11 +370,8 @@ fn orphans(
                 // Only a follower writes past its end: it can be truncated, and stages installs.
                 let is_past_end = state.replica.is_none()
                     && matches!(header.origin, SegmentOrigin::Rewritten { end: covered } if covered > end);
-                check_generation(
-                    dir,
-                    state,
-                    if is_past_end { u64::MAX } else { header.generation },
-                )?;
+                let seen = if is_past_end { u64::MAX } else { header.generation };
+                check_generation(dir, state, seen)?;
             }
         }
     }
