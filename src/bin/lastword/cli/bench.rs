@@ -97,7 +97,7 @@ fn plan(args: &BenchArgs) -> Result<BenchPlan> {
     topic.set("compression.type", compression)?;
     // Without a background thread nothing would sync or index, so 0 means one paused thread.
     let mut store = StoreConfig::default().compaction_threads(args.load.compactors.max(1));
-    for NameValue { name, value } in set {
+    for (name, value) in set {
         if name == "compaction.threads" {
             return Err(Failure::usage("give compaction.threads as --compactors"));
         } else if store.settings().iter().any(|(known, _)| known == name) {

@@ -29,11 +29,8 @@ pub fn run(context: &Context, args: &CompactArgs) -> Result {
         text::bytes(total(&queues, |queue| queue.bytes)),
     ))?;
     for queue in queues.iter().filter(|queue| stats::is_held_back(queue.compaction)) {
-        output::print(format_args!(
-            "queue {}: {}",
-            queue.queue,
-            stats::reason_for(queue, &config)
-        ))?;
+        let reason = stats::reason_for(queue, &config);
+        output::print(format_args!("queue {}: {reason}", queue.queue))?;
     }
     Ok(())
 }

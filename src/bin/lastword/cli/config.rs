@@ -60,7 +60,7 @@ pub fn run(context: &Context, args: &ConfigArgs) -> Result {
 fn change(context: &Context, args: &ConfigArgs) -> Result<StoreConfig> {
     let apply = |config: &mut StoreConfig| {
         args.unset.iter().try_for_each(|name| config.unset(name))?;
-        args.settings.iter().try_for_each(|setting| config.set(&setting.name, &setting.value))?;
+        args.settings.iter().try_for_each(|(name, value)| config.set(name, value))?;
         config.validate()
     };
     // A mistake must not leave a new store behind.

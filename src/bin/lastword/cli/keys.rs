@@ -52,7 +52,7 @@ pub struct PutArgs {
     if_absent: bool,
 
     /// Delete the key after this long, such as 30s or 7d
-    #[arg(long, value_name = "TIME", value_parser = parse::duration)]
+    #[arg(long, value_name = "TIME", value_parser = lastword::parse_duration)]
     ttl: Option<Duration>,
 
     /// Give the message a tag
@@ -65,7 +65,8 @@ pub struct PutArgs {
 }
 
 pub fn put(context: &Context, args: &PutArgs) -> Result {
-    let headers: Vec<_> = args.headers.iter().map(|h| Header::new(&h.name, &h.value)).collect();
+    let headers: Vec<_> =
+        args.headers.iter().map(|(name, value)| Header::new(name, value)).collect();
     let (key, value) = (args.target.key.as_encoded_bytes(), args.value.as_encoded_bytes());
     let message = NewMessage::new(key, value).headers(&headers);
     let message = args.tag.as_ref().map_or(message, |tag| message.tag(tag));

@@ -1,4 +1,4 @@
-//! Sizes, times and settings as they are typed on the command line.
+//! Times, offsets and settings as they are typed on the command line.
 
 use std::time::Duration;
 
@@ -6,14 +6,6 @@ use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::Offset;
 use lastword::Seek;
-
-pub fn duration(text: &str) -> Result<Duration, String> {
-    lastword::parse_duration(text).map_err(|error| error.to_string())
-}
-
-pub fn size(text: &str) -> Result<u64, String> {
-    lastword::parse_size(text).map_err(|error| error.to_string())
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TimeArg {
@@ -39,7 +31,7 @@ pub fn time(text: &str) -> Result<TimeArg, &'static str> {
     } else if let Ok(time) = text.parse::<Timestamp>().or_else(|_| in_utc()) {
         Ok(TimeArg::At(time.as_millisecond()))
     } else {
-        duration(text).map(TimeArg::Ago).map_err(|_| {
+        lastword::parse_duration(text).map(TimeArg::Ago).map_err(|_| {
             "expected a time such as 2024-05-01T12:00:00Z, a date such as 2024-05-01, \
              milliseconds since 1970, or an age such as 2h"
         })
@@ -55,21 +47,17 @@ pub fn start(text: &str) -> Result<Seek, &'static str> {
     }
 }
 
-#[derive(Clone)]
-pub struct NameValue {
-    pub name: String,
-    pub value: String,
-}
+pub type NameValue = (String, String);
 
 pub fn setting(text: &str) -> Result<NameValue, String> {
-    let NameValue { name, value } = header(text)?;
-    Ok(NameValue { name: name.trim().to_owned(), value: value.trim().to_owned() })
+    let (name, value) = header(text)?;
+    Ok((name.trim().to_owned(), value.trim().to_owned()))
 }
 
 /// Unlike a setting, a header is data, so its spaces are kept.
 pub fn header(text: &str) -> Result<NameValue, String> {
     let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
-    Ok(NameValue { name: name.to_owned(), value: value.to_owned() })
+    Ok((name.to_owned(), value.to_owned()))
 }
 
 #[cfg(test)]

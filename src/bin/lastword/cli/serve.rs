@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use lastword::{OpenMode, StoreConfig};
 
-use super::{context::Context, parse};
+use super::context::Context;
 use crate::output::{self, eprint};
 use crate::process::descriptors;
 use crate::process::failure::{Failure, Result};
@@ -64,7 +64,8 @@ struct ServeLimits {
 }
 
 fn positive_size(text: &str) -> Result<usize, String> {
-    let size = usize::try_from(parse::size(text)?).ok();
+    let size = lastword::parse_size(text).map_err(|error| error.to_string())?;
+    let size = usize::try_from(size).ok();
     size.filter(|&size| size > 0).ok_or_else(|| "it must be at least one byte".into())
 }
 
@@ -74,7 +75,7 @@ fn memory_size(text: &str) -> Result<usize, String> {
 }
 
 fn positive_time(text: &str) -> Result<Duration, String> {
-    let time = Some(parse::duration(text)?);
+    let time = Some(lastword::parse_duration(text).map_err(|error| error.to_string())?);
     time.filter(|time| !time.is_zero()).ok_or_else(|| "it must be more than zero".into())
 }
 

@@ -155,7 +155,7 @@ fn alter(store: &Store, topic: &str, settings: &[NameValue], unset: &[String]) -
 }
 
 fn apply(settings: &[NameValue], config: &mut TopicConfig) -> lastword::Result<()> {
-    settings.iter().try_for_each(|setting| config.set(&setting.name, &setting.value))?;
+    settings.iter().try_for_each(|(name, value)| config.set(name, value))?;
     config.validate()
 }
 

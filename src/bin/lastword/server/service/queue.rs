@@ -77,12 +77,10 @@ impl QueueHandle {
     /// Whether `offset` is before the end. It is an error if a read cannot start there.
     pub fn has_more(&self, offset: u64) -> Result<bool> {
         let Offsets { start, end, .. } = self.offsets()?;
-        let in_range = (start..=end).contains(&offset);
-        if in_range {
-            Ok(offset < end)
-        } else {
-            Err(Error::OffsetOutOfRange { offset, start, end })
+        if !(start..=end).contains(&offset) {
+            return Err(Error::OffsetOutOfRange { offset, start, end });
         }
+        Ok(offset < end)
     }
 
     /// Resolves when there is a message at `offset` or after it. A sealed queue gets no more.
@@ -103,12 +101,11 @@ impl QueueHandle {
             return Err(Error::TrimOfCompactedTopic);
         }
         let end = self.offsets()?.end;
-        match before.unwrap_or(end) {
-            offset if offset > end => {
-                return Err(Error::OffsetOutOfRange { offset, start: 0, end });
-            }
-            offset => self.queue.trim(offset)?,
+        let offset = before.unwrap_or(end);
+        if offset > end {
+            return Err(Error::OffsetOutOfRange { offset, start: 0, end });
         }
+        self.queue.trim(offset)?;
         Ok(self.offsets()?.start)
     }
 }

@@ -12,16 +12,13 @@ pub fn store_defaults() -> StoreConfig {
 
 /// The store's own settings, then the defaults of topics by Kafka's broker-wide names.
 pub fn describe(store: StoreConfig) -> Vec<SettingInfo> {
-    let mut all: Vec<_> = store
-        .settings()
-        .into_iter()
-        .map(|(name, _)| read_only_setting(levels(store, name)))
-        .collect();
+    let names = store.settings().into_iter().map(|(name, _)| name);
+    let mut all: Vec<_> = names.map(|name| read_only_setting(levels(store, name))).collect();
     let topic = TopicSettings::new(store);
     for definition in definitions::ALL {
         let Some(name) = definition.broker_name else { continue };
-        match all.iter_mut().find(|read_only_setting| read_only_setting.entry.name == name) {
-            Some(read_only_setting) => read_only_setting.kind = definition.kind,
+        match all.iter_mut().find(|setting| setting.entry.name == name) {
+            Some(setting) => setting.kind = definition.kind,
             None => all.push(SettingInfo {
                 kind: definition.kind,
                 ..fixed(name, topic.value(definition.name).unwrap_or_default())
