@@ -98,11 +98,7 @@ pub struct Conflict {
 /// An error: its [kind](Error::kind), and a text that says what happened, where, and what to do.
 ///
 /// ```
-/// # use lastword::{ErrorKind, ReadOptions, Store, TopicConfig};
-/// # let dir = tempfile::tempdir()?;
-/// # let store = Store::open(dir.path())?;
-/// # let topic = store.create_topic("prices", TopicConfig::default())?;
-/// # let queue = topic.queue(0)?;
+#[doc = example_setup!(queue)]
 /// let error = queue.read(5, ReadOptions::default()).unwrap_err();
 /// assert_eq!((error.kind(), error.end()), (ErrorKind::BeyondEnd, Some(0)));
 /// # Ok::<(), Box<dyn std::error::Error>>(())

@@ -55,6 +55,22 @@
 //! | `zstd` | Yes | [`Compression::Zstd`], which builds C code |
 //! | `sim` | No | The module `sim`: a simulated disk and clock, for a host's own tests |
 
+/// The hidden lines that give a documentation example its `store`, `topic` or `queue`.
+macro_rules! example_setup {
+    (store) => {
+        "# use lastword::*; let dir = tempfile::tempdir()?; let store = Store::open(dir.path())?;"
+    };
+    (topic) => {
+        concat!(
+            example_setup!(store),
+            "\n# let topic = store.create_topic(\"prices\", TopicConfig::default())?;"
+        )
+    };
+    (queue) => {
+        concat!(example_setup!(topic), "\n# let queue = topic.queue(0)?;")
+    };
+}
+
 // DESIGN.md shows these as layers, each of which imports only those below it.
 mod admin;
 mod api;

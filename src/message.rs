@@ -16,10 +16,7 @@ const MAX_HEADERS: usize = 1024;
 /// What must be true of a key for a write to happen.
 ///
 /// ```
-/// # use lastword::{Condition, NewMessage, Store, TopicConfig};
-/// # let dir = tempfile::tempdir()?;
-/// # let store = Store::open(dir.path())?;
-/// # let topic = store.create_topic("prices", TopicConfig::default())?;
+#[doc = example_setup!(topic)]
 /// let first = topic.append(NewMessage::new("leader", "node-1").when(Condition::Absent))?;
 ///
 /// let second = NewMessage::new("leader", "node-2").when(Condition::Absent);
@@ -182,10 +179,7 @@ pub struct MessageRef<'a> {
 /// whatever becomes of that file.
 ///
 /// ```
-/// # use lastword::{Header, NewMessage, Store, TopicConfig};
-/// # let dir = tempfile::tempdir()?;
-/// # let store = Store::open(dir.path())?;
-/// # let topic = store.create_topic("prices", TopicConfig::default())?;
+#[doc = example_setup!(topic)]
 /// topic.append(NewMessage::new("AAPL", "191.4").headers(&[Header::new("source", "feed")]))?;
 ///
 /// let message = topic.get("AAPL")?.ok_or("no such key")?;

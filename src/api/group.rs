@@ -16,9 +16,7 @@ use crate::group::{
 /// and keeps its store open. To read as a member, see [`ConsumerOptions::join`].
 ///
 /// ```
-/// # use lastword::{GroupOffset, Store, TopicConfig};
-/// # let dir = tempfile::tempdir()?;
-/// # let store = Store::open(dir.path())?;
+#[doc = example_setup!(store)]
 /// store.create_topic("orders", TopicConfig::default())?.put("a", "1")?;
 /// let billing = store.group("billing")?;
 /// billing.create()?;
@@ -89,9 +87,7 @@ impl Group {
     /// is deleted with its last hold, unless it has committed.
     ///
     /// ```
-    /// # use lastword::{ErrorKind, Store};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
+    #[doc = example_setup!(store)]
     /// let billing = store.group("billing")?;
     /// billing.create()?;
     /// let hold = billing.hold()?;

@@ -18,9 +18,7 @@ use crate::topic::{self, AppendMode, Appended, Layout, QueueStats};
 /// The handle clones cheaply, crosses threads, and keeps its store open.
 ///
 /// ```
-/// # use lastword::{NewMessage, ReadOptions, Store, TopicConfig};
-/// # let dir = tempfile::tempdir()?;
-/// # let store = Store::open(dir.path())?;
+#[doc = example_setup!(store)]
 /// let queue = store.create_topic("orders", TopicConfig::default())?.queue(0)?;
 /// queue.append_batch(&[NewMessage::new("a", "1"), NewMessage::new("b", "2")])?;
 ///
@@ -98,11 +96,7 @@ impl Queue {
     /// that is committed. Wait for its [`arrival`](Self::arrival), and then get it.
     ///
     /// ```
-    /// # use lastword::{AppendOptions, NewMessage, Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
-    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
-    /// # let queue = topic.queue(0)?;
+    #[doc = example_setup!(queue)]
     /// let first = queue.submit(&[NewMessage::new("AAPL", "190.1")], AppendOptions::default())?;
     /// let second = queue.submit(&[NewMessage::new("MSFT", "374.5")], AppendOptions::default())?;
     /// first.wait()?; // One sync can serve both.
@@ -138,11 +132,7 @@ impl Queue {
     /// messages, it fails with [`ErrorKind::PositionLost`] instead.
     ///
     /// ```
-    /// # use lastword::{Checkpoint, ReadOptions, Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
-    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
-    /// # let queue = topic.queue(0)?;
+    #[doc = example_setup!(queue)]
     /// let mut position = queue.position(0)?;
     /// topic.put("AAPL", "190.1")?;
     ///
@@ -160,11 +150,7 @@ impl Queue {
     ///
     /// ```
     /// # use std::time::Duration;
-    /// # use lastword::{Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
-    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
-    /// # let queue = topic.queue(0)?;
+    #[doc = example_setup!(queue)]
     /// let arrival = queue.arrival(0);
     /// assert_eq!(arrival.wait_timeout(Duration::ZERO)?, None);
     /// topic.put("AAPL", "190.1")?;
@@ -191,11 +177,7 @@ impl Queue {
     /// The lowest offset whose message has at least this timestamp, however they are ordered.
     ///
     /// ```
-    /// # use lastword::{NewMessage, Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
-    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
-    /// # let queue = topic.queue(0)?;
+    #[doc = example_setup!(queue)]
     /// for timestamp in [100, 300, 200] {
     ///     queue.append(NewMessage::new(&format!("at {timestamp}"), "").timestamp(timestamp))?;
     /// }
@@ -237,11 +219,7 @@ impl Queue {
     /// space is freed with their segment, or at once while the disk is nearly full.
     ///
     /// ```
-    /// # use lastword::{NewMessage, Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
-    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
-    /// # let queue = topic.queue(0)?;
+    #[doc = example_setup!(queue)]
     /// queue.append_batch(&[NewMessage::new("AAPL", "190.1"), NewMessage::new("MSFT", "374.5")])?;
     /// queue.trim(1)?;
     /// assert_eq!(queue.offsets()?.start, 1);
@@ -266,11 +244,7 @@ impl Queue {
     /// healthy queue is left as it is. Its handles go on working.
     ///
     /// ```
-    /// # use lastword::{ErrorKind, NewMessage, Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
-    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
-    /// # let queue = topic.queue(0)?;
+    #[doc = example_setup!(queue)]
     /// match queue.append(NewMessage::new("AAPL", "190.1")) {
     ///     Err(error) if error.kind() == ErrorKind::QueueFailed => queue.reopen()?,
     ///     appended => println!("{:?}", appended?),

@@ -107,11 +107,7 @@ impl Replica {
     /// need not be replicated.
     ///
     /// ```
-    /// # use lastword::{AppendOptions, NewMessage, Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
-    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
-    /// # let queue = topic.queue(0)?;
+    #[doc = example_setup!(queue)]
     /// let options = AppendOptions::default().host_value(b"applied 41");
     /// queue.submit(&[NewMessage::new("AAPL", "190.1")], options)?.wait()?;
     /// assert!(queue.replica().host_value()?.is_some_and(|it| it.value == "applied 41"));

@@ -19,9 +19,7 @@ use crate::topic::{Page, SnapshotInner, TableScanner};
 /// tombstones are not dropped, so do not keep one for long. Clones share it.
 ///
 /// ```
-/// # use lastword::{Store, TopicConfig};
-/// # let dir = tempfile::tempdir()?;
-/// # let store = Store::open(dir.path())?;
+#[doc = example_setup!(store)]
 /// let topic = store.create_topic("config", TopicConfig::default())?;
 /// topic.put("db/host", "alpha")?;
 /// let snapshot = topic.snapshot()?;
@@ -76,10 +74,7 @@ impl Scan {
     /// owned handle on each.
     ///
     /// ```
-    /// # use lastword::{Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
-    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
+    #[doc = example_setup!(topic)]
     /// topic.put("AAPL", "190.1")?;
     /// let mut bytes = 0;
     /// for page in topic.snapshot()?.scan().pages() {

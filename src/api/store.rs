@@ -111,9 +111,7 @@ impl Store {
     /// runs under the store's lock, so it must not itself alter, back up or close the store.
     ///
     /// ```
-    /// # use lastword::Store;
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
+    #[doc = example_setup!(store)]
     /// store.alter(|config| config.set("compaction.bytes.per.second", "50MB"))?;
     /// store.alter(|config| {
     ///     config.group_auto_create = true;
@@ -144,9 +142,7 @@ impl Store {
     /// faster than flushing each. An error in one is returned after the others are synced.
     ///
     /// ```
-    /// # use lastword::{Durability, Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
+    #[doc = example_setup!(store)]
     /// let config = TopicConfig::default().queues(4).durability(Durability::Buffered);
     /// let topic = store.create_topic("prices", config)?;
     /// let put = topic.put("AAPL", "190.1")?;

@@ -21,9 +21,7 @@ use crate::topic::{
 /// deleted or the store closed, its calls fail and say so.
 ///
 /// ```
-/// # use lastword::{Store, TopicConfig};
-/// # let dir = tempfile::tempdir()?;
-/// # let store = Store::open(dir.path())?;
+#[doc = example_setup!(store)]
 /// let prices = store.create_topic("prices", TopicConfig::default().queues(4))?;
 /// prices.put("AAPL", "190.1")?;
 /// prices.delete("AAPL")?;
@@ -61,10 +59,7 @@ impl Topic {
     ///
     /// ```
     /// # use std::time::Duration;
-    /// # use lastword::{Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
-    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
+    #[doc = example_setup!(topic)]
     /// topic.alter(|config| config.set("delete.retention.ms", "1h"))?;
     /// assert_eq!(topic.config().delete_retention, Duration::from_secs(3600));
     /// # Ok::<(), Box<dyn std::error::Error>>(())
@@ -81,10 +76,7 @@ impl Topic {
     /// [`alter`](Self::alter) for its settings and its properties together.
     ///
     /// ```
-    /// # use lastword::{Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
-    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
+    #[doc = example_setup!(topic)]
     /// topic.alter_with_properties(|config, properties| {
     ///     properties.insert("owner".into(), "billing".into());
     ///     config.set("delete.retention.ms", "1h")
@@ -144,10 +136,7 @@ impl Topic {
     /// A batch with conditions must fall in one queue.
     ///
     /// ```
-    /// # use lastword::{NewMessage, Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
-    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
+    #[doc = example_setup!(topic)]
     /// let batch = [NewMessage::new("AAPL", "191.4").tag("nasdaq"), NewMessage::tombstone("TWTR")];
     /// for appended in topic.append_batch(&batch)? {
     ///     println!("queue {}, offset {}", appended.queue, appended.offset);
@@ -185,10 +174,7 @@ impl Topic {
     ///
     /// ```
     /// # use std::ops::ControlFlow;
-    /// # use lastword::{Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
-    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
+    #[doc = example_setup!(topic)]
     /// topic.put("AAPL", "190.1")?;
     /// topic.put("AAPL", "191.4")?;
     /// topic.compact_with(|progress| {
@@ -209,10 +195,7 @@ impl Topic {
     /// lower range first. Writers are rerouted, and the old queue stays to be read.
     ///
     /// ```
-    /// # use lastword::{Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
-    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
+    #[doc = example_setup!(topic)]
     /// topic.put("AAPL", "190.1")?;
     /// let [low, high] = topic.split(0)?;
     /// let merged = topic.merge(low, high)?;
@@ -233,9 +216,7 @@ impl Topic {
     /// Under manual routing, adds an empty queue with any unused number.
     ///
     /// ```
-    /// # use lastword::{NewMessage, Routing, Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
+    #[doc = example_setup!(store)]
     /// let config = TopicConfig::default().routing(Routing::Manual).queues(0);
     /// let topic = store.create_topic("prices", config)?;
     /// let queue = topic.add_queue(17)?;
@@ -258,10 +239,7 @@ impl Topic {
     /// each queue that has not changed. In any other store a topic is always up to date.
     ///
     /// ```
-    /// # use lastword::{OpenMode, Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
-    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
+    #[doc = example_setup!(topic)]
     /// let reader = Store::options().mode(OpenMode::ReadOnly).open(dir.path())?.topic("prices")?;
     /// topic.put("AAPL", "190.1")?;
     /// assert!(reader.get("AAPL")?.is_none());
@@ -282,10 +260,7 @@ impl Topic {
     /// the key index of each queue that has changed since its last estimate.
     ///
     /// ```
-    /// # use lastword::{Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
-    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
+    #[doc = example_setup!(topic)]
     /// for stats in topic.stats()? {
     ///     println!("{} of {} bytes are garbage", stats.garbage_bytes, stats.bytes);
     ///     println!("compaction is {:?}, and the trouble {:?}", stats.compaction, stats.trouble);
@@ -300,10 +275,7 @@ impl Topic {
     /// not read the key index, so its cost does not grow with the number of keys.
     ///
     /// ```
-    /// # use lastword::{Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
-    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
+    #[doc = example_setup!(topic)]
     /// topic.put("AAPL", "190.1")?;
     /// assert_eq!(topic.counters()?[0].end, 1);
     /// # Ok::<(), Box<dyn std::error::Error>>(())

@@ -87,8 +87,7 @@ impl<'a> Cleanable<'a> {
     }
 }
 
-/// The view's end, rounded down to the start of a batch. A high watermark that the host sets can
-/// fall inside one.
+/// The view's end, rounded down to a batch's start, since a high watermark can fall inside one.
 pub(super) fn batch_aligned_end(view: &View) -> Result<u64> {
     let next = LogSlice { start: view.end, end: view.end + 1, ..view.slice() };
     let base = next.for_each_batch(|_, pos| Ok(ControlFlow::Break(pos.header.base)))?;

@@ -27,8 +27,7 @@ pub(crate) trait TombstoneHolds: Send + Sync {
     fn sync_holds(&self, topic: &str) -> Result<()>;
 }
 
-/// The offset below which the tombstones of `queue`, one of `family`, are old enough, and nobody
-/// needs them to stay.
+/// The offset below which the tombstones of `queue` are old enough, and nobody needs them.
 pub(super) fn droppable_below(
     family: &Family,
     queue: &QueueCompactor,
@@ -104,8 +103,7 @@ fn due_below(family: &Family, view: &View, config: &TopicConfig, now: &Now) -> R
     Ok(pinned.chain(host_bound).fold(aged, u64::min))
 }
 
-/// The offset below which an erasure deadline overrides the groups. Like all erasure, that starts
-/// halfway to the deadline.
+/// The offset below which an erasure deadline overrides the groups, from halfway to the deadline.
 fn overridden_below(view: &View, config: &TopicConfig, now: &Now) -> Result<u64> {
     config.max_compaction_lag.map_or(Ok(0), |lag| view.slice().aged_below(lag / 2, now))
 }

@@ -72,8 +72,7 @@ tuning! {
     /// Expiry finds a deadline again by reading about this many bytes around it.
     expiry_chunk_bytes: u64 = 256 << 10, 256;
 
-    /// Bytes that a segment cursor reads at once from a file that is not mapped. It must exceed
-    /// the longest batch header.
+    /// A cursor's read from an unmapped segment. It must exceed the longest batch header.
     segment_read_ahead_bytes: usize = 32 << 10, 1 << 10;
     /// Record bytes in each batch of a rewritten segment: few enough that a seek checks little,
     /// and enough that the header costs little.

@@ -85,8 +85,7 @@ impl CursorSet {
 
     /// Blocks the cursors that have an unfinished ancestor, and unblocks the others.
     ///
-    /// A cursor that becomes blocked again is rewound, so that a key's older message is never the
-    /// last one delivered.
+    /// A cursor that is blocked again is rewound, so that a key's latest message comes last.
     pub(super) fn update_blocking(&mut self) {
         self.open.values_mut().for_each(|cursor| self.assignment_changed |= cursor.update_state());
         let blocked = self.lineage.descendants(|queue| match self.open.get(&queue) {

@@ -34,10 +34,7 @@ pub enum AckMode {
 ///
 /// ```
 /// # use std::time::Duration;
-/// # use lastword::{Seek, Store, TopicConfig};
-/// # let dir = tempfile::tempdir()?;
-/// # let store = Store::open(dir.path())?;
-/// # let topic = store.create_topic("prices", TopicConfig::default())?;
+#[doc = example_setup!(topic)]
 /// let options = topic.consumer().start_at(Seek::Latest).tags(["nasdaq"]);
 /// let mut consumer = options.task(0, 2).commit_to("billing").open()?;
 /// assert!(consumer.poll(100, Duration::ZERO)?.is_caught_up());
@@ -98,9 +95,7 @@ impl ConsumerOptions {
     /// takes over its queues.
     ///
     /// ```
-    /// # use lastword::{Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
+    #[doc = example_setup!(store)]
     /// let topic = store.create_topic("orders", TopicConfig::default().queues(4))?;
     /// store.group("billing")?.create()?;
     /// let first = topic.consumer().join("billing", "first").open()?;
@@ -120,10 +115,7 @@ impl ConsumerOptions {
     ///
     /// ```
     /// # use std::time::Duration;
-    /// # use lastword::{Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
-    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
+    #[doc = example_setup!(topic)]
     /// topic.put("AAPL", "190.1")?;
     /// let mut first = topic.consumer().join_checkpoint_group("caches", "first").open()?;
     /// assert_eq!(first.poll(100, Duration::ZERO)?.len(), 1);
@@ -147,10 +139,7 @@ impl ConsumerOptions {
     ///
     /// ```
     /// # use std::time::Duration;
-    /// # use lastword::{Checkpoint, Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
-    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
+    #[doc = example_setup!(topic)]
     /// let saved = topic.consumer().open()?.checkpoint().to_bytes();
     /// topic.put("AAPL", "190.1")?;
     ///

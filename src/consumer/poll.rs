@@ -29,9 +29,7 @@ use crate::message::{Message, MessageRef};
 ///
 /// ```
 /// # use std::time::Duration;
-/// # use lastword::{Store, TopicConfig};
-/// # let dir = tempfile::tempdir()?;
-/// # let store = Store::open(dir.path())?;
+#[doc = example_setup!(store)]
 /// let orders = store.create_topic("orders", TopicConfig::default().queues(4))?;
 /// orders.put("order-1", "placed")?;
 ///
@@ -236,10 +234,7 @@ impl Consumer {
     ///
     /// ```
     /// # use std::time::Duration;
-    /// # use lastword::{AckMode, Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
-    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
+    #[doc = example_setup!(topic)]
     /// topic.put("AAPL", "190.1")?;
     /// let mut consumer = topic.consumer().ack_mode(AckMode::Explicit).open()?;
     /// for message in &consumer.poll(100, Duration::ZERO)? {
@@ -332,10 +327,7 @@ impl Consumer {
     ///
     /// ```
     /// # use std::time::Duration;
-    /// # use lastword::{ErrorKind, QueueState, Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
-    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
+    #[doc = example_setup!(topic)]
     /// let mut consumer = topic.consumer().open()?;
     /// topic.put("AAPL", "190.1")?;
     /// topic.queue(0)?.trim(1)?;

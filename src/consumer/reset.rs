@@ -36,10 +36,7 @@ impl Group {
     /// them to a later offset is refused.
     ///
     /// ```
-    /// # use lastword::{Seek, Store, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
-    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
+    #[doc = example_setup!(topic)]
     /// topic.put("AAPL", "190.1")?;
     /// let billing = store.group("billing")?;
     /// billing.create()?;

@@ -166,8 +166,7 @@ pub(crate) trait Mapping: Send + Sync {
 pub(crate) const LOCK_LEN: usize = 11;
 pub(crate) const HUGE_PAGE_BYTES: u64 = 2 << 20;
 
-/// How fast an unlinked file is truncated. A device that discards freed blocks may serve no other
-/// request meanwhile.
+/// How fast an unlinked file is truncated. A device that discards blocks may stall meanwhile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum DeleteRate {
     Fast,

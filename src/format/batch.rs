@@ -158,8 +158,7 @@ impl BatchHeader {
         (self.flags, self.header_len) = (flags, (FIXED_LEN + out.len() - start) as u16);
     }
 
-    /// Writes the fixed fields and the checksum at the start of `bytes`, which already holds the
-    /// optional fields.
+    /// Writes the fixed fields and the checksum into `bytes`, which has the optional fields.
     #[inline(always)]
     pub(crate) fn write_to(&self, bytes: &mut [u8], seed: u64) {
         // The words are aligned as the checksum reads them, so it need not wait for the stores.

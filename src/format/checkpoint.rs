@@ -1,5 +1,4 @@
-//! A reader's positions, as bytes that an application stores. They name no file, so they are valid
-//! on every replica.
+//! A reader's positions, as bytes to store. They name no file, so they are valid on every replica.
 
 use super::wire::{Put, require, wire_struct};
 use super::{DecodeResult, envelope};

@@ -28,8 +28,7 @@ pub(crate) struct Watermarks {
     pub uncompacted_since: Option<u64>,
 }
 
-/// A loss of messages, which starts a new loss epoch. A position from an earlier epoch that is past
-/// `from` is invalid.
+/// A loss of messages. It starts a loss epoch, and invalidates earlier positions past `from`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct DataLoss {
     pub epoch: u64,

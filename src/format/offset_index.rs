@@ -1,5 +1,4 @@
-//! A segment's sparse offset index, `*.idx`: where to start reading to find an offset, a time or
-//! the nth message.
+//! A segment's sparse index, `*.idx`: where to start reading for an offset, a time or a count.
 //!
 //! It is derived from the batch headers, and records the salt and the length of its segment.
 

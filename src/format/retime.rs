@@ -38,8 +38,7 @@ impl SenderClock {
 }
 
 impl EncodedBatches {
-    /// Maps every append time with `retime`, which must preserve their order. Usually only the
-    /// headers change.
+    /// Maps every append time with `retime`, which keeps their order. Usually only headers change.
     pub(crate) fn retime(&mut self, retime: impl Fn(u64) -> Retimed) -> DecodeResult<()> {
         let moved = |header: &BatchHeader| {
             let (first, span) = (retime(header.time), header.time_span);

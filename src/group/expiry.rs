@@ -99,8 +99,7 @@ impl RegistryState {
         }
     }
 
-    /// The edits that delete an auto-created group, or the offsets of any other. The latter keeps
-    /// its lost marks.
+    /// The edits that delete an auto-created group, or any other's offsets but for lost marks.
     fn expiry_edits(&self, group: &StoredGroup) -> Vec<GroupEdit> {
         if group.meta.auto_created {
             return delete_group(group);

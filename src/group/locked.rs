@@ -96,8 +96,8 @@ impl LockedGroup<'_> {
         self.stored().ok_or_else(|| self.not_found())
     }
 
-    /// Checks that the group exists or may be created automatically, which the setting of the name
-    /// `setting` must allow. Returns its metadata if it exists.
+    /// Checks that the group exists or may be created automatically. `enabled` is the value of the
+    /// setting named `setting`. Returns its metadata if it exists.
     fn check_auto_creation(&mut self, setting: &str, enabled: bool) -> Result<Option<GroupMeta>> {
         self.state.env.check_writable()?;
         self.check_kind(GroupKind::Stored)?;

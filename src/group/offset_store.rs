@@ -83,7 +83,6 @@ impl OffsetStore {
         let queue = topic.queue(0)?;
         if !self.env.read_only && queue.log.health.has_failed() {
             queue.reopen()?;
-            queue.reset_jobs();
         }
         for message in TableScanner::new(SnapshotInner::take(&topic)?) {
             let message = message?;

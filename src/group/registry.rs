@@ -168,8 +168,7 @@ impl RegistryState {
         Ok(self.offsets.groups.keys().chain(self.active.keys()).cloned().collect())
     }
 
-    /// Loads the offsets if necessary, and applies what is due for a group. A write that fails is
-    /// left to the group's job.
+    /// Loads the offsets, and applies what is due for a group. Its job retries a failed write.
     pub(super) fn refresh(&mut self, name: &str) -> Result<()> {
         self.offsets.load()?;
         if let Err(error) = self.expire(name) {

@@ -103,8 +103,7 @@ enum EntrySet {
 }
 
 impl EntrySet {
-    /// Indexes the messages of `group` that lie in `slice`. Returns the offset of the first one
-    /// that does not fit.
+    /// Indexes what `group` has in `slice`, and returns the first offset that does not fit.
     fn index_group(
         &mut self,
         slice: LogSlice<'_>,

@@ -185,8 +185,7 @@ impl<'a> RunMerge<'a> {
         Ok(())
     }
 
-    /// Takes the next entries in hash order, oldest first among equal hashes, which are never split
-    /// between blocks.
+    /// Takes the next entries by hash, then oldest first. Equal hashes are in one block.
     fn next_block(&mut self, block: &mut Vec<MergeEntry>) -> Result<bool> {
         block.clear();
         // The block ends at a hash that every input has buffered, or is about to read.

@@ -150,8 +150,7 @@ impl SuperVersions {
         self.log.purge_obsolete(Purge::Derived)
     }
 
-    /// Opens the stored runs that cover the log from its start without a break, and returns the
-    /// names of all others.
+    /// Opens the runs that cover the log from its start with no break, and names all others.
     pub(crate) fn load(&self, found: LoadedFiles<'_>) -> Vec<String> {
         let (Log { dir, queue_id, .. }, manifest) = (&*self.log, found.manifest);
         let target = RunTarget { dir, queue_id: *queue_id, rewrites: manifest.rewrites };

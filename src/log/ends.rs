@@ -1,7 +1,6 @@
 //! A log's three ends, and the event that fires when they move.
 //!
-//! All below `written` is in a file, all below `synced` is on disk, and all below `committed` is
-//! visible to readers.
+//! Below `written` all is in a file, below `synced` on disk, and below `committed` readable.
 
 use std::sync::Arc;
 use std::sync::atomic::fence;

@@ -23,8 +23,7 @@ pub(crate) struct LoadedFiles<'a> {
     pub load: u64,
 }
 
-/// Is called just before a loaded version is published. It returns the derived files that are of
-/// no use with that version.
+/// Is called just before a loaded version is published, and returns the unusable derived files.
 pub(crate) type OnLoad<'a> = &'a dyn Fn(LoadedFiles<'_>) -> Vec<String>;
 
 impl Log {

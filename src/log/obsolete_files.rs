@@ -35,8 +35,7 @@ pub(crate) enum Purge {
     Closing,
 }
 
-/// How far erasure had come while a segment was listed. Until its file is gone, the values in it
-/// still count as stored.
+/// How far erasure had come while a segment was listed. Its values count until its file is gone.
 #[derive(Clone, Copy)]
 pub(crate) struct ErasureProgress {
     pub fully_compacted_to: u64,

@@ -39,9 +39,7 @@ impl Position {
 /// A reader's positions in the queues of one topic, to be kept as bytes.
 ///
 /// ```
-/// # use lastword::{Checkpoint, ReadOptions, Store, TopicConfig};
-/// # let dir = tempfile::tempdir()?;
-/// # let store = Store::open(dir.path())?;
+#[doc = example_setup!(store)]
 /// let topic = store.create_topic("prices", TopicConfig::default())?;
 /// let saved = topic.snapshot()?.checkpoint().to_bytes();
 /// topic.put("AAPL", "190.1")?;
@@ -157,8 +155,7 @@ pub(crate) fn read_from(
     Ok(read)
 }
 
-/// Checks that a reader can resume in `view` without missing a delete, and returns its position as
-/// of that view.
+/// Checks that a reader can resume in `view` with no delete missed, and returns its position.
 pub(crate) fn check_position(
     log: &Log,
     view: &View,

@@ -21,11 +21,7 @@ const MAX_PREALLOCATED_MESSAGES: usize = 1 << 14;
 /// The limits of one read. Whatever they are, it returns at least one message if there is one.
 ///
 /// ```
-/// # use lastword::{NewMessage, ReadOptions, Store, TopicConfig};
-/// # let dir = tempfile::tempdir()?;
-/// # let store = Store::open(dir.path())?;
-/// # let topic = store.create_topic("prices", TopicConfig::default())?;
-/// # let queue = topic.queue(0)?;
+#[doc = example_setup!(queue)]
 /// topic.append(NewMessage::new("AAPL", "190.1").tag("nasdaq"))?;
 /// topic.append(NewMessage::new("IBM", "163.6").tag("nyse"))?;
 ///

@@ -82,8 +82,7 @@ impl ReplicaState {
         Ok(FollowerGuard { token, _lock })
     }
 
-    /// Becomes the leader or a follower. The old role ends at once, and the new one begins when its
-    /// epoch is durable.
+    /// Ends the old role at once, and leads or follows once the new epoch is durable.
     pub(crate) fn set_role(&self, role: Role, epoch: u32) -> Result<()> {
         let log = &*self.log;
         log.env().check_writable()?;

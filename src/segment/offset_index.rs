@@ -13,8 +13,7 @@ impl Segment {
         OffsetIndexEntry::after(&SegmentSummary::empty(self.base))
     }
 
-    /// The last entry for which `is_before` holds, or the first batch's. It must hold for a prefix
-    /// of the entries.
+    /// The last entry of the prefix for which `is_before` holds, or else the first batch's.
     pub(crate) fn seek(
         &self,
         is_before: impl Fn(&OffsetIndexEntry) -> bool,

@@ -21,9 +21,7 @@ use crate::sync::{Mutex, Ordering, rank};
 /// itself from a snapshot. While it cannot follow the topic, its lookups fail with the reason.
 ///
 /// ```
-/// # use lastword::{Store, TopicConfig};
-/// # let dir = tempfile::tempdir()?;
-/// # let store = Store::open(dir.path())?;
+#[doc = example_setup!(store)]
 /// let prices = store.create_topic("prices", TopicConfig::default().queues(4))?;
 /// let view = prices.view()?;
 /// prices.put("AAPL", "190.1")?;
@@ -95,10 +93,7 @@ impl TableView {
     ///
     /// ```
     /// # use std::ops::ControlFlow;
-    /// # use lastword::{Store, TableEvent, TopicConfig};
-    /// # let dir = tempfile::tempdir()?;
-    /// # let store = Store::open(dir.path())?;
-    /// # let topic = store.create_topic("prices", TopicConfig::default())?;
+    #[doc = example_setup!(topic)]
     /// let (view, (sender, events)) = (topic.view()?, std::sync::mpsc::channel());
     /// view.listen(move |event| match sender.send(event.clone()) {
     ///     Ok(()) => ControlFlow::Continue(()),

@@ -48,9 +48,7 @@ pub struct WatchOptions {
 ///
 /// ```
 /// # use std::time::Duration;
-/// # use lastword::{Store, TableEvent, TopicConfig};
-/// # let dir = tempfile::tempdir()?;
-/// # let store = Store::open(dir.path())?;
+#[doc = example_setup!(store)]
 /// let config = store.create_topic("config", TopicConfig::default())?;
 /// config.put("db/host", "alpha")?;
 /// let mut watch = config.watch().prefix("db/").open()?;

@@ -313,8 +313,7 @@ impl Timeline {
         true
     }
 
-    /// Merges the two past periods that differ least. No message becomes older by it, and no
-    /// deadline earlier.
+    /// Merges the two closest past periods. That ages no message, and advances no deadline.
     fn merge_two(&mut self) {
         let skipped = |a: &Period, b: &Period| b.start - (a.start + a.len);
         let cost = |index: &usize| {

@@ -34,7 +34,7 @@ impl TopicManifest {
     }
 }
 
-/// The right to change a topic's settings or its set of queues.
+/// Holds a topic's lock, under which its settings or its set of queues change.
 pub(crate) struct TopicEdit<'a> {
     pub(super) topic: &'a TopicInner,
     /// The layout that was current when the edit began.

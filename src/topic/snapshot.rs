@@ -51,8 +51,7 @@ impl SnapshotInner {
         Ok(values)
     }
 
-    /// The wall time by which it treats values as expired, if that time is not yet confirmed and
-    /// may hide a value.
+    /// The wall time by which it expires values, if that is unconfirmed and may hide one.
     pub(crate) fn unconfirmed_time(&self) -> Option<i64> {
         let Self { pins, now, .. } = self;
         let segments = pins.iter().flat_map(|pin| pin.view.version.log.segments.iter());

@@ -34,9 +34,7 @@ pub struct ListenerOptions {
 /// Dropping it stops it, but neither waits for handlers, nor commits, nor leaves its group.
 ///
 /// ```
-/// # use lastword::{Delivery, Store, SubmitError, TopicConfig};
-/// # let dir = tempfile::tempdir()?;
-/// # let store = Store::open(dir.path())?;
+#[doc = example_setup!(store)]
 /// let orders = store.create_topic("orders", TopicConfig::default())?;
 /// let (executor, work) = std::sync::mpsc::sync_channel::<Delivery>(16);
 /// let listener = orders

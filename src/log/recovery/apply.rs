@@ -79,8 +79,7 @@ pub(crate) fn finish(manifest: &mut ManifestGuard<'_>, readers: Readers) -> Resu
     Ok(())
 }
 
-/// Syncs the segments of an unfinished recovery where they lie. Nothing records that, so the next
-/// open still copies them.
+/// Syncs an unfinished recovery's segments in place. The next open still copies them.
 pub(crate) fn sync_in_place(log: &Log) -> Result<()> {
     for segment in log.current().unsealed() {
         segment.file.call("sync", |file| file.sync())?;

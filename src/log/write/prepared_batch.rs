@@ -23,11 +23,7 @@ const KEPT_BUFFER_BYTES: usize = 1 << 20;
 /// What a broker adds to an append.
 ///
 /// ```
-/// # use lastword::{AppendOptions, NewMessage, ProducerSequence, Store, TopicConfig};
-/// # let dir = tempfile::tempdir()?;
-/// # let store = Store::open(dir.path())?;
-/// # let topic = store.create_topic("prices", TopicConfig::default())?;
-/// # let queue = topic.queue(0)?;
+#[doc = example_setup!(queue)]
 /// let first = ProducerSequence { id: 7, epoch: 0, sequence: 0 };
 /// let options = AppendOptions::default().producer(first);
 /// let batch = [NewMessage::new("AAPL", "190.1")];

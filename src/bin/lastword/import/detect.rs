@@ -23,8 +23,7 @@ pub fn format(source: &mut Source, name: Option<&Path>) -> Result<InputFormat> {
     Ok(if document { InputFormat::Json } else { InputFormat::Jsonl })
 }
 
-/// Whether the input starts with a bracket that cannot open a JSON message, as a CSV title such as
-/// `[Prices]` does.
+/// Whether the input starts with a bracket that opens no JSON, as in the CSV title `[Prices]`.
 pub fn may_be_a_title(source: &mut Source) -> Result<bool> {
     let first = source.find(0, |byte| !byte.is_ascii_whitespace())?;
     let second = source.find(first + 1, |byte| !byte.is_ascii_whitespace())?;

@@ -52,8 +52,7 @@ pub fn read(source: &mut Source, options: &ImportOptions, sink: &mut impl Sink) 
     Ok(())
 }
 
-/// Whether this is the line that the console consumer prints on exit. A terminal or `2>&1` mixes it
-/// in with the messages.
+/// Whether this is the console consumer's line on exit, which a terminal or `2>&1` mixes in.
 fn is_summary(line: &[u8]) -> bool {
     let count = line.strip_prefix(b"Processed a total of ");
     let count = count.and_then(|rest| rest.strip_suffix(b" messages"));

@@ -28,8 +28,7 @@ impl<'a> LineWriter<'a> {
         Self { out, is_first: true }
     }
 
-    /// The name must need no escape. A `Serializer` would scan it, which nearly doubles the time
-    /// to print a message.
+    /// The name must need no escape. A `Serializer`'s scan of it nearly doubles the time to print.
     #[inline]
     pub fn field(&mut self, name: &'static str, value: &impl Serialize) -> &mut Self {
         let start: &[u8] = if mem::take(&mut self.is_first) { b"\"" } else { b",\"" };

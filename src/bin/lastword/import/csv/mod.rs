@@ -63,8 +63,7 @@ type Warn<'a> = &'a mut dyn FnMut(&'static str);
 /// Which columns make a message.
 enum ColumnLayout {
     KeyAndValue(usize, usize),
-    /// The whole row is the value, and one of its cells is the key. In an export, a column says
-    /// which rows are deletes.
+    /// The whole row is the value, and a cell is the key. An export has a column for deletes.
     WholeRow {
         key: usize,
         tombstone: Option<usize>,
