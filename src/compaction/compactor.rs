@@ -25,7 +25,7 @@ pub(crate) struct QueueCompactor {
     picker: Mutex<PickerState>,
 }
 
-/// The right to compact a queue.
+/// Holds a queue's compaction lock.
 pub(crate) struct CompactionGuard<'a> {
     queue: &'a QueueCompactor,
     has_manual_compaction: bool,

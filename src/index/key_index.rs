@@ -136,7 +136,7 @@ impl KeyIndex {
         })
     }
 
-    /// Syncs, and builds the runs that are missing if `lock` gives it the right to.
+    /// Syncs, and builds the runs that are missing if `lock` gets their lock.
     #[cold]
     fn catch_up<'a>(&'a self, lock: impl FnOnce() -> Option<MutexGuard<'a, bool>>) {
         let log = self.log();

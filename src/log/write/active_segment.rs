@@ -18,7 +18,7 @@ const BLOCK_BYTES: u64 = 4 << 10;
 /// No step takes more than a 16th of what writers have left, so that other queues find some.
 const SPARE_DIVISOR: u64 = 16;
 
-/// The right to two mappings: of the active segment, and of the sync hint.
+/// A permit for two mappings: of the active segment, and of the sync hint.
 struct MappingPermit(Arc<Env>);
 
 impl MappingPermit {
