@@ -140,7 +140,7 @@ impl CompactionControl {
         self.state.lock().stopping
     }
 
-    /// Wakes a throttled pass, so that it notices if one of its queues was closed.
+    /// Wakes a throttled pass, so that it notices if one of its queues was closed, or space is low.
     pub(crate) fn wake(&self) {
         self.change(|_| ());
     }

@@ -46,6 +46,11 @@ struct PendingJobs {
 }
 
 impl PendingJobs {
+    fn due_by(&self, until: Duration) -> impl Iterator<Item = Subject> {
+        let due = self.by_deadline.iter().take_while(move |(deadline, _)| *deadline <= until);
+        due.map(|(_, subject)| subject.clone())
+    }
+
     fn remove(&mut self, subject: &Subject) {
         if let Some((subject, deadline)) = self.by_subject.remove_entry(subject) {
             self.by_deadline.remove(&(deadline, subject));
@@ -92,10 +97,15 @@ impl Scheduler {
     pub(crate) fn take(&self, kind: JobKind, lookahead: Duration, limit: usize) -> Vec<Subject> {
         let until = self.clock.elapsed().saturating_add(lookahead);
         let mut jobs = self.kinds[kind as usize].0.lock();
-        let due = jobs.by_deadline.iter().take_while(|(deadline, _)| *deadline <= until);
-        let due: Vec<_> = due.take(limit).map(|(_, subject)| subject.clone()).collect();
+        let due: Vec<_> = jobs.due_by(until).take(limit).collect();
         due.iter().for_each(|subject| jobs.remove(subject));
         due
+    }
+
+    /// The jobs that are due within `lookahead` from now. They stay pending.
+    pub(crate) fn peek(&self, kind: JobKind, lookahead: Duration) -> Vec<Subject> {
+        let until = self.clock.elapsed().saturating_add(lookahead);
+        self.kinds[kind as usize].0.lock().due_by(until).collect()
     }
 
     /// Fires when a job of this kind is added or brought forward.

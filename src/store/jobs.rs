@@ -8,6 +8,7 @@ use crate::compaction::{CompactionReport, Driver};
 use crate::error::Result;
 use crate::fs::{Flusher, TimelineFile};
 use crate::log::Log;
+use crate::queue::QueueInner;
 use crate::runtime::{JobKind, NEVER, Subject};
 use crate::sync::Mutex;
 use crate::time::Now;
@@ -22,9 +23,10 @@ pub(super) fn run(
     report: &mut CompactionReport,
 ) -> Result<()> {
     if kind == JobKind::Flush {
-        let mut logs: Vec<_> = subjects.iter().filter_map(|it| find_log(store, it)).collect();
-        logs.retain(|log| !log.health.has_failed());
-        return sync_together(logs.iter().map(Arc::as_ref));
+        let queues: Vec<_> = subjects.iter().filter_map(|it| find_queue(store, it)).collect();
+        return sync_together(
+            queues.iter().map(|it| &*it.log).filter(|it| !it.health.has_failed()),
+        );
     }
     let run_one = |subject: &Subject| match subject {
         Subject::Store if kind == JobKind::Compact => {
@@ -72,8 +74,13 @@ fn tick(store: &StoreInner) -> Result<()> {
     let env = &store.dir.env;
     env.scheduler.schedule(JobKind::Maintain, &Subject::Store, env.tuning.job_interval);
     let saved = TimelineFile::save_if_due(&store.dir);
+    // What changed queues have written is no longer free, so it must count as stored by now.
+    let changed = env.scheduler.peek(JobKind::Maintain, env.tuning.job_interval);
+    changed.iter().filter_map(|it| find_queue(store, it)).for_each(|queue| queue.report_bytes());
     env.space.update_allowance();
     env.space.schedule_reclaiming_if_due();
+    // Low space lifts the throttle, and a pass that sleeps there holds up the reclaiming.
+    store.control.wake();
     store.monitor.check(store);
     env.status.flush(env);
     saved
@@ -110,9 +117,9 @@ impl ClockAndSpaceMonitor {
     }
 }
 
-fn find_log(store: &StoreInner, subject: &Subject) -> Option<Arc<Log>> {
+fn find_queue(store: &StoreInner, subject: &Subject) -> Option<Arc<QueueInner>> {
     let Subject::Queue(topic, number) = subject else { return None };
-    Some(store.find_topic(topic)?.queue(*number).ok()?.log.clone())
+    store.find_topic(topic)?.queue(*number).ok()
 }
 
 /// Starts all the writes before it waits for any, and returns the first error.

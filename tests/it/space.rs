@@ -135,6 +135,22 @@ fn compaction_starts_when_space_is_low_whatever_the_ratio_and_the_throttle() {
 }
 
 #[test]
+fn a_pass_that_waits_for_the_throttle_does_not_keep_space_from_being_reclaimed() {
+    let throttled = |config: lastword::StoreConfig| config.compaction_bytes_per_second(Some(1));
+    let rig = on_disk_of(8 * MIB, Rig::with(|options| options.config(throttled)));
+    let other = rig.store.create_topic("other", Default::default()).unwrap();
+    (0..3).for_each(|round| load(&other, 0..8, round));
+    rig.run_for(2);
+    assert_eq!(other.stats().unwrap()[0].compaction, lastword::CompactionState::Running);
+
+    let topic = rig.topic("min.cleanable.dirty.ratio=1");
+    load(&topic, 0..4 * PER_MIB, 0);
+    load(&topic, 0..9 * PER_MIB / 4, 1);
+    rig.run_for(1);
+    assert!(rig.disk.used_bytes() < 6 * MIB, "{} are in use", rig.disk.used_bytes());
+}
+
+#[test]
 fn the_segments_with_most_garbage_go_first() {
     let rig = Rig::new();
     let (topic, queue) = rig.queue("segment.bytes=128KiB min.cleanable.dirty.ratio=1");
