@@ -71,8 +71,7 @@ impl Group {
         group.refresh().map(|()| group)
     }
 
-    /// Creates it, durably. Unlike one that was created automatically, it stays when it has neither
-    /// offsets nor members.
+    /// Creates it, durably. Unlike an automatic one, it stays with no offsets and no members.
     pub fn create(&self) -> Result<()> {
         self.lock_refreshed()?.create()
     }

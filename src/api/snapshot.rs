@@ -70,8 +70,7 @@ impl Scan {
         self
     }
 
-    /// Yields the messages in pages. A page lends its messages, which is faster than taking an
-    /// owned handle on each.
+    /// Yields the messages in pages, which lend them. That is faster than owning each.
     ///
     /// ```
     #[doc = example_setup!(topic)]

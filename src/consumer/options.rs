@@ -91,8 +91,7 @@ impl ConsumerOptions {
     /// Joins a group with stored offsets, whose members divide the queues. An unknown group is
     /// created only under `group.auto.create`.
     ///
-    /// If the group already has a member of this name, vanished or not, the new one replaces it and
-    /// takes over its queues.
+    /// It replaces any member of this name, vanished or not, and takes over its queues.
     ///
     /// ```
     #[doc = example_setup!(store)]

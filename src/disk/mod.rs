@@ -139,8 +139,7 @@ pub(crate) trait File: Send + Sync {
     fn truncate_step(&self, _: DeleteRate) -> bool {
         false
     }
-    /// Maps the first `len` bytes, which may pass the file's end. The mapping shows later
-    /// writes, and needs no descriptor.
+    /// Maps `len` bytes, which may pass the end. It shows later writes, and needs no descriptor.
     fn map(&self, len: u64) -> io::Result<Arc<dyn Mapping>>;
     /// Maps a file to read its unsynced bytes, and records that recovery must not truncate it.
     fn map_unsynced(&self, len: u64) -> io::Result<Arc<dyn Mapping>>;

@@ -32,8 +32,7 @@ pub(super) fn check_address(log: &Log, header: &FetchHeader) -> Result<()> {
     Ok(())
 }
 
-/// Checks that a shipment continues a log that ends at `end`. Two logs that wrote one offset in one
-/// epoch agree up to there.
+/// Checks that a shipment continues a log at `end`: both wrote the offset before in one epoch.
 pub(super) fn check_continues(
     log: &Log,
     header: &FetchHeader,

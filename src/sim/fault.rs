@@ -150,8 +150,7 @@ impl Fault {
         self.when(move |operation| operation.path.to_string_lossy().contains(&part))
     }
 
-    /// Matches only operations that `filter` accepts. It runs on the operation's thread, and must
-    /// not call the disk.
+    /// Matches what `filter` accepts. It runs on the operation's thread, and must not use the disk.
     pub fn when(mut self, filter: impl Fn(&Operation) -> bool + Send + Sync + 'static) -> Self {
         self.filters.push(Arc::new(filter));
         self

@@ -30,8 +30,7 @@ pub(crate) const LOSS_WINDOW: u64 = 1 << 32;
 pub struct Recovery {
     /// The tails that were cut off.
     pub cut: Vec<CutTail>,
-    /// The offsets that the queue skipped, because messages that were acknowledged unsynced may
-    /// have had them.
+    /// The offsets that the queue skipped, since lost unsynced messages may have had them.
     pub skipped: Option<Range<u64>>,
 }
 

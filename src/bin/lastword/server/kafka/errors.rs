@@ -1,5 +1,4 @@
-//! The service's errors as Kafka's codes, chosen for what a client does with each, and the errors
-//! that close a connection.
+//! Kafka's codes for the service's errors, by what clients do with each, and disconnect reasons.
 
 use lastword::{ErrorKind, Outcome};
 
