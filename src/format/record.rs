@@ -269,7 +269,7 @@ impl<'a> Record<'a> {
         if self.has(EXPIRY) { self.extras().ok()?.expires } else { None }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn deadline(&self) -> Option<Deadline> {
         let time = self.expires()?;
         let fixed = self.bytes[5] != self.timestamp() as u8;

@@ -41,7 +41,7 @@ impl FoundRecord {
 
 /// The message at `offset`, or `None` if it was removed. `hint` is used unless the segment was
 /// rewritten after the queue's first `rewrites` rewrites.
-#[inline]
+#[inline(always)]
 pub(super) fn fetch(
     slice: &LogSlice<'_>,
     offset: u64,

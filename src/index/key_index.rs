@@ -39,7 +39,7 @@ impl KeyIndex {
     }
 
     /// The latest committed message of `key`, be it a value or a tombstone.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn find(&self, hash: u64, key: &[u8]) -> Result<Option<FoundRecord>> {
         if self.is_filtered_out(hash) {
             return Ok(None);
@@ -69,7 +69,7 @@ impl KeyIndex {
             .with_view(Ends::written, |view| view.indexed().find(self.log().env(), hash, key))
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_filtered_out(&self, hash: u64) -> bool {
         let log = self.log();
         let ask = |(number, filter): &(u64, Arc<BloomFilter>)| {

@@ -78,7 +78,7 @@ impl IndexVersion {
 impl IndexedLog<'_> {
     /// The latest message of `key`, which may be a tombstone. The index only makes this faster: the
     /// result is right without it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn find(&self, env: &Env, hash: u64, key: &[u8]) -> Result<Option<FoundRecord>> {
         if self.slice.all_segments.is_empty() {
             return Ok(None);
@@ -102,7 +102,7 @@ impl IndexedLog<'_> {
         !run.is_damaged() && run.header.offsets.end <= self.slice.end
     }
 
-    #[inline]
+    #[inline(always)]
     fn find_in_run(&self, run: &Run, hash: u64, key: &[u8]) -> Result<Option<FoundRecord>> {
         if self.can_use(run) {
             let found = run.find(hash >> (64 - HASH_BITS), |entry| {

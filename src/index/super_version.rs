@@ -75,7 +75,7 @@ impl SuperVersions {
     }
 
     /// The queue up to one of its ends.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn view(&self, end: impl Fn(&Ends) -> u64) -> Result<IndexView> {
         let mut version = self.state.read().current.clone();
         loop {
@@ -91,7 +91,7 @@ impl SuperVersions {
     }
 
     /// Runs `read` on a view, and again on a new one if a file was removed from under it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn with_view<T>(
         &self,
         end: impl Fn(&Ends) -> u64,

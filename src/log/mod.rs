@@ -271,7 +271,7 @@ impl Log {
 
 /// Runs `read` on what `take` gives, and again if it failed and `removals` has changed meanwhile.
 /// Readers pin no files, so such a failure only means that they were overtaken.
-#[inline]
+#[inline(always)]
 pub(crate) fn retry_after_removals<V, T>(
     take: impl Fn() -> Result<V>,
     removals: impl Fn(&V) -> u64,

@@ -81,7 +81,7 @@ impl<'a> SegmentCursor<'a> {
     }
 
     /// The next batch's header, or `None` at the segment's end.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn next_header(&mut self) -> Result<Option<BatchPos>> {
         if self.at >= self.len {
             return Ok(None);
@@ -110,7 +110,7 @@ impl<'a> SegmentCursor<'a> {
     }
 
     /// The header of the batch at byte `at`. It does not move the cursor.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn header_at(&mut self, at: u64) -> Result<BatchHeader> {
         let (seed, mut len) = (batch::checksum_seed(self.segment.salt, at), batch::FIXED_LEN);
         loop {

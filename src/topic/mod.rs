@@ -111,7 +111,7 @@ impl TopicInner {
     }
 
     /// Fails once the topic is closed or deleted.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn layout(&self) -> Result<Arc<Layout>> {
         let layout = self.manifest.layout();
         layout.check_open().map(|()| layout)
