@@ -292,8 +292,11 @@ impl Message {
 impl Record<'_> {
     /// Whether it is neither a tombstone nor expired.
     #[inline]
-    pub(crate) fn is_live(&self, has_passed: impl FnOnce(Deadline) -> bool) -> bool {
-        !self.is_tombstone() && !self.deadline().is_some_and(has_passed)
+    pub(crate) fn is_live(
+        &self,
+        has_passed: impl FnOnce(Deadline) -> Result<bool>,
+    ) -> Result<bool> {
+        Ok(!self.is_tombstone() && !self.deadline().map_or(Ok(false), has_passed)?)
     }
 }
 

@@ -206,7 +206,8 @@ impl Queue {
             return if owned { topic.get(key) } else { Ok(None) };
         }
         let found = self.inner.index.find(log.env().hasher.hash(key), key)?;
-        Ok(found.map(|found| found.into_message(log.number)).filter(|it| log::is_live(log, it)))
+        let Some(message) = found.map(|it| it.into_message(log.number)) else { return Ok(None) };
+        Ok(log::is_live(log, &message)?.then_some(message))
     }
 
     /// Returns once all that was appended before the call is on disk.

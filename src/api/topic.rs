@@ -290,9 +290,8 @@ impl Topic {
         lineage_replication::export_lineage(&self.inner)
     }
 
-    /// Repeats another replica's splits and merges, in order, for as long as the queues that they
-    /// seal are fully copied here. Those must follow or be passive, and their children begin
-    /// passive.
+    /// Repeats another replica's splits and merges in order, while the queues that they seal are
+    /// fully copied here. Those must follow or be passive, and their children begin passive.
     ///
     /// It returns the queues that must catch up before the next step: call it again once they
     /// have. If there are none, all of the lineage is here.

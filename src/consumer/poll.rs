@@ -78,9 +78,8 @@ impl Consumer {
     /// on the engine's clock. With a tag filter it may return none before it is
     /// [caught up](Polled::is_caught_up).
     ///
-    /// An error in one queue, such as a lost position, stops only that queue. It is returned once
-    /// at first, and again by each poll that would otherwise return nothing. [`status`] says which
-    /// queue it is.
+    /// An error in one queue, such as a lost position, stops only that queue, which [`status`]
+    /// names. It is returned once at first, and again by each poll that would return nothing.
     ///
     /// [`status`]: Self::status
     pub fn poll(&mut self, max: usize, timeout: Duration) -> Result<Polled> {
@@ -228,9 +227,8 @@ impl Consumer {
         self.wakeup.clone().into()
     }
 
-    /// Under [`AckMode::Explicit`](crate::AckMode::Explicit), marks a message as handled. It does
-    /// nothing if the consumer no longer expects that, as after a seek or when the queue has moved
-    /// to another member.
+    /// Under [`Explicit`](crate::AckMode::Explicit) acknowledgement, marks a message as handled. It
+    /// does nothing if that is no longer expected, as after a seek or when the queue has moved.
     ///
     /// ```
     /// # use std::time::Duration;
@@ -360,9 +358,8 @@ impl Consumer {
         self.cursors.open.values().map(QueueCursor::status).collect()
     }
 
-    /// The exact number of messages that it has yet to read. Offsets that compaction has removed do
-    /// not count. Messages that a tag filter will skip do, and so do another task's in a merged
-    /// queue.
+    /// The exact number of messages that it has yet to read. Compacted offsets do not count.
+    /// Messages that a tag filter will skip do, and so do another task's in a merged queue.
     pub fn lag(&mut self) -> Result<u64> {
         if self.member().is_none() {
             self.refresh()?;

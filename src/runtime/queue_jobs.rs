@@ -50,7 +50,7 @@ struct TaskFailure {
 }
 
 impl QueueJobs {
-    /// Changes schedule nothing until [`schedule_all`](Self::schedule_all) has started the jobs.
+    /// Changes schedule nothing until [`start`](Self::start) is called.
     pub(crate) fn new(scheduler: Arc<Scheduler>, tuning: &Tuning, topic: &str, queue: u32) -> Self {
         Self {
             scheduler,
@@ -104,6 +104,11 @@ impl QueueJobs {
 
     pub(crate) fn schedule_overdue(&self, kind: JobKind, waited: Duration) {
         self.scheduler.schedule_overdue(kind, &self.subject(kind), waited);
+    }
+
+    /// Schedules the first jobs of a new queue, or of one with new relatives, as a change would.
+    pub(crate) fn start(&self) {
+        ON_CHANGE.into_iter().for_each(|kind| self.schedule_debounced(kind, Duration::ZERO));
     }
 
     /// Has maintenance, indexing and compaction look at the queue now.

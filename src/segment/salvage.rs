@@ -83,8 +83,7 @@ impl Salvage {
             found.end_range_at((intact.0, end.max(intact.1)));
         }
         // An append whose last batch never arrived was never acknowledged, so it is left out. But
-        // its space was allocated first, so a file that ends between its batches was cut there by
-        // compaction.
+        // its space was allocated first, so a file that ends inside it was cut by compaction.
         if known.len.is_none() && file_len != intact.0 {
             found.end_range_at(whole);
         }

@@ -1,9 +1,8 @@
 //! The locks and atomics that the engine's threads share.
 //!
-//! Each lock has a [`rank`], and debug builds assert that locks are taken in that order. Under
-//! `--cfg shuttle` a model checker replaces them all. It runs every thread on one, and may switch
-//! at any lock, atomic or call to the disk, so a lock that is held across one of those must come
-//! from this module.
+//! Each lock has a [`rank`], and debug builds assert that order. Under `--cfg shuttle` a model
+//! checker replaces them all. It runs every thread on one, and may switch at any lock, atomic or
+//! call to the disk, so a lock that is held across one of those must come from this module.
 
 pub(crate) mod rank;
 

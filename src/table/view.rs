@@ -55,23 +55,21 @@ impl TableView {
     /// The message that holds a key's value, as [`Topic::get`] gives it. It does no I/O, except
     /// to look up when a time to live began where the clock has been wrong.
     pub fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Message>> {
-        let topic = &self.state.topic.inner;
         self.with_map(|entries| {
-            let mut live = entries.of_key(key.as_ref()).filter(|it| topic.is_live(it)).cloned();
-            match (live.next(), live.next()) {
-                (Some(a), Some(b)) => Err(topic
-                    .last_layout()
-                    .ambiguous(&Vec::from_iter([a, b].into_iter().chain(live)))),
-                (found, _) => Ok(found),
-            }
+            let live = || entries.of_key(key.as_ref()).filter_map(|it| self.if_live(it));
+            let mut found = live();
+            let (first, None) = (found.next(), found.next()) else {
+                let all = live().collect::<Result<Vec<_>>>()?;
+                return Err(self.state.topic.inner.last_layout().ambiguous(&all));
+            };
+            first.transpose()
         })
     }
 
     /// The latest message of every live key at one moment, in no promised order. Their bytes are
     /// shared with the view.
     pub fn messages(&self) -> Result<Vec<Message>> {
-        let topic = &self.state.topic.inner;
-        self.with_map(|all| Ok(all.iter().filter(|it| topic.is_live(it)).cloned().collect()))
+        self.with_map(|entries| entries.iter().filter_map(|it| self.if_live(it)).collect())
     }
 
     /// How far it has come: lookups from now on reflect every message below these positions.
@@ -113,6 +111,10 @@ impl TableView {
             updater.add_listener(Box::new(listener), self.messages()?);
             Ok(())
         })
+    }
+
+    fn if_live(&self, message: &Message) -> Option<Result<Message>> {
+        self.state.topic.inner.is_live(message).map(|it| it.then(|| message.clone())).transpose()
     }
 
     fn with_map<T>(&self, read: impl FnOnce(&ViewMap) -> Result<T>) -> Result<T> {

@@ -63,7 +63,7 @@ fn first_unmet(
     for (at, message) in messages.iter().enumerate() {
         let (Some(condition), Some(key)) = (message.condition, message.key) else { continue };
         let latest = latest_written(layout, index, key)?;
-        let live = latest.as_ref().is_some_and(|(holder, latest)| layout.is_live(*holder, latest));
+        let live = latest.as_ref().map_or(Ok(false), |(holder, it)| layout.is_live(*holder, it))?;
         let holds = match condition {
             Condition::Absent => !live,
             Condition::Offset(offset) => latest.as_ref().is_some_and(|(_, latest)| {

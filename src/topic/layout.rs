@@ -85,7 +85,7 @@ impl Layout {
                 }
                 if has_new {
                     queue.report_status();
-                    queue.log.jobs.schedule_all();
+                    queue.log.jobs.start();
                 }
             }
         }

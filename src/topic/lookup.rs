@@ -12,7 +12,7 @@ pub(super) type Latest = (usize, Message);
 impl Layout {
     /// Whether a message of queue `index` is a value that has not expired.
     #[inline]
-    pub(super) fn is_live(&self, index: usize, message: &Message) -> bool {
+    pub(super) fn is_live(&self, index: usize, message: &Message) -> Result<bool> {
         log::is_live(&self.queues[index].log, message)
     }
 
@@ -37,17 +37,17 @@ impl Layout {
     pub(super) fn find_value(
         &self,
         key: &[u8],
-        is_live: impl Fn(usize, &Message) -> bool,
+        is_live: impl Fn(usize, &Message) -> Result<bool>,
         find: impl Fn(usize) -> Result<Option<FoundRecord>>,
     ) -> Result<Option<Message>> {
-        let if_live = |(index, message): Latest| is_live(index, &message).then_some(message);
+        let if_live = |(index, message): Latest| Ok(is_live(index, &message)?.then_some(message));
         if self.is_keyed() {
             let point = self.point(key);
-            return Ok(self.find_latest(self.owner(point), point, find)?.and_then(if_live));
+            return self.find_latest(self.owner(point), point, find)?.map_or(Ok(None), if_live);
         }
         let mut found = Vec::new();
         for index in 0..self.queues.len() {
-            found.extend(self.find_latest(index, 0, &find)?.and_then(if_live));
+            found.extend(self.find_latest(index, 0, &find)?.map_or(Ok(None), if_live)?);
         }
         if found.len() > 1 { Err(self.ambiguous(&found)) } else { Ok(found.pop()) }
     }
@@ -63,10 +63,11 @@ impl Layout {
 
 impl TopicInner {
     /// Whether one of its messages is an unexpired value. Only a deadline needs the layout.
-    pub(crate) fn is_live(&self, message: &Message) -> bool {
+    pub(crate) fn is_live(&self, message: &Message) -> Result<bool> {
         message.record().is_live(|_| {
             let layout = self.last_layout();
-            layout.index_of(message.queue()).is_some_and(|index| !layout.is_live(index, message))
+            let Some(index) = layout.index_of(message.queue()) else { return Ok(false) };
+            Ok(!layout.is_live(index, message)?)
         })
     }
 

@@ -4,6 +4,7 @@
 //! index also has the records' file positions, only those records are read; otherwise, every batch
 //! that has one. If the index is far behind, a dedup pass finds the live messages instead.
 
+use std::cell::OnceCell;
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -132,9 +133,11 @@ impl FamilyScan {
         let slice = LogSlice { all_segments: std::slice::from_ref(segment), ..view.slice() };
         let (slice, tuning) = (slice.starting_at(self.offset), &pin.log.env().tuning);
         let (mut page, mut bytes) = (Messages::new(pin.log.number, 0, 0), 0);
+        let failure = OnceCell::new();
         let wanted = |offset, record: &Record<'_>| {
+            let has_expired = |it| view.version.log.has_expired(offset, it, &snapshot.now);
             record.key().is_some_and(|key| prefix.is_empty() || key.starts_with(prefix))
-                && record.is_live(|it| view.version.log.has_expired(offset, it, &snapshot.now))
+                && record.is_live(has_expired).map_err(|it| failure.set(it)).unwrap_or(false)
         };
         if let LatestFilter::Index(sets) = &mut self.filter {
             let picked = sets[0].hints(self.offset).map(|hints| {
@@ -148,7 +151,7 @@ impl FamilyScan {
                 _ => sets[0].drop_hints(),
             }
             if picked.is_some() {
-                return Ok(Some(page));
+                return failure.into_inner().map_or(Ok(Some(page)), Err);
             }
         }
         let mut live = Vec::new();
@@ -178,7 +181,7 @@ impl FamilyScan {
             Some(offset) => self.offset = offset,
             None => self.finish_segment(),
         }
-        Ok(Some(page))
+        failure.into_inner().map_or(Ok(Some(page)), Err)
     }
 
     fn finish_segment(&mut self) {

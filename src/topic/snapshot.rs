@@ -45,8 +45,8 @@ impl SnapshotInner {
         for IndexPin { pin, view } in &self.pins {
             let found = view.indexed().find(env, env.hasher.hash(key), key);
             let found = found.map_err(|error| self.root_cause(error))?;
-            let message = found.map(|found| found.into_message(pin.log.number));
-            values.extend(message.filter(|message| view.version.log.is_live(message, &self.now)));
+            let Some(message) = found.map(|it| it.into_message(pin.log.number)) else { continue };
+            values.extend(view.version.log.is_live(&message, &self.now)?.then_some(message));
         }
         Ok(values)
     }

@@ -1,8 +1,7 @@
 //! Rebuilds a damaged queue from the data that its check found intact.
 //!
 //! A repair is one more manifest commit: damaged files are quarantined, their intact batches are
-//! copied, and a new manifest lists the copies. If it is interrupted, the queue is either repaired
-//! or as damaged as it was.
+//! copied, and a new manifest lists the copies. Interrupted, it has done all or nothing.
 
 use std::collections::HashSet;
 use std::ops::Range;

@@ -202,3 +202,39 @@ fn a_segment_file_shows_what_the_wall_clock_read_at_each_append() {
     let file = lastword::SegmentFile::open(&topic.stats().unwrap()[0].segments[0].file).unwrap();
     assert_eq!(file.map(|batch| batch.unwrap().appended).collect::<Vec<_>>(), walls);
 }
+
+#[test]
+fn a_failed_read_never_makes_an_expired_value_live() {
+    use lastword::sim::{Effect, Fault, OperationKind};
+
+    // With a step inside the segment, telling whether "a" has expired takes a read of its batch.
+    let rig = Rig::with(|options| options.reads(lastword::Reads::Plain));
+    let topic = rig.topic("");
+    topic.put("b", "before the step").unwrap();
+    rig.step(AN_HOUR);
+    topic.append(NewMessage::new("a", "1").ttl(SECOND)).unwrap();
+    let view = topic.view().unwrap();
+    rig.clock.advance(2 * SECOND);
+    let update = NewMessage::new("a", "2").when(lastword::Condition::Offset(1));
+    let is_live: [&dyn Fn() -> lastword::Result<bool>; 6] = [
+        &|| Ok(topic.get("a")?.is_some()),
+        &|| Ok(topic.snapshot()?.get("a")?.is_some()),
+        &|| Ok(topic.snapshot()?.scan().collect::<Result<Vec<_>, _>>()?.len() == 2),
+        &|| Ok(view.get("a")?.is_some()),
+        &|| Ok(view.messages()?.len() == 2),
+        &|| match topic.append(update) {
+            Err(error) if error.conflict().is_some() => Ok(false),
+            appended => appended.map(|_| true),
+        },
+    ];
+    for (index, is_live) in is_live.into_iter().enumerate() {
+        let mut errors = 0;
+        for reads in 0..20 {
+            rig.disk.inject(Fault::new(Effect::Fail).on(OperationKind::Read).after(reads));
+            let found = is_live().inspect_err(|_| errors += 1);
+            assert!(!found.unwrap_or(false), "check {index}, after {reads} reads");
+            rig.disk.heal();
+        }
+        assert!((1..20).contains(&errors), "check {index} failed {errors} times");
+    }
+}
