@@ -103,8 +103,7 @@ impl Replica {
         self.0.inner.replica.end_of_epoch(epoch)
     }
 
-    /// The latest [value](crate::AppendOptions::host_value) among all that is written. The queue
-    /// need not be replicated.
+    /// The latest [value](crate::AppendOptions::host_value) that was written, replicated or not.
     ///
     /// ```
     #[doc = example_setup!(queue)]

@@ -39,7 +39,7 @@ impl ReclaimLevel {
 #[derive(Clone, Copy)]
 pub(crate) struct ReclaimGoal {
     pub level: ReclaimLevel,
-    /// The goal is reached once this many bytes are spare for this purpose.
+    /// The goal is reached once this many bytes are spare for this purpose, with the reserve full.
     pub spare: (Purpose, u64),
 }
 
@@ -50,7 +50,8 @@ impl ReclaimGoal {
     }
 
     fn is_reached(&self, log: &Log) -> bool {
-        self.spare.1 != u64::MAX && log.env().space.spare_bytes(self.spare.0) >= self.spare.1
+        let (space, (purpose, bytes)) = (&log.env().space, self.spare);
+        bytes != u64::MAX && space.spare_bytes(purpose) >= bytes + space.reserve.missing()
     }
 }
 

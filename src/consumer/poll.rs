@@ -24,8 +24,7 @@ use crate::message::{Message, MessageRef};
 /// key's messages in order. [`Topic::consumer`] opens one.
 ///
 /// It has no thread and does not prefetch: all work happens in its calls. A member that is dropped
-/// without being [closed](Self::close) counts as vanished, and keeps its queues for
-/// `group.grace.ms`.
+/// and not [closed](Self::close) has vanished, and keeps its queues for `group.grace.ms`.
 ///
 /// ```
 /// # use std::time::Duration;

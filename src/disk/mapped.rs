@@ -175,8 +175,7 @@ pub(crate) fn prefetch_record(bytes: &[u8]) {
 #[inline(always)]
 fn prefetch_address(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch has no effect that a program can see, whatever the address, and SSE is
-    // part of x86-64.
+    // SAFETY: a prefetch of any address has no visible effect, and SSE is part of x86-64.
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T0>(address.cast());

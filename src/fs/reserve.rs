@@ -68,6 +68,11 @@ impl Reserve {
         self.path.as_ref().and_then(len).unwrap_or(0)
     }
 
+    /// How many bytes a refill would take.
+    pub(crate) fn missing(&self) -> u64 {
+        if self.is_held() { 0 } else { BYTES.saturating_sub(self.len()) }
+    }
+
     /// Gives the space to a step that frees more than it takes, and keeps writers away from it.
     /// The space is taken back when the result is dropped.
     pub(crate) fn lend(&self) -> impl Drop {

@@ -1,8 +1,7 @@
 //! How much of the disk is free, and who may take it.
 //!
-//! All sizes follow from the store's *allowance*: what its segments hold, plus what is free. One
-//! segment holds at most a 32nd of that, and so one step of compaction needs no more. Writers
-//! leave room for two such steps.
+//! All sizes follow from the store's *allowance*: its segments plus what is free. A segment, and so
+//! a step of compaction, holds at most a 32nd of that. Writers leave room for two steps.
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

@@ -66,8 +66,7 @@ impl TableView {
         })
     }
 
-    /// The latest message of every live key at one moment, in no promised order. Their bytes are
-    /// shared with the view.
+    /// The latest message of every live key at one moment, in any order. They share its bytes.
     pub fn messages(&self) -> Result<Vec<Message>> {
         self.with_map(|entries| entries.iter().filter_map(|it| self.if_live(it)).collect())
     }

@@ -183,7 +183,7 @@ impl Catalog {
         }
         // Jobs that came due before the topic was listed have found nothing to work on.
         let layouts = opened.iter().map(|topic| topic.last_layout());
-        layouts.for_each(|it| it.queues.iter().for_each(|queue| queue.log.jobs.schedule_all()));
+        layouts.for_each(|it| it.queues.iter().for_each(|queue| queue.log.jobs.start()));
         opened
     }
 

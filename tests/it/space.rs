@@ -151,6 +151,23 @@ fn a_pass_that_waits_for_the_throttle_does_not_keep_space_from_being_reclaimed()
 }
 
 #[test]
+fn room_is_made_for_a_write_and_for_the_reserve_that_it_must_refill() {
+    let mut rig = Rig::new();
+    // Each topic's garbage is enough for the write, and only three together refill the reserve.
+    for (name, batches) in [("a", 9), ("b", 6), ("c", 5), ("t", 5)] {
+        let topic = rig.store.create_topic(name, config("segment.bytes=32KiB")).unwrap();
+        (0..batches).for_each(|round| load(&topic, [0; 8], round));
+        load(&topic, [0, 1], 0);
+    }
+    rig.store.close().unwrap();
+    rig.disk.remove("store/reserve").unwrap();
+    rig.disk.set_capacity(Some(rig.disk.used_bytes() + (32 << 10)));
+    let topic = rig.open();
+    topic.delete(0u32.to_be_bytes()).unwrap();
+    assert_table(&topic, 1..2, |_| 0);
+}
+
+#[test]
 fn the_segments_with_most_garbage_go_first() {
     let rig = Rig::new();
     let (topic, queue) = rig.queue("segment.bytes=128KiB min.cleanable.dirty.ratio=1");
