@@ -96,7 +96,6 @@ impl Reclaimer for StoreInner {
             Admission::Granted { _guards } => (free_space(self, shortage, true), true),
             Admission::Refused => (free_space(self, shortage, false), false),
         };
-        let stored = measure_space(self);
         let (is_over, may_compact) = attempt();
         control.check(&[], false)?;
         if is_over {
@@ -106,7 +105,7 @@ impl Reclaimer for StoreInner {
         // room themselves, so they are written between attempts, and only on behalf of data.
         if may_compact && matches!(shortage, Shortage::Bytes(Purpose::Data, _)) {
             self.topics().iter().for_each(|topic| jobs::expire_all(topic));
-            if measure_space(self) != stored && attempt().0 {
+            if attempt().0 {
                 return Ok(());
             }
         }
