@@ -100,7 +100,7 @@ impl Judge<'_> {
     }
 
     /// Where a batch can have come and gone whole, among the tombstones of expiry. Then nothing is
-    /// left of its keys, and it was trimmed or had no value that lasts.
+    /// left of its keys but those tombstones, and it was trimmed or had no value that lasts.
     fn unseen_place(
         &self,
         doubt: &Doubt,
@@ -109,11 +109,19 @@ impl Judge<'_> {
         config: &TopicConfig,
     ) -> Option<u64> {
         let last: BTreeMap<_, _> = doubt.contents.iter().map(|it| (&it.key, it)).collect();
+        let strangers = seen.messages.iter().filter(|(at, _)| !log.entries.contains_key(at));
+        let has_expired = |key| last.get(&key).is_some_and(|it| it.has_expired(self.now));
+        let strangers = strangers.map(|(_, it)| it);
+        let expiries: Vec<_> =
+            strangers.filter(|it| it.is_tombstone() && has_expired(&it.key)).collect();
         let mut shown = self.seen.values().flat_map(|seen| seen.messages.values());
-        let is_left = shown.any(|it| last.contains_key(&it.key));
+        let is_left = shown.any(|it| last.contains_key(&it.key) && !expiries.contains(&it));
         let keeps_tombstones = config.cleanup_policy == CleanupPolicy::Delete
             || !config.delete_retention.max(config.min_compaction_lag).is_zero();
-        let lasts = keeps_tombstones || last.values().any(|it| it.is_live(self.now));
+        let lasts = last.values().any(|it| {
+            let is_replaced = expiries.iter().any(|tombstone| tombstone.key == it.key);
+            it.is_live(self.now) || (keeps_tombstones && !is_replaced)
+        });
         let (len, end) = (doubt.contents.len() as u64, if lasts { seen.start } else { seen.end });
         let is_unused = |at| !seen.messages.contains_key(&at) && !log.entries.contains_key(&at);
         let is_free = |first: &u64| (*first..first + len).all(is_unused);

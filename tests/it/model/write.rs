@@ -43,9 +43,10 @@ impl World {
             Err(error) if error.kind() == ErrorKind::ConditionFailed => {
                 let conflict = error.conflict().map(|conflict| (conflict.index, conflict.offset));
                 match (conflict, queue) {
-                    // Making room may have removed the message that the condition names.
+                    // Making room may have removed the key's latest message.
                     (Some((index, None)), Some(queue))
-                        if unmet.is_none() && self.excuses.made_room =>
+                        if self.excuses.made_room
+                            && unmet.is_none_or(|(at, met)| at == index && met.is_some()) =>
                     {
                         let oracle = self.oracle(name);
                         let cell = oracle.cell(queue, drafts[index].content.key.as_ref().unwrap());
