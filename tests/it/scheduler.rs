@@ -128,13 +128,14 @@ fn garbage_that_comes_of_age_while_the_picker_works_is_still_compacted() {
     use std::sync::Arc;
     use std::sync::atomic::{AtomicU32, Ordering};
 
-    // The first batch has aged when the job begins, and the second does at one of its reads.
-    for at_read in 0..8 {
+    // The first batch, which has little garbage, has aged when the job begins. The second does at
+    // one of the job's reads.
+    for at_read in 0..40 {
         let rig = Rig::with(|options| options.reads(lastword::Reads::Plain));
         let topic = rig.topic("min.compaction.lag.ms=100s");
-        write(&topic, "a=1 b=1");
+        write(&topic, "a=1 b=1 c=1 d=1 e=1 f=1");
         rig.pass(2 * SECOND);
-        write(&topic, "b=2 b=3 b=4 b=5 b=6 b=7");
+        write(&topic, &["b=2"; 20].join(" "));
         busy_queues(&rig, 90);
         let (clock, reads) = (rig.clock.clone(), Arc::new(AtomicU32::new(0)));
         let counted = reads.clone();
@@ -145,6 +146,6 @@ fn garbage_that_comes_of_age_while_the_picker_works_is_still_compacted() {
         rig.pass(8 * SECOND);
         assert!(reads.load(Ordering::SeqCst) > 1);
         busy_queues(&rig, 10);
-        assert_eq!(messages(&topic), 2, "at read {at_read}");
+        assert_eq!(messages(&topic), 6, "at read {at_read}");
     }
 }
