@@ -16,7 +16,7 @@ use anyhow::Result;
 use clap::{Parser, ValueEnum};
 
 use contenders::Who;
-use experiments::{Bench, Experiment, scale};
+use experiments::{Bench, Experiment, step::Step};
 
 const QUICK_SCALE: f64 = 0.04;
 
@@ -51,14 +51,14 @@ struct Args {
     #[arg(long)]
     chart: Option<PathBuf>,
     #[arg(long, hide = true)]
-    step: Option<scale::Step>,
+    step: Option<Step>,
 }
 
 fn main() -> Result<ExitCode> {
     let args = Args::parse();
     anyhow::ensure!(args.scale >= 0.001, "--scale must be at least 0.001");
     if let Some(step) = args.step {
-        return scale::step(step, &args.dir, args.scale).map(|()| ExitCode::SUCCESS);
+        return step.run(&args.dir, args.scale).map(|()| ExitCode::SUCCESS);
     }
     let (scale, rounds) = if args.quick { (QUICK_SCALE, 1) } else { (args.scale, args.rounds) };
     let experiments = if args.only.is_empty() { Experiment::value_variants() } else { &args.only };

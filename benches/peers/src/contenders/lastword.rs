@@ -1,6 +1,7 @@
 //! lastword, with its default settings but for the durability.
 
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Result;
 use lastword::{
@@ -20,22 +21,36 @@ pub struct Lastword {
 }
 
 impl Lastword {
-    pub fn create(
-        dir: &Path,
-        durability: Durability,
-        queues: u32,
-        compaction: CompactionStart,
-    ) -> Result<Self> {
-        let store = Store::options().compaction(compaction).open(dir)?;
+    pub fn create(dir: &Path, durability: Durability, queues: u32) -> Result<Self> {
+        let store = Store::open(dir)?;
         let topic = store.create_topic(TOPIC, TopicConfig::default().queues(queues))?;
         let created = Self { queues: topic.queues()?, store, topic };
         created.set_durability(durability).map(|()| created)
     }
 
     pub fn reopen(dir: &Path) -> Result<Self> {
-        let store = Store::options().compaction(CompactionStart::Paused).open(dir)?;
+        Self::of(Store::open(dir)?)
+    }
+
+    pub fn reopen_paused(dir: &Path) -> Result<Self> {
+        Self::of(Store::options().compaction(CompactionStart::Paused).open(dir)?)
+    }
+
+    fn of(store: Store) -> Result<Self> {
         let topic = store.topic(TOPIC)?;
         Ok(Self { queues: topic.queues()?, store, topic })
+    }
+
+    /// How many messages it holds now.
+    pub fn messages(&self) -> Result<u64> {
+        Ok(self.topic.counters()?.iter().map(|queue| queue.messages).sum())
+    }
+
+    pub fn set_compaction_lag(&self, lag: Duration) -> Result<()> {
+        Ok(self.topic.alter(|config| {
+            config.min_compaction_lag = lag;
+            Ok(())
+        })?)
     }
 
     pub fn set_durability(&self, durability: Durability) -> Result<()> {

@@ -63,12 +63,7 @@ impl Who {
         bytes: u64,
     ) -> Result<Box<dyn Contender>> {
         Ok(match self {
-            Self::Lastword => Box::new(lastword::Lastword::create(
-                dir,
-                durability,
-                1,
-                ::lastword::CompactionStart::Running,
-            )?),
+            Self::Lastword => Box::new(lastword::Lastword::create(dir, durability, 1)?),
             Self::Commitlog => Box::new(commitlog::Commitlog::open(dir)?),
             Self::Fjall => Box::new(fjall::Fjall::open(dir, durability)?),
             Self::Redb => Box::new(redb::Redb::open(dir, durability)?),

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use lastword::{CompactionStart, CompactionState};
+use lastword::CompactionState;
 
-use super::{BATCH, Bench, load};
+use super::{BATCH, Bench, load, uncompacted};
 use crate::contenders::{Contender, Durability, Who, bare, lastword::Lastword};
 use crate::machine::{self, timed};
 use crate::results::Measure::{self, *};
@@ -25,11 +25,7 @@ fn compact(bench: &mut Bench, workload: Workload, measure: Measure) -> Result<()
     for who in bench.among(&[Who::Lastword, Who::Bare]) {
         let dir = bench.fresh(workload.bytes())?;
         let mut log: Box<dyn Contender> = if who == Who::Lastword {
-            load(
-                &Lastword::create(dir.path(), Durability::Buffered, 1, CompactionStart::Paused)?,
-                &workload,
-            )?;
-            Box::new(Lastword::reopen(dir.path())?)
+            Box::new(uncompacted::load_to_compact(dir.path(), &workload)?)
         } else {
             let log = bare::Write::open(dir.path(), Durability::Buffered)?;
             load(&log, &workload).and_then(|()| log.sync())?;
@@ -64,7 +60,7 @@ pub fn hot(bench: &mut Bench) -> Result<()> {
     let workload = bench.w();
     let updates = Workload { keys: workload.keys / 100, ..workload };
     let dir = bench.fresh(workload.bytes())?;
-    let mut log = Lastword::create(dir.path(), Durability::Buffered, 1, CompactionStart::Running)?;
+    let mut log = Lastword::create(dir.path(), Durability::Buffered, 1)?;
     load(&log, &workload).and_then(|()| log.compact())?;
     let before = machine::bytes_written()?;
     updates.feed(0..updates.messages, BATCH, |rows| log.append(rows))?;

@@ -5,9 +5,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use hdrhistogram::Histogram;
-use lastword::CompactionStart;
 
-use super::{Bench, load};
+use super::{Bench, uncompacted};
 use crate::contenders::{Contender, Durability, Who, lastword::Lastword};
 use crate::results::Measure::*;
 use crate::workload::Workload;
@@ -23,11 +22,7 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     for (durability, rate, quiet, compacting) in modes {
         let mut workload = Workload { messages: bench.w().messages * TIMES_W, ..bench.w() };
         let dir = bench.fresh(workload.bytes())?;
-        load(
-            &Lastword::create(dir.path(), Durability::Buffered, 1, CompactionStart::Paused)?,
-            &workload,
-        )?;
-        let log = Lastword::reopen(dir.path())?;
+        let log = uncompacted::load_to_compact(dir.path(), &workload)?;
         log.set_durability(durability)?;
         let pause = Duration::from_secs_f64(bench.scale.clamp(0.2, 1.5));
         // What the load left the device to do must not pass for the quiet figure.

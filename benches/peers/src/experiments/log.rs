@@ -1,75 +1,86 @@
 //! Appending and reading.
 
+use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use lastword::CompactionStart;
 
-use super::{BATCH, Bench};
+use super::{BATCH, Bench, uncompacted};
 use crate::contenders::Who::{self, *};
 use crate::contenders::{Contender, Durability, lastword as own};
 use crate::machine::{self, timed};
 use crate::results::Measure::{self, *};
-use crate::workload::Workload;
+use crate::workload::{Digest, Workload};
 
 const LOGS: [Who; 4] = [Lastword, Commitlog, Bare, BareMapped];
 
 pub fn batched(bench: &mut Bench) -> Result<()> {
-    append_and_read(bench, bench.w(), BATCH, AppendBatched, Some(Read))
+    append_and_read(bench, bench.w(), BATCH, AppendBatched, &[Read, ReadCold])
 }
 
 pub fn single(bench: &mut Bench) -> Result<()> {
-    append_and_read(bench, bench.w(), 1, AppendSingle, None)
+    append_and_read(bench, bench.w(), 1, AppendSingle, &[])
 }
 
 pub fn large(bench: &mut Bench) -> Result<()> {
-    append_and_read(bench, bench.large(), BATCH, AppendLarge, Some(ReadLarge))
+    append_and_read(bench, bench.large(), BATCH, AppendLarge, &[ReadLarge])
 }
 
-/// lastword's compactor is paused, so that every message is there to be read back. Its syncs and
-/// its key index go on in the background.
 fn append_and_read(
     bench: &mut Bench,
     workload: Workload,
     batch: usize,
     append: Measure,
-    read: Option<Measure>,
+    reads: &[Measure],
 ) -> Result<()> {
     let (count, right) = (workload.messages, workload.digest(0..workload.messages));
     for who in bench.among(&LOGS) {
         let dir = bench.fresh(workload.bytes())?;
-        let mut log: Box<dyn Contender> = match who {
-            Lastword => Box::new(own::Lastword::create(
-                dir.path(),
-                Durability::Buffered,
-                1,
-                CompactionStart::Paused,
-            )?),
-            _ => who.open(dir.path(), Durability::Buffered, workload.bytes())?,
-        };
+        let log = who.open(dir.path(), Durability::Buffered, workload.bytes())?;
         let (seconds, ()) = timed(|| workload.feed(0..count, batch, |rows| log.append(rows)))?;
         bench.results.add_rate(append, who, count, seconds);
-        log.read()?.expect_in_order(right, who.name())?;
-        let Some(read) = read.filter(|_| who != BareMapped) else { continue };
-        for measure in [read, ReadCold].into_iter().take(if read == Read { 2 } else { 1 }) {
-            // Every contender's writes are over, and lastword pays for mapping its files afresh.
-            machine::settle(dir.path())?;
-            if who == Lastword {
-                drop(log);
-                log = Box::new(own::Lastword::reopen(dir.path())?);
+        if who == Lastword {
+            // Its compactor has removed some of the messages by now.
+            log.scan()?.expect(workload.table().whole(), who.name())?;
+        } else {
+            log.read()?.expect_in_order(right, who.name())?;
+        }
+        if reads.is_empty() || who == BareMapped {
+            continue;
+        }
+        if who == Lastword {
+            drop((log, dir));
+            let dir = bench.fresh(workload.bytes())?;
+            uncompacted::load_to_read(dir.path(), &workload, 1)?;
+            for &measure in reads {
+                // It pays for mapping its files afresh.
+                let log = own::Lastword::reopen(dir.path())?;
+                let seconds = time_read(&log, who, dir.path(), measure, right)?;
+                bench.results.add_rate(measure, who, count, seconds);
             }
-            if measure == ReadCold {
-                machine::chill(dir.path())?;
-            } else {
-                machine::cache(dir.path())?;
+        } else {
+            for &measure in reads {
+                let seconds = time_read(&*log, who, dir.path(), measure, right)?;
+                bench.results.add_rate(measure, who, count, seconds);
             }
-            let (seconds, digest) = timed(|| log.read())?;
-            digest.expect_in_order(right, who.name())?;
-            bench.results.add_rate(measure, who, count, seconds);
         }
     }
     Ok(())
+}
+
+/// The seconds to read a whole log once its writes are over.
+fn time_read(
+    log: &dyn Contender,
+    who: Who,
+    dir: &Path,
+    measure: Measure,
+    right: Digest,
+) -> Result<f64> {
+    machine::settle(dir)?;
+    if measure == ReadCold { machine::chill(dir) } else { machine::cache(dir) }?;
+    let (seconds, digest) = timed(|| log.read())?;
+    digest.expect_in_order(right, who.name()).map(|()| seconds)
 }
 
 pub fn synced(bench: &mut Bench) -> Result<()> {

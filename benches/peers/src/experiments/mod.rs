@@ -3,8 +3,10 @@
 mod compaction;
 mod latency;
 mod log;
-pub mod scale;
+mod scale;
+pub mod step;
 mod table;
+mod uncompacted;
 
 use std::path::PathBuf;
 

@@ -1,120 +1,103 @@
-//! 10W against W. Each step is a process of its own, so that one can be killed and so that each
-//! one's memory is its own.
+//! 10W against W.
 
 use std::path::Path;
-use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result};
-use clap::ValueEnum;
-use lastword::CompactionStart;
+use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{Bench, draw, load, time_gets};
+use super::step::{Step, figure};
+use super::{Bench, draw, load, time_gets, uncompacted};
 use crate::contenders::{Contender, Durability, Who, lastword::Lastword};
-use crate::machine::{self, peak_memory, timed};
+use crate::machine::{self, MIB, peak_memory, timed};
 use crate::results::Measure::*;
 use crate::workload::Workload;
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
-pub enum Step {
-    /// Loads the workload, and dies the moment that the last append returns.
-    Load,
-    /// Opens the store, gets one key, and closes.
-    Open,
-    /// Reads, compacts and gets.
-    Use,
+/// What each step printed.
+struct Steps {
+    load: Value,
+    killed: Value,
+    clean: Value,
+    whole: Value,
 }
 
 pub fn run(bench: &mut Bench) -> Result<()> {
     let (small, large) = (steps(bench, bench.scale)?, steps(bench, bench.scale * 10.0)?);
-    let figure = |steps: &[Value; 4], step: usize, name: &str| {
-        steps[step][name].as_f64().context("a step gave no figure")
-    };
     let mut add = |measure, value| bench.results.add(measure, Who::Lastword, value);
-    let full_read = figure(&large, 3, "read")? * Workload::w(bench.scale * 10.0).messages as f64;
-    add(OpenKilled, 100.0 * figure(&large, 1, "open")? / full_read);
-    add(OpenClean, 100.0 * figure(&large, 2, "open")? / full_read);
-    for (measure, step, name) in [
-        (ScaleAppend, 0, "append"),
-        (ScaleRead, 3, "read"),
-        (ScaleCompact, 3, "compact"),
-        (ScaleHit, 3, "hit"),
-        (ScaleMiss, 3, "miss"),
-    ] {
-        add(measure, figure(&large, step, name)? / figure(&small, step, name)?);
+    for (measure, step) in [(OpenKilled, &large.killed), (OpenClean, &large.clean)] {
+        // A full read is of what the compactor had left in the store that was opened.
+        let full_read = figure(&large.whole, "read")? * figure(step, "messages")?;
+        add(measure, 100.0 * figure(step, "open")? / full_read);
     }
-    let memory = (0..4)
-        .map(|step| Ok(figure(&large, step, "memory")? / f64::from(1 << 20)))
-        .collect::<Result<Vec<_>>>()?;
-    add(MemoryOfGet, memory[2]);
-    add(Memory, memory.into_iter().fold(0.0, f64::max));
+    add(ScaleAppend, figure(&large.load, "append")? / figure(&small.load, "append")?);
+    for (measure, name) in
+        [(ScaleRead, "read"), (ScaleCompact, "compact"), (ScaleHit, "hit"), (ScaleMiss, "miss")]
+    {
+        add(measure, figure(&large.whole, name)? / figure(&small.whole, name)?);
+    }
+    let memory = |step| anyhow::Ok(figure(step, "memory")? / MIB);
+    add(MemoryOfGet, memory(&large.clean)?);
+    let mut all = [&large.load, &large.killed, &large.clean, &large.whole].into_iter();
+    add(Memory, all.try_fold(0.0, |most, step| anyhow::Ok(memory(step)?.max(most)))?);
     Ok(())
 }
 
-fn steps(bench: &Bench, scale: f64) -> Result<[Value; 4]> {
-    let dir = bench.fresh(Workload::w(scale).bytes())?;
-    let run = |step: &str| {
-        let mut command = Command::new(std::env::current_exe()?);
-        command.args(["--step", step, "--scale", &scale.to_string(), "--dir"]).arg(dir.path());
-        let figures: Value =
-            serde_json::from_slice(&command.stderr(Stdio::inherit()).output()?.stdout)
-                .with_context(|| format!("step {step} failed"))?;
-        eprintln!("  {step} at scale {scale}: {figures}");
-        anyhow::Ok(figures)
-    };
-    Ok([run("load")?, run("open")?, run("open")?, run("use")?])
+fn steps(bench: &Bench, scale: f64) -> Result<Steps> {
+    let workload = Workload::w(scale);
+    let dir = bench.fresh(workload.bytes())?;
+    let run = |step: Step| step.spawn(dir.path(), scale);
+    let (load, killed, clean) = (run(Step::Load)?, run(Step::Open)?, run(Step::Open)?);
+    drop(dir);
+
+    let dir = bench.fresh(workload.bytes())?;
+    uncompacted::load_to_read(dir.path(), &workload, 1)?;
+    Ok(Steps { load, killed, clean, whole: Step::Whole.spawn(dir.path(), scale)? })
 }
 
-/// Does one step in this process, and prints its times in seconds, for each message where it has many.
-pub fn step(step: Step, dir: &Path, scale: f64) -> Result<()> {
+/// Loads the workload, and gives the seconds for each message.
+pub fn load_and_abandon(dir: &Path, scale: f64) -> Result<Value> {
+    let workload = Workload::w(scale);
+    let log = Lastword::create(dir, Durability::Buffered, 1)?;
+    let (memory, (seconds, ())) = peak_memory(|| timed(|| load(&log, &workload)))?;
+    // It is never closed, so the end of the process leaves the store as a kill does.
+    std::mem::forget(log);
+    Ok(json!({"append": seconds / workload.messages as f64, "memory": memory}))
+}
+
+/// Opens the store, gets one key, and closes.
+pub fn open_and_get(dir: &Path, scale: f64) -> Result<Value> {
+    // After a kill, the lookup reads back from the end as far as the index is behind.
+    let table = Workload::w(scale).table();
+    let id = table.median_key();
+    let (memory, (seconds, (answer, log))) = peak_memory(|| {
+        timed(|| {
+            let log = Lastword::reopen(dir)?;
+            Ok((log.get(&mut [Workload::key(id)].into_iter())?, log))
+        })
+    })?;
+    let messages = log.messages()?;
+    log.store.flush().and_then(|()| log.store.close())?;
+    answer.expect(table.digest(id..id + 1), "lastword")?;
+    Ok(json!({"open": seconds, "messages": messages, "memory": memory}))
+}
+
+/// Reads, compacts and gets, and gives the seconds for each message or get.
+pub fn use_whole(dir: &Path, scale: f64) -> Result<Value> {
     let workload = Workload::w(scale);
     let each = |seconds: f64| seconds / workload.messages as f64;
-    match step {
-        Step::Load => {
-            let log = Lastword::create(dir, Durability::Buffered, 1, CompactionStart::Paused)?;
-            let (memory, (seconds, ())) = peak_memory(|| timed(|| load(&log, &workload)))?;
-            println!("{}", json!({"append": each(seconds), "memory": memory}));
-            // No destructor runs, so the store is left as a kill leaves it.
-            std::process::exit(0);
-        }
-        Step::Open => {
-            // After a kill, the lookup reads back from the end as far as the index is behind.
-            let table = workload.table();
-            let id = table.median_key();
-            let (memory, (seconds, (log, answer))) = peak_memory(|| {
-                timed(|| {
-                    Lastword::reopen(dir).and_then(|log| {
-                        Ok((log.clone(), log.get(&mut [Workload::key(id)].into_iter())?))
-                    })
-                })
-            })?;
-            log.store.flush().and_then(|()| log.store.close())?;
-            answer.expect(table.digest(id..id + 1), "lastword")?;
-            println!("{}", json!({"open": seconds, "memory": memory}));
-        }
-        Step::Use => {
-            let (table, all, gets) = (
-                workload.table(),
-                workload.digest(0..workload.messages),
-                workload.keys.min(2_000_000),
-            );
-            let hits = table.digest(draw(&workload, gets, 0));
-            let (memory, mut figures) = peak_memory(|| {
-                let mut log = Lastword::reopen(dir)?;
-                let (read, digest) = timed(|| log.read())?;
-                digest.expect_in_order(all, "lastword")?;
-                machine::warm(dir, workload.bytes() / 8)?;
-                let (compact, ()) = timed(|| log.compact())?;
-                let (hit, found) = time_gets(&log, &workload, gets, 0)?;
-                let (miss, none) = time_gets(&log, &workload, gets, workload.keys)?;
-                found.expect(hits, "lastword").and(none.expect(Default::default(), "lastword"))?;
-                Ok(
-                    json!({"read": each(read), "compact": each(compact), "hit": hit / gets as f64, "miss": miss / gets as f64}),
-                )
-            })?;
-            figures["memory"] = memory.into();
-            println!("{figures}");
-        }
-    }
-    Ok(())
+    let (all, gets) = (workload.digest(0..workload.messages), workload.keys.min(2_000_000));
+    let hits = workload.table().digest(draw(&workload, gets, 0));
+    let (memory, mut figures) = peak_memory(|| {
+        let mut log = Lastword::reopen(dir)?;
+        let (read, digest) = timed(|| log.read())?;
+        digest.expect_in_order(all, "lastword")?;
+        machine::warm(dir, workload.bytes() / 8)?;
+        let compact = uncompacted::time_compaction(&mut log, &workload)?;
+        let (hit, found) = time_gets(&log, &workload, gets, 0)?;
+        let (miss, none) = time_gets(&log, &workload, gets, workload.keys)?;
+        found.expect(hits, "lastword").and(none.expect(Default::default(), "lastword"))?;
+        let (hit, miss) = (hit / gets as f64, miss / gets as f64);
+        Ok(json!({"read": each(read), "compact": each(compact), "hit": hit, "miss": miss}))
+    })?;
+    figures["memory"] = memory.into();
+    Ok(figures)
 }

@@ -1,9 +1,8 @@
 //! The log as a table, beside stores that are nothing else.
 
 use anyhow::Result;
-use lastword::CompactionStart;
 
-use super::{Bench, draw, load, time_gets};
+use super::{Bench, draw, load, time_gets, uncompacted};
 use crate::contenders::{Contender, Durability, Who, lastword::Lastword};
 use crate::machine::timed;
 use crate::results::Measure::{self, *};
@@ -13,10 +12,9 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     let (workload, table) = (bench.w(), bench.w().table());
     for who in bench.among(&[Who::Lastword, Who::Fjall, Who::Redb, Who::Rocksdb]) {
         if who == Who::Lastword {
-            // Its compactor must be paused for there to be a time before compaction at all.
+            // A load of its own, so that "Load, compact and get" gives its compactor no free time.
             let dir = bench.fresh(workload.bytes())?;
-            let log =
-                Lastword::create(dir.path(), Durability::Buffered, 1, CompactionStart::Paused)?;
+            let log = Lastword::create(dir.path(), Durability::Buffered, 1)?;
             load(&log, &workload)?;
             look(bench, who, &log, &table, GetBefore, Some(ScanBefore))?;
         }
@@ -64,14 +62,18 @@ fn look(
 pub fn wide(bench: &mut Bench) -> Result<()> {
     let (workload, who) = (bench.w(), Who::Lastword);
     let dir = bench.fresh(workload.bytes())?;
-    let log = Lastword::create(dir.path(), Durability::Buffered, 64, CompactionStart::Paused)?;
+    let log = Lastword::create(dir.path(), Durability::Buffered, 64)?;
     let (seconds, ()) = timed(|| load(&log, &workload))?;
     bench.results.add_rate(AppendWide, who, workload.messages, seconds);
-    drop(log);
+    log.scan()?.expect(workload.table().whole(), who.name())?;
+    drop((log, dir));
+
+    let dir = bench.fresh(workload.bytes())?;
+    uncompacted::load_to_read(dir.path(), &workload, 64)?;
     let mut log = Lastword::reopen(dir.path())?;
     let (seconds, digest) = timed(|| log.read())?;
     digest.expect(workload.digest(0..workload.messages), who.name())?;
     bench.results.add_rate(ReadWide, who, workload.messages, seconds);
-    bench.results.add(CompactWide, who, timed(|| log.compact())?.0);
+    bench.results.add(CompactWide, who, uncompacted::time_compaction(&mut log, &workload)?);
     look(bench, who, &log, &workload.table(), GetWide, None)
 }
