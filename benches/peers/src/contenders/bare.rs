@@ -9,7 +9,10 @@ use anyhow::{Result, anyhow, ensure};
 use memmap2::{Advice, Mmap, MmapMut};
 
 use super::{Contender, Durability};
-use crate::workload::{Digest, KEY_LEN, Key, Row};
+use crate::workload::random::KEY_LEN;
+use crate::workload::{Digest, Row};
+
+type Key = [u8; KEY_LEN];
 
 /// A record is its checksum, its value's length, its offset, its key and its value.
 const HEAD: usize = 14;

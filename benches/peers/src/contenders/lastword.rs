@@ -1,14 +1,15 @@
-//! lastword, with its default settings but for the durability.
+//! lastword, with its default settings but for those that a row names.
 
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
 use lastword::{
-    CompactionStart, MessagesIter, NewMessage, Queue, ReadOptions, Store, Topic, TopicConfig,
+    CompactionStart, Compression, Condition, ErrorKind, MessagesIter, NewMessage, Queue,
+    ReadOptions, Store, Topic, TopicConfig,
 };
 
-use super::{Contender, Durability};
+use super::{Contender, Durability, Setup};
 use crate::workload::{Digest, Key, Row};
 
 const TOPIC: &str = "w";
@@ -17,15 +18,23 @@ const TOPIC: &str = "w";
 pub struct Lastword {
     pub store: Store,
     pub topic: Topic,
-    queues: Vec<Queue>,
+    pub queues: Vec<Queue>,
 }
 
 impl Lastword {
-    pub fn create(dir: &Path, durability: Durability, queues: u32) -> Result<Self> {
+    pub fn create(dir: &Path, setup: Setup) -> Result<Self> {
+        let mut config =
+            TopicConfig::default().queues(setup.queues).durability(setup.durability.into());
+        if setup.lz4 {
+            config.compression = Compression::Lz4;
+        }
+        Self::create_with(dir, config)
+    }
+
+    pub fn create_with(dir: &Path, config: TopicConfig) -> Result<Self> {
         let store = Store::open(dir)?;
-        let topic = store.create_topic(TOPIC, TopicConfig::default().queues(queues))?;
-        let created = Self { queues: topic.queues()?, store, topic };
-        created.set_durability(durability).map(|()| created)
+        store.create_topic(TOPIC, config)?;
+        Self::of(store)
     }
 
     pub fn reopen(dir: &Path) -> Result<Self> {
@@ -55,12 +64,18 @@ impl Lastword {
 
     pub fn set_durability(&self, durability: Durability) -> Result<()> {
         Ok(self.topic.alter(|config| {
-            config.durability = match durability {
-                Durability::Buffered => lastword::Durability::Buffered,
-                Durability::Synced => lastword::Durability::Sync,
-            };
+            config.durability = durability.into();
             Ok(())
         })?)
+    }
+}
+
+impl From<Durability> for lastword::Durability {
+    fn from(durability: Durability) -> Self {
+        match durability {
+            Durability::Buffered => Self::Buffered,
+            Durability::Synced => Self::Sync,
+        }
     }
 }
 
@@ -106,6 +121,21 @@ impl Contender for Lastword {
             }
         }
         Ok(digest)
+    }
+
+    fn get_then_put(&self, row: &Row, seen: &mut Digest) -> Result<()> {
+        if let Some(message) = self.topic.get(row.key)? {
+            seen.add(&row.key, message.value().unwrap_or_default());
+        }
+        Ok(self.topic.put(row.key, row.value).map(drop)?)
+    }
+
+    fn put_if_absent(&self, row: &Row) -> Result<bool> {
+        match self.topic.append(NewMessage::new(&row.key, row.value).when(Condition::Absent)) {
+            Ok(_) => Ok(true),
+            Err(error) if error.kind() == ErrorKind::ConditionFailed => Ok(false),
+            Err(error) => Err(error.into()),
+        }
     }
 
     fn scan(&self) -> Result<Digest> {

@@ -12,7 +12,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 
-use crate::workload::{Digest, Key, Row};
+use crate::workload::{Digest, Key, Row, Shape, Workload};
 
 /// The cache of each peer that has its own: room for all of W's table, as the page cache has.
 const CACHE_BYTES: usize = 1 << 30;
@@ -23,6 +23,31 @@ pub enum Durability {
     Buffered,
     /// An append is on disk when it returns.
     Synced,
+}
+
+/// What a contender is opened for.
+#[derive(Clone, Copy)]
+pub struct Setup {
+    pub workload: Workload,
+    pub durability: Durability,
+    /// Only lastword has queues.
+    pub queues: u32,
+    /// Only lastword and fjall are asked to compress.
+    pub lz4: bool,
+}
+
+impl Setup {
+    pub fn new(workload: Workload, durability: Durability) -> Self {
+        let queues = match workload.shape {
+            Shape::Random(_) => 1,
+            Shape::Orders => 8,
+        };
+        Self { workload, durability, queues, lz4: false }
+    }
+
+    pub fn buffered(workload: Workload) -> Self {
+        Self::new(workload, Durability::Buffered)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
@@ -55,24 +80,20 @@ impl Who {
         self != Self::Rocksdb || cfg!(feature = "rocksdb")
     }
 
-    /// Opens it in an empty directory, for about `bytes` of keys and values.
-    pub fn open(
-        self,
-        dir: &Path,
-        durability: Durability,
-        bytes: u64,
-    ) -> Result<Box<dyn Contender>> {
+    /// Opens it in an empty directory.
+    pub fn open(self, dir: &Path, setup: Setup) -> Result<Box<dyn Contender>> {
+        let Setup { workload, durability, .. } = setup;
         Ok(match self {
-            Self::Lastword => Box::new(lastword::Lastword::create(dir, durability, 1)?),
+            Self::Lastword => Box::new(lastword::Lastword::create(dir, setup)?),
             Self::Commitlog => Box::new(commitlog::Commitlog::open(dir)?),
-            Self::Fjall => Box::new(fjall::Fjall::open(dir, durability)?),
-            Self::Redb => Box::new(redb::Redb::open(dir, durability)?),
+            Self::Fjall => Box::new(fjall::Fjall::open(dir, setup)?),
+            Self::Redb => redb::open(dir, setup)?,
             #[cfg(feature = "rocksdb")]
             Self::Rocksdb => Box::new(rocksdb::Rocksdb::open(dir, durability)?),
             #[cfg(not(feature = "rocksdb"))]
             Self::Rocksdb => bail!("RocksDB needs the feature \"rocksdb\""),
             Self::Bare => Box::new(bare::Write::open(dir, durability)?),
-            Self::BareMapped => Box::new(bare::Mapped::open(dir, bytes)?),
+            Self::BareMapped => Box::new(bare::Mapped::open(dir, workload.bytes())?),
         })
     }
 }
@@ -89,6 +110,16 @@ pub trait Contender: Sync {
 
     fn get(&self, _keys: &mut dyn Iterator<Item = Key>) -> Result<Digest> {
         bail!("it is not a table")
+    }
+
+    /// Adds the key's value to `seen`, if it has one, and then writes the row.
+    fn get_then_put(&self, _row: &Row, _seen: &mut Digest) -> Result<()> {
+        bail!("it does not update single keys")
+    }
+
+    /// Writes the row unless its key has a value, and says whether it did.
+    fn put_if_absent(&self, _row: &Row) -> Result<bool> {
+        bail!("it does not update single keys")
     }
 
     /// Reads the latest value of every key.

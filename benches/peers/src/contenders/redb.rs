@@ -5,34 +5,41 @@ use std::path::Path;
 use anyhow::Result;
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
 
-use super::{CACHE_BYTES, Contender, Durability};
-use crate::workload::{Digest, Key, Row};
+use super::{CACHE_BYTES, Contender, Durability, Setup};
+use crate::workload::{Digest, Key, Row, Shape, orders, random};
 
-const TABLE: TableDefinition<&Key, &[u8]> = TableDefinition::new("w");
-
-pub struct Redb {
+/// Its keys have a fixed length, which it finds faster.
+struct Redb<const KEY_LEN: usize> {
     database: Database,
     durability: Durability,
 }
 
-impl Redb {
-    pub fn open(dir: &Path, durability: Durability) -> Result<Self> {
-        Ok(Self {
-            database: Database::builder().set_cache_size(CACHE_BYTES).create(dir.join("w.redb"))?,
-            durability,
-        })
+pub fn open(dir: &Path, Setup { workload, durability, .. }: Setup) -> Result<Box<dyn Contender>> {
+    let database = Database::builder().set_cache_size(CACHE_BYTES).create(dir.join("w.redb"))?;
+    Ok(match workload.shape {
+        Shape::Random(_) => Box::new(Redb::<{ random::KEY_LEN }> { database, durability }),
+        Shape::Orders => Box::new(Redb::<{ orders::KEY_LEN }> { database, durability }),
+    })
+}
+
+impl<const KEY_LEN: usize> Redb<KEY_LEN> {
+    const TABLE: TableDefinition<'static, &'static [u8; KEY_LEN], &'static [u8]> =
+        TableDefinition::new("w");
+
+    fn fixed(key: &[u8]) -> Result<&[u8; KEY_LEN]> {
+        Ok(key.try_into()?)
     }
 }
 
-impl Contender for Redb {
+impl<const KEY_LEN: usize> Contender for Redb<KEY_LEN> {
     fn append(&self, rows: &[Row]) -> Result<()> {
         let mut transaction = self.database.begin_write()?;
         if self.durability == Durability::Buffered {
             transaction.set_durability(redb::Durability::None)?;
         }
-        let mut table = transaction.open_table(TABLE)?;
+        let mut table = transaction.open_table(Self::TABLE)?;
         for row in rows {
-            table.insert(&row.key, row.value)?;
+            table.insert(Self::fixed(&row.key)?, row.value)?;
         }
         drop(table);
         Ok(transaction.commit()?)
@@ -40,9 +47,9 @@ impl Contender for Redb {
 
     fn get(&self, keys: &mut dyn Iterator<Item = Key>) -> Result<Digest> {
         let (table, mut digest) =
-            (self.database.begin_read()?.open_table(TABLE)?, Digest::default());
+            (self.database.begin_read()?.open_table(Self::TABLE)?, Digest::default());
         for key in keys {
-            if let Some(value) = ReadableTable::get(&table, &key)? {
+            if let Some(value) = ReadableTable::get(&table, Self::fixed(&key)?)? {
                 digest.add(&key, value.value());
             }
         }
@@ -51,7 +58,7 @@ impl Contender for Redb {
 
     fn scan(&self) -> Result<Digest> {
         let (table, mut digest) =
-            (self.database.begin_read()?.open_table(TABLE)?, Digest::default());
+            (self.database.begin_read()?.open_table(Self::TABLE)?, Digest::default());
         for item in table.iter()? {
             let (key, value) = item?;
             digest.add(key.value(), value.value());

@@ -6,7 +6,7 @@ use anyhow::Result;
 use lastword::CompactionState;
 
 use super::{BATCH, Bench, load, uncompacted};
-use crate::contenders::{Contender, Durability, Who, bare, lastword::Lastword};
+use crate::contenders::{Contender, Durability, Setup, Who, bare, lastword::Lastword};
 use crate::machine::{self, timed};
 use crate::results::Measure::{self, *};
 use crate::workload::Workload;
@@ -60,7 +60,7 @@ pub fn hot(bench: &mut Bench) -> Result<()> {
     let workload = bench.w();
     let updates = Workload { keys: workload.keys / 100, ..workload };
     let dir = bench.fresh(workload.bytes())?;
-    let mut log = Lastword::create(dir.path(), Durability::Buffered, 1)?;
+    let mut log = Lastword::create(dir.path(), Setup::buffered(workload))?;
     load(&log, &workload).and_then(|()| log.compact())?;
     let before = machine::bytes_written()?;
     updates.feed(0..updates.messages, BATCH, |rows| log.append(rows))?;
@@ -68,9 +68,9 @@ pub fn hot(bench: &mut Bench) -> Result<()> {
     settle(&log)?;
     let mut ids = 0..workload.keys;
     let (hot, cold) = (updates.table(), workload.table());
-    log.get(&mut ids.by_ref().take(updates.keys as usize).map(Workload::key))?
+    log.get(&mut ids.by_ref().take(updates.keys as usize).map(|id| workload.key(id)))?
         .expect(hot.whole(), "lastword")?;
-    log.get(&mut ids.clone().map(Workload::key))?.expect(cold.digest(ids), "lastword")?;
+    log.get(&mut ids.clone().map(|id| workload.key(id)))?.expect(cold.digest(ids), "lastword")?;
     let segment = log.topic.config().segment_bytes;
     log.store.close()?;
     let (written, live) =

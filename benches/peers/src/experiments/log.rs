@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use super::{BATCH, Bench, uncompacted};
 use crate::contenders::Who::{self, *};
-use crate::contenders::{Contender, Durability, lastword as own};
+use crate::contenders::{Contender, Durability, Setup, lastword as own};
 use crate::machine::{self, timed};
 use crate::results::Measure::{self, *};
 use crate::workload::{Digest, Workload};
@@ -37,7 +37,7 @@ fn append_and_read(
     let (count, right) = (workload.messages, workload.digest(0..workload.messages));
     for who in bench.among(&LOGS) {
         let dir = bench.fresh(workload.bytes())?;
-        let log = who.open(dir.path(), Durability::Buffered, workload.bytes())?;
+        let log = who.open(dir.path(), Setup::buffered(workload))?;
         let (seconds, ()) = timed(|| workload.feed(0..count, batch, |rows| log.append(rows)))?;
         bench.results.add_rate(append, who, count, seconds);
         if who == Lastword {
@@ -94,7 +94,7 @@ pub fn synced(bench: &mut Bench) -> Result<()> {
             // Every key is new, so that what is stored does not depend on the writers' order.
             let workload = Workload { keys: u64::MAX, ..bench.w() };
             let dir = bench.fresh(16 << 20)?;
-            let contender = who.open(dir.path(), Durability::Synced, 0)?;
+            let contender = who.open(dir.path(), Setup::new(workload, Durability::Synced))?;
             let (seconds, count) = timed(|| write_for(&*contender, &workload, writers, time))?;
             let stored = if who == Bare { contender.read() } else { contender.scan() };
             stored?.expect(workload.digest(0..count), who.name())?;

@@ -16,7 +16,7 @@ use tempfile::TempDir;
 use crate::contenders::{Contender, Who};
 use crate::machine;
 use crate::results::Results;
-use crate::workload::{Digest, Key, Workload, mix};
+use crate::workload::{Digest, Shape, Workload, mix};
 
 const BATCH: usize = 100;
 
@@ -74,7 +74,7 @@ impl Bench {
 
     /// As many bytes as W, and as many updates of each key, in values of 1 KiB.
     fn large(&self) -> Workload {
-        Workload { value_len: 1024, ..Workload::w(self.scale / 9.0) }
+        Workload { shape: Shape::Random(1024), ..Workload::w(self.scale / 9.0) }
     }
 
     /// Those of `all` that may run, starting with another in each round.
@@ -112,7 +112,7 @@ fn time_gets(
     count: u64,
     first: u64,
 ) -> Result<(f64, Digest)> {
-    let keys = || draw(workload, count, first).map(Workload::key as fn(u64) -> Key);
+    let keys = || draw(workload, count, first).map(|id| workload.key(id));
     contender.get(&mut keys())?;
     machine::timed(|| contender.get(&mut keys()))
 }

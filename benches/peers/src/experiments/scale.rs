@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::step::{Step, figure};
 use super::{Bench, draw, load, time_gets, uncompacted};
-use crate::contenders::{Contender, Durability, Who, lastword::Lastword};
+use crate::contenders::{Contender, Setup, Who, lastword::Lastword};
 use crate::machine::{self, MIB, peak_memory, timed};
 use crate::results::Measure::*;
 use crate::workload::Workload;
@@ -56,7 +56,7 @@ fn steps(bench: &Bench, scale: f64) -> Result<Steps> {
 /// Loads the workload, and gives the seconds for each message.
 pub fn load_and_abandon(dir: &Path, scale: f64) -> Result<Value> {
     let workload = Workload::w(scale);
-    let log = Lastword::create(dir, Durability::Buffered, 1)?;
+    let log = Lastword::create(dir, Setup::buffered(workload))?;
     let (memory, (seconds, ())) = peak_memory(|| timed(|| load(&log, &workload)))?;
     // It is never closed, so the end of the process leaves the store as a kill does.
     std::mem::forget(log);
@@ -66,12 +66,13 @@ pub fn load_and_abandon(dir: &Path, scale: f64) -> Result<Value> {
 /// Opens the store, gets one key, and closes.
 pub fn open_and_get(dir: &Path, scale: f64) -> Result<Value> {
     // After a kill, the lookup reads back from the end as far as the index is behind.
-    let table = Workload::w(scale).table();
+    let workload = Workload::w(scale);
+    let table = workload.table();
     let id = table.median_key();
     let (memory, (seconds, (answer, log))) = peak_memory(|| {
         timed(|| {
             let log = Lastword::reopen(dir)?;
-            Ok((log.get(&mut [Workload::key(id)].into_iter())?, log))
+            Ok((log.get(&mut [workload.key(id)].into_iter())?, log))
         })
     })?;
     let messages = log.messages()?;

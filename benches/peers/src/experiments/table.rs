@@ -3,10 +3,10 @@
 use anyhow::Result;
 
 use super::{Bench, draw, load, time_gets, uncompacted};
-use crate::contenders::{Contender, Durability, Who, lastword::Lastword};
+use crate::contenders::{Contender, Setup, Who, lastword::Lastword};
 use crate::machine::timed;
 use crate::results::Measure::{self, *};
-use crate::workload::{Table, Workload};
+use crate::workload::Table;
 
 pub fn run(bench: &mut Bench) -> Result<()> {
     let (workload, table) = (bench.w(), bench.w().table());
@@ -14,12 +14,12 @@ pub fn run(bench: &mut Bench) -> Result<()> {
         if who == Who::Lastword {
             // A load of its own, so that "Load, compact and get" gives its compactor no free time.
             let dir = bench.fresh(workload.bytes())?;
-            let log = Lastword::create(dir.path(), Durability::Buffered, 1)?;
+            let log = Lastword::create(dir.path(), Setup::buffered(workload))?;
             load(&log, &workload)?;
             look(bench, who, &log, &table, GetBefore, Some(ScanBefore))?;
         }
         let dir = bench.fresh(workload.bytes())?;
-        let mut contender = who.open(dir.path(), Durability::Buffered, workload.bytes())?;
+        let mut contender = who.open(dir.path(), Setup::buffered(workload))?;
         let (loading, ()) = timed(|| load(&*contender, &workload))?;
         if who != Who::Lastword {
             // What a peer does in the background meanwhile is not counted against it.
@@ -27,7 +27,7 @@ pub fn run(bench: &mut Bench) -> Result<()> {
             bench.results.add_rate(AppendBatched, who, workload.messages, loading);
         }
         let (compacting, answer) = timed(|| {
-            contender.compact().and_then(|()| contender.get(&mut [Workload::key(0)].into_iter()))
+            contender.compact().and_then(|()| contender.get(&mut [workload.key(0)].into_iter()))
         })?;
         answer.expect(table.digest(0..1), who.name())?;
         bench.results.add(LoadAndCompact, who, loading + compacting);
@@ -62,7 +62,7 @@ fn look(
 pub fn wide(bench: &mut Bench) -> Result<()> {
     let (workload, who) = (bench.w(), Who::Lastword);
     let dir = bench.fresh(workload.bytes())?;
-    let log = Lastword::create(dir.path(), Durability::Buffered, 64)?;
+    let log = Lastword::create(dir.path(), Setup { queues: 64, ..Setup::buffered(workload) })?;
     let (seconds, ()) = timed(|| load(&log, &workload))?;
     bench.results.add_rate(AppendWide, who, workload.messages, seconds);
     log.scan()?.expect(workload.table().whole(), who.name())?;

@@ -7,14 +7,14 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::load;
-use crate::contenders::{Contender, Durability, lastword::Lastword};
+use crate::contenders::{Contender, Setup, lastword::Lastword};
 use crate::machine::timed;
 use crate::workload::Workload;
 
 /// Leaves a closed store to be read with the compactor running. As for any reader that must see
 /// every message, `min.compaction.lag.ms` keeps them.
 pub fn load_to_read(dir: &Path, workload: &Workload, queues: u32) -> Result<()> {
-    let log = Lastword::create(dir, Durability::Buffered, queues)?;
+    let log = Lastword::create(dir, Setup { queues, ..Setup::buffered(*workload) })?;
     log.set_compaction_lag(Duration::from_secs(24 * 60 * 60))?;
     load(&log, workload)?;
     Ok(log.store.close()?)
@@ -22,7 +22,7 @@ pub fn load_to_read(dir: &Path, workload: &Workload, queues: u32) -> Result<()> 
 
 /// The compactor is paused, or it would do much of the work before the clock starts.
 pub fn load_to_compact(dir: &Path, workload: &Workload) -> Result<Lastword> {
-    let log = Lastword::create(dir, Durability::Buffered, 1)?;
+    let log = Lastword::create(dir, Setup::buffered(*workload))?;
     log.store.pause_compaction();
     load(&log, workload)?;
     log.store.close()?;

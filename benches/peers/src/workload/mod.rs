@@ -2,19 +2,20 @@
 //!
 //! A message is a function of its number, so making one costs a few nanoseconds and no memory.
 
+mod digest;
+mod key;
+pub mod orders;
+pub mod random;
+
 use std::ops::Range;
-use std::sync::LazyLock;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
-pub const KEY_LEN: usize = 16;
-pub type Key = [u8; KEY_LEN];
+pub use digest::Digest;
+pub use key::Key;
 
-/// Far more than any compressor's window, so values do not compress.
-const POOL_LEN: usize = (16 << 20) + 1;
-static POOL: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    (0..(POOL_LEN as u64 + 2048) / 8).flat_map(|word| mix(!word).to_le_bytes()).collect()
-});
+/// A prime above any number of keys, so that its multiples reach each key once.
+const STRIDE: u64 = 2_654_435_761;
 
 #[inline]
 pub fn mix(mut x: u64) -> u64 {
@@ -30,47 +31,87 @@ pub struct Row {
 }
 
 #[derive(Clone, Copy, Debug)]
+pub enum Shape {
+    /// Keys with nothing in common, and values of this length that do not compress.
+    Random(usize),
+    /// Keys that share prefixes, and JSON values.
+    Orders,
+}
+
+#[derive(Clone, Copy, Debug)]
 pub struct Workload {
     pub messages: u64,
     pub keys: u64,
-    pub value_len: usize,
+    /// So many messages at the start each have a new key, in a scattered order. The others' keys
+    /// are drawn evenly.
+    pub distinct: u64,
+    pub shape: Shape,
 }
 
 impl Workload {
     /// W, or a share or a multiple of it.
     pub fn w(scale: f64) -> Self {
-        LazyLock::force(&POOL);
-        Self { messages: (5e6 * scale) as u64, keys: (5e5 * scale) as u64, value_len: 100 }
+        Self::new(5e6 * scale, 5e5 * scale, Shape::Random(100))
     }
 
+    /// E, or a share or a multiple of it.
+    pub fn e(scale: f64) -> Self {
+        Self::new(2e6 * scale, 4e5 * scale, Shape::Orders)
+    }
+
+    fn new(messages: f64, keys: f64, shape: Shape) -> Self {
+        let workload = Self { messages: messages as u64, keys: keys as u64, distinct: 0, shape };
+        // The first value fills the pool, which must not happen on the clock.
+        workload.value(0);
+        workload
+    }
+
+    /// The same with `keys` keys, each written once and then about `updates` times more.
+    pub fn filled(self, keys: u64, updates: u64) -> Self {
+        Self { messages: keys * (1 + updates), keys, distinct: keys, ..self }
+    }
+
+    /// The bytes of all keys and values: exactly if values have one length, or else nearly.
     pub fn bytes(&self) -> u64 {
         self.messages * self.row_len()
     }
 
+    /// The mean length of a key and its value.
     pub fn row_len(&self) -> u64 {
-        (KEY_LEN + self.value_len) as u64
+        match self.shape {
+            Shape::Random(value_len) => (random::KEY_LEN + value_len) as u64,
+            Shape::Orders => (orders::KEY_LEN + orders::mean_value_len()) as u64,
+        }
     }
 
     /// Which key message `number` has.
     #[inline]
     pub fn key_of(&self, number: u64) -> u64 {
+        if number < self.distinct {
+            return number * STRIDE % self.keys;
+        }
         ((u128::from(mix(number)) * u128::from(self.keys)) >> 64) as u64
     }
 
     #[inline]
-    pub fn key(id: u64) -> Key {
-        (u128::from(mix(id)) | u128::from(id) << 64).to_le_bytes()
+    pub fn key(&self, id: u64) -> Key {
+        match self.shape {
+            Shape::Random(_) => Key::new(random::key(id)),
+            Shape::Orders => Key::new(orders::key(id)),
+        }
     }
 
     #[inline]
     fn value(&self, number: u64) -> &'static [u8] {
-        let at = (number * self.value_len as u64 % POOL_LEN as u64) as usize;
-        &POOL[at..at + self.value_len]
+        match self.shape {
+            Shape::Random(len) => random::value(number, len),
+            Shape::Orders => orders::value(number),
+        }
     }
 
     #[inline]
     pub fn row(&self, number: u64) -> Row {
-        Row { key: Self::key(self.key_of(number)), value: self.value(number) }
+        Row { key: self.key(self.key_of(number)), value: self.value(number) }
     }
 
     /// Hands `append` the messages with these numbers, `batch` at a time.
@@ -128,36 +169,5 @@ impl Table {
 
     pub fn whole(&self) -> Digest {
         self.digest(0..self.workload.keys)
-    }
-}
-
-/// A sum over messages that touches both ends of each key and value.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Digest {
-    pub count: u64,
-    sum: u64,
-    /// The sum of the sums so far, which depends on the order.
-    order: u64,
-}
-
-impl Digest {
-    #[inline(always)]
-    pub fn add(&mut self, key: &[u8], value: &[u8]) {
-        let word = |bytes: Option<&[u8; 8]>| bytes.map_or(0, |bytes| u64::from_le_bytes(*bytes));
-        let ends = |bytes: &[u8]| {
-            word(bytes.first_chunk()) ^ word(bytes.last_chunk()).rotate_left(7) ^ bytes.len() as u64
-        };
-        self.sum = self.sum.wrapping_add((ends(key) | 1).wrapping_mul(ends(value)));
-        self.order = self.order.wrapping_add(self.sum);
-        self.count += 1;
-    }
-
-    pub fn expect(self, right: Self, who: &str) -> Result<()> {
-        Self { order: right.order, ..self }.expect_in_order(right, who)
-    }
-
-    pub fn expect_in_order(self, right: Self, who: &str) -> Result<()> {
-        ensure!(self == right, "{who} gave a wrong answer: {self:?}, not {right:?}");
-        Ok(())
     }
 }
