@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -9,6 +10,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 pub const MIB: f64 = (1 << 20) as f64;
+
+/// The unit in which the kernel counts blocks, whatever the device's own.
+const SECTOR: u64 = 512;
 
 pub fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(f64, T)> {
     let start = Instant::now();
@@ -44,8 +48,9 @@ pub fn cache(dir: &Path) -> Result<()> {
 fn files(dir: &Path) -> Result<Vec<PathBuf>> {
     let mut all = Vec::new();
     for entry in fs::read_dir(dir)? {
-        let path = entry?.path();
-        if path.is_dir() { all.extend(files(&path)?) } else { all.push(path) }
+        let entry = entry?;
+        let is_dir = entry.file_type().is_ok_and(|kind| kind.is_dir());
+        if is_dir { all.extend(files(&entry.path())?) } else { all.push(entry.path()) }
     }
     Ok(all)
 }
@@ -53,6 +58,12 @@ fn files(dir: &Path) -> Result<Vec<PathBuf>> {
 /// The length of all files, of whatever kind. One that goes while they are counted counts nothing.
 pub fn disk_use(dir: &Path) -> Result<u64> {
     Ok(files(dir)?.iter().filter_map(|path| fs::metadata(path).ok()).map(|file| file.len()).sum())
+}
+
+/// As [`disk_use`], but the blocks that the files take, so that reserved space counts and holes do not.
+pub fn disk_allocated(dir: &Path) -> Result<u64> {
+    let files = files(dir)?.into_iter().filter_map(|path| fs::metadata(path).ok());
+    Ok(files.map(|file| file.blocks() * SECTOR).sum())
 }
 
 /// Drops a directory's files from the page cache. None of them may be mapped.
@@ -77,6 +88,43 @@ fn field(file: &str, name: &str) -> Result<String> {
 /// The bytes that this process has passed to `write` and its kin. Mapped appends are not among them.
 pub fn bytes_written() -> Result<u64> {
     Ok(field("/proc/self/io", "wchar")?.parse()?)
+}
+
+/// The bytes that the device under `dir` has written, for any process, once it has nothing left to
+/// write. `None` if the file system is not on one block device.
+pub fn device_bytes_written(dir: &Path) -> Result<Option<u64>> {
+    settle(dir)?;
+    let device = fs::metadata(dir)?.dev();
+    let numbers = [rustix::fs::major(device), rustix::fs::minor(device)].map(|it| it.to_string());
+    for line in fs::read_to_string("/proc/diskstats")?.lines() {
+        if let [major, minor, _, _, _, _, _, _, _, sectors, ..] =
+            line.split_whitespace().collect::<Vec<_>>()[..]
+            && numbers == [major, minor]
+        {
+            return Ok(Some(sectors.parse::<u64>()? * SECTOR));
+        }
+    }
+    Ok(None)
+}
+
+/// The processor time of all this process's threads, in user space and in the kernel.
+pub fn cpu_seconds() -> f64 {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
+    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+}
+
+/// Waits until this process's background threads have next to nothing to do, or for `limit`.
+pub fn wait_until_idle(limit: Duration) {
+    const WINDOW: Duration = Duration::from_millis(300);
+    let start = Instant::now();
+    while start.elapsed() < limit {
+        let before = cpu_seconds();
+        std::thread::sleep(WINDOW);
+        if cpu_seconds() - before < WINDOW.as_secs_f64() / 50.0 {
+            return;
+        }
+    }
+    eprintln!("  background work is still going on after {limit:.1?}");
 }
 
 /// Runs `work`, and returns how far it raised this process's anonymous memory at most, in bytes.

@@ -59,21 +59,22 @@ pub fn json(machine: &str, scale: f64, results: &Results, verdicts: &[Verdict]) 
 /// One panel of bars for each headline rate.
 pub fn chart(path: &Path, results: &Results) -> Result<()> {
     use Measure::*;
-    const PANELS: [Measure; 8] = [
+    const PANELS: [Measure; 9] = [
         AppendBatched,
         AppendSingle,
         SyncedSixteen,
-        Read,
+        Batches64,
         GetBefore,
         GetAfter,
         ScanBefore,
         ScanAfter,
+        Read,
     ];
     const LABELS: i32 = 80;
     const LONGEST: f64 = 230.0;
-    let area = SVGBackend::new(path, (760, 600)).into_drawing_area();
+    let area = SVGBackend::new(path, (760, 750)).into_drawing_area();
     area.fill(&WHITE)?;
-    for (panel, measure) in area.split_evenly((4, 2)).iter().zip(PANELS) {
+    for (panel, measure) in area.split_evenly((5, 2)).iter().zip(PANELS) {
         let is_engine = |(who, _): &(Who, Spread)| !matches!(who, Who::Bare | Who::BareMapped);
         let row: Vec<_> = results.row(measure).into_iter().filter(is_engine).collect();
         let most = row.iter().map(|(_, spread)| spread.median).fold(f64::MIN_POSITIVE, f64::max);

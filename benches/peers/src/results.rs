@@ -59,6 +59,32 @@ measures! {
     ReadWide: "64 queues: read in order", "M/s";
     CompactWide: "64 queues: compact", "s";
     GetWide: "64 queues: get, compacted", "M/s";
+    Batches8: "E: synced batches of 100, 8 queues", "k/s";
+    Batches64: "E: synced batches of 100, 64 queues", "k/s";
+    Batches1000: "E: synced batches of 100, 1,000 queues", "k/s";
+    Close8: "E: of that time, the close of 8 queues", "%";
+    Close64: "E: of that time, the close of 64 queues", "%";
+    Close1000: "E: of that time, the close of 1,000 queues", "%";
+    DeviceBytes: "E: device's bytes for synced batches, 64 queues, over keys and values", "×";
+    LoadAndGet1: "E: load and answer 1,000 gets, 1 queue", "M/s";
+    LoadAndGet64: "E: load and answer 1,000 gets, 64 queues", "M/s";
+    BesideAnswered: "Gets beside a writer: answered, of 1,000 a second", "%";
+    BesideP99: "Gets beside a writer: p99", "µs";
+    BesideQuiet: "Gets beside no writer: p99", "µs";
+    BesideMemory: "Gets beside a writer: anonymous memory", "MiB";
+    BesideWriter: "Gets beside a writer: the writer", "M/s";
+    GetThenPut: "E: get then put", "M/s";
+    PutIfAbsent: "E: put if absent", "M/s";
+    PlainGet: "E: get, as loaded", "M/s";
+    PlainGetCompacted: "E: get, compacted", "M/s";
+    Lz4Get: "E with lz4: get, as loaded", "M/s";
+    Lz4GetCompacted: "E with lz4: get, compacted", "M/s";
+    SegmentsFew: "CPU to write 500 segments", "s";
+    SegmentsMany: "CPU to write 5,000 segments", "s";
+    CrowdRate: "5,000 synced queues: 16 writers", "k/s";
+    CrowdRateLate: "5,000 synced queues: the same in the last third", "k/s";
+    CrowdPeak: "5,000 synced queues: most disk use", "MiB";
+    CrowdGrowth: "5,000 synced queues: disk use in the last third, over the middle third", "×";
 }
 
 #[derive(Default)]
@@ -74,7 +100,7 @@ pub struct Spread {
 
 impl Results {
     pub fn add(&mut self, measure: Measure, who: Who, value: f64) {
-        eprintln!("  {:<58} {:<13} {value:>9.3} {}", measure.title(), who.name(), measure.unit());
+        eprintln!("  {:<70} {:<13} {value:>9.3} {}", measure.title(), who.name(), measure.unit());
         let runs = self.0.entry((measure, who)).or_default();
         runs.insert(runs.partition_point(|run| *run < value), value);
     }

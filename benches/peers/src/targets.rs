@@ -14,7 +14,10 @@ enum Against {
     Peer(Who),
     /// The fastest of the peers that can sync.
     BestPeer,
-    Own(Measure),
+    /// Another of its own figures, and what to call that.
+    Own(Measure, &'static str),
+    /// Its own figure, or 250 µs if that is more: so a bound of 20 is 20 times, or 5 ms.
+    OwnOrFloor(Measure),
     /// Its own figure, or half of that plus 50 µs: so a bound of 2 is twice, or 100 µs more.
     OwnLatency(Measure),
 }
@@ -33,7 +36,7 @@ const TARGETS: &[(u8, Measure, Against, Bound)] = &[
     (2, AppendSingle, Peer(Commitlog), AtLeast(4.0)),
     (3, SyncedOne, Peer(Bare), AtLeast(0.9)),
     (3, SyncedOne, BestPeer, AtLeast(1.0)),
-    (4, SyncedSixteen, Own(SyncedOne), AtLeast(6.0)),
+    (4, SyncedSixteen, Own(SyncedOne, "1 writer"), AtLeast(6.0)),
     (4, SyncedSixteen, BestPeer, AtLeast(1.0)),
     (5, Read, Peer(Commitlog), AtLeast(1.5)),
     (6, Compact, Peer(Bare), AtMost(1.0)),
@@ -56,6 +59,25 @@ const TARGETS: &[(u8, Measure, Against, Bound)] = &[
     (14, Disk, Nothing, AtMost(1.3)),
     (15, HotWritten, Nothing, AtMost(0.15)),
     (15, HotDisk, Nothing, AtMost(2.0)),
+    (16, Batches8, Peer(Fjall), AtLeast(1.0)),
+    (16, Batches64, Peer(Fjall), AtLeast(1.0)),
+    (16, Batches1000, Peer(Fjall), AtLeast(1.0)),
+    (17, DeviceBytes, Nothing, AtMost(4.0)),
+    (18, LoadAndGet1, Peer(Commitlog), AtLeast(1.0)),
+    (18, LoadAndGet64, Peer(Commitlog), AtLeast(0.5)),
+    (19, BesideAnswered, Nothing, AtLeast(100.0)),
+    (19, BesideP99, OwnOrFloor(BesideQuiet), AtMost(20.0)),
+    (19, BesideMemory, Nothing, AtMost(MEMORY_MIB)),
+    (19, BesideWriter, Peer(Fjall), AtLeast(5.0)),
+    (20, GetThenPut, Peer(Fjall), AtLeast(4.0)),
+    (20, PutIfAbsent, Peer(Fjall), AtLeast(4.0)),
+    (21, PlainGet, Peer(Redb), AtLeast(2.0)),
+    (21, PlainGetCompacted, Peer(Redb), AtLeast(2.0)),
+    (21, Lz4Get, Peer(Fjall), AtLeast(1.5)),
+    (21, Lz4GetCompacted, Peer(Fjall), AtLeast(1.5)),
+    (22, SegmentsMany, Own(SegmentsFew, "500"), AtMost(15.0)),
+    // Steady growth from nothing comes to 1.67.
+    (23, CrowdGrowth, Nothing, AtMost(1.1)),
 ];
 
 pub struct Verdict {
@@ -79,7 +101,11 @@ pub fn judge(results: &Results) -> Vec<Verdict> {
                     ", over the best peer".into(),
                 )
             }
-            Own(other) => (median(other, Lastword), ", over 1 writer".into()),
+            Own(other, name) => (median(other, Lastword), format!(", over {name}")),
+            OwnOrFloor(other) => (
+                median(other, Lastword).map(|quiet| quiet.max(250.0)),
+                ", over that beside none (or 5 ms in all)".into(),
+            ),
             OwnLatency(other) => (
                 median(other, Lastword).map(|quiet| quiet.max(quiet / 2.0 + 50.0)),
                 ", over quiet (or 100 µs more)".into(),

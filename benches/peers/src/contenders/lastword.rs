@@ -55,6 +55,13 @@ impl Lastword {
         Ok(self.topic.counters()?.iter().map(|queue| queue.messages).sum())
     }
 
+    /// Appends a batch to the queue that the caller picks.
+    pub fn append_to(&self, queue: usize, rows: &[Row]) -> Result<()> {
+        let messages: Vec<_> =
+            rows.iter().map(|row| NewMessage::new(&row.key, row.value)).collect();
+        Ok(self.queues[queue].append_batch(&messages).map(drop)?)
+    }
+
     pub fn set_compaction_lag(&self, lag: Duration) -> Result<()> {
         Ok(self.topic.alter(|config| {
             config.min_compaction_lag = lag;

@@ -1,12 +1,19 @@
 //! The experiments. Each runs its contenders one after another, and checks all their answers.
 
+mod batches;
+mod beside;
 mod compaction;
+mod crowd;
+mod gets;
 mod latency;
+mod limit;
 mod log;
 mod scale;
+mod segments;
 pub mod step;
 mod table;
 mod uncompacted;
+mod updates;
 
 use std::path::PathBuf;
 
@@ -40,6 +47,22 @@ pub enum Experiment {
     Hot,
     /// 1 KiB values, and 64 queues.
     Shapes,
+    /// E in synced batches, on 8, 64 and 1,000 queues: target 16.
+    Batches,
+    /// The bytes that the device writes for synced batches: target 17.
+    Device,
+    /// Loading E and answering the first gets: target 18.
+    Load,
+    /// Gets beside a flat-out writer: target 19.
+    Beside,
+    /// Get then put, and put if absent: target 20.
+    Updates,
+    /// Random gets in E, plain and with lz4: target 21.
+    Gets,
+    /// The processor time for many segments: target 22.
+    Segments,
+    /// Disk use with 5,000 synced queues: target 23.
+    Crowd,
 }
 
 pub struct Bench {
@@ -65,11 +88,23 @@ impl Bench {
             Experiment::Shapes => log::large(self)
                 .and_then(|()| compaction::large(self))
                 .and_then(|()| table::wide(self)),
+            Experiment::Batches => batches::rates(self),
+            Experiment::Device => batches::device_bytes(self),
+            Experiment::Load => gets::first(self),
+            Experiment::Beside => beside::run(self),
+            Experiment::Updates => updates::run(self),
+            Experiment::Gets => gets::random(self),
+            Experiment::Segments => segments::run(self),
+            Experiment::Crowd => crowd::run(self),
         }
     }
 
     fn w(&self) -> Workload {
         Workload::w(self.scale)
+    }
+
+    fn e(&self) -> Workload {
+        Workload::e(self.scale)
     }
 
     /// As many bytes as W, and as many updates of each key, in values of 1 KiB.

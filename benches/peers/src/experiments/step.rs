@@ -8,13 +8,16 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 use serde_json::Value;
 
-use super::scale;
+use super::{beside, scale};
+use crate::contenders::Who;
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 pub enum Step {
     Load,
     Open,
     Whole,
+    BesideLastword,
+    BesideFjall,
 }
 
 impl Step {
@@ -37,6 +40,8 @@ impl Step {
             Self::Load => scale::load_and_abandon(dir, scale),
             Self::Open => scale::open_and_get(dir, scale),
             Self::Whole => scale::use_whole(dir, scale),
+            Self::BesideLastword => beside::write_and_get(Who::Lastword, dir, scale),
+            Self::BesideFjall => beside::write_and_get(Who::Fjall, dir, scale),
         }?;
         println!("{figures}");
         Ok(())

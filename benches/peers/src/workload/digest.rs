@@ -2,6 +2,8 @@
 
 use anyhow::{Result, ensure};
 
+use super::Row;
+
 /// A sum over messages that touches both ends of each key and value.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Digest {
@@ -12,6 +14,12 @@ pub struct Digest {
 }
 
 impl Digest {
+    pub fn of<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Self {
+        let mut digest = Self::default();
+        rows.into_iter().for_each(|row| digest.add(&row.key, row.value));
+        digest
+    }
+
     #[inline(always)]
     pub fn add(&mut self, key: &[u8], value: &[u8]) {
         let word = |bytes: Option<&[u8; 8]>| bytes.map_or(0, |bytes| u64::from_le_bytes(*bytes));

@@ -1,6 +1,7 @@
 //! The messages that every contender is given, and the answers that it must give back.
 //!
 //! A message is a function of its number, so making one costs a few nanoseconds and no memory.
+//! W's are made as they are appended, and E's before the clock starts.
 
 mod digest;
 mod key;
@@ -112,6 +113,15 @@ impl Workload {
     #[inline]
     pub fn row(&self, number: u64) -> Row {
         Row { key: self.key(self.key_of(number)), value: self.value(number) }
+    }
+
+    pub fn rows(&self) -> Vec<Row> {
+        (0..self.messages).map(|number| self.row(number)).collect()
+    }
+
+    /// The same, cut short after so many messages.
+    pub fn first(self, messages: usize) -> Self {
+        Self { messages: messages as u64, ..self }
     }
 
     /// Hands `append` the messages with these numbers, `batch` at a time.
