@@ -46,7 +46,7 @@ fn record(number: u64, words: &[&str]) -> String {
     let (id, status) = (10_000_000 + below(90_000_000), STATES[below(STATES.len())]);
     let (units, cents) = (below(2000), below(100));
     let mut text = format!(r#"{{"id":{id},"status":"{status}","total":{units}.{cents:02}"#);
-    let end = format!(r#","updated":{}}}"#, 1_700_000_000 + below(30_000_000));
+    let end = format!(r#","ts":{}}}"#, 1_700_000_000 + below(30_000_000));
     let (note, room) = (r#","note":""#, len - end.len() - 1);
     for field in [
         format!(r#","customer":"c-{:08x}""#, below(1 << 32)),
