@@ -87,6 +87,7 @@ mod fs;
 pub mod fuzzing;
 mod group;
 mod index;
+mod journal;
 mod log;
 mod message;
 mod queue;

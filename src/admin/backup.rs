@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use super::repair::{copy_range, start_loss_epoch};
 use crate::error::{Error, ErrorKind, Result};
-use crate::format::catalog::{STORE_FILE, TOPIC_COPY, TOPIC_FILE};
+use crate::format::catalog::{STORE_FILE, StoreFile, TOPIC_COPY, TOPIC_FILE};
+use crate::format::envelope::FormatVersion;
 use crate::format::manifest::{self, Manifest, ManifestState, SegmentMeta};
 use crate::format::timeline;
 use crate::fs::{CopyMethod, Dir, TEMPORARY, create_dir_all, link_or_copy};
+use crate::journal::Journal;
 use crate::log::View;
 use crate::segment::{IntactRange, Segment};
 use crate::store::nesting::{check_outside_store, check_outside_topics};
@@ -58,8 +60,10 @@ fn write_backup(store: &StoreInner, target: &Dir) -> Result<BackupReport> {
     target.rename(&temporary_name(INTERNAL), INTERNAL)?;
     target.rename(&temporary_name(TOPICS), TOPICS)?;
     target.replace(timeline::FILE_NAME, &store.dir.env.time.timeline().encode())?;
-    target.sync().and_then(|()| sync_ancestors(target.disk(), &target.path))?;
-    target.replace(STORE_FILE, &store.file().encode()).map(|()| report)
+    Journal::create(target)?;
+    sync_ancestors(target.disk(), &target.path)?;
+    let file = StoreFile { version: FormatVersion::V2, ..store.file() };
+    target.replace(STORE_FILE, &file.encode()).map(|()| report)
 }
 
 fn temporary_name(namespace: &str) -> String {

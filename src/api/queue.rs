@@ -212,7 +212,7 @@ impl Queue {
 
     /// Returns once all that was appended before the call is on disk.
     pub fn flush(&self) -> Result<()> {
-        self.log().health.check().and_then(|()| self.log().sync())
+        self.log().health.check().and_then(|()| log::flush(&[self.log()]))
     }
 
     /// Drops all messages below `offset`, which must be committed. A queue can be trimmed only

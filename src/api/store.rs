@@ -9,7 +9,7 @@ use crate::compaction::CompactionReport;
 use crate::config::{Properties, StoreConfig, TopicConfig};
 use crate::debug::impl_debug;
 use crate::error::Result;
-use crate::store::{self, CloseGuard, OpenOptions, StoreInner, sync_together};
+use crate::store::{self, CloseGuard, OpenOptions, StoreInner};
 use crate::topic::{TopicInner, catalog};
 
 /// One directory with many topics. One process writes it at a time.
@@ -93,8 +93,9 @@ impl Store {
     /// Deletes a topic, its messages and the groups' offsets in it. Its handles fail from then on.
     pub fn delete_topic(&self, name: &str) -> Result<()> {
         let inner = self.inner();
-        let id = inner.catalog.find(name).map(|topic| topic.id());
-        inner.catalog.delete(name)?;
+        let topic = inner.catalog.find(name);
+        let (id, logs) = (topic.clone().map(|it| it.id()), topic.and_then(|it| it.logs()));
+        store::erase_after(inner, &logs.unwrap_or_default(), || inner.catalog.delete(name))?;
         if let Err(error) = id.and_then(|id| inner.groups.remove_topic(name, id)) {
             tracing::debug!(%error, "offsets in a deleted topic are left to expire");
             inner.groups.schedule_all();
@@ -135,10 +136,10 @@ impl Store {
         self.inner().catalog.check_open()?;
         let mut logs = Vec::new();
         self.inner().for_each_queue(|queue| logs.push(queue.log.clone()));
-        sync_together(logs.iter().map(Arc::as_ref))
+        crate::log::flush(&Vec::from_iter(&logs))
     }
 
-    /// [`flush`](Self::flush) for some queues. Their writes go to the device together, so this is
+    /// [`flush`](Self::flush) for some queues. They share a sync as far as they can, so this is
     /// faster than flushing each. An error in one is returned after the others are synced.
     ///
     /// ```
@@ -151,8 +152,8 @@ impl Store {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn flush_queues<'a>(&self, queues: impl IntoIterator<Item = &'a Queue>) -> Result<()> {
-        let logs: Vec<_> = queues.into_iter().map(|queue| &**queue.log()).collect();
-        let synced = sync_together(logs.iter().copied());
+        let logs: Vec<_> = queues.into_iter().map(Queue::log).collect();
+        let synced = crate::log::flush(&logs);
         synced.and_then(|()| logs.iter().try_for_each(|log| log.health.check()))
     }
 

@@ -9,7 +9,7 @@ use crate::config::{Properties, TopicConfig, TopicId};
 use crate::debug::impl_debug;
 use crate::error::{Error, Result};
 use crate::message::{Message, NewMessage};
-use crate::store::CloseGuard;
+use crate::store::{CloseGuard, erase_after};
 use crate::topic::{
     self, Appended, QueueCounters, QueueLineage, QueueStats, TopicEdit, TopicInner, jobs,
     lineage_replication,
@@ -188,7 +188,8 @@ impl Topic {
         &self,
         mut progress: impl FnMut(CompactionProgress) -> ControlFlow<()>,
     ) -> Result<CompactionReport> {
-        jobs::compact_now(&self.inner, &mut progress)
+        let compact = || jobs::compact_now(&self.inner, &mut progress);
+        erase_after(&self.guard.0, &self.inner.logs()?, compact)
     }
 
     /// Splits an open queue's keys in half between two new queues, and returns their numbers, the
@@ -231,7 +232,9 @@ impl Topic {
 
     /// Under manual routing, deletes a queue and its messages.
     pub fn drop_queue(&self, number: u32) -> Result<()> {
-        TopicEdit::begin(&self.inner)?.drop_queue(number)
+        let log = self.inner.queue(number).map(|queue| queue.log.clone()).ok();
+        let drop_queue = || TopicEdit::begin(&self.inner)?.drop_queue(number);
+        erase_after(&self.guard.0, log.as_slice(), drop_queue)
     }
 
     /// In a [read-only](crate::OpenMode::ReadOnly) store, catches up with what the writing process

@@ -30,8 +30,10 @@ tuning! {
     min_back_off: Duration = Duration::from_secs(1);
     max_back_off: Duration = Duration::from_secs(32);
     flush_threads: u32 = 2;
-    /// The most queues whose writeback a flush thread starts before it waits for any.
-    flush_batch: usize = 64;
+    /// The most queues that a flush thread syncs together.
+    flush_batch: usize = 1024;
+    /// The most queues whose writeback is started before any is waited for.
+    writeback_batch: usize = 64;
 
     /// Writers count as active for this long after an append.
     writer_active_ms: u64 = 1000;
@@ -60,8 +62,17 @@ tuning! {
     fast_preallocation_bytes: u64 = 64 << 20;
     /// A writer is fast if it fills each MiB within this time.
     fast_write_per_mib: Duration = Duration::from_millis(20);
-    /// While syncs cover fewer bytes than this, zeros are written ahead in steps of the next.
-    small_sync_bytes: u64 = 16 << 10;
+    /// A queue's sync goes through the journal if it covers fewer bytes than this. Writing more of
+    /// them twice costs more than a sync of their own.
+    journal_max_sync_bytes: u64 = 256 << 10, 2 << 10;
+    /// The least and the most that a file of the journal takes before the next one is begun.
+    journal_min_bytes: u64 = 8 << 20, 4 << 10;
+    journal_max_bytes: u64 = 128 << 20, 8 << 10;
+    /// A frame takes no more queues once it has this many bytes.
+    journal_frame_bytes: usize = 2 << 20, 1 << 10;
+    /// All that the journal holds is erased at least this often.
+    journal_max_age: Duration = Duration::from_secs(60);
+    /// Zeros are written ahead of the journal's frames in steps of about this size.
     zero_fill_bytes: u64 = 256 << 10;
     /// After a sync that seals a segment of this size, the queue's jobs run at once.
     large_roll_bytes: u64 = 1 << 20;

@@ -105,6 +105,16 @@ impl WritableMapping for RealMapping {
         }
     }
 
+    fn read_at(&self, at: u64, buffer: &mut [u8]) {
+        assert!(at + buffer.len() as u64 <= self.raw.len() as u64, "a read passes its mapping");
+        // SAFETY: the source lies within the mapping and is no longer written, and a unique
+        // reference cannot overlap it.
+        unsafe {
+            let source = self.raw.as_ptr().add(at as usize);
+            std::ptr::copy_nonoverlapping(source, buffer.as_mut_ptr(), buffer.len());
+        }
+    }
+
     #[cfg(target_os = "linux")]
     fn advise(&mut self, pages: super::PageSize) {
         use memmap2::Advice::{HugePage, NoHugePage, Normal, Random};

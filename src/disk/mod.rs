@@ -187,6 +187,8 @@ pub(crate) enum PageSize {
 pub(crate) trait WritableMapping: Send {
     /// Copies `bytes` into allocated space.
     fn write_at(&mut self, at: u64, bytes: &[u8]);
+    /// Fills `buffer` from bytes that were written.
+    fn read_at(&self, at: u64, buffer: &mut [u8]);
     /// Sets the size of the pages that are touched from now on.
     fn advise(&mut self, _pages: PageSize) {}
 }

@@ -101,7 +101,7 @@ pub(crate) struct BatchHeader {
 }
 
 #[inline(always)]
-pub(super) fn crc32(bytes: &[u8]) -> u32 {
+pub(crate) fn crc32(bytes: &[u8]) -> u32 {
     let mut crc = CRC.clone();
     crc.update(bytes);
     crc.finalize()
@@ -111,6 +111,17 @@ pub(super) fn crc32(bytes: &[u8]) -> u32 {
 #[inline]
 pub(crate) fn checksum_seed(salt: u64, pos: u64) -> u64 {
     salt.wrapping_add(pos)
+}
+
+/// Verifies that `bytes`, which are from byte `pos` of a segment, are whole and intact batches.
+pub(crate) fn verify_all(bytes: &[u8], salt: u64, pos: u64) -> DecodeResult<()> {
+    let mut reader = Reader(bytes);
+    while !reader.0.is_empty() {
+        let at = pos + (bytes.len() - reader.0.len()) as u64;
+        let header = BatchHeader::decode(reader.0, checksum_seed(salt, at))?;
+        header.check_body(&reader.take(header.len() as usize)?[header.header_len.into()..])?;
+    }
+    Ok(())
 }
 
 impl BatchHeader {

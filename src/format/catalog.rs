@@ -9,6 +9,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::envelope::{FormatVersion, Opened};
 use super::settings::{self, STORE_BASE, TOPIC_BASE};
 use super::wire::{Fixed, Put, require, wire_struct};
 use super::{DecodeResult, envelope};
@@ -30,6 +31,7 @@ pub(crate) struct StoreFile {
     /// Seeds the hash of keys, since keys are untrusted input.
     pub seed: u64,
     pub config: StoreConfig,
+    pub version: FormatVersion,
 }
 
 /// A queue's entry in its topic's file.
@@ -64,8 +66,12 @@ fn is_usable(checked: crate::error::Result<()>) -> bool {
 }
 
 impl StoreFile {
+    pub(crate) fn new(seed: u64) -> Self {
+        Self { seed, config: StoreConfig::default(), version: FormatVersion::V2 }
+    }
+
     pub(crate) fn encode(&self) -> Vec<u8> {
-        envelope::encode_with_flags(STORE, CHOSEN, |out| {
+        envelope::encode_as(self.version, STORE, CHOSEN, |out| {
             out.put_u64(self.seed);
             settings::put_base(out, &self.config, STORE_BASE);
             settings::put_chosen(out, &self.config);
@@ -73,14 +79,15 @@ impl StoreFile {
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> DecodeResult<Self> {
-        let (mut reader, flags) = envelope::decode_with_flags(STORE, bytes)?;
+        let Opened { content: mut reader, version, ignorable: flags, .. } =
+            envelope::open(STORE, bytes)?;
         let (seed, mut config) = (reader.u64()?, StoreConfig::default());
         settings::read_base(&mut reader, &mut config)?;
         if flags & CHOSEN != 0 {
             settings::read_chosen(&mut reader, &mut config)?;
         }
         require(is_usable(config.validate()), "a stored setting is out of range")?;
-        Ok(Self { seed, config })
+        Ok(Self { seed, config, version })
     }
 }
 

@@ -11,7 +11,23 @@
 use super::wire::{Reader, require};
 use super::{DecodeError, DecodeResult};
 
-pub(crate) const VERSION: u16 = 1;
+/// The oldest version of the format that can read a file. The store's file has the store's version.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum FormatVersion {
+    V1 = 1,
+    /// A store has a journal, and a queue's manifest may be followed by edits.
+    V2 = 2,
+}
+
+/// What a frame says about its content.
+pub(crate) struct Opened<'a> {
+    pub content: Reader<'a>,
+    pub version: FormatVersion,
+    pub ignorable: u32,
+    /// The bytes after the frame.
+    pub rest: &'a [u8],
+}
+
 pub(super) const HEAD: usize = 16;
 /// The bytes that the frame adds to its content.
 pub(crate) const OVERHEAD: usize = HEAD + 4;
@@ -26,9 +42,19 @@ pub(crate) fn encode_with_flags(
     ignorable: u32,
     content: impl FnOnce(&mut Vec<u8>),
 ) -> Vec<u8> {
+    encode_as(FormatVersion::V1, magic, ignorable, content)
+}
+
+/// Frames content that a release which does not know `version` must refuse.
+pub(crate) fn encode_as(
+    version: FormatVersion,
+    magic: [u8; 4],
+    ignorable: u32,
+    content: impl FnOnce(&mut Vec<u8>),
+) -> Vec<u8> {
     let mut out = Vec::with_capacity(128);
     out.extend_from_slice(&magic);
-    out.extend_from_slice(&VERSION.to_le_bytes());
+    out.extend_from_slice(&(version as u16).to_le_bytes());
     out.resize(HEAD, 0);
     out[8..12].copy_from_slice(&ignorable.to_le_bytes());
     content(&mut out);
@@ -45,6 +71,11 @@ pub(crate) fn decode(magic: [u8; 4], bytes: &[u8]) -> DecodeResult<Reader<'_>> {
 
 /// Verifies the frame at the start of `bytes`, and returns its content and its ignorable flags.
 pub(crate) fn decode_with_flags(magic: [u8; 4], bytes: &[u8]) -> DecodeResult<(Reader<'_>, u32)> {
+    open(magic, bytes).map(|it| (it.content, it.ignorable))
+}
+
+/// Verifies the frame at the start of `bytes`.
+pub(crate) fn open(magic: [u8; 4], bytes: &[u8]) -> DecodeResult<Opened<'_>> {
     let mut reader = Reader(bytes);
     require(reader.array()? == magic, "it is not this kind of file")?;
     let (version, required, ignorable) = (reader.u16()?, reader.u16()?, reader.u32()?);
@@ -53,9 +84,11 @@ pub(crate) fn decode_with_flags(magic: [u8; 4], bytes: &[u8]) -> DecodeResult<(R
     if reader.u32()? != crc32fast::hash(&bytes[..HEAD + len]) {
         return Err(DecodeError::Checksum);
     }
-    match (version, required) {
-        (VERSION, 0) => Ok((Reader(content), ignorable)),
-        (VERSION, flags) => Err(DecodeError::UnknownFlags(flags)),
-        (version, _) => Err(DecodeError::UnknownVersion(version)),
-    }
+    let version = match (version, required) {
+        (1, 0) => FormatVersion::V1,
+        (2, 0) => FormatVersion::V2,
+        (1 | 2, flags) => return Err(DecodeError::UnknownFlags(flags)),
+        (version, _) => return Err(DecodeError::UnknownVersion(version)),
+    };
+    Ok(Opened { content: Reader(content), version, ignorable, rest: reader.0 })
 }

@@ -14,6 +14,7 @@ pub(crate) mod checkpoint;
 mod compression;
 pub(crate) mod envelope;
 pub(crate) mod group;
+pub(crate) mod journal;
 pub(crate) mod key_run;
 pub(crate) mod lineage;
 pub(crate) mod manifest;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{CacheSlot, Dir, Reads};
+use super::{CacheSlot, Dir, Patch, Reads};
 use crate::disk::{Access, File, Mapping};
 use crate::error::{Error, Result};
 
@@ -18,6 +18,7 @@ pub(crate) struct CachedFile {
     /// How long the file may grow, so that one mapping serves it all its life.
     capacity: u64,
     reads: Reads,
+    patch: Option<Arc<Patch>>,
     file: CacheSlot<Arc<dyn File>>,
     mapped: CacheSlot<CachedMapping>,
 }
@@ -36,7 +37,16 @@ struct CachedMapping {
 impl CachedFile {
     pub(crate) fn new(dir: &Arc<Dir>, name: String, capacity: u64, reads: Reads) -> Self {
         let (file, mapped) = Default::default();
-        Self { dir: dir.clone(), name, capacity, reads, file, mapped }
+        Self { dir: dir.clone(), name, capacity, reads, patch: None, file, mapped }
+    }
+
+    /// The same file, as `patch` completes it. It is never mapped.
+    pub(crate) fn patched(&self, patch: Arc<Patch>) -> Self {
+        Self { patch: Some(patch), ..Self::new(&self.dir, self.name.clone(), 0, Reads::Plain) }
+    }
+
+    pub(crate) fn is_patched(&self) -> bool {
+        self.patch.is_some()
     }
 
     pub(crate) fn path(&self) -> PathBuf {
@@ -76,6 +86,11 @@ impl CachedFile {
     /// Keeps the first `len` bytes readable after the file is removed, for as long as the caches
     /// have room. The first `stable` of them are never truncated, so those can be mapped.
     pub(crate) fn keep_readable(&self, stable: u64, len: u64) -> io::Result<()> {
+        if self.is_patched() {
+            // The file may be missing.
+            _ = self.file();
+            return Ok(());
+        }
         let may_map = self.dir.env.reads == Reads::Mapped;
         if !may_map || len > stable {
             self.file()?;
@@ -111,7 +126,11 @@ impl CachedFile {
                 return cached.mapping.bytes(range.start..range.end.min(cached.file_len), min_len);
             }
             let mut buffer = vec![0; min_len];
-            self.file()?.read_at(range.start, &mut buffer)?;
+            let read = |buffer: &mut [u8]| self.file()?.read_at(range.start, buffer);
+            match &self.patch {
+                None => read(&mut buffer),
+                Some(patch) => patch.read_at(range.start, &mut buffer, read),
+            }?;
             return Ok(buffer.into());
         }
         let mapped = match self.mapped.get() {

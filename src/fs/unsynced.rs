@@ -4,10 +4,12 @@ use std::sync::{OnceLock, Weak};
 
 use crate::sync::{AtomicU64, Ordering::Relaxed};
 
-/// Syncs other queues for a writer at the limit. The store implements it.
+/// Does background work for a writer who has outrun it. The store implements it.
 pub(crate) trait Flusher: Send + Sync {
     /// Runs the pending flush with the earliest deadline, and says whether there was one.
     fn flush_next(&self) -> bool;
+    /// Retires the journal's full files, unless another thread is doing so.
+    fn retire_journal(&self);
 }
 
 #[derive(Default)]

@@ -99,7 +99,7 @@ impl Ends {
     pub(super) fn advance_synced(&self, end: u64) {
         // In this order, whoever sees a message synced can read it.
         self.acknowledged.fetch_max(end, AcqRel);
-        self.synced.store(end, Release);
+        self.synced.fetch_max(end, AcqRel);
     }
 
     /// Sets the ends after a recovery or a truncation, while nobody appends or syncs.

@@ -69,7 +69,9 @@ impl Log {
             manifest: Default::default(),
             appender: Default::default(),
             group_commit: Default::default(),
+            entered_round: Default::default(),
             failed_batches: Default::default(),
+            closed_cleanly: Default::default(),
             jobs,
             dir,
         }
@@ -234,6 +236,7 @@ impl Log {
             recovered => recovered.and_then(|()| self.health.check())?,
         }
         self.sync()?;
+        self.closed_cleanly.store(true, Ordering::Release);
         after_sync();
         let (wrote, active) = self.lock_appender().unmap_active();
         if let Some(active) = active.filter(|_| wrote) {

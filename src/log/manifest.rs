@@ -183,10 +183,10 @@ impl<'a> ManifestGuard<'a> {
 
         let ManifestState { generation, sealed_end, open_sequence, .. } = edit.state;
         log.manifest.generation.store(generation, Ordering::Release);
-        log.sync_hint.update(|hint| {
-            hint.generation = generation;
-            hint.end = if edit.moves_ends { sealed_end } else { hint.end };
-        });
+        if edit.moves_ends {
+            log.sync_hint.move_end(sealed_end);
+        }
+        log.sync_hint.update(|hint| hint.generation = generation);
         let (shortened, start) = (edit.shortened.clone(), edit.state.watermarks.log_start);
         log.obsolete.add_segments(gone, shortened, erasure, || {
             log.versions.publish(|version| self.apply(edit, before, loses_bytes, version));

@@ -52,7 +52,8 @@ pub(crate) use version::{Version, View};
 pub(crate) use wait::Goal;
 pub use wait::{Pending, Waiting};
 pub(crate) use write::{
-    AppendGuard, AppendResult, FencingToken, PreparedBatch, SpaceNeeded, SyncHintFile, producers,
+    AppendGuard, AppendResult, FencingToken, JournalCommit, PreparedBatch, SpaceNeeded,
+    SyncHintFile, flush, producers, with_writeback_ahead,
 };
 pub use write::{AppendOptions, Role};
 
@@ -62,12 +63,14 @@ use crate::format::segment::{SegmentHeader, SegmentId, SegmentOrigin};
 use crate::fs::{Dir, Env};
 use crate::runtime::{QueueJobs, Task};
 use crate::segment::{Segment, SegmentBuilder};
-use crate::sync::{AtomicU64, Ordering};
+use crate::sync::{AtomicBool, AtomicU64, Ordering};
 
 /// What the logs of one topic share.
 pub(crate) struct TopicContext {
     pub id: TopicId,
     pub config: AtomicCell<TopicConfig>,
+    /// The store's.
+    pub commit: Arc<JournalCommit>,
     /// Rises whenever one of the topic's logs loses messages, or its set of queues changes. If it
     /// is the same before and after a read of several logs, the results are consistent.
     pub changes: AtomicU64,
@@ -107,7 +110,10 @@ pub(crate) struct Log {
     manifest: manifest::ManifestWriter,
     appender: write::AppendLock,
     group_commit: write::GroupCommit,
+    entered_round: write::EnteredRound,
     failed_batches: producers::FailedBatches,
+    /// Set once its close has synced all its segments.
+    closed_cleanly: AtomicBool,
 }
 
 impl Log {

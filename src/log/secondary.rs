@@ -11,6 +11,7 @@ use super::{Log, OnLoad};
 use crate::error::Result;
 use crate::format::manifest::{self, Manifest};
 use crate::format::sync_hint;
+use crate::journal::{Replay, Reread};
 use crate::segment::Segment;
 use crate::sync::{AtomicU64, Ordering};
 
@@ -45,11 +46,28 @@ impl Secondary {
     fn scan(&self, log: &Log) -> Result<DirScan> {
         let earlier = log.current();
         let (mut last_problem, mut repeats) = (String::new(), 0);
+        // The files have all that was acknowledged, unless the page cache has lost it. Once this
+        // process has them open, that takes a failed sync, which shows as a problem that stays.
+        let was_whole =
+            earlier.loads != 0 && earlier.unsealed().iter().all(|it| !it.file.is_patched());
+        let mut has_problem = false;
         for _ in 0..MAX_READ_ATTEMPTS {
+            has_problem |= repeats == REPEATS - 1;
+            let journal = &|freshness| match (has_problem, freshness) {
+                (true, _) => log.context.commit.journal.read(Reread::Always),
+                (false, Freshness::Proven) => Ok(Replay::default()),
+                (false, Freshness::Possible) if was_whole => Ok(Replay::default()),
+                (false, _) => log.context.commit.journal.read(Reread::IfNeeded),
+            };
             let hint_bytes = read_hint(log)?;
             let fingerprint = fingerprint(log, &hint_bytes)?;
-            let found =
-                scan(&log.dir, log.queue_id, log.config().segment_bytes, earlier.unsealed());
+            let found = scan(
+                &log.dir,
+                log.queue_id,
+                log.config().segment_bytes,
+                earlier.unsealed(),
+                journal,
+            );
             let problem = match &found {
                 Ok(found) => keep_and_check(log, found, &hint_bytes)?,
                 Err(error) => Some(error.to_string()),

@@ -45,6 +45,15 @@ impl Version {
         &self.segments[self.segments.partition_point(|segment| segment.is_sealed())..]
     }
 
+    /// The end of what its own files keep through a power cut, without the journal.
+    pub(crate) fn synced_in_place(&self) -> u64 {
+        let (sealed, unsealed) =
+            self.segments.split_at(self.segments.len() - self.unsealed().len());
+        let synced = unsealed.iter().map_while(|segment| segment.synced());
+        let summaries = sealed.last().map(|last| last.summary()).into_iter().chain(synced);
+        summaries.map(|summary| summary.end).fold(self.manifest.sealed_end, u64::max)
+    }
+
     pub(crate) fn bytes(&self) -> u64 {
         self.segments.iter().map(|segment| segment.summary().len).sum()
     }

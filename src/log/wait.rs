@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use event_listener::EventListener;
 
+use super::write::{Waiter, with_writeback_ahead};
 use super::{FencingToken, Log, Role};
 use crate::config::Durability;
 use crate::debug::impl_debug;
@@ -79,16 +80,39 @@ impl Pending {
     /// Blocks until the append is as durable as its topic asks, and syncs if nobody else is.
     #[inline]
     pub fn wait(&self) -> Result<()> {
-        match self.durability {
-            Durability::Sync => wait_for_sync(&self.log, self.offsets.end, self.token),
-            _ => Ok(()),
+        if self.durability != Durability::Sync {
+            return Ok(());
         }
+        self.log.context.commit.sync([(&self.log, self.offsets.end)].into_iter(), Waiter::Writer);
+        wait_for_sync(&self.log, self.offsets.end, self.token)
+    }
+
+    /// [`Pending::wait`] for appends to one topic, which share a sync as far as they can.
+    pub(crate) fn wait_for_all(all: &[Self]) -> Result<()> {
+        let waiting = all.iter().filter(|it| it.durability == Durability::Sync);
+        let Some(first) = waiting.clone().next() else { return Ok(()) };
+        let goals = waiting.clone().map(|it| (&it.log, it.offsets.end));
+        first.log.context.commit.sync(goals, Waiter::Writer);
+        let wait = |it: &Self| wait_for_sync(&it.log, it.offsets.end, it.token);
+        let left: Vec<_> = waiting.clone().filter(|it| !it.is_synced()).collect();
+        let synced = with_writeback_ahead(&left, |it| &it.log).map(|it| wait(it));
+        synced.fold(Ok(()), Result::and).and_then(|()| waiting.map(wait).fold(Ok(()), Result::and))
+    }
+
+    fn is_synced(&self) -> bool {
+        self.log.ends.synced() >= self.offsets.end
+    }
+
+    /// Has the next sync of the journal cover it, and the background see to a sync.
+    fn sync_soon(&self) {
+        self.log.context.commit.enter(&self.log);
+        self.log.sync_soon();
     }
 
     /// Resolves when the messages are on disk, and asks for a sync soon under any durability.
     pub fn synced(&self) -> Waiting {
-        if self.log.ends.synced() < self.offsets.end {
-            self.log.sync_soon();
+        if !self.is_synced() {
+            self.sync_soon();
         }
         Waiting::new(&self.log, Goal::Synced(self.offsets.end, self.token))
     }
@@ -105,16 +129,9 @@ impl Pending {
     /// Has the background do the sync that [`Pending::wait`] would.
     pub(crate) fn in_background(self) -> Self {
         if self.durability == Durability::Sync {
-            self.log.sync_soon();
+            self.sync_soon();
         }
         self
-    }
-
-    /// Starts writing out what [`Pending::wait`] will sync, so that several syncs overlap.
-    pub(crate) fn start_writeback(&self) {
-        if self.durability == Durability::Sync {
-            self.log.start_writeback();
-        }
     }
 }
 

@@ -20,12 +20,15 @@ pub(crate) enum JobKind {
     Maintain,
     Index,
     Compact,
+    /// Moving what all queues share into their own files.
+    Writeback,
 }
 
 /// What a job works on. Among jobs with one deadline, this is also their order.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Subject {
     Store,
+    Journal,
     /// A topic's full name, and the number of one of its queues.
     Queue(Arc<str>, u32),
     /// Every consumer group, after something has happened that may change all their deadlines.
@@ -36,7 +39,7 @@ pub(crate) enum Subject {
 /// A job is a kind and a subject. It is pending at most once, with its earliest deadline.
 pub(crate) struct Scheduler {
     pub(super) clock: Arc<dyn Clock>,
-    kinds: [(Mutex<PendingJobs>, Event); 4],
+    kinds: [(Mutex<PendingJobs>, Event); 5],
 }
 
 #[derive(Default)]

@@ -28,7 +28,7 @@ use crate::format::batch::BatchHeader;
 use crate::format::manifest::SegmentMeta;
 use crate::format::offset_index::{OffsetIndexBuilder, OffsetIndexEntry};
 use crate::format::segment::{HEADER_LEN, SegmentHeader, SegmentId, SegmentSummary};
-use crate::fs::{CacheSlot, CachedFile, Cleanup, Dir, Reads};
+use crate::fs::{CacheSlot, CachedFile, Cleanup, Dir, Patch, Reads};
 use crate::sync::Mutex;
 
 pub(crate) struct Segment {
@@ -54,6 +54,8 @@ struct OpenState {
     index: OffsetIndexBuilder,
     /// The prefix that is known to be durable, including the file's directory entry.
     synced: Option<SegmentSummary>,
+    /// The prefix that is known to be durable with the help of the journal. It is never shorter.
+    durable: Option<SegmentSummary>,
 }
 
 impl Segment {
@@ -73,9 +75,15 @@ impl Segment {
         // The writing process may truncate this file at any time, so others must not map it.
         let reads = if dir.env.read_only { Reads::Plain } else { dir.env.reads };
         let meta = SegmentMeta { id, salt, base, summary: SegmentSummary::empty(base) };
-        let open =
-            Mutex::new(Some(OpenState { index: OffsetIndexBuilder::empty(base), synced: None }));
+        let index = OffsetIndexBuilder::empty(base);
+        let open = Mutex::new(Some(OpenState { index, synced: None, durable: None }));
         Self { open, identified: true.into(), ..Self::new(dir, meta, capacity, reads) }
+    }
+
+    /// An open segment that is read with what the journal adds to its file, if anything.
+    pub(crate) fn with_patch(self, patch: Option<Arc<Patch>>) -> Self {
+        let Some(patch) = patch else { return self };
+        Self { file: Arc::new(self.file.patched(patch)), ..self }
     }
 
     fn new(dir: &Arc<Dir>, meta: SegmentMeta, capacity: u64, reads: Reads) -> Self {
@@ -101,9 +109,14 @@ impl Segment {
             .unwrap_or(SegmentSummary::empty(self.base))
     }
 
-    /// The summary of what survives a power cut. `None` if the file itself may not.
+    /// The summary of what its file keeps through a power cut. `None` if the file may not last.
     pub(crate) fn synced(&self) -> Option<SegmentSummary> {
         self.select_summary(|open| open.synced)
+    }
+
+    /// The summary of what survives a power cut, in its file or in the journal.
+    pub(crate) fn durable(&self) -> Option<SegmentSummary> {
+        self.select_summary(|open| open.durable)
     }
 
     #[inline]
@@ -134,6 +147,15 @@ impl Segment {
         if let Some(open) = &mut *self.open.lock() {
             open.synced = Some(summary);
             self.synced_len.store(summary.len, Ordering::Release);
+        }
+        self.mark_durable(summary);
+    }
+
+    pub(crate) fn mark_durable(&self, summary: SegmentSummary) {
+        if let Some(open) = &mut *self.open.lock()
+            && open.durable.is_none_or(|durable| durable.len < summary.len)
+        {
+            open.durable = Some(summary);
         }
     }
 

@@ -75,11 +75,12 @@ impl Segment {
     /// Copies the prefix of an open segment that `summary` covers from an earlier scan of its file.
     pub(crate) fn inherit_offset_index(&self, earlier: &Self, summary: SegmentSummary) {
         let is_within = |entry: &OffsetIndexEntry| u64::from(entry.file_pos) < summary.len;
-        let synced = earlier.synced();
+        let (synced, durable) = (earlier.synced(), earlier.durable());
         let entries =
             earlier.with_offset_index(|all| all[..all.partition_point(is_within)].to_vec());
         if let (Ok(entries), Some(open)) = (entries, &mut *self.open.lock()) {
-            (open.index, open.synced) = (OffsetIndexBuilder { summary, entries }, synced);
+            open.index = OffsetIndexBuilder { summary, entries };
+            (open.synced, open.durable) = (synced, durable);
         }
     }
 

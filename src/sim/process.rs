@@ -388,6 +388,18 @@ impl Mapping for SimMapping {
 }
 
 impl WritableMapping for SimMapping {
+    fn read_at(&self, at: u64, buffer: &mut [u8]) {
+        let OpenInode { process, inode, path, .. } = &*self.target;
+        let mut state = process.machine.state.lock();
+        if state.check_alive(process.id).is_err() {
+            return;
+        }
+        if at as usize + buffer.len() > self.len.min(state.tree.contents(*inode).len()) {
+            return state.violation(path, "a mapping was read past the file's end");
+        }
+        state.tree.contents(*inode).read(at as usize, buffer);
+    }
+
     fn write_at(&mut self, at: u64, bytes: &[u8]) {
         let (target, range) = (&self.target, at as usize..at as usize + bytes.len());
         // Only a process that has ended gets an error here, so it can be ignored.

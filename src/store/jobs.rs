@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{StoreInner, space};
+use super::{StoreInner, journal, space};
 use crate::compaction::{CompactionReport, Driver};
 use crate::error::Result;
 use crate::fs::{Flusher, TimelineFile};
-use crate::log::Log;
+use crate::journal::{Retire, Retirement};
+use crate::log;
 use crate::queue::QueueInner;
 use crate::runtime::{JobKind, NEVER, Subject};
 use crate::sync::Mutex;
@@ -24,9 +25,8 @@ pub(super) fn run(
 ) -> Result<()> {
     if kind == JobKind::Flush {
         let queues: Vec<_> = subjects.iter().filter_map(|it| find_queue(store, it)).collect();
-        return sync_together(
-            queues.iter().map(|it| &*it.log).filter(|it| !it.health.has_failed()),
-        );
+        let logs = queues.iter().map(|it| &it.log).filter(|it| !it.health.has_failed());
+        return log::flush(&logs.collect::<Vec<_>>());
     }
     let run_one = |subject: &Subject| match subject {
         Subject::Store if kind == JobKind::Compact => {
@@ -34,6 +34,9 @@ pub(super) fn run(
             Ok(())
         }
         Subject::Store => tick(store),
+        Subject::Journal => {
+            journal::retire(store, Retirement::begin(&store.commit.journal), Retire::Due)
+        }
         Subject::Queue(name, number) => {
             let Some(topic) = store.find_topic(name) else { return Ok(()) };
             let done = topic::jobs::run(&topic, *number, kind, driver, report);
@@ -55,16 +58,19 @@ pub(super) fn run(
 pub(crate) fn maintain(store: &StoreInner) -> Result<CompactionReport> {
     let (env, mut report) = (&store.dir.env, CompactionReport::default());
     let mut run_due = |kind| {
-        let lookahead =
-            if kind == JobKind::Flush { Duration::ZERO } else { env.tuning.job_interval };
+        let lookahead = if matches!(kind, JobKind::Flush | JobKind::Writeback) {
+            Duration::ZERO
+        } else {
+            env.tuning.job_interval
+        };
         let mut due = env.scheduler.take(kind, lookahead, usize::MAX);
         // The tick goes last, so that it measures the space that the queues have freed.
         due.sort_by_key(|subject| kind == JobKind::Maintain && *subject == Subject::Store);
         run(store, kind, &due, Driver::Host, &mut report)
     };
     store.monitor.check(store);
-    use JobKind::{Compact, Flush, Index, Maintain};
-    let done = [Flush, Maintain, Index, Compact, Index].map(&mut run_due);
+    use JobKind::{Compact, Flush, Index, Maintain, Writeback};
+    let done = [Flush, Maintain, Writeback, Index, Compact, Index].map(&mut run_due);
     env.status.flush(env);
     done.into_iter().fold(Ok(()), Result::and).map(|()| report)
 }
@@ -109,8 +115,11 @@ impl ClockAndSpaceMonitor {
                 && skew_ms.abs_diff(last.skew_ms) < env.tuning.job_interval.as_millis() as u64 / 2
         };
         if !last.as_ref().is_some_and(is_same) {
-            *last = Some(Observed { now, skew_ms, is_space_low });
+            let is_first = last.replace(Observed { now, skew_ms, is_space_low }).is_none();
             drop(last);
+            if !is_first {
+                store.commit.journal.erase_soon();
+            }
             store.for_each_queue(|queue| queue.log.jobs.schedule_all());
             store.groups.schedule_all();
         }
@@ -122,17 +131,18 @@ fn find_queue(store: &StoreInner, subject: &Subject) -> Option<Arc<QueueInner>> 
     store.find_topic(topic)?.queue(*number).ok()
 }
 
-/// Starts all the writes before it waits for any, and returns the first error.
-pub(crate) fn sync_together<'a>(logs: impl Iterator<Item = &'a Log> + Clone) -> Result<()> {
-    logs.clone().skip(1).for_each(Log::start_writeback);
-    logs.map(Log::sync).fold(Ok(()), Result::and)
-}
-
 impl Flusher for StoreInner {
     fn flush_next(&self) -> bool {
         let next = self.dir.env.scheduler.take(JobKind::Flush, NEVER, 1);
         // Another queue's failure is its own, and shows in its health.
         _ = run(self, JobKind::Flush, &next, Driver::Host, &mut CompactionReport::default());
         !next.is_empty()
+    }
+
+    fn retire_journal(&self) {
+        // The writer syncs in place if this fails, and the background tries again.
+        if let Some(retirement) = Retirement::try_begin(&self.commit.journal) {
+            _ = journal::retire(self, retirement, Retire::Due);
+        }
     }
 }

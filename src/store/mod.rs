@@ -1,9 +1,10 @@
 //! A store: its topics and groups, its lock and settings, and its background work.
 //!
-//! [`open`] puts it together. Its [`workers`] run the scheduler's [`jobs`], and [`space`] makes
-//! room when the disk runs low.
+//! [`open`] puts it together. Its [`workers`] run the scheduler's [`jobs`], [`journal`] retires
+//! the journal's files, and [`space`] makes room when the disk runs low.
 
 mod jobs;
+mod journal;
 pub(crate) mod nesting;
 pub(crate) mod open;
 mod options;
@@ -13,15 +14,18 @@ mod workers;
 use std::any::Any;
 use std::sync::Arc;
 
-pub(crate) use jobs::{maintain, sync_together};
+pub(crate) use jobs::maintain;
+pub(crate) use journal::erase_after;
 pub use options::{CompactionStart, OpenMode, OpenOptions};
 
 use crate::compaction::CompactionControl;
 use crate::config::StoreConfig;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::format::catalog::{STORE_FILE, StoreFile};
 use crate::fs::{Dir, TimelineFile};
 use crate::group::GroupRegistry;
+use crate::journal::{Retire, Retirement};
+use crate::log::JournalCommit;
 use crate::queue::QueueInner;
 use crate::runtime::JobKind;
 use crate::sync::{Mutex, rank};
@@ -34,6 +38,7 @@ pub(crate) struct CloseGuard(pub Arc<StoreInner>);
 pub(crate) struct StoreInner {
     pub dir: Dir,
     pub control: Arc<CompactionControl>,
+    commit: Arc<JournalCommit>,
     pub catalog: Arc<Catalog>,
     /// The engine's own topics, such as the one for groups' offsets.
     pub internal: Arc<Catalog>,
@@ -98,7 +103,19 @@ impl StoreInner {
     pub(crate) fn close(self: &Arc<Self>) -> Result<()> {
         let mut lock = self.lock.lock();
         self.control.stop();
-        let closed = self.workers.adjust(self).and(self.catalog.close()).and(self.internal.close());
+        let stopped = self.workers.adjust(self);
+        self.commit.journal.stop_writes();
+        let logs = journal::KnownLogs::of(self);
+        let mut closed = stopped.and(self.catalog.close()).and(self.internal.close());
+        self.commit.forget_waiting();
+        if lock.is_some() {
+            let retirement = Retirement::begin(&self.commit.journal);
+            closed = closed.and(match retirement.run(Retire::All, |ids| logs.sync(ids)) {
+                // A store that was only read can close on a full disk.
+                Err(error) if error.kind() == ErrorKind::DiskFull => Ok(()),
+                retired => retired,
+            });
+        }
         if let Err(error) = TimelineFile::close(&self.dir) {
             tracing::warn!(%error, "the timeline was not saved, which may delay the next removals");
         }

@@ -9,13 +9,16 @@ use super::nesting::check_outside_topics;
 use super::options::{CompactionStart, OpenMode, OpenOptions};
 use super::{CloseGuard, StoreInner};
 use crate::compaction::CompactionControl;
-use crate::config::StoreConfig;
 use crate::disk::{Access, Disk, LOCK_LEN, LockResult};
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::format::catalog::{STORE_FILE, StoreFile};
+use crate::format::envelope::FormatVersion;
+use crate::format::journal::{JournalFileId, MANIFEST_NAME, decode_manifest};
 use crate::format::{status, timeline};
 use crate::fs::{Dir, Env, EnvMode, Platform, RESERVE_FILE, TimelineFile, create_dir_all};
 use crate::group::GroupRegistry;
+use crate::journal::Journal;
+use crate::log::JournalCommit;
 use crate::runtime::{JobKind, NEVER, Subject};
 use crate::sync::Mutex;
 use crate::time::TimelineOrigin;
@@ -42,19 +45,25 @@ impl OpenOptions {
         let directory = |seed| store_dir(&platform, path, seed, read_only);
         let is_new = may_create && !has_store_file(disk, path)? && !has_topics();
         if is_new {
-            let file = StoreFile { seed: disk.random(), config: StoreConfig::default() };
+            let file = StoreFile::new(disk.random());
             sync_ancestors(disk, path)?;
+            Journal::create(&directory(0))?;
             directory(0).replace(STORE_FILE, &file.encode())?;
         }
-        let file = directory(0).load(STORE_FILE, StoreFile::decode)?;
+        let mut file = directory(0).load(STORE_FILE, StoreFile::decode)?;
+        if file.version == FormatVersion::V1 && !read_only {
+            file = upgrade(&directory(0), file)?;
+        }
         let (dir, config) = (directory(file.seed), self.overrides.apply(file.config)?);
         let origin = if is_new { TimelineOrigin::NewStore } else { TimelineOrigin::Unrecorded };
         TimelineFile::load(&dir, origin)?;
         let control = Arc::new(CompactionControl::new(&dir.env, config));
         control.set_paused(self.compaction == CompactionStart::Paused);
         dir.env.unsynced.set_limit(config.unsynced_max_bytes);
-        let catalog = Arc::new(Catalog::open(&dir, TOPICS, &control)?);
-        let internal = Arc::new(Catalog::open(&dir, INTERNAL, &control)?);
+        let commit = Arc::new(JournalCommit::new(Journal::open(&dir, file.version)?));
+        let catalog = Arc::new(Catalog::open(&dir, TOPICS, &control, &commit)?);
+        let internal = Arc::new(Catalog::open(&dir, INTERNAL, &control, &commit)?);
+        commit.journal.forget_read();
         let groups = GroupRegistry::new(&dir.env, &control, &catalog, &internal);
         if !read_only {
             catalog.make_directory(&dir)?;
@@ -66,6 +75,7 @@ impl OpenOptions {
         let store = Arc::new(StoreInner {
             dir,
             control,
+            commit,
             catalog,
             internal,
             groups,
@@ -84,23 +94,49 @@ impl OpenOptions {
             _ = env.space.reclaimer.set(Arc::<StoreInner>::downgrade(&store));
             _ = env.unsynced.flusher.set(Arc::<StoreInner>::downgrade(&store));
             env.scheduler.schedule_overdue(JobKind::Maintain, &Subject::Store, NEVER);
+            // What an earlier process has left goes now, or else in the background.
+            _ = super::journal::erase(&store);
         }
         let guard = Arc::new(CloseGuard(store));
         guard.0.workers.adjust(&guard.0).map(|()| guard)
     }
 }
 
+/// Gives a store of format 1 a journal. On a full disk it stays as it is, and does without.
+fn upgrade(dir: &Dir, file: StoreFile) -> Result<StoreFile> {
+    if is_foreign_journal(dir.disk(), &dir.path) {
+        let text = format_args!(
+            "it needs the name {MANIFEST_NAME:?} for a file of its own; move that away"
+        );
+        return Err(dir.error(ErrorKind::AlreadyExists, text));
+    }
+    let upgraded = StoreFile { version: FormatVersion::V2, ..file };
+    match Journal::create(dir).and_then(|()| dir.replace(STORE_FILE, &upgraded.encode())) {
+        Err(error) if error.kind() == ErrorKind::DiskFull => Ok(file),
+        replaced => replaced.map(|()| upgraded),
+    }
+}
+
+/// Whether the name of the journal's manifest is taken by anything but an empty one.
+fn is_foreign_journal(disk: &dyn Disk, path: &Path) -> bool {
+    let bytes = Dir::read_at_path(disk, &path.join(MANIFEST_NAME));
+    let is_foreign = |bytes: Vec<u8>| decode_manifest(&bytes) != Ok(Vec::new());
+    bytes.is_ok_and(|bytes| bytes.is_some_and(is_foreign))
+}
+
 /// Refuses to create a store that would overwrite someone else's file. An interrupted creation
-/// leaves only a lock file with a process id, since the others are written after the store's file.
+/// leaves only a lock file with a process id and an empty journal, since the others are written
+/// after the store's file.
 fn check_names_are_free(disk: &dyn Disk, path: &Path) -> Result<()> {
     let names = disk.list(path).io_context("list", path)?;
     let is_foreign = |name: &&String| match name.as_str() {
         RESERVE_FILE | status::FILE_NAME | timeline::FILE_NAME => true,
+        MANIFEST_NAME => is_foreign_journal(disk, path),
         LOCK_FILE => {
             let len = disk.open(&path.join(name), Access::Read).and_then(|file| file.len());
             len.is_ok_and(|len| len != 0 && len != LOCK_LEN as u64)
         }
-        _ => false,
+        _ => JournalFileId::parse_number(name).is_some(),
     };
     match names.iter().find(is_foreign) {
         Some(name) if !has_store_file(disk, path)? => {

@@ -3,7 +3,7 @@
 //! A stalled writer does the work itself unless another thread is doing it, so the behaviour is the
 //! same with and without background threads.
 
-use super::StoreInner;
+use super::{StoreInner, journal};
 use crate::compaction::{self, Admission, CompactionReport, ReclaimGoal, ReclaimLevel};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fs::{Purpose, Reclaimer, Shortage};
@@ -67,6 +67,7 @@ fn free_space(store: &StoreInner, shortage: Shortage, may_compact: bool) -> bool
     // With threads the background does the rest, while the writer goes on.
     let has_threads = store.control.config().compaction_threads != 0;
     let more = if has_threads { env.space.step() } else { env.space.reclaim_target() };
+    _ = journal::erase(store);
     env.io_worker.cancel();
     store.topics().iter().for_each(|topic| jobs::free_all_files(&topic.last_layout()));
     let steps: [&dyn Fn(); 4] = [

@@ -28,9 +28,14 @@ fn wanted(store: &StoreInner) -> Vec<Worker> {
     if compactors == 0 || store.control.is_stopping() || env.read_only {
         return Vec::new();
     }
-    use JobKind::{Compact, Flush, Index, Maintain};
-    let counts =
-        [(Flush, env.tuning.flush_threads), (Maintain, 1), (Index, 1), (Compact, compactors)];
+    use JobKind::{Compact, Flush, Index, Maintain, Writeback};
+    let counts = [
+        (Flush, env.tuning.flush_threads),
+        (Maintain, 1),
+        (Index, 1),
+        (Writeback, 2),
+        (Compact, compactors),
+    ];
     let workers =
         counts.into_iter().flat_map(|(kind, n)| (0..n).map(move |it| Worker::Jobs(kind, it)));
     workers.chain([Worker::Io]).collect()

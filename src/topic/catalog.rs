@@ -15,6 +15,7 @@ use crate::config::{Properties, TopicConfig, check_properties};
 use crate::error::{Error, ErrorKind, Outcome, Result};
 use crate::format::catalog::TopicFile;
 use crate::fs::{Dir, TEMPORARY, create_dir_all};
+use crate::log::{JournalCommit, Log};
 use crate::sync::{Mutex, RwLock, rank};
 
 pub(crate) const TOPICS: &str = "topics";
@@ -28,6 +29,7 @@ pub(crate) struct Catalog {
     dir: Dir,
     namespace: &'static str,
     control: Arc<CompactionControl>,
+    commit: Arc<JournalCommit>,
     /// `None` once the store is closed.
     topics: RwLock<Option<BTreeMap<String, CatalogEntry>>>,
     /// Held while a topic is created or deleted.
@@ -81,10 +83,11 @@ impl Catalog {
         store: &Dir,
         namespace: &'static str,
         control: &Arc<CompactionControl>,
+        commit: &Arc<JournalCommit>,
     ) -> Result<Self> {
         let (dir, control) = (store.child(namespace), control.clone());
         let (topics, changing) = Default::default();
-        let catalog = Self { dir, namespace, control, topics, changing };
+        let catalog = Self { dir, namespace, control, commit: commit.clone(), topics, changing };
         let writable = !store.env.read_only;
         let names = catalog.dir.list_if_there()?;
         if writable && !names.is_empty() {
@@ -128,7 +131,7 @@ impl Catalog {
     }
 
     fn open_topic(&self, name: &str, directory: &str) -> Result<Arc<TopicInner>> {
-        TopicInner::open(self.topic_dir(name, directory), name, &self.control)
+        TopicInner::open(self.topic_dir(name, directory), name, &self.control, &self.commit)
             .inspect_err(|error| tracing::error!(%error, "a topic will not open"))
     }
 
@@ -195,6 +198,15 @@ impl Catalog {
     pub(crate) fn topics(&self) -> Vec<Arc<TopicInner>> {
         let topics = self.topics.read();
         topics.iter().flatten().filter_map(|(_, entry)| entry.opened.clone().ok()).collect()
+    }
+
+    /// Adds the logs of all its topics to `logs`, and says whether that is all of them. It is not
+    /// while a topic will not open, or is being deleted, which may yet fail.
+    pub(crate) fn collect_logs(&self, logs: &mut Vec<Arc<Log>>) -> bool {
+        let topics =
+            self.with_topics(|all| Vec::from_iter(all.values().map(|it| it.opened.clone())));
+        let add = |topic: Result<Arc<TopicInner>>| topic?.logs().map(|more| logs.extend(more));
+        topics.is_ok_and(|topics| topics.into_iter().map(add).fold(Ok(()), Result::and).is_ok())
     }
 
     pub(crate) fn create(

@@ -27,7 +27,7 @@ pub(crate) fn run(
     let queue = &layout.queues[index];
     tracing::trace!(queue = queue.log.dir.owner, ?kind, "running a job");
     let done = match kind {
-        JobKind::Flush => return queue.log.sync(),
+        JobKind::Flush | JobKind::Writeback => return Ok(()),
         JobKind::Maintain => run_maintenance_job(topic, &layout, index),
         JobKind::Index => queue.run_index_job(),
         JobKind::Compact => return run_compaction_job(&layout, index, driver, report),

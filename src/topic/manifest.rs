@@ -122,6 +122,9 @@ impl<'a> TopicEdit<'a> {
         }
         let file = TopicFile { config: new, properties: properties.into(), ..layout.file.clone() };
         self.commit(file, || layout.queues.clone())?;
+        if new.erasure_lag() != old.erasure_lag() {
+            self.topic.context.commit.journal.erase_soon();
+        }
         for queue in &layout.queues {
             queue.reset_jobs();
             // What was acknowledged under the old mode must not wait longer than the new allows.

@@ -52,7 +52,7 @@ use crate::config::{TopicConfig, TopicId};
 use crate::error::{ErrorKind, Result};
 use crate::format::catalog::{QueueNode, TOPIC_FILE};
 use crate::fs::Dir;
-use crate::log::{Log, TopicContext};
+use crate::log::{JournalCommit, Log, TopicContext, with_writeback_ahead};
 use crate::queue::QueueInner;
 use crate::sync::{AtomicU64, Ordering};
 
@@ -69,7 +69,12 @@ pub(crate) struct TopicInner {
 }
 
 impl TopicInner {
-    fn open(dir: Dir, name: &str, control: &Arc<CompactionControl>) -> Result<Arc<Self>> {
+    fn open(
+        dir: Dir,
+        name: &str,
+        control: &Arc<CompactionControl>,
+        commit: &Arc<JournalCommit>,
+    ) -> Result<Arc<Self>> {
         let (file, dir) = (manifest::load_manifest(&dir, TOPIC_FILE, name)?, Arc::new(dir));
         if !dir.env.read_only {
             // After a kill, the manifest that was read may not be on the disk yet.
@@ -80,6 +85,7 @@ impl TopicInner {
         let context = Arc::new(TopicContext {
             id: file.id(),
             config: AtomicCell::new(file.config),
+            commit: commit.clone(),
             changes: AtomicU64::new(0),
             trimmed: Event::new(),
             truncations: AtomicU64::new(0),
@@ -191,8 +197,9 @@ impl TopicInner {
     fn close(&self) -> Result<()> {
         let why = self.dir.error(ErrorKind::Closed, "the store is closed");
         let queues = TopicEdit::lock(self).end(why);
-        queues.iter().for_each(|queue| queue.log.start_writeback());
-        queues.iter().map(|queue| queue.close()).fold(Ok(()), Result::and)
+        with_writeback_ahead(&queues, |queue| &queue.log)
+            .map(|queue| queue.close())
+            .fold(Ok(()), Result::and)
     }
 
     /// Releases the topic's files, which are about to be removed.

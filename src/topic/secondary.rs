@@ -11,6 +11,7 @@ pub(crate) fn refresh(topic: &TopicInner) -> Result<()> {
         return topic.layout().map(drop);
     }
     let edit = TopicEdit::lock(topic);
+    let _journal = scopeguard::guard(&topic.context.commit.journal, |it| it.forget_read());
     TimelineFile::refresh(&topic.dir.env.root())?;
     for _ in 0..MAX_READ_ATTEMPTS {
         reload(&edit)?;

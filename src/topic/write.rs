@@ -142,7 +142,7 @@ impl TopicInner {
             Err(error) if !parts.is_empty() => return Err(error.with_outcome(Outcome::Unknown)),
             written => written?,
         }
-        parts.iter().skip(1).for_each(|(pending, _)| pending.start_writeback());
+        Pending::wait_for_all(&Vec::from_iter(parts.iter().map(|it| it.0.clone())))?;
         let mut appended = vec![Appended { queue: 0, offset: 0 }; messages.len()];
         for (pending, indexes) in parts {
             let Appended { queue, offset } = acknowledged(&pending)?;

@@ -13,6 +13,7 @@ const LIBRARY: &[&[&str]] = &[
     &["runtime"],
     &["fs"],
     &["segment"],
+    &["journal"],
     &["log"],
     &["index"],
     &["replication"],

@@ -8,8 +8,9 @@ use crate::disk::Access;
 use crate::error::{IoContext, Result};
 use crate::format::manifest::{self, Manifest, SegmentMeta};
 use crate::format::segment::{HEADER_LEN, SegmentHeader, SegmentId, SegmentOrigin, SegmentSummary};
-use crate::format::sync_hint::{self, SyncHint};
+use crate::format::sync_hint::{self, Journaled, SyncHint};
 use crate::fs::Dir;
+use crate::journal::{JournaledSegments, Replay};
 use crate::log::{is_overtaken, read_header};
 use crate::segment::{KnownSize, Segment, SegmentCursor};
 
@@ -46,12 +47,27 @@ pub(super) struct Inventory {
     pub manifest: Option<Manifest>,
     /// Its `end` includes appends that were acknowledged before their sync.
     pub sync_hint: Option<SyncHint>,
+    /// No segment that the journal or the sync hint names has this sequence, or a later one.
+    pub next_sequence: u64,
+    journaled: JournaledSegments,
 }
 
-fn read_headers(dir: &Dir, names: &[String]) -> Result<BTreeMap<SegmentId, FoundFile>> {
-    let read =
-        |id| read_header(dir, id).map(|(len, header)| (id, FoundFile { len, header: header.ok() }));
-    names.iter().filter_map(|name| SegmentId::parse(name, ".seg")).map(read).collect()
+fn read_headers(
+    dir: &Dir,
+    names: &[String],
+    journaled: &JournaledSegments,
+) -> Result<BTreeMap<SegmentId, FoundFile>> {
+    let read = |id| {
+        let (len, header) = read_header(dir, id, journaled.get(id).patch.as_deref())?;
+        Ok((id, FoundFile { len, header: header.ok() }))
+    };
+    let patched = journaled.ids().filter(|id| journaled.get(*id).patch.is_some());
+    names
+        .iter()
+        .filter_map(|name| SegmentId::parse(name, ".seg"))
+        .chain(patched)
+        .map(read)
+        .collect()
 }
 
 fn read_manifest(dir: &Dir) -> Result<Option<Manifest>> {
@@ -60,20 +76,28 @@ fn read_manifest(dir: &Dir) -> Result<Option<Manifest>> {
 
 /// The id of the queue in `dir`, according to its manifest or else its segments.
 pub(super) fn find_queue_id(dir: &Dir) -> Result<Option<u64>> {
-    let files = read_headers(dir, &dir.list()?)?;
+    let files = read_headers(dir, &dir.list()?, &JournaledSegments::default())?;
     let by_segments = files.values().find_map(|file| Some(file.header?.queue_id));
     Ok(read_manifest(dir)?.map(|manifest| manifest.state.queue_id).or(by_segments))
 }
 
 impl Inventory {
-    pub(super) fn read(dir: Arc<Dir>, queue_id: u64) -> Result<Self> {
+    pub(super) fn read(dir: Arc<Dir>, queue_id: u64, journal: &Replay) -> Result<Self> {
         let bytes = dir.read(sync_hint::FILE_NAME)?.unwrap_or_default();
         let acknowledged = sync_hint::decode_acknowledged(&bytes).unwrap_or(0);
         let hint = SyncHint::decode(&bytes).ok().filter(|hint| hint.queue_id == queue_id);
+        let journal_hint = Journaled::decode(&bytes, queue_id);
+        let acknowledged = acknowledged.max(journal_hint.map_or(0, |hint| hint.end));
         let sync_hint = hint.map(|hint| SyncHint { end: hint.end.max(acknowledged), ..hint });
         let manifest = read_manifest(&dir)?.filter(|manifest| manifest.state.queue_id == queue_id);
         let names = dir.list_if_there()?;
-        Ok(Self { files: read_headers(&dir, &names)?, dir, queue_id, names, manifest, sync_hint })
+        let first = manifest.as_ref().map_or(0, |manifest| manifest.state.open_sequence);
+        let journaled = journal.segments(&dir, queue_id, first)?;
+        let hinted = [hint.and_then(|it| Some(it.synced?.0)), journal_hint.map(|it| it.sequence)];
+        let next_sequence =
+            hinted.iter().flatten().map(|it| it + 1).fold(journaled.next_sequence(), u64::max);
+        let files = read_headers(&dir, &names, &journaled)?;
+        Ok(Self { dir, queue_id, names, files, manifest, sync_hint, next_sequence, journaled })
     }
 
     /// A file's header, if it is intact and names this queue.
@@ -116,7 +140,9 @@ impl Inventory {
         let (ExpectedSegment { file: id, salt, base, .. }, queue_id) = (*expected, self.queue_id);
         let origin = SegmentOrigin::Appended { previous_len: None };
         let header = SegmentHeader { queue_id, id, salt, base, generation: 0, origin };
-        Arc::new(Segment::empty(&self.dir, &header, 0).with_stale_check(is_overtaken))
+        let segment =
+            Segment::empty(&self.dir, &header, 0).with_patch(self.journaled.get(id).patch);
+        Arc::new(segment.with_stale_check(is_overtaken))
     }
 
     /// A segment that a manifest lists.

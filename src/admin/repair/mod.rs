@@ -13,11 +13,14 @@ use std::path::Path;
 pub use queue::QueueRepair;
 pub(super) use queue::{copy_range, start_loss_epoch};
 pub use topic::{ManifestRepair, RepairReport, VerifyReport};
+use verify::JournalCheck;
 
-use crate::config::StoreConfig;
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::catalog::{STORE_FILE, StoreFile};
+use crate::format::envelope::FormatVersion;
+use crate::format::journal::{JournalFileId, MANIFEST_NAME};
 use crate::fs::{Dir, Platform, Reads, TimelineFile, quarantine};
+use crate::journal::{Journal, Replay};
 use crate::store::open::{lock, no_store, store_dir};
 use crate::store::{OpenMode, OpenOptions};
 use crate::time::TimelineOrigin;
@@ -38,6 +41,7 @@ struct StoreFiles {
     dir: Dir,
     /// What is wrong with the store's own file.
     damage: Option<Error>,
+    version: FormatVersion,
     /// The topics that were asked for, with their directories.
     topics: Vec<(String, Dir)>,
 }
@@ -64,9 +68,13 @@ impl OpenOptions {
         let files = StoreFiles::find(&self.platform(), dir.as_ref(), topic, RepairMode::DryRun)?;
         let mut report = VerifyReport::default();
         report.damage.extend(files.damage.clone().into_iter().chain(files.duplicate_topics()));
+        let journal = files.check_journal()?;
+        report.damage.extend(journal.damage.clone().map(|damage| damage.error));
+        let spoilt = journal.replay.with_damaged_pieces();
+        report.rebuildable.extend(spoilt.map(|name| files.dir.path.join(name)));
         for (name, dir) in &files.topics {
             let known = report.damage.len();
-            let checked = topic::verify(dir, name, &mut report);
+            let checked = topic::verify(dir, name, &journal, &mut report);
             // A topic may be deleted while it is being checked.
             if dir.is_gone() {
                 report.damage.truncate(known);
@@ -107,7 +115,13 @@ impl OpenOptions {
         StoreFiles::find(&platform, path, topic, mode)?;
         let _lock = (mode == RepairMode::Apply).then(|| lock(&*platform.disk, path)).transpose()?;
         let files = StoreFiles::find(&platform, path, topic, mode)?;
-        let dir = &files.dir;
+        let (dir, journal) = (&files.dir, files.check_journal()?);
+        if let (Some(damage), Some(_)) = (&journal.damage, topic) {
+            return Err(damage
+                .error
+                .clone()
+                .with_note("the journal is repaired only with all topics"));
+        }
         files.duplicate_topics().next().map_or(Ok(()), Err)?;
         if mode == RepairMode::Apply {
             // It may look intact because of an earlier repair that stopped before its sync.
@@ -118,13 +132,29 @@ impl OpenOptions {
             let set_aside = quarantine(dir, &[STORE_FILE.into()], dir.env.time.current())?;
             if mode == RepairMode::Apply {
                 // Key indexes record their seed, so under a new one they are rebuilt.
-                let file = StoreFile { seed: dir.disk().random(), config: StoreConfig::default() };
+                let file =
+                    StoreFile { version: files.version, ..StoreFile::new(dir.disk().random()) };
                 dir.replace(STORE_FILE, &file.encode())?;
             }
             report.damage.push(damage);
             report.manifests.push(ManifestRepair { topic: None, settings_lost: true, set_aside });
         }
-        files.topics.iter().try_for_each(|(name, dir)| topic::repair(dir, name, &mut report))?;
+        for (name, dir) in &files.topics {
+            topic::repair(dir, name, &journal, &mut report)?;
+        }
+        // No queue needs the journal any more.
+        if let Some(damage) = journal.damage {
+            let is_journal = |name: &String| {
+                name == MANIFEST_NAME || JournalFileId::parse_number(name).is_some()
+            };
+            let names = Vec::from_iter(dir.list()?.into_iter().filter(is_journal));
+            let set_aside = quarantine(dir, &names, dir.env.time.current())?;
+            if mode == RepairMode::Apply {
+                Journal::create(dir)?;
+            }
+            report.damage.push(damage.error);
+            report.manifests.push(ManifestRepair { topic: None, settings_lost: false, set_aside });
+        }
         Ok(report)
     }
 }
@@ -155,11 +185,21 @@ impl StoreFiles {
         if topics.is_empty() && dir.read(STORE_FILE)?.is_none() {
             return Err(no_store(path));
         }
+        let guess = || match dir.list()?.iter().any(|name| name.ends_with(MANIFEST_NAME)) {
+            true => Ok::<_, Error>(FormatVersion::V2),
+            false => Ok(FormatVersion::V1),
+        };
+        let version = file.as_ref().map_or_else(|_| guess(), |file| Ok(file.version))?;
         topics.retain(|(_, dir)| only.is_none() || only == dir.topic.as_deref());
         match only {
             Some(name) if topics.is_empty() => Err(no_topic(name)),
-            _ => Ok(Self { dir, damage: file.err(), topics }),
+            _ => Ok(Self { dir, damage: file.err(), version, topics }),
         }
+    }
+
+    fn check_journal(&self) -> Result<JournalCheck> {
+        let (replay, damage) = Replay::read(&self.dir, self.version)?;
+        Ok(JournalCheck { replay, damage })
     }
 
     /// An error for each topic that has two directories. Only a person can say which is right.

@@ -61,7 +61,7 @@ impl QueueRepairer {
     /// Repairs the queue if it needs that. In a dry run it only reports.
     pub(super) fn repair(&self, node: &QueueNode) -> Result<Option<QueueRepair>> {
         let Self { dir, check, .. } = self;
-        if check.report.is_sound() && !self.ancestor_manifest_lost {
+        if check.report.is_sound() && !check.needs_journal && !self.ancestor_manifest_lost {
             // It may look intact because of an earlier repair that stopped before its sync.
             return if dir.env.read_only { Ok(None) } else { dir.sync().map(|()| None) };
         }

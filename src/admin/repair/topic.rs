@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::catch_damage;
 use super::inventory::find_queue_id;
 use super::queue::{QueueRepair, QueueRepairer};
-use super::verify::QueueCheck;
+use super::verify::{JournalCheck, QueueCheck};
 use crate::config::{CleanupPolicy, Routing, TopicConfig};
 use crate::error::{Error, Result};
 use crate::format::catalog::{QueueNode, TOPIC_COPY, TOPIC_FILE, TopicFile};
@@ -23,7 +23,8 @@ const MAX_CHECK_ATTEMPTS: usize = 4;
 pub struct VerifyReport {
     /// Each piece of damage. [`Error::damage`] gives its file and offsets.
     pub damage: Vec<Error>,
-    /// Unusable indexes and spare manifests. The engine rebuilds them, so they are no damage.
+    /// Unusable indexes and spare manifests, and files of the journal with spoilt copies of
+    /// messages. The engine does without them, so they are no damage.
     pub rebuildable: Vec<PathBuf>,
     /// The number of queues that were checked.
     pub queues: u64,
@@ -55,7 +56,7 @@ pub struct RepairReport {
     pub queues: Vec<QueueRepair>,
 }
 
-/// The rebuilding of a topic's manifest, or of the store's own file.
+/// The rebuilding of a topic's manifest, or of the store's own file or its journal.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ManifestRepair {
@@ -105,8 +106,9 @@ fn manifest_from_directories(dir: &Dir, name: &str) -> Result<TopicFile> {
 }
 
 /// Reports only damage that two checks in a row find, since a writer may remove files during one.
-fn verify_queue(dir: &Dir, node: &QueueNode) -> Result<VerifyReport> {
-    let check = || QueueCheck::run(&Arc::new(dir.of_queue(node.number)), node).map(|it| it.report);
+fn verify_queue(dir: &Dir, node: &QueueNode, journal: &JournalCheck) -> Result<VerifyReport> {
+    let check =
+        || QueueCheck::run(&Arc::new(dir.of_queue(node.number)), node, journal).map(|it| it.report);
     let mut latest = check();
     for _ in 1..MAX_CHECK_ATTEMPTS {
         if latest.as_ref().is_ok_and(VerifyReport::is_sound) {
@@ -121,14 +123,19 @@ fn verify_queue(dir: &Dir, node: &QueueNode) -> Result<VerifyReport> {
 }
 
 /// Checks every byte of the topic in `dir`.
-pub(super) fn verify(dir: &Dir, name: &str, report: &mut VerifyReport) -> Result<()> {
+pub(super) fn verify(
+    dir: &Dir,
+    name: &str,
+    journal: &JournalCheck,
+    report: &mut VerifyReport,
+) -> Result<()> {
     let RecoveredManifest { file, damage, .. } = recover_manifest(dir, name)?;
     report.damage.extend(damage);
     if dir.read(TOPIC_COPY)?.is_some_and(|bytes| TopicFile::decode(&bytes).is_err()) {
         report.rebuildable.push(dir.path.join(TOPIC_COPY));
     }
     for node in &file.nodes {
-        let queue = verify_queue(dir, node)?;
+        let queue = verify_queue(dir, node, journal)?;
         report.damage.extend(queue.damage);
         report.rebuildable.extend(queue.rebuildable);
         report.queues += 1;
@@ -140,7 +147,12 @@ pub(super) fn verify(dir: &Dir, name: &str, report: &mut VerifyReport) -> Result
 }
 
 /// Repairs the topic in `dir`, which nobody has open. In a dry run it only reports.
-pub(super) fn repair(dir: &Dir, name: &str, report: &mut RepairReport) -> Result<()> {
+pub(super) fn repair(
+    dir: &Dir,
+    name: &str,
+    journal: &JournalCheck,
+    report: &mut RepairReport,
+) -> Result<()> {
     let RecoveredManifest { file, damage, settings_lost } = recover_manifest(dir, name)?;
     let mut queues = Vec::<QueueRepairer>::new();
     for node in &file.nodes {
@@ -150,7 +162,7 @@ pub(super) fn repair(dir: &Dir, name: &str, report: &mut RepairReport) -> Result
             parent.has_children = true;
             ancestor_manifest_lost |= parent.ancestor_manifest_lost || parent.check.manifest_lost;
         }
-        let check = QueueCheck::run(&dir, node)?;
+        let check = QueueCheck::run(&dir, node, journal)?;
         queues.push(QueueRepairer { dir, check, has_children: false, ancestor_manifest_lost });
     }
     if let Some(damage) = damage {

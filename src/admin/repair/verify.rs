@@ -14,6 +14,7 @@ use crate::format::offset_index;
 use crate::format::segment::{HEADER_LEN, SegmentId};
 use crate::fs::Dir;
 use crate::index::{Run, RunTarget};
+use crate::journal::{JournalDamage, Replay};
 use crate::log::{DirScan, Freshness, scan};
 use crate::segment::{DamagedRange, IntactRange, Salvage};
 
@@ -25,6 +26,12 @@ pub(super) enum IntactData {
     Range(IntactRange),
 }
 
+/// The result of reading the store's journal.
+pub(super) struct JournalCheck {
+    pub replay: Replay,
+    pub damage: Option<JournalDamage>,
+}
+
 /// The result of reading every byte of one queue.
 #[derive(Default)]
 pub(super) struct QueueCheck {
@@ -32,6 +39,8 @@ pub(super) struct QueueCheck {
     /// The names in its directory.
     pub names: Vec<String>,
     pub manifest_lost: bool,
+    /// Whether it may depend on a journal that is damaged, and so must be repaired along with that.
+    pub needs_journal: bool,
     /// The old manifest state as far as it is known, with each counter above all that files use.
     pub state: ManifestState,
     /// In offset order.
@@ -93,9 +102,10 @@ struct CheckPlan {
 
 impl QueueCheck {
     /// Checks the queue `node` in `dir`, and changes nothing.
-    pub(super) fn run(dir: &Arc<Dir>, node: &QueueNode) -> Result<Self> {
-        let scanned = catch_damage(scan(dir, node.queue_id, 0, &[]))?;
-        let inventory = Inventory::read(dir.clone(), node.queue_id)?;
+    pub(super) fn run(dir: &Arc<Dir>, node: &QueueNode, journal: &JournalCheck) -> Result<Self> {
+        let scanned =
+            catch_damage(scan(dir, node.queue_id, 0, &[], &|_| Ok(journal.replay.clone())))?;
+        let inventory = Inventory::read(dir.clone(), node.queue_id, &journal.replay)?;
         let (manifest, mut check) = (inventory.current_manifest(), Self::default());
         let plan = match &scanned {
             Ok(scan) if manifest.is_some() || scan.damage.is_none() => {
@@ -106,6 +116,11 @@ impl QueueCheck {
             }
             _ => check.plan_from_files(&inventory, manifest)?,
         };
+        let (is_fresh, damage) =
+            (Freshness::of(dir, inventory.sync_hint) == Freshness::Proven, &journal.damage);
+        check.end_is_proven &= is_fresh || damage.as_ref().is_none_or(|it| !it.has_lost_entries);
+        let is_closed = scanned.as_ref().is_ok_and(|scan| scan.unfinished.is_none());
+        check.needs_journal = damage.is_some() && !(is_closed && check.end_is_proven);
         check.state = recover_state(&inventory, node);
         let watermarks = &check.state.watermarks;
         check.end = check.end.max(watermarks.log_start);
@@ -267,9 +282,8 @@ fn recover_state(inventory: &Inventory, node: &QueueNode) -> ManifestState {
         state.replica = (high_watermark != 0).then_some(replica);
         (state.queue_id, state.watermarks.log_start) = (node.queue_id, node.first_offset);
     }
-    let hinted = sync_hint.and_then(|hint| hint.synced).map(|(sequence, _)| sequence);
-    let sequences = files.keys().map(|id| id.sequence).chain(hinted);
-    state.open_sequence = sequences.fold(state.open_sequence, u64::max) + 1;
+    let last = files.keys().map(|id| id.sequence).fold(state.open_sequence, u64::max);
+    state.open_sequence = inventory.next_sequence.max(last + 1);
     state.rewrites = files.keys().map(|id| id.rewrite).fold(state.rewrites, u64::max);
     ManifestState { generation: inventory.generation(), ..state }
 }

@@ -81,18 +81,20 @@ pub(crate) fn finish(manifest: &mut ManifestGuard<'_>, readers: Readers) -> Resu
 
 /// Syncs an unfinished recovery's segments in place. The next open still copies them.
 pub(crate) fn sync_in_place(log: &Log) -> Result<()> {
-    for segment in log.current().unsealed() {
+    // What a patch adds was read from the journal, and the file itself may be missing.
+    for segment in log.current().unsealed().iter().filter(|it| !it.file.is_patched()) {
         segment.file.call("sync", |file| file.sync())?;
     }
     log.dir.sync()
 }
 
 /// Pages that an earlier process failed to sync can be evicted between the scan and the copy. That
-/// is a failed sync that is found late, and no damage: a reopen cuts it off as a torn tail.
+/// is a failed sync that is found late, and no damage: a reopen takes it from the journal, or
+/// cuts it off as a torn tail.
 fn map_lost_page_error(log: &Log, error: Error) -> Error {
-    let is_unsynced = |damage: &Damage| {
-        damage.offsets.as_ref().is_some_and(|offsets| offsets.start >= log.ends.synced())
-    };
+    let synced = log.current().synced_in_place();
+    let is_unsynced =
+        |damage: &Damage| damage.offsets.as_ref().is_some_and(|offsets| offsets.start >= synced);
     if !error.damage().is_some_and(is_unsynced) {
         return error;
     }

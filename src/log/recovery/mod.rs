@@ -101,7 +101,8 @@ pub(super) fn recover(
     on_load: OnLoad<'_>,
 ) -> Result<()> {
     let (log, is_first_open) = (manifest.log, readers == Readers::None);
-    let mut found = scan(&log.dir, log.queue_id, log.config().segment_bytes, &[])?;
+    let journal = &|_| log.context.commit.journal.replay(log.queue_id);
+    let mut found = scan(&log.dir, log.queue_id, log.config().segment_bytes, &[], journal)?;
     if found.hint.map_or(0, |hint| hint.generation) < found.manifest.generation {
         // A commit that was cut short after its rename must not be shown and then lost.
         log.dir.sync()?;

@@ -2,7 +2,8 @@
 //!
 //! The manifest lists the sealed segments. The unsealed ones follow as a chain, in which each
 //! header has the length of the segment before it. A bad batch there is a torn tail, unless the
-//! manifest, the sync hint or a later batch records that it was synced. Then it is damage.
+//! manifest, the sync hint, the journal or a later batch records that it was synced. Then it is
+//! damage. Where the journal has bytes that a file has lost, the file is read with those.
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
@@ -15,8 +16,9 @@ use crate::format::DecodeError;
 use crate::format::manifest::{self, Manifest, ManifestState, SegmentMeta};
 use crate::format::offset_index::OffsetIndexEntry;
 use crate::format::segment::{HEADER_LEN, SegmentHeader, SegmentId, SegmentOrigin};
-use crate::format::sync_hint::{self, SyncHint};
-use crate::fs::{Dir, TEMPORARY};
+use crate::format::sync_hint::{self, Journaled, SyncHint};
+use crate::fs::{Dir, Patch, TEMPORARY};
+use crate::journal::{JournaledSegment, JournaledSegments, Replay};
 use crate::log::is_overtaken;
 use crate::segment::{Segment, SegmentCursor};
 
@@ -41,9 +43,9 @@ impl DirScan {
         self.segments.last().map_or(0, |last| last.summary().end).max(self.manifest.sealed_end)
     }
 
-    /// The end of what is known to be synced.
+    /// The end of what is known to be synced, in place or in the journal.
     pub(crate) fn synced(&self) -> u64 {
-        let synced = self.unsealed().map_while(|segment| segment.synced());
+        let synced = self.unsealed().map_while(|segment| segment.durable());
         synced.map(|synced| synced.end).fold(self.manifest.sealed_end, u64::max)
     }
 
@@ -58,21 +60,27 @@ struct ChainFile {
     file_len: u64,
     /// The segment, or what is wrong with its header.
     opened: Result<(Arc<Segment>, SegmentHeader), DecodeError>,
-    /// The length that is known to have been synced.
+    /// The length that is known to have been synced in place.
     synced_len: u64,
+    /// The length that is known to have been durable, with the journal's help or without.
+    durable_len: u64,
+    patch: Option<Arc<Patch>>,
 }
 
 /// Scans the log in `dir`. `earlier` has the unsealed segments of a previous scan, whose known
-/// batches are not read again.
+/// batches are not read again. `journal` gives as much of the journal as may be needed.
 pub(crate) fn scan(
     dir: &Arc<Dir>,
     queue_id: u64,
     capacity: u64,
     earlier: &[Arc<Segment>],
+    journal: &dyn Fn(Freshness) -> Result<Replay>,
 ) -> Result<DirScan> {
     // The sync hint is read first, so that a writer in another process cannot get it ahead.
     let hint_bytes = dir.read(sync_hint::FILE_NAME)?.unwrap_or_default();
     let hint = SyncHint::decode(&hint_bytes).ok().filter(|hint| hint.queue_id == queue_id);
+    let freshness = Freshness::of(dir, hint);
+    let replay = journal(freshness)?;
     let Manifest { state, sealed, open } = dir.load(manifest::FILE_NAME, Manifest::decode)?;
     if state.queue_id != queue_id {
         return Err(dir.damaged(manifest::FILE_NAME, None, "it is another queue's"));
@@ -83,11 +91,15 @@ pub(crate) fn scan(
     let mut segments: Vec<_> = sealed.into_iter().map(open_sealed).collect();
     let (damage, too_long) = check_sealed(&segments)?;
 
+    let journaled = replay.segments(dir, queue_id, state.open_sequence)?;
     let mut chain = UnsealedChain { dir, state: &state, earlier, capacity, files: Vec::new() };
-    chain.find_files(&names, open, hint)?;
+    let journal_hint = Journaled::decode(&hint_bytes, queue_id);
+    chain.find_files(&names, open, hint, (&journaled, journal_hint))?;
     // A clean close leaves at most one unsealed segment, at the length that the manifest lists.
     let is_clean = match &chain.files[..] {
-        [only] => open.is_some_and(|open| only.file_len == open.summary.len),
+        [only] => {
+            open.is_some_and(|open| only.file_len == open.summary.len && only.patch.is_none())
+        }
         files => files.is_empty(),
     };
     let (unsealed, cut) = chain.follow()?;
@@ -95,9 +107,11 @@ pub(crate) fn scan(
 
     let end = segments.last().map_or(0, |last| last.summary().end).max(state.sealed_end);
     let orphans = orphans(dir, &state, &names, &segments, end, damage.as_ref())?;
-    let freshness = Freshness::of(dir, hint);
     let acknowledged =
         sync_hint::decode_acknowledged(&hint_bytes).filter(|_| freshness != Freshness::Stale);
+    // An entry of the journal must never be taken for a later segment's, even if it is torn.
+    let first_unused = state.open_sequence.max(journaled.next_sequence());
+    let is_clean = is_clean && first_unused <= state.open_sequence + chain.files.len() as u64;
     let unfinished = (!is_clean || state.dirty || !orphans.is_empty()).then(|| {
         let nothing_lost = freshness == Freshness::Proven
             && acknowledged.is_some_and(|acknowledged| acknowledged <= end);
@@ -105,7 +119,7 @@ pub(crate) fn scan(
         PendingRecovery {
             lost: state.dirty && !nothing_lost,
             readers_ahead: false,
-            next_sequence: ids().map(|id| id.sequence + 1).fold(state.open_sequence, u64::max),
+            next_sequence: ids().map(|id| id.sequence + 1).fold(first_unused, u64::max),
             rewrites: ids().map(|id| id.rewrite).fold(state.rewrites, u64::max),
             orphans,
             cut,
@@ -156,17 +170,24 @@ fn check_sealed(segments: &[Arc<Segment>]) -> Result<(Option<Error>, Vec<Arc<Seg
 pub(crate) fn read_header(
     dir: &Dir,
     id: SegmentId,
+    patch: Option<&Patch>,
 ) -> Result<(u64, Result<SegmentHeader, DecodeError>)> {
     let (name, mut bytes) = (id.file_name(), [0; HEADER_LEN as usize]);
-    let Some(file) = dir.open(&name, Access::Read)? else {
-        return Ok((0, Err(DecodeError::Malformed("the file is missing"))));
+    let (file, path) = (dir.open(&name, Access::Read)?, dir.path.join(&name));
+    let len = match (&file, patch) {
+        (_, Some(patch)) => patch.len(),
+        (Some(file), None) => file.len().io_context("read", &path)?,
+        (None, None) => return Ok((0, Err(DecodeError::Malformed("the file is missing")))),
     };
-    let path = dir.path.join(&name);
-    let len = file.len().io_context("read", &path)?;
     if len < HEADER_LEN {
         return Ok((len, Err(DecodeError::Truncated)));
     }
-    file.read_at(0, &mut bytes).io_context("read", &path)?;
+    let read = |buffer: &mut [u8]| file.map_or(Ok(()), |file| file.read_at(0, buffer));
+    let read = match patch {
+        Some(patch) => patch.read_at(0, &mut bytes, read),
+        None => read(&mut bytes),
+    };
+    read.io_context("read", &path)?;
     match SegmentHeader::decode(&bytes) {
         Err(cause) if cause.is_unsupported() => Err(dir.decode_error(&name, None, &cause)),
         header => Ok((len.min(u32::MAX.into()), header)),
@@ -189,14 +210,18 @@ impl UnsealedChain<'_> {
         names: &[String],
         open: Option<SegmentMeta>,
         hint: Option<SyncHint>,
+        (journaled, journal_hint): (&JournaledSegments, Option<Journaled>),
     ) -> Result<()> {
         let first = self.state.open_sequence;
         let listed = open.map(|open| (first, open.summary.len));
         let hinted = hint.and_then(|hint| hint.synced).filter(|(sequence, _)| *sequence >= first);
         let ids = names.iter().filter_map(|name| SegmentId::parse(name, ".seg"));
         let present = ids.filter(|id| id.rewrite == 0 && id.sequence >= first);
+        let journal_hint = journal_hint.filter(|hint| hint.sequence >= first);
+        let present = present.chain(journaled.ids()).map(|id| id.sequence);
+        let present = present.chain(journal_hint.map(|hint| hint.sequence));
         let mut synced_lens = BTreeMap::new();
-        for (sequence, len) in present.map(|id| (id.sequence, 0)).chain(listed).chain(hinted) {
+        for (sequence, len) in present.map(|sequence| (sequence, 0)).chain(listed).chain(hinted) {
             let known = synced_lens.entry(sequence).or_insert(0);
             *known = len.max(*known);
             // Its predecessor is opened too, so that a missing file shows as a break in the chain.
@@ -207,15 +232,22 @@ impl UnsealedChain<'_> {
         for (sequence, synced_len) in synced_lens {
             let (id, meta) =
                 (SegmentId { sequence, rewrite: 0 }, open.filter(|_| sequence == first));
-            self.files.push(self.open_file(id, meta, synced_len)?);
+            let JournaledSegment { durable_len, patch } = journaled.get(id);
+            let hinted = journal_hint.filter(|hint| hint.sequence == sequence);
+            let durable_len = durable_len.max(hinted.map_or(0, |hint| hint.len.into()));
+            self.files
+                .push(ChainFile { durable_len, ..self.open_file(id, meta, synced_len, patch)? });
         }
         // Segments are synced in order, so if any of one is synced, all before it are.
-        for index in (1..self.files.len()).rev() {
-            if self.files[index].synced_len != 0 {
-                let whole = self.files[index].previous_len().unwrap_or(HEADER_LEN);
-                let earlier = &mut self.files[index - 1].synced_len;
-                *earlier = whole.max(*earlier);
-            }
+        let (mut synced_before, mut durable_before) = (0, 0);
+        for file in self.files.iter_mut().rev() {
+            file.synced_len = file.synced_len.max(synced_before);
+            file.durable_len = file.durable_len.max(durable_before).max(file.synced_len);
+            let whole = |len| if len == 0 { 0 } else { file.previous_len().unwrap_or(HEADER_LEN) };
+            (synced_before, durable_before) = (whole(file.synced_len), whole(file.durable_len));
+            // What a patch replaces must be copied, even if it was synced once.
+            file.synced_len =
+                file.synced_len.min(file.patch.as_ref().map_or(u64::MAX, |it| it.start()));
         }
         Ok(())
     }
@@ -226,11 +258,20 @@ impl UnsealedChain<'_> {
         id: SegmentId,
         meta: Option<SegmentMeta>,
         mut synced_len: u64,
+        patch: Option<Arc<Patch>>,
     ) -> Result<ChainFile> {
-        let (file_len, header) = read_header(self.dir, id)?;
+        let (file_len, header) = read_header(self.dir, id, patch.as_deref())?;
+        let found = |opened, synced_len| ChainFile {
+            id,
+            file_len,
+            opened,
+            synced_len,
+            durable_len: 0,
+            patch: patch.clone(),
+        };
         let header = match header {
             Ok(header) => header,
-            Err(cause) => return Ok(ChainFile { id, file_len, opened: Err(cause), synced_len }),
+            Err(cause) => return Ok(found(Err(cause), synced_len)),
         };
         let is_ours = (header.queue_id, header.id) == (self.state.queue_id, id)
             && meta.is_none_or(|meta| meta.salt == header.salt);
@@ -239,14 +280,15 @@ impl UnsealedChain<'_> {
             return Err(self.dir.damaged(&id.file_name(), None, "it holds another segment"));
         }
         check_generation(self.dir, self.state, header.generation)?;
-        let segment = Segment::empty(self.dir, &header, self.capacity);
+        let segment = Segment::empty(self.dir, &header, self.capacity).with_patch(patch.clone());
         let segment = Arc::new(segment.with_stale_check(is_overtaken));
         if let Some(meta) = meta.filter(|meta| meta.summary.len <= file_len) {
             segment.restore_offset_index(meta.summary);
         }
-        if let Some(earlier) = self.earlier.iter().find(|e| (e.id, e.salt) == (id, header.salt)) {
+        let earlier = self.earlier.iter().find(|it| (it.id, it.salt) == (id, header.salt));
+        if let Some(earlier) = earlier.filter(|it| !it.file.is_patched() && patch.is_none()) {
             // Under `sync` durability readers see only what is synced, so the rest is rescanned.
-            let known = if self.state.dirty { Some(earlier.summary()) } else { earlier.synced() };
+            let known = if self.state.dirty { Some(earlier.summary()) } else { earlier.durable() };
             let known = known.filter(|known| known.len <= file_len);
             known.inspect(|known| segment.inherit_offset_index(earlier, *known));
         }
@@ -255,7 +297,7 @@ impl UnsealedChain<'_> {
         while let Some((at, batch)) = cursor.find_next_header(from)? {
             (synced_len, from) = (synced_len.max(batch.synced_len.into()), at + batch.len());
         }
-        Ok(ChainFile { id, file_len, opened: Ok((segment.clone(), header)), synced_len })
+        Ok(found(Ok((segment.clone(), header)), synced_len))
     }
 
     /// The segments up to the first break in the chain, and the torn tails that must be cut off.
@@ -281,7 +323,7 @@ impl UnsealedChain<'_> {
                     cut.extend(tail(len..written));
                     segments.push(segment.clone());
                 }
-                opened if file.synced_len != 0 => {
+                opened if file.durable_len != 0 => {
                     let broken = DecodeError::Malformed("it does not follow the segment before it");
                     let cause = opened.as_ref().err().unwrap_or(&broken);
                     return Err(self.dir.decode_error(&name, Some(end..u64::MAX), cause));
@@ -315,6 +357,8 @@ fn scan_segment(segment: &Segment, file: &ChainFile, limit: u64) -> Result<(u64,
         let summary = segment.summary();
         if summary.len <= file.synced_len {
             segment.mark_synced(summary);
+        } else if summary.len <= file.durable_len {
+            segment.mark_durable(summary);
         }
     };
     mark_if_synced();
@@ -339,7 +383,7 @@ fn scan_segment(segment: &Segment, file: &ChainFile, limit: u64) -> Result<(u64,
         }
     };
     let summary = segment.summary();
-    if summary.len < file.synced_len {
+    if summary.len < file.durable_len {
         return Err(segment.decode_error(summary.len, summary.end..u64::MAX, &why));
     }
     Ok((summary.len, cursor.end_of_nonzero(summary.len)?))
@@ -366,7 +410,7 @@ fn orphans(
         // header shows that the manifest has lost an edit.
         if let Some(id) = segment.filter(|id| id.rewrite > state.rewrites) {
             damage.cloned().map_or(Ok(()), Err)?;
-            if let (_, Ok(header)) = read_header(dir, id)? {
+            if let (_, Ok(header)) = read_header(dir, id, None)? {
                 // Only a follower writes past its end: it can be truncated, and stages installs.
                 let is_past_end = state.replica.is_none()
                     && matches!(header.origin, SegmentOrigin::Rewritten { end: covered } if covered > end);

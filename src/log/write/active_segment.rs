@@ -9,7 +9,7 @@ use crate::disk::{HUGE_PAGE_BYTES, Mapping, PageSize, WritableMapping};
 use crate::error::{Error, ErrorKind, IoContext, Outcome, Result};
 use crate::format::batch_builder::EncodedBatches;
 use crate::format::segment::{HEADER_LEN, SegmentHeader};
-use crate::format::sync_hint::{self, ACKNOWLEDGED_POS};
+use crate::format::sync_hint;
 use crate::fs::{CachedFile, Dir, Env, Purpose};
 use crate::segment::Segment;
 
@@ -61,6 +61,14 @@ impl SpaceNeeded {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum WriteMethod {
+    /// Through the mapping, if there is one.
+    Mapped,
+    /// With a system call, which suits bytes that are about to be synced in place.
+    Call,
+}
+
 pub(super) struct ActiveSegment {
     pub segment: Arc<Segment>,
     pub len: u64,
@@ -68,14 +76,14 @@ pub(super) struct ActiveSegment {
     pub first_time: u64,
     pub page_size: PageSize,
     allocated: u64,
-    /// How far the allocated space was filled with zeros.
-    zero_filled: u64,
     mappings: Option<WriteMappings>,
     /// Where the file cannot be mapped for writing, a mapping that nobody reads. It keeps the inode
     /// when the descriptor is closed, and with it any write error that the next sync must report.
     inode_pin: Option<(Arc<dyn Mapping>, MappingPermit)>,
     /// Whether mapping was tried since space was last allocated.
     mapping_tried: bool,
+    /// Whether appends wait for their syncs, each of which would write a whole huge page again.
+    pub is_synced_often: bool,
     /// The length and the time from which the write rate is being measured.
     rate_since: (u64, Duration),
 }
@@ -111,10 +119,10 @@ impl ActiveSegment {
             len: summary.len,
             first_time: summary.first_time,
             allocated: summary.len,
-            zero_filled: 0,
             mappings: None,
             inode_pin: None,
             mapping_tried: false,
+            is_synced_often: false,
         }
     }
 
@@ -162,7 +170,7 @@ impl ActiveSegment {
         let (cached, len) = (&self.segment.file, (self.len + 1).next_multiple_of(BLOCK_BYTES));
         if len < self.allocated {
             // The truncation may take effect even if it fails.
-            (self.allocated, self.zero_filled) = (len, self.zero_filled.min(len));
+            self.allocated = len;
             cached.call("shorten", |file| file.set_len(len))?;
         }
         Ok(())
@@ -175,20 +183,10 @@ impl ActiveSegment {
         if mebibytes != 0 {
             let is_fast =
                 now - self.rate_since.1 <= env.tuning.fast_write_per_mib * mebibytes as u32;
-            self.page_size = if is_fast { PageSize::Huge } else { PageSize::Small };
+            self.page_size =
+                if is_fast && !self.is_synced_often { PageSize::Huge } else { PageSize::Small };
             self.rate_since = (self.len, now);
             self.mappings.iter_mut().for_each(|mappings| mappings.segment.advise(self.page_size));
-        }
-    }
-
-    /// Writes zeros ahead of a writer whose syncs are small. The first write to a preallocated
-    /// block changes the file's extents, and each sync would otherwise have to store those too.
-    pub(super) fn prepare_for_syncs(&mut self, bytes: u64) {
-        let (end, tuning) = (self.len + bytes, &self.segment.dir().env.tuning);
-        if end > self.zero_filled && end - self.segment.synced_len() < tuning.small_sync_bytes {
-            self.zero_filled =
-                self.allocated.min((end + 1).next_multiple_of(tuning.zero_fill_bytes));
-            self.segment.file.file().iter().for_each(|file| file.zero_fill(end..self.zero_filled));
         }
     }
 
@@ -222,9 +220,9 @@ impl ActiveSegment {
 
     /// Completes the headers of batches for which there is room, writes them, and shows them.
     #[inline(always)]
-    pub(super) fn write(&mut self, batches: &mut EncodedBatches) -> Result<()> {
+    pub(super) fn write(&mut self, batches: &mut EncodedBatches, how: WriteMethod) -> Result<()> {
         batches.write_headers(self.segment.salt, self.len, self.segment.synced_len());
-        match &mut self.mappings {
+        match self.mappings.as_mut().filter(|_| how == WriteMethod::Mapped) {
             Some(mappings) => mappings.segment.write_at(self.len, &batches.bytes),
             None => self.write_unmapped(&batches.bytes)?,
         }
@@ -241,13 +239,23 @@ impl ActiveSegment {
         })
     }
 
-    /// Puts an end that is about to be acknowledged unsynced into the sync hint.
+    /// Whether the system keeps the file's write errors for its next sync, even if it is closed.
+    pub(super) fn is_pinned(&self) -> bool {
+        self.mappings.is_some() || self.inode_pin.is_some()
+    }
+
+    /// Fills `buffer` from the mapping, and says whether there is one.
+    #[inline]
+    pub(super) fn read_mapped(&self, at: u64, buffer: &mut [u8]) -> bool {
+        self.mappings.as_ref().map(|mappings| mappings.segment.read_at(at, buffer)).is_some()
+    }
+
+    /// Writes to the log's sync hint, with no system call if it can.
     #[inline(always)]
-    pub(super) fn record_acknowledged(&mut self, end: u64, hint: &SyncHintFile) -> Result<()> {
-        let bytes = sync_hint::encode_acknowledged(end);
+    pub(super) fn write_hint(&mut self, at: u64, bytes: &[u8], hint: &SyncHintFile) -> Result<()> {
         match &mut self.mappings {
-            Some(mappings) => mappings.sync_hint.write_at(ACKNOWLEDGED_POS, &bytes),
-            None => hint.write_at(ACKNOWLEDGED_POS, &bytes)?,
+            Some(mappings) => mappings.sync_hint.write_at(at, bytes),
+            None => hint.write_at(at, bytes)?,
         }
         Ok(())
     }

@@ -1,8 +1,10 @@
 //! The append lock, and all that it guards.
 
+use std::io;
 use std::sync::Arc;
 
 use super::SpaceNeeded;
+use super::active_segment::WriteMethod;
 use super::backpressure::{self, UnsyncedShare};
 use super::dirty_flag::{self, DirtyState};
 use super::group_commit::{SyncBatch, truncate_unused};
@@ -14,6 +16,7 @@ use crate::format::OFFSET_LIMIT;
 use crate::format::append_history::AppendHistory;
 use crate::format::batch_builder::EncodedBatches;
 use crate::format::manifest::ReplicaMeta;
+use crate::format::sync_hint::{self, ACKNOWLEDGED_POS, JOURNALED_LEN, JOURNALED_POS, Journaled};
 use crate::log::{Log, producers, wait};
 use crate::segment::Segment;
 use crate::sync::{Mutex, MutexGuard, rank};
@@ -67,6 +70,12 @@ struct AppendState {
     /// As of all that is written.
     history: AppendHistory,
     unsynced: UnsyncedShare,
+    /// The bytes that were written since the last sync of either kind began.
+    bytes_since_sync: u64,
+    /// How many syncs of the journal were recorded in the sync hint.
+    journal_syncs: u64,
+    /// Whether the journal has bytes of a file whose write errors the system may forget.
+    must_verify: bool,
 }
 
 /// A log with its append lock held.
@@ -119,17 +128,21 @@ impl<'a> AppendGuard<'a> {
         let is_dirty = state.dirty == DirtyState::Dirty;
         let is_relaxed = is_dirty && config.durability != Durability::Sync;
         let active = state.segments.prepare(log, space, time, config)?;
-        if is_relaxed {
+        let method = if is_relaxed || space.bytes < log.env().tuning.journal_max_sync_bytes {
             active.prefer_mapping(config.segment_bytes, &log.sync_hint);
+            WriteMethod::Mapped
         } else {
-            active.prepare_for_syncs(space.bytes);
-        }
-        if let Err(error) = active.write(batches) {
+            WriteMethod::Call
+        };
+        if let Err(error) = active.write(batches, method) {
             state.segments.roll_torn();
             return Err(error.context(&log.dir.owner));
         }
-        let hinted =
-            if is_dirty { active.record_acknowledged(end, &log.sync_hint) } else { Ok(()) };
+        let hinted = match is_dirty.then(|| sync_hint::encode_acknowledged(end)) {
+            Some(bytes) => active.write_hint(ACKNOWLEDGED_POS, &bytes, &log.sync_hint),
+            None => Ok(()),
+        };
+        state.bytes_since_sync += space.bytes;
         for (header, body) in batches.iter() {
             state.history.apply(header, header.host_value(body));
             state.history.producers.evict_down_to(config.producer_id_max);
@@ -250,7 +263,56 @@ impl<'a> AppendGuard<'a> {
         active.map_or(Ok(()), |active| active.release_preallocated())
     }
 
-    /// Takes all that is written so far for one sync.
+    /// Whether its next sync can go through the journal. A full segment is sealed at once.
+    #[inline]
+    pub(super) fn fits_journal(&self) -> bool {
+        let AppendState { dirty, segments, bytes_since_sync, .. } = &*self.state;
+        *bytes_since_sync < self.log.env().tuning.journal_max_sync_bytes
+            && *dirty != DirtyState::Unprepared
+            && self.is_open()
+            && !segments.has_full
+            && segments.torn.is_none()
+    }
+
+    /// Fills `buffer` from what was written to an unsealed segment.
+    #[inline]
+    pub(super) fn read_back(
+        &self,
+        segment: &Arc<Segment>,
+        at: u64,
+        buffer: &mut [u8],
+    ) -> io::Result<()> {
+        let active = self.state.segments.active.as_ref();
+        match active
+            .is_some_and(|it| Arc::ptr_eq(&it.segment, segment) && it.read_mapped(at, buffer))
+        {
+            true => Ok(()),
+            false => segment.file.file()?.read_at(at, buffer),
+        }
+    }
+
+    /// Notes that a frame has all that is written. Returns its part of the store's unsynced bytes.
+    pub(super) fn begin_journal_sync(&mut self) -> u64 {
+        let state = &mut *self.state;
+        state.must_verify |= state.segments.active.as_ref().is_some_and(|it| !it.is_pinned());
+        state.bytes_since_sync = 0;
+        state.unsynced.take()
+    }
+
+    /// Puts what a sync of the journal has covered into the sync hint.
+    #[inline]
+    pub(super) fn record_journaled(&mut self, journaled: Journaled) {
+        let (state, hint) = (&mut *self.state, &self.log.sync_hint);
+        let at = JOURNALED_POS + state.journal_syncs % 2 * JOURNALED_LEN as u64;
+        let bytes = journaled.encode(self.log.queue_id);
+        let written = match &mut state.segments.active {
+            Some(active) => active.write_hint(at, &bytes, hint),
+            None => hint.write_at(at, &bytes),
+        };
+        state.journal_syncs += u64::from(written.is_ok());
+    }
+
+    /// Takes all that is written so far for one sync in place.
     pub(super) fn begin_sync(mut self) -> Result<SyncBatch> {
         let (log, state) = (self.log, &mut *self.state);
         log.health.check()?;
@@ -262,8 +324,10 @@ impl<'a> AppendGuard<'a> {
             unsynced_bytes: state.unsynced.take(),
             rolled: segments.len().saturating_sub(state.segments.active().is_some().into()),
             torn: state.segments.torn.as_ref().map(|torn| torn.id),
+            must_verify: std::mem::take(&mut state.must_verify),
             segments,
         };
+        (state.bytes_since_sync, state.segments.has_full) = (0, false);
         // Unmapping is slow, so it happens outside the lock.
         let mapped = std::mem::take(&mut state.segments.rolled);
         drop(self);

@@ -1,11 +1,13 @@
-//! Group commit: whoever needs a sync when none is running does one for all that is written.
+//! Group commit in one log: whoever needs its segments synced when no such sync is running does one
+//! for all that is written.
 
 use std::sync::Arc;
 
 use crate::error::Result;
+use crate::format::offset_index::OffsetIndexEntry;
 use crate::format::segment::{SegmentId, SegmentSummary};
 use crate::log::Log;
-use crate::segment::Segment;
+use crate::segment::{Segment, SegmentCursor};
 use crate::sync::Ordering;
 
 /// What one sync covers.
@@ -19,6 +21,8 @@ pub(super) struct SyncBatch {
     pub rolled: usize,
     /// The one among those that must not be truncated before a commit.
     pub torn: Option<SegmentId>,
+    /// Whether the sync may not hear of a failed writeback, and so must read the bytes again.
+    pub must_verify: bool,
 }
 
 /// Leads a sync, or waits for another thread's, unless it is not `needed`. A sync covers all that
@@ -60,6 +64,9 @@ fn sync(log: &Log, batch: &SyncBatch) -> Result<()> {
         if synced.is_none_or(|synced| synced.len < summary.len) {
             segment.file.call("sync", |file| file.sync())?;
         }
+        if batch.must_verify {
+            verify(segment, synced, summary.len)?;
+        }
     }
     if has_new_files {
         log.dir.sync()?;
@@ -81,6 +88,17 @@ fn sync(log: &Log, batch: &SyncBatch) -> Result<()> {
         log.manifest.unlisted.store(true, Ordering::Release);
     }
     log.ends.advance_synced(batch.end);
+    Ok(())
+}
+
+/// Reads a segment's batches from the end of `after` up to byte `len`. The system forgets a file's
+/// write errors only along with its cached pages, so those bytes then come from the disk.
+fn verify(segment: &Segment, after: Option<SegmentSummary>, len: u64) -> Result<()> {
+    let from = after.as_ref().map_or(segment.first_index_entry(), OffsetIndexEntry::after);
+    let mut cursor = SegmentCursor::new(segment, from)?.with_limit(len);
+    while let Some(pos) = cursor.next_header()? {
+        cursor.read_raw(&pos)?;
+    }
     Ok(())
 }
 

@@ -4,7 +4,8 @@
 //! 2. [`backpressure`] holds the writer back while too much is unsynced.
 //! 3. Under the [`appender`]'s lock, the batch is checked against its role and [`producers`], gets
 //!    its offsets, and goes through the [`segment_writer`] into the [`active_segment`].
-//! 4. Under `sync` durability the writer waits in [`group_commit`]. Under relaxed durability it is
+//! 4. Under `sync` durability the writer waits in [`journal_commit`] with other queues' writers, or
+//!    for a large append in its log's own [`group_commit`]. Under relaxed durability it is
 //!    acknowledged at once, which the [`dirty_flag`] and the [`sync_hint`] let recovery know.
 
 mod active_segment;
@@ -12,6 +13,7 @@ mod appender;
 mod backpressure;
 mod dirty_flag;
 mod group_commit;
+mod journal_commit;
 mod prepared_batch;
 pub(crate) mod producers;
 mod segment_writer;
@@ -26,6 +28,8 @@ pub use appender::Role;
 pub(crate) use appender::{AppendGuard, FencingToken};
 pub(super) use appender::{AppendLock, WriteState};
 pub(super) use dirty_flag::mark_clean;
+pub(crate) use journal_commit::JournalCommit;
+pub(super) use journal_commit::{EnteredRound, Waiter};
 pub use prepared_batch::AppendOptions;
 pub(crate) use prepared_batch::PreparedBatch;
 pub(crate) use sync_hint::SyncHintFile;
@@ -36,6 +40,7 @@ use crate::config::{Durability, TopicConfig};
 use crate::error::Result;
 use crate::runtime::JobKind;
 use crate::segment::Segment;
+use crate::sync::Ordering;
 
 pub(crate) enum AppendResult {
     /// The batch has these offsets, and was made under this token.
@@ -116,14 +121,25 @@ impl Log {
         self.lock_appender().check_leads(None).is_ok()
     }
 
-    /// Returns once all that was written before the call is on disk.
+    /// Returns once all that was written before the call is on disk, in the log's own segments.
     pub(crate) fn sync(&self) -> Result<()> {
         let end = self.ends.written();
-        let is_behind = || self.ends.synced() < end.min(self.ends.written());
+        self.sync_and_seal_while(|| {
+            self.ends.synced().min(self.current().synced_in_place()) < end.min(self.ends.written())
+        })
+    }
+
+    fn sync_and_seal_while(&self, is_behind: impl Fn() -> bool) -> Result<()> {
         group_commit::sync_while(self, || is_behind() || self.lock_appender().has_rolled())
     }
 
-    /// Returns once all below `end` is on disk.
+    /// Syncs its segments if it can, and says whether it then needs nothing that the journal has.
+    pub(crate) fn leave_journal(&self) -> bool {
+        self.closed_cleanly.load(Ordering::Acquire)
+            || (!self.health.has_failed() && !self.recovery.is_unfinished() && self.sync().is_ok())
+    }
+
+    /// Returns once all below `end` is on disk. If it is not yet, it is synced in place.
     #[inline]
     pub(super) fn sync_to(&self, end: u64) -> Result<()> {
         if self.ends.synced() < end {
@@ -133,7 +149,10 @@ impl Log {
     }
 
     /// Returns once all below `end` is as durable as the topic asks.
-    pub(crate) fn acknowledge(&self, end: u64) -> Result<()> {
+    pub(crate) fn acknowledge(self: &Arc<Self>, end: u64) -> Result<()> {
+        if self.ends.acknowledged() < end {
+            self.context.commit.sync([(self, end)].into_iter(), Waiter::Flusher);
+        }
         group_commit::sync_while(self, || self.ends.acknowledged() < end)
     }
 
@@ -157,4 +176,32 @@ impl Log {
         self.lock_appender().roll_if_active(segment);
         group_commit::sync_while(self, || !segment.is_sealed())
     }
+}
+
+/// Returns once all that was written to these logs before the call is on disk, or with the first
+/// error. Those of one store share a sync of the journal.
+pub(crate) fn flush(logs: &[&Arc<Log>]) -> Result<()> {
+    let mut goals: Vec<_> = logs.iter().map(|log| (*log, log.ends.written())).collect();
+    for of_store in goals.chunk_by(|a, b| Arc::ptr_eq(&a.0.context.commit, &b.0.context.commit)) {
+        of_store[0].0.context.commit.sync(of_store.iter().copied(), Waiter::Flusher);
+    }
+    let is_behind = |log: &Log, end: u64| log.ends.synced() < end.min(log.ends.written());
+    goals.retain(|(log, end)| is_behind(log, *end) || log.lock_appender().has_rolled());
+    let synced = with_writeback_ahead(&goals, |goal| goal.0);
+    synced
+        .map(|(log, end)| log.sync_and_seal_while(|| is_behind(log, *end)))
+        .fold(Ok(()), Result::and)
+}
+
+/// Iterates over items whose logs are to be synced in place. It starts to write those out in
+/// groups, so that their syncs overlap.
+pub(crate) fn with_writeback_ahead<T>(
+    items: &[T],
+    log_of: impl Fn(&T) -> &Log,
+) -> impl Iterator<Item = &T> {
+    let batch = items.first().map_or(1, |first| log_of(first).env().tuning.writeback_batch);
+    items.chunks(batch).flat_map(move |chunk| {
+        chunk.iter().skip(1).for_each(|item| log_of(item).start_writeback());
+        chunk
+    })
 }

@@ -21,6 +21,8 @@ pub(super) struct SegmentWriter {
     /// A segment that a failed write ended, until the manifest has its length. The write may have
     /// landed whole, and till then a power cut could bring it back, even if it was truncated.
     pub torn: Option<Arc<Segment>>,
+    /// Whether an append has rolled a segment since the last sync in place began.
+    pub has_full: bool,
 }
 
 impl SegmentWriter {
@@ -48,6 +50,7 @@ impl SegmentWriter {
         };
         if self.active.as_ref().is_some_and(is_due) {
             self.roll();
+            self.has_full = true;
             if config.durability != Durability::Sync {
                 log.sync_soon();
             }
@@ -56,6 +59,7 @@ impl SegmentWriter {
             Some(active) => active,
             none => none.insert(start_segment(log, self.previous, space, now, config)?),
         };
+        active.is_synced_often = config.durability == Durability::Sync;
         let allocated = active.allocate(space, config.segment_bytes);
         allocated.map_err(|error| error.context(&log.dir.owner)).map(|()| active)
     }

@@ -7,7 +7,9 @@ use std::io;
 use std::sync::Arc;
 
 use crate::error::Result;
-use crate::format::sync_hint::{self, ACKNOWLEDGED_POS, FILE_NAME, SyncHint};
+use crate::format::sync_hint::{
+    self, ACKNOWLEDGED_POS, FILE_LEN, FILE_NAME, JOURNALED_LEN, JOURNALED_POS, SyncHint,
+};
 use crate::fs::{CachedFile, Dir, Reads};
 use crate::log::Log;
 use crate::sync::Mutex;
@@ -55,6 +57,10 @@ impl SyncHintFile {
         let mut bytes = hint.encode();
         bytes.resize(ACKNOWLEDGED_POS as usize, 0);
         bytes.extend_from_slice(&sync_hint::encode_acknowledged(acknowledged));
+        // What the journal has recorded stays, unless it is from before the last recovery.
+        if latest.is_none() {
+            bytes.resize(FILE_LEN as usize, 0);
+        }
         self.write_at(0, &bytes).map(|()| *latest = Some(hint))
     }
 
@@ -63,6 +69,14 @@ impl SyncHintFile {
             change(hint);
             _ = self.write_at(0, &hint.encode());
         }
+    }
+
+    /// Records a commit that has given the log another end.
+    pub(in crate::log) fn move_end(&self, end: u64) {
+        self.update(|hint| {
+            hint.end = end;
+            _ = self.write_at(JOURNALED_POS, &[0; 2 * JOURNALED_LEN]);
+        });
     }
 
     /// Stops writing the file, which is evidence for the next recovery.
