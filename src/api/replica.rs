@@ -138,6 +138,7 @@ impl Replica {
     pub fn append(&self, shipment: Shipment) -> Result<Pending> {
         let watermark = self.ancestors_watermark()?;
         let pending = replication::append(&self.0.inner.replica, shipment, watermark)?;
+        self.0.inner.index.load_newest();
         Ok(if pending.offsets().is_empty() { pending } else { pending.in_background() })
     }
 

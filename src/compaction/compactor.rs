@@ -7,11 +7,9 @@ use super::estimate::GarbageEstimate;
 use super::picker::PickerState;
 use super::{CompactionControl, CompactionReport};
 use crate::config::{Durability, TopicConfig};
-use crate::error::Result;
 use crate::format::status::QueueReport;
 use crate::index::KeyIndex;
 use crate::log::Log;
-use crate::segment::Segment;
 use crate::sync::{Mutex, MutexGuard, rank};
 
 pub(crate) struct QueueCompactor {
@@ -79,18 +77,6 @@ impl QueueCompactor {
         config.durability != Durability::Sync || self.log.ends.synced() < self.log.ends.committed()
     }
 
-    /// Syncs the log, without making any lookup wait for that.
-    pub(crate) fn sync(&self) -> Result<()> {
-        let _suspended = self.index.suspend_catch_up();
-        self.log.sync()
-    }
-
-    /// Seals a segment, without making any lookup wait for its sync.
-    pub(super) fn seal(&self, segment: &Arc<Segment>) -> Result<()> {
-        let _suspended = self.index.suspend_catch_up();
-        self.log.seal_segment(segment)
-    }
-
     pub(crate) fn is_running(&self) -> bool {
         self.is_running.load(Ordering::Relaxed)
     }
@@ -100,14 +86,12 @@ impl QueueCompactor {
         self.manual.load(Ordering::Relaxed) != 0
     }
 
-    /// Whether writers make garbage about as fast as it is removed. The key index would then mostly
-    /// index garbage, with time that the compactor needs, so it waits unless keys are looked up.
-    pub(crate) fn is_write_heavy(&self) -> bool {
+    /// Whether writers make garbage about as fast as it is removed. An estimate would then only
+    /// take time that the compactor needs.
+    pub(super) fn is_write_heavy(&self) -> bool {
         let picker = self.picker();
         let is_cooling = |(until, _)| self.log.env().clock.elapsed() < until;
-        picker.write_heavy
-            && (self.is_running() || picker.cooldown.is_some_and(is_cooling))
-            && !self.index.is_looked_up()
+        picker.write_heavy && (self.is_running() || picker.cooldown.is_some_and(is_cooling))
     }
 
     pub(crate) fn totals(&self) -> CompactionReport {

@@ -69,7 +69,6 @@ pub(crate) fn compact_now(
     for queue in family {
         // The compaction stands without its index, whose failure shows in the queue's health.
         let rebuilt = queue.log.jobs.run(Task::Index, || {
-            let _suspended = queue.index.suspend_catch_up();
             queue.index.update(IndexWork::AfterCompaction, &mut |_| control.check(family, false))
         });
         if let Some(error) = rebuilt.err().filter(|error| error.kind() != ErrorKind::Interrupted) {
@@ -133,7 +132,7 @@ fn compact_input(
         // This comes first, so that a deadline that passes while the picker works is not missed.
         let next = picker::time_until_due(family)?;
         let Pick { kind, seal } = picker::pick(family, &mut |_| control.check_background(family))?;
-        seal.into_iter().try_for_each(|(queue, segment)| queue.seal(&segment))?;
+        seal.into_iter().try_for_each(|(queue, segment)| queue.log.seal_segment(&segment))?;
         // Passes over its parts can leave a family with nothing due, but only one over all of it
         // shows that its failure is over.
         let is_retry = family.len() > 1 && log.jobs.failure(task).is_some();

@@ -80,7 +80,7 @@ pub(super) fn run(job: &mut CompactionJob<'_>, kind: PassKind) -> Result<()> {
         queue.log.finish_recovery()?;
         // Under heavy writes, whatever is not synced yet is left to the next pass.
         if queue.needs_sync(&config) && !(kind == PassKind::Probe && queue.is_write_heavy()) {
-            queue.sync()?;
+            queue.log.sync()?;
         }
         queue.log.purge_obsolete(Purge::Background)?;
         inputs.push(Cleanable::new(queue, &config, &now)?);
@@ -152,7 +152,7 @@ impl Pass<'_> {
                 self.residual.add(&garbage);
                 continue;
             }
-            queue.seal(segment)?;
+            queue.log.seal_segment(segment)?;
             let bytes = input.output_bytes(segment, &garbage)?;
             if rewrite.has_inputs() && !rewrite.can_add(bytes) {
                 self.end_step(input, rewrite, part)?;

@@ -80,7 +80,7 @@ fn pick_for_garbage<'a>(
     throttle: ThrottleFn<'_>,
 ) -> Result<Pick<'a>> {
     let (log, mut seal) = (&family[0].log, Vec::new());
-    if family.iter().any(|queue| queue.is_write_heavy() || queue.index.is_mostly_unindexed()) {
+    if family.iter().any(|queue| queue.is_write_heavy()) {
         return Ok(Pick { kind: Some(PassKind::Probe), seal });
     }
     let state = family[0].picker();

@@ -72,10 +72,10 @@ impl ReclaimAttempt {
             let version = queue.index.versions.current();
             // A run counts a deleted value as live once its tombstone is dropped.
             let may_hide_garbage = level == ReclaimLevel::Exhaustive
-                && version.index.runs.iter().any(|run| {
-                    run.header.offsets.start < version.log.watermarks.tombstones_dropped_to
-                        && run.header.rewrites < version.log.manifest.rewrites
-                });
+                && version.index.predates(
+                    version.log.watermarks.tombstones_dropped_to,
+                    version.log.manifest.rewrites,
+                );
             for (segment, (_, garbage)) in version.log.segments.iter().zip(garbage) {
                 let len = segment.summary().len;
                 let mode = || rewrite_mode(&queue.log, segment, len.saturating_sub(garbage.dead));
@@ -163,7 +163,7 @@ fn ignore_disk_full(done: Result<()>) -> Result<()> {
 /// Syncs a queue, since only a synced message supersedes another. A queue that has no space to
 /// finish its recovery cannot sync, but its garbage can still be removed.
 fn sync(queue: &QueueCompactor) -> Result<()> {
-    let sync = |()| if queue.needs_sync(&queue.log.config()) { queue.sync() } else { Ok(()) };
+    let sync = |()| if queue.needs_sync(&queue.log.config()) { queue.log.sync() } else { Ok(()) };
     ignore_disk_full(queue.log.finish_recovery().and_then(sync))
 }
 
@@ -290,7 +290,7 @@ fn rewrite_segment(
     dedup: Option<(&mut Dedup, usize)>,
     garbage: GarbageStats,
 ) -> Result<()> {
-    input.queue.seal(segment)?;
+    input.queue.log.seal_segment(segment)?;
     let (log, mut filter, mut done) = (&input.queue.log, input.filter(dedup, 0), Ok(()));
     let mut mode = rewrite_mode(log, segment, input.output_bytes(segment, &garbage)?);
     if mode == RewriteMode::OneStep {

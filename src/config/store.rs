@@ -42,6 +42,8 @@ settings! {
         compaction_bytes_per_second: Option<u64> = None, "compaction.bytes.per.second" as OrNone<Size>;
         /// Under `interval` and `buffered`, writers wait at this many unsynced bytes.
         unsynced_max_bytes: u64 = 1 << 30, "unsynced.max.bytes" as Size;
+        /// The memory in which all queues' newest messages are indexed, from 64 KiB.
+        index_memory_bytes: u64 = 32 << 20, "index.memory.bytes" as Size;
         /// Whether joining an unknown group creates it.
         group_auto_create: bool = false, "group.auto.create" as bool;
         /// Whether a commit by a consumer with assigned queues creates its group.
@@ -70,6 +72,7 @@ impl StoreConfig {
     pub fn validate(&self) -> Result<()> {
         within("compaction.memory.bytes", self.compaction_memory_bytes, 64 << 10..=u64::MAX)?;
         within("compaction.threads", self.compaction_threads, 0..=256)?;
+        within("index.memory.bytes", self.index_memory_bytes, 64 << 10..=16 << 30)?;
         let rate = self.compaction_bytes_per_second.unwrap_or(1);
         within("compaction.bytes.per.second", rate, 1..=u64::MAX)?;
         within("num.partitions", self.num_partitions, 1..=MAX_OPEN_QUEUES)?;

@@ -50,8 +50,8 @@ tuning! {
     async_delete_min_bytes: u64 = 8 << 20;
     /// The store's memory for sealed segments' offset indexes.
     offset_index_cache_bytes: usize = 24 << 20, 4 << 10;
-    /// The store's memory for memtables and Bloom filters.
-    memtable_cache_bytes: usize = 40 << 20, 16 << 10;
+    /// The store's memory for Bloom filters.
+    filter_cache_bytes: usize = 16 << 20, 1 << 10;
 
     /// A sync stops waiting for more writers after this long without a new one. An idle core can
     /// take half of that to start.
@@ -91,8 +91,8 @@ tuning! {
     /// A segment of fewer bytes has no offset index file, since a scan is faster than an open.
     offset_index_min_segment_bytes: u64 = 64 << 10, 1 << 10;
 
-    /// The most messages in a queue's memtable. A lookup scans any that are beyond it.
-    memtable_messages: u64 = 1 << 20, 8;
+    /// The most of `index.memory.bytes` that is used.
+    max_index_memory_bytes: u64 = u64::MAX, 2 << 10;
     /// Bytes for the keys of a run that is being built. More keys make more runs.
     run_build_memory_bytes: u64 = 32 << 20, 2200;
     /// The most entries in a run that is built from keys that are known to be distinct.
@@ -101,24 +101,24 @@ tuning! {
     run_read_ahead_bytes: usize = 64 << 10, 256;
     /// A run's writer checks for free space again after this many entries.
     run_space_check_entries: u64 = 1 << 14, 64;
-    /// A merge of runs pauses to build a new run whenever this many offsets have been appended.
-    merge_yield_offsets: u64 = 1 << 18, 1;
+    /// A run that replaces others is synced if it has this many entries. A smaller one is soon
+    /// rebuilt after a power cut.
+    run_sync_entries: u64 = 1 << 16, 16;
     /// The most segments that a merge of runs keeps open to compare keys.
     merge_open_segments: usize = 256;
-    /// Fewer bytes than this are indexed in memory faster than a run is opened.
+    /// At a close, fewer bytes of messages than this get no run: they are indexed faster than one
+    /// is opened.
     min_run_bytes: u64 = 32 << 10, 256;
+    /// While the store is open, a memtable of fewer is flushed only to free its memory.
+    idle_run_bytes: u64 = 1 << 20, 256;
     /// A run is merged with all newer ones once it is at most this many times their size.
     run_fan_out: u64 = 3;
-    /// An update that puts merging off does so only up to this many runs.
-    max_runs: usize = 8, 2;
-    /// That limit during a burst of appends, and on a lookup's thread.
-    max_runs_in_burst: usize = 128, 16;
-    /// The most bytes of a burst of appends that wait to be indexed.
-    max_burst_bytes: u64 = 1 << 30;
+    /// While appends go on, runs are merged only once a queue has more than this.
+    max_runs: usize = 6, 2;
+    /// With this many, a flush merges before it adds another, which slows the writers.
+    stall_runs: usize = 32, 6;
     /// A queue that has had no append for this long has its index brought up to date.
     index_idle_ms: u64 = 500;
-    /// An idle queue that is looked up is synced unasked to get this many bytes into a run.
-    idle_sync_bytes: u64 = 4 << 20, 4 << 10;
     /// The fewest lookups in a queue with children that earn it a Bloom filter.
     filter_min_lookups: u64 = 16, 2;
     /// The most bytes in a sealed queue's Bloom filter.

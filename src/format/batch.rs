@@ -14,6 +14,7 @@
 //! A large append is stored as several batches, all but the last flagged as continued. Recovery
 //! keeps all of them or none.
 
+use std::borrow::Cow;
 use std::sync::LazyLock;
 
 use bytes::Bytes;
@@ -292,6 +293,18 @@ impl BatchHeader {
             Compression::None => Ok(body),
             codec => {
                 compression::decompress(codec, &body, self.payload_len as usize).map(Bytes::from)
+            }
+        }
+    }
+
+    /// [`Self::payload`] of a borrowed body.
+    #[inline]
+    pub(crate) fn payload_in<'a>(&self, body: &'a [u8]) -> DecodeResult<Cow<'a, [u8]>> {
+        let stored = &body[self.host_value_len.unwrap_or(0) as usize..];
+        match self.codec {
+            Compression::None => Ok(stored.into()),
+            codec => {
+                compression::decompress(codec, stored, self.payload_len as usize).map(Cow::from)
             }
         }
     }

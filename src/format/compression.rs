@@ -8,6 +8,15 @@ use crate::config::Compression;
 const BAD_PAYLOAD: DecodeError =
     DecodeError::Malformed("the batch does not decompress to its stated size");
 
+/// About how many bytes of records are compressed together. A lookup decompresses them all.
+pub(crate) fn block_bytes(codec: Compression) -> Option<usize> {
+    match codec {
+        Compression::None => None,
+        Compression::Lz4 => Some(2 << 10),
+        Compression::Zstd => Some(16 << 10),
+    }
+}
+
 /// `raw` compressed, or `None` if that is no smaller.
 #[inline]
 pub(super) fn compress(codec: Compression, raw: &[u8]) -> Option<Vec<u8>> {

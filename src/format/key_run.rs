@@ -3,7 +3,7 @@
 //! ```text
 //! header | directory: for each bucket, first entry 4 and checksum 4; then the entry count 4
 //!        | entries, 16 bytes each, sorted by hash
-//! entry: hash 36 bits | offset from the run's base 48 | size 11 | tombstone 1 | byte in segment 32
+//! entry: hash 36 bits | offset from the run's base 48 | size 11 | tombstone 1 | hint 32
 //! ```
 //!
 //! A run holds no key. Different keys with one hash have an entry each, and a lookup compares the
@@ -11,8 +11,10 @@
 
 use std::ops::Range;
 
+use super::batch::BatchHeader;
 use super::wire::{Fixed, Put, Reader, require, wire_struct};
 use super::{DecodeResult, envelope, short_checksum};
+use crate::config::Compression;
 
 const MAGIC: [u8; 4] = *b"LWky";
 pub(crate) const HEADER_LEN: u64 = 128;
@@ -20,10 +22,42 @@ pub(crate) const ENTRY_LEN: usize = 16;
 pub(crate) const HASH_BITS: u32 = 36;
 /// A run's offsets lie less than this far from its base.
 pub(crate) const MAX_SPAN: u64 = 1 << 48;
+/// Where a packed entry has its offset.
+pub(crate) const OFFSET_SHIFT: u32 = 44;
 pub(crate) const MAX_ENTRIES: u64 = u32::MAX as u64;
 const ENTRIES_PER_BUCKET: u64 = 8;
-/// The hint of a message whose position is unknown, so that the offset index must find it.
-pub(crate) const NO_HINT: u32 = u32::MAX;
+
+/// Where in its segment a message was when it was indexed: at the byte of its record or, with the
+/// top bit set, in the compressed batch at that byte.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Hint(u32);
+
+impl Hint {
+    /// The offset index must find the message.
+    pub(crate) const NONE: Self = Self(u32::MAX);
+    const BATCH: u32 = 1 << 31;
+
+    /// For the record at `payload_pos` in the payload of the batch at byte `file_pos`.
+    #[inline]
+    pub(crate) fn new(header: &BatchHeader, file_pos: u64, payload_pos: u32) -> Self {
+        let end = file_pos + header.len();
+        match header.codec {
+            _ if end >= Self::BATCH.into() => Self::NONE,
+            Compression::None => Self(end as u32 - header.payload_len + payload_pos),
+            _ => Self(Self::BATCH | file_pos as u32),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn record(self) -> Option<u32> {
+        (self.0 < Self::BATCH).then_some(self.0)
+    }
+
+    #[inline]
+    pub(crate) fn batch(self) -> Option<u32> {
+        self.0.checked_sub(Self::BATCH).filter(|_| self != Self::NONE)
+    }
+}
 
 /// Where the latest message of some key is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,8 +68,7 @@ pub(crate) struct KeyEntry {
     /// The record's length, to within 2%.
     pub size: u32,
     pub tombstone: bool,
-    /// The record's byte position in its segment when the run was built.
-    pub hint: u32,
+    pub hint: Hint,
 }
 
 impl KeyEntry {
@@ -45,8 +78,10 @@ impl KeyEntry {
         // The size is a float: six significant bits, and how far to shift them.
         let shift = (32 - self.size.leading_zeros()).saturating_sub(6);
         let size = shift << 6 | self.size >> shift;
-        let low = u64::from(size) << 33 | u64::from(self.tombstone) << 32 | u64::from(self.hint);
-        u128::from(self.hash) << 92 | u128::from(self.offset - base) << 44 | u128::from(low)
+        let low = u64::from(size) << 33 | u64::from(self.tombstone) << 32 | u64::from(self.hint.0);
+        u128::from(self.hash) << 92
+            | u128::from(self.offset - base) << OFFSET_SHIFT
+            | u128::from(low)
     }
 
     #[inline]
@@ -54,10 +89,10 @@ impl KeyEntry {
         let (digits, shift) = ((packed >> 33) as u32 & 63, (packed >> 39) as u32 & 31);
         Self {
             hash: (packed >> 92) as u64,
-            offset: base + ((packed >> 44) as u64 & (MAX_SPAN - 1)),
+            offset: base + ((packed >> OFFSET_SHIFT) as u64 & (MAX_SPAN - 1)),
             size: digits << shift | (1 << shift) >> 1,
             tombstone: packed >> 32 & 1 != 0,
-            hint: packed as u32,
+            hint: Hint(packed as u32),
         }
     }
 }
@@ -83,6 +118,9 @@ pub(crate) struct RunHeader {
     pub entries: u64,
     /// How many hints were already out of date when the run was made.
     pub stale_hints: u64,
+    /// If some of its messages were not yet synced, the queue's loss epoch at that time. A later
+    /// loss of any of them voids the run.
+    pub unsynced_in_epoch: Option<u64>,
 }
 
 impl RunHeader {
@@ -147,20 +185,25 @@ impl RunHeader {
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
-        let mut out = envelope::encode(MAGIC, |out| out.put(self));
+        let mut out = envelope::encode(MAGIC, |out| {
+            out.put(self);
+            self.unsynced_in_epoch.into_iter().for_each(|epoch| out.put_u64(epoch));
+        });
         out.resize(HEADER_LEN as usize, 0);
         out
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> DecodeResult<Self> {
-        envelope::decode(MAGIC, bytes)?.get()
+        let mut reader = envelope::decode(MAGIC, bytes)?;
+        let header = reader.get()?;
+        Ok(Self { unsynced_in_epoch: reader.u64().ok(), ..header })
     }
 }
 
 wire_struct!(RunHeader {
     owner as Fixed, salt as Fixed, offsets as Fixed, base as Fixed,
     rewrites as Fixed, buckets as Fixed, entries as Fixed, stale_hints as Fixed,
-} check |header| {
+} skip unsynced_in_epoch check |header| {
     let Range { start, end } = header.offsets;
     let valid = [start, header.base, end, super::OFFSET_LIMIT].is_sorted()
         && (1..=MAX_ENTRIES).contains(&header.buckets)

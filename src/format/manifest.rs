@@ -1,15 +1,25 @@
 //! A queue's manifest. It and the segments are the only source of truth about the queue.
 //!
-//! It is replaced whole at each commit, so it never reflects half of an edit.
+//! ```text
+//! file:     snapshot | edit...
+//! snapshot: state | sealed segments | open segment
+//! edit:     state | first replaced v | count replaced v | sealed segments in their place | open segment
+//! ```
+//!
+//! Each of them is in an envelope of its own, and each edit is one commit. An edit is synced before
+//! the next is written, so only the last can be torn.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use super::append_history::AppendHistory;
+use super::envelope::{self, FormatVersion};
 use super::segment::{SegmentId, SegmentSummary};
-use super::wire::{Fixed, Put, Unbounded, require, wire_struct, wire_value};
-use super::{DecodeResult, envelope};
+use super::wire::{Fixed, Put, Reader, Unbounded, require, wire_struct, wire_value};
+use super::{DecodeError, DecodeResult};
 
 const MAGIC: [u8; 4] = *b"LWqm";
+const EDIT_MAGIC: [u8; 4] = *b"LWqe";
 pub(crate) const FILE_NAME: &str = "manifest";
 
 /// How far retention and compaction have progressed.
@@ -98,6 +108,15 @@ pub(crate) struct Manifest {
     pub open: Option<SegmentMeta>,
 }
 
+/// One commit, as a change to the manifest before it.
+pub(crate) struct ManifestEdit<'a> {
+    pub state: &'a ManifestState,
+    /// The places among the sealed segments that `added` take.
+    pub replaced: Range<usize>,
+    pub added: Vec<SegmentMeta>,
+    pub open: Option<SegmentMeta>,
+}
+
 wire_struct!(Watermarks {
     log_start,
     tombstones_dropped_to,
@@ -119,27 +138,62 @@ wire_struct!(SegmentMeta { id, salt as Fixed, base, summary } check |meta| {
     require(fits, "a segment has more messages than offsets")
 });
 
+impl ManifestEdit<'_> {
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        envelope::encode_as(FormatVersion::V2, EDIT_MAGIC, 0, |out| {
+            self.state.write_whole(out);
+            out.put(&(self.replaced.start as u64, self.replaced.len() as u64));
+            out.put(&self.added);
+            out.put(&self.open);
+        })
+    }
+}
+
 impl Manifest {
+    /// A snapshot, which edits may follow.
     pub(crate) fn encode(&self) -> Vec<u8> {
         envelope::encode(MAGIC, |out| {
-            out.put(&self.state);
-            if self.state.replica.is_some() {
-                out.put(&self.state.leader_deletes_applied);
-            }
+            self.state.write_whole(out);
             out.put(&self.sealed);
             out.put(&self.open);
         })
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> DecodeResult<Self> {
-        let reader = &mut envelope::decode(MAGIC, bytes)?;
-        let mut state: ManifestState = reader.get()?;
-        if state.replica.is_some() {
-            state.leader_deletes_applied = reader.get()?;
+        let envelope::Opened { content: mut reader, mut rest, .. } = envelope::open(MAGIC, bytes)?;
+        let state = ManifestState::read_whole(&mut reader)?;
+        let mut manifest = Self { state, sealed: reader.get()?, open: reader.get()? };
+        while !rest.is_empty() {
+            match envelope::open(EDIT_MAGIC, rest) {
+                Ok(edit) => rest = manifest.apply(edit.content).map(|()| edit.rest)?,
+                Err(cause) if cause.is_unsupported() => return Err(cause),
+                Err(_) if manifest.has_edit_within(rest) => return Err(DecodeError::Checksum),
+                Err(_) => break,
+            }
         }
-        let manifest = Self { state, sealed: reader.get()?, open: reader.get()? };
         require(manifest.is_in_order(), "the manifest's segments are out of order")?;
         Ok(manifest)
+    }
+
+    fn apply(&mut self, mut edit: Reader<'_>) -> DecodeResult<()> {
+        let state = ManifestState::read_whole(&mut edit)?;
+        let (first, count): (u64, u64) = edit.get()?;
+        let follows =
+            (state.queue_id, state.generation) == (self.state.queue_id, self.state.generation + 1);
+        let fits = first + count <= self.sealed.len() as u64;
+        require(follows && fits, "an edit does not follow the manifest before it")?;
+        self.sealed.splice(first as usize..(first + count) as usize, edit.get::<Vec<_>>()?);
+        (self.state, self.open) = (state, edit.get()?);
+        Ok(())
+    }
+
+    /// Whether a later edit begins after the start of `bytes`, which shows that the one there was
+    /// synced. No host's value can pass for one, since the queue's id is random.
+    fn has_edit_within(&self, bytes: &[u8]) -> bool {
+        let is_edit = |start: &[u8]| {
+            start.starts_with(&EDIT_MAGIC) && start.ends_with(&self.state.queue_id.to_le_bytes())
+        };
+        bytes.windows(envelope::HEAD + 8).skip(1).any(is_edit)
     }
 
     fn is_in_order(&self) -> bool {
@@ -154,6 +208,27 @@ impl Manifest {
 }
 
 impl ManifestState {
+    fn write_whole(&self, out: &mut Vec<u8>) {
+        out.put(self);
+        if self.replica.is_some() {
+            out.put(&self.leader_deletes_applied);
+        }
+    }
+
+    fn read_whole(reader: &mut Reader<'_>) -> DecodeResult<Self> {
+        let mut state: Self = reader.get()?;
+        if state.replica.is_some() {
+            state.leader_deletes_applied = reader.get()?;
+        }
+        Ok(state)
+    }
+
+    /// Whether recovery records a loss if committed messages were unsynced and are gone. A
+    /// replicated queue records none, and gets those offsets again from its leader.
+    pub(crate) fn records_losses(&self) -> bool {
+        self.dirty && self.replica.is_none()
+    }
+
     /// Starts a new loss epoch, which invalidates every position past `from`.
     pub(crate) fn record_loss(&mut self, from: u64) {
         self.losses.push(DataLoss { epoch: DataLoss::current_epoch(&self.losses) + 1, from });

@@ -11,7 +11,7 @@ pub(crate) mod batch;
 pub(crate) mod batch_builder;
 pub(crate) mod catalog;
 pub(crate) mod checkpoint;
-mod compression;
+pub(crate) mod compression;
 pub(crate) mod envelope;
 pub(crate) mod group;
 pub(crate) mod journal;

@@ -110,13 +110,16 @@ impl RecordFields<'_> {
         let (key, value) = (self.key.unwrap_or_default(), self.value.unwrap_or_default());
         let short = if fixed { !self.timestamp } else { self.timestamp };
         let front = u64::from(attributes) | (short as u64) << 8 & ((1 << 56) - 1);
-        if attributes & EXTRAS != 0 || (key.len() | value.len()) >= 0x80 {
+        if attributes & EXTRAS != 0 || key.len() >= 1 << 7 || value.len() >= 1 << 14 {
             return self.encode_slow(front, out, extras);
         }
-        let lengths = u128::from(front | (key.len() as u64) << 56) | (value.len() as u128) << 64;
+        // The value's length takes one byte or two, and lengths vary too much for a branch.
+        let is_long = usize::from(value.len() >= 1 << 7);
+        let value_len = value.len() & 0x7f | is_long << 7 | value.len() >> 7 << 8;
+        let lengths = u128::from(front | (key.len() as u64) << 56) | (value_len as u128) << 64;
         let start = out.len();
         out.extend_from_slice(&(lengths << 32).to_le_bytes());
-        out.truncate(start + MIN_LEN);
+        out.truncate(start + MIN_LEN + is_long);
         out.extend_from_slice(key);
         out.extend_from_slice(value);
     }
@@ -173,13 +176,15 @@ impl RecordLayout {
     /// Reads the length fields at the start of a record.
     #[inline(always)]
     pub(crate) fn read(bytes: &[u8]) -> DecodeResult<Self> {
-        if let Some(&[_, _, _, _, attributes, .., key_len, value_len]) =
-            bytes.first_chunk::<MIN_LEN>()
-            && attributes & !(KEY | VALUE) | (key_len | value_len) & 0x80 == 0
+        if let Some(&[_, _, _, _, attributes, .., key_len, low, high]) =
+            bytes.first_chunk::<{ MIN_LEN + 1 }>()
+            && attributes & !(KEY | VALUE) | (key_len | low & high) & 0x80 == 0
         {
-            let value = MIN_LEN as u32 + u32::from(key_len);
-            let len = value + u32::from(value_len);
-            return Ok(Self { key: MIN_LEN as u32, value, extras: len, len });
+            let is_long = u32::from(low >> 7);
+            let value_len = u32::from(low & 0x7f) | (u32::from(high) << 7) & is_long.wrapping_neg();
+            let key = MIN_LEN as u32 + is_long;
+            let (value, len) = (key + u32::from(key_len), key + u32::from(key_len) + value_len);
+            return Ok(Self { key, value, extras: len, len });
         }
         let mut reader = Reader(bytes);
         let attributes = reader.array::<FIXED_LEN>()?[4];

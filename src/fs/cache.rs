@@ -103,13 +103,8 @@ impl<T: Clone + Send + Sync + 'static> CacheSlot<T> {
     pub(crate) fn fill(&self, cache: &Cache, value: T, weight: usize) {
         let old = self.0.value.write().replace(value);
         if old.is_none() {
-            self.charge(cache, weight);
+            cache.admit(Arc::downgrade(&self.0) as Weak<dyn Evict>, weight.max(1));
         }
-    }
-
-    /// Notes that the value has grown by `weight`.
-    pub(crate) fn charge(&self, cache: &Cache, weight: usize) {
-        cache.admit(Arc::downgrade(&self.0) as Weak<dyn Evict>, weight.max(1));
     }
 
     pub(crate) fn clear(&self) {

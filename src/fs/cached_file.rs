@@ -230,12 +230,10 @@ impl ReadWindow {
         self.bytes
     }
 
-    /// Prefetches the byte at `at`, if it is in the window.
+    /// What it has loaded from byte `at` on.
     #[inline]
-    pub(crate) fn prefetch(&self, at: u64) {
-        if let Some(byte) = self.bytes.get(at.wrapping_sub(self.at) as usize) {
-            crate::disk::prefetch(byte);
-        }
+    pub(crate) fn loaded_from(&self, at: u64) -> Option<&[u8]> {
+        self.bytes.get(at.checked_sub(self.at)? as usize..)
     }
 }
 

@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use event_listener::EventListener;
 
+use super::memtable_budget::MemtableBudget;
 use super::space::DiskSpace;
 use super::status_file::StatusWriter;
 use super::unsynced::UnsyncedBytes;
 use super::{Cache, Dir, TimelineFile};
 use crate::clock::Clock;
-use crate::config::Tuning;
+use crate::config::{StoreConfig, Tuning};
 use crate::disk::Disk;
 use crate::error::{Error, ErrorKind, Outcome, Result};
 use crate::runtime::{IoWorker, Scheduler, Throttle};
@@ -86,7 +87,8 @@ pub(crate) struct Env {
     pub files: Cache,
     pub mappings: Cache,
     pub offset_indexes: Cache,
-    pub memtables: Cache,
+    pub filters: Cache,
+    pub memtables: MemtableBudget,
     /// How many more queues may map their active segment for writing.
     pub write_mapping_permits: AtomicUsize,
     path: PathBuf,
@@ -140,7 +142,8 @@ impl Env {
             files: Cache::new(platform.max_open_files),
             mappings: Cache::new(max_mappings - 2 * permits),
             offset_indexes: Cache::new(tuning.offset_index_cache_bytes),
-            memtables: Cache::new(tuning.memtable_cache_bytes),
+            filters: Cache::new(tuning.filter_cache_bytes),
+            memtables: MemtableBudget::new(scheduler.clone()),
             write_mapping_permits: AtomicUsize::new(permits),
             path: path.into(),
             disk,
@@ -157,6 +160,12 @@ impl Env {
     /// The store's own directory.
     pub(crate) fn root(self: &Arc<Self>) -> Dir {
         Dir::new(self.clone(), self.path.clone(), format!("store {}", self.path.display()))
+    }
+
+    /// Takes over the settings that bound what writers may leave to the background.
+    pub(crate) fn configure(&self, config: &StoreConfig) {
+        self.unsynced.set_limit(config.unsynced_max_bytes);
+        self.memtables.set_limit(config.index_memory_bytes.min(self.tuning.max_index_memory_bytes));
     }
 
     pub(crate) fn now(&self) -> Now {

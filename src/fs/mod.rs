@@ -11,6 +11,7 @@ mod dir;
 mod env;
 mod file_writer;
 mod links;
+mod memtable_budget;
 mod patch;
 mod reserve;
 mod space;

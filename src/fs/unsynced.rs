@@ -10,6 +10,8 @@ pub(crate) trait Flusher: Send + Sync {
     fn flush_next(&self) -> bool;
     /// Retires the journal's full files, unless another thread is doing so.
     fn retire_journal(&self);
+    /// Flushes memtables until they are under their limit.
+    fn flush_memtables(&self);
 }
 
 #[derive(Default)]

@@ -1,13 +1,16 @@
-//! Builds a run of the key index from the log.
+//! Builds runs of the key index from the log.
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
 use super::key_map::{KeyMap, Upsert};
+use super::memtable::entry_of;
 use super::run::{Run, RunTarget, RunWriter};
-use crate::error::Result;
-use crate::format::key_run::{HASH_BITS, KeyEntry, MAX_SPAN};
+use super::super_version::SuperVersions;
+use crate::error::{ErrorKind, Result};
+use crate::format::key_run::{KeyEntry, MAX_SPAN, OFFSET_SHIFT};
 use crate::fs::Env;
+use crate::log::Ends;
 use crate::runtime::ThrottleFn;
 use crate::segment::{LogSlice, VerifiedBatch};
 
@@ -17,6 +20,25 @@ pub(super) struct SortedEntries {
     pub entries: Vec<u128>,
     pub base: u64,
     pub end: u64,
+    /// The hints are valid in segments whose rewrite number is at most this.
+    pub rewrites: u64,
+}
+
+impl SortedEntries {
+    /// Writes them as a run that starts at offset `from`.
+    pub(super) fn write(
+        self,
+        target: RunTarget<'_>,
+        from: u64,
+        throttle: ThrottleFn<'_>,
+    ) -> Result<Arc<Run>> {
+        let Self { entries, base, end, .. } = self;
+        let mut writer = RunWriter::new(target, from..end, base.max(from), entries.len() as u64)?;
+        // Moving the base up lowers every entry alike, and no entry lies below the run's start.
+        let shift = u128::from(from.saturating_sub(base)) << OFFSET_SHIFT;
+        for_each_throttled(entries.into_iter(), throttle, |entry| writer.push(entry - shift))?;
+        writer.finish(0)
+    }
 }
 
 /// Whether a key can occur more than once in a log slice.
@@ -27,21 +49,46 @@ pub(crate) enum KeyUniqueness {
     Distinct,
 }
 
-/// Builds a run from `from`, which is at or below the slice's start, as far as memory allows.
-pub(crate) fn build_run(
-    target: RunTarget<'_>,
-    from: u64,
-    slice: LogSlice<'_>,
-    keys: KeyUniqueness,
+/// Builds runs of committed `offsets` from the log: as many as its keys take to fit in memory.
+pub(super) fn build_runs(
+    versions: &SuperVersions,
+    offsets: Range<u64>,
+    throttle: ThrottleFn<'_>,
+) -> Result<Vec<Arc<Run>>> {
+    let (mut runs, mut from) = (Vec::new(), offsets.start);
+    while from < offsets.end {
+        let run = build_run(versions, from..offsets.end, throttle)?;
+        from = run.header.offsets.end;
+        runs.push(run);
+    }
+    Ok(runs)
+}
+
+/// Builds a run from the start of `offsets`, as far as memory allows.
+pub(super) fn build_run(
+    versions: &SuperVersions,
+    offsets: Range<u64>,
     throttle: ThrottleFn<'_>,
 ) -> Result<Arc<Run>> {
-    let SortedEntries { entries, base, end } = latest_entries(slice, keys, throttle)?;
-    if end < slice.end {
-        tracing::trace!("a run is full");
-    }
-    let mut writer = RunWriter::new(target, from..end, base, entries.len() as u64)?;
-    for_each_throttled(entries.into_iter(), throttle, |entry| writer.push(entry))?;
-    writer.finish(0)
+    let log = &*versions.log;
+    versions.with_view(Ends::committed, |view| {
+        let mut slice = view.slice().within(offsets.clone());
+        if slice.end < offsets.end {
+            return Err(log
+                .dir
+                .error(ErrorKind::Interrupted, "it has lost what was to be indexed"));
+        }
+        slice.start = slice.start.min(slice.end);
+        // Reading the log would be in vain with hardly any room.
+        Run::check_space(&log.dir, (slice.end - slice.start).min(log.env().space.step() >> 8))?;
+        let is_compacted = slice.end <= view.version.log.watermarks.fully_compacted_to;
+        let keys = if is_compacted { KeyUniqueness::Distinct } else { KeyUniqueness::MayRepeat };
+        let latest = latest_entries(slice, keys, throttle)?;
+        if latest.end < slice.end {
+            tracing::trace!("a run is full");
+        }
+        latest.write(RunTarget::new(log, &view.version.log), offsets.start, throttle)
+    })
 }
 
 /// Indexes as much of `slice` as memory allows, which is at least one message.
@@ -51,7 +98,8 @@ pub(super) fn latest_entries(
     throttle: ThrottleFn<'_>,
 ) -> Result<SortedEntries> {
     let Some(base) = slice.first()?.map(|first| first.offset) else {
-        return Ok(SortedEntries { entries: Vec::new(), base: slice.end, end: slice.end });
+        let (base, end) = (slice.end, slice.end);
+        return Ok(SortedEntries { entries: Vec::new(), base, end, rewrites: u64::MAX });
     };
     let slice = slice.within(base..base + MAX_SPAN);
     let env = &*slice.all_segments[0].dir().env;
@@ -92,7 +140,7 @@ pub(super) fn latest_entries(
         }
         EntrySet::Listed(list) => sorted(list.len(), || list.iter().copied(), throttle),
     }?;
-    Ok(SortedEntries { entries, base, end: full_at.unwrap_or(slice.end) })
+    Ok(SortedEntries { entries, base, end: full_at.unwrap_or(slice.end), rewrites: u64::MAX })
 }
 
 /// Packed entries, in no order.
@@ -114,20 +162,14 @@ impl EntrySet {
         let (mut keyed, hasher) = (Vec::with_capacity(count), *hasher);
         let bytes: usize = group.iter().map(|batch| batch.payload.len()).sum();
         for batch in group {
+            let at = (&batch.pos.header, batch.pos.file_pos);
             batch.for_each_prefetching(
                 bytes as isize,
                 #[inline(always)]
                 |entry| {
-                    let (record, offset) = (entry.record, entry.offset);
-                    if let (Some(key), true) = (record.key(), slice.contains(offset)) {
-                        let (hash, tombstone) = (hasher.hash(key), record.is_tombstone());
-                        let entry = KeyEntry {
-                            hash: hash >> (64 - HASH_BITS),
-                            offset,
-                            size: record.layout.len,
-                            tombstone,
-                            hint: batch.hint(&entry),
-                        };
+                    if let (Some(key), true) = (entry.record.key(), slice.contains(entry.offset))
+                        && let Some((hash, entry)) = entry_of(hasher, at, entry)
+                    {
                         keyed.push((hash, key, entry.pack(slice.start)));
                     }
                 },
@@ -160,7 +202,7 @@ impl EntrySet {
 }
 
 /// A bucket sort. Hashes are spread evenly, so each bucket has little left to sort.
-fn sorted<I: Iterator<Item = u128>>(
+pub(super) fn sorted<I: Iterator<Item = u128>>(
     len: usize,
     entries: impl Fn() -> I,
     throttle: ThrottleFn<'_>,

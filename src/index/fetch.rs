@@ -8,11 +8,12 @@ use super::key_map::equal;
 use crate::disk::prefetch_record;
 use crate::error::Result;
 use crate::format::batch::BatchEntry;
-use crate::format::key_run::NO_HINT;
+use crate::format::key_run::Hint;
+use crate::format::offset_index::OffsetIndexEntry;
 use crate::format::record::{self, Record, RecordLayout};
 use crate::fs::ReadWindow;
 use crate::message::Message;
-use crate::segment::{LogSlice, Segment};
+use crate::segment::{LogSlice, Segment, SegmentCursor};
 
 /// A stored message whose checksum was verified.
 #[derive(Clone)]
@@ -45,7 +46,7 @@ impl FoundRecord {
 pub(super) fn fetch(
     slice: &LogSlice<'_>,
     offset: u64,
-    hint: u32,
+    hint: Hint,
     rewrites: u64,
 ) -> Result<Option<FoundRecord>> {
     let Some(index) = slice.segment_index(offset).filter(|_| slice.contains(offset)) else {
@@ -56,7 +57,8 @@ pub(super) fn fetch(
     if offset >= summary.end {
         return Ok(None);
     }
-    if hint != NO_HINT && segment.id.rewrite <= rewrites {
+    let hint = if segment.id.rewrite <= rewrites { hint } else { Hint::NONE };
+    if let Some(hint) = hint.record() {
         segment.check_identity()?;
         let mapped = segment.file.peek(summary.len, |file| {
             let bytes = file.get(hint as usize..summary.len as usize)?;
@@ -73,7 +75,7 @@ pub(super) fn fetch(
         }
     }
     // If the record is damaged, so is its batch, and reading the batch gives the full error.
-    by_offset(segment, offset)
+    from_batch(segment, offset, hint)
 }
 
 /// The record at byte `hint` of a segment of `len` bytes, if its own checksum matches.
@@ -92,11 +94,27 @@ pub(super) fn at_hint<'w>(
     Record::parse_verified(window.cover(&segment.file, at, layout.len as usize, 0, len).ok()?).ok()
 }
 
-pub(super) fn by_offset(segment: &Segment, offset: u64) -> Result<Option<FoundRecord>> {
-    let mut cursor = segment.cursor_near(offset)?;
-    let Some(pos) = cursor.advance_to(offset)?.filter(|pos| pos.header.base <= offset) else {
-        return Ok(None);
+/// The message at `offset`, from its whole batch. Without a hint, the offset index finds that.
+pub(super) fn from_batch(
+    segment: &Segment,
+    offset: u64,
+    hint: Hint,
+) -> Result<Option<FoundRecord>> {
+    let hinted = hint.batch().and_then(|file_pos| {
+        let from = OffsetIndexEntry { file_pos, ..segment.first_index_entry() };
+        let mut cursor = SegmentCursor::new(segment, from).ok()?.for_one_batch();
+        let pos = cursor.next_header().ok()??;
+        (pos.header.base..pos.header.end()).contains(&offset).then_some((cursor, Some(pos)))
+    });
+    let (mut cursor, pos) = match hinted {
+        Some(found) => found,
+        None => {
+            let mut cursor = segment.cursor_near(offset)?;
+            let pos = cursor.advance_to(offset)?;
+            (cursor, pos)
+        }
     };
+    let Some(pos) = pos.filter(|pos| pos.header.base <= offset) else { return Ok(None) };
     let batch = cursor.read_batch(pos)?;
     let mut found = None;
     batch.for_each_entry(|entry| {
@@ -110,6 +128,7 @@ pub(super) fn by_offset(segment: &Segment, offset: u64) -> Result<Option<FoundRe
 /// Finds the latest message of `key` in `slice` without an index, newest segment first.
 pub(super) fn scan(slice: LogSlice<'_>, key: &[u8]) -> Result<Option<FoundRecord>> {
     for segment in slice.segments().iter().rev() {
+        tracing::trace!("a lookup scans the log");
         let mut found = None;
         let part = LogSlice { all_segments: std::slice::from_ref(segment), ..slice };
         part.for_each_batch(|cursor, pos| {

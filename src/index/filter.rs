@@ -18,7 +18,7 @@ impl BloomFilter {
     /// `None` if the index is too far behind to give the keys' hashes.
     pub(crate) fn build(log: IndexedLog<'_>) -> Result<Option<Self>> {
         let (logs, throttle) = ([log], &mut |_| Ok(()));
-        let Some(inputs) = inputs(&logs, throttle)? else { return Ok(None) };
+        let Some(inputs) = inputs(&logs, MergeMode::Estimate, throttle)? else { return Ok(None) };
         let messages: u64 =
             log.slice.all_segments.iter().map(|segment| segment.summary().messages).sum();
         let max_words = tuning(&logs).filter_bytes / 8;

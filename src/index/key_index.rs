@@ -1,72 +1,90 @@
-//! One queue's key index: its lookups, and what they do so that later ones are faster.
+//! One queue's key index: its lookups, and the work that keeps it up to date.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use super::filter::BloomFilter;
+use super::flush::{self, size_of_slice};
 use super::super_version::SuperVersions;
-use super::updater::{IndexUpdater, Unindexed};
-use super::{FoundRecord, IndexWork};
-use crate::error::Result;
+use super::updater::IndexUpdater;
+use super::{FoundRecord, IndexWork, Run};
+use crate::error::{ErrorKind, Result};
 use crate::fs::CacheSlot;
-use crate::log::{Ends, Log};
+use crate::log::{self, Ends, Log};
 use crate::runtime::{JobKind, ThrottleFn};
-use crate::sync::{AtomicBool, Mutex, MutexGuard, Ordering, RwLock, RwLockWriteGuard, rank};
+use crate::sync::{Mutex, MutexGuard, Ordering, rank};
 
 pub(crate) struct KeyIndex {
     pub versions: SuperVersions,
-    /// The lock on the runs. It guards whether the index has stopped waiting for a burst to end.
-    updates: Mutex<bool, rank::IndexBuild>,
-    catch_up: RwLock<(), rank::IndexCatchUp>,
-    /// Whether anyone has looked a key up, which makes the index worth keeping up to date.
-    looked_up: AtomicBool,
+    /// Flushes have a lock of their own, so that they go on beside a long merge.
+    flushes: Mutex<(), rank::IndexFlush>,
+    updates: Mutex<(), rank::IndexBuild>,
     /// For a queue with children: the keys that it may have, as of a numbered version of its log.
     filter: CacheSlot<(u64, Arc<BloomFilter>)>,
     unfiltered_lookups: AtomicU64,
 }
 
+/// Keeps all work on a queue's index out.
+pub(crate) struct IndexGuard<'a> {
+    versions: &'a SuperVersions,
+    _locks: [MutexGuard<'a, ()>; 2],
+}
+
 impl KeyIndex {
     pub(crate) fn new(log: Arc<Log>) -> Self {
-        let (updates, catch_up, looked_up, filter, unfiltered_lookups) = Default::default();
-        let versions = SuperVersions::new(log);
-        Self { versions, updates, catch_up, looked_up, filter, unfiltered_lookups }
+        let (flushes, updates, filter, unfiltered_lookups) = Default::default();
+        Self { versions: SuperVersions::new(log), flushes, updates, filter, unfiltered_lookups }
     }
 
     #[inline]
-    pub(super) fn log(&self) -> &Log {
+    fn log(&self) -> &Log {
         &self.versions.log
     }
 
     /// The latest committed message of `key`, be it a value or a tombstone.
     #[inline(always)]
     pub(crate) fn find(&self, hash: u64, key: &[u8]) -> Result<Option<FoundRecord>> {
-        if self.is_filtered_out(hash) {
-            return Ok(None);
-        }
-        let mut is_lagging = false;
-        let found = self.versions.with_view(Ends::committed, |view| {
-            let found = view.indexed().find(self.log().env(), hash, key);
-            is_lagging = view.version.index.take_lagging();
-            found
-        });
-        // The first lookup may be the only one, so it does not wait for the index to catch up. Nor
-        // does any wait for whoever is updating it already, who may have far to go.
-        if !self.is_looked_up() {
-            self.mark_looked_up();
-        } else if is_lagging && !self.updates.is_locked() {
-            self.catch_up(|| self.updates.try_lock());
-        }
-        found
+        self.prepare_secondary();
+        self.find_below(Ends::committed, hash, key)
     }
 
     /// [`Self::find`] among all that is written. It may be called under the append lock.
     pub(crate) fn find_written(&self, hash: u64, key: &[u8]) -> Result<Option<FoundRecord>> {
+        self.find_below(Ends::written, hash, key)
+    }
+
+    #[inline(always)]
+    fn find_below(
+        &self,
+        end: impl Fn(&Ends) -> u64,
+        hash: u64,
+        key: &[u8],
+    ) -> Result<Option<FoundRecord>> {
         if self.is_filtered_out(hash) {
             return Ok(None);
         }
-        self.versions
-            .with_view(Ends::written, |view| view.indexed().find(self.log().env(), hash, key))
+        self.versions.with_view(end, |view| view.indexed().find(hash, key))
+    }
+
+    /// A read-only store sees no appends. It loads the newest messages when they are first needed,
+    /// so that a reader of the log alone never does.
+    #[inline(always)]
+    pub(crate) fn prepare_secondary(&self) {
+        if self.log().env().read_only {
+            self.load_newest();
+        }
+    }
+
+    /// Indexes the messages after the last run, if the log was loaded or its end was moved.
+    pub(crate) fn load_newest(&self) {
+        if !self.versions.current().index.has_active() {
+            let (_lock, version) = (self.flushes.lock(), self.versions.current());
+            if !version.index.has_active() {
+                // A log that cannot be read has no use for an index, and its readers get the error.
+                _ = flush::start_memtable(&self.versions, version.index.runs_end());
+            }
+        }
     }
 
     #[inline(always)]
@@ -77,105 +95,135 @@ impl KeyIndex {
         };
         log.ends.has_children()
             && self.filter.with(ask).flatten().unwrap_or_else(|| {
-                self.build_filter_if_due();
+                self.count_unfiltered_lookup();
                 false
             })
     }
 
     /// Building a filter reads the whole index, so lookups must first have cost about as much.
+    fn lookups_for_filter(&self) -> u64 {
+        self.log().env().tuning.filter_min_lookups.max(self.log().current().messages() / 16)
+    }
+
     #[cold]
-    fn build_filter_if_due(&self) {
-        let (env, count) =
-            (self.log().env(), self.unfiltered_lookups.fetch_add(1, Ordering::Relaxed) + 1);
-        let Ok(view) = self.versions.view(Ends::written) else { return };
-        if count < env.tuning.filter_min_lookups.max(view.version.log.messages() / 16) {
-            return;
+    fn count_unfiltered_lookup(&self) {
+        let count = self.unfiltered_lookups.fetch_add(1, Ordering::Relaxed) + 1;
+        if count.is_power_of_two() && count >= self.lookups_for_filter() {
+            match self.log().env().read_only {
+                true => self.build_filter(),
+                false => self.log().jobs.schedule(JobKind::Index, Duration::ZERO),
+            }
         }
+    }
+
+    fn build_filter(&self) {
         self.unfiltered_lookups.store(0, Ordering::Relaxed);
-        if let Ok(Some(filter)) = BloomFilter::build(view.indexed())
+        if let Ok(view) = self.versions.view(Ends::written)
+            && let Ok(Some(filter)) = BloomFilter::build(view.indexed())
             && view.end == self.log().ends.written()
         {
-            let memory = filter.memory();
+            let (memory, number) = (filter.memory(), view.version.log.number);
             self.filter.clear();
-            self.filter.fill(&env.memtables, (view.version.log.number, Arc::new(filter)), memory);
+            self.filter.fill(&self.log().env().filters, (number, Arc::new(filter)), memory);
         }
     }
 
-    pub(crate) fn is_looked_up(&self) -> bool {
-        self.looked_up.load(Ordering::Relaxed)
+    /// Its memtables' part of the store's budget.
+    pub(crate) fn memory(&self) -> u64 {
+        self.versions.current().index.memtables().map(|memtable| memtable.weight()).sum()
     }
 
-    fn mark_looked_up(&self) {
-        if !self.is_looked_up() && !self.looked_up.swap(true, Ordering::SeqCst) {
-            self.log().jobs.schedule_debounced(JobKind::Index, Duration::ZERO);
+    /// Turns its memtables into runs, if that is still `needed` once no other flush runs.
+    pub(crate) fn flush(&self, needed: impl Fn() -> bool) -> Result<()> {
+        let (_lock, log) = (self.flushes.lock(), &self.versions.log);
+        if !needed() {
+            return Ok(());
         }
-    }
-
-    /// Before lookups, brings the index up to date if it is too far behind to serve them well.
-    #[cold]
-    pub(crate) fn ensure_current(&self) {
-        if self.check_lagging() {
-            self.catch_up(|| Some(self.updates.lock()));
+        let view = self.versions.view(Ends::committed)?;
+        // Freezing in vain would leave lookups one more memtable to ask.
+        Run::check_space(&log.dir, view.version.index.memtables().map(|it| it.len()).sum())?;
+        if view.version.index.runs().count() >= log.env().tuning.stall_runs {
+            tracing::trace!("a flush waits for a merge of runs");
+            self.lock_runs().merge_all(&mut |_| Ok(()))?;
         }
-    }
-
-    /// [`Self::ensure_current`] for a caller who must not block. It leaves the work to a job.
-    #[cold]
-    pub(crate) fn ensure_current_soon(&self) {
-        if self.check_lagging() {
-            self.log().sync_soon();
-            self.log().jobs.schedule(JobKind::Index, Duration::ZERO);
+        let (from, end) = (view.version.index.memtables_start(), log.ends.written());
+        if !view.version.log.manifest.records_losses() {
+            log::flush(&[log])?;
         }
-    }
-
-    fn check_lagging(&self) -> bool {
-        self.mark_looked_up();
-        self.versions.view(Ends::committed).is_ok_and(|view| {
-            view.version.index.take_lagging()
-                || Unindexed::of(&view).messages > self.log().env().tuning.memtable_messages
-        })
-    }
-
-    /// Syncs, and builds the runs that are missing if `lock` gets their lock.
-    #[cold]
-    fn catch_up<'a>(&'a self, lock: impl FnOnce() -> Option<MutexGuard<'a, bool>>) {
-        let log = self.log();
-        let Some(_shared) = self.catch_up.try_read().filter(|_| !log.env().read_only) else {
-            return;
-        };
-        let update = |it| IndexUpdater::new(self, it).update(IndexWork::Lookup, &mut |_| Ok(()));
-        match log.sync().and_then(|()| lock().map_or(Ok(()), update)) {
-            Ok(()) => log.jobs.schedule(JobKind::Index, Duration::ZERO),
-            // Lookups are right without the index, so a failure here is not theirs.
-            Err(error) => tracing::debug!(%error, "the key index could not catch up"),
+        drop(view);
+        if log.ends.committed().saturating_sub(from) < end.saturating_sub(log.ends.committed()) {
+            return Err(log.dir.error(ErrorKind::Interrupted, "most of it is not committed yet"));
         }
+        flush::flush_below(&self.versions, flush::freeze(&self.versions)?)?;
+        if self.versions.current().index.runs().count() > log.env().tuning.max_runs {
+            log.jobs.schedule(JobKind::Index, Duration::ZERO);
+        }
+        Ok(())
     }
 
-    /// Keeps lookups from catching the index up while the guard lives. The compactor holds it while
-    /// it syncs or indexes, so that no lookup waits for that.
-    pub(crate) fn suspend_catch_up(&self) -> RwLockWriteGuard<'_, ()> {
-        self.catch_up.write()
-    }
-
-    pub(crate) fn lock_runs(&self) -> IndexUpdater<'_> {
-        IndexUpdater::new(self, self.updates.lock())
+    /// Frees the memory of memtables that cannot be flushed. Their messages are indexed later.
+    pub(crate) fn drop_memtables(&self) -> Result<()> {
+        let _lock = self.flushes.lock();
+        flush::drop_memtables(&self.versions)
     }
 
     pub(crate) fn update(&self, work: IndexWork, throttle: ThrottleFn<'_>) -> Result<()> {
-        let min_bytes = self.log().env().tuning.idle_sync_bytes;
-        let unindexed = || self.versions.view(Ends::committed).map(|view| Unindexed::of(&view));
-        let is_worth_a_sync = || unindexed().is_ok_and(|unindexed| unindexed.bytes >= min_bytes);
-        if work == IndexWork::Idle && self.is_looked_up() && is_worth_a_sync() {
-            self.log().sync()?;
+        self.load_newest();
+        self.update_memtables(work)?;
+        self.lock_runs().update(work, throttle)?;
+        if self.unfiltered_lookups.load(Ordering::Relaxed) >= self.lookups_for_filter() {
+            self.build_filter();
         }
-        self.lock_runs().update(work, throttle)
+        Ok(())
     }
 
-    /// Whether so much is unindexed that the index is no cheap way to estimate the garbage.
-    pub(crate) fn is_mostly_unindexed(&self) -> bool {
-        self.versions.view(Ends::committed).is_ok_and(|view| {
-            let limit = self.log().env().tuning.memtable_messages;
-            Unindexed::of(&view).messages > limit.max(view.version.log.messages() / 2)
-        })
+    /// Flushes the memtables if that is worth a file, and renews any that compaction made stale.
+    fn update_memtables(&self, work: IndexWork) -> Result<()> {
+        let (_lock, log, versions) = (self.flushes.lock(), self.log(), &self.versions);
+        let (view, tuning) = (versions.view(Ends::committed)?, &log.env().tuning);
+        let (index, slice) = (&view.version.index, view.coverable(&log.ends));
+        let from = index.memtables_start();
+        let is_stale = index.parts().iter().any(|part| {
+            part.memtable().is_some_and(|it| it.is_stale(view.slice().within(part.offsets.clone())))
+        });
+        let min_bytes = match work {
+            IndexWork::Routine if !is_stale => return Ok(()),
+            IndexWork::Routine | IndexWork::Idle => tuning.idle_run_bytes,
+            IndexWork::AfterCompaction | IndexWork::Closing => tuning.min_run_bytes,
+        };
+        let (_, bytes) = size_of_slice(slice.starting_at(from));
+        if bytes >= min_bytes.min(log.config().segment_bytes / 4) {
+            let end = flush::freeze(versions)?;
+            // The update after a compaction takes them in with the runs that it rebuilds.
+            if work != IndexWork::AfterCompaction {
+                flush::flush_below(versions, end)?;
+            }
+        } else if is_stale && work != IndexWork::Closing {
+            flush::reload_memtables(versions, from.max(index.runs_end()))?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn lock_runs(&self) -> IndexUpdater<'_> {
+        IndexUpdater::new(&self.versions, self.updates.lock())
+    }
+
+    pub(crate) fn lock(&self) -> IndexGuard<'_> {
+        IndexGuard { versions: &self.versions, _locks: [self.flushes.lock(), self.updates.lock()] }
+    }
+}
+
+impl IndexGuard<'_> {
+    pub(crate) fn drop_all_runs(&self) -> Result<()> {
+        self.versions.drop_parts(|part| part.run().is_some())
+    }
+
+    /// Removes the files of runs that are not in force.
+    pub(crate) fn remove_unused_runs(&self) -> Result<()> {
+        let (log, version) = (&self.versions.log, self.versions.current());
+        let is_unused = |name: &&String| {
+            Run::is_file_name(name) && version.index.runs().all(|run| run.file.name != **name)
+        };
+        log.dir.list()?.iter().filter(is_unused).try_for_each(|it| log.obsolete.remove_unused(it))
     }
 }

@@ -4,33 +4,59 @@
 //! A message in a later log supersedes one in an earlier log.
 
 use super::build::{KeyUniqueness, latest_entries};
+use super::flush::latest_in_memtable;
 use super::lookup::tuning;
 use super::merge::{MergeInput, MergeMode, RunMerge};
+use super::version::Source;
 use super::{IndexedLog, LiveSet};
 use crate::error::Result;
 use crate::runtime::ThrottleFn;
 
-/// The inputs of a merge: the logs' runs, and in-memory lists for the messages that those do not
-/// cover. `None` if the lists do not fit in memory.
+/// The inputs of a merge: the logs' runs and memtables, and lists that are made from the log for
+/// what those do not cover. `None` if the lists do not fit in memory.
 pub(super) fn inputs<'a>(
     logs: &'a [IndexedLog<'a>],
+    mode: MergeMode,
     throttle: ThrottleFn<'_>,
 ) -> Result<Option<Vec<MergeInput<'a>>>> {
     let (mut inputs, mut capacity) = (Vec::new(), tuning(logs).scan_unindexed_entries);
     for (number, log) in logs.iter().enumerate() {
-        let mut rest = log.slice;
-        for run in log.index.runs.iter().take_while(|run| log.can_use(run)) {
-            inputs.push(MergeInput::stored(number, run));
-            rest = rest.starting_at(run.header.offsets.end);
-        }
-        while rest.start < rest.end {
-            let list = latest_entries(rest, KeyUniqueness::MayRepeat, throttle)?;
-            let Some(left) = capacity.checked_sub(list.entries.len()) else { return Ok(None) };
-            (capacity, rest) = (left, rest.starting_at(list.end));
-            inputs.push(MergeInput::memory(number, list));
+        let mut covered = log.slice.start;
+        for part in log.index.parts().iter().map(Some).chain([None]) {
+            let offsets = part.map_or(u64::MAX..u64::MAX, |part| part.offsets.clone());
+            let input = match part.map(|part| &part.source) {
+                None => None,
+                Some(Source::Run(run)) if log.can_use(run) => Some(MergeInput::stored(number, run)),
+                Some(Source::Run(_)) => continue,
+                Some(Source::Memtable(memtable)) => {
+                    let slice = log.slice.within(offsets.clone());
+                    match latest_in_memtable(memtable, slice, mode, throttle)? {
+                        Some(latest) if latest.entries.is_empty() => None,
+                        Some(latest) => Some(MergeInput::memory(number, latest)),
+                        None => continue,
+                    }
+                }
+            };
+            let mut gap = log.slice.within(covered..offsets.start);
+            while gap.start < gap.end {
+                let list = latest_entries(gap, KeyUniqueness::MayRepeat, throttle)?;
+                let Some(left) = capacity.checked_sub(list.entries.len()) else { return Ok(None) };
+                (capacity, gap) = (left, gap.starting_at(list.end));
+                inputs.push(MergeInput::memory(number, list));
+            }
+            inputs.extend(input);
+            covered = offsets.end;
         }
     }
     Ok(Some(inputs))
+}
+
+/// The number of each log's first segment, when all their segments are numbered in a row.
+fn first_segments(logs: &[IndexedLog<'_>]) -> Vec<usize> {
+    let next = |at: &mut usize, log: &IndexedLog<'_>| {
+        Some(std::mem::replace(at, *at + log.slice.all_segments.len()))
+    };
+    logs.iter().scan(0, next).collect()
 }
 
 /// Retries `work` each time that it fails by finding a damaged run, which the next try avoids.
@@ -39,7 +65,7 @@ fn retry_past_damaged_runs<T>(
     mut work: impl FnMut() -> Result<T>,
 ) -> Result<T> {
     let damaged =
-        || logs.iter().flat_map(|log| &log.index.runs).filter(|run| run.is_damaged()).count();
+        || logs.iter().flat_map(|log| log.index.runs()).filter(|run| run.is_damaged()).count();
     loop {
         let before = damaged();
         match work() {
@@ -64,12 +90,13 @@ pub(crate) fn estimate_live(
     throttle: ThrottleFn<'_>,
 ) -> Result<Option<Vec<Vec<LiveStats>>>> {
     retry_past_damaged_runs(logs, || {
-        let Some(inputs) = inputs(logs, throttle)? else { return Ok(None) };
+        let Some(inputs) = inputs(logs, MergeMode::Estimate, throttle)? else { return Ok(None) };
+        let starts = first_segments(logs);
         let zeros = |log: &IndexedLog<'_>| vec![LiveStats::default(); log.slice.all_segments.len()];
         let mut live: Vec<_> = logs.iter().map(zeros).collect();
         RunMerge::new(logs, inputs, MergeMode::Estimate).run(throttle, |candidate| {
             if candidate.entry.offset < below[candidate.log] {
-                let live = &mut live[candidate.log][candidate.segment];
+                let live = &mut live[candidate.log][candidate.at.segment - starts[candidate.log]];
                 live.messages += 1;
                 live.bytes += u64::from(candidate.entry.size);
             }
@@ -87,12 +114,8 @@ pub(crate) fn live_sets(
     throttle: ThrottleFn<'_>,
 ) -> Result<Option<Vec<LiveSet>>> {
     let (logs, skipped) = (&logs[first.0..], first.1);
-    let starts: Vec<_> = logs
-        .iter()
-        .scan(0, |at, log| Some(std::mem::replace(at, *at + log.slice.all_segments.len())))
-        .collect();
     retry_past_damaged_runs(logs, || {
-        let Some(inputs) = inputs(logs, throttle)? else {
+        let Some(inputs) = inputs(logs, MergeMode::Exact, throttle)? else {
             tracing::trace!("too much is unindexed for live sets");
             return Ok(None);
         };
@@ -101,9 +124,13 @@ pub(crate) fn live_sets(
             throttle,
             #[inline(always)]
             |candidate| {
-                let index = (starts[candidate.log] + candidate.segment).wrapping_sub(skipped);
+                let index = candidate.at.segment.wrapping_sub(skipped);
                 if let (Some(set), false) = (sets.get_mut(index), candidate.entry.tombstone) {
-                    set.insert(candidate.entry.offset, candidate.entry.hint, &mut capacity);
+                    set.insert(
+                        candidate.entry.offset,
+                        candidate.entry.hint.record(),
+                        &mut capacity,
+                    );
                 }
                 Ok(())
             },

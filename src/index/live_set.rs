@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-use crate::format::key_run::NO_HINT;
-
 pub(crate) struct LiveSet {
     base: u64,
     offsets: OffsetSet,
@@ -43,7 +41,7 @@ impl LiveSet {
 
     /// Adds an offset with its hint. `capacity` counts down the hints that all sets may hold.
     #[inline(always)]
-    pub(super) fn insert(&mut self, offset: u64, at: u32, capacity: &mut usize) {
+    pub(super) fn insert(&mut self, offset: u64, at: Option<u32>, capacity: &mut usize) {
         let past_base = offset - self.base;
         match &mut self.offsets {
             OffsetSet::Dense(bits) => match bits.get_mut((past_base / 64) as usize) {
@@ -53,7 +51,7 @@ impl LiveSet {
             OffsetSet::Sparse(offsets) => offsets.push(offset),
         }
         let Some(hints) = &mut self.hints else { return };
-        if at != NO_HINT && *capacity != 0 && hints.len() < self.max_hints {
+        if let Some(at) = at.filter(|_| *capacity != 0 && hints.len() < self.max_hints) {
             hints.push(Hint { past_base: past_base as u32, at });
             *capacity -= 1;
         } else {

@@ -1,85 +1,170 @@
-//! The in-memory index of the newest messages, which no run covers yet. It is filled only when a
-//! lookup needs it, so appends never pay for it.
+//! The in-memory index of a queue's newest messages. Each append adds its own.
 
 use std::ops::ControlFlow;
+use std::sync::Arc;
 
-use hashbrown::HashTable;
-
+use super::entry_table::{EntryTable, NO_ENTRY};
 use super::fetch::{self, FoundRecord};
 use crate::error::Result;
+use crate::format::batch::{BatchEntry, BatchHeader};
+use crate::format::batch_builder::EncodedBatches;
+use crate::format::key_run::{HASH_BITS, Hint, KeyEntry, MAX_SPAN};
+use crate::fs::{Env, KeyHasher};
+use crate::log::AppendObserver;
 use crate::segment::LogSlice;
+use crate::sync::{AtomicBool, Ordering, RwLock, rank};
 
-const NONE: u32 = u32::MAX;
+/// How many entries are copied out under one hold of the lock, for which an append may wait.
+const COPY_ENTRIES: usize = 16 << 10;
 
-/// Every message is kept, chained to the previous one with an equal hash. So filling compares no
-/// keys, and one memtable serves readers with different end offsets.
+/// It has an entry for every message with a key, so it serves any range of its offsets.
 pub(super) struct Memtable {
-    /// It covers the offsets from the end of the runs up to this one.
-    pub end: u64,
-    /// For each 32-bit hash, the index of its newest link.
-    newest: HashTable<(u32, u32)>,
-    links: Vec<ChainLink>,
+    env: Arc<Env>,
+    /// Its hints are valid in segments whose rewrite number is at most this.
+    pub rewrites: u64,
+    /// Spares a lookup the lock.
+    has_entries: AtomicBool,
+    state: RwLock<MemtableState, rank::Memtable>,
 }
 
-struct ChainLink {
-    offset: u64,
-    hint: u32,
-    older: u32,
+#[derive(Default)]
+struct MemtableState {
+    table: EntryTable,
+    /// The offset that entries are relative to.
+    base: u64,
+    messages: u64,
+    bytes: u64,
+    /// Whether it has had to leave a message out. Its offsets are then scanned.
+    is_incomplete: bool,
+    /// Its part of the store's budget, until no version of the index has it any more.
+    charged: u64,
+    is_released: bool,
 }
 
-fn spread(short: u32) -> u64 {
-    u64::from(short).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+/// A copy of a memtable's entries below some offset.
+pub(super) struct MemtableCopy {
+    pub base: u64,
+    pub entries: Vec<u128>,
+    /// For each, the index of the last one before it whose hash begins alike, or [`NO_ENTRY`].
+    pub older: Vec<u32>,
+}
+
+/// The least that a memtable of so many messages and bytes counts for. Those bytes count although
+/// they are not in memory, since an open after a kill must read them again.
+pub(super) fn min_weight(messages: u64, bytes: u64) -> u64 {
+    (20 * messages).max(bytes / 8)
+}
+
+/// The entry of a message in the batch at byte `file_pos`, and its key's whole hash.
+#[inline(always)]
+pub(super) fn entry_of(
+    hasher: KeyHasher,
+    (header, file_pos): (&BatchHeader, u64),
+    BatchEntry { offset, payload_pos, record, .. }: BatchEntry<'_>,
+) -> Option<(u64, KeyEntry)> {
+    let (hash, hint) = (hasher.hash(record.key()?), Hint::new(header, file_pos, payload_pos));
+    let (size, tombstone) = (record.layout.len, record.is_tombstone());
+    Some((hash, KeyEntry { hash: hash >> (64 - HASH_BITS), offset, size, tombstone, hint }))
+}
+
+impl MemtableState {
+    /// Adds the messages of a batch from offset `from` on.
+    #[inline(always)]
+    fn add(&mut self, hasher: KeyHasher, batch: (&BatchHeader, u64), payload: &[u8], from: u64) {
+        let header = batch.0;
+        if self.table.entries().is_empty() {
+            self.base = header.base;
+        }
+        (self.messages, self.bytes) =
+            (self.messages + u64::from(header.count), self.bytes + header.len());
+        let (table, base) = (&mut self.table, self.base);
+        self.is_incomplete |= header.end() - base > MAX_SPAN
+            || header
+                .for_each_entry(
+                    payload,
+                    #[inline(always)]
+                    |entry| {
+                        if entry.offset >= from
+                            && let Some((_, entry)) = entry_of(hasher, batch, entry)
+                        {
+                            table.push(entry.pack(base));
+                        }
+                    },
+                )
+                .is_err();
+    }
+}
+
+impl AppendObserver for Memtable {
+    fn observe(&self, batches: &EncodedBatches, mut file_pos: u64) {
+        let mut state = self.state.write();
+        if state.is_released {
+            return;
+        }
+        for (header, body) in batches.iter() {
+            match header.payload_in(body) {
+                Ok(payload) => state.add(self.env.hasher, (header, file_pos), &payload, 0),
+                Err(_) => state.is_incomplete = true,
+            }
+            file_pos += header.len();
+        }
+        self.account(&mut state);
+    }
 }
 
 impl Memtable {
-    pub(super) fn new(start: u64) -> Self {
-        Self { end: start, newest: HashTable::new(), links: Vec::new() }
+    pub(super) fn new(env: &Arc<Env>, rewrites: u64) -> Self {
+        let (has_entries, state) = Default::default();
+        Self { env: env.clone(), rewrites, has_entries, state }
     }
 
-    pub(super) fn memory(&self) -> usize {
-        self.newest.allocation_size() + self.links.capacity() * size_of::<ChainLink>()
+    /// Adds the messages of `slice`, which follow all that it has.
+    pub(super) fn load(&self, slice: LogSlice<'_>) -> Result<()> {
+        let loaded = slice.for_each_batch(|cursor, pos| {
+            let (batch, mut state) = (cursor.read_batch(pos)?, self.state.write());
+            state.add(self.env.hasher, (&pos.header, pos.file_pos), &batch.payload, slice.start);
+            self.account(&mut state);
+            Ok(ControlFlow::<()>::Continue(()))
+        });
+        loaded.map(drop)
     }
 
-    /// Indexes messages up to the slice's end, or until it holds `max_messages`.
-    pub(super) fn fill(&mut self, slice: LogSlice<'_>, max_messages: usize) -> Result<()> {
-        let slice = slice.starting_at(self.end);
-        let Some(first) = slice.segments().first() else {
-            self.end = self.end.max(slice.end);
-            return Ok(());
-        };
-        let hasher = first.dir().env.hasher;
-        let mut hashes = Vec::new();
-        let full = slice.for_each_batch(|cursor, pos| {
-            if self.links.len() >= max_messages {
-                return Ok(ControlFlow::Break(()));
-            }
-            let (batch, first) = (cursor.read_batch(pos)?, self.links.len());
-            let walked = batch.for_each_entry(|entry| {
-                if let (Some(key), true) = (entry.record.key(), slice.contains(entry.offset)) {
-                    hashes.push(hasher.hash(key) as u32);
-                    let hint = batch.hint(&entry);
-                    self.links.push(ChainLink { offset: entry.offset, hint, older: NONE });
-                }
-            });
-            walked.inspect_err(|_| self.links.truncate(first))?;
-            hashes.drain(..).zip(first..).for_each(|(hash, link)| self.chain(hash, link));
-            self.end = pos.header.end().min(slice.end);
-            Ok(ControlFlow::Continue(()))
-        })?;
-        if full.is_none() {
-            self.end = slice.end;
-        }
-        Ok(())
-    }
-
+    /// All writers share the store's count, so each counts a little ahead and touches it seldom.
     #[inline]
-    fn chain(&mut self, hash: u32, link: usize) {
-        let entry = self.newest.entry(spread(hash), |it| it.0 == hash, |it| spread(it.0));
-        let (_, newest) = entry.or_insert((hash, NONE)).into_mut();
-        self.links[link].older = std::mem::replace(newest, link as u32);
+    fn account(&self, state: &mut MemtableState) {
+        let is_used = state.is_incomplete || !state.table.entries().is_empty();
+        self.has_entries.store(is_used, Ordering::Release);
+        let weight = state.table.memory().max(min_weight(state.messages, state.bytes));
+        if weight > state.charged {
+            let more = weight + weight / 64 - state.charged;
+            state.charged += more;
+            self.env.memtables.add(more);
+        }
     }
 
-    /// The latest message of `key` that is both in the memtable and in `slice`.
+    pub(super) fn len(&self) -> u64 {
+        self.state.read().table.entries().len() as u64
+    }
+
+    /// Its part of the store's budget.
+    pub(super) fn weight(&self) -> u64 {
+        self.state.read().charged
+    }
+
+    /// Gives its part of the budget back, and takes no more appends. A snapshot may still read it.
+    pub(super) fn release(&self) {
+        let mut state = self.state.write();
+        state.is_released = true;
+        self.env.memtables.release(std::mem::take(&mut state.charged));
+    }
+
+    /// Whether its hints are out of date for some of `slice`, or it lacks messages.
+    pub(super) fn is_stale(&self, slice: LogSlice<'_>) -> bool {
+        slice.segments().iter().any(|segment| segment.id.rewrite > self.rewrites)
+            || self.state.read().is_incomplete
+    }
+
+    /// The latest message of `key` in `slice`, all of which the memtable covers.
     #[inline]
     pub(super) fn find(
         &self,
@@ -87,17 +172,55 @@ impl Memtable {
         hash: u64,
         key: &[u8],
     ) -> Result<Option<FoundRecord>> {
-        let hash = hash as u32;
-        let mut next = self.newest.find(spread(hash), |it| it.0 == hash).map_or(NONE, |it| it.1);
-        while let Some(link) = self.links.get(next as usize) {
-            if link.offset < slice.end
-                && let Some(found) = fetch::fetch(slice, link.offset, link.hint, u64::MAX)?
-                && found.record().key() == Some(key)
-            {
-                return Ok(Some(found));
+        let mut index = NO_ENTRY;
+        while self.has_entries.load(Ordering::Acquire) {
+            let state = self.state.read();
+            if state.is_incomplete {
+                drop(state);
+                return fetch::scan(*slice, key);
             }
-            next = link.older;
+            let entry = loop {
+                index = state.table.find_before(hash, index);
+                let Some(packed) = state.table.entries().get(index as usize) else {
+                    return Ok(None);
+                };
+                match KeyEntry::unpack(*packed, state.base) {
+                    entry if entry.offset < slice.start => return Ok(None),
+                    entry if entry.offset < slice.end => break entry,
+                    _ => {}
+                }
+            };
+            // The message may have to be read from the disk, for which no append should wait.
+            drop(state);
+            let found = fetch::fetch(slice, entry.offset, entry.hint, self.rewrites)?;
+            if found.as_ref().is_some_and(|found| found.record().key() == Some(key)) {
+                return Ok(found);
+            }
         }
         Ok(None)
+    }
+
+    /// Its entries below offset `end`. `None` if it lacks messages.
+    pub(super) fn copy(&self, end: u64) -> Option<MemtableCopy> {
+        let mut state = self.state.write();
+        state.table.link_all();
+        let (base, is_complete) = (state.base, !state.is_incomplete);
+        let is_below = |packed: &u128| KeyEntry::unpack(*packed, base).offset < end;
+        let count = state.table.entries().partition_point(is_below);
+        drop(state);
+        let (mut entries, mut older) = (Vec::with_capacity(count), Vec::with_capacity(count));
+        while entries.len() < count {
+            let (range, state) =
+                (entries.len()..count.min(entries.len() + COPY_ENTRIES), self.state.read());
+            entries.extend_from_slice(&state.table.entries()[range.clone()]);
+            older.extend_from_slice(&state.table.older()[range]);
+        }
+        is_complete.then_some(MemtableCopy { base, entries, older })
+    }
+}
+
+impl Drop for Memtable {
+    fn drop(&mut self) {
+        self.env.memtables.release(self.state.get_mut().charged);
     }
 }

@@ -4,28 +4,24 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::build::SortedEntries;
-use super::fetch;
-use super::lookup::{IndexedLog, tuning};
+use super::key_reader::{KeyReader, Location};
+use super::lookup::IndexedLog;
 use super::run::{BucketReader, Run, RunTarget, RunWriter};
 use crate::error::Result;
-use crate::format::key_run::{ENTRY_LEN, KeyEntry, NO_HINT, RunHeader};
-use crate::format::segment::SegmentSummary;
-use crate::fs::ReadWindow;
+use crate::format::key_run::{ENTRY_LEN, KeyEntry, RunHeader};
 use crate::runtime::ThrottleFn;
-use crate::segment::Segment;
 
 /// Entries are merged in blocks of about this many, so that their keys can be prefetched.
 const BLOCK_ENTRIES: usize = 256;
 
-/// An entry of one of several logs. Its hint is valid, or [`NO_HINT`].
+/// An entry of one of several logs, whose segments are numbered in a row.
 #[derive(Clone, Copy)]
 pub(super) struct MergeEntry {
+    /// Its hint is that of `at`.
     pub entry: KeyEntry,
     pub log: usize,
-    /// The index of its segment in that log.
-    pub segment: usize,
+    pub at: Location,
     input: usize,
-    hint_is_stale: bool,
 }
 
 /// How entries with equal hashes are told apart.
@@ -56,8 +52,9 @@ impl<'a> MergeInput<'a> {
         Self { log, base, rewrites, unread: Some((reader, 0..buckets)), block: vec![], taken: 0 }
     }
 
-    pub(super) fn memory(log: usize, SortedEntries { base, entries, .. }: SortedEntries) -> Self {
-        Self { log, base, rewrites: u64::MAX, unread: None, block: entries, taken: 0 }
+    pub(super) fn memory(log: usize, sorted: SortedEntries) -> Self {
+        let SortedEntries { base, rewrites, entries, .. } = sorted;
+        Self { log, base, rewrites, unread: None, block: entries, taken: 0 }
     }
 
     /// Unpacks an entry, unless its message is known to be gone or is outside the log's slice.
@@ -67,19 +64,15 @@ impl<'a> MergeInput<'a> {
         input: usize,
         packed: u128,
         log: &IndexedLog<'_>,
-        bounds: &[SegmentBounds],
+        keys: &KeyReader<'_>,
     ) -> Option<MergeEntry> {
-        let mut entry = KeyEntry::unpack(packed, self.base);
-        let segment = bounds.partition_point(|it| it.base <= entry.offset).checked_sub(1)?;
+        let entry = KeyEntry::unpack(packed, self.base);
         let dropped = entry.tombstone && entry.offset < log.tombstones_dropped_to;
-        if !log.slice.contains(entry.offset) || entry.offset >= bounds[segment].end || dropped {
+        if !log.slice.contains(entry.offset) || dropped {
             return None;
         }
-        let hint_is_stale = bounds[segment].rewrite > self.rewrites;
-        if hint_is_stale {
-            entry.hint = NO_HINT;
-        }
-        Some(MergeEntry { entry, log: self.log, segment, input, hint_is_stale })
+        let at = keys.locate(self.log, &entry, self.rewrites)?;
+        Some(MergeEntry { entry: KeyEntry { hint: at.hint, ..entry }, log: self.log, at, input })
     }
 
     #[inline(always)]
@@ -104,24 +97,12 @@ impl<'a> MergeInput<'a> {
     }
 }
 
-/// The fields of a segment that the merge reads for each entry, copied for locality.
-#[derive(Clone, Copy)]
-struct SegmentBounds {
-    base: u64,
-    end: u64,
-    len: u64,
-    rewrite: u64,
-}
-
 pub(super) struct RunMerge<'a> {
     logs: &'a [IndexedLog<'a>],
     /// Oldest first.
     inputs: Vec<MergeInput<'a>>,
     mode: MergeMode,
-    /// Indexed by log, then by segment.
-    bounds: Vec<Vec<SegmentBounds>>,
-    windows: Vec<((usize, usize), ReadWindow)>,
-    key: Vec<u8>,
+    keys: KeyReader<'a>,
 }
 
 impl<'a> RunMerge<'a> {
@@ -130,16 +111,7 @@ impl<'a> RunMerge<'a> {
         inputs: Vec<MergeInput<'a>>,
         mode: MergeMode,
     ) -> Self {
-        let bound = |segment: &Arc<Segment>| {
-            let SegmentSummary { end, len, .. } = segment.summary();
-            SegmentBounds { base: segment.base, end, len, rewrite: segment.id.rewrite }
-        };
-        let bounds: Vec<Vec<_>> =
-            logs.iter().map(|log| log.slice.all_segments.iter().map(bound).collect()).collect();
-        let slots =
-            bounds.iter().map(Vec::len).sum::<usize>().clamp(1, tuning(logs).merge_open_segments);
-        let windows = (0..slots).map(|_| ((usize::MAX, 0), ReadWindow::default())).collect();
-        Self { logs, inputs, mode, bounds, windows, key: Vec::new() }
+        Self { logs, inputs, mode, keys: KeyReader::new(logs.iter().map(|log| log.slice)) }
     }
 
     /// Calls `visit` with the newest entry of each key, in hash order. It skips entries whose
@@ -150,12 +122,12 @@ impl<'a> RunMerge<'a> {
         mut visit: impl FnMut(&MergeEntry) -> Result<()>,
     ) -> Result<()> {
         if let [input] = &mut self.inputs[..] {
-            let (log, bounds) = (&self.logs[input.log], &self.bounds[input.log]);
+            let log = &self.logs[input.log];
             while input.peek()?.is_some() {
                 let entries = input.block[input.taken..].iter();
                 throttle((entries.len() * ENTRY_LEN) as u64)?;
                 for packed in entries {
-                    if let Some(candidate) = input.candidate(0, *packed, log, bounds) {
+                    if let Some(candidate) = input.candidate(0, *packed, log, &self.keys) {
                         visit(&candidate)?;
                     }
                 }
@@ -170,7 +142,7 @@ impl<'a> RunMerge<'a> {
                 groups()
                     .filter(|group| group.len() > 1)
                     .flatten()
-                    .for_each(|candidate| self.prefetch(candidate));
+                    .for_each(|candidate| self.keys.prefetch(&candidate.at));
             }
             for group in groups() {
                 for (index, candidate) in group.iter().enumerate() {
@@ -199,9 +171,9 @@ impl<'a> RunMerge<'a> {
         }
         let Some(limit) = limit else { return Ok(false) };
         for (number, input) in self.inputs.iter_mut().enumerate() {
-            let (log, bounds) = (&self.logs[input.log], &self.bounds[input.log]);
+            let log = &self.logs[input.log];
             while input.peek()?.is_some_and(|entry| entry.hash <= limit) {
-                block.extend(input.candidate(number, input.block[input.taken], log, bounds));
+                block.extend(input.candidate(number, input.block[input.taken], log, &self.keys));
                 input.taken += 1;
             }
         }
@@ -211,64 +183,17 @@ impl<'a> RunMerge<'a> {
 
     fn is_superseded(&mut self, older: &MergeEntry, newer: &[MergeEntry]) -> Result<bool> {
         // Two entries of one run always have different keys.
-        let mut newer = newer.iter().filter(|newer| newer.input != older.input).peekable();
-        if newer.peek().is_none() || self.mode == MergeMode::Estimate {
-            return Ok(newer.peek().is_some());
+        let newer = newer.iter().filter(|newer| newer.input != older.input).map(|newer| newer.at);
+        let has_newer = newer.clone().next().is_some();
+        if !has_newer || self.mode == MergeMode::Estimate {
+            return Ok(has_newer);
         }
-        let mut key = std::mem::take(&mut self.key);
-        key.clear();
-        let mut superseded =
-            self.with_key(older, |stored| key.extend_from_slice(stored))?.is_none();
-        while !superseded && let Some(newer) = newer.next() {
-            superseded = self.with_key(newer, |stored| stored == key)? == Some(true);
-        }
-        self.key = key;
-        Ok(superseded)
-    }
-
-    /// Calls `f` with the key of a candidate's message, unless that message is gone.
-    #[inline]
-    fn with_key<T>(
-        &mut self,
-        candidate: &MergeEntry,
-        f: impl FnOnce(&[u8]) -> T,
-    ) -> Result<Option<T>> {
-        let segment = &*self.logs[candidate.log].slice.all_segments[candidate.segment];
-        let len = self.bounds[candidate.log][candidate.segment].len;
-        if candidate.entry.hint != NO_HINT {
-            segment.check_identity()?;
-            let window = self.window(candidate);
-            if !window.holds(0, 1) {
-                // A mapped window from zero covers the whole file, and serves every later hint.
-                _ = window.cover(&segment.file, 0, 1, 0, len);
-            }
-            if let Some(record) = fetch::at_hint(segment, window, candidate.entry.hint, len) {
-                return Ok(record.key().map(f));
-            }
-        }
-        Ok(fetch::by_offset(segment, candidate.entry.offset)?
-            .and_then(|found| found.record().key().map(f)))
-    }
-
-    #[inline]
-    fn window(&mut self, candidate: &MergeEntry) -> &mut ReadWindow {
-        let (name, slots) = ((candidate.log, candidate.segment), self.windows.len());
-        let (held, window) = &mut self.windows[(name.0 * 31 + name.1) % slots];
-        if *held != name {
-            (*held, *window) = (name, ReadWindow::default());
-        }
-        window
-    }
-
-    #[inline]
-    fn prefetch(&mut self, candidate: &MergeEntry) {
-        let (at, window) = (u64::from(candidate.entry.hint), self.window(candidate));
-        [0, 64, 128].into_iter().for_each(|line| window.prefetch(at + line));
+        self.keys.is_superseded(&older.at, newer)
     }
 }
 
 /// Merges adjacent runs into one.
-pub(crate) fn merge_runs(
+pub(super) fn merge_runs(
     target: RunTarget<'_>,
     log: IndexedLog<'_>,
     runs: &[Arc<Run>],
@@ -283,7 +208,7 @@ pub(crate) fn merge_runs(
     let inputs = runs.iter().map(|run| MergeInput::stored(0, run)).collect();
     RunMerge::new(&[log], inputs, MergeMode::Exact).run(throttle, |candidate| {
         written += 1;
-        stale_hints += u64::from(candidate.hint_is_stale);
+        stale_hints += u64::from(candidate.at.hint_is_stale);
         writer.push(candidate.entry.pack(first.base))
     })?;
     writer.finish(stale_hints.min(written))

@@ -1,19 +1,23 @@
 //! The key index, which finds the latest message of a key. It is derived from the log, and no
 //! answer depends on it being there.
 //!
-//! It is shaped like an LSM tree whose entries point into the log: a [`memtable`] for the newest
-//! messages, and [`run`]s on disk for the rest, which [`build`] creates and [`merge`] combines.
-//! [`lookup`] searches both, [`fetch`] reads the message, and a [`filter`] skips ancestor queues.
-//! [`live`] lists the live messages, for table scans and for estimates of garbage.
+//! It is shaped like an LSM tree whose entries point into the log. Each append adds its messages to
+//! a [`memtable`], which [`flush`] turns into a [`run`] on disk. [`merge`] combines runs, and
+//! [`build`] makes them from the log where they are missing or stale. [`lookup`] searches all of
+//! those, [`fetch`] reads the message, and a [`filter`] skips ancestor queues. [`live`] lists the
+//! live messages, for table scans and for estimates of garbage.
 //!
-//! Each queue has one [`KeyIndex`]. Its [`updater`] decides when to build and merge, and its
-//! [`super_version`] pairs the runs with a version of the log.
+//! Each queue has one [`KeyIndex`]. Its [`version`] says what covers which offsets, its
+//! [`super_version`] pairs that with a version of the log, and its [`updater`] replaces runs.
 
 mod build;
+mod entry_table;
 mod fetch;
 mod filter;
+mod flush;
 mod key_index;
 pub(crate) mod key_map;
+mod key_reader;
 mod live;
 mod live_set;
 mod lookup;
@@ -22,12 +26,13 @@ mod merge;
 mod run;
 mod super_version;
 mod updater;
+mod version;
 
 pub(crate) use fetch::FoundRecord;
 pub(crate) use key_index::KeyIndex;
 pub(crate) use live::{LiveStats, estimate_live, live_sets};
 pub(crate) use live_set::LiveSet;
 pub(crate) use lookup::IndexedLog;
-pub(crate) use run::{Run, RunTarget};
+pub(crate) use run::Run;
 pub(crate) use super_version::{IndexPin, IndexView};
 pub(crate) use updater::IndexWork;

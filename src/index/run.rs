@@ -8,7 +8,9 @@ use crate::disk::{Access, File};
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::format::DecodeError;
 use crate::format::key_run::{ENTRY_LEN, HEADER_LEN, KeyEntry, RunHeader, RunLookup};
+use crate::format::manifest::DataLoss;
 use crate::fs::{CachedFile, Dir, FileWriter, Purpose, ReadWindow};
+use crate::log::{Log, Version};
 
 const EXTENSION: &str = ".keys";
 
@@ -23,18 +25,26 @@ pub(crate) struct Run {
 
 /// The queue, and the version of it, that a run belongs to.
 #[derive(Clone, Copy)]
-pub(crate) struct RunTarget<'a> {
+pub(super) struct RunTarget<'a> {
     pub dir: &'a Arc<Dir>,
     pub queue_id: u64,
     /// The queue's rewrite count in that version.
     pub rewrites: u64,
+    /// Its synced end and its loss epoch, when the run is begun.
+    pub synced: u64,
+    pub loss_epoch: u64,
 }
 
-impl RunTarget<'_> {
-    fn owner(&self) -> u64 {
-        let hasher = self.dir.env.hasher;
-        self.queue_id ^ hasher.hash(b"owner") ^ hasher.mask
+impl<'a> RunTarget<'a> {
+    pub(super) fn new(log: &'a Log, version: &Version) -> Self {
+        let (Log { dir, queue_id, ends, .. }, manifest) = (log, &version.manifest);
+        let (rewrites, loss_epoch) = (manifest.rewrites, DataLoss::current_epoch(&manifest.losses));
+        Self { dir, queue_id: *queue_id, rewrites, synced: ends.synced(), loss_epoch }
     }
+}
+
+fn owner(dir: &Dir, queue_id: u64) -> u64 {
+    queue_id ^ dir.env.hasher.hash(b"owner") ^ dir.env.hasher.mask
 }
 
 impl Run {
@@ -43,14 +53,14 @@ impl Run {
     }
 
     /// Opens the file `name`, if it is a complete run of this queue.
-    pub(crate) fn open(target: RunTarget<'_>, name: &str) -> Option<Self> {
-        let file = target.dir.open(name, Access::Read).ok()??;
+    pub(crate) fn open(dir: &Arc<Dir>, queue_id: u64, name: &str) -> Option<Self> {
+        let file = dir.open(name, Access::Read).ok()??;
         let mut bytes = [0; HEADER_LEN as usize];
         file.read_at(0, &mut bytes).ok()?;
         let header = RunHeader::decode(&bytes).ok()?;
-        let usable = header.owner == target.owner() && header.rewrites <= target.rewrites;
-        let is_complete = usable && file.len().ok()? == header.file_len();
-        is_complete.then(|| Self::new(target.dir, name.into(), header)).inspect(Self::mark_listed)
+        let is_complete =
+            header.owner == owner(dir, queue_id) && file.len().ok()? == header.file_len();
+        is_complete.then(|| Self::new(dir, name.into(), header)).inspect(Self::mark_listed)
     }
 
     fn new(dir: &Arc<Dir>, name: String, header: RunHeader) -> Self {
@@ -97,6 +107,16 @@ impl Run {
             }
         }
         Ok(None)
+    }
+
+    /// Syncs a large run. A power cut could otherwise lose both it and those that it replaces, and
+    /// force a long rebuild from the log.
+    pub(super) fn sync_if_large(&self) -> Result<()> {
+        if self.header.entries >= self.file.dir.env.tuning.run_sync_entries {
+            self.file.call("sync", |file| file.sync())?;
+            self.file.close_file();
+        }
+        Ok(())
     }
 
     /// Reads the whole run and verifies its checksums.
@@ -211,9 +231,20 @@ impl RunWriter {
         Run::check_space(dir, expected)?;
         let name = format!("{}-{}-{:08x}{EXTENSION}", offsets.start, offsets.end, salt as u32);
         let (owner, rewrites, buckets) =
-            (target.owner(), target.rewrites, RunHeader::buckets_for(expected));
-        let header =
-            RunHeader { owner, salt, offsets, base, rewrites, buckets, entries: 0, stale_hints: 0 };
+            (owner(dir, target.queue_id), target.rewrites, RunHeader::buckets_for(expected));
+        let unsynced_in_epoch = (offsets.end > target.synced).then_some(target.loss_epoch);
+        let (entries, stale_hints) = (0, 0);
+        let header = RunHeader {
+            owner,
+            salt,
+            offsets,
+            base,
+            rewrites,
+            buckets,
+            entries,
+            stale_hints,
+            unsynced_in_epoch,
+        };
         let (directory, entries) =
             (FileWriter::new(header.bucket_at(0)), FileWriter::new(header.entry_at(0)));
         let file = dir.create(&name)?;
@@ -252,8 +283,7 @@ impl RunWriter {
         written.io_context("write a key index in", &self.run.file.dir.path)
     }
 
-    /// Writes the header last, so that a file with a header is complete. Without the sync, a power
-    /// cut could lose both this run and those that it replaces, and force a rebuild from the log.
+    /// Writes the header last, so that a file with a header is complete. Nothing is synced.
     pub(super) fn finish(mut self, stale_hints: u64) -> Result<Arc<Run>> {
         while self.bucket < self.run.header.buckets {
             self.end_bucket()?;
@@ -265,8 +295,7 @@ impl RunWriter {
         self.directory.pending.extend((0..padding).map(|_| 0));
         let written = self.directory.flush(file).and_then(|()| self.entries.flush(file));
         let written = written.and_then(|()| file.write_at(0, &header.encode()));
-        let synced = written.and_then(|()| file.sync());
-        synced.io_context("write a key index in", &self.run.file.dir.path)?;
+        written.io_context("write a key index in", &self.run.file.dir.path)?;
         Ok(Arc::new(self.run))
     }
 }

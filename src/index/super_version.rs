@@ -3,11 +3,15 @@
 //! The log does not know the index. A reader takes the pair, checks that its log version is still
 //! the current one, and otherwise makes a new pair first.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
-use super::lookup::{IndexVersion, IndexedLog};
-use super::{Run, RunTarget};
+use super::Run;
+use super::lookup::IndexedLog;
+use super::version::{IndexVersion, Part};
 use crate::error::Result;
+use crate::format::key_run::RunHeader;
+use crate::format::manifest::DataLoss;
 use crate::log::{Ends, LoadedFiles, Log, Pin, Purge, Version, View, retry_after_removals};
 use crate::segment::LogSlice;
 use crate::sync::{RwLock, rank};
@@ -18,6 +22,11 @@ pub(crate) struct SuperVersion {
     pub index: IndexVersion,
     /// Counts the times that a run was given up.
     run_removals: u64,
+}
+
+/// Whether a log has come from one version to the other by appends and compaction alone.
+pub(super) fn is_continued(from: &Version, to: &Version) -> bool {
+    (from.loads, from.end_moves) == (to.loads, to.end_moves) && to.error.is_none()
 }
 
 /// A [`View`] of the log with its index.
@@ -38,6 +47,13 @@ impl IndexView {
         let SuperVersion { log, index, .. } = &*self.version;
         let tombstones_dropped_to = log.watermarks.tombstones_dropped_to;
         IndexedLog { slice: self.slice(), index, tombstones_dropped_to }
+    }
+
+    /// The part of a view of what is committed that a run may cover. Unsynced messages count
+    /// if a loss of them would be recorded, since that voids the run.
+    pub(super) fn coverable(&self, ends: &Ends) -> LogSlice<'_> {
+        let is_any = self.version.log.manifest.records_losses();
+        self.slice().within(0..if is_any { u64::MAX } else { ends.synced() })
     }
 
     /// Changes whenever a segment or a run is given up.
@@ -71,22 +87,25 @@ impl SuperVersions {
 
     pub(crate) fn current(&self) -> Arc<SuperVersion> {
         let current = self.state.read().current.clone();
-        if current.log.number == self.log.versions.number() { current } else { self.install(None) }
+        if current.log.number == self.log.versions.number() {
+            current
+        } else {
+            self.install(|_| ()).0
+        }
     }
 
-    /// The queue up to one of its ends.
+    /// The queue up to one of its ends. That is read under the lock, since a memtable is installed
+    /// before any append goes to it.
     #[inline(always)]
     pub(crate) fn view(&self, end: impl Fn(&Ends) -> u64) -> Result<IndexView> {
-        let mut version = self.state.read().current.clone();
         loop {
-            let end = end(&self.log.ends);
-            if version.log.number == self.log.versions.number() {
-                return match &version.log.error {
-                    None => Ok(IndexView { version, end }),
-                    Some(error) => Err(error.clone()),
-                };
+            let state = self.state.read();
+            let view = IndexView { end: end(&self.log.ends), version: state.current.clone() };
+            drop(state);
+            if view.version.log.number == self.log.versions.number() {
+                return view.version.log.error.clone().map_or(Ok(view), Err);
             }
-            version = self.install(None);
+            self.install(|_| ());
         }
     }
 
@@ -103,28 +122,33 @@ impl SuperVersions {
     pub(crate) fn pin(&self) -> Result<IndexPin> {
         let (pin, view) = Pin::new(&self.log, || {
             let view = self.view(Ends::committed)?;
-            let runs = view.version.index.runs.iter().map(|run| run.file.clone()).collect();
+            let runs = view.version.index.runs().map(|run| run.file.clone()).collect();
             Ok((View { version: view.version.log.clone(), end: view.end }, runs, view))
         })?;
         Ok(IndexPin { pin, view })
     }
 
-    /// Pairs the log's current version with the runs that are in force, or with new `runs`.
+    /// Pairs the log's current version with the index, as `change` leaves that. The runs that it
+    /// gives up are returned, and are the caller's to [`remove`](Self::remove).
     #[cold]
-    fn install(&self, runs: Option<&[Arc<Run>]>) -> Arc<SuperVersion> {
+    pub(super) fn install(
+        &self,
+        change: impl FnOnce(&mut SuperVersion),
+    ) -> (Arc<SuperVersion>, Vec<Arc<Run>>) {
         let mut state = self.state.write();
         let mut next =
             SuperVersion { log: self.log.current(), ..SuperVersion::clone(&state.current) };
-        if next.log.removals != state.current.log.removals {
-            next.index.clear_memtable();
+        if !is_continued(&state.current.log, &next.log) {
+            next.index.retain(|part| part.run().is_some());
         }
         if let Some((_, loaded)) = state.loaded.take_if(|(load, _)| *load <= next.log.loads) {
-            next.index.set_runs(loaded);
+            next.index = IndexVersion::of_runs(loaded);
         }
-        if let Some(runs) = runs {
-            next.run_removals += u64::from(next.index.runs.iter().any(|run| !contains(runs, run)));
-            next.index.set_runs(runs.to_vec());
-        }
+        let mut gone: Vec<_> = next.index.runs().cloned().collect();
+        change(&mut next);
+        next.index.runs().for_each(|run| run.mark_listed());
+        gone.retain(|run| !next.index.runs().any(|kept| Arc::ptr_eq(kept, run)));
+        next.run_removals += u64::from(!gone.is_empty());
         if next.log.error.is_some() {
             next.index = IndexVersion::default();
         }
@@ -132,57 +156,74 @@ impl SuperVersions {
         let earlier = std::mem::replace(&mut state.current, next.clone());
         // Dropping a version can unmap files, which readers should not wait for.
         drop(state);
-        drop(earlier);
-        next
+        let is_kept = |it: &&Arc<_>| next.index.memtables().any(|kept| Arc::ptr_eq(kept, it));
+        earlier.index.memtables().filter(|it| !is_kept(it)).for_each(|it| it.release());
+        (next, gone)
     }
 
-    /// Publishes a list of runs, and removes those that it leaves out.
-    pub(super) fn set_runs(&self, runs: &[Arc<Run>]) -> Result<()> {
-        let before = self.current().index.runs.clone();
-        if before.len() == runs.len() && runs.iter().all(|run| contains(&before, run)) {
+    /// Publishes adjacent runs in place of whatever covers their offsets, unless other runs have
+    /// come in their way.
+    pub(super) fn add_runs(&self, runs: Vec<Arc<Run>>) -> Result<()> {
+        let parts: Vec<_> = runs.into_iter().map(Part::of_run).collect();
+        self.change(|index| _ = index.cover(&parts))
+    }
+
+    /// Gives up the runs and memtables that are `unwanted`, apart from the active memtable.
+    pub(super) fn drop_parts(&self, unwanted: impl Fn(&Part) -> bool) -> Result<()> {
+        let keep = |part: &Part| part.is_active() || !unwanted(part);
+        if self.current().index.parts().iter().all(keep) {
             return Ok(());
         }
-        runs.iter().for_each(|run| run.mark_listed());
-        self.install(Some(runs));
-        let gone = before.iter().filter(|run| !contains(runs, run));
-        self.log.obsolete.add_derived(gone.map(|run| &run.file));
+        self.change(|index| index.retain(keep))
+    }
+
+    fn change(&self, change: impl FnOnce(&mut IndexVersion)) -> Result<()> {
+        let (_, gone) = self.install(|next| {
+            if next.log.error.is_none() {
+                change(&mut next.index);
+            }
+        });
         self.log.jobs.notify();
+        self.remove(gone)
+    }
+
+    /// Removes the files of runs that were given up, or leaves them to a snapshot.
+    pub(super) fn remove(&self, runs: Vec<Arc<Run>>) -> Result<()> {
+        if runs.is_empty() {
+            return Ok(());
+        }
+        self.log.obsolete.add_derived(runs.iter().map(|run| &run.file));
         self.log.purge_obsolete(Purge::Derived)
     }
 
-    /// Opens the runs that cover the log from its start with no break, and names all others.
+    /// Opens the runs that cover most of the log with no overlap, and names all others.
     pub(crate) fn load(&self, found: LoadedFiles<'_>) -> Vec<String> {
-        let (Log { dir, queue_id, .. }, manifest) = (&*self.log, found.manifest);
-        let target = RunTarget { dir, queue_id: *queue_id, rewrites: manifest.rewrites };
+        let (dir, manifest) = (&self.log.dir, found.manifest);
         let names = || found.names.iter().filter(|name| Run::is_file_name(name));
         let min_rewrites = manifest.replica.map_or(0, |replica| replica.min_run_rewrites);
-        let is_usable = |run @ Run { header, .. }: &Run| {
+        let end = if manifest.records_losses() { found.committed_end } else { found.stable_end };
+        let is_usable = |Run { header, file, .. }: &Run| {
+            let RunHeader { offsets, unsynced_in_epoch: epoch, .. } = header;
+            let voids =
+                |it: &DataLoss| epoch.is_some_and(|e| e < it.epoch) && it.from < offsets.end;
             // A writer in another process may remove a run at any time.
-            let keep = || run.file.keep_readable(header.file_len(), header.file_len()).is_ok();
-            header.rewrites >= min_rewrites
-                && header.offsets.end <= found.stable_end
+            let keep = || file.keep_readable(header.file_len(), header.file_len()).is_ok();
+            (min_rewrites..=manifest.rewrites).contains(&header.rewrites)
+                && (manifest.watermarks.log_start + 1..=end).contains(&offsets.end)
+                && !manifest.losses.iter().any(voids)
                 && (!dir.env.read_only || keep())
         };
-        let usable = names().filter_map(|name| Run::open(target, name)).filter(is_usable);
-        let usable: Vec<_> = usable.map(Arc::new).collect();
-        let (mut runs, mut next) = (Vec::<Arc<Run>>::new(), manifest.watermarks.log_start);
-        loop {
-            let follows = |run: &&Arc<Run>| {
-                let offsets = &run.header.offsets;
-                offsets.contains(&next) && (runs.is_empty() || offsets.start == next)
-            };
-            let reach = |run: &&Arc<Run>| (run.header.offsets.end, run.header.rewrites);
-            let Some(best) = usable.iter().filter(follows).max_by_key(reach) else { break };
-            next = best.header.offsets.end;
-            runs.push(best.clone());
-        }
+        let usable =
+            names().filter_map(|name| Run::open(dir, manifest.queue_id, name)).filter(is_usable);
+        let mut runs: Vec<_> = usable.map(Arc::new).collect();
+        runs.sort_by_key(|run| {
+            let RunHeader { offsets, rewrites, .. } = &run.header;
+            (offsets.start, Reverse((offsets.end, *rewrites)))
+        });
+        runs.dedup_by(|next, kept| next.header.offsets.start < kept.header.offsets.end);
         let unused = names().filter(|name| runs.iter().all(|run| run.file.name != **name));
         let unused = unused.cloned().collect();
         self.state.write().loaded = Some((found.load, runs));
         unused
     }
-}
-
-fn contains(runs: &[Arc<Run>], run: &Arc<Run>) -> bool {
-    runs.iter().any(|other| Arc::ptr_eq(other, run))
 }

@@ -1,11 +1,13 @@
-//! When a queue's index runs are built, rebuilt and merged.
+//! When a queue's runs are rebuilt and merged.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::build::{KeyUniqueness, build_run};
+use super::build::build_run;
 use super::merge::merge_runs;
-use super::{IndexView, KeyIndex, Run, RunTarget};
+use super::run::{Run, RunTarget};
+use super::super_version::{IndexView, SuperVersions};
+use super::version::Part;
 use crate::error::Result;
 use crate::format::key_run::{MAX_ENTRIES, MAX_SPAN};
 use crate::log::{Ends, Log};
@@ -16,7 +18,7 @@ use crate::sync::MutexGuard;
 /// Why the index is being updated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum IndexWork {
-    /// In the background while appends go on. It builds only after a roll, or when far behind.
+    /// In the background while appends go on. It merges runs only once there are many.
     Routine,
     /// In the background, because the queue is idle.
     Idle,
@@ -24,74 +26,105 @@ pub(crate) enum IndexWork {
     AfterCompaction,
     /// At a close. It builds only what is missing.
     Closing,
-    /// On a lookup's own thread. It builds only what is missing, and seldom merges.
-    Lookup,
 }
 
-impl IndexWork {
-    /// Whether it also merges runs, and rebuilds those that are stale.
-    fn optimizes(self) -> bool {
-        !matches!(self, Self::Closing | Self::Lookup)
-    }
-}
-
-/// Holds the lock on a queue's runs, and changes them.
+/// Holds the lock under which a queue's runs are replaced. Flushes add new ones meanwhile.
 pub(crate) struct IndexUpdater<'a> {
-    index: &'a KeyIndex,
+    versions: &'a SuperVersions,
     log: &'a Log,
-    in_long_burst: MutexGuard<'a, bool>,
+    _lock: MutexGuard<'a, ()>,
 }
 
 type Runs = Vec<Arc<Run>>;
 
 impl<'a> IndexUpdater<'a> {
-    pub(super) fn new(index: &'a KeyIndex, in_long_burst: MutexGuard<'a, bool>) -> Self {
-        Self { index, log: index.log(), in_long_burst }
+    pub(super) fn new(versions: &'a SuperVersions, _lock: MutexGuard<'a, ()>) -> Self {
+        Self { versions, log: &versions.log, _lock }
     }
 
-    /// Drops runs below the log's start, rebuilds stale ones, covers what is new, and merges.
-    pub(super) fn update(&mut self, work: IndexWork, throttle: ThrottleFn<'_>) -> Result<()> {
-        let (versions, tuning) = (&self.index.versions, &self.log.env().tuning);
-        let view = versions.view(Ends::stable)?;
-        let (log, mut runs) = (&view.version.log, view.version.index.runs.clone());
-        runs.retain(|run| {
-            run.header.offsets.end > log.watermarks.log_start && !log.segments.is_empty()
-        });
-        versions.set_runs(&runs)?;
-        if !self.log.config().cleanup_policy.compacts() && !self.index.is_looked_up() {
+    /// Drops what lies below the log's start, fills gaps, rebuilds stale runs, and merges.
+    pub(super) fn update(&self, work: IndexWork, throttle: ThrottleFn<'_>) -> Result<()> {
+        let (versions, log) = (self.versions, self.log.current());
+        let start = log.segments.first().map_or(log.end(), |_| log.watermarks.log_start);
+        versions.drop_parts(|part| part.offsets.end <= start)?;
+        // A close does not wait while all of a topic is read that may never be used as a table.
+        if work == IndexWork::Closing && !self.log.config().cleanup_policy.compacts() {
             return Ok(());
         }
-        self.rebuild_stale(&mut runs, &view, work, throttle)?;
+        // Compaction may keep making runs stale, so no offset is rebuilt twice in one update.
+        let mut done = 0;
+        while let Some(offsets) = self.next_to_rebuild(done, work)? {
+            done = offsets.end;
+            self.rebuild(offsets, work, throttle)?;
+        }
+        let is_crowded = versions.current().index.runs().count() > self.log.env().tuning.max_runs;
+        match work {
+            IndexWork::Routine if is_crowded => self.merge_all(throttle),
+            IndexWork::Routine | IndexWork::Closing => Ok(()),
+            IndexWork::Idle | IndexWork::AfterCompaction => self.merge_synced(work, throttle),
+        }
+    }
 
-        // A burst of appends that nobody looks up keeps the processor to itself, up to a point.
-        // From there on the index keeps up with it, but puts off merging.
-        let view = IndexView { version: versions.current(), ..view };
-        let in_burst = work == IndexWork::Routine
-            && !self.index.is_looked_up()
-            && self.log.lock_appender().is_fast();
-        let unindexed = Unindexed::of(&view);
-        if in_burst && !*self.in_long_burst && unindexed.bytes < tuning.max_burst_bytes {
-            return Ok(());
-        }
-        *self.in_long_burst = in_burst;
-        let defers_merging = in_burst || work == IndexWork::Lookup;
-        let max_runs = if defers_merging { tuning.max_runs_in_burst } else { tuning.max_runs };
-        let is_due = unindexed.bytes
-            >= tuning.min_run_bytes.min(self.log.config().segment_bytes / 4)
-            && (work != IndexWork::Routine
-                || unindexed.has_sealed
-                || unindexed.messages >= tuning.memtable_messages / 2);
-        while is_due && runs.last().is_none_or(|last| last.header.offsets.end < view.end) {
-            self.add_run(&mut runs, 0..view.end, throttle)?;
-            if runs.len() > max_runs {
-                self.merge_and_keep_up(&mut runs, tuning.run_fan_out, throttle)?;
+    /// The first gap or range of stale runs from offset `from` on.
+    fn next_to_rebuild(&self, from: u64, work: IndexWork) -> Result<Option<Range<u64>>> {
+        self.versions.with_view(Ends::committed, |view| {
+            let (index, slice) = (&view.version.index, view.coverable(&self.log.ends));
+            let gap = index.first_gap(slice.start.max(from)..slice.end);
+            let gap = gap.filter(|_| !slice.all_segments.is_empty());
+            let (mut stale, end) =
+                (None::<Range<u64>>, gap.as_ref().map_or(slice.end, |it| it.start));
+            let is_within = |part: &&Part| from <= part.offsets.start && part.offsets.end <= end;
+            for part in index.parts().iter().filter(is_within) {
+                let is_stale = match part.run() {
+                    Some(run) => is_stale(view, run, work)?,
+                    // One read of the log is cheaper than a flush and then a merge.
+                    None => work == IndexWork::AfterCompaction,
+                };
+                if is_stale {
+                    stale.get_or_insert(part.offsets.clone()).end = part.offsets.end;
+                } else if stale.is_some() {
+                    break;
+                }
             }
-            versions.set_runs(&runs)?;
+            Ok(stale.or(gap))
+        })
+    }
+
+    /// Replaces whatever covers `offsets` by runs that are built from the log.
+    fn rebuild(
+        &self,
+        offsets: Range<u64>,
+        work: IndexWork,
+        throttle: ThrottleFn<'_>,
+    ) -> Result<()> {
+        let (view, tuning) = (self.versions.view(Ends::committed)?, &self.log.env().tuning);
+        let is_replaced = |run: &Arc<Run>| offsets.contains(&run.header.offsets.start);
+        let replaced: Runs =
+            view.version.index.runs().filter(|it| is_replaced(it)).cloned().collect();
+        let entries = replaced.iter().map(|run| run.header.entries).sum();
+        let entries = view.slice().within(offsets.clone()).count().unwrap_or(entries).min(entries);
+        drop(view);
+        if Run::check_space(&self.log.dir, entries).is_err() {
+            // With no room for both, the old runs go first.
+            self.versions.drop_parts(|part| part.run().is_some_and(is_replaced))?;
         }
-        if !in_burst && work.optimizes() {
-            self.merge_and_keep_up(&mut runs, self.fan_out(work), throttle)?;
+        let (mut runs, mut from) = (Runs::new(), offsets.start);
+        while from < offsets.end {
+            runs.push(build_run(self.versions, from..offsets.end, throttle)?);
+            from = runs[runs.len() - 1].header.offsets.end;
+            if runs.len() > tuning.max_runs {
+                self.merge(&mut runs, tuning.run_fan_out, throttle)?;
+            }
+            // In a gap, each run spares lookups some of their scan at once.
+            if replaced.is_empty() {
+                self.versions.add_runs(runs.clone())?;
+            }
         }
-        versions.set_runs(&runs)
+        if work != IndexWork::Closing {
+            self.merge(&mut runs, self.fan_out(work), throttle)?;
+        }
+        runs.iter().try_for_each(|run| run.sync_if_large())?;
+        self.versions.add_runs(runs)
     }
 
     fn fan_out(&self, work: IndexWork) -> u64 {
@@ -99,188 +132,60 @@ impl<'a> IndexUpdater<'a> {
         if work == IndexWork::AfterCompaction { MAX_ENTRIES } else { usual }
     }
 
-    /// Rebuilds the first range of stale runs, or after a compaction all of them.
-    fn rebuild_stale(
-        &self,
-        runs: &mut Runs,
-        view: &IndexView,
-        work: IndexWork,
-        throttle: ThrottleFn<'_>,
-    ) -> Result<()> {
-        let (versions, tuning) = (&self.index.versions, &self.log.env().tuning);
-        while let Some(stale) = first_stale_range(&versions.view(Ends::stable)?, runs, work)? {
-            let (from, mut to) =
-                (runs[stale.start].header.offsets.start, runs[stale.end - 1].header.offsets.end);
-            if stale.end == runs.len() && work == IndexWork::AfterCompaction {
-                to = to.max(view.end);
-            }
-            let entries = runs[stale.clone()].iter().map(|run| run.header.entries).sum();
-            let entries = view.slice().within(from..to).count().unwrap_or(entries).min(entries);
-            if work.optimizes() && Run::check_space(&self.log.dir, entries).is_err() {
-                // With no room for both, the old runs go first.
-                runs.truncate(stale.start);
-                return versions.set_runs(runs);
-            }
-            let mut rebuilt = Runs::new();
-            while rebuilt.last().is_none_or(|last| last.header.offsets.end < to) {
-                self.add_run(&mut rebuilt, from..to, throttle)?;
-                if rebuilt.len() > tuning.max_runs {
-                    self.merge(&mut rebuilt, tuning.run_fan_out, |_, bytes| throttle(bytes))?;
-                }
-            }
-            if work.optimizes() {
-                self.merge(&mut rebuilt, self.fan_out(work), |_, bytes| throttle(bytes))?;
-            }
-            runs.splice(stale, rebuilt);
-            versions.set_runs(runs)?;
-            if work != IndexWork::AfterCompaction {
-                break;
-            }
+    /// Merges the newest runs, for which it syncs their messages if need be.
+    pub(super) fn merge_all(&self, throttle: ThrottleFn<'_>) -> Result<()> {
+        if self.versions.current().index.runs_end() > self.log.ends.synced() {
+            self.log.sync()?;
+        }
+        self.merge_synced(IndexWork::Routine, throttle)
+    }
+
+    /// Merges the newest runs whose messages are synced. A power cut voids the others, and would
+    /// take along whatever they had been merged with.
+    fn merge_synced(&self, work: IndexWork, throttle: ThrottleFn<'_>) -> Result<()> {
+        let is_synced = |run: &&Arc<Run>| run.header.offsets.end <= self.log.ends.synced();
+        let mut runs: Runs =
+            self.versions.current().index.runs().filter(is_synced).cloned().collect();
+        if self.merge(&mut runs, self.fan_out(work), throttle)? {
+            let merged = runs.split_off(runs.len() - 1);
+            merged[0].sync_if_large()?;
+            self.versions.add_runs(merged)?;
         }
         Ok(())
+    }
+
+    /// Merges the newest of `runs` into one if that is due, and says whether it did.
+    fn merge(&self, runs: &mut Runs, fan_out: u64, throttle: ThrottleFn<'_>) -> Result<bool> {
+        let first = first_to_merge(runs, fan_out);
+        let entries = runs[first..].iter().map(|run| run.header.entries).sum();
+        if runs.len() - first < 2 || Run::check_space(&self.log.dir, entries).is_err() {
+            return Ok(false);
+        }
+        let merged = self.versions.with_view(Ends::committed, |view| {
+            let target = RunTarget::new(self.log, &view.version.log);
+            merge_runs(target, view.indexed(), &runs[first..], throttle)
+        });
+        match merged {
+            Ok(merged) => _ = runs.splice(first.., [merged]),
+            // The merge has found a run to be damaged, and the next update rebuilds it.
+            Err(_) if runs.iter().any(|run| run.is_damaged()) => return Ok(false),
+            Err(error) => return Err(error),
+        }
+        Ok(true)
     }
 
     /// Gives back the space of runs whose messages are largely gone.
     pub(crate) fn drop_outdated_runs(&self) -> Result<()> {
-        let view = self.index.versions.view(Ends::stable)?;
-        let runs = &view.version.index.runs;
-        for (index, run) in runs.iter().enumerate() {
+        let view = self.versions.view(Ends::committed)?;
+        for run in view.version.index.runs() {
             let left = view.slice().within(run.header.offsets.clone()).count()?;
             if run.header.entries > left + left / 4 {
-                return self.index.versions.set_runs(&runs[..index]);
+                self.versions
+                    .drop_parts(|part| part.run().is_some_and(|it| Arc::ptr_eq(it, run)))?;
             }
         }
         Ok(())
     }
-
-    pub(crate) fn drop_all_runs(&self) -> Result<()> {
-        self.index.versions.set_runs(&[])
-    }
-
-    /// Removes the files of runs that are not in force.
-    pub(crate) fn remove_unused_runs(&self) -> Result<()> {
-        let version = self.index.versions.current();
-        let is_unused = |name: &&String| {
-            Run::is_file_name(name) && version.index.runs.iter().all(|run| run.file.name != **name)
-        };
-        let names = self.log.dir.list()?;
-        names.iter().filter(is_unused).try_for_each(|it| self.log.obsolete.remove_unused(it))
-    }
-
-    /// Builds one run after `runs`, which are on their way to covering `offsets`.
-    fn add_run(
-        &self,
-        runs: &mut Runs,
-        offsets: Range<u64>,
-        throttle: ThrottleFn<'_>,
-    ) -> Result<()> {
-        let from = runs.last().map_or(offsets.start, |last| last.header.offsets.end);
-        runs.push(self.index.versions.with_view(Ends::stable, |view| {
-            let mut slice = view.slice().within(from..offsets.end);
-            slice.start = slice.start.min(slice.end);
-            // Reading the log would be in vain with hardly any room.
-            let few_entries = (slice.end - slice.start).min(self.log.env().space.step() >> 8);
-            Run::check_space(&self.log.dir, few_entries)?;
-            let is_compacted = slice.end <= view.version.log.watermarks.fully_compacted_to;
-            let keys =
-                if is_compacted { KeyUniqueness::Distinct } else { KeyUniqueness::MayRepeat };
-            build_run(self.target(view), from, slice, keys, throttle)
-        })?);
-        Ok(())
-    }
-
-    /// Merges the newest runs. That can take seconds, in which lookups would have ever more of the
-    /// log to scan, so it pauses to build runs of what has been appended meanwhile.
-    fn merge_and_keep_up(
-        &self,
-        runs: &mut Runs,
-        fan_out: u64,
-        throttle: ThrottleFn<'_>,
-    ) -> Result<()> {
-        let tuning = &self.log.env().tuning;
-        self.merge(runs, fan_out, |runs, bytes| {
-            throttle(bytes)?;
-            let (covered, end) =
-                (runs.last().map_or(0, |it| it.header.offsets.end), self.log.ends.stable());
-            let is_behind = end >= covered + tuning.merge_yield_offsets;
-            if is_behind && runs.len() < tuning.max_runs_in_burst && self.index.is_looked_up() {
-                tracing::trace!("a merge of runs pauses for a new run");
-                self.add_run(runs, 0..end, throttle)?;
-                self.index.versions.set_runs(runs)?;
-            }
-            Ok(())
-        })
-    }
-
-    /// Merges the newest runs into one, if that is due. `pause` may add more runs after them.
-    fn merge(
-        &self,
-        runs: &mut Runs,
-        fan_out: u64,
-        mut pause: impl FnMut(&mut Runs, u64) -> Result<()>,
-    ) -> Result<()> {
-        let range = first_to_merge(runs, fan_out)..runs.len();
-        let inputs = runs[range.clone()].to_vec();
-        let entries = inputs.iter().map(|run| run.header.entries).sum();
-        if inputs.len() > 1 && Run::check_space(&self.log.dir, entries).is_ok() {
-            let merged = self.index.versions.with_view(Ends::stable, |view| {
-                merge_runs(self.target(view), view.indexed(), &inputs, &mut |it| pause(runs, it))
-            });
-            match merged {
-                Ok(merged) => _ = runs.splice(range, [merged]),
-                // The merge has found a run to be damaged, and the next update rebuilds it.
-                Err(_) if runs.iter().any(|run| run.is_damaged()) => {}
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(())
-    }
-
-    fn target(&self, view: &IndexView) -> RunTarget<'a> {
-        let Log { dir, queue_id, .. } = self.log;
-        RunTarget { dir, queue_id: *queue_id, rewrites: view.version.log.manifest.rewrites }
-    }
-}
-
-/// An estimate of what no run covers.
-#[derive(Default)]
-pub(super) struct Unindexed {
-    pub messages: u64,
-    pub bytes: u64,
-    /// Whether it reaches back into a sealed segment.
-    has_sealed: bool,
-}
-
-impl Unindexed {
-    pub(super) fn of(view: &IndexView) -> Self {
-        let rest = view.slice().starting_at(view.version.index.end());
-        let has_sealed = rest.segments().first().is_some_and(|first| first.is_sealed());
-        let mut total = Self { has_sealed, ..Self::default() };
-        for segment in rest.segments() {
-            let summary = segment.summary();
-            let offsets = summary.end.min(rest.end).saturating_sub(segment.base.max(rest.start));
-            let share = offsets as f64 / (summary.end - segment.base).max(1) as f64;
-            total.messages += (summary.messages as f64 * share) as u64;
-            total.bytes += (summary.record_bytes as f64 * share) as u64;
-        }
-        total
-    }
-}
-
-fn first_stale_range(
-    view: &IndexView,
-    runs: &Runs,
-    work: IndexWork,
-) -> Result<Option<Range<usize>>> {
-    let mut range = None;
-    for (index, run) in runs.iter().enumerate() {
-        if is_stale(view, run, work)? {
-            range.get_or_insert(index..index).end = index + 1;
-        } else if range.is_some() {
-            break;
-        }
-    }
-    Ok(range)
 }
 
 /// A run is rebuilt only once a quarter of its entries have moved or gone, which keeps the cost in
@@ -290,7 +195,7 @@ fn is_stale(view: &IndexView, run: &Run, work: IndexWork) -> Result<bool> {
     let is_untouched = header.rewrites == log.manifest.rewrites
         && header.base >= log.watermarks.log_start
         && header.stale_hints == 0;
-    if run.is_damaged() || is_untouched || !work.optimizes() {
+    if run.is_damaged() || is_untouched || work == IndexWork::Closing {
         return Ok(run.is_damaged());
     }
     let (slice, mut moved) = (view.slice().within(header.offsets.clone()), header.stale_hints);
@@ -309,56 +214,13 @@ fn first_to_merge(runs: &[Arc<Run>], fan_out: u64) -> usize {
         let is_small = first == runs.len() || run.header.entries <= fan_out * entries + 1024;
         let span = runs[runs.len() - 1].header.offsets.end - run.header.base;
         entries += run.header.entries;
-        if !is_small || span > MAX_SPAN || entries > MAX_ENTRIES || run.is_damaged() {
+        let is_adjacent =
+            runs.get(first).is_none_or(|next| next.header.offsets.start == run.header.offsets.end);
+        if !is_small || !is_adjacent || span > MAX_SPAN || entries > MAX_ENTRIES || run.is_damaged()
+        {
             break;
         }
         first -= 1;
     }
     first
-}
-
-#[cfg(test)]
-#[cfg(feature = "sim")]
-mod tests {
-    use super::*;
-    use crate::config::Tuning;
-    use crate::sim::{SimClock, SimDisk};
-    use crate::{NewMessage, Store, TopicConfig};
-
-    #[test]
-    fn messages_that_come_during_a_merge_get_their_runs_meanwhile() {
-        let (disk, clock) = (SimDisk::new(1), SimClock::new());
-        let tuning =
-            Tuning { run_build_memory_bytes: 64 << 10, merge_yield_offsets: 16, ..Tuning::SMALL };
-        let options = Store::options().tuning(tuning).disk(&disk).clock(&clock);
-        let store = options.config(|config| config.compaction_threads(0)).open("store").unwrap();
-        let queue = store.create_topic("t", TopicConfig::default()).unwrap().queue(0).unwrap();
-        let (index, keys) =
-            (&queue.inner.index, (0..2000u32).map(u32::to_le_bytes).collect::<Vec<_>>());
-        let put = |keys: &[[u8; 4]]| {
-            let messages: Vec<_> = keys.iter().map(|key| NewMessage::new(key, "value")).collect();
-            queue.append_batch(&messages).unwrap();
-        };
-        assert!(queue.get("absent").unwrap().is_none());
-        put(&keys);
-        index.update(IndexWork::Idle, &mut |_| Ok(())).unwrap();
-        put(&keys);
-        index.update(IndexWork::Lookup, &mut |_| Ok(())).unwrap();
-        assert_eq!(index.versions.current().index.runs.len(), 2);
-
-        let mut later = keys.chunks(20).take(3);
-        let throttle = &mut |_| {
-            assert_eq!(index.versions.current().index.end(), queue.offsets().unwrap().synced);
-            later.next().into_iter().for_each(put);
-            Ok(())
-        };
-        index.update(IndexWork::Idle, throttle).unwrap();
-        let runs = &index.versions.current().index.runs;
-        let ends: Vec<_> = runs.iter().map(|run| run.header.offsets.end).collect();
-        assert_eq!(ends, [4000, 4020, 4040, 4060]);
-        for (number, key) in (0..).zip(&keys) {
-            let latest = number + if number < 60 { 4000 } else { 2000 };
-            assert_eq!(queue.get(key).unwrap().map(|message| message.offset()), Some(latest));
-        }
-    }
 }

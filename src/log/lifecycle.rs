@@ -19,6 +19,7 @@ pub(crate) struct LoadedFiles<'a> {
     pub manifest: &'a ManifestState,
     /// The end of what is synced and committed.
     pub stable_end: u64,
+    pub committed_end: u64,
     /// The [`Version::loads`] of the version that is about to be published.
     pub load: u64,
 }
@@ -139,7 +140,8 @@ impl Log {
             replica.high_watermark.max(hinted.max(known).unwrap_or(0)).min(end)
         });
         let (stable_end, load) = (synced.min(high_watermark), self.current().loads + 1);
-        let unused = on_load(LoadedFiles { names, manifest, stable_end, load });
+        let committed_end = acknowledged.min(high_watermark);
+        let unused = on_load(LoadedFiles { names, manifest, stable_end, committed_end, load });
 
         let mut appender = self.lock_appender();
         // A log that was shut down during the scan must not come back to life.
@@ -245,10 +247,14 @@ impl Log {
         }
         // The sync may have tried a commit of its own, and failed the log.
         self.health.check()?;
-        let state = self.lock_manifest().state();
+        let mut manifest = self.lock_manifest();
+        // With no edit at its end, any damage to the file is known not to be a torn write.
+        let (state, has_edits) = (manifest.state(), manifest.file.has_edits());
+        manifest.file.start_over();
+        drop(manifest);
         let moved = state.replica.is_some_and(|it| it.high_watermark != self.ends.committed());
         // After a failed `finalize_end`, only the manifest is still dirty.
-        if wrote || state.dirty || moved || self.has_unlisted_segments() {
+        if wrote || state.dirty || moved || has_edits || self.has_unlisted_segments() {
             write::mark_clean(self)?;
         }
         self.purge_obsolete(Purge::Closing)

@@ -1,20 +1,21 @@
-//! The one commit point: every change to a log's files is one replacement of its manifest.
+//! The one commit point: every change to a log's files is one commit of its manifest.
 
 use std::collections::HashSet;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+use super::manifest_file::{ManifestFile, difference};
 use super::obsolete_files::ErasureProgress;
 use super::{Log, Version, producers};
 use crate::error::{Outcome, Result};
 use crate::format::append_history::AppendHistory;
-use crate::format::manifest::{self, Manifest, ManifestState};
+use crate::format::manifest::ManifestState;
 use crate::segment::{LogSlice, Segment};
 use crate::sync::{AtomicBool, AtomicU64, Mutex, MutexGuard, Ordering, rank};
 
 #[derive(Default)]
 pub(super) struct ManifestWriter {
-    lock: Mutex<(), rank::Manifest>,
+    file: Mutex<ManifestFile, rank::Manifest>,
     /// The generation on disk. It rises just before the version that has it is published.
     generation: AtomicU64,
     /// The last number that was given to a rewritten segment.
@@ -74,27 +75,21 @@ impl VersionEdit {
             replica.high_watermark = replica.high_watermark.max(high_watermark);
         }
     }
-
-    fn encode(&self) -> Vec<u8> {
-        let sealed = self.sealed.iter().map(|segment| segment.meta(segment.summary())).collect();
-        let open = self.unsealed.first().and_then(|segment| Some(segment.meta(segment.synced()?)));
-        Manifest { state: self.state.clone(), sealed, open }.encode()
-    }
 }
 
 /// A log with its manifest lock held.
 pub(crate) struct ManifestGuard<'a> {
     pub(super) log: &'a Log,
-    _lock: MutexGuard<'a, ()>,
+    pub(super) file: MutexGuard<'a, ManifestFile>,
 }
 
 impl<'a> ManifestGuard<'a> {
     pub(super) fn lock(log: &'a Log) -> Self {
-        Self { log, _lock: log.manifest.lock.lock() }
+        Self { log, file: log.manifest.file.lock() }
     }
 
     pub(super) fn try_lock(log: &'a Log) -> Option<Self> {
-        Some(Self { log, _lock: log.manifest.lock.try_lock()? })
+        Some(Self { log, file: log.manifest.file.try_lock()? })
     }
 
     pub(crate) fn state(&self) -> Arc<ManifestState> {
@@ -144,18 +139,22 @@ impl<'a> ManifestGuard<'a> {
         Ok(())
     }
 
-    fn try_commit(&self, change: impl FnOnce(&mut VersionEdit) -> Result<()>) -> Result<()> {
+    fn try_commit(&mut self, change: impl FnOnce(&mut VersionEdit) -> Result<()>) -> Result<()> {
         let (log, stable) = (self.log, self.log.stable_view()?);
         let before = &*stable.version;
         let mut edit = VersionEdit::new(log, before);
         let replayed = replay_history(log, &mut edit.state.history, &before.segments, stable.end);
         change(&mut edit)?;
 
-        let kept: HashSet<_> = edit.sealed.iter().chain(&edit.unsealed).map(|it| it.id).collect();
-        let gone: Vec<_> =
-            before.segments.iter().filter(|segment| !kept.contains(&segment.id)).cloned().collect();
+        let sealed = edit.sealed.len();
+        let mut segments = std::mem::take(&mut edit.sealed);
+        segments.append(&mut edit.unsealed);
+        let [old, new] = difference(&before.segments, &segments);
+        let (old, kept) = (&before.segments[old], segments[new].iter().map(|it| it.id));
+        let kept: HashSet<_> = kept.collect();
+        let gone: Vec<_> = old.iter().filter(|it| !kept.contains(&it.id)).cloned().collect();
         let is_shortened = |old: &&Arc<Segment>| edit.shortened.iter().any(|it| it.id == old.id);
-        let mut losing = gone.iter().chain(before.segments.iter().filter(is_shortened)).peekable();
+        let mut losing = gone.iter().chain(old.iter().filter(is_shortened)).peekable();
         let loses_bytes = losing.peek().is_some();
         // Damage that hides batches from the history stops only a commit that would destroy them.
         // One that moves the ends replays for itself all that it keeps.
@@ -178,7 +177,9 @@ impl<'a> ManifestGuard<'a> {
             log.dir.sync().map_err(|error| log.fail(&error))?;
         }
         let _guard = log.fail_on_panic("a commit panicked");
-        let written = log.dir.replace(manifest::FILE_NAME, &edit.encode());
+        let open = segments.get(sealed).and_then(|first| Some(first.meta(first.synced()?)));
+        let lists = (&before.segments[..], &segments[..sealed]);
+        let written = self.file.write(&log.dir, &edit.state, lists, open);
         written.map_err(|error| error.context(&log.dir.owner))?;
 
         let ManifestState { generation, sealed_end, open_sequence, .. } = edit.state;
@@ -189,7 +190,14 @@ impl<'a> ManifestGuard<'a> {
         log.sync_hint.update(|hint| hint.generation = generation);
         let (shortened, start) = (edit.shortened.clone(), edit.state.watermarks.log_start);
         log.obsolete.add_segments(gone, shortened, erasure, || {
-            log.versions.publish(|version| self.apply(edit, before, loses_bytes, version));
+            log.versions.publish(|version| {
+                // Appends may have added segments since.
+                if version.error.is_none() {
+                    segments.extend_from_slice(&version.segments[before.segments.len()..]);
+                    version.segments = segments;
+                    self.apply(edit, loses_bytes, version);
+                }
+            });
         });
         if before.watermarks.log_start != start {
             log.context.trimmed.notify(usize::MAX);
@@ -199,14 +207,9 @@ impl<'a> ManifestGuard<'a> {
         Ok(())
     }
 
-    /// Puts a committed edit into `version`, which may have gained segments since `before`.
-    fn apply(&self, edit: VersionEdit, before: &Version, loses_bytes: bool, version: &mut Version) {
-        let (Self { log, .. }, VersionEdit { state, sealed, unsealed, .. }) = (self, &edit);
-        if version.error.is_some() {
-            return;
-        }
-        let appended = version.segments.split_off(before.segments.len());
-        version.segments = sealed.iter().chain(unsealed).cloned().chain(appended).collect();
+    /// Puts all of a committed edit but its segments into `version`.
+    fn apply(&self, edit: VersionEdit, loses_bytes: bool, version: &mut Version) {
+        let (log, state) = (self.log, &edit.state);
         version.next_sequence = version.next_sequence.max(state.open_sequence);
         if loses_bytes
             || version.manifest.rewrites != state.rewrites
@@ -215,6 +218,7 @@ impl<'a> ManifestGuard<'a> {
             version.removals += 1;
             log.context.changes.fetch_add(1, Ordering::SeqCst);
         }
+        version.end_moves += u64::from(edit.moves_ends);
         if let Some(replica) = state.replica.filter(|_| edit.moves_ends) {
             log.ends.reset(state.sealed_end, state.sealed_end, state.sealed_end);
             log.ends.set_high_watermark(replica.high_watermark);

@@ -7,7 +7,7 @@
 //! | --- | --- |
 //! | [`ends`] | How far the log is written, synced and committed, and who waits for that |
 //! | [`version`] | The current list of segments, which readers share |
-//! | [`manifest`] | The lock under which a new list is committed |
+//! | [`manifest`] | The lock under which a new list is committed, to the [`manifest_file`] |
 //! | [`obsolete_files`] | Files that no list has any more, and the snapshots that pin them |
 //! | [`health`] | Whether it has failed, or is damaged |
 //! | [`write`] | The active segment, group commit, and idempotent producers |
@@ -20,6 +20,7 @@ mod ends;
 mod health;
 mod lifecycle;
 mod manifest;
+mod manifest_file;
 mod obsolete_files;
 mod position;
 mod read;
@@ -52,8 +53,8 @@ pub(crate) use version::{Version, View};
 pub(crate) use wait::Goal;
 pub use wait::{Pending, Waiting};
 pub(crate) use write::{
-    AppendGuard, AppendResult, FencingToken, JournalCommit, PreparedBatch, SpaceNeeded,
-    SyncHintFile, flush, producers, with_writeback_ahead,
+    AppendGuard, AppendObserver, AppendResult, FencingToken, JournalCommit, PreparedBatch,
+    SpaceNeeded, SyncHintFile, flush, producers, with_writeback_ahead,
 };
 pub use write::{AppendOptions, Role};
 

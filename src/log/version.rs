@@ -23,6 +23,8 @@ pub(crate) struct Version {
     pub removals: u64,
     /// Counts the times that the log was loaded from its files.
     pub loads: u64,
+    /// Counts the commits since then that added or dropped messages at its end.
+    pub end_moves: u64,
     /// Why the log cannot be read at all: it is closed or deleted, or would not open.
     pub error: Option<Error>,
 }

@@ -53,7 +53,10 @@ impl QueueInner {
             Some(secondary) => secondary.load(&log, &|found| index.versions.load(found)),
             None => log.open(&|found| index.versions.load(found)),
         }
-        index.versions.current();
+        match secondary {
+            Some(_) => drop(index.versions.current()),
+            None => index.load_newest(),
+        }
         let replica = ReplicaState::new(log.clone());
         let compactor = Arc::new(QueueCompactor::new(log.clone(), index.clone(), control.clone()));
         let (expiry, reported_bytes) = Default::default();
@@ -62,9 +65,10 @@ impl QueueInner {
 
     /// Recovers a queue that has failed, or that would not open, from its files.
     pub(crate) fn reopen(&self) -> Result<()> {
-        let _runs = self.index.lock_runs();
+        let index = self.index.lock();
         let reopened = self.log.reopen(&|found| self.index.versions.load(found));
-        self.index.versions.current();
+        drop(index);
+        self.index.load_newest();
         reopened.inspect(|()| self.reset_jobs())
     }
 
@@ -111,7 +115,7 @@ impl QueueInner {
 
     /// Releases the other parts, once the log has shut down and is empty.
     fn release(&self) {
-        drop(self.index.lock_runs());
+        drop(self.index.lock());
         self.index.versions.current();
         self.report_status();
     }
@@ -191,8 +195,7 @@ impl QueueInner {
     pub(crate) fn run_index_job(&self) -> Result<()> {
         let (log, env, before) = (&self.log, self.log.env(), self.index.versions.current());
         log.jobs.begin(JobKind::Index);
-        let must_wait =
-            || self.compactor.has_manual_compaction() || self.compactor.is_write_heavy();
+        let must_wait = || self.compactor.has_manual_compaction();
         let last_time = before.log.segments.last().map_or(0, |last| last.summary().last_time);
         let is_idle = env.time.current().saturating_sub(last_time) >= env.tuning.index_idle_ms;
         let work = if is_idle { IndexWork::Idle } else { IndexWork::Routine };

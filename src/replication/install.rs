@@ -107,7 +107,7 @@ impl SnapshotInstall {
             return Err(log.dir.error(ErrorKind::InvalidInput, text));
         }
         let Self { truncation_epoch, staged, deletes, committed_history, last_header, .. } = self;
-        let runs = index.lock_runs();
+        let runs = index.lock();
         runs.drop_all_runs()?;
         staged.commit(|segments| {
             ingest::commit(log, &follower, |edit| {
@@ -126,6 +126,8 @@ impl SnapshotInstall {
                 Ok(())
             })
         })?;
+        drop(runs);
+        index.load_newest();
         log.health.clear_damage();
         tracing::info!(queue = log.dir.owner, end = last_header.offsets.end, "installed a copy");
         log.purge_obsolete(Purge::Foreground)

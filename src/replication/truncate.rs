@@ -29,7 +29,7 @@ pub(crate) fn truncate(
     }
     // A run that an open did not use, because a power cut had set the high watermark back, would
     // pass for a run of the new messages. The commit's sync of the directory makes this durable.
-    index.lock_runs().remove_unused_runs()?;
+    index.lock().remove_unused_runs()?;
     let mut prefix = None;
     let committed = ingest::commit(log, &follower, |edit| {
         let kept = edit.sealed.partition_point(|segment| segment.summary().end <= offset);
@@ -42,6 +42,7 @@ pub(crate) fn truncate(
         log.record_truncation(offset);
         Ok(())
     });
+    index.load_newest();
     ingest::remove_unless_listed(prefix.as_slice(), committed)?;
     tracing::info!(queue = log.dir.owner, end = offset, "truncated a queue");
     log.purge_obsolete(Purge::Foreground)

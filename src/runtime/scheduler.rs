@@ -29,6 +29,7 @@ pub(crate) enum JobKind {
 pub(crate) enum Subject {
     Store,
     Journal,
+    Memtables,
     /// A topic's full name, and the number of one of its queues.
     Queue(Arc<str>, u32),
     /// Every consumer group, after something has happened that may change all their deadlines.

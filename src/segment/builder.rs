@@ -8,6 +8,7 @@ use crate::disk::File;
 use crate::error::{Error, IoContext, Result};
 use crate::format::batch::{BatchEntry, BatchHeader};
 use crate::format::batch_builder::{BatchAttributes, BatchBuilder, EncodedBatches};
+use crate::format::compression::block_bytes;
 use crate::format::segment::{HEADER_LEN, SegmentHeader, SegmentOrigin};
 use crate::fs::{Cleanup, Dir, FileWriter};
 
@@ -31,7 +32,8 @@ impl SegmentBuilder {
     pub(crate) fn new(dir: &Arc<Dir>, header: SegmentHeader, codec: Compression) -> Result<Self> {
         let file = dir.create(&header.id.file_name())?;
         let segment = Arc::new(Segment::empty(dir, &header, 0));
-        let batch_bytes = dir.env.tuning.rewrite_batch_bytes;
+        let batch_bytes =
+            dir.env.tuning.rewrite_batch_bytes.min(block_bytes(codec).unwrap_or(usize::MAX));
         let (batch, encoded, epoch) = Default::default();
         // The header is written last, so that a file with a header is complete.
         let mut output = FileWriter::new(0);

@@ -5,11 +5,9 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::Segment;
-use crate::config::Compression;
 use crate::error::{Error, Result};
 use crate::format::DecodeError;
 use crate::format::batch::{self, BatchEntry, BatchHeader};
-use crate::format::key_run::NO_HINT;
 use crate::format::offset_index::OffsetIndexEntry;
 use crate::format::segment::SegmentSummary;
 use crate::fs::ReadWindow;
@@ -73,6 +71,11 @@ impl<'a> SegmentCursor<'a> {
     /// Lets the cursor read up to byte `len`, past the segment's known length, as recovery must.
     pub(crate) fn with_limit(self, len: u64) -> Self {
         Self { len, end: u64::MAX, ..self }
+    }
+
+    /// Has it read no more of an unmapped file than a small batch takes.
+    pub(crate) fn for_one_batch(self) -> Self {
+        Self { read_ahead: self.read_ahead.min(4 << 10), ..self }
     }
 
     /// The file position of the next batch.
@@ -249,15 +252,5 @@ impl VerifiedBatch<'_> {
         visit: impl FnMut(BatchEntry<'b>),
     ) -> Result<()> {
         self.for_each_prefetching(self.payload.len().max(2048) as isize, visit)
-    }
-
-    /// The file position of a message's record, or [`NO_HINT`] if the batch is compressed.
-    #[inline]
-    pub(crate) fn hint(&self, entry: &BatchEntry<'_>) -> u32 {
-        let BatchPos { header, file_pos: at, .. } = &self.pos;
-        if header.codec != Compression::None {
-            return NO_HINT;
-        }
-        (at + header.len()) as u32 - header.payload_len + entry.payload_pos
     }
 }

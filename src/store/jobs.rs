@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{StoreInner, journal, space};
+use super::{StoreInner, journal, memtables, space};
 use crate::compaction::{CompactionReport, Driver};
 use crate::error::Result;
 use crate::fs::{Flusher, TimelineFile};
@@ -37,6 +37,7 @@ pub(super) fn run(
         Subject::Journal => {
             journal::retire(store, Retirement::begin(&store.commit.journal), Retire::Due)
         }
+        Subject::Memtables => store.memtable_job.run(store),
         Subject::Queue(name, number) => {
             let Some(topic) = store.find_topic(name) else { return Ok(()) };
             let done = topic::jobs::run(&topic, *number, kind, driver, report);
@@ -137,6 +138,10 @@ impl Flusher for StoreInner {
         // Another queue's failure is its own, and shows in its health.
         _ = run(self, JobKind::Flush, &next, Driver::Host, &mut CompactionReport::default());
         !next.is_empty()
+    }
+
+    fn flush_memtables(&self) {
+        memtables::make_room(self);
     }
 
     fn retire_journal(&self) {

@@ -1,10 +1,12 @@
 //! A store: its topics and groups, its lock and settings, and its background work.
 //!
 //! [`open`] puts it together. Its [`workers`] run the scheduler's [`jobs`], [`journal`] retires
-//! the journal's files, and [`space`] makes room when the disk runs low.
+//! the journal's files, [`memtables`] keeps the key indexes within their memory, and [`space`]
+//! makes room when the disk runs low.
 
 mod jobs;
 mod journal;
+mod memtables;
 pub(crate) mod nesting;
 pub(crate) mod open;
 mod options;
@@ -48,6 +50,7 @@ pub(crate) struct StoreInner {
     overrides: options::Overrides,
     workers: workers::Workers,
     monitor: jobs::ClockAndSpaceMonitor,
+    memtable_job: memtables::MemtableJob,
     /// The lock on the store's directory, until the close.
     lock: Mutex<Option<Box<dyn Any + Send + Sync>>, rank::StoreClose>,
 }
@@ -95,7 +98,7 @@ impl StoreInner {
         self.dir.replace(STORE_FILE, &next.encode())?;
         *file = next;
         self.control.configure(effective);
-        self.dir.env.unsynced.set_limit(effective.unsynced_max_bytes);
+        self.dir.env.configure(&effective);
         self.groups.schedule_all();
         self.workers.adjust(self)
     }

@@ -59,7 +59,7 @@ impl OpenOptions {
         TimelineFile::load(&dir, origin)?;
         let control = Arc::new(CompactionControl::new(&dir.env, config));
         control.set_paused(self.compaction == CompactionStart::Paused);
-        dir.env.unsynced.set_limit(config.unsynced_max_bytes);
+        dir.env.configure(&config);
         let commit = Arc::new(JournalCommit::new(Journal::open(&dir, file.version)?));
         let catalog = Arc::new(Catalog::open(&dir, TOPICS, &control, &commit)?);
         let internal = Arc::new(Catalog::open(&dir, INTERNAL, &control, &commit)?);
@@ -83,6 +83,7 @@ impl OpenOptions {
             overrides,
             workers: Default::default(),
             monitor: Default::default(),
+            memtable_job: Default::default(),
             lock,
         });
         let (env, control) = (&store.dir.env, &store.control);

@@ -42,7 +42,10 @@ pub(crate) struct Mutex<T, R = Leaf>(raw::Mutex<T>, PhantomData<R>);
 pub(crate) struct RwLock<T, R = Leaf>(raw::RwLock<T>, PhantomData<R>);
 
 /// A lock's guard, which also records that the thread holds the lock's rank.
-pub(crate) struct Guard<G>(G, HeldRank);
+pub(crate) struct Guard<G> {
+    guard: G,
+    _rank: HeldRank,
+}
 pub(crate) type MutexGuard<'a, T> = Guard<raw::MutexGuard<'a, T>>;
 pub(crate) type RwLockReadGuard<'a, T> = Guard<raw::RwLockReadGuard<'a, T>>;
 pub(crate) type RwLockWriteGuard<'a, T> = Guard<raw::RwLockWriteGuard<'a, T>>;
@@ -52,12 +55,12 @@ impl<G> Guard<G> {
     #[inline(always)]
     fn blocking<R: Ranked>(lock: impl FnOnce() -> G) -> Self {
         let held = HeldRank::check::<R>();
-        Self(lock(), held)
+        Self { guard: lock(), _rank: held }
     }
 
     /// A lock that is only tried cannot deadlock, so it may be taken in any order.
     fn tried<R: Ranked>(guard: Option<G>) -> Option<Self> {
-        guard.map(|guard| Self(guard, HeldRank::record::<R>()))
+        guard.map(|guard| Self { guard, _rank: HeldRank::record::<R>() })
     }
 }
 
@@ -74,10 +77,6 @@ impl<T, R: Ranked> Mutex<T, R> {
     pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
         Guard::tried::<R>(self.0.try_lock())
     }
-
-    pub(crate) fn is_locked(&self) -> bool {
-        self.0.is_locked()
-    }
 }
 
 impl<T, R: Ranked> RwLock<T, R> {
@@ -90,18 +89,13 @@ impl<T, R: Ranked> RwLock<T, R> {
         Guard::blocking::<R>(|| self.0.read())
     }
 
+    pub(crate) fn get_mut(&mut self) -> &mut T {
+        self.0.get_mut()
+    }
+
+    #[inline(always)]
     pub(crate) fn write(&self) -> RwLockWriteGuard<'_, T> {
         Guard::blocking::<R>(|| self.0.write())
-    }
-
-    pub(crate) fn try_read(&self) -> Option<RwLockReadGuard<'_, T>> {
-        Guard::tried::<R>(self.0.try_read())
-    }
-}
-
-impl<'a, T> RwLockWriteGuard<'a, T> {
-    pub(crate) fn downgrade(self) -> RwLockReadGuard<'a, T> {
-        Guard(raw::RwLockWriteGuard::downgrade(self.0), self.1)
     }
 }
 
@@ -110,14 +104,14 @@ impl<G: Deref> Deref for Guard<G> {
 
     #[inline(always)]
     fn deref(&self) -> &Self::Target {
-        &self.0
+        &self.guard
     }
 }
 
 impl<G: DerefMut> DerefMut for Guard<G> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut self.0
+        &mut self.guard
     }
 }
 

@@ -5,7 +5,6 @@ use super::{AppendMode, Layout};
 use crate::error::{Conflict, Error, ErrorDetail, ErrorKind, Outcome, Result};
 use crate::log::AppendResult;
 use crate::message::{Condition, NewMessage};
-use crate::queue::QueueInner;
 
 /// Appends `messages` to queue `index` if their conditions hold. `append` does the write, and runs
 /// the check that it is given under the append lock.
@@ -16,12 +15,8 @@ pub(super) fn append_if_met(
     mode: AppendMode,
     append: impl FnOnce(&mut dyn FnMut() -> Result<()>) -> Result<AppendResult>,
 ) -> Result<AppendResult> {
-    let QueueInner { log, index: key_index, .. } = &*layout.queues[index];
-    // A first check, outside the append lock, fills the index and warms the page cache.
-    match mode {
-        AppendMode::Blocking => key_index.ensure_current(),
-        AppendMode::Pipelined => key_index.ensure_current_soon(),
-    }
+    let log = &layout.queues[index].log;
+    // A first check, outside the append lock, warms the page cache.
     first_unmet(layout, index, messages)?;
     let mut unmet = None;
     let written = append(&mut || {

@@ -57,7 +57,6 @@ fn append_tombstone(
             Some((_, it)) if (it.queue(), it.offset()) == (log.number, entry.offset) => Ok(()),
             _ => Err(Error::new(ErrorKind::ConditionFailed, "the message was superseded")),
         };
-        owner.index.ensure_current();
         let mut append = || owner.log.append(&mut batch, &config, &options, check_latest);
         match check_latest().and_then(|()| append()) {
             Ok(AppendResult::Blocked) => topic.wait_for_reshape()?,

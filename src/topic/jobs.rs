@@ -131,7 +131,7 @@ pub(crate) fn compact_now(
         compaction::reclaim(&layout.families(), goal, &topic.control, stopped, &mut report)?;
     }
     let maintained = layout.queues.iter().enumerate().map(|(index, queue)| {
-        let work = || queue.compactor.sync().and(maintain(topic, &layout, index)).map(drop);
+        let work = || queue.log.sync().and(maintain(topic, &layout, index)).map(drop);
         queue.log.jobs.run(Task::Maintain, work)
     });
     let mut failure = maintained.fold(Ok(()), Result::and).err();

@@ -2,7 +2,8 @@
 //!
 //! The [`catalog`] has a store's topics. Each has a [`manifest`], whose [`layout`] lists its queues
 //! and which [`reshape`] changes by splits and merges. [`write`](mod@write) appends by [`routing`],
-//! under [`conditions`] and idempotent [`producers`]. [`lookup`], [`snapshot`] and [`scan`] read
+//! under [`conditions`] and idempotent [`producers`], or as a [`routed`] batch for many queues.
+//! [`lookup`], [`snapshot`] and [`scan`] read
 //! the table. [`jobs`] runs each queue's background work, such as [`expiry`]. [`stats`](mod@stats)
 //! and [`counters`](mod@counters) report on it.
 
@@ -17,6 +18,7 @@ mod lookup;
 pub(crate) mod manifest;
 mod producers;
 pub(crate) mod reshape;
+mod routed;
 mod routing;
 mod scan;
 mod secondary;

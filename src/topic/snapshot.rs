@@ -21,7 +21,7 @@ pub(crate) struct SnapshotInner {
 
 impl SnapshotInner {
     pub(crate) fn take(topic: &Arc<TopicInner>) -> Result<Arc<Self>> {
-        topic.last_layout().queues.iter().for_each(|queue| queue.index.ensure_current());
+        topic.last_layout().queues.iter().for_each(|queue| queue.index.prepare_secondary());
         topic.read_consistently(|layout| {
             let pins = layout.queues.iter().map(|queue| queue.index.versions.pin());
             let pins = pins.collect::<Result<_>>()?;
@@ -33,9 +33,9 @@ impl SnapshotInner {
 
     pub(crate) fn get(&self, key: &[u8]) -> Result<Option<Message>> {
         let Self { pins, layout, now, topic } = self;
-        let (env, hash) = (&topic.dir.env, topic.dir.env.hasher.hash(key));
+        let hash = topic.dir.env.hasher.hash(key);
         let is_live = |index: usize, it: &Message| pins[index].view.version.log.is_live(it, now);
-        let find = |index: usize| pins[index].view.indexed().find(env, hash, key);
+        let find = |index: usize| pins[index].view.indexed().find(hash, key);
         layout.find_value(key, is_live, find).map_err(|error| self.root_cause(error))
     }
 
@@ -43,7 +43,7 @@ impl SnapshotInner {
     pub(crate) fn get_in_each_queue(&self, key: &[u8]) -> Result<Vec<Message>> {
         let (env, mut values) = (&self.topic.dir.env, Vec::new());
         for IndexPin { pin, view } in &self.pins {
-            let found = view.indexed().find(env, env.hasher.hash(key), key);
+            let found = view.indexed().find(env.hasher.hash(key), key);
             let found = found.map_err(|error| self.root_cause(error))?;
             let Some(message) = found.map(|it| it.into_message(pin.log.number)) else { continue };
             values.extend(view.version.log.is_live(&message, &self.now)?.then_some(message));

@@ -1,12 +1,11 @@
 //! Appending to a topic: routing, and rerouting around a split or merge.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::conditions::append_if_met;
 use super::producers::find_retry_in_lineage;
-use super::{TopicEdit, TopicInner};
-use crate::config::{Durability, TopicConfig};
+use super::{TopicEdit, TopicInner, routed};
+use crate::config::Durability;
 use crate::error::{ErrorKind, Outcome, Result};
 use crate::log::producers::append_in_order;
 use crate::log::{AppendOptions, AppendResult, Log, Pending, PreparedBatch};
@@ -136,60 +135,6 @@ impl TopicInner {
                 }
             }
         }
-        let (config, mut parts) = (self.config(), Vec::new());
-        PreparedBatch::validate(messages, &config).map_err(|it| it.context(&self.dir.owner))?;
-        match self.write_partitioned(messages, &config, &mut parts) {
-            Err(error) if !parts.is_empty() => return Err(error.with_outcome(Outcome::Unknown)),
-            written => written?,
-        }
-        Pending::wait_for_all(&Vec::from_iter(parts.iter().map(|it| it.0.clone())))?;
-        let mut appended = vec![Appended { queue: 0, offset: 0 }; messages.len()];
-        for (pending, indexes) in parts {
-            let Appended { queue, offset } = acknowledged(&pending)?;
-            for (index, offset) in indexes.into_iter().zip(offset..) {
-                appended[index] = Appended { queue, offset };
-            }
-        }
-        Ok(appended)
-    }
-
-    /// Writes each queue's messages, and adds each write to `parts` with its indexes in the batch.
-    fn write_partitioned(
-        &self,
-        messages: &[NewMessage<'_>],
-        config: &TopicConfig,
-        parts: &mut Vec<(Pending, Vec<usize>)>,
-    ) -> Result<()> {
-        let (options, now) = (AppendOptions::default(), self.dir.env.append_time()?);
-        let (mut unwritten, mut part) = (Vec::from_iter(0..messages.len()), Vec::new());
-        loop {
-            let layout = self.layout()?;
-            let mut by_queue = BTreeMap::<usize, Vec<usize>>::new();
-            for index in unwritten.drain(..) {
-                let owner = messages[index].key.map(|key| layout.owner(layout.point(key)));
-                let queue = owner.unwrap_or_else(|| self.router.next_for_keyless(&layout));
-                by_queue.entry(queue).or_default().push(index);
-            }
-            for (queue, indexes) in by_queue {
-                part.clear();
-                part.extend(indexes.iter().map(|index| messages[*index]));
-                let mut batch = PreparedBatch::encode(&part, config, &options, now)?;
-                let log = &layout.queues[queue].log;
-                let written = log.append(&mut batch, config, &options, || Ok(()));
-                if written.is_err() {
-                    // Nobody will wait for the parts that were written.
-                    parts.iter().for_each(|(pending, _)| _ = pending.clone().in_background());
-                }
-                match written?.pending(log, config) {
-                    Some(pending) => parts.push((pending, indexes)),
-                    None => unwritten.extend(indexes),
-                }
-            }
-            if unwritten.is_empty() {
-                return Ok(());
-            }
-            unwritten.sort_unstable();
-            self.wait_for_reshape()?;
-        }
+        routed::append(self, messages)
     }
 }

@@ -13,7 +13,7 @@ use crate::format::manifest::{self, Manifest, ManifestState, ReplicaMeta, Segmen
 use crate::format::offset_index;
 use crate::format::segment::{HEADER_LEN, SegmentId};
 use crate::fs::Dir;
-use crate::index::{Run, RunTarget};
+use crate::index::Run;
 use crate::journal::{JournalDamage, Replay};
 use crate::log::{DirScan, Freshness, scan};
 use crate::segment::{DamagedRange, IntactRange, Salvage};
@@ -258,10 +258,9 @@ impl QueueCheck {
     }
 
     fn check_indexes(&mut self, dir: &Arc<Dir>) -> Result<()> {
-        let target = RunTarget { dir, queue_id: self.state.queue_id, rewrites: u64::MAX };
         for name in &self.names {
             let is_unusable = if Run::is_file_name(name) {
-                Run::open(target, name).is_none_or(|run| run.verify().is_err())
+                Run::open(dir, self.state.queue_id, name).is_none_or(|run| run.verify().is_err())
             } else {
                 SegmentId::parse(name, ".idx").is_some()
                     && dir.read(name)?.is_some_and(|bytes| !offset_index::is_intact(&bytes))

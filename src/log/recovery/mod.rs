@@ -14,7 +14,7 @@ pub(super) use apply::{Readers, finish, sync_in_place};
 pub(crate) use freshness::Freshness;
 pub(crate) use scan::{DirScan, read_header, scan};
 
-use super::{Log, ManifestGuard, OnLoad, Purge};
+use super::{Log, ManifestGuard, OnLoad, Purge, manifest_file};
 use crate::disk::Sharing;
 use crate::error::Result;
 use crate::format::segment::HEADER_LEN;
@@ -101,11 +101,11 @@ pub(super) fn recover(
     on_load: OnLoad<'_>,
 ) -> Result<()> {
     let (log, is_first_open) = (manifest.log, readers == Readers::None);
+    manifest.file.start_over();
     let journal = &|_| log.context.commit.journal.replay(log.queue_id);
     let mut found = scan(&log.dir, log.queue_id, log.config().segment_bytes, &[], journal)?;
     if found.hint.map_or(0, |hint| hint.generation) < found.manifest.generation {
-        // A commit that was cut short after its rename must not be shown and then lost.
-        log.dir.sync()?;
+        manifest_file::make_durable(&log.dir)?;
     }
     found.too_long.retain(|segment| {
         (is_first_open && !segment.has_earlier_readers())

@@ -10,7 +10,6 @@ use super::dirty_flag::{self, DirtyState};
 use super::group_commit::{SyncBatch, truncate_unused};
 use super::segment_writer::SegmentWriter;
 use crate::config::{Durability, TopicConfig};
-use crate::disk::PageSize;
 use crate::error::{ErrorKind, Outcome, Result};
 use crate::format::OFFSET_LIMIT;
 use crate::format::append_history::AppendHistory;
@@ -54,6 +53,12 @@ pub(crate) enum WriteState {
     Closed,
 }
 
+/// Is shown each append under the append lock, before any reader can see it.
+pub(crate) trait AppendObserver: Send + Sync {
+    /// The batches were written at byte `file_pos` of a segment.
+    fn observe(&self, batches: &EncodedBatches, file_pos: u64);
+}
+
 #[derive(Default)]
 pub(crate) struct AppendLock(Mutex<AppendState, rank::Append>);
 
@@ -76,6 +81,7 @@ struct AppendState {
     journal_syncs: u64,
     /// Whether the journal has bytes of a file whose write errors the system may forget.
     must_verify: bool,
+    observer: Option<Arc<dyn AppendObserver>>,
 }
 
 /// A log with its append lock held.
@@ -94,7 +100,7 @@ impl<'a> AppendGuard<'a> {
     #[inline(always)]
     pub(crate) fn lock_for_writing(log: &'a Log, config: &TopicConfig) -> Result<Option<Self>> {
         let mut needed = DirtyState::needed_for(config.durability);
-        backpressure::wait_for_syncs(log)?;
+        backpressure::wait_for_background(log)?;
         loop {
             let appender = Self::lock(log);
             let AppendState { write_state, dirty, segments, .. } = &*appender.state;
@@ -137,6 +143,9 @@ impl<'a> AppendGuard<'a> {
         if let Err(error) = active.write(batches, method) {
             state.segments.roll_torn();
             return Err(error.context(&log.dir.owner));
+        }
+        if let Some(observer) = &state.observer {
+            observer.observe(batches, active.len - space.bytes);
         }
         let hinted = match is_dirty.then(|| sync_hint::encode_acknowledged(end)) {
             Some(bytes) => active.write_hint(ACKNOWLEDGED_POS, &bytes, &log.sync_hint),
@@ -252,9 +261,9 @@ impl<'a> AppendGuard<'a> {
         self.state.segments.torn.is_some()
     }
 
-    /// Whether appends have lately filled the active segment fast.
-    pub(crate) fn is_fast(&self) -> bool {
-        self.state.segments.active.as_ref().is_some_and(|it| it.page_size == PageSize::Huge)
+    /// It sees every append until it is replaced, or the log is loaded again.
+    pub(crate) fn set_observer(&mut self, observer: Arc<dyn AppendObserver>) {
+        self.state.observer = Some(observer);
     }
 
     /// Gives back the space that is preallocated for appends to come.
@@ -377,7 +386,7 @@ impl<'a> AppendGuard<'a> {
     pub(in crate::log) fn close(mut self) {
         self.stop();
         self.state.write_state = WriteState::Closed;
-        let files = std::mem::take(&mut self.state.segments);
+        let files = (std::mem::take(&mut self.state.segments), self.state.observer.take());
         drop(self);
         drop(files);
     }

@@ -1,10 +1,10 @@
-//! Under relaxed durability: scheduling a log's flush, and holding writers to `unsynced.max.bytes`.
+//! Holding writers to `unsynced.max.bytes` and `index.memory.bytes`, and scheduling a log's flush.
 
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 
 use crate::config::Durability;
 use crate::error::{Outcome, Result};
-use crate::fs::Env;
+use crate::fs::{Env, Flusher};
 use crate::log::{LOSS_WINDOW, Log};
 use crate::runtime::{JobKind, NEVER};
 
@@ -52,17 +52,25 @@ fn is_at_limit(env: &Env) -> bool {
     env.unsynced.get() >= env.unsynced.limit().min(env.space.unsynced_limit())
 }
 
-/// Makes a writer do syncs until the store is back under its limit.
+/// Makes a writer do the background's work until the store is back under its limits.
 #[inline]
-pub(super) fn wait_for_syncs(log: &Log) -> Result<()> {
+pub(super) fn wait_for_background(log: &Log) -> Result<()> {
+    if log.env().memtables.is_full() {
+        flusher(log).inspect(|store| store.flush_memtables());
+    }
     let unsynced_offsets = log.ends.written().saturating_sub(log.ends.synced());
     if is_at_limit(log.env()) || unsynced_offsets >= LOSS_WINDOW / 2 { drain(log) } else { Ok(()) }
 }
 
 #[cold]
+pub(super) fn flusher(log: &Log) -> Option<Arc<dyn Flusher>> {
+    log.env().unsynced.flusher.get().and_then(Weak::upgrade)
+}
+
+#[cold]
 fn drain(log: &Log) -> Result<()> {
     log.sync().map_err(|error| error.with_outcome(Outcome::NotWritten))?;
-    let flusher = log.env().unsynced.flusher.get().and_then(Weak::upgrade);
+    let flusher = flusher(log);
     while is_at_limit(log.env()) && flusher.as_ref().is_some_and(|store| store.flush_next()) {}
     Ok(())
 }

@@ -3,10 +3,10 @@
 //! The leader copies each log's unsynced bytes from its segments into a frame. So an append itself
 //! never touches the journal, and a log that the journal cannot take simply syncs its own segments.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::{AppendGuard, GroupCommit};
+use super::{AppendGuard, GroupCommit, backpressure};
 use crate::format::batch;
 use crate::format::journal::{FrameBuilder, JournalEntry};
 use crate::format::segment::{HEADER_LEN, SegmentHeader, SegmentSummary};
@@ -112,7 +112,7 @@ impl JournalCommit {
         leader.wait_for_writers(env);
         let is_full = self.lead_round(env);
         drop(leader);
-        if is_full && let Some(store) = env.unsynced.flusher.get().and_then(Weak::upgrade) {
+        if is_full && let Some(store) = backpressure::flusher(log) {
             store.retire_journal();
         }
     }

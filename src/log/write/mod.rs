@@ -25,7 +25,7 @@ use std::sync::Arc;
 
 pub(crate) use active_segment::SpaceNeeded;
 pub use appender::Role;
-pub(crate) use appender::{AppendGuard, FencingToken};
+pub(crate) use appender::{AppendGuard, AppendObserver, FencingToken};
 pub(super) use appender::{AppendLock, WriteState};
 pub(super) use dirty_flag::mark_clean;
 pub(crate) use journal_commit::JournalCommit;

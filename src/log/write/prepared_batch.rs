@@ -7,6 +7,7 @@ use crate::config::TopicConfig;
 use crate::error::{Error, Result, check_limit};
 use crate::format::batch::ProducerSequence;
 use crate::format::batch_builder::{BatchAttributes, BatchBuilder, EncodedBatches};
+use crate::format::compression::block_bytes;
 use crate::format::retime::Retimed;
 use crate::fs::Purpose;
 use crate::log::Log;
@@ -99,16 +100,28 @@ impl PreparedBatch {
         now: AppendTime,
     ) -> Result<Self> {
         Self::validate(messages, config)?;
-        let (host_value, count) = (options.host_value, messages.len() as u32);
-        let host_value_len = host_value.map_or(0, <[u8]>::len) as u64;
+        let host_value_len = options.host_value.map_or(0, <[u8]>::len) as u64;
         check_limit("a host's value in bytes", host_value_len, MAX_HOST_VALUE_BYTES)?;
         if messages.is_empty() {
             return Err(Error::invalid("a batch for a queue needs at least one message"));
         }
+        Ok(Self::encode_valid(messages.iter(), config, options, now))
+    }
+
+    /// Encodes one or more messages that were [validated](Self::validate).
+    #[inline(always)]
+    pub(crate) fn encode_valid<'a>(
+        messages: impl ExactSizeIterator<Item = &'a NewMessage<'a>>,
+        config: &TopicConfig,
+        options: &AppendOptions<'_>,
+        now: AppendTime,
+    ) -> Self {
+        let (host_value, count) = (options.host_value, messages.len() as u32);
         let mut buffers = BUFFERS.try_with(Cell::take).ok().flatten().unwrap_or_default();
         let (builder, encoded) = &mut *buffers;
+        let batch_bytes = block_bytes(config.compression).unwrap_or(BATCH_BYTES);
         for message in messages {
-            if builder.len() >= BATCH_BYTES {
+            if builder.len() >= batch_bytes {
                 let attributes = BatchAttributes { continued: true, ..Default::default() };
                 builder.finish(config.compression, attributes, encoded);
             }
@@ -117,7 +130,7 @@ impl PreparedBatch {
         let producer = options.producer.map(|producer| (producer, count));
         let attributes = BatchAttributes { producer, host_value, ..Default::default() };
         builder.finish(config.compression, attributes, encoded);
-        Ok(Self { buffers: Some(buffers), count, time: now.time })
+        Self { buffers: Some(buffers), count, time: now.time }
     }
 
     #[inline(always)]

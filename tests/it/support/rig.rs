@@ -14,7 +14,7 @@ pub const SECOND: Duration = Duration::from_secs(1);
 pub const HOUR: Duration = Duration::from_secs(3600);
 pub const DAY: Duration = Duration::from_secs(24 * 3600);
 /// The threads of a store with one compactor.
-pub const THREADS: usize = 5;
+pub const THREADS: usize = 7;
 
 pub type Table = BTreeMap<String, String>;
 

@@ -1,0 +1,146 @@
+//! The entries of a memtable, in the order of their offsets, with a hash table over them.
+//!
+//! Each entry is chained to the last one before it with an equal hash. So adding one compares no
+//! keys, and one table serves readers with different ends.
+
+use crate::disk::prefetch;
+
+pub(super) const NO_ENTRY: u32 = u32::MAX;
+/// An entry is linked this many entries after its slot was prefetched.
+const LINK_DELAY: usize = 12;
+const FIRST_CAPACITY: usize = 16;
+
+#[derive(Default)]
+pub(super) struct EntryTable {
+    /// As [`KeyEntry::pack`](crate::format::key_run::KeyEntry::pack) makes them.
+    entries: Vec<u128>,
+    /// For each linked entry, the index of the next in its chain.
+    older: Vec<u32>,
+    /// Open addressing: a tag, over the index of the newest entry that has it plus one.
+    slots: Vec<u64>,
+    filled_slots: usize,
+}
+
+/// The top 32 bits of an entry's hash.
+#[inline(always)]
+fn tag_of(packed: u128) -> u32 {
+    (packed >> 96) as u32
+}
+
+impl EntryTable {
+    pub(super) fn entries(&self) -> &[u128] {
+        &self.entries
+    }
+
+    /// For each entry as of the last [`Self::link_all`], the index of the next in its chain.
+    pub(super) fn older(&self) -> &[u32] {
+        &self.older
+    }
+
+    #[inline]
+    pub(super) fn memory(&self) -> u64 {
+        (self.entries.capacity() * 16 + self.older.capacity() * 4 + self.slots.len() * 8) as u64
+    }
+
+    #[inline(always)]
+    pub(super) fn push(&mut self, packed: u128) {
+        if self.entries.len() == self.entries.capacity() {
+            self.grow_entries();
+        }
+        self.entries.push(packed);
+        self.slots.get(self.home(tag_of(packed))).into_iter().for_each(prefetch);
+        if self.entries.len() > self.older.len() + LINK_DELAY {
+            self.link_next();
+        }
+    }
+
+    pub(super) fn link_all(&mut self) {
+        while self.older.len() < self.entries.len() {
+            self.link_next();
+        }
+    }
+
+    /// The index of the newest entry below `before` that has the top 32 bits of `hash`. `before` is
+    /// an earlier result for this hash, or [`NO_ENTRY`] to begin.
+    #[inline]
+    pub(super) fn find_before(&self, hash: u64, before: u32) -> u32 {
+        if let Some(older) = self.older.get(before as usize) {
+            return *older;
+        }
+        let (tag, linked) = ((hash >> 32) as u32, self.older.len());
+        let newest = match self.slots.is_empty() {
+            true => NO_ENTRY,
+            false => (self.slots[self.slot_of(tag)] as u32).wrapping_sub(1),
+        };
+        let unlinked = &self.entries[linked..self.entries.len().min(before as usize)];
+        unlinked.iter().rposition(|it| tag_of(*it) == tag).map_or(newest, |it| (linked + it) as u32)
+    }
+
+    #[inline(always)]
+    fn home(&self, tag: u32) -> usize {
+        ((u64::from(tag) * self.slots.len() as u64) >> 32) as usize
+    }
+
+    /// The slot that has this tag, or else the empty one that would take it.
+    #[inline(always)]
+    fn slot_of(&self, tag: u32) -> usize {
+        let mut index = self.home(tag);
+        while self.slots[index] != 0 && (self.slots[index] >> 32) as u32 != tag {
+            index = (index + 1) & (self.slots.len() - 1);
+        }
+        index
+    }
+
+    #[inline(always)]
+    fn link_next(&mut self) {
+        if self.filled_slots >= self.slots.len() / 8 * 5 {
+            self.grow_slots();
+        }
+        let (index, tag) = (self.older.len(), tag_of(self.entries[self.older.len()]));
+        let slot = self.slot_of(tag);
+        let before = self.slots[slot];
+        self.slots[slot] = u64::from(tag) << 32 | (index as u64 + 1);
+        self.filled_slots += usize::from(before == 0);
+        self.older.push((before as u32).wrapping_sub(1));
+    }
+
+    /// It grows by a quarter, since unused capacity counts against the store's budget.
+    #[cold]
+    fn grow_entries(&mut self) {
+        self.entries.reserve_exact(FIRST_CAPACITY.max(self.entries.len() / 4));
+        self.older.reserve_exact(self.entries.capacity() - self.older.len());
+    }
+
+    /// Slots are nearly in the order of their tags, so this reads and writes in sequence.
+    #[cold]
+    fn grow_slots(&mut self) {
+        let larger = vec![0; FIRST_CAPACITY.max(2 * self.slots.len())];
+        for slot in std::mem::replace(&mut self.slots, larger).into_iter().filter(|it| *it != 0) {
+            let index = self.slot_of((slot >> 32) as u32);
+            self.slots[index] = slot;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hash_leads_to_all_its_entries_from_the_newest_whether_they_are_linked_or_not() {
+        let (mut table, mut random) = (EntryTable::default(), fastrand::Rng::with_seed(1));
+        let hashes: Vec<_> =
+            [0, u64::MAX].into_iter().chain((0..60).map(|_| random.u64(..))).collect();
+        let mut pushed = Vec::new();
+        for _ in 0..400 {
+            pushed.push(hashes[random.usize(..hashes.len())]);
+            table.push(u128::from(pushed[pushed.len() - 1]) << 64);
+            for hash in &hashes {
+                let next = |before: &u32| Some(table.find_before(*hash, *before));
+                let found = std::iter::successors(next(&NO_ENTRY), next);
+                let all = (0..pushed.len() as u32).rev().filter(|it| pushed[*it as usize] == *hash);
+                assert!(found.take_while(|index| *index != NO_ENTRY).eq(all));
+            }
+        }
+    }
+}
