@@ -255,7 +255,7 @@ impl RewriteStep {
             if is_late || !edit.sealed.get(range.clone()).is_some_and(is_same) {
                 return Err(conflict_error(log));
             }
-            edit.sealed.splice(range, prefix.iter().chain(outputs).cloned());
+            edit.sealed.to_mut().splice(range, prefix.iter().chain(outputs).cloned());
             edit.shortened = prefix.clone();
             state.rewrites = outputs.last().map_or(state.rewrites, |last| last.id.rewrite);
             let bound = state.replica.and_then(|replica| replica.tombstone_bound);

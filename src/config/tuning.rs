@@ -58,10 +58,10 @@ tuning! {
     group_commit_wait: Duration = Duration::from_micros(150);
     /// The largest step in which a slow writer's space is preallocated.
     max_preallocation_bytes: u64 = 16 << 20;
-    /// The step for a fast writer, for whom preallocating can wait behind its own syncs.
+    /// The largest step for a fast writer, for whom preallocating can wait behind its own syncs.
     fast_preallocation_bytes: u64 = 64 << 20;
     /// A writer is fast if it fills each MiB within this time.
-    fast_write_per_mib: Duration = Duration::from_millis(20);
+    fast_write_per_mib: Duration = Duration::from_millis(500);
     /// A queue's sync goes through the journal if it covers fewer bytes than this. Writing more of
     /// them twice costs more than a sync of their own.
     journal_max_sync_bytes: u64 = 256 << 10, 2 << 10;

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::map_claim::MapClaim;
-use super::{Mapping, WritableMapping, system};
+use super::{Address, Mapping, WritableMapping, prefetch_at_distance, system};
 
 /// The mapping is raw because a slice over all of it would cover bytes that are still to be
 /// written, or that lie past the file's end.
@@ -47,7 +47,13 @@ pub(super) fn prefault(file: &fs::File, range: Range<u64>) -> io::Result<()> {
     let start = range.start / super::HUGE_PAGE_BYTES * super::HUGE_PAGE_BYTES;
     let map = options(range.end.saturating_sub(start))?.offset(start).map_raw_read_only(file)?;
     map.advise(memmap2::Advice::HugePage)?;
-    map.advise(memmap2::Advice::PopulateRead)
+    // Each call holds the lock on the process's mappings, for which a lookup's `mmap` may wait.
+    let page = super::HUGE_PAGE_BYTES as usize;
+    let populate = |at| {
+        std::thread::yield_now();
+        map.advise_range(memmap2::Advice::PopulateRead, at, page.min(map.len() - at))
+    };
+    (0..map.len()).step_by(page).try_for_each(populate)
 }
 
 impl Mapping for RealMapping {
@@ -115,6 +121,10 @@ impl WritableMapping for RealMapping {
         }
     }
 
+    fn address(&self) -> Address {
+        Address::of(self.raw.as_ptr())
+    }
+
     #[cfg(target_os = "linux")]
     fn advise(&mut self, pages: super::PageSize) {
         use memmap2::Advice::{HugePage, NoHugePage, Normal, Random};
@@ -154,50 +164,4 @@ unsafe fn stream(bytes: &[u8], target: *mut u8) {
         }
         std::ptr::copy_nonoverlapping(source.add(done), target.add(done), bytes.len() - done);
     }
-}
-
-/// Starts to load the cache line of `item`, so that several misses can overlap.
-#[inline(always)]
-pub(crate) fn prefetch<T>(item: &T) {
-    prefetch_address(std::ptr::from_ref(item).cast());
-}
-
-/// Prefetches about `bytes.len()` bytes, `distance` away from `bytes`. They need not be mapped.
-#[inline(always)]
-pub(crate) fn prefetch_at_distance(bytes: &[u8], distance: isize) {
-    let first = bytes.as_ptr().wrapping_offset(distance);
-    // The first two cache lines cover nearly all of a short message, with no loop.
-    prefetch_address(first);
-    prefetch_address(first.wrapping_add(64));
-    let mut at = 128;
-    while at + 32 < bytes.len() {
-        prefetch_address(first.wrapping_add(at));
-        at += 64;
-    }
-}
-
-/// Prefetches the first three cache lines of `bytes`, which cover most records.
-#[inline(always)]
-pub(crate) fn prefetch_record(bytes: &[u8]) {
-    [0, 64, 128].into_iter().for_each(|at| prefetch_address(bytes.as_ptr().wrapping_add(at)));
-}
-
-#[inline(always)]
-fn prefetch_address(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch of any address has no visible effect, and SSE is part of x86-64.
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(address.cast());
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
-}
-
-/// Zeroed memory for a table that is probed at random, on huge pages where the system has them.
-pub(crate) fn alloc_table(len: usize) -> io::Result<memmap2::MmapMut> {
-    let memory = memmap2::MmapMut::map_anon(len)?;
-    #[cfg(target_os = "linux")]
-    let _ = memory.advise(memmap2::Advice::HugePage);
-    Ok(memory)
 }

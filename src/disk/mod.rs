@@ -5,10 +5,11 @@
 //! by [`Disk::sync_dir`] on the directory that holds it.
 //!
 //! [`real`] implements the traits, with [`system`] for the calls that differ between operating
-//! systems and [`mapped`] for memory maps. The simulated disk is in `sim`.
+//! systems and [`mapped`] for memory maps. [`memory`] has hints for the cache. The simulated disk is in `sim`.
 
 mod map_claim;
 mod mapped;
+mod memory;
 mod mount;
 mod real;
 mod status_file;
@@ -22,7 +23,10 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-pub(crate) use mapped::{alloc_table, prefetch, prefetch_at_distance, prefetch_record};
+pub(crate) use memory::{
+    Address, SharedAddress, alloc_table, list_with_capacity, prefetch, prefetch_at_distance,
+    prefetch_record,
+};
 pub(crate) use mount::MountId;
 pub(crate) use real::RealDisk;
 pub(crate) use system::use_batch_scheduling;
@@ -189,6 +193,10 @@ pub(crate) trait WritableMapping: Send {
     fn write_at(&mut self, at: u64, bytes: &[u8]);
     /// Fills `buffer` from bytes that were written.
     fn read_at(&self, at: u64, buffer: &mut [u8]);
+    /// Where it begins in memory.
+    fn address(&self) -> Address {
+        Address::default()
+    }
     /// Sets the size of the pages that are touched from now on.
     fn advise(&mut self, _pages: PageSize) {}
 }

@@ -104,11 +104,20 @@ mod platform {
     }
 
     /// Moves the calling thread to `SCHED_BATCH`, so that it does not preempt the thread that wakes
-    /// it. Its share of the processor does not change.
-    #[allow(unsafe_code, reason = "rustix has no wrapper for this call")]
+    /// it. It also asks for time slices above the default, so that from Linux 6.12 on a thread that
+    /// wakes preempts it at once. Its share of the processor does not change.
+    #[allow(unsafe_code, reason = "rustix has no wrapper for these calls")]
     pub fn use_batch_scheduling() {
-        // SAFETY: all zeros is a valid `sched_param`, and it outlives the call.
-        unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed()) };
+        // SAFETY: all zeros is a valid `sched_attr`, which outlives the calls and has this size.
+        unsafe {
+            let (mut policy, size): (libc::sched_attr, _) =
+                (std::mem::zeroed(), size_of::<libc::sched_attr>());
+            if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut policy, size, 0) == 0 {
+                (policy.sched_policy, policy.sched_priority) = (libc::SCHED_BATCH as u32, 0);
+                policy.sched_runtime = 3_000_000;
+                libc::syscall(libc::SYS_sched_setattr, 0, &raw const policy, 0);
+            }
+        }
     }
 
     pub fn boot_id() -> Option<u64> {

@@ -140,11 +140,12 @@ impl CachedFile {
         mapped.mapping.bytes(range.start..range.end.min(mapped.file_len), min_len)
     }
 
-    /// Calls `read` with the file's first `len` bytes, if they are mapped and so need no copy.
+    /// Calls `read` with at least `min_len` of the file's first `len` bytes, if they are mapped and
+    /// so need no copy.
     #[inline]
-    pub(crate) fn peek<T>(&self, len: u64, read: impl Fn(&Bytes) -> T) -> Option<T> {
+    pub(crate) fn peek<T>(&self, min_len: u64, len: u64, read: impl Fn(&Bytes) -> T) -> Option<T> {
         let if_long_enough = |mapped: &CachedMapping| {
-            (mapped.prefix.len() as u64 >= len).then(|| read(&mapped.prefix))
+            (mapped.prefix.len() as u64 >= min_len).then(|| read(&mapped.prefix))
         };
         self.mapped.with(if_long_enough).flatten().or_else(|| Some(read(&self.extend_prefix(len)?)))
     }

@@ -7,6 +7,7 @@ use super::key_map::{KeyMap, Upsert};
 use super::memtable::entry_of;
 use super::run::{Run, RunTarget, RunWriter};
 use super::super_version::SuperVersions;
+use crate::disk::list_with_capacity;
 use crate::error::{ErrorKind, Result};
 use crate::format::key_run::{KeyEntry, MAX_SPAN, OFFSET_SHIFT};
 use crate::fs::Env;
@@ -215,7 +216,8 @@ pub(super) fn sorted<I: Iterator<Item = u128>>(
         Ok(())
     })?;
     (1..next.len()).for_each(|index| next[index] += next[index - 1]);
-    let mut all = vec![0; len];
+    let mut all = list_with_capacity(len);
+    all.resize(len, 0);
     for_each_throttled(entries(), throttle, |entry| {
         let pos = &mut next[bucket(entry)];
         all[*pos as usize] = entry;

@@ -3,11 +3,11 @@
 //! Each entry is chained to the last one before it with an equal hash. So adding one compares no
 //! keys, and one table serves readers with different ends.
 
-use crate::disk::prefetch;
+use crate::disk::{Address, list_with_capacity, prefetch};
 
 pub(super) const NO_ENTRY: u32 = u32::MAX;
-/// An entry is linked this many entries after its slot was prefetched.
-const LINK_DELAY: usize = 12;
+/// Entries are linked in groups of this many, so that their cache misses overlap.
+const LINK_GROUP: usize = 32;
 const FIRST_CAPACITY: usize = 16;
 
 #[derive(Default)]
@@ -48,15 +48,30 @@ impl EntryTable {
             self.grow_entries();
         }
         self.entries.push(packed);
-        self.slots.get(self.home(tag_of(packed))).into_iter().for_each(prefetch);
-        if self.entries.len() > self.older.len() + LINK_DELAY {
-            self.link_next();
+        if self.entries.len() == self.older.len() + LINK_GROUP {
+            self.link_all();
         }
     }
 
+    /// Where the next entry will go.
+    #[inline]
+    pub(super) fn next_address(&self) -> Address {
+        Address::of(self.entries.as_ptr_range().end)
+    }
+
     pub(super) fn link_all(&mut self) {
-        while self.older.len() < self.entries.len() {
-            self.link_next();
+        let unlinked = self.older.len()..self.entries.len();
+        while self.filled_slots + unlinked.len() > self.slots.len() / 8 * 5 {
+            self.grow_slots();
+        }
+        let entries = &self.entries[unlinked.clone()];
+        entries.iter().for_each(|packed| prefetch(&self.slots[self.home(tag_of(*packed))]));
+        for (index, tag) in unlinked.zip(entries.iter().copied().map(tag_of)) {
+            let slot = self.slot_of(tag);
+            let before = self.slots[slot];
+            self.slots[slot] = u64::from(tag) << 32 | (index as u64 + 1);
+            self.filled_slots += usize::from(before == 0);
+            self.older.push((before as u32).wrapping_sub(1));
         }
     }
 
@@ -91,19 +106,6 @@ impl EntryTable {
         index
     }
 
-    #[inline(always)]
-    fn link_next(&mut self) {
-        if self.filled_slots >= self.slots.len() / 8 * 5 {
-            self.grow_slots();
-        }
-        let (index, tag) = (self.older.len(), tag_of(self.entries[self.older.len()]));
-        let slot = self.slot_of(tag);
-        let before = self.slots[slot];
-        self.slots[slot] = u64::from(tag) << 32 | (index as u64 + 1);
-        self.filled_slots += usize::from(before == 0);
-        self.older.push((before as u32).wrapping_sub(1));
-    }
-
     /// It grows by a quarter, since unused capacity counts against the store's budget.
     #[cold]
     fn grow_entries(&mut self) {
@@ -114,7 +116,9 @@ impl EntryTable {
     /// Slots are nearly in the order of their tags, so this reads and writes in sequence.
     #[cold]
     fn grow_slots(&mut self) {
-        let larger = vec![0; FIRST_CAPACITY.max(2 * self.slots.len())];
+        let len = FIRST_CAPACITY.max(2 * self.slots.len());
+        let mut larger = list_with_capacity(len);
+        larger.resize(len, 0);
         for slot in std::mem::replace(&mut self.slots, larger).into_iter().filter(|it| *it != 0) {
             let index = self.slot_of((slot >> 32) as u32);
             self.slots[index] = slot;

@@ -60,11 +60,13 @@ pub(super) fn fetch(
     let hint = if segment.id.rewrite <= rewrites { hint } else { Hint::NONE };
     if let Some(hint) = hint.record() {
         segment.check_identity()?;
-        let mapped = segment.file.peek(summary.len, |file| {
-            let bytes = file.get(hint as usize..summary.len as usize)?;
-            prefetch_record(bytes);
-            Some(FoundRecord::new(offset, Record::parse_verified(bytes).ok()?, file))
-        });
+        // Asking for all of a segment that grows would make a new handle after each append.
+        let mapped =
+            segment.file.peek(summary.len.min(u64::from(hint) + 4096), summary.len, |file| {
+                let bytes = file.get(hint as usize..file.len().min(summary.len as usize))?;
+                prefetch_record(bytes);
+                Some(FoundRecord::new(offset, Record::parse_verified(bytes).ok()?, file))
+            });
         if let Some(Some(found)) = mapped {
             return Ok(Some(found));
         }

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use super::build::{SortedEntries, build_runs, sorted};
 use super::entry_table::NO_ENTRY;
-use super::key_reader::KeyReader;
+use super::key_reader::{KeyReader, Location};
 use super::memtable::{Memtable, MemtableCopy, min_weight};
 use super::merge::MergeMode;
 use super::run::{Run, RunTarget};
 use super::super_version::{IndexView, SuperVersions, is_continued};
 use super::version::{Part, Source};
+use crate::disk::prefetch;
 use crate::error::Result;
 use crate::format::key_run::KeyEntry;
 use crate::fs::Reads;
@@ -18,8 +19,8 @@ use crate::log::Ends;
 use crate::runtime::ThrottleFn;
 use crate::segment::LogSlice;
 
-/// How many entries ahead a record is prefetched. The entry that points to it is, twice as many.
-const PREFETCH_DISTANCE: usize = 16;
+/// The keys of this many entries are prefetched together, and then compared.
+const COMPARE_GROUP: usize = 128;
 
 /// About how many messages and bytes a slice has. It reads nothing.
 pub(super) fn size_of_slice(slice: LogSlice<'_>) -> (u64, u64) {
@@ -166,31 +167,51 @@ fn mark_superseded(
     throttle: ThrottleFn<'_>,
 ) -> Result<()> {
     let mut keys = KeyReader::new([slice].into_iter());
-    let locate = |keys: &KeyReader<'_>, index: usize| {
-        let entry = KeyEntry::unpack(*entries.get(index)?, *base);
-        keys.locate(0, &entry, u64::MAX).filter(|_| entry.offset >= slice.start)
-    };
     let chained =
-        |index: usize| older.get(index).filter(|it| **it != NO_ENTRY).map(|it| *it as usize);
-    for index in 0..entries.len() {
-        if index % 1024 == 1023 {
-            throttle(0)?;
-        }
-        chained(index + 2 * PREFETCH_DISTANCE).inspect(|it| crate::disk::prefetch(&entries[*it]));
-        if let Some(other) = chained(index + PREFETCH_DISTANCE) {
-            for index in [other, index + PREFETCH_DISTANCE] {
-                locate(&keys, index).inspect(|at| keys.prefetch(at));
+        |index: &usize| Some(older[*index] as usize).filter(|it| *it != NO_ENTRY as usize);
+    let (mut repeats, mut pairs) = (Vec::new(), Vec::new());
+    for first in (0..entries.len()).step_by(COMPARE_GROUP) {
+        throttle(0)?;
+        repeats.clear();
+        repeats.extend(
+            (first..entries.len().min(first + COMPARE_GROUP)).filter(|it| older[*it] != NO_ENTRY),
+        );
+        repeats.iter().for_each(|index| prefetch(&entries[older[*index] as usize]));
+        pairs.clear();
+        for index in &repeats {
+            let other = older[*index] as usize;
+            if let Some(newer) = locate(&keys, entries[*index], *base, slice.start) {
+                let at = locate(&keys, entries[other], *base, slice.start);
+                keys.prefetch(&at.unwrap_or(newer));
+                keys.prefetch(&newer);
+                pairs.push((other, at, newer));
             }
         }
-        let Some(newer) = chained(index).and_then(|_| locate(&keys, index)) else { continue };
-        for other in std::iter::successors(chained(index), |it| chained(*it)) {
-            if let Some(at) = locate(&keys, other).filter(|_| is_latest[other])
-                && keys.is_superseded(&at, [newer].into_iter())?
+        for (other, at, newer) in &pairs {
+            if let Some(at) = at
+                && keys.is_superseded(at, [*newer].into_iter())?
             {
-                is_latest[other] = false;
-                break;
+                is_latest[*other] = false;
+                continue;
+            }
+            // That message is gone, or another key has the same hash.
+            for other in std::iter::successors(chained(other), chained) {
+                if let Some(at) =
+                    locate(&keys, entries[other], *base, slice.start).filter(|_| is_latest[other])
+                    && keys.is_superseded(&at, [*newer].into_iter())?
+                {
+                    is_latest[other] = false;
+                    break;
+                }
             }
         }
     }
     Ok(())
+}
+
+/// `None` if the entry's message is gone, or lies below offset `start`.
+#[inline(always)]
+fn locate(keys: &KeyReader<'_>, packed: u128, base: u64, start: u64) -> Option<Location> {
+    let entry = KeyEntry::unpack(packed, base);
+    keys.locate(0, &entry, u64::MAX).filter(|_| entry.offset >= start)
 }

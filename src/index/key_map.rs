@@ -114,6 +114,8 @@ pub(crate) enum Upsert<'a> {
 pub(crate) fn equal(a: &[u8], b: &[u8]) -> bool {
     if a.len() == b.len() && (8..=16).contains(&a.len()) {
         a.first_chunk::<8>() == b.first_chunk() && a.last_chunk::<8>() == b.last_chunk()
+    } else if a.len() == b.len() && (17..=32).contains(&a.len()) {
+        a.first_chunk::<16>() == b.first_chunk() && a.last_chunk::<16>() == b.last_chunk()
     } else {
         a == b
     }

@@ -2,7 +2,7 @@
 
 use super::fetch;
 use super::key_map::equal;
-use crate::disk::prefetch_record;
+use crate::disk::Address;
 use crate::error::Result;
 use crate::format::key_run::{Hint, KeyEntry};
 use crate::format::record::Record;
@@ -10,13 +10,16 @@ use crate::format::segment::SegmentSummary;
 use crate::fs::ReadWindow;
 use crate::segment::{LogSlice, Segment};
 
+/// How far into its record a key usually ends.
+const TYPICAL_KEY_END: usize = 40;
+
 /// The segments of one or more logs, numbered in a row.
 pub(super) struct KeyReader<'a> {
     segments: Vec<SegmentBounds<'a>>,
     /// The number of each log's first segment, and then their count.
     starts: Vec<usize>,
     /// Each serves the segment whose number it has.
-    windows: Vec<(usize, ReadWindow)>,
+    windows: Vec<(u32, ReadWindow)>,
     key: Vec<u8>,
 }
 
@@ -34,11 +37,10 @@ struct SegmentBounds<'a> {
 #[derive(Clone, Copy)]
 pub(super) struct Location {
     /// The number of its segment.
-    pub segment: usize,
-    pub offset: u64,
+    pub segment: u32,
     /// It is valid, or [`Hint::NONE`].
     pub hint: Hint,
-    pub hint_is_stale: bool,
+    pub offset: u64,
 }
 
 impl<'a> KeyReader<'a> {
@@ -53,7 +55,7 @@ impl<'a> KeyReader<'a> {
             starts.push(segments.len());
         }
         let windows = windows.min(segments.len()).next_power_of_two();
-        let windows = (0..windows).map(|_| (usize::MAX, ReadWindow::default())).collect();
+        let windows = (0..windows).map(|_| (u32::MAX, ReadWindow::default())).collect();
         Self { segments, starts, windows, key: Vec::new() }
     }
 
@@ -63,36 +65,43 @@ impl<'a> KeyReader<'a> {
         let (first, offset) = (self.starts[log], entry.offset);
         let segments = &self.segments[first..self.starts[log + 1]];
         let index = segments.partition_point(|it| it.base <= offset).checked_sub(1)?;
-        let hint_is_stale = segments[index].rewrite > rewrites;
-        let hint = if hint_is_stale { Hint::NONE } else { entry.hint };
-        (offset < segments[index].end).then_some(Location {
-            segment: first + index,
-            offset,
-            hint,
-            hint_is_stale,
-        })
+        let hint = if segments[index].rewrite > rewrites { Hint::NONE } else { entry.hint };
+        let segment = (first + index) as u32;
+        (offset < segments[index].end).then_some(Location { segment, hint, offset })
     }
 
     /// Starts to load a record that is about to be compared.
-    #[inline]
+    #[inline(always)]
     pub(super) fn prefetch(&mut self, at: &Location) {
         if let Some(pos) = at.hint.record() {
-            self.window(at.segment).loaded_from(pos.into()).into_iter().for_each(prefetch_record);
+            let record = self.window(at.segment).loaded_from(pos.into());
+            record.inspect(|record| Address::of(*record).prefetch(TYPICAL_KEY_END));
         }
     }
 
     /// Whether the message at `older` is gone, or has the key of one of the `newer`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_superseded(
         &mut self,
         older: &Location,
         newer: impl Iterator<Item = Location> + Clone,
     ) -> Result<bool> {
         // Damage does not make keys equal, so only a difference needs their checksums.
-        let keys = newer.clone().next().and_then(|newer| self.peek(older).zip(self.peek(&newer)));
-        if keys.is_some_and(|(older, newer)| equal(older, newer)) {
+        if let Some(first) = newer.clone().next()
+            && let (Some(older), Some(first)) = (self.peek(older), self.peek(&first))
+            && equal(older, first)
+        {
             return Ok(true);
         }
+        self.compare_verified(older, newer)
+    }
+
+    #[inline(never)]
+    fn compare_verified(
+        &mut self,
+        older: &Location,
+        newer: impl Iterator<Item = Location>,
+    ) -> Result<bool> {
         let mut key = std::mem::take(&mut self.key);
         key.clear();
         let mut superseded = self.with_key(older, |it| key.extend_from_slice(it))?.is_none();
@@ -109,14 +118,14 @@ impl<'a> KeyReader<'a> {
     /// A key that is not verified, if it is loaded already.
     #[inline(always)]
     fn peek(&self, at: &Location) -> Option<&[u8]> {
-        let (held, window) = &self.windows[at.segment & (self.windows.len() - 1)];
+        let (held, window) = &self.windows[at.segment as usize & (self.windows.len() - 1)];
         let bytes = window.loaded_from(at.hint.record()?.into()).filter(|_| *held == at.segment)?;
         Record::parse(bytes).ok()?.key()
     }
 
     /// Calls `f` with the key of a message, unless that is gone.
     fn with_key<T>(&mut self, at: &Location, f: impl FnOnce(&[u8]) -> T) -> Result<Option<T>> {
-        let SegmentBounds { segment, len, .. } = self.segments[at.segment];
+        let SegmentBounds { segment, len, .. } = self.segments[at.segment as usize];
         if let Some(pos) = at.hint.record() {
             segment.check_identity()?;
             if let Some(record) = fetch::at_hint(segment, self.window(at.segment), pos, len) {
@@ -127,12 +136,12 @@ impl<'a> KeyReader<'a> {
         Ok(found.and_then(|found| found.record().key().map(f)))
     }
 
-    #[inline]
-    fn window(&mut self, number: usize) -> &mut ReadWindow {
-        let slot = number & (self.windows.len() - 1);
+    #[inline(always)]
+    fn window(&mut self, number: u32) -> &mut ReadWindow {
+        let slot = number as usize & (self.windows.len() - 1);
         let (held, window) = &mut self.windows[slot];
         if *held != number {
-            let SegmentBounds { segment, len, .. } = self.segments[number];
+            let SegmentBounds { segment, len, .. } = self.segments[number as usize];
             (*held, *window) = (number, ReadWindow::default());
             // A mapped window from zero covers the whole file, and serves every later hint.
             _ = segment.check_identity().map(|()| window.cover(&segment.file, 0, 1, 0, len));

@@ -96,7 +96,8 @@ pub(crate) fn estimate_live(
         let mut live: Vec<_> = logs.iter().map(zeros).collect();
         RunMerge::new(logs, inputs, MergeMode::Estimate).run(throttle, |candidate| {
             if candidate.entry.offset < below[candidate.log] {
-                let live = &mut live[candidate.log][candidate.at.segment - starts[candidate.log]];
+                let live =
+                    &mut live[candidate.log][candidate.at.segment as usize - starts[candidate.log]];
                 live.messages += 1;
                 live.bytes += u64::from(candidate.entry.size);
             }
@@ -124,7 +125,7 @@ pub(crate) fn live_sets(
             throttle,
             #[inline(always)]
             |candidate| {
-                let index = candidate.at.segment.wrapping_sub(skipped);
+                let index = (candidate.at.segment as usize).wrapping_sub(skipped);
                 if let (Some(set), false) = (sets.get_mut(index), candidate.entry.tombstone) {
                     set.insert(
                         candidate.entry.offset,

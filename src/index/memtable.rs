@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::entry_table::{EntryTable, NO_ENTRY};
 use super::fetch::{self, FoundRecord};
+use crate::disk::{Address, list_with_capacity};
 use crate::error::Result;
 use crate::format::batch::{BatchEntry, BatchHeader};
 use crate::format::batch_builder::EncodedBatches;
@@ -96,10 +97,10 @@ impl MemtableState {
 }
 
 impl AppendObserver for Memtable {
-    fn observe(&self, batches: &EncodedBatches, mut file_pos: u64) {
+    fn observe(&self, batches: &EncodedBatches, mut file_pos: u64) -> Address {
         let mut state = self.state.write();
         if state.is_released {
-            return;
+            return Address::default();
         }
         for (header, body) in batches.iter() {
             match header.payload_in(body) {
@@ -109,6 +110,7 @@ impl AppendObserver for Memtable {
             file_pos += header.len();
         }
         self.account(&mut state);
+        state.table.next_address()
     }
 }
 
@@ -208,7 +210,7 @@ impl Memtable {
         let is_below = |packed: &u128| KeyEntry::unpack(*packed, base).offset < end;
         let count = state.table.entries().partition_point(is_below);
         drop(state);
-        let (mut entries, mut older) = (Vec::with_capacity(count), Vec::with_capacity(count));
+        let (mut entries, mut older) = (list_with_capacity(count), list_with_capacity(count));
         while entries.len() < count {
             let (range, state) =
                 (entries.len()..count.min(entries.len() + COPY_ENTRIES), self.state.read());

@@ -21,6 +21,7 @@ pub(super) struct MergeEntry {
     pub entry: KeyEntry,
     pub log: usize,
     pub at: Location,
+    hint_is_stale: bool,
     input: usize,
 }
 
@@ -72,7 +73,8 @@ impl<'a> MergeInput<'a> {
             return None;
         }
         let at = keys.locate(self.log, &entry, self.rewrites)?;
-        Some(MergeEntry { entry: KeyEntry { hint: at.hint, ..entry }, log: self.log, at, input })
+        let (hint_is_stale, entry) = (at.hint != entry.hint, KeyEntry { hint: at.hint, ..entry });
+        Some(MergeEntry { entry, log: self.log, at, hint_is_stale, input })
     }
 
     #[inline(always)]
@@ -103,6 +105,8 @@ pub(super) struct RunMerge<'a> {
     inputs: Vec<MergeInput<'a>>,
     mode: MergeMode,
     keys: KeyReader<'a>,
+    /// A block's packed entries with the numbers of their inputs, as taken and then sorted.
+    taken: [Vec<(u128, usize)>; 2],
 }
 
 impl<'a> RunMerge<'a> {
@@ -111,7 +115,8 @@ impl<'a> RunMerge<'a> {
         inputs: Vec<MergeInput<'a>>,
         mode: MergeMode,
     ) -> Self {
-        Self { logs, inputs, mode, keys: KeyReader::new(logs.iter().map(|log| log.slice)) }
+        let keys = KeyReader::new(logs.iter().map(|log| log.slice));
+        Self { logs, inputs, mode, keys, taken: Default::default() }
     }
 
     /// Calls `visit` with the newest entry of each key, in hash order. It skips entries whose
@@ -170,17 +175,26 @@ impl<'a> RunMerge<'a> {
             }
         }
         let Some(limit) = limit else { return Ok(false) };
+        let [taken, sorted] = &mut self.taken;
+        taken.clear();
         for (number, input) in self.inputs.iter_mut().enumerate() {
-            let log = &self.logs[input.log];
             while input.peek()?.is_some_and(|entry| entry.hash <= limit) {
-                block.extend(input.candidate(number, input.block[input.taken], log, &self.keys));
-                input.taken += 1;
+                let rest =
+                    input.block[input.taken..].iter().take_while(|it| hash_of(**it) <= limit);
+                let before = taken.len();
+                taken.extend(rest.map(|packed| (*packed, number)));
+                input.taken += taken.len() - before;
             }
         }
-        block.sort_by_key(|candidate| candidate.entry.hash);
+        sort_by_hash(taken, sorted, limit);
+        for (packed, number) in &*sorted {
+            let input = &self.inputs[*number];
+            block.extend(input.candidate(*number, *packed, &self.logs[input.log], &self.keys));
+        }
         Ok(true)
     }
 
+    #[inline(always)]
     fn is_superseded(&mut self, older: &MergeEntry, newer: &[MergeEntry]) -> Result<bool> {
         // Two entries of one run always have different keys.
         let newer = newer.iter().filter(|newer| newer.input != older.input).map(|newer| newer.at);
@@ -189,6 +203,35 @@ impl<'a> RunMerge<'a> {
             return Ok(has_newer);
         }
         self.keys.is_superseded(&older.at, newer)
+    }
+}
+
+#[inline(always)]
+fn hash_of(packed: u128) -> u64 {
+    KeyEntry::unpack(packed, 0).hash
+}
+
+/// A stable sort of entries with hashes up to `limit`. Hashes are spread evenly, so a counting sort
+/// leaves each nearly in its place.
+fn sort_by_hash(entries: &[(u128, usize)], sorted: &mut Vec<(u128, usize)>, limit: u64) {
+    const BUCKETS: usize = 4 * BLOCK_ENTRIES;
+    let least = entries.iter().map(|(packed, _)| hash_of(*packed)).min().unwrap_or(limit);
+    let shift = (u64::BITS - (limit - least).leading_zeros()).saturating_sub(BUCKETS.ilog2());
+    let bucket = |packed: u128| ((hash_of(packed) - least) >> shift) as usize % BUCKETS;
+    let mut next = [0u32; BUCKETS];
+    entries.iter().for_each(|(packed, _)| next[bucket(*packed)] += 1);
+    next.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
+    sorted.resize(entries.len(), (0, 0));
+    for entry in entries {
+        let place = &mut next[bucket(entry.0)];
+        sorted[*place as usize] = *entry;
+        *place += 1;
+    }
+    for mut at in 1..sorted.len() {
+        while at != 0 && hash_of(sorted[at - 1].0) > hash_of(sorted[at].0) {
+            sorted.swap(at - 1, at);
+            at -= 1;
+        }
     }
 }
 
@@ -208,7 +251,7 @@ pub(super) fn merge_runs(
     let inputs = runs.iter().map(|run| MergeInput::stored(0, run)).collect();
     RunMerge::new(&[log], inputs, MergeMode::Exact).run(throttle, |candidate| {
         written += 1;
-        stale_hints += u64::from(candidate.at.hint_is_stale);
+        stale_hints += u64::from(candidate.hint_is_stale);
         writer.push(candidate.entry.pack(first.base))
     })?;
     writer.finish(stale_hints.min(written))

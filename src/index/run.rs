@@ -84,7 +84,8 @@ impl Run {
         hash: u64,
         mut visit: impl FnMut(KeyEntry) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        let mapped = self.file.peek(self.header.file_len(), |file| self.header.lookup(file, hash));
+        let len = self.header.file_len();
+        let mapped = self.file.peek(len, len, |file| self.header.lookup(file, hash));
         match mapped.flatten() {
             Some(RunLookup::None) => Ok(None),
             Some(RunLookup::One(entry)) => visit(entry),

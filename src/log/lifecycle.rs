@@ -69,6 +69,8 @@ impl Log {
             sync_hint: SyncHintFile::new(&dir),
             manifest: Default::default(),
             appender: Default::default(),
+            addresses: Default::default(),
+            env: dir.env.clone(),
             group_commit: Default::default(),
             entered_round: Default::default(),
             failed_batches: Default::default(),
@@ -148,7 +150,7 @@ impl Log {
         appender.check_not_closed()?;
         self.versions.publish(|version| {
             *version = Version {
-                segments: segments.clone(),
+                segments: segments[..].into(),
                 next_sequence: manifest.open_sequence + scan.unsealed().count() as u64,
                 manifest: Arc::new(manifest.clone()),
                 watermarks: manifest.watermarks,

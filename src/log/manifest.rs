@@ -1,5 +1,6 @@
 //! The one commit point: every change to a log's files is one commit of its manifest.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -41,21 +42,22 @@ impl ManifestWriter {
 }
 
 /// A log as it is about to be committed.
-pub(crate) struct VersionEdit {
+pub(crate) struct VersionEdit<'a> {
     pub state: ManifestState,
-    pub sealed: Vec<Arc<Segment>>,
+    /// Most commits change no segment, and so copy no list.
+    pub sealed: Cow<'a, [Arc<Segment>]>,
     /// Only someone who keeps appends and syncs out may change these.
-    pub(super) unsealed: Vec<Arc<Segment>>,
+    pub(super) unsealed: &'a [Arc<Segment>],
     /// One of `sealed` that is only a prefix of the segment that it was.
     pub shortened: Option<Arc<Segment>>,
     /// Whether the log is to end at `state.sealed_end`, with the high watermark of `state`.
     moves_ends: bool,
 }
 
-impl VersionEdit {
-    fn new(log: &Log, version: &Version) -> Self {
-        // A sync may be sealing segments just now, so each is asked only once.
-        let count = version.segments.iter().take_while(|segment| segment.is_sealed()).count();
+impl<'a> VersionEdit<'a> {
+    fn new(log: &Log, version: &'a Version) -> Self {
+        // A sync may be sealing segments just now, but it does so in order.
+        let count = version.segments.len() - version.unsealed().len();
         let (sealed, unsealed) = version.segments.split_at(count);
         let mut state = ManifestState::clone(&version.manifest);
         (state.generation, state.time) = (state.generation + 1, log.env().time.current());
@@ -64,8 +66,7 @@ impl VersionEdit {
             None => (version.next_sequence, version.end()),
         };
         state.replica.iter_mut().for_each(|replica| replica.high_watermark = log.ends.committed());
-        let (sealed, unsealed) = (sealed.to_vec(), unsealed.to_vec());
-        Self { state, sealed, unsealed, shortened: None, moves_ends: false }
+        Self { state, sealed: sealed.into(), unsealed, shortened: None, moves_ends: false }
     }
 
     /// Makes `end` the log's end, and `high_watermark` the least that is committed.
@@ -100,7 +101,7 @@ impl<'a> ManifestGuard<'a> {
     /// that it gave up. After an error whose outcome is unknown, the log has failed.
     pub(crate) fn commit(
         &mut self,
-        change: impl FnOnce(&mut VersionEdit) -> Result<()>,
+        change: impl FnOnce(&mut VersionEdit<'_>) -> Result<()>,
     ) -> Result<()> {
         let log = self.log;
         log.env().check_writable()?;
@@ -117,7 +118,7 @@ impl<'a> ManifestGuard<'a> {
     pub(crate) fn commit_new_end(
         log: &Log,
         check: impl FnOnce() -> Result<()>,
-        change: impl FnOnce(&mut VersionEdit) -> Result<()>,
+        change: impl FnOnce(&mut VersionEdit<'_>) -> Result<()>,
     ) -> Result<()> {
         log.lock_appender().roll();
         log.sync()?;
@@ -139,7 +140,10 @@ impl<'a> ManifestGuard<'a> {
         Ok(())
     }
 
-    fn try_commit(&mut self, change: impl FnOnce(&mut VersionEdit) -> Result<()>) -> Result<()> {
+    fn try_commit(
+        &mut self,
+        change: impl FnOnce(&mut VersionEdit<'_>) -> Result<()>,
+    ) -> Result<()> {
         let (log, stable) = (self.log, self.log.stable_view()?);
         let before = &*stable.version;
         let mut edit = VersionEdit::new(log, before);
@@ -147,8 +151,14 @@ impl<'a> ManifestGuard<'a> {
         change(&mut edit)?;
 
         let sealed = edit.sealed.len();
-        let mut segments = std::mem::take(&mut edit.sealed);
-        segments.append(&mut edit.unsealed);
+        let segments = match std::mem::take(&mut edit.sealed) {
+            Cow::Borrowed(_) if sealed + edit.unsealed.len() == before.segments.len() => {
+                before.segments.clone()
+            }
+            sealed => {
+                sealed.into_owned().into_iter().chain(edit.unsealed.iter().cloned()).collect()
+            }
+        };
         let [old, new] = difference(&before.segments, &segments);
         let (old, kept) = (&before.segments[old], segments[new].iter().map(|it| it.id));
         let kept: HashSet<_> = kept.collect();
@@ -191,10 +201,11 @@ impl<'a> ManifestGuard<'a> {
         let (shortened, start) = (edit.shortened.clone(), edit.state.watermarks.log_start);
         log.obsolete.add_segments(gone, shortened, erasure, || {
             log.versions.publish(|version| {
-                // Appends may have added segments since.
                 if version.error.is_none() {
-                    segments.extend_from_slice(&version.segments[before.segments.len()..]);
-                    version.segments = segments;
+                    version.segments = match &version.segments[before.segments.len()..] {
+                        [] => segments,
+                        appended => segments.iter().chain(appended).cloned().collect(),
+                    };
                     self.apply(edit, loses_bytes, version);
                 }
             });
@@ -208,7 +219,7 @@ impl<'a> ManifestGuard<'a> {
     }
 
     /// Puts all of a committed edit but its segments into `version`.
-    fn apply(&self, edit: VersionEdit, loses_bytes: bool, version: &mut Version) {
+    fn apply(&self, edit: VersionEdit<'_>, loses_bytes: bool, version: &mut Version) {
         let (log, state) = (self.log, &edit.state);
         version.next_sequence = version.next_sequence.max(state.open_sequence);
         if loses_bytes

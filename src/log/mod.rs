@@ -108,8 +108,11 @@ pub(crate) struct Log {
     pub health: health::Health,
     pub recovery: recovery::RecoveryState,
     pub sync_hint: SyncHintFile,
+    /// That of `dir`, which an append then need not load.
+    env: Arc<Env>,
     manifest: manifest::ManifestWriter,
     appender: write::AppendLock,
+    addresses: write::AppendAddresses,
     group_commit: write::GroupCommit,
     entered_round: write::EnteredRound,
     failed_batches: producers::FailedBatches,
@@ -120,7 +123,7 @@ pub(crate) struct Log {
 impl Log {
     #[inline]
     pub(crate) fn env(&self) -> &Env {
-        &self.dir.env
+        &self.env
     }
 
     #[inline]
@@ -174,7 +177,10 @@ impl Log {
     }
 
     /// Commits what `change` makes of the log, and then removes the files that it gave up.
-    pub(crate) fn commit(&self, change: impl FnOnce(&mut VersionEdit) -> Result<()>) -> Result<()> {
+    pub(crate) fn commit(
+        &self,
+        change: impl FnOnce(&mut VersionEdit<'_>) -> Result<()>,
+    ) -> Result<()> {
         self.lock_manifest().commit(change)?;
         self.purge_obsolete(Purge::Foreground)
     }
@@ -209,7 +215,7 @@ impl Log {
         }
         self.commit(|edit| {
             edit.state.watermarks.log_start = edit.state.watermarks.log_start.max(offset);
-            edit.sealed.retain(|segment| !passed(segment));
+            edit.sealed.to_mut().retain(|segment| !passed(segment));
             Ok(())
         })?;
         tracing::info!(queue = self.dir.owner, start = offset, "trimmed a queue");

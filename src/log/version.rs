@@ -10,7 +10,7 @@ use crate::sync::{AtomicU64, Ordering, RwLock, rank};
 #[derive(Clone, Default)]
 pub(crate) struct Version {
     /// In offset order, the sealed ones first.
-    pub segments: Vec<Arc<Segment>>,
+    pub segments: Arc<[Arc<Segment>]>,
     /// The sequence number of the next segment that appends will make.
     pub next_sequence: u64,
     /// The manifest as last committed, less its segments.

@@ -35,7 +35,7 @@ pub(crate) fn append(
         follower = relock(replica, token, offsets.start)?;
         staged.commit(|segments| {
             ingest::commit(log, &follower, |edit| {
-                edit.sealed.extend_from_slice(segments);
+                edit.sealed.to_mut().extend_from_slice(segments);
                 edit.state.history = history;
                 edit.end_at(offsets.end, committed);
                 Ok(())

@@ -15,7 +15,7 @@ use crate::segment::{Segment, SegmentBuilder};
 pub(super) fn commit(
     log: &Log,
     follower: &FollowerGuard<'_>,
-    change: impl FnOnce(&mut VersionEdit) -> Result<()>,
+    change: impl FnOnce(&mut VersionEdit<'_>) -> Result<()>,
 ) -> Result<()> {
     let check = || {
         let appender = log.lock_appender();

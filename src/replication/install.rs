@@ -120,7 +120,7 @@ impl SnapshotInstall {
                 (state.history, state.losses) = (committed_history, last_header.losses.clone());
                 // A snapshot may keep runs of the old content on disk until a crash.
                 state.replica.iter_mut().for_each(|it| it.min_run_rewrites = state.rewrites + 1);
-                edit.sealed = segments.to_vec();
+                edit.sealed = segments.to_vec().into();
                 edit.end_at(last_header.offsets.end, last_header.committed().max(committed));
                 log.record_truncation(committed);
                 Ok(())

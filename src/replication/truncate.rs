@@ -33,10 +33,12 @@ pub(crate) fn truncate(
     let mut prefix = None;
     let committed = ingest::commit(log, &follower, |edit| {
         let kept = edit.sealed.partition_point(|segment| segment.summary().end <= offset);
-        if let Some(cut) = edit.sealed.split_off(kept).first().filter(|cut| cut.base < offset) {
+        if let Some(cut) =
+            edit.sealed.to_mut().split_off(kept).first().filter(|cut| cut.base < offset)
+        {
             prefix = Some(log.env().space.reserve.use_if_full(|| copy_below(log, cut, offset))?);
         }
-        edit.sealed.extend(prefix.clone());
+        edit.sealed.to_mut().extend(prefix.clone());
         edit.state.watermarks.truncate(offset);
         edit.end_at(offset, high_watermark);
         log.record_truncation(offset);

@@ -5,8 +5,9 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 
 use crate::sync::Mutex;
 
-/// Each call that waits may hold a descriptor, and a removed file's space.
-const MAX_WAITING: usize = 16;
+const MAX_WAITING: usize = 256;
+/// The limit for calls that hold a descriptor, and a removed file's space.
+const MAX_WAITING_WITH_FILES: usize = 16;
 
 type IoCall = Box<dyn FnOnce() + Send>;
 
@@ -23,6 +24,14 @@ impl IoWorker {
 
     /// Has `call` run soon, or drops it at once if there is no thread or the channel is full.
     pub(crate) fn offer(&self, call: impl FnOnce() + Send + 'static) {
+        let waiting = self.0.lock().as_ref().map(|(sender, _)| sender.len());
+        if waiting < Some(MAX_WAITING_WITH_FILES) {
+            self.offer_light(call);
+        }
+    }
+
+    /// [`Self::offer`] for a call that holds no file while it waits.
+    pub(crate) fn offer_light(&self, call: impl FnOnce() + Send + 'static) {
         let channel = self.0.lock().clone();
         channel.inspect(|(sender, _)| _ = sender.try_send(Box::new(call)));
     }

@@ -38,8 +38,10 @@ mod backend {
 
 #[derive(Default)]
 pub(crate) struct Mutex<T, R = Leaf>(raw::Mutex<T>, PhantomData<R>);
+/// The standard library's. A reader who waits for `parking_lot`'s first yields its core, and on a
+/// busy machine gets it back only milliseconds later.
 #[derive(Default)]
-pub(crate) struct RwLock<T, R = Leaf>(raw::RwLock<T>, PhantomData<R>);
+pub(crate) struct RwLock<T, R = Leaf>(standard::RwLock<T>, PhantomData<R>);
 
 /// A lock's guard, which also records that the thread holds the lock's rank.
 pub(crate) struct Guard<G> {
@@ -47,8 +49,8 @@ pub(crate) struct Guard<G> {
     _rank: HeldRank,
 }
 pub(crate) type MutexGuard<'a, T> = Guard<raw::MutexGuard<'a, T>>;
-pub(crate) type RwLockReadGuard<'a, T> = Guard<raw::RwLockReadGuard<'a, T>>;
-pub(crate) type RwLockWriteGuard<'a, T> = Guard<raw::RwLockWriteGuard<'a, T>>;
+pub(crate) type RwLockReadGuard<'a, T> = Guard<standard::RwLockReadGuard<'a, T>>;
+pub(crate) type RwLockWriteGuard<'a, T> = Guard<standard::RwLockWriteGuard<'a, T>>;
 
 impl<G> Guard<G> {
     /// The order is checked first, so that a violation panics instead of deadlocking.
@@ -81,21 +83,21 @@ impl<T, R: Ranked> Mutex<T, R> {
 
 impl<T, R: Ranked> RwLock<T, R> {
     pub(crate) fn new(value: T) -> Self {
-        Self(raw::RwLock::new(value), PhantomData)
+        Self(standard::RwLock::new(value), PhantomData)
     }
 
     #[inline(always)]
     pub(crate) fn read(&self) -> RwLockReadGuard<'_, T> {
-        Guard::blocking::<R>(|| self.0.read())
+        Guard::blocking::<R>(|| self.0.read().unwrap_or_else(PoisonError::into_inner))
     }
 
     pub(crate) fn get_mut(&mut self) -> &mut T {
-        self.0.get_mut()
+        self.0.get_mut().unwrap_or_else(PoisonError::into_inner)
     }
 
     #[inline(always)]
     pub(crate) fn write(&self) -> RwLockWriteGuard<'_, T> {
-        Guard::blocking::<R>(|| self.0.write())
+        Guard::blocking::<R>(|| self.0.write().unwrap_or_else(PoisonError::into_inner))
     }
 }
 

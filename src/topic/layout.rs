@@ -35,6 +35,8 @@ pub(crate) struct Layout {
     pub dir: Arc<Dir>,
     pub file: TopicFile,
     pub queues: Vec<Arc<QueueInner>>,
+    /// Those of `queues`, which a batch for many of them finds with fewer cache misses here.
+    pub logs: Vec<Arc<Log>>,
     pub has_children: Vec<bool>,
     /// The queues without children, with the first point that each owns, in order of those points.
     open: Vec<(u64, usize)>,
@@ -54,7 +56,18 @@ impl Layout {
         open.sort_unstable();
         let related = connect(&file.nodes, &Vec::from_iter(0..queues.len()), |_| false);
         let initial_range_len = file.initial_range_len();
-        Self { dir, file, queues, has_children, open, related, initial_range_len, error: None }
+        let logs = queues.iter().map(|queue| queue.log.clone()).collect();
+        Self {
+            dir,
+            file,
+            queues,
+            logs,
+            has_children,
+            open,
+            related,
+            initial_range_len,
+            error: None,
+        }
     }
 
     /// The layout of this topic once it is closed or deleted.
@@ -166,6 +179,15 @@ impl Layout {
     #[inline]
     pub(crate) fn owner(&self, point: u64) -> usize {
         self.open[self.open.partition_point(|(start, _)| *start <= point) - 1].1
+    }
+
+    /// Under key routing, the queue without children that owns a key.
+    #[inline]
+    pub(crate) fn owner_of(&self, key: &[u8]) -> usize {
+        match self.has_lineage() {
+            true => self.owner(self.point(key)),
+            false => routing::origin(key, self.file.config.queues) as usize,
+        }
     }
 
     /// A queue, then the ancestors that owned `point` before it, newest first.

@@ -137,7 +137,7 @@ impl TopicInner {
 
     /// Its queues' logs, in order of number.
     pub(crate) fn logs(&self) -> Result<Vec<Arc<Log>>> {
-        Ok(self.layout()?.queues.iter().map(|queue| queue.log.clone()).collect())
+        Ok(self.layout()?.logs.clone())
     }
 
     /// The numbers of a queue's ancestors.

@@ -9,6 +9,9 @@ use crate::log::{AppendOptions, AppendResult, Pending, PreparedBatch};
 use crate::message::NewMessage;
 use crate::time::AppendTime;
 
+/// How many queues ahead of the writes their memory is prefetched.
+const PREFETCH_DISTANCE: usize = 2;
+
 struct RoutedBatch<'a> {
     messages: &'a [NewMessage<'a>],
     config: TopicConfig,
@@ -58,7 +61,7 @@ impl RoutedBatch<'_> {
             let (layout, mut refused) = (topic.layout()?, Vec::new());
             for route in &mut routes {
                 let key = self.messages[route.message()].key;
-                let owner = key.map(|key| layout.owner(layout.point(key)));
+                let owner = key.map(|key| layout.owner_of(key));
                 let queue = owner.unwrap_or_else(|| topic.router.next_for_keyless(&layout));
                 *route = Route((queue as u64) << 32 | route.message() as u64);
             }
@@ -66,7 +69,14 @@ impl RoutedBatch<'_> {
             if self.config.durability == Durability::Sync {
                 self.pending.reserve(routes.len().min(layout.queues.len()));
             }
-            for part in routes.chunk_by(|a, b| a.queue() == b.queue()) {
+            let parts = || routes.chunk_by(|a, b| a.queue() == b.queue());
+            let log_of = |part: &[Route]| &layout.logs[part[0].queue()];
+            parts().take(2 * PREFETCH_DISTANCE).for_each(|part| log_of(part).prefetch());
+            let (mut far, mut near) =
+                (parts().skip(2 * PREFETCH_DISTANCE), parts().skip(PREFETCH_DISTANCE));
+            for part in parts() {
+                far.next().inspect(|part| log_of(part).prefetch());
+                near.next().inspect(|part| log_of(part).prefetch_append(256 * part.len().min(4)));
                 if !self.write(&layout, part)? {
                     refused.extend_from_slice(part);
                 }
@@ -82,7 +92,7 @@ impl RoutedBatch<'_> {
     /// Writes the messages of one queue, and says whether that took them.
     #[inline]
     fn write(&mut self, layout: &Layout, part: &[Route]) -> Result<bool> {
-        let (log, options) = (&layout.queues[part[0].queue()].log, AppendOptions::default());
+        let (log, options) = (&layout.logs[part[0].queue()], AppendOptions::default());
         let messages = part.iter().map(|route| &self.messages[route.message()]);
         let mut batch = PreparedBatch::encode_valid(messages, &self.config, &options, self.now);
         let written = log.append(&mut batch, &self.config, &options, || Ok(()))?;

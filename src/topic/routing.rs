@@ -77,6 +77,7 @@ fn kafka_hash(key: &[u8]) -> u32 {
 }
 
 /// The queue that a key belonged to when its topic began with `queues` queues.
+#[inline]
 pub(crate) fn origin(key: &[u8], queues: u32) -> u32 {
     kafka_hash(key) % queues
 }

@@ -48,8 +48,8 @@ pub(crate) fn finish(manifest: &mut ManifestGuard<'_>, readers: Readers) -> Resu
     let copied = unsealed.try_for_each(|it| copy_unsynced_tail(log, it, readers, &mut sealed));
     let committed = copied.map_err(|error| map_lost_page_error(log, error)).and_then(|()| {
         manifest.commit(|edit| {
-            edit.unsealed.clear();
-            edit.sealed.extend(sealed.iter().cloned());
+            edit.unsealed = &[];
+            edit.sealed.to_mut().extend(sealed.iter().cloned());
             let state = &mut edit.state;
             let rewrites = sealed.iter().map(|segment| segment.id.rewrite);
             state.rewrites = rewrites.fold(state.rewrites.max(unfinished.rewrites), u64::max);

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::SyncHintFile;
-use crate::disk::{HUGE_PAGE_BYTES, Mapping, PageSize, WritableMapping};
+use super::{AppendAddresses, SyncHintFile};
+use crate::disk::{Address, HUGE_PAGE_BYTES, Mapping, PageSize, WritableMapping};
 use crate::error::{Error, ErrorKind, IoContext, Outcome, Result};
 use crate::format::batch_builder::EncodedBatches;
 use crate::format::segment::{HEADER_LEN, SegmentHeader};
@@ -39,6 +39,8 @@ struct WriteMappings {
     segment: Box<dyn WritableMapping>,
     len: u64,
     sync_hint: Box<dyn WritableMapping>,
+    /// Where the two begin in memory.
+    addresses: [Address; 2],
     _permit: MappingPermit,
 }
 
@@ -76,14 +78,16 @@ pub(super) struct ActiveSegment {
     pub first_time: u64,
     pub page_size: PageSize,
     allocated: u64,
+    /// With less than this left, it grows already, so that its pages are faulted in before their use.
+    headroom: u64,
     mappings: Option<WriteMappings>,
     /// Where the file cannot be mapped for writing, a mapping that nobody reads. It keeps the inode
     /// when the descriptor is closed, and with it any write error that the next sync must report.
     inode_pin: Option<(Arc<dyn Mapping>, MappingPermit)>,
     /// Whether mapping was tried since space was last allocated.
     mapping_tried: bool,
-    /// Whether appends wait for their syncs, each of which would write a whole huge page again.
-    pub is_synced_often: bool,
+    /// The time between its syncs, each of which would write a whole huge page again.
+    pub sync_interval: Duration,
     /// The length and the time from which the write rate is being measured.
     rate_since: (u64, Duration),
 }
@@ -119,10 +123,11 @@ impl ActiveSegment {
             len: summary.len,
             first_time: summary.first_time,
             allocated: summary.len,
+            headroom: 0,
             mappings: None,
             inode_pin: None,
             mapping_tried: false,
-            is_synced_often: false,
+            sync_interval: Duration::ZERO,
         }
     }
 
@@ -130,7 +135,12 @@ impl ActiveSegment {
     #[inline]
     pub(super) fn allocate(&mut self, space: SpaceNeeded, capacity: u64) -> Result<()> {
         let needed = self.len + space.bytes;
-        if needed <= self.allocated { Ok(()) } else { self.grow(needed, space.purpose, capacity) }
+        if needed + self.headroom <= self.allocated {
+            return Ok(());
+        }
+        self.headroom = 0;
+        let grown = self.grow(needed.max(self.allocated + 1), space.purpose, capacity);
+        if needed <= self.allocated { Ok(()) } else { grown }
     }
 
     #[cold]
@@ -140,7 +150,7 @@ impl ActiveSegment {
         env.space.admit(purpose, needed - from)?;
         let step = match self.page_size {
             PageSize::Small => from.clamp(BLOCK_BYTES, env.tuning.max_preallocation_bytes),
-            PageSize::Huge => env.tuning.fast_preallocation_bytes,
+            PageSize::Huge => from.clamp(2 * HUGE_PAGE_BYTES, env.tuning.fast_preallocation_bytes),
         };
         let max_step = (env.space.last_spare() / SPARE_DIVISOR).max(BLOCK_BYTES);
         let step = step.next_power_of_two().min(1 << max_step.ilog2());
@@ -154,10 +164,16 @@ impl ActiveSegment {
             allocated => allocated,
         }?;
         env.throttle.record_preallocation(self.allocated - from);
-        if let (PageSize::Huge, Ok(file)) = (self.page_size, cached.file()) {
-            // The writer is already at the first page, and would only wait for the other thread.
-            let ahead = from + HUGE_PAGE_BYTES..self.allocated;
-            env.io_worker.offer(move || file.prefault(ahead));
+        if self.page_size == PageSize::Huge {
+            // At the first page the writer would only wait for the other thread.
+            let ahead = from.max(HUGE_PAGE_BYTES)..self.allocated;
+            let segment = Arc::downgrade(&self.segment);
+            env.io_worker.offer_light(move || {
+                let unsealed = segment.upgrade().filter(|it| !it.is_sealed());
+                _ = unsealed.map(|it| it.file.file().map(|file| file.prefault(ahead)));
+            });
+            let has_more = self.allocated < limit && self.allocated - needed > HUGE_PAGE_BYTES / 2;
+            self.headroom = if has_more { HUGE_PAGE_BYTES / 2 } else { 0 };
         }
         self.mappings.take_if(|mappings| mappings.len < self.allocated);
         self.mapping_tried = false;
@@ -170,21 +186,20 @@ impl ActiveSegment {
         let (cached, len) = (&self.segment.file, (self.len + 1).next_multiple_of(BLOCK_BYTES));
         if len < self.allocated {
             // The truncation may take effect even if it fails.
-            self.allocated = len;
+            (self.allocated, self.headroom) = (len, 0);
             cached.call("shorten", |file| file.set_len(len))?;
         }
         Ok(())
     }
 
-    /// Gives a fast writer huge pages. A slow one gets small pages, since a sync writes whole ones.
+    /// Gives huge pages to a writer who fills a good part of one between syncs.
     pub(super) fn update_write_rate(&mut self) {
         let env = &self.segment.dir().env;
-        let (mebibytes, now) = ((self.len - self.rate_since.0) >> 20, env.clock.elapsed());
-        if mebibytes != 0 {
-            let is_fast =
-                now - self.rate_since.1 <= env.tuning.fast_write_per_mib * mebibytes as u32;
-            self.page_size =
-                if is_fast && !self.is_synced_often { PageSize::Huge } else { PageSize::Small };
+        let (quarters, now) = ((self.len - self.rate_since.0) >> 18, env.clock.elapsed());
+        if quarters != 0 {
+            let per_mib = (now - self.rate_since.1) * 4 / quarters as u32;
+            let is_fast = per_mib < self.sync_interval.min(env.tuning.fast_write_per_mib);
+            self.page_size = if is_fast { PageSize::Huge } else { PageSize::Small };
             self.rate_since = (self.len, now);
             self.mappings.iter_mut().for_each(|mappings| mappings.segment.advise(self.page_size));
         }
@@ -215,7 +230,8 @@ impl ActiveSegment {
         let mut segment = map(&self.segment.file, len)?;
         segment.advise(self.page_size);
         let sync_hint = map(&hint.file, sync_hint::FILE_LEN)?;
-        Some(WriteMappings { segment, len, sync_hint, _permit })
+        let addresses = [segment.address(), sync_hint.address()];
+        Some(WriteMappings { segment, len, sync_hint, addresses, _permit })
     }
 
     /// Completes the headers of batches for which there is room, writes them, and shows them.
@@ -237,6 +253,17 @@ impl ActiveSegment {
         written.map_err(|error| {
             Error::io("write", &cached.path(), error).with_outcome(Outcome::Unknown)
         })
+    }
+
+    #[inline(always)]
+    pub(super) fn record_addresses(&self, next: &AppendAddresses) {
+        next.segment.set(Address::of(&*self.segment));
+        if let Some(WriteMappings { segment, sync_hint, addresses, .. }) = &self.mappings {
+            next.segment_end.set(addresses[0].add(self.len as usize));
+            next.sync_hint.set(addresses[1].add(sync_hint::JOURNALED_POS as usize));
+            next.mappings[0].set(Address::of(&**segment));
+            next.mappings[1].set(Address::of(&**sync_hint));
+        }
     }
 
     /// Whether the system keeps the file's write errors for its next sync, even if it is closed.

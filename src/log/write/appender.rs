@@ -10,6 +10,7 @@ use super::dirty_flag::{self, DirtyState};
 use super::group_commit::{SyncBatch, truncate_unused};
 use super::segment_writer::SegmentWriter;
 use crate::config::{Durability, TopicConfig};
+use crate::disk::Address;
 use crate::error::{ErrorKind, Outcome, Result};
 use crate::format::OFFSET_LIMIT;
 use crate::format::append_history::AppendHistory;
@@ -55,8 +56,8 @@ pub(crate) enum WriteState {
 
 /// Is shown each append under the append lock, before any reader can see it.
 pub(crate) trait AppendObserver: Send + Sync {
-    /// The batches were written at byte `file_pos` of a segment.
-    fn observe(&self, batches: &EncodedBatches, file_pos: u64);
+    /// The batches were written at byte `file_pos` of a segment. Returns where it will store next.
+    fn observe(&self, batches: &EncodedBatches, file_pos: u64) -> Address;
 }
 
 #[derive(Default)]
@@ -145,8 +146,10 @@ impl<'a> AppendGuard<'a> {
             return Err(error.context(&log.dir.owner));
         }
         if let Some(observer) = &state.observer {
-            observer.observe(batches, active.len - space.bytes);
+            log.addresses.observer_end.set(observer.observe(batches, active.len - space.bytes));
+            log.addresses.observer.set(Address::of(&**observer));
         }
+        active.record_addresses(&log.addresses);
         let hinted = match is_dirty.then(|| sync_hint::encode_acknowledged(end)) {
             Some(bytes) => active.write_hint(ACKNOWLEDGED_POS, &bytes, &log.sync_hint),
             None => Ok(()),
@@ -281,6 +284,13 @@ impl<'a> AppendGuard<'a> {
             && self.is_open()
             && !segments.has_full
             && segments.torn.is_none()
+    }
+
+    /// The active segment, if all before it is durable.
+    #[inline]
+    pub(super) fn only_unsynced(&self) -> Option<&Arc<Segment>> {
+        let is_only = |active: &&Arc<Segment>| active.base <= self.log.ends.synced();
+        self.state.segments.active().filter(is_only)
     }
 
     /// Fills `buffer` from what was written to an unsealed segment.

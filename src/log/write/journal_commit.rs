@@ -3,6 +3,7 @@
 //! The leader copies each log's unsynced bytes from its segments into a frame. So an append itself
 //! never touches the journal, and a log that the journal cannot take simply syncs its own segments.
 
+use std::cell::OnceCell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -177,9 +178,10 @@ impl Round {
     }
 
     fn copy(&mut self, appender: &AppendGuard<'_>) -> Option<()> {
-        let (log, version, before) = (appender.log, appender.log.current(), self.segments.len());
+        let (log, before, version) = (appender.log, self.segments.len(), OnceCell::new());
         let mut room = log.env().tuning.journal_max_sync_bytes;
-        for segment in version.unsealed() {
+        let unsealed = || version.get_or_init(|| log.current()).unsealed();
+        for segment in appender.only_unsynced().map_or_else(unsealed, std::slice::from_ref) {
             let (from, summary) = (segment.durable().map_or(0, |it| it.len), segment.summary());
             if from == summary.len {
                 continue;

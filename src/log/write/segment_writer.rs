@@ -1,6 +1,7 @@
 //! Rolling: when the active segment ends, and how the next one begins.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::SpaceNeeded;
 use super::active_segment::ActiveSegment;
@@ -59,7 +60,11 @@ impl SegmentWriter {
             Some(active) => active,
             none => none.insert(start_segment(log, self.previous, space, now, config)?),
         };
-        active.is_synced_often = config.durability == Durability::Sync;
+        active.sync_interval = match config.durability {
+            Durability::Sync => Duration::ZERO,
+            Durability::Interval => config.flush_interval,
+            Durability::Buffered => Duration::MAX,
+        };
         let allocated = active.allocate(space, config.segment_bytes);
         allocated.map_err(|error| error.context(&log.dir.owner)).map(|()| active)
     }
@@ -102,7 +107,7 @@ fn start_segment(
     let active = ActiveSegment::create(&log.dir, &header, capacity, space, now, page_size);
     let active = active.map_err(|error| error.context(&log.dir.owner))?;
     log.versions.publish(|version| {
-        version.segments.push(active.segment.clone());
+        version.segments = version.segments.iter().chain([&active.segment]).cloned().collect();
         version.next_sequence += 1;
     });
     log.jobs.notify();
