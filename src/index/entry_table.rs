@@ -28,6 +28,18 @@ fn tag_of(packed: u128) -> u32 {
 }
 
 impl EntryTable {
+    pub(super) fn of(entries: &[u128]) -> Self {
+        let (entries, older) = (entries.to_vec(), Vec::with_capacity(entries.len()));
+        let mut table = Self { entries, older, ..Self::default() };
+        table.link_all();
+        table
+    }
+
+    /// How many of the linked entries have the hash of an earlier one.
+    pub(super) fn repeats(&self) -> usize {
+        self.older.len() - self.filled_slots
+    }
+
     pub(super) fn entries(&self) -> &[u128] {
         &self.entries
     }

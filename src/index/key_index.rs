@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use super::filter::BloomFilter;
-use super::flush::{self, size_of_slice};
+use super::flush::{self, bytes_in};
 use super::super_version::SuperVersions;
 use super::updater::IndexUpdater;
 use super::{FoundRecord, IndexWork, Run};
@@ -83,6 +83,7 @@ impl KeyIndex {
             if !version.index.has_active() {
                 // A log that cannot be read has no use for an index, and its readers get the error.
                 _ = flush::start_memtable(&self.versions, version.index.runs_end());
+                _ = flush::shrink_memtable(&self.versions);
             }
         }
     }
@@ -133,10 +134,10 @@ impl KeyIndex {
         self.versions.current().index.memtables().map(|memtable| memtable.weight()).sum()
     }
 
-    /// Turns its memtables into runs, if that is still `needed` once no other flush runs.
+    /// Frees the memory of its memtables, if that is still `needed` once no other flush runs.
     pub(crate) fn flush(&self, needed: impl Fn() -> bool) -> Result<()> {
         let (_lock, log) = (self.flushes.lock(), &self.versions.log);
-        if !needed() {
+        if !needed() || flush::shrink_memtable(&self.versions)? {
             return Ok(());
         }
         let view = self.versions.view(Ends::committed)?;
@@ -182,7 +183,16 @@ impl KeyIndex {
         let (_lock, log, versions) = (self.flushes.lock(), self.log(), &self.versions);
         let (view, tuning) = (versions.view(Ends::committed)?, &log.env().tuning);
         let (index, slice) = (&view.version.index, view.coverable(&log.ends));
-        let from = index.memtables_start();
+        let (from, small) = (index.memtables_start(), log.config().segment_bytes / 4);
+        // What compaction has left of a small queue is not worth a file.
+        let is_rewritten =
+            |run: &Arc<Run>| run.header.rewrites < view.version.log.manifest.rewrites;
+        if index.runs().any(is_rewritten)
+            && view.version.log.bytes() < tuning.min_run_bytes.min(small)
+        {
+            let _runs = self.updates.lock();
+            return flush::reload_memtables(versions, 0);
+        }
         let is_stale = index.parts().iter().any(|part| {
             part.memtable().is_some_and(|it| it.is_stale(view.slice().within(part.offsets.clone())))
         });
@@ -191,8 +201,7 @@ impl KeyIndex {
             IndexWork::Routine | IndexWork::Idle => tuning.idle_run_bytes,
             IndexWork::AfterCompaction | IndexWork::Closing => tuning.min_run_bytes,
         };
-        let (_, bytes) = size_of_slice(slice.starting_at(from));
-        if bytes >= min_bytes.min(log.config().segment_bytes / 4) {
+        if bytes_in(slice.starting_at(from)) >= min_bytes.min(small) {
             let end = flush::freeze(versions)?;
             // The update after a compaction takes them in with the runs that it rebuilds.
             if work != IndexWork::AfterCompaction {

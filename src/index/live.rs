@@ -4,8 +4,8 @@
 //! A message in a later log supersedes one in an earlier log.
 
 use super::build::{KeyUniqueness, latest_entries};
-use super::flush::latest_in_memtable;
 use super::lookup::tuning;
+use super::memtable_dedup::latest_in_memtable;
 use super::merge::{MergeInput, MergeMode, RunMerge};
 use super::version::Source;
 use super::{IndexedLog, LiveSet};
@@ -32,7 +32,7 @@ pub(super) fn inputs<'a>(
                     let slice = log.slice.within(offsets.clone());
                     match latest_in_memtable(memtable, slice, mode, throttle)? {
                         Some(latest) if latest.entries.is_empty() => None,
-                        Some(latest) => Some(MergeInput::memory(number, latest)),
+                        Some(latest) => Some(MergeInput::memory(number, latest.sort(throttle)?)),
                         None => continue,
                     }
                 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::entry_table::{EntryTable, NO_ENTRY};
 use super::fetch::{self, FoundRecord};
 use crate::disk::{Address, list_with_capacity};
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::format::batch::{BatchEntry, BatchHeader};
 use crate::format::batch_builder::EncodedBatches;
 use crate::format::key_run::{HASH_BITS, Hint, KeyEntry, MAX_SPAN};
@@ -18,7 +18,8 @@ use crate::sync::{AtomicBool, Ordering, RwLock, rank};
 /// How many entries are copied out under one hold of the lock, for which an append may wait.
 const COPY_ENTRIES: usize = 16 << 10;
 
-/// It has an entry for every message with a key, so it serves any range of its offsets.
+/// It has an entry for every message with a key, so it serves readers with different ends. Only a
+/// [filled](Self::fill) one lacks some, which were superseded below the end of any later reader.
 pub(super) struct Memtable {
     env: Arc<Env>,
     /// Its hints are valid in segments whose rewrite number is at most this.
@@ -33,7 +34,7 @@ struct MemtableState {
     table: EntryTable,
     /// The offset that entries are relative to.
     base: u64,
-    messages: u64,
+    /// What its messages take in the log.
     bytes: u64,
     /// Whether it has had to leave a message out. Its offsets are then scanned.
     is_incomplete: bool,
@@ -48,12 +49,6 @@ pub(super) struct MemtableCopy {
     pub entries: Vec<u128>,
     /// For each, the index of the last one before it whose hash begins alike, or [`NO_ENTRY`].
     pub older: Vec<u32>,
-}
-
-/// The least that a memtable of so many messages and bytes counts for. Those bytes count although
-/// they are not in memory, since an open after a kill must read them again.
-pub(super) fn min_weight(messages: u64, bytes: u64) -> u64 {
-    (20 * messages).max(bytes / 8)
 }
 
 /// The entry of a message in the batch at byte `file_pos`, and its key's whole hash.
@@ -76,8 +71,7 @@ impl MemtableState {
         if self.table.entries().is_empty() {
             self.base = header.base;
         }
-        (self.messages, self.bytes) =
-            (self.messages + u64::from(header.count), self.bytes + header.len());
+        self.bytes += header.len();
         let (table, base) = (&mut self.table, self.base);
         self.is_incomplete |= header.end() - base > MAX_SPAN
             || header
@@ -126,9 +120,39 @@ impl Memtable {
             let (batch, mut state) = (cursor.read_batch(pos)?, self.state.write());
             state.add(self.env.hasher, (&pos.header, pos.file_pos), &batch.payload, slice.start);
             self.account(&mut state);
-            Ok(ControlFlow::<()>::Continue(()))
+            self.check_room(0).map(ControlFlow::<(), ()>::Continue)
         });
         loaded.map(drop)
+    }
+
+    /// Takes entries that are in the order of their offsets, and stand for `bytes` of the log.
+    pub(super) fn fill(&self, base: u64, entries: &[u128], bytes: u64) {
+        let mut state = self.state.write();
+        (state.base, state.bytes, state.table) = (base, bytes, EntryTable::of(entries));
+        self.account(&mut state);
+    }
+
+    /// Fails unless the budget has room to load `bytes` of the log. Writers pass the limit by their
+    /// last appends, and all that must fit again after a kill.
+    pub(super) fn check_room(&self, bytes: u64) -> Result<()> {
+        let budget = &self.env.memtables;
+        if budget.used() + self.weight_of_log(bytes) > budget.limit() + budget.limit() / 4 {
+            return Err(Error::new(ErrorKind::Interrupted, "the key index waits for memory"));
+        }
+        Ok(())
+    }
+
+    /// Bytes of the log count too, since an open after a kill must read them again.
+    #[inline]
+    fn weight_of_log(&self, bytes: u64) -> u64 {
+        bytes.saturating_sub(self.env.tuning.idle_run_bytes) / 8
+    }
+
+    /// Whether its messages are too few for a run, and many of them seem to repeat keys.
+    pub(super) fn is_small_and_repetitive(&self) -> bool {
+        let state = self.state.read();
+        self.weight_of_log(state.bytes) == 0
+            && 3 * state.table.repeats() >= state.table.entries().len()
     }
 
     /// All writers share the store's count, so each counts a little ahead and touches it seldom.
@@ -136,7 +160,7 @@ impl Memtable {
     fn account(&self, state: &mut MemtableState) {
         let is_used = state.is_incomplete || !state.table.entries().is_empty();
         self.has_entries.store(is_used, Ordering::Release);
-        let weight = state.table.memory().max(min_weight(state.messages, state.bytes));
+        let weight = state.table.memory().max(self.weight_of_log(state.bytes));
         if weight > state.charged {
             let more = weight + weight / 64 - state.charged;
             state.charged += more;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{StoreInner, journal, memtables, space};
+use super::{StoreInner, journal, space};
 use crate::compaction::{CompactionReport, Driver};
 use crate::error::Result;
 use crate::fs::{Flusher, TimelineFile};
@@ -37,7 +37,10 @@ pub(super) fn run(
         Subject::Journal => {
             journal::retire(store, Retirement::begin(&store.commit.journal), Retire::Due)
         }
-        Subject::Memtables => store.memtable_job.run(store),
+        Subject::Memtables => {
+            store.memtables.run(store);
+            Ok(())
+        }
         Subject::Queue(name, number) => {
             let Some(topic) = store.find_topic(name) else { return Ok(()) };
             let done = topic::jobs::run(&topic, *number, kind, driver, report);
@@ -141,7 +144,7 @@ impl Flusher for StoreInner {
     }
 
     fn flush_memtables(&self) {
-        memtables::make_room(self);
+        self.memtables.make_room(self);
     }
 
     fn retire_journal(&self) {

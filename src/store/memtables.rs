@@ -1,63 +1,82 @@
 //! Keeping the memtables of all queues within `index.memory.bytes`, by flushing the largest.
 
 use std::cmp::Reverse;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::StoreInner;
-use crate::error::Result;
 use crate::index::KeyIndex;
 use crate::runtime::{JobKind, Subject};
 use crate::sync::{Mutex, rank};
 
-/// The background's flushes. It has the time before which it does not try again after a failure.
 #[derive(Default)]
-pub(super) struct MemtableJob(Mutex<Duration, rank::MemtableJob>);
+pub(super) struct MemtableFlusher {
+    /// Held by the background's job. After a failure, it has the time of the next try.
+    job: Mutex<Duration, rank::MemtableJob>,
+    /// The indexes to flush next, from the end. Listing them visits every queue, so it is shared.
+    victims: Mutex<Vec<Weak<KeyIndex>>, rank::MemtableVictims>,
+}
 
-impl MemtableJob {
-    /// Flushes until well under half of the budget is used, so that each round is worth its list.
-    pub(super) fn run(&self, store: &StoreInner) -> Result<()> {
+impl MemtableFlusher {
+    /// The background's job, which keeps the memtables to half of their limit.
+    pub(super) fn run(&self, store: &StoreInner) {
         let (env, budget) = (&store.dir.env, &store.dir.env.memtables);
-        let Some(mut retry_at) = self.0.try_lock() else { return Ok(()) };
-        if env.read_only || budget.used() <= budget.limit() / 2 {
-            return Ok(());
-        }
+        let is_needed = || budget.used() > budget.limit() / 2 && !store.control.is_stopping();
+        let Some(mut retry_at) = self.job.try_lock().filter(|_| !env.read_only) else { return };
         if env.clock.elapsed() >= *retry_at {
-            let is_needed =
-                || budget.used() > budget.limit() / 8 * 3 && !store.control.is_stopping();
-            let mut has_failed = false;
-            for index in largest_first(store).into_iter().take_while(|_| is_needed()) {
-                // The queue's own job meets an error too, and shows it in the queue's health.
-                has_failed |= index.flush(is_needed).is_err();
-            }
-            if has_failed && is_needed() {
+            // A queue's own job meets an error too, and shows it in the queue's health.
+            let flushed =
+                self.victims(store, &is_needed).map(|index| index.flush(is_needed).is_ok());
+            if !flushed.fold(false, |any, flushed| any | flushed) && is_needed() {
                 *retry_at = env.deadline(env.tuning.min_back_off);
             }
         }
         let delay = retry_at.saturating_sub(env.clock.elapsed());
         drop(retry_at);
-        if budget.used() > budget.limit() / 2 {
+        if is_needed() {
             env.scheduler.schedule(JobKind::Writeback, &Subject::Memtables, delay);
         }
-        Ok(())
     }
-}
 
-/// Gets the memtables under their limit, for a writer. Those that cannot be flushed are dropped:
-/// the disk is full, or their messages are not committed.
-pub(super) fn make_room(store: &StoreInner) {
-    let is_needed = || store.dir.env.memtables.is_full();
-    for index in largest_first(store).into_iter().take_while(|_| is_needed()) {
-        if index.flush(is_needed).is_err() && is_needed() {
-            _ = index.drop_memtables();
+    /// Gets the memtables under their limit, for a writer. Those that cannot be flushed are dropped:
+    /// the disk is full, or their messages are not committed.
+    pub(super) fn make_room(&self, store: &StoreInner) {
+        let is_needed = || store.dir.env.memtables.is_full();
+        for index in self.victims(store, &is_needed) {
+            if index.flush(is_needed).is_err() && is_needed() {
+                _ = index.drop_memtables();
+            }
         }
     }
+
+    /// Takes indexes from the list for as long as that is needed, and fills it at most once.
+    fn victims(
+        &self,
+        store: &StoreInner,
+        is_needed: &dyn Fn() -> bool,
+    ) -> impl Iterator<Item = Arc<KeyIndex>> {
+        let mut has_filled = false;
+        let next = move || {
+            let mut victims = is_needed().then(|| self.victims.lock())?;
+            if victims.is_empty() && !std::mem::replace(&mut has_filled, true) {
+                *victims = largest(store);
+            }
+            victims.pop()
+        };
+        std::iter::from_fn(next).filter_map(|index| index.upgrade())
+    }
 }
 
-fn largest_first(store: &StoreInner) -> Vec<Arc<KeyIndex>> {
+/// The indexes that take half of the memory, the largest last.
+fn largest(store: &StoreInner) -> Vec<Weak<KeyIndex>> {
     let mut all = Vec::new();
-    store.for_each_queue(|queue| all.push((queue.index.memory(), queue.index.clone())));
-    all.retain(|(memory, _)| *memory != 0);
+    store.for_each_queue(|queue| all.push((queue.index.memory(), Arc::downgrade(&queue.index))));
     all.sort_by_key(|(memory, _)| Reverse(*memory));
-    all.into_iter().map(|(_, index)| index).collect()
+    let mut left = all.iter().map(|(memory, _)| memory).sum::<u64>() / 2;
+    all.retain(|(memory, _)| {
+        let is_wanted = left != 0;
+        left = left.saturating_sub(*memory);
+        is_wanted
+    });
+    all.into_iter().rev().map(|(_, index)| index).collect()
 }

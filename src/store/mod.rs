@@ -50,7 +50,7 @@ pub(crate) struct StoreInner {
     overrides: options::Overrides,
     workers: workers::Workers,
     monitor: jobs::ClockAndSpaceMonitor,
-    memtable_job: memtables::MemtableJob,
+    memtables: memtables::MemtableFlusher,
     /// The lock on the store's directory, until the close.
     lock: Mutex<Option<Box<dyn Any + Send + Sync>>, rank::StoreClose>,
 }

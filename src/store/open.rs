@@ -83,7 +83,7 @@ impl OpenOptions {
             overrides,
             workers: Default::default(),
             monitor: Default::default(),
-            memtable_job: Default::default(),
+            memtables: Default::default(),
             lock,
         });
         let (env, control) = (&store.dir.env, &store.control);

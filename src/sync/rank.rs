@@ -38,6 +38,7 @@ ranks! {
     Groups: "Guards all consumer groups and their offsets.",
     Replication: "Held while a queue's role, high watermark or follower's end changes.",
     MemtableJob: "Held by the thread that flushes memtables in the background.",
+    MemtableVictims: "Guards the list of memtables that are to be flushed next.",
     IndexFlush: "Held while a queue's memtables are loaded or flushed.",
     IndexBuild: "Held while a queue's index runs are built or merged.",
     JournalRetirement: "Held while files of the journal are retired.",

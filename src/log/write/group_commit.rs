@@ -28,12 +28,20 @@ pub(super) struct SyncBatch {
 /// Leads a sync, or waits for another thread's, unless it is not `needed`. A sync covers all that
 /// was written before it began, so leading one is always enough.
 pub(super) fn sync_while(log: &Log, needed: impl Fn() -> bool) -> Result<()> {
+    if sync_unlisted_while(log, needed)? {
+        log.list_segments();
+    }
+    Ok(())
+}
+
+/// [`sync_while`] that leaves new and sealed segments to a later commit. It says whether it led.
+pub(super) fn sync_unlisted_while(log: &Log, needed: impl Fn() -> bool) -> Result<bool> {
     if log.env().read_only || !needed() {
-        return Ok(());
+        return Ok(false);
     }
     let mut leader = loop {
         log.finish_recovery()?;
-        let Some(leader) = log.group_commit.lead_if(&needed) else { return Ok(()) };
+        let Some(leader) = log.group_commit.lead_if(&needed) else { return Ok(false) };
         // A reopen may have led first, and left its recovery unfinished. To sync its files in place
         // would retry a failed sync into success.
         if !log.recovery.is_unfinished() {
@@ -52,8 +60,7 @@ pub(super) fn sync_while(log: &Log, needed: impl Fn() -> bool) -> Result<()> {
     if batch.segments[..batch.rolled].iter().any(is_large) {
         log.jobs.schedule_all();
     }
-    log.list_segments();
-    Ok(())
+    Ok(true)
 }
 
 fn sync(log: &Log, batch: &SyncBatch) -> Result<()> {

@@ -173,10 +173,11 @@ impl Log {
         }
     }
 
-    /// Rolls `segment` if it is the active one, and seals it.
+    /// Rolls `segment` if it is the active one, and seals it. The caller's commit lists that, or
+    /// else maintenance does.
     pub(crate) fn seal_segment(&self, segment: &Arc<Segment>) -> Result<()> {
         self.lock_appender().roll_if_active(segment);
-        group_commit::sync_while(self, || !segment.is_sealed())
+        group_commit::sync_unlisted_while(self, || !segment.is_sealed()).map(drop)
     }
 }
 
