@@ -8,7 +8,9 @@ use crate::error::{ErrorKind, Result};
 use crate::format::manifest::DeletesApplied;
 use crate::format::shipment::Shipment;
 use crate::log::{Goal, Log, Pending, Role, Waiting};
+use crate::queue::QueueInner;
 use crate::replication::{self, EpochEnd, HostValue, SnapshotInstall};
+use crate::store::erase_after;
 use crate::topic::Layout;
 
 /// A queue as one replica among several. The host elects leaders, moves the bytes and says what is
@@ -145,7 +147,10 @@ impl Replica {
     /// On a follower, drops all from `offset` on, durably. Below the high watermark it is refused.
     /// Appends that still wait for those offsets fail.
     pub fn truncate(&self, epoch: u32, offset: u64) -> Result<()> {
-        replication::truncate(&self.0.inner.replica, &self.0.inner.index, epoch, offset)
+        let QueueInner { log, replica, index, .. } = &*self.0.inner;
+        let is_cut = offset < log.ends.written();
+        let truncate = || replication::truncate(replica, index, epoch, offset);
+        erase_after(&self.0.topic.guard.0, is_cut.then(|| log.clone()).as_slice(), truncate)
     }
 
     /// On the leader, the first shipment of a whole copy, for [`install`](Self::install).
@@ -229,8 +234,10 @@ impl Install {
     /// of the queue that is under way.
     pub fn finish(self) -> Result<()> {
         let queue = &self.replica.0.inner;
-        let _compaction = queue.compactor.lock();
-        self.inner.finish(&queue.replica, &queue.index).inspect(|()| queue.reset_jobs())
+        erase_after(&self.replica.0.topic.guard.0, std::slice::from_ref(&queue.log), || {
+            let _compaction = queue.compactor.lock();
+            self.inner.finish(&queue.replica, &queue.index).inspect(|()| queue.reset_jobs())
+        })
     }
 }
 

@@ -116,7 +116,7 @@ tuning! {
     /// While appends go on, runs are merged only once a queue has more than this.
     max_runs: usize = 6, 2;
     /// With this many, a flush merges before it adds another, which slows the writers.
-    stall_runs: usize = 32, 6;
+    stall_runs: usize = 32, 3;
     /// A queue that has had no append for this long has its index brought up to date.
     index_idle_ms: u64 = 500;
     /// The fewest lookups in a queue with children that earn it a Bloom filter.

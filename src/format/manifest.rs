@@ -175,6 +175,11 @@ impl Manifest {
         Ok(manifest)
     }
 
+    /// How many of a file's bytes come before its edits.
+    pub(crate) fn snapshot_len(bytes: &[u8]) -> usize {
+        bytes.len() - envelope::open(MAGIC, bytes).map_or(0, |snapshot| snapshot.rest.len())
+    }
+
     fn apply(&mut self, mut edit: Reader<'_>) -> DecodeResult<()> {
         let state = ManifestState::read_whole(&mut edit)?;
         let (first, count): (u64, u64) = edit.get()?;

@@ -172,6 +172,9 @@ impl KeyIndex {
         self.load_newest();
         self.update_memtables(work)?;
         self.lock_runs().update(work, throttle)?;
+        if work == IndexWork::Closing {
+            return self.versions.current().index.runs().try_for_each(|run| run.sync_if_large());
+        }
         if self.unfiltered_lookups.load(Ordering::Relaxed) >= self.lookups_for_filter() {
             self.build_filter();
         }

@@ -4,13 +4,15 @@
 //! A message in a later log supersedes one in an earlier log.
 
 use super::build::{KeyUniqueness, latest_entries};
+use super::flush::bytes_in;
 use super::lookup::tuning;
 use super::memtable_dedup::latest_in_memtable;
 use super::merge::{MergeInput, MergeMode, RunMerge};
 use super::version::Source;
-use super::{IndexedLog, LiveSet};
+use super::{IndexedLog, LiveSet, Run};
 use crate::error::Result;
 use crate::runtime::ThrottleFn;
+use crate::segment::LogSlice;
 
 /// The inputs of a merge: the logs' runs and memtables, and lists that are made from the log for
 /// what those do not cover. `None` if the lists do not fit in memory.
@@ -26,8 +28,9 @@ pub(super) fn inputs<'a>(
             let offsets = part.map_or(u64::MAX..u64::MAX, |part| part.offsets.clone());
             let input = match part.map(|part| &part.source) {
                 None => None,
-                Some(Source::Run(run)) if log.can_use(run) => Some(MergeInput::stored(number, run)),
-                Some(Source::Run(_)) => continue,
+                Some(Source::Run(run)) if !log.can_use(run) => continue,
+                Some(Source::Run(run)) if is_slow_to_compare(logs, log, run, mode) => continue,
+                Some(Source::Run(run)) => Some(MergeInput::stored(number, run)),
                 Some(Source::Memtable(memtable)) => {
                     let slice = log.slice.within(offsets.clone());
                     match latest_in_memtable(memtable, slice, mode, throttle)? {
@@ -49,6 +52,27 @@ pub(super) fn inputs<'a>(
         }
     }
     Ok(Some(inputs))
+}
+
+/// Whether compaction has moved so many of a run's messages that to read them all in order is faster
+/// than to find those that must be compared, each in its batch.
+fn is_slow_to_compare(
+    logs: &[IndexedLog<'_>],
+    log: &IndexedLog<'_>,
+    run: &Run,
+    mode: MergeMode,
+) -> bool {
+    let slice = log.slice.within(run.header.offsets.clone());
+    let moved = slice.segments().iter().filter(|it| it.id.rewrite > run.header.rewrites);
+    let moved =
+        moved.map(|it| bytes_in(LogSlice { all_segments: std::slice::from_ref(it), ..slice }));
+    let has_others = logs.len() > 1
+        || log
+            .index
+            .parts()
+            .iter()
+            .any(|it| it.offsets.start < log.slice.end && it.offsets != run.header.offsets);
+    mode == MergeMode::Exact && has_others && 4 * moved.sum::<u64>() > bytes_in(slice)
 }
 
 /// The number of each log's first segment, when all their segments are numbered in a row.

@@ -210,6 +210,7 @@ fn compare(
         Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => None,
         patch => patch.io_context("read", &dir.path.join(name))?,
     };
+    patch.iter().for_each(|_| tracing::trace!("a segment is read with what the journal adds"));
     Ok(JournaledSegment { durable_len, patch: patch.map(Arc::new) })
 }
 

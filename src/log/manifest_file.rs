@@ -83,11 +83,15 @@ fn append(dir: &Dir, at: u64, edit: &[u8]) -> Result<bool> {
 }
 
 /// Makes sure that a commit which was cut short is not shown now and lost later. After a failed
-/// sync, the page cache may have an edit that no further sync would write.
+/// sync the page cache may have an edit that no further sync would write, so it is written again.
 pub(super) fn make_durable(dir: &Dir) -> Result<()> {
-    let bytes = dir.read(FILE_NAME)?.unwrap_or_default();
-    match Manifest::decode(&bytes).map(|manifest| manifest.encode()) {
-        Ok(snapshot) if snapshot != bytes => dir.replace(FILE_NAME, &snapshot),
-        _ => dir.sync(),
+    let (bytes, path) = (dir.read(FILE_NAME)?.unwrap_or_default(), dir.path.join(FILE_NAME));
+    let (snapshot, edits) = bytes.split_at(Manifest::snapshot_len(&bytes));
+    if !edits.is_empty()
+        && let Some(file) = dir.open(FILE_NAME, Access::Write)?
+    {
+        let write = || file.write_at(snapshot.len() as u64, edits).and_then(|()| file.sync());
+        dir.env.space.reserve.use_if_full(|| write().io_context("write", &path))?;
     }
+    dir.sync()
 }

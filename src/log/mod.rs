@@ -54,7 +54,8 @@ pub(crate) use wait::Goal;
 pub use wait::{Pending, Waiting};
 pub(crate) use write::{
     AppendGuard, AppendObserver, AppendResult, FencingToken, JournalCommit, PreparedBatch,
-    SpaceNeeded, SyncHintFile, flush, producers, with_writeback_ahead,
+    SpaceNeeded, SyncHintFile, flush, prefetch_append, prefetch_log, producers,
+    with_writeback_ahead,
 };
 pub use write::{AppendOptions, Role};
 

@@ -5,7 +5,9 @@
 use super::{Appended, Layout, TopicInner};
 use crate::config::{Durability, TopicConfig};
 use crate::error::{Outcome, Result};
-use crate::log::{AppendOptions, AppendResult, Pending, PreparedBatch};
+use crate::log::{
+    AppendOptions, AppendResult, Pending, PreparedBatch, prefetch_append, prefetch_log,
+};
 use crate::message::NewMessage;
 use crate::time::AppendTime;
 
@@ -71,12 +73,12 @@ impl RoutedBatch<'_> {
             }
             let parts = || routes.chunk_by(|a, b| a.queue() == b.queue());
             let log_of = |part: &[Route]| &layout.logs[part[0].queue()];
-            parts().take(2 * PREFETCH_DISTANCE).for_each(|part| log_of(part).prefetch());
+            parts().take(2 * PREFETCH_DISTANCE).for_each(|part| prefetch_log(log_of(part)));
             let (mut far, mut near) =
                 (parts().skip(2 * PREFETCH_DISTANCE), parts().skip(PREFETCH_DISTANCE));
             for part in parts() {
-                far.next().inspect(|part| log_of(part).prefetch());
-                near.next().inspect(|part| log_of(part).prefetch_append(256 * part.len().min(4)));
+                far.next().inspect(|part| prefetch_log(log_of(part)));
+                near.next().inspect(|part| prefetch_append(log_of(part), 256 * part.len().min(4)));
                 if !self.write(&layout, part)? {
                     refused.extend_from_slice(part);
                 }

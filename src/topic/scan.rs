@@ -256,16 +256,15 @@ mod tests {
     #[test]
     fn a_scan_is_the_same_by_dedup_and_by_the_index_a_few_segments_at_a_time() {
         let (disk, clock) = (SimDisk::new(1), SimClock::new());
-        // With a memtable this large, taking a snapshot builds no run.
         let tuning = Tuning {
-            memtable_messages: 1 << 20,
             scan_unindexed_entries: 1 << 10,
             scan_dedup_memory_bytes: 1 << 20,
             run_build_memory_bytes: 64 << 10,
             ..Tuning::SMALL
         };
         let options = Store::options().tuning(tuning).disk(&disk).clock(&clock);
-        let store = options.config(|config| config.compaction_threads(0)).open("store").unwrap();
+        let options = options.config(|config| config.compaction_threads(0));
+        let store = options.open("store").unwrap();
         store.pause_compaction();
         let topic =
             store.create_topic("t", TopicConfig::default().segment_bytes(16 << 10)).unwrap();
@@ -282,6 +281,12 @@ mod tests {
                 expected.insert(key.clone(), topic.put(&key, "value").unwrap().offset);
             }
         }
+        store.close().unwrap();
+        let is_run = |file: &std::path::PathBuf| file.extension().is_some_and(|it| it == "keys");
+        disk.files().into_iter().filter(is_run).for_each(|run| disk.remove(run).unwrap());
+        let store = options.open("store").unwrap();
+        let topic = store.topic("t").unwrap();
+        store.pause_compaction();
         assert!(scan(&topic) == (expected.clone(), true));
         clock.advance(std::time::Duration::from_secs(1));
         store.maintain().unwrap();

@@ -255,7 +255,7 @@ fn a_reopen_that_a_deletion_overtakes_does_not_revive_the_queue() {
     let rig = Rig::new();
     let (topic, queue) = rig.queue("");
     topic.put("a", "1").unwrap();
-    rig.disk.inject(Fault::new(Effect::Fail).on(OperationKind::Sync).path(".seg"));
+    rig.disk.inject(Fault::new(Effect::Fail).on(OperationKind::Sync).path(".journal"));
     topic.put("b", "2").unwrap_err();
 
     rig.disk.inject(Fault::new(Effect::Hang).on(OperationKind::Read).path("manifest"));

@@ -218,6 +218,62 @@ fn a_batch_that_is_stored_in_pieces_or_queues_stays_whole() {
     Script::new(small().queues(2)).write("abcd abcd").strike_everywhere();
 }
 
+/// Small tuning gives the journal files of a few batches, so these scripts go through several.
+fn journaled(config: TopicConfig) -> Script {
+    Script {
+        setup: Setup { small_tuning: true, ..Setup::default() },
+        ..Script::new(config.queues(2))
+    }
+}
+
+#[test]
+fn the_journal_survives_a_fault_at_every_step_of_its_files_lives() {
+    let mut script = journaled(TopicConfig::default());
+    // The first file is made, closed, retired and used again. Without maintenance the next two
+    // fill up, and a writer retires them.
+    for batch in 0..14 {
+        script = script.write_sized("abcd", 300);
+        script.clone().strike_everywhere();
+        if batch == 3 {
+            script = script.then(Action::Maintain);
+            script.clone().strike_everywhere();
+        }
+    }
+}
+
+#[test]
+fn erasing_the_journal_survives_a_fault_at_every_step() {
+    for config in [TopicConfig::default(), TopicConfig::default().durability(Durability::Buffered)]
+    {
+        let script =
+            journaled(config).write("abcd").then(Action::Flush).write("aB").then(Action::Flush);
+        script.clone().then(Action::Close).strike_everywhere();
+        script.clone().change(Change::Delete).strike_everywhere();
+        script
+            .then(Action::Advance(Duration::from_secs(60)))
+            .then(Action::Maintain)
+            .strike_everywhere();
+    }
+}
+
+#[test]
+fn the_recovery_from_the_journal_survives_a_fault_at_every_step() {
+    let script =
+        journaled(TopicConfig::default()).write("abcd").then(Action::Close).write("abcd aB");
+    let last = script.operations() - 1;
+    script.clone().strike_recovery(Effect::PowerCut(Keep::Nothing), [last]);
+    script.clone().strike_recovery(Effect::PowerCut(Keep::Random), [0, last]);
+    script.strike_recovery(Effect::Fail, [last]);
+}
+
+#[test]
+fn an_edit_of_a_manifest_survives_a_fault_at_every_step() {
+    let trim = |offset| Action::Trim(TOPIC, 0, offset);
+    let script = Script::new(small()).write("abc").then(trim(1)).then(trim(2));
+    script.clone().strike_everywhere();
+    script.clone().strike_recovery(Effect::Fail, 0..script.operations());
+}
+
 #[test]
 fn a_roll_survives_a_fault_at_every_step() {
     Script::new(small()).write("abc def").strike_everywhere();
@@ -288,7 +344,8 @@ fn a_commit_that_shows_after_a_kill_outlasts_a_power_cut() {
 #[test]
 fn index_building_survives_a_fault_at_every_step() {
     let idle = Action::Advance(Duration::from_secs(1));
-    let script = Script::new(TopicConfig::default()).write_sized("abc", 11_000).then(idle.clone());
+    let config = TopicConfig::default().segment_bytes(128 << 10);
+    let script = Script::new(config).write_sized("abc", 11_000).then(idle.clone());
     script
         .then(Action::Maintain)
         .write_sized("ade", 11_000)

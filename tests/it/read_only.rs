@@ -51,7 +51,7 @@ fn a_message_that_waits_for_its_sync_is_not_shown() {
     let rig = Rig::new();
     let topic = rig.topic("");
     write(&topic, "k=1");
-    rig.disk.inject(Fault::new(Effect::Hang).on(OperationKind::Sync).path(".seg"));
+    rig.disk.inject(Fault::new(Effect::Hang).on(OperationKind::Sync).path(".journal"));
     let (reader, seen) = std::thread::scope(|scope| {
         scope.spawn(|| write(&topic, "k=2"));
         rig.disk.wait_until_hanging();

@@ -53,7 +53,7 @@ fn survives_being_full(root: &Path, durability: &str) {
     topic.put("0", value(0)).unwrap();
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
     let mapped = maps.lines().any(|line| line.contains(" rw-s ") && line.ends_with(".seg"));
-    assert_eq!(mapped, durability == "buffered", "appends took the other path");
+    assert!(mapped, "appends took the other path");
 
     let end = fill_up(&topic, 1);
     take_the_rest(root);

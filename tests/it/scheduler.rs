@@ -7,6 +7,9 @@ use lastword::{NewMessage, Topic};
 use crate::support::events::logged;
 use crate::support::rig::{HOUR, Rig, SECOND, write};
 
+/// The seconds after a write by which the journal has had its queue synced.
+const UNTIL_QUIET: u64 = 65;
+
 /// The queues whose jobs run while this many seconds pass, one at a time.
 fn busy_queues(rig: &Rig, seconds: u64) -> BTreeSet<String> {
     let events = logged(|| (0..seconds).for_each(|_| _ = rig.pass(SECOND)));
@@ -26,7 +29,7 @@ fn an_idle_queue_runs_no_job_until_it_changes() {
     }
     topic.delete("7").unwrap();
     topic.append(NewMessage::new("8", "expires").ttl(HOUR)).unwrap();
-    assert_eq!(busy_queues(&rig, 20).len(), 40);
+    assert_eq!(busy_queues(&rig, UNTIL_QUIET).len(), 40);
     assert_eq!(busy_queues(&rig, 600), BTreeSet::new());
 
     topic.stats().unwrap();
@@ -34,7 +37,7 @@ fn an_idle_queue_runs_no_job_until_it_changes() {
     assert_eq!(busy_queues(&rig, 5), BTreeSet::new());
 
     let queue = topic.put("9", "changed").unwrap().queue;
-    assert_eq!(busy_queues(&rig, 20), BTreeSet::from([queue.to_string()]));
+    assert_eq!(busy_queues(&rig, UNTIL_QUIET), BTreeSet::from([queue.to_string()]));
     assert_eq!(busy_queues(&rig, 600), BTreeSet::new());
 }
 
@@ -44,8 +47,8 @@ fn check_deadline(settings: &str, prepare: impl Fn(&Topic), is_done: impl Fn(&To
     let rig = Rig::new();
     let topic = rig.topic(settings);
     prepare(&topic);
-    busy_queues(&rig, 10);
-    assert_eq!(busy_queues(&rig, 85), BTreeSet::new(), "{settings}");
+    busy_queues(&rig, UNTIL_QUIET);
+    assert_eq!(busy_queues(&rig, 95 - UNTIL_QUIET), BTreeSet::new(), "{settings}");
     busy_queues(&rig, 4);
     assert!(!is_done(&topic), "{settings}");
     busy_queues(&rig, 4);
@@ -91,7 +94,7 @@ fn a_pause_runs_no_jobs_and_a_resume_finds_the_work_again() {
     let topic = rig.topic("");
     rig.store.pause_compaction();
     write(&topic, "a=1 a=2 a=3");
-    busy_queues(&rig, 5);
+    busy_queues(&rig, UNTIL_QUIET);
     assert_eq!((busy_queues(&rig, 60), messages(&topic)), (BTreeSet::new(), 3));
     rig.store.resume_compaction();
     assert_eq!(rig.store.maintain().unwrap().messages_removed, 2);
@@ -101,7 +104,7 @@ fn a_pause_runs_no_jobs_and_a_resume_finds_the_work_again() {
 fn a_tombstone_for_a_parents_expired_key_is_written_again_if_a_reopen_loses_it() {
     use lastword::sim::{Effect, Fault, OperationKind};
 
-    let rig = Rig::new();
+    let rig = Rig::without_journal();
     let topic = rig.topic("durability=buffered min.cleanable.dirty.ratio=1");
     topic.append(NewMessage::new("a", "1").ttl(10 * SECOND)).unwrap();
     write(&topic, "b=1");

@@ -12,11 +12,14 @@ use crate::support::events::logged;
 const STEPS: usize = 150;
 const FIXED_SEEDS: u64 = 24;
 /// What the engine logs on the paths that, with its default thresholds, only large stores take.
-const RARE_PATHS: [&str; 7] = [
+const RARE_PATHS: [&str; 10] = [
     "dedup reads ahead on a second thread",
     "dedup has filled its key map",
-    "a merge of runs pauses for a new run",
-    "a lookup scans past the memtable",
+    "a flush waits for a merge of runs",
+    "a memtable is shrunk",
+    "memtables are dropped unflushed",
+    "a lookup scans the log",
+    "a segment is read with what the journal adds",
     "a run is full",
     "live sets are made a few segments at a time",
     "too much is unindexed for live sets",

@@ -109,7 +109,8 @@ fn the_defaults_are_the_documented_ones() {
         settings.into_iter().map(|(name, value)| (name.into(), value)).collect()
     };
     let store = "compaction.memory.bytes=134217728 compaction.threads=1
-        compaction.bytes.per.second=none unsynced.max.bytes=1073741824 group.auto.create=false
+        compaction.bytes.per.second=none unsynced.max.bytes=1073741824
+        index.memory.bytes=33554432 group.auto.create=false
         group.auto.create.on.commit=true group.auto.create.max=1000
         group.offsets.retention.ms=604800000 group.grace.ms=60000 group.names=strict
         auto.create.topics.enable=true num.partitions=1 log.cleanup.policy=delete

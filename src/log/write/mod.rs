@@ -32,6 +32,7 @@ pub(super) use dirty_flag::mark_clean;
 pub(crate) use journal_commit::JournalCommit;
 pub(super) use journal_commit::{EnteredRound, Waiter};
 pub(super) use prefetch::AppendAddresses;
+pub(crate) use prefetch::{prefetch_append, prefetch_log};
 pub use prepared_batch::AppendOptions;
 pub(crate) use prepared_batch::PreparedBatch;
 pub(crate) use sync_hint::SyncHintFile;

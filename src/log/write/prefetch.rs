@@ -18,22 +18,20 @@ pub(in crate::log) struct AppendAddresses {
     pub(super) observer_end: SharedAddress,
 }
 
-impl Log {
-    /// The first step, which loads the log itself.
-    #[inline]
-    pub(crate) fn prefetch(&self) {
-        Address::of(self).prefetch(size_of::<Self>());
-    }
+/// The first step, which loads the log itself.
+#[inline]
+pub(crate) fn prefetch_log(log: &Log) {
+    Address::of(log).prefetch(size_of::<Log>());
+}
 
-    /// The second step, for an append of about `bytes`.
-    #[inline]
-    pub(crate) fn prefetch_append(&self, bytes: usize) {
-        let next = &self.addresses;
-        next.segment.get().prefetch(size_of::<Segment>());
-        next.segment_end.get().prefetch(bytes);
-        next.observer.get().prefetch(192);
-        let small = next.mappings.iter().chain([&next.sync_hint, &next.observer_end]);
-        small.for_each(|address| address.get().prefetch(0));
-        Address::of(&*self.jobs).prefetch(size_of_val(&*self.jobs).min(128));
-    }
+/// The second step, for an append of about `bytes`.
+#[inline]
+pub(crate) fn prefetch_append(log: &Log, bytes: usize) {
+    let next = &log.addresses;
+    next.segment.get().prefetch(size_of::<Segment>());
+    next.segment_end.get().prefetch(bytes);
+    next.observer.get().prefetch(192);
+    let small = next.mappings.iter().chain([&next.sync_hint, &next.observer_end]);
+    small.for_each(|address| address.get().prefetch(0));
+    Address::of(&*log.jobs).prefetch(128);
 }

@@ -108,7 +108,7 @@ fn a_commit_whose_sync_failed_says_so_and_is_written_anew_when_repeated() {
     let mut rig = Rig::new();
     with_group(&rig, "");
     commit(&rig, 1).unwrap();
-    rig.disk.inject(Fault::new(Effect::Fail).on(OperationKind::Sync).path(".seg"));
+    rig.disk.inject(Fault::new(Effect::Fail).on(OperationKind::Sync).path(".journal"));
     assert_eq!(commit(&rig, 2).unwrap_err().outcome(), Outcome::Unknown);
     commit(&rig, 2).unwrap();
     rig.cut_power();
@@ -121,7 +121,7 @@ fn one_groups_hanging_commit_stops_no_members_poll() {
     let topic = with_group(&rig, "");
     write(&topic, "k=1");
     let mut consumer = member(&topic, "a");
-    rig.disk.inject(Fault::new(Effect::Hang).on(OperationKind::Sync).path("internal"));
+    rig.disk.inject(Fault::new(Effect::Hang).on(OperationKind::Sync).path(".journal"));
     std::thread::scope(|scope| {
         scope.spawn(|| rig.store.group("other").unwrap().create().unwrap());
         rig.disk.wait_until_hanging();
@@ -216,7 +216,7 @@ fn the_stores_own_threads_expire_offsets_and_compact_their_log() {
         team(&rig).commit(&[GroupOffset::new("t", 0, offset).metadata(&metadata)]).unwrap();
     }
     let holders = || files_holding(&rig.disk, metadata.as_bytes()).len();
-    assert_eq!(holders(), 1);
+    assert_eq!(holders(), 2, "a segment and the journal");
     rig.clock.advance(7 * DAY);
     rig.run_for(20);
     assert_eq!(holders(), 0);
@@ -241,6 +241,7 @@ fn user_keys_that_equal_the_engines_own_disturb_neither() {
     let mut rig = Rig::new();
     let topic = with_group(&rig, "");
     commit(&rig, 7).unwrap();
+    rig.pass(MINUTE);
     let keys = ["\0\x04team", "\x01\x04team\x01t\0"];
     for key in keys {
         assert_eq!(files_holding(&rig.disk, key.as_bytes()).len(), 1, "{key:?}");

@@ -219,7 +219,7 @@ fn look_ups_soon_pass_over_ancestors_that_lack_the_key() {
         expected.extend(fill(&topic, round * 40 + 20..round * 40 + 40, round));
         open = topic.merge(low, high).unwrap();
     }
-    rig.store.maintain().unwrap();
+    rig.pass(SECOND);
     let bytes_to_miss = |keys: std::ops::Range<u32>| {
         let before = rig.disk.counts().bytes_read;
         keys.for_each(|key| assert_eq!(value(&topic, &format!("absent-{key}")), None));
@@ -227,6 +227,7 @@ fn look_ups_soon_pass_over_ancestors_that_lack_the_key() {
     };
     let at_first = bytes_to_miss(0..10);
     bytes_to_miss(10..100);
+    rig.store.maintain().unwrap();
     let later = bytes_to_miss(100..110);
     assert!(later * 10 < at_first, "{later} bytes against {at_first}");
     for (key, latest) in expected.iter().step_by(7) {

@@ -169,7 +169,7 @@ fn a_torn_tail_is_no_damage() {
 
 #[test]
 fn an_end_that_nothing_proves_is_skipped_past() {
-    let mut rig = Rig::new();
+    let mut rig = Rig::without_journal();
     fill(&rig.topic(""), 0..30, 0);
     rig.disk.cut_power(Keep::Everything);
     rig.disk.remove(&segments(&rig)[0]).unwrap();

@@ -134,7 +134,7 @@ fn a_commit_is_not_awaited_past_a_reopen_or_a_deletion() {
     let node = Node::leader("");
     let append = submit(&node.queue);
     append.wait().unwrap();
-    node.disk().inject(Fault::new(Effect::Fail).on(OperationKind::Sync).path(".seg"));
+    node.disk().inject(Fault::new(Effect::Fail).on(OperationKind::Sync).path(".journal"));
     submit(&node.queue).wait().unwrap_err();
     node.queue.reopen().unwrap();
     refused(append.committed().wait_timeout(Duration::ZERO), ErrorKind::Fenced, "role");
@@ -153,6 +153,9 @@ fn a_truncation_that_fails_still_wakes_the_appends_that_it_gave_up() {
     let copied = follower.replica.append(leader.replica.fetch(0, 1).unwrap()).unwrap();
     follower.queue.flush().unwrap();
     let failing = Fault::new(Effect::Fail).on(OperationKind::Create).path("manifest");
+    follower
+        .disk()
+        .inject(Fault::new(Effect::Full).on(OperationKind::Reserve).path("manifest").always());
     follower.disk().inject(failing.always());
     let committed = Task::spawn(copied.committed());
     follower.replica.truncate(1, 0).unwrap_err();
@@ -202,7 +205,7 @@ fn futures_fail_with_their_sync_and_with_the_store() {
     let node = Node::new("");
     let synced = Task::spawn(submit(&node.queue).synced());
     let arrival = Task::spawn(node.queue.arrival(5));
-    node.disk().inject(Fault::new(Effect::Fail).on(OperationKind::Sync).path(".seg"));
+    node.disk().inject(Fault::new(Effect::Fail).on(OperationKind::Sync).path(".journal"));
     refused(node.queue.flush(), ErrorKind::QueueFailed, "sync");
     let failed = refused(synced.result(), ErrorKind::QueueFailed, "reopened");
     assert_eq!(failed.outcome(), Outcome::Unknown);
@@ -214,7 +217,7 @@ fn futures_fail_with_their_sync_and_with_the_store() {
 
 #[test]
 fn flush_queues_syncs_those_named_whatever_becomes_of_one() {
-    let mut node = Node::new("routing=manual queues=4 durability=buffered");
+    let mut node = Node::on(Rig::without_journal(), "routing=manual queues=4 durability=buffered");
     let queues = node.topic.queues().unwrap();
     queues.iter().for_each(|queue| drop(submit(queue)));
     node.disk().inject(Fault::new(Effect::Fail).on(OperationKind::Sync).path(".seg"));

@@ -136,7 +136,7 @@ fn an_install_heals_a_damaged_follower() {
 #[test]
 fn a_key_index_that_a_snapshot_kept_through_an_install_is_not_used_after_a_crash() {
     let (other, leader) = (Node::leader(""), Node::leader(""));
-    let mut follower = Node::follower("");
+    let mut follower = Node::follower("segment.bytes=128KiB");
     fill(&other.topic, 0..1000, 0);
     other.commit_all();
     follower.pull(&other, ALL).unwrap();

@@ -71,10 +71,12 @@ fn a_batch_that_a_power_cut_took_is_written_by_its_retry() {
 
 #[test]
 fn a_retry_after_an_unknown_outcome_stores_the_batch_once() {
-    for (kind, seed) in [OperationKind::Write, OperationKind::Sync].into_iter().cycle().zip(0..16) {
-        let mut node = Node::new("").fork(seed);
+    let steps = [(OperationKind::Write, ".seg"), (OperationKind::Sync, ".journal")];
+    for ((kind, file), seed) in steps.into_iter().cycle().zip(0..16) {
+        let mut node =
+            Node::on(Rig::with(|options| options.reads(lastword::Reads::Plain)), "").fork(seed);
         node.send(0, 0, 1).unwrap();
-        node.disk().inject(Fault::new(Effect::FailPartway).on(kind).path(".seg"));
+        node.disk().inject(Fault::new(Effect::FailPartway).on(kind).path(file));
         assert_eq!(node.send(0, 1, 2).unwrap_err().outcome(), Outcome::Unknown);
         node.queue.reopen().unwrap();
         assert_eq!(node.send(0, 1, 2).unwrap(), 1..3);

@@ -150,6 +150,7 @@ fn a_role_whose_epoch_did_not_reach_the_disk_is_not_taken() {
     node.disk().inject(fail());
     refused(node.replica.follow(2), ErrorKind::Io, "manifest");
     assert_eq!((node.replica.role(), node.replica.epoch()), (Role::Passive, 1));
+    node.queue.reopen().unwrap();
     node.replica.follow(2).unwrap();
 }
 
@@ -228,7 +229,7 @@ fn a_role_that_is_taken_beside_a_reopen_whose_recovery_fails_is_an_error() {
     // Nothing shows when the role is waiting for the reopen, so each round gives it longer.
     for round in 0..20 {
         let node = Node::new("");
-        node.disk().inject(Fault::new(Effect::Fail).on(OperationKind::Sync).path(".seg"));
+        node.disk().inject(Fault::new(Effect::Fail).on(OperationKind::Sync).path(".journal"));
         node.topic.put("a", "1").unwrap_err();
         node.disk().inject(Fault::new(Effect::Hang).on(OperationKind::List));
         node.disk().inject(Fault::new(Effect::Fail).on(OperationKind::Create).always());

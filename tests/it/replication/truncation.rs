@@ -173,10 +173,11 @@ fn the_output_of_an_overtaken_compaction_is_no_damage_after_a_crash() {
 
 #[test]
 fn a_key_index_of_messages_that_were_cut_never_comes_back() {
-    let mut node = Node::leader("");
+    let mut node = Node::leader("segment.bytes=128KiB");
     fill(&node.topic, 0..1000, 0);
     node.commit_all();
-    node.rig.pass(HOUR);
+    // The journal stays, since its retirement would commit the high watermark.
+    node.rig.pass(SECOND);
     assert_eq!(files_ending(node.disk(), ".keys").len(), 1);
     // The open cannot remove the run, which reaches past a high watermark that has fallen back.
     let marks = files_ending(node.disk(), "marks");

@@ -213,7 +213,7 @@ fn unsort(run: &mut [u8]) {
 #[test]
 fn a_key_index_whose_entries_are_out_of_order_under_right_checksums_is_rebuilt() {
     let mut rig = Rig::new();
-    let mut expected = fill(&rig.topic(""), 0..1000, 1);
+    let mut expected = fill(&rig.topic("segment.bytes=192KiB"), 0..1000, 1);
     rig.store.close().unwrap();
     let run = files_ending(&rig.disk, ".keys").remove(0);
     tamper(&rig.disk, &run, |bytes| unsort(bytes));

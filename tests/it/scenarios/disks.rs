@@ -90,7 +90,7 @@ fn a_failed_sync_refuses_writes_until_a_reopen_and_loses_nothing_acknowledged() 
 
 #[test]
 fn a_relaxed_append_whose_loss_recovery_could_not_notice_is_not_acknowledged() {
-    let mut rig = Rig::with(|options| options.reads(Reads::Plain));
+    let mut rig = Rig::with(|options| options.reads(Reads::Plain)).refusing_journal();
     let (topic, queue) = rig.queue("durability=buffered");
     write(&topic, "a=1");
     queue.flush().unwrap();
@@ -118,9 +118,11 @@ fn a_topic_that_an_error_kept_from_opening_works_once_the_error_has_passed() {
 }
 
 #[test]
-fn a_key_index_that_outlasts_a_power_cut_is_whole_and_needs_no_rebuilding() {
+fn a_large_key_index_that_outlasts_a_power_cut_is_whole_and_needs_no_rebuilding() {
     let rig = Rig::new();
-    fill(&rig.topic(""), 0..1000, 1);
+    let keys: Vec<_> = (0..70_000u32).map(u32::to_le_bytes).collect();
+    let messages: Vec<_> = keys.iter().map(|key| lastword::NewMessage::new(key, "")).collect();
+    rig.topic("").append_batch(&messages).unwrap();
     rig.store.close().unwrap();
     let run = files_ending(&rig.disk, ".keys").remove(0);
     let before = rig.disk.read(&run).unwrap();
@@ -134,7 +136,7 @@ fn a_snapshot_keeps_its_files_when_a_reopen_finds_that_a_failed_commit_happened(
     let (topic, queue) = rig.queue("segment.bytes=1KiB");
     let frozen = fill(&topic, 0..100, 1);
     let snapshot = topic.snapshot().unwrap();
-    rig.disk.inject(Fault::new(Effect::FailPartway).on(Kind::Rename));
+    rig.disk.inject(Fault::new(Effect::Fail).on(Kind::Sync).path("manifest"));
     queue.trim(90).unwrap_err();
     queue.reopen().unwrap();
     assert_eq!(queue.offsets().unwrap().start, 90);
@@ -145,13 +147,14 @@ fn a_snapshot_keeps_its_files_when_a_reopen_finds_that_a_failed_commit_happened(
 
 /// A killed store with two synced messages and an unsynced batch, and where that batch lies.
 fn with_unsynced_batch() -> (Rig, std::path::PathBuf, std::ops::Range<usize>) {
-    let rig = Rig::new();
+    let rig = Rig::without_journal();
     let (topic, queue) = rig.queue("");
     write(&topic, "a=1 b=1");
     let start = stats(&queue).bytes as usize;
     rig.disk.inject(Fault::new(Effect::Kill).on(Kind::Sync));
     let lost = [lastword::NewMessage::new("a", "2"), lastword::NewMessage::new("c", "2")];
     topic.append_batch(&lost).unwrap_err();
+    rig.disk.heal();
     let file = files_ending(&rig.disk, ".seg").remove(0);
     let end = rig.disk.read(&file).unwrap().iter().rposition(|byte| *byte != 0).unwrap() + 1;
     (rig, file, start..end)
@@ -274,7 +277,7 @@ fn a_merge_that_finds_a_recovery_undone_does_that_first() {
 
 #[test]
 fn a_reopen_that_finds_less_than_was_read_shortens_no_file_under_its_reader() {
-    let rig = Rig::new();
+    let rig = Rig::without_journal();
     let (topic, queue) = rig.queue("durability=buffered");
     write(&topic, "a=1");
     queue.flush().unwrap();
@@ -293,7 +296,7 @@ fn a_reopen_that_finds_less_than_was_read_shortens_no_file_under_its_reader() {
 fn what_a_failed_sync_lost_is_no_damage_when_it_leaves_the_cache_after_a_restart() {
     for synced in ["", "a=1"] {
         let limit = |config: StoreConfig| config.compaction_threads(0).unsynced_max_bytes(64 << 10);
-        let mut rig = Rig::with(|options| options.config(limit));
+        let mut rig = Rig::with(|options| options.config(limit)).refusing_journal();
         let topic = rig.topic("durability=buffered");
         synced.split_whitespace().for_each(|batch| write(&topic, batch));
         rig.store.flush().unwrap();

@@ -133,7 +133,7 @@ fn with_a_damaged_index() -> (Rig, Topic) {
 fn a_get_does_not_wait_behind_whoever_is_mending_the_index() {
     let (rig, topic) = with_a_damaged_index();
     assert_eq!(value(&topic, "absent"), None);
-    rig.disk.inject(Fault::new(Effect::Hang).on(Kind::Sync).path(".keys"));
+    rig.disk.inject(Fault::new(Effect::Hang).on(Kind::Write).path(".keys"));
     thread::scope(|scope| {
         scope.spawn(|| rig.store.maintain().unwrap());
         rig.disk.wait_until_hanging();

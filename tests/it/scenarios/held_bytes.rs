@@ -19,7 +19,7 @@ fn hold_an_unsynced_message(rig: &Rig) -> (Topic, Message) {
 
 #[test]
 fn a_message_from_a_closed_store_is_not_cut_off_by_the_next_open() {
-    let mut rig = Rig::new();
+    let mut rig = Rig::without_journal();
     let (_, held) = hold_an_unsynced_message(&rig);
     rig.store.close().unwrap_err();
     assert_eq!(table(&rig.open()), pairs("a=synced b=unsynced"));
@@ -29,7 +29,7 @@ fn a_message_from_a_closed_store_is_not_cut_off_by_the_next_open() {
 
 #[test]
 fn a_held_message_that_has_left_the_cache_is_not_cut_off_by_a_recovery_that_was_put_off() {
-    let mut rig = Rig::new();
+    let mut rig = Rig::without_journal();
     let (_, _held) = hold_an_unsynced_message(&rig);
     rig.store.close().unwrap_err();
     rig.disk.evict_cache();
@@ -42,7 +42,7 @@ fn a_held_message_that_has_left_the_cache_is_not_cut_off_by_a_recovery_that_was_
 
 #[test]
 fn a_held_message_is_not_cut_off_after_a_recovery_whose_commit_was_in_doubt() {
-    let mut rig = Rig::new();
+    let mut rig = Rig::without_journal();
     drop(hold_an_unsynced_message(&rig));
     rig.disk.kill();
     rig.disk.inject(Fault::new(Effect::FailPartway).on(Kind::Rename).path("/0/manifest"));
@@ -53,7 +53,7 @@ fn a_held_message_is_not_cut_off_after_a_recovery_whose_commit_was_in_doubt() {
 
 #[test]
 fn a_recovery_copies_only_the_unsynced_tail_if_no_message_is_held() {
-    let mut rig = Rig::new();
+    let mut rig = Rig::without_journal();
     drop(hold_an_unsynced_message(&rig));
     rig.store.close().unwrap_err();
     assert_eq!(table(&rig.open()), pairs("a=synced b=unsynced"));

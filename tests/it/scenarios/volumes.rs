@@ -78,7 +78,7 @@ fn a_tail_that_is_written_plainly_is_still_held_by_a_mapping() {
 
 #[test]
 fn what_shows_while_a_full_disk_puts_recovery_off_outlasts_a_power_cut() {
-    let mut rig = Rig::new();
+    let mut rig = Rig::without_journal();
     let topic = rig.topic("");
     write(&topic, "a=1");
     rig.disk.inject(Fault::new(Effect::Kill).on(OperationKind::Sync).path(".seg"));

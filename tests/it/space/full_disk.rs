@@ -134,7 +134,7 @@ fn assert_a_tenth_is_left(rig: &Rig, queue: &Queue) {
 #[test]
 fn a_trim_on_a_full_disk_gives_back_the_front_of_its_only_segment() {
     for policy in ["compact", "delete", "compact,delete"] {
-        let rig = Rig::new();
+        let rig = Rig::without_journal();
         let (queue, _) = with_one_segment(&rig, &format!("cleanup.policy={policy}"));
         queue.trim(KEPT.start.into()).unwrap();
         assert_a_tenth_is_left(&rig, &queue);
@@ -143,7 +143,7 @@ fn a_trim_on_a_full_disk_gives_back_the_front_of_its_only_segment() {
 
 #[test]
 fn retention_on_a_full_disk_gives_back_the_front_of_its_only_segment() {
-    let rig = Rig::new();
+    let rig = Rig::without_journal();
     let (queue, _) = with_one_segment(&rig, "cleanup.policy=delete retention.ms=30m");
     rig.pass(SECOND);
     assert_a_tenth_is_left(&rig, &queue);

@@ -171,7 +171,7 @@ fn room_is_made_for_a_write_and_for_the_reserve_that_it_must_refill() {
 
 #[test]
 fn the_segments_with_most_garbage_go_first() {
-    let rig = Rig::new();
+    let rig = Rig::without_journal();
     let (topic, queue) = rig.queue("segment.bytes=128KiB min.cleanable.dirty.ratio=1");
     load(&topic, 0..4 * PER_MIB, 0);
     load(&topic, (0..2 * PER_MIB).step_by(4).chain(2 * PER_MIB..4 * PER_MIB), 1);

@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::time::Duration;
 
-use lastword::sim::{Keep, SimClock, SimDisk};
+use lastword::sim::{Effect, Fault, Keep, OperationKind, SimClock, SimDisk};
 use lastword::{
     CompactionReport, Error, ErrorKind, Message, NewMessage, OpenOptions, Queue, QueueStats,
     ReadOptions, Result, Store, Topic, TopicConfig,
 };
 
 pub const SECOND: Duration = Duration::from_secs(1);
+/// The longest that the journal keeps anything.
+pub const MINUTE: Duration = Duration::from_secs(60);
 pub const HOUR: Duration = Duration::from_secs(3600);
 pub const DAY: Duration = Duration::from_secs(24 * 3600);
 /// The threads of a store with one compactor.
@@ -29,6 +31,18 @@ impl Rig {
     /// A store with no threads.
     pub fn new() -> Self {
         Self::with(|options| options)
+    }
+
+    /// A store whose journal can make no file until the disk heals, so that each queue syncs its
+    /// own segments, as it does for large appends.
+    pub fn without_journal() -> Self {
+        Self::new().refusing_journal()
+    }
+
+    pub fn refusing_journal(self) -> Self {
+        let refusal = Fault::new(Effect::Fail).on(OperationKind::Create).path(".journal");
+        self.disk.inject(refusal.always());
+        self
     }
 
     /// A store with its own threads, all of them idle.
