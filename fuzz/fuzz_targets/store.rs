@@ -6,7 +6,7 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use lastword::sim::{SimClock, SimDisk};
+use lastword::sim::{Keep, SimClock, SimDisk};
 use lastword::{
     AppendOptions, Compression, Durability, Error, ErrorKind, Header, NewMessage, OpenOptions,
     ProducerSequence, Queue, ReadOptions, RepairMode, Result, Store, Topic, TopicConfig,
@@ -15,14 +15,15 @@ use libfuzzer_sys::arbitrary::Unstructured;
 
 const KEYS: u8 = 12;
 
-/// The same store after a close and after a kill.
-static ORIGINALS: LazyLock<[SimDisk; 2]> = LazyLock::new(|| {
+/// The same store after a close, after a kill, and after a power cut that leaves it to its journal.
+static ORIGINALS: LazyLock<[SimDisk; 3]> = LazyLock::new(|| {
     let (disk, clock) = (SimDisk::new(0), SimClock::default());
     let store = options(&disk, &clock).open("store").unwrap();
     fill(&store).unwrap();
-    let killed = disk.fork(0);
+    let (killed, cut) = (disk.fork(0), disk.fork(0));
+    cut.cut_power(Keep::Nothing);
     store.close().unwrap();
-    [disk, killed]
+    [disk, killed, cut]
 });
 
 fn options(disk: &SimDisk, clock: &SimClock) -> OpenOptions {

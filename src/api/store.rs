@@ -95,7 +95,9 @@ impl Store {
         let inner = self.inner();
         let topic = inner.catalog.find(name);
         let (id, logs) = (topic.clone().map(|it| it.id()), topic.and_then(|it| it.logs()));
-        store::erase_after(inner, &logs.unwrap_or_default(), || inner.catalog.delete(name))?;
+        store::erase_after_deleting(inner, &logs.unwrap_or_default(), || {
+            inner.catalog.delete(name)
+        })?;
         if let Err(error) = id.and_then(|id| inner.groups.remove_topic(name, id)) {
             tracing::debug!(%error, "offsets in a deleted topic are left to expire");
             inner.groups.schedule_all();

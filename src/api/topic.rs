@@ -9,7 +9,7 @@ use crate::config::{Properties, TopicConfig, TopicId};
 use crate::debug::impl_debug;
 use crate::error::{Error, Result};
 use crate::message::{Message, NewMessage};
-use crate::store::{CloseGuard, erase_after};
+use crate::store::{CloseGuard, erase_after, erase_after_deleting};
 use crate::topic::{
     self, Appended, QueueCounters, QueueLineage, QueueStats, TopicEdit, TopicInner, jobs,
     lineage_replication,
@@ -234,7 +234,7 @@ impl Topic {
     pub fn drop_queue(&self, number: u32) -> Result<()> {
         let log = self.inner.queue(number).map(|queue| queue.log.clone()).ok();
         let drop_queue = || TopicEdit::begin(&self.inner)?.drop_queue(number);
-        erase_after(&self.guard.0, log.as_slice(), drop_queue)
+        erase_after_deleting(&self.guard.0, log.as_slice(), drop_queue)
     }
 
     /// In a [read-only](crate::OpenMode::ReadOnly) store, catches up with what the writing process

@@ -121,6 +121,15 @@ fn checksum(salt: u64, pos: u64, fields: &[u8], entries: &[u8]) -> u32 {
     short_checksum(entries, short_checksum(fields, salt.wrapping_add(pos)).into())
 }
 
+/// The first frame of a file with no salt, around any bytes.
+#[cfg(fuzzing)]
+pub(crate) fn raw_frame(data: &[u8], entries: &[u8]) -> Vec<u8> {
+    let fields =
+        [data.len() as u32, batch::crc32(data), entries.len() as u32].map(u32::to_le_bytes);
+    let sum = checksum(0, 0, fields.as_flattened(), entries).to_le_bytes();
+    [&[0; 8][..], &sum, fields.as_flattened(), data, entries].concat()
+}
+
 /// A frame whose header and entries were verified.
 pub(crate) struct Frame<'a> {
     pub entries: Vec<JournalEntry>,

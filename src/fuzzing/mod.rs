@@ -19,6 +19,7 @@ use crate::format::batch_builder::{BatchAttributes, BatchBuilder, EncodedBatches
 use crate::format::catalog::{StoreFile, TopicFile};
 use crate::format::envelope;
 use crate::format::group::{GroupEdit, StoredGroup};
+use crate::format::journal::{self, Frame, FrameBuilder};
 use crate::format::key_run::{ENTRY_LEN, KeyEntry, RunHeader};
 use crate::format::lineage;
 use crate::format::manifest::Manifest;
@@ -78,10 +79,31 @@ fn open(stored: &[u8]) -> Result<(BatchHeader, Bytes), DecodeError> {
     Ok((header, header.payload(Bytes::copy_from_slice(body))?))
 }
 
+/// Decodes a frame of the journal, and checks that its entries make the same frame again.
+pub fn journal_frame(input: &[u8]) {
+    _ = Frame::decode(input, 0, 0);
+    let Some((data_len, content)) = input.split_first() else { return };
+    let (data, entries) = content.split_at(content.len().min((*data_len).into()));
+    let stored = journal::raw_frame(data, entries);
+    let Ok(frame) = Frame::decode(&stored, 0, 0) else { return };
+    assert_eq!(frame.data, Some(data));
+    let (mut builder, mut rest) = (FrameBuilder::default(), data);
+    for entry in &frame.entries {
+        builder
+            .add(*entry)
+            .copy_from_slice(rest.split_off(..entry.len as usize).unwrap_or_default());
+    }
+    builder.finish(7, 8, |bytes| {
+        assert_eq!(Frame::stated_len(bytes, 7), Ok(bytes.len()));
+        let again = Frame::decode(bytes, 7, 8).map(|again| (again.entries, again.data));
+        assert_eq!(again, Ok((frame.entries.clone(), frame.data)));
+    });
+}
+
 /// Decodes the kind of file that the first byte picks.
 pub fn file(input: &[u8]) {
     let Some((kind, content)) = input.split_first() else { return };
-    match kind % 12 {
+    match kind % 14 {
         0 => round_trip(*b"LWsg", content, SegmentHeader::decode, SegmentHeader::encode),
         1 => round_trip(*b"LWqm", content, Manifest::decode, Manifest::encode),
         2 => round_trip(*b"LWtp", content, TopicFile::decode, TopicFile::encode),
@@ -116,6 +138,10 @@ pub fn file(input: &[u8]) {
             _ = GroupEdit::decode(key, &frame(*b"LWgr", value));
         }
         10 => round_trip(*b"LWtl", content, Timeline::decode, Timeline::encode),
+        11 => round_trip(*b"LWjn", content, journal::decode_manifest, |it| {
+            journal::encode_manifest(it)
+        }),
+        12 => manifest_with_edit(content),
         _ => shipment(content),
     }
 }
@@ -130,6 +156,17 @@ fn round_trip<T: PartialEq + Debug>(
     _ = decode(content);
     if let Ok(decoded) = decode(&frame(magic, content)) {
         assert_eq!(decode(&encode(&decoded)), Ok(decoded));
+    }
+}
+
+/// The first byte says where the snapshot ends and the edit begins.
+fn manifest_with_edit(content: &[u8]) {
+    let Some((len, content)) = content.split_first() else { return };
+    let (snapshot, edit) = content.split_at(content.len().min((*len).into()));
+    for edit in [&frame(*b"LWqe", edit), edit] {
+        if let Ok(decoded) = Manifest::decode(&[&frame(*b"LWqm", snapshot), edit].concat()) {
+            assert_eq!(Manifest::decode(&decoded.encode()), Ok(decoded));
+        }
     }
 }
 

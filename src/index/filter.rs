@@ -49,3 +49,24 @@ impl BloomFilter {
         self.0[word] & bits != bits
     }
 }
+
+#[cfg(test)]
+#[cfg(feature = "sim")]
+mod tests {
+    use crate::sim::{SimClock, SimDisk};
+    use crate::{Store, TopicConfig};
+
+    #[test]
+    fn keys_whose_hashes_begin_alike_all_pass_the_filter_of_a_memtable() {
+        let options = Store::options().disk(&SimDisk::new(1)).clock(&SimClock::new());
+        let options = options.hash_mask(0xf << 28).config(|config| config.compaction_threads(0));
+        let store = options.open("store").unwrap();
+        let topic = store.create_topic("t", TopicConfig::default()).unwrap();
+        (0..40).for_each(|key| _ = topic.put([key], "value").unwrap());
+        topic.split(0).unwrap();
+        for _ in 0..2 {
+            assert!((0..40).all(|key| topic.get([key]).unwrap().is_some()));
+            store.maintain().unwrap();
+        }
+    }
+}

@@ -103,7 +103,9 @@ fn activate(
     let (offsets, mut is_installed) = (from.unwrap_or(now.end)..u64::MAX, false);
     let part = Part { offsets, source: Source::Memtable(memtable.clone()) };
     let (_, gone) = versions.install(|next| {
-        is_installed = is_continued(began, &next.log) && next.index.cover(&[part]);
+        // After such a drop, one that starts past the runs would leave a gap.
+        let follows = next.index.has_active() || from.is_none_or(|it| it <= next.index.runs_end());
+        is_installed = is_continued(began, &next.log) && follows && next.index.cover(&[part]);
     });
     if is_installed {
         appender.set_observer(memtable);
@@ -122,11 +124,12 @@ pub(super) fn freeze(versions: &SuperVersions) -> Result<u64> {
     Ok(end)
 }
 
-/// Replaces the memtables below offset `end` by runs.
+/// Has runs cover what memtables cover below offset `end`.
 pub(super) fn flush_below(versions: &SuperVersions, end: u64) -> Result<()> {
-    for part in versions.current().index.parts().iter().filter(|part| part.offsets.end <= end) {
-        if let Some(memtable) = part.memtable() {
-            versions.add_runs(write_runs(versions, memtable, part.offsets.clone())?)?;
+    for part in versions.current().index.parts().iter().filter(|part| !part.is_active()) {
+        let offsets = part.offsets.start..part.offsets.end.min(end);
+        if let Some(memtable) = part.memtable().filter(|_| !offsets.is_empty()) {
+            versions.add_runs(write_runs(versions, memtable, offsets)?)?;
         }
     }
     Ok(())

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::filter::BloomFilter;
 use super::flush::{self, bytes_in};
+use super::memtable::Memtable;
 use super::super_version::SuperVersions;
 use super::updater::IndexUpdater;
 use super::{FoundRecord, IndexWork, Run};
@@ -144,19 +145,24 @@ impl KeyIndex {
         // Freezing in vain would leave lookups one more memtable to ask.
         Run::check_space(&log.dir, view.version.index.memtables().map(|it| it.len()).sum())?;
         if view.version.index.runs().count() >= log.env().tuning.stall_runs {
-            tracing::trace!("a flush waits for a merge of runs");
             self.lock_runs().merge_all(&mut |_| Ok(()))?;
         }
         let (from, end) = (view.version.index.memtables_start(), log.ends.written());
         if !view.version.log.manifest.records_losses() {
             log::flush(&[log])?;
         }
-        drop(view);
-        if log.ends.committed().saturating_sub(from) < end.saturating_sub(log.ends.committed()) {
-            return Err(log.dir.error(ErrorKind::Interrupted, "most of it is not committed yet"));
+        let committed = log.ends.committed();
+        if committed.saturating_sub(from) >= end.saturating_sub(committed) {
+            flush::flush_below(&self.versions, flush::freeze(&self.versions)?)?;
         }
-        flush::flush_below(&self.versions, flush::freeze(&self.versions)?)?;
-        if self.versions.current().index.runs().count() > log.env().tuning.max_runs {
+        let now = self.versions.current();
+        let is_left = |old: &Arc<Memtable>| now.index.memtables().any(|it| Arc::ptr_eq(it, old));
+        if committed < end && view.version.index.memtables().any(is_left) {
+            return Err(log
+                .dir
+                .error(ErrorKind::Interrupted, "too much of it is not committed yet"));
+        }
+        if now.index.runs().count() > log.env().tuning.max_runs {
             log.jobs.schedule(JobKind::Index, Duration::ZERO);
         }
         Ok(())

@@ -120,7 +120,9 @@ impl Memtable {
             let (batch, mut state) = (cursor.read_batch(pos)?, self.state.write());
             state.add(self.env.hasher, (&pos.header, pos.file_pos), &batch.payload, slice.start);
             self.account(&mut state);
-            self.check_room(0).map(ControlFlow::<(), ()>::Continue)
+            // A small one may have been shrunk before, and then fits only once it is shrunk again.
+            let is_small = self.weight_of_log(state.bytes) == 0;
+            if is_small { Ok(()) } else { self.check_room(0) }.map(ControlFlow::<(), ()>::Continue)
         });
         loaded.map(drop)
     }

@@ -189,7 +189,7 @@ impl SuperVersions {
 
     /// Removes the files of runs that were given up, or leaves them to a snapshot.
     pub(super) fn remove(&self, runs: Vec<Arc<Run>>) -> Result<()> {
-        if runs.is_empty() {
+        if runs.is_empty() || self.log.env().read_only {
             return Ok(());
         }
         self.log.obsolete.add_derived(runs.iter().map(|run| &run.file));

@@ -22,6 +22,7 @@ pub(super) struct ActiveFile {
     allocated: u64,
     /// After a failed write or sync, a later frame would make the gap before it look like damage.
     has_failed: bool,
+    purpose: Purpose,
 }
 
 /// A file that takes no more frames, and that its queues may still need.
@@ -38,16 +39,24 @@ pub(super) struct ClosedFile {
 
 impl ActiveFile {
     /// Makes an empty file whose name is durable.
-    pub(super) fn create(dir: &Dir, id: JournalFileId) -> Result<Self> {
+    pub(super) fn create(dir: &Dir, id: JournalFileId, purpose: Purpose) -> Result<Self> {
         dir.env.space.admit(Purpose::Records, 0)?;
         let file = dir.create(&id.file_name())?;
         dir.sync().inspect_err(|_| _ = dir.remove(&id.file_name()))?;
-        Ok(Self::empty(id, file, 0))
+        Ok(Self { purpose, ..Self::empty(id, file, 0) })
     }
 
     /// A file with no frame under the salt of `id`.
     pub(super) fn empty(id: JournalFileId, file: Arc<dyn File>, allocated: u64) -> Self {
-        Self { id, queues: HashSet::new(), file, len: 0, allocated, has_failed: false }
+        Self {
+            id,
+            queues: HashSet::new(),
+            file,
+            len: 0,
+            allocated,
+            has_failed: false,
+            purpose: Purpose::Data,
+        }
     }
 
     /// Writes a frame and syncs it, and empties `frame`. Each is synced before the next is written,
@@ -75,11 +84,11 @@ impl ActiveFile {
         if needed <= self.allocated {
             return Ok(());
         }
-        let is_small = bytes < tuning.journal_max_sync_bytes;
+        let is_small = bytes < tuning.journal_max_sync_bytes && self.purpose == Purpose::Data;
         let step = tuning.zero_fill_bytes.max(16 * bytes).min(self.allocated);
         let end = (needed + if is_small { step } else { 0 }).min(self.limit(&dir.env)).max(needed);
         let range = self.allocated..end.next_multiple_of(BLOCK_BYTES);
-        dir.env.space.admit(Purpose::Data, range.end - range.start)?;
+        dir.env.space.admit(self.purpose, range.end - range.start)?;
         let allocated = self.file.allocate(range.clone());
         allocated.io_context("reserve space in", &dir.path.join(self.id.file_name()))?;
         self.file.zero_fill(needed..range.end);
@@ -114,6 +123,15 @@ impl ClosedFile {
 
     pub(super) fn retained(self) -> Self {
         Self { reusable: None, is_retained: true, ..self }
+    }
+
+    /// A copy that nothing needs, and that the manifest may list.
+    pub(super) fn abandoned(self) -> Self {
+        Self { queues: HashSet::new(), ..self }
+    }
+
+    pub(super) fn is_abandoned(&self) -> bool {
+        self.is_retained && self.queues.is_empty()
     }
 
     pub(super) fn holds(&self, queue_id: u64) -> bool {

@@ -51,6 +51,10 @@ impl JournalManifest {
                 .is_some_and(|it| files.iter().all(|id| id.number != it))
         };
         let names = dir.list()?;
+        if names.iter().any(|name| is_unlisted(&name)) {
+            // After a kill, the manifest on the disk may still be one that lists them.
+            dir.sync()?;
+        }
         names.iter().filter(is_unlisted).try_for_each(|name| dir.remove(name))
     }
 }

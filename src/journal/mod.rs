@@ -24,7 +24,7 @@ pub(crate) use retirement::{Retire, Retirement};
 use crate::error::{Error, Result};
 use crate::format::envelope::FormatVersion;
 use crate::format::journal::{FrameBuilder, MANIFEST_NAME, encode_manifest};
-use crate::fs::Dir;
+use crate::fs::{Dir, Purpose};
 use crate::runtime::{JobKind, NEVER, Subject};
 use crate::sync::{Mutex, rank};
 
@@ -44,6 +44,9 @@ struct JournalState {
     closed: Vec<Arc<ClosedFile>>,
     /// The queues whose bytes are left in files that were retired and not yet erased.
     unerased: HashSet<u64>,
+    /// The deleted queues that files still hold. Beside a topic that will not open, whose queues
+    /// are unknown, they would otherwise have to be kept.
+    deleted: HashSet<u64>,
     /// When all that the files hold must go, by [`Clock::elapsed`](crate::clock::Clock::elapsed).
     erase_at: Option<Duration>,
     /// In a read-only store, the files as they were last read.
@@ -55,7 +58,7 @@ pub(crate) enum FrameError {
     /// The journal has no room until a file is retired.
     Full,
     /// It cannot be written just now. That is no harm, since the segments can be synced instead.
-    Unavailable,
+    Unavailable(Option<Error>),
     SyncFailed(Error),
 }
 
@@ -140,7 +143,7 @@ impl Journal {
     fn take_writable_file(&self, state: &mut JournalState) -> Result<ActiveFile, FrameError> {
         // On a disk that is nearly full, it must leave all room to the queues.
         if !state.is_writable || self.dir.env.space.was_low() {
-            return Err(FrameError::Unavailable);
+            return Err(FrameError::Unavailable(None));
         }
         if let Some(file) = state.active.take().or_else(|| state.spare.take()) {
             return Ok(file);
@@ -148,7 +151,7 @@ impl Journal {
         if state.closed.iter().filter(|file| !file.is_retained).count() > 1 {
             return Err(FrameError::Full);
         }
-        let file = ActiveFile::create(&self.dir, self.manifest.next_id(&self.dir));
+        let file = ActiveFile::create(&self.dir, self.manifest.next_id(&self.dir), Purpose::Data);
         let file = file.map_err(FrameError::unavailable)?;
         if let Err(error) = self.manifest.commit(&self.dir, &[], &[file.id]) {
             // The manifest may list it, so it goes the way of all others.
@@ -190,11 +193,14 @@ impl Journal {
     pub(crate) fn holds_any(&self, mut queue_ids: impl Iterator<Item = u64>) -> bool {
         let _retiring = self.retiring.lock();
         let state = self.state.lock();
-        queue_ids.any(|id| {
-            state.unerased.contains(&id)
-                || state.active.as_ref().is_some_and(|active| active.queues.contains(&id))
-                || state.closed.iter().any(|file| file.holds(id))
-        })
+        queue_ids.any(|id| state.unerased.contains(&id) || state.holds(id))
+    }
+
+    /// Notes that these queues are gone for good.
+    pub(crate) fn forget_queues(&self, queue_ids: impl Iterator<Item = u64>) {
+        let mut state = self.state.lock();
+        let held: Vec<_> = queue_ids.filter(|id| state.holds(*id)).collect();
+        state.deleted.extend(held);
     }
 
     /// Takes no more frames. The next retirement of all files leaves none behind.
@@ -203,9 +209,16 @@ impl Journal {
     }
 }
 
+impl JournalState {
+    fn holds(&self, queue_id: u64) -> bool {
+        self.active.as_ref().is_some_and(|active| active.queues.contains(&queue_id))
+            || self.closed.iter().any(|file| file.holds(queue_id))
+    }
+}
+
 impl FrameError {
     fn unavailable(error: Error) -> Self {
         tracing::debug!(%error, "the journal cannot be written, so queues are synced one by one");
-        Self::Unavailable
+        Self::Unavailable(Some(error))
     }
 }

@@ -8,7 +8,7 @@ use super::file::{ActiveFile, ClosedFile};
 use super::{FrameError, Journal};
 use crate::error::{ErrorKind, IoContext, Result};
 use crate::format::journal::{FrameBuilder, JournalFileId};
-use crate::fs::{Cleanup, Dir, Priority, free_blocks};
+use crate::fs::{Cleanup, Dir, Priority, Purpose, free_blocks};
 use crate::runtime::NEVER;
 use crate::sync::MutexGuard;
 
@@ -54,13 +54,15 @@ impl<'a> Retirement<'a> {
             state.erase_at = None;
         }
         let files = state.closed.clone();
+        let mut queues: HashSet<_> = files.iter().flat_map(|file| &file.queues).copied().collect();
+        queues.retain(|id| !state.deleted.contains(id));
         drop(state);
 
-        let queues: HashSet<_> = files.iter().flat_map(|file| &file.queues).copied().collect();
         let needed = if queues.is_empty() { queues } else { sync(queues) };
         let retired = self.retire(files, &needed, which).and(journal.dir.retry_cleanups());
 
         let mut state = journal.state.lock();
+        state.deleted = state.deleted.iter().copied().filter(|id| state.holds(*id)).collect();
         if which == Retire::All && retired.is_ok() {
             state.unerased.clear();
         } else if which == Retire::All {
@@ -81,6 +83,13 @@ impl<'a> Retirement<'a> {
         which: Retire,
     ) -> Result<()> {
         let (journal, dir) = (self.journal, &self.journal.dir);
+        // While the manifest cannot be replaced, each try would leave more copies behind.
+        let abandoned: Vec<_> = files.extract_if(.., |file| file.is_abandoned()).collect();
+        if !abandoned.is_empty() && !files.is_empty() {
+            self.retire(abandoned, needed, which)?;
+        } else {
+            files.extend(abandoned);
+        }
         let (mut copies, mut copied) = (Vec::new(), Ok(()));
         files.retain(|file| {
             if file.queues.is_disjoint(needed) {
@@ -89,13 +98,15 @@ impl<'a> Retirement<'a> {
             if file.is_retained && file.queues.is_subset(needed) {
                 return false;
             }
-            let copy = self.copy_needed(file, needed).map(|copy| copies.push(Arc::new(copy)));
+            let copy = self.copy_needed(file, needed).map(|copy| copies.push(copy));
             copy.map_err(|error| copied = Err(error)).is_ok()
         });
         if files.is_empty() {
             return copied;
         }
-        let spare = self.pick_spare(&files, which);
+        // A queue's recovery may be reading a file that was copied, so its bytes must stay.
+        let is_idle = |file: &ClosedFile| file.queues.is_disjoint(needed);
+        let spare = self.pick_spare(files.iter().filter(|file| is_idle(file)), which);
         let removed: Vec<_> = files.iter().map(|file| file.id).collect();
         let added = copies.iter().map(|copy| copy.id).chain(spare.as_ref().map(|spare| spare.id));
         let committed = journal.manifest.commit(dir, &removed, &added.collect::<Vec<_>>());
@@ -103,24 +114,32 @@ impl<'a> Retirement<'a> {
         let mut state = journal.state.lock();
         if committed.is_err() {
             // The manifest may list the copies, so they go the way of all others.
-            state.closed.extend(copies);
+            state.closed.extend(copies.into_iter().map(|copy| Arc::new(copy.abandoned())));
             return committed;
         }
         state.closed.retain(|file| !removed.contains(&file.id));
-        state.closed.extend(copies);
+        state.closed.extend(copies.into_iter().map(Arc::new));
         if let Some(index) = spare.as_ref().and_then(|spare| position_of(&files, spare.id)) {
             state.unerased.extend(&files.swap_remove(index).queues);
             state.spare = spare;
         }
         drop(state);
-        files.into_iter().map(|file| remove(dir, file)).fold(copied, Result::and)
+        let remove = |file: Arc<ClosedFile>| match is_idle(&file) {
+            true => remove_and_free(dir, file),
+            false => dir.discard(&file.id.file_name(), Cleanup::Delete),
+        };
+        files.into_iter().map(remove).fold(copied, Result::and)
     }
 
     /// One of `files` under a new salt, if the journal needs a spare one.
-    fn pick_spare(&self, files: &[Arc<ClosedFile>], which: Retire) -> Option<ActiveFile> {
+    fn pick_spare<'f>(
+        &self,
+        files: impl Iterator<Item = &'f Arc<ClosedFile>>,
+        which: Retire,
+    ) -> Option<ActiveFile> {
         let (state, dir) = (self.journal.state.lock(), &self.journal.dir);
         let is_wanted = state.is_writable && state.spare.is_none() && which == Retire::Due;
-        let reusable = files.iter().filter_map(|file| Some((file.reusable?, file)));
+        let reusable = files.filter_map(|file| Some((file.reusable?, file)));
         let (allocated, file) = reusable.max_by_key(|(len, _)| *len).filter(|_| is_wanted)?;
         let id = JournalFileId { salt: dir.disk().random(), ..file.id };
         Some(ActiveFile::empty(id, file.file.clone(), allocated))
@@ -131,10 +150,11 @@ impl<'a> Retirement<'a> {
     fn copy_needed(&self, file: &ClosedFile, needed: &HashSet<u64>) -> Result<ClosedFile> {
         let dir = &self.journal.dir;
         let (contents, mut frame) = (file.contents(dir)?, FrameBuilder::default());
-        let mut copy = ActiveFile::create(dir, self.journal.manifest.next_id(dir))?;
+        let mut copy =
+            ActiveFile::create(dir, self.journal.manifest.next_id(dir), Purpose::Records)?;
         let mut write = |frame: &mut FrameBuilder| match copy.write(dir, frame) {
             Ok(()) => Ok(()),
-            Err(FrameError::SyncFailed(error)) => Err(error),
+            Err(FrameError::SyncFailed(error) | FrameError::Unavailable(Some(error))) => Err(error),
             Err(_) => Err(dir.error(ErrorKind::Io, "a file of its journal cannot be copied")),
         };
         let copied = file.queues.intersection(needed).try_for_each(|queue_id| {
@@ -154,7 +174,7 @@ fn position_of(files: &[Arc<ClosedFile>], id: JournalFileId) -> Option<usize> {
     files.iter().position(|file| file.id.number == id.number)
 }
 
-fn remove(dir: &Dir, closed: Arc<ClosedFile>) -> Result<()> {
+fn remove_and_free(dir: &Dir, closed: Arc<ClosedFile>) -> Result<()> {
     let (name, file) = (closed.id.file_name(), closed.file.clone());
     drop(closed);
     dir.discard(&name, Cleanup::Delete)?;

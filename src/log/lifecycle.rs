@@ -251,7 +251,7 @@ impl Log {
         self.health.check()?;
         let mut manifest = self.lock_manifest();
         // With no edit at its end, any damage to the file is known not to be a torn write.
-        let (state, has_edits) = (manifest.state(), manifest.file.has_edits());
+        let (state, has_edits) = (manifest.state(), manifest.file.has_edits);
         manifest.file.start_over();
         drop(manifest);
         let moved = state.replica.is_some_and(|it| it.high_watermark != self.ends.committed());

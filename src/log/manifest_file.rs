@@ -14,7 +14,11 @@ const BLOCK_BYTES: u64 = 4 << 10;
 /// What this process has written to the file. It appends to no other: an edit after a torn one
 /// would make that look like damage.
 #[derive(Default)]
-pub(super) struct ManifestFile(Option<Written>);
+pub(super) struct ManifestFile {
+    written: Option<Written>,
+    /// Whether anything follows the snapshot.
+    pub has_edits: bool,
+}
 
 struct Written {
     snapshot_len: u64,
@@ -34,11 +38,7 @@ pub(super) fn difference(old: &[Arc<Segment>], new: &[Arc<Segment>]) -> [Range<u
 impl ManifestFile {
     /// Has the next commit write a new file.
     pub(super) fn start_over(&mut self) {
-        self.0 = None;
-    }
-
-    pub(super) fn has_edits(&self) -> bool {
-        self.0.as_ref().is_some_and(|written| written.len > written.snapshot_len)
+        self.written = None;
     }
 
     /// Makes a commit durable. `before` starts with the sealed segments of the last one. Edits may
@@ -51,21 +51,23 @@ impl ManifestFile {
         open: Option<SegmentMeta>,
     ) -> Result<()> {
         let metas = |all: &[Arc<Segment>]| all.iter().map(|it| it.meta(it.summary())).collect();
-        if let Some(written) = self.0.take() {
+        if let Some(written) = self.written.take() {
             let [replaced, added] = difference(&before[..written.sealed], sealed);
             let edit =
                 ManifestEdit { state, replaced, added: metas(&sealed[added]), open }.encode();
             let len = written.len + edit.len() as u64;
             let fits = len <= (2 * written.snapshot_len).next_multiple_of(BLOCK_BYTES);
             if fits && append(dir, written.len, &edit)? {
-                self.0 = Some(Written { len, sealed: sealed.len(), ..written });
+                self.has_edits = true;
+                self.written = Some(Written { len, sealed: sealed.len(), ..written });
                 return Ok(());
             }
         }
         let snapshot = Manifest { state: state.clone(), sealed: metas(sealed), open }.encode();
         dir.replace(FILE_NAME, &snapshot)?;
         let len = snapshot.len() as u64;
-        self.0 = Some(Written { snapshot_len: len, len, sealed: sealed.len() });
+        self.has_edits = false;
+        self.written = Some(Written { snapshot_len: len, len, sealed: sealed.len() });
         Ok(())
     }
 }

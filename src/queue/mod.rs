@@ -80,6 +80,7 @@ impl QueueInner {
     /// In a read-only store, loads it again if its files have changed.
     pub(crate) fn refresh(&self) -> Result<()> {
         if let (Some(secondary), true) = (&self.secondary, self.is_stale()?) {
+            let _index = self.index.lock();
             secondary.load(&self.log, &|found| self.index.versions.load(found));
             self.index.versions.current();
             self.reset_jobs();

@@ -13,7 +13,7 @@ use crate::format::append_history::AppendHistory;
 use crate::format::batch::BatchHeader;
 use crate::format::manifest::Watermarks;
 use crate::format::shipment::{FetchHeader, Shipment};
-use crate::index::KeyIndex;
+use crate::index::{IndexWork, KeyIndex};
 use crate::log::{Log, Purge, Role};
 
 pub(crate) struct SnapshotInstall {
@@ -127,8 +127,9 @@ impl SnapshotInstall {
             })
         })?;
         drop(runs);
-        index.load_newest();
         log.health.clear_damage();
+        // Lookups would scan the copy meanwhile. The background tries again after a failure.
+        _ = index.update(IndexWork::Routine, &mut |_| Ok(()));
         tracing::info!(queue = log.dir.owner, end = last_header.offsets.end, "installed a copy");
         log.purge_obsolete(Purge::Foreground)
     }

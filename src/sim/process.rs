@@ -395,7 +395,7 @@ impl WritableMapping for SimMapping {
             return;
         }
         if at as usize + buffer.len() > self.len.min(state.tree.contents(*inode).len()) {
-            return state.violation(path, "a mapping was read past the file's end");
+            state.violation(path, "a mapping was read past the file's end");
         }
         state.tree.contents(*inode).read(at as usize, buffer);
     }

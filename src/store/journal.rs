@@ -61,3 +61,13 @@ pub(crate) fn erase_after<T>(
     }
     Ok(removed)
 }
+
+/// [`erase_after`] for `delete`, which deletes `logs` themselves.
+pub(crate) fn erase_after_deleting(
+    store: &StoreInner,
+    logs: &[Arc<Log>],
+    delete: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let forget = |()| store.commit.journal.forget_queues(logs.iter().map(|log| log.queue_id));
+    erase_after(store, logs, || delete().map(forget))
+}

@@ -163,8 +163,12 @@ impl OpenOptions {
     }
 
     /// Gives every key the same hash, to show that nothing trusts a hash alone.
-    pub fn constant_key_hash(mut self) -> Self {
-        self.platform.hash_mask = 0;
+    pub fn constant_key_hash(self) -> Self {
+        self.hash_mask(0)
+    }
+
+    pub(crate) fn hash_mask(mut self, mask: u64) -> Self {
+        self.platform.hash_mask = mask;
         self
     }
 

@@ -44,6 +44,14 @@ impl World {
         Self { queue: topic.queue(0).unwrap(), disk, store, topic }
     }
 
+    /// One whose journal and memtables overflow after a few writes.
+    fn small(config: TopicConfig) -> Self {
+        let disk = SimDisk::new(0);
+        let store = options(&disk).small_tuning().open("store").unwrap();
+        let topic = store.create_topic("t", config).unwrap();
+        Self { queue: topic.queue(0).unwrap(), disk, store, topic }
+    }
+
     /// What a power cut at this very moment would leave.
     fn after_a_power_cut(&self) -> Self {
         let disk = self.disk.fork(0);
@@ -106,13 +114,17 @@ fn no_writer_takes_another_writers_failed_sync_for_success() {
             assert_eq!(world.after_a_power_cut().version(key), Some(1));
         }
     }
-    explore(|| {
+    fn fail(file: &str) {
         let world = World::new(Durability::Sync);
-        world.put("first", 1).unwrap();
-        world.disk.inject(Fault::new(Effect::Fail).on(OperationKind::Sync).path(".seg"));
+        // Only an append that rolls a segment is synced in place.
+        let before = if file == ".seg" { 1 } else { 0 };
+        (0..before).for_each(|_| _ = world.put("first", 1).unwrap());
+        world.disk.inject(Fault::new(Effect::Fail).on(OperationKind::Sync).path(file));
         world.together(&[|w| write(w, "a"), |w| write(w, "b"), |w| write(w, "c")]);
         assert_eq!(world.put("last", 1).unwrap_err().kind(), ErrorKind::QueueFailed);
-    });
+    }
+    explore(|| fail(".seg"));
+    explore(|| fail(".journal"));
 }
 
 #[test]
@@ -200,7 +212,7 @@ fn publishing_a_compaction_keeps_the_segments_that_appends_began() {
 fn a_role_is_refused_beside_a_reopen_whose_recovery_fails() {
     explore(|| {
         let world = World::new(Durability::Sync);
-        world.disk.inject(Fault::new(Effect::Fail).on(OperationKind::Sync).path(".seg"));
+        world.disk.inject(Fault::new(Effect::Fail).on(OperationKind::Sync).path(".journal"));
         world.put("a", 1).unwrap_err();
         world.disk.inject(Fault::new(Effect::Fail).on(OperationKind::Create).always());
         world.together(&[
@@ -294,6 +306,7 @@ fn a_sync_that_waited_behind_a_failed_one_and_a_reopen_is_not_retried_into_succe
     explore(|| {
         let world = World::new(Durability::Buffered);
         world.put("b", 1).unwrap();
+        world.disk.inject(Fault::new(Effect::Fail).path(".journal").always());
         // The sync loses its pages, and no recovery can copy them.
         world.disk.inject(Fault::new(Effect::Fail).on(OperationKind::Sync).path(".seg"));
         world.disk.inject(Fault::new(Effect::Fail).on(OperationKind::Create).path("-").always());
@@ -344,5 +357,48 @@ fn no_offset_of_a_first_append_beside_a_commit_is_used_again_after_a_power_cut()
         world.topic.alter(|config| config.set("durability", "buffered")).unwrap();
         world.store.close().unwrap();
         World::open(world.disk).together(&[compact, |w| write(w, "a"), |w| write(w, "b")]);
+    });
+}
+
+#[test]
+fn writers_of_several_queues_are_on_disk_while_the_journal_is_retired_and_erased() {
+    fn write(world: &World, key: &str) {
+        for version in 1..=5 {
+            world.put(key, version).unwrap();
+            assert_eq!(world.after_a_power_cut().version(key), Some(version));
+        }
+    }
+    fn retire(world: &World) {
+        world.store.maintain().unwrap();
+        compact(world);
+        world.store.maintain().unwrap();
+    }
+    explore(|| {
+        let world = World::small(TopicConfig::default().queues(2));
+        world.together(&[|w| write(w, "a"), |w| write(w, "b"), |w| write(w, "d"), retire]);
+    });
+}
+
+#[test]
+fn a_lookup_finds_the_latest_value_while_memtables_are_flushed_shrunk_and_reloaded() {
+    fn write(world: &World, prefix: &str) {
+        for version in 1..=3 {
+            let (keys, value) =
+                (Vec::from_iter((0..30).map(|it| format!("{prefix}{it}"))), [version]);
+            let batch: Vec<_> = keys.iter().map(|key| NewMessage::new(key, &value)).collect();
+            world.topic.append_batch(&batch).unwrap();
+            let snapshot = world.topic.snapshot().unwrap();
+            assert_eq!([0, 29].map(|it| world.version(&keys[it])), [Some(version); 2]);
+            let own = snapshot.scan().prefix(prefix).map(|it| it.unwrap().value().unwrap()[0]);
+            assert_eq!(own.collect::<Vec<_>>(), [version; 30]);
+        }
+    }
+    fn maintain(world: &World) {
+        (0..2).for_each(|_| _ = world.store.maintain().unwrap());
+    }
+    const JOBS: &[fn(&World)] = &[|w| write(w, "a"), |w| write(w, "b"), maintain, compact];
+    explore(|| World::small(TopicConfig::default()).together(JOBS));
+    explore(|| {
+        World::small(TopicConfig::default().durability(Durability::Buffered)).together(JOBS)
     });
 }

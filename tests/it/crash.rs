@@ -260,10 +260,11 @@ fn erasing_the_journal_survives_a_fault_at_every_step() {
 fn the_recovery_from_the_journal_survives_a_fault_at_every_step() {
     let script =
         journaled(TopicConfig::default()).write("abcd").then(Action::Close).write("abcd aB");
-    let last = script.operations() - 1;
-    script.clone().strike_recovery(Effect::PowerCut(Keep::Nothing), [last]);
-    script.clone().strike_recovery(Effect::PowerCut(Keep::Random), [0, last]);
-    script.strike_recovery(Effect::Fail, [last]);
+    // The last operations are the frame's write and its sync. How many precede them varies.
+    let last = script.operations() - 3;
+    for effect in [Effect::PowerCut(Keep::Nothing), Effect::PowerCut(Keep::Random), Effect::Fail] {
+        script.clone().strike_recovery(effect, [0, last]);
+    }
 }
 
 #[test]

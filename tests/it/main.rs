@@ -7,7 +7,6 @@ mod append;
 mod architecture;
 #[cfg(feature = "cli")]
 mod bench;
-mod bursts;
 #[cfg(feature = "cli")]
 mod cli;
 mod clock;
@@ -21,6 +20,8 @@ mod deletes;
 #[cfg(feature = "zstd")]
 mod format;
 mod gaps;
+mod journal;
+mod manifest;
 mod model;
 mod read;
 mod read_only;

@@ -12,10 +12,9 @@ use crate::support::events::logged;
 const STEPS: usize = 150;
 const FIXED_SEEDS: u64 = 24;
 /// What the engine logs on the paths that, with its default thresholds, only large stores take.
-const RARE_PATHS: [&str; 10] = [
+const RARE_PATHS: [&str; 9] = [
     "dedup reads ahead on a second thread",
     "dedup has filled its key map",
-    "a flush waits for a merge of runs",
     "a memtable is shrunk",
     "memtables are dropped unflushed",
     "a lookup scans the log",

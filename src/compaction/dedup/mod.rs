@@ -314,7 +314,7 @@ mod tests {
 
     fn dedup(queue: &Queue, budget: Budget, throttle: ThrottleFn<'_>) -> Result<Vec<bool>> {
         let (view, mut dedup, mut found) = (queue.log().view()?, Dedup::new(budget), Vec::new());
-        for segment in &view.version.segments {
+        for segment in view.version.segments.iter() {
             dedup.add(segment, view.end, u64::MAX)?;
         }
         for (part, segment) in view.version.segments.iter().enumerate() {

@@ -104,6 +104,7 @@ pub(super) fn recover(
     manifest.file.start_over();
     let journal = &|_| log.context.commit.journal.replay(log.queue_id);
     let mut found = scan(&log.dir, log.queue_id, log.config().segment_bytes, &[], journal)?;
+    manifest.file.has_edits = found.manifest_has_edits;
     if found.hint.map_or(0, |hint| hint.generation) < found.manifest.generation {
         manifest_file::make_durable(&log.dir)?;
     }

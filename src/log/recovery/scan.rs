@@ -24,6 +24,7 @@ use crate::segment::{Segment, SegmentCursor};
 
 pub(crate) struct DirScan {
     pub manifest: ManifestState,
+    pub manifest_has_edits: bool,
     pub segments: Vec<Arc<Segment>>,
     pub names: Vec<String>,
     pub hint: Option<SyncHint>,
@@ -81,7 +82,10 @@ pub(crate) fn scan(
     let hint = SyncHint::decode(&hint_bytes).ok().filter(|hint| hint.queue_id == queue_id);
     let freshness = Freshness::of(dir, hint);
     let replay = journal(freshness)?;
-    let Manifest { state, sealed, open } = dir.load(manifest::FILE_NAME, Manifest::decode)?;
+    let decode =
+        |bytes: &[u8]| Ok((Manifest::decode(bytes)?, Manifest::snapshot_len(bytes) < bytes.len()));
+    let (Manifest { state, sealed, open }, manifest_has_edits) =
+        dir.load(manifest::FILE_NAME, decode)?;
     if state.queue_id != queue_id {
         return Err(dir.damaged(manifest::FILE_NAME, None, "it is another queue's"));
     }
@@ -127,6 +131,7 @@ pub(crate) fn scan(
     });
     Ok(DirScan {
         manifest: state,
+        manifest_has_edits,
         segments,
         names,
         hint,

@@ -215,7 +215,7 @@ impl Round {
             match &written {
                 Ok(()) => covered.acknowledge(segments),
                 Err(FrameError::SyncFailed(error)) => _ = covered.log.fail(error),
-                Err(FrameError::Full | FrameError::Unavailable) => covered.log.sync_soon(),
+                Err(FrameError::Full | FrameError::Unavailable(_)) => covered.log.sync_soon(),
             }
         }
         self.segments.clear();

@@ -5,7 +5,7 @@ use lastword::{ErrorKind, GroupOffset, NewMessage, Outcome};
 
 use super::*;
 use crate::support::files_holding;
-use crate::support::rig::{DAY, SECOND, messages, refused, table, write};
+use crate::support::rig::{DAY, MINUTE, SECOND, messages, refused, table, write};
 
 fn commit(rig: &Rig, offset: u64) -> lastword::Result<()> {
     team(rig).commit(&[GroupOffset::new("t", 0, offset)])

@@ -7,7 +7,9 @@ use lastword::sim::{Effect, Fault, Keep};
 use lastword::{Condition, ErrorKind, NewMessage};
 
 use super::*;
-use crate::support::rig::{DAY, HOUR, Table, fill, messages, refused, stats, table, value, write};
+use crate::support::rig::{
+    DAY, HOUR, SECOND, Table, fill, messages, refused, stats, table, value, write,
+};
 use crate::support::{files_ending, files_holding};
 
 fn segments_of(rig: &Rig, queue: u32) -> usize {

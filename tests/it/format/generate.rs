@@ -228,9 +228,13 @@ fn the_stored_directory_is_made_anew() {
     }
     [groups, tasks, settings].iter().for_each(|make| make(&rig));
     kill(&mut rig);
-    _ = std::fs::remove_dir_all(directory().join("store"));
+    save_files(&rig, &directory());
+}
+
+pub(super) fn save_files(rig: &Rig, directory: &Path) {
+    _ = std::fs::remove_dir_all(directory.join("store"));
     for path in rig.disk.files().iter().filter(|path| !path.ends_with("reserve")) {
-        let target = directory().join(path.strip_prefix(Path::new("/")).unwrap());
+        let target = directory.join(path.strip_prefix(Path::new("/")).unwrap());
         std::fs::create_dir_all(target.parent().unwrap()).unwrap();
         std::fs::write(target, rig.disk.read(path).unwrap()).unwrap();
     }

@@ -1,6 +1,7 @@
 //! Format version 1, as it is stored in `tests/format-v1`: every release must read it like this.
 
 mod generate;
+mod v2;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -41,12 +42,12 @@ fn large_value() -> String {
     "0123456789".repeat(6600)
 }
 
-fn load(disk: &SimDisk, relative: &Path) {
-    for entry in std::fs::read_dir(directory().join(relative)).unwrap().map(Result::unwrap) {
+fn load(disk: &SimDisk, from: &Path, relative: &Path) {
+    for entry in std::fs::read_dir(from.join(relative)).unwrap().map(Result::unwrap) {
         let path = relative.join(entry.file_name());
         if entry.file_type().unwrap().is_dir() {
             disk.create_dir(&path).unwrap();
-            load(disk, &path);
+            load(disk, from, &path);
         } else {
             disk.write(&path, &std::fs::read(entry.path()).unwrap()).unwrap();
         }
@@ -55,9 +56,13 @@ fn load(disk: &SimDisk, relative: &Path) {
 
 /// A copy of the directory, opened at the time at which it was made.
 fn stored() -> Rig {
+    open_copy_of(&directory())
+}
+
+fn open_copy_of(directory: &Path) -> Rig {
     let (disk, clock) = (SimDisk::new(2), SimClock::new());
     clock.set_wall(LATER);
-    load(&disk, Path::new(""));
+    load(&disk, directory, Path::new(""));
     let options = Store::options().disk(&disk).clock(&clock);
     let options = options.config(|config| config.compaction_threads(0));
     Rig { store: options.open("store").unwrap(), disk, clock, options }

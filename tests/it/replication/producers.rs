@@ -7,7 +7,7 @@ use lastword::{
 
 use super::Node;
 use crate::support::files_ending;
-use crate::support::rig::{DAY, HOUR, offsets, pairs, refused, table, write};
+use crate::support::rig::{DAY, HOUR, Rig, offsets, pairs, refused, table, write};
 
 /// Sends batches of two messages with the sequences 0, 2 and so on up to 12.
 fn with_seven_batches(settings: &str) -> Node {

@@ -6,7 +6,7 @@ use lastword::sim::{Effect, Fault, Keep, OperationKind};
 use lastword::{AppendOptions, Condition, ErrorKind, NewMessage, Outcome, ReadOptions};
 
 use super::{ALL, Node};
-use crate::support::rig::{HOUR, fill, offsets, pairs, refused, stats, table, value, write};
+use crate::support::rig::{SECOND, fill, offsets, pairs, refused, stats, table, value, write};
 use crate::support::{files_ending, files_holding};
 
 #[test]

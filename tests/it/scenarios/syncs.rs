@@ -56,6 +56,19 @@ fn a_dropped_queues_files_go_only_once_the_drop_is_durable() {
 }
 
 #[test]
+fn a_retired_file_of_the_journal_goes_only_once_its_retirement_is_durable() {
+    let rig = Rig::new();
+    let expected = fill(&rig.topic(""), 0..3, 1);
+    let is_of_store = |it: &lastword::sim::Operation| it.path().ends_with("store");
+    rig.disk.inject(Fault::new(Effect::Kill).on(Kind::SyncDir).when(is_of_store));
+    rig.store.close().unwrap_err();
+    let is_whole = |disk: &SimDisk| {
+        assert_eq!(table(&on(&rig, disk).open("store").unwrap().topic("t").unwrap()), expected);
+    };
+    cut_before_each_dir_sync(&rig.disk, |disk| _ = on(&rig, disk).open("store"), is_whole);
+}
+
+#[test]
 fn a_backup_has_its_topics_before_it_has_its_store_file() {
     let rig = Rig::new();
     let expected = fill(&rig.topic(""), 0..3, 1);

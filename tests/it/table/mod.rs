@@ -4,6 +4,7 @@ mod conditions;
 mod erasure;
 mod expiry;
 mod index;
+mod memtables;
 mod positions;
 mod snapshots;
 mod view;
