@@ -4,7 +4,7 @@ use lastword::sim::{Effect, Fault, Keep, OperationKind as Kind, SimDisk};
 use lastword::{OpenMode, OpenOptions, RepairMode};
 
 use crate::support::files_ending;
-use crate::support::rig::{Rig, fill, table};
+use crate::support::rig::{Rig, SECOND, fill, table};
 
 /// How many random power cuts are tried at one step.
 const CUTS: u64 = 24;
@@ -53,6 +53,50 @@ fn a_dropped_queues_files_go_only_once_the_drop_is_durable() {
         assert_eq!(table(&topic).len() + 1, topic.queues().unwrap().len());
     };
     cut_before_each_dir_sync(&rig.disk, |disk| _ = on(&rig, disk).open("store"), is_whole_or_gone);
+}
+
+#[test]
+fn a_file_of_the_journal_is_listed_only_once_its_name_is_durable() {
+    let rig = Rig::new();
+    rig.topic("");
+    rig.store.close().unwrap();
+    let put = |disk: &SimDisk| {
+        _ = on(&rig, disk).open("store").and_then(|it| it.topic("t")?.put("a", "1"))
+    };
+    cut_before_each_dir_sync(&rig.disk, put, |disk| _ = on(&rig, disk).open("store").unwrap());
+}
+
+#[test]
+fn an_edit_that_shows_after_its_sync_failed_outlasts_a_power_cut() {
+    let mut rig = Rig::new();
+    fill(&rig.topic(""), 0..3, 1);
+    let queue = rig.reopen().queue(0).unwrap();
+    queue.trim(1).unwrap();
+    rig.disk.inject(Fault::new(Effect::Fail).on(Kind::Sync).path("manifest"));
+    queue.trim(2).unwrap_err();
+    queue.reopen().unwrap();
+    assert_eq!((table(&queue.topic()).len(), table(&rig.cut_power()).len()), (1, 1));
+}
+
+#[test]
+fn a_large_run_that_has_replaced_others_outlasts_a_power_cut() {
+    // Runs are merged as they come, and a compaction has them rebuilt.
+    for compacts in [false, true] {
+        let rig = Rig::with(|options| options.small_tuning());
+        let topic = rig.topic("");
+        for keys in [0..40, 30..80] {
+            fill(&topic, keys, 1);
+            rig.pass(SECOND);
+        }
+        compacts.then(|| topic.compact().unwrap());
+        let [run] = &files_ending(&rig.disk, ".keys")[..] else { panic!() };
+        let before = rig.disk.read(run).unwrap();
+        // The sync of a new segment makes all names in its directory durable.
+        topic.alter(|config| config.set("segment.bytes", "1KiB")).unwrap();
+        topic.put("a", [1; 3000]).unwrap();
+        rig.disk.cut_power(Keep::Nothing);
+        assert!(rig.disk.read(run).unwrap() == before);
+    }
 }
 
 #[test]

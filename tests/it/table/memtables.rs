@@ -171,14 +171,19 @@ fn a_get_decompresses_a_small_part_of_a_large_append() {
 
 #[test]
 fn a_leader_whose_high_watermark_stalls_keeps_what_is_committed_indexed() {
-    let rig = small();
-    let topic = rig.topic("");
-    let leader = topic.queue(0).unwrap().replica();
-    leader.lead(1).unwrap();
-    let expected = fill(&topic, 0..1300, 0);
-    leader.set_high_watermark(1, 1300).unwrap();
-    assert!(logged(|| drop(fill(&topic, 2000..4500, 1))).contains("dropped unflushed"));
-    assert!(!logged(|| assert!(table(&topic) == expected)).contains("scans the log"));
+    let many = |topic: &Topic| drop(fill(topic, 2000..4500, 1));
+    let large = |topic: &Topic| (0..17).for_each(|_| _ = topic.put("large", [1; 100_000]).unwrap());
+    for (settings, stall) in [("", many as fn(&Topic)), ("", large), ("durability=buffered", many)]
+    {
+        let rig = small();
+        let topic = rig.topic(settings);
+        let leader = topic.queue(0).unwrap().replica();
+        leader.lead(1).unwrap();
+        let expected = fill(&topic, 0..1300, 0);
+        leader.set_high_watermark(1, 1300).unwrap();
+        assert!(logged(|| stall(&topic)).contains("dropped unflushed"));
+        assert!(!logged(|| assert!(table(&topic) == expected)).contains("scans the log"));
+    }
 }
 
 #[test]
