@@ -75,7 +75,7 @@ fn an_edit_that_shows_after_its_sync_failed_outlasts_a_power_cut() {
     rig.disk.inject(Fault::new(Effect::Fail).on(Kind::Sync).path("manifest"));
     queue.trim(2).unwrap_err();
     queue.reopen().unwrap();
-    assert_eq!((table(&queue.topic()).len(), table(&rig.cut_power()).len()), (1, 1));
+    assert_eq!((table(queue.topic()).len(), table(&rig.cut_power()).len()), (1, 1));
 }
 
 #[test]
