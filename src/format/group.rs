@@ -269,8 +269,8 @@ mod tests {
         let (key, value) = offset().encode("billing");
         let mut value = value.unwrap();
         value.truncate(value.len() - 4);
-        value[4] = 2;
+        value[4] = 3;
         value.extend(crc32fast::hash(&value).to_le_bytes());
-        assert_eq!(GroupEdit::decode(&key, &value), Err(DecodeError::UnknownVersion(2)));
+        assert_eq!(GroupEdit::decode(&key, &value), Err(DecodeError::UnknownVersion(3)));
     }
 }

@@ -16,7 +16,7 @@
 //! let prices = options.open("data")?.create_topic("prices", TopicConfig::default())?;
 //! prices.put("AAPL", "190.1")?;
 //!
-//! disk.inject(Fault::new(Effect::PowerCut(Keep::Random)).on(OperationKind::Sync).path(".seg"));
+//! disk.inject(Fault::new(Effect::PowerCut(Keep::Random)).on(OperationKind::Sync));
 //! assert_eq!(prices.put("MSFT", "374.5").unwrap_err().outcome(), Outcome::Unknown);
 //!
 //! let prices = options.open("data")?.topic("prices")?;

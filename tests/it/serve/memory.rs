@@ -22,7 +22,7 @@ fn one_message(size: usize) -> Vec<u8> {
 /// A store whose topic holds more than one response can.
 fn well_filled() -> TempDir {
     prepared(|store| {
-        // A key index would map all that is written, and mapped pages count as the process's.
+        // The compactor would map all that is written, and mapped pages count as the process's.
         let config = manual().cleanup_policy(lastword::CleanupPolicy::Delete);
         let topic = store.create_topic(TOPIC, config).unwrap();
         for key in 0..200 {
@@ -72,7 +72,8 @@ fn many_readers_and_unpackers_at_once_stay_within_the_budget() {
     let dir = well_filled();
     let server = Server::start(&dir, &["--max-memory-bytes=64MiB"]);
     let value = vec![7; 900_000];
-    let record = Record { key: Some(b"k"), value: Some(&value), ..Default::default() };
+    // The key index would map these messages to compare their keys.
+    let record = Record { key: None, value: Some(&value), ..Default::default() };
     let (codec, compress) = CODECS[4];
     let packed = compressed(&batch_of(&vec![record; 8]), codec, compress);
     thread::scope(|scope| {
