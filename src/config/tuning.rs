@@ -140,8 +140,9 @@ tuning! {
     key_group_messages: u64 = 512, 64;
     /// A group of keys also ends after this many payload bytes.
     key_group_bytes: u64 = 64 << 10, 8 << 10;
-    /// A dedup pass over fewer messages ends before a second thread would pay for itself.
-    dedup_thread_min_messages: u64 = 1 << 16, 1;
+    /// A dedup pass over fewer messages ends before a second thread would pay for itself. The
+    /// model checker cannot run that thread.
+    dedup_thread_min_messages: u64 = 1 << 16, if cfg!(shuttle) { u64::MAX } else { 1 };
     /// Whether that thread also needs a core that no compaction thread or writer would use.
     dedup_needs_idle_core: bool = true, false;
     /// The reverse scan reads the batch headers under this many offset index entries at a time.

@@ -114,17 +114,16 @@ fn no_writer_takes_another_writers_failed_sync_for_success() {
             assert_eq!(world.after_a_power_cut().version(key), Some(1));
         }
     }
-    fn fail(file: &str) {
+    fn fail(file: &str, before: usize) {
         let world = World::new(Durability::Sync);
-        // Only an append that rolls a segment is synced in place.
-        let before = if file == ".seg" { 1 } else { 0 };
         (0..before).for_each(|_| _ = world.put("first", 1).unwrap());
         world.disk.inject(Fault::new(Effect::Fail).on(OperationKind::Sync).path(file));
         world.together(&[|w| write(w, "a"), |w| write(w, "b"), |w| write(w, "c")]);
         assert_eq!(world.put("last", 1).unwrap_err().kind(), ErrorKind::QueueFailed);
     }
-    explore(|| fail(".seg"));
-    explore(|| fail(".journal"));
+    explore(|| fail(".journal", 0));
+    // Only an append that rolls a segment is synced in place.
+    explore(|| fail(".seg", 1));
 }
 
 #[test]
