@@ -94,7 +94,7 @@ tuning! {
     /// The most of `index.memory.bytes` that is used.
     max_index_memory_bytes: u64 = u64::MAX, 2 << 10;
     /// Bytes for the keys of a run that is being built. More keys make more runs.
-    run_build_memory_bytes: u64 = 32 << 20, 2200;
+    run_build_memory_bytes: u64 = 16 << 20, 2200;
     /// The most entries in a run that is built from keys that are known to be distinct.
     run_distinct_entries: usize = 3 << 19, 8;
     /// Bytes that a merge or a verify reads at once from a run that is not mapped.

@@ -1,8 +1,9 @@
-//! Hints about memory: prefetching, and huge pages.
+//! Hints about memory: prefetching, huge pages, and giving pages back.
 
 #![allow(unsafe_code, reason = "the processor and the system take such hints through unsafe calls")]
 
 use std::io;
+use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// Starts to load the cache line of `item`, so that several misses can overlap.
@@ -91,25 +92,62 @@ pub(crate) fn alloc_table(len: usize) -> io::Result<memmap2::MmapMut> {
     Ok(memory)
 }
 
-/// An empty list that is about to be filled, on huge pages where it is large enough for them.
-pub(crate) fn list_with_capacity<T>(capacity: usize) -> Vec<T> {
-    let mut list = Vec::with_capacity(capacity);
+/// A list that may take megabytes for a short while. It gives its pages back when it is dropped,
+/// where the allocator would keep them for each thread that has ever made one.
+#[derive(Default)]
+pub(crate) struct LargeList<T: Copy>(Vec<T>);
+
+impl<T: Copy> LargeList<T> {
+    /// An empty one that is about to be filled, on huge pages where it is large enough for them.
+    pub(crate) fn with_capacity(capacity: usize) -> Self {
+        let mut list = Self(Vec::with_capacity(capacity));
+        #[cfg(target_os = "linux")]
+        list.advise_spare(super::HUGE_PAGE_BYTES as usize, libc::MADV_HUGEPAGE);
+        list
+    }
+
+    /// Gives advice on the whole, aligned units in its spare capacity.
     #[cfg(target_os = "linux")]
-    {
-        let (memory, page) =
-            (list.spare_capacity_mut().as_mut_ptr_range(), super::HUGE_PAGE_BYTES as usize);
+    fn advise_spare(&mut self, unit: usize, advice: libc::c_int) {
+        let spare = self.0.spare_capacity_mut().as_mut_ptr_range();
         let (start, end) =
-            (memory.start.addr().next_multiple_of(page), memory.end.addr() / page * page);
+            (spare.start.addr().next_multiple_of(unit), spare.end.addr() / unit * unit);
         if start < end {
-            // SAFETY: the range lies within the list's allocation, and the advice changes no byte.
-            unsafe {
-                libc::madvise(
-                    memory.start.with_addr(start).cast(),
-                    end - start,
-                    libc::MADV_HUGEPAGE,
-                )
-            };
+            // SAFETY: the range lies within the list's allocation, and holds no value.
+            unsafe { libc::madvise(spare.start.with_addr(start).cast(), end - start, advice) };
         }
     }
-    list
+}
+
+#[cfg(target_os = "linux")]
+impl<T: Copy> Drop for LargeList<T> {
+    fn drop(&mut self) {
+        // A smaller one is soon used again, which saves its page faults.
+        if self.0.capacity() * size_of::<T>() >= 1 << 20 {
+            self.0.clear();
+            self.advise_spare(64 << 10, libc::MADV_DONTNEED);
+        }
+    }
+}
+
+impl<T: Copy> From<Vec<T>> for LargeList<T> {
+    fn from(list: Vec<T>) -> Self {
+        Self(list)
+    }
+}
+
+impl<T: Copy> Deref for LargeList<T> {
+    type Target = Vec<T>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Vec<T> {
+        &self.0
+    }
+}
+
+impl<T: Copy> DerefMut for LargeList<T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Vec<T> {
+        &mut self.0
+    }
 }

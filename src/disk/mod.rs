@@ -24,8 +24,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 pub(crate) use memory::{
-    Address, SharedAddress, alloc_table, list_with_capacity, prefetch, prefetch_at_distance,
-    prefetch_record,
+    Address, LargeList, SharedAddress, alloc_table, prefetch, prefetch_at_distance, prefetch_record,
 };
 pub(crate) use mount::MountId;
 pub(crate) use real::RealDisk;

@@ -15,6 +15,7 @@ use super::batch::BatchHeader;
 use super::wire::{Fixed, Put, Reader, require, wire_struct};
 use super::{DecodeResult, envelope, short_checksum};
 use crate::config::Compression;
+use crate::disk::Address;
 
 const MAGIC: [u8; 4] = *b"LWky";
 pub(crate) const HEADER_LEN: u64 = 128;
@@ -165,10 +166,29 @@ impl RunHeader {
         Ok((self.entry_at(first.into())..self.entry_at(end.into()), sum))
     }
 
+    /// Starts to load a bucket's slot, and without waiting for that, its entries. It guesses their
+    /// place from a few slots that all lookups read, which therefore stay in the processor's cache.
+    #[inline(always)]
+    fn prefetch_bucket(&self, file: &[u8], bucket: u64) -> Option<()> {
+        // An odd number of cache lines, so that those slots use all of the cache's sets.
+        const STRIDE: u64 = 40;
+        Address::of(file).add(self.bucket_at(bucket) as usize).prefetch(11);
+        let first_entry = |bucket: u64| {
+            let slot = file.get(self.bucket_at(bucket) as usize..)?.first_chunk()?;
+            Some(u64::from(u32::from_le_bytes(*slot)))
+        };
+        let (below, past) = (bucket / STRIDE * STRIDE, bucket % STRIDE);
+        let (low, high) = (first_entry(below)?, first_entry(self.buckets.min(below + STRIDE))?);
+        let guess = self.entry_at(low + high.checked_sub(low)? * past / STRIDE) as usize;
+        Address::of(file).add(guess.saturating_sub(128)).prefetch(384);
+        Some(())
+    }
+
     /// Looks `hash` up in the whole `file`. `None` if it has several entries, or a check fails.
     #[inline]
     pub(crate) fn lookup(&self, file: &[u8], hash: u64) -> Option<RunLookup> {
         let bucket = self.bucket_of(hash);
+        self.prefetch_bucket(file, bucket);
         let (range, sum) = self.read_bucket(file.get(self.bucket_at(bucket) as usize..)?).ok()?;
         let entries = file.get(range.start as usize..range.end as usize)?;
         let all = entries.as_chunks().0.iter().map(|packed| u128::from_le_bytes(*packed));

@@ -7,18 +7,17 @@ use super::key_map::{KeyMap, Upsert};
 use super::memtable::entry_of;
 use super::run::{Run, RunTarget, RunWriter};
 use super::super_version::SuperVersions;
-use crate::disk::list_with_capacity;
+use crate::disk::LargeList;
 use crate::error::{ErrorKind, Result};
 use crate::format::key_run::{KeyEntry, MAX_SPAN, OFFSET_SHIFT};
 use crate::fs::Env;
-use crate::log::Ends;
 use crate::runtime::ThrottleFn;
 use crate::segment::{LogSlice, VerifiedBatch};
 
 /// An entry for the latest message of each key, from the start of a log slice to `end`.
 pub(super) struct SortedEntries {
     /// Packed relative to `base`, and sorted.
-    pub entries: Vec<u128>,
+    pub entries: LargeList<u128>,
     pub base: u64,
     pub end: u64,
     /// The hints are valid in segments whose rewrite number is at most this.
@@ -37,7 +36,7 @@ impl SortedEntries {
         let mut writer = RunWriter::new(target, from..end, base.max(from), entries.len() as u64)?;
         // Moving the base up lowers every entry alike, and no entry lies below the run's start.
         let shift = u128::from(from.saturating_sub(base)) << OFFSET_SHIFT;
-        for_each_throttled(entries.into_iter(), throttle, |entry| writer.push(entry - shift))?;
+        for_each_throttled(entries.iter(), throttle, |entry| writer.push(entry - shift))?;
         writer.finish(0)
     }
 }
@@ -72,7 +71,7 @@ pub(super) fn build_run(
     throttle: ThrottleFn<'_>,
 ) -> Result<Arc<Run>> {
     let log = &*versions.log;
-    versions.with_view(Ends::committed, |view| {
+    versions.with_log_only(|view| {
         let mut slice = view.slice().within(offsets.clone());
         if slice.end < offsets.end {
             return Err(log
@@ -100,7 +99,7 @@ pub(super) fn latest_entries(
 ) -> Result<SortedEntries> {
     let Some(base) = slice.first()?.map(|first| first.offset) else {
         let (base, end) = (slice.end, slice.end);
-        return Ok(SortedEntries { entries: Vec::new(), base, end, rewrites: u64::MAX });
+        return Ok(SortedEntries { entries: LargeList::default(), base, end, rewrites: u64::MAX });
     };
     let slice = slice.within(base..base + MAX_SPAN);
     let env = &*slice.all_segments[0].dir().env;
@@ -114,7 +113,7 @@ pub(super) fn latest_entries(
         KeyUniqueness::Distinct => {
             let messages: u64 = summaries().map(|summary| summary.messages).sum();
             let capacity = (messages as usize).min(tuning.run_distinct_entries);
-            EntrySet::Listed(Vec::with_capacity(capacity))
+            EntrySet::Listed(LargeList::with_capacity(capacity))
         }
     };
     let (mut group, mut keys, mut bytes) = (Vec::new(), 0, 0);
@@ -148,7 +147,7 @@ pub(super) fn latest_entries(
 enum EntrySet {
     /// Each entry is the value of its key.
     ByKey(KeyMap),
-    Listed(Vec<u128>),
+    Listed(LargeList<u128>),
 }
 
 impl EntrySet {
@@ -207,7 +206,7 @@ pub(super) fn sorted<I: Iterator<Item = u128>>(
     len: usize,
     entries: impl Fn() -> I,
     throttle: ThrottleFn<'_>,
-) -> Result<Vec<u128>> {
+) -> Result<LargeList<u128>> {
     let bits = (len / 2).max(2).ilog2().min(18);
     let bucket = |entry: u128| (entry >> (128 - bits)) as usize;
     let mut next = vec![0u32; (1 << bits) + 1];
@@ -216,7 +215,7 @@ pub(super) fn sorted<I: Iterator<Item = u128>>(
         Ok(())
     })?;
     (1..next.len()).for_each(|index| next[index] += next[index - 1]);
-    let mut all = list_with_capacity(len);
+    let mut all = LargeList::with_capacity(len);
     all.resize(len, 0);
     for_each_throttled(entries(), throttle, |entry| {
         let pos = &mut next[bucket(entry)];

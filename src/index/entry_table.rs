@@ -3,21 +3,23 @@
 //! Each entry is chained to the last one before it with an equal hash. So adding one compares no
 //! keys, and one table serves readers with different ends.
 
-use crate::disk::{Address, list_with_capacity, prefetch};
+use crate::disk::{Address, LargeList, prefetch};
 
 pub(super) const NO_ENTRY: u32 = u32::MAX;
 /// Entries are linked in groups of this many, so that their cache misses overlap.
 const LINK_GROUP: usize = 32;
 const FIRST_CAPACITY: usize = 16;
+/// Past this many entries, unused capacity is whole pages that were never touched.
+const PAGED_ENTRIES: usize = 64 << 10;
 
 #[derive(Default)]
 pub(super) struct EntryTable {
     /// As [`KeyEntry::pack`](crate::format::key_run::KeyEntry::pack) makes them.
-    entries: Vec<u128>,
+    entries: LargeList<u128>,
     /// For each linked entry, the index of the next in its chain.
-    older: Vec<u32>,
+    older: LargeList<u32>,
     /// Open addressing: a tag, over the index of the newest entry that has it plus one.
-    slots: Vec<u64>,
+    slots: LargeList<u64>,
     filled_slots: usize,
 }
 
@@ -29,7 +31,7 @@ fn tag_of(packed: u128) -> u32 {
 
 impl EntryTable {
     pub(super) fn of(entries: &[u128]) -> Self {
-        let (entries, older) = (entries.to_vec(), Vec::with_capacity(entries.len()));
+        let (entries, older) = (entries.to_vec().into(), LargeList::with_capacity(entries.len()));
         let mut table = Self { entries, older, ..Self::default() };
         table.link_all();
         table
@@ -51,7 +53,8 @@ impl EntryTable {
 
     #[inline]
     pub(super) fn memory(&self) -> u64 {
-        (self.entries.capacity() * 16 + self.older.capacity() * 4 + self.slots.len() * 8) as u64
+        let entries = self.entries.capacity().min(self.entries.len().max(PAGED_ENTRIES));
+        (entries * (16 + 4) + self.slots.len() * 8) as u64
     }
 
     #[inline(always)]
@@ -118,20 +121,25 @@ impl EntryTable {
         index
     }
 
-    /// It grows by a quarter, since unused capacity counts against the store's budget.
+    /// A small one grows by a quarter, since its unused capacity counts against the store's budget.
+    /// A large one grows seldom, since the allocator would keep each place that it has left.
     #[cold]
     fn grow_entries(&mut self) {
-        self.entries.reserve_exact(FIRST_CAPACITY.max(self.entries.len() / 4));
-        self.older.reserve_exact(self.entries.capacity() - self.older.len());
+        let len = self.entries.len();
+        let more = if len < PAGED_ENTRIES { FIRST_CAPACITY.max(len / 4) } else { 7 * len };
+        self.entries.reserve_exact(more);
+        let unlinked = self.entries.capacity() - self.older.len();
+        self.older.reserve_exact(unlinked);
     }
 
     /// Slots are nearly in the order of their tags, so this reads and writes in sequence.
     #[cold]
     fn grow_slots(&mut self) {
         let len = FIRST_CAPACITY.max(2 * self.slots.len());
-        let mut larger = list_with_capacity(len);
+        let mut larger = LargeList::with_capacity(len);
         larger.resize(len, 0);
-        for slot in std::mem::replace(&mut self.slots, larger).into_iter().filter(|it| *it != 0) {
+        for slot in std::mem::replace(&mut self.slots, larger).iter().copied().filter(|it| *it != 0)
+        {
             let index = self.slot_of((slot >> 32) as u32);
             self.slots[index] = slot;
         }

@@ -145,7 +145,7 @@ impl KeyIndex {
         // Freezing in vain would leave lookups one more memtable to ask.
         Run::check_space(&log.dir, view.version.index.memtables().map(|it| it.len()).sum())?;
         if view.version.index.runs().count() >= log.env().tuning.stall_runs {
-            self.lock_runs().merge_all(&mut |_| Ok(()))?;
+            self.lock_runs().reduce_runs()?;
         }
         let (from, end) = (view.version.index.memtables_start(), log.ends.written());
         if !view.version.log.manifest.records_losses() {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::entry_table::{EntryTable, NO_ENTRY};
 use super::fetch::{self, FoundRecord};
-use crate::disk::{Address, list_with_capacity};
+use crate::disk::{Address, LargeList};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::batch::{BatchEntry, BatchHeader};
 use crate::format::batch_builder::EncodedBatches;
@@ -46,9 +46,9 @@ struct MemtableState {
 /// A copy of a memtable's entries below some offset.
 pub(super) struct MemtableCopy {
     pub base: u64,
-    pub entries: Vec<u128>,
+    pub entries: LargeList<u128>,
     /// For each, the index of the last one before it whose hash begins alike, or [`NO_ENTRY`].
-    pub older: Vec<u32>,
+    pub older: LargeList<u32>,
 }
 
 /// The entry of a message in the batch at byte `file_pos`, and its key's whole hash.
@@ -236,7 +236,8 @@ impl Memtable {
         let is_below = |packed: &u128| KeyEntry::unpack(*packed, base).offset < end;
         let count = state.table.entries().partition_point(is_below);
         drop(state);
-        let (mut entries, mut older) = (list_with_capacity(count), list_with_capacity(count));
+        let (mut entries, mut older) =
+            (LargeList::with_capacity(count), LargeList::with_capacity(count));
         while entries.len() < count {
             let (range, state) =
                 (entries.len()..count.min(entries.len() + COPY_ENTRIES), self.state.read());

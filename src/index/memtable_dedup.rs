@@ -5,7 +5,7 @@ use super::entry_table::NO_ENTRY;
 use super::key_reader::{KeyReader, Location};
 use super::memtable::{Memtable, MemtableCopy};
 use super::merge::MergeMode;
-use crate::disk::prefetch;
+use crate::disk::{LargeList, prefetch};
 use crate::error::Result;
 use crate::format::key_run::KeyEntry;
 use crate::fs::Reads;
@@ -18,7 +18,7 @@ const COMPARE_GROUP: usize = 128;
 /// Packed entries of distinct keys, in the order of their offsets.
 pub(super) struct LatestEntries {
     pub base: u64,
-    pub entries: Vec<u128>,
+    pub entries: LargeList<u128>,
     /// They are those of the messages below this offset.
     pub end: u64,
     rewrites: u64,
@@ -47,7 +47,7 @@ pub(super) fn latest_in_memtable(
     if !is_exact {
         // A chain shares only the first bits of a hash, and a Bloom filter needs every whole one.
         let hash = |packed: u128| KeyEntry::unpack(packed, 0).hash;
-        for (packed, older) in copy.entries.iter().zip(&copy.older) {
+        for (packed, older) in copy.entries.iter().zip(&*copy.older) {
             if copy.entries.get(*older as usize).is_some_and(|it| hash(*it) == hash(*packed)) {
                 is_latest[*older as usize] = false;
             }
@@ -72,7 +72,7 @@ fn is_slow_to_compare(copy: &MemtableCopy, slice: LogSlice<'_>) -> bool {
     let is_slow = |(packed, older): &(&u128, &u32)| {
         **older != NO_ENTRY && (is_plain || KeyEntry::unpack(**packed, 0).hint.record().is_none())
     };
-    copy.entries.iter().zip(&copy.older).filter(is_slow).count() > copy.entries.len() / 32
+    copy.entries.iter().zip(&*copy.older).filter(is_slow).count() > copy.entries.len() / 32
 }
 
 /// Compares each entry's key with those of its chain, up to the first that is equal.

@@ -7,6 +7,7 @@ use super::build::SortedEntries;
 use super::key_reader::{KeyReader, Location};
 use super::lookup::IndexedLog;
 use super::run::{BucketReader, Run, RunTarget, RunWriter};
+use crate::disk::LargeList;
 use crate::error::Result;
 use crate::format::key_run::{ENTRY_LEN, KeyEntry, RunHeader};
 use crate::runtime::ThrottleFn;
@@ -42,7 +43,7 @@ pub(super) struct MergeInput<'a> {
     /// The run and its unread buckets, unless all entries are in memory.
     unread: Option<(BucketReader<'a>, Range<u64>)>,
     /// The buffered entries, and how many of them were consumed.
-    block: Vec<u128>,
+    block: LargeList<u128>,
     taken: usize,
 }
 
@@ -50,7 +51,14 @@ impl<'a> MergeInput<'a> {
     pub(super) fn stored(log: usize, run: &'a Run) -> Self {
         let RunHeader { base, rewrites, buckets, .. } = run.header;
         let reader = BucketReader::new(run, run.file.dir.env.tuning.run_read_ahead_bytes);
-        Self { log, base, rewrites, unread: Some((reader, 0..buckets)), block: vec![], taken: 0 }
+        Self {
+            log,
+            base,
+            rewrites,
+            unread: Some((reader, 0..buckets)),
+            block: LargeList::default(),
+            taken: 0,
+        }
     }
 
     pub(super) fn memory(log: usize, sorted: SortedEntries) -> Self {

@@ -119,6 +119,18 @@ impl SuperVersions {
         retry_after_removals(|| self.view(&end), IndexView::removals, read)
     }
 
+    /// [`Self::with_view`] of what is committed, for long work that needs no index. It would
+    /// otherwise keep the memtables that are flushed meanwhile.
+    pub(super) fn with_log_only<T>(&self, read: impl FnMut(&IndexView) -> Result<T>) -> Result<T> {
+        let view = || {
+            let IndexView { version, end } = self.view(Ends::committed)?;
+            let (log, run_removals) = (version.log.clone(), version.run_removals);
+            let version = SuperVersion { log, index: IndexVersion::default(), run_removals };
+            Ok(IndexView { version: Arc::new(version), end })
+        };
+        retry_after_removals(view, IndexView::removals, read)
+    }
+
     pub(crate) fn pin(&self) -> Result<IndexPin> {
         let (pin, view) = Pin::new(&self.log, || {
             let view = self.view(Ends::committed)?;

@@ -37,6 +37,20 @@ pub(crate) struct IndexUpdater<'a> {
 
 type Runs = Vec<Arc<Run>>;
 
+/// A run is rebuilt once its entries that have moved or gone are more than all divided by this,
+/// which keeps the cost in proportion to the compaction that made it stale.
+const STALE_DIVISOR: u64 = 4;
+/// The same where runs are written anyway: for a merge, and after a compaction by the host.
+const FINE_STALE_DIVISOR: u64 = 16;
+
+enum Merged {
+    Nothing,
+    Newest,
+    /// Comparing the key of an entry that has moved takes a read of its batch, so these offsets are
+    /// sooner indexed from the log again.
+    TooStale(Range<u64>),
+}
+
 impl<'a> IndexUpdater<'a> {
     pub(super) fn new(versions: &'a SuperVersions, _lock: MutexGuard<'a, ()>) -> Self {
         Self { versions, log: &versions.log, _lock }
@@ -132,8 +146,16 @@ impl<'a> IndexUpdater<'a> {
         if work == IndexWork::AfterCompaction { MAX_ENTRIES } else { usual }
     }
 
+    /// Brings the runs below the number at which flushes stall, unless another update just has.
+    pub(super) fn reduce_runs(&self) -> Result<()> {
+        if self.versions.current().index.runs().count() < self.log.env().tuning.stall_runs {
+            return Ok(());
+        }
+        self.update(IndexWork::Routine, &mut |_| Ok(()))
+    }
+
     /// Merges the newest runs, for which it syncs their messages if need be.
-    pub(super) fn merge_all(&self, throttle: ThrottleFn<'_>) -> Result<()> {
+    fn merge_all(&self, throttle: ThrottleFn<'_>) -> Result<()> {
         if self.versions.current().index.runs_end() > self.log.ends.synced() {
             self.log.sync()?;
         }
@@ -146,32 +168,46 @@ impl<'a> IndexUpdater<'a> {
         let is_synced = |run: &&Arc<Run>| run.header.offsets.end <= self.log.ends.synced();
         let mut runs: Runs =
             self.versions.current().index.runs().filter(is_synced).cloned().collect();
-        if self.merge(&mut runs, self.fan_out(work), throttle)? {
-            let merged = runs.split_off(runs.len() - 1);
-            merged[0].sync_if_large()?;
-            self.versions.add_runs(merged)?;
+        match self.merge(&mut runs, self.fan_out(work), throttle)? {
+            Merged::Nothing => Ok(()),
+            Merged::TooStale(offsets) => {
+                tracing::trace!("runs are rebuilt instead of merged");
+                self.rebuild(offsets, work, throttle)
+            }
+            Merged::Newest => {
+                let merged = runs.split_off(runs.len() - 1);
+                merged[0].sync_if_large()?;
+                self.versions.add_runs(merged)
+            }
         }
-        Ok(())
     }
 
-    /// Merges the newest of `runs` into one if that is due, and says whether it did.
-    fn merge(&self, runs: &mut Runs, fan_out: u64, throttle: ThrottleFn<'_>) -> Result<bool> {
+    /// Merges the newest of `runs` into one if that is due.
+    fn merge(&self, runs: &mut Runs, fan_out: u64, throttle: ThrottleFn<'_>) -> Result<Merged> {
         let first = first_to_merge(runs, fan_out);
-        let entries = runs[first..].iter().map(|run| run.header.entries).sum();
-        if runs.len() - first < 2 || Run::check_space(&self.log.dir, entries).is_err() {
-            return Ok(false);
+        let inputs = &runs[first..];
+        let entries = inputs.iter().map(|run| run.header.entries).sum();
+        if inputs.len() < 2 || Run::check_space(&self.log.dir, entries).is_err() {
+            return Ok(Merged::Nothing);
         }
-        let merged = self.versions.with_view(Ends::committed, |view| {
+        let merged = self.versions.with_log_only(|view| {
+            let stale: u64 =
+                inputs.iter().map(|run| stale_entries(view, run)).sum::<Result<_>>()?;
             let target = RunTarget::new(self.log, &view.version.log);
-            merge_runs(target, view.indexed(), &runs[first..], throttle)
+            let merge = || merge_runs(target, view.indexed(), inputs, throttle);
+            (stale * FINE_STALE_DIVISOR <= entries).then(merge).transpose()
         });
         match merged {
-            Ok(merged) => _ = runs.splice(first.., [merged]),
+            Ok(Some(merged)) => _ = runs.splice(first.., [merged]),
+            Ok(None) => {
+                let end = inputs[inputs.len() - 1].header.offsets.end;
+                return Ok(Merged::TooStale(inputs[0].header.offsets.start..end));
+            }
             // The merge has found a run to be damaged, and the next update rebuilds it.
-            Err(_) if runs.iter().any(|run| run.is_damaged()) => return Ok(false),
+            Err(_) if runs.iter().any(|run| run.is_damaged()) => return Ok(Merged::Nothing),
             Err(error) => return Err(error),
         }
-        Ok(true)
+        Ok(Merged::Newest)
     }
 
     /// Gives back the space of runs whose messages are largely gone.
@@ -188,22 +224,29 @@ impl<'a> IndexUpdater<'a> {
     }
 }
 
-/// A run is rebuilt only once a quarter of its entries have moved or gone, which keeps the cost in
-/// proportion to the compaction that made it stale.
 fn is_stale(view: &IndexView, run: &Run, work: IndexWork) -> Result<bool> {
+    let divisor = match work {
+        IndexWork::Closing => return Ok(run.is_damaged()),
+        IndexWork::AfterCompaction => FINE_STALE_DIVISOR,
+        IndexWork::Routine | IndexWork::Idle => STALE_DIVISOR,
+    };
+    Ok(run.is_damaged() || stale_entries(view, run)? * divisor > run.header.entries)
+}
+
+/// About how many of a run's entries are of messages that have moved or gone.
+fn stale_entries(view: &IndexView, run: &Run) -> Result<u64> {
     let (header, log) = (&run.header, &view.version.log);
-    let is_untouched = header.rewrites == log.manifest.rewrites
+    if header.rewrites == log.manifest.rewrites
         && header.base >= log.watermarks.log_start
-        && header.stale_hints == 0;
-    if run.is_damaged() || is_untouched || work == IndexWork::Closing {
-        return Ok(run.is_damaged());
+        && header.stale_hints == 0
+    {
+        return Ok(0);
     }
     let (slice, mut moved) = (view.slice().within(header.offsets.clone()), header.stale_hints);
     for segment in slice.segments().iter().filter(|segment| segment.id.rewrite > header.rewrites) {
         moved += LogSlice { all_segments: std::slice::from_ref(segment), ..slice }.count()?;
     }
-    let gone = header.entries.saturating_sub(slice.count()?);
-    Ok((moved + gone) * if work == IndexWork::AfterCompaction { 16 } else { 4 } > header.entries)
+    Ok(moved + header.entries.saturating_sub(slice.count()?))
 }
 
 /// The first of the newest runs that should become one. A run joins all newer ones once it is at

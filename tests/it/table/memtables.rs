@@ -65,6 +65,25 @@ fn a_writer_merges_runs_that_nobody_else_does() {
 }
 
 #[test]
+fn runs_whose_messages_have_moved_are_rebuilt_instead_of_merged() {
+    let rig = small();
+    let topic = rig.topic("segment.bytes=32KiB min.cleanable.dirty.ratio=0.02");
+    let mut expected = Table::new();
+    let mut write = |keys: Range<u32>, step, round| {
+        for first in keys.step_by(step) {
+            expected.extend(fill(&topic, first..first + 100, round));
+        }
+        logged(|| (0..10).for_each(|_| _ = rig.pass(SECOND)))
+    };
+    // Too few of the first run's messages move for it to be rebuilt for its own sake.
+    let before = write(0..20_000, 100, 0) + &write(0..3000, 200, 1);
+    assert!(!before.contains("instead of merged"));
+    assert!(write(20_000..28_000, 100, 2).contains("instead of merged"));
+    assert_indexed(&rig, &topic, &expected);
+    assert!(table(&topic) == expected);
+}
+
+#[test]
 fn a_flush_of_the_index_waits_for_no_sync_and_a_power_cut_voids_it_for_good() {
     let mut rig = small();
     let topic = rig.topic("durability=buffered");
