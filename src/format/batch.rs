@@ -115,14 +115,16 @@ pub(crate) fn checksum_seed(salt: u64, pos: u64) -> u64 {
 }
 
 /// Verifies that `bytes`, which are from byte `pos` of a segment, are whole and intact batches.
-pub(crate) fn verify_all(bytes: &[u8], salt: u64, pos: u64) -> DecodeResult<()> {
-    let mut reader = Reader(bytes);
+/// Returns the append time of the first.
+pub(crate) fn verify_all(bytes: &[u8], salt: u64, pos: u64) -> DecodeResult<Option<u64>> {
+    let (mut reader, mut first_time) = (Reader(bytes), None);
     while !reader.0.is_empty() {
         let at = pos + (bytes.len() - reader.0.len()) as u64;
         let header = BatchHeader::decode(reader.0, checksum_seed(salt, at))?;
         header.check_body(&reader.take(header.len() as usize)?[header.header_len.into()..])?;
+        first_time = first_time.or(Some(header.time));
     }
-    Ok(())
+    Ok(first_time)
 }
 
 impl BatchHeader {

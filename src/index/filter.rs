@@ -18,7 +18,8 @@ impl BloomFilter {
     /// `None` if the index is too far behind to give the keys' hashes.
     pub(crate) fn build(log: IndexedLog<'_>) -> Result<Option<Self>> {
         let (logs, throttle) = ([log], &mut |_| Ok(()));
-        let Some(inputs) = inputs(&logs, MergeMode::Estimate, throttle)? else { return Ok(None) };
+        // An estimate could let a message that is gone stand for a live one with the same hash.
+        let Some(inputs) = inputs(&logs, MergeMode::Exact, throttle)? else { return Ok(None) };
         let messages: u64 =
             log.slice.all_segments.iter().map(|segment| segment.summary().messages).sum();
         let max_words = tuning(&logs).filter_bytes / 8;
@@ -68,5 +69,19 @@ mod tests {
             assert!((0..40).all(|key| topic.get([key]).unwrap().is_some()));
             store.maintain().unwrap();
         }
+    }
+
+    #[test]
+    fn a_dropped_tombstone_hides_no_other_key_of_its_hash_from_the_filter() {
+        let (disk, clock) = (SimDisk::new(1), SimClock::new());
+        let options = Store::options().disk(&disk).clock(&clock).hash_mask(0);
+        let store = options.config(|config| config.compaction_threads(0)).open("store").unwrap();
+        let topic = store.create_topic("t", TopicConfig::default()).unwrap();
+        topic.put("live", "value").unwrap();
+        topic.delete("deleted").unwrap();
+        let queue = topic.inner.queue(0).unwrap();
+        let (view, hash) = (queue.index.versions.view(crate::log::Ends::written).unwrap(), 0);
+        let log = super::IndexedLog { tombstones_dropped_to: 2, ..view.indexed() };
+        assert!(!super::BloomFilter::build(log).unwrap().unwrap().excludes(hash));
     }
 }

@@ -45,12 +45,8 @@ pub(super) fn latest_in_memtable(
     let Some(copy) = copy.flatten() else { return Ok(None) };
     let mut is_latest = vec![true; copy.entries.len()];
     if !is_exact {
-        // A chain shares only the first bits of a hash, and a Bloom filter needs every whole one.
-        let hash = |packed: u128| KeyEntry::unpack(packed, 0).hash;
-        for (packed, older) in copy.entries.iter().zip(&*copy.older) {
-            if copy.entries.get(*older as usize).is_some_and(|it| hash(*it) == hash(*packed)) {
-                is_latest[*older as usize] = false;
-            }
+        for older in copy.older.iter().filter(|older| **older != NO_ENTRY) {
+            is_latest[*older as usize] = false;
         }
     } else if is_slow_to_compare(&copy, slice) {
         return Ok(None);

@@ -167,6 +167,16 @@ fn values_leave_it_with_their_topic_a_compaction_or_their_deadline() {
 }
 
 #[test]
+fn values_that_have_waited_long_for_their_sync_keep_their_deadline() {
+    let rig = Rig::new();
+    let topic = rig.topic("durability=interval max.compaction.lag.ms=1m");
+    topic.put("key", "secret").unwrap();
+    topic.put("key", "public").unwrap();
+    rig.pass(MINUTE);
+    assert!(files_holding(&rig.disk, b"secret").is_empty());
+}
+
+#[test]
 fn a_reader_a_check_and_a_backup_all_see_what_only_it_has() {
     let (rig, expected) = only_in_the_journal();
     let found = rig.options.verify("store", None).unwrap();

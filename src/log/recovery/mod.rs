@@ -141,7 +141,7 @@ pub(super) fn recover(
 /// with relaxed durability there can be much, and readers are no worse off than before the kill.
 fn can_finish_later(log: &Log, found: &DirScan) -> bool {
     let unsynced = found.unsealed().map(|segment| {
-        segment.summary().len - segment.synced().map_or(HEADER_LEN, |synced| synced.len)
+        segment.summary().len - segment.durable().map_or(HEADER_LEN, |durable| durable.len)
     });
     let threshold = log.env().tuning.deferred_recovery_bytes.min(log.env().unsynced.limit() / 128);
     let nothing_lost = found.unfinished.as_ref().is_some_and(|unfinished| !unfinished.lost);

@@ -60,6 +60,8 @@ struct CoveredLog {
     truncation_epoch: u64,
     /// Its part of the store's unsynced bytes.
     unsynced: u64,
+    /// That of its oldest message in the frame.
+    age: Duration,
 }
 
 /// Whether a thread that waits for a round will append again once it has ended.
@@ -128,8 +130,9 @@ impl JournalCommit {
         waiting.rounds_begun += 1;
         let number = waiting.rounds_begun;
         drop(waiting);
+        let now = env.time.current();
         for log in logs.drain(..) {
-            round.add(log);
+            round.add(log, now);
             if round.frame.data_len() >= env.tuning.journal_frame_bytes {
                 is_full |= round.commit(&self.journal, env);
             }
@@ -147,9 +150,11 @@ impl JournalCommit {
     }
 }
 
-/// How long a log's bytes may stay in the journal. One that has failed may have been deleted.
-fn keep_for(log: &Log) -> Duration {
-    let lag = log.config().erasure_lag().map_or(NEVER, |lag| lag / ERASURE_DIVISOR);
+/// How long a log's messages of this age may stay in the journal. A log that has failed may have
+/// been deleted.
+fn keep_for(log: &Log, age: Duration) -> Duration {
+    let left = |lag: Duration| (lag / ERASURE_DIVISOR).saturating_sub(age);
+    let lag = log.config().erasure_lag().map_or(NEVER, left);
     if log.health.has_failed() { Duration::ZERO } else { lag }
 }
 
@@ -161,24 +166,27 @@ impl Round {
     }
 
     /// Adds all of a log that is not durable to the frame, or else nothing.
-    fn add(&mut self, log: Arc<Log>) {
+    fn add(&mut self, log: Arc<Log>, now: u64) {
         let (before, tuning) = (self.segments.len(), &log.env().tuning);
         let mut appender = log.lock_appender();
+        let is_wanted = appender.fits_journal() && log.ends.synced() < log.ends.written();
+        let oldest = if is_wanted { self.copy(&appender) } else { None };
+        let age = oldest.map(|time| Duration::from_millis(now.saturating_sub(time)));
         // Erasing the journal that often would cost all other queues their share of it.
-        let is_wanted = keep_for(&log) >= tuning.job_interval && appender.fits_journal();
-        if !is_wanted || log.ends.synced() >= log.ends.written() || self.copy(&appender).is_none() {
+        let Some(age) = age.filter(|age| keep_for(&log, *age) >= tuning.job_interval) else {
             self.frame.truncate(before);
             return self.segments.truncate(before);
-        }
+        };
         let (unsynced, truncation_epoch) =
             (appender.begin_journal_sync(), log.ends.truncation_epoch());
         drop(appender);
         let segments = self.segments.len() - before;
-        self.covered.push(CoveredLog { log, segments, truncation_epoch, unsynced });
+        self.covered.push(CoveredLog { log, segments, truncation_epoch, unsynced, age });
     }
 
-    fn copy(&mut self, appender: &AppendGuard<'_>) -> Option<()> {
-        let (log, before, version) = (appender.log, self.segments.len(), OnceCell::new());
+    /// Returns the append time of the oldest message that it has copied.
+    fn copy(&mut self, appender: &AppendGuard<'_>) -> Option<u64> {
+        let (log, mut oldest, version) = (appender.log, None, OnceCell::new());
         let mut room = log.env().tuning.journal_max_sync_bytes;
         let unsealed = || version.get_or_init(|| log.current()).unsealed();
         for segment in appender.only_unsynced().map_or_else(unsealed, std::slice::from_ref) {
@@ -194,10 +202,11 @@ impl Round {
             // The page cache may have dropped what it failed to write back.
             let (header, batches) = bytes.split_at(HEADER_LEN.saturating_sub(from) as usize);
             (header.is_empty() || SegmentHeader::decode(header).is_ok()).then_some(())?;
-            batch::verify_all(batches, segment.salt, from.max(HEADER_LEN)).ok()?;
+            oldest =
+                oldest.or(batch::verify_all(batches, segment.salt, from.max(HEADER_LEN)).ok()?);
             self.segments.push((segment.clone(), summary));
         }
-        (self.segments.len() > before).then_some(())
+        oldest
     }
 
     /// Syncs the frame and moves its logs' ends, and says whether the journal was too full for it.
@@ -206,7 +215,7 @@ impl Round {
             return false;
         }
         let keep_for =
-            || self.covered.iter().map(|it| keep_for(&it.log)).fold(NEVER, Duration::min);
+            || self.covered.iter().map(|it| keep_for(&it.log, it.age)).fold(NEVER, Duration::min);
         let written = journal.write(&mut self.frame, keep_for);
         let mut rest = &self.segments[..];
         for covered in self.covered.drain(..) {
