@@ -66,10 +66,10 @@ impl<'a> Retirement<'a> {
         if which == Retire::All && retired.is_ok() {
             state.unerased.clear();
         } else if which == Retire::All {
-            journal.erase_within(&mut state, env.tuning.min_back_off);
+            state.erase_at = Some(env.clock.elapsed());
         }
         let left = |deadline: Duration| deadline.saturating_sub(env.clock.elapsed());
-        journal.schedule(state.erase_at.map_or(NEVER, left));
+        journal.schedule(state.erase_at.filter(|_| retired.is_ok()).map_or(NEVER, left));
         if !state.closed.is_empty() || retired.is_err() {
             journal.schedule(env.tuning.job_interval);
         }

@@ -62,11 +62,8 @@ pub(super) fn run(
 pub(crate) fn maintain(store: &StoreInner) -> Result<CompactionReport> {
     let (env, mut report) = (&store.dir.env, CompactionReport::default());
     let mut run_due = |kind| {
-        let lookahead = if matches!(kind, JobKind::Flush | JobKind::Writeback) {
-            Duration::ZERO
-        } else {
-            env.tuning.job_interval
-        };
+        let lookahead =
+            if kind == JobKind::Flush { Duration::ZERO } else { env.tuning.job_interval };
         let mut due = env.scheduler.take(kind, lookahead, usize::MAX);
         // The tick goes last, so that it measures the space that the queues have freed.
         due.sort_by_key(|subject| kind == JobKind::Maintain && *subject == Subject::Store);

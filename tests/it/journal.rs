@@ -177,6 +177,18 @@ fn values_that_have_waited_long_for_their_sync_keep_their_deadline() {
 }
 
 #[test]
+fn an_erasure_that_has_failed_is_tried_again_by_the_next_maintenance() {
+    let rig = Rig::new();
+    let topic = rig.topic("");
+    write(&topic, "a=secret a=public");
+    rig.disk.inject(Fault::new(Effect::Fail).path("journal.tmp"));
+    topic.compact().unwrap();
+    assert_eq!(files_holding(&rig.disk, b"secret").len(), 1);
+    rig.store.maintain().unwrap();
+    assert!(files_holding(&rig.disk, b"secret").is_empty());
+}
+
+#[test]
 fn a_reader_a_check_and_a_backup_all_see_what_only_it_has() {
     let (rig, expected) = only_in_the_journal();
     let found = rig.options.verify("store", None).unwrap();

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
-use lastword::{Appended, Durability, ErrorKind, Outcome, Result};
+use lastword::{Appended, Condition, Durability, ErrorKind, Outcome, Result};
 
 use super::content::{Content, Draft, with_messages};
 use super::oracle::Doubt;
@@ -48,10 +48,7 @@ impl World {
                         if self.excuses.made_room
                             && unmet.is_none_or(|(at, met)| at == index && met.is_some()) =>
                     {
-                        let oracle = self.oracle(name);
-                        let cell = oracle.cell(queue, drafts[index].content.key.as_ref().unwrap());
-                        let ((queue, offset), _) = oracle.latest(&cell).unwrap();
-                        oracle.log(queue).found_gone.push(offset);
+                        self.find_gone(name, queue, &drafts[index]);
                     }
                     _ => assert_eq!(conflict, unmet),
                 }
@@ -59,7 +56,16 @@ impl World {
             }
             Err(error) if error.outcome() == Outcome::NotWritten && !self.is_dead() => {}
             Ok(places) if !self.is_dead() => {
-                assert_eq!(unmet, None, "a condition was passed over");
+                match (unmet, queue) {
+                    // For the same reason, the key may have become absent.
+                    (Some((index, Some(_))), Some(queue))
+                        if self.excuses.made_room
+                            && drafts[index].condition == Some(Condition::Absent) =>
+                    {
+                        self.find_gone(name, queue, &drafts[index]);
+                    }
+                    _ => assert_eq!(unmet, None, "a condition was passed over"),
+                }
                 for (queue, part) in parts {
                     let first = places[part[0]].offset;
                     let expected = (first..).map(|offset| Appended { queue, offset });
@@ -80,6 +86,14 @@ impl World {
             }
         }
         appended.map(drop)
+    }
+
+    /// Has the audit check that the latest message of a draft's key is gone, and was free to go.
+    fn find_gone(&mut self, name: Name, queue: u32, draft: &Draft) {
+        let oracle = self.oracle(name);
+        let cell = oracle.cell(queue, draft.content.key.as_ref().unwrap());
+        let ((queue, offset), _) = oracle.latest(&cell).unwrap();
+        oracle.log(queue).found_gone.push(offset);
     }
 
     fn acknowledge(&mut self, name: Name, queue: u32, first: u64, contents: Vec<Content>) {
