@@ -65,7 +65,6 @@ pub fn load_and_abandon(dir: &Path, scale: f64) -> Result<Value> {
 
 /// Opens the store, gets one key, and closes.
 pub fn open_and_get(dir: &Path, scale: f64) -> Result<Value> {
-    // After a kill, the lookup reads back from the end as far as the index is behind.
     let workload = Workload::w(scale);
     let table = workload.table();
     let id = table.median_key();
