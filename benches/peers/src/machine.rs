@@ -1,7 +1,7 @@
 //! The state of the machine: setting it before a measurement, and reading it after.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -36,11 +36,18 @@ pub fn settle(dir: &Path) -> Result<()> {
 
 /// Makes sure that a directory's files are in the page cache.
 pub fn cache(dir: &Path) -> Result<()> {
+    for_each_file(dir, |file| {
+        io::copy(&mut io::BufReader::with_capacity(1 << 20, file), &mut io::sink()).map(drop)
+    })
+}
+
+/// It passes over a file that background work removes meanwhile.
+fn for_each_file(dir: &Path, work: impl Fn(File) -> io::Result<()>) -> Result<()> {
     for path in files(dir)? {
-        std::io::copy(
-            &mut std::io::BufReader::with_capacity(1 << 20, File::open(path)?),
-            &mut std::io::sink(),
-        )?;
+        match File::open(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            file => work(file?)?,
+        }
     }
     Ok(())
 }
@@ -68,12 +75,10 @@ pub fn disk_allocated(dir: &Path) -> Result<u64> {
 
 /// Drops a directory's files from the page cache. None of them may be mapped.
 pub fn chill(dir: &Path) -> Result<()> {
-    for path in files(dir)? {
-        let file = File::open(path)?;
+    for_each_file(dir, |file| {
         file.sync_all()?;
-        rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed)?;
-    }
-    Ok(())
+        Ok(rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed)?)
+    })
 }
 
 fn field(file: &str, name: &str) -> Result<String> {
