@@ -93,11 +93,8 @@ impl Store {
     /// Deletes a topic, its messages and the groups' offsets in it. Its handles fail from then on.
     pub fn delete_topic(&self, name: &str) -> Result<()> {
         let inner = self.inner();
-        let topic = inner.catalog.find(name);
-        let (id, logs) = (topic.clone().map(|it| it.id()), topic.and_then(|it| it.logs()));
-        store::erase_after_deleting(inner, &logs.unwrap_or_default(), || {
-            inner.catalog.delete(name)
-        })?;
+        let id = inner.catalog.find(name).map(|it| it.id());
+        store::delete_topic(inner, name)?;
         if let Err(error) = id.and_then(|id| inner.groups.remove_topic(name, id)) {
             tracing::debug!(%error, "offsets in a deleted topic are left to expire");
             inner.groups.schedule_all();

@@ -8,7 +8,7 @@ use super::merge::merge_runs;
 use super::run::{Run, RunTarget};
 use super::super_version::{IndexView, SuperVersions};
 use super::version::Part;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::format::key_run::{MAX_ENTRIES, MAX_SPAN};
 use crate::log::{Ends, Log};
 use crate::runtime::ThrottleFn;
@@ -66,17 +66,17 @@ impl<'a> IndexUpdater<'a> {
             return Ok(());
         }
         // Compaction may keep making runs stale, so no offset is rebuilt twice in one update.
-        let mut done = 0;
+        let (mut done, mut damage) = (0, Ok(()));
         while let Some(offsets) = self.next_to_rebuild(done, work)? {
             done = offsets.end;
-            self.rebuild(offsets, work, throttle)?;
+            damage = damage.and(defer_damage(self.rebuild(offsets, work, throttle))?);
         }
         let is_crowded = versions.current().index.runs().count() > self.log.env().tuning.max_runs;
-        match work {
+        damage.and(match work {
             IndexWork::Routine if is_crowded => self.merge_all(throttle),
             IndexWork::Routine | IndexWork::Closing => Ok(()),
             IndexWork::Idle | IndexWork::AfterCompaction => self.merge_synced(work, throttle),
-        }
+        })
     }
 
     /// The first gap or range of stale runs from offset `from` on.
@@ -127,7 +127,7 @@ impl<'a> IndexUpdater<'a> {
             runs.push(build_run(self.versions, from..offsets.end, throttle)?);
             from = runs[runs.len() - 1].header.offsets.end;
             if runs.len() > tuning.max_runs {
-                self.merge(&mut runs, tuning.run_fan_out, throttle)?;
+                self.merge_fresh(&mut runs, tuning.run_fan_out, throttle)?;
             }
             // In a gap, each run spares lookups some of their scan at once.
             if replaced.is_empty() {
@@ -135,7 +135,7 @@ impl<'a> IndexUpdater<'a> {
             }
         }
         if work != IndexWork::Closing {
-            self.merge(&mut runs, self.fan_out(work), throttle)?;
+            self.merge_fresh(&mut runs, self.fan_out(work), throttle)?;
         }
         runs.iter().try_for_each(|run| run.sync_if_large())?;
         self.versions.add_runs(runs)
@@ -147,11 +147,12 @@ impl<'a> IndexUpdater<'a> {
     }
 
     /// Brings the runs below the number at which flushes stall, unless another update just has.
+    /// Damage that prevents it is for the queue's job to report, and stops no flush.
     pub(super) fn reduce_runs(&self) -> Result<()> {
         if self.versions.current().index.runs().count() < self.log.env().tuning.stall_runs {
             return Ok(());
         }
-        self.update(IndexWork::Routine, &mut |_| Ok(()))
+        defer_damage(self.update(IndexWork::Routine, &mut |_| Ok(()))).map(drop)
     }
 
     /// Merges the newest runs, for which it syncs their messages if need be.
@@ -168,16 +169,38 @@ impl<'a> IndexUpdater<'a> {
         let is_synced = |run: &&Arc<Run>| run.header.offsets.end <= self.log.ends.synced();
         let mut runs: Runs =
             self.versions.current().index.runs().filter(is_synced).cloned().collect();
-        match self.merge(&mut runs, self.fan_out(work), throttle)? {
-            Merged::Nothing => Ok(()),
-            Merged::TooStale(offsets) => {
-                tracing::trace!("runs are rebuilt instead of merged");
-                self.rebuild(offsets, work, throttle)
+        let (mut merged, mut damage) =
+            (self.merge(&mut runs, self.fan_out(work), throttle)?, Ok(()));
+        if let Merged::TooStale(offsets) = &merged {
+            tracing::trace!("runs are rebuilt instead of merged");
+            damage = defer_damage(self.rebuild(offsets.clone(), work, throttle))?;
+            if damage.is_err() {
+                merged = self.merge_fresh(&mut runs, self.fan_out(work), throttle)?;
             }
-            Merged::Newest => {
-                let merged = runs.split_off(runs.len() - 1);
-                merged[0].sync_if_large()?;
-                self.versions.add_runs(merged)
+        }
+        if let Merged::Newest = merged {
+            let merged = runs.split_off(runs.len() - 1);
+            merged[0].sync_if_large()?;
+            self.versions.add_runs(merged)?;
+        }
+        damage
+    }
+
+    /// [`Self::merge`], which leaves out as many of the oldest as make it too stale.
+    fn merge_fresh(
+        &self,
+        runs: &mut Runs,
+        fan_out: u64,
+        throttle: ThrottleFn<'_>,
+    ) -> Result<Merged> {
+        let mut newest = runs.split_off(first_to_merge(runs, fan_out));
+        loop {
+            match self.merge(&mut newest, fan_out, throttle) {
+                Ok(Merged::TooStale(_)) => runs.push(newest.remove(0)),
+                merged => {
+                    runs.append(&mut newest);
+                    return merged;
+                }
             }
         }
     }
@@ -221,6 +244,14 @@ impl<'a> IndexUpdater<'a> {
             }
         }
         Ok(())
+    }
+}
+
+/// Keeps damage in the log back as the inner result, so that other offsets are still indexed.
+fn defer_damage(result: Result<()>) -> Result<Result<()>> {
+    match result {
+        Err(error) if error.kind() != ErrorKind::Damaged => Err(error),
+        result => Ok(result),
     }
 }
 

@@ -55,6 +55,9 @@ pub(crate) fn erase_after<T>(
     remove: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
     let removed = remove()?;
+    if !logs.is_empty() {
+        store.commit.wait_for_round();
+    }
     if store.commit.journal.holds_any(logs.iter().map(|log| log.queue_id)) {
         // The background tries again.
         _ = erase(store);
@@ -70,4 +73,14 @@ pub(crate) fn erase_after_deleting(
 ) -> Result<()> {
     let forget = |()| store.commit.journal.forget_queues(logs.iter().map(|log| log.queue_id));
     erase_after(store, logs, || delete().map(forget))
+}
+
+/// Deletes a topic, and sees that the journal has nothing of it.
+pub(crate) fn delete_topic(store: &StoreInner, name: &str) -> Result<()> {
+    let delete = || store.catalog.delete(name);
+    match store.catalog.find(name).and_then(|topic| topic.logs()) {
+        Ok(logs) => erase_after_deleting(store, &logs, delete),
+        // It will not open, so any queue in the journal may be one of its own.
+        Err(_) => delete().map(|()| _ = erase(store)),
+    }
 }

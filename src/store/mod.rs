@@ -17,7 +17,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 pub(crate) use jobs::maintain;
-pub(crate) use journal::{erase_after, erase_after_deleting};
+pub(crate) use journal::{delete_topic, erase_after, erase_after_deleting};
 pub use options::{CompactionStart, OpenMode, OpenOptions};
 
 use crate::compaction::CompactionControl;

@@ -379,6 +379,18 @@ fn writers_of_several_queues_are_on_disk_while_the_journal_is_retired_and_erased
 }
 
 #[test]
+fn a_sync_beside_a_compaction_puts_no_removed_value_back_into_the_journal() {
+    explore_narrow(|| {
+        let world = World::new(Durability::Interval);
+        ["secret", "public"].iter().for_each(|value| _ = world.topic.put("a", value).unwrap());
+        world.together(&[|w| w.store.flush().unwrap(), compact]);
+        for bytes in world.disk.files().iter().map(|file| world.disk.read(file).unwrap()) {
+            assert!(!bytes.windows(6).any(|it| it == b"secret"));
+        }
+    });
+}
+
+#[test]
 fn a_lookup_finds_the_latest_value_while_memtables_are_flushed_shrunk_and_reloaded() {
     fn write(world: &World, prefix: &str) {
         for version in 1..=3 {

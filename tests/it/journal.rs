@@ -344,3 +344,12 @@ fn a_topic_that_will_not_open_keeps_its_own_values_in_it_and_no_deleted_topics()
     rig.disk.write(&manifest, &whole).unwrap();
     assert_eq!(table(&rig.open()), expected);
 }
+
+#[test]
+fn the_values_of_a_topic_that_will_not_open_leave_it_with_that_topic() {
+    let (rig, _) = only_in_the_journal();
+    rig.disk.write(files_ending(&rig.disk, "/topic").remove(0), b"damaged").unwrap();
+    let store = rig.options.open("store").unwrap();
+    store.delete_topic("t").unwrap();
+    assert!(files_holding(&rig.disk, b"third").is_empty());
+}

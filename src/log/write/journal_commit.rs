@@ -143,6 +143,11 @@ impl JournalCommit {
         is_full
     }
 
+    /// Waits for the round that is under way, whose frame may have bytes that were since removed.
+    pub(crate) fn wait_for_round(&self) {
+        drop(self.leader.lead());
+    }
+
     /// Lets go of the logs that wait, once they are closed and so can no longer be entered.
     pub(crate) fn forget_waiting(&self) {
         let logs = std::mem::take(&mut self.waiting.lock().logs);

@@ -6,8 +6,8 @@ use lastword::sim::{Effect, Fault, Keep, OperationKind};
 use lastword::{Condition, NewMessage, OpenMode, Topic};
 
 use crate::support::events::logged;
-use crate::support::files_ending;
 use crate::support::rig::*;
+use crate::support::{files_ending, tamper};
 
 /// Its memtables hold about 2,000 messages.
 fn small() -> Rig {
@@ -62,6 +62,22 @@ fn a_writer_merges_runs_that_nobody_else_does() {
     let messages: Vec<_> = keys.iter().map(|key| NewMessage::new(key, "")).collect();
     let most = messages.chunks(1000).map(|batch| topic.append_batch(batch).map(|_| runs(&rig)));
     assert_eq!(most.map(Result::unwrap).max(), Some(32));
+}
+
+#[test]
+fn damage_that_cannot_be_indexed_keeps_no_later_message_from_it() {
+    let mut rig = small();
+    fill(&rig.topic("durability=buffered segment.bytes=32KiB"), 0..6000, 0);
+    rig.store.close().unwrap();
+    files_ending(&rig.disk, ".keys").iter().for_each(|run| rig.disk.remove(run).unwrap());
+    tamper(&rig.disk, &files_ending(&rig.disk, ".seg")[0], |bytes| bytes[1000] ^= 1);
+    let topic = rig.open();
+    let keys: Vec<_> = (0..90_000u32).map(u32::to_le_bytes).collect();
+    let messages: Vec<_> = keys.iter().map(|key| NewMessage::new(key, "")).collect();
+    messages.chunks(1000).for_each(|batch| _ = topic.append_batch(batch).unwrap());
+    assert!(runs(&rig) <= 32);
+    let look = || assert!(keys.iter().step_by(997).all(|key| topic.get(key).unwrap().is_some()));
+    assert!(!logged(look).contains("scans the log"));
 }
 
 #[test]
