@@ -58,6 +58,13 @@ pub(crate) enum Admission<'a> {
     Refused,
 }
 
+/// When the runs that a compaction makes stale are rebuilt, which takes memory too.
+#[derive(Clone, Copy)]
+pub(super) enum IndexRebuild {
+    Concurrent,
+    Afterwards,
+}
+
 /// Undoes a change to the state when dropped.
 pub(crate) struct ControlGuard<'a> {
     control: &'a CompactionControl,
@@ -218,11 +225,16 @@ impl CompactionControl {
     }
 
     /// Waits for one compaction's share of the memory budget.
-    pub(super) fn take_memory(&self) -> ControlGuard<'_> {
+    pub(super) fn take_memory(&self, index: IndexRebuild) -> ControlGuard<'_> {
         let tuning = &self.env.tuning;
         let bytes = self.wait(|state| {
             let budget = state.config.compaction_memory_bytes;
-            let share = (budget / u64::from(state.config.compaction_threads.max(1)))
+            // A run takes its keys, and half as much again to sort them.
+            let for_index = match index {
+                IndexRebuild::Concurrent => (budget / 4).min(tuning.run_build_memory_bytes / 2 * 3),
+                IndexRebuild::Afterwards => 0,
+            };
+            let share = ((budget - for_index) / u64::from(state.config.compaction_threads.max(1)))
                 .max(tuning.min_compaction_memory_bytes)
                 .min(tuning.max_compaction_memory_bytes);
             (share <= budget.saturating_sub(state.memory_taken)).then(|| {

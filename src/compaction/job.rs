@@ -4,6 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::control::IndexRebuild;
 use super::dedup::Budget;
 use super::failures::{Ancestors, CompactionInput, isolate_failures};
 use super::picker::{self, PassKind, Pick};
@@ -39,7 +40,7 @@ pub(crate) fn compact_now(
     let (control, tuning) = (&family[0].control, &family[0].log.env().tuning);
     let _unthrottled = control.unthrottle();
     let _locks: Vec<_> = family.iter().map(|queue| queue.lock()).collect();
-    let (_status, memory) = (report_running(family), control.take_memory());
+    let (_status, memory) = (report_running(family), control.take_memory(IndexRebuild::Afterwards));
     let (report, mut stopped) = (&mut CompactionReport::default(), false);
     isolate_failures(family, ancestors, &mut |CompactionInput { family, ancestry, task }| {
         let mut attempts = 0;
@@ -140,7 +141,8 @@ fn compact_input(
             return Ok(next.min(picker::time_until_due(family)?));
         };
         locks.iter().for_each(|lock| lock.mark_running());
-        let (_status, memory) = (report_running(family), control.take_memory());
+        let (_status, memory) =
+            (report_running(family), control.take_memory(IndexRebuild::Concurrent));
         let throttle = &mut |bytes| {
             if kind != PassKind::Everything {
                 control.throttle(family, bytes, driver);

@@ -7,6 +7,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use super::cleanable::Cleanable;
+use super::control::IndexRebuild;
 use super::dedup::{Dedup, GarbageStats};
 use super::estimate::{GarbageEstimate, estimate_garbage};
 use super::fit::{self, RewriteMode};
@@ -120,7 +121,7 @@ pub(crate) fn reclaim(
             break;
         }
         let _locks: Vec<_> = family.iter().map(|queue| queue.lock()).collect();
-        let memory = control.take_memory();
+        let memory = control.take_memory(IndexRebuild::Concurrent);
         let mut run = |family: &Family, ancestry| {
             let (budget, throttle) = (memory.budget(), &mut |_| control.check(family, stopped()));
             let job = &mut CompactionJob { family, ancestry, budget, throttle, report };

@@ -106,6 +106,12 @@ impl<T: Copy> LargeList<T> {
         list
     }
 
+    /// Moves it to a larger place, and gives back the pages of the one that it leaves.
+    pub(crate) fn grow_to(&mut self, capacity: usize) {
+        let old = std::mem::replace(self, Self(Vec::with_capacity(capacity)));
+        self.0.extend_from_slice(&old);
+    }
+
     /// Gives advice on the whole, aligned units in its spare capacity.
     #[cfg(target_os = "linux")]
     fn advise_spare(&mut self, unit: usize, advice: libc::c_int) {

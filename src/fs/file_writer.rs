@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::disk::File;
+use crate::disk::{File, LargeList};
 
 /// Whole, aligned chunks of this size can each sit on one huge page in the page cache, which makes
 /// later random reads much cheaper. Each goes to the device at once, so that the final sync is
@@ -12,12 +12,12 @@ const CHUNK_BYTES: u64 = crate::disk::HUGE_PAGE_BYTES;
 pub(crate) struct FileWriter {
     /// The byte of the file at which `pending` belongs.
     at: u64,
-    pub pending: Vec<u8>,
+    pub pending: LargeList<u8>,
 }
 
 impl FileWriter {
     pub(crate) fn new(at: u64) -> Self {
-        Self { at, pending: Vec::new() }
+        Self { at, pending: LargeList::default() }
     }
 
     /// The byte after all that it was given.

@@ -9,7 +9,7 @@ use super::run::{Run, RunTarget, RunWriter};
 use super::super_version::SuperVersions;
 use crate::disk::LargeList;
 use crate::error::{ErrorKind, Result};
-use crate::format::key_run::{KeyEntry, MAX_SPAN, OFFSET_SHIFT};
+use crate::format::key_run::{KeyEntry, MAX_SPAN};
 use crate::fs::Env;
 use crate::runtime::ThrottleFn;
 use crate::segment::{LogSlice, VerifiedBatch};
@@ -20,23 +20,14 @@ pub(super) struct SortedEntries {
     pub entries: LargeList<u128>,
     pub base: u64,
     pub end: u64,
-    /// The hints are valid in segments whose rewrite number is at most this.
-    pub rewrites: u64,
 }
 
 impl SortedEntries {
     /// Writes them as a run that starts at offset `from`.
-    pub(super) fn write(
-        self,
-        target: RunTarget<'_>,
-        from: u64,
-        throttle: ThrottleFn<'_>,
-    ) -> Result<Arc<Run>> {
-        let Self { entries, base, end, .. } = self;
-        let mut writer = RunWriter::new(target, from..end, base.max(from), entries.len() as u64)?;
-        // Moving the base up lowers every entry alike, and no entry lies below the run's start.
-        let shift = u128::from(from.saturating_sub(base)) << OFFSET_SHIFT;
-        for_each_throttled(entries.iter(), throttle, |entry| writer.push(entry - shift))?;
+    fn write(self, target: RunTarget<'_>, from: u64, throttle: ThrottleFn<'_>) -> Result<Arc<Run>> {
+        let Self { entries, base, end } = self;
+        let mut writer = RunWriter::new(target, from..end, base, entries.len() as u64)?;
+        for_each_throttled(entries.iter(), throttle, |entry| writer.push(*entry))?;
         writer.finish(0)
     }
 }
@@ -99,7 +90,7 @@ pub(super) fn latest_entries(
 ) -> Result<SortedEntries> {
     let Some(base) = slice.first()?.map(|first| first.offset) else {
         let (base, end) = (slice.end, slice.end);
-        return Ok(SortedEntries { entries: LargeList::default(), base, end, rewrites: u64::MAX });
+        return Ok(SortedEntries { entries: LargeList::default(), base, end });
     };
     let slice = slice.within(base..base + MAX_SPAN);
     let env = &*slice.all_segments[0].dir().env;
@@ -140,7 +131,7 @@ pub(super) fn latest_entries(
         }
         EntrySet::Listed(list) => sorted(list.len(), || list.iter().copied(), throttle),
     }?;
-    Ok(SortedEntries { entries, base, end: full_at.unwrap_or(slice.end), rewrites: u64::MAX })
+    Ok(SortedEntries { entries, base, end: full_at.unwrap_or(slice.end) })
 }
 
 /// Packed entries, in no order.
@@ -202,7 +193,7 @@ impl EntrySet {
 }
 
 /// A bucket sort. Hashes are spread evenly, so each bucket has little left to sort.
-pub(super) fn sorted<I: Iterator<Item = u128>>(
+fn sorted<I: Iterator<Item = u128>>(
     len: usize,
     entries: impl Fn() -> I,
     throttle: ThrottleFn<'_>,

@@ -3,6 +3,8 @@
 //! Each entry is chained to the last one before it with an equal hash. So adding one compares no
 //! keys, and one table serves readers with different ends.
 
+use std::ops::{Range, RangeInclusive};
+
 use crate::disk::{Address, LargeList, prefetch};
 
 pub(super) const NO_ENTRY: u32 = u32::MAX;
@@ -11,6 +13,9 @@ const LINK_GROUP: usize = 32;
 const FIRST_CAPACITY: usize = 16;
 /// Past this many entries, unused capacity is whole pages that were never touched.
 const PAGED_ENTRIES: usize = 64 << 10;
+/// About how many entries [`EntryTable::follow`] visits at once, for which an append may wait.
+const FOLLOW_ENTRIES: usize = 192;
+const SAMPLED_ENTRIES: usize = 256;
 
 #[derive(Default)]
 pub(super) struct EntryTable {
@@ -21,6 +26,31 @@ pub(super) struct EntryTable {
     /// Open addressing: a tag, over the index of the newest entry that has it plus one.
     slots: LargeList<u64>,
     filled_slots: usize,
+}
+
+/// Some of a table's entries in a row, which are all linked.
+pub(super) struct EntryRange {
+    indexes: Range<u32>,
+    /// How many chains the whole table had.
+    pub chains: u64,
+}
+
+impl EntryRange {
+    pub(super) fn len(&self) -> u64 {
+        self.indexes.len() as u64
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.indexes.is_empty()
+    }
+}
+
+/// The entries of one tag that are still to be read, from the newest.
+#[derive(Clone, Copy)]
+pub(super) struct Chain {
+    /// Its place among those that [`EntryTable::chains_of`] gave.
+    pub number: u32,
+    next: u32,
 }
 
 /// The top 32 bits of an entry's hash.
@@ -46,11 +76,6 @@ impl EntryTable {
         &self.entries
     }
 
-    /// For each entry as of the last [`Self::link_all`], the index of the next in its chain.
-    pub(super) fn older(&self) -> &[u32] {
-        &self.older
-    }
-
     #[inline]
     pub(super) fn memory(&self) -> u64 {
         let entries = self.entries.capacity().min(self.entries.len().max(PAGED_ENTRIES));
@@ -74,7 +99,7 @@ impl EntryTable {
         Address::of(self.entries.as_ptr_range().end)
     }
 
-    pub(super) fn link_all(&mut self) {
+    fn link_all(&mut self) {
         let unlinked = self.older.len()..self.entries.len();
         while self.filled_slots + unlinked.len() > self.slots.len() / 8 * 5 {
             self.grow_slots();
@@ -106,6 +131,68 @@ impl EntryTable {
         unlinked.iter().rposition(|it| tag_of(*it) == tag).map_or(newest, |it| (linked + it) as u32)
     }
 
+    /// The entries with these indexes.
+    pub(super) fn range(&mut self, indexes: Range<usize>) -> EntryRange {
+        self.link_all();
+        let chains = self.filled_slots as u64;
+        EntryRange { indexes: indexes.start as u32..indexes.end as u32, chains }
+    }
+
+    /// Lists the chains of these tags, nearly in their order. Entries that come later do not change
+    /// what a chain has of an earlier [`EntryRange`].
+    pub(super) fn chains_of(&self, tags: RangeInclusive<u32>, chains: &mut Vec<Chain>) {
+        let (first, last) = (self.home(*tags.start()), self.home(*tags.end()));
+        for index in first..first + self.slots.len() {
+            let slot = self.slots[index & (self.slots.len() - 1)];
+            if slot == 0 && index >= last {
+                break;
+            }
+            if slot != 0 && tags.contains(&((slot >> 32) as u32)) {
+                chains.push(Chain { number: chains.len() as u32, next: slot as u32 - 1 });
+                prefetch(&self.entries[slot as u32 as usize - 1]);
+                prefetch(&self.older[slot as u32 as usize - 1]);
+            }
+        }
+    }
+
+    /// Goes some way down all `chains` together, so that their cache misses overlap. It gives their
+    /// entries in `range`, each after its chain's number, and drops the chains that have no more.
+    pub(super) fn follow(
+        &self,
+        range: &EntryRange,
+        chains: &mut Vec<Chain>,
+        out: &mut Vec<(u32, u128)>,
+    ) {
+        let mut visited = 0;
+        while visited < FOLLOW_ENTRIES && !chains.is_empty() {
+            visited += chains.len();
+            chains.retain_mut(|Chain { number, next }| {
+                if range.indexes.contains(next) {
+                    out.push((*number, self.entries[*next as usize]));
+                }
+                *next = self.older[*next as usize];
+                let has_more = *next != NO_ENTRY && *next >= range.indexes.start;
+                if has_more {
+                    prefetch(&self.entries[*next as usize]);
+                    prefetch(&self.older[*next as usize]);
+                }
+                has_more
+            });
+        }
+    }
+
+    /// About what share of `range` both has the tag of an earlier entry and `matches`.
+    pub(super) fn share_of_repeats(
+        &self,
+        range: &EntryRange,
+        matches: impl Fn(u128) -> bool,
+    ) -> f64 {
+        let sample = range.indexes.clone().step_by(range.indexes.len() / SAMPLED_ENTRIES + 1);
+        let counts = |it: &usize| matches(self.entries[*it]) && self.older[*it] != NO_ENTRY;
+        sample.clone().map(|it| it as usize).filter(counts).count() as f64
+            / sample.len().max(1) as f64
+    }
+
     #[inline(always)]
     fn home(&self, tag: u32) -> usize {
         ((u64::from(tag) * self.slots.len() as u64) >> 32) as usize
@@ -122,14 +209,13 @@ impl EntryTable {
     }
 
     /// A small one grows by a quarter, since its unused capacity counts against the store's budget.
-    /// A large one grows seldom, since the allocator would keep each place that it has left.
+    /// A large one grows seldom, since appends wait while it is copied.
     #[cold]
     fn grow_entries(&mut self) {
         let len = self.entries.len();
-        let more = if len < PAGED_ENTRIES { FIRST_CAPACITY.max(len / 4) } else { 7 * len };
-        self.entries.reserve_exact(more);
-        let unlinked = self.entries.capacity() - self.older.len();
-        self.older.reserve_exact(unlinked);
+        let more = if len < PAGED_ENTRIES { FIRST_CAPACITY.max(len / 4) } else { 15 * len };
+        self.entries.grow_to(len + more);
+        self.older.grow_to(len + more);
     }
 
     /// Slots are nearly in the order of their tags, so this reads and writes in sequence.

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use super::build::build_runs;
 use super::memtable::Memtable;
-use super::memtable_dedup::latest_in_memtable;
+use super::memtable_cursor::MemtableCursor;
 use super::merge::MergeMode;
-use super::run::{Run, RunTarget};
+use super::run::{Run, RunTarget, RunWriter};
 use super::super_version::{IndexView, SuperVersions, is_continued};
 use super::version::{Part, Source};
 use crate::error::Result;
+use crate::format::key_run::KeyEntry;
 use crate::log::Ends;
 use crate::segment::{LogSlice, Segment};
 
@@ -59,16 +60,19 @@ pub(super) fn shrink_memtable(versions: &SuperVersions) -> Result<bool> {
     if slice.start >= slice.end || !old.is_small_and_repetitive() {
         return Ok(false);
     }
-    let latest = latest_in_memtable(old, slice, MergeMode::Exact, &mut |_| Ok(()))?;
-    let Some(latest) = latest.filter(|it| 4 * it.entries.len() as u64 <= 3 * old.len()) else {
+    let cursor = MemtableCursor::new(old, slice, MergeMode::Exact);
+    let Some(mut cursor) = cursor else { return Ok(false) };
+    let mut latest = Vec::with_capacity(cursor.expected() as usize);
+    while cursor.next_block(&mut latest)? {}
+    if 4 * latest.len() as u64 > 3 * old.len() {
         return Ok(false);
-    };
-    let memtable = new_memtable(versions, &view);
-    memtable.fill(latest.base, &latest.entries, bytes_in(slice));
-    let before = old.weight();
+    }
+    latest.sort_unstable_by_key(|packed| KeyEntry::unpack(*packed, 0).offset);
+    let (memtable, before) = (new_memtable(versions, &view), old.weight());
+    memtable.fill(cursor.base, &latest, bytes_in(slice));
     activate(
         versions,
-        &IndexView { end: latest.end, ..view.clone() },
+        &IndexView { end: slice.end, ..view.clone() },
         memtable.clone(),
         Some(from),
     )?;
@@ -146,11 +150,16 @@ fn write_runs(
     };
     let run = versions.with_view(Ends::committed, |view| {
         let slice = view.slice().within(offsets.clone());
-        let latest = latest_in_memtable(memtable, slice, MergeMode::Exact, throttle)?;
-        let target = RunTarget::new(&versions.log, &view.version.log);
-        latest
-            .map(|latest| latest.sort(throttle)?.write(target, offsets.start, throttle))
-            .transpose()
+        let cursor = MemtableCursor::new(memtable, slice, MergeMode::Exact);
+        let Some(mut cursor) = cursor else { return Ok(None) };
+        let (target, mut block) = (RunTarget::new(&versions.log, &view.version.log), Vec::new());
+        let mut writer =
+            RunWriter::new(target, offsets.start..slice.end, cursor.base, cursor.expected())?;
+        while cursor.next_block(&mut block)? {
+            throttle(0)?;
+            block.drain(..).try_for_each(|packed| writer.push(packed))?;
+        }
+        writer.finish(0).map(Some)
     })?;
     run.map_or_else(|| build_runs(versions, offsets, throttle), |run| Ok(vec![run]))
 }

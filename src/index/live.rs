@@ -6,7 +6,7 @@
 use super::build::{KeyUniqueness, latest_entries};
 use super::flush::bytes_in;
 use super::lookup::tuning;
-use super::memtable_dedup::latest_in_memtable;
+use super::memtable_cursor::MemtableCursor;
 use super::merge::{MergeInput, MergeMode, RunMerge};
 use super::version::Source;
 use super::{IndexedLog, LiveSet, Run};
@@ -33,9 +33,9 @@ pub(super) fn inputs<'a>(
                 Some(Source::Run(run)) => Some(MergeInput::stored(number, run)),
                 Some(Source::Memtable(memtable)) => {
                     let slice = log.slice.within(offsets.clone());
-                    match latest_in_memtable(memtable, slice, mode, throttle)? {
-                        Some(latest) if latest.entries.is_empty() => None,
-                        Some(latest) => Some(MergeInput::memory(number, latest.sort(throttle)?)),
+                    match MemtableCursor::new(memtable, slice, mode) {
+                        Some(cursor) if cursor.expected() == 0 => None,
+                        Some(cursor) => Some(MergeInput::memtable(number, cursor)),
                         None => continue,
                     }
                 }

@@ -1,11 +1,11 @@
 //! The in-memory index of a queue's newest messages. Each append adds its own.
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
-use super::entry_table::{EntryTable, NO_ENTRY};
+use super::entry_table::{EntryRange, EntryTable, NO_ENTRY};
 use super::fetch::{self, FoundRecord};
-use crate::disk::{Address, LargeList};
+use crate::disk::Address;
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::batch::{BatchEntry, BatchHeader};
 use crate::format::batch_builder::EncodedBatches;
@@ -14,9 +14,6 @@ use crate::fs::{Env, KeyHasher};
 use crate::log::AppendObserver;
 use crate::segment::LogSlice;
 use crate::sync::{AtomicBool, Ordering, RwLock, rank};
-
-/// How many entries are copied out under one hold of the lock, for which an append may wait.
-const COPY_ENTRIES: usize = 16 << 10;
 
 /// It has an entry for every message with a key, so it serves readers with different ends. Only a
 /// [filled](Self::fill) one lacks some, which were superseded below the end of any later reader.
@@ -41,14 +38,6 @@ struct MemtableState {
     /// Its part of the store's budget, until no version of the index has it any more.
     charged: u64,
     is_released: bool,
-}
-
-/// A copy of a memtable's entries below some offset.
-pub(super) struct MemtableCopy {
-    pub base: u64,
-    pub entries: LargeList<u128>,
-    /// For each, the index of the last one before it whose hash begins alike, or [`NO_ENTRY`].
-    pub older: LargeList<u32>,
 }
 
 /// The entry of a message in the batch at byte `file_pos`, and its key's whole hash.
@@ -228,23 +217,20 @@ impl Memtable {
         Ok(None)
     }
 
-    /// Its entries below offset `end`. `None` if it lacks messages.
-    pub(super) fn copy(&self, end: u64) -> Option<MemtableCopy> {
-        let mut state = self.state.write();
-        state.table.link_all();
-        let (base, is_complete) = (state.base, !state.is_incomplete);
-        let is_below = |packed: &u128| KeyEntry::unpack(*packed, base).offset < end;
-        let count = state.table.entries().partition_point(is_below);
-        drop(state);
-        let (mut entries, mut older) =
-            (LargeList::with_capacity(count), LargeList::with_capacity(count));
-        while entries.len() < count {
-            let (range, state) =
-                (entries.len()..count.min(entries.len() + COPY_ENTRIES), self.state.read());
-            entries.extend_from_slice(&state.table.entries()[range.clone()]);
-            older.extend_from_slice(&state.table.older()[range]);
-        }
-        is_complete.then_some(MemtableCopy { base, entries, older })
+    /// The offset that its entries are relative to, and those at `offsets`. `None` if it lacks
+    /// messages.
+    pub(super) fn range_of(&self, offsets: Range<u64>) -> Option<(u64, EntryRange)> {
+        let MemtableState { table, base, is_incomplete, .. } = &mut *self.state.write();
+        let index = |offset| {
+            table.entries().partition_point(|it| KeyEntry::unpack(*it, *base).offset < offset)
+        };
+        let indexes = index(offsets.start)..index(offsets.end);
+        (!*is_incomplete).then(|| (*base, table.range(indexes)))
+    }
+
+    /// Appends wait meanwhile.
+    pub(super) fn with_table<T>(&self, read: impl FnOnce(&EntryTable) -> T) -> T {
+        read(&self.state.read().table)
     }
 }
 

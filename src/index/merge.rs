@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::build::SortedEntries;
 use super::key_reader::{KeyReader, Location};
 use super::lookup::IndexedLog;
+use super::memtable_cursor::MemtableCursor;
 use super::run::{BucketReader, Run, RunTarget, RunWriter};
 use crate::disk::LargeList;
 use crate::error::Result;
@@ -40,30 +41,36 @@ pub(super) struct MergeInput<'a> {
     log: usize,
     base: u64,
     rewrites: u64,
-    /// The run and its unread buckets, unless all entries are in memory.
-    unread: Option<(BucketReader<'a>, Range<u64>)>,
+    unread: Unread<'a>,
     /// The buffered entries, and how many of them were consumed.
     block: LargeList<u128>,
     taken: usize,
 }
 
+enum Unread<'a> {
+    Nothing,
+    Buckets(BucketReader<'a>, Range<u64>),
+    Memtable(MemtableCursor<'a>),
+}
+
 impl<'a> MergeInput<'a> {
+    fn new(log: usize, base: u64, rewrites: u64, unread: Unread<'a>) -> Self {
+        Self { log, base, rewrites, unread, block: LargeList::default(), taken: 0 }
+    }
+
     pub(super) fn stored(log: usize, run: &'a Run) -> Self {
         let RunHeader { base, rewrites, buckets, .. } = run.header;
         let reader = BucketReader::new(run, run.file.dir.env.tuning.run_read_ahead_bytes);
-        Self {
-            log,
-            base,
-            rewrites,
-            unread: Some((reader, 0..buckets)),
-            block: LargeList::default(),
-            taken: 0,
-        }
+        Self::new(log, base, rewrites, Unread::Buckets(reader, 0..buckets))
     }
 
+    pub(super) fn memtable(log: usize, cursor: MemtableCursor<'a>) -> Self {
+        Self::new(log, cursor.base, cursor.rewrites(), Unread::Memtable(cursor))
+    }
+
+    /// The entries were just made from the log, so all their hints are valid.
     pub(super) fn memory(log: usize, sorted: SortedEntries) -> Self {
-        let SortedEntries { base, rewrites, entries, .. } = sorted;
-        Self { log, base, rewrites, unread: None, block: entries, taken: 0 }
+        Self { block: sorted.entries, ..Self::new(log, sorted.base, u64::MAX, Unread::Nothing) }
     }
 
     /// Unpacks an entry, unless its message is known to be gone or is outside the log's slice.
@@ -94,13 +101,17 @@ impl<'a> MergeInput<'a> {
     }
 
     fn refill(&mut self) -> Result<()> {
-        if let Some((reader, buckets)) = &mut self.unread {
-            self.block.clear();
-            self.taken = 0;
-            while self.block.len() < BLOCK_ENTRIES
-                && let Some(bucket) = buckets.next()
-            {
-                reader.append_bucket(bucket, &mut self.block)?;
+        self.block.clear();
+        self.taken = 0;
+        match &mut self.unread {
+            Unread::Nothing => {}
+            Unread::Memtable(cursor) => _ = cursor.next_block(&mut self.block)?,
+            Unread::Buckets(reader, buckets) => {
+                while self.block.len() < BLOCK_ENTRIES
+                    && let Some(bucket) = buckets.next()
+                {
+                    reader.append_bucket(bucket, &mut self.block)?;
+                }
             }
         }
         Ok(())

@@ -22,7 +22,7 @@ mod live;
 mod live_set;
 mod lookup;
 mod memtable;
-mod memtable_dedup;
+mod memtable_cursor;
 mod merge;
 mod run;
 mod super_version;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use crate::disk::{Access, File};
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::format::DecodeError;
-use crate::format::key_run::{ENTRY_LEN, HEADER_LEN, KeyEntry, RunHeader, RunLookup};
+use crate::format::key_run::{ENTRY_LEN, HEADER_LEN, KeyEntry, OFFSET_SHIFT, RunHeader, RunLookup};
 use crate::format::manifest::DataLoss;
 use crate::fs::{CachedFile, Dir, FileWriter, Purpose, ReadWindow};
 use crate::log::{Log, Version};
@@ -216,12 +216,14 @@ pub(super) struct RunWriter {
     bucket: u64,
     bucket_start: usize,
     next_space_check: u64,
+    /// What is taken off each entry to make it relative to the run's base.
+    rebase: u128,
     directory: FileWriter,
     entries: FileWriter,
 }
 
 impl RunWriter {
-    /// `expected` is about how many entries will be pushed. None has an offset below `base`.
+    /// About `expected` entries will be pushed. They are relative to `base`, and lie in `offsets`.
     pub(super) fn new(
         target: RunTarget<'_>,
         offsets: Range<u64>,
@@ -235,6 +237,8 @@ impl RunWriter {
             (owner(dir, target.queue_id), target.rewrites, RunHeader::buckets_for(expected));
         let unsynced_in_epoch = (offsets.end > target.synced).then_some(target.loss_epoch);
         let (entries, stale_hints) = (0, 0);
+        let rebase = u128::from(offsets.start.saturating_sub(base)) << OFFSET_SHIFT;
+        let base = base.max(offsets.start);
         let header = RunHeader {
             owner,
             salt,
@@ -251,7 +255,16 @@ impl RunWriter {
         let file = dir.create(&name)?;
         let (run, next_space_check) =
             (Run::new(dir, name, header), dir.env.tuning.run_space_check_entries);
-        Ok(Self { run, file, bucket: 0, bucket_start: 0, next_space_check, directory, entries })
+        Ok(Self {
+            run,
+            file,
+            bucket: 0,
+            bucket_start: 0,
+            next_space_check,
+            rebase,
+            directory,
+            entries,
+        })
     }
 
     #[inline]
@@ -260,7 +273,7 @@ impl RunWriter {
         while self.bucket < bucket {
             self.end_bucket()?;
         }
-        self.entries.pending.extend_from_slice(&packed.to_le_bytes());
+        self.entries.pending.extend_from_slice(&(packed - self.rebase).to_le_bytes());
         self.run.header.entries += 1;
         // Appends may have used up space since the last check.
         if self.run.header.entries == self.next_space_check {

@@ -194,10 +194,10 @@ impl QueueInner {
 
     /// The queue's [`JobKind::Index`] job.
     pub(crate) fn run_index_job(&self) -> Result<()> {
-        let (log, env, before) = (&self.log, self.log.env(), self.index.versions.current());
+        let (log, env) = (&self.log, self.log.env());
         log.jobs.begin(JobKind::Index);
         let must_wait = || self.compactor.has_manual_compaction();
-        let last_time = before.log.segments.last().map_or(0, |last| last.summary().last_time);
+        let last_time = log.current().segments.last().map_or(0, |last| last.summary().last_time);
         let is_idle = env.time.current().saturating_sub(last_time) >= env.tuning.index_idle_ms;
         let work = if is_idle { IndexWork::Idle } else { IndexWork::Routine };
         let throttle = &mut |_| self.check_interrupted(must_wait());
