@@ -5,6 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::Segment;
+use crate::disk::Address;
 use crate::error::{Error, Result};
 use crate::format::DecodeError;
 use crate::format::batch::{self, BatchEntry, BatchHeader};
@@ -73,9 +74,15 @@ impl<'a> SegmentCursor<'a> {
         Self { len, end: u64::MAX, ..self }
     }
 
-    /// Has it read no more of an unmapped file than a small batch takes.
-    pub(crate) fn for_one_batch(self) -> Self {
-        Self { read_ahead: self.read_ahead.min(4 << 10), ..self }
+    /// Has it read no more of an unmapped file than a small batch takes. Of a mapped one it starts to
+    /// load such a batch's body, which would otherwise wait for its header.
+    pub(crate) fn for_one_batch(mut self) -> Self {
+        self.read_ahead = self.read_ahead.min(4 << 10);
+        let Self { segment, window, read_ahead, at, len, .. } = &mut self;
+        if let Ok(bytes) = window.cover(&segment.file, *at, 1, *read_ahead, *len) {
+            Address::of(bytes).prefetch(1 << 10);
+        }
+        self
     }
 
     /// The file position of the next batch.
