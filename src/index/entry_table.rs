@@ -253,4 +253,24 @@ mod tests {
             }
         }
     }
+
+    #[test]
+    fn chains_give_each_entry_of_a_range_once_while_the_table_grows() {
+        let (mut table, mut random) = (EntryTable::default(), fastrand::Rng::with_seed(2));
+        // The greatest tags overflow into the first slots.
+        let tags: Vec<_> =
+            (u32::MAX - 9..=u32::MAX).chain(0..10).chain((0..80).map(|_| random.u32(..))).collect();
+        let entry = |tag: u32, index: usize| u128::from(tag) << 96 | index as u128;
+        (0..2000).for_each(|index| table.push(entry(tags[random.usize(..tags.len())], index)));
+        let (range, mut chains, mut taken) = (table.range(300..1900), Vec::new(), Vec::new());
+        for block in 0..16 {
+            table.chains_of(block << 28..=block << 28 | u32::MAX >> 4, &mut chains);
+            while !chains.is_empty() {
+                table.follow(&range, &mut chains, &mut taken);
+                (0..20).for_each(|_| table.push(entry(random.u32(..), table.entries().len())));
+            }
+        }
+        taken.sort_by_key(|(_, packed)| *packed as u32);
+        assert!(taken.iter().map(|it| it.1).eq(table.entries()[300..1900].iter().copied()));
+    }
 }
