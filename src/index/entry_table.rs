@@ -15,7 +15,7 @@ const FIRST_CAPACITY: usize = 16;
 const PAGED_ENTRIES: usize = 64 << 10;
 /// About how many entries [`EntryTable::follow`] visits at once, for which an append may wait.
 const FOLLOW_ENTRIES: usize = 192;
-const SAMPLED_ENTRIES: usize = 256;
+const SAMPLED_ENTRIES: u64 = 256;
 
 #[derive(Default)]
 pub(super) struct EntryTable {
@@ -187,10 +187,13 @@ impl EntryTable {
         range: &EntryRange,
         matches: impl Fn(u128) -> bool,
     ) -> f64 {
-        let sample = range.indexes.clone().step_by(range.indexes.len() / SAMPLED_ENTRIES + 1);
+        // Steps of the golden ratio, since equal steps could fall in with a pattern of the writes.
+        let place = |step: u64| (step * 0x9e37_79b9 % (1 << 32) * range.len()) >> 32;
+        let sample = (0..SAMPLED_ENTRIES.min(range.len())).map(place);
         let counts = |it: &usize| matches(self.entries[*it]) && self.older[*it] != NO_ENTRY;
-        sample.clone().map(|it| it as usize).filter(counts).count() as f64
-            / sample.len().max(1) as f64
+        let count =
+            sample.map(|it| range.indexes.start as usize + it as usize).filter(counts).count();
+        count as f64 / range.len().clamp(1, SAMPLED_ENTRIES) as f64
     }
 
     #[inline(always)]
@@ -272,5 +275,15 @@ mod tests {
         }
         taken.sort_by_key(|(_, packed)| *packed as u32);
         assert!(taken.iter().map(|it| it.1).eq(table.entries()[300..1900].iter().copied()));
+    }
+
+    #[test]
+    fn repeats_are_seen_in_keys_that_are_each_written_twice_in_a_row() {
+        for len in [1000, 1792, 10_000] {
+            let mut table = EntryTable::default();
+            (0..len).for_each(|index| table.push((index / 2) << 112));
+            let range = table.range(0..len as usize);
+            assert!((0.3..0.7).contains(&table.share_of_repeats(&range, |_| true)), "{len}");
+        }
     }
 }

@@ -63,7 +63,7 @@ pub(super) fn shrink_memtable(versions: &SuperVersions) -> Result<bool> {
     let cursor = MemtableCursor::new(old, slice, MergeMode::Exact);
     let Some(mut cursor) = cursor else { return Ok(false) };
     let mut latest = Vec::with_capacity(cursor.expected() as usize);
-    while cursor.next_block(&mut latest)? {}
+    while cursor.advance(&mut latest)? {}
     if 4 * latest.len() as u64 > 3 * old.len() {
         return Ok(false);
     }
@@ -155,7 +155,7 @@ fn write_runs(
         let (target, mut block) = (RunTarget::new(&versions.log, &view.version.log), Vec::new());
         let mut writer =
             RunWriter::new(target, offsets.start..slice.end, cursor.base, cursor.expected())?;
-        while cursor.next_block(&mut block)? {
+        while cursor.advance(&mut block)? {
             throttle(0)?;
             block.drain(..).try_for_each(|packed| writer.push(packed))?;
         }

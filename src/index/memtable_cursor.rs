@@ -28,12 +28,20 @@ pub(super) struct MemtableCursor<'a> {
     chains: Vec<Chain>,
     /// Entries as they come out of their chains, each after its chain's number.
     taken: Vec<(u32, u128)>,
-    /// For each chain of the block, its newest entry.
-    newest: Vec<Option<u128>>,
-    /// The entries that wait to be compared: their chain, themselves, and its newest.
+    /// For each chain of the block, what is known of its newest key.
+    newest: Vec<Option<NewestKey>>,
+    /// The entries that wait to be compared: their chain, themselves, and its example.
     pairs: Vec<(u32, u128, Location, Option<Location>)>,
     /// The latest entries of the keys that share a chain with a newer key.
     colliding: Vec<(u32, u128, Location)>,
+}
+
+#[derive(Clone, Copy)]
+struct NewestKey {
+    latest: u128,
+    /// An entry of the same key that others are compared with: if possible, one that is not
+    /// compressed.
+    example: u128,
 }
 
 impl<'a> MemtableCursor<'a> {
@@ -45,9 +53,9 @@ impl<'a> MemtableCursor<'a> {
         mode: MergeMode,
     ) -> Option<Self> {
         let (base, range) = memtable.range_of(slice.start..slice.end)?;
-        if mode == MergeMode::Exact
-            && (memtable.is_stale(slice) || is_slow_to_compare(memtable, &range, slice))
-        {
+        let is_small_part = (1..memtable.len() / 64).contains(&range.len());
+        let is_slow = || memtable.is_stale(slice) || is_slow_to_compare(memtable, &range, slice);
+        if is_small_part || (mode == MergeMode::Exact && is_slow()) {
             return None;
         }
         let base = if range.is_empty() { slice.end } else { base };
@@ -78,22 +86,30 @@ impl<'a> MemtableCursor<'a> {
         self.range.chains.min(self.range.len())
     }
 
-    /// Appends the next packed entries to `out`, and says whether there were any left. Equal hashes
-    /// are in one block.
-    pub(super) fn next_block(&mut self, out: &mut Vec<u128>) -> Result<bool> {
-        let from = out.len();
-        while out.len() == from && self.next_tag < TAGS && !self.range.is_empty() {
+    /// Does a little work, and says whether any was left. Where that ends a block, it appends the
+    /// block's packed entries to `out`. Equal hashes are in one block.
+    pub(super) fn advance(&mut self, out: &mut Vec<u128>) -> Result<bool> {
+        if self.chains.is_empty() {
+            if self.next_tag == TAGS || self.range.is_empty() {
+                return Ok(false);
+            }
             let end = TAGS.min(self.next_tag + (TAGS * BLOCK_CHAINS).div_ceil(self.range.chains));
             let tags = self.next_tag as u32..=(end - 1) as u32;
             self.next_tag = end;
             self.memtable.with_table(|table| table.chains_of(tags, &mut self.chains));
             self.newest.resize(self.chains.len(), None);
-            while !self.chains.is_empty() {
-                self.follow_chains()?;
-            }
-            out.extend(self.newest.drain(..).flatten());
-            out.extend(self.colliding.drain(..).map(|(_, packed, _)| packed));
         }
+        self.follow_chains()?;
+        if self.chains.is_empty() {
+            self.end_block(out);
+        }
+        Ok(true)
+    }
+
+    fn end_block(&mut self, out: &mut Vec<u128>) {
+        let from = out.len();
+        out.extend(self.newest.drain(..).flatten().map(|key| key.latest));
+        out.extend(self.colliding.drain(..).map(|(_, packed, _)| packed));
         // An insertion sort, since each is nearly in its place.
         for mut at in from + 1..out.len() {
             while at != from && out[at - 1] > out[at] {
@@ -101,7 +117,6 @@ impl<'a> MemtableCursor<'a> {
                 at -= 1;
             }
         }
-        Ok(out.len() != from)
     }
 
     /// Takes some more entries from the block's chains, and keeps those that are not superseded.
@@ -111,23 +126,28 @@ impl<'a> MemtableCursor<'a> {
         let locate =
             |keys: &KeyReader<'_>, it| keys.locate(0, &KeyEntry::unpack(it, *base), u64::MAX);
         for (chain, packed) in taken.drain(..) {
-            let first = *newest[chain as usize].get_or_insert(packed);
-            if first != packed
+            let key =
+                newest[chain as usize].get_or_insert(NewestKey { latest: packed, example: packed });
+            if key.latest != packed
                 && self.mode == MergeMode::Exact
                 && let Some(at) = locate(keys, packed)
             {
-                let first = locate(keys, first);
+                let example = locate(keys, key.example);
                 keys.prefetch(&at);
-                keys.prefetch(&first.unwrap_or(at));
-                pairs.push((chain, packed, at, first));
+                keys.prefetch(&example.unwrap_or(at));
+                pairs.push((chain, packed, at, example));
             }
         }
         if self.mode == MergeMode::Estimate {
             chains.retain(|chain| newest[chain.number as usize].is_none());
         }
-        for (chain, packed, at, first) in pairs.drain(..) {
+        for (chain, packed, at, example) in pairs.drain(..) {
             let others = colliding.iter().filter(|it| it.0 == chain).map(|it| it.2);
-            if !keys.is_superseded(&at, first.into_iter().chain(others))? {
+            if keys.is_superseded(&at, example.into_iter())? {
+                if let (Some(key), Some(_)) = (&mut newest[chain as usize], at.hint.record()) {
+                    key.example = packed;
+                }
+            } else if !keys.is_superseded(&at, others)? {
                 colliding.push((chain, packed, at));
             }
         }

@@ -105,7 +105,9 @@ impl<'a> MergeInput<'a> {
         self.taken = 0;
         match &mut self.unread {
             Unread::Nothing => {}
-            Unread::Memtable(cursor) => _ = cursor.next_block(&mut self.block)?,
+            Unread::Memtable(cursor) => {
+                while self.block.is_empty() && cursor.advance(&mut self.block)? {}
+            }
             Unread::Buckets(reader, buckets) => {
                 while self.block.len() < BLOCK_ENTRIES
                     && let Some(bucket) = buckets.next()

@@ -19,6 +19,8 @@ pub(crate) struct Run {
     pub file: Arc<CachedFile>,
     /// Set when a check fails. The run's offsets are then scanned until it is rebuilt.
     damaged: AtomicBool,
+    /// Set when damage in the log has failed a merge that began with it.
+    is_excluded: AtomicBool,
     /// Until this is set, dropping the run removes its file.
     listed: AtomicBool,
 }
@@ -65,7 +67,13 @@ impl Run {
 
     fn new(dir: &Arc<Dir>, name: String, header: RunHeader) -> Self {
         let file = Arc::new(CachedFile::new(dir, name, 0, dir.env.reads));
-        Self { header, file, damaged: false.into(), listed: false.into() }
+        Self {
+            header,
+            file,
+            damaged: false.into(),
+            is_excluded: false.into(),
+            listed: false.into(),
+        }
     }
 
     /// Records that a version of the queue lists the run, and is responsible for removing its file.
@@ -75,6 +83,14 @@ impl Run {
 
     pub(crate) fn is_damaged(&self) -> bool {
         self.damaged.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn exclude_from_merges(&self) {
+        self.is_excluded.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn can_merge(&self) -> bool {
+        !self.is_damaged() && !self.is_excluded.load(Ordering::Relaxed)
     }
 
     /// Calls `visit` for each entry with this hash, until it returns an answer.

@@ -164,45 +164,48 @@ impl<'a> IndexUpdater<'a> {
     }
 
     /// Merges the newest runs whose messages are synced. A power cut voids the others, and would
-    /// take along whatever they had been merged with.
+    /// take along whatever they had been merged with. Damage in the log keeps out only the runs
+    /// that it must.
     fn merge_synced(&self, work: IndexWork, throttle: ThrottleFn<'_>) -> Result<()> {
         let is_synced = |run: &&Arc<Run>| run.header.offsets.end <= self.log.ends.synced();
-        let mut runs: Runs =
-            self.versions.current().index.runs().filter(is_synced).cloned().collect();
-        let (mut merged, mut damage) =
-            (self.merge(&mut runs, self.fan_out(work), throttle)?, Ok(()));
-        if let Merged::TooStale(offsets) = &merged {
-            tracing::trace!("runs are rebuilt instead of merged");
-            damage = defer_damage(self.rebuild(offsets.clone(), work, throttle))?;
-            if damage.is_err() {
-                merged = self.merge_fresh(&mut runs, self.fan_out(work), throttle)?;
-            }
-        }
-        if let Merged::Newest = merged {
-            let merged = runs.split_off(runs.len() - 1);
-            merged[0].sync_if_large()?;
-            self.versions.add_runs(merged)?;
+        let runs: Runs = self.versions.current().index.runs().filter(is_synced).cloned().collect();
+        let mut damage = Ok(());
+        while let Err(error) = defer_damage(self.merge_or_rebuild(runs.clone(), work, throttle))? {
+            runs.get(first_to_merge(&runs, self.fan_out(work)))
+                .inspect(|it| it.exclude_from_merges());
+            damage = Err(error);
         }
         damage
     }
 
-    /// [`Self::merge`], which leaves out as many of the oldest as make it too stale.
-    fn merge_fresh(
+    fn merge_or_rebuild(
         &self,
-        runs: &mut Runs,
-        fan_out: u64,
+        mut runs: Runs,
+        work: IndexWork,
         throttle: ThrottleFn<'_>,
-    ) -> Result<Merged> {
-        let mut newest = runs.split_off(first_to_merge(runs, fan_out));
-        loop {
-            match self.merge(&mut newest, fan_out, throttle) {
-                Ok(Merged::TooStale(_)) => runs.push(newest.remove(0)),
-                merged => {
-                    runs.append(&mut newest);
-                    return merged;
-                }
+    ) -> Result<()> {
+        match self.merge(&mut runs, self.fan_out(work), throttle)? {
+            Merged::Nothing => Ok(()),
+            Merged::TooStale(offsets) => {
+                tracing::trace!("runs are rebuilt instead of merged");
+                self.rebuild(offsets, work, throttle)
+            }
+            Merged::Newest => {
+                let merged = runs.split_off(runs.len() - 1);
+                merged[0].sync_if_large()?;
+                self.versions.add_runs(merged)
             }
         }
+    }
+
+    /// [`Self::merge`], which leaves out as many of the oldest as make it too stale.
+    fn merge_fresh(&self, runs: &mut Runs, fan_out: u64, throttle: ThrottleFn<'_>) -> Result<()> {
+        let mut newest = runs.split_off(first_to_merge(runs, fan_out));
+        while let Merged::TooStale(_) = self.merge(&mut newest, fan_out, throttle)? {
+            runs.push(newest.remove(0));
+        }
+        runs.append(&mut newest);
+        Ok(())
     }
 
     /// Merges the newest of `runs` into one if that is due.
@@ -248,7 +251,7 @@ impl<'a> IndexUpdater<'a> {
 }
 
 /// Keeps damage in the log back as the inner result, so that other offsets are still indexed.
-fn defer_damage(result: Result<()>) -> Result<Result<()>> {
+fn defer_damage<T>(result: Result<T>) -> Result<Result<T>> {
     match result {
         Err(error) if error.kind() != ErrorKind::Damaged => Err(error),
         result => Ok(result),
@@ -261,7 +264,9 @@ fn is_stale(view: &IndexView, run: &Run, work: IndexWork) -> Result<bool> {
         IndexWork::AfterCompaction => FINE_STALE_DIVISOR,
         IndexWork::Routine | IndexWork::Idle => STALE_DIVISOR,
     };
-    Ok(run.is_damaged() || stale_entries(view, run)? * divisor > run.header.entries)
+    // One whose messages cannot be counted cannot be rebuilt either.
+    let stale = || defer_damage(stale_entries(view, run)).map(|stale| stale.unwrap_or(0));
+    Ok(run.is_damaged() || stale()? * divisor > run.header.entries)
 }
 
 /// About how many of a run's entries are of messages that have moved or gone.
@@ -290,7 +295,7 @@ fn first_to_merge(runs: &[Arc<Run>], fan_out: u64) -> usize {
         entries += run.header.entries;
         let is_adjacent =
             runs.get(first).is_none_or(|next| next.header.offsets.start == run.header.offsets.end);
-        if !is_small || !is_adjacent || span > MAX_SPAN || entries > MAX_ENTRIES || run.is_damaged()
+        if !is_small || !is_adjacent || span > MAX_SPAN || entries > MAX_ENTRIES || !run.can_merge()
         {
             break;
         }

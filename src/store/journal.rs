@@ -58,11 +58,15 @@ pub(crate) fn erase_after<T>(
     if !logs.is_empty() {
         store.commit.wait_for_round();
     }
+    erase_if_held(store, logs);
+    Ok(removed)
+}
+
+fn erase_if_held(store: &StoreInner, logs: &[Arc<Log>]) {
     if store.commit.journal.holds_any(logs.iter().map(|log| log.queue_id)) {
         // The background tries again.
         _ = erase(store);
     }
-    Ok(removed)
 }
 
 /// [`erase_after`] for `delete`, which deletes `logs` themselves.
@@ -71,8 +75,11 @@ pub(crate) fn erase_after_deleting(
     logs: &[Arc<Log>],
     delete: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    let forget = |()| store.commit.journal.forget_queues(logs.iter().map(|log| log.queue_id));
-    erase_after(store, logs, || delete().map(forget))
+    delete()?;
+    store.commit.wait_for_round();
+    store.commit.journal.forget_queues(logs.iter().map(|log| log.queue_id));
+    erase_if_held(store, logs);
+    Ok(())
 }
 
 /// Deletes a topic, and sees that the journal has nothing of it.

@@ -145,7 +145,8 @@ impl JournalCommit {
 
     /// Waits for the round that is under way, whose frame may have bytes that were since removed.
     pub(crate) fn wait_for_round(&self) {
-        drop(self.leader.lead());
+        let begun = self.waiting.lock().rounds_begun;
+        drop(self.leader.lead_if(|| self.rounds_done.load(Ordering::Acquire) < begun));
     }
 
     /// Lets go of the logs that wait, once they are closed and so can no longer be entered.

@@ -65,19 +65,25 @@ fn a_writer_merges_runs_that_nobody_else_does() {
 }
 
 #[test]
-fn damage_that_cannot_be_indexed_keeps_no_later_message_from_it() {
-    let mut rig = small();
-    fill(&rig.topic("durability=buffered segment.bytes=32KiB"), 0..6000, 0);
-    rig.store.close().unwrap();
-    files_ending(&rig.disk, ".keys").iter().for_each(|run| rig.disk.remove(run).unwrap());
-    tamper(&rig.disk, &files_ending(&rig.disk, ".seg")[0], |bytes| bytes[1000] ^= 1);
-    let topic = rig.open();
-    let keys: Vec<_> = (0..90_000u32).map(u32::to_le_bytes).collect();
-    let messages: Vec<_> = keys.iter().map(|key| NewMessage::new(key, "")).collect();
-    messages.chunks(1000).for_each(|batch| _ = topic.append_batch(batch).unwrap());
-    assert!(runs(&rig) <= 32);
-    let look = || assert!(keys.iter().step_by(997).all(|key| topic.get(key).unwrap().is_some()));
-    assert!(!logged(look).contains("scans the log"));
+fn damage_in_the_log_keeps_no_later_message_from_being_indexed_and_merged() {
+    for has_runs in [false, true] {
+        let mut rig = small();
+        fill(&rig.topic("durability=buffered compression.type=lz4"), 0..6000, 0);
+        rig.store.close().unwrap();
+        for run in files_ending(&rig.disk, ".keys").iter().filter(|_| !has_runs) {
+            rig.disk.remove(run).unwrap();
+        }
+        let (segment, topic) = (files_ending(&rig.disk, ".seg").remove(0), rig.open());
+        tamper(&rig.disk, &segment, |bytes| bytes[300] ^= 1);
+        // A merge must now compare the damaged keys with these.
+        fill(&topic, 0..6000, 1);
+        let keys: Vec<_> = (0..90_000u32).map(u32::to_le_bytes).collect();
+        let messages: Vec<_> = keys.iter().map(|key| NewMessage::new(key, "")).collect();
+        messages.chunks(1000).for_each(|batch| _ = topic.append_batch(batch).unwrap());
+        assert!(runs(&rig) <= 32);
+        let look = || keys.iter().step_by(997).for_each(|it| _ = topic.get(it).unwrap().unwrap());
+        assert!(!logged(look).contains("scans the log"));
+    }
 }
 
 #[test]
