@@ -57,8 +57,6 @@ fn steps(bench: &Bench, scale: f64) -> Result<Steps> {
 pub fn load_and_abandon(dir: &Path, scale: f64) -> Result<Value> {
     let workload = Workload::w(scale);
     let log = Lastword::create(dir, Setup::buffered(workload))?;
-    // The first row makes the pool of values, which is not the engine's memory.
-    std::hint::black_box(workload.row(0));
     let (memory, (seconds, ())) = peak_memory(|| timed(|| load(&log, &workload)))?;
     // It is never closed, so the end of the process leaves the store as a kill does.
     std::mem::forget(log);
