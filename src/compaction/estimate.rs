@@ -115,7 +115,6 @@ fn estimate(
         }
     }
     let estimate = Arc::new(GarbageEstimate { keys, queues, messages });
-    let mut state = family[0].picker();
-    (state.estimate, state.estimate_was_tried) = (Some(estimate.clone()), false);
+    family[0].picker().estimate = Some(estimate.clone());
     Ok(estimate)
 }

@@ -75,7 +75,8 @@ pub(super) fn run(job: &mut CompactionJob<'_>, kind: PassKind) -> Result<()> {
     if kind == PassKind::Merge || !config.cleanup_policy.compacts() {
         return Ok(());
     }
-    let mut inputs = Vec::new();
+    // Statistics may make a later one meanwhile, of messages that this pass does not see.
+    let (estimate, mut inputs) = (family[0].picker().estimate.clone(), Vec::new());
     for queue in family {
         queue.log.finish_recovery()?;
         // Under heavy writes, whatever is not synced yet is left to the next pass.
@@ -108,8 +109,8 @@ pub(super) fn run(job: &mut CompactionJob<'_>, kind: PassKind) -> Result<()> {
         }
     }
     pass.disk_full.map_or(Ok(()), Err)?;
-    if kind != PassKind::Probe {
-        family[0].picker().estimate_was_tried = true;
+    if kind >= PassKind::Garbage {
+        family[0].picker().tried = estimate;
     }
     Ok(())
 }

@@ -45,8 +45,8 @@ pub(super) struct Pick<'a> {
 #[derive(Default)]
 pub(super) struct PickerState {
     pub estimate: Option<Arc<GarbageEstimate>>,
-    /// Whether a pass has run to its end since `estimate` was made.
-    pub estimate_was_tried: bool,
+    /// The estimate as of the start of the last pass for garbage that has run to its end.
+    pub tried: Option<Arc<GarbageEstimate>>,
     /// The family is left alone until this time, unless it grows to this many bytes.
     pub cooldown: Option<(Duration, u64)>,
     /// Whether the last background pass removed much, while much more was appended.
@@ -84,12 +84,13 @@ fn pick_for_garbage<'a>(
         return Ok(Pick { kind: Some(PassKind::Probe), seal });
     }
     let state = family[0].picker();
-    let (previous, was_tried) = (state.estimate.clone(), state.estimate_was_tried);
+    let (previous, tried) = (state.estimate.clone(), state.tried.clone());
     drop(state);
     let estimate = estimate_garbage(family, throttle)?;
     let is_unchanged = previous.is_some_and(|previous| Arc::ptr_eq(&previous, &estimate));
     // A pass that has left this very state behind would find nothing the second time either.
-    let is_futile = is_unchanged && was_tried && log.jobs.failure(Task::Compact).is_none();
+    let was_tried = tried.is_some_and(|tried| Arc::ptr_eq(&tried, &estimate));
+    let is_futile = was_tried && log.jobs.failure(Task::Compact).is_none();
     if is_futile || !estimate.total().reaches(ratio) {
         if !is_unchanged && estimate.messages > log.env().tuning.costly_estimate_messages {
             start_cooldown(family);

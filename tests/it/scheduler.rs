@@ -1,6 +1,7 @@
 //! Background jobs run because of an event or a deadline, and at no other time.
 
 use std::collections::BTreeSet;
+use std::ops::ControlFlow;
 
 use lastword::{NewMessage, Topic};
 
@@ -151,4 +152,23 @@ fn garbage_that_comes_of_age_while_the_picker_works_is_still_compacted() {
         busy_queues(&rig, 10);
         assert_eq!(messages(&topic), 6, "at read {at_read}");
     }
+}
+
+#[test]
+fn statistics_that_are_taken_during_a_pass_do_not_keep_the_next_one_from_running() {
+    let rig = Rig::new();
+    let topic = rig.topic("");
+    let garbage = || topic.stats().unwrap()[0].garbage_bytes;
+    write(&topic, "a=1 b=1");
+    let write_once = |_| {
+        if garbage() == 0 {
+            (0..20).for_each(|_| write(&topic, "a=2 b=2"));
+            assert!(garbage() > 0);
+        }
+        ControlFlow::Continue(())
+    };
+    topic.compact_with(write_once).unwrap();
+    assert!(garbage() > 0);
+    (0..20).for_each(|_| _ = rig.pass(SECOND));
+    assert_eq!(messages(&topic), 2);
 }
