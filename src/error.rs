@@ -89,7 +89,9 @@ pub struct Damage {
 pub struct Conflict {
     /// The index in the batch of the message whose condition failed.
     pub index: usize,
-    /// The offset of the key's value, or `None` if the key is absent.
+    /// The offset of the key's value, or `None` if the key is absent. For
+    /// [`Condition::Newer`](crate::Condition::Newer) it is that of the key's latest message, which
+    /// may be a tombstone.
     pub offset: Option<u64>,
     /// The message at that offset, unless it is not committed yet.
     pub message: Option<Message>,

@@ -131,7 +131,7 @@ pub use log::{
 pub use message::{Condition, Message, MessageRef, NewMessage};
 pub use replication::{EpochEnd, HostValue};
 pub use store::{CompactionStart, OpenMode, OpenOptions};
-pub use table::{TableEvent, TableView, Watch, WatchOptions};
+pub use table::{RemovalReason, TableEvent, TableView, Watch, WatchOptions};
 pub use topic::{
     Appended, CompactionState, Overdue, Page, QueueCounters, QueueLineage, QueueStats, SegmentStats,
 };

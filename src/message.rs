@@ -32,12 +32,19 @@ pub enum Condition {
     Absent,
     /// The key's latest message has this offset, and has not expired. It may be a tombstone.
     Offset(u64),
+    /// The message's timestamp is above that of the key's latest message, a tombstone included, or
+    /// the key has none. A value that has expired counts with its own timestamp.
+    ///
+    /// A tombstone is dropped after `delete.retention.ms`, and from then on refuses nothing.
+    Newer,
 }
 
 #[derive(Clone, Copy, Debug)]
 enum Expiry {
     After(Duration),
     At(i64),
+    /// The message is the tombstone of a value with this timestamp, which has expired.
+    Past(i64),
 }
 
 /// A message to append. It only borrows its bytes.
@@ -81,6 +88,13 @@ impl<'a> NewMessage<'a> {
     #[inline]
     pub fn from_parts(key: Option<&'a [u8]>, value: Option<&'a [u8]>) -> Self {
         Self { key, value, tag: None, headers: &[], timestamp: None, expiry: None, condition: None }
+    }
+
+    /// The tombstone that expiry writes for `value`. It keeps the tag, so that a reader that
+    /// filters by tag sees the delete.
+    pub(crate) fn expiry_of(value: &Record<'a>) -> Self {
+        let (tag, expiry) = (value.tag(), Some(Expiry::Past(value.timestamp())));
+        Self { tag, expiry, ..Self::from_parts(value.key(), None) }
     }
 
     /// Gives it a tag, which reads can filter by.
@@ -141,7 +155,8 @@ impl<'a> NewMessage<'a> {
         if self.key.is_none() && self.condition.is_some() {
             return Err(Error::invalid("a message with a condition needs a key"));
         }
-        if self.expiry.is_some() && self.key.and(self.value).is_none() {
+        let has_ttl = matches!(self.expiry, Some(Expiry::After(_) | Expiry::At(_)));
+        if has_ttl && self.key.and(self.value).is_none() {
             return Err(Error::invalid("a message with a time to live needs a key and a value"));
         }
         Ok(size)
@@ -158,10 +173,16 @@ impl<'a> NewMessage<'a> {
     pub(crate) fn fields(&self, now: i64) -> RecordFields<'a> {
         let expires = self.expiry.map(|expiry| match expiry {
             Expiry::After(ttl) => Deadline::AfterAppend(now.saturating_add_unsigned(millis(ttl))),
-            Expiry::At(deadline) => Deadline::Fixed(deadline),
+            Expiry::At(time) | Expiry::Past(time) => Deadline::Fixed(time),
         });
         let Self { key, value, tag, headers, .. } = *self;
-        RecordFields { key, value, timestamp: self.timestamp.unwrap_or(now), expires, tag, headers }
+        RecordFields { key, value, timestamp: self.timestamp_at(now), expires, tag, headers }
+    }
+
+    /// Its timestamp if it is appended at wall time `now`.
+    #[inline]
+    pub(crate) fn timestamp_at(&self, now: i64) -> i64 {
+        self.timestamp.unwrap_or(now)
     }
 }
 
@@ -242,6 +263,11 @@ macro_rules! accessors {
         #[inline]
         pub fn expires(&self) -> Option<i64> {
             self.record().expires()
+        }
+
+        /// Whether it is the tombstone that the engine wrote when a time to live ended.
+        pub fn is_expiry(&self) -> bool {
+            self.record().expired_timestamp().is_some()
         }
     };
 }

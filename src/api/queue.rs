@@ -88,6 +88,11 @@ impl Queue {
         }
     }
 
+    /// [`Topic::append_newer`] for this queue.
+    pub fn append_newer(&self, messages: &[NewMessage<'_>]) -> Result<Vec<Option<Appended>>> {
+        topic::append_newer(&self.topic.inner, Some(self.log()), messages)
+    }
+
     /// [`append_batch`](Self::append_batch) without waiting for a sync, so that appends can be
     /// pipelined. It still blocks while it writes to the page cache, at `unsynced.max.bytes`,
     /// and while compaction makes room for it on a full disk.
@@ -199,15 +204,21 @@ impl Queue {
     /// The message that holds a key's value in this queue's table. Under key routing that is the
     /// topic's table, for the keys that this queue owns or owned.
     pub fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Message>> {
-        let (topic, log, key) = (&self.topic.inner, self.log(), key.as_ref());
-        let layout = topic.layout()?;
-        if layout.is_keyed() {
-            let owned = layout.covers(layout.index_of_log(log)?, layout.point(key));
-            return if owned { topic.get(key) } else { Ok(None) };
+        if self.topic.inner.layout()?.is_keyed() {
+            return if self.owns(&key) { self.topic.get(key) } else { Ok(None) };
+        }
+        let Some(message) = self.latest(key)? else { return Ok(None) };
+        Ok(log::is_live(self.log(), &message)?.then_some(message))
+    }
+
+    /// [`Topic::latest`] in this queue's table.
+    pub fn latest(&self, key: impl AsRef<[u8]>) -> Result<Option<Message>> {
+        let (log, key) = (self.log(), key.as_ref());
+        if self.topic.inner.layout()?.is_keyed() {
+            return if self.owns(key) { self.topic.latest(key) } else { Ok(None) };
         }
         let found = self.inner.index.find(log.env().hasher.hash(key), key)?;
-        let Some(message) = found.map(|it| it.into_message(log.number)) else { return Ok(None) };
-        Ok(log::is_live(log, &message)?.then_some(message))
+        Ok(found.map(|it| it.into_message(log.number)))
     }
 
     /// Returns once all that was appended before the call is on disk.

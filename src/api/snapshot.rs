@@ -7,7 +7,7 @@ use crate::debug::impl_debug;
 use crate::error::Result;
 use crate::log::Checkpoint;
 use crate::message::Message;
-use crate::topic::{Page, SnapshotInner, TableScanner};
+use crate::topic::{self, Page, SnapshotInner, TableScanner};
 
 /// A topic's table as it stood at one moment, unchanged by later writes, expiry and compaction.
 ///
@@ -41,6 +41,17 @@ impl Snapshot {
     /// The message that held the key's value, as [`Topic::get`] would have given it.
     pub fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Message>> {
         self.inner.get(key.as_ref())
+    }
+
+    /// [`get`](Self::get) for each key, in their order. It is faster, since their reads of memory
+    /// overlap.
+    pub fn get_many(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Option<Message>>> {
+        topic::get_many_in(&self.inner, &keys.iter().map(AsRef::as_ref).collect::<Vec<_>>())
+    }
+
+    /// The key's latest message, as [`Topic::latest`] would have given it.
+    pub fn latest(&self, key: impl AsRef<[u8]>) -> Result<Option<Message>> {
+        self.inner.latest(key.as_ref())
     }
 
     /// The latest message of every live key, in no particular order. It holds no keys in memory.

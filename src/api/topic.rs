@@ -147,6 +147,26 @@ impl Topic {
         self.inner.append_batch(messages)
     }
 
+    /// Appends each message whose timestamp is above that of its key's latest message, and skips
+    /// the others. It says where each went, with `None` for a stale one.
+    ///
+    /// This is [`Condition::Newer`](crate::Condition::Newer) for each message in turn, so a key's
+    /// changes leave the same value in any order. Each queue takes its share whole or not at all.
+    ///
+    /// ```
+    #[doc = example_setup!(topic)]
+    /// let delete = NewMessage::tombstone("TWTR").timestamp(200);
+    /// let late = NewMessage::new("TWTR", "53.7").timestamp(100);
+    /// let appended = topic.append_newer(&[delete, late])?;
+    /// assert!(appended[0].is_some() && appended[1].is_none());
+    /// assert!(topic.get("TWTR")?.is_none());
+    /// assert_eq!(topic.latest("TWTR")?.map(|tombstone| tombstone.timestamp()), Some(200));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn append_newer(&self, messages: &[NewMessage<'_>]) -> Result<Vec<Option<Appended>>> {
+        topic::append_newer(&self.inner, None, messages)
+    }
+
     /// The message that holds a key's value, or `None` if the key is absent, deleted or expired.
     ///
     /// It sees every committed write. Under manual routing, a key that is live in two queues is
@@ -154,6 +174,27 @@ impl Topic {
     #[inline]
     pub fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Message>> {
         self.inner.get(key.as_ref())
+    }
+
+    /// [`get`](Self::get) for each key, in their order. It is faster, since their reads of memory
+    /// overlap. To read them all at one moment, use [`Snapshot::get_many`].
+    ///
+    /// ```
+    #[doc = example_setup!(topic)]
+    /// topic.put("AAPL", "190.1")?;
+    /// let found = topic.get_many(&["AAPL", "TWTR"])?;
+    /// assert!(found[0].is_some() && found[1].is_none());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    #[doc(alias = "multi_get")]
+    pub fn get_many(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Option<Message>>> {
+        topic::get_many(&self.inner, &keys.iter().map(AsRef::as_ref).collect::<Vec<_>>())
+    }
+
+    /// A key's latest message, even if that is a tombstone or a value that has expired. Under
+    /// manual routing, a key with messages in two queues is an error that names them.
+    pub fn latest(&self, key: impl AsRef<[u8]>) -> Result<Option<Message>> {
+        self.inner.latest(key.as_ref())
     }
 
     /// Takes a snapshot of the table, to scan it or to read several keys at one moment.

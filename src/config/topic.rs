@@ -156,6 +156,12 @@ settings! {
         producer_id_expiration: Duration = DAY, "producer.id.expiration.ms" as Millis;
         /// The most idempotent producers that a queue remembers. The longest idle go first.
         producer_id_max: u32 = 10_000, "producer.id.max" as u32;
+        /// Keeps an index in key order, so that a range or a prefix costs what it returns.
+        index_ordered: bool = false, "index.ordered" as bool;
+        /// Compaction keeps this many of each key's latest messages.
+        history_versions: u32 = 1, "history.versions" as u32;
+        /// Compaction also keeps each message for this long after it was replaced.
+        history: Duration = Duration::ZERO, "history.ms" as Millis;
     }
 }
 
@@ -163,6 +169,11 @@ impl TopicConfig {
     /// How long a replaced value may wait for its erasure.
     pub(crate) fn erasure_lag(&self) -> Option<Duration> {
         self.max_compaction_lag.filter(|_| self.cleanup_policy.compacts())
+    }
+
+    /// Whether it asks for more than the latest message of each key.
+    pub(crate) fn keeps_history(&self) -> bool {
+        self.history_versions > 1 || !self.history.is_zero()
     }
 
     /// Checks each setting's range, as creating or altering a topic does.
@@ -176,6 +187,7 @@ impl TopicConfig {
         within("max.message.bytes", self.max_message_bytes, 1..=64 << 20)?;
         within("producer.id.expiration.ms", millis(self.producer_id_expiration), 1..=u64::MAX)?;
         within("producer.id.max", self.producer_id_max, 1..=u32::MAX)?;
+        within("history.versions", self.history_versions, 1..=u32::MAX)?;
         let min = millis(self.min_compaction_lag);
         if let Some(max) = self.max_compaction_lag.map(millis).filter(|max| *max <= min) {
             return Err(Error::invalid(format!(

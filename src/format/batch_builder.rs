@@ -73,7 +73,8 @@ impl BatchBuilder {
         self.ends.push(out.bytes.len());
         self.len = out.bytes.len() - self.start;
         let tombstone = fields.key.is_some() && fields.value.is_none();
-        self.update_header(fields.timestamp, fields.expires.map(Deadline::time), tombstone);
+        let expires = fields.expires.filter(|_| !tombstone).map(Deadline::time);
+        self.update_header(fields.timestamp, expires, tombstone);
     }
 
     /// Adds a stored message, which keeps its offset and append time.

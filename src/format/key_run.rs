@@ -169,7 +169,7 @@ impl RunHeader {
     /// Starts to load a bucket's slot, and without waiting for that, its entries. It guesses their
     /// place from a few slots that all lookups read, which therefore stay in the processor's cache.
     #[inline(always)]
-    fn prefetch_bucket(&self, file: &[u8], bucket: u64) -> Option<()> {
+    pub(crate) fn prefetch_bucket(&self, file: &[u8], bucket: u64) -> Option<()> {
         // An odd number of cache lines, so that those slots use all of the cache's sets.
         const STRIDE: u64 = 40;
         Address::of(file).add(self.bucket_at(bucket) as usize).prefetch(11);

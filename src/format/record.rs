@@ -11,6 +11,9 @@
 //! A [fixed](Deadline::Fixed) deadline has no flag of its own. Such a record has a wide timestamp,
 //! and the 6-byte timestamp field holds the inverse of its low bits. In any other record that field
 //! holds the low bits unchanged.
+//!
+//! A tombstone has an expiry only if expiry wrote it. The field then holds no deadline, but the
+//! timestamp of the value that expired.
 
 use super::wire::{Put, Reader, require};
 use super::{DecodeError, DecodeResult, short_checksum};
@@ -90,6 +93,7 @@ pub(crate) struct RecordFields<'a> {
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
     pub timestamp: i64,
+    /// In a tombstone, the timestamp of the value that expired.
     pub expires: Option<Deadline>,
     pub tag: Option<&'a str>,
     pub headers: &'a [Header<'a>],
@@ -271,7 +275,18 @@ impl<'a> Record<'a> {
 
     #[inline]
     pub(crate) fn expires(&self) -> Option<i64> {
-        if self.has(EXPIRY) { self.extras().ok()?.expires } else { None }
+        if self.has(EXPIRY) && self.has(VALUE) { self.extras().ok()?.expires } else { None }
+    }
+
+    /// For a tombstone that expiry wrote, the timestamp of the value that expired.
+    pub(crate) fn expired_timestamp(&self) -> Option<i64> {
+        if self.has(EXPIRY) && self.is_tombstone() { self.extras().ok()?.expires } else { None }
+    }
+
+    /// The timestamp that a newer message of its key must exceed. Expiry is no change by a writer,
+    /// so its tombstone stands for the value that expired.
+    pub(crate) fn version(&self) -> i64 {
+        self.expired_timestamp().unwrap_or_else(|| self.timestamp())
     }
 
     #[inline(always)]

@@ -131,6 +131,12 @@ impl EntryTable {
         unlinked.iter().rposition(|it| tag_of(*it) == tag).map_or(newest, |it| (linked + it) as u32)
     }
 
+    /// Starts to load the slot of a hash.
+    #[inline]
+    pub(super) fn prefetch(&self, hash: u64) {
+        self.slots.get(self.home((hash >> 32) as u32)).into_iter().for_each(prefetch);
+    }
+
     /// The entries with these indexes.
     pub(super) fn range(&mut self, indexes: Range<usize>) -> EntryRange {
         self.link_all();

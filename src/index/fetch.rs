@@ -5,10 +5,10 @@ use std::ops::ControlFlow;
 use bytes::Bytes;
 
 use super::key_map::equal;
-use crate::disk::prefetch_record;
+use crate::disk::{Address, prefetch_record};
 use crate::error::Result;
 use crate::format::batch::BatchEntry;
-use crate::format::key_run::Hint;
+use crate::format::key_run::{Hint, KeyEntry};
 use crate::format::offset_index::OffsetIndexEntry;
 use crate::format::record::{self, Record, RecordLayout};
 use crate::fs::ReadWindow;
@@ -78,6 +78,19 @@ pub(super) fn fetch(
     }
     // If the record is damaged, so is its batch, and reading the batch gives the full error.
     from_batch(segment, offset, hint)
+}
+
+/// Starts to load the record that [`fetch`] would read for an entry.
+#[inline]
+pub(super) fn prefetch(slice: &LogSlice<'_>, entry: &KeyEntry, rewrites: u64) {
+    const MAX_BYTES: u32 = 512;
+    let segment = slice.segment_index(entry.offset).map(|index| &slice.all_segments[index]);
+    let segment = segment.filter(|segment| segment.id.rewrite <= rewrites);
+    if let (Some(segment), Some(at)) = (segment, entry.hint.record().or(entry.hint.batch())) {
+        let start = |file: &Bytes| Address::of(&**file).add(at as usize);
+        let start = segment.file.peek(at.into(), segment.summary().len, start);
+        start.inspect(|start| start.prefetch(entry.size.min(MAX_BYTES) as usize));
+    }
 }
 
 /// The record at byte `hint` of a segment of `len` bytes, if its own checksum matches.

@@ -9,7 +9,7 @@ use crate::disk::Address;
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::batch::{BatchEntry, BatchHeader};
 use crate::format::batch_builder::EncodedBatches;
-use crate::format::key_run::{HASH_BITS, Hint, KeyEntry, MAX_SPAN};
+use crate::format::key_run::{HASH_BITS, Hint, KeyEntry, MAX_SPAN, RunLookup};
 use crate::fs::{Env, KeyHasher};
 use crate::log::AppendObserver;
 use crate::segment::LogSlice;
@@ -76,6 +76,18 @@ impl MemtableState {
                     },
                 )
                 .is_err();
+    }
+
+    /// Moves `index` to the next older entry at `offsets` that may be of a key with this hash.
+    #[inline(always)]
+    fn older_entry(&self, hash: u64, index: &mut u32, offsets: Range<u64>) -> Option<KeyEntry> {
+        loop {
+            *index = self.table.find_before(hash, *index);
+            let entry = KeyEntry::unpack(*self.table.entries().get(*index as usize)?, self.base);
+            if entry.offset < offsets.end {
+                return (entry.offset >= offsets.start).then_some(entry);
+            }
+        }
     }
 }
 
@@ -196,16 +208,8 @@ impl Memtable {
                 drop(state);
                 return fetch::scan(*slice, key);
             }
-            let entry = loop {
-                index = state.table.find_before(hash, index);
-                let Some(packed) = state.table.entries().get(index as usize) else {
-                    return Ok(None);
-                };
-                match KeyEntry::unpack(*packed, state.base) {
-                    entry if entry.offset < slice.start => return Ok(None),
-                    entry if entry.offset < slice.end => break entry,
-                    _ => {}
-                }
+            let Some(entry) = state.older_entry(hash, &mut index, slice.start..slice.end) else {
+                return Ok(None);
             };
             // The message may have to be read from the disk, for which no append should wait.
             drop(state);
@@ -215,6 +219,26 @@ impl Memtable {
             }
         }
         Ok(None)
+    }
+
+    /// Starts to load what a lookup of this hash will read first.
+    #[inline]
+    pub(super) fn prefetch(&self, hash: u64) {
+        if self.has_entries.load(Ordering::Acquire) {
+            self.state.read().table.prefetch(hash);
+        }
+    }
+
+    /// The newest entry at `offsets` that may be of a key with this hash. `None` if it lacks
+    /// messages.
+    #[inline]
+    pub(super) fn newest_entry(&self, offsets: Range<u64>, hash: u64) -> Option<RunLookup> {
+        if !self.has_entries.load(Ordering::Acquire) {
+            return Some(RunLookup::None);
+        }
+        let state = self.state.read();
+        let newest = state.older_entry(hash, &mut { NO_ENTRY }, offsets);
+        (!state.is_incomplete).then_some(newest.map_or(RunLookup::None, RunLookup::One))
     }
 
     /// The offset that its entries are relative to, and those at `offsets`. `None` if it lacks

@@ -100,13 +100,25 @@ impl Run {
         hash: u64,
         mut visit: impl FnMut(KeyEntry) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        let len = self.header.file_len();
-        let mapped = self.file.peek(len, len, |file| self.header.lookup(file, hash));
-        match mapped.flatten() {
+        match self.lookup(hash) {
             Some(RunLookup::None) => Ok(None),
             Some(RunLookup::One(entry)) => visit(entry),
             None => self.find_in_bucket(hash, visit),
         }
+    }
+
+    /// `None` unless the file is mapped and intact, and has at most one entry with this hash.
+    #[inline(always)]
+    pub(super) fn lookup(&self, hash: u64) -> Option<RunLookup> {
+        let len = self.header.file_len();
+        self.file.peek(len, len, |file| self.header.lookup(file, hash)).flatten()
+    }
+
+    /// Starts to load what a lookup of this hash will read.
+    #[inline]
+    pub(super) fn prefetch(&self, hash: u64) {
+        let (len, bucket) = (self.header.file_len(), self.header.bucket_of(hash));
+        self.file.peek(len, len, |file| self.header.prefetch_bucket(file, bucket));
     }
 
     fn find_in_bucket<T>(

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::log_starts::LogStarts;
-use super::{TableEvent, table_of};
+use super::{RemovalReason, TableEvent, table_of};
 use crate::config::Routing;
 use crate::message::MessageRef;
 
@@ -84,7 +84,7 @@ impl DeliveredKeys {
         removed.sort_unstable_by_key(|(_, at)| *at);
         let events = removed.into_iter().map(|((_, key), (queue, _))| {
             self.bytes -= key.len() + KEY_OVERHEAD_BYTES;
-            TableEvent::Removed { key: key.into(), queue }
+            TableEvent::Removed { key: key.into(), queue, reason: RemovalReason::Trimmed }
         });
         Some(events.collect())
     }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use crate::api::Topic;
 use crate::error::Result;
+use crate::message::MessageRef;
 
 #[derive(Default)]
 pub(super) struct LogStarts {
@@ -26,6 +27,13 @@ impl LogStarts {
 
     pub(super) fn has_all_queues_of(&self, earlier: &Self) -> bool {
         earlier.identities.iter().all(|(queue, it)| self.identities.get(queue) == Some(it))
+    }
+
+    /// Whether a message that was there as of `earlier` is trimmed, or its queue dropped.
+    pub(super) fn has_lost(&self, earlier: &Self, message: MessageRef<'_>) -> bool {
+        let queue = message.queue();
+        self.is_trimmed(queue, message.offset())
+            || self.identities.get(&queue) != earlier.identities.get(&queue)
     }
 
     pub(super) fn is_trimmed(&self, queue: u32, offset: u64) -> bool {

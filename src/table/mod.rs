@@ -34,15 +34,39 @@ pub enum TableEvent {
         key: Bytes,
         /// The queue that it was last in. Under manual routing it may still be live in others.
         queue: u32,
+        /// Why it has gone.
+        reason: RemovalReason,
     },
     /// All current values have been given, and what follows are changes. It comes once.
     CaughtUp,
 }
 
+/// Why a key has left a [`Watch`] or a [`TableView`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RemovalReason {
+    /// A writer deleted it.
+    Deleted,
+    /// Its time to live ended.
+    Expired,
+    /// Retention or a trim passed its value, or its queue was dropped.
+    Trimmed,
+    /// It has a new value, without the tag that the watch asks for.
+    TagChanged,
+    /// A view fell so far behind that the key's tombstone had been dropped.
+    Unknown,
+}
+
+impl RemovalReason {
+    fn of_tombstone(tombstone: MessageRef<'_>) -> Self {
+        if tombstone.is_expiry() { Self::Expired } else { Self::Deleted }
+    }
+}
+
 impl TableEvent {
-    fn removal(message: MessageRef<'_>) -> Self {
+    fn removal(message: MessageRef<'_>, reason: RemovalReason) -> Self {
         let key = Bytes::copy_from_slice(message.key().unwrap_or_default());
-        Self::Removed { key, queue: message.queue() }
+        Self::Removed { key, queue: message.queue(), reason }
     }
 }
 

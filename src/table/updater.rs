@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use event_listener::Event;
 
-use super::TableEvent;
 use super::log_starts::LogStarts;
 use super::unconfirmed_expiry::UnconfirmedExpiry;
 use super::view_map::ViewMap;
+use super::{RemovalReason, TableEvent};
 use crate::api::Topic;
 use crate::consumer::{Consumer, Polled, QueueState};
 use crate::error::{Error, ErrorKind, Result};
@@ -147,7 +147,8 @@ impl ViewUpdater {
                 contents.entries.insert(message.clone());
                 events.push(TableEvent::Put(message));
             } else if contents.entries.remove(message.as_ref()) {
-                events.push(TableEvent::removal(message.as_ref()));
+                let reason = RemovalReason::of_tombstone(message.as_ref());
+                events.push(TableEvent::removal(message.as_ref(), reason));
             }
         }
         contents.checkpoint = checkpoint;
@@ -167,7 +168,8 @@ impl ViewUpdater {
         let mut contents = self.state.contents.write();
         gone.iter().for_each(|message| _ = contents.entries.remove(message.as_ref()));
         drop(contents);
-        self.notify(0, gone.iter().map(|message| TableEvent::removal(message.as_ref())));
+        let removal = |it: &Message| TableEvent::removal(it.as_ref(), RemovalReason::Trimmed);
+        self.notify(0, gone.iter().map(removal));
     }
 
     /// Replaces the map with a snapshot's in one step, and tells the listeners the difference.
@@ -188,7 +190,15 @@ impl ViewUpdater {
         }
         let gone =
             old.entries.iter().map(Message::as_ref).filter(|it| entries.replaced_by(*it).is_none());
-        events.extend(gone.map(TableEvent::removal));
+        for message in gone.filter(|_| !self.listeners.is_empty()) {
+            let reason = match snapshot.inner.latest_like(message)? {
+                Some(it) if it.value().is_none() => RemovalReason::of_tombstone(it.as_ref()),
+                Some(_) => RemovalReason::Expired,
+                None if starts.has_lost(&self.starts, message) => RemovalReason::Trimmed,
+                None => RemovalReason::Unknown,
+            };
+            events.push(TableEvent::removal(message, reason));
+        }
         drop(old);
 
         let checkpoint = snapshot.checkpoint();

@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::task::Waker;
 use std::time::Duration;
 
-use super::TableEvent;
 use super::delivered_keys::DeliveredKeys;
 use super::log_starts::LogStarts;
 use super::unconfirmed_expiry::UnconfirmedExpiry;
+use super::{RemovalReason, TableEvent};
 use crate::api::Topic;
 use crate::config::Routing;
 use crate::consumer::Consumer;
@@ -246,8 +246,12 @@ impl EventFilter {
             return Some(TableEvent::Put(message.to_message()));
         }
         let every_tombstone = self.tag.is_none() && matches!(self.keys, KeySelector::Prefix(_));
+        let reason = match message.value() {
+            Some(_) => RemovalReason::TagChanged,
+            None => RemovalReason::of_tombstone(message),
+        };
         (self.delivered.remove(key, &message) || every_tombstone)
-            .then(|| TableEvent::removal(message))
+            .then(|| TableEvent::removal(message, reason))
     }
 }
 

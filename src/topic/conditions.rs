@@ -6,27 +6,34 @@ use crate::error::{Conflict, Error, ErrorDetail, ErrorKind, Outcome, Result};
 use crate::log::AppendResult;
 use crate::message::{Condition, NewMessage};
 
-/// Appends `messages` to queue `index` if their conditions hold. `append` does the write, and runs
-/// the check that it is given under the append lock.
+/// Appends `messages` to queue `index` at wall time `now` if their conditions hold. `append` does
+/// the write, and runs the check that it is given under the append lock.
 pub(super) fn append_if_met(
     layout: &Layout,
     index: usize,
     messages: &[NewMessage<'_>],
-    mode: AppendMode,
+    (mode, now): (AppendMode, i64),
     append: impl FnOnce(&mut dyn FnMut() -> Result<()>) -> Result<AppendResult>,
 ) -> Result<AppendResult> {
     let log = &layout.queues[index].log;
     // A first check, outside the append lock, warms the page cache.
-    first_unmet(layout, index, messages)?;
+    first_unmet(layout, index, messages, now)?;
     let mut unmet = None;
     let written = append(&mut || {
-        unmet = first_unmet(layout, index, messages)?.map(|unmet| (unmet, log.ends.written()));
+        unmet = first_unmet(layout, index, messages, now)?.map(|unmet| (unmet, log.ends.written()));
         unmet.as_ref().map_or(Ok(()), |_| Err(Error::new(ErrorKind::ConditionFailed, "")))
     });
     let Some(((failed, latest), end)) = unmet else { return written };
     let (holder, value) = latest.unzip();
     let holder = &layout.queues[holder.unwrap_or(index)];
     let offset = value.as_ref().map(|value| value.offset());
+    let state = match (&value, messages[failed].condition) {
+        (None, _) => "the key is absent".into(),
+        (Some(it), Some(Condition::Newer)) => {
+            format!("the key's latest message has timestamp {}", it.record().version())
+        }
+        (Some(it), _) => format!("the key's latest message has offset {}", it.offset()),
+    };
     // The state that a blocking caller is shown must be as durable as an acknowledgement. A
     // pipelined caller can wait for its arrival, since whoever wrote it has asked for its sync.
     if mode == AppendMode::Blocking {
@@ -34,9 +41,6 @@ pub(super) fn append_if_met(
         offset.into_iter().for_each(|offset| holder.replica.wait_for_conflict_commit(offset));
     }
     let message = value.filter(|value| value.offset() < holder.log.ends.committed());
-    let state = offset.map_or("the key is absent".into(), |offset| {
-        format!("the key's latest message has offset {offset}")
-    });
     let text = format_args!("the condition is not met: {state}");
     let error = log.dir.error(ErrorKind::ConditionFailed, text);
     Err(error.with_detail(ErrorDetail::Conflict(Conflict { index: failed, offset, message })))
@@ -49,11 +53,13 @@ pub(super) fn latest_written(layout: &Layout, index: usize, key: &[u8]) -> Resul
     layout.find_latest(index, layout.point(key), find)
 }
 
-/// The index in the batch of the first message whose condition fails, and its key's live value.
+/// The index in the batch of the first message whose condition fails, and the message that it
+/// conflicts with: its key's live value, or for [`Condition::Newer`] its key's latest message.
 fn first_unmet(
     layout: &Layout,
     index: usize,
     messages: &[NewMessage<'_>],
+    now: i64,
 ) -> Result<Option<(usize, Option<Latest>)>> {
     for (at, message) in messages.iter().enumerate() {
         let (Some(condition), Some(key)) = (message.condition, message.key) else { continue };
@@ -64,9 +70,12 @@ fn first_unmet(
             Condition::Offset(offset) => latest.as_ref().is_some_and(|(_, latest)| {
                 latest.offset() == offset && (live || latest.value().is_none())
             }),
+            Condition::Newer => latest
+                .as_ref()
+                .is_none_or(|(_, it)| it.record().version() < message.timestamp_at(now)),
         };
         if !holds {
-            return Ok(Some((at, latest.filter(|_| live))));
+            return Ok(Some((at, latest.filter(|_| live || condition == Condition::Newer))));
         }
     }
     Ok(None)

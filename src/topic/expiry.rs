@@ -36,9 +36,7 @@ fn append_tombstone(
     entry: BatchEntry<'_>,
 ) -> Result<Option<Pending>> {
     let Some(key) = entry.record.key() else { return Ok(None) };
-    // It keeps the tag, so that a reader that filters by tag sees the delete.
-    let tombstone =
-        entry.record.tag().into_iter().fold(NewMessage::tombstone(key), NewMessage::tag);
+    let tombstone = NewMessage::expiry_of(&entry.record);
     let config = TopicConfig { max_message_bytes: u64::MAX, ..topic.config() };
     let (options, now) = (AppendOptions::default(), topic.dir.env.append_time()?);
     let mut batch = PreparedBatch::encode(&[tombstone], &config, &options, now)?;

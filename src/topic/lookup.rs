@@ -32,7 +32,8 @@ impl Layout {
         Ok(None)
     }
 
-    /// The key's value in the topic's table. `find` looks the key up in one queue.
+    /// The key's latest message in the topic's table, if it `is_live`. `find` looks the key up in
+    /// one queue.
     #[inline]
     pub(super) fn find_value(
         &self,
@@ -54,10 +55,13 @@ impl Layout {
 
     /// The error for a key that is live in several queues.
     pub(crate) fn ambiguous(&self, found: &[Message]) -> Error {
-        let mut queues: Vec<_> = found.iter().map(Message::queue).collect();
+        self.ambiguous_in(found.iter().map(Message::queue).collect())
+    }
+
+    pub(super) fn ambiguous_in(&self, mut queues: Vec<u32>) -> Error {
         queues.sort_unstable();
         let queues = queues.iter().map(u32::to_string).collect::<Vec<_>>().join(" and ");
-        self.invalid(format_args!("the key is live in queues {queues}; get it from one of them"))
+        self.invalid(format_args!("the key is in queues {queues}; get it from one of them"))
     }
 }
 
@@ -76,6 +80,13 @@ impl TopicInner {
         self.read_consistently(|layout| {
             let find = |index: usize| layout.queues[index].index.find(hash, key);
             layout.find_value(key, |index, message| layout.is_live(index, message), find)
+        })
+    }
+
+    pub(crate) fn latest(&self, key: &[u8]) -> Result<Option<Message>> {
+        let hash = self.dir.env.hasher.hash(key);
+        self.read_consistently(|layout| {
+            layout.find_value(key, |_, _| Ok(true), |it| layout.queues[it].index.find(hash, key))
         })
     }
 }

@@ -6,7 +6,7 @@ use super::{Layout, TopicInner};
 use crate::error::{Error, Result};
 use crate::index::IndexPin;
 use crate::log::{self, Checkpoint};
-use crate::message::Message;
+use crate::message::{Message, MessageRef};
 use crate::time::{Now, Trust};
 
 /// The files of all queues, pinned at one moment. It is behind the public
@@ -37,6 +37,23 @@ impl SnapshotInner {
         let is_live = |index: usize, it: &Message| pins[index].view.version.log.is_live(it, now);
         let find = |index: usize| pins[index].view.indexed().find(hash, key);
         layout.find_value(key, is_live, find).map_err(|error| self.root_cause(error))
+    }
+
+    pub(crate) fn latest(&self, key: &[u8]) -> Result<Option<Message>> {
+        let hash = self.topic.dir.env.hasher.hash(key);
+        let find = |index: usize| self.pins[index].view.indexed().find(hash, key);
+        self.layout.find_value(key, |_, _| Ok(true), find).map_err(|error| self.root_cause(error))
+    }
+
+    /// The latest message of the key of `message`, in the table that it belongs to.
+    pub(crate) fn latest_like(&self, message: MessageRef<'_>) -> Result<Option<Message>> {
+        let (key, queue) = (message.key().unwrap_or_default(), message.queue());
+        if self.layout.is_keyed() {
+            return self.latest(key);
+        }
+        let Some(index) = self.layout.index_of(queue) else { return Ok(None) };
+        let found = self.pins[index].view.indexed().find(self.topic.dir.env.hasher.hash(key), key);
+        Ok(found.map_err(|error| self.root_cause(error))?.map(|it| it.into_message(queue)))
     }
 
     /// Under manual routing, the key's value in each queue that has one.

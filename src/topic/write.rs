@@ -64,7 +64,7 @@ impl TopicInner {
             let log = &layout.queues[index].log;
             let mut write = || match has_conditions(messages) {
                 false => log.append(&mut batch, &config, options, || Ok(())),
-                true => append_if_met(&layout, index, messages, mode, |check| {
+                true => append_if_met(&layout, index, messages, (mode, now.wall), |check| {
                     log.append(&mut batch, &config, options, check)
                 }),
             };
