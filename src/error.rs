@@ -33,6 +33,9 @@ pub enum ErrorKind {
     Unsupported,
     /// The reader may have missed a delete or other messages. Rebuild from a snapshot.
     PositionLost,
+    /// Compaction or retention may have removed the value that a key had then. Ask for a later
+    /// moment, or keep more history.
+    HistoryLost,
     /// The offset is past the queue's end, which [`Error::end`] gives.
     BeyondEnd,
     /// A write's condition did not hold. [`Error::conflict`] gives the current state.

@@ -108,7 +108,9 @@ pub use admin::{
     BackupReport, BatchInfo, ManifestRepair, QueueRepair, RepairMode, RepairReport, SegmentFile,
     VerifyReport,
 };
-pub use api::{Group, GroupHold, Install, Queue, Replica, Scan, Snapshot, Store, Topic};
+pub use api::{
+    Group, GroupHold, History, Install, Queue, Replica, Scan, Snapshot, SortedScan, Store, Topic,
+};
 pub use compaction::{CompactionProgress, CompactionReport};
 pub use config::{
     CleanupPolicy, Compression, Durability, GroupNames, Properties, Routing, StoreConfig,
@@ -133,7 +135,8 @@ pub use replication::{EpochEnd, HostValue};
 pub use store::{CompactionStart, OpenMode, OpenOptions};
 pub use table::{RemovalReason, TableEvent, TableView, Watch, WatchOptions};
 pub use topic::{
-    Appended, CompactionState, Overdue, Page, QueueCounters, QueueLineage, QueueStats, SegmentStats,
+    Appended, AsOf, CompactionState, Overdue, Page, QueueCounters, QueueLineage, QueueStats,
+    SegmentStats,
 };
 
 /// Compiles the manual's examples, and runs those that have a `main`.

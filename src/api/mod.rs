@@ -2,15 +2,19 @@
 //! with the [`CloseGuard`](crate::store::CloseGuard) that keeps the store open.
 
 mod group;
+mod history;
 mod queue;
 mod replica;
 mod snapshot;
+mod sorted_scan;
 mod store;
 mod topic;
 
 pub use group::{Group, GroupHold};
+pub use history::History;
 pub use queue::Queue;
 pub use replica::{Install, Replica};
 pub use snapshot::{Scan, Snapshot};
+pub use sorted_scan::SortedScan;
 pub use store::Store;
 pub use topic::Topic;

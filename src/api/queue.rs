@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::Topic;
+use super::{History, Topic};
 use crate::debug::impl_debug;
 use crate::error::{ErrorKind, Result};
 use crate::log::{
@@ -11,7 +11,7 @@ use crate::log::{
 };
 use crate::message::{Message, NewMessage};
 use crate::queue::QueueInner;
-use crate::topic::{self, AppendMode, Appended, Layout, QueueStats};
+use crate::topic::{self, AppendMode, Appended, AsOf, KeyLog, Layout, QueueStats};
 
 /// One ordered log of a topic, with its own offsets. Kafka calls it a partition.
 ///
@@ -219,6 +219,16 @@ impl Queue {
         }
         let found = self.inner.index.find(log.env().hasher.hash(key), key)?;
         Ok(found.map(|it| it.into_message(log.number)))
+    }
+
+    /// [`Topic::history`] in this queue's table.
+    pub fn history(&self, key: impl AsRef<[u8]>) -> Result<History> {
+        History::new(&self.topic, KeyLog::take(&self.topic.inner, Some(self.log()), key.as_ref())?)
+    }
+
+    /// [`Topic::get_as_of`] in this queue's table.
+    pub fn get_as_of(&self, key: impl AsRef<[u8]>, moment: AsOf<'_>) -> Result<Option<Message>> {
+        topic::get_as_of(&KeyLog::take(&self.topic.inner, Some(self.log()), key.as_ref())?, moment)
     }
 
     /// Returns once all that was appended before the call is on disk.

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::Topic;
+use super::{History, SortedScan, Topic};
 use crate::debug::impl_debug;
 use crate::error::Result;
 use crate::log::Checkpoint;
 use crate::message::Message;
-use crate::topic::{self, Page, SnapshotInner, TableScanner};
+use crate::topic::{self, AsOf, KeyLog, Page, SnapshotInner, TableScanner};
 
 /// A topic's table as it stood at one moment, unchanged by later writes, expiry and compaction.
 ///
@@ -54,9 +54,25 @@ impl Snapshot {
         self.inner.latest(key.as_ref())
     }
 
+    /// The key's stored messages, as [`Topic::history`] would have given them.
+    pub fn history(&self, key: impl AsRef<[u8]>) -> Result<History> {
+        History::new(&self.topic, KeyLog::of_snapshot(&self.inner, key.as_ref()))
+    }
+
+    /// The key's value at an earlier moment, as [`Topic::get_as_of`] would have given it.
+    pub fn get_as_of(&self, key: impl AsRef<[u8]>, moment: AsOf<'_>) -> Result<Option<Message>> {
+        topic::get_as_of(&KeyLog::of_snapshot(&self.inner, key.as_ref()), moment)
+    }
+
     /// The latest message of every live key, in no particular order. It holds no keys in memory.
     pub fn scan(&self) -> Scan {
         Scan { inner: TableScanner::new(self.inner.clone()), topic: self.topic.clone() }
+    }
+
+    /// The latest message of every live key, in the order of the keys' bytes. It can be narrowed to
+    /// a prefix or a range, reversed, and read in pages.
+    pub fn sorted(&self) -> SortedScan {
+        SortedScan::new(self.clone())
     }
 
     /// Its position in each queue. Reading on from there gives each later change once.
@@ -75,7 +91,8 @@ pub struct Scan {
 }
 
 impl Scan {
-    /// Limits it to keys that start with `prefix`.
+    /// Limits it to keys that start with `prefix`. With `index.ordered` it then costs about what it
+    /// returns, and otherwise as much as a whole scan.
     pub fn prefix(mut self, prefix: impl AsRef<[u8]>) -> Self {
         self.inner.prefix = prefix.as_ref().to_vec();
         self

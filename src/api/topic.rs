@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use super::{Queue, Snapshot, Store};
+use super::{History, Queue, Snapshot, Store};
 use crate::compaction::{CompactionProgress, CompactionReport};
 use crate::config::{Properties, TopicConfig, TopicId};
 use crate::debug::impl_debug;
@@ -11,8 +11,8 @@ use crate::error::{Error, Result};
 use crate::message::{Message, NewMessage};
 use crate::store::{CloseGuard, erase_after, erase_after_deleting};
 use crate::topic::{
-    self, Appended, QueueCounters, QueueLineage, QueueStats, TopicEdit, TopicInner, jobs,
-    lineage_replication,
+    self, Appended, AsOf, KeyLog, QueueCounters, QueueLineage, QueueStats, TopicEdit, TopicInner,
+    jobs, lineage_replication,
 };
 
 /// A topic: an ordered log in each of its queues, and a table of the latest value of each key.
@@ -195,6 +195,36 @@ impl Topic {
     /// manual routing, a key with messages in two queues is an error that names them.
     pub fn latest(&self, key: impl AsRef<[u8]>) -> Result<Option<Message>> {
         self.inner.latest(key.as_ref())
+    }
+
+    /// A key's stored messages, newest first. Under manual routing, a key with messages in two
+    /// queues is an error that names them.
+    pub fn history(&self, key: impl AsRef<[u8]>) -> Result<History> {
+        History::new(self, KeyLog::take(&self.inner, None, key.as_ref())?)
+    }
+
+    /// The message that held a key's value at a moment in the past, or `None` if it had none. If
+    /// compaction or retention may have changed the answer, it fails with
+    /// [`HistoryLost`](crate::ErrorKind::HistoryLost).
+    ///
+    /// ```
+    #[doc = example_setup!(store)]
+    /// let prices = store.create_topic("prices", TopicConfig::default().history_versions(2))?;
+    /// prices.put("AAPL", "190.1")?;
+    /// let then = prices.snapshot()?.checkpoint();
+    /// prices.put("AAPL", "191.4")?;
+    /// prices.compact()?;
+    /// let value = prices.get_as_of("AAPL", AsOf::Checkpoint(&then))?;
+    /// assert_eq!(value.and_then(|message| message.value_bytes()), Some("190.1".into()));
+    ///
+    /// prices.put("AAPL", "192.0")?;
+    /// prices.compact()?;
+    /// let error = prices.get_as_of("AAPL", AsOf::Checkpoint(&then)).unwrap_err();
+    /// assert_eq!(error.kind(), ErrorKind::HistoryLost);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn get_as_of(&self, key: impl AsRef<[u8]>, moment: AsOf<'_>) -> Result<Option<Message>> {
+        topic::get_as_of(&KeyLog::take(&self.inner, None, key.as_ref())?, moment)
     }
 
     /// Takes a snapshot of the table, to scan it or to read several keys at one moment.

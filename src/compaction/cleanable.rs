@@ -5,13 +5,16 @@ use std::sync::Arc;
 
 use super::QueueCompactor;
 use super::dedup::{Budget, Dedup, GarbageStats};
+use super::history::{self, HistoryJudge, HistoryPolicy, QueueVerdicts};
 use super::rewrite::{CompactionFilter, map_conflict};
-use crate::config::TopicConfig;
+use crate::config::{TopicConfig, millis};
 use crate::error::{Error, Result};
 use crate::format::manifest::Watermarks;
+use crate::format::removals::{Removals, Successors};
+use crate::format::segment::SegmentSummary;
 use crate::log::{Log, View};
 use crate::segment::{LogSlice, Segment};
-use crate::time::Now;
+use crate::time::{Now, Trust};
 
 /// The messages of one queue that were synced and committed when a compaction began.
 pub(super) struct Cleanable<'a> {
@@ -23,6 +26,10 @@ pub(super) struct Cleanable<'a> {
     uncompacted_since: Option<u64>,
     /// The index of its first segment among the parts of the [`Dedup`].
     pub first_part: usize,
+    /// Its place in the family.
+    place: usize,
+    /// The number and the view of each queue of the family.
+    family: Arc<[(u32, View)]>,
 }
 
 impl<'a> Cleanable<'a> {
@@ -31,20 +38,72 @@ impl<'a> Cleanable<'a> {
             let view = View { end: batch_aligned_end(view)?, version: view.version.clone() };
             let removable_below = view.slice().aged_below(config.min_compaction_lag, now)?;
             let uncompacted_since = view.uncompacted_since()?;
-            Ok(Self { queue, view, removable_below, uncompacted_since, first_part: 0 })
+            let (first_part, place, family) = Default::default();
+            Ok(Self { queue, view, removable_below, uncompacted_since, first_part, place, family })
         })
     }
 
+    /// Tells each queue of a family about the others.
+    pub(super) fn link(all: &mut [Self]) {
+        let family: Arc<[_]> =
+            all.iter().map(|it| (it.queue.log.number, it.view.clone())).collect();
+        (0..).zip(all).for_each(|(place, it)| (it.place, it.family) = (place, family.clone()));
+    }
+
     /// Prepares one dedup over all the queues of a family.
-    pub(super) fn dedup(all: &mut [Self], budget: Budget) -> Result<Dedup> {
+    pub(super) fn dedup(
+        all: &mut [Self],
+        config: &TopicConfig,
+        now: &Now,
+        budget: Budget,
+    ) -> Result<Dedup> {
         let (mut dedup, mut parts) = (Dedup::new(budget), 0);
+        let policy = HistoryPolicy::new(all.iter().map(|input| input.view.slice()), config, now)?;
+        dedup.history = policy.map(HistoryJudge::new);
         for input in all {
             input.first_part = parts;
             for segment in input.segments() {
-                parts = dedup.add(segment, input.view.end, input.removable_below)? + 1;
+                let SegmentSummary { first_time, last_time, .. } = segment.summary();
+                let overdue = history::erasure_age(config).map(|age| {
+                    let cutoffs = now.expiry_cutoffs(first_time..=last_time, Trust::Confirmed);
+                    cutoffs.start().saturating_sub_unsigned(millis(age))
+                });
+                let part = dedup.add(segment, input.view.end, input.removable_below)?;
+                dedup.describe(part, input.place as u32, overdue);
+                parts = part + 1;
             }
         }
         Ok(dedup)
+    }
+
+    /// What a history policy has made of its messages, as far as `dedup` has come.
+    pub(super) fn verdicts(&self, dedup: Option<&Dedup>) -> QueueVerdicts {
+        let history = dedup.and_then(|dedup| dedup.history.as_ref());
+        history.map_or(QueueVerdicts::NONE, |history| history.verdicts[self.place])
+    }
+
+    /// A bound on what is removed from it, by all that `dedup` has found so far.
+    pub(super) fn removals(&self, dedup: Option<&Dedup>) -> Removals {
+        let (now, end) = (self.queue.log.env().time.current(), self.view.end);
+        // The message before an offset tells the time of all those below it.
+        let time_before = |view: &View, end: u64| {
+            let last = view.slice().starting_at(end.saturating_sub(1)).first();
+            last.ok().flatten().map_or(now, |last| last.time)
+        };
+        let later = &self.family[self.place..];
+        let Some(history) = dedup.and_then(|dedup| dedup.history.as_ref()) else {
+            let ends = later.iter().map(|(queue, it)| (*queue, it.end, time_before(it, it.end)));
+            return Removals::any_below(end, ends);
+        };
+        let judged = later.iter().zip(&history.verdicts[self.place..]);
+        let successors =
+            judged.filter(|(_, it)| it.successors_end != 0).map(|((queue, view), it)| {
+                let (end, tombstones_end) = (it.successors_end, it.tombstones_end);
+                (*queue, Successors { end, time: time_before(view, end), tombstones_end })
+            });
+        let (versions, versions_from) =
+            (history.policy.versions, history.verdicts[self.place].erased_end);
+        Removals { successors: successors.collect(), end, versions, versions_from }
     }
 
     /// Applies [`map_conflict`] for each queue, since a dedup reads them all.
@@ -55,6 +114,10 @@ impl<'a> Cleanable<'a> {
     pub(super) fn segments(&self) -> &[Arc<Segment>] {
         let all = &self.view.version.segments;
         &all[..all.partition_point(|segment| segment.base < self.view.end)]
+    }
+
+    pub(super) fn has_tombstones(&self) -> bool {
+        self.segments().iter().any(|segment| segment.summary().tombstones.is_some())
     }
 
     /// Whether some of `segment` lies below the log's start.
@@ -73,12 +136,13 @@ impl<'a> Cleanable<'a> {
     }
 
     pub(super) fn filter<'d>(
-        &self,
+        &'d self,
         dedup: Option<(&'d mut Dedup, usize)>,
         drop_below: u64,
     ) -> CompactionFilter<'d> {
         let (start, end) = (self.view.version.watermarks.log_start, self.view.end);
-        CompactionFilter { start, removable_below: self.removable_below, drop_below, end, dedup }
+        let (removable_below, input) = (self.removable_below, Some(self));
+        CompactionFilter { start, removable_below, drop_below, end, dedup, input }
     }
 
     /// Records since when erasure has waited, as a commit may remove the message that shows it.

@@ -105,7 +105,7 @@ impl QueueCompactor {
 
     pub(crate) fn forget_estimate(&self) {
         let mut picker = self.picker();
-        (picker.estimate, picker.cooldown) = (None, None);
+        (picker.estimate, picker.cooldown, picker.deletes_after) = Default::default();
     }
 
     /// What holds the queue back, beyond what its files say.

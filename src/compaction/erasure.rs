@@ -4,7 +4,7 @@ use std::ops::ControlFlow::{Break, Continue};
 use std::time::Duration;
 
 use super::cleanable::batch_aligned_end;
-use super::{Family, QueueCompactor};
+use super::{Family, QueueCompactor, history};
 use crate::config::{TopicConfig, millis};
 use crate::error::Result;
 use crate::log::{Log, View};
@@ -53,10 +53,11 @@ pub(crate) fn erasure_wait(
     Ok(None)
 }
 
-/// Erasure starts halfway to its deadline, which leaves the other half for the work. This is how
-/// many milliseconds a value waits until then.
+/// Erasure starts halfway to its deadline, which leaves the other half for the work. History lasts
+/// that long, so there it starts at three quarters. This is how many milliseconds a value waits.
 fn start_after(config: &TopicConfig) -> Option<u64> {
-    Some(millis((config.erasure_lag()? / 2).max(config.min_compaction_lag)))
+    let start = config.erasure_lag()? / 2 + history::erasure_age(config).unwrap_or_default() / 2;
+    Some(millis(start.max(config.min_compaction_lag)))
 }
 
 pub(super) fn erasure_is_due(family: &Family) -> Result<bool> {
@@ -66,7 +67,8 @@ pub(super) fn erasure_is_due(family: &Family) -> Result<bool> {
 fn is_due_in(log: &Log) -> Result<bool> {
     let config = log.config();
     let Some(start) = start_after(&config) else { return Ok(false) };
-    let (min_lag, now) = (millis(config.min_compaction_lag), log.env().now());
+    let min_lag = config.min_compaction_lag.max(history::erasure_age(&config).unwrap_or_default());
+    let (min_lag, now) = (millis(min_lag), log.env().now());
     // A pass is useful only if there is a whole committed batch that no pass has seen. For an
     // expired value, that is the batch with its tombstone.
     log.with_view(Log::view, |view| {

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use super::Family;
+use super::history::{HistoryPolicy, KeyState, Place, Verdict};
 use crate::error::{ErrorKind, Result};
+use crate::format::key_run::KeyEntry;
 use crate::format::record;
 use crate::format::segment::SegmentId;
-use crate::index::{IndexView, LiveStats, estimate_live};
+use crate::index::{IndexView, LiveStats, estimate_kept, estimate_live};
 use crate::log::{Ends, retry_after_removals};
 use crate::runtime::ThrottleFn;
 use crate::segment::Segment;
@@ -14,6 +16,7 @@ use crate::segment::Segment;
 pub(crate) struct GarbageEstimate {
     /// One for each queue. The estimate holds for as long as they stay the same.
     keys: Vec<EstimateKey>,
+    history: Option<HistoryPolicy>,
     /// For each queue, the garbage in each of its segments.
     pub queues: Vec<Vec<(SegmentId, Garbage)>>,
     /// The number of messages that it covers, which is a measure of its cost.
@@ -34,7 +37,7 @@ struct EstimateKey {
 pub(crate) struct Garbage {
     /// The stored bytes that are old enough to be removed.
     pub eligible: u64,
-    /// How many of those are superseded.
+    /// How many of those are superseded, and not kept as history.
     pub dead: u64,
 }
 
@@ -90,7 +93,8 @@ fn estimate(
     views: &[IndexView],
     throttle: ThrottleFn<'_>,
 ) -> Result<Arc<GarbageEstimate>> {
-    let (lag, now) = (family[0].log.config().min_compaction_lag, family[0].log.env().now());
+    let (config, env) = (family[0].log.config(), family[0].log.env());
+    let (lag, now) = (config.min_compaction_lag, env.now());
     let key = |view: &IndexView| {
         let (slice, log) = (view.slice(), &view.version.log);
         let removable_below = slice.aged_below(lag, &now)?;
@@ -98,13 +102,18 @@ fn estimate(
         Ok(EstimateKey { start: slice.start, removable_below, end: view.end, rewrites, segments })
     };
     let keys = views.iter().map(key).collect::<Result<Vec<_>>>()?;
-    if let Some(last) = family[0].last_estimate().filter(|last| last.keys == keys) {
+    let history = HistoryPolicy::new(views.iter().map(IndexView::slice), &config, &now)?;
+    let is_current = |last: &Arc<GarbageEstimate>| last.keys == keys && last.history == history;
+    if let Some(last) = family[0].last_estimate().filter(is_current) {
         return Ok(last);
     }
     let logs: Vec<_> = views.iter().map(IndexView::indexed).collect();
     let below: Vec<_> = keys.iter().map(|key| key.removable_below).collect();
     // If the index is too far behind to tell, everything counts as garbage, and a dedup decides.
-    let live = estimate_live(&logs, &below, throttle)?;
+    let live = match &history {
+        None => estimate_live(&logs, &below, throttle)?,
+        Some(policy) => estimate_kept(views, &below, &env.tuning, throttle, keeps(policy, views))?,
+    };
     let (mut queues, mut messages) = (vec![Vec::new(); views.len()], 0);
     for (queue, view) in views.iter().enumerate() {
         for (index, segment) in view.version.log.segments.iter().enumerate() {
@@ -114,7 +123,25 @@ fn estimate(
             messages += segment.summary().messages;
         }
     }
-    let estimate = Arc::new(GarbageEstimate { keys, queues, messages });
+    let estimate = Arc::new(GarbageEstimate { keys, history, queues, messages });
     family[0].picker().estimate = Some(estimate.clone());
     Ok(estimate)
+}
+
+/// Says for [`estimate_kept`] which messages a dedup under `policy` would leave.
+fn keeps(
+    policy: &HistoryPolicy,
+    views: &[IndexView],
+) -> impl FnMut(bool, usize, &KeyEntry) -> bool {
+    let mut newer = None::<KeyState>;
+    move |is_latest, queue, entry| {
+        let place = Place { queue: queue as u32, offset: entry.offset };
+        let Some(state) = newer.filter(|_| !is_latest) else {
+            newer = Some(KeyState::new(place, entry.tombstone));
+            let dropped_to = views[queue].version.log.watermarks.tombstones_dropped_to;
+            return !entry.tombstone || entry.offset >= dropped_to;
+        };
+        newer = Some(state.after(place));
+        policy.judge(&state) == Verdict::Keep
+    }
 }

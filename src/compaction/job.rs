@@ -155,7 +155,7 @@ fn compact_input(
             &mut CompactionJob { family, ancestry, budget: memory.budget(), throttle, report };
         run_pass(job, kind)?;
         merge::run_once(job)?;
-        picker::record_pass(family, stored, freed(report).saturating_sub(freed_before));
+        picker::record_pass(family, kind, stored, freed(report).saturating_sub(freed_before));
         picker::time_until_due(family)
     })
 }

@@ -54,8 +54,14 @@ pub(super) fn merge_queue(job: &mut CompactionJob<'_>, queue: &QueueCompactor) -
         return Ok(false);
     }
     let (start, end) = (view.version.watermarks.log_start, view.end);
-    let filter =
-        &mut CompactionFilter { start, removable_below: 0, drop_below: 0, end, dedup: None };
+    let filter = &mut CompactionFilter {
+        start,
+        removable_below: 0,
+        drop_below: 0,
+        end,
+        dedup: None,
+        input: None,
+    };
     let mut rewrite = Rewrite::new(queue, job.throttle, job.report);
     for group in groups(log, &view) {
         if fit::fits(log, group, group.iter().map(|segment| segment.summary().len).sum()) {

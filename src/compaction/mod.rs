@@ -9,7 +9,8 @@
 //! - Choosing: the [`picker`] asks [`estimate`] about garbage, [`erasure`] about the deadline, and
 //!   [`tombstones`] which of those may go, for which it consults the consumer groups.
 //! - Working: a [`pass`] runs [`dedup`] over each queue's [`cleanable`] range, and has [`rewrite`]
-//!   copy the survivors. Then [`merge`] joins small segments.
+//!   copy the survivors. Then [`merge`] joins small segments. [`history`] says which superseded
+//!   messages survive too.
 //! - On a full disk: [`fit`] sizes a rewrite to what is free, and [`reclaim`] frees more.
 //! - [`retention`] only moves a log's start.
 
@@ -21,6 +22,7 @@ mod erasure;
 mod estimate;
 mod failures;
 mod fit;
+mod history;
 mod job;
 mod merge;
 mod pass;

@@ -3,10 +3,11 @@
 use super::cleanable::Cleanable;
 use super::dedup::{Dedup, GarbageStats};
 use super::fit::{self, RewriteMode, RewriteOutcome};
+use super::history::QueueVerdicts;
 use super::job::{Ancestry, CompactionJob};
 use super::picker::PassKind;
 use super::rewrite::Rewrite;
-use super::tombstones::droppable_below;
+use super::tombstones::{self, droppable_below};
 use super::{CompactionReport, Family};
 use crate::config::TopicConfig;
 use crate::error::{Error, Result};
@@ -25,11 +26,18 @@ struct Residual {
     has_young: bool,
     /// Whether some were left for another reason, or may exist where the pass cannot see them.
     has_other: bool,
+    /// What stays as history, for the queue that is being compacted.
+    history: QueueVerdicts,
 }
 
 impl Residual {
-    const NONE: Self = Self { first_delete: u64::MAX, has_young: false, has_other: false };
-    const UNKNOWN: Self = Self { first_delete: 0, has_young: false, has_other: true };
+    const NONE: Self = Self {
+        first_delete: u64::MAX,
+        has_young: false,
+        has_other: false,
+        history: QueueVerdicts::NONE,
+    };
+    const UNKNOWN: Self = Self { first_delete: 0, has_other: true, ..Self::NONE };
 
     /// Counts the garbage of a segment that is not rewritten.
     fn add(&mut self, garbage: &GarbageStats) {
@@ -42,19 +50,12 @@ impl Residual {
     /// superseded by a younger one, so it holds the watermarks back only from young offsets.
     fn advance(&self, input: &Cleanable<'_>, watermarks: &mut Watermarks) {
         let end = if self.has_young { input.removable_below } else { input.view.end };
-        let applied_to = end.min(self.first_delete);
+        let applied_to = end.min(self.first_delete).min(self.history.first_kept_delete);
         watermarks.deletes_applied_to = watermarks.deletes_applied_to.max(applied_to);
+        let end = end.min(self.history.first_keeper);
         if !self.has_other && end > watermarks.fully_compacted_to {
             (watermarks.fully_compacted_to, watermarks.uncompacted_since) = (end, None);
         }
-    }
-
-    /// Commits the step of `rewrite` with the watermarks that the residual allows.
-    fn commit(&self, input: &Cleanable<'_>, rewrite: &mut Rewrite<'_>) -> Result<()> {
-        rewrite.commit(|watermarks| {
-            input.keep_uncompacted_since(watermarks);
-            self.advance(input, watermarks);
-        })
     }
 }
 
@@ -86,12 +87,18 @@ pub(super) fn run(job: &mut CompactionJob<'_>, kind: PassKind) -> Result<()> {
         queue.log.purge_obsolete(Purge::Background)?;
         inputs.push(Cleanable::new(queue, &config, &now)?);
     }
+    Cleanable::link(&mut inputs);
     let is_clean = |input: &Cleanable<'_>| {
         input.view.version.watermarks.fully_compacted_to >= input.view.end
             && input.view.version.segments.first().is_none_or(|first| !input.is_trimmed(first))
     };
-    let needs_dedup = kind > PassKind::Tombstones && !inputs.iter().all(is_clean);
-    let dedup = needs_dedup.then(|| Cleanable::dedup(&mut inputs, job.budget)).transpose()?;
+    // Only a dedup can tell a tombstone that is history from one that is its key's latest.
+    let needs_dedup = match config.keeps_history() {
+        true => !inputs.iter().all(|input| is_clean(input) && !input.has_tombstones()),
+        false => kind > PassKind::Tombstones && !inputs.iter().all(is_clean),
+    };
+    let dedup = || Cleanable::dedup(&mut inputs, &config, &now, job.budget);
+    let dedup = needs_dedup.then(dedup).transpose()?;
     let sees_all = needs_dedup && job.ancestry == Ancestry::Complete;
     let residual = if sees_all { Residual::NONE } else { Residual::UNKNOWN };
     let mut pass = Pass { family, kind, config, now, dedup, residual, disk_full: None };
@@ -138,6 +145,7 @@ impl Pass<'_> {
         let Cleanable { queue, view, .. } = input;
         let (log, before) = (&queue.log, view.version.watermarks);
         let mut due_below = droppable_below(self.family, queue, view, &self.config, &self.now)?;
+        let unchecked_from = tombstones::unchecked_from(&view.version, &self.config);
         for (part, segment) in (input.first_part..).zip(input.segments()) {
             let garbage = match &mut self.dedup {
                 Some(dedup) => dedup.garbage(part, rewrite.throttle)?,
@@ -146,7 +154,8 @@ impl Pass<'_> {
             // A tombstone may go only once every older value of its key has gone.
             let applied_to = self.residual.first_delete.max(before.deletes_applied_to);
             let drop_below = due_below.min(applied_to);
-            let drops = segment.summary().tombstones.is_some_and(|it| it.first.offset < drop_below);
+            let first = tombstones::first_in(std::slice::from_ref(segment), unchecked_from)?;
+            let drops = first.is_some_and(|first| first.offset < drop_below);
             let trims = input.is_trimmed(segment) && self.kind >= PassKind::Deletes;
             if !(drops || trims || self.is_worth_rewriting(input, segment, &garbage)?) {
                 self.end_step(input, rewrite, part)?;
@@ -180,10 +189,24 @@ impl Pass<'_> {
             self.disk_full.get_or_insert_with(|| fit::disk_full_error(log, segment));
             self.end_step(input, rewrite, part + 1)?;
         }
+        self.residual.history = input.verdicts(self.dedup.as_ref());
+        let applied_to = self.residual.first_delete.max(before.deletes_applied_to);
+        let checked_to = if self.config.keeps_history() { due_below.min(applied_to) } else { 0 };
+        let advance = |watermarks: &mut Watermarks| {
+            self.residual.advance(input, watermarks);
+            watermarks.tombstones_checked_to = watermarks.tombstones_checked_to.max(checked_to);
+        };
         let mut after = before;
-        self.residual.advance(input, &mut after);
+        advance(&mut after);
         if rewrite.has_inputs() || after != before {
-            self.residual.commit(input, rewrite)?;
+            // A later pass may drop a superseded tombstone without seeing its successor's queue.
+            if log.ends.has_children() && self.dedup.is_some() && input.has_tombstones() {
+                rewrite.note_removals(input.removals(self.dedup.as_ref()));
+            }
+            rewrite.commit(|watermarks| {
+                input.keep_uncompacted_since(watermarks);
+                advance(watermarks);
+            })?;
         }
         // What a parent holds above its high watermark is older than anything in its children.
         if view.end < log.ends.written() && log.ends.has_children() {
@@ -225,12 +248,16 @@ impl Pass<'_> {
         if !rewrite.has_inputs() {
             return Ok(());
         }
-        let mut residual = Residual { has_other: true, ..self.residual };
+        let history = input.verdicts(self.dedup.as_ref());
+        let mut residual = Residual { has_other: true, history, ..self.residual };
         let parts_left = input.first_part + input.segments().len() - part;
         match self.dedup.as_ref().and_then(|dedup| dedup.known_garbage_from(part)) {
             Some(rest) => rest.iter().take(parts_left).for_each(|garbage| residual.add(garbage)),
             None => residual = Residual::UNKNOWN,
         }
-        residual.commit(input, rewrite)
+        rewrite.commit(|watermarks| {
+            input.keep_uncompacted_since(watermarks);
+            residual.advance(input, watermarks);
+        })
     }
 }

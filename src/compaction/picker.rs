@@ -51,6 +51,8 @@ pub(super) struct PickerState {
     pub cooldown: Option<(Duration, u64)>,
     /// Whether the last background pass removed much, while much more was appended.
     pub write_heavy: bool,
+    /// Under a history policy, due tombstones start no pass until this time.
+    pub deletes_after: Duration,
     /// The latest attempt to reclaim space that freed nothing.
     pub failed_reclaim: Option<ReclaimAttempt>,
     /// All compaction of this queue since the store was opened.
@@ -65,7 +67,7 @@ pub(super) fn pick<'a>(family: &'a Family, throttle: ThrottleFn<'_>) -> Result<P
     if erasure_is_due(family)? {
         pick.kind = Some(PassKind::Everything);
     } else if cooldown_left(family).is_none() || family[0].picker().write_heavy {
-        let for_tombstones = pick_for_tombstones(family, &config)?;
+        let for_tombstones = pick_for_due_tombstones(family, &config)?;
         pick = pick_for_garbage(family, config.min_cleanable_dirty_ratio, throttle)?;
         let for_merge =
             || family.iter().any(|it| merge::is_due(&it.log)).then_some(PassKind::Merge);
@@ -107,12 +109,35 @@ fn pick_for_garbage<'a>(
     Ok(Pick { kind: Some(PassKind::Garbage), seal })
 }
 
+fn pick_for_due_tombstones(family: &Family, config: &TopicConfig) -> Result<Option<PassKind>> {
+    if deletes_wait(family).is_zero() { pick_for_tombstones(family, config) } else { Ok(None) }
+}
+
+fn deletes_wait(family: &Family) -> Duration {
+    let after = family[0].picker().deletes_after;
+    after.saturating_sub(family[0].log.env().clock.elapsed())
+}
+
 pub(super) fn pick_for_tombstones(
     family: &Family,
     config: &TopicConfig,
 ) -> Result<Option<PassKind>> {
     let kind_for = |queue: &QueueCompactor, view: &View| {
-        let below = droppable_below(family, queue, view, config, &queue.log.env().now())?;
+        let now = &queue.log.env().now();
+        let below = droppable_below(family, queue, view, config, now)?;
+        if config.keeps_history() {
+            // A due tombstone's history goes even while a reader holds the tombstone back.
+            let (version, from) =
+                (&view.version, tombstones::unchecked_from(&view.version, config));
+            let unapplied = version.watermarks.deletes_applied_to.max(from);
+            let aged = view.slice().aged_below(tombstones::min_age(config), now)?;
+            let is_below = |from, end| {
+                Ok(tombstones::first_in(&version.segments, from)?.is_some_and(|it| it.offset < end))
+            };
+            let is_due: Result<bool> =
+                is_below(from, below).and_then(|is_due| Ok(is_due || is_below(unapplied, aged)?));
+            return Ok(is_due?.then_some(PassKind::Deletes));
+        }
         let summaries = view.version.segments.iter().map(|segment| segment.summary());
         let due = summaries.filter(|it| it.tombstones.is_some_and(|it| it.first.offset < below));
         // Below this watermark it is already known that no older value is left.
@@ -127,7 +152,8 @@ pub(super) fn pick_for_tombstones(
 
 /// Whether anything but garbage calls for a pass.
 pub(crate) fn is_due(family: &Family) -> Result<bool> {
-    Ok(erasure_is_due(family)? || pick_for_tombstones(family, &family[0].log.config())?.is_some())
+    Ok(erasure_is_due(family)?
+        || pick_for_due_tombstones(family, &family[0].log.config())?.is_some())
 }
 
 pub(crate) fn stored_bytes(family: &Family) -> u64 {
@@ -143,18 +169,36 @@ pub(super) fn time_until_due(family: &Family) -> Result<Duration> {
     if let Some(left) = cooldown_left(family) {
         return Ok(if family[0].picker().write_heavy { Duration::ZERO } else { left });
     }
+    let (deletes_wait, min_wait) = (deletes_wait(family), batching(family, config.history));
     for queue in family {
         next = next.min(queue.log.with_view(Log::view, |view| {
             let lag = view.slice().time_until_next_aged(config.min_compaction_lag, &now)?;
-            Ok(lag.min(tombstones::time_until_due(&view.version, &config, &now)))
+            let history = view.slice().time_until_next_aged(config.history, &now)?.max(min_wait);
+            let from = tombstones::unchecked_from(&view.version, &config);
+            let deletes = tombstones::time_until_due(&view.version, from, &config, &now)?;
+            Ok(lag.min(history).min(deletes.max(deletes_wait)))
         })?);
     }
     Ok(next)
 }
 
+/// How long to collect the history that comes due at `age`. Finding it takes a read of the whole
+/// family, so a large one lets it stay an eighth longer.
+fn batching(family: &Family, age: Duration) -> Duration {
+    let (log, messages) = (&family[0].log, family.iter().map(|it| it.log.current().messages()));
+    let is_large = messages.sum::<u64>() > log.env().tuning.costly_estimate_messages;
+    let age = age.min(log.config().erasure_lag().unwrap_or(age));
+    if is_large && log.config().keeps_history() { age / 8 } else { Duration::ZERO }
+}
+
 /// Records a background pass that began with `stored` bytes, and `freed` some of them.
-pub(super) fn record_pass(family: &Family, stored: u64, freed: u64) {
+pub(super) fn record_pass(family: &Family, kind: PassKind, stored: u64, freed: u64) {
     start_cooldown(family);
+    if kind >= PassKind::Deletes {
+        let log = &family[0].log;
+        let after = log.env().deadline(batching(family, tombstones::min_age(&log.config())));
+        family[0].picker().deletes_after = after;
+    }
     let appended = (stored_bytes(family) + freed).saturating_sub(stored);
     let much = (stored / 8).max(family[0].log.segment_limit());
     family[0].picker().write_heavy = freed > stored / 4 && appended >= much;

@@ -228,7 +228,8 @@ pub(super) fn remove_garbage(job: &mut CompactionJob<'_>, goal: ReclaimGoal) -> 
     let (config, now) = (oldest.log.config(), oldest.log.env().now());
     let inputs = job.family.iter().map(|queue| Cleanable::new(queue, &config, &now));
     let mut inputs = inputs.collect::<Result<Vec<_>>>()?;
-    let dedup = Cleanable::dedup(&mut inputs, job.budget)?;
+    Cleanable::link(&mut inputs);
+    let dedup = Cleanable::dedup(&mut inputs, &config, &now, job.budget)?;
     let done = rewrite_cheapest_first(job, goal, &inputs, dedup);
     done.map_err(|error| Cleanable::map_conflict(&inputs, error))?;
     drop(inputs);

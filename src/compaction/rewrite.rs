@@ -4,12 +4,14 @@
 
 use std::sync::Arc;
 
+use super::cleanable::Cleanable;
 use super::dedup::Dedup;
 use super::{CompactionReport, QueueCompactor, tombstones};
 use crate::error::{Error, ErrorKind, Outcome, Result};
 use crate::format::batch::BatchEntry;
 use crate::format::manifest::Watermarks;
 use crate::format::offset_index::OffsetIndexEntry;
+use crate::format::removals::Removals;
 use crate::format::segment::{HEADER_LEN, SegmentOrigin};
 use crate::fs::Purpose;
 use crate::log::{Log, Purge, Version, View};
@@ -23,7 +25,7 @@ const MAX_OVERHEAD_BYTES: u64 = 128;
 pub(super) struct CompactionFilter<'a> {
     /// The log's start. Everything below it is removed.
     pub start: u64,
-    /// Superseded messages below this offset are removed.
+    /// Superseded messages below this offset are removed, unless they are kept as history.
     pub removable_below: u64,
     /// Tombstones below this offset are dropped.
     pub drop_below: u64,
@@ -31,6 +33,8 @@ pub(super) struct CompactionFilter<'a> {
     pub end: u64,
     /// The dedup, and the segment's index among its parts. Without one, nothing is superseded.
     pub dedup: Option<(&'a mut Dedup, usize)>,
+    /// `None` if it removes only what is trimmed.
+    pub input: Option<&'a Cleanable<'a>>,
 }
 
 enum Decision {
@@ -43,11 +47,16 @@ impl CompactionFilter<'_> {
     /// Whether a batch is known to have no survivor. Such a batch need not be read: it is trimmed,
     /// or the dedup has just verified it.
     pub(super) fn removes_batch(&self, BatchPos { header, ordinal, .. }: &BatchPos) -> bool {
-        let all_superseded = |(dedup, part): &(&mut Dedup, usize)| {
-            header.end() <= self.removable_below
-                && dedup.all_superseded(*part, *ordinal, header.count)
+        let all_garbage = |(dedup, part): &(&mut Dedup, usize)| {
+            header.end() <= self.removable_below && dedup.all_garbage(*part, *ordinal, header.count)
         };
-        header.end() <= self.start || self.dedup.as_ref().is_some_and(all_superseded)
+        header.end() <= self.start || self.dedup.as_ref().is_some_and(all_garbage)
+    }
+
+    /// A bound on what it has removed, apart from what is trimmed.
+    fn removals(&self) -> Option<Removals> {
+        let (input, dedup) = (self.input?, self.dedup.as_ref().map(|(dedup, _)| &**dedup));
+        (dedup.is_some() || self.drop_below != 0).then(|| input.removals(dedup))
     }
 
     #[inline]
@@ -57,13 +66,15 @@ impl CompactionFilter<'_> {
         ordinal: u64,
         throttle: ThrottleFn<'_>,
     ) -> Result<Decision> {
-        let is_superseded = match &mut self.dedup {
+        let (is_superseded, is_kept) = match &mut self.dedup {
             Some((dedup, part)) if entry.offset < self.removable_below => {
-                dedup.is_superseded(*part, ordinal, throttle)?
+                (dedup.is_superseded(*part, ordinal, throttle)?, dedup.is_kept(*part, ordinal))
             }
-            _ => false,
+            _ => (false, false),
         };
-        Ok(if is_superseded || entry.offset < self.start {
+        Ok(if is_kept && entry.offset >= self.start {
+            Decision::Keep
+        } else if is_superseded || entry.offset < self.start {
             Decision::Remove
         } else if entry.offset < self.drop_below && entry.record.is_tombstone() {
             Decision::DropTombstone
@@ -95,6 +106,8 @@ struct RewriteStep {
     tombstones_dropped: u64,
     /// The offset after the last tombstone that was dropped.
     dropped_to: u64,
+    /// A bound on what compaction takes from the inputs.
+    removals: Option<Removals>,
 }
 
 impl<'a> Rewrite<'a> {
@@ -143,7 +156,13 @@ impl<'a> Rewrite<'a> {
                 (self.throttle)(header.len() + kept)?;
             }
         }
+        filter.removals().into_iter().for_each(|removals| self.note_removals(removals));
         Ok(())
+    }
+
+    /// Has the step commit this bound, which covers all that its pass has found so far.
+    pub(super) fn note_removals(&mut self, removals: Removals) {
+        self.step.removals = Some(removals);
     }
 
     /// Returns the bytes that it copied.
@@ -258,6 +277,9 @@ impl RewriteStep {
             edit.sealed.to_mut().splice(range, prefix.iter().chain(outputs).cloned());
             edit.shortened = prefix.clone();
             state.rewrites = outputs.last().map_or(state.rewrites, |last| last.id.rewrite);
+            if let (Some(known), Some(removals)) = (&mut state.removals, &self.removals) {
+                known.add(removals);
+            }
             let bound = state.replica.and_then(|replica| replica.tombstone_bound);
             let watermarks = &mut state.watermarks;
             let allowed = bound.unwrap_or(u64::MAX).max(watermarks.tombstones_dropped_to);

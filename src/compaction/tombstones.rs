@@ -3,11 +3,13 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::{Family, QueueCompactor};
+use super::{Family, QueueCompactor, history};
 use crate::config::TopicConfig;
 use crate::error::{ErrorKind, Result};
+use crate::format::batch::OffsetTime;
 use crate::log::{Log, Version, View};
 use crate::runtime::NEVER;
+use crate::segment::{LogSlice, Segment};
 use crate::time::Now;
 
 /// A group's claim on the tombstones of one queue.
@@ -68,20 +70,50 @@ pub(crate) fn holding_group(family: &Family, queue: &QueueCompactor) -> Result<O
     let is_held = queue.log.with_view(Log::view, |view| {
         let held = droppable_below(family, queue, view, &config, now)?
             ..due_below(family, view, &config, now)?;
-        let mut tombstones = view.version.segments.iter().filter_map(|it| it.summary().tombstones);
-        Ok(tombstones.any(|tombstones| held.contains(&tombstones.first.offset)))
+        let from = unchecked_from(&view.version, &config);
+        let firsts = view.version.segments.chunks(1).map(|segment| first_in(segment, from));
+        let firsts = firsts.collect::<Result<Vec<_>>>()?;
+        Ok(firsts.iter().flatten().any(|first| held.contains(&first.offset)))
     })?;
     Ok(if is_held { lowest_hold(queue)?.map(|hold| hold.group) } else { None })
 }
 
-/// How long until the oldest tombstone is old enough to be dropped.
-pub(super) fn time_until_due(version: &Version, config: &TopicConfig, now: &Now) -> Duration {
-    let oldest = version.segments.iter().find_map(|segment| segment.summary().tombstones);
-    oldest.map_or(NEVER, |oldest| now.time_until_aged(oldest.first.time, min_age(config)))
+/// The offset from which tombstones may be waiting to be dropped. Those below it are history.
+pub(super) fn unchecked_from(version: &Version, config: &TopicConfig) -> u64 {
+    if config.keeps_history() { version.watermarks.tombstones_checked_to } else { 0 }
 }
 
-fn min_age(config: &TopicConfig) -> Duration {
-    config.delete_retention.max(config.min_compaction_lag)
+/// The first tombstone in `segments` from offset `from` on. It reads only a segment that has others.
+pub(super) fn first_in(segments: &[Arc<Segment>], from: u64) -> Result<Option<OffsetTime>> {
+    for segment in segments.chunks(1) {
+        let first = match segment[0].summary().tombstones {
+            Some(it) if it.first.offset < from => {
+                LogSlice { all_segments: segment, start: from, end: u64::MAX }.first_tombstone()?
+            }
+            tombstones => tombstones.map(|it| it.first),
+        };
+        if first.is_some() {
+            return Ok(first);
+        }
+    }
+    Ok(None)
+}
+
+/// How long until the oldest tombstone from offset `from` on is old enough to be dropped.
+pub(super) fn time_until_due(
+    version: &Version,
+    from: u64,
+    config: &TopicConfig,
+    now: &Now,
+) -> Result<Duration> {
+    let oldest = first_in(&version.segments, from)?;
+    Ok(oldest.map_or(NEVER, |oldest| now.time_until_aged(oldest.time, min_age(config))))
+}
+
+/// The age at which a tombstone is due. Its key's history goes with it, so it waits for that.
+pub(super) fn min_age(config: &TopicConfig) -> Duration {
+    let history = config.history.min(history::erasure_age(config).unwrap_or(Duration::MAX));
+    config.delete_retention.max(config.min_compaction_lag).max(history)
 }
 
 fn holds(queue: &QueueCompactor) -> Option<(Arc<dyn TombstoneHolds>, &str)> {
@@ -94,7 +126,8 @@ fn lowest_hold(queue: &QueueCompactor) -> Result<Option<TombstoneHold>> {
 
 /// The offset below which tombstones could be dropped if there were no consumer groups.
 fn due_below(family: &Family, view: &View, config: &TopicConfig, now: &Now) -> Result<u64> {
-    if !time_until_due(&view.version, config, now).is_zero() {
+    let from = unchecked_from(&view.version, config);
+    if !time_until_due(&view.version, from, config, now)?.is_zero() {
         return Ok(0);
     }
     let aged = view.slice().aged_below(min_age(config), now)?;

@@ -133,8 +133,18 @@ tuning! {
     scan_page_bytes: u64 = 128 << 10, 2 << 10;
     /// The most records that are read by position for one page.
     scan_page_messages: usize = 1024, 16;
+    /// The rows that a scan of a prefix takes from an ordered index at once.
+    scan_range_rows: usize = 128, 4;
     /// A table scan's memory for a dedup pass, which it needs when the index is far behind.
     scan_dedup_memory_bytes: u64 = 32 << 20, 2120;
+
+    /// A block of an ordered run ends at about this size.
+    tree_block_bytes: usize = 1 << 10, 64;
+    /// The most bytes of keys that a range holds for messages that no ordered index covers. It
+    /// reads those messages again for each such portion.
+    range_scan_bytes: usize = 32 << 20, 512;
+    /// The least that a range with a limit keeps of its first such read.
+    range_first_scan_bytes: usize = 64 << 10, 128;
 
     /// Keys are hashed and prefetched in groups of about this many messages.
     key_group_messages: u64 = 512, 64;

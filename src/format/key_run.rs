@@ -6,8 +6,9 @@
 //! entry: hash 36 bits | offset from the run's base 48 | size 11 | tombstone 1 | hint 32
 //! ```
 //!
-//! A run holds no key. Different keys with one hash have an entry each, and a lookup compares the
-//! key in the log. Each bucket has its own checksum, so a lookup checks only what it uses.
+//! An entry holds no key. Different keys with one hash have an entry each, and a lookup compares the
+//! key in the log. Each bucket has its own checksum, so a lookup checks only what it uses. An
+//! [ordered part](super::key_tree) may follow.
 
 use std::ops::Range;
 
@@ -146,7 +147,8 @@ impl RunHeader {
         (self.bucket_at(self.buckets) + 4).next_multiple_of(64) + entry * ENTRY_LEN as u64
     }
 
-    pub(crate) fn file_len(&self) -> u64 {
+    /// Where its entries end.
+    pub(crate) fn entries_end(&self) -> u64 {
         self.entry_at(self.entries)
     }
 

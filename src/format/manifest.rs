@@ -2,9 +2,11 @@
 //!
 //! ```text
 //! file:     snapshot | edit...
-//! snapshot: state | sealed segments | open segment
-//! edit:     state | first replaced v | count replaced v | sealed segments in their place | open segment
+//! snapshot: state | sealed segments | open segment | tail
+//! edit:     state | first replaced v | count replaced v | segments in their place | open segment | tail
 //! ```
+//!
+//! The tail has the parts of the state that the first release neither writes nor reads.
 //!
 //! Each of them is in an envelope of its own, and each edit is one commit. An edit is synced before
 //! the next is written, so only the last can be torn.
@@ -14,6 +16,7 @@ use std::ops::Range;
 
 use super::append_history::AppendHistory;
 use super::envelope::{self, FormatVersion};
+use super::removals::Removals;
 use super::segment::{SegmentId, SegmentSummary};
 use super::wire::{Fixed, Put, Reader, Unbounded, require, wire_struct, wire_value};
 use super::{DecodeError, DecodeResult};
@@ -36,6 +39,8 @@ pub(crate) struct Watermarks {
     /// The append time of the first message from `fully_compacted_to` on, once that message is
     /// itself old enough to remove.
     pub uncompacted_since: Option<u64>,
+    /// The tombstones that are left below this offset are superseded, and kept as history.
+    pub tombstones_checked_to: u64,
 }
 
 /// A loss of messages. It starts a loss epoch, and invalidates earlier positions past `from`.
@@ -88,6 +93,8 @@ pub(crate) struct ManifestState {
     /// the lowest that was seen since the follower was last empty.
     pub leader_deletes_applied: DeletesApplied,
     pub history: AppendHistory,
+    /// `None` if they are not known: the first release compacted it, or a repair found holes.
+    pub removals: Option<Removals>,
 }
 
 /// A segment's entry in the manifest. Everything that the summary covers is synced.
@@ -123,7 +130,7 @@ wire_struct!(Watermarks {
     deletes_applied_to,
     fully_compacted_to,
     uncompacted_since,
-});
+} skip tombstones_checked_to);
 wire_struct!(DataLoss { epoch, from });
 wire_struct!(ReplicaMeta {
     leader_epoch, was_leader, high_watermark, tombstone_bound as Unbounded, min_run_rewrites,
@@ -132,7 +139,7 @@ wire_value!(DeletesApplied, |out, it| out.put(&it.0), |reader| reader.get().map(
 wire_struct!(ManifestState {
     queue_id as Fixed, generation, rewrites, open_sequence, sealed_end, time, dirty,
     watermarks, losses, replica, history,
-} skip leader_deletes_applied);
+} skip leader_deletes_applied, removals);
 wire_struct!(SegmentMeta { id, salt as Fixed, base, summary } check |meta| {
     let fits = meta.base + meta.summary.messages <= meta.summary.end;
     require(fits, "a segment has more messages than offsets")
@@ -145,6 +152,7 @@ impl ManifestEdit<'_> {
             out.put(&(self.replaced.start as u64, self.replaced.len() as u64));
             out.put(&self.added);
             out.put(&self.open);
+            self.state.write_tail(out);
         })
     }
 }
@@ -156,6 +164,7 @@ impl Manifest {
             self.state.write_whole(out);
             out.put(&self.sealed);
             out.put(&self.open);
+            self.state.write_tail(out);
         })
     }
 
@@ -163,6 +172,7 @@ impl Manifest {
         let envelope::Opened { content: mut reader, mut rest, .. } = envelope::open(MAGIC, bytes)?;
         let state = ManifestState::read_whole(&mut reader)?;
         let mut manifest = Self { state, sealed: reader.get()?, open: reader.get()? };
+        manifest.state.read_tail(&mut reader)?;
         while !rest.is_empty() {
             match envelope::open(EDIT_MAGIC, rest) {
                 Ok(edit) => rest = manifest.apply(edit.content).map(|()| edit.rest)?,
@@ -189,7 +199,7 @@ impl Manifest {
         require(follows && fits, "an edit does not follow the manifest before it")?;
         self.sealed.splice(first as usize..(first + count) as usize, edit.get::<Vec<_>>()?);
         (self.state, self.open) = (state, edit.get()?);
-        Ok(())
+        self.state.read_tail(&mut edit)
     }
 
     /// Whether a later edit begins after the start of `bytes`, which shows that the one there was
@@ -226,6 +236,18 @@ impl ManifestState {
             state.leader_deletes_applied = reader.get()?;
         }
         Ok(state)
+    }
+
+    fn write_tail(&self, out: &mut Vec<u8>) {
+        out.put(&self.watermarks.tombstones_checked_to);
+        out.put(&self.removals);
+    }
+
+    fn read_tail(&mut self, reader: &mut Reader<'_>) -> DecodeResult<()> {
+        if !reader.0.is_empty() {
+            (self.watermarks.tombstones_checked_to, self.removals) = reader.get()?;
+        }
+        Ok(())
     }
 
     /// Whether recovery records a loss if committed messages were unsynced and are gone. A

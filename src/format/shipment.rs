@@ -13,6 +13,7 @@ use super::append_history::AppendHistory;
 use super::batch::{self, BatchHeader};
 use super::batch_builder::EncodedBatches;
 use super::manifest::{DataLoss, DeletesApplied};
+use super::removals::Removals;
 use super::retime::{Retimed, SenderClock};
 use super::wire::{Put, Reader, require, wire_struct};
 use super::{DecodeResult, envelope, short_checksum};
@@ -53,6 +54,8 @@ pub(crate) struct FetchHeader {
     pub history: Option<AppendHistory>,
     /// The first release sends none.
     pub clock: Option<SenderClock>,
+    /// What the leader's compaction has removed, if it knows that and there may be gaps.
+    pub removals: Option<Removals>,
 }
 
 impl Shipment {
@@ -82,6 +85,7 @@ impl Shipment {
             out.put_varint(self.batches.bytes.len() as u64);
             out.put(&self.header);
             SenderClock::encode_last(self.header.clock, out);
+            self.header.removals.iter().for_each(|removals| out.put(removals));
         });
         let (salt, mut at) = (salt(&out), out.len());
         out.extend_from_slice(&self.batches.bytes);
@@ -96,6 +100,12 @@ impl Shipment {
     /// Decodes the result of [`Shipment::to_bytes`]. It verifies every byte, and parses no message.
     pub fn from_bytes(bytes: &[u8]) -> crate::error::Result<Self> {
         Self::decode(bytes).map_err(|error| error.to_input_error("shipment"))
+    }
+
+    /// Whether some of its offsets have no message.
+    pub(crate) fn has_gaps(&self) -> bool {
+        let messages: u64 = self.batches.headers.iter().map(|it| u64::from(it.count)).sum();
+        messages < self.header.offsets.end - self.header.offsets.start
     }
 
     /// Maps all of its append times onto another timeline.
@@ -114,6 +124,7 @@ impl Shipment {
         require(len <= MAX_BATCHES_LEN, "it is too long")?;
         let (mut fetch, salt): (FetchHeader, _) = (reader.get()?, salt(front));
         fetch.clock = SenderClock::decode_last(reader)?;
+        fetch.removals = (!reader.0.is_empty()).then(|| reader.get()).transpose()?;
         let (mut headers, mut at, mut end) = (Vec::new(), front.len(), fetch.offsets.start);
         while at < bytes.len() {
             let mut reader = Reader(&bytes[at..]);
@@ -138,7 +149,7 @@ pub(crate) fn salt(envelope: &[u8]) -> u64 {
 wire_struct!(FetchHeader {
     topic, queue, leader_epoch, offsets, prev_epoch, leader_end, high_watermark, log_start,
     tombstones_dropped_to, deletes_applied, losses, history,
-} skip clock check |it| {
+} skip clock, removals check |it| {
     let history_end = it.history.as_ref().map_or(0, |history| history.end);
     let valid = [it.log_start, it.offsets.start, it.offsets.end, it.leader_end].is_sorted()
         && history_end.max(it.log_start) <= it.committed();

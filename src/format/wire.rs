@@ -203,7 +203,7 @@ macro_rules! wire_value {
 macro_rules! wire_struct {
     (
         $type:ident { $($field:ident $(as $form:ty)?),* $(,)? }
-        $(skip $skipped:ident)? $(check |$value:ident| $check:block)?
+        $(skip $($skipped:ident),+)? $(check |$value:ident| $check:block)?
     ) => {
         #[allow(unused_parens, reason = "they make `()` of a missing form")]
         const _: () = {
@@ -213,7 +213,7 @@ macro_rules! wire_struct {
             }, |reader| {
                 let decoded = Self {
                     $($field: Wire::<($($form)?)>::read(reader)?,)*
-                    $($skipped: Default::default(),)?
+                    $($($skipped: Default::default(),)+)?
                 };
                 $(let $value = &decoded; $check?;)?
                 Ok(decoded)

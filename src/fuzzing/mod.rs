@@ -192,7 +192,7 @@ fn key_run(content: &[u8]) {
     let Ok(header) = RunHeader::decode(&frame(*b"LWky", content)) else { return };
     for chunk in content.as_chunks::<ENTRY_LEN>().0 {
         if let Ok((bytes, _)) = header.read_bucket(chunk) {
-            assert!(bytes.start <= bytes.end && bytes.end <= header.file_len());
+            assert!(bytes.start <= bytes.end && bytes.end <= header.entries_end());
         }
         let entry = KeyEntry::unpack(u128::from_le_bytes(*chunk), header.base);
         assert!(header.bucket_of(entry.hash) < header.buckets);

@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use super::key_map::{KeyMap, Upsert};
 use super::memtable::entry_of;
+use super::ordered::write::OrderedEntries;
 use super::run::{Run, RunTarget, RunWriter};
 use super::super_version::SuperVersions;
 use crate::disk::LargeList;
 use crate::error::{ErrorKind, Result};
 use crate::format::key_run::{KeyEntry, MAX_SPAN};
+use crate::format::key_tree::Revisions;
 use crate::fs::Env;
 use crate::runtime::ThrottleFn;
 use crate::segment::{LogSlice, VerifiedBatch};
@@ -23,12 +25,17 @@ pub(super) struct SortedEntries {
 }
 
 impl SortedEntries {
-    /// Writes them as a run that starts at offset `from`.
-    fn write(self, target: RunTarget<'_>, from: u64, throttle: ThrottleFn<'_>) -> Result<Arc<Run>> {
+    /// Begins a run with them, which starts at offset `from`.
+    fn write(
+        self,
+        target: RunTarget<'_>,
+        from: u64,
+        throttle: ThrottleFn<'_>,
+    ) -> Result<RunWriter> {
         let Self { entries, base, end } = self;
         let mut writer = RunWriter::new(target, from..end, base, entries.len() as u64)?;
         for_each_throttled(entries.iter(), throttle, |entry| writer.push(*entry))?;
-        writer.finish(0)
+        Ok(writer)
     }
 }
 
@@ -72,14 +79,40 @@ pub(super) fn build_run(
         slice.start = slice.start.min(slice.end);
         // Reading the log would be in vain with hardly any room.
         Run::check_space(&log.dir, (slice.end - slice.start).min(log.env().space.step() >> 8))?;
+        let target = RunTarget::new(log, &view.version.log);
+        if let Some(revisions) = target.revisions {
+            return build_ordered_run(target, offsets.start, slice, revisions, throttle);
+        }
         let is_compacted = slice.end <= view.version.log.watermarks.fully_compacted_to;
         let keys = if is_compacted { KeyUniqueness::Distinct } else { KeyUniqueness::MayRepeat };
         let latest = latest_entries(slice, keys, throttle)?;
         if latest.end < slice.end {
             tracing::trace!("a run is full");
         }
-        latest.write(RunTarget::new(log, &view.version.log), offsets.start, throttle)
+        latest.write(target, offsets.start, throttle)?.finish(0)
     })
+}
+
+/// Builds a run that starts at offset `from` and has its keys in order, of as much of `slice` as
+/// memory allows. One sort of the keys serves both of its parts.
+fn build_ordered_run(
+    target: RunTarget<'_>,
+    from: u64,
+    slice: LogSlice<'_>,
+    revisions: Revisions,
+    throttle: ThrottleFn<'_>,
+) -> Result<Arc<Run>> {
+    let base = slice.first()?.map_or(slice.end, |first| first.offset);
+    let (slice, memory) =
+        (slice.within(0..base + MAX_SPAN), target.dir.env.tuning.run_build_memory_bytes);
+    let ordered = OrderedEntries::read(slice, revisions, memory as usize, throttle)?;
+    let (latest, end) = (|| ordered.latest().map(|entry| entry.pack(base)), ordered.end);
+    let entries = sorted(latest().count(), latest, throttle)?;
+    let mut writer = SortedEntries { entries, base, end }.write(target, from, throttle)?;
+    writer.add_ordered(revisions, slice.within(0..end).count()?, |trees| {
+        ordered.write(trees, throttle)
+    })?;
+    writer.finish(0)
 }
 
 /// Indexes as much of `slice` as memory allows, which is at least one message.
@@ -222,7 +255,7 @@ fn sorted<I: Iterator<Item = u128>>(
 }
 
 #[inline]
-fn for_each_throttled<T>(
+pub(super) fn for_each_throttled<T>(
     items: impl Iterator<Item = T>,
     throttle: ThrottleFn<'_>,
     mut work: impl FnMut(T) -> Result<()>,

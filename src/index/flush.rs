@@ -7,6 +7,8 @@ use super::build::build_runs;
 use super::memtable::Memtable;
 use super::memtable_cursor::MemtableCursor;
 use super::merge::MergeMode;
+use super::ordered::write::write_parts;
+use super::ordered::{self, SortedKeys};
 use super::run::{Run, RunTarget, RunWriter};
 use super::super_version::{IndexView, SuperVersions, is_continued};
 use super::version::{Part, Source};
@@ -68,7 +70,8 @@ pub(super) fn shrink_memtable(versions: &SuperVersions) -> Result<bool> {
         return Ok(false);
     }
     latest.sort_unstable_by_key(|packed| KeyEntry::unpack(*packed, 0).offset);
-    let (memtable, before) = (new_memtable(versions, &view), old.weight());
+    let (env, rewrites) = (&log.dir.env, view.version.log.manifest.rewrites);
+    let (memtable, before) = (Arc::new(Memtable::new(env, rewrites, None)), old.weight());
     memtable.fill(cursor.base, &latest, bytes_in(slice));
     activate(
         versions,
@@ -81,7 +84,8 @@ pub(super) fn shrink_memtable(versions: &SuperVersions) -> Result<bool> {
 }
 
 fn new_memtable(versions: &SuperVersions, view: &IndexView) -> Arc<Memtable> {
-    Arc::new(Memtable::new(&versions.log.dir.env, view.version.log.manifest.rewrites))
+    let sorted = ordered::wanted(&versions.log.config()).map(|_| SortedKeys::default());
+    Arc::new(Memtable::new(&versions.log.dir.env, view.version.log.manifest.rewrites, sorted))
 }
 
 fn start_empty(versions: &SuperVersions) -> Result<()> {
@@ -141,7 +145,7 @@ pub(super) fn flush_below(versions: &SuperVersions, end: u64) -> Result<()> {
 
 fn write_runs(
     versions: &SuperVersions,
-    memtable: &Memtable,
+    memtable: &Arc<Memtable>,
     offsets: Range<u64>,
 ) -> Result<Vec<Arc<Run>>> {
     let throttle = &mut |_| {
@@ -150,14 +154,22 @@ fn write_runs(
     };
     let run = versions.with_view(Ends::committed, |view| {
         let slice = view.slice().within(offsets.clone());
-        let cursor = MemtableCursor::new(memtable, slice, MergeMode::Exact);
-        let Some(mut cursor) = cursor else { return Ok(None) };
         let (target, mut block) = (RunTarget::new(&versions.log, &view.version.log), Vec::new());
+        let cursor = MemtableCursor::new(memtable, slice, MergeMode::Exact);
+        let has_keys = memtable.is_ordered || target.revisions.is_none();
+        let Some(mut cursor) = cursor.filter(|_| has_keys) else { return Ok(None) };
         let mut writer =
             RunWriter::new(target, offsets.start..slice.end, cursor.base, cursor.expected())?;
         while cursor.advance(&mut block)? {
             throttle(0)?;
             block.drain(..).try_for_each(|packed| writer.push(packed))?;
+        }
+        if let Some(revisions) = target.revisions {
+            let part =
+                Part { offsets: offsets.clone(), source: Source::Memtable(memtable.clone()) };
+            writer.add_ordered(revisions, slice.count()?, |trees| {
+                write_parts(trees, view, [part].into_iter(), revisions, throttle)
+            })?;
         }
         writer.finish(0).map(Some)
     })?;

@@ -9,7 +9,7 @@ use super::flush::{self, bytes_in};
 use super::memtable::Memtable;
 use super::super_version::SuperVersions;
 use super::updater::IndexUpdater;
-use super::{FoundRecord, IndexWork, Run};
+use super::{FoundRecord, IndexWork, Run, ordered};
 use crate::error::{ErrorKind, Result};
 use crate::fs::CacheSlot;
 use crate::log::{self, Ends, Log};
@@ -202,8 +202,10 @@ impl KeyIndex {
             let _runs = self.updates.lock();
             return flush::reload_memtables(versions, 0);
         }
+        let is_ordered = ordered::wanted(&log.config()).is_some();
         let is_stale = index.parts().iter().any(|part| {
-            part.memtable().is_some_and(|it| it.is_stale(view.slice().within(part.offsets.clone())))
+            let slice = view.slice().within(part.offsets.clone());
+            part.memtable().is_some_and(|it| it.is_stale(slice) || it.is_ordered != is_ordered)
         });
         let min_bytes = match work {
             IndexWork::Routine if !is_stale => return Ok(()),

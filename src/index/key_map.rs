@@ -245,8 +245,8 @@ impl KeyMap {
     }
 
     #[inline(always)]
-    pub(crate) fn get(&self, hash: u64, guess: Guess, key: &[u8]) -> Option<&[u8]> {
-        self.find(hash, guess, key).map(|value| &self.keys[value])
+    pub(crate) fn get(&mut self, hash: u64, guess: Guess, key: &[u8]) -> Option<&mut [u8]> {
+        self.find(hash, guess, key).map(|value| &mut self.keys[value])
     }
 
     /// Finds the key, or adds it with `value`. An empty map is never full.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::entry_table::{EntryRange, EntryTable, NO_ENTRY};
 use super::fetch::{self, FoundRecord};
+use super::ordered::SortedKeys;
 use crate::disk::Address;
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::batch::{BatchEntry, BatchHeader};
@@ -21,6 +22,8 @@ pub(super) struct Memtable {
     env: Arc<Env>,
     /// Its hints are valid in segments whose rewrite number is at most this.
     pub rewrites: u64,
+    /// Whether it keeps its keys in order.
+    pub is_ordered: bool,
     /// Spares a lookup the lock.
     has_entries: AtomicBool,
     state: RwLock<MemtableState, rank::Memtable>,
@@ -29,6 +32,8 @@ pub(super) struct Memtable {
 #[derive(Default)]
 struct MemtableState {
     table: EntryTable,
+    /// The keys of the table's entries, if the topic asks for them in order.
+    sorted: Option<SortedKeys>,
     /// The offset that entries are relative to.
     base: u64,
     /// What its messages take in the log.
@@ -76,6 +81,19 @@ impl MemtableState {
                     },
                 )
                 .is_err();
+        if self.sorted.is_some() {
+            self.add_keys(header, payload, from);
+        }
+    }
+
+    /// Adds to the sorted keys what [`Self::add`] has added to the table.
+    #[inline(never)]
+    fn add_keys(&mut self, header: &BatchHeader, payload: &[u8], from: u64) {
+        let Some(sorted) = self.sorted.as_mut().filter(|_| !self.is_incomplete) else { return };
+        let added = header.for_each_entry(payload, |entry| {
+            entry.record.key().filter(|_| entry.offset >= from).inspect(|key| sorted.push(key));
+        });
+        self.is_incomplete = added.is_err() || !sorted.has_room();
     }
 
     /// Moves `index` to the next older entry at `offsets` that may be of a key with this hash.
@@ -110,9 +128,11 @@ impl AppendObserver for Memtable {
 }
 
 impl Memtable {
-    pub(super) fn new(env: &Arc<Env>, rewrites: u64) -> Self {
-        let (has_entries, state) = Default::default();
-        Self { env: env.clone(), rewrites, has_entries, state }
+    pub(super) fn new(env: &Arc<Env>, rewrites: u64, sorted: Option<SortedKeys>) -> Self {
+        let (is_ordered, state) =
+            (sorted.is_some(), MemtableState { sorted, ..Default::default() });
+        let (has_entries, state) = (AtomicBool::default(), RwLock::new(state));
+        Self { env: env.clone(), rewrites, is_ordered, has_entries, state }
     }
 
     /// Adds the messages of `slice`, which follow all that it has.
@@ -151,10 +171,12 @@ impl Memtable {
         bytes.saturating_sub(self.env.tuning.idle_run_bytes) / 8
     }
 
-    /// Whether its messages are too few for a run, and many of them seem to repeat keys.
+    /// Whether its messages are too few for a run, and many of them seem to repeat keys that are
+    /// not kept in order.
     pub(super) fn is_small_and_repetitive(&self) -> bool {
         let state = self.state.read();
         self.weight_of_log(state.bytes) == 0
+            && !self.is_ordered
             && 3 * state.table.repeats() >= state.table.entries().len()
     }
 
@@ -163,7 +185,8 @@ impl Memtable {
     fn account(&self, state: &mut MemtableState) {
         let is_used = state.is_incomplete || !state.table.entries().is_empty();
         self.has_entries.store(is_used, Ordering::Release);
-        let weight = state.table.memory().max(self.weight_of_log(state.bytes));
+        let memory = state.table.memory() + state.sorted.as_ref().map_or(0, SortedKeys::memory);
+        let weight = memory.max(self.weight_of_log(state.bytes));
         if weight > state.charged {
             let more = weight + weight / 64 - state.charged;
             state.charged += more;
@@ -250,6 +273,17 @@ impl Memtable {
         };
         let indexes = index(offsets.start)..index(offsets.end);
         (!*is_incomplete).then(|| (*base, table.range(indexes)))
+    }
+
+    /// Calls `read` with its keys in order and a way to get an entry, unless it lacks some. Appends
+    /// wait meanwhile.
+    pub(super) fn with_sorted_keys<T>(
+        &self,
+        read: impl FnOnce(&SortedKeys, &dyn Fn(u32) -> KeyEntry) -> T,
+    ) -> Option<T> {
+        let MemtableState { table, sorted, base, is_incomplete, .. } = &*self.state.read();
+        let entry_at = |index: u32| KeyEntry::unpack(table.entries()[index as usize], *base);
+        sorted.as_ref().filter(|_| !is_incomplete).map(|sorted| read(sorted, &entry_at))
     }
 
     /// Appends wait meanwhile.

@@ -3,11 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::IndexView;
 use super::build::SortedEntries;
 use super::key_reader::{KeyReader, Location};
 use super::lookup::IndexedLog;
 use super::memtable_cursor::MemtableCursor;
+use super::ordered::write::write_parts;
 use super::run::{BucketReader, Run, RunTarget, RunWriter};
+use super::version::Part;
 use crate::disk::LargeList;
 use crate::error::Result;
 use crate::format::key_run::{ENTRY_LEN, KeyEntry, RunHeader};
@@ -259,7 +262,7 @@ fn sort_by_hash(entries: &[(u128, usize)], sorted: &mut Vec<(u128, usize)>, limi
 /// Merges adjacent runs into one.
 pub(super) fn merge_runs(
     target: RunTarget<'_>,
-    log: IndexedLog<'_>,
+    view: &IndexView,
     runs: &[Arc<Run>],
     throttle: ThrottleFn<'_>,
 ) -> Result<Arc<Run>> {
@@ -270,10 +273,18 @@ pub(super) fn merge_runs(
     let (mut written, mut stale_hints) =
         (0, runs.iter().map(|run| run.header.stale_hints).sum::<u64>());
     let inputs = runs.iter().map(|run| MergeInput::stored(0, run)).collect();
-    RunMerge::new(&[log], inputs, MergeMode::Exact).run(throttle, |candidate| {
+    RunMerge::new(&[view.indexed()], inputs, MergeMode::Exact).run(throttle, |candidate| {
         written += 1;
         stale_hints += u64::from(candidate.hint_is_stale);
         writer.push(candidate.entry.pack(first.base))
     })?;
+    if let Some(revisions) = runs.iter().map(|run| run.revisions()).fold(target.revisions, Ord::min)
+    {
+        let messages = runs.iter().flat_map(|run| &run.ordered).map(|it| it.messages).sum();
+        let parts = runs.iter().cloned().map(Part::of_run);
+        writer.add_ordered(revisions, messages, |it| {
+            write_parts(it, view, parts, revisions, throttle)
+        })?;
+    }
     writer.finish(stale_hints.min(written))
 }

@@ -4,10 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::ordered::{TreesWriter, tree};
 use crate::disk::{Access, File};
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::format::DecodeError;
 use crate::format::key_run::{ENTRY_LEN, HEADER_LEN, KeyEntry, OFFSET_SHIFT, RunHeader, RunLookup};
+use crate::format::key_tree::{self, OrderedHeader, Revisions};
 use crate::format::manifest::DataLoss;
 use crate::fs::{CachedFile, Dir, FileWriter, Purpose, ReadWindow};
 use crate::log::{Log, Version};
@@ -16,6 +18,8 @@ const EXTENSION: &str = ".keys";
 
 pub(crate) struct Run {
     pub header: RunHeader,
+    /// Its part in key order, if it has one.
+    pub(super) ordered: Option<OrderedHeader>,
     pub file: Arc<CachedFile>,
     /// Set when a check fails. The run's offsets are then scanned until it is rebuilt.
     damaged: AtomicBool,
@@ -35,13 +39,16 @@ pub(super) struct RunTarget<'a> {
     /// Its synced end and its loss epoch, when the run is begun.
     pub synced: u64,
     pub loss_epoch: u64,
+    /// Which messages the topic's settings ask to have in key order.
+    pub revisions: Option<Revisions>,
 }
 
 impl<'a> RunTarget<'a> {
     pub(super) fn new(log: &'a Log, version: &Version) -> Self {
         let (Log { dir, queue_id, ends, .. }, manifest) = (log, &version.manifest);
         let (rewrites, loss_epoch) = (manifest.rewrites, DataLoss::current_epoch(&manifest.losses));
-        Self { dir, queue_id: *queue_id, rewrites, synced: ends.synced(), loss_epoch }
+        let (synced, revisions) = (ends.synced(), super::ordered::wanted(&log.config()));
+        Self { dir, queue_id: *queue_id, rewrites, synced, loss_epoch, revisions }
     }
 }
 
@@ -60,15 +67,41 @@ impl Run {
         let mut bytes = [0; HEADER_LEN as usize];
         file.read_at(0, &mut bytes).ok()?;
         let header = RunHeader::decode(&bytes).ok()?;
-        let is_complete =
-            header.owner == owner(dir, queue_id) && file.len().ok()? == header.file_len();
-        is_complete.then(|| Self::new(dir, name.into(), header)).inspect(Self::mark_listed)
+        let (len, mut ordered) = (file.len().ok()?, None);
+        if len > header.entries_end() {
+            let mut bytes = [0; key_tree::HEADER_LEN as usize];
+            file.read_at(header.entries_end(), &mut bytes).ok()?;
+            ordered = Some(OrderedHeader::decode(&bytes).ok()?);
+        }
+        let expected_len = ordered.as_ref().map_or(header.entries_end(), |it| it.file_len);
+        (header.owner == owner(dir, queue_id) && len == expected_len).then(|| {
+            let mut run = Self::new(dir, name.into(), header);
+            run.ordered = ordered;
+            run.mark_listed();
+            run
+        })
+    }
+
+    pub(crate) fn file_len(&self) -> u64 {
+        self.ordered.as_ref().map_or(self.header.entries_end(), |ordered| ordered.file_len)
+    }
+
+    /// About how many messages it lists, in whichever of its parts has more.
+    pub(super) fn len(&self) -> u64 {
+        let history = self.ordered.as_ref().filter(|it| it.revisions == Revisions::All);
+        history.map_or(self.header.entries, |it| it.messages.max(self.header.entries))
+    }
+
+    /// Which messages it has in key order.
+    pub(super) fn revisions(&self) -> Option<Revisions> {
+        self.ordered.as_ref().map(|ordered| ordered.revisions)
     }
 
     fn new(dir: &Arc<Dir>, name: String, header: RunHeader) -> Self {
         let file = Arc::new(CachedFile::new(dir, name, 0, dir.env.reads));
         Self {
             header,
+            ordered: None,
             file,
             damaged: false.into(),
             is_excluded: false.into(),
@@ -110,14 +143,14 @@ impl Run {
     /// `None` unless the file is mapped and intact, and has at most one entry with this hash.
     #[inline(always)]
     pub(super) fn lookup(&self, hash: u64) -> Option<RunLookup> {
-        let len = self.header.file_len();
+        let len = self.header.entries_end();
         self.file.peek(len, len, |file| self.header.lookup(file, hash)).flatten()
     }
 
     /// Starts to load what a lookup of this hash will read.
     #[inline]
     pub(super) fn prefetch(&self, hash: u64) {
-        let (len, bucket) = (self.header.file_len(), self.header.bucket_of(hash));
+        let (len, bucket) = (self.header.entries_end(), self.header.bucket_of(hash));
         self.file.peek(len, len, |file| self.header.prefetch_bucket(file, bucket));
     }
 
@@ -141,7 +174,7 @@ impl Run {
     /// Syncs a large run. A power cut could otherwise lose both it and those that it replaces, and
     /// force a long rebuild from the log.
     pub(super) fn sync_if_large(&self) -> Result<()> {
-        if self.header.entries >= self.file.dir.env.tuning.run_sync_entries {
+        if self.len() >= self.file.dir.env.tuning.run_sync_entries {
             self.file.call("sync", |file| file.sync())?;
             self.file.close_file();
         }
@@ -151,7 +184,8 @@ impl Run {
     /// Reads the whole run and verifies its checksums.
     pub(crate) fn verify(&self) -> Result<()> {
         let mut reader = BucketReader::new(self, self.file.dir.env.tuning.run_read_ahead_bytes);
-        (0..self.header.buckets).try_for_each(|bucket| reader.bucket(bucket).map(drop))
+        (0..self.header.buckets).try_for_each(|bucket| reader.bucket(bucket).map(drop))?;
+        tree::verify(self)
     }
 
     /// Fails with `Interrupted` if the disk has no room for `entries` more. Indexing can wait,
@@ -166,7 +200,7 @@ impl Run {
     }
 
     #[cold]
-    fn fail(&self, why: &dyn std::fmt::Display) -> Error {
+    pub(super) fn fail(&self, why: &dyn std::fmt::Display) -> Error {
         if !self.damaged.swap(true, Ordering::Relaxed) {
             tracing::debug!(file = %self.file.path().display(), %why, "a run of the key index is unusable");
             self.file.dir.jobs.iter().for_each(|jobs| jobs.notify());
@@ -203,7 +237,7 @@ impl<'a> BucketReader<'a> {
     #[inline]
     pub(super) fn bucket(&mut self, bucket: u64) -> Result<&[[u8; ENTRY_LEN]]> {
         let Run { header, file, .. } = self.run;
-        let (run, limit) = (self.run, header.file_len());
+        let (run, limit) = (self.run, header.entries_end());
         let slot = self.directory.cover(file, header.bucket_at(bucket), 12, self.read_ahead, limit);
         let fail = |error| run.fail(&error);
         let (range, sum) =
@@ -323,6 +357,20 @@ impl RunWriter {
             self.directory.write_full_chunks(file).and(self.entries.write_full_chunks(file));
         self.bucket_start = self.entries.pending.len();
         written.io_context("write a key index in", &self.run.file.dir.path)
+    }
+
+    /// Adds the ordered part, after the last entry. `fill` pushes to it, and the run's offsets have
+    /// this many `messages`.
+    pub(super) fn add_ordered(
+        &mut self,
+        revisions: Revisions,
+        messages: u64,
+        fill: impl FnOnce(&mut TreesWriter<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let mut trees = TreesWriter::new(&self.run, &*self.file, revisions);
+        fill(&mut trees)?;
+        self.run.ordered = Some(trees.finish(messages)?);
+        Ok(())
     }
 
     /// Writes the header last, so that a file with a header is complete. Nothing is synced.

@@ -214,12 +214,12 @@ impl SuperVersions {
         let names = || found.names.iter().filter(|name| Run::is_file_name(name));
         let min_rewrites = manifest.replica.map_or(0, |replica| replica.min_run_rewrites);
         let end = if manifest.records_losses() { found.committed_end } else { found.stable_end };
-        let is_usable = |Run { header, file, .. }: &Run| {
+        let is_usable = |run @ Run { header, file, .. }: &Run| {
             let RunHeader { offsets, unsynced_in_epoch: epoch, .. } = header;
             let voids =
                 |it: &DataLoss| epoch.is_some_and(|e| e < it.epoch) && it.from < offsets.end;
             // A writer in another process may remove a run at any time.
-            let keep = || file.keep_readable(header.file_len(), header.file_len()).is_ok();
+            let keep = || file.keep_readable(run.file_len(), run.file_len()).is_ok();
             (min_rewrites..=manifest.rewrites).contains(&header.rewrites)
                 && (manifest.watermarks.log_start + 1..=end).contains(&offsets.end)
                 && !manifest.losses.iter().any(voids)

@@ -5,11 +5,14 @@ use std::sync::Arc;
 
 use super::build::build_run;
 use super::merge::merge_runs;
+use super::ordered;
 use super::run::{Run, RunTarget};
 use super::super_version::{IndexView, SuperVersions};
 use super::version::Part;
+use crate::config::TopicConfig;
 use crate::error::{ErrorKind, Result};
 use crate::format::key_run::{MAX_ENTRIES, MAX_SPAN};
+use crate::format::key_tree::Revisions;
 use crate::log::{Ends, Log};
 use crate::runtime::ThrottleFn;
 use crate::segment::LogSlice;
@@ -24,7 +27,7 @@ pub(crate) enum IndexWork {
     Idle,
     /// After a compaction that the host asked for. It leaves one run.
     AfterCompaction,
-    /// At a close. It builds only what is missing.
+    /// At a close. It builds only what is missing, or must be erased.
     Closing,
 }
 
@@ -58,6 +61,19 @@ impl<'a> IndexUpdater<'a> {
 
     /// Drops what lies below the log's start, fills gaps, rebuilds stale runs, and merges.
     pub(super) fn update(&self, work: IndexWork, throttle: ThrottleFn<'_>) -> Result<()> {
+        // An erasure deadline does not wait for a rebuild that fails.
+        self.renew(work, throttle).inspect_err(|_| _ = self.drop_unerased_runs())
+    }
+
+    fn drop_unerased_runs(&self) -> Result<()> {
+        let (view, config) = (self.versions.view(Ends::committed)?, self.log.config());
+        let due = view.version.index.runs().filter(|run| needs_erasure(&view, run, &config));
+        let due: Vec<_> = due.collect();
+        let is_due = |run: &Arc<Run>| due.iter().any(|it| Arc::ptr_eq(it, run));
+        self.versions.drop_parts(|part| part.run().is_some_and(is_due))
+    }
+
+    fn renew(&self, work: IndexWork, throttle: ThrottleFn<'_>) -> Result<()> {
         let (versions, log) = (self.versions, self.log.current());
         let start = log.segments.first().map_or(log.end(), |_| log.watermarks.log_start);
         versions.drop_parts(|part| part.offsets.end <= start)?;
@@ -90,7 +106,7 @@ impl<'a> IndexUpdater<'a> {
             let is_within = |part: &&Part| from <= part.offsets.start && part.offsets.end <= end;
             for part in index.parts().iter().filter(is_within) {
                 let is_stale = match part.run() {
-                    Some(run) => is_stale(view, run, work)?,
+                    Some(run) => is_stale(view, run, work, &self.log.config())?,
                     // One read of the log is cheaper than a flush and then a merge.
                     None => work == IndexWork::AfterCompaction,
                 };
@@ -212,7 +228,7 @@ impl<'a> IndexUpdater<'a> {
     fn merge(&self, runs: &mut Runs, fan_out: u64, throttle: ThrottleFn<'_>) -> Result<Merged> {
         let first = first_to_merge(runs, fan_out);
         let inputs = &runs[first..];
-        let entries = inputs.iter().map(|run| run.header.entries).sum();
+        let entries = inputs.iter().map(|run| run.len()).sum();
         if inputs.len() < 2 || Run::check_space(&self.log.dir, entries).is_err() {
             return Ok(Merged::Nothing);
         }
@@ -220,7 +236,7 @@ impl<'a> IndexUpdater<'a> {
             let stale: u64 =
                 inputs.iter().map(|run| stale_entries(view, run)).sum::<Result<_>>()?;
             let target = RunTarget::new(self.log, &view.version.log);
-            let merge = || merge_runs(target, view.indexed(), inputs, throttle);
+            let merge = || merge_runs(target, view, inputs, throttle);
             (stale * FINE_STALE_DIVISOR <= entries).then(merge).transpose()
         });
         match merged {
@@ -241,7 +257,7 @@ impl<'a> IndexUpdater<'a> {
         let view = self.versions.view(Ends::committed)?;
         for run in view.version.index.runs() {
             let left = view.slice().within(run.header.offsets.clone()).count()?;
-            if run.header.entries > left + left / 4 {
+            if run.len() > left + left / 4 {
                 self.versions
                     .drop_parts(|part| part.run().is_some_and(|it| Arc::ptr_eq(it, run)))?;
             }
@@ -258,7 +274,21 @@ fn defer_damage<T>(result: Result<T>) -> Result<Result<T>> {
     }
 }
 
-fn is_stale(view: &IndexView, run: &Run, work: IndexWork) -> Result<bool> {
+/// How many messages have gone from the offsets of a run that holds their keys.
+fn messages_gone(view: &IndexView, run: &Run) -> Result<u64> {
+    let Some(ordered) = &run.ordered else { return Ok(0) };
+    Ok(ordered.messages.saturating_sub(view.slice().within(run.header.offsets.clone()).count()?))
+}
+
+/// Whether a run may hold a key that an erasure deadline covers, and that the log has lost.
+fn needs_erasure(view: &IndexView, run: &Run, config: &TopicConfig) -> bool {
+    config.erasure_lag().is_some() && !matches!(messages_gone(view, run), Ok(0))
+}
+
+fn is_stale(view: &IndexView, run: &Run, work: IndexWork, config: &TopicConfig) -> Result<bool> {
+    if run.revisions() != ordered::wanted(config) || needs_erasure(view, run, config) {
+        return Ok(true);
+    }
     let divisor = match work {
         IndexWork::Closing => return Ok(run.is_damaged()),
         IndexWork::AfterCompaction => FINE_STALE_DIVISOR,
@@ -266,7 +296,9 @@ fn is_stale(view: &IndexView, run: &Run, work: IndexWork) -> Result<bool> {
     };
     // One whose messages cannot be counted cannot be rebuilt either.
     let stale = || defer_damage(stale_entries(view, run)).map(|stale| stale.unwrap_or(0));
-    Ok(run.is_damaged() || stale()? * divisor > run.header.entries)
+    let has_lost_history = run.revisions() == Some(Revisions::All)
+        && messages_gone(view, run).is_ok_and(|gone| gone * divisor > run.len());
+    Ok(run.is_damaged() || has_lost_history || stale()? * divisor > run.len())
 }
 
 /// About how many of a run's entries are of messages that have moved or gone.
@@ -290,9 +322,9 @@ fn stale_entries(view: &IndexView, run: &Run) -> Result<u64> {
 fn first_to_merge(runs: &[Arc<Run>], fan_out: u64) -> usize {
     let (mut first, mut entries) = (runs.len(), 0);
     for run in runs.iter().rev() {
-        let is_small = first == runs.len() || run.header.entries <= fan_out * entries + 1024;
+        let is_small = first == runs.len() || run.len() <= fan_out * entries + 1024;
         let span = runs[runs.len() - 1].header.offsets.end - run.header.base;
-        entries += run.header.entries;
+        entries += run.len();
         let is_adjacent =
             runs.get(first).is_none_or(|next| next.header.offsets.start == run.header.offsets.end);
         if !is_small || !is_adjacent || span > MAX_SPAN || entries > MAX_ENTRIES || !run.can_merge()

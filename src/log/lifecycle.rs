@@ -9,6 +9,7 @@ use super::write::{self, WriteState};
 use super::{Ends, Log, ManifestGuard, Purge, SyncHintFile, TopicContext, Version, replay_history};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::manifest::{self, DataLoss, Manifest, ManifestState, ReplicaMeta, Watermarks};
+use crate::format::removals::Removals;
 use crate::fs::Dir;
 use crate::runtime::QueueJobs;
 use crate::sync::Ordering;
@@ -47,6 +48,7 @@ impl Log {
             watermarks: Watermarks::starting_at(first),
             losses: loss.into_iter().collect(),
             replica,
+            removals: Some(Removals::NONE),
             ..ManifestState::default()
         };
         dir.replace(manifest::FILE_NAME, &Manifest { state, ..Manifest::default() }.encode())

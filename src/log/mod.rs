@@ -42,7 +42,7 @@ use manifest::replay_history;
 pub(crate) use manifest::{ManifestGuard, VersionEdit};
 pub(crate) use obsolete_files::{Pin, Purge};
 pub use position::{Checkpoint, Position};
-pub(crate) use position::{check_position, position_in, read_from};
+pub(crate) use position::{check_position, offset_reached, position_in, read_from};
 pub use read::{Messages, MessagesIter, ReadOptions};
 pub(crate) use read::{check_within, read, read_in};
 pub use recovery::{CutTail, Recovery};

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::{Log, Messages, ReadOptions, View, read_in};
+use super::{Log, Messages, ReadOptions, Version, View, read_in};
 use crate::config::TopicId;
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::checkpoint::{self, StoredPosition};
@@ -170,10 +170,8 @@ pub(crate) fn check_position(
         let text = format_args!("the position belongs to queue {}", place.queue);
         return Err(log.dir.error(ErrorKind::InvalidInput, text));
     }
-    let losses = &view.version.manifest.losses;
-    let loss_epoch = DataLoss::current_epoch(losses);
-    let invalidates = |loss: &DataLoss| loss.epoch > place.loss_epoch && place.offset > loss.from;
-    let why = if place.loss_epoch > loss_epoch || losses.iter().any(invalidates) {
+    let loss_epoch = DataLoss::current_epoch(&view.version.manifest.losses);
+    let why = if is_past_loss(&view.version, &place) {
         "messages that it may have seen were lost"
     } else if place.offset < watermarks.log_start {
         "retention or a trim has passed it"
@@ -189,4 +187,26 @@ pub(crate) fn check_position(
         place.offset
     );
     Err(log.dir.error(ErrorKind::PositionLost, text))
+}
+
+/// Whether messages that a reader at `place` may have seen were lost.
+fn is_past_loss(version: &Version, place: &StoredPosition) -> bool {
+    let losses = &version.manifest.losses;
+    let invalidates = |loss: &DataLoss| loss.epoch > place.loss_epoch && place.offset > loss.from;
+    place.loss_epoch > DataLoss::current_epoch(losses) || losses.iter().any(invalidates)
+}
+
+/// The offset of a position, provided that the log below `end` still leads up to it.
+pub(crate) fn offset_reached(
+    log: &Log,
+    version: &Version,
+    end: u64,
+    position: &Position,
+) -> Result<u64> {
+    let offset = position.offset();
+    if is_past_loss(version, &position.place) {
+        let text = format_args!("messages before the position at offset {offset} were lost");
+        return Err(log.dir.error(ErrorKind::HistoryLost, text));
+    }
+    super::check_within(log, offset, end).map(|()| offset)
 }

@@ -11,7 +11,7 @@ use crate::disk::prefetch_record;
 use crate::error::{ErrorDetail, ErrorKind, Result};
 use crate::format::batch::BatchEntry;
 use crate::format::record::{Record, RecordLayout};
-use crate::message::MessageRef;
+use crate::message::{Message, MessageRef};
 use crate::segment::{Segment, VerifiedBatch};
 
 /// A guess at the size of a message, by which a read sizes its list of results up front.
@@ -86,6 +86,15 @@ struct MessageSlot {
 impl Messages {
     pub(crate) fn new(queue: u32, next: u64, end: u64) -> Self {
         Self { queue, next, end, ..Self::default() }
+    }
+
+    /// Of single messages from one queue.
+    pub(crate) fn of(queue: u32, messages: impl Iterator<Item = Message>) -> Self {
+        let slot = |(buffer, Message { offset, layout, bytes, .. })| {
+            (MessageSlot { offset, buffer, pos: 0, layout }, bytes)
+        };
+        let (items, buffers) = (0..).zip(messages).map(slot).unzip();
+        Self { items, buffers, ..Self::new(queue, 0, 0) }
     }
 
     /// The messages. Iterating allocates nothing.

@@ -25,7 +25,7 @@ pub(crate) fn append(
     validate::check_continues(log, header, log.ends.written(), appender.history())?;
     let history = header.history.is_some().then(|| appender.history().clone());
     drop(appender);
-    validate::apply_leader_watermarks(log, header, inherited)?;
+    validate::apply_leader_watermarks(log, &shipment, inherited)?;
 
     let (offsets, committed) = (header.offsets.clone(), header.committed());
     if let Some(history) = history.and_then(|history| history_to_commit(history, &shipment)) {

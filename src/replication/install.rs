@@ -12,6 +12,7 @@ use crate::error::{ErrorKind, Result};
 use crate::format::append_history::AppendHistory;
 use crate::format::batch::BatchHeader;
 use crate::format::manifest::Watermarks;
+use crate::format::removals::Removals;
 use crate::format::shipment::{FetchHeader, Shipment};
 use crate::index::{IndexWork, KeyIndex};
 use crate::log::{Log, Purge, Role};
@@ -22,6 +23,7 @@ pub(crate) struct SnapshotInstall {
     truncation_epoch: u64,
     staged: StagedSegments,
     deletes: DeleteWatermarks,
+    removals: Option<Removals>,
     /// As of all that is staged.
     history: AppendHistory,
     /// As of the last part of the leader's history that has come.
@@ -45,6 +47,7 @@ impl SnapshotInstall {
             truncation_epoch: log.ends.truncation_epoch(),
             staged: StagedSegments::new(log, start),
             deletes: DeleteWatermarks { leaders, own: Watermarks::starting_at(start) },
+            removals: Some(Removals::NONE),
             history: AppendHistory::default(),
             committed_history: AppendHistory::default(),
             last_time: 0,
@@ -88,6 +91,7 @@ impl SnapshotInstall {
             return Err(log.dir.error(ErrorKind::Diverged, text));
         }
         self.deletes = self.deletes.after(log, header, inherited)?;
+        self.removals = validate::removals_after(log, self.removals, &shipment);
         self.staged.add(batches)?;
         self.committed_history =
             apply_history(&mut self.history, &shipment).unwrap_or(self.committed_history);
@@ -106,7 +110,15 @@ impl SnapshotInstall {
             );
             return Err(log.dir.error(ErrorKind::InvalidInput, text));
         }
-        let Self { truncation_epoch, staged, deletes, committed_history, last_header, .. } = self;
+        let Self {
+            truncation_epoch,
+            staged,
+            deletes,
+            removals,
+            committed_history,
+            last_header,
+            ..
+        } = self;
         let runs = index.lock();
         runs.drop_all_runs()?;
         staged.commit(|segments| {
@@ -118,6 +130,7 @@ impl SnapshotInstall {
                 let (state, committed) = (&mut edit.state, log.ends.high_watermark());
                 (state.leader_deletes_applied, state.watermarks) = (deletes.leaders, deletes.own);
                 (state.history, state.losses) = (committed_history, last_header.losses.clone());
+                state.removals = removals;
                 // A snapshot may keep runs of the old content on disk until a crash.
                 state.replica.iter_mut().for_each(|it| it.min_run_rewrites = state.rewrites + 1);
                 edit.sealed = segments.to_vec().into();

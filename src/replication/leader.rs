@@ -74,6 +74,7 @@ fn fetch_in(
         losses: view.version.manifest.losses.clone(),
         history: None,
         clock: Some(now.sender_clock()),
+        removals: view.version.manifest.removals.clone().filter(|_| compacted),
     };
     if compacted || prev_epoch.is_none() {
         header.history = view.version.manifest.history.slice(header.history_start()..end);

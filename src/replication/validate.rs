@@ -8,6 +8,7 @@
 use crate::error::{Error, ErrorDetail, ErrorKind, Result};
 use crate::format::append_history::AppendHistory;
 use crate::format::manifest::{DeletesApplied, Watermarks};
+use crate::format::removals::Removals;
 use crate::format::shipment::{FetchHeader, Shipment};
 use crate::log::{Log, Version};
 
@@ -105,25 +106,47 @@ impl DeleteWatermarks {
     }
 }
 
-/// Commits what a shipment tells of deletes and losses, before any of its messages are visible.
+/// What has been removed from a copy, once it has a shipment too.
+pub(super) fn removals_after(
+    log: &Log,
+    own: Option<Removals>,
+    shipment: &Shipment,
+) -> Option<Removals> {
+    if !shipment.has_gaps() {
+        return own;
+    }
+    let (mut own, leaders) = own.zip(shipment.header.removals.as_ref())?;
+    own.add_leaders(leaders, log.env().time.current());
+    Some(own)
+}
+
+/// Commits what a shipment tells of deletes, losses and removals, before any of its messages are
+/// visible.
 pub(super) fn apply_leader_watermarks(
     log: &Log,
-    header: &FetchHeader,
+    shipment: &Shipment,
     inherited: u64,
 ) -> Result<()> {
-    let version = log.current();
+    let (header, version) = (&shipment.header, log.current());
+    let removals = &version.manifest.removals;
+    let has_removals =
+        shipment.has_gaps() && removals_after(log, removals.clone(), shipment) != *removals;
     let known = &version.manifest.leader_deletes_applied;
     let leaders = if is_empty(&version) { &header.deletes_applied } else { known };
     let after =
         |own| DeleteWatermarks { leaders: leaders.clone(), own }.after(log, header, inherited);
     let before = DeleteWatermarks { leaders: known.clone(), own: version.watermarks };
-    if after(version.watermarks)? == before && version.manifest.losses == header.losses {
+    if after(version.watermarks)? == before
+        && version.manifest.losses == header.losses
+        && !has_removals
+    {
         return Ok(());
     }
     log.commit(|edit| {
         let DeleteWatermarks { leaders, own } = after(edit.state.watermarks)?;
         (edit.state.leader_deletes_applied, edit.state.watermarks) = (leaders, own);
         edit.state.losses.clone_from(&header.losses);
+        edit.state.removals = removals_after(log, edit.state.removals.take(), shipment);
         Ok(())
     })
 }

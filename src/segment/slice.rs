@@ -98,9 +98,23 @@ impl<'a> LogSlice<'a> {
         )
     }
 
+    /// Its first tombstone.
+    pub(crate) fn first_tombstone(&self) -> Result<Option<OffsetTime>> {
+        self.find(
+            |summary| summary.tombstones.is_some(),
+            |_| false,
+            |pos| pos.header.tombstones.is_some(),
+            |entry| entry.record.is_tombstone(),
+        )
+    }
+
     /// The offset below which every message is confirmed to have reached `age`, by its append time.
     pub(crate) fn aged_below(&self, age: Duration, now: &Now) -> Result<u64> {
-        let young_from = now.aged_before(millis(age), Trust::Confirmed);
+        self.appended_before(now.aged_before(millis(age), Trust::Confirmed))
+    }
+
+    /// The offset of its first message with an append time from `young_from` on, or else its end.
+    pub(crate) fn appended_before(&self, young_from: u64) -> Result<u64> {
         if young_from == u64::MAX {
             return Ok(self.end);
         }

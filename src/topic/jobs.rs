@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Layout, TopicInner, expiry};
+use super::{Layout, TopicInner, as_of, expiry};
 use crate::compaction::{
     self, CompactionProgress, CompactionReport, Driver, ReclaimGoal, ReclaimLevel,
 };
@@ -60,7 +60,8 @@ fn maintain(topic: &TopicInner, layout: &Layout, index: usize) -> Result<Duratio
     let queue = &layout.queues[index];
     let freed = free_files(layout, index);
     queue.log.list_segments();
-    let recovered = queue.log.finish_recovery();
+    let recovered =
+        queue.log.finish_recovery().and_then(|()| as_of::bound_unknown_removals(layout, index));
     let (rolled, expired) = (queue.roll_if_old(), expiry::expire(topic, queue));
     let is_unfinished = queue.log.obsolete.has_unpinned() || queue.log.has_unlisted_segments();
     let next = freed.and_then(|freed| recovered.map(|()| freed))?.min(rolled?).min(expired?);

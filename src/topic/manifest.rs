@@ -125,7 +125,9 @@ impl<'a> TopicEdit<'a> {
         if new.erasure_lag() != old.erasure_lag() {
             self.topic.context.commit.journal.erase_soon();
         }
-        for queue in &layout.queues {
+        for (index, queue) in layout.queues.iter().enumerate() {
+            // Maintenance tries again, and shows a failure in the queue's health.
+            _ = super::as_of::bound_unknown_removals(&layout, index);
             queue.reset_jobs();
             // What was acknowledged under the old mode must not wait longer than the new allows.
             if (new.durability, new.flush_interval) != (old.durability, old.flush_interval) {

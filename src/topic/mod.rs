@@ -3,21 +3,25 @@
 //! The [`catalog`] has a store's topics. Each has a [`manifest`], whose [`layout`] lists its queues
 //! and which [`reshape`] changes by splits and merges. [`write`](mod@write) appends by [`routing`],
 //! under [`conditions`] and idempotent [`producers`], or as a [`routed`] batch for many queues.
-//! [`lookup`], [`snapshot`] and [`scan`] read
-//! the table. [`jobs`] runs each queue's background work, such as [`expiry`]. [`stats`](mod@stats)
-//! and [`counters`](mod@counters) report on it.
+//! A [`versioned`] batch skips what is stale. [`lookup`], [`get_many`](mod@get_many), [`snapshot`],
+//! [`scan`] and [`range`] read the table, and [`history`] and [`as_of`] its past. [`jobs`] runs each
+//! queue's background work, such as [`expiry`]. [`stats`](mod@stats) and [`counters`](mod@counters)
+//! report on it.
 
+mod as_of;
 pub(crate) mod catalog;
 mod conditions;
 mod counters;
 mod expiry;
 mod get_many;
+mod history;
 pub(crate) mod jobs;
 mod layout;
 pub(crate) mod lineage_replication;
 mod lookup;
 pub(crate) mod manifest;
 mod producers;
+mod range;
 pub(crate) mod reshape;
 mod routed;
 mod routing;
@@ -35,13 +39,17 @@ use std::sync::Arc;
 use crossbeam_utils::atomic::AtomicCell;
 use event_listener::Event;
 
+pub use as_of::AsOf;
+pub(crate) use as_of::get_as_of;
 pub(crate) use catalog::Catalog;
 pub use counters::QueueCounters;
 pub(crate) use counters::counters;
 pub(crate) use get_many::{get_many, get_many_in};
+pub(crate) use history::{HistoryReader, KeyLog};
 pub(crate) use layout::Layout;
 pub use layout::QueueLineage;
 pub(crate) use manifest::TopicEdit;
+pub(crate) use range::{RangeOptions, RangeScanner};
 pub(crate) use routing::origin;
 pub use scan::Page;
 pub(crate) use scan::TableScanner;

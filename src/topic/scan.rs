@@ -2,18 +2,19 @@
 //!
 //! The key index says which offsets are live, and the segments are then read in order. Where the
 //! index also has the records' file positions, only those records are read; otherwise, every batch
-//! that has one. If the index is far behind, a dedup pass finds the live messages instead.
+//! that has one. If the index is far behind, a dedup pass finds the live messages instead. A prefix
+//! of an ordered index is read as a range.
 
 use std::cell::OnceCell;
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use super::SnapshotInner;
+use super::{RangeOptions, RangeScanner, SnapshotInner};
 use crate::compaction::dedup::{Budget, Cores, Dedup};
 use crate::error::Result;
 use crate::format::record::Record;
-use crate::index::{IndexPin, LiveSet, live_sets};
+use crate::index::{IndexPin, KeyRange, LiveSet, is_ordered, live_sets};
 use crate::log::{Messages, MessagesIter};
 use crate::message::{Message, MessageRef};
 use crate::segment::{BatchPos, LogSlice};
@@ -21,11 +22,18 @@ use crate::segment::{BatchPos, LogSlice};
 pub(crate) struct TableScanner {
     snapshot: Arc<SnapshotInner>,
     pub prefix: Vec<u8>,
-    /// The families that are left. The first is being read.
-    families: VecDeque<FamilyScan>,
+    /// It is chosen for the first page.
+    source: Option<Source>,
     page: Messages,
     /// How many of the page's messages were returned.
     taken: usize,
+}
+
+enum Source {
+    /// The families that are left. The first is being read.
+    Families(VecDeque<FamilyScan>),
+    /// The pages that are left of the last rows. Each has one queue's.
+    Range(Box<RangeScanner>, Vec<Messages>),
 }
 
 /// One or more of a [`Scan`](crate::Scan)'s messages, from [`Scan::pages`](crate::Scan::pages).
@@ -72,13 +80,7 @@ enum LatestFilter {
 
 impl TableScanner {
     pub(crate) fn new(snapshot: Arc<SnapshotInner>) -> Self {
-        let is_empty = |index: usize| snapshot.pins[index].view.version.log.segments.is_empty();
-        let start = |queues| {
-            let filter = LatestFilter::Index(VecDeque::new());
-            FamilyScan { queues, queue: 0, segment: 0, offset: 0, filter }
-        };
-        let families = snapshot.layout.group_by_ancestry(is_empty).into_iter().map(start).collect();
-        Self { snapshot, prefix: Vec::new(), families, page: Messages::default(), taken: 0 }
+        Self { snapshot, prefix: Vec::new(), source: None, page: Messages::default(), taken: 0 }
     }
 
     pub(crate) fn next_page(&mut self) -> Option<Result<Page>> {
@@ -89,16 +91,61 @@ impl TableScanner {
     #[inline]
     fn fill(&mut self) -> Option<Result<()>> {
         while self.taken >= self.page.len() {
-            match self.families.front_mut()?.next_page(&self.snapshot, &self.prefix) {
-                Ok(Some(page)) => (self.page, self.taken) = (page, 0),
-                Ok(None) => _ = self.families.pop_front(),
+            let Self { snapshot, prefix, source, .. } = self;
+            let source = source.get_or_insert_with(|| Source::choose(snapshot, prefix));
+            match source.next_page(snapshot, prefix).transpose()? {
+                Ok(page) => (self.page, self.taken) = (page, 0),
                 Err(error) => {
-                    self.families.clear();
-                    return Some(Err(self.snapshot.root_cause(error)));
+                    *source = Source::Families(VecDeque::new());
+                    return Some(Err(snapshot.root_cause(error)));
                 }
             }
         }
         Some(Ok(()))
+    }
+}
+
+impl Source {
+    fn choose(snapshot: &Arc<SnapshotInner>, prefix: &[u8]) -> Self {
+        if !prefix.is_empty() && snapshot.pins.iter().all(|pin| is_ordered(&pin.view)) {
+            let options = RangeOptions { keys: KeyRange::of_prefix(prefix), ..Default::default() };
+            return Self::Range(Box::new(RangeScanner::new(snapshot.clone(), options)), Vec::new());
+        }
+        let is_empty = |index: usize| snapshot.pins[index].view.version.log.segments.is_empty();
+        let start = |queues| {
+            let filter = LatestFilter::Index(VecDeque::new());
+            FamilyScan { queues, queue: 0, segment: 0, offset: 0, filter }
+        };
+        Self::Families(snapshot.layout.group_by_ancestry(is_empty).into_iter().map(start).collect())
+    }
+
+    /// The next page, which may be empty. `None` at the end.
+    fn next_page(&mut self, snapshot: &SnapshotInner, prefix: &[u8]) -> Result<Option<Messages>> {
+        match self {
+            Self::Families(families) => {
+                while let Some(family) = families.front_mut() {
+                    match family.next_page(snapshot, prefix)? {
+                        None => _ = families.pop_front(),
+                        page => return Ok(page),
+                    }
+                }
+                Ok(None)
+            }
+            Self::Range(rows, pages) => {
+                if pages.is_empty() {
+                    let count = snapshot.topic.dir.env.tuning.scan_range_rows;
+                    let mut rows = rows.take(count).collect::<Result<Vec<_>>>()?;
+                    rows.sort_by_key(Message::queue);
+                    let mut rows = rows.into_iter().peekable();
+                    while let Some(queue) = rows.peek().map(Message::queue) {
+                        let of_queue =
+                            std::iter::from_fn(|| rows.next_if(|it| it.queue() == queue));
+                        pages.push(Messages::of(queue, of_queue));
+                    }
+                }
+                Ok(pages.pop())
+            }
+        }
     }
 }
 
@@ -248,7 +295,8 @@ mod tests {
             (TableScanner::new(topic.snapshot().unwrap().inner), BTreeMap::new(), false);
         while let Some(message) = scan.next().transpose().unwrap() {
             assert_eq!(found.insert(message.key().unwrap().to_vec(), message.offset()), None);
-            used_dedup |= matches!(scan.families[0].filter, LatestFilter::Dedup(..));
+            let Some(Source::Families(families)) = &scan.source else { unreachable!() };
+            used_dedup |= matches!(families[0].filter, LatestFilter::Dedup(..));
         }
         (found, used_dedup)
     }

@@ -235,7 +235,7 @@ fn basic_stats(queue: &QueueCompactor, writer: &WriterProcess) -> QueueStats {
         messages: version.messages(),
         tombstones: tombstones.map(|tombstones| tombstones.count).sum(),
         bytes: version.bytes(),
-        index_bytes: indexed.index.runs().map(|run| run.header.file_len()).sum(),
+        index_bytes: indexed.index.runs().map(|run| run.file_len()).sum(),
         garbage_bytes: 0,
         segments: version.segments.iter().map(describe).collect(),
         dropped_below: version.watermarks.tombstones_dropped_to,

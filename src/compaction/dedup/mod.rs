@@ -5,17 +5,21 @@
 //! message and goes into a key map; each later occurrence is marked in a bitmap. When the map is
 //! full, the rest of the pass only marks, and the next round starts where the map filled. When the
 //! bitmap cannot cover every message, it covers one window of them at a time.
+//!
+//! Under a history policy the map counts each key's messages too. One that the policy keeps is
+//! marked as superseded and as kept, so that no later round takes it for its key's latest.
 
 mod reverse_scan;
 
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::history::{HistoryJudge, KeyState, Place};
 use crate::error::Result;
 use crate::index::key_map::{KeyMap, Upsert};
 use crate::runtime::ThrottleFn;
 use crate::segment::Segment;
-use reverse_scan::{DedupPart, KeyGroup, ReverseScan, SupersededBitmap};
+use reverse_scan::{DedupPart, KeyGroup, KeyRef, ReverseScan, SupersededBitmap};
 
 /// The memory, in bytes, and the cores that a dedup pass may use.
 #[derive(Clone, Copy, Debug)]
@@ -42,6 +46,21 @@ pub(crate) struct GarbageStats {
     pub first_too_young: Option<u64>,
 }
 
+impl GarbageStats {
+    /// Counts a superseded message, which the tombstone at offset `deleted_by` may have deleted.
+    #[inline(always)]
+    fn add(&mut self, message: &KeyRef, removable_below: u64, deleted_by: Option<u64>) {
+        if message.offset >= removable_below {
+            self.first_too_young = lowest(self.first_too_young, Some(message.offset));
+            return;
+        }
+        self.removable_bytes += u64::from(message.size);
+        if deleted_by.is_some() {
+            self.first_delete = lowest(self.first_delete, deleted_by);
+        }
+    }
+}
+
 fn lowest(a: Option<u64>, b: Option<u64>) -> Option<u64> {
     a.into_iter().chain(b).min()
 }
@@ -53,12 +72,13 @@ pub(crate) struct Dedup {
     /// The index of the first part in the bitmap's window. `stats` starts with that part.
     first_part: usize,
     stats: Vec<GarbageStats>,
+    pub(super) history: Option<HistoryJudge>,
 }
 
 impl Dedup {
     pub(crate) fn new(budget: Budget) -> Self {
         let (parts, bitmap, first_part, stats) = Default::default();
-        Self { parts, budget, bitmap, first_part, stats }
+        Self { parts, budget, bitmap, first_part, stats, history: None }
     }
 
     /// Adds the messages of `segment` below `end` as the newest part, and returns the part's index.
@@ -68,10 +88,21 @@ impl Dedup {
         end: u64,
         removable_below: u64,
     ) -> Result<usize> {
-        let first = self.total();
+        let (first, segment) = (self.total(), segment.clone());
         let seqs = first..first + segment.count_below(end)?;
-        self.parts.push(DedupPart { segment: segment.clone(), seqs, removable_below });
+        self.parts.push(DedupPart {
+            segment,
+            seqs,
+            removable_below,
+            queue: 0,
+            overdue_deadline: None,
+        });
         Ok(self.parts.len() - 1)
+    }
+
+    /// Tells a history policy which queue a part is in, and which of its values must be erased.
+    pub(super) fn describe(&mut self, part: usize, queue: u32, overdue_deadline: Option<i64>) {
+        (self.parts[part].queue, self.parts[part].overdue_deadline) = (queue, overdue_deadline);
     }
 
     fn total(&self) -> u64 {
@@ -116,10 +147,12 @@ impl Dedup {
         if self.bitmap.window.start <= seqs.start || seqs.is_empty() {
             return Ok(());
         }
-        let bitmap = SupersededBitmap::new(seqs.clone());
+        let bitmap = SupersededBitmap::new(seqs.clone(), self.history.as_ref());
         for seq in seqs {
             self.cover(part, seq, throttle)?;
-            _ = self.bitmap.has(seq) && bitmap.set(seq);
+            if self.bitmap.has(seq) && bitmap.set(seq) && self.bitmap.is_kept(seq) {
+                bitmap.keep(seq);
+            }
         }
         (self.bitmap, self.first_part, self.stats) = (bitmap, part, vec![garbage]);
         Ok(())
@@ -150,11 +183,17 @@ impl Dedup {
         Ok(self.bitmap.has(seq))
     }
 
-    /// Whether all of `count` messages from `ordinal` on are already known to be superseded.
-    pub(crate) fn all_superseded(&self, part: usize, ordinal: u64, count: u32) -> bool {
+    /// Whether a message that has just been found to be superseded stays as history.
+    #[inline]
+    pub(super) fn is_kept(&self, part: usize, ordinal: u64) -> bool {
+        self.bitmap.is_kept(self.parts[part].seqs.start + ordinal)
+    }
+
+    /// Whether all of `count` messages from `ordinal` on are already known to be garbage.
+    pub(crate) fn all_garbage(&self, part: usize, ordinal: u64, count: u32) -> bool {
         let DedupPart { seqs, .. } = &self.parts[part];
-        let first = seqs.start + ordinal;
-        first + u64::from(count) <= seqs.end && self.bitmap.has_all(first..first + u64::from(count))
+        let all = seqs.start + ordinal..seqs.start + ordinal + u64::from(count);
+        all.end <= seqs.end && self.bitmap.has_all(all.clone()) && !self.bitmap.keeps_any(all)
     }
 
     #[inline]
@@ -165,7 +204,8 @@ impl Dedup {
     /// The window that holds `seq`, and how many parts it covers. A window is whole parts, or one
     /// fixed piece of a part that is too large for the bitmap.
     fn window_at(&self, part: usize, seq: u64) -> (Range<u64>, usize) {
-        let (max, seqs) = (self.budget.memory / 4 * 8, &self.parts[part].seqs);
+        let bits_each = if self.history.is_some() { 2 } else { 1 };
+        let (max, seqs) = (self.budget.memory / 4 * 8 / bits_each, &self.parts[part].seqs);
         if seqs.end - seqs.start > max {
             let start = seq - (seq - seqs.start) % max;
             return (start..seqs.end.min(start + max), 1);
@@ -179,24 +219,29 @@ impl Dedup {
     fn load(&mut self, part: usize, seq: u64, throttle: ThrottleFn<'_>) -> Result<()> {
         let (window, parts) = self.window_at(part, seq);
         (self.bitmap, self.stats) = Default::default();
-        let bitmap = SupersededBitmap::new(window);
-        let max = self.parts[part..].iter().map(|part| part.segment.summary().record_bytes).sum();
+        let (bitmap, total) = (SupersededBitmap::new(window, self.history.as_ref()), self.total());
+        let state_len = self.history.as_ref().map_or(0, |_| KeyState::LEN as u64);
+        let summaries = self.parts[part..].iter().map(|part| part.segment.summary());
+        let max = summaries.map(|it| it.record_bytes + it.messages * state_len).sum();
         let hasher = self.parts[part].segment.dir().env.hasher;
         let mut pass = WindowPass {
             parts: &self.parts[part..],
             bitmap: &bitmap,
             stats: vec![GarbageStats::default(); parts],
             map: KeyMap::new(hasher, self.budget.memory - bitmap.memory(), max)?,
+            history: self.history.as_mut(),
             cores: self.budget.cores,
             throttle,
         };
-        let mut rest = Some(self.total());
+        let mut rest = Some(total);
         while let Some(below) = rest {
             pass.map.clear();
             rest = pass.scan_backward::<true>(below)?;
             if let Some(full_at) = rest {
                 tracing::trace!("dedup has filled its key map");
-                pass.scan_backward::<false>(full_at.min(bitmap.window.end))?;
+                // Messages beyond the window need no mark, but history must count them.
+                let end = if pass.history.is_some() { total } else { bitmap.window.end };
+                pass.scan_backward::<false>(full_at.min(end))?;
             }
         }
         (self.first_part, self.stats) = (part, pass.stats);
@@ -212,7 +257,9 @@ struct WindowPass<'a> {
     bitmap: &'a SupersededBitmap,
     stats: Vec<GarbageStats>,
     /// Maps a key to the offset of its latest message if that is a tombstone, or else to nothing.
+    /// Under a history policy it maps a key to its [`KeyState`].
     map: KeyMap,
+    history: Option<&'a mut HistoryJudge>,
     cores: Cores,
     throttle: ThrottleFn<'a>,
 }
@@ -250,6 +297,9 @@ impl WindowPass<'_> {
     /// If the map fills up, returns the sequence number after the message that did not fit.
     fn process_group<const INSERT: bool>(&mut self, group: &KeyGroup) -> Result<Option<u64>> {
         (self.throttle)(group.bytes)?;
+        if self.history.is_some() {
+            return self.judge_group::<INSERT>(group);
+        }
         let removable_below = self.parts[group.part].removable_below;
         let mut ahead = self.map.look_ahead(group.refs.iter().rev().map(|key_ref| key_ref.hash));
         for key_ref in group.refs.iter().rev() {
@@ -266,18 +316,51 @@ impl WindowPass<'_> {
                 let Some(value) = self.map.get(key_ref.hash, guess, key) else { continue };
                 value
             };
-            if !self.bitmap.set(key_ref.seq) {
+            if self.bitmap.set(key_ref.seq) {
+                let tombstone = latest.try_into().ok().filter(|_| !key_ref.tombstone);
+                self.stats[group.part].add(
+                    key_ref,
+                    removable_below,
+                    tombstone.map(u64::from_le_bytes),
+                );
+            }
+        }
+        Ok(None)
+    }
+
+    /// [`Self::process_group`] under a history policy.
+    #[inline(never)]
+    fn judge_group<const INSERT: bool>(&mut self, group: &KeyGroup) -> Result<Option<u64>> {
+        let Self { map, bitmap, stats, history: Some(history), .. } = self else { return Ok(None) };
+        let DedupPart { removable_below, queue, .. } = self.parts[group.part];
+        let mut ahead = map.look_ahead(group.refs.iter().rev().map(|key_ref| key_ref.hash));
+        for key_ref in group.refs.iter().rev() {
+            let (key, guess) = (group.key(key_ref), ahead.next(map));
+            let place = Place { queue, offset: key_ref.offset };
+            let state = if INSERT {
+                let first = KeyState::new(place, key_ref.tombstone).to_bytes();
+                match map.upsert(key_ref.hash, guess, key, &first)? {
+                    Upsert::Found(state) => state,
+                    Upsert::Added => continue,
+                    Upsert::Full => return Ok(Some(key_ref.seq + 1)),
+                }
+            } else {
+                let Some(state) = map.get(key_ref.hash, guess, key) else { continue };
+                state
+            };
+            let newer = KeyState::from_bytes(state);
+            state.copy_from_slice(&newer.after(place).to_bytes());
+            if !bitmap.set(key_ref.seq) {
                 continue;
             }
-            let garbage = &mut self.stats[group.part];
-            if key_ref.offset >= removable_below {
-                garbage.first_too_young = lowest(garbage.first_too_young, Some(key_ref.offset));
-                continue;
-            }
-            garbage.removable_bytes += u64::from(key_ref.size);
-            if let (Ok(tombstone), false) = (latest.try_into(), key_ref.tombstone) {
-                garbage.first_delete =
-                    lowest(garbage.first_delete, Some(u64::from_le_bytes(tombstone)));
+            // Older tombstones count as deleted too, or one would be left as its key's latest.
+            match history.keeps(&newer, place, key_ref.is_overdue) {
+                true => bitmap.keep(key_ref.seq),
+                false => stats[group.part].add(
+                    key_ref,
+                    removable_below,
+                    newer.tombstone.map(|it| it.offset),
+                ),
             }
         }
         Ok(None)

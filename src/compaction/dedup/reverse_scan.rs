@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::Scope;
 
+use crate::compaction::history::HistoryJudge;
 use crate::config::Tuning;
 use crate::error::Result;
 use crate::format::offset_index::OffsetIndexEntry;
@@ -21,6 +22,10 @@ pub(super) struct DedupPart {
     pub seqs: Range<u64>,
     /// Messages at or above this offset cannot be removed yet.
     pub removable_below: u64,
+    /// The place of its queue in the family.
+    pub queue: u32,
+    /// A message with a deadline up to this has been expired for too long to be kept as history.
+    pub overdue_deadline: Option<i64>,
 }
 
 /// One bit for each sequence number of a window, set once that message is known to be superseded.
@@ -30,16 +35,43 @@ pub(super) struct DedupPart {
 pub(super) struct SupersededBitmap {
     pub window: Range<u64>,
     words: Vec<AtomicU64>,
+    /// Under a history policy, a second bit for each: whether it is kept all the same.
+    kept: Vec<AtomicU64>,
 }
 
 impl SupersededBitmap {
-    pub(super) fn new(window: Range<u64>) -> Self {
-        let words = (0..(window.end - window.start).div_ceil(64)).map(|_| AtomicU64::new(0));
-        Self { words: words.collect(), window }
+    pub(super) fn new(window: Range<u64>, history: Option<&HistoryJudge>) -> Self {
+        let words = || (0..(window.end - window.start).div_ceil(64)).map(|_| AtomicU64::new(0));
+        let kept = history.into_iter().flat_map(|_| words()).collect();
+        Self { words: words().collect(), kept, window }
     }
 
     pub(super) fn memory(&self) -> u64 {
-        size_of_val(&*self.words) as u64
+        (size_of_val(&*self.words) + size_of_val(&*self.kept)) as u64
+    }
+
+    /// The word and the mask of a message's second bit, if it has one.
+    #[inline(always)]
+    fn kept_bit(&self, seq: u64) -> Option<(&AtomicU64, u64)> {
+        let bit = seq.wrapping_sub(self.window.start);
+        Some((self.kept.get((bit / 64) as usize)?, 1 << (bit % 64)))
+    }
+
+    #[inline(always)]
+    pub(super) fn is_kept(&self, seq: u64) -> bool {
+        self.kept_bit(seq).is_some_and(|(word, bit)| word.load(Ordering::Relaxed) & bit != 0)
+    }
+
+    pub(super) fn keeps_any(&self, mut seqs: Range<u64>) -> bool {
+        !self.kept.is_empty() && seqs.any(|seq| self.is_kept(seq))
+    }
+
+    /// Marks a message that is [set](Self::set) as kept.
+    #[inline]
+    pub(super) fn keep(&self, seq: u64) {
+        if let Some((word, bit)) = self.kept_bit(seq) {
+            word.store(word.load(Ordering::Relaxed) | bit, Ordering::Relaxed);
+        }
     }
 
     /// The word and the mask of a message's bit, if it is in the window.
@@ -78,6 +110,8 @@ pub(super) struct KeyRef {
     key_at: u32,
     key_len: u32,
     pub tombstone: bool,
+    /// See [`DedupPart::overdue_deadline`].
+    pub is_overdue: bool,
 }
 
 /// The keyed, unmarked messages of some neighbouring batches of one part, oldest first.
@@ -219,6 +253,7 @@ impl<'a> ReverseScan<'a> {
     fn group(&self, batches: &[VerifiedBatch<'_>], count: u64, bytes: u64) -> Result<KeyGroup> {
         let (part, bitmap) = (&self.parts[self.part], self.bitmap);
         let hasher = part.segment.dir().env.hasher;
+        let is_overdue = |deadline| Some(deadline) <= part.overdue_deadline;
         let mut refs = Vec::with_capacity(count as usize);
         let mut keys = Vec::with_capacity(self.key_bytes);
         for batch in batches.iter().rev() {
@@ -237,6 +272,7 @@ impl<'a> ReverseScan<'a> {
                             key_at: keys.len() as u32,
                             key_len: key.len() as u32,
                             tombstone: entry.record.is_tombstone(),
+                            is_overdue: entry.record.expires().is_some_and(is_overdue),
                         });
                         keys.extend_from_slice(key);
                     }
