@@ -31,9 +31,11 @@
 //! | To | See |
 //! | --- | --- |
 //! | Open a store, and choose settings | [`OpenOptions`], [`StoreConfig`], [`TopicConfig`] |
-//! | Write | [`Topic::put`], [`NewMessage`], [`Condition`], [`Queue::submit`] |
+//! | Write | [`Topic::put`], [`NewMessage`], [`Condition`], [`Topic::append_newer`], [`Queue::submit`] |
 //! | Read the log | [`Queue::read`], [`Queue::read_from`], [`Checkpoint`] |
-//! | Read the table | [`Topic::get`], [`Snapshot`], [`Watch`], [`TableView`] |
+//! | Read the table | [`Topic::get`], [`Snapshot`], [`SortedScan`], [`Watch`], [`TableView`] |
+//! | Read its past | [`Topic::history`], [`Topic::get_as_of`] |
+//! | Await | [`Topic::append_async`], [`AsyncConsumer`], [`AsyncWatch`], [`Waiting`] |
 //! | Consume, alone or in a group | [`Consumer`], [`ConsumerOptions`], [`Group`], [`Listener`] |
 //! | Replicate | [`Replica`], [`AppendOptions`] |
 //! | Look inside | [`Topic::stats`], [`Topic::lineage`], [`SegmentFile`] |
@@ -42,8 +44,8 @@
 //! # Conventions
 //!
 //! - There is one [`Error`], whose [kind](ErrorKind) says what to do next.
-//! - Any call that returns a [`Result`] may block on the file system. [`Waiting`] is the one
-//!   future, and polling it never does.
+//! - Any call that returns a [`Result`] may block on the file system. Polling a future never does.
+//!   Futures need no runtime, and are safe to drop.
 //! - A moment is an `i64` of milliseconds since 1970. An *end* is the offset after the last.
 //! - The engine logs through `tracing`.
 //!
@@ -117,8 +119,8 @@ pub use config::{
     TopicConfig, TopicId, parse_duration, parse_size,
 };
 pub use consumer::{
-    AckMode, Consumer, ConsumerOptions, Delivery, Listener, ListenerOptions, Polled, PolledIter,
-    QueueReset, QueueState, QueueStatus, ResetPlan, Seek, SubmitError,
+    AckMode, AsyncConsumer, Consumer, ConsumerOptions, Delivery, Listener, ListenerOptions, Polled,
+    PolledIter, QueueReset, QueueState, QueueStatus, ResetPlan, Seek, SubmitError,
 };
 pub use error::{Conflict, Damage, Error, ErrorKind, Outcome, Result};
 pub use format::batch::ProducerSequence;
@@ -133,7 +135,7 @@ pub use log::{
 pub use message::{Condition, Message, MessageRef, NewMessage};
 pub use replication::{EpochEnd, HostValue};
 pub use store::{CompactionStart, OpenMode, OpenOptions};
-pub use table::{RemovalReason, TableEvent, TableView, Watch, WatchOptions};
+pub use table::{AsyncWatch, RemovalReason, TableEvent, TableView, Watch, WatchOptions};
 pub use topic::{
     Appended, AsOf, CompactionState, Overdue, Page, QueueCounters, QueueLineage, QueueStats,
     SegmentStats,

@@ -63,7 +63,7 @@ pub struct NewMessage<'a> {
     value: Option<&'a [u8]>,
     tag: Option<&'a str>,
     headers: &'a [Header<'a>],
-    timestamp: Option<i64>,
+    pub(crate) timestamp: Option<i64>,
     expiry: Option<Expiry>,
     pub(crate) condition: Option<Condition>,
 }
@@ -183,6 +183,43 @@ impl<'a> NewMessage<'a> {
     #[inline]
     pub(crate) fn timestamp_at(&self, now: i64) -> i64 {
         self.timestamp.unwrap_or(now)
+    }
+}
+
+/// A copy of a [`NewMessage`], for another thread.
+pub(crate) struct OwnedMessage {
+    key: Option<Vec<u8>>,
+    value: Option<Vec<u8>>,
+    tag: Option<String>,
+    headers: Vec<(Vec<u8>, Option<Vec<u8>>)>,
+    timestamp: Option<i64>,
+    expiry: Option<Expiry>,
+    condition: Option<Condition>,
+}
+
+impl OwnedMessage {
+    pub(crate) fn new(message: &NewMessage<'_>) -> Self {
+        let NewMessage { key, value, tag, headers, timestamp, expiry, condition } = *message;
+        let headers = headers.iter().map(|it| (it.name.into(), it.value.map(Vec::from))).collect();
+        let (key, value, tag) = (key.map(Vec::from), value.map(Vec::from), tag.map(String::from));
+        Self { key, value, tag, headers, timestamp, expiry, condition }
+    }
+
+    pub(crate) fn lend_all<T>(all: &[Self], borrower: impl FnOnce(&[NewMessage<'_>]) -> T) -> T {
+        let headers = all.iter().flat_map(|message| &message.headers);
+        let headers: Vec<_> =
+            headers.map(|(name, value)| Header { name, value: value.as_deref() }).collect();
+        let mut rest = &headers[..];
+        let messages = all.iter().map(|message| NewMessage {
+            key: message.key.as_deref(),
+            value: message.value.as_deref(),
+            tag: message.tag.as_deref(),
+            headers: rest.split_off(..message.headers.len()).unwrap_or_default(),
+            timestamp: message.timestamp,
+            expiry: message.expiry,
+            condition: message.condition,
+        });
+        borrower(&messages.collect::<Vec<_>>())
     }
 }
 

@@ -9,6 +9,7 @@ use crate::format::group::StoredGroup;
 use crate::group::{
     GroupDescription, GroupInfo, GroupOffset, LockedGroup, check_name, group_error,
 };
+use crate::runtime::CallSequence;
 
 /// A name under which consumers keep their offsets, and divide a topic's queues among them.
 ///
@@ -31,6 +32,8 @@ use crate::group::{
 pub struct Group {
     name: Arc<str>,
     pub(crate) store: Store,
+    /// Keeps the async commits through this handle and its clones in order.
+    commits: Arc<CallSequence>,
 }
 
 /// While this lives, its group's offsets do not expire, and the group is neither deleted nor reset.
@@ -42,7 +45,7 @@ impl Store {
     /// The handle on the group of this name, whether or not there is one. If there is none, the
     /// name must be one that `group.names` allows.
     pub fn group(&self, name: &str) -> Result<Group> {
-        let group = Group { name: name.into(), store: self.clone() };
+        let group = Group { name: name.into(), store: self.clone(), commits: Arc::default() };
         match check_name(name, self.config().group_names) {
             Err(error) if group.lock_refreshed()?.kind().is_none() => Err(error),
             _ => Ok(group),
@@ -129,6 +132,18 @@ impl Group {
         let commits = offsets.iter().zip(&queues);
         let commits = commits.map(|(offset, queue)| (offset, &*queue.topic.inner, &**queue.log()));
         self.lock_refreshed()?.commit_bare(commits)
+    }
+
+    /// [`commit`](Self::commit) as a future for any runtime, which never blocks the thread that polls
+    /// it. Commits through one handle and its clones happen in the order of their first polls. One
+    /// whose future is dropped happens whole or not at all.
+    pub fn commit_async(
+        &self,
+        offsets: &[GroupOffset],
+    ) -> impl Future<Output = Result<()>> + Send + use<> {
+        let (group, offsets) = (self.clone(), offsets.to_vec());
+        let (pool, commits) = (self.store.inner().dir.env.blocking.clone(), self.commits.clone());
+        async move { pool.call(&commits, move || group.commit(&offsets)).await }
     }
 
     /// Records that the host's clients are about to read a topic for the group, which the host

@@ -175,6 +175,14 @@ impl Store {
         store::maintain(self.inner())
     }
 
+    /// With `compaction.threads` at 0, does only the work that futures wait for, and says whether
+    /// there was any. It leaves out their syncs.
+    #[cfg(feature = "sim")]
+    #[doc(hidden)]
+    pub fn run_futures(&self) -> bool {
+        self.inner().dir.env.blocking.run_waiting() != 0
+    }
+
     /// Stops background compaction, and returns once none is running. Syncs, expiry, retention
     /// and [`Topic::compact`] go on.
     pub fn pause_compaction(&self) {

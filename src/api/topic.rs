@@ -147,11 +147,45 @@ impl Topic {
         self.inner.append_batch(messages)
     }
 
+    /// [`append`](Self::append) as a future. See [`append_batch_async`](Self::append_batch_async).
+    pub fn append_async(
+        &self,
+        message: NewMessage<'_>,
+    ) -> impl Future<Output = Result<Appended>> + Send + use<> {
+        let appended = self.append_batch_async(&[message]);
+        async { Ok(appended.await?[0]) }
+    }
+
+    /// [`append_batch`](Self::append_batch) as a future for any runtime. It copies the messages, so
+    /// it borrows nothing, and it never blocks the thread that polls it.
+    ///
+    /// A topic's appends are written in the order of their first polls, and those that are awaited
+    /// together share syncs. One whose future is dropped is written whole or not at all, and before
+    /// any that is polled later. The work runs on the store's threads, or with `compaction.threads`
+    /// at 0 in [`Store::maintain`].
+    ///
+    /// ```
+    /// use lastword::{NewMessage, Result, Topic};
+    ///
+    /// async fn place(orders: &Topic, id: &str) -> Result<u64> {
+    ///     Ok(orders.append_async(NewMessage::new(id, "placed")).await?.offset)
+    /// }
+    /// ```
+    pub fn append_batch_async(
+        &self,
+        messages: &[NewMessage<'_>],
+    ) -> impl Future<Output = Result<Vec<Appended>>> + Send + use<> {
+        let (topic, appended) = (self.clone(), topic::append_async(&self.inner, messages));
+        // The handle keeps the store open until the append is acknowledged.
+        async move { (appended.await, topic).0 }
+    }
+
     /// Appends each message whose timestamp is above that of its key's latest message, and skips
     /// the others. It says where each went, with `None` for a stale one.
     ///
     /// This is [`Condition::Newer`](crate::Condition::Newer) for each message in turn, so a key's
-    /// changes leave the same value in any order. Each queue takes its share whole or not at all.
+    /// changes leave the same value in any order. Each must have a timestamp of its own. Each queue
+    /// takes its share whole or not at all.
     ///
     /// ```
     #[doc = example_setup!(topic)]

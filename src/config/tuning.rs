@@ -30,6 +30,8 @@ tuning! {
     min_back_off: Duration = Duration::from_secs(1);
     max_back_off: Duration = Duration::from_secs(32);
     flush_threads: u32 = 2;
+    /// The most threads that run the calls behind futures.
+    blocking_threads: usize = 8;
     /// The most queues that a flush thread syncs together.
     flush_batch: usize = 1024;
     /// The most queues whose writeback is started before any is waited for.

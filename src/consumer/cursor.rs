@@ -50,6 +50,8 @@ pub(super) struct Subscription {
     pub tags: Vec<String>,
     pub ack_mode: AckMode,
     pub whole_batches: bool,
+    /// Whether a read counts as unacknowledged until it is handed over, which may never happen.
+    pub reads_ahead: bool,
 }
 
 pub(super) struct QueueCursor {
@@ -178,9 +180,12 @@ impl QueueCursor {
         };
         let mut read = read.map_err(failed).ok()?;
         self.filter(&mut read, subscription);
-        if subscription.ack_mode == AckMode::Explicit {
-            self.unacked.extend(read.iter().map(|message| (message.queue(), message.offset())));
-        }
+        let awaited = match subscription.ack_mode {
+            AckMode::Explicit => read.len(),
+            // The first message holds the position back for all.
+            AckMode::OnPoll => subscription.reads_ahead.into(),
+        };
+        self.unacked.extend(read.iter().take(awaited).map(|it| (it.queue(), it.offset())));
         self.uncommitted |= !read.is_empty();
         Some(read)
     }

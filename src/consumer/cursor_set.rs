@@ -11,7 +11,6 @@ use super::lineage::{LineageNode, LineageSnapshot};
 use super::scope::Scope;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::{Checkpoint, Messages, Position};
-use crate::message::MessageRef;
 
 /// Each read is bounded in bytes, so this bounds a poll.
 const MAX_READS_PER_POLL: usize = 64;
@@ -169,11 +168,16 @@ impl CursorSet {
         watched.map(|(_, cursor)| cursor.queue.log().ends.listen()).collect()
     }
 
-    /// The cursor that waits for a message's acknowledgement.
-    pub(super) fn awaiting_ack(&mut self, message: &MessageRef<'_>) -> Option<&mut QueueCursor> {
+    /// The cursor that waits for the acknowledgement of the message with this queue and offset.
+    pub(super) fn awaiting_ack(&mut self, (queue, offset): (u32, u64)) -> Option<&mut QueueCursor> {
         // A replay delivers messages of queues with lower numbers than its own.
-        let mut cursors = self.open.range_mut(message.queue()..).map(|(_, cursor)| cursor);
-        cursors.find(|cursor| cursor.unacked.contains(&(message.queue(), message.offset())))
+        let mut cursors = self.open.range_mut(queue..).map(|(_, cursor)| cursor);
+        cursors.find(|cursor| cursor.unacked.contains(&(queue, offset)))
+    }
+
+    /// Marks a message as handled, and says whether that was expected.
+    pub(super) fn ack(&mut self, message: (u32, u64)) -> bool {
+        self.awaiting_ack(message).is_some_and(|cursor| cursor.unacked.remove(&message))
     }
 
     /// Moves some cursors, all or none.

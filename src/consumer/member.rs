@@ -22,7 +22,7 @@ use crate::topic::TopicInner;
 const MAX_NAME_BYTES: usize = 255;
 
 pub(super) struct Membership {
-    group: Group,
+    pub group: Group,
     pub kind: GroupKind,
     ack_mode: AckMode,
     pub session: Arc<MemberSession>,

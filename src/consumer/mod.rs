@@ -3,9 +3,10 @@
 //! Every kind is one [`Consumer`] (`poll`) with a `cursor_set`, in which a child queue is read only
 //! once its parents are finished. The kinds differ in where the queues come from (a fixed `scope`,
 //! or the group of a `member`) and in who keeps the positions (the application, or a group).
-//! `options` and `start` open a consumer, `listener` drives one from a thread, and `reset` applies
-//! a `seek` to a group's stored offsets.
+//! `options` and `start` open a consumer, `listener` drives one from a thread, `asynchronous` from
+//! futures, and `reset` applies a `seek` to a group's stored offsets.
 
+mod asynchronous;
 mod cursor;
 mod cursor_set;
 mod lineage;
@@ -20,6 +21,7 @@ mod seek;
 mod start;
 mod wakeup;
 
+pub use asynchronous::AsyncConsumer;
 pub use cursor::{QueueState, QueueStatus};
 pub use listener::{Delivery, Listener, ListenerOptions, SubmitError};
 pub use options::{AckMode, ConsumerOptions};

@@ -50,6 +50,8 @@ pub struct Consumer {
     pub(super) wakeup: Arc<Wakeup>,
     /// Whether a listener takes its messages.
     pub(super) has_listener: bool,
+    /// Whether another poll might bring something although no event has fired since the last.
+    pub(crate) has_more: bool,
 }
 
 /// Who keeps a consumer's positions.
@@ -65,6 +67,10 @@ pub(super) struct Fetched {
     pub more: bool,
     /// Whether the set of readable queues has changed, so that a wait needs other events.
     pub assignment_changed: bool,
+}
+
+pub(super) fn check_max(max: usize) -> Result<()> {
+    if max == 0 { Err(Error::invalid("a poll must ask for at least one message")) } else { Ok(()) }
 }
 
 impl Consumer {
@@ -93,16 +99,18 @@ impl Consumer {
         timeout: Duration,
         version: Option<u64>,
     ) -> Result<Option<Polled>> {
-        if max == 0 {
-            return Err(Error::invalid("a poll must ask for at least one message"));
-        }
+        check_max(max)?;
         if self.has_listener {
             return Err(Error::invalid("a poll would take messages from the listener's handler"));
+        }
+        if self.subscription.reads_ahead {
+            return Err(Error::invalid("a blocking poll would overtake the async ones"));
         }
         let env = self.topic().inner.dir.env.clone();
         let (deadline, mut listeners) = (env.deadline(timeout), None);
         loop {
             let Fetched { polled, more, assignment_changed } = self.fetch(max)?;
+            self.has_more = more || assignment_changed;
             if !polled.is_empty() || (!timeout.is_zero() && self.wakeup.take()) {
                 return Ok(Some(polled));
             }
@@ -195,7 +203,7 @@ impl Consumer {
     }
 
     /// The events after which a [`fetch`](Self::fetch) of `max` messages might bring something new.
-    pub(super) fn events(&self, max: usize) -> Vec<EventListener> {
+    pub(crate) fn events(&self, max: usize) -> Vec<EventListener> {
         let mut listeners = if max == 0 { Vec::new() } else { self.cursors.listen() };
         listeners.extend([self.topic().inner.reshaped.listen(), self.wakeup.event.listen()]);
         listeners.extend(self.member().map(|member| member.session.changed.listen()));
@@ -207,7 +215,7 @@ impl Consumer {
         self.member().map_or(Duration::MAX, |member| member.next_timeout)
     }
 
-    fn member(&self) -> Option<&Membership> {
+    pub(super) fn member(&self) -> Option<&Membership> {
         if let OffsetOwner::Member(member) = &self.offset_owner { Some(member) } else { None }
     }
 
@@ -217,7 +225,7 @@ impl Consumer {
 
     /// Whether it waits for a message's acknowledgement.
     pub(super) fn awaits_ack(&mut self, message: &Message) -> bool {
-        self.cursors.awaiting_ack(&message.as_ref()).is_some()
+        self.cursors.awaiting_ack((message.queue(), message.offset())).is_some()
     }
 
     /// A waker for other threads. Waking it makes the poll that is waiting, or else the next that
@@ -242,9 +250,7 @@ impl Consumer {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn ack(&mut self, message: MessageRef<'_>) {
-        if let Some(cursor) = self.cursors.awaiting_ack(&message) {
-            cursor.unacked.remove(&(message.queue(), message.offset()));
-        }
+        self.cursors.ack((message.queue(), message.offset()));
     }
 
     /// Where to resume: after what was acknowledged, by default all that polls have returned.

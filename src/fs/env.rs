@@ -16,7 +16,7 @@ use crate::clock::Clock;
 use crate::config::{StoreConfig, Tuning};
 use crate::disk::Disk;
 use crate::error::{Error, ErrorKind, Outcome, Result};
-use crate::runtime::{IoWorker, Scheduler, Throttle};
+use crate::runtime::{BlockingPool, IoWorker, Scheduler, Throttle};
 use crate::time::{AppendTime, Now, StoreClock, TimelineOrigin};
 
 /// How stored bytes are read.
@@ -80,6 +80,7 @@ pub(crate) struct Env {
     pub scheduler: Arc<Scheduler>,
     pub throttle: Throttle,
     pub io_worker: IoWorker,
+    pub blocking: Arc<BlockingPool>,
     pub space: DiskSpace,
     pub unsynced: UnsyncedBytes,
     pub status: StatusWriter,
@@ -135,6 +136,7 @@ impl Env {
             boot_id: disk.boot_id(),
             throttle: Throttle::new(clock.clone(), time.clone(), tuning),
             io_worker: IoWorker::default(),
+            blocking: BlockingPool::new(tuning.blocking_threads),
             space: DiskSpace::new(disk.clone(), scheduler.clone(), store),
             unsynced: UnsyncedBytes::default(),
             status: StatusWriter::default(),

@@ -356,7 +356,7 @@ mod tests {
             assert!(full > 1400 && map.used + map.buckets.len() <= 32 << 10, "{full}");
             for (n, guess) in (0..=full).flat_map(|n| [(n, Guess(0)), (n, Guess(1))]) {
                 let value = map.get(hasher.hash(&key(n)), guess, &key(n));
-                assert_eq!(value, (n < full).then_some(&n.to_le_bytes()[..]));
+                assert_eq!(value.as_deref(), (n < full).then_some(&n.to_le_bytes()[..]));
             }
         }
     }
@@ -379,6 +379,9 @@ mod tests {
         let (hasher, key) = (KeyHasher { seed: 1, mask: u64::MAX }, vec![1; 64 << 10]);
         let mut map = KeyMap::new(hasher, 1024, u64::MAX).unwrap();
         assert!(add(&mut map, &key, b"note") && !add(&mut map, b"next", b""));
-        assert_eq!(map.get(hasher.hash(&key), Guess::default(), &key), Some(&b"note"[..]));
+        assert_eq!(
+            map.get(hasher.hash(&key), Guess::default(), &key).as_deref(),
+            Some(&b"note"[..])
+        );
     }
 }

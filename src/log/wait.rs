@@ -99,6 +99,11 @@ impl Pending {
         synced.fold(Ok(()), Result::and).and_then(|()| waiting.map(wait).fold(Ok(()), Result::and))
     }
 
+    /// Whether it is acknowledged only by a sync.
+    pub(crate) fn needs_sync(&self) -> bool {
+        self.durability == Durability::Sync
+    }
+
     fn is_synced(&self) -> bool {
         self.log.ends.synced() >= self.offsets.end
     }

@@ -70,6 +70,7 @@ pub(crate) fn maintain(store: &StoreInner) -> Result<CompactionReport> {
         run(store, kind, &due, Driver::Host, &mut report)
     };
     store.monitor.check(store);
+    env.blocking.run_waiting();
     use JobKind::{Compact, Flush, Index, Maintain, Writeback};
     let done = [Flush, Maintain, Writeback, Index, Compact, Index].map(&mut run_due);
     env.status.flush(env);

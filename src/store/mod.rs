@@ -29,7 +29,7 @@ use crate::group::GroupRegistry;
 use crate::journal::{Retire, Retirement};
 use crate::log::JournalCommit;
 use crate::queue::QueueInner;
-use crate::runtime::JobKind;
+use crate::runtime::{JobKind, Runner};
 use crate::sync::{Mutex, rank};
 use crate::topic::catalog::INTERNAL;
 use crate::topic::{Catalog, TopicInner};
@@ -126,6 +126,8 @@ impl StoreInner {
         drop(self.file.lock());
         self.dir.env.status.close();
         *lock = None;
+        drop(lock);
+        self.dir.env.blocking.set_runner(Runner::Caller);
         closed
     }
 }

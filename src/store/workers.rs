@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::{StoreInner, jobs};
 use crate::compaction::{CompactionReport, Driver};
 use crate::error::{IoContext, Result};
-use crate::runtime::JobKind;
+use crate::runtime::{JobKind, Runner};
 use crate::sync::{Mutex, rank};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -56,6 +56,10 @@ impl Workers {
         let others = unwanted.into_iter().filter(|(_, it)| it.thread().id() != current);
         others.for_each(|(_, thread)| _ = thread.join());
         drop(interruption);
+        if !store.control.is_stopping() {
+            let is_threaded = env.read_only || !wanted.is_empty();
+            env.blocking.set_runner(if is_threaded { Runner::Threads } else { Runner::Host });
+        }
 
         for worker in wanted {
             if threads.contains_key(&worker) {

@@ -5,6 +5,7 @@
 //! `delivered_keys`. Two things change the table without a message, and both need them:
 //! `log_starts` and `unconfirmed_expiry`.
 
+mod async_watch;
 mod delivered_keys;
 mod log_starts;
 mod unconfirmed_expiry;
@@ -15,6 +16,7 @@ mod watch;
 
 use bytes::Bytes;
 
+pub use async_watch::AsyncWatch;
 pub use view::TableView;
 pub use watch::{Watch, WatchOptions};
 

@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 use std::task::Waker;
 use std::time::Duration;
 
+use event_listener::EventListener;
+
 use super::delivered_keys::DeliveredKeys;
 use super::log_starts::LogStarts;
 use super::unconfirmed_expiry::UnconfirmedExpiry;
@@ -16,7 +18,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::message::{Message, MessageRef};
 
 /// The most changes that are read ahead.
-const READ_AHEAD_MESSAGES: usize = 1024;
+pub(super) const READ_AHEAD_MESSAGES: usize = 1024;
 /// The memory for the keys that a watch with no tag has delivered.
 const MAX_KEY_BYTES: usize = 8 << 20;
 
@@ -225,6 +227,21 @@ impl Watch {
         let error = self.consumer.topic().inner.dir.error(ErrorKind::PositionLost, text);
         self.phase = WatchPhase::Failed(error.clone());
         error
+    }
+
+    pub(super) fn topic(&self) -> &Topic {
+        self.consumer.topic()
+    }
+
+    /// Whether another poll might bring an event although none of [`Self::events`] has fired.
+    pub(super) fn has_more(&self) -> bool {
+        self.consumer.has_more
+    }
+
+    /// The events after which a poll might bring something new.
+    pub(super) fn events(&self) -> Vec<EventListener> {
+        let trimmed = self.topic().inner.trimmed().listen();
+        self.consumer.events(READ_AHEAD_MESSAGES).into_iter().chain([trimmed]).collect()
     }
 
     /// A waker for other threads. Waking it makes the poll that is waiting, or else the next that

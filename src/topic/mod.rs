@@ -9,6 +9,7 @@
 //! report on it.
 
 mod as_of;
+mod async_append;
 pub(crate) mod catalog;
 mod conditions;
 mod counters;
@@ -41,6 +42,7 @@ use event_listener::Event;
 
 pub use as_of::AsOf;
 pub(crate) use as_of::get_as_of;
+pub(crate) use async_append::append_async;
 pub(crate) use catalog::Catalog;
 pub use counters::QueueCounters;
 pub(crate) use counters::counters;
@@ -68,6 +70,7 @@ use crate::format::catalog::{QueueNode, TOPIC_FILE};
 use crate::fs::Dir;
 use crate::log::{JournalCommit, Log, TopicContext, with_writeback_ahead};
 use crate::queue::QueueInner;
+use crate::runtime::CallSequence;
 use crate::sync::{AtomicU64, Ordering};
 
 /// The state behind the public [`Topic`](crate::Topic) handle.
@@ -80,6 +83,8 @@ pub(crate) struct TopicInner {
     control: Arc<CompactionControl>,
     manifest: manifest::TopicManifest,
     router: routing::Router,
+    /// Keeps async appends in order.
+    appends: Arc<CallSequence>,
 }
 
 impl TopicInner {
@@ -108,9 +113,17 @@ impl TopicInner {
         let layout = Layout::new(dir.clone(), file.clone(), queues.collect());
         layout.activate(None);
         let (manifest, control) = (manifest::TopicManifest::new(layout), control.clone());
-        let (reshaped, router) = Default::default();
-        let topic =
-            Arc::new(Self { name: name.into(), dir, reshaped, context, control, manifest, router });
+        let (reshaped, router, appends) = Default::default();
+        let topic = Arc::new(Self {
+            name: name.into(),
+            dir,
+            reshaped,
+            context,
+            control,
+            manifest,
+            router,
+            appends,
+        });
         if topic.dir.env.read_only && !secondary::is_consistent(&topic)? {
             refresh(&topic)?;
         }

@@ -2,6 +2,7 @@
 //!
 //! What it costs follows from its messages alone, however many queues the topic has.
 
+use super::write::SubmittedBatch;
 use super::{Appended, Layout, TopicInner};
 use crate::config::{Durability, TopicConfig};
 use crate::error::{Outcome, Result};
@@ -40,7 +41,7 @@ impl Route {
     }
 }
 
-pub(super) fn append(topic: &TopicInner, messages: &[NewMessage<'_>]) -> Result<Vec<Appended>> {
+pub(super) fn submit(topic: &TopicInner, messages: &[NewMessage<'_>]) -> Result<SubmittedBatch> {
     let config = topic.config();
     PreparedBatch::validate(messages, &config).map_err(|it| it.context(&topic.dir.owner))?;
     let (now, appended) =
@@ -52,7 +53,7 @@ pub(super) fn append(topic: &TopicInner, messages: &[NewMessage<'_>]) -> Result<
         batch.pending.into_iter().for_each(|pending| _ = pending.in_background());
         return Err(if batch.has_written { error.with_outcome(Outcome::Unknown) } else { error });
     }
-    Pending::wait_for_all(&batch.pending).map(|()| batch.appended)
+    Ok(SubmittedBatch { appended: batch.appended, pending: batch.pending })
 }
 
 impl RoutedBatch<'_> {

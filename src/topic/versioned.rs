@@ -55,10 +55,16 @@ fn validate(messages: &[NewMessage<'_>]) -> Result<()> {
     for (index, message) in messages.iter().enumerate() {
         let flaw = match (message.key, message.condition) {
             (None, _) => "needs a key",
+            // Two changes of a key would get the same time, and the second would be skipped.
+            _ if message.timestamp.is_none() => "needs a timestamp",
             (_, None | Some(Condition::Newer)) => continue,
             _ => "can have no other condition",
         };
-        return Err(Error::invalid(format!("message {index} of a versioned batch {flaw}")));
+        let error = Error::invalid(format!("a message that is written only if newer {flaw}"));
+        return Err(match messages.len() {
+            1 => error,
+            _ => error.context(format_args!("message {index} of the batch")),
+        });
     }
     Ok(())
 }

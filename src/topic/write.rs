@@ -27,6 +27,14 @@ pub(crate) enum AppendMode {
     Pipelined,
 }
 
+/// A batch that is written, and not yet acknowledged.
+#[derive(Default)]
+pub(super) struct SubmittedBatch {
+    pub appended: Vec<Appended>,
+    /// Its parts that wait for a sync.
+    pub pending: Vec<Pending>,
+}
+
 /// Waits for the acknowledgement, and says where the first message is.
 #[inline]
 fn acknowledged(pending: &Pending) -> Result<Appended> {
@@ -118,9 +126,19 @@ impl TopicInner {
 
     /// Writes a batch for the whole topic, queue by queue, and then waits for all of it.
     pub(crate) fn append_batch(&self, messages: &[NewMessage<'_>]) -> Result<Vec<Appended>> {
+        let SubmittedBatch { appended, pending } = self.submit_batch(messages)?;
+        match &pending[..] {
+            [only] => only.wait(),
+            all => Pending::wait_for_all(all),
+        }
+        .map(|()| appended)
+    }
+
+    /// Writes a batch for the whole topic, queue by queue.
+    pub(super) fn submit_batch(&self, messages: &[NewMessage<'_>]) -> Result<SubmittedBatch> {
         let layout = self.layout()?;
         if messages.is_empty() {
-            return Ok(Vec::new());
+            return Ok(SubmittedBatch::default());
         }
         if layout.takes_any_key() || has_conditions(messages) {
             // A batch without conditions is partitioned if a concurrent split gets it refused.
@@ -129,12 +147,14 @@ impl TopicInner {
             match self.submit(None, messages, &AppendOptions::default(), AppendMode::Blocking) {
                 Err(error) if error.kind() == ErrorKind::InvalidInput && can_partition() => {}
                 pending => {
-                    let Appended { queue, offset } = acknowledged(&pending?)?;
-                    let offsets = (offset..).take(messages.len());
-                    return Ok(offsets.map(|offset| Appended { queue, offset }).collect());
+                    let pending = pending?;
+                    let place = |offset| Appended { queue: pending.queue(), offset };
+                    let appended = pending.offsets().map(place).collect();
+                    let pending = Vec::from_iter(pending.needs_sync().then_some(pending));
+                    return Ok(SubmittedBatch { appended, pending });
                 }
             }
         }
-        routed::append(self, messages)
+        routed::submit(self, messages)
     }
 }

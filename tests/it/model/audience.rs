@@ -3,11 +3,11 @@
 //! Whoever gets a message has had, or has a fellow member who had, every earlier one of its key.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
-use lastword::{Checkpoint, Consumer, ErrorKind, Group, MessageRef, Result};
+use lastword::{Checkpoint, ErrorKind, Group, MessageRef, Result};
 
 use super::content::Content;
+use super::futures::AnyConsumer;
 use super::oracle::{Cell, Oracle, Place, Tick};
 use super::step::{Member, Name};
 use super::world::World;
@@ -93,7 +93,7 @@ pub struct Audience {
     /// Whether a commit has ended with an unknown outcome since then.
     doubt: bool,
     /// The consumer with the checkpoint is under `None`.
-    pub open: BTreeMap<Option<u8>, Consumer>,
+    pub open: BTreeMap<Option<u8>, AnyConsumer>,
 }
 
 fn offsets_of(group: &Group) -> Result<BTreeMap<u32, u64>> {
@@ -134,23 +134,32 @@ impl World {
     pub(super) fn consume(&mut self, name: Name, max: usize) -> Result<()> {
         self.with_audience(name, None, |world, audience| {
             let (options, oracle) = (world.topic(name)?.consumer(), &world.topics[name]);
+            let (store, wrap) = (world.store(), |it| AnyConsumer::new(it, world.setup.is_async));
             let mut consumer = match (audience.open.remove(&None), &audience.checkpoint) {
                 (Some(consumer), _) => consumer,
-                (None, Some(saved)) => options.checkpoint(Checkpoint::from_bytes(saved)?).open()?,
+                (None, Some(saved)) => {
+                    wrap(options.checkpoint(Checkpoint::from_bytes(saved)?).open()?)
+                }
                 (None, None) => {
                     audience.alone = Receipts::since(world.tick);
-                    options.open()?
+                    wrap(options.open()?)
                 }
             };
-            let polled = consumer.poll(max, Duration::ZERO)?;
-            assert!(polled.len() <= max);
-            for message in &polled {
+            if world.tick % 2 == 0 {
+                consumer.abandon_poll(store, max);
+                for position in consumer.checkpoint(store).positions() {
+                    audience.alone.check_has(oracle, position.queue(), position.offset());
+                }
+            }
+            let polled = consumer.poll(store, max)?;
+            assert!(polled.as_ref().is_none_or(|polled| polled.len() <= max));
+            for message in polled.iter().flatten() {
                 assert!(audience.alone.receive(oracle, message), "{message:?} came twice");
             }
-            if polled.is_caught_up() {
+            if polled.is_none_or(|polled| polled.is_caught_up()) {
                 audience.alone.check_caught_up(oracle);
             }
-            audience.checkpoint = Some(consumer.checkpoint().to_bytes());
+            audience.checkpoint = Some(consumer.checkpoint(store).to_bytes());
             audience.open.insert(None, consumer);
             Ok(())
         })
@@ -160,13 +169,22 @@ impl World {
     pub(super) fn act_as_member(&mut self, name: Name, member: u8, deed: Member) -> Result<()> {
         self.with_audience(name, Some(member), |world, audience| {
             let group = world.group_of(audience)?;
-            let join =
-                || world.topic(name)?.consumer().join(group.name(), &format!("m{member}")).open();
+            let join = || {
+                let options =
+                    world.topic(name)?.consumer().join(group.name(), &format!("m{member}"));
+                options.open().map(|it| AnyConsumer::new(it, world.setup.is_async))
+            };
             let mut consumer = audience.open.remove(&Some(member)).map_or_else(join, Ok)?;
             match deed {
-                Member::Poll(max) => _ = audience.poll(&world.topics[name], &mut consumer, max)?,
+                Member::Poll(max) => {
+                    if world.setup.is_async && world.tick % 2 == 0 {
+                        consumer.abandon_poll(world.store(), max);
+                        audience.commit(world, name, &group, &mut consumer)?;
+                    }
+                    audience.poll(world, name, &mut consumer, max)?;
+                }
                 Member::Commit => audience.commit(world, name, &group, &mut consumer)?,
-                Member::Leave => return consumer.close(),
+                Member::Leave => return consumer.close(world.store()),
                 Member::Vanish => return Ok(()),
             }
             audience.open.insert(Some(member), consumer);
@@ -211,11 +229,12 @@ impl World {
             let (group, oracle) = (world.group_of(audience)?, &world.topics[name]);
             audience.open.retain(|member, _| member.is_none());
             world.time.clock.advance(world.store().config().group_grace);
-            let mut consumer = world.topic(name)?.consumer().join(group.name(), "last").open()?;
+            let consumer = world.topic(name)?.consumer().join(group.name(), "last").open()?;
+            let mut consumer = AnyConsumer::new(consumer, false);
             for _ in 0..=oracle.logs.len() * 8 {
-                if audience.poll(oracle, &mut consumer, usize::MAX)? {
+                if audience.poll(world, name, &mut consumer, usize::MAX)? {
                     audience.team.check_caught_up(oracle);
-                    return consumer.close();
+                    return consumer.close(world.store());
                 }
                 audience.commit(world, name, &group, &mut consumer)?;
             }
@@ -240,8 +259,15 @@ impl Audience {
     }
 
     /// Returns whether the member is caught up.
-    fn poll(&mut self, oracle: &Oracle, consumer: &mut Consumer, max: usize) -> Result<bool> {
-        let polled = consumer.poll(max, Duration::ZERO)?;
+    fn poll(
+        &mut self,
+        world: &World,
+        name: Name,
+        consumer: &mut AnyConsumer,
+        max: usize,
+    ) -> Result<bool> {
+        let (oracle, polled) =
+            (&world.topics[name], consumer.poll(world.store(), max)?.unwrap_or_default());
         for message in &polled {
             let committed = self.committed.get(&message.queue()).copied().unwrap_or(0);
             assert!(
@@ -258,10 +284,10 @@ impl Audience {
         world: &World,
         name: Name,
         group: &Group,
-        consumer: &mut Consumer,
+        consumer: &mut AnyConsumer,
     ) -> Result<()> {
         let doubted = std::mem::replace(&mut self.doubt, true);
-        let fenced = match consumer.commit() {
+        let fenced = match consumer.commit(world.store()) {
             Err(error) if error.kind() == ErrorKind::Fenced => true,
             committed => committed.map(|()| false)?,
         };
@@ -276,9 +302,9 @@ impl Audience {
             );
             self.team.check_has(&world.topics[name], queue, offset);
         }
-        let held = consumer.status().into_iter().filter(|_| !fenced);
+        let held = consumer.status(world.store()).into_iter().filter(|_| !fenced);
         for status in held.filter(|status| stored.contains_key(&status.queue)) {
-            assert_eq!(stored[&status.queue], status.offset, "{status:?}");
+            assert_eq!(stored[&status.queue], status.acknowledged, "{status:?}");
         }
         (self.committed, self.doubt) = (stored, doubted);
         Ok(())

@@ -60,16 +60,23 @@ impl World {
                 let id = self.topic(name).unwrap().id();
                 let logs: BTreeMap<_, _> =
                     (0..config.queues).map(|queue| (queue, Log::starting_at(0, tick))).collect();
-                self.topics.insert(name, Oracle { id, config: config.id(Some(id)), logs });
+                let (config, moments) = (config.id(Some(id)), Vec::new());
+                self.topics.insert(name, Oracle { id, config, logs, is_altered: false, moments });
             }
             Change::Delete => _ = self.topics.remove(name),
-            Change::Alter(config) => self.oracle(name).config = config,
+            Change::Alter(config) => {
+                let oracle = self.oracle(name);
+                (oracle.config, oracle.is_altered) = (config, true);
+            }
             Change::Split(queue) => self.succeed(name, &[queue], 2),
             Change::Merge(a, b) => self.succeed(name, &[a.min(b), a.max(b)], 1),
             Change::AddQueue(queue) => {
                 _ = self.oracle(name).logs.insert(queue, Log::starting_at(0, tick))
             }
-            Change::DropQueue(queue) => _ = self.oracle(name).logs.remove(&queue),
+            Change::DropQueue(queue) => {
+                self.oracle(name).logs.remove(&queue);
+                self.oracle(name).moments.clear();
+            }
         }
     }
 

@@ -24,12 +24,14 @@ pub struct Content {
     pub tag: Option<String>,
     pub headers: Vec<(Vec<u8>, Option<Vec<u8>>)>,
     pub expires: Option<i64>,
+    pub is_expiry: bool,
 }
 
 impl Content {
     pub fn of(message: MessageRef<'_>) -> Self {
         let header = |header: Header<'_>| (header.name.to_vec(), header.value.map(<[u8]>::to_vec));
         Self {
+            is_expiry: message.is_expiry(),
             key: message.key().map(<[u8]>::to_vec),
             value: message.value().map(<[u8]>::to_vec),
             timestamp: message.timestamp(),

@@ -34,6 +34,7 @@ pub fn setup(dice: &mut Dice<'_>) -> Setup {
         small_tuning: dice.one_in(2),
         mapped_tails: !dice.one_in(3),
         boot_id: !dice.one_in(5),
+        is_async: dice.one_in(3),
         clock_faults: dice.pick(&[ClockFaults::Steps, ClockFaults::None, ClockFaults::Restarts]),
         capacity: dice.one_in(4).then(|| RESERVE + (dice.pick(&[80, 120, 200, 1500]) << 10)),
     }
@@ -77,6 +78,11 @@ impl<'a> Generator<'a> {
         let must_close = matches!(action, Action::Restart(..))
             && world.setup.clock_faults == ClockFaults::Restarts;
         let trouble = (self.dice.one_in(self.calm) && !must_close).then(|| self.trouble(&action));
+        // Making room may drop the tombstone by which the model has judged a message's version.
+        let makes_room = |it: &Trouble| {
+            matches!(it, Trouble::Room(_) | Trouble::Strike { effect: Effect::Full, .. })
+        };
+        let trouble = trouble.filter(|it| !(makes_room(it) && is_versioned(&action)));
         let stops = action.stops();
         let aftermath =
             if stops || trouble.is_some() { self.aftermath(world) } else { Aftermath::default() };
@@ -90,6 +96,7 @@ impl<'a> Generator<'a> {
         };
         let queue = self.dice.any(oracle.logs.keys().copied()).unwrap();
         match self.dice.below(130) {
+            0..6 if world.setup.capacity.is_none() => self.versioned_append(world, name),
             0..40 => self.append(world, name, true),
             40..47 => Action::Maintain,
             47..52 => Action::Compact(name, u64::MAX),
@@ -180,6 +187,7 @@ impl<'a> Generator<'a> {
             .delete_retention(time(&[0, 0, 2000, 50_000]))
             .flush_interval(time(&[1, 1000]))
             .segment_age(time(&[1 << 30, 1 << 30, 5000]))
+            .history(time(&[0, 0, 0, 0, 4000, 100_000]))
             .retention(Some(time(&[1 << 30, 20_000, 500])));
         // The engine refuses a codec that was left out of the build.
         let codecs = [Compression::None, Compression::None, Compression::Lz4, Compression::Zstd];
@@ -204,6 +212,8 @@ impl<'a> Generator<'a> {
             .segment_bytes(dice.pick(&[1 << 10, 1 << 10, 6 << 10, 200 << 10]).max(self.batch * 8))
             .min_cleanable_dirty_ratio(dice.pick(&[0.5, 0.0, 0.9]))
             .retention_bytes(dice.pick(&[None, None, Some(3000)]))
+            .history_versions(dice.pick(&[1, 1, 1, 1, 2, 3]))
+            .index_ordered(dice.one_in(3))
     }
 
     fn change(&mut self, world: &World, name: Name) -> Change {
@@ -296,6 +306,21 @@ impl<'a> Generator<'a> {
         Action::Append(name, Some(queue), drafts)
     }
 
+    /// Some of its messages come late.
+    fn versioned_append(&mut self, world: &World, name: Name) -> Action {
+        let Action::Append(_, queue, mut drafts) = self.append(world, name, false) else {
+            unreachable!()
+        };
+        for Draft { content, .. } in &mut drafts {
+            content.timestamp -= self.dice.pick(&[0, 0, 1 << 20, 2 << 20]);
+        }
+        if queue.is_none() || !self.dice.one_in(3) {
+            return Action::AppendNewer(name, queue, drafts);
+        }
+        drafts.last_mut().unwrap().condition = Some(Condition::Newer);
+        Action::Append(name, queue, drafts)
+    }
+
     /// Near some message that the queue has had, or near its end.
     fn offset(&mut self, oracle: &Oracle, queue: u32) -> u64 {
         let log = &oracle.logs[&queue];
@@ -362,4 +387,13 @@ impl<'a> Generator<'a> {
 /// Timestamps that tell messages apart, and often run backwards.
 fn timestamp(serial: u64) -> i64 {
     (serial ^ 5) as i64
+}
+
+fn is_versioned(action: &Action) -> bool {
+    match action {
+        Action::Append(.., drafts) => {
+            drafts.iter().any(|it| it.condition == Some(Condition::Newer))
+        }
+        _ => matches!(action, Action::AppendNewer(..)),
+    }
 }

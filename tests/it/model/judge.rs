@@ -117,7 +117,11 @@ impl Judge<'_> {
         let mut shown = self.seen.values().flat_map(|seen| seen.messages.values());
         let is_left = shown.any(|it| last.contains_key(&it.key) && !expiries.contains(&it));
         let keeps_tombstones = config.cleanup_policy == CleanupPolicy::Delete
-            || !config.delete_retention.max(config.min_compaction_lag).is_zero();
+            || !config
+                .delete_retention
+                .max(config.min_compaction_lag)
+                .max(config.history)
+                .is_zero();
         let lasts = last.values().any(|it| {
             let is_replaced = expiries.iter().any(|tombstone| tombstone.key == it.key);
             it.is_live(self.now) || (keeps_tombstones && !is_replaced)
@@ -154,7 +158,7 @@ impl Judge<'_> {
         let histories = topic.histories();
         let pairs = histories.values().flat_map(|history| history.windows(2));
         let is_expiry = |pair: &&[(Place, &Entry)]| {
-            pair[0].1.content.has_expired(self.now) && pair[1].1.content.is_tombstone()
+            pair[0].1.content.has_expired(self.now) && pair[1].1.content.is_expiry
         };
         let expiries: BTreeSet<Place> = pairs.filter(is_expiry).map(|pair| pair[1].0).collect();
         for place @ (queue, offset) in strangers {
@@ -199,7 +203,9 @@ impl Judge<'_> {
                 let mut uncovers = false;
                 for (index, &(place, entry)) in history.iter().enumerate() {
                     let superseded = index + 1 < history.len();
-                    if self.may_compact(topic, entry, superseded, uncovers) {
+                    if self.may_compact(topic, entry, superseded, uncovers)
+                        && !self.is_history(topic, &history[index..])
+                    {
                         compactable.insert(place);
                     }
                     uncovers |= !entry.content.is_tombstone() && self.shows(place);
@@ -214,13 +220,41 @@ impl Judge<'_> {
     }
 
     fn may_compact(&self, topic: &Oracle, entry: &Entry, superseded: bool, uncovers: bool) -> bool {
-        let outlived = |time| !uncovers && has_aged(time, topic.config.delete_retention, self.now);
+        let outlived = |time| !uncovers && has_aged(time, topic.tombstone_retention(), self.now);
         let is_spent = match entry.content.deadline() {
             // Its tombstone can have come and gone unseen.
             Some(deadline) => entry.content.has_expired(self.now) && outlived(deadline as u64),
             None => entry.content.is_tombstone() && outlived(entry.time),
         };
         has_aged(entry.time, topic.config.min_compaction_lag, self.now) && (superseded || is_spent)
+    }
+
+    /// Whether the first of some messages of a key, which go up to its latest, must stay as history.
+    fn is_history(&self, topic: &Oracle, messages: &[(Place, &Entry)]) -> bool {
+        let (config, aged) =
+            (&topic.config, |entry: &Entry, age| has_aged(entry.time, age, self.now));
+        let [(_, entry), (_, successor), ..] = messages else { return false };
+        // What follows a message may not have been synced, or written, when it was the latest.
+        let was_latest = |at: usize| {
+            let is_new = |((queue, offset), _): &(Place, _)| {
+                let log = &topic.logs[queue];
+                *offset >= log.audited.min(log.durable)
+            };
+            messages.get(at + 1).is_none_or(|next| self.excuses.made_room && is_new(next))
+        };
+        let is_deleted = messages.iter().enumerate().any(|(at, (_, it))| {
+            let is_due = it.content.is_tombstone() && aged(it, topic.tombstone_retention());
+            let has_tombstone = messages.get(at + 1).is_some_and(|next| next.1.content.is_expiry);
+            (is_due && was_latest(at)) || (it.content.has_expired(self.now) && !has_tombstone)
+        });
+        let is_erased = config.max_compaction_lag.is_some_and(|lag| {
+            let expired =
+                entry.content.deadline().is_some_and(|it| has_aged(it as u64, lag / 2, self.now));
+            expired || aged(successor, lag / 2)
+        });
+        let is_wanted =
+            messages.len() <= config.history_versions as usize || !aged(successor, config.history);
+        topic.keeps_history() && is_wanted && !is_deleted && !is_erased
     }
 
     fn removed(&self, topic: &Oracle) -> Vec<Place> {

@@ -1,9 +1,10 @@
 //! Reads, lookups and snapshots, each of which must agree with the model exactly.
 
-use lastword::{ErrorKind, Message, Messages, ReadOptions, Result, Scan, Snapshot};
+use lastword::{ErrorKind, Messages, ReadOptions, Result, Scan, Snapshot};
 
 use super::content::Content;
 use super::oracle::{Log, Place, Table};
+use super::ranges::{check_many, check_ranges, row};
 use super::step::{Name, Read};
 use super::world::World;
 
@@ -17,10 +18,6 @@ pub struct Held {
     table: Table,
     manual: bool,
     read: Option<(Messages, Vec<Content>)>,
-}
-
-fn row(message: Message) -> (Place, Content) {
-    ((message.queue(), message.offset()), Content::of(message.as_ref()))
 }
 
 fn check_scan<'a>(scan: Scan, expected: impl Iterator<Item = &'a (Place, Content)>) -> Result<()> {
@@ -70,7 +67,12 @@ impl World {
         };
         let expected = oracle.get(&oracle.cell(queue, key), self.now());
         assert_eq!(found?.map(row), expected, "get of {}", key.escape_ascii());
-        Ok(())
+        self.check_past(
+            name,
+            queue,
+            key,
+            self.tick as usize + key.last().map_or(0, |it| *it as usize),
+        )
     }
 
     pub(super) fn inspect(&self, name: Name, queue: u32, timestamp: i64) -> Result<()> {
@@ -101,12 +103,13 @@ impl World {
 
     pub(super) fn hold(&mut self, name: Name) -> Result<()> {
         let held = self.freeze(name)?;
+        self.note_moment(name, held.snapshot.checkpoint());
         self.held.push_back(held);
         Ok(())
     }
 
     pub(super) fn release(&mut self) -> Result<()> {
-        self.held.pop_front().map_or(Ok(()), |held| held.check())
+        self.held.pop_front().map_or(Ok(()), |held| held.check(self.tick as usize))
     }
 
     pub(super) fn check_tables(&self) {
@@ -116,13 +119,16 @@ impl World {
                 self.check_get(name, queue.unwrap_or(0), key).unwrap();
             }
             let snapshot = self.topic(name).unwrap().snapshot().unwrap();
-            check_scan(snapshot.scan(), oracle.table(self.now()).values()).unwrap();
+            let table = oracle.table(self.now());
+            check_scan(snapshot.scan(), table.values()).unwrap();
+            check_ranges(&snapshot, &table, self.tick as usize).unwrap();
+            check_many(&table, |keys| self.topic(name)?.get_many(keys)).unwrap();
         }
     }
 }
 
 impl Held {
-    fn check(&self) -> Result<()> {
+    fn check(&self, variant: usize) -> Result<()> {
         if let Some((read, contents)) = &self.read {
             assert!(
                 read.iter().map(Content::of).eq(contents.iter().cloned()),
@@ -130,6 +136,8 @@ impl Held {
             );
         }
         check_scan(self.snapshot.scan(), self.table.values())?;
+        check_ranges(&self.snapshot, &self.table, variant)?;
+        check_many(&self.table, |keys| self.snapshot.get_many(keys))?;
         let prefixed = self.table.iter().filter(|((_, key), _)| key.starts_with(b"k1"));
         check_scan(self.snapshot.scan().prefix("k1"), prefixed.map(|(_, row)| row))?;
         for ((_, key), expected) in self.table.iter().take(LOOK_UPS) {

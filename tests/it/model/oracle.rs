@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use lastword::{CleanupPolicy, Condition, Routing, TopicConfig, TopicId};
+use lastword::{Checkpoint, CleanupPolicy, Condition, Routing, TopicConfig, TopicId};
 
 use super::content::{Content, Draft, Key};
 
@@ -102,6 +102,10 @@ pub struct Oracle {
     pub id: TopicId,
     pub config: TopicConfig,
     pub logs: BTreeMap<u32, Log>,
+    /// Whether its settings have been changed.
+    pub is_altered: bool,
+    /// Some of its past checkpoints, each after its true time.
+    pub moments: Vec<(u64, Checkpoint)>,
 }
 
 impl Oracle {
@@ -111,6 +115,16 @@ impl Oracle {
 
     pub fn deletes(&self) -> bool {
         self.config.cleanup_policy != CleanupPolicy::Compact
+    }
+
+    pub fn keeps_history(&self) -> bool {
+        self.config.history_versions > 1 || !self.config.history.is_zero()
+    }
+
+    /// How long a tombstone stays for its own sake, and for its key's history.
+    pub fn tombstone_retention(&self) -> Duration {
+        let erasure = self.config.max_compaction_lag.map_or(Duration::MAX, |lag| lag / 2);
+        self.config.delete_retention.max(self.config.history.min(erasure))
     }
 
     pub fn is_manual(&self) -> bool {
@@ -145,6 +159,35 @@ impl Oracle {
             }
         }
         histories
+    }
+
+    pub fn history(&self, (table, key): &Cell) -> History<'_> {
+        let logs = self.logs.iter().filter(|(queue, _)| table.is_none_or(|only| only == **queue));
+        let all = logs
+            .flat_map(|(&queue, log)| log.entries.iter().map(move |(&at, it)| ((queue, at), it)));
+        all.filter(|(_, entry)| entry.content.key.as_ref() == Some(key)).collect()
+    }
+
+    /// The offset of a key's latest stored message, and the timestamp that a newer one must exceed.
+    pub fn version(&self, cell: &Cell) -> Option<(u64, i64)> {
+        let history = self.history(cell);
+        let ((_, offset), latest) = history.last().filter(|(_, entry)| entry.gone.is_none())?;
+        let written = if latest.content.is_expiry { history[history.len() - 2].1 } else { latest };
+        Some((*offset, written.content.timestamp))
+    }
+
+    /// Whether each of `drafts` is newer than all before it.
+    pub fn are_newer(&self, queue: u32, drafts: &[Draft]) -> Vec<bool> {
+        let mut versions = BTreeMap::new();
+        let is_newer = |Draft { content, .. }: &Draft| {
+            let cell = self.cell(queue, content.key.as_ref().unwrap());
+            let version =
+                versions.entry(cell).or_insert_with_key(|it| self.version(it).map(|it| it.1));
+            let is_newer = *version < Some(content.timestamp);
+            *version = Some(content.timestamp).max(*version);
+            is_newer
+        };
+        drafts.iter().map(is_newer).collect()
     }
 
     /// The last message of a key, whether or not it is still stored.
@@ -186,6 +229,10 @@ impl Oracle {
             let holds = match condition {
                 Condition::Offset(offset) => {
                     stored.is_some_and(|((_, latest), _)| latest == offset)
+                }
+                Condition::Newer => {
+                    let unmet = self.version(&cell).filter(|it| it.1 >= draft.content.timestamp);
+                    return unmet.map(|(offset, _)| (index, Some(offset)));
                 }
                 _ => value.is_none(),
             };

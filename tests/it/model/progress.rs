@@ -24,15 +24,23 @@ impl World {
                     superseded || !entry.content.has_expired(now) || time.has_just_started(),
                     "{entry:?} at {place:?} has no tombstone"
                 );
+                let newer: Vec<_> =
+                    history[index + 1..].iter().filter(|it| it.1.gone.is_none()).collect();
+                let is_outdated = newer.len() >= config.history_versions as usize
+                    && time.must_have_aged(newer[0].1.time, config.history);
                 let spent =
-                    entry.content.is_tombstone() && aged(config.delete_retention) && !pinned;
-                let due =
-                    oracle.compacts() && aged(config.min_compaction_lag) && (superseded || spent);
+                    entry.content.is_tombstone() && aged(oracle.tombstone_retention()) && !pinned;
+                let is_garbage = match oracle.keeps_history() {
+                    true => is_outdated || (spent && !superseded),
+                    false => superseded || spent,
+                };
+                let due = oracle.compacts() && aged(config.min_compaction_lag) && is_garbage;
                 assert!(!due, "{entry:?} at {place:?} outlived a compaction at {now}");
             }
         }
         let retention = config.retention.filter(|_| oracle.deletes());
-        let cleaned = oracle.compacts() && config.min_compaction_lag.is_zero();
+        let cleaned =
+            oracle.compacts() && !oracle.keeps_history() && config.min_compaction_lag.is_zero();
         for (queue, log) in &mut oracle.logs {
             let oldest =
                 log.entries.values().find(|entry| entry.gone.is_none() && log.parents.is_empty());
@@ -57,6 +65,7 @@ impl World {
             (refusal.kind(), refusal.outcome()) == (ErrorKind::DiskFull, Outcome::NotWritten);
         for (name, oracle) in self.topics.iter().filter(|_| is_clear) {
             let is_free = oracle.compacts()
+                && !oracle.keeps_history()
                 && oracle.config.min_compaction_lag.is_zero()
                 && self.held.iter().all(|held| held.name != *name);
             for queue in self.topic(name).unwrap().queues().unwrap().iter().filter(|_| is_free) {

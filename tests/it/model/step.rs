@@ -42,6 +42,8 @@ pub enum Member {
 pub enum Action {
     /// A batch for one queue, or for the whole topic.
     Append(Name, Option<u32>, Vec<Draft>),
+    /// The same, less the messages that are stale.
+    AppendNewer(Name, Option<u32>, Vec<Draft>),
     Change(Name, Change),
     Trim(Name, u32, u64),
     Flush,
@@ -55,6 +57,7 @@ pub enum Action {
     /// whose clock is this far ahead.
     Restart(Duration, i64),
     Read(Name, u32, Read),
+    /// Checks a key's value, its history, and its value at some earlier moments.
     Get(Name, u32, Key),
     /// Checks counts, the earliest offset and the offset for a timestamp.
     Inspect(Name, u32, i64),

@@ -30,6 +30,8 @@ pub struct Setup {
     pub small_tuning: bool,
     pub mapped_tails: bool,
     pub boot_id: bool,
+    /// Whether consumers, watches and appends to a whole topic are futures.
+    pub is_async: bool,
     pub clock_faults: ClockFaults,
     /// The size of the disk, if it is small enough to matter.
     pub capacity: Option<u64>,
@@ -46,6 +48,7 @@ impl Default for Setup {
             small_tuning: false,
             mapped_tails: true,
             boot_id: true,
+            is_async: false,
             clock_faults: ClockFaults::None,
             capacity: None,
         }
@@ -248,6 +251,9 @@ impl World {
     pub(super) fn perform(&mut self, action: &Action) -> Result<()> {
         match *action {
             Action::Append(name, queue, ref drafts) => self.append(name, queue, drafts)?,
+            Action::AppendNewer(name, queue, ref drafts) => {
+                self.append_newer(name, queue, drafts)?
+            }
             Action::Change(name, ref change) => self.change(name, change)?,
             Action::Trim(name, queue, offset) => self.trim(name, queue, offset)?,
             Action::Flush => self.flush()?,

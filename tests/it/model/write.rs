@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
+use std::pin::pin;
 
-use lastword::{Appended, Condition, Durability, ErrorKind, Outcome, Result};
+use lastword::{Appended, Condition, Durability, ErrorKind, Outcome, Result, Topic};
 
 use super::content::{Content, Draft, with_messages};
+use super::futures::drive;
 use super::oracle::Doubt;
 use super::step::Name;
 use super::world::World;
@@ -16,6 +18,53 @@ impl World {
         name: Name,
         queue: Option<u32>,
         drafts: &[Draft],
+    ) -> Result<()> {
+        let (is_async, store) = (self.setup.is_async, self.store().clone());
+        self.append_by(name, queue, drafts, |topic| {
+            with_messages(drafts, |messages| match queue {
+                Some(queue) => {
+                    let Appended { queue, offset } = topic.queue(queue)?.append_batch(messages)?;
+                    let offsets = (offset..).take(drafts.len());
+                    Ok(offsets.map(|offset| Appended { queue, offset }).collect())
+                }
+                None if is_async => {
+                    let mut appended = pin!(topic.append_batch_async(messages));
+                    drive(&store, appended.as_mut()).unwrap_or_else(|| {
+                        // Whatever fails this sync fails the append too, if it needs it.
+                        topic.queues()?.iter().for_each(|queue| _ = queue.flush());
+                        drive(&store, appended).expect("an append outlasts its sync")
+                    })
+                }
+                None => topic.append_batch(messages),
+            })
+        })
+    }
+
+    pub(super) fn append_newer(
+        &mut self,
+        name: Name,
+        queue: Option<u32>,
+        drafts: &[Draft],
+    ) -> Result<()> {
+        let are_newer = self.topics[name].are_newer(queue.unwrap_or(0), drafts);
+        let newer = drafts.iter().zip(&are_newer).filter(|it| *it.1).map(|it| it.0.clone());
+        self.append_by(name, queue, &newer.collect::<Vec<_>>(), |topic| {
+            let appended = with_messages(drafts, |messages| match queue {
+                Some(queue) => topic.queue(queue)?.append_newer(messages),
+                None => topic.append_newer(messages),
+            })?;
+            assert!(appended.iter().map(Option::is_some).eq(are_newer), "{appended:?}");
+            Ok(appended.into_iter().flatten().collect())
+        })
+    }
+
+    /// Takes into the model what `append` does with `drafts`.
+    fn append_by(
+        &mut self,
+        name: Name,
+        queue: Option<u32>,
+        drafts: &[Draft],
+        append: impl FnOnce(&Topic) -> Result<Vec<Appended>>,
     ) -> Result<()> {
         let (topic, time) = (self.topic(name)?, self.now());
         let mut parts = BTreeMap::<u32, Vec<usize>>::new();
@@ -29,13 +78,7 @@ impl World {
         let expiring = self.topics.iter().filter(|(_, it)| self.may_expire_for_room(it));
         let expiring: Vec<Name> = expiring.map(|(name, _)| *name).collect();
         expiring.into_iter().for_each(|name| self.note_writes(name));
-        let appended = with_messages(drafts, |messages| match queue {
-            Some(queue) => {
-                let Appended { queue, offset } = topic.queue(queue)?.append_batch(messages)?;
-                Ok((offset..).take(drafts.len()).map(|offset| Appended { queue, offset }).collect())
-            }
-            None => topic.append_batch(messages),
-        });
+        let appended = append(&topic);
 
         let contents =
             |part: &[usize]| part.iter().map(|&index| drafts[index].content.clone()).collect();

@@ -21,6 +21,17 @@ impl Destination {
         }
     }
 
+    /// Like [`Self::append`], with `None` for each message that is no newer than its key's latest.
+    pub fn append_newer(
+        &self,
+        messages: &[NewMessage<'_>],
+    ) -> lastword::Result<Vec<Option<Appended>>> {
+        match self {
+            Self::Topic(topic) => topic.append_newer(messages),
+            Self::Queue(queue) => queue.append_newer(messages),
+        }
+    }
+
     /// Returns the queue and offset of each message, once they are acknowledged.
     pub fn append(&self, messages: &[NewMessage<'_>]) -> lastword::Result<Vec<Appended>> {
         match self {

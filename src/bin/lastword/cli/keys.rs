@@ -1,31 +1,46 @@
-//! `put`, `delete`, `get` and `table`: a topic as a table.
+//! `put`, `delete` and `get`: one key of a table.
 
 use std::ffi::OsString;
 use std::time::Duration;
 
-use lastword::{Appended, Condition, ErrorKind, Header, NewMessage, Queue};
+use lastword::{Appended, AsOf, Condition, Header, NewMessage};
 
-use super::context::{Context, STALE_RETRIES};
+use super::context::Context;
 use super::destination::Destination;
-use super::parse::{self, NameValue};
+use super::parse::{self, NameValue, TimeArg};
 use crate::output::{self, PrintOptions, Printer, terminal};
 use crate::process::failure::{Failure, Result, Status};
 
-/// How much of a table with unsynced messages is read before any of it is printed.
-const READ_AHEAD_BYTES: usize = 32 << 20;
-
 #[derive(clap::Args)]
-struct KeyArgs {
+pub struct KeyArgs {
     /// The topic's name
-    topic: String,
+    pub topic: String,
 
     /// The key. Put -- before a key or value that starts with a dash
     #[arg(allow_negative_numbers = true)]
-    key: OsString,
+    pub key: OsString,
 
     /// The key's queue, for a topic with manual routing
     #[arg(long, value_name = "Q")]
-    queue: Option<u32>,
+    pub queue: Option<u32>,
+}
+
+#[derive(clap::Args)]
+struct VersionArgs {
+    /// The message's timestamp, in milliseconds since 1970 [default: now]
+    #[arg(long, value_name = "MS", allow_negative_numbers = true)]
+    timestamp: Option<i64>,
+
+    /// Only if the timestamp is above that of the key's latest message, a tombstone included
+    #[arg(long, requires = "timestamp", conflicts_with = "if_offset")]
+    if_newer: bool,
+}
+
+impl VersionArgs {
+    fn apply<'a>(&self, message: NewMessage<'a>) -> NewMessage<'a> {
+        let message = self.timestamp.map_or(message, |timestamp| message.timestamp(timestamp));
+        if self.if_newer { message.when(Condition::Newer) } else { message }
+    }
 }
 
 /// Set a key's value, and print the message's queue and offset
@@ -34,7 +49,8 @@ struct KeyArgs {
 Examples:
   lastword put prices AAPL 191.4
   lastword put locks nightly-job host-7 --if-absent --ttl 10m
-  lastword put counters visits 42 --if-offset 7")]
+  lastword put counters visits 42 --if-offset 7
+  lastword put stock sku-9 12 --timestamp 1714521600000 --if-newer")]
 pub struct PutArgs {
     #[command(flatten)]
     target: KeyArgs,
@@ -48,8 +64,11 @@ pub struct PutArgs {
     if_offset: Option<u64>,
 
     /// Only if the key has no value
-    #[arg(long, conflicts_with = "if_offset")]
+    #[arg(long, conflicts_with_all = ["if_offset", "if_newer"])]
     if_absent: bool,
+
+    #[command(flatten)]
+    version: VersionArgs,
 
     /// Delete the key after this long, such as 30s or 7d
     #[arg(long, value_name = "TIME", value_parser = lastword::parse_duration)]
@@ -68,7 +87,7 @@ pub fn put(context: &Context, args: &PutArgs) -> Result {
     let headers: Vec<_> =
         args.headers.iter().map(|(name, value)| Header::new(name, value)).collect();
     let (key, value) = (args.target.key.as_encoded_bytes(), args.value.as_encoded_bytes());
-    let message = NewMessage::new(key, value).headers(&headers);
+    let message = args.version.apply(NewMessage::new(key, value).headers(&headers));
     let message = args.tag.as_ref().map_or(message, |tag| message.tag(tag));
     let message = args.ttl.map_or(message, |ttl| message.ttl(ttl));
     let absent = args.if_absent.then_some(Condition::Absent);
@@ -86,10 +105,13 @@ pub struct DeleteArgs {
     /// Only if the key's latest message has this offset
     #[arg(long, value_name = "N")]
     if_offset: Option<u64>,
+
+    #[command(flatten)]
+    version: VersionArgs,
 }
 
 pub fn delete(context: &Context, args: &DeleteArgs) -> Result {
-    let tombstone = NewMessage::tombstone(args.target.key.as_encoded_bytes());
+    let tombstone = args.version.apply(NewMessage::tombstone(args.target.key.as_encoded_bytes()));
     let if_offset = |offset| tombstone.when(Condition::Offset(offset));
     append(context, &args.target, args.if_offset.map_or(tombstone, if_offset))
 }
@@ -104,7 +126,11 @@ fn append(context: &Context, target: &KeyArgs, message: NewMessage<'_>) -> Resul
 
 /// Print a key's latest value
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  lastword get prices AAPL\n  lastword get prices AAPL --json")]
+#[command(after_help = "\
+Examples:
+  lastword get prices AAPL
+  lastword get prices AAPL --json
+  lastword get prices AAPL --at 2024-05-01T12:00:00Z")]
 pub struct GetArgs {
     #[command(flatten)]
     target: KeyArgs,
@@ -112,15 +138,31 @@ pub struct GetArgs {
     /// Print the whole message as JSON
     #[arg(long)]
     json: bool,
+
+    /// The value as of this time of append: a time, a date, milliseconds since 1970, or an age such
+    /// as 2h. Exit status 4 if compaction may have removed it
+    #[arg(long, value_name = "TIME", value_parser = parse::time, allow_negative_numbers = true)]
+    at: Option<TimeArg>,
 }
 
-pub fn get(context: &Context, GetArgs { target, json }: &GetArgs) -> Result {
+pub fn get(context: &Context, GetArgs { target, json, at }: &GetArgs) -> Result {
     let KeyArgs { topic, key, queue } = target;
-    let found = context.read_with_retries(|store| match *queue {
-        Some(number) => store.topic(topic)?.queue(number)?.get(key.as_encoded_bytes()),
-        None => store.topic(topic)?.get(key.as_encoded_bytes()),
+    let found = context.read_with_retries(|store| {
+        let moment = at.map(|at| AsOf::Time(at.millis(store.now())));
+        let (topic, key) = (store.topic(topic)?, key.as_encoded_bytes());
+        match (queue.map(|number| topic.queue(number)).transpose()?, moment) {
+            (Some(queue), Some(moment)) => queue.get_as_of(key, moment),
+            (Some(queue), None) => queue.get(key),
+            (None, Some(moment)) => topic.get_as_of(key, moment),
+            (None, None) => topic.get(key),
+        }
     })?;
-    let absent = || Failure::new(Status::NotMet, format!("topic {topic:?} has no key {key:?}"));
+    let text = if at.is_some() {
+        format!("had no key {key:?} then")
+    } else {
+        format!("has no key {key:?}")
+    };
+    let absent = || Failure::new(Status::NotMet, format!("topic {topic:?} {text}"));
     let message = found.ok_or_else(absent)?;
     let value = message.value().unwrap_or_default();
     if *json {
@@ -130,46 +172,5 @@ pub fn get(context: &Context, GetArgs { target, json }: &GetArgs) -> Result {
         output::print(terminal::escape(value, &['\n', '\t']))
     } else {
         output::write(&[value, b"\n"].concat())
-    }
-}
-
-/// Print the latest message of every live key, in no promised order
-#[derive(clap::Args)]
-#[command(after_help = "\
-Examples:
-  lastword table prices
-  lastword table settings --prefix db/ --format csv > db.csv")]
-pub struct TableArgs {
-    /// The topic's name
-    topic: String,
-
-    /// Only keys that start with this
-    #[arg(long, value_name = "P", default_value = "", hide_default_value = true)]
-    prefix: OsString,
-
-    #[command(flatten)]
-    style: PrintOptions,
-}
-
-/// A scan that a writer makes stale starts again, as long as nothing has been printed.
-pub fn table(context: &Context, args: &TableArgs) -> Result {
-    let mut retries = 0..STALE_RETRIES;
-    loop {
-        let (topic, mut printer) = (context.read()?.topic(&args.topic)?, Printer::new(args.style));
-        // A writer that recovers from a kill moves unsynced messages out of the files that are
-        // held.
-        let unsynced = |queue: &Queue| queue.offsets().is_ok_and(|at| at.synced < at.end);
-        if topic.queues()?.iter().any(unsynced) {
-            printer.delay_first_flush(READ_AHEAD_BYTES);
-        }
-        let mut is_stale = false;
-        let printed =
-            topic.snapshot()?.scan().prefix(args.prefix.as_encoded_bytes()).try_for_each(|row| {
-                is_stale = row.as_ref().is_err_and(|error| error.kind() == ErrorKind::Stale);
-                printer.print(row?.as_ref())
-            });
-        if !is_stale || printer.has_flushed() || retries.next().is_none() {
-            return printed.and(printer.flush());
-        }
     }
 }

@@ -20,6 +20,7 @@ mod produce;
 mod repair;
 mod serve;
 mod stats;
+mod table;
 mod topic;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -41,7 +42,7 @@ Exit status:
   1  no such key, or a condition not met
   2  bad usage or input; an unknown store, topic or group
   3  damaged data
-  4  the position is lost: rebuild
+  4  the position is lost: rebuild; or the past that was asked for is gone
   5  anything else, such as a full disk or a locked store";
 
 /// A log-compacted topic store: one log that is both an ordered queue and a key-value table
@@ -65,7 +66,8 @@ enum Command {
     Delete(keys::DeleteArgs),
     Get(keys::GetArgs),
     Consume(consume::ConsumeArgs),
-    Table(keys::TableArgs),
+    Table(table::TableArgs),
+    History(table::HistoryArgs),
     Compact(compact::CompactArgs),
     Stats(stats::StatsArgs),
     #[command(subcommand)]
@@ -96,7 +98,8 @@ impl Cli {
             Command::Delete(args) => keys::delete(context, &args),
             Command::Get(args) => keys::get(context, &args),
             Command::Consume(args) => consume::run(context, &args),
-            Command::Table(args) => keys::table(context, &args),
+            Command::Table(args) => table::table(context, &args),
+            Command::History(args) => table::history(context, &args),
             Command::Compact(args) => compact::run(context, &args),
             Command::Stats(args) => stats::run(context, &args),
             Command::Group(command) => group::run(context, command),

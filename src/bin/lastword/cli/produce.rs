@@ -50,6 +50,11 @@ pub struct ProduceArgs {
     #[arg(long)]
     acks: bool,
 
+    /// Skip each line whose timestamp is not above that of its key's latest message, a tombstone
+    /// included
+    #[arg(long)]
+    if_newer: bool,
+
     #[command(flatten)]
     input: ImportOptions,
 }
@@ -57,7 +62,7 @@ pub struct ProduceArgs {
 pub fn run(context: &Context, args: &ProduceArgs) -> Result {
     args.input.check().map_err(Failure::usage)?;
     let interrupt = Interrupt::catch()?;
-    let stored = context.with_store(context.running(OpenMode::Existing), |store| {
+    let (stored, skipped) = context.with_store(context.running(OpenMode::Existing), |store| {
         let topic = store.topic(&args.topic)?;
         let destination = Destination::new(topic.clone(), args.queue)?;
         let path = args.file.clone().filter(|path| path.as_os_str() != "-");
@@ -67,14 +72,17 @@ pub fn run(context: &Context, args: &ProduceArgs) -> Result {
         let limits = limits(&topic, args)?;
         let batches = BatchReceiver::spawn(bytes, kind, path, args.input.clone(), limits)
             .map_err(|error| Failure::other(format!("cannot start a thread: {error}")))?;
-        let mut importer = Importer { destination, name, kind, bar, acks: args.acks, stored: 0 };
+        let (acks, stale) = (args.acks, args.if_newer.then_some(0));
+        let mut importer = Importer { destination, name, kind, bar, acks, stored: 0, stale };
         let appended = importer.run(&batches, &interrupt, store);
         importer.bar.finish_and_clear();
         let stored = text::counted(importer.stored, "message");
-        appended.map_err(|failure| failure.and(format_args!("stored {stored} before that")))?;
-        Ok(stored)
+        let skipped = |stale| format!(", and skipped {}", text::counted(stale, "stale message"));
+        let skipped = importer.stale.map(skipped).unwrap_or_default();
+        appended.map_err(|it| it.and(format_args!("stored {stored} before that{skipped}")))?;
+        Ok((stored, skipped))
     })?;
-    output::eprint(format_args!("stored {stored} in topic {:?}", args.topic));
+    output::eprint(format_args!("stored {stored} in topic {:?}{skipped}", args.topic));
     Ok(())
 }
 
@@ -130,6 +138,8 @@ struct Importer {
     bar: ProgressBar,
     acks: bool,
     stored: u64,
+    /// With `--if-newer`, how many lines were skipped.
+    stale: Option<u64>,
 }
 
 impl Importer {
@@ -166,7 +176,11 @@ impl Importer {
     /// stores all those before it.
     fn append(&mut self, items: &[BatchItem], messages: &[NewMessage<'_>]) -> Result {
         let (Some(first), Some(last)) = (items.first(), items.last()) else { return Ok(()) };
-        let error = match self.destination.append(messages) {
+        let appended = match self.stale {
+            Some(_) => self.destination.append_newer(messages),
+            None => self.destination.append(messages).map(|it| it.into_iter().map(Some).collect()),
+        };
+        let error = match appended {
             Ok(appended) => return self.acknowledge(items, &appended),
             Err(error) if items.len() == 1 => return Err(self.at(first.line, error.into())),
             Err(error) => error,
@@ -181,16 +195,25 @@ impl Importer {
         self.append(&items[half..], &messages[half..])
     }
 
-    fn acknowledge(&mut self, items: &[BatchItem], appended: &[Appended]) -> Result {
-        self.stored += items.len() as u64;
+    fn acknowledge(&mut self, items: &[BatchItem], appended: &[Option<Appended>]) -> Result {
+        let stored = appended.iter().flatten().count();
+        self.stored += stored as u64;
+        self.stale = self.stale.map(|stale| stale + (items.len() - stored) as u64);
         self.bar.set_message(text::counted(self.stored, "message"));
         if !self.acks {
             return Ok(());
         }
         let mut lines = Vec::new();
-        for (item, Appended { queue, offset }) in items.iter().zip(appended) {
+        for (item, appended) in items.iter().zip(appended) {
             let mut ack = json::LineWriter::new(&mut lines);
-            ack.field("line", &item.line).field("queue", queue).field("offset", offset).end();
+            ack.field("line", &item.line);
+            match appended {
+                Some(Appended { queue, offset }) => {
+                    ack.field("queue", queue).field("offset", offset)
+                }
+                None => ack.field("stale", &true),
+            }
+            .end();
         }
         match self.bar.suspend(|| output::write(&lines)) {
             // Status 0 must mean that all was stored, so a closed pipe ends only the printing.

@@ -69,7 +69,7 @@ impl From<lastword::Error> for Failure {
             | ErrorKind::AlreadyExists
             | ErrorKind::BeyondEnd => Status::Usage,
             ErrorKind::Damaged => Status::Damaged,
-            ErrorKind::PositionLost => Status::PositionLost,
+            ErrorKind::PositionLost | ErrorKind::HistoryLost => Status::PositionLost,
             _ => Status::Other,
         };
         Self::new(status, error)
