@@ -119,7 +119,8 @@ fn the_defaults_are_the_documented_ones() {
         segment.bytes=67108864 segment.ms=604800000 min.cleanable.dirty.ratio=0.5
         min.compaction.lag.ms=0 max.compaction.lag.ms=none delete.retention.ms=86400000
         retention.ms=604800000 retention.bytes=none max.message.bytes=1048576
-        compression.type=none producer.id.expiration.ms=86400000 producer.id.max=10000";
+        compression.type=none producer.id.expiration.ms=86400000 producer.id.max=10000
+        index.ordered=false history.versions=1 history.ms=0";
     assert_eq!(shown(StoreConfig::default().settings()), pairs(store));
     assert_eq!(shown(TopicConfig::default().settings()), pairs(topic));
 }

@@ -79,6 +79,15 @@ measures! {
     PlainGetCompacted: "E: get, compacted", "M/s";
     Lz4Get: "E with lz4: get, as loaded", "M/s";
     Lz4GetCompacted: "E with lz4: get, compacted", "M/s";
+    GetMany: "E: get_many of 100, as loaded", "M/s";
+    GetManyCompacted: "E: get_many of 100, compacted", "M/s";
+    OrderedLoad: "E, ordered: load", "M/s";
+    Prefix: "E, ordered: the 100 keys of a prefix, as loaded", "k/s";
+    PrefixCompacted: "E, ordered: the same, compacted", "k/s";
+    PrefixBeside: "E, ordered: the same, beside 100,000 writes a second", "k/s";
+    HistoryLoad: "E, 3 versions: load", "M/s";
+    HistoryRevisions: "E, 3 versions: revisions read, key by key", "M/s";
+    HistoryAsOf: "E, 3 versions: get as of a checkpoint", "M/s";
     SegmentsFew: "CPU to write 500 segments", "s";
     SegmentsMany: "CPU to write 5,000 segments", "s";
     CrowdRate: "5,000 synced queues: 16 writers", "k/s";

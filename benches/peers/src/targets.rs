@@ -78,6 +78,10 @@ const TARGETS: &[(u8, Measure, Against, Bound)] = &[
     (22, SegmentsMany, Own(SegmentsFew, "500"), AtMost(15.0)),
     // Steady growth from nothing comes to 1.67.
     (23, CrowdGrowth, Nothing, AtMost(1.1)),
+    (26, Prefix, Peer(Fjall), AtLeast(0.5)),
+    (26, PrefixCompacted, Peer(Fjall), AtLeast(0.5)),
+    (26, PrefixBeside, Peer(Fjall), AtLeast(0.5)),
+    (26, OrderedLoad, Peer(Fjall), AtLeast(3.0)),
 ];
 
 pub struct Verdict {

@@ -25,9 +25,9 @@ const MEMTABLE_BLOCK: Range<usize> = 16..256;
 /// A range of offsets, with the part of the index that has its messages in key order, if any does.
 pub(super) type Span = (Range<u64>, Option<Source>);
 
-/// Divides `offsets` of a view into spans, oldest first.
-pub(super) fn spans(view: &IndexView, offsets: Range<u64>, revisions: Revisions) -> Vec<Span> {
-    let (slice, mut spans) = (view.slice().within(offsets), Vec::new());
+/// Divides the offsets of a view into spans, oldest first.
+pub(super) fn spans(view: &IndexView, revisions: Revisions) -> Vec<Span> {
+    let (slice, mut spans) = (view.slice(), Vec::new());
     let mut covered = slice.start;
     for part in view.version.index.parts() {
         let offsets = part.offsets.start.max(slice.start)..part.offsets.end.min(slice.end);

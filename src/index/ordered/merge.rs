@@ -51,9 +51,7 @@ impl OrderedMerge {
     ) -> Self {
         let mut all: Vec<(usize, &IndexView, Span)> = Vec::new();
         for (log, view) in views.enumerate() {
-            all.extend(
-                spans(view, 0..u64::MAX, query.revisions).into_iter().map(|it| (log, view, it)),
-            );
+            all.extend(spans(view, query.revisions).into_iter().map(|it| (log, view, it)));
         }
         let scans = all.iter().filter(|(.., (_, source))| source.is_none()).count();
         let limit = (max_bytes / scans.max(1)).max(MIN_SCAN_BYTES.min(max_bytes));

@@ -36,8 +36,7 @@ pub(crate) struct RangeRows {
 
 /// Whether the index has nearly all of a view in key order.
 pub(crate) fn is_ordered(view: &IndexView) -> bool {
-    let unindexed =
-        spans(view, 0..u64::MAX, Revisions::Latest).into_iter().filter(|it| it.1.is_none());
+    let unindexed = spans(view, Revisions::Latest).into_iter().filter(|it| it.1.is_none());
     let bytes =
         unindexed.map(|(offsets, _)| crate::index::flush::bytes_in(view.slice().within(offsets)));
     8 * bytes.sum::<u64>() <= view.version.log.bytes()

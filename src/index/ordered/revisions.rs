@@ -19,6 +19,7 @@ pub(crate) struct KeyRevisions {
     view: IndexView,
     key: Vec<u8>,
     hash: u64,
+    below: u64,
     /// Those that are left, oldest first.
     spans: Vec<Span>,
     /// Offsets before the last message that a lookup found, which are read a segment at a time.
@@ -38,8 +39,18 @@ impl KeyRevisions {
     ) -> Self {
         let memory =
             ScanMemory { first: tuning.range_first_scan_bytes, limit: tuning.range_scan_bytes };
-        let (spans, last) = (spans(&view, 0..below, Revisions::All), LastKey::default());
-        Self { view, key: key.to_vec(), hash, spans, unindexed: 0..0, merge: None, last, memory }
+        let (spans, last) = (spans(&view, Revisions::All), LastKey::default());
+        Self {
+            view,
+            key: key.to_vec(),
+            hash,
+            below,
+            spans,
+            unindexed: 0..0,
+            merge: None,
+            last,
+            memory,
+        }
     }
 
     pub(crate) fn next(&mut self) -> Result<Option<FoundRecord>> {
@@ -56,19 +67,33 @@ impl KeyRevisions {
             }
             match self.spans.pop() {
                 None => return Ok(None),
+                Some((offsets, _)) if offsets.start >= self.below => {}
                 Some((offsets, None)) => {
-                    // A lookup says whether the key is there at all, and where to read back from.
-                    let slice = self.view.slice().within(offsets.clone());
-                    let found =
-                        IndexedLog { slice, ..self.view.indexed() }.find(self.hash, &self.key)?;
-                    if let Some(found) = found {
-                        self.unindexed = offsets.start..found.offset;
+                    if let Some(found) = self.look_up(offsets)? {
                         return Ok(Some(found));
                     }
                 }
-                Some(span) => self.begin(span),
+                Some((offsets, source)) => {
+                    self.begin((offsets.start..offsets.end.min(self.below), source));
+                }
             }
         }
+    }
+
+    /// Takes the newest part of the index off a span that is not in key order. A lookup there says
+    /// whether the key is in it at all, and where to read back from. It must cover the whole part,
+    /// which knows only its latest messages.
+    fn look_up(&mut self, offsets: Range<u64>) -> Result<Option<FoundRecord>> {
+        let starts = self.view.version.index.parts().iter().map(|part| part.offsets.start);
+        let start = starts.filter(|start| offsets.contains(start)).fold(offsets.start, u64::max);
+        self.spans.extend((offsets.start < start).then_some((offsets.start..start, None)));
+        if start >= self.below {
+            return Ok(None);
+        }
+        let slice = self.view.slice().within(start..offsets.end);
+        let found = IndexedLog { slice, ..self.view.indexed() }.find(self.hash, &self.key)?;
+        self.unindexed = start..found.as_ref().map_or(start, |it| it.offset.min(self.below));
+        Ok(found.filter(|found| found.offset < self.below))
     }
 
     fn begin(&mut self, span: Span) {
@@ -106,9 +131,7 @@ pub(crate) fn estimate_kept(
 ) -> Result<Option<Vec<Vec<LiveStats>>>> {
     let mut unindexed = 0;
     for view in views {
-        for (offsets, _) in
-            spans(view, 0..u64::MAX, Revisions::All).iter().filter(|it| it.1.is_none())
-        {
+        for (offsets, _) in spans(view, Revisions::All).iter().filter(|it| it.1.is_none()) {
             unindexed += view.slice().within(offsets.clone()).count()?;
         }
     }

@@ -58,6 +58,14 @@ impl Contender for Fjall {
         Ok(digest)
     }
 
+    fn prefix(&self, prefix: &[u8], seen: &mut Digest) -> Result<()> {
+        for item in self.items.prefix(prefix) {
+            let (key, value) = item.into_inner()?;
+            seen.add(&key, &value);
+        }
+        Ok(())
+    }
+
     fn get_then_put(&self, row: &Row, seen: &mut Digest) -> Result<()> {
         if let Some(value) = self.items.get(row.key)? {
             seen.add(&row.key, &value);

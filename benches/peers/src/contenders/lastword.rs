@@ -28,7 +28,7 @@ impl Lastword {
         if setup.lz4 {
             config.compression = Compression::Lz4;
         }
-        Self::create_with(dir, config)
+        Self::create_with(dir, config.index_ordered(setup.ordered))
     }
 
     pub fn create_with(dir: &Path, config: TopicConfig) -> Result<Self> {
@@ -128,6 +128,24 @@ impl Contender for Lastword {
             }
         }
         Ok(digest)
+    }
+
+    fn get_many(&self, keys: &[Key], batch: usize) -> Result<Digest> {
+        let mut digest = Digest::default();
+        for keys in keys.chunks(batch) {
+            for (key, message) in keys.iter().zip(self.topic.get_many(keys)?) {
+                message.inspect(|message| digest.add(key, message.value().unwrap_or_default()));
+            }
+        }
+        Ok(digest)
+    }
+
+    fn prefix(&self, prefix: &[u8], seen: &mut Digest) -> Result<()> {
+        for message in self.topic.snapshot()?.sorted().prefix(prefix) {
+            let message = message?;
+            seen.add(message.key().unwrap_or_default(), message.value().unwrap_or_default());
+        }
+        Ok(())
     }
 
     fn get_then_put(&self, row: &Row, seen: &mut Digest) -> Result<()> {

@@ -34,6 +34,8 @@ pub struct Setup {
     pub queues: u32,
     /// Only lastword and fjall are asked to compress.
     pub lz4: bool,
+    /// Whether lastword keeps an ordered index, as the other tables always do.
+    pub ordered: bool,
 }
 
 impl Setup {
@@ -42,7 +44,7 @@ impl Setup {
             Shape::Random(_) => 1,
             Shape::Orders => 8,
         };
-        Self { workload, durability, queues, lz4: false }
+        Self { workload, durability, queues, lz4: false, ordered: false }
     }
 
     pub fn buffered(workload: Workload) -> Self {
@@ -110,6 +112,16 @@ pub trait Contender: Sync {
 
     fn get(&self, _keys: &mut dyn Iterator<Item = Key>) -> Result<Digest> {
         bail!("it is not a table")
+    }
+
+    /// Gets keys a batch at a time.
+    fn get_many(&self, _keys: &[Key], _batch: usize) -> Result<Digest> {
+        bail!("it gets one key at a time")
+    }
+
+    /// Adds the rows of a prefix to `seen`, in order and as they are at one moment.
+    fn prefix(&self, _prefix: &[u8], _seen: &mut Digest) -> Result<()> {
+        bail!("it has no ranges")
     }
 
     /// Adds the key's value to `seen`, if it has one, and then writes the row.

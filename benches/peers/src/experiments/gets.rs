@@ -69,6 +69,12 @@ pub fn random(bench: &mut Bench) -> Result<()> {
                 let (seconds, (asked, answers)) = timed(get)?;
                 answers.expect(table.digest(draw(&workload, asked as u64, 0)), who.name())?;
                 bench.results.add_rate(measure, who, asked as u64, seconds);
+                if who == Who::Lastword && !lz4 {
+                    let (seconds, answers) = timed(|| store.get_many(&keys, BATCH))?;
+                    answers.expect(table.digest(draw(&workload, workload.keys, 0)), who.name())?;
+                    let many = if measure == compacted { GetManyCompacted } else { GetMany };
+                    bench.results.add_rate(many, who, workload.keys, seconds);
+                }
             }
         }
     }

@@ -5,9 +5,11 @@ mod beside;
 mod compaction;
 mod crowd;
 mod gets;
+mod history;
 mod latency;
 mod limit;
 mod log;
+mod ranges;
 mod scale;
 mod segments;
 pub mod step;
@@ -63,6 +65,10 @@ pub enum Experiment {
     Segments,
     /// Disk use with 5,000 synced queues: target 23.
     Crowd,
+    /// Prefixes of E, with an ordered index: target 26.
+    Ranges,
+    /// Keys' histories in E.
+    History,
 }
 
 pub struct Bench {
@@ -96,6 +102,8 @@ impl Bench {
             Experiment::Gets => gets::random(self),
             Experiment::Segments => segments::run(self),
             Experiment::Crowd => crowd::run(self),
+            Experiment::Ranges => ranges::run(self),
+            Experiment::History => history::run(self),
         }
     }
 

@@ -170,6 +170,11 @@ impl Table {
         self.workload.digest(numbers.map(|number| u64::from(*number)))
     }
 
+    /// The latest message of a key that was written.
+    pub fn row(&self, id: u64) -> Row {
+        self.workload.row(self.latest[id as usize].into())
+    }
+
     /// The id of the key whose latest message is of the median age.
     pub fn median_key(&self) -> u64 {
         let mut written: Vec<_> = self.latest.iter().filter(|it| **it != u32::MAX).collect();

@@ -7,7 +7,9 @@ use super::mix;
 
 pub const KEY_LEN: usize = 24;
 const VALUE_LENS: RangeInclusive<usize> = 80..=220;
-const ORDERS_PER_TENANT: u64 = 100;
+/// The length of what a tenant's keys share, up to its slash.
+pub const PREFIX_LEN: usize = 14;
+pub const ORDERS_PER_TENANT: u64 = 100;
 const TENANTS: u64 = 1_000_000;
 
 /// So many that no compressor's window holds one twice.
