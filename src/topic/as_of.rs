@@ -76,7 +76,7 @@ fn value_in(log: &KeyLog, table: &[PinnedQueue], moment: AsOf<'_>) -> Result<Opt
                 None => first,
             },
         };
-        candidate = log.revisions(queue, end).next()?.map(|found| (queue, found));
+        candidate = log.revisions(queue, end)?.next()?.map(|found| (queue, found));
         let start = candidate.as_ref().map_or(first, |(_, found)| found.offset + 1);
         question.cuts.push(Cut { queue, offsets: start..end });
         if candidate.is_some() {
@@ -107,6 +107,10 @@ impl Cut<'_> {
         self.queue.view().slice().within(offsets).count()
     }
 
+    fn is_trimmed(&self) -> bool {
+        self.queue.view().slice().start > self.offsets.start
+    }
+
     fn removals(&self) -> Option<&Removals> {
         self.queue.view().version.log.manifest.removals.as_ref()
     }
@@ -115,14 +119,18 @@ impl Cut<'_> {
 impl Question<'_> {
     /// Whether no message of the key can have been removed from within the cuts.
     fn is_settled(&self, has_candidate: bool) -> Result<bool> {
-        let mut is_whole = true;
-        for cut in self.cuts.iter().filter(|cut| !cut.offsets.is_empty()) {
-            if cut.queue.view().slice().start > cut.offsets.start {
-                return Ok(false);
-            }
-            is_whole &= cut.count(cut.offsets.clone())? == cut.offsets.end - cut.offsets.start;
+        let cuts = || self.cuts.iter().filter(|cut| !cut.offsets.is_empty());
+        if cuts().any(Cut::is_trimmed) {
+            return Ok(false);
         }
-        Ok(is_whole || self.was_all_replaced()? || self.is_among_versions(has_candidate)?)
+        let is_whole = |all, cut: &Cut<'_>| {
+            let Range { start, end } = cut.offsets;
+            Ok(all && cut.count(start..end)? == end - start)
+        };
+        // Counting may read two batches, so it goes last.
+        Ok(self.was_all_replaced()?
+            || self.is_among_versions(has_candidate)?
+            || cuts().try_fold(true, is_whole)?)
     }
 
     /// Where the successors of all that was removed from the cuts' queues are, in those queues.
@@ -165,10 +173,10 @@ impl Question<'_> {
         let Some(successors) = self.successors().filter(|all| all.iter().all(has_arrived)) else {
             return Ok(false);
         };
-        // With a tombstone that was dropped since, all of the key may have gone.
+        // With a trim, or a tombstone that was dropped since, all of the key may have gone.
         for cut in self.cuts.iter().filter(|_| !has_candidate) {
             let dropped_to = cut.queue.view().version.log.watermarks.tombstones_dropped_to;
-            if !self.is_before(cut, dropped_to, u64::MAX)? {
+            if cut.is_trimmed() || !self.is_before(cut, dropped_to, u64::MAX)? {
                 return Ok(false);
             }
         }
@@ -180,7 +188,7 @@ impl Question<'_> {
         for cut in &self.cuts {
             let due = successors.iter().filter(|(of, _)| of.queue.index == cut.queue.index);
             let due_below = due.map(|(_, it)| it.tombstones_end).max().unwrap_or(0);
-            let mut revisions = self.log.revisions(cut.queue, u64::MAX);
+            let mut revisions = self.log.revisions(cut.queue, u64::MAX)?;
             while let Some(later) = revisions.next()?.filter(|it| it.offset >= cut.offsets.end) {
                 left -= 1;
                 if left == 0 || (later.record().is_tombstone() && later.offset < due_below) {

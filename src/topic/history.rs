@@ -89,9 +89,18 @@ impl KeyLog {
     }
 
     /// The key's messages in one queue below offset `below`, newest first.
-    pub(super) fn revisions(&self, queue: &PinnedQueue, below: u64) -> KeyRevisions {
+    pub(super) fn revisions(&self, queue: &PinnedQueue, below: u64) -> Result<KeyRevisions> {
         let (env, key) = (&self.layout.dir.env, &self.key[..]);
-        KeyRevisions::new(queue.view().clone(), (env.hasher.hash(key), key), below, &env.tuning)
+        let mut revisions = KeyRevisions::new(
+            queue.view().clone(),
+            (env.hasher.hash(key), key),
+            below,
+            &env.tuning,
+        );
+        if !self.layout.has_children[queue.index] {
+            revisions.begin_at_latest()?;
+        }
+        Ok(revisions)
     }
 
     /// If a queue was deleted or closed, that explains a failed read, which is then not damage.
@@ -104,7 +113,7 @@ impl KeyLog {
         if self.tables.len() > 1 {
             let mut holders = Vec::new();
             for table in std::mem::take(&mut self.tables) {
-                holders.extend(self.revisions(&table[0], u64::MAX).next()?.map(|_| table));
+                holders.extend(self.revisions(&table[0], u64::MAX)?.next()?.map(|_| table));
             }
             self.tables = holders;
         }
@@ -140,7 +149,7 @@ impl HistoryReader {
             let Some(queue) = self.log.tables.first().and_then(|it| it.get(self.begun)) else {
                 return Ok(None);
             };
-            self.current = Some((queue.log().number, self.log.revisions(queue, u64::MAX)));
+            self.current = Some((queue.log().number, self.log.revisions(queue, u64::MAX)?));
             self.begun += 1;
         }
     }

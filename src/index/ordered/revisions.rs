@@ -19,10 +19,12 @@ pub(crate) struct KeyRevisions {
     view: IndexView,
     key: Vec<u8>,
     hash: u64,
+    /// The message that comes first, if a lookup has found it. The rest are below `below`.
+    first: Option<FoundRecord>,
     below: u64,
     /// Those that are left, oldest first.
     spans: Vec<Span>,
-    /// Offsets before the last message that a lookup found, which are read a segment at a time.
+    /// Offsets that no index can answer for, which are read a segment at a time.
     unindexed: Range<u64>,
     merge: Option<OrderedMerge>,
     last: LastKey,
@@ -44,6 +46,7 @@ impl KeyRevisions {
             view,
             key: key.to_vec(),
             hash,
+            first: None,
             below,
             spans,
             unindexed: 0..0,
@@ -54,6 +57,9 @@ impl KeyRevisions {
     }
 
     pub(crate) fn next(&mut self) -> Result<Option<FoundRecord>> {
+        if self.first.is_some() {
+            return Ok(self.first.take());
+        }
         loop {
             if let Some(found) = self.next_of_span()? {
                 return Ok(Some(found));
@@ -80,20 +86,35 @@ impl KeyRevisions {
         }
     }
 
-    /// Takes the newest part of the index off a span that is not in key order. A lookup there says
-    /// whether the key is in it at all, and where to read back from. It must cover the whole part,
-    /// which knows only its latest messages.
+    /// Takes the newest part of the index off a span that lists only latest messages, and says what
+    /// must be read of it. A lookup in all of the part can rule out what follows the key's message.
     fn look_up(&mut self, offsets: Range<u64>) -> Result<Option<FoundRecord>> {
         let starts = self.view.version.index.parts().iter().map(|part| part.offsets.start);
         let start = starts.filter(|start| offsets.contains(start)).fold(offsets.start, u64::max);
         self.spans.extend((offsets.start < start).then_some((offsets.start..start, None)));
-        if start >= self.below {
+        self.unindexed = start..offsets.end.min(self.below);
+        let slice = self.view.slice().within(start..offsets.end);
+        // Elsewhere compaction may have removed the message that the part lists, and left older ones.
+        let is_compacted = slice.end <= self.view.version.log.watermarks.fully_compacted_to;
+        if self.unindexed.is_empty() || !(is_compacted || slice.count()? == slice.end - start) {
             return Ok(None);
         }
-        let slice = self.view.slice().within(start..offsets.end);
         let found = IndexedLog { slice, ..self.view.indexed() }.find(self.hash, &self.key)?;
-        self.unindexed = start..found.as_ref().map_or(start, |it| it.offset.min(self.below));
+        let older_end = found.as_ref().filter(|_| !is_compacted).map_or(start, |it| it.offset);
+        self.unindexed.end = older_end.min(self.below);
         Ok(found.filter(|found| found.offset < self.below))
+    }
+
+    /// For a queue without children, where the index always has a key's latest message: begins with
+    /// a lookup of that, unless all is in key order anyway.
+    pub(crate) fn begin_at_latest(&mut self) -> Result<()> {
+        if self.spans.iter().any(|(_, source)| source.is_none()) {
+            let latest = self.view.indexed().find(self.hash, &self.key)?;
+            let end = latest.as_ref().map_or(0, |latest| latest.offset);
+            self.first = latest.filter(|latest| latest.offset < self.below);
+            self.below = self.below.min(end);
+        }
+        Ok(())
     }
 
     fn begin(&mut self, span: Span) {
