@@ -33,7 +33,8 @@ pub enum Condition {
     /// The key's latest message has this offset, and has not expired. It may be a tombstone.
     Offset(u64),
     /// The message's timestamp is above that of the key's latest message, a tombstone included, or
-    /// the key has none. A value that has expired counts with its own timestamp.
+    /// the key has none. A value that has expired counts with its own timestamp, also once it has
+    /// its tombstone. So does an earlier message of the batch with this condition.
     ///
     /// A tombstone is dropped after `delete.retention.ms`, and from then on refuses nothing.
     Newer,

@@ -92,7 +92,7 @@ pub struct Scan {
 
 impl Scan {
     /// Limits it to keys that start with `prefix`. With `index.ordered` it then costs about what it
-    /// returns, and otherwise as much as a whole scan.
+    /// returns, and at most about as much as a whole scan, which it takes otherwise.
     pub fn prefix(mut self, prefix: impl AsRef<[u8]>) -> Self {
         self.inner.prefix = prefix.as_ref().to_vec();
         self

@@ -162,7 +162,7 @@ impl Topic {
     /// A topic's appends are written in the order of their first polls, and those that are awaited
     /// together share syncs. One whose future is dropped is written whole or not at all, and before
     /// any that is polled later. The work runs on the store's threads, or with `compaction.threads`
-    /// at 0 in [`Store::maintain`].
+    /// at 0 in [`Store::maintain`]. The future does not keep the store open.
     ///
     /// ```
     /// use lastword::{NewMessage, Result, Topic};
@@ -175,9 +175,7 @@ impl Topic {
         &self,
         messages: &[NewMessage<'_>],
     ) -> impl Future<Output = Result<Vec<Appended>>> + Send + use<> {
-        let (topic, appended) = (self.clone(), topic::append_async(&self.inner, messages));
-        // The handle keeps the store open until the append is acknowledged.
-        async move { (appended.await, topic).0 }
+        topic::append_async(&self.inner, messages)
     }
 
     /// Appends each message whose timestamp is above that of its key's latest message, and skips
@@ -186,6 +184,9 @@ impl Topic {
     /// This is [`Condition::Newer`](crate::Condition::Newer) for each message in turn, so a key's
     /// changes leave the same value in any order. Each must have a timestamp of its own. Each queue
     /// takes its share whole or not at all.
+    ///
+    /// What made a message stale is as durable as the topic asks when this returns. On a replicated
+    /// queue it is safe only once all that was [written](crate::Offsets::written) by then is committed.
     ///
     /// ```
     #[doc = example_setup!(topic)]

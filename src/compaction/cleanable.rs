@@ -10,7 +10,7 @@ use super::rewrite::{CompactionFilter, map_conflict};
 use crate::config::{TopicConfig, millis};
 use crate::error::{Error, Result};
 use crate::format::manifest::Watermarks;
-use crate::format::removals::{Removals, Successors};
+use crate::format::removals::{Bound, Removals, Successors};
 use crate::format::segment::SegmentSummary;
 use crate::log::{Log, View};
 use crate::segment::{LogSlice, Segment};
@@ -84,26 +84,27 @@ impl<'a> Cleanable<'a> {
 
     /// A bound on what is removed from it, by all that `dedup` has found so far.
     pub(super) fn removals(&self, dedup: Option<&Dedup>) -> Removals {
-        let (now, end) = (self.queue.log.env().time.current(), self.view.end);
+        let now = self.queue.log.env().time.current();
         // The message before an offset tells the time of all those below it.
-        let time_before = |view: &View, end: u64| {
-            let last = view.slice().starting_at(end.saturating_sub(1)).first();
-            last.ok().flatten().map_or(now, |last| last.time)
+        let bound = |view: &View, end: u64| {
+            let last = end.checked_sub(1).map(|last| view.slice().starting_at(last).first());
+            let time = last.map_or(0, |last| last.ok().flatten().map_or(now, |last| last.time));
+            Bound { end, time }
         };
-        let later = &self.family[self.place..];
-        let Some(history) = dedup.and_then(|dedup| dedup.history.as_ref()) else {
-            let ends = later.iter().map(|(queue, it)| (*queue, it.end, time_before(it, it.end)));
-            return Removals::any_below(end, ends);
-        };
-        let judged = later.iter().zip(&history.verdicts[self.place..]);
+        let history = dedup.and_then(|dedup| dedup.history.as_ref());
         let successors =
-            judged.filter(|(_, it)| it.successors_end != 0).map(|((queue, view), it)| {
-                let (end, tombstones_end) = (it.successors_end, it.tombstones_end);
-                (*queue, Successors { end, time: time_before(view, end), tombstones_end })
+            self.family.iter().enumerate().skip(self.place).map(|(place, (queue, view))| {
+                let successors = match history.map(|history| history.verdicts[place]) {
+                    None => Successors { all: bound(view, view.end), ..Successors::default() },
+                    Some(QueueVerdicts { successors_end, erasers_end, tombstones_end, .. }) => {
+                        let (all, early) = (bound(view, successors_end), bound(view, erasers_end));
+                        Successors { all, early, unknown: Bound::default(), tombstones_end }
+                    }
+                };
+                (*queue, successors)
             });
-        let (versions, versions_from) =
-            (history.policy.versions, history.verdicts[self.place].erased_end);
-        Removals { successors: successors.collect(), end, versions, versions_from }
+        let versions = history.map_or(1, |history| history.policy.versions);
+        Removals { successors: successors.filter(|(_, it)| it.all.end != 0).collect(), versions }
     }
 
     /// Applies [`map_conflict`] for each queue, since a dedup reads them all.

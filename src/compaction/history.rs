@@ -152,8 +152,8 @@ pub(super) struct QueueVerdicts {
     pub successors_end: u64,
     /// Above all its tombstones whose keys' histories may go.
     pub tombstones_end: u64,
-    /// Above all its messages that may go because of the erasure deadline alone.
-    pub erased_end: u64,
+    /// Above all its messages that have replaced one that goes for the erasure deadline alone.
+    pub erasers_end: u64,
 }
 
 impl QueueVerdicts {
@@ -162,7 +162,7 @@ impl QueueVerdicts {
         first_kept_delete: u64::MAX,
         successors_end: 0,
         tombstones_end: 0,
-        erased_end: 0,
+        erasers_end: 0,
     };
 }
 
@@ -177,10 +177,10 @@ impl HistoryJudge {
         Self { verdicts: vec![QueueVerdicts::NONE; policy.queues.len()], policy }
     }
 
-    /// Whether the message at `place`, which comes before those of `newer`, is kept. One that has
-    /// been expired for too long is not, however late its tombstone came.
+    /// Whether the message before those of `newer` is kept. One that has been expired for too long
+    /// is not, however late its tombstone came.
     #[inline]
-    pub(super) fn keeps(&mut self, newer: &KeyState, place: Place, is_overdue: bool) -> bool {
+    pub(super) fn keeps(&mut self, newer: &KeyState, is_overdue: bool) -> bool {
         let verdict = match self.policy.judge(newer) {
             Verdict::Keep if is_overdue => Verdict::Erased,
             verdict => verdict,
@@ -194,7 +194,7 @@ impl HistoryJudge {
         match (verdict, newer.tombstone) {
             (Verdict::Keep, Some(tombstone)) => note(tombstone, |it| &mut it.first_kept_delete),
             (Verdict::Deleted, Some(tombstone)) => note(tombstone, |it| &mut it.tombstones_end),
-            (Verdict::Erased, _) => note(place, |it| &mut it.erased_end),
+            (Verdict::Erased, _) => note(newer.successor, |it| &mut it.erasers_end),
             _ => {}
         }
         match verdict {

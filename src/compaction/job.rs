@@ -9,6 +9,7 @@ use super::dedup::Budget;
 use super::failures::{Ancestors, CompactionInput, isolate_failures};
 use super::picker::{self, PassKind, Pick};
 use super::reclaim::{self, ReclaimGoal, ReclaimLevel};
+use super::tombstones::Urgency;
 use super::{CompactionReport, Driver, Family, QueueCompactor, merge, pass};
 use crate::error::{ErrorKind, Result};
 use crate::index::IndexWork;
@@ -18,6 +19,7 @@ use crate::runtime::{JobKind, NEVER, Task, ThrottleFn};
 pub(super) struct CompactionJob<'a> {
     pub family: &'a Family,
     pub ancestry: Ancestry,
+    pub urgency: Urgency,
     pub budget: Budget,
     pub throttle: ThrottleFn<'a>,
     pub report: &'a mut CompactionReport,
@@ -51,8 +53,9 @@ pub(crate) fn compact_now(
                 control.check(family, stopped)
             };
             let done = family[0].log.jobs.run(task, || {
-                let budget = memory.budget();
-                let job = &mut CompactionJob { family, ancestry, budget, throttle, report };
+                let (urgency, budget) = (Urgency::Now, memory.budget());
+                let job =
+                    &mut CompactionJob { family, ancestry, urgency, budget, throttle, report };
                 run_pass(job, PassKind::Everything)?;
                 for queue in family {
                     while merge::merge_queue(job, queue)? {}
@@ -151,11 +154,18 @@ fn compact_input(
         };
         let freed = |it: &CompactionReport| it.bytes_replaced.saturating_sub(it.bytes_written);
         let (freed_before, stored) = (freed(report), picker::stored_bytes(family));
-        let job =
-            &mut CompactionJob { family, ancestry, budget: memory.budget(), throttle, report };
+        let (urgency, budget, began) =
+            (Urgency::Background, memory.budget(), log.env().clock.elapsed());
+        let job = &mut CompactionJob { family, ancestry, urgency, budget, throttle, report };
         run_pass(job, kind)?;
         merge::run_once(job)?;
-        picker::record_pass(family, kind, stored, freed(report).saturating_sub(freed_before));
+        let took = log.env().clock.elapsed().saturating_sub(began);
+        picker::record_pass(
+            family,
+            (kind, took),
+            stored,
+            freed(report).saturating_sub(freed_before),
+        );
         picker::time_until_due(family)
     })
 }

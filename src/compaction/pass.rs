@@ -7,7 +7,7 @@ use super::history::QueueVerdicts;
 use super::job::{Ancestry, CompactionJob};
 use super::picker::PassKind;
 use super::rewrite::Rewrite;
-use super::tombstones::{self, droppable_below};
+use super::tombstones::{self, Urgency, droppable_below};
 use super::{CompactionReport, Family};
 use crate::config::TopicConfig;
 use crate::error::{Error, Result};
@@ -62,6 +62,7 @@ impl Residual {
 struct Pass<'a> {
     family: &'a Family,
     kind: PassKind,
+    urgency: Urgency,
     config: TopicConfig,
     now: Now,
     dedup: Option<Dedup>,
@@ -101,7 +102,8 @@ pub(super) fn run(job: &mut CompactionJob<'_>, kind: PassKind) -> Result<()> {
     let dedup = needs_dedup.then(dedup).transpose()?;
     let sees_all = needs_dedup && job.ancestry == Ancestry::Complete;
     let residual = if sees_all { Residual::NONE } else { Residual::UNKNOWN };
-    let mut pass = Pass { family, kind, config, now, dedup, residual, disk_full: None };
+    let mut pass =
+        Pass { family, kind, urgency: job.urgency, config, now, dedup, residual, disk_full: None };
     let map_conflict = |error| Cleanable::map_conflict(&inputs, error);
     if kind == PassKind::Probe {
         let is_dirty = pass.reaches_dirty_ratio(&inputs, job.throttle).map_err(map_conflict)?;
@@ -144,7 +146,8 @@ impl Pass<'_> {
     fn compact_queue(&mut self, input: &Cleanable<'_>, rewrite: &mut Rewrite<'_>) -> Result<()> {
         let Cleanable { queue, view, .. } = input;
         let (log, before) = (&queue.log, view.version.watermarks);
-        let mut due_below = droppable_below(self.family, queue, view, &self.config, &self.now)?;
+        let mut due_below =
+            droppable_below(self.family, queue, view, (&self.config, self.urgency), &self.now)?;
         let unchecked_from = tombstones::unchecked_from(&view.version, &self.config);
         for (part, segment) in (input.first_part..).zip(input.segments()) {
             let garbage = match &mut self.dedup {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::erasure::erasure_is_due;
 use super::estimate::{GarbageEstimate, estimate_garbage};
 use super::reclaim::ReclaimAttempt;
-use super::tombstones::{self, droppable_below};
+use super::tombstones::{self, Urgency, droppable_below};
 use super::{CompactionReport, Family, QueueCompactor, merge};
 use crate::config::TopicConfig;
 use crate::error::Result;
@@ -53,6 +53,8 @@ pub(super) struct PickerState {
     pub write_heavy: bool,
     /// Under a history policy, due tombstones start no pass until this time.
     pub deletes_after: Duration,
+    /// How long the last estimate took to make.
+    pub estimate_time: Duration,
     /// The latest attempt to reclaim space that freed nothing.
     pub failed_reclaim: Option<ReclaimAttempt>,
     /// All compaction of this queue since the store was opened.
@@ -67,7 +69,10 @@ pub(super) fn pick<'a>(family: &'a Family, throttle: ThrottleFn<'_>) -> Result<P
     if erasure_is_due(family)? {
         pick.kind = Some(PassKind::Everything);
     } else if cooldown_left(family).is_none() || family[0].picker().write_heavy {
-        let for_tombstones = pick_for_due_tombstones(family, &config)?;
+        let for_tombstones = match deletes_wait(family).is_zero() {
+            true => pick_for_tombstones(family, &config, Urgency::Background)?,
+            false => None,
+        };
         pick = pick_for_garbage(family, config.min_cleanable_dirty_ratio, throttle)?;
         let for_merge =
             || family.iter().any(|it| merge::is_due(&it.log)).then_some(PassKind::Merge);
@@ -88,8 +93,11 @@ fn pick_for_garbage<'a>(
     let state = family[0].picker();
     let (previous, tried) = (state.estimate.clone(), state.tried.clone());
     drop(state);
-    let estimate = estimate_garbage(family, throttle)?;
+    let (began, estimate) = (log.env().clock.elapsed(), estimate_garbage(family, throttle)?);
     let is_unchanged = previous.is_some_and(|previous| Arc::ptr_eq(&previous, &estimate));
+    if !is_unchanged {
+        family[0].picker().estimate_time = log.env().clock.elapsed().saturating_sub(began);
+    }
     // A pass that has left this very state behind would find nothing the second time either.
     let was_tried = tried.is_some_and(|tried| Arc::ptr_eq(&tried, &estimate));
     let is_futile = was_tried && log.jobs.failure(Task::Compact).is_none();
@@ -109,10 +117,6 @@ fn pick_for_garbage<'a>(
     Ok(Pick { kind: Some(PassKind::Garbage), seal })
 }
 
-fn pick_for_due_tombstones(family: &Family, config: &TopicConfig) -> Result<Option<PassKind>> {
-    if deletes_wait(family).is_zero() { pick_for_tombstones(family, config) } else { Ok(None) }
-}
-
 fn deletes_wait(family: &Family) -> Duration {
     let after = family[0].picker().deletes_after;
     after.saturating_sub(family[0].log.env().clock.elapsed())
@@ -121,22 +125,20 @@ fn deletes_wait(family: &Family) -> Duration {
 pub(super) fn pick_for_tombstones(
     family: &Family,
     config: &TopicConfig,
+    urgency: Urgency,
 ) -> Result<Option<PassKind>> {
     let kind_for = |queue: &QueueCompactor, view: &View| {
         let now = &queue.log.env().now();
-        let below = droppable_below(family, queue, view, config, now)?;
+        let below = droppable_below(family, queue, view, (config, urgency), now)?;
         if config.keeps_history() {
-            // A due tombstone's history goes even while a reader holds the tombstone back.
             let (version, from) =
                 (&view.version, tombstones::unchecked_from(&view.version, config));
-            let unapplied = version.watermarks.deletes_applied_to.max(from);
-            let aged = view.slice().aged_below(tombstones::min_age(config), now)?;
-            let is_below = |from, end| {
-                Ok(tombstones::first_in(&version.segments, from)?.is_some_and(|it| it.offset < end))
-            };
-            let is_due: Result<bool> =
-                is_below(from, below).and_then(|is_due| Ok(is_due || is_below(unapplied, aged)?));
-            return Ok(is_due?.then_some(PassKind::Deletes));
+            let drops =
+                tombstones::first_in(&version.segments, from)?.is_some_and(|it| it.offset < below);
+            // A due tombstone's history goes even while a reader holds the tombstone back.
+            let is_due =
+                drops || tombstones::time_until_history_goes(version, config, now)?.is_zero();
+            return Ok(is_due.then_some(PassKind::Deletes));
         }
         let summaries = view.version.segments.iter().map(|segment| segment.summary());
         let due = summaries.filter(|it| it.tombstones.is_some_and(|it| it.first.offset < below));
@@ -153,7 +155,7 @@ pub(super) fn pick_for_tombstones(
 /// Whether anything but garbage calls for a pass.
 pub(crate) fn is_due(family: &Family) -> Result<bool> {
     Ok(erasure_is_due(family)?
-        || pick_for_due_tombstones(family, &family[0].log.config())?.is_some())
+        || pick_for_tombstones(family, &family[0].log.config(), Urgency::Background)?.is_some())
 }
 
 pub(crate) fn stored_bytes(family: &Family) -> u64 {
@@ -169,13 +171,14 @@ pub(super) fn time_until_due(family: &Family) -> Result<Duration> {
     if let Some(left) = cooldown_left(family) {
         return Ok(if family[0].picker().write_heavy { Duration::ZERO } else { left });
     }
-    let (deletes_wait, min_wait) = (deletes_wait(family), batching(family, config.history));
+    let estimate_time = family[0].picker().estimate_time;
+    let (deletes_wait, min_wait) =
+        (deletes_wait(family), batching(&config, config.history, estimate_time));
     for queue in family {
         next = next.min(queue.log.with_view(Log::view, |view| {
             let lag = view.slice().time_until_next_aged(config.min_compaction_lag, &now)?;
             let history = view.slice().time_until_next_aged(config.history, &now)?.max(min_wait);
-            let from = tombstones::unchecked_from(&view.version, &config);
-            let deletes = tombstones::time_until_due(&view.version, from, &config, &now)?;
+            let deletes = tombstones::time_until_due(&view.version, &config, &now)?;
             Ok(lag.min(history).min(deletes.max(deletes_wait)))
         })?);
     }
@@ -183,21 +186,26 @@ pub(super) fn time_until_due(family: &Family) -> Result<Duration> {
 }
 
 /// How long to collect the history that comes due at `age`. Finding it takes a read of the whole
-/// family, so a large one lets it stay an eighth longer.
-fn batching(family: &Family, age: Duration) -> Duration {
-    let (log, messages) = (&family[0].log, family.iter().map(|it| it.log.current().messages()));
-    let is_large = messages.sum::<u64>() > log.env().tuning.costly_estimate_messages;
-    let age = age.min(log.config().erasure_lag().unwrap_or(age));
-    if is_large && log.config().keeps_history() { age / 8 } else { Duration::ZERO }
+/// family, which `took` this long. That may use a hundredth of the time, and the history may stay an
+/// eighth longer for it.
+fn batching(config: &TopicConfig, age: Duration, took: Duration) -> Duration {
+    let age = age.min(config.erasure_lag().unwrap_or(age));
+    if config.keeps_history() { (age / 8).min(100 * took) } else { Duration::ZERO }
 }
 
-/// Records a background pass that began with `stored` bytes, and `freed` some of them.
-pub(super) fn record_pass(family: &Family, kind: PassKind, stored: u64, freed: u64) {
+/// Records a background pass of some `kind`, which `took` this long. It began with `stored` bytes,
+/// and `freed` some of them.
+pub(super) fn record_pass(
+    family: &Family,
+    (kind, took): (PassKind, Duration),
+    stored: u64,
+    freed: u64,
+) {
     start_cooldown(family);
     if kind >= PassKind::Deletes {
-        let log = &family[0].log;
-        let after = log.env().deadline(batching(family, tombstones::min_age(&log.config())));
-        family[0].picker().deletes_after = after;
+        let (env, config) = (family[0].log.env(), family[0].log.config());
+        family[0].picker().deletes_after =
+            env.deadline(batching(&config, tombstones::min_age(&config), took));
     }
     let appended = (stored_bytes(family) + freed).saturating_sub(stored);
     let much = (stored / 8).max(family[0].log.segment_limit());

@@ -13,6 +13,7 @@ use super::estimate::{GarbageEstimate, estimate_garbage};
 use super::fit::{self, RewriteMode};
 use super::job::{Ancestry, CompactionJob};
 use super::rewrite::{Rewrite, map_conflict};
+use super::tombstones::Urgency;
 use super::{CompactionControl, CompactionReport, Family, QueueCompactor, merge, pass, picker};
 use crate::disk::Sharing;
 use crate::error::{ErrorKind, Result};
@@ -124,7 +125,14 @@ pub(crate) fn reclaim(
         let memory = control.take_memory(IndexRebuild::Concurrent);
         let mut run = |family: &Family, ancestry| {
             let (budget, throttle) = (memory.budget(), &mut |_| control.check(family, stopped()));
-            let job = &mut CompactionJob { family, ancestry, budget, throttle, report };
+            let job = &mut CompactionJob {
+                family,
+                ancestry,
+                urgency: Urgency::Now,
+                budget,
+                throttle,
+                report,
+            };
             ignore_disk_full(reclaim_family(job, goal))
         };
         _ = family[0].log.attempt(Task::Reclaim, || {
@@ -209,7 +217,7 @@ fn reclaim_family(job: &mut CompactionJob<'_>, goal: ReclaimGoal) -> Result<()> 
     remove_garbage(job, goal)?;
     if goal.level == ReclaimLevel::Exhaustive
         && !goal.is_reached(&family[0].log)
-        && let Some(kind) = picker::pick_for_tombstones(family, &config)?
+        && let Some(kind) = picker::pick_for_tombstones(family, &config, job.urgency)?
     {
         pass::run(job, kind)?;
     }

@@ -29,15 +29,37 @@ pub(crate) trait TombstoneHolds: Send + Sync {
     fn sync_holds(&self, topic: &str) -> Result<()>;
 }
 
+/// How soon a compaction drops the due tombstones of a topic that keeps history.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Urgency {
+    /// With their keys' histories, because the host or a full disk asks for it.
+    Now,
+    /// One `delete.retention.ms` after those. A reader who began while the history was there may
+    /// hold one of its values, and has that long to reach the tombstone.
+    Background,
+}
+
+/// The age at which a tombstone may be dropped.
+pub(super) fn drop_age(config: &TopicConfig, urgency: Urgency) -> Duration {
+    let due = min_age(config);
+    match urgency {
+        Urgency::Background if config.keeps_history() => {
+            let limit = history::erasure_age(config).unwrap_or(Duration::MAX).max(due);
+            due.saturating_add(config.delete_retention).min(limit)
+        }
+        _ => due,
+    }
+}
+
 /// The offset below which the tombstones of `queue` are old enough, and nobody needs them.
 pub(super) fn droppable_below(
     family: &Family,
     queue: &QueueCompactor,
     view: &View,
-    config: &TopicConfig,
+    (config, urgency): (&TopicConfig, Urgency),
     now: &Now,
 ) -> Result<u64> {
-    let due = due_below(family, view, config, now)?;
+    let due = due_below(family, view, (config, urgency), now)?;
     if due == 0 {
         return Ok(0);
     }
@@ -68,8 +90,8 @@ pub(super) fn confirm_drop(queue: &QueueCompactor, below: u64) -> Result<()> {
 pub(crate) fn holding_group(family: &Family, queue: &QueueCompactor) -> Result<Option<Arc<str>>> {
     let (config, now) = (queue.log.config(), &queue.log.env().now());
     let is_held = queue.log.with_view(Log::view, |view| {
-        let held = droppable_below(family, queue, view, &config, now)?
-            ..due_below(family, view, &config, now)?;
+        let held = droppable_below(family, queue, view, (&config, Urgency::Background), now)?
+            ..due_below(family, view, (&config, Urgency::Background), now)?;
         let from = unchecked_from(&view.version, &config);
         let firsts = view.version.segments.chunks(1).map(|segment| first_in(segment, from));
         let firsts = firsts.collect::<Result<Vec<_>>>()?;
@@ -99,18 +121,38 @@ pub(super) fn first_in(segments: &[Arc<Segment>], from: u64) -> Result<Option<Of
     Ok(None)
 }
 
-/// How long until the oldest tombstone from offset `from` on is old enough to be dropped.
+/// How long until the oldest tombstone from offset `from` on has reached `age`.
+fn time_until_aged(version: &Version, from: u64, age: Duration, now: &Now) -> Result<Duration> {
+    Ok(first_in(&version.segments, from)?
+        .map_or(NEVER, |oldest| now.time_until_aged(oldest.time, age)))
+}
+
+/// How long until the background may drop a tombstone, or remove its key's history.
 pub(super) fn time_until_due(
     version: &Version,
-    from: u64,
     config: &TopicConfig,
     now: &Now,
 ) -> Result<Duration> {
-    let oldest = first_in(&version.segments, from)?;
-    Ok(oldest.map_or(NEVER, |oldest| now.time_until_aged(oldest.time, min_age(config))))
+    let (from, age) = (unchecked_from(version, config), drop_age(config, Urgency::Background));
+    Ok(time_until_aged(version, from, age, now)?
+        .min(time_until_history_goes(version, config, now)?))
 }
 
-/// The age at which a tombstone is due. Its key's history goes with it, so it waits for that.
+/// How long until a tombstone is due whose key may still have a history.
+pub(super) fn time_until_history_goes(
+    version: &Version,
+    config: &TopicConfig,
+    now: &Now,
+) -> Result<Duration> {
+    let from = version.watermarks.deletes_applied_to.max(unchecked_from(version, config));
+    if config.keeps_history() {
+        time_until_aged(version, from, min_age(config), now)
+    } else {
+        Ok(NEVER)
+    }
+}
+
+/// The age at which a tombstone is due. Its key's history goes then, so it waits for `history.ms`.
 pub(super) fn min_age(config: &TopicConfig) -> Duration {
     let history = config.history.min(history::erasure_age(config).unwrap_or(Duration::MAX));
     config.delete_retention.max(config.min_compaction_lag).max(history)
@@ -125,12 +167,17 @@ fn lowest_hold(queue: &QueueCompactor) -> Result<Option<TombstoneHold>> {
 }
 
 /// The offset below which tombstones could be dropped if there were no consumer groups.
-fn due_below(family: &Family, view: &View, config: &TopicConfig, now: &Now) -> Result<u64> {
-    let from = unchecked_from(&view.version, config);
-    if !time_until_due(&view.version, from, config, now)?.is_zero() {
+fn due_below(
+    family: &Family,
+    view: &View,
+    (config, urgency): (&TopicConfig, Urgency),
+    now: &Now,
+) -> Result<u64> {
+    let (from, age) = (unchecked_from(&view.version, config), drop_age(config, urgency));
+    if !time_until_aged(&view.version, from, age, now)?.is_zero() {
         return Ok(0);
     }
-    let aged = view.slice().aged_below(min_age(config), now)?;
+    let aged = view.slice().aged_below(age, now)?;
     let pinned = family.iter().filter_map(|queue| queue.log.obsolete.pinned_from());
     let host_bound = view.version.manifest.replica.and_then(|replica| replica.tombstone_bound);
     Ok(pinned.chain(host_bound).fold(aged, u64::min))

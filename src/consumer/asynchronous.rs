@@ -1,17 +1,21 @@
 //! A consumer for an async host. Its blocking calls run on the store's threads.
 //!
-//! A poll may be dropped after its messages were read. They then wait for the next poll, and until
-//! they are handed over they count as unacknowledged, so no commit passes them.
+//! A poll may be dropped after its messages were read. They then wait for the next poll. If any
+//! other call comes first, or the group changes, the read is taken back as if it had never been.
+
+use std::pin::pin;
+use std::task::{Context, Waker};
+use std::time::Duration;
 
 use event_listener::EventListener;
 
 use super::poll::{Fetched, check_max};
 use super::wakeup::wait_for_any;
-use super::{AckMode, Consumer, Polled};
+use super::{Consumer, Polled};
 use crate::api::Topic;
 use crate::debug::impl_debug;
 use crate::error::Result;
-use crate::log::{Checkpoint, Messages};
+use crate::log::Checkpoint;
 use crate::message::MessageRef;
 use crate::runtime::{JobKind, NEVER, Offloaded, Subject, any_event};
 
@@ -45,6 +49,10 @@ struct Reader {
     consumer: Consumer,
     /// What the next poll returns.
     fetched: Option<Result<Polled>>,
+    /// For a member, fires if its group has changed since just before that was read.
+    group_changed: Option<EventListener>,
+    /// The last end of a grace period for which a timer was set.
+    timer: Duration,
     /// After a fetch that found nothing, the events that the next one waits for.
     listeners: Vec<EventListener>,
 }
@@ -53,8 +61,9 @@ impl Consumer {
     /// Turns it into one whose calls are futures.
     pub fn into_async(mut self) -> AsyncConsumer {
         self.subscription.reads_ahead = true;
-        let topic = self.topic().clone();
-        let reader = Reader { consumer: self, fetched: None, listeners: Vec::new() };
+        let (topic, (fetched, group_changed, listeners)) =
+            (self.topic().clone(), Default::default());
+        let reader = Reader { consumer: self, fetched, group_changed, timer: NEVER, listeners };
         let reader = Offloaded::new(topic.inner.dir.env.blocking.clone(), reader);
         AsyncConsumer { reader, acks: Vec::new(), topic }
     }
@@ -67,7 +76,7 @@ impl AsyncConsumer {
     }
 
     /// Resolves to at least one message and at most `max`, also from a queue that it gains while it
-    /// waits. If the future is dropped, the next poll has whatever it had read.
+    /// waits. If the future is dropped, the consumer is as if it had never been polled.
     ///
     /// An error in one queue stops only that queue, as in [`Consumer::poll`]. It is returned once at
     /// first, and again by each poll that would otherwise wait, until the queue is mended or paused.
@@ -75,7 +84,7 @@ impl AsyncConsumer {
         check_max(max)?;
         loop {
             let reader = self.reader.get().await?;
-            if let Some(polled) = reader.hand_over()? {
+            if let Some(polled) = reader.hand_over(max)? {
                 return Ok(polled);
             }
             // An acknowledgement may finish a queue, or let it move.
@@ -101,6 +110,7 @@ impl AsyncConsumer {
     /// [`Consumer::checkpoint`]. It is never past a message that no poll has returned.
     pub async fn checkpoint(&mut self) -> Result<Checkpoint> {
         let reader = self.reader.get().await?;
+        reader.take_back();
         reader.take_acks(&mut self.acks);
         Ok(reader.consumer.checkpoint())
     }
@@ -119,6 +129,7 @@ impl AsyncConsumer {
         call: impl FnOnce(&mut Consumer) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let reader = self.reader.get().await?;
+        reader.take_back();
         reader.take_acks(&mut self.acks);
         reader.listeners.clear();
         self.reader.run(|reader| call(&mut reader.consumer)).await
@@ -137,12 +148,14 @@ impl Reader {
         if !acks.is_empty() {
             self.listeners.clear();
         }
-        acks.drain(..).for_each(|message| _ = self.consumer.cursors.ack(message));
+        acks.drain(..).for_each(|message| self.consumer.cursors.ack(message));
     }
 
     /// Reads until it has messages, or else has registered for all events that could bring some.
     fn fetch(&mut self, max: usize) -> Result<Option<Polled>> {
         let (consumer, mut listeners) = (&mut self.consumer, None);
+        consumer.cursors.open.values_mut().for_each(|cursor| cursor.before_read = None);
+        self.group_changed = consumer.member().map(|member| member.session.changed.listen());
         loop {
             let Fetched { polled, more, assignment_changed } = consumer.fetch(max)?;
             if !polled.is_empty() {
@@ -165,36 +178,47 @@ impl Reader {
         }
     }
 
-    /// Waits for `listeners`. The end of a grace period fires one only if the group's job runs then.
+    /// Waits for `listeners`. The end of a grace period fires one only if something runs then.
     fn listen(&mut self, listeners: Vec<EventListener>) {
-        let (env, timeout) = (&self.consumer.topic().inner.dir.env, self.consumer.next_timeout());
-        match self.consumer.member().filter(|_| timeout != NEVER) {
-            // A read-only store runs no jobs.
-            Some(_) if env.read_only => return wait_for_any(env, listeners, timeout),
-            Some(member) => {
-                let (group, delay) =
-                    (member.group.name().into(), timeout.saturating_sub(env.clock.elapsed()));
-                env.scheduler.schedule(JobKind::Maintain, &Subject::Group(group), delay);
-            }
-            None => {}
-        }
         self.listeners = listeners;
+        let (env, timeout) = (&self.consumer.topic().inner.dir.env, self.consumer.next_timeout());
+        let Some(member) = self.consumer.member().filter(|_| timeout != NEVER) else { return };
+        if !env.read_only {
+            let (group, delay) =
+                (member.group.name().into(), timeout.saturating_sub(env.clock.elapsed()));
+            env.scheduler.schedule(JobKind::Maintain, &Subject::Group(group), delay);
+        } else if std::mem::replace(&mut self.timer, timeout) != timeout {
+            // A read-only store runs no jobs.
+            let (env, waker) = (env.clone(), self.consumer.waker());
+            let timer = move || {
+                wait_for_any(&env, Vec::new(), timeout);
+                waker.wake();
+            };
+            if let Err(error) =
+                std::thread::Builder::new().name("lastword-timer".into()).spawn(timer)
+            {
+                tracing::warn!(%error, "a member may be late to take over a vanished one's queues");
+            }
+        }
     }
 
-    /// What was fetched, less the messages of queues that were sought in or lost since.
-    fn hand_over(&mut self) -> Result<Option<Polled>> {
-        let Some(mut polled) = self.fetched.take().transpose()? else { return Ok(None) };
-        let (Consumer { cursors, subscription, .. }, reads) =
-            (&mut self.consumer, polled.reads.len());
-        polled.reads.retain(|read: &Messages| {
-            let first = read.get(0).map(|first| (first.queue(), first.offset()));
-            first.is_some_and(|first| match subscription.ack_mode {
-                AckMode::OnPoll => cursors.ack(first),
-                AckMode::Explicit => cursors.awaiting_ack(first).is_some(),
-            })
-        });
-        polled.caught_up &= polled.reads.len() == reads;
-        Ok((!polled.is_empty()).then_some(polled))
+    /// What was fetched, if a poll for `max` messages would still have brought it.
+    fn hand_over(&mut self, max: usize) -> Result<Option<Polled>> {
+        let has_fired =
+            |it: EventListener| pin!(it).poll(&mut Context::from_waker(Waker::noop())).is_ready();
+        if self.group_changed.take().is_some_and(has_fired)
+            || self.fetched.iter().flatten().any(|polled| polled.len() > max)
+        {
+            self.take_back();
+        }
+        self.fetched.take().transpose()
+    }
+
+    /// An error stays, since it may not be reported again.
+    fn take_back(&mut self) {
+        if let Some(Ok(polled)) = self.fetched.take_if(|fetched| fetched.is_ok()) {
+            self.consumer.cursors.take_back(&polled.reads);
+        }
     }
 }
 

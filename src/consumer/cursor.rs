@@ -50,7 +50,7 @@ pub(super) struct Subscription {
     pub tags: Vec<String>,
     pub ack_mode: AckMode,
     pub whole_batches: bool,
-    /// Whether a read counts as unacknowledged until it is handed over, which may never happen.
+    /// Whether a read may never be delivered, so that it must be possible to take it back.
     pub reads_ahead: bool,
 }
 
@@ -75,9 +75,19 @@ pub(super) struct QueueCursor {
     pub generation: u64,
     pub rereads: u64,
     pub revoked: bool,
+    /// While its last read may be taken back.
+    pub before_read: Option<BeforeRead>,
+}
+
+pub(super) struct BeforeRead {
+    position: Position,
+    replay: Option<Replay>,
+    drained: bool,
+    uncommitted: bool,
 }
 
 /// The first phase of a rebuild, which reads the queue's keys from its ancestors.
+#[derive(Clone)]
 pub(super) struct Replay {
     pub ancestors: VecDeque<(Queue, Position)>,
     /// The position from before the rebuild. No position can express how far a replay has come, so
@@ -106,6 +116,7 @@ impl QueueCursor {
             generation: 0,
             rereads: 0,
             revoked: false,
+            before_read: None,
         }
     }
 
@@ -169,6 +180,9 @@ impl QueueCursor {
         if let [tag] = &subscription.tags[..] {
             options = options.tag(tag);
         }
+        let Self { position, drained, uncommitted, .. } = *self;
+        let before = || BeforeRead { position, replay: self.replay.clone(), drained, uncommitted };
+        let before = subscription.reads_ahead.then(before);
         let read = match &mut self.replay {
             Some(replay) => replay.read(&self.queue, options)?,
             None => self.queue.read_from(&mut self.position, options),
@@ -180,14 +194,21 @@ impl QueueCursor {
         };
         let mut read = read.map_err(failed).ok()?;
         self.filter(&mut read, subscription);
-        let awaited = match subscription.ack_mode {
-            AckMode::Explicit => read.len(),
-            // The first message holds the position back for all.
-            AckMode::OnPoll => subscription.reads_ahead.into(),
-        };
-        self.unacked.extend(read.iter().take(awaited).map(|it| (it.queue(), it.offset())));
+        if subscription.ack_mode == AckMode::Explicit {
+            self.unacked.extend(read.iter().map(|message| (message.queue(), message.offset())));
+        }
+        self.before_read = before.filter(|_| !read.is_empty());
         self.uncommitted |= !read.is_empty();
         Some(read)
+    }
+
+    /// Goes back to where it was before its last read, which was never delivered.
+    pub(super) fn take_back(&mut self) {
+        if let Some(BeforeRead { position, replay, drained, uncommitted }) = self.before_read.take()
+        {
+            (self.position, self.replay, self.drained, self.uncommitted) =
+                (position, replay, drained, uncommitted);
+        }
     }
 
     /// Applies the filters that [`ReadOptions`] cannot express.

@@ -175,9 +175,16 @@ impl CursorSet {
         cursors.find(|cursor| cursor.unacked.contains(&(queue, offset)))
     }
 
-    /// Marks a message as handled, and says whether that was expected.
-    pub(super) fn ack(&mut self, message: (u32, u64)) -> bool {
-        self.awaiting_ack(message).is_some_and(|cursor| cursor.unacked.remove(&message))
+    /// Marks a message as handled, if that is expected.
+    pub(super) fn ack(&mut self, message: (u32, u64)) {
+        self.awaiting_ack(message).map(|cursor| cursor.unacked.remove(&message));
+    }
+
+    /// Undoes the last round, whose `reads` were never delivered.
+    pub(super) fn take_back(&mut self, reads: &[Messages]) {
+        reads.iter().flatten().for_each(|message| self.ack((message.queue(), message.offset())));
+        self.open.values_mut().for_each(QueueCursor::take_back);
+        self.update_blocking();
     }
 
     /// Moves some cursors, all or none.

@@ -50,7 +50,7 @@ pub struct Consumer {
     pub(super) wakeup: Arc<Wakeup>,
     /// Whether a listener takes its messages.
     pub(super) has_listener: bool,
-    /// Whether another poll might bring something although no event has fired since the last.
+    /// Whether a poll has found more to read, or other queues, since this was last cleared.
     pub(crate) has_more: bool,
 }
 
@@ -110,7 +110,7 @@ impl Consumer {
         let (deadline, mut listeners) = (env.deadline(timeout), None);
         loop {
             let Fetched { polled, more, assignment_changed } = self.fetch(max)?;
-            self.has_more = more || assignment_changed;
+            self.has_more |= more || assignment_changed;
             if !polled.is_empty() || (!timeout.is_zero() && self.wakeup.take()) {
                 return Ok(Some(polled));
             }

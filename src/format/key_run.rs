@@ -168,10 +168,11 @@ impl RunHeader {
         Ok((self.entry_at(first.into())..self.entry_at(end.into()), sum))
     }
 
-    /// Starts to load a bucket's slot, and without waiting for that, its entries. It guesses their
+    /// Starts to load a hash's slot, and without waiting for that, its entries. It guesses their
     /// place from a few slots that all lookups read, which therefore stay in the processor's cache.
     #[inline(always)]
-    pub(crate) fn prefetch_bucket(&self, file: &[u8], bucket: u64) -> Option<()> {
+    pub(crate) fn prefetch_bucket(&self, file: &[u8], hash: u64) -> Option<()> {
+        let bucket = self.bucket_of(hash);
         // An odd number of cache lines, so that those slots use all of the cache's sets.
         const STRIDE: u64 = 40;
         Address::of(file).add(self.bucket_at(bucket) as usize).prefetch(11);
@@ -190,7 +191,6 @@ impl RunHeader {
     #[inline]
     pub(crate) fn lookup(&self, file: &[u8], hash: u64) -> Option<RunLookup> {
         let bucket = self.bucket_of(hash);
-        self.prefetch_bucket(file, bucket);
         let (range, sum) = self.read_bucket(file.get(self.bucket_at(bucket) as usize..)?).ok()?;
         let entries = file.get(range.start as usize..range.end as usize)?;
         let all = entries.as_chunks().0.iter().map(|packed| u128::from_le_bytes(*packed));

@@ -49,6 +49,8 @@ pub(crate) struct OrderedHeader {
     /// How many messages the run's offsets had when they were indexed. Once they have fewer, the
     /// run may hold a key that the log does not.
     pub messages: u64,
+    /// No key that it holds was deleted before this append time.
+    pub deleted_since: u64,
     pub file_len: u64,
     /// Each is `None` if its tree is empty.
     pub latest: Option<TreeRoot>,
@@ -61,7 +63,7 @@ wire_value!(Revisions, |out, it| out.put(&(*it == Revisions::All)), |reader| {
 wire_struct!(TreeRoot { bytes, height } check |root| {
     require(root.height <= MAX_HEIGHT, "a tree is too high")
 });
-wire_struct!(OrderedHeader { revisions, messages, file_len, latest, older });
+wire_struct!(OrderedHeader { revisions, messages, deleted_since, file_len, latest, older });
 
 impl OrderedHeader {
     pub(crate) fn encode(&self) -> Vec<u8> {

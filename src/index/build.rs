@@ -3,8 +3,10 @@
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
+use super::IndexView;
 use super::key_map::{KeyMap, Upsert};
 use super::memtable::entry_of;
+use super::ordered::erasure::OrderedPlan;
 use super::ordered::write::OrderedEntries;
 use super::run::{Run, RunTarget, RunWriter};
 use super::super_version::SuperVersions;
@@ -81,7 +83,7 @@ pub(super) fn build_run(
         Run::check_space(&log.dir, (slice.end - slice.start).min(log.env().space.step() >> 8))?;
         let target = RunTarget::new(log, &view.version.log);
         if let Some(revisions) = target.revisions {
-            return build_ordered_run(target, offsets.start, slice, revisions, throttle);
+            return build_ordered_run(target, view, offsets.start, slice, revisions, throttle);
         }
         let is_compacted = slice.end <= view.version.log.watermarks.fully_compacted_to;
         let keys = if is_compacted { KeyUniqueness::Distinct } else { KeyUniqueness::MayRepeat };
@@ -97,6 +99,7 @@ pub(super) fn build_run(
 /// memory allows. One sort of the keys serves both of its parts.
 fn build_ordered_run(
     target: RunTarget<'_>,
+    view: &IndexView,
     from: u64,
     slice: LogSlice<'_>,
     revisions: Revisions,
@@ -109,9 +112,8 @@ fn build_ordered_run(
     let (latest, end) = (|| ordered.latest().map(|entry| entry.pack(base)), ordered.end);
     let entries = sorted(latest().count(), latest, throttle)?;
     let mut writer = SortedEntries { entries, base, end }.write(target, from, throttle)?;
-    writer.add_ordered(revisions, slice.within(0..end).count()?, |trees| {
-        ordered.write(trees, throttle)
-    })?;
+    let plan = OrderedPlan::new(target, view, revisions, slice.within(0..end).count()?);
+    writer.add_ordered(plan, |trees| ordered.write(trees, throttle))?;
     writer.finish(0)
 }
 

@@ -5,6 +5,7 @@
 
 use std::ops::{Range, RangeInclusive};
 
+use super::probe::Prefetch;
 use crate::disk::{Address, LargeList, prefetch};
 
 pub(super) const NO_ENTRY: u32 = u32::MAX;
@@ -131,10 +132,17 @@ impl EntryTable {
         unlinked.iter().rposition(|it| tag_of(*it) == tag).map_or(newest, |it| (linked + it) as u32)
     }
 
-    /// Starts to load the slot of a hash.
-    #[inline]
-    pub(super) fn prefetch(&self, hash: u64) {
-        self.slots.get(self.home((hash >> 32) as u32)).into_iter().for_each(prefetch);
+    #[inline(always)]
+    pub(super) fn prefetch(&self, hash: u64, what: Prefetch) {
+        let tag = (hash >> 32) as u32;
+        match what {
+            _ if self.slots.is_empty() => {}
+            Prefetch::Slot => prefetch(&self.slots[self.home(tag)]),
+            Prefetch::Entries => {
+                let newest = (self.slots[self.slot_of(tag)] as u32).wrapping_sub(1);
+                self.entries.get(newest as usize).into_iter().for_each(prefetch);
+            }
+        }
     }
 
     /// The entries with these indexes.

@@ -7,6 +7,7 @@ use super::build::build_runs;
 use super::memtable::Memtable;
 use super::memtable_cursor::MemtableCursor;
 use super::merge::MergeMode;
+use super::ordered::erasure::OrderedPlan;
 use super::ordered::write::write_parts;
 use super::ordered::{self, SortedKeys};
 use super::run::{Run, RunTarget, RunWriter};
@@ -167,9 +168,10 @@ fn write_runs(
         if let Some(revisions) = target.revisions {
             let part =
                 Part { offsets: offsets.clone(), source: Source::Memtable(memtable.clone()) };
-            writer.add_ordered(revisions, slice.count()?, |trees| {
-                write_parts(trees, view, [part].into_iter(), revisions, throttle)
-            })?;
+            writer.add_ordered(
+                OrderedPlan::new(target, view, revisions, slice.count()?),
+                |trees| write_parts(trees, view, [part].into_iter(), revisions, throttle),
+            )?;
         }
         writer.finish(0).map(Some)
     })?;

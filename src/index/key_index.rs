@@ -7,13 +7,14 @@ use std::time::Duration;
 use super::filter::BloomFilter;
 use super::flush::{self, bytes_in};
 use super::memtable::Memtable;
+use super::ordered::erasure::time_until_erasure;
 use super::super_version::SuperVersions;
 use super::updater::IndexUpdater;
 use super::{FoundRecord, IndexWork, Run, ordered};
 use crate::error::{ErrorKind, Result};
 use crate::fs::CacheSlot;
 use crate::log::{self, Ends, Log};
-use crate::runtime::{JobKind, ThrottleFn};
+use crate::runtime::{JobKind, NEVER, ThrottleFn};
 use crate::sync::{Mutex, MutexGuard, Ordering, rank};
 
 pub(crate) struct KeyIndex {
@@ -176,8 +177,8 @@ impl KeyIndex {
 
     pub(crate) fn update(&self, work: IndexWork, throttle: ThrottleFn<'_>) -> Result<()> {
         self.load_newest();
-        self.update_memtables(work)?;
-        self.lock_runs().update(work, throttle)?;
+        // Runs may have an erasure deadline to meet, whatever becomes of the memtables.
+        self.update_memtables(work).and(self.lock_runs().update(work, throttle))?;
         if work == IndexWork::Closing {
             return self.versions.current().index.runs().try_for_each(|run| run.sync_if_large());
         }
@@ -185,6 +186,16 @@ impl KeyIndex {
             self.build_filter();
         }
         Ok(())
+    }
+
+    /// How long until time alone gives [`Self::update`] a run to rebuild.
+    pub(crate) fn time_until_due(&self) -> Duration {
+        let (Ok(view), config) = (self.versions.view(Ends::committed), self.log().config()) else {
+            return NEVER;
+        };
+        let each =
+            view.version.index.runs().filter_map(|run| time_until_erasure(&view, run, &config));
+        each.min().unwrap_or(NEVER)
     }
 
     /// Flushes the memtables if that is worth a file, and renews any that compaction made stale.

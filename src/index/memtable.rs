@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::entry_table::{EntryRange, EntryTable, NO_ENTRY};
 use super::fetch::{self, FoundRecord};
 use super::ordered::SortedKeys;
+use super::probe::Prefetch;
 use crate::disk::Address;
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::batch::{BatchEntry, BatchHeader};
@@ -244,11 +245,10 @@ impl Memtable {
         Ok(None)
     }
 
-    /// Starts to load what a lookup of this hash will read first.
-    #[inline]
-    pub(super) fn prefetch(&self, hash: u64) {
+    #[inline(always)]
+    pub(super) fn prefetch(&self, hash: u64, what: Prefetch) {
         if self.has_entries.load(Ordering::Acquire) {
-            self.state.read().table.prefetch(hash);
+            self.state.read().table.prefetch(hash, what);
         }
     }
 

@@ -8,6 +8,7 @@ use super::build::SortedEntries;
 use super::key_reader::{KeyReader, Location};
 use super::lookup::IndexedLog;
 use super::memtable_cursor::MemtableCursor;
+use super::ordered::erasure::OrderedPlan;
 use super::ordered::write::write_parts;
 use super::run::{BucketReader, Run, RunTarget, RunWriter};
 use super::version::Part;
@@ -280,11 +281,12 @@ pub(super) fn merge_runs(
     })?;
     if let Some(revisions) = runs.iter().map(|run| run.revisions()).fold(target.revisions, Ord::min)
     {
-        let messages = runs.iter().flat_map(|run| &run.ordered).map(|it| it.messages).sum();
+        let inputs = || runs.iter().flat_map(|run| &run.ordered);
+        let mut plan =
+            OrderedPlan::new(target, view, revisions, inputs().map(|it| it.messages).sum());
+        plan.deleted_since = inputs().map(|it| it.deleted_since).fold(plan.deleted_since, u64::min);
         let parts = runs.iter().cloned().map(Part::of_run);
-        writer.add_ordered(revisions, messages, |it| {
-            write_parts(it, view, parts, revisions, throttle)
-        })?;
+        writer.add_ordered(plan, |trees| write_parts(trees, view, parts, revisions, throttle))?;
     }
     writer.finish(stale_hints.min(written))
 }

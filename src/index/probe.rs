@@ -1,10 +1,17 @@
-//! A lookup in three steps, between which other lookups run while its memory is loaded.
+//! A lookup in steps, between which other lookups run while its memory is loaded.
 
 use super::fetch::{self, FoundRecord};
 use super::lookup::IndexedLog;
 use super::version::{Part, Source};
 use crate::error::Result;
 use crate::format::key_run::{HASH_BITS, KeyEntry, RunLookup};
+
+/// The step of a lookup whose memory is to be loaded. Each needs that of the one before.
+#[derive(Clone, Copy)]
+pub(super) enum Prefetch {
+    Slot,
+    Entries,
+}
 
 pub(crate) struct Probe<'a> {
     log: IndexedLog<'a>,
@@ -14,21 +21,33 @@ pub(crate) struct Probe<'a> {
 }
 
 impl<'a> Probe<'a> {
-    /// Starts to load the places in the index where the hash would be.
+    /// Starts to load the hash's slots in the index.
     #[inline]
     pub(crate) fn begin(log: IndexedLog<'a>, hash: u64) -> Self {
-        for part in log.index.parts() {
+        let probe = Self { log, hash, newest: None };
+        probe.prefetch(Prefetch::Slot);
+        probe
+    }
+
+    /// Starts to load the entries that those slots lead to.
+    #[inline]
+    pub(crate) fn load_entries(&self) {
+        self.prefetch(Prefetch::Entries);
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, what: Prefetch) {
+        for part in self.log.index.parts() {
             match &part.source {
-                Source::Memtable(memtable) => memtable.prefetch(hash),
-                Source::Run(run) => run.prefetch(hash >> (64 - HASH_BITS)),
+                Source::Memtable(memtable) => memtable.prefetch(self.hash, what),
+                Source::Run(run) => run.prefetch(self.hash >> (64 - HASH_BITS), what),
             }
         }
-        Self { log, hash, newest: None }
     }
 
     /// Finds the entry that is probably the key's, and starts to load its message.
     #[inline]
-    pub(crate) fn locate(&mut self) {
+    pub(crate) fn load_message(&mut self) {
         self.newest = self.newest_entry();
         if let Some((entry, rewrites)) = &self.newest {
             fetch::prefetch(&self.log.slice, entry, *rewrites);
@@ -47,7 +66,7 @@ impl<'a> Probe<'a> {
                 }
                 Source::Run(run) if !self.log.can_use(run) => return None,
                 Source::Run(run) => {
-                    (run.lookup(self.hash >> (64 - HASH_BITS))?, run.header.rewrites)
+                    (run.lookup(self.hash >> (64 - HASH_BITS), |_| ())?, run.header.rewrites)
                 }
             };
             match found {

@@ -4,8 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use bytes::Bytes;
+
+use super::ordered::erasure::OrderedPlan;
 use super::ordered::{TreesWriter, tree};
-use crate::disk::{Access, File};
+use super::probe::Prefetch;
+use crate::disk::{Access, Address, File};
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::format::DecodeError;
 use crate::format::key_run::{ENTRY_LEN, HEADER_LEN, KeyEntry, OFFSET_SHIFT, RunHeader, RunLookup};
@@ -41,6 +45,7 @@ pub(super) struct RunTarget<'a> {
     pub loss_epoch: u64,
     /// Which messages the topic's settings ask to have in key order.
     pub revisions: Option<Revisions>,
+    pub has_children: bool,
 }
 
 impl<'a> RunTarget<'a> {
@@ -48,7 +53,15 @@ impl<'a> RunTarget<'a> {
         let (Log { dir, queue_id, ends, .. }, manifest) = (log, &version.manifest);
         let (rewrites, loss_epoch) = (manifest.rewrites, DataLoss::current_epoch(&manifest.losses));
         let (synced, revisions) = (ends.synced(), super::ordered::wanted(&log.config()));
-        Self { dir, queue_id: *queue_id, rewrites, synced, loss_epoch, revisions }
+        Self {
+            dir,
+            queue_id: *queue_id,
+            rewrites,
+            synced,
+            loss_epoch,
+            revisions,
+            has_children: ends.has_children(),
+        }
     }
 }
 
@@ -92,6 +105,18 @@ impl Run {
         history.map_or(self.header.entries, |it| it.messages.max(self.header.entries))
     }
 
+    /// For [`Self::check_space`]: as how many bare entries each of its messages counts, in a run that
+    /// has these `revisions` in key order.
+    pub(super) fn weight(&self, revisions: Option<Revisions>) -> u64 {
+        /// A guess, for keys of a few dozen bytes.
+        const ORDERED: u64 = 4;
+        match (revisions, &self.ordered) {
+            (None, _) => 1,
+            (Some(_), None) => ORDERED,
+            (Some(_), Some(it)) => it.file_len.div_ceil(self.len().max(1) * (ENTRY_LEN as u64 + 1)),
+        }
+    }
+
     /// Which messages it has in key order.
     pub(super) fn revisions(&self) -> Option<Revisions> {
         self.ordered.as_ref().map(|ordered| ordered.revisions)
@@ -133,7 +158,7 @@ impl Run {
         hash: u64,
         mut visit: impl FnMut(KeyEntry) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        match self.lookup(hash) {
+        match self.lookup(hash, |file| _ = self.header.prefetch_bucket(file, hash)) {
             Some(RunLookup::None) => Ok(None),
             Some(RunLookup::One(entry)) => visit(entry),
             None => self.find_in_bucket(hash, visit),
@@ -141,17 +166,30 @@ impl Run {
     }
 
     /// `None` unless the file is mapped and intact, and has at most one entry with this hash.
+    /// `before` is shown the file first.
     #[inline(always)]
-    pub(super) fn lookup(&self, hash: u64) -> Option<RunLookup> {
+    pub(super) fn lookup(&self, hash: u64, before: impl Fn(&[u8])) -> Option<RunLookup> {
         let len = self.header.entries_end();
-        self.file.peek(len, len, |file| self.header.lookup(file, hash)).flatten()
+        let lookup = |file: &Bytes| {
+            before(file);
+            self.header.lookup(file, hash)
+        };
+        self.file.peek(len, len, lookup).flatten()
     }
 
-    /// Starts to load what a lookup of this hash will read.
-    #[inline]
-    pub(super) fn prefetch(&self, hash: u64) {
-        let (len, bucket) = (self.header.entries_end(), self.header.bucket_of(hash));
-        self.file.peek(len, len, |file| self.header.prefetch_bucket(file, bucket));
+    #[inline(always)]
+    pub(super) fn prefetch(&self, hash: u64, what: Prefetch) {
+        let (len, slot) =
+            (self.header.entries_end(), self.header.bucket_at(self.header.bucket_of(hash)));
+        self.file.peek(len, len, |file| {
+            let bytes = match what {
+                Prefetch::Slot => slot..slot + 12,
+                Prefetch::Entries => self.header.read_bucket(file.get(slot as usize..)?).ok()?.0,
+            };
+            let len = (bytes.end - bytes.start).saturating_sub(1).min(512);
+            Address::of(&**file).add(bytes.start as usize).prefetch(len as usize);
+            Some(())
+        });
     }
 
     fn find_in_bucket<T>(
@@ -359,17 +397,15 @@ impl RunWriter {
         written.io_context("write a key index in", &self.run.file.dir.path)
     }
 
-    /// Adds the ordered part, after the last entry. `fill` pushes to it, and the run's offsets have
-    /// this many `messages`.
+    /// Adds the ordered part, after the last entry. `fill` pushes to it.
     pub(super) fn add_ordered(
         &mut self,
-        revisions: Revisions,
-        messages: u64,
+        plan: OrderedPlan,
         fill: impl FnOnce(&mut TreesWriter<'_>) -> Result<()>,
     ) -> Result<()> {
-        let mut trees = TreesWriter::new(&self.run, &*self.file, revisions);
+        let mut trees = TreesWriter::new(&self.run, &*self.file, plan);
         fill(&mut trees)?;
-        self.run.ordered = Some(trees.finish(messages)?);
+        self.run.ordered = Some(trees.finish()?);
         Ok(())
     }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::build::build_run;
 use super::merge::merge_runs;
 use super::ordered;
+use super::ordered::erasure::{messages_gone, time_until_erasure};
 use super::run::{Run, RunTarget};
 use super::super_version::{IndexView, SuperVersions};
 use super::version::Part;
@@ -61,19 +62,6 @@ impl<'a> IndexUpdater<'a> {
 
     /// Drops what lies below the log's start, fills gaps, rebuilds stale runs, and merges.
     pub(super) fn update(&self, work: IndexWork, throttle: ThrottleFn<'_>) -> Result<()> {
-        // An erasure deadline does not wait for a rebuild that fails.
-        self.renew(work, throttle).inspect_err(|_| _ = self.drop_unerased_runs())
-    }
-
-    fn drop_unerased_runs(&self) -> Result<()> {
-        let (view, config) = (self.versions.view(Ends::committed)?, self.log.config());
-        let due = view.version.index.runs().filter(|run| needs_erasure(&view, run, &config));
-        let due: Vec<_> = due.collect();
-        let is_due = |run: &Arc<Run>| due.iter().any(|it| Arc::ptr_eq(it, run));
-        self.versions.drop_parts(|part| part.run().is_some_and(is_due))
-    }
-
-    fn renew(&self, work: IndexWork, throttle: ThrottleFn<'_>) -> Result<()> {
         let (versions, log) = (self.versions, self.log.current());
         let start = log.segments.first().map_or(log.end(), |_| log.watermarks.log_start);
         versions.drop_parts(|part| part.offsets.end <= start)?;
@@ -131,10 +119,17 @@ impl<'a> IndexUpdater<'a> {
         let is_replaced = |run: &Arc<Run>| offsets.contains(&run.header.offsets.start);
         let replaced: Runs =
             view.version.index.runs().filter(|it| is_replaced(it)).cloned().collect();
-        let entries = replaced.iter().map(|run| run.header.entries).sum();
+        let wanted = ordered::wanted(&self.log.config());
+        let weight =
+            replaced.iter().max_by_key(|run| run.len()).map_or(1, |run| run.weight(wanted));
+        let entries = replaced.iter().map(|run| run.len()).sum();
         let entries = view.slice().within(offsets.clone()).count().unwrap_or(entries).min(entries);
         drop(view);
-        if Run::check_space(&self.log.dir, entries).is_err() {
+        if let Err(no_room) = Run::check_space(&self.log.dir, entries * weight) {
+            // Lookups do not lose their index for one in key order that may never fit.
+            if wanted.is_some() && replaced.iter().all(|run| run.ordered.is_none()) {
+                return Err(no_room);
+            }
             // With no room for both, the old runs go first.
             self.versions.drop_parts(|part| part.run().is_some_and(is_replaced))?;
         }
@@ -229,7 +224,8 @@ impl<'a> IndexUpdater<'a> {
         let first = first_to_merge(runs, fan_out);
         let inputs = &runs[first..];
         let entries = inputs.iter().map(|run| run.len()).sum();
-        if inputs.len() < 2 || Run::check_space(&self.log.dir, entries).is_err() {
+        let size = inputs.iter().map(|run| run.len() * run.weight(run.revisions())).sum();
+        if inputs.len() < 2 || Run::check_space(&self.log.dir, size).is_err() {
             return Ok(Merged::Nothing);
         }
         let merged = self.versions.with_log_only(|view| {
@@ -274,19 +270,14 @@ fn defer_damage<T>(result: Result<T>) -> Result<Result<T>> {
     }
 }
 
-/// How many messages have gone from the offsets of a run that holds their keys.
-fn messages_gone(view: &IndexView, run: &Run) -> Result<u64> {
-    let Some(ordered) = &run.ordered else { return Ok(0) };
-    Ok(ordered.messages.saturating_sub(view.slice().within(run.header.offsets.clone()).count()?))
-}
-
-/// Whether a run may hold a key that an erasure deadline covers, and that the log has lost.
-fn needs_erasure(view: &IndexView, run: &Run, config: &TopicConfig) -> bool {
-    config.erasure_lag().is_some() && !matches!(messages_gone(view, run), Ok(0))
-}
-
 fn is_stale(view: &IndexView, run: &Run, work: IndexWork, config: &TopicConfig) -> Result<bool> {
-    if run.revisions() != ordered::wanted(config) || needs_erasure(view, run, config) {
+    let (wanted, erasure) = (ordered::wanted(config), time_until_erasure(view, run, config));
+    // After a close, and after the host's compaction, no later update can be counted on.
+    let is_last = matches!(work, IndexWork::Closing | IndexWork::AfterCompaction);
+    if run.revisions() < wanted
+        || (run.revisions() > wanted && work != IndexWork::Closing)
+        || erasure.is_some_and(|left| is_last || left.is_zero())
+    {
         return Ok(true);
     }
     let divisor = match work {

@@ -206,8 +206,9 @@ impl QueueInner {
             false => log.attempt(Task::Index, || self.index.update(work, throttle)),
         };
         let is_done = is_idle && matches!(updated, Ok(Some(())));
-        if !is_done && !log.health.has_failed() {
-            log.jobs.schedule_debounced(JobKind::Index, Duration::ZERO);
+        if !log.health.has_failed() {
+            let delay = if is_done { self.index.time_until_due() } else { Duration::ZERO };
+            log.jobs.schedule_debounced(JobKind::Index, delay);
         }
         updated.map(drop)
     }

@@ -138,8 +138,7 @@ impl BlockingPool {
         state.threads += usize::from(needs_thread);
         drop(state);
         if runner == Runner::Caller {
-            self.run_waiting();
-            return;
+            return self.run_all();
         }
         self.changed.notify_additional(1);
         if needs_thread {
@@ -148,7 +147,7 @@ impl BlockingPool {
             if let Err(error) = thread.spawn(move || pool.work()) {
                 tracing::warn!(%error, "no thread could be started, so a future blocks");
                 self.state.lock().threads -= 1;
-                self.run_waiting();
+                self.run_all();
             }
         }
     }
@@ -163,7 +162,7 @@ impl BlockingPool {
                 drop(state);
                 // Its last call may have put a sequence back after the close.
                 if is_closed {
-                    self.run_waiting();
+                    self.run_all();
                 }
                 return;
             }
@@ -178,9 +177,17 @@ impl BlockingPool {
         }
     }
 
-    /// Runs calls on this thread until none is waiting, and returns how many.
+    /// Runs as many calls on this thread as are waiting now, and returns that number. Those that
+    /// come meanwhile must not keep a host from its other work.
     pub(crate) fn run_waiting(&self) -> usize {
-        std::iter::repeat_with(|| self.run_next()).take_while(|has_run| *has_run).count()
+        let ready = self.state.lock().ready.clone();
+        let waiting = ready.iter().map(|sequence| sequence.0.lock().calls.len()).sum();
+        (0..waiting).take_while(|_| self.run_next()).count()
+    }
+
+    /// Runs calls on this thread until none is left, where nobody else will.
+    fn run_all(&self) {
+        while self.run_next() {}
     }
 
     /// Runs one call, and says whether one was waiting. Sequences take turns.

@@ -78,7 +78,7 @@ impl Reader {
             match self.watch.poll(Duration::ZERO) {
                 Ok(Some(event)) => self.events.push_back(Ok(event)),
                 Err(error) => return self.events.push_back(Err(error)),
-                Ok(None) if !self.events.is_empty() || self.watch.has_more() => return,
+                Ok(None) if !self.events.is_empty() || self.watch.take_has_more() => return,
                 Ok(None) => match listeners {
                     None => listeners = Some(self.watch.events()),
                     Some(listeners) => return self.listeners = listeners,

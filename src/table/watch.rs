@@ -233,9 +233,9 @@ impl Watch {
         self.consumer.topic()
     }
 
-    /// Whether another poll might bring an event although none of [`Self::events`] has fired.
-    pub(super) fn has_more(&self) -> bool {
-        self.consumer.has_more
+    /// Whether polls since the last call have left more to read, or changed its [`Self::events`].
+    pub(super) fn take_has_more(&mut self) -> bool {
+        std::mem::take(&mut self.consumer.has_more)
     }
 
     /// The events after which a poll might bring something new.

@@ -10,7 +10,7 @@ use std::ops::Range;
 use super::Layout;
 use super::history::{KeyLog, PinnedQueue};
 use crate::error::{ErrorKind, Result};
-use crate::format::removals::{Removals, Successors};
+use crate::format::removals::{Bound, Removals, Successors};
 use crate::log::{self, Checkpoint};
 use crate::message::Message;
 use crate::time::Trust;
@@ -83,7 +83,8 @@ fn value_in(log: &KeyLog, table: &[PinnedQueue], moment: AsOf<'_>) -> Result<Opt
             break;
         }
     }
-    if ago != Some(0) && !question.is_settled(candidate.is_some())? {
+    let is_value = candidate.as_ref().is_some_and(|(_, found)| !found.record().is_tombstone());
+    if ago != Some(0) && !question.is_settled(is_value)? {
         let text = "compaction or retention may have removed the value that the key had then; \
                     history.versions and history.ms keep more";
         return Err(log.layout.dir.error(ErrorKind::HistoryLost, text));
@@ -117,80 +118,85 @@ impl Cut<'_> {
 }
 
 impl Question<'_> {
-    /// Whether no message of the key can have been removed from within the cuts.
-    fn is_settled(&self, has_candidate: bool) -> Result<bool> {
+    /// Whether no message of the key that would change the answer can have been removed from within
+    /// the cuts. `is_value` says whether the candidate is one.
+    fn is_settled(&self, is_value: bool) -> Result<bool> {
         let cuts = || self.cuts.iter().filter(|cut| !cut.offsets.is_empty());
         if cuts().any(Cut::is_trimmed) {
             return Ok(false);
         }
-        let is_whole = |all, cut: &Cut<'_>| {
+        if let Some(successors) = self.successors()
+            && (self.precede(&successors, |it| it.all)?
+                || self.is_among_versions(&successors, is_value)?)
+        {
+            return Ok(true);
+        }
+        // Counting may read two batches, so it goes last.
+        cuts().try_fold(true, |all, cut| {
             let Range { start, end } = cut.offsets;
             Ok(all && cut.count(start..end)? == end - start)
-        };
-        // Counting may read two batches, so it goes last.
-        Ok(self.was_all_replaced()?
-            || self.is_among_versions(has_candidate)?
-            || cuts().try_fold(true, is_whole)?)
+        })
     }
 
     /// Where the successors of all that was removed from the cuts' queues are, in those queues.
-    /// `None` if some are in a queue that this copy of the topic does not have yet.
+    /// `None` if that is not known, or some are in a queue that this copy does not have yet.
     fn successors(&self) -> Option<Vec<(&Cut<'_>, Successors)>> {
-        let layout: &Layout = &self.log.layout;
         let mut all = Vec::new();
-        for (number, successors) in
-            self.cuts.iter().filter_map(Cut::removals).flat_map(|it| &it.successors)
-        {
-            let index = layout.index_of(*number)?;
-            let cut = self.cuts.iter().find(|cut| cut.queue.index == index);
-            all.extend(cut.map(|cut| (cut, *successors)));
+        for cut in &self.cuts {
+            for (number, successors) in &cut.removals()?.successors {
+                let index = self.log.layout.index_of(*number)?;
+                let cut = self.cuts.iter().find(|cut| cut.queue.index == index);
+                all.extend(cut.map(|cut| (cut, *successors)));
+            }
         }
         Some(all)
     }
 
-    /// Whether all of a queue below offset `end` came before the moment. None of it was appended
-    /// after `time`.
-    fn is_before(&self, cut: &Cut<'_>, end: u64, time: u64) -> Result<bool> {
+    /// Whether all of a queue up to a bound came before the moment.
+    fn is_before(&self, cut: &Cut<'_>, Bound { end, time }: Bound) -> Result<bool> {
         let is_empty = end <= self.log.layout.file.nodes[cut.queue.index].first_offset;
         let is_old = self.later_from.is_none_or(|later| time < later);
         Ok(is_empty
             || (end <= cut.offsets.end && (is_old || cut.count(end - 1..cut.offsets.end)? != 0)))
     }
 
-    /// Whether every message that was removed had been replaced before the moment.
-    fn was_all_replaced(&self) -> Result<bool> {
-        let is_known = self.cuts.iter().all(|cut| cut.removals().is_some());
-        let Some(successors) = self.successors().filter(|_| is_known) else { return Ok(false) };
-        successors
-            .iter()
-            .try_fold(true, |all, (cut, it)| Ok(all && self.is_before(cut, it.end, it.time)?))
+    /// Whether some of the successors all came before the moment.
+    fn precede(
+        &self,
+        all: &[(&Cut<'_>, Successors)],
+        some: fn(&Successors) -> Bound,
+    ) -> Result<bool> {
+        all.iter()
+            .try_fold(true, |precede, (cut, it)| Ok(precede && self.is_before(cut, some(it))?))
     }
 
     /// Whether the key has so few messages after the moment that the one before them was kept.
-    fn is_among_versions(&self, has_candidate: bool) -> Result<bool> {
+    fn is_among_versions(
+        &self,
+        successors: &[(&Cut<'_>, Successors)],
+        is_value: bool,
+    ) -> Result<bool> {
         // A follower may have copied over a gap whose successor has not come yet.
-        let has_arrived = |(cut, it): &(&Cut<'_>, Successors)| it.end <= cut.queue.view().end;
-        let Some(successors) = self.successors().filter(|all| all.iter().all(has_arrived)) else {
+        let has_arrived = |(cut, it): &(&Cut<'_>, Successors)| it.all.end <= cut.queue.view().end;
+        if !successors.iter().all(has_arrived) || !self.precede(successors, |it| it.unknown)? {
             return Ok(false);
-        };
-        // With a trim, or a tombstone that was dropped since, all of the key may have gone.
-        for cut in self.cuts.iter().filter(|_| !has_candidate) {
-            let dropped_to = cut.queue.view().version.log.watermarks.tombstones_dropped_to;
-            if cut.is_trimmed() || !self.is_before(cut, dropped_to, u64::MAX)? {
+        }
+        // With a trim, or a tombstone that was dropped since, all of the key's values may have gone.
+        for cut in self.cuts.iter().filter(|_| !is_value) {
+            let end = cut.queue.view().version.log.watermarks.tombstones_dropped_to;
+            if cut.is_trimmed() || !self.is_before(cut, Bound { end, time: u64::MAX })? {
                 return Ok(false);
             }
         }
-        let kept = |cut: &Cut<'_>| match cut.removals() {
-            Some(removals) if removals.versions_from <= cut.offsets.start => removals.versions,
-            _ => 1,
-        };
-        let mut left = self.cuts.iter().map(kept).min().unwrap_or(1);
+        let versions = self.cuts.iter().filter_map(Cut::removals).map(|it| it.versions).min();
+        let mut left =
+            if self.precede(successors, |it| it.early)? { versions.unwrap_or(1) } else { 1 };
         for cut in &self.cuts {
             let due = successors.iter().filter(|(of, _)| of.queue.index == cut.queue.index);
             let due_below = due.map(|(_, it)| it.tombstones_end).max().unwrap_or(0);
             let mut revisions = self.log.revisions(cut.queue, u64::MAX)?;
             while let Some(later) = revisions.next()?.filter(|it| it.offset >= cut.offsets.end) {
-                left -= 1;
+                left = left.saturating_sub(1);
                 if left == 0 || (later.record().is_tombstone() && later.offset < due_below) {
                     return Ok(false);
                 }
@@ -200,23 +206,27 @@ impl Question<'_> {
     }
 }
 
-/// Gives the queue at `index` a bound on what was removed from it, if it has none and keeps history.
-/// Until then a read of its past can be proved only by its offsets.
+/// Gives the queue at `index` a bound on what was removed from it, if it has none. Until then a read
+/// of its past can be proved only by its offsets.
 pub(super) fn bound_unknown_removals(layout: &Layout, index: usize) -> Result<()> {
     let log = &layout.logs[index];
-    let has_all = || log.leads() || log.ends.has_children();
-    if log.current().manifest.removals.is_some() || !log.config().keeps_history() || !has_all() {
+    // A follower's leader may have removed messages for successors that have yet to come.
+    let has_all = |index: usize| layout.has_children[index] || layout.logs[index].leads();
+    let queues = || [index].into_iter().chain(layout.descendants(index));
+    if log.current().manifest.removals.is_some() || !queues().all(has_all) {
         return Ok(());
     }
     log.commit(|edit| {
         // This runs under the manifest's lock, so a removal either came before or will add itself.
-        let (view, now) = (log.written_view()?, log.env().time.current());
+        let (view, time) = (log.written_view()?, log.env().time.current());
         let has_gaps = view.slice().count()? != view.end.saturating_sub(view.slice().start);
-        let queues =
-            [index].into_iter().chain(layout.descendants(index)).map(|it| &layout.logs[it]);
-        let ends = queues.map(|log| (log.number, log.ends.written(), now));
-        let bound = if has_gaps { Removals::any_below(view.end, ends) } else { Removals::NONE };
-        edit.state.removals.get_or_insert(bound);
+        let logs = queues().map(|index| &layout.logs[index]);
+        let ends = logs.map(|log| (log.number, Bound { end: log.ends.written(), time }));
+        edit.state.removals.get_or_insert(if has_gaps {
+            Removals::unknown(ends)
+        } else {
+            Removals::NONE
+        });
         Ok(())
     })
 }

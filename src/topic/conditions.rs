@@ -1,5 +1,7 @@
 //! Conditional writes: checking a batch's conditions, and reporting a conflict.
 
+use std::collections::HashMap;
+
 use super::lookup::Latest;
 use super::{AppendMode, Layout};
 use crate::error::{Conflict, Error, ErrorDetail, ErrorKind, Outcome, Result};
@@ -28,10 +30,14 @@ pub(super) fn append_if_met(
     let holder = &layout.queues[holder.unwrap_or(index)];
     let offset = value.as_ref().map(|value| value.offset());
     let state = match (&value, messages[failed].condition) {
-        (None, _) => "the key is absent".into(),
-        (Some(it), Some(Condition::Newer)) => {
-            format!("the key's latest message has timestamp {}", it.record().version())
+        (latest, Some(Condition::Newer)) => {
+            let stored = latest.as_ref().map(|latest| latest.record().version());
+            match stored.filter(|stored| *stored >= messages[failed].timestamp_at(now)) {
+                Some(stored) => format!("the key was last written with timestamp {stored}"),
+                None => "an earlier message of the batch is as new".into(),
+            }
         }
+        (None, _) => "the key is absent".into(),
         (Some(it), _) => format!("the key's latest message has offset {}", it.offset()),
     };
     // The state that a blocking caller is shown must be as durable as an acknowledgement. A
@@ -61,6 +67,7 @@ fn first_unmet(
     messages: &[NewMessage<'_>],
     now: i64,
 ) -> Result<Option<(usize, Option<Latest>)>> {
+    let mut versions = None;
     for (at, message) in messages.iter().enumerate() {
         let (Some(condition), Some(key)) = (message.condition, message.key) else { continue };
         let latest = latest_written(layout, index, key)?;
@@ -70,9 +77,13 @@ fn first_unmet(
             Condition::Offset(offset) => latest.as_ref().is_some_and(|(_, latest)| {
                 latest.offset() == offset && (live || latest.value().is_none())
             }),
-            Condition::Newer => latest
-                .as_ref()
-                .is_none_or(|(_, it)| it.record().version() < message.timestamp_at(now)),
+            Condition::Newer => {
+                // An older version later in the batch would become the key's value.
+                let timestamp = message.timestamp_at(now);
+                let in_batch = versions.get_or_insert_with(HashMap::new).insert(key, timestamp);
+                let stored = latest.as_ref().map(|(_, latest)| latest.record().version());
+                stored.max(in_batch) < Some(timestamp)
+            }
         };
         if !holds {
             return Ok(Some((at, latest.filter(|_| live || condition == Condition::Newer))));

@@ -1,10 +1,7 @@
 //! Looking many keys up at once.
 //!
-//! One lookup waits for memory twice: for its entry in the index, and then for its message. Here a
-//! group of keys goes through each of those steps together, so that the waits overlap.
-
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
+//! One lookup waits for memory three times in a row: for its slot in the index, for its entry, and
+//! for its message. Here a group of keys takes each of those steps together, so the waits overlap.
 
 use super::{Layout, SnapshotInner, TopicInner};
 use crate::error::Result;
@@ -21,10 +18,12 @@ pub(crate) fn get_many(topic: &TopicInner, keys: &[&[u8]]) -> Result<Vec<Option<
     let mut values = Vec::with_capacity(keys.len());
     for keys in keys.chunks(VIEW_KEYS) {
         let (changes, layout, before) = (topic.changes(), topic.layout()?, values.len());
-        let found = owners_views(&layout, keys).and_then(|views| {
+        let firsts = first_queues(&layout, keys);
+        let found = views_of(&layout, &firsts).and_then(|views| {
+            let view_of = |index| &views[views.partition_point(|(other, _)| *other < index)].1;
             let is_live = |index, message: &Message| layout.is_live(index, message);
             let find = |index: usize, hash, key: &[u8]| layout.queues[index].index.find(hash, key);
-            find_all(&layout, keys, |index| &views[&index], is_live, find, &mut values)
+            find_all(&layout, (keys, &firsts), view_of, is_live, find, &mut values)
         });
         // Single lookups start again if a file goes from under them, or a parent is compacted.
         let is_reshaped = || topic.last_layout().has_lineage() && topic.changes() != changes;
@@ -42,27 +41,28 @@ pub(crate) fn get_many_in(
     snapshot: &SnapshotInner,
     keys: &[&[u8]],
 ) -> Result<Vec<Option<Message>>> {
-    let (SnapshotInner { pins, layout, now, .. }, mut values) =
-        (snapshot, Vec::with_capacity(keys.len()));
+    let SnapshotInner { pins, layout, now, .. } = snapshot;
+    let (firsts, mut values) = (first_queues(layout, keys), Vec::with_capacity(keys.len()));
     let is_live = |index: usize, it: &Message| pins[index].view.version.log.is_live(it, now);
     let find = |index: usize, hash, key: &[u8]| pins[index].view.indexed().find(hash, key);
-    let found = find_all(layout, keys, |index| &pins[index].view, is_live, find, &mut values);
+    let found =
+        find_all(layout, (keys, &firsts), |index| &pins[index].view, is_live, find, &mut values);
     found.map(|()| values).map_err(|error| snapshot.root_cause(error))
 }
 
-/// The queue in which the search for a key begins. Under manual routing that is only a guess.
-#[inline]
-fn first_queue(layout: &Layout, key: &[u8]) -> usize {
-    if layout.takes_any_key() { 0 } else { layout.owner_of(key) }
+/// For each key, the queue in which its search begins. Under manual routing that is only a guess.
+fn first_queues(layout: &Layout, keys: &[&[u8]]) -> Vec<usize> {
+    keys.iter().map(|key| if layout.takes_any_key() { 0 } else { layout.owner_of(key) }).collect()
 }
 
-fn owners_views(layout: &Layout, keys: &[&[u8]]) -> Result<HashMap<usize, IndexView>> {
-    let mut views = HashMap::new();
-    for index in keys.iter().map(|key| first_queue(layout, key)) {
-        if let (Entry::Vacant(entry), Some(queue)) = (views.entry(index), layout.queues.get(index))
-        {
+/// A view of each of these queues, after its index and in that order.
+fn views_of(layout: &Layout, indexes: &[usize]) -> Result<Vec<(usize, IndexView)>> {
+    let mut views = Vec::<(usize, IndexView)>::new();
+    for index in indexes {
+        let place = views.binary_search_by_key(index, |(other, _)| *other);
+        if let (Err(place), Some(queue)) = (place, layout.queues.get(*index)) {
             queue.index.prepare_secondary();
-            entry.insert(queue.index.versions.view(Ends::committed)?);
+            views.insert(place, (*index, queue.index.versions.view(Ends::committed)?));
         }
     }
     Ok(views)
@@ -72,7 +72,7 @@ fn owners_views(layout: &Layout, keys: &[&[u8]]) -> Result<HashMap<usize, IndexV
 /// any other.
 fn find_all<'a>(
     layout: &Layout,
-    keys: &[&[u8]],
+    (keys, firsts): (&[&[u8]], &[usize]),
     view_of: impl Fn(usize) -> &'a IndexView,
     is_live: impl Fn(usize, &Message) -> Result<bool>,
     find: impl Fn(usize, u64, &[u8]) -> Result<Option<FoundRecord>>,
@@ -82,18 +82,26 @@ fn find_all<'a>(
         out.extend(keys.iter().map(|_| None));
         return Ok(());
     }
-    let mut probes = Vec::with_capacity(GROUP_KEYS);
-    for group in keys.chunks(GROUP_KEYS) {
-        probes.extend(group.iter().map(|key| {
-            let (index, hash) = (first_queue(layout, key), layout.dir.env.hasher.hash(key));
-            (index, Probe::begin(view_of(index).indexed(), hash))
-        }));
-        probes.iter_mut().for_each(|(_, probe)| probe.locate());
-        for (key, (first, probe)) in group.iter().zip(probes.drain(..)) {
-            let find = |index| {
-                if index == first { probe.finish(key) } else { find(index, probe.hash, key) }
-            };
-            out.push(layout.find_value(key, &is_live, find)?);
+    let (hasher, mut probes) = (layout.dir.env.hasher, Vec::with_capacity(GROUP_KEYS));
+    for (keys, firsts) in keys.chunks(GROUP_KEYS).zip(firsts.chunks(GROUP_KEYS)) {
+        let group = || keys.iter().zip(firsts);
+        probes.extend(
+            group().map(|(key, first)| Probe::begin(view_of(*first).indexed(), hasher.hash(key))),
+        );
+        probes.iter().for_each(Probe::load_entries);
+        probes.iter_mut().for_each(Probe::load_message);
+        for ((key, first), probe) in group().zip(probes.drain(..)) {
+            let in_first = probe.finish(key)?;
+            out.push(match in_first {
+                Some(found) if layout.is_keyed() => {
+                    let message = found.into_message(layout.file.nodes[*first].number);
+                    is_live(*first, &message)?.then_some(message)
+                }
+                _ => layout.find_value(key, &is_live, |index| match index == *first {
+                    true => Ok(in_first.clone()),
+                    false => find(index, probe.hash, key),
+                })?,
+            });
         }
     }
     Ok(())

@@ -42,6 +42,11 @@ impl RangeScanner {
         Self { snapshot, rows: Some(rows), left, last: None }
     }
 
+    /// Whether it would give more than about this many rows.
+    pub(super) fn has_more_than(self, rows: u64) -> Result<bool> {
+        self.rows.map_or(Ok(false), |all| all.has_more_than(rows))
+    }
+
     #[inline]
     fn next_row(&mut self) -> Result<Option<Message>> {
         let SnapshotInner { pins, now, layout, .. } = &*self.snapshot;

@@ -13,11 +13,15 @@ use std::sync::Arc;
 use super::{RangeOptions, RangeScanner, SnapshotInner};
 use crate::compaction::dedup::{Budget, Cores, Dedup};
 use crate::error::Result;
+use crate::format::compression::block_bytes;
 use crate::format::record::Record;
 use crate::index::{IndexPin, KeyRange, LiveSet, is_ordered, live_sets};
 use crate::log::{Messages, MessagesIter};
 use crate::message::{Message, MessageRef};
 use crate::segment::{BatchPos, LogSlice};
+
+/// A scan passes over about this many bytes in the time that a range takes for a row.
+const ROW_COST_BYTES: usize = 1 << 10;
 
 pub(crate) struct TableScanner {
     snapshot: Arc<SnapshotInner>,
@@ -92,11 +96,12 @@ impl TableScanner {
     fn fill(&mut self) -> Option<Result<()>> {
         while self.taken >= self.page.len() {
             let Self { snapshot, prefix, source, .. } = self;
-            let source = source.get_or_insert_with(|| Source::choose(snapshot, prefix));
-            match source.next_page(snapshot, prefix).transpose()? {
+            let chosen = source.take().map_or_else(|| Source::choose(snapshot, prefix), Ok);
+            let page = chosen.and_then(|chosen| source.insert(chosen).next_page(snapshot, prefix));
+            match page.transpose()? {
                 Ok(page) => (self.page, self.taken) = (page, 0),
                 Err(error) => {
-                    *source = Source::Families(VecDeque::new());
+                    *source = Some(Source::Families(VecDeque::new()));
                     return Some(Err(snapshot.root_cause(error)));
                 }
             }
@@ -106,17 +111,30 @@ impl TableScanner {
 }
 
 impl Source {
-    fn choose(snapshot: &Arc<SnapshotInner>, prefix: &[u8]) -> Self {
+    /// A prefix is read as a range, unless reading its rows one by one would cost more than a scan.
+    fn choose(snapshot: &Arc<SnapshotInner>, prefix: &[u8]) -> Result<Self> {
         if !prefix.is_empty() && snapshot.pins.iter().all(|pin| is_ordered(&pin.view)) {
             let options = RangeOptions { keys: KeyRange::of_prefix(prefix), ..Default::default() };
-            return Self::Range(Box::new(RangeScanner::new(snapshot.clone(), options)), Vec::new());
+            let range = || Box::new(RangeScanner::new(snapshot.clone(), options.clone()));
+            let (mut rows, mut pages) = (range(), Vec::new());
+            let is_short = !take_rows(snapshot, &mut rows, &mut pages)?;
+            let segments =
+                snapshot.pins.iter().flat_map(|pin| pin.view.version.log.segments.iter());
+            let row_cost =
+                block_bytes(snapshot.topic.config().compression).unwrap_or(0).max(ROW_COST_BYTES);
+            let most =
+                || segments.map(|it| it.summary().record_bytes).sum::<u64>() / row_cost as u64;
+            if is_short || !range().has_more_than(most())? {
+                return Ok(Self::Range(rows, pages));
+            }
         }
         let is_empty = |index: usize| snapshot.pins[index].view.version.log.segments.is_empty();
         let start = |queues| {
             let filter = LatestFilter::Index(VecDeque::new());
             FamilyScan { queues, queue: 0, segment: 0, offset: 0, filter }
         };
-        Self::Families(snapshot.layout.group_by_ancestry(is_empty).into_iter().map(start).collect())
+        let families = snapshot.layout.group_by_ancestry(is_empty);
+        Ok(Self::Families(families.into_iter().map(start).collect()))
     }
 
     /// The next page, which may be empty. `None` at the end.
@@ -133,20 +151,31 @@ impl Source {
             }
             Self::Range(rows, pages) => {
                 if pages.is_empty() {
-                    let count = snapshot.topic.dir.env.tuning.scan_range_rows;
-                    let mut rows = rows.take(count).collect::<Result<Vec<_>>>()?;
-                    rows.sort_by_key(Message::queue);
-                    let mut rows = rows.into_iter().peekable();
-                    while let Some(queue) = rows.peek().map(Message::queue) {
-                        let of_queue =
-                            std::iter::from_fn(|| rows.next_if(|it| it.queue() == queue));
-                        pages.push(Messages::of(queue, of_queue));
-                    }
+                    take_rows(snapshot, rows, pages)?;
                 }
                 Ok(pages.pop())
             }
         }
     }
+}
+
+/// Makes pages of the next rows of a range, and says whether more may follow.
+fn take_rows(
+    snapshot: &SnapshotInner,
+    rows: &mut RangeScanner,
+    pages: &mut Vec<Messages>,
+) -> Result<bool> {
+    let count = snapshot.topic.dir.env.tuning.scan_range_rows;
+    let mut rows = rows.take(count).collect::<Result<Vec<_>>>()?;
+    rows.sort_by_key(Message::queue);
+    let (has_more, mut rows) = (rows.len() == count, rows.into_iter().peekable());
+    while let Some(queue) = rows.peek().map(Message::queue) {
+        pages.push(Messages::of(
+            queue,
+            std::iter::from_fn(|| rows.next_if(|it| it.queue() == queue)),
+        ));
+    }
+    Ok(has_more)
 }
 
 impl Iterator for TableScanner {

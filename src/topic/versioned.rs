@@ -99,6 +99,8 @@ impl VersionedBatch<'_> {
     /// took them. They are judged outside the append lock, and under it only if it has changed.
     fn write(&mut self, layout: &Layout, index: usize, share: &[usize]) -> Result<bool> {
         let (log, options) = (&layout.logs[index], AppendOptions::default());
+        // A share that is all stale would otherwise pass, judged by what a follower happens to hold.
+        log.check_leads()?;
         let state = || (log.ends.truncation_epoch(), log.ends.written());
         let (mut seen, mut newer) = (state(), self.newer(layout, index, share)?);
         while !newer.is_empty() {

@@ -354,7 +354,7 @@ impl WindowPass<'_> {
                 continue;
             }
             // Older tombstones count as deleted too, or one would be left as its key's latest.
-            match history.keeps(&newer, place, key_ref.is_overdue) {
+            match history.keeps(&newer, key_ref.is_overdue) {
                 true => bitmap.keep(key_ref.seq),
                 false => stats[group.part].add(
                     key_ref,

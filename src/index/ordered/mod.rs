@@ -4,9 +4,11 @@
 //! memory, and a [`tree`] on disk. A [`cursor`] goes through one of those, or through the log where
 //! neither covers it, and takes [`entries`] a block at a time. A [`merge`] of cursors gives a
 //! [`range`]'s rows, a key's [`revisions`], the estimate of garbage under history, and new trees.
+//! Runs that hold keys are subject to [`erasure`].
 
 mod cursor;
 mod entries;
+pub(super) mod erasure;
 mod key_range;
 mod merge;
 mod range;

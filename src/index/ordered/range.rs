@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::cursor::spans;
 use super::key_range::Query;
-use super::merge::{LastKey, OrderedMerge, Step};
+use super::merge::{LastKey, Merged, OrderedMerge, Step};
 use super::{Direction, KeyRange};
 use crate::config::Tuning;
 use crate::error::Result;
@@ -66,7 +66,9 @@ impl RangeRows {
     ) -> Result<Option<(usize, FoundRecord)>> {
         loop {
             if self.loading.is_empty() {
-                self.load_group(&view_of)?;
+                self.load(self.group, |it| {
+                    fetch::prefetch(&view_of(it.log).slice(), &it.entry, it.rewrites)
+                })?;
             }
             let Some((log, entry, rewrites)) = self.loading.pop_front() else { return Ok(None) };
             // A key's latest message goes only after all its older ones.
@@ -78,8 +80,23 @@ impl RangeRows {
         }
     }
 
-    fn load_group<'a>(&mut self, view_of: impl Fn(usize) -> &'a IndexView) -> Result<()> {
-        while self.loading.len() < self.group
+    /// Passes over its rows by the index alone, and says whether there were more than `rows`.
+    pub(crate) fn has_more_than(mut self, rows: u64) -> Result<bool> {
+        let mut count = 0;
+        loop {
+            self.loading.clear();
+            self.load(GROUP_ROWS, |_| ())?;
+            count += self.loading.len() as u64;
+            if count > rows || self.loading.is_empty() {
+                return Ok(count > rows);
+            }
+        }
+    }
+
+    /// Takes the latest entries of the next live keys, until it has `rows` of them.
+    #[inline]
+    fn load(&mut self, rows: usize, visit: impl Fn(&Merged<'_>)) -> Result<()> {
+        while self.loading.len() < rows
             && let Some(next) = self.merge.next(&mut |_| Ok(()))?
         {
             let is_latest = match self.last.step(&next) {
@@ -88,7 +105,7 @@ impl RangeRows {
                 Step::Older | Step::Repeat => false,
             };
             if is_latest && !next.entry.tombstone {
-                fetch::prefetch(&view_of(next.log).slice(), &next.entry, next.rewrites);
+                visit(&next);
                 self.loading.push_back((next.log, next.entry, next.rewrites));
             }
         }

@@ -1,5 +1,6 @@
 //! Writes the ordered part of a run, from the leaves up.
 
+use super::erasure::OrderedPlan;
 use crate::config::Tuning;
 use crate::disk::File;
 use crate::error::{IoContext, Result};
@@ -10,7 +11,7 @@ use crate::index::Run;
 
 pub(in crate::index) struct TreesWriter<'a> {
     blocks: BlockWriter<'a>,
-    revisions: Revisions,
+    plan: OrderedPlan,
     latest: TreeBuilder,
     older: TreeBuilder,
     last_key: Option<Vec<u8>>,
@@ -30,11 +31,11 @@ struct TreeBuilder(Vec<BlockBuilder>);
 
 impl<'a> TreesWriter<'a> {
     /// `run` has all its entries.
-    pub(in crate::index) fn new(run: &'a Run, file: &'a dyn File, revisions: Revisions) -> Self {
+    pub(in crate::index) fn new(run: &'a Run, file: &'a dyn File, plan: OrderedPlan) -> Self {
         let out = FileWriter::new(run.header.entries_end() + key_tree::HEADER_LEN);
         let (latest, older) = Default::default();
         let blocks = BlockWriter { run, file, out, room_to: 0 };
-        Self { blocks, revisions, latest, older, last_key: None }
+        Self { blocks, plan, latest, older, last_key: None }
     }
 
     pub(super) fn tuning(&self) -> &Tuning {
@@ -44,11 +45,14 @@ impl<'a> TreesWriter<'a> {
     /// Keys must rise, and within a key offsets must fall.
     #[inline]
     pub(super) fn push(&mut self, key: &[u8], entry: &KeyEntry) -> Result<()> {
-        let tree = match (self.last_key.as_deref() == Some(key), self.revisions) {
+        let tree = match (self.last_key.as_deref() == Some(key), self.plan.revisions) {
             (true, Revisions::Latest) => return Ok(()),
             (true, Revisions::All) => &mut self.older,
             (false, _) => {
                 key.clone_into(self.last_key.get_or_insert_default());
+                if entry.tombstone && entry.offset < self.plan.omit_below {
+                    return Ok(());
+                }
                 &mut self.latest
             }
         };
@@ -56,11 +60,19 @@ impl<'a> TreesWriter<'a> {
         tree.push(0, key, item, &mut self.blocks)
     }
 
-    pub(in crate::index) fn finish(self, messages: u64) -> Result<OrderedHeader> {
-        let Self { mut blocks, revisions, latest, older, .. } = self;
+    pub(in crate::index) fn finish(self) -> Result<OrderedHeader> {
+        let Self { mut blocks, plan, latest, older, .. } = self;
+        let OrderedPlan { revisions, messages, deleted_since, .. } = plan;
         let (latest, older) = (latest.finish(&mut blocks)?, older.finish(&mut blocks)?);
         let BlockWriter { run, file, mut out, .. } = blocks;
-        let header = OrderedHeader { revisions, messages, file_len: out.end(), latest, older };
+        let header = OrderedHeader {
+            revisions,
+            messages,
+            deleted_since,
+            file_len: out.end(),
+            latest,
+            older,
+        };
         let written = out.flush(file);
         let written =
             written.and_then(|()| file.write_at(run.header.entries_end(), &header.encode()));

@@ -121,7 +121,11 @@ impl Log {
 
     /// Whether the queue takes appends of its own, rather than a leader's batches.
     pub(crate) fn leads(&self) -> bool {
-        self.lock_appender().check_leads(None).is_ok()
+        self.check_leads().is_ok()
+    }
+
+    pub(crate) fn check_leads(&self) -> Result<()> {
+        self.lock_appender().check_leads(None)
     }
 
     /// Returns once all that was written before the call is on disk, in the log's own segments.

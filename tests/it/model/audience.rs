@@ -147,6 +147,8 @@ impl World {
             };
             if world.tick % 2 == 0 {
                 consumer.abandon_poll(store, max);
+            }
+            if world.tick % 4 == 0 {
                 for position in consumer.checkpoint(store).positions() {
                     audience.alone.check_has(oracle, position.queue(), position.offset());
                 }
@@ -179,6 +181,8 @@ impl World {
                 Member::Poll(max) => {
                     if world.setup.is_async && world.tick % 2 == 0 {
                         consumer.abandon_poll(world.store(), max);
+                    }
+                    if world.setup.is_async && world.tick % 4 == 0 {
                         audience.commit(world, name, &group, &mut consumer)?;
                     }
                     audience.poll(world, name, &mut consumer, max)?;
