@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use lastword::sim::{Keep, SimClock, SimDisk};
 use lastword::{
-    AppendOptions, Compression, Durability, Error, ErrorKind, Header, NewMessage, OpenOptions,
+    AppendOptions, AsOf, Compression, Durability, Error, ErrorKind, Header, NewMessage, OpenOptions,
     ProducerSequence, Queue, ReadOptions, RepairMode, Result, Store, Topic, TopicConfig,
 };
 use libfuzzer_sys::arbitrary::Unstructured;
@@ -36,7 +36,8 @@ fn fill(store: &Store) -> Result<()> {
     let headers = [Header::new("name", "value")];
     for (round, codec) in (0..).zip([Compression::None, Compression::Lz4, Compression::None]) {
         topic.alter(|config| {
-            config.compression = codec;
+            (config.compression, config.index_ordered) = (codec, round != 0);
+            config.history_versions = 1 + u32::from(round / 2);
             Ok(())
         })?;
         for key in round..KEYS {
@@ -111,6 +112,9 @@ fn look(topic: &Topic) {
     }
     (0..KEYS).for_each(|key| _ = allow(topic.get([key])));
     allow(topic.snapshot().and_then(|table| table.scan().try_for_each(|found| found.map(drop))));
+    allow(topic.snapshot().and_then(|table| table.sorted().reverse().try_for_each(|it| it.map(drop))));
+    allow(topic.history([3]).and_then(|mut history| history.try_for_each(|it| it.map(drop))));
+    allow(topic.get_as_of([3], AsOf::Time(0)));
     allow(topic.stats());
 }
 

@@ -135,7 +135,8 @@ impl BlockBuilder {
     /// Appends the block to `out`, with the checksum that `sum` gives. It must not be empty.
     pub(crate) fn encode(&self, out: &mut Vec<u8>, sum: impl FnOnce(&[u8]) -> u32) {
         let (start, count) = (out.len(), self.count());
-        let shared = shared_len(self.key(0), self.key(count - 1));
+        let shares = |len: usize, index| shared_len(&self.key(0)[..len], self.key(index));
+        let shared = (1..count).rev().fold(self.key(0).len(), shares);
         out.extend([0, count as u32, shared as u32].map(u32::to_le_bytes).as_flattened());
         self.items.iter().for_each(|item| out.extend_from_slice(&item.to_le_bytes()));
         let ends = self.ends.iter().zip(1..).map(|(end, keys)| (end - keys * shared) as u32);

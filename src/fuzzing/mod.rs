@@ -5,6 +5,7 @@
 
 mod reseal;
 
+use std::cmp::Reverse;
 use std::fmt::Debug;
 
 use bytes::Bytes;
@@ -21,6 +22,7 @@ use crate::format::envelope;
 use crate::format::group::{GroupEdit, StoredGroup};
 use crate::format::journal::{self, Frame, FrameBuilder};
 use crate::format::key_run::{ENTRY_LEN, KeyEntry, RunHeader};
+use crate::format::key_tree::{Block, OrderedHeader, child_of};
 use crate::format::lineage;
 use crate::format::manifest::Manifest;
 use crate::format::offset_index::{self, OffsetIndexBuilder};
@@ -187,7 +189,18 @@ fn shipment(content: &[u8]) {
     }
 }
 
+fn key_tree(content: &[u8]) {
+    round_trip(*b"LWko", content, OrderedHeader::decode, OrderedHeader::encode);
+    let Ok(block) = Block::decode([&[0; 4], content].concat().into(), |_| 0) else { return };
+    for index in 0..block.count() {
+        let (key, child) =
+            ([block.prefix(), block.suffix(index)].concat(), child_of(block.item(index)));
+        assert!(block.count_before((&key, Reverse(child.start))) <= block.count());
+    }
+}
+
 fn key_run(content: &[u8]) {
+    key_tree(content);
     round_trip(*b"LWky", content, RunHeader::decode, RunHeader::encode);
     let Ok(header) = RunHeader::decode(&frame(*b"LWky", content)) else { return };
     for chunk in content.as_chunks::<ENTRY_LEN>().0 {

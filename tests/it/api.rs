@@ -21,7 +21,9 @@ each!(is_shared: NewMessage, Message, MessageRef, Messages, MessagesIter, Polled
 each!(is_shared: Checkpoint, Shipment, TableEvent, Error, QueueStats, GroupDescription);
 each!(is_shared: QueueCounters, VerifyReport, RepairReport, BackupReport, CompactionReport);
 each!(crosses_threads: Consumer, Listener, Delivery, Watch, TableView, Scan, SegmentFile);
-each!(crosses_threads: Install, GroupHold, ResetPlan, Waiting);
+each!(crosses_threads: Install, GroupHold, ResetPlan, Waiting, SortedScan, History);
+each!(crosses_threads: AsyncConsumer, AsyncWatch);
 each!(is_a_value: StoreConfig, TopicConfig, TopicId, Position, Appended, Offsets, Seek, Condition);
+each!(is_a_value: RemovalReason);
 each!(is_an_error: Error, SubmitError);
 each!(can_be_spawned: Waiting);

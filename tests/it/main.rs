@@ -19,6 +19,7 @@ mod crash;
 mod deletes;
 #[cfg(feature = "zstd")]
 mod format;
+mod futures;
 mod gaps;
 mod journal;
 mod manifest;

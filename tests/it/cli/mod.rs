@@ -14,6 +14,7 @@ mod manual;
 mod placement;
 mod processes;
 mod produce;
+mod ranges;
 mod repair;
 mod shell;
 #[cfg(target_os = "linux")]

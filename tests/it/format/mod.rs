@@ -320,3 +320,18 @@ fn what_a_repair_a_power_cut_and_a_kill_left_in_it_is_understood() {
     assert_eq!(stats(&killed).recovery.unwrap().cut[0].bytes.end, 410);
     assert_eq!(killed.put("c", "1").unwrap().offset, 2);
 }
+
+#[test]
+fn its_past_is_refused_where_it_was_compacted_and_known_from_the_upgrade_on() {
+    let rig = stored();
+    let topic = rig.store.topic("compacted").unwrap();
+    topic.alter(|config| config.set("history.versions", "2")).unwrap();
+    refused(topic.get_as_of("never", lastword::AsOf::Time(START - 1)), ErrorKind::HistoryLost, "");
+    rig.clock.advance(DAY / 24);
+    for key in ["a", "c", "c", "c"] {
+        topic.put(key, "new").unwrap();
+    }
+    topic.compact().unwrap();
+    let then = topic.get_as_of("a", lastword::AsOf::Time(LATER + 1)).unwrap();
+    assert_eq!(then.unwrap().value(), Some(&b"2"[..]));
+}

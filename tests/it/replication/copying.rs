@@ -332,3 +332,43 @@ fn copying_goes_on_while_both_sides_compact() {
     assert_eq!(table(&follower.topic), table(&leader.topic));
     assert_eq!(follower.noted().as_deref(), Some("299"));
 }
+
+#[test]
+fn a_follower_that_copies_over_gaps_knows_that_its_past_is_incomplete() {
+    let settings = "history.versions=2 segment.bytes=1KiB";
+    let leader = Node::leader(settings);
+    let padding = "p".repeat(900);
+    let mut checkpoints = Vec::new();
+    for round in 0..5 {
+        leader.commit(&format!("a={round} pad-{round}={padding}"));
+        checkpoints.push(leader.topic.snapshot().unwrap().checkpoint());
+    }
+    leader.topic.compact().unwrap();
+    let past = |node: &Node, round: usize| {
+        let found = node.topic.get_as_of("a", lastword::AsOf::Checkpoint(&checkpoints[round]));
+        found.map(|message| message.map(|it| it.value().unwrap()[0])).map_err(|it| it.kind())
+    };
+    let (mut follower, installed) = (Node::follower(settings), Node::follower(settings));
+    follower.pull(&leader, 1).unwrap();
+    assert_eq!(past(&follower, 0), Err(ErrorKind::HistoryLost));
+    follower.catch_up(&leader);
+    follower.restart();
+    installed.install(&leader, 1).unwrap();
+    for node in [&leader, &follower, &installed] {
+        let lost = Err(ErrorKind::HistoryLost);
+        assert_eq!(
+            [1, 2, 3, 4].map(|it| past(node, it)),
+            [lost, lost, Ok(Some(b'3')), Ok(Some(b'4'))]
+        );
+    }
+}
+
+#[test]
+fn a_follower_judges_no_versioned_write_not_even_a_stale_one() {
+    let (leader, follower) = (Node::leader(""), Node::follower(""));
+    leader.commit("a=1");
+    follower.catch_up(&leader);
+    let stale = [lastword::NewMessage::new("a", "0").timestamp(0)];
+    assert_eq!(leader.topic.append_newer(&stale).unwrap(), [None]);
+    refused(follower.topic.append_newer(&stale), ErrorKind::Fenced, "does not lead");
+}

@@ -3,16 +3,44 @@
 mod conditions;
 mod erasure;
 mod expiry;
+mod history;
 mod index;
+mod many;
 mod memtables;
+mod past;
 mod positions;
+mod ranges;
+mod reasons;
 mod snapshots;
+mod versions;
 mod view;
 mod watch;
 
-use lastword::{NewMessage, TableEvent, Topic};
+use lastword::sim::OperationKind;
+use lastword::{Message, NewMessage, Reads, Result, TableEvent, Topic};
 
 use crate::support::rig::*;
+
+/// Messages as `key=value`, or `key` for a tombstone, in the order in which they come.
+fn words(messages: impl Iterator<Item = Result<Message>>) -> String {
+    let word = |message: Message| match message.value() {
+        Some(_) => format!("{}={}", text(message.key()), text(message.value())),
+        None => text(message.key()),
+    };
+    messages.map(|message| word(message.unwrap())).collect::<Vec<_>>().join(" ")
+}
+
+/// A store in which each read of a file is an operation that can be counted.
+fn counting_reads() -> Rig {
+    Rig::with(|options| options.reads(Reads::Plain))
+}
+
+/// How many times `work` reads a segment, in a store that is [`counting_reads`].
+fn segment_reads(rig: &Rig, work: impl FnOnce()) -> usize {
+    let (_, operations) = rig.disk.record(work);
+    let reads = operations.iter().filter(|operation| operation.kind() == OperationKind::Read);
+    reads.filter(|read| read.path().extension().is_some_and(|it| it == "seg")).count()
+}
 
 /// An event as `key=value`, `-key`, or `|` for the marker.
 fn word(event: &TableEvent) -> String {
