@@ -2,6 +2,7 @@
 //!
 //! A poll may be dropped after its messages were read. They then wait for the next poll. If any
 //! other call comes first, or the group changes, the read is taken back as if it had never been.
+//! Such a call ends by reading again, so that frequent ones cannot starve the polls.
 
 use std::pin::pin;
 use std::task::{Context, Waker};
@@ -109,10 +110,7 @@ impl AsyncConsumer {
 
     /// [`Consumer::checkpoint`]. It is never past a message that no poll has returned.
     pub async fn checkpoint(&mut self) -> Result<Checkpoint> {
-        let reader = self.reader.get().await?;
-        reader.take_back();
-        reader.take_acks(&mut self.acks);
-        Ok(reader.consumer.checkpoint())
+        self.with(|consumer| Ok(consumer.checkpoint())).await
     }
 
     /// Runs any other call of the consumer off the polling thread, such as a seek or a rebuild.
@@ -129,10 +127,17 @@ impl AsyncConsumer {
         call: impl FnOnce(&mut Consumer) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let reader = self.reader.get().await?;
-        reader.take_back();
+        let taken_back = reader.take_back();
         reader.take_acks(&mut self.acks);
         reader.listeners.clear();
-        self.reader.run(|reader| call(&mut reader.consumer)).await
+        let call_and_read_again = move |reader: &mut Reader| {
+            let result = call(&mut reader.consumer);
+            if let Some(max) = taken_back {
+                reader.fetched = reader.fetch(max).transpose();
+            }
+            result
+        };
+        self.reader.run(call_and_read_again).await
     }
 
     /// [`Consumer::close`].
@@ -214,11 +219,11 @@ impl Reader {
         self.fetched.take().transpose()
     }
 
-    /// An error stays, since it may not be reported again.
-    fn take_back(&mut self) {
-        if let Some(Ok(polled)) = self.fetched.take_if(|fetched| fetched.is_ok()) {
-            self.consumer.cursors.take_back(&polled.reads);
-        }
+    /// Returns the number of messages. An error stays, since it may not be reported again.
+    fn take_back(&mut self) -> Option<usize> {
+        let polled = self.fetched.take_if(|fetched| fetched.is_ok())?.ok()?;
+        self.consumer.cursors.take_back(&polled.reads);
+        Some(polled.len())
     }
 }
 

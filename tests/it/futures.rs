@@ -142,12 +142,12 @@ fn a_dropped_poll_loses_nothing_and_no_commit_or_checkpoint_passes_what_it_read(
     abandon(&rig, &mut consumer);
     run(&rig, consumer.commit()).unwrap();
     assert_eq!(rig.store.group("team").unwrap().offsets().unwrap()[0].offset, 0);
-    abandon(&rig, &mut consumer);
     assert_eq!(run(&rig, consumer.checkpoint()).unwrap().get(0).unwrap().offset(), 0);
-    abandon(&rig, &mut consumer);
     assert_eq!(keys(&run(&rig, consumer.poll(1)).unwrap()), "a");
-    // A poll that is dropped each time after one try still gets there.
+    // A poll that is dropped each time after one try still gets there, whatever comes between.
     abandon(&rig, &mut consumer);
+    run(&rig, consumer.commit()).unwrap();
+    assert_eq!(rig.store.group("team").unwrap().offsets().unwrap()[0].offset, 1);
     assert_eq!(keys(&Task::new(consumer.poll(100)).poll().unwrap().unwrap()), "b c");
 }
 
@@ -186,7 +186,7 @@ fn what_a_dropped_poll_read_is_not_delivered_once_another_member_has_the_queue()
 #[test]
 fn a_dropped_poll_at_the_end_of_a_parent_keeps_its_keys_in_order() {
     let rig = Rig::new();
-    let topic = rig.topic("");
+    let topic = rig.topic("cleanup.policy=delete");
     write(&topic, "a=1");
     topic.split(0).unwrap();
     write(&topic, "a=2");
