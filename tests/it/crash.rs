@@ -45,7 +45,7 @@ fn strike(effect: Effect, after: u64) -> Trouble {
 
 impl Script {
     fn new(config: TopicConfig) -> Self {
-        Self::default().change(Change::Create(config))
+        Self::default().change(Change::Create(config.into()))
     }
 
     fn then(mut self, action: Action) -> Self {
@@ -361,7 +361,7 @@ fn creating_altering_and_deleting_a_topic_survive_a_fault_at_every_step() {
     let script = Script::new(small().id(Some(lastword::TopicId(1)))).write("abc");
     script
         .clone()
-        .change(Change::Alter(buffered().id(Some(lastword::TopicId(1)))))
+        .change(Change::Alter(buffered().id(Some(lastword::TopicId(1))).into()))
         .strike_everywhere();
     script.change(Change::Delete).strike_everywhere();
 }

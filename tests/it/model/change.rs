@@ -17,10 +17,10 @@ impl World {
         }
         let topic = || self.topic(name);
         let done = match *change {
-            Change::Create(config) => self.store().create_topic(name, config).map(drop),
+            Change::Create(ref config) => self.store().create_topic(name, **config).map(drop),
             Change::Delete => self.store().delete_topic(name),
-            Change::Alter(new) => topic()?.alter(|config| {
-                *config = new;
+            Change::Alter(ref new) => topic()?.alter(|config| {
+                *config = **new;
                 Ok(())
             }),
             Change::Split(queue) => topic()?.split(queue).map(drop),
@@ -42,7 +42,7 @@ impl World {
         let topic = self.topic(name).ok();
         let queues = topic.as_ref().map(|topic| topic.queues().unwrap().len());
         let happened = match change {
-            Change::Alter(config) => topic.unwrap().config() == config.id(None),
+            Change::Alter(ref config) => topic.unwrap().config() == config.id(None),
             _ => queues != self.topics.get(name).map(|oracle| oracle.logs.len()),
         };
         if happened {
@@ -56,7 +56,7 @@ impl World {
             self.audiences.remove(name);
         }
         match *change {
-            Change::Create(config) => {
+            Change::Create(ref config) => {
                 let id = self.topic(name).unwrap().id();
                 let logs: BTreeMap<_, _> =
                     (0..config.queues).map(|queue| (queue, Log::starting_at(0, tick))).collect();
@@ -64,9 +64,9 @@ impl World {
                 self.topics.insert(name, Oracle { id, config, logs, is_altered: false, moments });
             }
             Change::Delete => _ = self.topics.remove(name),
-            Change::Alter(config) => {
+            Change::Alter(ref config) => {
                 let oracle = self.oracle(name);
-                (oracle.config, oracle.is_altered) = (config, true);
+                (oracle.config, oracle.is_altered) = (**config, true);
             }
             Change::Split(queue) => self.succeed(name, &[queue], 2),
             Change::Merge(a, b) => self.succeed(name, &[a.min(b), a.max(b)], 1),

@@ -92,7 +92,7 @@ impl<'a> Generator<'a> {
     fn action(&mut self, world: &World) -> Action {
         let name = NAMES[usize::from(self.dice.one_in(5))];
         let Some(oracle) = world.topics.get(name) else {
-            return Action::Change(name, Change::Create(self.new_config()));
+            return Action::Change(name, Change::Create(self.new_config().into()));
         };
         let queue = self.dice.any(oracle.logs.keys().copied()).unwrap();
         match self.dice.below(130) {
@@ -234,7 +234,7 @@ impl<'a> Generator<'a> {
             (0..5, true) if !open.contains(&fresh) => Change::AddQueue(fresh),
             (5..8, true) if open.len() > 1 => Change::DropQueue(queue),
             (15, _) => Change::Delete,
-            _ => Change::Alter(self.config(oracle.config)),
+            _ => Change::Alter(self.config(oracle.config).into()),
         }
     }
 

@@ -39,7 +39,8 @@ pub fn check_ranges(snapshot: &Snapshot, table: &Table, variant: usize) -> Resul
         |at: usize| all.get(at % (all.len() + 1)).map_or(b"k2".to_vec(), |it| key_of(it).clone());
     let (low, high, limit) = (some_key(variant / 2), some_key(variant * 7), 1 + all.len() / 3);
     let sorted = || snapshot.sorted();
-    let ranges: [(&dyn Fn() -> SortedScan, &dyn Fn(&Key) -> bool); 4] = [
+    type RangeAndTest<'a> = (&'a dyn Fn() -> SortedScan, &'a dyn Fn(&Key) -> bool);
+    let ranges: [RangeAndTest<'_>; 4] = [
         (&sorted, &|_| true),
         (&|| sorted().prefix(&low), &|key| key.starts_with(&low)),
         (&|| sorted().after(&low).at_or_before(&high), &|key| low < *key && *key <= high),

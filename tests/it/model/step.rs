@@ -12,9 +12,9 @@ pub type Name = &'static str;
 /// A change to the set of topics, or to one's settings or queues.
 #[derive(Clone, Debug)]
 pub enum Change {
-    Create(TopicConfig),
+    Create(Box<TopicConfig>),
     Delete,
-    Alter(TopicConfig),
+    Alter(Box<TopicConfig>),
     Split(u32),
     Merge(u32, u32),
     AddQueue(u32),
