@@ -291,9 +291,9 @@ impl Audience {
         consumer: &mut AnyConsumer,
     ) -> Result<()> {
         let doubted = std::mem::replace(&mut self.doubt, true);
-        let fenced = match consumer.commit(world.store()) {
-            Err(error) if error.kind() == ErrorKind::Fenced => true,
-            committed => committed.map(|()| false)?,
+        let held = match consumer.commit(world.store()) {
+            Err(error) if error.kind() == ErrorKind::Fenced => Vec::new(),
+            committed => committed?,
         };
         if world.is_dead() {
             return Ok(());
@@ -306,8 +306,7 @@ impl Audience {
             );
             self.team.check_has(&world.topics[name], queue, offset);
         }
-        let held = consumer.status(world.store()).into_iter().filter(|_| !fenced);
-        for status in held.filter(|status| stored.contains_key(&status.queue)) {
+        for status in held.iter().filter(|status| stored.contains_key(&status.queue)) {
             assert_eq!(stored[&status.queue], status.acknowledged, "{status:?}");
         }
         (self.committed, self.doubt) = (stored, doubted);

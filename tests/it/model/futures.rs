@@ -59,10 +59,12 @@ impl AnyConsumer {
         }
     }
 
-    pub fn commit(&mut self, store: &Store) -> Result<()> {
+    /// Also gives the status as of the commit, since an async one may read on behind each call.
+    pub fn commit(&mut self, store: &Store) -> Result<Vec<QueueStatus>> {
+        let commit = |consumer: &mut Consumer| consumer.commit().map(|()| consumer.status());
         match self {
-            Self::Blocking(consumer) => consumer.commit(),
-            Self::Async(consumer) => finish(store, consumer.commit()),
+            Self::Blocking(consumer) => commit(consumer),
+            Self::Async(consumer) => finish(store, consumer.with(commit)),
         }
     }
 
@@ -70,13 +72,6 @@ impl AnyConsumer {
         match self {
             Self::Blocking(consumer) => consumer.checkpoint(),
             Self::Async(consumer) => finish(store, consumer.checkpoint()).unwrap(),
-        }
-    }
-
-    pub fn status(&mut self, store: &Store) -> Vec<QueueStatus> {
-        match self {
-            Self::Blocking(consumer) => consumer.status(),
-            Self::Async(consumer) => finish(store, consumer.with(|it| Ok(it.status()))).unwrap(),
         }
     }
 
