@@ -285,6 +285,24 @@ fn an_append_that_is_dropped_is_written_whole_or_not_at_all() {
 }
 
 #[test]
+fn commits_keep_the_order_of_their_first_polls_and_survive_a_power_cut() {
+    let mut rig = Rig::new();
+    let (topic, group) = (rig.topic(""), rig.store.group("bare").unwrap());
+    write(&topic, "a=1 b=1 c=1");
+    let commit = |offset| Task::new(group.commit_async(&[GroupOffset::new("t", 0, offset)]));
+    let (mut last, mut first) = (commit(1), commit(2));
+    assert!(first.poll().is_none() && last.poll().is_none() && commit(3).poll().is_none());
+    last.run(&rig).unwrap().unwrap();
+    first.poll().unwrap().unwrap();
+    let mut consumer = topic.consumer().commit_to("team").open().unwrap().into_async();
+    run(&rig, consumer.poll(2)).unwrap();
+    run(&rig, consumer.commit()).unwrap();
+    rig.cut_power();
+    let offset = |group| rig.store.group(group).unwrap().offsets().unwrap()[0].offset;
+    assert_eq!([offset("bare"), offset("team")], [1, 2]);
+}
+
+#[test]
 fn an_append_fails_as_a_blocking_one_does() {
     let rig = Rig::without_journal();
     let topic = rig.topic("max.message.bytes=10");
