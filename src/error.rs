@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::format::transaction::TransactionId;
 use crate::message::Message;
 
 /// The result of any call to the engine.
@@ -23,7 +24,8 @@ pub enum ErrorKind {
     NotFound,
     /// The name or number is taken.
     AlreadyExists,
-    /// The group has members or other consumers. Close or evict them first.
+    /// The group has members or other consumers: close or evict them first. Or a transaction that is
+    /// not decided is in the way: try again once it has ended.
     InUse,
     /// Another process writes the store.
     Locked,
@@ -46,6 +48,8 @@ pub enum ErrorKind {
     Diverged,
     /// A producer skipped or repeated a sequence number. See [`Error::expected_sequence`].
     OutOfSequence,
+    /// The transaction is not open, or does not include the queue or the group. Abort it.
+    NoTransaction,
     /// There is no room. Free some and try again.
     DiskFull,
     /// The system refused an operation. It may work if tried again.
@@ -90,7 +94,8 @@ pub struct Damage {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Conflict {
-    /// The index in the batch of the message whose condition failed.
+    /// The index in the batch of the message whose condition failed. In a transaction, writes and
+    /// checks are counted together.
     pub index: usize,
     /// The offset of the key's value, or `None` if the key is absent. For
     /// [`Condition::Newer`](crate::Condition::Newer) it is that of the key's latest message, which
@@ -126,6 +131,8 @@ pub(crate) enum ErrorDetail {
     Sequence(u32),
     Damage(Damage),
     Conflict(Conflict),
+    /// The transaction that is in the way.
+    Undecided(TransactionId),
     Io(Arc<io::Error>),
 }
 
@@ -209,6 +216,10 @@ impl Error {
     pub(crate) fn with_note(mut self, more: impl fmt::Display) -> Self {
         self.0.text = format!("{}; {more}", self.0.text);
         self
+    }
+
+    pub(crate) fn undecided(&self) -> Option<TransactionId> {
+        if let ErrorDetail::Undecided(id) = self.0.detail { Some(id) } else { None }
     }
 
     /// The kind of the underlying I/O error, if there is one.

@@ -32,6 +32,7 @@
 //! | --- | --- |
 //! | Open a store, and choose settings | [`OpenOptions`], [`StoreConfig`], [`TopicConfig`] |
 //! | Write | [`Topic::put`], [`NewMessage`], [`Condition`], [`Topic::append_newer`], [`Queue::submit`] |
+//! | Write atomically across queues | [`Transaction`], [`Consumer::commit_transaction`], [`TransactionalProducer`] |
 //! | Read the log | [`Queue::read`], [`Queue::read_from`], [`Checkpoint`] |
 //! | Read the table | [`Topic::get`], [`Snapshot`], [`SortedScan`], [`Watch`], [`TableView`] |
 //! | Read its past | [`Topic::history`], [`Topic::get_as_of`] |
@@ -103,6 +104,7 @@ mod sync;
 mod table;
 mod time;
 mod topic;
+mod transaction;
 
 pub use bytes::Bytes;
 
@@ -111,7 +113,8 @@ pub use admin::{
     VerifyReport,
 };
 pub use api::{
-    Group, GroupHold, History, Install, Queue, Replica, Scan, Snapshot, SortedScan, Store, Topic,
+    Destination, Group, GroupHold, History, Install, Queue, Replica, Scan, Snapshot, SortedScan,
+    Store, Topic, Transaction, TransactionalProducer,
 };
 pub use compaction::{CompactionProgress, CompactionReport};
 pub use config::{
@@ -126,11 +129,12 @@ pub use error::{Conflict, Damage, Error, ErrorKind, Outcome, Result};
 pub use format::batch::ProducerSequence;
 pub use format::record::{Header, Headers};
 pub use format::shipment::Shipment;
+pub use format::transaction::{ProducerEpoch, TransactionId, TransactionOutcome};
 pub use fs::Reads;
 pub use group::{GroupDescription, GroupInfo, GroupKind, GroupMember, GroupOffset, GroupQueue};
 pub use log::{
-    AppendOptions, Checkpoint, CutTail, Messages, MessagesIter, Offsets, Pending, Position,
-    ReadOptions, Recovery, Role, Waiting,
+    AppendOptions, Checkpoint, CutTail, Isolation, Messages, MessagesIter, Offsets,
+    OpenTransaction, Pending, Position, QueueProducer, ReadOptions, Recovery, Role, Waiting,
 };
 pub use message::{Condition, Message, MessageRef, NewMessage};
 pub use replication::{EpochEnd, HostValue};
@@ -140,6 +144,7 @@ pub use topic::{
     Appended, AsOf, CompactionState, Overdue, Page, QueueCounters, QueueLineage, QueueStats,
     SegmentStats,
 };
+pub use transaction::{ProducerDescription, TransactionState};
 
 /// Compiles the manual's examples, and runs those that have a `main`.
 #[cfg(doctest)]

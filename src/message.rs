@@ -163,6 +163,10 @@ impl<'a> NewMessage<'a> {
         Ok(size)
     }
 
+    pub(crate) fn is_tombstone(&self) -> bool {
+        self.key.is_some() && self.value.is_none()
+    }
+
     /// An upper bound on the bytes that encoding adds to its size.
     #[inline]
     pub(crate) fn overhead(&self) -> u64 {

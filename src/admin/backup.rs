@@ -10,13 +10,14 @@ use crate::format::envelope::FormatVersion;
 use crate::format::manifest::{self, Manifest, ManifestState, SegmentMeta};
 use crate::format::timeline;
 use crate::fs::{CopyMethod, Dir, TEMPORARY, create_dir_all, link_or_copy};
+use crate::index::IndexPin;
 use crate::journal::Journal;
-use crate::log::View;
+use crate::log::{Log, Pin, View};
 use crate::segment::{IntactRange, Segment};
 use crate::store::nesting::{check_outside_store, check_outside_topics};
 use crate::store::{StoreInner, open::sync_ancestors};
-use crate::topic::TopicInner;
 use crate::topic::catalog::{Catalog, INTERNAL, TOPICS, none_if_not_found};
+use crate::topic::{self, SnapshotInner, TopicInner};
 
 /// A restored queue resumes between once and twice this far above its last message, so that it
 /// reuses no offset of the original. That skips 2³² offsets at each loss: this allows for 4,096.
@@ -54,9 +55,13 @@ pub(crate) fn backup(store: &StoreInner, path: &Path) -> Result<BackupReport> {
 
 /// Uses temporary names until all is copied, so that a partial copy cannot be opened as a store.
 fn write_backup(store: &StoreInner, target: &Dir) -> Result<BackupReport> {
-    // Groups go first, so that none has committed an offset that the copy lacks.
-    copy_topics(&store.internal, &target.child(&temporary_name(INTERNAL)))?;
-    let report = copy_topics(&store.catalog, &target.child(&temporary_name(TOPICS)))?;
+    let report = loop {
+        // A queue may be dropped at any time. The copy then starts again.
+        if let Some(report) = none_if_not_found(copy_topics(pin_topics(store)?, target))? {
+            break report;
+        }
+        [INTERNAL, TOPICS].iter().try_for_each(|it| target.remove_tree(&temporary_name(it)))?;
+    };
     target.rename(&temporary_name(INTERNAL), INTERNAL)?;
     target.rename(&temporary_name(TOPICS), TOPICS)?;
     target.replace(timeline::FILE_NAME, &store.dir.env.time.timeline().encode())?;
@@ -70,40 +75,112 @@ fn temporary_name(namespace: &str) -> String {
     format!("{namespace}{TEMPORARY}")
 }
 
-fn copy_topics(catalog: &Catalog, dir: &Dir) -> Result<BackupReport> {
-    let mut report = BackupReport::default();
-    create_dir_all(dir.disk(), &dir.path)?;
-    for name in catalog.names()? {
-        // A topic or a queue may be deleted at any time. The copy of that topic then starts again.
-        while let Some(topic) = none_if_not_found(catalog.get(&name))? {
-            let directory = topic.dir.path.file_name().unwrap_or_default().to_string_lossy();
-            let mut with_topic = BackupReport { topics: report.topics + 1, ..report };
-            let copied = copy_topic(&topic, &dir.of_topic(&name, &directory), &mut with_topic);
-            if none_if_not_found(copied)?.is_some() {
-                report = with_topic;
-                break;
-            }
-            dir.remove_tree(&directory)?;
-        }
-    }
-    dir.sync().map(|()| report)
+/// A topic at one moment.
+struct PinnedTopic {
+    namespace: &'static str,
+    snapshot: SnapshotInner,
+    /// The end up to which each queue is copied.
+    ends: Vec<u64>,
 }
 
-/// Copies a topic into `dir`. Its queues are as consistent with each other as in a snapshot.
-fn copy_topic(topic: &TopicInner, dir: &Dir, report: &mut BackupReport) -> Result<()> {
-    let (layout, pins) = topic.read_consistently(|layout| {
-        let pins = layout.queues.iter().map(|queue| Ok(queue.index.versions.pin()?.pin));
-        Ok((layout.clone(), pins.collect::<Result<Vec<_>>>()?))
-    })?;
-    dir.create_dir()?;
-    for (pin, has_children) in pins.into_iter().zip(&layout.has_children) {
-        let queue_dir = Arc::new(dir.of_queue(pin.log.number));
-        // If the queue or its topic was deleted, report that, and not missing files as damage.
-        copy_queue(&pin.view, *has_children, &queue_dir, report)
-            .map_err(|error| pin.log.view().err().unwrap_or(error))?;
+/// Pins all topics while no transaction is decided, so that the copy recovers as after a crash. The
+/// engine's own go first: no group then has an offset that the copy lacks, and no commit record was
+/// given up for a marker that it lacks.
+fn pin_topics(store: &StoreInner) -> Result<Vec<PinnedTopic>> {
+    let mut unmarked = Vec::new();
+    loop {
+        let (internal, users) = (open_topics(&store.internal)?, open_topics(&store.catalog)?);
+        let all = || internal.iter().chain(&users);
+        let logs = || all().flat_map(|topic| topic.last_layout().logs.clone());
+        if store.dir.env.read_only && logs().any(|log| log.ends.has_transactions()) {
+            internal.iter().try_for_each(|topic| topic::refresh(&[topic]))?;
+            if none_if_not_found(topic::refresh(&Vec::from_iter(all().map(|it| &**it))))?.is_none()
+            {
+                return Err(store.dir.stale_error());
+            }
+            // A commit that lacks a marker needs its record, which one more refresh brings.
+            let lacking = |log: Arc<Log>| {
+                let open = log.open_transactions().into_iter().map(|open| open.id);
+                Vec::from_iter(open.filter(|id| !log.is_undecided(*id, 0)))
+            };
+            let earlier = std::mem::replace(&mut unmarked, logs().flat_map(lacking).collect());
+            if unmarked.iter().any(|id| !earlier.contains(id)) {
+                continue;
+            }
+        }
+        let _visibility = store.dir.env.decisions.visibility.read();
+        let topics =
+            internal.iter().map(|it| (INTERNAL, it)).chain(users.iter().map(|it| (TOPICS, it)));
+        let pinned = topics.map(|(namespace, topic)| PinnedTopic::new(namespace, topic));
+        let pinned = none_if_not_found(pinned.collect::<Result<Vec<_>>>())?;
+        let has_all = |catalog: &Catalog, topics: &[Arc<TopicInner>]| {
+            catalog.names().map(|names| names.iter().eq(topics.iter().map(|topic| &topic.name)))
+        };
+        if has_all(&store.internal, &internal)?
+            && has_all(&store.catalog, &users)?
+            && let Some(pinned) = pinned
+        {
+            return Ok(pinned);
+        }
     }
-    let bytes = layout.file.encode();
-    [TOPIC_COPY, TOPIC_FILE].iter().try_for_each(|name| dir.replace(name, &bytes))
+}
+
+fn open_topics(catalog: &Catalog) -> Result<Vec<Arc<TopicInner>>> {
+    let open = |name: &String| none_if_not_found(catalog.get(name)).transpose();
+    catalog.names()?.iter().filter_map(open).collect()
+}
+
+impl PinnedTopic {
+    fn new(namespace: &'static str, topic: &Arc<TopicInner>) -> Result<Self> {
+        let snapshot = SnapshotInner::pin(topic)?;
+        // Beside a writer, the records of commits are older than the queues. So markers must stand
+        // in for those, though they are not acknowledged yet.
+        let end = |IndexPin { pin: Pin { log, view, .. }, .. }: &IndexPin| {
+            let needs_markers = log.env().read_only && view.version.manifest.replica.is_none();
+            let last = needs_markers.then(|| log.with_transactions(|states| states.last_commit));
+            last.flatten().map_or(view.end, |last| last.end.max(view.end))
+        };
+        Ok(Self { namespace, ends: snapshot.pins.iter().map(end).collect(), snapshot })
+    }
+
+    fn copy(self, dir: &Dir, report: &mut BackupReport) -> Result<()> {
+        let SnapshotInner { pins, layout, .. } = self.snapshot;
+        dir.create_dir()?;
+        for ((IndexPin { pin, .. }, end), has_children) in
+            pins.into_iter().zip(self.ends).zip(&layout.has_children)
+        {
+            let (view, queue_dir) =
+                (View { end, ..pin.view.clone() }, dir.of_queue(pin.log.number));
+            // If the queue or its topic was deleted, report that, and not missing files as damage.
+            copy_queue(&view, *has_children, &Arc::new(queue_dir), report)
+                .map_err(|error| pin.log.view().err().unwrap_or(error))?;
+        }
+        let bytes = layout.file.encode();
+        [TOPIC_COPY, TOPIC_FILE].iter().try_for_each(|name| dir.replace(name, &bytes))
+    }
+}
+
+/// Leaves out the topics that are deleted meanwhile.
+fn copy_topics(topics: Vec<PinnedTopic>, target: &Dir) -> Result<BackupReport> {
+    let mut report = BackupReport::default();
+    let dirs = [INTERNAL, TOPICS].map(|namespace| target.child(&temporary_name(namespace)));
+    dirs.iter().try_for_each(|dir| create_dir_all(dir.disk(), &dir.path))?;
+    for pinned in topics {
+        let (topic, is_users) = (pinned.snapshot.topic.clone(), pinned.namespace == TOPICS);
+        let (dir, directory) = (
+            &dirs[usize::from(is_users)],
+            topic.dir.path.file_name().unwrap_or_default().to_string_lossy(),
+        );
+        let mut with_topic = BackupReport { topics: report.topics + 1, ..report };
+        match pinned.copy(&dir.of_topic(&topic.name, &directory), &mut with_topic) {
+            Ok(()) if is_users => report = with_topic,
+            Err(_) if matches!(none_if_not_found(topic.layout()), Ok(None)) => {
+                dir.remove_tree(&directory)?
+            }
+            copied => copied?,
+        }
+    }
+    dirs.iter().try_for_each(Dir::sync).map(|()| report)
 }
 
 /// Writes a cleanly closed queue into `dir`. The caller syncs the parent directory.

@@ -13,6 +13,7 @@ use crate::format::DecodeError;
 use crate::format::batch::{self, BatchHeader, ProducerSequence};
 use crate::format::segment::{HEADER_LEN, SegmentHeader};
 use crate::format::timeline::{self, Timeline};
+use crate::format::transaction::{TransactionId, TransactionOutcome};
 use crate::fs::{Dir, parse_quarantined};
 
 /// How one batch is stored.
@@ -38,6 +39,10 @@ pub struct BatchInfo {
     pub epoch: u32,
     /// Its idempotent producer, on the last batch of such an append.
     pub producer: Option<ProducerSequence>,
+    /// The transaction that it belongs to. Compaction takes that off once it has committed.
+    pub transaction: Option<TransactionId>,
+    /// If it is a marker, which holds no message: how that transaction has ended.
+    pub marker: Option<TransactionOutcome>,
     /// Whether its append continues in the next batch.
     pub continued: bool,
 }
@@ -127,6 +132,8 @@ impl SegmentFile {
             compression: header.codec,
             epoch: header.leader_epoch,
             producer: header.producer.map(|(producer, _)| producer),
+            transaction: header.transaction.map(|tag| tag.id),
+            marker: header.marker().map(|marker| marker.outcome),
             continued: header.continued,
         }))
     }

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Queue, Store};
+use super::Store;
 use crate::debug::impl_debug;
 use crate::error::{ErrorKind, Result};
 use crate::format::group::StoredGroup;
 use crate::group::{
-    GroupDescription, GroupInfo, GroupOffset, LockedGroup, check_name, group_error,
+    BareCommit, GroupDescription, GroupInfo, GroupOffset, LockedGroup, check_name, group_error,
 };
 use crate::runtime::CallSequence;
 
@@ -124,14 +124,10 @@ impl Group {
     /// [lost](crate::GroupQueue::lost) until it is reset. A commit that goes back to the queue's
     /// start while the group is not in use counts as a reset.
     pub fn commit(&self, offsets: &[GroupOffset]) -> Result<()> {
-        let queue_of = |offset: &GroupOffset| {
-            offset.validate(&self.name)?;
-            self.store.topic(&offset.topic)?.queue(offset.queue)
-        };
-        let queues = offsets.iter().map(queue_of).collect::<Result<Vec<Queue>>>()?;
-        let commits = offsets.iter().zip(&queues);
-        let commits = commits.map(|(offset, queue)| (offset, &*queue.topic.inner, &**queue.log()));
-        self.lock_refreshed()?.commit_bare(commits)
+        let commit = BareCommit::new(&self.store.inner().catalog, &self.name, offsets)?;
+        let mut group = self.lock_refreshed()?;
+        group.commit_bare(&commit)?;
+        group.unlock().wait()
     }
 
     /// [`commit`](Self::commit) as a future for any runtime, which never blocks the thread that polls
@@ -161,6 +157,16 @@ impl Group {
     /// Its stored offsets, in order of topic and queue. It reads no messages.
     pub fn offsets(&self) -> Result<Vec<GroupOffset>> {
         self.lock_refreshed()?.bare_offsets()
+    }
+
+    /// The topics and queues, in order, for which an undecided transaction has offsets. A new reader
+    /// that resumed from the stored offset there could repeat messages. Ask this before
+    /// [`offsets`](Self::offsets).
+    #[doc(alias = "require_stable")]
+    pub fn undecided_offsets(&self) -> Result<Vec<(String, u32)>> {
+        let mut queues = self.store.inner().transactions.pending_offsets(&self.name)?;
+        queues.extend(self.lock_refreshed()?.undecided_queues().cloned());
+        Ok(queues.into_iter().collect())
     }
 
     /// Its members, and its offset and lag in every queue of the topics that it reads. A topic or a

@@ -3,18 +3,22 @@
 
 mod group;
 mod history;
+mod producer;
 mod queue;
 mod replica;
 mod snapshot;
 mod sorted_scan;
 mod store;
 mod topic;
+mod transaction;
 
 pub use group::{Group, GroupHold};
 pub use history::History;
+pub use producer::TransactionalProducer;
 pub use queue::Queue;
 pub use replica::{Install, Replica};
 pub use snapshot::{Scan, Snapshot};
 pub use sorted_scan::SortedScan;
 pub use store::Store;
 pub use topic::Topic;
+pub use transaction::{Destination, Transaction};

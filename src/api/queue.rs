@@ -6,8 +6,10 @@ use std::sync::Arc;
 use super::{History, Topic};
 use crate::debug::impl_debug;
 use crate::error::{ErrorKind, Result};
+use crate::format::transaction::TransactionTag;
 use crate::log::{
-    self, AppendOptions, Goal, Log, Messages, Offsets, Pending, Position, ReadOptions, Waiting,
+    self, AppendOptions, Goal, Isolation, Log, Messages, Offsets, OpenTransaction, Pending,
+    Position, QueueProducer, ReadOptions, Waiting,
 };
 use crate::message::{Message, NewMessage};
 use crate::queue::QueueInner;
@@ -115,11 +117,22 @@ impl Queue {
         options: AppendOptions<'_>,
     ) -> Result<Pending> {
         let (topic, log) = (&self.topic.inner, self.log());
+        if let Some(TransactionTag { id, .. }) = options.transaction {
+            let refuse = |why| {
+                Err(log.dir.error(ErrorKind::InvalidInput, format_args!("transaction {id} {why}")))
+            };
+            if self.topic.guard.0.transactions.owns(id) {
+                return refuse("is the store's own, so only its producer can append to it");
+            }
+            if options.producer.is_none() {
+                return refuse("needs a producer for its messages");
+            }
+        }
         Ok(topic.submit(Some(log), messages, &options, AppendMode::Pipelined)?.in_background())
     }
 
     /// Reads committed messages from `offset`, or from the next message if that one is gone.
-    /// An offset beyond the end is an error.
+    /// An offset beyond the end is an error. By default it stops at an undecided transaction.
     ///
     /// A bare offset cannot tell that a delete was missed: see [`read_from`](Self::read_from).
     pub fn read(&self, offset: u64, options: ReadOptions<'_>) -> Result<Messages> {
@@ -150,7 +163,7 @@ impl Queue {
         log::read_from(self.log(), position, &options)
     }
 
-    /// Waits until the committed end has passed `offset`, or the queue is sealed: `await` it, or
+    /// Waits until a read at `offset` would advance, or the queue is sealed: `await` it, or
     /// [block](Waiting::wait_timeout) with a timeout.
     ///
     /// ```
@@ -164,7 +177,24 @@ impl Queue {
     /// ```
     #[doc(alias = "long_poll")]
     pub fn arrival(&self, offset: u64) -> Waiting {
-        Waiting::new(self.log(), Goal::Arrival(offset))
+        self.arrival_for(offset, Isolation::Committed)
+    }
+
+    /// [`arrival`](Self::arrival) for a reader with this isolation.
+    pub fn arrival_for(&self, offset: u64, isolation: Isolation) -> Waiting {
+        Waiting::new(self.log(), Goal::Arrival(offset, isolation))
+    }
+
+    /// The transactions that have written to it and have no marker there yet, oldest first.
+    pub fn open_transactions(&self) -> Result<Vec<OpenTransaction>> {
+        let mut all = self.log().view().map(|_| self.log().open_transactions())?;
+        all.iter_mut().for_each(|open| self.topic.name_producer(open));
+        Ok(all)
+    }
+
+    /// The idempotent producers that it remembers, in order of id.
+    pub fn producers(&self) -> Result<Vec<QueueProducer>> {
+        self.log().view().map(|_| self.log().producers())
     }
 
     /// Its start offset, and its committed, synced and written end offsets.
@@ -172,10 +202,11 @@ impl Queue {
         self.log().offsets()
     }
 
-    /// The offset of its first message, or its end if it has none.
+    /// The offset of its first message, or its last stable offset if it has none below that.
     pub fn earliest(&self) -> Result<u64> {
         self.log().with_view(Log::view, |view| {
-            Ok(view.slice().first()?.map_or(view.end, |first| first.offset))
+            let end = view.last_stable();
+            Ok(view.slice().within(0..end).first()?.map_or(end, |first| first.offset))
         })
     }
 
@@ -196,7 +227,8 @@ impl Queue {
         })
     }
 
-    /// The exact number of committed messages among `offsets`. Gaps are not counted.
+    /// The exact number of committed messages among `offsets`. Gaps are not counted, and neither
+    /// are undecided or aborted messages.
     pub fn count(&self, offsets: Range<u64>) -> Result<u64> {
         self.log().with_view(Log::view, |view| view.slice().within(offsets.clone()).count())
     }
@@ -274,14 +306,13 @@ impl Queue {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn reopen(&self) -> Result<()> {
-        self.inner.reopen()
+        self.inner.reopen().inspect(|()| self.topic.guard.0.transactions.recover())
     }
 
     /// Its statistics and health.
     pub fn stats(&self) -> Result<QueueStats> {
-        let topic = &self.topic.inner;
-        topic.layout()?.index_of_log(self.log())?;
-        let stats = topic::stats(topic, Some(self.number()))?.pop();
+        self.topic.inner.layout()?.index_of_log(self.log())?;
+        let stats = self.topic.stats_of(Some(self.number()))?.pop();
         stats.ok_or_else(|| self.log().dir.error(ErrorKind::NotFound, "it was dropped"))
     }
 }

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use super::Queue;
+use crate::config::Durability;
 use crate::debug::impl_debug;
 use crate::error::{ErrorKind, Result};
 use crate::format::manifest::DeletesApplied;
 use crate::format::shipment::Shipment;
-use crate::log::{Goal, Log, Pending, Role, Waiting};
+use crate::format::transaction::{TransactionId, TransactionOutcome};
+use crate::log::{Goal, Log, NewMarker, Pending, Role, Waiting};
 use crate::queue::QueueInner;
 use crate::replication::{self, EpochEnd, HostValue, SnapshotInstall};
 use crate::store::erase_after;
@@ -95,7 +97,61 @@ impl Replica {
     /// Lets only tombstones below `bound` be dropped, or all if it is `None`, durably. A follower
     /// that has reached the bound needs no install, however long it is away.
     pub fn set_tombstone_bound(&self, bound: Option<u64>) -> Result<()> {
-        self.0.inner.replica.set_tombstone_bound(bound)
+        self.0.inner.replica.set_bound(|replica| replica.tombstone_bound = bound)
+    }
+
+    /// Lets only the markers of transactions below `bound` be dropped, durably. With `None` each
+    /// stays for `delete.retention.ms`. A follower that has reached the bound needs no install.
+    pub fn set_marker_bound(&self, bound: Option<u64>) -> Result<()> {
+        self.0.inner.replica.set_bound(|replica| replica.marker_bound = bound)
+    }
+
+    /// On the leader, writes the marker of a transaction that is coordinated elsewhere, and shows its
+    /// outcome in this queue at once. A queue that is not replicated is in epoch 0.
+    ///
+    /// The decision must be one that no crash can take back. So a commit is refused while any of its
+    /// messages here is not synced and committed. If the marker is lost, write it again.
+    ///
+    /// ```
+    #[doc = example_setup!(queue)]
+    /// let (id, first) = (TransactionId { source: 7, number: 1 }, ProducerSequence { id: 7, epoch: 0, sequence: 0 });
+    /// let options = AppendOptions::default().producer(first).transaction(id);
+    /// queue.submit(&[NewMessage::new("AAPL", "190.1")], options)?.wait()?;
+    /// queue.replica().end_transaction(0, id, TransactionOutcome::Committed)?.wait()?;
+    /// assert!(topic.get("AAPL")?.is_some());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    #[doc(alias = "WriteTxnMarkers")]
+    pub fn end_transaction(
+        &self,
+        epoch: u32,
+        id: TransactionId,
+        outcome: TransactionOutcome,
+    ) -> Result<Pending> {
+        let (log, transactions) = (self.log(), &self.0.topic.guard.0.transactions);
+        log.env().check_writable()?;
+        if transactions.owns(id) {
+            let text = format_args!("transaction {id} is the store's own, which ends it itself");
+            return Err(log.dir.error(ErrorKind::InvalidInput, text));
+        }
+        loop {
+            if let Some(marker) =
+                log.write_marker(NewMarker { id, outcome, commit_number: 0, epoch: Some(epoch) })?
+            {
+                return Ok(marker.in_background());
+            }
+            // No transaction is open in a queue that was split or merged.
+            if self.0.is_sealed() {
+                let end = log.ends.written();
+                return Ok(Pending::new(
+                    log.clone(),
+                    end..end,
+                    log.fencing_token(),
+                    Durability::Sync,
+                ));
+            }
+            self.0.topic.inner.wait_for_reshape()?;
+        }
     }
 
     /// The latest epoch up to `epoch` in which anything here was written, and where that ends.

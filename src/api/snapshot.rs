@@ -12,7 +12,7 @@ use crate::topic::{self, AsOf, KeyLog, Page, SnapshotInner, TableScanner};
 /// A topic's table as it stood at one moment, unchanged by later writes, expiry and compaction.
 ///
 /// It holds every write that was committed before it was taken, and never part of
-/// a batch. Across queues it is not one instant: of two writes to different queues that
+/// a batch or of a transaction. Across queues it is not one instant: of two writes to different queues that
 /// overlap the call, it may hold the later and not the earlier.
 ///
 /// It copies nothing, but while it is open the files that it needs stay on disk and newer
@@ -75,7 +75,8 @@ impl Snapshot {
         SortedScan::new(self.clone())
     }
 
-    /// Its position in each queue. Reading on from there gives each later change once.
+    /// Its position in each queue. Reading on from there gives each later change once. Where a
+    /// transaction was undecided it is that one's first offset, so the changes behind it come again.
     pub fn checkpoint(&self) -> Checkpoint {
         self.inner.checkpoint()
     }

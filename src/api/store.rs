@@ -1,16 +1,17 @@
 //! The handle on a store.
 
+use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Queue, Topic};
+use super::{Queue, Snapshot, Topic};
 use crate::admin::{self, BackupReport};
 use crate::compaction::CompactionReport;
 use crate::config::{Properties, StoreConfig, TopicConfig};
 use crate::debug::impl_debug;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::store::{self, CloseGuard, OpenOptions, StoreInner};
-use crate::topic::{TopicInner, catalog};
+use crate::topic::{SnapshotInner, TopicInner, catalog};
 
 /// One directory with many topics. One process writes it at a time.
 ///
@@ -56,6 +57,14 @@ impl Store {
         &self.0.0
     }
 
+    /// Refuses `what`, which is in the store `other`, unless that is this one.
+    pub(crate) fn check_own(&self, other: &Self, what: impl Display) -> Result<()> {
+        match Arc::ptr_eq(&self.0, &other.0) {
+            true => Ok(()),
+            false => Err(Error::invalid(format!("{what} belongs to another store"))),
+        }
+    }
+
     fn handle(&self, inner: Arc<TopicInner>) -> Topic {
         Topic { inner, guard: self.0.clone() }
     }
@@ -88,6 +97,39 @@ impl Store {
     /// The names of all topics, sorted. One whose manifest is damaged is listed too.
     pub fn topic_names(&self) -> Result<Vec<String>> {
         self.inner().catalog.names()
+    }
+
+    /// A snapshot of each of these topics, in their order. Together they have each transaction whole
+    /// or not at all. In a [read-only](crate::OpenMode::ReadOnly) store it first
+    /// [refreshes](Topic::refresh) the topics.
+    ///
+    /// ```
+    #[doc = example_setup!(store)]
+    /// let orders = store.create_topic("orders", TopicConfig::default())?;
+    /// let stock = store.create_topic("stock", TopicConfig::default())?;
+    /// let mut order = store.transaction();
+    /// order.put(&orders, "order-1", "1 pen").put(&stock, "pen", "99");
+    /// order.commit()?;
+    ///
+    /// let both = store.snapshots([&orders, &stock])?;
+    /// assert_eq!(both[0].get("order-1")?.is_some(), both[1].get("pen")?.is_some());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn snapshots<'a>(
+        &self,
+        topics: impl IntoIterator<Item = &'a Topic>,
+    ) -> Result<Vec<Snapshot>> {
+        let topics: Vec<_> = topics.into_iter().collect();
+        topics
+            .iter()
+            .try_for_each(|topic| self.check_own(&topic.store(), &topic.inner.dir.owner))?;
+        let all =
+            SnapshotInner::take_all(&Vec::from_iter(topics.iter().map(|topic| &topic.inner)))?;
+        Ok(all
+            .into_iter()
+            .zip(topics)
+            .map(|(inner, topic)| Snapshot { inner, topic: topic.clone() })
+            .collect())
     }
 
     /// Deletes a topic, its messages and the groups' offsets in it. Its handles fail from then on.
@@ -198,8 +240,8 @@ impl Store {
     /// directory, and empty or not there.
     /// The copy is a closed store that is all on disk: to restore it, open it.
     ///
-    /// It holds every message that was committed before the call, and each topic is as consistent
-    /// as a [`Snapshot`](crate::Snapshot). It holds the groups too. Its queues resume far above
+    /// It holds every message that was committed before the call, and the groups, and is as consistent
+    /// as [`snapshots`](Self::snapshots) of all topics. Transactions that were open are aborted. Its queues resume far above
     /// any offset that this store may reach, and a position past their last message gets
     /// [`PositionLost`](crate::ErrorKind::PositionLost).
     ///

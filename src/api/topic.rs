@@ -8,6 +8,7 @@ use crate::compaction::{CompactionProgress, CompactionReport};
 use crate::config::{Properties, TopicConfig, TopicId};
 use crate::debug::impl_debug;
 use crate::error::{Error, Result};
+use crate::log::OpenTransaction;
 use crate::message::{Message, NewMessage};
 use crate::store::{CloseGuard, erase_after, erase_after_deleting};
 use crate::topic::{
@@ -133,7 +134,8 @@ impl Topic {
     /// Appends messages to the queues that own their keys, and says where each went.
     ///
     /// All are checked before any is written, and each queue takes its share whole or not at all.
-    /// A batch with conditions must fall in one queue.
+    /// A batch with conditions must fall in one queue. For more than that, see
+    /// [`Transaction`](crate::Transaction).
     ///
     /// ```
     #[doc = example_setup!(topic)]
@@ -267,6 +269,11 @@ impl Topic {
         Ok(Snapshot { inner: topic::SnapshotInner::take(&self.inner)?, topic: self.clone() })
     }
 
+    /// A snapshot that ends where a reader of the log could be: at each last stable offset.
+    pub(crate) fn stable_snapshot(&self) -> Result<Snapshot> {
+        Ok(Snapshot { inner: topic::SnapshotInner::take_stable(&self.inner)?, topic: self.clone() })
+    }
+
     /// Expires what is due, applies retention, and compacts all that the settings allow, the active
     /// segments included. It blocks until that is done, and ignores both the pause and the
     /// throttle. An error in one queue is returned after the others are done.
@@ -299,7 +306,9 @@ impl Topic {
     }
 
     /// Splits an open queue's keys in half between two new queues, and returns their numbers, the
-    /// lower range first. Writers are rerouted, and the old queue stays to be read.
+    /// lower range first. Writers are rerouted, and the old queue stays to be read. It waits up to five
+    /// seconds for a transaction that is open there, and then fails with
+    /// [`InUse`](crate::ErrorKind::InUse).
     ///
     /// ```
     #[doc = example_setup!(topic)]
@@ -357,7 +366,7 @@ impl Topic {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn refresh(&self) -> Result<()> {
-        topic::refresh(&self.inner)
+        topic::refresh(&[&self.inner])
     }
 
     /// How its queues descend from each other, in order of number.
@@ -377,7 +386,19 @@ impl Topic {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn stats(&self) -> Result<Vec<QueueStats>> {
-        topic::stats(&self.inner, None)
+        self.stats_of(None)
+    }
+
+    pub(super) fn stats_of(&self, only: Option<u32>) -> Result<Vec<QueueStats>> {
+        let mut all = topic::stats(&self.inner, only)?;
+        all.iter_mut()
+            .flat_map(|stats| &mut stats.held_by_transaction)
+            .for_each(|it| self.name_producer(it));
+        Ok(all)
+    }
+
+    pub(super) fn name_producer(&self, open: &mut OpenTransaction) {
+        open.name = self.guard.0.transactions.name_of(open.id);
     }
 
     /// The counters of its queues, in order of number. Unlike [`stats`](Self::stats), this does

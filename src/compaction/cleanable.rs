@@ -16,7 +16,7 @@ use crate::log::{Log, View};
 use crate::segment::{LogSlice, Segment};
 use crate::time::{Now, Trust};
 
-/// The messages of one queue that were synced and committed when a compaction began.
+/// The messages of one queue that were stable and settled when a compaction began.
 pub(super) struct Cleanable<'a> {
     pub queue: &'a QueueCompactor,
     /// It ends between two batches.
@@ -34,7 +34,7 @@ pub(super) struct Cleanable<'a> {
 
 impl<'a> Cleanable<'a> {
     pub(super) fn new(queue: &'a QueueCompactor, config: &TopicConfig, now: &Now) -> Result<Self> {
-        queue.log.with_view(Log::stable_view, |view| {
+        queue.log.with_view(Log::settled_view, |view| {
             let view = View { end: batch_aligned_end(view)?, version: view.version.clone() };
             let removable_below = view.slice().aged_below(config.min_compaction_lag, now)?;
             let uncompacted_since = view.uncompacted_since()?;
@@ -68,7 +68,7 @@ impl<'a> Cleanable<'a> {
                     let cutoffs = now.expiry_cutoffs(first_time..=last_time, Trust::Confirmed);
                     cutoffs.start().saturating_sub_unsigned(millis(age))
                 });
-                let part = dedup.add(segment, input.view.end, input.removable_below)?;
+                let part = dedup.add(segment, &input.view, input.removable_below)?;
                 dedup.describe(part, input.place as u32, overdue);
                 parts = part + 1;
             }
@@ -154,7 +154,7 @@ impl<'a> Cleanable<'a> {
 
 /// The view's end, rounded down to a batch's start, since a high watermark can fall inside one.
 pub(super) fn batch_aligned_end(view: &View) -> Result<u64> {
-    let next = LogSlice { start: view.end, end: view.end + 1, ..view.slice() };
+    let next = LogSlice { start: view.end, end: view.end + 1, ..view.slice().stored() };
     let base = next.for_each_batch(|_, pos| Ok(ControlFlow::Break(pos.header.base)))?;
     Ok(base.map_or(view.end, |base| base.min(view.end)))
 }

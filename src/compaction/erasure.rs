@@ -33,7 +33,8 @@ pub(crate) fn erasure_wait(
         if !may_have_waited(summary.min_expiry, summary.first_time, summary.last_time) {
             continue;
         }
-        let slice = LogSlice { all_segments: std::slice::from_ref(segment), ..view.slice() };
+        let slice =
+            LogSlice { all_segments: std::slice::from_ref(segment), ..view.slice().stored() };
         let waited = slice.for_each_batch(|cursor, pos| {
             let (header, mut longest) = (pos.header, None);
             if may_have_waited(header.min_expiry, header.time, header.last_time()) {
@@ -74,7 +75,8 @@ fn is_due_in(log: &Log) -> Result<bool> {
     log.with_view(Log::view, |view| {
         Ok(erasure_wait(view, start, &now, Trust::Visible)?.is_some()
             && (min_lag == 0 || erasure_wait(view, min_lag, &now, Trust::Confirmed)?.is_some())
-            && batch_aligned_end(view)? > view.version.watermarks.fully_compacted_to)
+            && batch_aligned_end(&log.settled(view.clone()))?
+                > view.version.watermarks.fully_compacted_to)
     })
 }
 

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::Family;
 use super::history::{HistoryPolicy, KeyState, Place, Verdict};
+use super::{Family, QueueCompactor};
 use crate::error::{ErrorKind, Result};
 use crate::format::key_run::KeyEntry;
 use crate::format::record;
@@ -78,7 +78,11 @@ pub(crate) fn estimate_garbage(
     family: &Family,
     throttle: ThrottleFn<'_>,
 ) -> Result<Arc<GarbageEstimate>> {
-    let views = || family.iter().map(|queue| queue.index.versions.view(Ends::committed)).collect();
+    let view = |queue: &Arc<QueueCompactor>| {
+        let view = queue.index.versions.view(Ends::committed)?;
+        Ok(IndexView { end: queue.log.settled_end(&view.version.log, view.end), ..view })
+    };
+    let views = || family.iter().map(view).collect();
     let removals = |views: &Vec<IndexView>| views.iter().map(IndexView::removals).sum();
     // The errors with which the throttle stops the work are passed out without a retry.
     let is_stop = |kind| matches!(kind, ErrorKind::Interrupted | ErrorKind::Stale);

@@ -10,6 +10,7 @@ use super::failures::{Ancestors, CompactionInput, isolate_failures};
 use super::picker::{self, PassKind, Pick};
 use super::reclaim::{self, ReclaimGoal, ReclaimLevel};
 use super::tombstones::Urgency;
+use super::transactions::{self, Extent};
 use super::{CompactionReport, Driver, Family, QueueCompactor, merge, pass};
 use crate::error::{ErrorKind, Result};
 use crate::index::IndexWork;
@@ -57,6 +58,8 @@ pub(crate) fn compact_now(
                 let job =
                     &mut CompactionJob { family, ancestry, urgency, budget, throttle, report };
                 run_pass(job, PassKind::Everything)?;
+                let compacts = family[0].log.config().cleanup_policy.compacts();
+                transactions::run(job, if compacts { Extent::All } else { Extent::Excess })?;
                 for queue in family {
                     while merge::merge_queue(job, queue)? {}
                 }
@@ -158,6 +161,7 @@ fn compact_input(
             (Urgency::Background, memory.budget(), log.env().clock.elapsed());
         let job = &mut CompactionJob { family, ancestry, urgency, budget, throttle, report };
         run_pass(job, kind)?;
+        transactions::run(job, Extent::Excess)?;
         merge::run_once(job)?;
         let took = log.env().clock.elapsed().saturating_sub(began);
         picker::record_pass(

@@ -36,7 +36,7 @@ fn groups<'a>(log: &Log, view: &'a View) -> Vec<&'a [Arc<Segment>]> {
 }
 
 pub(super) fn is_due(log: &Log) -> bool {
-    log.stable_view().is_ok_and(|view| !groups(log, &view).is_empty())
+    log.settled_view().is_ok_and(|view| !groups(log, &view).is_empty())
 }
 
 /// Merges what is due in each queue of the job.
@@ -49,19 +49,11 @@ pub(super) fn merge_queue(job: &mut CompactionJob<'_>, queue: &QueueCompactor) -
     let log = &queue.log;
     // Otherwise an append would wait for the recovery, which would wait for this commit.
     log.finish_recovery()?;
-    let view = log.stable_view()?;
+    let view = log.settled_view()?;
     if !log.config().cleanup_policy.compacts() {
         return Ok(false);
     }
-    let (start, end) = (view.version.watermarks.log_start, view.end);
-    let filter = &mut CompactionFilter {
-        start,
-        removable_below: 0,
-        drop_below: 0,
-        end,
-        dedup: None,
-        input: None,
-    };
+    let filter = &mut CompactionFilter::keeping_all(&view);
     let mut rewrite = Rewrite::new(queue, job.throttle, job.report);
     for group in groups(log, &view) {
         if fit::fits(log, group, group.iter().map(|segment| segment.summary().len).sum()) {

@@ -10,7 +10,7 @@
 //!   [`tombstones`] which of those may go, for which it consults the consumer groups.
 //! - Working: a [`pass`] runs [`dedup`] over each queue's [`cleanable`] range, and has [`rewrite`]
 //!   copy the survivors. Then [`merge`] joins small segments. [`history`] says which superseded
-//!   messages survive too.
+//!   messages survive too, and [`transactions`] which aborted messages and markers go.
 //! - On a full disk: [`fit`] sizes a rewrite to what is free, and [`reclaim`] frees more.
 //! - [`retention`] only moves a log's start.
 
@@ -31,6 +31,7 @@ mod reclaim;
 mod retention;
 mod rewrite;
 mod tombstones;
+mod transactions;
 
 use std::ops::AddAssign;
 use std::sync::Arc;

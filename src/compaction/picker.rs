@@ -9,7 +9,7 @@ use super::erasure::erasure_is_due;
 use super::estimate::{GarbageEstimate, estimate_garbage};
 use super::reclaim::ReclaimAttempt;
 use super::tombstones::{self, Urgency, droppable_below};
-use super::{CompactionReport, Family, QueueCompactor, merge};
+use super::{CompactionReport, Family, QueueCompactor, merge, transactions};
 use crate::config::TopicConfig;
 use crate::error::Result;
 use crate::log::{Log, View};
@@ -19,7 +19,7 @@ use crate::segment::Segment;
 /// What a pass does. Each kind includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum PassKind {
-    /// Only merges small segments.
+    /// Only merges small segments, and removes an excess of aborted messages or of markers.
     Merge,
     /// Drops due tombstones that are known to have no older value, which needs no dedup.
     Tombstones,
@@ -63,8 +63,9 @@ pub(super) struct PickerState {
 
 pub(super) fn pick<'a>(family: &'a Family, throttle: ThrottleFn<'_>) -> Result<Pick<'a>> {
     let (config, mut pick) = (family[0].log.config(), Pick::default());
+    let for_transactions = || Ok(transactions::is_due(family)?.then_some(PassKind::Merge));
     if !config.cleanup_policy.compacts() {
-        return Ok(pick);
+        return Ok(Pick { kind: for_transactions()?, ..pick });
     }
     if erasure_is_due(family)? {
         pick.kind = Some(PassKind::Everything);
@@ -77,6 +78,9 @@ pub(super) fn pick<'a>(family: &'a Family, throttle: ThrottleFn<'_>) -> Result<P
         let for_merge =
             || family.iter().any(|it| merge::is_due(&it.log)).then_some(PassKind::Merge);
         pick.kind = pick.kind.max(for_tombstones).or_else(for_merge);
+        if pick.kind.is_none() {
+            pick.kind = for_transactions()?;
+        }
     }
     Ok(pick)
 }
@@ -148,7 +152,8 @@ pub(super) fn pick_for_tombstones(
         Ok(due.map(|summary| kind(summary.end.min(below))).max())
     };
     family.iter().try_fold(None, |kind: Option<PassKind>, queue| {
-        Ok(kind.max(queue.log.with_view(Log::view, |view| kind_for(queue, view))?))
+        let view = |log: &Log| log.view().map(|view| log.settled(view));
+        Ok(kind.max(queue.log.with_view(view, |view| kind_for(queue, view))?))
     })
 }
 

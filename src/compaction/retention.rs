@@ -14,7 +14,7 @@ pub(crate) fn apply_retention(log: &Log) -> Result<Duration> {
         return Ok(NEVER);
     }
     let start = log.with_view(Log::view, |view| {
-        let slice = view.slice();
+        let slice = view.slice().stored().within(0..view.last_stable());
         let has_aged = |age: &Duration| view.oldest_time().is_some_and(|it| now.has_aged(it, *age));
         let by_age = config.retention.filter(has_aged).map(|age| slice.aged_below(age, &now));
         // As in Kafka, whole segments go for as long as what is left is no less than the limit.

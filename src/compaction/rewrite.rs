@@ -2,10 +2,12 @@
 //!
 //! A rewrite goes in *steps*. Each replaces some adjacent segments with one manifest commit.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::cleanable::Cleanable;
 use super::dedup::Dedup;
+use super::transactions::TransactionFilter;
 use super::{CompactionReport, QueueCompactor, tombstones};
 use crate::error::{Error, ErrorKind, Outcome, Result};
 use crate::format::batch::BatchEntry;
@@ -44,13 +46,20 @@ enum Decision {
 }
 
 impl CompactionFilter<'_> {
+    /// One that removes from `view` only what is trimmed or aborted, and needless markers.
+    pub(super) fn keeping_all(view: &View) -> Self {
+        let (start, end) = (view.version.watermarks.log_start, view.end);
+        Self { start, removable_below: 0, drop_below: 0, end, dedup: None, input: None }
+    }
+
     /// Whether a batch is known to have no survivor. Such a batch need not be read: it is trimmed,
     /// or the dedup has just verified it.
     pub(super) fn removes_batch(&self, BatchPos { header, ordinal, .. }: &BatchPos) -> bool {
         let all_garbage = |(dedup, part): &(&mut Dedup, usize)| {
             header.end() <= self.removable_below && dedup.all_garbage(*part, *ordinal, header.count)
         };
-        header.end() <= self.start || self.dedup.as_ref().is_some_and(all_garbage)
+        header.end() <= self.start
+            || (header.count != 0 && self.dedup.as_ref().is_some_and(all_garbage))
     }
 
     /// A bound on what it has removed, apart from what is trimmed.
@@ -106,6 +115,10 @@ struct RewriteStep {
     tombstones_dropped: u64,
     /// The offset after the last tombstone that was dropped.
     dropped_to: u64,
+    /// The offset after the last marker that was dropped.
+    markers_dropped_to: u64,
+    /// The offsets that it has cleared of aborted messages.
+    purged: Option<Range<u64>>,
     /// A bound on what compaction takes from the inputs.
     removals: Option<Removals>,
 }
@@ -146,12 +159,18 @@ impl<'a> Rewrite<'a> {
         self.step.prefix = prefix;
         self.step.inputs.push(segment.clone());
         let mut cursor = SegmentCursor::new(segment, from.unwrap_or(segment.first_index_entry()))?;
+        let transactions =
+            TransactionFilter::new(&self.queue.log, segment, &self.step.inputs, &self.step.prefix)?;
+        let start = from.map_or(segment.base, |from| from.offset);
+        self.step.purged.get_or_insert(start..start).end = segment.summary().end.min(filter.end);
         while let Some(pos) = cursor.next_header()? {
             let header = &pos.header;
-            if header.end() > filter.end {
+            if header.end() > filter.end || transactions.keeps_marker(header) {
                 let builder = self.builder_for(header.base, header.len())?;
                 builder.add_batch(*header, cursor.read_raw(&pos)?)?;
-            } else if !filter.removes_batch(&pos) {
+            } else if header.marker().is_some() {
+                self.step.markers_dropped_to = header.end();
+            } else if !filter.removes_batch(&pos) && !transactions.is_aborted(header) {
                 let kept = self.copy_survivors(&cursor.read_batch(pos)?, filter)?;
                 (self.throttle)(header.len() + kept)?;
             }
@@ -275,7 +294,8 @@ impl RewriteStep {
                 return Err(conflict_error(log));
             }
             edit.sealed.to_mut().splice(range, prefix.iter().chain(outputs).cloned());
-            edit.shortened = prefix.clone();
+            (edit.shortened, edit.purged) =
+                (prefix.clone(), self.purged.clone().unwrap_or_default());
             state.rewrites = outputs.last().map_or(state.rewrites, |last| last.id.rewrite);
             if let (Some(known), Some(removals)) = (&mut state.removals, &self.removals) {
                 known.add(removals);
@@ -286,8 +306,11 @@ impl RewriteStep {
             advance(watermarks);
             watermarks.tombstones_dropped_to = watermarks.tombstones_dropped_to.max(*dropped_to);
             watermarks.deletes_applied_to = watermarks.deletes_applied_to.max(*dropped_to);
-            // The host may have lowered its bound since the rewrite began.
-            if watermarks.tombstones_dropped_to > allowed {
+            // The host may have lowered its bounds since the rewrite began.
+            let marker_bound = state.replica.and_then(|it| it.marker_bound).unwrap_or(u64::MAX);
+            if watermarks.tombstones_dropped_to > allowed
+                || self.markers_dropped_to > marker_bound.max(watermarks.log_start)
+            {
                 return Err(conflict_error(log));
             }
             Ok(())

@@ -110,7 +110,7 @@ pub(super) fn first_in(segments: &[Arc<Segment>], from: u64) -> Result<Option<Of
     for segment in segments.chunks(1) {
         let first = match segment[0].summary().tombstones {
             Some(it) if it.first.offset < from => {
-                LogSlice { all_segments: segment, start: from, end: u64::MAX }.first_tombstone()?
+                LogSlice::of(segment, from..u64::MAX).first_tombstone()?
             }
             tombstones => tombstones.map(|it| it.first),
         };

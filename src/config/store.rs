@@ -56,6 +56,12 @@ settings! {
         group_grace: Duration = Duration::from_secs(60), "group.grace.ms" as Millis;
         /// Which names a new group may have. It is checked only when a group is made.
         group_names: GroupNames = GroupNames::Strict, "group.names" as GroupNames;
+        /// The longest timeout that a transactional producer may ask for.
+        transaction_max_timeout: Duration = Duration::from_secs(15 * 60), "transaction.max.timeout.ms" as Millis;
+        /// How long a transactional producer is remembered after its last transaction.
+        transactional_id_expiration: Duration = Duration::from_secs(7 * 24 * 60 * 60), "transactional.id.expiration.ms" as Millis;
+        /// The most transactional producers that the store remembers.
+        transactional_id_max: u32 = 100_000, "transactional.id.max" as u32;
         /// Whether the server creates a missing topic when a client asks for it.
         auto_create_topics: bool = true, "auto.create.topics.enable" as bool;
         /// The number of queues in a topic that a client of the server creates without giving one.

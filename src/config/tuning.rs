@@ -82,6 +82,18 @@ tuning! {
     deferred_recovery_bytes: u64 = 8 << 20, 4 << 10;
     /// How long a failed condition waits for a message above the high watermark to be committed.
     conflict_commit_wait: Duration = Duration::from_secs(1);
+    /// How long a commit waits for the high watermark to pass its messages.
+    replicated_commit_wait: Duration = Duration::from_secs(30);
+    /// How long a split or a merge waits for open transactions to end.
+    reshape_transaction_wait: Duration = Duration::from_secs(5);
+    /// How long markers are collected before they are synced.
+    settle_interval: Duration = Duration::from_millis(100);
+    /// After this many commits the committer settles them, in case no background job does.
+    settle_commits: u64 = 4096, 16;
+    /// With more ranges of aborted offsets than this, a queue's are removed under any policy.
+    max_aborted_spans: usize = 1024, 4;
+    /// A segment is rewritten for its markers alone only if it can lose this many.
+    min_dropped_markers: u32 = 1024, 2;
     /// Expiry finds a deadline again by reading about this many bytes around it.
     expiry_chunk_bytes: u64 = 256 << 10, 256;
 

@@ -216,6 +216,7 @@ impl Reader {
         {
             self.take_back();
         }
+        self.consumer.must_poll &= self.fetched.is_none();
         self.fetched.take().transpose()
     }
 

@@ -59,6 +59,10 @@ pub(super) struct QueueCursor {
     pub share: QueueShare,
     /// The next position to read.
     pub position: Position,
+    /// Where it was at its last commit, or where it was opened or moved to since.
+    pub committed: Position,
+    /// The group's offset as it last knew that. A greater one is another reader's.
+    pub known_offset: u64,
     /// The queue and offset of each message that was delivered and is not acknowledged.
     pub unacked: BTreeSet<(u32, u64)>,
     pub replay: Option<Replay>,
@@ -107,6 +111,8 @@ impl QueueCursor {
             queue: queue.clone(),
             share,
             position,
+            committed: position,
+            known_offset: position.offset(),
             unacked: BTreeSet::new(),
             replay: None,
             failure: None,
@@ -122,10 +128,10 @@ impl QueueCursor {
 
     /// Forgets what it has delivered, and continues at `position`.
     pub(super) fn move_to(&mut self, position: Position) {
-        let Self { paused, generation, rereads, revoked, .. } = *self;
+        let Self { paused, generation, rereads, revoked, known_offset, .. } = *self;
         let moved = Self::new(&self.queue, self.share.clone(), position);
         let uncommitted = self.uncommitted || !(self.drained && moved.drained);
-        *self = Self { paused, generation, rereads, revoked, uncommitted, ..moved };
+        *self = Self { paused, generation, rereads, revoked, uncommitted, known_offset, ..moved };
     }
 
     /// Goes back to the queue's start, since an ancestor's older messages will come again.
@@ -159,7 +165,7 @@ impl QueueCursor {
     }
 
     pub(super) fn is_caught_up(&self) -> bool {
-        let at_end = self.position.offset() >= self.queue.log().ends.committed();
+        let at_end = self.position.offset() >= self.queue.log().last_stable();
         self.paused || self.revoked || (at_end && self.failure.is_none() && self.replay.is_none())
     }
 

@@ -10,6 +10,7 @@ use super::cursor::{QueueCursor, Replay, Subscription};
 use super::lineage::{LineageNode, LineageSnapshot};
 use super::scope::Scope;
 use crate::error::{Error, ErrorKind, Result};
+use crate::group::{LockedGroup, PositionCommit};
 use crate::log::{Checkpoint, Messages, Position};
 
 /// Each read is bounded in bytes, so this bounds a poll.
@@ -135,8 +136,32 @@ impl CursorSet {
         round
     }
 
+    /// Writes their positions to a group that the consumer is no member of.
+    pub(super) fn write_positions(
+        &self,
+        group: &mut LockedGroup<'_>,
+        metadata: &str,
+    ) -> Result<()> {
+        let topic = &self.lineage.topic;
+        // This fails if the topic was deleted.
+        topic.inner.layout()?;
+        if !self.open.is_empty() {
+            group.check_no_members(topic.id())?;
+        }
+        let commits = self.open.values().map(|it| PositionCommit {
+            position: it.acked_position(),
+            share: &it.share,
+            metadata,
+        });
+        group.commit(&topic.inner, commits)
+    }
+
     pub(super) fn mark_committed(&mut self) {
-        self.open.values_mut().for_each(|cursor| cursor.uncommitted = !cursor.is_fully_acked());
+        for cursor in self.open.values_mut() {
+            (cursor.uncommitted, cursor.committed) =
+                (!cursor.is_fully_acked(), cursor.acked_position());
+            cursor.known_offset = cursor.committed.offset();
+        }
     }
 
     pub(super) fn is_caught_up(&self, round: &FetchRound) -> bool {
@@ -221,6 +246,7 @@ impl CursorSet {
         }
         let cursor = self.get(queue)?;
         (cursor.replay, cursor.drained) = (Some(Replay { ancestors, before }), false);
+        cursor.committed = before;
         self.update_blocking();
         Ok(())
     }

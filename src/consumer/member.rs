@@ -25,6 +25,8 @@ pub(super) struct Membership {
     pub group: Group,
     pub kind: GroupKind,
     ack_mode: AckMode,
+    /// Whether it has tried to commit in a transaction.
+    pub is_transactional: bool,
     pub session: Arc<MemberSession>,
     /// When a grace period will end and change the assignment, for which no event fires.
     pub next_timeout: Duration,
@@ -36,6 +38,8 @@ pub(super) struct Membership {
     saved_starts: BTreeSet<u32>,
     /// The queues that were taken from it with uncommitted messages, since its last commit.
     taken_queues: Vec<u32>,
+    /// Whether it has given up a queue with such messages of its own accord.
+    has_released_uncommitted: bool,
 }
 
 impl Membership {
@@ -65,12 +69,14 @@ impl Membership {
             group,
             kind,
             ack_mode,
+            is_transactional: false,
             session,
             next_timeout: Duration::MAX,
             awaits_queue: false,
             saved: starts.known,
             saved_starts: BTreeSet::new(),
             taken_queues: Vec::new(),
+            has_released_uncommitted: false,
         };
         match refreshed.and_then(|()| sync.wait()) {
             Ok(()) => Ok(member),
@@ -86,9 +92,13 @@ impl Membership {
     /// queue is now fully acknowledged, because other members are waiting for that.
     pub(super) fn refresh(&mut self, cursors: &mut CursorSet) -> Result<()> {
         self.heartbeat(cursors)?;
+        // A consumer that commits in transactions must not have its offsets committed without them.
         let is_awaited =
             |it: &QueueCursor| it.uncommitted && it.is_fully_acked() && (it.revoked || it.drained);
-        if self.ack_mode == AckMode::Explicit && cursors.open.values().any(is_awaited) {
+        if self.ack_mode == AckMode::Explicit
+            && !self.is_transactional
+            && cursors.open.values().any(is_awaited)
+        {
             // Its own reading does not depend on this commit, and the next poll tries it again.
             match self.commit(cursors, "") {
                 Ok(()) => self.heartbeat(cursors)?,
@@ -171,6 +181,7 @@ impl Membership {
             cursors.assignment_changed |= cursor.revoked != revoked || !keep;
             cursor.revoked = revoked;
             if !keep {
+                self.has_released_uncommitted |= cursor.uncommitted;
                 self.save(cursor.acked_position());
                 queue.unassign();
             }
@@ -303,35 +314,53 @@ impl Membership {
     pub(super) fn commit(&mut self, cursors: &mut CursorSet, metadata: &str) -> Result<()> {
         let group = self.group.clone();
         let mut locked = group.lock_refreshed()?;
-        let assignment = locked.advance(&self.session)?;
-        self.close_taken(assignment, cursors);
-        self.report_progress(assignment, cursors);
-        self.apply_others_progress(assignment, cursors);
+        self.prepare_commit(&mut locked, cursors)?;
         if self.kind == GroupKind::Stored {
             self.write_positions(&mut locked, cursors, metadata)?;
         }
-        // No queue may move between the write and this, so the assignment is not advanced.
-        if let Some(assignment) = locked.assignment(self.session.topic) {
-            let mut changed = false;
-            for (number, cursor) in &cursors.open {
-                let Some(queue) = assignment.queues.get_mut(number) else { continue };
-                changed |= queue.uncommitted && (cursor.drained || queue.target != queue.owner);
-                queue.handoff =
-                    (self.kind == GroupKind::Checkpoint).then(|| cursor.acked_position());
-                queue.committed_rereads = cursor.rereads;
-                (queue.uncommitted, queue.drained) =
-                    (!cursor.is_fully_acked(), cursor.is_finished());
-            }
-            if changed {
-                assignment.notify();
-            }
-        }
+        self.report_commit(&mut locked, cursors);
         let sync = locked.unlock();
         if self.kind == GroupKind::Stored {
             sync.wait()?;
         }
         cursors.mark_committed();
         Ok(())
+    }
+
+    /// Brings its cursors and the assignment up to date with each other.
+    pub(super) fn prepare_commit(
+        &mut self,
+        locked: &mut LockedGroup<'_>,
+        cursors: &mut CursorSet,
+    ) -> Result<()> {
+        let assignment = locked.advance(&self.session)?;
+        self.close_taken(assignment, cursors);
+        self.report_progress(assignment, cursors);
+        self.apply_others_progress(assignment, cursors);
+        Ok(())
+    }
+
+    /// Tells the assignment that its positions are committed, in the queues that it still owns.
+    pub(super) fn report_commit(&mut self, locked: &mut LockedGroup<'_>, cursors: &CursorSet) {
+        self.has_released_uncommitted = false;
+        let Some(assignment) = locked.assignment(self.session.topic) else { return };
+        let mut changed = false;
+        for (number, cursor) in &cursors.open {
+            let Some(queue) = assignment.owned(*number, cursor.generation) else { continue };
+            changed |= queue.uncommitted && (cursor.drained || queue.target != queue.owner);
+            queue.handoff = (self.kind == GroupKind::Checkpoint).then(|| cursor.acked_position());
+            queue.committed_rereads = cursor.rereads;
+            (queue.uncommitted, queue.drained) = (!cursor.is_fully_acked(), cursor.is_finished());
+        }
+        if changed {
+            assignment.notify();
+        }
+    }
+
+    /// Whether another member will get messages that it was given since this was last asked.
+    pub(super) fn take_has_lost_queues(&mut self) -> bool {
+        std::mem::take(&mut self.has_released_uncommitted)
+            | !std::mem::take(&mut self.taken_queues).is_empty()
     }
 
     /// Fails, once, if a commit has left out queues that were taken with messages uncommitted.
@@ -346,7 +375,7 @@ impl Membership {
     }
 
     /// Writes its own positions, and those that the assignment implies for the whole group.
-    fn write_positions(
+    pub(super) fn write_positions(
         &self,
         locked: &mut LockedGroup<'_>,
         cursors: &CursorSet,
@@ -363,7 +392,9 @@ impl Membership {
             let old = locked.offsets_in(topic).get(position.queue()).filter(|_| advances);
             (position, old.map(|old| old.metadata.clone()).unwrap_or_default())
         };
-        let implied: Vec<_> = implied.into_iter().flatten().map(with_metadata).collect();
+        let is_decided = |it: &Position| !locked.offsets_in(topic).is_undecided(it.queue());
+        let implied: Vec<_> =
+            implied.into_iter().flatten().filter(is_decided).map(with_metadata).collect();
         let implied = implied.iter().map(|(position, metadata)| (*position, &metadata[..]));
         let own = cursors.open.values().map(|cursor| (cursor.acked_position(), metadata));
         let share = &QueueShare::Whole;

@@ -4,7 +4,8 @@
 //! once its parents are finished. The kinds differ in where the queues come from (a fixed `scope`,
 //! or the group of a `member`) and in who keeps the positions (the application, or a group).
 //! `options` and `start` open a consumer, `listener` drives one from a thread, `asynchronous` from
-//! futures, and `reset` applies a `seek` to a group's stored offsets.
+//! futures, `transaction` commits its positions with writes, and `reset` applies a `seek` to a
+//! group's stored offsets.
 
 mod asynchronous;
 mod cursor;
@@ -19,6 +20,7 @@ mod reset;
 mod scope;
 mod seek;
 mod start;
+mod transaction;
 mod wakeup;
 
 pub use asynchronous::AsyncConsumer;

@@ -206,6 +206,7 @@ impl ConsumerOptions {
             starts_recorded: Default::default(),
             wakeup: Default::default(),
             has_listener: false,
+            must_poll: false,
             has_more: true,
         })
     }

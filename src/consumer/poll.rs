@@ -16,7 +16,7 @@ use super::{Polled, Seek};
 use crate::api::{GroupHold, Topic};
 use crate::debug::impl_debug;
 use crate::error::{Error, ErrorKind, Result};
-use crate::group::{GroupKind, PositionCommit, position};
+use crate::group::{GroupKind, position};
 use crate::log::{Checkpoint, Position};
 use crate::message::{Message, MessageRef};
 
@@ -50,6 +50,8 @@ pub struct Consumer {
     pub(super) wakeup: Arc<Wakeup>,
     /// Whether a listener takes its messages.
     pub(super) has_listener: bool,
+    /// Whether a failed transaction has moved it back, and no poll has followed.
+    pub(super) must_poll: bool,
     /// Whether a poll has found more to read, or other queues, since this was last cleared.
     pub(crate) has_more: bool,
 }
@@ -111,6 +113,7 @@ impl Consumer {
         loop {
             let Fetched { polled, more, assignment_changed } = self.fetch(max)?;
             self.has_more |= more || assignment_changed;
+            self.must_poll = false;
             if !polled.is_empty() || (!timeout.is_zero() && self.wakeup.take()) {
                 return Ok(Some(polled));
             }
@@ -278,19 +281,8 @@ impl Consumer {
                 Err(Error::invalid("a consumer with no group cannot commit; save its checkpoint"))
             }
             OffsetOwner::Group(GroupHold(group)) => {
-                let topic = &self.cursors.lineage.topic;
-                // This fails if the topic was deleted.
-                topic.lineage()?;
                 let mut group = group.lock_refreshed()?;
-                if !self.cursors.open.is_empty() {
-                    group.check_no_members(topic.id())?;
-                }
-                let commits = self.cursors.open.values().map(|it| PositionCommit {
-                    position: it.acked_position(),
-                    share: &it.share,
-                    metadata,
-                });
-                group.commit(&topic.inner, commits)?;
+                self.cursors.write_positions(&mut group, metadata)?;
                 group.unlock().wait()?;
                 self.cursors.mark_committed();
                 Ok(())

@@ -14,7 +14,7 @@ pub enum Seek {
     /// Its first message.
     #[default]
     Earliest,
-    /// Its end.
+    /// Its end, or the first message of a transaction that is undecided.
     Latest,
     /// This offset, or the next one that compaction has kept. An offset beyond the end is an error.
     Offset(u64),
@@ -24,12 +24,12 @@ pub enum Seek {
 
 impl Seek {
     pub(super) fn position_in(self, queue: &Queue) -> Result<Position> {
-        let end = queue.offsets()?.end;
+        let end = queue.offsets()?.last_stable;
         queue.position(match self {
             Self::Earliest => 0,
             Self::Latest => end,
             Self::Offset(offset) => offset,
-            Self::Time(time) => queue.offset_for_time(time)?.unwrap_or(end),
+            Self::Time(time) => queue.offset_for_time(time)?.unwrap_or(end).min(end),
         })
     }
 

@@ -1,13 +1,14 @@
 //! What a queue remembers of its appends after compaction has stripped that from their batches: the
-//! idempotent producers' state, the leader epoch cache, and the host's value.
+//! idempotent producers' state, the leader epoch cache, the host's value, and its transactions.
 
 use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::batch::BatchHeader;
+use super::batch::{BatchHeader, ProducerSequence};
 use super::batch_builder::EncodedBatches;
-use super::producer_state::ProducerStates;
+use super::producer_state::{ProducerStates, SequenceCheck};
+use super::transaction_state::TransactionStates;
 use super::wire::{require, wire_struct};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -19,6 +20,8 @@ pub(crate) struct AppendHistory {
     pub epochs: Vec<(u32, u64)>,
     /// The host's latest value, with the end of the append that carried it.
     pub host_value: Option<(u64, Bytes)>,
+    /// Each replica has these from its own batches, so they are never shipped.
+    pub transactions: Box<TransactionStates>,
 }
 
 impl AppendHistory {
@@ -30,18 +33,50 @@ impl AppendHistory {
         }
         self.end = batch.end();
         self.record_epoch(batch.leader_epoch, batch.base);
-        if host_value.is_some() || batch.producer.is_some() {
-            self.apply_producer_and_value(batch, host_value);
+        if host_value.is_some() || batch.producer.is_some() || batch.transaction.is_some() {
+            self.apply_attributes(batch, host_value);
         }
     }
 
-    fn apply_producer_and_value(&mut self, batch: &BatchHeader, host_value: Option<&[u8]>) {
+    fn apply_attributes(&mut self, batch: &BatchHeader, host_value: Option<&[u8]>) {
         if let Some(value) = host_value {
             self.host_value = Some((batch.end(), Bytes::copy_from_slice(value)));
         }
         if let Some((producer, count)) = batch.producer {
             self.producers.apply(producer, count, batch);
         }
+        if let Some(tag) = batch.transaction {
+            self.transactions.apply(tag, batch);
+        }
+    }
+
+    /// Checks a producer's batch of `count` messages. One that has been idle since before `cutoff`
+    /// is unknown, unless it has a transaction open.
+    pub(crate) fn check_sequence(
+        &self,
+        batch: ProducerSequence,
+        count: u32,
+        cutoff: u64,
+    ) -> SequenceCheck {
+        match self.producers.check_sequence(batch, count, cutoff) {
+            SequenceCheck::Unknown if self.transactions.open_by(batch.id).is_some() => {
+                self.producers.check_sequence(batch, count, 0)
+            }
+            check => check,
+        }
+    }
+
+    /// Forgets the longest idle producers that have no transaction open, until `max` are left.
+    #[inline]
+    pub(crate) fn evict_producers(&mut self, max: u32) {
+        self.producers.evict_down_to(max, |id| self.transactions.open_by(id).is_some());
+    }
+
+    /// [`Self::evict_producers`], which also forgets those that were last used before `cutoff`.
+    pub(crate) fn prune_producers(&mut self, cutoff: u64, max: u32) {
+        self.producers.expire_before(cutoff, |id| self.transactions.open_by(id).is_some());
+        self.evict_producers(max);
+        self.transactions.forget_sources(cutoff, max);
     }
 
     /// Applies the next batches, as far as they end at or below `end`.
@@ -73,6 +108,7 @@ impl AppendHistory {
             producers: self.producers.slice(from, end),
             epochs: self.epochs.iter().copied().filter(begun).collect(),
             host_value: self.host_value.clone().filter(|(at, _)| from < *at && *at <= end),
+            transactions: Box::default(),
         })
     }
 
@@ -86,6 +122,6 @@ impl AppendHistory {
     }
 }
 
-wire_struct!(AppendHistory { end, producers, epochs, host_value } check |history| {
+wire_struct!(AppendHistory { end, producers, epochs, host_value } skip transactions check |history| {
     require(history.epochs.is_sorted(), "the leader epochs are out of order")
 });

@@ -20,6 +20,7 @@ use std::sync::LazyLock;
 use bytes::Bytes;
 
 use super::record::{self, Record};
+use super::transaction::{Marker, TransactionTag};
 use super::wire::{Put, Reader, require, wire_struct};
 use super::{DecodeError, DecodeResult, OFFSET_LIMIT, compression, short_checksum};
 use crate::config::Compression;
@@ -39,9 +40,11 @@ const EXPIRY: u16 = 1 << 4;
 const PRODUCER: u16 = 1 << 5;
 const HOST_VALUE: u16 = 1 << 6;
 const CONTINUED: u16 = 1 << 7;
-/// Flags that a reader must refuse if it does not know them. Control batches and transactional
-/// ones belong here. The top four flags can be ignored.
-const RESERVED: u16 = 0x0f00;
+/// Two bits, for the kind of a [`TransactionTag`].
+const TRANSACTION_SHIFT: u16 = 8;
+const TRANSACTION: u16 = 0b11 << TRANSACTION_SHIFT;
+/// Flags that a reader must refuse if it does not know them. The top four flags can be ignored.
+const RESERVED: u16 = 0x0c00;
 
 /// Identifies a batch of an idempotent producer, so that a retry is not appended twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,6 +101,7 @@ pub(crate) struct BatchHeader {
     /// Set on the last batch of an idempotent append, with the message count of the whole append.
     pub producer: Option<(ProducerSequence, u32)>,
     pub host_value_len: Option<u32>,
+    pub transaction: Option<TransactionTag>,
     pub continued: bool,
 }
 
@@ -141,6 +145,11 @@ impl BatchHeader {
         self.time + self.time_span
     }
 
+    #[inline]
+    pub(crate) fn marker(&self) -> Option<&Marker> {
+        self.transaction.as_ref()?.marker()
+    }
+
     /// Appends the optional fields to `out`, and sets `flags` and `header_len` to match.
     #[inline(always)]
     pub(crate) fn encode_optional(&mut self, out: &mut Vec<u8>) {
@@ -168,6 +177,9 @@ impl BatchHeader {
         }
         if let Some(len) = self.host_value_len {
             put(HOST_VALUE, &[len.into()]);
+        }
+        if let Some(tag) = &self.transaction {
+            tag.encode(self.base, |kind, values| put(kind << TRANSACTION_SHIFT, values));
         }
         (self.flags, self.header_len) = (flags, (FIXED_LEN + out.len() - start) as u16);
     }
@@ -262,6 +274,14 @@ impl BatchHeader {
             if self.codec == Compression::None {
                 self.payload_len -= len;
             }
+        }
+        if flags & TRANSACTION != 0 {
+            let kind = (flags & TRANSACTION) >> TRANSACTION_SHIFT;
+            let tag = TransactionTag::decode(kind, self.base, &mut reader)?;
+            let shape =
+                if tag.marker().is_some() { (0, 1) } else { (self.count, self.count.into()) };
+            require(shape == (self.count, self.span), "a transaction's batch has a gap")?;
+            self.transaction = Some(tag);
         }
         (self.flags, self.continued) = (flags & !CONTINUED, flags & CONTINUED != 0);
         Ok(())

@@ -7,6 +7,7 @@ use super::batch::{
 };
 use super::compression;
 use super::record::{self, Deadline, RecordFields};
+use super::transaction::TransactionTag;
 use super::wire::Put;
 use crate::config::Compression;
 
@@ -32,14 +33,15 @@ pub(crate) struct BatchAttributes<'a> {
     pub leader_epoch: u32,
     pub producer: Option<(ProducerSequence, u32)>,
     pub host_value: Option<&'a [u8]>,
+    pub transaction: Option<TransactionTag>,
     pub continued: bool,
 }
 
 impl<'a> BatchAttributes<'a> {
     /// The attributes of a stored batch.
     pub(crate) fn of(header: &BatchHeader, body: &'a [u8]) -> Self {
-        let BatchHeader { leader_epoch, producer, continued, .. } = *header;
-        Self { leader_epoch, producer, host_value: header.host_value(body), continued }
+        let BatchHeader { leader_epoch, producer, transaction, continued, .. } = *header;
+        Self { leader_epoch, producer, host_value: header.host_value(body), transaction, continued }
     }
 }
 
@@ -146,7 +148,7 @@ impl BatchBuilder {
         }
         header.host_value_len = attributes.host_value.map(|value| value.len() as u32);
         (header.leader_epoch, header.producer) = (attributes.leader_epoch, attributes.producer);
-        header.continued = attributes.continued;
+        (header.transaction, header.continued) = (attributes.transaction, attributes.continued);
         self.scratch.clear();
         header.encode_optional(&mut self.scratch);
         let body = start + self.scratch.len();
@@ -186,8 +188,24 @@ impl EncodedBatches {
     /// Adds an empty batch, which only advances the end over `offsets`.
     pub(crate) fn push_gap(&mut self, offsets: Range<u64>, time: u64, leader_epoch: u32) {
         let (base, span) = (offsets.start, offsets.end - offsets.start);
-        // The CRC of an empty body is zero.
-        let mut header = BatchHeader { base, span, time, leader_epoch, ..Default::default() };
+        self.push_empty(BatchHeader { base, span, time, leader_epoch, ..Default::default() });
+    }
+
+    /// Adds a transaction's marker.
+    pub(crate) fn push_marker(&mut self, tag: TransactionTag, at: OffsetTime, leader_epoch: u32) {
+        let (base, time, transaction) = (at.offset, at.time, Some(tag));
+        self.push_empty(BatchHeader {
+            base,
+            span: 1,
+            time,
+            leader_epoch,
+            transaction,
+            ..Default::default()
+        });
+    }
+
+    /// The CRC of an empty body is zero.
+    fn push_empty(&mut self, mut header: BatchHeader) {
         self.bytes.extend_from_slice(&[0; FIXED_LEN]);
         header.encode_optional(&mut self.bytes);
         self.headers.push(header);

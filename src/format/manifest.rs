@@ -18,7 +18,7 @@ use super::append_history::AppendHistory;
 use super::envelope::{self, FormatVersion};
 use super::removals::Removals;
 use super::segment::{SegmentId, SegmentSummary};
-use super::wire::{Fixed, Put, Reader, Unbounded, require, wire_struct, wire_value};
+use super::wire::{Fixed, Put, Reader, Unbounded, Wire, require, wire_struct, wire_value};
 use super::{DecodeError, DecodeResult};
 
 const MAGIC: [u8; 4] = *b"LWqm";
@@ -60,6 +60,8 @@ pub(crate) struct ReplicaMeta {
     pub high_watermark: u64,
     /// Only tombstones below this offset may be dropped.
     pub tombstone_bound: Option<u64>,
+    /// Only markers below this offset may be dropped. Without it they wait as tombstones do.
+    pub marker_bound: Option<u64>,
     /// A run of the key index with a lower rewrite count describes data that an install replaced.
     pub min_run_rewrites: u64,
 }
@@ -134,7 +136,7 @@ wire_struct!(Watermarks {
 wire_struct!(DataLoss { epoch, from });
 wire_struct!(ReplicaMeta {
     leader_epoch, was_leader, high_watermark, tombstone_bound as Unbounded, min_run_rewrites,
-});
+} skip marker_bound);
 wire_value!(DeletesApplied, |out, it| out.put(&it.0), |reader| reader.get().map(Self));
 wire_struct!(ManifestState {
     queue_id as Fixed, generation, rewrites, open_sequence, sealed_end, time, dirty,
@@ -241,11 +243,16 @@ impl ManifestState {
     fn write_tail(&self, out: &mut Vec<u8>) {
         out.put(&self.watermarks.tombstones_checked_to);
         out.put(&self.removals);
+        out.put(&*self.history.transactions);
+        Wire::<Unbounded>::write(&self.replica.and_then(|replica| replica.marker_bound), out);
     }
 
     fn read_tail(&mut self, reader: &mut Reader<'_>) -> DecodeResult<()> {
         if !reader.0.is_empty() {
             (self.watermarks.tombstones_checked_to, self.removals) = reader.get()?;
+            *self.history.transactions = reader.get()?;
+            let bound = Wire::<Unbounded>::read(reader)?;
+            self.replica.iter_mut().for_each(|replica| replica.marker_bound = bound);
         }
         Ok(())
     }

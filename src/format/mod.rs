@@ -27,9 +27,13 @@ pub(crate) mod retime;
 pub(crate) mod segment;
 mod settings;
 pub(crate) mod shipment;
+pub(crate) mod spans;
 pub(crate) mod status;
 pub(crate) mod sync_hint;
 pub(crate) mod timeline;
+pub(crate) mod transaction;
+pub(crate) mod transaction_record;
+pub(crate) mod transaction_state;
 pub(crate) mod wire;
 
 use crate::error::{Error, ErrorKind};
@@ -58,6 +62,13 @@ impl DecodeError {
     /// Whether the bytes are intact, but need a later release or another feature.
     pub(crate) fn is_unsupported(&self) -> bool {
         !matches!(self, Self::Truncated | Self::Checksum | Self::Malformed(_))
+    }
+
+    /// The error for the message at `offset` of one of the engine's own topics.
+    #[cold]
+    pub(crate) fn to_record_error(&self, whose: &str, offset: u64) -> Error {
+        let kind = if self.is_unsupported() { ErrorKind::Unsupported } else { ErrorKind::Damaged };
+        Error::new(kind, format!("{whose} record {offset} cannot be read: {self}"))
     }
 
     /// The error for a caller who passed these bytes as a `what`.

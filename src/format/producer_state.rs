@@ -71,7 +71,7 @@ impl ProducerStates {
     }
 
     /// Checks a batch of `count` messages. Producers idle since before `cutoff` are unknown.
-    pub(crate) fn check_sequence(
+    pub(super) fn check_sequence(
         &self,
         producer: ProducerSequence,
         count: u32,
@@ -91,9 +91,9 @@ impl ProducerStates {
     }
 
     /// Forgets the producers that have been idle since before the append time `cutoff`.
-    pub(crate) fn expire_before(&mut self, cutoff: u64) {
+    pub(super) fn expire_before(&mut self, cutoff: u64, is_needed: impl Fn(u64) -> bool) {
         self.by_id.retain(|id, state| {
-            let stays = state.time >= cutoff;
+            let stays = state.time >= cutoff || is_needed(*id);
             if !stays {
                 self.by_last_end.remove(&(state.last_end(), *id));
             }
@@ -103,12 +103,21 @@ impl ProducerStates {
 
     /// Forgets the longest idle producers, until at most `max` are left.
     #[inline]
-    pub(crate) fn evict_down_to(&mut self, max: u32) {
+    pub(super) fn evict_down_to(&mut self, max: u32, is_needed: impl Fn(u64) -> bool) {
         while self.by_id.len() > max as usize
-            && let Some((_, id)) = self.by_last_end.pop_first()
+            && let Some(&idlest) = self.by_last_end.iter().find(|(_, id)| !is_needed(*id))
         {
-            self.by_id.remove(&id);
+            self.by_last_end.remove(&idlest);
+            self.by_id.remove(&idlest.1);
         }
+    }
+
+    /// Each producer's last message, with the append time of that.
+    pub(crate) fn last_messages(&self) -> impl Iterator<Item = (ProducerSequence, u64)> {
+        self.by_id.iter().map(|(&id, state)| {
+            let sequence = state.next_sequence().wrapping_sub(1) & SEQUENCE_MASK;
+            (ProducerSequence { id, epoch: state.epoch, sequence }, state.time)
+        })
     }
 
     /// The producers with a batch that ends in `from + 1..=end`, in their state as of `end`.

@@ -5,7 +5,7 @@
 use std::fmt;
 
 use super::batch::{BatchHeader, OffsetTime, TombstoneStats};
-use super::wire::{Put, Reader, require, wire_struct};
+use super::wire::{Put, Reader, require, wire_struct, wire_value};
 use super::{DecodeError, DecodeResult, envelope};
 
 const MAGIC: [u8; 4] = *b"LWsg";
@@ -123,8 +123,17 @@ pub(crate) struct SegmentSummary {
     pub max_timestamp: i64,
     pub tombstones: Option<TombstoneStats>,
     pub min_expiry: Option<i64>,
-    /// Whether any batch has a leader epoch, a producer or a host's value.
+    pub kinds: BatchKinds,
+}
+
+/// What a segment's batches carry besides messages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct BatchKinds {
+    /// Whether any has a leader epoch, a producer, a host's value or a transaction.
     pub has_append_history: bool,
+    /// Whether any is a part of a transaction.
+    pub has_parts: bool,
+    pub markers: u32,
 }
 
 impl SegmentSummary {
@@ -153,15 +162,34 @@ impl SegmentSummary {
         if let Some(expiry) = batch.min_expiry {
             self.min_expiry = Some(self.min_expiry.map_or(expiry, |min| min.min(expiry)));
         }
-        self.has_append_history |=
+        self.kinds.has_append_history |=
             batch.leader_epoch != 0 || batch.producer.is_some() || batch.host_value_len.is_some();
+        if let Some(tag) = &batch.transaction {
+            self.kinds.has_append_history = true;
+            self.kinds.has_parts |= tag.marker().is_none();
+            self.kinds.markers += u32::from(tag.marker().is_some());
+        }
     }
 }
 
 wire_struct!(SegmentId { sequence, rewrite });
+// One varint, of which the first release writes only the lowest bit.
+wire_value!(
+    BatchKinds,
+    |out, it| out.put_varint(
+        u64::from(it.markers) << 2
+            | u64::from(it.has_parts) << 1
+            | u64::from(it.has_append_history)
+    ),
+    |reader| reader.varint().map(|bits| Self {
+        has_append_history: bits & 1 != 0,
+        has_parts: bits & 2 != 0,
+        markers: (bits >> 2) as u32,
+    })
+);
 wire_struct!(SegmentSummary {
     len, end, messages, record_bytes, first_time, last_time, max_timestamp,
-    tombstones, min_expiry, has_append_history,
+    tombstones, min_expiry, kinds,
 } check |summary| {
     let tombstones = summary.tombstones.map_or(0, |tombstones| tombstones.count);
     let valid = summary.len >= HEADER_LEN

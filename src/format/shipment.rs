@@ -56,7 +56,17 @@ pub(crate) struct FetchHeader {
     pub clock: Option<SenderClock>,
     /// What the leader's compaction has removed, if it knows that and there may be gaps.
     pub removals: Option<Removals>,
+    pub settled: Settled,
 }
+
+/// Every transaction that began below `began_below` has had its marker below `ended_below`.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Settled {
+    pub began_below: u64,
+    pub ended_below: u64,
+}
+
+wire_struct!(Settled { began_below, ended_below });
 
 impl Shipment {
     /// The offsets that it covers, gaps included. Empty if the follower was caught up.
@@ -85,7 +95,10 @@ impl Shipment {
             out.put_varint(self.batches.bytes.len() as u64);
             out.put(&self.header);
             SenderClock::encode_last(self.header.clock, out);
-            self.header.removals.iter().for_each(|removals| out.put(removals));
+            if self.header.clock.is_some() {
+                out.put(&self.header.removals);
+                out.put(&self.header.settled);
+            }
         });
         let (salt, mut at) = (salt(&out), out.len());
         out.extend_from_slice(&self.batches.bytes);
@@ -102,10 +115,11 @@ impl Shipment {
         Self::decode(bytes).map_err(|error| error.to_input_error("shipment"))
     }
 
-    /// Whether some of its offsets have no message.
+    /// Whether some of its offsets have neither a message nor a marker.
     pub(crate) fn has_gaps(&self) -> bool {
-        let messages: u64 = self.batches.headers.iter().map(|it| u64::from(it.count)).sum();
-        messages < self.header.offsets.end - self.header.offsets.start
+        let used = |it: &BatchHeader| u64::from(it.count) + u64::from(it.marker().is_some());
+        self.batches.headers.iter().map(used).sum::<u64>()
+            < self.header.offsets.end - self.header.offsets.start
     }
 
     /// Maps all of its append times onto another timeline.
@@ -124,7 +138,9 @@ impl Shipment {
         require(len <= MAX_BATCHES_LEN, "it is too long")?;
         let (mut fetch, salt): (FetchHeader, _) = (reader.get()?, salt(front));
         fetch.clock = SenderClock::decode_last(reader)?;
-        fetch.removals = (!reader.0.is_empty()).then(|| reader.get()).transpose()?;
+        if !reader.0.is_empty() {
+            (fetch.removals, fetch.settled) = reader.get()?;
+        }
         let (mut headers, mut at, mut end) = (Vec::new(), front.len(), fetch.offsets.start);
         while at < bytes.len() {
             let mut reader = Reader(&bytes[at..]);
@@ -149,7 +165,7 @@ pub(crate) fn salt(envelope: &[u8]) -> u64 {
 wire_struct!(FetchHeader {
     topic, queue, leader_epoch, offsets, prev_epoch, leader_end, high_watermark, log_start,
     tombstones_dropped_to, deletes_applied, losses, history,
-} skip clock, removals check |it| {
+} skip clock, removals, settled check |it| {
     let history_end = it.history.as_ref().map_or(0, |history| history.end);
     let valid = [it.log_start, it.offsets.start, it.offsets.end, it.leader_end].is_sorted()
         && history_end.max(it.log_start) <= it.committed();

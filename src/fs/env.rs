@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use event_listener::EventListener;
 
+use super::decisions::Decisions;
 use super::memtable_budget::MemtableBudget;
 use super::space::DiskSpace;
 use super::status_file::StatusWriter;
@@ -83,6 +84,7 @@ pub(crate) struct Env {
     pub blocking: Arc<BlockingPool>,
     pub space: DiskSpace,
     pub unsynced: UnsyncedBytes,
+    pub decisions: Decisions,
     pub status: StatusWriter,
     pub timeline: TimelineFile,
     pub files: Cache,
@@ -139,6 +141,7 @@ impl Env {
             blocking: BlockingPool::new(tuning.blocking_threads),
             space: DiskSpace::new(disk.clone(), scheduler.clone(), store),
             unsynced: UnsyncedBytes::default(),
+            decisions: Decisions::new(scheduler.clone()),
             status: StatusWriter::default(),
             timeline: TimelineFile::default(),
             files: Cache::new(platform.max_open_files),

@@ -6,6 +6,7 @@
 
 mod cache;
 mod cached_file;
+mod decisions;
 mod delete;
 mod dir;
 mod env;

@@ -2,6 +2,7 @@
 
 use std::sync::{OnceLock, Weak};
 
+use crate::format::transaction::TransactionId;
 use crate::sync::{AtomicU64, Ordering::Relaxed};
 
 /// Does background work for a writer who has outrun it. The store implements it.
@@ -12,6 +13,9 @@ pub(crate) trait Flusher: Send + Sync {
     fn retire_journal(&self);
     /// Flushes memtables until they are under their limit.
     fn flush_memtables(&self);
+
+    /// Brings a transaction to its end if it is being committed, as far as that can be done soon.
+    fn finish_commit(&self, id: TransactionId);
 }
 
 #[derive(Default)]

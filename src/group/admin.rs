@@ -34,11 +34,16 @@ impl LockedGroup<'_> {
         let (members, holds) =
             (self.state.member_count(self.name), self.state.hold_count(self.name));
         if members + holds == 0 {
-            return Ok(());
+            return self.check_decided();
         }
         let users = format_args!("{members} members and {holds} other consumers");
         let text = format_args!("it is in use, by {users}; close or evict them first");
         Err(self.error(ErrorKind::InUse, text))
+    }
+
+    fn check_decided(&self) -> Result<()> {
+        let text = "a transaction is committing offsets for it; try again once that has ended";
+        self.undecided_queues().next().map_or(Ok(()), |_| Err(self.error(ErrorKind::InUse, text)))
     }
 
     /// Removes the member of this name from every topic's assignment.
@@ -82,6 +87,7 @@ impl LockedGroup<'_> {
         if self.state.member_count(self.name) != 0 {
             return Err(self.error(ErrorKind::InUse, "it has members; close or evict them first"));
         }
+        self.check_decided()?;
         let now = self.state.env.now();
         let new = sent.retimed(|time| now.import(time, sender, 0));
         self.write(diff(self.stored(), &new))?;

@@ -13,7 +13,7 @@ use crate::format::OFFSET_LIMIT;
 use crate::format::checkpoint::StoredPosition;
 use crate::format::group::{CommitState, CommittedOffset, OffsetInfo, OffsetKind};
 use crate::log::{self, Log};
-use crate::topic::TopicInner;
+use crate::topic::{Catalog, TopicInner};
 
 /// A group's offset in one queue.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -63,12 +63,29 @@ impl GroupOffset {
     }
 }
 
+/// Offsets for one group that were checked, each with its topic and its queue's log.
+pub(crate) struct BareCommit(Vec<(GroupOffset, Arc<TopicInner>, Arc<Log>)>);
+
+impl BareCommit {
+    /// It may wait for a change to the `catalog`, so the caller holds none of the groups' locks.
+    pub(crate) fn new(catalog: &Catalog, group: &str, offsets: &[GroupOffset]) -> Result<Self> {
+        let resolve = |offset: &GroupOffset| {
+            offset.validate(group)?;
+            let topic = catalog.get(&offset.topic)?;
+            let log = topic.queue(offset.queue)?.log.clone();
+            Ok((offset.clone(), topic, log))
+        };
+        offsets.iter().map(resolve).collect::<Result<_>>().map(Self)
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&GroupOffset, &TopicInner)> {
+        self.0.iter().map(|(offset, topic, _)| (offset, &**topic))
+    }
+}
+
 impl LockedGroup<'_> {
-    /// Commits each offset for the queue that it comes with, as one batch, and waits for the sync.
-    pub(crate) fn commit_bare<'q>(
-        mut self,
-        offsets: impl Iterator<Item = (&'q GroupOffset, &'q TopicInner, &'q Log)>,
-    ) -> Result<()> {
+    /// Writes the offsets as one batch.
+    pub(crate) fn commit_bare(&mut self, BareCommit(offsets): &BareCommit) -> Result<()> {
         let mut records = BTreeMap::new();
         for (offset, topic, log) in offsets {
             self.check_no_members(topic.id())?;
@@ -79,8 +96,7 @@ impl LockedGroup<'_> {
             records.insert((&topic.name, log.number), stored.after_commit(log, offset)?);
         }
         let edits = records.into_iter().map(|((topic, queue), record)| put(topic, queue, record));
-        self.write_commit(edits.collect())?;
-        self.unlock().wait()
+        self.write_commit(edits.collect())
     }
 
     /// Records that the host's clients are about to read these queues, and waits for the sync.
@@ -88,7 +104,8 @@ impl LockedGroup<'_> {
         self.require_stored()?;
         let stored = self.offsets_in(topic);
         let edit = |log: &Log| Some(put(&topic.name, log.number, stored.after_subscribe(log)?));
-        self.write(logs.iter().filter_map(|log| edit(log)).collect())?;
+        let decided = logs.iter().filter(|log| !stored.is_undecided(log.number));
+        self.write(decided.filter_map(|log| edit(log)).collect())?;
         self.unlock().wait()
     }
 
@@ -144,10 +161,12 @@ impl TopicOffsets<'_> {
     /// would count as having missed the tombstones that they have dropped so far.
     fn starts_in_descendants(self, queue: u32) -> impl Iterator<Item = (u32, CommittedOffset)> {
         let descendants = self.topic.descendants(queue).into_iter();
-        descendants.filter(move |it| self.get_or_inherit(*it).is_none()).filter_map(move |child| {
-            let (place, info) = self.updated(&self.topic.queue(child).ok()?.log).ok()?;
-            Some((child, self.new_record(place, info)))
-        })
+        descendants
+            .filter(move |it| self.get_or_inherit(*it).is_none() && !self.is_undecided(*it))
+            .filter_map(move |child| {
+                let (place, info) = self.updated(&self.topic.queue(child).ok()?.log).ok()?;
+                Some((child, self.new_record(place, info)))
+            })
     }
 
     /// The record for a queue that the group's clients are about to read. `None` if it needs no

@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::Assignment;
 use super::offset_store::{delete_group, delete_offsets, put};
 use super::registry::RegistryState;
+use super::registry::schedule_soon;
 use super::topic_offsets::start_info;
 use crate::error::{ErrorKind, Result};
 use crate::format::group::{CommittedOffset, GroupEdit, GroupMeta, OffsetInfo, StoredGroup};
@@ -31,6 +32,10 @@ impl RegistryState {
         // This comes before the checks, so that a deadline that passes in between is not missed.
         if let Some(delay) = self.time_until_due(name) {
             self.env.scheduler.schedule(JobKind::Maintain, &Subject::Group(name.into()), delay);
+        }
+        if self.offsets.undecided.of_group(name).next().is_some() {
+            schedule_soon(&self.env, &Subject::Group(name.into()));
+            return Ok(());
         }
         let Some(group) = self.stored(name) else { return Ok(()) };
         let meta = GroupMeta { idle_since: self.idle_since(name, group.meta), ..group.meta };

@@ -12,7 +12,8 @@ use super::{Assignment, GroupKind, MemberSession, QueueShare, TopicOffsets};
 use crate::config::TopicId;
 use crate::error::{Error, ErrorKind, Result, check_limit};
 use crate::format::group::{GroupEdit, GroupMeta, OffsetInfo, OffsetKind, StoredGroup};
-use crate::log::Position;
+use crate::format::transaction::TransactionTag;
+use crate::log::{Pending, Position};
 use crate::runtime::Subject;
 use crate::sync::MutexGuard;
 use crate::topic::TopicInner;
@@ -22,6 +23,8 @@ const MAX_METADATA_BYTES: u64 = 4096;
 pub(crate) struct LockedGroup<'a> {
     pub(super) state: MutexGuard<'a, RegistryState>,
     pub(super) name: &'a str,
+    /// The transaction that its commit belongs to, and what it has written for that.
+    pub(super) part: Option<(TransactionTag, Option<Pending>)>,
 }
 
 /// A consumer's position in one queue, to be committed.
@@ -48,6 +51,21 @@ impl LockedGroup<'_> {
     /// Unlocks the registry. What was written so far is durable once the result was waited for.
     pub(crate) fn unlock(self) -> PendingSync {
         self.state.offsets.pending_sync()
+    }
+
+    /// Has the offsets of its next commit count only with a transaction.
+    pub(crate) fn join_transaction(&mut self, tag: TransactionTag) {
+        self.part = Some((tag, None));
+    }
+
+    /// Unlocks the registry, and returns what was written for the transaction.
+    pub(crate) fn into_part(self) -> Option<Pending> {
+        self.part?.1
+    }
+
+    /// The topics and queues for which undecided transactions have written offsets.
+    pub(crate) fn undecided_queues(&self) -> impl Iterator<Item = &(String, u32)> {
+        self.state.offsets.undecided.of_group(self.name)
     }
 
     /// `None` if there is no such group.
@@ -220,7 +238,7 @@ impl LockedGroup<'_> {
             new.key_ranges = share.commit(position.place, old);
             new.metadata = metadata.into();
             let old = old.map(|old| (&old.key_ranges, &old.metadata, old.info));
-            if old != Some((&new.key_ranges, &new.metadata, info)) {
+            if old != Some((&new.key_ranges, &new.metadata, info)) || offsets.is_undecided(queue) {
                 edits.push(put(&topic.name, queue, new));
             }
         }
@@ -242,7 +260,9 @@ impl LockedGroup<'_> {
         let mut edits = Vec::new();
         for (Position { place, .. }, share) in starts {
             let old = offsets.get(place.queue);
-            if old.is_none_or(|old| share.resume(old).is_none()) {
+            if old.is_none_or(|old| share.resume(old).is_none())
+                && !offsets.is_undecided(place.queue)
+            {
                 let mut new = old.cloned().unwrap_or(offsets.new_record(place, info));
                 new.key_ranges = share.commit(place, old);
                 edits.push(put(&topic.name, place.queue, new));
@@ -255,13 +275,23 @@ impl LockedGroup<'_> {
         if self.state.offsets.has_sync_waiters() { Ok(()) } else { self.unlock().wait() }
     }
 
+    /// Checks that a commit would find the group, or could create it.
+    pub(crate) fn check_commit(&mut self) -> Result<Option<GroupMeta>> {
+        let enabled = self.state.config().group_auto_create_on_commit;
+        self.check_auto_creation("group.auto.create.on.commit", enabled)
+    }
+
     /// Writes edits as a use of the group, and creates it if `group.auto.create.on.commit` allows.
     pub(super) fn write_commit(&mut self, edits: Vec<GroupEdit>) -> Result<()> {
-        let enabled = self.state.config().group_auto_create_on_commit;
-        let old = self.check_auto_creation("group.auto.create.on.commit", enabled)?;
+        let old = self.check_commit()?;
         let new = self.meta_after_use(old.is_none_or(|meta| meta.auto_created));
         let meta = (old != Some(new)).then_some(GroupEdit::Meta(Some(new)));
-        self.write(meta.into_iter().chain(edits).collect())
+        let Some((tag, part)) = self.part.as_mut().filter(|_| !edits.is_empty()) else {
+            return self.write(meta.into_iter().chain(edits).collect());
+        };
+        self.state.offsets.write(self.name, Vec::from_iter(meta))?;
+        *part = Some(self.state.offsets.write_part(self.name, &edits, *tag)?);
+        Ok(())
     }
 
     pub(super) fn meta_after_use(&self, auto_created: bool) -> GroupMeta {

@@ -3,7 +3,8 @@
 //! The [`GroupRegistry`] keeps all groups behind one lock, and lends one out as a [`LockedGroup`].
 //! A group has a durable half, its records in the `offset_store`, and an in-memory half, an
 //! [`Assignment`] of queues to members for each topic that it reads. `topic_offsets`, `bare` and
-//! `lost` interpret the records; `expiry` removes them; `holds` answers the compactor.
+//! `lost` interpret the records; `expiry` removes them; `holds` answers the compactor; `undecided`
+//! has those that wait for their transactions.
 
 mod admin;
 mod assignment;
@@ -20,8 +21,10 @@ mod offset_store;
 pub(crate) mod position;
 mod registry;
 mod topic_offsets;
+mod undecided;
 
 pub(crate) use assignment::{Assignment, MemberSession, QueueAssignment};
+pub(crate) use bare::BareCommit;
 pub use bare::GroupOffset;
 pub use describe::{GroupDescription, GroupInfo, GroupKind, GroupMember, GroupQueue};
 pub(crate) use key_ranges::QueueShare;

@@ -3,16 +3,17 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::holds::HoldIndex;
 use super::registry::schedule_soon;
-use crate::config::{Properties, TopicConfig};
-use crate::error::{Error, ErrorKind, Result};
+use super::undecided::UndecidedOffsets;
+use crate::format::transaction::TransactionTag;
+
+use crate::error::Result;
 use crate::format::group::{CommittedOffset, GroupEdit, StoredGroup};
 use crate::fs::{Env, Purpose};
 use crate::log::{AppendOptions, Pending};
-use crate::message::NewMessage;
+use crate::message::{MessageRef, NewMessage};
 use crate::queue::QueueInner;
 use crate::runtime::Subject;
 use crate::sync::rank;
@@ -20,8 +21,6 @@ use crate::topic::catalog::none_if_not_found;
 use crate::topic::{AppendMode, Catalog, SnapshotInner, TableScanner, TopicInner};
 
 const TOPIC: &str = "groups";
-/// Commits supersede each other quickly, and small segments keep their compaction cheap.
-const SEGMENT_BYTES: u64 = 4 << 20;
 
 pub(super) struct OffsetStore {
     env: Arc<Env>,
@@ -29,9 +28,10 @@ pub(super) struct OffsetStore {
     loaded: bool,
     /// The offsets topic and its only queue. `None` until the first group is created.
     queue: Option<(Arc<TopicInner>, Arc<QueueInner>)>,
-    /// Reflects everything that was written, synced or not.
+    /// Reflects everything that was written, synced or not, apart from what is undecided.
     pub groups: BTreeMap<Arc<str>, StoredGroup>,
     pub holds: HoldIndex,
+    pub undecided: UndecidedOffsets,
     last_write: Option<Pending>,
     /// Each [`PendingSync`] has a clone, so the reference count tells whether anyone is waiting.
     sync_waiters: Arc<()>,
@@ -59,6 +59,7 @@ impl OffsetStore {
             queue: None,
             groups: BTreeMap::new(),
             holds: HoldIndex::default(),
+            undecided: UndecidedOffsets::default(),
             last_write: None,
             sync_waiters: Arc::default(),
         }
@@ -68,7 +69,7 @@ impl OffsetStore {
     /// No user can reach the failed queue to reopen it, so that is done here.
     pub(super) fn load(&mut self) -> Result<()> {
         if self.loaded && self.queue.as_ref().is_none_or(|(_, it)| !it.log.health.has_failed()) {
-            return Ok(());
+            return self.apply_decided();
         }
         *self = Self::new(&self.env, &self.internal);
         schedule_soon(&self.env, &Subject::AllGroups);
@@ -84,15 +85,11 @@ impl OffsetStore {
         if !self.env.read_only && queue.log.health.has_failed() {
             queue.reopen()?;
         }
-        for message in TableScanner::new(SnapshotInner::take(&topic)?) {
+        let snapshot = SnapshotInner::take(&topic)?;
+        self.undecided = UndecidedOffsets::of(&snapshot.pins[0].pin)?;
+        for message in TableScanner::new(snapshot) {
             let message = message?;
-            let (key, value) = (message.key().unwrap_or(&[]), message.value().unwrap_or(&[]));
-            let (group, edit) = GroupEdit::decode(key, value).map_err(|error| {
-                let unsupported = error.is_unsupported();
-                let kind = if unsupported { ErrorKind::Unsupported } else { ErrorKind::Damaged };
-                let offset = message.offset();
-                Error::new(kind, format!("the groups' record {offset} cannot be read: {error}"))
-            })?;
+            let (group, edit) = decode(message.as_ref())?;
             self.apply(group, edit);
         }
         self.queue = Some((topic, queue));
@@ -102,9 +99,31 @@ impl OffsetStore {
     /// Appends edits to one group as an atomic batch. It is synced in the background, unless
     /// someone waits for a [`PendingSync`].
     pub(super) fn write(&mut self, group: &str, edits: Vec<GroupEdit>) -> Result<()> {
-        if edits.is_empty() {
-            return Ok(());
+        if !edits.is_empty() {
+            self.last_write = Some(self.append(group, &edits, None)?.in_background());
+            edits.into_iter().for_each(|edit| self.apply(group, edit));
         }
+        Ok(())
+    }
+
+    /// Appends edits of offsets as a part of a transaction. They count once that has committed.
+    pub(super) fn write_part(
+        &mut self,
+        group: &str,
+        edits: &[GroupEdit],
+        tag: TransactionTag,
+    ) -> Result<Pending> {
+        let part = self.append(group, edits, Some(tag))?;
+        edits.iter().for_each(|edit| self.undecided.insert(tag.id, group, edit));
+        Ok(part)
+    }
+
+    fn append(
+        &mut self,
+        group: &str,
+        edits: &[GroupEdit],
+        transaction: Option<TransactionTag>,
+    ) -> Result<Pending> {
         self.env.check_writable()?;
         schedule_soon(&self.env, &Subject::Group(group.into()));
         let encoded: Vec<_> = edits.iter().map(|edit| edit.encode(group)).collect();
@@ -112,26 +131,41 @@ impl OffsetStore {
             .iter()
             .map(|(key, value)| NewMessage::from_parts(Some(key), value.as_deref()))
             .collect();
-        let options = AppendOptions { purpose: Some(Purpose::Records), ..AppendOptions::default() };
-        let queue = self.queue.take().map_or_else(|| self.create_topic(), Ok)?;
-        let (topic, queue) = self.queue.insert(queue);
-        let pending = topic.submit(Some(&queue.log), &messages, &options, AppendMode::Pipelined)?;
-        self.last_write = Some(pending.in_background());
-        edits.into_iter().for_each(|edit| self.apply(group, edit));
+        let options = AppendOptions {
+            purpose: Some(Purpose::Records),
+            transaction,
+            ..AppendOptions::default()
+        };
+        let (topic, queue) = self.open_queue()?;
+        topic.submit(Some(&queue.log), &messages, &options, AppendMode::Pipelined)
+    }
+
+    /// Reads the offsets again that transactions have written, once those are decided.
+    fn apply_decided(&mut self) -> Result<()> {
+        let Some((_, queue)) = self.queue.clone() else { return Ok(()) };
+        for (id, keys) in self.undecided.decided_in(&queue.log) {
+            for key in keys {
+                let found = queue.index.find_written(self.env.hasher.hash(&key), &key)?;
+                if let Some(record) =
+                    found.map(|it| it.into_message(0)).filter(|it| it.value().is_some())
+                {
+                    let (group, edit) = decode(record.as_ref())?;
+                    self.apply(group, edit);
+                }
+            }
+            self.undecided.remove(id);
+        }
         Ok(())
     }
 
-    fn create_topic(&self) -> Result<(Arc<TopicInner>, Arc<QueueInner>)> {
-        // A failed attempt may have left it there, empty, under a name that may not be durable.
-        if self.internal.names()?.iter().any(|name| name == TOPIC) {
-            rank::restart(|| self.internal.delete(TOPIC))?;
-        }
-        rank::restart(|| self.internal.make_directory(&self.env.root()))?;
-        // The table is only ever read whole, so no reader needs a tombstone.
-        let config =
-            TopicConfig::default().segment_bytes(SEGMENT_BYTES).delete_retention(Duration::ZERO);
-        let topic = rank::restart(|| self.internal.create(TOPIC, config, Properties::new()))?;
-        topic.queue(0).map(|queue| (topic, queue))
+    /// The offsets topic and its queue, which are created if there are none.
+    pub(super) fn open_queue(&mut self) -> Result<&(Arc<TopicInner>, Arc<QueueInner>)> {
+        let create = || {
+            let topic = self.internal.create_internal(TOPIC)?;
+            topic.queue(0).map(|queue| (topic, queue))
+        };
+        let queue = self.queue.take().map_or_else(create, Ok)?;
+        Ok(self.queue.insert(queue))
     }
 
     pub(super) fn pending_sync(&self) -> PendingSync {
@@ -164,6 +198,12 @@ impl OffsetStore {
             }
         }
     }
+}
+
+pub(super) fn decode(record: MessageRef<'_>) -> Result<(&str, GroupEdit)> {
+    let (key, value) = (record.key().unwrap_or(&[]), record.value().unwrap_or(&[]));
+    GroupEdit::decode(key, value)
+        .map_err(|error| error.to_record_error("the groups'", record.offset()))
 }
 
 /// The edit that stores a group's record for a queue, or deletes it for `None`.

@@ -8,12 +8,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::offset_store::{OffsetStore, delete_offsets};
-use super::{Assignment, GroupInfo, GroupKind, LockedGroup, holds};
+use super::{Assignment, BareCommit, GroupInfo, GroupKind, LockedGroup, holds};
 use crate::compaction::{CompactionControl, TombstoneHold, TombstoneHolds};
 use crate::config::{StoreConfig, TopicId};
 use crate::error::{ErrorKind, Result};
 use crate::format::group::{CommittedOffset, StoredGroup};
+use crate::format::transaction::TransactionTag;
 use crate::fs::Env;
+use crate::log::{Log, Pending};
 use crate::runtime::{JobKind, Subject};
 use crate::sync::{Mutex, MutexGuard, rank};
 use crate::topic::catalog::none_if_not_found;
@@ -76,7 +78,26 @@ impl GroupRegistry {
 
     /// Locks the registry for work on one group, which need not exist.
     pub(crate) fn lock<'a>(&'a self, name: &'a str) -> Result<LockedGroup<'a>> {
-        Ok(LockedGroup { state: self.lock_all()?, name })
+        Ok(LockedGroup { state: self.lock_all()?, name, part: None })
+    }
+
+    /// Writes a group's offsets as a part of a transaction, unless there are none.
+    pub(crate) fn commit_bare_in(
+        &self,
+        tag: TransactionTag,
+        name: &str,
+        commit: &BareCommit,
+    ) -> Result<Option<Pending>> {
+        let mut group = self.lock(name)?;
+        group.refresh()?;
+        group.join_transaction(tag);
+        group.commit_bare(commit).map(|()| group.into_part())
+    }
+
+    /// The log of the groups' own topic, which is created if there is none.
+    pub(crate) fn log(&self) -> Result<Arc<Log>> {
+        let offsets = &mut self.lock_all()?.offsets;
+        offsets.load().and_then(|()| Ok(offsets.open_queue()?.1.log.clone()))
     }
 
     pub(crate) fn list(&self) -> Result<Vec<GroupInfo>> {

@@ -46,6 +46,11 @@ impl<'a> TopicOffsets<'a> {
         record.filter(|record| record.topic == self.topic.id())
     }
 
+    /// Whether a transaction that is not decided has written the record for a queue.
+    pub(crate) fn is_undecided(self, queue: u32) -> bool {
+        self.state.offsets.undecided.contains(self.group, &self.topic.name, queue)
+    }
+
     /// A record of one position for the whole queue, with the current time.
     pub(super) fn new_record(self, place: StoredPosition, info: OffsetInfo) -> CommittedOffset {
         CommittedOffset::new(self.topic.id(), self.state.env.time.current(), place, info)

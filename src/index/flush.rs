@@ -37,7 +37,8 @@ pub(super) fn start_memtable(versions: &SuperVersions, from: u64) -> Result<()> 
 /// Replaces the memtables from offset `from` on by one that is read from the log afresh.
 pub(super) fn reload_memtables(versions: &SuperVersions, from: u64) -> Result<()> {
     let view = versions.view(Ends::written)?;
-    let (memtable, slice) = (new_memtable(versions, &view), view.slice().starting_at(from));
+    let (memtable, slice) =
+        (new_memtable(versions, &view), view.slice().stored().starting_at(from));
     memtable.check_room(bytes_in(slice))?;
     memtable.load(slice)?;
     activate(versions, &view, memtable, Some(from))
@@ -59,7 +60,7 @@ pub(super) fn shrink_memtable(versions: &SuperVersions) -> Result<bool> {
     let Some((from, Some(old))) = active.map(|it| (it.offsets.start, it.memtable())) else {
         return Ok(false);
     };
-    let slice = view.coverable(&log.ends).starting_at(from);
+    let slice = view.coverable(log).starting_at(from);
     if slice.start >= slice.end || !old.is_small_and_repetitive() {
         return Ok(false);
     }
@@ -107,7 +108,7 @@ fn activate(
     let now = log.written_view()?;
     // A commit may move the end at any time, and the next install then drops every memtable.
     if from.is_some() && is_continued(began, &now.version) {
-        memtable.load(now.slice().starting_at(view.end))?;
+        memtable.load(now.slice().stored().starting_at(view.end))?;
     }
     let (offsets, mut is_installed) = (from.unwrap_or(now.end)..u64::MAX, false);
     let part = Part { offsets, source: Source::Memtable(memtable.clone()) };
@@ -126,7 +127,7 @@ fn activate(
 /// Starts a new memtable where runs may end just now, and returns that offset.
 pub(super) fn freeze(versions: &SuperVersions) -> Result<u64> {
     let view = versions.view(Ends::committed)?;
-    let end = view.coverable(&versions.log.ends).end;
+    let end = view.coverable(&versions.log).end;
     if view.version.index.parts().last().is_some_and(|last| last.offsets.start < end) {
         start_memtable(versions, end)?;
     }

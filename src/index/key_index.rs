@@ -10,11 +10,13 @@ use super::memtable::Memtable;
 use super::ordered::erasure::time_until_erasure;
 use super::super_version::SuperVersions;
 use super::updater::IndexUpdater;
-use super::{FoundRecord, IndexWork, Run, ordered};
+use super::{FoundRecord, IndexWork, IndexedLog, Run, ordered};
 use crate::error::{ErrorKind, Result};
+use crate::format::transaction_state::HiddenOffsets;
 use crate::fs::CacheSlot;
 use crate::log::{self, Ends, Log};
 use crate::runtime::{JobKind, NEVER, ThrottleFn};
+use crate::segment::LogSlice;
 use crate::sync::{Mutex, MutexGuard, Ordering, rank};
 
 pub(crate) struct KeyIndex {
@@ -54,6 +56,27 @@ impl KeyIndex {
     /// [`Self::find`] among all that is written. It may be called under the append lock.
     pub(crate) fn find_written(&self, hash: u64, key: &[u8]) -> Result<Option<FoundRecord>> {
         self.find_below(Ends::written, hash, key)
+    }
+
+    /// [`Self::find_written`] for a writer who relies on the answer. It fails if an undecided
+    /// transaction may yet change that.
+    pub(crate) fn find_decided(&self, hash: u64, key: &[u8]) -> Result<Option<FoundRecord>> {
+        if self.is_filtered_out(hash) {
+            return Ok(None);
+        }
+        self.versions.with_view(Ends::written, |view| {
+            let log = view.indexed();
+            let Some(hidden) = log.slice.hidden.filter(|it| !it.undecided.is_empty()) else {
+                return log.find(hash, key);
+            };
+            let aborted = HiddenOffsets { aborted: hidden.aborted.clone(), ..Default::default() };
+            let slice = LogSlice { hidden: Some(&aborted), ..log.slice };
+            let found = IndexedLog { slice, ..log }.find(hash, key)?;
+            match found.as_ref().and_then(|found| hidden.undecided.find(found.offset)) {
+                Some(span) => Err(self.log().undecided_error(span.of, "has written the key")),
+                None => Ok(found),
+            }
+        })
     }
 
     #[inline(always)]
@@ -124,6 +147,7 @@ impl KeyIndex {
         if let Ok(view) = self.versions.view(Ends::written)
             && let Ok(Some(filter)) = BloomFilter::build(view.indexed())
             && view.end == self.log().ends.written()
+            && view.version.log.last_stable(view.end) == view.end
         {
             let (memory, number) = (filter.memory(), view.version.log.number);
             self.filter.clear();
@@ -149,10 +173,10 @@ impl KeyIndex {
             self.lock_runs().reduce_runs()?;
         }
         let (from, end) = (view.version.index.memtables_start(), log.ends.written());
-        if !view.version.log.manifest.records_losses() {
+        if !view.version.log.manifest.records_losses() || log.ends.has_transactions() {
             log::flush(&[log])?;
         }
-        let committed = log.ends.committed();
+        let committed = log.settled_end(&log.current(), log.ends.committed());
         if committed.saturating_sub(from) >= end.saturating_sub(committed) {
             flush::flush_below(&self.versions, flush::freeze(&self.versions)?)?;
         }
@@ -202,7 +226,7 @@ impl KeyIndex {
     fn update_memtables(&self, work: IndexWork) -> Result<()> {
         let (_lock, log, versions) = (self.flushes.lock(), self.log(), &self.versions);
         let (view, tuning) = (versions.view(Ends::committed)?, &log.env().tuning);
-        let (index, slice) = (&view.version.index, view.coverable(&log.ends));
+        let (index, slice) = (&view.version.index, view.coverable(log));
         let (from, small) = (index.memtables_start(), log.config().segment_bytes / 4);
         // What compaction has left of a small queue is not worth a file.
         let is_rewritten =

@@ -18,6 +18,7 @@ const TAGS: u64 = 1 << 32;
 
 pub(super) struct MemtableCursor<'a> {
     memtable: &'a Memtable,
+    slice: LogSlice<'a>,
     mode: MergeMode,
     keys: KeyReader<'a>,
     range: EntryRange,
@@ -63,6 +64,7 @@ impl<'a> MemtableCursor<'a> {
         let (chains, taken, newest, pairs, colliding) = Default::default();
         Some(Self {
             memtable,
+            slice,
             mode,
             keys,
             range,
@@ -121,10 +123,13 @@ impl<'a> MemtableCursor<'a> {
 
     /// Takes some more entries from the block's chains, and keeps those that are not superseded.
     fn follow_chains(&mut self) -> Result<()> {
-        let Self { keys, range, base, chains, taken, newest, pairs, colliding, .. } = self;
+        let Self { slice, keys, range, base, chains, taken, newest, pairs, colliding, .. } = self;
         self.memtable.with_table(|table| table.follow(range, chains, taken));
         let locate =
             |keys: &KeyReader<'_>, it| keys.locate(0, &KeyEntry::unpack(it, *base), u64::MAX);
+        if slice.hidden.is_some() {
+            taken.retain(|(_, packed)| !slice.hides(KeyEntry::unpack(*packed, *base).offset));
+        }
         for (chain, packed) in taken.drain(..) {
             let key =
                 newest[chain as usize].get_or_insert(NewestKey { latest: packed, example: packed });

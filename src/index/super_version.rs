@@ -50,10 +50,12 @@ impl IndexView {
     }
 
     /// The part of a view of what is committed that a run may cover. Unsynced messages count
-    /// if a loss of them would be recorded, since that voids the run.
-    pub(super) fn coverable(&self, ends: &Ends) -> LogSlice<'_> {
-        let is_any = self.version.log.manifest.records_losses();
-        self.slice().within(0..if is_any { u64::MAX } else { ends.synced() })
+    /// if a loss of them would be recorded, since that voids the run. It ends before the
+    /// first transaction that is not settled.
+    pub(super) fn coverable(&self, log: &Log) -> LogSlice<'_> {
+        let version = &self.version.log;
+        let end = if version.manifest.records_losses() { u64::MAX } else { log.ends.synced() };
+        self.slice().within(0..log.settled_end(version, end))
     }
 
     /// Changes whenever a segment or a run is given up.

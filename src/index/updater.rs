@@ -86,7 +86,7 @@ impl<'a> IndexUpdater<'a> {
     /// The first gap or range of stale runs from offset `from` on.
     fn next_to_rebuild(&self, from: u64, work: IndexWork) -> Result<Option<Range<u64>>> {
         self.versions.with_view(Ends::committed, |view| {
-            let (index, slice) = (&view.version.index, view.coverable(&self.log.ends));
+            let (index, slice) = (&view.version.index, view.coverable(self.log));
             let gap = index.first_gap(slice.start.max(from)..slice.end);
             let gap = gap.filter(|_| !slice.all_segments.is_empty());
             let (mut stale, end) =

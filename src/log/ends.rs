@@ -20,6 +20,8 @@ pub(crate) struct Ends {
     high_watermark: AtomicU64,
     /// Whether the queue was split or merged, and so will never grow.
     has_children: AtomicBool,
+    /// Whether a transaction was ever seen in it. If not, no reader need look for one.
+    has_transactions: AtomicBool,
     /// For each time that the log may have been truncated, the offset below which it was kept.
     truncations: Mutex<Vec<u64>>,
     /// The length of that list, which appends read without its lock.
@@ -38,6 +40,7 @@ impl Ends {
             acknowledged: AtomicU64::new(0),
             high_watermark: AtomicU64::new(u64::MAX),
             has_children: AtomicBool::new(false),
+            has_transactions: AtomicBool::new(false),
             truncations: Mutex::default(),
             truncation_epoch: AtomicU64::new(0),
             changed: Event::new(),
@@ -79,6 +82,15 @@ impl Ends {
     #[inline]
     pub(crate) fn has_children(&self) -> bool {
         self.has_children.load(Acquire)
+    }
+
+    #[inline]
+    pub(crate) fn has_transactions(&self) -> bool {
+        self.has_transactions.load(Acquire)
+    }
+
+    pub(super) fn set_has_transactions(&self) {
+        self.has_transactions.store(true, Release);
     }
 
     /// Whether the queue has children, and all that it holds is committed.

@@ -3,22 +3,24 @@
 use std::sync::Arc;
 
 use super::health::HealthState;
+use super::manifest::replay_commits;
 use super::obsolete_files::ObsoleteFiles;
 use super::recovery::{self, DirScan, Readers};
 use super::write::{self, WriteState};
-use super::{Ends, Log, ManifestGuard, Purge, SyncHintFile, TopicContext, Version, replay_history};
+use super::{Ends, Log, ManifestGuard, Purge, SyncHintFile, TopicContext, Version};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::manifest::{self, DataLoss, Manifest, ManifestState, ReplicaMeta, Watermarks};
 use crate::format::removals::Removals;
 use crate::fs::Dir;
 use crate::runtime::QueueJobs;
+use crate::segment::LogSlice;
 use crate::sync::Ordering;
 
 /// What a load has found, for whoever keeps derived files in the log's directory.
 pub(crate) struct LoadedFiles<'a> {
     pub names: &'a [String],
     pub manifest: &'a ManifestState,
-    /// The end of what is synced and committed.
+    /// The end of what is synced and committed. Neither passes a transaction that is not settled.
     pub stable_end: u64,
     pub committed_end: u64,
     /// The [`Version::loads`] of the version that is about to be published.
@@ -124,16 +126,20 @@ impl Log {
     }
 
     /// Replaces all of the log's state by what `scan` has found, while nobody appends, syncs or
-    /// commits. Returns the derived files that are of no use.
+    /// commits. Readers get no further than `acknowledged`, or than the commit numbered `last_commit`.
+    /// Returns the derived files that are of no use.
     pub(super) fn load(
         &self,
         scan: &DirScan,
-        acknowledged: u64,
+        (acknowledged, last_commit): (u64, u64),
         on_load: OnLoad<'_>,
     ) -> Result<Vec<String>> {
         let DirScan { manifest, segments, names, unfinished, .. } = scan;
         let (end, synced, mut history) = (scan.end(), scan.synced(), manifest.history.clone());
-        replay_history(self, &mut history, segments, end)?;
+        let replayed =
+            replay_commits(self, &mut history, LogSlice::of(segments, 0..end), last_commit)?;
+        history.transactions.hidden.aborted.remove(0..manifest.watermarks.log_start);
+        let acknowledged = acknowledged.min(replayed);
         let last_time = segments.iter().map(|it| it.summary().last_time).max().unwrap_or(0);
         self.env().time.observe_append_time(last_time.max(manifest.time));
         let high_watermark = manifest.replica.map_or(u64::MAX, |replica| {
@@ -144,7 +150,9 @@ impl Log {
             replica.high_watermark.max(hinted.max(known).unwrap_or(0)).min(end)
         });
         let (stable_end, load) = (synced.min(high_watermark), self.current().loads + 1);
-        let committed_end = acknowledged.min(high_watermark);
+        let settled = history.transactions.unsettled_from(stable_end).min(replayed);
+        let (stable_end, committed_end) =
+            (stable_end.min(settled), acknowledged.min(high_watermark).min(settled));
         let unused = on_load(LoadedFiles { names, manifest, stable_end, committed_end, load });
 
         let mut appender = self.lock_appender();
@@ -160,6 +168,7 @@ impl Log {
                 loads: load,
                 ..Version::default()
             };
+            self.restore_hidden(version, &history.transactions);
             self.context.changes.fetch_add(1, Ordering::SeqCst);
             let rewrites = unfinished.as_ref().map_or(manifest.rewrites, |it| it.rewrites);
             self.manifest.restore(manifest.generation, rewrites);
@@ -167,6 +176,9 @@ impl Log {
             self.ends.reset(end, acknowledged, synced);
         });
         let active = scan.unsealed().last().filter(|_| unfinished.is_none());
+        if !history.transactions.open.is_empty() {
+            self.env().decisions.request_search();
+        }
         appender.restore(manifest.replica, active, history, last_time);
         self.recovery.begin(unfinished.clone());
         self.health.set(scan.damage.clone().map_or(HealthState::Healthy, HealthState::Damaged));

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::HashSet;
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
 use super::manifest_file::{ManifestFile, difference};
@@ -11,6 +11,7 @@ use super::{Log, Version, producers};
 use crate::error::{Outcome, Result};
 use crate::format::append_history::AppendHistory;
 use crate::format::manifest::ManifestState;
+use crate::format::transaction_state::TransactionStates;
 use crate::segment::{LogSlice, Segment};
 use crate::sync::{AtomicBool, AtomicU64, Mutex, MutexGuard, Ordering, rank};
 
@@ -50,6 +51,10 @@ pub(crate) struct VersionEdit<'a> {
     pub(super) unsealed: &'a [Arc<Segment>],
     /// One of `sealed` that is only a prefix of the segment that it was.
     pub shortened: Option<Arc<Segment>>,
+    /// Offsets at which it leaves no aborted message.
+    pub purged: Range<u64>,
+    /// The transactions of a log that gets another end.
+    transactions: Option<Box<TransactionStates>>,
     /// Whether the log is to end at `state.sealed_end`, with the high watermark of `state`.
     moves_ends: bool,
 }
@@ -66,7 +71,15 @@ impl<'a> VersionEdit<'a> {
             None => (version.next_sequence, version.end()),
         };
         state.replica.iter_mut().for_each(|replica| replica.high_watermark = log.ends.committed());
-        Self { state, sealed: sealed.into(), unsealed, shortened: None, moves_ends: false }
+        Self {
+            state,
+            sealed: sealed.into(),
+            unsealed,
+            shortened: None,
+            purged: 0..0,
+            transactions: None,
+            moves_ends: false,
+        }
     }
 
     /// Makes `end` the log's end, and `high_watermark` the least that is committed.
@@ -133,7 +146,10 @@ impl<'a> ManifestGuard<'a> {
             edit.state.rewrites = log.manifest.next_rewrite();
             last_time = edit.sealed.last().map_or(0, |last| last.summary().last_time);
             history = edit.state.history.clone();
-            replay_history(log, &mut history, &edit.sealed, edit.state.sealed_end)
+            replay_history(log, &mut history, &edit.sealed, edit.state.sealed_end)?;
+            history.transactions.hidden.aborted.remove(0..edit.state.watermarks.log_start);
+            edit.transactions = Some(history.transactions.clone());
+            Ok(())
         })?;
         log.lock_appender().replace_history(history, last_time);
         log.ends.notify();
@@ -169,13 +185,18 @@ impl<'a> ManifestGuard<'a> {
         // Damage that hides batches from the history stops only a commit that would destroy them.
         // One that moves the ends replays for itself all that it keeps.
         let is_unread = |segment: &Arc<Segment>| {
-            segment.summary().has_append_history && segment.summary().end > edit.state.history.end
+            segment.summary().kinds.has_append_history
+                && segment.summary().end > edit.state.history.end
         };
         if losing.any(is_unread) && !edit.moves_ends {
             replayed?;
         }
         let idle_before = producers::idle_before(log);
         producers::prune(log, &mut edit.state.history, idle_before);
+        let purged = edit.purged.clone();
+        let states = &mut edit.state.history.transactions;
+        states.hidden.purge(purged.clone(), edit.state.watermarks.log_start);
+        states.settle_below(u64::MAX);
         let waiting = || stable.uncompacted_since().unwrap_or_else(|_| stable.oldest_time());
         let erasure = ErasureProgress {
             fully_compacted_to: before.watermarks.fully_compacted_to,
@@ -213,7 +234,7 @@ impl<'a> ManifestGuard<'a> {
         if before.watermarks.log_start != start {
             log.context.trimmed.notify(usize::MAX);
         }
-        log.lock_appender().after_commit(idle_before, open_sequence);
+        log.lock_appender().after_commit(idle_before, open_sequence, (purged, start));
         log.jobs.notify();
         Ok(())
     }
@@ -230,6 +251,11 @@ impl<'a> ManifestGuard<'a> {
             log.context.changes.fetch_add(1, Ordering::SeqCst);
         }
         version.end_moves += u64::from(edit.moves_ends);
+        match &edit.transactions {
+            Some(states) => log.restore_hidden(version, states),
+            None if version.hidden.is_none() => {}
+            None => version.change_hidden(|it| it.purge(edit.purged, state.watermarks.log_start)),
+        }
         if let Some(replica) = state.replica.filter(|_| edit.moves_ends) {
             log.ends.reset(state.sealed_end, state.sealed_end, state.sealed_end);
             log.ends.set_high_watermark(replica.high_watermark);
@@ -245,22 +271,39 @@ pub(crate) fn replay_history(
     segments: &[Arc<Segment>],
     end: u64,
 ) -> Result<()> {
+    replay_commits(log, history, LogSlice::of(segments, 0..end), u64::MAX).map(drop)
+}
+
+/// [`replay_history`] that stops before the marker of any commit with a number above `last_commit`.
+/// Returns the offset at which it has stopped.
+pub(super) fn replay_commits(
+    log: &Log,
+    history: &mut AppendHistory,
+    slice: LogSlice<'_>,
+    last_commit: u64,
+) -> Result<u64> {
     let max_producers = log.config().producer_id_max;
-    history.producers.evict_down_to(max_producers);
-    let rest = LogSlice { all_segments: segments, start: history.end, end };
-    for segment in rest.segments().iter().filter(|segment| segment.summary().has_append_history) {
+    history.evict_producers(max_producers);
+    let rest = slice.starting_at(history.end);
+    for segment in rest.segments().iter().filter(|it| it.summary().kinds.has_append_history) {
         let slice = LogSlice { all_segments: std::slice::from_ref(segment), ..rest };
-        slice.for_each_batch(|cursor, pos| {
+        let stopped = slice.for_each_batch(|cursor, pos| {
             let header = &pos.header;
-            if header.end() <= end {
+            if header.marker().is_some_and(|marker| marker.commit_number > last_commit) {
+                return Ok(ControlFlow::Break(header.base));
+            }
+            if header.end() <= rest.end {
                 let raw = header.host_value_len.map(|_| cursor.read_raw(&pos)).transpose()?;
                 let body = raw.map(|raw| &raw[header.header_len.into()..]);
                 history.apply(header, body.and_then(|body| header.host_value(body)));
-                history.producers.evict_down_to(max_producers);
+                history.evict_producers(max_producers);
             }
-            Ok(ControlFlow::<()>::Continue(()))
+            Ok(ControlFlow::Continue(()))
         })?;
+        if let Some(end) = stopped {
+            return Ok(end);
+        }
     }
-    history.end = history.end.max(end);
-    Ok(())
+    history.end = history.end.max(rest.end);
+    Ok(rest.end)
 }

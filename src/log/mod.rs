@@ -11,6 +11,7 @@
 //! | [`obsolete_files`] | Files that no list has any more, and the snapshots that pin them |
 //! | [`health`] | Whether it has failed, or is damaged |
 //! | [`write`] | The active segment, group commit, and idempotent producers |
+//! | [`transactions`] | Which transactions are decided, and which for good |
 //! | [`recovery`] | What an open found, until that is durable |
 //! | [`secondary`] | Opening a log that another process writes |
 //!
@@ -26,6 +27,7 @@ mod position;
 mod read;
 mod recovery;
 mod secondary;
+mod transactions;
 mod ttl;
 mod version;
 mod wait;
@@ -38,24 +40,25 @@ use event_listener::Event;
 
 pub(crate) use ends::Ends;
 pub(crate) use lifecycle::{LoadedFiles, OnLoad};
-use manifest::replay_history;
+
 pub(crate) use manifest::{ManifestGuard, VersionEdit};
 pub(crate) use obsolete_files::{Pin, Purge};
 pub use position::{Checkpoint, Position};
 pub(crate) use position::{check_position, offset_reached, position_in, read_from};
-pub use read::{Messages, MessagesIter, ReadOptions};
+pub use read::{Isolation, Messages, MessagesIter, ReadOptions};
 pub(crate) use read::{check_within, read, read_in};
 pub use recovery::{CutTail, Recovery};
 pub(crate) use recovery::{DirScan, Freshness, LOSS_WINDOW, read_header, scan};
 pub(crate) use secondary::{MAX_READ_ATTEMPTS, Secondary, is_overtaken};
+pub use transactions::{OpenTransaction, QueueProducer};
 pub(crate) use ttl::is_live;
 pub(crate) use version::{Version, View};
 pub(crate) use wait::Goal;
 pub use wait::{Pending, Waiting};
 pub(crate) use write::{
-    AppendGuard, AppendObserver, AppendResult, FencingToken, JournalCommit, PreparedBatch,
-    SpaceNeeded, SyncHintFile, flush, prefetch_append, prefetch_log, producers,
-    with_writeback_ahead,
+    AppendGuard, AppendObserver, AppendResult, FencingToken, JournalCommit, MAX_APPEND_BYTES,
+    NewMarker, PreparedBatch, SpaceNeeded, SyncHintFile, flush, prefetch_append, prefetch_log,
+    producers, with_writeback_ahead,
 };
 pub use write::{AppendOptions, Role};
 
@@ -90,6 +93,9 @@ pub struct Offsets {
     pub start: u64,
     /// The end of what is committed, which is the end that readers see.
     pub end: u64,
+    /// The first offset of any undecided transaction, or else `end`. A read of committed messages
+    /// stops here.
+    pub last_stable: u64,
     /// The end of what is on disk.
     pub synced: u64,
     /// The next offset that will be assigned.
@@ -140,7 +146,8 @@ impl Log {
     pub(crate) fn offsets(&self) -> Result<Offsets> {
         let View { version, end } = self.view()?;
         let (synced, written) = (self.ends.synced(), self.ends.written());
-        Ok(Offsets { start: version.watermarks.log_start, end, synced, written })
+        let (start, last_stable) = (version.watermarks.log_start, version.last_stable(end));
+        Ok(Offsets { start, end, last_stable, synced, written })
     }
 
     pub(crate) fn current(&self) -> Arc<Version> {

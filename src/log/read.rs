@@ -18,6 +18,16 @@ use crate::segment::{Segment, VerifiedBatch};
 const TYPICAL_MESSAGE_BYTES: usize = 100;
 const MAX_PREALLOCATED_MESSAGES: usize = 1 << 14;
 
+/// What a read makes of transactions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Isolation {
+    /// It passes over aborted messages, and stops at the first undecided one.
+    #[default]
+    Committed,
+    /// It returns undecided messages too, and aborted ones until compaction has removed them.
+    Uncommitted,
+}
+
 /// The limits of one read. Whatever they are, it returns at least one message if there is one.
 ///
 /// ```
@@ -35,13 +45,20 @@ pub struct ReadOptions<'a> {
     pub(crate) max_messages: usize,
     pub(crate) max_bytes: usize,
     pub(crate) tag: Option<&'a str>,
+    isolation: Isolation,
     /// Whether `max_bytes` may end a read only between appends.
     pub(crate) whole_batches: bool,
 }
 
 impl Default for ReadOptions<'_> {
     fn default() -> Self {
-        Self { max_messages: usize::MAX, max_bytes: 1 << 20, tag: None, whole_batches: false }
+        Self {
+            max_messages: usize::MAX,
+            max_bytes: 1 << 20,
+            tag: None,
+            isolation: Isolation::Committed,
+            whole_batches: false,
+        }
     }
 }
 
@@ -54,6 +71,11 @@ impl<'a> ReadOptions<'a> {
     /// The most bytes of messages to scan, before compression: 1 MiB by default.
     pub fn max_bytes(self, max_bytes: usize) -> Self {
         Self { max_bytes, ..self }
+    }
+
+    /// Whether it returns only the messages of committed transactions, as it does by default.
+    pub fn isolation(self, isolation: Isolation) -> Self {
+        Self { isolation, ..self }
     }
 
     /// Returns only messages with this tag. Such a read may return none, but it advances.
@@ -124,7 +146,8 @@ impl Messages {
         self.next
     }
 
-    /// The queue's committed end at the time of the read.
+    /// The queue's committed end at the time of the read, or its
+    /// [last stable offset](crate::Offsets::last_stable) if the read had to stop there.
     pub fn end(&self) -> u64 {
         self.end
     }
@@ -290,8 +313,11 @@ pub(crate) fn read_in(
     options: &ReadOptions<'_>,
 ) -> Result<Messages> {
     check_within(log, offset, view.end)?;
-    let slice = view.slice().starting_at(offset);
-    let mut read = Messages::new(log.number, offset, view.end);
+    let slice = match options.isolation {
+        Isolation::Committed => view.slice().within(offset..view.last_stable().max(offset)),
+        Isolation::Uncommitted => view.slice().stored().starting_at(offset),
+    };
+    let mut read = Messages::new(log.number, offset, slice.end);
     // Growing the list by steps would copy it, and fault its pages in, at every read.
     let offsets = slice.end.saturating_sub(slice.start) as usize;
     let expected = offsets.min(options.max_bytes / TYPICAL_MESSAGE_BYTES).min(options.max_messages);
@@ -337,13 +363,13 @@ pub(crate) fn read_in(
                 wanted
             },
         )?;
-        read.next = stop.unwrap_or(pos.header.end().min(view.end));
+        read.next = stop.unwrap_or(pos.header.end().min(slice.end));
         let full = stop.is_some() || ((messages == 0 || bytes == 0) && !first);
         Ok(if full { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
     });
     match stopped {
         Ok(Some(())) => {}
-        Ok(None) => read.next = view.end,
+        Ok(None) => read.next = slice.end,
         // The messages before the error are returned, and the next read gets the error.
         Err(_) if !read.is_empty() => {}
         Err(error) => return Err(error),

@@ -32,12 +32,13 @@ impl Secondary {
         Ok(fingerprint(log, &read_hint(log)?)? != self.fingerprint.load(Ordering::Acquire))
     }
 
-    /// Loads the log from its files. Any error shows when the log is read.
-    pub(crate) fn load(&self, log: &Log, on_load: OnLoad<'_>) {
+    /// Loads the log from its files, up to the commit with the number `last_commit`. Any error shows
+    /// when the log is read.
+    pub(crate) fn load(&self, log: &Log, last_commit: u64, on_load: OnLoad<'_>) {
         let _manifest = log.lock_manifest();
         let loaded = self.scan(log).and_then(|found| {
             let found = DirScan { unfinished: None, ..found };
-            log.load(&found, acknowledged(&found), on_load)
+            log.load(&found, (acknowledged(&found), last_commit), on_load)
         });
         loaded.map_or_else(|error| log.fail_to_open(error), |_| log.ends.notify());
     }

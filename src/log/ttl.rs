@@ -11,7 +11,7 @@ impl Version {
     /// Whether the message at `offset` has expired for readers. Its append time is read only if the
     /// clock jumped while its segment was written, so that the deadline alone does not tell.
     pub(crate) fn has_expired(&self, offset: u64, deadline: Deadline, now: &Now) -> Result<bool> {
-        let slice = LogSlice { all_segments: &self.segments, start: offset, end: offset + 1 };
+        let slice = LogSlice::of(&self.segments, offset..offset + 1);
         let summary = slice.segments().first().map(|segment| segment.summary());
         let times = summary.map_or(0..=u64::MAX, |it| it.first_time..=it.last_time);
         let cutoffs = now.expiry_cutoffs(times, Trust::Visible);

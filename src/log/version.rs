@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::error::{Error, Result};
 use crate::format::manifest::{ManifestState, Watermarks};
+use crate::format::transaction_state::HiddenOffsets;
 use crate::segment::{LogSlice, Segment};
 use crate::sync::{AtomicU64, Ordering, RwLock, rank};
 
@@ -17,6 +18,8 @@ pub(crate) struct Version {
     pub manifest: Arc<ManifestState>,
     /// A copy of the manifest's, which every read needs.
     pub watermarks: Watermarks,
+    /// Its undecided and aborted messages. A decision shows here before its marker is written.
+    pub hidden: Option<Arc<HiddenOffsets>>,
     /// Counts all versions.
     pub number: u64,
     /// Counts the versions that gave up a file, or part of one.
@@ -36,10 +39,23 @@ impl Version {
         self.segments.last().map_or(0, |last| last.summary().end).max(self.manifest.sealed_end)
     }
 
-    /// Its messages from the log's start up to `end`.
+    /// Its messages from the log's start up to `end`, less those that are undecided or aborted.
     #[inline]
     pub(crate) fn slice(&self, end: u64) -> LogSlice<'_> {
-        LogSlice { all_segments: &self.segments, start: self.watermarks.log_start, end }
+        let (start, hidden) = (self.watermarks.log_start, self.hidden.as_deref());
+        LogSlice { all_segments: &self.segments, start, end, hidden }
+    }
+
+    /// The offset of its first undecided message, or else `end` if that is lower.
+    #[inline]
+    pub(crate) fn last_stable(&self, end: u64) -> u64 {
+        let (start, Some(hidden)) = (self.watermarks.log_start, &self.hidden) else { return end };
+        hidden.undecided.within(start..end).next().map_or(end, |span| span.start.max(start))
+    }
+
+    pub(super) fn change_hidden(&mut self, change: impl FnOnce(&mut HiddenOffsets)) {
+        change(Arc::make_mut(self.hidden.get_or_insert_default()));
+        self.hidden.take_if(|hidden| hidden.is_empty());
     }
 
     /// The active segment, and any before it that no sync has sealed yet.
@@ -80,10 +96,16 @@ impl View {
         self.version.slice(self.end)
     }
 
+    /// The end of what a reader of committed messages can go through in order.
+    #[inline]
+    pub(crate) fn last_stable(&self) -> u64 {
+        self.version.last_stable(self.end)
+    }
+
     /// The append time of the first message above the watermark `fully_compacted_to`.
     pub(crate) fn uncompacted_since(&self) -> Result<Option<u64>> {
         let Watermarks { fully_compacted_to, uncompacted_since, .. } = self.version.watermarks;
-        let first = LogSlice { start: fully_compacted_to, ..self.slice() }.first()?;
+        let first = LogSlice { start: fully_compacted_to, ..self.slice().stored() }.first()?;
         Ok(first.map(|first| first.time).into_iter().chain(uncompacted_since).min())
     }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 use event_listener::EventListener;
 
 use super::write::{Waiter, with_writeback_ahead};
-use super::{FencingToken, Log, Role};
+use super::{FencingToken, Isolation, Log, Role, View};
 use crate::config::Durability;
 use crate::debug::impl_debug;
 use crate::error::{ErrorKind, Outcome, Result};
@@ -27,8 +27,8 @@ pub struct Pending {
 
 #[derive(Clone, Copy)]
 pub(crate) enum Goal {
-    /// A committed end past this offset.
-    Arrival(u64),
+    /// Something past this offset for such a reader.
+    Arrival(u64, Isolation),
     /// A written end past this offset.
     Written(u64),
     /// That an append with this token is synced up to this end.
@@ -37,7 +37,7 @@ pub(crate) enum Goal {
 }
 
 /// A future that resolves to the end that it waited for: the synced end for a sync, the written end
-/// for a follower's fetch, and the committed end otherwise.
+/// for a follower's fetch, the end that a read would give for an arrival, and else the committed end.
 ///
 /// It is `Send + 'static`, needs no runtime, does no I/O when polled, and is safe to drop.
 ///
@@ -72,6 +72,15 @@ impl Pending {
         self.log.number
     }
 
+    pub(crate) fn log(&self) -> &Arc<Log> {
+        &self.log
+    }
+
+    /// That of its queue when it was written.
+    pub(crate) fn role(&self) -> Role {
+        self.token.role
+    }
+
     /// The offsets that the messages were given.
     pub fn offsets(&self) -> Range<u64> {
         self.offsets.clone()
@@ -87,7 +96,7 @@ impl Pending {
         wait_for_sync(&self.log, self.offsets.end, self.token)
     }
 
-    /// [`Pending::wait`] for appends to one topic, which share a sync as far as they can.
+    /// [`Pending::wait`] for appends to one store, which share a sync as far as they can.
     pub(crate) fn wait_for_all(all: &[Self]) -> Result<()> {
         let waiting = all.iter().filter(|it| it.durability == Durability::Sync);
         let Some(first) = waiting.clone().next() else { return Ok(()) };
@@ -99,12 +108,23 @@ impl Pending {
         synced.fold(Ok(()), Result::and).and_then(|()| waiting.map(wait).fold(Ok(()), Result::and))
     }
 
+    /// The same append, which is acknowledged only by a sync whatever its topic asks.
+    pub(crate) fn always_synced(self) -> Self {
+        Self { durability: Durability::Sync, ..self }
+    }
+
+    /// Whether readers can see it, or why they never may.
+    pub(crate) fn is_committed(&self) -> Result<bool> {
+        let reached = poll_goal(&self.log, Goal::Committed(self.offsets.end, self.token));
+        reached.transpose().map(|end| end.is_some())
+    }
+
     /// Whether it is acknowledged only by a sync.
     pub(crate) fn needs_sync(&self) -> bool {
         self.durability == Durability::Sync
     }
 
-    fn is_synced(&self) -> bool {
+    pub(crate) fn is_synced(&self) -> bool {
         self.log.ends.synced() >= self.offsets.end
     }
 
@@ -186,10 +206,14 @@ fn poll_goal(log: &Log, goal: Goal) -> Option<Result<u64>> {
     let has_lost_role =
         matches!(goal, Goal::Committed(end, token) if has_lost_role(log, end, token));
     let (now, end, token) = match goal {
-        Goal::Arrival(offset) => {
+        Goal::Arrival(offset, isolation) => {
             // A queue with children will bring nothing more, so nobody waits at its end.
-            let reached = |end: u64| (end > offset || ends.is_final()).then(|| ends.committed());
-            return log.view().map(|view| reached(view.end)).transpose();
+            let reached = |view: View| {
+                let end =
+                    if isolation == Isolation::Committed { view.last_stable() } else { view.end };
+                if ends.is_final() { Some(ends.committed()) } else { (end > offset).then_some(end) }
+            };
+            return log.view().map(reached).transpose();
         }
         Goal::Written(offset) => {
             let is_over = ends.has_children() || log.fencing_token().role != Role::Leader;

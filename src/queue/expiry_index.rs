@@ -67,7 +67,9 @@ impl ExpiryIndex {
             return Ok(Duration::MAX);
         }
         // The time is read after the view, so that its timeline covers every message.
-        log.with_view(Log::view, |view| deadlines.update(view.slice(), &log.env().now(), visit))?;
+        log.with_view(Log::view, |view| {
+            deadlines.update(view.slice().within(0..view.last_stable()), &log.env().now(), visit)
+        })?;
         let next =
             deadlines.segments.values().map(|segment| segment.next).fold(NO_DEADLINE, i64::min);
         let left_ms = next.saturating_sub_unsigned(log.env().time.current()).max(0) as u64;

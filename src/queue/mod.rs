@@ -50,7 +50,7 @@ impl QueueInner {
         let index = Arc::new(KeyIndex::new(log.clone()));
         let secondary = log.env().read_only.then(Secondary::default);
         match &secondary {
-            Some(secondary) => secondary.load(&log, &|found| index.versions.load(found)),
+            Some(secondary) => secondary.load(&log, u64::MAX, &|found| index.versions.load(found)),
             None => log.open(&|found| index.versions.load(found)),
         }
         match secondary {
@@ -77,11 +77,13 @@ impl QueueInner {
         self.secondary.as_ref().map_or(Ok(false), |secondary| secondary.is_stale(&self.log))
     }
 
-    /// In a read-only store, loads it again if its files have changed.
-    pub(crate) fn refresh(&self) -> Result<()> {
-        if let (Some(secondary), true) = (&self.secondary, self.is_stale()?) {
+    /// In a read-only store, loads it again if its files have changed, up to the commit with the
+    /// number `last_commit`. A marker shows in none of the files that tell of a change.
+    pub(crate) fn refresh(&self, last_commit: u64) -> Result<()> {
+        let is_open = self.log.with_transactions(|states| !states.open.is_empty());
+        if let (Some(secondary), true) = (&self.secondary, is_open || self.is_stale()?) {
             let _index = self.index.lock();
-            secondary.load(&self.log, &|found| self.index.versions.load(found));
+            secondary.load(&self.log, last_commit, &|found| self.index.versions.load(found));
             self.index.versions.current();
             self.reset_jobs();
         }
@@ -141,8 +143,8 @@ impl QueueInner {
 
     /// Whether it has no message above its start.
     pub(crate) fn is_empty(&self) -> bool {
-        let has_no_segments = || self.log.current().segments.is_empty();
-        self.log.offsets().is_ok_and(|it| it.start >= it.written || has_no_segments())
+        let has_no_messages = || self.log.current().messages() == 0;
+        self.log.offsets().is_ok_and(|it| it.start >= it.written || has_no_messages())
     }
 
     /// Fails if background work on it must stop.

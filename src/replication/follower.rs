@@ -23,12 +23,13 @@ pub(crate) fn append(
     let shipment = validate::import(log, shipment, last_time)?;
     let (header, token, appender) = (&shipment.header, follower.token, log.lock_appender());
     validate::check_continues(log, header, log.ends.written(), appender.history())?;
+    validate::check_markers(log, &shipment, appender.history())?;
     let history = header.history.is_some().then(|| appender.history().clone());
     drop(appender);
     validate::apply_leader_watermarks(log, &shipment, inherited)?;
 
     let (offsets, committed) = (header.offsets.clone(), header.committed());
-    if let Some(history) = history.and_then(|history| history_to_commit(history, &shipment)) {
+    if history.is_some_and(|history| needs_history(history, &shipment)) {
         drop(follower);
         let mut staged = StagedSegments::new(log, offsets.start);
         staged.add(&shipment.batches)?;
@@ -36,7 +37,9 @@ pub(crate) fn append(
         staged.commit(|segments| {
             ingest::commit(log, &follower, |edit| {
                 edit.sealed.to_mut().extend_from_slice(segments);
-                edit.state.history = history;
+                // Compaction may have removed aborted messages since the history was first read.
+                let mut history = log.lock_appender().history().clone();
+                edit.state.history = apply_history(&mut history, &shipment).unwrap_or(history);
                 edit.end_at(offsets.end, committed);
                 Ok(())
             })
@@ -54,12 +57,12 @@ pub(crate) fn append(
     Ok(Pending::new(log.clone(), offsets, token, log.config().durability))
 }
 
-/// Compaction strips batches of their producers and hosts' values. This is the history that must be
-/// committed with a shipment, if its batches alone would give another.
-fn history_to_commit(mut history: AppendHistory, shipment: &Shipment) -> Option<AppendHistory> {
+/// Compaction strips batches of their producers and hosts' values. A shipment must be committed with
+/// its leader's history if its batches alone would give another.
+fn needs_history(mut history: AppendHistory, shipment: &Shipment) -> bool {
     let mut from_batches = history.clone();
     from_batches.apply_all(&shipment.batches, u64::MAX);
-    apply_history(&mut history, shipment).filter(|_| history != from_batches)
+    apply_history(&mut history, shipment).is_some() && history != from_batches
 }
 
 /// Writes batches as an append is written. On a full disk it lets go of the follower's lock while

@@ -90,12 +90,13 @@ impl SnapshotInstall {
             );
             return Err(log.dir.error(ErrorKind::Diverged, text));
         }
+        validate::check_markers(log, &shipment, &self.history)?;
         self.deletes = self.deletes.after(log, header, inherited)?;
         self.removals = validate::removals_after(log, self.removals, &shipment);
         self.staged.add(batches)?;
         self.committed_history =
             apply_history(&mut self.history, &shipment).unwrap_or(self.committed_history);
-        self.history.producers.evict_down_to(log.config().producer_id_max);
+        self.history.evict_producers(log.config().producer_id_max);
         Ok(Self { last_header: shipment.header, ..self })
     }
 

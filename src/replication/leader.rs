@@ -7,7 +7,7 @@ use crate::error::{ErrorKind, Result};
 use crate::format::batch::BatchHeader;
 use crate::format::batch_builder::{BatchAttributes, BatchBuilder, EncodedBatches};
 use crate::format::manifest::DeletesApplied;
-use crate::format::shipment::{FetchHeader, Shipment};
+use crate::format::shipment::{FetchHeader, Settled, Shipment};
 use crate::log::{Log, Role, View, check_within};
 use crate::segment::{BatchPos, SegmentCursor};
 
@@ -33,8 +33,13 @@ pub(crate) fn fetch(
 ) -> Result<Shipment> {
     let epoch = log.fencing_token().leader_epoch;
     require_role(&log.lock_appender(), &[Role::Leader], epoch)?;
+    let ended_below = log.ends.stable();
+    let unsettled = log.with_transactions(|states| Some(states.unsettled_from(ended_below)));
+    let began_below = unsettled.unwrap_or(u64::MAX).min(ended_below);
     let shipment = log.with_view(Log::written_view, |view| {
-        fetch_in(log, view, epoch, from, max_bytes.min(MAX_BYTES), descendants)
+        let mut shipment = fetch_in(log, view, epoch, from, max_bytes.min(MAX_BYTES), descendants)?;
+        shipment.header.settled = Settled { began_below, ended_below };
+        Ok(shipment)
     });
     // Only a follower's log is ever truncated, so one that still leads was read in one piece.
     require_role(&log.lock_appender(), &[Role::Leader], epoch).and(shipment)
@@ -75,6 +80,7 @@ fn fetch_in(
         history: None,
         clock: Some(now.sender_clock()),
         removals: view.version.manifest.removals.clone().filter(|_| compacted),
+        settled: Settled::default(),
     };
     if compacted || prev_epoch.is_none() {
         header.history = view.version.manifest.history.slice(header.history_start()..end);
@@ -89,14 +95,14 @@ fn fetch_in(
 
 fn read_batches(log: &Log, view: &View, from: u64, max_bytes: usize) -> Result<FetchedBatches> {
     let mut fetched = FetchedBatches { end: from, ..FetchedBatches::default() };
-    let full = view.slice().starting_at(from).for_each_batch(|cursor, pos| {
+    let full = view.slice().stored().starting_at(from).for_each_batch(|cursor, pos| {
         let (header, last) = (pos.header, fetched.batches.headers.last());
         let between_appends = last.is_some_and(|last| !last.continued);
         if between_appends && fetched.batches.bytes.len() + header.len() as usize > max_bytes {
             return Ok(ControlFlow::Break(()));
         }
         fetched.compacted |= header.base > fetched.end
-            || header.span != u64::from(header.count)
+            || (header.span != u64::from(header.count) && header.marker().is_none())
             || cursor.segment.id.rewrite != 0;
         if header.base < from {
             rebuild_from(from, cursor, pos, &mut fetched.batches)?;

@@ -1,4 +1,4 @@
-//! A replicated queue's role, its leader epochs, and the two bounds that its host sets.
+//! A replicated queue's role, its leader epochs, and the bounds that its host sets.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -105,6 +105,9 @@ impl ReplicaState {
         }
         drop(appender);
         log.ends.notify();
+        if log.ends.has_transactions() {
+            log.env().decisions.request_search();
+        }
         committed.inspect(|()| tracing::info!(queue = log.dir.owner, ?role, epoch, "took a role"))
     }
 
@@ -162,6 +165,7 @@ impl ReplicaState {
             leader_epoch: replica.leader_epoch,
             high_watermark: first_offset,
             tombstone_bound: replica.tombstone_bound.map(|_| first_offset),
+            marker_bound: replica.marker_bound.map(|_| first_offset),
             ..ReplicaMeta::default()
         })
     }
@@ -182,21 +186,27 @@ impl ReplicaState {
             ends.set_high_watermark(offset);
             self.log.sync_hint.update(|hint| hint.high_watermark = offset);
             ends.notify();
+            if self.log.has_undecided() {
+                self.log.env().decisions.advance_commits_soon();
+            }
         }
         offset.max(before)
     }
 
-    pub(crate) fn set_tombstone_bound(&self, bound: Option<u64>) -> Result<()> {
+    /// Commits a change to one of the bounds on what compaction may drop.
+    pub(crate) fn set_bound(&self, set: impl Fn(&mut ReplicaMeta)) -> Result<()> {
         let mut manifest = self.log.lock_recovered()?;
-        let Some(replica) = manifest.state().replica else {
-            let text = "only a replicated queue has a tombstone bound; give it a role first";
+        let Some(before) = manifest.state().replica else {
+            let text = "only a replicated queue has a bound for tombstones or markers; give it a role first";
             return Err(self.log.dir.error(ErrorKind::InvalidInput, text));
         };
-        if replica.tombstone_bound == bound {
+        let mut after = before;
+        set(&mut after);
+        if after == before {
             return Ok(());
         }
         manifest.commit(|edit| {
-            edit.state.replica.iter_mut().for_each(|replica| replica.tombstone_bound = bound);
+            edit.state.replica.iter_mut().for_each(set);
             Ok(())
         })
     }

@@ -5,11 +5,13 @@
 //! applied deletes since it began to copy. It then takes the drop over as its own, so that it
 //! judges positions from other replicas as they would.
 
+use std::collections::BTreeSet;
+
 use crate::error::{Error, ErrorDetail, ErrorKind, Result};
 use crate::format::append_history::AppendHistory;
 use crate::format::manifest::{DeletesApplied, Watermarks};
 use crate::format::removals::Removals;
-use crate::format::shipment::{FetchHeader, Shipment};
+use crate::format::shipment::{FetchHeader, Settled, Shipment};
 use crate::log::{Log, Version};
 
 /// Gives a shipment this store's append times, from `floor` on.
@@ -59,6 +61,26 @@ pub(super) fn check_continues(
         Some(_) => return Ok(()),
     };
     Err(log.dir.error(kind, text).with_detail(ErrorDetail::End(end)))
+}
+
+/// Checks that a copy with this `history` would get the marker of each of its open transactions.
+/// Its leader may have dropped one, and only that tells the outcome.
+pub(super) fn check_markers(log: &Log, shipment: &Shipment, history: &AppendHistory) -> Result<()> {
+    let Settled { began_below, ended_below } = shipment.header.settled;
+    let open = history.transactions.open.iter().filter(|(_, open)| open.first < began_below);
+    let mut ended: BTreeSet<_> = open.map(|(id, _)| *id).collect();
+    if ended.is_empty() || shipment.header.offsets.end < ended_below {
+        return Ok(());
+    }
+    let markers = shipment.batches.headers.iter().filter(|header| header.marker().is_some());
+    markers.filter_map(|header| header.transaction).for_each(|tag| _ = ended.remove(&tag.id));
+    ended.first().map_or(Ok(()), |id| {
+        let text = format_args!(
+            "its leader has dropped the marker of transaction {id}, which this copy lacks; \
+             install an export"
+        );
+        Err(log.dir.error(ErrorKind::PositionLost, text))
+    })
 }
 
 pub(super) fn has_children_error(log: &Log) -> Error {

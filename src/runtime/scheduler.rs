@@ -30,6 +30,7 @@ pub(crate) enum Subject {
     Store,
     Journal,
     Memtables,
+    Transactions,
     /// A topic's full name, and the number of one of its queues.
     Queue(Arc<str>, u32),
     /// Every consumer group, after something has happened that may change all their deadlines.

@@ -10,6 +10,7 @@ use crate::format::batch::{BatchEntry, BatchHeader};
 use crate::format::batch_builder::{BatchAttributes, BatchBuilder, EncodedBatches};
 use crate::format::compression::block_bytes;
 use crate::format::segment::{HEADER_LEN, SegmentHeader, SegmentOrigin};
+use crate::format::transaction::TransactionTag;
 use crate::fs::{Cleanup, Dir, FileWriter};
 
 /// A segment that is being written. Its file is removed unless it is finished.
@@ -58,6 +59,19 @@ impl SegmentBuilder {
         Ok(())
     }
 
+    /// Adds some consecutive messages of a stored batch. They stay in its transaction, and lose its
+    /// producer and its host's value.
+    pub(crate) fn add_part(
+        &mut self,
+        header: &BatchHeader,
+        entries: &[BatchEntry<'_>],
+    ) -> Result<()> {
+        self.end_batch()?;
+        self.epoch = header.leader_epoch;
+        entries.iter().for_each(|entry| self.batch.add_existing(*entry, &mut self.encoded));
+        self.end_batch_in(header.transaction)
+    }
+
     /// Adds a stored batch unchanged, with its producer and host's value.
     pub(crate) fn add_batch(&mut self, header: BatchHeader, stored: &[u8]) -> Result<()> {
         self.end_batch()?;
@@ -66,7 +80,12 @@ impl SegmentBuilder {
     }
 
     fn end_batch(&mut self) -> Result<()> {
-        let attributes = BatchAttributes { leader_epoch: self.epoch, ..Default::default() };
+        self.end_batch_in(None)
+    }
+
+    fn end_batch_in(&mut self, transaction: Option<TransactionTag>) -> Result<()> {
+        let attributes =
+            BatchAttributes { leader_epoch: self.epoch, transaction, ..Default::default() };
         self.batch.finish(self.codec, attributes, &mut self.encoded);
         self.encoded.write_headers(self.header.salt, self.output.end(), 0);
         self.output.pending.extend_from_slice(&self.encoded.bytes);

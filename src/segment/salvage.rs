@@ -129,11 +129,11 @@ impl IntactRange {
                 copy.add_batch(pos.header, cursor.read_raw(&pos)?)?;
                 continue;
             }
-            // The remainder of a partial append loses its producer and its host's value.
+
             let (batch, mut entries) = (cursor.read_batch(pos)?, Vec::new());
             batch.for_each_entry(|entry| entries.push(entry))?;
             entries.retain(|entry| self.offsets.contains(&entry.offset));
-            entries.into_iter().try_for_each(|entry| copy.add_entry(entry, header.leader_epoch))?;
+            copy.add_part(header, &entries)?;
         }
         Ok(())
     }

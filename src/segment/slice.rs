@@ -10,7 +10,11 @@ use crate::error::Result;
 use crate::format::batch::{BatchEntry, OffsetTime};
 use crate::format::offset_index::OffsetIndexEntry;
 use crate::format::segment::{HEADER_LEN, SegmentSummary};
+use crate::format::transaction_state::HiddenOffsets;
 use crate::time::{Now, Trust};
+
+/// More hidden offsets than this are passed by the offset index, and not header by header.
+const SEEK_OFFSETS: u64 = 256;
 
 #[derive(Clone, Copy)]
 pub(crate) struct LogSlice<'a> {
@@ -18,9 +22,21 @@ pub(crate) struct LogSlice<'a> {
     pub all_segments: &'a [Arc<Segment>],
     pub start: u64,
     pub end: u64,
+    /// It does not have the messages at these offsets.
+    pub hidden: Option<&'a HiddenOffsets>,
 }
 
 impl<'a> LogSlice<'a> {
+    /// All that `segments` store at `offsets`, whatever has become of its transaction.
+    pub(crate) fn of(segments: &'a [Arc<Segment>], offsets: Range<u64>) -> Self {
+        Self { all_segments: segments, start: offsets.start, end: offsets.end, hidden: None }
+    }
+
+    /// The same offsets, with their undecided and aborted messages.
+    pub(crate) fn stored(self) -> Self {
+        Self { hidden: None, ..self }
+    }
+
     /// The part of it that lies in `offsets`.
     pub(crate) fn within(self, offsets: Range<u64>) -> Self {
         Self { start: self.start.max(offsets.start), end: self.end.min(offsets.end), ..self }
@@ -32,7 +48,12 @@ impl<'a> LogSlice<'a> {
 
     #[inline]
     pub(crate) fn contains(&self, offset: u64) -> bool {
-        (self.start..self.end).contains(&offset)
+        (self.start..self.end).contains(&offset) && !self.hides(offset)
+    }
+
+    #[inline(always)]
+    pub(crate) fn hides(&self, offset: u64) -> bool {
+        self.hidden.is_some_and(|hidden| hidden.hidden_until(offset).is_some())
     }
 
     /// The index in `all_segments` of the only segment that can hold `offset`.
@@ -58,11 +79,27 @@ impl<'a> LogSlice<'a> {
         &self,
         mut visit: impl FnMut(&mut SegmentCursor<'a>, BatchPos) -> Result<ControlFlow<T>>,
     ) -> Result<Option<T>> {
+        let mut from = self.start;
         for segment in self.segments() {
-            let mut cursor = segment.cursor_near(self.start)?;
-            while let Some(pos) = cursor.advance_to(self.start)? {
+            let mut cursor = segment.cursor_near(from)?;
+            while let Some(pos) = cursor.advance_to(from)? {
                 if pos.header.base >= self.end {
                     return Ok(None);
+                }
+                if let Some(until) =
+                    self.hidden.and_then(|it| it.hidden_until(pos.header.end() - 1))
+                {
+                    from = until;
+                    if until >= self.end {
+                        return Ok(None);
+                    }
+                    if until >= segment.summary().end {
+                        break;
+                    }
+                    if until > pos.header.end() + SEEK_OFFSETS {
+                        cursor = segment.cursor_near(until)?;
+                    }
+                    continue;
                 }
                 if let ControlFlow::Break(answer) = visit(&mut cursor, pos)? {
                     return Ok(Some(answer));
@@ -80,7 +117,8 @@ impl<'a> LogSlice<'a> {
         let each = |segment: &Arc<Segment>| {
             Ok(segment.count_below(self.end)?.saturating_sub(segment.count_below(self.start)?))
         };
-        self.segments().iter().map(each).sum()
+        let stored: u64 = self.segments().iter().map(each).sum::<Result<_>>()?;
+        Ok(stored.saturating_sub(self.hidden.map_or(0, |it| it.count(self.start..self.end))))
     }
 
     /// Its first message.
@@ -119,7 +157,7 @@ impl<'a> LogSlice<'a> {
             return Ok(self.end);
         }
         let young = |time: u64| time >= young_from;
-        let first = self.find(
+        let first = self.stored().find(
             |summary| young(summary.last_time),
             |entry| !young(entry.time),
             |pos| young(pos.header.last_time()),
@@ -135,7 +173,7 @@ impl<'a> LogSlice<'a> {
         let young = summaries.find(|it| it.messages != 0 && !now.has_aged(it.last_time, age));
         let time = match young.map(|summary| summary.first_time) {
             Some(first) if now.has_aged(first, age) => {
-                self.starting_at(self.aged_below(age, now)?).first()?.map(|next| next.time)
+                self.stored().starting_at(self.aged_below(age, now)?).first()?.map(|next| next.time)
             }
             first => first,
         };

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::{StoreInner, journal, space};
 use crate::compaction::{CompactionReport, Driver};
 use crate::error::Result;
+use crate::format::transaction::TransactionId;
 use crate::fs::{Flusher, TimelineFile};
 use crate::journal::{Retire, Retirement};
 use crate::log;
@@ -26,7 +27,11 @@ pub(super) fn run(
     if kind == JobKind::Flush {
         let queues: Vec<_> = subjects.iter().filter_map(|it| find_queue(store, it)).collect();
         let logs = queues.iter().map(|it| &it.log).filter(|it| !it.health.has_failed());
-        return log::flush(&logs.collect::<Vec<_>>());
+        let flushed = log::flush(&logs.collect::<Vec<_>>());
+        if subjects.contains(&Subject::Transactions) {
+            store.transactions.advance_commits();
+        }
+        return flushed;
     }
     let run_one = |subject: &Subject| match subject {
         Subject::Store if kind == JobKind::Compact => {
@@ -47,6 +52,7 @@ pub(super) fn run(
             // Whatever can make a group miss a delete leads to a maintenance job in its topic.
             if kind == JobKind::Maintain { done.and(store.groups.check_topic(name)) } else { done }
         }
+        Subject::Transactions => store.transactions.maintain(),
         Subject::AllGroups => store.groups.maintain_all(),
         Subject::Group(name) => store.groups.maintain(name),
     };
@@ -124,6 +130,7 @@ impl ClockAndSpaceMonitor {
             }
             store.for_each_queue(|queue| queue.log.jobs.schedule_all());
             store.groups.schedule_all();
+            store.transactions.schedule_all();
         }
     }
 }
@@ -135,7 +142,13 @@ fn find_queue(store: &StoreInner, subject: &Subject) -> Option<Arc<QueueInner>> 
 
 impl Flusher for StoreInner {
     fn flush_next(&self) -> bool {
-        let next = self.dir.env.scheduler.take(JobKind::Flush, NEVER, 1);
+        let (env, next) = (&self.dir.env, self.dir.env.scheduler.take(JobKind::Flush, NEVER, 1));
+        // The writer may hold locks that a commit takes, and commits free no unsynced bytes.
+        if next == [Subject::Transactions] {
+            let has_flushed = self.flush_next();
+            env.decisions.advance_commits_soon();
+            return has_flushed;
+        }
         // Another queue's failure is its own, and shows in its health.
         _ = run(self, JobKind::Flush, &next, Driver::Host, &mut CompactionReport::default());
         !next.is_empty()
@@ -143,6 +156,10 @@ impl Flusher for StoreInner {
 
     fn flush_memtables(&self) {
         self.memtables.make_room(self);
+    }
+
+    fn finish_commit(&self, id: TransactionId) {
+        self.transactions.finish_commit(id);
     }
 
     fn retire_journal(&self) {

@@ -33,6 +33,7 @@ use crate::runtime::{JobKind, Runner};
 use crate::sync::{Mutex, rank};
 use crate::topic::catalog::INTERNAL;
 use crate::topic::{Catalog, TopicInner};
+use crate::transaction::Coordinator;
 
 /// Closes the store when the last public handle is dropped. Workers hold only the [`StoreInner`].
 pub(crate) struct CloseGuard(pub Arc<StoreInner>);
@@ -45,6 +46,7 @@ pub(crate) struct StoreInner {
     /// The engine's own topics, such as the one for groups' offsets.
     pub internal: Arc<Catalog>,
     pub groups: Arc<GroupRegistry>,
+    pub transactions: Coordinator,
     /// The store's file as it is on disk. Its lock serializes changes of the settings.
     file: Mutex<StoreFile, rank::StoreSettings>,
     overrides: options::Overrides,
@@ -100,6 +102,7 @@ impl StoreInner {
         self.control.configure(effective);
         self.dir.env.configure(&effective);
         self.groups.schedule_all();
+        self.transactions.schedule_all();
         self.workers.adjust(self)
     }
 
@@ -107,9 +110,11 @@ impl StoreInner {
         let mut lock = self.lock.lock();
         self.control.stop();
         let stopped = self.workers.adjust(self);
+        self.transactions.advance_commits();
         self.commit.journal.stop_writes();
         let logs = journal::KnownLogs::of(self);
         let mut closed = stopped.and(self.catalog.close()).and(self.internal.close());
+        self.transactions.close();
         self.commit.forget_waiting();
         if lock.is_some() {
             let retirement = Retirement::begin(&self.commit.journal);

@@ -23,6 +23,7 @@ use crate::runtime::{JobKind, NEVER, Subject};
 use crate::sync::Mutex;
 use crate::time::TimelineOrigin;
 use crate::topic::catalog::{Catalog, INTERNAL, TOPICS};
+use crate::transaction::Coordinator;
 
 const LOCK_FILE: &str = "lock";
 
@@ -65,6 +66,8 @@ impl OpenOptions {
         let internal = Arc::new(Catalog::open(&dir, INTERNAL, &control, &commit)?);
         commit.journal.forget_read();
         let groups = GroupRegistry::new(&dir.env, &control, &catalog, &internal);
+        let catalogs = [catalog.clone(), internal.clone()];
+        let transactions = Coordinator::new(&dir.env, &control, catalogs, &groups, file.version);
         if !read_only {
             catalog.make_directory(&dir)?;
             // On a full disk the store still opens. Each write that needs the reserve tries again.
@@ -79,6 +82,7 @@ impl OpenOptions {
             catalog,
             internal,
             groups,
+            transactions,
             file,
             overrides,
             workers: Default::default(),
@@ -98,6 +102,7 @@ impl OpenOptions {
             // What an earlier process has left goes now, or else in the background.
             _ = super::journal::erase(&store);
         }
+        store.transactions.recover();
         let guard = Arc::new(CloseGuard(store));
         guard.0.workers.adjust(&guard.0).map(|()| guard)
     }

@@ -31,11 +31,17 @@ ranks! {
     StoreClose: "Held while the store closes.",
     StoreSettings: "Held while the store's settings change.",
     Workers: "Held while background threads are started or joined.",
+    TransactionalProducer: "Held while a transactional producer appends, or its state changes.",
     CatalogChange: "Held while a topic is created or deleted.",
     Expiry: "Held while a queue's expired keys get their tombstones.",
     TopicChange: "Held while a topic's settings or its set of queues change.",
     Compaction: "Held by whoever compacts a queue. A family's are taken together, oldest first.",
+    Settling: "Held while decided transactions get their last markers, or open ones are looked for.",
+    Commit: "Held while a transaction's commit takes a step.",
     Groups: "Guards all consumer groups and their offsets.",
+    TransactionTable: "Held while the coordinator's topic is made or reopened.",
+    Markers: "Held while a transaction is made visible, and gets its markers.",
+    Visibility: "Held by a snapshot while it is taken, and by a transaction while it shows.",
     Replication: "Held while a queue's role, high watermark or follower's end changes.",
     MemtableJob: "Held by the thread that flushes memtables in the background.",
     MemtableVictims: "Guards the list of memtables that are to be flushed next.",
@@ -47,7 +53,7 @@ ranks! {
     JournalRound: "Guards the buffers of the thread that syncs the journal.",
     Journal: "Guards the journal's files, and is held while a frame is written and synced.",
     JournalManifest: "Held while the journal's manifest is replaced.",
-    Append: "Held while messages get their offsets and are written.",
+    Append: "Held while messages get their offsets. A transaction takes its queues' together.",
     Timeline: "Held while the store's timeline is saved.",
     ObsoleteFiles: "Guards a queue's obsolete files and its snapshots' pins.",
     Memtable: "Guards the in-memory part of a queue's key index.",
@@ -59,11 +65,11 @@ ranks! {
 
 thread_local! {
     /// One bit for each rank that this thread holds.
-    static HELD: Cell<u32> = const { Cell::new(0) };
+    static HELD: Cell<u64> = const { Cell::new(0) };
 }
 
 /// Records that this thread holds a rank, until it is dropped. It is empty in a release build.
-pub(crate) struct HeldRank([u32; ENABLED as usize]);
+pub(crate) struct HeldRank([u64; ENABLED as usize]);
 
 impl HeldRank {
     /// Panics in a debug build if blocking on a lock of rank `R` would break the order.
@@ -71,8 +77,8 @@ impl HeldRank {
     pub(crate) fn check<R: Ranked>() -> Self {
         if ENABLED && let Some(innermost) = HELD.get().checked_ilog2() {
             let (held, wanted) = (ALL[innermost as usize], R::RANK);
-            let is_family = (held, wanted) == (Rank::Compaction, Rank::Compaction);
-            let in_order = innermost < wanted as u32 || is_family;
+            let is_one_of_a_set = held == wanted && matches!(held, Rank::Compaction | Rank::Append);
+            let in_order = innermost < wanted as u32 || is_one_of_a_set;
             assert!(in_order, "lock order: {wanted:?} is taken while {held:?} is held");
         }
         Self::record::<R>()

@@ -89,7 +89,8 @@ impl ViewUpdater {
     fn apply_up_to_current_ends(&mut self) -> Result<()> {
         self.state.topic.refresh()?;
         let queues = self.state.topic.queues()?;
-        let ends = queues.iter().map(|queue| Ok((queue.number(), queue.offsets()?.end)));
+        queues.iter().for_each(|queue| queue.log().finish_commits());
+        let ends = queues.iter().map(|queue| Ok((queue.number(), queue.offsets()?.last_stable)));
         let (mut ends, mut stalls) = (ends.collect::<Result<Vec<_>>>()?, 0);
         loop {
             // One empty poll may just be the wake-up that was meant for the view's thread.
@@ -175,7 +176,8 @@ impl ViewUpdater {
     /// Replaces the map with a snapshot's in one step, and tells the listeners the difference.
     fn rebuild(&mut self) -> Result<()> {
         self.consumer = None;
-        let (starts, snapshot) = (LogStarts::of(&self.state.topic)?, self.state.topic.snapshot()?);
+        let (starts, snapshot) =
+            (LogStarts::of(&self.state.topic)?, self.state.topic.stable_snapshot()?);
         let (mut entries, mut events) = (ViewMap::new(&self.state.topic), Vec::new());
         let old = self.state.contents.read();
         for message in snapshot.scan() {

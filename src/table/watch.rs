@@ -117,7 +117,7 @@ impl WatchOptions {
     pub fn open(self) -> Result<Watch> {
         let Self { topic, keys, tag } = self;
         let (starts, snapshot, config) =
-            (LogStarts::of(&topic)?, topic.snapshot()?, topic.config());
+            (LogStarts::of(&topic)?, topic.stable_snapshot()?, topic.config());
         let mut consumer = topic.consumer().checkpoint(snapshot.checkpoint());
         let current: Box<dyn Iterator<Item = _> + Send + Sync> = match (&keys, config.routing) {
             (KeySelector::One(key), Routing::Key) => {

@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::TopicInner;
 use super::manifest::create_topic;
@@ -246,6 +247,24 @@ impl Catalog {
         };
         tracing::info!(topic = name, queues = config.queues, "created a topic");
         opened
+    }
+
+    /// Creates one of the engine's own topics, whose table is only ever read whole. The caller may
+    /// hold any lock that no change to this catalog takes.
+    pub(crate) fn create_internal(&self, name: &str) -> Result<Arc<TopicInner>> {
+        // Its records supersede each other quickly, and small segments keep their compaction cheap.
+        let config = TopicConfig::default()
+            .segment_bytes(4 << 20)
+            .delete_retention(Duration::ZERO)
+            .max_message_bytes(64 << 20);
+        rank::restart(|| {
+            // A failed attempt may have left it there, empty, under a name that may not be durable.
+            if self.names()?.iter().any(|it| it == name) {
+                self.delete(name)?;
+            }
+            self.make_directory(&self.dir.env.root())?;
+            self.create(name, config, Properties::new())
+        })
     }
 
     pub(crate) fn delete(&self, name: &str) -> Result<()> {

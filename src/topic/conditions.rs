@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::lookup::Latest;
 use super::{AppendMode, Layout};
 use crate::error::{Conflict, Error, ErrorDetail, ErrorKind, Outcome, Result};
-use crate::log::AppendResult;
+use crate::log::{AppendResult, Log};
 use crate::message::{Condition, NewMessage};
 
 /// Appends `messages` to queue `index` at wall time `now` if their conditions hold. `append` does
@@ -15,47 +15,104 @@ pub(super) fn append_if_met(
     index: usize,
     messages: &[NewMessage<'_>],
     (mode, now): (AppendMode, i64),
-    append: impl FnOnce(&mut dyn FnMut() -> Result<()>) -> Result<AppendResult>,
+    mut append: impl FnMut(&mut dyn FnMut() -> Result<()>) -> Result<AppendResult>,
 ) -> Result<AppendResult> {
     let log = &layout.queues[index].log;
-    // A first check, outside the append lock, warms the page cache.
-    first_unmet(layout, index, messages, now)?;
     let mut unmet = None;
-    let written = append(&mut || {
-        unmet = first_unmet(layout, index, messages, now)?.map(|unmet| (unmet, log.ends.written()));
-        unmet.as_ref().map_or(Ok(()), |_| Err(Error::new(ErrorKind::ConditionFailed, "")))
+    let written = once_decided(log, || {
+        // A first check, outside the append lock, warms the page cache.
+        Unmet::find(layout, index, messages, now)?;
+        append(&mut || {
+            unmet = Unmet::find(layout, index, messages, now)?;
+            unmet.as_ref().map_or(Ok(()), |_| Err(Error::new(ErrorKind::ConditionFailed, "")))
+        })
     });
-    let Some(((failed, latest), end)) = unmet else { return written };
-    let (holder, value) = latest.unzip();
-    let holder = &layout.queues[holder.unwrap_or(index)];
-    let offset = value.as_ref().map(|value| value.offset());
-    let state = match (&value, messages[failed].condition) {
-        (latest, Some(Condition::Newer)) => {
-            let stored = latest.as_ref().map(|latest| latest.record().version());
-            match stored.filter(|stored| *stored >= messages[failed].timestamp_at(now)) {
-                Some(stored) => format!("the key was last written with timestamp {stored}"),
-                None => "an earlier message of the batch is as new".into(),
-            }
-        }
-        (None, _) => "the key is absent".into(),
-        (Some(it), _) => format!("the key's latest message has offset {}", it.offset()),
-    };
-    // The state that a blocking caller is shown must be as durable as an acknowledgement. A
-    // pipelined caller can wait for its arrival, since whoever wrote it has asked for its sync.
-    if mode == AppendMode::Blocking {
-        log.acknowledge(end).map_err(|error| error.with_outcome(Outcome::NotWritten))?;
-        offset.into_iter().for_each(|offset| holder.replica.wait_for_conflict_commit(offset));
-    }
-    let message = value.filter(|value| value.offset() < holder.log.ends.committed());
-    let text = format_args!("the condition is not met: {state}");
-    let error = log.dir.error(ErrorKind::ConditionFailed, text);
-    Err(error.with_detail(ErrorDetail::Conflict(Conflict { index: failed, offset, message })))
+    unmet.map_or(written, |unmet| Err(unmet.into_error(layout, mode)))
 }
 
-/// The latest message of `key` among all that is written, acknowledged or not.
+/// Runs `attempt`, and again each time that it has met a transaction in `log` which has since been
+/// decided. One that is being committed soon is.
+pub(crate) fn once_decided<T>(log: &Log, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    loop {
+        let result = attempt();
+        let Some(id) = result.as_ref().err().and_then(Error::undecided) else { return result };
+        log.finish_commit(id);
+        if log.is_undecided(id, 0) {
+            return result;
+        }
+    }
+}
+
+/// A condition that does not hold.
+pub(crate) struct Unmet {
+    /// The index of its message.
+    pub message: usize,
+    /// The index of its queue in the layout, and that queue's written end at the time.
+    queue: usize,
+    end: u64,
+    /// The key's live value, or for [`Condition::Newer`] its latest message.
+    latest: Option<Latest>,
+    /// For that condition, the timestamp that was refused.
+    timestamp: Option<i64>,
+}
+
+impl Unmet {
+    /// The first among `messages` for queue `index`, at wall time `now`.
+    pub(super) fn find(
+        layout: &Layout,
+        index: usize,
+        messages: &[NewMessage<'_>],
+        now: i64,
+    ) -> Result<Option<Self>> {
+        Ok(first_unmet(layout, index, messages, now)?.map(|(message, latest)| {
+            let is_versioned = messages[message].condition == Some(Condition::Newer);
+            let timestamp = is_versioned.then(|| messages[message].timestamp_at(now));
+            Self {
+                message,
+                queue: index,
+                end: layout.logs[index].ends.written(),
+                latest,
+                timestamp,
+            }
+        }))
+    }
+
+    /// The caller holds no append lock, since this may wait for a sync.
+    pub(crate) fn into_error(self, layout: &Layout, mode: AppendMode) -> Error {
+        let (log, (holder, value)) = (&layout.logs[self.queue], self.latest.unzip());
+        let holder = &layout.queues[holder.unwrap_or(self.queue)];
+        let offset = value.as_ref().map(|value| value.offset());
+        let state = match (&value, self.timestamp) {
+            (latest, Some(timestamp)) => {
+                let stored = latest.as_ref().map(|latest| latest.record().version());
+                match stored.filter(|stored| *stored >= timestamp) {
+                    Some(stored) => format!("the key was last written with timestamp {stored}"),
+                    None => "an earlier message of the batch is as new".into(),
+                }
+            }
+            (None, _) => "the key is absent".into(),
+            (Some(it), _) => format!("the key's latest message has offset {}", it.offset()),
+        };
+        // The state that a blocking caller is shown must be as durable as an acknowledgement. A
+        // pipelined caller can wait for its arrival, since whoever wrote it has asked for its sync.
+        if mode == AppendMode::Blocking {
+            if let Err(error) = log.acknowledge(offset.map_or(self.end, |offset| offset + 1)) {
+                return error.with_outcome(Outcome::NotWritten);
+            }
+            offset.into_iter().for_each(|offset| holder.replica.wait_for_conflict_commit(offset));
+        }
+        let message = value.filter(|value| value.offset() < holder.log.ends.committed());
+        let text = format_args!("the condition is not met: {state}");
+        let conflict = Conflict { index: self.message, offset, message };
+        log.dir.error(ErrorKind::ConditionFailed, text).with_detail(ErrorDetail::Conflict(conflict))
+    }
+}
+
+/// The latest message of `key` among all that is written, acknowledged or not. It fails with
+/// [`ErrorKind::InUse`] if that is undecided.
 pub(super) fn latest_written(layout: &Layout, index: usize, key: &[u8]) -> Result<Option<Latest>> {
     let hash = layout.dir.env.hasher.hash(key);
-    let find = |index: usize| layout.queues[index].index.find_written(hash, key);
+    let find = |index: usize| layout.queues[index].index.find_decided(hash, key);
     layout.find_latest(index, layout.point(key), find)
 }
 

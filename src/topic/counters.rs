@@ -20,7 +20,10 @@ pub struct QueueCounters {
     pub start: u64,
     /// The end of what is committed.
     pub end: u64,
-    /// The exact number of messages that it stores, tombstones included.
+    /// The first offset of any undecided transaction, or else `end`.
+    pub last_stable: u64,
+    /// The exact number of messages that it stores, tombstones included. Undecided and aborted ones
+    /// do not count.
     pub messages: u64,
     /// The bytes of its segments.
     pub bytes: u64,
@@ -67,6 +70,7 @@ fn count(queue: &QueueCompactor, writer: &WriterProcess) -> QueueCounters {
         queue: log.number,
         start: version.watermarks.log_start,
         end: log.ends.committed(),
+        last_stable: log.last_stable(),
         bytes: version.bytes(),
         garbage_bytes: 0,
         failing: messages.is_err() || writer.report(queue).error.is_some(),

@@ -23,9 +23,10 @@ pub(super) fn expire(topic: &TopicInner, queue: &QueueInner) -> Result<Duration>
         Ok(())
     });
     let waited = last_by_queue.values().map(Pending::wait).fold(Ok(()), Result::and);
-    // A follower writes nothing of its own: its leader's tombstones will come.
-    let next = next
-        .or_else(|it| if it.kind() == ErrorKind::Fenced { Ok(Duration::ZERO) } else { Err(it) });
+    // A follower writes nothing of its own: its leader's tombstones will come. And a tombstone must
+    // not delete the value that an undecided transaction has written.
+    let must_wait = |error: &Error| matches!(error.kind(), ErrorKind::Fenced | ErrorKind::InUse);
+    let next = next.or_else(|it| if must_wait(&it) { Ok(Duration::ZERO) } else { Err(it) });
     next.and_then(|next| waited.map(|()| next))
 }
 

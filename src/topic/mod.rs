@@ -3,7 +3,8 @@
 //! The [`catalog`] has a store's topics. Each has a [`manifest`], whose [`layout`] lists its queues
 //! and which [`reshape`] changes by splits and merges. [`write`](mod@write) appends by [`routing`],
 //! under [`conditions`] and idempotent [`producers`], or as a [`routed`] batch for many queues.
-//! A [`versioned`] batch skips what is stale. [`lookup`], [`get_many`](mod@get_many), [`snapshot`],
+//! A [`versioned`] batch skips what is stale, and a transaction has a [`part`] for each queue.
+//! [`lookup`], [`get_many`](mod@get_many), [`snapshot`],
 //! [`scan`] and [`range`] read the table, and [`history`] and [`as_of`] its past. [`jobs`] runs each
 //! queue's background work, such as [`expiry`]. [`stats`](mod@stats) and [`counters`](mod@counters)
 //! report on it.
@@ -21,6 +22,7 @@ mod layout;
 pub(crate) mod lineage_replication;
 mod lookup;
 pub(crate) mod manifest;
+mod part;
 mod producers;
 mod range;
 pub(crate) mod reshape;
@@ -44,6 +46,7 @@ pub use as_of::AsOf;
 pub(crate) use as_of::get_as_of;
 pub(crate) use async_append::append_async;
 pub(crate) use catalog::Catalog;
+pub(crate) use conditions::{Unmet, once_decided};
 pub use counters::QueueCounters;
 pub(crate) use counters::counters;
 pub(crate) use get_many::{get_many, get_many_in};
@@ -51,6 +54,7 @@ pub(crate) use history::{HistoryReader, KeyLog};
 pub(crate) use layout::Layout;
 pub use layout::QueueLineage;
 pub(crate) use manifest::TopicEdit;
+pub(crate) use part::QueuePart;
 pub(crate) use range::{RangeOptions, RangeScanner};
 pub(crate) use routing::origin;
 pub use scan::Page;
@@ -124,8 +128,8 @@ impl TopicInner {
             router,
             appends,
         });
-        if topic.dir.env.read_only && !secondary::is_consistent(&topic)? {
-            refresh(&topic)?;
+        if topic.dir.env.read_only {
+            secondary::finish_open(&topic)?;
         }
         Ok(topic)
     }

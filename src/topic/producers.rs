@@ -8,7 +8,7 @@ use crate::config::Durability;
 use crate::error::Result;
 use crate::format::batch::ProducerSequence;
 use crate::format::producer_state::SequenceCheck;
-use crate::log::{Log, Pending, ReadOptions, producers, read_in};
+use crate::log::{Isolation, Log, Pending, ReadOptions, producers, read_in};
 use crate::message::NewMessage;
 
 /// Finds the first attempt of a batch for queue `index`, if a queue with children has it.
@@ -82,7 +82,9 @@ enum Comparison {
 fn compare(log: &Log, base: u64, messages: &[NewMessage<'_>]) -> Result<Comparison> {
     let (mut next, end, mut result) = (base, base + messages.len() as u64, Comparison::Gone);
     while next < end {
-        let options = ReadOptions::default().max_messages((end - next) as usize);
+        let options = ReadOptions::default()
+            .max_messages((end - next) as usize)
+            .isolation(Isolation::Uncommitted);
         let read = log.with_view(Log::written_view, |view| read_in(log, view, next, &options))?;
         for stored in read.iter().take_while(|stored| stored.offset() < end) {
             let sent = messages[(stored.offset() - base) as usize].fields(0);

@@ -1,6 +1,8 @@
 //! Changes to a topic's set of queues: split and merge, add and drop.
 
 use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
 
 use super::TopicEdit;
 use crate::config::MAX_OPEN_QUEUES;
@@ -71,8 +73,11 @@ impl TopicEdit<'_> {
         let (topic, layout) = (self.topic, self.layout.clone());
         let logs = || parents.iter().map(|parent| &layout.queues[*parent as usize].log);
         let first = layout.queues.len() as u32;
-        logs().for_each(|log| log.block_appends());
-        let end = logs().try_fold(0, |greatest, log| Ok(log.finalize_end()?.max(greatest)));
+        logs().for_each(|log| log.lock_appender().drain_transactions());
+        let end = logs().try_for_each(|log| self.await_transactions(log)).and_then(|()| {
+            logs().for_each(|log| log.block_appends());
+            logs().try_fold(0, |greatest, log| Ok(log.finalize_end()?.max(greatest)))
+        });
         let done = end.and_then(|first_offset| {
             let child = |(number, key_range): (u32, Range<u64>)| {
                 let (queue_id, parents) = (topic.dir.disk().random(), parents.to_vec());
@@ -84,6 +89,25 @@ impl TopicEdit<'_> {
         logs().filter(|_| !ok).for_each(|log| self.unblock_unless_in_doubt(log));
         tracing::info!(topic, ?parents, first_child = first, ok, "split or merged queues");
         done.map(|()| first)
+    }
+
+    /// Waits a while for the transactions that are open in a queue, since it can take no marker once
+    /// it has children.
+    fn await_transactions(&self, log: &Arc<Log>) -> Result<()> {
+        let (env, first_open) =
+            (log.env(), || log.with_transactions(|it| it.open.keys().next().copied()));
+        log.finish_commits();
+        let wait = if self.topic.has_threads() {
+            env.tuning.reshape_transaction_wait
+        } else {
+            Duration::ZERO
+        };
+        env.wait_for(
+            || log.ends.listen(),
+            env.deadline(wait),
+            || first_open().is_none().then_some(()),
+        );
+        first_open().map_or(Ok(()), |id| Err(log.undecided_error(id, "has written to it")))
     }
 
     /// Creates the queues' directories, and then commits them.

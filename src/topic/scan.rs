@@ -281,11 +281,11 @@ impl FamilyScan {
         }
         let memory = snapshot.topic.dir.env.tuning.scan_dedup_memory_bytes;
         let mut dedup = Dedup::new(Budget { memory, cores: Cores::One });
-        let segments = views()
-            .skip(self.queue)
-            .flat_map(|view| view.version.log.segments.iter().map(|segment| (segment, view.end)));
-        for (segment, end) in segments.skip(self.segment) {
-            dedup.add(segment, end, u64::MAX)?;
+        let views = self.queues[self.queue..].iter().map(|index| &snapshot.pins[*index].pin.view);
+        let segments =
+            views.flat_map(|view| view.version.segments.iter().map(move |it| (it, view)));
+        for (segment, view) in segments.skip(self.segment) {
+            dedup.add(segment, view, u64::MAX)?;
         }
         Ok(LatestFilter::Dedup(dedup, 0))
     }

@@ -21,13 +21,44 @@ pub(crate) struct SnapshotInner {
 
 impl SnapshotInner {
     pub(crate) fn take(topic: &Arc<TopicInner>) -> Result<Arc<Self>> {
+        Self::prepare(topic);
+        let _visibility = topic.dir.env.decisions.visibility.read();
+        Self::pin(topic).map(Arc::new)
+    }
+
+    /// One for each of a store's `topics`, which together show no part of a transaction.
+    pub(crate) fn take_all(topics: &[&Arc<TopicInner>]) -> Result<Vec<Arc<Self>>> {
+        super::refresh(&Vec::from_iter(topics.iter().map(|topic| &***topic)))?;
+        topics.iter().for_each(|topic| Self::prepare(topic));
+        let _visibility = topics.first().map(|first| first.dir.env.decisions.visibility.read());
+        topics.iter().map(|topic| Self::pin(topic).map(Arc::new)).collect()
+    }
+
+    /// One for a reader who will follow the log from its checkpoint. It ends at each queue's last
+    /// stable offset, so that nothing comes twice.
+    pub(crate) fn take_stable(topic: &Arc<TopicInner>) -> Result<Arc<Self>> {
+        Self::prepare(topic);
+        topic.last_layout().logs.iter().for_each(|log| log.finish_commits());
+        let mut snapshot = Self::pin(topic)?;
+        for IndexPin { pin, view } in &mut snapshot.pins {
+            view.end = pin.view.last_stable();
+            pin.view.end = view.end;
+        }
+        Ok(Arc::new(snapshot))
+    }
+
+    fn prepare(topic: &TopicInner) {
         topic.last_layout().queues.iter().for_each(|queue| queue.index.prepare_secondary());
+    }
+
+    /// Pins the queues one after another.
+    pub(crate) fn pin(topic: &Arc<TopicInner>) -> Result<Self> {
         topic.read_consistently(|layout| {
             let pins = layout.queues.iter().map(|queue| queue.index.versions.pin());
             let pins = pins.collect::<Result<_>>()?;
             // The time is read last, so that its timeline covers every pinned message.
             let now = topic.dir.env.now();
-            Ok(Arc::new(Self { pins, layout: layout.clone(), now, topic: topic.clone() }))
+            Ok(Self { pins, layout: layout.clone(), now, topic: topic.clone() })
         })
     }
 
@@ -85,7 +116,7 @@ impl SnapshotInner {
         let mut checkpoint = Checkpoint::empty(self.topic.id());
         for IndexPin { pin, .. } in &self.pins {
             // The positions are this topic's, so none is refused.
-            _ = checkpoint.set(log::position_in(&pin.log, &pin.view, pin.view.end));
+            _ = checkpoint.set(log::position_in(&pin.log, &pin.view, pin.view.last_stable()));
         }
         checkpoint
     }

@@ -14,7 +14,7 @@ use crate::config::millis;
 use crate::error::{Error, Result};
 use crate::format::status::QueueReport;
 use crate::fs::parse_quarantined;
-use crate::log::{Log, Recovery, View};
+use crate::log::{Log, OpenTransaction, Recovery, View};
 use crate::segment::Segment;
 use crate::time::Trust;
 
@@ -30,11 +30,14 @@ pub struct QueueStats {
     pub start: u64,
     /// The end of what is committed.
     pub end: u64,
+    /// The first offset of any undecided transaction, or else `end`.
+    pub last_stable: u64,
     /// The end of what is on disk.
     pub synced: u64,
     /// The next offset that it will assign.
     pub written: u64,
-    /// The exact number of messages that it stores, tombstones included.
+    /// The exact number of messages that it stores, tombstones included. Undecided and aborted ones
+    /// do not count.
     pub messages: u64,
     /// The number of tombstones in its files.
     pub tombstones: u64,
@@ -56,6 +59,8 @@ pub struct QueueStats {
     pub compaction: CompactionState,
     /// The group that its due tombstones wait for. Of several, the one that is furthest behind.
     pub held_by_group: Option<String>,
+    /// Its oldest open transaction. Compaction and readers of committed messages stop there.
+    pub held_by_transaction: Option<OpenTransaction>,
     /// What compaction has done to it since the store was opened.
     pub compacted: CompactionReport,
     /// What is wrong with it or with its background work, if anything.
@@ -124,6 +129,8 @@ pub enum CompactionState {
     Failing,
     /// Its due tombstones wait for a group: see [`QueueStats::held_by_group`].
     HeldByGroup,
+    /// A transaction is open: see [`QueueStats::held_by_transaction`].
+    HeldByTransaction,
 }
 
 /// The statistics of queue `only`, or of all.
@@ -208,6 +215,7 @@ impl FamilyStats<'_> {
             () if due => Due,
             () if is_pinned && (in_obsolete.is_some() || stats.tombstones != 0) => HeldBySnapshot,
             () if stats.held_by_group.is_some() => HeldByGroup,
+            () if stats.held_by_transaction.is_some() => HeldByTransaction,
             () if log.ends.high_watermark() < log.ends.acknowledged() => AboveHighWatermark,
             () if estimate.is_lagged(index) => InsideLag,
             () if stats.garbage_bytes != 0 => BelowRatio,
@@ -230,6 +238,7 @@ fn basic_stats(queue: &QueueCompactor, writer: &WriterProcess) -> QueueStats {
         sealed: log.ends.has_children(),
         start: version.watermarks.log_start,
         end: log.ends.committed(),
+        last_stable: log.last_stable(),
         synced: log.ends.synced(),
         written: log.ends.written(),
         messages: version.messages(),
@@ -243,6 +252,7 @@ fn basic_stats(queue: &QueueCompactor, writer: &WriterProcess) -> QueueStats {
         overdue: None,
         compaction: Clean,
         held_by_group: None,
+        held_by_transaction: log.open_transactions().into_iter().next(),
         compacted: queue.totals(),
         trouble: writer.report(queue).error,
         recovery: log.recovery.report(),

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::conditions::latest_written;
+use super::conditions::{latest_written, once_decided};
 use super::{Appended, Layout, TopicInner};
 use crate::config::TopicConfig;
 use crate::error::{Error, ErrorKind, Outcome, Result};
@@ -84,7 +84,9 @@ impl VersionedBatch<'_> {
             routes.sort_unstable();
             for part in routes.chunk_by(|a, b| a.0 == b.0) {
                 let share: Vec<_> = part.iter().map(|(_, at)| *at).collect();
-                if !self.write(&layout, part[0].0, &share)? {
+                if !once_decided(&layout.logs[part[0].0], || {
+                    self.write(&layout, part[0].0, &share)
+                })? {
                     left.extend(share);
                 }
             }

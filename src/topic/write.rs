@@ -81,7 +81,12 @@ impl TopicInner {
                 None => write()?,
             };
             if let Some(pending) = written.pending(log, &config) {
-                return Ok(pending);
+                // A part that was acknowledged and then lost would leave its transaction to commit without it.
+                return Ok(if options.transaction.is_some() {
+                    pending.always_synced()
+                } else {
+                    pending
+                });
             }
             self.wait_for_reshape()?;
         }
@@ -120,7 +125,7 @@ impl TopicInner {
 
     /// Waits for the split, merge or drop that has blocked an append.
     #[cold]
-    pub(super) fn wait_for_reshape(&self) -> Result<()> {
+    pub(crate) fn wait_for_reshape(&self) -> Result<()> {
         TopicEdit::begin(self).map(drop).map_err(|error| error.with_outcome(Outcome::NotWritten))
     }
 

@@ -21,6 +21,7 @@ const LIBRARY: &[&[&str]] = &[
     &["queue"],
     &["topic"],
     &["group"],
+    &["transaction"],
     &["store"],
     &["admin"],
     &["api"],

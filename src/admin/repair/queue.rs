@@ -80,6 +80,7 @@ impl QueueRepairer {
             state.watermarks.deletes_applied_to = log_start;
             state.watermarks.fully_compacted_to = log_start;
         }
+        check.lost.iter().for_each(|lost| state.history.transactions.hidden.purge(lost.clone(), 0));
         state.removals = state.removals.filter(|_| !older_values_may_show);
         // A reader before a hole would miss its deletes, and one after it has values that are gone.
         if older_values_may_show || !check.end_is_proven {

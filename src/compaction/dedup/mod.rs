@@ -6,6 +6,8 @@
 //! full, the rest of the pass only marks, and the next round starts where the map filled. When the
 //! bitmap cannot cover every message, it covers one window of them at a time.
 //!
+//! Undecided and aborted messages are never read, so they supersede nothing.
+//!
 //! Under a history policy the map counts each key's messages too. One that the policy keeps is
 //! marked as superseded and as kept, so that no later round takes it for its key's latest.
 
@@ -17,6 +19,7 @@ use std::sync::Arc;
 use super::history::{HistoryJudge, KeyState, Place};
 use crate::error::Result;
 use crate::index::key_map::{KeyMap, Upsert};
+use crate::log::View;
 use crate::runtime::ThrottleFn;
 use crate::segment::Segment;
 use reverse_scan::{DedupPart, KeyGroup, KeyRef, ReverseScan, SupersededBitmap};
@@ -35,7 +38,7 @@ pub(crate) enum Cores {
     Two,
 }
 
-/// The superseded messages of one segment.
+/// The superseded and the aborted messages of one segment.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct GarbageStats {
     /// The record bytes that can be removed now.
@@ -81,18 +84,20 @@ impl Dedup {
         Self { parts, budget, bitmap, first_part, stats, history: None }
     }
 
-    /// Adds the messages of `segment` below `end` as the newest part, and returns the part's index.
+    /// Adds what `view` has of `segment` as the newest part, and returns the part's index.
     pub(crate) fn add(
         &mut self,
         segment: &Arc<Segment>,
-        end: u64,
+        view: &View,
         removable_below: u64,
     ) -> Result<usize> {
         let (first, segment) = (self.total(), segment.clone());
-        let seqs = first..first + segment.count_below(end)?;
+        let seqs = first..first + segment.count_below(view.end)?;
         self.parts.push(DedupPart {
             segment,
             seqs,
+            hidden: view.version.hidden.clone(),
+            end: view.end,
             removable_below,
             queue: 0,
             overdue_deadline: None,
@@ -116,7 +121,8 @@ impl Dedup {
         part: usize,
         throttle: ThrottleFn<'_>,
     ) -> Result<GarbageStats> {
-        let mut sum = GarbageStats::default();
+        let removable_bytes = self.parts[part].hidden_bytes();
+        let mut sum = GarbageStats { removable_bytes, ..GarbageStats::default() };
         let Range { start: mut seq, end } = self.parts[part].seqs;
         while seq < end {
             self.cover(part, seq, throttle)?;
@@ -398,7 +404,7 @@ mod tests {
     fn dedup(queue: &Queue, budget: Budget, throttle: ThrottleFn<'_>) -> Result<Vec<bool>> {
         let (view, mut dedup, mut found) = (queue.log().view()?, Dedup::new(budget), Vec::new());
         for segment in view.version.segments.iter() {
-            dedup.add(segment, view.end, u64::MAX)?;
+            dedup.add(segment, &view, u64::MAX)?;
         }
         for (part, segment) in view.version.segments.iter().enumerate() {
             for ordinal in 0..segment.summary().messages {

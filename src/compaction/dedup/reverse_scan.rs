@@ -13,6 +13,7 @@ use crate::compaction::history::HistoryJudge;
 use crate::config::Tuning;
 use crate::error::Result;
 use crate::format::offset_index::OffsetIndexEntry;
+use crate::format::transaction_state::HiddenOffsets;
 use crate::segment::{BatchPos, Segment, SegmentCursor, VerifiedBatch};
 
 /// The messages of one segment that take part in a dedup pass.
@@ -20,12 +21,30 @@ pub(super) struct DedupPart {
     pub segment: Arc<Segment>,
     /// Their sequence numbers, which count the messages of all parts from zero.
     pub seqs: Range<u64>,
+    pub hidden: Option<Arc<HiddenOffsets>>,
+    /// They lie below this offset.
+    pub end: u64,
     /// Messages at or above this offset cannot be removed yet.
     pub removable_below: u64,
     /// The place of its queue in the family.
     pub queue: u32,
     /// A message with a deadline up to this has been expired for too long to be kept as history.
     pub overdue_deadline: Option<i64>,
+}
+
+impl DedupPart {
+    fn hides(&self, batch: &BatchPos) -> bool {
+        self.hidden.as_ref().is_some_and(|it| it.hidden_until(batch.header.end() - 1).is_some())
+    }
+
+    /// About how many bytes its hidden messages take.
+    pub(super) fn hidden_bytes(&self) -> u64 {
+        self.hidden.as_ref().map_or(0, |hidden| {
+            let summary = self.segment.summary();
+            let count = hidden.count(self.segment.base..summary.end.min(self.end));
+            count * (summary.record_bytes / summary.messages.max(1))
+        })
+    }
 }
 
 /// One bit for each sequence number of a window, set once that message is known to be superseded.
@@ -244,7 +263,10 @@ impl<'a> ReverseScan<'a> {
         while reached < self.stride.end {
             let Some(pos) = cursor.next_header()? else { return Err(cursor.ended_early()) };
             reached = first + pos.ordinal + u64::from(pos.header.count);
-            if reached > self.stride.start && !bitmap.has_all(first + pos.ordinal..reached) {
+            if reached > self.stride.start
+                && !bitmap.has_all(first + pos.ordinal..reached)
+                && !parts[self.part].hides(&pos)
+            {
                 positions.push(pos);
             }
         }

@@ -133,7 +133,8 @@ impl Cursor {
         loop {
             while self.taken < self.block.len() {
                 self.taken += 1;
-                if self.offsets.contains(&self.current().1.offset) {
+                let offset = self.current().1.offset;
+                if self.offsets.contains(&offset) && !self.version.slice(0).hides(offset) {
                     return Ok(true);
                 }
             }
@@ -173,7 +174,7 @@ impl Cursor {
 
     /// Takes some keys, and says whether more may follow. `None` if the memtable lacks messages.
     fn read_memtable(&mut self, query: &Query) -> Option<bool> {
-        let Self { reader, block: out, offsets, resume, .. } = self;
+        let Self { reader, block: out, version, offsets, resume, .. } = self;
         let Reader::Memtable { memtable, older, block } = reader else { return None };
         let start = match (&resume, query.direction) {
             (Some((key, _)), _) if *older != NO_ENTRY => Bound::Included(&key[..]),
@@ -196,12 +197,10 @@ impl Cursor {
                     let entry = *last.insert(entry_at(next));
                     let is_enough =
                         query.revisions == Revisions::Latest || entry.offset <= offsets.start;
-                    next = if is_enough && entry.offset < offsets.end {
-                        NO_ENTRY
-                    } else {
-                        keys.older(next)
-                    };
-                    if entry.offset < offsets.end {
+                    let is_shown =
+                        entry.offset < offsets.end && !version.slice(0).hides(entry.offset);
+                    next = if is_enough && is_shown { NO_ENTRY } else { keys.older(next) };
+                    if is_shown {
                         out.push([key, &[]], entry);
                         last = None;
                     }

@@ -120,7 +120,7 @@ pub(super) fn recover(
             || log.recovery.unfinished().is_some_and(|earlier| earlier.readers_ahead);
         found.unfinished = Some(unfinished);
     }
-    let unused = log.load(&found, end, on_load)?;
+    let unused = log.load(&found, (end, u64::MAX), on_load)?;
 
     // Maintenance tries a removal again, and shows its failure in the queue's health.
     unused.iter().for_each(|name| _ = log.obsolete.remove_unused(name));

@@ -1,6 +1,7 @@
 //! The append lock, and all that it guards.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::SpaceNeeded;
@@ -17,6 +18,7 @@ use crate::format::append_history::AppendHistory;
 use crate::format::batch_builder::EncodedBatches;
 use crate::format::manifest::ReplicaMeta;
 use crate::format::sync_hint::{self, ACKNOWLEDGED_POS, JOURNALED_LEN, JOURNALED_POS, Journaled};
+use crate::format::transaction::TransactionTag;
 use crate::log::{Log, producers, wait};
 use crate::segment::Segment;
 use crate::sync::{Mutex, MutexGuard, rank};
@@ -82,6 +84,10 @@ struct AppendState {
     journal_syncs: u64,
     /// Whether the journal has bytes of a file whose write errors the system may forget.
     must_verify: bool,
+    /// Whether only the transactions that are open here may write more, because it is to be split.
+    is_draining: bool,
+    /// Whether the coordinator has decided all commits whose parts the last load may have lost.
+    takes_commit_parts: bool,
     observer: Option<Arc<dyn AppendObserver>>,
 }
 
@@ -100,8 +106,22 @@ impl<'a> AppendGuard<'a> {
     /// Takes the lock once the log is ready for an append. `None` if appends are blocked.
     #[inline(always)]
     pub(crate) fn lock_for_writing(log: &'a Log, config: &TopicConfig) -> Result<Option<Self>> {
-        let mut needed = DirtyState::needed_for(config.durability);
         backpressure::wait_for_background(log)?;
+        Self::lock_when_ready(log, config)
+    }
+
+    /// Takes the lock if the log is ready just now for an append that will be synced.
+    pub(super) fn lock_if_ready(log: &'a Log) -> Option<Self> {
+        let appender = Self::lock(log);
+        let AppendState { dirty, segments, .. } = &*appender.state;
+        let is_ready = appender.is_open() && *dirty >= DirtyState::Clean && segments.torn.is_none();
+        is_ready.then_some(appender)
+    }
+
+    /// [`Self::lock_for_writing`] for a writer who is not held back by the store's limits.
+    #[inline(always)]
+    pub(super) fn lock_when_ready(log: &'a Log, config: &TopicConfig) -> Result<Option<Self>> {
+        let mut needed = DirtyState::needed_for(config.durability);
         loop {
             let appender = Self::lock(log);
             let AppendState { write_state, dirty, segments, .. } = &*appender.state;
@@ -157,7 +177,10 @@ impl<'a> AppendGuard<'a> {
         state.bytes_since_sync += space.bytes;
         for (header, body) in batches.iter() {
             state.history.apply(header, header.host_value(body));
-            state.history.producers.evict_down_to(config.producer_id_max);
+            state.history.evict_producers(config.producer_id_max);
+            if let Some(tag) = header.transaction {
+                apply_tag(log, &mut state.history, tag, header.base..header.end());
+            }
         }
         log.env().throttle.record_append(time, config.durability);
         state.last_time = state.last_time.max(last_time);
@@ -169,6 +192,16 @@ impl<'a> AppendGuard<'a> {
             log.ends.set_acknowledged(end);
         }
         Ok(())
+    }
+
+    /// Makes sure of room for an append at `time`.
+    pub(super) fn allocate(
+        &mut self,
+        space: SpaceNeeded,
+        time: u64,
+        config: &TopicConfig,
+    ) -> Result<()> {
+        self.state.segments.prepare(self.log, space, time, config).map(drop)
     }
 
     /// Gives up the lock. Under relaxed durability, all below `end` is acknowledged when this
@@ -196,7 +229,7 @@ impl<'a> AppendGuard<'a> {
 
     /// Checks that the queue takes appends of its own, and is in `epoch` if that is given.
     #[inline]
-    pub(super) fn check_leads(&self, epoch: Option<u32>) -> Result<()> {
+    pub(crate) fn check_leads(&self, epoch: Option<u32>) -> Result<()> {
         let (dir, current) = (&self.log.dir, self.state.leader_epoch);
         if matches!(self.state.role, Role::Passive | Role::Follower) {
             return Err(dir.error(ErrorKind::Fenced, "it is replicated, and does not lead"));
@@ -237,7 +270,25 @@ impl<'a> AppendGuard<'a> {
     pub(in crate::log) fn set_write_state(&mut self, next: WriteState) -> bool {
         let was_open = self.state.write_state != WriteState::Closed;
         self.state.write_state = if was_open { next } else { WriteState::Closed };
+        self.state.is_draining = false;
         was_open
+    }
+
+    /// Turns away the transactions that are not open here yet, until the state next changes.
+    pub(crate) fn drain_transactions(&mut self) {
+        self.state.is_draining = true;
+    }
+
+    pub(crate) fn is_draining(&self) -> bool {
+        self.state.is_draining
+    }
+
+    pub(crate) fn takes_commit_parts(&self) -> bool {
+        self.state.takes_commit_parts
+    }
+
+    pub(crate) fn allow_commit_parts(&mut self) {
+        self.state.takes_commit_parts = true;
     }
 
     pub(super) fn dirty(&mut self) -> &mut DirtyState {
@@ -355,8 +406,15 @@ impl<'a> AppendGuard<'a> {
     }
 
     /// Follows a commit that has forgotten the producers that were idle before `idle_before`, and
-    /// has listed the segments below `open_sequence` as sealed.
-    pub(in crate::log) fn after_commit(mut self, idle_before: u64, open_sequence: u64) {
+    /// has listed the segments below `open_sequence` as sealed. No aborted message is left at the
+    /// `purged` offsets, or below `log_start`.
+    pub(in crate::log) fn after_commit(
+        mut self,
+        idle_before: u64,
+        open_sequence: u64,
+        (purged, log_start): (Range<u64>, u64),
+    ) {
+        self.state.history.transactions.hidden.purge(purged, log_start);
         producers::prune(self.log, &mut self.state.history, idle_before);
         let listed = self.state.segments.torn.take_if(|torn| torn.id.sequence < open_sequence);
         drop(self);
@@ -373,6 +431,7 @@ impl<'a> AppendGuard<'a> {
     ) {
         *self.state = AppendState {
             write_state: self.state.write_state,
+            is_draining: self.state.is_draining,
             role: replica.map_or(Role::Alone, |_| Role::Passive),
             leader_epoch: replica.map_or(0, |replica| replica.leader_epoch),
             segments: SegmentWriter::resume(active.cloned()),
@@ -399,5 +458,18 @@ impl<'a> AppendGuard<'a> {
         let files = (std::mem::take(&mut self.state.segments), self.state.observer.take());
         drop(self);
         drop(files);
+    }
+}
+
+/// Hides a part, or shows what a marker decides, before any end passes it.
+#[cold]
+fn apply_tag(log: &Log, history: &mut AppendHistory, tag: TransactionTag, offsets: Range<u64>) {
+    log.ends.set_has_transactions();
+    match tag.marker() {
+        None => log.versions.publish(|it| it.change_hidden(|hidden| hidden.apply(tag, offsets))),
+        Some(marker) => {
+            log.decide(tag.id, marker.outcome, marker.first);
+            history.transactions.settle_below(log.ends.stable());
+        }
     }
 }

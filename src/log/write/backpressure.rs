@@ -63,7 +63,7 @@ pub(super) fn wait_for_background(log: &Log) -> Result<()> {
 }
 
 #[cold]
-pub(super) fn flusher(log: &Log) -> Option<Arc<dyn Flusher>> {
+pub(in crate::log) fn flusher(log: &Log) -> Option<Arc<dyn Flusher>> {
     log.env().unsynced.flusher.get().and_then(Weak::upgrade)
 }
 

@@ -7,6 +7,8 @@
 //! 4. Under `sync` durability the writer waits in [`journal_commit`] with other queues' writers, or
 //!    for a large append in its log's own [`group_commit`]. Under relaxed durability it is
 //!    acknowledged at once, which the [`dirty_flag`] and the [`sync_hint`] let recovery know.
+//!
+//! A transaction writes to several logs at once, and ends with markers: see [`transactional`].
 
 mod active_segment;
 mod appender;
@@ -20,6 +22,7 @@ pub(crate) mod producers;
 mod segment_writer;
 mod sync_hint;
 mod sync_leader;
+mod transactional;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -28,15 +31,17 @@ pub(crate) use active_segment::SpaceNeeded;
 pub use appender::Role;
 pub(crate) use appender::{AppendGuard, AppendObserver, FencingToken};
 pub(super) use appender::{AppendLock, WriteState};
+pub(super) use backpressure::flusher;
 pub(super) use dirty_flag::mark_clean;
 pub(crate) use journal_commit::JournalCommit;
 pub(super) use journal_commit::{EnteredRound, Waiter};
 pub(super) use prefetch::AppendAddresses;
 pub(crate) use prefetch::{prefetch_append, prefetch_log};
 pub use prepared_batch::AppendOptions;
-pub(crate) use prepared_batch::PreparedBatch;
+pub(crate) use prepared_batch::{MAX_APPEND_BYTES, PreparedBatch};
 pub(crate) use sync_hint::SyncHintFile;
 pub(super) use sync_leader::GroupCommit;
+pub(crate) use transactional::NewMarker;
 
 use super::{Log, Pending};
 use crate::config::{Durability, TopicConfig};
@@ -98,6 +103,11 @@ impl Log {
             let offsets = base..base + u64::from(count);
             appender.unlock_and_acknowledge(offsets.end, config)?;
             return Ok(AppendResult::Written(offsets, token));
+        }
+        if let Some(tag) = options.transaction
+            && !appender.admits(tag)?
+        {
+            return Ok(AppendResult::Blocked);
         }
         precondition()?;
         let offsets = batch.assign(self, appender.last_time(), token.leader_epoch)?;

@@ -9,12 +9,13 @@ use crate::format::batch::ProducerSequence;
 use crate::format::batch_builder::{BatchAttributes, BatchBuilder, EncodedBatches};
 use crate::format::compression::block_bytes;
 use crate::format::retime::Retimed;
+use crate::format::transaction::{TagKind, TransactionId, TransactionTag};
 use crate::fs::Purpose;
 use crate::log::Log;
 use crate::message::NewMessage;
 use crate::time::AppendTime;
 
-const MAX_APPEND_BYTES: u64 = 128 << 20;
+pub(crate) const MAX_APPEND_BYTES: u64 = 128 << 20;
 const MAX_HOST_VALUE_BYTES: u64 = 64 << 10;
 /// A larger append is stored as several batches, so that reading one message never checks more.
 const BATCH_BYTES: usize = 64 << 10;
@@ -40,6 +41,7 @@ pub struct AppendOptions<'a> {
     pub(crate) epoch: Option<u32>,
     pub(crate) producer: Option<ProducerSequence>,
     pub(crate) host_value: Option<&'a [u8]>,
+    pub(crate) transaction: Option<TransactionTag>,
     /// By default it follows from the messages.
     pub(crate) purpose: Option<Purpose>,
 }
@@ -55,6 +57,15 @@ impl<'a> AppendOptions<'a> {
     /// remember may begin at any sequence.
     pub fn producer(self, producer: ProducerSequence) -> Self {
         Self { producer: Some(producer), ..self }
+    }
+
+    /// Makes the append a part of a transaction that the host coordinates itself, and ends with
+    /// [`Replica::end_transaction`](crate::Replica::end_transaction). It needs a
+    /// [producer](Self::producer), and is acknowledged only by a sync. Once the transaction or a
+    /// later one of its source has ended in the queue, it fails with
+    /// [`NoTransaction`](crate::ErrorKind::NoTransaction).
+    pub fn transaction(self, id: TransactionId) -> Self {
+        Self { transaction: Some(TransactionTag { id, kind: TagKind::ProducerPart }), ..self }
     }
 
     /// Stores up to 64 KiB of the host's own atomically with the batch. Readers and the table
@@ -116,19 +127,22 @@ impl PreparedBatch {
         options: &AppendOptions<'_>,
         now: AppendTime,
     ) -> Self {
-        let (host_value, count) = (options.host_value, messages.len() as u32);
+        let (AppendOptions { host_value, transaction, .. }, count) =
+            (*options, messages.len() as u32);
         let mut buffers = BUFFERS.try_with(Cell::take).ok().flatten().unwrap_or_default();
         let (builder, encoded) = &mut *buffers;
         let batch_bytes = block_bytes(config.compression).unwrap_or(BATCH_BYTES);
         for message in messages {
             if builder.len() >= batch_bytes {
-                let attributes = BatchAttributes { continued: true, ..Default::default() };
+                let attributes =
+                    BatchAttributes { transaction, continued: true, ..Default::default() };
                 builder.finish(config.compression, attributes, encoded);
             }
             builder.add(&message.fields(now.wall), encoded);
         }
         let producer = options.producer.map(|producer| (producer, count));
-        let attributes = BatchAttributes { producer, host_value, ..Default::default() };
+        let attributes =
+            BatchAttributes { producer, host_value, transaction, ..Default::default() };
         builder.finish(config.compression, attributes, encoded);
         Self { buffers: Some(buffers), count, time: now.time }
     }
@@ -136,6 +150,10 @@ impl PreparedBatch {
     #[inline(always)]
     pub(super) fn count(&self) -> u32 {
         self.count
+    }
+
+    pub(super) fn time(&self) -> u64 {
+        self.time
     }
 
     /// Gives it the log's next offsets, and an append time that is no lower than `last_time`.

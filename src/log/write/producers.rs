@@ -50,7 +50,7 @@ pub(crate) fn append_in_order(
 /// What a producer's batch of `count` messages would be to this log.
 pub(crate) fn check(log: &Log, batch: ProducerSequence, count: u32) -> SequenceCheck {
     let idle_before = idle_before(log);
-    log.lock_appender().history().producers.check_sequence(batch, count, idle_before)
+    log.lock_appender().history().check_sequence(batch, count, idle_before)
 }
 
 /// The first offset of this very batch, if the producer has sent it before.
@@ -60,7 +60,7 @@ pub(super) fn find_retry(
     batch: ProducerSequence,
     count: u32,
 ) -> Result<Option<u64>> {
-    match history.producers.check_sequence(batch, count, idle_before(log)) {
+    match history.check_sequence(batch, count, idle_before(log)) {
         SequenceCheck::Unknown | SequenceCheck::Next => Ok(None),
         SequenceCheck::Retry { base, .. } => Ok(Some(base)),
         SequenceCheck::OldEpoch(current) => Err(old_epoch(log, batch, current)),
@@ -76,8 +76,7 @@ pub(in crate::log) fn idle_before(log: &Log) -> u64 {
 
 /// Forgets the producers that are idle, or too many.
 pub(in crate::log) fn prune(log: &Log, history: &mut AppendHistory, idle_before: u64) {
-    history.producers.expire_before(idle_before);
-    history.producers.evict_down_to(log.config().producer_id_max);
+    history.prune_producers(idle_before, log.config().producer_id_max);
 }
 
 pub(crate) fn old_epoch(log: &Log, batch: ProducerSequence, current: u16) -> Error {

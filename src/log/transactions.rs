@@ -1,0 +1,163 @@
+//! A log's side of transactions: showing a decision, and how far all is decided for good.
+//!
+//! A transaction is *decided* here once the version shows its outcome, *ended* once it has its
+//! marker, and *settled* once that marker is stable. Readers go by the first. Whatever cannot be
+//! undone, such as compaction or a run of the key index, goes by the last.
+
+use std::sync::Arc;
+
+use super::{Log, Version, View};
+use crate::error::{Error, ErrorDetail, ErrorKind, Result};
+use crate::format::transaction::{ProducerEpoch, TransactionId, TransactionOutcome};
+use crate::format::transaction_state::{OpenState, TransactionStates};
+
+/// A transaction that has written to a queue, and has no marker there yet.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OpenTransaction {
+    /// Its id.
+    pub id: TransactionId,
+    /// The offset of its first message in the queue.
+    pub first_offset: u64,
+    /// When that was appended, in milliseconds since 1970.
+    pub since: i64,
+    /// The producer that has sent it. `None` for a [`Transaction`](crate::Transaction).
+    pub producer: Option<ProducerEpoch>,
+    /// That producer's name, if it is one of this store's
+    /// [`TransactionalProducer`](crate::TransactionalProducer)s.
+    pub name: Option<String>,
+}
+
+/// What a queue remembers of an idempotent producer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QueueProducer {
+    /// Its id and its epoch.
+    pub producer: ProducerEpoch,
+    /// The sequence number of its last message.
+    pub last_sequence: u32,
+    /// When that was appended, in milliseconds since 1970.
+    pub last_append: i64,
+    /// The first offset of its open transaction, if it has one here.
+    pub transaction_start: Option<u64>,
+}
+
+impl Log {
+    /// Shows the outcome of a transaction that has no message below `from`. The caller notifies.
+    pub(crate) fn decide(&self, id: TransactionId, outcome: TransactionOutcome, from: u64) {
+        if self.is_undecided(id, from) {
+            self.versions.publish(|it| it.change_hidden(|hidden| hidden.decide(id, outcome, from)));
+        }
+    }
+
+    pub(crate) fn is_undecided(&self, id: TransactionId, from: u64) -> bool {
+        self.current().hidden.as_ref().is_some_and(|hidden| hidden.has_undecided(id, from))
+    }
+
+    pub(crate) fn has_undecided(&self) -> bool {
+        self.ends.has_transactions() && self.current().last_stable(u64::MAX) != u64::MAX
+    }
+
+    /// Gives `version` what `states` hide, with the decisions whose markers they lack.
+    pub(super) fn restore_hidden(&self, version: &mut Version, states: &TransactionStates) {
+        version.change_hidden(|hidden| {
+            hidden.clone_from(&states.hidden);
+            for (&id, open) in &states.open {
+                self.env().decisions.get(id).inspect(|it| hidden.decide(id, *it, open.first));
+            }
+        });
+        if *states != TransactionStates::default() {
+            self.ends.set_has_transactions();
+        }
+    }
+
+    /// Reads the state of its transactions, as of all that is written.
+    pub(crate) fn with_transactions<T: Default>(
+        &self,
+        read: impl FnOnce(&TransactionStates) -> T,
+    ) -> T {
+        match self.ends.has_transactions() {
+            true => read(&self.lock_appender().history().transactions),
+            false => T::default(),
+        }
+    }
+
+    /// The offset of its first undecided message, or else the committed end.
+    #[inline]
+    pub(crate) fn last_stable(&self) -> u64 {
+        let end = self.ends.committed();
+        if self.ends.has_transactions() { self.current().last_stable(end) } else { end }
+    }
+
+    /// The first offset of any transaction that is not settled in `version`, or else `end`.
+    pub(crate) fn settled_end(&self, version: &Version, end: u64) -> u64 {
+        let stable = self.ends.stable();
+        let unsettled = self.with_transactions(|states| Some(states.unsettled_from(stable)));
+        // A part is shown to `version` before an end passes it, but a decision may be newer.
+        let undecided =
+            version.hidden.as_ref().and_then(|it| Some(it.undecided.iter().next()?.start));
+        unsettled.into_iter().chain(undecided).fold(end, u64::min)
+    }
+
+    /// `view`, up to the first transaction that is not settled.
+    pub(crate) fn settled(&self, view: View) -> View {
+        View { end: self.settled_end(&view.version, view.end), ..view }
+    }
+
+    /// What compaction may work on: all that is stable, and whose transactions are settled.
+    pub(crate) fn settled_view(&self) -> Result<View> {
+        self.stable_view().map(|view| self.settled(view))
+    }
+
+    /// Lets the transactions that are being committed here end. It takes at most about one sync,
+    /// unless they wait for a high watermark.
+    pub(crate) fn finish_commits(self: &Arc<Self>) {
+        let ids = self.with_transactions(|states| Vec::from_iter(states.open.keys().copied()));
+        ids.into_iter().for_each(|id| self.finish_commit(id));
+    }
+
+    pub(crate) fn finish_commit(&self, id: TransactionId) {
+        super::write::flusher(self).inspect(|store| store.finish_commit(id));
+    }
+
+    /// The oldest first.
+    pub(crate) fn open_transactions(&self) -> Vec<OpenTransaction> {
+        let open = self.with_transactions(|states| states.open.clone());
+        let now = self.env().now();
+        let describe = |(id, OpenState { first, time, producer })| OpenTransaction {
+            id,
+            first_offset: first,
+            since: now.wall_at(time),
+            producer,
+            name: None,
+        };
+        let mut all: Vec<_> = open.into_iter().map(describe).collect();
+        all.sort_by_key(|open| open.first_offset);
+        all
+    }
+
+    /// In order of id.
+    pub(crate) fn producers(&self) -> Vec<QueueProducer> {
+        let (now, idle_before) = (self.env().now(), super::producers::idle_before(self));
+        let appender = self.lock_appender();
+        let history = appender.history();
+        let known = history.producers.last_messages().filter_map(|(last, time)| {
+            let transaction_start = history.transactions.open_by(last.id).map(|open| open.first);
+            (time >= idle_before || transaction_start.is_some()).then(|| QueueProducer {
+                producer: ProducerEpoch { id: last.id, epoch: last.epoch },
+                last_sequence: last.sequence,
+                last_append: now.wall_at(time),
+                transaction_start,
+            })
+        });
+        known.collect()
+    }
+
+    /// The error for something that must wait for a transaction, which has done `what`.
+    #[cold]
+    pub(crate) fn undecided_error(&self, id: TransactionId, what: &str) -> Error {
+        let text =
+            format_args!("transaction {id} {what}, and is not decided; try again once it is");
+        self.dir.error(ErrorKind::InUse, text).with_detail(ErrorDetail::Undecided(id))
+    }
+}

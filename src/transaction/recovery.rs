@@ -1,0 +1,107 @@
+//! Ending the transactions that an earlier run has left open.
+
+use std::collections::BTreeMap;
+
+use super::commit::judge;
+use super::participant::Participant;
+use super::settlement::Decision;
+use super::{Commit, Coordinator};
+use crate::error::Result;
+use crate::format::transaction::TransactionOutcome::{Aborted, Committed};
+use crate::format::transaction_record::{CommitRecord, StateEdit};
+use crate::sync::Ordering;
+use crate::topic::{self, TopicInner};
+
+/// Follows an open of the store, or a reopen of a queue.
+pub(super) fn recover(coordinator: &Coordinator) -> Result<()> {
+    if coordinator.env.read_only {
+        return recover_secondary(coordinator);
+    }
+    let has_open = || coordinator.finder().logs().any(|log| log.has_undecided());
+    if coordinator.table.exists() || has_open() {
+        coordinator.load()?;
+        coordinator.advance_commits();
+        search_if_asked(coordinator);
+    }
+    Ok(())
+}
+
+/// Reads the table. In the process that writes, it then decides all that can be decided.
+pub(super) fn load(coordinator: &Coordinator) -> Result<()> {
+    let _lock = coordinator.settlement.lock();
+    if coordinator.is_loaded.load(Ordering::Acquire) {
+        return Ok(());
+    }
+    let (edits, finder) = (coordinator.table.load()?, coordinator.finder());
+    for edit in edits {
+        match edit {
+            StateEdit::Producer { name, record: Some(record) } => {
+                coordinator.producers.restore(&name, record);
+            }
+            StateEdit::Commit { slot, record: Some(record) } if !coordinator.env.read_only => {
+                let commit = Commit::recorded(slot, record);
+                coordinator.commits.lock().insert(commit.id, commit);
+            }
+            _ => {}
+        }
+    }
+    if !coordinator.env.read_only {
+        observe_commit_numbers(coordinator);
+        coordinator.commits().iter().for_each(|commit| _ = commit.advance(coordinator, &finder));
+        coordinator.env.decisions.request_search();
+    }
+    coordinator.is_loaded.store(true, Ordering::Release);
+    Ok(())
+}
+
+fn observe_commit_numbers(coordinator: &Coordinator) {
+    let finder = coordinator.finder();
+    let commits = finder.logs().filter_map(|log| log.with_transactions(|it| it.last_commit));
+    coordinator.settlement.observe_commit(commits.map(|it| it.number).max().unwrap_or(0));
+}
+
+/// Aborts the store's own transactions that are open in a queue, and that nothing stands behind.
+/// Only a queue that leads is sure to have the marker of a commit that was forgotten.
+pub(super) fn search_if_asked(coordinator: &Coordinator) {
+    let _lock = coordinator.settlement.lock();
+    if !coordinator.env.decisions.take_search_request() {
+        return;
+    }
+    observe_commit_numbers(coordinator);
+    let (finder, mut orphans) = (coordinator.finder(), BTreeMap::<_, Vec<_>>::new());
+    for log in finder.logs().filter(|log| log.ends.has_transactions() && log.leads()) {
+        for open in log.open_transactions().into_iter().filter(|open| coordinator.owns(open.id)) {
+            if coordinator.outcome(open.id).is_ok_and(|outcome| outcome == Some(Aborted)) {
+                orphans.entry(open.id).or_default().push(Participant::of(log, open.first_offset));
+            }
+        }
+    }
+    for (id, participants) in orphans {
+        tracing::info!(transaction = %id, "aborted a transaction that was left open");
+        let decision = Decision { id, outcome: Aborted, participants, slot: None };
+        coordinator.settlement.publish(decision, &finder);
+    }
+}
+
+/// Shows the commits whose markers the writer has not left behind. Nothing is aborted, since the
+/// writer may be running, and what is undecided stays hidden anyway.
+fn recover_secondary(coordinator: &Coordinator) -> Result<()> {
+    let topics = coordinator.catalogs.iter().flat_map(|catalog| catalog.topics());
+    let has_undecided =
+        |topic: &TopicInner| topic.last_layout().logs.iter().any(|it| it.has_undecided());
+    let topics: Vec<_> = topics.filter(|topic| has_undecided(topic)).collect();
+    if topics.is_empty() {
+        return Ok(());
+    }
+    let finder = coordinator.finder();
+    for edit in coordinator.table.load()? {
+        let StateEdit::Commit { record: Some(CommitRecord { id, queues }), .. } = edit else {
+            continue;
+        };
+        let mut participants: Vec<_> = queues.into_iter().map(Participant::recorded).collect();
+        if judge(id, &mut participants, &finder) == Some(Committed) {
+            coordinator.env.decisions.insert(id, Committed);
+        }
+    }
+    topics.iter().map(|topic| topic::refresh(&[topic])).fold(Ok(()), Result::and)
+}
