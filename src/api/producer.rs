@@ -23,6 +23,9 @@ const MAX_NAME_BYTES: usize = i16::MAX as usize;
 /// [`NotFound`](crate::ErrorKind::NotFound) if the name has expired or has another id. The handle
 /// clones cheaply, crosses threads, and keeps its store open.
 ///
+/// The names of one transaction's queues and groups, with its offsets and their metadata, may take
+/// 1 MiB. A call that would add more fails with [`TooLarge`](crate::ErrorKind::TooLarge).
+///
 /// ```
 /// # use std::time::Duration;
 #[doc = example_setup!(queue)]
@@ -131,6 +134,7 @@ impl TransactionalProducer {
     /// Has its transaction commit these offsets for a group that it [includes](Self::add_group).
     /// Until then they are [undecided](Group::undecided_offsets). It returns once they are on disk.
     pub fn add_offsets(&self, group: &Group, offsets: &[GroupOffset]) -> Result<()> {
+        self.store.check_own(&group.store, format_args!("group {:?}", group.name()))?;
         self.with(|producer| producer.add_offsets(self.epoch, group.name(), offsets))
     }
 

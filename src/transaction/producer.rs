@@ -20,7 +20,7 @@ use crate::format::transaction_record::{
     CommitRecord, OpenRecord, PendingOffset, ProducerRecord, QueueId, RecordedQueue, StateEdit,
 };
 use crate::group::{BareCommit, GroupOffset};
-use crate::log::{AppendOptions, Log, Pending};
+use crate::log::{self, AppendOptions, Log, Pending};
 use crate::message::NewMessage;
 use crate::runtime::NEVER;
 use crate::time::Trust;
@@ -29,6 +29,11 @@ use crate::topic::{AppendMode, TopicInner};
 
 /// Kafka's epochs are signed, and its clients treat the greatest as used up.
 const LAST_EPOCH: u16 = i16::MAX as u16 - 1;
+/// The most that an open transaction's queues, groups and offsets may take in its record, which is
+/// kept in memory and written whole at each change.
+const MAX_OPEN_RECORD_BYTES: usize = 1 << 20;
+/// How much of a producer's name an error quotes.
+const QUOTED_CHARACTERS: usize = 255;
 
 #[derive(Default)]
 pub(super) struct ProducerState {
@@ -54,7 +59,8 @@ impl ProducerState {
 
 impl LockedProducer<'_> {
     fn error(&self, kind: ErrorKind, text: impl Display) -> Error {
-        Error::new(kind, format!("transactional producer {:?}: {text}", self.name))
+        let name: String = self.name.chars().take(QUOTED_CHARACTERS).collect();
+        Error::new(kind, format!("transactional producer {name:?}: {text}"))
     }
 
     /// Starts a new epoch, and aborts any open transaction. `asking` is the caller's last epoch.
@@ -82,7 +88,14 @@ impl LockedProducer<'_> {
             return self.store(new.clone()).map(|()| new.producer);
         };
         match asking {
-            Some(_) if asking == old.previous => return Ok(old.producer),
+            // It has asked before, or a timeout has begun the epoch that it asks for.
+            Some(_) if asking == old.previous => {
+                if old.timeout_ms != millis(timeout) {
+                    self.store(ProducerRecord { timeout_ms: millis(timeout), ..(*old).clone() })?;
+                    self.coordinator.schedule(Duration::ZERO);
+                }
+                return Ok(old.producer);
+            }
             Some(asking) if asking != old.producer => return Err(self.fenced(asking, &old)),
             _ => {}
         }
@@ -141,7 +154,18 @@ impl LockedProducer<'_> {
         let (began, loss_epoch) = (env.time.current(), table.loss_epoch());
         change(new.open.get_or_insert(OpenRecord { began, loss_epoch, ..OpenRecord::default() }));
         self.coordinator.schedule(Duration::from_millis(old.timeout_ms));
-        if new == *old { Ok(()) } else { self.store(new) }
+        if new == *old {
+            return Ok(());
+        }
+        let size = self.edit(Some(new.clone())).encode().1.map_or(0, |value| value.len());
+        if size > MAX_OPEN_RECORD_BYTES {
+            let text = format_args!(
+                "its transaction's queues, groups and offsets would take {size} bytes, over the \
+                 limit of {MAX_OPEN_RECORD_BYTES}"
+            );
+            return Err(self.error(ErrorKind::TooLarge, text));
+        }
+        self.store(new)
     }
 
     pub(crate) fn add_queues(
@@ -346,10 +370,11 @@ impl LockedProducer<'_> {
         let logs: Vec<_> =
             decision.participants.iter().filter_map(Participant::log).cloned().collect();
         coordinator.settlement.publish(decision, &coordinator.finder());
-        // A broker's clients look at the ends next.
-        logs.iter().for_each(|log| log.sync_soon());
         self.state.unacknowledged.clear();
         self.set(Some(new));
+        // A broker's clients look at the ends next, which pass a marker once it is synced. A failure
+        // is its queue's, and shows in that queue's health.
+        _ = log::flush(&Vec::from_iter(logs.iter().filter(|log| !log.health.has_failed())));
         Ok(())
     }
 

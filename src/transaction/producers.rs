@@ -177,8 +177,8 @@ impl Producers {
     /// Aborts the transactions whose time is up, and forgets the producers that have long been
     /// idle. Returns how long until more may be due.
     pub(super) fn maintain(&self, coordinator: &Coordinator) -> Result<Duration> {
-        let (env, mut registry) = (&coordinator.env, self.0.lock());
         let expiration = coordinator.control.config().transactional_id_expiration;
+        let (env, mut registry) = (&coordinator.env, self.0.lock());
         let visits_all = registry.next_expiry <= env.clock.elapsed();
         let names = match visits_all {
             true => Vec::from_iter(registry.by_name.keys().cloned()),
