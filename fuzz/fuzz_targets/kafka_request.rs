@@ -16,6 +16,7 @@ use protocol::records::{Batch, BatchWriter};
 use protocol::{DecodedRequest, RequestHeader, Request, decode_request};
 
 const UNPACK_LIMIT: usize = 1 << 20;
+const CONTROL_FLAG: u8 = 0b10_0000;
 
 fuzz_target!(|bytes: &[u8]| {
     // A batch inside a request is hard to come by, so the input is tried as a bare one too.
@@ -66,6 +67,7 @@ fn check_batch(bytes: &[u8]) {
     _ = Batch::decode(bytes, &mut DecodeBudget::new(UNPACK_LIMIT));
     let (bytes, budget) = (mended(bytes), &mut DecodeBudget::new(UNPACK_LIMIT));
     let Ok(batch) = Batch::decode(&bytes, budget) else { return };
+    assert_eq!(bytes[22] & CONTROL_FLAG, 0, "a control batch was accepted");
     let Ok(records) = batch.records(budget) else { return };
 
     for record in records {

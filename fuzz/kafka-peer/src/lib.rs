@@ -20,7 +20,7 @@ use kafka_protocol::records::{
 use protocol::codec::{WireReader, Wire, WireWriter};
 use protocol::compression::DecodeBudget;
 use protocol::records::{Batch, BatchWriter, Record};
-use protocol::{Api, RequestHeader, admin::*, data::*, groups::*};
+use protocol::{Api, RequestHeader, admin::*, data::*, groups::*, transactions::*};
 
 const SAMPLES: usize = 300;
 
@@ -123,4 +123,14 @@ fn records_survive_their_decoder_and_each_of_their_codecs() {
         let budget = &mut DecodeBudget::new(1 << 20);
         assert_eq!(Batch::decode(&bytes, budget).unwrap().records(budget).unwrap(), records);
     }
+}
+
+#[test]
+fn a_gap_at_the_end_decodes_as_a_commit_marker_of_no_producer() {
+    let mut writer = BatchWriter::default();
+    writer.skip_through(41);
+    let decoded = RecordBatchDecoder::decode(&mut Bytes::from(writer.finish())).unwrap().records;
+    let [marker] = &decoded[..] else { panic!("{decoded:?}") };
+    assert_eq!((marker.control, marker.offset, marker.producer_id), (true, 41, -1));
+    assert_eq!(marker.key.as_deref(), Some(&[0, 0, 0, 1][..]));
 }

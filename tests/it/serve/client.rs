@@ -11,10 +11,16 @@ use super::protocol::Code;
 use super::protocol::codec::{Wire, WireReader, WireWriter};
 use super::protocol::compression::DecodeBudget;
 use super::protocol::records::{Batch, BatchWriter, Record};
-use super::protocol::{Api, RequestHeader, admin::*, data::*, groups::*, with_apis};
+use super::protocol::{
+    Api, RequestHeader, admin::*, data::*, groups::*, transactions::*, with_apis,
+};
 
 /// Turns a server that hangs into a failure.
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Two of the attributes in byte 22 of a batch.
+pub const TRANSACTIONAL_FLAG: u8 = 0x10;
+pub const CONTROL_FLAG: u8 = 0x20;
 
 pub trait Call: Wire {
     const API: Api;
@@ -50,6 +56,11 @@ impl Client {
     pub fn call<C: Call>(&mut self, request: C) -> C::Response {
         self.send(&request);
         self.receive::<C>()
+    }
+
+    pub fn call_as<C: Call>(&mut self, version: i16, request: &C) -> C::Response {
+        self.send_as(version, request);
+        self.receive_as::<C>(version)
     }
 
     pub fn send<C: Call>(&mut self, request: &C) {
@@ -185,9 +196,11 @@ pub fn offsets(fetched: &FetchResult) -> (Vec<u64>, Option<u64>) {
     assert_eq!(fetched.error_code, Code::NONE);
     let (mut offsets, mut next) = (Vec::new(), None);
     for bytes in batches(fetched.records.clone()) {
-        let budget = &mut DecodeBudget::new(usize::MAX);
-        let batch = Batch::decode(&bytes, budget).unwrap();
-        offsets.extend(batch.records(budget).unwrap().iter().map(|record| record.offset));
+        if bytes[22] & CONTROL_FLAG == 0 {
+            let budget = &mut DecodeBudget::new(usize::MAX);
+            let batch = Batch::decode(&bytes, budget).unwrap();
+            offsets.extend(batch.records(budget).unwrap().iter().map(|record| record.offset));
+        }
         next = Some((&bytes[..]).get_u64() + u64::from((&bytes[23..]).get_u32()) + 1);
     }
     (offsets, next)

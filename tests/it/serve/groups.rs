@@ -11,7 +11,7 @@ use super::protocol::groups::*;
 use super::protocol::records::Record;
 use super::*;
 
-const GROUP: &str = "readers";
+pub const GROUP: &str = "readers";
 
 /// A consumer's subscription to [`TOPIC`].
 fn subscription() -> Bytes {
@@ -33,28 +33,38 @@ fn join_request(group: &str, member_id: &str) -> JoinGroupRequest {
 }
 
 /// Joins as the only member, and returns its id.
-fn join_alone(client: &mut Client) -> String {
+pub fn join_alone(client: &mut Client) -> String {
     join_as(client, GROUP)
 }
 
 fn join_as(client: &mut Client, group: &str) -> String {
     let invited = client.call(join_request(group, ""));
     assert_eq!(invited.error_code, Code::MEMBER_ID_REQUIRED);
+    rejoin_as(client, group, &invited.member_id);
+    invited.member_id
+}
+
+/// Starts the next generation as the only member, and returns its number.
+pub fn rejoin_alone(client: &mut Client, member_id: &str) -> i32 {
+    rejoin_as(client, GROUP, member_id)
+}
+
+fn rejoin_as(client: &mut Client, group: &str, member_id: &str) -> i32 {
     let JoinGroupResponse { generation_id, member_id, .. } =
-        client.call(join_request(group, &invited.member_id));
+        client.call(join_request(group, member_id));
     let assignment = MemberAssignment { member_id: member_id.clone(), assignment: "all".into() };
     let synced = client.call(SyncGroupRequest {
         group_id: group.into(),
         generation_id,
-        member_id: member_id.clone(),
+        member_id,
         assignments: vec![assignment],
         ..Default::default()
     });
     assert_eq!(synced.assignment, "all");
-    member_id
+    generation_id
 }
 
-fn leave(client: &mut Client, group: &str, member_id: String) {
+pub fn leave(client: &mut Client, group: &str, member_id: String) {
     let members = vec![LeavingMember { member_id, group_instance_id: None }];
     let left =
         client.call(LeaveGroupRequest { group_id: group.into(), members, ..Default::default() });

@@ -7,6 +7,7 @@ mod admin;
 mod beside;
 mod client;
 mod groups;
+mod isolation;
 mod limits;
 mod memory;
 mod messages;
@@ -16,6 +17,9 @@ mod producers;
 #[path = "../../../src/bin/lastword/server/kafka/protocol/mod.rs"]
 mod protocol;
 mod settings;
+mod transactional;
+mod transactional_offsets;
+mod transactions;
 
 use std::io::{BufRead, BufReader, Lines, Read, Write};
 use std::process::{Child, ChildStderr, Command, Stdio};

@@ -3,8 +3,8 @@
 use super::client::*;
 use super::protocol::Code;
 use super::protocol::data::*;
-use super::protocol::groups::FindCoordinatorRequest;
 use super::protocol::records::Record;
+use super::protocol::transactions::InitProducerIdRequest;
 use super::*;
 
 fn sequenced(id: i64, epoch: i16, sequence: i32) -> Vec<u8> {
@@ -175,23 +175,4 @@ fn a_split_topic_is_read_but_takes_no_produce() {
         let produced = client.produce(partition, batch(&["k"]));
         assert_refused(produced, Code::INVALID_RECORD, "split or merged");
     }
-}
-
-#[test]
-fn each_way_into_a_transaction_is_refused() {
-    let dir = with_topic(manual());
-    let server = Server::start(&dir, &[]);
-    let mut client = server.connect();
-    let transactional_id = Some(String::from("payments"));
-    let produce = produce_request(0, batch(&["k"]));
-    let produce = ProduceRequest { transactional_id: transactional_id.clone(), ..produce };
-    let codes = [
-        client.call(FindCoordinatorRequest { key: "payments".into(), key_type: 1 }).error_code,
-        client.call(InitProducerIdRequest { transactional_id, ..Default::default() }).error_code,
-        only(client.call(produce).topics).error_code,
-        client.produce(0, patched(batch(&["k"]), 22, &[0x10])).error_code,
-        client.produce(0, patched(batch(&["k"]), 22, &[0x20])).error_code,
-    ];
-    assert_eq!(codes, [Code::TRANSACTIONAL_ID_AUTHORIZATION_FAILED; 5]);
-    assert_eq!(client.fetch(0).high_watermark, 0);
 }

@@ -307,6 +307,10 @@ fn the_broker_has_the_settings_that_tools_look_for() {
         ("message.max.bytes", "1048576"),
         ("min.insync.replicas", "1"),
         ("offsets.retention.minutes", "10080"),
+        ("transaction.max.timeout.ms", "900000"),
+        ("transaction.state.log.replication.factor", "1"),
+        ("transactional.id.expiration.ms", "604800000"),
+        ("transactional.id.max", "100000"),
     ] {
         assert_eq!(said(&broker, name), (value, DEFAULT), "{name}");
     }

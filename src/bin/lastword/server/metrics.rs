@@ -1,4 +1,4 @@
-//! The gauges that are read afresh at each scrape: memory, topics, queues and groups.
+//! The gauges that are read afresh at each scrape: memory, groups, transactions, topics and queues.
 
 use std::fmt;
 
@@ -23,6 +23,18 @@ impl Collector for Gauges {
         single("memory_bytes", "In use of --max-memory-bytes.", self.memory.used_bytes())?;
         single("memory_waiters", "Requests that wait for memory.", self.memory.waiter_count())?;
         single("groups_failing", "1 if the groups cannot be read.", groups.is_err().into())?;
+        let (transactions, producers) =
+            (&self.service.transactions, self.service.transactions.list());
+        let ages = Vec::from_iter(producers.iter().flatten().filter_map(|it| transactions.age(it)));
+        let oldest = ages.iter().max().map_or(0, |age| age.as_secs() as usize);
+        single("transactions_failing", "1 if they cannot be read.", producers.is_err().into())?;
+        single(
+            "transactional_ids",
+            "Those that have not expired.",
+            producers.iter().flatten().count(),
+        )?;
+        single("transactions_open", "Transactions that have not ended.", ages.len())?;
+        single("transaction_oldest_seconds", "The age of the oldest open one.", oldest)?;
         let lost = groups.iter().flatten().map(|it| ([("group", &it.name)], it.lost.into()));
         gauge(out, "group_lost", "1 if it may have missed a delete, until it is reset.", lost)?;
 
@@ -40,6 +52,7 @@ impl Collector for Gauges {
         };
         per_queue("queue_start_offset", "All below it was trimmed.", |it| it.start)?;
         per_queue("queue_end_offset", "The committed end.", |it| it.end)?;
+        per_queue("queue_last_stable_offset", "The end for read_committed.", |it| it.last_stable)?;
         per_queue("queue_messages", "Messages stored.", |it| it.messages)?;
         per_queue("queue_bytes", "Bytes of segments.", |it| it.bytes)?;
         per_queue("queue_garbage_bytes", "As the compactor last found it.", |it| it.garbage_bytes)?;

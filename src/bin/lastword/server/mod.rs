@@ -3,7 +3,7 @@
 //! ```text
 //! kafka/           the Kafka protocol, from connections to handlers
 //! http, metrics    the Prometheus endpoint, and the gauges that it reads from the service
-//! service/         the operations on topics, queues and groups; only it calls the store
+//! service/         the operations on topics, groups and transactions; only it calls the store
 //! memory           the memory budget of all requests and responses
 //! config, net, log, allocator
 //! ```

@@ -38,13 +38,18 @@ impl From<Error> for ApiError {
             Error::Append(it) if it.kind() == ErrorKind::Damaged => Code::KAFKA_STORAGE_ERROR,
             Error::Store(error) | Error::Append(error) => store_code(error),
             Error::Group(error) => group_code(error),
+            Error::Transaction(error) => transaction_code(error),
             Error::UnknownTopic => Code::UNKNOWN_TOPIC_OR_PARTITION,
             Error::TopicExists(_) => Code::TOPIC_ALREADY_EXISTS,
             Error::InvalidTopicName(_) => Code::INVALID_TOPIC,
             Error::InvalidQueueCount(_) => Code::INVALID_PARTITIONS,
             Error::InvalidSetting(_) => Code::INVALID_CONFIG,
             Error::InvalidTimestamp(_) => Code::INVALID_TIMESTAMP,
-            Error::StaleProducerEpoch(_) => Code::INVALID_PRODUCER_EPOCH,
+            Error::StaleProducerEpoch(_) | Error::FencedProducer => Code::INVALID_PRODUCER_EPOCH,
+            Error::InvalidProducerName(_) => Code::INVALID_REQUEST,
+            Error::InvalidTransactionTimeout(_) => Code::INVALID_TRANSACTION_TIMEOUT,
+            Error::UnknownProducer => Code::INVALID_PRODUCER_ID_MAPPING,
+            Error::NotInTransaction => Code::INVALID_TXN_STATE,
             Error::OffsetOutOfRange { .. } => Code::OFFSET_OUT_OF_RANGE,
             Error::TrimOfCompactedTopic => Code::POLICY_VIOLATION,
         };
@@ -95,7 +100,30 @@ fn group_code(error: &lastword::Error) -> Code {
     }
 }
 
+fn transaction_code(error: &lastword::Error) -> Code {
+    use ErrorKind::*;
+    match error.kind() {
+        // Clients retry after this code, and so learn how their transaction has ended.
+        _ if error.outcome() == Outcome::Unknown => Code::COORDINATOR_NOT_AVAILABLE,
+        DiskFull | Io | QueueFailed | Closed | Fenced | Interrupted => {
+            Code::COORDINATOR_NOT_AVAILABLE
+        }
+        NoTransaction => Code::INVALID_TXN_STATE,
+        InUse => Code::CONCURRENT_TRANSACTIONS,
+        TooLarge => Code::POLICY_VIOLATION,
+        NotFound => Code::GROUP_ID_NOT_FOUND,
+        InvalidInput => Code::INVALID_GROUP_ID,
+        _ => Code::UNKNOWN_SERVER_ERROR,
+    }
+}
+
 impl Code {
+    /// Replaces `INVALID_PRODUCER_EPOCH` for a client that knows the code that succeeded it.
+    pub fn fenced_since(self, version: i16, first_with_fenced: i16) -> Self {
+        let is_replaced = self == Self::INVALID_PRODUCER_EPOCH && version >= first_with_fenced;
+        if is_replaced { Self::PRODUCER_FENCED } else { self }
+    }
+
     /// Replaces `KAFKA_STORAGE_ERROR` for a client that predates it, and would not retry it.
     pub fn for_version(self, version: i16, first_with_storage_error: i16) -> Self {
         let is_unknown = self == Self::KAFKA_STORAGE_ERROR && version < first_with_storage_error;

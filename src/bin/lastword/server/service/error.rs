@@ -13,6 +13,9 @@ pub enum Error {
     /// An append failed in the store, so "invalid" means a message.
     #[error(transparent)]
     Append(lastword::Error),
+    /// An operation on a transaction failed in the store, and its producer is not to blame.
+    #[error(transparent)]
+    Transaction(lastword::Error),
     /// A request may fail with this once for each of many queues, so it does not quote the name.
     #[error("there is no such topic")]
     UnknownTopic,
@@ -28,6 +31,17 @@ pub enum Error {
     InvalidTimestamp(String),
     #[error(transparent)]
     StaleProducerEpoch(lastword::Error),
+    #[error(transparent)]
+    InvalidProducerName(lastword::Error),
+    #[error(transparent)]
+    InvalidTransactionTimeout(lastword::Error),
+    /// Like [`Self::UnknownTopic`], this and the next two quote no name.
+    #[error("the transactional id has expired, or has another producer id")]
+    UnknownProducer,
+    #[error("the producer is fenced: another instance has started, or its transaction timed out")]
+    FencedProducer,
+    #[error("the producer has no open transaction that includes the queue")]
+    NotInTransaction,
     #[error("{} is not from {start} to {end}", offset.cast_signed())]
     OffsetOutOfRange { offset: u64, start: u64, end: u64 },
     #[error(

@@ -47,6 +47,12 @@ impl Groups {
         }
     }
 
+    /// The topics and queues for which an open transaction may yet commit an offset. Call it before
+    /// [`Self::offsets`], so that a transaction that commits in between is in one answer or both.
+    pub fn undecided_offsets(&self, name: &str) -> Result<Vec<(String, u32)>> {
+        self.0.group(name).and_then(|group| group.undecided_offsets()).map_err(Error::Group)
+    }
+
     pub fn delete(&self, name: &str) -> Result {
         self.0.group(name).and_then(|group| group.delete()).map_err(Error::Group)
     }

@@ -1,7 +1,8 @@
 //! Operations on one queue.
 
-use lastword::{AppendOptions, CleanupPolicy, ErrorKind, Message, Messages, NewMessage, Offsets};
-use lastword::{ProducerSequence, Queue, ReadOptions, Role, Routing, Store, Waiting};
+use lastword::{AppendOptions, CleanupPolicy, ErrorKind, Isolation, Message, Messages, NewMessage};
+use lastword::{Offsets, Pending, ProducerEpoch, ProducerSequence, Queue, QueueProducer};
+use lastword::{ReadOptions, Role, Routing, Store, Waiting};
 
 use super::settings::TimestampPolicy;
 use super::{Error, Result};
@@ -9,6 +10,15 @@ use super::{Error, Result};
 pub struct QueueHandle {
     pub(super) queue: Queue,
     pub(super) store: Store,
+}
+
+/// What kind of producer a batch is from.
+#[derive(Clone, Copy)]
+pub enum Sender<'a> {
+    Plain,
+    Idempotent(ProducerSequence),
+    /// The batch belongs to the open transaction of the producer with this name.
+    Transactional(&'a str, ProducerSequence),
 }
 
 /// Messages that have their offsets, and may not be on disk yet.
@@ -26,6 +36,16 @@ impl QueueHandle {
         Ok(self.queue.offsets()?)
     }
 
+    /// The offset at which a read with this isolation stops.
+    pub fn end(&self, isolation: Isolation) -> Result<u64> {
+        self.offsets().map(|offsets| end_of(offsets, isolation))
+    }
+
+    /// The idempotent and transactional producers that it remembers.
+    pub fn producers(&self) -> Result<Vec<QueueProducer>> {
+        Ok(self.queue.producers()?)
+    }
+
     pub fn timestamp_policy(&self) -> TimestampPolicy {
         TimestampPolicy::of(self.queue.topic())
     }
@@ -41,7 +61,7 @@ impl QueueHandle {
     pub fn append<'a>(
         &self,
         messages: impl ExactSizeIterator<Item = (NewMessage<'a>, i64)>,
-        producer: Option<ProducerSequence>,
+        sender: Sender<'_>,
     ) -> Result<PendingAppend> {
         let (policy, now) = (self.timestamp_policy(), self.store.now());
         let append_time = (policy == TimestampPolicy::LogAppendTime).then_some(now);
@@ -50,48 +70,71 @@ impl QueueHandle {
             policy.check(timestamp, now)?;
             batch.push(message.timestamp(append_time.unwrap_or(timestamp)));
         }
-        let options = AppendOptions::default();
-        let options = if let Some(it) = producer { options.producer(it) } else { options };
-        let pending = self.queue.submit(&batch, options).map_err(|error| match error.kind() {
-            // A replicated queue fences every producer, whatever its epoch.
-            ErrorKind::Fenced
-                if producer.is_some() && self.queue.replica().role() == Role::Alone =>
-            {
-                Error::StaleProducerEpoch(error)
-            }
-            // The client retries this batch, and finds the queue recovered if the disk allows it.
-            ErrorKind::QueueFailed => Error::Append(self.queue.reopen().err().unwrap_or(error)),
-            _ => Error::Append(error),
-        })?;
+        let pending = self.submit(&batch, sender).map_err(|error| self.explain(error, sender))?;
         let (first_offset, count) = (pending.offsets().start, batch.len());
         Ok(PendingAppend { first_offset, count, append_time, committed: pending.committed() })
     }
 
-    /// Reads from `offset`, which must be from the queue's start to its end.
-    pub fn read(&self, offset: u64, max_bytes: usize) -> Result<Messages> {
-        let messages = self.queue.read(offset, ReadOptions::default().max_bytes(max_bytes))?;
-        // The store skips trimmed offsets. Checking afterwards also catches a trim during the read.
-        self.has_more(offset).map(|_| messages)
+    fn submit(&self, batch: &[NewMessage<'_>], sender: Sender<'_>) -> lastword::Result<Pending> {
+        let options = AppendOptions::default();
+        match sender {
+            Sender::Plain => self.queue.submit(batch, options),
+            Sender::Idempotent(sequence) => self.queue.submit(batch, options.producer(sequence)),
+            Sender::Transactional(name, ProducerSequence { id, epoch, sequence }) => {
+                let producer = self.store.producer(name, ProducerEpoch { id, epoch });
+                producer.submit(&self.queue, batch, sequence)
+            }
+        }
     }
 
-    /// Whether `offset` is before the end. It is an error if a read cannot start there.
-    pub fn has_more(&self, offset: u64) -> Result<bool> {
-        let Offsets { start, end, .. } = self.offsets()?;
+    fn explain(&self, error: lastword::Error, sender: Sender<'_>) -> Error {
+        // A replicated queue fences every producer, whatever its epoch.
+        let is_alone = || self.queue.replica().role() == Role::Alone;
+        match (error.kind(), sender) {
+            (ErrorKind::Fenced, Sender::Idempotent(_)) if is_alone() => {
+                Error::StaleProducerEpoch(error)
+            }
+            (ErrorKind::Fenced, Sender::Transactional(..)) if is_alone() => Error::FencedProducer,
+            (ErrorKind::NotFound, Sender::Transactional(..)) if self.offsets().is_ok() => {
+                Error::UnknownProducer
+            }
+            (ErrorKind::NoTransaction, _) => Error::NotInTransaction,
+            // The client retries this batch, and finds the queue recovered if the disk allows it.
+            (ErrorKind::QueueFailed, _) => {
+                Error::Append(self.queue.reopen().err().unwrap_or(error))
+            }
+            _ => Error::Append(error),
+        }
+    }
+
+    /// Reads from `offset`, which must be from the queue's start to its end.
+    pub fn read(&self, offset: u64, max_bytes: usize, isolation: Isolation) -> Result<Messages> {
+        let options = ReadOptions::default().max_bytes(max_bytes).isolation(isolation);
+        let messages = self.queue.read(offset, options)?;
+        // The store skips trimmed offsets. Checking afterwards also catches a trim during the read.
+        self.has_more(offset, isolation).map(|_| messages)
+    }
+
+    /// Whether a read at `offset` would advance. It is an error if a read cannot start there.
+    pub fn has_more(&self, offset: u64, isolation: Isolation) -> Result<bool> {
+        let offsets @ Offsets { start, end, .. } = self.offsets()?;
         if !(start..=end).contains(&offset) {
             return Err(Error::OffsetOutOfRange { offset, start, end });
         }
-        Ok(offset < end)
+        Ok(offset < end_of(offsets, isolation))
     }
 
-    /// Resolves when there is a message at `offset` or after it. A sealed queue gets no more.
-    pub fn arrival(&self, offset: u64) -> Option<Waiting> {
-        (!self.queue.is_sealed()).then(|| self.queue.arrival(offset))
+    /// Resolves when a read at `offset` would advance. A sealed queue gets no more.
+    pub fn arrival(&self, offset: u64, isolation: Isolation) -> Option<Waiting> {
+        (!self.queue.is_sealed()).then(|| self.queue.arrival_for(offset, isolation))
     }
 
-    /// The first message whose timestamp is at least `timestamp`.
-    pub fn first_since(&self, timestamp: i64) -> Result<Option<Message>> {
+    /// The first committed message whose timestamp is at least `timestamp`, unless a read with this
+    /// isolation stops before it.
+    pub fn first_since(&self, timestamp: i64, isolation: Isolation) -> Result<Option<Message>> {
         let Some(offset) = self.queue.offset_for_time(timestamp)? else { return Ok(None) };
-        let messages = self.queue.read(offset, ReadOptions::default().max_messages(1))?;
+        let options = ReadOptions::default().max_messages(1).isolation(isolation);
+        let messages = self.queue.read(offset, options)?;
         Ok(messages.iter().next().map(|message| message.to_message()))
     }
 
@@ -107,5 +150,12 @@ impl QueueHandle {
         }
         self.queue.trim(offset)?;
         Ok(self.offsets()?.start)
+    }
+}
+
+fn end_of(offsets: Offsets, isolation: Isolation) -> u64 {
+    match isolation {
+        Isolation::Committed => offsets.last_stable,
+        Isolation::Uncommitted => offsets.end,
     }
 }

@@ -117,6 +117,16 @@ impl Group {
         self.reject_in(State::CompletingRebalance)
     }
 
+    /// Checks that a transaction may commit offsets for `caller`. A producer that names no member
+    /// may at any time, since only its transactional id fences it.
+    pub fn check_transactional_commit(&self, caller: MemberIdentity<'_>) -> Result<(), Code> {
+        let is_anonymous = caller.member_id.is_empty() && caller.group_instance_id.is_none();
+        if caller.generation_id < 0 && (is_anonymous || self.members.is_empty()) {
+            return Ok(());
+        }
+        self.find_in_generation(caller).map(drop)
+    }
+
     fn reject_in(&self, state: State) -> Result<(), Code> {
         if self.state == state { Err(Code::REBALANCE_IN_PROGRESS) } else { Ok(()) }
     }
@@ -332,12 +342,18 @@ impl Group {
 
     /// Checks that `caller` is a member of this generation, and renews its session.
     fn renew_session(&mut self, now: Instant, caller: MemberIdentity<'_>) -> Result<usize, Code> {
-        let index = self.find(caller.member_id, caller.group_instance_id.as_deref())?;
-        if caller.generation_id != self.generation {
-            return Err(Code::ILLEGAL_GENERATION);
-        }
+        let index = self.find_in_generation(caller)?;
         self.members[index].last_heartbeat = now;
         Ok(index)
+    }
+
+    fn find_in_generation(&self, caller: MemberIdentity<'_>) -> Result<usize, Code> {
+        let index = self.find(caller.member_id, caller.group_instance_id.as_deref())?;
+        if caller.generation_id == self.generation {
+            Ok(index)
+        } else {
+            Err(Code::ILLEGAL_GENERATION)
+        }
     }
 
     fn find(&self, id: &str, instance: Option<&str>) -> Result<usize, Code> {

@@ -105,14 +105,9 @@ impl Coordinator {
         response
     }
 
-    /// Checks that `caller` may commit. The guard must be held until the commit is stored.
-    pub async fn begin_commit(
-        &self,
-        name: &str,
-        caller: MemberIdentity<'_>,
-    ) -> Result<CommitGuard, Code> {
-        let guard = Arc::clone(&self.commits).read_owned().await;
-        self.with_group(name, |group| group.check_commit(Instant::now(), caller)).map(|()| guard)
+    /// The guard must be held from the check that a member may commit until the commit is stored.
+    pub async fn begin_commit(&self) -> CommitGuard {
+        Arc::clone(&self.commits).read_owned().await
     }
 
     /// Calls `work` with the named group, or with an empty one if that has no members.

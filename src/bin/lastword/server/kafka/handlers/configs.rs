@@ -99,6 +99,8 @@ fn broker_settings(broker: &Broker) -> Vec<SettingInfo> {
         fixed("node.id", NODE_ID),
         fixed("default.replication.factor", 1),
         fixed("offsets.topic.replication.factor", 1),
+        fixed("transaction.state.log.replication.factor", 1),
+        fixed("transaction.state.log.min.isr", 1),
         fixed("delete.topic.enable", true),
         fixed("log.cleaner.enable", true),
         fixed("offsets.retention.minutes", store.group_offsets_retention.as_secs() / 60),

@@ -61,6 +61,16 @@ impl RequestContext {
         Box::pin(async move { broker.blocking(|it| self.respond(&handler(it, request))).await })
     }
 
+    /// Runs a handler that blocks, and whose codes depend on the request's version.
+    pub fn versioned<R: Send + 'static, A: Wire + 'static>(
+        self,
+        request: R,
+        handler: fn(&Broker, R, i16) -> A,
+    ) -> Reply {
+        let version = self.header.version;
+        self.blocking(request, move |broker, request| handler(broker, request, version))
+    }
+
     /// Runs a handler that blocks, and whose response may be far larger than its request. The
     /// handler runs again if there was no memory for the response.
     pub fn listing<R: Clone + Send + Sync + 'static, A: Wire + 'static>(

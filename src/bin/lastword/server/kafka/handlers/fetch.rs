@@ -1,4 +1,7 @@
 //! Fetch, with long polling.
+//!
+//! The store leaves out markers, and under `read_committed` aborted messages too. So a response
+//! names no aborted transactions, and its records belong to none.
 
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -6,10 +9,10 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use lastword::MessageRef;
+use lastword::{Isolation, MessageRef};
 use tokio::time::{Instant, sleep_until};
 
-use super::{RequestContext, Response};
+use super::{RequestContext, Response, isolation};
 use crate::server::kafka::protocol::records::{BatchWriter, Record};
 use crate::server::kafka::{Broker, protocol::*};
 use crate::server::memory::{Pool, Reservation};
@@ -40,6 +43,7 @@ struct PendingFetch {
 
 struct PartitionRead {
     number: i32,
+    isolation: Isolation,
     max_size: usize,
     batches: BatchWriter,
     count: u64,
@@ -117,7 +121,7 @@ fn memory_for(pool: &Pool, wanted: usize) -> usize {
 
 impl PendingFetch {
     fn new(broker: &Broker, request: FetchRequest, memory: Reservation) -> Self {
-        let max_size = max_size(&request);
+        let (max_size, isolation) = (max_size(&request), isolation(request.isolation_level));
         let topics = map_partitions(request.topics, |topic, wanted| {
             let queue = broker.queue(topic, wanted.partition).map_err(|error| error.code);
             let offset = u64::try_from(wanted.fetch_offset).map_err(|_| Code::OFFSET_OUT_OF_RANGE);
@@ -127,6 +131,7 @@ impl PendingFetch {
             };
             PartitionRead {
                 number: wanted.partition,
+                isolation,
                 max_size: to_usize(wanted.partition_max_bytes),
                 batches,
                 count: 0,
@@ -170,11 +175,14 @@ impl PendingFetch {
             || self.partitions().any(|partition| partition.full || partition.cursor.is_err())
     }
 
-    /// Resolves when any of the queues has a new message.
+    /// Resolves when any of the queues has more to read.
     fn arrival(&self) -> impl Future<Output = ()> + use<> {
-        let cursors = self.partitions().filter_map(|partition| partition.cursor.as_ref().ok());
+        let arrival = |partition: &PartitionRead| {
+            let (queue, next) = partition.cursor.as_ref().ok()?;
+            queue.arrival(*next, partition.isolation)
+        };
         // A client waits at the end of a sealed queue too, or else it would fetch in a busy loop.
-        let mut arrivals: Vec<_> = cursors.filter_map(|(queue, at)| queue.arrival(*at)).collect();
+        let mut arrivals: Vec<_> = self.partitions().filter_map(arrival).collect();
         poll_fn(move |context| {
             let arrived = arrivals.iter_mut().any(|one| Pin::new(one).poll(context).is_ready());
             if arrived { Poll::Ready(()) } else { Poll::Pending }
@@ -193,10 +201,10 @@ impl PartitionRead {
             let left = max_size.saturating_sub(batches.size());
             let is_first = max_first.is_some() && batches.size() == 0;
             if !is_first && left < BatchWriter::max_size_of(&Record::default()) {
-                self.full = queue.has_more(*next)?;
+                self.full = queue.has_more(*next, self.isolation)?;
                 return Ok(None);
             }
-            let read = queue.read(*next, left.min(READ_BYTES))?;
+            let read = queue.read(*next, left.min(READ_BYTES), self.isolation)?;
             for message in read.iter() {
                 let record = record(&message);
                 let needed = batches.size() + BatchWriter::max_size_of(&record);
@@ -211,7 +219,12 @@ impl PartitionRead {
                 *next = record.offset + 1;
                 self.count += 1;
             }
-            if read.next_offset() > *next {
+            // A gap before a further message needs nothing: the next read crosses it.
+            if read.next_offset() > *next && (read.is_caught_up() || read.is_empty()) {
+                if batches.size() > 0 && batches.size() + BatchWriter::MARKER_SIZE > max_size {
+                    self.full = true;
+                    return Ok(None);
+                }
                 batches.skip_through(read.next_offset() - 1);
                 *next = read.next_offset();
             }
@@ -227,7 +240,7 @@ impl PartitionRead {
             Err(code) => result.error_code = code.for_version(version, FIRST_WITH_STORAGE_ERROR),
             Ok(offsets) => {
                 result.high_watermark = offsets.end as i64;
-                result.last_stable_offset = offsets.end as i64;
+                result.last_stable_offset = offsets.last_stable as i64;
                 result.log_start_offset = offsets.start as i64;
                 result.records = self.batches.finish().into();
             }

@@ -1,6 +1,6 @@
 //! ListOffsets: a queue's start, its end, or its first offset from a time on.
 
-use super::{Broker, repeated_items::Duplicates};
+use super::{Broker, isolation, repeated_items::Duplicates};
 use crate::server::{kafka::protocol::*, service::MAX_TOPIC_NAME};
 
 const LATEST: i64 = -1;
@@ -11,16 +11,17 @@ pub fn list(broker: &Broker, request: ListOffsetsRequest) -> ListOffsetsResponse
     let possible = request.topics.iter().filter(|topic| topic.name.len() <= MAX_TOPIC_NAME);
     let keys = possible.flat_map(|it| it.partitions.iter().map(|p| (&*it.name, p.partition_index)));
     let duplicates = Duplicates::new("a partition", keys);
+    let isolation = isolation(request.isolation_level);
     let topics = map_partitions(request.topics.clone(), |topic, query| {
         let OffsetQuery { partition_index, timestamp, .. } = query;
         let none = ListedOffset { partition_index, ..Default::default() };
         let found = broker.queue(topic, partition_index).and_then(|queue| {
             duplicates.check(&(topic, partition_index))?;
             Ok(match timestamp {
-                LATEST => Some((queue.offsets()?.end, -1)),
+                LATEST => Some((queue.end(isolation)?, -1)),
                 EARLIEST => Some((queue.offsets()?.start, -1)),
                 ..0 => return Err(Code::UNSUPPORTED_VERSION.error("no such special timestamp")),
-                time => queue.first_since(time)?.map(|it| (it.offset(), it.timestamp())),
+                time => queue.first_since(time, isolation)?.map(|it| (it.offset(), it.timestamp())),
             })
         });
         match found {

@@ -8,6 +8,9 @@ use crate::server::service::{self, Topics};
 const MAX_PARTITIONS: u32 = 100_000;
 /// Each new topic takes several syncs. A client asks again for those that were left out.
 const MAX_NEW_TOPICS: usize = 100;
+/// The types of key in FindCoordinator.
+const GROUP_KEY: i8 = 0;
+const TRANSACTION_KEY: i8 = 1;
 
 pub fn api_versions(cx: &RequestContext, _: ApiVersionsRequest) -> ApiVersionsResponse {
     let range = |api: &Api| {
@@ -23,15 +26,15 @@ pub fn find_coordinator(
     cx: &RequestContext,
     request: FindCoordinatorRequest,
 ) -> FindCoordinatorResponse {
-    let ApiError { code, message } = match request.key_type {
-        0 => {
-            let (host, port) = (cx.session.address.host.clone(), cx.session.address.port.into());
-            return FindCoordinatorResponse { node_id: NODE_ID, host, port, ..Default::default() };
-        }
-        1 => ApiError::no_transactions().logged("coordinate", &request.key),
-        _ => Code::INVALID_REQUEST.error("only classic groups have a coordinator"),
-    };
-    FindCoordinatorResponse { error_code: code, error_message: Some(message), ..Default::default() }
+    if !matches!(request.key_type, GROUP_KEY | TRANSACTION_KEY) {
+        return FindCoordinatorResponse {
+            error_code: Code::INVALID_REQUEST,
+            error_message: Some("only classic groups and transactions have a coordinator".into()),
+            ..Default::default()
+        };
+    }
+    let (host, port) = (cx.session.address.host.clone(), cx.session.address.port.into());
+    FindCoordinatorResponse { node_id: NODE_ID, host, port, ..Default::default() }
 }
 
 pub fn describe(cx: &RequestContext, request: MetadataRequest) -> MetadataResponse {

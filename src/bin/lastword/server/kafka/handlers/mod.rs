@@ -14,9 +14,13 @@ mod produce;
 mod repeated_items;
 mod retries;
 mod topics;
+mod transaction_listings;
+mod transactions;
+
+use lastword::Isolation;
 
 use super::broker::{Broker, NODE_ID};
-use super::protocol::Request;
+use super::protocol::{IsolationLevel, Request};
 use context::Response;
 pub use context::{Reply, RequestContext, Session};
 
@@ -29,16 +33,27 @@ pub async fn dispatch(cx: RequestContext, request: Request) -> Reply {
         Request::JoinGroup(request) => Box::pin(groups::join(cx, request)),
         Request::SyncGroup(request) => Box::pin(groups::sync(cx, request)),
         Request::OffsetCommit(request) => Box::pin(group_offsets::commit(cx, request)),
+        Request::TxnOffsetCommit(request) => Box::pin(group_offsets::stage(cx, request)),
         Request::Heartbeat(request) => cx.ready(request, groups::heartbeat),
         Request::LeaveGroup(request) => cx.ready(request, groups::leave),
         Request::ApiVersions(request) => cx.ready(request, metadata::api_versions),
-        Request::InitProducerId(request) => cx.ready(request, produce::init_producer_id),
         Request::FindCoordinator(request) => cx.ready(request, metadata::find_coordinator),
         Request::Metadata(request) => cx.listing(request, metadata::describe),
         Request::OffsetFetch(request) => cx.listing(request, group_offsets::fetch),
         Request::ListGroups(request) => cx.listing(request, groups::list),
         Request::DescribeGroups(request) => cx.listing(request, groups::describe),
         Request::DescribeConfigs(request) => cx.listing(request, configs::describe),
+        Request::ListTransactions(request) => cx.listing(request, transaction_listings::list),
+        Request::DescribeTransactions(request) => {
+            cx.listing(request, transaction_listings::describe)
+        }
+        Request::DescribeProducers(request) => {
+            cx.listing(request, transaction_listings::describe_producers)
+        }
+        Request::InitProducerId(request) => cx.versioned(request, transactions::init_producer_id),
+        Request::AddPartitionsToTxn(request) => cx.versioned(request, transactions::add_partitions),
+        Request::AddOffsetsToTxn(request) => cx.versioned(request, transactions::add_offsets),
+        Request::EndTxn(request) => cx.versioned(request, transactions::end),
         Request::ListOffsets(request) => cx.blocking(request, list_offsets::list),
         Request::DeleteGroups(request) => cx.blocking(request, groups::delete),
         Request::CreateTopics(request) => cx.blocking(request, topics::create),
@@ -46,5 +61,12 @@ pub async fn dispatch(cx: RequestContext, request: Request) -> Reply {
         Request::CreatePartitions(request) => cx.blocking(request, topics::create_partitions),
         Request::DeleteRecords(request) => cx.blocking(request, topics::delete_records),
         Request::IncrementalAlterConfigs(request) => cx.blocking(request, configs::alter),
+    }
+}
+
+fn isolation(level: IsolationLevel) -> Isolation {
+    match level {
+        IsolationLevel::ReadUncommitted => Isolation::Uncommitted,
+        IsolationLevel::ReadCommitted => Isolation::Committed,
     }
 }

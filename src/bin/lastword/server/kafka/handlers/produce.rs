@@ -1,4 +1,4 @@
-//! Produce and InitProducerId. Each partition's batch becomes one append.
+//! Produce. Each partition's batch becomes one append.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use crate::server::kafka::errors::Disconnect;
 use crate::server::kafka::protocol::records::{Batch, BatchHeader, BatchProducer};
 use crate::server::kafka::protocol::{compression::DecodeBudget, *};
 use crate::server::memory::Reservation;
-use crate::server::service::{self, PendingAppend, QueueHandle};
+use crate::server::service::{self, PendingAppend, QueueHandle, Sender};
 
 /// The first version of Produce that has the code `KAFKA_STORAGE_ERROR`.
 const FIRST_WITH_STORAGE_ERROR: i16 = 4;
@@ -89,7 +89,7 @@ impl Appender {
                 check_request(&self.request)?;
                 let queue = queue.as_ref().map_err(ApiError::clone)?;
                 producer.map_or(Ok(()), |it| retries.check(topic, partition, it))?;
-                append(queue, batch, budget)
+                append(queue, batch, self.request.transactional_id.as_deref(), budget)
             };
             let Some(outcome) = self.budget.with_limit(limit, attempt) else { break };
             if let Some(producer) = producer {
@@ -112,7 +112,6 @@ fn batches(request: &ProduceRequest) -> impl Iterator<Item = (&str, i32, &[u8])>
 /// An error of the whole request is reported for each of its batches.
 fn check_request(request: &ProduceRequest) -> ApiResult {
     match request.acks {
-        _ if request.transactional_id.is_some() => Err(ApiError::no_transactions()),
         -1..=1 => Ok(()),
         _ => Err(Code::INVALID_REQUIRED_ACKS.error("acks must be all, 0 or 1")),
     }
@@ -121,6 +120,7 @@ fn check_request(request: &ProduceRequest) -> ApiResult {
 fn append(
     queue: &QueueHandle,
     bytes: &[u8],
+    transactional_id: Option<&str>,
     budget: &mut DecodeBudget,
 ) -> ApiResult<PendingAppend> {
     if queue.topic_was_split_or_merged() {
@@ -130,6 +130,7 @@ fn append(
         ));
     }
     let batch = Batch::decode(bytes, budget)?;
+    let sender = sender(&batch, transactional_id)?;
     let records = batch.records(budget)?;
     if records.is_empty() {
         return Err(Code::INVALID_RECORD.error("the batch is empty"));
@@ -141,8 +142,20 @@ fn append(
         let own = rest.split_off(..record.headers.len()).unwrap_or_default();
         (NewMessage::from_parts(record.key, record.value).headers(own), record.timestamp)
     });
+    Ok(queue.append(messages, sender)?)
+}
+
+fn sender<'a>(batch: &Batch<'_>, transactional_id: Option<&'a str>) -> ApiResult<Sender<'a>> {
     let sequence = |BatchProducer { id, epoch, sequence }| ProducerSequence { id, epoch, sequence };
-    Ok(queue.append(messages, batch.producer.map(sequence))?)
+    match (batch.is_transactional, transactional_id, batch.producer.map(sequence)) {
+        (false, None, sequence) => Ok(sequence.map_or(Sender::Plain, Sender::Idempotent)),
+        (true, Some(name), Some(sequence)) => Ok(Sender::Transactional(name, sequence)),
+        (true, _, None) => Err(Code::INVALID_RECORD.error("a transaction needs a producer id")),
+        (true, None, _) => Err(Code::TRANSACTIONAL_ID_AUTHORIZATION_FAILED
+            .error("a transactional batch needs a request with a transactional id")),
+        (false, Some(_), _) => Err(Code::INVALID_TXN_STATE
+            .error("a request with a transactional id takes only transactional batches")),
+    }
 }
 
 /// Waits until an append is committed, and fills in its `result`.
@@ -162,19 +175,4 @@ async fn acknowledge(cx: &RequestContext, topic: &str, append: Append, result: &
     }
     let offsets = append.queue.and_then(|queue| queue.offsets().ok());
     result.log_start_offset = offsets.map_or(-1, |offsets| offsets.start as i64);
-}
-
-pub fn init_producer_id(
-    _: &RequestContext,
-    request: InitProducerIdRequest,
-) -> InitProducerIdResponse {
-    let error_code = if request.transactional_id.is_some() {
-        ApiError::no_transactions().code
-    } else if (request.producer_id == -1) != (request.producer_epoch == -1) {
-        Code::INVALID_REQUEST
-    } else {
-        let producer_id = service::random_id() as i64;
-        return InitProducerIdResponse { producer_id, producer_epoch: 0, ..Default::default() };
-    };
-    InitProducerIdResponse { error_code, ..Default::default() }
 }

@@ -1,15 +1,25 @@
 //! Items that a request names more than once.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::hash::Hash;
 
-use crate::server::kafka::protocol::{ApiResult, Code};
+use crate::server::kafka::protocol::{ApiResult, ByTopic, Code};
 
 /// Keeps the first item with each key. Duplicates could make a small request's response huge.
 pub fn distinct<T, K: Eq + Hash>(mut items: Vec<T>, key: impl Fn(&T) -> K) -> Vec<T> {
     let mut seen = HashSet::new();
     items.retain(|item| seen.insert(key(item)));
     items
+}
+
+/// Each duplicate would cost the client four bytes, and the server a whole entry of the response.
+pub fn distinct_partitions(mut topics: Vec<ByTopic<i32>>) -> Vec<ByTopic<i32>> {
+    let mut seen = BTreeMap::<String, HashSet<i32>>::new();
+    for topic in &mut topics {
+        let seen = seen.entry(topic.name.clone()).or_default();
+        topic.partitions.retain(|&partition| seen.insert(partition));
+    }
+    topics
 }
 
 /// Kafka rejects both of two changes to one item, because their order is undefined.

@@ -26,6 +26,8 @@ pub enum DecodeError {
     NotUtf8,
     #[error("it has more than {MAX_ELEMENTS} array elements")]
     TooManyElements,
+    #[error("{0} is no isolation level")]
+    UnknownIsolationLevel(i8),
     #[error("version {version} of API {key} is not supported")]
     Unsupported { key: i16, version: i16 },
 }

@@ -40,25 +40,12 @@ schema! {
         batch_index_error_message: Option<String>,
     }
 
-    struct InitProducerIdRequest {
-        transactional_id: Option<String>,
-        transaction_timeout_ms: i32,
-        producer_id: i64 [3..] = -1,
-        producer_epoch: i16 [3..] = -1,
-    }
-    struct InitProducerIdResponse {
-        throttle_time_ms: i32,
-        error_code: Code,
-        producer_id: i64 = -1,
-        producer_epoch: i16 = -1,
-    }
-
     struct FetchRequest {
         replica_id: i32 = -1,
         max_wait_ms: i32,
         min_bytes: i32,
         max_bytes: i32 = i32::MAX,
-        isolation_level: i8,
+        isolation_level: IsolationLevel,
         session_id: i32 [7..],
         session_epoch: i32 [7..] = -1,
         topics: Vec<ByTopic<FetchPartition>>,
@@ -96,7 +83,7 @@ schema! {
 
     struct ListOffsetsRequest {
         replica_id: i32 = -1,
-        isolation_level: i8 [2..],
+        isolation_level: IsolationLevel [2..],
         topics: Vec<ByTopic<OffsetQuery>>,
     }
     struct OffsetQuery {
@@ -132,6 +119,27 @@ schema! {
         partition_index: i32,
         low_watermark: i64,
         error_code: Code,
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum IsolationLevel {
+    #[default]
+    ReadUncommitted = 0,
+    ReadCommitted = 1,
+}
+
+impl Wire for IsolationLevel {
+    fn decode(reader: &mut WireReader) -> Result<Self, DecodeError> {
+        match i8::decode(reader)? {
+            0 => Ok(Self::ReadUncommitted),
+            1 => Ok(Self::ReadCommitted),
+            other => Err(DecodeError::UnknownIsolationLevel(other)),
+        }
+    }
+
+    fn encode(&self, writer: &mut WireWriter) {
+        (*self as i8).encode(writer);
     }
 }
 

@@ -40,7 +40,12 @@ impl Code {
     pub const POLICY_VIOLATION: Self = Self(44);
     pub const OUT_OF_ORDER_SEQUENCE_NUMBER: Self = Self(45);
     pub const INVALID_PRODUCER_EPOCH: Self = Self(47);
+    pub const INVALID_TXN_STATE: Self = Self(48);
+    pub const INVALID_PRODUCER_ID_MAPPING: Self = Self(49);
+    pub const INVALID_TRANSACTION_TIMEOUT: Self = Self(50);
+    pub const CONCURRENT_TRANSACTIONS: Self = Self(51);
     pub const TRANSACTIONAL_ID_AUTHORIZATION_FAILED: Self = Self(53);
+    pub const OPERATION_NOT_ATTEMPTED: Self = Self(55);
     pub const KAFKA_STORAGE_ERROR: Self = Self(56);
     pub const NON_EMPTY_GROUP: Self = Self(68);
     pub const GROUP_ID_NOT_FOUND: Self = Self(69);
@@ -50,6 +55,9 @@ impl Code {
     pub const GROUP_MAX_SIZE_REACHED: Self = Self(81);
     pub const FENCED_INSTANCE_ID: Self = Self(82);
     pub const INVALID_RECORD: Self = Self(87);
+    pub const UNSTABLE_OFFSET_COMMIT: Self = Self(88);
+    pub const PRODUCER_FENCED: Self = Self(90);
+    pub const TRANSACTIONAL_ID_NOT_FOUND: Self = Self(105);
 
     pub fn error(self, message: impl ToString) -> ApiError {
         ApiError { code: self, message: message.to_string() }
@@ -76,12 +84,4 @@ impl Wire for Code {
 pub struct ApiError {
     pub code: Code,
     pub message: String,
-}
-
-impl ApiError {
-    /// librdkafka reports this code at once, and retries any other until its timeout.
-    pub fn no_transactions() -> Self {
-        Code::TRANSACTIONAL_ID_AUTHORIZATION_FAILED
-            .error("lastword does not support transactions; unset transactional.id")
-    }
 }

@@ -1,7 +1,7 @@
 //! Kafka's wire format: bounded decoders and encoders, with no I/O.
 //!
-//! `codec` has the primitive types, from which `admin`, `data` and `groups` declare the messages.
-//! The fuzz targets and the tests include this module by path, so it imports no other module.
+//! `codec` has the primitive types, from which `admin`, `data`, `groups` and `transactions` declare
+//! the messages. The fuzz targets and the tests include this module by path, so it imports no other.
 //!
 //! ```text
 //! request:   size i32 | api i16 | version i16 | correlation i32 | client id | [tags] | body
@@ -15,6 +15,7 @@ pub mod data;
 mod error;
 pub mod groups;
 pub mod records;
+pub mod transactions;
 
 use std::ops::RangeInclusive;
 
@@ -25,6 +26,7 @@ use codec::{DecodeError, Wire, WireReader, WireWriter};
 pub use data::*;
 pub use error::{ApiError, ApiResult, Code};
 pub use groups::*;
+pub use transactions::*;
 
 /// Calls the macro `$callback` with the table of supported APIs: the name, key, versions, first
 /// flexible version, request type and response type of each.
@@ -52,11 +54,20 @@ macro_rules! with_apis {
             DeleteTopics = 20, 0..=5, 4, DeleteTopicsRequest, DeleteTopicsResponse;
             DeleteRecords = 21, 0..=2, 2, DeleteRecordsRequest, DeleteRecordsResponse;
             InitProducerId = 22, 0..=4, 2, InitProducerIdRequest, InitProducerIdResponse;
+            AddPartitionsToTxn = 24, 0..=3, 3,
+                AddPartitionsToTxnRequest, AddPartitionsToTxnResponse;
+            AddOffsetsToTxn = 25, 0..=3, 3, AddOffsetsToTxnRequest, AddOffsetsToTxnResponse;
+            EndTxn = 26, 0..=3, 3, EndTxnRequest, EndTxnResponse;
+            TxnOffsetCommit = 28, 0..=3, 3, TxnOffsetCommitRequest, TxnOffsetCommitResponse;
             DescribeConfigs = 32, 0..=4, 4, DescribeConfigsRequest, DescribeConfigsResponse;
             CreatePartitions = 37, 0..=3, 2, CreatePartitionsRequest, CreatePartitionsResponse;
             DeleteGroups = 42, 0..=2, 2, DeleteGroupsRequest, DeleteGroupsResponse;
             IncrementalAlterConfigs = 44, 0..=1, 1,
                 IncrementalAlterConfigsRequest, IncrementalAlterConfigsResponse;
+            DescribeProducers = 61, 0..=0, 0, DescribeProducersRequest, DescribeProducersResponse;
+            DescribeTransactions = 65, 0..=0, 0,
+                DescribeTransactionsRequest, DescribeTransactionsResponse;
+            ListTransactions = 66, 0..=1, 0, ListTransactionsRequest, ListTransactionsResponse;
         }
     };
 }

@@ -27,7 +27,13 @@ const MAGIC: u8 = 2;
 
 const CODEC_MASK: i16 = 0b111;
 const LOG_APPEND_TIME: i16 = 0b1000;
-const TRANSACTIONAL_OR_CONTROL: i16 = 0b11_0000;
+const TRANSACTIONAL: i16 = 0b1_0000;
+const CONTROL: i16 = 0b10_0000;
+
+/// A commit marker's key, which is a version and a type, and its value, which is a version and the
+/// coordinator's epoch.
+const MARKER_KEY: [u8; 4] = [0, 0, 0, 1];
+const MARKER_VALUE: [u8; 6] = [0; 6];
 
 /// The estimated bytes that a decoded record and a decoded header take, whatever their content.
 const RECORD_COST: usize = 192;
@@ -106,6 +112,7 @@ impl<'a> BatchHeader<'a> {
 /// A batch whose checksum matched, decompressed.
 pub struct Batch<'a> {
     pub producer: Option<BatchProducer>,
+    pub is_transactional: bool,
     header: BatchHeader<'a>,
     body: Cow<'a, [u8]>,
 }
@@ -126,11 +133,12 @@ impl<'a> Batch<'a> {
         }
         let producer = header.producer()?;
         usize::try_from(header.count).map_err(|_| DecodeError::OutOfRange)?;
-        if header.attributes & TRANSACTIONAL_OR_CONTROL != 0 {
-            return Err(ApiError::no_transactions());
+        if header.attributes & CONTROL != 0 {
+            return Err(Code::INVALID_RECORD.error("a client cannot write a control batch"));
         }
+        let is_transactional = header.attributes & TRANSACTIONAL != 0;
         let body = decompress(header.attributes & CODEC_MASK, header.body, budget)?;
-        Ok(Self { producer, header, body })
+        Ok(Self { producer, is_transactional, header, body })
     }
 
     pub fn records(&self, budget: &mut DecodeBudget) -> ApiResult<Vec<Record<'_>>> {
@@ -205,6 +213,8 @@ fn put_field(out: &mut Vec<u8>, field: Option<&[u8]>) {
 pub struct BatchWriter {
     out: Vec<u8>,
     open: Option<OpenBatch>,
+    /// The last offset of a gap that no record has followed.
+    skipped: Option<u64>,
     attributes: i16,
 }
 
@@ -219,14 +229,18 @@ struct OpenBatch {
 }
 
 impl BatchWriter {
+    /// What [`Self::skip_through`] can add to the size: a batch, whose record has seven one-byte
+    /// fields besides its key and value.
+    pub const MARKER_SIZE: usize = HEADER_SIZE + 7 + MARKER_KEY.len() + MARKER_VALUE.len();
+
     /// A writer whose batches have the timestamp type `LogAppendTime`.
     pub fn with_append_times() -> Self {
         Self { attributes: LOG_APPEND_TIME, ..Self::default() }
     }
 
-    /// The bytes written so far.
+    /// The bytes that [`Self::finish`] would return now.
     pub fn size(&self) -> usize {
-        self.out.len()
+        self.out.len() + self.skipped.map_or(0, |_| Self::MARKER_SIZE)
     }
 
     /// The most that pushing `record` can add to the size.
@@ -237,7 +251,7 @@ impl BatchWriter {
 
     pub fn push(&mut self, record: &Record<'_>) {
         let Record { offset, timestamp, key, value, ref headers } = *record;
-        let mut batch = self.batch_for(offset, Some(timestamp));
+        let mut batch = self.batch_for(offset, timestamp);
         let deltas = [timestamp - batch.base_timestamp, (offset - batch.base_offset) as i64];
         let size = signed_size(deltas[0]) + signed_size(deltas[1]) + record.size_without_deltas();
 
@@ -256,36 +270,43 @@ impl BatchWriter {
 
         batch.max_timestamp = batch.max_timestamp.max(timestamp);
         batch.count += 1;
-        self.open = Some(batch);
+        (self.open, self.skipped) = (Some(batch), None);
     }
 
-    /// Moves the client past `offset`, across a gap that compaction left.
+    /// Moves the client past `offset`, across markers, aborted messages or what compaction removed.
     ///
-    /// A client resumes after a batch's last offset, whether or not a record has it. So the last
-    /// batch is extended over the gap, or else an empty batch is added at the gap's end.
+    /// Unless a record follows, the batches end with a commit marker of no producer at `offset`.
+    /// An empty batch would not do: librdkafka leaves the application's position before it, and
+    /// takes about ten such responses to mean that a message is too large to fetch.
     pub fn skip_through(&mut self, offset: u64) {
-        self.open = Some(self.batch_for(offset, None));
+        self.skipped = Some(offset);
     }
 
     pub fn finish(mut self) -> Vec<u8> {
         self.finish_batch();
+        if let Some(offset) = self.skipped {
+            let (key, value) = (Some(&MARKER_KEY[..]), Some(&MARKER_VALUE[..]));
+            self.attributes = TRANSACTIONAL | CONTROL;
+            self.push(&Record { offset, timestamp: -1, key, value, headers: Vec::new() });
+            self.finish_batch();
+        }
         self.out
     }
 
     /// Takes the open batch if its deltas can express `offset` and `timestamp`, or else starts a
     /// new one. The batch that is returned ends at `offset`.
-    fn batch_for(&mut self, offset: u64, timestamp: Option<i64>) -> OpenBatch {
+    fn batch_for(&mut self, offset: u64, timestamp: i64) -> OpenBatch {
         // Under `LogAppendTime`, clients give every record the timestamp of its batch.
         let is_allowed = |delta| delta == 0 || self.attributes & LOG_APPEND_TIME == 0;
         let fits = |batch: &mut OpenBatch| {
-            let time_fits = |it: i64| it.checked_sub(batch.base_timestamp).is_some_and(is_allowed);
-            offset - batch.base_offset <= i32::MAX as u64 && timestamp.is_none_or(time_fits)
+            offset - batch.base_offset <= i32::MAX as u64
+                && timestamp.checked_sub(batch.base_timestamp).is_some_and(is_allowed)
         };
         if let Some(batch) = self.open.take_if(fits) {
             return OpenBatch { last_offset: offset, ..batch };
         }
         self.finish_batch();
-        let (start, timestamp) = (self.out.len(), timestamp.unwrap_or(-1));
+        let start = self.out.len();
         self.out.resize(start + HEADER_SIZE, 0);
         OpenBatch {
             start,

@@ -1,0 +1,119 @@
+//! ListTransactions, DescribeTransactions and DescribeProducers.
+
+use std::collections::HashSet;
+
+use lastword::TransactionOutcome::{Aborted, Committed};
+use lastword::{ProducerDescription, QueueProducer, TransactionState};
+
+use super::repeated_items::{distinct, distinct_partitions};
+use super::{RequestContext, transactions::logged};
+use crate::server::kafka::protocol::*;
+use crate::server::log::warn;
+
+/// All of Kafka's states. A transaction ends in one step here, so the last four never show.
+const STATES: [&str; 8] = [
+    "Empty",
+    "Ongoing",
+    "CompleteCommit",
+    "CompleteAbort",
+    "PrepareCommit",
+    "PrepareAbort",
+    "PrepareEpochFence",
+    "Dead",
+];
+
+fn state_name(state: TransactionState) -> &'static str {
+    match state {
+        TransactionState::Empty => "Empty",
+        TransactionState::Open => "Ongoing",
+        TransactionState::Ended(Committed) => "CompleteCommit",
+        TransactionState::Ended(Aborted) => "CompleteAbort",
+    }
+}
+
+pub fn list(cx: &RequestContext, request: ListTransactionsRequest) -> ListTransactionsResponse {
+    let transactions = &cx.broker.service.transactions;
+    let all = match transactions.list().inspect_err(|error| warn(error)) {
+        Ok(all) => all,
+        Err(it) => return ListTransactionsResponse { error_code: it.into(), ..Default::default() },
+    };
+    let takes_any_state = request.state_filters.is_empty();
+    let (states, unknown_state_filters): (Vec<_>, _) =
+        distinct(request.state_filters, String::clone)
+            .into_iter()
+            .partition(|name| STATES.contains(&name.as_str()));
+    let ids: HashSet<_> = request.producer_id_filters.into_iter().collect();
+    let min_age = u128::try_from(request.duration_filter).ok();
+    let is_wanted = |it: &ProducerDescription| {
+        (takes_any_state || states.iter().any(|name| name == state_name(it.state)))
+            && (ids.is_empty() || ids.contains(&(it.producer.id as i64)))
+            && min_age.is_none_or(|min| transactions.age(it).is_some_and(|it| it.as_millis() > min))
+    };
+    let listed = all.into_iter().filter(is_wanted).map(|it| ListedTransaction {
+        transactional_id: it.name,
+        producer_id: it.producer.id as i64,
+        transaction_state: state_name(it.state).into(),
+    });
+    let transaction_states = listed.collect();
+    ListTransactionsResponse { unknown_state_filters, transaction_states, ..Default::default() }
+}
+
+pub fn describe(
+    cx: &RequestContext,
+    request: DescribeTransactionsRequest,
+) -> DescribeTransactionsResponse {
+    let describe = |transactional_id: String| {
+        let found = cx.broker.service.transactions.describe(&transactional_id);
+        let error_code = match logged(&transactional_id, found) {
+            Ok(Some(producer)) => return described(producer),
+            Ok(None) => Code::TRANSACTIONAL_ID_NOT_FOUND,
+            Err(code) => code,
+        };
+        DescribedTransaction { error_code, transactional_id, ..Default::default() }
+    };
+    let all = distinct(request.transactional_ids, String::clone).into_iter().map(describe);
+    DescribeTransactionsResponse { transaction_states: all.collect(), ..Default::default() }
+}
+
+fn described(it: ProducerDescription) -> DescribedTransaction {
+    let topics = it.queues.chunk_by(|(a, _), (b, _)| a == b).map(|queues| ByTopic {
+        name: queues[0].0.clone(),
+        partitions: queues.iter().filter_map(|(_, number)| i32::try_from(*number).ok()).collect(),
+    });
+    DescribedTransaction {
+        error_code: Code::NONE,
+        topics: topics.collect(),
+        transactional_id: it.name,
+        transaction_state: state_name(it.state).into(),
+        transaction_timeout_ms: it.timeout.as_millis().try_into().unwrap_or(i32::MAX),
+        transaction_start_time_ms: it.began.unwrap_or(-1),
+        producer_id: it.producer.id as i64,
+        producer_epoch: it.producer.epoch as i16,
+    }
+}
+
+pub fn describe_producers(
+    cx: &RequestContext,
+    request: DescribeProducersRequest,
+) -> DescribeProducersResponse {
+    let topics = map_partitions(distinct_partitions(request.topics), |topic, partition_index| {
+        let found = cx.broker.queue(topic, partition_index).and_then(|it| Ok(it.producers()?));
+        let (active_producers, error_code, error_message) = match found {
+            Ok(all) => (all.iter().map(active).collect(), Code::NONE, None),
+            Err(error) => (Vec::new(), error.code, Some(error.message)),
+        };
+        PartitionProducers { partition_index, error_code, error_message, active_producers }
+    });
+    DescribeProducersResponse { topics, ..Default::default() }
+}
+
+fn active(it: &QueueProducer) -> ActiveProducer {
+    ActiveProducer {
+        producer_id: it.producer.id as i64,
+        producer_epoch: it.producer.epoch.into(),
+        last_sequence: it.last_sequence as i32,
+        last_timestamp: it.last_append,
+        coordinator_epoch: -1,
+        current_txn_start_offset: it.transaction_start.map_or(-1, |offset| offset as i64),
+    }
+}

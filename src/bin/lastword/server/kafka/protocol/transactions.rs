@@ -1,0 +1,134 @@
+//! The requests that run transactions, and those that describe them.
+
+use super::codec::{DecodeError, Wire, WireReader, WireWriter, schema};
+use super::{ByTopic, Code, CommitResult};
+
+schema! {
+    struct InitProducerIdRequest {
+        transactional_id: Option<String>,
+        transaction_timeout_ms: i32,
+        producer_id: i64 [3..] = -1,
+        producer_epoch: i16 [3..] = -1,
+    }
+    struct InitProducerIdResponse {
+        throttle_time_ms: i32,
+        error_code: Code,
+        producer_id: i64 = -1,
+        producer_epoch: i16 = -1,
+    }
+
+    struct AddPartitionsToTxnRequest {
+        transactional_id: String,
+        producer_id: i64,
+        producer_epoch: i16,
+        topics: Vec<ByTopic<i32>>,
+    }
+    struct AddPartitionsToTxnResponse {
+        throttle_time_ms: i32,
+        topics: Vec<ByTopic<AddedPartition>>,
+    }
+    struct AddedPartition {
+        partition_index: i32,
+        partition_error_code: Code,
+    }
+
+    struct AddOffsetsToTxnRequest {
+        transactional_id: String,
+        producer_id: i64,
+        producer_epoch: i16,
+        group_id: String,
+    }
+    struct AddOffsetsToTxnResponse {
+        throttle_time_ms: i32,
+        error_code: Code,
+    }
+
+    struct TxnOffsetCommitRequest {
+        transactional_id: String,
+        group_id: String,
+        producer_id: i64,
+        producer_epoch: i16,
+        generation_id: i32 [3..] = -1,
+        member_id: String [3..],
+        group_instance_id: Option<String> [3..],
+        topics: Vec<ByTopic<TxnCommitPartition>>,
+    }
+    struct TxnCommitPartition {
+        partition_index: i32,
+        committed_offset: i64,
+        committed_leader_epoch: i32 [2..] = -1,
+        committed_metadata: Option<String>,
+    }
+    struct TxnOffsetCommitResponse {
+        throttle_time_ms: i32,
+        topics: Vec<ByTopic<CommitResult>>,
+    }
+
+    struct EndTxnRequest {
+        transactional_id: String,
+        producer_id: i64,
+        producer_epoch: i16,
+        committed: bool,
+    }
+    struct EndTxnResponse {
+        throttle_time_ms: i32,
+        error_code: Code,
+    }
+
+    struct ListTransactionsRequest {
+        state_filters: Vec<String>,
+        producer_id_filters: Vec<i64>,
+        duration_filter: i64 [1..] = -1,
+    }
+    struct ListTransactionsResponse {
+        throttle_time_ms: i32,
+        error_code: Code,
+        unknown_state_filters: Vec<String>,
+        transaction_states: Vec<ListedTransaction>,
+    }
+    struct ListedTransaction {
+        transactional_id: String,
+        producer_id: i64,
+        transaction_state: String,
+    }
+
+    struct DescribeTransactionsRequest {
+        transactional_ids: Vec<String>,
+    }
+    struct DescribeTransactionsResponse {
+        throttle_time_ms: i32,
+        transaction_states: Vec<DescribedTransaction>,
+    }
+    struct DescribedTransaction {
+        error_code: Code,
+        transactional_id: String,
+        transaction_state: String,
+        transaction_timeout_ms: i32,
+        transaction_start_time_ms: i64,
+        producer_id: i64,
+        producer_epoch: i16,
+        topics: Vec<ByTopic<i32>>,
+    }
+
+    struct DescribeProducersRequest {
+        topics: Vec<ByTopic<i32>>,
+    }
+    struct DescribeProducersResponse {
+        throttle_time_ms: i32,
+        topics: Vec<ByTopic<PartitionProducers>>,
+    }
+    struct PartitionProducers {
+        partition_index: i32,
+        error_code: Code,
+        error_message: Option<String>,
+        active_producers: Vec<ActiveProducer>,
+    }
+    struct ActiveProducer {
+        producer_id: i64,
+        producer_epoch: i32,
+        last_sequence: i32 = -1,
+        last_timestamp: i64 = -1,
+        coordinator_epoch: i32,
+        current_txn_start_offset: i64 = -1,
+    }
+}
