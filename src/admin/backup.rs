@@ -100,8 +100,8 @@ fn pin_topics(store: &StoreInner) -> Result<Vec<PinnedTopic>> {
             }
             // A commit that lacks a marker needs its record, which one more refresh brings.
             let lacking = |log: Arc<Log>| {
-                let open = log.open_transactions().into_iter().map(|open| open.id);
-                Vec::from_iter(open.filter(|id| !log.is_undecided(*id, 0)))
+                let open = log.transactions().open().into_iter().map(|open| open.id);
+                Vec::from_iter(open.filter(|id| !log.transactions().is_undecided(*id, 0)))
             };
             let earlier = std::mem::replace(&mut unmarked, logs().flat_map(lacking).collect());
             if unmarked.iter().any(|id| !earlier.contains(id)) {
@@ -137,7 +137,8 @@ impl PinnedTopic {
         // in for those, though they are not acknowledged yet.
         let end = |IndexPin { pin: Pin { log, view, .. }, .. }: &IndexPin| {
             let needs_markers = log.env().read_only && view.version.manifest.replica.is_none();
-            let last = needs_markers.then(|| log.with_transactions(|states| states.last_commit));
+            let last =
+                needs_markers.then(|| log.transactions().with_states(|states| states.last_commit));
             last.flatten().map_or(view.end, |last| last.end.max(view.end))
         };
         Ok(Self { namespace, ends: snapshot.pins.iter().map(end).collect(), snapshot })

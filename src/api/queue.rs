@@ -187,14 +187,14 @@ impl Queue {
 
     /// The transactions that have written to it and have no marker there yet, oldest first.
     pub fn open_transactions(&self) -> Result<Vec<OpenTransaction>> {
-        let mut all = self.log().view().map(|_| self.log().open_transactions())?;
+        let mut all = self.log().view().map(|_| self.log().transactions().open())?;
         all.iter_mut().for_each(|open| self.topic.name_producer(open));
         Ok(all)
     }
 
     /// The idempotent producers that it remembers, in order of id.
     pub fn producers(&self) -> Result<Vec<QueueProducer>> {
-        self.log().view().map(|_| self.log().producers())
+        self.log().view().map(|_| self.log().transactions().producers())
     }
 
     /// Its start offset, and its committed, synced and written end offsets.

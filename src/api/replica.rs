@@ -134,11 +134,10 @@ impl Replica {
             let text = format_args!("transaction {id} is the store's own, which ends it itself");
             return Err(log.dir.error(ErrorKind::InvalidInput, text));
         }
+        let marker = NewMarker { id, outcome, commit_number: 0, epoch: Some(epoch) };
         loop {
-            if let Some(marker) =
-                log.write_marker(NewMarker { id, outcome, commit_number: 0, epoch: Some(epoch) })?
-            {
-                return Ok(marker.in_background());
+            if let Some(written) = marker.write(log)? {
+                return Ok(written.in_background());
             }
             // No transaction is open in a queue that was split or merged.
             if self.0.is_sealed() {

@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::format::manifest::Watermarks;
 use crate::format::removals::{Bound, Removals, Successors};
 use crate::format::segment::SegmentSummary;
-use crate::log::{Log, View};
+use crate::log::View;
 use crate::segment::{LogSlice, Segment};
 use crate::time::{Now, Trust};
 
@@ -34,13 +34,24 @@ pub(super) struct Cleanable<'a> {
 
 impl<'a> Cleanable<'a> {
     pub(super) fn new(queue: &'a QueueCompactor, config: &TopicConfig, now: &Now) -> Result<Self> {
-        queue.log.with_view(Log::settled_view, |view| {
-            let view = View { end: batch_aligned_end(view)?, version: view.version.clone() };
-            let removable_below = view.slice().aged_below(config.min_compaction_lag, now)?;
-            let uncompacted_since = view.uncompacted_since()?;
-            let (first_part, place, family) = Default::default();
-            Ok(Self { queue, view, removable_below, uncompacted_since, first_part, place, family })
-        })
+        queue.log.with_view(
+            |log| log.transactions().settled_view(),
+            |view| {
+                let view = View { end: batch_aligned_end(view)?, version: view.version.clone() };
+                let removable_below = view.slice().aged_below(config.min_compaction_lag, now)?;
+                let uncompacted_since = view.uncompacted_since()?;
+                let (first_part, place, family) = Default::default();
+                Ok(Self {
+                    queue,
+                    view,
+                    removable_below,
+                    uncompacted_since,
+                    first_part,
+                    place,
+                    family,
+                })
+            },
+        )
     }
 
     /// Tells each queue of a family about the others.

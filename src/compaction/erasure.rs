@@ -75,7 +75,7 @@ fn is_due_in(log: &Log) -> Result<bool> {
     log.with_view(Log::view, |view| {
         Ok(erasure_wait(view, start, &now, Trust::Visible)?.is_some()
             && (min_lag == 0 || erasure_wait(view, min_lag, &now, Trust::Confirmed)?.is_some())
-            && batch_aligned_end(&log.settled(view.clone()))?
+            && batch_aligned_end(&log.transactions().settled(view.clone()))?
                 > view.version.watermarks.fully_compacted_to)
     })
 }

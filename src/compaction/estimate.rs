@@ -80,7 +80,10 @@ pub(crate) fn estimate_garbage(
 ) -> Result<Arc<GarbageEstimate>> {
     let view = |queue: &Arc<QueueCompactor>| {
         let view = queue.index.versions.view(Ends::committed)?;
-        Ok(IndexView { end: queue.log.settled_end(&view.version.log, view.end), ..view })
+        Ok(IndexView {
+            end: queue.log.transactions().settled_end(&view.version.log, view.end),
+            ..view
+        })
     };
     let views = || family.iter().map(view).collect();
     let removals = |views: &Vec<IndexView>| views.iter().map(IndexView::removals).sum();

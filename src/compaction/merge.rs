@@ -36,7 +36,7 @@ fn groups<'a>(log: &Log, view: &'a View) -> Vec<&'a [Arc<Segment>]> {
 }
 
 pub(super) fn is_due(log: &Log) -> bool {
-    log.settled_view().is_ok_and(|view| !groups(log, &view).is_empty())
+    log.transactions().settled_view().is_ok_and(|view| !groups(log, &view).is_empty())
 }
 
 /// Merges what is due in each queue of the job.
@@ -49,7 +49,7 @@ pub(super) fn merge_queue(job: &mut CompactionJob<'_>, queue: &QueueCompactor) -
     let log = &queue.log;
     // Otherwise an append would wait for the recovery, which would wait for this commit.
     log.finish_recovery()?;
-    let view = log.settled_view()?;
+    let view = log.transactions().settled_view()?;
     if !log.config().cleanup_policy.compacts() {
         return Ok(false);
     }

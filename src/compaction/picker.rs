@@ -152,7 +152,7 @@ pub(super) fn pick_for_tombstones(
         Ok(due.map(|summary| kind(summary.end.min(below))).max())
     };
     family.iter().try_fold(None, |kind: Option<PassKind>, queue| {
-        let view = |log: &Log| log.view().map(|view| log.settled(view));
+        let view = |log: &Log| log.view().map(|view| log.transactions().settled(view));
         Ok(kind.max(queue.log.with_view(view, |view| kind_for(queue, view))?))
     })
 }

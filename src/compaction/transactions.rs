@@ -131,10 +131,14 @@ pub(super) fn is_due(family: &Family) -> Result<bool> {
 }
 
 fn is_due_in(log: &Log) -> Result<bool> {
-    log.with_view(Log::settled_view, |view| {
-        let wanted = Wanted::of(log, view, Extent::Excess);
-        segments(view).try_fold(false, |is_due, it| Ok(is_due || is_wanted(log, view, it, wanted)?))
-    })
+    log.with_view(
+        |log| log.transactions().settled_view(),
+        |view| {
+            let wanted = Wanted::of(log, view, Extent::Excess);
+            segments(view)
+                .try_fold(false, |is_due, it| Ok(is_due || is_wanted(log, view, it, wanted)?))
+        },
+    )
 }
 
 /// Rewrites the segments of each queue of the job that call for it, oldest first.
@@ -145,7 +149,7 @@ pub(super) fn run(job: &mut CompactionJob<'_>, extent: Extent) -> Result<()> {
 fn clean_queue(job: &mut CompactionJob<'_>, queue: &QueueCompactor, extent: Extent) -> Result<()> {
     let log = &queue.log;
     log.finish_recovery()?;
-    let view = log.settled_view()?;
+    let view = log.transactions().settled_view()?;
     let view = View { end: super::cleanable::batch_aligned_end(&view)?, ..view };
     let wanted = Wanted::of(log, &view, extent);
     let (filter, mut rewrite) =

@@ -165,7 +165,7 @@ impl QueueCursor {
     }
 
     pub(super) fn is_caught_up(&self) -> bool {
-        let at_end = self.position.offset() >= self.queue.log().last_stable();
+        let at_end = self.position.offset() >= self.queue.log().transactions().last_stable();
         self.paused || self.revoked || (at_end && self.failure.is_none() && self.replay.is_none())
     }
 

@@ -228,7 +228,7 @@ wire_value!(u64 as Unbounded, |out, n| out.put_varint(*n), |reader| reader.varin
 wire_value!(u64 as Fixed, |out, n| out.put_u64(*n), |reader| reader.u64());
 wire_value!(u32, |out, n| out.put_varint((*n).into()), |reader| reader.number());
 wire_value!(u16, |out, n| out.put_varint((*n).into()), |reader| reader.number());
-wire_value!((), |_out, _unit| (), |_reader| Ok(()));
+wire_value!((), |_out, _unit| {}, |_reader| Ok(()));
 wire_value!(bool, |out, flag| out.push((*flag).into()), |reader| reader.flag());
 wire_value!(String, |out, text| out.put_bytes(text.as_bytes()), |reader| Ok(reader.text()?.into()));
 wire_value!(Bytes, |out, it| out.put_bytes(it), |reader| Ok(reader.bytes()?.to_vec().into()));

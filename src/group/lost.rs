@@ -105,7 +105,7 @@ impl RegistryState {
         let (changes, mut marks) = (topic.changes(), Vec::new());
         for group in self.offsets.holds.groups_on(topic.id()) {
             let offsets = TopicOffsets { state: self, group, topic };
-            for log in offsets.logs().into_iter().filter(|log| !offsets.is_undecided(log.number)) {
+            for log in offsets.logs().filter(|log| !offsets.is_undecided(log.number)) {
                 let Some(record) = offsets.with_new_lost_mark(&log) else { continue };
                 marks.push((group.clone(), log.number, record));
             }

@@ -56,7 +56,7 @@ impl UndecidedOffsets {
                 queues.iter().map(|(topic, queue)| put(topic, *queue, None).encode(group).0),
             )
         };
-        let decided = self.0.iter().filter(|(id, _)| !log.is_undecided(**id, 0));
+        let decided = self.0.iter().filter(|(id, _)| !log.transactions().is_undecided(**id, 0));
         decided.map(|(id, groups)| (*id, groups.iter().flat_map(keys).collect())).collect()
     }
 

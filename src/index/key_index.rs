@@ -73,7 +73,9 @@ impl KeyIndex {
             let slice = LogSlice { hidden: Some(&aborted), ..log.slice };
             let found = IndexedLog { slice, ..log }.find(hash, key)?;
             match found.as_ref().and_then(|found| hidden.undecided.find(found.offset)) {
-                Some(span) => Err(self.log().undecided_error(span.of, "has written the key")),
+                Some(span) => {
+                    Err(self.log().transactions().undecided_error(span.of, "has written the key"))
+                }
                 None => Ok(found),
             }
         })
@@ -176,7 +178,7 @@ impl KeyIndex {
         if !view.version.log.manifest.records_losses() || log.ends.has_transactions() {
             log::flush(&[log])?;
         }
-        let committed = log.settled_end(&log.current(), log.ends.committed());
+        let committed = log.transactions().settled_end(&log.current(), log.ends.committed());
         if committed.saturating_sub(from) >= end.saturating_sub(committed) {
             flush::flush_below(&self.versions, flush::freeze(&self.versions)?)?;
         }

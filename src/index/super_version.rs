@@ -55,7 +55,7 @@ impl IndexView {
     pub(super) fn coverable(&self, log: &Log) -> LogSlice<'_> {
         let version = &self.version.log;
         let end = if version.manifest.records_losses() { u64::MAX } else { log.ends.synced() };
-        self.slice().within(0..log.settled_end(version, end))
+        self.slice().within(0..log.transactions().settled_end(version, end))
     }
 
     /// Changes whenever a segment or a run is given up.

@@ -168,7 +168,7 @@ impl Log {
                 loads: load,
                 ..Version::default()
             };
-            self.restore_hidden(version, &history.transactions);
+            self.transactions().restore_hidden(version, &history.transactions);
             self.context.changes.fetch_add(1, Ordering::SeqCst);
             let rewrites = unfinished.as_ref().map_or(manifest.rewrites, |it| it.rewrites);
             self.manifest.restore(manifest.generation, rewrites);

@@ -252,7 +252,7 @@ impl<'a> ManifestGuard<'a> {
         }
         version.end_moves += u64::from(edit.moves_ends);
         match &edit.transactions {
-            Some(states) => log.restore_hidden(version, states),
+            Some(states) => log.transactions().restore_hidden(version, states),
             None if version.hidden.is_none() => {}
             None => version.change_hidden(|it| it.purge(edit.purged, state.watermarks.log_start)),
         }

@@ -50,6 +50,7 @@ pub(crate) use read::{check_within, read, read_in};
 pub use recovery::{CutTail, Recovery};
 pub(crate) use recovery::{DirScan, Freshness, LOSS_WINDOW, read_header, scan};
 pub(crate) use secondary::{MAX_READ_ATTEMPTS, Secondary, is_overtaken};
+pub(crate) use transactions::LogTransactions;
 pub use transactions::{OpenTransaction, QueueProducer};
 pub(crate) use ttl::is_live;
 pub(crate) use version::{Version, View};
@@ -287,6 +288,11 @@ impl Log {
         work: impl FnOnce() -> Result<T>,
     ) -> Result<Option<T>> {
         if self.health.has_failed() { Ok(None) } else { self.jobs.attempt(task, work) }
+    }
+
+    #[inline]
+    pub(crate) fn transactions(&self) -> LogTransactions<'_> {
+        LogTransactions(self)
     }
 }
 

@@ -4,8 +4,6 @@
 //! marker, and *settled* once that marker is stable. Readers go by the first. Whatever cannot be
 //! undone, such as compaction or a run of the key index, goes by the last.
 
-use std::sync::Arc;
-
 use super::{Log, Version, View};
 use crate::error::{Error, ErrorDetail, ErrorKind, Result};
 use crate::format::transaction::{ProducerEpoch, TransactionId, TransactionOutcome};
@@ -42,57 +40,60 @@ pub struct QueueProducer {
     pub transaction_start: Option<u64>,
 }
 
-impl Log {
+/// The transactions that have written to one log.
+#[derive(Clone, Copy)]
+pub(crate) struct LogTransactions<'a>(pub(super) &'a Log);
+
+impl LogTransactions<'_> {
     /// Shows the outcome of a transaction that has no message below `from`. The caller notifies.
-    pub(crate) fn decide(&self, id: TransactionId, outcome: TransactionOutcome, from: u64) {
+    pub(crate) fn decide(self, id: TransactionId, outcome: TransactionOutcome, from: u64) {
         if self.is_undecided(id, from) {
-            self.versions.publish(|it| it.change_hidden(|hidden| hidden.decide(id, outcome, from)));
+            self.0
+                .versions
+                .publish(|it| it.change_hidden(|hidden| hidden.decide(id, outcome, from)));
         }
     }
 
-    pub(crate) fn is_undecided(&self, id: TransactionId, from: u64) -> bool {
-        self.current().hidden.as_ref().is_some_and(|hidden| hidden.has_undecided(id, from))
+    pub(crate) fn is_undecided(self, id: TransactionId, from: u64) -> bool {
+        self.0.current().hidden.as_ref().is_some_and(|hidden| hidden.has_undecided(id, from))
     }
 
-    pub(crate) fn has_undecided(&self) -> bool {
-        self.ends.has_transactions() && self.current().last_stable(u64::MAX) != u64::MAX
+    pub(crate) fn has_undecided(self) -> bool {
+        self.0.ends.has_transactions() && self.0.current().last_stable(u64::MAX) != u64::MAX
     }
 
     /// Gives `version` what `states` hide, with the decisions whose markers they lack.
-    pub(super) fn restore_hidden(&self, version: &mut Version, states: &TransactionStates) {
+    pub(super) fn restore_hidden(self, version: &mut Version, states: &TransactionStates) {
         version.change_hidden(|hidden| {
             hidden.clone_from(&states.hidden);
             for (&id, open) in &states.open {
-                self.env().decisions.get(id).inspect(|it| hidden.decide(id, *it, open.first));
+                self.0.env().decisions.get(id).inspect(|it| hidden.decide(id, *it, open.first));
             }
         });
         if *states != TransactionStates::default() {
-            self.ends.set_has_transactions();
+            self.0.ends.set_has_transactions();
         }
     }
 
     /// Reads the state of its transactions, as of all that is written.
-    pub(crate) fn with_transactions<T: Default>(
-        &self,
-        read: impl FnOnce(&TransactionStates) -> T,
-    ) -> T {
-        match self.ends.has_transactions() {
-            true => read(&self.lock_appender().history().transactions),
+    pub(crate) fn with_states<T: Default>(self, read: impl FnOnce(&TransactionStates) -> T) -> T {
+        match self.0.ends.has_transactions() {
+            true => read(&self.0.lock_appender().history().transactions),
             false => T::default(),
         }
     }
 
     /// The offset of its first undecided message, or else the committed end.
     #[inline]
-    pub(crate) fn last_stable(&self) -> u64 {
-        let end = self.ends.committed();
-        if self.ends.has_transactions() { self.current().last_stable(end) } else { end }
+    pub(crate) fn last_stable(self) -> u64 {
+        let end = self.0.ends.committed();
+        if self.0.ends.has_transactions() { self.0.current().last_stable(end) } else { end }
     }
 
     /// The first offset of any transaction that is not settled in `version`, or else `end`.
-    pub(crate) fn settled_end(&self, version: &Version, end: u64) -> u64 {
-        let stable = self.ends.stable();
-        let unsettled = self.with_transactions(|states| Some(states.unsettled_from(stable)));
+    pub(crate) fn settled_end(self, version: &Version, end: u64) -> u64 {
+        let stable = self.0.ends.stable();
+        let unsettled = self.with_states(|states| Some(states.unsettled_from(stable)));
         // A part is shown to `version` before an end passes it, but a decision may be newer.
         let undecided =
             version.hidden.as_ref().and_then(|it| Some(it.undecided.iter().next()?.start));
@@ -100,30 +101,30 @@ impl Log {
     }
 
     /// `view`, up to the first transaction that is not settled.
-    pub(crate) fn settled(&self, view: View) -> View {
+    pub(crate) fn settled(self, view: View) -> View {
         View { end: self.settled_end(&view.version, view.end), ..view }
     }
 
     /// What compaction may work on: all that is stable, and whose transactions are settled.
-    pub(crate) fn settled_view(&self) -> Result<View> {
-        self.stable_view().map(|view| self.settled(view))
+    pub(crate) fn settled_view(self) -> Result<View> {
+        self.0.stable_view().map(|view| self.settled(view))
     }
 
     /// Lets the transactions that are being committed here end. It takes at most about one sync,
     /// unless they wait for a high watermark.
-    pub(crate) fn finish_commits(self: &Arc<Self>) {
-        let ids = self.with_transactions(|states| Vec::from_iter(states.open.keys().copied()));
+    pub(crate) fn finish_commits(self) {
+        let ids = self.with_states(|states| Vec::from_iter(states.open.keys().copied()));
         ids.into_iter().for_each(|id| self.finish_commit(id));
     }
 
-    pub(crate) fn finish_commit(&self, id: TransactionId) {
-        super::write::flusher(self).inspect(|store| store.finish_commit(id));
+    pub(crate) fn finish_commit(self, id: TransactionId) {
+        super::write::flusher(self.0).inspect(|store| store.finish_commit(id));
     }
 
     /// The oldest first.
-    pub(crate) fn open_transactions(&self) -> Vec<OpenTransaction> {
-        let open = self.with_transactions(|states| states.open.clone());
-        let now = self.env().now();
+    pub(crate) fn open(self) -> Vec<OpenTransaction> {
+        let open = self.with_states(|states| states.open.clone());
+        let now = self.0.env().now();
         let describe = |(id, OpenState { first, time, producer })| OpenTransaction {
             id,
             first_offset: first,
@@ -137,9 +138,9 @@ impl Log {
     }
 
     /// In order of id.
-    pub(crate) fn producers(&self) -> Vec<QueueProducer> {
-        let (now, idle_before) = (self.env().now(), super::producers::idle_before(self));
-        let appender = self.lock_appender();
+    pub(crate) fn producers(self) -> Vec<QueueProducer> {
+        let (now, idle_before) = (self.0.env().now(), super::producers::idle_before(self.0));
+        let appender = self.0.lock_appender();
         let history = appender.history();
         let known = history.producers.last_messages().filter_map(|(last, time)| {
             let transaction_start = history.transactions.open_by(last.id).map(|open| open.first);
@@ -155,9 +156,9 @@ impl Log {
 
     /// The error for something that must wait for a transaction, which has done `what`.
     #[cold]
-    pub(crate) fn undecided_error(&self, id: TransactionId, what: &str) -> Error {
+    pub(crate) fn undecided_error(self, id: TransactionId, what: &str) -> Error {
         let text =
             format_args!("transaction {id} {what}, and is not decided; try again once it is");
-        self.dir.error(ErrorKind::InUse, text).with_detail(ErrorDetail::Undecided(id))
+        self.0.dir.error(ErrorKind::InUse, text).with_detail(ErrorDetail::Undecided(id))
     }
 }

@@ -80,7 +80,7 @@ impl QueueInner {
     /// In a read-only store, loads it again if its files have changed, up to the commit with the
     /// number `last_commit`. A marker shows in none of the files that tell of a change.
     pub(crate) fn refresh(&self, last_commit: u64) -> Result<()> {
-        let is_open = self.log.with_transactions(|states| !states.open.is_empty());
+        let is_open = self.log.transactions().with_states(|states| !states.open.is_empty());
         if let (Some(secondary), true) = (&self.secondary, is_open || self.is_stale()?) {
             let _index = self.index.lock();
             secondary.load(&self.log, last_commit, &|found| self.index.versions.load(found));

@@ -34,7 +34,8 @@ pub(crate) fn fetch(
     let epoch = log.fencing_token().leader_epoch;
     require_role(&log.lock_appender(), &[Role::Leader], epoch)?;
     let ended_below = log.ends.stable();
-    let unsettled = log.with_transactions(|states| Some(states.unsettled_from(ended_below)));
+    let unsettled =
+        log.transactions().with_states(|states| Some(states.unsettled_from(ended_below)));
     let began_below = unsettled.unwrap_or(u64::MAX).min(ended_below);
     let shipment = log.with_view(Log::written_view, |view| {
         let mut shipment = fetch_in(log, view, epoch, from, max_bytes.min(MAX_BYTES), descendants)?;

@@ -186,7 +186,7 @@ impl ReplicaState {
             ends.set_high_watermark(offset);
             self.log.sync_hint.update(|hint| hint.high_watermark = offset);
             ends.notify();
-            if self.log.has_undecided() {
+            if self.log.transactions().has_undecided() {
                 self.log.env().decisions.advance_commits_soon();
             }
         }

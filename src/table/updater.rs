@@ -89,7 +89,7 @@ impl ViewUpdater {
     fn apply_up_to_current_ends(&mut self) -> Result<()> {
         self.state.topic.refresh()?;
         let queues = self.state.topic.queues()?;
-        queues.iter().for_each(|queue| queue.log().finish_commits());
+        queues.iter().for_each(|queue| queue.log().transactions().finish_commits());
         let ends = queues.iter().map(|queue| Ok((queue.number(), queue.offsets()?.last_stable)));
         let (mut ends, mut stalls) = (ends.collect::<Result<Vec<_>>>()?, 0);
         loop {

@@ -36,8 +36,8 @@ pub(crate) fn once_decided<T>(log: &Log, mut attempt: impl FnMut() -> Result<T>)
     loop {
         let result = attempt();
         let Some(id) = result.as_ref().err().and_then(Error::undecided) else { return result };
-        log.finish_commit(id);
-        if log.is_undecided(id, 0) {
+        log.transactions().finish_commit(id);
+        if log.transactions().is_undecided(id, 0) {
             return result;
         }
     }

@@ -70,7 +70,7 @@ fn count(queue: &QueueCompactor, writer: &WriterProcess) -> QueueCounters {
         queue: log.number,
         start: version.watermarks.log_start,
         end: log.ends.committed(),
-        last_stable: log.last_stable(),
+        last_stable: log.transactions().last_stable(),
         bytes: version.bytes(),
         garbage_bytes: 0,
         failing: messages.is_err() || writer.report(queue).error.is_some(),

@@ -132,7 +132,7 @@ pub(crate) fn compact_now(
         compaction::reclaim(&layout.families(), goal, &topic.control, stopped, &mut report)?;
     }
     let maintained = layout.queues.iter().enumerate().map(|(index, queue)| {
-        queue.log.finish_commits();
+        queue.log.transactions().finish_commits();
         let work = || queue.log.sync().and(maintain(topic, &layout, index)).map(drop);
         queue.log.jobs.run(Task::Maintain, work)
     });

@@ -19,20 +19,18 @@ pub(crate) struct QueuePart<'a> {
     pub places: Vec<usize>,
 }
 
-impl TopicInner {
-    /// The index of the queue that a transaction's message goes to. `named` is the caller's choice.
+impl<'a> QueuePart<'a> {
+    /// The index of the queue that a message goes to. `named` is the caller's choice.
     pub(crate) fn route(
-        &self,
+        topic: &TopicInner,
         layout: &Layout,
         named: Option<&Log>,
         message: NewMessage<'_>,
     ) -> Result<usize> {
         let named = named.map(|log| layout.index_of_log(log)).transpose()?;
-        self.router.route(layout, named, &[message], &AppendOptions::default())
+        topic.router.route(layout, named, &[message], &AppendOptions::default())
     }
-}
 
-impl<'a> QueuePart<'a> {
     pub(crate) fn new(topic: &'a TopicInner, layout: Arc<Layout>, index: usize) -> Self {
         let (config, messages, places) = (topic.config(), Vec::new(), Vec::new());
         Self { topic, layout, config, index, messages, places }

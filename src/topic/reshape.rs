@@ -95,8 +95,8 @@ impl TopicEdit<'_> {
     /// it has children.
     fn await_transactions(&self, log: &Arc<Log>) -> Result<()> {
         let (env, first_open) =
-            (log.env(), || log.with_transactions(|it| it.open.keys().next().copied()));
-        log.finish_commits();
+            (log.env(), || log.transactions().with_states(|it| it.open.keys().next().copied()));
+        log.transactions().finish_commits();
         let wait = if self.topic.has_threads() {
             env.tuning.reshape_transaction_wait
         } else {
@@ -107,7 +107,8 @@ impl TopicEdit<'_> {
             env.deadline(wait),
             || first_open().is_none().then_some(()),
         );
-        first_open().map_or(Ok(()), |id| Err(log.undecided_error(id, "has written to it")))
+        first_open()
+            .map_or(Ok(()), |id| Err(log.transactions().undecided_error(id, "has written to it")))
     }
 
     /// Creates the queues' directories, and then commits them.

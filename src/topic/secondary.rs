@@ -47,9 +47,12 @@ fn try_refresh(topics: &[&TopicInner]) -> Result<bool> {
             return Ok(false);
         }
         // The writer may be between two markers of a commit, or may have stopped there.
-        let waiting: Vec<_> = logs.iter().filter(|log| log.has_undecided()).collect();
+        let waiting: Vec<_> =
+            logs.iter().filter(|log| log.transactions().has_undecided()).collect();
         for commit in last_commits(&logs) {
-            waiting.iter().for_each(|log| log.decide(commit.id, TransactionOutcome::Committed, 0));
+            waiting.iter().for_each(|log| {
+                log.transactions().decide(commit.id, TransactionOutcome::Committed, 0)
+            });
         }
         waiting.iter().for_each(|log| log.ends.notify());
     }
@@ -57,7 +60,7 @@ fn try_refresh(topics: &[&TopicInner]) -> Result<bool> {
 }
 
 fn last_commits(logs: &[Arc<Log>]) -> impl Iterator<Item = LastCommit> {
-    logs.iter().filter_map(|log| log.with_transactions(|states| states.last_commit))
+    logs.iter().filter_map(|log| log.transactions().with_states(|states| states.last_commit))
 }
 
 /// Completes the first load of a topic, which is of each queue on its own.

@@ -38,7 +38,7 @@ impl SnapshotInner {
     /// stable offset, so that nothing comes twice.
     pub(crate) fn take_stable(topic: &Arc<TopicInner>) -> Result<Arc<Self>> {
         Self::prepare(topic);
-        topic.last_layout().logs.iter().for_each(|log| log.finish_commits());
+        topic.last_layout().logs.iter().for_each(|log| log.transactions().finish_commits());
         let mut snapshot = Self::pin(topic)?;
         for IndexPin { pin, view } in &mut snapshot.pins {
             view.end = pin.view.last_stable();

@@ -312,8 +312,9 @@ pub(super) fn judge(
                 continue;
             }
         };
-        let (has_part, is_open) =
-            log.with_transactions(|it| (it.commit_parts_end >= end, it.open.contains_key(&id)));
+        let (has_part, is_open) = log
+            .transactions()
+            .with_states(|it| (it.commit_parts_end >= end, it.open.contains_key(&id)));
         // The record of an aborted transaction is gone before it gets any marker.
         if has_part && !is_open {
             return Some(Committed);

@@ -84,7 +84,9 @@ impl Participant {
     }
 
     pub(super) fn is_open(&self, id: TransactionId) -> bool {
-        self.log().is_some_and(|log| log.with_transactions(|states| states.open.contains_key(&id)))
+        self.log().is_some_and(|log| {
+            log.transactions().with_states(|states| states.open.contains_key(&id))
+        })
     }
 
     /// Writes the marker if it has none. A follower's comes from its leader.
@@ -95,7 +97,7 @@ impl Participant {
             return;
         }
         let written = || {
-            let written = log.write_marker(marker);
+            let written = marker.write(log);
             written.inspect_err(|error| tracing::debug!(%error, "a marker is put off"))
         };
         let has_ended =

@@ -17,7 +17,7 @@ pub(super) fn recover(coordinator: &Coordinator) -> Result<()> {
     if coordinator.env.read_only {
         return recover_secondary(coordinator);
     }
-    let has_open = || coordinator.finder().logs().any(|log| log.has_undecided());
+    let has_open = || coordinator.finder().logs().any(|log| log.transactions().has_undecided());
     if coordinator.table.exists() || has_open() {
         coordinator.load()?;
         coordinator.advance_commits();
@@ -56,7 +56,8 @@ pub(super) fn load(coordinator: &Coordinator) -> Result<()> {
 
 fn observe_commit_numbers(coordinator: &Coordinator) {
     let finder = coordinator.finder();
-    let commits = finder.logs().filter_map(|log| log.with_transactions(|it| it.last_commit));
+    let commits =
+        finder.logs().filter_map(|log| log.transactions().with_states(|it| it.last_commit));
     coordinator.settlement.observe_commit(commits.map(|it| it.number).max().unwrap_or(0));
 }
 
@@ -70,7 +71,7 @@ pub(super) fn search_if_asked(coordinator: &Coordinator) {
     observe_commit_numbers(coordinator);
     let (finder, mut orphans) = (coordinator.finder(), BTreeMap::<_, Vec<_>>::new());
     for log in finder.logs().filter(|log| log.ends.has_transactions() && log.leads()) {
-        for open in log.open_transactions().into_iter().filter(|open| coordinator.owns(open.id)) {
+        for open in log.transactions().open().into_iter().filter(|open| coordinator.owns(open.id)) {
             if coordinator.outcome(open.id).is_ok_and(|outcome| outcome == Some(Aborted)) {
                 orphans.entry(open.id).or_default().push(Participant::of(log, open.first_offset));
             }
@@ -87,8 +88,9 @@ pub(super) fn search_if_asked(coordinator: &Coordinator) {
 /// writer may be running, and what is undecided stays hidden anyway.
 fn recover_secondary(coordinator: &Coordinator) -> Result<()> {
     let topics = coordinator.catalogs.iter().flat_map(|catalog| catalog.topics());
-    let has_undecided =
-        |topic: &TopicInner| topic.last_layout().logs.iter().any(|it| it.has_undecided());
+    let has_undecided = |topic: &TopicInner| {
+        topic.last_layout().logs.iter().any(|it| it.transactions().has_undecided())
+    };
     let topics: Vec<_> = topics.filter(|topic| has_undecided(topic)).collect();
     if topics.is_empty() {
         return Ok(());

@@ -62,7 +62,9 @@ impl Settlement {
         let visibility = self.env.decisions.visibility.write();
         self.env.decisions.insert(id, outcome);
         for participant in &participants {
-            participant.log().inspect(|log| log.decide(id, outcome, participant.from));
+            participant
+                .log()
+                .inspect(|log| log.transactions().decide(id, outcome, participant.from));
         }
         drop(visibility);
         let is_commit = outcome == TransactionOutcome::Committed;

@@ -151,7 +151,7 @@ fn encode<'a>(
         operations.iter().zip(messages).enumerate()
     {
         let layout = topic.layout()?;
-        let index = topic.route(&layout, queue.as_deref(), *message)?;
+        let index = QueuePart::route(topic, &layout, queue.as_deref(), *message)?;
         let order = (&topic.name, layout.logs[index].number, layout.logs[index].queue_id);
         let part = parts.entry(order).or_insert_with(|| QueuePart::new(topic, layout, index));
         part.messages.push(*message);

@@ -22,8 +22,9 @@ each!(is_shared: Checkpoint, Shipment, TableEvent, Error, QueueStats, GroupDescr
 each!(is_shared: QueueCounters, VerifyReport, RepairReport, BackupReport, CompactionReport);
 each!(crosses_threads: Consumer, Listener, Delivery, Watch, TableView, Scan, SegmentFile);
 each!(crosses_threads: Install, GroupHold, ResetPlan, Waiting, SortedScan, History);
-each!(crosses_threads: AsyncConsumer, AsyncWatch);
+each!(crosses_threads: AsyncConsumer, AsyncWatch, Transaction);
 each!(is_a_value: StoreConfig, TopicConfig, TopicId, Position, Appended, Offsets, Seek, Condition);
-each!(is_a_value: RemovalReason);
+each!(is_a_value: RemovalReason, Isolation, ProducerEpoch, TransactionId, TransactionOutcome);
+each!(is_shared: TransactionalProducer, ProducerDescription, OpenTransaction, QueueProducer);
 each!(is_an_error: Error, SubmitError);
 each!(can_be_spawned: Waiting);

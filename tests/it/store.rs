@@ -114,7 +114,8 @@ fn the_defaults_are_the_documented_ones() {
         group.auto.create.on.commit=true group.auto.create.max=1000
         group.offsets.retention.ms=604800000 group.grace.ms=60000 group.names=strict
         auto.create.topics.enable=true num.partitions=1 log.cleanup.policy=delete
-        log.retention.ms=none";
+        log.retention.ms=none transaction.max.timeout.ms=900000
+        transactional.id.expiration.ms=604800000 transactional.id.max=100000";
     let topic = "cleanup.policy=compact routing=key durability=sync flush.ms=1000
         segment.bytes=67108864 segment.ms=604800000 min.cleanable.dirty.ratio=0.5
         min.compaction.lag.ms=0 max.compaction.lag.ms=none delete.retention.ms=86400000

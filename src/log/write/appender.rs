@@ -468,7 +468,7 @@ fn apply_tag(log: &Log, history: &mut AppendHistory, tag: TransactionTag, offset
     match tag.marker() {
         None => log.versions.publish(|it| it.change_hidden(|hidden| hidden.apply(tag, offsets))),
         Some(marker) => {
-            log.decide(tag.id, marker.outcome, marker.first);
+            log.transactions().decide(tag.id, marker.outcome, marker.first);
             history.transactions.settle_below(log.ends.stable());
         }
     }

@@ -77,26 +77,26 @@ impl<'a> AppendGuard<'a> {
     }
 }
 
-impl Log {
-    /// Ends a transaction here. It waits for neither room nor a sync. `None` if appends are blocked.
-    pub(crate) fn write_marker(self: &Arc<Self>, marker: NewMarker) -> Result<Option<Pending>> {
-        let (config, now) = (self.config(), self.dir.env.append_time()?);
-        let Some(mut appender) = AppendGuard::lock_when_ready(self, &config)? else {
+impl NewMarker {
+    /// Ends its transaction in `log`. It waits for neither room nor a sync. `None` if appends are blocked.
+    pub(crate) fn write(self, log: &Arc<Log>) -> Result<Option<Pending>> {
+        let (config, now) = (log.config(), log.dir.env.append_time()?);
+        let Some(mut appender) = AppendGuard::lock_when_ready(log, &config)? else {
             return Ok(None);
         };
-        let NewMarker { id, outcome, commit_number, epoch } = marker;
+        let Self { id, outcome, commit_number, epoch } = self;
         appender.check_leads(epoch)?;
-        let (token, offset) = (appender.fencing_token(), self.ends.written());
+        let (token, offset) = (appender.fencing_token(), log.ends.written());
         let first = appender.history().transactions.open.get(&id).map_or(offset, |it| it.first);
         let hidden = &appender.history().transactions.hidden;
         if outcome == TransactionOutcome::Committed
             && commit_number == 0
-            && hidden.has_undecided(id, self.ends.stable())
+            && hidden.has_undecided(id, log.ends.stable())
         {
             let text = format_args!(
                 "transaction {id} cannot commit before its messages here are synced and committed"
             );
-            return Err(self.dir.error(ErrorKind::InvalidInput, text));
+            return Err(log.dir.error(ErrorKind::InvalidInput, text));
         }
         let kind = TagKind::Marker(Marker { outcome, first, commit_number });
         let at = OffsetTime { offset, time: now.time.max(appender.last_time()) };
@@ -105,7 +105,7 @@ impl Log {
         let space = SpaceNeeded::of(&batches, Some(Purpose::Records));
         appender.write(&mut batches, space, &config)?;
         drop(appender);
-        self.ends.notify();
-        Ok(Some(Pending::new(self.clone(), offset..offset + 1, token, Durability::Sync)))
+        log.ends.notify();
+        Ok(Some(Pending::new(log.clone(), offset..offset + 1, token, Durability::Sync)))
     }
 }

@@ -56,10 +56,16 @@ fn codec(batch: &BatchInfo) -> String {
     format!("{:?}", batch.compression).to_lowercase()
 }
 
+fn marker(batch: &BatchInfo) -> Option<String> {
+    batch.marker.map(|outcome| format!("{outcome:?}").to_lowercase())
+}
+
 fn as_row(batch: &BatchInfo) -> String {
     let mut rest = text::time(batch.appended);
     rest.extend((batch.epoch != 0).then(|| format!(", epoch {}", batch.epoch)));
     rest.extend(batch.producer.map(|p| format!(", producer {} sequence {}", p.id, p.sequence)));
+    rest.extend(batch.transaction.map(|id| format!(", transaction {id}")));
+    rest.extend(marker(batch).map(|outcome| format!(" {outcome}")));
     rest.extend(batch.continued.then_some(", continued"));
     let [at, messages, tombstones, bytes] =
         [batch.at, batch.messages, batch.tombstones, batch.bytes].map(|n| n.to_string());
@@ -79,6 +85,8 @@ fn as_json(batch: &BatchInfo) -> serde_json::Value {
         "appended": batch.appended,
         "epoch": batch.epoch,
         "producer": batch.producer.map(|p| json!({"id": p.id, "epoch": p.epoch, "sequence": p.sequence})),
+        "transaction": batch.transaction.map(|id| id.to_string()),
+        "marker": marker(batch),
         "continued": batch.continued,
     })
 }

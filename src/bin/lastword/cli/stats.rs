@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use lastword::CompactionState::{self, *};
-use lastword::{Error, ErrorKind, Overdue, QueueStats, Store, Topic, TopicConfig};
+use lastword::{Error, ErrorKind, OpenTransaction, Overdue, QueueStats, Store, Topic, TopicConfig};
 use serde_json::{Value, json};
 
 use super::context::{Context, STALE_RETRIES};
@@ -181,6 +181,7 @@ fn queue_as_json(queue: &QueueStats, config: &TopicConfig) -> Value {
         "sealed": queue.sealed,
         "start": queue.start,
         "end": queue.end,
+    "last_stable": queue.last_stable,
         "synced": queue.synced,
         "written": queue.written,
         "messages": queue.messages,
@@ -194,6 +195,12 @@ fn queue_as_json(queue: &QueueStats, config: &TopicConfig) -> Value {
         "overdue_ms": queue.overdue.map(|overdue| overdue.by.as_millis() as u64),
         "compaction": state_name(queue.compaction),
         "held_by_group": queue.held_by_group,
+        "held_by_transaction": queue.held_by_transaction.as_ref().map(|open| json!({
+            "id": open.id.to_string(),
+            "producer": open.name,
+            "first_offset": open.first_offset,
+            "since": open.since,
+        })),
         "why": reason_for(queue, config),
         "set_aside": queue.set_aside.iter().map(|file| file.to_string_lossy()).collect::<Vec<_>>(),
         "trouble": queue.trouble.as_ref().map(Error::to_string),
@@ -209,6 +216,7 @@ fn state_name(state: CompactionState) -> &'static str {
         AboveHighWatermark => "above_high_watermark",
         HeldBySnapshot => "held_by_snapshot",
         HeldByGroup => "held_by_group",
+        HeldByTransaction => "held_by_transaction",
         Running => "running",
         Paused => "paused",
         Failing => "failing",
@@ -220,7 +228,10 @@ fn state_name(state: CompactionState) -> &'static str {
 
 /// Whether even an explicit compaction leaves garbage behind.
 pub fn is_held_back(state: CompactionState) -> bool {
-    matches!(state, InsideLag | AboveHighWatermark | HeldBySnapshot | HeldByGroup)
+    matches!(
+        state,
+        InsideLag | AboveHighWatermark | HeldBySnapshot | HeldByGroup | HeldByTransaction
+    )
 }
 
 /// Says why the queue is not compacted further.
@@ -232,8 +243,13 @@ pub fn reason_for(queue: &QueueStats, config: &TopicConfig) -> String {
         }
         None => explain(queue.compaction),
     };
-    if queue.held_by_group.is_some() && queue.compaction != HeldByGroup {
-        reason += &format!("; {}", explain(HeldByGroup));
+    let cause = queue.overdue.map_or(queue.compaction, |overdue| overdue.cause);
+    let holds = [
+        (HeldByGroup, queue.held_by_group.is_some()),
+        (HeldByTransaction, queue.held_by_transaction.is_some()),
+    ];
+    for (hold, _) in holds.into_iter().filter(|(hold, is_held)| *is_held && *hold != cause) {
+        reason += &format!("; {}", explain(hold));
     }
     reason
 }
@@ -258,6 +274,14 @@ fn explain(state: CompactionState, queue: &QueueStats, config: &TopicConfig) -> 
             "tombstones wait for group {:?}, which has not committed past them",
             queue.held_by_group.as_deref().unwrap_or_default()
         ),
+        HeldByTransaction => match &queue.held_by_transaction {
+            Some(OpenTransaction { id, name, first_offset, since, .. }) => format!(
+                "readers and compaction stop at offset {first_offset}, because transaction {id}{} has been open since {}",
+                name.as_ref().map(|name| format!(" of producer {name:?}")).unwrap_or_default(),
+                text::time(*since),
+            ),
+            None => not_yet("a transaction is open in a queue that it shares keys with"),
+        },
         SetAside => "files that a repair set aside may hold old values".into(),
         Running => "being compacted now".into(),
         Paused => not_yet("the process that writes the store has compaction paused"),
