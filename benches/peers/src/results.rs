@@ -88,6 +88,10 @@ measures! {
     HistoryLoad: "E, 3 versions: load", "M/s";
     HistoryRevisions: "E, 3 versions: revisions read, key by key", "M/s";
     HistoryAsOf: "E, 3 versions: get as of a checkpoint", "M/s";
+    PutOne: "E: synced puts, 1 writer", "k/s";
+    TransactionsOne: "E: transactions on two keys, 1 writer", "k/s";
+    PutSixteen: "E: synced puts, 16 writers", "k/s";
+    TransactionsSixteen: "E: transactions on two keys, 16 writers", "k/s";
     SegmentsFew: "CPU to write 500 segments", "s";
     SegmentsMany: "CPU to write 5,000 segments", "s";
     CrowdRate: "5,000 synced queues: 16 writers", "k/s";

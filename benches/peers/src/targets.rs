@@ -82,6 +82,7 @@ const TARGETS: &[(u8, Measure, Against, Bound)] = &[
     (26, PrefixCompacted, Peer(Fjall), AtLeast(0.5)),
     (26, PrefixBeside, Peer(Fjall), AtLeast(0.5)),
     (26, OrderedLoad, Peer(Fjall), AtLeast(3.0)),
+    (27, TransactionsOne, Own(PutOne, "synced puts"), AtLeast(0.7)),
 ];
 
 pub struct Verdict {

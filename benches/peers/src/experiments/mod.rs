@@ -14,6 +14,7 @@ mod scale;
 mod segments;
 pub mod step;
 mod table;
+mod transactions;
 mod uncompacted;
 mod updates;
 
@@ -67,6 +68,8 @@ pub enum Experiment {
     Crowd,
     /// Prefixes of E, with an ordered index: target 26.
     Ranges,
+    /// Transactions on two keys of E: target 27.
+    Transactions,
     /// Keys' histories in E.
     History,
 }
@@ -103,6 +106,7 @@ impl Bench {
             Experiment::Segments => segments::run(self),
             Experiment::Crowd => crowd::run(self),
             Experiment::Ranges => ranges::run(self),
+            Experiment::Transactions => transactions::run(self),
             Experiment::History => history::run(self),
         }
     }
