@@ -45,3 +45,4 @@ mod store;
 mod support;
 mod table;
 mod topics;
+mod transactions;

@@ -4,14 +4,12 @@
 //! prints where each went once it is acknowledged, and the parent knows all that must be there.
 
 use std::collections::BTreeMap;
-use std::io::{BufRead, BufReader, Write as _};
 use std::path::Path;
-use std::process::Stdio;
 
 use fastrand::Rng;
 use lastword::{CompactionStart, NewMessage, Store, Topic};
 
-use crate::support::child;
+use crate::support::child::{self, run_and_kill, say};
 use crate::support::rig::{Table, config, messages, table};
 
 /// The topic of each writer. One is never compacted, so that every message of it must be found.
@@ -43,16 +41,9 @@ impl Write {
     }
 }
 
-fn say(line: &str) {
-    std::io::stdout().write_all(format!("\n> {line}\n").as_bytes()).unwrap();
-}
-
 /// The child: writes from number `first` on, or only recovers the store, until it is killed.
 fn work(dir: &str, first: Option<u64>) -> ! {
-    std::panic::set_hook(Box::new(|panic| {
-        eprintln!("{panic}");
-        std::process::exit(1);
-    }));
+    child::exit_on_panic();
     say("opening");
     let store = Store::open(dir).unwrap();
     let Some(first) = first else {
@@ -84,21 +75,6 @@ fn reshape(topic: &Topic) {
         ([a, b], 0) => _ = topic.merge(a.queue, b.queue).unwrap(),
         _ => {}
     }
-}
-
-/// Starts a child, kills it a moment after its `lines`th line, and returns all its lines.
-fn run_and_kill(role: &str, lines: usize) -> Vec<String> {
-    let mut command = child::command(&[], role);
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-    let printed = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
-    let mut printed = printed.filter_map(|line| line.strip_prefix("> ").map(str::to_owned));
-    let mut all: Vec<_> = printed.by_ref().take(lines).collect();
-    (0..fastrand::u32(..100_000)).for_each(|_| std::hint::spin_loop());
-    assert!(child.try_wait().unwrap().is_none(), "the child ended by itself");
-    child.kill().unwrap();
-    child.wait().unwrap();
-    all.extend(printed);
-    all
 }
 
 /// Each write that happened, with its queue and offset unless it was dropped unseen.

@@ -1,5 +1,9 @@
 //! `stats` and `inspect`.
 
+use std::time::Duration;
+
+use lastword::{NewMessage, Store};
+
 use super::harness::{Running, Shell, assert_has, history, lines};
 
 /// A topic that holds `count` messages for `keys` keys, never compacted.
@@ -171,4 +175,29 @@ fn inspect_lists_batches_and_goes_on_past_a_damaged_one() {
     shell.run("inspect missing.seg").fails(2, &["missing.seg"]);
     shell.write("empty.seg", "");
     shell.run("inspect empty.seg").fails(3, &["empty.seg"]);
+}
+
+#[test]
+fn stats_names_an_open_transaction_and_inspect_shows_its_marker() {
+    let shell = Shell::with_topic("");
+    let store = Store::open(shell.path("store")).unwrap();
+    let queue = store.topic("t").unwrap().queue(0).unwrap();
+    let producer = store.init_producer("importer", Duration::from_secs(600), None).unwrap();
+    producer.add_queues([&queue]).unwrap();
+    producer.submit(&queue, &[NewMessage::new("k", "v")], 0).unwrap().wait().unwrap();
+    shell
+        .run("stats t")
+        .prints(&["stop at offset 0, because transaction", "producer \"importer\""]);
+    let held = &shell.queues()[0];
+    assert!(held["compaction"] == "held_by_transaction" && held["last_stable"] == 0, "{held}");
+    assert!(held["held_by_transaction"]["producer"] == "importer" && held["messages"] == 0);
+    assert!(shell.table().is_empty());
+
+    producer.commit().and_then(|()| store.close()).unwrap();
+    assert!(shell.queues()[0]["held_by_transaction"].is_null() && shell.table().len() == 1);
+    let segment =
+        shell.segments().into_iter().find(|it| it.starts_with(shell.path("store/topics")));
+    let batches = shell.run(&format!("inspect {} --json", segment.unwrap().display())).rows();
+    assert!(batches.iter().all(|batch| batch["transaction"] == held["held_by_transaction"]["id"]));
+    assert!(batches[0]["marker"].is_null() && batches[1]["marker"] == "committed");
 }

@@ -1,0 +1,125 @@
+//! Transactions as a read-only store, a backup and a repair find them.
+
+use lastword::{ErrorKind, GroupOffset, OpenMode, RepairMode, Store};
+
+use super::*;
+use crate::support::{files_holding, tamper};
+
+fn read_only(rig: &Rig) -> Store {
+    rig.options.clone().mode(OpenMode::ReadOnly).open("store").unwrap()
+}
+
+/// Commits `rounds` transactions that each give a key in both queues of "t", and one in "o", the
+/// same number, while `look` is called again and again.
+fn beside_commits(rig: &Rig, rounds: u32, mut look: impl FnMut()) {
+    let [topic, other] = ["t", "o"].map(|name| rig.store.topic(name).unwrap());
+    let [a, b] = [0, 1].map(|queue| key_in(&topic, queue));
+    std::thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            for n in 0..rounds {
+                let mut transaction = collect(rig, &topic, &format!("{a}={n} {b}={n}"));
+                transaction.put(&other, "x", n.to_string());
+                transaction.commit().unwrap();
+            }
+        });
+        while !writer.is_finished() {
+            look();
+        }
+    });
+    look();
+}
+
+#[track_caller]
+fn assert_whole(store: &Store) {
+    let topics = ["t", "o"].map(|name| store.topic(name).unwrap());
+    let snapshots = store.snapshots(&topics).unwrap();
+    let values: Vec<_> = snapshots.iter().flat_map(|it| scanned(it.scan()).into_values()).collect();
+    assert!(values.is_empty() || values == [&*values[0]; 3], "{values:?}");
+}
+
+fn two_topics() -> Rig {
+    let rig = Rig::new();
+    rig.topic("queues=2");
+    rig.store.create_topic("o", config("")).unwrap();
+    rig
+}
+
+#[test]
+fn a_read_only_store_beside_the_writer_never_shows_half_of_a_transaction() {
+    let rig = two_topics();
+    let reader = read_only(&rig);
+    beside_commits(&rig, 400, || {
+        assert_whole(&reader);
+        assert_whole(&read_only(&rig));
+    });
+    assert_eq!(table(&reader.topic("o").unwrap()), pairs("x=399"));
+}
+
+#[test]
+fn a_read_only_store_shows_a_commit_whose_markers_were_lost_and_hides_what_is_open() {
+    let rig = two_topics();
+    let topic = rig.store.topic("t").unwrap();
+    Client::new(&rig, "importer").send(&rig.store.topic("o").unwrap(), "x=1");
+    collect(&rig, &topic, "a=1 b=1 c=1 d=1").commit().unwrap();
+    rig.disk.cut_power(lastword::sim::Keep::Nothing);
+    let reader = read_only(&rig);
+    assert_eq!(table(&reader.topic("t").unwrap()), pairs("a=1 b=1 c=1 d=1"));
+    assert_eq!(table(&reader.topic("o").unwrap()), pairs(""));
+    let refusal =
+        collect(&Rig { store: reader.clone(), ..rig }, &reader.topic("t").unwrap(), "e=1");
+    refused(refusal.commit(), ErrorKind::ReadOnly, "");
+}
+
+#[test]
+fn a_backup_beside_commits_has_each_whole_or_not_at_all() {
+    let (rig, mut backups) = (two_topics(), 0..);
+    beside_commits(&rig, 200, || {
+        let dir = format!("backup-{}", backups.next().unwrap());
+        rig.store.backup(&dir).unwrap();
+        assert_whole(&rig.options.open(&dir).unwrap());
+    });
+}
+
+#[test]
+fn a_transaction_that_was_open_is_aborted_in_the_backup_and_goes_on_in_the_store() {
+    let rig = Rig::new();
+    let topic = rig.topic("");
+    let (mut client, offset) = (Client::new(&rig, "importer"), [GroupOffset::new("t", 0, 0)]);
+    client.send(&topic, "a=1");
+    let mut transaction = collect(&rig, &topic, "b=1");
+    transaction.offsets(&rig.store.group("team").unwrap(), &offset);
+    transaction.commit().unwrap();
+    rig.store.backup("backup").unwrap();
+    client.producer.commit().unwrap();
+    assert_eq!(table(&topic), pairs("a=1 b=1"));
+
+    let restored = rig.options.open("backup").unwrap();
+    let producer = restored.producer("importer", client.producer.epoch());
+    refused(producer.commit(), ErrorKind::Fenced, "");
+    assert_eq!(table(&restored.topic("t").unwrap()), pairs("b=1"));
+    assert_eq!(restored.group("team").unwrap().offsets().unwrap(), offset);
+}
+
+#[test]
+fn a_repair_of_a_damaged_segment_keeps_the_outcomes_of_its_transactions() {
+    let mut rig = Rig::new();
+    let topic = rig.topic("");
+    let mut client = Client::new(&rig, "importer");
+    client.send(&topic, "a=1").commit().unwrap();
+    client.send(&topic, "a=aborted");
+    write(&topic, "victim=doomed");
+    client.producer.abort().unwrap();
+    collect(&rig, &topic, "b=2").commit().unwrap();
+    client.send(&topic, "b=open");
+    rig.store.close().unwrap();
+    tamper(&rig.disk, &files_holding(&rig.disk, b"doomed")[0], |bytes| {
+        let at = bytes.windows(6).position(|window| window == b"doomed").unwrap();
+        bytes[at] ^= 1;
+    });
+    rig.options.repair("store", None, RepairMode::Apply).unwrap();
+    let topic = rig.open();
+    assert_eq!(table(&topic), pairs("a=1 b=2"));
+    rig.pass(10 * MINUTE);
+    write(&topic, "c=3");
+    assert_eq!(table(&topic), pairs("a=1 b=2 c=3"));
+}
