@@ -111,6 +111,8 @@ tuning! {
     run_build_memory_bytes: u64 = 16 << 20, 2200;
     /// The most entries in a run that is built from keys that are known to be distinct.
     run_distinct_entries: usize = 3 << 19, 8;
+    /// Spills are merged up to this many offsets. A writer may have to wait for that.
+    max_merged_spill_offsets: u64 = 1 << 18, 8;
     /// Bytes that a merge or a verify reads at once from a run that is not mapped.
     run_read_ahead_bytes: usize = 64 << 10, 256;
     /// A run's writer checks for free space again after this many entries.

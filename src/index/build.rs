@@ -28,7 +28,7 @@ pub(super) struct SortedEntries {
 
 impl SortedEntries {
     /// Begins a run with them, which starts at offset `from`.
-    fn write(
+    pub(super) fn write(
         self,
         target: RunTarget<'_>,
         from: u64,
@@ -45,7 +45,7 @@ impl SortedEntries {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum KeyUniqueness {
     MayRepeat,
-    /// Compaction has left one message of each.
+    /// Compaction has left one message of each. Otherwise every message gets an entry.
     Distinct,
 }
 

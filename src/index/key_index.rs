@@ -10,7 +10,7 @@ use super::memtable::Memtable;
 use super::ordered::erasure::time_until_erasure;
 use super::super_version::SuperVersions;
 use super::updater::IndexUpdater;
-use super::{FoundRecord, IndexWork, IndexedLog, Run, ordered};
+use super::{FoundRecord, IndexWork, IndexedLog, Run, ordered, spill};
 use crate::error::{ErrorKind, Result};
 use crate::format::transaction_state::HiddenOffsets;
 use crate::fs::CacheSlot;
@@ -181,6 +181,11 @@ impl KeyIndex {
         let committed = log.transactions().settled_end(&log.current(), log.ends.committed());
         if committed.saturating_sub(from) >= end.saturating_sub(committed) {
             flush::flush_below(&self.versions, flush::freeze(&self.versions)?)?;
+        } else if let held = log.ends.committed()
+            && held.saturating_sub(from) > end.saturating_sub(held)
+        {
+            flush::start_memtable(&self.versions, held)?;
+            spill::spill(&self.versions, from..held, &mut |_| Ok(()))?;
         }
         let now = self.versions.current();
         let is_left = |old: &Arc<Memtable>| now.index.memtables().any(|it| Arc::ptr_eq(it, old));

@@ -28,6 +28,7 @@ pub(super) fn inputs<'a>(
             let offsets = part.map_or(u64::MAX..u64::MAX, |part| part.offsets.clone());
             let input = match part.map(|part| &part.source) {
                 None => None,
+                Some(Source::Spill(_)) => continue,
                 Some(Source::Run(run)) if !log.can_use(run) => continue,
                 Some(Source::Run(run)) if is_slow_to_compare(logs, log, run, mode) => continue,
                 Some(Source::Run(run)) => Some(MergeInput::stored(number, run)),

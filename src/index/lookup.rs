@@ -39,7 +39,8 @@ impl IndexedLog<'_> {
             let found = match source {
                 Source::Memtable(it) => it.find(&rest.starting_at(offsets.start), hash, key),
                 Source::Run(run) if !self.can_use(run) => continue,
-                Source::Run(run) => match self.find_in_run(run, hash, key) {
+                Source::Spill(spill) if spill.is_damaged() => continue,
+                Source::Run(run) | Source::Spill(run) => match self.find_in_run(run, hash, key) {
                     Err(_) if run.is_damaged() => continue,
                     found => found,
                 },

@@ -7,6 +7,7 @@
 //! those, [`fetch`] reads the message, and a [`filter`] skips ancestor queues. [`live`] lists the
 //! live messages, for table scans and for estimates of garbage. A [`probe`] is a lookup in steps.
 //! Where a topic asks for it, memtables and runs also have their keys in order: see [`ordered`].
+//! Behind an open transaction, a [`spill`] stands in for runs.
 //!
 //! Each queue has one [`KeyIndex`]. Its [`version`] says what covers which offsets, its
 //! [`super_version`] pairs that with a version of the log, and its [`updater`] replaces runs.
@@ -28,6 +29,7 @@ mod merge;
 mod ordered;
 mod probe;
 mod run;
+mod spill;
 mod super_version;
 mod updater;
 mod version;

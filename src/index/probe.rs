@@ -40,7 +40,9 @@ impl<'a> Probe<'a> {
         for part in self.log.index.parts() {
             match &part.source {
                 Source::Memtable(memtable) => memtable.prefetch(self.hash, what),
-                Source::Run(run) => run.prefetch(self.hash >> (64 - HASH_BITS), what),
+                Source::Run(run) | Source::Spill(run) => {
+                    run.prefetch(self.hash >> (64 - HASH_BITS), what)
+                }
             }
         }
     }
@@ -64,6 +66,7 @@ impl<'a> Probe<'a> {
                 Source::Memtable(it) => {
                     (it.newest_entry(offsets.start..end, self.hash)?, it.rewrites)
                 }
+                Source::Spill(_) => return None,
                 Source::Run(run) if !self.log.can_use(run) => return None,
                 Source::Run(run) => {
                     (run.lookup(self.hash >> (64 - HASH_BITS), |_| ())?, run.header.rewrites)

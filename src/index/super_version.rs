@@ -179,7 +179,7 @@ impl SuperVersions {
     /// come in their way.
     pub(super) fn add_runs(&self, runs: Vec<Arc<Run>>) -> Result<()> {
         let parts: Vec<_> = runs.into_iter().map(Part::of_run).collect();
-        self.change(|index| _ = index.cover(&parts))
+        self.change(|next| _ = next.index.cover(&parts))
     }
 
     /// Gives up the runs and memtables that are `unwanted`, apart from the active memtable.
@@ -188,13 +188,13 @@ impl SuperVersions {
         if self.current().index.parts().iter().all(keep) {
             return Ok(());
         }
-        self.change(|index| index.retain(keep))
+        self.change(|next| next.index.retain(keep))
     }
 
-    fn change(&self, change: impl FnOnce(&mut IndexVersion)) -> Result<()> {
+    pub(super) fn change(&self, change: impl FnOnce(&mut SuperVersion)) -> Result<()> {
         let (_, gone) = self.install(|next| {
             if next.log.error.is_none() {
-                change(&mut next.index);
+                change(next);
             }
         });
         self.log.jobs.notify();

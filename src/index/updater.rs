@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use super::build::build_run;
 use super::merge::merge_runs;
-use super::ordered;
 use super::ordered::erasure::{messages_gone, time_until_erasure};
 use super::run::{Run, RunTarget};
 use super::super_version::{IndexView, SuperVersions};
 use super::version::Part;
+use super::{ordered, spill};
 use crate::config::TopicConfig;
 use crate::error::{ErrorKind, Result};
 use crate::format::key_run::{MAX_ENTRIES, MAX_SPAN};
@@ -75,6 +75,9 @@ impl<'a> IndexUpdater<'a> {
             done = offsets.end;
             damage = damage.and(defer_damage(self.rebuild(offsets, work, throttle))?);
         }
+        if work != IndexWork::Closing {
+            damage = damage.and(defer_damage(spill::fill_gaps(versions, throttle))?);
+        }
         let is_crowded = versions.current().index.runs().count() > self.log.env().tuning.max_runs;
         damage.and(match work {
             IndexWork::Routine if is_crowded => self.merge_all(throttle),
@@ -87,7 +90,8 @@ impl<'a> IndexUpdater<'a> {
     fn next_to_rebuild(&self, from: u64, work: IndexWork) -> Result<Option<Range<u64>>> {
         self.versions.with_view(Ends::committed, |view| {
             let (index, slice) = (&view.version.index, view.coverable(self.log));
-            let gap = index.first_gap(slice.start.max(from)..slice.end);
+            let gap =
+                index.gaps(slice.start.max(from)..slice.end, |it| it.spill().is_none()).next();
             let gap = gap.filter(|_| !slice.all_segments.is_empty());
             let (mut stale, end) =
                 (None::<Range<u64>>, gap.as_ref().map_or(slice.end, |it| it.start));

@@ -26,6 +26,8 @@ pub(super) struct Part {
 pub(super) enum Source {
     Run(Arc<Run>),
     Memtable(Arc<Memtable>),
+    /// Its file is removed when the last version that has it is dropped.
+    Spill(Arc<Run>),
 }
 
 impl Part {
@@ -39,6 +41,10 @@ impl Part {
 
     pub(super) fn memtable(&self) -> Option<&Arc<Memtable>> {
         if let Source::Memtable(memtable) = &self.source { Some(memtable) } else { None }
+    }
+
+    pub(super) fn spill(&self) -> Option<&Arc<Run>> {
+        if let Source::Spill(spill) = &self.source { Some(spill) } else { None }
     }
 
     pub(super) fn is_active(&self) -> bool {
@@ -79,20 +85,24 @@ impl IndexVersion {
         self.runs().last().map_or(0, |run| run.header.offsets.end)
     }
 
-    /// The first range within `offsets` that nothing covers.
-    pub(super) fn first_gap(&self, offsets: Range<u64>) -> Option<Range<u64>> {
-        let ends = [0].into_iter().chain(self.parts.iter().map(|part| part.offsets.end));
-        let starts = self.parts.iter().map(|part| part.offsets.start).chain([u64::MAX]);
-        let gaps =
-            ends.zip(starts).filter(|(from, to)| *from.max(&offsets.start) < *to.min(&offsets.end));
-        gaps.map(|(from, to)| from..to.min(offsets.end)).next()
+    /// The ranges between the parts that `count`, as far as they reach into `offsets`.
+    pub(super) fn gaps(
+        &self,
+        offsets: Range<u64>,
+        count: fn(&&Part) -> bool,
+    ) -> impl Iterator<Item = Range<u64>> {
+        let parts = self.parts.iter().filter(count);
+        let ends = [0].into_iter().chain(parts.clone().map(|part| part.offsets.end));
+        let starts = parts.map(|part| part.offsets.start).chain([u64::MAX]);
+        let gaps = ends.zip(starts).map(move |(from, to)| from..to.min(offsets.end));
+        gaps.filter(move |gap| gap.start.max(offsets.start) < gap.end)
     }
 
     /// Whether something was indexed below `offset` before the queue had `rewrites` rewrites.
     pub(crate) fn predates(&self, offset: u64, rewrites: u64) -> bool {
         self.parts.iter().filter(|part| part.offsets.start < offset).any(|part| {
             match &part.source {
-                Source::Run(run) => run.header.rewrites < rewrites,
+                Source::Run(run) | Source::Spill(run) => run.header.rewrites < rewrites,
                 Source::Memtable(memtable) => memtable.rewrites < rewrites,
             }
         })

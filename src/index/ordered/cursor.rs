@@ -33,6 +33,7 @@ pub(super) fn spans(view: &IndexView, revisions: Revisions) -> Vec<Span> {
         let offsets = part.offsets.start.max(slice.start)..part.offsets.end.min(slice.end);
         let is_usable = match &part.source {
             Source::Memtable(memtable) => memtable.is_ordered,
+            Source::Spill(_) => false,
             // One with only the latest messages may hide an older one behind a newer.
             Source::Run(run) => {
                 run.revisions() >= Some(revisions)
@@ -95,7 +96,7 @@ impl Cursor {
         memory: ScanMemory,
     ) -> impl Iterator<Item = Self> {
         let (rewrites, readers) = match source {
-            None => (u64::MAX, [Some(Reader::Log), None]),
+            None | Some(Source::Spill(_)) => (u64::MAX, [Some(Reader::Log), None]),
             Some(Source::Memtable(memtable)) => {
                 let (rewrites, block) = (memtable.rewrites, MEMTABLE_BLOCK.start);
                 (rewrites, [Some(Reader::Memtable { memtable, older: NO_ENTRY, block }), None])

@@ -249,3 +249,40 @@ fn a_memtable_that_fitted_only_because_it_was_shrunk_fits_again_after_a_kill() {
     let topic = rig.open();
     assert_indexed(&rig, &topic, &expected);
 }
+
+#[test]
+fn lookups_never_scan_however_much_is_written_behind_an_open_transaction() {
+    for commits in [false, true] {
+        let mut rig = small();
+        let (topic, queue) = rig.queue("");
+        let mut expected = fill(&topic, 0..100, 0);
+        let producer = rig.store.init_producer("stalled", 10 * MINUTE, None).unwrap();
+        producer.add_queues([&queue]).unwrap();
+        let undecided =
+            [NewMessage::new("key-00000", "late"), NewMessage::new("key-00097", "early")];
+        producer.submit(&queue, &undecided, 0).unwrap().wait().unwrap();
+        for round in 1..4 {
+            expected.extend(fill(&topic, 50..4000, round));
+            producer.submit(&queue, &undecided[..1], 1 + round).unwrap().wait().unwrap();
+            assert_indexed(&rig, &topic, &expected.clone().split_off("key-00097"));
+        }
+        assert!((1..=5).contains(&runs(&rig)), "{}", runs(&rig));
+
+        let topic = rig.cut_power();
+        rig.pass(MINUTE);
+        assert!(
+            !logged(|| assert_eq!(value(&topic, "key-00000").as_ref(), expected.get("key-00000")))
+                .contains("scans the log")
+        );
+        let producer = rig.store.producer("stalled", producer.epoch());
+        if commits { producer.commit() } else { producer.abort() }.unwrap();
+        expected.extend(pairs("key-00000=late").into_iter().filter(|_| commits));
+        assert_indexed(&rig, &topic, &expected);
+        rig.pass(MINUTE);
+        rig.pass(MINUTE);
+        assert_indexed(&rig, &topic, &expected);
+        let files = files_ending(&rig.disk, ".keys");
+        assert_eq!(files.iter().filter(|it| it.starts_with("/store/topics")).count(), 1);
+        assert!(table(&topic) == expected);
+    }
+}

@@ -3,6 +3,7 @@
 use lastword::CompactionState;
 
 use super::*;
+use crate::support::events::logged;
 use crate::support::files_holding;
 
 fn holds(rig: &Rig, words: &str) -> bool {
@@ -14,10 +15,9 @@ fn round(prefix: &str, keys: std::ops::Range<u32>, value: &str) -> String {
     keys.map(|key| format!("{prefix}{key}={value:.<40} ")).collect()
 }
 
-/// 6,000 keys are more than a map of 64 KiB holds.
 #[test]
 fn no_aborted_message_becomes_committed_when_the_key_map_fills_inside_a_segment() {
-    let mut rig = Rig::with(|options| options.small_tuning());
+    let mut rig = Rig::new();
     rig.store.alter(|config| config.set("compaction.memory.bytes", "64KiB")).unwrap();
     let (topic, queue) = rig.queue("");
     let (mut client, mut sequence) = (Client::new(&rig, "importer"), 0);
@@ -36,7 +36,7 @@ fn no_aborted_message_becomes_committed_when_the_key_map_fills_inside_a_segment(
     }
     send(0..6000, "undecided");
     assert_eq!(stats(&queue).segments.len(), 1);
-    topic.compact().unwrap();
+    assert!(logged(|| _ = topic.compact().unwrap()).contains("dedup has filled its key map"));
 
     let expected = pairs(&round("k", 0..6000, "committed"));
     assert_eq!(table(&topic), expected);
