@@ -158,6 +158,9 @@ mod manual {
     #[doc = include_str!("../docs/consumers.md")]
     struct Consumers;
 
+    #[doc = include_str!("../docs/transactions.md")]
+    struct Transactions;
+
     #[doc = include_str!("../docs/embedding.md")]
     struct Embedding;
 }
