@@ -61,7 +61,10 @@ pub(super) fn shrink_memtable(versions: &SuperVersions) -> Result<bool> {
         return Ok(false);
     };
     let slice = view.coverable(log).starting_at(from);
-    if slice.start >= slice.end || !old.is_small_and_repetitive() {
+    if slice.start >= slice.end
+        || !old.is_small_and_repetitive()
+        || old.has_purged(&view.version.log, from)
+    {
         return Ok(false);
     }
     let cursor = MemtableCursor::new(old, slice, MergeMode::Exact);
@@ -72,8 +75,8 @@ pub(super) fn shrink_memtable(versions: &SuperVersions) -> Result<bool> {
         return Ok(false);
     }
     latest.sort_unstable_by_key(|packed| KeyEntry::unpack(*packed, 0).offset);
-    let (env, rewrites) = (&log.dir.env, view.version.log.manifest.rewrites);
-    let (memtable, before) = (Arc::new(Memtable::new(env, rewrites, None)), old.weight());
+    let memtable = Arc::new(Memtable::new(&log.dir.env, &view.version.log, None));
+    let before = old.weight();
     memtable.fill(cursor.base, &latest, bytes_in(slice));
     activate(
         versions,
@@ -87,7 +90,7 @@ pub(super) fn shrink_memtable(versions: &SuperVersions) -> Result<bool> {
 
 fn new_memtable(versions: &SuperVersions, view: &IndexView) -> Arc<Memtable> {
     let sorted = ordered::wanted(&versions.log.config()).map(|_| SortedKeys::default());
-    Arc::new(Memtable::new(&versions.log.dir.env, view.version.log.manifest.rewrites, sorted))
+    Arc::new(Memtable::new(&versions.log.dir.env, &view.version.log, sorted))
 }
 
 fn start_empty(versions: &SuperVersions) -> Result<()> {
@@ -159,7 +162,8 @@ fn write_runs(
         let (target, mut block) = (RunTarget::new(&versions.log, &view.version.log), Vec::new());
         let cursor = MemtableCursor::new(memtable, slice, MergeMode::Exact);
         let has_keys = memtable.is_ordered || target.revisions.is_none();
-        let Some(mut cursor) = cursor.filter(|_| has_keys) else { return Ok(None) };
+        let is_usable = has_keys && !memtable.has_purged(&view.version.log, offsets.start);
+        let Some(mut cursor) = cursor.filter(|_| is_usable) else { return Ok(None) };
         let mut writer =
             RunWriter::new(target, offsets.start..slice.end, cursor.base, cursor.expected())?;
         while cursor.advance(&mut block)? {

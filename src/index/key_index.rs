@@ -247,7 +247,11 @@ impl KeyIndex {
         let is_ordered = ordered::wanted(&log.config()).is_some();
         let is_stale = index.parts().iter().any(|part| {
             let slice = view.slice().within(part.offsets.clone());
-            part.memtable().is_some_and(|it| it.is_stale(slice) || it.is_ordered != is_ordered)
+            part.memtable().is_some_and(|it| {
+                it.is_stale(slice)
+                    || it.has_purged(&view.version.log, part.offsets.start)
+                    || it.is_ordered != is_ordered
+            })
         });
         let min_bytes = match work {
             IndexWork::Routine if !is_stale => return Ok(()),

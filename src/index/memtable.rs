@@ -13,7 +13,7 @@ use crate::format::batch::{BatchEntry, BatchHeader};
 use crate::format::batch_builder::EncodedBatches;
 use crate::format::key_run::{HASH_BITS, Hint, KeyEntry, MAX_SPAN, RunLookup};
 use crate::fs::{Env, KeyHasher};
-use crate::log::AppendObserver;
+use crate::log::{AppendObserver, Version};
 use crate::segment::LogSlice;
 use crate::sync::{AtomicBool, Ordering, RwLock, rank};
 
@@ -23,6 +23,8 @@ pub(super) struct Memtable {
     env: Arc<Env>,
     /// Its hints are valid in segments whose rewrite number is at most this.
     pub rewrites: u64,
+    /// The log's [`Version::purges`] when it began.
+    purges: u64,
     /// Whether it keeps its keys in order.
     pub is_ordered: bool,
     /// Spares a lookup the lock.
@@ -129,11 +131,12 @@ impl AppendObserver for Memtable {
 }
 
 impl Memtable {
-    pub(super) fn new(env: &Arc<Env>, rewrites: u64, sorted: Option<SortedKeys>) -> Self {
+    pub(super) fn new(env: &Arc<Env>, version: &Version, sorted: Option<SortedKeys>) -> Self {
         let (is_ordered, state) =
             (sorted.is_some(), MemtableState { sorted, ..Default::default() });
         let (has_entries, state) = (AtomicBool::default(), RwLock::new(state));
-        Self { env: env.clone(), rewrites, is_ordered, has_entries, state }
+        let (rewrites, purges) = (version.manifest.rewrites, version.purges);
+        Self { env: env.clone(), rewrites, purges, is_ordered, has_entries, state }
     }
 
     /// Adds the messages of `slice`, which follow all that it has.
@@ -215,6 +218,12 @@ impl Memtable {
     pub(super) fn is_stale(&self, slice: LogSlice<'_>) -> bool {
         slice.segments().iter().any(|segment| segment.id.rewrite > self.rewrites)
             || self.state.read().is_incomplete
+    }
+
+    /// Whether it may have entries from offset `from` on for aborted messages that have since been
+    /// removed. Nothing hides those any more, so they would pass for their keys' latest.
+    pub(super) fn has_purged(&self, version: &Version, from: u64) -> bool {
+        self.purges != version.purges && from < version.purged_to
     }
 
     /// The latest message of `key` in `slice`, all of which the memtable covers.

@@ -253,8 +253,7 @@ impl<'a> ManifestGuard<'a> {
         version.end_moves += u64::from(edit.moves_ends);
         match &edit.transactions {
             Some(states) => log.transactions().restore_hidden(version, states),
-            None if version.hidden.is_none() => {}
-            None => version.change_hidden(|it| it.purge(edit.purged, state.watermarks.log_start)),
+            None => version.purge(edit.purged, state.watermarks.log_start),
         }
         if let Some(replica) = state.replica.filter(|_| edit.moves_ends) {
             log.ends.reset(state.sealed_end, state.sealed_end, state.sealed_end);

@@ -1,5 +1,6 @@
 //! Immutable lists of a log's segments. Readers take the current one, and hold no lock after that.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::error::{Error, Result};
@@ -24,6 +25,9 @@ pub(crate) struct Version {
     pub number: u64,
     /// Counts the versions that gave up a file, or part of one.
     pub removals: u64,
+    /// Counts the commits that removed aborted messages, all of which lay below `purged_to`.
+    pub purges: u64,
+    pub purged_to: u64,
     /// Counts the times that the log was loaded from its files.
     pub loads: u64,
     /// Counts the commits since then that added or dropped messages at its end.
@@ -56,6 +60,15 @@ impl Version {
     pub(super) fn change_hidden(&mut self, change: impl FnOnce(&mut HiddenOffsets)) {
         change(Arc::make_mut(self.hidden.get_or_insert_default()));
         self.hidden.take_if(|hidden| hidden.is_empty());
+    }
+
+    /// Forgets the hidden messages that a commit has removed at `offsets`, or below `log_start`.
+    pub(super) fn purge(&mut self, offsets: Range<u64>, log_start: u64) {
+        let Some(hidden) = &self.hidden else { return };
+        if hidden.aborted.within(offsets.clone()).next().is_some() {
+            (self.purges, self.purged_to) = (self.purges + 1, self.purged_to.max(offsets.end));
+        }
+        self.change_hidden(|hidden| hidden.purge(offsets, log_start));
     }
 
     /// The active segment, and any before it that no sync has sealed yet.

@@ -97,6 +97,9 @@ impl Cursor {
     ) -> impl Iterator<Item = Self> {
         let (rewrites, readers) = match source {
             None | Some(Source::Spill(_)) => (u64::MAX, [Some(Reader::Log), None]),
+            Some(Source::Memtable(it)) if it.has_purged(version, offsets.start) => {
+                (u64::MAX, [Some(Reader::Log), None])
+            }
             Some(Source::Memtable(memtable)) => {
                 let (rewrites, block) = (memtable.rewrites, MEMTABLE_BLOCK.start);
                 (rewrites, [Some(Reader::Memtable { memtable, older: NO_ENTRY, block }), None])
