@@ -72,9 +72,11 @@ impl QueueCompactor {
     }
 
     /// Whether compaction has to sync the log itself. Writers who wait for their syncs do their
-    /// own, and must never queue behind the compactor's.
+    /// own, and must never queue behind the compactor's. Nobody waits for a marker.
     pub(super) fn needs_sync(&self, config: &TopicConfig) -> bool {
-        config.durability != Durability::Sync || self.log.ends.synced() < self.log.ends.committed()
+        config.durability != Durability::Sync
+            || self.log.ends.synced() < self.log.ends.committed()
+            || self.log.transactions().has_unsynced_markers()
     }
 
     pub(crate) fn is_running(&self) -> bool {

@@ -149,6 +149,11 @@ impl TransactionStates {
         ended.map(|offsets| offsets.start).chain(open).fold(u64::MAX, u64::min)
     }
 
+    /// Whether a transaction has its marker at `offset` or above, where that might still be lost.
+    pub(crate) fn has_marker_from(&self, offset: u64) -> bool {
+        self.recently_ended.back().is_some_and(|offsets| offsets.end > offset)
+    }
+
     /// Notes that no marker below `stable` can be lost.
     pub(crate) fn settle_below(&mut self, stable: u64) {
         self.recently_ended.drain(..self.recently_ended.partition_point(|it| it.end <= stable));

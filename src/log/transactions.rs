@@ -100,6 +100,10 @@ impl LogTransactions<'_> {
         unsettled.into_iter().chain(undecided).fold(end, u64::min)
     }
 
+    pub(crate) fn has_unsynced_markers(self) -> bool {
+        self.with_states(|states| states.has_marker_from(self.0.ends.synced()))
+    }
+
     /// `view`, up to the first transaction that is not settled.
     pub(crate) fn settled(self, view: View) -> View {
         View { end: self.settled_end(&view.version, view.end), ..view }
