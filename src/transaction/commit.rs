@@ -19,7 +19,7 @@ use crate::error::{Error, ErrorKind, Outcome, Result};
 use crate::format::transaction::TransactionId;
 use crate::format::transaction::TransactionOutcome::{self, Aborted, Committed};
 use crate::format::transaction_record::{CommitRecord, StateEdit};
-use crate::log::{self, Pending, Role, Waiting};
+use crate::log::{self, Log, Pending, Role, Waiting};
 use crate::sync::{Mutex, MutexGuard, rank};
 
 pub(crate) struct Commit {
@@ -57,17 +57,19 @@ enum Phase {
 }
 
 impl Progress {
+    /// Adds a queue that may get a part from offset `from` on. A write that fails may leave one too.
+    pub(super) fn add_queue(&mut self, log: &Arc<Log>, from: u64) -> &mut Participant {
+        if self.participants.last().is_none_or(|it| it.recorded.queue_id != log.queue_id) {
+            self.participants.push(Participant::of(log, from));
+        }
+        let last = self.participants.len() - 1;
+        &mut self.participants[last]
+    }
+
     /// Adds a part that was written.
     pub(super) fn add_part(&mut self, part: Pending) {
-        let (log, offsets) = (part.log(), part.offsets());
-        match self.participants.last_mut().filter(|it| it.recorded.queue_id == log.queue_id) {
-            Some(known) => known.recorded.part_end = Some(offsets.end),
-            None => {
-                let mut new = Participant::of(log, offsets.start);
-                new.recorded.part_end = Some(offsets.end);
-                self.participants.push(new);
-            }
-        }
+        let offsets = part.offsets();
+        self.add_queue(part.log(), offsets.start).recorded.part_end = Some(offsets.end);
         self.needs_two_syncs |= part.role() != Role::Alone;
         self.awaited.push(part);
     }

@@ -207,7 +207,9 @@ fn try_write<'a>(
     let written =
         appenders.iter_mut().zip(batches).zip(&parts).try_for_each(|((appender, batch), part)| {
             let Some(batch) = batch else { return Ok(()) };
-            let (log, offsets) = (part.log(), appender.write_part(batch, &part.config)?);
+            let log = part.log();
+            progress.add_queue(log, log.ends.written());
+            let offsets = appender.write_part(batch, &part.config)?;
             let places = part.places.iter().filter(|place| operations[**place].is_write);
             for (place, offset) in places.zip(offsets.clone()) {
                 appended[*place] = Some(Appended { queue: log.number, offset });
