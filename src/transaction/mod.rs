@@ -145,9 +145,15 @@ impl Coordinator {
         commits.iter().for_each(|commit| _ = commit.advance(self, &finder));
     }
 
-    /// Brings a commit to its end, for someone whom it is in the way of.
+    /// Brings a commit to its end, markers included, for someone whom it is in the way of.
     pub(crate) fn finish_commit(&self, id: TransactionId) {
-        let Some(commit) = self.commits.lock().get(&id).cloned() else { return };
+        let commit = self.commits.lock().get(&id).cloned();
+        let Some(commit) = commit else {
+            if self.env.decisions.get(id).is_some() && !self.env.read_only {
+                self.settlement.write_markers(&self.finder());
+            }
+            return;
+        };
         // With no threads, the caller's may be the one that would move the high watermark.
         let has_threads = self.control.config().compaction_threads != 0;
         let wait = if has_threads { self.env.tuning.conflict_commit_wait } else { Duration::ZERO };

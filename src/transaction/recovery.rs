@@ -22,6 +22,8 @@ pub(super) fn recover(coordinator: &Coordinator) -> Result<()> {
         coordinator.load()?;
         coordinator.advance_commits();
         search_if_asked(coordinator);
+        coordinator.settlement.write_markers(&coordinator.finder());
+        coordinator.table.reopen_if_failed()?;
     }
     Ok(())
 }

@@ -37,6 +37,15 @@ struct Unsettled {
     slot: Option<u32>,
 }
 
+impl Unsettled {
+    fn write_markers(&mut self, finder: &QueueFinder<'_>) {
+        for participant in &mut self.participants {
+            participant.find(finder);
+            participant.end(self.marker);
+        }
+    }
+}
+
 impl Settlement {
     pub(super) fn new(env: &Arc<Env>) -> Self {
         let (last_commit, unsettled, added, settling) = Default::default();
@@ -81,6 +90,14 @@ impl Settlement {
         }
     }
 
+    /// Writes the markers that have been put off, or that a queue has lost.
+    pub(super) fn write_markers(&self, finder: &QueueFinder<'_>) {
+        let _lock = self.lock();
+        let mut all = std::mem::take(&mut *self.unsettled.lock());
+        all.iter_mut().for_each(|it| it.write_markers(finder));
+        self.unsettled.lock().splice(..0, all);
+    }
+
     /// Writes the markers that are missing, syncs all, and forgets the decisions that no queue can
     /// lose any more. It says whether that was all of them.
     pub(super) fn settle(&self, finder: &QueueFinder<'_>, table: &StateTable) -> bool {
@@ -104,12 +121,7 @@ impl Settlement {
     ) -> bool {
         self.added.store(0, Ordering::Release);
         let mut all = std::mem::take(&mut *self.unsettled.lock());
-        for Unsettled { marker, participants, .. } in &mut all {
-            for participant in participants {
-                participant.find(finder);
-                participant.end(*marker);
-            }
-        }
+        all.iter_mut().for_each(|it| it.write_markers(finder));
         let unsynced = all.iter().flat_map(|it| &it.participants).filter_map(Participant::unsynced);
         let unsynced: BTreeMap<_, _> = unsynced.map(|log| (log.queue_id, log)).collect();
         // A failure is its queue's, and shows in that queue's health.

@@ -79,6 +79,11 @@ impl StateTable {
         Ok((topic, queue))
     }
 
+    pub(super) fn reopen_if_failed(&self) -> Result<()> {
+        let exists = self.queue.lock().is_some();
+        if exists { self.open().map(drop) } else { Ok(()) }
+    }
+
     fn create(&self) -> Result<StateQueue> {
         if self.version < FormatVersion::V2 {
             let text = "the disk was too full to upgrade the store for transactions; make room, \
