@@ -73,14 +73,25 @@ impl World {
         }
         self.decide();
         if opens_afresh {
-            self.recovery_put_off = self.any_queue(|ends| ends.synced < ends.written);
+            self.recovery_put_off = self.any_queue(|ends| ends.synced < ends.end);
         }
+        let has_restarted = self.excuses.restarted;
+        self.observe_producers();
         self.audit();
+        let is_absent = self.check_whole() == Some(false);
+        self.resolve_member(!is_absent);
         self.check_tables();
         self.check_commits();
+        self.check_ledger();
         // A recovery that was put off removes its strays when it is done.
         if opens_afresh && !self.recovery_put_off {
             self.check_no_strays();
+        }
+        if self.repeat_request(has_restarted) {
+            self.observe_producers();
+            self.audit();
+            self.check_tables();
+            self.check_ledger();
         }
     }
 

@@ -4,12 +4,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use lastword::{Checkpoint, ErrorKind, Group, MessageRef, Result};
+use lastword::{Checkpoint, ErrorKind, Group, MessageRef, QueueStatus, Result};
 
 use super::content::Content;
 use super::futures::AnyConsumer;
 use super::oracle::{Cell, Oracle, Place, Tick};
-use super::step::{Member, Name};
+use super::step::{Member, Name, Operation};
 use super::world::World;
 
 /// What one consumer or one group has received.
@@ -31,6 +31,7 @@ impl Receipts {
         let place @ (queue, offset) = (message.queue(), message.offset());
         let stored = oracle.logs[&queue].stored(offset).next();
         assert_eq!(stored, Some((offset, &Content::of(message))));
+        assert!(offset < oracle.logs[&queue].last_stable(), "{place:?} is not stable");
         // Descent keeps each key's order if every queue is read in order, after its ancestors.
         let before =
             oracle.logs[&queue].entries.range(..offset).rev().find(|it| it.1.gone.is_none());
@@ -63,7 +64,10 @@ impl Receipts {
     }
 
     fn check_caught_up(&self, oracle: &Oracle) {
-        oracle.logs.keys().for_each(|&queue| self.check_has(oracle, queue, u64::MAX));
+        oracle
+            .logs
+            .iter()
+            .for_each(|(&queue, log)| self.check_has(oracle, queue, log.last_stable()));
         for ((table, key), history) in oracle.histories() {
             let ((queue, offset), latest) = history[history.len() - 1];
             let deleted = latest.gone.is_some() && offset >= oracle.logs[&queue].start;
@@ -92,6 +96,8 @@ pub struct Audience {
     committed: BTreeMap<u32, u64>,
     /// Whether a commit has ended with an unknown outcome since then.
     doubt: bool,
+    /// What a transaction of unknown outcome has tried to commit.
+    attempted: Option<Vec<QueueStatus>>,
     /// The consumer with the checkpoint is under `None`.
     pub open: BTreeMap<Option<u8>, AnyConsumer>,
 }
@@ -196,6 +202,49 @@ impl World {
         })
     }
 
+    /// A member polls, and commits a transaction with its positions.
+    pub(super) fn transact_as_member(
+        &mut self,
+        name: Name,
+        member: u8,
+        operations: &[Operation],
+    ) -> Result<()> {
+        self.act_as_member(name, member, Member::Poll(3))?;
+        let faults = self.disk.counts().faults;
+        let (transaction, queues) = (self.collect(operations)?, self.queues_of(operations)?);
+        let (store, audience) = (self.store().clone(), self.audiences.get_mut(name).unwrap());
+        let Some(mut consumer) = audience.open.remove(&Some(member)) else { return Ok(()) };
+        let (held, committed) = consumer.commit_transaction(&store, transaction);
+        let has_lost_queue = committed.as_ref().is_err_and(|it| it.kind() == ErrorKind::Fenced);
+        audience.attempted = Some(held);
+        audience.open.insert(Some(member), consumer);
+        let judged = self.judge_commit((operations, &queues), None, committed);
+        // A fault may have failed the groups' queue, so that only a recovery can read it.
+        match judged {
+            Ok(true) if self.disk.counts().faults != faults => {}
+            _ if self.in_doubt.is_some() => {}
+            _ => self.resolve_member(matches!(judged, Ok(true))),
+        }
+        if self.disk.counts().faults != faults {
+            let audience = self.audiences.get_mut(name).unwrap();
+            audience.open.remove(&Some(member));
+            audience.forget_uncommitted();
+        }
+        if has_lost_queue { Ok(()) } else { judged.map(drop) }
+    }
+
+    /// Checks a member's positions once its transaction is known to have committed. Those of one
+    /// that has not are left to the next recovery.
+    pub(super) fn resolve_member(&mut self, has_committed: bool) {
+        let store = self.store.as_ref().unwrap();
+        for (name, audience) in &mut self.audiences {
+            if let Some(held) = audience.attempted.take().filter(|_| has_committed) {
+                let stored = offsets_of(&store.group(audience.group.as_ref().unwrap()).unwrap());
+                audience.check_commit(&self.topics[name], stored.unwrap(), &held);
+            }
+        }
+    }
+
     fn group_of(&self, audience: &mut Audience) -> Result<Group> {
         if let Some(name) = &audience.group {
             return self.store().group(name);
@@ -298,18 +347,22 @@ impl Audience {
         if world.is_dead() {
             return Ok(());
         }
-        let stored = offsets_of(group)?;
+        self.check_commit(&world.topics[name], offsets_of(group)?, &held);
+        self.doubt = doubted;
+        Ok(())
+    }
+
+    fn check_commit(&mut self, oracle: &Oracle, stored: BTreeMap<u32, u64>, held: &[QueueStatus]) {
         for (&queue, &offset) in &stored {
             assert!(
                 Some(&offset) >= self.committed.get(&queue),
                 "queue {queue}'s commit fell to {offset}"
             );
-            self.team.check_has(&world.topics[name], queue, offset);
+            self.team.check_has(oracle, queue, offset);
         }
         for status in held.iter().filter(|status| stored.contains_key(&status.queue)) {
             assert_eq!(stored[&status.queue], status.acknowledged, "{status:?}");
         }
-        (self.committed, self.doubt) = (stored, doubted);
-        Ok(())
+        self.committed = stored;
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use lastword::{Outcome, Result, Topic};
+use lastword::{ErrorKind, Outcome, Result, Topic};
 
 use super::oracle::{Log, Oracle};
 use super::step::{Change, Name};
@@ -28,6 +28,16 @@ impl World {
             Change::AddQueue(queue) => topic()?.add_queue(queue).map(drop),
             Change::DropQueue(queue) => topic()?.drop_queue(queue),
         };
+        let is_held = |queue| !self.topics[name].logs[&queue].undecided.is_empty();
+        let is_held = match *change {
+            Change::Split(queue) => is_held(queue),
+            Change::Merge(a, b) => is_held(a) || is_held(b),
+            _ => false,
+        };
+        if is_held {
+            let error = done.expect_err("a queue was sealed under an open transaction");
+            return if error.kind() == ErrorKind::InUse { Ok(()) } else { Err(error) };
+        }
         if self.is_dead() || done.as_ref().is_err_and(|error| error.outcome() == Outcome::Unknown) {
             self.undecided = Some((name, change.clone()));
         } else if done.is_ok() {
@@ -81,6 +91,7 @@ impl World {
     }
 
     fn succeed(&mut self, name: Name, parents: &[u32], children: usize) {
+        parents.iter().for_each(|&parent| self.follow_markers_in(name, parent));
         let (tick, oracle) = (self.tick, self.oracle(name));
         for &parent in parents {
             let log = oracle.log(parent);

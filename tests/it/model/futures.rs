@@ -5,8 +5,8 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use lastword::{
-    AsyncConsumer, AsyncWatch, Checkpoint, Consumer, Polled, QueueStatus, Result, Store,
-    TableEvent, Watch,
+    Appended, AsyncConsumer, AsyncWatch, Checkpoint, Consumer, Polled, QueueStatus, Result, Store,
+    TableEvent, Transaction, Watch,
 };
 
 fn poll_once<T>(future: Pin<&mut impl Future<Output = T>>) -> Option<T> {
@@ -65,6 +65,19 @@ impl AnyConsumer {
         match self {
             Self::Blocking(consumer) => commit(consumer),
             Self::Async(consumer) => finish(store, consumer.with(commit)),
+        }
+    }
+
+    /// Also gives the status just before the commit.
+    pub fn commit_transaction(
+        &mut self,
+        store: &Store,
+        transaction: Transaction,
+    ) -> (Vec<QueueStatus>, Result<Vec<Appended>>) {
+        let commit = |it: &mut Consumer| (it.status(), it.commit_transaction(transaction));
+        match self {
+            Self::Blocking(consumer) => commit(consumer),
+            Self::Async(consumer) => finish(store, consumer.with(|it| Ok(commit(it)))).unwrap(),
         }
     }
 

@@ -5,13 +5,17 @@ use std::time::Duration;
 use lastword::sim::{Effect, Keep};
 use lastword::{
     CleanupPolicy, Compression, Condition, Durability, Reads, Routing, StoreConfig, TopicConfig,
+    TransactionOutcome,
 };
 
 use super::content::{Content, Draft, Key, marked_value};
 use super::dice::Dice;
 use super::oracle::Oracle;
-use super::step::{Action, Aftermath, Change, Ending, Member, Name, Read, Step, Trouble};
+use super::step::{
+    Action, Aftermath, Change, Ending, Member, Name, Operation, Read, Request, Step, Trouble,
+};
 use super::time::{ClockFaults, PROBATION};
+use super::transaction::INPUT;
 use super::world::{Setup, World};
 
 const NAMES: [Name; 2] = ["a", "A"];
@@ -47,6 +51,8 @@ pub struct Generator<'a> {
     padding: u64,
     batch: u64,
     calm: usize,
+    /// How many of every 16 steps are about transactions.
+    transactions: usize,
     serial: u64,
 }
 
@@ -59,7 +65,8 @@ impl<'a> Generator<'a> {
             55..63 => (30, 20_000, 24),
             _ => (dice.pick(&[3, 12, 40]), dice.pick(&[8, 600]), dice.pick(&[2, 12])),
         };
-        Self { calm: dice.pick(&[3, 6, 30]), dice, keys, padding, batch, serial: 0 }
+        let (calm, transactions) = (dice.pick(&[3, 6, 30]), dice.pick(&[0, 2, 4, 7]));
+        Self { calm, transactions, dice, keys, padding, batch, serial: 0 }
     }
 
     pub fn step(&mut self, world: &World) -> Option<Step> {
@@ -95,6 +102,9 @@ impl<'a> Generator<'a> {
             return Action::Change(name, Change::Create(self.new_config().into()));
         };
         let queue = self.dice.any(oracle.logs.keys().copied()).unwrap();
+        if self.dice.below(16) < self.transactions {
+            return self.transactional(world, name);
+        }
         match self.dice.below(130) {
             0..6 if world.setup.capacity.is_none() => self.versioned_append(world, name),
             0..40 => self.append(world, name, true),
@@ -291,19 +301,93 @@ impl<'a> Generator<'a> {
         };
         let Draft { content, condition } = drafts.last_mut().unwrap();
         if may_have_condition && self.dice.one_in(4) {
-            let latest = oracle.latest(&oracle.cell(queue, content.key.as_ref().unwrap()));
-            let offset = latest.map_or(0, |((_, offset), _)| offset);
-            *condition = Some(self.dice.pick(&[
-                Condition::Absent,
-                Condition::Offset(offset),
-                Condition::Offset(offset + 1),
-            ]));
+            *condition = Some(self.condition(oracle, queue, content));
         } else if may_have_condition && !oracle.compacts() && self.dice.one_in(4) {
             // A time to live needs a key, and is noted in a header.
             (content.key, content.expires, content.headers) = (None, None, Vec::new());
             content.value.get_or_insert_default();
         }
         Action::Append(name, Some(queue), drafts)
+    }
+
+    fn condition(&mut self, oracle: &Oracle, queue: u32, content: &Content) -> Condition {
+        let latest = oracle.latest(&oracle.cell(queue, content.key.as_ref().unwrap()));
+        let offset = latest.map_or(0, |((_, offset), _)| offset);
+        self.dice.pick(&[
+            Condition::Absent,
+            Condition::Offset(offset),
+            Condition::Offset(offset + 1),
+        ])
+    }
+
+    fn transactional(&mut self, world: &World, name: Name) -> Action {
+        if !world.topics.contains_key(INPUT) {
+            return Action::Change(INPUT, Change::Create(TopicConfig::default().into()));
+        }
+        match self.dice.below(10) {
+            0..3 => {
+                let operations = self.operations(world);
+                Action::Transact(operations, self.dice.one_in(2).then_some(self.serial))
+            }
+            3 => Action::TransactAsMember(name, self.dice.below(3) as u8, self.operations(world)),
+            _ => {
+                let producer = u8::from(self.dice.one_in(3));
+                Action::Producer(producer, self.request(world, name, producer))
+            }
+        }
+    }
+
+    /// The first is a write. Making room could change what a condition is judged by.
+    fn operations(&mut self, world: &World) -> Vec<Operation> {
+        let is_conditional = world.setup.capacity.is_none() && self.dice.one_in(2);
+        let names: Vec<_> = NAMES.into_iter().filter(|it| world.topics.contains_key(it)).collect();
+        let count = 1 + self.dice.skewed(self.batch.min(20) + 3);
+        let operation = |index| {
+            let (name, content) = (self.dice.pick(&names), self.content(world));
+            let (oracle, key) = (&world.topics[name], content.key.as_ref().unwrap());
+            let queue = match oracle.is_manual() {
+                true => self.dice.any(oracle.open_queues()).unwrap(),
+                false => world.topic(name).unwrap().queue_for(key).unwrap().number(),
+            };
+            let value = oracle.get(&oracle.cell(queue, key), world.now());
+            let met = value.map_or(Condition::Absent, |((_, offset), _)| Condition::Offset(offset));
+            let condition = match self.dice.below(12) {
+                0..5 if is_conditional => Some(met),
+                5 if is_conditional => Some(self.condition(oracle, queue, &content)),
+                _ => None,
+            };
+            let is_write = index == 0 || condition.is_none() || self.dice.one_in(2);
+            let queue = (oracle.is_manual() || self.dice.one_in(4)).then_some(queue);
+            Operation { name, queue, draft: Draft { content, condition }, is_write }
+        };
+        (0..count).map(operation).collect()
+    }
+
+    fn request(&mut self, world: &World, name: Name, producer: u8) -> Request {
+        let timeout = Duration::from_millis(self.dice.pick(&[900_000, 20_000, 50]));
+        let Some(producer) = world.producers.get(&producer).filter(|it| it.is_started) else {
+            return Request::Start(timeout);
+        };
+        match self.dice.below(20) {
+            0..5 if producer.began.is_some() => Request::End(TransactionOutcome::Committed),
+            5..8 if producer.began.is_some() => Request::End(TransactionOutcome::Aborted),
+            8 => Request::Start(timeout),
+            9 if producer.fenced.is_some() => Request::CommitFenced,
+            10 | 11 => {
+                self.serial += 1;
+                Request::Offset(self.serial)
+            }
+            _ => {
+                let Action::Append(_, queue, mut drafts) = self.append(world, name, false) else {
+                    unreachable!()
+                };
+                let topic = world.topic(name).unwrap();
+                let owner = |it: &Draft| topic.queue_for(it.content.key.as_ref().unwrap()).unwrap();
+                let number = queue.unwrap_or_else(|| owner(&drafts[0]).number());
+                drafts.retain(|draft| queue.is_some() || owner(draft).number() == number);
+                Request::Send(name, number, drafts)
+            }
+        }
     }
 
     /// Some of its messages come late.
@@ -345,6 +429,7 @@ impl<'a> Generator<'a> {
         let most = match during {
             Action::Compact(..) | Action::Maintain | Action::Crash => 250,
             Action::Change(..) | Action::Close | Action::Restart(..) => 60,
+            _ if during.is_transactional() => 40,
             _ => 15,
         };
         let after = self.dice.skewed(most).max(self.dice.skewed(most));
@@ -367,7 +452,7 @@ impl<'a> Generator<'a> {
 
     fn aftermath(&mut self, world: &World) -> Aftermath {
         let names: Vec<Name> =
-            world.topics.keys().copied().filter(|_| self.dice.one_in(2)).collect();
+            world.topics.keys().copied().filter(|it| *it != INPUT && self.dice.one_in(2)).collect();
         let ending = match self.dice.below(8) {
             0..3 => Ending::Reopen,
             3 => Ending::Close,
@@ -393,6 +478,9 @@ fn is_versioned(action: &Action) -> bool {
     match action {
         Action::Append(.., drafts) => {
             drafts.iter().any(|it| it.condition == Some(Condition::Newer))
+        }
+        Action::Transact(operations, _) | Action::TransactAsMember(.., operations) => {
+            operations.iter().any(|it| it.draft.condition.is_some())
         }
         _ => matches!(action, Action::AppendNewer(..)),
     }

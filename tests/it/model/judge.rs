@@ -3,19 +3,21 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use lastword::{CleanupPolicy, TopicConfig};
+use lastword::{CleanupPolicy, Offsets, TopicConfig};
 
 use super::content::Content;
-use super::oracle::{Doubt, Entry, Log, Oracle, Place, Tick};
+use super::oracle::{Doubt, Entry, Log, Oracle, Place, Tick, Writer};
 use super::step::Name;
 
 /// What a scan of one queue found.
 #[derive(Debug)]
 pub struct Seen {
-    pub start: u64,
-    pub end: u64,
-    pub synced: u64,
+    pub ends: Offsets,
     pub messages: BTreeMap<u64, Content>,
+    /// The undecided and aborted messages.
+    pub hidden: BTreeMap<u64, Content>,
+    /// The number of transactions that have no marker.
+    pub open: usize,
 }
 
 /// What has happened since the last comparison that lets a topic differ.
@@ -59,6 +61,7 @@ impl Judge<'_> {
     /// Panics unless the differences are allowed, and then takes them into the model.
     pub fn reconcile(&self, topic: &mut Oracle) {
         let mut unexplained = Vec::new();
+        topic.note_markers();
         for (&queue, seen) in self.seen {
             let config = topic.config;
             self.resolve_doubts(topic.log(queue), seen, &config);
@@ -72,6 +75,7 @@ impl Judge<'_> {
         let unseen_expiry = self.mark_gone(topic, &removed);
         for (&queue, seen) in self.seen {
             self.check_start(topic, queue, seen);
+            check_hidden(queue, topic.log(queue), seen);
             self.check_end(queue, topic.log(queue), seen, unseen_expiry);
             for offset in std::mem::take(&mut topic.log(queue).found_gone) {
                 assert!(!self.shows((queue, offset)), "a condition missed {queue}:{offset}");
@@ -82,6 +86,10 @@ impl Judge<'_> {
     /// A batch of unknown outcome counts whole if any of it shows.
     fn resolve_doubts(&self, log: &mut Log, seen: &Seen, config: &TopicConfig) {
         for doubt in std::mem::take(&mut log.doubts) {
+            if doubt.writer != Writer::Plain {
+                resolve_part(doubt, log, seen);
+                continue;
+            }
             let mut strangers =
                 seen.messages.iter().filter(|(at, _)| !log.entries.contains_key(at));
             // Making room for a later part of its append may have compacted some or all of it.
@@ -126,7 +134,8 @@ impl Judge<'_> {
             let is_replaced = expiries.iter().any(|tombstone| tombstone.key == it.key);
             it.is_live(self.now) || (keeps_tombstones && !is_replaced)
         });
-        let (len, end) = (doubt.contents.len() as u64, if lasts { seen.start } else { seen.end });
+        let (len, end) =
+            (doubt.contents.len() as u64, if lasts { seen.ends.start } else { seen.ends.end });
         let is_unused = |at| !seen.messages.contains_key(&at) && !log.entries.contains_key(&at);
         let is_free = |first: &u64| (*first..first + len).all(is_unused);
         (log.audited..=end.checked_sub(len)?).find(is_free).filter(|_| !is_left)
@@ -172,7 +181,7 @@ impl Judge<'_> {
     fn forget_lost(&self, topic: &mut Oracle, queue: u32) {
         let (seen, log) = (&self.seen[&queue], topic.log(queue));
         let shown = seen.messages.last_key_value().map_or(0, |(offset, _)| offset + 1);
-        let floor = log.durable.max(seen.start).max(shown);
+        let floor = log.durable.max(seen.ends.start).max(shown);
         if floor < log.end {
             log.losses.push((self.tick, floor));
         }
@@ -183,7 +192,7 @@ impl Judge<'_> {
         for &batch in batches.iter().rev() {
             let explained = |place: &Place| place.0 != queue || place.1 < floor;
             // Then the queue still ends above them, apart from the 2³² offsets of each skip.
-            let synced = self.excuses.maintained && (batch as u32) < seen.end as u32;
+            let synced = self.excuses.maintained && (batch as u32) < seen.ends.end as u32;
             if synced && self.missing(topic).all(|it| it.1 || explained(&it.0)) {
                 return;
             }
@@ -215,7 +224,7 @@ impl Judge<'_> {
         let stored =
             topic.logs.iter().flat_map(|(&queue, log)| log.stored(0).map(move |it| (queue, it.0)));
         stored.filter(|place| !self.shows(*place)).map(move |place| {
-            (place, place.1 < self.seen[&place.0].start || compactable.contains(&place))
+            (place, place.1 < self.seen[&place.0].ends.start || compactable.contains(&place))
         })
     }
 
@@ -234,13 +243,20 @@ impl Judge<'_> {
         let (config, aged) =
             (&topic.config, |entry: &Entry, age| has_aged(entry.time, age, self.now));
         let [(_, entry), (_, successor), ..] = messages else { return false };
-        // What follows a message may not have been synced, or written, when it was the latest.
+        // What follows a message may not have been synced, written or settled when it was the
+        // latest, or may be in a descendant that had failed.
         let was_latest = |at: usize| {
             let is_new = |((queue, offset), _): &(Place, _)| {
                 let log = &topic.logs[queue];
                 *offset >= log.audited.min(log.durable)
             };
-            messages.get(at + 1).is_none_or(|next| self.excuses.made_room && is_new(next))
+            messages.get(at + 1).is_none_or(|next @ ((queue, offset), _)| {
+                let (log, has_moved) = (&topic.logs[queue], *queue != messages[at].0.0);
+                (self.excuses.made_room && is_new(next))
+                    || (self.excuses.may_skip && has_moved)
+                    || !log.is_settled(*offset)
+                    || (log.slack != 0 && next.1.settled == self.now)
+            })
         };
         let is_deleted = messages.iter().enumerate().any(|(at, (_, it))| {
             let is_due = it.content.is_tombstone() && aged(it, topic.tombstone_retention());
@@ -285,7 +301,7 @@ impl Judge<'_> {
         for (queue, log) in topic.logs.iter_mut().filter(|_| unseen_expiry) {
             let seen = &self.seen[queue];
             // A write that made room may have been acknowledged after such a tombstone.
-            let mut unknown = (log.durable.min(log.audited)..seen.end).rev();
+            let mut unknown = (log.durable.min(log.audited)..seen.ends.end).rev();
             log.dropped
                 .extend(unknown.find(|at| !log.entries.contains_key(at)).map(|at| (self.tick, at)));
         }
@@ -294,10 +310,10 @@ impl Judge<'_> {
 
     fn check_start(&self, topic: &mut Oracle, queue: u32, seen: &Seen) {
         let log = &topic.logs[&queue];
-        assert!(seen.start >= log.start, "queue {queue}'s start fell to {}", seen.start);
-        let early = seen.messages.range(..seen.start).next();
+        assert!(seen.ends.start >= log.start, "queue {queue}'s start fell to {}", seen.ends.start);
+        let early = seen.messages.range(..seen.ends.start).next();
         assert!(early.is_none(), "queue {queue} shows {early:?} below its start");
-        let passed = log.entries.range(log.start..seen.start);
+        let passed = log.entries.range(log.start..seen.ends.start);
         for (offset, entry) in passed.filter(|(_, entry)| entry.gone == Some(self.tick)) {
             let config = &topic.config;
             let outlived = config.retention.is_some_and(|age| has_aged(entry.time, age, self.now));
@@ -314,7 +330,7 @@ impl Judge<'_> {
             let uncovers = !compacted && topic.has_stored_ancestors(queue);
             assert!(!uncovers, "queue {queue} was trimmed before its ancestors");
         }
-        topic.log(queue).start = seen.start;
+        topic.log(queue).start = seen.ends.start;
     }
 
     /// Whether a message is one that compaction takes in the end.
@@ -325,15 +341,54 @@ impl Judge<'_> {
     }
 
     fn check_end(&self, queue: u32, log: &mut Log, seen: &Seen, unseen_expiry: bool) {
-        assert!(seen.end >= log.end, "queue {queue}'s end fell from {} to {}", log.end, seen.end);
-        let may_skip = unseen_expiry || (log.relaxed && self.excuses.may_skip);
         assert!(
-            may_skip || seen.end == log.end,
+            seen.ends.end >= log.end,
+            "queue {queue}'s end fell from {} to {}",
+            log.end,
+            seen.ends.end
+        );
+        let may_skip = unseen_expiry || (log.relaxed && self.excuses.may_skip);
+        // A relaxed queue may also write again the markers that it had shown, and has lost.
+        let most = if log.relaxed && self.excuses.may_skip { log.markers } else { 0 } + log.slack;
+        assert!(
+            seen.ends.written - seen.ends.end <= most,
+            "queue {queue} holds what readers cannot see"
+        );
+        assert!(
+            may_skip || seen.ends.written <= log.end + log.slack,
             "queue {queue} skipped from {} to {}",
             log.end,
-            seen.end
+            seen.ends.end
         );
-        (log.end, log.audited) = (seen.end, seen.end);
-        log.durable = log.durable.max(seen.synced.min(seen.end));
+        log.adopt_ends(seen.ends, seen.open);
+        log.audited = seen.ends.end;
+        log.durable = log.durable.max(seen.ends.synced.min(seen.ends.end));
     }
+}
+
+/// A recovery decides about a transaction's batch at once, and nothing has compacted it since.
+fn resolve_part(Doubt { contents, time, writer }: Doubt, log: &mut Log, seen: &Seen) {
+    let find =
+        |all: &BTreeMap<u64, Content>| all.iter().find(|it| *it.1 == contents[0]).map(|it| *it.0);
+    match (writer, find(&seen.messages), find(&seen.hidden)) {
+        (Writer::Transaction, Some(offset), _) => {
+            log.insert(offset, contents.iter().cloned(), time);
+            log.aborted.retain(|it| !contents.contains(it));
+            log.durable = log.durable.max(offset + contents.len() as u64);
+        }
+        (Writer::Producer(producer), _, Some(offset)) => log.hold(producer, offset, contents, time),
+        _ => {}
+    }
+}
+
+/// Every message of an open transaction is stored and hidden, and else only aborted ones are hidden.
+fn check_hidden(queue: u32, log: &mut Log, seen: &Seen) {
+    for (offset, (_, entry)) in log.undecided.range(log.start..) {
+        assert_eq!(seen.hidden.get(offset), Some(&entry.content), "undecided {queue}:{offset}");
+    }
+    let aborted = seen.hidden.iter().filter(|(offset, _)| !log.undecided.contains_key(offset));
+    for (offset, content) in aborted.clone() {
+        assert!(log.aborted.contains(content), "{content:?} at {queue}:{offset} is hidden");
+    }
+    log.aborted_stored = aborted.map(|(offset, _)| *offset).collect();
 }

@@ -31,14 +31,15 @@ fn check_scan<'a>(scan: Scan, expected: impl Iterator<Item = &'a (Place, Content
 /// Checks that a read holds every stored message that it has passed, and no other.
 pub fn check_messages(log: &Log, asked: &Read, read: &Messages) {
     let (from, next) = (asked.offset, read.next_offset());
+    let end = log.last_stable().max(from);
     let passed = log.stored(from).take_while(|(offset, _)| *offset < next);
     let wanted =
         passed.filter(|(_, content)| asked.tag.is_none() || content.tag.as_deref() == asked.tag);
     let expected: Vec<_> = wanted.map(|(offset, content)| (offset, content.clone())).collect();
     let got: Vec<_> = read.iter().map(|message| (message.offset(), Content::of(message))).collect();
-    assert_eq!((got, read.end()), (expected, log.end), "{asked:?}");
-    assert!(read.len() <= asked.max_messages && next <= log.end, "{asked:?} gave {read:?}");
-    let first = log.stored(from).next().map_or(log.end, |(offset, _)| offset + 1);
+    assert_eq!((got, read.end()), (expected, end), "{asked:?}");
+    assert!(read.len() <= asked.max_messages && next <= end, "{asked:?} gave {read:?}");
+    let first = log.stored(from).next().map_or(end, |(offset, _)| end.min(offset + 1));
     assert!(next >= first, "{asked:?} went only to {next}");
 }
 
@@ -78,7 +79,10 @@ impl World {
     pub(super) fn inspect(&self, name: Name, queue: u32, timestamp: i64) -> Result<()> {
         let (log, queue) = (&self.topics[name].logs[&queue], self.queue(name, queue)?);
         let offsets: Vec<u64> = log.stored(0).map(|(offset, _)| offset).collect();
-        assert_eq!(queue.earliest()?, offsets.first().copied().unwrap_or(log.end));
+        assert_eq!(
+            queue.earliest()?,
+            offsets.first().map_or(log.end, |it| *it).min(log.last_stable())
+        );
         let at_time = log.stored(0).find(|(_, content)| content.timestamp >= timestamp);
         assert_eq!(queue.offset_for_time(timestamp)?, at_time.map(|(offset, _)| offset));
         let half = offsets.len() / 2;

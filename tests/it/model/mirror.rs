@@ -24,7 +24,7 @@ fn check_rows<'a>(oracle: &Oracle, now: u64, messages: impl Iterator<Item = &'a 
         |message: &Message| ((message.queue(), message.offset()), Content::of(message.as_ref()));
     let rows: BTreeMap<_, _> =
         messages.map(row).filter(|(_, content)| content.is_live(now)).collect();
-    assert_eq!(rows, oracle.table(now).into_values().collect());
+    assert_eq!(rows, oracle.stable_table(now).into_values().collect());
 }
 
 /// `value` is the last one that the watch has given for the key.

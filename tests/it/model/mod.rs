@@ -17,15 +17,18 @@ mod look;
 mod mirror;
 mod oracle;
 mod past;
+mod producer;
 mod progress;
 mod ranges;
 mod reader;
 pub mod step;
 mod time;
+mod transaction;
 mod world;
 mod write;
 
 pub use dice::Dice;
+pub use transaction::INPUT;
 pub use world::{Setup, World};
 
 use lastword::sim::Counts;

@@ -3,10 +3,13 @@
 //! It does not predict when the engine removes a message. [`super::judge`] looks at what the
 //! engine holds, and demands a reason for each difference.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use lastword::{Checkpoint, CleanupPolicy, Condition, Routing, TopicConfig, TopicId};
+use lastword::{
+    Checkpoint, CleanupPolicy, Condition, Durability, Offsets, Routing, TopicConfig, TopicId,
+    TransactionOutcome,
+};
 
 use super::content::{Content, Draft, Key};
 
@@ -27,6 +30,8 @@ pub struct Entry {
     pub content: Content,
     /// The true time of the append.
     pub time: u64,
+    /// Until when an open transaction may have kept compaction from it, or else `time`.
+    pub settled: u64,
     /// The offset of its batch's first message.
     pub batch: u64,
     /// When it was first seen to be gone.
@@ -41,12 +46,31 @@ pub type History<'a> = Vec<(Place, &'a Entry)>;
 pub struct Doubt {
     pub contents: Vec<Content>,
     pub time: u64,
+    pub writer: Writer,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Writer {
+    Plain,
+    Transaction,
+    Producer(u8),
 }
 
 /// One queue.
 #[derive(Clone, Debug, Default)]
 pub struct Log {
+    /// A transaction's messages are here only once it has committed.
     pub entries: BTreeMap<u64, Entry>,
+    /// The messages of open transactions, each with its producer.
+    pub undecided: BTreeMap<u64, (u8, Entry)>,
+    /// What transactions that did not commit may have left in the files.
+    pub aborted: Vec<Content>,
+    /// The offsets of those that were there at the last comparison with the store.
+    pub aborted_stored: Vec<u64>,
+    /// The most offsets from `end` on that markers and aborted messages may take.
+    pub slack: u64,
+    /// The most markers that it may ever have had.
+    pub markers: u64,
     pub doubts: Vec<Doubt>,
     pub start: u64,
     pub end: u64,
@@ -87,12 +111,59 @@ impl Log {
 
     pub fn insert(&mut self, batch: u64, contents: impl IntoIterator<Item = Content>, time: u64) {
         for (offset, content) in (batch..).zip(contents) {
-            let entry = Entry { content, time, batch, gone: None };
+            let entry = Entry { content, time, settled: time, batch, gone: None };
             if let Some(other) = self.entries.insert(offset, entry) {
                 panic!("offset {offset} names a second message beside {:?}", other.content);
             }
             self.end = self.end.max(offset + 1);
         }
+    }
+
+    /// [`Self::insert`] for a batch of an open transaction.
+    pub fn hold(&mut self, producer: u8, batch: u64, contents: Vec<Content>, time: u64) {
+        let offsets = batch..batch + contents.len() as u64;
+        self.insert(batch, contents, time);
+        let take = |offset| (offset, (producer, self.entries.remove(&offset).unwrap()));
+        self.undecided.extend(offsets.map(take));
+    }
+
+    /// Ends a producer's transaction, if it has one here.
+    pub fn decide(&mut self, producer: u8, outcome: TransactionOutcome, now: u64) {
+        let (own, others): (BTreeMap<_, _>, _) =
+            std::mem::take(&mut self.undecided).into_iter().partition(|(_, it)| it.0 == producer);
+        self.undecided = others;
+        let Some(&first) = own.keys().next() else { return };
+        let own = own.into_iter().map(|(offset, (_, entry))| (offset, entry));
+        match outcome {
+            TransactionOutcome::Committed => {
+                self.entries.extend(own.filter(|it| it.0 >= self.start))
+            }
+            TransactionOutcome::Aborted => self.aborted.extend(own.map(|(_, it)| it.content)),
+        }
+        self.entries.range_mut(first..).for_each(|(_, entry)| entry.settled = now);
+        self.expect_marker();
+    }
+
+    pub fn expect_marker(&mut self) {
+        (self.slack, self.markers) = (self.slack + 1, self.markers + 1);
+    }
+
+    /// Where a reader of the log must stop.
+    pub fn last_stable(&self) -> u64 {
+        self.undecided.range(self.start..).next().map_or(self.end, |(offset, _)| *offset)
+    }
+
+    /// Whether no open transaction keeps compaction from an offset.
+    pub fn is_settled(&self, offset: u64) -> bool {
+        self.undecided.keys().next().is_none_or(|first| offset < *first)
+    }
+
+    /// Takes the ends of a queue in which `open` transactions have no marker.
+    pub fn adopt_ends(&mut self, ends: Offsets, open: usize) {
+        let producers: BTreeSet<_> = self.undecided.values().map(|it| it.0).collect();
+        let unmarked = open.checked_sub(producers.len()).expect("an open transaction has a marker");
+        (self.end, self.slack) = (ends.end, ends.written - ends.end + unmarked as u64);
+        assert_eq!(ends.last_stable, self.last_stable(), "the last stable offset in {ends:?}");
     }
 }
 
@@ -129,6 +200,25 @@ impl Oracle {
 
     pub fn is_manual(&self) -> bool {
         self.config.routing == Routing::Manual
+    }
+
+    pub fn has_undecided(&self) -> bool {
+        self.logs.values().any(|log| !log.undecided.is_empty())
+    }
+
+    /// Notes that markers may be written under its present durability.
+    pub fn note_markers(&mut self) {
+        let relaxed = self.config.durability != Durability::Sync;
+        self.logs.values_mut().for_each(|log| log.relaxed |= relaxed && log.slack != 0);
+    }
+
+    /// Whether an open transaction has written the last message of a draft's key.
+    pub fn is_held(&self, queue: u32, Draft { content, .. }: &Draft) -> bool {
+        let (log, Some(key)) = (&self.logs[&queue], &content.key) else { return false };
+        let mut undecided = log.undecided.range(log.start..);
+        undecided.rfind(|(_, (_, it))| it.content.key == content.key).is_some_and(|(offset, _)| {
+            self.latest(&self.cell(queue, key)).is_none_or(|((_, latest), _)| latest < *offset)
+        })
     }
 
     pub fn log(&mut self, queue: u32) -> &mut Log {
@@ -205,9 +295,18 @@ impl Oracle {
     }
 
     pub fn table(&self, now: u64) -> Table {
+        self.table_of(now, |_| true)
+    }
+
+    /// The table of someone who has read the log as far as it can be read.
+    pub fn stable_table(&self, now: u64) -> Table {
+        self.table_of(now, |(queue, offset)| offset < self.logs[&queue].last_stable())
+    }
+
+    fn table_of(&self, now: u64, counts: impl Fn(Place) -> bool) -> Table {
         let histories = self.histories().into_iter();
-        let row = |((table, key), history): ((_, &[u8]), Vec<_>)| {
-            Some(((table, key.to_vec()), live(*history.last()?, now)?))
+        let row = |((table, key), history): ((_, &[u8]), History<'_>)| {
+            Some(((table, key.to_vec()), live(*history.iter().rfind(|it| counts(it.0))?, now)?))
         };
         histories.filter_map(row).collect()
     }

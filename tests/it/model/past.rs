@@ -62,7 +62,9 @@ impl World {
                     let is_version = after.len() < config.history_versions as usize
                         && !before.is_empty()
                         && history[before.len() - 1..].iter().all(is_plain);
-                    let is_promised = is_version || !has_aged(time, config.history, now);
+                    // A checkpoint that an open transaction held back is older than its moment.
+                    let since = after.first().map_or(time, |(_, next)| next.time.min(time));
+                    let is_promised = is_version || !has_aged(since, config.history, now);
                     assert!(!(is_promised && oracle.is_undisturbed()), "{moment:?} of {history:?}");
                     return Ok(());
                 }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use lastword::{Error, ErrorKind, Outcome, ReadOptions};
 
 use super::content::serials_in;
+use super::oracle::Place;
 use super::step::Name;
 use super::world::World;
 
@@ -14,14 +15,19 @@ impl World {
         let (now, pinned) = (self.now(), self.held.iter().any(|held| held.name == name));
         let (time, oracle) = (&self.time, self.topics.get_mut(name).unwrap());
         let config = oracle.config;
+        let is_settled = |&(queue, offset): &Place| oracle.logs[&queue].is_settled(offset);
         for history in oracle.histories().values() {
+            let history = &history[..history.partition_point(|(place, _)| is_settled(place))];
             for (index, (place, entry)) in
                 history.iter().enumerate().filter(|it| it.1.1.gone.is_none())
             {
                 let (superseded, aged) =
                     (index + 1 < history.len(), |age| time.must_have_aged(entry.time, age));
                 assert!(
-                    superseded || !entry.content.has_expired(now) || time.has_just_started(),
+                    superseded
+                        || !entry.content.has_expired(now)
+                        || time.has_just_started()
+                        || oracle.has_undecided(),
                     "{entry:?} at {place:?} has no tombstone"
                 );
                 let newer: Vec<_> =
@@ -41,9 +47,12 @@ impl World {
         let retention = config.retention.filter(|_| oracle.deletes());
         let cleaned =
             oracle.compacts() && !oracle.keeps_history() && config.min_compaction_lag.is_zero();
+        let compacts = oracle.compacts();
         for (queue, log) in &mut oracle.logs {
-            let oldest =
-                log.entries.values().find(|entry| entry.gone.is_none() && log.parents.is_empty());
+            let aborted = log.aborted_stored.first().filter(|at| compacts && log.is_settled(**at));
+            assert_eq!(aborted, None, "an aborted message in queue {queue} outlived a compaction");
+            let mut stable = log.entries.range(..log.last_stable()).map(|(_, entry)| entry);
+            let oldest = stable.find(|entry| entry.gone.is_none() && log.parents.is_empty());
             // Expiry comes after retention, and may add a tombstone that is already too old.
             let outlived = |(entry, age): (&super::oracle::Entry, _)| {
                 entry.time < now && time.must_have_aged(entry.time, age)
@@ -53,7 +62,7 @@ impl World {
                 "queue {queue} retains {oldest:?}"
             );
             if cleaned {
-                log.clean = log.end;
+                log.clean = log.undecided.keys().next().map_or(log.end, |first| *first);
             }
         }
     }
@@ -71,7 +80,9 @@ impl World {
             for queue in self.topic(name).unwrap().queues().unwrap().iter().filter(|_| is_free) {
                 let read = queue.read(0, ReadOptions::default().max_bytes(usize::MAX)).unwrap();
                 let mut keys = BTreeSet::new();
-                let repeated = read.iter().find(|it| it.key().is_some_and(|key| !keys.insert(key)));
+                let log = &oracle.logs[&queue.number()];
+                let mut settled = read.iter().take_while(|it| log.is_settled(it.offset()));
+                let repeated = settled.find(|it| it.key().is_some_and(|key| !keys.insert(key)));
                 assert!(repeated.is_none(), "{refusal}, though {repeated:?} supersedes a message");
             }
         }
@@ -91,7 +102,11 @@ impl World {
             let Some(lag) = oracle.config.max_compaction_lag.filter(|_| free) else { continue };
             let histories = oracle.histories();
             let pairs = histories.values().flat_map(|history| history.windows(2));
-            let due = pairs.filter(|pair| time.must_have_aged(pair[1].1.time, lag));
+            let due = pairs.filter(|pair| {
+                let ((queue, offset), successor) = pair[1];
+                oracle.logs[&queue].is_settled(offset)
+                    && time.must_have_aged(successor.settled, lag)
+            });
             erased.extend(due.filter_map(|pair| pair[0].1.content.serial()));
         }
         for file in

@@ -88,9 +88,9 @@ impl World {
     }
 
     pub(super) fn read_from_snapshot(&mut self, name: Name) -> Result<()> {
-        let table = self.topics[name].table(self.now());
+        let table = self.topics[name].stable_table(self.now());
         for position in self.topic(name)?.snapshot()?.checkpoint().positions() {
-            assert_eq!(position.offset(), self.topics[name].logs[&position.queue()].end);
+            assert_eq!(position.offset(), self.topics[name].logs[&position.queue()].last_stable());
             let rows = table.iter().filter(|(_, ((queue, _), _))| *queue == position.queue());
             self.add_reader(name, position, rows.map(|((_, key), _)| key.clone()).collect());
         }

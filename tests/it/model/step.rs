@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use lastword::TopicConfig;
 use lastword::sim::{Effect, Keep};
+use lastword::{TopicConfig, TransactionOutcome};
 
 use super::content::{Draft, Key};
 
@@ -38,12 +38,38 @@ pub enum Member {
     Vanish,
 }
 
+/// A transaction's write or check, in one queue or wherever its key belongs.
+#[derive(Clone, Debug)]
+pub struct Operation {
+    pub name: Name,
+    pub queue: Option<u32>,
+    pub draft: Draft,
+    pub is_write: bool,
+}
+
+/// What a transactional producer asks for.
+#[derive(Clone, Debug)]
+pub enum Request {
+    /// A new epoch, with this timeout.
+    Start(Duration),
+    Send(Name, u32, Vec<Draft>),
+    Offset(u64),
+    End(TransactionOutcome),
+    /// A commit from the epoch before the present one.
+    CommitFenced,
+}
+
 #[derive(Clone, Debug)]
 pub enum Action {
     /// A batch for one queue, or for the whole topic.
     Append(Name, Option<u32>, Vec<Draft>),
     /// The same, less the messages that are stale.
     AppendNewer(Name, Option<u32>, Vec<Draft>),
+    /// A transaction, which may commit an offset too.
+    Transact(Vec<Operation>, Option<u64>),
+    /// A transaction that a member of a topic's group commits with its positions.
+    TransactAsMember(Name, u8, Vec<Operation>),
+    Producer(u8, Request),
     Change(Name, Change),
     Trim(Name, u32, u64),
     Flush,
@@ -127,6 +153,10 @@ impl Action {
     /// Whether an aftermath follows it even if it meets no trouble.
     pub fn stops(&self) -> bool {
         matches!(self, Self::Close | Self::Crash | Self::Restart(..))
+    }
+
+    pub fn is_transactional(&self) -> bool {
+        matches!(self, Self::Transact(..) | Self::TransactAsMember(..) | Self::Producer(..))
     }
 }
 

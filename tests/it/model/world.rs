@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use lastword::sim::{Counts, Effect, Fault, Operation, OperationKind, SimDisk};
 use lastword::{
-    ErrorKind, OpenOptions, Queue, ReadOptions, Reads, Result, Store, StoreConfig, Topic,
+    ErrorKind, Isolation, OpenOptions, Queue, ReadOptions, Reads, Result, Store, StoreConfig, Topic,
 };
 
 use super::audience::Audience;
@@ -13,9 +13,13 @@ use super::judge::{Excuses, Judge, Seen};
 use super::look::Held;
 use super::mirror::Mirror;
 use super::oracle::{Oracle, Tick};
+use super::producer::Producer;
 use super::reader::Reader;
-use super::step::{Action, Change, Name, Step, Trouble};
+use super::step::{Action, Change, Name, Request, Step, Trouble};
 use super::time::{ClockFaults, Time};
+use super::transaction::InDoubt;
+
+const DIRECTORY: &str = "var/data";
 
 /// What stays the same throughout a history.
 #[derive(Clone, Copy, Debug)]
@@ -63,6 +67,12 @@ pub struct World {
     pub(super) topics: BTreeMap<Name, Oracle>,
     /// A change of unknown outcome, which the next restart decides.
     pub(super) undecided: Option<(Name, Change)>,
+    pub(super) in_doubt: Option<InDoubt>,
+    pub(super) producers: BTreeMap<u8, Producer>,
+    /// A producer's request that got no answer.
+    pub(super) interrupted: Option<(u8, Request)>,
+    /// The offset that transactions have last committed.
+    pub(super) ledger: Option<u64>,
     pub(super) readers: Vec<Reader>,
     pub(super) audiences: BTreeMap<Name, Audience>,
     pub(super) mirrors: BTreeMap<Name, Mirror>,
@@ -112,6 +122,10 @@ impl World {
             store: None,
             topics: BTreeMap::new(),
             undecided: None,
+            in_doubt: None,
+            producers: BTreeMap::new(),
+            interrupted: None,
+            ledger: None,
             readers: Vec::new(),
             audiences: BTreeMap::new(),
             mirrors: BTreeMap::new(),
@@ -136,7 +150,7 @@ impl World {
 
     pub(super) fn open(&mut self) -> Result<()> {
         self.opened_after = crashes(self.disk.counts());
-        self.store = Some(self.options().open("var/data")?);
+        self.store = Some(self.options().open(DIRECTORY)?);
         Ok(())
     }
 
@@ -187,8 +201,8 @@ impl World {
                 step.trouble,
                 Some(Trouble::Room(_) | Trouble::Strike { effect: Effect::Full, .. })
             );
-        let writes =
-            matches!(step.action, Action::Append(..) | Action::Compact(..) | Action::Maintain);
+        let writes = step.action.is_transactional()
+            || matches!(step.action, Action::Append(..) | Action::Compact(..) | Action::Maintain);
         self.excuses.made_room |= is_tight && writes;
         let struck = self.under(step.trouble, |world| {
             let done = world.perform(&step.action);
@@ -199,8 +213,12 @@ impl World {
         });
         if struck || step.action.stops() {
             self.excuses.may_skip |= struck;
-            self.excuses.made_room |= is_tight && !step.aftermath.appends.is_empty();
-            self.recover(&step.aftermath);
+            // Making room could compact away all that tells the outcome of a transaction.
+            let keeps_appends = !is_tight || self.in_doubt.is_none();
+            let mut aftermath = step.aftermath.clone();
+            aftermath.appends.retain(|_| keeps_appends);
+            self.excuses.made_room |= is_tight && !aftermath.appends.is_empty();
+            self.recover(&aftermath);
         } else {
             self.check_outcome(&step.action);
         }
@@ -254,6 +272,11 @@ impl World {
             Action::AppendNewer(name, queue, ref drafts) => {
                 self.append_newer(name, queue, drafts)?
             }
+            Action::Transact(ref operations, offset) => self.transact(operations, offset)?,
+            Action::TransactAsMember(name, member, ref operations) => {
+                self.transact_as_member(name, member, operations)?
+            }
+            Action::Producer(producer, ref request) => self.act_as_producer(producer, request)?,
             Action::Change(name, ref change) => self.change(name, change)?,
             Action::Trim(name, queue, offset) => self.trim(name, queue, offset)?,
             Action::Flush => self.flush()?,
@@ -288,6 +311,7 @@ impl World {
 
     /// After an action that met no trouble, checks that it did no more and no less than it should.
     fn check_outcome(&mut self, action: &Action) {
+        self.observe_producers();
         if self.excuses.made_room
             || matches!(
                 action,
@@ -295,10 +319,19 @@ impl World {
             )
         {
             self.audit();
+        } else {
+            self.follow_markers();
         }
         match *action {
             Action::Compact(name, u64::MAX) => self.check_compacted(name),
-            Action::Maintain => self.check_deadlines(),
+            Action::Maintain => {
+                self.check_deadlines();
+                self.check_timeouts();
+            }
+            _ if action.is_transactional() => {
+                self.check_tables();
+                self.check_ledger();
+            }
             _ => {}
         }
     }
@@ -319,6 +352,12 @@ impl World {
         }
     }
 
+    /// Has the engine check every byte of its files.
+    pub fn verify(&self) {
+        let report = self.options().verify(DIRECTORY, None).unwrap();
+        assert!(report.is_sound(), "{report:?}");
+    }
+
     /// Checks the log and the table through every way of reading them.
     pub fn check_everything(&mut self) {
         self.time.set_error(0);
@@ -327,6 +366,8 @@ impl World {
             self.release().unwrap();
         }
         self.check_tables();
+        self.check_ledger();
+        self.verify();
         for name in self.mirrors.keys().copied().collect::<Vec<_>>() {
             self.mirror(name).unwrap();
         }
@@ -340,17 +381,28 @@ impl World {
     }
 }
 
-fn scan(queue: &Queue) -> Seen {
-    let offsets = queue.offsets().unwrap();
-    assert_eq!(offsets.end, offsets.written, "{queue:?} holds what readers cannot see");
-    let read = queue.read(0, ReadOptions::default().max_bytes(usize::MAX)).unwrap();
+fn read_all(queue: &Queue, isolation: Isolation) -> (BTreeMap<u64, Content>, u64) {
+    let options = ReadOptions::default().isolation(isolation);
+    let read = queue.read(0, options.max_bytes(usize::MAX)).unwrap();
     if !read.is_caught_up() {
-        panic!(
-            "{queue:?} stops early: {:?}",
-            queue.read(read.next_offset(), ReadOptions::default())
-        );
+        panic!("{queue:?} stops early: {:?}", queue.read(read.next_offset(), options));
     }
     assert!(read.iter().is_sorted_by(|a, b| a.offset() < b.offset()), "{read:?}");
-    let messages = read.iter().map(|message| (message.offset(), Content::of(message))).collect();
-    Seen { start: offsets.start, end: offsets.end, synced: offsets.synced, messages }
+    (read.iter().map(|message| (message.offset(), Content::of(message))).collect(), read.end())
+}
+
+fn scan(queue: &Queue) -> Seen {
+    let (ends, open) = (queue.offsets().unwrap(), queue.open_transactions().unwrap().len());
+    let (mut messages, last_stable) = read_all(queue, Isolation::Committed);
+    let (mut hidden, end) = read_all(queue, Isolation::Uncommitted);
+    assert_eq!((last_stable, end), (ends.last_stable, ends.end));
+    for (offset, content) in &messages {
+        assert_eq!(hidden.remove(offset).as_ref(), Some(content), "{queue:?} at {offset}");
+    }
+    // Behind an open transaction, only a count tells a committed message from a hidden one.
+    for (offset, content) in hidden.split_off(&last_stable) {
+        let is_committed = queue.count(offset..offset + 1).unwrap() == 1;
+        if is_committed { &mut messages } else { &mut hidden }.insert(offset, content);
+    }
+    Seen { ends, messages, hidden, open }
 }

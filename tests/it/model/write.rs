@@ -8,9 +8,15 @@ use lastword::{Appended, Condition, Durability, ErrorKind, Outcome, Result, Topi
 
 use super::content::{Content, Draft, with_messages};
 use super::futures::drive;
-use super::oracle::Doubt;
+use super::oracle::{Doubt, Writer};
 use super::step::Name;
 use super::world::World;
+
+/// A write whose condition is on a key that an open transaction has written is refused.
+fn check_held<T: std::fmt::Debug>(appended: Result<T>) -> Result<()> {
+    let error = appended.expect_err("a condition was judged under an open transaction");
+    if error.kind() == ErrorKind::InUse { Ok(()) } else { Err(error) }
+}
 
 impl World {
     pub(super) fn append(
@@ -46,6 +52,16 @@ impl World {
         queue: Option<u32>,
         drafts: &[Draft],
     ) -> Result<()> {
+        let topic = self.topic(name)?;
+        for draft in drafts {
+            let key = draft.content.key.as_ref().unwrap();
+            let owner = queue.map_or_else(|| topic.queue_for(key), |queue| topic.queue(queue))?;
+            if self.topics[name].is_held(owner.number(), draft) {
+                return check_held(with_messages(std::slice::from_ref(draft), |it| {
+                    owner.append_newer(it)
+                }));
+            }
+        }
         let are_newer = self.topics[name].are_newer(queue.unwrap_or(0), drafts);
         let newer = drafts.iter().zip(&are_newer).filter(|it| *it.1).map(|it| it.0.clone());
         self.append_by(name, queue, &newer.collect::<Vec<_>>(), |topic| {
@@ -74,11 +90,12 @@ impl World {
             parts.entry(queue.map_or_else(owner, Ok)?).or_default().push(index);
         }
         let unmet = queue.and_then(|queue| self.topics[name].first_unmet(queue, drafts, time));
-        self.note_writes(name);
-        let expiring = self.topics.iter().filter(|(_, it)| self.may_expire_for_room(it));
-        let expiring: Vec<Name> = expiring.map(|(name, _)| *name).collect();
-        expiring.into_iter().for_each(|name| self.note_writes(name));
+        self.prepare_write(name);
         let appended = append(&topic);
+        let conditional = drafts.iter().find(|draft| draft.condition.is_some());
+        if queue.zip(conditional).is_some_and(|(queue, it)| self.topics[name].is_held(queue, it)) {
+            return check_held(appended);
+        }
 
         let contents =
             |part: &[usize]| part.iter().map(|&index| drafts[index].content.clone()).collect();
@@ -121,10 +138,11 @@ impl World {
             }
             _ => {
                 for (queue, part) in parts.into_iter().filter(|_| unmet.is_none()) {
-                    self.oracle(name)
-                        .log(queue)
-                        .doubts
-                        .push(Doubt { contents: contents(&part), time });
+                    self.oracle(name).log(queue).doubts.push(Doubt {
+                        contents: contents(&part),
+                        time,
+                        writer: Writer::Plain,
+                    });
                 }
             }
         }
@@ -139,14 +157,34 @@ impl World {
         oracle.log(queue).found_gone.push(offset);
     }
 
-    fn acknowledge(&mut self, name: Name, queue: u32, first: u64, contents: Vec<Content>) {
-        let (time, elapsed, config) =
-            (self.now(), self.time.clock.elapsed(), self.topics[name].config);
+    /// Notes which topics a write to this one may append to.
+    pub(super) fn prepare_write(&mut self, name: Name) {
+        self.note_writes(name);
+        let expiring = self.topics.iter().filter(|(_, it)| self.may_expire_for_room(it));
+        let expiring: Vec<Name> = expiring.map(|(name, _)| *name).collect();
+        expiring.into_iter().for_each(|name| self.note_writes(name));
+    }
+
+    /// Checks the first offset that an append was given.
+    pub(super) fn check_follows(&mut self, name: Name, queue: u32, first: u64) {
         let expired_first = self.may_expire_for_room(&self.topics[name]);
         let (may_skip, log) = (self.excuses.may_skip, self.oracle(name).log(queue));
         let may_skip = expired_first || !log.doubts.is_empty() || (may_skip && log.relaxed);
-        let follows = first == log.end || (first > log.end && may_skip);
+        let follows = first >= log.end && (first <= log.end + log.slack || may_skip);
         assert!(follows, "queue {queue} assigned offset {first} at its end of {}", log.end);
+    }
+
+    pub(super) fn acknowledge(
+        &mut self,
+        name: Name,
+        queue: u32,
+        first: u64,
+        contents: Vec<Content>,
+    ) {
+        let (time, elapsed, config) =
+            (self.now(), self.time.clock.elapsed(), self.topics[name].config);
+        self.check_follows(name, queue, first);
+        let log = self.oracle(name).log(queue);
         log.insert(first, contents, time);
         match config.durability {
             Durability::Sync => log.durable = log.end,
