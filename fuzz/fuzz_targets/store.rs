@@ -53,6 +53,18 @@ fn fill(store: &Store) -> Result<()> {
             _ => store.flush()?,
         }
     }
+    let mut transaction = store.transaction();
+    transaction.put(&topic, [2], "committed").delete(&topic, [3]);
+    transaction.commit()?;
+    let queue = topic.queue_for([4])?;
+    for name in ["aborted", "open"] {
+        let producer = store.init_producer(name, Duration::from_secs(60), None)?;
+        producer.add_queues([&queue])?;
+        producer.submit(&queue, &[NewMessage::new(&[4], name)], 0)?.wait()?;
+        if name == "aborted" {
+            producer.abort()?;
+        }
+    }
     let producer =
         AppendOptions::default().producer(ProducerSequence { id: 1, epoch: 0, sequence: 0 });
     topic.queue_for([1])?.submit(&[NewMessage::new(&[1], "last")], producer).map(drop)

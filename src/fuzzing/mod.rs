@@ -31,6 +31,7 @@ use crate::format::segment::{SegmentHeader, SegmentSummary};
 use crate::format::shipment::{self, Shipment};
 use crate::format::sync_hint::{self, SyncHint};
 use crate::format::timeline::Timeline;
+use crate::format::transaction_record::StateEdit;
 use crate::format::wire::Put;
 
 /// `content` as a small file of the kind `magic`.
@@ -105,7 +106,7 @@ pub fn journal_frame(input: &[u8]) {
 /// Decodes the kind of file that the first byte picks.
 pub fn file(input: &[u8]) {
     let Some((kind, content)) = input.split_first() else { return };
-    match kind % 14 {
+    match kind % 15 {
         0 => round_trip(*b"LWsg", content, SegmentHeader::decode, SegmentHeader::encode),
         1 => round_trip(*b"LWqm", content, Manifest::decode, Manifest::encode),
         2 => round_trip(*b"LWtp", content, TopicFile::decode, TopicFile::encode),
@@ -144,6 +145,7 @@ pub fn file(input: &[u8]) {
             journal::encode_manifest(it)
         }),
         12 => manifest_with_edit(content),
+        13 => transaction_record(content),
         _ => shipment(content),
     }
 }
@@ -159,6 +161,13 @@ fn round_trip<T: PartialEq + Debug>(
     if let Ok(decoded) = decode(&frame(magic, content)) {
         assert_eq!(decode(&encode(&decoded)), Ok(decoded));
     }
+}
+
+/// The first two bytes are its key.
+fn transaction_record(content: &[u8]) {
+    let (key, value) = content.split_at(content.len().min(2));
+    let encode = |edit: &StateEdit| edit.encode().1.unwrap_or_default();
+    round_trip(*b"LWtx", value, |bytes| StateEdit::decode(key, bytes), encode);
 }
 
 /// The first byte says where the snapshot ends and the edit begins.

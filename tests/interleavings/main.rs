@@ -6,6 +6,8 @@
 #![cfg(shuttle)]
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking, in its helpers too")]
 
+mod transactions;
+
 use std::time::Duration;
 
 use lastword::sim::{Effect, Fault, Keep, OperationKind, SimClock, SimDisk};
