@@ -50,7 +50,7 @@ class Member:
         self.consumer.close()
 
 
-class Confluent(Case, EveryLibrary):
+class ConfluentCase(Case):
     def settings(self, more=None):
         # The log level hides the lost connections that the tests cause on purpose.
         own = {"bootstrap.servers": self.server.address, "reconnect.backoff.max.ms": 200}
@@ -92,8 +92,8 @@ class Confluent(Case, EveryLibrary):
         if errors:
             raise KafkaException(errors[0])
 
-    def messages(self, topic, offset):
-        consumer, messages = self.consumer({"enable.partition.eof": True}), []
+    def messages(self, topic, offset, more=None):
+        consumer, messages = self.consumer({"enable.partition.eof": True} | (more or {})), []
         consumer.assign([TopicPartition(topic, 0, OFFSET_BEGINNING if offset is None else offset)])
         while not (message := until(lambda: [*consumer.consume(1, 0.1)], "a message")[0]).error():
             messages.append(message)
@@ -108,6 +108,8 @@ class Confluent(Case, EveryLibrary):
             call()
         return raised.exception.args[0]
 
+
+class Confluent(ConfluentCase, EveryLibrary):
     def test_empty_values_timestamps_and_odd_headers_come_back_as_sent(self):
         self.server.start()
         self.create("odd", 1)
@@ -190,13 +192,6 @@ class Confluent(Case, EveryLibrary):
         (event,) = until(lambda: consumer.consume(1, 0.1), "the error")
         self.assertEqual(event.error().name(), "GROUP_ID_NOT_FOUND")
         self.assertIn("group create", self.server.log.read_text())
-
-    def test_a_transaction_is_refused_at_once(self):
-        self.server.start()
-        producer = Producer(self.settings({"transactional.id": "payments", "log_level": 0}))
-        error = self.refusal(lambda: producer.init_transactions(PATIENCE))
-        self.assertTrue(error.fatal())
-        self.assertIn("does not support transactions", error.str())
 
     def test_a_split_topic_is_read_and_not_written(self):
         self.server.cli("topic", "create", "split")

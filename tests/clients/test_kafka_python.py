@@ -68,8 +68,8 @@ class KafkaPython(Case, EveryLibrary):
             message.get(PATIENCE)
         producer.close()
 
-    def read_to_end(self, topic, offset):
-        consumer, partition, messages = self.consumer(), TopicPartition(topic, 0), []
+    def read_to_end(self, topic, offset, **settings):
+        consumer, partition, messages = self.consumer(**settings), TopicPartition(topic, 0), []
         consumer.assign([partition])
         if offset is not None:
             consumer.seek(partition, offset)
@@ -88,6 +88,20 @@ class KafkaPython(Case, EveryLibrary):
         self.assertEqual(len(self.server.cli("table", "keyed").splitlines()), 200)
         with self.assertRaisesRegex(InvalidRecordError, "murmur2"):
             self.produce("keyed", [(b"key-%d" % n, b"v") for n in range(20)], partition=0)
+
+    def test_a_reader_of_committed_messages_skips_an_abort_and_reaches_the_end(self):
+        self.server.start()
+        self.create("orders", 1)
+        producer = self.client(KafkaProducer, transactional_id="payments")
+        producer.init_transactions()
+        ends = {b"kept": producer.commit_transaction, b"dropped": producer.abort_transaction}
+        for key, end in ends.items():
+            producer.begin_transaction()
+            producer.send("orders", b"v", key).get(PATIENCE)
+            end()
+        committed = self.read_to_end("orders", None, isolation_level="read_committed")
+        self.assertEqual(committed, [(0, b"kept", b"v")])
+        self.assertEqual(self.read_to_end("orders", 1), [(2, b"dropped", b"v")])
 
     def test_an_offset_is_found_by_time(self):
         self.server.start()

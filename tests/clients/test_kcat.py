@@ -70,6 +70,14 @@ class Kcat(Case, EveryClient):
         self.assertEqual(len(copy.splitlines()), len(messages))
         self.assertEqual(copy, self.server.cli("consume", "original"))
 
+    def test_its_input_is_one_transaction(self):
+        self.server.start()
+        for key in (b"first", b"second"):
+            done = self.produce("orders", [(key, b"v")], "-X", "transactional.id=kcat")
+            self.assertIn(b"successfully committed", done.stderr)
+        expected = [(0, b"first", b"v"), (2, b"second", b"v")]
+        self.assertEqual(self.read_to_end("orders", None), expected)
+
     def test_a_group_resumes_where_it_stopped(self):
         self.server.start()
         for value in (b"one", b"two"):
