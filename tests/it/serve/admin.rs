@@ -237,7 +237,7 @@ fn a_number_with_no_queue_is_a_partition_with_no_leader() {
     assert_eq!(metadata(client, "far", false).error_code, Code::INVALID_TOPIC);
 }
 
-fn trim(client: &mut Client, offset: i64) -> (Code, i64) {
+pub fn trim(client: &mut Client, offset: i64) -> (Code, i64) {
     let topics = in_topic([DeleteRecordsPartition { partition_index: 0, offset }]);
     let trimmed = only(client.call(DeleteRecordsRequest { topics, timeout_ms: 0 }).topics);
     (trimmed.error_code, trimmed.low_watermark)

@@ -144,6 +144,23 @@ fn a_key_that_equals_a_markers_reaches_clients_also_after_compaction() {
     check(Server::start(&dir, &[]));
 }
 
+#[test]
+fn deleting_the_first_records_of_an_open_transaction_leaves_the_rest_undecided() {
+    let dir = with_topic(manual().cleanup_policy(lastword::CleanupPolicy::Delete));
+    let server = Server::start(&dir, &[]);
+    let mut producer = Producer::start(&server);
+    producer.write(0, &["a", "b", "c"]);
+    assert_eq!(admin::trim(&mut producer.client, 2), (Code::NONE, 2));
+    drop(server);
+
+    let server = Server::start(&dir, &[]);
+    producer.client = server.connect();
+    let read = || only(server.connect().call(committed_fetch(2)).topics);
+    assert_eq!((offsets(&read()), read().last_stable_offset), ((vec![], None), 2));
+    assert_eq!(producer.abort(), Code::NONE);
+    assert_eq!(offsets(&read()), (vec![], Some(4)));
+}
+
 fn compact(dir: &TempDir) {
     let store = Store::options().compaction(CompactionStart::Paused).open(dir.path()).unwrap();
     store.topic(TOPIC).unwrap().compact().unwrap();

@@ -228,6 +228,28 @@ fn a_bad_timeout_an_empty_id_and_one_id_too_many_are_refused() {
 }
 
 #[test]
+fn an_idle_id_expires_and_starts_afresh_but_one_with_an_open_transaction_does_not() {
+    let dir = prepared(|store| {
+        store.create_topic(TOPIC, manual()).unwrap();
+        store.alter(|config| config.set("transactional.id.expiration.ms", "2000")).unwrap();
+    });
+    let server = Server::start(&dir, &[]);
+    let mut open = Producer::start_as(&server, "open", TIMEOUT_MS);
+    open.write(0, &["a"]);
+    let mut idle = Producer::start(&server);
+    let expired = (0..1200).any(|_| {
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        describe(&server, NAME).error_code == Code::TRANSACTIONAL_ID_NOT_FOUND
+    });
+    assert!(expired);
+    assert_eq!(idle.add(&[0]), [Code::INVALID_PRODUCER_ID_MAPPING]);
+    let given = idle.client.call(idle.bump_request());
+    assert!(given.error_code == Code::NONE && given.producer_id != idle.id, "{given:?}");
+    assert_eq!(open.commit(), Code::NONE);
+    assert_eq!(read_committed(&server, 0).0, [0]);
+}
+
+#[test]
 fn an_open_transaction_its_sequences_and_its_epoch_survive_a_kill() {
     let dir = with_topic(manual().queues(2));
     let server = Server::start(&dir, &[]);
