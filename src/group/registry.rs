@@ -94,6 +94,11 @@ impl GroupRegistry {
         group.commit_bare(commit).map(|()| group.into_part())
     }
 
+    /// Reads the groups' own topic unless that was done, and reopens its queue if that has failed.
+    pub(crate) fn load(&self) -> Result<()> {
+        self.lock_all()?.offsets.load()
+    }
+
     /// The log of the groups' own topic, which is created if there is none.
     pub(crate) fn log(&self) -> Result<Arc<Log>> {
         let offsets = &mut self.lock_all()?.offsets;

@@ -123,6 +123,7 @@ impl Coordinator {
             _ => self.schedule(tuning.job_interval),
         };
         self.load().inspect_err(retry)?;
+        recovery::reopen_internal_queues(self);
         self.advance_commits();
         let timed_out = self.producers.maintain(self).map(|delay| self.schedule(delay));
         recovery::search_if_asked(self);

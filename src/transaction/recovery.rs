@@ -20,12 +20,23 @@ pub(super) fn recover(coordinator: &Coordinator) -> Result<()> {
     let has_open = || coordinator.finder().logs().any(|log| log.transactions().has_undecided());
     if coordinator.table.exists() || has_open() {
         coordinator.load()?;
+        reopen_internal_queues(coordinator);
         coordinator.advance_commits();
         search_if_asked(coordinator);
         coordinator.settlement.write_markers(&coordinator.finder());
-        coordinator.table.reopen_if_failed()?;
     }
     Ok(())
+}
+
+/// A commit may be waiting for the groups' queue or the coordinator's own, which no user can reach
+/// to reopen. What fails again is reported by its next use.
+pub(super) fn reopen_internal_queues(coordinator: &Coordinator) {
+    let mut logs = Vec::new();
+    let is_complete = coordinator.catalogs[1].collect_logs(&mut logs);
+    if !is_complete || logs.iter().any(|log| log.health.has_failed()) {
+        _ = coordinator.table.reopen_if_failed();
+        _ = coordinator.groups.load();
+    }
 }
 
 /// Reads the table. In the process that writes, it then decides all that can be decided.
