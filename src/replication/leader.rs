@@ -33,17 +33,23 @@ pub(crate) fn fetch(
 ) -> Result<Shipment> {
     let epoch = log.fencing_token().leader_epoch;
     require_role(&log.lock_appender(), &[Role::Leader], epoch)?;
-    let ended_below = log.ends.stable();
-    let unsettled =
-        log.transactions().with_states(|states| Some(states.unsettled_from(ended_below)));
-    let began_below = unsettled.unwrap_or(u64::MAX).min(ended_below);
     let shipment = log.with_view(Log::written_view, |view| {
         let mut shipment = fetch_in(log, view, epoch, from, max_bytes.min(MAX_BYTES), descendants)?;
-        shipment.header.settled = Settled { began_below, ended_below };
+        shipment.header.settled = settled_by(log, shipment.header.offsets.end);
         Ok(shipment)
     });
     // Only a follower's log is ever truncated, so one that still leads was read in one piece.
     require_role(&log.lock_appender(), &[Role::Leader], epoch).and(shipment)
+}
+
+/// Which transactions have had their markers by `end`, or by the stable end if that is further. A
+/// follower that is near enough to be elected is thus always checked up to its very end.
+fn settled_by(log: &Log, end: u64) -> Settled {
+    // The stable end is read under the lock, since the markers below it are forgotten.
+    let appender = log.lock_appender();
+    let ended_below = log.ends.stable().max(end);
+    let unsettled = appender.history().transactions.unsettled_from(ended_below);
+    Settled { began_below: unsettled.min(ended_below), ended_below }
 }
 
 fn fetch_in(
