@@ -237,6 +237,12 @@ impl EncodedBatches {
         parts
     }
 
+    /// Takes off the batches from the one with this index on.
+    pub(crate) fn split_off(&mut self, index: usize) -> Self {
+        let len: u64 = self.headers[..index].iter().map(BatchHeader::len).sum();
+        Self { bytes: self.bytes.split_off(len as usize), headers: self.headers.split_off(index) }
+    }
+
     /// Writes every header for the segment with this `salt`, with the first batch at byte `pos`.
     #[inline(always)]
     pub(crate) fn write_headers(&mut self, salt: u64, pos: u64, synced_len: u64) {

@@ -31,6 +31,9 @@ pub(crate) struct TransactionStates {
     pub commit_parts_end: u64,
     /// The marker with the greatest commit number.
     pub last_commit: Option<LastCommit>,
+    /// The end of the parts of all that have a marker of commit, which a leader writes only once
+    /// they are below its high watermark. It is not stored, since a manifest has that watermark.
+    pub committed_end: u64,
     /// From the first part to the end of the marker, where that might still be lost. It is not
     /// stored, since a manifest has only what cannot be.
     recently_ended: VecDeque<Range<u64>>,
@@ -90,6 +93,12 @@ impl HiddenOffsets {
         self.undecided.within(from..u64::MAX).any(|span| span.of == id)
     }
 
+    /// The end of a transaction's undecided messages, or else 0. It has none below `from`.
+    pub(crate) fn undecided_end(&self, id: TransactionId, from: u64) -> u64 {
+        let spans = self.undecided.within(from..u64::MAX);
+        spans.filter(|span| span.of == id).last().map_or(0, |span| span.end)
+    }
+
     /// Shows or hides for good the messages of a transaction. It has none below `from`.
     pub(crate) fn decide(&mut self, id: TransactionId, outcome: TransactionOutcome, from: u64) {
         let spans = self.undecided.extract(id, from).into_iter();
@@ -111,6 +120,9 @@ impl TransactionStates {
     /// Applies the next batch, which has this `tag`.
     pub(super) fn apply(&mut self, tag: TransactionTag, batch: &BatchHeader) {
         let (id, end) = (tag.id, batch.end());
+        if let Some(Marker { outcome: TransactionOutcome::Committed, first, .. }) = tag.marker() {
+            self.committed_end = self.committed_end.max(self.hidden.undecided_end(id, *first));
+        }
         self.hidden.apply(tag, batch.base..end);
         if let Some(marker) = tag.marker() {
             self.recently_ended.extend(self.open.remove(&id).map(|open| open.first..end));
@@ -178,4 +190,4 @@ wire_value!(EndedBySource, |out, it| Wire::<Unbounded>::write(&it.0, out), |read
 });
 wire_struct!(TransactionStates {
     open, hidden, ended, commit_parts_end, last_commit,
-} skip recently_ended);
+} skip committed_end, recently_ended);

@@ -147,7 +147,9 @@ impl Log {
             // An older hint may speak of messages that were lost since, whose offsets were reused.
             let hint = scan.hint.filter(|hint| hint.generation == manifest.generation);
             let hinted = hint.map(|hint| hint.high_watermark);
-            replica.high_watermark.max(hinted.max(known).unwrap_or(0)).min(end)
+            // Anything lower would show only some messages of a committed transaction.
+            let least = replica.high_watermark.max(history.transactions.committed_end);
+            least.max(hinted.max(known).unwrap_or(0)).min(end)
         });
         let (stable_end, load) = (synced.min(high_watermark), self.current().loads + 1);
         let settled = history.transactions.unsettled_from(stable_end).min(replayed);

@@ -6,8 +6,10 @@ use super::validate::{self, apply_history, has_children_error};
 use crate::config::Durability;
 use crate::error::{Error, ErrorKind, Outcome, Result};
 use crate::format::append_history::AppendHistory;
+use crate::format::batch::BatchHeader;
 use crate::format::batch_builder::EncodedBatches;
 use crate::format::shipment::Shipment;
+use crate::format::transaction::TransactionOutcome::Committed;
 use crate::log::{AppendGuard, FencingToken, Pending, Role, SpaceNeeded};
 
 /// Appends a shipment. No tombstone of this queue below `inherited` deletes a value that one of its
@@ -49,7 +51,7 @@ pub(crate) fn append(
         for (index, part) in parts.into_iter().enumerate() {
             let partly =
                 |it: Error| if index == 0 { it } else { it.with_outcome(Outcome::Unknown) };
-            follower = write(replica, follower, part).map_err(partly)?;
+            follower = write_part(replica, follower, part, committed).map_err(partly)?;
         }
     }
     replica.raise_high_watermark(committed);
@@ -63,6 +65,48 @@ fn needs_history(mut history: AppendHistory, shipment: &Shipment) -> bool {
     let mut from_batches = history.clone();
     from_batches.apply_all(&shipment.batches, u64::MAX);
     apply_history(&mut history, shipment).is_some() && history != from_batches
+}
+
+/// A marker shows its transaction at once, but readers see only what is acknowledged and below the
+/// high watermark. So before the commit of one that was already open here, both ends pass all of its
+/// messages. They pass those of any other in one step. The leader has `committed` that far.
+fn write_part<'a>(
+    replica: &'a ReplicaState,
+    mut follower: FollowerGuard<'a>,
+    mut batches: EncodedBatches,
+    committed: u64,
+) -> Result<FollowerGuard<'a>> {
+    let (log, began) = (&replica.log, replica.log.ends.written());
+    let partly = |error: Error| match log.ends.written() == began {
+        true => error,
+        false => error.with_outcome(Outcome::Unknown),
+    };
+    let mut from = 0;
+    loop {
+        let written = log.ends.written();
+        let commits_earlier = |header: &BatchHeader| {
+            header.marker().is_some_and(|it| it.outcome == Committed && it.first < written)
+        };
+        let Some(index) = batches.headers[from..].iter().position(commits_earlier) else {
+            return write(replica, follower, batches).map_err(partly);
+        };
+        let (before, marker) = batches.headers.split_at(from + index);
+        let id = marker[0].transaction.map(|tag| tag.id);
+        let has_parts = before.iter().any(|it| it.transaction.map(|tag| tag.id) == id);
+        replica.raise_high_watermark(committed);
+        let is_behind =
+            id.is_some_and(|id| log.transactions().is_undecided(id, log.ends.committed()));
+        from += index + 1;
+        if has_parts || is_behind {
+            let rest = batches.split_off(from - 1);
+            if !batches.headers.is_empty() {
+                follower = write(replica, follower, batches).map_err(partly)?;
+            }
+            log.acknowledge(log.ends.written()).map_err(partly)?;
+            replica.raise_high_watermark(committed);
+            (batches, from) = (rest, 1);
+        }
+    }
 }
 
 /// Writes batches as an append is written. On a full disk it lets go of the follower's lock while
