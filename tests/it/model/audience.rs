@@ -96,7 +96,9 @@ pub struct Audience {
     committed: BTreeMap<u32, u64>,
     /// Whether a commit has ended with an unknown outcome since then.
     doubt: bool,
-    /// What a transaction of unknown outcome has tried to commit.
+    /// Whether a member's last poll has returned, and was not dropped while it waited.
+    has_polled: bool,
+    /// What a member's transaction has tried to commit, until that is checked.
     attempted: Option<Vec<QueueStatus>>,
     /// The consumer with the checkpoint is under `None`.
     pub open: BTreeMap<Option<u8>, AnyConsumer>,
@@ -213,17 +215,15 @@ impl World {
         let faults = self.disk.counts().faults;
         let (transaction, queues) = (self.collect(operations)?, self.queues_of(operations)?);
         let (store, audience) = (self.store().clone(), self.audiences.get_mut(name).unwrap());
-        let Some(mut consumer) = audience.open.remove(&Some(member)) else { return Ok(()) };
+        let consumer = audience.has_polled.then(|| audience.open.remove(&Some(member)));
+        let Some(mut consumer) = consumer.flatten() else { return Ok(()) };
         let (held, committed) = consumer.commit_transaction(&store, transaction);
         let has_lost_queue = committed.as_ref().is_err_and(|it| it.kind() == ErrorKind::Fenced);
         audience.attempted = Some(held);
         audience.open.insert(Some(member), consumer);
         let judged = self.judge_commit((operations, &queues), None, committed);
-        // A fault may have failed the groups' queue, so that only a recovery can read it.
-        match judged {
-            Ok(true) if self.disk.counts().faults != faults => {}
-            _ if self.in_doubt.is_some() => {}
-            _ => self.resolve_member(matches!(judged, Ok(true))),
+        if !matches!(judged, Ok(true)) && self.in_doubt.is_none() {
+            self.resolve_member(false);
         }
         if self.disk.counts().faults != faults {
             let audience = self.audiences.get_mut(name).unwrap();
@@ -319,8 +319,9 @@ impl Audience {
         consumer: &mut AnyConsumer,
         max: usize,
     ) -> Result<bool> {
-        let (oracle, polled) =
-            (&world.topics[name], consumer.poll(world.store(), max)?.unwrap_or_default());
+        let (oracle, polled) = (&world.topics[name], consumer.poll(world.store(), max)?);
+        self.has_polled = polled.is_some();
+        let polled = polled.unwrap_or_default();
         for message in &polled {
             let committed = self.committed.get(&message.queue()).copied().unwrap_or(0);
             assert!(

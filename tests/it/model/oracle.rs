@@ -65,6 +65,8 @@ pub struct Log {
     pub undecided: BTreeMap<u64, (u8, Entry)>,
     /// What transactions that did not commit may have left in the files.
     pub aborted: Vec<Content>,
+    /// When a transaction last ended here.
+    pub decided: u64,
     /// The offsets of those that were there at the last comparison with the store.
     pub aborted_stored: Vec<u64>,
     /// The most offsets from `end` on that markers and aborted messages may take.
@@ -141,10 +143,11 @@ impl Log {
             TransactionOutcome::Aborted => self.aborted.extend(own.map(|(_, it)| it.content)),
         }
         self.entries.range_mut(first..).for_each(|(_, entry)| entry.settled = now);
-        self.expect_marker();
+        self.expect_marker(now);
     }
 
-    pub fn expect_marker(&mut self) {
+    pub fn expect_marker(&mut self, now: u64) {
+        self.decided = now;
         (self.slack, self.markers) = (self.slack + 1, self.markers + 1);
     }
 

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use lastword::{Error, ErrorKind, Outcome, ReadOptions};
 
-use super::content::serials_in;
-use super::oracle::Place;
+use super::content::{Content, serials_in};
+use super::oracle::{Log, Place};
 use super::step::Name;
 use super::world::World;
 
@@ -108,6 +108,10 @@ impl World {
                     && time.must_have_aged(successor.settled, lag)
             });
             erased.extend(due.filter_map(|pair| pair[0].1.content.serial()));
+            let is_due =
+                |log: &&Log| log.undecided.is_empty() && time.must_have_aged(log.decided, lag);
+            let aborted = oracle.logs.values().filter(is_due).flat_map(|log| &log.aborted);
+            erased.extend(aborted.filter_map(Content::serial));
         }
         for file in
             self.disk.files().iter().filter(|file| !erased.is_empty() && !file.ends_with("reserve"))

@@ -51,8 +51,8 @@ impl World {
                 Some(queue) => (&topic.queue(*queue)?).into(),
                 None => (&topic).into(),
             };
+            self.prepare_write(name);
             if *is_write {
-                self.prepare_write(name);
                 with_messages(std::slice::from_ref(draft), |it| _ = transaction.append(to, it[0]));
             } else {
                 let key = draft.content.key.as_ref().unwrap();
@@ -90,6 +90,7 @@ impl World {
                 parts.entry((name, queue)).or_default().push(draft.content.clone());
             }
         }
+        let time = self.now();
         let may_commit = unmet.is_empty() && !is_held;
         match committed {
             Err(error) if error.kind() == ErrorKind::ConditionFailed => {
@@ -110,7 +111,7 @@ impl World {
                     self.acknowledge(name, queue, offsets[0], contents);
                     let log = self.oracle(name).log(queue);
                     log.durable = log.end;
-                    log.expect_marker();
+                    log.expect_marker(time);
                 }
                 self.ledger = offset.or(self.ledger);
                 Ok(true)
@@ -118,11 +119,10 @@ impl World {
             failed => {
                 let is_unknown = self.is_dead()
                     || failed.as_ref().is_err_and(|error| error.outcome() == Outcome::Unknown);
-                let time = self.now();
                 for ((name, queue), contents) in parts.clone().into_iter().filter(|_| may_commit) {
                     let log = self.oracle(name).log(queue);
                     log.slack += contents.len() as u64;
-                    log.expect_marker();
+                    log.expect_marker(time);
                     log.aborted.extend(contents.iter().cloned());
                     let doubt = Doubt { contents, time, writer: Writer::Transaction };
                     log.doubts.extend(is_unknown.then_some(doubt));

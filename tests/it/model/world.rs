@@ -312,6 +312,7 @@ impl World {
     /// After an action that met no trouble, checks that it did no more and no less than it should.
     fn check_outcome(&mut self, action: &Action) {
         self.observe_producers();
+        self.resolve_member(true);
         if self.excuses.made_room
             || matches!(
                 action,

@@ -10,4 +10,5 @@ mod limits;
 #[cfg(target_os = "linux")]
 mod real_mounts;
 mod syncs;
+mod transactions;
 mod volumes;
