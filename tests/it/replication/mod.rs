@@ -8,6 +8,7 @@ mod producers;
 mod retries;
 mod roles;
 mod simulation;
+mod transactions;
 mod truncation;
 
 use std::ops::Range;

@@ -1,19 +1,27 @@
 //! A host as small as can be: three replicas, elections by the longest log, and commit by majority.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use fastrand::Rng;
+use lastword::TransactionOutcome::{Aborted, Committed};
 use lastword::sim::{Effect, Fault, Keep, SimClock};
-use lastword::{AppendOptions, ErrorKind, NewMessage, ProducerSequence, Result};
+use lastword::{AppendOptions, ErrorKind, NewMessage, ProducerSequence, Result, TransactionId};
 
-use super::model::{Entry, Progress, Reader, table_of};
+use super::model::{Entry, Outcomes, Progress, Reader, open_in, outcomes_in, table_of};
 use super::{ALL, Node};
 use crate::replication::sent;
-use crate::support::rig::{Rig, table};
+use crate::support::rig::{Rig, scanned, table};
 
 /// How often each thing happened.
 pub type Tally = BTreeMap<&'static str, u32>;
+
+/// Each transaction has a producer of its own, whose id is above this one and is its number.
+const FIRST_PRODUCER: u64 = 100;
+
+fn transaction_id(number: u64) -> TransactionId {
+    TransactionId { source: number, number: 1 }
+}
 
 struct Machine {
     node: Node,
@@ -36,7 +44,10 @@ pub struct Cluster<'a> {
     /// Where the leader's own messages begin.
     epoch_start: u64,
     committed: Vec<Entry>,
-    /// Whether the host keeps every tombstone, so that nobody may ever be lost.
+    /// The host's decisions, and the number of transactions that it has begun.
+    outcomes: Outcomes,
+    transactions: u64,
+    /// Whether the host keeps every tombstone and marker, so that nobody may ever be lost.
     keeps_tombstones: bool,
     /// One reads from the leader, and remembers its epoch. The other reads from anyone.
     readers: (Reader, u32, Reader),
@@ -59,10 +70,11 @@ impl<'a> Cluster<'a> {
             let node = Node::on(rig, &settings).fork(rng.u64(..));
             node.replica.follow(0).unwrap();
             node.replica.set_tombstone_bound(keeps_tombstones.then_some(0)).unwrap();
+            node.replica.set_marker_bound(keeps_tombstones.then_some(0)).unwrap();
             Machine { node, log: Vec::new(), agrees: false, reported: 0, lag: 0 }
         };
         let machines = vec![machine(), machine(), machine()];
-        let (leader, epoch, epoch_start, committed, readers) = Default::default();
+        let (leader, epoch, epoch_start, committed, readers, outcomes) = Default::default();
         Self {
             rng,
             clock,
@@ -71,6 +83,8 @@ impl<'a> Cluster<'a> {
             epoch,
             epoch_start,
             committed,
+            outcomes,
+            transactions: 0,
             keeps_tombstones,
             readers,
             tally,
@@ -86,7 +100,8 @@ impl<'a> Cluster<'a> {
             return self.elect();
         };
         match self.rng.u32(..100) {
-            0..25 => self.at_risk(leader, Self::append),
+            0..18 => self.at_risk(leader, Self::append),
+            18..25 => self.at_risk(leader, Self::end_transaction),
             25..55 => self.at_risk(any, Self::fetch),
             55..68 => self.at_risk(any, Self::report),
             68..73 => self.at_risk(any, |all, at| all.node(at).topic.compact().map(drop)),
@@ -96,7 +111,8 @@ impl<'a> Cluster<'a> {
             }
             80..83 => self.restart(any),
             83..86 => self.leader = None,
-            86..88 => self.machines[any].lag = self.rng.u32(..12),
+            86..88 => self.machines[any].lag = self.rng.u32(..20),
+            88 => self.leave_behind(leader, any),
             _ => self.read(leader, any),
         }
         self.check(any);
@@ -106,20 +122,43 @@ impl<'a> Cluster<'a> {
     pub fn settle(&mut self) {
         self.elect();
         let leader = self.leader.unwrap();
-        self.append(leader).unwrap();
-        let end = self.machines[leader].log.len() as u64;
-        while self.machines.iter().any(|machine| machine.node.ends().end < end) {
-            (0..3).try_for_each(|at| self.fetch(at).and(self.report(at))).unwrap();
-        }
+        self.leave_behind(leader, leader);
         assert_eq!(self.committed, self.machines[leader].log);
         for at in 0..3 {
             self.node(at).topic.compact().unwrap();
             self.machines[at].node.restart();
-            assert_eq!(table(&self.node(at).topic), table_of(&self.committed));
+            assert_eq!(table(&self.node(at).topic), table_of(&self.committed, &self.outcomes));
+            assert_eq!(self.node(at).queue.open_transactions().unwrap(), []);
             assert_eq!(self.node(at).disk().violations(), Vec::<String>::new());
             (0..2).for_each(|_| {
-                _ = self.readers.0.read(&self.machines[at].node, ALL, &self.committed)
+                _ = self.readers.0.read(
+                    &self.machines[at].node,
+                    ALL,
+                    (&self.committed, &self.outcomes),
+                )
             });
+        }
+    }
+
+    /// Two machines go on without the third: they end what is open, and the leader compacts. If
+    /// that is `absent`, all three do.
+    fn leave_behind(&mut self, leader: usize, absent: usize) {
+        let present: Vec<_> = (0..3).filter(|at| *at != absent || *at == leader).collect();
+        self.append(leader).unwrap();
+        self.commit_on(leader, &present);
+        self.node(leader).queue.flush().unwrap();
+        while !open_in(&self.machines[leader].log).is_empty() {
+            self.end_transaction(leader).unwrap();
+        }
+        self.commit_on(leader, &present);
+        self.node(leader).topic.compact().unwrap();
+    }
+
+    /// Has these machines commit all that the leader has.
+    fn commit_on(&mut self, leader: usize, machines: &[usize]) {
+        let end = self.machines[leader].log.len() as u64;
+        while machines.iter().any(|at| self.node(*at).ends().end < end) {
+            machines.iter().try_for_each(|at| self.fetch(*at).and(self.report(*at))).unwrap();
         }
     }
 
@@ -194,10 +233,56 @@ impl<'a> Cluster<'a> {
             let retry = node.send(0, sequence, offsets.clone().count()).unwrap();
             assert_eq!(retry, offsets);
         }
+        // It must know of every marker, or the host would be asked about one that it has forgotten.
+        let open = node.queue.open_transactions().unwrap();
+        assert_eq!(open.iter().map(|it| it.id.source).collect::<BTreeSet<_>>(), open_in(log));
         self.count("elections");
+        if !open.is_empty() {
+            self.count("elections with an open transaction");
+        }
+    }
+
+    /// The transaction that the leader's next append belongs to, if any. It may begin with that.
+    fn pick_transaction(&mut self, at: usize) -> Option<u64> {
+        let mut open = open_in(&self.machines[at].log);
+        open.retain(|number| !self.outcomes.contains_key(number));
+        match self.rng.u32(..6) {
+            0 if open.len() < 2 => {
+                self.transactions += 1;
+                Some(FIRST_PRODUCER + self.transactions)
+            }
+            1 => self.rng.choice(open),
+            _ => None,
+        }
+    }
+
+    /// Decides about a transaction that the leader has open, unless the host has done so before.
+    fn end_transaction(&mut self, at: usize) -> Result<()> {
+        let Machine { node, log, .. } = &mut self.machines[at];
+        let Some(number) = self.rng.choice(open_in(log)) else { return Ok(()) };
+        let earlier = self.outcomes.get(&number).copied();
+        let outcome = earlier.unwrap_or(if self.rng.u32(..6) == 0 { Aborted } else { Committed });
+        let end = || node.replica.end_transaction(self.epoch, transaction_id(number), outcome);
+        let unstable = &log[node.ends().end.min(node.ends().synced) as usize..];
+        if outcome == Committed && unstable.iter().any(|entry| entry.part_of == Some(number)) {
+            return match end() {
+                Err(error) if error.kind() == ErrorKind::InvalidInput => Ok(()),
+                early => Err(early.expect_err("a commit has rested on what may be lost")),
+            };
+        }
+        self.outcomes.insert(number, outcome);
+        log.push(Entry { marker: Some((number, outcome)), ..Entry::default() });
+        assert_eq!(end()?.offsets().end, log.len() as u64);
+        self.count(match (earlier, outcome) {
+            (Some(_), _) => "markers written again",
+            (None, Committed) => "transactions committed",
+            (None, Aborted) => "transactions aborted",
+        });
+        Ok(())
     }
 
     fn append(&mut self, at: usize) -> Result<()> {
+        let part_of = self.pick_transaction(at);
         let (Machine { node, log, .. }, rng) = (&mut self.machines[at], &mut self.rng);
         let (base, count) = (log.len() as u64, rng.u64(1..6));
         let last_sent = log.iter().rev().find_map(|entry| entry.sent.clone());
@@ -209,13 +294,16 @@ impl<'a> Cluster<'a> {
                 key: format!("k{}", rng.u32(..24)),
                 value: (rng.u32(..4) != 0).then_some(value.clone()),
                 host_value: (last && rng.u32(..8) == 0).then_some(value),
-                sent: (last && rng.u32(..4) == 0).then_some((sequence, base..base + count)),
+                sent: (last && part_of.is_none() && rng.u32(..4) == 0)
+                    .then_some((sequence, base..base + count)),
+                part_of,
+                marker: None,
             });
         }
         let (batch, mut options) =
             (&log[base as usize..], AppendOptions::default().epoch(self.epoch));
         let mut messages = Vec::new();
-        for Entry { key, value, host_value, sent } in batch {
+        for Entry { key, value, host_value, sent, .. } in batch {
             let value = value.as_ref().map(String::as_bytes);
             messages.push(NewMessage::from_parts(Some(key.as_bytes()), value));
             options =
@@ -223,6 +311,11 @@ impl<'a> Cluster<'a> {
             if sent.is_some() {
                 options = options.producer(ProducerSequence { id: 9, epoch: 0, sequence });
             }
+        }
+        if let Some(id) = part_of {
+            let sequence = log[..base as usize].iter().filter(|it| it.part_of == part_of).count();
+            let producer = ProducerSequence { id, epoch: 0, sequence: sequence as u32 };
+            options = options.producer(producer).transaction(transaction_id(id));
         }
         let pending = node.queue.submit(&messages, options)?;
         assert_eq!(pending.offsets(), base..base + count);
@@ -250,6 +343,8 @@ impl<'a> Cluster<'a> {
             Err(error) if error.kind() == ErrorKind::PositionLost && !self.keeps_tombstones => {
                 follower.node.install(&leader.node, max_bytes)?;
                 *self.tally.entry("installs").or_default() += 1;
+                *self.tally.entry("installs for a dropped marker").or_default() +=
+                    u32::from(error.to_string().contains("marker"));
             }
             appended => drop(appended?),
         }
@@ -275,8 +370,9 @@ impl<'a> Cluster<'a> {
 
     fn read(&mut self, leader: usize, any: usize) {
         let (count, (loyal, epoch, roving)) = (self.rng.usize(1..40), &mut self.readers);
-        let progress = loyal.read(&self.machines[leader].node, count, &self.committed);
-        let roved = roving.read(&self.machines[any].node, count, &self.committed);
+        let known = (&self.committed[..], &self.outcomes);
+        let progress = loyal.read(&self.machines[leader].node, count, known);
+        let roved = roving.read(&self.machines[any].node, count, known);
         let lost = matches!(progress, Progress::Lost) || matches!(roved, Progress::Lost);
         assert!(!(lost && self.keeps_tombstones), "a reader is lost for nothing");
         let moved = !matches!(progress, Progress::Ahead)
@@ -293,7 +389,13 @@ impl<'a> Cluster<'a> {
         let (end, committed) = (self.node(at).ends().end, self.committed.len() as u64);
         assert!(end <= committed, "it shows what is not committed");
         if end == committed && self.rng.u32(..4) == 0 {
-            assert_eq!(table(&self.node(at).topic), table_of(&self.committed));
+            // A marker shows its outcome as soon as it is written.
+            let Machine { node, log, .. } = &self.machines[at];
+            let found = match node.ends().last_stable == end {
+                true => table(&node.topic),
+                false => scanned(node.topic.snapshot().unwrap().scan()),
+            };
+            assert_eq!(found, table_of(&self.committed, &outcomes_in(log)));
         }
     }
 }

@@ -1,4 +1,5 @@
-//! A leader and two followers, with independent compaction, crashes, lag and changes of leader.
+//! A leader and two followers, with independent compaction, crashes, lag, changes of leader,
+//! and transactions that the host coordinates.
 //!
 //! `LASTWORD_REPLICATION_SEEDS=100..2000` runs other seeds than the usual ones.
 
@@ -35,6 +36,11 @@ fn three_replicas_end_with_equal_tables_and_lose_no_committed_message() {
         "installs",
         "checkpoints resumed on a later leader",
         "readers told to rebuild",
+        "transactions committed",
+        "transactions aborted",
+        "elections with an open transaction",
+        "markers written again",
+        "installs for a dropped marker",
     ];
     for hardship in hardships {
         assert!(tally.get(hardship).is_some_and(|count| *count != 0), "there were no {hardship}");
