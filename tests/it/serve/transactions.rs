@@ -238,7 +238,8 @@ fn an_idle_id_expires_and_starts_afresh_but_one_with_an_open_transaction_does_no
     open.write(0, &["a"]);
     let mut idle = Producer::start(&server);
     let expired = (0..1200).any(|_| {
-        std::thread::sleep(std::time::Duration::from_millis(50));
+        let pause = FetchRequest { max_wait_ms: 50, ..waiting(committed_fetch(0)) };
+        assert!(offsets(&only(idle.client.call(pause).topics)).0.is_empty());
         describe(&server, NAME).error_code == Code::TRANSACTIONAL_ID_NOT_FOUND
     });
     assert!(expired);
