@@ -13,12 +13,13 @@ use event_listener::EventListener;
 use super::poll::{Fetched, check_max};
 use super::wakeup::wait_for_any;
 use super::{Consumer, Polled};
-use crate::api::Topic;
+use crate::api::{Topic, Transaction};
 use crate::debug::impl_debug;
 use crate::error::Result;
 use crate::log::Checkpoint;
 use crate::message::MessageRef;
 use crate::runtime::{JobKind, NEVER, Offloaded, Subject, any_event};
+use crate::topic::Appended;
 
 /// A [`Consumer`] whose calls are futures, for any runtime. [`Consumer::into_async`] makes one.
 ///
@@ -43,6 +44,8 @@ pub struct AsyncConsumer {
     reader: Offloaded<Reader>,
     /// The queue and offset of each message that was acknowledged since the last call.
     acks: Vec<(u32, u64)>,
+    /// Whether a transaction was dropped before its commit began. The next call then goes back.
+    has_dropped_transaction: bool,
     topic: Topic,
 }
 
@@ -66,7 +69,7 @@ impl Consumer {
             (self.topic().clone(), Default::default());
         let reader = Reader { consumer: self, fetched, group_changed, timer: NEVER, listeners };
         let reader = Offloaded::new(topic.inner.dir.env.blocking.clone(), reader);
-        AsyncConsumer { reader, acks: Vec::new(), topic }
+        AsyncConsumer { reader, acks: Vec::new(), has_dropped_transaction: false, topic }
     }
 }
 
@@ -83,6 +86,7 @@ impl AsyncConsumer {
     /// first, and again by each poll that would otherwise wait, until the queue is mended or paused.
     pub async fn poll(&mut self, max: usize) -> Result<Polled> {
         check_max(max)?;
+        self.roll_back_if_dropped().await?;
         loop {
             let reader = self.reader.get().await?;
             if let Some(polled) = reader.hand_over(max)? {
@@ -108,6 +112,33 @@ impl AsyncConsumer {
         self.with(Consumer::commit).await
     }
 
+    /// [`Consumer::commit_transaction`]. If the future is dropped, the transaction either commits
+    /// before any later call, or has its messages delivered again.
+    pub fn commit_transaction(
+        &mut self,
+        transaction: Transaction,
+    ) -> impl Future<Output = Result<Vec<Appended>>> + Send {
+        // The future may never be polled, and a later commit must not pass what it was to write.
+        let earlier = std::mem::replace(&mut self.has_dropped_transaction, true);
+        async move {
+            self.reader.get().await?;
+            self.has_dropped_transaction = earlier;
+            self.with(move |consumer| consumer.commit_transaction(transaction)).await
+        }
+    }
+
+    async fn roll_back_if_dropped(&mut self) -> Result<()> {
+        if self.has_dropped_transaction {
+            let reader = self.reader.get().await?;
+            reader.take_back();
+            reader.take_acks(&mut self.acks);
+            reader.listeners.clear();
+            self.has_dropped_transaction = false;
+            self.reader.lend(|reader| reader.consumer.abandon_transaction());
+        }
+        Ok(())
+    }
+
     /// [`Consumer::checkpoint`]. It is never past a message that no poll has returned.
     pub async fn checkpoint(&mut self) -> Result<Checkpoint> {
         self.with(|consumer| Ok(consumer.checkpoint())).await
@@ -126,6 +157,7 @@ impl AsyncConsumer {
         &mut self,
         call: impl FnOnce(&mut Consumer) -> Result<T> + Send + 'static,
     ) -> Result<T> {
+        self.roll_back_if_dropped().await?;
         let reader = self.reader.get().await?;
         let taken_back = reader.take_back();
         reader.take_acks(&mut self.acks);

@@ -3,10 +3,10 @@
 //! The commit is a compare-and-set on the group's offsets. So it does not matter how two readers
 //! came to have the same message: only one of them can commit past it.
 
+use super::Consumer;
 use super::cursor::QueueCursor;
 use super::cursor_set::CursorSet;
 use super::poll::OffsetOwner;
-use super::{AsyncConsumer, Consumer};
 use crate::api::{Group, GroupHold, Transaction};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::transaction::TransactionTag;
@@ -40,17 +40,9 @@ impl Consumer {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn commit_transaction(&mut self, transaction: Transaction) -> Result<Vec<Appended>> {
-        let group = match &mut self.offset_owner {
-            OffsetOwner::Group(GroupHold(group)) => group.clone(),
-            OffsetOwner::Member(member) if member.kind == GroupKind::Stored => {
-                member.is_transactional = true;
-                member.group.clone()
-            }
-            _ => {
-                let text =
-                    "its positions are kept in no group; put its checkpoint in the transaction";
-                return Err(Error::invalid(format!("the consumer cannot commit: {text}")));
-            }
+        let Some(group) = self.begin_transaction() else {
+            let text = "its positions are kept in no group; put its checkpoint in the transaction";
+            return Err(Error::invalid(format!("the consumer cannot commit: {text}")));
         };
         if self.must_poll {
             let text =
@@ -65,6 +57,25 @@ impl Consumer {
             Err(_) => self.roll_back(&group),
         }
         committed
+    }
+
+    /// The group that a transaction commits to, if its positions are kept in one.
+    fn begin_transaction(&mut self) -> Option<Group> {
+        match &mut self.offset_owner {
+            OffsetOwner::Group(GroupHold(group)) => Some(group.clone()),
+            OffsetOwner::Member(member) if member.kind == GroupKind::Stored => {
+                member.is_transactional = true;
+                Some(member.group.clone())
+            }
+            _ => None,
+        }
+    }
+
+    /// Goes back as if a transaction had failed.
+    pub(super) fn abandon_transaction(&mut self) {
+        if let Some(group) = self.begin_transaction() {
+            self.roll_back(&group);
+        }
     }
 
     fn write_part(&mut self, group: &Group, tag: TransactionTag) -> Result<Option<Pending>> {
@@ -107,13 +118,6 @@ impl Consumer {
         }
         self.cursors.update_blocking();
         self.must_poll = true;
-    }
-}
-
-impl AsyncConsumer {
-    /// [`Consumer::commit_transaction`]. If its future is dropped, it happens whole or not at all.
-    pub async fn commit_transaction(&mut self, transaction: Transaction) -> Result<Vec<Appended>> {
-        self.with(move |consumer| consumer.commit_transaction(transaction)).await
     }
 }
 

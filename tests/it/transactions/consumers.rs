@@ -1,5 +1,7 @@
 //! Consuming, transforming and producing exactly once.
 
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use lastword::sim::{Effect, Fault, Keep};
@@ -30,6 +32,15 @@ fn copy_and_commit(rig: &Rig, consumer: &mut Consumer, max: usize) -> Result<usi
 
 fn output(rig: &Rig) -> String {
     committed(&rig.store.topic("out").unwrap().queue(0).unwrap())
+}
+
+/// What a future gives, unless it still waits once the store has done all that is due.
+fn drive<T>(rig: &Rig, future: impl Future<Output = T>) -> Option<T> {
+    let mut future = pin!(future);
+    (0..8).find_map(|_| match future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(result) => Some(result),
+        Poll::Pending => rig.store.maintain().ok().and(None),
+    })
 }
 
 fn sorted(words: &str) -> Vec<&str> {
@@ -150,4 +161,29 @@ fn a_checkpoint_commits_as_a_value_beside_what_was_made_of_its_messages() {
     let mut consumer = topic.consumer().checkpoint(checkpoint).open().unwrap();
     copy(&rig, &mut consumer, 10).unwrap().commit().unwrap();
     assert_eq!(output(&rig), "a=1 b=2 c=3");
+}
+
+#[test]
+fn an_async_commit_that_is_dropped_before_it_has_begun_has_its_messages_delivered_again() {
+    let rig = Rig::new();
+    let (topic, out) = with_input(&rig, 1, "a=1 b=2");
+    let mut consumer = topic.consumer().commit_to("team").open().unwrap().into_async();
+    let copy_one = |consumer: &mut lastword::AsyncConsumer| {
+        let polled = drive(&rig, consumer.poll(1)).unwrap().unwrap();
+        collect(&rig, &out, &shown(polled.iter().map(|message| message.to_message())))
+    };
+    let dropped = copy_one(&mut consumer);
+    drop(consumer.commit_transaction(dropped));
+    let next = copy_one(&mut consumer);
+    drive(&rig, consumer.commit_transaction(next)).unwrap().unwrap();
+    assert_eq!(output(&rig), "a=1");
+
+    let dropped = copy_one(&mut consumer);
+    drop(consumer.commit_transaction(dropped));
+    let stale = consumer.commit_transaction(collect(&rig, &out, "c=3"));
+    refused(drive(&rig, stale).unwrap(), ErrorKind::InvalidInput, "poll");
+    let dropped = copy_one(&mut consumer);
+    drop(consumer.commit_transaction(dropped));
+    drive(&rig, consumer.commit()).unwrap().unwrap();
+    assert_eq!(rig.store.group("team").unwrap().offsets().unwrap()[0].offset, 1);
 }
