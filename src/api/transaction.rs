@@ -154,6 +154,10 @@ impl Transaction {
         }
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.operations.is_empty() && self.offsets.is_empty()
+    }
+
     /// Commits it with the offsets that `positions` writes.
     pub(crate) fn commit_with(self, positions: Option<WriteOffsets<'_>>) -> Result<Vec<Appended>> {
         let (commit, appended) = self.begin(positions)?;

@@ -44,7 +44,7 @@ impl Consumer {
             let text = "its positions are kept in no group; put its checkpoint in the transaction";
             return Err(Error::invalid(format!("the consumer cannot commit: {text}")));
         };
-        if self.must_poll {
+        if self.must_poll && !transaction.is_empty() {
             let text =
                 "the consumer went back when its last transaction failed; poll, and begin anew";
             return Err(group_error(ErrorKind::InvalidInput, group.name(), text));

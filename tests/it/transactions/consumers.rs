@@ -187,3 +187,18 @@ fn an_async_commit_that_is_dropped_before_it_has_begun_has_its_messages_delivere
     drive(&rig, consumer.commit()).unwrap().unwrap();
     assert_eq!(rig.store.group("team").unwrap().offsets().unwrap()[0].offset, 1);
 }
+
+#[test]
+fn an_async_consumer_that_was_fenced_and_finds_nothing_more_commits_an_empty_transaction() {
+    let rig = Rig::new();
+    let (topic, out) = with_input(&rig, 1, "a=1");
+    let [old, mut new] = [(); 2].map(|()| topic.consumer().commit_to("team").open().unwrap());
+    let mut old = old.into_async();
+    drive(&rig, old.poll(1)).unwrap().unwrap();
+    copy_and_commit(&rig, &mut new, 1).unwrap();
+    let late = old.commit_transaction(collect(&rig, &out, "a=1"));
+    refused(drive(&rig, late).unwrap(), ErrorKind::Fenced, "");
+    assert!(drive(&rig, old.poll(1)).is_none());
+    drive(&rig, old.commit_transaction(rig.store.transaction())).unwrap().unwrap();
+    assert_eq!(output(&rig), "a=1");
+}
