@@ -234,6 +234,13 @@ impl LockedGroup<'_> {
         let (offsets, mut edits) = (self.offsets_in(topic), Vec::new());
         for (queue, PositionCommit { position, share, metadata }) in latest {
             check_metadata(metadata)?;
+            // Its record would replace the undecided one, and has the other tasks' old positions.
+            if *share != QueueShare::Whole && offsets.is_undecided(queue) {
+                let text = format_args!(
+                    "another task is committing a transaction for queue {queue}; try again"
+                );
+                return Err(self.error(ErrorKind::InUse, text));
+            }
             let (old, mut new) = (offsets.get(queue), offsets.new_record(position.place, info));
             new.key_ranges = share.commit(position.place, old);
             new.metadata = metadata.into();

@@ -202,3 +202,28 @@ fn an_async_consumer_that_was_fenced_and_finds_nothing_more_commits_an_empty_tra
     drive(&rig, old.commit_transaction(rig.store.transaction())).unwrap().unwrap();
     assert_eq!(output(&rig), "a=1");
 }
+
+#[test]
+fn a_plain_commit_never_undoes_another_tasks_transaction_in_a_queue_that_they_share() {
+    let rig = Rig::new();
+    let (topic, _) = with_input(&rig, 2, "first=1");
+    let keys = [0, 1].map(|queue| key_in(&topic, queue));
+    topic.merge(0, 1).unwrap();
+    let open = |task| topic.consumer().task(task, 2).commit_to("team").open().unwrap();
+    let [mut exact, mut plain] = [0, 1].map(open);
+    (0..3).for_each(|_| _ = copy_and_commit(&rig, &mut exact, 10).unwrap());
+    (0..3).for_each(|_| _ = copy_and_commit(&rig, &mut plain, 10).unwrap());
+    write(&topic, &format!("{}=1 {}=1", keys[0], keys[1]));
+    let transaction = copy(&rig, &mut exact, 10).unwrap();
+    assert_eq!(plain.poll(10, Duration::ZERO).unwrap().len(), 1);
+    rig.disk.inject(Fault::new(Effect::Hang).on(lastword::sim::OperationKind::Sync));
+    std::thread::scope(|scope| {
+        scope.spawn(|| exact.commit_transaction(transaction).unwrap());
+        rig.disk.wait_until_hanging();
+        let meanwhile = plain.commit();
+        rig.disk.release();
+        refused(meanwhile, ErrorKind::InUse, "another task");
+    });
+    plain.commit().unwrap();
+    assert!([0, 1].iter().all(|task| open(*task).poll(10, Duration::ZERO).unwrap().is_empty()));
+}
