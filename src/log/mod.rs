@@ -33,6 +33,7 @@ mod version;
 mod wait;
 mod write;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crossbeam_utils::atomic::AtomicCell;
@@ -211,11 +212,17 @@ impl Log {
 
     /// Drops everything below `offset`, which is committed.
     pub(crate) fn trim(&self, offset: u64) -> Result<()> {
-        if offset > self.ends.synced() {
+        self.trim_before_gap(offset..offset)
+    }
+
+    /// [`Self::trim`] at the start of offsets that hold no message. The segments that end among
+    /// those go too.
+    pub(crate) fn trim_before_gap(&self, Range { start: offset, end }: Range<u64>) -> Result<()> {
+        if end > self.ends.synced() {
             self.sync()?;
         }
         let version = self.stable_view()?.version;
-        let passed = |segment: &Arc<Segment>| segment.summary().end <= offset;
+        let passed = |segment: &Arc<Segment>| segment.summary().end <= end;
         for segment in version.unsealed().iter().filter(|segment| passed(segment)) {
             self.seal_segment(segment)?;
         }

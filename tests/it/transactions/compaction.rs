@@ -208,3 +208,23 @@ fn retention_stops_at_an_open_transaction_and_an_abort_outlasts_a_trim_of_its_st
     assert_eq!(committed(&queue), "d=1");
     assert_eq!(committed(&reopen_without_indexes(&mut rig).queue(0).unwrap()), "d=1");
 }
+
+#[test]
+fn retention_does_not_fail_a_reader_that_has_stopped_just_before_a_marker() {
+    let mut rig = Rig::new();
+    let topic = rig.topic("cleanup.policy=delete retention.ms=3600000");
+    collect(&rig, &topic, "a=outdated").commit().unwrap();
+    let (mut caught_up, behind) = (topic.consumer().open().unwrap(), topic.consumer().open());
+    assert_eq!(caught_up.poll(10, std::time::Duration::ZERO).unwrap().len(), 1);
+    let checkpoints = [caught_up.checkpoint(), behind.unwrap().checkpoint()];
+    [SECOND, 2 * HOUR, MINUTE].into_iter().for_each(|time| _ = rig.pass(time));
+    assert!(!holds(&rig, "outdated"));
+
+    let topic = rig.reopen();
+    write(&topic, "b=2");
+    let [caught_up, behind] = checkpoints.map(|checkpoint| {
+        topic.consumer().checkpoint(checkpoint).open()?.poll(10, std::time::Duration::ZERO)
+    });
+    assert_eq!(caught_up.unwrap().len(), 1);
+    refused(behind, lastword::ErrorKind::PositionLost, "retention");
+}
