@@ -150,7 +150,10 @@ impl LockedProducer<'_> {
     ) -> Result<()> {
         let (old, Coordinator { env, table, .. }) = (self.current(producer)?, self.coordinator);
         let mut new = ProducerRecord::clone(&old);
-        new.number += u64::from(old.open.is_none());
+        if old.open.is_none() {
+            // A repair can bring an older record back, but never lowers the table's end.
+            new.number = table.end().max(old.number + 1);
+        }
         let (began, loss_epoch) = (env.time.current(), table.loss_epoch());
         change(new.open.get_or_insert(OpenRecord { began, loss_epoch, ..OpenRecord::default() }));
         self.coordinator.schedule(Duration::from_millis(old.timeout_ms));

@@ -104,6 +104,11 @@ impl StateTable {
         topic.submit(Some(&queue.log), &Vec::from_iter(messages), &options, AppendMode::Pipelined)
     }
 
+    /// The offset of its next record.
+    pub(super) fn end(&self) -> u64 {
+        self.queue.lock().as_ref().map_or(0, |(_, queue)| queue.log.ends.written())
+    }
+
     /// It differs in a backup, and after a repair.
     pub(super) fn loss_epoch(&self) -> u64 {
         let losses =

@@ -123,3 +123,35 @@ fn a_repair_of_a_damaged_segment_keeps_the_outcomes_of_its_transactions() {
     write(&topic, "c=3");
     assert_eq!(table(&topic), pairs("a=1 b=2 c=3"));
 }
+
+/// Overwrites the coordinator's records in a closed store, but for the first third.
+fn damage_records(rig: &Rig) {
+    let is_theirs = |file: &std::path::PathBuf| file.to_string_lossy().contains("transactions");
+    let file = files_ending(&rig.disk, ".seg").into_iter().find(is_theirs).unwrap();
+    tamper(&rig.disk, &file, |bytes| {
+        let kept = bytes.len() / 3;
+        bytes[kept..].fill(7);
+    });
+}
+
+#[test]
+fn damaged_records_decide_nothing_and_after_their_repair_a_producer_goes_on() {
+    let mut rig = Rig::new();
+    let topic = rig.topic("");
+    let mut client = Client::new(&rig, "importer");
+    (1..=3).for_each(|n| client.send(&topic, &format!("a={n}")).commit().unwrap());
+    client.send(&topic, "b=open");
+    rig.store.close().unwrap();
+    damage_records(&rig);
+    let topic = rig.open();
+    let refusal = collect(&rig, &topic, "c=1").commit();
+    refused(refusal, ErrorKind::Damaged, "lastword repair internal/transactions");
+    write(&topic, "d=1");
+    assert_eq!(topic.queue(0).unwrap().open_transactions().unwrap().len(), 1);
+    rig.store.close().unwrap();
+
+    rig.options.repair("store", Some("internal/transactions"), RepairMode::Apply).unwrap();
+    let topic = rig.open();
+    Client::new(&rig, "importer").send(&topic, "e=1").commit().unwrap();
+    assert_eq!(table(&topic), pairs("a=3 d=1 e=1"));
+}
