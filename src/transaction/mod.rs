@@ -186,7 +186,8 @@ impl Coordinator {
 
     /// Whether this store has begun a transaction, in this run or an earlier one.
     pub(crate) fn owns(&self, id: TransactionId) -> bool {
-        self.ids.owns(id.source)
+        // Its producers keep their ids when a repair gives the store another seed.
+        self.ids.owns(id.source) || self.producers.has_id(id.source)
     }
 
     /// The name of the transactional producer that has begun a transaction.

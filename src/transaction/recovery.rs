@@ -9,6 +9,7 @@ use super::{Commit, Coordinator};
 use crate::error::Result;
 use crate::format::transaction::TransactionOutcome::{Aborted, Committed};
 use crate::format::transaction_record::{CommitRecord, StateEdit};
+use crate::log::OpenTransaction;
 use crate::sync::Ordering;
 use crate::topic::{self, TopicInner};
 
@@ -84,7 +85,12 @@ pub(super) fn search_if_asked(coordinator: &Coordinator) {
     observe_commit_numbers(coordinator);
     let (finder, mut orphans) = (coordinator.finder(), BTreeMap::<_, Vec<_>>::new());
     for log in finder.logs().filter(|log| log.ends.has_transactions() && log.leads()) {
-        for open in log.transactions().open().into_iter().filter(|open| coordinator.owns(open.id)) {
+        // No other store writes a commit's part to a queue that is not replicated. Its id may
+        // still not tell, since a repair can give the store another seed.
+        let is_alone = log.current().manifest.replica.is_none();
+        let is_own =
+            |it: &OpenTransaction| coordinator.owns(it.id) || (is_alone && it.producer.is_none());
+        for open in log.transactions().open().into_iter().filter(is_own) {
             if coordinator.outcome(open.id).is_ok_and(|outcome| outcome == Some(Aborted)) {
                 orphans.entry(open.id).or_default().push(Participant::of(log, open.first_offset));
             }

@@ -1,5 +1,6 @@
 //! Transactions as a read-only store, a backup and a repair find them.
 
+use lastword::sim::{Effect, Fault};
 use lastword::{ErrorKind, GroupOffset, OpenMode, RepairMode, Store};
 
 use super::*;
@@ -154,4 +155,27 @@ fn damaged_records_decide_nothing_and_after_their_repair_a_producer_goes_on() {
     let topic = rig.open();
     Client::new(&rig, "importer").send(&topic, "e=1").commit().unwrap();
     assert_eq!(table(&topic), pairs("a=3 d=1 e=1"));
+}
+
+#[test]
+fn what_a_crash_has_left_open_is_aborted_also_after_the_stores_own_file_was_rebuilt() {
+    for spared in 0.. {
+        let mut rig = Rig::new();
+        let topic = rig.topic("");
+        let mut client = Client::new(&rig, "importer");
+        client.send(&topic, "a=aborted");
+        let kill = Fault::new(Effect::Kill).when(|it| it.kind().changes_disk());
+        rig.disk.inject(kill.after(spared));
+        let done = client.producer.abort().and_then(|()| collect(&rig, &topic, "b=1").commit());
+        rig.disk.kill();
+        rig.disk.heal();
+        tamper(&rig.disk, "store/store".as_ref(), |bytes| bytes.fill(7));
+        rig.options.repair("store", None, RepairMode::Apply).unwrap();
+        let topic = rig.open();
+        rig.pass(10 * MINUTE);
+        assert_eq!(topic.queue(0).unwrap().open_transactions().unwrap(), [], "after {spared}");
+        if done.is_ok() {
+            return assert_eq!(table(&topic), pairs("b=1"));
+        }
+    }
 }
