@@ -76,8 +76,13 @@ impl<T: Copy + PartialEq> SpanList<T> {
 
     /// Takes out the spans that belong to `owner`, none of which lies below `from`.
     pub(crate) fn extract(&mut self, owner: T, from: u64) -> Vec<Span<T>> {
+        let first = self.chunk_of(from);
+        let has_any = |chunk: &Arc<Vec<Span<T>>>| chunk.iter().any(|span| span.of == owner);
+        let Some(last) = self.chunks[first..].iter().rposition(has_any) else { return Vec::new() };
+        let later = self.chunks.split_off(first + last + 1);
         let mut spans = self.take_from(from);
         spans.extract_if(.., |span| span.of != owner).for_each(|span| self.push(span));
+        self.chunks.extend(later);
         spans
     }
 

@@ -56,7 +56,11 @@ impl UndecidedOffsets {
                 queues.iter().map(|(topic, queue)| put(topic, *queue, None).encode(group).0),
             )
         };
-        let decided = self.0.iter().filter(|(id, _)| !log.transactions().is_undecided(**id, 0));
+        let version = (!self.0.is_empty()).then(|| log.current());
+        let hidden = version.iter().flat_map(|version| &version.hidden);
+        let undecided: BTreeSet<_> =
+            hidden.flat_map(|hidden| hidden.undecided.iter()).map(|span| span.of).collect();
+        let decided = self.0.iter().filter(|(id, _)| !undecided.contains(id));
         decided.map(|(id, groups)| (*id, groups.iter().flat_map(keys).collect())).collect()
     }
 

@@ -61,9 +61,14 @@ impl Participant {
         Self { recorded, from, log: Some(log.clone()), ended: None }
     }
 
-    /// Spares [`Self::find`] its search, if `log` is the queue's.
-    pub(super) fn suggest(&mut self, log: &Arc<Log>) {
+    /// If `log` is the queue's, spares [`Self::find`] its search, and transaction `id` that through
+    /// the messages of older ones.
+    pub(super) fn suggest(&mut self, log: &Arc<Log>, id: TransactionId) {
         self.log = (log.queue_id == self.recorded.queue_id).then(|| log.clone());
+        let first = |log: &Arc<Log>| {
+            log.transactions().with_states(|states| states.open.get(&id).map(|open| open.first))
+        };
+        self.from = self.log().and_then(first).unwrap_or(0);
     }
 
     /// The log that [`Self::find`] has last found.

@@ -282,7 +282,7 @@ impl LockedProducer<'_> {
             |((topic, queue), participant)| {
                 let found =
                     self.coordinator.catalogs[0].find(topic).and_then(|topic| topic.queue(*queue));
-                found.iter().for_each(|queue| participant.suggest(&queue.log));
+                found.iter().for_each(|queue| participant.suggest(&queue.log, id));
             },
         );
         if old.open.as_ref().is_some_and(|open| !open.groups.is_empty()) {
@@ -308,6 +308,7 @@ impl LockedProducer<'_> {
             (record.transaction(), &self.coordinator.env, self.coordinator.finder());
         let mut parts = self.write_offsets(record)?;
         for participant in participants {
+            let offsets = participant.from..u64::MAX;
             let Found::Open(log) = participant.find(&finder) else { continue };
             let own = self
                 .state
@@ -317,7 +318,7 @@ impl LockedProducer<'_> {
             parts.extend(own.map(|(_, part)| part.clone()));
             // This covers what an earlier run has written.
             let (token, version) = (log.fencing_token(), log.current());
-            let spans = version.hidden.iter().flat_map(|hidden| hidden.undecided.iter());
+            let spans = version.hidden.iter().flat_map(|it| it.undecided.within(offsets.clone()));
             let end = spans.filter(|span| span.of == id).last().map(|span| span.end);
             parts.extend(
                 end.map(|end| Pending::new(log.clone(), end..end, token, Durability::Sync)),
