@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 pub(crate) use builder::SegmentBuilder;
 pub(crate) use cursor::{BatchPos, SegmentCursor, VerifiedBatch};
-pub(crate) use salvage::{DamagedRange, IntactRange, KnownSize, Salvage};
+pub(crate) use salvage::{DamagedRange, IntactRange, KnownSize, Salvage, UnendedTransactions};
 pub(crate) use slice::LogSlice;
 
 use crate::disk::Access;

@@ -1,13 +1,16 @@
 //! Reads every byte of a segment that may be damaged, and finds what is still intact.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::{BatchPos, Segment, SegmentBuilder, SegmentCursor};
 use crate::error::{ErrorKind, Result};
+use crate::format::batch::BatchHeader;
 use crate::format::offset_index::OffsetIndexEntry;
 use crate::format::record::Record;
 use crate::format::segment::{HEADER_LEN, SegmentSummary};
+use crate::format::transaction::TransactionId;
 
 /// Consecutive intact batches in one file.
 #[derive(Clone)]
@@ -39,6 +42,43 @@ pub(crate) struct Salvage {
     pub summary: SegmentSummary,
     /// The highest end offset in any valid header, even one with a damaged body.
     pub max_end: u64,
+    pub transactions: UnendedTransactions,
+}
+
+/// The transactions that have parts among some batches, and no marker.
+#[derive(Default)]
+pub(crate) struct UnendedTransactions {
+    /// From the first part of each to the end of its last.
+    parts: BTreeMap<TransactionId, Range<u64>>,
+    /// Those whose markers follow parts in earlier segments.
+    ended: BTreeSet<TransactionId>,
+}
+
+impl UnendedTransactions {
+    /// Adds the next batch of a segment that starts at offset `base`.
+    fn add(&mut self, batch: &BatchHeader, base: u64) {
+        let Some(tag) = batch.transaction else { return };
+        match tag.marker() {
+            Some(marker) => {
+                self.parts.remove(&tag.id);
+                self.ended.extend((marker.first < base).then_some(tag.id));
+            }
+            None => self.parts.entry(tag.id).or_insert(batch.base..0).end = batch.end(),
+        }
+    }
+
+    /// Adds those of another segment.
+    pub(crate) fn merge(&mut self, other: Self) {
+        self.ended.extend(other.ended);
+        for (id, Range { start, end }) in other.parts {
+            let known = self.parts.entry(id).or_insert(start..end);
+            *known = known.start.min(start)..known.end.max(end);
+        }
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&TransactionId, &Range<u64>)> {
+        self.parts.iter().filter(|(id, _)| !self.ended.contains(id))
+    }
 }
 
 impl Salvage {
@@ -48,7 +88,8 @@ impl Salvage {
         let mut cursor =
             SegmentCursor::new(segment, segment.first_index_entry())?.with_limit(limit);
         let (summary, max_end) = (SegmentSummary::empty(segment.base), segment.base);
-        let mut found = Self { intact: Vec::new(), damaged: Vec::new(), summary, max_end };
+        let (intact, damaged, transactions) = Default::default();
+        let mut found = Self { intact, damaged, summary, max_end, transactions };
         // The position and offset after the last intact batch, and after the last whole append.
         let mut intact = (HEADER_LEN, segment.base);
         let (mut whole, mut from) = (intact, HEADER_LEN);
@@ -71,6 +112,7 @@ impl Salvage {
                 found.intact.push(IntactRange { segment, bytes, offsets });
             }
             found.summary.add(&header);
+            found.transactions.add(&header, segment.base);
             intact = (from, header.end());
             whole = if header.continued { whole } else { intact };
             found.end_range_at(intact);

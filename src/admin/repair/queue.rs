@@ -32,6 +32,10 @@ pub struct QueueRepair {
     /// The offsets whose messages are gone. They read as a gap from now on. An end of `u64::MAX`
     /// means that it is not known how far they went.
     pub lost: Vec<Range<u64>>,
+    /// For each transaction whose marker may be among those, the offsets from its first message to
+    /// its last. Unless the store still has its record, it is aborted in this queue, even if it had
+    /// committed. Until compaction, [`Isolation::Uncommitted`](crate::Isolation) reads its messages.
+    pub in_doubt: Vec<Range<u64>>,
     /// Whether its manifest was rebuilt from its segments. A segment that went missing along with
     /// the manifest then looks like a gap that compaction left, so `lost` may be incomplete.
     pub manifest_rebuilt: bool,
@@ -95,6 +99,7 @@ impl QueueRepairer {
             topic: dir.topic.clone().unwrap_or_default(),
             queue: node.number,
             lost: check.lost.clone(),
+            in_doubt: check.in_doubt(),
             manifest_rebuilt: check.manifest_lost,
             older_values_may_show,
             skipped,

@@ -16,7 +16,7 @@ use crate::fs::Dir;
 use crate::index::Run;
 use crate::journal::{JournalDamage, Replay};
 use crate::log::{DirScan, Freshness, scan};
-use crate::segment::{DamagedRange, IntactRange, Salvage};
+use crate::segment::{DamagedRange, IntactRange, Salvage, UnendedTransactions};
 
 /// Data that survives a repair.
 pub(super) enum IntactData {
@@ -46,6 +46,7 @@ pub(super) struct QueueCheck {
     /// In offset order.
     pub intact: Vec<IntactData>,
     pub lost: Vec<Range<u64>>,
+    unended: UnendedTransactions,
     /// The highest end that any file records, and whether the queue cannot have had a higher one.
     pub end: u64,
     pub end_is_proven: bool,
@@ -216,6 +217,7 @@ impl QueueCheck {
             } else {
                 self.intact.extend(parts.into_iter().map(IntactData::Range));
             }
+            self.unended.merge(salvage.transactions);
             holes.extend(salvage.damaged.into_iter().map(|hole| (file, hole)));
         }
         self.intact.sort_by_key(|data| match data {
@@ -244,6 +246,18 @@ impl QueueCheck {
         }
         self.lost = lost.into_ranges();
         Ok(())
+    }
+
+    /// The offsets of each transaction whose marker may be lost, unless the manifest has its outcome.
+    pub(super) fn in_doubt(&self) -> Vec<Range<u64>> {
+        let (history, lost_end) = (&self.state.history, self.lost.last().map_or(0, |it| it.end));
+        let in_doubt = self.unended.iter().filter(|(id, offsets)| {
+            lost_end > offsets.end.max(history.end)
+                && (offsets.end > history.end || history.transactions.open.contains_key(id))
+        });
+        let mut all: Vec<_> = in_doubt.map(|(_, offsets)| offsets.clone()).collect();
+        all.sort_by_key(|offsets| offsets.start);
+        all
     }
 
     fn count(&mut self, expected: &ExpectedSegment, Salvage { summary, max_end, .. }: &Salvage) {

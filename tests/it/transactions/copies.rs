@@ -179,3 +179,32 @@ fn what_a_crash_has_left_open_is_aborted_also_after_the_stores_own_file_was_rebu
         }
     }
 }
+
+#[test]
+fn a_repair_names_the_transaction_whose_outcome_is_lost_with_its_marker() {
+    for is_closed in [false, true] {
+        let mut rig = Rig::without_journal();
+        let topic = rig.topic("");
+        for words in ["a=1", "b=1 c=last", "d=1"] {
+            collect(&rig, &topic, words).commit().unwrap();
+            rig.pass(SECOND);
+        }
+        if is_closed {
+            rig.store.close().unwrap()
+        } else {
+            rig.disk.kill()
+        }
+        rig.disk.heal();
+        tamper(&rig.disk, &files_holding(&rig.disk, b"last")[0], |bytes| {
+            let at = bytes.windows(4).position(|window| window == b"last").unwrap();
+            bytes[at + 30] ^= 1;
+        });
+        let report = rig.options.repair("store", None, RepairMode::Apply).unwrap();
+        let repair = &report.queues[0];
+        assert_eq!(repair.lost, Vec::from_iter(Some(4..5)));
+        // The manifest of a queue that was closed has all outcomes.
+        assert_eq!(repair.in_doubt, Vec::from_iter((!is_closed).then_some(2..4)));
+        let kept = if is_closed { "a=1 b=1 c=last d=1" } else { "a=1 d=1" };
+        assert_eq!(table(&rig.open()), pairs(kept));
+    }
+}

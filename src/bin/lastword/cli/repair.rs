@@ -99,6 +99,11 @@ fn describe_queue(repair: &QueueRepair) -> String {
     let QueueRepair { topic, queue, end, .. } = repair;
     let mut text = format!("topic {topic:?} queue {queue}, ending at {end}:\n");
     text.extend(repair.lost.iter().map(|offsets| format!("  lost {}\n", range(offsets))));
+    for offsets in repair.in_doubt.iter().map(range) {
+        text += &format!(
+            "  the transaction at {offsets} may have lost its marker, and then be aborted here\n"
+        );
+    }
     if repair.manifest_rebuilt {
         text += "  its manifest is rebuilt, so a missing segment would look like a gap\n";
     }
