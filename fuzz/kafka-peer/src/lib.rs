@@ -19,7 +19,7 @@ use kafka_protocol::records::{
 
 use protocol::codec::{WireReader, Wire, WireWriter};
 use protocol::compression::DecodeBudget;
-use protocol::records::{Batch, BatchWriter, Record};
+use protocol::records::{Batch, BatchWriter, GapEnd, Record};
 use protocol::{Api, RequestHeader, admin::*, data::*, groups::*, transactions::*};
 
 const SAMPLES: usize = 300;
@@ -128,7 +128,7 @@ fn records_survive_their_decoder_and_each_of_their_codecs() {
 #[test]
 fn a_gap_at_the_end_decodes_as_a_commit_marker_of_no_producer() {
     let mut writer = BatchWriter::default();
-    writer.skip_through(41);
+    writer.skip_through(41, GapEnd::Marker);
     let decoded = RecordBatchDecoder::decode(&mut Bytes::from(writer.finish())).unwrap().records;
     let [marker] = &decoded[..] else { panic!("{decoded:?}") };
     assert_eq!((marker.control, marker.offset, marker.producer_id), (true, 41, -1));

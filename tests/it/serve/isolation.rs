@@ -106,6 +106,25 @@ fn a_gap_at_the_end_of_a_response_is_one_marker_and_any_other_is_nothing() {
 }
 
 #[test]
+fn a_client_that_may_not_know_markers_gets_an_empty_batch_at_the_end_of_a_gap() {
+    let dir = with_topic(manual());
+    let server = Server::start(&dir, &[]);
+    let mut producer = Producer::start(&server);
+    producer.write(0, &["k"]);
+    assert_eq!(producer.commit(), Code::NONE);
+    for (version, request, flags) in [
+        (4, fetch_request(0), 0),
+        (10, fetch_request(0), 0),
+        (11, fetch_request(0), TRANSACTIONAL_FLAG | CONTROL_FLAG),
+        (4, committed_fetch(0), TRANSACTIONAL_FLAG | CONTROL_FLAG),
+    ] {
+        let fetched = only(producer.client.call_as(version, &request).topics);
+        assert_eq!(offsets(&fetched), (vec![0], Some(2)));
+        assert_eq!(batches(fetched.records)[1][22], flags, "version {version}");
+    }
+}
+
+#[test]
 fn one_fetch_crosses_a_long_run_of_aborted_messages_whatever_its_limit() {
     let dir = with_topic(manual().segment_bytes(64 << 10));
     let server = Server::start(&dir, &[]);

@@ -8,7 +8,7 @@ use super::protocol::Code;
 use super::protocol::admin::{ApiVersionsRequest, DeleteTopicsRequest};
 use super::protocol::compression::DecodeBudget;
 use super::protocol::data::*;
-use super::protocol::records::{Batch, BatchWriter, Record};
+use super::protocol::records::{Batch, BatchWriter, GapEnd, Record};
 use super::*;
 
 fn snappy(bytes: &[u8]) -> Vec<u8> {
@@ -182,7 +182,7 @@ fn a_gap_wider_than_a_batch_can_span_starts_a_new_batch() {
     let mut writer = BatchWriter::default();
     let sent = [0, (1 << 31) - 1, (1 << 31) + 1, (1 << 32) + 1];
     sent.iter().for_each(|&offset| writer.push(&Record { offset, ..Default::default() }));
-    writer.skip_through(1 << 40);
+    writer.skip_through(1 << 40, GapEnd::Marker);
     let fetched = FetchResult { records: writer.finish().into(), ..Default::default() };
     assert_eq!(offsets(&fetched), (sent.to_vec(), Some((1 << 40) + 1)));
     assert_eq!(batches(fetched.records).len(), 4);

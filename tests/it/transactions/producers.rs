@@ -1,5 +1,7 @@
 //! Transactions that stay open under a producer's id and epoch.
 
+use std::time::Duration;
+
 use lastword::{
     CompactionState, ErrorKind, GroupOffset, ProducerEpoch, TransactionOutcome, TransactionState,
 };
@@ -30,9 +32,9 @@ fn an_open_transaction_holds_readers_back_and_stats_names_it() {
     assert_eq!(open.producer, Some(client.producer.epoch()));
 
     let arrival = queue.arrival(1);
-    assert_eq!(arrival.wait_timeout(SECOND * 0).unwrap(), None);
+    assert_eq!(arrival.wait_timeout(Duration::ZERO).unwrap(), None);
     client.producer.commit().unwrap();
-    assert!(arrival.wait_timeout(SECOND * 0).unwrap().is_some());
+    assert!(arrival.wait_timeout(Duration::ZERO).unwrap().is_some());
     assert_eq!(
         (committed(&queue), stats(&queue).held_by_transaction),
         ("a=1 b=1 c=1".into(), None)

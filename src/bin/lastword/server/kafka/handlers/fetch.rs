@@ -13,7 +13,7 @@ use lastword::{Isolation, MessageRef};
 use tokio::time::{Instant, sleep_until};
 
 use super::{RequestContext, Response, isolation};
-use crate::server::kafka::protocol::records::{BatchWriter, Record};
+use crate::server::kafka::protocol::records::{BatchWriter, GapEnd, Record};
 use crate::server::kafka::{Broker, protocol::*};
 use crate::server::memory::{Pool, Reservation};
 use crate::server::service::{Error, QueueHandle, settings::TimestampPolicy};
@@ -30,6 +30,8 @@ const COPIES: usize = 2;
 const MIN_WAIT: Duration = Duration::from_millis(500);
 /// The first version of Fetch that has the code `KAFKA_STORAGE_ERROR`.
 const FIRST_WITH_STORAGE_ERROR: i16 = 6;
+/// Clients that send an older version of Fetch may not know markers, unless they read committed.
+const FIRST_SURE_TO_SKIP_MARKERS: i16 = 11;
 
 /// A fetch in progress. What it has read is kept while it waits for more.
 struct PendingFetch {
@@ -44,6 +46,7 @@ struct PendingFetch {
 struct PartitionRead {
     number: i32,
     isolation: Isolation,
+    gap_end: GapEnd,
     max_size: usize,
     batches: BatchWriter,
     count: u64,
@@ -59,7 +62,7 @@ pub async fn fetch(cx: RequestContext, request: FetchRequest) -> Response {
         let error_code = Code::FETCH_SESSION_ID_NOT_FOUND;
         return cx.respond(&FetchResponse { error_code, ..Default::default() });
     }
-    let PendingFetch { topics, memory, .. } = read(&cx.broker, request).await;
+    let PendingFetch { topics, memory, .. } = read(&cx.broker, request, cx.header.version).await;
     let topics = map_partitions(topics, |_, partition| {
         cx.broker.metrics.fetched_messages.inc_by(partition.count);
         partition.finish(cx.header.version)
@@ -68,14 +71,15 @@ pub async fn fetch(cx: RequestContext, request: FetchRequest) -> Response {
     Ok(cx.memory.attach(memory.attach(frame)))
 }
 
-async fn read(broker: &Arc<Broker>, request: FetchRequest) -> PendingFetch {
+async fn read(broker: &Arc<Broker>, request: FetchRequest, version: i16) -> PendingFetch {
     let (pool, started) = (&broker.memory.working, Instant::now());
     let max_wait = Duration::from_millis(to_usize(request.max_wait_ms) as u64);
     let deadline = started + max_wait.min(broker.config.idle_timeout);
     let (max_size, min_size) = (max_size(&request), to_usize(request.min_bytes));
 
     let memory = pool.reserve(memory_for(pool, max_size)).await;
-    let mut fetch = broker.blocking(|it| PendingFetch::new(it, request, memory).fill()).await;
+    let mut fetch =
+        broker.blocking(move |it| PendingFetch::new(it, request, version, memory).fill()).await;
     loop {
         if fetch.oversized.is_none() {
             if fetch.is_ready(min_size) || Instant::now() >= deadline {
@@ -120,8 +124,11 @@ fn memory_for(pool: &Pool, wanted: usize) -> usize {
 }
 
 impl PendingFetch {
-    fn new(broker: &Broker, request: FetchRequest, memory: Reservation) -> Self {
+    fn new(broker: &Broker, request: FetchRequest, version: i16, memory: Reservation) -> Self {
         let (max_size, isolation) = (max_size(&request), isolation(request.isolation_level));
+        let skips_markers =
+            isolation == Isolation::Committed || version >= FIRST_SURE_TO_SKIP_MARKERS;
+        let gap_end = if skips_markers { GapEnd::Marker } else { GapEnd::EmptyBatch };
         let topics = map_partitions(request.topics, |topic, wanted| {
             let queue = broker.queue(topic, wanted.partition).map_err(|error| error.code);
             let offset = u64::try_from(wanted.fetch_offset).map_err(|_| Code::OFFSET_OUT_OF_RANGE);
@@ -132,6 +139,7 @@ impl PendingFetch {
             PartitionRead {
                 number: wanted.partition,
                 isolation,
+                gap_end,
                 max_size: to_usize(wanted.partition_max_bytes),
                 batches,
                 count: 0,
@@ -225,7 +233,7 @@ impl PartitionRead {
                     self.full = true;
                     return Ok(None);
                 }
-                batches.skip_through(read.next_offset() - 1);
+                batches.skip_through(read.next_offset() - 1, self.gap_end);
                 *next = read.next_offset();
             }
             if read.is_caught_up() {

@@ -214,8 +214,18 @@ pub struct BatchWriter {
     out: Vec<u8>,
     open: Option<OpenBatch>,
     /// The last offset of a gap that no record has followed.
-    skipped: Option<u64>,
+    skipped: Option<(u64, GapEnd)>,
     attributes: i16,
+}
+
+/// What moves a client past a gap at the end of its batches.
+#[derive(Clone, Copy)]
+pub enum GapEnd {
+    /// A commit marker of no producer. Some old clients would show it as a message.
+    Marker,
+    /// A batch with no record. librdkafka leaves the application's position before it, and takes
+    /// about ten such responses to mean that a message is too large to fetch.
+    EmptyBatch,
 }
 
 /// The last batch of a writer, whose header is still blank.
@@ -238,7 +248,7 @@ impl BatchWriter {
         Self { attributes: LOG_APPEND_TIME, ..Self::default() }
     }
 
-    /// The bytes that [`Self::finish`] would return now.
+    /// The most bytes that [`Self::finish`] would return now.
     pub fn size(&self) -> usize {
         self.out.len() + self.skipped.map_or(0, |_| Self::MARKER_SIZE)
     }
@@ -274,22 +284,23 @@ impl BatchWriter {
     }
 
     /// Moves the client past `offset`, across markers, aborted messages or what compaction removed.
-    ///
-    /// Unless a record follows, the batches end with a commit marker of no producer at `offset`.
-    /// An empty batch would not do: librdkafka leaves the application's position before it, and
-    /// takes about ten such responses to mean that a message is too large to fetch.
-    pub fn skip_through(&mut self, offset: u64) {
-        self.skipped = Some(offset);
+    /// Unless a record follows, the batches get this `end` there.
+    pub fn skip_through(&mut self, offset: u64, end: GapEnd) {
+        self.skipped = Some((offset, end));
     }
 
     pub fn finish(mut self) -> Vec<u8> {
         self.finish_batch();
-        if let Some(offset) = self.skipped {
-            let (key, value) = (Some(&MARKER_KEY[..]), Some(&MARKER_VALUE[..]));
-            self.attributes = TRANSACTIONAL | CONTROL;
-            self.push(&Record { offset, timestamp: -1, key, value, headers: Vec::new() });
-            self.finish_batch();
+        match self.skipped {
+            Some((offset, GapEnd::Marker)) => {
+                let (key, value) = (Some(&MARKER_KEY[..]), Some(&MARKER_VALUE[..]));
+                self.attributes = TRANSACTIONAL | CONTROL;
+                self.push(&Record { offset, timestamp: -1, key, value, headers: Vec::new() });
+            }
+            Some((offset, GapEnd::EmptyBatch)) => self.open = Some(self.batch_for(offset, -1)),
+            None => {}
         }
+        self.finish_batch();
         self.out
     }
 
