@@ -18,6 +18,7 @@ use crate::store::nesting::{check_outside_store, check_outside_topics};
 use crate::store::{StoreInner, open::sync_ancestors};
 use crate::topic::catalog::{Catalog, INTERNAL, TOPICS, none_if_not_found};
 use crate::topic::{self, SnapshotInner, TopicInner};
+use crate::transaction::RECORDS_TOPIC;
 
 /// A restored queue resumes between once and twice this far above its last message, so that it
 /// reuses no offset of the original. That skips 2³² offsets at each loss: this allows for 4,096.
@@ -83,19 +84,21 @@ struct PinnedTopic {
     ends: Vec<u64>,
 }
 
-/// Pins all topics while no transaction is decided, so that the copy recovers as after a crash. The
-/// engine's own go first: no group then has an offset that the copy lacks, and no commit record was
-/// given up for a marker that it lacks.
+/// Pins all topics while no transaction is decided, so that the copy recovers as after a crash.
+///
+/// The records of commits go first: none then counts on a part that the copy lacks, or was given up
+/// for a marker that it lacks. The groups go next, so that none has an offset that it lacks.
 fn pin_topics(store: &StoreInner) -> Result<Vec<PinnedTopic>> {
     let mut unmarked = Vec::new();
     loop {
         let (internal, users) = (open_topics(&store.internal)?, open_topics(&store.catalog)?);
-        let all = || internal.iter().chain(&users);
-        let logs = || all().flat_map(|topic| topic.last_layout().logs.clone());
+        let (records, groups): (Vec<_>, Vec<_>) =
+            internal.iter().partition(|topic| topic.name == RECORDS_TOPIC);
+        let rest = Vec::from_iter(groups.iter().copied().chain(&users).map(|topic| &**topic));
+        let logs = || rest.iter().flat_map(|topic| topic.last_layout().logs.clone());
         if store.dir.env.read_only && logs().any(|log| log.ends.has_transactions()) {
-            internal.iter().try_for_each(|topic| topic::refresh(&[topic]))?;
-            if none_if_not_found(topic::refresh(&Vec::from_iter(all().map(|it| &**it))))?.is_none()
-            {
+            records.iter().try_for_each(|topic| topic::refresh(&[topic]))?;
+            if none_if_not_found(topic::refresh(&rest))?.is_none() {
                 return Err(store.dir.stale_error());
             }
             // A commit that lacks a marker needs its record, which one more refresh brings.
@@ -109,8 +112,8 @@ fn pin_topics(store: &StoreInner) -> Result<Vec<PinnedTopic>> {
             }
         }
         let _visibility = store.dir.env.decisions.visibility.read();
-        let topics =
-            internal.iter().map(|it| (INTERNAL, it)).chain(users.iter().map(|it| (TOPICS, it)));
+        let own = records.iter().chain(&groups).map(|topic| (INTERNAL, *topic));
+        let topics = own.chain(users.iter().map(|topic| (TOPICS, topic)));
         let pinned = topics.map(|(namespace, topic)| PinnedTopic::new(namespace, topic));
         let pinned = none_if_not_found(pinned.collect::<Result<Vec<_>>>())?;
         let has_all = |catalog: &Catalog, topics: &[Arc<TopicInner>]| {

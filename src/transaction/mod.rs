@@ -30,6 +30,7 @@ use producers::Producers;
 pub use producers::{ProducerDescription, TransactionState};
 use settlement::Settlement;
 use table::StateTable;
+pub(crate) use table::TOPIC as RECORDS_TOPIC;
 pub(crate) use write::{Operation, WriteOffsets, begin_commit};
 
 use crate::compaction::CompactionControl;

@@ -14,7 +14,7 @@ use crate::sync::{Mutex, rank};
 use crate::topic::catalog::none_if_not_found;
 use crate::topic::{AppendMode, Catalog, SnapshotInner, TableScanner, TopicInner};
 
-const TOPIC: &str = "transactions";
+pub(crate) const TOPIC: &str = "transactions";
 
 type StateQueue = (Arc<TopicInner>, Arc<QueueInner>);
 

@@ -208,3 +208,35 @@ fn a_repair_names_the_transaction_whose_outcome_is_lost_with_its_marker() {
         assert_eq!(table(&rig.open()), pairs(kept));
     }
 }
+
+#[test]
+fn a_backup_beside_producers_has_each_commit_whole_with_its_offsets_also_from_another_process() {
+    let rig = two_topics();
+    let [topic, other] = ["t", "o"].map(|name| rig.store.topic(name).unwrap());
+    let (group, mut client) = (rig.store.group("team").unwrap(), Client::new(&rig, "importer"));
+    group.create().unwrap();
+    let mut commit = |n: u64| {
+        // Only one of its queues has the marker of the commit before.
+        collect(&rig, &other, "y=1").commit().unwrap();
+        client.send(&other, &format!("x={n}"));
+        let producer = client.send(&topic, &format!("x={n}"));
+        producer.add_group(&group).unwrap();
+        producer
+            .add_offsets(&group, &[GroupOffset::new("t", 0, 0).metadata(n.to_string())])
+            .unwrap();
+        producer.commit().unwrap();
+    };
+    commit(0);
+    std::thread::scope(|scope| {
+        let writer = scope.spawn(|| (1..1000).for_each(commit));
+        for n in (0..).take_while(|_| !writer.is_finished()) {
+            let (dir, store) =
+                (format!("backup-{n}"), [&rig.store, &read_only(&rig)][n % 2].clone());
+            store.backup(&dir).unwrap();
+            let restored = rig.options.open(&dir).unwrap();
+            let values = ["t", "o"].map(|name| value(&restored.topic(name).unwrap(), "x").unwrap());
+            let offset = restored.group("team").unwrap().offsets().unwrap().remove(0);
+            assert_eq!(values, [&*offset.metadata; 2], "backup {n}");
+        }
+    });
+}
