@@ -25,6 +25,8 @@ pub(super) fn recover(coordinator: &Coordinator) -> Result<()> {
         coordinator.advance_commits();
         search_if_asked(coordinator);
         coordinator.settlement.write_markers(&coordinator.finder());
+        // With no threads, nothing else might end a transaction whose time is up.
+        coordinator.schedule(coordinator.producers.maintain(coordinator)?);
     }
     Ok(())
 }

@@ -240,3 +240,22 @@ fn a_backup_beside_producers_has_each_commit_whole_with_its_offsets_also_from_an
         }
     });
 }
+
+#[test]
+fn an_open_with_no_threads_aborts_a_transaction_that_was_restored_or_has_timed_out() {
+    let mut rig = Rig::new();
+    let topic = rig.topic("");
+    Client::new(&rig, "importer").send(&topic, "a=1");
+    write(&topic, "b=1");
+    rig.store.backup("backup").unwrap();
+    let restored = Rig { store: rig.options.open("backup").unwrap(), ..Rig::new() };
+    let copy = restored.store.topic("t").unwrap();
+    assert_eq!(table(&copy), pairs("b=1"));
+    Client::new(&restored, "importer").send(&copy, "c=1").commit().unwrap();
+    restored.store.close().unwrap();
+    assert_eq!(table(&rig.options.open("backup").unwrap().topic("t").unwrap()), pairs("b=1 c=1"));
+
+    rig.store.close().unwrap();
+    rig.clock.advance(10 * MINUTE);
+    assert_eq!(table(&rig.open()), pairs("b=1"));
+}
