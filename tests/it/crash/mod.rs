@@ -165,7 +165,7 @@ impl Script {
     /// The number of operations that the last action makes.
     fn operations(&self) -> u64 {
         let (mut world, action) = self.prepare(0);
-        world.operations_of(&action)
+        world.operations_of(&action).len() as u64
     }
 }
 

@@ -4,8 +4,8 @@
 use std::time::Duration;
 
 use lastword::TransactionOutcome::{Aborted, Committed};
-use lastword::sim::{Effect, Keep};
-use lastword::{Condition, TopicConfig};
+use lastword::sim::{self, Effect, Keep};
+use lastword::{Condition, StoreConfig, TopicConfig};
 
 use super::{COMPACT, Script, TOPIC, buffered, small};
 use crate::model::step::{Action, Change, Member, Name, Operation, Request};
@@ -109,6 +109,19 @@ fn the_recovery_of_a_commit_that_has_lost_a_part_survives_a_fault_at_every_step(
     script.clone().strike_everywhere();
     let middle = script.operations() * 3 / 4;
     script.strike_recovery(Effect::PowerCut(Keep::Nothing), [middle]);
+}
+
+/// After a kill the parts are only in the page cache, and their queues' recoveries are put off.
+#[test]
+fn a_commit_that_a_recovery_has_found_outlasts_a_power_cut_at_every_step() {
+    let config = StoreConfig::default().unsynced_max_bytes(32 << 10);
+    let setup = Setup { config, ..Setup::default() };
+    let script = Script { setup, ..Script::new(buffered().queues(2)) }.transact("abcd");
+    let script = script.transact("abcdefgh");
+    let (mut world, action) = script.prepare(0);
+    let is_sync = |it: &sim::Operation| it.path().extension().is_some_and(|it| it == "journal");
+    let sync = world.operations_of(&action).iter().position(is_sync).unwrap();
+    script.strike_recovery(Effect::Kill, [sync as u64]);
 }
 
 #[test]

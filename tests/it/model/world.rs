@@ -187,10 +187,10 @@ impl World {
             .map(|oracle| oracle.open_queues().next().filter(|_| oracle.is_manual()))
     }
 
-    /// Performs an action unchecked, and counts its operations that change the disk.
-    pub fn operations_of(&mut self, action: &Action) -> u64 {
+    /// Performs an action unchecked, and returns its operations that change the disk.
+    pub fn operations_of(&mut self, action: &Action) -> Vec<Operation> {
         let (_, operations) = self.disk.clone().record(|| self.perform(action).unwrap());
-        operations.iter().filter(|operation| operation.kind().changes_disk()).count() as u64
+        operations.into_iter().filter(|operation| operation.kind().changes_disk()).collect()
     }
 
     /// Takes one step, and says whether its trouble struck.
@@ -222,6 +222,8 @@ impl World {
         } else {
             self.check_outcome(&step.action);
         }
+        // The checks may have had a marker synced.
+        self.follow_markers();
         assert_eq!(self.disk.violations(), [""; 0]);
         struck
     }

@@ -187,6 +187,28 @@ fn a_new_replica_shows_neither_of_two_aborts_by_one_producer() {
 }
 
 #[test]
+fn a_marker_stays_for_as_long_as_an_earlier_segment_has_a_part_of_its_transaction() {
+    for (outcome, expected) in [(Committed, Some("1")), (Aborted, None)] {
+        let leader = Node::leader("delete.retention.ms=0 segment.bytes=1KiB");
+        leader.send_part(1, "a=1");
+        leader.commit(&format!("lasting={:.<600}", ""));
+        for round in 0..12 {
+            leader.commit(&format!("b={round:.<400}"));
+            if round == 4 {
+                leader.end(1, outcome);
+            }
+        }
+        assert!(leader.rig.pass(MINUTE).messages_removed > 8);
+        let follower = Node::follower("");
+        follower.catch_up(&leader);
+        assert_eq!(
+            (value(&follower.topic, "a").as_deref(), follower.open_ids()),
+            (expected, vec![])
+        );
+    }
+}
+
+#[test]
 fn markers_from_the_bound_on_stay_however_old_they_are_and_the_others_go() {
     let mut leader = Node::leader(EAGER);
     leader.replica.set_marker_bound(Some(0)).unwrap();

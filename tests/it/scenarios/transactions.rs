@@ -31,28 +31,34 @@ fn open_transactions(topic: &Topic) -> Vec<usize> {
 #[test]
 fn an_aborted_message_that_compaction_has_removed_hides_no_key_from_a_range() {
     let mut rig = Rig::new();
-    let (topic, queue) = rig.queue("index.ordered=true");
+    let (topic, queue) = rig.queue("index.ordered=true segment.bytes=1KiB");
     write(&topic, "a=1 b=1 b=2");
     let producer = rig.store.init_producer("p", MINUTE, None).unwrap();
     producer.add_queues([&queue]).unwrap();
     producer.submit(&queue, &[NewMessage::new("a", "2")], 0).unwrap().wait().unwrap();
     producer.abort().unwrap();
+    for round in 0..8 {
+        fill(&topic, round * 10..round * 10 + 10, 0);
+        write(&topic, "garbage=1");
+    }
+    let range = |topic: &Topic| scanned(topic.snapshot().unwrap().sorted().before("c"));
     // A compaction that stops early has not renewed the index.
     for reports in 0.. {
         let mut left = 0..reports;
         let stop = |_| left.next().map_or(Break(()), |_| Continue(()));
         let is_done = topic.compact_with(stop).is_ok();
-        assert_eq!(scanned(topic.snapshot().unwrap().sorted()), pairs("a=1 b=2"), "{reports}");
+        assert_eq!(range(&topic), pairs("a=1 b=2"), "{reports}");
         if is_done {
             break;
         }
     }
-    assert_eq!(scanned(rig.reopen().snapshot().unwrap().sorted()), pairs("a=1 b=2"));
+    assert_eq!(range(&rig.reopen()), pairs("a=1 b=2"));
 }
 
 #[test]
 fn a_full_disk_is_relieved_of_what_a_transaction_has_just_superseded() {
-    let rig = Rig::new();
+    // Erasing the journal would sync the marker by the way.
+    let rig = Rig::without_journal();
     let (topic, other) = (rig.topic(""), rig.store.create_topic("u", Default::default()).unwrap());
     let mut transaction = rig.store.transaction();
     fill(&topic, 0..3000, 0).keys().for_each(|key| _ = transaction.put(&topic, key, ""));
