@@ -90,6 +90,8 @@ tuning! {
     settle_interval: Duration = Duration::from_millis(100);
     /// After this many commits the committer settles them, in case no background job does.
     settle_commits: u64 = 4096, 16;
+    /// With this many commits under way, a committer ends them first. Each costs more the more there are.
+    max_waiting_commits: u64 = 512, 4;
     /// With more ranges of aborted offsets than this, a queue's are removed under any policy.
     max_aborted_spans: usize = 1024, 4;
     /// A segment is rewritten for its markers alone only if it can lose this many.

@@ -285,7 +285,8 @@ impl Membership {
             let Some(queue) = queue.and_then(|(it, generation)| it.owned(*number, generation))
             else {
                 // The cursor is past what was delivered, so its position must not be saved.
-                cursors.open.remove(number);
+                let taken = cursors.open.remove(number);
+                self.has_released_uncommitted |= taken.is_some_and(|cursor| cursor.uncommitted);
                 self.save(*before);
                 cursors.assignment_changed = true;
                 return false;

@@ -49,7 +49,10 @@ impl Consumer {
                 "the consumer went back when its last transaction failed; poll, and begin anew";
             return Err(group_error(ErrorKind::InvalidInput, group.name(), text));
         }
-        let checked = transaction.store.check_own(&group.store, "the consumer");
+        let checked = transaction
+            .store
+            .check_own(&group.store, "the consumer")
+            .and(self.check_acknowledged(&group));
         let write = Box::new(|tag| self.write_part(&group, tag));
         let committed = checked.and_then(|()| transaction.commit_with(Some(write)));
         match committed {
@@ -75,6 +78,17 @@ impl Consumer {
     pub(super) fn abandon_transaction(&mut self) {
         if let Some(group) = self.begin_transaction() {
             self.roll_back(&group);
+        }
+    }
+
+    /// A position behind a message that the transaction has dealt with would repeat its writes.
+    fn check_acknowledged(&self, group: &Group) -> Result<()> {
+        match self.cursors.open.iter().find(|(_, cursor)| !cursor.is_fully_acked()) {
+            Some((queue, _)) => {
+                let text = format_args!("a message of queue {queue} is not acknowledged");
+                Err(group_error(ErrorKind::InvalidInput, group.name(), text))
+            }
+            None => Ok(()),
         }
     }
 

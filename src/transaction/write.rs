@@ -65,6 +65,11 @@ pub(crate) fn begin_commit(
         coordinator.prepare_log(&*coordinator.groups.log()?)?;
     }
     let commit = Commit::new(coordinator.ids.next_transaction());
+    let most = env.tuning.max_waiting_commits;
+    // Those that wait for a high watermark stay, so not every commit tries.
+    if commit.id.number.is_multiple_of(most) && coordinator.commits.lock().len() as u64 >= most {
+        coordinator.advance_commits();
+    }
     let tag = TransactionTag { id: commit.id, kind: TagKind::CommitPart };
     let (mut progress, written) = loop {
         let now = env.append_time()?;

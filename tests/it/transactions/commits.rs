@@ -221,3 +221,16 @@ fn a_transaction_that_was_collected_before_a_split_goes_to_the_children() {
     assert!(transaction.commit().unwrap().iter().all(|appended| appended.queue != 0));
     assert_eq!(table(&topic), pairs("a=2 b=2 c=2 d=2"));
 }
+
+#[test]
+fn async_commits_do_not_pile_up_undecided() {
+    let rig = Rig::with(|options| options.small_tuning());
+    let (topic, queue) = rig.queue("");
+    let mut commits: Vec<_> =
+        (0..40).map(|_| Box::pin(collect(&rig, &topic, "a=1").commit_async())).collect();
+    let context = &mut Context::from_waker(Waker::noop());
+    assert!(commits.iter_mut().all(|commit| commit.as_mut().poll(context).is_pending()));
+    while rig.store.run_futures() {}
+    let (open, done) = (queue.open_transactions().unwrap().len(), stats(&queue).messages);
+    assert!(open <= 8 && open as u64 + done == 40, "{open} are open, and {done} committed");
+}

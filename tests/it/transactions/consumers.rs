@@ -227,3 +227,19 @@ fn a_plain_commit_never_undoes_another_tasks_transaction_in_a_queue_that_they_sh
     plain.commit().unwrap();
     assert!([0, 1].iter().all(|task| open(*task).poll(10, Duration::ZERO).unwrap().is_empty()));
 }
+
+#[test]
+fn a_commit_is_refused_while_a_message_is_not_acknowledged() {
+    let rig = Rig::new();
+    let (topic, out) = with_input(&rig, 1, "a=1 b=2");
+    let options = topic.consumer().commit_to("team").ack_mode(lastword::AckMode::Explicit);
+    let mut consumer = options.open().unwrap();
+    let polled = consumer.poll(10, Duration::ZERO).unwrap();
+    consumer.ack(polled.iter().nth(1).unwrap());
+    let second_alone = consumer.commit_transaction(collect(&rig, &out, "b=2"));
+    refused(second_alone, ErrorKind::InvalidInput, "not acknowledged");
+
+    consumer.poll(10, Duration::ZERO).unwrap().iter().for_each(|message| consumer.ack(message));
+    consumer.commit_transaction(collect(&rig, &out, "a=1 b=2")).unwrap();
+    assert_eq!(output(&rig), "a=1 b=2");
+}
