@@ -32,6 +32,8 @@ struct Script {
     setup: Setup,
     actions: Vec<Action>,
     serial: u64,
+    /// Whether its operations take turns at the faults, instead of meeting each.
+    is_sampled: bool,
 }
 
 fn small() -> TopicConfig {
@@ -86,6 +88,17 @@ impl Script {
         self.write_sized(words, 200)
     }
 
+    /// Is for one that is too slow for each run. A long run still strikes it everywhere.
+    fn sampled(self) -> Self {
+        Self { is_sampled: std::env::var_os("LASTWORD_SIM_SECONDS").is_none(), ..self }
+    }
+
+    /// The operations that the fault with this index strikes.
+    fn points(&self, fault: usize) -> impl Iterator<Item = u64> + use<> {
+        let stride = if self.is_sampled { 3 } else { 1 };
+        ((fault % stride) as u64..).step_by(stride)
+    }
+
     /// Plays it up to its last action, which it returns.
     fn prepare(&self, seed: u64) -> (World, Action) {
         let mut world = World::new(Setup { seed, ..self.setup });
@@ -102,10 +115,10 @@ impl Script {
     /// Strikes the last action at each of its operations, with each fault.
     fn strike_everywhere(mut self) {
         let append = Action::Append(TOPIC, None, self.batch("ab", 10));
-        for (effect, ending) in FAULTS {
+        for (index, (effect, ending)) in FAULTS.into_iter().enumerate() {
             let aftermath =
                 Aftermath { appends: vec![append.clone()], ending, ..Aftermath::default() };
-            each_point(|point| {
+            each_point(self.points(index), |point| {
                 let (mut world, action) = self.prepare(point);
                 let step = Step {
                     action,
@@ -124,8 +137,8 @@ impl Script {
     /// at each of its operations.
     fn strike_recovery(mut self, effect: Effect, points: impl IntoIterator<Item = u64>) {
         for point in points {
-            for (relapse, _) in [FAULTS[1], FAULTS[2], FAULTS[3]] {
-                each_point(|later| {
+            for (index, &(relapse, _)) in FAULTS[1..4].iter().enumerate() {
+                each_point(self.points(index), |later| {
                     let (mut world, action) = self.prepare(point);
                     let relapses = vec![strike(relapse, later)];
                     let aftermath =
@@ -169,9 +182,9 @@ impl Script {
     }
 }
 
-/// Runs `case` for points 0, 1, 2 and so on, until one is past the last operation.
-fn each_point(mut case: impl FnMut(u64) -> bool) {
-    assert!((0..).take_while(|point| case(*point)).count() > 0, "no operation was struck");
+/// Runs `case` for each of `points`, until one is past the last operation.
+fn each_point(points: impl Iterator<Item = u64>, mut case: impl FnMut(u64) -> bool) {
+    assert!(points.take_while(|point| case(*point)).count() > 0, "no operation was struck");
 }
 
 /// Names the case in which a check fails.

@@ -12,7 +12,7 @@ use crate::model::{Setup, World};
 #[test]
 fn making_a_store_survives_a_fault_at_every_step() {
     for (effect, _) in FAULTS {
-        each_point(|point| {
+        each_point(0.., |point| {
             let mut world = World::without_store(Setup { seed: point, ..Setup::default() });
             let aftermath =
                 Aftermath { relapses: vec![strike(effect, point)], ..Aftermath::default() };

@@ -61,7 +61,7 @@ fn open_transaction() -> Script {
 
 #[test]
 fn a_first_transaction_survives_a_fault_at_every_step() {
-    Script::new(small()).transact("a").strike_everywhere();
+    Script::new(small()).transact("a").sampled().strike_everywhere();
 }
 
 #[test]
@@ -95,7 +95,7 @@ fn the_recovery_of_a_commit_with_half_of_its_markers_survives_a_fault_at_every_s
         script.transact("abcdefgh").then(SETTLE).then(Action::Maintain).transact("Abcdefgh");
     script.clone().strike_everywhere();
     let last = script.operations() - 1;
-    script.strike_recovery(Effect::Kill, [last - 1]);
+    script.sampled().strike_recovery(Effect::Kill, [last - 1]);
 }
 
 #[test]
@@ -108,7 +108,7 @@ fn the_recovery_of_a_commit_that_has_lost_a_part_survives_a_fault_at_every_step(
     let script = script.then(Action::Transact(writes, None));
     script.clone().strike_everywhere();
     let middle = script.operations() * 3 / 4;
-    script.strike_recovery(Effect::PowerCut(Keep::Nothing), [middle]);
+    script.sampled().strike_recovery(Effect::PowerCut(Keep::Nothing), [middle]);
 }
 
 /// After a kill the parts are only in the page cache, and their queues' recoveries are put off.
@@ -148,7 +148,7 @@ fn an_abort_a_fence_and_a_timeout_survive_a_fault_at_every_step() {
     let script = Script::new(small()).write("a").request(Request::Start(TIMEOUT)).send(TOPIC, "Ab");
     script.clone().request(Request::End(Aborted)).strike_everywhere();
     script.clone().request(Request::Start(TIMEOUT)).strike_everywhere();
-    script.then(Action::Advance(TIMEOUT)).then(Action::Maintain).strike_everywhere();
+    script.then(Action::Advance(TIMEOUT)).then(Action::Maintain).sampled().strike_everywhere();
 }
 
 #[test]
@@ -157,14 +157,15 @@ fn the_compaction_of_aborted_messages_and_markers_survives_a_fault_at_every_step
     // The aborted transaction spans segments, and an open one follows it.
     let script =
         script.send(TOPIC, "aB").write("cd").send(TOPIC, "C").request(Request::End(Aborted));
-    script.transact("d").send(TOPIC, "a").then(COMPACT).strike_everywhere();
+    script.transact("d").send(TOPIC, "a").then(COMPACT).sampled().strike_everywhere();
 }
 
 #[test]
 fn a_split_and_a_merge_behind_unsynced_markers_survive_a_fault_at_every_step() {
-    Script::new(small()).transact("abc").change(Change::Split(0)).strike_everywhere();
+    Script::new(small()).transact("abc").change(Change::Split(0)).sampled().strike_everywhere();
     Script::new(buffered().queues(2))
         .transact("abcd")
         .change(Change::Merge(0, 1))
+        .sampled()
         .strike_everywhere();
 }
