@@ -1,9 +1,10 @@
 //! The outcomes of transactions, from their decision until no marker of theirs can be lost.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::error::Error;
 use crate::format::transaction::{TransactionId, TransactionOutcome};
 use crate::runtime::{JobKind, Scheduler, Subject};
 use crate::sync::{AtomicBool, Mutex, Ordering, RwLock, rank};
@@ -13,14 +14,17 @@ pub(crate) struct Decisions {
     pub visibility: RwLock<(), rank::Visibility>,
     /// A log that is loaded, or cut back, may lack their markers.
     outcomes: Mutex<HashMap<TransactionId, TransactionOutcome>>,
+    /// Those that may have been acknowledged, and whose outcome cannot be found out, with the cause.
+    doubts: Mutex<BTreeMap<TransactionId, Error>>,
+    has_doubts: AtomicBool,
     needs_search: AtomicBool,
     scheduler: Arc<Scheduler>,
 }
 
 impl Decisions {
     pub(super) fn new(scheduler: Arc<Scheduler>) -> Self {
-        let (visibility, outcomes, needs_search) = Default::default();
-        Self { visibility, outcomes, needs_search, scheduler }
+        let (visibility, outcomes, doubts, has_doubts, needs_search) = Default::default();
+        Self { visibility, outcomes, doubts, has_doubts, needs_search, scheduler }
     }
 
     pub(crate) fn insert(&self, id: TransactionId, outcome: TransactionOutcome) {
@@ -33,6 +37,21 @@ impl Decisions {
 
     pub(crate) fn remove(&self, id: TransactionId) {
         self.outcomes.lock().remove(&id);
+    }
+
+    pub(crate) fn set_doubts(&self, new: BTreeMap<TransactionId, Error>) {
+        let mut doubts = self.doubts.lock();
+        self.has_doubts.store(!new.is_empty(), Ordering::Release);
+        *doubts = new;
+    }
+
+    #[inline]
+    pub(crate) fn has_doubts(&self) -> bool {
+        self.has_doubts.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn doubt(&self, id: TransactionId) -> Option<Error> {
+        self.doubts.lock().get(&id).cloned()
     }
 
     /// Has the coordinator look for open transactions that nobody will end.

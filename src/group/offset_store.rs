@@ -85,7 +85,7 @@ impl OffsetStore {
         if !self.env.read_only && queue.log.health.has_failed() {
             queue.reopen()?;
         }
-        let snapshot = SnapshotInner::take(&topic)?;
+        let snapshot = SnapshotInner::take_decided(&topic)?;
         self.undecided = UndecidedOffsets::of(&snapshot.pins[0].pin)?;
         for message in TableScanner::new(snapshot) {
             let message = message?;

@@ -50,7 +50,17 @@ impl KeyIndex {
     #[inline(always)]
     pub(crate) fn find(&self, hash: u64, key: &[u8]) -> Result<Option<FoundRecord>> {
         self.prepare_secondary();
+        if self.log().env().decisions.has_doubts() {
+            self.check_no_doubt(hash, key)?;
+        }
         self.find_below(Ends::committed, hash, key)
+    }
+
+    /// Fails if the key's latest message belongs to a transaction that is in doubt.
+    #[cold]
+    fn check_no_doubt(&self, hash: u64, key: &[u8]) -> Result<()> {
+        let undecided = self.find_decided(hash, key).err().and_then(|error| error.undecided());
+        undecided.map_or(Ok(()), |id| self.log().transactions().check_not_in_doubt(id))
     }
 
     /// [`Self::find`] among all that is written. It may be called under the append lock.

@@ -158,6 +158,21 @@ impl LogTransactions<'_> {
         known.collect()
     }
 
+    /// Fails if an acknowledged commit may be hidden here, so that the table would be out of date.
+    pub(crate) fn check_no_doubt(self) -> Result<()> {
+        if !self.0.env().decisions.has_doubts() {
+            return Ok(());
+        }
+        let version = self.0.current();
+        let mut spans = version.hidden.iter().flat_map(|hidden| hidden.undecided.iter());
+        spans.try_for_each(|span| self.check_not_in_doubt(span.of))
+    }
+
+    pub(crate) fn check_not_in_doubt(self, id: TransactionId) -> Result<()> {
+        let context = format_args!("{}: transaction {id} is in doubt", self.0.dir.owner);
+        self.0.env().decisions.doubt(id).map_or(Ok(()), |cause| Err(cause.context(context)))
+    }
+
     /// The error for something that must wait for a transaction, which has done `what`.
     #[cold]
     pub(crate) fn undecided_error(self, id: TransactionId, what: &str) -> Error {

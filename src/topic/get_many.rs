@@ -27,7 +27,7 @@ pub(crate) fn get_many(topic: &TopicInner, keys: &[&[u8]]) -> Result<Vec<Option<
         });
         // Single lookups start again if a file goes from under them, or a parent is compacted.
         let is_reshaped = || topic.last_layout().has_lineage() && topic.changes() != changes;
-        if found.is_err() || is_reshaped() {
+        if found.is_err() || is_reshaped() || topic.dir.env.decisions.has_doubts() {
             values.truncate(before);
             for key in keys {
                 values.push(topic.get(key)?);

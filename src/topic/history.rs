@@ -65,6 +65,7 @@ impl KeyLog {
             let pin = |index: usize| {
                 let queue = &layout.queues[index].index;
                 queue.prepare_secondary();
+                layout.logs[index].transactions().check_no_doubt()?;
                 Ok(PinnedQueue { index, pin: PinHolder::Own(queue.versions.pin()?) })
             };
             let named = named.map(|log| layout.index_of_log(log)).transpose()?;

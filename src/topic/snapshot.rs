@@ -21,6 +21,11 @@ pub(crate) struct SnapshotInner {
 
 impl SnapshotInner {
     pub(crate) fn take(topic: &Arc<TopicInner>) -> Result<Arc<Self>> {
+        Self::check_no_doubt(topic).and_then(|()| Self::take_decided(topic))
+    }
+
+    /// One that does without the transactions that are in doubt, for those who decide them.
+    pub(crate) fn take_decided(topic: &Arc<TopicInner>) -> Result<Arc<Self>> {
         Self::prepare(topic);
         let _visibility = topic.dir.env.decisions.visibility.read();
         Self::pin(topic).map(Arc::new)
@@ -29,6 +34,7 @@ impl SnapshotInner {
     /// One for each of a store's `topics`, which together show no part of a transaction.
     pub(crate) fn take_all(topics: &[&Arc<TopicInner>]) -> Result<Vec<Arc<Self>>> {
         super::refresh(&Vec::from_iter(topics.iter().map(|topic| &***topic)))?;
+        topics.iter().try_for_each(|topic| Self::check_no_doubt(topic))?;
         topics.iter().for_each(|topic| Self::prepare(topic));
         let _visibility = topics.first().map(|first| first.dir.env.decisions.visibility.read());
         topics.iter().map(|topic| Self::pin(topic).map(Arc::new)).collect()
@@ -45,6 +51,10 @@ impl SnapshotInner {
             pin.view.end = view.end;
         }
         Ok(Arc::new(snapshot))
+    }
+
+    fn check_no_doubt(topic: &TopicInner) -> Result<()> {
+        topic.last_layout().logs.iter().try_for_each(|log| log.transactions().check_no_doubt())
     }
 
     fn prepare(topic: &TopicInner) {

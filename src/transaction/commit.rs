@@ -123,6 +123,11 @@ impl Commit {
         };
     }
 
+    /// Whether an earlier run has left it, and it cannot be decided yet.
+    pub(super) fn is_in_doubt(&self) -> bool {
+        matches!(self.progress.lock().phase, Phase::InDoubt)
+    }
+
     /// What it waits for a sync of.
     pub(super) fn unsynced(&self) -> Vec<Pending> {
         self.progress.lock().awaited.iter().filter(|it| !it.is_synced()).cloned().collect()

@@ -123,9 +123,7 @@ impl Coordinator {
             ErrorKind::Damaged | ErrorKind::Unsupported => self.schedule(tuning.max_back_off),
             _ => self.schedule(tuning.job_interval),
         };
-        self.load().inspect_err(retry)?;
-        recovery::reopen_internal_queues(self);
-        self.advance_commits();
+        recovery::resolve(self).inspect_err(retry)?;
         let timed_out = self.producers.maintain(self).map(|delay| self.schedule(delay));
         recovery::search_if_asked(self);
         let is_settled = self.settlement.settle(&self.finder(), &self.table);

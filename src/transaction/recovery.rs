@@ -6,7 +6,7 @@ use super::commit::judge;
 use super::participant::Participant;
 use super::settlement::Decision;
 use super::{Commit, Coordinator};
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::format::transaction::TransactionOutcome::{Aborted, Committed};
 use crate::format::transaction_record::{CommitRecord, StateEdit};
 use crate::log::OpenTransaction;
@@ -20,9 +20,7 @@ pub(super) fn recover(coordinator: &Coordinator) -> Result<()> {
     }
     let has_open = || coordinator.finder().logs().any(|log| log.transactions().has_undecided());
     if coordinator.table.exists() || has_open() {
-        coordinator.load()?;
-        reopen_internal_queues(coordinator);
-        coordinator.advance_commits();
+        resolve(coordinator)?;
         search_if_asked(coordinator);
         coordinator.settlement.write_markers(&coordinator.finder());
         // With no threads, nothing else might end a transaction whose time is up.
@@ -31,9 +29,36 @@ pub(super) fn recover(coordinator: &Coordinator) -> Result<()> {
     Ok(())
 }
 
+/// Decides all commits that can be decided, and has lookups fail for those that stay in doubt.
+pub(super) fn resolve(coordinator: &Coordinator) -> Result<()> {
+    coordinator.load().inspect_err(|cause| doubt_all(coordinator, cause))?;
+    reopen_internal_queues(coordinator);
+    coordinator.advance_commits();
+    note_doubts(coordinator);
+    Ok(())
+}
+
+fn note_doubts(coordinator: &Coordinator) {
+    let in_doubt = coordinator.commits().into_iter().filter(|commit| commit.is_in_doubt());
+    coordinator.env.decisions.set_doubts(in_doubt.map(|it| (it.id, unreachable_queue())).collect());
+}
+
+/// Without the records, any of the store's open transactions may have committed.
+fn doubt_all(coordinator: &Coordinator, cause: &Error) {
+    let finder = coordinator.finder();
+    let open = finder.logs().flat_map(|log| log.transactions().open());
+    let own = open.filter(|open| coordinator.owns(open.id));
+    coordinator.env.decisions.set_doubts(own.map(|open| (open.id, cause.clone())).collect());
+}
+
+fn unreachable_queue() -> Error {
+    let text = "another of its queues has failed; reopen, repair or delete that one";
+    Error::new(ErrorKind::QueueFailed, text)
+}
+
 /// A commit may be waiting for the groups' queue or the coordinator's own, which no user can reach
 /// to reopen. What fails again is reported by its next use.
-pub(super) fn reopen_internal_queues(coordinator: &Coordinator) {
+fn reopen_internal_queues(coordinator: &Coordinator) {
     let mut logs = Vec::new();
     let is_complete = coordinator.catalogs[1].collect_logs(&mut logs);
     if !is_complete || logs.iter().any(|log| log.health.has_failed()) {
@@ -65,6 +90,7 @@ pub(super) fn load(coordinator: &Coordinator) -> Result<()> {
         observe_commit_numbers(coordinator);
         coordinator.commits().iter().for_each(|commit| _ = commit.advance(coordinator, &finder));
         coordinator.env.decisions.request_search();
+        note_doubts(coordinator);
     }
     coordinator.is_loaded.store(true, Ordering::Release);
     Ok(())
@@ -116,15 +142,24 @@ fn recover_secondary(coordinator: &Coordinator) -> Result<()> {
     if topics.is_empty() {
         return Ok(());
     }
-    let finder = coordinator.finder();
-    for edit in coordinator.table.load()? {
+    let (finder, mut doubts) = (coordinator.finder(), BTreeMap::new());
+    let edits = coordinator.table.load().inspect_err(|cause| {
+        // Any other error comes from a writer that is at work, and so will write the markers.
+        if cause.kind() == ErrorKind::Damaged {
+            doubt_all(coordinator, cause);
+        }
+    });
+    for edit in edits? {
         let StateEdit::Commit { record: Some(CommitRecord { id, queues }), .. } = edit else {
             continue;
         };
         let mut participants: Vec<_> = queues.into_iter().map(Participant::recorded).collect();
-        if judge(id, &mut participants, &finder) == Some(Committed) {
-            coordinator.env.decisions.insert(id, Committed);
+        match judge(id, &mut participants, &finder) {
+            Some(Committed) => coordinator.env.decisions.insert(id, Committed),
+            Some(Aborted) => {}
+            None => _ = doubts.insert(id, unreachable_queue()),
         }
     }
+    coordinator.env.decisions.set_doubts(doubts);
     topics.iter().map(|topic| topic::refresh(&[topic])).fold(Ok(()), Result::and)
 }

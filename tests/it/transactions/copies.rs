@@ -259,3 +259,35 @@ fn an_open_with_no_threads_aborts_a_transaction_that_was_restored_or_has_timed_o
     rig.clock.advance(10 * MINUTE);
     assert_eq!(table(&rig.open()), pairs("b=1"));
 }
+
+#[test]
+fn a_commit_that_damage_leaves_in_doubt_fails_lookups_and_never_gives_the_older_value() {
+    for (victim, kind) in
+        [("transactions", ErrorKind::Damaged), ("topics/o", ErrorKind::QueueFailed)]
+    {
+        let mut rig = two_topics();
+        collect(&rig, &rig.store.topic("t").unwrap(), "a=old b=old").commit().unwrap();
+        let (topic, other) = (rig.reopen(), rig.store.topic("o").unwrap());
+        let mut transaction = collect(&rig, &topic, "a=new");
+        transaction.put(&other, "x", "new");
+        transaction.commit().unwrap();
+        rig.disk.cut_power(lastword::sim::Keep::Nothing);
+        let is_victim = |file: &std::path::PathBuf| file.to_string_lossy().contains(victim);
+        let manifest = files_ending(&rig.disk, "manifest").into_iter().find(is_victim).unwrap();
+        let intact = rig.disk.read(&manifest).unwrap();
+        tamper(&rig.disk, &manifest, |bytes| bytes[20] ^= 1);
+
+        let check = |topic: Topic| {
+            refused(topic.get("a"), kind, "is in doubt");
+            refused(topic.get_many(&["b", "a"]), kind, "is in doubt");
+            refused(topic.history("a"), kind, "is in doubt");
+            refused(topic.snapshot(), kind, "is in doubt");
+            assert_eq!(value(&topic, "b").as_deref(), Some("old"));
+        };
+        check(read_only(&rig).topic("t").unwrap());
+        check(rig.open());
+        _ = rig.store.close();
+        rig.disk.write(&manifest, &intact).unwrap();
+        assert_eq!(table(&rig.open()), pairs("a=new b=old"));
+    }
+}
