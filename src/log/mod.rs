@@ -318,8 +318,29 @@ pub(crate) fn retry_after_removals<V, T>(
             Err(error) => error,
         };
         let earlier = std::mem::replace(&mut view, take()?);
-        if removals(&view) == removals(&earlier) {
+        // A read that writes may have caused the removals itself, while it tried to make room.
+        if removals(&view) == removals(&earlier) || error.kind() == ErrorKind::DiskFull {
             return Err(error);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[test]
+    fn a_read_that_removals_overtake_is_tried_again_unless_it_has_found_the_disk_full() {
+        for (kind, tries) in [(ErrorKind::Io, 3), (ErrorKind::DiskFull, 1)] {
+            let removals = Cell::new(0);
+            let read = |_: &u64| match removals.replace(removals.get() + 1) {
+                0 | 1 => Err(Error::new(kind, "it has failed")),
+                _ => Ok(()),
+            };
+            let done = retry_after_removals(|| Ok(removals.get()), |view| *view, read);
+            assert_eq!((removals.get(), done.is_ok()), (tries, tries == 3));
         }
     }
 }

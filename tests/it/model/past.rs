@@ -63,7 +63,11 @@ impl World {
                         && !before.is_empty()
                         && history[before.len() - 1..].iter().all(is_plain);
                     // A checkpoint that an open transaction held back is older than its moment.
-                    let since = after.first().map_or(time, |(_, next)| next.time.min(time));
+                    let logs = oracle.logs.iter();
+                    let later = logs.flat_map(|(queue, log)| {
+                        log.entries.iter().filter(|(offset, it)| !is_before((*queue, **offset), it))
+                    });
+                    let since = later.map(|(_, entry)| entry.time).fold(time, u64::min);
                     let is_promised = is_version || !has_aged(since, config.history, now);
                     assert!(!(is_promised && oracle.is_undisturbed()), "{moment:?} of {history:?}");
                     return Ok(());

@@ -119,13 +119,13 @@ fn every_snapshot_has_the_same_total_through_transfers_compaction_and_kills() {
     if let Some(dir) = child::role() {
         work(dir.as_ref());
     }
-    let kills = std::env::var("LASTWORD_KILLS").map_or(8, |kills| kills.parse().unwrap());
+    let kills = std::env::var("LASTWORD_KILLS").map_or(6, |kills| kills.parse().unwrap());
     let dir = tempfile::tempdir().unwrap();
     Bank::create(dir.path());
     let (mut acknowledged, mut audits, mut compactions) = ([0; THREADS], 0, 0);
     let mut killed = 0;
-    while killed < kills || audits == 0 || compactions == 0 {
-        for line in run_and_kill(dir.path().to_str().unwrap(), fastrand::usize(50..600)) {
+    while killed < kills || audits == 0 || compactions < kills / 2 {
+        for line in run_and_kill(dir.path().to_str().unwrap(), fastrand::usize(50..3000)) {
             match line.split_once(' ') {
                 Some((thread, count)) => {
                     acknowledged[thread.parse::<usize>().unwrap()] = count.parse().unwrap();
