@@ -109,6 +109,7 @@ impl Judge<'_> {
 
     /// Where a batch can have come and gone whole, among the tombstones of expiry. Then nothing is
     /// left of its keys but those tombstones, and it was trimmed or had no value that lasts.
+    /// Nothing goes from behind an open transaction.
     fn unseen_place(
         &self,
         doubt: &Doubt,
@@ -134,8 +135,10 @@ impl Judge<'_> {
             let is_replaced = expiries.iter().any(|tombstone| tombstone.key == it.key);
             it.is_live(self.now) || (keeps_tombstones && !is_replaced)
         });
-        let (len, end) =
-            (doubt.contents.len() as u64, if lasts { seen.ends.start } else { seen.ends.end });
+        let (len, end) = (
+            doubt.contents.len() as u64,
+            if lasts { seen.ends.start } else { seen.ends.last_stable },
+        );
         let is_unused = |at| !seen.messages.contains_key(&at) && !log.entries.contains_key(&at);
         let is_free = |first: &u64| (*first..first + len).all(is_unused);
         (log.audited..=end.checked_sub(len)?).find(is_free).filter(|_| !is_left)
