@@ -4,12 +4,13 @@ use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Queue, Snapshot, Topic};
+use super::{Queue, Snapshot, Topic, Transaction};
 use crate::admin::{self, BackupReport};
 use crate::compaction::CompactionReport;
 use crate::config::{Properties, StoreConfig, TopicConfig};
 use crate::debug::impl_debug;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
+use crate::format::transaction::{TransactionId, TransactionOutcome};
 use crate::store::{self, CloseGuard, OpenOptions, StoreInner};
 use crate::topic::{SnapshotInner, TopicInner, catalog};
 
@@ -97,6 +98,25 @@ impl Store {
     /// The names of all topics, sorted. One whose manifest is damaged is listed too.
     pub fn topic_names(&self) -> Result<Vec<String>> {
         self.inner().catalog.names()
+    }
+
+    /// Begins to collect a transaction.
+    pub fn transaction(&self) -> Transaction {
+        Transaction::new(self.clone())
+    }
+
+    /// How a transaction that this store has begun, and that a queue still has open, has ended.
+    /// `None` if it has not. It is for a host that must [end](crate::Replica::end_transaction) it
+    /// at a queue's new leader.
+    pub fn transaction_outcome(&self, id: TransactionId) -> Result<Option<TransactionOutcome>> {
+        let StoreInner { transactions, dir, .. } = &**self.inner();
+        dir.env.check_writable()?;
+        if !transactions.owns(id) {
+            return Err(
+                dir.error(ErrorKind::NotFound, format_args!("it has not begun transaction {id}"))
+            );
+        }
+        transactions.outcome(id)
     }
 
     /// A snapshot of each of these topics, in their order. Together they have each transaction whole

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use super::{Group, Queue, Store, Topic};
 use crate::debug::impl_debug;
-use crate::error::{ErrorKind, Result};
-use crate::format::transaction::{TransactionId, TransactionOutcome};
+use crate::error::Result;
+
 use crate::group::{BareCommit, GroupOffset};
 use crate::log::Log;
 use crate::message::{Condition, NewMessage, OwnedMessage};
-use crate::store::StoreInner;
+
 use crate::topic::{Appended, TopicInner};
 use crate::transaction::{Commit, Operation, WriteOffsets, begin_commit};
 
@@ -59,29 +59,12 @@ impl From<&Queue> for Destination {
     }
 }
 
-impl Store {
-    /// Begins to collect a transaction.
-    pub fn transaction(&self) -> Transaction {
-        let (operations, messages, offsets) = Default::default();
-        Transaction { operations, messages, offsets, store: self.clone() }
-    }
-
-    /// How a transaction that this store has begun, and that a queue still has open, has ended.
-    /// `None` if it has not. It is for a host that must [end](crate::Replica::end_transaction) it
-    /// at a queue's new leader.
-    pub fn transaction_outcome(&self, id: TransactionId) -> Result<Option<TransactionOutcome>> {
-        let StoreInner { transactions, dir, .. } = &**self.inner();
-        dir.env.check_writable()?;
-        if !transactions.owns(id) {
-            return Err(
-                dir.error(ErrorKind::NotFound, format_args!("it has not begun transaction {id}"))
-            );
-        }
-        transactions.outcome(id)
-    }
-}
-
 impl Transaction {
+    pub(super) fn new(store: Store) -> Self {
+        let (operations, messages, offsets) = Default::default();
+        Self { operations, messages, offsets, store }
+    }
+
     fn add(&mut self, to: Destination, message: NewMessage<'_>, is_write: bool) -> &mut Self {
         self.operations.push(Operation { topic: to.topic, queue: to.queue, is_write });
         self.messages.push(OwnedMessage::new(&message));
@@ -128,8 +111,8 @@ impl Transaction {
     /// Commits it, and says where each of its writes went. It returns once all of it is on disk and
     /// visible, whatever the durability of its topics.
     ///
-    /// - If a condition does not hold, it fails with [`ErrorKind::ConditionFailed`].
-    /// - If a condition's key was written by a producer's open transaction, with [`ErrorKind::InUse`].
+    /// - If a condition does not hold, it fails with [`ConditionFailed`](crate::ErrorKind::ConditionFailed).
+    /// - If a condition's key was written by a producer's open transaction, with [`InUse`](crate::ErrorKind::InUse).
     /// - After any error it has happened whole or not at all, and unless the error's
     ///   [outcome](crate::Error::outcome) is unknown, not at all.
     ///
