@@ -53,7 +53,8 @@ impl<'a> AppendGuard<'a> {
                 Err(dir.error(ErrorKind::NoTransaction, text))
             }
             TagKind::CommitPart if !self.takes_commit_parts() => {
-                Err(dir.error(ErrorKind::Interrupted, "it was reopened during the commit"))
+                Err(dir
+                    .error(ErrorKind::QueueFailed, "it failed during the commit, and was reopened"))
             }
             _ => Ok(!self.is_draining()),
         }
