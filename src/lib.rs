@@ -109,8 +109,8 @@ mod transaction;
 pub use bytes::Bytes;
 
 pub use admin::{
-    BackupReport, BatchInfo, ManifestRepair, QueueRepair, RepairMode, RepairReport, SegmentFile,
-    VerifyReport,
+    BackupReport, BatchInfo, ManifestRepair, Progress, QueueRepair, RepairMode, RepairReport,
+    SegmentFile, StagedBackup, VerifyReport,
 };
 pub use api::{
     Destination, Group, GroupHold, History, Install, Queue, Replica, Scan, Snapshot, SortedScan,
@@ -138,8 +138,10 @@ pub use log::{
 };
 pub use message::{Condition, Message, MessageRef, NewMessage};
 pub use replication::{EpochEnd, HostValue};
-pub use store::{CompactionStart, OpenMode, OpenOptions};
-pub use table::{AsyncWatch, RemovalReason, TableEvent, TableView, Watch, WatchOptions};
+pub use store::{CompactionStart, OpenMode, OpenOptions, StoreCounters};
+pub use table::{
+    AsyncWatch, RemovalReason, TableEvent, TableView, Watch, WatchOptions, WatchToken,
+};
 pub use topic::{
     Appended, AsOf, CompactionState, Overdue, Page, QueueCounters, QueueLineage, QueueStats,
     SegmentStats,

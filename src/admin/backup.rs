@@ -3,18 +3,20 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use super::progress::{ProgressCallback, ProgressMeter};
 use super::repair::{copy_range, start_loss_epoch};
+use crate::disk::HUGE_PAGE_BYTES;
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::catalog::{STORE_FILE, StoreFile, TOPIC_COPY, TOPIC_FILE};
 use crate::format::envelope::FormatVersion;
 use crate::format::manifest::{self, Manifest, ManifestState, SegmentMeta};
 use crate::format::timeline;
-use crate::fs::{CopyMethod, Dir, TEMPORARY, create_dir_all, link_or_copy};
+use crate::fs::{CopyMethod, Dir, Purpose, TEMPORARY, create_dir_all, link_or_copy};
 use crate::index::IndexPin;
 use crate::journal::Journal;
 use crate::log::{Log, Pin, View};
 use crate::segment::{IntactRange, Segment};
-use crate::store::nesting::{check_outside_store, check_outside_topics};
+use crate::store::nesting::{check_outside_store, check_outside_stores, check_outside_topics};
 use crate::store::{StoreInner, open::sync_ancestors};
 use crate::topic::catalog::{Catalog, INTERNAL, TOPICS, none_if_not_found};
 use crate::topic::{self, SnapshotInner, TopicInner};
@@ -23,6 +25,8 @@ use crate::transaction::RECORDS_TOPIC;
 /// A restored queue resumes between once and twice this far above its last message, so that it
 /// reuses no offset of the original. That skips 2³² offsets at each loss: this allows for 4,096.
 const RESTORE_GAP: u64 = 1 << 44;
+/// Allows for the directories, the small files and the rounding to blocks around one write.
+const SMALL_FILES_BYTES: u64 = 16 << 10;
 
 /// What a backup holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,38 +42,35 @@ pub struct BackupReport {
     pub bytes_copied: u64,
 }
 
-pub(crate) fn backup(store: &StoreInner, path: &Path) -> Result<BackupReport> {
+pub(crate) fn backup(
+    store: &StoreInner,
+    path: &Path,
+    progress: ProgressCallback<'_>,
+) -> Result<BackupReport> {
     store.catalog.check_open()?;
     let target = store.dir.env.for_backup(path);
     check_outside_store(target.disk(), path, &store.dir.path)?;
     check_outside_topics(target.disk(), path)?;
-    create_dir_all(target.disk(), path)?;
-    if !target.list()?.is_empty() {
-        let text = format!("{} is not empty, so it cannot take a backup", path.display());
-        return Err(Error::new(ErrorKind::AlreadyExists, text));
-    }
-    write_backup(store, &target).inspect_err(|_| {
+    create_empty(&target)?;
+    BackupWriter::new(store, Placement::Outside, progress).write(&target).inspect_err(|_| {
         _ = target.remove_tree(&temporary_name(INTERNAL));
         _ = target.remove_tree(&temporary_name(TOPICS));
     })
 }
 
-/// Uses temporary names until all is copied, so that a partial copy cannot be opened as a store.
-fn write_backup(store: &StoreInner, target: &Dir) -> Result<BackupReport> {
-    let report = loop {
-        // A queue may be dropped at any time. The copy then starts again.
-        if let Some(report) = none_if_not_found(copy_topics(pin_topics(store)?, target))? {
-            break report;
-        }
-        [INTERNAL, TOPICS].iter().try_for_each(|it| target.remove_tree(&temporary_name(it)))?;
-    };
-    target.rename(&temporary_name(INTERNAL), INTERNAL)?;
-    target.rename(&temporary_name(TOPICS), TOPICS)?;
-    target.replace(timeline::FILE_NAME, &store.dir.env.time.timeline().encode())?;
-    Journal::create(target)?;
-    sync_ancestors(target.disk(), &target.path)?;
-    let file = StoreFile { version: FormatVersion::V2, ..store.file() };
-    target.replace(STORE_FILE, &file.encode()).map(|()| report)
+pub(crate) fn create_backup_dir(target: &Dir) -> Result<()> {
+    check_outside_stores(target.disk(), &target.path)?;
+    create_empty(target)?;
+    sync_ancestors(target.disk(), &target.path)
+}
+
+fn create_empty(target: &Dir) -> Result<()> {
+    create_dir_all(target.disk(), &target.path)?;
+    if !target.list()?.is_empty() {
+        let text = format!("{} is not empty, so it cannot take a backup", target.path.display());
+        return Err(Error::new(ErrorKind::AlreadyExists, text));
+    }
+    Ok(())
 }
 
 fn temporary_name(namespace: &str) -> String {
@@ -147,94 +148,191 @@ impl PinnedTopic {
         Ok(Self { namespace, ends: snapshot.pins.iter().map(end).collect(), snapshot })
     }
 
-    fn copy(self, dir: &Dir, report: &mut BackupReport) -> Result<()> {
-        let SnapshotInner { pins, layout, .. } = self.snapshot;
+    /// The length of the segments that the copy is made from.
+    fn bytes(&self) -> u64 {
+        self.snapshot.pins.iter().map(|it| it.pin.view.version.bytes()).sum()
+    }
+}
+
+/// Where a backup is written.
+pub(super) enum Placement<'a> {
+    Outside,
+    /// In the store's directory, where it counts as the store's own data does. Each queue's pin is
+    /// kept in `pins`.
+    Staged {
+        pins: &'a mut Vec<Pin>,
+    },
+}
+
+/// Writes one backup.
+pub(super) struct BackupWriter<'a> {
+    store: &'a StoreInner,
+    placement: Placement<'a>,
+    meter: ProgressMeter<'a>,
+}
+
+impl<'a> BackupWriter<'a> {
+    pub(super) fn new(
+        store: &'a StoreInner,
+        placement: Placement<'a>,
+        progress: ProgressCallback<'a>,
+    ) -> Self {
+        Self { store, placement, meter: ProgressMeter::new("backup", progress) }
+    }
+
+    /// Uses temporary names until all is copied, so that a partial copy cannot be opened as a store.
+    pub(super) fn write(mut self, target: &Dir) -> Result<BackupReport> {
+        let store = self.store;
+        let report = loop {
+            // A queue may be dropped at any time. The copy then starts again.
+            if let Some(report) = none_if_not_found(self.copy_topics(pin_topics(store)?, target))? {
+                break report;
+            }
+            [INTERNAL, TOPICS].iter().try_for_each(|it| target.remove_tree(&temporary_name(it)))?;
+        };
+        let timeline = store.dir.env.time.timeline().encode();
+        self.admit(timeline.len() as u64)?;
+        // This is the caller's last chance to stop it.
+        self.meter.set_remaining(0)?;
+        target.rename(&temporary_name(INTERNAL), INTERNAL)?;
+        target.rename(&temporary_name(TOPICS), TOPICS)?;
+        target.replace(timeline::FILE_NAME, &timeline)?;
+        Journal::create(target)?;
+        if matches!(self.placement, Placement::Outside) {
+            sync_ancestors(target.disk(), &target.path)?;
+        }
+        let file = StoreFile { version: FormatVersion::V2, ..store.file() };
+        target.replace(STORE_FILE, &file.encode()).map(|()| report)
+    }
+
+    /// Fails if a staged backup may not grow by `bytes`, and the small files that go with them.
+    fn admit(&self, bytes: u64) -> Result<()> {
+        if matches!(self.placement, Placement::Outside) {
+            return Ok(());
+        }
+        // After the close, the directory may be another process's.
+        self.store.catalog.check_open()?;
+        self.store.dir.env.space.admit(Purpose::Data, bytes + SMALL_FILES_BYTES)
+    }
+
+    /// Leaves out the topics that are deleted meanwhile.
+    fn copy_topics(&mut self, topics: Vec<PinnedTopic>, target: &Dir) -> Result<BackupReport> {
+        self.meter.set_remaining(topics.iter().map(PinnedTopic::bytes).sum())?;
+        self.admit(0)?;
+        let mut report = BackupReport::default();
+        let dirs = [INTERNAL, TOPICS].map(|namespace| target.child(&temporary_name(namespace)));
+        dirs.iter().try_for_each(Dir::create_dir)?;
+        for pinned in topics {
+            let (topic, is_users) = (pinned.snapshot.topic.clone(), pinned.namespace == TOPICS);
+            let (dir, directory) = (
+                &dirs[usize::from(is_users)],
+                topic.dir.path.file_name().unwrap_or_default().to_string_lossy(),
+            );
+            let mut with_topic = BackupReport { topics: report.topics + 1, ..report };
+            match self.copy_topic(pinned, &dir.of_topic(&topic.name, &directory), &mut with_topic) {
+                Ok(()) if is_users => report = with_topic,
+                Err(_) if matches!(none_if_not_found(topic.layout()), Ok(None)) => {
+                    dir.remove_tree(&directory)?
+                }
+                copied => copied?,
+            }
+        }
+        dirs.iter().try_for_each(Dir::sync).map(|()| report)
+    }
+
+    fn copy_topic(
+        &mut self,
+        topic: PinnedTopic,
+        dir: &Dir,
+        report: &mut BackupReport,
+    ) -> Result<()> {
+        let SnapshotInner { pins, layout, .. } = topic.snapshot;
         dir.create_dir()?;
         for ((IndexPin { pin, .. }, end), has_children) in
-            pins.into_iter().zip(self.ends).zip(&layout.has_children)
+            pins.into_iter().zip(topic.ends).zip(&layout.has_children)
         {
             let (view, queue_dir) =
                 (View { end, ..pin.view.clone() }, dir.of_queue(pin.log.number));
             // If the queue or its topic was deleted, report that, and not missing files as damage.
-            copy_queue(&view, *has_children, &Arc::new(queue_dir), report)
-                .map_err(|error| pin.log.view().err().unwrap_or(error))?;
+            let copied = self
+                .copy_queue(&view, *has_children, &Arc::new(queue_dir), report)
+                .map_err(|error| pin.log.view().err().unwrap_or(error));
+            if let Placement::Staged { pins } = &mut self.placement {
+                pins.push(pin);
+            }
+            copied?;
         }
         let bytes = layout.file.encode();
+        self.admit(2 * bytes.len() as u64)?;
         [TOPIC_COPY, TOPIC_FILE].iter().try_for_each(|name| dir.replace(name, &bytes))
     }
-}
 
-/// Leaves out the topics that are deleted meanwhile.
-fn copy_topics(topics: Vec<PinnedTopic>, target: &Dir) -> Result<BackupReport> {
-    let mut report = BackupReport::default();
-    let dirs = [INTERNAL, TOPICS].map(|namespace| target.child(&temporary_name(namespace)));
-    dirs.iter().try_for_each(|dir| create_dir_all(dir.disk(), &dir.path))?;
-    for pinned in topics {
-        let (topic, is_users) = (pinned.snapshot.topic.clone(), pinned.namespace == TOPICS);
-        let (dir, directory) = (
-            &dirs[usize::from(is_users)],
-            topic.dir.path.file_name().unwrap_or_default().to_string_lossy(),
-        );
-        let mut with_topic = BackupReport { topics: report.topics + 1, ..report };
-        match pinned.copy(&dir.of_topic(&topic.name, &directory), &mut with_topic) {
-            Ok(()) if is_users => report = with_topic,
-            Err(_) if matches!(none_if_not_found(topic.layout()), Ok(None)) => {
-                dir.remove_tree(&directory)?
+    /// Writes a cleanly closed queue into `dir`. The caller syncs the parent directory.
+    fn copy_queue(
+        &mut self,
+        View { version, end }: &View,
+        has_children: bool,
+        dir: &Arc<Dir>,
+        report: &mut BackupReport,
+    ) -> Result<()> {
+        let (mut state, mut sealed) = (ManifestState::clone(&version.manifest), Vec::new());
+        self.meter.report()?;
+        dir.create_dir()?;
+        for segment in version.segments.iter().filter(|segment| segment.base < *end) {
+            let copied = self.copy_segment(segment, *end, dir, &mut state)?;
+            self.meter.finish_segment(copied.map_or(0, |(meta, _)| meta.summary.len))?;
+            let Some((meta, method)) = copied else { continue };
+            report.messages += meta.summary.messages;
+            match method {
+                CopyMethod::Linked => report.bytes_linked += meta.summary.len,
+                CopyMethod::Copied => report.bytes_copied += meta.summary.len,
             }
-            copied => copied?,
+            sealed.push(meta);
         }
+        (state.open_sequence, state.generation) = (version.next_sequence, state.generation + 1);
+        (state.sealed_end, state.dirty, state.time) = (*end, false, dir.env.time.current());
+        state.replica.iter_mut().for_each(|replica| replica.high_watermark = *end);
+        // The original keeps growing, so after a restore some readers are ahead of the copy.
+        start_loss_epoch(dir, &mut state, *end);
+        // Only the leader assigns a replica's offsets. The random part keeps two backups apart.
+        if !has_children && state.replica.is_none() {
+            state.sealed_end += RESTORE_GAP + dir.disk().random() % RESTORE_GAP;
+        }
+        let bytes = Manifest { state, sealed, open: None }.encode();
+        self.admit(bytes.len() as u64)?;
+        dir.replace(manifest::FILE_NAME, &bytes)
     }
-    dirs.iter().try_for_each(Dir::sync).map(|()| report)
-}
 
-/// Writes a cleanly closed queue into `dir`. The caller syncs the parent directory.
-fn copy_queue(
-    View { version, end }: &View,
-    has_children: bool,
-    dir: &Arc<Dir>,
-    report: &mut BackupReport,
-) -> Result<()> {
-    let (mut state, mut sealed) = (ManifestState::clone(&version.manifest), Vec::new());
-    dir.create_dir()?;
-    for segment in version.segments.iter().filter(|segment| segment.base < *end) {
-        let Some((meta, method)) = copy_segment(segment, *end, dir, &mut state)? else { continue };
-        report.messages += meta.summary.messages;
-        match method {
-            CopyMethod::Linked => report.bytes_linked += meta.summary.len,
-            CopyMethod::Copied => report.bytes_copied += meta.summary.len,
+    /// Links or copies a segment's messages below `end` into `dir`. `None` if it has none.
+    fn copy_segment(
+        &mut self,
+        segment: &Arc<Segment>,
+        end: u64,
+        dir: &Arc<Dir>,
+        state: &mut ManifestState,
+    ) -> Result<Option<(SegmentMeta, CopyMethod)>> {
+        // The summary is read second, so it is final if the segment is sealed.
+        let (is_sealed, summary) = (segment.is_sealed(), segment.summary());
+        let mut is_first = true;
+        let reach = &mut |at: u64| {
+            // Writers take space meanwhile, so it is asked for again with each report. What comes
+            // after the last whole huge page may still be in a buffer.
+            if self.meter.reach(at)? | std::mem::take(&mut is_first) {
+                self.admit(summary.len.saturating_sub(at - at % HUGE_PAGE_BYTES))?;
+            }
+            Ok(())
+        };
+        if is_sealed && summary.end <= end {
+            let present = segment.check_identity().and_then(|()| segment.check_present());
+            let (path, name) = (segment.file.path(), &segment.file.name);
+            match present.and_then(|_| link_or_copy(&path, summary.len, dir, name, reach)) {
+                Err(error) if error.kind() == ErrorKind::Interrupted => return Err(error),
+                // A writer in another process ignores pins, but the bytes may still be mapped here.
+                Err(_) if segment.dir().env.read_only => dir.remove(name)?,
+                method => return Ok(Some((segment.meta(summary), method?))),
+            }
         }
-        sealed.push(meta);
+        let copy = copy_range(&IntactRange::below(segment, end), dir, state, reach)?;
+        Ok(copy.map(|meta| (meta, CopyMethod::Copied)))
     }
-    (state.open_sequence, state.generation) = (version.next_sequence, state.generation + 1);
-    (state.sealed_end, state.dirty, state.time) = (*end, false, dir.env.time.current());
-    state.replica.iter_mut().for_each(|replica| replica.high_watermark = *end);
-    // The original keeps growing, so after a restore some readers are ahead of the copy.
-    start_loss_epoch(dir, &mut state, *end);
-    // Only the leader assigns a replica's offsets. The random part keeps two backups apart.
-    if !has_children && state.replica.is_none() {
-        state.sealed_end += RESTORE_GAP + dir.disk().random() % RESTORE_GAP;
-    }
-    dir.replace(manifest::FILE_NAME, &Manifest { state, sealed, open: None }.encode())
-}
-
-/// Links or copies a segment's messages below `end` into `dir`. `None` if it has none.
-fn copy_segment(
-    segment: &Arc<Segment>,
-    end: u64,
-    dir: &Arc<Dir>,
-    state: &mut ManifestState,
-) -> Result<Option<(SegmentMeta, CopyMethod)>> {
-    // The summary is read second, so it is final if the segment is sealed.
-    let (is_sealed, summary) = (segment.is_sealed(), segment.summary());
-    if is_sealed && summary.end <= end {
-        let present = segment.check_identity().and_then(|()| segment.check_present());
-        let (path, name) = (segment.file.path(), &segment.file.name);
-        match present.and_then(|_| link_or_copy(&path, summary.len, dir, name)) {
-            // A writer in another process ignores pins, but the bytes may still be mapped here.
-            Err(_) if segment.dir().env.read_only => dir.remove(name)?,
-            method => return Ok(Some((segment.meta(summary), method?))),
-        }
-    }
-    let copy = copy_range(&IntactRange::below(segment, end), dir, state)?;
-    Ok(copy.map(|meta| (meta, CopyMethod::Copied)))
 }

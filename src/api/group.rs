@@ -7,7 +7,8 @@ use crate::debug::impl_debug;
 use crate::error::{ErrorKind, Result};
 use crate::format::group::StoredGroup;
 use crate::group::{
-    BareCommit, GroupDescription, GroupInfo, GroupOffset, LockedGroup, check_name, group_error,
+    BareCommit, GroupDescription, GroupInfo, GroupOffset, GroupQueue, LockedGroup, check_name,
+    group_error,
 };
 use crate::runtime::CallSequence;
 
@@ -169,10 +170,23 @@ impl Group {
         Ok(queues.into_iter().collect())
     }
 
+    /// How many [members](crate::ConsumerOptions::join) it has, vanished ones included. It reads
+    /// no messages.
+    pub fn member_count(&self) -> Result<usize> {
+        self.lock_refreshed()?.member_count()
+    }
+
     /// Its members, and its offset and lag in every queue of the topics that it reads. A topic or a
     /// queue that cannot be read hides no other: see [`GroupDescription::trouble`].
     pub fn describe(&self) -> Result<GroupDescription> {
         GroupDescription::of(self.lock_refreshed()?)
+    }
+
+    /// The queues of [`describe`](Self::describe), for monitoring. It does not look for damage, so
+    /// it reads only where an offset lies in a segment that has gaps, and there one batch.
+    #[doc(alias = "lag")]
+    pub fn queues(&self) -> Result<Vec<GroupQueue>> {
+        GroupQueue::all_of(self.lock_refreshed()?)
     }
 
     /// Removes a member, present or vanished. Its queues move at once, and its consumer fails with

@@ -54,6 +54,11 @@ impl Queue {
         self.log().number
     }
 
+    /// Tells it from a dropped queue that had the same number. Replicas of it may have other ids.
+    pub fn id(&self) -> u64 {
+        self.log().queue_id
+    }
+
     /// Its topic.
     pub fn topic(&self) -> &Topic {
         &self.topic
@@ -128,7 +133,8 @@ impl Queue {
                 return refuse("needs a producer for its messages");
             }
         }
-        Ok(topic.submit(Some(log), messages, &options, AppendMode::Pipelined)?.in_background())
+        let pending = topic.submit(Some(log), messages, &options, AppendMode::Pipelined)?;
+        Ok(if options.defers_sync { pending } else { pending.begin_sync() })
     }
 
     /// Reads committed messages from `offset`, or from the next message if that one is gone.

@@ -137,7 +137,7 @@ impl Replica {
         let marker = NewMarker { id, outcome, commit_number: 0, epoch: Some(epoch) };
         loop {
             if let Some(written) = marker.write(log)? {
-                return Ok(written.in_background());
+                return Ok(written.begin_sync());
             }
             // No transaction is open in a queue that was split or merged.
             if self.0.is_sealed() {
@@ -196,7 +196,7 @@ impl Replica {
         let watermark = self.ancestors_watermark()?;
         let pending = replication::append(&self.0.inner.replica, shipment, watermark)?;
         self.0.inner.index.load_newest();
-        Ok(if pending.offsets().is_empty() { pending } else { pending.in_background() })
+        Ok(if pending.offsets().is_empty() { pending } else { pending.begin_sync() })
     }
 
     /// On a follower, drops all from `offset` on, durably. Below the high watermark it is refused.

@@ -1,17 +1,18 @@
 //! The handle on a store.
 
 use std::fmt::Display;
+use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::Arc;
 
 use super::{Queue, Snapshot, Topic, Transaction};
-use crate::admin::{self, BackupReport};
+use crate::admin::{self, BackupReport, Progress, StagedBackup};
 use crate::compaction::CompactionReport;
 use crate::config::{Properties, StoreConfig, TopicConfig};
 use crate::debug::impl_debug;
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::transaction::{TransactionId, TransactionOutcome};
-use crate::store::{self, CloseGuard, OpenOptions, StoreInner};
+use crate::store::{self, CloseGuard, OpenOptions, StoreCounters, StoreInner};
 use crate::topic::{SnapshotInner, TopicInner, catalog};
 
 /// One directory with many topics. One process writes it at a time.
@@ -40,6 +41,12 @@ impl OpenOptions {
     /// A damaged topic or queue does not fail the open: its own calls fail, and say why.
     pub fn open(&self, dir: impl AsRef<Path>) -> Result<Store> {
         self.open_inner(dir.as_ref()).map(Store)
+    }
+
+    /// Makes the directory that is to receive the files of a [`StagedBackup`], as
+    /// [`Store::backup`] would. It must be outside any store, and empty or not there.
+    pub fn create_backup_dir(&self, dir: impl AsRef<Path>) -> Result<()> {
+        admin::create_backup_dir(&store::open::store_dir(&self.platform(), dir.as_ref(), 0, true))
     }
 }
 
@@ -169,6 +176,11 @@ impl Store {
         self.inner().control.config()
     }
 
+    /// The settings as they are stored, without this run's [overrides](OpenOptions::config).
+    pub fn stored_config(&self) -> StoreConfig {
+        self.inner().file().config
+    }
+
     /// Changes the stored settings, durably and at once. If `change` fails, nothing changes. It
     /// runs under the store's lock, so it must not itself alter, back up or close the store.
     ///
@@ -190,6 +202,20 @@ impl Store {
     /// timestamp. It decreases if the clock is set back.
     pub fn now(&self) -> i64 {
         self.inner().dir.env.now().wall()
+    }
+
+    /// Figures for monitoring. It asks the system how much space is free, and reads no file.
+    ///
+    /// ```
+    #[doc = example_setup!(topic)]
+    /// topic.put("AAPL", "190.1")?;
+    /// topic.put("AAPL", "191.4")?;
+    /// topic.compact()?;
+    /// assert_eq!(store.counters().compaction_messages_removed, 1);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn counters(&self) -> StoreCounters {
+        StoreCounters::of(self.inner())
     }
 
     /// Returns once all that was appended before the call, in any topic, is on disk.
@@ -280,7 +306,47 @@ impl Store {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn backup(&self, dir: impl AsRef<Path>) -> Result<BackupReport> {
-        admin::backup(self.inner(), dir.as_ref())
+        self.backup_with(dir, |_| ControlFlow::Continue(()))
+    }
+
+    /// [`backup`](Self::backup), with a progress callback. That is called for each segment, and
+    /// about once a MiB within one that is copied. If it returns `Break`, the call fails with
+    /// [`Interrupted`](crate::ErrorKind::Interrupted), and leaves `dir` empty.
+    pub fn backup_with(
+        &self,
+        dir: impl AsRef<Path>,
+        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<BackupReport> {
+        admin::backup(self.inner(), dir.as_ref(), &mut progress)
+    }
+
+    /// [`backup_with`](Self::backup_with) into a temporary directory inside the store's own, for a
+    /// host that sends the files elsewhere. Sealed segments are hard-linked, so it takes about as
+    /// much space as the active ones. Several can exist at once.
+    ///
+    /// It fails in a read-only store, and with [`DiskFull`](crate::ErrorKind::DiskFull) if it would
+    /// take the space that is kept for compaction. What a killed process leaves is removed by the
+    /// next open for writing.
+    ///
+    /// ```
+    /// # use std::{fs, ops::ControlFlow};
+    #[doc = example_setup!(topic)]
+    /// # let target = tempfile::tempdir()?;
+    /// topic.put("AAPL", "190.1")?;
+    /// let staged = store.stage_backup(|_| ControlFlow::Continue(()))?;
+    /// for file in staged.files()? {
+    ///     let (from, to) = (staged.path().join(&file), target.path().join(&file));
+    ///     if from.is_dir() { fs::create_dir(to)? } else { _ = fs::copy(from, to)? }
+    /// }
+    /// drop(staged);
+    /// assert!(Store::open(&target)?.topic("prices")?.get("AAPL")?.is_some());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn stage_backup(
+        &self,
+        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<StagedBackup> {
+        StagedBackup::new(&self.0, &mut progress)
     }
 
     /// Stops background work promptly, syncs everything, and unlocks the store. Every handle

@@ -113,6 +113,18 @@ impl Topic {
         Ok(Queue::new(self, &layout, layout.owner(layout.point(key.as_ref()))))
     }
 
+    /// The open queue that a new key should go to. Under key routing that is its
+    /// [owner](Self::queue_for). Under manual routing it is the one that Kafka's default
+    /// partitioner, murmur2, would pick among the queues in order of number.
+    pub fn default_queue_for(&self, key: impl AsRef<[u8]>) -> Result<Queue> {
+        let layout = self.inner.layout()?;
+        if layout.is_keyed() || layout.queues.is_empty() {
+            return self.queue_for(key);
+        }
+        let index = topic::origin(key.as_ref(), layout.queues.len() as u32);
+        Ok(Queue::new(self, &layout, index as usize))
+    }
+
     /// Appends a value for a key.
     #[inline]
     pub fn put(&self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Result<Appended> {

@@ -3,11 +3,12 @@
 use std::collections::HashSet;
 use std::sync::{Arc, LazyLock, OnceLock, Weak};
 use std::thread::{self, ThreadId};
+use std::time::Duration;
 
 use event_listener::Event;
 
 use super::dedup::{Budget, Cores};
-use super::{Family, TombstoneHolds};
+use super::{CompactionReport, Family, TombstoneHolds};
 use crate::config::StoreConfig;
 use crate::error::{Error, ErrorKind, Result};
 use crate::fs::Env;
@@ -46,6 +47,17 @@ struct ControlState {
     /// The ids of the queues in which an erasure is due.
     erasure_due: HashSet<u64>,
     memory_taken: u64,
+    totals: CompactionTotals,
+}
+
+/// What all compactions have done since the store was opened. No figure ever falls.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct CompactionTotals {
+    pub passes: u64,
+    pub time: Duration,
+    pub messages_removed: u64,
+    pub bytes_written: u64,
+    pub bytes_freed: u64,
 }
 
 /// The answer to a caller who wants to compact in order to reclaim space.
@@ -122,6 +134,26 @@ impl CompactionControl {
 
     pub(crate) fn config(&self) -> StoreConfig {
         self.state.lock().config
+    }
+
+    pub(crate) fn totals(&self) -> CompactionTotals {
+        self.state.lock().totals
+    }
+
+    /// Counts a pass and its time when the result is dropped.
+    pub(super) fn time_pass(&self) -> impl Drop {
+        scopeguard::guard(self.env.clock.elapsed(), |began| {
+            let took = self.env.clock.elapsed().saturating_sub(began);
+            let totals = &mut self.state.lock().totals;
+            (totals.passes, totals.time) = (totals.passes + 1, totals.time + took);
+        })
+    }
+
+    pub(super) fn record_rewrite(&self, report: CompactionReport) {
+        let totals = &mut self.state.lock().totals;
+        totals.messages_removed += report.messages_removed;
+        totals.bytes_written += report.bytes_written;
+        totals.bytes_freed += report.bytes_replaced.saturating_sub(report.bytes_written);
     }
 
     pub(crate) fn configure(&self, config: StoreConfig) {

@@ -56,6 +56,13 @@ impl Garbage {
         Self { eligible, dead: (eligible as f64 * dead_share.min(1.0)).ceil() as u64 }
     }
 
+    pub(crate) fn sum<'a>(parts: impl IntoIterator<Item = &'a Self>) -> Self {
+        parts.into_iter().fold(Self::default(), |sum, part| Self {
+            eligible: sum.eligible + part.eligible,
+            dead: sum.dead + part.dead,
+        })
+    }
+
     pub(crate) fn reaches(&self, ratio: f64) -> bool {
         self.dead != 0 && self.dead as f64 >= ratio * self.eligible as f64
     }
@@ -63,13 +70,12 @@ impl Garbage {
 
 impl GarbageEstimate {
     pub(crate) fn total(&self) -> Garbage {
-        let all = || self.queues.iter().flatten().map(|(_, garbage)| garbage);
-        Garbage { eligible: all().map(|it| it.eligible).sum(), dead: all().map(|it| it.dead).sum() }
+        Garbage::sum(self.queues.iter().flatten().map(|(_, garbage)| garbage))
     }
 
     /// Whether the minimum compaction lag keeps any of a queue's messages out of the estimate.
     pub(crate) fn is_lagged(&self, queue: usize) -> bool {
-        self.keys[queue].removable_below < self.keys[queue].end
+        self.keys.get(queue).is_some_and(|key| key.removable_below < key.end)
     }
 }
 

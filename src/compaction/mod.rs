@@ -39,7 +39,7 @@ use std::sync::Arc;
 pub(crate) use compactor::QueueCompactor;
 pub(crate) use control::{Admission, CompactionControl, Driver};
 pub(crate) use erasure::{erasure_wait, schedule_erasure};
-pub(crate) use estimate::{GarbageEstimate, estimate_garbage};
+pub(crate) use estimate::{Garbage, GarbageEstimate, estimate_garbage};
 pub(crate) use job::{compact_if_due, compact_now};
 pub(crate) use picker::{is_due, stored_bytes};
 pub(crate) use reclaim::{ReclaimGoal, ReclaimLevel, reclaim, reclaim_trimmed};

@@ -77,6 +77,7 @@ pub(super) fn run(job: &mut CompactionJob<'_>, kind: PassKind) -> Result<()> {
     if kind == PassKind::Merge || !config.cleanup_policy.compacts() {
         return Ok(());
     }
+    let _timer = family[0].control.time_pass();
     // Statistics may make a later one meanwhile, of messages that this pass does not see.
     let (estimate, mut inputs) = (family[0].picker().estimate.clone(), Vec::new());
     for queue in family {
@@ -114,7 +115,7 @@ pub(super) fn run(job: &mut CompactionJob<'_>, kind: PassKind) -> Result<()> {
         pass.compact_queue(input, &mut rewrite).map_err(map_conflict)?;
         let (queue, report) = (&input.queue.log.dir.owner, rewrite.report);
         if report != CompactionReport::default() {
-            tracing::info!(queue, ?kind, ?report, "compacted a queue");
+            tracing::debug!(queue, ?kind, ?report, "compacted a queue");
         }
     }
     pass.disk_full.map_or(Ok(()), Err)?;

@@ -264,6 +264,7 @@ impl Drop for Rewrite<'_> {
     fn drop(&mut self) {
         *self.job_report += self.report;
         self.queue.picker().totals += self.report;
+        self.queue.control.record_rewrite(self.report);
         self.abort();
     }
 }

@@ -1,6 +1,6 @@
 //! A consumer's position and state in one queue.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::AckMode;
 use crate::api::Queue;
@@ -52,6 +52,16 @@ pub(super) struct Subscription {
     pub whole_batches: bool,
     /// Whether a read may never be delivered, so that it must be possible to take it back.
     pub reads_ahead: bool,
+    pub max_poll_bytes: Option<usize>,
+    /// For a bounded consumer, where each queue ended when it was opened.
+    pub ends: Option<BTreeMap<u32, u64>>,
+}
+
+impl Subscription {
+    /// Where reading stops in a queue. One that was added later has nothing for a bounded consumer.
+    fn bound(&self, queue: u32) -> u64 {
+        self.ends.as_ref().map_or(u64::MAX, |ends| ends.get(&queue).copied().unwrap_or(0))
+    }
 }
 
 pub(super) struct QueueCursor {
@@ -164,8 +174,9 @@ impl QueueCursor {
         self.unblocked && !(self.drained || self.paused || self.revoked || self.is_lost())
     }
 
-    pub(super) fn is_caught_up(&self) -> bool {
-        let at_end = self.position.offset() >= self.queue.log().transactions().last_stable();
+    pub(super) fn is_caught_up(&self, subscription: &Subscription) -> bool {
+        let end = self.queue.log().transactions().last_stable();
+        let at_end = self.position.offset() >= end.min(subscription.bound(self.queue.number()));
         self.paused || self.revoked || (at_end && self.failure.is_none() && self.replay.is_none())
     }
 
@@ -179,10 +190,17 @@ impl QueueCursor {
         replayed || drained
     }
 
-    /// Reads up to `max` messages. `None` if there is nothing to read now, or the read has failed.
-    pub(super) fn read(&mut self, max: usize, subscription: &Subscription) -> Option<Messages> {
+    /// Reads up to `max` messages and about `max_bytes`. `None` if there is nothing to read now, or
+    /// the read has failed.
+    pub(super) fn read(
+        &mut self,
+        max: usize,
+        max_bytes: usize,
+        subscription: &Subscription,
+    ) -> Option<Messages> {
         let mut options = ReadOptions::default().max_messages(max);
         options.whole_batches = subscription.whole_batches;
+        options.max_bytes = options.max_bytes.min(max_bytes);
         if let [tag] = &subscription.tags[..] {
             options = options.tag(tag);
         }
@@ -191,7 +209,10 @@ impl QueueCursor {
         let before = subscription.reads_ahead.then(before);
         let read = match &mut self.replay {
             Some(replay) => replay.read(&self.queue, options)?,
-            None => self.queue.read_from(&mut self.position, options),
+            None => {
+                options.below = subscription.bound(self.queue.number());
+                self.queue.read_from(&mut self.position, options)
+            }
         };
         let reported = self.failure.take().map(|it| (it.error.kind(), it.reported));
         let failed = |error: Error| {

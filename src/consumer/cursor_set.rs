@@ -112,17 +112,18 @@ impl CursorSet {
     /// Reads each readable cursor once, until it has `max` messages.
     pub(super) fn read(&mut self, max: usize, subscription: &Subscription) -> FetchRound {
         let (mut round, mut remaining) = (FetchRound::default(), max);
+        let mut bytes_left = subscription.max_poll_bytes.unwrap_or(usize::MAX).max(1);
         let round_robin =
             self.open.range(self.next_queue..).chain(self.open.range(..self.next_queue));
         let readable: Vec<_> =
             round_robin.filter(|(_, it)| it.is_readable()).map(|(n, _)| *n).collect();
         for number in readable {
-            if remaining == 0 || round.reads.len() == MAX_READS_PER_POLL {
+            if remaining == 0 || bytes_left == 0 || round.reads.len() == MAX_READS_PER_POLL {
                 break;
             }
             let Some(cursor) = self.open.get_mut(&number) else { continue };
             let before = cursor.acked_position();
-            let Some(read) = cursor.read(remaining, subscription) else { continue };
+            let Some(read) = cursor.read(remaining, bytes_left, subscription) else { continue };
             if read.is_caught_up() && cursor.replay.is_none() {
                 round.at_end.insert(number);
             } else {
@@ -130,6 +131,7 @@ impl CursorSet {
             }
             if !read.is_empty() {
                 (remaining, self.next_queue) = (remaining - read.len(), number.wrapping_add(1));
+                bytes_left = bytes_left.saturating_sub(read.held_bytes());
                 round.reads.push((before, read));
             }
         }
@@ -164,8 +166,10 @@ impl CursorSet {
         }
     }
 
-    pub(super) fn is_caught_up(&self, round: &FetchRound) -> bool {
-        self.open.iter().all(|(number, it)| round.at_end.contains(number) || it.is_caught_up())
+    pub(super) fn is_caught_up(&self, round: &FetchRound, subscription: &Subscription) -> bool {
+        self.open
+            .iter()
+            .all(|(number, it)| round.at_end.contains(number) || it.is_caught_up(subscription))
     }
 
     /// Returns a read error that has not been reported yet, and marks it as reported.

@@ -50,6 +50,7 @@ pub struct ConsumerOptions {
     member: Option<(GroupKind, String)>,
     checkpoint: Option<Checkpoint>,
     start: Seek,
+    is_bounded: bool,
     subscription: Subscription,
 }
 
@@ -63,6 +64,7 @@ impl Topic {
             member: None,
             checkpoint: None,
             start: Seek::Earliest,
+            is_bounded: false,
             subscription: Subscription::default(),
         }
     }
@@ -169,6 +171,20 @@ impl ConsumerOptions {
         self
     }
 
+    /// Reads only what is committed when it is opened, and is
+    /// [caught up](crate::Polled::is_caught_up) there however fast the topic is written. Its
+    /// checkpoints and commits stop there too.
+    pub fn bounded(self) -> Self {
+        Self { is_bounded: true, ..self }
+    }
+
+    /// Ends a poll once it holds about this many bytes of messages, before compression. By default
+    /// that is 1 MiB from each of up to 64 queues. A poll still returns a message that is larger.
+    pub fn max_poll_bytes(mut self, bytes: usize) -> Self {
+        self.subscription.max_poll_bytes = Some(bytes);
+        self
+    }
+
     /// Makes a poll's byte limit end it only between batches.
     pub(crate) fn whole_batches(mut self) -> Self {
         self.subscription.whole_batches = true;
@@ -176,9 +192,15 @@ impl ConsumerOptions {
     }
 
     /// Opens the consumer. A member has joined when this returns, and has waited for no other.
-    pub fn open(self) -> Result<Consumer> {
+    pub fn open(mut self) -> Result<Consumer> {
         let mut cursors = CursorSet::new(LineageSnapshot::of(&self.topic)?);
         self.check(&cursors.lineage)?;
+        let ends = cursors
+            .lineage
+            .nodes
+            .iter()
+            .map(|(number, node)| (*number, node.queue.log().transactions().last_stable()));
+        self.subscription.ends = self.is_bounded.then(|| ends.collect());
         let group = self.group.map(|name| self.topic.store().group(&name)).transpose()?;
         // The hold comes first, so that the offsets cannot expire once they are read.
         let committer = group.as_ref().filter(|_| self.member.is_none());

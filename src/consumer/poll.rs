@@ -154,7 +154,7 @@ impl Consumer {
         if round.reads.is_empty() {
             self.cursors.check_new_errors()?;
         }
-        let caught_up = caught_up && self.cursors.is_caught_up(&round);
+        let caught_up = caught_up && self.cursors.is_caught_up(&round, &self.subscription);
         let reads = round.reads.into_iter().map(|(_, read)| read).collect();
         let assignment_changed = std::mem::take(&mut self.cursors.assignment_changed);
         Ok(Fetched { polled: Polled { reads, caught_up }, more: round.more, assignment_changed })
@@ -211,6 +211,11 @@ impl Consumer {
         listeners.extend([self.topic().inner.reshaped.listen(), self.wakeup.event.listen()]);
         listeners.extend(self.member().map(|member| member.session.changed.listen()));
         listeners
+    }
+
+    /// Lets a [bounded](crate::ConsumerOptions::bounded) consumer read on.
+    pub(crate) fn remove_bounds(&mut self) {
+        (self.subscription.ends, self.has_more) = (None, true);
     }
 
     /// When a fetch might bring something new although no event has fired.

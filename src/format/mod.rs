@@ -34,6 +34,7 @@ pub(crate) mod timeline;
 pub(crate) mod transaction;
 pub(crate) mod transaction_record;
 pub(crate) mod transaction_state;
+pub(crate) mod watch_token;
 pub(crate) mod wire;
 
 use crate::error::{Error, ErrorKind};

@@ -27,7 +27,15 @@ pub(crate) fn parse_quarantined(name: &str) -> Option<(&str, u64)> {
 
 /// Makes the synced file at `from` the file `name` in `dir` too. It fails if the file has fewer
 /// than `min_len` bytes, as it may once a writer in another process has begun to free it.
-pub(crate) fn link_or_copy(from: &Path, min_len: u64, dir: &Dir, name: &str) -> Result<CopyMethod> {
+///
+/// If it has to copy, it tells `reach` each position before it writes there, and stops at an error.
+pub(crate) fn link_or_copy(
+    from: &Path,
+    min_len: u64,
+    dir: &Dir,
+    name: &str,
+    reach: &mut dyn FnMut(u64) -> Result<()>,
+) -> Result<CopyMethod> {
     let to = dir.path.join(name);
     // Systems refuse links in many ways. Whatever else is wrong, the copy meets it too.
     if dir.disk().link(from, &to).is_ok() {
@@ -42,6 +50,7 @@ pub(crate) fn link_or_copy(from: &Path, min_len: u64, dir: &Dir, name: &str) -> 
     let (len, copy) = (source.len().io_context("read", from)?.max(min_len), dir.create(name)?);
     let mut buffer = vec![0; len.min(COPY_BUFFER_BYTES) as usize];
     for at in (0..len).step_by(COPY_BUFFER_BYTES as usize) {
+        reach(at)?;
         let bytes = &mut buffer[..(len - at).min(COPY_BUFFER_BYTES) as usize];
         source.read_at(at, bytes).io_context("read", from)?;
         copy.write_at(at, bytes).io_context("write", &to)?;
@@ -57,7 +66,7 @@ pub(crate) fn quarantine(dir: &Dir, names: &[String], since: u64) -> Result<Vec<
         let mut candidates = (since..).map(|time| format!("{name}.{time}{SUFFIX}"));
         let unused = candidates.find(|candidate| !present.contains(candidate)).unwrap_or_default();
         if !dir.env.read_only {
-            link_or_copy(&dir.path.join(name), 0, dir, &unused)?;
+            link_or_copy(&dir.path.join(name), 0, dir, &unused, &mut |_| Ok(()))?;
         }
         paths.push(dir.path.join(unused));
     }

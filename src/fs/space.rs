@@ -69,6 +69,8 @@ pub(crate) struct DiskSpace {
     peak_spare: AtomicU64,
     /// What is kept for the writer who is making room, so that others do not take it first.
     earmarked: AtomicU64,
+    writes_waiting: AtomicU64,
+    writes_refused: AtomicU64,
 }
 
 impl DiskSpace {
@@ -85,7 +87,17 @@ impl DiskSpace {
             largest_segment: AtomicU64::new(TopicConfig::default().segment_bytes),
             peak_spare: AtomicU64::new(u64::MAX),
             earmarked: AtomicU64::new(0),
+            writes_waiting: AtomicU64::new(0),
+            writes_refused: AtomicU64::new(0),
         }
+    }
+
+    pub(crate) fn writes_waiting(&self) -> u64 {
+        self.writes_waiting.load(Relaxed)
+    }
+
+    pub(crate) fn writes_refused(&self) -> u64 {
+        self.writes_refused.load(Relaxed)
     }
 
     /// Keeps other writers from `bytes` of space until the result is dropped.
@@ -228,16 +240,36 @@ impl DiskSpace {
         let mut refusals = 0;
         loop {
             match write() {
-                Err(error) if error.kind() == ErrorKind::DiskFull && refusals < MAX_REFUSALS => {
-                    refusals += u32::from(error.io_kind().is_some());
-                    self.wait_for_room(purpose, bytes + WRITE_OVERHEAD_BYTES, error)?;
+                Err(error) if error.kind() == ErrorKind::DiskFull => {
+                    self.prepare_retry(purpose, bytes, error, &mut refusals)?;
                 }
                 done => return done,
             }
         }
     }
 
+    /// Returns once a write that found the disk full is worth trying again, or else its error.
     #[cold]
+    fn prepare_retry(
+        &self,
+        purpose: Purpose,
+        bytes: u64,
+        full: Error,
+        refusals: &mut u32,
+    ) -> Result<()> {
+        self.writes_waiting.fetch_add(1, Relaxed);
+        scopeguard::defer!(_ = self.writes_waiting.fetch_sub(1, Relaxed));
+        let room = if *refusals < MAX_REFUSALS {
+            *refusals += u32::from(full.io_kind().is_some());
+            self.wait_for_room(purpose, bytes + WRITE_OVERHEAD_BYTES, full)
+        } else {
+            Err(full)
+        };
+        let is_refused = room.as_ref().is_err_and(|error| error.kind() == ErrorKind::DiskFull);
+        self.writes_refused.fetch_add(is_refused.into(), Relaxed);
+        room
+    }
+
     fn wait_for_room(&self, purpose: Purpose, bytes: u64, full: Error) -> Result<()> {
         let may_wait = purpose != Purpose::Records && full.outcome() == Outcome::NotWritten;
         let reclaimer = self.reclaimer.get().and_then(Weak::upgrade).filter(|_| may_wait);

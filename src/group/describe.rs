@@ -144,26 +144,13 @@ impl GroupDescription {
         let mut members: Vec<_> =
             state.assignments(name).flat_map(Assignment::describe_members).collect();
         members.sort_by(|a, b| a.topic.cmp(&b.topic));
-        let mut unmeasured: Vec<(GroupQueue, Result<Arc<Log>>)> = Vec::new();
-        for topic in &info.topics {
-            match state.catalog.find(topic).and_then(|topic| Ok((topic.logs()?, topic))) {
-                Ok((logs, topic)) => unmeasured.extend(
-                    logs.into_iter()
-                        .map(|log| (GroupQueue::of(group.offsets_in(&topic), &log), Ok(log))),
-                ),
-                Err(error) if error.kind() == ErrorKind::NotFound => {}
-                Err(error) => {
-                    let records = group.stored().and_then(|group| group.offsets.get(topic));
-                    unmeasured.extend(records.into_iter().flatten().map(|(queue, record)| {
-                        (GroupQueue::from_record(topic, *queue, Some(record)), Err(error.clone()))
-                    }));
-                }
-            }
-        }
+        let unmeasured = unmeasured_queues(&group, &info);
         drop(group);
         let (mut queues, mut errors) = (Vec::new(), Vec::new());
         for (mut queue, log) in unmeasured {
-            errors.extend(log.and_then(|log| queue.measure(&log)).err());
+            errors.extend(
+                log.and_then(|log| queue.measure(&log).and_then(|()| queue.probe(&log))).err(),
+            );
             queues.push(queue);
         }
         let first = errors.into_iter().min_by_key(|error| error.kind() != ErrorKind::Damaged);
@@ -171,7 +158,44 @@ impl GroupDescription {
     }
 }
 
+/// The group's queues, each with its log, in which the end and the lag are yet to be found.
+fn unmeasured_queues(
+    group: &LockedGroup<'_>,
+    info: &GroupInfo,
+) -> Vec<(GroupQueue, Result<Arc<Log>>)> {
+    let mut unmeasured = Vec::new();
+    for topic in &info.topics {
+        match group.state.catalog.find(topic).and_then(|topic| Ok((topic.logs()?, topic))) {
+            Ok((logs, topic)) => unmeasured.extend(
+                logs.into_iter()
+                    .map(|log| (GroupQueue::of(group.offsets_in(&topic), &log), Ok(log))),
+            ),
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            Err(error) => {
+                let records = group.stored().and_then(|group| group.offsets.get(topic));
+                unmeasured.extend(records.into_iter().flatten().map(|(queue, record)| {
+                    (GroupQueue::from_record(topic, *queue, Some(record)), Err(error.clone()))
+                }));
+            }
+        }
+    }
+    unmeasured
+}
+
 impl GroupQueue {
+    /// The queues of a [`GroupDescription`], without its search for damage.
+    pub(crate) fn all_of(group: LockedGroup<'_>) -> Result<Vec<Self>> {
+        let info = GroupInfo::of(&group.state, group.name).ok_or_else(|| group.not_found())?;
+        let unmeasured = unmeasured_queues(&group, &info);
+        drop(group);
+        let measure = |(mut queue, log): (Self, Result<Arc<Log>>)| {
+            // A queue that cannot be read is left with no lag.
+            _ = log.and_then(|log| queue.measure(&log));
+            queue
+        };
+        Ok(unmeasured.into_iter().map(measure).collect())
+    }
+
     fn from_record(topic: &str, queue: u32, record: Option<&CommittedOffset>) -> Self {
         Self {
             topic: topic.into(),
@@ -200,14 +224,18 @@ impl GroupQueue {
         }
     }
 
-    /// Fills in the end and the lag. Counting reads too little to find damage, so it also tries the
-    /// read that the group would do next.
+    /// Fills in the end and the lag.
     fn measure(&mut self, log: &Log) -> Result<()> {
-        let (offset, end) = (self.offset.unwrap_or(0), log.offsets()?.end);
-        self.end = Some(end);
-        self.lag = Some(position::lag(log, offset)?);
+        self.end = Some(log.offsets()?.end);
+        self.lag = Some(position::lag(log, self.offset.unwrap_or(0))?);
+        Ok(())
+    }
+
+    /// Counting reads too little to find damage, so this tries the read that the group would do next.
+    fn probe(&self, log: &Log) -> Result<()> {
+        let offset = self.offset.min(self.end).unwrap_or(0);
         // A read stops short of damage without an error, and the one after it fails.
-        let next = log::read(log, offset.min(end), &ReadOptions::default().max_bytes(PROBE_BYTES))?;
+        let next = log::read(log, offset, &ReadOptions::default().max_bytes(PROBE_BYTES))?;
         log::read(log, next.next_offset(), &ReadOptions::default().max_messages(1))?;
         log.health.error().map_or(Ok(()), Err)
     }

@@ -73,6 +73,10 @@ impl LockedGroup<'_> {
         self.state.kind(self.name)
     }
 
+    pub(crate) fn member_count(&self) -> Result<usize> {
+        self.kind().map(|_| self.state.member_count(self.name)).ok_or_else(|| self.not_found())
+    }
+
     pub(crate) fn offsets_in<'a>(&'a self, topic: &'a TopicInner) -> TopicOffsets<'a> {
         TopicOffsets { state: &self.state, group: self.name, topic }
     }
@@ -148,8 +152,16 @@ impl LockedGroup<'_> {
     pub(crate) fn create_on_join(&mut self) -> Result<()> {
         let enabled = self.state.config().group_auto_create;
         let old = self.check_auto_creation("group.auto.create", enabled)?;
-        let new = GroupMeta { auto_created: true, idle_since: None };
-        if old.is_some() { Ok(()) } else { self.write(vec![GroupEdit::Meta(Some(new))]) }
+        if old.is_none() {
+            let new = GroupMeta { auto_created: true, idle_since: None };
+            self.write(vec![GroupEdit::Meta(Some(new))])?;
+            self.log_auto_creation();
+        }
+        Ok(())
+    }
+
+    fn log_auto_creation(&self) {
+        tracing::info!(group = self.name, "created a group on demand");
     }
 
     fn activate(&mut self, kind: GroupKind) -> &mut ActiveGroup {
@@ -293,11 +305,15 @@ impl LockedGroup<'_> {
         let old = self.check_commit()?;
         let new = self.meta_after_use(old.is_none_or(|meta| meta.auto_created));
         let meta = (old != Some(new)).then_some(GroupEdit::Meta(Some(new)));
-        let Some((tag, part)) = self.part.as_mut().filter(|_| !edits.is_empty()) else {
-            return self.write(meta.into_iter().chain(edits).collect());
-        };
-        self.state.offsets.write(self.name, Vec::from_iter(meta))?;
-        *part = Some(self.state.offsets.write_part(self.name, &edits, *tag)?);
+        if let Some((tag, part)) = self.part.as_mut().filter(|_| !edits.is_empty()) {
+            self.state.offsets.write(self.name, Vec::from_iter(meta))?;
+            *part = Some(self.state.offsets.write_part(self.name, &edits, *tag)?);
+        } else {
+            self.write(meta.into_iter().chain(edits).collect())?;
+        }
+        if old.is_none() {
+            self.log_auto_creation();
+        }
         Ok(())
     }
 

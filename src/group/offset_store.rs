@@ -100,7 +100,7 @@ impl OffsetStore {
     /// someone waits for a [`PendingSync`].
     pub(super) fn write(&mut self, group: &str, edits: Vec<GroupEdit>) -> Result<()> {
         if !edits.is_empty() {
-            self.last_write = Some(self.append(group, &edits, None)?.in_background());
+            self.last_write = Some(self.append(group, &edits, None)?.begin_sync());
             edits.into_iter().for_each(|edit| self.apply(group, edit));
         }
         Ok(())

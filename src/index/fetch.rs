@@ -118,7 +118,7 @@ pub(super) fn from_batch(
     let hinted = hint.batch().and_then(|file_pos| {
         let from = OffsetIndexEntry { file_pos, ..segment.first_index_entry() };
         let mut cursor = SegmentCursor::new(segment, from).ok()?.for_one_batch();
-        let pos = cursor.next_header().ok()??;
+        let pos = cursor.try_next_header().ok()??;
         (pos.header.base..pos.header.end()).contains(&offset).then_some((cursor, Some(pos)))
     });
     let (mut cursor, pos) = match hinted {

@@ -288,6 +288,11 @@ impl Log {
         self.health.error().or_else(|| self.jobs.first_failure())
     }
 
+    /// The first damage that a read has met in a segment that the log still has.
+    pub(crate) fn damage(&self) -> Option<Error> {
+        self.current().segments.iter().find_map(|segment| segment.damage().cloned())
+    }
+
     /// Runs background work as [`QueueJobs::attempt`] does, unless the log has failed.
     pub(crate) fn attempt<T>(
         &self,

@@ -48,6 +48,8 @@ pub struct ReadOptions<'a> {
     isolation: Isolation,
     /// Whether `max_bytes` may end a read only between appends.
     pub(crate) whole_batches: bool,
+    /// A committed read stops at this offset, as it does at the end.
+    pub(crate) below: u64,
 }
 
 impl Default for ReadOptions<'_> {
@@ -58,6 +60,7 @@ impl Default for ReadOptions<'_> {
             tag: None,
             isolation: Isolation::Committed,
             whole_batches: false,
+            below: u64::MAX,
         }
     }
 }
@@ -163,6 +166,11 @@ impl Messages {
         let bytes = &buffer[item.pos as usize..][..item.layout.len as usize];
         let record = Record { bytes, layout: item.layout };
         MessageRef { queue: self.queue, offset: item.offset, record, buffer }
+    }
+
+    /// The bytes of the batches that it keeps in memory.
+    pub(crate) fn held_bytes(&self) -> usize {
+        self.buffers.iter().map(Bytes::len).sum()
     }
 
     /// Keeps only the messages that are `wanted`.
@@ -314,7 +322,9 @@ pub(crate) fn read_in(
 ) -> Result<Messages> {
     check_within(log, offset, view.end)?;
     let slice = match options.isolation {
-        Isolation::Committed => view.slice().within(offset..view.last_stable().max(offset)),
+        Isolation::Committed => {
+            view.slice().within(offset..view.last_stable().min(options.below).max(offset))
+        }
         Isolation::Uncommitted => view.slice().stored().starting_at(offset),
     };
     let mut read = Messages::new(log.number, offset, slice.end);

@@ -151,8 +151,11 @@ impl Pending {
         Waiting::new(&self.log, Goal::Committed(self.offsets.end, self.token))
     }
 
-    /// Has the background do the sync that [`Pending::wait`] would.
-    pub(crate) fn in_background(self) -> Self {
+    /// Starts the sync that its topic's durability needs, in the background. [`Queue::submit`]
+    /// has done that already, unless it was [deferred](crate::AppendOptions::defer_sync).
+    ///
+    /// [`Queue::submit`]: crate::Queue::submit
+    pub fn begin_sync(self) -> Self {
         if self.durability == Durability::Sync {
             self.sync_soon();
         }

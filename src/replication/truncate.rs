@@ -54,6 +54,6 @@ pub(crate) fn truncate(
 fn copy_below(log: &Log, segment: &Arc<Segment>, offset: u64) -> Result<Arc<Segment>> {
     let origin = SegmentOrigin::Rewritten { end: 0 };
     let mut copy = log.start_rewrite(segment.id.sequence, segment.base, origin)?;
-    IntactRange::below(segment, offset).add_to(&mut copy)?;
+    IntactRange::below(segment, offset).add_to(&mut copy, &mut |_| Ok(()))?;
     copy.finish(offset)
 }

@@ -139,7 +139,7 @@ impl QueueJobs {
         }
         match self.run(task, work) {
             Err(error) if !is_interruption(&error) => {
-                tracing::warn!(%error, ?task, "background work failed, and will be tried again");
+                tracing::error!(%error, ?task, "background work failed, and will be tried again");
                 Err(error)
             }
             done => Ok(done.ok()),

@@ -50,7 +50,10 @@ impl BatchPos {
     /// Turns a failure to decode the batch into an error that names its offsets.
     #[inline(always)]
     fn check<T>(&self, segment: &Segment, decoded: Result<T, DecodeError>) -> Result<T> {
-        decoded.map_err(|error| segment.decode_error(self.file_pos, self.offsets(), &error))
+        decoded.map_err(|error| {
+            let at = self.file_pos;
+            segment.record_damage(at, segment.decode_error(at, self.offsets(), &error))
+        })
     }
 }
 
@@ -93,6 +96,12 @@ impl<'a> SegmentCursor<'a> {
     /// The next batch's header, or `None` at the segment's end.
     #[inline(always)]
     pub(crate) fn next_header(&mut self) -> Result<Option<BatchPos>> {
+        self.try_next_header().map_err(|error| self.segment.record_damage(self.at, error))
+    }
+
+    /// The same where the position is only a hint, so that an error does not show damage.
+    #[inline(always)]
+    pub(crate) fn try_next_header(&mut self) -> Result<Option<BatchPos>> {
         if self.at >= self.len {
             return Ok(None);
         }
@@ -196,7 +205,9 @@ impl<'a> SegmentCursor<'a> {
         let (header, segment) = (&pos.header, self.segment);
         let (at, len) = (pos.file_pos, header.len() as usize);
         let bytes = self.window.cover(&segment.file, at, len, self.read_ahead, self.len);
-        let bytes = &bytes.map_err(|error| segment.read_error(at, pos.offsets(), error))?[..len];
+        let failed =
+            |error| segment.record_damage(at, segment.read_error(at, pos.offsets(), error));
+        let bytes = &bytes.map_err(failed)?[..len];
         pos.check(segment, header.check_body(&bytes[header.header_len.into()..]))?;
         Ok(bytes)
     }

@@ -22,7 +22,7 @@ pub(crate) use salvage::{DamagedRange, IntactRange, KnownSize, Salvage, UnendedT
 pub(crate) use slice::LogSlice;
 
 use crate::disk::Access;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::format::DecodeError;
 use crate::format::batch::BatchHeader;
 use crate::format::manifest::SegmentMeta;
@@ -46,6 +46,8 @@ pub(crate) struct Segment {
     cached_index: CacheSlot<Arc<[OffsetIndexEntry]>>,
     /// Whether the file's header was verified to be this segment's.
     identified: AtomicBool,
+    /// The first damage that a read has met in it.
+    damage: std::sync::OnceLock<Error>,
     is_stale: fn(&Self) -> bool,
 }
 
@@ -89,9 +91,21 @@ impl Segment {
     fn new(dir: &Arc<Dir>, meta: SegmentMeta, capacity: u64, reads: Reads) -> Self {
         let SegmentMeta { id, salt, base, .. } = meta;
         let file = Arc::new(CachedFile::new(dir, id.file_name(), capacity, reads));
-        let (sealed, open, synced_len, cached_index, identified) = Default::default();
+        let (sealed, open, synced_len, cached_index, identified, damage) = Default::default();
         let is_stale = |_: &Self| false;
-        Self { id, salt, base, file, sealed, open, synced_len, cached_index, identified, is_stale }
+        Self {
+            id,
+            salt,
+            base,
+            file,
+            sealed,
+            open,
+            synced_len,
+            cached_index,
+            identified,
+            damage,
+            is_stale,
+        }
     }
 
     pub(crate) fn dir(&self) -> &Arc<Dir> {
@@ -198,7 +212,10 @@ impl Segment {
     /// Checks that the file is this segment's, so that a swapped file is never read as data.
     #[inline]
     pub(crate) fn check_identity(&self) -> Result<()> {
-        if self.identified.load(Ordering::Relaxed) { Ok(()) } else { self.read_header() }
+        if self.identified.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        self.read_header().map_err(|error| self.record_damage(0, error))
     }
 
     #[cold]
@@ -238,6 +255,21 @@ impl Segment {
             Ok(len) => Err(self.decode_error(len, self.base..summary.end, &DecodeError::Truncated)),
             Err(error) => Err(self.read_error(0, self.base..summary.end, error)),
         }
+    }
+
+    /// The first damage that a read has met in it, if any.
+    pub(crate) fn damage(&self) -> Option<&Error> {
+        self.damage.get()
+    }
+
+    /// Keeps the `error` of a read at byte `at`, if that is damage. Beyond the segment's length it
+    /// is none, since recovery reads on there until it meets a torn write.
+    #[cold]
+    fn record_damage(&self, at: u64, error: Error) -> Error {
+        if error.kind() == ErrorKind::Damaged && at < self.summary().len {
+            self.damage.get_or_init(|| error.clone());
+        }
+        error
     }
 
     #[cold]

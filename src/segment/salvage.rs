@@ -82,8 +82,14 @@ impl UnendedTransactions {
 }
 
 impl Salvage {
-    /// Scans a file of `file_len` bytes.
-    pub(crate) fn scan(segment: &Arc<Segment>, file_len: u64, known: KnownSize) -> Result<Self> {
+    /// Scans a file of `file_len` bytes. It tells `reach` the position of each batch, and stops at
+    /// an error.
+    pub(crate) fn scan(
+        segment: &Arc<Segment>,
+        file_len: u64,
+        known: KnownSize,
+        reach: &mut dyn FnMut(u64) -> Result<()>,
+    ) -> Result<Self> {
         let limit = file_len.min(known.len.unwrap_or(u64::MAX));
         let mut cursor =
             SegmentCursor::new(segment, segment.first_index_entry())?.with_limit(limit);
@@ -94,6 +100,7 @@ impl Salvage {
         let mut intact = (HEADER_LEN, segment.base);
         let (mut whole, mut from) = (intact, HEADER_LEN);
         while let Some((at, header)) = cursor.find_next_header(from)? {
+            reach(at)?;
             from = at + header.len();
             if header.base < intact.1 || header.end() > known.end.unwrap_or(u64::MAX) {
                 continue;
@@ -160,12 +167,18 @@ impl IntactRange {
     }
 
     /// Adds its messages to `copy`. Batches that are wholly inside the range are copied unchanged.
-    pub(crate) fn add_to(&self, copy: &mut SegmentBuilder) -> Result<()> {
+    /// It tells `reach` the position of each batch first, and stops at an error.
+    pub(crate) fn add_to(
+        &self,
+        copy: &mut SegmentBuilder,
+        reach: &mut dyn FnMut(u64) -> Result<()>,
+    ) -> Result<()> {
         let (Range { start, end }, segment) = (self.offsets.clone(), &*self.segment);
         let from =
             OffsetIndexEntry { file_pos: self.bytes.start as u32, ..segment.first_index_entry() };
         let mut cursor = SegmentCursor::new(segment, from)?.with_limit(self.bytes.end);
         while let Some(pos) = cursor.advance_to(start)?.filter(|pos| pos.header.base < end) {
+            reach(pos.file_pos)?;
             let header = &pos.header;
             if start <= header.base && header.end() + u64::from(header.continued) <= end {
                 copy.add_batch(pos.header, cursor.read_raw(&pos)?)?;

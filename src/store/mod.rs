@@ -2,8 +2,10 @@
 //!
 //! [`open`] puts it together. Its [`workers`] run the scheduler's [`jobs`], [`journal`] retires
 //! the journal's files, [`memtables`] keeps the key indexes within their memory, and [`space`]
-//! makes room when the disk runs low.
+//! makes room when the disk runs low. [`staging`] clears away staged backups, and [`counters`]
+//! gathers figures for monitoring.
 
+mod counters;
 mod jobs;
 mod journal;
 mod memtables;
@@ -11,11 +13,13 @@ pub(crate) mod nesting;
 pub(crate) mod open;
 mod options;
 mod space;
+pub(crate) mod staging;
 mod workers;
 
 use std::any::Any;
 use std::sync::Arc;
 
+pub use counters::StoreCounters;
 pub(crate) use jobs::maintain;
 pub(crate) use journal::{delete_topic, erase_after, erase_after_deleting};
 pub use options::{CompactionStart, OpenMode, OpenOptions};
@@ -117,6 +121,7 @@ impl StoreInner {
         self.transactions.close();
         self.commit.forget_waiting();
         if lock.is_some() {
+            staging::remove_all(&self.dir);
             let retirement = Retirement::begin(&self.commit.journal);
             closed = closed.and(match retirement.run(Retire::All, |ids| logs.sync(ids)) {
                 // A store that was only read can close on a full disk.

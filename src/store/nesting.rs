@@ -27,6 +27,13 @@ pub(crate) fn check_outside_store(disk: &dyn Disk, path: &Path, store: &Path) ->
     Ok(())
 }
 
+/// Refuses a path anywhere below the directory of any store.
+pub(crate) fn check_outside_stores(disk: &dyn Disk, path: &Path) -> Result<()> {
+    let resolved = disk.resolve(path);
+    let store = resolved.ancestors().skip(1).find(|dir| is_store(disk, dir));
+    store.map_or(Ok(()), |store| Err(inside(path, store)))
+}
+
 fn is_store(disk: &dyn Disk, dir: &Path) -> bool {
     let file = Dir::read_at_path(disk, &dir.join(STORE_FILE));
     matches!(file, Ok(Some(bytes)) if StoreFile::decode(&bytes).is_ok())

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::nesting::check_outside_topics;
 use super::options::{CompactionStart, OpenMode, OpenOptions};
-use super::{CloseGuard, StoreInner};
+use super::{CloseGuard, StoreInner, staging};
 use crate::compaction::CompactionControl;
 use crate::disk::{Access, Disk, LOCK_LEN, LockResult};
 use crate::error::{Error, ErrorKind, IoContext, Result};
@@ -57,6 +57,10 @@ impl OpenOptions {
         }
         let (dir, config) = (directory(file.seed), self.overrides.apply(file.config)?);
         let origin = if is_new { TimelineOrigin::NewStore } else { TimelineOrigin::Unrecorded };
+        if !read_only {
+            // This comes before recovery, which may need the space, and cuts no file that is linked.
+            staging::remove_all(&dir);
+        }
         TimelineFile::load(&dir, origin)?;
         let control = Arc::new(CompactionControl::new(&dir.env, config));
         control.set_paused(self.compaction == CompactionStart::Paused);

@@ -7,7 +7,7 @@ use crate::api::Topic;
 use crate::error::Result;
 use crate::message::MessageRef;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct LogStarts {
     /// The topic's change count, read before the offsets were.
     pub version: u64,

@@ -1,24 +1,34 @@
 //! Following the table: a watch gives its changes, and a view keeps a copy of it.
 //!
 //! Both scan a snapshot, and then run a consumer from the snapshot's checkpoint, so nothing is lost
-//! or repeated in between. A `view` is a `view_map` and its `updater`; a `watch` keeps
-//! `delivered_keys`. Two things change the table without a message, and both need them:
-//! `log_starts` and `unconfirmed_expiry`.
+//! or repeated in between. A `view` is a `view_map` and its `updater`. Two things change the table
+//! without a message, and both need them: `log_starts` and `unconfirmed_expiry`.
+//!
+//! A `watch` has a `watch_reader`, whose `event_filter` keeps `delivered_keys`, and a `read_ahead`,
+//! which keeps the `watch_token`. `watch_options` opens one, with `resume` if it has a token.
 
 mod async_watch;
 mod delivered_keys;
+mod event_filter;
 mod log_starts;
+mod read_ahead;
+mod resume;
 mod unconfirmed_expiry;
 mod updater;
 mod view;
 mod view_map;
 mod watch;
+mod watch_options;
+mod watch_reader;
+mod watch_token;
 
 use bytes::Bytes;
 
 pub use async_watch::AsyncWatch;
 pub use view::TableView;
-pub use watch::{Watch, WatchOptions};
+pub use watch::Watch;
+pub use watch_options::WatchOptions;
+pub use watch_token::WatchToken;
 
 use crate::config::Routing;
 use crate::message::{Message, MessageRef};
@@ -39,7 +49,8 @@ pub enum TableEvent {
         /// Why it has gone.
         reason: RemovalReason,
     },
-    /// All current values have been given, and what follows are changes. It comes once.
+    /// All current values have been given, and what follows are changes. It comes once. For a
+    /// resumed watch, all changes up to when it was opened have been given.
     CaughtUp,
 }
 
@@ -72,7 +83,7 @@ impl TableEvent {
     }
 }
 
-/// Which of a topic's tables a message belongs to: under manual routing each queue is one.
-fn table_of(routing: Routing, message: &MessageRef<'_>) -> u32 {
-    if routing == Routing::Manual { message.queue() } else { 0 }
+/// Which of a topic's tables a queue belongs to: under manual routing each queue is one.
+fn table_of(routing: Routing, queue: u32) -> u32 {
+    if routing == Routing::Manual { queue } else { 0 }
 }

@@ -6,12 +6,20 @@ use crate::api::{Snapshot, Topic};
 use crate::time::Trust;
 
 /// The snapshot's wall time, until that time is confirmed.
-#[derive(Default)]
+#[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct UnconfirmedExpiry(Option<i64>);
 
 impl UnconfirmedExpiry {
     pub(super) fn of(snapshot: &Snapshot) -> Self {
         Self(snapshot.inner.unconfirmed_time())
+    }
+
+    pub(super) fn at(time: Option<i64>) -> Self {
+        Self(time)
+    }
+
+    pub(super) fn time(&self) -> Option<i64> {
+        self.0
     }
 
     /// Whether the clock has gone back so far that some of them may be live.

@@ -56,6 +56,6 @@ fn hash(hasher: KeyHasher, message: MessageRef<'_>) -> u64 {
 fn has_same_key(routing: Routing, message: MessageRef<'_>) -> impl Fn(&Message) -> bool {
     move |other| {
         other.key() == message.key()
-            && table_of(routing, &other.as_ref()) == table_of(routing, &message)
+            && table_of(routing, other.queue()) == table_of(routing, message.queue())
     }
 }

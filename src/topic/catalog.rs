@@ -245,7 +245,9 @@ impl Catalog {
             }
             (opened, _) => opened.map_err(|error| error.with_outcome(Outcome::Unknown)),
         };
-        tracing::info!(topic = name, queues = config.queues, "created a topic");
+        if self.namespace != INTERNAL {
+            tracing::info!(topic = name, queues = config.queues, "created a topic");
+        }
         opened
     }
 

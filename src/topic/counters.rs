@@ -1,14 +1,16 @@
 //! The figures of a queue that are cheap enough to be polled.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::TopicInner;
-use super::stats::{overdue, overdue_since, quarantined};
+use super::stats::{CompactionState, Findings, overdue, overdue_since, quarantined};
 use super::status::WriterProcess;
-use crate::compaction::QueueCompactor;
+use crate::compaction::{self, Family, Garbage, GarbageEstimate, QueueCompactor};
 use crate::error::Result;
 use crate::log::Log;
+use crate::segment::Segment;
 
 /// The statistics of one queue that are known without reading its key index.
 #[derive(Clone, Debug)]
@@ -29,10 +31,14 @@ pub struct QueueCounters {
     pub bytes: u64,
     /// How many of them were garbage in the last estimate of the compactor or of `stats`.
     pub garbage_bytes: u64,
-    /// Whether it or its background work has an error. [`stats`](crate::Topic::stats) says which.
+    /// Whether it or its background work has an error, or a read has met damage in a segment that
+    /// it still has. [`stats`](crate::Topic::stats) says which.
     pub failing: bool,
     /// How long ago a deadline of `max.compaction.lag.ms` passed, if one was missed.
     pub overdue: Option<Duration>,
+    /// What compaction is doing with it, as far as that estimate shows. While compaction is paused
+    /// no estimate is made, and every compacted queue counts as `Paused`. It is never `SetAside`.
+    pub compaction: CompactionState,
 }
 
 pub(crate) fn counters(topic: &TopicInner) -> Result<Vec<QueueCounters>> {
@@ -40,16 +46,33 @@ pub(crate) fn counters(topic: &TopicInner) -> Result<Vec<QueueCounters>> {
     let each = layout.queues.iter().map(|it| (it.log.number, count(&it.compactor, &writer)));
     let mut all: BTreeMap<_, _> = each.collect();
     for family in layout.families() {
-        let estimate = family[0].last_estimate();
-        let obsolete_since = family.iter().filter_map(|it| writer.report(it).obsolete_since).min();
-        for (index, log) in family.iter().map(|queue| &queue.log).enumerate() {
-            let Some(counters) = all.get_mut(&log.number) else { continue };
-            // A segment that was rewritten since the estimate has another id, and counts as clean.
-            let garbage = estimate.iter().filter_map(|it| it.queues.get(index)).flatten();
-            let dead: HashMap<_, _> = garbage.map(|(id, garbage)| (*id, garbage.dead)).collect();
-            counters.garbage_bytes =
-                log.current().segments.iter().filter_map(|it| dead.get(&it.id)).sum();
-            counters.overdue = overdue(log, obsolete_since);
+        let (estimate, config) = (family[0].last_estimate(), family[0].log.config());
+        let reports = Vec::from_iter(family.iter().map(|queue| writer.report(queue)));
+        let obsolete_since = reports.iter().filter_map(|it| it.obsolete_since).min();
+        let garbage = garbage_left(&family, estimate.as_deref());
+        // A paused compactor makes no estimates, so nothing shows that it has no work.
+        let is_due =
+            writer.is_paused || Garbage::sum(&garbage).reaches(config.min_cleanable_dirty_ratio);
+        for (index, queue) in family.iter().enumerate() {
+            let Some(counters) = all.get_mut(&queue.log.number) else { continue };
+            counters.garbage_bytes = garbage[index].dead;
+            counters.overdue = overdue(&queue.log, obsolete_since);
+            let has_tombstones =
+                queue.log.current().segments.iter().any(|it| it.summary().tombstones.is_some());
+            let is_held = || matches!(compaction::holding_group(&family, queue), Ok(Some(_)));
+            let findings = || Findings {
+                is_failing: counters.failing,
+                is_due,
+                has_tombstones,
+                is_held_by_group: has_tombstones && is_held(),
+                is_held_by_transaction: !queue.log.transactions().open().is_empty(),
+                is_lagged: estimate.as_ref().is_some_and(|it| it.is_lagged(index)),
+                has_garbage: counters.garbage_bytes != 0,
+            };
+            counters.compaction = match config.cleanup_policy.compacts() {
+                true => findings().state((&family, index), &reports, &writer),
+                false => CompactionState::Off,
+            };
         }
     }
     // Only a topic with an erasure deadline has its directories listed.
@@ -61,6 +84,21 @@ pub(crate) fn counters(topic: &TopicInner) -> Result<Vec<QueueCounters>> {
         }
     }
     Ok(all.into_values().collect())
+}
+
+/// For each queue, the garbage that `estimate` found in the segments that it still has. One that was
+/// rewritten since has another id, and counts as clean.
+fn garbage_left(family: &Family, estimate: Option<&GarbageEstimate>) -> Vec<Garbage> {
+    let of_queue = |(index, queue): (usize, &Arc<QueueCompactor>)| {
+        let found = estimate.and_then(|it| it.queues.get(index));
+        let found: HashMap<_, _> = found.into_iter().flatten().copied().collect();
+        let clean = |segment: &Segment| Garbage { eligible: segment.summary().len, dead: 0 };
+        let version = queue.log.current();
+        let each =
+            version.segments.iter().map(|it| found.get(&it.id).copied().unwrap_or(clean(it)));
+        Garbage::sum(&Vec::from_iter(each))
+    };
+    family.iter().enumerate().map(of_queue).collect()
 }
 
 fn count(queue: &QueueCompactor, writer: &WriterProcess) -> QueueCounters {
@@ -76,5 +114,6 @@ fn count(queue: &QueueCompactor, writer: &WriterProcess) -> QueueCounters {
         failing: messages.is_err() || writer.report(queue).error.is_some(),
         messages: messages.unwrap_or_else(|_| version.messages()),
         overdue: None,
+        compaction: CompactionState::Clean,
     }
 }

@@ -50,7 +50,7 @@ pub(super) fn submit(topic: &TopicInner, messages: &[NewMessage<'_>]) -> Result<
         RoutedBatch { messages, config, now, appended, pending: Vec::new(), has_written: false };
     if let Err(error) = batch.write_all(topic) {
         // Nobody will wait for the parts that were written.
-        batch.pending.into_iter().for_each(|pending| _ = pending.in_background());
+        batch.pending.into_iter().for_each(|pending| _ = pending.begin_sync());
         return Err(if batch.has_written { error.with_outcome(Outcome::Unknown) } else { error });
     }
     Ok(SubmittedBatch { appended: batch.appended, pending: batch.pending })

@@ -206,21 +206,54 @@ impl FamilyStats<'_> {
         let due = estimate.total().reaches(log.config().min_cleanable_dirty_ratio)
             || compaction::is_due(family)?;
         stats.held_by_group = compaction::holding_group(family, queue)?.map(|it| it.to_string());
+        let findings = Findings {
+            is_failing: stats.trouble.is_some(),
+            is_due: due,
+            has_tombstones: stats.tombstones != 0,
+            is_held_by_group: stats.held_by_group.is_some(),
+            is_held_by_transaction: stats.held_by_transaction.is_some(),
+            is_lagged: estimate.is_lagged(index),
+            has_garbage: stats.garbage_bytes != 0,
+        };
+        Ok(findings.state((family, index), reports, writer))
+    }
+}
+
+/// What decides the state of a compacted queue, besides the reports on its family.
+pub(super) struct Findings {
+    pub is_failing: bool,
+    pub is_due: bool,
+    pub has_tombstones: bool,
+    pub is_held_by_group: bool,
+    pub is_held_by_transaction: bool,
+    pub is_lagged: bool,
+    pub has_garbage: bool,
+}
+
+impl Findings {
+    pub(super) fn state(
+        &self,
+        (family, index): (&Family, usize),
+        reports: &[QueueReport],
+        writer: &WriterProcess,
+    ) -> CompactionState {
+        let (queue, ends) = (&family[index], &family[index].log.ends);
         let is_pinned = reports.iter().any(|report| report.pinned);
-        Ok(match () {
-            () if stats.trouble.is_some() || reports[0].error.is_some() => Failing,
+        let has_obsolete = reports[..=index].iter().any(|it| it.fully_compacted_to.is_some());
+        match () {
+            () if self.is_failing || reports[0].error.is_some() => Failing,
             () if writer.is_compacting(queue) => Running,
-            () if due && writer.is_absent() => NotRunning,
-            () if due && writer.is_paused => Paused,
-            () if due => Due,
-            () if is_pinned && (in_obsolete.is_some() || stats.tombstones != 0) => HeldBySnapshot,
-            () if stats.held_by_group.is_some() => HeldByGroup,
-            () if stats.held_by_transaction.is_some() => HeldByTransaction,
-            () if log.ends.high_watermark() < log.ends.acknowledged() => AboveHighWatermark,
-            () if estimate.is_lagged(index) => InsideLag,
-            () if stats.garbage_bytes != 0 => BelowRatio,
+            () if self.is_due && writer.is_absent() => NotRunning,
+            () if self.is_due && writer.is_paused => Paused,
+            () if self.is_due => Due,
+            () if is_pinned && (has_obsolete || self.has_tombstones) => HeldBySnapshot,
+            () if self.is_held_by_group => HeldByGroup,
+            () if self.is_held_by_transaction => HeldByTransaction,
+            () if ends.high_watermark() < ends.acknowledged() => AboveHighWatermark,
+            () if self.is_lagged => InsideLag,
+            () if self.has_garbage => BelowRatio,
             () => Clean,
-        })
+        }
     }
 }
 

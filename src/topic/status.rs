@@ -36,10 +36,14 @@ impl WriterProcess {
     /// The writer's report on a queue. An error that this process has met itself comes first.
     pub(super) fn report(&self, queue: &QueueCompactor) -> QueueReport {
         if self.is_this_process {
-            return queue.report();
+            let report = queue.report();
+            return QueueReport { error: report.error.or_else(|| queue.log.damage()), ..report };
         }
         let report = self.status.as_ref().and_then(|status| status.queues.get(&queue.log.queue_id));
         let report = report.cloned().unwrap_or_default();
-        QueueReport { error: queue.log.error().or(report.error), ..report }
+        QueueReport {
+            error: queue.log.error().or_else(|| queue.log.damage()).or(report.error),
+            ..report
+        }
     }
 }

@@ -41,7 +41,7 @@ pub(crate) fn append_newer(
     if let Err(error) = batch.write_all(topic, named) {
         let error = if has_written(&batch) { error.with_outcome(Outcome::Unknown) } else { error };
         // Nobody will wait for the parts that were written.
-        batch.pending.into_iter().for_each(|pending| _ = pending.in_background());
+        batch.pending.into_iter().for_each(|pending| _ = pending.begin_sync());
         return Err(error);
     }
     Pending::wait_for_all(&batch.pending)?;

@@ -243,7 +243,7 @@ impl LockedProducer<'_> {
                 .retain(|(_, it)| !(it.is_synced() && it.is_committed().is_ok_and(|is| is)));
         }
         unacknowledged.push((batch.sequence, pending.clone()));
-        Ok(pending.in_background())
+        Ok(pending.begin_sync())
     }
 
     /// Ends its open transaction. Asking again for the same outcome does nothing.
@@ -432,7 +432,7 @@ impl LockedProducer<'_> {
         let left = self.time_left().unwrap_or_else(idle_left);
         if left.is_zero() && record.open.is_none() {
             // If this is lost, the producer only expires again.
-            _ = self.coordinator.table.write(&[self.edit(None)])?.in_background();
+            _ = self.coordinator.table.write(&[self.edit(None)])?.begin_sync();
             self.set(None);
             return Ok(NEVER);
         }

@@ -18,12 +18,13 @@ macro_rules! each {
 each!(is_shared: Store, Topic, Queue, Replica, Group, Snapshot, Pending, sim::SimDisk, sim::SimClock);
 each!(is_shared: OpenOptions, ConsumerOptions, WatchOptions, ReadOptions, AppendOptions, sim::Fault);
 each!(is_shared: NewMessage, Message, MessageRef, Messages, MessagesIter, Polled, PolledIter, Headers);
-each!(is_shared: Checkpoint, Shipment, TableEvent, Error, QueueStats, GroupDescription);
+each!(is_shared: Checkpoint, WatchToken, Shipment, TableEvent, Error, QueueStats, GroupDescription);
 each!(is_shared: QueueCounters, VerifyReport, RepairReport, BackupReport, CompactionReport);
 each!(crosses_threads: Consumer, Listener, Delivery, Watch, TableView, Scan, SegmentFile);
 each!(crosses_threads: Install, GroupHold, ResetPlan, Waiting, SortedScan, History);
-each!(crosses_threads: AsyncConsumer, AsyncWatch, Transaction);
+each!(crosses_threads: AsyncConsumer, AsyncWatch, Transaction, StagedBackup);
 each!(is_a_value: StoreConfig, TopicConfig, TopicId, Position, Appended, Offsets, Seek, Condition);
+each!(is_a_value: Progress);
 each!(is_a_value: RemovalReason, Isolation, ProducerEpoch, TransactionId, TransactionOutcome);
 each!(is_shared: TransactionalProducer, ProducerDescription, OpenTransaction, QueueProducer);
 each!(is_an_error: Error, SubmitError);

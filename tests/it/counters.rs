@@ -1,6 +1,6 @@
 //! A queue's counters say what its statistics do, and cost nothing that grows with its keys.
 
-use lastword::Reads;
+use lastword::{CompactionState, GroupOffset, Reads};
 
 use crate::support::rig::*;
 
@@ -39,4 +39,44 @@ fn counters_show_an_erasure_that_is_overdue() {
     assert_eq!(overdue(), Some(2 * HOUR));
     topic.compact().unwrap();
     assert_eq!(overdue(), None);
+}
+
+#[test]
+fn counters_give_the_state_of_compaction_that_the_statistics_do() {
+    use CompactionState::*;
+    let rig = Rig::new();
+    let (topic, queue) = rig.queue("min.cleanable.dirty.ratio=0.9 delete.retention.ms=1m");
+    let assert_state = |state| {
+        rig.pass(HOUR);
+        assert_eq!(
+            (topic.counters().unwrap()[0].compaction, stats(&queue).compaction),
+            (state, state)
+        );
+    };
+    fill(&topic, 0..100, 0);
+    assert_state(Clean);
+    fill(&topic, 0..10, 1);
+    assert_state(BelowRatio);
+    rig.store.group("readers").unwrap().commit(&[GroupOffset::new("t", 0, 110)]).unwrap();
+    topic.delete("key-00000").unwrap();
+    rig.pass(HOUR);
+    topic.compact().unwrap();
+    assert_state(HeldByGroup);
+    topic.alter(|config| config.set("cleanup.policy", "delete")).unwrap();
+    assert_state(Off);
+}
+
+#[test]
+fn a_groups_queues_are_those_of_its_description_and_need_no_read_where_there_are_no_gaps() {
+    let rig = Rig::with(|options| options.reads(Reads::Plain));
+    let (topic, group) = (rig.topic(""), rig.store.group("readers").unwrap());
+    fill(&topic, 0..500, 0);
+    fill(&topic, 200..500, 1);
+    group.commit(&[GroupOffset::new("t", 0, 100)]).unwrap();
+    let before = rig.disk.counts();
+    assert_eq!(group.queues().unwrap()[0].lag, Some(700));
+    assert_eq!(rig.disk.counts(), before);
+    topic.compact().unwrap();
+    assert_eq!(group.queues().unwrap()[0].lag, Some(400));
+    assert_eq!(group.queues().unwrap(), group.describe().unwrap().queues);
 }

@@ -244,6 +244,74 @@ fn a_watch_wakes_for_a_change_after_a_split_and_for_a_trim_and_loses_nothing_whe
 }
 
 #[test]
+fn a_watchs_token_covers_what_was_returned_or_passed_over_and_not_what_was_read_ahead() {
+    let rig = Rig::new();
+    let topic = rig.topic("");
+    let options = || topic.watch().prefix("k");
+    let keys_after = |token| {
+        let mut watch = options().resume(token).open().unwrap();
+        let puts = std::iter::from_fn(|| match watch.poll(Duration::ZERO).unwrap()? {
+            TableEvent::Put(message) => Some(text(message.key())),
+            _ => None,
+        });
+        puts.collect::<Vec<_>>().join(" ")
+    };
+    let mut watch = options().open().unwrap().into_async();
+    assert!(matches!(run(&rig, watch.next()), Ok(TableEvent::CaughtUp)));
+    write(&topic, "k1=1 k2=1 k3=1");
+    assert!(watch.try_next().is_none());
+    assert!(Task::new(watch.next()).poll().is_none());
+    assert_eq!(keys_after(watch.token()), "k1 k2 k3");
+    run(&rig, watch.next()).unwrap();
+    for later in ["k2 k3", "k3"] {
+        assert_eq!(keys_after(watch.token()), later);
+        assert!(matches!(watch.try_next(), Some(Ok(TableEvent::Put(_)))));
+    }
+    assert!(watch.try_next().is_none());
+
+    write(&topic, "other=1 other");
+    assert!(Task::new(watch.next()).run(&rig).is_none());
+    assert_eq!(rig.pass(DAY).tombstones_dropped, 1);
+    assert_eq!(keys_after(watch.token()), "");
+}
+
+#[test]
+fn a_resumed_watch_catches_up_and_then_wakes_for_a_change() {
+    let rig = Rig::new();
+    let topic = rig.topic("");
+    let mut watch = topic.watch().open().unwrap().into_async();
+    run(&rig, watch.next()).unwrap();
+    let mut watch = topic.watch().resume(watch.token()).open().unwrap().into_async();
+    assert!(matches!(run(&rig, watch.next()), Ok(TableEvent::CaughtUp)));
+    let mut task = Task::new(watch.next());
+    assert!(task.run(&rig).is_none());
+    write(&topic, "a=1");
+    assert!(matches!(task.run(&rig), Some(Ok(TableEvent::Put(_)))));
+}
+
+#[test]
+fn a_watch_reads_ahead_no_more_than_its_memory_and_one_message() {
+    for (limit, value_bytes, most) in [(64 << 10, 4000, 8), (64 << 10, 100_000, 1), (0, 1, 1)] {
+        let rig = Rig::new();
+        let topic = rig.topic("queues=2");
+        let put_all =
+            || (0..30).for_each(|key| _ = topic.put([key], vec![0; value_bytes]).unwrap());
+        put_all();
+        let mut watch = topic.watch().max_memory_bytes(limit).open().unwrap().into_async();
+        put_all();
+        let mut events = 0;
+        let next = |watch: &mut lastword::AsyncWatch| Task::new(watch.next()).run(&rig);
+        while let Some(event) = next(&mut watch) {
+            event.unwrap();
+            let read_ahead = 1 + std::iter::from_fn(|| watch.try_next()).count();
+            assert!(read_ahead <= most, "{read_ahead} values of {value_bytes} bytes");
+            events += read_ahead;
+        }
+        assert_eq!(events, 61);
+    }
+}
+
+#[test]
 fn appends_keep_the_order_of_their_first_polls_share_a_sync_and_keep_every_field() {
     let mut rig = Rig::new();
     let topic = rig.topic("queues=4");

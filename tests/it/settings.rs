@@ -76,3 +76,12 @@ fn properties_change_with_the_settings_or_not_at_all_and_are_backed_up() {
     let copy = rig.options.open("copy").unwrap().topic("t").unwrap();
     assert_eq!((&*copy.properties()["owner"], copy.config().segment_bytes), ("shop", 4096));
 }
+
+#[test]
+fn the_stored_settings_lack_this_runs_overrides() {
+    let rig = Rig::new();
+    assert_eq!(rig.store.stored_config(), StoreConfig::default());
+    rig.store.alter(|config| config.set("compaction.threads", "3")).unwrap();
+    let threads = [rig.store.stored_config(), rig.store.config()].map(|it| it.compaction_threads);
+    assert_eq!(threads, [3, 0]);
+}

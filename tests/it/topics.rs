@@ -170,6 +170,25 @@ fn a_deleted_topics_handles_fail_and_its_successor_inherits_nothing() {
 }
 
 #[test]
+fn a_keys_default_queue_is_its_owner_or_under_manual_routing_where_kafka_places_it() {
+    let rig = Rig::new();
+    let create = |name, config| rig.store.create_topic(name, config).unwrap();
+    let keyed = create("keyed", config("queues=5"));
+    let manual = create("manual", config("queues=5").routing(Routing::Manual));
+    let keys = || (0..50).map(|key| format!("key-{key}"));
+    let default = |topic: &Topic, key: &str| topic.default_queue_for(key).unwrap().number();
+    for key in keys() {
+        assert_eq!(default(&manual, &key), keyed.queue_for(&key).unwrap().number());
+    }
+    keyed.split(2).unwrap();
+    for key in keys() {
+        assert_eq!(default(&keyed, &key), keyed.put(&key, "value").unwrap().queue);
+    }
+    let empty = create("empty", config("queues=0").routing(Routing::Manual));
+    refused(empty.default_queue_for("key"), ErrorKind::InvalidInput, "queue");
+}
+
+#[test]
 fn keys_are_placed_where_kafkas_java_producer_places_them() {
     // What Kafka's `Utils.murmur2` returns for these keys.
     let hashes = [

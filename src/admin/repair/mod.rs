@@ -8,6 +8,7 @@ mod queue;
 mod topic;
 mod verify;
 
+use std::ops::ControlFlow;
 use std::path::Path;
 
 pub use queue::QueueRepair;
@@ -15,6 +16,7 @@ pub(super) use queue::{copy_range, start_loss_epoch};
 pub use topic::{ManifestRepair, RepairReport, VerifyReport};
 use verify::JournalCheck;
 
+use super::progress::{Progress, ProgressMeter};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::catalog::{STORE_FILE, StoreFile};
 use crate::format::envelope::FormatVersion;
@@ -65,7 +67,21 @@ impl OpenOptions {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn verify(&self, dir: impl AsRef<Path>, topic: Option<&str>) -> Result<VerifyReport> {
+        self.verify_with(dir, topic, |_| ControlFlow::Continue(()))
+    }
+
+    /// [`verify`](Self::verify), with a progress callback. That is called for each segment, and
+    /// about once a MiB within one. If it returns `Break`, the call fails with
+    /// [`Interrupted`](ErrorKind::Interrupted).
+    pub fn verify_with(
+        &self,
+        dir: impl AsRef<Path>,
+        topic: Option<&str>,
+        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<VerifyReport> {
         let files = StoreFiles::find(&self.platform(), dir.as_ref(), topic, RepairMode::DryRun)?;
+        let meter = &mut ProgressMeter::new("verification", &mut progress);
+        files.topics.iter().try_for_each(|(_, dir)| topic::estimate(dir, meter))?;
         let mut report = VerifyReport::default();
         report.damage.extend(files.damage.clone().into_iter().chain(files.duplicate_topics()));
         let journal = files.check_journal()?;
@@ -74,7 +90,7 @@ impl OpenOptions {
         report.rebuildable.extend(spoilt.map(|name| files.dir.path.join(name)));
         for (name, dir) in &files.topics {
             let known = report.damage.len();
-            let checked = topic::verify(dir, name, &journal, &mut report);
+            let checked = topic::verify(dir, name, &journal, &mut report, meter);
             // A topic may be deleted while it is being checked.
             if dir.is_gone() {
                 report.damage.truncate(known);
@@ -82,7 +98,7 @@ impl OpenOptions {
             }
             checked?;
         }
-        Ok(report)
+        meter.set_remaining(0).map(|()| report)
     }
 
     /// Repairs one topic, or the whole store, in `dir`, and reports what was lost.

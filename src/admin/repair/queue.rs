@@ -113,7 +113,9 @@ impl QueueRepairer {
         let mut sealed = Vec::new();
         for data in &self.check.intact {
             match data {
-                IntactData::Range(range) => sealed.extend(copy_range(range, &self.dir, state)?),
+                IntactData::Range(range) => {
+                    sealed.extend(copy_range(range, &self.dir, state, &mut |_| Ok(()))?)
+                }
                 IntactData::Segment(meta) => {
                     // Without the manifest, nothing proves that a rewrite was synced.
                     if self.check.manifest_lost {
@@ -166,11 +168,12 @@ pub(crate) fn start_loss_epoch(dir: &Dir, state: &mut ManifestState, from: u64) 
 }
 
 /// Copies the messages of `range`, if it has any, to a new, synced segment in `dir`. That takes the
-/// next rewrite number from `state`.
+/// next rewrite number from `state`. `reach` is as for [`IntactRange::add_to`].
 pub(crate) fn copy_range(
     range: &IntactRange,
     dir: &Arc<Dir>,
     state: &mut ManifestState,
+    reach: &mut dyn FnMut(u64) -> Result<()>,
 ) -> Result<Option<SegmentMeta>> {
     state.rewrites += 1;
     let ManifestState { queue_id, generation, rewrites: rewrite, .. } = *state;
@@ -179,7 +182,7 @@ pub(crate) fn copy_range(
     let (salt, origin) = (dir.disk().random(), SegmentOrigin::Recovered { end });
     let header = SegmentHeader { queue_id, id, salt, base, generation, origin };
     let mut copy = SegmentBuilder::new(dir, header, Compression::None)?;
-    range.add_to(&mut copy)?;
+    range.add_to(&mut copy, reach)?;
     let copy = (copy.len() > HEADER_LEN).then(|| copy.finish(end)).transpose()?;
     Ok(copy.map(|copy| copy.meta(copy.summary())))
 }

@@ -1,5 +1,6 @@
 //! Verifies and repairs a topic from its files, whether it opens or not.
 
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -7,9 +8,12 @@ use super::catch_damage;
 use super::inventory::find_queue_id;
 use super::queue::{QueueRepair, QueueRepairer};
 use super::verify::{JournalCheck, QueueCheck};
+use crate::admin::progress::ProgressMeter;
 use crate::config::{CleanupPolicy, Routing, TopicConfig};
+use crate::disk::Access;
 use crate::error::{Error, Result};
 use crate::format::catalog::{QueueNode, TOPIC_COPY, TOPIC_FILE, TopicFile};
+use crate::format::segment::SegmentId;
 use crate::fs::{Dir, quarantine};
 use crate::topic::manifest::{load_manifest, random_id, save_copy};
 use crate::topic::reshape::{leftover_queues, queue_numbers};
@@ -105,10 +109,32 @@ fn manifest_from_directories(dir: &Dir, name: &str) -> Result<TopicFile> {
     Ok(TopicFile { name: name.into(), config, nodes, ..TopicFile::default() })
 }
 
+/// Adds the length of the topic's segment files to the estimate. Whatever cannot be read here is
+/// left for the check to report.
+pub(super) fn estimate(dir: &Dir, meter: &mut ProgressMeter<'_>) -> Result<()> {
+    for queue in queue_numbers(dir).unwrap_or_default().into_iter().map(|it| dir.of_queue(it)) {
+        let names = queue.list().unwrap_or_default();
+        let segments = names.iter().filter(|name| SegmentId::parse(name, ".seg").is_some());
+        let len = |name: &String| queue.open(name, Access::Read).ok()??.len().ok();
+        meter.add_work(segments.filter_map(len).fold(0, u64::saturating_add))?;
+    }
+    Ok(())
+}
+
 /// Reports only damage that two checks in a row find, since a writer may remove files during one.
-fn verify_queue(dir: &Dir, node: &QueueNode, journal: &JournalCheck) -> Result<VerifyReport> {
-    let check =
-        || QueueCheck::run(&Arc::new(dir.of_queue(node.number)), node, journal).map(|it| it.report);
+fn verify_queue(
+    dir: &Dir,
+    node: &QueueNode,
+    journal: &JournalCheck,
+    meter: &mut ProgressMeter<'_>,
+) -> Result<VerifyReport> {
+    let mut last_start = meter.done();
+    let mut check = || {
+        // What the attempt before this one has read is read again.
+        meter.add_work(meter.done() - std::mem::replace(&mut last_start, meter.done()))?;
+        let dir = Arc::new(dir.of_queue(node.number));
+        QueueCheck::run(&dir, node, journal, meter).map(|it| it.report)
+    };
     let mut latest = check();
     for _ in 1..MAX_CHECK_ATTEMPTS {
         if latest.as_ref().is_ok_and(VerifyReport::is_sound) {
@@ -128,6 +154,7 @@ pub(super) fn verify(
     name: &str,
     journal: &JournalCheck,
     report: &mut VerifyReport,
+    meter: &mut ProgressMeter<'_>,
 ) -> Result<()> {
     let RecoveredManifest { file, damage, .. } = recover_manifest(dir, name)?;
     report.damage.extend(damage);
@@ -135,7 +162,7 @@ pub(super) fn verify(
         report.rebuildable.push(dir.path.join(TOPIC_COPY));
     }
     for node in &file.nodes {
-        let queue = verify_queue(dir, node, journal)?;
+        let queue = verify_queue(dir, node, journal, meter)?;
         report.damage.extend(queue.damage);
         report.rebuildable.extend(queue.rebuildable);
         report.queues += 1;
@@ -155,6 +182,8 @@ pub(super) fn repair(
 ) -> Result<()> {
     let RecoveredManifest { file, damage, settings_lost } = recover_manifest(dir, name)?;
     let mut queues = Vec::<QueueRepairer>::new();
+    let never_stop = &mut |_| ControlFlow::Continue(());
+    let meter = &mut ProgressMeter::new("repair", never_stop);
     for node in &file.nodes {
         let (dir, mut ancestor_manifest_lost) = (Arc::new(dir.of_queue(node.number)), false);
         for parent in &node.parents {
@@ -162,7 +191,7 @@ pub(super) fn repair(
             parent.has_children = true;
             ancestor_manifest_lost |= parent.ancestor_manifest_lost || parent.check.manifest_lost;
         }
-        let check = QueueCheck::run(&dir, node, journal)?;
+        let check = QueueCheck::run(&dir, node, journal, meter)?;
         queues.push(QueueRepairer { dir, check, has_children: false, ancestor_manifest_lost });
     }
     if let Some(damage) = damage {

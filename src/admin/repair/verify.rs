@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::inventory::{ExpectedSegment, Inventory};
 use super::{VerifyReport, catch_damage};
+use crate::admin::progress::ProgressMeter;
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::catalog::QueueNode;
 use crate::format::manifest::{self, Manifest, ManifestState, ReplicaMeta, SegmentMeta};
@@ -103,7 +104,12 @@ struct CheckPlan {
 
 impl QueueCheck {
     /// Checks the queue `node` in `dir`, and changes nothing.
-    pub(super) fn run(dir: &Arc<Dir>, node: &QueueNode, journal: &JournalCheck) -> Result<Self> {
+    pub(super) fn run(
+        dir: &Arc<Dir>,
+        node: &QueueNode,
+        journal: &JournalCheck,
+        meter: &mut ProgressMeter<'_>,
+    ) -> Result<Self> {
         let scanned =
             catch_damage(scan(dir, node.queue_id, 0, &[], &|_| Ok(journal.replay.clone())))?;
         let inventory = Inventory::read(dir.clone(), node.queue_id, &journal.replay)?;
@@ -126,9 +132,9 @@ impl QueueCheck {
         let watermarks = &check.state.watermarks;
         check.end = check.end.max(watermarks.log_start);
         check.unerased_since = watermarks.uncompacted_since.unwrap_or(dir.env.time.current());
-        check.read_segments(&inventory, plan)?;
+        check.read_segments(&inventory, plan, meter)?;
         check.names = inventory.names;
-        check.check_indexes(dir)?;
+        check.check_indexes(dir, meter)?;
 
         // The reason why the queue does not open comes first, unless its file is reported already.
         let stale = || dir.damaged(manifest::FILE_NAME, None, "it has lost an edit");
@@ -185,13 +191,21 @@ impl QueueCheck {
     }
 
     /// Takes each offset from the first segment in the plan that has it intact.
-    fn read_segments(&mut self, inventory: &Inventory, plan: CheckPlan) -> Result<()> {
+    fn read_segments(
+        &mut self,
+        inventory: &Inventory,
+        plan: CheckPlan,
+        meter: &mut ProgressMeter<'_>,
+    ) -> Result<()> {
         let (mut covered, mut holes) = (OffsetRanges::default(), Vec::new());
         let mut fully_kept = HashSet::new();
         for expected in &plan.segments {
             let ExpectedSegment { id, file, salt, base, size, .. } = *expected;
             let file_len = inventory.files.get(&file).map_or(0, |file| file.len);
-            let salvage = match Salvage::scan(&inventory.open(expected), file_len, size) {
+            let reach = &mut |at| meter.reach(at).map(drop);
+            let salvage = Salvage::scan(&inventory.open(expected), file_len, size, reach);
+            meter.finish_segment(file_len)?;
+            let salvage = match salvage {
                 // The process that writes the store has replaced it, so it needs no check.
                 Err(error) if error.kind() == ErrorKind::Stale => continue,
                 salvage => salvage?,
@@ -271,9 +285,10 @@ impl QueueCheck {
         }
     }
 
-    fn check_indexes(&mut self, dir: &Arc<Dir>) -> Result<()> {
+    fn check_indexes(&mut self, dir: &Arc<Dir>, meter: &mut ProgressMeter<'_>) -> Result<()> {
         for name in &self.names {
             let is_unusable = if Run::is_file_name(name) {
+                meter.report()?;
                 Run::open(dir, self.state.queue_id, name).is_none_or(|run| run.verify().is_err())
             } else {
                 SegmentId::parse(name, ".idx").is_some()

@@ -69,6 +69,8 @@ pub(crate) fn finish(manifest: &mut ManifestGuard<'_>, readers: Readers) -> Resu
     let report = Recovery { cut: unfinished.cut, skipped };
     if report != Recovery::default() {
         tracing::warn!(queue = log.dir.owner, cut = ?report.cut, skipped = ?report.skipped, "recovered a queue");
+    } else {
+        tracing::info!(queue = log.dir.owner, end, "recovered a queue whole");
     }
     clean_up(log, &sealed, unfinished.orphans.iter());
     log.ends.reset(new_end, new_end, new_end);

@@ -44,6 +44,7 @@ pub struct AppendOptions<'a> {
     pub(crate) transaction: Option<TransactionTag>,
     /// By default it follows from the messages.
     pub(crate) purpose: Option<Purpose>,
+    pub(crate) defers_sync: bool,
 }
 
 impl<'a> AppendOptions<'a> {
@@ -72,6 +73,13 @@ impl<'a> AppendOptions<'a> {
     /// never see it, and the latest one outlives all compaction.
     pub fn host_value(self, value: &'a [u8]) -> Self {
         Self { host_value: Some(value), ..self }
+    }
+
+    /// Starts no sync in the background. The host submits all the appends that it has at hand, and
+    /// then calls [`Pending::begin_sync`](crate::Pending::begin_sync) on each, so that the first
+    /// does not get a sync to itself. Until then [`committed`](crate::Pending::committed) may not resolve.
+    pub fn defer_sync(self) -> Self {
+        Self { defers_sync: true, ..self }
     }
 }
 

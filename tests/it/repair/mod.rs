@@ -2,7 +2,11 @@
 
 mod backup;
 mod manifests;
+mod progress;
 mod segments;
+#[cfg(unix)]
+mod socket;
+mod staged;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;

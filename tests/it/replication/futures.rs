@@ -89,6 +89,21 @@ fn the_stores_threads_sync_what_a_future_waits_for() {
 }
 
 #[test]
+fn deferred_appends_are_committed_once_their_sync_is_begun_or_waited_for() {
+    let mut node = Node::on(Rig::threaded(), "");
+    let defer = |key| {
+        node.queue
+            .submit(&[NewMessage::new(key, "v")], AppendOptions::default().defer_sync())
+            .unwrap()
+    };
+    let begun = ["a", "b"].map(defer).map(|it| it.begin_sync().committed());
+    assert_eq!(begun.map(|it| it.wait_timeout(HOUR).unwrap()), [Some(2); 2]);
+    defer("c").wait().unwrap();
+    node.cut_power(Keep::Nothing);
+    assert!(["a", "b", "c"].iter().all(|key| node.topic.get(key).unwrap().is_some()));
+}
+
+#[test]
 fn a_commit_needs_both_the_sync_and_the_high_watermark() {
     let node = Node::leader("");
     let (first, second) = (submit(&node.queue), submit(&node.queue));

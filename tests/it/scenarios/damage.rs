@@ -50,6 +50,7 @@ fn check_damage_is_named(harm: impl FnOnce(&SimDisk, &[SegmentStats])) {
     };
     let range = error.damage().unwrap().offsets.clone().unwrap();
     assert!(range.start >= 20 && range.contains(&35) && range.end <= 40, "{error}");
+    assert!(topic.counters().unwrap()[0].failing);
     refused(topic.get("key-00015"), ErrorKind::Damaged, &name);
     refused(topic.compact(), ErrorKind::Damaged, &name);
     assert!(before.iter().all(|(file, bytes)| rig.disk.read(file).unwrap().starts_with(bytes)));
@@ -57,13 +58,32 @@ fn check_damage_is_named(harm: impl FnOnce(&SimDisk, &[SegmentStats])) {
     write(&rig.store.topic("other").unwrap(), "b=2");
 }
 
-#[test]
-fn a_flipped_bit_in_a_sealed_segment_is_an_error_that_names_the_range() {
-    let flip = |bytes: &mut Vec<u8>| {
+/// Flips a bit in the value at offset 35.
+fn flip_a_bit(disk: &SimDisk, segments: &[SegmentStats]) {
+    tamper(disk, &segments[1].file, |bytes| {
         let at = bytes.windows(13).position(|text| text == b"round-1-00015").unwrap();
         bytes[at] ^= 1;
-    };
-    check_damage_is_named(|disk, segments| tamper(disk, &segments[1].file, flip));
+    });
+}
+
+#[test]
+fn a_flipped_bit_in_a_sealed_segment_is_an_error_that_names_the_range() {
+    check_damage_is_named(flip_a_bit);
+}
+
+#[test]
+fn damage_that_a_lookup_meets_shows_in_its_queues_health_until_the_segment_is_gone() {
+    let (mut rig, segments) = closed_store();
+    flip_a_bit(&rig.disk, &segments);
+    let (topic, name) = (rig.open(), segments[1].file.to_string_lossy());
+    let queue = topic.queue(0).unwrap();
+    refused(topic.get("key-00015"), ErrorKind::Damaged, &name);
+    assert!(topic.counters().unwrap()[0].failing);
+    refused(stats(&queue).trouble.map_or(Ok(()), Err), ErrorKind::Damaged, &name);
+    assert!(!rig.store.topic("other").unwrap().counters().unwrap()[0].failing);
+
+    queue.trim(40).unwrap();
+    assert!(!topic.counters().unwrap()[0].failing);
 }
 
 #[test]

@@ -239,6 +239,38 @@ fn compaction_spends_no_room_on_files_that_a_snapshot_or_a_backup_keeps() {
 }
 
 #[test]
+fn compaction_spends_no_room_on_files_that_a_staged_backup_keeps() {
+    let stage = |rig: &Rig, _: &Topic| rig.store.stage_backup(|_| ControlFlow::Continue(()));
+    is_refused_while(|rig, topic| stage(rig, topic).unwrap(), "no more", |_, held| drop(held));
+}
+
+#[test]
+fn a_staged_backup_leaves_the_room_that_compaction_needs() {
+    // Where links are refused, the disk runs low part of the way through the copy.
+    for has_links in [true, false] {
+        let rig = on_disk_of(6 * MIB, Rig::new());
+        let topic = rig.topic("");
+        load(&topic, 0..3 * PER_MIB, 0);
+        if has_links {
+            fill_up(&topic, 3 * PER_MIB);
+        } else {
+            rig.disk.inject(Fault::new(Effect::Fail).on(OperationKind::Link).always());
+        }
+        let (before, mut peak) = (rig.disk.used_bytes(), 0);
+        let staged = rig.store.stage_backup(|_| {
+            peak = peak.max(rig.disk.used_bytes());
+            ControlFlow::Continue(())
+        });
+        refused(staged, ErrorKind::DiskFull, "kept for compaction");
+        // Writers leave two 32nds of the disk, less the reserve.
+        assert!(peak <= before.max(6 * MIB - 5 * MIB / 16), "{peak} after {before}");
+        assert_eq!(rig.disk.used_bytes(), before);
+        topic.delete(0_u32.to_be_bytes()).unwrap();
+        assert_sound(&rig);
+    }
+}
+
+#[test]
 fn a_large_write_is_not_starved_by_small_ones_and_one_that_cannot_fit_is_refused() {
     let rig = on_disk_of(8 * MIB, Rig::new());
     let (topic, is_done) = (rig.topic("durability=buffered"), AtomicBool::new(false));
@@ -359,4 +391,19 @@ fn a_killed_store_on_a_small_disk_has_room_to_recover() {
     let topic = rig.open();
     load(&topic, 0..PER_MIB, 1);
     assert_table(&topic, 0..5 * PER_MIB, |key| (key < PER_MIB).into());
+}
+
+#[test]
+fn the_stores_counters_show_a_disk_that_fills_up_and_the_write_that_it_refuses() {
+    assert_eq!(Rig::new().store.counters().free_bytes, None);
+    let rig = on_disk_of(4 * MIB, Rig::new());
+    let topic = rig.topic("");
+    let empty = rig.store.counters();
+    assert!(empty.writable_bytes > Some(2 * MIB) && empty.writable_bytes < empty.free_bytes);
+    assert_eq!((empty.space_is_low, empty.writes_refused), (false, 0));
+    fill_up(&topic, 0);
+    let full = rig.store.counters();
+    assert_eq!(full.free_bytes, Some(4 * MIB - rig.disk.used_bytes()));
+    assert!(full.writable_bytes < Some(MIB / 16));
+    assert_eq!((full.space_is_low, full.writes_waiting, full.writes_refused), (true, 0, 1));
 }

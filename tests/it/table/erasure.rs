@@ -1,5 +1,7 @@
 //! Erasure by the deadline that `max.compaction.lag.ms` sets.
 
+use std::ops::ControlFlow::Continue;
+
 use lastword::sim::{Effect, Fault, OperationKind};
 use lastword::{CompactionState, NewMessage, OpenMode, Queue, Topic};
 
@@ -108,6 +110,31 @@ fn a_snapshot_postpones_erasure_and_shows_as_the_cause() {
     rig.pass(2 * HOUR);
     assert_overdue(&rig, &queue, CompactionState::HeldBySnapshot);
     drop(snapshot);
+    assert_erased(&rig, &queue);
+}
+
+#[test]
+fn a_staged_backup_postpones_erasure_as_a_snapshot_does() {
+    let rig = Rig::new();
+    let (_topic, queue) = with_a_replaced_secret(&rig);
+    let staged = rig.store.stage_backup(|_| Continue(())).unwrap();
+    rig.pass(2 * HOUR);
+    assert_overdue(&rig, &queue, CompactionState::HeldBySnapshot);
+    drop(staged);
+    assert_erased(&rig, &queue);
+}
+
+#[test]
+fn a_staged_backup_that_cannot_be_removed_postpones_erasure_until_the_close() {
+    let mut rig = Rig::new();
+    let (_topic, queue) = with_a_replaced_secret(&rig);
+    let staged = rig.store.stage_backup(|_| Continue(())).unwrap();
+    rig.disk.inject(Fault::new(Effect::Fail).path("backup-").always());
+    drop(staged);
+    rig.disk.heal();
+    rig.pass(2 * HOUR);
+    assert_overdue(&rig, &queue, CompactionState::HeldBySnapshot);
+    let queue = rig.reopen().queue(0).unwrap();
     assert_erased(&rig, &queue);
 }
 

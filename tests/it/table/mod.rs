@@ -11,6 +11,8 @@ mod past;
 mod positions;
 mod ranges;
 mod reasons;
+mod resume;
+mod resume_random;
 mod snapshots;
 mod versions;
 mod view;

@@ -10,7 +10,7 @@ use crate::support::{files_ending, tamper};
 
 /// The events that are there to be had, as `key=value`, `-key` and `|` for the marker. Those
 /// before the marker are sorted, since their order is not promised.
-fn try_drain(watch: &mut Watch) -> Result<String> {
+pub(super) fn try_drain(watch: &mut Watch) -> Result<String> {
     let events = std::iter::from_fn(|| watch.poll(Duration::ZERO).transpose());
     let mut words = events.map(|event| event.map(|it| word(&it))).collect::<Result<Vec<_>>>()?;
     let marker = words.iter().position(|word| word == "|").unwrap_or(0);
@@ -18,11 +18,11 @@ fn try_drain(watch: &mut Watch) -> Result<String> {
     Ok(words.join(" "))
 }
 
-fn drain(watch: &mut Watch) -> String {
+pub(super) fn drain(watch: &mut Watch) -> String {
     try_drain(watch).unwrap()
 }
 
-fn tagged(topic: &Topic, key: &str, value: &str, tag: &str) {
+pub(super) fn tagged(topic: &Topic, key: &str, value: &str, tag: &str) {
     topic.append(NewMessage::new(key, value).tag(tag)).unwrap();
 }
 
