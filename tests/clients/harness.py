@@ -1,5 +1,6 @@
 """A server on a free loopback port, and the checks that every client must pass."""
 
+import json
 import os
 import re
 import subprocess
@@ -32,7 +33,7 @@ class Server:
         self.process = None
 
     def cli(self, *arguments):
-        """Runs a command on the store. One that writes needs the server stopped."""
+        """Runs a command on the store, through the server if that is running."""
         return subprocess.run([*self.command, *arguments], check=True, capture_output=True).stdout
 
     def start(self, *options):
@@ -46,6 +47,9 @@ class Server:
             return re.search(r"listening on (\S+)\n", self.log.read_text())
 
         self.address = until(listening, "the server to listen")[1]
+
+    def logged(self, text):
+        until(lambda: text in self.log.read_text(), f"{text!r} in the log")
 
     def stop(self):
         self.process.terminate()
@@ -128,6 +132,34 @@ class EveryLibrary(EveryClient):
         self.assertEqual(
             [(key, value) for _, key, value in self.read_to_end("orders", None)], pairs
         )
+
+    def test_the_command_line_shows_members_and_resets_their_group_once_they_have_left(self):
+        self.server.start()
+        self.server.cli("topic", "create", "jobs", "--queues", "2", "--set", "routing=manual")
+        self.produce("jobs", [(b"k", b"v")])
+        member = self.member("jobs")
+        until(lambda: member.step() and member.keys, "the message")
+        member.commit()
+        group = json.loads(self.server.cli("group", "list", "--json"))["group"]
+
+        def describe():
+            return json.loads(self.server.cli("group", "describe", group, "--json"))
+
+        (shown,) = describe()["members"]
+        self.assertEqual((shown["host"], shown["assignment"]), ("127.0.0.1", {"jobs": [0, 1]}))
+        self.assertIn("kafka", shown["client_id"])
+        text = self.server.cli("group", "describe", group).decode()
+        self.assertRegex(text, rf"{re.escape(shown['client_id'])} +127\.0\.0\.1 +jobs 0")
+        reset = ["group", "reset", group, "jobs", "--to", "earliest"]
+        with self.assertRaises(subprocess.CalledProcessError) as refused:
+            self.server.cli(*reset)
+        self.assertIn(b"in use", refused.exception.stderr)
+
+        member.close()
+        until(lambda: not describe()["members"], "the member to leave")
+        self.server.cli(*reset)
+        again = self.member("jobs")
+        until(lambda: again.step() and again.keys, "the message again")
 
     def test_two_consumers_rebalance_commit_and_resume_after_a_kill(self):
         self.server.start()

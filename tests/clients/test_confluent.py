@@ -191,7 +191,7 @@ class Confluent(ConfluentCase, EveryLibrary):
         consumer = self.member("jobs").consumer
         (event,) = until(lambda: consumer.consume(1, 0.1), "the error")
         self.assertEqual(event.error().name(), "GROUP_ID_NOT_FOUND")
-        self.assertIn("group create", self.server.log.read_text())
+        self.server.logged("group create")
 
     def test_a_split_topic_is_read_and_not_written(self):
         self.server.cli("topic", "create", "split")
@@ -201,4 +201,4 @@ class Confluent(ConfluentCase, EveryLibrary):
         self.assertEqual(self.read_to_end("split", None), [(0, b"k", b"v")])
         error = self.refusal(lambda: self.produce("split", [(b"k", b"w")], partition=1))
         self.assertEqual(error.name(), "INVALID_RECORD")
-        self.assertIn("split or merged", self.server.log.read_text())
+        self.server.logged("split or merged")

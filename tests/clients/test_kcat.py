@@ -90,7 +90,7 @@ class Kcat(Case, EveryClient):
         self.server.start()
         pairs = [(b"key-%d" % n, b"v") for n in range(100)]
         self.assertNotEqual(self.produce("keyed", pairs, check=False).returncode, 0)
-        self.assertIn("murmur2", self.server.log.read_text())
+        self.server.logged("murmur2")
 
         self.produce("keyed", pairs, "-X", "partitioner=murmur2_random")
         self.assertEqual({pair[1:] for pair in self.read_to_end("keyed", None)}, set(pairs))

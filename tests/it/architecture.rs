@@ -29,8 +29,17 @@ const LIBRARY: &[&[&str]] = &[
     &["table"],
     &["fuzzing", "lib"],
 ];
-const BINARY: &[&[&str]] =
-    &[&["process"], &["output"], &["import"], &["bench"], &["server"], &["cli"], &["main"]];
+const BINARY: &[&[&str]] = &[
+    &["process"],
+    &["output"],
+    &["model"],
+    &["import"],
+    &["bench"],
+    &["server"],
+    &["client"],
+    &["cli"],
+    &["main"],
+];
 const SERVER_SERVICE: &str = "server/service/";
 
 /// Each file's path below `root`, and its code without comments and unit tests.

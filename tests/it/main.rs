@@ -21,6 +21,8 @@ mod deletes;
 mod format;
 mod futures;
 mod gaps;
+#[cfg(all(feature = "cli", unix))]
+mod http;
 mod journal;
 mod manifest;
 mod model;

@@ -2,9 +2,11 @@
 //!
 //! ```text
 //! cli/      the commands: their arguments, their help, and opening the store
-//! server/   the Kafka server
+//! client/   the HTTP client through which they reach a server
+//! server/   the service, and Kafka and HTTP on top of it
 //! bench/    the load generator
 //! import/   from files and pipes to messages
+//! model/    what the operations take and give
 //! output/   from messages and figures to standard output and standard error
 //! process/  exit statuses, signals and other dealings with the operating system
 //! ```
@@ -15,7 +17,9 @@
 
 mod bench;
 mod cli;
+mod client;
 mod import;
+mod model;
 mod output;
 mod process;
 mod server;

@@ -5,7 +5,8 @@ use std::io::Write;
 use flate2::{Compression, write::GzEncoder};
 use serde_json::json;
 
-use super::harness::{Shell, assert_has, lines};
+use super::harness::{assert_has, lines};
+use super::modes::{Mode, apply, test_in_every_mode};
 
 fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut file = GzEncoder::new(Vec::new(), Compression::fast());
@@ -13,11 +14,11 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
     file.finish().unwrap()
 }
 
-#[test]
-fn a_spreadsheets_export_is_read_as_it_was_saved() {
+#[apply(test_in_every_mode)]
+fn a_spreadsheets_export_is_read_as_it_was_saved(mode: Mode) {
     let text = "\u{feff}sep=;\r\nStock;;\r\n\r\n SKU ;Name;Price\r\n007;\"Tür\n门\";1,50\r\n;;";
     let file = gzip(&text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>());
-    let shell = Shell::with_topic("");
+    let shell = mode.with_topic("");
     shell.write("STOCK.CSV.GZ", file);
 
     shell.run("produce t STOCK.CSV.GZ").fails(2, &["--key-field", "0 messages"]);
@@ -28,8 +29,8 @@ fn a_spreadsheets_export_is_read_as_it_was_saved() {
     assert_eq!(shell.table(), [("007".into(), row.into())].into());
 }
 
-#[test]
-fn every_format_is_found_by_content_or_named_by_flag() {
+#[apply(test_in_every_mode)]
+fn every_format_is_found_by_content_or_named_by_flag(mode: Mode) {
     let inputs = [
         ("jsonl", r#"{"key":"k","value":"v"}"#),
         ("json", r#"[{"key":"k","value":"v"}]"#),
@@ -37,7 +38,7 @@ fn every_format_is_found_by_content_or_named_by_flag() {
         ("tsv", "key\tvalue\nk\tv\n"),
         ("kcat", r#"{"topic":"x","partition":2,"offset":5,"ts":9,"key":"k","payload":"v"}"#),
     ];
-    let shell = Shell::with_topic("");
+    let shell = mode.with_topic("");
     for (format, input) in inputs {
         shell.pipe(input, "--no-compactor produce t -").ok();
         shell.pipe(input, &format!("--no-compactor produce t --format {format}")).ok();
@@ -47,9 +48,9 @@ fn every_format_is_found_by_content_or_named_by_flag() {
     assert_eq!(rows.iter().filter(|row| row["key"] == "k" && row["value"] == "v").count(), 15);
 }
 
-#[test]
-fn a_name_in_any_case_settles_what_the_content_leaves_open() {
-    let (shell, text) = (Shell::with_topic(""), "[Stock]\nkey\tvalue\nk\t1,50\n");
+#[apply(test_in_every_mode)]
+fn a_name_in_any_case_settles_what_the_content_leaves_open(mode: Mode) {
+    let (shell, text) = (mode.with_topic(""), "[Stock]\nkey\tvalue\nk\t1,50\n");
     shell.write("rows", text);
     shell.write("ROWS.TSV.GZ", gzip(text.as_bytes()));
     shell.run("produce t rows").fails(2, &["line 1", "JSON", "--format csv"]);
@@ -58,9 +59,9 @@ fn a_name_in_any_case_settles_what_the_content_leaves_open() {
     assert_eq!(shell.table(), [("k".into(), "1,50".into())].into());
 }
 
-#[test]
-fn json_is_nested_128_levels_deep_and_no_more() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn json_is_nested_128_levels_deep_and_no_more(mode: Mode) {
+    let shell = mode.with_topic("");
     let line = |levels: usize| {
         format!(r#"{{"key":"k","value":{}{}}}"#, "[".repeat(levels - 1), "]".repeat(levels - 1))
     };
@@ -71,18 +72,20 @@ fn json_is_nested_128_levels_deep_and_no_more() {
     }
 }
 
-#[test]
-fn a_message_of_the_greatest_size_fits_a_line_however_it_is_spelt_and_a_longer_line_is_refused() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn a_message_of_the_greatest_size_fits_a_line_however_it_is_spelt_and_a_longer_line_is_refused(
+    mode: Mode,
+) {
+    let shell = mode.with_topic("");
     let line = |bytes| format!(r#"{{"key":"","value":"{}"}}"#, r"\u0000".repeat(bytes));
     shell.pipe(line(1 << 20), "produce t").ok();
     shell.pipe(line(2 << 20), "produce t").fails(2, &["line 1", "too long", "max.message.bytes"]);
     assert_eq!(shell.total("end"), 1);
 }
 
-#[test]
-fn a_formula_stays_text_unless_raw_is_given() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn a_formula_stays_text_unless_raw_is_given(mode: Mode) {
+    let shell = mode.with_topic("");
     shell.pipe(r#"{"key":"@k","value":"=SUM(1,2)","timestamp":-5}"#, "produce t").ok();
     let header =
         "queue,offset,timestamp,key,value,tag,headers,expires,tombstone,key_base64,value_base64";
@@ -92,8 +95,8 @@ fn a_formula_stays_text_unless_raw_is_given() {
     shell.run("consume t --format tsv --raw").prints(&["\t@k\t=SUM(1,2)\t"]);
 }
 
-#[test]
-fn csv_and_tsv_read_back_with_their_tombstones_formulas_and_bytes() {
+#[apply(test_in_every_mode)]
+fn csv_and_tsv_read_back_with_their_tombstones_formulas_and_bytes(mode: Mode) {
     let messages = [
         json!({"key": "=a", "value": "x,\"y\"\n\t", "tag": "t", "headers": [["h", null]]}),
         json!({"key": "@bob", "value": "+49 30 123", "tag": "\t", "expires": 9_000_000_000_000u64}),
@@ -104,7 +107,7 @@ fn csv_and_tsv_read_back_with_their_tombstones_formulas_and_bytes() {
         json!({"key": null, "value": "null"}),
         json!({"key": "gone", "value": null}),
     ];
-    let shell = Shell::with_topic("--set cleanup.policy=delete");
+    let shell = mode.with_topic("--set cleanup.policy=delete");
     shell.pipe(lines(&messages), "produce t").ok();
     for (copy, format) in ["csv", "tsv", "csv --raw", "tsv --raw"].iter().enumerate() {
         shell.run(&format!("topic create {copy} --set cleanup.policy=delete")).ok();
@@ -114,9 +117,9 @@ fn csv_and_tsv_read_back_with_their_tombstones_formulas_and_bytes() {
     }
 }
 
-#[test]
-fn what_is_stored_but_may_be_a_mistake_is_noted_once() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn what_is_stored_but_may_be_a_mistake_is_noted_once(mode: Mode) {
+    let shell = mode.with_topic("");
     let seconds = "{\"key\":\"a\",\"value\":1,\"timestamp\":1700000000}\n".repeat(2);
     let cases = [
         (seconds.as_str(), "not seconds"),

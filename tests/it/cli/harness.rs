@@ -5,29 +5,87 @@ use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use super::modes::{Mode, Server};
+
 pub type Table = BTreeMap<String, String>;
 
+/// The number of messages and keys that [`Shell::fill`] writes.
+pub const FILLED: usize = 1500;
+
 /// A directory in which commands run. The store is `store` inside it.
-pub struct Shell(TempDir);
+pub struct Shell {
+    /// While there is none, commands run as on a closed store. It is dropped before the directory.
+    server: Mutex<Option<Server>>,
+    serve_flags: String,
+    mode: Mode,
+    dir: TempDir,
+}
 
 impl Shell {
     pub fn new() -> Self {
-        Self(TempDir::new().unwrap())
+        Mode::Closed.shell()
+    }
+
+    /// A server has made the store already. Without one there is no store yet.
+    pub fn in_mode(mode: Mode, serve_flags: &str) -> Self {
+        let (server, dir) = (Mutex::default(), TempDir::new().unwrap());
+        let shell = Self { server, serve_flags: serve_flags.into(), mode, dir };
+        shell.start_server();
+        shell
+    }
+
+    pub fn start_server(&self) {
+        if self.mode != Mode::Closed {
+            let server = Server::start(self.command(&format!("serve {}", self.serve_flags)));
+            *self.server.lock().unwrap() = Some(server);
+        }
+    }
+
+    pub fn take_server(&self) -> Option<Server> {
+        self.server.lock().unwrap().take()
+    }
+
+    pub fn server_address(&self) -> String {
+        self.server.lock().unwrap().as_ref().unwrap().address.clone()
+    }
+
+    pub fn signal_server(&self, name: &str) {
+        self.server.lock().unwrap().iter().for_each(|server| server.process.send_signal(name));
+    }
+
+    /// Stops any server for the time of `work`.
+    pub fn while_closed<T>(&self, work: impl FnOnce() -> T) -> T {
+        let was_served = self.take_server().map(Server::stop).is_some();
+        let result = work();
+        if was_served {
+            self.start_server();
+        }
+        result
+    }
+
+    /// Writes the store through the library, with no compaction in the background.
+    pub fn with_store(&self, work: impl FnOnce(&lastword::Store)) {
+        let options = lastword::Store::options().compaction(lastword::CompactionStart::Paused);
+        self.while_closed(|| {
+            let store = options.open(self.path("store")).unwrap();
+            work(&store);
+            store.close().unwrap();
+        });
     }
 
     /// With a topic `t`, created with these options.
     pub fn with_topic(options: &str) -> Self {
-        let shell = Self::new();
-        shell.run(&format!("topic create t {options}")).ok();
-        shell
+        Mode::Closed.with_topic(options)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.dir.path().join(name)
     }
 
     pub fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
@@ -35,10 +93,20 @@ impl Shell {
     }
 
     /// The binary with the words of `line` as arguments, where `''` is an empty one.
+    /// A line that has its own `--dir` or `--server` goes there in every mode.
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_lastword"));
+        command.current_dir(self.dir.path()).env("LASTWORD_DIR", "store");
+        if let Some(server) = &*self.server.lock().unwrap()
+            && self.mode == Mode::Remote
+        {
+            // No store can be opened or made there.
+            command.env("LASTWORD_DIR", "/dev/null/store");
+            if !line.split_whitespace().any(|word| ["--dir", "--server"].contains(&word)) {
+                command.args(["--server", &format!("http://{}", server.address)]);
+            }
+        }
         command.args(line.split_whitespace().map(|word| if word == "''" { "" } else { word }));
-        command.current_dir(self.0.path()).env("LASTWORD_DIR", "store");
         command.env_remove("CLICOLOR_FORCE").env_remove("NO_COLOR");
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
@@ -62,6 +130,19 @@ impl Shell {
         })
     }
 
+    /// Gives `t` more bytes than the pipes and sockets on their way to a test can hold.
+    pub fn fill(&self) {
+        let value = "v".repeat(16 << 10);
+        let keys = Vec::from_iter((0..FILLED).map(|n| format!("key-{n}")));
+        let messages =
+            Vec::from_iter(keys.iter().map(|key| lastword::NewMessage::new(key, &value)));
+        self.run("topic alter t --set compression.type=none").ok();
+        self.with_store(|store| {
+            let topic = store.topic("t").unwrap();
+            messages.chunks(100).for_each(|batch| _ = topic.append_batch(batch).unwrap());
+        });
+    }
+
     pub fn table(&self) -> Table {
         let rows = self.run("table t").rows();
         let table = replay(&rows);
@@ -83,12 +164,25 @@ impl Shell {
         files_under(&self.path("store"))
     }
 
+    /// The same without the status that a server publishes when it likes.
+    pub fn stored_files(&self) -> BTreeMap<PathBuf, Vec<u8>> {
+        let mut files = self.files();
+        if self.mode != Mode::Closed {
+            files.retain(|path, _| path.with_extension("") != self.path("store/status"));
+        }
+        files
+    }
+
     pub fn segments(&self) -> Vec<PathBuf> {
         self.files().into_keys().filter(|path| path.extension() == Some("seg".as_ref())).collect()
     }
 
     /// Flips a bit of `text` where a segment holds it, and returns that segment's name.
     pub fn damage(&self, text: &str) -> String {
+        self.while_closed(|| self.flip_bit(text))
+    }
+
+    fn flip_bit(&self, text: &str) -> String {
         for path in self.segments() {
             let mut bytes = fs::read(&path).unwrap();
             if let Some(at) = bytes.windows(text.len()).position(|w| w == text.as_bytes()) {
@@ -104,7 +198,25 @@ impl Shell {
 fn files_under(path: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     match fs::read_dir(path) {
         Ok(entries) => entries.flat_map(|entry| files_under(&entry.unwrap().path())).collect(),
-        Err(_) => [(path.to_owned(), fs::read(path).unwrap())].into(),
+        // A server's socket has no bytes, and its temporary files come and go.
+        Err(_) => fs::read(path).map(|bytes| (path.to_owned(), bytes)).into_iter().collect(),
+    }
+}
+
+/// Every directory and file from `path` down, itself included.
+pub fn tree(path: &Path) -> Vec<PathBuf> {
+    let children = fs::read_dir(path).into_iter().flatten().flatten();
+    children.flat_map(|entry| tree(&entry.path())).chain([path.to_owned()]).collect()
+}
+
+/// For a change in another process that no pipe tells of. The limit only ends a test that hangs.
+#[track_caller]
+#[allow(clippy::disallowed_methods, reason = "other processes run on real time")]
+pub fn wait_until(mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < Duration::from_secs(120), "it never happened");
+        std::thread::sleep(Duration::from_millis(1));
     }
 }
 
@@ -149,20 +261,32 @@ impl Running {
     #[cfg(unix)]
     pub fn signal(&mut self, name: &str) -> Ended {
         let _open = self.child.stdin.take();
-        let kill = format!("kill -{name} {}", self.child.id());
-        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+        self.send_signal(name);
         self.wait()
+    }
+
+    pub fn send_signal(&self, name: &str) {
+        send_signal(&self.child, name);
     }
 
     pub fn wait(&mut self) -> Ended {
         self.child.stdin = None;
         let (mut stdout, mut stderr) = (Vec::new(), String::new());
-        if let Some(output) = &mut self.stdout {
-            output.read_to_end(&mut stdout).unwrap();
-        }
-        self.child.stderr.take().unwrap().read_to_string(&mut stderr).unwrap();
+        let mut errors = self.child.stderr.take().unwrap();
+        // Either may be more than a pipe holds.
+        std::thread::scope(|scope| {
+            scope.spawn(|| errors.read_to_string(&mut stderr).unwrap());
+            if let Some(output) = &mut self.stdout {
+                output.read_to_end(&mut stdout).unwrap();
+            }
+        });
         Ended { status: self.child.wait().unwrap().code(), stdout, stderr }
     }
+}
+
+pub fn send_signal(child: &Child, name: &str) {
+    let kill = format!("kill -{name} {}", child.id());
+    assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
 }
 
 impl Drop for Running {

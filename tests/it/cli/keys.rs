@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
-use super::harness::{Running, Shell};
+use super::harness::Running;
+use super::modes::{Mode, apply, test_in_every_mode};
 
-#[test]
-fn get_gives_the_latest_value_or_status_1() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn get_gives_the_latest_value_or_status_1(mode: Mode) {
+    let shell = mode.with_topic("");
     assert_eq!(shell.run("put t k old").ok(), "{\"queue\":0,\"offset\":0}\n");
     shell.run("put t k -1.5").ok();
     assert_eq!(shell.run("get t k").ok(), "-1.5\n");
@@ -17,24 +18,24 @@ fn get_gives_the_latest_value_or_status_1() {
     assert_eq!(missing.stdout, b"");
 }
 
-#[test]
-fn an_empty_key_is_a_key_and_an_empty_value_is_a_value() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn an_empty_key_is_a_key_and_an_empty_value_is_a_value(mode: Mode) {
+    let shell = mode.with_topic("");
     shell.run("put t '' ''").ok();
     shell.run("compact t").ok();
     assert_eq!(shell.run("get t ''").ok(), "\n");
 }
 
-#[test]
-fn get_gives_a_pipe_the_exact_bytes() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn get_gives_a_pipe_the_exact_bytes(mode: Mode) {
+    let shell = mode.with_topic("");
     shell.pipe(r#"{"key":"k","value_base64":"G/8A"}"#, "produce t").ok();
     assert_eq!(shell.run("get t k").stdout, b"\x1b\xff\0\n");
 }
 
-#[test]
-fn a_condition_that_is_not_met_is_status_1_and_writes_nothing() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn a_condition_that_is_not_met_is_status_1_and_writes_nothing(mode: Mode) {
+    let shell = mode.with_topic("");
     shell.run("put t k 1 --if-offset 0").fails(1, &[]);
     shell.run("put t k 1 --if-absent").ok();
     shell.run("put t k 2 --if-absent").fails(1, &["offset 0"]);
@@ -44,9 +45,9 @@ fn a_condition_that_is_not_met_is_status_1_and_writes_nothing() {
     assert_eq!(shell.run("delete t k --if-offset 1").offsets(), [2]);
 }
 
-#[test]
-fn a_time_to_live_shows_as_a_deadline_and_ends_in_a_tombstone() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn a_time_to_live_shows_as_a_deadline_and_ends_in_a_tombstone(mode: Mode) {
+    let shell = mode.with_topic("");
     shell.run("put t lease v --ttl 2h --tag lock --header owner=a").ok();
     let lease = &shell.run("get t lease --json").rows()[0];
     let [expires, timestamp] = ["expires", "timestamp"].map(|name| lease[name].as_i64().unwrap());
@@ -62,27 +63,27 @@ fn a_time_to_live_shows_as_a_deadline_and_ends_in_a_tombstone() {
     assert_eq!((left.len(), &left[0]["value"]), (1, &json!(null)));
 }
 
-#[test]
-fn a_header_keeps_its_spaces() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn a_header_keeps_its_spaces(mode: Mode) {
+    let shell = mode.with_topic("");
     let mut put = shell.command("put t k v --header");
     put.arg("a = b=c ");
     Running::from(put).wait().ok();
     assert_eq!(shell.run("get t k --json").rows()[0]["headers"], json!([["a ", " b=c "]]));
 }
 
-#[test]
-fn table_filters_by_prefix() {
-    let shell = Shell::with_topic("--queues 3");
+#[apply(test_in_every_mode)]
+fn table_filters_by_prefix(mode: Mode) {
+    let shell = mode.with_topic("--queues 3");
     let rows = "key,value\nuser/1,a\nuser/2,b\nteam/1,c\nuser/2,\n";
     shell.pipe(rows, "produce t --empty-deletes").ok();
     let rows = shell.run("table t --prefix user/").rows();
     assert_eq!((rows.len(), &rows[0]["key"]), (1, &json!("user/1")));
 }
 
-#[test]
-fn under_manual_routing_each_queue_is_its_own_table() {
-    let shell = Shell::with_topic("--queues 2 --set routing=manual");
+#[apply(test_in_every_mode)]
+fn under_manual_routing_each_queue_is_its_own_table(mode: Mode) {
+    let shell = mode.with_topic("--queues 2 --set routing=manual");
     shell.run("put t k v").fails(2, &["--queue"]);
     shell.pipe("key,value\nk,v\n", "produce t").fails(2, &["--queue"]);
     shell.run("put t k zero --queue 0").ok();
@@ -93,9 +94,9 @@ fn under_manual_routing_each_queue_is_its_own_table() {
     assert_eq!(shell.run("get t k").ok(), "zero\n");
 }
 
-#[test]
-fn under_key_routing_the_wrong_queue_is_refused() {
-    let shell = Shell::with_topic("--queues 2");
+#[apply(test_in_every_mode)]
+fn under_key_routing_the_wrong_queue_is_refused(mode: Mode) {
+    let shell = mode.with_topic("--queues 2");
     let owner = shell.run("put t k v").rows()[0]["queue"].as_u64().unwrap();
     shell.run(&format!("put t k v --queue {owner}")).ok();
     shell.run(&format!("put t k v --queue {}", 1 - owner)).fails(2, &["queue"]);

@@ -5,18 +5,19 @@ use std::time::Duration;
 use lastword::{NewMessage, Store};
 
 use super::harness::{Running, Shell, assert_has, history, lines};
+use super::modes::{Mode, Server, apply, test_in_every_mode};
 
 /// A topic that holds `count` messages for `keys` keys, never compacted.
-fn written(options: &str, count: usize, keys: usize) -> Shell {
-    let shell = Shell::with_topic(options);
+fn written(mode: Mode, options: &str, count: usize, keys: usize) -> Shell {
+    let shell = mode.with_topic(options);
     shell.write("in", lines(&history(count, keys)));
     shell.run("--no-compactor produce t in --batch 50").ok();
     shell
 }
 
-#[test]
-fn stats_draws_live_and_dead_shares_and_counts_truly() {
-    let shell = written("--set segment.bytes=4KiB", 1000, 20);
+#[apply(test_in_every_mode)]
+fn stats_draws_live_and_dead_shares_and_counts_truly(mode: Mode) {
+    let shell = written(mode, "--set segment.bytes=4KiB", 1000, 20);
     let drawn = |shell: &Shell| shell.run("stats t").ok().lines().nth(3).unwrap().to_owned();
     assert_has(&drawn(&shell), &["1,000", "░│░", "█"]);
     assert_eq!(shell.total("segments"), shell.segments().len() as u64);
@@ -32,9 +33,11 @@ fn stats_draws_live_and_dead_shares_and_counts_truly() {
     );
 }
 
-#[test]
-fn stats_gives_the_bytes_of_the_files_and_adds_up_its_queues() {
-    let shell = written("--queues 2 --set segment.bytes=4KiB", 300, 20);
+#[apply(test_in_every_mode)]
+fn stats_gives_the_bytes_of_the_files_and_adds_up_its_queues(mode: Mode) {
+    let shell = written(mode, "--queues 2 --set segment.bytes=4KiB", 300, 20);
+    // A segment that a server appends to is padded until it is closed.
+    shell.while_closed(|| ());
     let on_disk: u64 = shell.segments().iter().map(|file| file.metadata().unwrap().len()).sum();
     assert_eq!(shell.total("bytes"), on_disk);
     let topic = &shell.run("stats t --json").rows()[0];
@@ -46,23 +49,28 @@ fn stats_gives_the_bytes_of_the_files_and_adds_up_its_queues() {
     assert_eq!(shell.total("tombstones"), tombstones as u64);
 }
 
-#[test]
-fn stats_shows_an_overdue_erasure_with_its_cause_until_it_is_done() {
-    let shell = written("", 100, 5);
+#[apply(test_in_every_mode)]
+fn stats_shows_an_overdue_erasure_with_its_cause_until_it_is_done(mode: Mode) {
+    let shell = written(mode, "", 100, 5);
     assert!(shell.queues()[0]["overdue_ms"].is_null());
     shell.run("topic alter t --set max.compaction.lag.ms=1").ok();
     shell.run("stats").prints(&["erasure overdue"]);
-    shell.run("stats t").prints(&["erasure is overdue by", "no process is writing"]);
+    let cause = if mode == Mode::Closed { "no process is writing" } else { "paused" };
+    shell.run("stats t").prints(&["erasure is overdue by", cause]);
     assert!(shell.total("overdue_ms") > 0);
     shell.run("compact t").ok();
     assert!(shell.queues()[0]["overdue_ms"].is_null() && shell.total("erased_below") == 100);
 }
 
-#[test]
-fn stats_says_why_a_queue_is_not_compacted_yet() {
-    let shell = written("", 1000, 20);
+#[apply(test_in_every_mode)]
+fn stats_says_why_a_queue_is_not_compacted_yet(mode: Mode) {
+    let shell = written(mode, "", 1000, 20);
+    let (state, sentence) = match mode {
+        Mode::Closed => ("not_running", "lastword compact"),
+        Mode::Served | Mode::Remote => ("paused", "paused"),
+    };
     let reasons = [
-        ("min.cleanable.dirty.ratio=0.5", "not_running", "lastword compact"),
+        ("min.cleanable.dirty.ratio=0.5", state, sentence),
         ("min.cleanable.dirty.ratio=1", "below_ratio", "below min.cleanable.dirty.ratio (1)"),
         ("min.compaction.lag.ms=1h", "inside_lag", "younger than min.compaction.lag.ms (1 h)"),
         ("cleanup.policy=delete", "off", "cleanup.policy"),
@@ -77,7 +85,7 @@ fn stats_says_why_a_queue_is_not_compacted_yet() {
 #[cfg(unix)]
 #[test]
 fn stats_says_what_only_the_writing_process_knows() {
-    let shell = written("", 1000, 20);
+    let shell = written(Mode::Closed, "", 1000, 20);
     let says = |state: &str, sentence: &str| {
         assert_eq!(shell.queues()[0]["compaction"], state);
         shell.run("stats t").prints(&[sentence]);
@@ -110,16 +118,16 @@ fn stats_says_what_only_the_writing_process_knows() {
     assert!(!shell.path("store/status").exists());
 }
 
-#[test]
-fn compact_says_what_the_minimum_lag_held_back() {
-    let shell = written("--set min.compaction.lag.ms=1h", 100, 5);
+#[apply(test_in_every_mode)]
+fn compact_says_what_the_minimum_lag_held_back(mode: Mode) {
+    let shell = written(mode, "--set min.compaction.lag.ms=1h", 100, 5);
     shell.run("compact t").prints(&["removed 0 messages", "min.compaction.lag.ms"]);
 }
 
-#[test]
-fn stats_shows_a_failing_queue_beside_the_sound_ones() {
-    let shell = written("--queues 2 --set segment.bytes=1KiB", 400, 20);
-    std::fs::remove_file(&shell.segments()[0]).unwrap();
+#[apply(test_in_every_mode)]
+fn stats_shows_a_failing_queue_beside_the_sound_ones(mode: Mode) {
+    let shell = written(mode, "--queues 2 --set segment.bytes=1KiB", 400, 20);
+    shell.while_closed(|| std::fs::remove_file(&shell.segments()[0]).unwrap());
     let ended = shell.run("stats t --json");
     ended.fails(3, &["missing"]);
     let queues = &ended.printed()[0]["queues"];
@@ -129,9 +137,9 @@ fn stats_shows_a_failing_queue_beside_the_sound_ones() {
     assert!(!shell.run("consume t --queue 1").rows().is_empty());
 }
 
-#[test]
-fn stats_gives_each_reason_once_with_its_queues() {
-    let shell = Shell::with_topic("--queues 7 --set routing=manual");
+#[apply(test_in_every_mode)]
+fn stats_gives_each_reason_once_with_its_queues(mode: Mode) {
+    let shell = mode.with_topic("--queues 7 --set routing=manual");
     shell.pipe(lines(&history(100, 5)), "--no-compactor produce t --queue 4").ok();
     shell.run("stats t").prints(&["queues 0-3, 5, 6: nothing", "queue 4: not compacted yet"]);
 }
@@ -147,9 +155,9 @@ fn stats_says_that_a_hosts_high_watermark_holds_a_queue_back() {
     shell.run("stats t").prints(&["above the host's high watermark"]);
 }
 
-#[test]
-fn colour_is_for_terminals_that_have_not_declined_it() {
-    let shell = written("", 100, 5);
+#[apply(test_in_every_mode)]
+fn colour_is_for_terminals_that_have_not_declined_it(mode: Mode) {
+    let shell = written(mode, "", 100, 5);
     let coloured = |variables: &[(&str, &str)]| {
         let mut command = shell.command("stats t");
         command.envs(variables.iter().copied());
@@ -160,9 +168,9 @@ fn colour_is_for_terminals_that_have_not_declined_it() {
     assert!(!coloured(&[("CLICOLOR_FORCE", "1"), ("NO_COLOR", "1")]));
 }
 
-#[test]
-fn inspect_lists_batches_and_goes_on_past_a_damaged_one() {
-    let shell = written("--set compression.type=none", 150, 1000);
+#[apply(test_in_every_mode)]
+fn inspect_lists_batches_and_goes_on_past_a_damaged_one(mode: Mode) {
+    let shell = written(mode, "--set compression.type=none", 150, 1000);
     let inspect = format!("inspect {}", shell.segments()[0].display());
     shell.run(&inspect).prints(&["0..50", "50..100", "100..150"]);
 
@@ -177,14 +185,20 @@ fn inspect_lists_batches_and_goes_on_past_a_damaged_one() {
     shell.run("inspect empty.seg").fails(3, &["empty.seg"]);
 }
 
-#[test]
-fn stats_names_an_open_transaction_and_inspect_shows_its_marker() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn stats_names_an_open_transaction_and_inspect_shows_its_marker(mode: Mode) {
+    let shell = mode.with_topic("");
+    shell.take_server().into_iter().for_each(Server::stop);
     let store = Store::open(shell.path("store")).unwrap();
     let queue = store.topic("t").unwrap().queue(0).unwrap();
     let producer = store.init_producer("importer", Duration::from_secs(600), None).unwrap();
     producer.add_queues([&queue]).unwrap();
     producer.submit(&queue, &[NewMessage::new("k", "v")], 0).unwrap().wait().unwrap();
+    if mode != Mode::Closed {
+        // A named producer's transaction stays open across a restart.
+        store.close().unwrap();
+        shell.start_server();
+    }
     shell
         .run("stats t")
         .prints(&["stop at offset 0, because transaction", "producer \"importer\""]);
@@ -193,7 +207,12 @@ fn stats_names_an_open_transaction_and_inspect_shows_its_marker() {
     assert!(held["held_by_transaction"]["producer"] == "importer" && held["messages"] == 0);
     assert!(shell.table().is_empty());
 
-    producer.commit().and_then(|()| store.close()).unwrap();
+    match mode {
+        Mode::Closed => producer.commit().and_then(|()| store.close()).unwrap(),
+        _ => {
+            shell.with_store(|store| store.producer("importer", producer.epoch()).commit().unwrap())
+        }
+    }
     assert!(shell.queues()[0]["held_by_transaction"].is_null() && shell.table().len() == 1);
     let segment =
         shell.segments().into_iter().find(|it| it.starts_with(shell.path("store/topics")));

@@ -1,6 +1,7 @@
 //! The help and the reference pages against the binary.
 
 use super::harness::Shell;
+use super::modes::{Mode, apply, test_in_every_mode};
 
 fn page(name: &str) -> String {
     std::fs::read_to_string(format!("{}/docs/{name}.md", env!("CARGO_MANIFEST_DIR"))).unwrap()
@@ -24,7 +25,8 @@ fn commands(shell: &Shell, parent: &str) -> Vec<(String, String)> {
 
 #[test]
 fn every_command_has_an_example_and_is_in_the_manual_with_its_flags() {
-    let (all, manual) = (commands(&Shell::new(), ""), page("commands") + &page("kafka"));
+    let (all, manual) =
+        (commands(&Shell::new(), ""), ["commands", "kafka", "operating"].map(page).concat());
     assert!(all.len() >= 32);
     for (command, help) in all {
         let example = format!("lastword {command}");
@@ -40,9 +42,9 @@ fn every_command_has_an_example_and_is_in_the_manual_with_its_flags() {
     }
 }
 
-#[test]
-fn every_setting_and_every_field_of_stats_is_in_the_manual() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn every_setting_and_every_field_of_stats_is_in_the_manual(mode: Mode) {
+    let shell = mode.with_topic("");
     let (settings, commands) = (page("settings"), page("commands"));
     let topic = shell.run("topic describe t --json").rows()[0]["settings"].clone();
     let store = shell.run("config --json").rows()[0].clone();

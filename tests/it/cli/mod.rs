@@ -1,5 +1,9 @@
-//! The command line, through the real binary.
+//! The command line, through the real binary. Most tests run in each of the three `modes`.
 
+#[cfg(unix)]
+mod afar;
+#[cfg(unix)]
+mod alike;
 mod consume;
 mod doubtful_input;
 mod dumps;
@@ -11,11 +15,18 @@ mod killed_writer;
 mod looking;
 mod manual;
 #[cfg(unix)]
+mod members;
+#[cfg(unix)]
+mod mocks;
+mod modes;
+#[cfg(unix)]
 mod placement;
 mod processes;
 mod produce;
 mod ranges;
 mod repair;
+#[cfg(unix)]
+mod served;
 mod shell;
 #[cfg(target_os = "linux")]
 mod terminal;

@@ -2,14 +2,17 @@
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
-use super::harness::Shell;
+use super::harness::{Shell, tree};
+use super::modes::{Mode, apply, test_in_every_mode};
 
-fn tree(path: &Path) -> Vec<PathBuf> {
-    let children = fs::read_dir(path).into_iter().flatten();
-    children.flat_map(|entry| tree(&entry.unwrap().path())).chain([path.to_owned()]).collect()
+/// The store's paths, without those of the status that a server publishes when it likes.
+fn layout(shell: &Shell) -> Vec<PathBuf> {
+    let is_status = |path: &PathBuf| path.to_str().unwrap().contains("store/status");
+    let is_servers = |path: &PathBuf| is_status(path) && shell.path("store/socket").exists();
+    tree(&shell.path("store")).into_iter().filter(|path| !is_servers(path)).collect()
 }
 
 fn topic_dir(shell: &Shell) -> String {
@@ -42,11 +45,11 @@ fn only_the_owner_can_use_a_new_store_a_backup_or_a_checkpoint_whatever_the_umas
     }
 }
 
-#[test]
-fn a_backup_into_the_stores_own_directory_is_refused_by_any_path() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn a_backup_into_the_stores_own_directory_is_refused_by_any_path(mode: Mode) {
+    let shell = mode.with_topic("");
     shell.run("put t k v").ok();
-    let (topic, before) = (topic_dir(&shell), tree(&shell.path("store")));
+    let (topic, before) = (topic_dir(&shell), layout(&shell));
     symlink(shell.path(&topic), shell.path("link")).unwrap();
     symlink("store", shell.path("alias")).unwrap();
     let in_topic = format!("{topic}/copy");
@@ -55,18 +58,18 @@ fn a_backup_into_the_stores_own_directory_is_refused_by_any_path() {
         shell.run(&format!("backup {target}")).fails(2, &[target, "inside the store"]);
     }
     shell.run("--dir alias backup store/copy").fails(2, &["inside the store"]);
-    assert_eq!(tree(&shell.path("store")), before);
+    assert_eq!(layout(&shell), before);
 
     shell.run("backup store-copy").ok();
     shell.run("backup store/../copy").ok();
     shell.run("--dir copy get t k").prints(&["v"]);
 }
 
-#[test]
-fn nothing_is_made_among_a_stores_topics() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn nothing_is_made_among_a_stores_topics(mode: Mode) {
+    let shell = mode.with_topic("");
     shell.run("--dir other topic create u").ok();
-    let (topic, before) = (topic_dir(&shell), tree(&shell.path("store")));
+    let (topic, before) = (topic_dir(&shell), layout(&shell));
     symlink(shell.path(&topic), shell.path("link")).unwrap();
     for path in ["store/topics/new", "store/internal/new", &format!("{topic}/0/new"), "link/new"] {
         shell.run(&format!("--dir {path} topic create u")).fails(2, &["inside the store"]);
@@ -75,7 +78,7 @@ fn nothing_is_made_among_a_stores_topics() {
     for path in ["store/topics/new", "link/new", "store/status"] {
         shell.run(&format!("consume t --checkpoint {path}")).fails(2, &["the store's own"]);
     }
-    assert_eq!(tree(&shell.path("store")), before);
+    assert_eq!(layout(&shell), before);
 
     shell.run("--dir topics/new topic create u").ok();
     shell.run("consume t --checkpoint store/reader.checkpoint").ok();

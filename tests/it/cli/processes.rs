@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use lastword::{NewMessage, Store};
 use serde_json::{Value, json};
 
-use super::harness::{Running, Shell, assert_has, history, lines, replay};
+use super::harness::{FILLED, Running, Shell, assert_has, history, lines, replay};
+use super::modes::{Mode, apply, test_in_every_mode};
 
 /// A `produce` that holds the store, and has stored one message.
 fn producer(shell: &Shell) -> Running {
@@ -67,9 +68,9 @@ fn produce_and_serve_compact_unasked_unless_that_is_declined() {
     }
 }
 
-#[test]
-fn consume_stops_at_the_end_as_it_was_at_the_start() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn consume_stops_at_the_end_as_it_was_at_the_start(mode: Mode) {
+    let shell = mode.with_topic("");
     // It is more than a pipe holds, so the reader is still at work when the last message comes.
     shell.pipe(lines(&history(20_000, 20_000)), "--no-compactor produce t").ok();
     let mut reader = shell.start("consume t");
@@ -78,9 +79,9 @@ fn consume_stops_at_the_end_as_it_was_at_the_start() {
     assert_eq!(reader.wait().offsets().last(), Some(&19_999));
 }
 
-#[test]
-fn a_follower_sees_later_writers_splits_and_the_topics_deletion() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn a_follower_sees_later_writers_splits_and_the_topics_deletion(mode: Mode) {
+    let shell = mode.with_topic("");
     shell.run("put t k 0").ok();
     let mut follower = shell.start("consume t --follow");
     assert_eq!(follower.row()["value"], "0");
@@ -94,9 +95,9 @@ fn a_follower_sees_later_writers_splits_and_the_topics_deletion() {
 }
 
 #[cfg(unix)]
-#[test]
-fn an_interrupt_closes_the_store_cleanly_and_saves_the_checkpoint() {
-    let shell = Shell::with_topic("--set durability=buffered");
+#[apply(test_in_every_mode)]
+fn an_interrupt_closes_the_store_cleanly_and_saves_the_checkpoint(mode: Mode) {
+    let shell = mode.with_topic("--set durability=buffered");
     for signal in ["INT", "TERM"] {
         let mut follower = shell.start("consume t --follow --checkpoint place");
         let mut producer = producer(&shell);
@@ -104,10 +105,26 @@ fn an_interrupt_closes_the_store_cleanly_and_saves_the_checkpoint() {
         let ended = producer.signal(signal);
         ended.ok();
         assert_has(&ended.stderr, &["stored 1 message"]);
-        assert_eq!(shell.total("synced"), shell.total("written"));
+        // Through a server, `produce` closes no store.
+        if mode == Mode::Closed {
+            assert_eq!(shell.total("synced"), shell.total("written"));
+        }
         assert_eq!(follower.signal(signal).ok(), "");
         assert_eq!(shell.run("consume t --checkpoint place").ok(), "");
     }
+}
+
+#[apply(test_in_every_mode)]
+fn a_table_that_is_read_slowly_stays_as_it_was_through_writes_and_compaction(mode: Mode) {
+    let shell = mode.with_topic("");
+    shell.fill();
+    let mut table = shell.start("table t");
+    table.row();
+    let later = (0..FILLED).map(|n| json!({"key": format!("key-{n}"), "value": "later"}));
+    shell.pipe(lines(&Vec::from_iter(later)), "--no-compactor produce t").ok();
+    shell.run("compact t").prints(&["removed 1,500 messages"]);
+    let rest = table.wait().ok();
+    assert!(rest.lines().count() == FILLED - 1 && !rest.contains("later"));
 }
 
 /// A `produce` that has stored `count` messages, and still holds the store.

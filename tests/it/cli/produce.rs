@@ -2,10 +2,11 @@
 
 use serde_json::json;
 
-use super::harness::{Shell, assert_has, history, lines};
+use super::harness::{assert_has, history, lines};
+use super::modes::{Mode, apply, test_in_every_mode};
 
-#[test]
-fn one_stores_output_is_anothers_input_with_nothing_lost() {
+#[apply(test_in_every_mode)]
+fn one_stores_output_is_anothers_input_with_nothing_lost(mode: Mode) {
     let printed = concat!(
         r#"{"queue":0,"offset":0,"timestamp":1700000000000,"key":"AAPL","value":"191.4","tag":"nasdaq","headers":[["source","feed"]]}"#,
         "\n",
@@ -16,22 +17,22 @@ fn one_stores_output_is_anothers_input_with_nothing_lost() {
         r#"{"queue":0,"offset":3,"timestamp":5,"key":"","value":""}"#,
         "\n",
     );
-    let shell = Shell::with_topic("");
+    let shell = mode.with_topic("");
     shell.pipe(printed.replace("\"queue\":0", "\"queue\":9"), "produce t").ok();
     assert_eq!(shell.run("consume t").ok(), printed);
 }
 
-#[test]
-fn a_keyless_message_needs_a_topic_that_is_not_compacted() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn a_keyless_message_needs_a_topic_that_is_not_compacted(mode: Mode) {
+    let shell = mode.with_topic("");
     shell.pipe(r#"{"value":"v"}"#, "produce t").fails(2, &["line 1", "needs a key"]);
     shell.run("topic alter t --set cleanup.policy=delete").ok();
     shell.pipe(r#"{"value":"v"}"#, "produce t").ok();
     assert_eq!(shell.run("consume t").rows()[0].get("key"), Some(&json!(null)));
 }
 
-#[test]
-fn a_bad_line_keeps_all_before_it_and_nothing_after() {
+#[apply(test_in_every_mode)]
+fn a_bad_line_keeps_all_before_it_and_nothing_after(mode: Mode) {
     let long_key = json!({"key": "k".repeat(65_537), "value": ""}).to_string();
     let long_value = json!({"key": "k", "value": "v".repeat(1 << 20)}).to_string();
     let long_tag = json!({"key": "k", "value": "", "tag": "t".repeat(256)}).to_string();
@@ -46,7 +47,7 @@ fn a_bad_line_keeps_all_before_it_and_nothing_after() {
         (&headers, "1024"),
     ];
     for (bad, cause) in cases {
-        let shell = Shell::with_topic("--queues 3");
+        let shell = mode.with_topic("--queues 3");
         let good = lines(&history(37, 20));
         shell.write("in.jsonl", format!("{good}\n{bad}\n{good}"));
         let ended = shell.run("--no-compactor produce t in.jsonl --acks");
@@ -56,9 +57,9 @@ fn a_bad_line_keeps_all_before_it_and_nothing_after() {
     }
 }
 
-#[test]
-fn standard_input_is_acknowledged_as_it_arrives() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn standard_input_is_acknowledged_as_it_arrives(mode: Mode) {
+    let shell = mode.with_topic("");
     let mut producer = shell.start("produce t --acks");
     producer.send("{\"key\":\"a\",\"value\":\"1\"}\n\n{\"key\":\"b\",");
     assert_eq!(producer.row(), json!({"line": 1, "queue": 0, "offset": 0}));
@@ -68,9 +69,9 @@ fn standard_input_is_acknowledged_as_it_arrives() {
     assert_has(&producer.wait().stderr, &["2 messages"]);
 }
 
-#[test]
-fn a_batch_holds_at_most_the_messages_asked_for() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn a_batch_holds_at_most_the_messages_asked_for(mode: Mode) {
+    let shell = mode.with_topic("");
     shell.write("in", lines(&history(25, 1000)));
     assert_eq!(shell.run("--no-compactor produce t in --batch 10").ok(), "");
     let batches = shell.run(&format!("inspect --json {}", shell.segments()[0].display())).rows();
@@ -79,17 +80,17 @@ fn a_batch_holds_at_most_the_messages_asked_for() {
     shell.run("produce t in --batch 0").fails(2, &["--batch"]);
 }
 
-#[test]
-fn input_that_cannot_be_opened_is_bad_usage() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn input_that_cannot_be_opened_is_bad_usage(mode: Mode) {
+    let shell = mode.with_topic("");
     shell.run("produce t missing.csv").fails(2, &["missing.csv"]);
     shell.run("produce t store").fails(2, &["directory"]);
     shell.run("produce t").ok();
 }
 
-#[test]
-fn everything_is_stored_though_nobody_reads_the_acks() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn everything_is_stored_though_nobody_reads_the_acks(mode: Mode) {
+    let shell = mode.with_topic("");
     let mut producer = shell.start("--no-compactor produce t --acks --batch 10");
     producer.close_output();
     producer.send(&lines(&history(50, 50)));

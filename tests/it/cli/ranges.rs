@@ -2,17 +2,18 @@
 
 use serde_json::{Value, json};
 
-use super::harness::{Shell, history, lines, replay};
+use super::harness::{history, lines, replay};
+use super::modes::{Mode, apply, test_in_every_mode};
 
 fn column(rows: &[Value], name: &str) -> Vec<Value> {
     rows.iter().map(|row| row[name].clone()).collect()
 }
 
-#[test]
-fn pages_of_a_sorted_table_make_up_the_table_in_either_direction() {
+#[apply(test_in_every_mode)]
+fn pages_of_a_sorted_table_make_up_the_table_in_either_direction(mode: Mode) {
     for setting in ["index.ordered=false", "index.ordered=true"] {
         let (shell, messages) =
-            (Shell::with_topic(&format!("--queues 3 --set {setting}")), history(300, 60));
+            (mode.with_topic(&format!("--queues 3 --set {setting}")), history(300, 60));
         shell.pipe(lines(&messages), "produce t").ok();
         let mut expected: Vec<_> = replay(&messages).into_keys().map(Value::from).collect();
         for (direction, bound) in [("", "--after"), ("--reverse", "--before")] {
@@ -33,9 +34,9 @@ fn pages_of_a_sorted_table_make_up_the_table_in_either_direction() {
     }
 }
 
-#[test]
-fn history_prints_what_compaction_keeps_and_get_at_refuses_what_it_does_not() {
-    let shell = Shell::with_topic("--set history.versions=3");
+#[apply(test_in_every_mode)]
+fn history_prints_what_compaction_keeps_and_get_at_refuses_what_it_does_not(mode: Mode) {
+    let shell = mode.with_topic("--set history.versions=3");
     for command in ["put t k 1", "put t k 2", "delete t k", "put t k 3"] {
         shell.run(command).ok();
     }
@@ -57,9 +58,9 @@ fn history_prints_what_compaction_keeps_and_get_at_refuses_what_it_does_not() {
     shell.run("history t other").fails(1, &["\"other\""]);
 }
 
-#[test]
-fn a_write_that_is_not_newer_is_status_1_also_after_a_delete() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn a_write_that_is_not_newer_is_status_1_also_after_a_delete(mode: Mode) {
+    let shell = mode.with_topic("");
     shell.run("put t k 1 --timestamp -5 --if-newer").ok();
     shell.run("delete t k --timestamp -5 --if-newer").fails(1, &["timestamp -5"]);
     shell.run("delete t k --timestamp 9 --if-newer").ok();
@@ -68,9 +69,9 @@ fn a_write_that_is_not_newer_is_status_1_also_after_a_delete() {
     assert_eq!(shell.run("history t k").offsets(), [1, 0]);
 }
 
-#[test]
-fn shuffled_changes_that_are_produced_if_newer_give_the_same_table() {
-    let (shell, mut messages) = (Shell::with_topic("--queues 3"), history(500, 40));
+#[apply(test_in_every_mode)]
+fn shuffled_changes_that_are_produced_if_newer_give_the_same_table(mode: Mode) {
+    let (shell, mut messages) = (mode.with_topic("--queues 3"), history(500, 40));
     (0..).zip(&mut messages).for_each(|(number, message)| message["timestamp"] = json!(number));
     let expected = replay(&messages);
     fastrand::Rng::with_seed(1).shuffle(&mut messages);

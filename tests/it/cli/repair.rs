@@ -3,10 +3,11 @@
 use std::fs;
 
 use super::harness::{Shell, assert_has, history, lines};
+use super::modes::{Mode, apply, test_in_every_mode};
 
 /// A topic of many segments, in which `k` was `old` at offset 0 and `precious` at offset 101.
-fn filled() -> Shell {
-    let shell = Shell::with_topic("--set segment.bytes=1KiB");
+fn filled(mode: Mode) -> Shell {
+    let shell = mode.with_topic("--set segment.bytes=1KiB");
     for value in ["old", "precious"] {
         shell.run(&format!("put t k {value}")).ok();
         shell.pipe(lines(&history(100, 50)), "--no-compactor produce t --batch 20").ok();
@@ -14,27 +15,31 @@ fn filled() -> Shell {
     shell
 }
 
-#[test]
-fn a_sound_store_verifies_and_is_left_alone_by_repair() {
-    let shell = filled();
+#[apply(test_in_every_mode)]
+fn a_sound_store_verifies_and_is_left_alone_by_repair(mode: Mode) {
+    let shell = filled(mode);
     let segments = shell.segments();
     shell.run("verify").prints(&["sound", "202 messages"]);
-    shell.run("repair t").prints(&["nothing is damaged"]);
+    shell.while_closed(|| shell.run("repair t")).prints(&["nothing is damaged"]);
     assert_eq!(shell.segments(), segments);
 }
 
-#[test]
-fn damage_is_named_then_set_aside_with_what_was_lost() {
-    let shell = filled();
+#[apply(test_in_every_mode)]
+fn damage_is_named_then_set_aside_with_what_was_lost(mode: Mode) {
+    let shell = filled(mode);
     shell.run("consume t --checkpoint place").ok();
     let file = shell.damage("precious");
-    let damaged = shell.files();
+    let damaged = shell.stored_files();
 
     shell.run("verify t").fails(3, &[&file, "offsets 101..102"]);
-    shell.run("repair t --dry-run").prints(&["lost offsets 101..102", "dry run"]);
-    assert!(shell.files() == damaged);
+    shell.run("--dir store repair t --dry-run").prints(&["lost offsets 101..102", "dry run"]);
+    assert!(shell.stored_files() == damaged);
 
-    shell.run("repair t").prints(&["lost offsets 101..102", "older values", "set aside"]);
+    shell.while_closed(|| shell.run("repair t")).prints(&[
+        "lost offsets 101..102",
+        "older values",
+        "set aside",
+    ]);
     shell.run("verify").prints(&["sound", "201 messages"]);
     let (_, bytes) = damaged.iter().find(|(path, _)| path.ends_with(&file)).unwrap();
     assert!(shell.files().values().any(|kept| kept == bytes));
@@ -64,21 +69,21 @@ fn damage_outside_any_topic_shows_in_stats_and_names_the_repair() {
     }
 }
 
-#[test]
-fn a_lost_manifest_is_rebuilt_from_the_segments() {
-    let shell = filled();
+#[apply(test_in_every_mode)]
+fn a_lost_manifest_is_rebuilt_from_the_segments(mode: Mode) {
+    let shell = filled(mode);
     let table = shell.table();
-    fs::remove_file(shell.segments()[0].with_file_name("manifest")).unwrap();
+    shell.while_closed(|| fs::remove_file(shell.segments()[0].with_file_name("manifest")).unwrap());
     for line in ["verify", "table t", "put t k v"] {
         shell.run(line).fails(3, &["manifest"]);
     }
-    shell.run("repair").prints(&["manifest is rebuilt"]);
+    shell.while_closed(|| shell.run("repair")).prints(&["manifest is rebuilt"]);
     assert_eq!(shell.table(), table);
 }
 
-#[test]
-fn a_store_in_use_is_verified_and_backed_up_but_not_repaired() {
-    let shell = filled();
+#[apply(test_in_every_mode)]
+fn a_store_in_use_is_verified_and_backed_up_but_not_repaired(mode: Mode) {
+    let shell = filled(mode);
     shell.run("group create billing").ok();
     shell.run("consume t --group billing --max 200").ok();
     let mut producer = shell.start("--no-compactor produce t --acks");
@@ -86,7 +91,11 @@ fn a_store_in_use_is_verified_and_backed_up_but_not_repaired() {
     producer.row();
 
     shell.run("verify").ok();
-    shell.run("repair t").fails(5, &[&format!("process {}", producer.child.id())]);
+    let refused = shell.run("--dir store repair t");
+    match mode {
+        Mode::Closed => refused.fails(5, &[&format!("process {}", producer.child.id())]),
+        Mode::Served | Mode::Remote => refused.fails(5, &["process ", "stop the server"]),
+    }
     assert_has(&shell.run("backup copy").ok(), &["into copy"]);
     shell.run("backup copy").fails(2, &["not empty"]);
 
@@ -95,9 +104,9 @@ fn a_store_in_use_is_verified_and_backed_up_but_not_repaired() {
     assert_eq!(shell.run("--dir copy consume t --group billing").offsets(), [200, 201, 202]);
 }
 
-#[test]
-fn a_backup_that_holds_damage_is_status_3() {
-    let shell = filled();
+#[apply(test_in_every_mode)]
+fn a_backup_that_holds_damage_is_status_3(mode: Mode) {
+    let shell = filled(mode);
     let file = shell.damage("precious");
     shell.run("backup copy").fails(3, &[&file, "the copy in copy is kept"]);
     shell.run("--dir copy repair").ok();

@@ -1,6 +1,7 @@
 //! What every command shares: finding the store, help, pipes and exit statuses.
 
 use super::harness::{Running, Shell, history, lines};
+use super::modes::{Mode, apply, test_in_every_mode};
 
 const ON_A_TOPIC: [&str; 16] = [
     "topic describe x",
@@ -45,11 +46,12 @@ fn an_unknown_store_is_status_2_and_is_not_created() {
     }
 }
 
-#[test]
-fn an_unknown_topic_is_status_2() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn an_unknown_topic_is_status_2(mode: Mode) {
+    let shell = mode.with_topic("");
     for line in ON_A_TOPIC {
-        shell.run(line).fails(2, &["\"x\""]);
+        let run = || shell.run(line).fails(2, &["\"x\""]);
+        if line == "repair x" { shell.while_closed(run) } else { run() }
     }
 }
 
@@ -66,24 +68,26 @@ fn the_store_is_the_flags_then_the_variables_then_the_default() {
     assert!(shell.path("lastword-data").is_dir());
 }
 
-#[test]
-fn commands_that_only_read_change_no_file() {
-    let shell = Shell::with_topic("--set segment.bytes=1KiB");
+#[apply(test_in_every_mode)]
+fn commands_that_only_read_change_no_file(mode: Mode) {
+    let shell = mode.with_topic("--set segment.bytes=1KiB");
     shell.pipe(lines(&history(200, 5)), "--no-compactor produce t --batch 20").ok();
     shell.run("put t k v").ok();
-    let before = shell.files();
+    // A server is then done with the writes.
+    shell.while_closed(|| ());
+    let before = shell.stored_files();
     for line in
         ["get t k", "table t", "consume t", "stats", "stats t", "topic describe t", "config"]
     {
         shell.run(line).ok();
     }
-    assert!(shell.files() == before);
+    assert!(shell.stored_files() == before);
     assert_eq!(shell.total("messages"), 201);
 }
 
-#[test]
-fn damage_is_status_3_and_names_the_file() {
-    let shell = Shell::with_topic("--set segment.bytes=1KiB");
+#[apply(test_in_every_mode)]
+fn damage_is_status_3_and_names_the_file(mode: Mode) {
+    let shell = mode.with_topic("--set segment.bytes=1KiB");
     shell.run("put t k old").ok();
     shell.run("put t k precious").ok();
     shell.pipe(lines(&history(200, 50)), "--no-compactor produce t --batch 20").ok();
@@ -93,9 +97,9 @@ fn damage_is_status_3_and_names_the_file() {
     }
 }
 
-#[test]
-fn a_closed_pipe_ends_a_command_quietly() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn a_closed_pipe_ends_a_command_quietly(mode: Mode) {
+    let shell = mode.with_topic("");
     shell.run("put t k v").ok();
     for line in ["consume t --follow", "table t", "get t k", "stats t", "completions bash"] {
         let (reader, writer) = std::io::pipe().unwrap();
@@ -108,9 +112,9 @@ fn a_closed_pipe_ends_a_command_quietly() {
 }
 
 #[cfg(target_os = "linux")]
-#[test]
-fn output_that_meets_a_full_disk_is_status_5() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn output_that_meets_a_full_disk_is_status_5(mode: Mode) {
+    let shell = mode.with_topic("");
     shell.run("put t k v").ok();
     for line in ["consume t --checkpoint place", "table t --format csv", "get t k", "stats"] {
         let mut command = shell.command(line);
@@ -120,9 +124,9 @@ fn output_that_meets_a_full_disk_is_status_5() {
     assert_eq!(shell.run("consume t --checkpoint place").offsets(), [0]);
 }
 
-#[test]
-fn errors_never_carry_a_control_character() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn errors_never_carry_a_control_character(mode: Mode) {
+    let shell = mode.with_topic("");
     for ended in
         [shell.run("get t \x1b[2J"), shell.run("produce t \x1b[2J"), shell.run("stats \x1b")]
     {

@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
-use super::harness::{Shell, history, lines, replay};
+use super::harness::{history, lines, replay};
+use super::modes::{Mode, apply, test_in_every_mode};
 
-#[test]
-fn store_settings_are_kept_and_take_units() {
-    let shell = Shell::new();
+#[apply(test_in_every_mode)]
+fn store_settings_are_kept_and_take_units(mode: Mode) {
+    let shell = mode.shell();
     shell.run("config --set compaction.memory.bytes=1MiB --set group.grace.ms=5s").ok();
     let settings = &shell.run("config --json").rows()[0];
     assert_eq!(settings["compaction.memory.bytes"], "1048576");
@@ -14,16 +15,19 @@ fn store_settings_are_kept_and_take_units() {
     shell.run("config").prints(&["compaction.threads", "group.auto.create.max"]);
 }
 
-#[test]
-fn a_bad_setting_is_refused_with_the_valid_ones_and_changes_nothing() {
-    let shell = Shell::new();
+#[apply(test_in_every_mode)]
+fn a_bad_setting_is_refused_with_the_valid_ones_and_changes_nothing(mode: Mode) {
+    let shell = mode.shell();
     shell.run("config --set colour=red").fails(2, &["colour", "compaction.threads"]);
     shell.run("topic create t --set durability=fast").fails(2, &["fast", "buffered"]);
     shell.run("topic create t --set segment.bytes=10").fails(2, &["1024"]);
     shell.run("topic create t --set segment.bytes").fails(2, &["NAME=VALUE"]);
     shell.run("topic create t --queues 65537").fails(2, &["65536"]);
     shell.run("topic create ..").fails(2, &["1 to 249"]);
-    assert!(!shell.path("store").exists());
+    match mode {
+        Mode::Closed => assert!(!shell.path("store").exists()),
+        Mode::Served | Mode::Remote => assert_eq!(shell.run("topic list").ok(), ""),
+    }
 
     shell.run("topic create t").ok();
     shell.run("topic alter t --set segment.ms=1h --set nope=1").fails(2, &["nope"]);
@@ -34,9 +38,9 @@ fn a_bad_setting_is_refused_with_the_valid_ones_and_changes_nothing() {
     );
 }
 
-#[test]
-fn a_topic_is_created_listed_altered_and_deleted() {
-    let shell = Shell::with_topic("--queues 3 --set +cleanup.policy=COMPACTION");
+#[apply(test_in_every_mode)]
+fn a_topic_is_created_listed_altered_and_deleted(mode: Mode) {
+    let shell = mode.with_topic("--queues 3 --set +cleanup.policy=COMPACTION");
     shell.run("topic create T").ok();
     shell.run("topic create t").fails(2, &["already"]);
     shell.run("topic create a/b").fails(2, &["a/b"]);
@@ -54,9 +58,9 @@ fn a_topic_is_created_listed_altered_and_deleted() {
     assert_eq!(shell.run("consume t").ok(), "");
 }
 
-#[test]
-fn compaction_leaves_one_message_a_key_at_its_acknowledged_offset() {
-    let shell = Shell::with_topic("--queues 4 --set segment.bytes=2KiB");
+#[apply(test_in_every_mode)]
+fn compaction_leaves_one_message_a_key_at_its_acknowledged_offset(mode: Mode) {
+    let shell = mode.with_topic("--queues 4 --set segment.bytes=2KiB");
     let history = history(2000, 60);
     let acks = shell.pipe(lines(&history), "--no-compactor produce t --acks --batch 200").rows();
     assert_eq!(shell.total("messages"), 2000);
@@ -77,9 +81,9 @@ fn compaction_leaves_one_message_a_key_at_its_acknowledged_offset() {
     assert_eq!(shell.total("end"), 2000);
 }
 
-#[test]
-fn splits_and_merges_keep_the_table_and_are_drawn() {
-    let shell = Shell::with_topic("--queues 2");
+#[apply(test_in_every_mode)]
+fn splits_and_merges_keep_the_table_and_are_drawn(mode: Mode) {
+    let shell = mode.with_topic("--queues 2");
     let history = history(300, 40);
     shell.pipe(lines(&history[..100]), "produce t").ok();
     shell.run("topic split t 0").prints(&["2 and 3"]);
@@ -96,9 +100,9 @@ fn splits_and_merges_keep_the_table_and_are_drawn() {
     shell.run("topic describe t").prints(&["├─ 2", "└─ 3", "└─ 4", "merged from"]);
 }
 
-#[test]
-fn a_split_gives_the_lower_range_the_lower_number() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn a_split_gives_the_lower_range_the_lower_number(mode: Mode) {
+    let shell = mode.with_topic("");
     shell.run("put t k v").ok();
     shell.run("topic split t 0").ok();
     shell.run("topic describe t").prints(&["from 0% to 50%", "split from 0"]);
@@ -114,19 +118,22 @@ fn a_split_gives_the_lower_range_the_lower_number() {
     assert_eq!(shell.run("topic describe t --json").rows()[0]["queues"], json!(expected));
 }
 
-#[test]
-fn compact_applies_retention() {
-    let shell = Shell::with_topic("--set cleanup.policy=compact,delete");
+#[apply(test_in_every_mode)]
+fn compact_applies_retention(mode: Mode) {
+    let shell = mode.with_topic("--set cleanup.policy=compact,delete");
     shell.pipe("key,value\na,1\nb,1\n", "produce t").ok();
     shell.run("topic alter t --set retention.ms=0").ok();
-    assert_eq!(shell.total("messages"), 2);
+    // A server applies it unasked, and may have done so already.
+    if mode == Mode::Closed {
+        assert_eq!(shell.total("messages"), 2);
+    }
     shell.run("compact t").ok();
     assert_eq!(["messages", "start", "end"].map(|figure| shell.total(figure)), [0, 2, 2]);
 }
 
-#[test]
-fn trimming_drops_a_prefix() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn trimming_drops_a_prefix(mode: Mode) {
+    let shell = mode.with_topic("");
     shell.pipe(lines(&history(10, 100)), "produce t").ok();
     shell.run("topic trim t 0 --before 11").fails(2, &["10"]);
     shell.run("topic trim t 0 --before 7").ok();
@@ -134,9 +141,9 @@ fn trimming_drops_a_prefix() {
     assert_eq!(shell.total("start"), 7);
 }
 
-#[test]
-fn trimming_a_compacted_topic_says_how_many_live_keys_went() {
-    let shell = Shell::with_topic("--queues 2");
+#[apply(test_in_every_mode)]
+fn trimming_a_compacted_topic_says_how_many_live_keys_went(mode: Mode) {
+    let shell = mode.with_topic("--queues 2");
     shell.pipe(lines(&history(300, 100)), "--no-compactor produce t").ok();
     shell.run("topic split t 0").ok();
     shell.pipe(lines(&history(40, 100)), "--no-compactor produce t").ok();
@@ -150,9 +157,9 @@ fn trimming_a_compacted_topic_says_how_many_live_keys_went() {
     shell.run("topic trim t 1 --before 120").prints(&["removed 0 live keys"]);
 }
 
-#[test]
-fn damage_is_trimmed_away_though_its_keys_cannot_be_counted() {
-    let shell = Shell::with_topic("--set segment.bytes=1KiB");
+#[apply(test_in_every_mode)]
+fn damage_is_trimmed_away_though_its_keys_cannot_be_counted(mode: Mode) {
+    let shell = mode.with_topic("--set segment.bytes=1KiB");
     shell.run("put t k precious").ok();
     shell.pipe(lines(&history(200, 50)), "--no-compactor produce t --batch 20").ok();
     let file = shell.damage("precious");
@@ -160,9 +167,9 @@ fn damage_is_trimmed_away_though_its_keys_cannot_be_counted() {
     shell.run("verify").ok();
 }
 
-#[test]
-fn flags_and_settings_take_the_same_times_and_sizes() {
-    let shell = Shell::with_topic("");
+#[apply(test_in_every_mode)]
+fn flags_and_settings_take_the_same_times_and_sizes(mode: Mode) {
+    let shell = mode.with_topic("");
     let stored = |name: &str, text: &str| {
         shell.run(&format!("topic alter t --set {name}={text}")).ok();
         shell.run("topic describe t --json").rows()[0]["settings"][name].clone()
@@ -175,7 +182,7 @@ fn flags_and_settings_take_the_same_times_and_sizes() {
     }
     for (text, bytes) in [("2k", 2000), ("2Ki", 2048), ("1.1KiB", 1126)] {
         assert_eq!(stored("segment.bytes", text), bytes.to_string());
-        let run = shell.run(&format!("bench --messages 1 --json --value-size {text}"));
+        let run = shell.run(&format!("--dir . bench --messages 1 --json --value-size {text}"));
         assert_eq!(run.rows()[0]["shape"]["value_size"], bytes);
     }
     for text in ["60.000", "1h30", "1month"] {
@@ -184,9 +191,9 @@ fn flags_and_settings_take_the_same_times_and_sizes() {
     }
 }
 
-#[test]
-fn queues_of_a_manual_topic_are_added_and_dropped() {
-    let shell = Shell::with_topic("--queues 2 --set routing=manual");
+#[apply(test_in_every_mode)]
+fn queues_of_a_manual_topic_are_added_and_dropped(mode: Mode) {
+    let shell = mode.with_topic("--queues 2 --set routing=manual");
     shell.run("topic split t 0").fails(2, &["manual"]);
     shell.run("topic add-queue t 7").ok();
     shell.run("topic drop-queue t 0").ok();
@@ -194,9 +201,9 @@ fn queues_of_a_manual_topic_are_added_and_dropped() {
     shell.run("put t k v --queue 0").fails(2, &["queue 0"]);
 }
 
-#[test]
-fn a_setting_is_shown_as_set_even_at_its_default_until_it_is_unset() {
-    let shell = Shell::with_topic("--set cleanup.policy=compact --set segment.ms=1h");
+#[apply(test_in_every_mode)]
+fn a_setting_is_shown_as_set_even_at_its_default_until_it_is_unset(mode: Mode) {
+    let shell = mode.with_topic("--set cleanup.policy=compact --set segment.ms=1h");
     let set = || shell.run("topic describe t --json").rows()[0]["set"].clone();
     assert_eq!(set(), json!(["cleanup.policy", "segment.ms"]));
     shell.run("topic alter t --unset segment.ms").ok();

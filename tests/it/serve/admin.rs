@@ -29,7 +29,7 @@ pub fn metadata(client: &mut Client, name: &str, allow_auto_topic_creation: bool
 }
 
 /// A setting of the topic: its value, and whether that is the default.
-fn setting(client: &mut Client, name: &str) -> (String, bool) {
+pub fn setting(client: &mut Client, name: &str) -> (String, bool) {
     let configuration_keys = Some(vec![name.into()]);
     let query = ConfigQuery { resource_type: 2, resource_name: TOPIC.into(), configuration_keys };
     let request = DescribeConfigsRequest { resources: vec![query], ..Default::default() };

@@ -40,6 +40,7 @@ with_apis!(calls);
 
 pub struct Client {
     pub stream: TcpStream,
+    pub id: &'static str,
     sent: i32,
     received: i32,
 }
@@ -49,7 +50,7 @@ impl Client {
         let stream = TcpStream::connect(address).unwrap();
         stream.set_read_timeout(Some(READ_TIMEOUT)).unwrap();
         stream.set_nodelay(true).unwrap();
-        Self { stream, sent: 0, received: 0 }
+        Self { stream, id: "", sent: 0, received: 0 }
     }
 
     /// Calls with the newest version.
@@ -80,9 +81,10 @@ impl Client {
 
     pub fn send_body(&mut self, key: i16, version: i16, body: &[u8]) {
         self.sent += 1;
-        let size = (10 + body.len() as u32).to_be_bytes();
+        let size = (10 + (self.id.len() + body.len()) as u32).to_be_bytes();
         let (key, version) = (key.to_be_bytes(), version.to_be_bytes());
-        let frame = [&size[..], &key, &version, &self.sent.to_be_bytes(), &[0, 0], body];
+        let id = [&(self.id.len() as u16).to_be_bytes(), self.id.as_bytes()].concat();
+        let frame = [&size[..], &key, &version, &self.sent.to_be_bytes(), &id, body];
         self.stream.write_all(&frame.concat()).unwrap();
     }
 

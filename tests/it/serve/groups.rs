@@ -21,7 +21,7 @@ fn subscription() -> Bytes {
     writer.finish().into()
 }
 
-fn join_request(group: &str, member_id: &str) -> JoinGroupRequest {
+pub fn join_request(group: &str, member_id: &str) -> JoinGroupRequest {
     JoinGroupRequest {
         group_id: group.into(),
         session_timeout_ms: 600_000,
@@ -49,10 +49,24 @@ pub fn rejoin_alone(client: &mut Client, member_id: &str) -> i32 {
     rejoin_as(client, GROUP, member_id)
 }
 
+/// Joins as the only member, takes these partitions as a consumer would, and returns its id.
+pub fn join_with(client: &mut Client, partitions: &[i32]) -> String {
+    let mut writer = WireWriter::new(0, false);
+    0_i16.encode(&mut writer);
+    in_topic(partitions).encode(&mut writer);
+    let member_id = join_alone(client);
+    assign(client, GROUP, &member_id, writer.finish().into());
+    member_id
+}
+
 fn rejoin_as(client: &mut Client, group: &str, member_id: &str) -> i32 {
+    assign(client, group, member_id, "all".into())
+}
+
+fn assign(client: &mut Client, group: &str, member_id: &str, share: Bytes) -> i32 {
     let JoinGroupResponse { generation_id, member_id, .. } =
         client.call(join_request(group, member_id));
-    let assignment = MemberAssignment { member_id: member_id.clone(), assignment: "all".into() };
+    let assignment = MemberAssignment { member_id: member_id.clone(), assignment: share.clone() };
     let synced = client.call(SyncGroupRequest {
         group_id: group.into(),
         generation_id,
@@ -60,7 +74,7 @@ fn rejoin_as(client: &mut Client, group: &str, member_id: &str) -> i32 {
         assignments: vec![assignment],
         ..Default::default()
     });
-    assert_eq!(synced.assignment, "all");
+    assert_eq!(synced.assignment, share);
     generation_id
 }
 
@@ -75,12 +89,12 @@ fn listed(client: &mut Client) -> Vec<String> {
     client.call(ListGroupsRequest::default()).groups.into_iter().map(|it| it.group_id).collect()
 }
 
-fn offset(partition_index: i32, committed_offset: i64) -> CommitPartition {
+pub fn offset(partition_index: i32, committed_offset: i64) -> CommitPartition {
     let committed_metadata = Some("note".into());
     CommitPartition { partition_index, committed_offset, committed_metadata, ..Default::default() }
 }
 
-fn commit(client: &mut Client, member: (i32, &str), offsets: &[CommitPartition]) -> Vec<Code> {
+pub fn commit(client: &mut Client, member: (i32, &str), offsets: &[CommitPartition]) -> Vec<Code> {
     let request = OffsetCommitRequest {
         group_id: GROUP.into(),
         generation_id: member.0,
@@ -91,9 +105,9 @@ fn commit(client: &mut Client, member: (i32, &str), offsets: &[CommitPartition])
     client.call(request).topics[0].partitions.iter().map(|result| result.error_code).collect()
 }
 
-const OUTSIDER: (i32, &str) = (-1, "");
+pub const OUTSIDER: (i32, &str) = (-1, "");
 
-fn committed(client: &mut Client, partitions: Option<&[i32]>) -> Vec<(i32, i64, String)> {
+pub fn committed(client: &mut Client, partitions: Option<&[i32]>) -> Vec<(i32, i64, String)> {
     let topics = partitions.map(in_topic);
     let response =
         client.call(OffsetFetchRequest { group_id: GROUP.into(), topics, require_stable: true });
@@ -332,7 +346,13 @@ fn a_group_that_missed_a_delete_is_logged_and_its_next_commit_does_not_clear_the
     let client = &mut server.connect();
     assert_eq!(offsets(&client.fetch(0)).0, [1]);
     commit(client, OUTSIDER, &[offset(0, 3)]);
-    metrics::assert_samples(&server, &["lastword_group_lost{group=\"readers\"} 1"]);
+    metrics::assert_samples(
+        &server,
+        &[
+            "lastword_group_lost{group=\"readers\"} 1",
+            "lastword_group_lost_positions{group=\"readers\"} 1",
+        ],
+    );
     drop(server);
     assert!(Store::open(&dir).unwrap().group(GROUP).unwrap().describe().unwrap().queues[0].lost);
 }

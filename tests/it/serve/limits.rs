@@ -125,10 +125,7 @@ fn a_connection_over_the_limit_is_closed_and_the_others_go_on() {
 #[cfg(target_os = "linux")]
 fn under_ulimit(limit: &str) -> (Server, TempDir) {
     let dir = with_topic(manual().queues(100).segment_bytes(1024));
-    let mut shell = Command::new("sh");
-    let script = format!("ulimit {limit} && exec \"$0\" \"$@\"");
-    shell.args(["-c", &script, env!("CARGO_BIN_EXE_lastword")]);
-    (Server::start_as(shell, &dir, &[]), dir)
+    (Server::start_as(after_script(&format!("ulimit {limit}")), &dir, &[]), dir)
 }
 
 #[cfg(target_os = "linux")]
@@ -190,8 +187,7 @@ fn sigterm_closes_the_store_cleanly_even_with_a_fetch_waiting() {
     client.produce(0, batch(&["k"]));
     client.send(&FetchRequest { max_wait_ms: i32::MAX, min_bytes: 1, ..fetch_request(1) });
 
-    let signal = format!("kill -TERM {}", server.process.id());
-    assert!(Command::new("sh").args(["-c", &signal]).status().unwrap().success());
+    terminate(&server.process);
     server.logged("the store is closed");
     assert!(server.process.wait().unwrap().success());
 

@@ -140,7 +140,11 @@ impl Bench<'_> {
     /// Times an explicit compaction. Returns `None` if it was interrupted.
     fn compact(&self) -> Result<Option<CompactReport>> {
         let began = Instant::now();
-        let done = match self.topic.compact_with(progress::compaction(&self.interrupt)) {
+        let mut show = progress::follow(progress::percent("compacting"), &self.interrupt);
+        let done = match self
+            .topic
+            .compact_with(move |it| show(progress::Progress { done: it.done, total: it.total }))
+        {
             Err(error) if error.kind() == ErrorKind::Interrupted && self.interrupt.requested() => {
                 return Ok(None);
             }

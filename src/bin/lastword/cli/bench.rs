@@ -13,7 +13,7 @@ use crate::bench::{self, BenchPlan, LoadOptions, MessageShape};
 use crate::output;
 use crate::process::failure::{Failure, Result};
 use crate::process::interrupt::Interrupt;
-use crate::process::scratch;
+use crate::process::private;
 
 /// Measure appends, reads, lookups and compaction together, on a temporary store at --dir
 #[derive(clap::Args)]
@@ -120,7 +120,7 @@ fn make_directory(chosen: &Path) -> Result<TempDir> {
         let home = home.display();
         return Err(Failure::usage(format!("{home} is not a directory; give one with --dir")));
     }
-    let make = |home: PathBuf| scratch::dir_in(&home, "lastword-bench-");
+    let make = |home: PathBuf| private::temp_dir_in(&home, "lastword-bench-");
     std::path::absolute(home).and_then(make).map_err(|error| {
         Failure::other(format!("cannot make a directory in {}: {error}", home.display()))
     })

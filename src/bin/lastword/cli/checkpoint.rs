@@ -4,24 +4,32 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::Path;
 
-use lastword::{Checkpoint, Topic};
+use lastword::Checkpoint;
 use tempfile::NamedTempFile;
 
 use crate::process::failure::{Failure, Result, Status};
+use crate::process::socket;
 
-const STORE_ENTRIES: [&str; 6] = ["topics", "internal", "store", "lock", "status", "reserve"];
+const STORE_ENTRIES: [&str; 7] =
+    ["topics", "internal", "store", "lock", "status", "reserve", socket::FILE_NAME];
 const OTHER_TOPIC: &str =
     "the checkpoint belongs to another topic, or to a deleted one of the same name";
+
+fn is_entry_of_store(path: &Path) -> bool {
+    STORE_ENTRIES.iter().any(|entry| path.ends_with(entry))
+        && path.with_file_name("store").is_file()
+        && path.with_file_name("topics").is_dir()
+}
 
 pub struct CheckpointFile<'a>(&'a Path);
 
 impl<'a> CheckpointFile<'a> {
-    /// Refuses a path that the store at `store` may overwrite, delete or take for damage.
-    pub fn new(path: &'a Path, store: &Path) -> Result<Self> {
+    /// Refuses a path that a store may overwrite, delete or take for damage.
+    pub fn new(path: &'a Path) -> Result<Self> {
         let file = Self(path);
-        if let (Ok(dir), Ok(store)) = (file.dir().canonicalize(), store.canonicalize()) {
+        if let Ok(dir) = file.dir().canonicalize() {
             let resolved = dir.join(path.file_name().unwrap_or_default());
-            if STORE_ENTRIES.iter().any(|entry| resolved.starts_with(store.join(entry))) {
+            if resolved.ancestors().any(is_entry_of_store) {
                 return Err(Failure::usage(format!(
                     "{} is among the store's own files; keep the checkpoint somewhere else",
                     path.display()
@@ -36,13 +44,13 @@ impl<'a> CheckpointFile<'a> {
     }
 
     /// `None` if there is no such file.
-    pub fn load(&self, topic: &Topic) -> Result<Option<Checkpoint>> {
+    pub fn load(&self, topic_id: &str) -> Result<Option<Checkpoint>> {
         let bytes = match fs::read(self.0) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.map_err(Failure::usage),
         };
         match bytes.and_then(|bytes| Ok(Checkpoint::from_bytes(&bytes)?)) {
-            Ok(checkpoint) if checkpoint.topic_id() == topic.id() => Ok(Some(checkpoint)),
+            Ok(checkpoint) if checkpoint.topic_id().to_string() == topic_id => Ok(Some(checkpoint)),
             Ok(_) => Err(Failure::usage(OTHER_TOPIC).at(self.0.display())),
             Err(failure) => Err(failure.at(self.0.display())),
         }

@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
-use lastword::{CompactionStart, OpenMode, Store, StoreConfig};
+use lastword::{CompactionStart, OpenMode, Store};
 use serde_json::Value;
 
 use super::context::Context;
 use super::parse::{self, NameValue};
+use crate::model::{SettingChanges, Settings, StoreSettings};
 use crate::output::text::TextTable;
 use crate::output::{self, text};
 use crate::process::failure::{Result, Status};
-use crate::server;
+use crate::server::service;
 
 /// Show or change the store's settings
 #[derive(clap::Args)]
@@ -38,52 +39,39 @@ pub struct ConfigArgs {
 
 pub fn run(context: &Context, args: &ConfigArgs) -> Result {
     let shown = (args.settings.is_empty() && args.unset.is_empty()).then(|| context.read());
-    let config = match shown {
-        Some(Ok(store)) => store.config(),
+    let StoreSettings { mut stored, under_serve } = match shown {
+        Some(Ok(backend)) => backend.settings()?,
         Some(Err(failure)) if failure.status != Status::Usage => return Err(failure),
-        _ => change(context, args)?,
+        _ => change(context, &SettingChanges::new(&args.settings, &args.unset))?,
     };
-    let mut settings = config.settings();
-    settings.retain(|(name, _)| !args.only_set || config.is_set(name));
+    stored.settings.retain(|name, _| !args.only_set || stored.set.contains(name));
     if args.json {
-        return output::print(Value::from_iter(settings));
+        return output::print(Value::from_iter(stored.settings));
     }
-    let served = config.with_defaults(server::store_defaults()).settings();
-    let note = |name: &str, value: &str| match served.iter().find(|(other, _)| *other == name) {
-        _ if config.is_set(name) => SET.into(),
-        Some((_, served)) if served != value => format!("{served} under serve"),
-        _ => String::new(),
-    };
-    output::print(as_table(settings, note))
+    output::print(as_table(&stored, |name| {
+        under_serve.get(name).map(|it| format!("{it} under serve"))
+    }))
 }
 
-fn change(context: &Context, args: &ConfigArgs) -> Result<StoreConfig> {
-    let apply = |config: &mut StoreConfig| {
-        args.unset.iter().try_for_each(|name| config.unset(name))?;
-        args.settings.iter().try_for_each(|(name, value)| config.set(name, value))?;
-        config.validate()
-    };
+fn change(context: &Context, changes: &SettingChanges) -> Result<StoreSettings> {
     // A mistake must not leave a new store behind.
-    apply(&mut StoreConfig::default())?;
+    service::check_store_changes(changes)?;
     let options = Store::options().mode(OpenMode::Create).compaction(CompactionStart::Paused);
-    context.with_store(options, |store| {
-        store.alter(apply)?;
-        Ok(store.config())
-    })
+    context.write_with(options, |backend| backend.alter_settings(changes))
 }
 
-/// Marks a setting that was set explicitly, even to its default.
-pub const SET: &str = "set";
-
-pub fn as_table(settings: Vec<(&str, String)>, note: impl Fn(&str, &str) -> String) -> TextTable {
+/// It marks each setting that was set explicitly, even to its default. The others get their `note`.
+pub fn as_table(settings: &Settings, note: impl Fn(&str) -> Option<String>) -> TextTable {
     let mut table = TextTable::new(&["setting", "value", "", ""]);
-    for (name, value) in settings {
+    for (name, value) in &settings.settings {
         let with_units = match value.parse() {
             Ok(ms @ 1000..) if name.ends_with(".ms") => text::duration(Duration::from_millis(ms)),
             Ok(bytes @ 1024..) if name.contains(".bytes") => text::bytes(bytes),
             _ => String::new(),
         };
-        table.row(&[&name, &value, &with_units, &note(name, &value)]);
+        let note =
+            if settings.is_set(name) { "set".into() } else { note(name).unwrap_or_default() };
+        table.row(&[name, value, &with_units, &note]);
     }
     table
 }

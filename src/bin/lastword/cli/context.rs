@@ -1,15 +1,16 @@
-//! The options that every command shares, and the ways to open the store that they name.
+//! The options that every command shares, and the ways to reach the store that they name.
 
 use std::path::PathBuf;
 
 use lastword::{CompactionStart, ErrorKind, OpenMode, OpenOptions, Store};
 
+use super::backend::Backend;
+use crate::client::{Client, Endpoint, ServerUrl};
 use crate::output;
-use crate::process::descriptors;
 use crate::process::failure::{Failure, Result};
+use crate::process::{descriptors, socket};
+use crate::server::service::{STALE_RETRIES, Service};
 
-/// How often a read is retried when a concurrent writer has made it stale.
-pub const STALE_RETRIES: usize = 20;
 /// The descriptors that a reader keeps for everything but the store's file cache.
 const SPARE_DESCRIPTORS: usize = 32;
 
@@ -20,20 +21,53 @@ pub struct Context {
     #[arg(long, global = true, env = "LASTWORD_DIR", default_value = "./lastword-data")]
     pub dir: PathBuf,
 
+    /// In place of a directory, the address of `serve --http`, such as http://127.0.0.1:8080
+    #[arg(long, global = true, value_name = "URL")]
+    pub server: Option<ServerUrl>,
+
     /// Do not compact in the background during `produce` and `serve`
     #[arg(long, global = true)]
     pub no_compactor: bool,
 }
 
 impl Context {
-    /// Opens the store read-only, which works beside a process that writes it.
-    pub fn read(&self) -> Result<Store> {
+    /// The server that `--server` names.
+    pub fn remote(&self) -> Result<Option<Client>> {
+        Ok(self.server.clone().map(|url| Client::connect(Endpoint::Url(url))).transpose()?)
+    }
+
+    /// The server that holds the directory. A dead one leaves a socket on which nobody answers.
+    pub fn own_server(&self) -> Option<Client> {
+        let has_socket = self.dir.join(socket::FILE_NAME).exists();
+        has_socket.then(|| Client::connect(Endpoint::Store(self.dir.clone())).ok())?
+    }
+
+    fn any_server(&self) -> Result<Option<Client>> {
+        Ok(self.remote()?.or_else(|| self.own_server()))
+    }
+
+    /// For a short read. Without a server it opens the store read-only, beside any writer.
+    pub fn read(&self) -> Result<Backend> {
+        self.any_server()?.map_or_else(|| self.read_only(), |client| Ok(Backend::Remote(client)))
+    }
+
+    /// For a long read. It uses the files where it can, so that it costs a server nothing and
+    /// outlasts its restart.
+    pub fn read_long(&self) -> Result<Backend> {
+        self.remote()?.map_or_else(|| self.read_only(), |client| Ok(Backend::Remote(client)))
+    }
+
+    fn read_only(&self) -> Result<Backend> {
+        self.open_read_only().map(Backend::Local)
+    }
+
+    pub fn open_read_only(&self) -> Result<Service> {
         let mut options = Store::options().mode(OpenMode::ReadOnly);
         // Unsynced messages survive the writer's compaction only while their file is kept open.
         if let Some(limit) = descriptors::raise_limit() {
             options = options.max_open_files(limit.saturating_sub(SPARE_DESCRIPTORS));
         }
-        self.open(&options)
+        self.open(&options).map(Service::new)
     }
 
     fn open(&self, options: &OpenOptions) -> Result<Store> {
@@ -50,20 +84,24 @@ impl Context {
         })
     }
 
-    /// Runs `work` on a read-only store, and again on a fresh one if a writer made it stale.
-    pub fn read_with_retries<T>(&self, work: impl Fn(&Store) -> lastword::Result<T>) -> Result<T> {
-        for _ in 0..STALE_RETRIES {
-            match work(&self.read()?) {
-                Err(error) if error.kind() == ErrorKind::Stale => {}
-                result => return Ok(result?),
-            }
-        }
-        Ok(work(&self.read()?)?)
+    /// Makes one change to an existing store.
+    pub fn write<T>(&self, change: impl FnOnce(&Backend) -> Result<T>) -> Result<T> {
+        self.write_with(without_threads(OpenMode::Existing), change)
     }
 
-    /// Makes one change to an existing store, with no background work.
-    pub fn write<T>(&self, change: impl FnOnce(&Store) -> Result<T>) -> Result<T> {
-        self.with_store(without_threads(OpenMode::Existing), change)
+    /// Runs `work` through a server, or else on the store, which it opens with `options`.
+    pub fn write_with<T>(
+        &self,
+        options: OpenOptions,
+        work: impl FnOnce(&Backend) -> Result<T>,
+    ) -> Result<T> {
+        output::show_engine_warnings();
+        match self.any_server()? {
+            Some(client) => work(&Backend::Remote(client)),
+            None => {
+                self.with_store(options, |store| work(&Backend::Local(Service::new(store.clone()))))
+            }
+        }
     }
 
     /// The options for a long-running command: the compactor runs unless `--no-compactor` is given.
@@ -79,7 +117,6 @@ impl Context {
         options: OpenOptions,
         work: impl FnOnce(&Store) -> Result<T>,
     ) -> Result<T> {
-        output::show_engine_warnings();
         let store = self.open(&options)?;
         match (work(&store), store.close()) {
             (result, Ok(())) => result,
@@ -87,6 +124,13 @@ impl Context {
             (Err(failure), Err(error)) => Err(failure.then(error.into())),
         }
     }
+}
+
+/// Runs a read that opens the store, and again while a concurrent writer makes it stale.
+pub fn retry_if_stale<T>(read: impl Fn() -> Result<T>) -> Result<T> {
+    let is_fresh =
+        |result: &Result<T>| !result.as_ref().is_err_and(|it| it.kind() == Some(ErrorKind::Stale));
+    (0..STALE_RETRIES).map(|_| read()).find(is_fresh).unwrap_or_else(read)
 }
 
 /// The options for a command that makes one change, and so needs no background work.

@@ -5,12 +5,11 @@ use std::time::{Duration, Instant};
 
 use lastword::{CompactionState, NewMessage, QueueStats, ReadOptions, Store, Topic, TopicConfig};
 
-use super::stats::total;
 use crate::output::text::TextTable;
 use crate::output::{print, progress, text};
 use crate::process::failure::{Failure, Result};
 use crate::process::interrupt::{self, Interrupt};
-use crate::process::scratch;
+use crate::process::private;
 
 const QUEUES: u32 = 8;
 const UPDATES_PER_KEY: u64 = 100;
@@ -30,7 +29,7 @@ pub struct DemoArgs {
 
 pub fn run(args: &DemoArgs) -> Result {
     let interrupt = Interrupt::catch()?;
-    let dir = scratch::dir_in(&std::env::temp_dir(), "lastword-demo-");
+    let dir = private::temp_dir_in(&std::env::temp_dir(), "lastword-demo-");
     let dir = dir.map_err(|error| Failure::other(format!("cannot make a directory: {error}")))?;
     let store = Store::open(dir.path())?;
     let topic = store.create_topic("prices", TopicConfig::default().queues(QUEUES))?;
@@ -135,4 +134,8 @@ fn compare_replay_with_table(topic: &Topic) -> Result {
         text::counted(count, "message"),
         text::counted(replayed.len() as u64, "key"),
     ))
+}
+
+fn total(queues: &[QueueStats], figure: impl Fn(&QueueStats) -> u64) -> u64 {
+    queues.iter().map(figure).sum()
 }

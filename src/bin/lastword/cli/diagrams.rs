@@ -1,8 +1,8 @@
 //! Text diagrams of a queue's segments and of a topic's lineage.
 
 use console::style;
-use lastword::{QueueLineage, SegmentStats};
 
+use crate::model::{QueueDescription, SegmentReport};
 use crate::output::text::TextTable;
 
 /// The most cells that a queue's bar takes, and the most parts that it is cut into.
@@ -13,7 +13,7 @@ pub const LEGEND: &str = "█ live  ░ dead  │ between segments, or between r
 
 /// A bar with a part for each segment, or for each run of them if they are many. A part's length
 /// shows its bytes, on a scale where `full` bytes fill the bar.
-pub fn segments(segments: &[SegmentStats], full: u64) -> String {
+pub fn segments(segments: &[SegmentReport], full: u64) -> String {
     let parts = segments.chunks(segments.len().div_ceil(BAR_PARTS).max(1)).map(|run| {
         let bytes = run.iter().map(|segment| segment.bytes).sum::<u64>().max(1);
         let garbage = run.iter().map(|segment| segment.garbage_bytes).sum::<u64>();
@@ -27,8 +27,8 @@ pub fn segments(segments: &[SegmentStats], full: u64) -> String {
 }
 
 /// A tree of each original queue and its descendants. A merged queue is under its last parent.
-pub fn lineage(nodes: &[QueueLineage]) -> TextTable {
-    let space = nodes.iter().map(|node| node.hash_range.end).max().unwrap_or(0);
+pub fn lineage(nodes: &[QueueDescription]) -> TextTable {
+    let space = nodes.iter().map(|node| node.hash_range[1]).max().unwrap_or(0);
     let mut table = TextTable::new(&["queue", "state", "first offset", "keys", ""]).names_first();
     let mut drawn_parents = vec![0; nodes.len()];
     // Each entry has a node's index, the prefix of its own line, and that of its children's.
@@ -57,13 +57,13 @@ pub fn lineage(nodes: &[QueueLineage]) -> TextTable {
 }
 
 /// Which part of the hash space a queue owns. Queues can merge where one ends and another starts.
-fn hash_range_text(node: &QueueLineage, space: u64) -> String {
+fn hash_range_text(node: &QueueDescription, space: u64) -> String {
     let percent = |point: u64| (point as f64 / space as f64 * 100_000.0).round() / 1000.0;
-    let [from, to] = [node.hash_range.start, node.hash_range.end].map(percent);
+    let [from, to] = node.hash_range.map(percent);
     if space == 0 { "any".to_owned() } else { format!("from {from}% to {to}%") }
 }
 
-fn origin(node: &QueueLineage) -> String {
+fn origin(node: &QueueDescription) -> String {
     match node.parents[..] {
         [parent] => format!("split from {parent}"),
         [one, other] => format!("merged from {one} and {other}"),

@@ -1,10 +1,9 @@
 //! `group …`: groups with stored offsets.
 
-use lastword::{ErrorKind, GroupDescription, GroupInfo, GroupQueue, Seek, Store};
-use serde_json::{Value, json};
-
-use super::context::Context;
-use super::parse::{self, TimeArg};
+use super::backend::Backend;
+use super::context::{Context, retry_if_stale};
+use crate::model::{GroupListParams, GroupQueueReport, GroupReport, GroupSummary, MemberReport};
+use crate::model::{Kind, Place, Reset};
 use crate::output::text::TextTable;
 use crate::output::{self, terminal, text};
 use crate::process::failure::Result;
@@ -31,7 +30,7 @@ Examples:
         #[arg(long)]
         json: bool,
     },
-    /// Show a group's offset and lag in each queue, and any position that is lost
+    /// Show a group's members, its offset and lag in each queue, and any position that is lost
     #[command(after_help = "Examples:\n  lastword group describe billing")]
     Describe {
         /// The group's name
@@ -63,8 +62,8 @@ pub struct ResetArgs {
     topic: String,
 
     /// earliest, latest, an offset of one queue, an RFC 3339 time, a date, or an age such as 2h
-    #[arg(long, value_name = "PLACE", value_parser = reset_target)]
-    to: ResetTarget,
+    #[arg(long, value_name = "PLACE")]
+    to: Place,
 
     /// Only this queue
     #[arg(long, value_name = "Q")]
@@ -75,49 +74,31 @@ pub struct ResetArgs {
     dry_run: bool,
 }
 
-#[derive(Clone, Copy)]
-enum ResetTarget {
-    Seek(Seek),
-    Time(TimeArg),
-}
-
-/// A bare number is an offset.
-fn reset_target(text: &str) -> Result<ResetTarget, &'static str> {
-    let time = || parse::time(text).ok().filter(|_| !text.starts_with('-')).map(ResetTarget::Time);
-    parse::start(text).ok().map(ResetTarget::Seek).or_else(time).ok_or(
-        "expected earliest, latest, an offset, an RFC 3339 time, a date, or an age such as 2h",
-    )
-}
-
 pub fn run(context: &Context, command: GroupCommand) -> Result {
     match command {
         GroupCommand::Create { group } => {
-            context.write(|store| Ok(store.group(&group)?.create()?))?;
+            context.write(|backend| backend.create_group(&group))?;
             output::print(format_args!("created group {group:?}"))
         }
-        GroupCommand::List { topic, json } => list(&context.read()?, topic.as_deref(), json),
+        GroupCommand::List { topic, json } => list(&context.read()?, topic, json),
         GroupCommand::Describe { group, json } => describe(context, &group, json),
-        GroupCommand::Reset(args) if args.dry_run => output::print(reset(&context.read()?, &args)?),
-        GroupCommand::Reset(args) => output::print(context.write(|store| reset(store, &args))?),
+        GroupCommand::Reset(args) if args.dry_run => output::print(reset(&context.read()?, args)?),
+        GroupCommand::Reset(args) => output::print(context.write(|backend| reset(backend, args))?),
         GroupCommand::Delete { group } => {
-            context.write(|store| Ok(store.group(&group)?.delete()?))?;
+            context.write(|backend| backend.delete_group(&group))?;
             output::print(format_args!("deleted group {group:?}"))
         }
     }
 }
 
-fn list(store: &Store, topic: Option<&str>, json: bool) -> Result {
-    let mut groups = store.groups()?;
-    if let Some(name) = topic {
-        store.topic(name)?;
-        groups.retain(|group| group.topics.iter().any(|read| read == name));
-    }
+fn list(backend: &Backend, topic: Option<String>, json: bool) -> Result {
+    let groups = backend.groups(&GroupListParams { topic, lag: false })?.groups;
     if json {
-        return groups.iter().try_for_each(|group| output::print_json(&info_as_json(group)));
+        return groups.iter().try_for_each(output::print_json);
     }
     let mut table = TextTable::new(&["group", "created", "state", "topics"]).names_first();
     for group in &groups {
-        let (name, topics) = (quote_if_needed(&group.name), group.topics.join(", "));
+        let (name, topics) = (quote_if_needed(&group.group), group.topics.join(", "));
         table.row(&[&name, &origin(group), &state(group), &topics]);
     }
     output::print(table)
@@ -125,44 +106,38 @@ fn list(store: &Store, topic: Option<&str>, json: bool) -> Result {
 
 /// An error in one queue is printed with the rest, and then decides the exit status.
 fn describe(context: &Context, name: &str, json: bool) -> Result {
-    let group = context.read_with_retries(|store| {
-        let group = store.group(name)?.describe()?;
-        let stale = group.trouble().filter(|error| error.kind() == ErrorKind::Stale).cloned();
-        stale.map_or(Ok(group), Err)
+    let group = retry_if_stale(|| {
+        let group = context.read()?.describe_group(name)?;
+        if group.trouble.trouble_kind == Some(Kind(lastword::ErrorKind::Stale)) {
+            group.trouble.check()?;
+        }
+        Ok(group)
     })?;
-    if json { output::print_json(&as_json(&group)) } else { output::print(as_text(&group)) }?;
-    group.trouble().map_or(Ok(()), |error| Err(error.clone().into()))
+    if json { output::print_json(&group) } else { output::print(as_text(&group)) }?;
+    Ok(group.trouble.check()?)
 }
 
 /// Returns the summary to print.
-fn reset(store: &Store, args: &ResetArgs) -> Result<String> {
-    let topic = store.topic(&args.topic)?;
-    let to = match args.to {
-        ResetTarget::Seek(seek) => seek,
-        ResetTarget::Time(time) => Seek::Time(time.millis(store.now())),
-    };
-    super::consume::check_start(to, args.queue, &topic)?;
-    let reset = store.group(&args.group)?.plan_reset(topic.name(), args.queue, to)?;
+fn reset(
+    backend: &Backend,
+    ResetArgs { group, topic, to, queue, dry_run }: ResetArgs,
+) -> Result<String> {
     let mut table = TextTable::new(&["queue", "from", "to"]).names_first();
-    for step in reset.queues() {
+    for step in backend.reset_group(&group, &Reset { topic, to, queue, dry_run })?.queues {
         table.row(&[&step.queue, &or_blank(step.from), &step.to]);
     }
-    if args.dry_run {
-        return Ok(format!("{table}\nthis was a dry run: nothing was changed"));
-    }
-    reset.apply()?;
-    Ok(table.to_string())
+    Ok(format!("{table}{}", if dry_run { "\nthis was a dry run: nothing was changed" } else { "" }))
 }
 
 fn or_blank(number: Option<u64>) -> String {
     number.map(|number| number.to_string()).unwrap_or_default()
 }
 
-fn origin(group: &GroupInfo) -> &'static str {
+fn origin(group: &GroupSummary) -> &'static str {
     if group.auto_created { "automatically" } else { "on request" }
 }
 
-fn state(group: &GroupInfo) -> String {
+fn state(group: &GroupSummary) -> String {
     let idle = |since| format!("idle since {}", text::time(since));
     group.idle_since.map_or("in use".into(), idle) + if group.lost { ", position lost" } else { "" }
 }
@@ -174,16 +149,22 @@ fn quote_if_needed(name: &str) -> String {
     if plain { name.into() } else { quoted }
 }
 
-fn as_text(GroupDescription { info, queues, .. }: &GroupDescription) -> String {
-    let headline = format!("group {:?}, created {}, {}", info.name, origin(info), state(info));
+fn as_text(GroupReport { summary, members, queues, .. }: &GroupReport) -> String {
+    let mut headline =
+        format!("group {:?}, created {}, {}", summary.group, origin(summary), state(summary));
+    if !members.is_empty() {
+        headline += &format!("\n\n{}", members_table(members));
+    }
     if queues.is_empty() {
         return format!("{headline}\nit has no offsets");
     }
     let mut table = TextTable::new(&["topic", "queue", "offset", "end", "lag", ""]).names_first();
     for queue in queues {
         let note = match queue {
-            GroupQueue { lost: true, .. } => "position lost: rebuild, after a reset".to_owned(),
-            GroupQueue { lag: None, .. } => "the queue cannot be read".to_owned(),
+            GroupQueueReport { lost: true, .. } => {
+                "position lost: rebuild, after a reset".to_owned()
+            }
+            GroupQueueReport { lag: None, .. } => "the queue cannot be read".to_owned(),
             _ => terminal::escape(queue.metadata.as_bytes(), &[]),
         };
         let [offset, end, lag] = [queue.offset, queue.end, queue.lag].map(or_blank);
@@ -192,30 +173,22 @@ fn as_text(GroupDescription { info, queues, .. }: &GroupDescription) -> String {
     format!("{headline}\n\n{table}")
 }
 
-fn info_as_json(group: &GroupInfo) -> Value {
-    json!({
-        "group": group.name,
-        "auto_created": group.auto_created,
-        "topics": group.topics,
-        "idle_since": group.idle_since,
-        "lost": group.lost,
-    })
-}
-
-fn as_json(group: &GroupDescription) -> Value {
-    let queue = |queue: &GroupQueue| {
-        json!({
-            "topic": queue.topic,
-            "queue": queue.queue,
-            "offset": queue.offset,
-            "end": queue.end,
-            "lag": queue.lag,
-            "lost": queue.lost,
-            "metadata": queue.metadata,
-        })
-    };
-    let mut object = info_as_json(&group.info);
-    object["queues"] = group.queues.iter().map(queue).collect();
-    object["trouble"] = json!(group.trouble().map(ToString::to_string));
-    object
+fn members_table(members: &[MemberReport]) -> TextTable {
+    let mut table = TextTable::new(&["member", "client id", "host", "queues"]).names_first();
+    for MemberReport { member, client_id, host, assignment } in members {
+        let queues = assignment.iter().map(|(topic, queues)| {
+            let mut queues = queues.clone();
+            queues.sort_unstable();
+            format!("{} {}", quote_if_needed(topic), text::number_ranges(&queues))
+        });
+        let [client_id, host] =
+            [client_id, host].map(|it| it.as_deref().map(quote_if_needed).unwrap_or_default());
+        table.row(&[
+            &quote_if_needed(member),
+            &client_id,
+            &host,
+            &Vec::from_iter(queues).join("; "),
+        ]);
+    }
+    table
 }

@@ -3,11 +3,11 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use lastword::{Appended, AsOf, Condition, Header, NewMessage};
+use lastword::Condition;
 
-use super::context::Context;
-use super::destination::Destination;
-use super::parse::{self, NameValue, TimeArg};
+use super::context::{Context, retry_if_stale};
+use super::parse::{self, NameValue};
+use crate::model::{AppendParams, LookupParams, Moment, Write};
 use crate::output::{self, PrintOptions, Printer, terminal};
 use crate::process::failure::{Failure, Result, Status};
 
@@ -37,9 +37,12 @@ struct VersionArgs {
 }
 
 impl VersionArgs {
-    fn apply<'a>(&self, message: NewMessage<'a>) -> NewMessage<'a> {
-        let message = self.timestamp.map_or(message, |timestamp| message.timestamp(timestamp));
-        if self.if_newer { message.when(Condition::Newer) } else { message }
+    /// A tombstone for the key, on the condition that these flags or `if_offset` give.
+    fn write<'a>(&self, target: &'a KeyArgs, if_offset: Option<u64>) -> Write<'a> {
+        let condition =
+            if_offset.map(Condition::Offset).or(self.if_newer.then_some(Condition::Newer));
+        let key = Some(target.key.as_encoded_bytes().into());
+        Write { key, timestamp: self.timestamp, condition, ..Write::default() }
     }
 }
 
@@ -84,15 +87,18 @@ pub struct PutArgs {
 }
 
 pub fn put(context: &Context, args: &PutArgs) -> Result {
-    let headers: Vec<_> =
-        args.headers.iter().map(|(name, value)| Header::new(name, value)).collect();
-    let (key, value) = (args.target.key.as_encoded_bytes(), args.value.as_encoded_bytes());
-    let message = args.version.apply(NewMessage::new(key, value).headers(&headers));
-    let message = args.tag.as_ref().map_or(message, |tag| message.tag(tag));
-    let message = args.ttl.map_or(message, |ttl| message.ttl(ttl));
-    let absent = args.if_absent.then_some(Condition::Absent);
-    let condition = args.if_offset.map(Condition::Offset).or(absent);
-    append(context, &args.target, condition.map_or(message, |condition| message.when(condition)))
+    let headers =
+        args.headers.iter().cloned().map(|(name, value)| (name.into(), Some(value.into())));
+    let write = args.version.write(&args.target, args.if_offset);
+    let write = Write {
+        value: Some(args.value.as_encoded_bytes().into()),
+        tag: args.tag.as_ref().map(Into::into),
+        headers: headers.collect(),
+        ttl: args.ttl,
+        condition: write.condition.or(args.if_absent.then_some(Condition::Absent)),
+        ..write
+    };
+    append(context, &args.target, write)
 }
 
 /// Delete a key, and print the tombstone's queue and offset
@@ -111,17 +117,13 @@ pub struct DeleteArgs {
 }
 
 pub fn delete(context: &Context, args: &DeleteArgs) -> Result {
-    let tombstone = args.version.apply(NewMessage::tombstone(args.target.key.as_encoded_bytes()));
-    let if_offset = |offset| tombstone.when(Condition::Offset(offset));
-    append(context, &args.target, args.if_offset.map_or(tombstone, if_offset))
+    append(context, &args.target, args.version.write(&args.target, args.if_offset))
 }
 
-fn append(context: &Context, target: &KeyArgs, message: NewMessage<'_>) -> Result {
-    let appended = context.write(|store| {
-        Ok(Destination::new(store.topic(&target.topic)?, target.queue)?.append(&[message])?)
-    })?;
-    let Appended { queue, offset } = appended[0];
-    output::print(format_args!("{{\"queue\":{queue},\"offset\":{offset}}}"))
+fn append(context: &Context, target: &KeyArgs, write: Write<'_>) -> Result {
+    let params = AppendParams { queue: target.queue, if_newer: false };
+    let acks = context.write(|backend| backend.append(&target.topic, params, &[write]))?;
+    acks.iter().try_for_each(output::print_json)
 }
 
 /// Print a key's latest value
@@ -141,22 +143,14 @@ pub struct GetArgs {
 
     /// The value as of this time of append: a time, a date, milliseconds since 1970, or an age such
     /// as 2h. Exit status 4 if compaction may have removed it
-    #[arg(long, value_name = "TIME", value_parser = parse::time, allow_negative_numbers = true)]
-    at: Option<TimeArg>,
+    #[arg(long, value_name = "TIME", allow_negative_numbers = true)]
+    at: Option<Moment>,
 }
 
 pub fn get(context: &Context, GetArgs { target, json, at }: &GetArgs) -> Result {
     let KeyArgs { topic, key, queue } = target;
-    let found = context.read_with_retries(|store| {
-        let moment = at.map(|at| AsOf::Time(at.millis(store.now())));
-        let (topic, key) = (store.topic(topic)?, key.as_encoded_bytes());
-        match (queue.map(|number| topic.queue(number)).transpose()?, moment) {
-            (Some(queue), Some(moment)) => queue.get_as_of(key, moment),
-            (Some(queue), None) => queue.get(key),
-            (None, Some(moment)) => topic.get_as_of(key, moment),
-            (None, None) => topic.get(key),
-        }
-    })?;
+    let params = LookupParams { key: key.into(), queue: *queue, at: *at };
+    let found = retry_if_stale(|| context.read()?.get(topic, &params))?;
     let text = if at.is_some() {
         format!("had no key {key:?} then")
     } else {
@@ -167,7 +161,7 @@ pub fn get(context: &Context, GetArgs { target, json, at }: &GetArgs) -> Result 
     let value = message.value().unwrap_or_default();
     if *json {
         let mut printer = Printer::new(PrintOptions::default());
-        printer.print(message.as_ref()).and_then(|()| printer.flush())
+        message.print(&mut printer).and_then(|()| printer.flush())
     } else if output::is_terminal() {
         output::print(terminal::escape(value, &['\n', '\t']))
     } else {

@@ -1,8 +1,11 @@
 //! The command line. Each command's file has its arguments, its help and its `run`.
 //!
-//! They share `context` (the global options, and opening the store), `parse` (argument values),
-//! `destination` (where to append), `checkpoint` (a consumer's file) and `diagrams`.
+//! They share `context` (the global options, and reaching the store), `backend` and `feed` (the
+//! operations, in this process or on a server), `parse` (argument values), `checkpoint` (a
+//! consumer's file) and `diagrams`.
 
+mod backend;
+mod backup;
 mod bench;
 mod checkpoint;
 mod compact;
@@ -10,8 +13,9 @@ mod config;
 mod consume;
 mod context;
 mod demo;
-mod destination;
+
 mod diagrams;
+mod feed;
 mod group;
 mod inspect;
 mod keys;
@@ -26,7 +30,7 @@ mod topic;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::output;
-use crate::process::failure::Result;
+use crate::process::failure::{Failure, Result};
 use context::Context;
 
 const AFTER_HELP: &str = "\
@@ -74,7 +78,7 @@ enum Command {
     Group(group::GroupCommand),
     Verify(repair::VerifyArgs),
     Repair(repair::RepairArgs),
-    Backup(repair::BackupArgs),
+    Backup(backup::BackupArgs),
     Inspect(inspect::InspectArgs),
     Bench(bench::BenchArgs),
     Serve(serve::ServeArgs),
@@ -86,9 +90,25 @@ enum Command {
     },
 }
 
+impl Command {
+    /// Refuses a command that `--server` would seem to send to a server, but cannot.
+    fn check_remote(&self) -> Result {
+        let cause = match self {
+            Self::Repair(_) => "repair needs the store's files: stop the server, and run it there",
+            Self::Serve(_) => "serve holds the store that --dir names",
+            Self::Demo(_) | Self::Bench(_) => "this command makes a store of its own",
+            _ => return Ok(()),
+        };
+        Err(Failure::usage(format!("--server does not apply: {cause}")))
+    }
+}
+
 impl Cli {
     pub fn run(self) -> Result {
         let context = &self.context;
+        if context.server.is_some() {
+            self.command.check_remote()?;
+        }
         match self.command {
             Command::Demo(args) => demo::run(&args),
             Command::Config(args) => config::run(context, &args),
@@ -105,7 +125,7 @@ impl Cli {
             Command::Group(command) => group::run(context, command),
             Command::Verify(args) => repair::verify(context, &args),
             Command::Repair(args) => repair::repair(context, &args),
-            Command::Backup(args) => repair::backup(context, &args),
+            Command::Backup(args) => backup::run(context, &args),
             Command::Inspect(args) => inspect::run(&args),
             Command::Bench(args) => bench::run(context, args),
             Command::Serve(args) => serve::run(context, args),

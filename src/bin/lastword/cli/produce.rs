@@ -7,12 +7,13 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use indicatif::ProgressBar;
-use lastword::{Appended, ErrorKind, NewMessage, OpenMode, Outcome, Store, Topic};
+use lastword::OpenMode;
 
+use super::backend::Backend;
 use super::context::Context;
-use super::destination::Destination;
 use crate::import::batcher::{BatchItem, BatchReceiver, ImportBatch, ImportLimits, InputEnd};
 use crate::import::{ImportOptions, InputKind};
+use crate::model::{Ack, AppendParams, TopicDescription, Write};
 use crate::output::{self, json, progress, text};
 use crate::process::failure::{Failure, Result, Status};
 use crate::process::interrupt::{self, Interrupt};
@@ -62,19 +63,21 @@ pub struct ProduceArgs {
 pub fn run(context: &Context, args: &ProduceArgs) -> Result {
     args.input.check().map_err(Failure::usage)?;
     let interrupt = Interrupt::catch()?;
-    let (stored, skipped) = context.with_store(context.running(OpenMode::Existing), |store| {
-        let topic = store.topic(&args.topic)?;
-        let destination = Destination::new(topic.clone(), args.queue)?;
+    let (stored, skipped) = context.write_with(context.running(OpenMode::Existing), |backend| {
+        let (topic, params) =
+            (&*args.topic, AppendParams { queue: args.queue, if_newer: args.if_newer });
+        backend.append(topic, params, &[])?;
         let path = args.file.clone().filter(|path| path.as_os_str() != "-");
         let name = path.as_ref().map_or("standard input".into(), |path| path.display().to_string());
         let (bytes, kind, bar) = open(path.as_deref())
             .map_err(|error| Failure::usage(format!("cannot read {name}: {error}")))?;
-        let limits = limits(&topic, args)?;
+        let limits = limits(&backend.describe_topic(topic)?, args)?;
         let batches = BatchReceiver::spawn(bytes, kind, path, args.input.clone(), limits)
             .map_err(|error| Failure::other(format!("cannot start a thread: {error}")))?;
         let (acks, stale) = (args.acks, args.if_newer.then_some(0));
-        let mut importer = Importer { destination, name, kind, bar, acks, stored: 0, stale };
-        let appended = importer.run(&batches, &interrupt, store);
+        let mut importer =
+            Importer { backend, topic, params, name, kind, bar, acks, stored: 0, stale };
+        let appended = importer.run(&batches, &interrupt);
         importer.bar.finish_and_clear();
         let stored = text::counted(importer.stored, "message");
         let skipped = |stale| format!(", and skipped {}", text::counted(stale, "stale message"));
@@ -86,16 +89,22 @@ pub fn run(context: &Context, args: &ProduceArgs) -> Result {
     Ok(())
 }
 
-fn limits(topic: &Topic, args: &ProduceArgs) -> Result<ImportLimits> {
+fn limits(topic: &TopicDescription, args: &ProduceArgs) -> Result<ImportLimits> {
+    let size = |name| {
+        topic
+            .settings
+            .get::<usize>(name)
+            .ok_or_else(|| Failure::other(format!("the topic has no {name}")))
+    };
     // JSON may spell one byte with six, and the fields around a message need room too.
-    let line_bytes = 6 * topic.config().max_message_bytes as usize + (1 << 20);
+    let line_bytes = 6 * size("max.message.bytes")? + (1 << 20);
     if let Some(batch_messages) = args.batch.map(NonZeroUsize::get) {
         // With one more message of the greatest size, this is still within the engine's limit.
         return Ok(ImportLimits { batch_messages, batch_bytes: 32 << 20, line_bytes });
     }
     // A queue's share of a batch is never split, so a large one would overrun small segments.
-    let open = topic.queues()?.iter().filter(|queue| !queue.is_sealed()).count();
-    let share = (topic.config().segment_bytes / 2).max(8 << 10) as usize;
+    let open = topic.queues.iter().filter(|queue| !queue.sealed).count();
+    let share = (size("segment.bytes")? / 2).max(8 << 10);
     let bytes = share.saturating_mul(if args.queue.is_some() { 1 } else { open }).min(4 << 20);
     Ok(ImportLimits { batch_messages: 10_000, batch_bytes: bytes, line_bytes })
 }
@@ -131,8 +140,10 @@ fn stdin_as_file() -> Option<File> {
     None
 }
 
-struct Importer {
-    destination: Destination,
+struct Importer<'a> {
+    backend: &'a Backend,
+    topic: &'a str,
+    params: AppendParams,
     name: String,
     kind: InputKind,
     bar: ProgressBar,
@@ -142,13 +153,13 @@ struct Importer {
     stale: Option<u64>,
 }
 
-impl Importer {
-    fn run(&mut self, batches: &BatchReceiver, interrupt: &Interrupt, store: &Store) -> Result {
+impl Importer<'_> {
+    fn run(&mut self, batches: &BatchReceiver, interrupt: &Interrupt) -> Result {
         let (mut batch, mut maintained) = (ImportBatch::default(), Instant::now());
         loop {
             let stopping = interrupt.requested();
             let end = batches.recv(&mut batch, interrupt::POLL);
-            batch.with_messages(|messages| self.append(&batch.items, messages))?;
+            self.append(&batch.items, &batch.writes())?;
             match end {
                 // Ctrl-C also kills the pipe's writer, perhaps in the middle of a line. Only this
                 // thread can tell: the signal's handler runs on it, and may have had to wait for a
@@ -163,40 +174,34 @@ impl Importer {
                 None if stopping => return interrupt.check(),
                 None => {}
             }
-            // With no background thread, syncing, expiry and compaction are left to the host.
-            if maintained.elapsed() >= MAINTAIN_INTERVAL && store.config().compaction_threads == 0 {
-                // The engine logs a queue's failure, which need not stop appends to the others.
-                let _ = store.maintain();
+            if maintained.elapsed() >= MAINTAIN_INTERVAL {
+                self.backend.maintain_if_unattended();
                 maintained = Instant::now();
             }
         }
     }
 
-    /// The engine refuses a whole batch for one bad message. Bisecting finds that message, and
-    /// stores all those before it.
-    fn append(&mut self, items: &[BatchItem], messages: &[NewMessage<'_>]) -> Result {
+    /// The engine refuses a whole batch for one bad message, and a server one that is too large.
+    /// Bisecting finds the message that is to blame, and stores all those before it.
+    fn append(&mut self, items: &[BatchItem], messages: &[Write<'_>]) -> Result {
         let (Some(first), Some(last)) = (items.first(), items.last()) else { return Ok(()) };
-        let appended = match self.stale {
-            Some(_) => self.destination.append_newer(messages),
-            None => self.destination.append(messages).map(|it| it.into_iter().map(Some).collect()),
-        };
-        let error = match appended {
+        match self.backend.append(self.topic, self.params, messages) {
             Ok(appended) => return self.acknowledge(items, &appended),
-            Err(error) if items.len() == 1 => return Err(self.at(first.line, error.into())),
-            Err(error) => error,
-        };
-        let is_bad_input = matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::TooLarge);
-        if !is_bad_input || error.outcome() != Outcome::NotWritten {
-            let lines = format!("{} lines {} to {}", self.name, first.line, last.line);
-            return Err(Failure::from(error).at(lines));
+            Err(failure) if items.len() == 1 => return Err(self.at(first.line, failure)),
+            Err(failure) if failure.is_bad_input() => {}
+            Err(failure) => {
+                return Err(
+                    failure.at(format_args!("{} lines {} to {}", self.name, first.line, last.line))
+                );
+            }
         }
         let half = items.len() / 2;
         self.append(&items[..half], &messages[..half])?;
         self.append(&items[half..], &messages[half..])
     }
 
-    fn acknowledge(&mut self, items: &[BatchItem], appended: &[Option<Appended>]) -> Result {
-        let stored = appended.iter().flatten().count();
+    fn acknowledge(&mut self, items: &[BatchItem], appended: &[Ack]) -> Result {
+        let stored = appended.iter().filter(|ack| matches!(ack, Ack::Stored { .. })).count();
         self.stored += stored as u64;
         self.stale = self.stale.map(|stale| stale + (items.len() - stored) as u64);
         self.bar.set_message(text::counted(self.stored, "message"));
@@ -208,10 +213,8 @@ impl Importer {
             let mut ack = json::LineWriter::new(&mut lines);
             ack.field("line", &item.line);
             match appended {
-                Some(Appended { queue, offset }) => {
-                    ack.field("queue", queue).field("offset", offset)
-                }
-                None => ack.field("stale", &true),
+                Ack::Stored { queue, offset } => ack.field("queue", queue).field("offset", offset),
+                Ack::Skipped { stale } => ack.field("stale", stale),
             }
             .end();
         }

@@ -1,13 +1,17 @@
-//! `verify`, `repair` and `backup`.
+//! `verify` and `repair`.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use lastword::{ManifestRepair, QueueRepair, RepairMode, RepairReport, Store, VerifyReport};
+use lastword::{ErrorKind, ManifestRepair, QueueRepair, RepairMode, RepairReport, Store};
 
 use super::context::Context;
+use crate::client::JSON_LINES;
+use crate::model::{Verified, VerifyParams};
 use crate::output::{self, progress, text};
 use crate::process::failure::{Failure, Result, Status};
+use crate::process::interrupt::Interrupt;
+use crate::server::service;
 
 /// Check every byte, and change nothing
 #[derive(clap::Args)]
@@ -18,13 +22,23 @@ pub struct VerifyArgs {
 }
 
 pub fn verify(context: &Context, args: &VerifyArgs) -> Result {
-    let report = verify_dir(&context.dir, args.topic.as_deref())?;
+    let interrupt = Interrupt::catch()?;
+    let report = match context.remote()? {
+        None => verify_dir(&context.dir, args.topic.as_deref(), &interrupt)?,
+        Some(client) => {
+            let mut show = progress::follow(progress::bytes("verifying", 1), &interrupt);
+            let call = client
+                .read_by_post("/v1/verify")
+                .params(&VerifyParams { topic: args.topic.clone() });
+            call.until(&interrupt).send(JSON_LINES)?.job(&mut show)?
+        }
+    };
     for file in &report.rebuildable {
-        output::eprint(format_args!("note: {} is unusable, and will be rebuilt", file.display()));
+        output::eprint(format_args!("note: {file} is unusable, and will be rebuilt"));
     }
     let checked = output::print(format_args!(
         "{}: checked {}, {} and {} in {}",
-        if report.is_sound() { "sound" } else { "damaged" },
+        if report.damage.is_empty() { "sound" } else { "damaged" },
         text::counted(report.queues, "queue"),
         text::counted(report.segments, "segment"),
         text::counted(report.messages, "message"),
@@ -33,13 +47,12 @@ pub fn verify(context: &Context, args: &VerifyArgs) -> Result {
     fail_if_damaged(&report).and(checked)
 }
 
-fn verify_dir(dir: &Path, topic: Option<&str>) -> lastword::Result<VerifyReport> {
-    let _spinner = progress::spinner("verifying");
-    Store::options().verify(dir, topic)
+pub fn verify_dir(dir: &Path, topic: Option<&str>, interrupt: &Interrupt) -> Result<Verified> {
+    let mut show = progress::follow(progress::bytes("verifying", 1), interrupt);
+    service::verify(dir, topic, &mut show).map_err(|error| interrupt.explain(error.into()))
 }
 
-fn fail_if_damaged(report: &VerifyReport) -> Result {
-    let damage: Vec<_> = report.damage.iter().map(ToString::to_string).collect();
+pub fn fail_if_damaged(Verified { damage, .. }: &Verified) -> Result {
     let failure = Failure::new(Status::Damaged, damage.join("\nerror: "));
     if damage.is_empty() { Ok(()) } else { Err(failure) }
 }
@@ -61,7 +74,13 @@ pub struct RepairArgs {
 pub fn repair(context: &Context, args: &RepairArgs) -> Result {
     let mode = if args.dry_run { RepairMode::DryRun } else { RepairMode::Apply };
     let spinner = progress::spinner("repairing");
-    let report = Store::options().repair(&context.dir, args.topic.as_deref(), mode)?;
+    let report = Store::options().repair(&context.dir, args.topic.as_deref(), mode);
+    let report = report.map_err(|error| match error.kind() {
+        ErrorKind::Locked if context.own_server().is_some() => {
+            Failure::from(error).and("repair needs the store to itself, so stop the server first")
+        }
+        _ => error.into(),
+    })?;
     drop(spinner);
     let outcome = match mode {
         _ if report.damage.is_empty() => "nothing is damaged, and nothing was changed",
@@ -125,24 +144,4 @@ fn range(offsets: &Range<u64>) -> String {
         u64::MAX => format!("offsets from {} on", offsets.start),
         _ => format!("offsets {offsets:?}"),
     }
-}
-
-/// Copy the store, even while it is being written, into a new store, and verify that
-#[derive(clap::Args)]
-#[command(after_help = "Examples:\n  lastword backup monday\n  lastword --dir monday table prices")]
-pub struct BackupArgs {
-    /// A directory that is empty or not there
-    target: PathBuf,
-}
-
-pub fn backup(context: &Context, args: &BackupArgs) -> Result {
-    let spinner = progress::spinner("copying");
-    let report = context.read_with_retries(|store| store.backup(&args.target))?;
-    drop(spinner);
-    let target = args.target.display();
-    fail_if_damaged(&verify_dir(&args.target, None)?)
-        .map_err(|damage| damage.and(format_args!("the copy in {target} is kept as it is")))?;
-    let topics = text::counted(report.topics, "topic");
-    let [copied, linked] = [report.bytes_copied, report.bytes_linked].map(text::bytes);
-    output::print(format!("backed up {topics} into {target}: copied {copied} and linked {linked}"))
 }

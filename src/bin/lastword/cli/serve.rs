@@ -7,19 +7,21 @@ use std::time::Duration;
 use lastword::{OpenMode, StoreConfig};
 
 use super::context::Context;
-use crate::output::{self, eprint};
-use crate::process::descriptors;
+use crate::output::log::{LogLevel, ServerLog};
 use crate::process::failure::{Failure, Result};
 use crate::process::interrupt::{Interrupt, POLL};
-use crate::server::{self, Address, DescriptorPlan, MemoryBudget, ServerConfig};
+use crate::process::{descriptors, socket};
+use crate::server::{self, Address, DescriptorPlan, MemoryBudget, ServerConfig, Sockets};
 
-/// Serve the store to Kafka clients
+/// Serve the store to Kafka clients, to the other commands, and with --http to curl and browsers
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   lastword serve
-  kcat -b 127.0.0.1:9092 -C -t prices")]
+  kcat -b 127.0.0.1:9092 -C -t prices
+  lastword serve --http 127.0.0.1:8080
+  curl 127.0.0.1:8080/v1/topics/prices/keys/AAPL")]
 pub struct ServeArgs {
-    /// Where to listen. There is no authentication: whoever can connect can read and delete
+    /// Where to listen for Kafka clients. There is no authentication: whoever can connect can read and delete
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9092")]
     listen: String,
 
@@ -31,9 +33,21 @@ pub struct ServeArgs {
     #[arg(long)]
     auto_create: bool,
 
-    /// Also serve Prometheus metrics at http://ADDR/metrics
+    /// Also serve the table, the console and the metrics over HTTP, with no authentication either
+    #[arg(long, value_name = "ADDR")]
+    http: Option<String>,
+
+    /// A further name by which HTTP clients reach the server, such as that of a proxy
+    #[arg(long = "http-host", value_name = "NAME", value_parser = host_name)]
+    http_hosts: Vec<String>,
+
+    /// Also serve just /metrics and /healthz, on a listener that a full server does not hold up
     #[arg(long, value_name = "ADDR")]
     metrics: Option<String>,
+
+    /// The least severe events to log on standard error
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    log_level: LogLevel,
 
     #[command(flatten)]
     limits: ServeLimits,
@@ -54,7 +68,7 @@ struct ServeLimits {
     #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = positive_size)]
     max_decompressed_bytes: usize,
 
-    /// The most connections at once. Fewer are taken if `ulimit -Hn` leaves the store too little
+    /// The most Kafka and HTTP connections at once. Fewer are taken if `ulimit -Hn` leaves the store too little
     #[arg(long, value_name = "N", default_value = "768")]
     max_connections: NonZeroUsize,
 
@@ -88,13 +102,33 @@ fn address(text: &str) -> Result<Address, &'static str> {
         .ok_or("expected a host and a port, such as broker.example:9092")
 }
 
+fn host_name(text: &str) -> Result<String, &'static str> {
+    let is_name =
+        !text.is_empty() && text.chars().all(|it| it.is_ascii_alphanumeric() || "-._".contains(it));
+    is_name
+        .then(|| text.into())
+        .ok_or("expected a name with no scheme and no port, such as db.example")
+}
+
+/// The names that the operator has given the server in any way, and that of the machine.
+fn own_names(args: &ServeArgs) -> Vec<String> {
+    let listeners = args.http.iter().chain(&args.metrics).filter_map(|it| address(it).ok());
+    let named = listeners.chain(args.advertise.clone()).map(|address| address.host);
+    #[cfg(unix)]
+    let named = named.chain([rustix::system::uname().nodename().to_string_lossy().into()]);
+    named.chain(args.http_hosts.clone()).collect()
+}
+
 pub fn run(context: &Context, args: ServeArgs) -> Result {
     server::release_large_buffers();
-    // The warning about descriptors comes before the store is opened.
-    output::show_engine_warnings();
+    let log = ServerLog::start(args.log_level)
+        .map_err(|error| Failure::other(format!("cannot start the log: {error}")))?;
     let interrupt = Interrupt::catch()?;
-    let ServeArgs { listen, advertise, auto_create, metrics, limits } = args;
+    let hosts = own_names(&args);
+    let ServeArgs { listen, advertise, auto_create, http, metrics, limits, .. } = args;
     let config = ServerConfig {
+        dir: context.dir.clone(),
+        hosts,
         advertise,
         max_memory_bytes: limits.max_memory_bytes,
         max_request_bytes: limits.max_request_bytes,
@@ -103,7 +137,10 @@ pub fn run(context: &Context, args: ServeArgs) -> Result {
         idle_timeout: limits.idle_timeout,
         descriptors: plan_descriptors(limits.max_connections.get())?,
     };
-    let (kafka, metrics) = (bind(&listen)?, metrics.as_deref().map(bind).transpose()?);
+    let bind_if_given = |address: Option<String>| address.as_deref().map(bind).transpose();
+    let (kafka, http, metrics) = (bind(&listen)?, bind_if_given(http)?, bind_if_given(metrics)?);
+    let (version, dir) = (env!("CARGO_PKG_VERSION"), &context.dir);
+    tracing::info!(version, ?dir, pid = std::process::id(), "starting");
     let options = context
         .running(OpenMode::Create)
         .config(move |stored| store_config(stored, auto_create))
@@ -114,14 +151,35 @@ pub fn run(context: &Context, args: ServeArgs) -> Result {
         }
     };
     context.with_store(options, |store| {
-        if let Some(metrics) = &metrics {
-            eprint(format_args!("metrics at http://{}/metrics", checked_address(metrics)?));
-        }
-        eprint(format_args!("listening on {}", checked_address(&kafka)?));
-        server::run(store.clone(), config, kafka, metrics, shutdown)
+        let socket = socket::bind(dir).inspect_err(|error| {
+            tracing::warn!(
+                "cannot make a socket in the store's directory, so other commands can change the \
+                 store only with --server: {error}"
+            );
+        });
+        let (socket, _file) = socket.ok().unzip();
+        let sockets = Sockets { kafka, http, metrics, store: socket };
+        announce(&log, &sockets)?;
+        server::run(store.clone(), config, sockets, shutdown)
             .map_err(|error| Failure::other(format!("cannot serve: {error}")))
     })?;
-    eprint("the store is closed");
+    tracing::info!("the store is closed");
+    Ok(())
+}
+
+/// Scripts parse the bare lines, and take the last to mean that the server is ready.
+fn announce(log: &ServerLog, sockets: &Sockets) -> Result {
+    let if_bound = |socket: &Option<TcpListener>| socket.as_ref().map(checked_address).transpose();
+    let (kafka, http, metrics) =
+        (checked_address(&sockets.kafka)?, if_bound(&sockets.http)?, if_bound(&sockets.metrics)?);
+    tracing::info!(%kafka, http = http.map(display), metrics = metrics.map(display), "serving");
+    if let Some(metrics) = metrics {
+        log.announce(format_args!("metrics at http://{metrics}/metrics"));
+    }
+    if let Some(http) = http {
+        log.announce(format_args!("console at http://{http}/"));
+    }
+    log.announce(format_args!("listening on {kafka}"));
     Ok(())
 }
 

@@ -2,17 +2,18 @@
 
 use std::ffi::OsString;
 
-use lastword::{ErrorKind, Message, Queue, Topic};
+use lastword::ErrorKind;
 
-use super::context::{Context, STALE_RETRIES};
+use super::backend::{Backend, Rows};
+use super::context::Context;
 use super::keys::KeyArgs;
+use crate::model::{HistoryParams, RangeParams};
 use crate::output::{PrintOptions, Printer};
 use crate::process::failure::{Failure, Result, Status};
+use crate::server::service::STALE_RETRIES;
 
 /// How much of a table with unsynced messages is read before any of it is printed.
 const READ_AHEAD_BYTES: usize = 32 << 20;
-
-type Rows = Box<dyn Iterator<Item = lastword::Result<Message>>>;
 
 /// Print the latest message of every live key
 #[derive(clap::Args)]
@@ -53,21 +54,22 @@ pub struct TableArgs {
     style: PrintOptions,
 }
 
-impl TableArgs {
-    fn rows(&self, topic: &Topic) -> lastword::Result<Rows> {
-        let (snapshot, prefix) = (topic.snapshot()?, self.prefix.as_encoded_bytes());
-        if !self.sorted {
-            return Ok(Box::new(snapshot.scan().prefix(prefix)));
-        }
-        let rows = snapshot.sorted().prefix(prefix).limit(self.limit.unwrap_or(usize::MAX));
-        let rows = self.after.iter().fold(rows, |rows, key| rows.after(key.as_encoded_bytes()));
-        let rows = self.before.iter().fold(rows, |rows, key| rows.before(key.as_encoded_bytes()));
-        Ok(Box::new(if self.reverse { rows.reverse() } else { rows }))
-    }
-}
-
 pub fn table(context: &Context, args: &TableArgs) -> Result {
-    print(context, &args.topic, args.style, |topic| args.rows(topic)).map(drop)
+    let params = RangeParams {
+        prefix: Some((&args.prefix).into()),
+        after: args.after.as_ref().map(Into::into),
+        before: args.before.as_ref().map(Into::into),
+        limit: args.limit,
+        reverse: args.reverse,
+        unsorted: !args.sorted,
+    };
+    print(
+        || context.read_long(),
+        &args.topic,
+        args.style,
+        |backend| backend.range(&args.topic, &params),
+    )
+    .map(drop)
 }
 
 /// Print a key's stored messages, newest first, tombstones too
@@ -89,13 +91,9 @@ pub struct HistoryArgs {
 
 pub fn history(context: &Context, args: &HistoryArgs) -> Result {
     let KeyArgs { topic: name, key, queue } = &args.target;
-    let printed = print(context, name, args.style, |topic| {
-        let history = match *queue {
-            Some(number) => topic.queue(number)?.history(key.as_encoded_bytes()),
-            None => topic.history(key.as_encoded_bytes()),
-        };
-        Ok(Box::new(history?.take(args.limit.map_or(usize::MAX, usize::from))))
-    })?;
+    let params = HistoryParams { key: key.into(), queue: *queue, limit: args.limit };
+    let printed =
+        print(|| context.read(), name, args.style, |backend| backend.history(name, &params))?;
     let absent =
         || Failure::new(Status::NotMet, format!("topic {name:?} has no message of key {key:?}"));
     (printed != 0).then_some(()).ok_or_else(absent)
@@ -104,30 +102,27 @@ pub fn history(context: &Context, args: &HistoryArgs) -> Result {
 /// Prints rows, and returns how many. A read that a writer makes stale starts again, as long as
 /// nothing has been printed.
 fn print(
-    context: &Context,
+    open: impl Fn() -> Result<Backend>,
     topic: &str,
     style: PrintOptions,
-    rows: impl Fn(&Topic) -> lastword::Result<Rows>,
+    rows: impl Fn(&Backend) -> Result<Rows<'_>>,
 ) -> Result<u64> {
+    let is_stale = |failure: &Failure| failure.kind() == Some(ErrorKind::Stale);
     let mut retries = 0..STALE_RETRIES;
     loop {
-        let (topic, mut printer) = (context.read()?.topic(topic)?, Printer::new(style));
-        // A writer that recovers from a kill moves unsynced messages out of the files that are
-        // held.
-        let unsynced = |queue: &Queue| queue.offsets().is_ok_and(|at| at.synced < at.end);
-        if topic.queues()?.iter().any(unsynced) {
+        let (backend, mut printer) = (open()?, Printer::new(style));
+        if backend.may_go_stale(topic)? {
             printer.delay_first_flush(READ_AHEAD_BYTES);
         }
-        let mut rows = match rows(&topic) {
-            Err(error) if error.kind() == ErrorKind::Stale && retries.next().is_some() => continue,
+        let mut rows = match rows(&backend) {
+            Err(failure) if is_stale(&failure) && retries.next().is_some() => continue,
             rows => rows?,
         };
-        let mut is_stale = false;
-        let printed = rows.try_fold(0, |count, row| {
-            is_stale = row.as_ref().is_err_and(|error| error.kind() == ErrorKind::Stale);
-            printer.print(row?.as_ref()).map(|()| count + 1)
-        });
-        if !is_stale || printer.has_flushed() || retries.next().is_none() {
+        let printed = rows.try_fold(0, |count, row| row?.print(&mut printer).map(|()| count + 1));
+        if !printed.as_ref().is_err_and(is_stale)
+            || printer.has_flushed()
+            || retries.next().is_none()
+        {
             let flushed = printer.flush();
             return printed.and_then(|count| flushed.map(|()| count));
         }

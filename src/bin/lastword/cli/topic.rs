@@ -1,14 +1,15 @@
 //! `topic …`: creates, describes, changes and deletes topics and their queues.
 
-use lastword::{CleanupPolicy, OpenMode, Store, Topic, TopicConfig};
-use serde_json::{Value, json};
+use lastword::OpenMode;
 
+use super::backend::Backend;
 use super::context::{Context, without_threads};
 use super::parse::{self, NameValue};
 use super::{config, diagrams};
+use crate::model::{Children, NewTopic, SettingChanges, TopicDescription, Trimmed};
 use crate::output::{self, terminal, text};
 use crate::process::failure::Result;
-use crate::server;
+use crate::server::service;
 
 /// Create, list, describe, change and delete topics
 #[derive(clap::Subcommand)]
@@ -107,122 +108,76 @@ Examples:
 
 pub fn run(context: &Context, command: TopicCommand) -> Result {
     use TopicCommand::*;
-    let change = |name: &str, change: &dyn Fn(&Topic) -> lastword::Result<String>| {
-        output::print(context.write(|store| Ok(change(&store.topic(name)?)?))?)
-    };
+    let change =
+        |change: &dyn Fn(&Backend) -> Result<String>| output::print(context.write(change)?);
+    let numbers =
+        |it: Children| Vec::from_iter(it.children.iter().map(u32::to_string)).join(" and ");
     match command {
         Create { topic, queues, settings } => create(context, &topic, queues, &settings),
-        List => context.read()?.topic_names()?.iter().try_for_each(output::print),
-        Describe { topic, json: false } => describe(&context.read()?.topic(&topic)?),
-        Describe { topic, json: true } => describe_as_json(&context.read()?.topic(&topic)?),
-        Alter { topic, settings, unset } => {
-            context.write(|store| alter(store, &topic, &settings, &unset))?;
-            output::print(format_args!("altered topic {topic:?}"))
+        List => context.read()?.topics()?.topics.iter().try_for_each(|it| output::print(&it.topic)),
+        Describe { topic, json: false } => describe(&context.read()?.describe_topic(&topic)?),
+        Describe { topic, json: true } => {
+            output::print_json(&context.read()?.describe_topic(&topic)?)
         }
-        Delete { topic } => {
-            context.write(|store| Ok(store.delete_topic(&topic)?))?;
-            output::print(format_args!("deleted topic {topic:?}"))
-        }
-        Split { topic, queue } => change(&topic, &|topic| {
-            let [lower, upper] = topic.split(queue)?;
-            Ok(format!("split queue {queue} into queues {lower} and {upper}"))
+        Alter { topic, settings, unset } => change(&|backend| {
+            backend.alter_topic(&topic, &SettingChanges::new(&settings, &unset))?;
+            Ok(format!("altered topic {topic:?}"))
         }),
-        Merge { topic, queue1, queue2 } => change(&topic, &|topic| {
-            let merged = topic.merge(queue1, queue2)?;
+        Delete { topic } => change(&|backend| {
+            backend.delete_topic(&topic).map(|()| format!("deleted topic {topic:?}"))
+        }),
+        Split { topic, queue } => change(&|backend| {
+            Ok(format!(
+                "split queue {queue} into queues {}",
+                numbers(backend.split(&topic, queue)?)
+            ))
+        }),
+        Merge { topic, queue1, queue2 } => change(&|backend| {
+            let merged = numbers(backend.merge(&topic, queue1, queue2)?);
             Ok(format!("merged queues {queue1} and {queue2} into queue {merged}"))
         }),
-        Trim { topic, queue, before } => change(&topic, &|topic| trim(topic, queue, before)),
-        AddQueue { topic, queue } => {
-            change(&topic, &|topic| topic.add_queue(queue).map(|_| format!("added queue {queue}")))
+        Trim { topic, queue, before } => {
+            change(&|backend| Ok(trim_summary(queue, backend.trim(&topic, queue, before)?)))
         }
-        DropQueue { topic, queue } => change(&topic, &|topic| {
-            topic.drop_queue(queue).map(|()| format!("dropped queue {queue}"))
+        AddQueue { topic, queue } => change(&|backend| {
+            backend.add_queue(&topic, queue).map(|()| format!("added queue {queue}"))
+        }),
+        DropQueue { topic, queue } => change(&|backend| {
+            backend.drop_queue(&topic, queue).map(|()| format!("dropped queue {queue}"))
         }),
     }
 }
 
-fn alter(store: &Store, topic: &str, settings: &[NameValue], unset: &[String]) -> Result {
-    let of_store = store.config();
-    Ok(store.topic(topic)?.alter(|config| {
-        // The library's defaults would compact the events of a client's topic, or age them out.
-        let is_served = server::has_server_defaults(*config);
-        unset.iter().try_for_each(|name| match is_served {
-            true => server::reset_to_server_default(config, of_store, name),
-            false => config.unset(name),
-        })?;
-        apply(settings, config)
-    })?)
-}
-
-fn apply(settings: &[NameValue], config: &mut TopicConfig) -> lastword::Result<()> {
-    settings.iter().try_for_each(|(name, value)| config.set(name, value))?;
-    config.validate()
-}
-
 fn create(context: &Context, name: &str, queues: u32, settings: &[NameValue]) -> Result {
-    let mut config = TopicConfig::default().queues(queues);
+    let topic = NewTopic { queues: Some(queues), set: SettingChanges::new(settings, &[]).set };
     // Checked first, so that a mistake leaves no new store behind.
-    Store::validate_topic_name(name).and_then(|()| apply(settings, &mut config))?;
-    let options = without_threads(OpenMode::Create);
-    context.with_store(options, |store| Ok(store.create_topic(name, config).map(drop)?))?;
+    service::check_new_topic(name, &topic)?;
+    context.write_with(without_threads(OpenMode::Create), |backend| {
+        backend.create_topic(name, &topic)
+    })?;
     let queues = text::counted(queues.into(), "queue");
     output::print(format_args!("created topic {name:?} with {queues}"))
 }
 
-fn trim(topic: &Topic, number: u32, before: u64) -> lastword::Result<String> {
-    let queue = topic.queue(number)?;
-    let is_compacted = topic.config().cleanup_policy != CleanupPolicy::Delete;
-    let live = is_compacted.then(|| count_live_keys(topic, number, before));
-    queue.trim(before)?;
-    let start = format!("queue {number} starts at offset {}", queue.offsets()?.start);
-    Ok(match live {
-        None => start,
-        Some(Ok(count)) => format!("{start}; removed {}", text::counted(count, "live key")),
-        // A trim may be the way to be rid of damage, so a failed count does not prevent it.
-        Some(Err(error)) => format!("{start}; the live keys removed could not be counted: {error}"),
-    })
+fn trim_summary(queue: u32, Trimmed { start, live_keys, count_error }: Trimmed) -> String {
+    let start = format!("queue {queue} starts at offset {start}");
+    match (live_keys, count_error) {
+        (Some(count), _) => format!("{start}; removed {}", text::counted(count, "live key")),
+        (_, Some(error)) => format!("{start}; the live keys removed could not be counted: {error}"),
+        _ => start,
+    }
 }
 
-/// The keys whose latest message is in this queue, below the offset `before`.
-fn count_live_keys(topic: &Topic, queue: u32, before: u64) -> lastword::Result<u64> {
-    topic.snapshot()?.scan().pages().try_fold(0, |count, page| {
-        let page = page?;
-        let below = page.iter().filter(|row| row.queue() == queue && row.offset() < before);
-        Ok(count + below.count() as u64)
-    })
-}
-
-fn describe(topic: &Topic) -> Result {
-    let (config, properties) = (topic.config(), topic.properties());
-    let note = |name: &str, _: &str| if config.is_set(name) { config::SET } else { "" }.into();
-    let mut settings = config::as_table(config.settings(), note);
-    for (name, value) in properties.iter() {
+fn describe(
+    TopicDescription { topic, id, settings, properties, queues }: &TopicDescription,
+) -> Result {
+    let mut settings = config::as_table(settings, |_| None);
+    for (name, value) in properties {
         let [name, value] = [name, value].map(|text| terminal::escape(text.as_bytes(), &[]));
         settings.row(&[&name, &value, &"", &"property"]);
     }
-    let (name, id, lineage) = (topic.name(), topic.id(), diagrams::lineage(&topic.lineage()?));
-    output::print(format_args!("topic {name:?}, id {id}\n\n{settings}\n\n{lineage}"))
-}
-
-fn describe_as_json(topic: &Topic) -> Result {
-    let queues = topic.lineage()?.into_iter().map(|node| {
-        json!({
-            "queue": node.queue,
-            "sealed": !node.children.is_empty(),
-            "parents": node.parents,
-            "children": node.children,
-            "first_offset": node.first_offset,
-            "hash_range": [node.hash_range.start, node.hash_range.end],
-        })
-    });
-    let config = topic.config();
-    let names = config.settings().into_iter().map(|(name, _)| name);
-    output::print_json(&json!({
-        "topic": topic.name(),
-        "id": topic.id().to_string(),
-        "settings": Value::from_iter(config.settings()),
-        "set": names.filter(|name| config.is_set(name)).collect::<Vec<_>>(),
-        "properties": *topic.properties(),
-        "queues": queues.collect::<Vec<_>>(),
-    }))
+    output::print(format_args!(
+        "topic {topic:?}, id {id}\n\n{settings}\n\n{}",
+        diagrams::lineage(queues)
+    ))
 }

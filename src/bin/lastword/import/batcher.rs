@@ -13,9 +13,9 @@ use std::time::Duration;
 use std::{mem, thread};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded};
-use lastword::{Header, NewMessage};
 
 use super::{BadLine, ImportOptions, InputKind, OwnedHeader, ParsedMessage, Result, SECONDS, Sink};
+use crate::model::Write;
 use crate::output;
 
 #[derive(Clone, Copy)]
@@ -45,20 +45,20 @@ pub struct BatchItem {
 }
 
 impl ImportBatch {
-    /// Calls `append` with the batch's messages, in the order of its items.
-    pub fn with_messages<T>(&self, append: impl FnOnce(&[NewMessage<'_>]) -> T) -> T {
-        let headers = self.items.iter().map(|item| {
-            item.headers.iter().map(|(name, value)| Header { name, value: value.as_deref() })
+    /// The batch's messages, in the order of its items.
+    pub fn writes(&self) -> Vec<Write<'_>> {
+        let bytes =
+            |range: &Option<Range<usize>>| range.clone().map(|range| self.bytes[range].into());
+        let writes = self.items.iter().map(|item| Write {
+            key: bytes(&item.key),
+            value: bytes(&item.value),
+            tag: item.tag.as_ref().map(Into::into),
+            headers: (&item.headers).into(),
+            timestamp: item.timestamp,
+            expires: item.expires,
+            ..Write::default()
         });
-        let headers: Vec<Vec<_>> = headers.map(Iterator::collect).collect();
-        let bytes = |range: &Option<Range<usize>>| range.clone().map(|range| &self.bytes[range]);
-        let messages = self.items.iter().zip(&headers).map(|(item, headers)| {
-            let message = NewMessage::from_parts(bytes(&item.key), bytes(&item.value));
-            let message = item.tag.as_ref().map_or(message, |tag| message.tag(tag));
-            let message = item.timestamp.map_or(message, |millis| message.timestamp(millis));
-            item.expires.map_or(message, |millis| message.expires(millis)).headers(headers)
-        });
-        append(&messages.collect::<Vec<_>>())
+        writes.collect()
     }
 
     fn push(&mut self, line: u64, message: ParsedMessage<'_>) {

@@ -23,6 +23,8 @@ use std::io::Read;
 use std::ops::Range;
 use std::path::Path;
 
+use crate::model::OwnedHeader;
+pub use json::request;
 pub use options::ImportOptions;
 use options::{Framing, InputFormat};
 use source::Source;
@@ -43,9 +45,6 @@ pub enum InputKind {
     /// The next message may be hours away, and the writer may die in the middle of one.
     Pipe,
 }
-
-/// The name and value of a message's header.
-type OwnedHeader = (Vec<u8>, Option<Vec<u8>>);
 
 #[derive(Debug, Default)]
 struct ParsedMessage<'a> {

@@ -39,9 +39,24 @@ impl<'a> LineWriter<'a> {
         self
     }
 
+    /// Leaves the field out if it has no value.
+    #[inline]
+    pub fn optional(&mut self, name: &'static str, value: Option<impl Serialize>) -> &mut Self {
+        match value {
+            Some(value) => self.field(name, &value),
+            None => self,
+        }
+    }
+
     pub fn end(&mut self) {
         self.out.extend_from_slice(b"}\n");
     }
+}
+
+/// Appends a value and a line end.
+pub fn write_line(out: &mut Vec<u8>, value: &impl Serialize) {
+    value.serialize(&mut serializer(out)).expect(INFALLIBLE);
+    out.push(b'\n');
 }
 
 pub fn to_string(value: &impl Serialize) -> String {

@@ -3,10 +3,9 @@
 use std::borrow::Cow;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use lastword::MessageRef;
+use lastword::Header;
 
-use super::csv;
-use super::json::{self, JsonBytes};
+use super::{Row, csv, header_pairs, json};
 use crate::process::failure::Result;
 
 /// The columns of CSV and TSV output.
@@ -80,9 +79,9 @@ impl Printer {
         self.first_flush_bytes.is_none()
     }
 
-    pub fn print(&mut self, message: MessageRef<'_>) -> Result {
+    pub fn print<'a>(&mut self, message: Row<'a, impl Iterator<Item = Header<'a>>>) -> Result {
         match &mut self.rows {
-            None => write_json(&mut self.buffer, message),
+            None => message.write_json(&mut self.buffer),
             Some(rows) => rows.row(&mut self.buffer, cells(message).iter().map(Option::as_deref)),
         }
         let is_full = self.buffer.len() >= self.first_flush_bytes.unwrap_or(FLUSH_BYTES);
@@ -98,58 +97,30 @@ impl Printer {
     }
 }
 
-fn write_json(out: &mut Vec<u8>, message: MessageRef<'_>) {
-    let mut line = json::LineWriter::new(out);
-    line.field("queue", &message.queue()).field("offset", &message.offset());
-    line.field("timestamp", &message.timestamp());
-    let parts = [("key", "key_base64", message.key()), ("value", "value_base64", message.value())];
-    for (name, base64_name, bytes) in parts {
-        match bytes.map(JsonBytes::new) {
-            Some(JsonBytes::Binary { base64 }) => line.field(base64_name, &base64),
-            text => line.field(name, &text),
-        };
-    }
-    if let Some(tag) = message.tag() {
-        line.field("tag", &tag);
-    }
-    if let Some(pairs) = headers(message) {
-        line.field("headers", &pairs);
-    }
-    if let Some(millis) = message.expires() {
-        line.field("expires", &millis);
-    }
-    line.end();
-}
-
-/// The message's headers as `[name, value]` pairs, if it has any.
-fn headers(message: MessageRef<'_>) -> Option<Vec<(JsonBytes<'_>, Option<JsonBytes<'_>>)>> {
-    message.headers().next()?;
-    let pairs = message.headers().map(|it| (JsonBytes::new(it.name), it.value.map(JsonBytes::new)));
-    Some(pairs.collect())
-}
-
 /// A message's cells, in the order of [`COLUMNS`].
 ///
 /// Import removes the `'` before a formula, so text that really starts that way needs protecting:
 /// such a key or value is also given in base64, and such a tag gets a second `'`.
-fn cells(message: MessageRef<'_>) -> [Option<Cow<'_, str>>; COLUMNS.len()] {
+fn cells<'a>(
+    message: Row<'a, impl Iterator<Item = Header<'a>>>,
+) -> [Option<Cow<'a, str>>; COLUMNS.len()] {
     let looks_escaped = |text: &str| csv::unescape_formula(text) != text;
-    let [(key, key_base64), (value, value_base64)] = [message.key(), message.value()].map(|part| {
+    let [(key, key_base64), (value, value_base64)] = [message.key, message.value].map(|part| {
         let text = part.and_then(|bytes| str::from_utf8(bytes).ok());
         let encoded = part.filter(|_| text.is_none_or(looks_escaped));
         (text.map(Cow::from), encoded.map(|bytes| Cow::from(BASE64_STANDARD.encode(bytes))))
     });
-    let tag = message.tag().filter(|tag| !tag.is_empty());
+    let tag = message.tag.filter(|tag| !tag.is_empty());
     [
-        Some(message.queue().to_string().into()),
-        Some(message.offset().to_string().into()),
-        Some(message.timestamp().to_string().into()),
+        Some(message.queue.to_string().into()),
+        Some(message.offset.to_string().into()),
+        Some(message.timestamp.to_string().into()),
         key,
         value.filter(|value| !value.is_empty()),
         tag.map(|tag| if looks_escaped(tag) { format!("'{tag}").into() } else { tag.into() }),
-        headers(message).map(|pairs| json::to_string(&pairs).into()),
-        message.expires().map(|millis| millis.to_string().into()),
-        Some(message.value().is_none().to_string().into()),
+        header_pairs(message.headers).map(|pairs| json::to_string(&pairs).into()),
+        message.expires.map(|millis| millis.to_string().into()),
+        Some(message.value.is_none().to_string().into()),
         key_base64,
         value_base64,
     ]

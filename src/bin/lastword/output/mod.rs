@@ -1,12 +1,15 @@
 //! Writes results to standard output, and everything else to standard error.
 //!
-//! `messages` prints messages, through `json` or `csv`. `text` and `progress` are for people,
-//! `warnings` prints the log, and `terminal` escapes what a terminal would act on.
+//! `messages` prints each `row`, through `json` or `csv`. `text` and `progress` are for people,
+//! `warnings` prints the engine's events for a command, `log` does so for the server, and `terminal`
+//! escapes what a terminal would act on.
 
 mod csv;
 pub mod json;
+pub mod log;
 mod messages;
 pub mod progress;
+mod row;
 pub mod terminal;
 pub mod text;
 mod warnings;
@@ -17,6 +20,7 @@ use std::io::{self, ErrorKind, IsTerminal, Write};
 use crate::process::failure::{Failure, Result, Status};
 pub use csv::unescape_formula;
 pub use messages::{COLUMNS, PrintOptions, Printer};
+pub use row::{Row, header_pairs, write_key, write_value};
 pub use warnings::show_engine_warnings;
 
 /// Prints a line of the result.

@@ -4,9 +4,15 @@ use std::ops::ControlFlow;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use lastword::CompactionProgress;
 
 use crate::process::interrupt::Interrupt;
+
+#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize, utoipa::ToSchema)]
+pub struct Progress {
+    pub done: u64,
+    /// An estimate of all the work, or 0 before it has begun.
+    pub total: u64,
+}
 
 /// For work of `total` bytes.
 pub fn bytes(label: &'static str, total: u64) -> ProgressBar {
@@ -23,12 +29,12 @@ pub fn percent(label: &'static str) -> ProgressBar {
     styled(ProgressBar::no_length(), label, "{prefix} {wide_bar} {percent}%, {eta} left {msg}")
 }
 
-/// A callback that draws the progress of a compaction, and stops it on a signal.
-pub fn compaction(interrupt: &Interrupt) -> impl FnMut(CompactionProgress) -> ControlFlow<()> {
-    let bar = percent("compacting");
-    move |progress| {
-        bar.set_length(progress.total);
-        bar.set_position(progress.done);
+/// A callback that draws how much of the work is done on `bar`, and stops the work on a signal.
+pub fn follow(bar: ProgressBar, interrupt: &Interrupt) -> impl FnMut(Progress) -> ControlFlow<()> {
+    bar.tick();
+    move |Progress { done, total }| {
+        bar.set_length(total.max(1));
+        bar.set_position(done);
         if interrupt.requested() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }
 }

@@ -35,6 +35,15 @@ pub fn time(millis: i64) -> String {
     jiff::Timestamp::from_millisecond(millis).map_or(millis.to_string(), |time| time.to_string())
 }
 
+/// Rising numbers, with runs shortened: `0-4, 7, 8`.
+pub fn number_ranges(numbers: &[u32]) -> String {
+    let runs = numbers.chunk_by(|a, b| a + 1 == *b).flat_map(|run| match run {
+        [first, _, .., last] => vec![format!("{first}-{last}")],
+        few => few.iter().map(u32::to_string).collect(),
+    });
+    runs.collect::<Vec<_>>().join(", ")
+}
+
 /// Rows in aligned columns under their titles. Columns of figures are aligned to the right.
 pub struct TextTable {
     table: comfy_table::Table,

@@ -1,4 +1,4 @@
-//! Prints the warnings of the engine and the server, such as why a compaction failed.
+//! Prints the engine's warnings and errors during a command, such as why a compaction failed.
 
 use std::fmt::{Debug, Write};
 

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use lastword::ErrorKind;
+use lastword::{ErrorKind, Outcome};
 
 pub type Result<T = (), E = Failure> = std::result::Result<T, E>;
 
@@ -24,11 +24,29 @@ pub enum Status {
 pub struct Failure {
     pub status: Status,
     message: String,
+    /// What the store said, if it is the store that has failed.
+    cause: Option<(ErrorKind, Outcome)>,
 }
 
 impl Failure {
     pub fn new(status: Status, message: impl Display) -> Self {
-        Self { status, message: message.to_string() }
+        Self { status, message: message.to_string(), cause: None }
+    }
+
+    pub fn of_store(kind: ErrorKind, outcome: Outcome, message: impl Display) -> Self {
+        Self { cause: Some((kind, outcome)), ..Self::new(kind.into(), message) }
+    }
+
+    pub fn kind(&self) -> Option<ErrorKind> {
+        self.cause.map(|(kind, _)| kind)
+    }
+
+    /// Whether the store has refused a write for what is in it, and stored none of it.
+    pub fn is_bad_input(&self) -> bool {
+        matches!(
+            self.cause,
+            Some((ErrorKind::InvalidInput | ErrorKind::TooLarge, Outcome::NotWritten))
+        )
     }
 
     pub fn usage(message: impl Display) -> Self {
@@ -61,7 +79,13 @@ impl Failure {
 
 impl From<lastword::Error> for Failure {
     fn from(error: lastword::Error) -> Self {
-        let status = match error.kind() {
+        Self::of_store(error.kind(), error.outcome(), error)
+    }
+}
+
+impl From<ErrorKind> for Status {
+    fn from(kind: ErrorKind) -> Self {
+        match kind {
             ErrorKind::ConditionFailed => Status::NotMet,
             ErrorKind::InvalidInput
             | ErrorKind::TooLarge
@@ -71,7 +95,6 @@ impl From<lastword::Error> for Failure {
             ErrorKind::Damaged => Status::Damaged,
             ErrorKind::PositionLost | ErrorKind::HistoryLost => Status::PositionLost,
             _ => Status::Other,
-        };
-        Self::new(status, error)
+        }
     }
 }

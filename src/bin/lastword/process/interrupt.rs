@@ -36,4 +36,10 @@ impl Interrupt {
     pub fn check(&self) -> Result {
         if self.requested() { Err(Failure::other("interrupted")) } else { Ok(()) }
     }
+
+    /// Gives work that a signal has stopped the same message, wherever it ran.
+    pub fn explain(&self, failure: Failure) -> Failure {
+        let is_stopped = failure.kind() == Some(lastword::ErrorKind::Interrupted);
+        self.check().err().filter(|_| is_stopped).unwrap_or(failure)
+    }
 }

@@ -1,8 +1,14 @@
-//! The server's own configuration. docs/kafka.md explains each limit.
+//! The server's own configuration. docs/operating.md explains each limit.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
+#[derive(Clone)]
 pub struct ServerConfig {
+    /// The store's directory.
+    pub dir: PathBuf,
+    /// The names by which HTTP clients may address the server, besides `localhost` and addresses.
+    pub hosts: Vec<String>,
     /// The address that clients are told to use, in place of the one that they connected to.
     pub advertise: Option<Address>,
     pub max_memory_bytes: usize,
@@ -21,15 +27,17 @@ pub struct Address {
     pub port: u16,
 }
 
-/// For the standard streams, listeners, runtimes and scrapes, and the store's `lock` and `status`.
+/// For the standard streams, listeners, runtimes, scrapes, refusals and the commands of an operator,
+/// and the store's `lock` and `status`.
 const FIXED_FILES: usize = 32;
 const CACHED_FILES_PER_THREAD: usize = 4;
 /// Each blocking thread adds three files that a call into the store may open, and some cached ones.
 const FILES_PER_THREAD: usize = 3 + CACHED_FILES_PER_THREAD;
-const MAX_THREADS: usize = 32;
+pub const MAX_THREADS: usize = 32;
 const MIN_THREADS: usize = 4;
 
 /// How the process's file descriptors are divided, so that clients cannot exhaust the store's.
+#[derive(Clone, Copy)]
 pub struct DescriptorPlan {
     pub connections: usize,
     /// The most calls into the store at once.

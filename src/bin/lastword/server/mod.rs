@@ -1,17 +1,19 @@
-//! The server: one node that serves a store to Kafka clients.
+//! The server: one node that serves a store to Kafka clients, over HTTP, and to the command line.
 //!
 //! ```text
 //! kafka/           the Kafka protocol, from connections to handlers
-//! http, metrics    the Prometheus endpoint, and the gauges that it reads from the service
-//! service/         the operations on topics, groups and transactions; only it calls the store
-//! memory           the memory budget of all requests and responses
-//! config, net, log, allocator
+//! http/            the HTTP interface and the console, also on the store's own socket
+//! metrics/         the metrics that are read from the service
+//! service/         the operations; only it calls the store
+//! memory/          the memory budget of all requests and responses
+//! config, net, blocking, short_calls, log, allocator
 //! ```
 //!
 //! Each line imports only those below it. Calls into the store that can block run on a bounded
 //! pool of threads. Waits for a sync or for new messages are futures, and hold no thread.
 
 mod allocator;
+mod blocking;
 mod config;
 mod http;
 mod kafka;
@@ -19,48 +21,89 @@ mod log;
 mod memory;
 mod metrics;
 mod net;
-mod service;
+pub mod service;
+mod short_calls;
 
 use std::io;
 use std::net::TcpListener;
+use std::sync::Arc;
 
 use lastword::Store;
 use prometheus_client::registry::Registry;
 use tokio::runtime::Builder;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
 
+use crate::process::socket;
 pub use allocator::release_large_buffers;
 pub use config::{Address, DescriptorPlan, ServerConfig};
 pub use memory::MemoryBudget;
 use metrics::Gauges;
-use net::Listener;
+use net::ConnectionLimit;
 use service::Service;
-pub use service::settings::{has_server_defaults, reset_to_server_default, store::store_defaults};
+pub use service::settings::store::store_defaults;
+
+pub struct Sockets {
+    pub kafka: TcpListener,
+    pub http: Option<TcpListener>,
+    pub metrics: Option<TcpListener>,
+    /// The one in the store's directory, unless its file system cannot hold one.
+    pub store: Option<socket::Listener>,
+}
 
 /// Serves until `shutdown` resolves. It returns only when no call into the store is running,
 /// because dropping a runtime waits for its threads.
 pub fn run(
     store: Store,
     config: ServerConfig,
-    kafka_socket: TcpListener,
-    http_socket: Option<TcpListener>,
+    sockets: Sockets,
     shutdown: impl Future<Output = ()>,
 ) -> io::Result<()> {
+    // One core is left to the threads that call the store and sync it.
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let runtime = Builder::new_multi_thread()
+        .worker_threads((cores - 1).max(1))
         .max_blocking_threads(config.descriptors.blocking_threads)
         .enable_all()
         .build()?;
     let (service, mut registry) = (Service::new(store), Registry::with_prefix("lastword"));
     service.groups.log_lost();
-    let broker = kafka::Broker::new(service.clone(), config, &mut registry);
-    registry.register_collector(Box::new(Gauges { service, memory: broker.memory.clone() }));
+    let (limit, (stop, stopping)) = (ConnectionLimit::new(&config), watch::channel(false));
+    let broker = kafka::Broker::new(service.clone(), config.clone(), &mut registry);
+    let (service, memory) =
+        (service.with_members(broker.coordinator.clone()), broker.memory.clone());
+    registry.register_collector(Box::new(Gauges::new(service.clone(), memory.clone())));
+    let app = Arc::new(http::App::new(service, config, memory, registry, stopping.clone()));
 
     // Scrapes have a thread of their own, so that they and the clients never wait for each other.
-    let start_http = |socket| {
+    let start_metrics = |socket| {
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        runtime.spawn(http::serve(Listener::new(socket, &runtime)?, registry));
+        let listener = runtime.block_on(async { net::tcp_listener(socket) })?;
+        runtime.spawn(http::serve_metrics(Arc::clone(&app), listener));
         io::Result::Ok(runtime)
     };
-    let _http_runtime = http_socket.map(start_http).transpose()?;
-    runtime.block_on(kafka::serve(broker, Listener::new(kafka_socket, &runtime)?, shutdown));
-    Ok(())
+    let _metrics_runtime = sockets.metrics.map(start_metrics).transpose()?;
+    runtime.block_on(async {
+        let mut listeners = JoinSet::new();
+        if let Some(socket) = sockets.http {
+            listeners.spawn(http::serve_network(
+                Arc::clone(&app),
+                net::tcp_listener(socket)?,
+                limit.clone(),
+            ));
+        }
+        if let Some(socket) = sockets.store {
+            listeners.spawn(http::serve_store(
+                Arc::clone(&app),
+                net::store_listener(socket)?,
+                limit.clone(),
+            ));
+        }
+        listeners.spawn(kafka::serve(broker, net::tcp_listener(sockets.kafka)?, limit, stopping));
+        shutdown.await;
+        tracing::info!("stopping");
+        stop.send_replace(true);
+        listeners.join_all().await;
+        Ok(())
+    })
 }

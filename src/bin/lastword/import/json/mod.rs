@@ -2,11 +2,13 @@
 //!
 //! This file finds where each object starts and ends. `object` turns one into a message, through
 //! `kcat` for that tool's output and `keyed` under `--key-field`. `fields` converts single fields.
+//! `request` reads the writes in the body of an HTTP request.
 
 pub mod fields;
 mod kcat;
 mod keyed;
 mod object;
+pub mod request;
 
 use std::io::{self, Read};
 

@@ -84,7 +84,7 @@ async fn read_requests<'a>(
         let is_produce = head.starts_with(&Api::Produce.key().to_be_bytes());
         let count = if is_produce { 1 } else { MAX_IN_FLIGHT };
         let Ok(_permit) = permits.acquire_many(count).await else { return Ok(()) };
-        let frame = input.finish(&broker.memory.received, config.idle_timeout).await?;
+        let frame = input.finish(&broker.memory, config.idle_timeout).await?;
         broker.metrics.received_bytes.inc_by(4 + frame.len() as u64);
 
         let arrived = Instant::now();
@@ -108,7 +108,9 @@ async fn write_responses(
 ) -> Result<(), Disconnect> {
     while let Some(InFlight { api, arrived, reply, _permit }) = in_flight.recv().await {
         let frame = reply.await?;
-        broker.metrics.record_request(api, arrived.elapsed());
+        let latency = arrived.elapsed();
+        tracing::debug!(?latency, "answered {api:?}");
+        broker.metrics.record_request(api, latency);
         broker.metrics.sent_bytes.inc_by(frame.len() as u64);
         timeout(broker.config.idle_timeout, frames::send(&mut output, frame, &broker.memory))
             .await??;
@@ -127,6 +129,8 @@ mod tests {
     async fn a_stream_that_is_no_socket_and_buffers_its_writes_gets_its_responses() {
         let dir = tempfile::tempdir().unwrap();
         let config = ServerConfig {
+            dir: dir.path().into(),
+            hosts: Vec::new(),
             advertise: None,
             max_memory_bytes: MemoryBudget::MIN_BYTES,
             max_request_bytes: 1024,

@@ -3,7 +3,7 @@
 use lastword::{ErrorKind, Outcome};
 
 use super::protocol::{ApiError, Code, codec::DecodeError};
-use crate::server::log::warn;
+use crate::server::log::{self, warn};
 use crate::server::service::{Error, MAX_TOPIC_NAME};
 
 /// Why a connection ends.
@@ -35,9 +35,17 @@ impl From<Error> for ApiError {
         let code = match &error {
             Error::Append(it) if it.kind() == ErrorKind::InvalidInput => Code::INVALID_RECORD,
             // To a producer `CORRUPT_MESSAGE` would say that its own batch is corrupt.
-            Error::Append(it) if it.kind() == ErrorKind::Damaged => Code::KAFKA_STORAGE_ERROR,
+            Error::Append(it) if it.kind() == ErrorKind::Damaged => {
+                log::error(it);
+                Code::KAFKA_STORAGE_ERROR
+            }
             Error::Store(error) | Error::Append(error) => store_code(error),
             Error::Group(error) => group_code(error),
+            // The response to a join has no field for a message.
+            Error::GroupHasOwnMembers(_) => {
+                log::warn(&error);
+                Code::INCONSISTENT_GROUP_PROTOCOL
+            }
             Error::Transaction(error) => transaction_code(error),
             Error::UnknownTopic => Code::UNKNOWN_TOPIC_OR_PARTITION,
             Error::TopicExists(_) => Code::TOPIC_ALREADY_EXISTS,
@@ -46,7 +54,7 @@ impl From<Error> for ApiError {
             Error::InvalidSetting(_) => Code::INVALID_CONFIG,
             Error::InvalidTimestamp(_) => Code::INVALID_TIMESTAMP,
             Error::StaleProducerEpoch(_) | Error::FencedProducer => Code::INVALID_PRODUCER_EPOCH,
-            Error::InvalidProducerName(_) => Code::INVALID_REQUEST,
+            Error::InvalidProducerName(_) | Error::Refused(_) => Code::INVALID_REQUEST,
             Error::InvalidTransactionTimeout(_) => Code::INVALID_TRANSACTION_TIMEOUT,
             Error::UnknownProducer => Code::INVALID_PRODUCER_ID_MAPPING,
             Error::NotInTransaction => Code::INVALID_TXN_STATE,
@@ -82,14 +90,14 @@ fn store_code(error: &lastword::Error) -> Code {
         DiskFull | Io | QueueFailed => Code::KAFKA_STORAGE_ERROR,
         _ => Code::UNKNOWN_SERVER_ERROR,
     };
-    warn(error);
+    log::failure(error.kind(), error);
     code
 }
 
 /// Also logs the error, because responses about groups have no field for a message.
 fn group_code(error: &lastword::Error) -> Code {
     use ErrorKind::*;
-    warn(error);
+    log::failure(error.kind(), error);
     match error.kind() {
         NotFound => Code::GROUP_ID_NOT_FOUND,
         InvalidInput => Code::INVALID_GROUP_ID,
@@ -100,8 +108,12 @@ fn group_code(error: &lastword::Error) -> Code {
     }
 }
 
+/// Also logs the errors that the client did not cause.
 fn transaction_code(error: &lastword::Error) -> Code {
     use ErrorKind::*;
+    if log::is_fault(error.kind()) {
+        log::error(error);
+    }
     match error.kind() {
         // Clients retry after this code, and so learn how their transaction has ended.
         _ if error.outcome() == Outcome::Unknown => Code::COORDINATOR_NOT_AVAILABLE,

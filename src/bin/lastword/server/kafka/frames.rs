@@ -7,21 +7,16 @@ use std::{io, time::Duration};
 
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 use super::errors::Disconnect;
-use crate::server::memory::{MemoryBudget, Pool};
+use crate::server::memory::{MemoryBudget, chunk_bytes};
 
 type Result<T = ()> = std::result::Result<T, Disconnect>;
 
 /// How much of a request must arrive before memory is reserved for it. Most requests are no
 /// longer, and so hold none while the client sends them.
 const HEAD_BYTES: usize = 8 << 10;
-const CHUNKS_PER_FRAME: usize = 32;
-const MIN_CHUNK_BYTES: usize = 64 << 10;
-const CHUNK_TIMEOUT: Duration = Duration::from_secs(2);
-/// Shorter waits for memory are part of any busy server's work, and no slow client causes them.
-const STARVED_AFTER: Duration = Duration::from_secs(2);
 
 pub struct FrameReader<R> {
     input: BufReader<R>,
@@ -48,14 +43,14 @@ impl<R: AsyncRead + Unpin> FrameReader<R> {
     }
 
     /// Waits for memory, and then at most `time` for the rest of the frame.
-    pub async fn finish(&mut self, pool: &Pool, time: Duration) -> Result<Bytes> {
-        let reservation = pool.reserve(self.size).await;
+    pub async fn finish(&mut self, memory: &MemoryBudget, time: Duration) -> Result<Bytes> {
+        let reservation = memory.received.reserve(self.size).await;
         self.bytes.reserve_exact(self.size - self.bytes.len());
         let started = Instant::now();
         while self.bytes.len() < self.size {
             let left = time.saturating_sub(started.elapsed());
             let chunk = self.read(chunk_bytes(self.size));
-            timeout(left, unless_stalled(chunk, pool.contended(STARVED_AFTER))).await??;
+            timeout(left, unless_stalled(chunk, memory.sender_stalled())).await??;
         }
         Ok(reservation.attach(std::mem::take(&mut self.bytes)))
     }
@@ -78,26 +73,18 @@ pub async fn send(mut out: impl AsyncWrite + Unpin, frame: Bytes, memory: &Memor
             out.write_all(chunk).await?;
             out.flush().await
         };
-        unless_stalled(written, memory.responses_contended(STARVED_AFTER)).await?;
+        unless_stalled(written, memory.reader_stalled()).await?;
     }
     Ok(())
 }
 
-fn chunk_bytes(size: usize) -> usize {
-    size.div_ceil(CHUNKS_PER_FRAME).max(MIN_CHUNK_BYTES)
-}
-
 async fn unless_stalled(
     chunk: impl Future<Output = io::Result<()>>,
-    contended: impl Future,
+    stalled: impl Future,
 ) -> Result {
-    let stalled = async {
-        sleep(CHUNK_TIMEOUT).await;
-        contended.await;
-    };
     tokio::select! {
         biased;
         result = chunk => Ok(result?),
-        () = stalled => Err(Disconnect::Stalled),
+        _ = stalled => Err(Disconnect::Stalled),
     }
 }

@@ -6,28 +6,30 @@ use std::time::Duration;
 use tokio::{net::TcpStream, sync::watch, task::JoinSet};
 
 use super::{Broker, connection, handlers::Session};
-use crate::server::{config::Address, log::warn, net::Listener};
+use crate::server::config::Address;
+use crate::server::net::{ConnectionLimit, Listener};
 
 const GROUP_TIMEOUT_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
-pub async fn serve(broker: Arc<Broker>, listener: Listener, shutdown: impl Future<Output = ()>) {
-    let limit = broker.config.descriptors.connections;
-    let cause =
-        if limit < broker.config.max_connections { "ulimit -Hn" } else { "--max-connections" };
-    let (stop, stopping) = watch::channel(false);
+pub async fn serve(
+    broker: Arc<Broker>,
+    listener: impl Listener<Stream = TcpStream>,
+    limit: ConnectionLimit,
+    stopping: watch::Receiver<bool>,
+) {
+    let mut shutdown = stopping.clone();
     let mut connections = JoinSet::new();
     let accept = async {
         loop {
             tokio::select! {
-                // Finished connections are removed first, so that they do not count as open.
                 biased;
                 Some(_) = connections.join_next() => { broker.metrics.connections.dec(); }
-                stream = listener.accept() => if connections.len() < limit {
+                stream = listener.accept() => if let Ok(slot) = limit.admit() {
                     broker.metrics.connections.inc();
-                    connections.spawn(serve_tcp(Arc::clone(&broker), stream, stopping.clone()));
+                    let served = serve_tcp(Arc::clone(&broker), stream, stopping.clone());
+                    connections.spawn(async { (served.await, drop(slot)) });
                 } else {
                     broker.metrics.connections_refused.inc();
-                    warn(format_args!("refused a connection: {limit} are open ({cause})"));
                 },
             }
         }
@@ -35,16 +37,16 @@ pub async fn serve(broker: Arc<Broker>, listener: Listener, shutdown: impl Futur
     tokio::select! {
         () = accept => {}
         () = expire_members(&broker) => {}
-        () = shutdown => {}
+        _ = shutdown.wait_for(|&stop| stop) => {}
     }
     drop(listener);
-    stop.send_replace(true);
+
     while connections.join_next().await.is_some() {}
 }
 
 async fn serve_tcp(broker: Arc<Broker>, stream: TcpStream, stopping: watch::Receiver<bool>) {
     let (Ok(remote), Ok(local)) = (stream.peer_addr(), stream.local_addr()) else { return };
-    _ = stream.set_nodelay(true);
+
     let reached = || Address { host: local.ip().to_canonical().to_string(), port: local.port() };
     let address = broker.config.advertise.clone().unwrap_or_else(reached);
     let session = Session { client_ip: remote.ip(), address, retries: Default::default() };

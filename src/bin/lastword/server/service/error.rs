@@ -1,5 +1,10 @@
 //! The service's error type. Each protocol maps it to its own codes.
 
+use lastword::ErrorKind;
+
+use crate::model::Problem;
+use crate::process::failure::Failure;
+
 pub type Result<T = (), E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
@@ -16,6 +21,9 @@ pub enum Error {
     /// An operation on a transaction failed in the store, and its producer is not to blame.
     #[error(transparent)]
     Transaction(lastword::Error),
+    /// The service itself has refused a request, or has more to say than the store.
+    #[error("{}", .0.detail)]
+    Refused(Box<Problem>),
     /// A request may fail with this once for each of many queues, so it does not quote the name.
     #[error("there is no such topic")]
     UnknownTopic,
@@ -23,6 +31,8 @@ pub enum Error {
     TopicExists(String),
     #[error(transparent)]
     InvalidTopicName(lastword::Error),
+    #[error("group {0:?} is in use by consumers of the command line or HTTP; stop them first")]
+    GroupHasOwnMembers(String),
     #[error("{0}")]
     InvalidQueueCount(String),
     #[error("{0}")]
@@ -49,4 +59,48 @@ pub enum Error {
          or use \"lastword topic trim\""
     )]
     TrimOfCompactedTopic,
+}
+
+impl Error {
+    pub(super) fn invalid(text: impl std::fmt::Display) -> Self {
+        Problem::invalid(text).into()
+    }
+}
+
+impl From<Problem> for Error {
+    fn from(problem: Problem) -> Self {
+        Self::Refused(Box::new(problem))
+    }
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        use Error::*;
+        let kind = match error {
+            Refused(problem) => return *problem,
+            Store(error)
+            | Group(error)
+            | Append(error)
+            | Transaction(error)
+            | InvalidTopicName(error)
+            | StaleProducerEpoch(error)
+            | InvalidProducerName(error)
+            | InvalidTransactionTimeout(error) => return error.into(),
+            UnknownTopic | UnknownProducer => ErrorKind::NotFound,
+            TopicExists(_) => ErrorKind::AlreadyExists,
+            InvalidQueueCount(_) | InvalidSetting(_) | InvalidTimestamp(_)
+            | TrimOfCompactedTopic => ErrorKind::InvalidInput,
+            GroupHasOwnMembers(_) => ErrorKind::InUse,
+            FencedProducer => ErrorKind::Fenced,
+            NotInTransaction => ErrorKind::NoTransaction,
+            OffsetOutOfRange { .. } => ErrorKind::BeyondEnd,
+        };
+        Self::new(kind, error)
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Problem::from(error).into()
+    }
 }

@@ -1,49 +1,83 @@
-//! The server's operations, in the product's own terms: no wire types, arguments or sockets.
+//! Every operation, written once for Kafka, HTTP and the command line. It knows no sockets.
 //!
 //! ```text
-//! topics        creating, growing, configuring and deleting topics, and finding their queues
-//! queue         appending to one queue, reading it and trimming it
-//! groups        consumer groups and their committed offsets
+//! topics        creating, growing, configuring and deleting topics, and opening them
+//! topic         describing one topic, and changing its settings and queues
+//! table         reading one topic by key and by offset
+//! writer        appending to topics: single keys, batches and one-shot transactions
+//! consumer      reading a topic in order, from a checkpoint or in a group
+//! queue         one queue as Kafka's clients append to it, read it and trim it
+//! groups        consumer groups, their members and their committed offsets
 //! transactions  transactional producers, and beginning and ending their transactions
+//! stats         sizes, counts, and why a queue is not compacted
+//! admin         the store as a whole: its settings, verifying it and backing it up
 //! settings/     the settings of topics and of the store, under Kafka's names
 //! ```
 //!
 //! The store is private to this layer, so a rule that is checked here holds for every protocol.
+//! For the same reason it logs each change that the engine does not log itself.
 //! Any method may block on the disk, unless it only reads settings or offsets.
 
+mod admin;
+mod consumer;
 mod error;
 mod groups;
 mod queue;
 pub mod settings;
+mod stats;
+mod table;
+mod topic;
 mod topics;
 mod transactions;
+mod writer;
 
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 
 use lastword::{Store, StoreConfig};
 
+pub use admin::{Admin, check_store_changes, verify};
+pub use consumer::{ConsumerHandle, Step};
 pub use error::{Error, Result};
-pub use groups::{Groups, MAX_OFFSET_METADATA_BYTES};
+pub use groups::{ClientMembers, Groups, MAX_OFFSET_METADATA_BYTES};
 pub use queue::{PendingAppend, QueueHandle, Sender};
-pub use topics::{MAX_TOPIC_NAME, Topics, check_queue_count, check_topic_name};
+pub use stats::{COMPACTION_STATES, state_name};
+pub use table::{Rows, Table};
+pub use topics::{MAX_TOPIC_NAME, Topics, check_new_topic, check_queue_count, check_topic_name};
 pub use transactions::{ProducerHandle, Transactions};
+pub use writer::{PendingWrite, Writer};
+
+/// How often a read is retried when a writer in another process has made it stale.
+pub const STALE_RETRIES: usize = 20;
 
 #[derive(Clone, Debug)]
 pub struct Service {
     pub topics: Topics,
+    pub writer: Writer,
     pub groups: Groups,
     pub transactions: Transactions,
-    store: Store,
+    pub admin: Admin,
 }
 
 impl Service {
     pub fn new(store: Store) -> Self {
-        let (topics, groups) = (Topics(store.clone()), Groups(store.clone()));
-        Self { topics, groups, transactions: Transactions(store.clone()), store }
+        Self {
+            topics: Topics(store.clone()),
+            writer: Writer(store.clone()),
+            groups: Groups { store: store.clone(), clients: None },
+            transactions: Transactions(store.clone()),
+            admin: Admin(store),
+        }
+    }
+
+    /// Makes groups show the members that a protocol keeps track of itself.
+    pub fn with_members(mut self, clients: Arc<dyn ClientMembers>) -> Self {
+        self.groups.clients = Some(clients);
+        self
     }
 
     pub fn store_config(&self) -> StoreConfig {
-        self.store.config()
+        self.admin.0.config()
     }
 }
 

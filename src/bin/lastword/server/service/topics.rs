@@ -5,7 +5,9 @@ use std::ops::Range;
 use lastword::{ErrorKind, Queue, QueueCounters, Routing, Store, Topic, TopicConfig};
 
 use super::settings::{Change, TopicSettings};
-use super::{Error, QueueHandle, Result};
+use super::topic::TopicHandle;
+use super::{Error, QueueHandle, Result, Table, stats};
+use crate::model::{NewTopic, StatsParams, StoreReport, TopicList, TopicSummary};
 
 pub const MAX_TOPIC_NAME: usize = 249;
 
@@ -16,6 +18,39 @@ impl Topics {
     pub fn names(&self) -> Vec<String> {
         // Only a store that is closed cannot list its topics.
         self.0.topic_names().unwrap_or_default()
+    }
+
+    /// It reads only what is in memory.
+    pub fn list(&self) -> Result<TopicList> {
+        let summary = |topic: String| {
+            let counters = match self.counters(&topic) {
+                Err(Error::UnknownTopic) => return None,
+                counters => counters,
+            };
+            let total =
+                |figure: fn(&QueueCounters) -> u64| counters.iter().flatten().map(figure).sum();
+            Some(TopicSummary {
+                topic,
+                queues: counters.iter().flatten().count(),
+                messages: total(|it| it.messages),
+                bytes: total(|it| it.bytes),
+                garbage_bytes: total(|it| it.garbage_bytes),
+                failing: !counters.is_ok_and(|all| all.iter().all(|it| !it.failing)),
+            })
+        };
+        Ok(TopicList { topics: self.0.topic_names()?.into_iter().filter_map(summary).collect() })
+    }
+
+    pub fn stats(&self, params: StatsParams) -> Result<StoreReport> {
+        Ok(stats::of_store(&self.0, params)?)
+    }
+
+    pub fn open(&self, name: &str) -> Result<TopicHandle> {
+        Ok(TopicHandle { topic: self.0.topic(name)?, store: self.0.clone() })
+    }
+
+    pub fn table(&self, name: &str) -> Result<Table> {
+        Ok(Table { topic: self.0.topic(name)?, store: self.0.clone() })
     }
 
     /// In ascending order. There may be holes.
@@ -45,6 +80,11 @@ impl Topics {
         Ok(())
     }
 
+    /// Creates a topic with the library's defaults, under which it is a compacted table.
+    pub fn create_table(&self, name: &str, topic: &NewTopic) -> Result {
+        Ok(self.0.create_topic(name, check_new_topic(name, topic)?).map(drop)?)
+    }
+
     /// Creates a topic with the default settings, unless another client has just created it.
     pub fn create_if_missing(&self, name: &str) -> Result {
         match self.create(name, TopicSettings::new(self.0.config())) {
@@ -67,9 +107,11 @@ impl Topics {
         Ok(present..total)
     }
 
-    pub fn add_queues(&self, name: &str, mut numbers: Range<u32>) -> Result {
+    pub fn add_queues(&self, name: &str, numbers: Range<u32>) -> Result {
         let topic = self.topic(name)?;
-        Ok(numbers.try_for_each(|number| topic.add_queue(number).map(drop))?)
+        numbers.clone().try_for_each(|number| topic.add_queue(number).map(drop))?;
+        tracing::info!(topic = name, queues = ?numbers, "added queues");
+        Ok(())
     }
 
     pub fn delete(&self, name: &str) -> Result {
@@ -84,11 +126,19 @@ impl Topics {
     /// Stores all of the changes, or none.
     pub fn alter_settings(&self, name: &str, changes: Vec<(&str, Change)>) -> Result {
         let store = self.0.config();
+        let described = Vec::from_iter(changes.iter().map(|(name, change)| match change {
+            Change::Set(value) => format!("set {name}={value}"),
+            Change::Unset => format!("unset {name}"),
+            Change::Append(items) => format!("append {name}={items}"),
+            Change::Subtract(items) => format!("subtract {name}={items}"),
+        }));
         self.topic(name)?.alter_with_properties(|config, properties| {
             let next = TopicSettings::of(store, *config, properties).changed(changes)?;
             (*config, *properties) = (next.config, next.properties);
-            Ok(())
-        })
+            Ok::<_, Error>(())
+        })?;
+        tracing::info!(topic = name, changes = ?described, "changed a topic's settings");
+        Ok(())
     }
 
     /// The store never sees an overlong name, which it would copy into each error.
@@ -99,6 +149,14 @@ impl Topics {
             _ => Err(Error::UnknownTopic),
         }
     }
+}
+
+/// Checks all that can be checked without a store, and returns the topic's settings.
+pub fn check_new_topic(name: &str, topic: &NewTopic) -> Result<TopicConfig> {
+    check_topic_name(name)?;
+    let mut config = TopicConfig::default().queues(topic.queues.unwrap_or(1));
+    topic.set.iter().try_for_each(|(name, value)| config.set(name, &value.0))?;
+    Ok(config.validate().map(|()| config)?)
 }
 
 pub fn check_topic_name(name: &str) -> Result {

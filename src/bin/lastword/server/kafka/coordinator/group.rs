@@ -16,6 +16,7 @@ use bytes::Bytes;
 use tokio::sync::oneshot;
 
 use super::member::{JoinContext, JoinSender, MEMBER_FOOTPRINT, Member, MemberIdentity};
+use crate::model::MemberReport;
 use crate::server::kafka::protocol::*;
 
 pub type JoinReceiver = oneshot::Receiver<JoinGroupResponse>;
@@ -183,6 +184,11 @@ impl Group {
             members: self.members.iter().map(|member| member.describe(protocol)).collect(),
             ..Default::default()
         }
+    }
+
+    pub fn report_members(&self) -> Vec<MemberReport> {
+        let has_assignment = self.state == State::Stable && self.protocol_type == "consumer";
+        self.members.iter().map(|member| member.report(has_assignment)).collect()
     }
 
     /// Keeps the invariant that all members have a protocol in common.

@@ -1,11 +1,12 @@
 //! One member of a group, with its JoinGroup or SyncGroup request that awaits a response.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use tokio::sync::oneshot::Sender;
 
+use crate::model::MemberReport;
 use crate::server::kafka::protocol::{codec::Wire, codec::WireReader, *};
 
 pub(super) type JoinSender = Sender<JoinGroupResponse>;
@@ -159,6 +160,19 @@ impl Member {
         }
     }
 
+    /// Only the `consumer` protocol type has an assignment that the server can read.
+    pub fn report(&self, has_assignment: bool) -> MemberReport {
+        MemberReport {
+            member: self.id.clone(),
+            client_id: Some(self.client_id.clone()),
+            host: Some(self.client_host.trim_start_matches('/').into()),
+            assignment: has_assignment
+                .then(|| partitions(&self.assignment))
+                .flatten()
+                .unwrap_or_default(),
+        }
+    }
+
     /// A subscription and an assignment mean something only under an agreed `protocol`.
     pub fn describe(&self, protocol: Option<&str>) -> DescribedMember {
         let subscription = protocol.and_then(|protocol| metadata(&self.protocols, protocol));
@@ -187,4 +201,16 @@ fn topics(subscription: &Bytes) -> Option<BTreeSet<String>> {
     let mut reader = WireReader::new(subscription.clone(), 0, false);
     i16::decode(&mut reader).ok()?;
     Vec::decode(&mut reader).ok().map(BTreeSet::from_iter)
+}
+
+/// The partitions of a consumer's assignment, which follow its version number.
+fn partitions(assignment: &Bytes) -> Option<BTreeMap<String, Vec<u32>>> {
+    let mut reader = WireReader::new(assignment.clone(), 0, false);
+    i16::decode(&mut reader).ok()?;
+    let topics = (0..i32::decode(&mut reader).ok()?).map(|_| {
+        let (topic, numbers) =
+            (String::decode(&mut reader).ok()?, Vec::<i32>::decode(&mut reader).ok()?);
+        Some((topic, numbers.into_iter().filter_map(|it| it.try_into().ok()).collect()))
+    });
+    topics.collect()
 }

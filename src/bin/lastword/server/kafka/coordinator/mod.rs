@@ -9,6 +9,7 @@ mod member;
 mod tests;
 
 use std::collections::HashMap;
+use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -17,8 +18,10 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
 use super::protocol::*;
+use crate::model::MemberReport;
+use crate::server::log::warn;
 use crate::server::memory::{Pool, Reservation};
-use crate::server::{log::warn, service::Groups};
+use crate::server::service::{ClientMembers, Groups};
 use group::{Group, JoinReceiver};
 pub use group::{MAX_MEMBERS, SESSION_TIMEOUTS_MS};
 pub use member::{JoinContext, MemberIdentity};
@@ -124,6 +127,22 @@ impl Coordinator {
             warn("refused a member: groups have used up their share of --max-memory-bytes");
             Code::COORDINATOR_NOT_AVAILABLE
         })
+    }
+}
+
+impl ClientMembers for Coordinator {
+    fn members(&self, group: &str) -> Vec<MemberReport> {
+        self.with_group(group, |group| group.report_members())
+    }
+
+    fn release_idle(&self) {
+        Coordinator::release_idle(self);
+    }
+}
+
+impl fmt::Debug for Coordinator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Coordinator").finish_non_exhaustive()
     }
 }
 

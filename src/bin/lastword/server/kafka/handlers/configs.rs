@@ -137,7 +137,7 @@ fn alter_one(broker: &Broker, resource: &ResourceChanges, validate_only: bool) -
     let (topics, name) = (&broker.service.topics, &resource.resource_name);
     check_resource(resource.resource_type, name)?;
     if resource.resource_type != TOPIC {
-        let text = "stop the server, and change the store's settings with \"lastword config\"";
+        let text = "change the store's settings with \"lastword config\"";
         return Err(Code::INVALID_REQUEST.error(text));
     }
     let changes = resource.configs.iter().map(parse_change).collect::<Result<_, _>>()?;

@@ -4,6 +4,7 @@
 //! names no aborted transactions, and its records belong to none.
 
 use std::future::poll_fn;
+use std::ops::ControlFlow;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::Poll;
@@ -99,10 +100,18 @@ async fn read(broker: &Arc<Broker>, request: FetchRequest, version: i16) -> Pend
         // Only a fetch that holds none of the pool may wait for it.
         if fetch.size == 0 {
             fetch.memory = pool.reserve(more).await;
-        } else if !fetch.memory.try_grow(more) {
-            return fetch;
+            fetch = broker.blocking(|_| fetch.fill()).await;
+            continue;
         }
-        fetch = broker.blocking(|_| fetch.fill()).await;
+        // It grows only once it has a thread, so that many fetches can wake at once.
+        let grow_and_fill = move |_: &Broker| match fetch.memory.try_grow(more) {
+            true => ControlFlow::Continue(fetch.fill()),
+            false => ControlFlow::Break(fetch),
+        };
+        match broker.blocking(grow_and_fill).await {
+            ControlFlow::Continue(filled) => fetch = filled,
+            ControlFlow::Break(short) => return short,
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use lastword::{ProducerDescription, QueueProducer, TransactionState};
 use super::repeated_items::{distinct, distinct_partitions};
 use super::{RequestContext, transactions::logged};
 use crate::server::kafka::protocol::*;
-use crate::server::log::warn;
+use crate::server::log;
 
 /// All of Kafka's states. A transaction ends in one step here, so the last four never show.
 const STATES: [&str; 8] = [
@@ -33,7 +33,7 @@ fn state_name(state: TransactionState) -> &'static str {
 
 pub fn list(cx: &RequestContext, request: ListTransactionsRequest) -> ListTransactionsResponse {
     let transactions = &cx.broker.service.transactions;
-    let all = match transactions.list().inspect_err(|error| warn(error)) {
+    let all = match transactions.list().inspect_err(|error| log::error(error)) {
         Ok(all) => all,
         Err(it) => return ListTransactionsResponse { error_code: it.into(), ..Default::default() },
     };

@@ -1,12 +1,4 @@
-//! The budget for all memory that the server holds on behalf of clients (`--max-memory-bytes`).
-//!
-//! ```text
-//! received --> decoded --> working          members
-//! ```
-//!
-//! A request reserves from the pools in that order. It never waits for a pool that it already has
-//! memory from, or for an earlier one, so there is no deadlock. A task that holds memory while it
-//! waits for a client must watch [`Pool::contended`], and release the memory when that resolves.
+//! One pool of the budget, and reservations from it.
 
 use std::ops::RangeInclusive;
 use std::pin::pin;
@@ -17,56 +9,7 @@ use bytes::Bytes;
 use tokio::sync::{Notify, Semaphore, SemaphorePermit, watch};
 use tokio::time::{Instant, sleep_until};
 
-const PERMIT_BYTES: usize = 1 << 10;
-/// The sizes of the pools are given in this many parts of the budget.
-const PARTS: usize = 32;
-
-#[derive(Clone, Debug)]
-pub struct MemoryBudget {
-    /// The bytes of requests, from their arrival until they are handled.
-    pub received: Pool,
-    /// Decoded requests, and the responses whose size follows from theirs.
-    pub decoded: Pool,
-    /// Decompressed batches, and the responses whose size follows from what is stored.
-    pub working: Pool,
-    /// Subscriptions and assignments of group members. No request waits for this pool.
-    pub members: Pool,
-}
-
-impl MemoryBudget {
-    /// The smallest budget in which every pool has room for ordinary requests.
-    pub const MIN_BYTES: usize = 1 << 20;
-
-    pub fn new(limit: usize) -> Self {
-        let pool = |fifo, bypass| Pool::new(limit / PARTS * fifo, limit / PARTS * bypass);
-        Self {
-            received: pool(8, 4),
-            decoded: pool(3, 1),
-            working: pool(10, 4),
-            members: pool(2, 0),
-        }
-    }
-
-    pub fn used_bytes(&self) -> usize {
-        self.pools().map(Pool::used_bytes).sum()
-    }
-
-    pub fn waiter_count(&self) -> usize {
-        self.pools().map(|pool| pool.0.waiters.borrow().len()).sum()
-    }
-
-    /// Resolves when a request has waited for `time` for either pool that holds responses.
-    pub async fn responses_contended(&self, time: Duration) {
-        tokio::select! {
-            () = self.decoded.contended(time) => {}
-            () = self.working.contended(time) => {}
-        }
-    }
-
-    fn pools(&self) -> impl Iterator<Item = &Pool> {
-        [&self.received, &self.decoded, &self.working, &self.members].into_iter()
-    }
-}
+pub(super) const PERMIT_BYTES: usize = 1 << 10;
 
 /// A part of the budget.
 ///
@@ -90,7 +33,7 @@ struct PoolInner {
 type Waiters = watch::Sender<Vec<Instant>>;
 
 impl Pool {
-    fn new(fifo: usize, bypass: usize) -> Self {
+    pub(super) fn new(fifo: usize, bypass: usize) -> Self {
         let (fifo_permits, bypass_permits) = (permits(fifo), permits(bypass));
         Self(Arc::new(PoolInner {
             fifo: Semaphore::new(fifo_permits as usize),
@@ -170,6 +113,19 @@ impl Pool {
         }
     }
 
+    pub fn limit_bytes(&self) -> usize {
+        (self.0.fifo_permits as usize + self.0.bypass_permits as usize) * PERMIT_BYTES
+    }
+
+    pub fn used_bytes(&self) -> usize {
+        let free = self.0.fifo.available_permits() + self.0.bypass.available_permits();
+        self.limit_bytes() - free * PERMIT_BYTES
+    }
+
+    pub fn waiter_count(&self) -> usize {
+        self.0.waiters.borrow().len()
+    }
+
     fn try_bypass(&self, bytes: usize) -> Option<Reservation> {
         let wanted = permits(bytes);
         if wanted as usize > self.0.bypass.available_permits() / 2 {
@@ -181,12 +137,6 @@ impl Pool {
 
     fn granted(&self, bytes: usize, fifo: u32, bypass: u32) -> Reservation {
         Reservation { pool: self.clone(), bytes, fifo, bypass }
-    }
-
-    fn used_bytes(&self) -> usize {
-        let PoolInner { fifo, fifo_permits, bypass, bypass_permits, .. } = &*self.0;
-        let all = *fifo_permits as usize + *bypass_permits as usize;
-        (all - fifo.available_permits() - bypass.available_permits()) * PERMIT_BYTES
     }
 }
 

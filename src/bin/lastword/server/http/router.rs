@@ -1,0 +1,178 @@
+//! All routes, and what every request and response goes through.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::Router;
+
+use axum::http::{HeaderName, HeaderValue, Method, StatusCode, Uri, header};
+
+use axum::response::{IntoResponse, Response};
+use futures_util::future::BoxFuture;
+use hyper::service::Service;
+use hyper_util::service::TowerToHyperService;
+use lastword::ErrorKind;
+
+use super::body::FromOperator;
+use super::metrics::RouteLabels;
+use super::{App, Result, console, openapi, origin, routes};
+use crate::model::Problem;
+
+type Request = hyper::Request<hyper::body::Incoming>;
+
+/// The most bytes of a request's target and headers together.
+pub const MAX_HEAD_BYTES: usize = 60 << 10;
+
+/// Whatever a response holds, a browser neither runs it nor lets another site load it.
+pub const SAFETY_HEADERS: [(HeaderName, &str); 4] = [
+    (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    (header::CONTENT_SECURITY_POLICY, "default-src 'none'; frame-ancestors 'none'; sandbox"),
+    (HeaderName::from_static("cross-origin-resource-policy"), "same-origin"),
+    (header::CACHE_CONTROL, "no-store"),
+];
+
+/// Who can reach a listener.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    /// Any program, browsers included.
+    Network,
+    /// Scrapers, which name the server in ways that it cannot know.
+    AnyHost,
+    /// Whoever can open the store's directory.
+    Operator,
+}
+
+/// It wraps the router, since a layer inside it would cost each request several allocations.
+#[derive(Clone)]
+pub struct Routes(Arc<Gate>);
+
+struct Gate {
+    app: Arc<App>,
+    access: Access,
+    router: TowerToHyperService<Router>,
+    /// The paths of the description, whose requests are measured.
+    patterns: Vec<&'static str>,
+}
+
+pub fn all(app: &Arc<App>, access: Access) -> Routes {
+    let (router, description) = openapi::describe(routes::all());
+    let patterns = description.paths.paths.keys().map(|path| &*path.clone().leak()).collect();
+    finish(
+        app,
+        access,
+        router.merge(openapi::route(&description)).merge(console::routes()),
+        patterns,
+    )
+}
+
+pub fn monitoring(app: &Arc<App>, access: Access) -> Routes {
+    finish(app, access, routes::monitoring(), Vec::new())
+}
+
+fn finish(
+    app: &Arc<App>,
+    access: Access,
+    router: Router<Arc<App>>,
+    patterns: Vec<&'static str>,
+) -> Routes {
+    let router = router.fallback(no_route).method_not_allowed_fallback(wrong_method);
+    let router = TowerToHyperService::new(router.with_state(Arc::clone(app)));
+    Routes(Arc::new(Gate { app: Arc::clone(app), access, router, patterns }))
+}
+
+impl Service<Request> for Routes {
+    type Response = Response;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Response, Infallible>>;
+
+    fn call(&self, mut request: Request) -> Self::Future {
+        let gate = Arc::clone(&self.0);
+        let (arrived, route) = (Instant::now(), gate.labels(&request));
+        if gate.access == Access::Operator {
+            request.extensions_mut().insert(FromOperator);
+        }
+        let admitted = gate.admit(&request).map(|()| gate.router.call(request));
+        Box::pin(async move {
+            let mut response = match admitted {
+                Ok(routed) => routed.await?,
+                Err(problem) => problem.into_response(),
+            };
+            for (name, value) in SAFETY_HEADERS {
+                response.headers_mut().entry(name).or_insert(HeaderValue::from_static(value));
+            }
+            if let Some(route @ [(_, method), (_, path)]) = route {
+                let (status, latency) = (response.status(), arrived.elapsed());
+                tracing::debug!(status = status.as_u16(), ?latency, "answered {method} {path}");
+                gate.app.metrics.record_request(route, status, latency);
+            }
+            Ok(response)
+        })
+    }
+}
+
+impl Gate {
+    fn admit(&self, request: &Request) -> Result<()> {
+        let headers =
+            request.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
+        let target = request.uri().path_and_query().map_or(0, |it| it.as_str().len());
+        if headers.sum::<usize>() + target > MAX_HEAD_BYTES {
+            let status = if target > MAX_HEAD_BYTES {
+                StatusCode::URI_TOO_LONG
+            } else {
+                StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE
+            };
+            return Err(head_too_large(status));
+        }
+        check_preconditions(request)?;
+        // Probes name the server in many ways, and learn nothing about the store.
+        if self.access != Access::Network || request.uri().path() == "/healthz" {
+            return Ok(());
+        }
+        origin::check(request, &self.app.config.hosts)
+    }
+
+    fn labels(&self, request: &Request) -> Option<RouteLabels> {
+        const METHODS: [&str; 5] = ["GET", "PUT", "POST", "DELETE", "PATCH"];
+        let method = METHODS.into_iter().find(|it| *it == request.method())?;
+        let pattern = self.patterns.iter().find(|it| openapi::matches(it, request.uri().path()))?;
+        Some([("method", method), ("route", pattern)])
+    }
+}
+
+/// Only a key has an ETag. Any other change must not be made as if its condition held.
+fn check_preconditions(request: &Request) -> Result<()> {
+    let is_exempt = || {
+        request.method().is_safe()
+            || openapi::matches("/v1/topics/{topic}/keys/{key}", request.uri().path())
+    };
+    match [header::IF_MATCH, header::IF_NONE_MATCH]
+        .iter()
+        .find(|it| request.headers().contains_key(*it))
+    {
+        Some(name) if !is_exempt() => Err(Problem::invalid(format_args!(
+            "only a request for one key takes the header {name}; messages carry their own conditions"
+        ))),
+        _ => Ok(()),
+    }
+}
+
+pub fn head_too_large(status: StatusCode) -> Problem {
+    let text = format_args!(
+        "the target and headers are over the limit of {MAX_HEAD_BYTES} bytes or 100 headers; POST long keys in a body"
+    );
+    Problem::new(ErrorKind::TooLarge, text).with_status(status)
+}
+
+async fn no_route(uri: Uri) -> Problem {
+    let text = format_args!(
+        "there is nothing at {}; /v1/openapi.json of serve --http lists all requests",
+        uri.path()
+    );
+    Problem::new(ErrorKind::NotFound, text)
+}
+
+async fn wrong_method(method: Method, uri: Uri) -> Problem {
+    let problem = Problem::invalid(format_args!("{} does not take {method}", uri.path()));
+    problem.with_status(StatusCode::METHOD_NOT_ALLOWED)
+}

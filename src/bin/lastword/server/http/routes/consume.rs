@@ -1,0 +1,204 @@
+//! A topic in order, from a checkpoint or in a group.
+//!
+//! A member of a group lives as long as its response, so one whose client dies leaves at once.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use axum::extract::State;
+use axum::http::{Method, StatusCode};
+use futures_util::future::select_all;
+use lastword::{ErrorKind, Waiting};
+use parking_lot::Mutex;
+use serde::Deserialize;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use super::AppState;
+use crate::model::{
+    BatchEnd, CheckpointText, CommitParams, ConsumeParams, Problem, ReceivedMessage,
+};
+use crate::server::blocking::Offloaded;
+use crate::server::http::Result;
+use crate::server::http::extract::{Form, Name, NoQuery, Query};
+use crate::server::http::openapi::{Described, also_by_post};
+use crate::server::http::stream::{self, Format, HEARTBEAT, Sink};
+use crate::server::service::{self, ConsumerHandle, Step, random_id};
+
+const POLL_BYTES: usize = 128 << 10;
+/// How often a consumer with nothing to read looks for queues that it has gained.
+const ASSIGNMENT_CHECK: Duration = Duration::from_millis(250);
+
+pub fn routes() -> Described {
+    Described::new()
+        .routes(also_by_post(routes!(consume), consume))
+        .routes(routes!(commit))
+        .routes(routes!(leave))
+}
+
+/// The members of groups, by the ids that their clients were given.
+#[derive(Default)]
+pub struct Consumers(Mutex<HashMap<String, Weak<Session>>>);
+
+impl Consumers {
+    fn add(&self, session: &Arc<Session>) -> String {
+        let (id, mut all) = (format!("{:x}", random_id()), self.0.lock());
+        all.retain(|_, session| session.strong_count() > 0);
+        all.insert(id.clone(), Arc::downgrade(session));
+        id
+    }
+
+    fn get(&self, id: &str) -> Result<Arc<Session>> {
+        let gone =
+            || Problem::new(ErrorKind::NotFound, "there is no such consumer, or it has ended");
+        self.0.lock().get(id).and_then(Weak::upgrade).ok_or_else(gone)
+    }
+}
+
+struct Session {
+    /// It is locked only on threads that may block.
+    state: Mutex<SessionState>,
+    /// The client has committed, or has left.
+    answered: Notify,
+}
+
+struct SessionState {
+    consumer: ConsumerHandle,
+    /// The number of the last batch that was polled.
+    batch: u64,
+}
+
+impl Session {
+    /// With `Wait` come the events after which another poll may bring more.
+    fn poll(&self) -> service::Result<(Step, u64, Vec<Waiting>)> {
+        let SessionState { consumer, batch } = &mut *self.state.lock();
+        let (step, mut arrivals) = (consumer.poll(), Vec::new());
+        match step {
+            Ok(Step::Batch(..)) => *batch += 1,
+            Ok(Step::Wait) => arrivals = consumer.arrivals(),
+            // The group is free before the client learns of the end.
+            Ok(Step::End) => consumer.close()?,
+            Err(_) => _ = consumer.close(),
+        }
+        Ok((step?, *batch, arrivals))
+    }
+
+    fn commit(&self, batch: u64) -> service::Result {
+        let mut state = self.state.lock();
+        if batch != state.batch {
+            let text =
+                format_args!("batch {batch} is not the consumer's last, which is {}", state.batch);
+            return Err(Problem::new(ErrorKind::OutOfSequence, text).into());
+        }
+        state.consumer.commit()?;
+        // A repeat of this request must not stand for the next batch.
+        state.batch += 1;
+        self.answered.notify_one();
+        Ok(())
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged)]
+#[allow(dead_code, clippy::large_enum_variant, reason = "it only describes the lines")]
+enum ConsumedLine {
+    Message(ReceivedMessage),
+    BatchEnd(BatchEnd),
+}
+
+/// Read a topic in order
+///
+/// It ends at the end that the topic had when it began, unless it follows. Each key's messages come
+/// in order, across splits and merges. A blank line is a heartbeat.
+#[utoipa::path(get, path = "/v1/topics/{topic}/consume", tag = "log", params(ConsumeParams),
+    responses((status = 200, description = "A message a line, and a `BatchEnd` where one was asked for.", body = ConsumedLine, content_type = "application/jsonl")))]
+async fn consume(
+    State(app): AppState,
+    Name(topic): Name,
+    method: Method,
+    Form(params): Form<ConsumeParams>,
+) -> Result {
+    if params.group.is_some()
+        && (method != Method::POST || params.checkpoints || params.checkpoint.is_some())
+    {
+        return Err(Problem::invalid("a group is joined by POST, and with no checkpoints"));
+    }
+    stream::respond(app, Format::JsonLines, |sink| send_messages(sink, topic, params)).await
+}
+
+async fn send_messages(mut sink: Sink, topic: String, params: ConsumeParams) -> Result<()> {
+    let (app, is_member, wants_checkpoints) =
+        (Arc::clone(&sink.app), params.group.is_some(), params.checkpoints);
+    let name = topic.clone();
+    let _admitted = app.admit_stream(
+        POLL_BYTES,
+        app.call(move |it| it.topics.table(&name)?.queue_count()).await?,
+    )?;
+    let open = app.call(move |service| {
+        let consumer = ConsumerHandle::open(service, &topic, &params, POLL_BYTES)?;
+        let state = Mutex::new(SessionState { consumer, batch: 0 });
+        Ok(Offloaded::new(Arc::new(Session { state, answered: Notify::new() })))
+    });
+    let mut session = open.await?;
+    let id = is_member.then(|| app.consumers.add(session.get()));
+    sink.begin().await?;
+    let mut last_sent = Instant::now();
+    loop {
+        let (polled, checkpoint, batch) = match session.with(|session| session.poll()).await? {
+            (Step::Batch(polled, checkpoint), batch, _) => (polled, checkpoint, batch),
+            (Step::End, ..) => return Ok(()),
+            (Step::Wait, _, arrivals) => {
+                match arrivals.is_empty() {
+                    true => sleep(ASSIGNMENT_CHECK).await,
+                    false => _ = timeout(ASSIGNMENT_CHECK, select_all(arrivals)).await,
+                }
+                if last_sent.elapsed() >= HEARTBEAT {
+                    sink.send("\n".into()).await?;
+                    last_sent = Instant::now();
+                }
+                continue;
+            }
+        };
+        if !polled.is_empty() {
+            let messages = Vec::from_iter(polled.iter().map(|message| Ok(message.to_message())));
+            sink.send_rows(Box::new(messages.into_iter())).await?;
+        }
+        drop(polled);
+        if let Some(id) = &id {
+            sink.send_line(&BatchEnd::Commit { consumer: id.clone(), batch }).await?;
+            sink.wait(session.get().answered.notified()).await?;
+        } else if wants_checkpoints {
+            sink.send_line(&BatchEnd::Checkpoint(CheckpointText(checkpoint))).await?;
+        }
+    }
+}
+
+/// Commit a batch to the consumer's group
+#[utoipa::path(post, path = "/v1/consumers/{consumer}/commit", tag = "log", params(CommitParams),
+    responses((status = 204, description = "The offsets are on disk, and the next batch is on its way.")))]
+async fn commit(
+    State(app): AppState,
+    Name(id): Name,
+    Query(params): Query<CommitParams>,
+) -> Result {
+    let session = app.consumers.get(&id)?;
+    app.change(StatusCode::NO_CONTENT, move |_| session.commit(params.batch)).await
+}
+
+/// Leave a group, and commit nothing more
+///
+/// Closing the consumer's connection does the same, but does not tell when it is done.
+#[utoipa::path(delete, path = "/v1/consumers/{consumer}", tag = "log",
+    responses((status = 204, description = "It has left.")))]
+async fn leave(State(app): AppState, Name(id): Name, _: NoQuery) -> Result {
+    let session = app.consumers.get(&id)?;
+    let close = move |_: &_| {
+        let closed = session.state.lock().consumer.close();
+        session.answered.notify_one();
+        closed
+    };
+    app.change(StatusCode::NO_CONTENT, close).await
+}

@@ -1,0 +1,280 @@
+//! One key: get, put, delete and history; and ranges of keys.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use axum::body::Bytes;
+use axum::extract::{Request, State};
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::Response;
+use lastword::{ErrorKind, Message};
+use serde::Deserialize;
+use utoipa::IntoParams;
+use utoipa_axum::routes;
+
+use super::AppState;
+use crate::model::*;
+use crate::output::Row;
+use crate::server::http::app::{JSON, SMALL_BYTES, json_line, with_type};
+use crate::server::http::extract::{Form, Key, Name, Query};
+use crate::server::http::openapi::{Described, also_by_post, with_any_key};
+use crate::server::http::stream::{self, Format};
+use crate::server::http::{App, Result, body};
+use crate::server::memory::Reservation;
+use crate::server::service::{PendingWrite, Service};
+
+pub fn routes() -> Described {
+    Described::new()
+        .merge(with_any_key(routes!(get_key, put_key, delete_key)))
+        .merge(with_any_key(routes!(get_history)))
+        .routes(also_by_post(routes!(list_keys), list_keys))
+        .routes(also_by_post(routes!(look_up), look_up))
+        .routes(also_by_post(routes!(look_up_history), look_up_history))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct GetParams {
+    /// The key's queue, under manual routing.
+    queue: Option<u32>,
+    /// The value as of this time of append: a time, a date, milliseconds since 1970, or an age.
+    #[param(inline)]
+    at: Option<Moment>,
+}
+
+/// Get a key's value
+#[utoipa::path(get, path = "/v1/topics/{topic}/keys/{key}", tag = "table",
+    params(GetParams, ("If-None-Match" = Option<String>, Header, description = "Answer 304 if the value has this ETag.")),
+    responses(
+        (status = 200, description = "The value.", content_type = "application/octet-stream", headers(("ETag" = String))),
+        (status = 304, description = "The value has not changed."),
+    ))]
+async fn get_key(
+    State(app): AppState,
+    Name(topic): Name,
+    Key(key): Key,
+    Query(GetParams { queue, at }): Query<GetParams>,
+    precondition: Precondition,
+) -> Result {
+    let size = |message: &Message| message.value().map_or(0, <[u8]>::len);
+    let (message, etag, memory) =
+        find(&app, topic, LookupParams { key: Binary(key), queue, at }, size).await?;
+    let lists = |etags: &ETags| etags.contains(Some(etag));
+    if !precondition.if_match.as_ref().is_none_or(lists) {
+        return Err(Problem::precondition_failed(Some(etag)));
+    }
+    let value = message.value_bytes().unwrap_or_default();
+    let mut response = with_type("application/octet-stream", attach(memory, value));
+    if precondition.if_none_match.as_ref().is_some_and(lists) {
+        response = Response::default();
+        *response.status_mut() = StatusCode::NOT_MODIFIED;
+    }
+    Ok(with_etag(response, etag))
+}
+
+/// Get a key's latest message
+#[utoipa::path(get, path = "/v1/topics/{topic}/lookup", tag = "table", params(LookupParams),
+    responses((status = 200, description = "The message.", body = ReceivedMessage, headers(("ETag" = String)))))]
+async fn look_up(
+    State(app): AppState,
+    Name(topic): Name,
+    Form(params): Form<LookupParams>,
+) -> Result {
+    let size = |message: &Message| Row::of(message.as_ref()).max_json_bytes();
+    let (message, etag, memory) = find(&app, topic, params, size).await?;
+    let mut json = Vec::new();
+    Row::of(message.as_ref()).write_json(&mut json);
+    Ok(with_etag(with_type(JSON, attach(memory, json.into())), etag))
+}
+
+/// Looks a key up, and reserves the `size` of its response unless that is small.
+async fn find(
+    app: &Arc<App>,
+    topic: String,
+    params: LookupParams,
+    size: fn(&Message) -> usize,
+) -> Result<(Message, ETag, Option<Reservation>)> {
+    let request = Arc::new((topic, params));
+    let get = || {
+        let (request, shared) = (Arc::clone(&request), Arc::clone(app));
+        app.short_calls.run(move || {
+            let table = shared.service.topics.table(&request.0)?;
+            Ok(table.get(&request.1)?.map(|message| (table.etag(&message), message)))
+        })
+    };
+    let needed = |found: &Result<Option<(ETag, Message)>>| {
+        found.iter().flatten().map(|it| size(&it.1)).find(|size| *size > SMALL_BYTES).unwrap_or(0)
+    };
+    let (found, memory) = app.memory.working.build(get, needed).await;
+    let Some((etag, message)) = found? else {
+        let text = format_args!("topic {:?} has no value for that key", request.0);
+        return Err(Problem { key_absent: true, ..Problem::new(ErrorKind::NotFound, text) });
+    };
+    Ok((message, etag, Some(memory).filter(|memory| memory.bytes() > 0)))
+}
+
+fn attach(memory: Option<Reservation>, body: Bytes) -> Bytes {
+    match memory {
+        Some(memory) => memory.attach(body),
+        None => body,
+    }
+}
+
+fn with_etag(mut response: Response, etag: ETag) -> Response {
+    response
+        .headers_mut()
+        .extend(HeaderValue::try_from(etag.to_string()).map(|it| (header::ETAG, it)));
+    response
+}
+
+/// Set a key's value
+///
+/// It answers once the write is as durable as the topic asks, by default on disk.
+#[utoipa::path(put, path = "/v1/topics/{topic}/keys/{key}", tag = "table",
+    params(PutParams,
+        ("If-Match" = Option<String>, Header, description = "Only if the key has this ETag, or with `*` any value."),
+        ("If-None-Match" = Option<String>, Header, description = "With `*`, only if the key has no value."),
+    ),
+    request_body(description = "The value.", content(("application/octet-stream"))),
+    responses(
+        (status = 200, description = "It is stored.", body = Written, headers(("ETag" = String))),
+        (status = 412, description = "The condition does not hold.", body = Problem, content_type = "application/problem+json"),
+    ))]
+async fn put_key(
+    State(app): AppState,
+    Name(topic): Name,
+    Key(key): Key,
+    Query(params): Query<PutParams>,
+    precondition: Precondition,
+    request: Request,
+) -> Result {
+    if request.headers().contains_key(header::CONTENT_RANGE) {
+        return Err(Problem::invalid("a value is written whole, so Content-Range is not taken"));
+    }
+    let value = body::read_data(&app, request).await?;
+    write(&app, topic, key, Some(value), params, precondition).await
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct DeleteParams {
+    /// Under manual routing, the queue. The default is the one that holds the key, else murmur2's.
+    queue: Option<u32>,
+}
+
+/// Delete a key
+///
+/// It appends a tombstone, whether or not the key has a value.
+#[utoipa::path(delete, path = "/v1/topics/{topic}/keys/{key}", tag = "table",
+    params(DeleteParams, ("If-Match" = Option<String>, Header, description = "Only if the key has this ETag, or with `*` any value.")),
+    responses(
+        (status = 200, description = "The tombstone is stored.", body = Written, headers(("ETag" = String))),
+        (status = 412, description = "The condition does not hold.", body = Problem, content_type = "application/problem+json"),
+    ))]
+async fn delete_key(
+    State(app): AppState,
+    Name(topic): Name,
+    Key(key): Key,
+    Query(DeleteParams { queue }): Query<DeleteParams>,
+    precondition: Precondition,
+) -> Result {
+    write(&app, topic, key, None, PutParams { queue, ttl: None, tag: None }, precondition).await
+}
+
+async fn write(
+    app: &Arc<App>,
+    topic: String,
+    key: Vec<u8>,
+    value: Option<Bytes>,
+    PutParams { queue, ttl, tag }: PutParams,
+    precondition: Precondition,
+) -> Result {
+    let waits_for_sync = precondition.if_match.is_some() || precondition.if_none_match.is_some();
+    let submit = move |service: &Service| {
+        let (key, value, tag) =
+            (Some(key.into()), value.as_deref().map(Into::into), tag.map(Into::into));
+        let write = Write { key, value, tag, ttl: ttl.map(|ttl| ttl.0), ..Write::default() };
+        service.writer.write_key(&topic, queue, &write, &precondition)
+    };
+    let (etag, committed) = if waits_for_sync {
+        app.call(|service| submit(service).map(PendingWrite::begin_sync)).await?
+    } else {
+        let shared = Arc::clone(app);
+        app.short_calls
+            .run_then(move || submit(&shared.service), |it| it.map(PendingWrite::begin_sync))
+            .await?
+    };
+    if let Some(committed) = committed {
+        committed.await?;
+    }
+    Ok(with_etag(with_type(JSON, json_line(&Written::from(etag))), etag))
+}
+
+/// List rows in the order of their keys
+///
+/// They are from one snapshot of the table.
+#[utoipa::path(get, path = "/v1/topics/{topic}/keys", tag = "table", params(RangeParams),
+    responses((status = 200, description = "A message a line.", body = ReceivedMessage, content_type = "application/jsonl")))]
+async fn list_keys(
+    State(app): AppState,
+    Name(topic): Name,
+    Form(params): Form<RangeParams>,
+) -> Result {
+    let make = async move |mut sink: stream::Sink| {
+        sink.begin_scan().await;
+        let rows =
+            sink.app.call(move |service| service.topics.table(&topic)?.range(&params)).await?;
+        sink.send_rows(rows).await
+    };
+    stream::respond(app, Format::JsonLines, make).await
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct KeyHistoryParams {
+    /// The key's queue, under manual routing.
+    queue: Option<u32>,
+    /// At most this many messages.
+    #[param(value_type = Option<u64>, minimum = 1)]
+    limit: Option<NonZeroUsize>,
+}
+
+/// List a key's stored messages, newest first, tombstones too
+#[utoipa::path(get, path = "/v1/topics/{topic}/history/{key}", tag = "table", params(KeyHistoryParams),
+    responses((status = 200, description = "A message a line.", body = ReceivedMessage, content_type = "application/jsonl")))]
+async fn get_history(
+    app: AppState,
+    topic: Name,
+    Key(key): Key,
+    Query(KeyHistoryParams { queue, limit }): Query<KeyHistoryParams>,
+) -> Result {
+    look_up_history(app, topic, Form(HistoryParams { key: Binary(key), queue, limit })).await
+}
+
+/// List the stored messages of a key that cannot stand in a path
+#[utoipa::path(get, path = "/v1/topics/{topic}/history", tag = "table", params(HistoryParams),
+    responses((status = 200, description = "A message a line.", body = ReceivedMessage, content_type = "application/jsonl")))]
+async fn look_up_history(
+    State(app): AppState,
+    Name(topic): Name,
+    Form(params): Form<HistoryParams>,
+) -> Result {
+    let make = async move |mut sink: stream::Sink| {
+        // With no index of its history, a key's queues are read whole.
+        sink.begin_scan().await;
+        let name = topic.clone();
+        let rows = sink.app.call(move |service| {
+            let mut rows = service.topics.table(&topic)?.history(&params)?.peekable();
+            Ok(rows.peek().is_some().then(|| Box::new(rows)))
+        });
+        let Some(rows) = rows.await? else {
+            let text = format_args!("topic {name:?} has no message of that key");
+            return Err(Problem { key_absent: true, ..Problem::new(ErrorKind::NotFound, text) });
+        };
+        sink.send_rows(rows).await
+    };
+    stream::respond(app, Format::JsonLines, make).await
+}

@@ -1,0 +1,60 @@
+//! The metrics that are read afresh at each scrape, and what the protocols' own metrics share.
+//!
+//! `process` has those of the process and its memory, `store` those of the disk, compaction,
+//! transactions and queues, and `groups` those of consumer groups. Each writes to a `page`.
+
+mod groups;
+mod page;
+mod process;
+mod store;
+
+use std::fmt;
+use std::time::SystemTime;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::DescriptorEncoder;
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::{Metric, Registry};
+
+use super::{memory::MemoryBudget, service::Service};
+use page::Page;
+
+#[derive(Debug)]
+pub struct Gauges {
+    service: Service,
+    memory: MemoryBudget,
+    started: SystemTime,
+}
+
+impl Gauges {
+    pub fn new(service: Service, memory: MemoryBudget) -> Self {
+        Self { service, memory, started: SystemTime::now() }
+    }
+}
+
+impl Collector for Gauges {
+    fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
+        let (page, service) = (&mut Page(encoder), &self.service);
+        let with_counters = |name: String| (name.clone(), service.topics.counters(&name).ok());
+        let topics = service.topics.names().into_iter().map(with_counters).collect();
+        process::encode(page, self.started)?;
+        process::encode_budget(page, &self.memory)?;
+        store::encode(page, &service.admin.counters())?;
+        store::encode_transactions(page, &service.transactions)?;
+        store::encode_topics(page, &topics)?;
+        groups::encode(page, &service.groups, &topics)
+    }
+}
+
+pub fn register<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+    let metric = M::default();
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+/// Its buckets span a get from memory and a long poll.
+pub fn latency_histogram() -> Histogram {
+    Histogram::new([
+        0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0,
+    ])
+}

@@ -1,0 +1,110 @@
+//! Describes one topic, and changes its settings and queues.
+
+use lastword::{CleanupPolicy, Store, Topic};
+
+use super::settings::{has_server_defaults, reset_to_server_default};
+use super::{Result, stats};
+use crate::model::{Children, Compacted, HeldBack, OnProgress, Progress, QueueDescription};
+use crate::model::{SettingChanges, Settings, StatsParams, TopicDescription, TopicReport, Trimmed};
+
+pub struct TopicHandle {
+    pub(super) topic: Topic,
+    pub(super) store: Store,
+}
+
+impl TopicHandle {
+    pub fn describe(&self) -> Result<TopicDescription> {
+        let queues = self.topic.lineage()?.into_iter().map(|node| QueueDescription {
+            queue: node.queue,
+            sealed: !node.children.is_empty(),
+            parents: node.parents,
+            children: node.children,
+            first_offset: node.first_offset,
+            hash_range: [node.hash_range.start, node.hash_range.end],
+        });
+        let config = self.topic.config();
+        Ok(TopicDescription {
+            topic: self.topic.name().into(),
+            id: self.topic.id().to_string(),
+            settings: Settings::new(config.settings(), |name| config.is_set(name)),
+            properties: (*self.topic.properties()).clone(),
+            queues: queues.collect(),
+        })
+    }
+
+    pub fn stats(&self, params: StatsParams) -> Result<TopicReport> {
+        Ok(stats::of_topic(&self.topic, params)?)
+    }
+
+    /// Stores all of the changes, or none.
+    pub fn alter(&self, changes: &SettingChanges) -> Result {
+        let of_store = self.store.config();
+        self.topic.alter(|config| {
+            // The library's defaults would compact the events of a client's topic, or age them out.
+            let is_served = has_server_defaults(*config);
+            changes.unset.iter().try_for_each(|name| match is_served {
+                true => reset_to_server_default(config, of_store, name),
+                false => config.unset(name),
+            })?;
+            changes.set.iter().try_for_each(|(name, value)| config.set(name, &value.0))?;
+            config.validate()
+        })?;
+        tracing::info!(topic = self.topic.name(), %changes, "changed a topic's settings");
+        Ok(())
+    }
+
+    pub fn split(&self, queue: u32) -> Result<Children> {
+        Ok(Children { children: self.topic.split(queue)?.into() })
+    }
+
+    pub fn merge(&self, one: u32, other: u32) -> Result<Children> {
+        Ok(Children { children: vec![self.topic.merge(one, other)?] })
+    }
+
+    pub fn add_queue(&self, queue: u32) -> Result {
+        self.topic.add_queue(queue)?;
+        tracing::info!(topic = self.topic.name(), queue, "added a queue");
+        Ok(())
+    }
+
+    pub fn drop_queue(&self, queue: u32) -> Result {
+        self.topic.drop_queue(queue)?;
+        tracing::info!(topic = self.topic.name(), queue, "dropped a queue");
+        Ok(())
+    }
+
+    /// A trim may be the way to be rid of damage, so a failed count does not prevent it.
+    pub fn trim(&self, number: u32, before: u64) -> Result<Trimmed> {
+        let queue = self.topic.queue(number)?;
+        let is_compacted = self.topic.config().cleanup_policy != CleanupPolicy::Delete;
+        let live = is_compacted.then(|| self.count_live_keys(number, before)).transpose();
+        queue.trim(before)?;
+        let count_error = live.as_ref().err().map(ToString::to_string);
+        Ok(Trimmed { start: queue.offsets()?.start, live_keys: live.unwrap_or(None), count_error })
+    }
+
+    /// The keys whose latest message is in this queue, below the offset `before`.
+    fn count_live_keys(&self, queue: u32, before: u64) -> lastword::Result<u64> {
+        self.topic.snapshot()?.scan().pages().try_fold(0, |count, page| {
+            let page = page?;
+            let below = page.iter().filter(|row| row.queue() == queue && row.offset() < before);
+            Ok(count + below.count() as u64)
+        })
+    }
+
+    pub fn compact(&self, progress: OnProgress<'_>) -> Result<Compacted> {
+        let report =
+            self.topic.compact_with(|it| progress(Progress { done: it.done, total: it.total }))?;
+        let (queues, config) = (self.topic.stats()?, self.topic.config());
+        let held_back = queues.iter().filter(|queue| stats::is_held_back(queue.compaction));
+        let held_back =
+            held_back.map(|it| HeldBack { queue: it.queue, why: stats::reason_for(it, &config) });
+        Ok(Compacted {
+            messages_removed: report.messages_removed,
+            bytes_freed: report.bytes_replaced.saturating_sub(report.bytes_written),
+            messages: queues.iter().map(|queue| queue.messages).sum(),
+            bytes: queues.iter().map(|queue| queue.bytes).sum(),
+            held_back: held_back.collect(),
+        })
+    }
+}
