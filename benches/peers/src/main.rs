@@ -6,6 +6,7 @@ mod experiments;
 mod machine;
 mod report;
 mod results;
+mod servers;
 mod targets;
 mod workload;
 
@@ -50,6 +51,9 @@ struct Args {
     /// Draws the headline rates in this SVG file
     #[arg(long)]
     chart: Option<PathBuf>,
+    /// The `lastword` binary to serve with [default: a release build of this checkout]
+    #[arg(long)]
+    binary: Option<PathBuf>,
     #[arg(long, hide = true)]
     step: Option<Step>,
 }
@@ -66,6 +70,7 @@ fn main() -> Result<ExitCode> {
         dir: args.dir,
         scale,
         contenders: args.contenders,
+        binary: args.binary,
         round: 0,
         results: Default::default(),
     };

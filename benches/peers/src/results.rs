@@ -92,6 +92,14 @@ measures! {
     TransactionsOne: "E: transactions on two keys, 1 writer", "k/s";
     PutSixteen: "E: synced puts, 16 writers", "k/s";
     TransactionsSixteen: "E: transactions on two keys, 16 writers", "k/s";
+    HttpGets: "E over the network: gets, 64 connections", "k/s";
+    HttpLocalGets: "E over the network: the same, serializable in etcd", "k/s";
+    HttpPuts: "E over the network: synced puts, 64 connections", "k/s";
+    HttpPutsAsLoaded: "E over the network: the same, straight after the load", "k/s";
+    HttpGetCpu: "E over the network: the server's CPU for a get", "µs";
+    HttpPutCpu: "E over the network: the server's CPU for a put", "µs";
+    HttpMixed: "E over the network: gets on 32 connections, beside puts on 32", "k/s";
+    HttpMixedP99: "E over the network: p99 of those gets", "µs";
     SegmentsFew: "CPU to write 500 segments", "s";
     SegmentsMany: "CPU to write 5,000 segments", "s";
     CrowdRate: "5,000 synced queues: 16 writers", "k/s";

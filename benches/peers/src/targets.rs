@@ -83,6 +83,10 @@ const TARGETS: &[(u8, Measure, Against, Bound)] = &[
     (26, PrefixBeside, Peer(Fjall), AtLeast(0.5)),
     (26, OrderedLoad, Peer(Fjall), AtLeast(3.0)),
     (27, TransactionsOne, Own(PutOne, "synced puts"), AtLeast(0.7)),
+    (28, HttpGets, Peer(Etcd), AtLeast(3.0)),
+    (28, HttpLocalGets, Peer(Etcd), AtLeast(3.0)),
+    (28, HttpPuts, Peer(Etcd), AtLeast(3.0)),
+    (28, HttpPutsAsLoaded, Peer(Etcd), AtLeast(3.0)),
 ];
 
 pub struct Verdict {

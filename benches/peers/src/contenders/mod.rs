@@ -59,6 +59,8 @@ pub enum Who {
     Fjall,
     Redb,
     Rocksdb,
+    /// A server, unlike the others.
+    Etcd,
     /// Plain system calls, with no engine.
     Bare,
     /// A copy into a mapped, reserved file.
@@ -73,13 +75,18 @@ impl Who {
             Self::Fjall => "fjall",
             Self::Redb => "redb",
             Self::Rocksdb => "RocksDB",
+            Self::Etcd => "etcd",
             Self::Bare => "bare",
             Self::BareMapped => "bare, mapped",
         }
     }
 
-    pub fn is_built(self) -> bool {
-        self != Self::Rocksdb || cfg!(feature = "rocksdb")
+    pub fn is_available(self) -> bool {
+        match self {
+            Self::Rocksdb => cfg!(feature = "rocksdb"),
+            Self::Etcd => crate::servers::etcd::is_installed(),
+            _ => true,
+        }
     }
 
     /// Opens it in an empty directory.
@@ -94,6 +101,7 @@ impl Who {
             Self::Rocksdb => Box::new(rocksdb::Rocksdb::open(dir, durability)?),
             #[cfg(not(feature = "rocksdb"))]
             Self::Rocksdb => bail!("RocksDB needs the feature \"rocksdb\""),
+            Self::Etcd => bail!("etcd is a server"),
             Self::Bare => Box::new(bare::Write::open(dir, durability)?),
             Self::BareMapped => Box::new(bare::Mapped::open(dir, workload.bytes())?),
         })

@@ -6,6 +6,7 @@ mod compaction;
 mod crowd;
 mod gets;
 mod history;
+mod http;
 mod latency;
 mod limit;
 mod log;
@@ -70,6 +71,8 @@ pub enum Experiment {
     Ranges,
     /// Transactions on two keys of E: target 27.
     Transactions,
+    /// Gets and puts through a server, beside etcd: target 28.
+    Http,
     /// Keys' histories in E.
     History,
 }
@@ -79,6 +82,8 @@ pub struct Bench {
     pub scale: f64,
     /// Those that may run. Empty for all.
     pub contenders: Vec<Who>,
+    /// `None` until it is built.
+    pub binary: Option<PathBuf>,
     pub round: usize,
     pub results: Results,
 }
@@ -107,6 +112,7 @@ impl Bench {
             Experiment::Crowd => crowd::run(self),
             Experiment::Ranges => ranges::run(self),
             Experiment::Transactions => transactions::run(self),
+            Experiment::Http => http::run(self),
             Experiment::History => history::run(self),
         }
     }
@@ -127,7 +133,7 @@ impl Bench {
     /// Those of `all` that may run, starting with another in each round.
     fn among(&self, all: &[Who]) -> Vec<Who> {
         let allowed = |who: &&Who| {
-            who.is_built() && (self.contenders.is_empty() || self.contenders.contains(who))
+            who.is_available() && (self.contenders.is_empty() || self.contenders.contains(who))
         };
         let mut contenders: Vec<_> = all.iter().filter(allowed).copied().collect();
         let turn = self.round % contenders.len().max(1);
