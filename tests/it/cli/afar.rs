@@ -169,13 +169,15 @@ fn consume_stops_at_the_end_as_it_was_though_the_server_has_not_sent_that_yet() 
 fn a_pipe_may_be_silent_for_longer_than_the_servers_idle_timeout() {
     let shell = Shell::in_mode(Mode::Remote, "--idle-timeout 2s");
     shell.run("topic create t").ok();
-    let mut producer = shell.start("produce t --acks");
-    producer.send(&lines(&history(1, 1)));
-    assert_eq!(producer.row()["offset"], 0);
-    // This has been idle for less long than the producer's when the server closes it.
-    TcpStream::connect(shell.server_address()).unwrap().read_to_end(&mut Vec::new()).unwrap();
-    producer.send(&lines(&history(1, 1)));
-    assert_eq!(producer.wait().offsets(), [1]);
+    let url = mocks::delaying_closes(shell.server_address());
+    let mut producer = shell.start(&format!("--server {url} produce t --acks"));
+    for offset in 0..2 {
+        // This is idle for as long as the producer's connection, which the server closes too.
+        TcpStream::connect(shell.server_address()).unwrap().read_to_end(&mut Vec::new()).unwrap();
+        producer.send(&lines(&history(1, 1)));
+        assert_eq!(producer.row()["offset"], offset);
+    }
+    producer.wait().ok();
 }
 
 #[test]

@@ -27,6 +27,24 @@ pub fn answering(answer: String) -> String {
     })
 }
 
+/// Stands before the server at `address` like a slow network: a client learns that the server has
+/// closed a connection only after it has sent more on it.
+pub fn delaying_closes(address: String) -> String {
+    listen(move |mut client| {
+        let mut server = TcpStream::connect(&address)?;
+        let (mut responses, mut to_client) = (server.try_clone()?, client.try_clone()?);
+        let responder = thread::spawn(move || io::copy(&mut responses, &mut to_client));
+        let mut chunk = [0; 4096];
+        loop {
+            let count = client.read(&mut chunk)?;
+            if count == 0 || responder.is_finished() {
+                return server.shutdown(Shutdown::Both);
+            }
+            server.write_all(&chunk[..count])?;
+        }
+    })
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Fault {
     /// The connection is closed.

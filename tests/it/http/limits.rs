@@ -99,7 +99,7 @@ fn a_slow_request_is_408_and_an_idle_connection_is_closed_but_a_quiet_watch_is_n
         (Socket::connect(&server), Socket::request(&server, PUT, &["Content-Length: 9"]));
     head.write("GET /healthz HTTP/1.1\r\nHost: loc");
     body.write("part");
-    used.reply().ok();
+    assert_eq!(used.reply().ok().header("keep-alive"), Some("timeout=1"));
     for socket in [&mut head, &mut body] {
         socket.reply().problem(408, "interrupted", &["--idle-timeout"]);
     }

@@ -1,18 +1,14 @@
 //! Where a server is, and connecting to it.
 
 use std::fmt::{self, Display};
-use std::io;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
 use hyper::Uri;
-use hyper::client::conn::http1;
 use hyper::http::uri::Authority;
-use hyper_util::rt::TokioIo;
 use lastword::ErrorKind;
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
@@ -66,7 +62,7 @@ impl Endpoint {
                 Self::Store(dir) => {
                     let stream = socket::connect(dir)?;
                     stream.set_nonblocking(true)?;
-                    handshake(socket::AsyncStream::from_std(stream)?).await
+                    Connection::open(socket::AsyncStream::from_std(stream)?).await
                 }
                 Self::Url(ServerUrl(url)) => {
                     let stream = TcpStream::connect((
@@ -77,7 +73,7 @@ impl Endpoint {
                     stream.set_nodelay(true)?;
                     let probes = TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE);
                     SockRef::from(&stream).set_tcp_keepalive(&probes)?;
-                    handshake(stream).await
+                    Connection::open(stream).await
                 }
             }
         };
@@ -86,15 +82,6 @@ impl Endpoint {
             Problem::new(ErrorKind::Io, format_args!("cannot reach {self}: {error}"))
         })
     }
-}
-
-async fn handshake(
-    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-) -> io::Result<Connection> {
-    let (sender, connection) =
-        http1::handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
-    tokio::spawn(connection);
-    Ok(sender)
 }
 
 impl Display for Endpoint {

@@ -1,17 +1,17 @@
 //! The command line's HTTP client, for a store's own socket and for `--server`. Its calls block.
 //!
-//! `response` reads an answer as it arrives, and `endpoint` is where the server is.
+//! `response` reads an answer as it arrives, `endpoint` is where the server is, and `connection`
+//! knows how long one may be reused.
 
+mod connection;
 mod endpoint;
 mod response;
 
 use std::cell::RefCell;
 use std::fmt::Display;
-use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http_body_util::Full;
-use hyper::client::conn::http1::SendRequest;
 use hyper::{Method, Request, header};
 use lastword::ErrorKind;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -21,24 +21,20 @@ use tokio::runtime::{Builder, Runtime};
 use crate::model::Problem;
 use crate::output::json;
 use crate::process::interrupt::{self, Interrupt};
+use connection::Connection;
 pub use endpoint::{Endpoint, ServerUrl};
 pub use response::{Next, Response};
 
 pub type Result<T = ()> = std::result::Result<T, Problem>;
-type Connection = SendRequest<Full<Bytes>>;
 
 const JSON: &str = "application/json";
 pub const JSON_LINES: &str = "application/jsonl";
 pub const TAR: &str = "application/x-tar";
 
-/// A change that met the server's closing of an idle connection would have an unknown outcome. So
-/// a connection is reused only for this long, which is far below the default of `--idle-timeout`.
-const MAX_IDLE: Duration = Duration::from_secs(5);
-
 pub struct Client {
     endpoint: Endpoint,
-    /// A connection whose last response was read to its end, and when.
-    idle: RefCell<Option<(Connection, Instant)>>,
+    /// A connection whose last response was read to its end.
+    idle: RefCell<Option<Connection>>,
     /// Its thread notices when the server closes an idle connection.
     runtime: Runtime,
 }
@@ -49,7 +45,7 @@ impl Client {
         let runtime = runtime.map_err(|error| {
             Problem::new(ErrorKind::Io, format_args!("cannot start a thread: {error}"))
         })?;
-        let idle = RefCell::new(Some((runtime.block_on(endpoint.connect())?, Instant::now())));
+        let idle = RefCell::new(Some(runtime.block_on(endpoint.connect())?));
         Ok(Self { endpoint, idle, runtime })
     }
 
@@ -81,11 +77,10 @@ impl Client {
         is_change: bool,
     ) -> Result<Response<'_>> {
         let lost = |error| self.lost(&error, is_change);
-        if let Some((mut connection, since)) = self.idle.take()
-            && since.elapsed() < MAX_IDLE
-            && connection.ready().await.is_ok()
+        if let Some(mut connection) = self.idle.take()
+            && connection.is_reusable().await
         {
-            match connection.try_send_request(request).await {
+            match connection.send(request).await {
                 Ok(response) => return Ok(Response::new(self, connection, response, is_change)),
                 Err(mut error) => {
                     request = error.take_message().ok_or_else(|| lost(error.into_error()))?
@@ -93,7 +88,7 @@ impl Client {
             }
         }
         let mut connection = self.endpoint.connect().await?;
-        let response = connection.send_request(request).await.map_err(lost)?;
+        let response = connection.send(request).await.map_err(|it| lost(it.into_error()))?;
         Ok(Response::new(self, connection, response, is_change))
     }
 

@@ -3,7 +3,6 @@
 use std::io::{self, Read};
 use std::ops::ControlFlow;
 use std::str::FromStr;
-use std::time::Instant;
 
 use bytes::{Buf, Bytes, BytesMut};
 use http_body_util::BodyExt;
@@ -98,10 +97,9 @@ impl<'a> Response<'a> {
                 Ok(Next::Arrived(()))
             }
             Ok(None) => {
-                self.connection
-                    .take()
-                    .into_iter()
-                    .for_each(|it| _ = self.client.idle.replace(Some((it, Instant::now()))));
+                if let Some(connection) = self.connection.take() {
+                    self.client.idle.replace(Some(connection));
+                }
                 Ok(Next::End)
             }
         }

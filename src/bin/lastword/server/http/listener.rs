@@ -35,6 +35,11 @@ struct Connections {
 }
 
 impl Connections {
+    fn new(app: &Arc<App>, access: Access, idle_timeout: Option<Duration>) -> Self {
+        let routes = router::all(app, access, idle_timeout);
+        Self { app: Arc::clone(app), routes, idle_timeout, tasks: JoinSet::new() }
+    }
+
     fn spawn(&mut self, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, slot: Slot) {
         while self.tasks.try_join_next().is_some() {}
         let (app, routes, idle_timeout) =
@@ -53,10 +58,7 @@ impl Connections {
 
 /// Serves `--http`. At the limit it answers a connection with a refusal.
 pub async fn serve_network(app: Arc<App>, listener: impl Listener, limit: ConnectionLimit) {
-    let (routes, idle_timeout) =
-        (router::all(&app, Access::Network), Some(app.config.idle_timeout));
-    let mut connections =
-        Connections { app: Arc::clone(&app), routes, idle_timeout, tasks: JoinSet::new() };
+    let mut connections = Connections::new(&app, Access::Network, Some(app.config.idle_timeout));
     let accept = async {
         let mut refusals = JoinSet::new();
         loop {
@@ -86,9 +88,7 @@ pub async fn serve_network(app: Arc<App>, listener: impl Listener, limit: Connec
 
 /// Serves the store's socket. At the limit a command waits, and none is closed for being idle.
 pub async fn serve_store(app: Arc<App>, listener: StoreListener, limit: ConnectionLimit) {
-    let routes = router::all(&app, Access::Operator);
-    let mut connections =
-        Connections { app: Arc::clone(&app), routes, idle_timeout: None, tasks: JoinSet::new() };
+    let mut connections = Connections::new(&app, Access::Operator, None);
     let accept = async {
         loop {
             let stream = listener.accept().await;

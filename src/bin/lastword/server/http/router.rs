@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use axum::Router;
 
@@ -53,32 +53,21 @@ struct Gate {
     router: TowerToHyperService<Router>,
     /// The paths of the description, whose requests are measured.
     patterns: Vec<&'static str>,
+    /// States the idle timeout, so that clients send nothing on a connection that is being closed.
+    keep_alive: Option<HeaderValue>,
 }
 
-pub fn all(app: &Arc<App>, access: Access) -> Routes {
+pub fn all(app: &Arc<App>, access: Access, idle_timeout: Option<Duration>) -> Routes {
     let (router, description) = openapi::describe(routes::all());
     let patterns = description.paths.paths.keys().map(|path| &*path.clone().leak()).collect();
-    finish(
-        app,
-        access,
-        router.merge(openapi::route(&description)).merge(console::routes()),
-        patterns,
-    )
+    let router = router.merge(openapi::route(&description)).merge(console::routes());
+    let keep_alive = idle_timeout.map(|it| format!("timeout={}", it.as_secs()));
+    let keep_alive = keep_alive.map(|it| it.try_into().expect("it is ASCII"));
+    Routes(Arc::new(Gate { patterns, keep_alive, ..Gate::new(app, access, router) }))
 }
 
 pub fn monitoring(app: &Arc<App>, access: Access) -> Routes {
-    finish(app, access, routes::monitoring(), Vec::new())
-}
-
-fn finish(
-    app: &Arc<App>,
-    access: Access,
-    router: Router<Arc<App>>,
-    patterns: Vec<&'static str>,
-) -> Routes {
-    let router = router.fallback(no_route).method_not_allowed_fallback(wrong_method);
-    let router = TowerToHyperService::new(router.with_state(Arc::clone(app)));
-    Routes(Arc::new(Gate { app: Arc::clone(app), access, router, patterns }))
+    Routes(Arc::new(Gate::new(app, access, routes::monitoring())))
 }
 
 impl Service<Request> for Routes {
@@ -101,6 +90,9 @@ impl Service<Request> for Routes {
             for (name, value) in SAFETY_HEADERS {
                 response.headers_mut().entry(name).or_insert(HeaderValue::from_static(value));
             }
+            if let Some(value) = &gate.keep_alive {
+                response.headers_mut().insert(HeaderName::from_static("keep-alive"), value.clone());
+            }
             if let Some(route @ [(_, method), (_, path)]) = route {
                 let (status, latency) = (response.status(), arrived.elapsed());
                 tracing::debug!(status = status.as_u16(), ?latency, "answered {method} {path}");
@@ -112,6 +104,12 @@ impl Service<Request> for Routes {
 }
 
 impl Gate {
+    fn new(app: &Arc<App>, access: Access, router: Router<Arc<App>>) -> Self {
+        let router = router.fallback(no_route).method_not_allowed_fallback(wrong_method);
+        let router = TowerToHyperService::new(router.with_state(Arc::clone(app)));
+        Self { app: Arc::clone(app), access, router, patterns: Vec::new(), keep_alive: None }
+    }
+
     fn admit(&self, request: &Request) -> Result<()> {
         let headers =
             request.headers().iter().map(|(name, value)| name.as_str().len() + value.len());
