@@ -34,8 +34,7 @@ fuzz_target!(|bytes: &[u8]| {
 });
 
 macro_rules! check_request {
-    ($($api:ident = $key:literal, $versions:expr, $flexible:literal,
-       $request:ident, $response:ident;)*) => {
+    ($($api:ident: $request:ident, $response:ident;)*) => {
         fn check_request(header: &RequestHeader, request: &Request) {
             match request { $(Request::$api(body) => round_trip(header, body)),* }
         }

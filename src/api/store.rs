@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::{Queue, Snapshot, Topic, Transaction};
 use crate::admin::{self, BackupReport, Progress, StagedBackup};
 use crate::compaction::CompactionReport;
-use crate::config::{Properties, StoreConfig, TopicConfig};
+use crate::config::{Properties, StoreConfig, TopicConfig, TopicId};
 use crate::debug::impl_debug;
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::transaction::{TransactionId, TransactionOutcome};
@@ -100,6 +100,19 @@ impl Store {
     /// The topic of this name.
     pub fn topic(&self, name: &str) -> Result<Topic> {
         self.inner().catalog.get(name).map(|topic| self.handle(topic))
+    }
+
+    /// The topic with this [id](Topic::id). A topic that has never opened has no known id.
+    ///
+    /// ```
+    #[doc = example_setup!(topic)]
+    /// assert_eq!(store.topic_with_id(topic.id())?.name(), topic.name());
+    /// store.delete_topic(topic.name())?;
+    /// assert!(store.topic_with_id(topic.id()).is_err());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn topic_with_id(&self, id: TopicId) -> Result<Topic> {
+        self.inner().catalog.get_by_id(id).map(|topic| self.handle(topic))
     }
 
     /// The names of all topics, sorted. One whose manifest is damaged is listed too.

@@ -12,7 +12,7 @@ use std::time::Duration;
 use super::TopicInner;
 use super::manifest::create_topic;
 use crate::compaction::CompactionControl;
-use crate::config::{Properties, TopicConfig, check_properties};
+use crate::config::{Properties, TopicConfig, TopicId, check_properties};
 use crate::error::{Error, ErrorKind, Outcome, Result};
 use crate::format::catalog::TopicFile;
 use crate::fs::{Dir, TEMPORARY, create_dir_all};
@@ -33,6 +33,8 @@ pub(crate) struct Catalog {
     commit: Arc<JournalCommit>,
     /// `None` once the store is closed.
     topics: RwLock<Option<BTreeMap<String, CatalogEntry>>>,
+    /// The name of each topic that has opened.
+    names_by_id: RwLock<BTreeMap<TopicId, String>>,
     /// Held while a topic is created or deleted.
     changing: Mutex<(), rank::CatalogChange>,
 }
@@ -87,8 +89,9 @@ impl Catalog {
         commit: &Arc<JournalCommit>,
     ) -> Result<Self> {
         let (dir, control) = (store.child(namespace), control.clone());
-        let (topics, changing) = Default::default();
-        let catalog = Self { dir, namespace, control, commit: commit.clone(), topics, changing };
+        let (topics, names_by_id, changing) = Default::default();
+        let commit = commit.clone();
+        let catalog = Self { dir, namespace, control, commit, topics, names_by_id, changing };
         let writable = !store.env.read_only;
         let names = catalog.dir.list_if_there()?;
         if writable && !names.is_empty() {
@@ -133,6 +136,7 @@ impl Catalog {
 
     fn open_topic(&self, name: &str, directory: &str) -> Result<Arc<TopicInner>> {
         TopicInner::open(self.topic_dir(name, directory), name, &self.control, &self.commit)
+            .inspect(|topic| _ = self.names_by_id.write().insert(topic.id(), name.into()))
             .inspect_err(|error| tracing::error!(%error, "a topic will not open"))
     }
 
@@ -168,6 +172,14 @@ impl Catalog {
         let _changing = self.changing.lock();
         let entry = self.entry(name)?;
         if is_retryable(&entry) { self.load(name, entry.directory) } else { entry.opened }
+    }
+
+    pub(crate) fn get_by_id(&self, id: TopicId) -> Result<Arc<TopicInner>> {
+        let name = self.names_by_id.read().get(&id).cloned();
+        let found = name.map(|name| none_if_not_found(self.get(&name))).transpose()?.flatten();
+        let unknown = || Error::new(ErrorKind::NotFound, format!("no topic has the id {id}"));
+        self.check_open()?;
+        found.filter(|topic| topic.id() == id).ok_or_else(unknown)
     }
 
     /// Updates a topic's entry from what is durable at `directory`, after a rename that may have
@@ -283,6 +295,7 @@ impl Catalog {
             Ok(_) => return renamed,
             Err(error) => return Err(error.with_outcome(Outcome::Unknown)),
         }
+        self.names_by_id.write().retain(|_, other| other != name);
         self.discard(&temporary);
         tracing::info!(topic = name, "deleted a topic");
         Ok(())

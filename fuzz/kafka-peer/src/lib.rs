@@ -87,8 +87,7 @@ fn headers_agree<R: Request>(api: Api) {
 }
 
 macro_rules! test_each {
-    ($($api:ident = $key:literal, $versions:expr, $flexible:literal,
-       $request:ident, $response:ident;)*) => {$(
+    ($($api:ident: $request:ident, $response:ident;)*) => {$(
         #[test]
         #[allow(non_snake_case, reason = "each test is named for its API")]
         fn $api() {

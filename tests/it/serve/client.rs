@@ -11,9 +11,7 @@ use super::protocol::Code;
 use super::protocol::codec::{Wire, WireReader, WireWriter};
 use super::protocol::compression::DecodeBudget;
 use super::protocol::records::{Batch, BatchWriter, Record};
-use super::protocol::{
-    Api, RequestHeader, admin::*, data::*, groups::*, transactions::*, with_apis,
-};
+use super::protocol::{ApiRequest, RequestHeader, data::*};
 
 /// Turns a server that hangs into a failure.
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
@@ -21,22 +19,6 @@ const READ_TIMEOUT: Duration = Duration::from_secs(60);
 /// Two of the attributes in byte 22 of a batch.
 pub const TRANSACTIONAL_FLAG: u8 = 0x10;
 pub const CONTROL_FLAG: u8 = 0x20;
-
-pub trait Call: Wire {
-    const API: Api;
-    type Response: Wire;
-}
-
-macro_rules! calls {
-    ($($api:ident = $key:literal, $versions:expr, $flexible:literal,
-       $request:ident, $response:ident;)*) => {$(
-        impl Call for $request {
-            const API: Api = Api::$api;
-            type Response = $response;
-        }
-    )*};
-}
-with_apis!(calls);
 
 pub struct Client {
     pub stream: TcpStream,
@@ -54,25 +36,25 @@ impl Client {
     }
 
     /// Calls with the newest version.
-    pub fn call<C: Call>(&mut self, request: C) -> C::Response {
+    pub fn call<C: ApiRequest>(&mut self, request: C) -> C::Response {
         self.send(&request);
         self.receive::<C>()
     }
 
-    pub fn call_as<C: Call>(&mut self, version: i16, request: &C) -> C::Response {
+    pub fn call_as<C: ApiRequest>(&mut self, version: i16, request: &C) -> C::Response {
         self.send_as(version, request);
         self.receive_as::<C>(version)
     }
 
-    pub fn send<C: Call>(&mut self, request: &C) {
+    pub fn send<C: ApiRequest>(&mut self, request: &C) {
         self.send_as(*C::API.versions().end(), request);
     }
 
-    pub fn receive<C: Call>(&mut self) -> C::Response {
+    pub fn receive<C: ApiRequest>(&mut self) -> C::Response {
         self.receive_as::<C>(*C::API.versions().end())
     }
 
-    pub fn send_as<C: Call>(&mut self, version: i16, request: &C) {
+    pub fn send_as<C: ApiRequest>(&mut self, version: i16, request: &C) {
         let mut body = WireWriter::new(version, C::API.is_flexible(version));
         body.tags();
         request.encode(&mut body);
@@ -93,7 +75,7 @@ impl Client {
         self.received += 1;
     }
 
-    pub fn receive_as<C: Call>(&mut self, version: i16) -> C::Response {
+    pub fn receive_as<C: ApiRequest>(&mut self, version: i16) -> C::Response {
         let mut size = [0; 4];
         self.stream.read_exact(&mut size).unwrap();
         let mut frame = vec![0; u32::from_be_bytes(size) as usize];

@@ -6,6 +6,9 @@
 mod admin;
 mod beside;
 mod client;
+mod cluster;
+mod consumer_groups;
+mod fetch_sessions;
 mod groups;
 mod isolation;
 mod limits;

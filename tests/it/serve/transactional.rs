@@ -1,7 +1,7 @@
 //! A transactional producer and a reader for the tests, over [`Client`].
 
 use super::client::*;
-use super::protocol::{Code, data::*, transactions::*};
+use super::protocol::{Code, data::*, groups::*, transactions::*};
 use super::*;
 
 pub const NAME: &str = "payments";

@@ -2,7 +2,7 @@
 
 use super::client::*;
 use super::groups::{GROUP, join_alone, leave, rejoin_alone};
-use super::protocol::{Code, groups::*, transactions::*};
+use super::protocol::{Code, groups::*};
 use super::transactional::*;
 use super::*;
 

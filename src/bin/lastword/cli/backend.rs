@@ -43,7 +43,7 @@ pub type Rows<'a> = Box<dyn Iterator<Item = Result<Fetched>> + 'a>;
 impl Backend {
     pub fn settings(&self) -> Result<StoreSettings> {
         match self {
-            Local(service) => Ok(service.admin.settings()),
+            Local(service) => Ok(service.admin.settings()?),
             Remote(client) => Ok(client.request(Method::GET, "/v1/config").fetch()?),
         }
     }
@@ -82,14 +82,14 @@ impl Backend {
 
     pub fn describe_topic(&self, topic: &str) -> Result<TopicDescription> {
         match self {
-            Local(service) => Ok(service.topics.open(topic)?.describe()?),
+            Local(service) => Ok(service.topics.named(topic).describe()?),
             Remote(client) => Ok(client.request(Method::GET, topic_path(topic, "")?).fetch()?),
         }
     }
 
     pub fn alter_topic(&self, topic: &str, changes: &SettingChanges) -> Result {
         match self {
-            Local(service) => Ok(service.topics.open(topic)?.alter(changes)?),
+            Local(service) => Ok(service.topics.named(topic).alter(changes)?),
             Remote(client) => {
                 Ok(client.request(Method::PATCH, topic_path(topic, "")?).json(changes).run()?)
             }
@@ -105,7 +105,7 @@ impl Backend {
 
     pub fn topic_stats(&self, topic: &str, params: StatsParams) -> Result<TopicReport> {
         match self {
-            Local(service) => Ok(service.topics.open(topic)?.stats(params)?),
+            Local(service) => Ok(service.topics.named(topic).stats(params)?),
             Remote(client) => Ok(client
                 .request(Method::GET, topic_path(topic, "/stats")?)
                 .params(&params)
@@ -115,7 +115,7 @@ impl Backend {
 
     pub fn split(&self, topic: &str, queue: u32) -> Result<Children> {
         match self {
-            Local(service) => Ok(service.topics.open(topic)?.split(queue)?),
+            Local(service) => Ok(service.topics.named(topic).split(queue)?),
             Remote(client) => Ok(client
                 .request(Method::POST, topic_path(topic, &format!("/queues/{queue}/split"))?)
                 .fetch()?),
@@ -124,7 +124,7 @@ impl Backend {
 
     pub fn merge(&self, topic: &str, queue: u32, with: u32) -> Result<Children> {
         match self {
-            Local(service) => Ok(service.topics.open(topic)?.merge(queue, with)?),
+            Local(service) => Ok(service.topics.named(topic).merge(queue, with)?),
             Remote(client) => Ok(client
                 .request(Method::POST, topic_path(topic, &format!("/queues/{queue}/merge"))?)
                 .json(&Merge { with })
@@ -134,7 +134,7 @@ impl Backend {
 
     pub fn trim(&self, topic: &str, queue: u32, before: u64) -> Result<Trimmed> {
         match self {
-            Local(service) => Ok(service.topics.open(topic)?.trim(queue, before)?),
+            Local(service) => Ok(service.topics.named(topic).trim(queue, before)?),
             Remote(client) => Ok(client
                 .request(Method::POST, topic_path(topic, &format!("/queues/{queue}/trim"))?)
                 .json(&Trim { before })
@@ -144,7 +144,7 @@ impl Backend {
 
     pub fn add_queue(&self, topic: &str, queue: u32) -> Result {
         match self {
-            Local(service) => Ok(service.topics.open(topic)?.add_queue(queue)?),
+            Local(service) => Ok(service.topics.named(topic).add_queue(queue)?),
             Remote(client) => Ok(client
                 .request(Method::PUT, topic_path(topic, &format!("/queues/{queue}"))?)
                 .run()?),
@@ -153,7 +153,7 @@ impl Backend {
 
     pub fn drop_queue(&self, topic: &str, queue: u32) -> Result {
         match self {
-            Local(service) => Ok(service.topics.open(topic)?.drop_queue(queue)?),
+            Local(service) => Ok(service.topics.named(topic).drop_queue(queue)?),
             Remote(client) => Ok(client
                 .request(Method::DELETE, topic_path(topic, &format!("/queues/{queue}"))?)
                 .run()?),
@@ -167,7 +167,7 @@ impl Backend {
         progress: OnProgress<'_>,
     ) -> Result<Compacted> {
         match self {
-            Local(service) => Ok(service.topics.open(topic)?.compact(progress)?),
+            Local(service) => Ok(service.topics.named(topic).compact(progress)?),
             Remote(client) => Ok(client
                 .request(Method::POST, topic_path(topic, "/compact")?)
                 .until(interrupt)

@@ -108,7 +108,7 @@ fn list(backend: &Backend, topic: Option<String>, json: bool) -> Result {
 fn describe(context: &Context, name: &str, json: bool) -> Result {
     let group = retry_if_stale(|| {
         let group = context.read()?.describe_group(name)?;
-        if group.trouble.trouble_kind == Some(Kind(lastword::ErrorKind::Stale)) {
+        if group.trouble.trouble_kind == Some(Kind::Store(lastword::ErrorKind::Stale)) {
             group.trouble.check()?;
         }
         Ok(group)

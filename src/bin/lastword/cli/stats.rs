@@ -34,7 +34,7 @@ pub fn run(context: &Context, args: &StatsArgs) -> Result {
         if args.json { output::print_json(&report) } else { output::print(topic_table(&report)) }?;
         report.topics.iter().try_for_each(|entry| match entry {
             TopicEntry::Open(topic) => topic.check(),
-            TopicEntry::Failing(topic) => Err(Problem::new(topic.trouble_kind.0, &topic.trouble)),
+            TopicEntry::Failing(topic) => Err(Problem::new(topic.trouble_kind, &topic.trouble)),
         })?;
         return Ok(report.trouble.check()?);
     };

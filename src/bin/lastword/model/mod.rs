@@ -9,11 +9,13 @@
 //! settings  the settings of the store and of topics
 //! stats     sizes, counts and health
 //! group     groups, their members and their offsets
+//! access    users and their permissions
 //! job       the progress and results of long work
 //! problem   errors
 //! scalar    bytes, times and places, as they are typed
 //! ```
 
+mod access;
 mod consume;
 mod group;
 mod job;
@@ -25,6 +27,7 @@ mod stats;
 mod table;
 mod topic;
 
+pub use access::*;
 pub use consume::*;
 pub use group::*;
 pub use job::*;

@@ -45,12 +45,39 @@ const KINDS: [(ErrorKind, &str, u16); 24] = {
 const UNKNOWN_KIND: (ErrorKind, &str, u16) = (ErrorKind::Io, "io", 500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Kind(pub ErrorKind);
+pub enum Kind {
+    Store(ErrorKind),
+    /// The request names no user, or has a wrong password.
+    Unauthenticated,
+    /// The user lacks a permission.
+    Denied,
+}
 textual!(Kind, "not_found");
 
 impl Kind {
-    fn entry(self) -> (ErrorKind, &'static str, u16) {
-        KINDS.into_iter().find(|entry| entry.0 == self.0).unwrap_or(UNKNOWN_KIND)
+    /// Its name and its HTTP status.
+    fn entry(self) -> (&'static str, u16) {
+        match self {
+            Self::Store(kind) => {
+                let known = KINDS.into_iter().find(|entry| entry.0 == kind);
+                let (_, name, status) = known.unwrap_or(UNKNOWN_KIND);
+                (name, status)
+            }
+            Self::Unauthenticated => ("unauthenticated", 401),
+            Self::Denied => ("denied", 403),
+        }
+    }
+}
+
+impl From<ErrorKind> for Kind {
+    fn from(kind: ErrorKind) -> Self {
+        Self::Store(kind)
+    }
+}
+
+impl PartialEq<ErrorKind> for Kind {
+    fn eq(&self, kind: &ErrorKind) -> bool {
+        *self == Self::Store(*kind)
     }
 }
 
@@ -58,13 +85,15 @@ impl FromStr for Kind {
     type Err = std::convert::Infallible;
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
-        Ok(Self(KINDS.into_iter().find(|entry| entry.1 == name).unwrap_or(UNKNOWN_KIND).0))
+        let of_store = KINDS.into_iter().map(|entry| Self::Store(entry.0));
+        let mut all = of_store.chain([Self::Unauthenticated, Self::Denied]);
+        Ok(all.find(|kind| kind.entry().0 == name).unwrap_or(Self::Store(UNKNOWN_KIND.0)))
     }
 }
 
 impl Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.entry().1)
+        f.write_str(self.entry().0)
     }
 }
 
@@ -75,7 +104,7 @@ pub struct Problem {
     #[schema(value_type = String)]
     pub title: Box<str>,
     pub status: u16,
-    /// The library's error kind.
+    /// The library's error kind, or `unauthenticated` or `denied`.
     pub kind: Kind,
     /// What happened, where, and what to do.
     #[schema(value_type = String)]
@@ -99,11 +128,12 @@ pub struct Problem {
 }
 
 impl Problem {
-    pub fn new(kind: ErrorKind, detail: impl Display) -> Self {
+    pub fn new(kind: impl Into<Kind>, detail: impl Display) -> Self {
+        let kind = kind.into();
         let problem = Self {
             title: Box::default(),
             status: 0,
-            kind: Kind(kind),
+            kind,
             detail: detail.to_string().into(),
             outcome_unknown: false,
             key_absent: false,
@@ -111,7 +141,7 @@ impl Problem {
             etag: None,
             end: None,
         };
-        problem.with_status(StatusCode::from_u16(Kind(kind).entry().2).unwrap_or_default())
+        problem.with_status(StatusCode::from_u16(kind.entry().1).unwrap_or_default())
     }
 
     pub fn invalid(detail: impl Display) -> Self {
@@ -151,7 +181,10 @@ impl From<lastword::Error> for Problem {
 impl From<Problem> for Failure {
     fn from(problem: Problem) -> Self {
         let outcome = if problem.outcome_unknown { Outcome::Unknown } else { Outcome::NotWritten };
-        Self::of_store(problem.kind.0, outcome, problem.detail)
+        match problem.kind {
+            Kind::Store(kind) => Self::of_store(kind, outcome, problem.detail),
+            Kind::Unauthenticated | Kind::Denied => Self::other(problem.detail),
+        }
     }
 }
 
@@ -174,12 +207,12 @@ impl Trouble {
     pub fn of(error: Option<&lastword::Error>) -> Self {
         Self {
             trouble: error.map(ToString::to_string),
-            trouble_kind: error.map(|it| Kind(it.kind())),
+            trouble_kind: error.map(|it| it.kind().into()),
         }
     }
 
     pub fn check(&self) -> Result<(), Problem> {
         let both = self.trouble_kind.zip(self.trouble.as_ref());
-        both.map_or(Ok(()), |(kind, text)| Err(Problem::new(kind.0, text)))
+        both.map_or(Ok(()), |(kind, text)| Err(Problem::new(kind, text)))
     }
 }

@@ -12,7 +12,7 @@ use tokio::sync::{Semaphore, watch};
 
 use super::routes::Consumers;
 use super::{Result, metrics::Metrics};
-use crate::model::Problem;
+use crate::model::{Kind, Problem};
 use crate::output::json;
 use crate::server::memory::MemoryBudget;
 use crate::server::service::{self, Service};
@@ -165,8 +165,8 @@ impl IntoResponse for Problem {
         if let Some((cut, _)) = self.detail.char_indices().nth(MAX_DETAIL_CHARACTERS) {
             self.detail = format!("{}...", &self.detail[..cut]).into();
         }
-        if status.is_server_error() {
-            log::failure(self.kind.0, &self.detail);
+        if let (true, Kind::Store(kind)) = (status.is_server_error(), self.kind) {
+            log::failure(kind, &self.detail);
         }
         let etag = self.etag.map(|etag| [(header::ETAG, etag.to_string())]);
         let retry =

@@ -18,7 +18,7 @@ use tokio::time::timeout;
 
 use super::app::{JSON_LINES, json_line, with_type};
 use super::{App, Result};
-use crate::model::{ErrorLine, Problem};
+use crate::model::{ErrorLine, Kind, Problem};
 use crate::output::Row;
 use crate::server::blocking::Offloaded;
 use crate::server::memory::{MIN_CHUNK_BYTES, Reservation};
@@ -75,8 +75,10 @@ where
     };
     let failure = async move {
         let error = making.await.err()?;
-        if error.status >= 500 && error.kind.0 != ErrorKind::Closed {
-            log::failure(error.kind.0, &error.detail);
+        if let (500.., Kind::Store(kind)) = (error.status, error.kind)
+            && kind != ErrorKind::Closed
+        {
+            log::failure(kind, &error.detail);
         }
         _ = sink.send(format.describe(error).into()).await;
         Some(Err(io::Error::other("the response has failed")))

@@ -1,13 +1,15 @@
-//! The state that all Kafka connections share.
+//! The broker as one caller uses it, and the state that all Kafka connections share.
 
+use std::ops::Deref;
 use std::sync::Arc;
 
 use prometheus_client::registry::Registry;
 use tokio::sync::Semaphore;
 
-use super::protocol::{ApiResult, Code};
-use super::{coordinator::Coordinator, metrics::Metrics};
-use crate::server::service::{QueueHandle, Service};
+use super::protocol::{ApiResult, Code, NO_OPERATIONS};
+use super::{acl_codes::operation_code, coordinator::Coordinator, metrics::Metrics};
+use crate::model::Operation;
+use crate::server::service::{Guard, QueueHandle, Resource, Service};
 use crate::server::{blocking, config::ServerConfig, memory::MemoryBudget};
 
 /// This server's id in its cluster of one.
@@ -17,7 +19,12 @@ pub const NODE_ID: i32 = 1;
 const MAX_LISTINGS: usize = 2;
 
 pub struct Broker {
+    /// It does only what the caller may do.
     pub service: Service,
+    shared: Arc<BrokerState>,
+}
+
+pub struct BrokerState {
     pub config: ServerConfig,
     pub metrics: Metrics,
     pub memory: MemoryBudget,
@@ -31,7 +38,13 @@ impl Broker {
         let coordinator =
             Arc::new(Coordinator::new(service.groups.clone(), memory.members.clone()));
         let (metrics, listings) = (Metrics::new(registry), Semaphore::new(MAX_LISTINGS));
-        Arc::new(Self { service, config, metrics, memory, coordinator, listings })
+        let shared = Arc::new(BrokerState { config, metrics, memory, coordinator, listings });
+        Arc::new(Self { service, shared })
+    }
+
+    /// The same broker for another caller.
+    pub fn with_guard(&self, guard: Guard) -> Arc<Self> {
+        Arc::new(Self { service: self.service.with_guard(guard), shared: Arc::clone(&self.shared) })
     }
 
     /// Runs `work` on a thread that may block.
@@ -43,8 +56,27 @@ impl Broker {
         blocking::run(move || work(&broker)).await
     }
 
-    pub fn queue(&self, topic: &str, partition: i32) -> ApiResult<QueueHandle> {
+    pub fn queue(
+        &self,
+        operation: Operation,
+        topic: &str,
+        partition: i32,
+    ) -> ApiResult<QueueHandle> {
         let negative = |_| Code::UNKNOWN_TOPIC_OR_PARTITION.error("a partition cannot be negative");
-        Ok(self.service.topics.queue(topic, partition.try_into().map_err(negative)?)?)
+        Ok(self.service.topics.queue(operation, topic, partition.try_into().map_err(negative)?)?)
+    }
+
+    /// The field `authorized_operations`: a bit for each operation that the caller may do.
+    pub fn authorized_operations(&self, requested: bool, resource: Resource<'_>) -> i32 {
+        let bits = || self.service.guard.operations(resource).map(|it| 1 << operation_code(it));
+        if requested { bits().sum() } else { NO_OPERATIONS }
+    }
+}
+
+impl Deref for Broker {
+    type Target = BrokerState;
+
+    fn deref(&self) -> &BrokerState {
+        &self.shared
     }
 }

@@ -3,6 +3,7 @@
 use lastword::{ErrorKind, Outcome};
 
 use super::protocol::{ApiError, Code, codec::DecodeError};
+use crate::model::ResourceType;
 use crate::server::log::{self, warn};
 use crate::server::service::{Error, MAX_TOPIC_NAME};
 
@@ -47,6 +48,12 @@ impl From<Error> for ApiError {
                 Code::INCONSISTENT_GROUP_PROTOCOL
             }
             Error::Transaction(error) => transaction_code(error),
+            Error::Denied(denial) => match denial.resource {
+                ResourceType::Topic => Code::TOPIC_AUTHORIZATION_FAILED,
+                ResourceType::Group => Code::GROUP_AUTHORIZATION_FAILED,
+                ResourceType::Cluster => Code::CLUSTER_AUTHORIZATION_FAILED,
+                ResourceType::TransactionalId => Code::TRANSACTIONAL_ID_AUTHORIZATION_FAILED,
+            },
             Error::UnknownTopic => Code::UNKNOWN_TOPIC_OR_PARTITION,
             Error::TopicExists(_) => Code::TOPIC_ALREADY_EXISTS,
             Error::InvalidTopicName(_) => Code::INVALID_TOPIC,

@@ -12,6 +12,7 @@
 //! protocol/     bytes to requests, and responses to bytes
 //! ```
 
+mod acl_codes;
 mod broker;
 mod connection;
 mod coordinator;

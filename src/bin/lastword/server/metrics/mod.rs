@@ -39,7 +39,7 @@ impl Collector for Gauges {
         let topics = service.topics.names().into_iter().map(with_counters).collect();
         process::encode(page, self.started)?;
         process::encode_budget(page, &self.memory)?;
-        store::encode(page, &service.admin.counters())?;
+        service.admin.counters().iter().try_for_each(|counters| store::encode(page, counters))?;
         store::encode_transactions(page, &service.transactions)?;
         store::encode_topics(page, &topics)?;
         groups::encode(page, &service.groups, &topics)

@@ -4,54 +4,74 @@ use std::path::Path;
 
 use lastword::{BackupReport, StagedBackup, Store, StoreConfig, StoreCounters};
 
-use super::Result;
 use super::settings::store::store_defaults;
+use super::{Guard, Resource::Cluster, Result};
+use crate::model::Operation::{AlterConfigs, Describe, DescribeConfigs};
 use crate::model::{OnProgress, Progress, SettingChanges, Settings, StoreSettings, Verified};
 
 #[derive(Clone, Debug)]
-pub struct Admin(pub(super) Store);
+pub struct Admin(pub(super) Guard);
 
 impl Admin {
-    pub fn settings(&self) -> StoreSettings {
-        let config = self.0.stored_config();
-        let both =
-            config.with_defaults(store_defaults()).settings().into_iter().zip(config.settings());
-        let differing = both.filter(|(served, stored)| served != stored);
-        StoreSettings {
-            stored: Settings::new(config.settings(), |name| config.is_set(name)),
-            under_serve: differing.map(|((name, value), _)| (name.into(), value)).collect(),
-        }
+    pub fn settings(&self) -> Result<StoreSettings> {
+        self.0.store(DescribeConfigs, Cluster).map(settings_of)
+    }
+
+    /// The settings in force, with those of this run.
+    pub fn config(&self) -> Result<StoreConfig> {
+        self.0.store(DescribeConfigs, Cluster).map(Store::config)
     }
 
     /// Stores all of the changes, or none.
     pub fn alter(&self, changes: &SettingChanges) -> Result<StoreSettings> {
-        self.0.alter(|config| apply(changes, config))?;
+        let store = self.0.store(AlterConfigs, Cluster)?;
+        store.alter(|config| apply(changes, config))?;
         tracing::info!(%changes, "changed the store's settings");
-        Ok(self.settings())
+        Ok(settings_of(store))
     }
 
-    pub fn counters(&self) -> StoreCounters {
-        self.0.counters()
+    pub fn counters(&self) -> Result<StoreCounters> {
+        self.0.store(Describe, Cluster).map(Store::counters)
     }
 
     /// With no background thread, syncing, expiry and compaction are left to the host.
     pub fn maintain_if_unattended(&self) {
         if self.0.config().compaction_threads == 0 {
             // The engine logs a queue's failure, which need not stop appends to the others.
-            _ = self.0.maintain();
+            _ = self.0.store_for_admin().map(Store::maintain);
         }
     }
 
     pub fn backup(&self, target: &Path, progress: OnProgress<'_>) -> Result<BackupReport> {
-        Ok(self.0.backup_with(target, in_bytes(progress))?)
+        Ok(self.0.store_for_admin()?.backup_with(target, in_bytes(progress))?)
     }
 
     /// Makes a backup inside the store's directory, to be sent elsewhere.
     pub fn stage_backup(&self, progress: OnProgress<'_>) -> Result<StagedBackup> {
-        let staged = self.0.stage_backup(in_bytes(progress))?;
+        let staged = self.0.store_for_admin()?.stage_backup(in_bytes(progress))?;
         let BackupReport { topics, messages, .. } = staged.report();
         tracing::info!(topics, messages, "made a backup for a client to download");
         Ok(staged)
+    }
+
+    /// [`verify`] for a caller of the server, which holds the store in `dir`.
+    pub fn verify(
+        &self,
+        dir: &Path,
+        topic: Option<&str>,
+        progress: OnProgress<'_>,
+    ) -> Result<Verified> {
+        self.0.store_for_admin().and_then(|_| verify(dir, topic, progress))
+    }
+}
+
+fn settings_of(store: &Store) -> StoreSettings {
+    let config = store.stored_config();
+    let both = config.with_defaults(store_defaults()).settings().into_iter().zip(config.settings());
+    let differing = both.filter(|(served, stored)| served != stored);
+    StoreSettings {
+        stored: Settings::new(config.settings(), |name| config.is_set(name)),
+        under_serve: differing.map(|((name, value), _)| (name.into(), value)).collect(),
     }
 }
 

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use lastword::{Checkpoint, Consumer, ErrorKind, Polled, QueueState, ReadOptions, Topic, Waiting};
 
-use super::{Error, Result, Service, random_id};
-use crate::model::{ConsumeParams, Place, Problem};
+use super::{Error, Resource, Result, Service, random_id};
+use crate::model::{ConsumeParams, Operation, Place, Problem};
 
 /// The most messages between two checkpoints.
 const POLL_MESSAGES: usize = 50_000;
@@ -40,9 +40,9 @@ impl ConsumerHandle {
         params: &ConsumeParams,
         poll_bytes: usize,
     ) -> Result<Self> {
-        let (store, checkpoint) =
-            (&service.groups.store, params.checkpoint.as_ref().map(|it| it.0.clone()));
-        let topic = store.topic(topic)?;
+        let (guard, checkpoint) =
+            (&service.guard, params.checkpoint.as_ref().map(|it| it.0.clone()));
+        let topic = guard.topic(Operation::Read, topic)?;
         let start = match (params.from, params.since) {
             (Some(_), Some(_)) => return Err(Error::invalid("give either from or since")),
             (from, since) => from.or(since.map(Place::Time)).unwrap_or_default(),
@@ -50,7 +50,7 @@ impl ConsumerHandle {
         check_start(start, params.queue, &topic)?;
         let mut options = topic
             .consumer()
-            .start_at(start.seek(store.now()))
+            .start_at(start.seek(guard.now()))
             .tags(&params.tag)
             .max_poll_bytes(poll_bytes);
         if !params.follow {
@@ -63,6 +63,7 @@ impl ConsumerHandle {
             options = options.queues([queue]);
         }
         if let Some(group) = &params.group {
+            guard.check(Operation::Read, Resource::Group(group))?;
             // The two kinds of member know nothing of each other's queues.
             if !service.groups.client_members(group).is_empty() {
                 let text =

@@ -2,7 +2,8 @@
 
 use lastword::ErrorKind;
 
-use crate::model::Problem;
+use super::Denial;
+use crate::model::{Kind, Problem};
 use crate::process::failure::Failure;
 
 pub type Result<T = (), E = Error> = std::result::Result<T, E>;
@@ -24,6 +25,8 @@ pub enum Error {
     /// The service itself has refused a request, or has more to say than the store.
     #[error("{}", .0.detail)]
     Refused(Box<Problem>),
+    #[error("{0}")]
+    Denied(Denial),
     /// A request may fail with this once for each of many queues, so it does not quote the name.
     #[error("there is no such topic")]
     UnknownTopic,
@@ -78,6 +81,7 @@ impl From<Error> for Problem {
         use Error::*;
         let kind = match error {
             Refused(problem) => return *problem,
+            Denied(_) => return Self::new(Kind::Denied, error),
             Store(error)
             | Group(error)
             | Append(error)

@@ -5,10 +5,11 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 use lastword::ErrorKind::{InvalidInput, NotFound};
-use lastword::{GroupHold, GroupInfo, GroupOffset, GroupQueue, Store};
+use lastword::{GroupHold, GroupInfo, GroupOffset, GroupQueue};
 
 use super::consumer::check_start;
-use super::{Error, Result};
+use super::{Error, Guard, Resource, Result};
+use crate::model::Operation::{Delete, Describe, Read};
 use crate::model::{GroupList, GroupListParams, GroupQueueReport, GroupReport, GroupSummary};
 use crate::model::{MemberReport, Reset, ResetReport, ResetStep, Trouble};
 use crate::server::log;
@@ -26,20 +27,32 @@ pub trait ClientMembers: Debug + Send + Sync {
 
 #[derive(Clone, Debug)]
 pub struct Groups {
-    pub(super) store: Store,
+    guard: Guard,
     pub(super) clients: Option<Arc<dyn ClientMembers>>,
 }
 
 impl Groups {
+    pub(super) fn new(guard: Guard) -> Self {
+        Self { guard, clients: None }
+    }
+
+    pub(super) fn with_guard(&self, guard: Guard) -> Self {
+        Self { guard, clients: self.clients.clone() }
+    }
+
+    fn sees_topic(&self, topic: &str) -> bool {
+        self.guard.sees(Resource::Topic(topic))
+    }
+
     pub fn list(&self) -> Result<Vec<GroupInfo>> {
-        self.store.groups().map_err(Error::Group)
+        self.guard.groups()
     }
 
     pub fn summaries(&self, params: &GroupListParams) -> Result<GroupList> {
         self.release_idle();
         let mut groups = self.list()?;
         if let Some(name) = &params.topic {
-            self.store.topic(name)?;
+            self.guard.topic(Describe, name)?;
             groups.retain(|group| group.topics.contains(name));
         }
         let with_lag = |info: GroupInfo| match params.lag.then(|| self.describe(&info.name)) {
@@ -56,16 +69,20 @@ impl Groups {
     /// A topic or a queue that cannot be read is in the report's `trouble`, and hides no other.
     pub fn describe(&self, name: &str) -> Result<GroupReport> {
         self.release_idle();
-        let group =
-            self.store.group(name).and_then(|group| group.describe()).map_err(Error::Group)?;
-        let trouble = Trouble::of(group.trouble());
+        let mut group = self.guard.group(Describe, name)?.describe().map_err(Error::Group)?;
+        // The trouble may be that of a topic which the caller does not see, and name it.
+        let sees_all = group.info.topics.iter().all(|topic| self.sees_topic(topic));
+        let trouble = Trouble::of(group.trouble().filter(|_| sees_all));
+        group.info.topics.retain(|topic| self.sees_topic(topic));
+        group.queues.retain(|queue| self.sees_topic(&queue.topic));
         let own = group.members.into_iter().map(|it| MemberReport {
             member: it.name,
             client_id: None,
             host: None,
             assignment: [(it.topic, it.queues)].into(),
         });
-        let members = Vec::from_iter(own.chain(self.client_members(name)));
+        let mut members = Vec::from_iter(own.chain(self.client_members(name)));
+        members.iter_mut().for_each(|it| it.assignment.retain(|topic, _| self.sees_topic(topic)));
         let mut owners = HashMap::new();
         for MemberReport { member, assignment, .. } in &members {
             for (topic, queues) in assignment {
@@ -87,7 +104,9 @@ impl Groups {
 
     /// Its offset and lag in each queue. Unlike [`Self::describe`], it looks for no damage.
     pub fn queues(&self, name: &str) -> Result<Vec<GroupQueue>> {
-        self.store.group(name).and_then(|group| group.queues()).map_err(Error::Group)
+        let mut queues = self.guard.group(Describe, name)?.queues().map_err(Error::Group)?;
+        queues.retain(|queue| self.sees_topic(&queue.topic));
+        Ok(queues)
     }
 
     pub fn member_count(&self, group: &GroupInfo) -> usize {
@@ -103,19 +122,16 @@ impl Groups {
     }
 
     pub fn create(&self, name: &str) -> Result {
-        self.store.group(name).and_then(|group| group.create()).map_err(Error::Group)?;
+        self.guard.group(Read, name)?.create().map_err(Error::Group)?;
         tracing::info!(group = name, "created a group");
         Ok(())
     }
 
     pub fn reset(&self, name: &str, reset: &Reset) -> Result<ResetReport> {
         self.release_idle();
-        check_start(reset.to, reset.queue, &self.store.topic(&reset.topic)?)?;
-        let plan = self.store.group(name)?.plan_reset(
-            &reset.topic,
-            reset.queue,
-            reset.to.seek(self.store.now()),
-        )?;
+        let group = self.guard.group(Read, name)?;
+        check_start(reset.to, reset.queue, &self.guard.topic(Read, &reset.topic)?)?;
+        let plan = group.plan_reset(&reset.topic, reset.queue, reset.to.seek(self.guard.now()))?;
         if !reset.dry_run {
             plan.apply()?;
             let Reset { topic, queue, to, .. } = reset;
@@ -127,48 +143,57 @@ impl Groups {
     }
 
     pub fn exists(&self, name: &str) -> Result<bool> {
-        match self.store.group(name).and_then(|group| group.offsets()) {
-            Err(error) if matches!(error.kind(), NotFound | InvalidInput) => Ok(false),
-            found => found.map(|_| true).map_err(Error::Group),
+        match self.guard.group(Describe, name).and_then(|it| it.offsets().map_err(Error::Group)) {
+            Err(Error::Group(error)) if matches!(error.kind(), NotFound | InvalidInput) => {
+                Ok(false)
+            }
+            found => found.map(|_| true),
         }
     }
 
     /// Keeps a group's offsets from expiring until the hold is dropped, and makes the tombstones
     /// of `topics` wait for the group. Call it before a member can read those topics.
     pub fn hold(&self, name: &str, topics: impl IntoIterator<Item = String>) -> Result<GroupHold> {
-        let group = self.store.group(name).map_err(Error::Group)?;
+        let group = self.guard.group(Read, name)?;
         let hold = group.hold().map_err(Error::Group)?;
         // The store's own members know nothing of a client's queues, and only they could commit.
         if group.member_count().map_err(Error::Group)? > 0 {
             return Err(Error::GroupHasOwnMembers(name.into()));
         }
-        // A topic that is missing or cannot be opened yields nothing to read.
-        let mut readable = topics.into_iter().filter(|topic| self.store.topic(topic).is_ok());
+        // A topic that is missing, forbidden or cannot be opened yields nothing to read.
+        let mut readable = topics.into_iter().filter(|topic| self.guard.topic(Read, topic).is_ok());
         readable.try_for_each(|topic| group.subscribe(&topic)).map(|()| hold).map_err(Error::Group)
     }
 
     /// Stores all of the offsets with one sync.
     pub fn commit(&self, name: &str, offsets: &[GroupOffset]) -> Result {
-        self.store.group(name).and_then(|group| group.commit(offsets)).map_err(Error::Group)
+        let group = self.guard.group(Read, name)?;
+        offsets.iter().try_for_each(|it| self.guard.check(Read, Resource::Topic(&it.topic)))?;
+        group.commit(offsets).map_err(Error::Group)
     }
 
     /// An unknown group has none: a consumer asks before its first commit has created the group.
     pub fn offsets(&self, name: &str) -> Result<Vec<GroupOffset>> {
-        match self.store.group(name).and_then(|group| group.offsets()) {
-            Err(error) if error.kind() == NotFound => Ok(Vec::new()),
-            found => found.map_err(Error::Group),
-        }
+        let mut offsets = match self.guard.group(Describe, name)?.offsets() {
+            Err(error) if error.kind() == NotFound => Vec::new(),
+            found => found.map_err(Error::Group)?,
+        };
+        offsets.retain(|offset| self.sees_topic(&offset.topic));
+        Ok(offsets)
     }
 
     /// The topics and queues for which an open transaction may yet commit an offset. Call it before
     /// [`Self::offsets`], so that a transaction that commits in between is in one answer or both.
     pub fn undecided_offsets(&self, name: &str) -> Result<Vec<(String, u32)>> {
-        self.store.group(name).and_then(|group| group.undecided_offsets()).map_err(Error::Group)
+        let mut all =
+            self.guard.group(Describe, name)?.undecided_offsets().map_err(Error::Group)?;
+        all.retain(|(topic, _)| self.sees_topic(topic));
+        Ok(all)
     }
 
     pub fn delete(&self, name: &str) -> Result {
         self.release_idle();
-        self.store.group(name).and_then(|group| group.delete()).map_err(Error::Group)?;
+        self.guard.group(Delete, name)?.delete().map_err(Error::Group)?;
         tracing::info!(group = name, "deleted a group");
         Ok(())
     }

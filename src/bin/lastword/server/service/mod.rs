@@ -12,12 +12,14 @@
 //! stats         sizes, counts, and why a queue is not compacted
 //! admin         the store as a whole: its settings, verifying it and backing it up
 //! settings/     the settings of topics and of the store, under Kafka's names
+//! access/       users and permissions, and the guard through which all the above reach the store
 //! ```
 //!
 //! The store is private to this layer, so a rule that is checked here holds for every protocol.
 //! For the same reason it logs each change that the engine does not log itself.
 //! Any method may block on the disk, unless it only reads settings or offsets.
 
+mod access;
 mod admin;
 mod consumer;
 mod error;
@@ -36,6 +38,7 @@ use std::sync::Arc;
 
 use lastword::{Store, StoreConfig};
 
+pub use access::{Denial, Guard, Resource};
 pub use admin::{Admin, check_store_changes, verify};
 pub use consumer::{ConsumerHandle, Step};
 pub use error::{Error, Result};
@@ -50,8 +53,10 @@ pub use writer::{PendingWrite, Writer};
 /// How often a read is retried when a writer in another process has made it stale.
 pub const STALE_RETRIES: usize = 20;
 
+/// The operations, as one caller may use them.
 #[derive(Clone, Debug)]
 pub struct Service {
+    pub guard: Guard,
     pub topics: Topics,
     pub writer: Writer,
     pub groups: Groups,
@@ -60,13 +65,25 @@ pub struct Service {
 }
 
 impl Service {
+    /// For whoever can open the store's directory, who may do everything.
     pub fn new(store: Store) -> Self {
+        let guard = Guard::for_operator(store);
+        Self::behind(guard.clone(), Groups::new(guard))
+    }
+
+    /// The same service for another caller.
+    pub fn with_guard(&self, guard: Guard) -> Self {
+        Self::behind(guard.clone(), self.groups.with_guard(guard))
+    }
+
+    fn behind(guard: Guard, groups: Groups) -> Self {
         Self {
-            topics: Topics(store.clone()),
-            writer: Writer(store.clone()),
-            groups: Groups { store: store.clone(), clients: None },
-            transactions: Transactions(store.clone()),
-            admin: Admin(store),
+            topics: Topics(guard.clone()),
+            writer: Writer(guard.clone()),
+            groups,
+            transactions: Transactions(guard.clone()),
+            admin: Admin(guard.clone()),
+            guard,
         }
     }
 
@@ -77,7 +94,7 @@ impl Service {
     }
 
     pub fn store_config(&self) -> StoreConfig {
-        self.admin.0.config()
+        self.guard.config()
     }
 }
 

@@ -2,14 +2,15 @@
 
 use lastword::{AppendOptions, CleanupPolicy, ErrorKind, Isolation, Message, Messages, NewMessage};
 use lastword::{Offsets, Pending, ProducerEpoch, ProducerSequence, Queue, QueueProducer};
-use lastword::{ReadOptions, Role, Routing, Store, Waiting};
+use lastword::{ReadOptions, Role, Routing, Waiting};
 
 use super::settings::TimestampPolicy;
-use super::{Error, Result};
+use super::{Error, Guard, Resource, Result};
+use crate::model::Operation::{self, Delete, Read, Write};
 
 pub struct QueueHandle {
     pub(super) queue: Queue,
-    pub(super) store: Store,
+    pub(super) guard: Guard,
 }
 
 /// What kind of producer a batch is from.
@@ -32,6 +33,10 @@ pub struct PendingAppend {
 }
 
 impl QueueHandle {
+    pub(super) fn check(&self, operation: Operation) -> Result {
+        self.guard.check(operation, Resource::Topic(self.queue.topic().name()))
+    }
+
     pub fn offsets(&self) -> Result<Offsets> {
         Ok(self.queue.offsets()?)
     }
@@ -43,6 +48,7 @@ impl QueueHandle {
 
     /// The idempotent and transactional producers that it remembers.
     pub fn producers(&self) -> Result<Vec<QueueProducer>> {
+        self.check(Read)?;
         Ok(self.queue.producers()?)
     }
 
@@ -63,28 +69,34 @@ impl QueueHandle {
         messages: impl ExactSizeIterator<Item = (NewMessage<'a>, i64)>,
         sender: Sender<'_>,
     ) -> Result<PendingAppend> {
-        let (policy, now) = (self.timestamp_policy(), self.store.now());
+        self.check(Write)?;
+        let (policy, now) = (self.timestamp_policy(), self.guard.now());
         let append_time = (policy == TimestampPolicy::LogAppendTime).then_some(now);
         let mut batch = Vec::with_capacity(messages.len());
         for (message, timestamp) in messages {
             policy.check(timestamp, now)?;
             batch.push(message.timestamp(append_time.unwrap_or(timestamp)));
         }
-        let pending = self.submit(&batch, sender).map_err(|error| self.explain(error, sender))?;
+        let pending = self.submit(&batch, sender)?;
         let (first_offset, count) = (pending.offsets().start, batch.len());
         Ok(PendingAppend { first_offset, count, append_time, committed: pending.committed() })
     }
 
-    fn submit(&self, batch: &[NewMessage<'_>], sender: Sender<'_>) -> lastword::Result<Pending> {
+    fn submit(&self, batch: &[NewMessage<'_>], sender: Sender<'_>) -> Result<Pending> {
         let options = AppendOptions::default();
-        match sender {
+        let submitted = match sender {
             Sender::Plain => self.queue.submit(batch, options),
             Sender::Idempotent(sequence) => self.queue.submit(batch, options.producer(sequence)),
             Sender::Transactional(name, ProducerSequence { id, epoch, sequence }) => {
-                let producer = self.store.producer(name, ProducerEpoch { id, epoch });
-                producer.submit(&self.queue, batch, sequence)
+                let store = self.guard.store(Write, Resource::TransactionalId(name))?;
+                store.producer(name, ProducerEpoch { id, epoch }).submit(
+                    &self.queue,
+                    batch,
+                    sequence,
+                )
             }
-        }
+        };
+        submitted.map_err(|error| self.explain(error, sender))
     }
 
     fn explain(&self, error: lastword::Error, sender: Sender<'_>) -> Error {
@@ -110,13 +122,15 @@ impl QueueHandle {
     /// Reads from `offset`, which must be from the queue's start to its end.
     pub fn read(&self, offset: u64, max_bytes: usize, isolation: Isolation) -> Result<Messages> {
         let options = ReadOptions::default().max_bytes(max_bytes).isolation(isolation);
-        let messages = self.queue.read(offset, options)?;
-        // The store skips trimmed offsets. Checking afterwards also catches a trim during the read.
-        self.has_more(offset, isolation).map(|_| messages)
+        let messages = self.queue.read(offset, options);
+        // The store skips trimmed offsets. Checking afterwards also catches a trim during the read,
+        // and the loss of the permission.
+        self.has_more(offset, isolation).and(messages.map_err(Error::Store))
     }
 
     /// Whether a read at `offset` would advance. It is an error if a read cannot start there.
     pub fn has_more(&self, offset: u64, isolation: Isolation) -> Result<bool> {
+        self.check(Read)?;
         let offsets @ Offsets { start, end, .. } = self.offsets()?;
         if !(start..=end).contains(&offset) {
             return Err(Error::OffsetOutOfRange { offset, start, end });
@@ -130,7 +144,7 @@ impl QueueHandle {
     }
 
     /// The first committed message whose timestamp is at least `timestamp`, unless a read with this
-    /// isolation stops before it.
+    /// isolation stops before it. The caller may be shown only its offset and its timestamp.
     pub fn first_since(&self, timestamp: i64, isolation: Isolation) -> Result<Option<Message>> {
         let Some(offset) = self.queue.offset_for_time(timestamp)? else { return Ok(None) };
         let options = ReadOptions::default().max_messages(1).isolation(isolation);
@@ -140,6 +154,7 @@ impl QueueHandle {
 
     /// Removes the messages before an offset, or else all of them. Returns the new start.
     pub fn trim(&self, before: Option<u64>) -> Result<u64> {
+        self.check(Delete)?;
         if self.queue.topic().config().cleanup_policy == CleanupPolicy::Compact {
             return Err(Error::TrimOfCompactedTopic);
         }

@@ -1,37 +1,52 @@
 //! Sizes, counts, and why a queue is not more compacted than it is.
 
 use lastword::CompactionState::{self, *};
-use lastword::{
-    ErrorKind, OpenTransaction, Overdue, QueueStats, Result, Store, Topic, TopicConfig,
-};
+use lastword::{ErrorKind, OpenTransaction, Overdue, QueueStats, Result, Topic, TopicConfig};
 
-use super::STALE_RETRIES;
-use crate::model::{FailingTopic, HoldingTransaction, Kind, QueueReport, SegmentReport};
+use super::{Error, Guard, Resource, STALE_RETRIES};
+use crate::model::Operation::Describe;
+use crate::model::{FailingTopic, HoldingTransaction, QueueReport, SegmentReport};
 use crate::model::{StatsParams, StoreReport, TopicEntry, TopicReport, Trouble};
 use crate::output::text;
 
-pub fn of_store(store: &Store, params: StatsParams) -> Result<StoreReport> {
-    let entry = |topic: String| match store.topic(&topic).and_then(|it| of_topic(&it, params)) {
+pub fn of_store(guard: &Guard, params: StatsParams) -> super::Result<StoreReport> {
+    let report = |name: &str| Ok(of_topic(guard, &guard.topic(Describe, name)?, params)?);
+    let entry = |topic: String| match report(&topic) {
         Ok(report) => Some(TopicEntry::Open(report)),
-        // It was deleted after it was listed.
-        Err(error) if error.kind() == ErrorKind::NotFound => None,
-        Err(error) => Some(TopicEntry::Failing(FailingTopic {
-            topic,
-            trouble: error.to_string(),
-            trouble_kind: Kind(error.kind()),
-        })),
+        Err(Error::Store(error)) if error.kind() != ErrorKind::NotFound => {
+            let (trouble, trouble_kind) = (error.to_string(), error.kind().into());
+            Some(TopicEntry::Failing(FailingTopic { topic, trouble, trouble_kind }))
+        }
+        // It was deleted or hidden after it was listed.
+        Err(_) => None,
     };
-    let topics = store.topic_names()?.into_iter().filter_map(entry).collect();
-    Ok(StoreReport { topics, trouble: Trouble::of(store.groups().err().as_ref()) })
+    let topics = guard.topic_names()?.into_iter().filter_map(entry).collect();
+    let trouble = match guard.groups() {
+        Err(Error::Group(error)) => Trouble::of(Some(&error)),
+        _ => Trouble::default(),
+    };
+    Ok(StoreReport { topics, trouble })
 }
 
-pub fn of_topic(topic: &Topic, params: StatsParams) -> Result<TopicReport> {
+/// The figures of each queue, without the names of what the caller does not see.
+pub fn of_queues(guard: &Guard, topic: &Topic) -> Result<Vec<QueueStats>> {
+    let mut queues = topic.stats()?;
+    for queue in &mut queues {
+        queue.held_by_group.take_if(|name| !guard.sees(Resource::Group(name)));
+        if let Some(open) = &mut queue.held_by_transaction {
+            open.name.take_if(|name| !guard.sees(Resource::TransactionalId(name)));
+        }
+    }
+    Ok(queues)
+}
+
+pub fn of_topic(guard: &Guard, topic: &Topic, params: StatsParams) -> Result<TopicReport> {
     let is_stale =
         |queue: &QueueStats| queue.trouble.as_ref().is_some_and(|it| it.kind() == ErrorKind::Stale);
-    let (mut queues, mut retries) = (topic.stats()?, 0..STALE_RETRIES);
+    let (mut queues, mut retries) = (of_queues(guard, topic)?, 0..STALE_RETRIES);
     while queues.iter().any(is_stale) && retries.next().is_some() {
         topic.refresh()?;
-        queues = topic.stats()?;
+        queues = of_queues(guard, topic)?;
     }
     let (total, config) =
         (|figure: fn(&QueueStats) -> u64| queues.iter().map(figure).sum(), topic.config());
@@ -154,8 +169,8 @@ fn explain(state: CompactionState, queue: &QueueStats, config: &TopicConfig) -> 
         AboveHighWatermark => not_yet("messages are above the host's high watermark"),
         HeldBySnapshot => not_yet("an open snapshot holds its files"),
         HeldByGroup => format!(
-            "tombstones wait for group {:?}, which has not committed past them",
-            queue.held_by_group.as_deref().unwrap_or_default()
+            "tombstones wait for {}, which has not committed past them",
+            queue.held_by_group.as_ref().map_or("a group".into(), |name| format!("group {name:?}"))
         ),
         HeldByTransaction => match &queue.held_by_transaction {
             Some(OpenTransaction { id, name, first_offset, since, .. }) => format!(

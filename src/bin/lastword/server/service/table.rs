@@ -1,10 +1,8 @@
 //! Reads one topic by key and by offset.
 
-use lastword::{
-    AsOf, CleanupPolicy, Message, Queue, ReadOptions, Routing, Store, Topic, WatchOptions,
-};
+use lastword::{AsOf, CleanupPolicy, Message, Queue, ReadOptions, Routing, Topic, WatchOptions};
 
-use super::{Error, Result};
+use super::{Error, Guard, Result};
 use crate::model::{ETag, HistoryParams, LookupParams, PageParams, RangeParams};
 
 const DEFAULT_PAGE_MESSAGES: usize = 100;
@@ -14,9 +12,10 @@ const PAGE_READ_BYTES: usize = 64 << 10;
 /// After an error it yields nothing more.
 pub type Rows = Box<dyn Iterator<Item = lastword::Result<Message>> + Send>;
 
+/// It is for one request of a caller who may read the topic.
 pub struct Table {
     pub(super) topic: Topic,
-    pub(super) store: Store,
+    pub(super) guard: Guard,
 }
 
 impl Table {
@@ -25,7 +24,7 @@ impl Table {
     }
 
     pub fn get(&self, LookupParams { key, queue, at }: &LookupParams) -> Result<Option<Message>> {
-        let moment = at.map(|at| AsOf::Time(at.millis(self.store.now())));
+        let moment = at.map(|at| AsOf::Time(at.millis(self.guard.now())));
         Ok(match (queue.map(|number| self.topic.queue(number)).transpose()?, moment) {
             (Some(queue), Some(moment)) => queue.get_as_of(&key.0, moment),
             (Some(queue), None) => queue.get(&key.0),

@@ -1,20 +1,27 @@
 //! Describes one topic, and changes its settings and queues.
 
-use lastword::{CleanupPolicy, Store, Topic};
+use lastword::{CleanupPolicy, Topic};
 
 use super::settings::{has_server_defaults, reset_to_server_default};
-use super::{Result, stats};
+use super::{Guard, Resource, Result, stats};
+use crate::model::Operation::{self, *};
 use crate::model::{Children, Compacted, HeldBack, OnProgress, Progress, QueueDescription};
 use crate::model::{SettingChanges, Settings, StatsParams, TopicDescription, TopicReport, Trimmed};
 
 pub struct TopicHandle {
-    pub(super) topic: Topic,
-    pub(super) store: Store,
+    pub(super) name: String,
+    pub(super) guard: Guard,
 }
 
 impl TopicHandle {
+    fn open(&self, operation: Operation) -> Result<Topic> {
+        self.guard.topic(operation, &self.name)
+    }
+
+    /// It has no settings and no properties for a caller who may not see those.
     pub fn describe(&self) -> Result<TopicDescription> {
-        let queues = self.topic.lineage()?.into_iter().map(|node| QueueDescription {
+        let topic = self.open(Describe)?;
+        let queues = topic.lineage()?.into_iter().map(|node| QueueDescription {
             queue: node.queue,
             sealed: !node.children.is_empty(),
             parents: node.parents,
@@ -22,24 +29,29 @@ impl TopicHandle {
             first_offset: node.first_offset,
             hash_range: [node.hash_range.start, node.hash_range.end],
         });
-        let config = self.topic.config();
+        let config = topic.config();
+        let is_shown = self.guard.allows(DescribeConfigs, Resource::Topic(&self.name));
+        let (settings, properties) = match is_shown {
+            true => (config.settings(), (*topic.properties()).clone()),
+            false => Default::default(),
+        };
         Ok(TopicDescription {
-            topic: self.topic.name().into(),
-            id: self.topic.id().to_string(),
-            settings: Settings::new(config.settings(), |name| config.is_set(name)),
-            properties: (*self.topic.properties()).clone(),
+            topic: self.name.clone(),
+            id: topic.id().to_string(),
+            settings: Settings::new(settings, |name| config.is_set(name)),
+            properties,
             queues: queues.collect(),
         })
     }
 
     pub fn stats(&self, params: StatsParams) -> Result<TopicReport> {
-        Ok(stats::of_topic(&self.topic, params)?)
+        Ok(stats::of_topic(&self.guard, &self.open(Describe)?, params)?)
     }
 
     /// Stores all of the changes, or none.
     pub fn alter(&self, changes: &SettingChanges) -> Result {
-        let of_store = self.store.config();
-        self.topic.alter(|config| {
+        let of_store = self.guard.config();
+        self.open(AlterConfigs)?.alter(|config| {
             // The library's defaults would compact the events of a client's topic, or age them out.
             let is_served = has_server_defaults(*config);
             changes.unset.iter().try_for_each(|name| match is_served {
@@ -49,53 +61,51 @@ impl TopicHandle {
             changes.set.iter().try_for_each(|(name, value)| config.set(name, &value.0))?;
             config.validate()
         })?;
-        tracing::info!(topic = self.topic.name(), %changes, "changed a topic's settings");
+        tracing::info!(topic = self.name, %changes, "changed a topic's settings");
         Ok(())
     }
 
     pub fn split(&self, queue: u32) -> Result<Children> {
-        Ok(Children { children: self.topic.split(queue)?.into() })
+        Ok(Children { children: self.open(Alter)?.split(queue)?.into() })
     }
 
     pub fn merge(&self, one: u32, other: u32) -> Result<Children> {
-        Ok(Children { children: vec![self.topic.merge(one, other)?] })
+        Ok(Children { children: vec![self.open(Alter)?.merge(one, other)?] })
     }
 
     pub fn add_queue(&self, queue: u32) -> Result {
-        self.topic.add_queue(queue)?;
-        tracing::info!(topic = self.topic.name(), queue, "added a queue");
+        self.open(Alter)?.add_queue(queue)?;
+        tracing::info!(topic = self.name, queue, "added a queue");
         Ok(())
     }
 
     pub fn drop_queue(&self, queue: u32) -> Result {
-        self.topic.drop_queue(queue)?;
-        tracing::info!(topic = self.topic.name(), queue, "dropped a queue");
+        self.open(Delete)?.drop_queue(queue)?;
+        tracing::info!(topic = self.name, queue, "dropped a queue");
         Ok(())
     }
 
     /// A trim may be the way to be rid of damage, so a failed count does not prevent it.
     pub fn trim(&self, number: u32, before: u64) -> Result<Trimmed> {
-        let queue = self.topic.queue(number)?;
-        let is_compacted = self.topic.config().cleanup_policy != CleanupPolicy::Delete;
-        let live = is_compacted.then(|| self.count_live_keys(number, before)).transpose();
+        let topic = self.open(Delete)?;
+        let queue = topic.queue(number)?;
+        let is_compacted = topic.config().cleanup_policy != CleanupPolicy::Delete;
+        let live = is_compacted.then(|| count_live_keys(&topic, number, before)).transpose();
         queue.trim(before)?;
         let count_error = live.as_ref().err().map(ToString::to_string);
         Ok(Trimmed { start: queue.offsets()?.start, live_keys: live.unwrap_or(None), count_error })
     }
 
-    /// The keys whose latest message is in this queue, below the offset `before`.
-    fn count_live_keys(&self, queue: u32, before: u64) -> lastword::Result<u64> {
-        self.topic.snapshot()?.scan().pages().try_fold(0, |count, page| {
-            let page = page?;
-            let below = page.iter().filter(|row| row.queue() == queue && row.offset() < before);
-            Ok(count + below.count() as u64)
-        })
+    /// Checks that [`Self::compact`] can begin.
+    pub fn check_compact(&self) -> Result {
+        self.open(Alter).map(drop)
     }
 
     pub fn compact(&self, progress: OnProgress<'_>) -> Result<Compacted> {
+        let topic = self.open(Alter)?;
         let report =
-            self.topic.compact_with(|it| progress(Progress { done: it.done, total: it.total }))?;
-        let (queues, config) = (self.topic.stats()?, self.topic.config());
+            topic.compact_with(|it| progress(Progress { done: it.done, total: it.total }))?;
+        let (queues, config) = (stats::of_queues(&self.guard, &topic)?, topic.config());
         let held_back = queues.iter().filter(|queue| stats::is_held_back(queue.compaction));
         let held_back =
             held_back.map(|it| HeldBack { queue: it.queue, why: stats::reason_for(it, &config) });
@@ -107,4 +117,13 @@ impl TopicHandle {
             held_back: held_back.collect(),
         })
     }
+}
+
+/// The keys whose latest message is in this queue, below the offset `before`.
+fn count_live_keys(topic: &Topic, queue: u32, before: u64) -> lastword::Result<u64> {
+    topic.snapshot()?.scan().pages().try_fold(0, |count, page| {
+        let page = page?;
+        let below = page.iter().filter(|row| row.queue() == queue && row.offset() < before);
+        Ok(count + below.count() as u64)
+    })
 }

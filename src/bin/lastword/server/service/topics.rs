@@ -2,19 +2,22 @@
 
 use std::ops::Range;
 
+use lastword::TopicId;
 use lastword::{ErrorKind, Queue, QueueCounters, Routing, Store, Topic, TopicConfig};
 
 use super::settings::{Change, TopicSettings};
 use super::topic::TopicHandle;
-use super::{Error, QueueHandle, Result, Table, stats};
+use super::{Error, Guard, QueueHandle, Resource, Result, Table, stats};
+use crate::model::Operation::{self, *};
 use crate::model::{NewTopic, StatsParams, StoreReport, TopicList, TopicSummary};
 
 pub const MAX_TOPIC_NAME: usize = 249;
 
 #[derive(Clone, Debug)]
-pub struct Topics(pub(super) Store);
+pub struct Topics(pub(super) Guard);
 
 impl Topics {
+    /// Those that the caller sees.
     pub fn names(&self) -> Vec<String> {
         // Only a store that is closed cannot list its topics.
         self.0.topic_names().unwrap_or_default()
@@ -42,47 +45,66 @@ impl Topics {
     }
 
     pub fn stats(&self, params: StatsParams) -> Result<StoreReport> {
-        Ok(stats::of_store(&self.0, params)?)
+        stats::of_store(&self.0, params)
     }
 
-    pub fn open(&self, name: &str) -> Result<TopicHandle> {
-        Ok(TopicHandle { topic: self.0.topic(name)?, store: self.0.clone() })
+    /// Nothing is checked until the handle is used.
+    pub fn named(&self, name: &str) -> TopicHandle {
+        TopicHandle { name: name.into(), guard: self.0.clone() }
     }
 
     pub fn table(&self, name: &str) -> Result<Table> {
-        Ok(Table { topic: self.0.topic(name)?, store: self.0.clone() })
+        Ok(Table { topic: self.0.topic(Read, name)?, guard: self.0.clone() })
+    }
+
+    pub fn id(&self, name: &str) -> Result<TopicId> {
+        Ok(self.topic(Describe, name)?.id())
+    }
+
+    /// `None` if no topic has this id.
+    pub fn name_of(&self, id: TopicId) -> Result<Option<String>> {
+        self.0.topic_name(id)
     }
 
     /// In ascending order. There may be holes.
     pub fn queue_numbers(&self, name: &str) -> Result<Vec<u32>> {
-        Ok(self.topic(name)?.queues()?.iter().map(Queue::number).collect())
+        Ok(self.topic(Describe, name)?.queues()?.iter().map(Queue::number).collect())
     }
 
-    pub fn queue(&self, topic: &str, number: u32) -> Result<QueueHandle> {
-        Ok(QueueHandle { queue: self.topic(topic)?.queue(number)?, store: self.0.clone() })
+    /// It fails early if the caller may not do `operation`. Each use of the handle is checked too.
+    pub fn queue(&self, operation: Operation, topic: &str, number: u32) -> Result<QueueHandle> {
+        Ok(QueueHandle {
+            queue: self.topic(operation, topic)?.queue(number)?,
+            guard: self.0.clone(),
+        })
     }
 
     pub fn counters(&self, name: &str) -> Result<Vec<QueueCounters>> {
-        Ok(self.topic(name)?.counters()?)
+        Ok(self.topic(Describe, name)?.counters()?)
     }
 
-    /// Checks that `name` is valid, and that no topic has it.
+    /// Checks that the caller may create a topic of this name, and that no topic has it.
     pub fn check_new_name(&self, name: &str) -> Result {
+        let store = self.store_to_create(name)?;
         check_topic_name(name)?;
-        match self.topic(name) {
-            Err(Error::UnknownTopic) => Ok(()),
+        match store.topic(name) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             _ => Err(Error::TopicExists(name.into())),
         }
     }
 
     pub fn create(&self, name: &str, settings: TopicSettings) -> Result {
-        self.0.create_topic_with_properties(name, settings.config, settings.properties)?;
+        let store = self.store_to_create(name)?;
+        store.create_topic_with_properties(name, settings.config, settings.properties)?;
         Ok(())
     }
 
     /// Creates a topic with the library's defaults, under which it is a compacted table.
     pub fn create_table(&self, name: &str, topic: &NewTopic) -> Result {
-        Ok(self.0.create_topic(name, check_new_topic(name, topic)?).map(drop)?)
+        Ok(self
+            .store_to_create(name)?
+            .create_topic(name, check_new_topic(name, topic)?)
+            .map(drop)?)
     }
 
     /// Creates a topic with the default settings, unless another client has just created it.
@@ -95,7 +117,7 @@ impl Topics {
 
     /// The numbers of the queues to add, so that a topic has `total` queues.
     pub fn queues_to_add(&self, name: &str, total: u32) -> Result<Range<u32>> {
-        if self.topic(name)?.config().routing != Routing::Manual {
+        if self.topic(Alter, name)?.config().routing != Routing::Manual {
             let text = "a topic with routing=key grows by \"lastword topic split\"";
             return Err(Error::InvalidQueueCount(text.into()));
         }
@@ -108,19 +130,26 @@ impl Topics {
     }
 
     pub fn add_queues(&self, name: &str, numbers: Range<u32>) -> Result {
-        let topic = self.topic(name)?;
+        let topic = self.topic(Alter, name)?;
         numbers.clone().try_for_each(|number| topic.add_queue(number).map(drop))?;
         tracing::info!(topic = name, queues = ?numbers, "added queues");
         Ok(())
     }
 
     pub fn delete(&self, name: &str) -> Result {
-        Ok(self.0.delete_topic(name)?)
+        Ok(self.0.store(Delete, Resource::Topic(name))?.delete_topic(name)?)
     }
 
     pub fn settings(&self, name: &str) -> Result<TopicSettings> {
-        let topic = self.topic(name)?;
+        let topic = self.topic(DescribeConfigs, name)?;
         Ok(TopicSettings::of(self.0.config(), topic.config(), &topic.properties()))
+    }
+
+    /// Checks what [`Self::alter_settings`] would, and stores nothing.
+    pub fn check_settings(&self, name: &str, changes: Vec<(&str, Change)>) -> Result {
+        let topic = self.topic(AlterConfigs, name)?;
+        let settings = TopicSettings::of(self.0.config(), topic.config(), &topic.properties());
+        settings.changed(changes).map(drop)
     }
 
     /// Stores all of the changes, or none.
@@ -132,7 +161,7 @@ impl Topics {
             Change::Append(items) => format!("append {name}={items}"),
             Change::Subtract(items) => format!("subtract {name}={items}"),
         }));
-        self.topic(name)?.alter_with_properties(|config, properties| {
+        self.topic(AlterConfigs, name)?.alter_with_properties(|config, properties| {
             let next = TopicSettings::of(store, *config, properties).changed(changes)?;
             (*config, *properties) = (next.config, next.properties);
             Ok::<_, Error>(())
@@ -141,13 +170,17 @@ impl Topics {
         Ok(())
     }
 
-    /// The store never sees an overlong name, which it would copy into each error.
-    fn topic(&self, name: &str) -> Result<Topic> {
-        match (name.len() <= MAX_TOPIC_NAME).then(|| self.0.topic(name)) {
-            Some(Ok(topic)) => Ok(topic),
-            Some(Err(error)) if error.kind() != ErrorKind::NotFound => Err(error.into()),
-            _ => Err(Error::UnknownTopic),
-        }
+    /// The permission on the cluster stands for that on every topic.
+    fn store_to_create(&self, name: &str) -> Result<&Store> {
+        let is_free = self.0.allows(Create, Resource::Cluster);
+        self.0.store(Create, if is_free { Resource::Cluster } else { Resource::Topic(name) })
+    }
+
+    fn topic(&self, operation: Operation, name: &str) -> Result<Topic> {
+        self.0.topic(operation, name).map_err(|error| match error {
+            Error::Store(error) if error.kind() == ErrorKind::NotFound => Error::UnknownTopic,
+            error => error,
+        })
     }
 }
 

@@ -5,15 +5,17 @@ use std::time::Duration;
 use lastword::{ErrorKind, GroupOffset, ProducerDescription, ProducerEpoch, Store};
 use lastword::{TransactionOutcome, TransactionalProducer};
 
-use super::{Error, QueueHandle, Result};
+use super::{Error, Guard, QueueHandle, Resource, Result};
+use crate::model::Operation::{Describe, Read, Write};
 
 #[derive(Clone, Debug)]
-pub struct Transactions(pub(super) Store);
+pub struct Transactions(pub(super) Guard);
 
 /// One epoch of a transactional producer. It writes with [`QueueHandle::append`].
 pub struct ProducerHandle {
     producer: TransactionalProducer,
     store: Store,
+    guard: Guard,
 }
 
 impl Transactions {
@@ -26,7 +28,8 @@ impl Transactions {
         last: Option<ProducerEpoch>,
     ) -> Result<ProducerEpoch> {
         let is_allowed = !timeout.is_zero() && timeout <= self.0.config().transaction_max_timeout;
-        let producer = self.0.init_producer(name, timeout, last);
+        let store = self.0.store(Write, Resource::TransactionalId(name))?;
+        let producer = store.init_producer(name, timeout, last);
         producer.map(|it| it.epoch()).map_err(|error| match error.kind() {
             ErrorKind::InvalidInput if is_allowed => Error::InvalidProducerName(error),
             ErrorKind::InvalidInput => Error::InvalidTransactionTimeout(error),
@@ -35,18 +38,31 @@ impl Transactions {
         })
     }
 
-    /// Nothing is checked until the handle is used.
-    pub fn producer(&self, name: &str, epoch: ProducerEpoch) -> ProducerHandle {
-        ProducerHandle { producer: self.0.producer(name, epoch), store: self.0.clone() }
+    /// An id for an idempotent producer that has no transactions.
+    pub fn init_idempotent(&self) -> Result<ProducerEpoch> {
+        self.0.check_may_produce().map(|()| ProducerEpoch { id: super::random_id(), epoch: 0 })
+    }
+
+    /// A handle for one request. The epoch is not checked until it is used.
+    pub fn producer(&self, name: &str, epoch: ProducerEpoch) -> Result<ProducerHandle> {
+        let store = self.0.store(Write, Resource::TransactionalId(name))?.clone();
+        Ok(ProducerHandle { producer: store.producer(name, epoch), store, guard: self.0.clone() })
     }
 
     /// In order of name.
     pub fn list(&self) -> Result<Vec<ProducerDescription>> {
-        self.0.describe_producers().map_err(Error::Transaction)
+        Ok(self.0.producers()?.into_iter().map(|it| self.without_hidden_topics(it)).collect())
     }
 
     pub fn describe(&self, name: &str) -> Result<Option<ProducerDescription>> {
-        self.0.describe_producer(name).map_err(Error::Transaction)
+        let store = self.0.store(Describe, Resource::TransactionalId(name))?;
+        let found = store.describe_producer(name).map_err(Error::Transaction)?;
+        Ok(found.map(|it| self.without_hidden_topics(it)))
+    }
+
+    fn without_hidden_topics(&self, mut producer: ProducerDescription) -> ProducerDescription {
+        producer.queues.retain(|(topic, _)| self.0.sees(Resource::Topic(topic)));
+        producer
     }
 
     /// How long a producer's transaction has been open, if it has one.
@@ -59,17 +75,20 @@ impl Transactions {
 impl ProducerHandle {
     /// Lets its transaction write to these queues, and begins one if none is open.
     pub fn add_queues(&self, queues: &[QueueHandle]) -> Result {
+        queues.iter().try_for_each(|queue| queue.check(Write))?;
         self.explain(self.producer.add_queues(queues.iter().map(|it| &it.queue)))
     }
 
     /// Lets its transaction commit offsets for a group, and begins one if none is open.
     pub fn add_group(&self, group: &str) -> Result {
-        self.explain(self.store.group(group).and_then(|it| self.producer.add_group(&it)))
+        self.explain(self.producer.add_group(&self.guard.group(Read, group)?))
     }
 
     /// Stores offsets that become the group's when its transaction commits.
     pub fn add_offsets(&self, group: &str, offsets: &[GroupOffset]) -> Result {
-        self.explain(self.store.group(group).and_then(|it| self.producer.add_offsets(&it, offsets)))
+        let group = self.guard.group(Read, group)?;
+        offsets.iter().try_for_each(|it| self.guard.check(Read, Resource::Topic(&it.topic)))?;
+        self.explain(self.producer.add_offsets(&group, offsets))
     }
 
     /// Returns once the outcome is on disk and readers see it. Repeating the call does nothing.

@@ -3,19 +3,20 @@
 use lastword::{
     AppendOptions, Appended, Condition, ErrorKind, Message, NewMessage, Queue, Routing,
 };
-use lastword::{Pending, Store, Topic, Waiting};
+use lastword::{Pending, Topic, Waiting};
 
 use super::settings::TimestampPolicy;
 use super::table::etag_of;
-use super::{Error, Result};
-use crate::import::request::{Operation, Operations};
+use super::{Error, Guard, Resource, Result};
+use crate::import::request::{self, Operations};
+use crate::model::Operation;
 use crate::model::{Ack, AppendParams, ETag, ETags, Precondition, Problem, Write, Written};
 
 /// No message has this offset, so a write on this condition fails with its key's current state.
 const NEVER: Condition = Condition::Offset(u64::MAX);
 
 #[derive(Clone, Debug)]
-pub struct Writer(pub(super) Store);
+pub struct Writer(pub(super) Guard);
 
 /// The write of a key, which has its offset.
 pub struct PendingWrite {
@@ -40,7 +41,10 @@ impl Writer {
         params: AppendParams,
         writes: &[Write<'_>],
     ) -> Result<Vec<Ack>> {
-        let topic = self.0.topic(name)?;
+        let topic = self.0.topic(Operation::Write, name)?;
+        if params.if_newer || writes.iter().any(|write| write.condition.is_some()) {
+            self.check_condition(name)?;
+        }
         let queue = params.queue.map(|number| topic.queue(number)).transpose()?;
         if queue.is_none()
             && topic.config().routing == Routing::Manual
@@ -88,7 +92,11 @@ impl Writer {
         write: &Write<'_>,
         precondition: &Precondition,
     ) -> Result<PendingWrite> {
-        let (topic, key) = (self.0.topic(name)?, write.key.as_deref().unwrap_or_default());
+        let topic = self.0.topic(Operation::Write, name)?;
+        if precondition.if_match.is_some() || precondition.if_none_match.is_some() {
+            self.check_condition(name)?;
+        }
+        let key = write.key.as_deref().unwrap_or_default();
         let queue = queue_of(&topic, queue, key)?;
         let etag = |queue, offset| etag_of(&topic, queue, offset);
         let append_if = |condition| match queue.append(write.message().when(condition)) {
@@ -122,30 +130,40 @@ impl Writer {
                 }
                 let seen = current.or(tombstone);
                 match append_if(seen.map_or(Condition::Absent, |it| Condition::Offset(it.offset))) {
-                    Err(problem) if problem.kind.0 == ErrorKind::ConditionFailed => {}
+                    Err(problem) if problem.kind == ErrorKind::ConditionFailed => {}
                     written => break written,
                 }
             },
         };
-        written.map_err(|problem| match problem.kind.0 {
-            ErrorKind::ConditionFailed => Problem::precondition_failed(problem.etag).into(),
-            _ => problem.into(),
+        written.map_err(|problem| match problem.kind == ErrorKind::ConditionFailed {
+            true => Problem::precondition_failed(problem.etag).into(),
+            false => problem.into(),
         })
+    }
+
+    /// A condition tells its caller about what is stored.
+    fn check_condition(&self, topic: &str) -> Result {
+        self.0.check(Operation::Read, Resource::Topic(topic))
     }
 
     /// Returns where each write went, once all of them are on disk and visible.
     pub fn commit(&self, Operations { writes, checks }: &Operations<'_>) -> Result<Vec<Written>> {
         let (mut transaction, mut topics, now) = (self.0.transaction(), Vec::new(), self.0.now());
-        for (index, Operation { topic, queue, if_match, write }) in
+        for (index, request::Operation { topic, queue, if_match, write }) in
             writes.iter().chain(checks).enumerate()
         {
             let Some(key) = &write.key else {
                 return Err(Error::invalid("each write and check of a transaction needs a key"));
             };
-            let topic = self.0.topic(topic)?;
+            let is_write = index < writes.len();
+            if if_match.is_some() || write.condition.is_some() {
+                self.check_condition(topic)?;
+            }
+            let operation = if is_write { Operation::Write } else { Operation::Read };
+            let topic = self.0.topic(operation, topic)?;
             let queue = queue_of(&topic, *queue, key)?;
             let condition = if_match.map(|etag| condition_for(etag, &queue)).or(write.condition);
-            if index < writes.len() {
+            if is_write {
                 let (message, headers) =
                     (stamped(write, TimestampPolicy::of(&topic), now)?, write.borrowed_headers());
                 transaction.append(

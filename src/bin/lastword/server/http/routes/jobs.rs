@@ -31,9 +31,10 @@ pub fn routes() -> Described {
 #[utoipa::path(post, path = "/v1/topics/{topic}/compact", tag = "topics",
     responses((status = 200, description = "Progress, and then the result.", body = JobLine<Compacted>, content_type = "application/jsonl")))]
 async fn compact(State(app): AppState, Name(topic): Name, _: NoQuery) -> Result {
-    let handle = app.call(move |service| service.topics.open(&topic)).await?;
+    let name = topic.clone();
+    app.call(move |service| service.topics.named(&name).check_compact()).await?;
     stream::respond(app, Format::JsonLines, |sink| {
-        report(sink, move |progress| handle.compact(progress))
+        report(sink, move |service, progress| service.topics.named(&topic).compact(progress))
     })
     .await
 }
@@ -45,17 +46,18 @@ async fn compact(State(app): AppState, Name(topic): Name, _: NoQuery) -> Result 
     responses((status = 200, description = "Progress, and then the result.", body = JobLine<Verified>, content_type = "application/jsonl")))]
 async fn verify(State(app): AppState, Query(params): Query<VerifyParams>) -> Result {
     let dir = app.config.dir.clone();
-    let verify =
-        move |progress: OnProgress<'_>| service::verify(&dir, params.topic.as_deref(), progress);
+    let verify = move |service: &Service, progress: OnProgress<'_>| {
+        service.admin.verify(&dir, params.topic.as_deref(), progress)
+    };
     stream::respond(app, Format::JsonLines, |sink| report(sink, verify)).await
 }
 
 async fn report<T: Serialize + Send + Sync + 'static>(
     sink: Sink,
-    work: impl FnOnce(OnProgress<'_>) -> service::Result<T> + Send + 'static,
+    work: impl FnOnce(&Service, OnProgress<'_>) -> service::Result<T> + Send + 'static,
 ) -> Result<()> {
     let (sender, progress) = watch::channel(Progress::default());
-    let mut job = pin!(run(&sink.app, sender, |_, progress| work(progress)));
+    let mut job = pin!(run(&sink.app, sender, work));
     loop {
         match timeout(PROGRESS_INTERVAL, &mut job).await {
             Ok(done) => return sink.send_line(&JobLine::Result(done?.0)).await,

@@ -17,7 +17,7 @@ pub fn routes() -> Described {
 #[utoipa::path(get, path = "/v1/config", tag = "store",
     responses((status = 200, description = "The settings.", body = StoreSettings)))]
 async fn show_config(State(app): AppState, _: NoQuery) -> Result {
-    app.report(|service| Ok(service.admin.settings())).await
+    app.report(|service| service.admin.settings()).await
 }
 
 /// Change the store's settings

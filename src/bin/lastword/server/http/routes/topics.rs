@@ -46,7 +46,7 @@ async fn create_topic(
 #[utoipa::path(get, path = "/v1/topics/{topic}", tag = "topics",
     responses((status = 200, description = "The topic.", body = TopicDescription)))]
 async fn describe_topic(State(app): AppState, Name(topic): Name, _: NoQuery) -> Result {
-    app.report(move |service| service.topics.open(&topic)?.describe()).await
+    app.report(move |service| service.topics.named(&topic).describe()).await
 }
 
 /// Change a topic's settings
@@ -58,7 +58,7 @@ async fn alter_topic(
     _: NoQuery,
     Json(changes): Json<SettingChanges>,
 ) -> Result {
-    app.change(StatusCode::NO_CONTENT, move |service| service.topics.open(&topic)?.alter(&changes))
+    app.change(StatusCode::NO_CONTENT, move |service| service.topics.named(&topic).alter(&changes))
         .await
 }
 
@@ -77,7 +77,7 @@ async fn topic_stats(
     Name(topic): Name,
     Query(params): Query<StatsParams>,
 ) -> Result {
-    app.report(move |service| service.topics.open(&topic)?.stats(params)).await
+    app.report(move |service| service.topics.named(&topic).stats(params)).await
 }
 
 /// Add an empty queue to a topic with manual routing
@@ -89,7 +89,7 @@ async fn add_queue(
     QueueNumber(queue): QueueNumber,
     _: NoQuery,
 ) -> Result {
-    app.change(StatusCode::CREATED, move |service| service.topics.open(&topic)?.add_queue(queue))
+    app.change(StatusCode::CREATED, move |service| service.topics.named(&topic).add_queue(queue))
         .await
 }
 
@@ -103,7 +103,7 @@ async fn drop_queue(
     _: NoQuery,
 ) -> Result {
     app.change(StatusCode::NO_CONTENT, move |service| {
-        service.topics.open(&topic)?.drop_queue(queue)
+        service.topics.named(&topic).drop_queue(queue)
     })
     .await
 }
@@ -117,7 +117,7 @@ async fn split_queue(
     QueueNumber(queue): QueueNumber,
     _: NoQuery,
 ) -> Result {
-    app.report(move |service| service.topics.open(&topic)?.split(queue)).await
+    app.report(move |service| service.topics.named(&topic).split(queue)).await
 }
 
 /// Seal two neighbouring queues, and give their keys to a new one
@@ -130,7 +130,7 @@ async fn merge_queues(
     _: NoQuery,
     Json(merge): Json<Merge>,
 ) -> Result {
-    app.report(move |service| service.topics.open(&topic)?.merge(queue, merge.with)).await
+    app.report(move |service| service.topics.named(&topic).merge(queue, merge.with)).await
 }
 
 /// Drop the start of a queue, and with it the keys whose latest message is there
@@ -143,5 +143,5 @@ async fn trim_queue(
     _: NoQuery,
     Json(trim): Json<Trim>,
 ) -> Result {
-    app.report(move |service| service.topics.open(&topic)?.trim(queue, trim.before)).await
+    app.report(move |service| service.topics.named(&topic).trim(queue, trim.before)).await
 }

@@ -47,7 +47,7 @@ fn settings(broker: &Broker, query: &ConfigQuery) -> ApiResult<impl Iterator<Ite
     let all = match (query.resource_type, &*query.resource_name) {
         (TOPIC, name) => broker.service.topics.settings(name)?.describe(),
         (_, "") => Vec::new(),
-        _ => broker_settings(broker),
+        _ => broker_settings(broker)?,
     };
     let keys = query.configuration_keys.as_deref().unwrap_or_default();
     Ok(all.into_iter().filter(|it| keys.is_empty() || keys.iter().any(|key| key == it.entry.name)))
@@ -92,8 +92,8 @@ fn type_code(kind: ValueType) -> i8 {
 }
 
 /// The store's settings, and then fixed values under the broker names that tools look for.
-fn broker_settings(broker: &Broker) -> Vec<SettingInfo> {
-    let store = broker.service.store_config();
+fn broker_settings(broker: &Broker) -> ApiResult<Vec<SettingInfo>> {
+    let store = broker.service.admin.config()?;
     let constants = [
         fixed("broker.id", NODE_ID),
         fixed("node.id", NODE_ID),
@@ -112,7 +112,7 @@ fn broker_settings(broker: &Broker) -> Vec<SettingInfo> {
         fixed("socket.request.max.bytes", broker.config.max_request_bytes),
         fixed("connections.max.idle.ms", broker.config.idle_timeout.as_millis()),
     ];
-    store::describe(store).into_iter().chain(constants).collect()
+    Ok(store::describe(store).into_iter().chain(constants).collect())
 }
 
 pub fn alter(
@@ -142,7 +142,7 @@ fn alter_one(broker: &Broker, resource: &ResourceChanges, validate_only: bool) -
     }
     let changes = resource.configs.iter().map(parse_change).collect::<Result<_, _>>()?;
     if validate_only {
-        Ok(topics.settings(name)?.changed(changes).map(drop)?)
+        Ok(topics.check_settings(name, changes)?)
     } else {
         Ok(topics.alter_settings(name, changes)?)
     }
@@ -158,4 +158,8 @@ fn parse_change(change: &ConfigChange) -> ApiResult<(&str, Change<'_>)> {
         (SET | APPEND | SUBTRACT, None) => invalid("needs a value"),
         _ => invalid("has an unknown operation"),
     }
+}
+
+pub fn replace(_: &Broker, _: AlterConfigsRequest) -> AlterConfigsResponse {
+    Default::default()
 }

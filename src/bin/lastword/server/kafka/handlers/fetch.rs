@@ -14,6 +14,7 @@ use lastword::{Isolation, MessageRef};
 use tokio::time::{Instant, sleep_until};
 
 use super::{RequestContext, Response, isolation};
+use crate::model::Operation;
 use crate::server::kafka::protocol::records::{BatchWriter, GapEnd, Record};
 use crate::server::kafka::{Broker, protocol::*};
 use crate::server::memory::{Pool, Reservation};
@@ -139,7 +140,8 @@ impl PendingFetch {
             isolation == Isolation::Committed || version >= FIRST_SURE_TO_SKIP_MARKERS;
         let gap_end = if skips_markers { GapEnd::Marker } else { GapEnd::EmptyBatch };
         let topics = map_partitions(request.topics, |topic, wanted| {
-            let queue = broker.queue(topic, wanted.partition).map_err(|error| error.code);
+            let queue =
+                broker.queue(Operation::Read, topic, wanted.partition).map_err(|error| error.code);
             let offset = u64::try_from(wanted.fetch_offset).map_err(|_| Code::OFFSET_OUT_OF_RANGE);
             let batches = match queue.as_ref().map(QueueHandle::timestamp_policy) {
                 Ok(TimestampPolicy::LogAppendTime) => BatchWriter::with_append_times(),

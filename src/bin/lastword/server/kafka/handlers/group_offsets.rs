@@ -7,6 +7,7 @@ use lastword::GroupOffset;
 
 use super::repeated_items::distinct_partitions;
 use super::{Broker, RequestContext, Response, transactions};
+use crate::model::Operation;
 use crate::server::kafka::coordinator::MemberIdentity;
 use crate::server::kafka::protocol::*;
 use crate::server::service::{MAX_OFFSET_METADATA_BYTES, MAX_TOPIC_NAME};
@@ -49,7 +50,7 @@ pub async fn stage(cx: RequestContext, request: TxnOffsetCommitRequest) -> Respo
         let topics = store_valid(broker, partitions, check_member(), |offsets| {
             let (name, id) = (&request.transactional_id, request.producer_id);
             let producer = transactions::producer(broker, name, id, request.producer_epoch);
-            transactions::logged(name, producer.add_offsets(group_id, offsets))?;
+            transactions::logged(name, producer.and_then(|it| it.add_offsets(group_id, offsets)))?;
             // A generation may have ended during the sync. The client then aborts.
             check_member()
         });
@@ -80,7 +81,7 @@ fn store_valid(
 }
 
 fn check(broker: &Broker, topic: &str, partition: CommitPartition) -> Result<GroupOffset, Code> {
-    broker.queue(topic, partition.partition_index).map_err(|error| error.code)?;
+    broker.queue(Operation::Read, topic, partition.partition_index).map_err(|error| error.code)?;
     let metadata = partition.committed_metadata.unwrap_or_default();
     if metadata.len() > MAX_OFFSET_METADATA_BYTES {
         return Err(Code::OFFSET_METADATA_TOO_LARGE);
@@ -121,4 +122,8 @@ pub fn fetch(cx: &RequestContext, request: OffsetFetchRequest) -> OffsetFetchRes
         FetchedOffset { committed_offset: it.to_signed(), metadata: it.metadata.clone(), ..none }
     });
     OffsetFetchResponse { topics, error_code, ..Default::default() }
+}
+
+pub fn delete(_: &Broker, _: OffsetDeleteRequest) -> OffsetDeleteResponse {
+    Default::default()
 }

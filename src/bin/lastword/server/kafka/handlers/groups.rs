@@ -5,7 +5,8 @@ use std::time::Instant;
 
 use super::{Broker, RequestContext, Response, repeated_items::distinct};
 use crate::server::kafka::coordinator::{JoinContext, MemberIdentity, check_group_id};
-use crate::server::{kafka::protocol::*, service::random_id};
+use crate::server::kafka::protocol::*;
+use crate::server::service::{Resource, random_id};
 
 /// How much of a client's id goes into its member id.
 const CLIENT_ID_CHARACTERS: usize = 100;
@@ -90,10 +91,14 @@ pub fn describe(cx: &RequestContext, request: DescribeGroupsRequest) -> Describe
         Ok(false) => DescribedGroup { group_id, group_state: "Dead".into(), ..Default::default() },
         Err(error) => DescribedGroup { group_id, error_code: error.into(), ..Default::default() },
     };
-    let authorized_operations =
-        authorized_operations(request.include_authorized_operations, GROUP_OPERATIONS);
+    let with_operations = |group: DescribedGroup| {
+        let (requested, name) = (request.include_authorized_operations, &group.group_id);
+        let authorized_operations =
+            cx.broker.authorized_operations(requested, Resource::Group(name));
+        DescribedGroup { authorized_operations, ..group }
+    };
     let groups = distinct(request.groups, String::clone).into_iter().map(describe);
-    let groups = groups.map(|group| DescribedGroup { authorized_operations, ..group }).collect();
+    let groups = groups.map(with_operations).collect();
     DescribeGroupsResponse { groups, ..Default::default() }
 }
 

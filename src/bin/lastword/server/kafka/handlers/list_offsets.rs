@@ -1,6 +1,7 @@
 //! ListOffsets: a queue's start, its end, or its first offset from a time on.
 
 use super::{Broker, isolation, repeated_items::Duplicates};
+use crate::model::Operation;
 use crate::server::{kafka::protocol::*, service::MAX_TOPIC_NAME};
 
 const LATEST: i64 = -1;
@@ -15,7 +16,7 @@ pub fn list(broker: &Broker, request: ListOffsetsRequest) -> ListOffsetsResponse
     let topics = map_partitions(request.topics.clone(), |topic, query| {
         let OffsetQuery { partition_index, timestamp, .. } = query;
         let none = ListedOffset { partition_index, ..Default::default() };
-        let found = broker.queue(topic, partition_index).and_then(|queue| {
+        let found = broker.queue(Operation::Describe, topic, partition_index).and_then(|queue| {
             duplicates.check(&(topic, partition_index))?;
             Ok(match timestamp {
                 LATEST => Some((queue.end(isolation)?, -1)),

@@ -1,41 +1,13 @@
-//! ApiVersions, FindCoordinator and Metadata: what a client asks before it starts.
+//! Metadata and DescribeTopicPartitions: the topics, and who leads their partitions.
 
 use super::{NODE_ID, RequestContext, repeated_items::distinct, topics::INTERNAL_TOPICS};
 use crate::server::kafka::protocol::*;
-use crate::server::service::{self, Topics};
+use crate::server::service::{self, Resource, Topics};
 
 /// librdkafka rejects a whole response in which one topic has more partitions.
 const MAX_PARTITIONS: u32 = 100_000;
 /// Each new topic takes several syncs. A client asks again for those that were left out.
 const MAX_NEW_TOPICS: usize = 100;
-/// The types of key in FindCoordinator.
-const GROUP_KEY: i8 = 0;
-const TRANSACTION_KEY: i8 = 1;
-
-pub fn api_versions(cx: &RequestContext, _: ApiVersionsRequest) -> ApiVersionsResponse {
-    let range = |api: &Api| {
-        let (min_version, max_version) = api.versions().into_inner();
-        ApiRange { api_key: api.key(), min_version, max_version }
-    };
-    let error_code = if cx.header.is_supported() { Code::NONE } else { Code::UNSUPPORTED_VERSION };
-    let api_keys = Api::ALL.iter().map(range).collect();
-    ApiVersionsResponse { error_code, api_keys, ..Default::default() }
-}
-
-pub fn find_coordinator(
-    cx: &RequestContext,
-    request: FindCoordinatorRequest,
-) -> FindCoordinatorResponse {
-    if !matches!(request.key_type, GROUP_KEY | TRANSACTION_KEY) {
-        return FindCoordinatorResponse {
-            error_code: Code::INVALID_REQUEST,
-            error_message: Some("only classic groups and transactions have a coordinator".into()),
-            ..Default::default()
-        };
-    }
-    let (host, port) = (cx.session.address.host.clone(), cx.session.address.port.into());
-    FindCoordinatorResponse { node_id: NODE_ID, host, port, ..Default::default() }
-}
 
 pub fn describe(cx: &RequestContext, request: MetadataRequest) -> MetadataResponse {
     let (service, version) = (&cx.broker.service, cx.header.version);
@@ -48,9 +20,10 @@ pub fn describe(cx: &RequestContext, request: MetadataRequest) -> MetadataRespon
         ),
     };
     let mut creations_left = create.then_some(MAX_NEW_TOPICS);
-    let topic_authorized_operations =
-        authorized_operations(request.include_topic_authorized_operations, TOPIC_OPERATIONS);
     let describe = |name: String| {
+        let requested = request.include_topic_authorized_operations;
+        let topic_authorized_operations =
+            cx.broker.authorized_operations(requested, Resource::Topic(&name));
         let topic = TopicMetadata { name, topic_authorized_operations, ..Default::default() };
         match partitions(&service.topics, &topic.name, creations_left.as_mut()) {
             Ok(partitions) => TopicMetadata { partitions, ..topic },
@@ -58,8 +31,9 @@ pub fn describe(cx: &RequestContext, request: MetadataRequest) -> MetadataRespon
         }
     };
     let (host, port) = (cx.session.address.host.clone(), cx.session.address.port.into());
-    let cluster_authorized_operations =
-        authorized_operations(request.include_cluster_authorized_operations, CLUSTER_OPERATIONS);
+    let cluster_authorized_operations = cx
+        .broker
+        .authorized_operations(request.include_cluster_authorized_operations, Resource::Cluster);
     MetadataResponse {
         brokers: vec![BrokerMetadata { node_id: NODE_ID, host, port, rack: None }],
         cluster_id: Some("lastword".into()),
@@ -100,4 +74,11 @@ fn partitions(
         PartitionMetadata { leader_id: NODE_ID, replica_nodes, isr_nodes, ..partition }
     };
     Ok((0..count).map(describe).collect())
+}
+
+pub fn describe_partitions(
+    _: &RequestContext,
+    _: DescribeTopicPartitionsRequest,
+) -> DescribeTopicPartitionsResponse {
+    Default::default()
 }

@@ -3,9 +3,12 @@
 //! [`dispatch`] picks the handler, and `context` has the ways to run it. Each other file has one
 //! family of requests, except the helpers `repeated_items` and `retries`.
 
+mod cluster;
 mod configs;
+mod consumer_groups;
 mod context;
 mod fetch;
+mod find_coordinator;
 mod group_offsets;
 mod groups;
 mod list_offsets;
@@ -16,6 +19,7 @@ mod retries;
 mod topics;
 mod transaction_listings;
 mod transactions;
+mod versions;
 
 use lastword::Isolation;
 
@@ -34,10 +38,26 @@ pub async fn dispatch(cx: RequestContext, request: Request) -> Reply {
         Request::SyncGroup(request) => Box::pin(groups::sync(cx, request)),
         Request::OffsetCommit(request) => Box::pin(group_offsets::commit(cx, request)),
         Request::TxnOffsetCommit(request) => Box::pin(group_offsets::stage(cx, request)),
+        Request::ConsumerGroupHeartbeat(request) => {
+            Box::pin(consumer_groups::heartbeat(cx, request))
+        }
         Request::Heartbeat(request) => cx.ready(request, groups::heartbeat),
         Request::LeaveGroup(request) => cx.ready(request, groups::leave),
-        Request::ApiVersions(request) => cx.ready(request, metadata::api_versions),
-        Request::FindCoordinator(request) => cx.ready(request, metadata::find_coordinator),
+        Request::ApiVersions(request) => {
+            cx.ready(request, |cx, it| versions::api_versions(&cx.header, it))
+        }
+        Request::FindCoordinator(request) => cx.ready(request, find_coordinator::find),
+        Request::DescribeCluster(request) => cx.ready(request, cluster::describe),
+        Request::ListPartitionReassignments(request) => {
+            cx.ready(request, cluster::list_reassignments)
+        }
+        Request::DescribeClientQuotas(request) => cx.ready(request, cluster::describe_quotas),
+        Request::DescribeLogDirs(request) => cx.listing(request, cluster::describe_log_dirs),
+        Request::ElectLeaders(request) => cx.listing(request, cluster::elect_leaders),
+        Request::DescribeTopicPartitions(request) => {
+            cx.listing(request, metadata::describe_partitions)
+        }
+        Request::ConsumerGroupDescribe(request) => cx.listing(request, consumer_groups::describe),
         Request::Metadata(request) => cx.listing(request, metadata::describe),
         Request::OffsetFetch(request) => cx.listing(request, group_offsets::fetch),
         Request::ListGroups(request) => cx.listing(request, groups::list),
@@ -55,6 +75,8 @@ pub async fn dispatch(cx: RequestContext, request: Request) -> Reply {
         Request::AddOffsetsToTxn(request) => cx.versioned(request, transactions::add_offsets),
         Request::EndTxn(request) => cx.versioned(request, transactions::end),
         Request::ListOffsets(request) => cx.blocking(request, list_offsets::list),
+        Request::OffsetDelete(request) => cx.blocking(request, group_offsets::delete),
+        Request::AlterConfigs(request) => cx.blocking(request, configs::replace),
         Request::DeleteGroups(request) => cx.blocking(request, groups::delete),
         Request::CreateTopics(request) => cx.blocking(request, topics::create),
         Request::DeleteTopics(request) => cx.blocking(request, topics::delete),

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use lastword::{NewMessage, ProducerSequence};
 
 use super::{Reply, RequestContext};
+use crate::model::Operation;
 use crate::server::kafka::errors::Disconnect;
 use crate::server::kafka::protocol::records::{Batch, BatchHeader, BatchProducer};
 use crate::server::kafka::protocol::{compression::DecodeBudget, *};
@@ -83,7 +84,7 @@ impl Appender {
     fn advance(mut self, limit: usize, _memory: Reservation) -> Self {
         for (topic, partition, batch) in batches(&self.request).skip(self.appends.len()) {
             let producer = BatchHeader::parse(batch).and_then(|header| header.producer().ok()?);
-            let queue = self.cx.broker.queue(topic, partition);
+            let queue = self.cx.broker.queue(Operation::Write, topic, partition);
             let mut retries = self.cx.session.retries.lock();
             let attempt = |budget: &mut DecodeBudget| {
                 check_request(&self.request)?;

@@ -1,6 +1,7 @@
 //! CreateTopics, CreatePartitions, DeleteTopics and DeleteRecords.
 
 use super::{Broker, NODE_ID, repeated_items::Duplicates};
+use crate::model::Operation;
 use crate::server::kafka::protocol::*;
 use crate::server::service::{check_queue_count, settings::TopicSettings};
 
@@ -108,7 +109,9 @@ pub fn delete_records(broker: &Broker, request: DeleteRecordsRequest) -> DeleteR
     let trim = |topic: &str, DeleteRecordsPartition { partition_index, offset }| {
         // -1 means the end. Any other negative offset becomes one that is out of range.
         let before = (offset != -1).then_some(offset.cast_unsigned());
-        let trimmed = broker.queue(topic, partition_index).and_then(|it| Ok(it.trim(before)?));
+        let trimmed = broker
+            .queue(Operation::Delete, topic, partition_index)
+            .and_then(|it| Ok(it.trim(before)?));
         let (low_watermark, error_code) = match trimmed {
             Ok(start) => (start as i64, Code::NONE),
             Err(error) => (-1, error.logged("trim", topic).code),

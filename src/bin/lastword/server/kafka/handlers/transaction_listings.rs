@@ -7,6 +7,7 @@ use lastword::{ProducerDescription, QueueProducer, TransactionState};
 
 use super::repeated_items::{distinct, distinct_partitions};
 use super::{RequestContext, transactions::logged};
+use crate::model::Operation;
 use crate::server::kafka::protocol::*;
 use crate::server::log;
 
@@ -97,7 +98,10 @@ pub fn describe_producers(
     request: DescribeProducersRequest,
 ) -> DescribeProducersResponse {
     let topics = map_partitions(distinct_partitions(request.topics), |topic, partition_index| {
-        let found = cx.broker.queue(topic, partition_index).and_then(|it| Ok(it.producers()?));
+        let found = cx
+            .broker
+            .queue(Operation::Read, topic, partition_index)
+            .and_then(|it| Ok(it.producers()?));
         let (active_producers, error_code, error_message) = match found {
             Ok(all) => (all.iter().map(active).collect(), Code::NONE, None),
             Err(error) => (Vec::new(), error.code, Some(error.message)),

@@ -7,6 +7,7 @@ use std::time::Duration;
 use lastword::{ProducerEpoch, TransactionOutcome};
 
 use super::Broker;
+use crate::model::Operation;
 use crate::server::kafka::protocol::*;
 use crate::server::service::{self, ProducerHandle};
 
@@ -40,7 +41,7 @@ fn init(broker: &Broker, request: InitProducerIdRequest) -> Result<ProducerEpoch
         (id, epoch) => Some(producer_epoch(id, epoch)),
     };
     let Some(name) = request.transactional_id else {
-        return Ok(ProducerEpoch { id: service::random_id(), epoch: 0 });
+        return Ok(broker.service.transactions.init_idempotent()?);
     };
     let timeout = Duration::from_millis(request.transaction_timeout_ms.max(0) as u64);
     logged(&name, broker.service.transactions.init(&name, timeout, last))
@@ -55,11 +56,18 @@ pub fn add_partitions(
         request;
     let mut queues = Vec::new();
     let found = map_partitions(topics, |topic, index| {
-        (index, broker.queue(topic, index).map(|it| queues.push(it)).map_err(|error| error.code))
+        (
+            index,
+            broker
+                .queue(Operation::Write, topic, index)
+                .map(|it| queues.push(it))
+                .map_err(|error| error.code),
+        )
     });
     let has_all = found.iter().flat_map(|topic| &topic.partitions).all(|(_, it)| it.is_ok());
     let added = if has_all {
-        logged(&name, producer(broker, &name, producer_id, producer_epoch).add_queues(&queues))
+        let producer = producer(broker, &name, producer_id, producer_epoch);
+        logged(&name, producer.and_then(|it| it.add_queues(&queues)))
     } else {
         Err(Code::OPERATION_NOT_ATTEMPTED)
     };
@@ -77,7 +85,7 @@ pub fn add_offsets(
 ) -> AddOffsetsToTxnResponse {
     let name = &request.transactional_id;
     let producer = producer(broker, name, request.producer_id, request.producer_epoch);
-    let code = Code::of(logged(name, producer.add_group(&request.group_id)));
+    let code = Code::of(logged(name, producer.and_then(|it| it.add_group(&request.group_id))));
     let error_code = code.fenced_since(version, FIRST_WITH_FENCED);
     AddOffsetsToTxnResponse { error_code, ..Default::default() }
 }
@@ -87,12 +95,17 @@ pub fn end(broker: &Broker, request: EndTxnRequest, version: i16) -> EndTxnRespo
     let producer = producer(broker, name, request.producer_id, request.producer_epoch);
     let outcome =
         if request.committed { TransactionOutcome::Committed } else { TransactionOutcome::Aborted };
-    let code = Code::of(logged(name, producer.end(outcome)));
+    let code = Code::of(logged(name, producer.and_then(|it| it.end(outcome))));
     let error_code = code.fenced_since(version, FIRST_WITH_FENCED);
     EndTxnResponse { error_code, ..Default::default() }
 }
 
-pub fn producer(broker: &Broker, name: &str, id: i64, epoch: i16) -> ProducerHandle {
+pub fn producer(
+    broker: &Broker,
+    name: &str,
+    id: i64,
+    epoch: i16,
+) -> service::Result<ProducerHandle> {
     broker.service.transactions.producer(name, producer_epoch(id, epoch))
 }
 

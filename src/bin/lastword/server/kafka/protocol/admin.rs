@@ -1,30 +1,31 @@
 //! The requests that describe the server and manage topics.
 
 use super::Code;
-use super::codec::{DecodeError, Wire, WireReader, WireWriter, schema};
+use super::codec::{DecodeError, Wire, WireReader, WireWriter, apis, schema};
+use super::{Api, ApiRequest};
 
 /// The value of `authorized_operations` when the client did not ask for it.
 pub const NO_OPERATIONS: i32 = i32::MIN;
 
-const READ: i32 = 1 << 3;
-const WRITE: i32 = 1 << 4;
-const CREATE: i32 = 1 << 5;
-const DELETE: i32 = 1 << 6;
-const ALTER: i32 = 1 << 7;
-const DESCRIBE: i32 = 1 << 8;
-const CLUSTER_ACTION: i32 = 1 << 9;
-const DESCRIBE_CONFIGS: i32 = 1 << 10;
-const ALTER_CONFIGS: i32 = 1 << 11;
-const IDEMPOTENT_WRITE: i32 = 1 << 12;
-
-const ADMINISTER: i32 = CREATE | ALTER | DESCRIBE | DESCRIBE_CONFIGS | ALTER_CONFIGS;
-/// Every ACL operation on each type of resource. There are no ACLs, so all are authorized.
-pub const CLUSTER_OPERATIONS: i32 = ADMINISTER | CLUSTER_ACTION | IDEMPOTENT_WRITE;
-pub const TOPIC_OPERATIONS: i32 = ADMINISTER | READ | WRITE | DELETE;
-pub const GROUP_OPERATIONS: i32 = READ | DESCRIBE | DELETE;
-
-pub fn authorized_operations(requested: bool, allowed: i32) -> i32 {
-    if requested { allowed } else { NO_OPERATIONS }
+apis! {
+    Metadata = 3, 0..=9, 9: MetadataRequest => MetadataResponse;
+    ApiVersions = 18, 0..=3, 3: ApiVersionsRequest => ApiVersionsResponse;
+    CreateTopics = 19, 0..=4, 5: CreateTopicsRequest => CreateTopicsResponse;
+    DeleteTopics = 20, 0..=5, 4: DeleteTopicsRequest => DeleteTopicsResponse;
+    DescribeConfigs = 32, 0..=4, 4: DescribeConfigsRequest => DescribeConfigsResponse;
+    AlterConfigs = 33, 0..=2, 2: AlterConfigsRequest => AlterConfigsResponse;
+    DescribeLogDirs = 35, 0..=4, 2: DescribeLogDirsRequest => DescribeLogDirsResponse;
+    CreatePartitions = 37, 0..=3, 2: CreatePartitionsRequest => CreatePartitionsResponse;
+    ElectLeaders = 43, 0..=2, 2: ElectLeadersRequest => ElectLeadersResponse;
+    IncrementalAlterConfigs = 44, 0..=1, 1:
+        IncrementalAlterConfigsRequest => IncrementalAlterConfigsResponse;
+    ListPartitionReassignments = 46, 0..=0, 0:
+        ListPartitionReassignmentsRequest => ListPartitionReassignmentsResponse;
+    DescribeClientQuotas = 48, 0..=1, 1:
+        DescribeClientQuotasRequest => DescribeClientQuotasResponse;
+    DescribeCluster = 60, 0..=2, 0: DescribeClusterRequest => DescribeClusterResponse;
+    DescribeTopicPartitions = 75, 0..=0, 0:
+        DescribeTopicPartitionsRequest => DescribeTopicPartitionsResponse;
 }
 
 schema! {
@@ -212,4 +213,21 @@ schema! {
         resource_type: i8,
         resource_name: String,
     }
+}
+
+schema! {
+    struct AlterConfigsRequest { unused: i8, }
+    struct AlterConfigsResponse { unused: i8, }
+    struct DescribeLogDirsRequest { unused: i8, }
+    struct DescribeLogDirsResponse { unused: i8, }
+    struct ElectLeadersRequest { unused: i8, }
+    struct ElectLeadersResponse { unused: i8, }
+    struct ListPartitionReassignmentsRequest { unused: i8, }
+    struct ListPartitionReassignmentsResponse { unused: i8, }
+    struct DescribeClientQuotasRequest { unused: i8, }
+    struct DescribeClientQuotasResponse { unused: i8, }
+    struct DescribeClusterRequest { unused: i8, }
+    struct DescribeClusterResponse { unused: i8, }
+    struct DescribeTopicPartitionsRequest { unused: i8, }
+    struct DescribeTopicPartitionsResponse { unused: i8, }
 }

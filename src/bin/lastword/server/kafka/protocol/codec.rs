@@ -167,7 +167,7 @@ macro_rules! integers {
         }
     )*};
 }
-integers!(i8: try_get_i8, i16: try_get_i16, i32: try_get_i32, i64: try_get_i64);
+integers!(i8: try_get_i8, i16: try_get_i16, i32: try_get_i32, i64: try_get_i64, u128: try_get_u128);
 
 impl Wire for bool {
     fn decode(reader: &mut WireReader) -> Result<Self, DecodeError> {
@@ -307,3 +307,32 @@ macro_rules! schema {
     (@present $codec:ident $versions:pat) => { matches!($codec.version, $versions) };
 }
 pub(super) use schema;
+
+/// Declares requests as `Name = key, versions, first flexible version: Request => Response`.
+macro_rules! apis {
+    ($($api:ident = $key:literal, $versions:expr, $flexible:literal:
+       $request:ident => $response:ident;)*) => {$(
+        impl ApiRequest for $request {
+            const API: Api = Api::$api;
+            const KEY: i16 = $key;
+            const VERSIONS: std::ops::RangeInclusive<i16> = $versions;
+            const FIRST_FLEXIBLE: i16 = $flexible;
+            type Response = $response;
+        }
+    )*};
+}
+pub(super) use apis;
+
+/// The id of a topic. All zeros mean none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Uuid(pub u128);
+
+impl Wire for Uuid {
+    fn decode(reader: &mut WireReader) -> Result<Self, DecodeError> {
+        u128::decode(reader).map(Self)
+    }
+
+    fn encode(&self, writer: &mut WireWriter) {
+        self.0.encode(writer);
+    }
+}

@@ -3,7 +3,15 @@
 use bytes::Bytes;
 
 use super::Code;
-use super::codec::{DecodeError, Wire, WireReader, WireWriter, schema};
+use super::codec::{DecodeError, Wire, WireReader, WireWriter, apis, schema};
+use super::{Api, ApiRequest};
+
+apis! {
+    Produce = 0, 0..=9, 9: ProduceRequest => ProduceResponse;
+    Fetch = 1, 4..=12, 12: FetchRequest => FetchResponse;
+    ListOffsets = 2, 1..=6, 6: ListOffsetsRequest => ListOffsetsResponse;
+    DeleteRecords = 21, 0..=2, 2: DeleteRecordsRequest => DeleteRecordsResponse;
+}
 
 schema! {
     /// A topic's name with an entry for each partition, as most requests and responses have.

@@ -28,7 +28,12 @@ impl Code {
     pub const UNKNOWN_MEMBER_ID: Self = Self(25);
     pub const INVALID_SESSION_TIMEOUT: Self = Self(26);
     pub const REBALANCE_IN_PROGRESS: Self = Self(27);
+    pub const TOPIC_AUTHORIZATION_FAILED: Self = Self(29);
+    pub const GROUP_AUTHORIZATION_FAILED: Self = Self(30);
+    pub const CLUSTER_AUTHORIZATION_FAILED: Self = Self(31);
     pub const INVALID_TIMESTAMP: Self = Self(32);
+    pub const UNSUPPORTED_SASL_MECHANISM: Self = Self(33);
+    pub const ILLEGAL_SASL_STATE: Self = Self(34);
     pub const UNSUPPORTED_VERSION: Self = Self(35);
     pub const TOPIC_ALREADY_EXISTS: Self = Self(36);
     pub const INVALID_PARTITIONS: Self = Self(37);
@@ -47,17 +52,37 @@ impl Code {
     pub const TRANSACTIONAL_ID_AUTHORIZATION_FAILED: Self = Self(53);
     pub const OPERATION_NOT_ATTEMPTED: Self = Self(55);
     pub const KAFKA_STORAGE_ERROR: Self = Self(56);
+    pub const SASL_AUTHENTICATION_FAILED: Self = Self(58);
     pub const NON_EMPTY_GROUP: Self = Self(68);
     pub const GROUP_ID_NOT_FOUND: Self = Self(69);
     pub const FETCH_SESSION_ID_NOT_FOUND: Self = Self(70);
+    pub const INVALID_FETCH_SESSION_EPOCH: Self = Self(71);
+    pub const FENCED_LEADER_EPOCH: Self = Self(74);
+    pub const UNKNOWN_LEADER_EPOCH: Self = Self(75);
     pub const UNSUPPORTED_COMPRESSION_TYPE: Self = Self(76);
     pub const MEMBER_ID_REQUIRED: Self = Self(79);
     pub const GROUP_MAX_SIZE_REACHED: Self = Self(81);
     pub const FENCED_INSTANCE_ID: Self = Self(82);
+    pub const ELECTION_NOT_NEEDED: Self = Self(84);
+    pub const GROUP_SUBSCRIBED_TO_TOPIC: Self = Self(86);
     pub const INVALID_RECORD: Self = Self(87);
     pub const UNSTABLE_OFFSET_COMMIT: Self = Self(88);
     pub const PRODUCER_FENCED: Self = Self(90);
+    pub const RESOURCE_NOT_FOUND: Self = Self(91);
+    pub const DUPLICATE_RESOURCE: Self = Self(92);
+    pub const UNACCEPTABLE_CREDENTIAL: Self = Self(93);
+    pub const UNKNOWN_TOPIC_ID: Self = Self(100);
+    pub const INCONSISTENT_TOPIC_ID: Self = Self(103);
     pub const TRANSACTIONAL_ID_NOT_FOUND: Self = Self(105);
+    pub const FETCH_SESSION_TOPIC_ID_ERROR: Self = Self(106);
+    pub const FENCED_MEMBER_EPOCH: Self = Self(110);
+    pub const UNRELEASED_INSTANCE_ID: Self = Self(111);
+    pub const UNSUPPORTED_ASSIGNOR: Self = Self(112);
+    pub const STALE_MEMBER_EPOCH: Self = Self(113);
+    pub const MISMATCHED_ENDPOINT_TYPE: Self = Self(114);
+    pub const UNSUPPORTED_ENDPOINT_TYPE: Self = Self(115);
+    pub const TRANSACTION_ABORTABLE: Self = Self(120);
+    pub const INVALID_REGULAR_EXPRESSION: Self = Self(128);
 
     pub fn error(self, message: impl ToString) -> ApiError {
         ApiError { code: self, message: message.to_string() }

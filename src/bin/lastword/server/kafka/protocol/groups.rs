@@ -2,8 +2,28 @@
 
 use bytes::Bytes;
 
-use super::codec::{DecodeError, Wire, WireReader, WireWriter, schema};
+use super::codec::{DecodeError, Wire, WireReader, WireWriter, apis, schema};
+use super::{Api, ApiRequest};
 use super::{ByTopic, Code, NO_OPERATIONS};
+
+apis! {
+    OffsetCommit = 8, 0..=8, 8: OffsetCommitRequest => OffsetCommitResponse;
+    OffsetFetch = 9, 0..=7, 6: OffsetFetchRequest => OffsetFetchResponse;
+    FindCoordinator = 10, 0..=3, 3: FindCoordinatorRequest => FindCoordinatorResponse;
+    JoinGroup = 11, 0..=7, 6: JoinGroupRequest => JoinGroupResponse;
+    Heartbeat = 12, 0..=4, 4: HeartbeatRequest => HeartbeatResponse;
+    LeaveGroup = 13, 0..=4, 4: LeaveGroupRequest => LeaveGroupResponse;
+    SyncGroup = 14, 0..=5, 4: SyncGroupRequest => SyncGroupResponse;
+    DescribeGroups = 15, 0..=5, 5: DescribeGroupsRequest => DescribeGroupsResponse;
+    ListGroups = 16, 0..=4, 3: ListGroupsRequest => ListGroupsResponse;
+    TxnOffsetCommit = 28, 0..=3, 3: TxnOffsetCommitRequest => TxnOffsetCommitResponse;
+    DeleteGroups = 42, 0..=2, 2: DeleteGroupsRequest => DeleteGroupsResponse;
+    OffsetDelete = 47, 0..=0, 32767: OffsetDeleteRequest => OffsetDeleteResponse;
+    ConsumerGroupHeartbeat = 68, 0..=1, 0:
+        ConsumerGroupHeartbeatRequest => ConsumerGroupHeartbeatResponse;
+    ConsumerGroupDescribe = 69, 0..=1, 0:
+        ConsumerGroupDescribeRequest => ConsumerGroupDescribeResponse;
+}
 
 schema! {
     struct FindCoordinatorRequest {
@@ -125,6 +145,27 @@ schema! {
         error_code: Code,
     }
 
+    struct TxnOffsetCommitRequest {
+        transactional_id: String,
+        group_id: String,
+        producer_id: i64,
+        producer_epoch: i16,
+        generation_id: i32 [3..] = -1,
+        member_id: String [3..],
+        group_instance_id: Option<String> [3..],
+        topics: Vec<ByTopic<TxnCommitPartition>>,
+    }
+    struct TxnCommitPartition {
+        partition_index: i32,
+        committed_offset: i64,
+        committed_leader_epoch: i32 [2..] = -1,
+        committed_metadata: Option<String>,
+    }
+    struct TxnOffsetCommitResponse {
+        throttle_time_ms: i32,
+        topics: Vec<ByTopic<CommitResult>>,
+    }
+
     struct OffsetFetchRequest {
         group_id: String,
         topics: Option<Vec<ByTopic<i32>>>,
@@ -194,4 +235,13 @@ schema! {
         group_id: String,
         error_code: Code,
     }
+}
+
+schema! {
+    struct OffsetDeleteRequest { unused: i8, }
+    struct OffsetDeleteResponse { unused: i8, }
+    struct ConsumerGroupHeartbeatRequest { unused: i8, }
+    struct ConsumerGroupHeartbeatResponse { unused: i8, }
+    struct ConsumerGroupDescribeRequest { unused: i8, }
+    struct ConsumerGroupDescribeResponse { unused: i8, }
 }

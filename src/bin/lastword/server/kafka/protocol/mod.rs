@@ -28,46 +28,64 @@ pub use error::{ApiError, ApiResult, Code};
 pub use groups::*;
 pub use transactions::*;
 
-/// Calls the macro `$callback` with the table of supported APIs: the name, key, versions, first
-/// flexible version, request type and response type of each.
-///
-/// The minimum versions are low on purpose: librdkafka before 2.11 turns features on by finding
-/// exact old versions, and compresses only if Produce starts at 0.
+/// A request's place in the protocol. Each is declared beside its fields, with `codec::apis`.
+pub trait ApiRequest: Wire {
+    #[allow(dead_code, reason = "the tests' client uses it")]
+    const API: Api;
+    const KEY: i16;
+    /// The least is low on purpose: librdkafka before 2.11 turns features on by finding exact old
+    /// versions, and compresses only if Produce starts at 0.
+    const VERSIONS: RangeInclusive<i16>;
+    /// The first version with compact lengths and tagged fields.
+    const FIRST_FLEXIBLE: i16;
+    #[allow(dead_code, reason = "the tests' client uses it")]
+    type Response: Wire;
+}
+
+/// Calls the macro `$callback` with the name, request type and response type of each supported API.
 macro_rules! with_apis {
     ($callback:ident) => {
         $callback! {
-            Produce = 0, 0..=9, 9, ProduceRequest, ProduceResponse;
-            Fetch = 1, 4..=12, 12, FetchRequest, FetchResponse;
-            ListOffsets = 2, 1..=6, 6, ListOffsetsRequest, ListOffsetsResponse;
-            Metadata = 3, 0..=9, 9, MetadataRequest, MetadataResponse;
-            OffsetCommit = 8, 0..=8, 8, OffsetCommitRequest, OffsetCommitResponse;
-            OffsetFetch = 9, 0..=7, 6, OffsetFetchRequest, OffsetFetchResponse;
-            FindCoordinator = 10, 0..=3, 3, FindCoordinatorRequest, FindCoordinatorResponse;
-            JoinGroup = 11, 0..=7, 6, JoinGroupRequest, JoinGroupResponse;
-            Heartbeat = 12, 0..=4, 4, HeartbeatRequest, HeartbeatResponse;
-            LeaveGroup = 13, 0..=4, 4, LeaveGroupRequest, LeaveGroupResponse;
-            SyncGroup = 14, 0..=5, 4, SyncGroupRequest, SyncGroupResponse;
-            DescribeGroups = 15, 0..=5, 5, DescribeGroupsRequest, DescribeGroupsResponse;
-            ListGroups = 16, 0..=4, 3, ListGroupsRequest, ListGroupsResponse;
-            ApiVersions = 18, 0..=3, 3, ApiVersionsRequest, ApiVersionsResponse;
-            CreateTopics = 19, 0..=4, 5, CreateTopicsRequest, CreateTopicsResponse;
-            DeleteTopics = 20, 0..=5, 4, DeleteTopicsRequest, DeleteTopicsResponse;
-            DeleteRecords = 21, 0..=2, 2, DeleteRecordsRequest, DeleteRecordsResponse;
-            InitProducerId = 22, 0..=4, 2, InitProducerIdRequest, InitProducerIdResponse;
-            AddPartitionsToTxn = 24, 0..=3, 3,
-                AddPartitionsToTxnRequest, AddPartitionsToTxnResponse;
-            AddOffsetsToTxn = 25, 0..=3, 3, AddOffsetsToTxnRequest, AddOffsetsToTxnResponse;
-            EndTxn = 26, 0..=3, 3, EndTxnRequest, EndTxnResponse;
-            TxnOffsetCommit = 28, 0..=3, 3, TxnOffsetCommitRequest, TxnOffsetCommitResponse;
-            DescribeConfigs = 32, 0..=4, 4, DescribeConfigsRequest, DescribeConfigsResponse;
-            CreatePartitions = 37, 0..=3, 2, CreatePartitionsRequest, CreatePartitionsResponse;
-            DeleteGroups = 42, 0..=2, 2, DeleteGroupsRequest, DeleteGroupsResponse;
-            IncrementalAlterConfigs = 44, 0..=1, 1,
-                IncrementalAlterConfigsRequest, IncrementalAlterConfigsResponse;
-            DescribeProducers = 61, 0..=0, 0, DescribeProducersRequest, DescribeProducersResponse;
-            DescribeTransactions = 65, 0..=0, 0,
-                DescribeTransactionsRequest, DescribeTransactionsResponse;
-            ListTransactions = 66, 0..=1, 0, ListTransactionsRequest, ListTransactionsResponse;
+            Produce: ProduceRequest, ProduceResponse;
+            Fetch: FetchRequest, FetchResponse;
+            ListOffsets: ListOffsetsRequest, ListOffsetsResponse;
+            Metadata: MetadataRequest, MetadataResponse;
+            OffsetCommit: OffsetCommitRequest, OffsetCommitResponse;
+            OffsetFetch: OffsetFetchRequest, OffsetFetchResponse;
+            FindCoordinator: FindCoordinatorRequest, FindCoordinatorResponse;
+            JoinGroup: JoinGroupRequest, JoinGroupResponse;
+            Heartbeat: HeartbeatRequest, HeartbeatResponse;
+            LeaveGroup: LeaveGroupRequest, LeaveGroupResponse;
+            SyncGroup: SyncGroupRequest, SyncGroupResponse;
+            DescribeGroups: DescribeGroupsRequest, DescribeGroupsResponse;
+            ListGroups: ListGroupsRequest, ListGroupsResponse;
+            ApiVersions: ApiVersionsRequest, ApiVersionsResponse;
+            CreateTopics: CreateTopicsRequest, CreateTopicsResponse;
+            DeleteTopics: DeleteTopicsRequest, DeleteTopicsResponse;
+            DeleteRecords: DeleteRecordsRequest, DeleteRecordsResponse;
+            InitProducerId: InitProducerIdRequest, InitProducerIdResponse;
+            AddPartitionsToTxn: AddPartitionsToTxnRequest, AddPartitionsToTxnResponse;
+            AddOffsetsToTxn: AddOffsetsToTxnRequest, AddOffsetsToTxnResponse;
+            EndTxn: EndTxnRequest, EndTxnResponse;
+            TxnOffsetCommit: TxnOffsetCommitRequest, TxnOffsetCommitResponse;
+            DescribeConfigs: DescribeConfigsRequest, DescribeConfigsResponse;
+            AlterConfigs: AlterConfigsRequest, AlterConfigsResponse;
+            DescribeLogDirs: DescribeLogDirsRequest, DescribeLogDirsResponse;
+            CreatePartitions: CreatePartitionsRequest, CreatePartitionsResponse;
+            DeleteGroups: DeleteGroupsRequest, DeleteGroupsResponse;
+            ElectLeaders: ElectLeadersRequest, ElectLeadersResponse;
+            IncrementalAlterConfigs: IncrementalAlterConfigsRequest, IncrementalAlterConfigsResponse;
+            ListPartitionReassignments:
+                ListPartitionReassignmentsRequest, ListPartitionReassignmentsResponse;
+            OffsetDelete: OffsetDeleteRequest, OffsetDeleteResponse;
+            DescribeClientQuotas: DescribeClientQuotasRequest, DescribeClientQuotasResponse;
+            DescribeCluster: DescribeClusterRequest, DescribeClusterResponse;
+            DescribeProducers: DescribeProducersRequest, DescribeProducersResponse;
+            DescribeTransactions: DescribeTransactionsRequest, DescribeTransactionsResponse;
+            ListTransactions: ListTransactionsRequest, ListTransactionsResponse;
+            ConsumerGroupHeartbeat: ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse;
+            ConsumerGroupDescribe: ConsumerGroupDescribeRequest, ConsumerGroupDescribeResponse;
+            DescribeTopicPartitions: DescribeTopicPartitionsRequest, DescribeTopicPartitionsResponse;
         }
     };
 }
@@ -75,8 +93,7 @@ macro_rules! with_apis {
 pub(crate) use with_apis;
 
 macro_rules! define_apis {
-    ($($api:ident = $key:literal, $versions:expr, $flexible:literal,
-       $request:ident, $response:ident;)*) => {
+    ($($api:ident: $request:ident, $response:ident;)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[allow(clippy::enum_variant_names, reason = "the names are Kafka's")]
         pub enum Api { $($api),* }
@@ -86,16 +103,16 @@ macro_rules! define_apis {
             pub const ALL: &[Self] = &[$(Self::$api),*];
 
             pub fn key(self) -> i16 {
-                match self { $(Self::$api => $key),* }
+                match self { $(Self::$api => $request::KEY),* }
             }
 
             pub fn versions(self) -> RangeInclusive<i16> {
-                match self { $(Self::$api => $versions),* }
+                match self { $(Self::$api => $request::VERSIONS),* }
             }
 
             /// Whether this version has compact lengths and tagged fields.
             pub fn is_flexible(self, version: i16) -> bool {
-                version >= match self { $(Self::$api => $flexible),* }
+                version >= match self { $(Self::$api => $request::FIRST_FLEXIBLE),* }
             }
         }
 

@@ -1,7 +1,19 @@
 //! The requests that run transactions, and those that describe them.
 
-use super::codec::{DecodeError, Wire, WireReader, WireWriter, schema};
-use super::{ByTopic, Code, CommitResult};
+use super::codec::{DecodeError, Wire, WireReader, WireWriter, apis, schema};
+use super::{Api, ApiRequest};
+use super::{ByTopic, Code};
+
+apis! {
+    InitProducerId = 22, 0..=4, 2: InitProducerIdRequest => InitProducerIdResponse;
+    AddPartitionsToTxn = 24, 0..=3, 3: AddPartitionsToTxnRequest => AddPartitionsToTxnResponse;
+    AddOffsetsToTxn = 25, 0..=3, 3: AddOffsetsToTxnRequest => AddOffsetsToTxnResponse;
+    EndTxn = 26, 0..=3, 3: EndTxnRequest => EndTxnResponse;
+    DescribeProducers = 61, 0..=0, 0: DescribeProducersRequest => DescribeProducersResponse;
+    DescribeTransactions = 65, 0..=0, 0:
+        DescribeTransactionsRequest => DescribeTransactionsResponse;
+    ListTransactions = 66, 0..=1, 0: ListTransactionsRequest => ListTransactionsResponse;
+}
 
 schema! {
     struct InitProducerIdRequest {
@@ -41,27 +53,6 @@ schema! {
     struct AddOffsetsToTxnResponse {
         throttle_time_ms: i32,
         error_code: Code,
-    }
-
-    struct TxnOffsetCommitRequest {
-        transactional_id: String,
-        group_id: String,
-        producer_id: i64,
-        producer_epoch: i16,
-        generation_id: i32 [3..] = -1,
-        member_id: String [3..],
-        group_instance_id: Option<String> [3..],
-        topics: Vec<ByTopic<TxnCommitPartition>>,
-    }
-    struct TxnCommitPartition {
-        partition_index: i32,
-        committed_offset: i64,
-        committed_leader_epoch: i32 [2..] = -1,
-        committed_metadata: Option<String>,
-    }
-    struct TxnOffsetCommitResponse {
-        throttle_time_ms: i32,
-        topics: Vec<ByTopic<CommitResult>>,
     }
 
     struct EndTxnRequest {
