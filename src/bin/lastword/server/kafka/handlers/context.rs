@@ -25,6 +25,12 @@ pub struct Session {
     pub retries: Mutex<Retries>,
 }
 
+impl Session {
+    pub fn new(client_ip: IpAddr, address: Address) -> Self {
+        Self { client_ip, address, retries: Mutex::default() }
+    }
+}
+
 pub struct RequestContext {
     pub broker: Arc<Broker>,
     pub session: Arc<Session>,
