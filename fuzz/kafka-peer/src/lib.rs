@@ -22,13 +22,32 @@ use protocol::compression::DecodeBudget;
 use protocol::records::{Batch, BatchWriter, GapEnd, Record};
 use protocol::{Api, RequestHeader, admin::*, data::*, groups::*, transactions::*};
 
-const SAMPLES: usize = 300;
+const SAMPLES: usize = 200;
 
 /// Bytes that often decode: small numbers, short strings and short arrays.
-fn plausible(random: &mut fastrand::Rng) -> Bytes {
-    const PIECES: &[&[u8]] =
-        &[&[0], &[1], &[2], &[2], &[0, 0], &[0, 1, b'a'], &[0, 0, 0, 1], &[0, 0, 0, 1], &[0; 4]];
-    (0..80).flat_map(|_| PIECES[random.usize(..PIECES.len())]).copied().collect()
+fn plausible(random: &mut fastrand::Rng, flexible: bool, count: usize) -> Vec<u8> {
+    const FIXED: &[&[u8]] =
+        &[&[0], &[1], &[2], &[0, 0], &[0, 1, b'a'], &[0, 0, 0, 1], &[0, 0, 0, 1], &[0; 4]];
+    // The last is a null structure, and as a length it is no long one.
+    const COMPACT: &[&[u8]] = &[&[0], &[0], &[0], &[1], &[1], &[2], &[2], &[2], &[0x80, 0]];
+    let pieces = if flexible { COMPACT } else { FIXED };
+    (0..count).flat_map(|_| pieces[random.usize(..pieces.len())]).copied().collect()
+}
+
+/// Decodes plausible bytes, and replaces those at which it fails until it succeeds. Bytes that are
+/// only drawn at random almost never hold a message with many fields.
+fn sample<T: Wire>(random: &mut fastrand::Rng, version: i16, flexible: bool) -> Option<T> {
+    let mut bytes = plausible(random, flexible, 600);
+    for _ in 0..200 {
+        let mut reader = WireReader::new(bytes.clone().into(), version, flexible);
+        if let Ok(value) = T::decode(&mut reader) {
+            return Some(value);
+        }
+        let end = bytes.len() - reader.finish().len();
+        let width = if flexible { 1 } else { random.usize(1..=4) };
+        bytes.splice(end.saturating_sub(width)..end, plausible(random, flexible, 1));
+    }
+    None
 }
 
 /// The numbers and booleans in a value's debug text, by their fields' names.
@@ -51,8 +70,8 @@ fn agree<Ours: Wire + Debug, Theirs: Message + Decodable + Encodable + Debug>(ap
     // They have dropped the versions that Kafka 4 dropped.
     for version in api.versions().filter(|version| *version >= Theirs::VERSIONS.min) {
         let flexible = api.is_flexible(version);
-        let decode = |bytes| Ours::decode(&mut WireReader::new(bytes, version, flexible)).ok();
-        let samples = (0..200_000).filter_map(|_| decode(plausible(&mut random))).take(SAMPLES);
+        let samples = (0..10 * SAMPLES).map(|_| sample::<Ours>(&mut random, version, flexible));
+        let samples = samples.flatten().take(SAMPLES);
         let mut count = 0;
         for ours in samples {
             let mut writer = WireWriter::new(version, flexible);
@@ -73,7 +92,7 @@ fn agree<Ours: Wire + Debug, Theirs: Message + Decodable + Encodable + Debug>(ap
             }
             count += 1;
         }
-        assert!(count >= 10, "version {version} of {api:?} had {count} samples");
+        assert!(count >= SAMPLES / 2, "version {version} of {api:?} had {count} samples");
     }
 }
 

@@ -22,7 +22,7 @@ pub fn create(client: &mut Client, topic: NewTopic, validate_only: bool) -> Code
 }
 
 pub fn metadata(client: &mut Client, name: &str, allow_auto_topic_creation: bool) -> TopicMetadata {
-    let topics = Some(vec![TopicName { name: name.into() }; 2]);
+    let topics = Some(vec![RequestedTopic::named(name); 2]);
     let request = MetadataRequest { topics, allow_auto_topic_creation, ..Default::default() };
     let [topic] = client.call(request).topics.try_into().unwrap();
     topic
@@ -200,7 +200,7 @@ fn one_request_makes_a_limited_number_of_topics_and_the_next_makes_the_rest() {
     let dir = TempDir::new().unwrap();
     let server = Server::start(&dir, &[]);
     let client = &mut server.connect();
-    let topics = Some((0..102).map(|n| TopicName { name: n.to_string() }).collect());
+    let topics = Some((0..102).map(|n| RequestedTopic::named(n.to_string())).collect());
     let request = MetadataRequest { topics, ..Default::default() };
     for expected in [&[Code::LEADER_NOT_AVAILABLE; 2][..], &[]] {
         let codes = client.call(request.clone()).topics.into_iter().map(|it| it.error_code);
@@ -213,11 +213,14 @@ fn a_client_that_asks_what_it_may_do_is_allowed_everything() {
     let dir = with_topic(manual());
     let server = Server::start(&dir, &[]);
     let allowed = |asks| {
-        let response = server.connect().call(MetadataRequest {
-            include_cluster_authorized_operations: asks,
-            include_topic_authorized_operations: asks,
-            ..Default::default()
-        });
+        let response = server.connect().call_as(
+            10,
+            &MetadataRequest {
+                include_cluster_authorized_operations: asks,
+                include_topic_authorized_operations: asks,
+                ..Default::default()
+            },
+        );
         [response.cluster_authorized_operations, response.topics[0].topic_authorized_operations]
     };
     assert_eq!(allowed(true), [0b1_1111_1010_0000, 0b1101_1111_1000]);

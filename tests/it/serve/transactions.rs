@@ -382,7 +382,7 @@ fn an_open_transaction_is_described_and_measured_and_no_internal_topic_shows() {
     metrics::assert_samples(&server, &["lastword_transactions_open 0"]);
 
     let topics = client.call(MetadataRequest { topics: None, ..Default::default() }).topics;
-    assert!(topics.iter().map(|it| &it.name).eq([TOPIC]));
+    assert!(topics.iter().map(|it| it.name.as_deref()).eq([Some(TOPIC)]));
     for name in ["transactions", "groups"] {
         let topic = admin::metadata(&mut client, name, false);
         assert_eq!(topic.error_code, Code::UNKNOWN_TOPIC_OR_PARTITION);

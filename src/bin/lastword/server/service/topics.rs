@@ -68,7 +68,13 @@ impl Topics {
 
     /// In ascending order. There may be holes.
     pub fn queue_numbers(&self, name: &str) -> Result<Vec<u32>> {
-        Ok(self.topic(Describe, name)?.queues()?.iter().map(Queue::number).collect())
+        Ok(self.layout(name)?.1)
+    }
+
+    /// The id and the queue numbers. They are one topic's, even if another takes its name meanwhile.
+    pub fn layout(&self, name: &str) -> Result<(TopicId, Vec<u32>)> {
+        let topic = self.topic(Describe, name)?;
+        Ok((topic.id(), topic.queues()?.iter().map(Queue::number).collect()))
     }
 
     /// It fails early if the caller may not do `operation`. Each use of the handle is checked too.
@@ -81,6 +87,10 @@ impl Topics {
 
     pub fn counters(&self, name: &str) -> Result<Vec<QueueCounters>> {
         Ok(self.topic(Describe, name)?.counters()?)
+    }
+
+    pub fn check_may_create(&self, name: &str) -> Result {
+        self.store_to_create(name).map(drop)
     }
 
     /// Checks that the caller may create a topic of this name, and that no topic has it.

@@ -1,7 +1,18 @@
 //! The requests about the cluster as a whole.
 
-use super::RequestContext;
+use super::{Broker, RequestContext};
 use crate::server::kafka::protocol::*;
+use crate::server::service::Resource;
+
+pub const CLUSTER_ID: &str = "lastword";
+
+/// A caller who may not describe the cluster is told of no operation at all.
+pub fn authorized_operations(broker: &Broker, requested: bool) -> i32 {
+    if requested && !broker.service.guard.sees(Resource::Cluster) {
+        return 0;
+    }
+    broker.authorized_operations(requested, Resource::Cluster)
+}
 
 pub fn describe(_: &RequestContext, _: DescribeClusterRequest) -> DescribeClusterResponse {
     Default::default()

@@ -1,64 +1,137 @@
 //! Metadata and DescribeTopicPartitions: the topics, and who leads their partitions.
 
-use super::{NODE_ID, RequestContext, repeated_items::distinct, topics::INTERNAL_TOPICS};
-use crate::server::kafka::protocol::*;
-use crate::server::service::{self, Resource, Topics};
+use lastword::TopicId;
+
+use super::{Broker, NODE_ID, RequestContext, cluster};
+use super::{repeated_items::distinct, topics::INTERNAL_TOPICS};
+use crate::server::kafka::protocol::{codec::Uuid, *};
+use crate::server::service::{self, Resource};
 
 /// librdkafka rejects a whole response in which one topic has more partitions.
 const MAX_PARTITIONS: u32 = 100_000;
 /// Each new topic takes several syncs. A client asks again for those that were left out.
 const MAX_NEW_TOPICS: usize = 100;
+/// Versions 10 and 11 have the field for an id, but Kafka refuses its use.
+const FIRST_VERSION_BY_ID: i16 = 12;
 
 pub fn describe(cx: &RequestContext, request: MetadataRequest) -> MetadataResponse {
-    let (service, version) = (&cx.broker.service, cx.header.version);
-    // Version 0 has no null, and asks for all topics with an empty list.
-    let (names, create) = match request.topics.filter(|names| version > 0 || !names.is_empty()) {
-        None => (service.topics.names(), false),
-        Some(named) => (
-            distinct(named.into_iter().map(|topic| topic.name).collect(), String::clone),
-            service.store_config().auto_create_topics && request.allow_auto_topic_creation,
-        ),
+    let (broker, version) = (&cx.broker, cx.header.version);
+    let mut describer = Describer {
+        broker,
+        creations_left: None,
+        with_operations: request.include_topic_authorized_operations,
     };
-    let mut creations_left = create.then_some(MAX_NEW_TOPICS);
-    let describe = |name: String| {
-        let requested = request.include_topic_authorized_operations;
-        let topic_authorized_operations =
-            cx.broker.authorized_operations(requested, Resource::Topic(&name));
-        let topic = TopicMetadata { name, topic_authorized_operations, ..Default::default() };
-        match partitions(&service.topics, &topic.name, creations_left.as_mut()) {
-            Ok(partitions) => TopicMetadata { partitions, ..topic },
-            Err(error_code) => TopicMetadata { error_code, ..topic },
+    // Version 0 has no null, and asks for all topics with an empty list.
+    let topics = match request.topics.filter(|topics| version > 0 || !topics.is_empty()) {
+        None => {
+            let all = broker.service.topics.names().into_iter().map(|it| describer.by_name(it));
+            // One may have been deleted since it was listed.
+            all.filter(|it| it.error_code != Code::UNKNOWN_TOPIC_OR_PARTITION).collect()
+        }
+        Some(topics) if version < FIRST_VERSION_BY_ID && topics.iter().any(is_by_id) => {
+            let refuse = |RequestedTopic { topic_id, name }| {
+                let (error_code, name) = (Code::INVALID_REQUEST, name.or(Some(String::new())));
+                TopicMetadata { error_code, name, topic_id, ..Default::default() }
+            };
+            topics.into_iter().map(refuse).collect()
+        }
+        Some(topics) => {
+            let create = broker.service.store_config().auto_create_topics
+                && request.allow_auto_topic_creation;
+            describer.creations_left = create.then_some(MAX_NEW_TOPICS);
+            let key =
+                |it: &RequestedTopic| (it.topic_id, it.name.clone().filter(|_| !is_by_id(it)));
+            let describe = |topic: RequestedTopic| match topic.name {
+                Some(name) if topic.topic_id == Uuid::NONE => describer.by_name(name),
+                _ => describer.by_id(topic.topic_id),
+            };
+            distinct(topics, key).into_iter().map(describe).collect()
         }
     };
     let (host, port) = (cx.session.address.host.clone(), cx.session.address.port.into());
-    let cluster_authorized_operations = cx
-        .broker
-        .authorized_operations(request.include_cluster_authorized_operations, Resource::Cluster);
+    let cluster_authorized_operations =
+        cluster::authorized_operations(broker, request.include_cluster_authorized_operations);
     MetadataResponse {
         brokers: vec![BrokerMetadata { node_id: NODE_ID, host, port, rack: None }],
-        cluster_id: Some("lastword".into()),
+        cluster_id: Some(cluster::CLUSTER_ID.into()),
         controller_id: NODE_ID,
-        topics: names.into_iter().map(describe).collect(),
+        topics,
         cluster_authorized_operations,
         ..Default::default()
     }
 }
 
-/// Describes a topic's partitions. A missing topic is created if there are `creations_left`.
-fn partitions(
-    topics: &Topics,
-    name: &str,
-    creations_left: Option<&mut usize>,
-) -> Result<Vec<PartitionMetadata>, Code> {
-    service::check_topic_name(name)?;
-    let numbers = match (topics.queue_numbers(name), creations_left) {
-        (Err(service::Error::UnknownTopic), Some(left)) if !INTERNAL_TOPICS.contains(&name) => {
-            *left = left.checked_sub(1).ok_or(Code::LEADER_NOT_AVAILABLE)?;
-            topics.create_if_missing(name)?;
-            topics.queue_numbers(name)?
+/// Clients send an empty name or none with an id.
+fn is_by_id(topic: &RequestedTopic) -> bool {
+    topic.topic_id != Uuid::NONE || topic.name.is_none()
+}
+
+struct Describer<'a> {
+    broker: &'a Broker,
+    /// `None` if missing topics are not to be created.
+    creations_left: Option<usize>,
+    with_operations: bool,
+}
+
+impl Describer<'_> {
+    fn by_name(&mut self, name: String) -> TopicMetadata {
+        let found = self.find_or_create(&name);
+        self.describe(name, found)
+    }
+
+    fn by_id(&self, topic_id: Uuid) -> TopicMetadata {
+        let (topics, id) = (&self.broker.service.topics, TopicId(topic_id.0));
+        let error_code = match topics.name_of(id) {
+            Ok(Some(name)) => match topics.layout(&name) {
+                Ok(layout) if layout.0 == id => return self.describe(name, Ok(layout)),
+                Ok(_) | Err(service::Error::UnknownTopic) => Code::UNKNOWN_TOPIC_ID,
+                Err(error) => error.into(),
+            },
+            Ok(None) => Code::UNKNOWN_TOPIC_ID,
+            Err(error) => error.into(),
+        };
+        TopicMetadata { error_code, topic_id, ..Default::default() }
+    }
+
+    fn find_or_create(&mut self, name: &str) -> Result<(TopicId, Vec<u32>), Code> {
+        let topics = &self.broker.service.topics;
+        match topics.layout(name) {
+            Err(denied @ service::Error::Denied(_)) => Err(denied.into()),
+            Err(error) => {
+                service::check_topic_name(name)?;
+                let is_missing = matches!(error, service::Error::UnknownTopic);
+                let may_create = is_missing && !INTERNAL_TOPICS.contains(&name);
+                let left = self.creations_left.as_mut().filter(|_| may_create).ok_or(error)?;
+                topics.check_may_create(name)?;
+                *left = left.checked_sub(1).ok_or(Code::LEADER_NOT_AVAILABLE)?;
+                topics.create_if_missing(name)?;
+                Ok(topics.layout(name)?)
+            }
+            Ok(layout) => Ok(layout),
         }
-        (found, _) => found?,
-    };
+    }
+
+    fn describe(&self, name: String, found: Result<(TopicId, Vec<u32>), Code>) -> TopicMetadata {
+        let described =
+            found.and_then(|(id, queues)| Ok((Uuid(id.0), partitions(&name, &queues)?)));
+        let error_code = described.as_ref().err().copied().unwrap_or_default();
+        let (topic_id, partitions) = described.unwrap_or_default();
+        let requested = self.with_operations && error_code != Code::TOPIC_AUTHORIZATION_FAILED;
+        TopicMetadata {
+            error_code,
+            topic_authorized_operations: self
+                .broker
+                .authorized_operations(requested, Resource::Topic(&name)),
+            name: Some(name),
+            topic_id,
+            is_internal: false,
+            partitions,
+        }
+    }
+}
+
+/// `numbers` are those of the topic's queues, in ascending order.
+fn partitions(name: &str, numbers: &[u32]) -> Result<Vec<PartitionMetadata>, Code> {
     let count = numbers.last().map_or(0, |last| last.saturating_add(1));
     if count > MAX_PARTITIONS {
         let reason = format!("Kafka's clients need queue numbers below {MAX_PARTITIONS}");

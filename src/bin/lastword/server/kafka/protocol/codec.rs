@@ -86,12 +86,22 @@ impl WireReader {
 
     /// Skips tagged fields, all of which are optional by the protocol's rules.
     pub fn skip_tags(&mut self) -> Result<(), DecodeError> {
+        self.tagged_fields(|_, _| Ok(()))
+    }
+
+    /// Calls `decode` with each field's tag, and with a reader that ends where the field does.
+    pub fn tagged_fields(
+        &mut self,
+        mut decode: impl FnMut(u64, &mut Self) -> Result<(), DecodeError>,
+    ) -> Result<(), DecodeError> {
         if self.flexible {
             for _ in 0..take_varint(&mut self.rest)? {
-                take_varint(&mut self.rest)?;
+                let tag = take_varint(&mut self.rest)?;
                 let size = take_varint(&mut self.rest)?;
-                let size = self.available(size)?;
-                self.rest.advance(size);
+                let after = self.rest.split_off(self.available(size)?);
+                let decoded = decode(tag, self);
+                self.rest = after;
+                decoded?;
             }
         }
         Ok(())
@@ -130,8 +140,21 @@ impl WireWriter {
 
     /// Writes an empty list of tagged fields.
     pub fn tags(&mut self) {
+        self.tagged_fields(&[]);
+    }
+
+    /// The tags must ascend. A field that is `None` is left out.
+    pub fn tagged_fields(&mut self, fields: &[(u64, Option<&dyn Wire>)]) {
         if self.flexible {
-            self.out.push(0);
+            let present = || fields.iter().filter_map(|(tag, value)| Some((*tag, (*value)?)));
+            put_varint(&mut self.out, present().count() as u64);
+            for (tag, value) in present() {
+                let mut field = Self::new(self.version, true);
+                value.encode(&mut field);
+                put_varint(&mut self.out, tag);
+                put_varint(&mut self.out, field.out.len() as u64);
+                self.out.append(&mut field.out);
+            }
         }
     }
 
@@ -154,7 +177,7 @@ pub trait Wire {
     fn encode(&self, writer: &mut WireWriter);
 }
 
-macro_rules! integers {
+macro_rules! numbers {
     ($($type:ty: $get:ident),*) => {$(
         impl Wire for $type {
             fn decode(reader: &mut WireReader) -> Result<Self, DecodeError> {
@@ -167,7 +190,8 @@ macro_rules! integers {
         }
     )*};
 }
-integers!(i8: try_get_i8, i16: try_get_i16, i32: try_get_i32, i64: try_get_i64, u128: try_get_u128);
+numbers!(i8: try_get_i8, i16: try_get_i16, i32: try_get_i32, i64: try_get_i64);
+numbers!(u128: try_get_u128, f64: try_get_f64);
 
 impl Wire for bool {
     fn decode(reader: &mut WireReader) -> Result<Self, DecodeError> {
@@ -176,6 +200,23 @@ impl Wire for bool {
 
     fn encode(&self, writer: &mut WireWriter) {
         i8::from(*self).encode(writer);
+    }
+}
+
+/// A structure that may be null. It is preceded by a byte, which is negative for null.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Nullable<T>(pub Option<T>);
+
+impl<T: Wire> Wire for Nullable<T> {
+    fn decode(reader: &mut WireReader) -> Result<Self, DecodeError> {
+        (i8::decode(reader)? >= 0).then(|| T::decode(reader)).transpose().map(Self)
+    }
+
+    fn encode(&self, writer: &mut WireWriter) {
+        self.0.as_ref().map_or(-1_i8, |_| 1).encode(writer);
+        if let Some(value) = &self.0 {
+            value.encode(writer);
+        }
     }
 }
 
@@ -269,17 +310,29 @@ impl<T: Wire> LengthPrefixed for Vec<T> {
 
 /// Declares structures of the protocol. A field is `name: Type [versions] = default`: with no
 /// versions it is in all of them, and in any other version it is not sent and has its default.
+///
+/// A structure may be followed by `tagged { tag => field, }`, in the order of the tags. Such a
+/// field is sent only if it does not have its default.
 macro_rules! schema {
     ($($(#[$meta:meta])* struct $name:ident $(<$element:ident>)? {
         $($field:ident: $type:ty $([$versions:pat])? $(= $default:expr)?,)*
-    })*) => {$(
+    } $(tagged {
+        $($tag:literal => $tagged:ident: $tagged_type:ty
+            $([$tagged_versions:pat])? $(= $tagged_default:expr)?,)*
+    })?)*) => {$(
         $(#[$meta])*
         #[derive(Clone, Debug, PartialEq)]
-        pub struct $name $(<$element>)? { $(pub $field: $type,)* }
+        pub struct $name $(<$element>)? {
+            $(pub $field: $type,)*
+            $($(pub $tagged: $tagged_type,)*)?
+        }
 
         impl $(<$element>)? Default for $name $(<$element>)? {
             fn default() -> Self {
-                Self { $($field: schema!(@default $($default)?),)* }
+                Self {
+                    $($field: schema!(@default $($default)?),)*
+                    $($($tagged: schema!(@default $($tagged_default)?),)*)?
+                }
             }
         }
 
@@ -289,7 +342,12 @@ macro_rules! schema {
                 $(if schema!(@present reader $($versions)?) {
                     this.$field = Wire::decode(reader)?;
                 })*
-                reader.skip_tags()?;
+                reader.tagged_fields(|_tag, _reader| {
+                    $($(if _tag == $tag && schema!(@present _reader $($tagged_versions)?) {
+                        this.$tagged = Wire::decode(_reader)?;
+                    })*)?
+                    Ok(())
+                })?;
                 Ok(this)
             }
 
@@ -297,7 +355,12 @@ macro_rules! schema {
                 $(if schema!(@present writer $($versions)?) {
                     self.$field.encode(writer);
                 })*
-                writer.tags();
+                writer.tagged_fields(&[$($({
+                    let default: $tagged_type = schema!(@default $($tagged_default)?);
+                    let is_sent = schema!(@present writer $($tagged_versions)?)
+                        && self.$tagged != default;
+                    ($tag, is_sent.then_some(&self.$tagged as &dyn Wire))
+                },)*)?]);
             }
         }
     )*};
@@ -326,6 +389,10 @@ pub(super) use apis;
 /// The id of a topic. All zeros mean none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Uuid(pub u128);
+
+impl Uuid {
+    pub const NONE: Self = Self(0);
+}
 
 impl Wire for Uuid {
     fn decode(reader: &mut WireReader) -> Result<Self, DecodeError> {

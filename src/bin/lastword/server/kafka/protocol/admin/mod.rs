@@ -1,5 +1,9 @@
 //! The requests that describe the server and manage topics.
 
+mod metadata;
+
+pub use metadata::*;
+
 use super::Code;
 use super::codec::{DecodeError, Wire, WireReader, WireWriter, apis, schema};
 use super::{Api, ApiRequest};
@@ -8,7 +12,6 @@ use super::{Api, ApiRequest};
 pub const NO_OPERATIONS: i32 = i32::MIN;
 
 apis! {
-    Metadata = 3, 0..=9, 9: MetadataRequest => MetadataResponse;
     ApiVersions = 18, 0..=3, 3: ApiVersionsRequest => ApiVersionsResponse;
     CreateTopics = 19, 0..=4, 5: CreateTopicsRequest => CreateTopicsResponse;
     DeleteTopics = 20, 0..=5, 4: DeleteTopicsRequest => DeleteTopicsResponse;
@@ -42,46 +45,6 @@ schema! {
         api_key: i16,
         min_version: i16,
         max_version: i16,
-    }
-
-    struct MetadataRequest {
-        topics: Option<Vec<TopicName>>,
-        allow_auto_topic_creation: bool [4..] = true,
-        include_cluster_authorized_operations: bool [8..],
-        include_topic_authorized_operations: bool [8..],
-    }
-    struct TopicName {
-        name: String,
-    }
-    struct MetadataResponse {
-        throttle_time_ms: i32 [3..],
-        brokers: Vec<BrokerMetadata>,
-        cluster_id: Option<String> [2..],
-        controller_id: i32 [1..] = -1,
-        topics: Vec<TopicMetadata>,
-        cluster_authorized_operations: i32 [8..] = NO_OPERATIONS,
-    }
-    struct BrokerMetadata {
-        node_id: i32,
-        host: String,
-        port: i32,
-        rack: Option<String> [1..],
-    }
-    struct TopicMetadata {
-        error_code: Code,
-        name: String,
-        is_internal: bool [1..],
-        partitions: Vec<PartitionMetadata>,
-        topic_authorized_operations: i32 [8..] = NO_OPERATIONS,
-    }
-    struct PartitionMetadata {
-        error_code: Code,
-        partition_index: i32,
-        leader_id: i32 = -1,
-        leader_epoch: i32 [7..] = -1,
-        replica_nodes: Vec<i32>,
-        isr_nodes: Vec<i32>,
-        offline_replicas: Vec<i32> [5..],
     }
 
     struct CreateTopicsRequest {
