@@ -113,8 +113,8 @@ pub use admin::{
     SegmentFile, StagedBackup, VerifyReport,
 };
 pub use api::{
-    Destination, Group, GroupHold, History, Install, Queue, Replica, Scan, Snapshot, SortedScan,
-    Store, Topic, Transaction, TransactionalProducer,
+    Destination, Group, GroupHold, History, HostTable, Install, Queue, Replica, Scan, Snapshot,
+    SortedScan, Store, Topic, Transaction, TransactionalProducer,
 };
 pub use compaction::{CompactionProgress, CompactionReport};
 pub use config::{

@@ -3,6 +3,7 @@
 
 mod group;
 mod history;
+mod host_table;
 mod producer;
 mod queue;
 mod replica;
@@ -14,6 +15,7 @@ mod transaction;
 
 pub use group::{Group, GroupHold};
 pub use history::History;
+pub use host_table::HostTable;
 pub use producer::TransactionalProducer;
 pub use queue::Queue;
 pub use replica::{Install, Replica};

@@ -73,7 +73,7 @@ impl Store {
         }
     }
 
-    fn handle(&self, inner: Arc<TopicInner>) -> Topic {
+    pub(super) fn handle(&self, inner: Arc<TopicInner>) -> Topic {
         Topic { inner, guard: self.0.clone() }
     }
 
@@ -118,6 +118,12 @@ impl Store {
     /// The names of all topics, sorted. One whose manifest is damaged is listed too.
     pub fn topic_names(&self) -> Result<Vec<String>> {
         self.inner().catalog.names()
+    }
+
+    /// A table that the host keeps for itself. It is made by its first write. Its name is as a
+    /// topic's, with at most 244 characters.
+    pub fn host_table(&self, name: &str) -> Result<super::HostTable> {
+        super::HostTable::new(self.clone(), name)
     }
 
     /// Begins to collect a transaction.

@@ -48,7 +48,7 @@ impl From<Error> for ApiError {
                 Code::INCONSISTENT_GROUP_PROTOCOL
             }
             Error::Transaction(error) => transaction_code(error),
-            Error::Denied(denial) => match denial.resource {
+            Error::Denied(denial) => match denial.resource() {
                 ResourceType::Topic => Code::TOPIC_AUTHORIZATION_FAILED,
                 ResourceType::Group => Code::GROUP_AUTHORIZATION_FAILED,
                 ResourceType::Cluster => Code::CLUSTER_AUTHORIZATION_FAILED,

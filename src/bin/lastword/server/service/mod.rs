@@ -38,7 +38,10 @@ use std::sync::Arc;
 
 use lastword::{Store, StoreConfig};
 
-pub use access::{Denial, Guard, Resource};
+pub use access::{Acls, Challenge, CredentialChange, Denial, Guard, Logins, Resource, Users};
+pub use access::{
+    MAX_PASSWORD_BYTES, Verifier, check_acl, check_password, check_user_name, random_bytes,
+};
 pub use admin::{Admin, check_store_changes, verify};
 pub use consumer::{ConsumerHandle, Step};
 pub use error::{Error, Result};
@@ -62,6 +65,8 @@ pub struct Service {
     pub groups: Groups,
     pub transactions: Transactions,
     pub admin: Admin,
+    pub users: Users,
+    pub acls: Acls,
 }
 
 impl Service {
@@ -83,6 +88,8 @@ impl Service {
             groups,
             transactions: Transactions(guard.clone()),
             admin: Admin(guard.clone()),
+            users: Users(guard.clone()),
+            acls: Acls(guard.clone()),
             guard,
         }
     }

@@ -1,86 +1,136 @@
 //! The store as one caller may use it.
 //!
 //! The rest of the service reaches the store only by naming an operation and a resource here, and
-//! [`Guard::allows`] decides for all of them.
+//! [`Policy::allows`] decides for all of them.
 
-use std::fmt::{self, Display};
+use std::fmt::{self, Debug, Display};
+use std::sync::Arc;
 
 use lastword::{ErrorKind, Group, GroupInfo, Store, StoreConfig, Topic, TopicId};
+use parking_lot::Mutex;
 
-use crate::model::{CLUSTER_NAME, Operation, ResourceType};
+use super::control::AccessControl;
+use super::policy::{Caller, Policy, Resource, Standing};
+use crate::model::{Operation, ResourceType};
 use crate::server::log::warn;
 use crate::server::service::{Error, MAX_TOPIC_NAME, Result};
 
 /// A request may be denied once for each of many queues, so a denial quotes only so much of a name.
 const MAX_QUOTED_CHARACTERS: usize = 100;
 
-#[derive(Clone, Copy, Debug)]
-pub enum Resource<'a> {
-    Topic(&'a str),
-    Group(&'a str),
-    TransactionalId(&'a str),
-    Cluster,
+/// Why a caller may not do something. It is the same whether or not the resource exists.
+#[derive(Debug, thiserror::Error)]
+pub enum Denial {
+    /// It quotes only a name that the caller has given.
+    #[error("that needs the permission {0} on {1} {2:?}")]
+    Named(Operation, ResourceType, String),
+    #[error("that needs the permission {0} on the {1}")]
+    Unnamed(Operation, ResourceType),
+    #[error("only an admin may do that")]
+    NoAdmin,
+    #[error("the login has ended: the users or their passwords have changed")]
+    LoggedOut,
 }
 
-impl<'a> Resource<'a> {
-    pub fn parts(self) -> (ResourceType, &'a str) {
+impl Denial {
+    fn of(operation: Operation, resource: Resource<'_>) -> Self {
+        match resource.parts() {
+            (kind @ ResourceType::Cluster, _) => Self::Unnamed(operation, kind),
+            (kind, name) => {
+                Self::Named(operation, kind, name.chars().take(MAX_QUOTED_CHARACTERS).collect())
+            }
+        }
+    }
+
+    pub fn resource(&self) -> ResourceType {
         match self {
-            Self::Topic(name) => (ResourceType::Topic, name),
-            Self::Group(name) => (ResourceType::Group, name),
-            Self::TransactionalId(name) => (ResourceType::TransactionalId, name),
-            Self::Cluster => (ResourceType::Cluster, CLUSTER_NAME),
+            Self::Named(_, kind, _) | Self::Unnamed(_, kind) => *kind,
+            Self::NoAdmin | Self::LoggedOut => ResourceType::Cluster,
         }
     }
 }
 
-/// A missing permission. It is the same whether or not the resource exists.
-#[derive(Debug)]
-pub struct Denial {
-    pub resource: ResourceType,
-    operation: Operation,
-    /// Only a name that the caller has given.
-    name: Option<String>,
-}
+#[derive(Clone)]
+pub struct Guard(Arc<GuardInner>);
 
-impl Display for Denial {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { resource, operation, name } = self;
-        match name {
-            Some(name) => write!(f, "that needs the permission {operation} on {resource} {name:?}"),
-            None => write!(f, "that needs the permission {operation} on the {resource}"),
-        }
-    }
-}
-
-#[derive(Clone, Debug)]
-pub struct Guard {
-    store: Store,
+struct GuardInner {
+    control: Arc<AccessControl>,
+    caller: Caller,
+    /// What was checked, if that is recorded.
+    checked: Option<Mutex<Vec<(Operation, ResourceType, String)>>>,
 }
 
 impl Guard {
+    pub(super) fn new(control: Arc<AccessControl>, caller: Caller) -> Self {
+        Self(Arc::new(GuardInner { control, caller, checked: None }))
+    }
+
     pub(in crate::server::service) fn for_operator(store: Store) -> Self {
-        Self { store }
+        Self::new(Arc::new(AccessControl::new(store)), Caller::Operator)
+    }
+
+    /// A guard for one long response, which remembers what it has checked for [`Self::revoked`].
+    pub fn recording(&self) -> Self {
+        let (control, caller) = (Arc::clone(&self.0.control), self.0.caller.clone());
+        Self(Arc::new(GuardInner { control, caller, checked: Some(Mutex::default()) }))
+    }
+
+    /// Resolves when the caller's login ends, or it loses a permission that was recorded.
+    pub fn revoked(&self) -> impl Future<Output = Error> + use<> {
+        let (inner, mut policy) = (Arc::clone(&self.0), self.0.control.policy.subscribe());
+        async move {
+            loop {
+                if let Some(denial) = inner.lost(&policy.borrow_and_update()) {
+                    return Error::Denied(denial);
+                }
+                // The sender lives as long as the guard.
+                _ = policy.changed().await;
+            }
+        }
+    }
+
+    /// `None` for the operator, and for a client of a server that has no users.
+    pub fn user(&self) -> Option<&str> {
+        if let Caller::User { name, .. } = &self.0.caller { Some(name) } else { None }
+    }
+
+    pub fn is_logged_in(&self) -> bool {
+        self.0.control.policy.borrow().standing(&self.0.caller) != Standing::LoggedOut
     }
 
     /// Whether the caller has a permission now. It does not block.
-    pub fn allows(&self, _: Operation, _: Resource<'_>) -> bool {
-        true
+    pub fn allows(&self, operation: Operation, resource: Resource<'_>) -> bool {
+        self.0.control.policy.borrow().allows(&self.0.caller, operation, resource)
     }
 
     /// The same as an error, which is logged.
     pub fn check(&self, operation: Operation, resource: Resource<'_>) -> Result {
-        if self.allows(operation, resource) {
-            return Ok(());
+        // It is recorded first, so that no change can come between the check and the record.
+        if let Some(checked) = &self.0.checked {
+            let (kind, name) = resource.parts();
+            checked.lock().push((operation, kind, name.into()));
         }
-        let (resource, name) = resource.parts();
-        let name = (resource != ResourceType::Cluster)
-            .then(|| name.chars().take(MAX_QUOTED_CHARACTERS).collect());
-        Err(self.deny(Denial { resource, operation, name }))
+        let is_allowed = self.allows(operation, resource);
+        is_allowed.then_some(()).ok_or_else(|| self.deny(Denial::of(operation, resource)))
+    }
+
+    pub(super) fn check_admin_under(&self, policy: &Policy) -> Result {
+        let is_admin = policy.standing(&self.0.caller) == Standing::Admin;
+        is_admin.then_some(()).ok_or_else(|| self.deny(Denial::NoAdmin))
     }
 
     fn deny(&self, denial: Denial) -> Error {
-        warn(format_args!("denied a request: {denial}"));
+        warn(format_args!("denied a request of {self}: {denial}"));
         Error::Denied(denial)
+    }
+
+    /// The users and the access control list, which count as part of the cluster.
+    pub(super) fn control(&self, operation: Operation) -> Result<&AccessControl> {
+        self.check(operation, Resource::Cluster).map(|()| &*self.0.control)
+    }
+
+    pub(super) fn control_for_admin(&self) -> Result<&Arc<AccessControl>> {
+        self.check_admin_under(&self.0.control.policy.borrow()).map(|()| &self.0.control)
     }
 
     /// Whether the caller may know that a resource exists.
@@ -96,7 +146,8 @@ impl Guard {
 
     /// For an idempotent producer's id, which is not bound to any topic.
     pub fn check_may_produce(&self) -> Result {
-        self.check(Operation::IdempotentWrite, Resource::Cluster)
+        let may_write = self.0.control.policy.borrow().allows_some_write(&self.0.caller);
+        if may_write { Ok(()) } else { self.check(Operation::IdempotentWrite, Resource::Cluster) }
     }
 
     /// The whole store, for one operation on one resource.
@@ -105,12 +156,12 @@ impl Guard {
         operation: Operation,
         resource: Resource<'_>,
     ) -> Result<&Store> {
-        self.check(operation, resource).map(|()| &self.store)
+        self.check(operation, resource).map(|()| &self.0.control.store)
     }
 
     /// The store, for work on all that it holds.
     pub(in crate::server::service) fn store_for_admin(&self) -> Result<&Store> {
-        Ok(&self.store)
+        self.control_for_admin().map(|control| &control.store)
     }
 
     pub(in crate::server::service) fn topic(
@@ -128,10 +179,9 @@ impl Guard {
 
     /// `None` if no topic has this id.
     pub(in crate::server::service) fn topic_name(&self, id: TopicId) -> Result<Option<String>> {
-        let (operation, resource) = (Operation::Describe, ResourceType::Topic);
-        match self.store.topic_with_id(id) {
+        match self.0.control.store.topic_with_id(id) {
             Ok(topic) if self.sees(Resource::Topic(topic.name())) => Ok(Some(topic.name().into())),
-            Ok(_) => Err(self.deny(Denial { resource, operation, name: None })),
+            Ok(_) => Err(self.deny(Denial::Unnamed(Operation::Describe, ResourceType::Topic))),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             Err(error) => Err(error.into()),
         }
@@ -147,14 +197,14 @@ impl Guard {
 
     /// The topics that the caller sees.
     pub(in crate::server::service) fn topic_names(&self) -> Result<Vec<String>> {
-        let mut names = self.store.topic_names()?;
+        let mut names = self.0.control.store.topic_names()?;
         names.retain(|name| self.sees(Resource::Topic(name)));
         Ok(names)
     }
 
     /// The groups that the caller sees, each with the topics that it sees.
     pub(in crate::server::service) fn groups(&self) -> Result<Vec<GroupInfo>> {
-        let mut groups = self.store.groups().map_err(Error::Group)?;
+        let mut groups = self.0.control.store.groups().map_err(Error::Group)?;
         groups.retain(|group| self.sees(Resource::Group(&group.name)));
         for group in &mut groups {
             group.topics.retain(|topic| self.sees(Resource::Topic(topic)));
@@ -166,22 +216,47 @@ impl Guard {
     pub(in crate::server::service) fn producers(
         &self,
     ) -> Result<Vec<lastword::ProducerDescription>> {
-        let mut all = self.store.describe_producers().map_err(Error::Transaction)?;
+        let mut all = self.0.control.store.describe_producers().map_err(Error::Transaction)?;
         all.retain(|it| self.sees(Resource::TransactionalId(&it.name)));
         Ok(all)
     }
 
     /// A transaction can use only the queues that it is given.
     pub(in crate::server::service) fn transaction(&self) -> lastword::Transaction {
-        self.store.transaction()
+        self.0.control.store.transaction()
     }
 
     /// For the server's own use. A caller is shown them only with a permission.
     pub(in crate::server::service) fn config(&self) -> StoreConfig {
-        self.store.config()
+        self.0.control.store.config()
     }
 
     pub(in crate::server::service) fn now(&self) -> i64 {
-        self.store.now()
+        self.0.control.store.now()
+    }
+}
+
+impl GuardInner {
+    fn lost(&self, policy: &Policy) -> Option<Denial> {
+        if policy.standing(&self.caller) == Standing::LoggedOut {
+            return Some(Denial::LoggedOut);
+        }
+        let checked = self.checked.as_ref()?.lock();
+        let mut all = checked.iter().map(|(it, kind, name)| (*it, Resource::new(*kind, name)));
+        let lost = all.find(|(it, resource)| !policy.allows(&self.caller, *it, *resource));
+        lost.map(|(operation, resource)| Denial::of(operation, resource))
+    }
+}
+
+/// Names the caller, for the log.
+impl Display for Guard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Display::fmt(&self.0.caller, f)
+    }
+}
+
+impl Debug for Guard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Display::fmt(self, f)
     }
 }

@@ -1,9 +1,28 @@
 //! Who may do what.
 //!
 //! ```text
-//! guard     the store as one caller may use it; every permission is checked here
+//! users     adding, listing and removing users, and changing their passwords
+//! acls      adding, listing and removing the entries of the access control list
+//! logins    from a name and a proof of its password to a guard
+//! guard     the store as one caller may use it; every permission is checked through it
+//! control   the policy in force, and the host table that stores it
+//! policy    the users and the entries, and the one function that decides by them
+//! index     the entries, by user and by resource
+//! verifier  what is stored in place of a password
 //! ```
 
+mod acls;
+mod control;
 mod guard;
+mod index;
+mod logins;
+mod policy;
+mod users;
+mod verifier;
 
-pub use guard::{Denial, Guard, Resource};
+pub use acls::{Acls, check_acl};
+pub use guard::{Denial, Guard};
+pub use logins::{Challenge, Logins};
+pub use policy::Resource;
+pub use users::{CredentialChange, MAX_PASSWORD_BYTES, Users, check_password, check_user_name};
+pub use verifier::{Verifier, random_bytes};
