@@ -11,7 +11,7 @@ use crate::format::transaction::{ProducerEpoch, TransactionOutcome};
 use crate::group::GroupOffset;
 use crate::log::Pending;
 use crate::message::NewMessage;
-use crate::transaction::{LockedProducer, ProducerDescription};
+use crate::transaction::{Addition, LockedProducer, ProducerDescription};
 
 /// Kafka's limit on a string.
 const MAX_NAME_BYTES: usize = i16::MAX as usize;
@@ -102,18 +102,47 @@ impl TransactionalProducer {
     /// Lets its transaction write to these queues, and begins one if none is open. It returns once
     /// that is on disk.
     pub fn add_queues<'a>(&self, queues: impl IntoIterator<Item = &'a Queue>) -> Result<()> {
+        self.include_queues(Addition::Explicit, queues)
+    }
+
+    /// [`add_queues`](Self::add_queues) on behalf of a write whose producer has not asked for it.
+    /// Once a transaction has ended in this epoch, the write may be a delayed one of that. So
+    /// adding a queue then fails with [`NoTransaction`](crate::ErrorKind::NoTransaction). It never
+    /// does for a producer that ends each transaction with [`end_epoch`](Self::end_epoch).
+    pub fn add_queues_implicitly<'a>(
+        &self,
+        queues: impl IntoIterator<Item = &'a Queue>,
+    ) -> Result<()> {
+        self.include_queues(Addition::Implicit, queues)
+    }
+
+    fn include_queues<'a>(
+        &self,
+        addition: Addition,
+        queues: impl IntoIterator<Item = &'a Queue>,
+    ) -> Result<()> {
         let check = |queue: &'a Queue| {
             self.store.check_own(&queue.topic.store(), &queue.log().dir.owner)?;
             Ok((queue.topic.name(), &**queue.log()))
         };
         let logs = queues.into_iter().map(check).collect::<Result<Vec<_>>>()?;
-        self.with(|producer| producer.add_queues(self.epoch, &logs))
+        self.with(|producer| producer.add_queues(self.epoch, addition, &logs))
     }
 
     /// Lets its transaction commit offsets for a group, and begins one if none is open.
     pub fn add_group(&self, group: &Group) -> Result<()> {
+        self.include_group(Addition::Explicit, group)
+    }
+
+    /// [`add_group`](Self::add_group) under the rule of
+    /// [`add_queues_implicitly`](Self::add_queues_implicitly).
+    pub fn add_group_implicitly(&self, group: &Group) -> Result<()> {
+        self.include_group(Addition::Implicit, group)
+    }
+
+    fn include_group(&self, addition: Addition, group: &Group) -> Result<()> {
         self.store.check_own(&group.store, format_args!("group {:?}", group.name()))?;
-        self.with(|producer| producer.add_group(self.epoch, group.name()))
+        self.with(|producer| producer.add_group(self.epoch, addition, group.name()))
     }
 
     /// [`Queue::submit`] as a part of its transaction, with this
@@ -151,6 +180,18 @@ impl TransactionalProducer {
     /// Aborts its transaction, durably. Repeating the call does nothing.
     pub fn abort(&self) -> Result<()> {
         self.with(|producer| producer.end(self.epoch, TransactionOutcome::Aborted))
+    }
+
+    /// [`commit`](Self::commit) or [`abort`](Self::abort), which also starts the next epoch in the
+    /// same write and returns its handle. So no delayed call of this epoch can touch the next
+    /// transaction. The next epoch has a new id once the old one's epochs are used up.
+    ///
+    /// Repeating the call gives the same epoch until another transaction begins, also after a
+    /// restart. An abort needs no open transaction, and also succeeds after a timeout.
+    #[doc(alias = "KIP-890")]
+    pub fn end_epoch(&self, outcome: TransactionOutcome) -> Result<Self> {
+        let next = self.with(|producer| producer.end_epoch(self.epoch, outcome))?;
+        Ok(Self { epoch: next, ..self.clone() })
     }
 }
 

@@ -36,7 +36,8 @@ pub(crate) struct RecordedQueue {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct ProducerRecord {
     pub producer: ProducerEpoch,
-    /// The epoch that may still ask for this one: it has asked before, or was timed out.
+    /// The epoch that may still ask for this one: it has asked before, or has ended with its
+    /// transaction, at its request or by a timeout. An end that keeps the epoch clears it.
     pub previous: Option<ProducerEpoch>,
     pub timeout_ms: u64,
     /// The append time of its last change.
@@ -44,7 +45,7 @@ pub(crate) struct ProducerRecord {
     /// The number of its open transaction, or else of its last.
     pub number: u64,
     pub open: Option<OpenRecord>,
-    /// How its last transaction in this epoch has ended.
+    /// How its last transaction has ended: that of the `previous` epoch, if there is one.
     pub last_outcome: Option<TransactionOutcome>,
 }
 
@@ -80,6 +81,11 @@ pub(crate) enum StateEdit {
 }
 
 impl ProducerRecord {
+    /// Whether its current epoch has outlived a transaction.
+    pub(crate) fn has_ended_in_epoch(&self) -> bool {
+        self.last_outcome.is_some() && self.previous.is_none()
+    }
+
     /// Its open transaction, or else its last.
     pub(crate) fn transaction(&self) -> TransactionId {
         TransactionId { source: self.producer.id, number: self.number }

@@ -25,7 +25,7 @@ use std::time::Duration;
 pub(crate) use commit::Commit;
 use ids::IdSource;
 use participant::QueueFinder;
-pub(crate) use producer::LockedProducer;
+pub(crate) use producer::{Addition, LockedProducer};
 use producers::Producers;
 pub use producers::{ProducerDescription, TransactionState};
 use settlement::Settlement;

@@ -35,6 +35,15 @@ const MAX_OPEN_RECORD_BYTES: usize = 1 << 20;
 /// How much of a producer's name an error quotes.
 const QUOTED_CHARACTERS: usize = 255;
 
+/// How a queue or a group comes into a transaction.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Addition {
+    /// The producer has asked for it.
+    Explicit,
+    /// A write needs it, and the write may be a delayed one of an earlier transaction.
+    Implicit,
+}
+
 #[derive(Default)]
 pub(super) struct ProducerState {
     /// `None` until its first epoch is on disk.
@@ -100,11 +109,7 @@ impl LockedProducer<'_> {
             _ => {}
         }
         let new = ProducerRecord { timeout_ms: millis(timeout), ..self.next_epoch(&old, asking) };
-        match old.open {
-            Some(_) => self.end_open(&old, Aborted, new.clone()),
-            None => self.store(new.clone()),
-        }
-        .map(|()| new.producer)
+        self.begin_epoch(&old, Aborted, new)
     }
 
     fn new_id(&self) -> ProducerEpoch {
@@ -146,6 +151,7 @@ impl LockedProducer<'_> {
     fn change_open(
         &mut self,
         producer: ProducerEpoch,
+        addition: Addition,
         change: impl FnOnce(&mut OpenRecord),
     ) -> Result<()> {
         let (old, Coordinator { env, table, .. }) = (self.current(producer)?, self.coordinator);
@@ -159,6 +165,10 @@ impl LockedProducer<'_> {
         self.coordinator.schedule(Duration::from_millis(old.timeout_ms));
         if new == *old {
             return Ok(());
+        }
+        if addition == Addition::Implicit && old.has_ended_in_epoch() {
+            let text = "a transaction has ended in this epoch, so a write may be one of that";
+            return Err(self.error(ErrorKind::NoTransaction, text));
         }
         let size = self.edit(Some(new.clone())).encode().1.map_or(0, |value| value.len());
         if size > MAX_OPEN_RECORD_BYTES {
@@ -174,16 +184,24 @@ impl LockedProducer<'_> {
     pub(crate) fn add_queues(
         &mut self,
         producer: ProducerEpoch,
+        addition: Addition,
         logs: &[(&str, &Log)],
     ) -> Result<()> {
         let entry = |(topic, log): &(&str, &Log)| {
             ((topic.to_string(), log.number), QueueId { id: log.queue_id })
         };
-        self.change_open(producer, |open| open.queues.extend(logs.iter().map(entry)))
+        self.change_open(producer, addition, |open| open.queues.extend(logs.iter().map(entry)))
     }
 
-    pub(crate) fn add_group(&mut self, producer: ProducerEpoch, group: &str) -> Result<()> {
-        self.change_open(producer, |open| _ = open.groups.entry(group.into()).or_default())
+    pub(crate) fn add_group(
+        &mut self,
+        producer: ProducerEpoch,
+        addition: Addition,
+        group: &str,
+    ) -> Result<()> {
+        self.change_open(producer, addition, |open| {
+            _ = open.groups.entry(group.into()).or_default()
+        })
     }
 
     pub(crate) fn add_offsets(
@@ -211,7 +229,7 @@ impl LockedProducer<'_> {
             let (offset, metadata) = (it.to_signed(), it.metadata.clone());
             ((it.topic.clone(), it.queue), PendingOffset { topic: topic.id(), offset, metadata })
         };
-        self.change_open(producer, |open| {
+        self.change_open(producer, Addition::Explicit, |open| {
             open.groups.entry(group.into()).or_default().extend(commit.iter().map(entry))
         })
     }
@@ -253,17 +271,69 @@ impl LockedProducer<'_> {
         outcome: TransactionOutcome,
     ) -> Result<()> {
         let old = self.current(producer)?;
-        let text = match (&old.open, old.last_outcome) {
-            (Some(_), _) => {
-                let new = ProducerRecord { open: None, last_outcome: Some(outcome), ..*old };
-                return self.end_open(&old, outcome, new);
+        match old.open {
+            Some(_) => {
+                let last_outcome = Some(outcome);
+                let new = ProducerRecord { previous: None, open: None, last_outcome, ..*old };
+                self.end_open(&old, outcome, new)
             }
-            (None, Some(last)) if last == outcome => return Ok(()),
-            (None, Some(Committed)) => "its transaction has been committed",
-            (None, Some(Aborted)) => "its transaction has been aborted",
-            (None, None) => "it has no open transaction",
+            None if old.last_outcome == Some(outcome) => Ok(()),
+            None => Err(self.nothing_to_end(old.last_outcome)),
+        }
+    }
+
+    /// Ends its epoch together with any open transaction, and returns the next epoch. Asking again
+    /// gives the same answer until another transaction begins.
+    pub(crate) fn end_epoch(
+        &mut self,
+        producer: ProducerEpoch,
+        outcome: TransactionOutcome,
+    ) -> Result<ProducerEpoch> {
+        self.apply_due()?;
+        let record = self.state.record.as_ref();
+        if let Some(next) = record.filter(|it| it.previous == Some(producer) && it.open.is_none()) {
+            match next.last_outcome {
+                Some(last) if last == outcome => return Ok(next.producer),
+                Some(Committed) => return Err(self.nothing_to_end(Some(Committed))),
+                // A timeout may have aborted it, which fences.
+                _ => {}
+            }
+        }
+        let old = self.current(producer)?;
+        // An abort needs no open transaction: the write that would begin one may still be on its way.
+        if old.open.is_none() && outcome == Committed {
+            return Err(self.nothing_to_end(None));
+        }
+        self.begin_epoch(&old, outcome, self.after_end(&old, outcome))
+    }
+
+    fn nothing_to_end(&self, last: Option<TransactionOutcome>) -> Error {
+        let text = match last {
+            Some(Committed) => "its transaction has been committed",
+            Some(Aborted) => "its transaction has been aborted",
+            None => "it has no open transaction",
         };
-        Err(self.error(ErrorKind::NoTransaction, text))
+        self.error(ErrorKind::NoTransaction, text)
+    }
+
+    /// The record of the epoch that follows one which has ended with its transaction.
+    fn after_end(&self, old: &ProducerRecord, outcome: TransactionOutcome) -> ProducerRecord {
+        ProducerRecord { last_outcome: Some(outcome), ..self.next_epoch(old, Some(old.producer)) }
+    }
+
+    /// Stores the `new` epoch, in one write with the `outcome` of any open transaction.
+    fn begin_epoch(
+        &mut self,
+        old: &ProducerRecord,
+        outcome: TransactionOutcome,
+        new: ProducerRecord,
+    ) -> Result<ProducerEpoch> {
+        let producer = new.producer;
+        match old.open {
+            Some(_) => self.end_open(old, outcome, new),
+            None => self.store(new),
+        }
+        .map(|()| producer)
     }
 
     fn end_open(
@@ -416,11 +486,7 @@ impl LockedProducer<'_> {
             return Ok(());
         };
         tracing::warn!(producer = self.name, "aborted a transaction that was open for too long");
-        let new = ProducerRecord {
-            last_outcome: Some(Aborted),
-            ..self.next_epoch(&old, Some(old.producer))
-        };
-        self.end_open(&old, Aborted, new)
+        self.end_open(&old, Aborted, self.after_end(&old, Aborted))
     }
 
     /// Does what is due, and says how long until more is. With no transaction open, it is

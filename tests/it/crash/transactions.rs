@@ -144,6 +144,13 @@ fn a_producers_commit_survives_a_fault_at_every_step() {
 }
 
 #[test]
+fn an_end_and_the_epoch_that_it_starts_survive_a_fault_at_every_step_together() {
+    open_transaction().request(Request::EndEpoch(Committed)).strike_everywhere();
+    let script = Script::new(small()).request(Request::Start(TIMEOUT)).send(TOPIC, "a");
+    script.request(Request::EndEpoch(Aborted)).strike_everywhere();
+}
+
+#[test]
 fn an_abort_a_fence_and_a_timeout_survive_a_fault_at_every_step() {
     let script = Script::new(small()).write("a").request(Request::Start(TIMEOUT)).send(TOPIC, "Ab");
     script.clone().request(Request::End(Aborted)).strike_everywhere();

@@ -369,8 +369,10 @@ impl<'a> Generator<'a> {
             return Request::Start(timeout);
         };
         match self.dice.below(20) {
-            0..5 if producer.began.is_some() => Request::End(TransactionOutcome::Committed),
-            5..8 if producer.began.is_some() => Request::End(TransactionOutcome::Aborted),
+            0..3 if producer.began.is_some() => Request::End(TransactionOutcome::Committed),
+            3..5 if producer.began.is_some() => Request::EndEpoch(TransactionOutcome::Committed),
+            5..7 if producer.began.is_some() => Request::End(TransactionOutcome::Aborted),
+            7 if producer.began.is_some() => Request::EndEpoch(TransactionOutcome::Aborted),
             8 => Request::Start(timeout),
             9 if producer.fenced.is_some() => Request::CommitFenced,
             10 | 11 => {

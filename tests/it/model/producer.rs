@@ -88,6 +88,13 @@ impl World {
                     self.end_transaction(producer, outcome);
                 }
             }
+            Request::EndEpoch(outcome) => {
+                let next = handle().end_epoch(outcome)?.epoch();
+                assert_ne!(Some(next), epoch, "an epoch has outlived its end");
+                if !self.is_dead() {
+                    self.follow_end(producer, outcome, next);
+                }
+            }
             Request::CommitFenced => match store.producer(&name, fenced.unwrap()).commit() {
                 Err(error) if error.kind() == ErrorKind::Fenced => {}
                 refused => return Err(refused.expect_err("a fenced epoch has committed")),
@@ -157,6 +164,15 @@ impl World {
         *producer = Producer { epoch: Some(epoch), fenced: producer.epoch, ..Producer::default() };
     }
 
+    /// Goes on in the epoch that an end has begun.
+    fn follow_end(&mut self, producer: u8, outcome: TransactionOutcome, next: ProducerEpoch) {
+        let timeout = self.producer(producer).timeout;
+        self.end_transaction(producer, outcome);
+        self.fence(producer, next);
+        let producer = self.producer(producer);
+        (producer.is_started, producer.timeout) = (true, timeout);
+    }
+
     /// Takes in the timeouts, and the effect of a request that got no answer.
     pub(super) fn observe_producers(&mut self) {
         for producer in self.producers.keys().copied().collect::<Vec<_>>() {
@@ -171,6 +187,15 @@ impl World {
                     || self.setup.clock_faults == ClockFaults::Restarts
             });
             match (request, found.state) {
+                (Some(Request::EndEpoch(asked)), TransactionState::Ended(outcome))
+                    if outcome == asked =>
+                {
+                    let handle = self.store().producer(&found.name, epoch.unwrap());
+                    assert_ne!(handle.epoch(), found.producer, "an epoch has outlived its end");
+                    assert_eq!(handle.end_epoch(asked).unwrap().epoch(), found.producer);
+                    self.interrupted = None;
+                    self.follow_end(producer, outcome, found.producer);
+                }
                 (request, state) if Some(found.producer) != epoch => {
                     let is_explained = is_due || matches!(request, Some(Request::Start(_)));
                     assert!(is_explained && state != TransactionState::Open, "{found:?}");
@@ -194,7 +219,11 @@ impl World {
         let Some((producer, request)) = self.interrupted.take() else { return false };
         let is_wanted = match request {
             Request::Start(_) => true,
-            Request::End(_) if has_restarted && self.tick.is_multiple_of(2) => false,
+            Request::End(_) | Request::EndEpoch(_)
+                if has_restarted && self.tick.is_multiple_of(2) =>
+            {
+                false
+            }
             _ => self.producer(producer).is_started,
         };
         if is_wanted {

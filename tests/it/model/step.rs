@@ -55,6 +55,8 @@ pub enum Request {
     Send(Name, u32, Vec<Draft>),
     Offset(u64),
     End(TransactionOutcome),
+    /// An end that also starts the next epoch.
+    EndEpoch(TransactionOutcome),
     /// A commit from the epoch before the present one.
     CommitFenced,
 }

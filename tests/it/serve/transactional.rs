@@ -7,6 +7,8 @@ use super::*;
 pub const NAME: &str = "payments";
 /// Longer than any test runs.
 pub const TIMEOUT_MS: i32 = 600_000;
+/// The last version of EndTxn after which the producer has the same epoch.
+const KEEPS_EPOCH: i16 = 4;
 
 /// It numbers its own batches, in partitions 0 and 1.
 pub struct Producer {
@@ -117,12 +119,23 @@ impl Producer {
 
     #[must_use]
     pub fn commit(&mut self) -> Code {
-        self.client.call(self.end_request(true)).error_code
+        self.client.call_as(KEEPS_EPOCH, &self.end_request(true)).error_code
     }
 
     #[must_use]
     pub fn abort(&mut self) -> Code {
-        self.client.call(self.end_request(false)).error_code
+        self.client.call_as(KEEPS_EPOCH, &self.end_request(false)).error_code
+    }
+
+    /// Ends its transaction as a client of KIP-890 does, and goes on in the epoch that it is given.
+    #[must_use]
+    pub fn end_epoch(&mut self, committed: bool) -> Code {
+        let ended = self.client.call(self.end_request(committed));
+        if ended.error_code == Code::NONE {
+            (self.id, self.epoch) = (ended.producer_id, ended.producer_epoch);
+            self.sequences = [0; 2];
+        }
+        ended.error_code
     }
 }
 

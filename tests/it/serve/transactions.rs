@@ -44,6 +44,51 @@ fn an_end_may_be_repeated_but_not_reversed() {
 }
 
 #[test]
+fn an_end_that_bumps_the_epoch_is_answered_alike_when_repeated_also_after_a_kill() {
+    let dir = with_topic(manual());
+    let server = Server::start(&dir, &[]);
+    let mut producer = Producer::start(&server);
+    producer.write(0, &["a"]);
+    let (commit, abort) = (producer.end_request(true), producer.end_request(false));
+    let first = producer.client.call(commit.clone());
+    let answer = (first.error_code, first.producer_id, first.producer_epoch);
+    assert_eq!(answer, (Code::NONE, producer.id, 1));
+    assert_eq!(producer.client.call(commit.clone()), first);
+    drop(server);
+
+    let server = Server::start(&dir, &[]);
+    let client = &mut server.connect();
+    assert_eq!(client.call(commit), first);
+    let reversed = EndTxnResponse { error_code: Code::INVALID_TXN_STATE, ..Default::default() };
+    assert_eq!(client.call(abort), reversed);
+    assert_eq!(read_committed(&server, 0), (vec![0], Some(2)));
+    assert_eq!(describe(&server, NAME).transaction_state, "CompleteCommit");
+}
+
+#[test]
+fn no_delayed_request_touches_the_transaction_after_an_end_that_bumps_the_epoch() {
+    let dir = with_topic(manual());
+    let server = Server::start(&dir, &[]);
+    let (mut producer, client) = (Producer::start(&server), &mut server.connect());
+    producer.write(0, &["a"]);
+    let write = producer.produce_request(0, batch(&["late"]));
+    let ends = [true, false].map(|committed| producer.end_request(committed));
+    assert_eq!(producer.end_epoch(false), Code::NONE);
+
+    producer.write(0, &["b"]);
+    assert_eq!(only(client.call(write).topics).error_code, Code::INVALID_PRODUCER_EPOCH);
+    assert_eq!(ends.map(|end| client.call(end).error_code), [Code::PRODUCER_FENCED; 2]);
+    producer.write(0, &["c"]);
+    assert_eq!(producer.end_epoch(true), Code::NONE);
+    assert_eq!(read_committed(&server, 0), (vec![2, 3], Some(5)));
+    assert_eq!(
+        [true, false].map(|it| producer.end_epoch(it)),
+        [Code::INVALID_TXN_STATE, Code::NONE]
+    );
+    assert_eq!(producer.epoch, 3);
+}
+
+#[test]
 fn a_retry_writes_nothing_and_sequences_go_on_across_transactions() {
     let dir = with_topic(manual());
     let server = Server::start(&dir, &[]);

@@ -5,6 +5,7 @@ mod commits;
 mod compaction;
 mod consumers;
 mod copies;
+mod epochs;
 mod producers;
 mod readers;
 

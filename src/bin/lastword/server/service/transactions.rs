@@ -84,6 +84,19 @@ impl ProducerHandle {
         self.explain(self.producer.add_group(&self.guard.group(Read, group)?))
     }
 
+    /// [`Self::add_queues`] for a write that has not announced them. It is refused in an epoch that
+    /// has outlived a transaction, to which the write may belong.
+    pub fn add_queues_implicitly(&self, queues: &[QueueHandle]) -> Result {
+        queues.iter().try_for_each(|queue| queue.check(Write))?;
+        let added = self.producer.add_queues_implicitly(queues.iter().map(|it| &it.queue));
+        self.explain_implicit(added)
+    }
+
+    /// The same for [`Self::add_group`].
+    pub fn add_group_implicitly(&self, group: &str) -> Result {
+        self.explain_implicit(self.producer.add_group_implicitly(&self.guard.group(Read, group)?))
+    }
+
     /// Stores offsets that become the group's when its transaction commits.
     pub fn add_offsets(&self, group: &str, offsets: &[GroupOffset]) -> Result {
         let group = self.guard.group(Read, group)?;
@@ -99,9 +112,21 @@ impl ProducerHandle {
         })
     }
 
+    /// [`Self::end`], which also starts the next epoch and returns it.
+    pub fn end_epoch(&self, outcome: TransactionOutcome) -> Result<ProducerEpoch> {
+        self.explain(self.producer.end_epoch(outcome)).map(|next| next.epoch())
+    }
+
+    fn explain_implicit(&self, added: lastword::Result<()>) -> Result {
+        match added {
+            Err(error) if error.kind() == ErrorKind::NoTransaction => Err(Error::NotInTransaction),
+            added => self.explain(added),
+        }
+    }
+
     /// A group can be missing too, and a replica fenced. So those errors are the producer's own
     /// only if it is no longer the current one.
-    fn explain(&self, result: lastword::Result<()>) -> Result {
+    fn explain<T>(&self, result: lastword::Result<T>) -> Result<T> {
         let is_current = || match self.store.describe_producer(self.producer.name()) {
             Ok(found) => found.is_some_and(|it| it.producer == self.producer.epoch()),
             Err(_) => true,

@@ -15,6 +15,8 @@ use crate::server::service::{self, ProducerHandle};
 const FIRST_INIT_WITH_FENCED: i16 = 4;
 /// The same for AddPartitionsToTxn, AddOffsetsToTxn and EndTxn.
 const FIRST_WITH_FENCED: i16 = 2;
+/// The first version of EndTxn that also ends the producer's epoch (KIP-890).
+const FIRST_TO_END_EPOCH: i16 = 5;
 
 pub fn init_producer_id(
     broker: &Broker,
@@ -54,22 +56,17 @@ pub fn add_partitions(
 ) -> AddPartitionsToTxnResponse {
     let AddPartitionsToTxnRequest { transactional_id: name, producer_id, producer_epoch, topics } =
         request;
+    // The transactional id is checked before anything tells whether a topic exists.
+    let producer = logged(&name, producer(broker, &name, producer_id, producer_epoch));
     let mut queues = Vec::new();
     let found = map_partitions(topics, |topic, index| {
-        (
-            index,
-            broker
-                .queue(Operation::Write, topic, index)
-                .map(|it| queues.push(it))
-                .map_err(|error| error.code),
-        )
+        let find = |_| broker.queue(Operation::Write, topic, index).map_err(|error| error.code);
+        (index, producer.as_ref().map_err(|code| *code).and_then(find).map(|it| queues.push(it)))
     });
     let has_all = found.iter().flat_map(|topic| &topic.partitions).all(|(_, it)| it.is_ok());
-    let added = if has_all {
-        let producer = producer(broker, &name, producer_id, producer_epoch);
-        logged(&name, producer.and_then(|it| it.add_queues(&queues)))
-    } else {
-        Err(Code::OPERATION_NOT_ATTEMPTED)
+    let added = match producer {
+        Ok(producer) if has_all => logged(&name, producer.add_queues(&queues)),
+        _ => Err(Code::OPERATION_NOT_ATTEMPTED),
     };
     let topics = map_partitions(found, |_, (partition_index, found)| AddedPartition {
         partition_index,
@@ -95,9 +92,21 @@ pub fn end(broker: &Broker, request: EndTxnRequest, version: i16) -> EndTxnRespo
     let producer = producer(broker, name, request.producer_id, request.producer_epoch);
     let outcome =
         if request.committed { TransactionOutcome::Committed } else { TransactionOutcome::Aborted };
-    let code = Code::of(logged(name, producer.and_then(|it| it.end(outcome))));
-    let error_code = code.fenced_since(version, FIRST_WITH_FENCED);
-    EndTxnResponse { error_code, ..Default::default() }
+    let end = |it: ProducerHandle| match version {
+        FIRST_TO_END_EPOCH.. => it.end_epoch(outcome).map(Some),
+        _ => it.end(outcome).map(|()| None),
+    };
+    match logged(name, producer.and_then(end)) {
+        Ok(Some(ProducerEpoch { id, epoch })) => EndTxnResponse {
+            producer_id: id as i64,
+            producer_epoch: epoch as i16,
+            ..Default::default()
+        },
+        ended => EndTxnResponse {
+            error_code: Code::of(ended).fenced_since(version, FIRST_WITH_FENCED),
+            ..Default::default()
+        },
+    }
 }
 
 pub fn producer(

@@ -5,10 +5,11 @@ use super::{Api, ApiRequest};
 use super::{ByTopic, Code};
 
 apis! {
-    InitProducerId = 22, 0..=4, 2: InitProducerIdRequest => InitProducerIdResponse;
+    InitProducerId = 22, 0..=5, 2: InitProducerIdRequest => InitProducerIdResponse;
+    // Only brokers send the later versions, to each other.
     AddPartitionsToTxn = 24, 0..=3, 3: AddPartitionsToTxnRequest => AddPartitionsToTxnResponse;
-    AddOffsetsToTxn = 25, 0..=3, 3: AddOffsetsToTxnRequest => AddOffsetsToTxnResponse;
-    EndTxn = 26, 0..=3, 3: EndTxnRequest => EndTxnResponse;
+    AddOffsetsToTxn = 25, 0..=4, 3: AddOffsetsToTxnRequest => AddOffsetsToTxnResponse;
+    EndTxn = 26, 0..=5, 3: EndTxnRequest => EndTxnResponse;
     DescribeProducers = 61, 0..=0, 0: DescribeProducersRequest => DescribeProducersResponse;
     DescribeTransactions = 65, 0..=0, 0:
         DescribeTransactionsRequest => DescribeTransactionsResponse;
@@ -64,6 +65,8 @@ schema! {
     struct EndTxnResponse {
         throttle_time_ms: i32,
         error_code: Code,
+        producer_id: i64 [5..] = -1,
+        producer_epoch: i16 [5..] = -1,
     }
 
     struct ListTransactionsRequest {

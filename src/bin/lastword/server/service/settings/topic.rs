@@ -234,7 +234,8 @@ fn is_property(name: &str) -> bool {
 /// The engine's substitute for a Kafka value that it lacks. Clients cannot see the difference.
 fn substitute(name: &str, value: &str) -> Option<&'static str> {
     match (name, value, value.parse::<i64>()) {
-        // Batches are unpacked when they arrive, and are fetched uncompressed.
+        // Batches are unpacked when they arrive, and a fetch compresses them with the codec
+        // that was set.
         ("compression.type", "producer", _) => Some("none"),
         ("compression.type", "snappy", _) => Some("lz4"),
         ("compression.type", "gzip", _) => Some("zstd"),
