@@ -1,15 +1,16 @@
 //! The options that every command shares, and the ways to reach the store that they name.
 
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use lastword::{CompactionStart, ErrorKind, OpenMode, OpenOptions, Store};
 
-use super::backend::Backend;
+use super::{backend::Backend, password};
 use crate::client::{Client, Endpoint, ServerUrl};
 use crate::output;
 use crate::process::failure::{Failure, Result};
 use crate::process::{descriptors, socket};
-use crate::server::service::{STALE_RETRIES, Service};
+use crate::server::service::{STALE_RETRIES, Service, check_user_name};
 
 /// The descriptors that a reader keeps for everything but the store's file cache.
 const SPARE_DESCRIPTORS: usize = 32;
@@ -25,6 +26,18 @@ pub struct Context {
     #[arg(long, global = true, value_name = "URL")]
     pub server: Option<ServerUrl>,
 
+    /// The user for --server. Its password is taken from LASTWORD_PASSWORD, or else asked for
+    #[arg(long, global = true, env = "LASTWORD_USER", value_name = "NAME")]
+    user: Option<String>,
+
+    /// The certificates to trust for an https:// server, in PEM form [default: the system's]
+    #[arg(long, global = true, env = "LASTWORD_TLS_CA", value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+
+    /// It is kept, so that a command asks for its password once.
+    #[arg(skip)]
+    endpoint: OnceLock<Endpoint>,
+
     /// Do not compact in the background during `produce` and `serve`
     #[arg(long, global = true)]
     pub no_compactor: bool,
@@ -33,7 +46,29 @@ pub struct Context {
 impl Context {
     /// The server that `--server` names.
     pub fn remote(&self) -> Result<Option<Client>> {
-        Ok(self.server.clone().map(|url| Client::connect(Endpoint::Url(url))).transpose()?)
+        let Some(url) = &self.server else { return Ok(None) };
+        let endpoint = self.endpoint.get().cloned().map_or_else(|| self.endpoint_of(url), Ok)?;
+        Ok(Some(Client::connect(self.endpoint.get_or_init(|| endpoint).clone())?))
+    }
+
+    fn endpoint_of(&self, url: &ServerUrl) -> Result<Endpoint> {
+        let login = |user| {
+            check_user_name(user)?;
+            self.check_private().and_then(|()| Ok((user, password::read_own(user)?)))
+        };
+        let login = self.user.as_deref().filter(|user| !user.is_empty()).map(login).transpose()?;
+        Endpoint::network(url.clone(), self.tls_ca.as_deref(), login)
+    }
+
+    /// Refuses to send a password where others could read it.
+    pub fn check_private(&self) -> Result {
+        let text =
+            "a password goes to another machine only over TLS: give --server an https:// address";
+        self.server
+            .as_ref()
+            .is_none_or(ServerUrl::is_private)
+            .then_some(())
+            .ok_or_else(|| Failure::usage(text))
     }
 
     /// The server that holds the directory. A dead one leaves a socket on which nobody answers.

@@ -2,8 +2,9 @@
 //!
 //! They share `context` (the global options, and reaching the store), `backend` and `feed` (the
 //! operations, in this process or on a server), `parse` (argument values), `checkpoint` (a
-//! consumer's file) and `diagrams`.
+//! consumer's file), `password` and `diagrams`.
 
+mod acl;
 mod backend;
 mod backup;
 mod bench;
@@ -13,19 +14,20 @@ mod config;
 mod consume;
 mod context;
 mod demo;
-
 mod diagrams;
 mod feed;
 mod group;
 mod inspect;
 mod keys;
 mod parse;
+mod password;
 mod produce;
 mod repair;
 mod serve;
 mod stats;
 mod table;
 mod topic;
+mod user;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
@@ -47,7 +49,7 @@ Exit status:
   2  bad usage or input; an unknown store, topic or group
   3  damaged data
   4  the position is lost: rebuild; or the past that was asked for is gone
-  5  anything else, such as a full disk or a locked store";
+  5  anything else, such as a full disk, a locked store or a missing permission";
 
 /// A log-compacted topic store: one log that is both an ordered queue and a key-value table
 #[derive(Parser)]
@@ -76,6 +78,10 @@ enum Command {
     Stats(stats::StatsArgs),
     #[command(subcommand)]
     Group(group::GroupCommand),
+    #[command(subcommand)]
+    User(user::UserCommand),
+    #[command(subcommand)]
+    Acl(acl::AclCommand),
     Verify(repair::VerifyArgs),
     Repair(repair::RepairArgs),
     Backup(backup::BackupArgs),
@@ -123,6 +129,8 @@ impl Cli {
             Command::Compact(args) => compact::run(context, &args),
             Command::Stats(args) => stats::run(context, &args),
             Command::Group(command) => group::run(context, command),
+            Command::User(command) => user::run(context, command),
+            Command::Acl(command) => acl::run(context, command),
             Command::Verify(args) => repair::verify(context, &args),
             Command::Repair(args) => repair::repair(context, &args),
             Command::Backup(args) => backup::run(context, &args),

@@ -1,11 +1,12 @@
 //! The command line's HTTP client, for a store's own socket and for `--server`. Its calls block.
 //!
-//! `response` reads an answer as it arrives, `endpoint` is where the server is, and `connection`
-//! knows how long one may be reused.
+//! `response` reads an answer as it arrives, `endpoint` is where the server is, `tls` says whom to
+//! trust, and `connection` knows how long one may be reused.
 
 mod connection;
 mod endpoint;
 mod response;
+mod tls;
 
 use std::cell::RefCell;
 use std::fmt::Display;
@@ -94,7 +95,7 @@ impl Client {
 
     fn lost(&self, error: &hyper::Error, is_change: bool) -> Problem {
         if error.is_parse() {
-            return self.unexpected(error);
+            return self.unexpected(format_args!("{error}{}", self.endpoint.hint()));
         }
         let doubt = if is_change { "; the change may or may not have been made" } else { "" };
         let cause = std::error::Error::source(error).map_or(error.to_string(), ToString::to_string);
@@ -148,6 +149,8 @@ impl<'a> Call<'a> {
             .method(method)
             .uri(target)
             .header(header::HOST, client.endpoint.host());
+        let login = client.endpoint.authorization().into_iter();
+        let request = login.fold(request, |it, value| it.header(header::AUTHORIZATION, value));
         let request = match body {
             Some((kind, body)) => request.header(header::CONTENT_TYPE, kind).body(body.into()),
             None => request.body(Full::default()),

@@ -64,7 +64,12 @@ impl<'a> Response<'a> {
         // A server that has not read all of the request is about to close the connection.
         self.connection = None;
         let other = |_| client.unexpected(format_args!("its status is {status}"));
-        Err(serde_json::from_slice(&self.rest()?).unwrap_or_else(other))
+        let problem = serde_json::from_slice(&self.rest()?).unwrap_or_else(other);
+        if status == StatusCode::UNAUTHORIZED && client.endpoint.authorization().is_none() {
+            let text = format_args!("{} needs a user; name one with --user", client.endpoint);
+            return Err(Problem::new(problem.kind, text));
+        }
+        Err(problem)
     }
 
     /// Another program's empty answer must not pass for an empty table.

@@ -55,6 +55,10 @@ pub fn is_terminal() -> bool {
     io::stdout().is_terminal()
 }
 
+pub fn warn(line: impl Display) {
+    eprint(format_args!("warning: {line}"));
+}
+
 /// Prints a line on standard error. It is escaped, since it may quote a user's bytes.
 pub fn eprint(line: impl Display) {
     let line = terminal::escape(line.to_string().as_bytes(), &['\n']);

@@ -1,4 +1,4 @@
-//! Catches Ctrl-C and SIGTERM, for commands that must finish something before they exit.
+//! Catches Ctrl-C and SIGTERM, for commands that must finish something before they exit, and SIGHUP.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -23,7 +23,7 @@ impl Interrupt {
             // Handlers run in this order, so the first sees the flag as an earlier signal left it.
             flag::register_conditional_default(signal, Arc::clone(&requested))
                 .and_then(|_| flag::register(signal, Arc::clone(&requested)))
-                .map_err(|error| Failure::other(format!("cannot catch signals: {error}")))?;
+                .map_err(cannot_catch)?;
         }
         Ok(Self(requested))
     }
@@ -42,4 +42,25 @@ impl Interrupt {
         let is_stopped = failure.kind() == Some(lastword::ErrorKind::Interrupted);
         self.check().err().filter(|_| is_stopped).unwrap_or(failure)
     }
+}
+
+/// SIGHUP, which asks a server to read its files again.
+pub struct Hangup(Arc<AtomicBool>);
+
+impl Hangup {
+    pub fn catch() -> Result<Self> {
+        let received = Arc::new(AtomicBool::new(false));
+        #[cfg(unix)]
+        flag::register(signal_hook::consts::SIGHUP, Arc::clone(&received)).map_err(cannot_catch)?;
+        Ok(Self(received))
+    }
+
+    /// Whether one has come since the last call.
+    pub fn take(&self) -> bool {
+        self.0.swap(false, Ordering::Relaxed)
+    }
+}
+
+fn cannot_catch(error: std::io::Error) -> Failure {
+    Failure::other(format!("cannot catch signals: {error}"))
 }

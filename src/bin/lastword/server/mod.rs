@@ -4,9 +4,11 @@
 //! kafka/           the Kafka protocol, from connections to handlers
 //! http/            the HTTP interface and the console, also on the store's own socket
 //! metrics/         the metrics that are read from the service
+//! net/             listening sockets, TLS, and the limit on connections
+//! login/           checking passwords, and slowing those who guess
 //! service/         the operations; only it calls the store
 //! memory/          the memory budget of all requests and responses
-//! config, net, blocking, short_calls, log, allocator
+//! config, blocking, short_calls, log, allocator
 //! ```
 //!
 //! Each line imports only those below it. Calls into the store that can block run on a bounded
@@ -18,6 +20,7 @@ mod config;
 mod http;
 mod kafka;
 mod log;
+mod login;
 mod memory;
 mod metrics;
 mod net;
@@ -28,7 +31,6 @@ use std::io;
 use std::net::TcpListener;
 use std::sync::Arc;
 
-use lastword::Store;
 use prometheus_client::registry::Registry;
 use tokio::runtime::Builder;
 use tokio::sync::watch;
@@ -37,11 +39,12 @@ use tokio::task::JoinSet;
 use crate::process::socket;
 pub use allocator::release_large_buffers;
 pub use config::{Address, DescriptorPlan, ServerConfig};
+use login::Authenticator;
 pub use memory::MemoryBudget;
-use metrics::Gauges;
-use net::ConnectionLimit;
-use service::Service;
+pub use net::Tls;
+use net::{Acceptor, ConnectionLimit};
 pub use service::settings::store::store_defaults;
+use service::{Logins, Service};
 
 pub struct Sockets {
     pub kafka: TcpListener,
@@ -51,10 +54,16 @@ pub struct Sockets {
     pub store: Option<socket::Listener>,
 }
 
+pub struct Security {
+    pub tls: Option<Arc<Tls>>,
+    pub logins: Logins,
+}
+
 /// Serves until `shutdown` resolves. It returns only when no call into the store is running,
 /// because dropping a runtime waits for its threads.
 pub fn run(
-    store: Store,
+    service: Service,
+    Security { tls, logins }: Security,
     config: ServerConfig,
     sockets: Sockets,
     shutdown: impl Future<Output = ()>,
@@ -66,20 +75,21 @@ pub fn run(
         .max_blocking_threads(config.descriptors.blocking_threads)
         .enable_all()
         .build()?;
-    let (service, mut registry) = (Service::new(store), Registry::with_prefix("lastword"));
+    let mut registry = Registry::with_prefix(metrics::PREFIX);
     service.groups.log_lost();
     let (limit, (stop, stopping)) = (ConnectionLimit::new(&config), watch::channel(false));
+    let authenticator = Arc::new(Authenticator::new(logins, &mut registry));
+    let acceptor = Acceptor { limit, tls, authenticator, stopping };
     let broker = kafka::Broker::new(service.clone(), config.clone(), &mut registry);
     let (service, memory) =
         (service.with_members(broker.coordinator.clone()), broker.memory.clone());
-    registry.register_collector(Box::new(Gauges::new(service.clone(), memory.clone())));
-    let app = Arc::new(http::App::new(service, config, memory, registry, stopping.clone()));
+    let app = http::App::new(service, config, memory, registry, &acceptor);
 
     // Scrapes have a thread of their own, so that they and the clients never wait for each other.
     let start_metrics = |socket| {
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         let listener = runtime.block_on(async { net::tcp_listener(socket) })?;
-        runtime.spawn(http::serve_metrics(Arc::clone(&app), listener));
+        runtime.spawn(http::serve_metrics(Arc::clone(&app), listener, acceptor.tls.clone()));
         io::Result::Ok(runtime)
     };
     let _metrics_runtime = sockets.metrics.map(start_metrics).transpose()?;
@@ -89,17 +99,17 @@ pub fn run(
             listeners.spawn(http::serve_network(
                 Arc::clone(&app),
                 net::tcp_listener(socket)?,
-                limit.clone(),
+                acceptor.clone(),
             ));
         }
         if let Some(socket) = sockets.store {
             listeners.spawn(http::serve_store(
                 Arc::clone(&app),
                 net::store_listener(socket)?,
-                limit.clone(),
+                acceptor.limit.clone(),
             ));
         }
-        listeners.spawn(kafka::serve(broker, net::tcp_listener(sockets.kafka)?, limit, stopping));
+        listeners.spawn(kafka::serve(broker, net::tcp_listener(sockets.kafka)?, acceptor));
         shutdown.await;
         tracing::info!("stopping");
         stop.send_replace(true);

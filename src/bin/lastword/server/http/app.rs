@@ -1,6 +1,9 @@
-//! The state that all HTTP connections share, and the ways in which a handler calls the service.
+//! The server as one caller uses it, the state that all HTTP connections share, and the ways in
+//! which a handler calls the service.
 
+use std::ops::Deref;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use axum::body::Bytes;
 use axum::http::{HeaderValue, StatusCode, header};
@@ -15,13 +18,15 @@ use super::{Result, metrics::Metrics};
 use crate::model::{Kind, Problem};
 use crate::output::json;
 use crate::server::memory::MemoryBudget;
-use crate::server::service::{self, Service};
+use crate::server::service::{self, Guard, Service};
 use crate::server::short_calls::ShortCalls;
 use crate::server::{blocking, config::ServerConfig, log};
+use crate::server::{login::Authenticator, net::Acceptor};
 
 pub const JSON: &str = "application/json";
 pub const JSON_LINES: &str = "application/jsonl";
 pub const PROBLEM: &str = "application/problem+json";
+const CHALLENGE: &str = r#"Basic realm="lastword", charset="UTF-8""#;
 
 /// A body of at most this size counts towards its connection, and needs no reservation.
 pub const SMALL_BYTES: usize = 8 << 10;
@@ -32,7 +37,14 @@ const MAX_JOBS: usize = 4;
 const STREAM_BYTES_PER_QUEUE: usize = 512;
 
 pub struct App {
+    /// It does only what the caller may do.
     pub service: Service,
+    shared: Arc<AppState>,
+}
+
+pub struct AppState {
+    pub authenticator: Arc<Authenticator>,
+    pub started: SystemTime,
     pub config: ServerConfig,
     pub memory: MemoryBudget,
     pub metrics: Metrics,
@@ -52,16 +64,17 @@ impl App {
         config: ServerConfig,
         memory: MemoryBudget,
         mut registry: Registry,
-        stopping: watch::Receiver<bool>,
-    ) -> Self {
+        acceptor: &Acceptor,
+    ) -> Arc<Self> {
         // Neither kind of slow work can take the threads that reads and writes need.
         let share = |most: usize| {
             Arc::new(Semaphore::new(most.min(config.descriptors.blocking_threads / 4)))
         };
         let (jobs, reports, metrics) =
             (share(MAX_JOBS), share(MAX_REPORTS), Metrics::new(&mut registry));
-        Self {
-            service,
+        let shared = Arc::new(AppState {
+            authenticator: Arc::clone(&acceptor.authenticator),
+            started: SystemTime::now(),
             config,
             memory,
             metrics,
@@ -70,8 +83,14 @@ impl App {
             jobs,
             reports,
             short_calls: ShortCalls::default(),
-            stopping,
-        }
+            stopping: acceptor.stopping.clone(),
+        });
+        Arc::new(Self { service, shared })
+    }
+
+    /// The same server for another caller.
+    pub fn with_guard(&self, guard: Guard) -> Arc<Self> {
+        Arc::new(Self { service: self.service.with_guard(guard), shared: Arc::clone(&self.shared) })
     }
 
     /// Resolves when the server begins to shut down.
@@ -138,6 +157,14 @@ impl App {
     }
 }
 
+impl Deref for App {
+    type Target = AppState;
+
+    fn deref(&self) -> &AppState {
+        &self.shared
+    }
+}
+
 /// The refusal of a server that is full.
 pub fn unavailable(cause: &str) -> Problem {
     Problem::new(ErrorKind::InUse, format_args!("{cause}; try again later"))
@@ -169,8 +196,13 @@ impl IntoResponse for Problem {
             log::failure(kind, &self.detail);
         }
         let etag = self.etag.map(|etag| [(header::ETAG, etag.to_string())]);
-        let retry =
-            (status == StatusCode::SERVICE_UNAVAILABLE).then_some([(header::RETRY_AFTER, "1")]);
-        (status, etag, retry, with_type(PROBLEM, json_line(&self))).into_response()
+        let advice = match status {
+            StatusCode::UNAUTHORIZED => Some([(header::WWW_AUTHENTICATE, CHALLENGE)]),
+            StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS => {
+                Some([(header::RETRY_AFTER, "1")])
+            }
+            _ => None,
+        };
+        (status, etag, advice, with_type(PROBLEM, json_line(&self))).into_response()
     }
 }

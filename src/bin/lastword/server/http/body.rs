@@ -1,6 +1,7 @@
 //! Reads the bodies of requests, within the memory budget.
 
 use std::pin::pin;
+use std::sync::Arc;
 
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::Request;
@@ -11,7 +12,7 @@ use tokio::time::timeout;
 
 use super::app::SMALL_BYTES;
 use super::{App, Result};
-use crate::model::Problem;
+use crate::model::{Kind, Problem};
 use crate::server::memory::chunk_bytes;
 
 /// Enough for a checkpoint of the most queues that a topic can have.
@@ -28,20 +29,22 @@ pub struct FromOperator;
 /// For a value or messages.
 pub async fn read_data(app: &App, request: Request) -> Result<Bytes> {
     match request.extensions().get() {
-        Some(FromOperator) => read(app, request, MAX_OPERATOR_BYTES, "").await,
-        None => read(app, request, app.config.max_request_bytes, " (--max-request-bytes)").await,
+        Some(FromOperator) => read(request, MAX_OPERATOR_BYTES, "").await,
+        None => read(request, app.config.max_request_bytes, " (--max-request-bytes)").await,
     }
 }
 
-pub async fn read_parameters(app: &App, request: Request) -> Result<Bytes> {
-    read(app, request, MAX_PARAMETER_BYTES, "").await
+pub async fn read_parameters(request: Request) -> Result<Bytes> {
+    read(request, MAX_PARAMETER_BYTES, "").await
 }
 
-pub async fn read_settings(app: &App, request: Request) -> Result<Bytes> {
-    read(app, request, MAX_SETTINGS_BYTES, "").await
+pub async fn read_settings(request: Request) -> Result<Bytes> {
+    read(request, MAX_SETTINGS_BYTES, "").await
 }
 
-async fn read(app: &App, request: Request, limit: usize, limit_name: &str) -> Result<Bytes> {
+async fn read(request: Request, limit: usize, limit_name: &str) -> Result<Bytes> {
+    let no_caller = || Problem::new(Kind::Unauthenticated, "a request with no user has no body");
+    let app = request.extensions().get::<Arc<App>>().cloned().ok_or_else(no_caller)?;
     if request.headers().get(header::CONTENT_ENCODING).is_some_and(|it| it != "identity") {
         let problem =
             Problem::invalid("the body has a Content-Encoding; send it as it is to be stored");

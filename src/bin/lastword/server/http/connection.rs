@@ -16,12 +16,12 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::time::{sleep, timeout};
 
 use super::app::{PROBLEM, json_line};
-use super::router::{MAX_HEAD_BYTES, Routes, SAFETY_HEADERS, head_too_large};
+use super::router::{Routes, SAFETY_HEADERS, head_too_large};
 use super::{App, body};
 use crate::model::Problem;
 use crate::server::{log::warn, memory::MIN_CHUNK_BYTES};
 
-/// How long the requests in flight have to finish at shutdown.
+/// How long the requests in flight have to finish at shutdown, or when a login has ended.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long input is discarded after the last response. Closing a socket with unread input resets
 /// it, and a client that is still sending would never see why it was refused.
@@ -35,7 +35,8 @@ pub async fn serve(
     idle_timeout: Option<Duration>,
 ) {
     let has_request = Arc::new(AtomicBool::new(false));
-    let routes = service_fn(|request| {
+    let max_head_bytes = routes.max_head_bytes();
+    let service = service_fn(|request| {
         has_request.store(true, Relaxed);
         routes.call(request)
     });
@@ -53,12 +54,18 @@ pub async fn serve(
     http.timer(TokioTimer::new()).header_read_timeout(idle_timeout).title_case_headers(true);
     // Vectored writes keep each chunk, and so its reservation, until it is written. The slack lets
     // the router, which can say more, refuse most heads that are too long.
-    http.writev(true).max_buf_size(MAX_HEAD_BYTES + MAX_HEAD_BYTES / 2);
+    http.writev(true).max_buf_size(max_head_bytes + max_head_bytes / 2);
     let outcome = {
-        let mut connection = pin!(http.serve_connection(TokioIo::new(&mut stream), routes));
+        let mut connection = pin!(http.serve_connection(TokioIo::new(&mut stream), service));
+        let ending = async {
+            tokio::select! {
+            () = app.stopping() => {}
+            () = routes.logged_out() => {}
+            }
+        };
         tokio::select! {
             outcome = &mut connection => outcome,
-            () = app.stopping() => {
+            () = ending => {
                 connection.as_mut().graceful_shutdown();
                 _ = timeout(DRAIN_TIMEOUT, connection).await;
                 return;
@@ -67,7 +74,9 @@ pub async fn serve(
     };
     let closed = async {
         match (outcome, stream.withheld) {
-            (Err(error), Some(status)) => refuse(stream.stream, unreadable(status, &error)).await,
+            (Err(error), Some(status)) => {
+                refuse(stream.stream, unreadable(status, &error, max_head_bytes)).await
+            }
             (Err(error), _) if error.is_timeout() && stream.is_mid_request => {
                 refuse(stream.stream, body::too_slow("its time is up (--idle-timeout)")).await;
             }
@@ -81,10 +90,10 @@ pub async fn serve(
     }
 }
 
-fn unreadable(status: StatusCode, error: &hyper::Error) -> Problem {
+fn unreadable(status: StatusCode, error: &hyper::Error, max_head_bytes: usize) -> Problem {
     match status {
         StatusCode::BAD_REQUEST => Problem::invalid(format_args!("this is not HTTP/1.1: {error}")),
-        _ => head_too_large(status),
+        _ => head_too_large(status, max_head_bytes),
     }
 }
 
@@ -132,6 +141,20 @@ async fn stall(app: Arc<App>, idle_timeout: Option<Duration>) -> &'static str {
     }
 }
 
+impl<S> Monitored<S> {
+    /// For a write that has to wait. It fails once the client has been too slow.
+    fn poll_stall<T>(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<T>> {
+        let begin = || Box::pin(stall(Arc::clone(&self.app), self.idle_timeout)) as _;
+        let cause = ready!(self.stall.get_or_insert_with(begin).as_mut().poll(cx));
+        self.stall = None;
+        self.app.metrics.connections_dropped.inc();
+        warn(format_args!(
+            "closed an HTTP connection: it was too slow to take a response, and {cause}"
+        ));
+        Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
+    }
+}
+
 impl<S: AsyncRead + Unpin> AsyncRead for Monitored<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
@@ -166,14 +189,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Monitored<S> {
             }
             return Poll::Ready(written);
         }
-        let begin = || Box::pin(stall(Arc::clone(&this.app), this.idle_timeout)) as _;
-        let cause = ready!(this.stall.get_or_insert_with(begin).as_mut().poll(cx));
-        this.stall = None;
-        this.app.metrics.connections_dropped.inc();
-        warn(format_args!(
-            "closed an HTTP connection: it was too slow to take a response, and {cause}"
-        ));
-        Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
+        this.poll_stall(cx)
     }
 
     fn poll_write(
@@ -188,16 +204,20 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Monitored<S> {
         self.stream.is_write_vectored()
     }
 
-    /// The connection flushes once it has written all that it had.
+    /// The connection flushes once it has written all that it had. TLS may still hold some of it.
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let Poll::Ready(flushed) = Pin::new(&mut self.stream).poll_flush(cx) else {
+            return self.poll_stall(cx);
+        };
         (self.stall, self.progress) = (None, 0);
-        Pin::new(&mut self.stream).poll_flush(cx)
+        Poll::Ready(flushed)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         if self.withheld.is_some() {
             return Poll::Ready(Ok(()));
         }
-        Pin::new(&mut self.stream).poll_shutdown(cx)
+        let closed = Pin::new(&mut self.stream).poll_shutdown(cx);
+        if closed.is_ready() { closed } else { self.poll_stall(cx) }
     }
 }

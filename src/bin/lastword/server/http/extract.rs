@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 use std::fmt::Display;
-use std::sync::Arc;
 
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::request::Parts;
@@ -12,7 +11,7 @@ use percent_encoding::{percent_decode, percent_decode_str};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::{App, Result, body};
+use super::{Result, body};
 use crate::model::{ETags, Precondition, Problem};
 
 /// The index of the name in `/v1/topics/NAME/keys/KEY`, and that of the queue or the key.
@@ -36,7 +35,7 @@ macro_rules! extractor {
     };
 }
 
-/// The topic or the consumer in the path.
+/// The topic, the consumer or the user in the path.
 pub struct Name(pub String);
 extractor!(Name, |parts| name(&parts.uri).map(Self));
 
@@ -121,15 +120,15 @@ extractor!(NoQuery, |parts| match parts.uri.query().unwrap_or_default() {
 /// The parameters of the query, and under POST those of the body too, where there is more room.
 pub struct Form<T>(pub T);
 
-impl<T: DeserializeOwned> FromRequest<Arc<App>> for Form<T> {
+impl<T: DeserializeOwned> FromRequest<()> for Form<T> {
     type Rejection = Problem;
 
-    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
+    async fn from_request(request: Request, (): &()) -> Result<Self> {
         let query = request.uri().query().unwrap_or_default().as_bytes().to_vec();
         if request.method() != Method::POST {
             return parse_query(&query).map(Self);
         }
-        let body = body::read_parameters(app, request).await?;
+        let body = body::read_parameters(request).await?;
         let parts = Vec::from_iter([&query[..], &body].into_iter().filter(|it| !it.is_empty()));
         parse_query(&parts.join(&b'&')).map(Self)
     }
@@ -183,11 +182,11 @@ fn check_parameters(query: &[u8]) -> Result<()> {
 /// A body of JSON, whatever its declared type, since `curl -d` declares a form. None means `{}`.
 pub struct Json<T>(pub T);
 
-impl<T: DeserializeOwned> FromRequest<Arc<App>> for Json<T> {
+impl<T: DeserializeOwned> FromRequest<()> for Json<T> {
     type Rejection = Problem;
 
-    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
-        let body = body::read_settings(app, request).await?;
+    async fn from_request(request: Request, (): &()) -> Result<Self> {
+        let body = body::read_settings(request).await?;
         let text = crate::import::request::text(&body)?;
         let text = Some(text.trim()).filter(|text| !["", "null"].contains(text)).unwrap_or("{}");
         if !text.starts_with('{') {

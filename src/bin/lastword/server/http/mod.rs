@@ -7,11 +7,12 @@
 //! routes/     each request as calls to the service
 //! console/    the pages of the console
 //! openapi     the description of the routes
+//! session     who the client of a connection is
 //! origin      keeps the pages of other sites out
 //! stream      responses that are sent as they are made, within the memory budget
 //! body        the bodies of requests, within the memory budget
 //! extract     paths, parameters and headers as types
-//! app         the state that all connections share
+//! app         the server as one caller uses it, and the state that all connections share
 //! metrics     the counters of connections and requests
 //! ```
 
@@ -26,6 +27,7 @@ mod openapi;
 mod origin;
 mod router;
 mod routes;
+mod session;
 mod stream;
 
 pub use app::App;

@@ -1,8 +1,6 @@
 //! The OpenAPI description. Each route is added to the router and the description in one step,
 //! and this file adds what is the same for all of them.
 
-use std::sync::Arc;
-
 use axum::Router;
 use axum::body::Bytes;
 use axum::handler::Handler;
@@ -10,16 +8,16 @@ use axum::routing::get;
 use utoipa::openapi::path::{Operation, Parameter, ParameterIn};
 use utoipa::openapi::request_body::RequestBody;
 use utoipa::openapi::schema::AdditionalProperties;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{Content, Info, Object, OpenApi, Ref, RefOr, Required, Response};
 use utoipa::{OpenApi as _, PartialSchema};
 use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouter};
 
-use super::App;
 use super::app::{JSON, PROBLEM, json_line, with_type};
 use crate::model::{ErrorLine, Problem};
 
-pub type Described = OpenApiRouter<Arc<App>>;
-type Route = UtoipaMethodRouter<Arc<App>>;
+pub type Described = OpenApiRouter;
+type Route = UtoipaMethodRouter;
 
 /// The types that no route names.
 #[derive(utoipa::OpenApi)]
@@ -62,7 +60,7 @@ pub fn matches(mut pattern: &str, mut path: &str) -> bool {
 /// Adds to a GET a POST that takes the same parameters as a form, for those too long for a URL.
 pub fn also_by_post<T: 'static>(
     (schemas, mut paths, handlers): Route,
-    handler: impl Handler<T, Arc<App>>,
+    handler: impl Handler<T, ()>,
 ) -> Route {
     for item in paths.paths.values_mut() {
         item.post = item.get.clone().map(|mut operation| {
@@ -92,11 +90,16 @@ pub fn also_by_post<T: 'static>(
     (schemas, paths, handlers.post(handler))
 }
 
-pub fn describe(routes: Described) -> (Router<Arc<App>>, OpenApi) {
+pub fn describe(routes: Described) -> (Router, OpenApi) {
     let (router, mut description) = routes.split_for_parts();
     description.merge(Shared::openapi());
     description.info = Info::new("lastword", env!("CARGO_PKG_VERSION"));
     description.info.description = Some(env!("CARGO_PKG_DESCRIPTION").into());
+    let basic = SecurityScheme::Http(Http::new(HttpAuthScheme::Basic));
+    description.components.get_or_insert_default().add_security_scheme("basic", basic);
+    // A store with no users demands none.
+    description.security =
+        Some(vec![SecurityRequirement::new("basic", [""; 0]), SecurityRequirement::default()]);
     for (path, item) in &mut description.paths.paths {
         for operation in
             [&mut item.get, &mut item.put, &mut item.post, &mut item.delete, &mut item.patch]
@@ -118,6 +121,7 @@ fn complete(path: &str, operation: &mut Operation) {
             "queue" => (u32::schema(), 0.into(), "The queue's number."),
             "key" => (String::schema(), "AAPL".into(), "The key's bytes, percent-encoded."),
             "group" => (String::schema(), "billing".into(), "The group's name, percent-encoded."),
+            "user" => (String::schema(), "ann".into(), "The user's name, percent-encoded."),
             _ => (String::schema(), "4f1c".into(), "As the server has given it."),
         };
         let parameter = Parameter::builder()
@@ -132,7 +136,7 @@ fn complete(path: &str, operation: &mut Operation) {
     operation.responses.responses.insert("default".into(), problem.build().into());
 }
 
-pub fn route(description: &OpenApi) -> Router<Arc<App>> {
+pub fn route(description: &OpenApi) -> Router {
     let json = Bytes::from(json_line(description));
     Router::new().route("/v1/openapi.json", get(async || with_type(JSON, json)))
 }

@@ -55,16 +55,21 @@ impl Format {
 }
 
 /// Answers with what `make` sends. An error before its first send is an ordinary error response.
-/// A later one cuts the connection, so that no client takes a part for the whole.
+/// A later one cuts the connection, so that no client takes a part for the whole. It is an error to
+/// lose a permission that was used through the sink's `app`.
 pub async fn respond<F>(app: Arc<App>, format: Format, make: impl FnOnce(Sink) -> F) -> Result
 where
     F: Future<Output = Result<()>> + Send + 'static,
 {
     let (chunks, mut sent) = mpsc::unbounded_channel();
+    let app = app.with_guard(app.service.guard.recording());
+    let revoked = app.service.guard.revoked();
     let (stopping, sink) = (app.stopping(), Sink { app, chunks, scan: None });
     let making = make(sink.clone());
     let mut making = Box::pin(async move {
         tokio::select! {
+            biased;
+            denial = revoked => Err(denial.into()),
             made = making => made,
             () = stopping => Err(Problem::new(ErrorKind::Closed, "the server is stopping")),
         }

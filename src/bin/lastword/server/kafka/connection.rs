@@ -1,4 +1,4 @@
-//! One client's connection: requests in, and responses out in the same order.
+//! One client's connection: its login, and then requests in, and responses out in the same order.
 //!
 //! Requests take effect in the order that they arrive. A produce is handed to the store at once
 //! and answered when it is on disk, so consecutive produces share syncs. Any other request waits
@@ -9,14 +9,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::{Semaphore, SemaphorePermit, mpsc, watch};
+use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::frames::{self, FrameReader};
 use super::handlers::{self, Reply, RequestContext, Session};
 use super::protocol::{Api, DecodedRequest, decode_request};
-use super::{Broker, errors::Disconnect};
-use crate::server::log::warn;
+use super::{Broker, errors::Disconnect, login::Login, sasl::Refusal};
+use crate::server::net::{Acceptor, Peer, Stream};
+use crate::server::{config::Address, log::warn};
 
 /// The most produces that one connection has waiting for a sync.
 const MAX_IN_FLIGHT: u32 = 64;
@@ -31,28 +32,65 @@ struct InFlight<'a> {
     _permit: SemaphorePermit<'a>,
 }
 
-pub async fn serve(
-    broker: &Arc<Broker>,
-    stream: impl AsyncRead + AsyncWrite,
-    session: Arc<Session>,
-    mut stopping: watch::Receiver<bool>,
-) {
-    let (input, output) = tokio::io::split(stream);
-    let (permits, client_ip) = (Semaphore::new(MAX_IN_FLIGHT as usize), session.client_ip);
-    // The permits bound the channel.
-    let (sender, receiver) = mpsc::unbounded_channel();
-
-    let report = |outcome: Result<(), Disconnect>| match outcome {
-        Ok(()) | Err(Disconnect::Closed(_) | Disconnect::Idle(_)) => {}
-        Err(cause) => {
+/// `broker` is the operator's. The requests get one that is limited to their client.
+pub async fn serve(broker: Arc<Broker>, acceptor: Acceptor, stream: impl Stream, peer: Peer) {
+    let Acceptor { authenticator, mut stopping, .. } = acceptor;
+    let (input, mut output) = tokio::io::split(stream);
+    let mut input = FrameReader::new(input);
+    let report = |cause| match cause {
+        // A failed login is logged where it is checked.
+        Disconnect::Closed(_)
+        | Disconnect::Idle(_)
+        | Disconnect::LoginRefused(Refusal::Login(_)) => {}
+        cause => {
             broker.metrics.connections_dropped.inc();
-            warn(format_args!("closed the connection from {client_ip}: {cause}"));
+            warn(format_args!("closed the connection from {}: {cause}", peer.ip));
         }
     };
+    let guard = match authenticator.logins.anonymous() {
+        Some(guard) => Ok(guard),
+        None => {
+            let (input, output) = (&mut input, &mut output);
+            let login = Login { authenticator: &authenticator, peer: &peer, input, output };
+            tokio::select! {
+                guard = login.run() => guard,
+                _ = stopping.wait_for(|&stop| stop) => return,
+            }
+        }
+    };
+    let Ok(guard) = guard.map_err(report) else { return };
+    let ending = async {
+        tokio::select! {
+            _ = guard.revoked() => report(Disconnect::LoggedOut),
+            _ = stopping.wait_for(|&stop| stop) => {}
+        }
+    };
+    let reached = || Address {
+        host: peer.reached.ip().to_canonical().to_string(),
+        port: peer.reached.port(),
+    };
+    let session = Session::new(peer.ip, broker.config.advertise.clone().unwrap_or_else(reached));
+    let limited = broker.with_guard(guard.clone());
+    answer_requests(&limited, Arc::new(session), input, output, ending, report).await;
+}
+
+/// Once `ending` resolves it reads no more requests, and gives those in flight a moment to finish.
+async fn answer_requests(
+    broker: &Arc<Broker>,
+    session: Arc<Session>,
+    input: FrameReader<impl AsyncRead + Unpin>,
+    output: impl AsyncWrite + Unpin,
+    ending: impl Future<Output = ()>,
+    report: impl Fn(Disconnect),
+) {
+    let permits = Semaphore::new(MAX_IN_FLIGHT as usize);
+    // The permits bound the channel.
+    let (sender, receiver) = mpsc::unbounded_channel();
+    let report = |outcome: Result<(), Disconnect>| outcome.unwrap_or_else(&report);
     let reading = async {
         tokio::select! {
             outcome = read_requests(broker, session, input, &permits, sender) => report(outcome),
-            _ = stopping.wait_for(|&stop| stop) => {}
+            () = ending => {}
         }
         sleep(DRAIN_TIMEOUT).await;
     };
@@ -65,11 +103,11 @@ pub async fn serve(
 async fn read_requests<'a>(
     broker: &Arc<Broker>,
     session: Arc<Session>,
-    input: impl AsyncRead + Unpin,
+    mut input: FrameReader<impl AsyncRead + Unpin>,
     permits: &'a Semaphore,
     in_flight: mpsc::UnboundedSender<InFlight<'a>>,
 ) -> Result<(), Disconnect> {
-    let (config, mut input) = (&broker.config, FrameReader::new(input));
+    let config = &broker.config;
     loop {
         let idle = async {
             drop(permits.acquire_many(MAX_IN_FLIGHT).await);
@@ -123,7 +161,7 @@ mod tests {
     use tokio::io::{AsyncReadExt, AsyncWriteExt, BufWriter};
 
     use super::*;
-    use crate::server::{Address, DescriptorPlan, MemoryBudget, ServerConfig, Service};
+    use crate::server::{DescriptorPlan, MemoryBudget, ServerConfig, Service};
 
     #[tokio::test]
     async fn a_stream_that_is_no_socket_and_buffers_its_writes_gets_its_responses() {
@@ -142,9 +180,9 @@ mod tests {
         let service = Service::new(lastword::Store::options().open(dir.path()).unwrap());
         let broker = Broker::new(service, config, &mut Default::default());
         let (client_ip, address) = ([127, 0, 0, 1].into(), Address { host: "h".into(), port: 1 });
-        let session = Arc::new(Session { client_ip, address, retries: Default::default() });
-        let ((_stop, stopping), (mut client, server)) =
-            (watch::channel(false), tokio::io::duplex(16));
+        let session = Arc::new(Session::new(client_ip, address));
+        let (mut client, server) = tokio::io::duplex(16);
+        let (input, output) = tokio::io::split(BufWriter::new(server));
 
         let call = async move {
             // ApiVersions, version 0, with correlation id 7 and an empty client id.
@@ -153,6 +191,7 @@ mod tests {
             client.read_exact(&mut response).await.unwrap();
             assert_eq!(response[..6], [0, 0, 0, 7, 0, 0]);
         };
-        tokio::join!(serve(&broker, BufWriter::new(server), session, stopping), call);
+        let (input, never) = (FrameReader::new(input), std::future::pending());
+        tokio::join!(answer_requests(&broker, session, input, output, never, drop), call);
     }
 }

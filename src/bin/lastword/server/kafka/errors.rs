@@ -16,11 +16,19 @@ pub enum Disconnect {
     Idle(#[from] tokio::time::error::Elapsed),
     #[error(
         "a request claims {size} bytes, over the limit of {limit} (--max-request-bytes); \
-         TLS and SASL are not supported"
+         a client that uses TLS needs serve --tls-cert"
     )]
     TooLarge { size: u32, limit: usize },
     #[error("a request is malformed: {0}")]
     Malformed(#[from] DecodeError),
+    #[error("the store has users, and it has not logged in with SASL")]
+    NoLogin,
+    #[error("it asks for a mechanism other than SCRAM-SHA-256, SCRAM-SHA-512, or PLAIN over TLS")]
+    UnknownMechanism,
+    #[error("its login has failed: {0}")]
+    LoginRefused(super::sasl::Refusal),
+    #[error("its login has ended: the users or their passwords have changed")]
+    LoggedOut,
     /// With no response to carry an error, this is how Kafka reports one.
     #[error("a produce with acks=0 was refused")]
     FailedWithoutAcks,

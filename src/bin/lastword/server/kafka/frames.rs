@@ -42,6 +42,12 @@ impl<R: AsyncRead + Unpin> FrameReader<R> {
         Ok(&self.bytes)
     }
 
+    /// Reads a whole frame that is too small to need a reservation.
+    pub async fn read_small(&mut self, limit: usize) -> Result<Bytes> {
+        self.begin(limit.min(HEAD_BYTES)).await?;
+        Ok(std::mem::take(&mut self.bytes).into())
+    }
+
     /// Waits for memory, and then at most `time` for the rest of the frame.
     pub async fn finish(&mut self, memory: &MemoryBudget, time: Duration) -> Result<Bytes> {
         let reservation = memory.received.reserve(self.size).await;

@@ -12,24 +12,44 @@ use std::fmt;
 use std::time::SystemTime;
 
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::DescriptorEncoder;
+use prometheus_client::encoding::{DescriptorEncoder, prometheus_text};
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
-use super::{memory::MemoryBudget, service::Service};
+use super::{
+    memory::MemoryBudget,
+    service::{Resource, Service},
+};
 use page::Page;
 
+pub const PREFIX: &str = "lastword";
+
+/// The metrics of what one caller sees.
 #[derive(Debug)]
-pub struct Gauges {
+struct Gauges {
     service: Service,
     memory: MemoryBudget,
     started: SystemTime,
 }
 
-impl Gauges {
-    pub fn new(service: Service, memory: MemoryBudget) -> Self {
-        Self { service, memory, started: SystemTime::now() }
+/// Prometheus's text. The `counters` of the protocols, like all that is about no one topic or group,
+/// are only for a caller who sees the cluster.
+pub fn encode(
+    service: &Service,
+    counters: &Registry,
+    memory: &MemoryBudget,
+    started: SystemTime,
+) -> Result<String, fmt::Error> {
+    let (mut text, mut gauges) = (String::new(), Registry::with_prefix(PREFIX));
+    if service.guard.sees(Resource::Cluster) {
+        prometheus_text::encode(&mut text, counters)?;
     }
+    gauges.register_collector(Box::new(Gauges {
+        service: service.clone(),
+        memory: memory.clone(),
+        started,
+    }));
+    prometheus_text::encode(&mut text, &gauges).map(|()| text)
 }
 
 impl Collector for Gauges {
@@ -37,9 +57,15 @@ impl Collector for Gauges {
         let (page, service) = (&mut Page(encoder), &self.service);
         let with_counters = |name: String| (name.clone(), service.topics.counters(&name).ok());
         let topics = service.topics.names().into_iter().map(with_counters).collect();
-        process::encode(page, self.started)?;
-        process::encode_budget(page, &self.memory)?;
-        service.admin.counters().iter().try_for_each(|counters| store::encode(page, counters))?;
+        if service.guard.sees(Resource::Cluster) {
+            process::encode(page, self.started)?;
+            process::encode_budget(page, &self.memory)?;
+            service
+                .admin
+                .counters()
+                .iter()
+                .try_for_each(|counters| store::encode(page, counters))?;
+        }
         store::encode_transactions(page, &service.transactions)?;
         store::encode_topics(page, &topics)?;
         groups::encode(page, &service.groups, &topics)

@@ -42,6 +42,11 @@ impl Admin {
         }
     }
 
+    /// Checks what a backup or a verification needs, before either waits for its turn.
+    pub fn check_admin(&self) -> Result {
+        self.0.store_for_admin().map(drop)
+    }
+
     pub fn backup(&self, target: &Path, progress: OnProgress<'_>) -> Result<BackupReport> {
         Ok(self.0.store_for_admin()?.backup_with(target, in_bytes(progress))?)
     }
@@ -61,7 +66,7 @@ impl Admin {
         topic: Option<&str>,
         progress: OnProgress<'_>,
     ) -> Result<Verified> {
-        self.0.store_for_admin().and_then(|_| verify(dir, topic, progress))
+        self.check_admin().and_then(|()| verify(dir, topic, progress))
     }
 }
 

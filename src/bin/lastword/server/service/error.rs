@@ -81,6 +81,7 @@ impl From<Error> for Problem {
         use Error::*;
         let kind = match error {
             Refused(problem) => return *problem,
+            Denied(Denial::LoggedOut) => return Self::new(Kind::Unauthenticated, error),
             Denied(_) => return Self::new(Kind::Denied, error),
             Store(error)
             | Group(error)

@@ -39,9 +39,7 @@ use std::sync::Arc;
 use lastword::{Store, StoreConfig};
 
 pub use access::{Acls, Challenge, CredentialChange, Denial, Guard, Logins, Resource, Users};
-pub use access::{
-    MAX_PASSWORD_BYTES, Verifier, check_acl, check_password, check_user_name, random_bytes,
-};
+pub use access::{Verifier, check_acl, check_password, check_user_name, random_bytes};
 pub use admin::{Admin, check_store_changes, verify};
 pub use consumer::{ConsumerHandle, Step};
 pub use error::{Error, Result};

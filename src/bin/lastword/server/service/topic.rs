@@ -8,6 +8,10 @@ use crate::model::Operation::{self, *};
 use crate::model::{Children, Compacted, HeldBack, OnProgress, Progress, QueueDescription};
 use crate::model::{SettingChanges, Settings, StatsParams, TopicDescription, TopicReport, Trimmed};
 
+/// What `produce` and the console must know to write and read a topic.
+const USAGE_SETTINGS: [&str; 4] =
+    ["cleanup.policy", "max.message.bytes", "routing", "segment.bytes"];
+
 pub struct TopicHandle {
     pub(super) name: String,
     pub(super) guard: Guard,
@@ -18,7 +22,7 @@ impl TopicHandle {
         self.guard.topic(operation, &self.name)
     }
 
-    /// It has no settings and no properties for a caller who may not see those.
+    /// A caller who may not see its settings gets only the [`USAGE_SETTINGS`], and no properties.
     pub fn describe(&self) -> Result<TopicDescription> {
         let topic = self.open(Describe)?;
         let queues = topic.lineage()?.into_iter().map(|node| QueueDescription {
@@ -31,10 +35,9 @@ impl TopicHandle {
         });
         let config = topic.config();
         let is_shown = self.guard.allows(DescribeConfigs, Resource::Topic(&self.name));
-        let (settings, properties) = match is_shown {
-            true => (config.settings(), (*topic.properties()).clone()),
-            false => Default::default(),
-        };
+        let mut settings = config.settings();
+        settings.retain(|(name, _)| is_shown || USAGE_SETTINGS.contains(name));
+        let properties = if is_shown { (*topic.properties()).clone() } else { Default::default() };
         Ok(TopicDescription {
             topic: self.name.clone(),
             id: topic.id().to_string(),

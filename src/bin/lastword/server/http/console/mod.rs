@@ -16,13 +16,9 @@
 //! dom.js       elements
 //! ```
 
-use std::sync::Arc;
-
 use axum::Router;
 use axum::http::header::{CONTENT_SECURITY_POLICY, CONTENT_TYPE};
 use axum::routing::get;
-
-use super::App;
 
 /// With no Trusted Types policy allowed, the browser refuses to parse any string as markup.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
@@ -62,7 +58,7 @@ const ASSETS: &[Asset] = assets! {
         "pages/table.js", "pages/tail.js", "pages/topic.js", "pages/topics.js";
 };
 
-pub fn routes() -> Router<Arc<App>> {
+pub fn routes() -> Router {
     ASSETS.iter().chain([&PAGE]).fold(Router::new(), |router, asset| {
         let headers = [(CONTENT_TYPE, asset.content_type), (CONTENT_SECURITY_POLICY, POLICY)];
         router.route(asset.path, get((headers, asset.body)))

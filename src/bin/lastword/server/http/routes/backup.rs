@@ -5,13 +5,13 @@ use std::io::{self, Read};
 use std::path::PathBuf;
 use std::time::UNIX_EPOCH;
 
-use axum::extract::State;
+use axum::Extension;
 use axum::response::IntoResponse;
 use lastword::{ErrorKind, StagedBackup};
 use tokio::sync::watch;
 use utoipa_axum::routes;
 
-use super::{AppState, jobs};
+use super::{Caller, jobs};
 use crate::model::{BACKUP_BYTES_HEADER, BACKUP_TOPICS_HEADER, Problem, Progress};
 use crate::server::blocking::Offloaded;
 use crate::server::http::Result;
@@ -34,7 +34,8 @@ pub fn routes() -> Described {
         ("Lastword-Backup-Bytes" = u64, description = "The size of its segments."),
         ("Lastword-Backup-Topics" = u64, description = "The number of its topics."),
     ))))]
-async fn back_up(State(app): AppState, _: NoQuery) -> Result {
+async fn back_up(Extension(app): Caller, _: NoQuery) -> Result {
+    app.service.admin.check_admin()?;
     let (progress, _wanted) = watch::channel(Progress::default());
     let stage = jobs::run(&app, progress, |service, progress| {
         let staged = service.admin.stage_backup(progress)?;

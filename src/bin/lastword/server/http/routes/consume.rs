@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use axum::extract::State;
+use axum::Extension;
 use axum::http::{Method, StatusCode};
 use futures_util::future::select_all;
 use lastword::{ErrorKind, Waiting};
@@ -17,7 +17,7 @@ use tokio::time::{sleep, timeout};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::AppState;
+use super::Caller;
 use crate::model::{
     BatchEnd, CheckpointText, CommitParams, ConsumeParams, Problem, ReceivedMessage,
 };
@@ -39,22 +39,25 @@ pub fn routes() -> Described {
         .routes(routes!(leave))
 }
 
-/// The members of groups, by the ids that their clients were given.
+/// The members of groups with their users, by the ids that their clients were given.
 #[derive(Default)]
-pub struct Consumers(Mutex<HashMap<String, Weak<Session>>>);
+pub struct Consumers(Mutex<HashMap<String, (Option<String>, Weak<Session>)>>);
 
 impl Consumers {
-    fn add(&self, session: &Arc<Session>) -> String {
+    fn add(&self, user: Option<&str>, session: &Arc<Session>) -> String {
         let (id, mut all) = (format!("{:x}", random_id()), self.0.lock());
-        all.retain(|_, session| session.strong_count() > 0);
-        all.insert(id.clone(), Arc::downgrade(session));
+        all.retain(|_, (_, session)| session.strong_count() > 0);
+        all.insert(id.clone(), (user.map(String::from), Arc::downgrade(session)));
         id
     }
 
-    fn get(&self, id: &str) -> Result<Arc<Session>> {
+    /// Another user's is as good as none.
+    fn get(&self, id: &str, user: Option<&str>) -> Result<Arc<Session>> {
         let gone =
             || Problem::new(ErrorKind::NotFound, "there is no such consumer, or it has ended");
-        self.0.lock().get(id).and_then(Weak::upgrade).ok_or_else(gone)
+        let session = self.0.lock().get(id).cloned();
+        let is_own = |it: &(Option<String>, _)| it.0.as_deref() == user;
+        session.filter(is_own).and_then(|(_, it)| it.upgrade()).ok_or_else(gone)
     }
 }
 
@@ -116,7 +119,7 @@ enum ConsumedLine {
 #[utoipa::path(get, path = "/v1/topics/{topic}/consume", tag = "log", params(ConsumeParams),
     responses((status = 200, description = "A message a line, and a `BatchEnd` where one was asked for.", body = ConsumedLine, content_type = "application/jsonl")))]
 async fn consume(
-    State(app): AppState,
+    Extension(app): Caller,
     Name(topic): Name,
     method: Method,
     Form(params): Form<ConsumeParams>,
@@ -143,7 +146,7 @@ async fn send_messages(mut sink: Sink, topic: String, params: ConsumeParams) -> 
         Ok(Offloaded::new(Arc::new(Session { state, answered: Notify::new() })))
     });
     let mut session = open.await?;
-    let id = is_member.then(|| app.consumers.add(session.get()));
+    let id = is_member.then(|| app.consumers.add(app.service.guard.user(), session.get()));
     sink.begin().await?;
     let mut last_sent = Instant::now();
     loop {
@@ -180,11 +183,11 @@ async fn send_messages(mut sink: Sink, topic: String, params: ConsumeParams) -> 
 #[utoipa::path(post, path = "/v1/consumers/{consumer}/commit", tag = "log", params(CommitParams),
     responses((status = 204, description = "The offsets are on disk, and the next batch is on its way.")))]
 async fn commit(
-    State(app): AppState,
+    Extension(app): Caller,
     Name(id): Name,
     Query(params): Query<CommitParams>,
 ) -> Result {
-    let session = app.consumers.get(&id)?;
+    let session = app.consumers.get(&id, app.service.guard.user())?;
     app.change(StatusCode::NO_CONTENT, move |_| session.commit(params.batch)).await
 }
 
@@ -193,8 +196,8 @@ async fn commit(
 /// Closing the consumer's connection does the same, but does not tell when it is done.
 #[utoipa::path(delete, path = "/v1/consumers/{consumer}", tag = "log",
     responses((status = 204, description = "It has left.")))]
-async fn leave(State(app): AppState, Name(id): Name, _: NoQuery) -> Result {
-    let session = app.consumers.get(&id)?;
+async fn leave(Extension(app): Caller, Name(id): Name, _: NoQuery) -> Result {
+    let session = app.consumers.get(&id, app.service.guard.user())?;
     let close = move |_: &_| {
         let closed = session.state.lock().consumer.close();
         session.answered.notify_one();

@@ -5,13 +5,13 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::State;
+use axum::Extension;
 use serde::Serialize;
 use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio::time::timeout;
 use utoipa_axum::routes;
 
-use super::AppState;
+use super::Caller;
 use crate::model::{Compacted, JobLine, OnProgress, Progress, Verified, VerifyParams};
 use crate::server::http::extract::{Name, NoQuery, Query};
 use crate::server::http::openapi::Described;
@@ -30,7 +30,7 @@ pub fn routes() -> Described {
 /// Closing the connection stops it, and keeps what was done.
 #[utoipa::path(post, path = "/v1/topics/{topic}/compact", tag = "topics",
     responses((status = 200, description = "Progress, and then the result.", body = JobLine<Compacted>, content_type = "application/jsonl")))]
-async fn compact(State(app): AppState, Name(topic): Name, _: NoQuery) -> Result {
+async fn compact(Extension(app): Caller, Name(topic): Name, _: NoQuery) -> Result {
     let name = topic.clone();
     app.call(move |service| service.topics.named(&name).check_compact()).await?;
     stream::respond(app, Format::JsonLines, |sink| {
@@ -44,7 +44,8 @@ async fn compact(State(app): AppState, Name(topic): Name, _: NoQuery) -> Result 
 /// Closing the connection stops it.
 #[utoipa::path(post, path = "/v1/verify", tag = "store", params(VerifyParams),
     responses((status = 200, description = "Progress, and then the result.", body = JobLine<Verified>, content_type = "application/jsonl")))]
-async fn verify(State(app): AppState, Query(params): Query<VerifyParams>) -> Result {
+async fn verify(Extension(app): Caller, Query(params): Query<VerifyParams>) -> Result {
+    app.service.admin.check_admin()?;
     let dir = app.config.dir.clone();
     let verify = move |service: &Service, progress: OnProgress<'_>| {
         service.admin.verify(&dir, params.topic.as_deref(), progress)

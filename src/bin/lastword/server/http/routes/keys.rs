@@ -3,8 +3,9 @@
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
+use axum::Extension;
 use axum::body::Bytes;
-use axum::extract::{Request, State};
+use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::Response;
 use lastword::{ErrorKind, Message};
@@ -12,7 +13,7 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
 
-use super::AppState;
+use super::Caller;
 use crate::model::*;
 use crate::output::Row;
 use crate::server::http::app::{JSON, SMALL_BYTES, json_line, with_type};
@@ -51,7 +52,7 @@ struct GetParams {
         (status = 304, description = "The value has not changed."),
     ))]
 async fn get_key(
-    State(app): AppState,
+    Extension(app): Caller,
     Name(topic): Name,
     Key(key): Key,
     Query(GetParams { queue, at }): Query<GetParams>,
@@ -77,7 +78,7 @@ async fn get_key(
 #[utoipa::path(get, path = "/v1/topics/{topic}/lookup", tag = "table", params(LookupParams),
     responses((status = 200, description = "The message.", body = ReceivedMessage, headers(("ETag" = String)))))]
 async fn look_up(
-    State(app): AppState,
+    Extension(app): Caller,
     Name(topic): Name,
     Form(params): Form<LookupParams>,
 ) -> Result {
@@ -142,7 +143,7 @@ fn with_etag(mut response: Response, etag: ETag) -> Response {
         (status = 412, description = "The condition does not hold.", body = Problem, content_type = "application/problem+json"),
     ))]
 async fn put_key(
-    State(app): AppState,
+    Extension(app): Caller,
     Name(topic): Name,
     Key(key): Key,
     Query(params): Query<PutParams>,
@@ -174,7 +175,7 @@ struct DeleteParams {
         (status = 412, description = "The condition does not hold.", body = Problem, content_type = "application/problem+json"),
     ))]
 async fn delete_key(
-    State(app): AppState,
+    Extension(app): Caller,
     Name(topic): Name,
     Key(key): Key,
     Query(DeleteParams { queue }): Query<DeleteParams>,
@@ -218,7 +219,7 @@ async fn write(
 #[utoipa::path(get, path = "/v1/topics/{topic}/keys", tag = "table", params(RangeParams),
     responses((status = 200, description = "A message a line.", body = ReceivedMessage, content_type = "application/jsonl")))]
 async fn list_keys(
-    State(app): AppState,
+    Extension(app): Caller,
     Name(topic): Name,
     Form(params): Form<RangeParams>,
 ) -> Result {
@@ -246,7 +247,7 @@ struct KeyHistoryParams {
 #[utoipa::path(get, path = "/v1/topics/{topic}/history/{key}", tag = "table", params(KeyHistoryParams),
     responses((status = 200, description = "A message a line.", body = ReceivedMessage, content_type = "application/jsonl")))]
 async fn get_history(
-    app: AppState,
+    app: Caller,
     topic: Name,
     Key(key): Key,
     Query(KeyHistoryParams { queue, limit }): Query<KeyHistoryParams>,
@@ -258,7 +259,7 @@ async fn get_history(
 #[utoipa::path(get, path = "/v1/topics/{topic}/history", tag = "table", params(HistoryParams),
     responses((status = 200, description = "A message a line.", body = ReceivedMessage, content_type = "application/jsonl")))]
 async fn look_up_history(
-    State(app): AppState,
+    Extension(app): Caller,
     Name(topic): Name,
     Form(params): Form<HistoryParams>,
 ) -> Result {

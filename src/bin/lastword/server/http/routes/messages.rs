@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use axum::Extension;
 use axum::body::Bytes;
-use axum::extract::{Request, State};
+use axum::extract::Request;
 use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::AppState;
+use super::Caller;
 use crate::import::request::{self, TransactionSchema, WriteFields};
 use crate::model::{Ack, AppendParams, PageParams, Problem, ReceivedMessage, Written};
 use crate::output::json;
@@ -32,7 +33,7 @@ pub fn routes() -> Described {
 #[utoipa::path(get, path = "/v1/topics/{topic}/messages", tag = "log", params(PageParams),
     responses((status = 200, description = "A message a line.", body = ReceivedMessage, content_type = "application/jsonl")))]
 async fn read_messages(
-    State(app): AppState,
+    Extension(app): Caller,
     Name(topic): Name,
     Query(params): Query<PageParams>,
 ) -> Result {
@@ -52,7 +53,7 @@ async fn read_messages(
     request_body(description = "Messages in an array, or else one a line.", content = Vec<WriteFields>),
     responses((status = 200, description = "A line for each message.", body = Ack, content_type = "application/jsonl")))]
 async fn append_messages(
-    State(app): AppState,
+    Extension(app): Caller,
     Name(topic): Name,
     Query(params): Query<AppendParams>,
     request: Request,
@@ -81,7 +82,7 @@ struct Committed {
         (status = 200, description = "All of it is on disk and visible.", body = Committed),
         (status = 412, description = "A condition does not hold, and nothing was written.", body = Problem, content_type = "application/problem+json"),
     ))]
-async fn commit_transaction(State(app): AppState, _: NoQuery, request: Request) -> Result {
+async fn commit_transaction(Extension(app): Caller, _: NoQuery, request: Request) -> Result {
     let commit = |service: &Service, text: &str| {
         Ok(json_line(&Committed { writes: service.writer.commit(&request::transaction(text)?)? }))
     };

@@ -8,11 +8,13 @@
 //! topics      topics and their queues
 //! groups      groups and their offsets
 //! store       the store's settings and statistics
+//! access      users and the access control list
 //! jobs        long work with progress: compacting and verifying
 //! backup      the store as an archive
 //! monitoring  liveness and metrics
 //! ```
 
+mod access;
 mod backup;
 mod consume;
 mod groups;
@@ -30,7 +32,8 @@ use super::{App, openapi::Described};
 pub use consume::Consumers;
 pub use monitoring::on_own_thread as monitoring;
 
-type AppState = axum::extract::State<Arc<App>>;
+/// The server as the request's user may use it. A handler has no other way to the service.
+type Caller = axum::Extension<Arc<App>>;
 
 pub fn all() -> Described {
     let areas = [
@@ -41,6 +44,7 @@ pub fn all() -> Described {
         topics::routes,
         groups::routes,
         store::routes,
+        access::routes,
         jobs::routes,
         backup::routes,
         monitoring::routes,

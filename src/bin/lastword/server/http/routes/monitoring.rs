@@ -1,28 +1,27 @@
 //! Liveness and metrics.
 
-use std::sync::Arc;
-
+use axum::Extension;
 use axum::Router;
-use axum::extract::State;
 use axum::response::Response;
 use axum::routing::get;
 use lastword::ErrorKind;
 use prometheus_client::encoding::prometheus_text;
 use utoipa_axum::routes;
 
-use super::AppState;
+use super::Caller;
 use crate::model::Problem;
 use crate::server::http::app::with_type;
 use crate::server::http::openapi::Described;
 use crate::server::http::{App, Result};
+use crate::server::metrics;
 
 pub fn routes() -> Described {
     Described::new().routes(routes!(health)).routes(routes!(scrape))
 }
 
 /// For `--metrics`, whose scrapes block its one thread, and wait for nothing that clients use.
-pub fn on_own_thread() -> Router<Arc<App>> {
-    let scrape = async |State(app): AppState| {
+pub fn on_own_thread() -> Router {
+    let scrape = async |Extension(app): Caller| {
         encode(&app).map(|page| with_type(prometheus_text::CONTENT_TYPE, page))
     };
     Router::new().route("/healthz", get(health)).route("/metrics", get(scrape))
@@ -40,14 +39,12 @@ async fn health() -> Response {
 /// Give the metrics to Prometheus
 #[utoipa::path(get, path = "/metrics", tag = "monitoring",
     responses((status = 200, description = "The text format, version 0.0.4.", body = String, content_type = "text/plain")))]
-async fn scrape(State(app): AppState) -> Result {
+async fn scrape(Extension(app): Caller) -> Result {
     Ok(with_type(prometheus_text::CONTENT_TYPE, app.build(encode).await?))
 }
 
 fn encode(app: &App) -> Result<Vec<u8>> {
-    let mut page = String::new();
-    let encoded = prometheus_text::encode(&mut page, &app.registry);
-    encoded
-        .map(|()| page.into())
+    metrics::encode(&app.service, &app.registry, &app.memory, app.started)
+        .map(String::into_bytes)
         .map_err(|_| Problem::new(ErrorKind::Io, "cannot encode the metrics"))
 }

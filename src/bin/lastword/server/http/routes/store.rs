@@ -1,9 +1,9 @@
 //! The store's settings and statistics.
 
-use axum::extract::State;
+use axum::Extension;
 use utoipa_axum::routes;
 
-use super::AppState;
+use super::Caller;
 use crate::model::{SettingChanges, StatsParams, StoreReport, StoreSettings};
 use crate::server::http::Result;
 use crate::server::http::extract::{Json, NoQuery, Query};
@@ -16,7 +16,7 @@ pub fn routes() -> Described {
 /// Show the store's settings
 #[utoipa::path(get, path = "/v1/config", tag = "store",
     responses((status = 200, description = "The settings.", body = StoreSettings)))]
-async fn show_config(State(app): AppState, _: NoQuery) -> Result {
+async fn show_config(Extension(app): Caller, _: NoQuery) -> Result {
     app.report(|service| service.admin.settings()).await
 }
 
@@ -26,7 +26,7 @@ async fn show_config(State(app): AppState, _: NoQuery) -> Result {
 #[utoipa::path(patch, path = "/v1/config", tag = "store", request_body = SettingChanges,
     responses((status = 200, description = "The new settings.", body = StoreSettings)))]
 async fn alter_config(
-    State(app): AppState,
+    Extension(app): Caller,
     _: NoQuery,
     Json(changes): Json<SettingChanges>,
 ) -> Result {
@@ -36,6 +36,6 @@ async fn alter_config(
 /// Show the statistics of every topic
 #[utoipa::path(get, path = "/v1/stats", tag = "store", params(StatsParams),
     responses((status = 200, description = "The statistics.", body = StoreReport)))]
-async fn store_stats(State(app): AppState, Query(params): Query<StatsParams>) -> Result {
+async fn store_stats(Extension(app): Caller, Query(params): Query<StatsParams>) -> Result {
     app.report(move |service| service.topics.stats(params)).await
 }

@@ -1,10 +1,10 @@
 //! Topics and their queues.
 
-use axum::extract::State;
+use axum::Extension;
 use axum::http::StatusCode;
 use utoipa_axum::routes;
 
-use super::AppState;
+use super::Caller;
 use crate::model::*;
 use crate::server::http::Result;
 use crate::server::http::extract::{Json, Name, NoQuery, Query, QueueNumber};
@@ -24,7 +24,7 @@ pub fn routes() -> Described {
 /// List the topics
 #[utoipa::path(get, path = "/v1/topics", tag = "topics",
     responses((status = 200, description = "The topics.", body = TopicList)))]
-async fn list_topics(State(app): AppState, _: NoQuery) -> Result {
+async fn list_topics(Extension(app): Caller, _: NoQuery) -> Result {
     app.report(|service| service.topics.list()).await
 }
 
@@ -34,7 +34,7 @@ async fn list_topics(State(app): AppState, _: NoQuery) -> Result {
 #[utoipa::path(put, path = "/v1/topics/{topic}", tag = "topics", request_body = Option<NewTopic>,
     responses((status = 201, description = "It is created.")))]
 async fn create_topic(
-    State(app): AppState,
+    Extension(app): Caller,
     Name(topic): Name,
     _: NoQuery,
     Json(new): Json<NewTopic>,
@@ -45,7 +45,7 @@ async fn create_topic(
 /// Show a topic's settings, and how its queues were split and merged
 #[utoipa::path(get, path = "/v1/topics/{topic}", tag = "topics",
     responses((status = 200, description = "The topic.", body = TopicDescription)))]
-async fn describe_topic(State(app): AppState, Name(topic): Name, _: NoQuery) -> Result {
+async fn describe_topic(Extension(app): Caller, Name(topic): Name, _: NoQuery) -> Result {
     app.report(move |service| service.topics.named(&topic).describe()).await
 }
 
@@ -53,7 +53,7 @@ async fn describe_topic(State(app): AppState, Name(topic): Name, _: NoQuery) -> 
 #[utoipa::path(patch, path = "/v1/topics/{topic}", tag = "topics", request_body = SettingChanges,
     responses((status = 204, description = "They are stored.")))]
 async fn alter_topic(
-    State(app): AppState,
+    Extension(app): Caller,
     Name(topic): Name,
     _: NoQuery,
     Json(changes): Json<SettingChanges>,
@@ -65,7 +65,7 @@ async fn alter_topic(
 /// Delete a topic and all its messages
 #[utoipa::path(delete, path = "/v1/topics/{topic}", tag = "topics",
     responses((status = 204, description = "It is deleted.")))]
-async fn delete_topic(State(app): AppState, Name(topic): Name, _: NoQuery) -> Result {
+async fn delete_topic(Extension(app): Caller, Name(topic): Name, _: NoQuery) -> Result {
     app.change(StatusCode::NO_CONTENT, move |service| service.topics.delete(&topic)).await
 }
 
@@ -73,7 +73,7 @@ async fn delete_topic(State(app): AppState, Name(topic): Name, _: NoQuery) -> Re
 #[utoipa::path(get, path = "/v1/topics/{topic}/stats", tag = "topics", params(StatsParams),
     responses((status = 200, description = "The statistics.", body = TopicReport)))]
 async fn topic_stats(
-    State(app): AppState,
+    Extension(app): Caller,
     Name(topic): Name,
     Query(params): Query<StatsParams>,
 ) -> Result {
@@ -84,7 +84,7 @@ async fn topic_stats(
 #[utoipa::path(put, path = "/v1/topics/{topic}/queues/{queue}", tag = "topics",
     responses((status = 201, description = "It is added.")))]
 async fn add_queue(
-    State(app): AppState,
+    Extension(app): Caller,
     Name(topic): Name,
     QueueNumber(queue): QueueNumber,
     _: NoQuery,
@@ -97,7 +97,7 @@ async fn add_queue(
 #[utoipa::path(delete, path = "/v1/topics/{topic}/queues/{queue}", tag = "topics",
     responses((status = 204, description = "It is deleted.")))]
 async fn drop_queue(
-    State(app): AppState,
+    Extension(app): Caller,
     Name(topic): Name,
     QueueNumber(queue): QueueNumber,
     _: NoQuery,
@@ -112,7 +112,7 @@ async fn drop_queue(
 #[utoipa::path(post, path = "/v1/topics/{topic}/queues/{queue}/split", tag = "topics",
     responses((status = 200, description = "The new queues.", body = Children)))]
 async fn split_queue(
-    State(app): AppState,
+    Extension(app): Caller,
     Name(topic): Name,
     QueueNumber(queue): QueueNumber,
     _: NoQuery,
@@ -124,7 +124,7 @@ async fn split_queue(
 #[utoipa::path(post, path = "/v1/topics/{topic}/queues/{queue}/merge", tag = "topics", request_body = Merge,
     responses((status = 200, description = "The new queue.", body = Children)))]
 async fn merge_queues(
-    State(app): AppState,
+    Extension(app): Caller,
     Name(topic): Name,
     QueueNumber(queue): QueueNumber,
     _: NoQuery,
@@ -137,7 +137,7 @@ async fn merge_queues(
 #[utoipa::path(post, path = "/v1/topics/{topic}/queues/{queue}/trim", tag = "topics", request_body = Trim,
     responses((status = 200, description = "What went.", body = Trimmed)))]
 async fn trim_queue(
-    State(app): AppState,
+    Extension(app): Caller,
     Name(topic): Name,
     QueueNumber(queue): QueueNumber,
     _: NoQuery,

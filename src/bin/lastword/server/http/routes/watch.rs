@@ -4,7 +4,7 @@ use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::State;
+use axum::Extension;
 use axum::http::HeaderMap;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use lastword::{AsyncWatch, RemovalReason, TableEvent, WatchToken};
@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
 
-use super::AppState;
+use super::Caller;
 use crate::model::{Binary, Problem};
 use crate::output::{self, Row, json::LineWriter};
 use crate::server::blocking::Offloaded;
@@ -59,7 +59,7 @@ struct WatchParams {
         (status = 410, description = "The position is lost. Discard what was built, and watch with no id.", body = Problem, content_type = "application/problem+json"),
     ))]
 async fn watch(
-    State(app): AppState,
+    Extension(app): Caller,
     Name(topic): Name,
     headers: HeaderMap,
     Form(params): Form<WatchParams>,

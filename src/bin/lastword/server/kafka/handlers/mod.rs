@@ -3,6 +3,7 @@
 //! [`dispatch`] picks the handler, and `context` has the ways to run it. Each other file has one
 //! family of requests, except the helpers `repeated_items` and `retries`.
 
+mod acls;
 mod cluster;
 mod configs;
 mod consumer_groups;
@@ -19,6 +20,7 @@ mod retries;
 mod topics;
 mod transaction_listings;
 mod transactions;
+mod users;
 mod versions;
 
 use lastword::Isolation;
@@ -27,6 +29,7 @@ use super::broker::{Broker, NODE_ID};
 use super::protocol::{IsolationLevel, Request};
 use context::Response;
 pub use context::{Reply, RequestContext, Session};
+pub use versions::api_versions;
 
 /// Starts a request. When this returns, the batches of a produce have their offsets. A request that
 /// blocks or waits runs only when its reply is awaited.
@@ -41,6 +44,9 @@ pub async fn dispatch(cx: RequestContext, request: Request) -> Reply {
         Request::ConsumerGroupHeartbeat(request) => {
             Box::pin(consumer_groups::heartbeat(cx, request))
         }
+        Request::DeleteAcls(request) => Box::pin(acls::delete(cx, request)),
+        Request::SaslHandshake(request) => cx.ready(request, users::handshake),
+        Request::SaslAuthenticate(request) => cx.ready(request, users::authenticate),
         Request::Heartbeat(request) => cx.ready(request, groups::heartbeat),
         Request::LeaveGroup(request) => cx.ready(request, groups::leave),
         Request::ApiVersions(request) => {
@@ -60,6 +66,8 @@ pub async fn dispatch(cx: RequestContext, request: Request) -> Reply {
         Request::ConsumerGroupDescribe(request) => cx.listing(request, consumer_groups::describe),
         Request::Metadata(request) => cx.listing(request, metadata::describe),
         Request::OffsetFetch(request) => cx.listing(request, group_offsets::fetch),
+        Request::DescribeAcls(request) => cx.listing(request, acls::describe),
+        Request::DescribeUserScramCredentials(request) => cx.listing(request, users::describe),
         Request::ListGroups(request) => cx.listing(request, groups::list),
         Request::DescribeGroups(request) => cx.listing(request, groups::describe),
         Request::DescribeConfigs(request) => cx.listing(request, configs::describe),
@@ -81,6 +89,8 @@ pub async fn dispatch(cx: RequestContext, request: Request) -> Reply {
         Request::CreateTopics(request) => cx.blocking(request, topics::create),
         Request::DeleteTopics(request) => cx.blocking(request, topics::delete),
         Request::CreatePartitions(request) => cx.blocking(request, topics::create_partitions),
+        Request::CreateAcls(request) => cx.blocking(request, acls::create),
+        Request::AlterUserScramCredentials(request) => cx.blocking(request, users::alter),
         Request::DeleteRecords(request) => cx.blocking(request, topics::delete_records),
         Request::IncrementalAlterConfigs(request) => cx.blocking(request, configs::alter),
     }

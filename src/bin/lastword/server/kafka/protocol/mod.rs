@@ -15,6 +15,8 @@ pub mod data;
 mod error;
 pub mod groups;
 pub mod records;
+pub mod sasl;
+pub mod security;
 pub mod transactions;
 
 use std::ops::RangeInclusive;
@@ -26,6 +28,7 @@ use codec::{DecodeError, Wire, WireReader, WireWriter};
 pub use data::*;
 pub use error::{ApiError, ApiResult, Code};
 pub use groups::*;
+pub use security::*;
 pub use transactions::*;
 
 /// A request's place in the protocol. Each is declared beside its fields, with `codec::apis`.
@@ -59,6 +62,7 @@ macro_rules! with_apis {
             SyncGroup: SyncGroupRequest, SyncGroupResponse;
             DescribeGroups: DescribeGroupsRequest, DescribeGroupsResponse;
             ListGroups: ListGroupsRequest, ListGroupsResponse;
+            SaslHandshake: SaslHandshakeRequest, SaslHandshakeResponse;
             ApiVersions: ApiVersionsRequest, ApiVersionsResponse;
             CreateTopics: CreateTopicsRequest, CreateTopicsResponse;
             DeleteTopics: DeleteTopicsRequest, DeleteTopicsResponse;
@@ -68,9 +72,13 @@ macro_rules! with_apis {
             AddOffsetsToTxn: AddOffsetsToTxnRequest, AddOffsetsToTxnResponse;
             EndTxn: EndTxnRequest, EndTxnResponse;
             TxnOffsetCommit: TxnOffsetCommitRequest, TxnOffsetCommitResponse;
+            DescribeAcls: DescribeAclsRequest, DescribeAclsResponse;
+            CreateAcls: CreateAclsRequest, CreateAclsResponse;
+            DeleteAcls: DeleteAclsRequest, DeleteAclsResponse;
             DescribeConfigs: DescribeConfigsRequest, DescribeConfigsResponse;
             AlterConfigs: AlterConfigsRequest, AlterConfigsResponse;
             DescribeLogDirs: DescribeLogDirsRequest, DescribeLogDirsResponse;
+            SaslAuthenticate: SaslAuthenticateRequest, SaslAuthenticateResponse;
             CreatePartitions: CreatePartitionsRequest, CreatePartitionsResponse;
             DeleteGroups: DeleteGroupsRequest, DeleteGroupsResponse;
             ElectLeaders: ElectLeadersRequest, ElectLeadersResponse;
@@ -79,6 +87,10 @@ macro_rules! with_apis {
                 ListPartitionReassignmentsRequest, ListPartitionReassignmentsResponse;
             OffsetDelete: OffsetDeleteRequest, OffsetDeleteResponse;
             DescribeClientQuotas: DescribeClientQuotasRequest, DescribeClientQuotasResponse;
+            DescribeUserScramCredentials:
+                DescribeUserScramCredentialsRequest, DescribeUserScramCredentialsResponse;
+            AlterUserScramCredentials:
+                AlterUserScramCredentialsRequest, AlterUserScramCredentialsResponse;
             DescribeCluster: DescribeClusterRequest, DescribeClusterResponse;
             DescribeProducers: DescribeProducersRequest, DescribeProducersResponse;
             DescribeTransactions: DescribeTransactionsRequest, DescribeTransactionsResponse;

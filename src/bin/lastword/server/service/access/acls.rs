@@ -8,6 +8,7 @@ use super::policy::Edit;
 use super::{Guard, check_user_name};
 use crate::model::Operation::{Alter, Describe};
 use crate::model::{Acl, AclList, CLUSTER_NAME, PatternType, Problem, ResourceType, WILDCARD};
+use crate::output::terminal;
 use crate::server::service::{Error, Result, check_topic_name};
 
 const MAX_ENTRIES: usize = 50_000;
@@ -84,7 +85,7 @@ pub fn check_acl(Acl { user, resource, name, pattern, .. }: &Acl) -> Result {
     if user != WILDCARD {
         check_user_name(user)?;
     }
-    if !(1..=MAX_NAME_BYTES).contains(&name.len()) || name.contains(char::is_control) {
+    if !(1..=MAX_NAME_BYTES).contains(&name.len()) || name.contains(terminal::is_unsafe) {
         return Err(Error::invalid(format_args!(
             "an entry's name has 1 to {MAX_NAME_BYTES} bytes, with no control character"
         )));

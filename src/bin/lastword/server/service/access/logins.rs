@@ -37,10 +37,17 @@ impl Logins {
         self.control.policy.send_modify(|policy| policy.admits_anonymous = false);
     }
 
+    pub fn admits_anonymous(&self) -> bool {
+        self.control.policy.borrow().admits_anonymous
+    }
+
+    pub fn has_user(&self, name: &str) -> bool {
+        self.control.policy.borrow().users.contains_key(name)
+    }
+
     /// The guard of a client that names no user, as long as the server admits those.
     pub fn anonymous(&self) -> Option<Guard> {
-        let is_admitted = self.control.policy.borrow().admits_anonymous;
-        is_admitted.then(|| Guard::new(Arc::clone(&self.control), Caller::Anonymous))
+        self.admits_anonymous().then(|| Guard::new(Arc::clone(&self.control), Caller::Anonymous))
     }
 
     /// With no `mechanism`, the client sends the password itself: the one that was set last.

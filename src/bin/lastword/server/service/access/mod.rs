@@ -24,5 +24,5 @@ pub use acls::{Acls, check_acl};
 pub use guard::{Denial, Guard};
 pub use logins::{Challenge, Logins};
 pub use policy::Resource;
-pub use users::{CredentialChange, MAX_PASSWORD_BYTES, Users, check_password, check_user_name};
+pub use users::{CredentialChange, Users, check_password, check_user_name};
 pub use verifier::{Verifier, random_bytes};

@@ -12,7 +12,7 @@ use crate::model::{UserList, UserSummary, WILDCARD};
 use crate::output::terminal;
 use crate::server::service::{Error, Result};
 
-pub const MAX_PASSWORD_BYTES: usize = 1024;
+const MAX_PASSWORD_BYTES: usize = 1024;
 const MAX_NAME_BYTES: usize = 255;
 const MAX_USERS: usize = 10_000;
 

@@ -1,17 +1,24 @@
 //! `serve`: turns the arguments into a configuration, sockets and a store for the server.
 
-use std::net::{SocketAddr, TcpListener};
+mod listeners;
+
+use std::net::TcpListener;
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use lastword::{OpenMode, StoreConfig};
 
-use super::context::Context;
+use super::context::{Context, retry_if_stale};
 use crate::output::log::{LogLevel, ServerLog};
-use crate::process::failure::{Failure, Result};
-use crate::process::interrupt::{Interrupt, POLL};
+use crate::process::failure::{Failure, Result, Status};
+use crate::process::interrupt::{Hangup, Interrupt, POLL};
 use crate::process::{descriptors, socket};
+use crate::server::service::{Logins, Service};
 use crate::server::{self, Address, DescriptorPlan, MemoryBudget, ServerConfig, Sockets};
+use crate::server::{Security, Tls};
+use listeners::{ListenAddress, Protection};
 
 /// Serve the store to Kafka clients, to the other commands, and with --http to curl and browsers
 #[derive(clap::Args)]
@@ -19,9 +26,10 @@ use crate::server::{self, Address, DescriptorPlan, MemoryBudget, ServerConfig, S
   lastword serve
   kcat -b 127.0.0.1:9092 -C -t prices
   lastword serve --http 127.0.0.1:8080
-  curl 127.0.0.1:8080/v1/topics/prices/keys/AAPL")]
+  curl 127.0.0.1:8080/v1/topics/prices/keys/AAPL
+  lastword serve --listen 0.0.0.0:9092 --tls-cert cert.pem --tls-key key.pem")]
 pub struct ServeArgs {
-    /// Where to listen for Kafka clients. There is no authentication: whoever can connect can read and delete
+    /// Where to listen for Kafka clients. Beyond loopback, any listener needs TLS and a user
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9092")]
     listen: String,
 
@@ -33,7 +41,7 @@ pub struct ServeArgs {
     #[arg(long)]
     auto_create: bool,
 
-    /// Also serve the table, the console and the metrics over HTTP, with no authentication either
+    /// Also serve the table, the console and the metrics over HTTP
     #[arg(long, value_name = "ADDR")]
     http: Option<String>,
 
@@ -50,7 +58,26 @@ pub struct ServeArgs {
     log_level: LogLevel,
 
     #[command(flatten)]
+    security: ServeSecurity,
+
+    #[command(flatten)]
     limits: ServeLimits,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Security")]
+struct ServeSecurity {
+    /// Use TLS on every network listener, with this certificate and its chain. SIGHUP reads it again
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+
+    /// The certificate's private key. Both files are in PEM form
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+
+    /// Listen beyond loopback even with no TLS or no user. With no user, whoever can connect can read and delete
+    #[arg(long)]
+    insecure: bool,
 }
 
 #[derive(clap::Args)]
@@ -125,7 +152,7 @@ pub fn run(context: &Context, args: ServeArgs) -> Result {
         .map_err(|error| Failure::other(format!("cannot start the log: {error}")))?;
     let interrupt = Interrupt::catch()?;
     let hosts = own_names(&args);
-    let ServeArgs { listen, advertise, auto_create, http, metrics, limits, .. } = args;
+    let ServeArgs { listen, advertise, auto_create, http, metrics, security, limits, .. } = args;
     let config = ServerConfig {
         dir: context.dir.clone(),
         hosts,
@@ -137,8 +164,22 @@ pub fn run(context: &Context, args: ServeArgs) -> Result {
         idle_timeout: limits.idle_timeout,
         descriptors: plan_descriptors(limits.max_connections.get())?,
     };
-    let bind_if_given = |address: Option<String>| address.as_deref().map(bind).transpose();
-    let (kafka, http, metrics) = (bind(&listen)?, bind_if_given(http)?, bind_if_given(metrics)?);
+    let ServeSecurity { tls_cert, tls_key, insecure } = security;
+    let tls =
+        tls_cert.zip(tls_key).map(|(it, key)| Tls::load(it, key).map(Arc::new)).transpose()?;
+    let reload = tls.clone().map(|tls| Hangup::catch().map(|it| (it, tls))).transpose()?;
+    let resolve = |address: Option<String>| address.map(ListenAddress::resolve).transpose();
+    let (kafka, http, metrics) =
+        (ListenAddress::resolve(listen)?, resolve(http)?, resolve(metrics)?);
+    let exposed = [&kafka].into_iter().chain(&http).chain(&metrics).find(|it| it.is_exposed());
+    let exposed = exposed.map(|it| &it.given);
+    if let Some(address) = exposed {
+        let protection = Protection { has_tls: tls.is_some(), has_user: has_user(context)? };
+        check_protection(address, protection, insecure)?;
+    }
+    let bind =
+        |address: &Option<ListenAddress>| address.as_ref().map(ListenAddress::bind).transpose();
+    let (kafka, http, metrics) = (kafka.bind()?, bind(&http)?, bind(&metrics)?);
     let (version, dir) = (env!("CARGO_PKG_VERSION"), &context.dir);
     tracing::info!(version, ?dir, pid = std::process::id(), "starting");
     let options = context
@@ -148,9 +189,16 @@ pub fn run(context: &Context, args: ServeArgs) -> Result {
     let shutdown = async {
         while !interrupt.requested() {
             tokio::time::sleep(POLL).await;
+            reload.iter().filter(|(hangup, _)| hangup.take()).for_each(|(_, tls)| tls.reload());
         }
     };
     context.with_store(options, |store| {
+        let service = Service::new(store.clone());
+        let security = Security { tls, logins: Logins::load(&service.guard)? };
+        // The last user may have gone since the check above.
+        if exposed.is_some() && !insecure {
+            security.logins.refuse_anonymous();
+        }
         let socket = socket::bind(dir).inspect_err(|error| {
             tracing::warn!(
                 "cannot make a socket in the store's directory, so other commands can change the \
@@ -159,25 +207,51 @@ pub fn run(context: &Context, args: ServeArgs) -> Result {
         });
         let (socket, _file) = socket.ok().unzip();
         let sockets = Sockets { kafka, http, metrics, store: socket };
-        announce(&log, &sockets)?;
-        server::run(store.clone(), config, sockets, shutdown)
+        announce(&log, &sockets, &security)?;
+        server::run(service, security, config, sockets, shutdown)
             .map_err(|error| Failure::other(format!("cannot serve: {error}")))
     })?;
     tracing::info!("the store is closed");
     Ok(())
 }
 
+/// It creates no store, so that a refusal leaves nothing behind.
+fn has_user(context: &Context) -> Result<bool> {
+    match retry_if_stale(|| Ok(context.open_read_only()?.users.list()?)) {
+        Err(failure) if failure.status == Status::Usage => Ok(false),
+        users => Ok(!users?.users.is_empty()),
+    }
+}
+
+fn check_protection(address: &str, protection: Protection, insecure: bool) -> Result {
+    let Some(missing) = protection.missing() else { return Ok(()) };
+    let text = format!("{address} is not a loopback address, and the server lacks {missing}");
+    if !insecure {
+        return Err(Failure::usage(text).and("pass --insecure to listen there anyway"));
+    }
+    let risk = if protection.has_user {
+        "read and change the traffic"
+    } else {
+        "read and delete everything"
+    };
+    tracing::warn!("{text}: whoever can reach it can {risk}");
+    Ok(())
+}
+
 /// Scripts parse the bare lines, and take the last to mean that the server is ready.
-fn announce(log: &ServerLog, sockets: &Sockets) -> Result {
-    let if_bound = |socket: &Option<TcpListener>| socket.as_ref().map(checked_address).transpose();
+fn announce(log: &ServerLog, sockets: &Sockets, security: &Security) -> Result {
+    let address = |socket: &TcpListener| socket.local_addr().map_err(Failure::other);
+    let (tls, login) = (security.tls.is_some(), !security.logins.admits_anonymous());
+    let scheme = if tls { "https" } else { "http" };
+    let if_bound = |socket: &Option<TcpListener>| socket.as_ref().map(address).transpose();
     let (kafka, http, metrics) =
-        (checked_address(&sockets.kafka)?, if_bound(&sockets.http)?, if_bound(&sockets.metrics)?);
-    tracing::info!(%kafka, http = http.map(display), metrics = metrics.map(display), "serving");
+        (address(&sockets.kafka)?, if_bound(&sockets.http)?, if_bound(&sockets.metrics)?);
+    tracing::info!(%kafka, http = http.map(display), metrics = metrics.map(display), tls, login, "serving");
     if let Some(metrics) = metrics {
-        log.announce(format_args!("metrics at http://{metrics}/metrics"));
+        log.announce(format_args!("metrics at {scheme}://{metrics}/metrics"));
     }
     if let Some(http) = http {
-        log.announce(format_args!("console at http://{http}/"));
+        log.announce(format_args!("console at {scheme}://{http}/"));
     }
     log.announce(format_args!("listening on {kafka}"));
     Ok(())
@@ -210,42 +284,4 @@ fn plan_descriptors(wanted: usize) -> Result<DescriptorPlan> {
         );
     }
     Ok(plan)
-}
-
-fn bind(address: &str) -> Result<TcpListener> {
-    TcpListener::bind(address).map_err(|error| {
-        let text = format!("cannot listen on {address}: {error}");
-        match error.kind() {
-            std::io::ErrorKind::InvalidInput => Failure::usage(text + "; expected HOST:PORT"),
-            _ => Failure::other(text),
-        }
-    })
-}
-
-/// The socket's address, with a warning if other machines can reach it.
-fn checked_address(socket: &TcpListener) -> Result<SocketAddr> {
-    let address = socket.local_addr().map_err(Failure::other)?;
-    if is_exposed(address) {
-        tracing::warn!(
-            "{address} is not a loopback address, and lastword has no authentication or \
-             encryption: whoever can reach it has full access"
-        );
-    }
-    Ok(address)
-}
-
-fn is_exposed(address: SocketAddr) -> bool {
-    !address.ip().to_canonical().is_loopback()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::is_exposed;
-
-    #[test]
-    fn only_an_address_off_loopback_is_warned_of() {
-        let warned = |address: &str| is_exposed(address.parse().unwrap());
-        assert!(["0.0.0.0:9092", "[::]:9092", "192.0.2.1:9092"].into_iter().all(warned));
-        assert!(!["127.0.0.1:1", "[::1]:1", "[::ffff:127.0.0.1]:1"].into_iter().any(warned));
-    }
 }

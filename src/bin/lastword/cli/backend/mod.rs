@@ -1,5 +1,7 @@
 //! Each operation of the service, called in this process or through a server's HTTP interface.
 
+mod access;
+
 use hyper::Method;
 use lastword::{ErrorKind, Message};
 

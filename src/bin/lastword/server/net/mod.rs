@@ -1,19 +1,30 @@
-//! Listening sockets, and the limit on the connections of all of them.
+//! Listening sockets. `acceptor` turns what they accept into a stream, with `tls` and within the
+//! `limit` on connections.
+
+mod acceptor;
+mod limit;
+mod tls;
 
 use std::io;
-use std::sync::Arc;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::config::ServerConfig;
-use super::log::{self, warn};
+use super::log;
 use crate::process::socket;
+pub use acceptor::{Acceptor, Peer, secure};
+pub use limit::{ConnectionLimit, Slot};
+pub use tls::Tls;
+
+/// A connection, with or without TLS.
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+
+impl<S: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for S {}
 
 pub trait Listener: Send + Sync + 'static {
-    type Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static;
+    type Stream: Stream;
 
     fn try_accept(&self) -> impl Future<Output = io::Result<Self::Stream>> + Send;
 
@@ -64,44 +75,10 @@ pub fn store_listener(socket: socket::Listener) -> io::Result<StoreListener> {
     socket::AsyncListener::from_std(socket).map(StoreListener)
 }
 
-/// Kafka and HTTP share it, since they share the descriptors.
-#[derive(Clone)]
-pub struct ConnectionLimit {
-    slots: Arc<Semaphore>,
-    /// For the store's socket only, so that an operator can reach a server that is full.
-    reserved: Arc<Semaphore>,
-    refusal: Arc<str>,
-}
-
-pub type Slot = OwnedSemaphorePermit;
-
-impl ConnectionLimit {
-    const RESERVED: usize = 4;
-
-    pub fn new(config: &ServerConfig) -> Self {
-        let limit = config.descriptors.connections;
-        let cause = if limit < config.max_connections { "ulimit -Hn" } else { "--max-connections" };
-        Self {
-            slots: Arc::new(Semaphore::new(limit)),
-            reserved: Arc::new(Semaphore::new(Self::RESERVED)),
-            refusal: format!("refused a connection: {limit} are open ({cause})").into(),
-        }
-    }
-
-    /// Logs a refusal, and returns its reason.
-    pub fn admit(&self) -> Result<Slot, &str> {
-        Arc::clone(&self.slots)
-            .try_acquire_owned()
-            .map_err(|_| &*self.refusal)
-            .inspect_err(|text| warn(text))
-    }
-
-    /// Waits for a slot for the store's socket.
-    pub async fn admit_operator(&self) -> Slot {
-        tokio::select! {
-            biased;
-            Ok(slot) = Arc::clone(&self.reserved).acquire_owned() => slot,
-            Ok(slot) = Arc::clone(&self.slots).acquire_owned() => slot,
-        }
+/// The addresses that count as one client. Whoever has one IPv6 address usually has its whole /64.
+pub fn network_of(address: IpAddr) -> IpAddr {
+    match address.to_canonical() {
+        IpAddr::V6(address) => IpAddr::V6((address.to_bits() >> 64 << 64).into()),
+        address => address,
     }
 }
