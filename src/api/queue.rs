@@ -13,6 +13,7 @@ use crate::log::{
 };
 use crate::message::{Message, NewMessage};
 use crate::queue::QueueInner;
+use crate::segment::max_timestamp;
 use crate::topic::{self, AppendMode, Appended, AsOf, KeyLog, Layout, QueueStats};
 
 /// One ordered log of a topic, with its own offsets. Kafka calls it a partition.
@@ -75,6 +76,24 @@ impl Queue {
         let layout = self.topic.inner.last_layout();
         let covers = |index| layout.covers(index, layout.point(key.as_ref()));
         !layout.is_keyed() || layout.index_of(self.number()).is_some_and(covers)
+    }
+
+    /// Checks what an append would check of one message by itself: the limits, and that it has a key
+    /// that belongs here, if it needs one. So a broker can tell which messages got a batch refused.
+    ///
+    /// ```
+    #[doc = example_setup!(queue)]
+    /// queue.validate(&NewMessage::new("AAPL", "190.1"))?;
+    /// let keyless = NewMessage::from_parts(None, Some(b"190.1"));
+    /// assert_eq!(queue.validate(&keyless).unwrap_err().kind(), ErrorKind::InvalidInput);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn validate(&self, message: &NewMessage<'_>) -> Result<()> {
+        message.validate(&self.topic.inner.config())?;
+        let layout = self.topic.inner.layout()?;
+        let index = layout.index_of_log(self.log())?;
+        let key = message.key.filter(|_| !layout.takes_any_key());
+        key.map_or(Ok(()), |key| topic::check_covers(&layout, index, layout.point(key)))
     }
 
     /// Appends a message, and blocks until it is acknowledged.
@@ -230,6 +249,32 @@ impl Queue {
     pub fn offset_for_time(&self, timestamp: i64) -> Result<Option<u64>> {
         self.log().with_view(Log::view, |view| {
             Ok(view.slice().first_at_timestamp(timestamp)?.map(|first| first.offset))
+        })
+    }
+
+    /// The committed message with the greatest timestamp among `offsets`, or the first of several.
+    ///
+    /// It reads about one batch. Where a segment stores a greater timestamp that is trimmed, not
+    /// committed or outside `offsets`, it also reads that segment's batch headers from there on.
+    ///
+    /// ```
+    #[doc = example_setup!(queue)]
+    /// for timestamp in [100, 300, 200] {
+    ///     queue.append(NewMessage::new(&format!("at {timestamp}"), "").timestamp(timestamp))?;
+    /// }
+    /// assert_eq!(queue.max_by_timestamp(0..u64::MAX)?.unwrap().offset(), 1);
+    /// assert_eq!(queue.max_by_timestamp(2..3)?.unwrap().timestamp(), 200);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn max_by_timestamp(&self, offsets: Range<u64>) -> Result<Option<Message>> {
+        // The message is committed, but it may lie behind an undecided one.
+        let options = ReadOptions::default().max_messages(1).isolation(Isolation::Uncommitted);
+        self.log().with_view(Log::view, |view| {
+            let slice = view.slice().within(offsets.clone());
+            let Some(max) = max_timestamp(slice)? else { return Ok(None) };
+            let Some(first) = slice.first_at_timestamp(max)? else { return Ok(None) };
+            let read = log::read_in(self.log(), view, first.offset, &options)?;
+            Ok(read.get(0).map(|message| message.to_message()))
         })
     }
 

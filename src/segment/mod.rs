@@ -7,6 +7,7 @@
 
 mod builder;
 mod cursor;
+mod max_timestamp;
 mod offset_index;
 mod salvage;
 mod slice;
@@ -18,6 +19,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 pub(crate) use builder::SegmentBuilder;
 pub(crate) use cursor::{BatchPos, SegmentCursor, VerifiedBatch};
+pub(crate) use max_timestamp::max_timestamp;
 pub(crate) use salvage::{DamagedRange, IntactRange, KnownSize, Salvage, UnendedTransactions};
 pub(crate) use slice::LogSlice;
 

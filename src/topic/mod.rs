@@ -56,7 +56,7 @@ pub use layout::QueueLineage;
 pub(crate) use manifest::TopicEdit;
 pub(crate) use part::QueuePart;
 pub(crate) use range::{RangeOptions, RangeScanner};
-pub(crate) use routing::origin;
+pub(crate) use routing::{check_covers, origin};
 pub use scan::Page;
 pub(crate) use scan::TableScanner;
 pub(crate) use secondary::refresh;

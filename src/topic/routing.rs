@@ -31,12 +31,7 @@ impl Router {
         for key in messages.iter().filter_map(|message| message.key) {
             let point = layout.point(key);
             let key_owner = layout.owner(point);
-            if let Some(named) = named.filter(|named| !layout.covers(*named, point)) {
-                return Err(layout.invalid(format_args!(
-                    "a key that was sent to queue {named} belongs to queue {key_owner}: keys are \
-                     placed as by Kafka's murmur2 partitioner"
-                )));
-            }
+            named.map_or(Ok(()), |named| check_covers(layout, named, point))?;
             if *owner.get_or_insert(key_owner) != key_owner {
                 let text = "a batch that must be atomic has keys in more than one queue";
                 return Err(layout.invalid(text));
@@ -57,6 +52,19 @@ impl Router {
     pub(super) fn next_for_keyless(&self, layout: &Layout) -> usize {
         layout.nth_open(self.keyless.fetch_add(1, Ordering::Relaxed))
     }
+}
+
+/// Fails unless the queue at index `named` owns the key at `point`, or has owned it.
+#[inline]
+pub(crate) fn check_covers(layout: &Layout, named: usize, point: u64) -> Result<()> {
+    if layout.covers(named, point) {
+        return Ok(());
+    }
+    Err(layout.invalid(format_args!(
+        "a key that was sent to queue {named} belongs to queue {}: keys are placed as by Kafka's \
+         murmur2 partitioner",
+        layout.owner(point)
+    )))
 }
 
 /// The hash that Kafka's Java producer partitions by: MurmurHash2 with its seed, made positive.

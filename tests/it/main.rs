@@ -25,6 +25,7 @@ mod gaps;
 mod http;
 mod journal;
 mod manifest;
+mod max_timestamp;
 mod model;
 mod read;
 mod read_only;
