@@ -11,8 +11,8 @@ use bytes::Bytes;
 use libfuzzer_sys::fuzz_target;
 
 use protocol::codec::{WireReader, Wire, WireWriter};
-use protocol::compression::DecodeBudget;
-use protocol::records::{Batch, BatchWriter};
+use protocol::compression::{Codec, DecodeBudget, Encoder, decompress};
+use protocol::records::{Batch, BatchWriter, compress_batches};
 use protocol::{DecodedRequest, RequestHeader, Request, decode_request};
 
 const UNPACK_LIMIT: usize = 1 << 20;
@@ -21,6 +21,7 @@ const CONTROL_FLAG: u8 = 0b10_0000;
 fuzz_target!(|bytes: &[u8]| {
     // A batch inside a request is hard to come by, so the input is tried as a bare one too.
     check_batch(bytes);
+    check_encoder(bytes);
     let frame = Bytes::copy_from_slice(bytes);
     let Ok(DecodedRequest { header, request, .. }) = decode_request(frame) else { return };
     if header.is_supported() {
@@ -62,6 +63,18 @@ fn mended(bytes: &[u8]) -> Vec<u8> {
     batch
 }
 
+fn any_codec(bytes: &[u8]) -> Codec {
+    Codec::ALL[bytes.len() % Codec::ALL.len()]
+}
+
+/// The room for the output is the input's size, which it may reach at any point of its format.
+fn check_encoder(bytes: &[u8]) {
+    let (codec, mut output) = (any_codec(bytes), vec![0; bytes.len()]);
+    let Some(size) = Encoder::new(codec).compress(bytes, &mut output) else { return };
+    let again = decompress(codec as i16, &output[..size], &mut DecodeBudget::new(usize::MAX));
+    assert_eq!(again.expect("what was compressed decompresses"), bytes);
+}
+
 fn check_batch(bytes: &[u8]) {
     _ = Batch::decode(bytes, &mut DecodeBudget::new(UNPACK_LIMIT));
     let (bytes, budget) = (mended(bytes), &mut DecodeBudget::new(UNPACK_LIMIT));
@@ -73,7 +86,10 @@ fn check_batch(bytes: &[u8]) {
         let mut writer = BatchWriter::default();
         writer.push(&record);
         assert!(writer.size() <= BatchWriter::max_size_of(&record));
-        let (bytes, budget) = (writer.finish(), &mut DecodeBudget::new(UNPACK_LIMIT));
+        let plain = writer.finish();
+        let bytes = compress_batches(&plain, any_codec(&plain));
+        assert!(bytes.len() <= plain.len());
+        let budget = &mut DecodeBudget::new(usize::MAX);
         let again = Batch::decode(&bytes, budget).expect("a written batch decodes");
         assert_eq!(again.records(budget).expect("its records decode"), [record]);
     }

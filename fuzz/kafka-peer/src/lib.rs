@@ -18,8 +18,8 @@ use kafka_protocol::records::{
 };
 
 use protocol::codec::{WireReader, Wire, WireWriter};
-use protocol::compression::DecodeBudget;
-use protocol::records::{Batch, BatchWriter, GapEnd, Record};
+use protocol::compression::{Codec, DecodeBudget};
+use protocol::records::{Batch, BatchWriter, GapEnd, Record, compress_batches};
 use protocol::{Api, RequestHeader, admin::*, data::*, groups::*, transactions::*};
 
 const SAMPLES: usize = 200;
@@ -140,6 +140,19 @@ fn records_survive_their_decoder_and_each_of_their_codecs() {
         RecordBatchEncoder::encode(&mut bytes, &decoded, &options).unwrap();
         let budget = &mut DecodeBudget::new(1 << 20);
         assert_eq!(Batch::decode(&bytes, budget).unwrap().records(budget).unwrap(), records);
+    }
+}
+
+#[test]
+fn they_decode_what_each_of_our_codecs_has_compressed() {
+    let (value, mut writer) = ([7; 1000], BatchWriter::default());
+    (0..200).for_each(|offset| writer.push(&Record { offset, value: Some(&value), ..Default::default() }));
+    let plain = writer.finish();
+    let decode = |bytes| RecordBatchDecoder::decode(&mut Bytes::from(bytes)).unwrap();
+    for codec in Codec::ALL {
+        let decoded = decode(compress_batches(&plain, codec));
+        assert_eq!(decoded.compression as i16, codec as i16);
+        assert_eq!(decoded.records, decode(plain.clone()).records);
     }
 }
 

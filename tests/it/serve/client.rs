@@ -11,7 +11,7 @@ use super::protocol::Code;
 use super::protocol::codec::{Wire, WireReader, WireWriter};
 use super::protocol::compression::DecodeBudget;
 use super::protocol::records::{Batch, BatchWriter, Record};
-use super::protocol::{ApiRequest, RequestHeader, data::*};
+use super::protocol::{Api, ApiRequest, RequestHeader, data::*};
 
 /// Turns a server that hangs into a failure.
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
@@ -35,7 +35,7 @@ impl Client {
         Self { stream, id: "", sent: 0, received: 0 }
     }
 
-    /// Calls with the newest version.
+    /// Calls with the [usual version](usual_version).
     pub fn call<C: ApiRequest>(&mut self, request: C) -> C::Response {
         self.send(&request);
         self.receive::<C>()
@@ -47,11 +47,11 @@ impl Client {
     }
 
     pub fn send<C: ApiRequest>(&mut self, request: &C) {
-        self.send_as(*C::API.versions().end(), request);
+        self.send_as(usual_version(C::API), request);
     }
 
     pub fn receive<C: ApiRequest>(&mut self) -> C::Response {
-        self.receive_as::<C>(*C::API.versions().end())
+        self.receive_as::<C>(usual_version(C::API))
     }
 
     pub fn send_as<C: ApiRequest>(&mut self, version: i16, request: &C) {
@@ -114,12 +114,21 @@ impl Client {
     }
 }
 
-pub fn in_topic<P>(partitions: impl Into<Vec<P>>) -> Vec<ByTopic<P>> {
+/// The newest, except that Produce and Fetch stay with topic names and with explicit transactions.
+fn usual_version(api: Api) -> i16 {
+    match api {
+        Api::Produce => 10,
+        Api::Fetch => 12,
+        _ => *api.versions().end(),
+    }
+}
+
+pub fn in_topic<P, N: From<&'static str>>(partitions: impl Into<Vec<P>>) -> Vec<ByTopic<P, N>> {
     vec![ByTopic { name: TOPIC.into(), partitions: partitions.into() }]
 }
 
 #[track_caller]
-pub fn only<P>(mut topics: Vec<ByTopic<P>>) -> P {
+pub fn only<P, N>(mut topics: Vec<ByTopic<P, N>>) -> P {
     assert_eq!((topics.len(), topics[0].partitions.len()), (1, 1));
     topics.remove(0).partitions.remove(0)
 }

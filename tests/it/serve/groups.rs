@@ -53,7 +53,7 @@ pub fn rejoin_alone(client: &mut Client, member_id: &str) -> i32 {
 pub fn join_with(client: &mut Client, partitions: &[i32]) -> String {
     let mut writer = WireWriter::new(0, false);
     0_i16.encode(&mut writer);
-    in_topic(partitions).encode(&mut writer);
+    in_topic::<_, String>(partitions).encode(&mut writer);
     let member_id = join_alone(client);
     assign(client, GROUP, &member_id, writer.finish().into());
     member_id

@@ -60,7 +60,8 @@ fn a_long_name_is_not_repeated_for_each_partition_that_is_refused() {
     let dir = with_topic(manual());
     let server = Server::start(&dir, &[]);
     for name in ["x".repeat(30_000), "\0".repeat(249)] {
-        let topics = vec![ByTopic { name, partitions: vec![Default::default(); 100] }];
+        let topics =
+            vec![ByTopic { name: name[..].into(), partitions: vec![Default::default(); 100] }];
         let response =
             server.connect().call(ProduceRequest { acks: 1, topics, ..Default::default() });
         let reasons = response.topics[0].partitions.iter().map(|one| one.error_message.as_deref());
@@ -174,7 +175,7 @@ fn a_newer_client_is_told_which_versions_to_use() {
     client.send_body(Api::ApiVersions.key(), 99, b"whatever it will be");
     let response = client.receive_as::<ApiVersionsRequest>(0);
     assert_eq!(response.error_code, Code::UNSUPPORTED_VERSION);
-    assert_eq!(response.api_keys[0], ApiRange { api_key: 0, min_version: 0, max_version: 9 });
+    assert_eq!(response.api_keys[0], ApiRange { api_key: 0, min_version: 0, max_version: 11 });
     assert!(is_served(&mut client));
 }
 

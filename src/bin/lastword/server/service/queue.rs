@@ -1,10 +1,10 @@
 //! Operations on one queue.
 
 use lastword::{AppendOptions, CleanupPolicy, ErrorKind, Isolation, Message, Messages, NewMessage};
+use lastword::{Compression, ReadOptions, Role, Routing, TopicId, Waiting};
 use lastword::{Offsets, Pending, ProducerEpoch, ProducerSequence, Queue, QueueProducer};
-use lastword::{ReadOptions, Role, Routing, Waiting};
 
-use super::settings::TimestampPolicy;
+use super::settings::{TimestampPolicy, TopicSettings};
 use super::{Error, Guard, Resource, Result};
 use crate::model::Operation::{self, Delete, Read, Write};
 
@@ -37,8 +37,17 @@ impl QueueHandle {
         self.guard.check(operation, Resource::Topic(self.queue.topic().name()))
     }
 
+    pub fn topic_id(&self) -> TopicId {
+        self.queue.topic().id()
+    }
+
     pub fn offsets(&self) -> Result<Offsets> {
         Ok(self.queue.offsets()?)
+    }
+
+    /// Its offsets, if the caller may still read it.
+    pub fn offsets_to_read(&self) -> Result<Offsets> {
+        self.check(Read).and_then(|()| self.offsets())
     }
 
     /// The offset at which a read with this isolation stops.
@@ -54,6 +63,16 @@ impl QueueHandle {
 
     pub fn timestamp_policy(&self) -> TimestampPolicy {
         TimestampPolicy::of(self.queue.topic())
+    }
+
+    /// Its topic's `compression.type` under Kafka's name, if the topic is compressed.
+    pub fn compression_type(&self) -> Option<String> {
+        let (topic, config) = (self.queue.topic(), self.queue.topic().config());
+        if config.compression == Compression::None {
+            return None;
+        }
+        TopicSettings::of(self.guard.config(), config, &topic.properties())
+            .value("compression.type")
     }
 
     /// The first split or merge creates the queue after the original ones, which is never removed.
@@ -80,6 +99,19 @@ impl QueueHandle {
         let pending = self.submit(&batch, sender)?;
         let (first_offset, count) = (pending.offsets().start, batch.len());
         Ok(PendingAppend { first_offset, count, append_time, committed: pending.committed() })
+    }
+
+    /// The index of each message that [`Self::append`] would refuse even by itself, with the reason.
+    pub fn refusals<'a>(
+        &self,
+        messages: impl Iterator<Item = (NewMessage<'a>, i64)>,
+    ) -> impl Iterator<Item = (usize, Error)> {
+        let (policy, now) = (self.timestamp_policy(), self.guard.now());
+        let check = move |(message, timestamp)| {
+            policy.check(timestamp, now)?;
+            self.queue.validate(&message).map_err(Error::Append)
+        };
+        messages.map(check).enumerate().filter_map(|(index, it)| Some((index, it.err()?)))
     }
 
     fn submit(&self, batch: &[NewMessage<'_>], sender: Sender<'_>) -> Result<Pending> {
@@ -130,8 +162,7 @@ impl QueueHandle {
 
     /// Whether a read at `offset` would advance. It is an error if a read cannot start there.
     pub fn has_more(&self, offset: u64, isolation: Isolation) -> Result<bool> {
-        self.check(Read)?;
-        let offsets @ Offsets { start, end, .. } = self.offsets()?;
+        let offsets @ Offsets { start, end, .. } = self.offsets_to_read()?;
         if !(start..=end).contains(&offset) {
             return Err(Error::OffsetOutOfRange { offset, start, end });
         }
@@ -150,6 +181,12 @@ impl QueueHandle {
         let options = ReadOptions::default().max_messages(1).isolation(isolation);
         let messages = self.queue.read(offset, options)?;
         Ok(messages.iter().next().map(|message| message.to_message()))
+    }
+
+    /// The committed message with the greatest timestamp, of those before where a read with this
+    /// isolation stops. The caller may be shown only its offset and its timestamp.
+    pub fn max_by_timestamp(&self, isolation: Isolation) -> Result<Option<Message>> {
+        Ok(self.queue.max_by_timestamp(0..self.end(isolation)?)?)
     }
 
     /// Removes the messages before an offset, or else all of them. Returns the new start.

@@ -1,13 +1,21 @@
-//! ListOffsets: a queue's start, its end, or its first offset from a time on.
+//! ListOffsets: a queue's start, its end, or the offset of a message that a timestamp picks.
+//!
+//! There are no replicas, so a request that claims to be from one is served as any consumer's is.
+
+use lastword::{Isolation, Message};
 
 use super::{Broker, isolation, repeated_items::Duplicates};
 use crate::model::Operation;
-use crate::server::{kafka::protocol::*, service::MAX_TOPIC_NAME};
+use crate::server::kafka::protocol::*;
+use crate::server::service::{MAX_TOPIC_NAME, QueueHandle};
 
 const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
+const MAX_TIMESTAMP: i64 = -3;
+const EARLIEST_LOCAL: i64 = -4;
+const LATEST_TIERED: i64 = -5;
 
-pub fn list(broker: &Broker, request: ListOffsetsRequest) -> ListOffsetsResponse {
+pub fn list(broker: &Broker, request: ListOffsetsRequest, version: i16) -> ListOffsetsResponse {
     // A name is hashed once for each partition, so names that are too long to exist are left out.
     let possible = request.topics.iter().filter(|topic| topic.name.len() <= MAX_TOPIC_NAME);
     let keys = possible.flat_map(|it| it.partitions.iter().map(|p| (&*it.name, p.partition_index)));
@@ -18,12 +26,7 @@ pub fn list(broker: &Broker, request: ListOffsetsRequest) -> ListOffsetsResponse
         let none = ListedOffset { partition_index, ..Default::default() };
         let found = broker.queue(Operation::Describe, topic, partition_index).and_then(|queue| {
             duplicates.check(&(topic, partition_index))?;
-            Ok(match timestamp {
-                LATEST => Some((queue.end(isolation)?, -1)),
-                EARLIEST => Some((queue.offsets()?.start, -1)),
-                ..0 => return Err(Code::UNSUPPORTED_VERSION.error("no such special timestamp")),
-                time => queue.first_since(time, isolation)?.map(|it| (it.offset(), it.timestamp())),
-            })
+            find(&queue, timestamp, isolation, version)
         });
         match found {
             Ok(Some((at, timestamp))) => ListedOffset { offset: at as i64, timestamp, ..none },
@@ -32,4 +35,23 @@ pub fn list(broker: &Broker, request: ListOffsetsRequest) -> ListOffsetsResponse
         }
     });
     ListOffsetsResponse { topics, ..Default::default() }
+}
+
+/// The offset that `timestamp` asks for, with the timestamp there if it is a message's.
+fn find(
+    queue: &QueueHandle,
+    timestamp: i64,
+    isolation: Isolation,
+    version: i16,
+) -> ApiResult<Option<(u64, i64)>> {
+    let place = |message: Message| (message.offset(), message.timestamp());
+    Ok(match (timestamp, version) {
+        (0.., _) => queue.first_since(timestamp, isolation)?.map(place),
+        (LATEST, _) => Some((queue.end(isolation)?, -1)),
+        (MAX_TIMESTAMP, 7..) => queue.max_by_timestamp(isolation)?.map(place),
+        // With no remote storage, all of a queue is local and none of it is tiered.
+        (EARLIEST, _) | (EARLIEST_LOCAL, 8..) => Some((queue.offsets()?.start, -1)),
+        (LATEST_TIERED, 9..) => None,
+        _ => return Err(Code::UNSUPPORTED_VERSION.error("no such special timestamp")),
+    })
 }

@@ -1,7 +1,7 @@
 //! The handlers, which turn each request into calls to the service and the results into a response.
 //!
 //! [`dispatch`] picks the handler, and `context` has the ways to run it. Each other file has one
-//! family of requests, except the helpers `repeated_items` and `retries`.
+//! family of requests, except the helpers `repeated_items`, `resolved_topic` and `retries`.
 
 mod acls;
 mod cluster;
@@ -16,6 +16,7 @@ mod list_offsets;
 mod metadata;
 mod produce;
 mod repeated_items;
+mod resolved_topic;
 mod retries;
 mod topics;
 mod transaction_listings;
@@ -82,7 +83,7 @@ pub async fn dispatch(cx: RequestContext, request: Request) -> Reply {
         Request::AddPartitionsToTxn(request) => cx.versioned(request, transactions::add_partitions),
         Request::AddOffsetsToTxn(request) => cx.versioned(request, transactions::add_offsets),
         Request::EndTxn(request) => cx.versioned(request, transactions::end),
-        Request::ListOffsets(request) => cx.blocking(request, list_offsets::list),
+        Request::ListOffsets(request) => cx.versioned(request, list_offsets::list),
         Request::OffsetDelete(request) => cx.blocking(request, group_offsets::delete),
         Request::AlterConfigs(request) => cx.blocking(request, configs::replace),
         Request::DeleteGroups(request) => cx.blocking(request, groups::delete),

@@ -1,37 +1,34 @@
 //! The requests that write and read messages. Fields have the names that Kafka gives them.
 
+use std::fmt;
+use std::sync::Arc;
+
 use bytes::Bytes;
 
 use super::Code;
-use super::codec::{DecodeError, Wire, WireReader, WireWriter, apis, schema};
+use super::codec::{DecodeError, Uuid, Wire, WireReader, WireWriter, apis, schema};
 use super::{Api, ApiRequest};
 
 apis! {
-    Produce = 0, 0..=9, 9: ProduceRequest => ProduceResponse;
-    Fetch = 1, 4..=12, 12: FetchRequest => FetchResponse;
-    ListOffsets = 2, 1..=6, 6: ListOffsetsRequest => ListOffsetsResponse;
+    Produce = 0, 0..=11, 9: ProduceRequest => ProduceResponse;
+    Fetch = 1, 4..=18, 12: FetchRequest => FetchResponse;
+    ListOffsets = 2, 1..=10, 6: ListOffsetsRequest => ListOffsetsResponse;
     DeleteRecords = 21, 0..=2, 2: DeleteRecordsRequest => DeleteRecordsResponse;
 }
 
 schema! {
-    /// A topic's name with an entry for each partition, as most requests and responses have.
-    struct ByTopic<P> {
-        name: String,
-        partitions: Vec<P>,
-    }
-
     struct ProduceRequest {
         transactional_id: Option<String> [3..],
         acks: i16,
         timeout_ms: i32,
-        topics: Vec<ByTopic<ProducePartition>>,
+        topics: Vec<ByTopicRef<ProducePartition>>,
     }
     struct ProducePartition {
         index: i32,
         records: Option<Bytes>,
     }
     struct ProduceResponse {
-        topics: Vec<ByTopic<ProduceResult>>,
+        topics: Vec<ByTopicRef<ProduceResult>>,
         throttle_time_ms: i32 [1..],
     }
     struct ProduceResult {
@@ -49,15 +46,15 @@ schema! {
     }
 
     struct FetchRequest {
-        replica_id: i32 = -1,
+        replica_id: i32 [..15] = -1,
         max_wait_ms: i32,
         min_bytes: i32,
         max_bytes: i32 = i32::MAX,
         isolation_level: IsolationLevel,
         session_id: i32 [7..],
         session_epoch: i32 [7..] = -1,
-        topics: Vec<ByTopic<FetchPartition>>,
-        forgotten_topics: Vec<ByTopic<i32>> [7..],
+        topics: Vec<ByTopicRef<FetchPartition>>,
+        forgotten_topics: Vec<ByTopicRef<i32>> [7..],
         rack_id: String [11..],
     }
     struct FetchPartition {
@@ -72,7 +69,7 @@ schema! {
         throttle_time_ms: i32,
         error_code: Code [7..],
         session_id: i32 [7..],
-        topics: Vec<ByTopic<FetchResult>>,
+        topics: Vec<ByTopicRef<FetchResult>>,
     }
     struct FetchResult {
         partition_index: i32,
@@ -93,6 +90,7 @@ schema! {
         replica_id: i32 = -1,
         isolation_level: IsolationLevel [2..],
         topics: Vec<ByTopic<OffsetQuery>>,
+        timeout_ms: i32 [10..],
     }
     struct OffsetQuery {
         partition_index: i32,
@@ -130,6 +128,81 @@ schema! {
     }
 }
 
+/// A topic's name with an entry for each partition, as most requests and responses have.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ByTopic<P, Name = String> {
+    pub name: Name,
+    pub partitions: Vec<P>,
+}
+
+pub type ByTopicRef<P> = ByTopic<P, TopicRef>;
+
+impl<P, Name> ByTopic<P, Name> {
+    /// Maps the entry of each partition, and keeps their order.
+    pub fn map<A>(self, mut map: impl FnMut(&Name, P) -> A) -> ByTopic<A, Name> {
+        let Self { name, partitions } = self;
+        let partitions = partitions.into_iter().map(|entry| map(&name, entry)).collect();
+        ByTopic { name, partitions }
+    }
+}
+
+impl<P: Wire, Name: Wire> Wire for ByTopic<P, Name> {
+    fn decode(reader: &mut WireReader) -> Result<Self, DecodeError> {
+        let this = Self { name: Wire::decode(reader)?, partitions: Wire::decode(reader)? };
+        reader.skip_tags().map(|()| this)
+    }
+
+    fn encode(&self, writer: &mut WireWriter) {
+        self.name.encode(writer);
+        self.partitions.encode(writer);
+        writer.tags();
+    }
+}
+
+/// How Produce and Fetch name a topic, which depends on their version. It clones cheaply.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum TopicRef {
+    Name(Arc<str>),
+    Id(Uuid),
+}
+
+impl TopicRef {
+    /// The first version, of both requests, that has ids in place of names.
+    pub const FIRST_WITH_ID: i16 = 13;
+}
+
+impl From<&str> for TopicRef {
+    fn from(name: &str) -> Self {
+        Self::Name(name.into())
+    }
+}
+
+impl fmt::Display for TopicRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Name(name) => f.write_str(name),
+            Self::Id(id) => write!(f, "{:032x}", id.0),
+        }
+    }
+}
+
+impl Wire for TopicRef {
+    fn decode(reader: &mut WireReader) -> Result<Self, DecodeError> {
+        match reader.version {
+            Self::FIRST_WITH_ID.. => Uuid::decode(reader).map(Self::Id),
+            _ => String::decode(reader).map(|name| Self::Name(name.into())),
+        }
+    }
+
+    fn encode(&self, writer: &mut WireWriter) {
+        debug_assert_eq!(matches!(self, Self::Id(_)), writer.version >= Self::FIRST_WITH_ID);
+        match self {
+            Self::Name(name) => name.to_string().encode(writer),
+            Self::Id(id) => id.encode(writer),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum IsolationLevel {
     #[default]
@@ -156,9 +229,5 @@ pub fn map_partitions<P, A>(
     topics: Vec<ByTopic<P>>,
     mut map: impl FnMut(&str, P) -> A,
 ) -> Vec<ByTopic<A>> {
-    let map_topic = |ByTopic { name, partitions }: ByTopic<P>| {
-        let partitions = partitions.into_iter().map(|entry| map(&name, entry)).collect();
-        ByTopic { name, partitions }
-    };
-    topics.into_iter().map(map_topic).collect()
+    topics.into_iter().map(|topic| topic.map(|name, entry| map(name, entry))).collect()
 }

@@ -1,5 +1,10 @@
 //! What is fetched is what was produced, across gaps and within limits.
 
+mod compression;
+mod list_offsets;
+mod record_errors;
+pub mod topic_ids;
+
 use std::io::Write;
 use std::time::Duration;
 
@@ -261,32 +266,6 @@ fn pipelined_requests_take_effect_and_are_answered_in_order() {
     }
     assert_eq!(offsets(&only(client.receive::<FetchRequest>().topics)).0.len(), 200);
     assert_eq!(client.receive::<ApiVersionsRequest>().error_code, Code::NONE);
-}
-
-#[test]
-fn offsets_are_listed_for_both_ends_and_by_time() {
-    let dir = with_topic(manual());
-    let server = Server::start(&dir, &[]);
-    let mut client = server.connect();
-    let at =
-        |(offset, timestamp)| Record { offset, timestamp, key: Some(b"k"), ..Default::default() };
-    client.produce(0, batch_of(&[(0, 100), (1, 300), (2, 200)].map(at)));
-    let mut list = |timestamp| {
-        let topics = in_topic([OffsetQuery { timestamp, ..Default::default() }]);
-        let listed = only(client.call(ListOffsetsRequest { topics, ..Default::default() }).topics);
-        assert_eq!(listed.error_code, Code::NONE);
-        (listed.offset, listed.timestamp)
-    };
-    assert_eq!([list(-2), list(-1), list(150), list(301)], [(0, -1), (3, -1), (1, 300), (-1, -1)]);
-
-    let mut codes = |timestamps: &[i64]| -> Vec<_> {
-        let query = |&timestamp: &i64| OffsetQuery { timestamp, ..Default::default() };
-        let topics = in_topic(timestamps.iter().map(query).collect::<Vec<_>>());
-        let listed = client.call(ListOffsetsRequest { topics, ..Default::default() });
-        listed.topics[0].partitions.iter().map(|one| one.error_code).collect()
-    };
-    assert_eq!(codes(&[-3]), [Code::UNSUPPORTED_VERSION]);
-    assert_eq!(codes(&[-1, -2]), [Code::INVALID_REQUEST; 2]);
 }
 
 #[test]

@@ -7,14 +7,11 @@ use std::io::Read;
 use bytes::Buf;
 use zstd::zstd_safe::{self, ErrorCode, zstd_sys::ZSTD_ErrorCode};
 
-use super::{ApiError, ApiResult, Code};
+use super::super::{ApiError, ApiResult, Code};
+use super::{Codec, XERIAL_MAGIC, XERIAL_VERSIONS};
 
-/// Starts the framing that Java's snappy library adds. Two version numbers follow, then blocks,
-/// each after its length. librdkafka sends one bare block.
-const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
 /// No element of a snappy block yields more than 64 bytes for 3.
 const SNAPPY_MAX_RATIO: usize = 22;
-const LZ4: i16 = 3;
 /// The budget is charged one part in this many of the block size that an lz4 frame declares.
 const LZ4_BLOCK_SHARE: usize = 64;
 /// The compression ratio that the first estimate of a batch's size assumes.
@@ -72,9 +69,9 @@ impl DecodeBudget {
 
 /// Estimates the memory that [`decompress`] takes, including the decoder's own.
 pub fn estimated_cost(codec: i16, input: &[u8]) -> usize {
-    match codec {
-        0 => 0,
-        LZ4 => input.len() * USUAL_RATIO + 2 * lz4_block_size(input).unwrap_or(0),
+    match Codec::numbered(codec) {
+        Ok(None) => 0,
+        Ok(Some(Codec::Lz4)) => input.len() * USUAL_RATIO + 2 * lz4_block_size(input).unwrap_or(0),
         _ => (input.len() * USUAL_RATIO).max(ZSTD_INITIAL_BYTES),
     }
 }
@@ -85,13 +82,12 @@ pub fn decompress<'a>(
     input: &'a [u8],
     budget: &mut DecodeBudget,
 ) -> ApiResult<Cow<'a, [u8]>> {
-    let output = match codec {
-        0 => return Ok(Cow::Borrowed(input)),
-        1 => read_all("gzip", flate2::bufread::MultiGzDecoder::new(input), budget),
-        2 => snappy(input, budget),
-        LZ4 => lz4(input, budget),
-        4 => zstd(input, budget),
-        _ => Err(Code::UNSUPPORTED_COMPRESSION_TYPE.error(format_args!("no codec {codec}"))),
+    let output = match Codec::numbered(codec)? {
+        None => return Ok(Cow::Borrowed(input)),
+        Some(Codec::Gzip) => read_all("gzip", flate2::bufread::MultiGzDecoder::new(input), budget),
+        Some(Codec::Snappy) => snappy(input, budget),
+        Some(Codec::Lz4) => lz4(input, budget),
+        Some(Codec::Zstd) => zstd(input, budget),
     };
     output.map(Cow::Owned)
 }
@@ -141,7 +137,7 @@ fn snappy(input: &[u8], budget: &mut DecodeBudget) -> ApiResult<Vec<u8>> {
         return snappy_block(input, &mut output, budget).map(|()| output);
     };
     let cut_short = || invalid("snappy", "a block is cut short");
-    let mut blocks = framed.get(8..).ok_or_else(cut_short)?;
+    let mut blocks = framed.get(XERIAL_VERSIONS.len()..).ok_or_else(cut_short)?;
     while !blocks.is_empty() {
         let length = blocks.try_get_u32().map_err(|_| cut_short())? as usize;
         snappy_block(blocks.split_off(..length).ok_or_else(cut_short)?, &mut output, budget)?;
