@@ -39,6 +39,8 @@ mod replication;
 mod retention;
 mod scenarios;
 mod scheduler;
+#[cfg(all(feature = "cli", unix))]
+mod security;
 #[cfg(feature = "cli")]
 mod serve;
 mod settings;

@@ -43,11 +43,10 @@ fn an_address_is_a_host_and_a_port_with_or_without_http() {
         assert_eq!(shell.run(&format!("topic list --server {url}")).ok(), "t\n");
     }
     let bad = ["''", "http://", "/v1", "ftp://@", "http://@/v1", "http://@/?a", "http://@x"];
-    for url in bad.map(|url| url.replace('@', &address)).into_iter().chain([format!("u@{address}")])
-    {
+    for url in bad.map(|url| url.replace('@', &address)) {
         shell.run(&format!("--server {url} topic list")).fails(2, &["--server", "serve --http"]);
     }
-    shell.run(&format!("--server https://{address} topic list")).fails(2, &["no TLS"]);
+    shell.run(&format!("--server u@{address} topic list")).fails(2, &["--user"]);
 }
 
 #[test]

@@ -107,7 +107,11 @@ impl Shell {
             }
         }
         command.args(line.split_whitespace().map(|word| if word == "''" { "" } else { word }));
-        command.env_remove("CLICOLOR_FORCE").env_remove("NO_COLOR");
+        for name in
+            ["CLICOLOR_FORCE", "NO_COLOR", "LASTWORD_USER", "LASTWORD_PASSWORD", "LASTWORD_TLS_CA"]
+        {
+            command.env_remove(name);
+        }
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }

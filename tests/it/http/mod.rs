@@ -5,7 +5,7 @@
 
 mod admin;
 mod browsers;
-mod client;
+pub mod client;
 mod conditions;
 mod consume;
 mod errors;

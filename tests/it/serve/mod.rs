@@ -5,7 +5,7 @@
 
 mod admin;
 mod beside;
-mod client;
+pub mod client;
 mod cluster;
 mod consumer_groups;
 mod fetch_sessions;
@@ -20,7 +20,7 @@ mod metrics;
 mod producers;
 #[allow(dead_code, unused_imports, reason = "the server uses the rest")]
 #[path = "../../../src/bin/lastword/server/kafka/protocol/mod.rs"]
-mod protocol;
+pub mod protocol;
 mod settings;
 #[cfg(unix)]
 mod socket;

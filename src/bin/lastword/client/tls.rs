@@ -20,7 +20,7 @@ pub fn connector(file: Option<&Path>) -> Result<TlsConnector> {
     let (trusted, mut roots) =
         (file.map_or_else(system, text_file::certificates)?, RootCertStore::empty());
     roots.add_parsable_certificates(trusted.iter().cloned());
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let chains = WebPkiServerVerifier::builder_with_provider(roots.into(), Arc::clone(&provider)).build().map_err(|_| {
         Failure::usage("there is no certificate to trust; name the server's, or its authority's, with --tls-ca")
     })?;

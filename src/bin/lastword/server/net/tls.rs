@@ -62,7 +62,7 @@ fn acceptor(certificate: &Path, key: &Path) -> Result<TlsAcceptor> {
             .at(key.display())
     })?;
     let config =
-        ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into())
+        ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
             .with_safe_default_protocol_versions()
             .and_then(|it| it.with_no_client_auth().with_single_cert(chain, secret));
     let (certificate, key) = (certificate.display(), key.display());

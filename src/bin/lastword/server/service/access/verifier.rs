@@ -6,8 +6,7 @@ use std::num::NonZeroU32;
 use std::ops::RangeInclusive;
 use std::sync::OnceLock;
 
-use ring::rand::{SecureRandom, SystemRandom};
-use ring::{digest, hmac, pbkdf2};
+use aws_lc_rs::{digest, hmac, pbkdf2, rand};
 use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
 
@@ -117,7 +116,7 @@ impl Verifier {
 
 pub fn random_bytes<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
-    SystemRandom::new().fill(&mut bytes).expect("the system gives random bytes");
+    rand::fill(&mut bytes).expect("the system gives random bytes");
     bytes
 }
 
