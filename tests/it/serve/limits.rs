@@ -175,7 +175,7 @@ fn a_newer_client_is_told_which_versions_to_use() {
     client.send_body(Api::ApiVersions.key(), 99, b"whatever it will be");
     let response = client.receive_as::<ApiVersionsRequest>(0);
     assert_eq!(response.error_code, Code::UNSUPPORTED_VERSION);
-    assert_eq!(response.api_keys[0], ApiRange { api_key: 0, min_version: 0, max_version: 11 });
+    assert_eq!(response.api_keys[0], ApiRange { api_key: 0, min_version: 0, max_version: 13 });
     assert!(is_served(&mut client));
 }
 

@@ -187,9 +187,9 @@ fn the_process_its_memory_and_its_disk_are_described() {
     let page = server.scrape("/metrics");
     let get = |series: &str| value(&page, series);
     let of_pool = |name, pool| get(&format!("memory_pool_{name}{{pool=\"{pool}\"}}"));
-    let limits = ["received", "decoded", "working", "members", "streams"]
+    let limits = ["received", "decoded", "working", "members", "streams", "sessions"]
         .map(|pool| of_pool("limit_bytes", pool) / f64::from(1 << 20));
-    assert_eq!(limits, [10.0, 4.0, 12.0, 2.0, 4.0]);
+    assert_eq!(limits, [9.0, 4.0, 12.0, 2.0, 4.0, 1.0]);
     assert_eq!(get("memory_limit_bytes"), f64::from(32 << 20));
     assert!(of_pool("bytes", "members") > 0.0 && of_pool("bytes", "streams") == 0.0);
     assert!(get("memory_bytes") >= of_pool("bytes", "members"));

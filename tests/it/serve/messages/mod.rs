@@ -1,6 +1,7 @@
 //! What is fetched is what was produced, across gaps and within limits.
 
 mod compression;
+mod implicit_add;
 mod list_offsets;
 mod record_errors;
 pub mod topic_ids;
@@ -150,7 +151,7 @@ fn a_consumer_that_had_read_lost_messages_goes_on_at_the_next_one() {
 }
 
 #[test]
-fn a_fetch_of_nothing_or_within_a_session_is_answered_at_once() {
+fn a_fetch_of_nothing_or_within_an_unknown_session_is_answered_at_once() {
     let dir = with_topic(manual());
     let server = Server::start(&dir, &[]);
     let mut client = server.connect();

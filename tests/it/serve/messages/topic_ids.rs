@@ -13,6 +13,12 @@ pub fn fetch_of(topic: &TopicRef, offset: i64) -> FetchRequest {
     request
 }
 
+pub fn produce_to(topic: &TopicRef) -> ProduceRequest {
+    let mut request = produce_request(0, batch(&["k"]));
+    request.topics[0].name = topic.clone();
+    request
+}
+
 pub fn delete_topic(client: &mut Client) {
     let request = DeleteTopicsRequest { topic_names: vec![TOPIC.into()], ..Default::default() };
     assert_eq!(client.call_as(5, &request).topics[0].error_code, Code::NONE);
@@ -35,6 +41,20 @@ fn every_version_of_fetch_reads_and_names_the_topic_as_it_was_asked() {
 }
 
 #[test]
+fn every_version_of_produce_writes_and_names_the_topic_as_it_was_asked() {
+    let dir = with_topic(manual());
+    let server = Server::start(&dir, &[]);
+    let client = &mut server.connect();
+    assert_eq!(ProduceRequest::VERSIONS, 0..=13);
+    for version in ProduceRequest::VERSIONS {
+        let topic = if version < 13 { TOPIC.into() } else { id_of(client) };
+        let response = client.call_as(version, &produce_to(&topic));
+        assert_eq!(response.topics[0].name, topic);
+        assert_eq!(only(response.topics).base_offset, i64::from(version));
+    }
+}
+
+#[test]
 fn an_id_does_not_reach_the_topic_that_has_taken_its_name() {
     let dir = with_topic(manual());
     let server = Server::start(&dir, &[]);
@@ -50,6 +70,8 @@ fn an_id_does_not_reach_the_topic_that_has_taken_its_name() {
     for gone in [old, TopicRef::Id(Uuid::NONE)] {
         let fetched = only(client.call_as(13, &waiting(fetch_of(&gone, 0))).topics);
         assert_eq!((fetched.error_code, fetched.high_watermark), (Code::UNKNOWN_TOPIC_ID, -1));
+        let produced = only(client.call_as(13, &produce_to(&gone)).topics);
+        assert_eq!(produced.error_code, Code::UNKNOWN_TOPIC_ID);
     }
     let mut request = fetch_of(&id_of(client), 0);
     assert_eq!(offsets(&only(client.call_as(13, &request).topics)), (vec![0], Some(1)));

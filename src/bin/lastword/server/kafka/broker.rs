@@ -6,6 +6,7 @@ use std::sync::Arc;
 use prometheus_client::registry::Registry;
 use tokio::sync::Semaphore;
 
+use super::handlers::SessionCache;
 use super::protocol::{ApiResult, Code, NO_OPERATIONS};
 use super::{acl_codes::operation_code, coordinator::Coordinator, metrics::Metrics};
 use crate::model::Operation;
@@ -30,6 +31,7 @@ pub struct BrokerState {
     pub memory: MemoryBudget,
     pub coordinator: Arc<Coordinator>,
     pub listings: Semaphore,
+    pub fetch_sessions: SessionCache,
 }
 
 impl Broker {
@@ -38,7 +40,15 @@ impl Broker {
         let coordinator =
             Arc::new(Coordinator::new(service.groups.clone(), memory.members.clone()));
         let (metrics, listings) = (Metrics::new(registry), Semaphore::new(MAX_LISTINGS));
-        let shared = Arc::new(BrokerState { config, metrics, memory, coordinator, listings });
+        let fetch_sessions = SessionCache::new(memory.sessions.clone(), registry);
+        let shared = Arc::new(BrokerState {
+            config,
+            metrics,
+            memory,
+            coordinator,
+            listings,
+            fetch_sessions,
+        });
         Arc::new(Self { service, shared })
     }
 

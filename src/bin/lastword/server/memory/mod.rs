@@ -1,7 +1,7 @@
 //! The budget for all memory that the server holds on behalf of clients (`--max-memory-bytes`).
 //!
 //! ```text
-//! scans --> received --> decoded --> working          members     streams
+//! scans --> received --> decoded --> working          members     streams     sessions
 //! ```
 //!
 //! A request reserves from the pools in that order. It never waits for a pool that it already has
@@ -45,6 +45,8 @@ pub struct MemoryBudget {
     pub members: Pool,
     /// What watches and consumers over HTTP keep between messages. No request waits for this pool.
     pub streams: Pool,
+    /// What fetch sessions keep between fetches. No request waits for this pool.
+    pub sessions: Pool,
     /// Places for scans of a table. What a scan holds is the store's, so this bounds their number.
     scans: Pool,
 }
@@ -56,24 +58,26 @@ impl MemoryBudget {
     pub fn new(limit: usize) -> Self {
         let pool = |fifo, bypass| Pool::new(limit / PARTS * fifo, limit / PARTS * bypass);
         Self {
-            received: pool(7, 3),
+            received: pool(6, 3),
             decoded: pool(3, 1),
             working: pool(9, 3),
             members: pool(2, 0),
             streams: pool(4, 0),
+            sessions: pool(1, 0),
             scans: Pool::new(MAX_SCANS * PERMIT_BYTES, 0),
         }
     }
 
     /// The pools that share the budget, by name.
-    pub fn pools(&self) -> [(&'static str, &Pool); 5] {
-        let Self { received, decoded, working, members, streams, .. } = self;
+    pub fn pools(&self) -> [(&'static str, &Pool); 6] {
+        let Self { received, decoded, working, members, streams, sessions, .. } = self;
         [
             ("received", received),
             ("decoded", decoded),
             ("working", working),
             ("members", members),
             ("streams", streams),
+            ("sessions", sessions),
         ]
     }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::retries::Retries;
+use super::{fetch::SessionSlot, retries::Retries};
 use crate::server::kafka::protocol::{RequestHeader, codec::Wire};
 use crate::server::kafka::{Broker, errors::Disconnect};
 use crate::server::{config::Address, memory::Reservation};
@@ -23,11 +23,12 @@ pub struct Session {
     /// The address that this client is told to use for the broker.
     pub address: Address,
     pub retries: Mutex<Retries>,
+    pub fetch: SessionSlot,
 }
 
 impl Session {
     pub fn new(client_ip: IpAddr, address: Address) -> Self {
-        Self { client_ip, address, retries: Mutex::default() }
+        Self { client_ip, address, retries: Mutex::default(), fetch: SessionSlot::default() }
     }
 }
 

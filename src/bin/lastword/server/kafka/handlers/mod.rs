@@ -30,6 +30,7 @@ use super::broker::{Broker, NODE_ID};
 use super::protocol::{IsolationLevel, Request};
 use context::Response;
 pub use context::{Reply, RequestContext, Session};
+pub use fetch::SessionCache;
 pub use versions::api_versions;
 
 /// Starts a request. When this returns, the batches of a produce have their offsets. A request that

@@ -53,6 +53,11 @@ pub fn put_varint(out: &mut Vec<u8>, mut value: u64) {
     out.push(value as u8);
 }
 
+/// The estimated bytes of a decoded request and of its response, by what the request holds.
+pub fn footprint(elements: usize, string_bytes: usize) -> usize {
+    (1 + elements) * ELEMENT_FOOTPRINT + string_bytes * STRING_COPIES
+}
+
 /// How wide a length is in a version that is not flexible.
 #[derive(Clone, Copy)]
 enum Width {
@@ -76,8 +81,7 @@ impl WireReader {
 
     /// The estimated bytes of what was decoded and of its response, without the frame.
     pub fn footprint(&self) -> usize {
-        (1 + MAX_ELEMENTS - self.elements_left) * ELEMENT_FOOTPRINT
-            + self.string_bytes * STRING_COPIES
+        footprint(MAX_ELEMENTS - self.elements_left, self.string_bytes)
     }
 
     pub fn finish(self) -> Bytes {

@@ -10,7 +10,7 @@ use super::codec::{DecodeError, Uuid, Wire, WireReader, WireWriter, apis, schema
 use super::{Api, ApiRequest};
 
 apis! {
-    Produce = 0, 0..=11, 9: ProduceRequest => ProduceResponse;
+    Produce = 0, 0..=13, 9: ProduceRequest => ProduceResponse;
     Fetch = 1, 4..=18, 12: FetchRequest => FetchResponse;
     ListOffsets = 2, 1..=10, 6: ListOffsetsRequest => ListOffsetsResponse;
     DeleteRecords = 21, 0..=2, 2: DeleteRecordsRequest => DeleteRecordsResponse;

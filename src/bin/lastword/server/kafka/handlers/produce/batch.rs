@@ -1,8 +1,8 @@
 //! Decodes one partition's batch, and appends it.
 
-use lastword::{NewMessage, ProducerSequence};
+use lastword::{NewMessage, ProducerEpoch, ProducerSequence};
 
-use super::record_errors::RecordErrors;
+use super::{implicit_add::FIRST_WITH_IMPLICIT_ADD, record_errors::RecordErrors};
 use crate::server::kafka::protocol::records::{Batch, BatchProducer};
 use crate::server::kafka::protocol::{ApiError, ApiResult, Code, compression::DecodeBudget};
 use crate::server::service::{Error, PendingAppend, QueueHandle, Sender};
@@ -18,6 +18,8 @@ pub struct BatchAppender<'a> {
     pub version: i16,
     pub transactional_id: Option<&'a str>,
     pub record_errors: &'a mut RecordErrors,
+    /// Adds the request's queues to a producer's transaction.
+    pub add_queues: &'a dyn Fn(&str, ProducerEpoch) -> ApiResult,
 }
 
 impl BatchAppender<'_> {
@@ -49,7 +51,16 @@ impl BatchAppender<'_> {
                 (NewMessage::from_parts(record.key, record.value).headers(own), record.timestamp)
             })
         };
-        let appended = queue.append(messages(), sender).map_err(|error| self.explain(error));
+        let appended = match (queue.append(messages(), sender), sender) {
+            (Err(Error::NotInTransaction), Sender::Transactional(name, batch))
+                if self.version >= FIRST_WITH_IMPLICIT_ADD =>
+            {
+                (self.add_queues)(name, ProducerEpoch { id: batch.id, epoch: batch.epoch })?;
+                queue.append(messages(), sender)
+            }
+            (appended, _) => appended,
+        };
+        let appended = appended.map_err(|error| self.explain(error));
         if appended.as_ref().is_err_and(|error| OF_MESSAGES.contains(&error.code)) {
             self.record_errors.list(queue.refusals(messages()));
         }

@@ -1,8 +1,10 @@
 //! Produce. Each partition's batch becomes one append.
 
 mod batch;
+mod implicit_add;
 mod record_errors;
 
+use std::cell::OnceCell;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -41,7 +43,7 @@ struct Append {
 }
 
 /// A batch as it was sent, with its destination.
-struct SentBatch<'a> {
+pub struct SentBatch<'a> {
     topic: &'a ApiResult<ResolvedTopic>,
     partition: i32,
     bytes: &'a [u8],
@@ -102,17 +104,28 @@ impl Appender {
         partitions.skip(self.appends.len()).map(bytes_of)
     }
 
-    /// Appends batches until one needs more than `limit` bytes to be decoded.
     fn advance(mut self, limit: usize, _memory: Reservation) -> Self {
-        let broker = &*self.cx.broker;
         if self.topics.is_empty() {
-            self.topics = resolve_topics(broker, &self.request);
+            self.topics = resolve_topics(&self.cx.broker, &self.request);
         }
+        self.append_within(limit);
+        self
+    }
+
+    /// Appends batches until one needs more than `limit` bytes to be decoded.
+    fn append_within(&mut self, limit: usize) {
+        let broker = &*self.cx.broker;
         let batches = batches(&self.request, &self.topics).skip(self.appends.len());
+        let (added, all) = (OnceCell::new(), batches.clone());
         let mut appender = BatchAppender {
             version: self.cx.header.version,
             transactional_id: self.request.transactional_id.as_deref(),
             record_errors: &mut self.record_errors,
+            add_queues: &|name, producer| {
+                added
+                    .get_or_init(|| implicit_add::add_queues(broker, name, producer, all.clone()))
+                    .clone()
+            },
         };
         for sent in batches {
             let (queue, producer) = (sent.queue(broker), sent.producer());
@@ -131,7 +144,6 @@ impl Appender {
             let record_errors = appender.record_errors.take();
             self.appends.push(Append { queue: queue.ok(), outcome, record_errors });
         }
-        self
     }
 }
 
