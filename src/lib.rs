@@ -113,8 +113,8 @@ pub use admin::{
     SegmentFile, StagedBackup, VerifyReport,
 };
 pub use api::{
-    Destination, Group, GroupHold, History, HostTable, Install, Queue, Replica, Scan, Snapshot,
-    SortedScan, Store, Topic, Transaction, TransactionalProducer,
+    Destination, Group, GroupHold, History, HostTable, HostedGroup, Install, Queue, Replica, Scan,
+    Snapshot, SortedScan, Store, Topic, Transaction, TransactionalProducer,
 };
 pub use compaction::{CompactionProgress, CompactionReport};
 pub use config::{
@@ -131,7 +131,10 @@ pub use format::record::{Header, Headers};
 pub use format::shipment::Shipment;
 pub use format::transaction::{ProducerEpoch, TransactionId, TransactionOutcome};
 pub use fs::Reads;
-pub use group::{GroupDescription, GroupInfo, GroupKind, GroupMember, GroupOffset, GroupQueue};
+pub use group::{
+    GroupDescription, GroupInfo, GroupKind, GroupMember, GroupOffset, GroupQueue, HostedMember,
+    balance_queues,
+};
 pub use log::{
     AppendOptions, Checkpoint, CutTail, Isolation, Messages, MessagesIter, Offsets,
     OpenTransaction, Pending, Position, QueueProducer, ReadOptions, Recovery, Role, Waiting,

@@ -85,9 +85,9 @@ impl Group {
         self.lock_refreshed()?.delete()
     }
 
-    /// Marks it as in use, for a host that tracks its members itself. This counts as joining, so an
-    /// unknown group is created only under `group.auto.create`. A group that was created that way
-    /// is deleted with its last hold, unless it has committed.
+    /// Marks it as in use, for readers that are no members. This counts as joining, so an unknown
+    /// group is created only under `group.auto.create`. A group that was created that way is
+    /// deleted with its last hold, unless it has committed.
     ///
     /// ```
     #[doc = example_setup!(store)]
@@ -143,9 +143,10 @@ impl Group {
         async move { pool.call(&commits, move || group.commit(&offsets)).await }
     }
 
-    /// Records that the host's clients are about to read a topic for the group, which the host
-    /// [holds](Self::hold). In queues where they have committed nothing, tombstones are then kept
-    /// for them as after a [commit](Self::commit). It returns once the record is on disk.
+    /// Records that the host's clients are about to read a topic for the group, which it
+    /// [hosts](Self::host) or [holds](Self::hold). In queues where they have committed nothing,
+    /// tombstones are then kept for them as after a [commit](Self::commit). It returns once the
+    /// record is on disk.
     pub fn subscribe(&self, topic: &str) -> Result<()> {
         let topic = self.store.topic(topic)?;
         if !topic.config().cleanup_policy.compacts() {
@@ -153,6 +154,15 @@ impl Group {
         }
         let logs = topic.inner.logs()?;
         self.lock_refreshed()?.subscribe(&topic.inner, &logs)
+    }
+
+    /// Deletes its offsets in some queues of a topic, durably. Tombstones there no longer wait for
+    /// it, and it is no longer [lost](crate::GroupQueue::lost) there. That fails with
+    /// [`ErrorKind::InUse`] while it is held, a member reads the topic, or a transaction is
+    /// committing one of the offsets.
+    pub fn delete_offsets(&self, topic: &str, queues: &[u32]) -> Result<()> {
+        let topic = self.store.topic(topic)?;
+        self.lock_refreshed()?.delete_offsets(&topic.inner, queues)
     }
 
     /// Its stored offsets, in order of topic and queue. It reads no messages.
@@ -170,8 +180,8 @@ impl Group {
         Ok(queues.into_iter().collect())
     }
 
-    /// How many [members](crate::ConsumerOptions::join) it has, vanished ones included. It reads
-    /// no messages.
+    /// How many [members](crate::ConsumerOptions::join) it has, vanished and [hosted](Self::host)
+    /// ones included. It reads no messages.
     pub fn member_count(&self) -> Result<usize> {
         self.lock_refreshed()?.member_count()
     }
@@ -190,7 +200,7 @@ impl Group {
     }
 
     /// Removes a member, present or vanished. Its queues move at once, and its consumer fails with
-    /// [`ErrorKind::Fenced`].
+    /// [`ErrorKind::Fenced`]. A [hosted](Self::host) member can be removed only by its host.
     pub fn evict(&self, member: &str) -> Result<()> {
         self.lock_refreshed()?.evict(member)
     }

@@ -4,6 +4,7 @@
 mod group;
 mod history;
 mod host_table;
+mod hosted_group;
 mod producer;
 mod queue;
 mod replica;
@@ -16,6 +17,7 @@ mod transaction;
 pub use group::{Group, GroupHold};
 pub use history::History;
 pub use host_table::HostTable;
+pub use hosted_group::HostedGroup;
 pub use producer::TransactionalProducer;
 pub use queue::Queue;
 pub use replica::{Install, Replica};

@@ -31,6 +31,7 @@ impl LockedGroup<'_> {
     }
 
     fn check_unused(&self) -> Result<()> {
+        self.check_not_hosted()?;
         let (members, holds) =
             (self.state.member_count(self.name), self.state.hold_count(self.name));
         if members + holds == 0 {
@@ -49,6 +50,10 @@ impl LockedGroup<'_> {
     /// Removes the member of this name from every topic's assignment.
     pub(crate) fn evict(&mut self, member: &str) -> Result<()> {
         self.kind().ok_or_else(|| self.not_found())?;
+        if self.state.host(self.name).is_some_and(|host| host.members.contains(member)) {
+            let text = format_args!("only its host's protocol can remove member {member:?}");
+            return Err(self.error(ErrorKind::InvalidInput, text));
+        }
         let active = self.state.active.get_mut(self.name);
         let assignments = active.into_iter().flat_map(|active| active.assignments.values_mut());
         if !assignments.fold(false, |found, assignment| assignment.remove(member) | found) {
@@ -71,6 +76,26 @@ impl LockedGroup<'_> {
         let record = |place| self.offsets_in(topic).new_record(place, info);
         let edit = |it: Position| put(&topic.name, it.queue(), record(it.place));
         self.write_commit(positions.positions().map(edit).collect())?;
+        self.unlock().wait()
+    }
+
+    /// Deletes the group's records for some queues of a topic that nobody in it reads.
+    pub(crate) fn delete_offsets(mut self, topic: &TopicInner, queues: &[u32]) -> Result<()> {
+        self.require_stored()?;
+        let (state, name) = (&self.state, self.name);
+        // Whoever holds the group may be reading any topic.
+        let is_read = state.hold_count(name) != 0
+            || state.assignments(name).any(|it| it.topic == topic.name)
+            || state.hosted_members(name).iter().any(|it| it.topics.contains_key(&topic.name));
+        let offsets = self.offsets_in(topic);
+        if is_read || queues.iter().any(|queue| offsets.is_undecided(*queue)) {
+            let text = format_args!("it is reading topic {:?}; stop its readers first", topic.name);
+            return Err(self.error(ErrorKind::InUse, text));
+        }
+        let stored = queues.iter().filter(|queue| offsets.get(**queue).is_some());
+        let edits = stored.map(|queue| put(&topic.name, *queue, None)).collect();
+        self.write(edits)?;
+        self.refresh()?;
         self.unlock().wait()
     }
 

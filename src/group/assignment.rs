@@ -11,9 +11,8 @@ use std::time::Duration;
 
 use event_listener::Event;
 
-use super::balance::balance;
 use super::position::rewound;
-use super::{GroupKind, GroupMember, group_error};
+use super::{GroupKind, GroupMember, balance_queues, group_error};
 use crate::config::TopicId;
 use crate::error::{Error, ErrorKind};
 use crate::log::{Checkpoint, Position};
@@ -217,10 +216,10 @@ impl Assignment {
     /// Balances the targets of some queues. Vanished members keep what they have, and get no more.
     fn balance_where(&mut self, include: impl Fn(&QueueAssignment) -> bool) {
         let present = |name: &Arc<str>| !self.vanished.contains_key(name);
-        let members: Vec<_> = self.members.keys().filter(|name| present(name)).cloned().collect();
+        let members = self.members.keys().filter(|name| present(name)).map(|it| (it.clone(), 0));
         let queues = self.queues.values_mut();
         let movable = queues.filter(|it| include(it) && it.target.as_ref().is_none_or(present));
-        balance(&members, &mut movable.map(|queue| &mut queue.target).collect::<Vec<_>>());
+        balance_queues(members, movable.map(|queue| &mut queue.target));
     }
 
     /// Removes the members whose grace period is over, and moves the queues that can move.

@@ -1,11 +1,11 @@
 //! What `describe` and the list of groups report.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use super::registry::RegistryState;
 use super::topic_offsets::committed_offset;
-use super::{Assignment, LockedGroup, TopicOffsets, position};
+use super::{Assignment, HostedMember, LockedGroup, TopicOffsets, position};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::group::{CommittedOffset, StoredGroup};
 use crate::log::{self, Log, ReadOptions};
@@ -35,7 +35,7 @@ pub struct GroupInfo {
     pub auto_created: bool,
     /// The topics that it reads or has offsets in, sorted.
     pub topics: Vec<String>,
-    /// How many members it has, vanished ones included.
+    /// How many members it has, vanished and hosted ones included.
     pub members: usize,
     /// When a stored group was last used, in milliseconds since 1970. `None` while it is in use.
     pub idle_since: Option<i64>,
@@ -49,8 +49,10 @@ pub struct GroupInfo {
 pub struct GroupDescription {
     /// Its summary.
     pub info: GroupInfo,
-    /// Its members, in order of topic and name.
+    /// The library's own members, in order of topic and name.
     pub members: Vec<GroupMember>,
+    /// The members of its [host](crate::Group::host), in order of name.
+    pub hosted_members: Vec<HostedMember>,
     /// Every queue of its topics, in order of topic and number. For a topic that will not open, the
     /// queues in which the group has a record.
     pub queues: Vec<GroupQueue>,
@@ -122,7 +124,11 @@ impl GroupInfo {
         let entries = stored.into_iter().flat_map(StoredGroup::entries);
         let current = entries.filter(|(topic, _, it)| state.is_for_current_topic(topic, it));
         let assigned = state.assignments(name).map(|assignment| assignment.topic.as_str());
-        let topics: BTreeSet<_> = current.map(|(topic, ..)| topic).chain(assigned).collect();
+        let hosted = state.hosted_members(name);
+        let mut topics =
+            BTreeSet::from_iter(hosted.iter().flat_map(|it| it.topics.keys()).map(String::as_str));
+        topics.retain(|topic| !state.is_missing(topic));
+        topics.extend(current.map(|(topic, ..)| topic).chain(assigned));
         let idle_since = stored.and_then(|group| group.meta.idle_since);
         Some(Self {
             name: name.into(),
@@ -144,8 +150,10 @@ impl GroupDescription {
         let mut members: Vec<_> =
             state.assignments(name).flat_map(Assignment::describe_members).collect();
         members.sort_by(|a, b| a.topic.cmp(&b.topic));
-        let unmeasured = unmeasured_queues(&group, &info);
+        let hosted = state.hosted_members(name);
+        let unmeasured = unmeasured_queues(&group, &info, &hosted);
         drop(group);
+        let hosted_members = hosted.into_iter().map(Arc::unwrap_or_clone).collect();
         let (mut queues, mut errors) = (Vec::new(), Vec::new());
         for (mut queue, log) in unmeasured {
             errors.extend(
@@ -154,7 +162,7 @@ impl GroupDescription {
             queues.push(queue);
         }
         let first = errors.into_iter().min_by_key(|error| error.kind() != ErrorKind::Damaged);
-        Ok(Self { info, members, queues, error: first.map(ComparableError) })
+        Ok(Self { info, members, hosted_members, queues, error: first.map(ComparableError) })
     }
 }
 
@@ -162,6 +170,7 @@ impl GroupDescription {
 fn unmeasured_queues(
     group: &LockedGroup<'_>,
     info: &GroupInfo,
+    hosted: &[Arc<HostedMember>],
 ) -> Vec<(GroupQueue, Result<Arc<Log>>)> {
     let mut unmeasured = Vec::new();
     for topic in &info.topics {
@@ -179,6 +188,17 @@ fn unmeasured_queues(
             }
         }
     }
+    let mut owners = HashMap::new();
+    for member in hosted {
+        for (topic, queues) in &member.topics {
+            owners.extend(queues.iter().map(|queue| ((topic.as_str(), *queue), &member.name)));
+        }
+    }
+    for (queue, _) in &mut unmeasured {
+        if let Some(owner) = owners.get(&(queue.topic.as_str(), queue.queue)).copied().cloned() {
+            queue.member = Some(owner);
+        }
+    }
     unmeasured
 }
 
@@ -186,7 +206,7 @@ impl GroupQueue {
     /// The queues of a [`GroupDescription`], without its search for damage.
     pub(crate) fn all_of(group: LockedGroup<'_>) -> Result<Vec<Self>> {
         let info = GroupInfo::of(&group.state, group.name).ok_or_else(|| group.not_found())?;
-        let unmeasured = unmeasured_queues(&group, &info);
+        let unmeasured = unmeasured_queues(&group, &info, &group.state.hosted_members(group.name));
         drop(group);
         let measure = |(mut queue, log): (Self, Result<Arc<Log>>)| {
             // A queue that cannot be read is left with no lag.

@@ -62,7 +62,7 @@ impl RegistryState {
         self.offsets.write(name, edits)
     }
 
-    fn is_missing(&self, topic: &str) -> bool {
+    pub(super) fn is_missing(&self, topic: &str) -> bool {
         self.catalog.find(topic).is_err_and(|it| it.kind() == ErrorKind::NotFound)
     }
 
@@ -91,7 +91,8 @@ impl RegistryState {
             assignment.advance(now, grace);
             !assignment.is_expired()
         });
-        let is_empty = active.hold_count == 0 && active.assignments.is_empty();
+        let is_empty =
+            active.hold_count == 0 && active.host.is_none() && active.assignments.is_empty();
         is_empty && self.active.remove(name).is_some()
     }
 

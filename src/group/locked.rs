@@ -8,7 +8,7 @@ use super::name::{check_name, shell_word};
 use super::offset_store::{PendingSync, put};
 use super::registry::{ActiveGroup, RegistryState, schedule_soon};
 use super::topic_offsets::start_info;
-use super::{Assignment, GroupKind, MemberSession, QueueShare, TopicOffsets};
+use super::{Assignment, GroupKind, HostedMembers, MemberSession, QueueShare, TopicOffsets};
 use crate::config::TopicId;
 use crate::error::{Error, ErrorKind, Result, check_limit};
 use crate::format::group::{GroupEdit, GroupMeta, OffsetInfo, OffsetKind, StoredGroup};
@@ -165,7 +165,7 @@ impl LockedGroup<'_> {
     }
 
     fn activate(&mut self, kind: GroupKind) -> &mut ActiveGroup {
-        let new = ActiveGroup { kind, hold_count: 0, assignments: BTreeMap::new() };
+        let new = ActiveGroup { kind, hold_count: 0, assignments: BTreeMap::new(), host: None };
         self.state.active.entry(self.name.into()).or_insert(new)
     }
 
@@ -184,6 +184,35 @@ impl LockedGroup<'_> {
         _ = self.refresh();
     }
 
+    /// Adds a handle to the host's claim, and returns the members that all its handles share.
+    pub(crate) fn claim_for_host(&mut self) -> Result<Arc<HostedMembers>> {
+        self.create_on_join()?;
+        if self.state.own_member_count(self.name) != 0 {
+            let text = "it is in use by the store's own consumers; close or evict them first";
+            return Err(self.error(ErrorKind::InUse, text));
+        }
+        let host = self.activate(GroupKind::Stored).host.get_or_insert_default();
+        host.handle_count += 1;
+        let members = host.members.clone();
+        _ = self.state.expire(self.name);
+        Ok(members)
+    }
+
+    pub(crate) fn release_host_claim(&mut self) {
+        if let Some(active) = self.state.active.get_mut(self.name) {
+            active.host.take_if(|host| {
+                host.handle_count -= 1;
+                host.handle_count == 0
+            });
+        }
+        _ = self.refresh();
+    }
+
+    pub(super) fn check_not_hosted(&self) -> Result<()> {
+        let text = "it is in use by clients of another protocol, such as Kafka's; stop them first";
+        self.state.host(self.name).map_or(Ok(()), |_| Err(self.error(ErrorKind::InUse, text)))
+    }
+
     /// The assignment that a new member of `topic` joins. It is created if there is none.
     pub(crate) fn assignment_to_join(
         &mut self,
@@ -191,6 +220,7 @@ impl LockedGroup<'_> {
         topic: &TopicInner,
     ) -> Result<&mut Assignment> {
         self.check_kind(kind)?;
+        self.check_not_hosted()?;
         if kind == GroupKind::Stored {
             self.create_on_join()?;
         } else if self.kind().is_none() {

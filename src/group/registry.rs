@@ -7,8 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::hosted::HostClaim;
 use super::offset_store::{OffsetStore, delete_offsets};
-use super::{Assignment, BareCommit, GroupInfo, GroupKind, LockedGroup, holds};
+use super::{Assignment, BareCommit, GroupInfo, GroupKind, HostedMember, LockedGroup, holds};
 use crate::compaction::{CompactionControl, TombstoneHold, TombstoneHolds};
 use crate::config::{StoreConfig, TopicId};
 use crate::error::{ErrorKind, Result};
@@ -49,7 +50,9 @@ pub(super) struct ActiveGroup {
     pub kind: GroupKind,
     /// The number of its open [`GroupHold`](crate::GroupHold)s.
     pub hold_count: usize,
+    /// Only one of these two has members.
     pub assignments: BTreeMap<TopicId, Assignment>,
+    pub host: Option<HostClaim>,
 }
 
 impl GroupRegistry {
@@ -224,8 +227,20 @@ impl RegistryState {
         stored.or(active.filter(|kind| *kind == GroupKind::Checkpoint))
     }
 
-    pub(super) fn member_count(&self, name: &str) -> usize {
+    pub(super) fn host(&self, name: &str) -> Option<&HostClaim> {
+        self.active.get(name)?.host.as_ref()
+    }
+
+    pub(super) fn hosted_members(&self, name: &str) -> Vec<Arc<HostedMember>> {
+        self.host(name).map(|host| host.members.all()).unwrap_or_default()
+    }
+
+    pub(super) fn own_member_count(&self, name: &str) -> usize {
         self.assignments(name).map(|assignment| assignment.members.len()).sum()
+    }
+
+    pub(super) fn member_count(&self, name: &str) -> usize {
+        self.own_member_count(name) + self.host(name).map_or(0, |host| host.members.count())
     }
 
     pub(super) fn hold_count(&self, name: &str) -> usize {
@@ -233,7 +248,7 @@ impl RegistryState {
     }
 
     pub(super) fn is_in_use(&self, name: &str) -> bool {
-        self.hold_count(name) + self.member_count(name) != 0
+        self.host(name).is_some() || self.hold_count(name) + self.own_member_count(name) != 0
     }
 
     /// Whether a record is for the topic that has this name now. A topic that will not open may be.

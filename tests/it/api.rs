@@ -21,7 +21,7 @@ each!(is_shared: NewMessage, Message, MessageRef, Messages, MessagesIter, Polled
 each!(is_shared: Checkpoint, WatchToken, Shipment, TableEvent, Error, QueueStats, GroupDescription);
 each!(is_shared: QueueCounters, VerifyReport, RepairReport, BackupReport, CompactionReport);
 each!(crosses_threads: Consumer, Listener, Delivery, Watch, TableView, Scan, SegmentFile);
-each!(crosses_threads: Install, GroupHold, ResetPlan, Waiting, SortedScan, History);
+each!(crosses_threads: Install, GroupHold, HostedGroup, ResetPlan, Waiting, SortedScan, History);
 each!(crosses_threads: AsyncConsumer, AsyncWatch, Transaction, StagedBackup);
 each!(is_a_value: StoreConfig, TopicConfig, TopicId, Position, Appended, Offsets, Seek, Condition);
 each!(is_a_value: Progress);

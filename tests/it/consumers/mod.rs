@@ -7,6 +7,7 @@ mod beginnings;
 mod checkpoints;
 mod creation;
 mod holds;
+mod hosted;
 mod limits;
 mod listeners;
 mod members;
