@@ -6,6 +6,8 @@ use super::value::{Keyword, Millis, OrNone, Size, within};
 use super::{CleanupPolicy, MAX_OPEN_QUEUES, settings};
 use crate::error::Result;
 
+const MAX_GROUP_WAIT_MS: u128 = 30 * 60 * 1000;
+
 /// Which names a new group may have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -56,6 +58,12 @@ settings! {
         group_grace: Duration = Duration::from_secs(60), "group.grace.ms" as Millis;
         /// Which names a new group may have. It is checked only when a group is made.
         group_names: GroupNames = GroupNames::Strict, "group.names" as GroupNames;
+        /// How long the server lets an empty group of Kafka's classic protocol wait for more members.
+        group_initial_rebalance_delay: Duration = Duration::from_secs(3), "group.initial.rebalance.delay.ms" as Millis;
+        /// How often the server asks the members of Kafka's consumer protocol for a heartbeat.
+        group_consumer_heartbeat_interval: Duration = Duration::from_secs(1), "group.consumer.heartbeat.interval.ms" as Millis;
+        /// How long the server keeps such a member after its last heartbeat.
+        group_consumer_session_timeout: Duration = Duration::from_secs(45), "group.consumer.session.timeout.ms" as Millis;
         /// The longest timeout that a transactional producer may ask for.
         transaction_max_timeout: Duration = Duration::from_secs(15 * 60), "transaction.max.timeout.ms" as Millis;
         /// How long a transactional producer is remembered after its last transaction.
@@ -81,6 +89,12 @@ impl StoreConfig {
         within("index.memory.bytes", self.index_memory_bytes, 64 << 10..=16 << 30)?;
         let rate = self.compaction_bytes_per_second.unwrap_or(1);
         within("compaction.bytes.per.second", rate, 1..=u64::MAX)?;
+        let (delay, session) =
+            (self.group_initial_rebalance_delay, self.group_consumer_session_timeout.as_millis());
+        within("group.initial.rebalance.delay.ms", delay.as_millis(), 0..=MAX_GROUP_WAIT_MS)?;
+        within("group.consumer.session.timeout.ms", session, 100..=MAX_GROUP_WAIT_MS)?;
+        let interval = self.group_consumer_heartbeat_interval.as_millis();
+        within("group.consumer.heartbeat.interval.ms", interval, 10..=session / 2)?;
         within("num.partitions", self.num_partitions, 1..=MAX_OPEN_QUEUES)?;
         within("unsynced.max.bytes", self.unsynced_max_bytes, 1..=u64::MAX)
     }

@@ -113,6 +113,8 @@ fn the_defaults_are_the_documented_ones() {
         index.memory.bytes=33554432 group.auto.create=false
         group.auto.create.on.commit=true group.auto.create.max=1000
         group.offsets.retention.ms=604800000 group.grace.ms=60000 group.names=strict
+        group.initial.rebalance.delay.ms=3000 group.consumer.heartbeat.interval.ms=1000
+        group.consumer.session.timeout.ms=45000
         auto.create.topics.enable=true num.partitions=1 log.cleanup.policy=delete
         log.retention.ms=none transaction.max.timeout.ms=900000
         transactional.id.expiration.ms=604800000 transactional.id.max=100000";

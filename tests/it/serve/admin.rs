@@ -276,7 +276,7 @@ fn clients_are_told_the_advertised_address() {
     let server = Server::start(&dir, &["--advertise=localhost:19092"]);
     let mut client = server.connect();
     let broker = client.call(MetadataRequest::default()).brokers.remove(0);
-    let coordinator = client.call(FindCoordinatorRequest::default());
+    let coordinator = client.call_as(3, &FindCoordinatorRequest::default());
     assert_eq!((&*broker.host, broker.port), ("localhost", 19092));
     assert_eq!((coordinator.host, coordinator.port), (broker.host, broker.port));
 }

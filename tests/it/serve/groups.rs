@@ -79,7 +79,7 @@ fn assign(client: &mut Client, group: &str, member_id: &str, share: Bytes) -> i3
 }
 
 pub fn leave(client: &mut Client, group: &str, member_id: String) {
-    let members = vec![LeavingMember { member_id, group_instance_id: None }];
+    let members = vec![LeavingMember { member_id, ..Default::default() }];
     let left =
         client.call(LeaveGroupRequest { group_id: group.into(), members, ..Default::default() });
     assert_eq!(left.members[0].error_code, Code::NONE);
@@ -107,20 +107,35 @@ pub fn commit(client: &mut Client, member: (i32, &str), offsets: &[CommitPartiti
 
 pub const OUTSIDER: (i32, &str) = (-1, "");
 
+pub fn query(group: &str, partitions: Option<&[i32]>) -> GroupQuery {
+    GroupQuery { group_id: group.into(), topics: partitions.map(in_topic), ..Default::default() }
+}
+
+pub fn fetch_offsets(client: &mut Client, groups: Vec<GroupQuery>) -> Vec<FetchedGroup> {
+    client.call(OffsetFetchRequest { groups, require_stable: true, ..Default::default() }).groups
+}
+
+pub fn delete_offsets(client: &mut Client, partitions: &[i32]) -> Result<Vec<Code>, Code> {
+    let partitions =
+        partitions.iter().map(|&partition_index| PartitionToForget { partition_index });
+    let topics = in_topic(Vec::from_iter(partitions));
+    let response = client.call(OffsetDeleteRequest { group_id: GROUP.into(), topics });
+    let topic = response.topics.first().ok_or(response.error_code)?;
+    Ok(topic.partitions.iter().map(|result| result.error_code).collect())
+}
+
 pub fn committed(client: &mut Client, partitions: Option<&[i32]>) -> Vec<(i32, i64, String)> {
-    let topics = partitions.map(in_topic);
-    let response =
-        client.call(OffsetFetchRequest { group_id: GROUP.into(), topics, require_stable: true });
+    let response = fetch_offsets(client, vec![query(GROUP, partitions)]).remove(0);
     assert_eq!(response.error_code, Code::NONE);
     let partitions = response.topics.into_iter().flat_map(|topic| topic.partitions);
     partitions.map(|one| (one.partition_index, one.committed_offset, one.metadata)).collect()
 }
 
-fn delete(client: &mut Client) -> Code {
+pub fn delete(client: &mut Client) -> Code {
     client.call(DeleteGroupsRequest { groups_names: vec![GROUP.into()] }).groups[0].error_code
 }
 
-fn describe(client: &mut Client) -> DescribedGroup {
+pub fn describe(client: &mut Client) -> DescribedGroup {
     let request = DescribeGroupsRequest { groups: vec![GROUP.into()], ..Default::default() };
     client.call(request).groups.remove(0)
 }
@@ -195,8 +210,12 @@ fn a_group_is_listed_and_described_and_is_deleted_only_when_empty() {
     let client = &mut server.connect();
     let member_id = join_alone(client);
     commit(client, (1, &member_id), &[offset(0, 0)]);
-    let mut listed =
-        |state: &str| client.call(ListGroupsRequest { states_filter: vec![state.into()] });
+    let mut listed = |state: &str| {
+        client.call(ListGroupsRequest {
+            states_filter: vec![state.into()],
+            types_filter: vec!["Classic".into()],
+        })
+    };
     assert_eq!([listed("stable").groups.len(), listed("Empty").groups.len()], [1, 0]);
     let member = describe(client).members.remove(0);
     assert_eq!((&member.member_id, &member.member_assignment[..]), (&member_id, &b"all"[..]));
@@ -205,7 +224,11 @@ fn a_group_is_listed_and_described_and_is_deleted_only_when_empty() {
     leave(client, GROUP, member_id);
     assert_eq!(describe(client).group_state, "Empty");
     assert_eq!([delete(client), delete(client)], [Code::NONE, Code::GROUP_ID_NOT_FOUND]);
-    assert_eq!(describe(client).group_state, "Dead");
+    let request = DescribeGroupsRequest { groups: vec![GROUP.into()], ..Default::default() };
+    for (version, code) in [(5, Code::NONE), (6, Code::GROUP_ID_NOT_FOUND)] {
+        let group = client.call_as(version, &request).groups.remove(0);
+        assert_eq!((group.error_code, &*group.group_state), (code, "Dead"));
+    }
     assert_eq!(committed(client, None), []);
 }
 
@@ -255,7 +278,7 @@ fn a_group_may_have_any_name_and_only_the_empty_one_has_no_members() {
     assert_eq!(listed(client), names);
     for (name, number) in names.into_iter().zip(0..) {
         let request = OffsetFetchRequest { group_id: name.into(), ..Default::default() };
-        assert_eq!(only(client.call(request).topics).committed_offset, number);
+        assert_eq!(only(client.call_as(7, &request).topics).committed_offset, number);
     }
 }
 
@@ -295,8 +318,97 @@ fn any_number_is_committed_and_comes_back_with_its_metadata() {
     }
 }
 
+#[test]
+fn coordinators_and_offsets_are_found_for_several_groups_at_once() {
+    let dir = with_topic(manual());
+    let server = Server::start(&dir, &[]);
+    let client = &mut server.connect();
+    let mut find = |key_type| {
+        let coordinator_keys = vec!["a".into(), "b".into()];
+        let found = client.call(FindCoordinatorRequest {
+            key_type,
+            coordinator_keys,
+            ..Default::default()
+        });
+        Vec::from_iter(found.coordinators.into_iter().map(|it| (it.key, it.node_id, it.error_code)))
+    };
+    assert_eq!(find(0), ["a", "b"].map(|key| (key.into(), 1, Code::NONE)));
+    assert_eq!(find(2), ["a", "b"].map(|key| (key.into(), -1, Code::INVALID_REQUEST)));
+
+    commit(client, OUTSIDER, &[offset(0, 4)]);
+    let queries = vec![query("unknown", Some(&[0])), query(GROUP, None), query(GROUP, None)];
+    let fetched = fetch_offsets(client, queries).into_iter();
+    let fetched = Vec::from_iter(fetched.map(|it| (it.group_id, only(it.topics).committed_offset)));
+    assert_eq!(fetched, [("unknown".into(), -1), (GROUP.into(), 4)]);
+}
+
+#[test]
+fn offsets_are_deleted_for_good_unless_a_member_may_be_reading_their_topic() {
+    let dir = with_topic(manual().queues(2));
+    let server = Server::start(&dir, &[]);
+    let client = &mut server.connect();
+    assert_eq!(delete_offsets(client, &[0]), Err(Code::GROUP_ID_NOT_FOUND));
+    commit(client, OUTSIDER, &[offset(0, 1), offset(1, 2)]);
+    let member = join_alone(client);
+    assert_eq!(delete_offsets(client, &[0]), Ok(vec![Code::GROUP_SUBSCRIBED_TO_TOPIC]));
+    leave(client, GROUP, member);
+
+    let worker = JoinGroupRequest { protocol_type: "connect".into(), ..join_request(GROUP, "") };
+    let worker = client.call_as(3, &worker).member_id;
+    assert_eq!(delete_offsets(client, &[0]), Err(Code::NON_EMPTY_GROUP));
+    leave(client, GROUP, worker);
+
+    let mut elsewhere = join_request(GROUP, "");
+    elsewhere.protocols[0].metadata = Bytes::from_static(b"\0\0\0\0\0\x01\0\x01u");
+    assert_eq!(client.call_as(3, &elsewhere).error_code, Code::NONE);
+    assert_eq!(
+        delete_offsets(client, &[0, 2]),
+        Ok(vec![Code::NONE, Code::UNKNOWN_TOPIC_OR_PARTITION])
+    );
+    drop(server);
+    assert_eq!(committed(&mut Server::start(&dir, &[]).connect(), None), [(1, 2, "note".into())]);
+}
+
+#[test]
+fn members_that_arrive_within_the_initial_delay_share_the_first_generation() {
+    let dir = with_topic(manual());
+    let server = Server::start(&dir, &[]);
+    server.run("config --set group.initial.rebalance.delay.ms=20m").ok();
+    let mut clients = [server.connect(), server.connect()];
+    clients[0].send_as(3, &join_request(GROUP, ""));
+    while describe(&mut clients[1]).members.is_empty() {}
+    assert_eq!(describe(&mut clients[1]).group_state, "PreparingRebalance");
+
+    // The wait ends one delay after the last arrival.
+    server.run("config --set group.initial.rebalance.delay.ms=1").ok();
+    clients[1].send_as(3, &join_request(GROUP, ""));
+    let joined = clients.map(|mut client| client.receive_as::<JoinGroupRequest>(3));
+    assert_eq!(joined.map(|it| (it.generation_id, it.members.len())), [(1, 2), (1, 0)]);
+}
+
+#[test]
+fn only_from_version_9_a_restarted_static_leader_is_told_to_skip_the_assignment() {
+    let dir = with_topic(manual());
+    let server = Server::start(&dir, &[]);
+    let client = &mut server.connect();
+    let (group_instance_id, reason) = (Some("host".into()), Some("it has started".into()));
+    let join = JoinGroupRequest { group_instance_id, reason, ..join_request(GROUP, "") };
+    let JoinGroupResponse { generation_id, member_id, .. } = client.call(join.clone());
+    client.call(SyncGroupRequest {
+        group_id: GROUP.into(),
+        generation_id,
+        member_id,
+        ..Default::default()
+    });
+    for (version, leads) in [(8, false), (9, true)] {
+        let joined = client.call_as(version, &join);
+        assert_eq!(joined.generation_id, generation_id);
+        assert_eq!((joined.skip_assignment, joined.leader == joined.member_id), (leads, leads));
+    }
+}
+
 /// Writes "a" and "b", lets `read` act, deletes "a", and compacts with the server stopped.
-fn delete_behind(dir: &TempDir, read: impl FnOnce(&mut Client)) {
+pub fn delete_behind(dir: &TempDir, read: impl FnOnce(&mut Client)) {
     let server = Server::start(dir, &["--auto-create"]);
     let client = &mut server.connect();
     client.produce(0, batch(&["a", "b"]));
@@ -306,7 +418,7 @@ fn delete_behind(dir: &TempDir, read: impl FnOnce(&mut Client)) {
     compact(dir);
 }
 
-fn compact(dir: &TempDir) {
+pub fn compact(dir: &TempDir) {
     Store::open(dir).unwrap().topic(TOPIC).unwrap().compact().unwrap();
 }
 

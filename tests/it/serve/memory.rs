@@ -243,9 +243,7 @@ fn members_are_refused_once_their_subscriptions_fill_their_share_and_until_one_l
     });
     assert_eq!(synced.error_code, Code::COORDINATOR_NOT_AVAILABLE);
 
-    let members = vec![LeavingMember { member_id, group_instance_id: None }];
+    let members = vec![LeavingMember { member_id, ..Default::default() }];
     client.call(LeaveGroupRequest { group_id: "a".into(), members, ..Default::default() });
-    // ListGroups releases the groups that are empty.
-    client.call(ListGroupsRequest::default());
     assert_eq!(join(&mut client, "c").error_code, Code::NONE);
 }

@@ -45,10 +45,11 @@ fn manual() -> TopicConfig {
     TopicConfig::default().routing(Routing::Manual)
 }
 
-/// A store's directory, filled through the library.
+/// A store's directory, filled through the library. A group's first member there waits for no other.
 fn prepared(fill: impl FnOnce(&Store)) -> TempDir {
     let dir = TempDir::new().unwrap();
     let store = Store::options().compaction(CompactionStart::Paused).open(dir.path()).unwrap();
+    store.alter(|config| config.set("group.initial.rebalance.delay.ms", "0")).unwrap();
     fill(&store);
     store.close().unwrap();
     dir

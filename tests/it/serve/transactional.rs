@@ -105,7 +105,7 @@ impl Producer {
     }
 
     pub fn send_offset(&mut self, group: &str, offset: i64) -> Code {
-        only(self.client.call(self.offset_request(group, offset)).topics).error_code
+        only(self.client.call_as(3, &self.offset_request(group, offset)).topics).error_code
     }
 
     pub fn end_request(&self, committed: bool) -> EndTxnRequest {

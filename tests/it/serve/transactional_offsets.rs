@@ -1,7 +1,7 @@
 //! A group's offsets as a part of a transaction.
 
 use super::client::*;
-use super::groups::{GROUP, join_alone, leave, rejoin_alone};
+use super::groups::{GROUP, join_alone, leave, query, rejoin_alone};
 use super::protocol::{Code, groups::*};
 use super::transactional::*;
 use super::*;
@@ -10,8 +10,9 @@ const UNSTABLE: (Code, i64) = (Code::UNSTABLE_OFFSET_COMMIT, -1);
 
 /// The answers for partitions 0 and 1.
 fn fetched(server: &Server, require_stable: bool) -> [(Code, i64); 2] {
-    let (group_id, topics) = (GROUP.into(), Some(in_topic([0, 1])));
-    let response = server.connect().call(OffsetFetchRequest { group_id, topics, require_stable });
+    let groups = vec![query(GROUP, Some(&[0, 1]))];
+    let request = OffsetFetchRequest { groups, require_stable, ..Default::default() };
+    let response = server.connect().call(request).groups.remove(0);
     assert_eq!(response.error_code, Code::NONE);
     let partitions = &response.topics[0].partitions;
     [0, 1].map(|index| (partitions[index].error_code, partitions[index].committed_offset))
@@ -91,6 +92,22 @@ fn only_a_member_of_the_current_generation_or_no_member_at_all_may_send_offsets(
     assert_eq!(send(1, &member, 5), Code::UNKNOWN_MEMBER_ID);
     assert_eq!(producer.commit(), Code::NONE);
     assert_eq!(fetched(&server, true)[0], stable(4));
+}
+
+#[test]
+fn offsets_add_their_group_to_the_transaction_only_from_version_5() {
+    let dir = with_topic(manual().queues(2));
+    let server = Server::start(&dir, &[]);
+    let mut producer = Producer::start(&server);
+    let request = producer.offset_request(GROUP, 7);
+    let codes = [3, 4, 5].map(|it| only(producer.client.call_as(it, &request).topics).error_code);
+    assert_eq!(codes, [Code::INVALID_TXN_STATE, Code::TRANSACTION_ABORTABLE, Code::NONE]);
+    assert_eq!(fetched(&server, true)[0], UNSTABLE);
+    assert_eq!(producer.end_epoch(true), Code::NONE);
+
+    // A delayed copy is of the epoch that has ended, and begins no transaction.
+    assert_eq!(only(producer.client.call(request).topics).error_code, Code::INVALID_PRODUCER_EPOCH);
+    assert_eq!(fetched(&server, true)[0], stable(7));
 }
 
 #[test]

@@ -12,7 +12,8 @@ use super::*;
 fn a_transaction_shows_in_all_of_its_partitions_or_in_none() {
     let dir = with_topic(manual().queues(2));
     let server = Server::start(&dir, &[]);
-    let found = server.connect().call(FindCoordinatorRequest { key: NAME.into(), key_type: 1 });
+    let find = FindCoordinatorRequest { key: NAME.into(), key_type: 1, ..Default::default() };
+    let found = server.connect().call_as(3, &find);
     assert_eq!(format!("{}:{}", found.host, found.port), server.address);
 
     let mut producer = Producer::start(&server);

@@ -81,9 +81,7 @@ pub fn run(
     let authenticator = Arc::new(Authenticator::new(logins, &mut registry));
     let acceptor = Acceptor { limit, tls, authenticator, stopping };
     let broker = kafka::Broker::new(service.clone(), config.clone(), &mut registry);
-    let (service, memory) =
-        (service.with_members(broker.coordinator.clone()), broker.memory.clone());
-    let app = http::App::new(service, config, memory, registry, &acceptor);
+    let app = http::App::new(service, config, broker.memory.clone(), registry, &acceptor);
 
     // Scrapes have a thread of their own, so that they and the clients never wait for each other.
     let start_metrics = |socket| {

@@ -29,7 +29,7 @@ pub struct BrokerState {
     pub config: ServerConfig,
     pub metrics: Metrics,
     pub memory: MemoryBudget,
-    pub coordinator: Arc<Coordinator>,
+    pub coordinator: Coordinator,
     pub listings: Semaphore,
     pub fetch_sessions: SessionCache,
 }
@@ -37,8 +37,7 @@ pub struct BrokerState {
 impl Broker {
     pub fn new(service: Service, config: ServerConfig, registry: &mut Registry) -> Arc<Self> {
         let memory = MemoryBudget::new(config.max_memory_bytes);
-        let coordinator =
-            Arc::new(Coordinator::new(service.groups.clone(), memory.members.clone()));
+        let coordinator = Coordinator::new(memory.members.clone());
         let (metrics, listings) = (Metrics::new(registry), Semaphore::new(MAX_LISTINGS));
         let fetch_sessions = SessionCache::new(memory.sessions.clone(), registry);
         let shared = Arc::new(BrokerState {

@@ -55,6 +55,7 @@ impl From<Error> for ApiError {
                 log::warn(&error);
                 Code::INCONSISTENT_GROUP_PROTOCOL
             }
+            Error::GroupReadsTopic(_) => Code::GROUP_SUBSCRIBED_TO_TOPIC,
             Error::Transaction(error) => transaction_code(error),
             Error::Denied(denial) => match denial.resource() {
                 ResourceType::Topic => Code::TOPIC_AUTHORIZATION_FAILED,

@@ -25,6 +25,7 @@ mod handlers;
 mod listener;
 mod login;
 mod metrics;
+mod pattern;
 mod protocol;
 mod sasl;
 

@@ -64,12 +64,6 @@ impl ConsumerHandle {
         }
         if let Some(group) = &params.group {
             guard.check(Operation::Read, Resource::Group(group))?;
-            // The two kinds of member know nothing of each other's queues.
-            if !service.groups.client_members(group).is_empty() {
-                let text =
-                    format_args!("group {group:?} is in use by Kafka clients; stop them first");
-                return Err(Problem::new(ErrorKind::InUse, text).into());
-            }
             options = options.join(group, &format!("lastword-{:x}", random_id()));
         }
         let mut handle = Self {

@@ -36,6 +36,8 @@ pub enum Error {
     InvalidTopicName(lastword::Error),
     #[error("group {0:?} is in use by consumers of the command line or HTTP; stop them first")]
     GroupHasOwnMembers(String),
+    #[error(transparent)]
+    GroupReadsTopic(lastword::Error),
     #[error("{0}")]
     InvalidQueueCount(String),
     #[error("{0}")]
@@ -85,6 +87,7 @@ impl From<Error> for Problem {
             Denied(_) => return Self::new(Kind::Denied, error),
             Store(error)
             | Group(error)
+            | GroupReadsTopic(error)
             | Append(error)
             | Transaction(error)
             | InvalidTopicName(error)

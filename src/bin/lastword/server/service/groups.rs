@@ -1,11 +1,9 @@
-//! Operations on consumer groups. The store has their offsets, and each protocol their members.
+//! Operations on consumer groups.
 
-use std::collections::HashMap;
-use std::fmt::Debug;
-use std::sync::Arc;
+use std::collections::BTreeSet;
 
-use lastword::ErrorKind::{InvalidInput, NotFound};
-use lastword::{GroupHold, GroupInfo, GroupOffset, GroupQueue};
+use lastword::ErrorKind::{InUse, InvalidInput, NotFound};
+use lastword::{CleanupPolicy, GroupInfo, GroupOffset, GroupQueue, HostedGroup, Queue, TopicId};
 
 use super::consumer::check_start;
 use super::{Error, Guard, Resource, Result};
@@ -17,29 +15,24 @@ use crate::server::log;
 /// The store's limit on the metadata of one offset. One offset over it fails a whole commit.
 pub const MAX_OFFSET_METADATA_BYTES: usize = 4096;
 
-/// Knows the members of groups whose queues a protocol assigns, and not the engine.
-pub trait ClientMembers: Debug + Send + Sync {
-    fn members(&self, group: &str) -> Vec<MemberReport>;
-
-    /// Lets go of the groups whose last member has just left, so that they are not in use.
-    fn release_idle(&self);
+/// A topic as a member of a group finds it.
+#[derive(Debug, PartialEq, Eq)]
+pub struct AssignableTopic {
+    pub id: TopicId,
+    pub name: String,
+    /// In ascending order.
+    pub queues: Vec<u32>,
+    /// Whether it is compacted and the member may read it, so that it must
+    /// [subscribe](Groups::subscribe) first.
+    pub holds_tombstones: bool,
 }
 
 #[derive(Clone, Debug)]
 pub struct Groups {
-    guard: Guard,
-    pub(super) clients: Option<Arc<dyn ClientMembers>>,
+    pub(super) guard: Guard,
 }
 
 impl Groups {
-    pub(super) fn new(guard: Guard) -> Self {
-        Self { guard, clients: None }
-    }
-
-    pub(super) fn with_guard(&self, guard: Guard) -> Self {
-        Self { guard, clients: self.clients.clone() }
-    }
-
     fn sees_topic(&self, topic: &str) -> bool {
         self.guard.sees(Resource::Topic(topic))
     }
@@ -49,7 +42,6 @@ impl Groups {
     }
 
     pub fn summaries(&self, params: &GroupListParams) -> Result<GroupList> {
-        self.release_idle();
         let mut groups = self.list()?;
         if let Some(name) = &params.topic {
             self.guard.topic(Describe, name)?;
@@ -68,7 +60,6 @@ impl Groups {
 
     /// A topic or a queue that cannot be read is in the report's `trouble`, and hides no other.
     pub fn describe(&self, name: &str) -> Result<GroupReport> {
-        self.release_idle();
         let mut group = self.guard.group(Describe, name)?.describe().map_err(Error::Group)?;
         // The trouble may be that of a topic which the caller does not see, and name it.
         let sees_all = group.info.topics.iter().all(|topic| self.sees_topic(topic));
@@ -81,16 +72,16 @@ impl Groups {
             host: None,
             assignment: [(it.topic, it.queues)].into(),
         });
-        let mut members = Vec::from_iter(own.chain(self.client_members(name)));
+        let hosted = group.hosted_members.into_iter().map(|it| MemberReport {
+            member: it.name,
+            client_id: it.client_id,
+            host: it.address,
+            assignment: it.topics.into_iter().filter(|(_, queues)| !queues.is_empty()).collect(),
+        });
+        let mut members = Vec::from_iter(own.chain(hosted));
         members.iter_mut().for_each(|it| it.assignment.retain(|topic, _| self.sees_topic(topic)));
-        let mut owners = HashMap::new();
-        for MemberReport { member, assignment, .. } in &members {
-            for (topic, queues) in assignment {
-                owners.extend(queues.iter().map(|queue| ((topic.as_str(), *queue), member)));
-            }
-        }
         let queues = group.queues.into_iter().map(|it| GroupQueueReport {
-            member: owners.get(&(&it.topic, it.queue)).map(|member| member.to_string()),
+            member: it.member,
             topic: it.topic,
             queue: it.queue,
             offset: it.offset,
@@ -110,15 +101,7 @@ impl Groups {
     }
 
     pub fn member_count(&self, group: &GroupInfo) -> usize {
-        group.members + self.client_members(&group.name).len()
-    }
-
-    pub(super) fn client_members(&self, name: &str) -> Vec<MemberReport> {
-        self.clients.as_ref().map(|clients| clients.members(name)).unwrap_or_default()
-    }
-
-    fn release_idle(&self) {
-        self.clients.iter().for_each(|clients| clients.release_idle());
+        group.members
     }
 
     pub fn create(&self, name: &str) -> Result {
@@ -128,7 +111,6 @@ impl Groups {
     }
 
     pub fn reset(&self, name: &str, reset: &Reset) -> Result<ResetReport> {
-        self.release_idle();
         let group = self.guard.group(Read, name)?;
         check_start(reset.to, reset.queue, &self.guard.topic(Read, &reset.topic)?)?;
         let plan = group.plan_reset(&reset.topic, reset.queue, reset.to.seek(self.guard.now()))?;
@@ -151,18 +133,52 @@ impl Groups {
         }
     }
 
-    /// Keeps a group's offsets from expiring until the hold is dropped, and makes the tombstones
-    /// of `topics` wait for the group. Call it before a member can read those topics.
-    pub fn hold(&self, name: &str, topics: impl IntoIterator<Item = String>) -> Result<GroupHold> {
-        let group = self.guard.group(Read, name)?;
-        let hold = group.hold().map_err(Error::Group)?;
-        // The store's own members know nothing of a client's queues, and only they could commit.
-        if group.member_count().map_err(Error::Group)? > 0 {
-            return Err(Error::GroupHasOwnMembers(name.into()));
-        }
+    /// Claims a group for members whose queues a protocol assigns, until the result is dropped.
+    pub fn host(&self, name: &str) -> Result<HostedGroup> {
+        self.guard.group(Read, name)?.host().map_err(|error| match error.kind() {
+            InUse => Error::GroupHasOwnMembers(name.into()),
+            _ => Error::Group(error),
+        })
+    }
+
+    /// Makes the tombstones of `topics` wait for a hosted group, and returns those topics that the
+    /// caller can read. Call it before a member reads them.
+    pub fn subscribe(
+        &self,
+        name: &str,
+        topics: impl IntoIterator<Item = String>,
+    ) -> Result<BTreeSet<String>> {
+        let mut readable = BTreeSet::new();
         // A topic that is missing, forbidden or cannot be opened yields nothing to read.
-        let mut readable = topics.into_iter().filter(|topic| self.guard.topic(Read, topic).is_ok());
-        readable.try_for_each(|topic| group.subscribe(&topic)).map(|()| hold).map_err(Error::Group)
+        let can_read = |it: &str| self.may_read(it) && self.guard.topic(Read, it).is_ok();
+        for topic in topics.into_iter().filter(|topic| can_read(topic)) {
+            match self.guard.group(Read, name)?.subscribe(&topic) {
+                Ok(()) => _ = readable.insert(topic),
+                Err(error) if error.kind() == NotFound => {}
+                Err(error) => return Err(Error::Group(error)),
+            }
+        }
+        Ok(readable)
+    }
+
+    /// `None` if the topic is missing, cannot be opened, or is hidden from the caller.
+    pub fn assignable_topic(&self, name: &str) -> Option<AssignableTopic> {
+        let topic = self.sees_topic(name).then(|| self.guard.topic(Describe, name))?.ok()?;
+        let is_compacted = topic.config().cleanup_policy != CleanupPolicy::Delete;
+        // Kafka's clients cannot name a greater number.
+        let queues = topic
+            .queues()
+            .ok()?
+            .iter()
+            .map(Queue::number)
+            .filter(|it| *it <= i32::MAX as u32)
+            .collect();
+        let holds_tombstones = is_compacted && self.may_read(name);
+        Some(AssignableTopic { id: topic.id(), name: name.into(), queues, holds_tombstones })
+    }
+
+    fn may_read(&self, topic: &str) -> bool {
+        self.guard.allows(Read, Resource::Topic(topic))
     }
 
     /// Stores all of the offsets with one sync.
@@ -191,8 +207,21 @@ impl Groups {
         Ok(all)
     }
 
+    /// Queues in which the group has no offset are passed over.
+    pub fn delete_offsets(&self, name: &str, topic: &str, queues: &[u32]) -> Result {
+        let group = self.guard.group(Delete, name)?;
+        self.guard.check(Read, Resource::Topic(topic))?;
+        match group.delete_offsets(topic, queues) {
+            Ok(()) => tracing::info!(group = name, topic, "deleted offsets"),
+            Err(error) if error.kind() == InUse => return Err(Error::GroupReadsTopic(error)),
+            // The group goes with its last offsets, and a topic takes its offsets with it.
+            Err(error) if error.kind() == NotFound => {}
+            Err(error) => return Err(Error::Group(error)),
+        }
+        Ok(())
+    }
+
     pub fn delete(&self, name: &str) -> Result {
-        self.release_idle();
         self.guard.group(Delete, name)?.delete().map_err(Error::Group)?;
         tracing::info!(group = name, "deleted a group");
         Ok(())

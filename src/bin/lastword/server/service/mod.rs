@@ -34,7 +34,6 @@ mod transactions;
 mod writer;
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::Arc;
 
 use lastword::{Store, StoreConfig};
 
@@ -43,7 +42,7 @@ pub use access::{Verifier, check_acl, check_password, check_user_name, random_by
 pub use admin::{Admin, check_store_changes, verify};
 pub use consumer::{ConsumerHandle, Step};
 pub use error::{Error, Result};
-pub use groups::{ClientMembers, Groups, MAX_OFFSET_METADATA_BYTES};
+pub use groups::{AssignableTopic, Groups, MAX_OFFSET_METADATA_BYTES};
 pub use queue::{PendingAppend, QueueHandle, Sender};
 pub use stats::{COMPACTION_STATES, state_name};
 pub use table::{Rows, Table};
@@ -70,32 +69,25 @@ pub struct Service {
 impl Service {
     /// For whoever can open the store's directory, who may do everything.
     pub fn new(store: Store) -> Self {
-        let guard = Guard::for_operator(store);
-        Self::behind(guard.clone(), Groups::new(guard))
+        Self::behind(Guard::for_operator(store))
     }
 
     /// The same service for another caller.
     pub fn with_guard(&self, guard: Guard) -> Self {
-        Self::behind(guard.clone(), self.groups.with_guard(guard))
+        Self::behind(guard)
     }
 
-    fn behind(guard: Guard, groups: Groups) -> Self {
+    fn behind(guard: Guard) -> Self {
         Self {
             topics: Topics(guard.clone()),
             writer: Writer(guard.clone()),
-            groups,
+            groups: Groups { guard: guard.clone() },
             transactions: Transactions(guard.clone()),
             admin: Admin(guard.clone()),
             users: Users(guard.clone()),
             acls: Acls(guard.clone()),
             guard,
         }
-    }
-
-    /// Makes groups show the members that a protocol keeps track of itself.
-    pub fn with_members(mut self, clients: Arc<dyn ClientMembers>) -> Self {
-        self.groups.clients = Some(clients);
-        self
     }
 
     pub fn store_config(&self) -> StoreConfig {

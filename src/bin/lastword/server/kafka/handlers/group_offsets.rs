@@ -1,27 +1,38 @@
-//! OffsetCommit, TxnOffsetCommit and OffsetFetch.
+//! OffsetCommit, TxnOffsetCommit, OffsetFetch and OffsetDelete.
 
 use std::collections::{BTreeMap, HashSet};
-use std::time::Instant;
 
 use lastword::GroupOffset;
 
-use super::repeated_items::distinct_partitions;
+use super::repeated_items::{distinct, distinct_partitions};
 use super::{Broker, RequestContext, Response, transactions};
 use crate::model::Operation;
-use crate::server::kafka::coordinator::MemberIdentity;
+use crate::server::kafka::coordinator::{CommitKind, DeleteAccess, DescribeAccess};
+use crate::server::kafka::coordinator::{MemberAccess, MemberIdentity};
 use crate::server::kafka::protocol::*;
-use crate::server::service::{MAX_OFFSET_METADATA_BYTES, MAX_TOPIC_NAME};
+use crate::server::service::{MAX_OFFSET_METADATA_BYTES, MAX_TOPIC_NAME, Resource};
+
+const FIRST_COMMIT_WITH_EPOCH: i16 = 9;
+/// The first version of TxnOffsetCommit that has the code `TRANSACTION_ABORTABLE`.
+const FIRST_WITH_ABORTABLE: i16 = 4;
+/// The first that needs no AddOffsetsToTxn before it.
+const FIRST_THAT_ADDS_GROUP: i16 = 5;
+/// Before this version of OffsetFetch, a group's error is given for each of its partitions.
+const FIRST_WITH_GROUP_ERROR: i16 = 2;
+const FIRST_BATCHED_FETCH: i16 = 8;
 
 pub async fn commit(cx: RequestContext, request: OffsetCommitRequest) -> Response {
+    let has_epoch = cx.header.version >= FIRST_COMMIT_WITH_EPOCH;
+    let kind = if has_epoch { CommitKind::Plain } else { CommitKind::BeforeMemberEpochs };
     let guard = cx.broker.coordinator.begin_commit().await;
     let commit = move |broker: &Broker, request: OffsetCommitRequest| {
         let OffsetCommitRequest { ref group_id, ref member_id, ref group_instance_id, .. } =
             request;
         let caller =
             MemberIdentity { generation_id: request.generation_id, member_id, group_instance_id };
-        let allowed =
-            broker.coordinator.with_group(group_id, |it| it.check_commit(Instant::now(), caller));
-        let topics = store_valid(broker, request.topics, allowed, |offsets| {
+        let access = MemberAccess::new(broker, group_id);
+        let topics = store_valid(broker, request.topics, access, |access, offsets| {
+            access.check_commit(caller, kind, offsets)?;
             Ok(broker.service.groups.commit(group_id, offsets)?)
         });
         drop(guard);
@@ -33,26 +44,37 @@ pub async fn commit(cx: RequestContext, request: OffsetCommitRequest) -> Respons
 /// Stores offsets in a transaction. No partition has a new owner before they are stored, and from
 /// then on an owner that asks for stable offsets waits for the transaction's end.
 pub async fn stage(cx: RequestContext, request: TxnOffsetCommitRequest) -> Response {
-    let guard = cx.broker.coordinator.begin_commit().await;
+    let (guard, version) = (cx.broker.coordinator.begin_commit().await, cx.header.version);
     let stage = move |broker: &Broker, request: TxnOffsetCommitRequest| {
         let TxnOffsetCommitRequest { ref group_id, ref member_id, ref group_instance_id, .. } =
             request;
         let caller =
             MemberIdentity { generation_id: request.generation_id, member_id, group_instance_id };
-        let check_member =
-            || broker.coordinator.with_group(group_id, |it| it.check_transactional_commit(caller));
         let partitions = map_partitions(request.topics, |_, it| CommitPartition {
             partition_index: it.partition_index,
             committed_offset: it.committed_offset,
             committed_metadata: it.committed_metadata,
             ..Default::default()
         });
-        let topics = store_valid(broker, partitions, check_member(), |offsets| {
-            let (name, id) = (&request.transactional_id, request.producer_id);
-            let producer = transactions::producer(broker, name, id, request.producer_epoch);
-            transactions::logged(name, producer.and_then(|it| it.add_offsets(group_id, offsets)))?;
-            // A generation may have ended during the sync. The client then aborts.
-            check_member()
+        let (name, id) = (&request.transactional_id, request.producer_id);
+        let producer = transactions::producer(broker, name, id, request.producer_epoch);
+        let both = producer
+            .map_err(ApiError::from)
+            .and_then(|it| Ok((it, MemberAccess::new(broker, group_id)?)));
+        let topics = store_valid(broker, partitions, both, |(producer, access), offsets| {
+            let check_member = || access.check_commit(caller, CommitKind::Transactional, offsets);
+            check_member()?;
+            let adds_group = version >= FIRST_THAT_ADDS_GROUP;
+            let included =
+                if adds_group { producer.add_group_implicitly(group_id) } else { Ok(()) };
+            let added = included.and_then(|()| producer.add_offsets(group_id, offsets));
+            match transactions::logged(name, added) {
+                Err(Code::INVALID_TXN_STATE) if version >= FIRST_WITH_ABORTABLE => {
+                    Err(Code::TRANSACTION_ABORTABLE)
+                }
+                // A generation may have ended during the sync. The client then aborts.
+                added => added.and_then(|()| check_member()),
+            }
         });
         drop(guard);
         TxnOffsetCommitResponse { topics, ..Default::default() }
@@ -61,44 +83,80 @@ pub async fn stage(cx: RequestContext, request: TxnOffsetCommitRequest) -> Respo
 }
 
 /// Each offset is checked first, so that an invalid one does not fail the others.
-fn store_valid(
+fn store_valid<A>(
     broker: &Broker,
     topics: Vec<ByTopic<CommitPartition>>,
-    allowed: Result<(), Code>,
-    store: impl FnOnce(&[GroupOffset]) -> Result<(), Code>,
+    access: ApiResult<A>,
+    store: impl FnOnce(A, &[GroupOffset]) -> Result<(), Code>,
 ) -> Vec<ByTopic<CommitResult>> {
-    let mut valid = Vec::new();
+    let (mut valid, access) = (Vec::new(), access.map_err(|error| error.code));
     let checked = map_partitions(topics, |topic, partition| {
         let partition_index = partition.partition_index;
-        let offset = allowed.and_then(|()| check(broker, topic, partition));
+        let offset =
+            access.as_ref().map_err(|code| *code).and_then(|_| check(broker, topic, partition));
         (partition_index, offset.map(|offset| valid.push(offset)))
     });
-    let stored = if valid.is_empty() { Ok(()) } else { store(&valid) };
-    map_partitions(checked, |_, (partition_index, checked)| CommitResult {
-        partition_index,
-        error_code: Code::of(checked.and(stored)),
-    })
+    let stored = if valid.is_empty() { Ok(()) } else { access.and_then(|it| store(it, &valid)) };
+    map_partitions(checked, |_, (index, checked)| outcome(index, checked.and(stored)))
+}
+
+fn outcome(partition_index: i32, result: Result<(), Code>) -> CommitResult {
+    CommitResult { partition_index, error_code: Code::of(result) }
 }
 
 fn check(broker: &Broker, topic: &str, partition: CommitPartition) -> Result<GroupOffset, Code> {
-    broker.queue(Operation::Read, topic, partition.partition_index).map_err(|error| error.code)?;
+    let queue = readable_queue(broker, topic, partition.partition_index)?;
     let metadata = partition.committed_metadata.unwrap_or_default();
     if metadata.len() > MAX_OFFSET_METADATA_BYTES {
         return Err(Code::OFFSET_METADATA_TOO_LARGE);
     }
-    Ok(GroupOffset::signed(topic, partition.partition_index as u32, partition.committed_offset)
-        .metadata(metadata))
+    Ok(GroupOffset::signed(topic, queue, partition.committed_offset).metadata(metadata))
+}
+
+fn readable_queue(broker: &Broker, topic: &str, partition: i32) -> Result<u32, Code> {
+    let queue = broker.queue(Operation::Read, topic, partition);
+    queue.map(|_| partition.cast_unsigned()).map_err(|error| error.code)
 }
 
 pub fn fetch(cx: &RequestContext, request: OffsetFetchRequest) -> OffsetFetchResponse {
-    let (groups, name) = (&cx.broker.service.groups, &request.group_id);
-    let undecided =
-        if request.require_stable { groups.undecided_offsets(name) } else { Ok(Vec::new()) };
-    let ((undecided, stored), error_code) =
-        match undecided.and_then(|undecided| Ok((undecided, groups.offsets(name)?))) {
-            Ok(both) => (both, Code::NONE),
-            Err(error) => (Default::default(), error.into()),
-        };
+    let OffsetFetchRequest { group_id, topics, groups, require_stable } = request;
+    let fetch = |query: &GroupQuery| fetch_group(&cx.broker, query, require_stable);
+    if cx.header.version >= FIRST_BATCHED_FETCH {
+        let groups = distinct(groups, |it| it.group_id.clone()).into_iter().map(|query| {
+            let (fetched, group_id) = (fetch(&query), query.group_id);
+            match fetched {
+                Ok(topics) => FetchedGroup { group_id, topics, ..Default::default() },
+                Err(error_code) => FetchedGroup { group_id, error_code, ..Default::default() },
+            }
+        });
+        return OffsetFetchResponse { groups: groups.collect(), ..Default::default() };
+    }
+    let query = GroupQuery { group_id, topics, ..Default::default() };
+    match fetch(&query) {
+        Ok(topics) => OffsetFetchResponse { topics, ..Default::default() },
+        Err(error_code) => {
+            let named = query.topics.filter(|_| cx.header.version < FIRST_WITH_GROUP_ERROR);
+            let topics =
+                map_partitions(named.unwrap_or_default(), |_, it| no_offset(it, error_code));
+            OffsetFetchResponse { topics, error_code, ..Default::default() }
+        }
+    }
+}
+
+fn no_offset(partition_index: i32, error_code: Code) -> FetchedOffset {
+    FetchedOffset { partition_index, error_code, ..Default::default() }
+}
+
+fn fetch_group(
+    broker: &Broker,
+    query: &GroupQuery,
+    require_stable: bool,
+) -> Result<Vec<ByTopic<FetchedOffset>>, Code> {
+    let (groups, name) = (&broker.service.groups, &query.group_id);
+    let access = DescribeAccess::new(broker, name).map_err(|error| error.code)?;
+    access.check_fetch(query.member_id.as_deref().unwrap_or_default(), query.member_epoch)?;
+    let undecided = if require_stable { groups.undecided_offsets(name)? } else { Vec::new() };
+    let stored = groups.offsets(name)?;
     let undecided: HashSet<_> =
         undecided.iter().map(|(topic, queue)| (topic.as_str(), i64::from(*queue))).collect();
     let mut by_topic = BTreeMap::<&str, BTreeMap<i32, &GroupOffset>>::new();
@@ -111,19 +169,43 @@ pub fn fetch(cx: &RequestContext, request: OffsetFetchRequest) -> OffsetFetchRes
         name: name.into(),
         partitions: all.keys().copied().collect(),
     });
-    let wanted = request.topics.map_or_else(|| everything.collect(), distinct_partitions);
-    let topics = map_partitions(wanted, |topic, partition_index| {
-        let none = FetchedOffset { partition_index, error_code, ..Default::default() };
-        if topic.len() <= MAX_TOPIC_NAME && undecided.contains(&(topic, partition_index.into())) {
-            return FetchedOffset { error_code: Code::UNSTABLE_OFFSET_COMMIT, ..none };
+    let wanted = query.topics.clone().map_or_else(|| everything.collect(), distinct_partitions);
+    let find = |topic: &str, index: i32| {
+        if topic.len() <= MAX_TOPIC_NAME && undecided.contains(&(topic, index.into())) {
+            return no_offset(index, Code::UNSTABLE_OFFSET_COMMIT);
         }
-        let found = by_topic.get(topic).and_then(|all| all.get(&partition_index));
-        let Some(it) = found else { return none };
+        let none = no_offset(index, Code::NONE);
+        let Some(it) = by_topic.get(topic).and_then(|all| all.get(&index)) else { return none };
         FetchedOffset { committed_offset: it.to_signed(), metadata: it.metadata.clone(), ..none }
-    });
-    OffsetFetchResponse { topics, error_code, ..Default::default() }
+    };
+    let of_topic = |ByTopic { name, partitions }: ByTopic<i32>| {
+        let seen = broker.service.guard.check(Operation::Describe, Resource::Topic(&name));
+        let partitions = match seen.map_err(Code::from) {
+            Ok(()) => partitions.into_iter().map(|index| find(&name, index)).collect(),
+            Err(code) => partitions.into_iter().map(|index| no_offset(index, code)).collect(),
+        };
+        ByTopic { name, partitions }
+    };
+    Ok(wanted.into_iter().map(of_topic).collect())
 }
 
-pub fn delete(_: &Broker, _: OffsetDeleteRequest) -> OffsetDeleteResponse {
-    Default::default()
+pub fn delete(broker: &Broker, request: OffsetDeleteRequest) -> OffsetDeleteResponse {
+    let access = match DeleteAccess::to_delete_offsets(broker, &request.group_id) {
+        Ok(access) => access,
+        Err(error) => return OffsetDeleteResponse { error_code: error.code, ..Default::default() },
+    };
+    let of_topic = |ByTopic { name, partitions }: ByTopic<PartitionToForget>| {
+        let indexes = partitions.iter().map(|it| it.partition_index);
+        let checked = Vec::from_iter(indexes.map(|it| (it, readable_queue(broker, &name, it))));
+        let queues = Vec::from_iter(checked.iter().filter_map(|(_, queue)| queue.ok()));
+        let deleted =
+            if queues.is_empty() { Ok(()) } else { access.delete_offsets(&name, &queues) };
+        let partitions =
+            checked.into_iter().map(|(index, queue)| outcome(index, queue.and(deleted)));
+        ByTopic { partitions: partitions.collect(), name }
+    };
+    OffsetDeleteResponse {
+        topics: request.topics.into_iter().map(of_topic).collect(),
+        ..Default::default()
+    }
 }

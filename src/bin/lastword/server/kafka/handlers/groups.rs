@@ -1,109 +1,133 @@
-//! The requests that join, leave, list, describe and delete groups. The service knows whether a
-//! group exists, and the coordinator knows its members.
+//! The requests of the classic group protocol, and those that list, describe and delete groups.
 
-use std::time::Instant;
+use std::collections::HashSet;
 
 use super::{Broker, RequestContext, Response, repeated_items::distinct};
-use crate::server::kafka::coordinator::{JoinContext, MemberIdentity, check_group_id};
+use crate::server::kafka::coordinator::{Client, DescribeAccess, JoinContext};
+use crate::server::kafka::coordinator::{MemberAccess, MemberIdentity};
 use crate::server::kafka::protocol::*;
-use crate::server::service::{Resource, random_id};
+use crate::server::service::Resource;
 
-/// How much of a client's id goes into its member id.
-const CLIENT_ID_CHARACTERS: usize = 100;
+const FIRST_JOIN_WITH_PENDING: i16 = 4;
+const FIRST_JOIN_WITH_SKIP: i16 = 9;
+const FIRST_BATCHED_LEAVE: i16 = 3;
+/// Earlier versions of DescribeGroups call a group that does not exist dead.
+const FIRST_DESCRIBE_WITH_NOT_FOUND: i16 = 6;
 
 pub async fn join(mut cx: RequestContext, request: JoinGroupRequest) -> Response {
     // This may wait for other members, so what it keeps is charged to the group instead.
     cx.memory.shrink_to(0);
-    let client_id: String = cx.header.client_id.chars().take(CLIENT_ID_CHARACTERS).collect();
+    let client = Client::new(&cx.header.client_id, cx.session.client_ip);
     let member_id = request.member_id.clone();
     let join = JoinContext {
         request,
-        new_member_id: format!("{client_id}-{:016x}{:016x}", random_id(), random_id()),
-        client_id,
-        client_host: format!("/{}", cx.session.client_ip),
-        supports_pending: cx.header.version >= 4,
+        new_member_id: client.new_member_id(),
+        client,
+        topics: Default::default(),
+        initial_delay: cx.broker.service.store_config().group_initial_rebalance_delay,
+        supports_pending: cx.header.version >= FIRST_JOIN_WITH_PENDING,
+        can_skip_assignment: cx.header.version >= FIRST_JOIN_WITH_SKIP,
     };
-    let joined = async {
-        check_group_id(&join.request.group_id)?;
-        let memory = cx.broker.coordinator.reserve(join.footprint())?;
-        let response = cx.broker.blocking(|broker| broker.coordinator.join(join, memory)).await?;
-        response.await.or(Err(Code::COORDINATOR_NOT_AVAILABLE))
+    let start = |broker: &Broker| {
+        let name = join.request.group_id.clone();
+        let access = MemberAccess::to_classic(broker, &name)?;
+        log_reason(&name, "joins", &join.request.reason);
+        access.join(join)
     };
+    let joined =
+        async { cx.broker.blocking(start).await?.await.or(Err(Code::COORDINATOR_NOT_AVAILABLE)) };
     let failed = |error_code| JoinGroupResponse { error_code, member_id, ..Default::default() };
     let response = joined.await.unwrap_or_else(failed);
     cx.respond_large(response).await
 }
 
+fn log_reason(group: &str, action: &str, reason: &Option<String>) {
+    if let Some(reason) = reason.as_deref().filter(|it| !it.is_empty()) {
+        tracing::debug!(group, reason, "a member {action}");
+    }
+}
+
 pub async fn sync(mut cx: RequestContext, request: SyncGroupRequest) -> Response {
+    let started =
+        MemberAccess::to_classic(&cx.broker, &request.group_id).and_then(|it| it.sync(&request));
     // This may wait for the leader, so what it keeps is charged to the group instead.
+    drop(request);
     cx.memory.shrink_to(0);
-    let response = cx.broker.coordinator.sync(request).await;
+    let synced = async {
+        let response = started?.await.or(Err(Code::COORDINATOR_NOT_AVAILABLE));
+        cx.broker.coordinator.await_commits().await;
+        response
+    };
     let failed = |error_code| SyncGroupResponse { error_code, ..Default::default() };
-    cx.respond_large(response.unwrap_or_else(failed)).await
+    let response = synced.await.unwrap_or_else(failed);
+    cx.respond_large(response).await
 }
 
 pub fn heartbeat(cx: &RequestContext, request: HeartbeatRequest) -> HeartbeatResponse {
     let HeartbeatRequest { group_id, generation_id, member_id, group_instance_id } = &request;
     let caller = MemberIdentity { generation_id: *generation_id, member_id, group_instance_id };
-    let result = check_group_id(group_id).and_then(|()| {
-        cx.broker.coordinator.with_group(group_id, |group| group.heartbeat(Instant::now(), caller))
-    });
-    HeartbeatResponse { error_code: Code::of(result), ..Default::default() }
+    let access = MemberAccess::to_classic(&cx.broker, group_id);
+    let error_code = Code::of(access.and_then(|it| it.classic_heartbeat(caller)));
+    HeartbeatResponse { error_code, ..Default::default() }
 }
 
-pub fn leave(cx: &RequestContext, request: LeaveGroupRequest) -> LeaveGroupResponse {
-    if let Err(error_code) = check_group_id(&request.group_id) {
+pub fn leave(broker: &Broker, request: LeaveGroupRequest, version: i16) -> LeaveGroupResponse {
+    let LeaveGroupRequest { group_id, member_id, members } = request;
+    let access = match MemberAccess::to_classic(broker, &group_id) {
+        Ok(access) => access,
+        Err(error_code) => return LeaveGroupResponse { error_code, ..Default::default() },
+    };
+    if version < FIRST_BATCHED_LEAVE {
+        let error_code = access.leave(&[LeavingMember { member_id, ..Default::default() }])[0];
         return LeaveGroupResponse { error_code, ..Default::default() };
     }
-    cx.broker.coordinator.with_group(&request.group_id, |group| {
-        let now = Instant::now();
-        let mut leave = |id: &str, instance: Option<&str>| Code::of(group.leave(now, id, instance));
-        let is_single_member = cx.header.version < 3;
-        let error_code =
-            if is_single_member { leave(&request.member_id, None) } else { Code::NONE };
-        let left = |LeavingMember { member_id, group_instance_id }| {
-            let error_code = leave(&member_id, Option::as_deref(&group_instance_id));
-            LeftMember { member_id, group_instance_id, error_code }
-        };
-        let members = request.members.into_iter().map(left).collect();
-        LeaveGroupResponse { error_code, members, ..Default::default() }
-    })
+    let left = |(error_code, LeavingMember { member_id, group_instance_id, reason })| {
+        log_reason(&group_id, "leaves", &reason);
+        LeftMember { member_id, group_instance_id, error_code }
+    };
+    let members = access.leave(&members).into_iter().zip(members).map(left).collect();
+    LeaveGroupResponse { members, ..Default::default() }
 }
 
 pub fn list(cx: &RequestContext, request: ListGroupsRequest) -> ListGroupsResponse {
-    cx.broker.coordinator.release_idle();
     let stored = cx.broker.service.groups.list().map_err(Code::from);
     let error_code = Code::of(stored.as_ref().map_err(|code| *code));
-    let summary = |name: &str| cx.broker.coordinator.with_group(name, |group| group.summary(name));
-    let states = &request.states_filter;
-    let wanted = |group: &ListedGroup| {
-        states.is_empty() || states.iter().any(|it| it.eq_ignore_ascii_case(&group.group_state))
-    };
-    let groups = stored.iter().flatten().map(|it| summary(&it.name)).filter(wanted).collect();
+    let (states, types) = (filter(&request.states_filter), filter(&request.types_filter));
+    let visible = stored.iter().flatten().flat_map(|it| DescribeAccess::new(&cx.broker, &it.name));
+    let groups = visible.map(|access| access.summary());
+    let groups = groups.filter(|it| states(&it.group_state) && types(&it.group_type)).collect();
     ListGroupsResponse { error_code, groups, ..Default::default() }
 }
 
+/// Passes the `wanted` words in any case, or all if there are none.
+fn filter(wanted: &[String]) -> impl Fn(&str) -> bool {
+    let wanted: HashSet<_> = wanted.iter().map(|word| word.to_ascii_lowercase()).collect();
+    move |word| wanted.is_empty() || wanted.contains(&word.to_ascii_lowercase())
+}
+
 pub fn describe(cx: &RequestContext, request: DescribeGroupsRequest) -> DescribeGroupsResponse {
-    cx.broker.coordinator.release_idle();
-    let describe = |group_id: String| match cx.broker.service.groups.exists(&group_id) {
-        Ok(true) => cx.broker.coordinator.with_group(&group_id, |it| it.describe(&group_id)),
-        // This is how Kafka describes a group that it does not have.
-        Ok(false) => DescribedGroup { group_id, group_state: "Dead".into(), ..Default::default() },
-        Err(error) => DescribedGroup { group_id, error_code: error.into(), ..Default::default() },
+    let describe = |group_id: String| {
+        let found = DescribeAccess::new(&cx.broker, &group_id).and_then(|it| it.describe_classic());
+        let (requested, resource) =
+            (request.include_authorized_operations, Resource::Group(&group_id));
+        let authorized_operations = cx.broker.authorized_operations(requested, resource);
+        let ApiError { code, message } = match found {
+            Ok(group) => return DescribedGroup { authorized_operations, ..group },
+            Err(error) => error,
+        };
+        let is_missing = code == Code::GROUP_ID_NOT_FOUND;
+        let group_state = if is_missing { "Dead".into() } else { String::new() };
+        let group = DescribedGroup { group_id, group_state, ..Default::default() };
+        if is_missing && cx.header.version < FIRST_DESCRIBE_WITH_NOT_FOUND {
+            return DescribedGroup { authorized_operations, ..group };
+        }
+        DescribedGroup { error_code: code, error_message: Some(message), ..group }
     };
-    let with_operations = |group: DescribedGroup| {
-        let (requested, name) = (request.include_authorized_operations, &group.group_id);
-        let authorized_operations =
-            cx.broker.authorized_operations(requested, Resource::Group(name));
-        DescribedGroup { authorized_operations, ..group }
-    };
-    let groups = distinct(request.groups, String::clone).into_iter().map(describe);
-    let groups = groups.map(with_operations).collect();
+    let groups = distinct(request.groups, String::clone).into_iter().map(describe).collect();
     DescribeGroupsResponse { groups, ..Default::default() }
 }
 
 pub fn delete(broker: &Broker, request: DeleteGroupsRequest) -> DeleteGroupsResponse {
-    broker.coordinator.release_idle();
     let groups = distinct(request.groups_names, String::clone).into_iter().map(|group_id| {
         let error_code = Code::of(broker.service.groups.delete(&group_id).map_err(Code::from));
         DeletedGroup { group_id, error_code }

@@ -50,7 +50,6 @@ pub async fn dispatch(cx: RequestContext, request: Request) -> Reply {
         Request::SaslHandshake(request) => cx.ready(request, users::handshake),
         Request::SaslAuthenticate(request) => cx.ready(request, users::authenticate),
         Request::Heartbeat(request) => cx.ready(request, groups::heartbeat),
-        Request::LeaveGroup(request) => cx.ready(request, groups::leave),
         Request::ApiVersions(request) => {
             cx.ready(request, |cx, it| versions::api_versions(&cx.header, it))
         }
@@ -84,6 +83,7 @@ pub async fn dispatch(cx: RequestContext, request: Request) -> Reply {
         Request::AddPartitionsToTxn(request) => cx.versioned(request, transactions::add_partitions),
         Request::AddOffsetsToTxn(request) => cx.versioned(request, transactions::add_offsets),
         Request::EndTxn(request) => cx.versioned(request, transactions::end),
+        Request::LeaveGroup(request) => cx.versioned(request, groups::leave),
         Request::ListOffsets(request) => cx.versioned(request, list_offsets::list),
         Request::OffsetDelete(request) => cx.blocking(request, group_offsets::delete),
         Request::AlterConfigs(request) => cx.blocking(request, configs::replace),

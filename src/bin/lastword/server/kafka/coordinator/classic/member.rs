@@ -1,36 +1,36 @@
 //! One member of a group, with its JoinGroup or SyncGroup request that awaits a response.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use lastword::HostedMember;
 use tokio::sync::oneshot::Sender;
 
-use crate::model::MemberReport;
-use crate::server::kafka::protocol::{codec::Wire, codec::WireReader, *};
+use super::embedded::{assigned_partitions, subscribed_topics};
+use crate::server::kafka::coordinator::group::{CONSUMER_TYPE, Client};
+use crate::server::kafka::coordinator::group::{MEMBER_FOOTPRINT, topic_footprint};
+use crate::server::kafka::protocol::*;
 
 pub(super) type JoinSender = Sender<JoinGroupResponse>;
 
-/// The estimated bytes of a member, without its subscription, assignment and instance id.
-pub(super) const MEMBER_FOOTPRINT: usize = 1 << 10;
+/// An assignment is kept as it came, and the store has its partitions.
+pub(super) const ASSIGNMENT_COPIES: usize = 2;
 
-/// The member and generation that a request claims to come from.
-#[derive(Clone, Copy)]
-pub struct MemberIdentity<'a> {
-    pub generation_id: i32,
-    pub member_id: &'a str,
-    pub group_instance_id: &'a Option<String>,
-}
-
-/// A JoinGroup request, with what the header and the connection say about its client.
+/// A JoinGroup request, with what the server knows about its client.
 pub struct JoinContext {
     pub request: JoinGroupRequest,
-    pub client_id: String,
-    pub client_host: String,
+    pub client: Client,
     /// The member's id if it has none yet.
     pub new_member_id: String,
+    /// The subscribed topics that exist, and that the client's user may read.
+    pub topics: BTreeSet<String>,
+    /// How long a group that was empty waits for another member.
+    pub initial_delay: Duration,
     /// Whether the client understands `MEMBER_ID_REQUIRED`, and joins again with the new id.
     pub supports_pending: bool,
+    /// Whether the client can be told to lead without assigning.
+    pub can_skip_assignment: bool,
 }
 
 impl JoinContext {
@@ -38,14 +38,14 @@ impl JoinContext {
     pub fn footprint(&self) -> usize {
         let JoinGroupRequest { group_id, protocol_type, protocols, group_instance_id, .. } =
             &self.request;
-        footprint(protocols, group_instance_id) + group_id.len() + protocol_type.len()
+        footprint(protocols, group_instance_id, &self.topics) + group_id.len() + protocol_type.len()
     }
 
-    /// The subscribed topics, which only the `consumer` protocol type has.
-    pub fn topics(&self) -> BTreeSet<String> {
+    /// The topics that it subscribes to, which only consumers have.
+    pub fn subscribed_names(&self) -> BTreeSet<String> {
         let JoinGroupRequest { protocols, protocol_type, .. } = &self.request;
-        let subscriptions = protocols.iter().filter(|_| protocol_type == "consumer");
-        subscriptions.filter_map(|it| topics(&it.metadata)).flatten().collect()
+        let subscriptions = protocols.iter().filter(|_| protocol_type == CONSUMER_TYPE);
+        subscriptions.filter_map(|it| subscribed_topics(&it.metadata)).flatten().collect()
     }
 
     pub(super) fn session_timeout(&self) -> Duration {
@@ -64,20 +64,23 @@ pub(super) struct Member {
     pub join_reply: Option<JoinSender>,
     pub sync_reply: Option<Sender<SyncGroupResponse>>,
     session_timeout: Duration,
-    client_id: String,
-    client_host: String,
+    client: Client,
+    topics: BTreeSet<String>,
+    /// Without its assignment.
+    footprint: usize,
 }
 
 impl Member {
     pub fn new(now: Instant, join: JoinContext, reply: JoinSender) -> Self {
         let session_timeout = join.session_timeout();
-        let JoinContext { mut request, client_id, client_host, new_member_id, .. } = join;
+        let JoinContext { mut request, client, topics, new_member_id, .. } = join;
         for protocol in &mut request.protocols {
             // A copy, since a slice would keep the whole request in memory.
             protocol.metadata = Bytes::copy_from_slice(&protocol.metadata);
         }
         let rebalance_timeout = u64::try_from(request.rebalance_timeout_ms);
         Self {
+            footprint: footprint(&request.protocols, &request.group_instance_id, &topics),
             id: if request.member_id.is_empty() { new_member_id } else { request.member_id },
             instance: request.group_instance_id,
             protocols: request.protocols,
@@ -87,13 +90,13 @@ impl Member {
             join_reply: Some(reply),
             sync_reply: None,
             session_timeout,
-            client_id,
-            client_host,
+            client,
+            topics,
         }
     }
 
     pub fn footprint(&self) -> usize {
-        footprint(&self.protocols, &self.instance) + self.assignment.len()
+        self.footprint + ASSIGNMENT_COPIES * self.assignment.len()
     }
 
     pub fn is_sender_of(&self, request: &JoinGroupRequest) -> bool {
@@ -123,7 +126,8 @@ impl Member {
     pub fn has_same_topics(&self, earlier: &[Protocol], protocol: &str) -> bool {
         let both = metadata(&self.protocols, protocol).zip(metadata(earlier, protocol));
         let Some((own, earlier)) = both else { return false };
-        own == earlier || topics(own).is_some_and(|own| Some(own) == topics(earlier))
+        own == earlier
+            || subscribed_topics(own).is_some_and(|it| Some(it) == subscribed_topics(earlier))
     }
 
     pub fn complete_join(&mut self, now: Instant, response: JoinGroupResponse) {
@@ -160,17 +164,17 @@ impl Member {
         }
     }
 
-    /// Only the `consumer` protocol type has an assignment that the server can read.
-    pub fn report(&self, has_assignment: bool) -> MemberReport {
-        MemberReport {
-            member: self.id.clone(),
-            client_id: Some(self.client_id.clone()),
-            host: Some(self.client_host.trim_start_matches('/').into()),
-            assignment: has_assignment
-                .then(|| partitions(&self.assignment))
-                .flatten()
-                .unwrap_or_default(),
+    /// Its assignment counts only while its group `is_stable`.
+    pub fn registration(&self, is_stable: bool) -> HostedMember {
+        let mut member = self.client.registration(&self.id);
+        member.topics.extend(self.topics.iter().map(|topic| (topic.clone(), Vec::new())));
+        let assigned = is_stable.then(|| assigned_partitions(&self.assignment)).flatten();
+        for ByTopic { name, partitions } in assigned.into_iter().flatten() {
+            if let Some(queues) = member.topics.get_mut(&name) {
+                queues.extend(partitions.into_iter().flat_map(u32::try_from));
+            }
         }
+        member
     }
 
     /// A subscription and an assignment mean something only under an agreed `protocol`.
@@ -179,38 +183,24 @@ impl Member {
         DescribedMember {
             member_id: self.id.clone(),
             group_instance_id: self.instance.clone(),
-            client_id: self.client_id.clone(),
-            client_host: self.client_host.clone(),
+            client_id: self.client.id.clone(),
+            client_host: self.client.host(),
             member_metadata: subscription.cloned().unwrap_or_default(),
             member_assignment: protocol.map(|_| self.assignment.clone()).unwrap_or_default(),
         }
     }
 }
 
-fn footprint(protocols: &[Protocol], instance: &Option<String>) -> usize {
+fn footprint(
+    protocols: &[Protocol],
+    instance: &Option<String>,
+    topics: &BTreeSet<String>,
+) -> usize {
     let each = protocols.iter().map(|it| size_of::<Protocol>() + it.name.len() + it.metadata.len());
+    let each = each.chain(topics.iter().map(|topic| topic_footprint(topic)));
     MEMBER_FOOTPRINT + each.sum::<usize>() + instance.as_ref().map_or(0, String::len)
 }
 
 fn metadata<'a>(protocols: &'a [Protocol], name: &str) -> Option<&'a Bytes> {
     protocols.iter().find(|protocol| protocol.name == name).map(|protocol| &protocol.metadata)
-}
-
-/// The topics of a consumer's subscription, which follow its version number.
-fn topics(subscription: &Bytes) -> Option<BTreeSet<String>> {
-    let mut reader = WireReader::new(subscription.clone(), 0, false);
-    i16::decode(&mut reader).ok()?;
-    Vec::decode(&mut reader).ok().map(BTreeSet::from_iter)
-}
-
-/// The partitions of a consumer's assignment, which follow its version number.
-fn partitions(assignment: &Bytes) -> Option<BTreeMap<String, Vec<u32>>> {
-    let mut reader = WireReader::new(assignment.clone(), 0, false);
-    i16::decode(&mut reader).ok()?;
-    let topics = (0..i32::decode(&mut reader).ok()?).map(|_| {
-        let (topic, numbers) =
-            (String::decode(&mut reader).ok()?, Vec::<i32>::decode(&mut reader).ok()?);
-        Some((topic, numbers.into_iter().filter_map(|it| it.try_into().ok()).collect()))
-    });
-    topics.collect()
 }

@@ -3,21 +3,21 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::sync::oneshot::Receiver;
 
-use super::group::MAX_MEMBER_BYTES;
 use super::*;
+use crate::server::kafka::coordinator::Client;
 
 const SESSION: u64 = 10;
 const REBALANCE: u64 = 60;
 
 /// A group and its clock. Members are named by their ids.
 struct Rig {
-    group: Group,
+    group: ClassicGroup,
     now: Instant,
 }
 
 impl Default for Rig {
     fn default() -> Self {
-        Self { group: Group::default(), now: Instant::now() }
+        Self { group: ClassicGroup::default(), now: Instant::now() }
     }
 }
 
@@ -31,13 +31,14 @@ fn joiner(id: &str, protocols: &[&str]) -> JoinContext {
         protocols: protocols.iter().map(protocol).collect(),
         ..Default::default()
     };
-    let (client_id, client_host) = Default::default();
     JoinContext {
         request,
-        client_id,
-        client_host,
+        client: Client::new("", [127, 0, 0, 1].into()),
         new_member_id: id.into(),
+        topics: BTreeSet::new(),
+        initial_delay: Duration::ZERO,
         supports_pending: false,
+        can_skip_assignment: false,
     }
 }
 
@@ -102,7 +103,7 @@ impl Rig {
             assignments: assigned.iter().map(assign).collect(),
             ..Default::default()
         };
-        self.group.sync(self.now, request).unwrap()
+        self.group.sync(self.now, &request).unwrap()
     }
 
     fn heartbeat(&mut self, generation: i32, id: &str) -> Code {
@@ -142,6 +143,53 @@ fn a_second_member_waits_for_the_first_and_then_for_its_assignment() {
     assert!(b.is_empty(), "only the leader assigns");
     rig.sync(2, "a", &["a", "b"]);
     assert_eq!(answer(b).assignment, "b");
+}
+
+fn patient_joiner(id: &str) -> JoinContext {
+    JoinContext { initial_delay: Duration::from_secs(3), ..joiner(id, &["range"]) }
+}
+
+#[test]
+fn the_first_rebalance_waits_after_each_new_member_and_later_ones_do_not() {
+    let mut rig = Rig::default();
+    let a = rig.send(patient_joiner("a"));
+    rig.pass(2, &[]);
+    rig.send(patient_joiner("b"));
+    rig.pass(2, &[]);
+    assert!(a.is_empty());
+    rig.pass(1, &[]);
+    let a = answer(a);
+    assert_eq!((a.generation_id, a.members.len()), (1, 2));
+
+    let c = rig.send(patient_joiner("c"));
+    rig.rejoin("a");
+    rig.rejoin("b");
+    assert_eq!(answer(c).generation_id, 2);
+}
+
+#[test]
+fn members_that_keep_arriving_delay_the_first_rebalance_only_until_its_timeout() {
+    let mut rig = Rig::default();
+    let first = rig.send(patient_joiner("first"));
+    for second in 0..REBALANCE {
+        assert!(first.is_empty());
+        rig.send(patient_joiner(&second.to_string()));
+        rig.pass(1, &[]);
+    }
+    assert_eq!(answer(first).members.len() as u64, 1 + REBALANCE);
+}
+
+#[test]
+fn a_restarted_static_leader_that_can_skip_the_assignment_goes_on_leading() {
+    let mut rig = Rig::default();
+    rig.send(static_joiner("old", "host"));
+    rig.sync(1, "old", &["old"]);
+
+    let joined =
+        answer(rig.send(JoinContext { can_skip_assignment: true, ..static_joiner("new", "host") }));
+    assert_eq!((joined.generation_id, &*joined.leader, joined.members.len()), (1, "new", 1));
+    assert!(joined.skip_assignment);
+    assert_eq!(answer(rig.sync(1, "new", &[])).assignment, "old");
 }
 
 #[test]

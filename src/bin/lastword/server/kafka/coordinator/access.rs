@@ -1,0 +1,205 @@
+//! What a caller may do to one group. Each of these types exists only once the caller's permission
+//! on the group has been checked, lives for one request, and uses the caller's own service.
+
+use std::time::Instant;
+
+use lastword::GroupOffset;
+
+use super::classic::{JoinContext, JoinReceiver, SyncReceiver};
+use super::consumer::{Heartbeat, Timing};
+use super::group::{CONSUMER_TYPE, CommitKind, Group, MemberIdentity};
+use super::{Coordinator, reserve};
+use crate::model::Operation;
+use crate::server::kafka::Broker;
+use crate::server::kafka::protocol::*;
+use crate::server::service::{Resource, Service};
+
+struct Access<'a> {
+    coordinator: &'a Coordinator,
+    service: &'a Service,
+    name: &'a str,
+}
+
+impl<'a> Access<'a> {
+    fn check(broker: &'a Broker, operation: Operation, name: &'a str) -> ApiResult<Self> {
+        broker.service.guard.check(operation, Resource::Group(name))?;
+        Ok(Self { coordinator: &broker.coordinator, service: &broker.service, name })
+    }
+
+    fn with_group<T>(&self, work: impl FnOnce(&mut Group) -> T) -> T {
+        self.coordinator.with_group(self.name, work)
+    }
+
+    fn sees(&self, topic: &str) -> bool {
+        self.service.guard.sees(Resource::Topic(topic))
+    }
+}
+
+/// For a caller who may read the group.
+pub struct MemberAccess<'a>(Access<'a>);
+
+impl<'a> MemberAccess<'a> {
+    pub fn new(broker: &'a Broker, name: &'a str) -> ApiResult<Self> {
+        Access::check(broker, Operation::Read, name).map(Self)
+    }
+
+    /// The group with an empty name can have offsets, for old clients, but no members.
+    pub fn to_classic(broker: &'a Broker, name: &'a str) -> Result<Self, Code> {
+        let access = Self::new(broker, name).map_err(|error| error.code)?;
+        if name.is_empty() { Err(Code::INVALID_GROUP_ID) } else { Ok(access) }
+    }
+
+    /// Blocks on the store. The response arrives when the rebalance completes.
+    pub fn join(&self, mut join: JoinContext) -> Result<JoinReceiver, Code> {
+        let Access { coordinator, service, name } = self.0;
+        let (mut reserved, code) = (coordinator.memory.reserve_none(), |it: ApiError| it.code);
+        reserve(&mut reserved, join.footprint()).map_err(code)?;
+        let hosted = service.groups.host(name)?;
+        let _subscribing = coordinator.subscribing.read();
+        join.topics = service.groups.subscribe(name, join.subscribed_names())?;
+        let rest = join.footprint() - reserved.bytes();
+        reserve(&mut reserved, rest).map_err(code)?;
+        coordinator.admit(name, hosted, |group, memory| {
+            let group = group.classic_to_join().map_err(|it| it.logged("join", name).code)?;
+            memory.merge(reserved);
+            Ok(group.join(Instant::now(), join))
+        })
+    }
+
+    /// The response arrives once the leader has sent the assignments.
+    pub fn sync(&self, request: &SyncGroupRequest) -> Result<SyncReceiver, Code> {
+        self.0.coordinator.update(self.0.name, |group, memory| {
+            let group = group.classic()?;
+            reserve(memory, group.growth_in_sync(request)).map_err(|error| error.code)?;
+            group.sync(Instant::now(), request)
+        })
+    }
+
+    pub fn classic_heartbeat(&self, caller: MemberIdentity<'_>) -> Result<(), Code> {
+        self.0.with_group(|group| group.classic()?.heartbeat(Instant::now(), caller))
+    }
+
+    /// Blocks on the store, so that a group is no longer in use once its last member is answered.
+    pub fn leave(&self, members: &[LeavingMember]) -> Vec<Code> {
+        self.depart(|group| {
+            let now = Instant::now();
+            let leave = |it: &LeavingMember| {
+                Code::of(group.leave(now, &it.member_id, it.group_instance_id.as_deref()))
+            };
+            members.iter().map(leave).collect()
+        })
+    }
+
+    fn depart<T>(&self, leave: impl FnOnce(&mut Group) -> T) -> T {
+        let result = self.0.coordinator.update(self.0.name, |group, _| leave(group));
+        self.0.coordinator.release_idle();
+        result
+    }
+
+    /// Blocks on the store. Each heartbeat looks the member's topics up anew, as its user, so the
+    /// group follows changes of topics and of permissions alike.
+    pub fn consumer_heartbeat(
+        &self,
+        heartbeat: Heartbeat,
+    ) -> ApiResult<ConsumerGroupHeartbeatResponse> {
+        let Access { coordinator, service, name } = self.0;
+        let mut named = heartbeat.names.iter().flat_map(|names| names.iter());
+        named.try_for_each(|it| service.guard.check(Operation::Describe, Resource::Topic(it)))?;
+        if heartbeat.is_leaving() {
+            return self.depart(|group| group.consumer()?.leave(heartbeat));
+        }
+        let (hosted, before) = if heartbeat.is_joining() {
+            (Some(service.groups.host(name)?), Default::default())
+        } else {
+            (None, self.0.with_group(|group| group.consumer()?.subscription_of(&heartbeat))?)
+        };
+        let subscription = before.updated(&heartbeat).resolved(service);
+        let _subscribing = coordinator.subscribing.read();
+        service.groups.subscribe(name, subscription.newly_holding(&before))?;
+
+        let timing = Timing::of(&service.store_config());
+        let apply = |group: &mut Group, memory: &mut _| {
+            let group = if heartbeat.is_joining() {
+                group.consumer_to_join().map_err(|error| error.logged("join", name))?
+            } else {
+                group.consumer()?
+            };
+            reserve(memory, name.len() + group.growth(&heartbeat, &subscription))?;
+            group.heartbeat(Instant::now(), timing, heartbeat, subscription)
+        };
+        match hosted {
+            Some(hosted) => coordinator.admit(name, hosted, apply),
+            None => coordinator.update(name, apply),
+        }
+    }
+
+    pub fn check_commit(
+        &self,
+        caller: MemberIdentity<'_>,
+        kind: CommitKind,
+        offsets: &[GroupOffset],
+    ) -> Result<(), Code> {
+        self.0.with_group(|group| group.check_commit(Instant::now(), caller, kind, offsets))
+    }
+}
+
+/// For a caller who may describe the group. It is shown only the topics that it may describe too.
+pub struct DescribeAccess<'a>(Access<'a>);
+
+impl<'a> DescribeAccess<'a> {
+    pub fn new(broker: &'a Broker, name: &'a str) -> ApiResult<Self> {
+        Access::check(broker, Operation::Describe, name).map(Self)
+    }
+
+    pub fn summary(&self) -> ListedGroup {
+        self.0.with_group(|group| group.summary(self.0.name))
+    }
+
+    /// A group with no members counts as a classic one.
+    pub fn describe_classic(&self) -> ApiResult<DescribedGroup> {
+        self.check_exists()?;
+        let described = self.0.with_group(|it| Ok(it.classic()?.describe(self.0.name)));
+        let other = |_: Code| Code::GROUP_ID_NOT_FOUND.error("it is not a classic group");
+        described.map(|group| super::classic::redact(group, |it| self.0.sees(it))).map_err(other)
+    }
+
+    pub fn describe_consumer(&self) -> ApiResult<DescribedConsumerGroup> {
+        self.check_exists()?;
+        let other =
+            |_| Code::GROUP_ID_NOT_FOUND.error("no member of it uses the consumer protocol");
+        self.0.with_group(|group| {
+            Ok(group.consumer().map_err(other)?.describe(self.0.name, |it| self.0.sees(it)))
+        })
+    }
+
+    fn check_exists(&self) -> ApiResult {
+        let exists = self.0.service.groups.exists(self.0.name)?;
+        if exists { Ok(()) } else { Err(Code::GROUP_ID_NOT_FOUND.error("there is no such group")) }
+    }
+
+    /// Checks a member that asks for offsets. Only the consumer protocol does that.
+    pub fn check_fetch(&self, member_id: &str, epoch: i32) -> Result<(), Code> {
+        self.0.with_group(|it| it.consumer().map_or(Ok(()), |it| it.check_fetch(member_id, epoch)))
+    }
+}
+
+/// For a caller who may delete the group.
+pub struct DeleteAccess<'a>(Access<'a>);
+
+impl<'a> DeleteAccess<'a> {
+    /// It fails for a group whose members are no consumers, since their topics are unknown.
+    pub fn to_delete_offsets(broker: &'a Broker, name: &'a str) -> ApiResult<Self> {
+        let access = DescribeAccess(Access::check(broker, Operation::Delete, name)?);
+        access.check_exists()?;
+        if access.summary().protocol_type != CONSUMER_TYPE {
+            return Err(Code::NON_EMPTY_GROUP.error("it has members that are no consumers"));
+        }
+        Ok(Self(access.0))
+    }
+
+    /// Blocks on the store.
+    pub fn delete_offsets(&self, topic: &str, queues: &[u32]) -> Result<(), Code> {
+        let _subscribing = self.0.coordinator.subscribing.write();
+        Ok(self.0.service.groups.delete_offsets(self.0.name, topic, queues)?)
+    }
+}

@@ -1,0 +1,73 @@
+//! What a member has asked for, and the topics that this comes to for its user.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use lastword::TopicId;
+
+use super::{Heartbeat, Partition};
+use crate::server::kafka::coordinator::group::topic_footprint;
+use crate::server::kafka::pattern::Pattern;
+use crate::server::service::{AssignableTopic, Service};
+
+/// It clones cheaply, so that it can be resolved outside the coordinator's lock.
+#[derive(Clone, Default)]
+pub struct Subscription {
+    pub(super) names: Arc<BTreeSet<String>>,
+    pub(super) pattern: Option<Arc<Pattern>>,
+    /// Those that exist, and that the member's user may describe.
+    pub(super) topics: Arc<BTreeMap<TopicId, AssignableTopic>>,
+}
+
+impl Subscription {
+    /// With the changes that a heartbeat brings, and as yet the same topics.
+    pub fn updated(&self, heartbeat: &Heartbeat) -> Self {
+        Self {
+            names: heartbeat.names.as_ref().unwrap_or(&self.names).clone(),
+            pattern: heartbeat.pattern.as_ref().unwrap_or(&self.pattern).clone(),
+            topics: self.topics.clone(),
+        }
+    }
+
+    pub fn resolved(self, service: &Service) -> Self {
+        let matched = self.pattern.as_ref().map(|pattern| {
+            let mut matches = pattern.matcher();
+            Vec::from_iter(service.topics.names().into_iter().filter(|name| matches(name)))
+        });
+        let names = self.names.iter().chain(matched.iter().flatten());
+        let topics = names.filter_map(|name| service.groups.assignable_topic(name));
+        let topics = Arc::new(topics.map(|topic| (topic.id, topic)).collect());
+        Self { topics, ..self }
+    }
+
+    /// The topics in which tombstones must now wait for the group, and might not have `before`.
+    pub fn newly_holding(&self, before: &Self) -> impl Iterator<Item = String> {
+        let changed = self.topics.values().filter(|it| before.topics.get(&it.id) != Some(it));
+        changed.filter(|topic| topic.holds_tombstones).map(|topic| topic.name.clone())
+    }
+
+    pub(super) fn asks_for_the_same(&self, other: &Self) -> bool {
+        self.names == other.names && self.pattern_text() == other.pattern_text()
+    }
+
+    pub(super) fn has_the_same_partitions(&self, other: &Self) -> bool {
+        let [own, other] = [self, other].map(|it| it.topics.values().map(|it| (it.id, &it.queues)));
+        own.eq(other)
+    }
+
+    pub(super) fn pattern_text(&self) -> Option<&str> {
+        self.pattern.as_ref().map(|pattern| pattern.text.as_str())
+    }
+
+    pub(super) fn includes(&self, (topic, queue): Partition) -> bool {
+        self.topics.get(&topic).is_some_and(|it| it.queues.binary_search(&queue).is_ok())
+    }
+
+    pub(super) fn footprint(&self) -> usize {
+        let names = self.names.iter().map(|name| 2 * size_of::<String>() + name.len());
+        let topics =
+            self.topics.values().map(|it| topic_footprint(&it.name) + size_of_val(&*it.queues));
+        let pattern = self.pattern.iter().map(|it| it.footprint());
+        names.chain(topics).chain(pattern).sum()
+    }
+}
