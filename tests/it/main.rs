@@ -21,6 +21,7 @@ mod deletes;
 mod format;
 mod futures;
 mod gaps;
+mod host_table;
 #[cfg(all(feature = "cli", unix))]
 mod http;
 mod journal;

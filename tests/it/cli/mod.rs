@@ -18,7 +18,7 @@ mod manual;
 mod members;
 #[cfg(unix)]
 mod mocks;
-mod modes;
+pub mod modes;
 #[cfg(unix)]
 mod placement;
 mod processes;

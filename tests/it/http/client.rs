@@ -72,7 +72,7 @@ impl Client {
     pub fn stream(&self, method: &str, target: &str, headers: Headers<'_>, body: &str) -> Stream {
         let mut response = self.try_open(method, target, headers, body.as_bytes()).unwrap();
         assert_eq!(response.status(), 200, "{:?}", response.body_mut().read_to_string());
-        Stream(Box::new(BufReader::new(response.into_body().into_reader())))
+        response.into()
     }
 
     pub fn get(&self, target: &str) -> Reply {
@@ -199,6 +199,12 @@ impl Reply {
 }
 
 pub struct Stream(Box<dyn BufRead + Send>);
+
+impl From<Response<Body>> for Stream {
+    fn from(response: Response<Body>) -> Self {
+        Self(Box::new(BufReader::new(response.into_body().into_reader())))
+    }
+}
 
 impl Stream {
     /// `None` at the proper end of the response, and an error where it was cut.

@@ -15,7 +15,7 @@ mod memory;
 mod messages;
 mod ranges;
 mod server;
-mod socket;
+pub mod socket;
 mod transactions;
 mod watch;
 

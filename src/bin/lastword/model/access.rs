@@ -11,6 +11,9 @@ pub const WILDCARD: &str = "*";
 /// The name of the one resource of the type `cluster`.
 pub const CLUSTER_NAME: &str = "kafka-cluster";
 
+/// The address that a client has connected from.
+pub type Host = IpAddr;
+
 /// Declares an enum that is written alike in JSON, in arguments and in messages.
 macro_rules! keywords {
     ($($(#[$meta:meta])* enum $name:ident { $($(#[$inner:meta])* $variant:ident,)* })*) => {$(
@@ -116,7 +119,7 @@ pub struct Acl {
     pub permission: Permission,
     /// Only for connections from this address.
     #[schema(value_type = Option<String>, example = "10.0.0.7")]
-    pub host: Option<IpAddr>,
+    pub host: Option<Host>,
 }
 
 impl Display for Acl {

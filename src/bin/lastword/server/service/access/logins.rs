@@ -1,13 +1,12 @@
 //! From a name and a proof of its password to a guard. Nothing else makes one for a client.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::Guard;
 use super::control::AccessControl;
 use super::policy::Caller;
 use super::verifier::{Verifier, random_bytes};
-use crate::model::Mechanism;
+use crate::model::{Host, Mechanism};
 use crate::server::service::Result;
 
 pub struct Logins {
@@ -21,7 +20,7 @@ pub struct Logins {
 pub struct Challenge {
     control: Arc<AccessControl>,
     pub user: String,
-    pub host: IpAddr,
+    pub host: Host,
     pub verifier: Arc<Verifier>,
 }
 
@@ -51,7 +50,7 @@ impl Logins {
     }
 
     /// With no `mechanism`, the client sends the password itself: the one that was set last.
-    pub fn challenge(&self, user: &str, mechanism: Option<Mechanism>, host: IpAddr) -> Challenge {
+    pub fn challenge(&self, user: &str, mechanism: Option<Mechanism>, host: Host) -> Challenge {
         // It is made in any case, so that the time of the answer tells nothing.
         let decoy = Verifier::decoy(mechanism.unwrap_or(Mechanism::Sha256), &self.secret, user);
         let policy = self.control.policy.borrow();

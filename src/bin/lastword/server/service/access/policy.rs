@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::{index::AclIndex, verifier::Verifier};
-use crate::model::{Acl, CLUSTER_NAME, Operation, PatternType, Permission, ResourceType, WILDCARD};
+use crate::model::{
+    Acl, CLUSTER_NAME, Host, Operation, PatternType, Permission, ResourceType, WILDCARD,
+};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Resource<'a> {
@@ -55,7 +56,7 @@ pub enum Caller {
     /// A client of a server that demands no login.
     Anonymous,
     /// Its login lasts as long as the user has this very verifier.
-    User { name: String, verifier: Arc<Verifier>, host: IpAddr },
+    User { name: String, verifier: Arc<Verifier>, host: Host },
 }
 
 impl Display for Caller {
