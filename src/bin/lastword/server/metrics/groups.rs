@@ -20,7 +20,7 @@ pub fn encode(page: &mut Page, groups: &Groups, topics: &TopicCounters) -> fmt::
     let all = all.unwrap_or_default();
     let lost = all.iter().map(|it| ([("group", &it.name)], it.lost.into()));
     page.gauges("group_lost", "1 if it must rebuild, until it is reset.", lost)?;
-    let members = all.iter().map(|it| ([("group", &it.name)], groups.member_count(it) as u64));
+    let members = all.iter().map(|it| ([("group", &it.name)], it.members as u64));
     page.gauges("group_members", "Over any protocol.", members)?;
 
     let mut bytes_left = MAX_POSITION_BYTES;

@@ -100,10 +100,6 @@ impl Groups {
         Ok(queues)
     }
 
-    pub fn member_count(&self, group: &GroupInfo) -> usize {
-        group.members
-    }
-
     pub fn create(&self, name: &str) -> Result {
         self.guard.group(Read, name)?.create().map_err(Error::Group)?;
         tracing::info!(group = name, "created a group");
