@@ -201,7 +201,7 @@ fn a_group_takes_members_of_the_other_protocol_once_it_is_empty() {
     let mut server = Server::start(&dir, &[]);
     let client = &mut server.connect();
     let classic = join_alone(client);
-    assert_eq!(client.call(joining("a", &[TOPIC])).error_code, Code::GROUP_ID_NOT_FOUND);
+    assert_eq!(client.call(joining("a", &[TOPIC])).error_code, Code::INCONSISTENT_GROUP_PROTOCOL);
     server.logged("group.protocol=classic");
     leave(client, GROUP, classic);
 

@@ -122,7 +122,7 @@ impl Group {
             *self = Self::Consumer(ConsumerGroup::new(random_id()));
         }
         let text = "its members use group.protocol=classic; use that too, or stop them first";
-        self.consumer().map_err(|_| Code::GROUP_ID_NOT_FOUND.error(text))
+        self.consumer().map_err(|_| Code::INCONSISTENT_GROUP_PROTOCOL.error(text))
     }
 
     /// Whether forgetting this group would lose nothing.

@@ -30,6 +30,8 @@ pub(super) struct Member {
     assigned: BTreeMap<Partition, i32>,
     /// What it was told to give up, and may still be reading.
     revoking: BTreeMap<Partition, i32>,
+    /// Whether its client has reported just what is assigned. Until then each response repeats that.
+    pub has_acknowledged: bool,
     rebalance_timeout: Duration,
     revocation_deadline: Instant,
     session_deadline: Instant,
@@ -50,6 +52,7 @@ impl Member {
             target: BTreeSet::new(),
             assigned: BTreeMap::new(),
             revoking: BTreeMap::new(),
+            has_acknowledged: false,
             rebalance_timeout: Duration::ZERO,
             revocation_deadline: now,
             session_deadline: now,
@@ -156,9 +159,16 @@ impl Member {
             }
             stays
         });
-        if self.revoking.keys().any(|it| reported.is_none_or(|reported| reported.contains(it))) {
-            return has_changed;
+        if !self.revoking.keys().any(|it| reported.is_none_or(|reported| reported.contains(it))) {
+            has_changed |= self.enter(epoch, owned);
         }
+        let is_assigned = |reported: &BTreeSet<_>| reported.iter().eq(self.assigned.keys());
+        self.has_acknowledged = reported.map_or(self.has_acknowledged && !has_changed, is_assigned);
+        has_changed
+    }
+
+    fn enter(&mut self, epoch: i32, owned: &mut BTreeSet<Partition>) -> bool {
+        let mut has_changed = false;
         for partition in std::mem::take(&mut self.revoking).keys() {
             has_changed |= owned.remove(partition);
         }

@@ -34,8 +34,12 @@ type Partition = (TopicId, u32);
 
 /// The estimated bytes for a partition, in a target, an assignment, the owned set and the store.
 const PARTITION_FOOTPRINT: usize = 200;
-/// How soon a member that waits for partitions asks again.
-const WAITING_INTERVAL: Duration = Duration::from_millis(200);
+/// How soon a member that waits for partitions asks again. It is no shorter, because librdkafka
+/// gives a heartbeat only one interval to be answered.
+const WAITING_INTERVAL: Duration = Duration::from_millis(500);
+/// librdkafka 2.16 reads the member id in a response up to a zero byte, and relies on the first
+/// byte of the epoch that follows for that.
+const MAX_EPOCH: i32 = (1 << 24) - 1;
 
 #[derive(Clone, Copy)]
 pub struct Timing {
@@ -73,7 +77,7 @@ impl ConsumerGroup {
     /// The first epoch is `random`. A client keeps its member id when the group is forgotten, as in
     /// a restart, and a commit from before that must not pass for a current one.
     pub fn new(random: u64) -> Self {
-        let epoch = 1 + (random % (1 << 30)) as i32;
+        let epoch = 1 + (random % (MAX_EPOCH as u64 / 2)) as i32;
         Self { epoch, assignment_epoch: epoch, ..Self::default() }
     }
 
@@ -121,13 +125,12 @@ impl ConsumerGroup {
 
         let id = &heartbeat.member_id;
         let member = self.members.get_mut(id).ok_or_else(unknown_member)?;
-        let has_missed_response = heartbeat.epoch != member.epoch;
         let reported = heartbeat.owned.as_ref();
         let has_changed = member.reconcile(now, self.assignment_epoch, reported, &mut self.owned);
         if has_changed {
             self.changed_members.insert(id.clone());
         }
-        let tells = has_changed || has_missed_response || heartbeat.is_complete();
+        let tells = !member.has_acknowledged || heartbeat.is_complete();
         let waits = member.revoking_count() == 0 && !member.has_reached(self.epoch);
         let interval =
             timing.heartbeat_interval.min(if waits { WAITING_INTERVAL } else { Duration::MAX });
@@ -208,7 +211,7 @@ impl ConsumerGroup {
     }
 
     fn raise_epoch(&mut self) {
-        self.epoch = self.epoch.checked_add(1).unwrap_or(1);
+        self.epoch = self.epoch % MAX_EPOCH + 1;
     }
 
     fn assign_if_due(&mut self, now: Instant) {

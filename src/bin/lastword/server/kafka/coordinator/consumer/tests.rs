@@ -152,7 +152,7 @@ fn a_newcomer_gets_each_partition_once_its_owner_has_given_it_up() {
     rig.pass(2, &["c", "a", "b"]);
     assert_eq!(["a", "b", "c"].map(|id| rig.told(id)), ["t0 t1", "t3 t4", ""]);
     assert!(rig.consumers["a"].epoch < rig.consumers["c"].epoch);
-    assert_eq!(rig.send(rig.request("c")).unwrap().heartbeat_interval_ms, 200);
+    assert_eq!(rig.send(rig.request("c")).unwrap().heartbeat_interval_ms, 500);
 
     rig.revoke("b");
     rig.pass(1, &["a", "b", "c"]);
@@ -160,6 +160,8 @@ fn a_newcomer_gets_each_partition_once_its_owner_has_given_it_up() {
     rig.revoke("a");
     rig.pass(1, &["a", "b", "c"]);
     assert_eq!((&*rig.told("c"), rig.group.state()), ("t2 t5", "Stable"));
+    let repeated = rig.send(Heartbeat { owned: None, ..rig.request("c") }).unwrap();
+    assert!(repeated.assignment.0.is_some(), "it has not been acknowledged");
     let quiet = rig.send(rig.request("c")).unwrap();
     assert_eq!((quiet.heartbeat_interval_ms, quiet.assignment.0), (1000, None));
 }
@@ -294,6 +296,15 @@ fn a_description_names_no_hidden_topic() {
 }
 
 #[test]
+fn an_epoch_always_begins_with_a_zero_byte() {
+    let mut group = ConsumerGroup::new(u64::MAX);
+    assert!((1..MAX_EPOCH).contains(&group.epoch));
+    group.epoch = MAX_EPOCH;
+    group.raise_epoch();
+    assert_eq!((group.epoch, MAX_EPOCH.to_be_bytes()[0]), (1, 0));
+}
+
+#[test]
 fn a_group_is_limited_in_members() {
     let mut rig = Rig::new(&[], &[("a", reading(""))]);
     rig.consumers.insert("b", reading(""));
@@ -329,13 +340,8 @@ impl Rig {
             5 => self.pass(random.u64(..30), &[]),
             // It joins again, having given everything up.
             6 => (consumer.epoch, consumer.told, consumer.reading) = Default::default(),
-            7..10 => {
-                _ = self.send(self.request(id));
-                // A client that gets no response repeats all fields.
-                let timeout = Some(Duration::from_secs(REBALANCE));
-                let retry = self.send(Heartbeat { rebalance_timeout: timeout, ..self.request(id) });
-                self.receive(id, retry.unwrap());
-            }
+            // A response is lost.
+            7..10 => _ = self.send(self.request(id)),
             10..20 => self.revoke(id),
             _ => assert_eq!(self.beat(id), Code::NONE),
         }
