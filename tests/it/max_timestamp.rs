@@ -1,9 +1,9 @@
-//! The message with the greatest timestamp.
+//! The message with the greatest timestamp, and what it costs to find.
 
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use lastword::{NewMessage, Queue, ReadOptions};
+use lastword::{ErrorKind, NewMessage, Queue, ReadOptions};
 
 use crate::support::rig::*;
 
@@ -54,4 +54,31 @@ fn it_is_what_a_scan_finds_through_aborts_trims_compaction_and_restarts() {
             }
         }
     }
+}
+
+#[test]
+fn it_reads_no_batch_but_the_one_that_it_returns() {
+    let mut rig = Rig::new();
+    let (_, queue) = rig.queue("segment.bytes=50000 cleanup.policy=delete");
+    for offset in 0..300 {
+        let (key, timestamp) = match offset {
+            10 => ("read", 2000),
+            170 => ("read", 1000),
+            _ => ("skip", offset),
+        };
+        queue.append(NewMessage::new(key, &[0; 900]).timestamp(timestamp)).unwrap();
+    }
+    // Reading any other batch is then an error.
+    rig.store.close().unwrap();
+    for path in rig.disk.files().iter().filter(|it| it.extension().is_some_and(|it| it == "seg")) {
+        let mut bytes = rig.disk.read(path).unwrap();
+        while let Some(at) = bytes.windows(4).position(|it| it == b"skip") {
+            bytes[at] ^= 1;
+        }
+        rig.disk.write(path, &bytes).unwrap();
+    }
+    let queue = rig.open().queue(0).unwrap();
+    assert_eq!(max(&queue, 0..u64::MAX), Some((10, 2000)));
+    assert_eq!(max(&queue, 11..290), Some((170, 1000)));
+    refused(queue.max_by_timestamp(11..170), ErrorKind::Damaged, ".seg");
 }
