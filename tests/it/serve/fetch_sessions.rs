@@ -188,7 +188,8 @@ fn a_request_that_is_not_a_sessions_next_is_refused_and_changes_nothing() {
 fn a_session_ends_when_it_is_closed_replaced_or_emptied_and_with_its_connection() {
     let dir = with_topic(manual());
     let server = Server::start(&dir, &[]);
-    let endings: [(fn(&mut Consumer) -> Vec<FetchResult>, u64); 3] = [
+    type Ending = fn(&mut Consumer) -> Vec<FetchResult>;
+    let endings: [(Ending, u64); 3] = [
         (|it| it.call(FetchRequest { session_epoch: -1, ..it.request(&[(0, 0)]) }).unwrap(), 0),
         (|it| it.forget(&[0]), 0),
         (|it| it.call(FetchRequest { session_epoch: 0, ..it.request(&[(0, 0)]) }).unwrap(), 1),

@@ -80,6 +80,17 @@ mod tests {
     use super::*;
 
     #[test]
+    fn an_output_that_is_full_at_any_byte_fails_and_leaves_the_encoder_usable() {
+        let input = Vec::from_iter((0..2000_u32).map(|n| (n * n % 61) as u8));
+        for mut encoder in Codec::ALL.map(Encoder::new) {
+            let mut output = vec![0; input.len()];
+            let size = encoder.compress(&input, &mut output).unwrap();
+            assert!((0..size).all(|room| encoder.compress(&input, &mut output[..room]).is_none()));
+            assert_eq!(encoder.compress(&input, &mut output), Some(size));
+        }
+    }
+
+    #[test]
     fn zstd_stays_within_the_memory_of_an_encoder_for_the_largest_response() {
         let mut encoder = Encoder::new(Codec::Zstd);
         for size in [1 << 10, 128 << 10, 256 << 10, 16 << 20] {
