@@ -57,8 +57,6 @@ impl Code {
     pub const GROUP_ID_NOT_FOUND: Self = Self(69);
     pub const FETCH_SESSION_ID_NOT_FOUND: Self = Self(70);
     pub const INVALID_FETCH_SESSION_EPOCH: Self = Self(71);
-    pub const FENCED_LEADER_EPOCH: Self = Self(74);
-    pub const UNKNOWN_LEADER_EPOCH: Self = Self(75);
     pub const UNSUPPORTED_COMPRESSION_TYPE: Self = Self(76);
     pub const MEMBER_ID_REQUIRED: Self = Self(79);
     pub const GROUP_MAX_SIZE_REACHED: Self = Self(81);
@@ -72,7 +70,6 @@ impl Code {
     pub const DUPLICATE_RESOURCE: Self = Self(92);
     pub const UNACCEPTABLE_CREDENTIAL: Self = Self(93);
     pub const UNKNOWN_TOPIC_ID: Self = Self(100);
-    pub const INCONSISTENT_TOPIC_ID: Self = Self(103);
     pub const TRANSACTIONAL_ID_NOT_FOUND: Self = Self(105);
     pub const FETCH_SESSION_TOPIC_ID_ERROR: Self = Self(106);
     pub const FENCED_MEMBER_EPOCH: Self = Self(110);
