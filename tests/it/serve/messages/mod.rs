@@ -246,7 +246,7 @@ fn a_waiting_fetch_ends_at_its_deadline_or_with_its_topic() {
     let brief = other.call(FetchRequest { max_wait_ms: 20, ..waiting(fetch_request(0)) });
     assert_eq!(offsets(&only(brief.topics)), (vec![], None));
 
-    other.call(DeleteTopicsRequest { topic_names: vec![TOPIC.into()], timeout_ms: 0 });
+    topic_ids::delete_topic(&mut other);
     let fetched = only(reader.receive::<FetchRequest>().topics);
     assert_eq!(fetched.error_code, Code::UNKNOWN_TOPIC_OR_PARTITION);
 }
