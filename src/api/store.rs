@@ -180,9 +180,27 @@ impl Store {
 
     /// Deletes a topic, its messages and the groups' offsets in it. Its handles fail from then on.
     pub fn delete_topic(&self, name: &str) -> Result<()> {
+        self.delete(name, None)
+    }
+
+    /// [`delete_topic`](Self::delete_topic) by id. It never deletes a later topic of the same name.
+    ///
+    /// ```
+    #[doc = example_setup!(topic)]
+    /// store.delete_topic_with_id(topic.id())?;
+    /// let later = store.create_topic(topic.name(), Default::default())?;
+    /// assert!(store.delete_topic_with_id(topic.id()).is_err());
+    /// assert_eq!(store.topic(topic.name())?.id(), later.id());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn delete_topic_with_id(&self, id: TopicId) -> Result<()> {
+        self.delete(self.topic_with_id(id)?.name(), Some(id))
+    }
+
+    fn delete(&self, name: &str, only: Option<TopicId>) -> Result<()> {
         let inner = self.inner();
         let id = inner.catalog.find(name).map(|it| it.id());
-        store::delete_topic(inner, name)?;
+        store::delete_topic(inner, name, only)?;
         if let Err(error) = id.and_then(|id| inner.groups.remove_topic(name, id)) {
             tracing::debug!(%error, "offsets in a deleted topic are left to expire");
             inner.groups.schedule_all();

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::StoreInner;
+use crate::config::TopicId;
 use crate::error::Result;
 use crate::journal::{Retire, Retirement};
 use crate::log::{Log, with_writeback_ahead};
@@ -83,8 +84,8 @@ pub(crate) fn erase_after_deleting(
 }
 
 /// Deletes a topic, and sees that the journal has nothing of it.
-pub(crate) fn delete_topic(store: &StoreInner, name: &str) -> Result<()> {
-    let delete = || store.catalog.delete(name);
+pub(crate) fn delete_topic(store: &StoreInner, name: &str, id: Option<TopicId>) -> Result<()> {
+    let delete = || store.catalog.delete(name, id);
     match store.catalog.find(name).and_then(|topic| topic.logs()) {
         Ok(logs) => erase_after_deleting(store, &logs, delete),
         // It will not open, so any queue in the journal may be one of its own.

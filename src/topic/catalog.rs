@@ -274,17 +274,21 @@ impl Catalog {
         rank::restart(|| {
             // A failed attempt may have left it there, empty, under a name that may not be durable.
             if self.names()?.iter().any(|it| it == name) {
-                self.delete(name)?;
+                self.delete(name, None)?;
             }
             self.make_directory(&self.dir.env.root())?;
             self.create(name, config, Properties::new())
         })
     }
 
-    pub(crate) fn delete(&self, name: &str) -> Result<()> {
+    /// With an `id`, it leaves alone another topic that has taken the name.
+    pub(crate) fn delete(&self, name: &str, id: Option<TopicId>) -> Result<()> {
         self.dir.env.check_writable()?;
         let _changing = self.changing.lock();
         let (entry, temporary) = (self.entry(name)?, self.temporary_name());
+        if id.is_some_and(|id| self.names_by_id.read().get(&id).is_none_or(|it| it != name)) {
+            return Err(no_topic(name));
+        }
         entry.opened.iter().for_each(|topic| topic.shut_down());
         let reserve = &self.dir.env.space.reserve;
         let renamed = reserve.use_if_full(|| self.dir.rename(&entry.directory, &temporary));

@@ -20,7 +20,7 @@ use kafka_protocol::records::{
 use protocol::codec::{WireReader, Wire, WireWriter};
 use protocol::compression::{Codec, DecodeBudget};
 use protocol::records::{Batch, BatchWriter, GapEnd, Record, compress_batches};
-use protocol::{Api, RequestHeader, admin::*, data::*, groups::*, transactions::*};
+use protocol::*;
 
 const SAMPLES: usize = 200;
 

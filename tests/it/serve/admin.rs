@@ -21,8 +21,19 @@ pub fn create(client: &mut Client, topic: NewTopic, validate_only: bool) -> Code
     client.call(request).topics[0].error_code
 }
 
+pub fn delete(client: &mut Client, names: &[&str]) -> Code {
+    let named = |&name: &&str| TopicToDelete { name: Some(name.into()), ..Default::default() };
+    let request =
+        DeleteTopicsRequest { topics: names.iter().map(named).collect(), ..Default::default() };
+    client.call(request).topics[0].error_code
+}
+
+pub fn named(name: &str) -> RequestedTopic {
+    RequestedTopic { name: Some(name.into()), ..Default::default() }
+}
+
 pub fn metadata(client: &mut Client, name: &str, allow_auto_topic_creation: bool) -> TopicMetadata {
-    let topics = Some(vec![RequestedTopic::named(name); 2]);
+    let topics = Some(vec![named(name); 2]);
     let request = MetadataRequest { topics, allow_auto_topic_creation, ..Default::default() };
     let [topic] = client.call(request).topics.try_into().unwrap();
     topic
@@ -73,8 +84,7 @@ fn a_topic_is_created_with_manual_routing_grown_and_deleted() {
     assert_eq!(metadata(client, TOPIC, false).partitions.len(), 5);
 
     for code in [Code::NONE, Code::UNKNOWN_TOPIC_OR_PARTITION] {
-        let request = DeleteTopicsRequest { topic_names: vec![TOPIC.into()], timeout_ms: 0 };
-        assert_eq!(client.call(request).topics[0].error_code, code);
+        assert_eq!(delete(client, &[TOPIC]), code);
     }
 }
 
@@ -148,16 +158,10 @@ fn a_request_that_names_one_thing_twice_changes_nothing() {
     let created = client.call(CreateTopicsRequest { topics, ..Default::default() });
     let topics = vec![NewPartitions { name: TOPIC.into(), count: 2, assignments: None }; 2];
     let grown = client.call(CreatePartitionsRequest { topics, ..Default::default() });
-    let deleted =
-        client.call(DeleteTopicsRequest { topic_names: vec![TOPIC.into(); 2], timeout_ms: 0 });
+    let deleted = delete(client, &[TOPIC; 2]);
     let altered = alter(client, &[("segment.ms", 0, "1"), ("segment.ms", 0, "2")], false);
     assert_eq!(
-        [
-            created.topics[0].error_code,
-            grown.topics[0].error_code,
-            deleted.topics[0].error_code,
-            altered
-        ],
+        [created.topics[0].error_code, grown.topics[0].error_code, deleted, altered],
         [Code::INVALID_REQUEST; 4]
     );
     let [topic] = client.call(MetadataRequest::default()).topics.try_into().unwrap();
@@ -200,7 +204,7 @@ fn one_request_makes_a_limited_number_of_topics_and_the_next_makes_the_rest() {
     let dir = TempDir::new().unwrap();
     let server = Server::start(&dir, &[]);
     let client = &mut server.connect();
-    let topics = Some((0..102).map(|n| RequestedTopic::named(n.to_string())).collect());
+    let topics = Some((0..102).map(|n| named(&n.to_string())).collect());
     let request = MetadataRequest { topics, ..Default::default() };
     for expected in [&[Code::LEADER_NOT_AVAILABLE; 2][..], &[]] {
         let codes = client.call(request.clone()).topics.into_iter().map(|it| it.error_code);

@@ -348,8 +348,7 @@ fn a_transaction_commits_in_the_topics_that_are_left() {
     producer.sequences = [0; 2];
     producer.write(0, &["kept"]);
 
-    let topic_names = vec!["brief".into()];
-    producer.client.call(DeleteTopicsRequest { topic_names, ..Default::default() });
+    admin::delete(&mut producer.client, &["brief"]);
     admin::create(&mut producer.client, admin::new_topic("brief", 1, &[]), false);
     assert_eq!(only(producer.client.call(write).topics).error_code, Code::INVALID_TXN_STATE);
     assert_eq!(producer.commit(), Code::NONE);

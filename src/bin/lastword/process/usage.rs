@@ -1,5 +1,8 @@
-//! What the process uses of the machine. Only Linux tells, so elsewhere each figure is `None`.
+//! What the process uses of the machine.
 
+use std::path::Path;
+
+/// Only Linux tells, so elsewhere each figure is `None`.
 pub struct Usage {
     pub resident_bytes: Option<u64>,
     /// The part of that which is no file's pages, so that the system cannot just drop it.
@@ -20,6 +23,17 @@ impl Usage {
             max_open_files: number_after(&limits, "Max open files"),
         }
     }
+}
+
+/// The size of the file system that holds `dir`, where the system tells.
+#[cfg(unix)]
+pub fn file_system_bytes(dir: &Path) -> Option<u64> {
+    rustix::fs::statvfs(dir).ok().map(|it| it.f_blocks.saturating_mul(it.f_frsize))
+}
+
+#[cfg(not(unix))]
+pub fn file_system_bytes(_: &Path) -> Option<u64> {
+    None
 }
 
 fn number_after(text: &str, name: &str) -> Option<u64> {

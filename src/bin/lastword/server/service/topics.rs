@@ -5,7 +5,7 @@ use std::ops::Range;
 use lastword::TopicId;
 use lastword::{ErrorKind, Queue, QueueCounters, Routing, Store, Topic, TopicConfig};
 
-use super::settings::{Change, TopicSettings};
+use super::settings::{TopicSettings, Update};
 use super::topic::TopicHandle;
 use super::{Error, Guard, QueueHandle, Resource, Result, Table, stats};
 use crate::model::Operation::{self, *};
@@ -103,10 +103,9 @@ impl Topics {
         }
     }
 
-    pub fn create(&self, name: &str, settings: TopicSettings) -> Result {
-        let store = self.store_to_create(name)?;
-        store.create_topic_with_properties(name, settings.config, settings.properties)?;
-        Ok(())
+    pub fn create(&self, name: &str, settings: &TopicSettings) -> Result<TopicId> {
+        let (store, properties) = (self.store_to_create(name)?, settings.properties.clone());
+        Ok(store.create_topic_with_properties(name, settings.config, properties)?.id())
     }
 
     /// Creates a topic with the library's defaults, under which it is a compacted table.
@@ -119,9 +118,9 @@ impl Topics {
 
     /// Creates a topic with the default settings, unless another client has just created it.
     pub fn create_if_missing(&self, name: &str) -> Result {
-        match self.create(name, TopicSettings::new(self.0.config())) {
+        match self.create(name, &TopicSettings::new(self.0.config())) {
             Err(Error::Store(error)) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-            created => created,
+            created => created.map(drop),
         }
     }
 
@@ -146,6 +145,19 @@ impl Topics {
         Ok(())
     }
 
+    pub fn check_may_delete(&self, name: &str) -> Result {
+        self.0.check(Delete, Resource::Topic(name))
+    }
+
+    /// Deletes nothing unless the topic with this name is the one with this id.
+    pub fn delete_with_id(&self, name: &str, id: TopicId) -> Result {
+        let store = self.0.store(Delete, Resource::Topic(name))?;
+        if self.topic(Delete, name)?.id() != id {
+            return Err(Error::UnknownTopic);
+        }
+        store.delete_topic_with_id(id).map_err(|error| unknown_if_not_found(error.into()))
+    }
+
     pub fn delete(&self, name: &str) -> Result {
         Ok(self.0.store(Delete, Resource::Topic(name))?.delete_topic(name)?)
     }
@@ -156,27 +168,21 @@ impl Topics {
     }
 
     /// Checks what [`Self::alter_settings`] would, and stores nothing.
-    pub fn check_settings(&self, name: &str, changes: Vec<(&str, Change)>) -> Result {
+    pub fn check_settings(&self, name: &str, update: &Update) -> Result {
         let topic = self.topic(AlterConfigs, name)?;
         let settings = TopicSettings::of(self.0.config(), topic.config(), &topic.properties());
-        settings.changed(changes).map(drop)
+        settings.updated(update).map(drop)
     }
 
     /// Stores all of the changes, or none.
-    pub fn alter_settings(&self, name: &str, changes: Vec<(&str, Change)>) -> Result {
+    pub fn alter_settings(&self, name: &str, update: &Update) -> Result {
         let store = self.0.config();
-        let described = Vec::from_iter(changes.iter().map(|(name, change)| match change {
-            Change::Set(value) => format!("set {name}={value}"),
-            Change::Unset => format!("unset {name}"),
-            Change::Append(items) => format!("append {name}={items}"),
-            Change::Subtract(items) => format!("subtract {name}={items}"),
-        }));
         self.topic(AlterConfigs, name)?.alter_with_properties(|config, properties| {
-            let next = TopicSettings::of(store, *config, properties).changed(changes)?;
+            let next = TopicSettings::of(store, *config, properties).updated(update)?;
             (*config, *properties) = (next.config, next.properties);
             Ok::<_, Error>(())
         })?;
-        tracing::info!(topic = name, changes = ?described, "changed a topic's settings");
+        tracing::info!(topic = name, changes = %update, "changed a topic's settings");
         Ok(())
     }
 
@@ -187,10 +193,14 @@ impl Topics {
     }
 
     fn topic(&self, operation: Operation, name: &str) -> Result<Topic> {
-        self.0.topic(operation, name).map_err(|error| match error {
-            Error::Store(error) if error.kind() == ErrorKind::NotFound => Error::UnknownTopic,
-            error => error,
-        })
+        self.0.topic(operation, name).map_err(unknown_if_not_found)
+    }
+}
+
+fn unknown_if_not_found(error: Error) -> Error {
+    match error {
+        Error::Store(error) if error.kind() == ErrorKind::NotFound => Error::UnknownTopic,
+        error => error,
     }
 }
 

@@ -88,7 +88,7 @@ pub async fn dispatch(cx: RequestContext, request: Request) -> Reply {
         Request::OffsetDelete(request) => cx.blocking(request, group_offsets::delete),
         Request::AlterConfigs(request) => cx.blocking(request, configs::replace),
         Request::DeleteGroups(request) => cx.blocking(request, groups::delete),
-        Request::CreateTopics(request) => cx.blocking(request, topics::create),
+        Request::CreateTopics(request) => Box::pin(topics::create(cx, request)),
         Request::DeleteTopics(request) => cx.blocking(request, topics::delete),
         Request::CreatePartitions(request) => cx.blocking(request, topics::create_partitions),
         Request::CreateAcls(request) => cx.blocking(request, acls::create),

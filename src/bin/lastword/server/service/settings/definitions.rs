@@ -68,6 +68,12 @@ pub fn find(name: &str) -> Option<&'static Definition> {
     ALL.iter().find(|definition| definition.name == name)
 }
 
+/// Whether a topic's setting, or the broker's that gives its default, is a list.
+pub fn is_list(name: &str) -> bool {
+    ALL.iter()
+        .any(|it| matches!(it.kind, List) && (it.name == name || it.broker_name == Some(name)))
+}
+
 const fn engine(name: &'static str, kind: ValueType, broker_name: &'static str) -> Definition {
     Definition { name, kind, broker_name: Some(broker_name), default: None }
 }

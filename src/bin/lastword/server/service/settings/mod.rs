@@ -5,16 +5,21 @@
 //! topic        one topic's settings, kept partly by the engine and partly as properties
 //! timestamps   what the timestamp settings mean for a produce
 //! store        the server's defaults for the store's settings, and their form as broker settings
+//! update       the changes that a client asks for
+//! resets       the settings that must not get their defaults unasked
 //! ```
 
 mod definitions;
+mod resets;
 pub mod store;
 mod timestamps;
 mod topic;
+mod update;
 
 pub use definitions::ValueType;
 pub use timestamps::TimestampPolicy;
-pub use topic::{Change, TopicSettings, has_server_defaults, reset_to_server_default};
+pub use topic::{TopicSettings, has_server_defaults, reset_to_server_default};
+pub use update::{Change, Omitted, Update};
 
 /// The level at which a value was set. MirrorMaker copies all values except the defaults.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

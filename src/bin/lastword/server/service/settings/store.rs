@@ -2,8 +2,11 @@
 
 use lastword::{GroupNames, StoreConfig};
 
+use super::update::{Change, Update, invalid};
 use super::{Level, SettingInfo, SettingValue, TopicSettings, ValueType};
-use super::{definitions, to_kafka_value, value_in};
+use super::{definitions, resets, to_kafka_value, value_in};
+use crate::model::{Operation::AlterConfigs, SettingChanges};
+use crate::server::service::{Admin, Resource, Result};
 
 /// The server's defaults for the store's settings, which let stock clients create their own groups.
 pub fn store_defaults() -> StoreConfig {
@@ -13,7 +16,7 @@ pub fn store_defaults() -> StoreConfig {
 /// The store's own settings, then the defaults of topics by Kafka's broker-wide names.
 pub fn describe(store: StoreConfig) -> Vec<SettingInfo> {
     let names = store.settings().into_iter().map(|(name, _)| name);
-    let mut all: Vec<_> = names.map(|name| read_only_setting(levels(store, name))).collect();
+    let mut all: Vec<_> = names.map(|name| setting(levels(store, name))).collect();
     let topic = TopicSettings::new(store);
     for definition in definitions::ALL {
         let Some(name) = definition.broker_name else { continue };
@@ -30,7 +33,46 @@ pub fn describe(store: StoreConfig) -> Vec<SettingInfo> {
 
 /// Describes a broker setting whose value cannot be changed.
 pub fn fixed(name: &'static str, value: impl ToString) -> SettingInfo {
-    read_only_setting(vec![SettingValue { name, value: value.to_string(), source: Level::Default }])
+    let value = SettingValue { name, value: value.to_string(), source: Level::Default };
+    SettingInfo { read_only: true, ..setting(vec![value]) }
+}
+
+/// What Kafka lets each group set for itself. Here all groups have the store's values.
+pub fn describe_for_group(store: StoreConfig) -> Vec<SettingInfo> {
+    let describe = |(broker_name, _): (&'static str, _)| {
+        let name = broker_name.strip_prefix("group.").filter(|it| it.starts_with("consumer."))?;
+        let info = setting(levels(store, broker_name));
+        Some(SettingInfo { entry: SettingValue { name, ..info.entry }, read_only: true, ..info })
+    };
+    store.settings().into_iter().filter_map(describe).collect()
+}
+
+impl Admin {
+    /// Checks an update of the store's settings, and returns what [`Self::alter`] needs to make it.
+    pub fn plan(&self, update: &Update) -> Result<SettingChanges> {
+        let stored = self.0.store(AlterConfigs, Resource::Cluster)?.stored_config();
+        let set =
+            stored.settings().into_iter().map(|(name, _)| name).filter(|it| stored.is_set(it));
+        let (reset, changes) = changed(stored, &update.with_resets(set))?;
+        resets::check_store(&reset, &changed(stored, &update.changes)?.0)?;
+        reset.validate().map(|()| changes).map_err(invalid)
+    }
+}
+
+fn changed(
+    mut config: StoreConfig,
+    changes: &[(&str, Change)],
+) -> Result<(StoreConfig, SettingChanges)> {
+    let (mut set, mut unset) = (Vec::new(), Vec::new());
+    for &(name, change) in changes {
+        let list = || value_in(config.settings(), name).filter(|_| definitions::is_list(name));
+        match change.value(name, list)? {
+            Some(value) => config.set(name, &value).map(|()| set.push((name.into(), value))),
+            None => config.unset(name).map(|()| unset.push(name.into())),
+        }
+        .map_err(invalid)?;
+    }
+    Ok((config, SettingChanges::new(&set, &unset)))
 }
 
 /// The value that the store's setting was set to, if any, and then its default.
@@ -43,7 +85,7 @@ pub(super) fn levels(store: StoreConfig, name: &'static str) -> Vec<SettingValue
     set.into_iter().chain(entry(store_defaults(), Level::Default)).collect()
 }
 
-fn read_only_setting(synonyms: Vec<SettingValue>) -> SettingInfo {
+fn setting(synonyms: Vec<SettingValue>) -> SettingInfo {
     let entry = synonyms[0].clone();
-    SettingInfo { kind: ValueType::infer(&entry.value), entry, read_only: true, synonyms }
+    SettingInfo { kind: ValueType::infer(&entry.value), entry, read_only: false, synonyms }
 }

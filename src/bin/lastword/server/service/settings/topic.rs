@@ -3,30 +3,20 @@
 //! The engine holds those that it acts on. The rest are the topic's properties, and so is a value
 //! that the engine holds in another form, such as a codec that it lacks.
 
-use std::collections::BTreeSet;
-
 use lastword::{Durability, Properties, Routing, StoreConfig, TopicConfig};
 
 use super::definitions::{self, Definition, NO_LIMIT};
-use super::{Level, SettingInfo, SettingValue, ValueType, store, to_kafka_value, value_in};
-use crate::server::service::{Error, Result};
+use super::update::{Change, Update, invalid};
+use super::{Level, SettingInfo, SettingValue, ValueType, resets, store, to_kafka_value, value_in};
+use crate::server::service::Result;
 
+const ROUTING: &str = "routing";
 const POLICY: &str = "cleanup.policy";
 const RETENTION: &str = "retention.ms";
 /// The limit on one value, chosen so that all values together fit in a topic's properties.
 const MAX_VALUE_BYTES: usize = 16 << 10;
 
-type Items = BTreeSet<String>;
-
-/// A change to one setting. `Append` and `Subtract` take items of a list, separated by commas.
-#[derive(Clone, Copy)]
-pub enum Change<'a> {
-    Set(&'a str),
-    Unset,
-    Append(&'a str),
-    Subtract(&'a str),
-}
-
+#[derive(Clone)]
 pub struct TopicSettings {
     pub config: TopicConfig,
     pub properties: Properties,
@@ -56,20 +46,29 @@ impl TopicSettings {
         Self { config, properties: properties.clone(), store }
     }
 
-    /// Applies changes to the settings of an existing topic, and stores nothing.
-    pub fn changed(mut self, mut changes: Vec<(&str, Change)>) -> Result<Self> {
+    /// Applies an update to the settings of an existing topic, and stores nothing.
+    pub fn updated(self, update: &Update) -> Result<Self> {
+        let is_own = |it: &SettingInfo| it.entry.source == Level::Topic && !it.read_only;
+        let own = self.describe().into_iter().filter(is_own).map(|it| it.entry.name);
+        let reset = self.clone().changed(update.with_resets(own))?;
+        resets::check_topic(&reset.config, &self.changed(update.changes.clone())?.config)?;
+        reset.validate().map(|()| reset)
+    }
+
+    fn changed(mut self, mut changes: Vec<(&str, Change)>) -> Result<Self> {
         // The default retention depends on the policy, so that changes first.
         changes.sort_by_key(|&(name, _)| name != POLICY);
         for (name, change) in changes {
-            match change {
-                _ if name == "routing" => Err(invalid("routing cannot be changed")),
-                Change::Set(value) => self.set(name, value),
-                Change::Unset => self.unset(name),
-                Change::Append(items) => self.edit_list(name, |list| &list | &split(items)),
-                Change::Subtract(items) => self.edit_list(name, |list| &list - &split(items)),
+            let list = || self.value(name).filter(|_| definitions::is_list(name));
+            match change.value(name, list)? {
+                // Programs write back all that they have read.
+                value if name == ROUTING && value == self.value(name) => Ok(()),
+                _ if name == ROUTING => Err(invalid("routing cannot be changed")),
+                Some(value) => self.set(name, &value),
+                None => self.unset(name),
             }?;
         }
-        self.validate().map(|()| self)
+        Ok(self)
     }
 
     fn set(&mut self, name: &str, value: &str) -> Result {
@@ -90,14 +89,6 @@ impl TopicSettings {
             None => self.properties.remove(name),
         };
         Ok(())
-    }
-
-    fn edit_list(&mut self, name: &str, edit: impl Fn(Items) -> Items) -> Result {
-        if !matches!(definitions::find(name), Some(Definition { kind: ValueType::List, .. })) {
-            return Err(invalid(format_args!("{name} is not a list")));
-        }
-        let list = edit(split(&self.value(name).unwrap_or_default()));
-        self.set(name, &Vec::from_iter(list).join(","))
     }
 
     fn unset(&mut self, name: &str) -> Result {
@@ -169,7 +160,7 @@ impl TopicSettings {
         SettingInfo {
             kind: definition.map_or_else(|| ValueType::infer(&value), |it| it.kind),
             entry: SettingValue { name, value, source: synonyms[0].source },
-            read_only: name == "routing",
+            read_only: name == ROUTING,
             synonyms,
         }
     }
@@ -246,12 +237,4 @@ fn substitute(name: &str, value: &str) -> Option<&'static str> {
         }
         _ => None,
     }
-}
-
-fn split(list: &str) -> Items {
-    list.split(',').map(str::trim).filter(|item| !item.is_empty()).map(String::from).collect()
-}
-
-fn invalid(reason: impl ToString) -> Error {
-    Error::InvalidSetting(reason.to_string())
 }

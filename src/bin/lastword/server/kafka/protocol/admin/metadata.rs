@@ -1,10 +1,14 @@
 //! The requests that list topics and their partitions.
 
-use super::super::codec::{DecodeError, Uuid, Wire, WireReader, WireWriter, apis, schema};
+use super::super::codec::{
+    DecodeError, Nullable, Uuid, Wire, WireReader, WireWriter, apis, schema,
+};
 use super::{Api, ApiRequest, Code, NO_OPERATIONS};
 
 apis! {
     Metadata = 3, 0..=13, 9: MetadataRequest => MetadataResponse;
+    DescribeTopicPartitions = 75, 0..=0, 0:
+        DescribeTopicPartitionsRequest => DescribeTopicPartitionsResponse;
 }
 
 schema! {
@@ -50,10 +54,41 @@ schema! {
         isr_nodes: Vec<i32>,
         offline_replicas: Vec<i32> [5..],
     }
-}
 
-impl RequestedTopic {
-    pub fn named(name: impl Into<String>) -> Self {
-        Self { topic_id: Uuid::NONE, name: Some(name.into()) }
+    struct DescribeTopicPartitionsRequest {
+        topics: Vec<TopicName>,
+        response_partition_limit: i32 = 2000,
+        cursor: Nullable<PartitionCursor>,
+    }
+    struct TopicName {
+        name: String,
+    }
+    struct PartitionCursor {
+        topic_name: String,
+        partition_index: i32,
+    }
+    struct DescribeTopicPartitionsResponse {
+        throttle_time_ms: i32,
+        topics: Vec<DescribedTopic>,
+        next_cursor: Nullable<PartitionCursor>,
+    }
+    struct DescribedTopic {
+        error_code: Code,
+        name: Option<String>,
+        topic_id: Uuid,
+        is_internal: bool,
+        partitions: Vec<DescribedPartition>,
+        topic_authorized_operations: i32 = NO_OPERATIONS,
+    }
+    struct DescribedPartition {
+        error_code: Code,
+        partition_index: i32,
+        leader_id: i32,
+        leader_epoch: i32 = -1,
+        replica_nodes: Vec<i32>,
+        isr_nodes: Vec<i32>,
+        eligible_leader_replicas: Option<Vec<i32>>,
+        last_known_elr: Option<Vec<i32>>,
+        offline_replicas: Vec<i32>,
     }
 }

@@ -1,85 +1,28 @@
-//! Metadata and DescribeTopicPartitions: the topics, and who leads their partitions.
+//! One topic's metadata: its id, and who leads its partitions.
 
 use lastword::TopicId;
 
-use super::{Broker, NODE_ID, RequestContext, cluster};
-use super::{repeated_items::distinct, topics::INTERNAL_TOPICS};
+use super::super::{Broker, NODE_ID, topics::INTERNAL_TOPICS};
 use crate::server::kafka::protocol::{codec::Uuid, *};
 use crate::server::service::{self, Resource};
 
 /// librdkafka rejects a whole response in which one topic has more partitions.
 const MAX_PARTITIONS: u32 = 100_000;
-/// Each new topic takes several syncs. A client asks again for those that were left out.
-const MAX_NEW_TOPICS: usize = 100;
-/// Versions 10 and 11 have the field for an id, but Kafka refuses its use.
-const FIRST_VERSION_BY_ID: i16 = 12;
 
-pub fn describe(cx: &RequestContext, request: MetadataRequest) -> MetadataResponse {
-    let (broker, version) = (&cx.broker, cx.header.version);
-    let mut describer = Describer {
-        broker,
-        creations_left: None,
-        with_operations: request.include_topic_authorized_operations,
-    };
-    // Version 0 has no null, and asks for all topics with an empty list.
-    let topics = match request.topics.filter(|topics| version > 0 || !topics.is_empty()) {
-        None => {
-            let all = broker.service.topics.names().into_iter().map(|it| describer.by_name(it));
-            // One may have been deleted since it was listed.
-            all.filter(|it| it.error_code != Code::UNKNOWN_TOPIC_OR_PARTITION).collect()
-        }
-        Some(topics) if version < FIRST_VERSION_BY_ID && topics.iter().any(is_by_id) => {
-            let refuse = |RequestedTopic { topic_id, name }| {
-                let (error_code, name) = (Code::INVALID_REQUEST, name.or(Some(String::new())));
-                TopicMetadata { error_code, name, topic_id, ..Default::default() }
-            };
-            topics.into_iter().map(refuse).collect()
-        }
-        Some(topics) => {
-            let create = broker.service.store_config().auto_create_topics
-                && request.allow_auto_topic_creation;
-            describer.creations_left = create.then_some(MAX_NEW_TOPICS);
-            let key =
-                |it: &RequestedTopic| (it.topic_id, it.name.clone().filter(|_| !is_by_id(it)));
-            let describe = |topic: RequestedTopic| match topic.name {
-                Some(name) if topic.topic_id == Uuid::NONE => describer.by_name(name),
-                _ => describer.by_id(topic.topic_id),
-            };
-            distinct(topics, key).into_iter().map(describe).collect()
-        }
-    };
-    let (host, port) = (cx.session.address.host.clone(), cx.session.address.port.into());
-    let cluster_authorized_operations =
-        cluster::authorized_operations(broker, request.include_cluster_authorized_operations);
-    MetadataResponse {
-        brokers: vec![BrokerMetadata { node_id: NODE_ID, host, port, rack: None }],
-        cluster_id: Some(cluster::CLUSTER_ID.into()),
-        controller_id: NODE_ID,
-        topics,
-        cluster_authorized_operations,
-        ..Default::default()
-    }
-}
-
-/// Clients send an empty name or none with an id.
-fn is_by_id(topic: &RequestedTopic) -> bool {
-    topic.topic_id != Uuid::NONE || topic.name.is_none()
-}
-
-struct Describer<'a> {
-    broker: &'a Broker,
+pub struct Describer<'a> {
+    pub broker: &'a Broker,
     /// `None` if missing topics are not to be created.
-    creations_left: Option<usize>,
-    with_operations: bool,
+    pub creations_left: Option<usize>,
+    pub with_operations: bool,
 }
 
 impl Describer<'_> {
-    fn by_name(&mut self, name: String) -> TopicMetadata {
+    pub fn by_name(&mut self, name: String) -> TopicMetadata {
         let found = self.find_or_create(&name);
         self.describe(name, found)
     }
 
-    fn by_id(&self, topic_id: Uuid) -> TopicMetadata {
+    pub fn by_id(&self, topic_id: Uuid) -> TopicMetadata {
         let (topics, id) = (&self.broker.service.topics, TopicId(topic_id.0));
         let error_code = match topics.name_of(id) {
             Ok(Some(name)) => match topics.layout(&name) {
@@ -147,11 +90,4 @@ fn partitions(name: &str, numbers: &[u32]) -> Result<Vec<PartitionMetadata>, Cod
         PartitionMetadata { leader_id: NODE_ID, replica_nodes, isr_nodes, ..partition }
     };
     Ok((0..count).map(describe).collect())
-}
-
-pub fn describe_partitions(
-    _: &RequestContext,
-    _: DescribeTopicPartitionsRequest,
-) -> DescribeTopicPartitionsResponse {
-    Default::default()
 }

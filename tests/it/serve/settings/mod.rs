@@ -1,5 +1,7 @@
 //! Kafka's settings: which are accepted, what they do, and the source that is reported.
 
+mod updates;
+
 use std::collections::BTreeMap;
 
 use lastword::{CleanupPolicy, Compression, OpenMode};
@@ -10,6 +12,7 @@ use super::protocol::Code;
 use super::protocol::admin::*;
 use super::protocol::records::Record;
 use super::*;
+pub use updates::replace;
 
 const OF_TOPIC: i8 = 1;
 const OF_BROKER: i8 = 2;
@@ -30,7 +33,7 @@ fn describe(client: &mut Client, resource_type: i8, name: &str) -> Described {
     resource.configs.into_iter().map(|setting| (setting.name.clone(), setting)).collect()
 }
 
-fn of_topic(client: &mut Client, name: &str) -> Described {
+pub fn of_topic(client: &mut Client, name: &str) -> Described {
     describe(client, 2, name)
 }
 
@@ -314,5 +317,6 @@ fn the_broker_has_the_settings_that_tools_look_for() {
     ] {
         assert_eq!(said(&broker, name), (value, DEFAULT), "{name}");
     }
-    assert!(describe(client, 4, "").is_empty());
+    let of_all_brokers = describe(client, 4, "");
+    assert_eq!((of_all_brokers.len(), said(&of_all_brokers, "num.partitions")), (1, ("1", 3)));
 }

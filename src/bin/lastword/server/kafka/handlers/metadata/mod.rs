@@ -1,0 +1,66 @@
+//! Metadata, and DescribeTopicPartitions, which gives the same in pages.
+
+mod describer;
+mod pages;
+
+use super::{NODE_ID, RequestContext, cluster, repeated_items::distinct};
+use crate::server::kafka::protocol::{codec::Uuid, *};
+use describer::Describer;
+pub use pages::describe_partitions;
+
+/// Each new topic takes several syncs. A client asks again for those that were left out.
+const MAX_NEW_TOPICS: usize = 100;
+/// Versions 10 and 11 have the field for an id, but Kafka refuses its use.
+const FIRST_VERSION_BY_ID: i16 = 12;
+
+pub fn describe(cx: &RequestContext, request: MetadataRequest) -> MetadataResponse {
+    let (broker, version) = (&cx.broker, cx.header.version);
+    let mut describer = Describer {
+        broker,
+        creations_left: None,
+        with_operations: request.include_topic_authorized_operations,
+    };
+    // Version 0 has no null, and asks for all topics with an empty list.
+    let topics = match request.topics.filter(|topics| version > 0 || !topics.is_empty()) {
+        None => {
+            let all = broker.service.topics.names().into_iter().map(|it| describer.by_name(it));
+            // One may have been deleted since it was listed.
+            all.filter(|it| it.error_code != Code::UNKNOWN_TOPIC_OR_PARTITION).collect()
+        }
+        Some(topics) if version < FIRST_VERSION_BY_ID && topics.iter().any(is_by_id) => {
+            let refuse = |RequestedTopic { topic_id, name }| {
+                let (error_code, name) = (Code::INVALID_REQUEST, name.or(Some(String::new())));
+                TopicMetadata { error_code, name, topic_id, ..Default::default() }
+            };
+            topics.into_iter().map(refuse).collect()
+        }
+        Some(topics) => {
+            let create = broker.service.store_config().auto_create_topics
+                && request.allow_auto_topic_creation;
+            describer.creations_left = create.then_some(MAX_NEW_TOPICS);
+            let key =
+                |it: &RequestedTopic| (it.topic_id, it.name.clone().filter(|_| !is_by_id(it)));
+            let describe = |topic: RequestedTopic| match topic.name {
+                Some(name) if topic.topic_id == Uuid::NONE => describer.by_name(name),
+                _ => describer.by_id(topic.topic_id),
+            };
+            distinct(topics, key).into_iter().map(describe).collect()
+        }
+    };
+    let (host, port) = (cx.session.address.host.clone(), cx.session.address.port.into());
+    let cluster_authorized_operations =
+        cluster::authorized_operations(broker, request.include_cluster_authorized_operations);
+    MetadataResponse {
+        brokers: vec![BrokerMetadata { node_id: NODE_ID, host, port, rack: None }],
+        cluster_id: Some(cluster::CLUSTER_ID.into()),
+        controller_id: NODE_ID,
+        topics,
+        cluster_authorized_operations,
+        ..Default::default()
+    }
+}
+
+/// Clients send an empty name or none with an id.
+fn is_by_id(topic: &RequestedTopic) -> bool {
+    topic.topic_id != Uuid::NONE || topic.name.is_none()
+}
