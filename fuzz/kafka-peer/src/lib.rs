@@ -17,7 +17,7 @@ use kafka_protocol::records::{
     Compression, RecordBatchDecoder, RecordBatchEncoder, RecordEncodeOptions,
 };
 
-use protocol::codec::{WireReader, Wire, WireWriter};
+use protocol::codec::{Wire, WireReader, WireWriter};
 use protocol::compression::{Codec, DecodeBudget};
 use protocol::records::{Batch, BatchWriter, GapEnd, Record, compress_batches};
 use protocol::*;
@@ -119,6 +119,32 @@ macro_rules! test_each {
 protocol::with_apis!(test_each);
 
 #[test]
+fn they_read_the_tagged_fields_that_have_the_features() {
+    let name = String::from("transaction.version");
+    let ours = ApiVersionsResponse {
+        supported_features: vec![SupportedFeature {
+            name: name.clone(),
+            min_version: 0,
+            max_version: 3,
+        }],
+        finalized_features_epoch: 7,
+        finalized_features: vec![FinalizedFeature {
+            name,
+            max_version_level: 2,
+            min_version_level: 1,
+        }],
+        ..Default::default()
+    };
+    let mut writer = WireWriter::new(4, true);
+    ours.encode(&mut writer);
+    let theirs = theirs::ApiVersionsResponse::decode(&mut Bytes::from(writer.finish()), 4).unwrap();
+    let their_fields = scalars(&theirs);
+    scalars(&ours)
+        .iter()
+        .for_each(|(name, values)| assert_eq!(values, &their_fields[name], "{name}"));
+}
+
+#[test]
 fn records_survive_their_decoder_and_each_of_their_codecs() {
     let value = [7; 300];
     let record = |offset: u64, value| Record {
@@ -146,7 +172,9 @@ fn records_survive_their_decoder_and_each_of_their_codecs() {
 #[test]
 fn they_decode_what_each_of_our_codecs_has_compressed() {
     let (value, mut writer) = ([7; 1000], BatchWriter::default());
-    (0..200).for_each(|offset| writer.push(&Record { offset, value: Some(&value), ..Default::default() }));
+    (0..200).for_each(|offset| {
+        writer.push(&Record { offset, value: Some(&value), ..Default::default() })
+    });
     let plain = writer.finish();
     let decode = |bytes| RecordBatchDecoder::decode(&mut Bytes::from(bytes)).unwrap();
     for codec in Codec::ALL {

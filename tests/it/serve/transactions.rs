@@ -375,6 +375,7 @@ fn transactions_are_listed_by_state_producer_and_age() {
             state_filters: states.iter().map(|&it| it.into()).collect(),
             producer_id_filters: ids.into(),
             duration_filter,
+            transactional_id_pattern: None,
         });
         let listed = response.transaction_states.iter();
         let listed = listed.map(|it| format!("{}={}", it.transactional_id, it.transaction_state));
@@ -385,6 +386,25 @@ fn transactions_are_listed_by_state_producer_and_age() {
     assert_eq!(list(&["Nonsense"], &[], -1), "Nonsense");
     assert_eq!(list(&[], &[empty.id], -1), "e=Empty");
     assert_eq!([0, TIMEOUT_MS.into()].map(|age| list(&[], &[], age)), ["o=Ongoing", ""]);
+}
+
+#[test]
+fn transactions_are_listed_by_a_pattern_that_matches_their_whole_id() {
+    let dir = TempDir::new().unwrap();
+    let server = Server::start(&dir, &[]);
+    for name in ["pay-1", "pay-22", "repay-1"] {
+        Producer::start_as(&server, name, TIMEOUT_MS);
+    }
+    let list = |pattern: &str| {
+        let transactional_id_pattern = Some(pattern.into());
+        let request = ListTransactionsRequest { transactional_id_pattern, ..Default::default() };
+        let response = server.connect().call(request);
+        let names = response.transaction_states.into_iter().map(|it| it.transactional_id);
+        (response.error_code, Vec::from_iter(names).join(" "))
+    };
+    assert_eq!(list(r"pay-\d"), (Code::NONE, "pay-1".into()));
+    assert_eq!(list(""), (Code::NONE, "pay-1 pay-22 repay-1".into()));
+    assert_eq!(list("("), (Code::INVALID_REGULAR_EXPRESSION, String::new()));
 }
 
 #[test]

@@ -10,6 +10,27 @@ use super::protocol::{codec::Uuid, *};
 use super::*;
 
 #[test]
+fn the_features_have_the_transactions_of_kip_890_in_the_form_that_each_version_reads() {
+    let dir = TempDir::new().unwrap();
+    let server = Server::start(&dir, &[]);
+    let [old, new] = [3, 4].map(|it| server.connect().call_as(it, &ApiVersionsRequest::default()));
+    let name = String::from("transaction.version");
+    let level = FinalizedFeature { name: name.clone(), max_version_level: 2, min_version_level: 2 };
+    assert!(new.finalized_features.contains(&level) && new.finalized_features_epoch >= 0);
+    assert!(new.supported_features.contains(&SupportedFeature {
+        name,
+        min_version: 0,
+        max_version: 2
+    }));
+    assert_eq!(old, ApiVersionsResponse { supported_features: Vec::new(), ..new });
+
+    // A client that sees this level sends no AddPartitionsToTxn and no AddOffsetsToTxn.
+    for (api, needed) in [(Api::Produce, 12), (Api::TxnOffsetCommit, 5), (Api::EndTxn, 5)] {
+        assert!(old.api_keys.iter().any(|it| it.api_key == api.key() && it.max_version >= needed));
+    }
+}
+
+#[test]
 fn the_cluster_is_described_as_metadata_describes_it_and_has_no_controller_endpoint() {
     let dir = TempDir::new().unwrap();
     let server = Server::start(&dir, &["--advertise=localhost:19092"]);

@@ -318,5 +318,6 @@ fn the_broker_has_the_settings_that_tools_look_for() {
         assert_eq!(said(&broker, name), (value, DEFAULT), "{name}");
     }
     let of_all_brokers = describe(client, 4, "");
-    assert_eq!((of_all_brokers.len(), said(&of_all_brokers, "num.partitions")), (1, ("1", 3)));
+    assert_eq!(said(&of_all_brokers, "num.partitions"), ("1", 3));
+    assert!(of_all_brokers.keys().all(|name| broker[name].config_source == OF_BROKER));
 }

@@ -165,3 +165,17 @@ fn a_replacement_of_the_brokers_settings_does_not_shorten_the_life_of_offsets_un
         [(month.1, OF_BROKER), ("1", DEFAULT)]
     );
 }
+
+#[test]
+fn a_group_has_the_brokers_settings_and_none_of_its_own() {
+    let dir = TempDir::new().unwrap();
+    let server = Server::start(&dir, &[]);
+    let client = &mut server.connect();
+    let name = "consumer.session.timeout.ms";
+    assert_eq!(alter_broker(client, "1", (&format!("group.{name}"), SET, "1m"), false), Code::NONE);
+    assert_eq!(
+        replace(client, (32, "readers"), &[(name, "9000")]).error_code,
+        Code::INVALID_CONFIG
+    );
+    assert_eq!(said(&describe(client, 32, "readers"), name), ("60000", OF_BROKER));
+}

@@ -8,8 +8,8 @@ use lastword::{ProducerDescription, QueueProducer, TransactionState};
 use super::repeated_items::{distinct, distinct_partitions};
 use super::{RequestContext, transactions::logged};
 use crate::model::Operation;
-use crate::server::kafka::protocol::*;
-use crate::server::log;
+use crate::server::kafka::{pattern::Pattern, protocol::*};
+use crate::server::{log, service::Transactions};
 
 /// All of Kafka's states. A transaction ends in one step here, so the last four never show.
 const STATES: [&str; 8] = [
@@ -33,11 +33,20 @@ fn state_name(state: TransactionState) -> &'static str {
 }
 
 pub fn list(cx: &RequestContext, request: ListTransactionsRequest) -> ListTransactionsResponse {
-    let transactions = &cx.broker.service.transactions;
-    let all = match transactions.list().inspect_err(|error| log::error(error)) {
-        Ok(all) => all,
-        Err(it) => return ListTransactionsResponse { error_code: it.into(), ..Default::default() },
-    };
+    let refused = |error_code| ListTransactionsResponse { error_code, ..Default::default() };
+    filtered(&cx.broker.service.transactions, request).unwrap_or_else(refused)
+}
+
+fn filtered(
+    transactions: &Transactions,
+    request: ListTransactionsRequest,
+) -> Result<ListTransactionsResponse, Code> {
+    let pattern = request.transactional_id_pattern.filter(|it| !it.is_empty()).map(|text| {
+        Pattern::new(text.clone()).map_err(|it| it.logged("list the transactions like", &text).code)
+    });
+    let pattern = pattern.transpose()?;
+    let mut matcher = pattern.as_ref().map(Pattern::matcher);
+    let all = transactions.list().inspect_err(|error| log::error(error))?;
     let takes_any_state = request.state_filters.is_empty();
     let (states, unknown_state_filters): (Vec<_>, _) =
         distinct(request.state_filters, String::clone)
@@ -49,6 +58,7 @@ pub fn list(cx: &RequestContext, request: ListTransactionsRequest) -> ListTransa
         (takes_any_state || states.iter().any(|name| name == state_name(it.state)))
             && (ids.is_empty() || ids.contains(&(it.producer.id as i64)))
             && min_age.is_none_or(|min| transactions.age(it).is_some_and(|it| it.as_millis() > min))
+            && matcher.as_mut().is_none_or(|matches| matches(&it.name))
     };
     let listed = all.into_iter().filter(is_wanted).map(|it| ListedTransaction {
         transactional_id: it.name,
@@ -56,7 +66,7 @@ pub fn list(cx: &RequestContext, request: ListTransactionsRequest) -> ListTransa
         transaction_state: state_name(it.state).into(),
     });
     let transaction_states = listed.collect();
-    ListTransactionsResponse { unknown_state_filters, transaction_states, ..Default::default() }
+    Ok(ListTransactionsResponse { unknown_state_filters, transaction_states, ..Default::default() })
 }
 
 pub fn describe(

@@ -13,7 +13,7 @@ apis! {
     DescribeProducers = 61, 0..=0, 0: DescribeProducersRequest => DescribeProducersResponse;
     DescribeTransactions = 65, 0..=0, 0:
         DescribeTransactionsRequest => DescribeTransactionsResponse;
-    ListTransactions = 66, 0..=1, 0: ListTransactionsRequest => ListTransactionsResponse;
+    ListTransactions = 66, 0..=2, 0: ListTransactionsRequest => ListTransactionsResponse;
 }
 
 schema! {
@@ -73,6 +73,7 @@ schema! {
         state_filters: Vec<String>,
         producer_id_filters: Vec<i64>,
         duration_filter: i64 [1..] = -1,
+        transactional_id_pattern: Option<String> [2..],
     }
     struct ListTransactionsResponse {
         throttle_time_ms: i32,

@@ -102,7 +102,6 @@ fn broker_settings(broker: &Broker) -> ApiResult<Vec<SettingInfo>> {
         fixed("log.cleaner.enable", true),
         fixed("offsets.retention.minutes", store.group_offsets_retention.as_secs() / 60),
         fixed("offset.metadata.max.bytes", MAX_OFFSET_METADATA_BYTES),
-        fixed("group.initial.rebalance.delay.ms", 0),
         fixed("group.min.session.timeout.ms", SESSION_TIMEOUTS_MS.start()),
         fixed("group.max.session.timeout.ms", SESSION_TIMEOUTS_MS.end()),
         fixed("group.max.size", MAX_MEMBERS),
