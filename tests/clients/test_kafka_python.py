@@ -19,9 +19,6 @@ class Member:
     def __init__(self, consumer, topic):
         self.consumer, self.keys = consumer, []
         consumer.subscribe([topic])
-        # Without this it joins before it knows the partitions, and joins again once it does. If a
-        # poll times out during that second SyncGroup, it never takes up the assignment.
-        consumer.partitions_for_topic(topic)
 
     def step(self):
         self.keys += [message.key for message in poll(self.consumer)]
@@ -54,6 +51,8 @@ class KafkaPython(Case, EveryLibrary):
         return self.client(KafkaConsumer, **own, **settings)
 
     def member(self, topic):
+        # It needs the default delay, in which it learns the topic's partitions.
+        self.server.cli("config", "--unset", "group.initial.rebalance.delay.ms")
         return Member(self.consumer(group_id="shop::billing", heartbeat_interval_ms=100), topic)
 
     def create(self, topic, partitions):

@@ -9,6 +9,7 @@ pub mod client;
 mod cluster;
 mod consumer_groups;
 mod fetch_sessions;
+mod group_permissions;
 mod groups;
 mod isolation;
 mod limits;

@@ -35,9 +35,9 @@ schema! {
         throttle_time_ms: i32 [1..],
         error_code: Code [0..=3],
         error_message: Option<String> [1..=3],
-        node_id: i32 [0..=3] = -1,
+        node_id: i32 [0..=3],
         host: String [0..=3],
-        port: i32 [0..=3] = -1,
+        port: i32 [0..=3],
         coordinators: Vec<FoundCoordinator> [4..],
     }
     struct FoundCoordinator {
