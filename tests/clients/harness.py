@@ -31,6 +31,8 @@ class Server:
         self.command = [os.environ["LASTWORD"], "--dir", f"{self.folder.name}/store"]
         self.address = "127.0.0.1:0"
         self.process = None
+        # Otherwise each new group would wait three seconds for further members.
+        self.cli("config", "--set", "group.initial.rebalance.delay.ms=0")
 
     def cli(self, *arguments):
         """Runs a command on the store, through the server if that is running."""

@@ -9,6 +9,7 @@ import requests
 import schemathesis
 
 API = os.environ["API"]
+ADMIN = os.environ["ADMIN"]
 JSON_LINES = "application/jsonl"
 MAX_QUEUES = 16
 TOPICS = {
@@ -26,6 +27,8 @@ MEANINGFUL = {
     "queue": [0, 1],
     "with": [0, 1],
     "group": ["billing"],
+    "user": ["ann"],
+    "password": ["secret"],
     "ttl": ["0", "1h", str(2**63 - 1)],
     "at": MOMENTS,
     "since": MOMENTS,
@@ -37,6 +40,7 @@ RARE = ["key_base64", "value_base64", "expires", "if_match", "if_offset", "check
 SETTING_VALUES = ["0", "1", "true", "none", "1h", "1KiB", str(2**63 - 1), str(2**64 - 1)]
 
 session = requests.Session()
+session.auth = (ADMIN, ADMIN)
 changed = set(TOPICS)
 members = []
 
@@ -54,7 +58,9 @@ def restore(topic):
 def join():
     """The id of a new member of a group of its own, whose batch 1 waits for its commit."""
     form = {"group": uuid.uuid4().hex, "follow": "true"}
-    response = requests.post(f"{API}/topics/single/consume", data=form, stream=True)
+    response = requests.post(
+        f"{API}/topics/single/consume", data=form, auth=session.auth, stream=True
+    )
     # A member leaves when its lines are dropped.
     members[:] = [response.iter_lines(chunk_size=None)]
     return json.loads(next(members[0]))["commit"]["consumer"]
@@ -88,6 +94,9 @@ def steer(case, operation, dice):
         path["consumer"] = join()
         if "batch" in case.query:
             case.query["batch"] = dice.choice([1, 1, 2])
+    elif "user" in path:
+        method = "DELETE" if operation == "add_user" else "PUT"
+        session.request(method, f"{API}/users/ann", json={"password": "secret"})
     elif "group" in path:
         session.request("DELETE" if operation == "create_group" else "PUT", f"{API}/groups/billing")
 
@@ -101,6 +110,9 @@ def before_call(context, case, kwargs):
     dice = random.Random(ascii([case.path_parameters, case.query, case.body]))
     if dice.random() < 0.75:
         steer(case, operation, dice)
+    # It learns names from the list of users, and must not lock itself out.
+    if case.path_parameters.get("user") == ADMIN:
+        case.path_parameters["user"] = "ann"
 
     parameters = case.body if isinstance(case.body, dict) else case.query
     if operation.startswith(("watch", "consume")):

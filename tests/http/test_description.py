@@ -8,7 +8,7 @@ from pathlib import Path
 import requests
 from openapi_spec_validator import validate
 
-from harness import ServerTest
+from harness import LASTWORD, ServerTest
 
 CHECKS = [
     "not_a_server_error",
@@ -29,13 +29,19 @@ class Description(ServerTest):
         validate(self.description)
 
     def test_schemathesis_finds_no_server_error_and_no_answer_that_is_not_described(self):
+        # It adds and removes users, so it needs one of its own.
+        admin = "fuzzer"
+        add = [LASTWORD, "--dir=store", "user", "add", admin, "--admin"]
+        subprocess.run(add, cwd=self.directory, input=admin.encode(), check=True)
         command = [Path(sys.executable).with_name("schemathesis"), "run"]
         options = {
+            "auth": f"{admin}:{admin}",
             "checks": ",".join(CHECKS),
             "phases": "examples,coverage,fuzzing",
             "seed": os.environ.get("SEED", 1),
             "max-examples": os.environ.get("EXAMPLES", 20),
             "generation-database": "none",
+            "generation-with-security-parameters": "false",
             "request-timeout": 60,
             "suppress-health-check": "all",
         }
@@ -43,7 +49,7 @@ class Description(ServerTest):
         done = subprocess.run(
             [*command, f"{self.api}/openapi.json", *(f"--{k}={v}" for k, v in options.items())],
             cwd=self.directory,
-            env={**os.environ, "API": self.api, "SCHEMATHESIS_HOOKS": str(hooks)},
+            env={**os.environ, "API": self.api, "ADMIN": admin, "SCHEMATHESIS_HOOKS": str(hooks)},
         )
         self.assertEqual(done.returncode, 0)
 

@@ -71,3 +71,33 @@ fn no_request_for_a_topic_reaches_the_users() {
     }
     assert!(!server.send("root", "GET /v1/users", "").text().contains("key"));
 }
+
+#[test]
+fn over_kafka() {
+    let server = server();
+    let offsets = || vec![GroupQuery { group_id: "team".into(), ..Default::default() }];
+    let listings: [&dyn Fn(&mut Kafka) -> String; 6] = [
+        &|it| format!("{:?}", it.call(MetadataRequest::default())),
+        &|it| format!("{:?}", it.call(DescribeTopicPartitionsRequest::default())),
+        &|it| format!("{:?}", it.call(DescribeLogDirsRequest::default())),
+        &|it| format!("{:?}", it.call(ListGroupsRequest::default())),
+        &|it| {
+            format!("{:?}", it.call(OffsetFetchRequest { groups: offsets(), ..Default::default() }))
+        },
+        &|it| format!("{:?}", it.call(ListTransactionsRequest::default())),
+    ];
+    let (mut root, mut ann) = (server.connect_as("root"), server.connect_as("ann"));
+    for list in listings {
+        let (whole, own) = (list(&mut root), list(&mut ann));
+        assert!(whole.contains("secret") && !own.contains("secret"), "{whole}\n{own}");
+    }
+
+    let topic_id = root.call(MetadataRequest::default()).topics[0].topic_id;
+    let by_id = MetadataRequest {
+        topics: Some(vec![RequestedTopic { topic_id, name: None }]),
+        ..Default::default()
+    };
+    assert_eq!(root.call(by_id.clone()).topics[0].name.as_deref(), Some("secret-topic"));
+    let denied = ann.call(by_id).topics.remove(0);
+    assert_eq!((denied.error_code, denied.name), (Code::TOPIC_AUTHORIZATION_FAILED, None));
+}

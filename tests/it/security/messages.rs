@@ -30,7 +30,7 @@ fn an_id_needs_the_permissions_of_its_topic_and_does_not_give_away_its_name() {
     let server = Server::start("");
     server.run("topic create secret");
     let asked = MetadataRequest {
-        topics: Some(vec![RequestedTopic::named("secret")]),
+        topics: Some(vec![RequestedTopic { name: Some("secret".into()), ..Default::default() }]),
         ..Default::default()
     };
     let id = TopicRef::Id(server.connect_as("root").call(asked).topics[0].topic_id);

@@ -1,13 +1,16 @@
 //! Users, permissions and TLS, through the real binary on loopback.
 //!
-//! `http_rules` and `kafka_rules` state the permissions of every route and request, and `rules`
+//! `http_rules` and `kafka_cases` state the permissions of every route and request, and `rules`
 //! checks each against a server. `tests/clients` has the checks with third-party clients.
 
 mod acl_requests;
 mod commands;
 mod hiding;
 mod http_rules;
+mod kafka_cases;
+mod kafka_rules;
 mod logins;
+mod messages;
 mod revocation;
 mod rules;
 mod sasl;

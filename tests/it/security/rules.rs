@@ -128,7 +128,9 @@ impl Checker<'_> {
     fn state(&self) -> Vec<Value> {
         let topics = self.names("topic").into_iter().flat_map(|name| {
             let mut queues = self.get(&format!("{name}/stats"))["queues"].take();
-            let offsets = |it: &mut Value| *it = json!([it["start"], it["end"], it["messages"]]);
+            let offsets = |it: &mut Value| {
+                *it = json!([it["start"], it["end"], it["last_stable"], it["messages"]])
+            };
             queues.as_array_mut().unwrap().iter_mut().for_each(offsets);
             [self.get(&name), queues]
         });

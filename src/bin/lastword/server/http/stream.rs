@@ -14,7 +14,7 @@ use futures_util::{FutureExt, StreamExt, stream};
 use lastword::{ErrorKind, Message};
 use serde::Serialize;
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::app::{JSON_LINES, json_line, with_type};
 use super::{App, Result};
@@ -27,6 +27,8 @@ use crate::server::{log, service::Rows};
 /// A silent response sends something this often, which keeps proxies from closing it and finds
 /// out a client that has gone.
 pub const HEARTBEAT: Duration = Duration::from_secs(15);
+/// From an error's line to the cut. A browser drops whatever its page has not read by then.
+const ERROR_READ_TIME: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy)]
 pub enum Format {
@@ -86,6 +88,7 @@ where
             log::failure(kind, &error.detail);
         }
         _ = sink.send(format.describe(error).into()).await;
+        sleep(ERROR_READ_TIME).await;
         Some(Err(io::Error::other("the response has failed")))
     };
     let rest = stream::poll_fn(move |cx| sent.poll_recv(cx)).map(Ok);
