@@ -14,7 +14,6 @@ from confluent_kafka.admin import AdminClient
 
 from harness import PATIENCE, until
 from test_confluent import ConfluentCase, result
-from test_transactions import SILENT
 
 
 class Member:
@@ -99,9 +98,16 @@ class ConsumerProtocol(ConfluentCase):
         keys = self.send(topic, partitions)
         self.drive([member], lambda: keys <= set(member.keys), f"messages of {partitions}")
 
-    def describe(self):
+    def read(self, members, count):
+        """Has the members read so many more messages between them, and commit."""
+        total = count + sum(len(it.keys) for it in members)
+        self.drive(members, lambda: sum(len(it.keys) for it in members) >= total, "the messages")
+        for member in members:
+            member.commit()
+
+    def describe(self, group="readers"):
         admin = AdminClient(self.settings())
-        return result(admin.describe_consumer_groups(["readers"]))
+        return result(admin.describe_consumer_groups([group]))
 
     def test_a_third_consumer_joins_while_the_others_never_pause_on_what_they_keep(self):
         self.create("jobs", 6)
@@ -146,10 +152,8 @@ class ConsumerProtocol(ConfluentCase):
         self.drive(members, lambda: all(it.lost for it in members), "the loss of partitions")
         self.divide(members, [2, 2])
         sent = self.send("jobs", range(4))
-        self.drive(members, lambda: sum(len(it.keys) for it in members) >= 4, "the messages")
+        self.read(members, 4)
         self.assertCountEqual(members[0].keys + members[1].keys, sent)
-        for member in members:
-            member.commit()
 
     def test_a_pattern_follows_topics_that_are_created_and_deleted(self):
         for topic in ("log.eu", "syslog.eu"):
@@ -192,14 +196,35 @@ class ConsumerProtocol(ConfluentCase):
         (shown,) = json.loads(self.server.cli("group", "describe", "readers", "--json"))["members"]
         self.assertEqual((shown["client_id"], shown["assignment"]), ("billing", {"jobs": [0, 1]}))
 
-    def test_a_consumer_that_meets_classic_members_is_told_so(self):
-        self.create("jobs", 1)
-        classic = self.member("jobs")
-        until(lambda: classic.step() and classic.assigned(), "an assignment")
-        member = self.join("jobs", more={"logger": SILENT})
-        until(lambda: member.step() or member.errors, "the refusal")
-        self.assertIn("Inconsistent group protocol", member.errors[0].str())
-        self.server.logged("its members use group.protocol=classic")
+    def test_a_running_group_changes_protocols_one_member_at_a_time_and_reads_each_key_once(self):
+        self.server.cli("config", "--set", "group.initial.rebalance.delay.ms=0")
+        for strategy in ("range", "cooperative-sticky"):
+            with self.subTest(strategy):
+                self.create(strategy, 4)
+                group = {"group.id": strategy}
+                classic = group | {
+                    "group.protocol": "classic",
+                    "partition.assignment.strategy": strategy,
+                    "heartbeat.interval.ms": 100,
+                }
+                running, stopped, sent = [], [], []
+                for settings in (classic, classic, group, group, classic, classic):
+                    if len(running) == 2:
+                        stopped.append(running.pop(0))
+                        stopped[-1].consumer.close()
+                    running.append(self.join(strategy, more=settings))
+                    self.divide(running, [4 // len(running)] * len(running))
+                    sent += self.send(strategy, range(4))
+                    self.read(running, 4)
+                self.drive(
+                    running,
+                    lambda it=strategy: self.describe(it).partition_assignor == it,
+                    "the leader's own assignor",
+                )
+                everyone = stopped + running
+                self.assertCountEqual([key for it in everyone for key in it.keys], sent)
+                self.assertEqual([it.lost for it in everyone], [[]] * 6)
+                self.assertEqual(self.describe(strategy).type, ConsumerGroupType.CLASSIC)
 
     def test_an_exactly_once_processor_commits_its_transaction_across_a_rebalance(self):
         self.create("in", 2)

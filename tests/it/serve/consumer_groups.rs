@@ -196,20 +196,54 @@ fn a_group_is_described_by_its_own_request_and_by_the_command_line_and_is_in_use
 }
 
 #[test]
-fn a_group_takes_members_of_the_other_protocol_once_it_is_empty() {
+fn a_running_group_changes_to_the_consumer_protocol_and_back() {
+    let dir = with_topic(manual().queues(2));
+    let server = Server::start(&dir, &[]);
+    let client = &mut server.connect();
+    let old = join_with(client, &[0, 1]);
+    let mut generation_id = 2;
+    let heartbeat = |client: &mut Client, generation_id| {
+        let (group_id, member_id) = (GROUP.into(), old.clone());
+        client
+            .call(HeartbeatRequest { group_id, generation_id, member_id, ..Default::default() })
+            .error_code
+    };
+
+    let mut new = Member::join(server.connect(), joining("new", &[TOPIC]));
+    let types = describe_consumers(client).members.into_iter().map(|it| it.member_type);
+    assert_eq!((Vec::from_iter(types), new.beat()), (vec![0, 1], vec![]));
+    assert_eq!(heartbeat(client, generation_id), Code::REBALANCE_IN_PROGRESS);
+    assert_eq!(commit(client, (generation_id, &old), &[offset(1, 1)]), [Code::NONE]);
+    let joined = client.call(join_request(GROUP, &old));
+    assert_eq!((joined.error_code, &*joined.leader), (Code::NONE, ""));
+    assert_eq!(commit(client, (generation_id, &old), &[offset(1, 2)]), [Code::ILLEGAL_GENERATION]);
+    generation_id = joined.generation_id;
+    assert_eq!((heartbeat(client, generation_id), new.beat()), (Code::NONE, vec![1]));
+    let shown = server.run("group describe readers --json").rows().remove(0);
+    assert_eq!([0, 1].map(|queue| shown["queues"][queue]["member"].clone()), [&*old, "new"]);
+
+    new.leave();
+    assert!((0..1_000_000).any(|_| describe(client).group_state == "PreparingRebalance"));
+    assert_eq!(commit(client, (generation_id, &old), &[offset(0, 1)]), [Code::NONE]);
+    assert_eq!(rejoin_alone(client, &old), generation_id + 1);
+}
+
+#[test]
+fn a_classic_group_is_not_converted_while_it_rebalances_or_if_its_assignments_are_its_own() {
     let dir = with_topic(manual());
     let mut server = Server::start(&dir, &[]);
     let client = &mut server.connect();
-    let classic = join_alone(client);
+    let classic = client.call_as(3, &join_request(GROUP, "")).member_id;
+    assert_eq!(client.call(joining("a", &[TOPIC])).error_code, Code::COORDINATOR_LOAD_IN_PROGRESS);
+    rejoin_alone(client, &classic);
     assert_eq!(client.call(joining("a", &[TOPIC])).error_code, Code::INCONSISTENT_GROUP_PROTOCOL);
     server.logged("group.protocol=classic");
+    assert_eq!(describe(client).group_state, "Stable");
     leave(client, GROUP, classic);
 
-    let member = Member::join(server.connect(), joining("a", &[TOPIC]));
-    assert_eq!(client.call(join_request(GROUP, "")).error_code, Code::INCONSISTENT_GROUP_PROTOCOL);
-    server.logged("group.protocol=consumer");
-    member.leave();
-    join_alone(client);
+    let _member = Member::join(server.connect(), joining("a", &[TOPIC]));
+    let worker = JoinGroupRequest { protocol_type: "connect".into(), ..join_request(GROUP, "") };
+    assert_eq!(client.call(worker).error_code, Code::INCONSISTENT_GROUP_PROTOCOL);
 }
 
 #[test]

@@ -6,9 +6,9 @@ use std::time::Instant;
 use lastword::GroupOffset;
 
 use super::classic::{JoinContext, JoinReceiver, SyncReceiver};
-use super::consumer::{Heartbeat, Timing};
+use super::consumer::{Heartbeat, Subscription, Timing};
 use super::group::{CONSUMER_TYPE, CommitKind, Group, MemberIdentity};
-use super::{Coordinator, reserve};
+use super::{Coordinator, embedded, reserve};
 use crate::model::Operation;
 use crate::server::kafka::Broker;
 use crate::server::kafka::protocol::*;
@@ -56,27 +56,30 @@ impl<'a> MemberAccess<'a> {
         reserve(&mut reserved, join.footprint()).map_err(code)?;
         let hosted = service.groups.host(name)?;
         let _subscribing = coordinator.subscribing.read();
-        join.topics = service.groups.subscribe(name, join.subscribed_names())?;
+        let names = join.subscribed_names();
+        let readable = service.groups.subscribe(name, names.iter().cloned())?;
+        let subscription = Subscription::of(names).resolved(service);
+        join.topics = subscription.ids_by_name();
+        join.topics.retain(|topic, _| readable.contains(topic));
         let rest = join.footprint() - reserved.bytes();
         reserve(&mut reserved, rest).map_err(code)?;
+        let timing = Timing::of(&service.store_config());
         coordinator.admit(name, hosted, |group, memory| {
-            let group = group.classic_to_join().map_err(|it| it.logged("join", name).code)?;
             memory.merge(reserved);
-            Ok(group.join(Instant::now(), join))
+            let now = Instant::now();
+            group.classic_join(now, timing, join, subscription, |bytes| reserve(memory, bytes))
         })
     }
 
     /// The response arrives once the leader has sent the assignments.
     pub fn sync(&self, request: &SyncGroupRequest) -> Result<SyncReceiver, Code> {
         self.0.coordinator.update(self.0.name, |group, memory| {
-            let group = group.classic()?;
-            reserve(memory, group.growth_in_sync(request)).map_err(|error| error.code)?;
-            group.sync(Instant::now(), request)
+            group.classic_sync(Instant::now(), request, |bytes| reserve(memory, bytes))
         })
     }
 
     pub fn classic_heartbeat(&self, caller: MemberIdentity<'_>) -> Result<(), Code> {
-        self.0.with_group(|group| group.classic()?.heartbeat(Instant::now(), caller))
+        self.0.with_group(|group| group.classic_heartbeat(Instant::now(), caller))
     }
 
     /// Blocks on the store, so that a group is no longer in use once its last member is answered.
@@ -119,16 +122,14 @@ impl<'a> MemberAccess<'a> {
 
         let timing = Timing::of(&service.store_config());
         let apply = |group: &mut Group, memory: &mut _| {
-            let group = if heartbeat.is_joining() {
-                group.consumer_to_join().map_err(|error| error.logged("join", name))?
-            } else {
-                group.consumer()?
-            };
-            reserve(memory, name.len() + group.growth(&heartbeat, &subscription))?;
-            group.heartbeat(Instant::now(), timing, heartbeat, subscription)
+            reserve(memory, if heartbeat.is_joining() { name.len() } else { 0 })?;
+            let reserve = |bytes| reserve(memory, bytes);
+            group.consumer_heartbeat(Instant::now(), timing, heartbeat, subscription, reserve)
         };
         match hosted {
-            Some(hosted) => coordinator.admit(name, hosted, apply),
+            Some(hosted) => {
+                coordinator.admit(name, hosted, apply).map_err(|it| it.logged("join", name))
+            }
             None => coordinator.update(name, apply),
         }
     }
@@ -158,9 +159,11 @@ impl<'a> DescribeAccess<'a> {
     /// A group with no members counts as a classic one.
     pub fn describe_classic(&self) -> ApiResult<DescribedGroup> {
         self.check_exists()?;
-        let described = self.0.with_group(|it| Ok(it.classic()?.describe(self.0.name)));
-        let other = |_: Code| Code::GROUP_ID_NOT_FOUND.error("it is not a classic group");
-        described.map(|group| super::classic::redact(group, |it| self.0.sees(it))).map_err(other)
+        let described = self.0.with_group(|group| match group {
+            Group::Classic(group) => Ok(group.describe(self.0.name)),
+            Group::Consumer(_) => Err(Code::GROUP_ID_NOT_FOUND.error("it is not a classic group")),
+        });
+        described.map(|group| embedded::redact(group, |topic| self.0.sees(topic)))
     }
 
     pub fn describe_consumer(&self) -> ApiResult<DescribedConsumerGroup> {

@@ -1,13 +1,15 @@
-//! A group under either protocol. Its first member chooses the protocol.
+//! A group under either protocol. The server assigns for as long as any member uses the consumer
+//! protocol, and otherwise the group's leader does.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::Instant;
 
 use lastword::{GroupOffset, HostedMember};
+use tokio::sync::oneshot;
 
-use super::classic::ClassicGroup;
-use super::consumer::ConsumerGroup;
+use super::classic::{ClassicGroup, JoinContext, JoinReceiver, SyncReceiver};
+use super::consumer::{ConsumerGroup, Heartbeat, Subscription, Timing};
 use crate::server::kafka::protocol::*;
 use crate::server::service::random_id;
 
@@ -63,6 +65,13 @@ pub struct MemberIdentity<'a> {
     pub group_instance_id: &'a Option<String>,
 }
 
+impl<'a> From<&'a SyncGroupRequest> for MemberIdentity<'a> {
+    fn from(request: &'a SyncGroupRequest) -> Self {
+        let SyncGroupRequest { generation_id, member_id, group_instance_id, .. } = request;
+        Self { generation_id: *generation_id, member_id, group_instance_id }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum CommitKind {
     /// An OffsetCommit in a version that knows only generations.
@@ -93,15 +102,7 @@ macro_rules! either {
 }
 
 impl Group {
-    /// The group for a request of one of its classic members.
-    pub fn classic(&mut self) -> Result<&mut ClassicGroup, Code> {
-        match self {
-            Self::Classic(group) => Ok(group),
-            Self::Consumer(_) => Err(Code::UNKNOWN_MEMBER_ID),
-        }
-    }
-
-    /// The same for a member of the consumer protocol.
+    /// The group for a request of a member of the consumer protocol.
     pub fn consumer(&mut self) -> ApiResult<&mut ConsumerGroup> {
         match self {
             Self::Classic(_) => Err(unknown_member()),
@@ -109,20 +110,76 @@ impl Group {
         }
     }
 
-    pub fn classic_to_join(&mut self) -> ApiResult<&mut ClassicGroup> {
-        if self.is_idle() && matches!(self, Self::Consumer(_)) {
-            *self = Self::default();
+    /// A classic group changes to the consumer protocol with the first member that joins by it.
+    pub fn consumer_heartbeat(
+        &mut self,
+        now: Instant,
+        timing: Timing,
+        heartbeat: Heartbeat,
+        subscription: Subscription,
+        mut reserve: impl FnMut(usize) -> ApiResult,
+    ) -> ApiResult<ConsumerGroupHeartbeatResponse> {
+        let mut converted = None;
+        let group = match self {
+            Self::Classic(classic) if heartbeat.is_joining() => {
+                let (generation, members) = classic.consumers()?;
+                let group = converted.insert(ConsumerGroup::new(random_id()));
+                group.adopt(now, generation, members, &mut reserve).map(|()| group)?
+            }
+            _ => self.consumer()?,
+        };
+        reserve(group.growth(&heartbeat, &subscription))?;
+        let response = group.heartbeat(now, timing, heartbeat, subscription)?;
+        if let Some(group) = converted {
+            *self = Self::Consumer(group);
         }
-        let text = "its members use group.protocol=consumer; use that too, or stop them first";
-        self.classic().map_err(|_| Code::INCONSISTENT_GROUP_PROTOCOL.error(text))
+        Ok(response)
     }
 
-    pub fn consumer_to_join(&mut self) -> ApiResult<&mut ConsumerGroup> {
-        if self.is_idle() && matches!(self, Self::Classic(_)) {
-            *self = Self::Consumer(ConsumerGroup::new(random_id()));
+    /// The memory of the `join` itself is already reserved.
+    pub fn classic_join(
+        &mut self,
+        now: Instant,
+        timing: Timing,
+        join: JoinContext,
+        subscription: Subscription,
+        reserve: impl FnOnce(usize) -> ApiResult,
+    ) -> Result<JoinReceiver, Code> {
+        if self.is_idle() {
+            *self = Self::default();
         }
-        let text = "its members use group.protocol=classic; use that too, or stop them first";
-        self.consumer().map_err(|_| Code::INCONSISTENT_GROUP_PROTOCOL.error(text))
+        match self {
+            Self::Classic(group) => Ok(group.join(now, join)),
+            Self::Consumer(group) => {
+                group.classic_join(now, timing, join, subscription, reserve).map(answered)
+            }
+        }
+    }
+
+    pub fn classic_sync(
+        &mut self,
+        now: Instant,
+        request: &SyncGroupRequest,
+        reserve: impl FnOnce(usize) -> ApiResult,
+    ) -> Result<SyncReceiver, Code> {
+        match self {
+            Self::Classic(group) => {
+                reserve(group.growth_in_sync(request)).map_err(|error| error.code)?;
+                group.sync(now, request)
+            }
+            Self::Consumer(group) => group.classic_sync(now, request.into()).map(answered),
+        }
+    }
+
+    pub fn classic_heartbeat(
+        &mut self,
+        now: Instant,
+        caller: MemberIdentity<'_>,
+    ) -> Result<(), Code> {
+        match self {
+            Self::Classic(group) => group.heartbeat(now, caller),
+            Self::Consumer(group) => group.classic_heartbeat(now, caller),
+        }
     }
 
     /// Whether forgetting this group would lose nothing.
@@ -135,9 +192,17 @@ impl Group {
         either!(self, it => it.footprint())
     }
 
-    /// Removes the members whose session timeout or rebalance timeout has passed.
+    /// Removes the members whose session timeout or rebalance timeout has passed, and gives a
+    /// group that has only classic members back to them.
     pub fn tick(&mut self, now: Instant) {
         either!(self, it => it.tick(now));
+        if let Self::Consumer(group) = self
+            && let Some((generation, members)) = group.classic_members()
+        {
+            let mut classic = ClassicGroup::of_consumers(now, generation, members);
+            classic.changed_members.append(&mut group.changed_members);
+            *self = Self::Classic(classic);
+        }
     }
 
     /// Removes a member. An admin client names a static member by its instance id, with no `id`.
@@ -180,6 +245,12 @@ impl Group {
             Self::Consumer(group) => group.check_commit(caller, kind, offsets),
         }
     }
+}
+
+fn answered<T>(response: T) -> oneshot::Receiver<T> {
+    let (reply, receiver) = oneshot::channel();
+    _ = reply.send(response);
+    receiver
 }
 
 pub(super) fn unknown_member() -> ApiError {

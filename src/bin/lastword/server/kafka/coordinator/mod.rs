@@ -5,6 +5,7 @@
 //! group       a group under either protocol, and what both protocols have in common
 //! classic/    the state machine of the protocol in which the group's leader assigns
 //! consumer/   the state machine of KIP-848, in which the server assigns
+//! embedded    the subscriptions and assignments that classic consumers send as bytes
 //! ```
 //!
 //! This file adds the clock and the memory budget, and registers each change of members with the
@@ -13,6 +14,7 @@
 mod access;
 mod classic;
 mod consumer;
+mod embedded;
 mod group;
 
 use std::collections::HashMap;

@@ -8,31 +8,27 @@
 //! The group's leader assigns the partitions, and the server only numbers the generations and
 //! relays the assignments. Nothing here is stored: after a restart the members join again.
 
-mod embedded;
 mod member;
+mod profile;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeSet, HashMap};
-use std::ops::RangeInclusive;
 use std::time::Instant;
 
 use bytes::Bytes;
 use lastword::HostedMember;
 use tokio::sync::oneshot;
 
+use super::embedded::is_replaceable;
 use super::group::{CONSUMER_TYPE, MAX_MEMBER_BYTES, MAX_MEMBERS};
 use super::group::{MEMBER_FOOTPRINT, MemberIdentity};
 use crate::server::kafka::protocol::*;
-pub use embedded::redact;
-pub use member::JoinContext;
 use member::{ASSIGNMENT_COPIES, JoinSender, Member};
+pub use profile::{JoinContext, Profile, SESSION_TIMEOUTS_MS};
 
 pub type JoinReceiver = oneshot::Receiver<JoinGroupResponse>;
 pub type SyncReceiver = oneshot::Receiver<SyncGroupResponse>;
-
-pub const SESSION_TIMEOUTS_MS: RangeInclusive<i32> = 1_000..=1_800_000;
-const MAX_PROTOCOLS: usize = 32;
 
 /// Responses report a state by the name of its variant.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -62,6 +58,38 @@ pub struct ClassicGroup {
 }
 
 impl ClassicGroup {
+    /// Takes over consumers that are in `generation`, and has them assign anew.
+    pub fn of_consumers(now: Instant, generation: i32, members: Vec<Profile>) -> Self {
+        let mut group = Self {
+            generation,
+            protocol_type: CONSUMER_TYPE.into(),
+            changed_members: members.iter().map(|member| member.id.clone()).collect(),
+            members: members.into_iter().map(|profile| Member::new(now, profile, None)).collect(),
+            ..Self::default()
+        };
+        group.rebalance(now);
+        group
+    }
+
+    /// Its generation, and its members with their assignments, for the server to go on from.
+    pub fn consumers(&self) -> ApiResult<(i32, impl Iterator<Item = (&Profile, &Bytes)>)> {
+        if !self.members.is_empty() && self.protocol_type != CONSUMER_TYPE {
+            return Err(Code::INCONSISTENT_GROUP_PROTOCOL.error("its members are no consumers"));
+        }
+        // Only then is it known who has which partition. Clients retry after this code.
+        if !matches!(self.state, State::Empty | State::Stable) {
+            return Err(
+                Code::COORDINATOR_LOAD_IN_PROGRESS.error("its classic members are rebalancing")
+            );
+        }
+        if !self.members.iter().all(|it| is_replaceable(&it.assignment, &self.protocol)) {
+            let text = "the server cannot stand in for the assignor of its members; \
+                        use group.protocol=classic, or stop them first";
+            return Err(Code::INCONSISTENT_GROUP_PROTOCOL.error(text));
+        }
+        Ok((self.generation, self.members.iter().map(|it| (&it.profile, &it.assignment))))
+    }
+
     pub fn is_idle(&self) -> bool {
         self.members.is_empty() && self.pending_members.is_empty()
     }
@@ -74,14 +102,14 @@ impl ClassicGroup {
     /// The response arrives once the next generation is known.
     pub fn join(&mut self, now: Instant, join: JoinContext) -> JoinReceiver {
         let (reply, response) = oneshot::channel();
-        match self.check_join(&join.request).and_then(|()| self.find_or_admit(now, &join)) {
+        match self.check_join(&join).and_then(|()| self.find_or_admit(now, &join)) {
             Ok(Some(index)) => self.rejoin(now, index, join, reply),
             Ok(None) => {
                 self.protocol_type.clone_from(&join.request.protocol_type);
                 if self.state == State::Empty || self.delayed_until.is_some() {
                     self.delayed_until = Some(now + join.initial_delay);
                 }
-                let member = Member::new(now, join, reply);
+                let member = Member::new(now, join.into_profile(), Some(reply));
                 self.changed_members.insert(member.id.clone());
                 self.members.push(member);
                 self.rebalance(now);
@@ -157,7 +185,7 @@ impl ClassicGroup {
         };
         let mut member = self.members.remove(index);
         member.fail_requests(now, Code::UNKNOWN_MEMBER_ID);
-        self.changed_members.insert(member.id);
+        self.changed_members.insert(member.profile.id);
         self.rebalance(now);
         Ok(())
     }
@@ -173,7 +201,7 @@ impl ClassicGroup {
         };
         let before = self.members.len();
         let is_gone = |it: &mut Member| !it.is_waiting() && (is_late(it) || it.is_expired(now));
-        self.changed_members.extend(self.members.extract_if(.., is_gone).map(|member| member.id));
+        self.changed_members.extend(self.members.extract_if(.., is_gone).map(|it| it.profile.id));
         if self.members.len() < before || state == State::PreparingRebalance {
             self.rebalance(now);
         }
@@ -221,22 +249,10 @@ impl ClassicGroup {
         self.state = state;
     }
 
-    /// Keeps the invariant that all members have a protocol in common.
-    fn check_join(&self, request: &JoinGroupRequest) -> Result<(), Code> {
-        if !SESSION_TIMEOUTS_MS.contains(&request.session_timeout_ms) {
-            return Err(Code::INVALID_SESSION_TIMEOUT);
-        }
-        let sizes = request.protocols.iter().map(|it| it.name.len() + it.metadata.len());
-        if request.protocols.len() > MAX_PROTOCOLS || sizes.sum::<usize>() > MAX_MEMBER_BYTES {
-            return Err(Code::INVALID_REQUEST);
-        }
-        let others = || self.members.iter().filter(|member| !member.is_sender_of(request));
-        let shared = |protocol: &Protocol| others().all(|member| member.supports(&protocol.name));
-        let same_type = others().next().is_none() || request.protocol_type == self.protocol_type;
-        if request.protocol_type.is_empty() || !same_type || !request.protocols.iter().any(shared) {
-            return Err(Code::INCONSISTENT_GROUP_PROTOCOL);
-        }
-        Ok(())
+    fn check_join(&self, join: &JoinContext) -> Result<(), Code> {
+        let has_others = self.members.iter().any(|member| !member.is_sender_of(&join.request));
+        let members = self.members.iter().map(|member| &member.profile);
+        join.check(members, has_others.then_some(&self.protocol_type))
     }
 
     /// The index of the member that rejoins or is replaced, or `None` to add a new member.
@@ -270,11 +286,11 @@ impl ClassicGroup {
         let old_leader = self.members[0].id.clone();
         self.protocol_type.clone_from(&join.request.protocol_type);
         let member = &mut self.members[index];
-        let mut old = std::mem::replace(member, Member::new(now, join, reply));
+        let mut old = std::mem::replace(member, Member::new(now, join.into_profile(), Some(reply)));
         let code = if restarted { Code::FENCED_INSTANCE_ID } else { Code::REBALANCE_IN_PROGRESS };
         old.fail_requests(now, code);
-        member.assignment = old.assignment;
-        self.changed_members.extend([old.id, member.id.clone()]);
+        member.assignment = old.assignment.clone();
+        self.changed_members.extend([old.id.clone(), member.id.clone()]);
 
         let keeps_generation = match self.state {
             // A restarted static member takes its old assignment.
@@ -359,9 +375,7 @@ impl ClassicGroup {
     }
 
     fn check_sync(&mut self, now: Instant, request: &SyncGroupRequest) -> Result<usize, Code> {
-        let SyncGroupRequest { generation_id, member_id, group_instance_id, .. } = request;
-        let caller = MemberIdentity { generation_id: *generation_id, member_id, group_instance_id };
-        let index = self.renew_session(now, caller)?;
+        let index = self.renew_session(now, request.into())?;
         let differs = |sent: &Option<String>, own: &str| sent.as_ref().is_some_and(|s| s != own);
         if differs(&request.protocol_type, &self.protocol_type)
             || differs(&request.protocol_name, &self.protocol)

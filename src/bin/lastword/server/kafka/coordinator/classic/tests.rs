@@ -35,7 +35,7 @@ fn joiner(id: &str, protocols: &[&str]) -> JoinContext {
         request,
         client: Client::new("", [127, 0, 0, 1].into()),
         new_member_id: id.into(),
-        topics: BTreeSet::new(),
+        topics: Default::default(),
         initial_delay: Duration::ZERO,
         supports_pending: false,
         can_skip_assignment: false,

@@ -7,6 +7,7 @@ use std::time::Duration;
 use lastword::TopicId;
 
 use super::{Assignor, Partition};
+use crate::server::kafka::coordinator::classic::Profile;
 use crate::server::kafka::coordinator::group::{Client, MAX_MEMBER_BYTES};
 use crate::server::kafka::pattern::Pattern;
 use crate::server::kafka::protocol::*;
@@ -31,6 +32,8 @@ pub struct Heartbeat {
     pub(super) assignor: Option<Assignor>,
     /// The partitions that the client has.
     pub(super) owned: Option<BTreeSet<Partition>>,
+    /// Only if it stands for a JoinGroup.
+    pub(super) classic: Option<Arc<Profile>>,
 }
 
 impl Heartbeat {
@@ -62,7 +65,25 @@ impl Heartbeat {
             pattern: pattern.transpose()?,
             assignor: request.server_assignor.as_deref().map(Assignor::named).transpose()?,
             owned: request.topic_partitions.map(|it| it.into_iter().flat_map(partitions).collect()),
+            classic: None,
         })
+    }
+
+    /// What a join of the classic protocol amounts to, apart from its subscription.
+    pub(super) fn of_classic(profile: Profile, epoch: i32, owned: BTreeSet<Partition>) -> Self {
+        Self {
+            client: profile.client.clone(),
+            member_id: profile.id.clone(),
+            epoch,
+            instance: profile.instance.clone(),
+            rack: None,
+            rebalance_timeout: Some(profile.rebalance_timeout),
+            names: None,
+            pattern: None,
+            assignor: None,
+            owned: Some(owned),
+            classic: Some(Arc::new(profile)),
+        }
     }
 
     pub fn is_joining(&self) -> bool {

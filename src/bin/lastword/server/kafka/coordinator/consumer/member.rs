@@ -1,16 +1,19 @@
 //! One member of a group under the consumer protocol, on its way to its target.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use lastword::{GroupOffset, HostedMember, TopicId};
 
 use super::heartbeat::{AWAY_EPOCH, JOIN_EPOCH};
 use super::{Assignor, Heartbeat, Partition, Subscription};
+use crate::server::kafka::coordinator::classic::Profile;
 use crate::server::kafka::coordinator::group::{Client, MEMBER_FOOTPRINT};
 use crate::server::kafka::protocol::{codec::Uuid, *};
 
-/// The `member_type` of a member that speaks this protocol.
+/// The values of `member_type`.
+const CLASSIC_MEMBER: i8 = 0;
 const CONSUMER_MEMBER: i8 = 1;
 
 pub(super) struct Member {
@@ -34,8 +37,12 @@ pub(super) struct Member {
     pub has_acknowledged: bool,
     rebalance_timeout: Duration,
     revocation_deadline: Instant,
-    session_deadline: Instant,
+    pub session_deadline: Instant,
     pub footprint: usize,
+    /// Only for a member that speaks the classic protocol.
+    pub classic: Option<Arc<Profile>>,
+    /// By when such a member must join again, once it has been asked to.
+    rejoin_deadline: Option<Instant>,
 }
 
 impl Member {
@@ -57,6 +64,8 @@ impl Member {
             revocation_deadline: now,
             session_deadline: now,
             footprint: 0,
+            classic: None,
+            rejoin_deadline: None,
         }
     }
 
@@ -70,7 +79,8 @@ impl Member {
         let rack = heartbeat.rack.as_ref().or(before.and_then(|it| it.rack.as_ref()));
         // The store has the id twice.
         let texts = [instance, rack].into_iter().flatten().chain([&heartbeat.member_id; 3]);
-        MEMBER_FOOTPRINT + texts.map(String::len).sum::<usize>() + subscription.footprint()
+        let base = heartbeat.classic.as_ref().map_or(MEMBER_FOOTPRINT, |it| it.footprint);
+        base + texts.map(String::len).sum::<usize>() + subscription.footprint()
     }
 
     /// Takes in what a heartbeat says, and keeps the member until `session_deadline`.
@@ -87,6 +97,34 @@ impl Member {
         self.rebalance_timeout = heartbeat.rebalance_timeout.unwrap_or(self.rebalance_timeout);
         (self.subscription, self.has_stale_topics) = (subscription, false);
         (self.sent_epoch, self.session_deadline) = (heartbeat.epoch, session_deadline);
+        (self.classic, self.rejoin_deadline) = (heartbeat.classic.clone(), None);
+    }
+
+    /// Gives it the partitions that it has from a classic group, and those that it is giving up.
+    pub fn adopt(
+        &mut self,
+        now: Instant,
+        epoch: i32,
+        assigned: BTreeSet<Partition>,
+        revoking: BTreeSet<Partition>,
+    ) {
+        let since = |partitions: &BTreeSet<_>| partitions.iter().map(|it| (*it, epoch)).collect();
+        (self.assigned, self.revoking) = (since(&assigned), since(&revoking));
+        (self.epoch, self.target) = (epoch, assigned);
+        self.revocation_deadline = now + self.rebalance_timeout;
+    }
+
+    /// Whether a classic member has a step to take towards `epoch`, which it can only by joining.
+    pub fn ask_to_rejoin(&mut self, now: Instant, epoch: i32, owned: &BTreeSet<Partition>) -> bool {
+        let is_free = |it: &Partition| !owned.contains(it) && self.subscription.includes(*it);
+        let has_step = self.epoch != epoch
+            || self.has_stale_topics
+            || !self.revoking.is_empty()
+            || self.target.iter().any(is_free);
+        if has_step {
+            self.rejoin_deadline.get_or_insert(now + self.rebalance_timeout);
+        }
+        self.rejoin_deadline.is_some()
     }
 
     /// Whether it is a static member whose client has left, and may yet come back.
@@ -96,6 +134,7 @@ impl Member {
 
     pub fn is_expired(&self, now: Instant) -> bool {
         now >= self.session_deadline
+            || self.rejoin_deadline.is_some_and(|deadline| now >= deadline)
             || (!self.revoking.is_empty() && now >= self.revocation_deadline)
     }
 
@@ -127,8 +166,7 @@ impl Member {
 
     /// Whether it has had each of these partitions ever since `epoch`.
     pub fn has_kept(&self, epoch: i32, offsets: &[GroupOffset]) -> bool {
-        let topics = self.subscription.topics.values();
-        let ids: HashMap<_, _> = topics.map(|topic| (&topic.name, topic.id)).collect();
+        let ids = self.subscription.ids_by_name();
         let given_in = |it: &GroupOffset| self.given_in(&(*ids.get(&it.topic)?, it.queue));
         epoch < self.epoch && offsets.iter().all(|it| given_in(it).is_some_and(|at| at <= epoch))
     }
@@ -190,6 +228,14 @@ impl Member {
         }
     }
 
+    pub fn assignment_by_name(&self) -> Vec<ByTopic<i32>> {
+        let name = |id| Some(self.subscription.topics.get(&id)?.name.clone());
+        let topics = by_topic(self.assigned.keys());
+        topics
+            .filter_map(|(id, partitions)| Some(ByTopic { name: name(id)?, partitions }))
+            .collect()
+    }
+
     pub fn registration(&self, id: &str) -> HostedMember {
         let mut member = self.client.registration(id);
         let mut owned =
@@ -224,7 +270,7 @@ impl Member {
             subscribed_topic_regex: pattern.map(String::from),
             assignment: describe(&mut self.assigned.keys()),
             target_assignment: describe(&mut self.target.iter()),
-            member_type: CONSUMER_MEMBER,
+            member_type: if self.classic.is_some() { CLASSIC_MEMBER } else { CONSUMER_MEMBER },
         }
     }
 }

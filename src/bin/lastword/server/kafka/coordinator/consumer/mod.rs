@@ -11,6 +11,7 @@
 //! those that its own last heartbeat found. Nothing here is stored.
 
 mod assignor;
+mod classic_members;
 mod heartbeat;
 mod member;
 mod subscription;
@@ -28,7 +29,7 @@ pub use assignor::Assignor;
 use heartbeat::AWAY_EPOCH;
 pub use heartbeat::Heartbeat;
 use member::Member;
-use subscription::Subscription;
+pub use subscription::Subscription;
 
 type Partition = (TopicId, u32);
 
@@ -147,9 +148,12 @@ impl ConsumerGroup {
     /// but keeps the target. So no other member is disturbed.
     fn admit(&mut self, now: Instant, heartbeat: &Heartbeat) -> ApiResult {
         let id = &heartbeat.member_id;
+        // In the classic protocol a static member does not leave, and its successor fences it.
+        let may_replace =
+            |it: &Member| it.is_away() || it.classic.is_some() || heartbeat.classic.is_some();
         let replaced = match self.find_instance(heartbeat.instance.as_deref()) {
             Some((holder, it))
-                if holder != id && (!it.is_away() || self.members.contains_key(id)) =>
+                if holder != id && (!may_replace(it) || self.members.contains_key(id)) =>
             {
                 let text = "another member has this group.instance.id, and has not left";
                 return Err(Code::UNRELEASED_INSTANCE_ID.error(text));
@@ -204,7 +208,14 @@ impl ConsumerGroup {
 
     fn count_partitions(&mut self) {
         self.topic_sizes.clear();
-        for topic in self.members.values().flat_map(|it| it.subscription.topics.values()) {
+        for subscription in Vec::from_iter(self.members.values().map(|it| it.subscription.clone()))
+        {
+            self.count_partitions_of(&subscription);
+        }
+    }
+
+    fn count_partitions_of(&mut self, subscription: &Subscription) {
+        for topic in subscription.topics.values() {
             let size = self.topic_sizes.entry(topic.id).or_default();
             *size = topic.queues.len().max(*size);
         }
@@ -283,12 +294,13 @@ impl ConsumerGroup {
             return Ok(());
         }
         let member = self.present(caller.member_id)?;
+        let knows_epochs = member.classic.is_none();
         match kind {
-            CommitKind::BeforeMemberEpochs => Err(Code::UNSUPPORTED_VERSION),
+            CommitKind::BeforeMemberEpochs if knows_epochs => Err(Code::UNSUPPORTED_VERSION),
             _ if epoch == member.epoch || member.has_kept(epoch, offsets) => Ok(()),
-            CommitKind::Plain => Err(Code::STALE_MEMBER_EPOCH),
-            // Producers know only this code.
-            CommitKind::Transactional => Err(Code::ILLEGAL_GENERATION),
+            CommitKind::Plain if knows_epochs => Err(Code::STALE_MEMBER_EPOCH),
+            // Producers and classic members know only this code.
+            _ => Err(Code::ILLEGAL_GENERATION),
         }
     }
 

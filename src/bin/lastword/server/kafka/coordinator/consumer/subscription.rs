@@ -20,6 +20,15 @@ pub struct Subscription {
 }
 
 impl Subscription {
+    /// With no topics yet.
+    pub fn of(names: BTreeSet<String>) -> Self {
+        Self { names: Arc::new(names), ..Self::default() }
+    }
+
+    pub fn ids_by_name(&self) -> BTreeMap<String, TopicId> {
+        self.topics.values().map(|topic| (topic.name.clone(), topic.id)).collect()
+    }
+
     /// With the changes that a heartbeat brings, and as yet the same topics.
     pub fn updated(&self, heartbeat: &Heartbeat) -> Self {
         Self {

@@ -68,6 +68,7 @@ impl Rig {
             pattern: None,
             assignor: consumer.assignor,
             owned: Some(consumer.reading.clone()),
+            classic: None,
         }
     }
 

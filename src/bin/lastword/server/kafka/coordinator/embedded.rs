@@ -9,9 +9,11 @@ use std::collections::BTreeSet;
 
 use bytes::Bytes;
 
-use crate::server::kafka::coordinator::group::CONSUMER_TYPE;
+use super::group::CONSUMER_TYPE;
 use crate::server::kafka::protocol::codec::{Wire, WireReader, WireWriter};
 use crate::server::kafka::protocol::*;
+
+const STOCK_ASSIGNORS: [&str; 4] = ["range", "roundrobin", "sticky", "cooperative-sticky"];
 
 /// The list that follows the version, and a reader of the rest.
 fn decode<T: Wire>(bytes: &Bytes) -> Option<(Vec<T>, WireReader)> {
@@ -21,7 +23,7 @@ fn decode<T: Wire>(bytes: &Bytes) -> Option<(Vec<T>, WireReader)> {
 }
 
 /// Version 0, with no user data.
-fn encode<T: Wire>(list: Vec<T>) -> Bytes {
+pub fn encode<T: Wire>(list: Vec<T>) -> Bytes {
     let mut writer = WireWriter::new(0, false);
     0_i16.encode(&mut writer);
     list.encode(&mut writer);
@@ -37,7 +39,17 @@ pub fn assigned_partitions(assignment: &Bytes) -> Option<Vec<ByTopic<i32>>> {
     decode(assignment).map(|(topics, _)| topics)
 }
 
-fn owned_partitions(subscription: &Bytes) -> Option<Vec<ByTopic<i32>>> {
+/// Whether a member loses nothing if the server makes its assignments in place of `assignor`. User
+/// data is something that only its own assignor can supply, but the stock ones do not need it.
+pub fn is_replaceable(assignment: &Bytes, assignor: &str) -> bool {
+    let Some((_, mut reader)) = decode::<ByTopic<i32>>(assignment) else {
+        return assignment.is_empty();
+    };
+    let user_data = Option::<Bytes>::decode(&mut reader).unwrap_or_default();
+    STOCK_ASSIGNORS.contains(&assignor) || user_data.is_none_or(|data| data.is_empty())
+}
+
+pub fn owned_partitions(subscription: &Bytes) -> Option<Vec<ByTopic<i32>>> {
     let (_, mut reader) = decode::<String>(subscription)?;
     Option::<Bytes>::decode(&mut reader).and_then(|_| Vec::decode(&mut reader)).ok()
 }
@@ -74,6 +86,14 @@ mod tests {
             member_assignment: encode(topics.iter().map(share).collect()),
             ..Default::default()
         }
+    }
+
+    #[test]
+    fn only_an_unknown_assignor_with_user_data_cannot_be_replaced() {
+        let plain = member(&["t"]).member_assignment;
+        let with_data = [&plain[..plain.len() - 4], b"\0\0\0\x01x"].concat().into();
+        assert!(is_replaceable(&plain, "stream") && is_replaceable(&with_data, "sticky"));
+        assert!(!is_replaceable(&with_data, "stream"));
     }
 
     #[test]
