@@ -1,8 +1,9 @@
-"""Every public call of confluent-kafka's AdminClient."""
+"""Every public call of confluent-kafka's AdminClient, and requests that only kafka-python sends."""
 
 import functools
 import re
 import subprocess
+import uuid
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -38,8 +39,9 @@ from confluent_kafka.admin import (
     UserScramCredentialDeletion,
     UserScramCredentialUpsertion,
 )
+from kafka import KafkaAdminClient
 
-from harness import PATIENCE, until
+from harness import PATIENCE, Case, until
 from test_confluent import ConfluentCase, Member, result
 
 DOCS = Path(__file__).parents[2] / "docs/kafka.md"
@@ -263,3 +265,24 @@ class Admin(ConfluentCase):
         root = AdminClient(self.settings())
         result(root.alter_user_scram_credentials([UserScramCredentialDeletion("ann", mechanism)]))
         self.assertEqual([*root.describe_user_scram_credentials().result(PATIENCE)], ["root"])
+
+
+class KafkaPythonAdmin(Case):
+    def test_features_pages_and_sizes_are_read_and_a_topic_is_deleted_by_its_id(self):
+        self.server.start()
+        admin = KafkaAdminClient(bootstrap_servers=self.server.address)
+        self.addCleanup(admin.close)
+        self.assertEqual(admin.describe_cluster()["cluster_id"], "lastword")
+        self.assertEqual(admin.describe_features()["transaction.version"]["finalized"], (2, 2))
+        (created,) = admin.create_topics({"jobs": {"num_partitions": 3}})["topics"]
+        self.assertEqual(created["configs"]["routing"]["value"], "manual")
+
+        cursor = admin.describe_topic_partitions(["jobs"], 2)["next_cursor"]
+        (rest,) = admin.describe_topic_partitions(["jobs"], 2, cursor)["topics"]
+        self.assertEqual([it["partition_index"] for it in rest["partitions"]], [2])
+        (directory,) = admin.describe_log_dirs()[0]["log_dirs"]
+        self.assertEqual(len(directory["topics"][0]["partitions"]), 3)
+        self.assertEqual(admin.list_partition_reassignments(), {})
+
+        admin.delete_topics([uuid.UUID(created["topic_id"])])
+        self.assertEqual(admin.list_topics(), [])

@@ -117,7 +117,7 @@ fn no_partition_needs_an_election_or_is_being_reassigned() {
 fn a_valid_filter_finds_no_quotas_and_a_bad_one_is_refused() {
     let dir = TempDir::new().unwrap();
     let server = Server::start(&dir, &[]);
-    let cases: [(&[(&str, i8, Option<&str>)], _); 7] = [
+    let cases: [(&[_], _); 7] = [
         (&[], Code::NONE),
         (&[("user", 0, Some("ann")), ("client-id", 2, None)], Code::NONE),
         (&[("user", 0, None)], Code::INVALID_REQUEST),
