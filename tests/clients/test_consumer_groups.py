@@ -197,7 +197,6 @@ class ConsumerProtocol(ConfluentCase):
         self.assertEqual((shown["client_id"], shown["assignment"]), ("billing", {"jobs": [0, 1]}))
 
     def test_a_running_group_changes_protocols_one_member_at_a_time_and_reads_each_key_once(self):
-        self.server.cli("config", "--set", "group.initial.rebalance.delay.ms=0")
         for strategy in ("range", "cooperative-sticky"):
             with self.subTest(strategy):
                 self.create(strategy, 4)

@@ -273,13 +273,18 @@ fn a_static_member_that_is_away_is_removed_by_an_admin_client_or_when_its_sessio
 #[test]
 fn a_faulty_heartbeat_is_refused_with_its_reason_and_leaves_no_group() {
     type Fault = fn(&mut ConsumerGroupHeartbeatRequest);
-    let faults: [(Fault, _, _); 10] = [
+    let faults: [(Fault, _, _); 11] = [
         (|it| it.group_id.clear(), Code::INVALID_REQUEST, "group id"),
         (|it| it.member_id.clear(), Code::INVALID_REQUEST, "member id"),
         (|it| it.member_epoch = -3, Code::INVALID_REQUEST, "epoch"),
         (|it| it.member_epoch = -2, Code::INVALID_REQUEST, "static"),
         (|it| it.rebalance_timeout_ms = -1, Code::INVALID_REQUEST, "timeout"),
         (|it| it.subscribed_topic_names = None, Code::INVALID_REQUEST, "topic names"),
+        (
+            |it| it.subscribed_topic_names = Some(vec![TOPIC.into(); 10_001]),
+            Code::INVALID_REQUEST,
+            "10,000",
+        ),
         (|it| it.topic_partitions = None, Code::INVALID_REQUEST, "partitions"),
         (|it| it.server_assignor = Some("mine".into()), Code::UNSUPPORTED_ASSIGNOR, "uniform"),
         (

@@ -30,7 +30,7 @@ use crate::server::log::warn;
 use crate::server::memory::{Pool, Reservation};
 pub use access::{DeleteAccess, DescribeAccess, MemberAccess};
 pub use classic::{JoinContext, SESSION_TIMEOUTS_MS};
-pub use consumer::{Assignor, Heartbeat};
+pub use consumer::Heartbeat;
 use group::Group;
 pub use group::{Client, CommitKind, MAX_MEMBERS, MemberIdentity};
 

@@ -29,7 +29,7 @@ struct Demand {
 
 impl Assignor {
     /// In order of preference.
-    pub const ALL: [Self; 2] = [Self::Uniform, Self::Range];
+    const ALL: [Self; 2] = [Self::Uniform, Self::Range];
 
     pub fn name(self) -> &'static str {
         match self {

@@ -18,6 +18,8 @@ pub(super) const LEAVE_EPOCH: i32 = -1;
 pub(super) const AWAY_EPOCH: i32 = -2;
 /// From this version on the client makes its member id, so that it can always leave or retry.
 const FIRST_WITH_OWN_ID: i16 = 1;
+/// Each heartbeat looks all of them up, however short it is itself.
+const MAX_TOPIC_NAMES: usize = 10_000;
 
 pub struct Heartbeat {
     pub(super) client: Client,
@@ -91,7 +93,7 @@ impl Heartbeat {
     }
 
     pub fn is_leaving(&self) -> bool {
-        self.epoch < JOIN_EPOCH
+        matches!(self.epoch, LEAVE_EPOCH | AWAY_EPOCH)
     }
 
     /// A client sends every field when it is unsure what the server has told it.
@@ -125,6 +127,10 @@ fn check(request: &ConsumerGroupHeartbeatRequest, version: i16) -> Result<(), &'
         (
             is_joining && request.topic_partitions.as_ref().is_none_or(|it| !it.is_empty()),
             "a join needs an empty list of partitions",
+        ),
+        (
+            subscribed_topic_names.as_ref().is_some_and(|it| it.len() > MAX_TOPIC_NAMES),
+            "it names more than 10,000 topics; use a regular expression",
         ),
         (name_bytes > MAX_MEMBER_BYTES, "the topic names take more than 1 MiB"),
     ];

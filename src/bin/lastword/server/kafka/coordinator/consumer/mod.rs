@@ -25,7 +25,7 @@ use lastword::{GroupOffset, HostedMember, StoreConfig, TopicId};
 
 use super::group::{CONSUMER_TYPE, CommitKind, MAX_MEMBERS, MemberIdentity, unknown_member};
 use crate::server::kafka::protocol::{codec::Nullable, *};
-pub use assignor::Assignor;
+use assignor::Assignor;
 use heartbeat::AWAY_EPOCH;
 pub use heartbeat::Heartbeat;
 use member::Member;
