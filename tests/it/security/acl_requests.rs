@@ -118,11 +118,12 @@ fn a_bad_entry_fails_alone() {
         AclCreation { host: "db.example".into(), ..good() },
         AclCreation { operation: ANY, ..good() },
         AclCreation { resource_type: 4, ..good() },
+        AclCreation { resource_type: 3, operation: 4, permission_type: 2, ..good() },
         creation("t", MATCH),
         creation("", LITERAL),
     ];
     let codes = create(&mut root, [&bad[..], &[good()]].concat());
-    assert_eq!(codes, [&[Code::INVALID_REQUEST; 7][..], &[Code::NONE]].concat());
+    assert_eq!(codes, [&[Code::INVALID_REQUEST; 8][..], &[Code::NONE]].concat());
     assert_eq!(names(&mut root, filter(None, ANY)), ["t"]);
 }
 

@@ -161,7 +161,7 @@ fn a_backup_has_the_users_and_their_permissions() {
 }
 
 #[test]
-fn a_server_whose_users_are_damaged_does_not_start_and_other_commands_go_on() {
+fn a_server_whose_users_are_damaged_does_not_start_and_after_the_repair_admits_nobody() {
     let shell = Shell::with_topic("");
     add_user(&shell, "root --admin");
     shell.damage("stored_key");
@@ -169,6 +169,41 @@ fn a_server_whose_users_are_damaged_does_not_start_and_other_commands_go_on() {
     shell.run("user list").fails(3, &["internal/host.access"]);
     shell.run("verify").fails(3, &[]);
     shell.run("put t k v").ok();
+
+    shell.run("repair").prints(&["check \"user list\""]);
+    let server = Server::start_in(shell, "");
+    server.logged("has lost its users");
+    server.http.get("/v1/topics").is(401);
+    add_user(&server.shell, "root --admin");
+    server.send("root", "GET t/keys/k", "").ok();
+}
+
+#[test]
+fn a_store_opens_again_when_its_last_user_is_removed_but_not_when_their_files_go() {
+    let server = Server::start("");
+    ["ann", "root"].into_iter().for_each(|name| _ = server.run(&format!("user remove {name}")));
+    let server = server.restart();
+    server.http.get("/v1/topics").ok();
+
+    add_user(&server.shell, "root --admin");
+    drop(server.process);
+    let all = tree(&server.shell.path("store/internal"));
+    let is_access = |it: &&std::path::PathBuf| it.file_stem() == Some("host.access".as_ref());
+    std::fs::remove_dir_all(all.iter().find(is_access).unwrap()).unwrap();
+    Server::start_in(server.shell, "").http.get("/v1/topics").is(401);
+}
+
+#[test]
+fn a_command_says_where_it_added_a_user_and_refuses_a_user_that_it_would_ignore() {
+    let server = Server::start("");
+    server.shell.pipe("x", "user add bob").prints(&["to the server of store"]);
+    server.shell.pipe("x", "--dir typo user add bob").prints(&["to typo, which no server holds"]);
+    server.shell.run("--user ann topic delete t").fails(2, &["--user needs --server"]);
+    let in_url =
+        server.shell.run(&format!("--server http://ann:s3cret@{} stats", server.http.address));
+    in_url.fails(2, &["LASTWORD_PASSWORD"]);
+    let as_number = server.send("root", "PUT /v1/users/eve", json!({"password": 918273645}));
+    assert!(!in_url.stderr.contains("s3cret") && !as_number.is(400).text().contains("918273645"));
 }
 
 #[test]

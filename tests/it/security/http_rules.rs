@@ -221,3 +221,14 @@ fn only_an_admin_changes_an_admin() {
     }
     assert_eq!(server.http_login("root", &password("root")), 200);
 }
+
+#[test]
+fn a_denial_on_a_topic_wins_over_the_permission_to_create_any() {
+    let server = Server::start("");
+    server.run("acl add ann create --cluster");
+    server.run("acl add ann all --topic t --prefix --deny");
+    assert_eq!(
+        ["t", "t2", "u"].map(|it| server.send("ann", &format!("PUT {it}"), "").status),
+        [403, 403, 201]
+    );
+}

@@ -53,14 +53,15 @@ fn after_the_oldest_handshake_the_messages_are_bare_frames() {
 #[test]
 fn an_unknown_user_is_answered_as_a_known_one_with_a_wrong_password() {
     let server = Server::start("");
-    let challenge = |user: &str| {
+    let challenge = |server: &Server, user: &str| {
         let mut client = server.connect();
         handshake(&mut client, SCRAM[0]);
         let text = exchange(&mut client, &format!("n,,n={user},r=x")).unwrap();
         text.split_once(",s=").unwrap().1.to_owned()
     };
-    assert_eq!(challenge("nobody"), challenge("nobody"));
-    assert_eq!(challenge("nobody").len(), challenge("ann").len());
+    let (before, server) = (challenge(&server, "nobody"), server.restart());
+    assert_eq!(challenge(&server, "nobody"), before);
+    assert_eq!(challenge(&server, "ann").len(), before.len());
     assert_eq!(server.kafka_login(SCRAM[0], "nobody", "x"), Err(FAILED));
     let refusal =
         |user| server.http.send("GET", "/", &[("Authorization", &basic(user, "x"))], "").text();
@@ -200,6 +201,24 @@ fn each_request_of_a_connection_is_its_own_users() {
         own("root"),
     ];
     assert_eq!(logins.map(&mut status), [200, 403, 401, 401, 401, 200]);
+}
+
+#[test]
+fn a_password_that_was_refused_is_taken_as_soon_as_it_is_the_right_one() {
+    let server = Server::start("");
+    for (user, command) in [("bob", "add"), ("ann", "password")] {
+        assert_eq!(server.http_login(user, "new"), 401);
+        server.shell.pipe("new", &format!("user {command} {user}")).ok();
+        assert_eq!(server.http_login(user, "new"), 200);
+    }
+}
+
+#[test]
+fn denied_requests_cannot_keep_a_failed_login_out_of_the_log() {
+    let server = Server::start("");
+    (0..25).for_each(|n| _ = server.send("ann", &format!("GET t{n}"), "").is(403));
+    assert_eq!(server.http_login("root", "guess"), 401);
+    server.logged("refused a login of user \"root\"");
 }
 
 #[test]

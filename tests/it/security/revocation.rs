@@ -124,3 +124,25 @@ fn a_consumer_takes_commits_only_from_its_own_user() {
         server.send("ann", &line, "").is(status);
     }
 }
+
+#[test]
+fn a_consumer_that_has_stopped_reading_leaves_its_group_with_its_permission() {
+    let server = Server::start("");
+    let value = "v".repeat(900 << 10);
+    (0..20).for_each(|n| _ = server.send("root", &format!("PUT t/keys/{n}"), &value).ok());
+    server.run("acl add ann read --topic t");
+    server.run("acl add ann read --group team");
+    let mut member = server.stream("ann", "POST t/consume?group=team");
+    let id = member.row()["commit"]["consumer"].take();
+    let commit = |batch: u32| {
+        let line = format!("POST /v1/consumers/{}/commit?batch={batch}", id.as_str().unwrap());
+        server.send("ann", &line, "").status
+    };
+    // Each commit asks for another value, until the sockets between the two are full.
+    let stalled = (1..).step_by(2).find(|batch| (0..50).all(|_| commit(*batch) != 204)).unwrap();
+    let group = || server.send("root", "GET /v1/groups/team", "").json();
+    assert_ne!(group()["members"], json!([]));
+    server.run("acl remove ann read --group team");
+    wait_until(|| group()["members"] == json!([]));
+    assert_eq!(commit(stalled), 404);
+}

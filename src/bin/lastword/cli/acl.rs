@@ -9,8 +9,8 @@ use super::context::{Context, retry_if_stale, without_threads};
 use crate::model::{Acl, AclList, CLUSTER_NAME, Operation, PatternType, Permission};
 use crate::model::{ResourceType, WILDCARD};
 use crate::output::{self, text::TextTable};
-use crate::process::failure::{Failure, Result};
-use crate::server::service::check_acl;
+use crate::process::failure::Result;
+use crate::server::service::{check_acl, check_operation};
 
 /// Add, list and remove the permissions of users
 #[derive(clap::Subcommand)]
@@ -107,7 +107,7 @@ pub fn run(context: &Context, command: AclCommand) -> Result {
     match command {
         AclCommand::Add(entries) => {
             let list = entries.to_list();
-            list.acls.iter().try_for_each(check)?;
+            list.acls.iter().try_for_each(|acl| check_acl(acl).and(check_operation(acl)))?;
             context.write_with(without_threads(OpenMode::Create), |backend| {
                 backend.add_acls(list).map(|()| warn_if_void(backend, &entries.name))
             })
@@ -115,17 +115,6 @@ pub fn run(context: &Context, command: AclCommand) -> Result {
         AclCommand::List { name, json } => list(context, name.as_deref(), json),
         AclCommand::Remove(entries) => context.write(|it| it.remove_acls(entries.to_list())),
     }
-}
-
-fn check(acl: &Acl) -> Result {
-    let (Acl { resource, operation, .. }, known) = (acl, acl.resource.operations());
-    if *operation != Operation::All && !known.contains(operation) {
-        let known = Vec::from_iter(known.iter().map(Operation::to_string)).join(", ");
-        return Err(Failure::usage(format!(
-            "a {resource} has no operation {operation}, only {known}"
-        )));
-    }
-    Ok(check_acl(acl)?)
 }
 
 fn warn_if_void(backend: &Backend, name: &str) {

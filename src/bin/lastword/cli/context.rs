@@ -24,10 +24,10 @@ pub struct Context {
 
     /// In place of a directory, the address of `serve --http`, such as http://127.0.0.1:8080
     #[arg(long, global = true, value_name = "URL")]
-    pub server: Option<ServerUrl>,
+    pub server: Option<String>,
 
-    /// The user for --server. Its password is taken from LASTWORD_PASSWORD, or else asked for
-    #[arg(long, global = true, env = "LASTWORD_USER", value_name = "NAME")]
+    /// The user for --server. Its password is taken from LASTWORD_PASSWORD, or else asked for [default: LASTWORD_USER]
+    #[arg(long, global = true, value_name = "NAME")]
     user: Option<String>,
 
     /// The certificates to trust for an https:// server, in PEM form [default: the system's]
@@ -46,9 +46,23 @@ pub struct Context {
 impl Context {
     /// The server that `--server` names.
     pub fn remote(&self) -> Result<Option<Client>> {
-        let Some(url) = &self.server else { return Ok(None) };
+        let Some(url) = &self.url()? else { return Ok(None) };
         let endpoint = self.endpoint.get().cloned().map_or_else(|| self.endpoint_of(url), Ok)?;
         Ok(Some(Client::connect(self.endpoint.get_or_init(|| endpoint).clone())?))
+    }
+
+    /// It is parsed here, since the parser of arguments would quote a password in it.
+    fn url(&self) -> Result<Option<ServerUrl>> {
+        let url = self.server.as_deref().map(str::parse).transpose();
+        url.map_err(|cause| Failure::usage(format!("invalid value for --server: {cause}")))
+    }
+
+    /// Refuses `--user` where the command would not run as that user.
+    pub fn check_user(&self) -> Result {
+        let text = "--user needs --server: in the store's directory a command may do everything";
+        (self.user.is_none() || self.server.is_some())
+            .then_some(())
+            .ok_or_else(|| Failure::usage(text))
     }
 
     fn endpoint_of(&self, url: &ServerUrl) -> Result<Endpoint> {
@@ -56,7 +70,8 @@ impl Context {
             check_user_name(user)?;
             self.check_private().and_then(|()| Ok((user, password::read_own(user)?)))
         };
-        let login = self.user.as_deref().filter(|user| !user.is_empty()).map(login).transpose()?;
+        let user = self.user.clone().or_else(|| std::env::var("LASTWORD_USER").ok());
+        let login = user.as_deref().filter(|user| !user.is_empty()).map(login).transpose()?;
         Endpoint::network(url.clone(), self.tls_ca.as_deref(), login)
     }
 
@@ -64,7 +79,7 @@ impl Context {
     pub fn check_private(&self) -> Result {
         let text =
             "a password goes to another machine only over TLS: give --server an https:// address";
-        self.server
+        self.url()?
             .as_ref()
             .is_none_or(ServerUrl::is_private)
             .then_some(())

@@ -112,6 +112,7 @@ impl Command {
 impl Cli {
     pub fn run(self) -> Result {
         let context = &self.context;
+        context.check_user()?;
         if context.server.is_some() {
             self.command.check_remote()?;
         }

@@ -129,6 +129,9 @@ fn describe_queue(repair: &QueueRepair) -> String {
     if repair.older_values_may_show {
         text += "  older values may now show, and deleted keys be back; readers must rebuild\n";
     }
+    if topic == service::ACCESS_TOPIC {
+        text += "  users and permissions may be lost, or be back: check \"user list\" and \"acl list\"\n";
+    }
     if let Some(offsets) = &repair.skipped {
         text += &format!("  skips {}, so that none is used twice\n", range(offsets));
     }

@@ -51,7 +51,15 @@ pub fn run(context: &Context, command: UserCommand) -> Result {
         UserCommand::Add { name, admin } => {
             let user = NewUser { password: new_password(context, &name)?, admin };
             let options = without_threads(OpenMode::Create);
-            context.write_with(options, |backend| backend.add_user(&name, &user))
+            let place = context.write_with(options, |backend| {
+                backend.add_user(&name, &user).map(|()| match backend {
+                    Backend::Local(_) => {
+                        format!("{}, which no server holds", context.dir.display())
+                    }
+                    Backend::Remote(client) => client.endpoint().to_string(),
+                })
+            })?;
+            output::print(format_args!("added user {name:?} to {place}"))
         }
         UserCommand::List { json } => list(context, json),
         UserCommand::Password { name } => {
@@ -77,7 +85,7 @@ fn remove(backend: &Backend, name: &str) -> Result {
     if is_last {
         output::warn(
             "no user is left: a running server admits nobody until one is added, and once it is \
-             restarted it admits everybody on loopback",
+             restarted it admits everybody who can reach it",
         );
     }
     Ok(())

@@ -50,6 +50,10 @@ impl Client {
         Ok(Self { endpoint, idle, runtime })
     }
 
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
     pub fn request(&self, method: Method, path: impl Into<String>) -> Call<'_> {
         Call {
             client: self,

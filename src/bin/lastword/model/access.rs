@@ -138,9 +138,18 @@ pub struct AclList {
 }
 
 /// It has no `Debug` and no `Display`, so that it cannot reach a log.
-#[derive(Serialize, Deserialize, ToSchema)]
+#[derive(Serialize, ToSchema)]
 #[schema(value_type = String, format = Password)]
 pub struct Password(pub String);
+
+/// The derived one would quote a password that is given as a number.
+impl<'de> Deserialize<'de> for Password {
+    fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        String::deserialize(from)
+            .map(Self)
+            .map_err(|_| serde::de::Error::custom("it must be a string"))
+    }
+}
 
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]

@@ -10,13 +10,18 @@ const WINDOW: Duration = Duration::from_secs(10);
 const LINES_PER_WINDOW: usize = 20;
 const MAX_CHARACTERS: usize = 600;
 
-/// Each level has its own limit, so that no client's mistakes can hide a fault.
+/// Each kind has its own limit, so that no client's mistakes can hide a fault or a guessed password.
 static WARNINGS: RateLimit = RateLimit::new();
+static FAILED_LOGINS: RateLimit = RateLimit::new();
 static ERRORS: RateLimit = RateLimit::new();
 
 /// Many of Kafka's responses carry only a code, so this is where an operator finds the reason.
 pub fn warn(text: impl Display) {
     WARNINGS.admit(text, Instant::now()).inspect(|line| tracing::warn!("{line}"));
+}
+
+pub fn failed_login(text: impl Display) {
+    FAILED_LOGINS.admit(text, Instant::now()).inspect(|line| tracing::warn!("{line}"));
 }
 
 /// For what no client is to blame for.

@@ -90,7 +90,7 @@ impl App {
 
     /// The same server for another caller.
     pub fn with_guard(&self, guard: Guard) -> Arc<Self> {
-        Arc::new(Self { service: self.service.with_guard(guard), shared: Arc::clone(&self.shared) })
+        Arc::new(Self { service: Service::behind(guard), shared: Arc::clone(&self.shared) })
     }
 
     /// Resolves when the server begins to shut down.

@@ -59,8 +59,8 @@ pub async fn serve(
         let mut connection = pin!(http.serve_connection(TokioIo::new(&mut stream), service));
         let ending = async {
             tokio::select! {
-            () = app.stopping() => {}
-            () = routes.logged_out() => {}
+                () = app.stopping() => {}
+                () = routes.logged_out() => {}
             }
         };
         tokio::select! {

@@ -55,8 +55,9 @@ pub async fn serve_network(app: Arc<App>, listener: TcpListener, acceptor: Accep
             match acceptor.admit(&stream).await {
                 Ok(peer) => {
                     let (shared, routes) = (Arc::clone(&app), routes.clone());
-                    let serve = async move |stream, Peer { ip, slot, .. }| {
-                        let routes = routes.for_session(Session::new(&shared, ip, Some(slot)));
+                    let serve = async move |stream, Peer { ip, slot, anonymous, .. }| {
+                        let routes =
+                            routes.for_session(Session::new(&shared, ip, Some(slot), anonymous));
                         connection::serve(&shared, routes, stream, idle_timeout).await;
                     };
                     connections.spawn(&app, acceptor.clone().serve(stream, peer, serve));
@@ -122,8 +123,11 @@ pub async fn serve_metrics(app: Arc<App>, listener: TcpListener, tls: Option<Arc
     loop {
         let stream = Listener::accept(&listener).await;
         let Ok(ip) = stream.peer_addr().map(|it| it.ip()) else { continue };
-        let (http, tls, routes) =
-            (http.clone(), tls.clone(), routes.for_session(Session::new(&app, ip, None)));
+        let (http, tls, routes) = (
+            http.clone(),
+            tls.clone(),
+            routes.for_session(Session::new(&app, ip, None, app.authenticator.logins.anonymous())),
+        );
         let connection = async move {
             let stream = secure(tls.as_deref(), stream, ip).await?;
             http.serve_connection(TokioIo::new(stream), routes).await.ok()

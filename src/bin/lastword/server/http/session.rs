@@ -13,7 +13,7 @@ use tokio::sync::watch;
 
 use super::{App, Result};
 use crate::model::{Kind, Problem};
-use crate::server::{login::LoginError, net::Slot};
+use crate::server::{login::LoginError, net::Slot, service::Guard};
 
 pub struct Session {
     ip: IpAddr,
@@ -28,8 +28,7 @@ struct Login {
 }
 
 impl Session {
-    pub fn new(app: &App, ip: IpAddr, slot: Option<Arc<Slot>>) -> Self {
-        let anonymous = app.authenticator.logins.anonymous();
+    pub fn new(app: &App, ip: IpAddr, slot: Option<Arc<Slot>>, anonymous: Option<Guard>) -> Self {
         let login = anonymous.map(|guard| Login { header: None, app: app.with_guard(guard) });
         Self { ip, slot, last: watch::Sender::new(login) }
     }

@@ -1,7 +1,7 @@
 //! Responses that are sent as they are made.
 //!
 //! One chunk is in flight at a time, so a slow client holds one chunk of memory and no thread. A
-//! client that leaves drops the future that makes the response.
+//! client that leaves aborts the task that makes the response.
 
 use std::future::ready;
 use std::io;
@@ -14,6 +14,7 @@ use futures_util::{FutureExt, StreamExt, stream};
 use lastword::{ErrorKind, Message};
 use serde::Serialize;
 use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::app::{JSON_LINES, json_line, with_type};
@@ -68,13 +69,19 @@ where
     let revoked = app.service.guard.revoked();
     let (stopping, sink) = (app.stopping(), Sink { app, chunks, scan: None });
     let making = make(sink.clone());
-    let mut making = Box::pin(async move {
+    // It is a task, since a connection whose client has stopped reading polls no body.
+    let mut task = JoinSet::new();
+    task.spawn(async move {
         tokio::select! {
             biased;
             denial = revoked => Err(denial.into()),
             made = making => made,
             () = stopping => Err(Problem::new(ErrorKind::Closed, "the server is stopping")),
         }
+    });
+    let mut making = Box::pin(async move {
+        let panicked = || Err(Problem::new(ErrorKind::Panicked, "the response could not be made"));
+        task.join_next().await.and_then(Result::ok).unwrap_or_else(panicked)
     });
     let first = tokio::select! {
         Some(first) = sent.recv() => first,
@@ -136,8 +143,7 @@ impl Sink {
             self.enqueue(bytes).await;
             return Ok(());
         }
-        // A connection that holds much unwritten stops polling this future, which could then not
-        // give up its place. So a large row goes in parts.
+        // The client has a time for each part, so a large row goes in several.
         loop {
             let part = bytes.split_to(bytes.len().min(MIN_CHUNK_BYTES));
             tokio::select! {

@@ -53,7 +53,7 @@ impl Broker {
 
     /// The same broker for another caller.
     pub fn with_guard(&self, guard: Guard) -> Arc<Self> {
-        Arc::new(Self { service: self.service.with_guard(guard), shared: Arc::clone(&self.shared) })
+        Arc::new(Self { service: Service::behind(guard), shared: Arc::clone(&self.shared) })
     }
 
     /// Runs `work` on a thread that may block.

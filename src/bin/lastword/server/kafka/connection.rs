@@ -47,7 +47,7 @@ pub async fn serve(broker: Arc<Broker>, acceptor: Acceptor, stream: impl Stream,
             warn(format_args!("closed the connection from {}: {cause}", peer.ip));
         }
     };
-    let guard = match authenticator.logins.anonymous() {
+    let guard = match peer.anonymous.clone() {
         Some(guard) => Ok(guard),
         None => {
             let (input, output) = (&mut input, &mut output);

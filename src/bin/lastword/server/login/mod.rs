@@ -10,8 +10,8 @@ use prometheus_client::registry::Registry;
 use tokio::sync::Semaphore;
 
 use super::service::{Challenge, Guard, Logins};
-use super::{blocking, log::warn, metrics::register};
-use throttle::Throttle;
+use super::{blocking, log, metrics::register};
+use throttle::{Attempt, Throttle};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum LoginError {
@@ -57,7 +57,7 @@ impl Authenticator {
             let (challenge, password) = (challenge.clone(), password.to_vec());
             blocking::run(move || (challenge.meet_with_password(&password), drop(permit)).0).await
         };
-        self.attempt(&challenge, check).await
+        self.attempt(&challenge, password, check).await
     }
 
     /// For SCRAM. It also returns the server's own proof.
@@ -67,22 +67,25 @@ impl Authenticator {
         exchange: &[u8],
         proof: &[u8],
     ) -> Result<(Guard, Vec<u8>), LoginError> {
-        self.attempt(challenge, async { challenge.meet_with_proof(exchange, proof) }).await
+        self.attempt(challenge, proof, async { challenge.meet_with_proof(exchange, proof) }).await
     }
 
     async fn attempt<T>(
         &self,
         challenge: &Challenge,
+        guess: &[u8],
         check: impl Future<Output = Option<T>>,
     ) -> Result<T, LoginError> {
-        let Challenge { user, host, .. } = challenge;
+        let Challenge { user, host, verifier, .. } = challenge;
         let report = |error| {
             self.failed.inc();
             // What was typed for a name may be a password, unless there is such a user.
             let name = self.logins.has_user(user).then(|| format!("user {user:?}"));
             let name = name.as_deref().unwrap_or("an unknown user");
-            warn(format_args!("refused a login of {name} from {host}: {error}"));
+            log::failed_login(format_args!("refused a login of {name} from {host}: {error}"));
         };
-        self.throttle.attempt(*host, user, check, report).await
+        // A wrong password may become the right one, and then has another verifier.
+        let guess = (verifier.fingerprint(), guess);
+        self.throttle.attempt(Attempt { host: *host, user, guess }, check, report).await
     }
 }

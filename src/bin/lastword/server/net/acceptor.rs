@@ -8,7 +8,7 @@ use tokio::net::TcpStream;
 use tokio::sync::watch;
 
 use super::{ConnectionLimit, Slot, Stream, Tls};
-use crate::server::{log::warn, login::Authenticator};
+use crate::server::{log::warn, login::Authenticator, service::Guard};
 
 /// What the Kafka and HTTP listeners share.
 #[derive(Clone)]
@@ -26,6 +26,8 @@ pub struct Peer {
     pub reached: SocketAddr,
     pub has_tls: bool,
     pub slot: Arc<Slot>,
+    /// Its guard, if the server demanded no login when it connected.
+    pub anonymous: Option<Guard>,
 }
 
 impl Acceptor {
@@ -35,11 +37,12 @@ impl Acceptor {
             return Err("the client has left");
         };
         let (ip, has_tls) = (remote.ip().to_canonical(), self.tls.is_some());
-        let peer = Peer { ip, reached, has_tls, slot: Arc::new(self.limit.admit(ip).await?) };
-        if !has_tls {
-            self.admit_anonymous(&peer);
+        let slot = Arc::new(self.limit.admit(ip).await?);
+        let anonymous = self.authenticator.logins.anonymous();
+        if anonymous.is_some() && !has_tls {
+            slot.logged_in();
         }
-        Ok(peer)
+        Ok(Peer { ip, reached, has_tls, slot, anonymous })
     }
 
     /// Runs `protocol` on the connection, and cuts that short if the client does not log in in time.
@@ -55,7 +58,7 @@ impl Acceptor {
                 secured = secure(self.tls.as_deref(), stream, ip) => secured?,
                 _ = self.stopping.wait_for(|&stop| stop) => return None,
             };
-            self.admit_anonymous(&peer);
+            peer.anonymous.iter().for_each(|_| slot.logged_in());
             protocol(stream, peer).await;
             Some(())
         };
@@ -65,12 +68,6 @@ impl Acceptor {
                 self.authenticator.expired.inc();
                 warn(format_args!("closed the connection from {ip}: {cause}"));
             }
-        }
-    }
-
-    fn admit_anonymous(&self, peer: &Peer) {
-        if self.authenticator.logins.admits_anonymous() {
-            peer.slot.logged_in();
         }
     }
 }

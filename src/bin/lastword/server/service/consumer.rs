@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use lastword::{Checkpoint, Consumer, ErrorKind, Polled, QueueState, ReadOptions, Topic, Waiting};
 
-use super::{Error, Resource, Result, Service, random_id};
+use super::{Error, Guard, Resource, Result, Service, random_id};
 use crate::model::{ConsumeParams, Operation, Place, Problem};
 
 /// The most messages between two checkpoints.
@@ -14,6 +14,8 @@ const POLL_MESSAGES: usize = 50_000;
 pub struct ConsumerHandle {
     /// `None` once it is closed.
     consumer: Option<Consumer>,
+    guard: Guard,
+    group: Option<String>,
     follows: bool,
     left: usize,
     is_done: bool,
@@ -68,6 +70,8 @@ impl ConsumerHandle {
         }
         let mut handle = Self {
             consumer: Some(options.open()?),
+            guard: guard.clone(),
+            group: params.group.clone(),
             follows: params.follow,
             left: params.max.unwrap_or(usize::MAX),
             is_done: false,
@@ -148,6 +152,10 @@ impl ConsumerHandle {
 
     /// Commits all that was polled to its group.
     pub fn commit(&mut self) -> Result {
+        let topic = self.consumer()?.topic().clone();
+        let check = |resource| self.guard.check(Operation::Read, resource);
+        check(Resource::Topic(topic.name()))?;
+        self.group.as_deref().map(Resource::Group).map_or(Ok(()), check)?;
         Ok(self.consumer()?.commit()?)
     }
 

@@ -37,6 +37,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use lastword::{Store, StoreConfig};
 
+pub use access::{ACCESS_TOPIC, check_operation};
 pub use access::{Acls, Challenge, CredentialChange, Denial, Guard, Logins, Resource, Users};
 pub use access::{Verifier, check_acl, check_password, check_user_name, random_bytes};
 pub use admin::{Admin, check_store_changes, verify};
@@ -72,12 +73,7 @@ impl Service {
         Self::behind(Guard::for_operator(store))
     }
 
-    /// The same service for another caller.
-    pub fn with_guard(&self, guard: Guard) -> Self {
-        Self::behind(guard)
-    }
-
-    fn behind(guard: Guard) -> Self {
+    pub fn behind(guard: Guard) -> Self {
         Self {
             topics: Topics(guard.clone()),
             writer: Writer(guard.clone()),

@@ -22,7 +22,7 @@ pub fn of_store(guard: &Guard, params: StatsParams) -> super::Result<StoreReport
     };
     let topics = guard.topic_names()?.into_iter().filter_map(entry).collect();
     let trouble = match guard.groups() {
-        Err(Error::Group(error)) => Trouble::of(Some(&error)),
+        Err(Error::Group(error)) if guard.sees(Resource::Cluster) => Trouble::of(Some(&error)),
         _ => Trouble::default(),
     };
     Ok(StoreReport { topics, trouble })

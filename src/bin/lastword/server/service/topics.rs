@@ -90,12 +90,12 @@ impl Topics {
     }
 
     pub fn check_may_create(&self, name: &str) -> Result {
-        self.store_to_create(name).map(drop)
+        self.0.store_to_create(name).map(drop)
     }
 
     /// Checks that the caller may create a topic of this name, and that no topic has it.
     pub fn check_new_name(&self, name: &str) -> Result {
-        let store = self.store_to_create(name)?;
+        let store = self.0.store_to_create(name)?;
         check_topic_name(name)?;
         match store.topic(name) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
@@ -104,13 +104,14 @@ impl Topics {
     }
 
     pub fn create(&self, name: &str, settings: &TopicSettings) -> Result<TopicId> {
-        let (store, properties) = (self.store_to_create(name)?, settings.properties.clone());
+        let (store, properties) = (self.0.store_to_create(name)?, settings.properties.clone());
         Ok(store.create_topic_with_properties(name, settings.config, properties)?.id())
     }
 
     /// Creates a topic with the library's defaults, under which it is a compacted table.
     pub fn create_table(&self, name: &str, topic: &NewTopic) -> Result {
         Ok(self
+            .0
             .store_to_create(name)?
             .create_topic(name, check_new_topic(name, topic)?)
             .map(drop)?)
@@ -184,12 +185,6 @@ impl Topics {
         })?;
         tracing::info!(topic = name, changes = %update, "changed a topic's settings");
         Ok(())
-    }
-
-    /// The permission on the cluster stands for that on every topic.
-    fn store_to_create(&self, name: &str) -> Result<&Store> {
-        let is_free = self.0.allows(Create, Resource::Cluster);
-        self.0.store(Create, if is_free { Resource::Cluster } else { Resource::Topic(name) })
     }
 
     fn topic(&self, operation: Operation, name: &str) -> Result<Topic> {

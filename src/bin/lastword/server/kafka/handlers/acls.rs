@@ -51,7 +51,7 @@ pub fn create(broker: &Broker, request: CreateAclsRequest) -> CreateAclsResponse
     let checked = Vec::from_iter(request.creations.into_iter().map(&mut check));
     let stored = allowed.and_then(|()| Ok(broker.service.acls.add(valid)?));
     let results = checked.into_iter().map(|checked: ApiResult| {
-        let (error_code, error_message) = outcome(checked.and(stored.clone()));
+        let (error_code, error_message) = code_and_message(checked.and(stored.clone()));
         AclCreationResult { error_code, error_message }
     });
     CreateAclsResponse { results: results.collect(), ..Default::default() }
@@ -75,7 +75,7 @@ fn delete_matching(broker: &Broker, filters: Vec<AclFilter>) -> Vec<AclFilterRes
         });
     let mut results = Vec::from_iter(filters.iter().map(|filter| {
         let done = removed.as_ref().map_err(ApiError::clone).and(check_filter(filter));
-        let (error_code, error_message) = outcome(done);
+        let (error_code, error_message) = code_and_message(done);
         AclFilterResult { error_code, error_message, matching_acls: Vec::new() }
     }));
     for acl in removed.unwrap_or_default() {
@@ -98,8 +98,4 @@ fn delete_matching(broker: &Broker, filters: Vec<AclFilter>) -> Vec<AclFilterRes
 /// The service checks it too. This puts the denial before any complaint about an entry.
 fn check_may_change(broker: &Broker) -> ApiResult {
     Ok(broker.service.guard.check(Operation::Alter, Resource::Cluster)?)
-}
-
-fn outcome(result: ApiResult) -> (Code, Option<String>) {
-    result.err().map_or((Code::NONE, None), |error| (error.code, Some(error.message)))
 }

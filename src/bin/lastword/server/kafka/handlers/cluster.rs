@@ -169,7 +169,3 @@ fn check_filters(filters: &[QuotaFilter]) -> ApiResult {
     }
     Ok(())
 }
-
-fn code_and_message(result: ApiResult) -> (Code, Option<String>) {
-    result.map_or_else(|error| (error.code, Some(error.message)), |()| (Code::NONE, None))
-}

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::hash::Hash;
 
-use crate::server::kafka::protocol::{ApiResult, ByTopic, Code};
+use crate::server::kafka::protocol::{ApiResult, ByTopic, Code, code_and_message};
 
 /// Keeps the first item with each key. Duplicates could make a small request's response huge.
 pub fn distinct<T, K: Eq + Hash>(mut items: Vec<T>, key: impl Fn(&T) -> K) -> Vec<T> {
@@ -42,7 +42,6 @@ impl<K: Eq + Hash> Duplicates<K> {
 
     /// Makes a change unless its key is a duplicate. Returns `error_code` and `error_message`.
     pub fn apply(&self, key: &K, change: impl FnOnce() -> ApiResult) -> (Code, Option<String>) {
-        let error = self.check(key).and_then(|()| change()).err();
-        error.map_or((Code::NONE, None), |error| (error.code, Some(error.message)))
+        code_and_message(self.check(key).and_then(|()| change()))
     }
 }

@@ -42,6 +42,6 @@ impl ResolvedTopic {
     }
 }
 
-fn unknown_id() -> ApiError {
+pub fn unknown_id() -> ApiError {
     Code::UNKNOWN_TOPIC_ID.error("no topic has this id")
 }

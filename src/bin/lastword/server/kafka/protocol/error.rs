@@ -108,3 +108,8 @@ pub struct ApiError {
     pub code: Code,
     pub message: String,
 }
+
+/// The fields `error_code` and `error_message` that report a result.
+pub fn code_and_message(result: ApiResult) -> (Code, Option<String>) {
+    result.map_or_else(|error| (error.code, Some(error.message)), |()| (Code::NONE, None))
+}

@@ -26,7 +26,7 @@ use bytes::Bytes;
 pub use admin::*;
 use codec::{DecodeError, Wire, WireReader, WireWriter};
 pub use data::*;
-pub use error::{ApiError, ApiResult, Code};
+pub use error::{ApiError, ApiResult, Code, code_and_message};
 pub use groups::*;
 pub use security::*;
 pub use transactions::*;

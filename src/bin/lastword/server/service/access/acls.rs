@@ -8,6 +8,7 @@ use super::policy::Edit;
 use super::{Guard, check_user_name};
 use crate::model::Operation::{Alter, Describe};
 use crate::model::{Acl, AclList, CLUSTER_NAME, PatternType, Problem, ResourceType, WILDCARD};
+use crate::model::{Operation, Permission};
 use crate::output::terminal;
 use crate::server::service::{Error, Result, check_topic_name};
 
@@ -55,7 +56,7 @@ impl Acls {
                 }
             }
         })?;
-        self.log_removed(&entries);
+        log_removed(&self.0, &entries);
         Ok(())
     }
 
@@ -66,13 +67,13 @@ impl Acls {
             removed.extend(policy.acls.iter().filter(|acl| matches(acl)).cloned());
             Ok(removed.iter().cloned().map(Edit::RemoveAcl).collect())
         })?;
-        self.log_removed(&removed);
+        log_removed(&self.0, &removed);
         Ok(removed)
     }
+}
 
-    fn log_removed(&self, entries: &[Acl]) {
-        entries.iter().for_each(|acl| tracing::info!(by = %self.0, "removed the entry: {acl}"));
-    }
+pub(super) fn log_removed(by: &Guard, entries: &[Acl]) {
+    entries.iter().for_each(|acl| tracing::info!(%by, "removed the entry: {acl}"));
 }
 
 /// A client's IPv4 address is never compared in its IPv6 form.
@@ -81,7 +82,11 @@ fn canonical(acl: Acl) -> Acl {
 }
 
 /// Refuses an entry that could match nothing, since one that denies would then protect nothing.
-pub fn check_acl(Acl { user, resource, name, pattern, .. }: &Acl) -> Result {
+pub fn check_acl(acl @ Acl { user, resource, name, pattern, .. }: &Acl) -> Result {
+    // Kafka takes any operation on any resource, and tools rely on that to allow.
+    if acl.permission == Permission::Deny {
+        check_operation(acl)?;
+    }
     if user != WILDCARD {
         check_user_name(user)?;
     }
@@ -101,4 +106,13 @@ pub fn check_acl(Acl { user, resource, name, pattern, .. }: &Acl) -> Result {
         }
         _ => return Ok(()),
     }))
+}
+
+pub fn check_operation(Acl { resource, operation, .. }: &Acl) -> Result {
+    let known = resource.operations();
+    if *operation == Operation::All || known.contains(operation) {
+        return Ok(());
+    }
+    let known = Vec::from_iter(known.iter().map(Operation::to_string)).join(", ");
+    Err(Error::invalid(format_args!("a {resource} has no operation {operation}, only {known}")))
 }

@@ -1,8 +1,9 @@
 //! The store as one caller may use it.
 //!
 //! The rest of the service reaches the store only by naming an operation and a resource here, and
-//! [`Policy::allows`] decides for all of them.
+//! [`Policy::decide`] decides for all of them.
 
+use std::collections::BTreeSet;
 use std::fmt::{self, Debug, Display};
 use std::sync::Arc;
 
@@ -57,7 +58,7 @@ struct GuardInner {
     control: Arc<AccessControl>,
     caller: Caller,
     /// What was checked, if that is recorded.
-    checked: Option<Mutex<Vec<(Operation, ResourceType, String)>>>,
+    checked: Option<Mutex<BTreeSet<(Operation, ResourceType, String)>>>,
 }
 
 impl Guard {
@@ -108,7 +109,7 @@ impl Guard {
         // It is recorded first, so that no change can come between the check and the record.
         if let Some(checked) = &self.0.checked {
             let (kind, name) = resource.parts();
-            checked.lock().push((operation, kind, name.into()));
+            checked.lock().insert((operation, kind, name.into()));
         }
         let is_allowed = self.allows(operation, resource);
         is_allowed.then_some(()).ok_or_else(|| self.deny(Denial::of(operation, resource)))
@@ -157,6 +158,15 @@ impl Guard {
         resource: Resource<'_>,
     ) -> Result<&Store> {
         self.check(operation, resource).map(|()| &self.0.control.store)
+    }
+
+    /// The permission on the cluster stands for that on every topic for which it is not denied.
+    pub(in crate::server::service) fn store_to_create(&self, topic: &str) -> Result<&Store> {
+        let (create, topic) = (Operation::Create, Resource::Topic(topic));
+        let is_open =
+            self.0.control.policy.borrow().decide(&self.0.caller, create, topic).is_none();
+        let is_free = is_open && self.allows(create, Resource::Cluster);
+        self.store(create, if is_free { Resource::Cluster } else { topic })
     }
 
     /// The store, for work on all that it holds.

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use super::Guard;
 use super::control::AccessControl;
 use super::policy::Caller;
-use super::verifier::{Verifier, random_bytes};
+use super::verifier::Verifier;
 use crate::model::{Host, Mechanism};
 use crate::server::service::Result;
 
 pub struct Logins {
     control: Arc<AccessControl>,
     /// From which the salts of unknown users follow.
-    secret: [u8; 32],
+    secret: Vec<u8>,
 }
 
 /// What a client must meet. It looks alike whether or not the user exists.
@@ -28,7 +28,13 @@ impl Logins {
     /// Reads the users and the access control list. It takes an admin's guard.
     pub fn load(guard: &Guard) -> Result<Self> {
         let control = Arc::clone(guard.control_for_admin()?);
-        control.read(|_| ()).map(|()| Self { control, secret: random_bytes() })
+        let logins = Self { secret: control.secret()?, control };
+        if !logins.admits_anonymous() && logins.control.policy.borrow().users.is_empty() {
+            tracing::error!(
+                "the store has lost its users, so no client is admitted; add one with \"lastword user add\""
+            );
+        }
+        Ok(logins)
     }
 
     /// Lets no client in without a user in this run, even if the store has none.

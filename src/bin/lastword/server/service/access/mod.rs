@@ -5,7 +5,7 @@
 //! acls      adding, listing and removing the entries of the access control list
 //! logins    from a name and a proof of its password to a guard
 //! guard     the store as one caller may use it; every permission is checked through it
-//! control   the policy in force, and the host table that stores it
+//! control   the policy in force, and the host tables that store it
 //! policy    the users and the entries, and the one function that decides by them
 //! index     the entries, by user and by resource
 //! verifier  what is stored in place of a password
@@ -20,7 +20,8 @@ mod policy;
 mod users;
 mod verifier;
 
-pub use acls::{Acls, check_acl};
+pub use acls::{Acls, check_acl, check_operation};
+pub use control::ACCESS_TOPIC;
 pub use guard::{Denial, Guard};
 pub use logins::{Challenge, Logins};
 pub use policy::Resource;

@@ -125,23 +125,37 @@ impl Policy {
         }
     }
 
-    /// A user who is no admin needs an entry that allows it, and none that denies it.
     pub fn allows(&self, caller: &Caller, operation: Operation, resource: Resource<'_>) -> bool {
+        self.decide(caller, operation, resource) == Some(Permission::Allow)
+    }
+
+    /// A user who is no admin needs an entry that allows it, and none that denies it. `None` if no
+    /// entry says either.
+    pub fn decide(
+        &self,
+        caller: &Caller,
+        operation: Operation,
+        resource: Resource<'_>,
+    ) -> Option<Permission> {
         let standing = self.standing(caller);
         let (Standing::Limited, Caller::User { name: user, host, .. }) = (standing, caller) else {
-            return standing == Standing::Admin;
+            return Some(if standing == Standing::Admin {
+                Permission::Allow
+            } else {
+                Permission::Deny
+            });
         };
         let ((kind, name), mut is_allowed) = (resource.parts(), false);
         let entries = self.acls.covering(user, kind, name);
         for acl in entries.filter(|acl| acl.host.is_none_or(|it| it == *host)) {
             let is_named = acl.operation == operation || acl.operation == Operation::All;
             match acl.permission {
-                Permission::Deny if is_named => return false,
+                Permission::Deny if is_named => return Some(Permission::Deny),
                 Permission::Deny => {}
                 Permission::Allow => is_allowed |= is_named || implies(acl.operation, operation),
             }
         }
-        is_allowed
+        is_allowed.then_some(Permission::Allow)
     }
 
     /// Whether there is any name of a topic to which the caller may write.

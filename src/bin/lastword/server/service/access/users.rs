@@ -5,7 +5,7 @@ use std::sync::Arc;
 use lastword::ErrorKind;
 
 use super::policy::{Edit, Policy, User};
-use super::{Guard, Verifier};
+use super::{Guard, Verifier, acls::log_removed};
 use crate::model::Operation::{Alter, Describe};
 use crate::model::{CredentialSummary, Mechanism, NewUser, Password, Problem};
 use crate::model::{UserList, UserSummary, WILDCARD};
@@ -73,11 +73,14 @@ impl Users {
 
     /// The entries that name the user go too, so that a later one of that name inherits nothing.
     pub fn remove(&self, name: &str) -> Result {
+        let mut entries = Vec::new();
         self.change(name, |policy, old| {
             old.ok_or_else(|| unknown(name))?;
-            let entries = policy.acls.of_user(name).cloned().map(Edit::RemoveAcl);
-            Ok(entries.chain([Edit::User(name.into(), None)]).collect())
+            entries.extend(policy.acls.of_user(name).cloned());
+            let removals = entries.iter().cloned().map(Edit::RemoveAcl);
+            Ok(removals.chain([Edit::User(name.into(), None)]).collect())
         })?;
+        log_removed(&self.0, &entries);
         tracing::info!(user = name, by = %self.0, "removed a user");
         Ok(())
     }

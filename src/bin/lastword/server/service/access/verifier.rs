@@ -65,12 +65,12 @@ impl Verifier {
         Ok(Self::new(mechanism, iterations, salt, salted_password))
     }
 
-    /// One that nobody can meet, for a user who does not exist. Its salt follows from `seed`, so
-    /// that it is as steady as a real one.
+    /// One that nobody can meet, for a user who does not exist. It follows from `seed`, so that it
+    /// is as steady as a real one.
     pub(super) fn decoy(mechanism: Mechanism, secret: &[u8], seed: &str) -> Self {
-        let salt = sign(mechanism, secret, seed.as_bytes());
-        let salted_password = random_bytes::<SALT_BYTES>();
-        Self::new(mechanism, default_iterations(), &salt.as_ref()[..SALT_BYTES], &salted_password)
+        let salt = &sign(mechanism, secret, seed.as_bytes()).as_ref()[..SALT_BYTES].to_vec();
+        // No key has an empty hash.
+        Self { stored_key: Vec::new(), ..Self::new(mechanism, default_iterations(), salt, salt) }
     }
 
     fn new(mechanism: Mechanism, iterations: NonZeroU32, salt: &[u8], salted: &[u8]) -> Self {
@@ -83,6 +83,11 @@ impl Verifier {
             server_key: sign(mechanism, salted, b"Server Key").as_ref().into(),
             known: OnceLock::new(),
         }
+    }
+
+    /// It differs for each password, and is the same for a name's decoys.
+    pub fn fingerprint(&self) -> impl std::hash::Hash {
+        &self.server_key
     }
 
     /// Whether [`Self::accepts_password`] has accepted this password before. It is quick.

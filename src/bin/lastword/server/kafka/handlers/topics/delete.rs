@@ -3,6 +3,7 @@
 use lastword::TopicId;
 
 use super::super::{Broker, repeated_items::Duplicates};
+use crate::server::kafka::handlers::resolved_topic::unknown_id;
 use crate::server::kafka::protocol::{codec::Uuid, *};
 use crate::server::service::{self, Topics};
 
@@ -48,8 +49,4 @@ fn delete_one(topics: &Topics, name: &str, id: Uuid) -> ApiResult<Uuid> {
     // A topic that is too damaged to give its id can still be deleted.
     let id = topics.id(name).map_or(Uuid::NONE, |id| Uuid(id.0));
     Ok(topics.delete(name).map(|()| id)?)
-}
-
-fn unknown_id() -> ApiError {
-    Code::UNKNOWN_TOPIC_ID.error("no topic has this id")
 }
