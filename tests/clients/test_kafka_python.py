@@ -1,6 +1,7 @@
 """kafka-python, which shares no code with librdkafka, and frames snappy as Java does."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
 from kafka.errors import InvalidRecordError
@@ -11,27 +12,37 @@ from harness import PATIENCE, Case, EveryLibrary, until
 logging.getLogger("kafka").setLevel(logging.CRITICAL)
 
 
-def poll(consumer):
-    return [message for batch in consumer.poll(20).values() for message in batch]
+def poll(consumer, timeout_ms=20):
+    return [message for batch in consumer.poll(timeout_ms).values() for message in batch]
 
 
 class Member:
+    """Polls on a thread of its own.
+
+    kafka-python discards a join that ends between two polls. So members that take turns on one
+    thread can make each other join again for ever.
+    """
+
     def __init__(self, consumer, topic):
         self.consumer, self.keys = consumer, []
         consumer.subscribe([topic])
+        self.thread = ThreadPoolExecutor(1)
+        self.polled = self.thread.submit(poll, consumer)
 
     def step(self):
-        self.keys += [message.key for message in poll(self.consumer)]
+        if self.polled.done():
+            self.keys += [message.key for message in self.polled.result()]
+            self.polled = self.thread.submit(poll, self.consumer, 200)
         return True
 
     def assigned(self):
         return {assigned.partition for assigned in self.consumer.assignment()}
 
     def commit(self):
-        self.consumer.commit()
+        self.thread.submit(self.consumer.commit).result()
 
     def close(self):
-        self.consumer.close()
+        self.thread.submit(self.consumer.close).result()
 
 
 class KafkaPython(Case, EveryLibrary):
@@ -53,7 +64,9 @@ class KafkaPython(Case, EveryLibrary):
     def member(self, topic):
         # It needs the default delay, in which it learns the topic's partitions.
         self.server.cli("config", "--unset", "group.initial.rebalance.delay.ms")
-        return Member(self.consumer(group_id="shop::billing", heartbeat_interval_ms=100), topic)
+        member = Member(self.consumer(group_id="shop::billing", heartbeat_interval_ms=100), topic)
+        self.addCleanup(member.thread.shutdown)
+        return member
 
     def create(self, topic, partitions):
         self.client(KafkaAdminClient).create_topics({topic: {"num_partitions": partitions}})
