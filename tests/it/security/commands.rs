@@ -68,7 +68,8 @@ fn users_are_managed_alike_on_a_closed_store_on_a_served_one_and_from_afar() {
     let server = Server::start("");
     let closed = Shell::new();
     ["root --admin", "ann"].into_iter().for_each(|line| add_user(&closed, line));
-    let ways: [&dyn Fn(&str, &str) -> Ended; 3] = [
+    type Run<'a> = &'a dyn Fn(&str, &str) -> Ended;
+    let ways: [Run<'_>; 3] = [
         &|line, input| closed.pipe(input, line),
         &|line, input| server.shell.pipe(input, line),
         &|line, input| run_as(&server, "root", line, input),

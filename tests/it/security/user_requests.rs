@@ -27,7 +27,10 @@ fn remove(client: &mut Kafka, name: &str, mechanism: i8) -> Code {
         .error_code
 }
 
-fn describe(client: &mut Kafka, names: &[&str]) -> Vec<(String, Code, Vec<(i8, i32)>)> {
+/// Each mechanism with its iterations.
+type Credentials = Vec<(i8, i32)>;
+
+fn describe(client: &mut Kafka, names: &[&str]) -> Vec<(String, Code, Credentials)> {
     let users = Some(names.iter().map(|name| UserName { name: name.to_string() }).collect());
     let results = client.call(DescribeUserScramCredentialsRequest { users }).results;
     let infos = |it: &DescribedUser| {

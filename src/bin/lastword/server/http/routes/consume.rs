@@ -39,15 +39,23 @@ pub fn routes() -> Described {
         .routes(routes!(leave))
 }
 
-/// The members of groups with their users, by the ids that their clients were given.
+/// The members of groups, by the ids that their clients were given.
 #[derive(Default)]
-pub struct Consumers(Mutex<HashMap<String, (Option<String>, Weak<Session>)>>);
+pub struct Consumers(Mutex<HashMap<String, Entry>>);
+
+struct Entry {
+    user: Option<String>,
+    session: Weak<Session>,
+}
 
 impl Consumers {
     fn add(&self, user: Option<&str>, session: &Arc<Session>) -> String {
         let (id, mut all) = (format!("{:x}", random_id()), self.0.lock());
-        all.retain(|_, (_, session)| session.strong_count() > 0);
-        all.insert(id.clone(), (user.map(String::from), Arc::downgrade(session)));
+        all.retain(|_, it| it.session.strong_count() > 0);
+        all.insert(
+            id.clone(),
+            Entry { user: user.map(String::from), session: Arc::downgrade(session) },
+        );
         id
     }
 
@@ -55,9 +63,9 @@ impl Consumers {
     fn get(&self, id: &str, user: Option<&str>) -> Result<Arc<Session>> {
         let gone =
             || Problem::new(ErrorKind::NotFound, "there is no such consumer, or it has ended");
-        let session = self.0.lock().get(id).cloned();
-        let is_own = |it: &(Option<String>, _)| it.0.as_deref() == user;
-        session.filter(is_own).and_then(|(_, it)| it.upgrade()).ok_or_else(gone)
+        let all = self.0.lock();
+        let own = all.get(id).filter(|it| it.user.as_deref() == user);
+        own.and_then(|it| it.session.upgrade()).ok_or_else(gone)
     }
 }
 

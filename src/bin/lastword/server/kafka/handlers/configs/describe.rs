@@ -105,6 +105,7 @@ fn broker_settings(broker: &Broker) -> ApiResult<Vec<SettingInfo>> {
         fixed("group.min.session.timeout.ms", SESSION_TIMEOUTS_MS.start()),
         fixed("group.max.session.timeout.ms", SESSION_TIMEOUTS_MS.end()),
         fixed("group.max.size", MAX_MEMBERS),
+        fixed("group.consumer.max.size", MAX_MEMBERS),
         fixed("socket.request.max.bytes", broker.config.max_request_bytes),
         fixed("connections.max.idle.ms", broker.config.idle_timeout.as_millis()),
     ];
