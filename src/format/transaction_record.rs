@@ -40,6 +40,8 @@ pub(crate) struct ProducerRecord {
     /// transaction, at its request or by a timeout. An end that keeps the epoch clears it.
     pub previous: Option<ProducerEpoch>,
     pub timeout_ms: u64,
+    /// That of the coordinator's own queue when it got its id. In a backup it differs.
+    pub loss_epoch: u64,
     /// The append time of its last change.
     pub time: u64,
     /// The number of its open transaction, or else of its last.
@@ -53,8 +55,6 @@ pub(crate) struct ProducerRecord {
 pub(crate) struct OpenRecord {
     /// The append time at which it began.
     pub began: u64,
-    /// That of the coordinator's own queue. In a backup it differs, and parts may be missing.
-    pub loss_epoch: u64,
     /// By topic and number.
     pub queues: BTreeMap<(String, u32), QueueId>,
     /// The offsets to commit with it, by group, and then by topic and queue.
@@ -123,9 +123,9 @@ impl StateEdit {
 wire_struct!(CommitRecord { id, queues });
 wire_struct!(RecordedQueue { queue_id as Fixed, part_end });
 wire_struct!(ProducerRecord {
-    producer, previous, timeout_ms as Unbounded, time, number, open, last_outcome,
+    producer, previous, timeout_ms as Unbounded, loss_epoch, time, number, open, last_outcome,
 });
-wire_struct!(OpenRecord { began, loss_epoch, queues, groups });
+wire_struct!(OpenRecord { began, queues, groups });
 wire_struct!(QueueId { id as Fixed });
 wire_struct!(PendingOffset { topic, offset, metadata });
 wire_value!(TransactionOutcome, |out, it| out.put(&(*it == Self::Committed)), |reader| {

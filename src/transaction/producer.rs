@@ -92,6 +92,7 @@ impl LockedProducer<'_> {
             let new = ProducerRecord {
                 producer: self.new_id(),
                 timeout_ms: millis(timeout),
+                loss_epoch: self.coordinator.table.loss_epoch(),
                 ..Default::default()
             };
             return self.store(new.clone()).map(|()| new.producer);
@@ -117,11 +118,19 @@ impl LockedProducer<'_> {
         ProducerEpoch { id: ids.new_producer(|id| producers.has_id(id)), epoch: 0 }
     }
 
+    /// After a restore it has a new id, since the original may have given out the old one's epochs.
     fn next_epoch(&self, old: &ProducerRecord, previous: Option<ProducerEpoch>) -> ProducerRecord {
         let ProducerEpoch { id, epoch } = old.producer;
+        let keeps_id = epoch < LAST_EPOCH && !self.is_restored(old);
         let producer =
-            if epoch < LAST_EPOCH { ProducerEpoch { id, epoch: epoch + 1 } } else { self.new_id() };
-        ProducerRecord { producer, previous, open: None, last_outcome: None, ..*old }
+            if keeps_id { ProducerEpoch { id, epoch: epoch + 1 } } else { self.new_id() };
+        let loss_epoch = self.coordinator.table.loss_epoch();
+        ProducerRecord { producer, previous, loss_epoch, open: None, last_outcome: None, ..*old }
+    }
+
+    /// Whether it is from before a restore or a repair, and so may have written parts that are gone.
+    fn is_restored(&self, record: &ProducerRecord) -> bool {
+        record.loss_epoch != self.coordinator.table.loss_epoch()
     }
 
     fn fenced(&self, asking: ProducerEpoch, record: &ProducerRecord) -> Error {
@@ -160,8 +169,8 @@ impl LockedProducer<'_> {
             // A repair can bring an older record back, but never lowers the table's end.
             new.number = table.end().max(old.number + 1);
         }
-        let (began, loss_epoch) = (env.time.current(), table.loss_epoch());
-        change(new.open.get_or_insert(OpenRecord { began, loss_epoch, ..OpenRecord::default() }));
+        let began = env.time.current();
+        change(new.open.get_or_insert(OpenRecord { began, ..OpenRecord::default() }));
         self.coordinator.schedule(Duration::from_millis(old.timeout_ms));
         if new == *old {
             return Ok(());
@@ -470,15 +479,22 @@ impl LockedProducer<'_> {
 
     /// How long its transaction may stay open. In a restored backup it may lack parts, and must not.
     fn time_left(&self) -> Option<Duration> {
-        let (record, Coordinator { env, table, .. }) =
-            (self.state.record.as_ref()?, self.coordinator);
+        let (record, env) = (self.state.record.as_ref()?, &self.coordinator.env);
         let open = record.open.as_ref()?;
         let left = record.timeout_ms.saturating_sub(env.now().age(open.began, Trust::Visible));
-        Some(Duration::from_millis(if open.loss_epoch == table.loss_epoch() { left } else { 0 }))
+        Some(Duration::from_millis(if self.is_restored(record) { 0 } else { left }))
+    }
+
+    /// Comes before each of its requests. A restored producer with no open transaction is fenced
+    /// too: it may have begun one after the backup, and a write could go on with that.
+    fn apply_due(&mut self) -> Result<()> {
+        self.end_if_due()?;
+        let restored = self.state.record.clone().filter(|it| self.is_restored(it));
+        restored.map_or(Ok(()), |old| self.store(self.after_end(&old, Aborted)))
     }
 
     /// Finishes an end that has failed before, and aborts a transaction whose time is up.
-    fn apply_due(&mut self) -> Result<()> {
+    fn end_if_due(&mut self) -> Result<()> {
         self.finish_ending()?;
         let Some(old) =
             self.state.record.clone().filter(|_| self.time_left() == Some(Duration::ZERO))
@@ -492,7 +508,7 @@ impl LockedProducer<'_> {
     /// Does what is due, and says how long until more is. With no transaction open, it is
     /// forgotten once it has been idle for `expiration`.
     pub(super) fn maintain(&mut self, expiration: Duration) -> Result<Duration> {
-        self.apply_due()?;
+        self.end_if_due()?;
         let Some(record) = &self.state.record else { return Ok(NEVER) };
         let idle_left = || self.coordinator.env.now().time_until_aged(record.time, expiration);
         let left = self.time_left().unwrap_or_else(idle_left);

@@ -242,6 +242,27 @@ fn a_backup_beside_producers_has_each_commit_whole_with_its_offsets_also_from_an
 }
 
 #[test]
+fn a_producer_that_has_gone_on_since_the_backup_cannot_commit_the_rest_of_a_transaction_there() {
+    for epochs_since in 0..3 {
+        let rig = Rig::new();
+        let (topic, mut client) = (rig.topic(""), Client::new(&rig, "importer"));
+        rig.store.backup("backup").unwrap();
+        (0..epochs_since).for_each(|_| client = Client::new(&rig, "importer"));
+        client.send(&topic, "debit=1");
+
+        let restored = Rig { store: rig.options.open("backup").unwrap(), ..Rig::new() };
+        let copy = restored.store.topic("t").unwrap();
+        let producer = restored.store.producer("importer", client.producer.epoch());
+        for _ in 0..2 {
+            let kind = producer.add_queues_implicitly(&copy.queues().unwrap()).unwrap_err().kind();
+            assert!([ErrorKind::Fenced, ErrorKind::NotFound].contains(&kind));
+            Client::new(&restored, "importer").send(&copy, "next=1").commit().unwrap();
+        }
+        assert_eq!(table(&copy), pairs("next=1"));
+    }
+}
+
+#[test]
 fn an_open_with_no_threads_aborts_a_transaction_that_was_restored_or_has_timed_out() {
     let mut rig = Rig::new();
     let topic = rig.topic("");

@@ -58,6 +58,17 @@ fn one_request_adds_all_of_its_partitions_that_exist() {
 }
 
 #[test]
+fn a_batch_whose_predecessor_is_missing_adds_nothing_until_that_has_come() {
+    let dir = with_topic(manual());
+    let server = Server::start(&dir, &[]);
+    let producer = &mut Producer::start(&server);
+    let [first, second] = ["debit", "credit"].map(|it| producer.produce_request(0, batch(&[it])));
+    assert_eq!(send(producer, 12, &second), Code::OUT_OF_ORDER_SEQUENCE_NUMBER);
+    assert_eq!(included(&server), [0; 0]);
+    assert_eq!([first, second].map(|it| send(producer, 12, &it)), [Code::NONE; 2]);
+}
+
+#[test]
 fn a_delayed_write_is_fenced_once_its_transaction_has_ended_its_epoch() {
     let dir = with_topic(manual().queues(2));
     let server = Server::start(&dir, &[]);

@@ -257,6 +257,9 @@ fn a_codec_is_reported_as_given_until_the_library_changes_it() {
         assert_eq!(said(&of_topic(client, TOPIC), "compression.type"), (given, OF_TOPIC));
         assert_eq!(stored(&dir, TOPIC).compression, used);
     }
+    server.run("topic alter t --set compression.type=lz4").ok();
+    assert_eq!(said(&of_topic(client, TOPIC), "compression.type").0, "lz4");
+    assert_eq!(alter(client, &[("compression.type", SET, "snappy")], false), Code::NONE);
     drop(server);
     let change = |config: &mut TopicConfig| config.set("compression.type", "zstd");
     Store::open(&dir).unwrap().topic(TOPIC).unwrap().alter(change).unwrap();

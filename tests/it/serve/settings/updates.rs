@@ -81,6 +81,8 @@ fn a_replacement_that_could_lose_data_by_what_it_leaves_out_is_refused() {
         (compact, ("min.compaction.lag.ms", "1")),
         (compact, ("history.versions", "2")),
         (compact, ("history.ms", "1")),
+        (compact, ("producer.id.expiration.ms", "7d")),
+        (compact, ("producer.id.max", "20000")),
         (("durability", "interval"), ("flush.ms", "10")),
     ] {
         let name = omitted.0;
@@ -148,7 +150,7 @@ fn a_change_of_the_brokers_settings_takes_effect_at_once_and_is_stored() {
 }
 
 #[test]
-fn a_replacement_of_the_brokers_settings_does_not_shorten_the_life_of_offsets_unasked() {
+fn a_replacement_of_the_brokers_settings_resets_none_unasked() {
     let dir = TempDir::new().unwrap();
     let server = Server::start(&dir, &[]);
     let client = &mut server.connect();
@@ -158,12 +160,31 @@ fn a_replacement_of_the_brokers_settings_does_not_shorten_the_life_of_offsets_un
         Code::NONE
     );
     assert_eq!(replace(client, THE_BROKER, &[]).error_code, Code::INVALID_CONFIG);
-    assert_eq!(replace(client, THE_BROKER, &[month]).error_code, Code::NONE);
+    assert_eq!(replace(client, THE_BROKER, &[month]).error_code, Code::INVALID_CONFIG);
+    assert_eq!(
+        replace(client, THE_BROKER, &[month, ("num.partitions", "3")]).error_code,
+        Code::NONE
+    );
     let broker = describe(client, 4, "1");
     assert_eq!(
         [month.0, "num.partitions"].map(|name| said(&broker, name)),
-        [(month.1, OF_BROKER), ("1", DEFAULT)]
+        [(month.1, OF_BROKER), ("3", OF_BROKER)]
     );
+}
+
+#[test]
+fn one_request_gets_the_settings_of_only_so_many_groups() {
+    let dir = TempDir::new().unwrap();
+    let server = Server::start(&dir, &[]);
+    let group = |n: u32| ConfigQuery {
+        resource_type: 32,
+        resource_name: n.to_string(),
+        ..Default::default()
+    };
+    let request =
+        DescribeConfigsRequest { resources: (0..1001).map(group).collect(), ..Default::default() };
+    let all = server.connect().call(request).resources;
+    assert_eq!([999, 1000].map(|it| all[it].error_code), [Code::NONE, Code::INVALID_REQUEST]);
 }
 
 #[test]

@@ -5,8 +5,9 @@ use regex_automata::util::syntax;
 
 use super::protocol::{ApiResult, Code};
 
-/// It bounds the time to match a name too, since matching never backtracks.
 const MAX_COMPILED_BYTES: usize = 128 << 10;
+/// Matching never backtracks, so it takes at most a step for each state and each byte of the names.
+const MAX_STEPS: usize = 1 << 28;
 
 /// A regular expression that must match the whole of a name.
 pub struct Pattern {
@@ -28,6 +29,17 @@ impl Pattern {
         let compiled =
             PikeVM::builder().syntax(syntax).thompson(limits).build(&format!("^(?:{text})$"));
         Ok(Self { compiled: compiled.map_err(|error| invalid(&error))?, text })
+    }
+
+    /// Refuses to match these names if that might take more than about a second.
+    pub fn check_cost<'a>(&self, names: impl Iterator<Item = &'a str>) -> ApiResult {
+        let (bytes, states) =
+            (names.map(str::len).sum::<usize>(), self.compiled.get_nfa().states().len());
+        let costly = || {
+            Code::INVALID_REGULAR_EXPRESSION
+                .error(format_args!("it is too complex for {bytes} bytes of names"))
+        };
+        (bytes.saturating_mul(states) <= MAX_STEPS).then_some(()).ok_or_else(costly)
     }
 
     /// Tells whether a name matches.
@@ -58,6 +70,10 @@ mod tests {
         assert_eq!(matching("a|ab").unwrap(), "a ab");
         assert_eq!(matching(r"(^log\..*)|(^LOG-\d+)").unwrap(), "log.eu");
         assert_eq!(matching(r"(?i)LOG-\d+").unwrap(), "log-7");
+        let cost = |text: &str| {
+            Pattern::new(text.into())?.check_cost(std::iter::repeat_n(&*"x".repeat(40), 100_000))
+        };
+        assert!(cost(r"billing-(eu|us)-\d+\..*").is_ok() && cost("(?:.*){1000}x").is_err());
         for bad in ["(", "a)|(b", r"(a)\1", "((a{100}){100}){100}"] {
             assert_eq!(matching(bad).unwrap_err().code, Code::INVALID_REGULAR_EXPRESSION, "{bad}");
         }

@@ -4,7 +4,8 @@ use std::path::Path;
 
 use lastword::{BackupReport, StagedBackup, Store, StoreConfig, StoreCounters};
 
-use super::settings::store::store_defaults;
+use super::settings::Update;
+use super::settings::store::{plan, store_defaults};
 use super::{Guard, Resource::Cluster, Result};
 use crate::model::Operation::{AlterConfigs, Describe, DescribeConfigs};
 use crate::model::{OnProgress, Progress, SettingChanges, Settings, StoreSettings, Verified};
@@ -28,6 +29,11 @@ impl Admin {
         store.alter(|config| apply(changes, config))?;
         tracing::info!(%changes, "changed the store's settings");
         Ok(settings_of(store))
+    }
+
+    /// Checks an update in Kafka's form, and returns what [`Self::alter`] needs to make it.
+    pub fn plan(&self, update: &Update) -> Result<SettingChanges> {
+        plan(self.0.store(AlterConfigs, Cluster)?.stored_config(), update)
     }
 
     pub fn counters(&self) -> Result<StoreCounters> {

@@ -1,10 +1,10 @@
 //! Operations on one queue.
 
 use lastword::{AppendOptions, CleanupPolicy, ErrorKind, Isolation, Message, Messages, NewMessage};
-use lastword::{Compression, ReadOptions, Role, Routing, TopicId, Waiting};
 use lastword::{Offsets, Pending, ProducerEpoch, ProducerSequence, Queue, QueueProducer};
+use lastword::{ReadOptions, Role, Routing, TopicId, Waiting};
 
-use super::settings::{TimestampPolicy, TopicSettings};
+use super::settings::{TimestampPolicy, compression_type};
 use super::{Error, Guard, Resource, Result};
 use crate::model::Operation::{self, Delete, Read, Write};
 
@@ -66,13 +66,9 @@ impl QueueHandle {
     }
 
     /// Its topic's `compression.type` under Kafka's name, if the topic is compressed.
-    pub fn compression_type(&self) -> Option<String> {
+    pub fn compression_type(&self) -> Option<&'static str> {
         let (topic, config) = (self.queue.topic(), self.queue.topic().config());
-        if config.compression == Compression::None {
-            return None;
-        }
-        TopicSettings::of(self.guard.config(), config, &topic.properties())
-            .value("compression.type")
+        compression_type(config.compression, &topic.properties())
     }
 
     /// The first split or merge creates the queue after the original ones, which is never removed.

@@ -1,6 +1,6 @@
 //! Describes one topic, and changes its settings and queues.
 
-use lastword::{CleanupPolicy, Topic};
+use lastword::{CleanupPolicy, Topic, TopicConfig};
 
 use super::settings::{has_server_defaults, reset_to_server_default};
 use super::{Guard, Resource, Result, stats};
@@ -54,14 +54,19 @@ impl TopicHandle {
     /// Stores all of the changes, or none.
     pub fn alter(&self, changes: &SettingChanges) -> Result {
         let of_store = self.guard.config();
-        self.open(AlterConfigs)?.alter(|config| {
+        self.open(AlterConfigs)?.alter_with_properties(|config, properties| {
             // The library's defaults would compact the events of a client's topic, or age them out.
             let is_served = has_server_defaults(*config);
             changes.unset.iter().try_for_each(|name| match is_served {
                 true => reset_to_server_default(config, of_store, name),
                 false => config.unset(name),
             })?;
-            changes.set.iter().try_for_each(|(name, value)| config.set(name, &value.0))?;
+            let mut given = TopicConfig::default();
+            for (name, value) in &changes.set {
+                config.set(name, &value.0).and_then(|()| given.set(name, &value.0))?;
+            }
+            // A property keeps the form in which a Kafka client gave the old value, such as gzip.
+            properties.retain(|name, _| !given.is_set(name));
             config.validate()
         })?;
         tracing::info!(topic = self.name, %changes, "changed a topic's settings");

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::{fetch::SessionSlot, retries::Retries};
+use super::{fetch::SessionSlot, produce::Retries};
 use crate::server::kafka::protocol::{RequestHeader, codec::Wire};
 use crate::server::kafka::{Broker, errors::Disconnect};
 use crate::server::{config::Address, memory::Reservation};

@@ -1,7 +1,7 @@
 //! The handlers, which turn each request into calls to the service and the results into a response.
 //!
 //! [`dispatch`] picks the handler, and `context` has the ways to run it. Each other file has one
-//! family of requests, except the helpers `repeated_items`, `resolved_topic` and `retries`.
+//! family of requests, except the helpers `repeated_items` and `resolved_topic`.
 
 mod acls;
 mod cluster;
@@ -17,7 +17,6 @@ mod metadata;
 mod produce;
 mod repeated_items;
 mod resolved_topic;
-mod retries;
 mod topics;
 mod transaction_listings;
 mod transactions;

@@ -41,12 +41,15 @@ fn filtered(
     transactions: &Transactions,
     request: ListTransactionsRequest,
 ) -> Result<ListTransactionsResponse, Code> {
+    let all = transactions.list().inspect_err(|error| log::error(error))?;
+    let affordable = |it: Pattern| it.check_cost(all.iter().map(|it| &*it.name)).map(|()| it);
     let pattern = request.transactional_id_pattern.filter(|it| !it.is_empty()).map(|text| {
-        Pattern::new(text.clone()).map_err(|it| it.logged("list the transactions like", &text).code)
+        Pattern::new(text.clone())
+            .and_then(affordable)
+            .map_err(|it| it.logged("list the transactions like", &text).code)
     });
     let pattern = pattern.transpose()?;
     let mut matcher = pattern.as_ref().map(Pattern::matcher);
-    let all = transactions.list().inspect_err(|error| log::error(error))?;
     let takes_any_state = request.state_filters.is_empty();
     let (states, unknown_state_filters): (Vec<_>, _) =
         distinct(request.state_filters, String::clone)

@@ -18,7 +18,7 @@ mod update;
 
 pub use definitions::ValueType;
 pub use timestamps::TimestampPolicy;
-pub use topic::{TopicSettings, has_server_defaults, reset_to_server_default};
+pub use topic::{TopicSettings, compression_type, has_server_defaults, reset_to_server_default};
 pub use update::{Change, Omitted, Update};
 
 /// The level at which a value was set. MirrorMaker copies all values except the defaults.

@@ -24,20 +24,23 @@ pub fn check_topic(reset: &TopicConfig, kept: &TopicConfig) -> Result {
         ("min.compaction.lag.ms", compacts && reset.min_compaction_lag < kept.min_compaction_lag),
         ("history.versions", compacts && reset.history_versions < kept.history_versions),
         ("history.ms", compacts && reset.history < kept.history),
+        ("producer.id.expiration.ms", reset.producer_id_expiration < kept.producer_id_expiration),
+        ("producer.id.max", reset.producer_id_max < kept.producer_id_max),
         ("flush.ms", reset.durability == Durability::Interval && flushes_later),
     ])
 }
 
-/// The same for the store's settings.
+/// None of the store's is reset so. They stand for Kafka's `server.properties` too, which that
+/// request does not touch.
 pub fn check_store(reset: &StoreConfig, kept: &StoreConfig) -> Result {
-    let drops_offsets = reset.group_offsets_retention < kept.group_offsets_retention;
-    refuse_any(&[("group.offsets.retention.ms", drops_offsets)])
+    let names = kept.settings().into_iter().map(|(name, _)| name);
+    refuse_any(&Vec::from_iter(names.map(|name| (name, kept.is_set(name) && !reset.is_set(name)))))
 }
 
 fn refuse_any(losses: &[(&str, bool)]) -> Result {
     losses.iter().find(|(_, could_lose)| *could_lose).map_or(Ok(()), |(name, _)| {
         Err(invalid(format_args!(
-            "AlterConfigs would reset {name}, which could lose data; give its value too, or use \
+            "AlterConfigs would reset {name}, which could lose or repeat data; give its value too, or use \
              IncrementalAlterConfigs"
         )))
     })

@@ -5,8 +5,8 @@ use lastword::{GroupNames, StoreConfig};
 use super::update::{Change, Update, invalid};
 use super::{Level, SettingInfo, SettingValue, TopicSettings, ValueType};
 use super::{definitions, resets, to_kafka_value, value_in};
-use crate::model::{Operation::AlterConfigs, SettingChanges};
-use crate::server::service::{Admin, Resource, Result};
+use crate::model::SettingChanges;
+use crate::server::service::Result;
 
 /// The server's defaults for the store's settings, which let stock clients create their own groups.
 pub fn store_defaults() -> StoreConfig {
@@ -47,16 +47,12 @@ pub fn describe_for_group(store: StoreConfig) -> Vec<SettingInfo> {
     store.settings().into_iter().filter_map(describe).collect()
 }
 
-impl Admin {
-    /// Checks an update of the store's settings, and returns what [`Self::alter`] needs to make it.
-    pub fn plan(&self, update: &Update) -> Result<SettingChanges> {
-        let stored = self.0.store(AlterConfigs, Resource::Cluster)?.stored_config();
-        let set =
-            stored.settings().into_iter().map(|(name, _)| name).filter(|it| stored.is_set(it));
-        let (reset, changes) = changed(stored, &update.with_resets(set))?;
-        resets::check_store(&reset, &changed(stored, &update.changes)?.0)?;
-        reset.validate().map(|()| changes).map_err(invalid)
-    }
+/// Checks an update of the `stored` settings, and returns the changes that make it.
+pub fn plan(stored: StoreConfig, update: &Update) -> Result<SettingChanges> {
+    let set = stored.settings().into_iter().map(|(name, _)| name).filter(|it| stored.is_set(it));
+    let (reset, changes) = changed(stored, &update.with_resets(set))?;
+    resets::check_store(&reset, &changed(stored, &update.changes)?.0)?;
+    reset.validate().map(|()| changes).map_err(invalid)
 }
 
 fn changed(

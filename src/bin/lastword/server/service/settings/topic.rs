@@ -3,7 +3,7 @@
 //! The engine holds those that it acts on. The rest are the topic's properties, and so is a value
 //! that the engine holds in another form, such as a codec that it lacks.
 
-use lastword::{Durability, Properties, Routing, StoreConfig, TopicConfig};
+use lastword::{Compression, Durability, Properties, Routing, StoreConfig, TopicConfig};
 
 use super::definitions::{self, Definition, NO_LIMIT};
 use super::update::{Change, Update, invalid};
@@ -124,7 +124,7 @@ impl TopicSettings {
         let Some(engine) = value_in(self.config.settings(), name) else {
             return kept.cloned().or(definitions::find(name)?.default.map(String::from));
         };
-        // The library and the command line change the engine's value alone.
+        // The library changes the engine's value alone.
         let given = kept.filter(|given| substitute(name, given) == Some(&engine));
         Some(given.cloned().unwrap_or_else(|| to_kafka_value(name, engine)))
     }
@@ -222,7 +222,18 @@ fn is_property(name: &str) -> bool {
     definitions::find(name).is_some_and(|definition| definition.default.is_some())
 }
 
-/// The engine's substitute for a Kafka value that it lacks. Clients cannot see the difference.
+/// Kafka's name of the codec that a topic was given, if it is compressed.
+pub fn compression_type(stored: Compression, properties: &Properties) -> Option<&'static str> {
+    match (stored, properties.get("compression.type").map(String::as_str)) {
+        (Compression::Lz4, Some("snappy")) => Some("snappy"),
+        (Compression::Lz4, _) => Some("lz4"),
+        (Compression::Zstd, Some("gzip")) => Some("gzip"),
+        (Compression::Zstd, _) => Some("zstd"),
+        _ => None,
+    }
+}
+
+/// The engine's substitute for a Kafka value that it lacks.
 fn substitute(name: &str, value: &str) -> Option<&'static str> {
     match (name, value, value.parse::<i64>()) {
         // Batches are unpacked when they arrive, and a fetch compresses them with the codec

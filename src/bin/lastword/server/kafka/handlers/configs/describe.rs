@@ -1,7 +1,7 @@
 //! DescribeConfigs.
 
 use super::super::{Broker, NODE_ID, RequestContext, repeated_items::distinct};
-use super::Owner;
+use super::{GROUP, Owner};
 use crate::model::Operation::DescribeConfigs;
 use crate::server::kafka::coordinator::{MAX_MEMBERS, SESSION_TIMEOUTS_MS};
 use crate::server::kafka::protocol::*;
@@ -11,15 +11,24 @@ use crate::server::service::settings::{Level, SettingInfo, SettingValue, ValueTy
 
 /// The source of a value that was set for all brokers.
 const DEFAULT_OF_BROKERS: i8 = 3;
+/// Any name is a group's, so what is stored does not bound their answers.
+const MAX_GROUPS: usize = 1000;
 
 pub fn describe(cx: &RequestContext, request: DescribeConfigsRequest) -> DescribeConfigsResponse {
     let queries = distinct(request.resources, |it| (it.resource_type, it.resource_name.clone()));
+    let mut groups = 0;
     let resources = queries.into_iter().map(|query| {
-        let (configs, error_code, error_message) =
-            match configs(&cx.broker, &query, request.include_synonyms) {
-                Ok(all) => (all, Code::NONE, None),
-                Err(error) => (Vec::new(), error.code, Some(error.message)),
-            };
+        groups += usize::from(query.resource_type == GROUP);
+        let found = match query.resource_type {
+            GROUP if groups > MAX_GROUPS => {
+                Err(Code::INVALID_REQUEST.error("it names too many groups"))
+            }
+            _ => configs(&cx.broker, &query, request.include_synonyms),
+        };
+        let (configs, error_code, error_message) = match found {
+            Ok(all) => (all, Code::NONE, None),
+            Err(error) => (Vec::new(), error.code, Some(error.message)),
+        };
         let ConfigQuery { resource_type, resource_name, .. } = query;
         DescribedResource { error_code, error_message, resource_type, resource_name, configs }
     });

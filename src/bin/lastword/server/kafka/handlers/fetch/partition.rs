@@ -138,7 +138,7 @@ impl PartitionRead {
     pub fn codec(&self) -> Option<Codec> {
         let is_enough = self.size() >= records::MIN_COMPRESSED_BYTES;
         let (queue, _) = self.cursor.as_ref().ok().filter(|_| is_enough)?;
-        let codec = Codec::named(&queue.compression_type()?)?;
+        let codec = Codec::named(queue.compression_type()?)?;
         (codec != Codec::Zstd || self.version >= FIRST_WITH_ZSTD).then_some(codec)
     }
 

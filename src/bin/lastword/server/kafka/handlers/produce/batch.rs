@@ -2,7 +2,10 @@
 
 use lastword::{NewMessage, ProducerEpoch, ProducerSequence};
 
-use super::{implicit_add::FIRST_WITH_IMPLICIT_ADD, record_errors::RecordErrors};
+use super::{
+    implicit_add::{FIRST_WITH_IMPLICIT_ADD, check_is_first},
+    record_errors::RecordErrors,
+};
 use crate::server::kafka::protocol::records::{Batch, BatchProducer};
 use crate::server::kafka::protocol::{ApiError, ApiResult, Code, compression::DecodeBudget};
 use crate::server::service::{Error, PendingAppend, QueueHandle, Sender};
@@ -55,6 +58,7 @@ impl BatchAppender<'_> {
             (Err(Error::NotInTransaction), Sender::Transactional(name, batch))
                 if self.version >= FIRST_WITH_IMPLICIT_ADD =>
             {
+                check_is_first(batch.sequence)?;
                 (self.add_queues)(name, ProducerEpoch { id: batch.id, epoch: batch.epoch })?;
                 queue.append(messages(), sender)
             }

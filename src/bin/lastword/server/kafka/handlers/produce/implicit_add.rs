@@ -9,7 +9,14 @@ use crate::server::service::Error;
 
 pub const FIRST_WITH_IMPLICIT_ADD: i16 = 12;
 
-/// Adds the queues of all of the producer's `batches` at once, so that they share one sync.
+/// Such a client starts its sequences anew with each transaction. Any later batch follows one that
+/// the queue does not have, and its transaction must not commit without that.
+pub fn check_is_first(sequence: u32) -> ApiResult {
+    let text = "only a partition's first batch, with sequence 0, adds it to a transaction";
+    (sequence == 0).then_some(()).ok_or_else(|| Code::OUT_OF_ORDER_SEQUENCE_NUMBER.error(text))
+}
+
+/// Adds the queues of all of the producer's first `batches` at once, so that they share one sync.
 pub fn add_queues<'a>(
     broker: &Broker,
     name: &str,
@@ -17,7 +24,8 @@ pub fn add_queues<'a>(
     batches: impl Iterator<Item = SentBatch<'a>>,
 ) -> ApiResult {
     let is_own = |batch: &SentBatch<'_>| {
-        batch.producer().is_some_and(|it| (it.id, it.epoch) == (producer.id, producer.epoch))
+        let first = (producer.id, producer.epoch, 0);
+        batch.producer().is_some_and(|it| (it.id, it.epoch, it.sequence) == first)
     };
     // A batch whose queue cannot be opened gets that error in its own turn.
     let queues = Vec::from_iter(batches.filter(is_own).filter_map(|it| it.queue(broker).ok()));

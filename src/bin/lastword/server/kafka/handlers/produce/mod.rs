@@ -3,6 +3,7 @@
 mod batch;
 mod implicit_add;
 mod record_errors;
+mod retries;
 
 use std::cell::OnceCell;
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use crate::server::memory::Reservation;
 use crate::server::service::{self, PendingAppend, QueueHandle, Resource};
 use batch::BatchAppender;
 use record_errors::RecordErrors;
+pub use retries::Retries;
 
 /// The first version of Produce that has the code `KAFKA_STORAGE_ERROR`.
 const FIRST_WITH_STORAGE_ERROR: i16 = 4;
@@ -44,6 +46,7 @@ struct Append {
 
 /// A batch as it was sent, with its destination.
 pub struct SentBatch<'a> {
+    name: &'a TopicRef,
     topic: &'a ApiResult<ResolvedTopic>,
     partition: i32,
     bytes: &'a [u8],
@@ -129,17 +132,16 @@ impl Appender {
         };
         for sent in batches {
             let (queue, producer) = (sent.queue(broker), sent.producer());
-            let ordered = sent.topic.as_ref().ok().map(|topic| &*topic.name).zip(producer);
             let mut retries = self.cx.session.retries.lock();
             let attempt = |budget: &mut DecodeBudget| {
                 let queue = queue.as_ref().map_err(ApiError::clone)?;
-                ordered.map_or(Ok(()), |(topic, it)| retries.check(topic, sent.partition, it))?;
+                producer.map_or(Ok(()), |it| retries.check(sent.name, sent.partition, it))?;
                 appender.append(queue, sent.bytes, budget)
             };
             let Some(outcome) = self.budget.with_limit(limit, attempt) else { break };
-            if let Some((topic, producer)) = ordered {
+            if let Some(producer) = producer {
                 let code = Code::of(outcome.as_ref().map_err(|error| error.code));
-                retries.record(topic, sent.partition, producer, code);
+                retries.record(sent.name, sent.partition, producer, code);
             }
             let record_errors = appender.record_errors.take();
             self.appends.push(Append { queue: queue.ok(), outcome, record_errors });
@@ -165,8 +167,9 @@ fn batches<'a>(
     request: &'a ProduceRequest,
     resolved: &'a [ApiResult<ResolvedTopic>],
 ) -> impl Iterator<Item = SentBatch<'a>> + Clone {
-    request.topics.iter().zip(resolved).flat_map(|(ByTopic { partitions, .. }, topic)| {
+    request.topics.iter().zip(resolved).flat_map(|(ByTopic { name, partitions }, topic)| {
         partitions.iter().map(move |it| SentBatch {
+            name,
             topic,
             partition: it.index,
             bytes: bytes_of(it),

@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use crate::server::kafka::protocol::{ApiResult, Code, records::BatchProducer};
+use crate::server::kafka::protocol::{ApiResult, Code, TopicRef, records::BatchProducer};
 use crate::server::service::MAX_TOPIC_NAME;
 
 /// The most failed batches that one connection remembers.
@@ -14,7 +14,8 @@ const MAX_EXPECTED: usize = 1024;
 /// Sequences wrap at 2³¹. Of any two, the one that is less than half of that ahead is the later.
 const SEQUENCES: u32 = 1 << 31;
 /// The codes after which a producer sends the same batch again.
-const RETRIABLE: [Code; 4] = [
+const RETRIABLE: [Code; 5] = [
+    Code::UNKNOWN_TOPIC_ID,
     Code::UNKNOWN_TOPIC_OR_PARTITION,
     Code::NOT_LEADER_OR_FOLLOWER,
     Code::REQUEST_TIMED_OUT,
@@ -23,11 +24,11 @@ const RETRIABLE: [Code; 4] = [
 
 /// The failed batches that one connection must send again, by producer id, topic and partition.
 #[derive(Default)]
-pub struct Retries(HashMap<(u64, String, i32), BatchProducer>);
+pub struct Retries(HashMap<(u64, TopicRef, i32), BatchProducer>);
 
 impl Retries {
     /// Rejects a batch that follows one whose retry has not come.
-    pub fn check(&self, topic: &str, partition: i32, batch: BatchProducer) -> ApiResult {
+    pub fn check(&self, topic: &TopicRef, partition: i32, batch: BatchProducer) -> ApiResult {
         match self.expected(topic, partition, batch) {
             Some(next) if follows(batch.sequence, next) => Err(Code::OUT_OF_ORDER_SEQUENCE_NUMBER
                 .error(format_args!("the batch with sequence {next} must be sent again first"))),
@@ -36,26 +37,27 @@ impl Retries {
     }
 
     /// Records the `code` that a batch was answered with.
-    pub fn record(&mut self, topic: &str, partition: i32, batch: BatchProducer, code: Code) {
+    pub fn record(&mut self, topic: &TopicRef, partition: i32, batch: BatchProducer, code: Code) {
         let next = self.expected(topic, partition, batch);
         if next.is_some_and(|next| follows(batch.sequence, next)) {
             return;
         }
         if RETRIABLE.contains(&code) {
-            if next.is_some() || (self.0.len() < MAX_EXPECTED && topic.len() <= MAX_TOPIC_NAME) {
-                self.0.insert((batch.id, topic.into(), partition), batch);
+            let is_overlong = matches!(topic, TopicRef::Name(it) if it.len() > MAX_TOPIC_NAME);
+            if next.is_some() || (self.0.len() < MAX_EXPECTED && !is_overlong) {
+                self.0.insert((batch.id, topic.clone(), partition), batch);
             }
         } else if !self.0.is_empty() && next.is_none_or(|next| next == batch.sequence) {
-            self.0.remove(&(batch.id, topic.into(), partition));
+            self.0.remove(&(batch.id, topic.clone(), partition));
         }
     }
 
     /// The sequence of the batch that this producer must send again, if there is one.
-    fn expected(&self, topic: &str, partition: i32, batch: BatchProducer) -> Option<u32> {
+    fn expected(&self, topic: &TopicRef, partition: i32, batch: BatchProducer) -> Option<u32> {
         if self.0.is_empty() {
             return None;
         }
-        let failed = self.0.get(&(batch.id, topic.into(), partition))?;
+        let failed = self.0.get(&(batch.id, topic.clone(), partition))?;
         (failed.epoch == batch.epoch).then_some(failed.sequence)
     }
 }
