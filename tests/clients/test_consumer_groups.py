@@ -56,7 +56,6 @@ class Member:
 class ConsumerProtocol(ConfluentCase):
     def setUp(self):
         super().setUp()
-        self.server.cli("config", "--set", "group.consumer.heartbeat.interval.ms=250")
         self.server.start()
         self.producer = Producer(self.settings({"linger.ms": 0}))
         self.numbers = itertools.count()

@@ -16,7 +16,7 @@ use crate::server::log;
 pub const MAX_OFFSET_METADATA_BYTES: usize = 4096;
 
 /// A topic as a member of a group finds it.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct AssignableTopic {
     pub id: TopicId,
     pub name: String,

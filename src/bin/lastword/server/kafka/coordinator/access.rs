@@ -58,7 +58,7 @@ impl<'a> MemberAccess<'a> {
         let _subscribing = coordinator.subscribing.read();
         let names = join.subscribed_names();
         let readable = service.groups.subscribe(name, names.iter().cloned())?;
-        let subscription = Subscription::of(names).resolved(service);
+        let subscription = Subscription::of(names).resolved(service).map_err(code)?;
         join.topics = subscription.ids_by_name();
         join.topics.retain(|topic, _| readable.contains(topic));
         let rest = join.footprint() - reserved.bytes();
@@ -116,9 +116,9 @@ impl<'a> MemberAccess<'a> {
         } else {
             (None, self.0.with_group(|group| group.consumer()?.subscription_of(&heartbeat))?)
         };
-        let subscription = before.updated(&heartbeat).resolved(service);
+        let subscription = before.updated(&heartbeat).resolved(service)?;
         let _subscribing = coordinator.subscribing.read();
-        service.groups.subscribe(name, subscription.newly_holding(&before))?;
+        let subscription = subscription.holding(service, name, &before)?;
 
         let timing = Timing::of(&service.store_config());
         let apply = |group: &mut Group, memory: &mut _| {

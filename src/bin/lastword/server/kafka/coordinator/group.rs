@@ -164,7 +164,7 @@ impl Group {
     ) -> Result<SyncReceiver, Code> {
         match self {
             Self::Classic(group) => {
-                reserve(group.growth_in_sync(request)).map_err(|error| error.code)?;
+                reserve(ClassicGroup::growth_in_sync(request)).map_err(|error| error.code)?;
                 group.sync(now, request)
             }
             Self::Consumer(group) => group.classic_sync(now, request.into()).map(answered),

@@ -4,6 +4,7 @@
 //! access      the only way in: what a caller may do to a group, once its permission is checked
 //! group       a group under either protocol, and what both protocols have in common
 //! classic/    the state machine of the protocol in which the group's leader assigns
+//! commits     the order of offset commits around a change of owners
 //! consumer/   the state machine of KIP-848, in which the server assigns
 //! embedded    the subscriptions and assignments that classic consumers send as bytes
 //! ```
@@ -13,6 +14,7 @@
 
 mod access;
 mod classic;
+mod commits;
 mod consumer;
 mod embedded;
 mod group;
@@ -23,19 +25,16 @@ use std::time::Instant;
 
 use lastword::HostedGroup;
 use parking_lot::Mutex;
-use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
 use super::protocol::*;
 use crate::server::log::warn;
 use crate::server::memory::{Pool, Reservation};
 pub use access::{DeleteAccess, DescribeAccess, MemberAccess};
 pub use classic::{JoinContext, SESSION_TIMEOUTS_MS};
+use commits::CommitOrder;
 pub use consumer::Heartbeat;
 use group::Group;
 pub use group::{Client, CommitKind, MAX_MEMBERS, MemberIdentity};
-
-/// Keeps a partition from getting a new owner until an offset commit is stored.
-pub type CommitGuard = OwnedRwLockReadGuard<()>;
 
 pub struct Coordinator {
     memory: Pool,
@@ -46,8 +45,7 @@ pub struct Coordinator {
     /// A member holds a read lock from when tombstones begin to wait for it until the store knows
     /// its topics. Deleting offsets in between would end that wait.
     subscribing: parking_lot::RwLock<()>,
-    /// Each commit holds a read lock from its check until it is stored.
-    commits: Arc<RwLock<()>>,
+    pub commits: CommitOrder,
 }
 
 /// A group that has members.
@@ -85,6 +83,7 @@ impl Coordinator {
 
     /// Applies timeouts, and returns whether any group is idle.
     pub fn tick(&self) -> bool {
+        self.commits.prune();
         let (now, mut active) = (Instant::now(), self.active.lock());
         for (name, group) in active.iter_mut() {
             group.update(name, |group, _| group.tick(now));
@@ -97,17 +96,6 @@ impl Coordinator {
         let _releasing = self.releasing.lock();
         let idle: Vec<_> = self.active.lock().extract_if(|_, it| it.group.is_idle()).collect();
         drop(idle);
-    }
-
-    /// The guard must be held from the check that a member may commit until the commit is stored.
-    pub async fn begin_commit(&self) -> CommitGuard {
-        Arc::clone(&self.commits).read_owned().await
-    }
-
-    /// Comes before a member is told of new partitions. It must see their last owner's last commit,
-    /// and never be overwritten by that.
-    pub async fn await_commits(&self) {
-        drop(self.commits.write().await);
     }
 
     /// Calls `work` with the named group, or with an empty one if that has no members. It must not

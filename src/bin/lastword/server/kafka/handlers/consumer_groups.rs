@@ -11,7 +11,11 @@ pub async fn heartbeat(cx: RequestContext, request: ConsumerGroupHeartbeatReques
     let beat = move |broker: &Broker| {
         let name = request.group_id.clone();
         let access = MemberAccess::new(broker, &name)?;
-        access.consumer_heartbeat(Heartbeat::parse(request, version, client)?)
+        let response = access.consumer_heartbeat(Heartbeat::parse(request, version, client)?)?;
+        if response.assignment.0.is_some() {
+            broker.coordinator.commits.begin_round(&name);
+        }
+        Ok(response)
     };
     let failed = |ApiError { code, message }| ConsumerGroupHeartbeatResponse {
         error_code: code,
@@ -22,7 +26,6 @@ pub async fn heartbeat(cx: RequestContext, request: ConsumerGroupHeartbeatReques
     if response.assignment.0.is_none() {
         return cx.respond(&response);
     }
-    cx.broker.coordinator.await_commits().await;
     cx.respond_large(response).await
 }
 

@@ -24,7 +24,7 @@ const FIRST_BATCHED_FETCH: i16 = 8;
 pub async fn commit(cx: RequestContext, request: OffsetCommitRequest) -> Response {
     let has_epoch = cx.header.version >= FIRST_COMMIT_WITH_EPOCH;
     let kind = if has_epoch { CommitKind::Plain } else { CommitKind::BeforeMemberEpochs };
-    let guard = cx.broker.coordinator.begin_commit().await;
+    let guard = cx.broker.coordinator.commits.begin(&request.group_id).await;
     let commit = move |broker: &Broker, request: OffsetCommitRequest| {
         let OffsetCommitRequest { ref group_id, ref member_id, ref group_instance_id, .. } =
             request;
@@ -41,10 +41,11 @@ pub async fn commit(cx: RequestContext, request: OffsetCommitRequest) -> Respons
     cx.blocking(request, commit).await
 }
 
-/// Stores offsets in a transaction. No partition has a new owner before they are stored, and from
-/// then on an owner that asks for stable offsets waits for the transaction's end.
+/// Stores offsets in a transaction. A partition's new owner waits until they are stored, and then,
+/// if it asks for stable offsets, for the transaction's end.
 pub async fn stage(cx: RequestContext, request: TxnOffsetCommitRequest) -> Response {
-    let (guard, version) = (cx.broker.coordinator.begin_commit().await, cx.header.version);
+    let guard = cx.broker.coordinator.commits.begin(&request.group_id).await;
+    let version = cx.header.version;
     let stage = move |broker: &Broker, request: TxnOffsetCommitRequest| {
         let TxnOffsetCommitRequest { ref group_id, ref member_id, ref group_instance_id, .. } =
             request;
@@ -118,7 +119,14 @@ fn readable_queue(broker: &Broker, topic: &str, partition: i32) -> Result<u32, C
     queue.map(|_| partition.cast_unsigned()).map_err(|error| error.code)
 }
 
-pub fn fetch(cx: &RequestContext, request: OffsetFetchRequest) -> OffsetFetchResponse {
+pub async fn fetch(cx: RequestContext, request: OffsetFetchRequest) -> Response {
+    for group in request.groups.iter().map(|it| &it.group_id).chain([&request.group_id]) {
+        cx.broker.coordinator.commits.await_earlier(group).await;
+    }
+    cx.listing(request, fetch_groups).await
+}
+
+fn fetch_groups(cx: &RequestContext, request: OffsetFetchRequest) -> OffsetFetchResponse {
     let OffsetFetchRequest { group_id, topics, groups, require_stable } = request;
     let fetch = |query: &GroupQuery| fetch_group(&cx.broker, query, require_stable);
     if cx.header.version >= FIRST_BATCHED_FETCH {

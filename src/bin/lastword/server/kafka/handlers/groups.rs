@@ -47,15 +47,16 @@ fn log_reason(group: &str, action: &str, reason: &Option<String>) {
     }
 }
 
-pub async fn sync(mut cx: RequestContext, request: SyncGroupRequest) -> Response {
+pub async fn sync(mut cx: RequestContext, mut request: SyncGroupRequest) -> Response {
     let started =
         MemberAccess::to_classic(&cx.broker, &request.group_id).and_then(|it| it.sync(&request));
     // This may wait for the leader, so what it keeps is charged to the group instead.
+    let group = std::mem::take(&mut request.group_id);
     drop(request);
     cx.memory.shrink_to(0);
     let synced = async {
         let response = started?.await.or(Err(Code::COORDINATOR_NOT_AVAILABLE));
-        cx.broker.coordinator.await_commits().await;
+        cx.broker.coordinator.commits.begin_round(&group);
         response
     };
     let failed = |error_code| SyncGroupResponse { error_code, ..Default::default() };

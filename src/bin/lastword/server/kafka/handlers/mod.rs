@@ -41,6 +41,7 @@ pub async fn dispatch(cx: RequestContext, request: Request) -> Reply {
         Request::JoinGroup(request) => Box::pin(groups::join(cx, request)),
         Request::SyncGroup(request) => Box::pin(groups::sync(cx, request)),
         Request::OffsetCommit(request) => Box::pin(group_offsets::commit(cx, request)),
+        Request::OffsetFetch(request) => Box::pin(group_offsets::fetch(cx, request)),
         Request::TxnOffsetCommit(request) => Box::pin(group_offsets::stage(cx, request)),
         Request::ConsumerGroupHeartbeat(request) => {
             Box::pin(consumer_groups::heartbeat(cx, request))
@@ -65,7 +66,6 @@ pub async fn dispatch(cx: RequestContext, request: Request) -> Reply {
         }
         Request::ConsumerGroupDescribe(request) => cx.listing(request, consumer_groups::describe),
         Request::Metadata(request) => cx.listing(request, metadata::describe),
-        Request::OffsetFetch(request) => cx.listing(request, group_offsets::fetch),
         Request::DescribeAcls(request) => cx.listing(request, acls::describe),
         Request::DescribeUserScramCredentials(request) => cx.listing(request, users::describe),
         Request::ListGroups(request) => cx.listing(request, groups::list),

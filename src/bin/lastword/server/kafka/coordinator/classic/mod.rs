@@ -124,7 +124,7 @@ impl ClassicGroup {
     }
 
     /// The most that a request to [`sync`](Self::sync) adds to the footprint.
-    pub fn growth_in_sync(&self, request: &SyncGroupRequest) -> usize {
+    pub fn growth_in_sync(request: &SyncGroupRequest) -> usize {
         request.assignments.iter().map(|it| ASSIGNMENT_COPIES * it.assignment.len()).sum()
     }
 

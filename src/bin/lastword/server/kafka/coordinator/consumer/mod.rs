@@ -131,7 +131,8 @@ impl ConsumerGroup {
         if has_changed {
             self.changed_members.insert(id.clone());
         }
-        let tells = !member.has_acknowledged || heartbeat.is_complete();
+        // A client that reports just what it is left with may yet have an earlier assignment queued.
+        let tells = has_changed || !member.has_acknowledged || heartbeat.is_complete();
         let waits = member.revoking_count() == 0 && !member.has_reached(self.epoch);
         let interval =
             timing.heartbeat_interval.min(if waits { WAITING_INTERVAL } else { Duration::MAX });
@@ -188,7 +189,7 @@ impl ConsumerGroup {
         let asks_for_the_same = member.subscription.asks_for_the_same(&subscription);
         let has_other_topics = !member.subscription.has_the_same_partitions(&subscription);
         let has_other_assignor = heartbeat.assignor.is_some_and(|it| member.assignor != Some(it));
-        member.update(heartbeat, subscription, now + timing.session_timeout);
+        member.update(heartbeat, subscription.clone(), now + timing.session_timeout);
 
         if has_other_topics && asks_for_the_same && self.assign_by.is_none() {
             self.assign_by = Some(now + 2 * timing.heartbeat_interval);
@@ -198,27 +199,12 @@ impl ConsumerGroup {
         }
         if has_other_topics {
             self.changed_members.insert(heartbeat.member_id.clone());
-            self.count_partitions();
+            count_partitions(&mut self.topic_sizes, &subscription);
         }
         if has_other_topics || has_other_assignor || !asks_for_the_same {
             self.raise_epoch();
         }
         Ok(())
-    }
-
-    fn count_partitions(&mut self) {
-        self.topic_sizes.clear();
-        for subscription in Vec::from_iter(self.members.values().map(|it| it.subscription.clone()))
-        {
-            self.count_partitions_of(&subscription);
-        }
-    }
-
-    fn count_partitions_of(&mut self, subscription: &Subscription) {
-        for topic in subscription.topics.values() {
-            let size = self.topic_sizes.entry(topic.id).or_default();
-            *size = topic.queues.len().max(*size);
-        }
     }
 
     fn raise_epoch(&mut self) {
@@ -233,7 +219,10 @@ impl ConsumerGroup {
             self.assignor = Assignor::elect(self.members.values());
             self.assignor.assign(self.members.values_mut().collect());
             (self.assignment_epoch, self.assign_by) = (self.epoch, None);
-            self.count_partitions();
+            self.topic_sizes.clear();
+            for member in self.members.values() {
+                count_partitions(&mut self.topic_sizes, &member.subscription);
+            }
         }
     }
 
@@ -371,5 +360,12 @@ impl ConsumerGroup {
     fn find_instance(&self, instance: Option<&str>) -> Option<(&String, &Member)> {
         let instance = instance?;
         self.members.iter().find(|(_, member)| member.instance.as_deref() == Some(instance))
+    }
+}
+
+fn count_partitions(sizes: &mut BTreeMap<TopicId, usize>, subscription: &Subscription) {
+    for topic in subscription.topics.values() {
+        let size = sizes.entry(topic.id).or_default();
+        *size = topic.queues.len().max(*size);
     }
 }

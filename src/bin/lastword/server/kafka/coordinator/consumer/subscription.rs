@@ -8,6 +8,7 @@ use lastword::TopicId;
 use super::{Heartbeat, Partition};
 use crate::server::kafka::coordinator::group::topic_footprint;
 use crate::server::kafka::pattern::Pattern;
+use crate::server::kafka::protocol::ApiResult;
 use crate::server::service::{AssignableTopic, Service};
 
 /// It clones cheaply, so that it can be resolved outside the coordinator's lock.
@@ -38,21 +39,29 @@ impl Subscription {
         }
     }
 
-    pub fn resolved(self, service: &Service) -> Self {
-        let matched = self.pattern.as_ref().map(|pattern| {
+    pub fn resolved(self, service: &Service) -> ApiResult<Self> {
+        let mut matched = Vec::new();
+        if let Some(pattern) = &self.pattern {
+            matched = service.topics.names();
+            pattern.check_cost(matched.iter().map(String::as_str))?;
             let mut matches = pattern.matcher();
-            Vec::from_iter(service.topics.names().into_iter().filter(|name| matches(name)))
-        });
-        let names = self.names.iter().chain(matched.iter().flatten());
+            matched.retain(|name| matches(name));
+        }
+        let names = self.names.iter().chain(&matched);
         let topics = names.filter_map(|name| service.groups.assignable_topic(name));
         let topics = Arc::new(topics.map(|topic| (topic.id, topic)).collect());
-        Self { topics, ..self }
+        Ok(Self { topics, ..self })
     }
 
-    /// The topics in which tombstones must now wait for the group, and might not have `before`.
-    pub fn newly_holding(&self, before: &Self) -> impl Iterator<Item = String> {
-        let changed = self.topics.values().filter(|it| before.topics.get(&it.id) != Some(it));
-        changed.filter(|topic| topic.holds_tombstones).map(|topic| topic.name.clone())
+    /// Makes tombstones wait for `group` in the topics where they might not have `before`. A topic
+    /// in which that cannot be done now is left out, and the next heartbeat tries again.
+    pub fn holding(mut self, service: &Service, group: &str, before: &Self) -> ApiResult<Self> {
+        let is_new =
+            |it: &AssignableTopic| it.holds_tombstones && before.topics.get(&it.id) != Some(it);
+        let new = self.topics.values().filter(|it| is_new(it)).map(|it| it.name.clone());
+        let held = service.groups.subscribe(group, new)?;
+        Arc::make_mut(&mut self.topics).retain(|_, it| !is_new(it) || held.contains(&it.name));
+        Ok(self)
     }
 
     pub(super) fn asks_for_the_same(&self, other: &Self) -> bool {

@@ -168,6 +168,22 @@ fn a_newcomer_gets_each_partition_once_its_owner_has_given_it_up() {
 }
 
 #[test]
+fn an_assignment_that_a_busy_client_has_yet_to_apply_is_withdrawn() {
+    let mut rig = Rig::new(&[('t', 2)], &[("a", reading("t"))]);
+    let late_report = rig.request("a").owned;
+    rig.sizes.insert('t', 4);
+    rig.beat("a");
+    assert_eq!(rig.told("a"), "t0 t1 t2 t3");
+
+    rig.consumers.insert("b", reading("t"));
+    rig.beat("b");
+    let response = rig.send(Heartbeat { owned: late_report, ..rig.request("a") }).unwrap();
+    rig.receive("a", response);
+    rig.beat("b");
+    assert_eq!(["a", "b"].map(|id| rig.told(id)), ["t0 t1", "t2 t3"]);
+}
+
+#[test]
 fn a_silent_member_loses_its_partitions_when_its_session_ends() {
     let mut rig = Rig::pair();
     rig.pass(SESSION - 1, &["b"]);

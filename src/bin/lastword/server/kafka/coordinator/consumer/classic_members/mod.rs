@@ -17,7 +17,8 @@ use lastword::TopicId;
 
 use super::heartbeat::JOIN_EPOCH;
 use super::{
-    ConsumerGroup, Heartbeat, Member, PARTITION_FOOTPRINT, Partition, Subscription, Timing,
+    ConsumerGroup, Heartbeat, MAX_EPOCH, Member, PARTITION_FOOTPRINT, Partition, Subscription,
+    Timing, count_partitions,
 };
 use crate::server::kafka::coordinator::classic::{JoinContext, Profile};
 use crate::server::kafka::coordinator::embedded;
@@ -52,6 +53,8 @@ impl ConsumerGroup {
         members: impl Iterator<Item = (&'a Profile, &'a Bytes)>,
         mut reserve: impl FnMut(usize) -> ApiResult,
     ) -> ApiResult {
+        self.epoch = self.epoch.max(generation.min(MAX_EPOCH));
+        self.assignment_epoch = self.epoch;
         let (mut adopted, mut queues) = (Vec::new(), BTreeMap::<_, BTreeSet<_>>::new());
         for (profile, assignment) in members {
             let assigned = embedded::assigned_partitions(assignment).unwrap_or_default();
@@ -79,7 +82,7 @@ impl ConsumerGroup {
                 Subscription { topics, ..Subscription::of(profile.subscribed_names()) };
             let heartbeat = Heartbeat::of_classic(profile.clone(), generation, BTreeSet::new());
             reserve(self.growth(&heartbeat, &subscription))?;
-            self.count_partitions_of(&subscription);
+            count_partitions(&mut self.topic_sizes, &subscription);
             let mut member = Member::new(now, profile.client.clone());
             member.update(&heartbeat, subscription, now + profile.session_timeout);
             member.adopt(now, generation, assigned, unassigned);
