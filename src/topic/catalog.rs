@@ -57,7 +57,9 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
     )))
 }
 
+/// It quotes only the start of a name that is too long for any topic.
 pub(crate) fn no_topic(name: &str) -> Error {
+    let name = format!("{name:.*}", MAX_NAME_LEN + 1);
     Error::new(ErrorKind::NotFound, format!("there is no topic {name:?}"))
 }
 

@@ -91,7 +91,8 @@ fn each_request_about_the_cluster_needs_its_own_permission() {
             client.call(ListPartitionReassignmentsRequest::default()).error_code,
             client.call(DescribeClientQuotasRequest::default()).error_code,
             elect(&mut client, 0, None)[0],
-            settings::replace(&mut client, (4, "1"), &[]).error_code,
+            settings::replace(&mut client, (4, "1"), &[("group.initial.rebalance.delay.ms", "0")])
+                .error_code,
         ];
         let request = DescribeClusterRequest {
             include_cluster_authorized_operations: true,

@@ -280,8 +280,10 @@ impl Backend {
 
 /// A name that no topic can have might be taken for another path, so it is answered here.
 pub fn topic_path(topic: &str, rest: &str) -> Result<String> {
-    let unknown =
-        |_| Problem::new(ErrorKind::NotFound, format_args!("there is no topic {topic:?}"));
+    let unknown = |_| {
+        let quoted = format!("{topic:.*}", service::MAX_TOPIC_NAME + 1);
+        Problem::new(ErrorKind::NotFound, format_args!("there is no topic {quoted:?}"))
+    };
     service::check_topic_name(topic).map_err(unknown)?;
     Ok(format!("/v1/topics/{topic}{rest}"))
 }

@@ -14,7 +14,7 @@ use super::control::AccessControl;
 use super::policy::{Caller, Policy, Resource, Standing};
 use crate::model::{Operation, ResourceType};
 use crate::server::log::warn;
-use crate::server::service::{Error, MAX_TOPIC_NAME, Result};
+use crate::server::service::{Error, Result};
 
 /// A request may be denied once for each of many queues, so a denial quotes only so much of a name.
 const MAX_QUOTED_CHARACTERS: usize = 100;
@@ -179,12 +179,7 @@ impl Guard {
         operation: Operation,
         name: &str,
     ) -> Result<Topic> {
-        let store = self.store(operation, Resource::Topic(name))?;
-        // The store would copy an overlong name into each error.
-        if name.len() > MAX_TOPIC_NAME {
-            return Err(Error::UnknownTopic);
-        }
-        Ok(store.topic(name)?)
+        Ok(self.store(operation, Resource::Topic(name))?.topic(name)?)
     }
 
     /// `None` if no topic has this id.
