@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use axum::http::{StatusCode, header};
 use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -57,15 +59,14 @@ pub async fn serve(
     http.writev(true).max_buf_size(max_head_bytes + max_head_bytes / 2);
     let outcome = {
         let mut connection = pin!(http.serve_connection(TokioIo::new(&mut stream), service));
-        let ending = async {
-            tokio::select! {
-                () = app.stopping() => {}
-                () = routes.logged_out() => {}
-            }
-        };
+        // In a set, these are polled only when they wake, and not for each request.
+        let mut ending = FuturesUnordered::from_iter([
+            app.stopping().left_future(),
+            routes.logged_out().right_future(),
+        ]);
         tokio::select! {
             outcome = &mut connection => outcome,
-            () = ending => {
+            _ = ending.next() => {
                 connection.as_mut().graceful_shutdown();
                 _ = timeout(DRAIN_TIMEOUT, connection).await;
                 return;

@@ -20,6 +20,7 @@ use crate::model::{Kind, Problem};
 
 type Request = hyper::Request<hyper::body::Incoming>;
 
+const KEY_PATH: &str = "/v1/topics/{topic}/keys/{key}";
 const MAX_HEAD_BYTES: usize = 60 << 10;
 /// A server with users must read a request's head to learn whose it is.
 const MAX_HEAD_BYTES_BEFORE_LOGIN: usize = 16 << 10;
@@ -63,7 +64,9 @@ struct Gate {
 
 pub fn all(app: &Arc<App>, access: Access, idle_timeout: Option<Duration>) -> Routes {
     let (router, description) = openapi::describe(routes::all());
-    let patterns = description.paths.paths.keys().map(|path| &*path.clone().leak()).collect();
+    let mut patterns = Vec::from_iter(description.paths.paths.keys().map(|it| &*it.clone().leak()));
+    // They are tried in order, and most requests are for a key.
+    patterns.sort_by_key(|it| *it != KEY_PATH);
     let router = router.merge(openapi::route(&description)).merge(console::routes());
     let keep_alive = idle_timeout.map(|it| format!("timeout={}", it.as_secs()));
     let keep_alive = keep_alive.map(|it| it.try_into().expect("it is ASCII"));
@@ -188,10 +191,8 @@ fn check_head(request: &Request, limit: usize) -> Result<()> {
 
 /// Only a key has an ETag. Any other change must not be made as if its condition held.
 fn check_preconditions(request: &Request) -> Result<()> {
-    let is_exempt = || {
-        request.method().is_safe()
-            || openapi::matches("/v1/topics/{topic}/keys/{key}", request.uri().path())
-    };
+    let is_exempt =
+        || request.method().is_safe() || openapi::matches(KEY_PATH, request.uri().path());
     match [header::IF_MATCH, header::IF_NONE_MATCH]
         .iter()
         .find(|it| request.headers().contains_key(*it))
