@@ -28,20 +28,20 @@ test("a wrong password gets not even the page", async (t) => {
 });
 
 test("a user sees every page of what it may read, and nothing of the rest", async (t) => {
-  const { page } = await visit(t, "");
   const pages = {
     "": "prices",
     "topics/prices": "of prices",
     "topics/prices/settings": "cleanup.policy",
     "topics/prices/messages": "of prices",
     "topics/prices/queues": "compact",
-    "groups/team": "prices",
+    "groups/group?name=team": "prices",
   };
   for (const [address, text] of Object.entries(pages)) {
-    await page.goto(`${server.url}#/${address}`);
+    // In a tab of its own, so that no text of the page before can pass for this one's.
+    const { page } = await visit(t, address);
     await shows(page, text);
     assert.doesNotMatch(await page.locator("main").textContent(), /salaries|permission/);
   }
-  await page.goto(`${server.url}#/topics/salaries`);
+  const { page } = await visit(t, "topics/salaries");
   await shows(page, 'that needs the permission describe on topic "salaries"');
 });
