@@ -4,7 +4,6 @@ use std::fmt;
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use crate::format::transaction::TransactionId;
 use crate::message::Message;
@@ -14,6 +13,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, named for what the caller should do next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// The request breaks a rule. Correct it.
@@ -72,6 +72,7 @@ pub enum ErrorKind {
 
 /// What a failed write left behind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Outcome {
     /// Nothing was written, so trying again makes no duplicate.
     NotWritten,
@@ -81,9 +82,11 @@ pub enum Outcome {
 
 /// Where stored data is damaged.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Damage {
     /// The file that is damaged or missing.
+    #[cfg_attr(feature = "serde", serde(serialize_with = "serialize_path"))]
     pub file: PathBuf,
     /// The offsets that cannot be read, where they are known. An end of `u64::MAX` means that it
     /// is not known how far they went.
@@ -92,6 +95,7 @@ pub struct Damage {
 
 /// The key's state when a write's condition failed.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Conflict {
     /// The index in the batch of the message whose condition failed. In a transaction, writes and
@@ -114,17 +118,21 @@ pub struct Conflict {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Error(Box<ErrorInner>);
 
 #[derive(Clone)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 struct ErrorInner {
     kind: ErrorKind,
     text: String,
     outcome: Outcome,
+    #[cfg_attr(feature = "serde", serde(serialize_with = "serialize_detail"))]
     detail: ErrorDetail,
 }
 
 #[derive(Clone)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum ErrorDetail {
     None,
     End(u64),
@@ -133,7 +141,9 @@ pub(crate) enum ErrorDetail {
     Conflict(Conflict),
     /// The transaction that is in the way.
     Undecided(TransactionId),
-    Io(Arc<io::Error>),
+    /// The system's own words are in the error's text, so only the kind is kept.
+    #[cfg_attr(feature = "serde", serde(skip))]
+    Io(io::ErrorKind),
 }
 
 impl Error {
@@ -167,8 +177,9 @@ impl Error {
         if let ErrorDetail::Conflict(conflict) = &self.0.detail { Some(conflict) } else { None }
     }
 
+    /// An error of a host's own, after which [nothing was written](Outcome::NotWritten).
     #[cold]
-    pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
+    pub fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
         let (text, outcome) = (text.into(), Outcome::NotWritten);
         Self(Box::new(ErrorInner { kind, text, outcome, detail: ErrorDetail::None }))
     }
@@ -186,7 +197,7 @@ impl Error {
             _ => ErrorKind::Io,
         };
         Self::new(kind, format!("cannot {action} {}: {error}", path.display()))
-            .with_detail(ErrorDetail::Io(Arc::new(error)))
+            .with_detail(ErrorDetail::Io(error.kind()))
     }
 
     /// The error for a panic that was caught.
@@ -224,8 +235,20 @@ impl Error {
 
     /// The kind of the underlying I/O error, if there is one.
     pub(crate) fn io_kind(&self) -> Option<io::ErrorKind> {
-        if let ErrorDetail::Io(error) = &self.0.detail { Some(error.kind()) } else { None }
+        if let ErrorDetail::Io(kind) = self.0.detail { Some(kind) } else { None }
     }
+}
+
+/// A path that is not UTF-8 must not keep its error from being sent.
+#[cfg(feature = "serde")]
+fn serialize_path<S: serde::Serializer>(path: &Path, out: S) -> Result<S::Ok, S::Error> {
+    out.collect_str(&path.display())
+}
+
+#[cfg(feature = "serde")]
+fn serialize_detail<S: serde::Serializer>(detail: &ErrorDetail, out: S) -> Result<S::Ok, S::Error> {
+    let sent = if matches!(detail, ErrorDetail::Io(_)) { &ErrorDetail::None } else { detail };
+    serde::Serialize::serialize(sent, out)
 }
 
 impl fmt::Display for Error {

@@ -54,9 +54,10 @@
 //!
 //! | Feature | Default | Adds |
 //! | --- | --- | --- |
-//! | `cli` | Yes | The `lastword` binary, and nothing to the library. It turns `zstd` on. |
+//! | `cli` | Yes | The `lastword` binary, and nothing to the library. It turns `zstd` and `serde` on. |
 //! | `zstd` | Yes | [`Compression::Zstd`], which builds C code |
 //! | `sim` | No | The module `sim`: a simulated disk and clock, for a host's own tests |
+//! | `serde` | Yes | `Serialize` and `Deserialize` for what a host sends between its nodes, such as [`Error`], [`Message`], [`OwnedMessage`] and [`TopicConfig`] |
 
 /// The hidden lines that give a documentation example its `store`, `topic` or `queue`.
 macro_rules! example_setup {
@@ -97,6 +98,8 @@ mod queue;
 mod replication;
 mod runtime;
 mod segment;
+#[cfg(feature = "serde")]
+mod serialization;
 #[cfg(feature = "sim")]
 pub mod sim;
 mod store;
@@ -139,7 +142,7 @@ pub use log::{
     AppendOptions, Checkpoint, CutTail, Isolation, Messages, MessagesIter, Offsets,
     OpenTransaction, Pending, Position, QueueProducer, ReadOptions, Recovery, Role, Waiting,
 };
-pub use message::{Condition, Message, MessageRef, NewMessage};
+pub use message::{Condition, Message, MessageRef, NewMessage, OwnedMessage};
 pub use replication::{EpochEnd, HostValue};
 pub use store::{CompactionStart, OpenMode, OpenOptions, StoreCounters};
 pub use table::{

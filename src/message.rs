@@ -26,6 +26,7 @@ const MAX_HEADERS: usize = 1024;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub enum Condition {
     /// The key has no value: it was never written, is deleted, or has expired.
@@ -41,10 +42,12 @@ pub enum Condition {
 }
 
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 enum Expiry {
     After(Duration),
     At(i64),
     /// The message is the tombstone of a value with this timestamp, which has expired.
+    #[cfg_attr(feature = "serde", serde(skip))]
     Past(i64),
 }
 
@@ -191,26 +194,56 @@ impl<'a> NewMessage<'a> {
     }
 }
 
-/// A copy of a [`NewMessage`], for another thread.
-pub(crate) struct OwnedMessage {
-    key: Option<Vec<u8>>,
-    value: Option<Vec<u8>>,
+/// A copy of a [`NewMessage`], for another thread or another node.
+///
+/// ```
+#[doc = example_setup!(topic)]
+/// let owned = [OwnedMessage::new(&NewMessage::new("AAPL", "191.4"))];
+/// OwnedMessage::lend_all(&owned, |messages| topic.append_batch(messages))?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+pub struct OwnedMessage {
+    key: Option<Bytes>,
+    value: Option<Bytes>,
     tag: Option<String>,
-    headers: Vec<(Vec<u8>, Option<Vec<u8>>)>,
+    headers: Vec<(Bytes, Option<Bytes>)>,
     timestamp: Option<i64>,
     expiry: Option<Expiry>,
     condition: Option<Condition>,
 }
 
 impl OwnedMessage {
-    pub(crate) fn new(message: &NewMessage<'_>) -> Self {
+    /// Copies a message.
+    pub fn new(message: &NewMessage<'_>) -> Self {
         let NewMessage { key, value, tag, headers, timestamp, expiry, condition } = *message;
-        let headers = headers.iter().map(|it| (it.name.into(), it.value.map(Vec::from))).collect();
-        let (key, value, tag) = (key.map(Vec::from), value.map(Vec::from), tag.map(String::from));
+        let copy = Bytes::copy_from_slice;
+        let headers = headers.iter().map(|it| (copy(it.name), it.value.map(copy))).collect();
+        let (key, value, tag) = (key.map(copy), value.map(copy), tag.map(String::from));
         Self { key, value, tag, headers, timestamp, expiry, condition }
     }
 
-    pub(crate) fn lend_all<T>(all: &[Self], borrower: impl FnOnce(&[NewMessage<'_>]) -> T) -> T {
+    /// Its key.
+    pub fn key(&self) -> Option<&[u8]> {
+        self.key.as_deref()
+    }
+
+    /// Whether it has a [condition](NewMessage::when).
+    pub fn has_condition(&self) -> bool {
+        self.condition.is_some()
+    }
+
+    /// About the bytes that it takes in memory. Its serialized form takes no more.
+    pub fn size(&self) -> usize {
+        let len = |bytes: &Option<Bytes>| bytes.as_ref().map_or(0, Bytes::len);
+        let headers = self.headers.iter().map(|it| size_of_val(it) + it.0.len() + len(&it.1));
+        let tag = self.tag.as_ref().map_or(0, String::len);
+        size_of::<Self>() + len(&self.key) + len(&self.value) + tag + headers.sum::<usize>()
+    }
+
+    /// Calls `borrower` with the messages in the form that an append takes.
+    pub fn lend_all<T>(all: &[Self], borrower: impl FnOnce(&[NewMessage<'_>]) -> T) -> T {
         let headers = all.iter().flat_map(|message| &message.headers);
         let headers: Vec<_> =
             headers.map(|(name, value)| Header { name, value: value.as_deref() }).collect();

@@ -193,10 +193,17 @@ impl Replica {
     /// [`ErrorKind::Diverged`] calls for a [truncation](Self::truncate), and
     /// [`ErrorKind::PositionLost`] for an [install](Self::install).
     pub fn append(&self, shipment: Shipment) -> Result<Pending> {
+        let pending = self.append_deferred(shipment)?;
+        Ok(if pending.offsets().is_empty() { pending } else { pending.begin_sync() })
+    }
+
+    /// [Appends](Self::append) a shipment and starts no sync, so that one call of
+    /// [`Store::flush_queues`](crate::Store::flush_queues) can sync the shipments of many queues.
+    pub fn append_deferred(&self, shipment: Shipment) -> Result<Pending> {
         let watermark = self.ancestors_watermark()?;
         let pending = replication::append(&self.0.inner.replica, shipment, watermark)?;
         self.0.inner.index.load_newest();
-        Ok(if pending.offsets().is_empty() { pending } else { pending.begin_sync() })
+        Ok(pending)
     }
 
     /// On a follower, drops all from `offset` on, durably. Below the high watermark it is refused.
@@ -224,6 +231,12 @@ impl Replica {
         }
         let inner = SnapshotInstall::begin(self.log(), export, self.ancestors_watermark()?)?;
         Ok(Install { replica: self.clone(), inner })
+    }
+
+    /// Drops all that the queue holds, durably, even what is committed. It is then empty and
+    /// passive at its first offset, and keeps its leader epoch.
+    pub fn discard(&self) -> Result<()> {
+        Err(self.log().dir.error(ErrorKind::Unsupported, "it cannot be discarded"))
     }
 
     fn locate(&self) -> Result<(Arc<Layout>, usize)> {

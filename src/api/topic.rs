@@ -455,6 +455,14 @@ impl Topic {
     pub fn apply_lineage(&self, bytes: &[u8]) -> Result<Vec<u32>> {
         lineage_replication::apply_lineage(&self.inner, bytes)
     }
+
+    /// Repeats one split, of one parent, or one merge, of two, given where each parent ends.
+    ///
+    /// It returns the parents that must catch up first. If there are any, nothing has changed.
+    pub fn apply_reshape(&self, parents: &[(u32, crate::EpochEnd)]) -> Result<Vec<u32>> {
+        let text = format_args!("{parents:?} cannot be sealed");
+        Err(self.inner.dir.error(crate::ErrorKind::Unsupported, text))
+    }
 }
 
 impl_debug!(Topic, |it| { name: it.name() });

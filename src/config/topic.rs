@@ -17,6 +17,7 @@ pub(crate) fn millis(duration: Duration) -> u64 {
 
 /// A topic's unique id. A new topic with the name of a deleted one gets a different id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct TopicId(pub u128);
 
 impl fmt::Display for TopicId {

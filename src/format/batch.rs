@@ -48,6 +48,7 @@ const RESERVED: u16 = 0x0c00;
 
 /// Identifies a batch of an idempotent producer, so that a retry is not appended twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct ProducerSequence {
     /// Chosen by the host, and unique to the producer.
     pub id: u64,

@@ -12,6 +12,8 @@ pub(crate) mod batch_builder;
 pub(crate) mod catalog;
 pub(crate) mod checkpoint;
 pub(crate) mod compression;
+#[cfg(feature = "serde")]
+pub(crate) mod config;
 pub(crate) mod envelope;
 pub(crate) mod group;
 pub(crate) mod journal;

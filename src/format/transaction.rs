@@ -15,6 +15,7 @@ use super::wire::{Reader, Unbounded, require, wire_struct};
 
 /// Names one transaction in all of its queues.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct TransactionId {
     /// Who began it: a producer's id, or one run of a store.
     pub source: u64,
@@ -24,6 +25,7 @@ pub struct TransactionId {
 
 /// How a transaction has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum TransactionOutcome {
     /// All of its messages count.
     Committed,
@@ -33,6 +35,7 @@ pub enum TransactionOutcome {
 
 /// A producer in one of its epochs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct ProducerEpoch {
     /// The producer's id.
     pub id: u64,

@@ -12,6 +12,7 @@ use crate::sync::{Mutex, MutexGuard, rank};
 
 /// Where a leader epoch ends in one replica's log. It is ordered as an election compares logs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct EpochEnd {
     /// The epoch. What was written before the queue was replicated is in epoch 0.
     pub epoch: u32,

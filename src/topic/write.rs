@@ -13,6 +13,7 @@ use crate::message::NewMessage;
 
 /// Where a message was stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Appended {
     /// The number of its queue.
     pub queue: u32,

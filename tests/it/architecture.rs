@@ -27,7 +27,7 @@ const LIBRARY: &[&[&str]] = &[
     &["api"],
     &["consumer"],
     &["table"],
-    &["fuzzing", "lib"],
+    &["fuzzing", "lib", "serialization"],
 ];
 const BINARY: &[&[&str]] = &[
     &["process"],
