@@ -113,7 +113,7 @@ pub use bytes::Bytes;
 
 pub use admin::{
     BackupReport, BatchInfo, ManifestRepair, Progress, QueueRepair, RepairMode, RepairReport,
-    SegmentFile, StagedBackup, VerifyReport,
+    SegmentFile, StagedBackup, StagingDir, VerifyReport,
 };
 pub use api::{
     Destination, Group, GroupHold, History, HostTable, HostedGroup, Install, Queue, Replica, Scan,

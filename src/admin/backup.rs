@@ -42,9 +42,19 @@ pub struct BackupReport {
     pub bytes_copied: u64,
 }
 
+/// What a replicated queue is in the copy.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Replicas {
+    /// Another replica, with what is committed.
+    Kept,
+    /// A queue that is not replicated, with all that is written.
+    Standalone,
+}
+
 pub(crate) fn backup(
     store: &StoreInner,
     path: &Path,
+    replicas: Replicas,
     progress: ProgressCallback<'_>,
 ) -> Result<BackupReport> {
     store.catalog.check_open()?;
@@ -52,7 +62,9 @@ pub(crate) fn backup(
     check_outside_store(target.disk(), path, &store.dir.path)?;
     check_outside_topics(target.disk(), path)?;
     create_empty(&target)?;
-    BackupWriter::new(store, Placement::Outside, progress).write(&target).inspect_err(|_| {
+    let writer =
+        BackupWriter { replicas, ..BackupWriter::new(store, Placement::Outside, progress) };
+    writer.write(&target).inspect_err(|_| {
         _ = target.remove_tree(&temporary_name(INTERNAL));
         _ = target.remove_tree(&temporary_name(TOPICS));
     })
@@ -89,7 +101,7 @@ struct PinnedTopic {
 ///
 /// The records of commits go first: none then counts on a part that the copy lacks, or was given up
 /// for a marker that it lacks. The groups go next, so that none has an offset that it lacks.
-fn pin_topics(store: &StoreInner) -> Result<Vec<PinnedTopic>> {
+fn pin_topics(store: &StoreInner, replicas: Replicas) -> Result<Vec<PinnedTopic>> {
     let mut unmarked = Vec::new();
     loop {
         let (internal, users) = (open_topics(&store.internal)?, open_topics(&store.catalog)?);
@@ -115,7 +127,7 @@ fn pin_topics(store: &StoreInner) -> Result<Vec<PinnedTopic>> {
         let _visibility = store.dir.env.decisions.visibility.read();
         let own = records.iter().chain(&groups).map(|topic| (INTERNAL, *topic));
         let topics = own.chain(users.iter().map(|topic| (TOPICS, topic)));
-        let pinned = topics.map(|(namespace, topic)| PinnedTopic::new(namespace, topic));
+        let pinned = topics.map(|(namespace, topic)| PinnedTopic::new(namespace, topic, replicas));
         let pinned = none_if_not_found(pinned.collect::<Result<Vec<_>>>())?;
         let has_all = |catalog: &Catalog, topics: &[Arc<TopicInner>]| {
             catalog.names().map(|names| names.iter().eq(topics.iter().map(|topic| &topic.name)))
@@ -135,11 +147,14 @@ fn open_topics(catalog: &Catalog) -> Result<Vec<Arc<TopicInner>>> {
 }
 
 impl PinnedTopic {
-    fn new(namespace: &'static str, topic: &Arc<TopicInner>) -> Result<Self> {
+    fn new(namespace: &'static str, topic: &Arc<TopicInner>, replicas: Replicas) -> Result<Self> {
         let snapshot = SnapshotInner::pin(topic)?;
         // Beside a writer, the records of commits are older than the queues. So markers must stand
         // in for those, though they are not acknowledged yet.
         let end = |IndexPin { pin: Pin { log, view, .. }, .. }: &IndexPin| {
+            if replicas == Replicas::Standalone && view.version.manifest.replica.is_some() {
+                return view.version.end();
+            }
             let needs_markers = log.env().read_only && view.version.manifest.replica.is_none();
             let last =
                 needs_markers.then(|| log.transactions().with_states(|states| states.last_commit));
@@ -168,6 +183,7 @@ pub(super) enum Placement<'a> {
 pub(super) struct BackupWriter<'a> {
     store: &'a StoreInner,
     placement: Placement<'a>,
+    replicas: Replicas,
     meter: ProgressMeter<'a>,
 }
 
@@ -177,7 +193,12 @@ impl<'a> BackupWriter<'a> {
         placement: Placement<'a>,
         progress: ProgressCallback<'a>,
     ) -> Self {
-        Self { store, placement, meter: ProgressMeter::new("backup", progress) }
+        Self {
+            store,
+            placement,
+            replicas: Replicas::Kept,
+            meter: ProgressMeter::new("backup", progress),
+        }
     }
 
     /// Uses temporary names until all is copied, so that a partial copy cannot be opened as a store.
@@ -185,7 +206,8 @@ impl<'a> BackupWriter<'a> {
         let store = self.store;
         let report = loop {
             // A queue may be dropped at any time. The copy then starts again.
-            if let Some(report) = none_if_not_found(self.copy_topics(pin_topics(store)?, target))? {
+            let topics = pin_topics(store, self.replicas)?;
+            if let Some(report) = none_if_not_found(self.copy_topics(topics, target))? {
                 break report;
             }
             [INTERNAL, TOPICS].iter().try_for_each(|it| target.remove_tree(&temporary_name(it)))?;
@@ -291,6 +313,9 @@ impl<'a> BackupWriter<'a> {
         }
         (state.open_sequence, state.generation) = (version.next_sequence, state.generation + 1);
         (state.sealed_end, state.dirty, state.time) = (*end, false, dir.env.time.current());
+        if self.replicas == Replicas::Standalone && state.replica.take().is_some() {
+            state.watermarks.truncate(*end);
+        }
         state.replica.iter_mut().for_each(|replica| replica.high_watermark = *end);
         // The original keeps growing, so after a restore some readers are ahead of the copy.
         start_loss_epoch(dir, &mut state, *end);

@@ -11,8 +11,8 @@ mod segment_file;
 mod staged;
 
 pub use backup::BackupReport;
-pub(crate) use backup::{backup, create_backup_dir};
+pub(crate) use backup::{Replicas, backup, create_backup_dir};
 pub use progress::Progress;
 pub use repair::{ManifestRepair, QueueRepair, RepairMode, RepairReport, VerifyReport};
 pub use segment_file::{BatchInfo, SegmentFile};
-pub use staged::StagedBackup;
+pub use staged::{StagedBackup, StagingDir};

@@ -20,35 +20,52 @@ use crate::topic::catalog::{INTERNAL, TOPICS};
 /// Like a [`Snapshot`](crate::Snapshot), it keeps the store open, and holds back erasure and the
 /// space that compaction would free. [`Store::close`](crate::Store::close) removes it.
 pub struct StagedBackup {
+    dir: StagingDir,
+    report: BackupReport,
+}
+
+/// A temporary directory inside a store's, from
+/// [`Store::create_staging_dir`](crate::Store::create_staging_dir). It keeps the store open. Dropping
+/// it removes it with all that it holds, and so do a close and the next open after a crash.
+pub struct StagingDir {
     name: String,
     path: PathBuf,
-    report: BackupReport,
-    /// They keep the sources of the copy, so that erasure counts its values as still on disk.
+    /// They keep the sources of a copy, so that erasure counts its values as still on disk.
     pins: Vec<Pin>,
     store: Arc<CloseGuard>,
 }
 
-impl StagedBackup {
-    pub(crate) fn new(guard: &Arc<CloseGuard>, progress: ProgressCallback<'_>) -> Result<Self> {
+impl StagingDir {
+    pub(crate) fn new(guard: &Arc<CloseGuard>) -> Result<Self> {
         let store = &*guard.0;
         store.dir.env.check_writable()?;
         store.catalog.check_open()?;
         let name = staging::directory_name(store.dir.disk().random());
         let path = store.dir.path.join(&name);
-        let target = store.dir.env.for_backup(&path);
-        target.create_dir()?;
-        // From here on, an error or a panic drops it, which removes the directory.
-        let (report, pins) = Default::default();
-        let mut staged = Self { name, path, report, pins, store: guard.clone() };
-        let placement = Placement::Staged { pins: &mut staged.pins };
-        staged.report = BackupWriter::new(store, placement, progress).write(&target)?;
+        store.dir.env.for_backup(&path).create_dir()?;
+        Ok(Self { name, path, pins: Vec::new(), store: guard.clone() })
+    }
+
+    /// Where it is.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+}
+
+impl StagedBackup {
+    pub(crate) fn new(guard: &Arc<CloseGuard>, progress: ProgressCallback<'_>) -> Result<Self> {
+        // An error or a panic drops it, which removes the directory.
+        let (store, mut dir) = (&*guard.0, StagingDir::new(guard)?);
+        let target = store.dir.env.for_backup(&dir.path);
+        let placement = Placement::Staged { pins: &mut dir.pins };
+        let report = BackupWriter::new(store, placement, progress).write(&target)?;
         // A close may have removed part of it meanwhile.
-        store.catalog.check_open().map(|()| staged)
+        store.catalog.check_open().map(|()| Self { dir, report })
     }
 
     /// Its directory. Only read there: the sealed segments are the store's own files.
     pub fn path(&self) -> &Path {
-        &self.path
+        &self.dir.path
     }
 
     /// What it holds.
@@ -60,8 +77,8 @@ impl StagedBackup {
     /// holds. The file that makes it a store is last, so a copy that is made in this order and is
     /// cut short does not open.
     pub fn files(&self) -> Result<Vec<PathBuf>> {
-        let (store, mut paths) = (&self.store.0, Vec::new());
-        let listed = list_tree(&store.dir.child(&self.name), Path::new(""), &mut paths);
+        let (store, mut paths) = (&self.dir.store.0, Vec::new());
+        let listed = list_tree(&store.dir.child(&self.dir.name), Path::new(""), &mut paths);
         // After a close the list may lack files.
         store.catalog.check_open().and(listed)?;
         // No new store is created where there is a timeline, so that goes first.
@@ -90,7 +107,7 @@ fn list_tree(dir: &Dir, relative: &Path, paths: &mut Vec<PathBuf>) -> Result<()>
     Ok(())
 }
 
-impl Drop for StagedBackup {
+impl Drop for StagingDir {
     fn drop(&mut self) {
         let store = &self.store.0;
         if let Err(error) = staging::remove(&store.dir, &self.name) {
@@ -103,4 +120,5 @@ impl Drop for StagedBackup {
     }
 }
 
-impl_debug!(StagedBackup, |it| { path: it.path });
+impl_debug!(StagedBackup, |it| { path: it.dir.path });
+impl_debug!(StagingDir, |it| { path: it.path });

@@ -13,7 +13,7 @@ use crate::log::{Goal, Log, NewMarker, Pending, Role, Waiting};
 use crate::queue::QueueInner;
 use crate::replication::{self, EpochEnd, HostValue, SnapshotInstall};
 use crate::store::erase_after;
-use crate::topic::Layout;
+use crate::topic::{Layout, TopicEdit};
 
 /// A queue as one replica among several. The host elects leaders, moves the bytes and says what is
 /// committed; the engine keeps the replicas' logs and tables the same.
@@ -76,6 +76,9 @@ impl Replica {
     /// committed, and from then on only what is below the [high
     /// watermark](Self::set_high_watermark).
     pub fn lead(&self, epoch: u32) -> Result<()> {
+        if let Ok((layout, index)) = self.locate() {
+            layout.check_ancestors_present(index)?;
+        }
         self.0.inner.replica.set_role(Role::Leader, epoch)
     }
 
@@ -220,9 +223,18 @@ impl Replica {
         replication::fetch(self.log(), None, max_bytes, &self.descendants_watermarks()?)
     }
 
-    /// On a follower that is too far behind, or damaged, begins to replace all that it holds.
+    /// On a follower that is too far behind, damaged or vacant, begins to replace all that it holds.
     pub fn install(&self, export: Shipment) -> Result<Install> {
         let (layout, index) = self.locate()?;
+        let child = layout.descendants(index).first().map(|child| &layout.file.nodes[*child]);
+        if let Some(child) = child.filter(|child| export.leader_end() > child.first_offset) {
+            let text = format_args!(
+                "its leader has gone past offset {}, where its children begin here; delete the \
+                 topic here and copy it afresh",
+                child.first_offset
+            );
+            return Err(self.log().dir.error(ErrorKind::Diverged, text));
+        }
         let trimmed = export.leader_start() > layout.file.nodes[index].first_offset;
         if trimmed && layout.ancestors_hold_messages(index) {
             let text = "the copy is trimmed, and would uncover values that its ancestors hold \
@@ -233,10 +245,33 @@ impl Replica {
         Ok(Install { replica: self.clone(), inner })
     }
 
-    /// Drops all that the queue holds, durably, even what is committed. It is then empty and
-    /// passive at its first offset, and keeps its leader epoch.
+    /// Drops all that the queue holds, durably, even what is committed. It is then empty and passive
+    /// at its first offset, and keeps its leader epoch unless that was lost with its manifest. This
+    /// works in any role, and on a queue that is damaged or would not open.
+    ///
+    /// A queue's descendants must be discarded before it. Reads and waits that are under way fail
+    /// with [`ErrorKind::Interrupted`], and a snapshot keeps what it has. Later reads find the queue
+    /// empty, so the host must keep them away until it is copied again.
+    ///
+    /// ```
+    #[doc = example_setup!(queue)]
+    /// topic.put("AAPL", "190.1")?;
+    /// queue.replica().discard()?;
+    /// assert_eq!((queue.offsets()?.written, queue.replica().role()), (0, Role::Passive));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn discard(&self) -> Result<()> {
-        Err(self.log().dir.error(ErrorKind::Unsupported, "it cannot be discarded"))
+        erase_after(&self.0.topic.guard.0, std::slice::from_ref(self.log()), || {
+            TopicEdit::begin(&self.0.topic.inner)?.discard(self.log())
+        })
+    }
+
+    /// Whether it is sealed and lacks its messages, because it was [discarded](Self::discard), or
+    /// was empty when it was [sealed](crate::Topic::apply_reshape). Only an
+    /// [install](Self::install) fills it. Until then it cannot lead, and its descendants neither
+    /// lead nor take shipments: they fail with [`ErrorKind::InUse`].
+    pub fn is_vacant(&self) -> bool {
+        self.log().ends.is_vacant()
     }
 
     fn locate(&self) -> Result<(Arc<Layout>, usize)> {
@@ -254,6 +289,7 @@ impl Replica {
     /// The offset below which none of its tombstones deletes a value that an ancestor holds here.
     fn ancestors_watermark(&self) -> Result<u64> {
         let (layout, index) = self.locate()?;
+        layout.check_ancestors_present(index)?;
         let logs = layout.ancestors(index).into_iter().map(|index| &layout.queues[index].log);
         let applied = logs.map(|log| replication::deletes_applied_for(log, self.0.number()));
         Ok(applied.fold(u64::MAX, u64::min))
@@ -287,7 +323,7 @@ impl Install {
         self.inner.end()
     }
 
-    /// Whether it has enough to replace the old content.
+    /// Whether it has enough to replace the old content. A vacant queue needs all of its leader's.
     pub fn is_complete(&self) -> bool {
         self.inner.is_complete()
     }

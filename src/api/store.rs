@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::{Queue, Snapshot, Topic, Transaction};
-use crate::admin::{self, BackupReport, Progress, StagedBackup};
+use crate::admin::{self, BackupReport, Progress, Replicas, StagedBackup, StagingDir};
 use crate::compaction::CompactionReport;
 use crate::config::{Properties, StoreConfig, TopicConfig, TopicId};
 use crate::debug::impl_debug;
@@ -354,7 +354,23 @@ impl Store {
         dir: impl AsRef<Path>,
         mut progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<BackupReport> {
-        admin::backup(self.inner(), dir.as_ref(), &mut progress)
+        admin::backup(self.inner(), dir.as_ref(), Replicas::Kept, &mut progress)
+    }
+
+    /// [`backup_with`](Self::backup_with) for a copy that is to do without its replicas. None of
+    /// its queues is replicated, and each has all that was written here, even above the high
+    /// watermark, since a leader may have committed that.
+    pub fn backup_standalone(
+        &self,
+        dir: impl AsRef<Path>,
+        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<BackupReport> {
+        admin::backup(self.inner(), dir.as_ref(), Replicas::Standalone, &mut progress)
+    }
+
+    /// Makes an empty directory inside the store's own, in which a host can put a backup together.
+    pub fn create_staging_dir(&self) -> Result<StagingDir> {
+        StagingDir::new(&self.0)
     }
 
     /// [`backup_with`](Self::backup_with) into a temporary directory inside the store's own, for a

@@ -10,6 +10,7 @@ use crate::debug::impl_debug;
 use crate::error::{Error, Result};
 use crate::log::OpenTransaction;
 use crate::message::{Message, NewMessage};
+use crate::replication::EpochEnd;
 use crate::store::{CloseGuard, erase_after, erase_after_deleting};
 use crate::topic::{
     self, Appended, AsOf, KeyLog, QueueCounters, QueueLineage, QueueStats, TopicEdit, TopicInner,
@@ -456,12 +457,29 @@ impl Topic {
         lineage_replication::apply_lineage(&self.inner, bytes)
     }
 
-    /// Repeats one split, of one parent, or one merge, of two, given where each parent ends.
+    /// Checks that one queue can be [split](Self::split), or two [merged](Self::merge), whoever
+    /// leads them. It changes nothing.
+    pub fn validate_reshape(&self, parents: &[u32]) -> Result<()> {
+        TopicEdit::begin(&self.inner)?.child_ranges(parents).map(drop)
+    }
+
+    /// Repeats the [split](Self::split) of one parent or the [merge](Self::merge) of two, given how
+    /// each [ends](crate::Replica::end_of_epoch) on its leader. The parents must not lead, and their
+    /// children begin passive.
     ///
-    /// It returns the parents that must catch up first. If there are any, nothing has changed.
-    pub fn apply_reshape(&self, parents: &[(u32, crate::EpochEnd)]) -> Result<Vec<u32>> {
-        let text = format_args!("{parents:?} cannot be sealed");
-        Err(self.inner.dir.error(crate::ErrorKind::Unsupported, text))
+    /// A parent must end just so here, or be empty, in which case it is sealed
+    /// [vacant](crate::Replica::is_vacant). Otherwise nothing changes, and it returns the parents
+    /// that must catch up first.
+    ///
+    /// ```
+    #[doc = example_setup!(topic)]
+    /// let awaited = topic.apply_reshape(&[(0, EpochEnd { epoch: 1, end: 40 })])?;
+    /// assert!(awaited.is_empty() && topic.queue(0)?.replica().is_vacant());
+    /// assert_eq!(topic.queue(1)?.offsets()?.end, 40);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn apply_reshape(&self, parents: &[(u32, EpochEnd)]) -> Result<Vec<u32>> {
+        lineage_replication::apply_reshape(&self.inner, parents)
     }
 }
 

@@ -64,6 +64,9 @@ pub(crate) struct ReplicaMeta {
     pub marker_bound: Option<u64>,
     /// A run of the key index with a lower rewrite count describes data that an install replaced.
     pub min_run_rewrites: u64,
+    /// Whether it lacks what its leader's queue held when that was split or merged. It counts only
+    /// in a queue that has children, and is set or cleared just before the queue gets those.
+    pub vacant: bool,
 }
 
 /// By queue number, an offset below which none of that queue's tombstones deletes a value that one
@@ -136,7 +139,7 @@ wire_struct!(Watermarks {
 wire_struct!(DataLoss { epoch, from });
 wire_struct!(ReplicaMeta {
     leader_epoch, was_leader, high_watermark, tombstone_bound as Unbounded, min_run_rewrites,
-} skip marker_bound);
+} skip marker_bound, vacant);
 wire_value!(DeletesApplied, |out, it| out.put(&it.0), |reader| reader.get().map(Self));
 wire_struct!(ManifestState {
     queue_id as Fixed, generation, rewrites, open_sequence, sealed_end, time, dirty,
@@ -245,6 +248,7 @@ impl ManifestState {
         out.put(&self.removals);
         out.put(&*self.history.transactions);
         Wire::<Unbounded>::write(&self.replica.and_then(|replica| replica.marker_bound), out);
+        out.put(&self.is_vacant());
     }
 
     fn read_tail(&mut self, reader: &mut Reader<'_>) -> DecodeResult<()> {
@@ -254,7 +258,31 @@ impl ManifestState {
             let bound = Wire::<Unbounded>::read(reader)?;
             self.replica.iter_mut().for_each(|replica| replica.marker_bound = bound);
         }
+        if !reader.0.is_empty() {
+            self.set_vacant(reader.get()?);
+        }
         Ok(())
+    }
+
+    /// That of a log which has nothing, and begins at offset `first`.
+    pub(crate) fn empty(queue_id: u64, first: u64, time: u64) -> Self {
+        Self {
+            queue_id,
+            open_sequence: 1,
+            sealed_end: first,
+            time,
+            watermarks: Watermarks::starting_at(first),
+            removals: Some(Removals::NONE),
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn is_vacant(&self) -> bool {
+        self.replica.is_some_and(|replica| replica.vacant)
+    }
+
+    pub(crate) fn set_vacant(&mut self, vacant: bool) {
+        self.replica.iter_mut().for_each(|replica| replica.vacant = vacant);
     }
 
     /// Whether recovery records a loss if committed messages were unsynced and are gone. A
@@ -266,6 +294,19 @@ impl ManifestState {
     /// Starts a new loss epoch, which invalidates every position past `from`.
     pub(crate) fn record_loss(&mut self, from: u64) {
         self.losses.push(DataLoss { epoch: DataLoss::current_epoch(&self.losses) + 1, from });
+    }
+}
+
+impl ReplicaMeta {
+    /// What an empty log that begins at `first` takes over from this one.
+    pub(crate) fn starting_at(self, first: u64) -> Self {
+        Self {
+            leader_epoch: self.leader_epoch,
+            high_watermark: first,
+            tombstone_bound: self.tombstone_bound.map(|_| first),
+            marker_bound: self.marker_bound.map(|_| first),
+            ..Self::default()
+        }
     }
 }
 

@@ -15,6 +15,7 @@ use super::batch_builder::EncodedBatches;
 use super::manifest::{DataLoss, DeletesApplied};
 use super::removals::Removals;
 use super::retime::{Retimed, SenderClock};
+use super::transaction::{TransactionId, TransactionOutcome};
 use super::wire::{Put, Reader, require, wire_struct};
 use super::{DecodeResult, envelope, short_checksum};
 use crate::config::TopicId;
@@ -87,6 +88,39 @@ impl Shipment {
     /// The end of all that the leader had written.
     pub fn leader_end(&self) -> u64 {
         self.header.leader_end
+    }
+
+    /// The leader's high watermark.
+    pub fn leader_high_watermark(&self) -> u64 {
+        self.header.high_watermark
+    }
+
+    /// Whether the leader's compaction may have been through its offsets. If so it may lack
+    /// messages that later ones have replaced, and the markers of transactions.
+    pub fn is_compacted(&self) -> bool {
+        self.header.history.is_some() || self.header.removals.is_some() || self.has_gaps()
+    }
+
+    /// The offset of each marker in it that commits a transaction, with that transaction.
+    pub fn commits(&self) -> impl Iterator<Item = (u64, TransactionId)> {
+        self.batches.headers.iter().filter_map(|header| {
+            let commits = header.marker()?.outcome == TransactionOutcome::Committed;
+            Some((header.base, header.transaction.filter(|_| commits)?.id))
+        })
+    }
+
+    /// Drops the appends that begin at `offset` or later. One that [is
+    /// compacted](Self::is_compacted) may keep more, but nothing past its leader's high watermark.
+    pub fn truncate(&mut self, offset: u64) {
+        let FetchHeader { offsets, history, .. } = &mut self.header;
+        let (offset, headers) =
+            (offset.max(history.as_ref().map_or(0, |it| it.end)), &self.batches.headers);
+        let mut kept = headers.partition_point(|header| header.base < offset);
+        while headers[..kept].last().is_some_and(|last| last.continued) {
+            kept += 1;
+        }
+        offsets.end = headers[..kept].last().map_or(offsets.start, BatchHeader::end);
+        self.batches.split_off(kept);
     }
 
     /// Encodes it as versioned, checksummed bytes.

@@ -300,6 +300,10 @@ impl IndexGuard<'_> {
         let is_unused = |name: &&String| {
             Run::is_file_name(name) && version.index.runs().all(|run| run.file.name != **name)
         };
-        log.dir.list()?.iter().filter(is_unused).try_for_each(|it| log.obsolete.remove_unused(it))
+        log.dir
+            .list_if_there()?
+            .iter()
+            .filter(is_unused)
+            .try_for_each(|it| log.obsolete.remove_unused(it))
     }
 }

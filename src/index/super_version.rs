@@ -118,7 +118,9 @@ impl SuperVersions {
         end: impl Fn(&Ends) -> u64,
         read: impl FnMut(&IndexView) -> Result<T>,
     ) -> Result<T> {
-        retry_after_removals(|| self.view(&end), IndexView::removals, read)
+        let discards = self.log.ends.discards();
+        let take = || self.log.unless_discarded(discards, self.view(&end));
+        retry_after_removals(take, IndexView::removals, read)
     }
 
     /// [`Self::with_view`] of what is committed, for long work that needs no index. It would

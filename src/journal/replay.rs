@@ -135,6 +135,12 @@ impl Replay {
         self.0.iter().filter(is_damaged).map(|file| file.id.file_name())
     }
 
+    /// One above the highest sequence that any entry of a queue has.
+    pub(crate) fn next_sequence(&self, queue_id: u64) -> u64 {
+        let pieces = self.0.iter().filter_map(|file| file.pieces.get(&queue_id)).flatten();
+        pieces.map(|piece| piece.sequence + 1).max().unwrap_or(0)
+    }
+
     /// Compares what it has of the segments from `first_sequence` on with their files in `dir`.
     pub(crate) fn segments(
         &self,

@@ -20,6 +20,10 @@ pub(crate) struct Ends {
     high_watermark: AtomicU64,
     /// Whether the queue was split or merged, and so will never grow.
     has_children: AtomicBool,
+    /// As in the manifest.
+    vacant: AtomicBool,
+    /// How often the host has discarded its content.
+    discards: AtomicU64,
     /// Whether a transaction was ever seen in it. If not, no reader need look for one.
     has_transactions: AtomicBool,
     /// For each time that the log may have been truncated, the offset below which it was kept.
@@ -40,6 +44,8 @@ impl Ends {
             acknowledged: AtomicU64::new(0),
             high_watermark: AtomicU64::new(u64::MAX),
             has_children: AtomicBool::new(false),
+            vacant: AtomicBool::new(false),
+            discards: AtomicU64::new(0),
             has_transactions: AtomicBool::new(false),
             truncations: Mutex::default(),
             truncation_epoch: AtomicU64::new(0),
@@ -93,9 +99,27 @@ impl Ends {
         self.has_transactions.store(true, Release);
     }
 
-    /// Whether the queue has children, and all that it holds is committed.
+    /// Whether the queue has children, and all its messages are here and committed.
     pub(crate) fn is_final(&self) -> bool {
-        self.has_children() && self.committed() == self.written()
+        self.has_children() && !self.is_vacant() && self.committed() == self.written()
+    }
+
+    /// Whether the queue has children, and its messages are only on other replicas.
+    pub(crate) fn is_vacant(&self) -> bool {
+        self.has_children() && self.vacant.load(Acquire)
+    }
+
+    pub(super) fn set_vacant(&self, vacant: bool) {
+        self.vacant.store(vacant, Release);
+    }
+
+    #[inline]
+    pub(crate) fn discards(&self) -> u64 {
+        self.discards.load(Acquire)
+    }
+
+    pub(super) fn record_discard(&self) {
+        self.discards.fetch_add(1, AcqRel);
     }
 
     #[inline]

@@ -10,7 +10,6 @@ use super::write::{self, WriteState};
 use super::{Ends, Log, ManifestGuard, Purge, SyncHintFile, TopicContext, Version};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::manifest::{self, DataLoss, Manifest, ManifestState, ReplicaMeta, Watermarks};
-use crate::format::removals::Removals;
 use crate::fs::Dir;
 use crate::runtime::QueueJobs;
 use crate::segment::LogSlice;
@@ -42,17 +41,8 @@ impl Log {
     ) -> Result<()> {
         dir.create_dir()?;
         let loss = (loss_epoch != 0).then_some(DataLoss { epoch: loss_epoch, from: 0 });
-        let state = ManifestState {
-            queue_id,
-            open_sequence: 1,
-            sealed_end: first,
-            time: dir.env.time.current(),
-            watermarks: Watermarks::starting_at(first),
-            losses: loss.into_iter().collect(),
-            replica,
-            removals: Some(Removals::NONE),
-            ..ManifestState::default()
-        };
+        let empty = ManifestState::empty(queue_id, first, dir.env.time.current());
+        let state = ManifestState { losses: loss.into_iter().collect(), replica, ..empty };
         dir.replace(manifest::FILE_NAME, &Manifest { state, ..Manifest::default() }.encode())
     }
 
@@ -174,6 +164,7 @@ impl Log {
             self.context.changes.fetch_add(1, Ordering::SeqCst);
             let rewrites = unfinished.as_ref().map_or(manifest.rewrites, |it| it.rewrites);
             self.manifest.restore(manifest.generation, rewrites);
+            self.ends.set_vacant(manifest.is_vacant());
             self.ends.set_high_watermark(high_watermark);
             self.ends.reset(end, acknowledged, synced);
         });
@@ -214,9 +205,8 @@ impl Log {
         self.ends.notify();
     }
 
-    /// Turns appends away, because the queue is about to be split, merged or dropped.
     pub(crate) fn block_appends(&self) {
-        self.lock_appender().set_write_state(WriteState::Blocked);
+        self.lock_appender().block();
     }
 
     pub(crate) fn unblock_appends(&self) {
@@ -224,11 +214,24 @@ impl Log {
     }
 
     /// Makes the end of a log whose appends are blocked durable, so that no recovery moves it.
-    pub(crate) fn finalize_end(&self) -> Result<u64> {
+    /// It is vacant from then on unless that is the end at which it is to be sealed.
+    pub(crate) fn finalize_end(&self, sealed_at: Option<u64>) -> Result<u64> {
         self.finish_recovery()?;
         self.lock_appender().roll();
         self.sync()?;
-        write::mark_clean(self).map(|()| self.ends.written())
+        let end = self.ends.written();
+        let vacant = sealed_at.is_some_and(|sealed_at| sealed_at != end);
+        write::mark_clean(self, |state| state.set_vacant(vacant))?;
+        Ok(sealed_at.unwrap_or(end))
+    }
+
+    /// Whether it is healthy, and as a new log that begins at `first` would be.
+    pub(crate) fn is_blank(&self, first: u64) -> bool {
+        let version = self.current();
+        self.health.error().is_none()
+            && version.segments.is_empty()
+            && version.end() == first
+            && version.watermarks == Watermarks::starting_at(first)
     }
 
     /// Tells readers that the queue was split or merged, and so will never grow.
@@ -273,7 +276,7 @@ impl Log {
         let moved = state.replica.is_some_and(|it| it.high_watermark != self.ends.committed());
         // After a failed `finalize_end`, only the manifest is still dirty.
         if wrote || state.dirty || moved || has_edits || self.has_unlisted_segments() {
-            write::mark_clean(self)?;
+            write::mark_clean(self, |_| {})?;
         }
         self.purge_obsolete(Purge::Closing)
     }

@@ -259,6 +259,7 @@ impl<'a> ManifestGuard<'a> {
             log.ends.reset(state.sealed_end, state.sealed_end, state.sealed_end);
             log.ends.set_high_watermark(replica.high_watermark);
         }
+        log.ends.set_vacant(state.is_vacant());
         (version.watermarks, version.manifest) = (state.watermarks, Arc::new(edit.state));
     }
 }

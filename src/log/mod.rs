@@ -15,8 +15,10 @@
 //! | [`recovery`] | What an open found, until that is durable |
 //! | [`secondary`] | Opening a log that another process writes |
 //!
-//! [`lifecycle`] opens and closes it. Readers use [`read`](mod@read), [`position`] and [`wait`].
+//! [`lifecycle`] opens and closes it, and [`discard`] empties it. Readers use [`read`](mod@read),
+//! [`position`] and [`wait`].
 
+mod discard;
 mod ends;
 mod health;
 mod lifecycle;
@@ -85,6 +87,8 @@ pub(crate) struct TopicContext {
     pub trimmed: Event,
     /// Rises whenever one of the topic's logs may have been truncated.
     pub truncations: AtomicU64,
+    /// Rises whenever one of the topic's logs is discarded, before `changes` does for that.
+    pub discards: AtomicU64,
 }
 
 /// A queue's ends.
@@ -178,7 +182,9 @@ impl Log {
         take: impl Fn(&Self) -> Result<View>,
         read: impl FnMut(&View) -> Result<T>,
     ) -> Result<T> {
-        retry_after_removals(|| take(self), |view| view.version.removals, read)
+        let discards = self.ends.discards();
+        let take = || self.unless_discarded(discards, take(self));
+        retry_after_removals(take, |view| view.version.removals, read)
     }
 
     /// Takes the manifest lock, which every commit needs.

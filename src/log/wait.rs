@@ -53,6 +53,8 @@ pub(crate) enum Goal {
 pub struct Waiting {
     log: Arc<Log>,
     goal: Goal,
+    /// The log's count of discards when the wait began.
+    discards: u64,
     listener: Option<EventListener>,
 }
 
@@ -165,13 +167,23 @@ impl Pending {
 
 impl Waiting {
     pub(crate) fn new(log: &Arc<Log>, goal: Goal) -> Self {
-        Self { log: log.clone(), goal, listener: None }
+        Self { log: log.clone(), goal, discards: log.ends.discards(), listener: None }
+    }
+
+    fn poll_goal(&self) -> Option<Result<u64>> {
+        let reached = poll_goal(&self.log, self.goal);
+        match self.goal {
+            Goal::Arrival(..) => {
+                self.log.unless_discarded(self.discards, reached.transpose()).transpose()
+            }
+            _ => reached,
+        }
     }
 
     /// Blocks for at most `timeout` on the engine's clock. `None` if that ran out.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<Option<u64>> {
         let (log, deadline) = (&*self.log, self.log.env().deadline(timeout));
-        log.env().wait_for(|| log.ends.listen(), deadline, || poll_goal(log, self.goal)).transpose()
+        log.env().wait_for(|| log.ends.listen(), deadline, || self.poll_goal()).transpose()
     }
 }
 
@@ -180,7 +192,7 @@ impl Future for Waiting {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         loop {
-            if let Some(result) = poll_goal(&self.log, self.goal) {
+            if let Some(result) = self.poll_goal() {
                 return Poll::Ready(result);
             }
             // The goal is tested again after each new listener, so no wake-up falls between.

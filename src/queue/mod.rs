@@ -72,6 +72,23 @@ impl QueueInner {
         reopened.inspect(|()| self.reset_jobs())
     }
 
+    /// Leaves it empty and passive at offset `first`, whatever state it is in.
+    pub(crate) fn discard(&self, topic_dir: &Dir, first: u64) -> Result<()> {
+        let _compaction = self.compactor.lock();
+        self.replica.discard(first, || {
+            let index = self.index.lock();
+            self.log.lock_appender().check_not_closed()?;
+            // Without the old manifest, nothing would tell a run of the old content from a new one.
+            index.drop_all_runs().and_then(|()| index.remove_unused_runs())?;
+            self.log.discard(topic_dir, first, &|found| self.index.versions.load(found))
+        })?;
+        self.index.load_newest();
+        self.log.jobs.clear_failures();
+        self.reset_jobs();
+        self.report_status();
+        Ok(())
+    }
+
     /// In a read-only store, whether its files have changed since they were last loaded.
     pub(crate) fn is_stale(&self) -> Result<bool> {
         self.secondary.as_ref().map_or(Ok(false), |secondary| secondary.is_stale(&self.log))
@@ -133,10 +150,12 @@ impl QueueInner {
         Ok(())
     }
 
-    /// Whether no file holds any of its messages, not even an obsolete one.
+    /// Whether no file holds any of its messages, not even an obsolete one, or ever will if it is
+    /// sealed. A replica may be filled again while its descendants are being compacted.
     pub(crate) fn has_no_files(&self) -> bool {
         let version = self.log.current();
         version.segments.is_empty()
+            && version.manifest.replica.is_none()
             && version.error.is_none()
             && self.log.obsolete.erasure().is_none()
     }

@@ -21,6 +21,10 @@ pub(crate) fn append(
 ) -> Result<Pending> {
     let log = &replica.log;
     let mut follower = replica.lock_as_follower(shipment.header.leader_epoch)?;
+    if log.ends.is_vacant() {
+        let text = "it is sealed and vacant, so it takes only a whole copy; install an export";
+        return Err(log.dir.error(ErrorKind::PositionLost, text));
+    }
     let last_time = log.current().segments.last().map_or(0, |last| last.summary().last_time);
     let shipment = validate::import(log, shipment, last_time)?;
     let (header, token, appender) = (&shipment.header, follower.token, log.lock_appender());

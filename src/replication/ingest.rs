@@ -20,7 +20,9 @@ pub(super) fn commit(
     let check = || {
         let appender = log.lock_appender();
         require_role(&appender, &[Role::Follower], follower.token.leader_epoch)?;
-        if appender.is_open() { Ok(()) } else { Err(has_children_error(log)) }
+        appender.check_not_closed()?;
+        let takes_content = appender.is_open() || log.ends.is_vacant();
+        if takes_content { Ok(()) } else { Err(has_children_error(log)) }
     };
     ManifestGuard::commit_new_end(log, check, change)
 }

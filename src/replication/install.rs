@@ -60,10 +60,12 @@ impl SnapshotInstall {
         self.staged.end
     }
 
-    /// Whether it has all that the follower has, or all that the leader had.
+    /// Whether it has all that the follower has, or all that the leader had. A vacant queue is
+    /// sealed, so nothing could be appended to its copy.
     pub(crate) fn is_complete(&self) -> bool {
         let ends = &self.log.ends;
-        self.end() >= ends.written().min(self.last_header.leader_end).max(ends.high_watermark())
+        let replaced = if ends.is_vacant() { u64::MAX } else { ends.written() };
+        self.end() >= replaced.min(self.last_header.leader_end).max(ends.high_watermark())
     }
 
     pub(crate) fn append(self, shipment: Shipment, inherited: u64) -> Result<Self> {
@@ -77,7 +79,7 @@ impl SnapshotInstall {
         let Shipment { header, batches } = &shipment;
         self.last_time = batches.headers.last().map_or(self.last_time, BatchHeader::last_time);
         require_role(&log.lock_appender(), &[Role::Follower], header.leader_epoch)?;
-        if log.ends.has_children() {
+        if log.ends.has_children() && !log.ends.is_vacant() {
             return Err(has_children_error(log));
         }
         // No number of shipments from such a leader would complete the copy.
@@ -132,6 +134,7 @@ impl SnapshotInstall {
                 (state.leader_deletes_applied, state.watermarks) = (deletes.leaders, deletes.own);
                 (state.history, state.losses) = (committed_history, last_header.losses.clone());
                 state.removals = removals;
+                state.set_vacant(false);
                 // A snapshot may keep runs of the old content on disk until a crash.
                 state.replica.iter_mut().for_each(|it| it.min_run_rewrites = state.rewrites + 1);
                 edit.sealed = segments.to_vec().into();

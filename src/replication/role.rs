@@ -93,6 +93,10 @@ impl ReplicaState {
         }
         let mut manifest = log.lock_recovered()?;
         self.check_epoch(manifest.state().replica, role, epoch)?;
+        if role == Role::Leader && log.ends.is_vacant() {
+            let text = "it is vacant, so it cannot lead; follow, and install an export";
+            return Err(log.dir.error(ErrorKind::InvalidInput, text));
+        }
         let before = self.stop_appends();
         // Once it is replicated it skips no offsets, so those that it handed out are synced first.
         let synced = if before.role == Role::Alone { log.sync() } else { Ok(()) };
@@ -115,10 +119,10 @@ impl ReplicaState {
     /// A leader that stopped may have lost messages which its followers hold. Were it to go on in
     /// the same epoch, one offset of that epoch could name two messages.
     fn check_epoch(&self, stored: Option<ReplicaMeta>, role: Role, epoch: u32) -> Result<()> {
-        let Some(ReplicaMeta { leader_epoch: known, was_leader, .. }) = stored else {
-            return Ok(());
-        };
         let last_written = self.log.lock_appender().history().epochs.last().map(|last| last.0);
+        // A standalone copy of a replica has messages of earlier epochs, and none of its own.
+        let ReplicaMeta { leader_epoch, was_leader, .. } = stored.unwrap_or_default();
+        let known = leader_epoch.max(last_written.unwrap_or(0));
         let has_had_leader = was_leader || last_written == Some(epoch);
         let text = if epoch < known {
             format!("epoch {epoch} is refused, because it has reached epoch {known}")
@@ -162,13 +166,19 @@ impl ReplicaState {
 
     /// What a child that begins at `first_offset` takes over from this queue.
     pub(crate) fn state_for_child(&self, first_offset: u64) -> Option<ReplicaMeta> {
-        self.log.lock_manifest().state().replica.map(|replica| ReplicaMeta {
-            leader_epoch: replica.leader_epoch,
-            high_watermark: first_offset,
-            tombstone_bound: replica.tombstone_bound.map(|_| first_offset),
-            marker_bound: replica.marker_bound.map(|_| first_offset),
-            ..ReplicaMeta::default()
-        })
+        self.log.lock_manifest().state().replica.map(|replica| replica.starting_at(first_offset))
+    }
+
+    /// Has `empty` leave the log empty and passive at `first`, unless it only needs to be passive.
+    pub(crate) fn discard(&self, first: u64, empty: impl FnOnce() -> Result<()>) -> Result<()> {
+        let (log, _lock) = (&*self.log, self.lock.lock());
+        let is_marked = |it: ReplicaMeta| it.vacant || !log.ends.has_children();
+        if log.is_blank(first) && log.current().manifest.replica.is_some_and(is_marked) {
+            self.stop_appends();
+            return Ok(());
+        }
+        self.uncommitted_conflicts.lock().clear();
+        empty()
     }
 
     /// Moves the high watermark up to `offset`, or as far as is written, and returns it.
@@ -230,20 +240,24 @@ impl ReplicaState {
         Ok(latest.map(|(end, value)| HostValue { value, end }))
     }
 
-    /// Blocks appends if the queue ends at the offset and in the epoch in which its leader's was
-    /// split or merged. Says whether it does.
-    pub(crate) fn block_if_complete(&self, (end, epoch): (u64, u32)) -> Result<bool> {
-        let (log, _lock, appender) = (&*self.log, self.lock.lock(), self.log.lock_appender());
+    /// Blocks appends if the queue has one of `roles`, and ends in one of the ways that are `wanted`.
+    /// Says whether it does.
+    pub(crate) fn block_if_ending(
+        &self,
+        roles: &[Role],
+        wanted: impl FnOnce(EpochEnd) -> bool,
+    ) -> Result<bool> {
+        let (log, _lock) = (&*self.log, self.lock.lock());
+        let mut appender = log.lock_appender();
         let token = appender.fencing_token();
-        let allowed = if token.role == Role::Passive { Role::Passive } else { Role::Follower };
+        let allowed = if roles.contains(&token.role) { token.role } else { Role::Follower };
         require_role(&appender, &[allowed], token.leader_epoch)?;
-        let is_complete =
-            log.ends.written() == end && appender.history().epoch_before(end) == epoch;
-        drop(appender);
-        if is_complete {
-            log.block_appends();
+        let end = log.ends.written();
+        let is_wanted = wanted(EpochEnd { epoch: appender.history().epoch_before(end), end });
+        if is_wanted {
+            appender.block();
         }
-        Ok(is_complete)
+        Ok(is_wanted)
     }
 
     /// For a writer whose condition has failed on the message at `offset`. While that is above the

@@ -181,6 +181,10 @@ impl QueueJobs {
         cleared.inspect(|_| self.notify());
     }
 
+    pub(crate) fn clear_failures(&self) {
+        self.failures.lock().fill_with(|| None);
+    }
+
     /// Lets failed tasks be tried again at once.
     pub(crate) fn reset_back_off(&self) {
         self.failures.lock().iter_mut().flatten().for_each(|it| it.retry_at = Duration::ZERO);

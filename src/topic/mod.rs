@@ -7,13 +7,15 @@
 //! [`lookup`], [`get_many`](mod@get_many), [`snapshot`],
 //! [`scan`] and [`range`] read the table, and [`history`] and [`as_of`] its past. [`jobs`] runs each
 //! queue's background work, such as [`expiry`]. [`stats`](mod@stats) and [`counters`](mod@counters)
-//! report on it.
+//! report on it. A replica follows its leader's splits by [`lineage_replication`], and gives up its
+//! content by [`discard`].
 
 mod as_of;
 mod async_append;
 pub(crate) mod catalog;
 mod conditions;
 mod counters;
+mod discard;
 mod expiry;
 mod get_many;
 mod history;
@@ -112,6 +114,7 @@ impl TopicInner {
             changes: AtomicU64::new(0),
             trimmed: Event::new(),
             truncations: AtomicU64::new(0),
+            discards: AtomicU64::new(0),
         });
         let queues = file.nodes.iter().map(|node| QueueInner::open(&dir, node, &context, control));
         let layout = Layout::new(dir.clone(), file.clone(), queues.collect());
@@ -213,6 +216,7 @@ impl TopicInner {
         &self,
         mut read: impl FnMut(&Arc<Layout>) -> Result<T>,
     ) -> Result<T> {
+        let discards = self.context.discards.load(Ordering::SeqCst);
         loop {
             let (before, layout) = (self.changes(), self.layout()?);
             let result = read(&layout);
@@ -220,6 +224,10 @@ impl TopicInner {
                 || (!layout.has_lineage() && self.manifest.is_current(&layout))
             {
                 return result;
+            }
+            if self.context.discards.load(Ordering::SeqCst) != discards {
+                let text = "the content of one of its queues was discarded during the read";
+                return Err(self.dir.error(ErrorKind::Interrupted, text));
             }
         }
     }

@@ -14,26 +14,42 @@ use crate::log::Log;
 
 impl TopicEdit<'_> {
     pub(crate) fn split(mut self, number: u32) -> Result<[u32; 2]> {
-        let Range { start, end } = self.key_range(number)?;
-        self.check_queue_limit()?;
-        if end - start < 2 {
-            let text = format_args!("queue {number} owns a single hash, so it cannot be split");
-            return Err(self.layout.invalid(text));
-        }
-        let middle = start.midpoint(end);
-        let first = self.create_children(&[number], &[start..middle, middle..end])?;
+        let ranges = self.child_ranges(&[number])?;
+        self.check_leads(number)?;
+        let first = self.create_children(&[(number, None)], &ranges)?;
         Ok([first, first + 1])
     }
 
     pub(crate) fn merge(mut self, a: u32, b: u32) -> Result<u32> {
-        let (one, other) = (self.key_range(a)?, self.key_range(b)?);
-        if one.end != other.start && other.end != one.start {
-            return Err(self.layout.invalid(format_args!(
-                "queues {a} and {b} are not neighbours in the hash space, so they cannot be merged"
-            )));
+        let ranges = self.child_ranges(&[a, b])?;
+        self.check_leads(a).and_then(|()| self.check_leads(b))?;
+        self.create_children(&[(a.min(b), None), (a.max(b), None)], &ranges)
+    }
+
+    /// The keys of each queue that a split of one parent makes, or a merge of two.
+    pub(crate) fn child_ranges(&self, parents: &[u32]) -> Result<Vec<Range<u64>>> {
+        match *parents {
+            [number] => {
+                let Range { start, end } = self.key_range(number)?;
+                self.check_queue_limit()?;
+                if end - start < 2 {
+                    return Err(self.layout.invalid(format_args!(
+                        "queue {number} owns a single hash, so it cannot be split"
+                    )));
+                }
+                Ok(vec![start..start.midpoint(end), start.midpoint(end)..end])
+            }
+            [a, b] => {
+                let (one, other) = (self.key_range(a)?, self.key_range(b)?);
+                if one.end != other.start && other.end != one.start {
+                    return Err(self.layout.invalid(format_args!(
+                        "queues {a} and {b} are not neighbours in the hash space, so they cannot be merged"
+                    )));
+                }
+                Ok([one.start.min(other.start)..one.end.max(other.end)].into())
+            }
+            _ => Err(self.layout.invalid("a split has one parent, and a merge has two")),
         }
-        let key_range = one.start.min(other.start)..one.end.max(other.end);
-        self.create_children(&[a.min(b), a.max(b)], &[key_range])
     }
 
     pub(crate) fn add_queue(mut self, number: u32) -> Result<()> {
@@ -64,19 +80,22 @@ impl TopicEdit<'_> {
     }
 
     /// Ends `parents`, and opens a child for each of `ranges` in the same commit. Returns the first
-    /// child's number. Writers that are blocked meanwhile wait for this edit's lock.
+    /// child's number. Writers that are blocked meanwhile wait for this edit's lock. On a follower,
+    /// each parent comes with the end that it has on its leader.
     pub(super) fn create_children(
         &mut self,
-        parents: &[u32],
+        parents: &[(u32, Option<u64>)],
         ranges: &[Range<u64>],
     ) -> Result<u32> {
+        let (parents, ends): (Vec<_>, Vec<_>) = parents.iter().copied().unzip();
         let (topic, layout) = (self.topic, self.layout.clone());
         let logs = || parents.iter().map(|parent| &layout.queues[*parent as usize].log);
         let first = layout.queues.len() as u32;
         logs().for_each(|log| log.lock_appender().drain_transactions());
         let end = logs().try_for_each(|log| self.await_transactions(log)).and_then(|()| {
             logs().for_each(|log| log.block_appends());
-            logs().try_fold(0, |greatest, log| Ok(log.finalize_end()?.max(greatest)))
+            let mut ends = logs().zip(ends).map(|(log, end)| log.finalize_end(end));
+            ends.try_fold(0, |greatest, end| Ok(end?.max(greatest)))
         });
         let done = end.and_then(|first_offset| {
             let child = |(number, key_range): (u32, Range<u64>)| {
@@ -149,11 +168,13 @@ impl TopicEdit<'_> {
             let text = format_args!("queue {number} is sealed: it was already split or merged");
             return Err(layout.invalid(text));
         }
-        let log = &layout.queues[index].log;
-        if !log.leads() {
-            return Err(log.dir.error(ErrorKind::Fenced, "only its leader can split or merge it"));
-        }
         Ok(layout.file.nodes[index].key_range.clone())
+    }
+
+    fn check_leads(&self, number: u32) -> Result<()> {
+        let log = &self.layout.logs[self.layout.find(number)?];
+        let text = "only its leader can split or merge it";
+        if log.leads() { Ok(()) } else { Err(log.dir.error(ErrorKind::Fenced, text)) }
     }
 
     fn check_queue_limit(&self) -> Result<()> {

@@ -274,6 +274,11 @@ impl<'a> AppendGuard<'a> {
         was_open
     }
 
+    /// Turns appends away, because the queue is about to be split, merged or dropped.
+    pub(crate) fn block(&mut self) {
+        self.set_write_state(WriteState::Blocked);
+    }
+
     /// Turns away the transactions that are not open here yet, until the state next changes.
     pub(crate) fn drain_transactions(&mut self) {
         self.state.is_draining = true;

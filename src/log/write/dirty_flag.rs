@@ -2,6 +2,7 @@
 
 use crate::config::Durability;
 use crate::error::Result;
+use crate::format::manifest::ManifestState;
 use crate::log::{Log, ManifestGuard};
 
 /// Which appends the log is ready for.
@@ -43,7 +44,10 @@ pub(super) fn mark_dirty(log: &Log, needed: DirtyState) -> Result<DirtyState> {
     log.sync_hint.begin(log)?;
     if let Some(manifest) = &mut manifest {
         drop(appender);
-        set_flag(manifest, true)?;
+        manifest.commit(|edit| {
+            edit.state.dirty = true;
+            Ok(())
+        })?;
         appender = log.lock_appender();
         log.health.check()?;
     }
@@ -51,16 +55,13 @@ pub(super) fn mark_dirty(log: &Log, needed: DirtyState) -> Result<DirtyState> {
     Ok(granted)
 }
 
-/// Commits that all which was acknowledged is synced, as the caller has made sure.
-pub(crate) fn mark_clean(log: &Log) -> Result<()> {
+/// Commits `change`, and that all which was acknowledged is synced, as the caller has made sure.
+pub(crate) fn mark_clean(log: &Log, change: impl FnOnce(&mut ManifestState)) -> Result<()> {
     let mut manifest = log.lock_manifest();
     *log.lock_appender().dirty() = DirtyState::Unprepared;
-    set_flag(&mut manifest, false)
-}
-
-fn set_flag(manifest: &mut ManifestGuard<'_>, dirty: bool) -> Result<()> {
     manifest.commit(|edit| {
-        edit.state.dirty = dirty;
+        edit.state.dirty = false;
+        change(&mut edit.state);
         Ok(())
     })
 }
