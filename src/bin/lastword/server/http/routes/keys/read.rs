@@ -1,42 +1,29 @@
-//! One key: get, put, delete and history; and ranges of keys.
+//! Looking up one key or its history, and ranges of keys.
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use axum::Extension;
 use axum::body::Bytes;
-use axum::extract::Request;
-use axum::http::{HeaderValue, StatusCode, header};
+use axum::http::StatusCode;
 use axum::response::Response;
 use lastword::{ErrorKind, Message};
 use serde::Deserialize;
 use utoipa::IntoParams;
-use utoipa_axum::routes;
 
-use super::Caller;
+use super::{Caller, with_etag};
 use crate::model::*;
 use crate::output::Row;
-use crate::server::http::app::{JSON, SMALL_BYTES, json_line, with_type};
+use crate::server::http::app::{JSON, SMALL_BYTES, with_type};
 use crate::server::http::extract::{Form, Key, Name, Query};
-use crate::server::http::openapi::{Described, also_by_post, with_any_key};
 use crate::server::http::stream::{self, Format};
-use crate::server::http::{App, Result, body};
+use crate::server::http::{App, Result};
 use crate::server::memory::Reservation;
-use crate::server::service::{PendingWrite, Service};
-
-pub fn routes() -> Described {
-    Described::new()
-        .merge(with_any_key(routes!(get_key, put_key, delete_key)))
-        .merge(with_any_key(routes!(get_history)))
-        .routes(also_by_post(routes!(list_keys), list_keys))
-        .routes(also_by_post(routes!(look_up), look_up))
-        .routes(also_by_post(routes!(look_up_history), look_up_history))
-}
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-struct GetParams {
+pub struct GetParams {
     /// The key's queue, under manual routing.
     queue: Option<u32>,
     /// The value as of this time of append: a time, a date, milliseconds since 1970, or an age.
@@ -51,7 +38,7 @@ struct GetParams {
         (status = 200, description = "The value.", content_type = "application/octet-stream", headers(("ETag" = String))),
         (status = 304, description = "The value has not changed."),
     ))]
-async fn get_key(
+pub async fn get_key(
     Extension(app): Caller,
     Name(topic): Name,
     Key(key): Key,
@@ -77,7 +64,7 @@ async fn get_key(
 /// Get a key's latest message
 #[utoipa::path(get, path = "/v1/topics/{topic}/lookup", tag = "table", params(LookupParams),
     responses((status = 200, description = "The message.", body = ReceivedMessage, headers(("ETag" = String)))))]
-async fn look_up(
+pub async fn look_up(
     Extension(app): Caller,
     Name(topic): Name,
     Form(params): Form<LookupParams>,
@@ -122,103 +109,12 @@ fn attach(memory: Option<Reservation>, body: Bytes) -> Bytes {
     }
 }
 
-fn with_etag(mut response: Response, etag: ETag) -> Response {
-    response
-        .headers_mut()
-        .extend(HeaderValue::try_from(etag.to_string()).map(|it| (header::ETAG, it)));
-    response
-}
-
-/// Set a key's value
-///
-/// It answers once the write is as durable as the topic asks, by default on disk.
-#[utoipa::path(put, path = "/v1/topics/{topic}/keys/{key}", tag = "table",
-    params(PutParams,
-        ("If-Match" = Option<String>, Header, description = "Only if the key has this ETag, or with `*` any value."),
-        ("If-None-Match" = Option<String>, Header, description = "With `*`, only if the key has no value."),
-    ),
-    request_body(description = "The value.", content(("application/octet-stream"))),
-    responses(
-        (status = 200, description = "It is stored.", body = Written, headers(("ETag" = String))),
-        (status = 412, description = "The condition does not hold.", body = Problem, content_type = "application/problem+json"),
-    ))]
-async fn put_key(
-    Extension(app): Caller,
-    Name(topic): Name,
-    Key(key): Key,
-    Query(params): Query<PutParams>,
-    precondition: Precondition,
-    request: Request,
-) -> Result {
-    if request.headers().contains_key(header::CONTENT_RANGE) {
-        return Err(Problem::invalid("a value is written whole, so Content-Range is not taken"));
-    }
-    let value = body::read_data(&app, request).await?;
-    write(&app, topic, key, Some(value), params, precondition).await
-}
-
-#[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
-#[into_params(parameter_in = Query)]
-struct DeleteParams {
-    /// Under manual routing, the queue. The default is the one that holds the key, else murmur2's.
-    queue: Option<u32>,
-}
-
-/// Delete a key
-///
-/// It appends a tombstone, whether or not the key has a value.
-#[utoipa::path(delete, path = "/v1/topics/{topic}/keys/{key}", tag = "table",
-    params(DeleteParams, ("If-Match" = Option<String>, Header, description = "Only if the key has this ETag, or with `*` any value.")),
-    responses(
-        (status = 200, description = "The tombstone is stored.", body = Written, headers(("ETag" = String))),
-        (status = 412, description = "The condition does not hold.", body = Problem, content_type = "application/problem+json"),
-    ))]
-async fn delete_key(
-    Extension(app): Caller,
-    Name(topic): Name,
-    Key(key): Key,
-    Query(DeleteParams { queue }): Query<DeleteParams>,
-    precondition: Precondition,
-) -> Result {
-    write(&app, topic, key, None, PutParams { queue, ttl: None, tag: None }, precondition).await
-}
-
-async fn write(
-    app: &Arc<App>,
-    topic: String,
-    key: Vec<u8>,
-    value: Option<Bytes>,
-    PutParams { queue, ttl, tag }: PutParams,
-    precondition: Precondition,
-) -> Result {
-    let waits_for_sync = precondition.if_match.is_some() || precondition.if_none_match.is_some();
-    let submit = move |service: &Service| {
-        let (key, value, tag) =
-            (Some(key.into()), value.as_deref().map(Into::into), tag.map(Into::into));
-        let write = Write { key, value, tag, ttl: ttl.map(|ttl| ttl.0), ..Write::default() };
-        service.writer.write_key(&topic, queue, &write, &precondition)
-    };
-    let (etag, committed) = if waits_for_sync {
-        app.call(|service| submit(service).map(PendingWrite::begin_sync)).await?
-    } else {
-        let shared = Arc::clone(app);
-        app.short_calls
-            .run_then(move || submit(&shared.service), |it| it.map(PendingWrite::begin_sync))
-            .await?
-    };
-    if let Some(committed) = committed {
-        committed.await?;
-    }
-    Ok(with_etag(with_type(JSON, json_line(&Written::from(etag))), etag))
-}
-
 /// List rows in the order of their keys
 ///
 /// They are from one snapshot of the table.
 #[utoipa::path(get, path = "/v1/topics/{topic}/keys", tag = "table", params(RangeParams),
     responses((status = 200, description = "A message a line.", body = ReceivedMessage, content_type = "application/jsonl")))]
-async fn list_keys(
+pub async fn list_keys(
     Extension(app): Caller,
     Name(topic): Name,
     Form(params): Form<RangeParams>,
@@ -235,7 +131,7 @@ async fn list_keys(
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-struct KeyHistoryParams {
+pub struct KeyHistoryParams {
     /// The key's queue, under manual routing.
     queue: Option<u32>,
     /// At most this many messages.
@@ -246,7 +142,7 @@ struct KeyHistoryParams {
 /// List a key's stored messages, newest first, tombstones too
 #[utoipa::path(get, path = "/v1/topics/{topic}/history/{key}", tag = "table", params(KeyHistoryParams),
     responses((status = 200, description = "A message a line.", body = ReceivedMessage, content_type = "application/jsonl")))]
-async fn get_history(
+pub async fn get_history(
     app: Caller,
     topic: Name,
     Key(key): Key,
@@ -258,7 +154,7 @@ async fn get_history(
 /// List the stored messages of a key that cannot stand in a path
 #[utoipa::path(get, path = "/v1/topics/{topic}/history", tag = "table", params(HistoryParams),
     responses((status = 200, description = "A message a line.", body = ReceivedMessage, content_type = "application/jsonl")))]
-async fn look_up_history(
+pub async fn look_up_history(
     Extension(app): Caller,
     Name(topic): Name,
     Form(params): Form<HistoryParams>,
