@@ -6,6 +6,7 @@ use super::{Store, Topic};
 use crate::config::{Properties, TopicConfig};
 use crate::error::{ErrorKind, Result};
 use crate::message::{Message, NewMessage};
+use crate::store;
 use crate::topic::catalog::{self, none_if_not_found};
 
 /// Keeps the host's names apart from those of the engine's own internal topics.
@@ -25,6 +26,8 @@ const ERASE_WITHIN: Duration = Duration::from_secs(3600);
 /// quotas.write(&[NewMessage::tombstone("bob")])?;
 /// assert_eq!(quotas.rows()?.len(), 1);
 /// assert!(store.topic_names()?.is_empty());
+/// quotas.delete()?;
+/// assert!(quotas.rows()?.is_empty());
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Debug)]
@@ -55,6 +58,13 @@ impl HostTable {
             }
             appended => appended.map(drop),
         }
+    }
+
+    /// Drops the table with all of its rows, durably, even if it is damaged. The next write makes it
+    /// anew.
+    pub fn delete(&self) -> Result<()> {
+        let inner = self.store.inner();
+        none_if_not_found(store::delete_topic(inner, &inner.internal, &self.name, None)).map(drop)
     }
 
     fn open(&self) -> Result<Option<Topic>> {

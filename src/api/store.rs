@@ -200,7 +200,7 @@ impl Store {
     fn delete(&self, name: &str, only: Option<TopicId>) -> Result<()> {
         let inner = self.inner();
         let id = inner.catalog.find(name).map(|it| it.id());
-        store::delete_topic(inner, name, only)?;
+        store::delete_topic(inner, &inner.catalog, name, only)?;
         if let Err(error) = id.and_then(|id| inner.groups.remove_topic(name, id)) {
             tracing::debug!(%error, "offsets in a deleted topic are left to expire");
             inner.groups.schedule_all();

@@ -8,6 +8,7 @@ use crate::config::TopicId;
 use crate::error::Result;
 use crate::journal::{Retire, Retirement};
 use crate::log::{Log, with_writeback_ahead};
+use crate::topic::catalog::Catalog;
 
 /// The store's logs at one moment.
 pub(super) struct KnownLogs {
@@ -84,9 +85,14 @@ pub(crate) fn erase_after_deleting(
 }
 
 /// Deletes a topic, and sees that the journal has nothing of it.
-pub(crate) fn delete_topic(store: &StoreInner, name: &str, id: Option<TopicId>) -> Result<()> {
-    let delete = || store.catalog.delete(name, id);
-    match store.catalog.find(name).and_then(|topic| topic.logs()) {
+pub(crate) fn delete_topic(
+    store: &StoreInner,
+    catalog: &Catalog,
+    name: &str,
+    id: Option<TopicId>,
+) -> Result<()> {
+    let delete = || catalog.delete(name, id);
+    match catalog.find(name).and_then(|topic| topic.logs()) {
         Ok(logs) => erase_after_deleting(store, &logs, delete),
         // It will not open, so any queue in the journal may be one of its own.
         Err(_) => delete().map(|()| _ = erase(store)),
