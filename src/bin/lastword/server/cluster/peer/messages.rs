@@ -1,0 +1,40 @@
+//! Every request between nodes, with its reply and its lane. A kind's number is never used again.
+
+use std::io;
+
+use super::super::{Result, consensus};
+use super::{Lane, Rpc, frame};
+
+macro_rules! messages {
+    ($($kind:literal => $request:ty: $reply:ty, $lane:ident;)*) => {
+        $(impl Rpc for $request {
+            type Reply = $reply;
+            const KIND: u8 = $kind;
+            const LANE: Lane = Lane::$lane;
+        })*
+
+        /// Decodes a body as the request and as the reply of a kind, for the fuzzer.
+        #[allow(dead_code)]
+        #[deny(unreachable_patterns)]
+        pub fn decode_any(kind: u8, body: &[u8]) -> Option<[io::Result<()>; 2]> {
+            match kind {
+                $($kind => Some([
+                    frame::decode::<$request>(body).map(drop),
+                    frame::decode::<Result<$reply>>(body).map(drop),
+                ]),)*
+                _ => None,
+            }
+        }
+    };
+}
+
+messages! {
+    0 => consensus::messages::Append: consensus::messages::Appended, Control;
+    1 => consensus::messages::Vote: consensus::messages::Voted, Control;
+    2 => consensus::messages::TransferLeader: consensus::messages::Transferred, Control;
+    3 => consensus::messages::SnapshotPart: consensus::messages::Installed, Bulk;
+    4 => consensus::messages::Propose: consensus::messages::Proposed, Control;
+    5 => consensus::messages::ReadIndex: u64, Control;
+    6 => consensus::messages::ChangeMembers: u64, Control;
+    7 => consensus::messages::Ping: (), Control;
+}
