@@ -119,7 +119,7 @@ pub use api::{
     Destination, Group, GroupHold, History, HostTable, HostedGroup, Install, Queue, Replica, Scan,
     Snapshot, SortedScan, Store, Topic, Transaction, TransactionalProducer,
 };
-pub use compaction::{CompactionProgress, CompactionReport};
+pub use compaction::{CompactionProgress, CompactionReport, TombstoneHold, TombstoneHolds};
 pub use config::{
     CleanupPolicy, Compression, Durability, GroupNames, Properties, Routing, StoreConfig,
     TopicConfig, TopicId, parse_duration, parse_size,
@@ -135,8 +135,8 @@ pub use format::shipment::Shipment;
 pub use format::transaction::{ProducerEpoch, TransactionId, TransactionOutcome};
 pub use fs::Reads;
 pub use group::{
-    GroupDescription, GroupInfo, GroupKind, GroupMember, GroupOffset, GroupQueue, HostedMember,
-    balance_queues,
+    DeleteWatermarks, GroupDescription, GroupInfo, GroupKind, GroupMember, GroupOffset, GroupPlace,
+    GroupQueue, GroupRecord, HostedMember, balance_queues,
 };
 pub use log::{
     AppendOptions, Checkpoint, CutTail, Isolation, Messages, MessagesIter, Offsets,

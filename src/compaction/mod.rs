@@ -44,7 +44,8 @@ pub(crate) use job::{compact_if_due, compact_now};
 pub(crate) use picker::{is_due, stored_bytes};
 pub(crate) use reclaim::{ReclaimGoal, ReclaimLevel, reclaim, reclaim_trimmed};
 pub(crate) use retention::apply_retention;
-pub(crate) use tombstones::{TombstoneHold, TombstoneHolds, holding_group};
+pub(crate) use tombstones::holding_group;
+pub use tombstones::{TombstoneHold, TombstoneHolds};
 
 /// Queues that are compacted together, oldest first.
 pub(crate) type Family = [Arc<QueueCompactor>];

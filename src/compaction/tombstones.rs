@@ -13,20 +13,37 @@ use crate::segment::{LogSlice, Segment};
 use crate::time::Now;
 
 /// A group's claim on the tombstones of one queue.
-pub(crate) struct TombstoneHold {
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TombstoneHold {
     /// The group may need every tombstone from this offset on.
     pub from: u64,
+    /// The group's name.
     pub group: Arc<str>,
 }
 
-/// Consumer groups are a layer above compaction, so it asks them through this trait.
-pub(crate) trait TombstoneHolds: Send + Sync {
-    /// The hold with the lowest offset, if there is any. The groups are loaded if need be, so the
-    /// answer is right from the moment that the store opens.
+impl TombstoneHold {
+    /// The hold of a group that may need every tombstone from this offset on.
+    pub fn new(group: impl Into<Arc<str>>, from: u64) -> Self {
+        Self { from, group: group.into() }
+    }
+}
+
+/// What the compactor asks of the consumer groups: the store's own, or [a host's].
+///
+/// It calls these with locks of its own held, so they must not call the store.
+///
+/// [a host's]: crate::Store::set_tombstone_holds
+pub trait TombstoneHolds: Send + Sync {
+    /// The hold with the lowest offset, if there is any. After an error all tombstones stay.
     fn lowest_hold(&self, topic: &str, queue: u32) -> Result<Option<TombstoneHold>>;
 
     /// Waits until no power cut can take back a commit that has lifted a hold.
     fn sync_holds(&self, topic: &str) -> Result<()>;
+
+    /// A queue's tombstones below `below` are about to go. A group that still holds one, which
+    /// `max.compaction.lag.ms` allows, will have missed a delete.
+    fn before_drop(&self, topic: &str, queue: u32, below: u64);
 }
 
 /// How soon a compaction drops the due tombstones of a topic that keeps history.
@@ -82,7 +99,9 @@ pub(super) fn confirm_drop(queue: &QueueCompactor, below: u64) -> Result<()> {
     released.or_else(|error| {
         let overridden = |view: &View| overridden_below(view, &log.config(), &log.env().now());
         if log.with_view(Log::view, overridden)? >= below { Ok(()) } else { Err(error) }
-    })
+    })?;
+    holds(queue).inspect(|(holds, topic)| holds.before_drop(topic, log.number, below));
+    Ok(())
 }
 
 /// The group that alone keeps tombstones of `queue` from being dropped, if one does. It fails if

@@ -107,15 +107,18 @@ impl LockedGroup<'_> {
     }
 
     /// Replaces the group's records with those that another store has exported.
-    pub(crate) fn import(mut self, sent: StoredGroup, sender: Option<SenderClock>) -> Result<()> {
+    pub(crate) fn import(self, sent: StoredGroup, sender: Option<SenderClock>) -> Result<()> {
+        let now = self.state.env.now();
+        self.replace(&sent.retimed(|time| now.import(time, sender, 0)))
+    }
+
+    pub(super) fn replace(mut self, new: &StoredGroup) -> Result<()> {
         self.check_kind(GroupKind::Stored)?;
         if self.state.member_count(self.name) != 0 {
             return Err(self.error(ErrorKind::InUse, "it has members; close or evict them first"));
         }
         self.check_decided()?;
-        let now = self.state.env.now();
-        let new = sent.retimed(|time| now.import(time, sender, 0));
-        self.write(diff(self.stored(), &new))?;
+        self.write(diff(self.stored(), new))?;
         self.refresh()?;
         self.unlock().wait()
     }

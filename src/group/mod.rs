@@ -5,7 +5,7 @@
 //! [`Assignment`] of queues to members for each topic that it reads, or else the members that are
 //! `hosted` by another protocol. `topic_offsets`, `bare` and `lost` interpret the records; `expiry`
 //! removes them; `holds` answers the compactor; `undecided` has those that wait for their
-//! transactions.
+//! transactions; `record` shows them to a host that keeps its groups elsewhere.
 
 mod admin;
 mod assignment;
@@ -21,6 +21,7 @@ mod lost;
 mod name;
 mod offset_store;
 pub(crate) mod position;
+mod record;
 mod registry;
 mod topic_offsets;
 mod undecided;
@@ -35,5 +36,6 @@ pub(crate) use hosted::HostedMembers;
 pub(crate) use key_ranges::QueueShare;
 pub(crate) use locked::{LockedGroup, PositionCommit, group_error};
 pub(crate) use name::check_name;
+pub use record::{DeleteWatermarks, GroupPlace, GroupRecord};
 pub(crate) use registry::GroupRegistry;
 pub(crate) use topic_offsets::TopicOffsets;

@@ -11,7 +11,7 @@ pub(crate) fn lag(log: &Log, offset: u64) -> Result<u64> {
     log.with_view(Log::view, |view| view.slice().within(offset.min(end)..end).count())
 }
 
-fn check(log: &Log, position: &Position) -> Result<()> {
+pub(crate) fn check(log: &Log, position: &Position) -> Result<()> {
     log::check_position(log, &log.view()?, position).map(drop)
 }
 

@@ -4,7 +4,7 @@
 //! due. So idle groups cost nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::hosted::HostClaim;
@@ -12,7 +12,7 @@ use super::offset_store::{OffsetStore, delete_offsets};
 use super::{Assignment, BareCommit, GroupInfo, GroupKind, HostedMember, LockedGroup, holds};
 use crate::compaction::{CompactionControl, TombstoneHold, TombstoneHolds};
 use crate::config::{StoreConfig, TopicId};
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::format::group::{CommittedOffset, StoredGroup};
 use crate::format::transaction::TransactionTag;
 use crate::fs::Env;
@@ -33,6 +33,8 @@ pub(crate) struct GroupRegistry {
     /// Never held while waiting for a commit's sync. The compactor takes it too, so its holder must
     /// not wait for the compactor, as [`Catalog::get`] may.
     state: Mutex<RegistryState, rank::Groups>,
+    /// If it is set, the compactor asks this in place of the store's own groups.
+    external_holds: Mutex<Option<Weak<dyn TombstoneHolds>>, rank::Leaf>,
 }
 
 pub(super) struct RegistryState {
@@ -71,7 +73,22 @@ impl GroupRegistry {
             active: BTreeMap::new(),
             checked_changes: BTreeMap::new(),
         };
-        Arc::new(Self { env: env.clone(), catalog: catalog.clone(), state: Mutex::new(state) })
+        let (state, external_holds) = (Mutex::new(state), Mutex::default());
+        Arc::new(Self { env: env.clone(), catalog: catalog.clone(), state, external_holds })
+    }
+
+    pub(crate) fn set_external_holds(&self, holds: Weak<dyn TombstoneHolds>) {
+        *self.external_holds.lock() = Some(holds);
+    }
+
+    /// Keeps all tombstones until [`Self::set_external_holds`] is called.
+    pub(crate) fn await_external_holds(&self) {
+        self.set_external_holds(Weak::<Self>::new());
+    }
+
+    fn external_holds(&self) -> Result<Option<Arc<dyn TombstoneHolds>>> {
+        let unknown = || Error::new(ErrorKind::Interrupted, "the host's groups are not known yet");
+        self.external_holds.lock().as_ref().map(|it| it.upgrade().ok_or_else(unknown)).transpose()
     }
 
     fn lock_all(&self) -> Result<MutexGuard<'_, RegistryState>> {
@@ -174,6 +191,10 @@ impl GroupRegistry {
 impl TombstoneHolds for GroupRegistry {
     fn lowest_hold(&self, topic: &str, queue: u32) -> Result<Option<TombstoneHold>> {
         let Some(topic) = self.user_topic(topic)? else { return Ok(None) };
+        if let Some(external) = self.external_holds()? {
+            return external.lowest_hold(&topic.name, queue);
+        }
+        // The groups are loaded if need be, so the answer is right from the moment of the open.
         let mut state = self.lock_all()?;
         state.offsets.load()?;
         Ok(holds::lowest(&state, &topic, queue))
@@ -181,8 +202,18 @@ impl TombstoneHolds for GroupRegistry {
 
     fn sync_holds(&self, topic: &str) -> Result<()> {
         let Some(_) = self.user_topic(topic)? else { return Ok(()) };
+        if let Some(external) = self.external_holds()? {
+            return external.sync_holds(topic);
+        }
         let sync = self.lock_all()?.offsets.pending_sync();
         sync.wait()
+    }
+
+    /// The store's own groups need no notice, since each commit looks at the log.
+    fn before_drop(&self, topic: &str, queue: u32, below: u64) {
+        if let (Ok(Some(external)), Ok(Some(_))) = (self.external_holds(), self.user_topic(topic)) {
+            external.before_drop(topic, queue, below);
+        }
     }
 }
 

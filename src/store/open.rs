@@ -70,6 +70,9 @@ impl OpenOptions {
         let internal = Arc::new(Catalog::open(&dir, INTERNAL, &control, &commit)?);
         commit.journal.forget_read();
         let groups = GroupRegistry::new(&dir.env, &control, &catalog, &internal);
+        if self.awaits_tombstone_holds {
+            groups.await_external_holds();
+        }
         let catalogs = [catalog.clone(), internal.clone()];
         let transactions = Coordinator::new(&dir.env, &control, catalogs, &groups, file.version);
         if !read_only {

@@ -70,6 +70,7 @@ pub struct OpenOptions {
     pub(crate) mode: OpenMode,
     pub(super) compaction: CompactionStart,
     pub(super) overrides: Overrides,
+    pub(super) awaits_tombstone_holds: bool,
     platform: Platform,
     /// A simulated disk gives each open a new connection, as to a new process.
     #[cfg(feature = "sim")]
@@ -82,6 +83,7 @@ impl Default for OpenOptions {
             mode: OpenMode::default(),
             compaction: CompactionStart::default(),
             overrides: Overrides(Arc::new(|stored| stored)),
+            awaits_tombstone_holds: false,
             platform: Platform {
                 disk: Arc::new(RealDisk),
                 clock: Arc::new(RealClock::new()),
@@ -106,6 +108,12 @@ impl OpenOptions {
     /// Whether background compaction starts out paused.
     pub fn compaction(self, compaction: CompactionStart) -> Self {
         Self { compaction, ..self }
+    }
+
+    /// Keeps all tombstones, as a group that has read nothing does, until the host has called
+    /// [`Store::set_tombstone_holds`](crate::Store::set_tombstone_holds).
+    pub fn await_tombstone_holds(self) -> Self {
+        Self { awaits_tombstone_holds: true, ..self }
     }
 
     /// Changes the stored settings for this run alone. It replaces any earlier `change`.
