@@ -15,8 +15,8 @@
 //! | [`recovery`] | What an open found, until that is durable |
 //! | [`secondary`] | Opening a log that another process writes |
 //!
-//! [`lifecycle`] opens and closes it, and [`discard`] empties it. Readers use [`read`](mod@read),
-//! [`position`] and [`wait`].
+//! [`lifecycle`] opens and closes it, and [`discard`](mod@discard) empties it. Readers use
+//! [`read`](mod@read), [`position`] and [`wait`].
 
 mod discard;
 mod ends;
@@ -41,6 +41,7 @@ use std::sync::Arc;
 use crossbeam_utils::atomic::AtomicCell;
 use event_listener::Event;
 
+pub(crate) use discard::discard;
 pub(crate) use ends::Ends;
 pub(crate) use lifecycle::{LoadedFiles, OnLoad};
 
@@ -185,6 +186,12 @@ impl Log {
         let discards = self.ends.discards();
         let take = || self.unless_discarded(discards, take(self));
         retry_after_removals(take, |view| view.version.removals, read)
+    }
+
+    /// Passes on what a read has taken, unless the log was discarded since it had `discards`.
+    #[inline(always)]
+    pub(crate) fn unless_discarded<T>(&self, discards: u64, taken: Result<T>) -> Result<T> {
+        if self.ends.discards() == discards { taken } else { Err(discard::discarded_error(self)) }
     }
 
     /// Takes the manifest lock, which every commit needs.

@@ -18,7 +18,7 @@ use crate::format::catalog::QueueNode;
 use crate::format::status::QueueReport;
 use crate::fs::Dir;
 use crate::index::{IndexWork, KeyIndex};
-use crate::log::{Log, Secondary, TopicContext};
+use crate::log::{self, Log, Secondary, TopicContext};
 use crate::replication::ReplicaState;
 use crate::runtime::{JobKind, NEVER, Task};
 use crate::time::Trust;
@@ -80,7 +80,7 @@ impl QueueInner {
             self.log.lock_appender().check_not_closed()?;
             // Without the old manifest, nothing would tell a run of the old content from a new one.
             index.drop_all_runs().and_then(|()| index.remove_unused_runs())?;
-            self.log.discard(topic_dir, first, &|found| self.index.versions.load(found))
+            log::discard(&self.log, topic_dir, first, &|found| self.index.versions.load(found))
         })?;
         self.index.load_newest();
         self.log.jobs.clear_failures();

@@ -8,7 +8,7 @@ use crate::support::rig::{DAY, Rig, fill, refused, table, write};
 
 impl Node {
     /// Gives each passive queue the role of queue 0.
-    fn spread_role(&self) {
+    pub(super) fn spread_role(&self) {
         for replica in self.topic.queues().unwrap().iter().map(lastword::Queue::replica) {
             match self.replica.role() {
                 Role::Leader => replica.lead(self.replica.epoch()).unwrap(),
@@ -17,7 +17,7 @@ impl Node {
         }
     }
 
-    fn split(&self, queue: u32) {
+    pub(super) fn split(&self, queue: u32) {
         self.topic.split(queue).unwrap();
         self.spread_role();
     }

@@ -1,12 +1,16 @@
 //! What a broker needs: roles, the high watermark, copying, truncation, installs and producers.
 
 mod copying;
+mod discard;
 mod futures;
+mod hosting;
 mod install;
 mod lineage;
 mod producers;
 mod retries;
 mod roles;
+#[cfg(feature = "cli")]
+mod serialization;
 mod simulation;
 mod transactions;
 mod truncation;
@@ -77,8 +81,11 @@ impl Node {
 
     /// Another machine with a copy of this one's disk, as a kill would leave it.
     fn fork(&self, seed: u64) -> Self {
-        let (disk, clock) = (self.disk().fork(seed), self.rig.clock.clone());
-        let options = self.rig.options.clone().disk(&disk);
+        self.on_disk(self.disk().fork(seed))
+    }
+
+    fn on_disk(&self, disk: SimDisk) -> Self {
+        let (options, clock) = (self.rig.options.clone().disk(&disk), self.rig.clock.clone());
         let rig = Rig { store: options.open("store").unwrap(), disk, clock, options };
         let topic = rig.store.topic("t").unwrap();
         Self::with(rig, topic)
