@@ -1,14 +1,21 @@
 //! Format version 2, as it is stored in `tests/format-v2`, and the way to it from version 1.
 
+#[cfg(all(feature = "cli", unix))]
+mod generate;
+#[cfg(all(feature = "cli", unix))]
+mod users;
+
 use std::path::{Path, PathBuf};
 
 use lastword::sim::{Effect, Fault, Keep, OperationKind, SimDisk};
-use lastword::{GroupOffset, OpenMode, Store};
+use lastword::{ErrorKind, Isolation, OpenMode, ReadOptions, Store, TransactionState};
 
-use super::{LATER, generate, load, open_copy_of, repetitive};
+use super::{load, open_copy_of, repetitive};
 use crate::support::events::logged;
 use crate::support::rig::*;
 use crate::support::{files_ending, files_holding};
+
+const DESCRIBED: &str = "durability=sync index.ordered=true history.versions=2 segment.bytes=4KiB";
 
 fn directory() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format-v2")
@@ -52,6 +59,48 @@ fn its_run_of_unsynced_and_compressed_messages_is_usable() {
 }
 
 #[test]
+fn its_transactions_are_committed_aborted_and_open_and_its_producer_goes_on() {
+    let rig = open_copy_of(&directory());
+    let (topic, group) = (rig.store.topic("ledger").unwrap(), rig.store.group("audit").unwrap());
+    let queue = topic.queue(0).unwrap();
+    let keys = |isolation| {
+        let read = queue.read(0, ReadOptions::default().isolation(isolation)).unwrap();
+        read.iter().map(|message| text(message.key())).collect::<Vec<_>>().join(" ")
+    };
+    assert_eq!(keys(Isolation::Committed), "local committed");
+    assert_eq!(keys(Isolation::Uncommitted), "local committed aborted open");
+    assert_eq!(value(&rig.store.topic("described").unwrap(), "local").unwrap(), "2");
+    assert_eq!(group.offsets().unwrap()[0].offset, 1);
+
+    let stored = rig.store.describe_producer("teller").unwrap().unwrap();
+    assert_eq!((stored.state, stored.timeout), (TransactionState::Open, 10 * MINUTE));
+    assert_eq!((stored.queues, stored.groups), (vec![("ledger".into(), 0)], vec!["audit".into()]));
+    let idle = rig.store.describe_producer("idle").unwrap().unwrap();
+    assert_eq!((idle.state, idle.producer.epoch), (TransactionState::Empty, 1));
+    rig.store.producer("teller", stored.producer).commit().unwrap();
+    assert_eq!(table(&topic), pairs("committed=1 local=1 open=1"));
+    assert_eq!(group.offsets().unwrap()[0].offset, 2);
+}
+
+#[test]
+fn its_topics_have_properties_history_an_ordered_index_and_a_vacant_parent() {
+    let rig = open_copy_of(&directory());
+    let topic = rig.store.topic("described").unwrap();
+    assert_eq!(topic.properties()["owner"], "ann");
+    assert_eq!(topic.config(), config(DESCRIBED));
+    assert!(topic.config().is_set("durability") && !topic.config().is_set("flush.ms"));
+    let history = topic.history("k").unwrap().map(|message| text(message.unwrap().value()));
+    assert_eq!(history.collect::<Vec<_>>(), ["3", "2"]);
+    assert_ne!(stats(&topic.queue(0).unwrap()).index_bytes, 0);
+
+    let placeholder = rig.store.topic("placeholder").unwrap();
+    assert!(placeholder.queue(0).unwrap().replica().is_vacant());
+    let child = placeholder.queue(1).unwrap();
+    assert_eq!(child.offsets().unwrap().end, 40);
+    refused(child.replica().lead(4), ErrorKind::InUse, "vacant");
+}
+
+#[test]
 fn a_store_of_version_1_is_upgraded_by_its_first_writer_or_not_at_all() {
     let (old, template) = (SimDisk::new(1), super::stored());
     load(&old, &super::directory(), Path::new(""));
@@ -76,34 +125,4 @@ fn a_store_of_version_1_is_upgraded_by_its_first_writer_or_not_at_all() {
     let store = options(&old).open("store").unwrap();
     write(&store.topic("t").unwrap(), "new=1");
     assert_eq!((version(&old), files_ending(&old, ".journal").len()), (1, 0));
-}
-
-#[test]
-#[ignore = "it replaces tests/format-v2"]
-fn the_stored_directory_is_made_anew() {
-    let mut rig = Rig::new();
-    rig.clock.set_wall(LATER);
-    write(&rig.topic("queues=2"), "a=synced c=synced");
-    let topic = rig.reopen();
-
-    let settings = "compression.type=lz4 durability=buffered segment.bytes=4KiB";
-    let lz4 = rig.store.create_topic("lz4", config(settings)).unwrap();
-    (0..40).for_each(|key| _ = lz4.put(key.to_string(), repetitive()).unwrap());
-    lz4.alter(|config| config.set("segment.bytes", "1KiB")).unwrap();
-    let edited = rig.store.create_topic("edited", config("segment.bytes=1KiB")).unwrap();
-    (0..5).for_each(|key| _ = edited.put(key.to_string(), repetitive()).unwrap());
-    (1..4).for_each(|offset| edited.queue(0).unwrap().trim(offset).unwrap());
-    rig.pass(SECOND);
-    let run = files_ending(&rig.disk, ".keys")
-        .into_iter()
-        .find(|it| it.to_string_lossy().contains("lz4"));
-    let (run, bytes) = run.map(|run| (run.clone(), rig.disk.read(run).unwrap())).unwrap();
-
-    rig.store.flush().unwrap();
-    write(&topic, "b=journaled c d=journaled");
-    write(&topic, "e=journaled");
-    rig.store.group("team").unwrap().commit(&[GroupOffset::new("t", 0, 1)]).unwrap();
-    rig.disk.cut_power(Keep::Nothing);
-    rig.disk.write(run, &bytes).unwrap();
-    generate::save_files(&rig, &directory());
 }
