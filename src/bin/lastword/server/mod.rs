@@ -16,6 +16,7 @@
 
 mod allocator;
 mod blocking;
+pub mod cluster;
 mod config;
 mod http;
 mod kafka;

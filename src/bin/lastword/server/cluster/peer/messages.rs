@@ -2,7 +2,9 @@
 
 use std::io;
 
-use super::super::{Result, consensus};
+use lastword::EpochEnd;
+
+use super::super::{Result, admin, consensus, controller, replication, status, writes};
 use super::{Lane, Rpc, frame};
 
 macro_rules! messages {
@@ -37,4 +39,13 @@ messages! {
     5 => consensus::messages::ReadIndex: u64, Control;
     6 => consensus::messages::ChangeMembers: u64, Control;
     7 => consensus::messages::Ping: (), Control;
+    16 => controller::Heartbeat: (), Control;
+    17 => replication::Survey: Vec<Option<EpochEnd>>, Control;
+    18 => replication::Replicate: replication::Shipped, Data;
+    19 => replication::Copy: replication::Shipped, Bulk;
+    20 => replication::ReadIndex: Vec<Option<u64>>, Control;
+    21 => replication::Confirm: Vec<bool>, Control;
+    22 => writes::Append: Vec<Option<u64>>, Data;
+    23 => admin::AwaitIndex: (), Control;
+    24 => status::Report: status::Progress, Bulk;
 }

@@ -1,0 +1,80 @@
+//! Starts and stops a node.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use lastword::Store;
+
+use super::admin::Admin;
+use super::consensus::{Consensus, ConsensusConfig};
+use super::controller::{self, Heartbeats};
+use super::metadata::{ClientAddresses, TopologyCommand};
+use super::replication::{self, ReadBarriers, Replicas};
+use super::status::Reports;
+use super::writes::Writes;
+use super::{Host, Result};
+
+/// How long a node that is stopping tries to hand its queues over.
+const HAND_OVER_TIME: Duration = Duration::from_secs(10);
+
+pub struct NodeConfig {
+    pub consensus: ConsensusConfig,
+    pub clients: ClientAddresses,
+    /// The most that it sends to each replica's node that is being filled.
+    pub copy_bytes_per_second: u64,
+}
+
+/// Its futures may be awaited on any runtime.
+pub struct Node {
+    pub host: Host,
+    pub consensus: Consensus,
+    pub replicas: Arc<Replicas>,
+    pub barriers: Arc<ReadBarriers>,
+    pub writes: Arc<Writes>,
+    pub admin: Admin,
+    pub reports: Reports,
+    heartbeats: Arc<Heartbeats>,
+}
+
+impl Node {
+    /// Returns once the node is a member and its store matches the metadata, which takes a majority.
+    pub async fn start(config: NodeConfig, store: Store, host: Host) -> Result<Arc<Self>> {
+        let NodeConfig { consensus, clients, copy_bytes_per_second } = config;
+        let founding = |_: &Store, _| Ok(Vec::new());
+        let consensus = Consensus::start(consensus, store.clone(), host.clone(), founding).await?;
+        let replicas = Replicas::new(store, &consensus, &host, copy_bytes_per_second);
+        let barriers = ReadBarriers::start(&replicas);
+        let (writes, admin) = (Writes::start(&replicas, &barriers), Admin::start(&replicas));
+        let reports = Reports::start(&replicas);
+        let heartbeats = controller::start(&replicas);
+        replication::start(&replicas).await;
+        heartbeats.begin(clients);
+        Ok(Arc::new(Self {
+            host,
+            consensus,
+            replicas,
+            barriers,
+            writes,
+            admin,
+            reports,
+            heartbeats,
+        }))
+    }
+
+    /// Has other nodes lead all that this one does, as far as they can. It goes on serving.
+    pub async fn hand_over(&self) {
+        self.heartbeats.announce_stop();
+        let hand_over = async {
+            self.replicas.resign().await;
+            // Once the others have applied this, they send nothing more here.
+            _ = self.admin.change(TopologyCommand::SetUp(self.consensus.me(), false)).await;
+            self.consensus.hand_over().await;
+        };
+        _ = tokio::time::timeout(HAND_OVER_TIME, hand_over).await;
+    }
+
+    /// The node's other tasks end with their runtime.
+    pub async fn shutdown(&self) {
+        self.consensus.shutdown().await;
+    }
+}

@@ -1,0 +1,326 @@
+//! One epoch of leading a queue: admitting appends, and committing what a majority has synced.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use lastword::{
+    AppendOptions, EpochEnd, Outcome, Queue, Replica, TransactionId, TransactionOutcome,
+};
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+use super::super::metadata::{QueueState, Standing};
+use super::super::{Error, MemberId, QueueEpoch, QueueId, Result};
+use super::LocalReplica;
+use super::progress::Progress;
+use super::replica::Health;
+use super::shipper::{Outbox, Route};
+
+/// How long an append waits for a majority.
+const COMMIT_TIME: Duration = Duration::from_secs(5);
+/// No producer has this id, so its marker ends nothing.
+const EPOCH_MARKER_SOURCE: u64 = u64::MAX;
+
+pub struct Leadership {
+    pub at: QueueEpoch,
+    pub queue: Queue,
+    me: MemberId,
+    pub(super) health: Arc<Health>,
+    /// It is held through each append, so that none slips in behind a change of the phase.
+    appending: Mutex<()>,
+    state: Mutex<LeaderState>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    Serving,
+    /// It takes no appends, so that all of them can be committed before the next epoch.
+    Draining,
+    /// It has named its final end for a split or a merge, and commits nothing more.
+    Frozen,
+    Ended,
+}
+
+/// Why appends are refused before they are written.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Shortage {
+    /// The queue is from a single store, and has no second copy yet.
+    Copies,
+    Majority,
+}
+
+pub(super) struct LeaderState {
+    pub phase: Phase,
+    pub shortage: Option<Shortage>,
+    pub config: QueueState,
+    pub followers: BTreeMap<MemberId, Progress>,
+    /// Where news of the queue go: to this node's syncs, and to each follower's shipper.
+    outboxes: BTreeMap<MemberId, Arc<Outbox>>,
+    /// As of the last append that the outboxes were told of.
+    pub written: u64,
+    pub synced: u64,
+    pub committed: u64,
+    /// What earlier epochs have left is committed only together with all below this.
+    first_commit: u64,
+    /// A marker shows its outcome before it is committed, so reads wait for the last one.
+    last_marker_end: u64,
+    waiters: Vec<(u64, oneshot::Sender<()>)>,
+    pub holds_deletes: bool,
+    /// Once it is frozen.
+    pub final_end: Option<EpochEnd>,
+}
+
+/// Keeps all tombstones and markers, which a follower that is copying the queue must not miss.
+pub(super) fn hold_deletes(replica: &Replica, holds: bool) -> lastword::Result<()> {
+    let bound = holds.then_some(0);
+    replica.set_tombstone_bound(bound).and_then(|()| replica.set_marker_bound(bound))
+}
+
+impl Leadership {
+    /// For a replica that has just been made the leader. It must be [configured](Self::configure).
+    pub(super) fn begin(
+        replica: &LocalReplica,
+        me: MemberId,
+        config: &QueueState,
+    ) -> Result<Arc<Self>> {
+        let (queue, at) = (replica.queue.clone(), config.current());
+        if let Some(sealed) = config.sealed {
+            queue.replica().set_high_watermark(at.epoch, sealed.end)?;
+        }
+        queue.flush()?;
+        let before = queue.offsets()?;
+        // A later leader could replace an earlier epoch's messages though a majority has them, but
+        // not once that majority also has something of this epoch.
+        if before.end < before.written {
+            let id = TransactionId { source: EPOCH_MARKER_SOURCE, number: at.epoch.into() };
+            _ = queue.replica().end_transaction(at.epoch, id, TransactionOutcome::Aborted)?;
+        }
+        let written = queue.offsets()?.written;
+        let state = LeaderState {
+            phase: Phase::Serving,
+            shortage: None,
+            config: config.clone(),
+            followers: BTreeMap::new(),
+            outboxes: BTreeMap::new(),
+            written,
+            synced: before.synced,
+            committed: before.end,
+            first_commit: written,
+            last_marker_end: 0,
+            waiters: Vec::new(),
+            holds_deletes: false,
+            final_end: None,
+        };
+        let (health, appending) = (Arc::clone(replica.health()), Mutex::default());
+        Ok(Arc::new(Self { at, queue, me, health, appending, state: Mutex::new(state) }))
+    }
+
+    pub(super) fn state(&self) -> MutexGuard<'_, LeaderState> {
+        self.state.lock()
+    }
+
+    /// Follows a change of its replicas within the epoch.
+    pub(super) fn configure(&self, config: &QueueState, outbox: impl Fn(Route) -> Arc<Outbox>) {
+        let mut state = self.state();
+        if state.config == *config && !state.outboxes.is_empty() {
+            return;
+        }
+        state.config = config.clone();
+        for (member, standing) in &config.replicas {
+            let route = match standing {
+                _ if *member == self.me => Route::Own,
+                Standing::Copying => Route::Copy(*member),
+                Standing::Sound => Route::Replicate(*member),
+                Standing::New => continue,
+            };
+            state.outboxes.insert(*member, outbox(route));
+            if *member != self.me {
+                state.followers.entry(*member).or_default();
+            }
+        }
+        state.outboxes.values().for_each(|outbox| outbox.add(self.at.queue));
+        drop(state);
+        self.advance();
+    }
+
+    /// Runs `append`, which blocks, with the options that it must use. Nothing else is appended
+    /// meanwhile but the tombstones of expiry. Await [`Self::committed`] before any answer.
+    pub fn write<T>(
+        &self,
+        append: impl FnOnce(&Queue, AppendOptions<'static>) -> lastword::Result<T>,
+    ) -> Result<T> {
+        let _appending = self.appending.lock();
+        self.state().check_takes_appends()?;
+        let result =
+            append(&self.queue, AppendOptions::default().epoch(self.at.epoch).defer_sync());
+        self.notice_appends();
+        result.map_err(|error| self.explain(error))
+    }
+
+    /// Writes a transaction's marker, and returns its end. It blocks.
+    pub fn end_transaction(&self, id: TransactionId, outcome: TransactionOutcome) -> Result<u64> {
+        let _appending = self.appending.lock();
+        let mut state = self.state();
+        if state.phase != Phase::Serving {
+            return Err(Error::Moved);
+        }
+        // The marker's end is not known yet, and a barrier must not pass in between.
+        let before = std::mem::replace(&mut state.last_marker_end, u64::MAX);
+        drop(state);
+        let marker = self.queue.replica().end_transaction(self.at.epoch, id, outcome);
+        let end = marker.map(|marker| marker.offsets().end);
+        self.state().last_marker_end = *end.as_ref().unwrap_or(&before);
+        self.notice_appends();
+        end.map_err(|error| self.explain(error))
+    }
+
+    /// A fault of this replica is no reason to refuse a request, since another will lead.
+    fn explain(&self, error: lastword::Error) -> Error {
+        self.health.report(&error);
+        match (self.health.fault(), error.outcome()) {
+            (Some(_), Outcome::NotWritten) => Error::unavailable(error),
+            _ => error.into(),
+        }
+    }
+
+    /// Has all that is written synced and shipped.
+    pub(super) fn notice_appends(&self) {
+        let Ok(offsets) = self.queue.offsets().inspect_err(|it| self.health.report(it)) else {
+            return;
+        };
+        let mut state = self.state();
+        if offsets.written > state.written {
+            state.written = offsets.written;
+            state.outboxes.values().for_each(|outbox| outbox.add(self.at.queue));
+        }
+    }
+
+    /// The end of all that [`Self::write`] has appended.
+    pub fn written(&self) -> u64 {
+        self.state().written
+    }
+
+    /// Resolves once a majority has synced all below `end`, and readers here see it.
+    pub fn committed(&self, end: u64) -> impl Future<Output = Result> + Send + use<> {
+        let (mut state, (sender, receiver)) = (self.state(), oneshot::channel());
+        if state.committed >= end {
+            _ = sender.send(());
+        } else if state.phase != Phase::Ended {
+            state.waiters.push((end, sender));
+        }
+        async {
+            match timeout(COMMIT_TIME, receiver).await {
+                Ok(Ok(())) => Ok(()),
+                Ok(Err(_)) => Err(Error::in_doubt("the queue's leader changed under the write")),
+                Err(_) => Err(Error::in_doubt(
+                    "a majority of the queue's replicas has not synced the write in time",
+                )),
+            }
+        }
+    }
+
+    /// Commits as far as a majority has synced. It writes to the page cache.
+    pub(super) fn advance(&self) {
+        let state = self.state();
+        let is_open = matches!(state.phase, Phase::Serving | Phase::Draining);
+        let end = state.synced_by_majority(self.me).filter(|end| *end >= state.first_commit);
+        let Some(end) = end.filter(|end| is_open && *end > state.committed) else { return };
+        drop(state);
+        if self.queue.replica().set_high_watermark(self.at.epoch, end).is_err() {
+            return;
+        }
+        let mut state = self.state();
+        state.committed = state.committed.max(end);
+        let done = Vec::from_iter(state.waiters.extract_if(.., |(awaited, _)| *awaited <= end));
+        let followers = state.outboxes.iter().filter(|(member, _)| **member != self.me);
+        followers.for_each(|(_, outbox)| outbox.add(self.at.queue));
+        drop(state);
+        done.into_iter().for_each(|(_, waiter)| _ = waiter.send(()));
+    }
+
+    /// The end that a read must see, if a majority confirms the epoch after this call.
+    pub(super) fn read_index(&self) -> Result<u64> {
+        let state = self.state();
+        let index = state.committed.max(state.first_commit).max(state.last_marker_end);
+        // The children of a frozen parent may have newer values already.
+        let is_open = matches!(state.phase, Phase::Serving | Phase::Draining);
+        (is_open && index != u64::MAX).then_some(index).ok_or(Error::Moved)
+    }
+
+    /// Changes the phase, once no append is under way. It blocks.
+    pub(super) fn set_phase(&self, phase: Phase) {
+        let _appending = self.appending.lock();
+        let mut state = self.state();
+        if state.phase != Phase::Ended {
+            state.phase = phase;
+        }
+    }
+
+    /// Runs `decide` while nothing is appended but the tombstones of expiry. It blocks.
+    pub(super) fn between_appends<T>(&self, decide: impl FnOnce() -> T) -> T {
+        let _appending = self.appending.lock();
+        self.notice_appends();
+        decide()
+    }
+
+    pub(super) fn end(&self) {
+        self.set_phase(Phase::Ended);
+        self.state().waiters.clear();
+    }
+
+    /// How far each replica has synced, where that is known.
+    pub fn synced_ends(&self) -> BTreeMap<MemberId, u64> {
+        let state = self.state();
+        let followers = state.followers.iter().filter_map(|(id, it)| Some((*id, it.synced?)));
+        followers.chain([(self.me, state.synced)]).collect()
+    }
+}
+
+impl LeaderState {
+    /// The leader is always part of it, since its readers see only what it has synced itself.
+    pub(super) fn synced_by_majority(&self, me: MemberId) -> Option<u64> {
+        let synced = |member| match member == me {
+            true => Some(self.synced),
+            false => self.followers.get(&member)?.synced,
+        };
+        Some(self.config.quorum_value(synced)?.min(self.synced).min(self.written))
+    }
+
+    pub(super) fn is_starting(&self) -> bool {
+        self.committed < self.first_commit
+    }
+
+    /// Has the shippers look at the followers that are behind.
+    pub(super) fn resend(&mut self, queue: QueueId) {
+        self.waiters.retain(|(_, waiter)| !waiter.is_closed());
+        for (member, progress) in &self.followers {
+            if progress.is_behind(self.written, self.committed) && !progress.is_in_flight {
+                self.send_to(*member, queue);
+            }
+        }
+    }
+
+    pub(super) fn send_to(&self, member: MemberId, queue: QueueId) {
+        self.outboxes.get(&member).inspect(|outbox| outbox.add(queue));
+    }
+
+    pub(super) fn routes_to(&self, member: MemberId, outbox: &Arc<Outbox>) -> bool {
+        self.outboxes.get(&member).is_some_and(|it| Arc::ptr_eq(it, outbox))
+    }
+
+    fn check_takes_appends(&self) -> Result {
+        match self.shortage {
+            _ if self.phase != Phase::Serving || self.config.sealed.is_some() => Err(Error::Moved),
+            _ if self.is_starting() => Err(Error::Moved),
+            Some(Shortage::Copies) => {
+                Err(Error::unavailable("the queue is still being copied to its other replicas"))
+            }
+            Some(Shortage::Majority) => Err(Error::unavailable(
+                "the queue's leader cannot reach a majority of its replicas",
+            )),
+            None => Ok(()),
+        }
+    }
+}
