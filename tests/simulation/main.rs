@@ -1,0 +1,17 @@
+//! The cluster's own code on a simulated network, disks and clocks.
+//!
+//! Each simulation runs in a process of its own, on one thread, and replays from its seed.
+//! `LASTWORD_SIM_LOG=1` shows what the nodes log.
+
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+#[allow(dead_code, unused_imports, reason = "the service uses more of it than the tests do")]
+#[path = "../../src/bin/lastword/server/cluster/mod.rs"]
+mod cluster;
+
+mod consensus;
+mod harness;
+mod peers;
+mod raft_storage;
+mod random;
+mod scenarios;
