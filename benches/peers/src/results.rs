@@ -100,6 +100,15 @@ measures! {
     HttpPutCpu: "E over the network: the server's CPU for a put", "µs";
     HttpMixed: "E over the network: gets on 32 connections, beside puts on 32", "k/s";
     HttpMixedP99: "E over the network: p99 of those gets", "µs";
+    ClusterGets: "E on three nodes: gets that are not stale, 64 connections", "k/s";
+    ClusterGetsAtLeader: "E on three nodes: the same, all connected to Raft's leader", "k/s";
+    ClusterPuts: "E on three nodes: puts, 64 connections", "k/s";
+    ClusterPutsAtLeader: "E on three nodes: the same puts, all connected to Raft's leader", "k/s";
+    ClusterPutsAsLoaded: "E on three nodes: the same puts, straight after the load", "k/s";
+    ClusterGetCpu: "E on three nodes: the servers' CPU for a get", "µs";
+    ClusterPutCpu: "E on three nodes: the servers' CPU for a put", "µs";
+    FailoverOne: "From a leader's kill until writes are taken, 1 queue", "s";
+    FailoverMany: "From a leader's kill until writes are taken, 1,000 queues", "s";
     SegmentsFew: "CPU to write 500 segments", "s";
     SegmentsMany: "CPU to write 5,000 segments", "s";
     CrowdRate: "5,000 synced queues: 16 writers", "k/s";

@@ -87,6 +87,13 @@ const TARGETS: &[(u8, Measure, Against, Bound)] = &[
     (28, HttpLocalGets, Peer(Etcd), AtLeast(3.0)),
     (28, HttpPuts, Peer(Etcd), AtLeast(3.0)),
     (28, HttpPutsAsLoaded, Peer(Etcd), AtLeast(3.0)),
+    (29, ClusterGets, Peer(Etcd), AtLeast(2.0)),
+    (29, ClusterGetsAtLeader, Peer(Etcd), AtLeast(2.0)),
+    (29, ClusterPuts, Peer(Etcd), AtLeast(2.0)),
+    (29, ClusterPutsAtLeader, Peer(Etcd), AtLeast(2.0)),
+    (29, ClusterPutsAsLoaded, Peer(Etcd), AtLeast(2.0)),
+    (30, FailoverOne, Nothing, AtMost(3.0)),
+    (30, FailoverMany, Nothing, AtMost(5.0)),
 ];
 
 pub struct Verdict {

@@ -2,8 +2,10 @@
 
 mod batches;
 mod beside;
+mod clients;
 mod compaction;
 mod crowd;
+mod failover;
 mod gets;
 mod history;
 mod http;
@@ -27,6 +29,7 @@ use tempfile::TempDir;
 use crate::contenders::{Contender, Who};
 use crate::machine;
 use crate::results::Results;
+use crate::servers::lastword;
 use crate::workload::{Digest, Shape, Workload, mix};
 
 const BATCH: usize = 100;
@@ -73,6 +76,10 @@ pub enum Experiment {
     Transactions,
     /// Gets and puts through a server, beside etcd: target 28.
     Http,
+    /// The same through three nodes: target 29.
+    Cluster,
+    /// The kill of a leader: target 30.
+    Failover,
     /// Keys' histories in E.
     History,
 }
@@ -112,9 +119,17 @@ impl Bench {
             Experiment::Crowd => crowd::run(self),
             Experiment::Ranges => ranges::run(self),
             Experiment::Transactions => transactions::run(self),
-            Experiment::Http => http::run(self),
+            Experiment::Http => http::run(self, 1),
+            Experiment::Cluster => http::run(self, 3),
+            Experiment::Failover => failover::run(self),
             Experiment::History => history::run(self),
         }
+    }
+
+    /// It is built when it is first needed.
+    fn binary(&mut self) -> Result<PathBuf> {
+        let binary = self.binary.take().map_or_else(lastword::build, Ok)?;
+        Ok(self.binary.insert(binary).clone())
     }
 
     fn w(&self) -> Workload {

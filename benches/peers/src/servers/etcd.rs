@@ -22,20 +22,38 @@ pub fn is_installed() -> bool {
     Command::new("etcd").arg("--version").stdout(Stdio::null()).status().is_ok()
 }
 
-pub fn start(dir: &Path) -> Result<Server> {
-    let [clients, peers] = super::free_addresses()?;
-    let mut command = Command::new("etcd");
-    command.arg("--data-dir").arg(dir.join("etcd"));
-    command.args(
-        ["listen-client-urls", "advertise-client-urls"]
-            .map(|it| format!("--{it}=http://{clients}")),
-    );
-    command.args(
-        ["listen-peer-urls", "initial-advertise-peer-urls"]
-            .map(|it| format!("--{it}=http://{peers}")),
-    );
-    command.arg(format!("--initial-cluster=default=http://{peers}"));
-    Server::start(command, clients)
+pub fn start(dir: &Path, nodes: usize) -> Result<Vec<Server>> {
+    let addresses = super::free_addresses(nodes)?;
+    let members = addresses.iter().enumerate().map(|(name, it)| format!("{name}=http://{}", it[1]));
+    let members = Vec::from_iter(members).join(",");
+    Server::start_all(addresses.into_iter().enumerate().map(|(name, [clients, peers, _])| {
+        let mut command = Command::new("etcd");
+        command.arg("--data-dir").arg(dir.join(format!("etcd-{name}")));
+        command.args([format!("--name={name}"), format!("--initial-cluster={members}")]);
+        command.args(
+            ["listen-client-urls", "advertise-client-urls"]
+                .map(|it| format!("--{it}=http://{clients}")),
+        );
+        command.args(
+            ["listen-peer-urls", "initial-advertise-peer-urls"]
+                .map(|it| format!("--{it}=http://{peers}")),
+        );
+        (command, clients)
+    }))
+}
+
+#[derive(Message)]
+struct StatusResponse {
+    #[prost(message, required, tag = 1)]
+    header: ResponseHeader,
+    #[prost(uint64, tag = 4)]
+    leader: u64,
+}
+
+#[derive(Message)]
+struct ResponseHeader {
+    #[prost(uint64, tag = 2)]
+    member_id: u64,
 }
 
 #[derive(Message)]
@@ -128,6 +146,13 @@ impl Connection for Grpc {
 
     async fn put(&mut self, row: Row) -> Result<()> {
         self.call("http://127.0.0.1/etcdserverpb.KV/Put", PutRequest::from(row)).await.map(drop)
+    }
+
+    async fn is_raft_leader(&mut self) -> Result<bool> {
+        let status = self.call("http://127.0.0.1/etcdserverpb.Maintenance/Status", ()).await?;
+        let StatusResponse { header, leader } = StatusResponse::decode(status)?;
+        ensure!(leader != 0, "etcd has no leader");
+        Ok(leader == header.member_id)
     }
 
     async fn put_batch(&mut self, rows: &[Row]) -> Result<()> {

@@ -37,19 +37,29 @@ pub fn build() -> Result<PathBuf> {
         .context("the build has failed")
 }
 
-/// Serves a new store with E's topic.
-pub fn start(binary: &Path, dir: &Path) -> Result<Server> {
-    let command = |line: &str| {
+/// Serves a new topic from one store, or from a cluster of several.
+pub async fn start(binary: &Path, dir: &Path, nodes: usize, queues: u32) -> Result<Vec<Server>> {
+    let addresses = super::free_addresses(nodes)?;
+    let peers = (1..).zip(&addresses).map(|(id, it)| format!("{id}={}", it[2]));
+    let peers = Vec::from_iter(peers).join(",");
+    let servers = Server::start_all((1..).zip(addresses).map(|(id, [kafka, http, _])| {
         let mut command = Command::new(binary);
-        command.arg("--dir").arg(dir).args(line.split(' '));
-        command
-    };
-    ensure!(
-        command("topic create t --queues 8").output()?.status.success(),
-        "cannot create a topic"
-    );
-    let [kafka, http] = super::free_addresses()?;
-    Server::start(command(&format!("serve --listen {kafka} --http {http}")), http)
+        command.arg("--dir").arg(dir.join(format!("node-{id}")));
+        command.args(["serve".into(), format!("--listen={kafka}"), format!("--http={http}")]);
+        if nodes > 1 {
+            command.args([format!("--node-id={id}"), format!("--peers={peers}")]);
+        }
+        (command, http)
+    }))?;
+    if nodes > 1 {
+        super::raft_leader::<Http>(&servers).await?;
+    }
+    let topic = json!({"queues": queues}).to_string();
+    Http::open(servers[0].address)
+        .await?
+        .call(Method::PUT, "/v1/topics/t".into(), topic.into())
+        .await?;
+    Ok(servers)
 }
 
 pub struct Http(http1::SendRequest<Full<Bytes>>);
@@ -62,6 +72,16 @@ impl Http {
         let (status, body) = (response.status(), response.collect().await?.to_bytes());
         ensure!(status.is_success(), "lastword has answered {status}: {body:?}");
         Ok(body)
+    }
+
+    /// The cluster's status, once all nodes are up and nothing is moving.
+    pub async fn cluster(&mut self) -> Result<Value> {
+        let status = self.call(Method::GET, "/v1/cluster".into(), Bytes::new()).await?;
+        let status: Value = serde_json::from_slice(&status)?;
+        let nodes = status["nodes"].as_array().context("the status has no nodes")?;
+        let is_settled = status["settled"] == true && nodes.iter().all(|it| it["up"] == true);
+        ensure!(is_settled, "the cluster has not settled");
+        Ok(status)
     }
 }
 
@@ -82,6 +102,10 @@ impl Connection for Http {
 
     async fn put(&mut self, row: Row) -> Result<()> {
         self.call(Method::PUT, path(&row.key), row.value.into()).await.map(drop)
+    }
+
+    async fn is_raft_leader(&mut self) -> Result<bool> {
+        self.cluster().await.map(|status| status["controller"] == status["node"])
     }
 
     async fn put_batch(&mut self, rows: &[Row]) -> Result<()> {

@@ -9,7 +9,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use hyper_util::rt::TokioIo;
 use rustix::process::{Pid, Signal, kill_process};
@@ -17,7 +17,7 @@ use tokio::net::TcpStream;
 
 use crate::workload::Row;
 
-const START_TIMEOUT: Duration = Duration::from_secs(30);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What a get may leave out on a cluster. On one node both kinds give the same answers.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,6 +31,8 @@ pub trait Connection: Sized + 'static {
     async fn open(address: SocketAddr) -> Result<Self>;
     async fn get(&mut self, key: &[u8], consistency: Consistency) -> Result<Bytes>;
     async fn put(&mut self, row: Row) -> Result<()>;
+    /// Whether its node leads Raft. It fails until the node serves, and has all the load that it should.
+    async fn is_raft_leader(&mut self) -> Result<bool>;
     /// Takes up to 128 rows of distinct keys.
     async fn put_batch(&mut self, rows: &[Row]) -> Result<()>;
 }
@@ -43,12 +45,15 @@ pub struct Server {
 }
 
 impl Server {
-    /// Returns once the process listens at `address`.
-    fn start(mut command: Command, address: SocketAddr) -> Result<Self> {
-        let process = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn();
-        let process = process.with_context(|| format!("cannot run {command:?}"))?;
-        let mut server = Self { command, process, address };
-        server.wait_until_listening().map(|()| server)
+    /// Returns once each process listens at its address.
+    fn start_all(all: impl Iterator<Item = (Command, SocketAddr)>) -> Result<Vec<Self>> {
+        let spawn = |(mut command, address): (Command, _)| {
+            let process = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+            let process = process.with_context(|| format!("cannot run {command:?}"))?;
+            Ok(Self { command, process, address })
+        };
+        let mut servers = all.map(spawn).collect::<Result<Vec<_>>>()?;
+        servers.iter_mut().try_for_each(Self::wait_until_listening).map(|()| servers)
     }
 
     /// Stops it with SIGTERM, and starts it again on the same data.
@@ -90,9 +95,39 @@ impl Drop for Server {
     }
 }
 
-fn free_addresses() -> Result<[SocketAddr; 2]> {
-    let (one, other) = (TcpListener::bind("127.0.0.1:0")?, TcpListener::bind("127.0.0.1:0")?);
-    Ok([one.local_addr()?, other.local_addr()?])
+/// Three addresses for each node.
+fn free_addresses(nodes: usize) -> Result<Vec<[SocketAddr; 3]>> {
+    let listeners = (0..3 * nodes).map(|_| TcpListener::bind("127.0.0.1:0"));
+    let listeners = listeners.collect::<Result<Vec<_>, _>>()?;
+    let addresses = listeners.iter().map(TcpListener::local_addr).collect::<Result<Vec<_>, _>>()?;
+    Ok(addresses.as_chunks().0.to_vec())
+}
+
+/// The index of the one that leads Raft, once all of them serve.
+pub async fn raft_leader<C: Connection>(servers: &[Server]) -> Result<usize> {
+    let find = async || {
+        let mut leaders = Vec::new();
+        for server in servers {
+            leaders.push(C::open(server.address).await?.is_raft_leader().await?);
+        }
+        Ok(leaders.into_iter().position(|is_leader| is_leader))
+    };
+    poll("a leader", find).await
+}
+
+/// Repeats `attempt` until it gives something.
+pub async fn poll<T>(what: &str, mut attempt: impl AsyncFnMut() -> Result<Option<T>>) -> Result<T> {
+    let started = Instant::now();
+    loop {
+        match attempt().await {
+            Ok(Some(found)) => return Ok(found),
+            last if started.elapsed() > START_TIMEOUT => {
+                last.with_context(|| format!("waited in vain for {what}"))?;
+                bail!("waited in vain for {what}");
+            }
+            _ => std::thread::sleep(Duration::from_millis(10)),
+        }
+    }
 }
 
 async fn connect(address: SocketAddr) -> Result<TokioIo<TcpStream>> {
