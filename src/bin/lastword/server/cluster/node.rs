@@ -49,6 +49,9 @@ impl Node {
         let heartbeats = controller::start(&replicas);
         replication::start(&replicas).await;
         heartbeats.begin(clients);
+        // The next node of a rolling restart can hand its queues only to one that counts as up.
+        let mut state = consensus.state();
+        _ = state.wait_for(|state| state.topology.is_up(replicas.me)).await;
         Ok(Arc::new(Self {
             host,
             consensus,

@@ -34,6 +34,9 @@ pub struct QueueState {
     pub target: Option<BTreeSet<MemberId>>,
     /// Whether the target votes too, so that every decision needs a majority of both sets.
     pub is_joint: bool,
+    /// Whether it is from the store that founded a cluster of several nodes, and takes no appends
+    /// until they have copied it.
+    pub awaits_copies: bool,
     /// It was trimmed to this offset.
     pub start: u64,
     /// Where it ends, once it was split or merged. All of that is committed.
@@ -83,6 +86,7 @@ impl QueueState {
             voters,
             target: None,
             is_joint: false,
+            awaits_copies: false,
             start: 0,
             sealed: None,
             family,
@@ -180,6 +184,7 @@ impl QueueState {
         let mut added = self.final_voters().difference(&self.voters);
         let has_caught_up = added.all(|it| self.is_sound(*it));
         self.is_joint |= self.target.is_some() && self.leader.is_some() && has_caught_up;
+        self.awaits_copies &= !self.is_joint;
     }
 
     fn leave(&mut self) {

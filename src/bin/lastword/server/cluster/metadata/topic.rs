@@ -131,6 +131,7 @@ impl TopicState {
         }
         reshapes.into_iter().for_each(|parents| topic.reshape(parents, maker));
         for queue in topic.queues.values_mut() {
+            queue.awaits_copies = maker.load.replicas.len().min(replicas.into()) > 1;
             (queue.epoch, queue.replicas) =
                 (epoch.saturating_add(1), [(holder, Standing::Sound)].into());
         }

@@ -172,6 +172,10 @@ impl Topology {
         }
         let members = self.members.iter_mut().filter(|(id, _)| id.node == node);
         members.for_each(|(_, it)| it.is_leaving = true);
+        if self.members.values().filter(|it| !it.is_leaving).count() == 1 {
+            let topics = self.topics.values_mut().map(Arc::make_mut);
+            topics.flat_map(|it| it.queues.values_mut()).for_each(|it| it.awaits_copies = false);
+        }
         Ok(())
     }
 

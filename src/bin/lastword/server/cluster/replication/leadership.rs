@@ -43,17 +43,10 @@ pub(super) enum Phase {
     Ended,
 }
 
-/// Why appends are refused before they are written.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Shortage {
-    /// The queue is from a single store, and has no second copy yet.
-    Copies,
-    Majority,
-}
-
 pub(super) struct LeaderState {
     pub phase: Phase,
-    pub shortage: Option<Shortage>,
+    /// Without one, appends are refused before they are written.
+    pub has_majority: bool,
     pub config: QueueState,
     pub followers: BTreeMap<MemberId, Progress>,
     /// Where news of the queue go: to this node's syncs, and to each follower's shipper.
@@ -100,7 +93,7 @@ impl Leadership {
         let written = queue.offsets()?.written;
         let state = LeaderState {
             phase: Phase::Serving,
-            shortage: None,
+            has_majority: true,
             config: config.clone(),
             followers: BTreeMap::new(),
             outboxes: BTreeMap::new(),
@@ -311,16 +304,14 @@ impl LeaderState {
     }
 
     fn check_takes_appends(&self) -> Result {
-        match self.shortage {
-            _ if self.phase != Phase::Serving || self.config.sealed.is_some() => Err(Error::Moved),
-            _ if self.is_starting() => Err(Error::Moved),
-            Some(Shortage::Copies) => {
-                Err(Error::unavailable("the queue is still being copied to its other replicas"))
-            }
-            Some(Shortage::Majority) => Err(Error::unavailable(
-                "the queue's leader cannot reach a majority of its replicas",
-            )),
-            None => Ok(()),
+        if self.phase != Phase::Serving || self.config.sealed.is_some() || self.is_starting() {
+            Err(Error::Moved)
+        } else if self.config.awaits_copies {
+            Err(Error::unavailable("the queue is still being copied to its other replicas"))
+        } else if !self.has_majority {
+            Err(Error::unavailable("the queue's leader cannot reach a majority of its replicas"))
+        } else {
+            Ok(())
         }
     }
 }

@@ -10,33 +10,50 @@ use super::super::JobLength;
 use super::{LocalReplica, Replicas};
 
 const READ_BYTES: usize = 1 << 20;
-/// With the size of a read, this bounds the rate to 16 MiB a second.
-const READ_INTERVAL: Duration = Duration::from_micros(62_500);
-/// How many reads a node does before it takes part in any election. The rest follow at once.
-const READS_AT_START: usize = 256;
+const BYTES_PER_SECOND: f64 = (16 << 20) as f64;
+/// How much a node checks before it takes part in any election. The rest follows at once.
+const BYTES_AT_START: usize = 256 << 20;
 const PASS_INTERVAL: Duration = Duration::from_secs(24 * 60 * 60);
 /// How often it looks for queues whose background work has failed, perhaps on damage.
 const HEALTH_INTERVAL: Duration = Duration::from_secs(5);
 
-/// Checks the bytes from `offset` on, and returns where to go on unless that was all.
-fn check(replica: &LocalReplica, offset: u64) -> Option<u64> {
-    let options = ReadOptions::default().max_bytes(READ_BYTES).isolation(Isolation::Uncommitted);
-    let read =
-        replica.queue.read(offset, options).inspect_err(|error| replica.report(error)).ok()?;
-    (!read.is_caught_up()).then(|| read.next_offset())
+/// One replica, and where its check goes on.
+struct Scrub {
+    replica: Arc<LocalReplica>,
+    next: Option<u64>,
+}
+
+impl Scrub {
+    fn new(replica: Arc<LocalReplica>) -> Self {
+        Self { replica, next: Some(0) }
+    }
+
+    /// Checks some more, and returns about how many bytes that was. `None` once it is done.
+    fn step(&mut self) -> Option<usize> {
+        let offset = self.next.take().filter(|_| !self.replica.is_dropped())?;
+        let options =
+            ReadOptions::default().max_bytes(READ_BYTES).isolation(Isolation::Uncommitted);
+        let read = self.replica.queue.read(offset, options);
+        let read = read.inspect_err(|error| self.replica.report(error)).ok()?;
+        self.next = (!read.is_caught_up()).then(|| read.next_offset());
+        let last =
+            read.iter().flat_map(|it| it.key().into_iter().chain(it.value())).map(<[u8]>::len);
+        Some(if read.is_caught_up() { last.sum() } else { READ_BYTES })
+    }
 }
 
 pub(super) async fn check_at_start(replicas: &Arc<Replicas>) {
     let (shared, topology) = (Arc::clone(replicas), replicas.topology());
     let check_all = move || {
-        let mut reads = 0..READS_AT_START;
+        let mut bytes = 0;
         for (topic, number, state) in topology.queues().filter(|it| it.2.is_sound(shared.me)) {
             let found = shared.store.topic_with_id(topic.id).and_then(|topic| topic.queue(number));
             let Ok(queue) = found else { continue };
-            let replica = shared.hold(state.current(), &queue);
-            let mut next = check(&replica, 0);
-            while let Some((offset, _)) = next.zip(next.and_then(|_| reads.next())) {
-                next = check(&replica, offset);
+            let mut scrub = Scrub::new(shared.hold(state.current(), &queue));
+            while bytes < BYTES_AT_START
+                && let Some(checked) = scrub.step()
+            {
+                bytes += checked;
             }
         }
     };
@@ -53,12 +70,12 @@ pub(super) async fn run(replicas: Arc<Replicas>) {
         let shared = Arc::clone(&replicas);
         let choose = move || if is_due { shared.all() } else { failing(&shared) };
         for replica in replicas.host.blocking(JobLength::Long, choose).await {
-            let mut next = Some(0);
-            while let Some(offset) = next.filter(|_| !replica.is_dropped()) {
-                let replica = Arc::clone(&replica);
-                next =
-                    replicas.host.blocking(JobLength::Long, move || check(&replica, offset)).await;
-                sleep(READ_INTERVAL).await;
+            let mut scrub = Scrub::new(replica);
+            while scrub.next.is_some() {
+                let bytes;
+                let step = move || (scrub.step(), scrub);
+                (bytes, scrub) = replicas.host.blocking(JobLength::Long, step).await;
+                sleep(Duration::from_secs_f64(bytes.unwrap_or(0) as f64 / BYTES_PER_SECOND)).await;
             }
         }
         sleep(HEALTH_INTERVAL).await;

@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use super::super::metadata::{QueueChange, QueueState, Standing, TopicChange, TopicState};
 use super::super::metadata::{Topology, TopologyCommand};
 use super::super::{JobLength, MemberId, QueueEpoch};
-use super::leadership::{LeaderState, Phase, Shortage, hold_deletes};
+use super::leadership::{LeaderState, Phase, hold_deletes};
 use super::progress::Position;
 use super::{Leadership, Replicas};
 
@@ -156,12 +156,7 @@ impl Visit<'_> {
         let is_cut_off =
             |it| !self.is_reachable(it) && self.leadership.state().followers.contains_key(&it);
         let has_majority = queue.is_quorum(|member| !is_cut_off(member));
-        let is_alone = queue.voters.len() == 1 && !queue.is_joint;
-        self.leadership.state().shortage = match has_majority {
-            false => Some(Shortage::Majority),
-            true => (is_alone && self.topology.wanted_replicas(self.topic) > 1)
-                .then_some(Shortage::Copies),
-        };
+        self.leadership.state().has_majority = has_majority;
         let is_other = |member| member != me && self.topology.is_up(member);
         if !has_majority && queue.is_quorum(is_other) {
             let successor =
