@@ -4,6 +4,7 @@
 //! topology  members, settings, host tables and topics
 //! topic     one topic: its settings, queues, splits and merges
 //! queue     one queue: its epoch, leader and replicas
+//! groups    consumer groups, their offsets and their members
 //! placement which members get a new queue
 //! ```
 //!
@@ -11,6 +12,7 @@
 //! that is refused changes nothing. Both types are stored, so their encoding is a format: add
 //! variants at the end.
 
+pub mod groups;
 mod placement;
 mod queue;
 mod topic;
@@ -21,6 +23,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Result;
+use groups::{GroupCommand, Groups, Refusal};
 pub use placement::{Counts, Load};
 pub use queue::{QueueChange, QueueState, Standing};
 pub use topic::{Adopted, NewTopic, Reshape, TopicChange, TopicState};
@@ -30,17 +33,21 @@ pub use topology::{ClientAddresses, Member, Members, Row, Topology, TopologyComm
 pub struct State {
     /// It is copied on write, so that readers keep one while they block.
     pub topology: Arc<Topology>,
+    pub groups: Groups,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
     Topology(TopologyCommand),
+    Groups(GroupCommand),
 }
 
 /// What a command gives its proposer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Applied {
     Done,
+    /// The outcome of each step in a batch of the groups' coordinator.
+    Steps(Vec<Result<(), Refusal>>),
 }
 
 impl State {
@@ -48,14 +55,18 @@ impl State {
     pub fn apply(&mut self, index: u64, command: Command) -> Result<Applied> {
         match command {
             Command::Topology(command) => {
-                Arc::make_mut(&mut self.topology).apply(index, command).map(|()| Applied::Done)
+                Arc::make_mut(&mut self.topology).apply(index, command)?;
+                self.groups.follow(&self.topology);
+                Ok(Applied::Done)
             }
+            Command::Groups(command) => self.groups.apply(&self.topology, command),
         }
     }
 
     /// Follows an entry that changes Raft's membership, voters and learners alike.
     pub fn set_members(&mut self, index: u64, members: Members) {
         Arc::make_mut(&mut self.topology).set_members(index, members);
+        self.groups.follow(&self.topology);
     }
 }
 
