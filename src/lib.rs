@@ -117,7 +117,7 @@ pub use admin::{
 };
 pub use api::{
     Destination, Group, GroupHold, History, HostTable, HostedGroup, Install, Queue, Replica, Scan,
-    Snapshot, SortedScan, Store, Topic, Transaction, TransactionalProducer,
+    Selection, Snapshot, SortedScan, Store, Topic, Transaction, TransactionalProducer,
 };
 pub use compaction::{CompactionProgress, CompactionReport, TombstoneHold, TombstoneHolds};
 pub use config::{

@@ -19,7 +19,7 @@ use crate::segment::{IntactRange, Segment};
 use crate::store::nesting::{check_outside_store, check_outside_stores, check_outside_topics};
 use crate::store::{StoreInner, open::sync_ancestors};
 use crate::topic::catalog::{Catalog, INTERNAL, TOPICS, none_if_not_found};
-use crate::topic::{self, SnapshotInner, TopicInner};
+use crate::topic::{self, QueueSet, SnapshotInner, TopicInner};
 use crate::transaction::RECORDS_TOPIC;
 
 /// A restored queue resumes between once and twice this far above its last message, so that it
@@ -148,7 +148,7 @@ fn open_topics(catalog: &Catalog) -> Result<Vec<Arc<TopicInner>>> {
 
 impl PinnedTopic {
     fn new(namespace: &'static str, topic: &Arc<TopicInner>, replicas: Replicas) -> Result<Self> {
-        let snapshot = SnapshotInner::pin(topic)?;
+        let snapshot = SnapshotInner::pin(topic, &QueueSet::All)?;
         // Beside a writer, the records of commits are older than the queues. So markers must stand
         // in for those, though they are not acknowledged yet.
         let end = |IndexPin { pin: Pin { log, view, .. }, .. }: &IndexPin| {

@@ -283,8 +283,9 @@ impl Topic {
     }
 
     /// A snapshot that ends where a reader of the log could be: at each last stable offset.
-    pub(crate) fn stable_snapshot(&self) -> Result<Snapshot> {
-        Ok(Snapshot { inner: topic::SnapshotInner::take_stable(&self.inner)?, topic: self.clone() })
+    pub(crate) fn stable_snapshot(&self, queues: &topic::QueueSet) -> Result<Snapshot> {
+        let inner = topic::SnapshotInner::take_stable(&self.inner, queues)?;
+        Ok(Snapshot { inner, topic: self.clone() })
     }
 
     /// Expires what is due, applies retention, and compacts all that the settings allow, the active

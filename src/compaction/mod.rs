@@ -52,6 +52,7 @@ pub(crate) type Family = [Arc<QueueCompactor>];
 
 /// What a compaction did.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct CompactionReport {
     /// Messages that were removed, tombstones included.

@@ -12,6 +12,7 @@ use crate::api::Topic;
 use crate::error::{Error, ErrorKind, Result};
 use crate::group::GroupKind;
 use crate::log::Checkpoint;
+use crate::topic::QueueSet;
 
 /// When a message counts as handled, so that checkpoints and commits pass it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -74,6 +75,11 @@ impl ConsumerOptions {
     /// Reads just these queues, and not those that they are split or merged into.
     pub fn queues(self, queues: impl IntoIterator<Item = u32>) -> Self {
         Self { scope: Scope::Queues(queues.into_iter().collect()), ..self }
+    }
+
+    /// Like [`queues`](Self::queues), but one that is dropped is no error.
+    pub(crate) fn among(self, queues: QueueSet) -> Self {
+        Self { scope: Scope::Among(queues), ..self }
     }
 
     /// Reads as task `index` of `count`, counting from 0: the keys of the topic's original queues

@@ -5,12 +5,18 @@ use std::collections::BTreeSet;
 use super::lineage::{LineageNode, LineageSnapshot};
 use crate::error::{Error, Result};
 use crate::group::QueueShare;
+use crate::topic::QueueSet;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Scope {
     All,
     Queues(BTreeSet<u32>),
-    Task { index: u32, count: u32 },
+    /// Those of the set that exist.
+    Among(QueueSet),
+    Task {
+        index: u32,
+        count: u32,
+    },
 }
 
 impl Scope {
@@ -38,6 +44,7 @@ impl Scope {
         let owned: Vec<_> = match self {
             Self::All => return Some(QueueShare::Whole),
             Self::Queues(queues) => vec![queues.contains(&node.lineage.queue)],
+            Self::Among(queues) => vec![queues.contains(node.lineage.queue)],
             Self::Task { index, count } => ranges.map(|range| range % count == *index).collect(),
         };
         if !owned.contains(&false) {

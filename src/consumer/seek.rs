@@ -9,6 +9,7 @@ use crate::log::Position;
 /// Where to start reading a queue. A reader that is moved there counts as new, so it is not told of
 /// deletes that it missed before.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub enum Seek {
     /// Its first message.

@@ -94,6 +94,7 @@ pub(crate) struct TopicContext {
 
 /// A queue's ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Offsets {
     /// Retention and trimming have dropped everything below this. Compaction never moves it.

@@ -11,6 +11,7 @@ use crate::format::transaction_state::{OpenState, TransactionStates};
 
 /// A transaction that has written to a queue, and has no marker there yet.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct OpenTransaction {
     /// Its id.

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use crate::api::Topic;
 use crate::error::Result;
 use crate::message::MessageRef;
+use crate::topic::QueueSet;
 
 #[derive(Clone, Default)]
 pub(super) struct LogStarts {
@@ -14,15 +15,17 @@ pub(super) struct LogStarts {
     /// Distinguishes each queue from a dropped one that had the same number.
     pub identities: BTreeMap<u32, u64>,
     pub offsets: BTreeMap<u32, u64>,
+    /// Any other queue counts as dropped.
+    pub covered: QueueSet,
 }
 
 impl LogStarts {
-    pub(super) fn of(topic: &Topic) -> Result<Self> {
+    pub(super) fn of(topic: &Topic, covered: &QueueSet) -> Result<Self> {
         let (version, queues) = (topic.inner.changes(), topic.queues()?);
-        let logs = || queues.iter().map(|queue| queue.log());
+        let logs = || queues.iter().map(|it| it.log()).filter(|it| covered.contains(it.number));
         let identities = logs().map(|log| (log.number, log.queue_id)).collect();
         let offsets = logs().map(|log| (log.number, log.current().watermarks.log_start)).collect();
-        Ok(Self { version, identities, offsets })
+        Ok(Self { version, identities, offsets, covered: covered.clone() })
     }
 
     pub(super) fn has_all_queues_of(&self, earlier: &Self) -> bool {

@@ -35,6 +35,7 @@ use crate::message::{Message, MessageRef};
 
 /// An event from a [`Watch`], or for a listener of a [`TableView`].
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub enum TableEvent {
     /// The message's key has this value.
@@ -56,6 +57,7 @@ pub enum TableEvent {
 
 /// Why a key has left a [`Watch`] or a [`TableView`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub enum RemovalReason {
     /// A writer deleted it.

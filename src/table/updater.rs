@@ -19,6 +19,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::log::Checkpoint;
 use crate::message::Message;
 use crate::sync::{AtomicBool, Mutex, RwLock, rank};
+use crate::topic::QueueSet::All;
 
 /// The longest wait for a message, since retention sends none. Also the delay before a retry.
 pub(super) const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -125,8 +126,8 @@ impl ViewUpdater {
                 Ok(polled) => {
                     // Without the starts the polled messages cannot be applied, so it rebuilds.
                     let checkpoint = consumer.checkpoint();
-                    let starts =
-                        LogStarts::of(&self.state.topic).inspect_err(|_| self.consumer = None)?;
+                    let starts = LogStarts::of(&self.state.topic, &All)
+                        .inspect_err(|_| self.consumer = None)?;
                     if starts.has_all_queues_of(&self.starts) {
                         self.apply(&polled, checkpoint);
                         self.remove_trimmed(starts);
@@ -177,7 +178,7 @@ impl ViewUpdater {
     fn rebuild(&mut self) -> Result<()> {
         self.consumer = None;
         let (starts, snapshot) =
-            (LogStarts::of(&self.state.topic)?, self.state.topic.stable_snapshot()?);
+            (LogStarts::of(&self.state.topic, &All)?, self.state.topic.stable_snapshot(&All)?);
         let (mut entries, mut events) = (ViewMap::new(&self.state.topic), Vec::new());
         let old = self.state.contents.read();
         for message in snapshot.scan() {

@@ -11,12 +11,13 @@ use super::watch_reader::{
     Backlog, CLOCK_WAS_AHEAD, CurrentValues, UNNAMED_KEYS, WatchReader, position_lost,
 };
 use super::{Watch, WatchToken, resume};
-use crate::api::{Snapshot, Topic};
+use crate::api::{Selection, Snapshot, Topic};
 use crate::config::Routing;
 use crate::consumer::{Consumer, ConsumerOptions};
 use crate::error::Result;
 use crate::format::watch_token::StoredToken;
 use crate::message::Message;
+use crate::topic::QueueSet;
 
 /// The default memory for the keys that a watch with no tag has delivered.
 const MAX_KEY_BYTES: usize = 8 << 20;
@@ -27,6 +28,7 @@ const MAX_KEY_BYTES: usize = 8 << 20;
 #[must_use = "the options do nothing until they are opened"]
 pub struct WatchOptions {
     topic: Topic,
+    queues: QueueSet,
     keys: KeySelector,
     tag: Option<String>,
     token: Option<WatchToken>,
@@ -37,7 +39,19 @@ impl Topic {
     /// The options with which a [`Watch`] of this topic can be opened.
     pub fn watch(&self) -> WatchOptions {
         let (topic, keys) = (self.clone(), KeySelector::Prefix(Vec::new()));
-        WatchOptions { topic, keys, tag: None, token: None, max_memory_bytes: None }
+        let queues = QueueSet::All;
+        WatchOptions { topic, queues, keys, tag: None, token: None, max_memory_bytes: None }
+    }
+}
+
+impl Selection {
+    /// [`Topic::watch`] of these queues. It does not follow them into a later split or merge:
+    /// select afresh then, and resume.
+    ///
+    /// Any other queue that its token names counts as dropped, so [narrow](WatchToken::retain) a
+    /// token of the whole topic first.
+    pub fn watch(&self) -> WatchOptions {
+        WatchOptions { queues: self.queues.clone(), ..self.topic.watch() }
     }
 }
 
@@ -96,7 +110,8 @@ impl WatchOptions {
     }
 
     fn open_new(&self, filter: EventFilter) -> Result<Watch> {
-        let (starts, snapshot) = (LogStarts::of(&self.topic)?, self.topic.stable_snapshot()?);
+        let starts = LogStarts::of(&self.topic, &self.queues)?;
+        let snapshot = self.topic.stable_snapshot(&self.queues)?;
         let consumer = self.consumer().checkpoint(snapshot.checkpoint()).open()?;
         let mut token = WatchToken(StoredToken {
             topic: self.topic.id(),
@@ -117,12 +132,14 @@ impl WatchOptions {
     fn open_resumed(&self, mut filter: EventFilter, token: WatchToken) -> Result<Watch> {
         let topic = &self.topic;
         topic.refresh()?;
-        topic.queues()?.iter().for_each(|queue| queue.log().transactions().finish_commits());
+        self.queues.check_closed(&*topic.inner.layout()?)?;
+        let covered = topic.queues()?.into_iter().filter(|it| self.queues.contains(it.number()));
+        covered.for_each(|queue| queue.log().transactions().finish_commits());
         let checkpoint = token.checkpoint();
         resume::check_positions(topic, &checkpoint)?;
         let has_recalled_keys = resume::restore_keys(topic, &token, &mut filter)?;
         // Only now, since a trim may have hidden keys while they were read from the log.
-        let starts = LogStarts::of(topic)?;
+        let starts = LogStarts::of(topic, &self.queues)?;
         let is_dropped = |queue| checkpoint.get(queue).and(starts.offsets.get(&queue)).is_none();
         let is_lost = filter.delivered.has_unnamed(|(queue, at)| starts.is_trimmed(queue, at));
         let dropped = filter.delivered.remove_where(|(queue, _)| is_dropped(queue));
@@ -136,7 +153,7 @@ impl WatchOptions {
         // The log gives every key that has changed since the token, so a scan adds only the rest.
         let mut current = None;
         if token.0.is_partial {
-            let (snapshot, reached) = (topic.stable_snapshot()?, checkpoint.clone());
+            let (snapshot, reached) = (topic.stable_snapshot(&self.queues)?, checkpoint.clone());
             resume::check_snapshot(topic, &token, &snapshot.checkpoint())?;
             let is_unchanged = move |it: &Message| {
                 reached.get(it.queue()).is_some_and(|position| it.offset() < position.offset())
@@ -176,7 +193,9 @@ impl WatchOptions {
 
     fn consumer(&self) -> ConsumerOptions {
         let (mut consumer, config) = (self.topic.consumer(), self.topic.config());
-        if let (KeySelector::One(key), Routing::Key) = (&self.keys, config.routing) {
+        if self.queues != QueueSet::All {
+            consumer = consumer.among(self.queues.clone());
+        } else if let (KeySelector::One(key), Routing::Key) = (&self.keys, config.routing) {
             consumer = consumer.task(crate::topic::origin(key, config.queues), config.queues);
         }
         match self.read_ahead_bytes() {

@@ -181,7 +181,8 @@ impl WatchReader {
         if self.starts.version == self.topic().inner.changes() {
             return Ok(false);
         }
-        let earlier = std::mem::replace(&mut self.starts, LogStarts::of(self.consumer.topic())?);
+        let starts = LogStarts::of(self.consumer.topic(), &self.starts.covered)?;
+        let earlier = std::mem::replace(&mut self.starts, starts);
         let Self { filter: EventFilter { delivered, .. }, starts, .. } = self;
         self.trimmed |= delivered.may_be_trimmed(starts);
         let is_lost = delivered.has_unnamed(|(queue, offset)| starts.is_trimmed(queue, offset));

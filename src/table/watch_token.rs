@@ -1,6 +1,6 @@
 //! The token from which a watch resumes.
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::format::watch_token::StoredToken;
 use crate::log::{Checkpoint, Position};
 
@@ -33,6 +33,35 @@ impl WatchToken {
     /// The token that [`WatchToken::to_bytes`] made.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         StoredToken::decode(bytes).map(Self).map_err(|error| error.to_input_error("watch token"))
+    }
+
+    /// Narrows it to the queues for which `keep` holds, for a watch of a
+    /// [selection](crate::Selection::watch).
+    pub fn retain(&mut self, keep: impl Fn(u32) -> bool) {
+        self.0.positions.retain(|queue, _| keep(*queue));
+        self.0.lowest_held.retain(|queue, _| keep(*queue));
+    }
+
+    /// Adds the token of the same watch of other queues. It then resumes a watch of them all.
+    ///
+    /// ```
+    #[doc = example_setup!(store)]
+    /// let topic = store.create_topic("prices", TopicConfig::default().queues(2))?;
+    /// let mut token = topic.select([0]).watch().open()?.token();
+    /// token.combine(&topic.select([1]).watch().open()?.token())?;
+    /// assert_eq!(token.to_bytes(), topic.watch().open()?.token().to_bytes());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn combine(&mut self, other: &Self) -> Result<()> {
+        let (ours, theirs) = (&mut self.0, &other.0);
+        if (ours.topic, ours.filter) != (theirs.topic, theirs.filter) {
+            return Err(Error::invalid("the tokens are from watches of different topics or keys"));
+        }
+        ours.is_partial |= theirs.is_partial;
+        ours.unconfirmed_time = ours.unconfirmed_time.max(theirs.unconfirmed_time);
+        ours.positions.extend(&theirs.positions);
+        ours.lowest_held.extend(&theirs.lowest_held);
+        Ok(())
     }
 
     pub(super) fn checkpoint(&self) -> Checkpoint {

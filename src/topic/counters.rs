@@ -14,6 +14,7 @@ use crate::segment::Segment;
 
 /// The statistics of one queue that are known without reading its key index.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct QueueCounters {
     /// The queue's number.

@@ -4,7 +4,7 @@
 //! and which [`reshape`] changes by splits and merges. [`write`](mod@write) appends by [`routing`],
 //! under [`conditions`] and idempotent [`producers`], or as a [`routed`] batch for many queues.
 //! A [`versioned`] batch skips what is stale, and a transaction has a [`part`] for each queue.
-//! [`lookup`], [`get_many`](mod@get_many), [`snapshot`],
+//! [`lookup`], [`get_many`](mod@get_many), [`snapshot`] (also of a [`queue_set`]),
 //! [`scan`] and [`range`] read the table, and [`history`] and [`as_of`] its past. [`jobs`] runs each
 //! queue's background work, such as [`expiry`]. [`stats`](mod@stats) and [`counters`](mod@counters)
 //! report on it. A replica follows its leader's splits by [`lineage_replication`], and gives up its
@@ -26,6 +26,7 @@ mod lookup;
 pub(crate) mod manifest;
 mod part;
 mod producers;
+mod queue_set;
 mod range;
 pub(crate) mod reshape;
 mod routed;
@@ -57,6 +58,7 @@ pub(crate) use layout::Layout;
 pub use layout::QueueLineage;
 pub(crate) use manifest::TopicEdit;
 pub(crate) use part::QueuePart;
+pub(crate) use queue_set::QueueSet;
 pub(crate) use range::{RangeOptions, RangeScanner};
 pub(crate) use routing::{check_covers, origin};
 pub use scan::Page;

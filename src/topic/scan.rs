@@ -128,8 +128,10 @@ impl Source {
                 return Ok(Self::Range(rows, pages));
             }
         }
-        let is_empty = |index: usize| snapshot.pins[index].view.version.log.segments.is_empty();
-        let start = |queues| {
+        let has_segments = |pin: usize| !snapshot.pins[pin].view.version.log.segments.is_empty();
+        let is_empty = |index| !snapshot.pin_index(index).is_some_and(has_segments);
+        let start = |family: Vec<usize>| {
+            let queues = family.into_iter().filter_map(|it| snapshot.pin_index(it)).collect();
             let filter = LatestFilter::Index(VecDeque::new());
             FamilyScan { queues, queue: 0, segment: 0, offset: 0, filter }
         };

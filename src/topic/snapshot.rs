@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Layout, TopicInner};
+use super::{Layout, QueueSet, TopicInner};
 use crate::error::{Error, Result};
 use crate::index::IndexPin;
 use crate::log::{self, Checkpoint};
@@ -12,7 +12,7 @@ use crate::time::{Now, Trust};
 /// The files of all queues, pinned at one moment. It is behind the public
 /// [`Snapshot`](crate::Snapshot).
 pub(crate) struct SnapshotInner {
-    /// One for each queue of the layout.
+    /// One for each queue of the layout, or of the set that it was taken of.
     pub pins: Vec<IndexPin>,
     pub layout: Arc<Layout>,
     pub now: Now,
@@ -21,31 +21,40 @@ pub(crate) struct SnapshotInner {
 
 impl SnapshotInner {
     pub(crate) fn take(topic: &Arc<TopicInner>) -> Result<Arc<Self>> {
-        Self::check_no_doubt(topic).and_then(|()| Self::take_decided(topic))
+        Self::take_of(topic, &QueueSet::All)
+    }
+
+    /// Unless the set has all queues, it is only for scans and for [`Self::get`].
+    pub(crate) fn take_of(topic: &Arc<TopicInner>, queues: &QueueSet) -> Result<Arc<Self>> {
+        Self::check_no_doubt(topic, queues).and_then(|()| Self::pin_visible(topic, queues))
     }
 
     /// One that does without the transactions that are in doubt, for those who decide them.
     pub(crate) fn take_decided(topic: &Arc<TopicInner>) -> Result<Arc<Self>> {
-        Self::prepare(topic);
+        Self::pin_visible(topic, &QueueSet::All)
+    }
+
+    fn pin_visible(topic: &Arc<TopicInner>, queues: &QueueSet) -> Result<Arc<Self>> {
+        Self::prepare(topic, queues);
         let _visibility = topic.dir.env.decisions.visibility.read();
-        Self::pin(topic).map(Arc::new)
+        Self::pin(topic, queues).map(Arc::new)
     }
 
     /// One for each of a store's `topics`, which together show no part of a transaction.
     pub(crate) fn take_all(topics: &[&Arc<TopicInner>]) -> Result<Vec<Arc<Self>>> {
         super::refresh(&Vec::from_iter(topics.iter().map(|topic| &***topic)))?;
-        topics.iter().try_for_each(|topic| Self::check_no_doubt(topic))?;
-        topics.iter().for_each(|topic| Self::prepare(topic));
+        topics.iter().try_for_each(|topic| Self::check_no_doubt(topic, &QueueSet::All))?;
+        topics.iter().for_each(|topic| Self::prepare(topic, &QueueSet::All));
         let _visibility = topics.first().map(|first| first.dir.env.decisions.visibility.read());
-        topics.iter().map(|topic| Self::pin(topic).map(Arc::new)).collect()
+        topics.iter().map(|topic| Self::pin(topic, &QueueSet::All).map(Arc::new)).collect()
     }
 
     /// One for a reader who will follow the log from its checkpoint. It ends at each queue's last
     /// stable offset, so that nothing comes twice.
-    pub(crate) fn take_stable(topic: &Arc<TopicInner>) -> Result<Arc<Self>> {
-        Self::prepare(topic);
-        topic.last_layout().logs.iter().for_each(|log| log.transactions().finish_commits());
-        let mut snapshot = Self::pin(topic)?;
+    pub(crate) fn take_stable(topic: &Arc<TopicInner>, queues: &QueueSet) -> Result<Arc<Self>> {
+        Self::prepare(topic, queues);
+        queues.of(&topic.last_layout()).for_each(|it| it.log.transactions().finish_commits());
+        let mut snapshot = Self::pin(topic, queues)?;
         for IndexPin { pin, view } in &mut snapshot.pins {
             view.end = pin.view.last_stable();
             pin.view.end = view.end;
@@ -53,18 +62,19 @@ impl SnapshotInner {
         Ok(Arc::new(snapshot))
     }
 
-    fn check_no_doubt(topic: &TopicInner) -> Result<()> {
-        topic.last_layout().logs.iter().try_for_each(|log| log.transactions().check_no_doubt())
+    fn check_no_doubt(topic: &TopicInner, queues: &QueueSet) -> Result<()> {
+        queues.of(&topic.last_layout()).try_for_each(|it| it.log.transactions().check_no_doubt())
     }
 
-    fn prepare(topic: &TopicInner) {
-        topic.last_layout().queues.iter().for_each(|queue| queue.index.prepare_secondary());
+    fn prepare(topic: &TopicInner, queues: &QueueSet) {
+        queues.of(&topic.last_layout()).for_each(|queue| queue.index.prepare_secondary());
     }
 
     /// Pins the queues one after another.
-    pub(crate) fn pin(topic: &Arc<TopicInner>) -> Result<Self> {
+    pub(crate) fn pin(topic: &Arc<TopicInner>, queues: &QueueSet) -> Result<Self> {
         topic.read_consistently(|layout| {
-            let pins = layout.queues.iter().map(|queue| queue.index.versions.pin());
+            queues.check_closed(layout)?;
+            let pins = queues.of(layout).map(|queue| queue.index.versions.pin());
             let pins = pins.collect::<Result<_>>()?;
             // The time is read last, so that its timeline covers every pinned message.
             let now = topic.dir.env.now();
@@ -72,11 +82,24 @@ impl SnapshotInner {
         })
     }
 
+    /// Where a queue is in `pins`, given its index in the layout.
+    #[inline]
+    pub(super) fn pin_index(&self, index: usize) -> Option<usize> {
+        if self.pins.len() == self.layout.queues.len() {
+            return Some(index);
+        }
+        let number = self.layout.file.nodes[index].number;
+        self.pins.binary_search_by_key(&number, |it| it.pin.log.number).ok()
+    }
+
     pub(crate) fn get(&self, key: &[u8]) -> Result<Option<Message>> {
         let Self { pins, layout, now, topic } = self;
         let hash = topic.dir.env.hasher.hash(key);
-        let is_live = |index: usize, it: &Message| pins[index].view.version.log.is_live(it, now);
-        let find = |index: usize| pins[index].view.indexed().find(hash, key);
+        let view = |index| self.pin_index(index).map(|index| &pins[index].view);
+        let is_live = |index, it: &Message| {
+            view(index).map_or(Ok(false), |view| view.version.log.is_live(it, now))
+        };
+        let find = |index| view(index).map_or(Ok(None), |view| view.indexed().find(hash, key));
         layout.find_value(key, is_live, find).map_err(|error| self.root_cause(error))
     }
 

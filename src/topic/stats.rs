@@ -20,6 +20,7 @@ use crate::time::Trust;
 
 /// The statistics and health of one queue.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct QueueStats {
     /// The queue's number.
@@ -75,6 +76,7 @@ pub struct QueueStats {
 
 /// The statistics of one segment.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct SegmentStats {
     /// Its file.
@@ -91,6 +93,7 @@ pub struct SegmentStats {
 
 /// An erasure that `max.compaction.lag.ms` asked for and that is not known to be done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Overdue {
     /// How long ago the deadline passed.
@@ -101,6 +104,7 @@ pub struct Overdue {
 
 /// Why a queue is not more compacted than it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub enum CompactionState {
     /// It has no garbage.

@@ -25,6 +25,7 @@ each!(crosses_threads: Install, GroupHold, HostedGroup, ResetPlan, Waiting, Sort
 each!(crosses_threads: AsyncConsumer, AsyncWatch, Transaction, StagedBackup);
 each!(is_a_value: StoreConfig, TopicConfig, TopicId, Position, Appended, Offsets, Seek, Condition);
 each!(is_a_value: Progress);
+each!(is_shared: Selection);
 each!(is_a_value: RemovalReason, Isolation, ProducerEpoch, TransactionId, TransactionOutcome);
 each!(is_shared: TransactionalProducer, ProducerDescription, OpenTransaction, QueueProducer);
 each!(is_an_error: Error, SubmitError);

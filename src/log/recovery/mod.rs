@@ -26,6 +26,7 @@ pub(crate) const LOSS_WINDOW: u64 = 1 << 32;
 
 /// What the last open of a queue had to do about an unclean stop.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Recovery {
     /// The tails that were cut off.
@@ -36,6 +37,7 @@ pub struct Recovery {
 
 /// The end of a file that recovery cut off. None of it was known to have been synced.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct CutTail {
     /// The file.

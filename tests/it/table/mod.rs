@@ -13,6 +13,7 @@ mod ranges;
 mod reasons;
 mod resume;
 mod resume_random;
+mod selection;
 mod snapshots;
 mod versions;
 mod view;
