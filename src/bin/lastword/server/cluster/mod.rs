@@ -5,6 +5,7 @@
 //! node          starts all of the below, and is the handle that the service uses
 //! status        what each node holds, and how far it has come
 //! writes        appending from any node
+//! reads/        look-ups, ranges, watches, consumers and statistics from any node
 //! admin         changing topics, settings and members from any node
 //! controller/   on Raft's leader: who is up, elections, and spreading the load
 //! replication/  this node's replicas: their roles, shipping, and read barriers
@@ -26,6 +27,7 @@ mod ids;
 pub mod metadata;
 mod node;
 pub mod peer;
+pub mod reads;
 pub mod replication;
 pub mod status;
 pub mod writes;

@@ -9,6 +9,7 @@ use super::admin::Admin;
 use super::consensus::{Consensus, ConsensusConfig};
 use super::controller::{self, Heartbeats};
 use super::metadata::{ClientAddresses, TopologyCommand};
+use super::reads::Reads;
 use super::replication::{self, ReadBarriers, Replicas};
 use super::status::Reports;
 use super::writes::Writes;
@@ -30,6 +31,7 @@ pub struct Node {
     pub consensus: Consensus,
     pub replicas: Arc<Replicas>,
     pub barriers: Arc<ReadBarriers>,
+    pub reads: Arc<Reads>,
     pub writes: Arc<Writes>,
     pub admin: Admin,
     pub reports: Reports,
@@ -45,6 +47,7 @@ impl Node {
         let replicas = Replicas::new(store, &consensus, &host, copy_bytes_per_second);
         let barriers = ReadBarriers::start(&replicas);
         let (writes, admin) = (Writes::start(&replicas, &barriers), Admin::start(&replicas));
+        let reads = Reads::start(&replicas, &barriers);
         let reports = Reports::start(&replicas);
         let heartbeats = controller::start(&replicas);
         replication::start(&replicas).await;
@@ -57,6 +60,7 @@ impl Node {
             consensus,
             replicas,
             barriers,
+            reads,
             writes,
             admin,
             reports,

@@ -4,7 +4,7 @@ use std::io;
 
 use lastword::EpochEnd;
 
-use super::super::{Result, admin, consensus, controller, replication, status, writes};
+use super::super::{Result, admin, consensus, controller, reads, replication, status, writes};
 use super::{Lane, Rpc, frame};
 
 macro_rules! messages {
@@ -48,4 +48,8 @@ messages! {
     22 => writes::Append: Vec<Option<u64>>, Data;
     23 => admin::AwaitIndex: (), Control;
     24 => status::Report: status::Progress, Bulk;
+    80 => reads::LookUp: reads::Found, Reads;
+    81 => reads::CursorCall: reads::CursorReply, Reads;
+    82 => reads::Measure<lastword::QueueCounters>: reads::Measured<lastword::QueueCounters>, Reads;
+    83 => reads::Measure<lastword::QueueStats>: reads::Measured<lastword::QueueStats>, Reads;
 }

@@ -51,12 +51,13 @@ pub trait Rpc: Serialize + DeserializeOwned + Send + 'static {
 }
 
 /// Each has its own connections, so that heartbeats never queue behind shipments, nor those behind
-/// copies.
+/// copies or what clients read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Lane {
     Control,
     Data,
     Bulk,
+    Reads,
 }
 
 impl Lane {
@@ -64,7 +65,7 @@ impl Lane {
     pub const fn limit(self) -> usize {
         match self {
             Self::Control => 16 << 20,
-            Self::Data | Self::Bulk => 192 << 20,
+            Self::Data | Self::Bulk | Self::Reads => 192 << 20,
         }
     }
 }

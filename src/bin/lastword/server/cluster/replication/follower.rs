@@ -149,7 +149,7 @@ impl Follower<'_> {
             Step::Truncate(leaders) => self.truncate(leaders),
             Step::Append(bytes) => self.append(Shipment::from_bytes(&bytes)?),
             Step::BeginInstall(bytes) => {
-                self.replica.set_current(false);
+                self.replica.set_caught_up(false);
                 log.install(Shipment::from_bytes(&bytes)?).and_then(|it| self.stage(it))
             }
             Step::Install(bytes) => match staged {
@@ -211,7 +211,7 @@ impl Follower<'_> {
             return self.ends();
         }
         if !is_last {
-            self.replica.set_current(false);
+            self.replica.set_caught_up(false);
         }
         match queue.replica().append_deferred(shipment) {
             Err(error) if matches!(error.kind(), ErrorKind::PositionLost | ErrorKind::Diverged) => {
@@ -224,7 +224,7 @@ impl Follower<'_> {
             // A queue whose ancestors are not empty here yet is trimmed by a later shipment.
             _ = queue.trim(start.min(offsets.end));
         }
-        self.replica.set_current(is_last);
+        self.replica.set_caught_up(is_last);
         Ok(synced)
     }
 

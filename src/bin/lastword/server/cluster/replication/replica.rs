@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use lastword::{ErrorKind, Install, Queue};
 use parking_lot::{Mutex, MutexGuard};
@@ -18,6 +19,7 @@ pub struct LocalReplica {
     status: Mutex<Status>,
     health: Arc<Health>,
     is_dropped: watch::Sender<bool>,
+    is_table_whole: AtomicBool,
 }
 
 /// What a follower keeps from one step of its leader to the next.
@@ -85,8 +87,8 @@ impl LocalReplica {
     pub(super) fn new(at: QueueEpoch, queue: Queue, reconciler: &Arc<Notify>) -> Arc<Self> {
         let health = Arc::new(Health { fault: Mutex::default(), reconciler: reconciler.clone() });
         let status = Mutex::new(Status { epoch: at.epoch, role: Role::None });
-        let (log, is_dropped) = Default::default();
-        Arc::new(Self { id: at.queue, queue, log, status, health, is_dropped })
+        let (log, is_dropped, is_table_whole) = Default::default();
+        Arc::new(Self { id: at.queue, queue, log, status, health, is_dropped, is_table_whole })
     }
 
     pub(super) fn health(&self) -> &Arc<Health> {
@@ -118,6 +120,12 @@ impl LocalReplica {
         is_current && self.health.fault().is_none()
     }
 
+    /// Whether its table is one that the queue has had, however long ago. Unlike being current, that
+    /// outlasts its leader.
+    pub fn is_table_whole(&self) -> bool {
+        self.is_table_whole.load(Ordering::Acquire) && self.health.fault().is_none()
+    }
+
     /// Whether the node has given it up. It is set before the messages go, so what was read is
     /// valid if this is still false afterwards.
     pub fn is_dropped(&self) -> bool {
@@ -126,6 +134,12 @@ impl LocalReplica {
 
     pub async fn dropped(&self) {
         _ = self.is_dropped.subscribe().wait_for(|is_dropped| *is_dropped).await;
+    }
+
+    /// Takes note of whether what it is taking from its leader reaches the leader's end.
+    pub(super) fn set_caught_up(&self, value: bool) {
+        self.is_table_whole.store(value, Ordering::Release);
+        self.set_current(value);
     }
 
     pub(super) fn set_current(&self, value: bool) {
@@ -176,6 +190,7 @@ impl LocalReplica {
         self.queue.replica().lead(epoch)?;
         let leadership = begin()?;
         self.status.lock().role = Role::Leading(leadership);
+        self.set_caught_up(true);
         Ok(())
     }
 
