@@ -14,7 +14,7 @@ use crate::log::{
 use crate::message::{Message, NewMessage};
 use crate::queue::QueueInner;
 use crate::segment::max_timestamp;
-use crate::topic::{self, AppendMode, Appended, AsOf, KeyLog, Layout, QueueStats};
+use crate::topic::{self, AppendMode, Appended, AsOf, KeyLog, Layout, QueueStats, Unmet};
 
 /// One ordered log of a topic, with its own offsets. Kafka calls it a partition.
 ///
@@ -96,6 +96,25 @@ impl Queue {
         key.map_or(Ok(()), |key| topic::check_covers(&layout, index, layout.point(key)))
     }
 
+    /// Judges the conditions of `messages` as [`submit`](Self::submit) would, by all that is written,
+    /// and writes nothing. The answer holds for as long as the host keeps other appends away.
+    ///
+    /// ```
+    #[doc = example_setup!(queue)]
+    /// let absent = [NewMessage::tombstone("AAPL").when(Condition::Absent)];
+    /// queue.check_conditions(&absent)?;
+    /// queue.append(NewMessage::new("AAPL", "190.1"))?;
+    /// assert_eq!(queue.check_conditions(&absent).unwrap_err().kind(), ErrorKind::ConditionFailed);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn check_conditions(&self, messages: &[NewMessage<'_>]) -> Result<()> {
+        messages.iter().try_for_each(|message| self.validate(message))?;
+        let (layout, log) = (self.topic.inner.layout()?, self.log());
+        let (index, now) = (layout.index_of_log(log)?, log.dir.env.append_time()?.wall);
+        let unmet = topic::once_decided(log, || Unmet::find(&layout, index, messages, now))?;
+        unmet.map_or(Ok(()), |unmet| Err(unmet.into_error(&layout, AppendMode::Pipelined)))
+    }
+
     /// Appends a message, and blocks until it is acknowledged.
     #[inline]
     pub fn append(&self, message: NewMessage<'_>) -> Result<Appended> {
@@ -141,16 +160,13 @@ impl Queue {
         options: AppendOptions<'_>,
     ) -> Result<Pending> {
         let (topic, log) = (&self.topic.inner, self.log());
-        if let Some(TransactionTag { id, .. }) = options.transaction {
-            let refuse = |why| {
-                Err(log.dir.error(ErrorKind::InvalidInput, format_args!("transaction {id} {why}")))
-            };
-            if self.topic.guard.0.transactions.owns(id) {
-                return refuse("is the store's own, so only its producer can append to it");
-            }
-            if options.producer.is_none() {
-                return refuse("needs a producer for its messages");
-            }
+        if let Some(TransactionTag { id, .. }) = options.transaction
+            && self.topic.guard.0.transactions.owns(id)
+        {
+            let text = format_args!(
+                "transaction {id} is the store's own, so only its producer can append to it"
+            );
+            return Err(log.dir.error(ErrorKind::InvalidInput, text));
         }
         let pending = topic.submit(Some(log), messages, &options, AppendMode::Pipelined)?;
         Ok(if options.defers_sync { pending } else { pending.begin_sync() })

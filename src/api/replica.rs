@@ -163,6 +163,14 @@ impl Replica {
         self.0.inner.replica.end_of_epoch(epoch)
     }
 
+    /// The epoch in which an offset was written, and where that ends. Beyond the end it is the last.
+    pub fn epoch_at(&self, offset: u64) -> EpochEnd {
+        let (log, appender) = (self.log(), self.log().lock_appender());
+        let epochs = &appender.history().epochs;
+        let begun = epochs.partition_point(|(_, start)| *start <= offset);
+        EpochEnd::among(epochs, begun, log.ends.written())
+    }
+
     /// The latest [value](crate::AppendOptions::host_value) that was written, replicated or not.
     ///
     /// ```

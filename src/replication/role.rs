@@ -20,6 +20,17 @@ pub struct EpochEnd {
     pub end: u64,
 }
 
+impl EpochEnd {
+    /// That of the last of the first `count` epochs, which come with their first offsets.
+    pub(crate) fn among(epochs: &[(u32, u64)], count: usize, written: u64) -> Self {
+        let (until, later) = epochs.split_at(count);
+        Self {
+            epoch: until.last().map_or(0, |(epoch, _)| *epoch),
+            end: later.first().map_or(written, |(_, start)| *start),
+        }
+    }
+}
+
 /// The value that a host stored with an append.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -227,11 +238,8 @@ impl ReplicaState {
         self.log.view()?;
         let appender = self.log.lock_appender();
         let epochs = &appender.history().epochs;
-        let (until, later) = epochs.split_at(epochs.partition_point(|(one, _)| *one <= epoch));
-        Ok(EpochEnd {
-            epoch: until.last().map_or(0, |(epoch, _)| *epoch),
-            end: later.first().map_or(self.log.ends.written(), |(_, start)| *start),
-        })
+        let until = epochs.partition_point(|(one, _)| *one <= epoch);
+        Ok(EpochEnd::among(epochs, until, self.log.ends.written()))
     }
 
     pub(crate) fn host_value(&self) -> Result<Option<HostValue>> {

@@ -58,7 +58,7 @@ pub(crate) struct Unmet {
 
 impl Unmet {
     /// The first among `messages` for queue `index`, at wall time `now`.
-    pub(super) fn find(
+    pub(crate) fn find(
         layout: &Layout,
         index: usize,
         messages: &[NewMessage<'_>],

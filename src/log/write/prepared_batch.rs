@@ -61,9 +61,9 @@ impl<'a> AppendOptions<'a> {
     }
 
     /// Makes the append a part of a transaction that the host coordinates itself, and ends with
-    /// [`Replica::end_transaction`](crate::Replica::end_transaction). It needs a
-    /// [producer](Self::producer), and is acknowledged only by a sync. Once the transaction or a
-    /// later one of its source has ended in the queue, it fails with
+    /// [`Replica::end_transaction`](crate::Replica::end_transaction). It is acknowledged only by a
+    /// sync, and needs a [producer](Self::producer) if it may be sent twice. Once the transaction or
+    /// a later one of its source has ended in the queue, it fails with
     /// [`NoTransaction`](crate::ErrorKind::NoTransaction).
     pub fn transaction(self, id: TransactionId) -> Self {
         Self { transaction: Some(TransactionTag { id, kind: TagKind::ProducerPart }), ..self }
