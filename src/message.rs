@@ -101,6 +101,11 @@ impl<'a> NewMessage<'a> {
         Self { tag, expiry, ..Self::from_parts(value.key(), None) }
     }
 
+    /// Its key.
+    pub fn key(&self) -> Option<&'a [u8]> {
+        self.key
+    }
+
     /// Gives it a tag, which reads can filter by.
     pub fn tag(self, tag: &'a str) -> Self {
         Self { tag: Some(tag), ..self }

@@ -7,6 +7,7 @@
 //! writes        appending from any node
 //! reads/        look-ups, ranges, watches, consumers and statistics from any node
 //! admin         changing topics, settings and members from any node
+//! transactions/ those of Kafka's producers, and one-shot ones
 //! controller/   on Raft's leader: who is up, elections, and spreading the load
 //! replication/  this node's replicas: their roles, shipping, and read barriers
 //! consensus/    openraft: its storage and network, and forming and joining a cluster
@@ -30,6 +31,7 @@ pub mod peer;
 pub mod reads;
 pub mod replication;
 pub mod status;
+pub mod transactions;
 pub mod writes;
 
 pub use error::{Error, Result};

@@ -12,6 +12,7 @@ use super::metadata::{ClientAddresses, TopologyCommand};
 use super::reads::Reads;
 use super::replication::{self, ReadBarriers, Replicas};
 use super::status::Reports;
+use super::transactions::{self, OneShots, Producers};
 use super::writes::Writes;
 use super::{Host, Result};
 
@@ -34,6 +35,8 @@ pub struct Node {
     pub reads: Arc<Reads>,
     pub writes: Arc<Writes>,
     pub admin: Admin,
+    pub producers: Producers,
+    pub one_shots: OneShots,
     pub reports: Reports,
     heartbeats: Arc<Heartbeats>,
 }
@@ -48,6 +51,7 @@ impl Node {
         let barriers = ReadBarriers::start(&replicas);
         let (writes, admin) = (Writes::start(&replicas, &barriers), Admin::start(&replicas));
         let reads = Reads::start(&replicas, &barriers);
+        let (producers, one_shots) = transactions::start(&replicas, &barriers);
         let reports = Reports::start(&replicas);
         let heartbeats = controller::start(&replicas);
         replication::start(&replicas).await;
@@ -63,6 +67,8 @@ impl Node {
             reads,
             writes,
             admin,
+            producers,
+            one_shots,
             reports,
             heartbeats,
         }))

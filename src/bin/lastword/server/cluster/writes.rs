@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use lastword::{Appended, ErrorKind, NewMessage, OwnedMessage, ProducerSequence, Queue, Topic};
+use lastword::{
+    AppendOptions, Appended, ErrorKind, NewMessage, OwnedMessage, ProducerSequence, Queue, Topic,
+};
 use serde::{Deserialize, Serialize};
 
 use super::replication::{Leadership, ReadBarriers, Replicas};
@@ -109,13 +111,18 @@ impl Writes {
     async fn append_here(&self, request: Append) -> Result<Vec<Option<u64>>> {
         let Append { queue, messages, mode } = request;
         let leadership = self.replicas.leadership(queue)?;
-        let writer = Arc::clone(&leadership);
-        let submit = move || OwnedMessage::lend_all(&messages, |all| submit(&writer, all, mode));
-        let offsets = match self.replicas.host.blocking(JobLength::Short, submit).await {
-            Err(error) if error.kind() == Some(ErrorKind::ConditionFailed) => {
-                return self.barriers.confirm(&leadership).await.and(Err(error));
+        let mut waiter = leadership.locks.waiter();
+        let offsets = loop {
+            let (writer, messages) = (Arc::clone(&leadership), Arc::clone(&messages));
+            let submit = move || submit(&writer, &messages, mode);
+            match self.replicas.host.blocking(JobLength::Short, submit).await {
+                Ok(Some(offsets)) => break offsets,
+                Ok(None) => waiter.wait().await?,
+                Err(error) if error.kind() == Some(ErrorKind::ConditionFailed) => {
+                    return self.barriers.confirm(&leadership).await.and(Err(error));
+                }
+                Err(error) => return Err(error),
             }
-            offsets => offsets?,
         };
         match offsets.iter().flatten().last() {
             Some(last) => leadership.committed(last + 1).await?,
@@ -125,12 +132,13 @@ impl Writes {
     }
 }
 
+/// `None` if a transaction holds one of the keys.
 fn submit(
     leadership: &Leadership,
-    messages: &[NewMessage<'_>],
+    messages: &[OwnedMessage],
     mode: AppendMode,
-) -> Result<Vec<Option<u64>>> {
-    leadership.write(|queue, options| {
+) -> Result<Option<Vec<Option<u64>>>> {
+    let append = |queue: &Queue, options: AppendOptions<'_>, messages: &[NewMessage<'_>]| {
         let options = match mode {
             AppendMode::Plain => options,
             AppendMode::Idempotent(sequence) => options.producer(sequence),
@@ -140,6 +148,12 @@ fn submit(
             }
         };
         Ok(queue.submit(messages, options)?.offsets().map(Some).collect())
+    };
+    leadership.write(|queue, options| {
+        let are_free = leadership.locks.are_free(messages.iter().filter_map(OwnedMessage::key));
+        are_free
+            .then(|| OwnedMessage::lend_all(messages, |all| append(queue, options, all)))
+            .transpose()
     })
 }
 
@@ -175,7 +189,11 @@ fn route(topic: &Topic, named: Option<u32>, all: Vec<(usize, OwnedMessage)>) -> 
     Ok(shares.into_iter().map(share).collect())
 }
 
-fn destination(topic: &Topic, named: Option<&Queue>, key: Option<&[u8]>) -> Result<Queue> {
+pub(super) fn destination(
+    topic: &Topic,
+    named: Option<&Queue>,
+    key: Option<&[u8]>,
+) -> Result<Queue> {
     if let Some(queue) = named.filter(|queue| !queue.is_sealed()) {
         return Ok(queue.clone());
     }

@@ -104,6 +104,10 @@ impl Topology {
         topics.flat_map(|topic| topic.queues.iter().map(move |(number, it)| (topic, *number, it)))
     }
 
+    pub fn is_current(&self, at: QueueEpoch) -> bool {
+        self.queue(at.queue).is_some_and(|(.., queue)| queue.epoch == at.epoch)
+    }
+
     pub fn is_up(&self, member: MemberId) -> bool {
         self.members.get(&member).is_some_and(|it| it.is_up)
     }

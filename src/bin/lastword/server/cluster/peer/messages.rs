@@ -4,7 +4,9 @@ use std::io;
 
 use lastword::EpochEnd;
 
-use super::super::{Result, admin, consensus, controller, reads, replication, status, writes};
+use super::super::{
+    Result, admin, consensus, controller, reads, replication, status, transactions, writes,
+};
 use super::{Lane, Rpc, frame};
 
 macro_rules! messages {
@@ -48,6 +50,8 @@ messages! {
     22 => writes::Append: Vec<Option<u64>>, Data;
     23 => admin::AwaitIndex: (), Control;
     24 => status::Report: status::Progress, Bulk;
+    64 => transactions::Prepare: transactions::Prepared, Data;
+    65 => transactions::AwaitPart: (), Data;
     80 => reads::LookUp: reads::Found, Reads;
     81 => reads::CursorCall: reads::CursorReply, Reads;
     82 => reads::Measure<lastword::QueueCounters>: reads::Measured<lastword::QueueCounters>, Reads;

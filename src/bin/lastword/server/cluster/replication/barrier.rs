@@ -18,7 +18,7 @@ use tokio::time::timeout;
 
 use super::super::metadata::QueueState;
 use super::super::{Error, MemberId, QueueEpoch, QueueId, Result};
-use super::{Leadership, LocalReplica, Replicas};
+use super::{Leadership, LocalReplica, Replicas, markers};
 
 const ROUND_TIME: Duration = Duration::from_secs(1);
 /// A follower that takes longer to reach the leader's end leaves its reads to the leader.
@@ -143,9 +143,10 @@ async fn read_indexes(
     from: MemberId,
     queues: &[QueueEpoch],
 ) -> Vec<Option<u64>> {
+    let undecided = markers::before_reads(replicas, queues).await;
     let begin = |at: &QueueEpoch| {
         let leadership = replicas.leadership(at.queue).ok().filter(|it| it.at == *at)?;
-        let end = leadership.read_index().ok()?;
+        let end = leadership.read_index().ok().filter(|_| !undecided.contains(&at.queue))?;
         Some(Round { leadership, end, confirmed: vec![replicas.me, from] })
     };
     let mut rounds = Vec::from_iter(queues.iter().map(begin));

@@ -8,25 +8,28 @@ use lastword::{
     AppendOptions, EpochEnd, Outcome, Queue, Replica, TransactionId, TransactionOutcome,
 };
 use parking_lot::{Mutex, MutexGuard};
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 use tokio::time::timeout;
 
 use super::super::metadata::{QueueState, Standing};
 use super::super::{Error, MemberId, QueueEpoch, QueueId, Result};
 use super::LocalReplica;
+use super::key_locks::KeyLocks;
 use super::progress::Progress;
 use super::replica::Health;
 use super::shipper::{Outbox, Route};
 
 /// How long an append waits for a majority.
-const COMMIT_TIME: Duration = Duration::from_secs(5);
+pub const COMMIT_TIME: Duration = Duration::from_secs(5);
 /// No producer has this id, so its marker ends nothing.
 const EPOCH_MARKER_SOURCE: u64 = u64::MAX;
 
 pub struct Leadership {
     pub at: QueueEpoch,
     pub queue: Queue,
+    pub locks: KeyLocks,
     me: MemberId,
+    is_ended: watch::Sender<bool>,
     pub(super) health: Arc<Health>,
     /// It is held through each append, so that none slips in behind a change of the phase.
     appending: Mutex<()>,
@@ -59,6 +62,9 @@ pub(super) struct LeaderState {
     first_commit: u64,
     /// A marker shows its outcome before it is committed, so reads wait for the last one.
     last_marker_end: u64,
+    /// Transactions that an earlier leader has left open may have been decided. Their keys are not
+    /// locked here, so it serves nothing until they have their markers.
+    pub lacks_markers: bool,
     waiters: Vec<(u64, oneshot::Sender<()>)>,
     pub holds_deletes: bool,
     /// Once it is frozen.
@@ -102,12 +108,15 @@ impl Leadership {
             committed: before.end,
             first_commit: written,
             last_marker_end: 0,
+            lacks_markers: !queue.open_transactions()?.is_empty(),
             waiters: Vec::new(),
             holds_deletes: false,
             final_end: None,
         };
         let (health, appending) = (Arc::clone(replica.health()), Mutex::default());
-        Ok(Arc::new(Self { at, queue, me, health, appending, state: Mutex::new(state) }))
+        let (locks, is_ended, state) =
+            (KeyLocks::default(), watch::Sender::default(), Mutex::new(state));
+        Ok(Arc::new(Self { at, queue, locks, me, is_ended, health, appending, state }))
     }
 
     pub(super) fn state(&self) -> MutexGuard<'_, LeaderState> {
@@ -170,7 +179,7 @@ impl Leadership {
     }
 
     /// A fault of this replica is no reason to refuse a request, since another will lead.
-    fn explain(&self, error: lastword::Error) -> Error {
+    pub(super) fn explain(&self, error: lastword::Error) -> Error {
         self.health.report(&error);
         match (self.health.fault(), error.outcome()) {
             (Some(_), Outcome::NotWritten) => Error::unavailable(error),
@@ -239,7 +248,7 @@ impl Leadership {
         let index = state.committed.max(state.first_commit).max(state.last_marker_end);
         // The children of a frozen parent may have newer values already.
         let is_open = matches!(state.phase, Phase::Serving | Phase::Draining);
-        (is_open && index != u64::MAX).then_some(index).ok_or(Error::Moved)
+        (is_open && !state.lacks_markers && index != u64::MAX).then_some(index).ok_or(Error::Moved)
     }
 
     /// Changes the phase, once no append is under way. It blocks.
@@ -261,6 +270,26 @@ impl Leadership {
     pub(super) fn end(&self) {
         self.set_phase(Phase::Ended);
         self.state().waiters.clear();
+        self.is_ended.send_replace(true);
+        self.locks.wake_waiters();
+    }
+
+    pub fn has_ended(&self) -> bool {
+        *self.is_ended.borrow()
+    }
+
+    pub fn ended(&self) -> impl Future<Output = ()> + Send + use<> {
+        let mut is_ended = self.is_ended.subscribe();
+        async move { _ = is_ended.wait_for(|is_ended| *is_ended).await }
+    }
+
+    /// Whether its readers may not yet see all that earlier leaders have acknowledged.
+    pub fn is_starting(&self) -> bool {
+        self.state().is_starting()
+    }
+
+    pub fn lacks_markers(&self) -> bool {
+        self.state().lacks_markers
     }
 
     /// How far each replica has synced, where that is known.
@@ -282,7 +311,7 @@ impl LeaderState {
     }
 
     pub(super) fn is_starting(&self) -> bool {
-        self.committed < self.first_commit
+        self.committed < self.first_commit || self.lacks_markers
     }
 
     /// Has the shippers look at the followers that are behind.

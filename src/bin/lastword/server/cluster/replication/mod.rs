@@ -12,13 +12,17 @@
 //! replicas    all of them, by queue
 //! replica     one of them
 //! leadership  one epoch of leading a queue: admitting appends, and committing them
+//! key_locks   the keys that transactions hold in it
+//! markers     ending in it the transactions that are decided
 //! progress    how far one follower has come
 //! ```
 
 mod barrier;
 mod catalog;
 mod follower;
+mod key_locks;
 mod leadership;
+mod markers;
 mod progress;
 mod reconciler;
 mod replica;
@@ -32,7 +36,8 @@ use std::sync::Arc;
 
 pub use barrier::{Confirm, ReadBarriers, ReadIndex};
 pub use follower::{Copy, Replicate, Shipped, Survey};
-pub use leadership::Leadership;
+pub use leadership::{COMMIT_TIME, Leadership};
+pub use markers::write_markers;
 pub use replica::LocalReplica;
 pub use replicas::{Replicas, Retries};
 
