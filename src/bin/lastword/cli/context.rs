@@ -10,10 +10,12 @@ use crate::client::{Client, Endpoint, ServerUrl};
 use crate::output;
 use crate::process::failure::{Failure, Result};
 use crate::process::{descriptors, socket};
+use crate::server::cluster::consensus;
 use crate::server::service::{STALE_RETRIES, Service, check_user_name};
 
 /// The descriptors that a reader keeps for everything but the store's file cache.
 const SPARE_DESCRIPTORS: usize = 32;
+const USE_A_NODE: &str = "start that node, or name another with --server";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Store")]
@@ -98,29 +100,42 @@ impl Context {
 
     /// For a short read. Without a server it opens the store read-only, beside any writer.
     pub fn read(&self) -> Result<Backend> {
-        self.any_server()?.map_or_else(|| self.read_only(), |client| Ok(Backend::Remote(client)))
+        self.any_server()?.map_or_else(|| self.read_long(), |client| Ok(Backend::Remote(client)))
     }
 
     /// For a long read. It uses the files where it can, so that it costs a server nothing and
     /// outlasts its restart.
     pub fn read_long(&self) -> Result<Backend> {
-        self.remote()?.map_or_else(|| self.read_only(), |client| Ok(Backend::Remote(client)))
+        if let Some(client) = self.remote()? {
+            return Ok(Backend::Remote(client));
+        }
+        let store = self.open_store_read_only()?;
+        match self.check_standalone(&store, USE_A_NODE) {
+            Ok(()) => Ok(Backend::Local(Service::new(store))),
+            Err(refusal) => self.own_server().map(Backend::Remote).ok_or(refusal),
+        }
     }
 
-    fn read_only(&self) -> Result<Backend> {
-        self.open_read_only().map(Backend::Local)
+    /// Refuses a cluster's node, whose store has only some of the queues, and may be behind.
+    pub fn check_standalone(&self, store: &Store, advice: &str) -> Result {
+        let text = || format!("{} belongs to a node of a cluster; {advice}", self.dir.display());
+        (!consensus::is_member(store)?).then_some(()).ok_or_else(|| Failure::usage(text()))
     }
 
     pub fn open_read_only(&self) -> Result<Service> {
+        self.open_store_read_only().map(Service::new)
+    }
+
+    fn open_store_read_only(&self) -> Result<Store> {
         let mut options = Store::options().mode(OpenMode::ReadOnly);
         // Unsynced messages survive the writer's compaction only while their file is kept open.
         if let Some(limit) = descriptors::raise_limit() {
             options = options.max_open_files(limit.saturating_sub(SPARE_DESCRIPTORS));
         }
-        self.open(&options).map(Service::new)
+        self.open(&options)
     }
 
-    fn open(&self, options: &OpenOptions) -> Result<Store> {
+    pub fn open(&self, options: &OpenOptions) -> Result<Store> {
         if self.dir.is_file() {
             let dir = self.dir.display();
             return Err(Failure::usage(format!("{dir} is a file, and a store is a directory")));
@@ -149,7 +164,11 @@ impl Context {
         match self.any_server()? {
             Some(client) => work(&Backend::Remote(client)),
             None => {
-                self.with_store(options, |store| work(&Backend::Local(Service::new(store.clone()))))
+                let store = self.open(&options)?;
+                close_after(&store, || {
+                    self.check_standalone(&store, USE_A_NODE)?;
+                    work(&Backend::Local(Service::new(store.clone())))
+                })
             }
         }
     }
@@ -160,19 +179,14 @@ impl Context {
             if self.no_compactor { CompactionStart::Paused } else { CompactionStart::Running };
         Store::options().mode(mode).compaction(compaction)
     }
+}
 
-    /// Opens the store for writing, runs `work`, and closes the store even if that fails.
-    pub fn with_store<T>(
-        &self,
-        options: OpenOptions,
-        work: impl FnOnce(&Store) -> Result<T>,
-    ) -> Result<T> {
-        let store = self.open(&options)?;
-        match (work(&store), store.close()) {
-            (result, Ok(())) => result,
-            (Ok(_), Err(error)) => Err(error.into()),
-            (Err(failure), Err(error)) => Err(failure.then(error.into())),
-        }
+/// Runs `work`, and closes the store even if that fails.
+pub fn close_after<T>(store: &Store, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    match (work(), store.close()) {
+        (result, Ok(())) => result,
+        (Ok(_), Err(error)) => Err(error.into()),
+        (Err(failure), Err(error)) => Err(failure.then(error.into())),
     }
 }
 

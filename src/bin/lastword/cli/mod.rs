@@ -9,6 +9,7 @@ mod backend;
 mod backup;
 mod bench;
 mod checkpoint;
+mod cluster;
 mod compact;
 mod config;
 mod consume;
@@ -82,6 +83,8 @@ enum Command {
     User(user::UserCommand),
     #[command(subcommand)]
     Acl(acl::AclCommand),
+    #[command(subcommand)]
+    Cluster(cluster::ClusterCommand),
     Verify(repair::VerifyArgs),
     Repair(repair::RepairArgs),
     Backup(backup::BackupArgs),
@@ -132,6 +135,7 @@ impl Cli {
             Command::Group(command) => group::run(context, command),
             Command::User(command) => user::run(context, command),
             Command::Acl(command) => acl::run(context, command),
+            Command::Cluster(command) => cluster::run(context, command),
             Command::Verify(args) => repair::verify(context, &args),
             Command::Repair(args) => repair::repair(context, &args),
             Command::Backup(args) => backup::run(context, &args),

@@ -25,6 +25,9 @@ Examples:
         /// How many queues it starts with
         #[arg(long, value_name = "N", default_value_t = 1)]
         queues: u32,
+        /// In a cluster, how many nodes hold each queue [default: 3, or all if there are fewer]
+        #[arg(long, value_name = "N")]
+        replicas: Option<u32>,
         /// Give it a setting. Sizes and times take units
         #[arg(long = "set", value_name = "NAME=VALUE", value_parser = parse::setting)]
         settings: Vec<NameValue>,
@@ -113,7 +116,9 @@ pub fn run(context: &Context, command: TopicCommand) -> Result {
     let numbers =
         |it: Children| Vec::from_iter(it.children.iter().map(u32::to_string)).join(" and ");
     match command {
-        Create { topic, queues, settings } => create(context, &topic, queues, &settings),
+        Create { topic, queues, replicas, settings } => {
+            create(context, &topic, queues, replicas, &settings)
+        }
         List => context.read()?.topics()?.topics.iter().try_for_each(|it| output::print(&it.topic)),
         Describe { topic, json: false } => describe(&context.read()?.describe_topic(&topic)?),
         Describe { topic, json: true } => {
@@ -148,10 +153,20 @@ pub fn run(context: &Context, command: TopicCommand) -> Result {
     }
 }
 
-fn create(context: &Context, name: &str, queues: u32, settings: &[NameValue]) -> Result {
-    let topic = NewTopic { queues: Some(queues), set: SettingChanges::new(settings, &[]).set };
+fn create(
+    context: &Context,
+    name: &str,
+    queues: u32,
+    replicas: Option<u32>,
+    settings: &[NameValue],
+) -> Result {
+    let topic =
+        NewTopic { queues: Some(queues), replicas, set: SettingChanges::new(settings, &[]).set };
     // Checked first, so that a mistake leaves no new store behind.
     service::check_new_topic(name, &topic)?;
+    if context.server.is_none() && !context.dir.exists() {
+        service::Replication::single(replicas)?;
+    }
     context.write_with(without_threads(OpenMode::Create), |backend| {
         backend.create_topic(name, &topic)
     })?;
@@ -169,15 +184,17 @@ fn trim_summary(queue: u32, Trimmed { start, live_keys, count_error }: Trimmed) 
 }
 
 fn describe(
-    TopicDescription { topic, id, settings, properties, queues }: &TopicDescription,
+    TopicDescription { topic, id, replicas, settings, properties, queues }: &TopicDescription,
 ) -> Result {
     let mut settings = config::as_table(settings, |_| None);
     for (name, value) in properties {
         let [name, value] = [name, value].map(|text| terminal::escape(text.as_bytes(), &[]));
         settings.row(&[&name, &value, &"", &"property"]);
     }
+    let replicas = replicas.map(|count| format!(", {}", text::counted(count.into(), "replica")));
+    let replicas = replicas.unwrap_or_default();
     output::print(format_args!(
-        "topic {topic:?}, id {id}\n\n{settings}\n\n{}",
+        "topic {topic:?}, id {id}{replicas}\n\n{settings}\n\n{}",
         diagrams::lineage(queues)
     ))
 }

@@ -24,6 +24,7 @@ pub enum JobLine<T> {
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Compacted {
+    /// In a cluster, this and the next are sums over all replicas.
     pub messages_removed: u64,
     pub bytes_freed: u64,
     /// What the topic holds afterwards.

@@ -10,12 +10,14 @@
 //! stats     sizes, counts and health
 //! group     groups, their members and their offsets
 //! access    users and their permissions
+//! cluster   a cluster's nodes and replicas
 //! job       the progress and results of long work
 //! problem   errors
 //! scalar    bytes, times and places, as they are typed
 //! ```
 
 mod access;
+mod cluster;
 mod consume;
 mod group;
 mod job;
@@ -28,6 +30,7 @@ mod table;
 mod topic;
 
 pub use access::*;
+pub use cluster::*;
 pub use consume::*;
 pub use group::*;
 pub use job::*;

@@ -51,6 +51,8 @@ pub enum Kind {
     Unauthenticated,
     /// The user lacks a permission.
     Denied,
+    /// A cluster lacks the majority or the leader that the request needs.
+    Unavailable,
 }
 textual!(Kind, "not_found");
 
@@ -65,6 +67,7 @@ impl Kind {
             }
             Self::Unauthenticated => ("unauthenticated", 401),
             Self::Denied => ("denied", 403),
+            Self::Unavailable => ("unavailable", 503),
         }
     }
 }
@@ -86,7 +89,7 @@ impl FromStr for Kind {
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
         let of_store = KINDS.into_iter().map(|entry| Self::Store(entry.0));
-        let mut all = of_store.chain([Self::Unauthenticated, Self::Denied]);
+        let mut all = of_store.chain([Self::Unauthenticated, Self::Denied, Self::Unavailable]);
         Ok(all.find(|kind| kind.entry().0 == name).unwrap_or(Self::Store(UNKNOWN_KIND.0)))
     }
 }
@@ -104,7 +107,7 @@ pub struct Problem {
     #[schema(value_type = String)]
     pub title: Box<str>,
     pub status: u16,
-    /// The library's error kind, or `unauthenticated` or `denied`.
+    /// The library's error kind, or `unauthenticated`, `denied` or `unavailable`.
     pub kind: Kind,
     /// What happened, where, and what to do.
     #[schema(value_type = String)]
@@ -183,7 +186,7 @@ impl From<Problem> for Failure {
         let outcome = if problem.outcome_unknown { Outcome::Unknown } else { Outcome::NotWritten };
         match problem.kind {
             Kind::Store(kind) => Self::of_store(kind, outcome, problem.detail),
-            Kind::Unauthenticated | Kind::Denied => Self::other(problem.detail),
+            Kind::Unauthenticated | Kind::Denied | Kind::Unavailable => Self::other(problem.detail),
         }
     }
 }

@@ -118,6 +118,10 @@ impl ETags {
 }
 
 impl Precondition {
+    pub fn is_given(&self) -> bool {
+        self.if_match.is_some() || self.if_none_match.is_some()
+    }
+
     /// A `tombstone` is no value, but `If-Match` may name it.
     pub fn holds(&self, current: Option<ETag>, tombstone: Option<ETag>) -> bool {
         let matches = |etags: &ETags| match etags {

@@ -34,6 +34,10 @@ pub struct NewTopic {
     /// How many queues it starts with. The default is 1.
     #[schema(examples(8))]
     pub queues: Option<u32>,
+    /// In a cluster, how many nodes hold each queue. The default is 3, or all if there are fewer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(examples(1))]
+    pub replicas: Option<u32>,
     /// Its settings. Sizes and times take units.
     #[schema(value_type = IndexMap<String, String>)]
     pub set: IndexMap<String, Scalar>,
@@ -44,6 +48,9 @@ pub struct TopicDescription {
     pub topic: String,
     /// A new topic of the same name has another.
     pub id: String,
+    /// In a cluster, how many nodes are to hold each queue.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replicas: Option<u8>,
     #[serde(flatten)]
     pub settings: Settings,
     pub properties: BTreeMap<String, String>,

@@ -1,5 +1,6 @@
 //! The server's own configuration. docs/operating.md explains each limit.
 
+use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -25,6 +26,13 @@ pub struct ServerConfig {
 pub struct Address {
     pub host: String,
     pub port: u16,
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, port } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
 }
 
 /// For the standard streams, listeners, runtimes, scrapes, refusals and the commands of an operator,

@@ -1,12 +1,15 @@
 //! The server: one node that serves a store to Kafka clients, over HTTP, and to the command line.
 //!
 //! ```text
+//! platform         the threads and sockets of a cluster's node
+//! starting         what clients get while that node waits for its cluster
 //! kafka/           the Kafka protocol, from connections to handlers
 //! http/            the HTTP interface and the console, also on the store's own socket
 //! metrics/         the metrics that are read from the service
 //! net/             listening sockets, TLS, and the limit on connections
 //! login/           checking passwords, and slowing those who guess
 //! service/         the operations; only it calls the store
+//! cluster/         replication between nodes, if this is one of several
 //! memory/          the memory budget of all requests and responses
 //! config, blocking, short_calls, log, allocator
 //! ```
@@ -25,8 +28,10 @@ mod login;
 mod memory;
 mod metrics;
 mod net;
+mod platform;
 pub mod service;
 mod short_calls;
+mod starting;
 
 use std::io;
 use std::net::TcpListener;
@@ -42,10 +47,12 @@ pub use allocator::release_large_buffers;
 pub use config::{Address, DescriptorPlan, ServerConfig};
 use login::Authenticator;
 pub use memory::MemoryBudget;
-pub use net::Tls;
 use net::{Acceptor, ConnectionLimit};
+pub use net::{PeerTls, PeerTlsFiles, Tls, is_loopback};
+pub use platform::{NodeRuntime, PeerSecurity};
 pub use service::settings::store::store_defaults;
 use service::{Logins, Service};
+pub use starting::while_starting;
 
 pub struct Sockets {
     pub kafka: TcpListener,
@@ -60,15 +67,16 @@ pub struct Security {
     pub logins: Logins,
 }
 
-/// Serves until `shutdown` resolves. It returns only when no call into the store is running,
-/// because dropping a runtime waits for its threads.
-pub fn run(
+/// Serves until `shutdown` resolves, lets the requests finish, and then awaits `finish`. It returns
+/// only when no call into the store is running, because dropping a runtime waits for its threads.
+pub fn run<T>(
     service: Service,
     Security { tls, logins }: Security,
     config: ServerConfig,
     sockets: Sockets,
-    shutdown: impl Future<Output = ()>,
-) -> io::Result<()> {
+    shutdown: impl Future<Output = T>,
+    finish: impl Future<Output = ()>,
+) -> io::Result<T> {
     // One core is left to the threads that call the store and sync it.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let runtime = Builder::new_multi_thread()
@@ -109,10 +117,11 @@ pub fn run(
             ));
         }
         listeners.spawn(kafka::serve(broker, net::tcp_listener(sockets.kafka)?, acceptor));
-        shutdown.await;
+        let cause = shutdown.await;
         tracing::info!("stopping");
         stop.send_replace(true);
         listeners.join_all().await;
-        Ok(())
+        finish.await;
+        Ok(cause)
     })
 }

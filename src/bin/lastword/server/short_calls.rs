@@ -23,7 +23,11 @@ const MAX_WAIT: Duration = Duration::from_millis(2);
 const THREAD_INTERVAL: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Default)]
-pub struct ShortCalls(Arc<Mutex<Queue>>);
+pub struct ShortCalls {
+    queue: Arc<Mutex<Queue>>,
+    /// Whose threads it uses, in place of those of its caller's runtime.
+    runtime: Option<Handle>,
+}
 
 #[derive(Default)]
 struct Queue {
@@ -37,6 +41,10 @@ struct Queue {
 struct Call(Box<dyn FnOnce() -> Option<Call> + Send>);
 
 impl ShortCalls {
+    pub fn on(runtime: Handle) -> Self {
+        Self { queue: Arc::default(), runtime: Some(runtime) }
+    }
+
     /// The call runs even if the future is dropped. A panic ends the task that awaits it, and no other.
     pub async fn run<T: Send + 'static>(&self, call: impl FnOnce() -> T + Send + 'static) -> T {
         let (reply, result) = oneshot::channel();
@@ -74,7 +82,7 @@ impl ShortCalls {
 
     /// Returns whether the caller must start a thread.
     fn push(&self, call: Call) -> bool {
-        let mut queue = self.0.lock();
+        let mut queue = self.queue.lock();
         let is_first = queue.threads == 0;
         queue.calls.push_back(call);
         queue.threads += usize::from(is_first);
@@ -82,7 +90,7 @@ impl ShortCalls {
     }
 
     fn add_thread(&self) {
-        let mut queue = self.0.lock();
+        let mut queue = self.queue.lock();
         // More than the pool can have would only wait for it.
         let is_wanted = !queue.calls.is_empty() && queue.threads < MAX_THREADS;
         if is_wanted && queue.last_added.is_none_or(|time| time.elapsed() >= THREAD_INTERVAL) {
@@ -95,13 +103,13 @@ impl ShortCalls {
     fn start_thread(&self) {
         let this = self.clone();
         // Only a runtime that is shutting down drops a task outside itself.
-        if let Ok(runtime) = Handle::try_current() {
+        if let Some(runtime) = self.runtime.clone().or_else(|| Handle::try_current().ok()) {
             runtime.spawn_blocking(move || this.run_all());
         }
     }
 
     fn run_all(&self) {
-        let mut queue = self.0.lock();
+        let mut queue = self.queue.lock();
         while let Some(Call(call)) = queue.calls.pop_front() {
             let further = MutexGuard::unlocked(&mut queue, call);
             queue.calls.extend(further);

@@ -1,6 +1,7 @@
 //! Each operation of the service, called in this process or through a server's HTTP interface.
 
 mod access;
+mod cluster;
 
 use hyper::Method;
 use lastword::{ErrorKind, Message};

@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 
 use crate::process::failure::{Failure, Result};
+use crate::server::is_loopback;
 
 /// An address that is resolved once, so that the one that is bound is the one that was checked.
 pub struct ListenAddress {
@@ -19,7 +20,7 @@ impl ListenAddress {
 
     /// Whether other machines may reach it.
     pub fn is_exposed(&self) -> bool {
-        self.resolved.iter().any(|address| !address.ip().to_canonical().is_loopback())
+        !self.resolved.iter().all(is_loopback)
     }
 
     pub fn bind(&self) -> Result<TcpListener> {

@@ -1,5 +1,8 @@
 //! `serve`: turns the arguments into a configuration, sockets and a store for the server.
 
+mod cluster;
+mod damaged;
+mod instance;
 mod listeners;
 
 use std::net::TcpListener;
@@ -12,12 +15,13 @@ use lastword::{OpenMode, StoreConfig};
 
 use super::context::{Context, retry_if_stale};
 use crate::output::log::{LogLevel, ServerLog};
+use crate::process::descriptors;
 use crate::process::failure::{Failure, Result, Status};
-use crate::process::interrupt::{Hangup, Interrupt, POLL};
-use crate::process::{descriptors, socket};
-use crate::server::service::{Logins, Service};
+use crate::process::interrupt::Interrupt;
 use crate::server::{self, Address, DescriptorPlan, MemoryBudget, ServerConfig, Sockets};
-use crate::server::{Security, Tls};
+use crate::server::{NodeRuntime, Security, Tls};
+use cluster::{ClusterArgs, NodePlan};
+use instance::{Instance, Signals};
 use listeners::{ListenAddress, Protection};
 
 /// Serve the store to Kafka clients, to the other commands, and with --http to curl and browsers
@@ -27,7 +31,8 @@ use listeners::{ListenAddress, Protection};
   kcat -b 127.0.0.1:9092 -C -t prices
   lastword serve --http 127.0.0.1:8080
   curl 127.0.0.1:8080/v1/topics/prices/keys/AAPL
-  lastword serve --listen 0.0.0.0:9092 --tls-cert cert.pem --tls-key key.pem")]
+  lastword serve --listen 0.0.0.0:9092 --tls-cert cert.pem --tls-key key.pem
+  lastword serve --node-id 1 --peers 1=127.0.0.1:7001,2=127.0.0.1:7002,3=127.0.0.1:7003")]
 pub struct ServeArgs {
     /// Where to listen for Kafka clients. Beyond loopback, any listener needs TLS and a user
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9092")]
@@ -59,6 +64,9 @@ pub struct ServeArgs {
 
     #[command(flatten)]
     security: ServeSecurity,
+
+    #[command(flatten)]
+    cluster: ClusterArgs,
 
     #[command(flatten)]
     limits: ServeLimits,
@@ -143,7 +151,7 @@ fn own_names(args: &ServeArgs) -> Vec<String> {
     let named = listeners.chain(args.advertise.clone()).map(|address| address.host);
     #[cfg(unix)]
     let named = named.chain([rustix::system::uname().nodename().to_string_lossy().into()]);
-    named.chain(args.http_hosts.clone()).collect()
+    named.chain(args.cluster.own_host()).chain(args.http_hosts.clone()).collect()
 }
 
 pub fn run(context: &Context, args: ServeArgs) -> Result {
@@ -152,7 +160,13 @@ pub fn run(context: &Context, args: ServeArgs) -> Result {
         .map_err(|error| Failure::other(format!("cannot start the log: {error}")))?;
     let interrupt = Interrupt::catch()?;
     let hosts = own_names(&args);
-    let ServeArgs { listen, advertise, auto_create, http, metrics, security, limits, .. } = args;
+    let ServeArgs {
+        listen, advertise, auto_create, http, metrics, security, cluster, limits, ..
+    } = args;
+    let ServeSecurity { tls_cert, tls_key, insecure } = security;
+    let identity = tls_cert.zip(tls_key);
+    let node = cluster.plan(identity.clone(), insecure)?;
+    let for_node = node.as_ref().map_or(0, |_| NodeRuntime::FILES);
     let config = ServerConfig {
         dir: context.dir.clone(),
         hosts,
@@ -162,55 +176,38 @@ pub fn run(context: &Context, args: ServeArgs) -> Result {
         max_decompressed_bytes: limits.max_decompressed_bytes,
         max_connections: limits.max_connections.get(),
         idle_timeout: limits.idle_timeout,
-        descriptors: plan_descriptors(limits.max_connections.get())?,
+        descriptors: plan_descriptors(limits.max_connections.get(), for_node)?,
     };
-    let ServeSecurity { tls_cert, tls_key, insecure } = security;
-    let tls =
-        tls_cert.zip(tls_key).map(|(it, key)| Tls::load(it, key).map(Arc::new)).transpose()?;
-    let reload = tls.clone().map(|tls| Hangup::catch().map(|it| (it, tls))).transpose()?;
+    let tls = identity.map(|(it, key)| Tls::load(it, key).map(Arc::new)).transpose()?;
+    let has_tls = tls.is_some();
+    let signals = Signals::new(interrupt, tls, node.as_ref().and_then(NodePlan::tls))?;
     let resolve = |address: Option<String>| address.map(ListenAddress::resolve).transpose();
     let (kafka, http, metrics) =
         (ListenAddress::resolve(listen)?, resolve(http)?, resolve(metrics)?);
     let exposed = [&kafka].into_iter().chain(&http).chain(&metrics).find(|it| it.is_exposed());
     let exposed = exposed.map(|it| &it.given);
     if let Some(address) = exposed {
-        let protection = Protection { has_tls: tls.is_some(), has_user: has_user(context)? };
-        check_protection(address, protection, insecure)?;
+        // A node learns the users from its cluster, and admits nobody while there are none.
+        let has_user = node.is_some() && !insecure || has_user(context)?;
+        check_protection(address, Protection { has_tls, has_user }, insecure)?;
     }
     let bind =
         |address: &Option<ListenAddress>| address.as_ref().map(ListenAddress::bind).transpose();
     let (kafka, http, metrics) = (kafka.bind()?, bind(&http)?, bind(&metrics)?);
+    let member = node.map(NodePlan::listen).transpose()?;
     let (version, dir) = (env!("CARGO_PKG_VERSION"), &context.dir);
     tracing::info!(version, ?dir, pid = std::process::id(), "starting");
     let options = context
         .running(OpenMode::Create)
         .config(move |stored| store_config(stored, auto_create))
         .max_open_files(config.descriptors.cached_files);
-    let shutdown = async {
-        while !interrupt.requested() {
-            tokio::time::sleep(POLL).await;
-            reload.iter().filter(|(hangup, _)| hangup.take()).for_each(|(_, tls)| tls.reload());
-        }
-    };
-    context.with_store(options, |store| {
-        let service = Service::new(store.clone());
-        let security = Security { tls, logins: Logins::load(&service.guard)? };
-        // The last user may have gone since the check above.
-        if exposed.is_some() && !insecure {
-            security.logins.refuse_anonymous();
-        }
-        let socket = socket::bind(dir).inspect_err(|error| {
-            tracing::warn!(
-                "cannot make a socket in the store's directory, so other commands can change the \
-                 store only with --server: {error}"
-            );
-        });
-        let (socket, _file) = socket.ok().unzip();
-        let sockets = Sockets { kafka, http, metrics, store: socket };
-        announce(&log, &sockets, &security)?;
-        server::run(service, security, config, sockets, shutdown)
-            .map_err(|error| Failure::other(format!("cannot serve: {error}")))
-    })?;
+    let (sockets, needs_user) =
+        (Sockets { kafka, http, metrics, store: None }, exposed.is_some() && !insecure);
+    let instance = Instance { context, log: &log, config, sockets, signals: &signals, needs_user };
+    match member {
+        Some(member) => instance.run_as(member, &options),
+        None => instance.run_alone(&options),
+    }?;
     tracing::info!("the store is closed");
     Ok(())
 }
@@ -268,12 +265,12 @@ fn store_config(stored: StoreConfig, auto_create: bool) -> StoreConfig {
     config
 }
 
-fn plan_descriptors(wanted: usize) -> Result<DescriptorPlan> {
+fn plan_descriptors(wanted: usize, for_node: usize) -> Result<DescriptorPlan> {
     let limit = descriptors::raise_limit().unwrap_or(usize::MAX);
-    let plan = DescriptorPlan::new(limit, wanted).ok_or_else(|| {
+    let plan = DescriptorPlan::new(limit.saturating_sub(for_node), wanted).ok_or_else(|| {
         Failure::other(format!(
             "only {limit} files may be open, and serving takes {}; raise \"ulimit -Hn\"",
-            DescriptorPlan::MIN_LIMIT
+            DescriptorPlan::MIN_LIMIT + for_node
         ))
     })?;
     if plan.connections < wanted {

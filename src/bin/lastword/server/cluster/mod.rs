@@ -8,6 +8,7 @@
 //! reads/        look-ups, ranges, watches, consumers and statistics from any node
 //! admin         changing topics, settings and members from any node
 //! transactions/ those of Kafka's producers, and one-shot ones
+//! upkeep/       compacting and trimming from any node
 //! controller/   on Raft's leader: who is up, elections, and spreading the load
 //! replication/  this node's replicas: their roles, shipping, and read barriers
 //! consensus/    openraft: its storage and network, and forming and joining a cluster
@@ -32,6 +33,7 @@ pub mod reads;
 pub mod replication;
 pub mod status;
 pub mod transactions;
+pub mod upkeep;
 pub mod writes;
 
 pub use error::{Error, Result};

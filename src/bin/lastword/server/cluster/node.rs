@@ -13,6 +13,7 @@ use super::reads::Reads;
 use super::replication::{self, ReadBarriers, Replicas};
 use super::status::Reports;
 use super::transactions::{self, OneShots, Producers};
+use super::upkeep::{Compactions, Trims};
 use super::writes::Writes;
 use super::{Host, Result};
 
@@ -38,6 +39,8 @@ pub struct Node {
     pub producers: Producers,
     pub one_shots: OneShots,
     pub reports: Reports,
+    pub compactions: Arc<Compactions>,
+    pub trims: Arc<Trims>,
     heartbeats: Arc<Heartbeats>,
 }
 
@@ -53,6 +56,8 @@ impl Node {
         let reads = Reads::start(&replicas, &barriers);
         let (producers, one_shots) = transactions::start(&replicas, &barriers);
         let reports = Reports::start(&replicas);
+        let (compactions, trims) =
+            (Compactions::start(&replicas), Trims::start(&replicas, &barriers));
         let heartbeats = controller::start(&replicas);
         replication::start(&replicas).await;
         heartbeats.begin(clients);
@@ -70,6 +75,8 @@ impl Node {
             producers,
             one_shots,
             reports,
+            compactions,
+            trims,
             heartbeats,
         }))
     }

@@ -192,8 +192,10 @@ impl IntoResponse for Problem {
         if let Some((cut, _)) = self.detail.char_indices().nth(MAX_DETAIL_CHARACTERS) {
             self.detail = format!("{}...", &self.detail[..cut]).into();
         }
-        if let (true, Kind::Store(kind)) = (status.is_server_error(), self.kind) {
-            log::failure(kind, &self.detail);
+        match self.kind {
+            Kind::Store(kind) if status.is_server_error() => log::failure(kind, &self.detail),
+            Kind::Unavailable => log::warn(&self.detail),
+            _ => {}
         }
         let etag = self.etag.map(|etag| [(header::ETAG, etag.to_string())]);
         let advice = match status {

@@ -1,5 +1,6 @@
 //! One client's connection: its timeouts, and the limit on the size of its headers.
 
+use std::convert::Infallible;
 use std::io::{self, IoSlice};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
@@ -8,6 +9,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
@@ -18,13 +20,15 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::time::{sleep, timeout};
 
 use super::app::{PROBLEM, json_line};
-use super::router::{Routes, SAFETY_HEADERS, head_too_large};
-use super::{App, body};
-use crate::model::Problem;
+use super::router::{MAX_HEAD_BYTES_BEFORE_LOGIN, Routes, SAFETY_HEADERS, head_too_large};
+use super::{App, body, routes::health};
+use crate::model::{Kind, Problem};
 use crate::server::{log::warn, memory::MIN_CHUNK_BYTES};
 
 /// How long the requests in flight have to finish at shutdown, or when a login has ended.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+/// The same at the shutdown of a cluster's node, where a request may be waiting for an election.
+const NODE_DRAIN_TIMEOUT: Duration = Duration::from_secs(8);
 /// How long input is discarded after the last response. Closing a socket with unread input resets
 /// it, and a client that is still sending would never see why it was refused.
 const LINGER: Duration = Duration::from_secs(2);
@@ -59,16 +63,18 @@ pub async fn serve(
     http.writev(true).max_buf_size(max_head_bytes + max_head_bytes / 2);
     let outcome = {
         let mut connection = pin!(http.serve_connection(TokioIo::new(&mut stream), service));
+        let is_node = app.service.writer.is_replicated();
+        let at_shutdown = if is_node { NODE_DRAIN_TIMEOUT } else { DRAIN_TIMEOUT };
         // In a set, these are polled only when they wake, and not for each request.
         let mut ending = FuturesUnordered::from_iter([
-            app.stopping().left_future(),
-            routes.logged_out().right_future(),
+            app.stopping().map(|()| at_shutdown).left_future(),
+            routes.logged_out().map(|()| DRAIN_TIMEOUT).right_future(),
         ]);
         tokio::select! {
             outcome = &mut connection => outcome,
-            _ = ending.next() => {
+            Some(drain_timeout) = ending.next() => {
                 connection.as_mut().graceful_shutdown();
-                _ = timeout(DRAIN_TIMEOUT, connection).await;
+                _ = timeout(drain_timeout, connection).await;
                 return;
             }
         }
@@ -108,6 +114,21 @@ pub async fn refuse(mut stream: impl AsyncRead + AsyncWrite + Unpin, problem: Pr
     let headers = String::from_iter(headers.map(|(name, value)| format!("{name}: {value}\r\n")));
     let head = format!("HTTP/1.1 {status}\r\n{headers}content-length: {}\r\n\r\n", body.len());
     _ = timeout(LINGER, stream.write_all(&[head.as_bytes(), &body].concat())).await;
+    linger(stream).await;
+}
+
+/// Answers one request for a server that cannot serve yet, and is alive all the same.
+pub async fn answer_unready(mut stream: impl AsyncRead + AsyncWrite + Unpin, reason: &'static str) {
+    let answer = service_fn(async |request: hyper::Request<hyper::body::Incoming>| {
+        let response = match request.uri().path() {
+            "/healthz" => health().await,
+            _ => Problem::new(Kind::Unavailable, reason).into_response(),
+        };
+        Ok::<_, Infallible>((SAFETY_HEADERS, response).into_response())
+    });
+    let mut http = http1::Builder::new();
+    http.keep_alive(false).title_case_headers(true).max_buf_size(MAX_HEAD_BYTES_BEFORE_LOGIN);
+    _ = http.serve_connection(TokioIo::new(&mut stream), answer).await;
     linger(stream).await;
 }
 

@@ -17,6 +17,8 @@ use crate::model::{ETags, Precondition, Problem};
 /// The index of the name in `/v1/topics/NAME/keys/KEY`, and that of the queue or the key.
 const NAME: usize = 3;
 const ITEM: usize = 5;
+/// That of the node in `/v1/cluster/nodes/NODE`.
+const NODE: usize = 4;
 
 /// The router's own parameters must be UTF-8, and a key need not be.
 fn segment(uri: &Uri, index: usize) -> Cow<'_, [u8]> {
@@ -45,10 +47,15 @@ fn name(uri: &Uri) -> Result<String> {
 }
 
 pub struct QueueNumber(pub u32);
-extractor!(QueueNumber, |parts| {
-    let number = str::from_utf8(&segment(&parts.uri, ITEM)).ok().and_then(|it| it.parse().ok());
-    number.map(Self).ok_or_else(|| Problem::invalid("a queue is a number from 0 to 4294967295"))
-});
+extractor!(QueueNumber, |parts| number(&parts.uri, ITEM, "a queue").map(Self));
+
+pub struct NodeNumber(pub u32);
+extractor!(NodeNumber, |parts| number(&parts.uri, NODE, "a node").map(Self));
+
+fn number(uri: &Uri, index: usize, what: &str) -> Result<u32> {
+    let number = str::from_utf8(&segment(uri, index)).ok().and_then(|it| it.parse().ok());
+    number.ok_or_else(|| Problem::invalid(format_args!("{what} is a number from 0 to 4294967295")))
+}
 
 /// The rest of the path, slashes included.
 pub struct Key(pub Vec<u8>);

@@ -31,6 +31,7 @@ mod session;
 mod stream;
 
 pub use app::App;
+pub use connection::answer_unready;
 pub use listener::{serve_metrics, serve_network, serve_store};
 
 type Result<T = axum::response::Response, E = crate::model::Problem> = std::result::Result<T, E>;

@@ -119,6 +119,7 @@ fn complete(path: &str, operation: &mut Operation) {
         let (schema, example, text) = match name {
             "topic" => (String::schema(), "prices".into(), "The topic's name."),
             "queue" => (u32::schema(), 0.into(), "The queue's number."),
+            "node" => (u32::schema(), 4.into(), "The node's id."),
             "key" => (String::schema(), "AAPL".into(), "The key's bytes, percent-encoded."),
             "group" => (String::schema(), "billing".into(), "The group's name, percent-encoded."),
             "user" => (String::schema(), "ann".into(), "The user's name, percent-encoded."),

@@ -23,7 +23,7 @@ type Request = hyper::Request<hyper::body::Incoming>;
 const KEY_PATH: &str = "/v1/topics/{topic}/keys/{key}";
 const MAX_HEAD_BYTES: usize = 60 << 10;
 /// A server with users must read a request's head to learn whose it is.
-const MAX_HEAD_BYTES_BEFORE_LOGIN: usize = 16 << 10;
+pub const MAX_HEAD_BYTES_BEFORE_LOGIN: usize = 16 << 10;
 
 /// Whatever a response holds, a browser neither runs it nor lets another site load it.
 pub const SAFETY_HEADERS: [(HeaderName, &str); 4] = [

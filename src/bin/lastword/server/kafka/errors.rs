@@ -4,6 +4,7 @@ use lastword::{ErrorKind, Outcome};
 
 use super::protocol::{ApiError, Code, codec::DecodeError};
 use crate::model::ResourceType;
+use crate::server::cluster;
 use crate::server::log::{self, warn};
 use crate::server::service::{Error, MAX_TOPIC_NAME};
 
@@ -49,6 +50,8 @@ impl From<Error> for ApiError {
                 Code::KAFKA_STORAGE_ERROR
             }
             Error::Store(error) | Error::Append(error) => store_code(error),
+            Error::Cluster(cluster::Error::InDoubt(_)) => Code::REQUEST_TIMED_OUT,
+            Error::Cluster(_) => Code::NOT_LEADER_OR_FOLLOWER,
             Error::Group(error) => group_code(error),
             // The response to a join has no field for a message.
             Error::GroupHasOwnMembers(_) => {
@@ -67,6 +70,7 @@ impl From<Error> for ApiError {
             Error::TopicExists(_) => Code::TOPIC_ALREADY_EXISTS,
             Error::InvalidTopicName(_) => Code::INVALID_TOPIC,
             Error::InvalidQueueCount(_) => Code::INVALID_PARTITIONS,
+            Error::InvalidReplicaCount(_) => Code::INVALID_REPLICATION_FACTOR,
             Error::InvalidSetting(_) => Code::INVALID_CONFIG,
             Error::InvalidTimestamp(_) => Code::INVALID_TIMESTAMP,
             Error::StaleProducerEpoch(_) | Error::FencedProducer => Code::INVALID_PRODUCER_EPOCH,

@@ -1,8 +1,10 @@
 //! The metrics that are read afresh at each scrape, and what the protocols' own metrics share.
 //!
 //! `process` has those of the process and its memory, `store` those of the disk, compaction,
-//! transactions and queues, and `groups` those of consumer groups. Each writes to a `page`.
+//! transactions and queues, `groups` those of consumer groups, and `cluster` those of nodes and
+//! replicas. Each writes to a `page`.
 
+mod cluster;
 mod groups;
 mod page;
 mod process;
@@ -66,6 +68,7 @@ impl Collector for Gauges {
                 .iter()
                 .try_for_each(|counters| store::encode(page, counters))?;
         }
+        service.cluster.own_status().iter().try_for_each(|it| cluster::encode(page, it))?;
         store::encode_transactions(page, &service.transactions)?;
         store::encode_topics(page, &topics)?;
         groups::encode(page, &service.groups, &topics)

@@ -1,12 +1,13 @@
 //! Listening sockets. `acceptor` turns what they accept into a stream, with `tls` and within the
-//! `limit` on connections.
+//! `limit` on connections. `peer_tls` is for the nodes of a cluster.
 
 mod acceptor;
 mod limit;
+mod peer_tls;
 mod tls;
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -16,6 +17,7 @@ use super::log;
 use crate::process::socket;
 pub use acceptor::{Acceptor, Peer, secure};
 pub use limit::{ConnectionLimit, Slot};
+pub use peer_tls::{PeerTls, PeerTlsFiles};
 pub use tls::Tls;
 
 /// A connection, with or without TLS.
@@ -73,6 +75,10 @@ pub fn tcp_listener(socket: std::net::TcpListener) -> io::Result<TcpListener> {
 pub fn store_listener(socket: socket::Listener) -> io::Result<StoreListener> {
     socket.set_nonblocking(true)?;
     socket::AsyncListener::from_std(socket).map(StoreListener)
+}
+
+pub fn is_loopback(address: &SocketAddr) -> bool {
+    address.ip().to_canonical().is_loopback()
 }
 
 /// The addresses that count as one client. Whoever has one IPv6 address usually has its whole /64.

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::RwLock;
-use rustls::pki_types::{PrivateKeyDer, pem::PemObject};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use rustls::{InconsistentKeys, ServerConfig};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
@@ -55,18 +56,37 @@ impl Tls {
 }
 
 fn acceptor(certificate: &Path, key: &Path) -> Result<TlsAcceptor> {
+    let config = with_identity(certificate, key, |chain, secret| {
+        let builder = ServerConfig::builder_with_provider(provider());
+        builder
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(chain, secret)
+    });
+    config.map(|it| Arc::new(it).into())
+}
+
+pub(super) fn provider() -> Arc<CryptoProvider> {
+    rustls::crypto::aws_lc_rs::default_provider().into()
+}
+
+/// Reads a certificate's chain and its key, and has `configure` use them.
+pub(super) fn with_identity<T>(
+    certificate: &Path,
+    key: &Path,
+    configure: impl FnOnce(
+        Vec<CertificateDer<'static>>,
+        PrivateKeyDer<'static>,
+    ) -> Result<T, rustls::Error>,
+) -> Result<T> {
     let chain = text_file::certificates(certificate)?;
     // The parser's errors quote the file, which is a secret.
     let secret = PrivateKeyDer::from_pem_slice(text_file::read(key)?.as_bytes()).map_err(|_| {
         Failure::usage("it has no private key in PEM form, or one with a passphrase")
             .at(key.display())
     })?;
-    let config =
-        ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
-            .with_safe_default_protocol_versions()
-            .and_then(|it| it.with_no_client_auth().with_single_cert(chain, secret));
     let (certificate, key) = (certificate.display(), key.display());
-    config.map(|it| Arc::new(it).into()).map_err(|error| match error {
+    configure(chain, secret).map_err(|error| match error {
         rustls::Error::InconsistentKeys(InconsistentKeys::KeyMismatch) => Failure::usage(format!(
             "{key} is not the key of the first certificate in {certificate}"
         )),

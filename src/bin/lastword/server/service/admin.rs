@@ -15,20 +15,22 @@ pub struct Admin(pub(super) Guard);
 
 impl Admin {
     pub fn settings(&self) -> Result<StoreSettings> {
-        self.0.store(DescribeConfigs, Cluster).map(settings_of)
+        let store = self.0.store(DescribeConfigs, Cluster)?;
+        self.0.check_current().map(|()| settings_of(store.stored_config()))
     }
 
     /// The settings in force, with those of this run.
     pub fn config(&self) -> Result<StoreConfig> {
-        self.0.store(DescribeConfigs, Cluster).map(Store::config)
+        let store = self.0.store(DescribeConfigs, Cluster)?;
+        self.0.check_current().map(|()| store.config())
     }
 
     /// Stores all of the changes, or none.
     pub fn alter(&self, changes: &SettingChanges) -> Result<StoreSettings> {
-        let store = self.0.store(AlterConfigs, Cluster)?;
-        store.alter(|config| apply(changes, config))?;
+        self.0.check(AlterConfigs, Cluster)?;
+        let config = self.0.catalog().alter_store(&|config| apply(changes, config))?;
         tracing::info!(%changes, "changed the store's settings");
-        Ok(settings_of(store))
+        Ok(settings_of(config))
     }
 
     /// Checks an update in Kafka's form, and returns what [`Self::alter`] needs to make it.
@@ -76,8 +78,7 @@ impl Admin {
     }
 }
 
-fn settings_of(store: &Store) -> StoreSettings {
-    let config = store.stored_config();
+fn settings_of(config: StoreConfig) -> StoreSettings {
     let both = config.with_defaults(store_defaults()).settings().into_iter().zip(config.settings());
     let differing = both.filter(|(served, stored)| served != stored);
     StoreSettings {

@@ -5,6 +5,7 @@ use lastword::ErrorKind;
 use super::Denial;
 use crate::model::{Kind, Problem};
 use crate::process::failure::Failure;
+use crate::server::cluster;
 
 pub type Result<T = (), E = Error> = std::result::Result<T, E>;
 
@@ -22,6 +23,9 @@ pub enum Error {
     /// An operation on a transaction failed in the store, and its producer is not to blame.
     #[error(transparent)]
     Transaction(lastword::Error),
+    /// A cluster lacks a majority or a leader. Its refusals are [`Self::Store`] instead.
+    #[error(transparent)]
+    Cluster(cluster::Error),
     /// The service itself has refused a request, or has more to say than the store.
     #[error("{}", .0.detail)]
     Refused(Box<Problem>),
@@ -40,6 +44,8 @@ pub enum Error {
     GroupReadsTopic(lastword::Error),
     #[error("{0}")]
     InvalidQueueCount(String),
+    #[error("{0}")]
+    InvalidReplicaCount(String),
     #[error("{0}")]
     InvalidSetting(String),
     #[error("{0}")]
@@ -72,6 +78,33 @@ impl Error {
     }
 }
 
+impl From<cluster::Error> for Error {
+    fn from(error: cluster::Error) -> Self {
+        match error {
+            cluster::Error::Store(error) => Self::Store(error),
+            error => Self::Cluster(error),
+        }
+    }
+}
+
+impl From<cluster::Error> for Problem {
+    fn from(error: cluster::Error) -> Self {
+        match error {
+            cluster::Error::Store(error) => error.into(),
+            cluster::Error::InDoubt(_) => {
+                Self { outcome_unknown: true, ..Self::new(Kind::Unavailable, error) }
+            }
+            _ => Self::new(Kind::Unavailable, format_args!("{error} (nothing was changed)")),
+        }
+    }
+}
+
+impl From<cluster::Error> for Failure {
+    fn from(error: cluster::Error) -> Self {
+        Problem::from(error).into()
+    }
+}
+
 impl From<Problem> for Error {
     fn from(problem: Problem) -> Self {
         Self::Refused(Box::new(problem))
@@ -83,6 +116,7 @@ impl From<Error> for Problem {
         use Error::*;
         let kind = match error {
             Refused(problem) => return *problem,
+            Cluster(error) => return error.into(),
             Denied(Denial::LoggedOut) => return Self::new(Kind::Unauthenticated, error),
             Denied(_) => return Self::new(Kind::Denied, error),
             Store(error)
@@ -96,7 +130,10 @@ impl From<Error> for Problem {
             | InvalidTransactionTimeout(error) => return error.into(),
             UnknownTopic | UnknownProducer => ErrorKind::NotFound,
             TopicExists(_) => ErrorKind::AlreadyExists,
-            InvalidQueueCount(_) | InvalidSetting(_) | InvalidTimestamp(_)
+            InvalidQueueCount(_)
+            | InvalidReplicaCount(_)
+            | InvalidSetting(_)
+            | InvalidTimestamp(_)
             | TrimOfCompactedTopic => ErrorKind::InvalidInput,
             GroupHasOwnMembers(_) => ErrorKind::InUse,
             FencedProducer => ErrorKind::Fenced,

@@ -4,13 +4,16 @@
 //! topics        creating, growing, configuring and deleting topics, and opening them
 //! topic         describing one topic, and changing its settings and queues
 //! table         reading one topic by key and by offset
-//! writer        appending to topics: single keys, batches and one-shot transactions
+//! writer/       appending to topics: single keys, batches and one-shot transactions
 //! consumer      reading a topic in order, from a checkpoint or in a group
 //! queue         one queue as Kafka's clients append to it, read it and trim it
 //! groups        consumer groups, their members and their committed offsets
 //! transactions  transactional producers, and beginning and ending their transactions
 //! stats         sizes, counts, and why a queue is not compacted
 //! admin         the store as a whole: its settings, verifying it and backing it up
+//! cluster       a cluster's nodes and replicas, and adding and removing nodes
+//! catalog/      changes to topics and settings, in one store or in all of a cluster's
+//! etag          the names of messages, and the conditions that they stand for
 //! settings/     the settings of topics and of the store, under Kafka's names
 //! access/       users and permissions, and the guard through which all the above reach the store
 //! ```
@@ -21,8 +24,11 @@
 
 mod access;
 mod admin;
+mod catalog;
+mod cluster;
 mod consumer;
 mod error;
+mod etag;
 mod groups;
 mod queue;
 pub mod settings;
@@ -34,13 +40,17 @@ mod transactions;
 mod writer;
 
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 
 use lastword::{Store, StoreConfig};
 
+use super::cluster::Node;
 pub use access::{ACCESS_TOPIC, check_operation};
 pub use access::{Acls, Challenge, CredentialChange, Denial, Guard, Logins, Resource, Users};
 pub use access::{Verifier, check_acl, check_password, check_user_name, random_bytes};
 pub use admin::{Admin, check_store_changes, verify};
+pub use catalog::Replication;
+pub use cluster::{Cluster, ClusterLayout, check_node_id, check_peer_address};
 pub use consumer::{ConsumerHandle, Step};
 pub use error::{Error, Result};
 pub use groups::{AssignableTopic, Groups, MAX_OFFSET_METADATA_BYTES};
@@ -49,7 +59,7 @@ pub use stats::{COMPACTION_STATES, state_name};
 pub use table::{Rows, Table};
 pub use topics::{MAX_TOPIC_NAME, Topics, check_new_topic, check_queue_count, check_topic_name};
 pub use transactions::{ProducerHandle, Transactions};
-pub use writer::{PendingWrite, Writer};
+pub use writer::{KeyWrite, PendingWrite, Writer};
 
 /// How often a read is retried when a writer in another process has made it stale.
 pub const STALE_RETRIES: usize = 20;
@@ -63,6 +73,7 @@ pub struct Service {
     pub groups: Groups,
     pub transactions: Transactions,
     pub admin: Admin,
+    pub cluster: Cluster,
     pub users: Users,
     pub acls: Acls,
 }
@@ -73,6 +84,11 @@ impl Service {
         Self::behind(Guard::for_operator(store))
     }
 
+    /// The same for a node of a cluster.
+    pub fn on_node(node: Arc<Node>) -> Result<Self> {
+        Guard::for_operator_of(node).map(Self::behind)
+    }
+
     pub fn behind(guard: Guard) -> Self {
         Self {
             topics: Topics(guard.clone()),
@@ -80,6 +96,7 @@ impl Service {
             groups: Groups { guard: guard.clone() },
             transactions: Transactions(guard.clone()),
             admin: Admin(guard.clone()),
+            cluster: Cluster(guard.clone()),
             users: Users(guard.clone()),
             acls: Acls(guard.clone()),
             guard,

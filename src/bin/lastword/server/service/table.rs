@@ -1,8 +1,8 @@
 //! Reads one topic by key and by offset.
 
-use lastword::{AsOf, CleanupPolicy, Message, Queue, ReadOptions, Routing, Topic, WatchOptions};
+use lastword::{AsOf, CleanupPolicy, Message, Queue, ReadOptions, Topic, WatchOptions};
 
-use super::{Error, Guard, Result};
+use super::{Error, Guard, Result, etag::etag_of};
 use crate::model::{ETag, HistoryParams, LookupParams, PageParams, RangeParams};
 
 const DEFAULT_PAGE_MESSAGES: usize = 100;
@@ -20,7 +20,7 @@ pub struct Table {
 
 impl Table {
     pub fn etag(&self, message: &Message) -> ETag {
-        etag_of(&self.topic, message.queue(), message.offset())
+        etag_of(&self.guard, &self.topic, message.queue(), message.offset())
     }
 
     pub fn get(&self, LookupParams { key, queue, at }: &LookupParams) -> Result<Option<Message>> {
@@ -107,12 +107,6 @@ impl Table {
         let is_unsynced = |queue: &Queue| queue.offsets().is_ok_and(|at| at.synced < at.end);
         Ok(self.topic.queues()?.iter().any(is_unsynced))
     }
-}
-
-/// Only manual routing can use a queue's number again.
-pub(super) fn etag_of(topic: &Topic, queue: u32, offset: u64) -> ETag {
-    let droppable = (topic.config().routing == Routing::Manual).then(|| topic.queue(queue));
-    ETag::new(topic.id(), droppable.and_then(Result::ok).map_or(0, |it| it.id()), queue, offset)
 }
 
 /// The highest offset that has `count` messages between it and `end`, or else 0.

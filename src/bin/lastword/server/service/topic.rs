@@ -5,8 +5,9 @@ use lastword::{CleanupPolicy, Topic, TopicConfig};
 use super::settings::{has_server_defaults, reset_to_server_default};
 use super::{Guard, Resource, Result, stats};
 use crate::model::Operation::{self, *};
-use crate::model::{Children, Compacted, HeldBack, OnProgress, Progress, QueueDescription};
+use crate::model::{Children, Compacted, HeldBack, OnProgress, QueueDescription};
 use crate::model::{SettingChanges, Settings, StatsParams, TopicDescription, TopicReport, Trimmed};
+use crate::server::cluster::upkeep;
 
 /// What `produce` and the console must know to write and read a topic.
 const USAGE_SETTINGS: [&str; 4] =
@@ -19,7 +20,7 @@ pub struct TopicHandle {
 
 impl TopicHandle {
     fn open(&self, operation: Operation) -> Result<Topic> {
-        self.guard.topic(operation, &self.name)
+        self.guard.open_topic(operation, &self.name)
     }
 
     /// A caller who may not see its settings gets only the [`USAGE_SETTINGS`], and no properties.
@@ -41,6 +42,10 @@ impl TopicHandle {
         Ok(TopicDescription {
             topic: self.name.clone(),
             id: topic.id().to_string(),
+            replicas: self
+                .guard
+                .cluster()
+                .and(Some(self.guard.catalog().replication(&topic)?.wanted)),
             settings: Settings::new(settings, |name| config.is_set(name)),
             properties,
             queues: queues.collect(),
@@ -54,7 +59,7 @@ impl TopicHandle {
     /// Stores all of the changes, or none.
     pub fn alter(&self, changes: &SettingChanges) -> Result {
         let of_store = self.guard.config();
-        self.open(AlterConfigs)?.alter_with_properties(|config, properties| {
+        self.guard.catalog().alter_topic(&self.open(AlterConfigs)?, &|config, properties| {
             // The library's defaults would compact the events of a client's topic, or age them out.
             let is_served = has_server_defaults(*config);
             changes.unset.iter().try_for_each(|name| match is_served {
@@ -67,28 +72,28 @@ impl TopicHandle {
             }
             // A property keeps the form in which a Kafka client gave the old value, such as gzip.
             properties.retain(|name, _| !given.is_set(name));
-            config.validate()
+            Ok(config.validate()?)
         })?;
         tracing::info!(topic = self.name, %changes, "changed a topic's settings");
         Ok(())
     }
 
     pub fn split(&self, queue: u32) -> Result<Children> {
-        Ok(Children { children: self.open(Alter)?.split(queue)?.into() })
+        Ok(Children { children: self.guard.catalog().split(&self.open(Alter)?, queue)? })
     }
 
     pub fn merge(&self, one: u32, other: u32) -> Result<Children> {
-        Ok(Children { children: vec![self.open(Alter)?.merge(one, other)?] })
+        Ok(Children { children: self.guard.catalog().merge(&self.open(Alter)?, one, other)? })
     }
 
     pub fn add_queue(&self, queue: u32) -> Result {
-        self.open(Alter)?.add_queue(queue)?;
+        self.guard.catalog().add_queues(&self.open(Alter)?, vec![queue])?;
         tracing::info!(topic = self.name, queue, "added a queue");
         Ok(())
     }
 
     pub fn drop_queue(&self, queue: u32) -> Result {
-        self.open(Delete)?.drop_queue(queue)?;
+        self.guard.catalog().drop_queue(&self.open(Delete)?, queue)?;
         tracing::info!(topic = self.name, queue, "dropped a queue");
         Ok(())
     }
@@ -98,10 +103,10 @@ impl TopicHandle {
         let topic = self.open(Delete)?;
         let queue = topic.queue(number)?;
         let is_compacted = topic.config().cleanup_policy != CleanupPolicy::Delete;
-        let live = is_compacted.then(|| count_live_keys(&topic, number, before)).transpose();
-        queue.trim(before)?;
+        let live = is_compacted.then(|| self.count_live_keys(&topic, number, before)).transpose();
+        let start = self.guard.catalog().trim(&queue, before)?;
         let count_error = live.as_ref().err().map(ToString::to_string);
-        Ok(Trimmed { start: queue.offsets()?.start, live_keys: live.unwrap_or(None), count_error })
+        Ok(Trimmed { start, live_keys: live.unwrap_or(None), count_error })
     }
 
     /// Checks that [`Self::compact`] can begin.
@@ -111,27 +116,25 @@ impl TopicHandle {
 
     pub fn compact(&self, progress: OnProgress<'_>) -> Result<Compacted> {
         let topic = self.open(Alter)?;
-        let report =
-            topic.compact_with(|it| progress(Progress { done: it.done, total: it.total }))?;
+        let removed = self.guard.catalog().compact(&topic, progress)?;
         let (queues, config) = (stats::of_queues(&self.guard, &topic)?, topic.config());
         let held_back = queues.iter().filter(|queue| stats::is_held_back(queue.compaction));
         let held_back =
             held_back.map(|it| HeldBack { queue: it.queue, why: stats::reason_for(it, &config) });
         Ok(Compacted {
-            messages_removed: report.messages_removed,
-            bytes_freed: report.bytes_replaced.saturating_sub(report.bytes_written),
+            messages_removed: removed.messages,
+            bytes_freed: removed.bytes,
             messages: queues.iter().map(|queue| queue.messages).sum(),
             bytes: queues.iter().map(|queue| queue.bytes).sum(),
             held_back: held_back.collect(),
         })
     }
-}
 
-/// The keys whose latest message is in this queue, below the offset `before`.
-fn count_live_keys(topic: &Topic, queue: u32, before: u64) -> lastword::Result<u64> {
-    topic.snapshot()?.scan().pages().try_fold(0, |count, page| {
-        let page = page?;
-        let below = page.iter().filter(|row| row.queue() == queue && row.offset() < before);
-        Ok(count + below.count() as u64)
-    })
+    /// The keys whose latest message is in this queue, below the offset `before`.
+    fn count_live_keys(&self, topic: &Topic, queue: u32, before: u64) -> Result<u64> {
+        Ok(match self.guard.cluster() {
+            Some(node) => node.host.block_on(node.trims.count_live_keys(topic, queue, before))?,
+            None => upkeep::count_live_keys(topic, queue, before)?,
+        })
+    }
 }

@@ -25,6 +25,7 @@ impl Topics {
 
     /// It reads only what is in memory.
     pub fn list(&self) -> Result<TopicList> {
+        self.0.check_current()?;
         let summary = |topic: String| {
             let counters = match self.counters(&topic) {
                 Err(Error::UnknownTopic) => return None,
@@ -103,23 +104,29 @@ impl Topics {
         }
     }
 
+    /// Those of a topic that a client creates, with this number of replicas or else the default.
+    pub fn default_settings(&self, replicas: Option<u32>) -> Result<TopicSettings> {
+        Ok(TopicSettings::new(self.0.config())
+            .replicated(self.0.catalog().plan_replication(replicas)?))
+    }
+
     pub fn create(&self, name: &str, settings: &TopicSettings) -> Result<TopicId> {
-        let (store, properties) = (self.0.store_to_create(name)?, settings.properties.clone());
-        Ok(store.create_topic_with_properties(name, settings.config, properties)?.id())
+        self.check_may_create(name)?;
+        let TopicSettings { config, properties, replicas, .. } = settings.clone();
+        self.0.catalog().create_topic(name, config, properties, replicas)
     }
 
     /// Creates a topic with the library's defaults, under which it is a compacted table.
     pub fn create_table(&self, name: &str, topic: &NewTopic) -> Result {
-        Ok(self
-            .0
-            .store_to_create(name)?
-            .create_topic(name, check_new_topic(name, topic)?)
-            .map(drop)?)
+        self.check_may_create(name)?;
+        let (config, catalog) = (check_new_topic(name, topic)?, self.0.catalog());
+        let replicas = catalog.plan_replication(topic.replicas)?;
+        catalog.create_topic(name, config, Default::default(), replicas).map(drop)
     }
 
     /// Creates a topic with the default settings, unless another client has just created it.
     pub fn create_if_missing(&self, name: &str) -> Result {
-        match self.create(name, &TopicSettings::new(self.0.config())) {
+        match self.create(name, &self.default_settings(None)?) {
             Err(Error::Store(error)) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
             created => created.map(drop),
         }
@@ -140,8 +147,7 @@ impl Topics {
     }
 
     pub fn add_queues(&self, name: &str, numbers: Range<u32>) -> Result {
-        let topic = self.topic(Alter, name)?;
-        numbers.clone().try_for_each(|number| topic.add_queue(number).map(drop))?;
+        self.0.catalog().add_queues(&self.open(Alter, name)?, numbers.clone().collect())?;
         tracing::info!(topic = name, queues = ?numbers, "added queues");
         Ok(())
     }
@@ -152,39 +158,49 @@ impl Topics {
 
     /// Deletes nothing unless the topic with this name is the one with this id.
     pub fn delete_with_id(&self, name: &str, id: TopicId) -> Result {
-        let store = self.0.store(Delete, Resource::Topic(name))?;
-        if self.topic(Delete, name)?.id() != id {
+        if self.open(Delete, name)?.id() != id {
             return Err(Error::UnknownTopic);
         }
-        store.delete_topic_with_id(id).map_err(|error| unknown_if_not_found(error.into()))
+        self.0.catalog().delete_topic(name, Some(id)).map_err(unknown_if_not_found)
     }
 
     pub fn delete(&self, name: &str) -> Result {
-        Ok(self.0.store(Delete, Resource::Topic(name))?.delete_topic(name)?)
+        self.check_may_delete(name).and_then(|()| self.0.catalog().delete_topic(name, None))
     }
 
     pub fn settings(&self, name: &str) -> Result<TopicSettings> {
-        let topic = self.topic(DescribeConfigs, name)?;
-        Ok(TopicSettings::of(self.0.config(), topic.config(), &topic.properties()))
+        self.settings_of(&self.topic(DescribeConfigs, name)?)
     }
 
     /// Checks what [`Self::alter_settings`] would, and stores nothing.
     pub fn check_settings(&self, name: &str, update: &Update) -> Result {
-        let topic = self.topic(AlterConfigs, name)?;
-        let settings = TopicSettings::of(self.0.config(), topic.config(), &topic.properties());
-        settings.updated(update).map(drop)
+        self.settings_of(&self.topic(AlterConfigs, name)?)?.updated(update).map(drop)
     }
 
     /// Stores all of the changes, or none.
     pub fn alter_settings(&self, name: &str, update: &Update) -> Result {
-        let store = self.0.config();
-        self.topic(AlterConfigs, name)?.alter_with_properties(|config, properties| {
-            let next = TopicSettings::of(store, *config, properties).updated(update)?;
+        let (topic, catalog) = (self.open(AlterConfigs, name)?, self.0.catalog());
+        let (store, replicas) = (self.0.config(), catalog.replication(&topic)?);
+        catalog.alter_topic(&topic, &|config, properties| {
+            let next = TopicSettings::of(store, *config, properties)
+                .replicated(replicas)
+                .updated(update)?;
             (*config, *properties) = (next.config, next.properties);
-            Ok::<_, Error>(())
+            Ok(())
         })?;
         tracing::info!(topic = name, changes = %update, "changed a topic's settings");
         Ok(())
+    }
+
+    fn settings_of(&self, topic: &Topic) -> Result<TopicSettings> {
+        self.0.check_current()?;
+        let settings = TopicSettings::of(self.0.config(), topic.config(), &topic.properties());
+        Ok(settings.replicated(self.0.catalog().replication(topic)?))
+    }
+
+    /// For a change, on a thread that may block.
+    fn open(&self, operation: Operation, name: &str) -> Result<Topic> {
+        self.0.open_topic(operation, name).map_err(unknown_if_not_found)
     }
 
     fn topic(&self, operation: Operation, name: &str) -> Result<Topic> {

@@ -5,7 +5,7 @@ use std::io;
 use lastword::EpochEnd;
 
 use super::super::{
-    Result, admin, consensus, controller, reads, replication, status, transactions, writes,
+    Result, admin, consensus, controller, reads, replication, status, transactions, upkeep, writes,
 };
 use super::{Lane, Rpc, frame};
 
@@ -56,4 +56,7 @@ messages! {
     81 => reads::CursorCall: reads::CursorReply, Reads;
     82 => reads::Measure<lastword::QueueCounters>: reads::Measured<lastword::QueueCounters>, Reads;
     83 => reads::Measure<lastword::QueueStats>: reads::Measured<lastword::QueueStats>, Reads;
+    96 => upkeep::Compact: upkeep::Compaction, Control;
+    97 => upkeep::PlanTrim: Vec<(u32, u64)>, Control;
+    98 => upkeep::CountLiveKeys: u64, Control;
 }

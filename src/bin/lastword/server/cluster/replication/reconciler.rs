@@ -38,6 +38,7 @@ pub(super) async fn run(replicas: Arc<Replicas>) {
     loop {
         let topology = reconciler.replicas.topology();
         let Outstanding { changes, is_unsettled } = reconciler.pass(&topology).await;
+        reconciler.replicas.observers.read().iter().for_each(|observer| observer(&topology));
         reconciler.replicas.reconciled.send_replace(Arc::clone(&topology));
         reconciler.replicas.wake_supervisor.notify_one();
         reconciler.propose(changes);

@@ -22,6 +22,8 @@ const MAX_RETRY_DELAY: Duration = Duration::from_millis(50);
 /// How long a request waits for the store to follow the metadata, which may make many queues.
 const RECONCILE_TIME: Duration = Duration::from_secs(60);
 
+type Observer = Box<dyn Fn(&Topology) + Send + Sync>;
+
 pub struct Replicas {
     pub store: Store,
     pub consensus: Consensus,
@@ -32,6 +34,7 @@ pub struct Replicas {
     pub(super) outboxes: Outboxes,
     /// The last topology that the store was made to match, as far as it could be.
     pub(super) reconciled: watch::Sender<Arc<Topology>>,
+    pub(super) observers: RwLock<Vec<Observer>>,
     pub(super) wake_reconciler: Arc<Notify>,
     pub(super) wake_supervisor: Notify,
     is_resigning: AtomicBool,
@@ -53,6 +56,7 @@ impl Replicas {
             held: RwLock::default(),
             outboxes: Outboxes::default(),
             reconciled: watch::Sender::default(),
+            observers: RwLock::default(),
             wake_reconciler: Arc::default(),
             wake_supervisor: Notify::new(),
             is_resigning: AtomicBool::default(),
@@ -67,6 +71,11 @@ impl Replicas {
     /// Changes whenever the store has been made to match a topology, host tables included.
     pub fn reconciled(&self) -> watch::Receiver<Arc<Topology>> {
         self.reconciled.subscribe()
+    }
+
+    /// Shows `observer` each later topology before that counts as reconciled. It must not block.
+    pub fn observe(&self, observer: impl Fn(&Topology) + Send + Sync + 'static) {
+        self.observers.write().push(Box::new(observer));
     }
 
     pub async fn reconciled_to(&self, index: u64) {

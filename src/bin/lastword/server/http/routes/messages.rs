@@ -96,6 +96,7 @@ async fn store(
     write: impl FnOnce(&Service, &str) -> service::Result<Vec<u8>> + Send + 'static,
 ) -> Result<Bytes> {
     let body = body::read_data(app, request).await?;
-    let memory = app.memory.working.reserve(request::footprint(&body)).await;
+    let bytes = request::footprint(&body) + app.service.writer.copied_bytes(body.len());
+    let memory = app.memory.working.reserve(bytes).await;
     app.call(move |service| Ok(memory.attach(write(service, &request::text(&body)?)?))).await
 }

@@ -9,6 +9,7 @@
 //! groups      groups and their offsets
 //! store       the store's settings and statistics
 //! access      users and the access control list
+//! cluster     a cluster's status, and adding and removing nodes
 //! jobs        long work with progress: compacting and verifying
 //! backup      the store as an archive
 //! monitoring  liveness and metrics
@@ -16,6 +17,7 @@
 
 mod access;
 mod backup;
+mod cluster;
 mod consume;
 mod groups;
 mod jobs;
@@ -30,7 +32,7 @@ use std::sync::Arc;
 
 use super::{App, openapi::Described};
 pub use consume::Consumers;
-pub use monitoring::on_own_thread as monitoring;
+pub use monitoring::{health, on_own_thread as monitoring};
 
 /// The server as the request's user may use it. A handler has no other way to the service.
 type Caller = axum::Extension<Arc<App>>;
@@ -45,6 +47,7 @@ pub fn all() -> Described {
         groups::routes,
         store::routes,
         access::routes,
+        cluster::routes,
         jobs::routes,
         backup::routes,
         monitoring::routes,

@@ -32,7 +32,7 @@ pub fn on_own_thread() -> Router {
 /// A damaged queue or a full disk does not fail it, since a restart mends neither. The metrics show those.
 #[utoipa::path(get, path = "/healthz", tag = "monitoring",
     responses((status = 200, description = "It serves requests.", body = String, content_type = "text/plain")))]
-async fn health() -> Response {
+pub async fn health() -> Response {
     with_type("text/plain; charset=utf-8", "ok\n")
 }
 

@@ -29,9 +29,10 @@ impl Acls {
     pub fn add(&self, entries: Vec<Acl>) -> Result {
         let control = self.0.control(Alter)?;
         entries.iter().try_for_each(check_acl)?;
-        let mut entries = BTreeSet::from_iter(entries.into_iter().map(canonical));
+        let (given, mut entries) =
+            (BTreeSet::from_iter(entries.into_iter().map(canonical)), Vec::new());
         control.change(|policy| {
-            entries.retain(|acl| !policy.acls.contains(acl));
+            entries = given.iter().filter(|acl| !policy.acls.contains(acl)).cloned().collect();
             if policy.acls.len() + entries.len() > MAX_ENTRIES {
                 let text =
                     format_args!("the access control list has at most {MAX_ENTRIES} entries");
@@ -64,7 +65,7 @@ impl Acls {
     pub fn remove_matching(&self, matches: impl Fn(&Acl) -> bool) -> Result<Vec<Acl>> {
         let mut removed = Vec::new();
         self.0.control(Alter)?.change(|policy| {
-            removed.extend(policy.acls.iter().filter(|acl| matches(acl)).cloned());
+            removed = policy.acls.iter().filter(|acl| matches(acl)).cloned().collect();
             Ok(removed.iter().cloned().map(Edit::RemoveAcl).collect())
         })?;
         log_removed(&self.0, &removed);

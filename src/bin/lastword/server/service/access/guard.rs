@@ -13,7 +13,9 @@ use parking_lot::Mutex;
 use super::control::AccessControl;
 use super::policy::{Caller, Policy, Resource, Standing};
 use crate::model::{Operation, ResourceType};
+use crate::server::cluster::Node;
 use crate::server::log::warn;
+use crate::server::service::catalog::Catalog;
 use crate::server::service::{Error, Result};
 
 /// A request may be denied once for each of many queues, so a denial quotes only so much of a name.
@@ -68,6 +70,25 @@ impl Guard {
 
     pub(in crate::server::service) fn for_operator(store: Store) -> Self {
         Self::new(Arc::new(AccessControl::new(store)), Caller::Operator)
+    }
+
+    pub(in crate::server::service) fn for_operator_of(node: Arc<Node>) -> Result<Self> {
+        Ok(Self::new(AccessControl::on_node(node)?, Caller::Operator))
+    }
+
+    /// `None` on a single node. It checks no permission.
+    pub(in crate::server::service) fn cluster(&self) -> Option<&Arc<Node>> {
+        self.0.control.node()
+    }
+
+    /// What changes topics and settings. It checks no permission.
+    pub(in crate::server::service) fn catalog(&self) -> &dyn Catalog {
+        self.cluster().map_or(&self.0.control.store, |node| &**node)
+    }
+
+    /// Fails on a node that is cut off, whose topics, settings and permissions may be out of date.
+    pub(in crate::server::service) fn check_current(&self) -> Result {
+        self.cluster().map_or(Ok(()), |node| Ok(node.replicas.check_quorum()?))
     }
 
     /// A guard for one long response, which remembers what it has checked for [`Self::revoked`].
@@ -127,7 +148,8 @@ impl Guard {
 
     /// The users and the access control list, which count as part of the cluster.
     pub(super) fn control(&self, operation: Operation) -> Result<&AccessControl> {
-        self.check(operation, Resource::Cluster).map(|()| &*self.0.control)
+        self.check(operation, Resource::Cluster)?;
+        self.check_current().map(|()| &*self.0.control)
     }
 
     pub(super) fn control_for_admin(&self) -> Result<&Arc<AccessControl>> {
@@ -180,6 +202,32 @@ impl Guard {
         name: &str,
     ) -> Result<Topic> {
         Ok(self.store(operation, Resource::Topic(name))?.topic(name)?)
+    }
+
+    /// As [`Self::topic`], but it also finds one that another node has only just created.
+    pub(in crate::server::service) async fn find_topic(
+        &self,
+        operation: Operation,
+        name: &str,
+    ) -> Result<Topic> {
+        match (self.topic(operation, name), self.cluster()) {
+            (Err(Error::Store(error)), Some(node)) if error.kind() == ErrorKind::NotFound => {
+                node.replicas.sync().await?;
+                self.topic(operation, name)
+            }
+            (found, _) => found,
+        }
+    }
+
+    /// [`Self::find_topic`] for a thread that may block, on a node that is not cut off.
+    pub(in crate::server::service) fn open_topic(
+        &self,
+        operation: Operation,
+        name: &str,
+    ) -> Result<Topic> {
+        let Some(node) = self.cluster() else { return self.topic(operation, name) };
+        let topic = node.host.block_on(self.find_topic(operation, name))?;
+        self.check_current().map(|()| topic)
     }
 
     /// `None` if no topic has this id.

@@ -11,8 +11,6 @@ use crate::server::service::Result;
 
 pub struct Logins {
     control: Arc<AccessControl>,
-    /// From which the salts of unknown users follow.
-    secret: Vec<u8>,
 }
 
 /// What a client must meet. It looks alike whether or not the user exists.
@@ -28,13 +26,12 @@ impl Logins {
     /// Reads the users and the access control list. It takes an admin's guard.
     pub fn load(guard: &Guard) -> Result<Self> {
         let control = Arc::clone(guard.control_for_admin()?);
-        let logins = Self { secret: control.secret()?, control };
-        if !logins.admits_anonymous() && logins.control.policy.borrow().users.is_empty() {
+        if control.read(|policy| !policy.admits_anonymous && policy.users.is_empty())? {
             tracing::error!(
                 "the store has lost its users, so no client is admitted; add one with \"lastword user add\""
             );
         }
-        Ok(logins)
+        Ok(Self { control })
     }
 
     /// Lets no client in without a user in this run, even if the store has none.
@@ -57,9 +54,9 @@ impl Logins {
 
     /// With no `mechanism`, the client sends the password itself: the one that was set last.
     pub fn challenge(&self, user: &str, mechanism: Option<Mechanism>, host: Host) -> Challenge {
-        // It is made in any case, so that the time of the answer tells nothing.
-        let decoy = Verifier::decoy(mechanism.unwrap_or(Mechanism::Sha256), &self.secret, user);
         let policy = self.control.policy.borrow();
+        // It is made in any case, so that the time of the answer tells nothing.
+        let decoy = Verifier::decoy(mechanism.unwrap_or(Mechanism::Sha256), &policy.secret, user);
         let mut verifiers = policy.users.get(user).into_iter().flat_map(|it| &it.verifiers);
         let real = verifiers.find(|it| mechanism.is_none_or(|wanted| wanted == it.mechanism));
         let verifier = real.cloned().unwrap_or(Arc::new(decoy));

@@ -5,7 +5,8 @@
 //! acls      adding, listing and removing the entries of the access control list
 //! logins    from a name and a proof of its password to a guard
 //! guard     the store as one caller may use it; every permission is checked through it
-//! control   the policy in force, and the host tables that store it
+//! control   the policy in force, stored by `local` on a single node and by `replicated` in a cluster
+//! rows      its form in host tables
 //! policy    the users and the entries, and the one function that decides by them
 //! index     the entries, by user and by resource
 //! verifier  what is stored in place of a password
@@ -15,8 +16,11 @@ mod acls;
 mod control;
 mod guard;
 mod index;
+mod local;
 mod logins;
 mod policy;
+mod replicated;
+mod rows;
 mod users;
 mod verifier;
 

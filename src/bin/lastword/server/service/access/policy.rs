@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{index::AclIndex, verifier::Verifier};
+use super::index::AclIndex;
+use super::verifier::{Verifier, random_bytes};
 use crate::model::{
     Acl, CLUSTER_NAME, Host, Operation, PatternType, Permission, ResourceType, WILDCARD,
 };
@@ -93,12 +94,28 @@ pub struct Policy {
     pub acls: AclIndex,
     /// It ends with the first user, and the removal of the last does not bring it back.
     pub admits_anonymous: bool,
+    /// From which the salts of unknown users follow. It is stored with the first user.
+    pub secret: Vec<u8>,
 }
 
 impl Policy {
+    pub fn without_users() -> Self {
+        Self { admits_anonymous: true, secret: random_bytes::<32>().into(), ..Self::default() }
+    }
+
+    /// A stored secret shows that there have been users, even if their table is lost.
+    pub fn set_secret(&mut self, stored: &[u8]) {
+        (self.secret, self.admits_anonymous) = (stored.into(), false);
+    }
+
     pub fn apply(&mut self, edit: Edit) {
         match edit {
-            Edit::User(name, Some(user)) => {
+            Edit::User(name, Some(mut user)) => {
+                // Logins last through a change that was read from a table and kept their verifier.
+                for old in self.users.get(&name).iter().flat_map(|it| &it.verifiers) {
+                    let same = user.verifiers.iter_mut().filter(|new| new.is_copy_of(old));
+                    same.for_each(|new| *new = Arc::clone(old));
+                }
                 self.users.insert(name, user);
                 self.admits_anonymous = false;
             }
@@ -189,7 +206,7 @@ mod tests {
     const HOST: [u8; 4] = [127, 0, 0, 1];
 
     fn add_user(policy: &mut Policy, admin: bool) -> Caller {
-        let verifier = Arc::new(Verifier::decoy(Mechanism::Sha256, b"", ""));
+        let verifier = Arc::new(Verifier::decoy(Mechanism::Sha256, &random_bytes::<8>(), ""));
         let user = User { admin, verifiers: vec![Arc::clone(&verifier)], one_password: true };
         policy.apply(Edit::User("ann".into(), Some(user)));
         Caller::User { name: "ann".into(), verifier, host: HOST.into() }

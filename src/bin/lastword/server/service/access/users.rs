@@ -50,7 +50,7 @@ impl Users {
     pub fn add(&self, name: &str, NewUser { password, admin }: &NewUser) -> Result {
         let user = self.with_password(password, *admin)?;
         self.change(name, |_, old| match old {
-            None => Ok(vec![Edit::User(name.into(), Some(user))]),
+            None => Ok(vec![Edit::User(name.into(), Some(user.clone()))]),
             Some(_) => {
                 let text = format_args!("there already is a user {name:?}");
                 Err(Problem::new(ErrorKind::AlreadyExists, text).into())
@@ -65,7 +65,7 @@ impl Users {
         let user = self.with_password(password, false)?;
         self.change(name, |_, old| {
             let admin = old.ok_or_else(|| unknown(name))?.admin;
-            Ok(vec![Edit::User(name.into(), Some(User { admin, ..user }))])
+            Ok(vec![Edit::User(name.into(), Some(User { admin, ..user.clone() }))])
         })?;
         tracing::info!(user = name, by = %self.0, "changed a user's password");
         Ok(())
@@ -76,7 +76,7 @@ impl Users {
         let mut entries = Vec::new();
         self.change(name, |policy, old| {
             old.ok_or_else(|| unknown(name))?;
-            entries.extend(policy.acls.of_user(name).cloned());
+            entries = policy.acls.of_user(name).cloned().collect();
             let removals = entries.iter().cloned().map(Edit::RemoveAcl);
             Ok(removals.chain([Edit::User(name.into(), None)]).collect())
         })?;
@@ -122,7 +122,7 @@ impl Users {
     fn change(
         &self,
         name: &str,
-        plan: impl FnOnce(&Policy, Option<&User>) -> Result<Vec<Edit>>,
+        mut plan: impl FnMut(&Policy, Option<&User>) -> Result<Vec<Edit>>,
     ) -> Result {
         let control = self.0.control(Alter)?;
         check_user_name(name)?;

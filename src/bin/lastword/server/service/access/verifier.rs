@@ -85,6 +85,11 @@ impl Verifier {
         }
     }
 
+    pub(super) fn is_copy_of(&self, other: &Self) -> bool {
+        (self.mechanism, &self.salt, &self.server_key)
+            == (other.mechanism, &other.salt, &other.server_key)
+    }
+
     /// It differs for each password, and is the same for a name's decoys.
     pub fn fingerprint(&self) -> impl std::hash::Hash {
         &self.server_key

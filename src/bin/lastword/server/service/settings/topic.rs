@@ -8,7 +8,7 @@ use lastword::{Compression, Durability, Properties, Routing, StoreConfig, TopicC
 use super::definitions::{self, Definition, NO_LIMIT};
 use super::update::{Change, Update, invalid};
 use super::{Level, SettingInfo, SettingValue, ValueType, resets, store, to_kafka_value, value_in};
-use crate::server::service::Result;
+use crate::server::service::{Replication, Result};
 
 const ROUTING: &str = "routing";
 const POLICY: &str = "cleanup.policy";
@@ -20,6 +20,7 @@ const MAX_VALUE_BYTES: usize = 16 << 10;
 pub struct TopicSettings {
     pub config: TopicConfig,
     pub properties: Properties,
+    pub replicas: Replication,
     /// Where the default policy and retention come from.
     store: StoreConfig,
 }
@@ -28,7 +29,11 @@ impl TopicSettings {
     /// The default settings of a topic that a client creates.
     pub fn new(store: StoreConfig) -> Self {
         let config = TopicConfig::default().queues(store.num_partitions);
-        Self { config: config.with_defaults(defaults(store)), properties: Properties::new(), store }
+        Self::of(store, config.with_defaults(defaults(store)), &Properties::new())
+    }
+
+    pub fn replicated(self, replicas: Replication) -> Self {
+        Self { replicas, ..self }
     }
 
     /// Applies the settings that a client gives for a new topic.
@@ -43,7 +48,7 @@ impl TopicSettings {
     }
 
     pub fn of(store: StoreConfig, config: TopicConfig, properties: &Properties) -> Self {
-        Self { config, properties: properties.clone(), store }
+        Self { config, properties: properties.clone(), replicas: Replication::SINGLE, store }
     }
 
     /// Applies an update to the settings of an existing topic, and stores nothing.
@@ -105,9 +110,8 @@ impl TopicSettings {
         self.config.validate().map_err(invalid)?;
         let is = |name, value: &str| self.value(name).is_some_and(|own| own == value);
         let relaxed = self.config.durability != Durability::Sync;
-        Err(invalid(if !is("min.insync.replicas", "1") {
-            "min.insync.replicas must be 1: this is a single node, so there is one replica"
-        } else if is("remote.storage.enable", "true") {
+        self.check_min_insync_replicas()?;
+        Err(invalid(if is("remote.storage.enable", "true") {
             "remote.storage.enable must be false: there is no remote storage"
         } else if relaxed && !is("flush.messages", NO_LIMIT) {
             "flush.messages needs durability=sync: the other modes do not count messages"
@@ -115,6 +119,18 @@ impl TopicSettings {
             "flush.ms=0 needs durability=sync: the other modes acknowledge before they sync"
         } else {
             return Ok(());
+        }))
+    }
+
+    fn check_min_insync_replicas(&self) -> Result {
+        let least = self.value("min.insync.replicas").and_then(|it| it.parse::<u8>().ok());
+        Err(invalid(match (self.replicas.placed, self.replicas.majority()) {
+            (_, most) if least.is_some_and(|least| least <= most) => return Ok(()),
+            (1, _) => "min.insync.replicas must be 1: a single node holds the topic".into(),
+            (all, most) => format!(
+                "min.insync.replicas can be at most {most}: a write is acknowledged once {most} of \
+                 the {all} replicas have it"
+            ),
         }))
     }
 

@@ -11,10 +11,10 @@ use utoipa::IntoParams;
 
 use super::{Caller, with_etag};
 use crate::model::*;
-use crate::server::http::app::{JSON, json_line, with_type};
+use crate::server::http::app::{JSON, SMALL_BYTES, json_line, with_type};
 use crate::server::http::extract::{Key, Name, Query};
 use crate::server::http::{App, Result, body};
-use crate::server::service::{PendingWrite, Service};
+use crate::server::service::{KeyWrite, PendingWrite, Service};
 
 /// Set a key's value
 ///
@@ -41,7 +41,7 @@ pub async fn put_key(
         return Err(Problem::invalid("a value is written whole, so Content-Range is not taken"));
     }
     let value = body::read_data(&app, request).await?;
-    write(&app, topic, key, Some(value), params, precondition).await
+    Change { topic, key, value: Some(value), params, precondition }.write(&app).await
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -68,34 +68,64 @@ pub async fn delete_key(
     Query(DeleteParams { queue }): Query<DeleteParams>,
     precondition: Precondition,
 ) -> Result {
-    write(&app, topic, key, None, PutParams { queue, ttl: None, tag: None }, precondition).await
+    let params = PutParams { queue, ttl: None, tag: None };
+    Change { topic, key, value: None, params, precondition }.write(&app).await
 }
 
-async fn write(
-    app: &Arc<App>,
+/// A put, or with no value a delete.
+struct Change {
     topic: String,
     key: Vec<u8>,
     value: Option<Bytes>,
-    PutParams { queue, ttl, tag }: PutParams,
+    params: PutParams,
     precondition: Precondition,
-) -> Result {
-    let waits_for_sync = precondition.if_match.is_some() || precondition.if_none_match.is_some();
-    let submit = move |service: &Service| {
-        let (key, value, tag) =
-            (Some(key.into()), value.as_deref().map(Into::into), tag.map(Into::into));
-        let write = Write { key, value, tag, ttl: ttl.map(|ttl| ttl.0), ..Write::default() };
-        service.writer.write_key(&topic, queue, &write, &precondition)
-    };
-    let (etag, committed) = if waits_for_sync {
-        app.call(|service| submit(service).map(PendingWrite::begin_sync)).await?
-    } else {
-        let shared = Arc::clone(app);
-        app.short_calls
-            .run_then(move || submit(&shared.service), |it| it.map(PendingWrite::begin_sync))
-            .await?
-    };
-    if let Some(committed) = committed {
-        committed.await?;
+}
+
+impl Change {
+    fn request(&self) -> KeyWrite<'_> {
+        let Self { topic, key, value, params: PutParams { queue, ttl, tag }, precondition } = self;
+        let write = Write {
+            key: Some(key.into()),
+            value: value.as_deref().map(Into::into),
+            tag: tag.as_deref().map(Into::into),
+            ttl: ttl.as_ref().map(|ttl| ttl.0),
+            ..Write::default()
+        };
+        KeyWrite { topic, queue: *queue, write, precondition }
     }
-    Ok(with_etag(with_type(JSON, json_line(&Written::from(etag))), etag))
+
+    async fn write(self, app: &Arc<App>) -> Result {
+        let etag = match app.service.writer.is_replicated() {
+            true => self.replicate(app).await?,
+            false => self.write_here(app).await?,
+        };
+        Ok(with_etag(with_type(JSON, json_line(&Written::from(etag))), etag))
+    }
+
+    async fn replicate(self, app: &App) -> Result<ETag> {
+        let (writer, size) = (&app.service.writer, self.value.as_ref().map_or(0, Bytes::len));
+        let _memory = match size > SMALL_BYTES {
+            true => Some(app.memory.working.reserve(writer.copied_bytes(size)).await),
+            false => None,
+        };
+        // It is boxed so that the requests of a single node do not carry its state.
+        Ok(Box::pin(writer.replicate_key(&self.request())).await?)
+    }
+
+    async fn write_here(self, app: &Arc<App>) -> Result<ETag> {
+        let waits_for_sync = self.precondition.is_given();
+        let submit = move |service: &Service| service.writer.write_key(&self.request());
+        let (etag, committed) = if waits_for_sync {
+            app.call(move |service| submit(service).map(PendingWrite::begin_sync)).await?
+        } else {
+            let shared = Arc::clone(app);
+            app.short_calls
+                .run_then(move || submit(&shared.service), |it| it.map(PendingWrite::begin_sync))
+                .await?
+        };
+        if let Some(committed) = committed {
+            committed.await?;
+        }
+        Ok(etag)
+    }
 }

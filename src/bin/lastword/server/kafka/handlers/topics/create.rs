@@ -61,7 +61,7 @@ impl Creator<'_> {
         Ok(match self.admit_description(&topic.name) {
             Ok(()) => CreatedTopic {
                 num_partitions: settings.config.queues as i32,
-                replication_factor: 1,
+                replication_factor: settings.replicas.placed.into(),
                 configs: Some(settings.describe().into_iter().map(to_config).collect()),
                 ..created
             },
@@ -101,7 +101,9 @@ fn validate(broker: &Broker, topic: &NewTopic) -> ApiResult<TopicSettings> {
         return Err(Code::INVALID_CONFIG.error(format_args!("{name} needs a value")));
     }
     let given = topic.configs.iter().filter_map(|it| Some((&*it.name, it.value.as_deref()?)));
-    let mut settings = TopicSettings::new(broker.service.store_config()).with(given)?;
+    let replicas = (topic.replication_factor != -1 && topic.assignments.is_empty())
+        .then(|| topic.replication_factor.try_into().unwrap_or(0));
+    let mut settings = broker.service.topics.default_settings(replicas)?.with(given)?;
     if let Some(count) = partition_count(topic)? {
         settings.config.queues = count.try_into().unwrap_or(0);
         check_queue_count(settings.config.queues)?;
@@ -112,10 +114,6 @@ fn validate(broker: &Broker, topic: &NewTopic) -> ApiResult<TopicSettings> {
 /// `None` asks for the default.
 fn partition_count(topic: &NewTopic) -> ApiResult<Option<i32>> {
     if topic.assignments.is_empty() {
-        if !matches!(topic.replication_factor, -1 | 1) {
-            return Err(Code::INVALID_REPLICATION_FACTOR
-                .error("this is a single node, so the replication factor must be 1"));
-        }
         return Ok(Some(topic.num_partitions).filter(|count| *count != -1));
     }
     if (topic.num_partitions, topic.replication_factor) != (-1, -1) {
