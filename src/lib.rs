@@ -135,8 +135,8 @@ pub use format::shipment::Shipment;
 pub use format::transaction::{ProducerEpoch, TransactionId, TransactionOutcome};
 pub use fs::Reads;
 pub use group::{
-    DeleteWatermarks, GroupDescription, GroupInfo, GroupKind, GroupMember, GroupOffset, GroupPlace,
-    GroupQueue, GroupRecord, HostedMember, balance_queues,
+    DeleteWatermarks, GroupDescription, GroupInfo, GroupKind, GroupMember, GroupOffset,
+    GroupOrigin, GroupPlace, GroupQueue, GroupRecord, HostedMember, balance_queues,
 };
 pub use log::{
     AppendOptions, Checkpoint, CutTail, Isolation, Messages, MessagesIter, Offsets,

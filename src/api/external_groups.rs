@@ -4,8 +4,9 @@ use std::sync::Weak;
 
 use super::{Group, Queue, Store};
 use crate::compaction::TombstoneHolds;
+use crate::config::GroupNames;
 use crate::error::Result;
-use crate::group::{DeleteWatermarks, GroupRecord, position};
+use crate::group::{DeleteWatermarks, GroupOrigin, GroupRecord, position};
 use crate::log::Position;
 
 impl Store {
@@ -14,6 +15,32 @@ impl Store {
     /// with [`await_tombstone_holds`](crate::OpenOptions::await_tombstone_holds).
     pub fn set_tombstone_holds(&self, holds: Weak<dyn TombstoneHolds>) {
         self.inner().groups.set_external_holds(holds);
+    }
+
+    /// Replaces a group with one that has these [records](Group::records), durably, or creates it,
+    /// whatever `group.names` says. It must have no members. Its offsets count as just committed.
+    ///
+    /// ```
+    #[doc = example_setup!(store)]
+    /// store.create_topic("orders", TopicConfig::default())?.put("a", "1")?;
+    /// let billing = store.group("billing")?;
+    /// billing.commit(&[GroupOffset::new("orders", 0, 1)])?;
+    /// store.restore_group("copy", GroupOrigin::Explicit, &billing.records()?)?;
+    /// assert_eq!(store.group("copy")?.offsets()?, billing.offsets()?);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn restore_group(
+        &self,
+        name: &str,
+        origin: GroupOrigin,
+        records: &[GroupRecord],
+    ) -> Result<()> {
+        GroupNames::Any.check(name)?;
+        let with_topics = records.iter().map(|it| Ok((it, self.inner().catalog.get(&it.topic)?)));
+        let with_topics = with_topics.collect::<Result<Vec<_>>>()?;
+        let mut group = self.inner().groups.lock(name)?;
+        group.refresh()?;
+        group.restore(origin, &with_topics)
     }
 }
 
@@ -37,34 +64,5 @@ impl Group {
     /// Its records in the topics that exist, in order of topic and queue.
     pub fn records(&self) -> Result<Vec<GroupRecord>> {
         self.lock_refreshed()?.records()
-    }
-
-    /// Replaces the group with one that has these [records](Self::records), durably, and creates it
-    /// if necessary. It must have no members. Its offsets count as just committed.
-    ///
-    /// ```
-    #[doc = example_setup!(store)]
-    /// store.create_topic("orders", TopicConfig::default())?.put("a", "1")?;
-    /// let (billing, copy) = (store.group("billing")?, store.group("copy")?);
-    /// billing.commit(&[GroupOffset::new("orders", 0, 1)])?;
-    /// copy.restore(&billing.records()?)?;
-    /// assert_eq!(copy.offsets()?, billing.offsets()?);
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// ```
-    pub fn restore(&self, records: &[GroupRecord]) -> Result<()> {
-        self.restore_as(false, records)
-    }
-
-    /// [`restore`](Self::restore) for a group that was [created
-    /// automatically](crate::GroupInfo::auto_created).
-    pub fn restore_automatic(&self, records: &[GroupRecord]) -> Result<()> {
-        self.restore_as(true, records)
-    }
-
-    fn restore_as(&self, auto_created: bool, records: &[GroupRecord]) -> Result<()> {
-        let catalog = &self.store.inner().catalog;
-        let with_topics = records.iter().map(|it| Ok((it, catalog.get(&it.topic)?)));
-        let with_topics = with_topics.collect::<Result<Vec<_>>>()?;
-        self.lock_refreshed()?.restore(auto_created, &with_topics)
     }
 }

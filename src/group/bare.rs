@@ -54,7 +54,8 @@ impl GroupOffset {
         Self { metadata: metadata.into(), ..self }
     }
 
-    pub(crate) fn validate(&self, group: &str) -> Result<()> {
+    /// Refuses an offset or metadata that no [commit](crate::Group::commit) of `group` would store.
+    pub fn validate(&self, group: &str) -> Result<()> {
         if self.offset >= OFFSET_LIMIT {
             let text = format_args!("{} is no offset", self.offset);
             return Err(group_error(ErrorKind::InvalidInput, group, text));

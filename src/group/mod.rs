@@ -36,6 +36,6 @@ pub(crate) use hosted::HostedMembers;
 pub(crate) use key_ranges::QueueShare;
 pub(crate) use locked::{LockedGroup, PositionCommit, group_error};
 pub(crate) use name::check_name;
-pub use record::{DeleteWatermarks, GroupPlace, GroupRecord};
+pub use record::{DeleteWatermarks, GroupOrigin, GroupPlace, GroupRecord};
 pub(crate) use registry::GroupRegistry;
 pub(crate) use topic_offsets::TopicOffsets;

@@ -12,6 +12,13 @@ fn is_strict(name: &str) -> bool {
         && name.bytes().any(|byte| byte.is_ascii_alphanumeric())
 }
 
+impl GroupNames {
+    /// Refuses a name that a new group may not have.
+    pub fn check(self, name: &str) -> Result<()> {
+        check_name(name, self)
+    }
+}
+
 /// Refuses a name that a new group may not have.
 pub(crate) fn check_name(name: &str, names: GroupNames) -> Result<()> {
     if name.len() > MAX_NAME_BYTES {

@@ -20,6 +20,15 @@ pub struct DeleteWatermarks {
     pub dropped_to: u64,
 }
 
+/// How a group came to be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GroupOrigin {
+    /// It was [created](crate::Group::create), and stays until it is deleted.
+    Explicit,
+    /// A join or a commit created it, so it goes once it has no offsets and no members.
+    Automatic,
+}
+
 /// Where a group resumes in a queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GroupPlace {
@@ -130,11 +139,13 @@ impl LockedGroup<'_> {
     /// Each record comes with its topic.
     pub(crate) fn restore(
         self,
-        auto_created: bool,
+        origin: GroupOrigin,
         records: &[(&GroupRecord, Arc<TopicInner>)],
     ) -> Result<()> {
-        let mut group =
-            StoredGroup { meta: self.meta_after_use(auto_created), ..Default::default() };
+        let mut group = StoredGroup {
+            meta: self.meta_after_use(origin == GroupOrigin::Automatic),
+            ..Default::default()
+        };
         for (record, topic) in records {
             let stored =
                 record.to_stored(self.offsets_in(topic), &topic.queue(record.queue)?.log)?;

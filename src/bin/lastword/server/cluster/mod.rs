@@ -8,6 +8,7 @@
 //! reads/        look-ups, ranges, watches, consumers and statistics from any node
 //! admin         changing topics, settings and members from any node
 //! transactions/ those of Kafka's producers, and one-shot ones
+//! groups/       consumer groups, their coordinator, and the tombstones that they need
 //! upkeep/       compacting and trimming from any node
 //! controller/   on Raft's leader: who is up, elections, and spreading the load
 //! replication/  this node's replicas: their roles, shipping, and read barriers
@@ -24,6 +25,7 @@ pub mod admin;
 pub mod consensus;
 pub mod controller;
 mod error;
+pub mod groups;
 pub mod host;
 mod ids;
 pub mod metadata;

@@ -8,6 +8,7 @@ use lastword::Store;
 use super::admin::Admin;
 use super::consensus::{Consensus, ConsensusConfig};
 use super::controller::{self, Heartbeats};
+use super::groups::Groups;
 use super::metadata::{ClientAddresses, TopologyCommand};
 use super::reads::Reads;
 use super::replication::{self, ReadBarriers, Replicas};
@@ -38,6 +39,7 @@ pub struct Node {
     pub admin: Admin,
     pub producers: Producers,
     pub one_shots: OneShots,
+    pub groups: Arc<Groups>,
     pub reports: Reports,
     pub compactions: Arc<Compactions>,
     pub trims: Arc<Trims>,
@@ -55,6 +57,7 @@ impl Node {
         let (writes, admin) = (Writes::start(&replicas, &barriers), Admin::start(&replicas));
         let reads = Reads::start(&replicas, &barriers);
         let (producers, one_shots) = transactions::start(&replicas, &barriers);
+        let groups = Groups::start(&replicas, &barriers);
         let reports = Reports::start(&replicas);
         let (compactions, trims) =
             (Compactions::start(&replicas), Trims::start(&replicas, &barriers));
@@ -74,6 +77,7 @@ impl Node {
             admin,
             producers,
             one_shots,
+            groups,
             reports,
             compactions,
             trims,

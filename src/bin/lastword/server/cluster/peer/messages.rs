@@ -5,7 +5,8 @@ use std::io;
 use lastword::EpochEnd;
 
 use super::super::{
-    Result, admin, consensus, controller, reads, replication, status, transactions, upkeep, writes,
+    Result, admin, consensus, controller, groups, reads, replication, status, transactions, upkeep,
+    writes,
 };
 use super::{Lane, Rpc, frame};
 
@@ -50,6 +51,8 @@ messages! {
     22 => writes::Append: Vec<Option<u64>>, Data;
     23 => admin::AwaitIndex: (), Control;
     24 => status::Report: status::Progress, Bulk;
+    48 => groups::Locate: Vec<Result<groups::Located>>, Reads;
+    49 => groups::Measure: Vec<Result<groups::Measured>>, Reads;
     64 => transactions::Prepare: transactions::Prepared, Data;
     65 => transactions::AwaitPart: (), Data;
     80 => reads::LookUp: reads::Found, Reads;

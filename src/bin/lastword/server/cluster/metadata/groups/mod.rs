@@ -24,10 +24,10 @@ use serde::{Deserialize, Serialize};
 
 use super::super::{Error, MemberId, QueueId, Result};
 use super::{Applied, Command, Topology};
-pub use consumers::{Consumer, ConsumerChange, ConsumerId, Consumers};
+pub use consumers::{ConsumerChange, ConsumerId, Consumers};
 pub use coordinator::{Batch, Coordinator, Member, MemberChanges, Membership, Refusal, Step};
 pub use expiry::{Clock, Stamp, Tick};
-pub use offsets::{Adopted, Commit, Finding, Verdict};
+pub use offsets::{Adopted, Commit, Finding, Verdict, descendants};
 pub use record::{Committed, Loss, Reader, Record};
 
 /// It is never used again.
@@ -137,7 +137,11 @@ impl Group {
         Err(group_error(ErrorKind::InUse, &self.name, text))
     }
 
-    fn is_idle(&self) -> bool {
+    pub fn membership(&self) -> Option<&Membership> {
+        if let Usage::Hosted(membership) = &self.usage { Some(membership) } else { None }
+    }
+
+    pub fn is_idle(&self) -> bool {
         matches!(self.usage, Usage::Idle { .. })
     }
 }

@@ -33,8 +33,8 @@ pub struct Adopted {
 /// What a queue's leader has found of one record.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Finding {
-    group: GroupId,
-    queue: QueueId,
+    pub group: GroupId,
+    pub queue: QueueId,
     serial: Option<u64>,
     offset: u64,
     pub verdict: Verdict,
@@ -53,15 +53,15 @@ impl Finding {
     }
 }
 
-/// The queues that have come of one by splits and merges.
-fn descendants(topic: &TopicState, number: u32) -> impl Iterator<Item = QueueId> {
+/// The queues that splits and merges have made of those for which `is_root` holds.
+pub fn descendants(topic: &TopicState, is_root: impl Fn(u32) -> bool) -> BTreeSet<u32> {
     let mut found = BTreeSet::new();
     for reshape in &topic.reshapes {
-        if reshape.parents.iter().any(|(parent, _)| *parent == number || found.contains(parent)) {
+        if reshape.parents.iter().any(|(parent, _)| found.contains(parent) || is_root(*parent)) {
             found.extend(&reshape.children);
         }
     }
-    found.into_iter().filter_map(|child| Some(topic.queues.get(&child)?.id))
+    found
 }
 
 impl Groups {
@@ -120,7 +120,8 @@ impl Groups {
         let sealed = topology.queue(queue).filter(|(.., state)| state.sealed.is_some());
         let Some((topic, number, _)) = sealed else { return };
         let is_committed = self.record(id, queue).and_then(Record::committed_offset).is_some();
-        for child in descendants(topic, number) {
+        let children = descendants(topic, |it| it == number).into_iter();
+        for child in children.filter_map(|it| Some(topic.queues.get(&it)?.id)) {
             let mut record = self.record_or_start(id, child);
             if record.is_bare() {
                 record = record.renewed(&self.clock);
@@ -225,6 +226,12 @@ impl Groups {
         queues.iter().for_each(|queue| self.remove_record(id, *queue));
         self.remove_if_empty(id);
         Ok(())
+    }
+
+    /// The group that a finding is of, if it is marked as having missed a delete in that queue.
+    pub fn marked_by(&self, finding: &Finding) -> Option<&Group> {
+        self.record(finding.group, finding.queue).filter(|it| it.has_missed_delete())?;
+        self.groups.get(&finding.group)
     }
 
     pub(super) fn note(&mut self, finding: Finding) {

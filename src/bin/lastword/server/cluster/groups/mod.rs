@@ -1,0 +1,170 @@
+//! Consumer groups, from any node. Their state is in the [metadata](super::metadata::groups).
+//!
+//! ```text
+//! term      this node's time as the coordinator of Kafka's groups
+//! consumer  a member that reads through this node
+//! holds     tells the compactor which tombstones groups need, and finds those that have missed one
+//! queues    asks the queues' leaders for offsets and lags
+//! report    describing groups
+//! reset     resetting one
+//! expiry    on the controller: advances the clock by which offsets age
+//! transfer  between a store's own groups and the cluster's
+//! ```
+
+mod consumer;
+mod expiry;
+mod holds;
+mod queues;
+mod report;
+mod reset;
+mod term;
+mod transfer;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use lastword::{GroupOffset, TombstoneHolds};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+
+use super::metadata::groups::{Commit, Committed, ConsumerId, Creation};
+use super::metadata::groups::{GroupChange, GroupCommand};
+use super::metadata::{Applied, State};
+use super::replication::{ReadBarriers, Replicas};
+use super::{Error, MemberId, Result};
+pub use consumer::{Consumer, Resume, Share};
+use holds::Watcher;
+pub use queues::{Locate, Located, Measure, Measured, Patience};
+pub use report::{Description, Offsets, Summary};
+pub use term::{Claim, Term};
+pub use transfer::{adopt, write_into};
+
+const SYNC_INTERVAL: Duration = Duration::from_millis(500);
+/// How far behind the controller a node may be, and still coordinate groups and drop tombstones.
+const MAX_STALENESS: Duration = Duration::from_secs(4);
+
+pub struct Groups {
+    replicas: Arc<Replicas>,
+    barriers: Arc<ReadBarriers>,
+    /// The state here has all that was committed before this moment.
+    synced_at: Mutex<Option<Instant>>,
+    watcher: Watcher,
+    term: watch::Sender<Option<Arc<Term>>>,
+    /// The members that read through this process.
+    consumers: Mutex<BTreeSet<ConsumerId>>,
+}
+
+/// An offset, with the leader epoch of the message before it if Kafka's client has sent one.
+#[derive(Clone, Debug, PartialEq)]
+pub struct EpochOffset {
+    pub offset: GroupOffset,
+    pub leader_epoch: Option<u32>,
+}
+
+impl Groups {
+    pub fn start(replicas: &Arc<Replicas>, barriers: &Arc<ReadBarriers>) -> Arc<Self> {
+        let (replicas, barriers) = (Arc::clone(replicas), Arc::clone(barriers));
+        let (synced_at, watcher, term, consumers) = Default::default();
+        let groups = Arc::new(Self { replicas, barriers, synced_at, watcher, term, consumers });
+        let holds: Arc<dyn TombstoneHolds> = groups.clone();
+        groups.replicas.store.set_tombstone_holds(Arc::downgrade(&holds));
+        queues::serve(&groups);
+        let this = Arc::clone(&groups);
+        groups.replicas.host.spawn(async move {
+            tokio::join!(
+                this.stay_current(),
+                this.watch_queues(),
+                this.coordinate(),
+                this.remove_ended_consumers(),
+                this.advance_clock(),
+            );
+        });
+        groups
+    }
+
+    async fn stay_current(&self) {
+        loop {
+            let began = Instant::now();
+            if self.replicas.consensus.sync().await.is_ok() {
+                *self.synced_at.lock() = Some(began);
+            }
+            sleep(SYNC_INTERVAL).await;
+        }
+    }
+
+    fn check_current(&self) -> Result {
+        self.replicas.check_quorum()?;
+        match self.synced_at.lock().is_some_and(|at| at.elapsed() < MAX_STALENESS) {
+            true => Ok(()),
+            false => Err(Error::unavailable(format_args!("{} is catching up", self.replicas.me))),
+        }
+    }
+
+    fn read<T>(&self, read: impl FnOnce(&State) -> T) -> T {
+        self.replicas.consensus.read(read)
+    }
+
+    /// Reads a state that has all that was acknowledged before the call.
+    async fn read_latest<T>(&self, read: impl FnOnce(&State) -> Result<T>) -> Result<T> {
+        self.replicas.consensus.sync().await?;
+        self.read(read)
+    }
+
+    async fn propose(&self, change: GroupChange) -> Result<Applied> {
+        let time = self.replicas.store.now();
+        self.replicas.consensus.propose(GroupCommand { time, change }).await
+    }
+
+    /// The node that Kafka's clients must send their groups' requests to.
+    pub fn coordinator(&self) -> Result<MemberId> {
+        self.replicas.check_quorum()?;
+        let member = self.read(|state| state.groups.coordinator.member);
+        member.ok_or_else(|| Error::unavailable("no node is ready to coordinate groups"))
+    }
+
+    /// Refuses a name that `group.names` does not allow for a new group.
+    fn check_name(&self, name: &str) -> lastword::Result<()> {
+        self.replicas.store.config().group_names.check(name)
+    }
+
+    fn creation(&self, name: &str, refusal: Creation) -> Creation {
+        let config = self.replicas.store.config();
+        let is_on = match refusal {
+            Creation::OffForJoins => config.group_auto_create,
+            _ => config.group_auto_create_on_commit,
+        };
+        match self.check_name(name) {
+            Err(error) => Creation::InvalidName(error.to_string()),
+            Ok(()) if is_on => Creation::Allowed { limit: config.group_auto_create_max },
+            Ok(()) => refusal,
+        }
+    }
+
+    pub async fn create(&self, name: &str) -> Result {
+        self.check_name(name)?;
+        self.propose(GroupChange::Create(name.into())).await.map(drop)
+    }
+
+    pub async fn delete(&self, name: &str) -> Result {
+        self.propose(GroupChange::Delete(name.into())).await.map(drop)
+    }
+
+    /// Checks offsets, and names their queues as the metadata does.
+    pub fn prepare(&self, name: &str, offsets: &[EpochOffset]) -> Result<Commit> {
+        let topology = self.replicas.topology();
+        let resolve = |EpochOffset { offset, leader_epoch }: &EpochOffset| {
+            offset.validate(name)?;
+            let queue = topology.topic(&offset.topic)?.queue(offset.queue)?.id;
+            let (leader_epoch, metadata) = (*leader_epoch, offset.metadata.clone());
+            Ok((queue, Committed { offset: offset.to_signed(), leader_epoch, metadata }))
+        };
+        Ok(Commit {
+            group: name.into(),
+            creation: self.creation(name, Creation::OffForCommits),
+            time: self.replicas.store.now(),
+            offsets: offsets.iter().map(resolve).collect::<Result<_>>()?,
+        })
+    }
+}

@@ -1,0 +1,97 @@
+//! Between a store's own groups and the cluster's. Both calls block, and both restart the offsets'
+//! ages, since the two have no clock in common.
+
+use lastword::{Checkpoint, GroupKind, GroupOrigin, GroupPlace, GroupRecord, Store};
+
+use super::super::Result;
+use super::super::metadata::groups::{Adopted, Committed, Group, GroupChange, GroupCommand};
+use super::super::metadata::groups::{Groups, Loss, Reader, Record};
+use super::super::metadata::{Command, Topology};
+
+/// Each has at most 4 KiB of metadata.
+const RECORDS_PER_COMMAND: usize = 500;
+
+/// The commands that give the cluster a store's groups. They must follow those for its topics.
+pub fn adopt(store: &Store) -> Result<Vec<Command>> {
+    let mut commands = Vec::new();
+    for info in store.groups()?.into_iter().filter(|it| it.kind == GroupKind::Stored) {
+        let mut records = store.group(&info.name)?.records()?;
+        records.sort_by_key(|record| record.committed.is_none());
+        let mut records = records.into_iter().map(from_store).peekable();
+        loop {
+            let (name, is_auto_created) = (info.name.clone(), info.auto_created);
+            let part = records.by_ref().take(RECORDS_PER_COMMAND).collect();
+            let change = GroupChange::Adopt(Adopted { name, is_auto_created, records: part });
+            let time = info.idle_since.unwrap_or_else(|| store.now());
+            commands.push(GroupCommand { time, change }.into());
+            if records.peek().is_none() {
+                break;
+            }
+        }
+    }
+    Ok(commands)
+}
+
+fn from_store(stored: GroupRecord) -> (String, u32, Record) {
+    let mut record = match stored.place {
+        GroupPlace::Bare { offset, deletes_applied_to: floor } => {
+            Record::begun(offset, Reader::unsettled(floor))
+        }
+        GroupPlace::Position(position) => {
+            let bytes = Checkpoint::from(position).to_bytes();
+            Record::begun(position.offset(), Reader::Position(bytes.into()))
+        }
+    };
+    let metadata = stored.metadata;
+    record.committed =
+        stored.committed.map(|offset| Committed { offset, leader_epoch: None, metadata });
+    record.loss = stored.missed_delete_from.map(|from| Loss::MissedDelete { from });
+    (stored.topic, stored.queue, record)
+}
+
+/// Replaces all groups of a store that has copies of the cluster's topics. Offsets in queues that it
+/// lacks are left out.
+pub fn write_into(groups: &Groups, topology: &Topology, store: &Store) -> Result {
+    for stale in store.groups()?.iter().filter(|it| groups.find(&it.name).is_none()) {
+        store.group(&stale.name)?.delete()?;
+    }
+    for group in groups.all() {
+        let records = to_store(group, topology, store)?;
+        let origin =
+            if group.is_auto_created { GroupOrigin::Automatic } else { GroupOrigin::Explicit };
+        store.restore_group(&group.name, origin, &records)?;
+    }
+    Ok(())
+}
+
+fn to_store(group: &Group, topology: &Topology, store: &Store) -> Result<Vec<GroupRecord>> {
+    let mut records = Vec::new();
+    for (queue, record) in &group.records {
+        let Some((topic, number, _)) = topology.queue(*queue) else { continue };
+        let copy = match store.topic(&topic.name).and_then(|it| it.queue(number)) {
+            Ok(copy) if copy.topic().id() == topic.id => copy,
+            Err(error) if error.kind() != lastword::ErrorKind::NotFound => return Err(error.into()),
+            _ => continue,
+        };
+        let place = match &record.reader {
+            Reader::Bare { floor, is_settled } => {
+                let gone = if *is_settled { 0 } else { copy.delete_watermarks()?.dropped_to };
+                GroupPlace::Bare { offset: record.offset, deletes_applied_to: gone.max(*floor) }
+            }
+            Reader::Position(bytes) => match Checkpoint::from_bytes(bytes)?.get(number) {
+                Some(position) => GroupPlace::Position(position),
+                None => continue,
+            },
+        };
+        let mut stored = GroupRecord::new(&topic.name, number, place);
+        if let Some(committed) = &record.committed {
+            (stored.committed, stored.metadata) =
+                (Some(committed.offset), committed.metadata.clone());
+        }
+        if let (Some(Loss::MissedDelete { from }), true) = (record.loss, record.is_bare()) {
+            stored.missed_delete_from = Some(from);
+        }
+        records.push(stored);
+    }
+    Ok(records)
+}
