@@ -15,3 +15,4 @@ mod peers;
 mod raft_storage;
 mod random;
 mod scenarios;
+mod transactions;
