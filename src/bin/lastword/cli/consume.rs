@@ -6,8 +6,9 @@ use super::backend::Backend;
 use super::checkpoint::CheckpointFile;
 use super::context::Context;
 use super::feed::{self, Fed, Feed};
+use super::keys::StaleArgs;
 use super::parse;
-use crate::model::{CheckpointText, ConsumeParams, Moment, Place};
+use crate::model::{CheckpointText, ConsumeParams, Moment, Place, StaleParams};
 use crate::output::{self, PrintOptions, Printer};
 use crate::process::failure::{Failure, Result, Status};
 use crate::process::interrupt::Interrupt;
@@ -54,11 +55,14 @@ pub struct ConsumeArgs {
     checkpoint: Option<PathBuf>,
 
     /// Join this group, resume from its offsets, and commit there. Without a server this locks the store
-    #[arg(long, value_name = "G", conflicts_with_all = ["checkpoint", "queue"])]
+    #[arg(long, value_name = "G", conflicts_with_all = ["checkpoint", "queue", "stale"])]
     group: Option<String>,
 
     #[command(flatten)]
     style: PrintOptions,
+
+    #[command(flatten)]
+    freshness: StaleArgs,
 }
 
 pub fn run(context: &Context, args: &ConsumeArgs) -> Result {
@@ -88,7 +92,9 @@ fn consume(backend: &Backend, args: &ConsumeArgs, interrupt: &Interrupt) -> Resu
         output::eprint("note: --since names a time in early 1970; a number is milliseconds");
     }
     let file = args.checkpoint.as_deref().map(CheckpointFile::new).transpose()?;
-    let saved = file.as_ref().map(|file| file.load(&backend.describe_topic(&args.topic)?.id));
+    let stale = args.freshness.stale;
+    let describe = || backend.describe_topic(&args.topic, StaleParams { stale });
+    let saved = file.as_ref().map(|file| file.load(&describe()?.id));
     let params = ConsumeParams {
         queue: args.queue,
         from: args.since.is_none().then_some(args.from),
@@ -99,6 +105,7 @@ fn consume(backend: &Backend, args: &ConsumeArgs, interrupt: &Interrupt) -> Resu
         checkpoints: file.is_some(),
         checkpoint: saved.transpose()?.flatten().map(CheckpointText),
         group: args.group.clone(),
+        stale,
     };
     let mut feed = feed::open(backend, &args.topic, &params)?;
     if args.follow && args.group.is_some() && matches!(backend, Backend::Local(_)) {

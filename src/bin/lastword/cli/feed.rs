@@ -42,7 +42,7 @@ pub fn open<'a>(
 ) -> Result<Box<dyn Feed + 'a>> {
     Ok(match backend {
         Backend::Local(service) => {
-            Box::new(ConsumerHandle::open(service, topic, params, usize::MAX)?)
+            Box::new(ConsumerHandle::open(&service.topics, topic, params, usize::MAX)?)
         }
         Backend::Remote(client) => {
             let response = client.query(topic_path(topic, "/consume")?, params).send(JSON_LINES)?;

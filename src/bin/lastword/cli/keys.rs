@@ -25,6 +25,13 @@ pub struct KeyArgs {
     pub queue: Option<u32>,
 }
 
+#[derive(clap::Args, Clone, Copy)]
+pub struct StaleArgs {
+    /// In a cluster, take what a replica has, which may be out of date but needs no majority
+    #[arg(long)]
+    pub stale: bool,
+}
+
 #[derive(clap::Args)]
 struct VersionArgs {
     /// The message's timestamp, in milliseconds since 1970 [default: now]
@@ -145,11 +152,14 @@ pub struct GetArgs {
     /// as 2h. Exit status 4 if compaction may have removed it
     #[arg(long, value_name = "TIME", allow_negative_numbers = true)]
     at: Option<Moment>,
+
+    #[command(flatten)]
+    freshness: StaleArgs,
 }
 
-pub fn get(context: &Context, GetArgs { target, json, at }: &GetArgs) -> Result {
+pub fn get(context: &Context, GetArgs { target, json, at, freshness }: &GetArgs) -> Result {
     let KeyArgs { topic, key, queue } = target;
-    let params = LookupParams { key: key.into(), queue: *queue, at: *at };
+    let params = LookupParams { key: key.into(), queue: *queue, at: *at, stale: freshness.stale };
     let found = retry_if_stale(|| context.read()?.get(topic, &params))?;
     let text = if at.is_some() {
         format!("had no key {key:?} then")

@@ -13,7 +13,7 @@ use super::backend::Backend;
 use super::context::Context;
 use crate::import::batcher::{BatchItem, BatchReceiver, ImportBatch, ImportLimits, InputEnd};
 use crate::import::{ImportOptions, InputKind};
-use crate::model::{Ack, AppendParams, TopicDescription, Write};
+use crate::model::{Ack, AppendParams, StaleParams, TopicDescription, Write};
 use crate::output::{self, json, progress, text};
 use crate::process::failure::{Failure, Result, Status};
 use crate::process::interrupt::{self, Interrupt};
@@ -71,7 +71,7 @@ pub fn run(context: &Context, args: &ProduceArgs) -> Result {
         let name = path.as_ref().map_or("standard input".into(), |path| path.display().to_string());
         let (bytes, kind, bar) = open(path.as_deref())
             .map_err(|error| Failure::usage(format!("cannot read {name}: {error}")))?;
-        let limits = limits(&backend.describe_topic(topic)?, args)?;
+        let limits = limits(&backend.describe_topic(topic, StaleParams::default())?, args)?;
         let batches = BatchReceiver::spawn(bytes, kind, path, args.input.clone(), limits)
             .map_err(|error| Failure::other(format!("cannot start a thread: {error}")))?;
         let (acks, stale) = (args.acks, args.if_newer.then_some(0));

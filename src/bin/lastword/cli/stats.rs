@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::context::Context;
 use super::diagrams;
+use super::keys::StaleArgs;
 use crate::model::{Problem, QueueReport, StatsParams, StoreReport, TopicEntry, TopicReport};
 use crate::output::text::TextTable;
 use crate::output::{self, progress, text};
@@ -23,13 +24,17 @@ pub struct StatsArgs {
     /// Print a JSON object
     #[arg(long)]
     json: bool,
+
+    #[command(flatten)]
+    freshness: StaleArgs,
 }
 
 /// An error in one queue is printed with the rest, and then decides the exit status.
 pub fn run(context: &Context, args: &StatsArgs) -> Result {
     let (backend, spinner) = (context.read()?, progress::spinner("counting"));
+    let stale = args.freshness.stale;
     let Some(name) = &args.topic else {
-        let report = backend.store_stats()?;
+        let report = backend.store_stats(StatsParams { segments: false, stale })?;
         drop(spinner);
         if args.json { output::print_json(&report) } else { output::print(topic_table(&report)) }?;
         report.topics.iter().try_for_each(|entry| match entry {
@@ -38,7 +43,7 @@ pub fn run(context: &Context, args: &StatsArgs) -> Result {
         })?;
         return Ok(report.trouble.check()?);
     };
-    let report = backend.topic_stats(name, StatsParams { segments: !args.json })?;
+    let report = backend.topic_stats(name, StatsParams { segments: !args.json, stale })?;
     drop(spinner);
     if args.json { output::print_json(&report) } else { output::print(as_text(&report)) }?;
     Ok(report.check()?)

@@ -6,7 +6,7 @@ use lastword::ErrorKind;
 
 use super::backend::{Backend, Rows};
 use super::context::Context;
-use super::keys::KeyArgs;
+use super::keys::{KeyArgs, StaleArgs};
 use crate::model::{HistoryParams, RangeParams};
 use crate::output::{PrintOptions, Printer};
 use crate::process::failure::{Failure, Result, Status};
@@ -52,6 +52,9 @@ pub struct TableArgs {
 
     #[command(flatten)]
     style: PrintOptions,
+
+    #[command(flatten)]
+    freshness: StaleArgs,
 }
 
 pub fn table(context: &Context, args: &TableArgs) -> Result {
@@ -62,6 +65,7 @@ pub fn table(context: &Context, args: &TableArgs) -> Result {
         limit: args.limit,
         reverse: args.reverse,
         unsorted: !args.sorted,
+        stale: args.freshness.stale,
     };
     print(
         || context.read_long(),
@@ -87,11 +91,19 @@ pub struct HistoryArgs {
 
     #[command(flatten)]
     style: PrintOptions,
+
+    #[command(flatten)]
+    freshness: StaleArgs,
 }
 
 pub fn history(context: &Context, args: &HistoryArgs) -> Result {
     let KeyArgs { topic: name, key, queue } = &args.target;
-    let params = HistoryParams { key: key.into(), queue: *queue, limit: args.limit };
+    let params = HistoryParams {
+        key: key.into(),
+        queue: *queue,
+        limit: args.limit,
+        stale: args.freshness.stale,
+    };
     let printed =
         print(|| context.read(), name, args.style, |backend| backend.history(name, &params))?;
     let absent =

@@ -6,7 +6,7 @@ use super::backend::Backend;
 use super::context::{Context, without_threads};
 use super::parse::{self, NameValue};
 use super::{config, diagrams};
-use crate::model::{Children, NewTopic, SettingChanges, TopicDescription, Trimmed};
+use crate::model::{Children, NewTopic, SettingChanges, StaleParams, TopicDescription, Trimmed};
 use crate::output::{self, terminal, text};
 use crate::process::failure::Result;
 use crate::server::service;
@@ -120,9 +120,11 @@ pub fn run(context: &Context, command: TopicCommand) -> Result {
             create(context, &topic, queues, replicas, &settings)
         }
         List => context.read()?.topics()?.topics.iter().try_for_each(|it| output::print(&it.topic)),
-        Describe { topic, json: false } => describe(&context.read()?.describe_topic(&topic)?),
+        Describe { topic, json: false } => {
+            describe(&context.read()?.describe_topic(&topic, StaleParams::default())?)
+        }
         Describe { topic, json: true } => {
-            output::print_json(&context.read()?.describe_topic(&topic)?)
+            output::print_json(&context.read()?.describe_topic(&topic, StaleParams::default())?)
         }
         Alter { topic, settings, unset } => change(&|backend| {
             backend.alter_topic(&topic, &SettingChanges::new(&settings, &unset))?;

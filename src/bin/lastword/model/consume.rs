@@ -37,6 +37,9 @@ pub struct ConsumeParams {
     pub checkpoint: Option<CheckpointText>,
     /// Join this group, by POST only. A `commit` line follows each batch, and must be answered.
     pub group: Option<String>,
+    /// In a cluster, take what a replica has, which may be out of date but needs no majority.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stale: bool,
 }
 
 #[derive(Clone)]

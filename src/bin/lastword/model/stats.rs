@@ -11,6 +11,9 @@ use super::{Problem, Trouble};
 pub struct StatsParams {
     /// Give each queue's `segment_list`.
     pub segments: bool,
+    /// In a cluster, take what a replica has, which may be out of date but needs no majority.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stale: bool,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -54,7 +57,7 @@ impl TopicReport {
     }
 }
 
-#[derive(Serialize, Deserialize, ToSchema)]
+#[derive(Default, Serialize, Deserialize, ToSchema)]
 pub struct QueueReport {
     pub queue: u32,
     pub sealed: bool,

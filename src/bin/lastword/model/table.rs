@@ -7,6 +7,16 @@ use utoipa::IntoParams;
 
 use super::{Binary, ETag, Moment, Ttl};
 
+/// For a read that has no other parameter.
+#[derive(Clone, Copy, Default, Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct StaleParams {
+    /// In a cluster, take what a replica has, which may be out of date but needs no majority.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stale: bool,
+}
+
 #[derive(Clone, Serialize, Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
@@ -18,6 +28,9 @@ pub struct LookupParams {
     /// The value as of this time of append: a time, a date, milliseconds since 1970, or an age.
     #[param(inline)]
     pub at: Option<Moment>,
+    /// In a cluster, take what a replica has, which may be out of date but needs no majority.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stale: bool,
 }
 
 #[derive(Serialize, Deserialize, IntoParams)]
@@ -31,6 +44,9 @@ pub struct HistoryParams {
     /// At most this many messages.
     #[param(value_type = Option<u64>, minimum = 1)]
     pub limit: Option<NonZeroUsize>,
+    /// In a cluster, take what a replica has, which may be out of date but needs no majority.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stale: bool,
 }
 
 #[derive(Serialize, Deserialize, IntoParams)]
@@ -54,6 +70,9 @@ pub struct RangeParams {
     /// In no order, which is faster for a whole table. It goes only with `prefix`.
     #[serde(default)]
     pub unsorted: bool,
+    /// In a cluster, take what a replica has, which may be out of date but needs no majority.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stale: bool,
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -69,6 +88,9 @@ pub struct PageParams {
     /// At most this many messages. The default is 100.
     #[param(value_type = Option<u64>, minimum = 1)]
     pub limit: Option<NonZeroUsize>,
+    /// In a cluster, take what a replica has, which may be out of date but needs no majority.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stale: bool,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize, IntoParams)]

@@ -60,16 +60,18 @@ impl Backend {
         }
     }
 
-    pub fn store_stats(&self) -> Result<StoreReport> {
+    pub fn store_stats(&self, params: StatsParams) -> Result<StoreReport> {
         match self {
-            Local(service) => Ok(service.topics.stats(StatsParams::default())?),
-            Remote(client) => Ok(client.request(Method::GET, "/v1/stats").fetch()?),
+            Local(service) => Ok(service.topics.stats(params)?),
+            Remote(client) => {
+                Ok(client.request(Method::GET, "/v1/stats").params(&params).fetch()?)
+            }
         }
     }
 
     pub fn topics(&self) -> Result<TopicList> {
         match self {
-            Local(service) => Ok(service.topics.list()?),
+            Local(service) => Ok(service.topics.list(StaleParams::default())?),
             Remote(client) => Ok(client.request(Method::GET, "/v1/topics").fetch()?),
         }
     }
@@ -83,10 +85,12 @@ impl Backend {
         }
     }
 
-    pub fn describe_topic(&self, topic: &str) -> Result<TopicDescription> {
+    pub fn describe_topic(&self, topic: &str, params: StaleParams) -> Result<TopicDescription> {
         match self {
-            Local(service) => Ok(service.topics.named(topic).describe()?),
-            Remote(client) => Ok(client.request(Method::GET, topic_path(topic, "")?).fetch()?),
+            Local(service) => Ok(service.topics.named(topic).describe(params)?),
+            Remote(client) => {
+                Ok(client.request(Method::GET, topic_path(topic, "")?).params(&params).fetch()?)
+            }
         }
     }
 

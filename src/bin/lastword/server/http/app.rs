@@ -18,7 +18,7 @@ use super::{Result, metrics::Metrics};
 use crate::model::{Kind, Problem};
 use crate::output::json;
 use crate::server::memory::MemoryBudget;
-use crate::server::service::{self, Guard, Service};
+use crate::server::service::{self, Guard, Service, Shape};
 use crate::server::short_calls::ShortCalls;
 use crate::server::{blocking, config::ServerConfig, log};
 use crate::server::{login::Authenticator, net::Acceptor};
@@ -145,10 +145,11 @@ impl App {
         self.memory.working.reserve(body.len()).await.attach(body)
     }
 
-    /// Admits a watch or a consumer that keeps `bytes`, until the result is dropped.
-    pub fn admit_stream(&self, bytes: usize, queues: usize) -> Result<impl Send + use<>> {
-        let Some(memory) = self.memory.streams.try_reserve(bytes + queues * STREAM_BYTES_PER_QUEUE)
-        else {
+    /// Admits a watch or a consumer that keeps `bytes` for each node that reads for it, until the
+    /// result is dropped.
+    pub fn admit_stream(&self, bytes: usize, shape: &Shape) -> Result<impl Send + use<>> {
+        let bytes = bytes * shape.nodes + shape.queues * STREAM_BYTES_PER_QUEUE;
+        let Some(memory) = self.memory.streams.try_reserve(bytes) else {
             let text = "watches and consumers have used up their share of --max-memory-bytes";
             return Err(unavailable(text));
         };

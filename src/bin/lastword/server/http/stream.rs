@@ -22,8 +22,9 @@ use super::{App, Result};
 use crate::model::{ErrorLine, Kind, Problem};
 use crate::output::Row;
 use crate::server::blocking::Offloaded;
+use crate::server::log;
 use crate::server::memory::{MIN_CHUNK_BYTES, Reservation};
-use crate::server::{log, service::Rows};
+use crate::server::service::{RowPages, Rows};
 
 /// A silent response sends something this often, which keeps proxies from closing it and finds
 /// out a client that has gone.
@@ -189,7 +190,15 @@ impl Sink {
     }
 
     /// Sends each message as a line of JSON.
-    pub async fn send_rows(&mut self, rows: Rows) -> Result<()> {
+    pub async fn send_rows(&mut self, mut pages: RowPages) -> Result<()> {
+        while let Some(rows) = pages.next().await? {
+            self.send_page(rows, !pages.may_have_more()).await?;
+        }
+        self.end_scan();
+        Ok(())
+    }
+
+    async fn send_page(&mut self, rows: Rows, is_last: bool) -> Result<()> {
         // The rows hold the place of their scan, since the call that reads them cannot be stopped.
         let (mut rows, mut needed) =
             (Offloaded::new((Some(rows.peekable()), self.scan.clone())), 0);
@@ -203,7 +212,7 @@ impl Sink {
                 (chunk, next)
             };
             let (chunk, next) = rows.with(fill).await;
-            if !matches!(next, Ok(Some(_))) {
+            if is_last && !matches!(next, Ok(Some(_))) {
                 self.end_scan();
             }
             self.send_chunk(chunk).await?;

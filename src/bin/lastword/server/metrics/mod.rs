@@ -57,8 +57,7 @@ pub fn encode(
 impl Collector for Gauges {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         let (page, service) = (&mut Page(encoder), &self.service);
-        let with_counters = |name: String| (name.clone(), service.topics.counters(&name).ok());
-        let topics = service.topics.names().into_iter().map(with_counters).collect();
+        let topics = service.topics.all_counters();
         if service.guard.sees(Resource::Cluster) {
             process::encode(page, self.started)?;
             process::encode_budget(page, &self.memory)?;

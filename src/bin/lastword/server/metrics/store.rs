@@ -6,10 +6,10 @@ use std::fmt;
 use lastword::{QueueCounters, StoreCounters};
 
 use super::Page;
-use crate::server::service::{COMPACTION_STATES, Transactions, state_name};
+use crate::server::service::{COMPACTION_STATES, QueueFigures, Transactions, state_name};
 
 /// The queues of each topic, or `None` if it will not open.
-pub type TopicCounters = BTreeMap<String, Option<Vec<QueueCounters>>>;
+pub type TopicCounters = BTreeMap<String, Option<QueueFigures<QueueCounters>>>;
 
 pub fn encode(page: &mut Page, it: &StoreCounters) -> fmt::Result {
     page.gauge("disk_free_bytes", "Free on the store's file system.", it.free_bytes)?;
@@ -40,27 +40,39 @@ pub fn encode_topics(page: &mut Page, topics: &TopicCounters) -> fmt::Result {
     page.gauges("topic_failing", "1 if the topic will not open.", failing)?;
 
     let mut states = BTreeMap::from(COMPACTION_STATES.map(|(_, name)| (name, 0)));
-    for queue in topics.values().flatten().flatten() {
+    for queue in topics.values().flatten().flatten().flat_map(|(_, counters)| counters) {
         *states.entry(state_name(queue.compaction)).or_default() += 1;
     }
     let states = states.into_iter().map(|(name, count)| ([("state", name)], count));
     page.gauges("compaction_queues", "The queues in each state of compaction.", states)?;
 
-    let mut per_queue = |name, help, value: fn(&QueueCounters) -> u64| {
+    // In a cluster, a queue for which no node has answered has only the value `unanswered`.
+    let mut per_queue = |name, help, value: fn(&QueueCounters) -> u64, unanswered: Option<u64>| {
         let samples = topics.iter().flat_map(|(topic, queues)| {
             let labels = move |queue| ([("topic", topic)], [("queue", queue)]);
-            queues.iter().flatten().map(move |it| (labels(it.queue), value(it)))
+            queues.iter().flatten().filter_map(move |(queue, counters)| {
+                Some((labels(*queue), counters.as_ref().map(value).or(unanswered)?))
+            })
         });
         page.gauges(name, help, samples)
     };
-    per_queue("queue_start_offset", "All below it was trimmed.", |it| it.start)?;
-    per_queue("queue_end_offset", "The committed end.", |it| it.end)?;
-    per_queue("queue_last_stable_offset", "The end for read_committed.", |it| it.last_stable)?;
-    per_queue("queue_messages", "Messages stored.", |it| it.messages)?;
-    per_queue("queue_bytes", "Bytes of segments.", |it| it.bytes)?;
-    per_queue("queue_garbage_bytes", "As the compactor last found it.", |it| it.garbage_bytes)?;
-    per_queue("queue_failing", "1 if it is damaged or failing.", |it| it.failing.into())?;
-    per_queue("queue_erasure_overdue_seconds", "Time past max.compaction.lag.ms.", |it| {
-        it.overdue.unwrap_or_default().as_secs()
-    })
+    per_queue("queue_start_offset", "All below it was trimmed.", |it| it.start, None)?;
+    per_queue("queue_end_offset", "The committed end.", |it| it.end, None)?;
+    per_queue(
+        "queue_last_stable_offset",
+        "The end for read_committed.",
+        |it| it.last_stable,
+        None,
+    )?;
+    per_queue("queue_messages", "Messages stored.", |it| it.messages, None)?;
+    per_queue("queue_bytes", "Bytes of segments.", |it| it.bytes, None)?;
+    per_queue(
+        "queue_garbage_bytes",
+        "As the compactor last found it.",
+        |it| it.garbage_bytes,
+        None,
+    )?;
+    per_queue("queue_failing", "1 if it is damaged or failing.", |it| it.failing.into(), Some(1))?;
+    let overdue = |it: &QueueCounters| it.overdue.unwrap_or_default().as_secs();
+    per_queue("queue_erasure_overdue_seconds", "Time past max.compaction.lag.ms.", overdue, None)
 }

@@ -51,12 +51,12 @@ pub use access::{Verifier, check_acl, check_password, check_user_name, random_by
 pub use admin::{Admin, check_store_changes, verify};
 pub use catalog::Replication;
 pub use cluster::{Cluster, ClusterLayout, check_node_id, check_peer_address};
-pub use consumer::{ConsumerHandle, Step};
+pub use consumer::{Consumer, ConsumerHandle, Next, Step};
 pub use error::{Error, Result};
 pub use groups::{AssignableTopic, Groups, MAX_OFFSET_METADATA_BYTES};
 pub use queue::{PendingAppend, QueueHandle, Sender};
-pub use stats::{COMPACTION_STATES, state_name};
-pub use table::{Rows, Table};
+pub use stats::{COMPACTION_STATES, QueueFigures, state_name};
+pub use table::{Reader, RowPages, Rows, Shape, Table, Watch};
 pub use topics::{MAX_TOPIC_NAME, Topics, check_new_topic, check_queue_count, check_topic_name};
 pub use transactions::{ProducerHandle, Transactions};
 pub use writer::{KeyWrite, PendingWrite, Writer};

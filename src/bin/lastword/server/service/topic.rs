@@ -5,7 +5,7 @@ use lastword::{CleanupPolicy, Topic, TopicConfig};
 use super::settings::{has_server_defaults, reset_to_server_default};
 use super::{Guard, Resource, Result, stats};
 use crate::model::Operation::{self, *};
-use crate::model::{Children, Compacted, HeldBack, OnProgress, QueueDescription};
+use crate::model::{Children, Compacted, HeldBack, OnProgress, QueueDescription, StaleParams};
 use crate::model::{SettingChanges, Settings, StatsParams, TopicDescription, TopicReport, Trimmed};
 use crate::server::cluster::upkeep;
 
@@ -24,8 +24,9 @@ impl TopicHandle {
     }
 
     /// A caller who may not see its settings gets only the [`USAGE_SETTINGS`], and no properties.
-    pub fn describe(&self) -> Result<TopicDescription> {
-        let topic = self.open(Describe)?;
+    pub fn describe(&self, StaleParams { stale }: StaleParams) -> Result<TopicDescription> {
+        let topic =
+            if stale { self.guard.topic(Describe, &self.name) } else { self.open(Describe) }?;
         let queues = topic.lineage()?.into_iter().map(|node| QueueDescription {
             queue: node.queue,
             sealed: !node.children.is_empty(),
@@ -53,7 +54,7 @@ impl TopicHandle {
     }
 
     pub fn stats(&self, params: StatsParams) -> Result<TopicReport> {
-        Ok(stats::of_topic(&self.guard, &self.open(Describe)?, params)?)
+        stats::of_topic(&self.guard, &self.name, params)
     }
 
     /// Stores all of the changes, or none.

@@ -1,5 +1,6 @@
 //! Operations on whole topics.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use lastword::TopicId;
@@ -7,9 +8,10 @@ use lastword::{ErrorKind, Queue, QueueCounters, Routing, Store, Topic, TopicConf
 
 use super::settings::{TopicSettings, Update};
 use super::topic::TopicHandle;
-use super::{Error, Guard, QueueHandle, Resource, Result, Table, stats};
+use super::{Error, Guard, QueueFigures, QueueHandle, Resource, Result, Table, stats};
 use crate::model::Operation::{self, *};
-use crate::model::{NewTopic, StatsParams, StoreReport, TopicList, TopicSummary};
+use crate::model::{NewTopic, StaleParams, StatsParams, StoreReport, TopicList};
+use crate::server::cluster::Node;
 
 pub const MAX_TOPIC_NAME: usize = 249;
 
@@ -23,26 +25,9 @@ impl Topics {
         self.0.topic_names().unwrap_or_default()
     }
 
-    /// It reads only what is in memory.
-    pub fn list(&self) -> Result<TopicList> {
-        self.0.check_current()?;
-        let summary = |topic: String| {
-            let counters = match self.counters(&topic) {
-                Err(Error::UnknownTopic) => return None,
-                counters => counters,
-            };
-            let total =
-                |figure: fn(&QueueCounters) -> u64| counters.iter().flatten().map(figure).sum();
-            Some(TopicSummary {
-                topic,
-                queues: counters.iter().flatten().count(),
-                messages: total(|it| it.messages),
-                bytes: total(|it| it.bytes),
-                garbage_bytes: total(|it| it.garbage_bytes),
-                failing: !counters.is_ok_and(|all| all.iter().all(|it| !it.failing)),
-            })
-        };
-        Ok(TopicList { topics: self.0.topic_names()?.into_iter().filter_map(summary).collect() })
+    /// It reads only what is in memory, on the nodes that hold the queues.
+    pub fn list(&self, params: StaleParams) -> Result<TopicList> {
+        stats::list(&self.0, params.stale)
     }
 
     pub fn stats(&self, params: StatsParams) -> Result<StoreReport> {
@@ -86,8 +71,20 @@ impl Topics {
         })
     }
 
+    /// Those of the queues that this node holds.
     pub fn counters(&self, name: &str) -> Result<Vec<QueueCounters>> {
-        Ok(self.topic(Describe, name)?.counters()?)
+        let topic = self.topic(Describe, name)?;
+        let mut all = topic.counters()?;
+        if let Some(Node { replicas, .. }) = self.0.cluster().map(|node| &**node) {
+            let state = replicas.state_of(&topic)?;
+            all.retain(|it| state.queue(it.queue).is_ok_and(|it| replicas.get(it.id).is_some()));
+        }
+        Ok(all)
+    }
+
+    /// Those of each topic that the caller sees, or `None` if it will not open.
+    pub fn all_counters(&self) -> BTreeMap<String, Option<QueueFigures<QueueCounters>>> {
+        stats::counters(&self.0, false).into_iter().flatten().collect()
     }
 
     pub fn check_may_create(&self, name: &str) -> Result {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::select_all;
 use lastword::{Checkpoint, Consumer, ErrorKind, Message, Topic, Waiting};
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::super::{Error, Host, Result};
 use super::cursors::{HEARTBEAT, Page, Query};
@@ -27,14 +27,23 @@ pub struct Batch {
     pub checkpoint: Checkpoint,
 }
 
-impl Batch {
-    /// Keeps only its first messages. No later batch of the same consumer may be used then.
-    pub fn truncate(&mut self, count: usize) -> Result {
-        for message in self.messages.drain(count.min(self.messages.len())..).rev() {
-            let position = self.checkpoint.get(message.queue()).map(|it| it.at(message.offset()));
-            position.map_or(Ok(()), |position| self.checkpoint.set(position))?;
+pub enum Polled {
+    Batch(Batch),
+    Nothing,
+    End,
+}
+
+impl Pages<Batch> {
+    /// Waits at most `time`. No call may follow one whose batch has `max` messages, since more may
+    /// have been cut off.
+    pub async fn poll(&mut self, max: usize, time: Duration) -> Result<Polled> {
+        let Ok(next) = timeout(time, self.next()).await else { return Ok(Polled::Nothing) };
+        let Some(Batch { mut messages, mut checkpoint }) = next? else { return Ok(Polled::End) };
+        for message in messages.drain(max.min(messages.len())..).rev() {
+            let position = checkpoint.get(message.queue()).map(|it| it.at(message.offset()));
+            position.map_or(Ok(()), |position| checkpoint.set(position))?;
         }
-        Ok(())
+        Ok(Polled::Batch(Batch { messages, checkpoint }))
     }
 }
 
@@ -96,7 +105,7 @@ impl Merge<'_> {
     }
 }
 
-pub(super) fn overlay(all: &mut Checkpoint, part: &Checkpoint) -> Result {
+fn overlay(all: &mut Checkpoint, part: &Checkpoint) -> Result {
     Ok(part.positions().try_for_each(|position| all.set(position))?)
 }
 

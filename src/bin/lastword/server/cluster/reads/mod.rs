@@ -5,6 +5,7 @@
 //! rows      ranges, histories and pages by offset: a merge of one cursor for each member
 //! watch     the same for a table's changes
 //! consumer  the same for a topic's messages
+//! member    a consumer whose queues its group assigns
 //! figures   statistics and counters
 //! parts     the cursors of one read, at the node that the client talks to
 //! cursors   a cursor at the member that holds its queues, and the calls that page through it
@@ -22,6 +23,7 @@ mod cursors;
 mod figures;
 mod held;
 mod look_up;
+mod member;
 mod pages;
 mod parts;
 pub mod queries;
@@ -31,15 +33,18 @@ mod watch;
 
 use std::sync::Arc;
 
+use lastword::Topic;
 use serde::{Deserialize, Serialize};
 
 use super::Result;
 use super::replication::{ReadBarriers, Replicas};
-pub use consumer::Batch;
+pub use consumer::{Batch, Polled};
 pub use cursors::{CursorCall, CursorReply};
 pub use figures::{Figures, Measure, Measured};
 pub use look_up::{Found, LookUp, Wanted};
+pub use member::Member;
 pub use pages::Pages;
+use route::{Route, Scope};
 pub use watch::Watch;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,6 +69,12 @@ impl Reads {
         cursors::serve(&reads);
         figures::serve(&reads.replicas);
         reads
+    }
+
+    /// How many members a read of all of a topic would go to now.
+    pub fn readers(&self, topic: &Topic) -> usize {
+        let route = Route::new(&self.replicas, topic, Consistency::Linearizable);
+        route.plan(Scope::Topic).map_or(1, |plan| plan.shares.len())
     }
 
     /// Makes sure that this node knows of every queue. No barrier tells of one that was added.

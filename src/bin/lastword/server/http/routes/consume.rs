@@ -4,16 +4,15 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use axum::Extension;
 use axum::http::{Method, StatusCode};
-use futures_util::future::select_all;
-use lastword::{ErrorKind, Waiting};
+use axum::response::IntoResponse;
+use lastword::ErrorKind;
 use parking_lot::Mutex;
 use serde::Deserialize;
-use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
+use tokio::sync::{Mutex as AsyncMutex, Notify};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
@@ -21,16 +20,13 @@ use super::Caller;
 use crate::model::{
     BatchEnd, CheckpointText, CommitParams, ConsumeParams, Problem, ReceivedMessage,
 };
-use crate::server::blocking::Offloaded;
 use crate::server::http::Result;
 use crate::server::http::extract::{Form, Name, NoQuery, Query};
 use crate::server::http::openapi::{Described, also_by_post};
 use crate::server::http::stream::{self, Format, HEARTBEAT, Sink};
-use crate::server::service::{self, ConsumerHandle, Step, random_id};
+use crate::server::service::{self, Consumer, Next, random_id};
 
 const POLL_BYTES: usize = 128 << 10;
-/// How often a consumer with nothing to read looks for queues that it has gained.
-const ASSIGNMENT_CHECK: Duration = Duration::from_millis(250);
 
 pub fn routes() -> Described {
     Described::new()
@@ -70,45 +66,43 @@ impl Consumers {
 }
 
 struct Session {
-    /// It is locked only on threads that may block.
-    state: Mutex<SessionState>,
+    state: AsyncMutex<SessionState>,
     /// The client has committed, or has left.
     answered: Notify,
 }
 
 struct SessionState {
-    consumer: ConsumerHandle,
+    consumer: Consumer,
     /// The number of the last batch that was polled.
     batch: u64,
 }
 
 impl Session {
-    /// With `Wait` come the events after which another poll may bring more.
-    fn poll(&self) -> service::Result<(Step, u64, Vec<Waiting>)> {
-        let SessionState { consumer, batch } = &mut *self.state.lock();
-        let (step, mut arrivals) = (consumer.poll(), Vec::new());
-        match step {
-            Ok(Step::Batch(..)) => *batch += 1,
-            Ok(Step::Wait) => arrivals = consumer.arrivals(),
-            // The group is free before the client learns of the end.
-            Ok(Step::End) => consumer.close()?,
-            Err(_) => _ = consumer.close(),
-        }
-        Ok((step?, *batch, arrivals))
+    async fn poll(&self) -> service::Result<(Next, u64)> {
+        let SessionState { consumer, batch } = &mut *self.state.lock().await;
+        let next = consumer.poll().await?;
+        *batch += u64::from(matches!(next, Next::Batch(..)));
+        Ok((next, *batch))
     }
 
-    fn commit(&self, batch: u64) -> service::Result {
-        let mut state = self.state.lock();
+    async fn commit(&self, batch: u64) -> service::Result {
+        let mut state = self.state.lock().await;
         if batch != state.batch {
             let text =
                 format_args!("batch {batch} is not the consumer's last, which is {}", state.batch);
             return Err(Problem::new(ErrorKind::OutOfSequence, text).into());
         }
-        state.consumer.commit()?;
+        state.consumer.commit().await?;
         // A repeat of this request must not stand for the next batch.
         state.batch += 1;
         self.answered.notify_one();
         Ok(())
+    }
+
+    async fn leave(&self) -> service::Result {
+        let closed = self.state.lock().await.consumer.close().await;
+        self.answered.notify_one();
+        closed
     }
 }
 
@@ -143,29 +137,20 @@ async fn consume(
 async fn send_messages(mut sink: Sink, topic: String, params: ConsumeParams) -> Result<()> {
     let (app, is_member, wants_checkpoints) =
         (Arc::clone(&sink.app), params.group.is_some(), params.checkpoints);
-    let name = topic.clone();
-    let _admitted = app.admit_stream(
-        POLL_BYTES,
-        app.call(move |it| it.topics.table(&name)?.queue_count()).await?,
-    )?;
-    let open = app.call(move |service| {
-        let consumer = ConsumerHandle::open(service, &topic, &params, POLL_BYTES)?;
-        let state = Mutex::new(SessionState { consumer, batch: 0 });
-        Ok(Offloaded::new(Arc::new(Session { state, answered: Notify::new() })))
-    });
-    let mut session = open.await?;
-    let id = is_member.then(|| app.consumers.add(app.service.guard.user(), session.get()));
+    let reader = app.service.topics.reader(&topic, params.stale).await?;
+    let _admitted = app.admit_stream(POLL_BYTES, &reader.shape().await?)?;
+    let consumer = Consumer::open(reader, params, POLL_BYTES).await?;
+    let state = AsyncMutex::new(SessionState { consumer, batch: 0 });
+    let session = Arc::new(Session { state, answered: Notify::new() });
+    let id = is_member.then(|| app.consumers.add(app.service.guard.user(), &session));
     sink.begin().await?;
     let mut last_sent = Instant::now();
     loop {
-        let (polled, checkpoint, batch) = match session.with(|session| session.poll()).await? {
-            (Step::Batch(polled, checkpoint), batch, _) => (polled, checkpoint, batch),
-            (Step::End, ..) => return Ok(()),
-            (Step::Wait, _, arrivals) => {
-                match arrivals.is_empty() {
-                    true => sleep(ASSIGNMENT_CHECK).await,
-                    false => _ = timeout(ASSIGNMENT_CHECK, select_all(arrivals)).await,
-                }
+        let (messages, checkpoint, batch) = match session.poll().await? {
+            (Next::Batch(messages, checkpoint), batch) => (messages, checkpoint, batch),
+            (Next::End, _) => return Ok(()),
+            (Next::Wait(arrival), _) => {
+                arrival.await;
                 if last_sent.elapsed() >= HEARTBEAT {
                     sink.send("\n".into()).await?;
                     last_sent = Instant::now();
@@ -173,14 +158,12 @@ async fn send_messages(mut sink: Sink, topic: String, params: ConsumeParams) -> 
                 continue;
             }
         };
-        if !polled.is_empty() {
-            let messages = Vec::from_iter(polled.iter().map(|message| Ok(message.to_message())));
-            sink.send_rows(Box::new(messages.into_iter())).await?;
+        if !messages.is_empty() {
+            sink.send_rows(messages.into()).await?;
         }
-        drop(polled);
         if let Some(id) = &id {
             sink.send_line(&BatchEnd::Commit { consumer: id.clone(), batch }).await?;
-            sink.wait(session.get().answered.notified()).await?;
+            sink.wait(session.answered.notified()).await?;
         } else if wants_checkpoints {
             sink.send_line(&BatchEnd::Checkpoint(CheckpointText(checkpoint))).await?;
         }
@@ -196,7 +179,7 @@ async fn commit(
     Query(params): Query<CommitParams>,
 ) -> Result {
     let session = app.consumers.get(&id, app.service.guard.user())?;
-    app.change(StatusCode::NO_CONTENT, move |_| session.commit(params.batch)).await
+    change(async move { session.commit(params.batch).await }).await
 }
 
 /// Leave a group, and commit nothing more
@@ -206,10 +189,12 @@ async fn commit(
     responses((status = 204, description = "It has left.")))]
 async fn leave(Extension(app): Caller, Name(id): Name, _: NoQuery) -> Result {
     let session = app.consumers.get(&id, app.service.guard.user())?;
-    let close = move |_: &_| {
-        let closed = session.state.lock().consumer.close();
-        session.answered.notify_one();
-        closed
-    };
-    app.change(StatusCode::NO_CONTENT, close).await
+    change(async move { session.leave().await }).await
+}
+
+/// It is a task, so that it is not cut short if its client goes.
+async fn change(work: impl Future<Output = service::Result> + Send + 'static) -> Result {
+    let changed = tokio::spawn(work).await;
+    changed.map_err(|_| Problem::new(ErrorKind::Panicked, "the request could not be done"))??;
+    Ok(StatusCode::NO_CONTENT.into_response())
 }

@@ -38,8 +38,8 @@ async fn read_messages(
     Query(params): Query<PageParams>,
 ) -> Result {
     let make = async move |mut sink: stream::Sink| {
-        let rows =
-            sink.app.call(move |service| service.topics.table(&topic)?.page(&params)).await?;
+        let reader = sink.app.service.topics.reader(&topic, params.stale).await?;
+        let rows = reader.page(params).await?;
         sink.send_rows(rows).await
     };
     stream::respond(app, Format::JsonLines, make).await

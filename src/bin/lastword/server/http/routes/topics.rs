@@ -22,10 +22,10 @@ pub fn routes() -> Described {
 }
 
 /// List the topics
-#[utoipa::path(get, path = "/v1/topics", tag = "topics",
+#[utoipa::path(get, path = "/v1/topics", tag = "topics", params(StaleParams),
     responses((status = 200, description = "The topics.", body = TopicList)))]
-async fn list_topics(Extension(app): Caller, _: NoQuery) -> Result {
-    app.report(|service| service.topics.list()).await
+async fn list_topics(Extension(app): Caller, Query(params): Query<StaleParams>) -> Result {
+    app.report(move |service| service.topics.list(params)).await
 }
 
 /// Create a topic
@@ -43,10 +43,14 @@ async fn create_topic(
 }
 
 /// Show a topic's settings, and how its queues were split and merged
-#[utoipa::path(get, path = "/v1/topics/{topic}", tag = "topics",
+#[utoipa::path(get, path = "/v1/topics/{topic}", tag = "topics", params(StaleParams),
     responses((status = 200, description = "The topic.", body = TopicDescription)))]
-async fn describe_topic(Extension(app): Caller, Name(topic): Name, _: NoQuery) -> Result {
-    app.report(move |service| service.topics.named(&topic).describe()).await
+async fn describe_topic(
+    Extension(app): Caller,
+    Name(topic): Name,
+    Query(params): Query<StaleParams>,
+) -> Result {
+    app.report(move |service| service.topics.named(&topic).describe(params)).await
 }
 
 /// Change a topic's settings

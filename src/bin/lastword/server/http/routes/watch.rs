@@ -7,7 +7,7 @@ use std::time::Duration;
 use axum::Extension;
 use axum::http::HeaderMap;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use lastword::{AsyncWatch, RemovalReason, TableEvent, WatchToken};
+use lastword::{RemovalReason, TableEvent, WatchToken};
 use serde::Deserialize;
 use tokio::time::timeout;
 use utoipa::IntoParams;
@@ -16,11 +16,12 @@ use utoipa_axum::routes;
 use super::Caller;
 use crate::model::{Binary, Problem};
 use crate::output::{self, Row, json::LineWriter};
-use crate::server::blocking::Offloaded;
+use crate::server::cluster::reads::queries::WatchQuery;
 use crate::server::http::Result;
 use crate::server::http::extract::{Form, Name};
 use crate::server::http::openapi::{Described, also_by_post};
 use crate::server::http::stream::{self, Format, HEARTBEAT, Sink};
+use crate::server::service::Watch;
 
 /// For what a watch reads ahead, and for the keys that it remembers. It needs those only to name
 /// the keys that retention removes.
@@ -47,6 +48,9 @@ struct WatchParams {
     /// With `false`, it ends after `caught-up`.
     #[param(example = false)]
     follow: Option<bool>,
+    /// In a cluster, take what a replica has, which may be out of date but needs no majority.
+    #[serde(default)]
+    stale: bool,
 }
 
 /// Watch a table
@@ -84,13 +88,13 @@ async fn open(
     token: Option<WatchToken>,
 ) -> Result<()> {
     let app = Arc::clone(&sink.app);
-    let table = app.call(move |service| service.topics.table(&topic)).await?;
-    let bytes = if table.has_retention() { WATCH_BYTES_UNDER_RETENTION } else { WATCH_BYTES };
-    let _admitted = app.admit_stream(bytes, table.queue_count()?)?;
-    let options = table.watch().prefix(params.prefix.unwrap_or_default().0).max_memory_bytes(bytes);
-    let options = token.into_iter().fold(options, |options, token| options.resume(token));
+    let reader = app.service.topics.reader(&topic, params.stale).await?;
+    let shape = reader.shape().await?;
+    let bytes = if shape.has_retention { WATCH_BYTES_UNDER_RETENTION } else { WATCH_BYTES };
+    let _admitted = app.admit_stream(bytes, &shape)?;
+    let prefix = params.prefix.unwrap_or_default().0;
     sink.begin_scan().await;
-    let watch = app.call(move |_| Ok(Offloaded::new(options.open()?.into_async()))).await?;
+    let watch = reader.watch(WatchQuery { prefix, max_memory_bytes: bytes, token }).await?;
     sink.begin().await?;
     Watcher { sink, watch, follows: params.follow.unwrap_or(true), id_bytes: 0, bytes_since_id: 0 }
         .run()
@@ -99,7 +103,7 @@ async fn open(
 
 struct Watcher {
     sink: Sink,
-    watch: Offloaded<AsyncWatch>,
+    watch: Watch,
     follows: bool,
     /// An id grows with the number of queues. A large one is sent only once the events since the
     /// last are about as large, so that ids never dominate the work.
@@ -114,7 +118,7 @@ impl Watcher {
             let silence = if self.bytes_since_id > 0 { ID_DELAY } else { HEARTBEAT };
             let event = match pending.take() {
                 Some(event) => event,
-                None => match timeout(silence, self.watch.get().next()).await {
+                None => match timeout(silence, self.watch.next()).await {
                     Ok(event) => event,
                     Err(_) => {
                         self.send_id().await?;
@@ -126,7 +130,7 @@ impl Watcher {
             let mut is_caught_up = self.write(&event, &mut chunk.bytes);
             while !is_caught_up
                 && pending.is_none()
-                && let Some(next) = self.watch.get().try_next()
+                && let Some(next) = self.watch.try_next()
             {
                 match next {
                     Ok(event) if chunk.has_room(self.max_bytes(&event)) => {
@@ -180,7 +184,8 @@ impl Watcher {
     }
 
     fn write_id(&mut self, out: &mut Vec<u8>) {
-        let id = BASE64_URL_SAFE_NO_PAD.encode(self.watch.get().token().to_bytes());
+        let Some(token) = self.watch.token() else { return };
+        let id = BASE64_URL_SAFE_NO_PAD.encode(token.to_bytes());
         (self.id_bytes, self.bytes_since_id) = (id.len(), 0);
         _ = writeln!(out, "id: {id}");
     }

@@ -19,6 +19,7 @@ use crate::server::http::extract::{Form, Key, Name, Query};
 use crate::server::http::stream::{self, Format};
 use crate::server::http::{App, Result};
 use crate::server::memory::Reservation;
+use crate::server::service;
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
@@ -29,6 +30,9 @@ pub struct GetParams {
     /// The value as of this time of append: a time, a date, milliseconds since 1970, or an age.
     #[param(inline)]
     at: Option<Moment>,
+    /// In a cluster, take what a replica has, which may be out of date but needs no majority.
+    #[serde(default)]
+    stale: bool,
 }
 
 /// Get a key's value
@@ -42,12 +46,12 @@ pub async fn get_key(
     Extension(app): Caller,
     Name(topic): Name,
     Key(key): Key,
-    Query(GetParams { queue, at }): Query<GetParams>,
+    Query(GetParams { queue, at, stale }): Query<GetParams>,
     precondition: Precondition,
 ) -> Result {
     let size = |message: &Message| message.value().map_or(0, <[u8]>::len);
     let (message, etag, memory) =
-        find(&app, topic, LookupParams { key: Binary(key), queue, at }, size).await?;
+        find(&app, topic, LookupParams { key: Binary(key), queue, at, stale }, size).await?;
     let lists = |etags: &ETags| etags.contains(Some(etag));
     if !precondition.if_match.as_ref().is_none_or(lists) {
         return Err(Problem::precondition_failed(Some(etag)));
@@ -83,20 +87,15 @@ async fn find(
     params: LookupParams,
     size: fn(&Message) -> usize,
 ) -> Result<(Message, ETag, Option<Reservation>)> {
-    let request = Arc::new((topic, params));
-    let get = || {
-        let (request, shared) = (Arc::clone(&request), Arc::clone(app));
-        app.short_calls.run(move || {
-            let table = shared.service.topics.table(&request.0)?;
-            Ok(table.get(&request.1)?.map(|message| (table.etag(&message), message)))
-        })
-    };
-    let needed = |found: &Result<Option<(ETag, Message)>>| {
+    let reader = app.service.topics.reader(&topic, params.stale).await?;
+    let params = Arc::new(params);
+    let get = || reader.get(&params, &app.short_calls);
+    let needed = |found: &service::Result<Option<(ETag, Message)>>| {
         found.iter().flatten().map(|it| size(&it.1)).find(|size| *size > SMALL_BYTES).unwrap_or(0)
     };
     let (found, memory) = app.memory.working.build(get, needed).await;
     let Some((etag, message)) = found? else {
-        let text = format_args!("topic {:?} has no value for that key", request.0);
+        let text = format_args!("topic {topic:?} has no value for that key");
         return Err(Problem { key_absent: true, ..Problem::new(ErrorKind::NotFound, text) });
     };
     Ok((message, etag, Some(memory).filter(|memory| memory.bytes() > 0)))
@@ -121,8 +120,8 @@ pub async fn list_keys(
 ) -> Result {
     let make = async move |mut sink: stream::Sink| {
         sink.begin_scan().await;
-        let rows =
-            sink.app.call(move |service| service.topics.table(&topic)?.range(&params)).await?;
+        let reader = sink.app.service.topics.reader(&topic, params.stale).await?;
+        let rows = reader.range(params).await?;
         sink.send_rows(rows).await
     };
     stream::respond(app, Format::JsonLines, make).await
@@ -137,6 +136,9 @@ pub struct KeyHistoryParams {
     /// At most this many messages.
     #[param(value_type = Option<u64>, minimum = 1)]
     limit: Option<NonZeroUsize>,
+    /// In a cluster, take what a replica has, which may be out of date but needs no majority.
+    #[serde(default)]
+    stale: bool,
 }
 
 /// List a key's stored messages, newest first, tombstones too
@@ -146,9 +148,9 @@ pub async fn get_history(
     app: Caller,
     topic: Name,
     Key(key): Key,
-    Query(KeyHistoryParams { queue, limit }): Query<KeyHistoryParams>,
+    Query(KeyHistoryParams { queue, limit, stale }): Query<KeyHistoryParams>,
 ) -> Result {
-    look_up_history(app, topic, Form(HistoryParams { key: Binary(key), queue, limit })).await
+    look_up_history(app, topic, Form(HistoryParams { key: Binary(key), queue, limit, stale })).await
 }
 
 /// List the stored messages of a key that cannot stand in a path
@@ -162,13 +164,9 @@ pub async fn look_up_history(
     let make = async move |mut sink: stream::Sink| {
         // With no index of its history, a key's queues are read whole.
         sink.begin_scan().await;
-        let name = topic.clone();
-        let rows = sink.app.call(move |service| {
-            let mut rows = service.topics.table(&topic)?.history(&params)?.peekable();
-            Ok(rows.peek().is_some().then(|| Box::new(rows)))
-        });
-        let Some(rows) = rows.await? else {
-            let text = format_args!("topic {name:?} has no message of that key");
+        let reader = sink.app.service.topics.reader(&topic, params.stale).await?;
+        let Some(rows) = reader.history(params).await? else {
+            let text = format_args!("topic {topic:?} has no message of that key");
             return Err(Problem { key_absent: true, ..Problem::new(ErrorKind::NotFound, text) });
         };
         sink.send_rows(rows).await

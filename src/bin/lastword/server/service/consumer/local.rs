@@ -1,14 +1,13 @@
-//! Reads a topic in order, from a checkpoint or in a group.
+//! A consumer of this store.
 
 use std::time::Duration;
 
-use lastword::{Checkpoint, Consumer, ErrorKind, Polled, QueueState, ReadOptions, Topic, Waiting};
+use lastword::{Checkpoint, Consumer, ErrorKind, Polled, Waiting};
 
-use super::{Error, Guard, Resource, Result, Service, random_id};
-use crate::model::{ConsumeParams, Operation, Place, Problem};
-
-/// The most messages between two checkpoints.
-const POLL_MESSAGES: usize = 50_000;
+use super::super::{Guard, Result, Table, Topics, random_id};
+use super::{OtherQueues, check_may_read, ended, query_of};
+use crate::model::ConsumeParams;
+use crate::server::cluster::reads::queries::{self, POLL_MESSAGES};
 
 /// It leaves its group when it is dropped, and commits nothing then.
 pub struct ConsumerHandle {
@@ -20,8 +19,7 @@ pub struct ConsumerHandle {
     left: usize,
     is_done: bool,
     first_damage: Option<lastword::Error>,
-    /// With one queue chosen, the positions in the others stay as they were in this checkpoint.
-    others: Option<Checkpoint>,
+    others: OtherQueues,
     /// The checkpoint of the last batch.
     reached: Option<Checkpoint>,
 }
@@ -37,54 +35,34 @@ pub enum Step {
 
 impl ConsumerHandle {
     pub fn open(
-        service: &Service,
+        topics: &Topics,
         topic: &str,
         params: &ConsumeParams,
         poll_bytes: usize,
     ) -> Result<Self> {
-        let (guard, checkpoint) =
-            (&service.guard, params.checkpoint.as_ref().map(|it| it.0.clone()));
-        let topic = guard.topic(Operation::Read, topic)?;
-        let start = match (params.from, params.since) {
-            (Some(_), Some(_)) => return Err(Error::invalid("give either from or since")),
-            (from, since) => from.or(since.map(Place::Time)).unwrap_or_default(),
-        };
-        check_start(start, params.queue, &topic)?;
-        let mut options = topic
-            .consumer()
-            .start_at(start.seek(guard.now()))
-            .tags(&params.tag)
-            .max_poll_bytes(poll_bytes);
-        if !params.follow {
-            options = options.bounded();
-        }
-        if let Some(checkpoint) = &checkpoint {
-            options = options.checkpoint(checkpoint.clone());
-        }
-        if let Some(queue) = params.queue {
-            options = options.queues([queue]);
-        }
+        let Table { topic, guard } = topics.table(topic)?;
+        let query = query_of(&guard, &topic, params, poll_bytes)?;
+        let (others, mut options) = (OtherQueues::of(&query), query.options(&topic));
         if let Some(group) = &params.group {
-            guard.check(Operation::Read, Resource::Group(group))?;
             options = options.join(group, &format!("lastword-{:x}", random_id()));
         }
         let mut handle = Self {
             consumer: Some(options.open()?),
-            guard: guard.clone(),
+            guard,
             group: params.group.clone(),
             follows: params.follow,
             left: params.max.unwrap_or(usize::MAX),
             is_done: false,
             first_damage: None,
-            others: checkpoint.filter(|_| params.queue.is_some()),
+            others,
             reached: None,
         };
-        check_positions(handle.consumer()?).map(|()| handle)
+        queries::check_positions(handle.consumer()?, &[ErrorKind::PositionLost])?;
+        Ok(handle)
     }
 
     fn consumer(&mut self) -> Result<&mut Consumer> {
-        let closed = || Problem::new(ErrorKind::NotFound, "the consumer has ended").into();
-        self.consumer.as_mut().ok_or_else(closed)
+        self.consumer.as_mut().ok_or_else(ended)
     }
 
     /// Whether it will bring no more messages.
@@ -123,8 +101,7 @@ impl ConsumerHandle {
     /// A poll with no messages is still a batch if it has moved the checkpoint.
     fn batch(&mut self, polled: Polled) -> Result<Step> {
         let own = self.consumer()?.checkpoint();
-        let mut checkpoint = self.others.as_ref().unwrap_or(&own).clone();
-        own.positions().try_for_each(|position| checkpoint.set(position))?;
+        let checkpoint = self.others.with(own)?;
         if polled.is_empty() && self.reached.as_ref() == Some(&checkpoint) {
             return Ok(Step::Wait);
         }
@@ -137,25 +114,14 @@ impl ConsumerHandle {
     }
 
     /// Each resolves when a poll would bring more from one queue. None tells of a new assignment.
-    pub fn arrivals(&self) -> Vec<Waiting> {
-        let Some(consumer) = self.consumer.as_ref().filter(|_| self.follows) else {
-            return Vec::new();
-        };
-        let reading = consumer.status().into_iter().filter(|it| it.state == QueueState::Reading);
-        let queues =
-            reading.filter_map(|it| Some((consumer.topic().queue(it.queue).ok()?, it.offset)));
-        queues
-            .filter(|(queue, _)| !queue.is_sealed())
-            .map(|(queue, offset)| queue.arrival(offset))
-            .collect()
+    pub(super) fn arrivals(&self) -> Vec<Waiting> {
+        self.consumer.as_ref().filter(|_| self.follows).map(queries::arrivals).unwrap_or_default()
     }
 
     /// Commits all that was polled to its group.
     pub fn commit(&mut self) -> Result {
         let topic = self.consumer()?.topic().clone();
-        let check = |resource| self.guard.check(Operation::Read, resource);
-        check(Resource::Topic(topic.name()))?;
-        self.group.as_deref().map(Resource::Group).map_or(Ok(()), check)?;
+        check_may_read(&self.guard, &topic, self.group.as_deref())?;
         Ok(self.consumer()?.commit()?)
     }
 
@@ -169,25 +135,4 @@ impl Drop for ConsumerHandle {
         // If this fails, the member keeps its queues until `group.grace.ms` has passed.
         _ = self.close();
     }
-}
-
-pub(super) fn check_start(start: Place, queue: Option<u32>, topic: &Topic) -> Result {
-    if matches!(start, Place::Offset(_)) && queue.is_none() && topic.queues()?.len() > 1 {
-        return Err(Error::invalid(
-            "an offset belongs to one queue: pass --queue, or over HTTP queue",
-        ));
-    }
-    Ok(())
-}
-
-/// A lost position invalidates all that was read, so it is reported before any message.
-fn check_positions(consumer: &Consumer) -> Result {
-    for mut position in consumer.checkpoint().positions() {
-        let queue = consumer.topic().queue(position.queue())?;
-        match queue.read_from(&mut position, ReadOptions::default().max_messages(1)) {
-            Err(error) if error.kind() == ErrorKind::PositionLost => return Err(error.into()),
-            _ => {}
-        }
-    }
-    Ok(())
 }
