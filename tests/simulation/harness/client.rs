@@ -9,7 +9,7 @@ use lastword::{
 };
 
 use super::{Cluster, Server};
-use crate::cluster::metadata::{QueueState, Standing, Topology};
+use crate::cluster::metadata::{QueueState, Standing, TopicState, Topology};
 use crate::cluster::writes::AppendMode;
 use crate::cluster::{Error, Result};
 
@@ -148,20 +148,34 @@ impl Cluster {
             }
         }
         topology.queues().find_map(|(topic, number, queue)| {
-            let is_current = |id: &crate::cluster::MemberId| {
-                let replica = self.server(id.node.0).and_then(|it| it.node.replicas.get(queue.id));
-                replica.is_some_and(|it| it.is_current() && it.at() == queue.current())
-            };
-            let is_sound = |(id, standing)| {
-                standing == &Standing::Sound && topology.members.contains_key(id) && is_current(id)
-            };
-            let is_fit = queue.leader.is_some()
-                && queue.target.is_none()
-                && queue.voters.len() == topology.wanted_replicas(topic)
-                && queue.replicas.iter().all(is_sound)
-                && topic.reshaping.is_empty();
-            (!is_fit)
-                .then(|| format!("{} queue {number}: {queue:?}, {:?}", topic.name, topic.reshaping))
+            let ailment = self.queue_ailment(&topology, topic, queue)?;
+            Some(format!("{} queue {number} {ailment}: {queue:?}", topic.name))
+        })
+    }
+
+    fn queue_ailment(
+        &self,
+        topology: &Topology,
+        topic: &TopicState,
+        queue: &QueueState,
+    ) -> Option<String> {
+        if queue.leader.is_none() {
+            return Some("has no leader".into());
+        }
+        if queue.target.is_some() || queue.voters.len() != topology.wanted_replicas(topic) {
+            return Some("is yet to move".into());
+        }
+        if !topic.reshaping.is_empty() {
+            return Some("waits for a split or a merge".into());
+        }
+        queue.replicas.iter().find_map(|(id, standing)| {
+            if *standing != Standing::Sound || !topology.members.contains_key(id) {
+                return Some(format!("is not sound on {id}"));
+            }
+            let replica = self.server(id.node.0)?.node.replicas.get(queue.id);
+            let is_current =
+                replica.is_some_and(|it| it.is_current() && it.at() == queue.current());
+            (!is_current).then(|| format!("is behind on {id}"))
         })
     }
 

@@ -33,12 +33,14 @@ thread_local! {
 
 impl Subscriber for Log {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        let is_ours = ["lastword", "simulation"].iter().any(|it| metadata.target().starts_with(it));
-        match metadata.is_span() {
-            true => metadata.target().starts_with("turmoil") && metadata.name() == "node",
-            false if is_ours => *metadata.level() <= self.shown.unwrap_or(Level::WARN),
-            false => self.shown > Some(Level::INFO) && *metadata.level() <= Level::WARN,
-        }
+        let most = match metadata.target().split("::").next() {
+            Some("turmoil") => return metadata.is_span() && metadata.name() == "node",
+            Some("simulation") => self.shown.or(Some(Level::WARN)),
+            Some("lastword") if self.shown > Some(Level::INFO) => Some(Level::INFO),
+            Some("lastword") => Some(Level::WARN),
+            _ => (self.shown > Some(Level::DEBUG)).then_some(Level::WARN),
+        };
+        metadata.is_event() && Some(*metadata.level()) <= most
     }
 
     fn new_span(&self, span: &span::Attributes<'_>) -> span::Id {
@@ -54,7 +56,8 @@ impl Subscriber for Log {
             "message" => _ = write!(line, " {value:?}"),
             name => _ = write!(line, " {name}={value:?}"),
         });
-        if self.shown.is_some() {
+        // A store whose process has ended complains as it is dropped.
+        if self.shown.is_some() && !line.contains("the simulated process has ended") {
             println!("{:8.3} {host:6}{line}", super::now().as_secs_f64());
         }
         if *event.metadata().level() <= Level::WARN {

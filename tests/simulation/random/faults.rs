@@ -129,6 +129,9 @@ impl Faults {
             if self.restart_nodes(cluster) || self.shaken_until > now() {
                 calm_since = now();
             }
+            if now().as_millis() % 5000 < 100 {
+                tracing::info!("healing: {:?}", cluster.ailment());
+            }
             cluster.run_for(Duration::from_millis(100));
         }
         cluster.await_health();

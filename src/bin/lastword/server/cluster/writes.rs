@@ -118,7 +118,13 @@ impl Writes {
             match self.replicas.host.blocking(JobLength::Short, submit).await {
                 Ok(Some(offsets)) => break offsets,
                 Ok(None) => waiter.wait().await?,
-                Err(error) if error.kind() == Some(ErrorKind::ConditionFailed) => {
+                // A deposed leader's log would give these wrongly.
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        Some(ErrorKind::ConditionFailed | ErrorKind::OutOfSequence)
+                    ) =>
+                {
                     return self.barriers.confirm(&leadership).await.and(Err(error));
                 }
                 Err(error) => return Err(error),
