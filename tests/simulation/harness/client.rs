@@ -10,6 +10,7 @@ use lastword::{
 
 use super::{Cluster, Server};
 use crate::cluster::metadata::{QueueState, Standing, TopicState, Topology};
+use crate::cluster::reads::{Consistency, Wanted};
 use crate::cluster::writes::AppendMode;
 use crate::cluster::{Error, Result};
 
@@ -75,24 +76,8 @@ impl Server {
 
     /// A look-up that is not stale.
     pub async fn get(self, topic: &str, key: String) -> Result<Option<Message>> {
-        let (replicas, mut retries) = (&self.node.replicas, self.node.replicas.retries());
-        let topic = self.store.topic(topic)?;
-        loop {
-            let attempt = async {
-                let (state, number) = (replicas.state_of(&topic)?, topic.queue_for(&key)?.number());
-                let queue = state.queue(number)?;
-                if queue.sealed.is_some() {
-                    return Err(Error::Moved);
-                }
-                let replica = self.node.barriers.pass(queue).await?;
-                let found = replica.queue.get(&key).inspect_err(|error| replica.report(error))?;
-                if replica.is_dropped() { Err(Error::Moved) } else { Ok(found) }
-            };
-            match attempt.await {
-                Err(error) => retries.wait(error).await?,
-                found => return found,
-            }
-        }
+        let (topic, consistency) = (self.store.topic(topic)?, Consistency::Linearizable);
+        self.node.reads.look_up(&topic, None, key.as_bytes(), Wanted::Value, consistency).await
     }
 }
 
@@ -204,18 +189,22 @@ impl Cluster {
     pub fn assert_equal_tables(&mut self, topic: &str) {
         self.await_health();
         for number in self.topology().topics[topic].queues.keys() {
-            let tables = self.wait_for("replicas that can be read, with equal ends", |cluster| {
-                let read = |(node, queue): (u32, Queue)| {
-                    Some((node, queue.offsets().ok()?.end, table_of(&queue).ok()?))
-                };
-                let all: Option<Vec<_>> =
-                    cluster.replicas(topic, *number).into_iter().map(read).collect();
-                let all = all.filter(|all| all.iter().all(|it| it.1 == all[0].1));
-                if all.is_none() {
-                    cluster.run_for(super::seconds(1));
-                }
-                all
-            });
+            let tables = self.wait_for(
+                "replicas that can be read, with equal ends and no open transaction",
+                |cluster| {
+                    let read = |(node, queue): (u32, Queue)| {
+                        queue.open_transactions().ok().filter(Vec::is_empty)?;
+                        Some((node, queue.offsets().ok()?.end, table_of(&queue).ok()?))
+                    };
+                    let all: Option<Vec<_>> =
+                        cluster.replicas(topic, *number).into_iter().map(read).collect();
+                    let all = all.filter(|all| all.iter().all(|it| it.1 == all[0].1));
+                    if all.is_none() {
+                        cluster.run_for(super::seconds(1));
+                    }
+                    all
+                },
+            );
             // A sealed queue's keys are its children's, whose writes let each replica drop them.
             if self.queue(topic, *number).sealed.is_none() {
                 let is_equal = tables.iter().all(|it| it.2 == tables[0].2);

@@ -9,7 +9,7 @@ use std::time::Duration;
 use lastword::ErrorKind;
 use lastword::sim::{Effect, Fault, Keep, OperationKind};
 
-use super::workload::TABLE;
+use super::requests::TABLE;
 use crate::cluster::NodeId;
 use crate::cluster::metadata::TopologyCommand;
 use crate::harness::{Cluster, Damage, MACHINES, Process, address, now, peers, seconds};

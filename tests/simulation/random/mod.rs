@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! workload  the clients, and what they have seen
+//! requests  what they ask of a node
 //! faults    what goes wrong, never more at a time than a cluster can survive
 //! keys      checks that each key of the table is linearizable
 //! logs      checks for lost, repeated, reordered and aborted messages
@@ -12,6 +13,7 @@ mod faults;
 mod keys;
 mod logs;
 mod planted;
+mod requests;
 mod workload;
 
 use crate::harness::{Cluster, for_seeds, now, own_seed, run_child, seconds};

@@ -1,43 +1,26 @@
 //! Clients that each send one request at a time, to any node.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use lastword::{
-    CleanupPolicy, Condition, ErrorKind, Message, NewMessage, Outcome, OwnedMessage,
-    ProducerSequence, Routing, TopicConfig,
+    CleanupPolicy, Condition, ErrorKind, Outcome, ProducerSequence, Routing, TopicConfig,
 };
 
-use super::keys::{Keys, Step, Value};
-use super::logs::{Batch, Fate, Log, Logs, Poll};
-use super::planted::{self, Planted};
+use super::keys::{Keys, Step};
+use super::logs::{Batch, Fate, Logs, Poll};
+use super::planted::Planted;
+use super::requests::{
+    Addressed, LOG, Reply, Request, Swap, TABLE, entries, key_name, message, perform,
+};
+use crate::cluster::Error;
 use crate::cluster::writes::AppendMode;
-use crate::cluster::{Error, Result};
-use crate::harness::{Cluster, Polled, Server, Task, eager_compaction, messages_of, now, text};
+use crate::harness::{Cluster, Polled, Task, eager_compaction, messages_of, now};
 
-/// Compacted, and split and merged.
-pub const TABLE: &str = "table";
-/// Keeps every message.
-const LOG: &str = "log";
 const LOG_QUEUES: u32 = 2;
 const KEYS: u32 = 12;
 const CLIENTS: u64 = 8;
 const MOST_DOUBTS: usize = 5;
-
-#[derive(Clone, Debug)]
-enum Request {
-    Get(u32),
-    Write(u32, Value),
-    /// From the value at this offset, or from none.
-    Swap(u32, Option<(u64, u64)>, Value),
-    /// The batch of this index among all that were sent.
-    Append(usize, AppendMode),
-    /// A stale read of a queue, from an offset.
-    Poll(u32, u64),
-}
-
-/// Offsets with their values.
-type Reply = Result<Log>;
 
 #[derive(Default)]
 struct Client {
@@ -54,6 +37,8 @@ pub struct Workload {
     last_value: u64,
     /// The offset and the value that each key was last seen with.
     seen: BTreeMap<u32, (u64, u64)>,
+    /// The transactions whose outcome only the logs can tell, with when they began.
+    undecided: Vec<([usize; 2], Swap, i64)>,
     keys: Keys,
     logs: Logs,
 }
@@ -61,23 +46,6 @@ pub struct Workload {
 /// Requests begin before a step, and are seen to end after one.
 fn time() -> i64 {
     now().as_millis() as i64
-}
-
-fn key_name(key: u32) -> String {
-    format!("key-{key}")
-}
-
-fn message(key: &str, value: Value, condition: Option<Condition>) -> OwnedMessage {
-    // Long enough to fill segments.
-    let value = value.map(|value| format!("{value:064}"));
-    let message =
-        NewMessage::from_parts(Some(key.as_bytes()), value.as_ref().map(String::as_bytes));
-    OwnedMessage::new(&condition.map_or(message, |condition| message.when(condition)))
-}
-
-fn entries(messages: impl IntoIterator<Item = Message>) -> Log {
-    let entry = |it: Message| (it.offset(), text(it.value()).unwrap().parse().unwrap());
-    messages.into_iter().map(entry).collect()
 }
 
 /// Whether a write that has failed may have happened all the same.
@@ -96,8 +64,8 @@ impl Workload {
             TopicConfig::default().cleanup_policy(CleanupPolicy::Delete).routing(Routing::Manual);
         cluster.create_topic(LOG, log.queues(LOG_QUEUES).segment_bytes(4 << 10));
         let clients = (0..CLIENTS).map(|_| Client::default()).collect();
-        let (seen, keys, logs) = Default::default();
-        Self { planted, clients, last_value: 0, seen, keys, logs }
+        let (seen, undecided, keys, logs) = Default::default();
+        Self { planted, clients, last_value: 0, seen, undecided, keys, logs }
     }
 
     pub fn step(&mut self, cluster: &mut Cluster) {
@@ -124,45 +92,64 @@ impl Workload {
 
     fn choose(&mut self, client: usize, random: &mut fastrand::Rng) -> Request {
         let (key, queue) = (random.u32(..KEYS), random.u32(..LOG_QUEUES));
-        match random.u8(..20) {
+        match random.u8(..23) {
             0..9 if self.keys.doubts(key) >= MOST_DOUBTS => Request::Get(key),
             0..4 => Request::Write(key, Some(self.value())),
             4..6 => Request::Write(key, None),
-            6..9 => Request::Swap(key, self.seen.get(&key).copied(), Some(self.value())),
+            6..9 => Request::Swap(self.new_swap(key)),
             9..14 => Request::Get(key),
             14..16 => Request::Poll(queue, random.u64(..=self.logs.batches.len() as u64)),
-            _ => self.new_batch(client, queue, random.u32(1..4)),
+            16..18 => Request::Transact([0, 1].map(|it| self.new_batch(it, 1)), self.new_swap(key)),
+            _ => self.new_append(client, queue, random.u32(1..4)),
         }
     }
 
-    fn new_batch(&mut self, client: usize, queue: u32, count: u32) -> Request {
+    fn new_batch(&mut self, queue: u32, count: u32) -> usize {
         let values = self.last_value + 1..self.last_value + 1 + u64::from(count);
         self.last_value = values.end;
         self.logs.batches.push(Batch { queue, values, sent: time(), fate: Fate::Aborted });
+        self.logs.batches.len() - 1
+    }
+
+    /// Every second client is an idempotent producer.
+    fn new_append(&mut self, client: usize, queue: u32, count: u32) -> Request {
         let next = self.clients[client].sequences.entry(queue).or_default();
         let sequence = std::mem::replace(next, *next + count);
         let mode = match client % 2 {
             0 => AppendMode::Plain,
             _ => AppendMode::Idempotent(ProducerSequence { id: client as u64, epoch: 0, sequence }),
         };
-        Request::Append(self.logs.batches.len() - 1, mode)
+        Request::Append(self.new_batch(queue, count), mode)
+    }
+
+    fn new_swap(&mut self, key: u32) -> Swap {
+        Swap { key, from: self.seen.get(&key).copied(), to: Some(self.value()) }
+    }
+
+    fn messages(&self, request: &Request) -> Vec<Addressed> {
+        let of_swap = |swap: &Swap| {
+            let condition = swap.from.map_or(Condition::Absent, |it| Condition::Offset(it.0));
+            (None, message(&key_name(swap.key), swap.to, Some(condition)))
+        };
+        let of_batch = |batch: &usize| {
+            let Batch { queue, values, .. } = &self.logs.batches[*batch];
+            values.clone().map(|it| (Some(*queue), message(&it.to_string(), Some(it), None)))
+        };
+        match request {
+            Request::Write(key, value) => vec![(None, message(&key_name(*key), *value, None))],
+            Request::Swap(swap) => vec![of_swap(swap)],
+            Request::Append(batch, _) => of_batch(batch).collect(),
+            Request::Transact(batches, swap) => {
+                batches.iter().flat_map(of_batch).chain([of_swap(swap)]).collect()
+            }
+            Request::Get(_) | Request::Poll(..) => Vec::new(),
+        }
     }
 
     fn send(&mut self, cluster: &Cluster, client: usize, node: u32, request: Request) {
-        let (to, messages) = match request {
-            Request::Write(key, value) => (None, vec![message(&key_name(key), value, None)]),
-            Request::Swap(key, from, to) => {
-                let condition = from.map_or(Condition::Absent, |it| Condition::Offset(it.0));
-                (None, vec![message(&key_name(key), to, Some(condition))])
-            }
-            Request::Append(batch, _) => {
-                let Batch { queue, values, .. } = &self.logs.batches[batch];
-                (Some(*queue), values.clone().map(|it| message("key", Some(it), None)).collect())
-            }
-            Request::Get(_) | Request::Poll(..) => (None, Vec::new()),
-        };
-        let (planted, copy) = (self.planted, request.clone());
-        let task = cluster.spawn(node, |server| perform(server, copy, to, messages, planted));
+        let (messages, planted) = (self.messages(&request), self.planted);
+        let task =
+            cluster.spawn(node, |server| perform(server, request.clone(), messages, planted));
         self.clients[client].pending = Some((request, time(), task));
     }
 
@@ -199,9 +186,18 @@ impl Workload {
             (Request::Write(key, value), reply) if reply.is_ok() || is_in_doubt => {
                 self.keys.record(key, Step::Write(value), span);
             }
-            (Request::Swap(key, from, to), reply) if reply.is_ok() || is_in_doubt || is_unmet => {
-                let (from, has_swapped) = (from.map(|it| it.1), span.1.map(|_| reply.is_ok()));
-                self.keys.record(key, Step::Swap { from, to, has_swapped }, span);
+            (Request::Swap(swap), reply) if reply.is_ok() || is_in_doubt || is_unmet => {
+                self.keys.record(swap.key, swap.step(span.1.map(|_| reply.is_ok())), span);
+            }
+            (Request::Transact(batches, swap), Err(_)) if is_in_doubt => {
+                batches.iter().for_each(|it| self.logs.batches[*it].fate = Fate::Unknown);
+                self.undecided.push((batches, swap, start));
+            }
+            (Request::Transact(batches, swap), reply) if reply.is_ok() || is_unmet => {
+                self.keys.record(swap.key, swap.step(Some(reply.is_ok())), span);
+                for (batch, (_, offset)) in batches.into_iter().zip(reply.unwrap_or_default()) {
+                    self.logs.batches[batch].fate = Fate::Acknowledged(offset, end);
+                }
             }
             (Request::Append(batch, _), Ok(offsets)) => {
                 let offset = *offsets.keys().next().unwrap();
@@ -251,46 +247,27 @@ impl Workload {
                 self.insist(cluster, client, retry);
             }
         }
-        (0..KEYS).for_each(|key| self.insist(cluster, 0, Request::Get(key)));
         for queue in 0..LOG_QUEUES {
-            let request = self.new_batch(1, queue, 1);
+            let request = self.new_append(1, queue, 1);
             self.insist(cluster, 1, request);
         }
-        let steps = self.keys.check();
         [TABLE, LOG].into_iter().for_each(|topic| cluster.assert_equal_tables(topic));
+        let mut stored = BTreeSet::new();
         for number in 0..LOG_QUEUES {
             for (_, queue) in cluster.replicas(LOG, number) {
-                self.logs.check(number, &entries(messages_of(&queue, 0).unwrap()));
+                let log = entries(messages_of(&queue, 0).unwrap());
+                self.logs.check(number, &log);
+                stored.extend(log.into_values());
             }
         }
-        format!("{steps} steps of keys, {} batches", self.logs.batches.len())
+        for (batches, swap, start) in std::mem::take(&mut self.undecided) {
+            let found = batches.map(|it| stored.contains(&self.logs.batches[it].values.start));
+            assert!(found[0] == found[1], "a part of a transaction is lost: {batches:?}");
+            if found[0] {
+                self.keys.record(swap.key, swap.step(Some(true)), (start, Some(time())));
+            }
+        }
+        (0..KEYS).for_each(|key| self.insist(cluster, 0, Request::Get(key)));
+        format!("{} steps of keys, {} batches", self.keys.check(), self.logs.batches.len())
     }
-}
-
-async fn perform(
-    server: Server,
-    request: Request,
-    queue: Option<u32>,
-    messages: Vec<OwnedMessage>,
-    planted: Option<Planted>,
-) -> Reply {
-    let offset = match (request, planted) {
-        (Request::Get(key), Some(Planted::NoReadBarrier)) => {
-            return planted::get(&server, TABLE, &key_name(key)).map(entries);
-        }
-        (Request::Get(key), _) => return server.get(TABLE, key_name(key)).await.map(entries),
-        (Request::Poll(queue, from), _) => {
-            let replica = server.node.replicas.get(server.topology().topic(LOG)?.queue(queue)?.id);
-            let messages = messages_of(&replica.ok_or(Error::Moved)?.queue, from)?;
-            return Ok(entries(messages.into_iter().take(40)));
-        }
-        (Request::Append(_, AppendMode::Plain), Some(Planted::EarlyAcknowledgement)) => {
-            planted::append(&server, (LOG, queue.unwrap()), &messages)
-        }
-        (Request::Append(_, mode), _) => server.append((LOG, queue), messages, mode).await,
-        (Request::Write(..) | Request::Swap(..), _) => {
-            server.append((TABLE, None), messages, AppendMode::Plain).await
-        }
-    };
-    Ok([(offset?, 0)].into())
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use lastword::{ErrorKind, Queue, Role, Topic};
 
 use super::super::metadata::{QueueChange, QueueState, Standing, TopicState};
-use super::super::{QueueEpoch, Result};
+use super::super::{Error, QueueEpoch, Result};
 use super::replica::Fault;
 use super::{Leadership, LocalReplica, Replicas, shipper};
 
@@ -87,8 +87,14 @@ impl<'a> Family<'a> {
             let number = self.relatives[index].queue.number();
             let parents = self.topic.parents(number);
             let is_usable = parents.iter().all(|(parent, _)| !incomplete.contains(parent));
-            if is_usable {
-                self.assign_role(index)?;
+            if is_usable && let Err(error) = self.assign_role(index) {
+                // A queue may have failed before it had a role, and nothing else would notice.
+                if let (Error::Store(cause), Some(replica)) =
+                    (&error, &self.relatives[index].replica)
+                {
+                    replica.report(cause);
+                }
+                return Err(error);
             }
             if !is_usable || !is_whole(&self.relatives[index]) {
                 incomplete.insert(number);
