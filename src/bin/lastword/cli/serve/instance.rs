@@ -67,6 +67,7 @@ impl Instance<'_> {
     }
 
     pub fn run_as(mut self, member: Member, options: &OpenOptions) -> Result {
+        let options = &options.clone().await_tombstone_holds();
         let (store, signals) = (self.open_replica(&member, options)?, self.signals);
         close_after(&store, || {
             // Its tasks end before the store closes.

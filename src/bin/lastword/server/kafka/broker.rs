@@ -37,7 +37,7 @@ pub struct BrokerState {
 impl Broker {
     pub fn new(service: Service, config: ServerConfig, registry: &mut Registry) -> Arc<Self> {
         let memory = MemoryBudget::new(config.max_memory_bytes);
-        let coordinator = Coordinator::new(memory.members.clone());
+        let coordinator = Coordinator::new(memory.members.clone(), &service);
         let (metrics, listings) = (Metrics::new(registry), Semaphore::new(MAX_LISTINGS));
         let fetch_sessions = SessionCache::new(memory.sessions.clone(), registry);
         let shared = Arc::new(BrokerState {

@@ -53,6 +53,8 @@ impl From<Error> for ApiError {
             Error::Cluster(cluster::Error::InDoubt(_)) => Code::REQUEST_TIMED_OUT,
             Error::Cluster(_) => Code::NOT_LEADER_OR_FOLLOWER,
             Error::Group(error) => group_code(error),
+            Error::Coordinator(cluster::Error::Moved) => Code::NOT_COORDINATOR,
+            Error::Coordinator(_) => Code::COORDINATOR_NOT_AVAILABLE,
             // The response to a join has no field for a message.
             Error::GroupHasOwnMembers(_) => {
                 log::warn(&error);
@@ -122,6 +124,7 @@ fn group_code(error: &lastword::Error) -> Code {
         NotFound => Code::GROUP_ID_NOT_FOUND,
         InvalidInput => Code::INVALID_GROUP_ID,
         InUse => Code::NON_EMPTY_GROUP,
+        TooLarge => Code::INVALID_COMMIT_OFFSET_SIZE,
         // Clients retry after this code.
         DiskFull | Io | QueueFailed | Closed => Code::COORDINATOR_NOT_AVAILABLE,
         _ => Code::UNKNOWN_SERVER_ERROR,

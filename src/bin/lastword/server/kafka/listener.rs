@@ -46,8 +46,8 @@ pub async fn serve(
 async fn expire_members(broker: &Arc<Broker>) {
     loop {
         tokio::time::sleep(GROUP_TIMEOUT_CHECK_INTERVAL).await;
-        if broker.coordinator.tick() {
-            broker.blocking(|broker| broker.coordinator.release_idle()).await;
+        if broker.coordinator.tick(&broker.service) {
+            broker.blocking(|broker| broker.coordinator.maintain(&broker.service)).await;
         }
     }
 }

@@ -26,6 +26,9 @@ pub enum Error {
     /// A cluster lacks a majority or a leader. Its refusals are [`Self::Store`] instead.
     #[error(transparent)]
     Cluster(cluster::Error),
+    /// The same in an operation on a group, where "moved" means the coordinator.
+    #[error(transparent)]
+    Coordinator(cluster::Error),
     /// The service itself has refused a request, or has more to say than the store.
     #[error("{}", .0.detail)]
     Refused(Box<Problem>),
@@ -116,7 +119,7 @@ impl From<Error> for Problem {
         use Error::*;
         let kind = match error {
             Refused(problem) => return *problem,
-            Cluster(error) => return error.into(),
+            Cluster(error) | Coordinator(error) => return error.into(),
             Denied(Denial::LoggedOut) => return Self::new(Kind::Unauthenticated, error),
             Denied(_) => return Self::new(Kind::Denied, error),
             Store(error)

@@ -7,7 +7,7 @@
 //! writer/       appending to topics: single keys, batches and one-shot transactions
 //! consumer      reading a topic in order, from a checkpoint or in a group
 //! queue         one queue as Kafka's clients append to it, read it and trim it
-//! groups        consumer groups, their members and their committed offsets
+//! groups/       consumer groups, their members and their committed offsets
 //! transactions  transactional producers, and beginning and ending their transactions
 //! stats         sizes, counts, and why a queue is not compacted
 //! admin         the store as a whole: its settings, verifying it and backing it up
@@ -53,7 +53,8 @@ pub use catalog::Replication;
 pub use cluster::{Cluster, ClusterLayout, check_node_id, check_peer_address};
 pub use consumer::{Consumer, ConsumerHandle, Next, Step};
 pub use error::{Error, Result};
-pub use groups::{AssignableTopic, Groups, MAX_OFFSET_METADATA_BYTES};
+pub use groups::{AssignableTopic, CoordinatorPlace, CoordinatorTerm, EpochOffset, GroupClaim};
+pub use groups::{Groups, InheritedGroup, MAX_OFFSET_METADATA_BYTES, Offsets, ProtocolGroup};
 pub use queue::{PendingAppend, QueueHandle, Sender};
 pub use stats::{COMPACTION_STATES, QueueFigures, state_name};
 pub use table::{Reader, RowPages, Rows, Shape, Table, Watch};

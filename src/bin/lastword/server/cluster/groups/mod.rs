@@ -26,7 +26,6 @@ use std::time::Duration;
 
 use lastword::{GroupOffset, TombstoneHolds};
 use parking_lot::Mutex;
-use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::metadata::groups::{Commit, Committed, ConsumerId, Creation};
@@ -51,7 +50,7 @@ pub struct Groups {
     /// The state here has all that was committed before this moment.
     synced_at: Mutex<Option<Instant>>,
     watcher: Watcher,
-    term: watch::Sender<Option<Arc<Term>>>,
+    term: Mutex<Option<Arc<Term>>>,
     /// The members that read through this process.
     consumers: Mutex<BTreeSet<ConsumerId>>,
 }

@@ -3,7 +3,7 @@
 //! A term ends when another node is named, and also when this one may be behind the controller,
 //! since another may have been named then. The next term starts from what the metadata has.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -64,9 +64,9 @@ fn size_of(value: &impl Serialize) -> usize {
 }
 
 impl Groups {
-    /// Changes whenever a term begins or ends.
-    pub fn term(&self) -> watch::Receiver<Option<Arc<Term>>> {
-        self.term.subscribe()
+    /// `None` while this node is not the coordinator.
+    pub fn term(&self) -> Option<Arc<Term>> {
+        self.term.lock().clone()
     }
 
     /// The epoch in which this node is the coordinator, as far as it can know.
@@ -90,7 +90,7 @@ impl Groups {
             let (groups, stored) = (Arc::downgrade(self), watch::Sender::new(Some(0)));
             let (outbox, wake) = Default::default();
             let term = Arc::new(Term { groups, epoch, outbox, wake, stored });
-            self.term.send_replace(Some(Arc::clone(&term)));
+            *self.term.lock() = Some(Arc::clone(&term));
             tracing::info!(epoch, "this node coordinates Kafka's groups");
             let deposed = async {
                 while term.is_active() {
@@ -104,7 +104,7 @@ impl Groups {
             }
             term.stored.send_replace(None);
             term.outbox.lock().steps.clear();
-            self.term.send_replace(None);
+            *self.term.lock() = None;
             tracing::info!(epoch, "this node no longer coordinates Kafka's groups");
         }
     }
@@ -221,7 +221,7 @@ impl Term {
     }
 
     /// Has the tombstones of compacted topics wait for a claimed group.
-    pub async fn subscribe(&self, name: &str, topics: &[String]) -> Result {
+    pub async fn subscribe(&self, name: &str, topics: &BTreeSet<String>) -> Result {
         let groups = self.groups()?;
         let grace = groups.replicas.store.config().group_grace;
         let (mut new, mut renewed) = (Vec::new(), Vec::new());

@@ -1,21 +1,22 @@
 //! What a caller may do to one group. Each of these types exists only once the caller's permission
-//! on the group has been checked, lives for one request, and uses the caller's own service.
+//! on the group has been checked and this node is its coordinator, lives for one request, and
+//! uses the caller's own service.
 
+use std::sync::Arc;
 use std::time::Instant;
-
-use lastword::GroupOffset;
 
 use super::classic::{JoinContext, JoinReceiver, SyncReceiver};
 use super::consumer::{Heartbeat, Subscription, Timing};
+use super::embedded;
 use super::group::{CONSUMER_TYPE, CommitKind, Group, MemberIdentity};
-use super::{Coordinator, embedded, reserve};
+use super::roster::{Roster, reserve};
 use crate::model::Operation;
 use crate::server::kafka::Broker;
 use crate::server::kafka::protocol::*;
-use crate::server::service::{Resource, Service};
+use crate::server::service::{CoordinatorTerm, EpochOffset, Resource, Service};
 
 struct Access<'a> {
-    coordinator: &'a Coordinator,
+    roster: Arc<Roster>,
     service: &'a Service,
     name: &'a str,
 }
@@ -23,11 +24,15 @@ struct Access<'a> {
 impl<'a> Access<'a> {
     fn check(broker: &'a Broker, operation: Operation, name: &'a str) -> ApiResult<Self> {
         broker.service.guard.check(operation, Resource::Group(name))?;
-        Ok(Self { coordinator: &broker.coordinator, service: &broker.service, name })
+        Ok(Self {
+            roster: broker.coordinator.roster(&broker.service)?,
+            service: &broker.service,
+            name,
+        })
     }
 
     fn with_group<T>(&self, work: impl FnOnce(&mut Group) -> T) -> T {
-        self.coordinator.with_group(self.name, work)
+        self.roster.with_group(self.name, work)
     }
 
     fn sees(&self, topic: &str) -> bool {
@@ -49,22 +54,27 @@ impl<'a> MemberAccess<'a> {
         if name.is_empty() { Err(Code::INVALID_GROUP_ID) } else { Ok(access) }
     }
 
+    /// A response that arrives later must wait for this term to [flush](CoordinatorTerm::flush).
+    pub fn term(&self) -> CoordinatorTerm {
+        self.0.roster.term.clone()
+    }
+
     /// Blocks on the store. The response arrives when the rebalance completes.
     pub fn join(&self, mut join: JoinContext) -> Result<JoinReceiver, Code> {
-        let Access { coordinator, service, name } = self.0;
-        let (mut reserved, code) = (coordinator.memory.reserve_none(), |it: ApiError| it.code);
+        let Access { ref roster, service, name } = self.0;
+        let (mut reserved, code) = (roster.memory.reserve_none(), |it: ApiError| it.code);
         reserve(&mut reserved, join.footprint()).map_err(code)?;
-        let hosted = service.groups.host(name)?;
-        let _subscribing = coordinator.subscribing.read();
+        let claim = service.groups.claim(&roster.term, name)?;
+        let _subscribing = roster.subscribing.read();
         let names = join.subscribed_names();
-        let readable = service.groups.subscribe(name, names.iter().cloned())?;
+        let readable = service.groups.subscribe(&roster.term, name, names.iter().cloned())?;
         let subscription = Subscription::of(names).resolved(service).map_err(code)?;
         join.topics = subscription.ids_by_name();
         join.topics.retain(|topic, _| readable.contains(topic));
         let rest = join.footprint() - reserved.bytes();
         reserve(&mut reserved, rest).map_err(code)?;
         let timing = Timing::of(&service.store_config());
-        coordinator.admit(name, hosted, |group, memory| {
+        roster.admit(name, claim, |group, memory| {
             memory.merge(reserved);
             let now = Instant::now();
             group.classic_join(now, timing, join, subscription, |bytes| reserve(memory, bytes))
@@ -73,7 +83,7 @@ impl<'a> MemberAccess<'a> {
 
     /// The response arrives once the leader has sent the assignments.
     pub fn sync(&self, request: &SyncGroupRequest) -> Result<SyncReceiver, Code> {
-        self.0.coordinator.update(self.0.name, |group, memory| {
+        self.0.roster.update(self.0.name, |group, memory| {
             group.classic_sync(Instant::now(), request, |bytes| reserve(memory, bytes))
         })
     }
@@ -83,20 +93,22 @@ impl<'a> MemberAccess<'a> {
     }
 
     /// Blocks on the store, so that a group is no longer in use once its last member is answered.
-    pub fn leave(&self, members: &[LeavingMember]) -> Vec<Code> {
-        self.depart(|group| {
+    pub fn leave(&self, members: &[LeavingMember]) -> Result<Vec<Code>, Code> {
+        let left = self.depart(|group| {
             let now = Instant::now();
             let leave = |it: &LeavingMember| {
                 Code::of(group.leave(now, &it.member_id, it.group_instance_id.as_deref()))
             };
             members.iter().map(leave).collect()
-        })
+        });
+        left.map_err(|error| error.code)
     }
 
-    fn depart<T>(&self, leave: impl FnOnce(&mut Group) -> T) -> T {
-        let result = self.0.coordinator.update(self.0.name, |group, _| leave(group));
-        self.0.coordinator.release_idle();
-        result
+    fn depart<T>(&self, leave: impl FnOnce(&mut Group) -> T) -> ApiResult<T> {
+        let result = self.0.roster.update(self.0.name, |group, _| leave(group));
+        self.0.roster.release_idle();
+        self.0.roster.term.flush_blocking(self.0.name)?;
+        Ok(result)
     }
 
     /// Blocks on the store. Each heartbeat looks the member's topics up anew, as its user, so the
@@ -105,20 +117,20 @@ impl<'a> MemberAccess<'a> {
         &self,
         heartbeat: Heartbeat,
     ) -> ApiResult<ConsumerGroupHeartbeatResponse> {
-        let Access { coordinator, service, name } = self.0;
+        let Access { ref roster, service, name } = self.0;
         let mut named = heartbeat.names.iter().flat_map(|names| names.iter());
         named.try_for_each(|it| service.guard.check(Operation::Describe, Resource::Topic(it)))?;
         if heartbeat.is_leaving() {
-            return self.depart(|group| group.consumer()?.leave(heartbeat));
+            return self.depart(|group| group.consumer()?.leave(heartbeat))?;
         }
-        let (hosted, before) = if heartbeat.is_joining() {
-            (Some(service.groups.host(name)?), Default::default())
+        let (claim, before) = if heartbeat.is_joining() {
+            (Some(service.groups.claim(&roster.term, name)?), Default::default())
         } else {
             (None, self.0.with_group(|group| group.consumer()?.subscription_of(&heartbeat))?)
         };
         let subscription = before.updated(&heartbeat).resolved(service)?;
-        let _subscribing = coordinator.subscribing.read();
-        let subscription = subscription.holding(service, name, &before)?;
+        let _subscribing = roster.subscribing.read();
+        let subscription = subscription.holding(service, &roster.term, name, &before)?;
 
         let timing = Timing::of(&service.store_config());
         let apply = |group: &mut Group, memory: &mut _| {
@@ -126,11 +138,9 @@ impl<'a> MemberAccess<'a> {
             let reserve = |bytes| reserve(memory, bytes);
             group.consumer_heartbeat(Instant::now(), timing, heartbeat, subscription, reserve)
         };
-        match hosted {
-            Some(hosted) => {
-                coordinator.admit(name, hosted, apply).map_err(|it| it.logged("join", name))
-            }
-            None => coordinator.update(name, apply),
+        match claim {
+            Some(claim) => roster.admit(name, claim, apply).map_err(|it| it.logged("join", name)),
+            None => roster.update(name, apply),
         }
     }
 
@@ -138,9 +148,18 @@ impl<'a> MemberAccess<'a> {
         &self,
         caller: MemberIdentity<'_>,
         kind: CommitKind,
-        offsets: &[GroupOffset],
+        offsets: &[EpochOffset],
     ) -> Result<(), Code> {
+        if !self.0.roster.term.is_active() {
+            return Err(Code::NOT_COORDINATOR);
+        }
+        let offsets = &Vec::from_iter(offsets.iter().map(|it| it.offset.clone()));
         self.0.with_group(|group| group.check_commit(Instant::now(), caller, kind, offsets))
+    }
+
+    /// Blocks on the store. It fails if this node has ceased to be the coordinator since the check.
+    pub fn commit(&self, offsets: &[EpochOffset]) -> Result<(), Code> {
+        Ok(self.0.service.groups.commit(&self.0.roster.term, self.0.name, offsets)?)
     }
 }
 
@@ -190,6 +209,12 @@ impl<'a> DescribeAccess<'a> {
 pub struct DeleteAccess<'a>(Access<'a>);
 
 impl<'a> DeleteAccess<'a> {
+    /// Blocks on the store.
+    pub fn delete_group(broker: &'a Broker, name: &'a str) -> Result<(), Code> {
+        let access = Access::check(broker, Operation::Delete, name).map_err(|error| error.code)?;
+        Ok(access.service.groups.delete(name)?)
+    }
+
     /// It fails for a group whose members are no consumers, since their topics are unknown.
     pub fn to_delete_offsets(broker: &'a Broker, name: &'a str) -> ApiResult<Self> {
         let access = DescribeAccess(Access::check(broker, Operation::Delete, name)?);
@@ -202,7 +227,7 @@ impl<'a> DeleteAccess<'a> {
 
     /// Blocks on the store.
     pub fn delete_offsets(&self, topic: &str, queues: &[u32]) -> Result<(), Code> {
-        let _subscribing = self.0.coordinator.subscribing.write();
-        Ok(self.0.service.groups.delete_offsets(self.0.name, topic, queues)?)
+        let _subscribing = self.0.roster.subscribing.write();
+        Ok(self.0.service.groups.delete_offsets(&self.0.roster.term, self.0.name, topic, queues)?)
     }
 }

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::time::Instant;
 
 use lastword::{GroupOffset, HostedMember};
+use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
 use super::classic::{ClassicGroup, JoinContext, JoinReceiver, SyncReceiver};
@@ -28,7 +29,7 @@ pub(super) fn topic_footprint(name: &str) -> usize {
 }
 
 /// What a request's header and its connection say about a member.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Client {
     pub(super) id: String,
     address: IpAddr,
@@ -216,11 +217,6 @@ impl Group {
     /// The ids of the members whose registration has changed since the last call.
     pub fn take_changed_members(&mut self) -> BTreeSet<String> {
         either!(self, it => std::mem::take(&mut it.changed_members))
-    }
-
-    /// What the store is to know of a member. `None` if it has gone.
-    pub fn registration(&self, id: &str) -> Option<HostedMember> {
-        either!(self, it => it.registration(id))
     }
 
     pub fn summary(&self, group_id: &str) -> ListedGroup {

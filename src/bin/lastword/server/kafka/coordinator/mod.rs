@@ -7,10 +7,12 @@
 //! commits     the order of offset commits around a change of owners
 //! consumer/   the state machine of KIP-848, in which the server assigns
 //! embedded    the subscriptions and assignments that classic consumers send as bytes
+//! roster      the groups that have members, with the clock and the memory budget
+//! stored      the encoding in which a cluster keeps a group for its next coordinator
 //! ```
 //!
-//! This file adds the clock and the memory budget, and registers each change of members with the
-//! store, which answers everyone else's questions about who is in a group.
+//! In a cluster one node at a time is the coordinator. Each of its terms has a roster of its own, so
+//! that no request from one term changes the groups of the next.
 
 mod access;
 mod classic;
@@ -18,130 +20,79 @@ mod commits;
 mod consumer;
 mod embedded;
 mod group;
+mod roster;
+mod stored;
 
-use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Instant;
 
-use lastword::HostedGroup;
-use parking_lot::Mutex;
+use parking_lot::RwLock;
 
 use super::protocol::*;
-use crate::server::log::warn;
-use crate::server::memory::{Pool, Reservation};
+use crate::server::memory::Pool;
+use crate::server::service::{CoordinatorPlace, Service};
 pub use access::{DeleteAccess, DescribeAccess, MemberAccess};
 pub use classic::{JoinContext, SESSION_TIMEOUTS_MS};
 use commits::CommitOrder;
 pub use consumer::Heartbeat;
-use group::Group;
+use consumer::Timing;
 pub use group::{Client, CommitKind, MAX_MEMBERS, MemberIdentity};
+use roster::Roster;
 
 pub struct Coordinator {
     memory: Pool,
-    /// Async tasks take this lock, so its holder never waits for the store.
-    active: Mutex<HashMap<String, ActiveGroup>>,
-    /// Held until idle groups are released in the store, so that a second caller waits for that.
-    releasing: Mutex<()>,
-    /// A member holds a read lock from when tombstones begin to wait for it until the store knows
-    /// its topics. Deleting offsets in between would end that wait.
-    subscribing: parking_lot::RwLock<()>,
+    /// `None` while another node has the role.
+    roster: RwLock<Option<Arc<Roster>>>,
     pub commits: CommitOrder,
 }
 
-/// A group that has members.
-struct ActiveGroup {
-    group: Group,
-    memory: Reservation,
-    hosted: Arc<HostedGroup>,
-}
-
-impl ActiveGroup {
-    /// Makes a change, tells the store of it, and keeps only the memory that the group then holds.
-    /// The change first adds what it needs to the reservation.
-    fn update<T>(
-        &mut self,
-        name: &str,
-        change: impl FnOnce(&mut Group, &mut Reservation) -> T,
-    ) -> T {
-        let result = change(&mut self.group, &mut self.memory);
-        for id in self.group.take_changed_members() {
-            match self.group.registration(&id) {
-                Some(member) => self.hosted.set_member(member),
-                None => self.hosted.remove_member(&id),
-            }
-        }
-        self.memory.shrink_to(name.len() + self.group.footprint());
-        result
-    }
-}
-
 impl Coordinator {
-    pub fn new(memory: Pool) -> Self {
-        let (active, releasing, subscribing, commits) = Default::default();
-        Self { memory, active, releasing, subscribing, commits }
+    pub fn new(memory: Pool, service: &Service) -> Self {
+        let coordinator =
+            Self { memory, roster: RwLock::default(), commits: CommitOrder::default() };
+        coordinator.maintain(service);
+        coordinator
     }
 
-    /// Applies timeouts, and returns whether any group is idle.
-    pub fn tick(&self) -> bool {
+    fn has_other_term(&self, service: &Service) -> bool {
+        self.roster.read().as_ref().map(|it| &it.term) != service.groups.term().as_ref()
+    }
+
+    /// Applies timeouts, and returns whether [`Self::maintain`] has work.
+    pub fn tick(&self, service: &Service) -> bool {
         self.commits.prune();
-        let (now, mut active) = (Instant::now(), self.active.lock());
-        for (name, group) in active.iter_mut() {
-            group.update(name, |group, _| group.tick(now));
+        let roster = self.roster.read().clone();
+        roster.is_some_and(|it| it.tick()) || self.has_other_term(service)
+    }
+
+    /// Follows the beginning or the end of a term, and drops the idle groups. It blocks.
+    pub fn maintain(&self, service: &Service) {
+        if self.has_other_term(service) {
+            // The old groups give their memory back first.
+            *self.roster.write() = None;
+            let timing = Timing::of(&service.store_config());
+            let roster =
+                service.groups.term().map(|it| Roster::new(it, self.memory.clone(), timing));
+            *self.roster.write() = roster.map(Arc::new);
         }
-        active.values().any(|it| it.group.is_idle())
+        let roster = self.roster.read().clone();
+        roster.inspect(|it| it.release_idle());
     }
 
-    /// Drops the idle groups. It blocks, because the store records when each became idle.
-    pub fn release_idle(&self) {
-        let _releasing = self.releasing.lock();
-        let idle: Vec<_> = self.active.lock().extract_if(|_, it| it.group.is_idle()).collect();
-        drop(idle);
+    fn roster(&self, service: &Service) -> ApiResult<Arc<Roster>> {
+        let roster = self.roster.read().clone().filter(|it| it.term.is_active());
+        roster.ok_or_else(|| match service.groups.coordinator() {
+            Ok(CoordinatorPlace::Here) => {
+                Code::COORDINATOR_LOAD_IN_PROGRESS.error("this node is taking the groups over")
+            }
+            Ok(CoordinatorPlace::Node(node)) => {
+                Code::NOT_COORDINATOR.error(format_args!("node {node} coordinates the groups"))
+            }
+            Err(error) => error.into(),
+        })
     }
 
-    /// Calls `work` with the named group, or with an empty one if that has no members. It must not
-    /// change who the members are, or what they hold.
-    fn with_group<T>(&self, name: &str, work: impl FnOnce(&mut Group) -> T) -> T {
-        match self.active.lock().get_mut(name) {
-            Some(active) => work(&mut active.group),
-            None => work(&mut Group::default()),
-        }
+    /// Fails with the code that a request about any group would get from this node.
+    pub fn check_serving(&self, service: &Service) -> Result<(), Code> {
+        self.roster(service).map(drop).map_err(|error| error.code)
     }
-
-    /// Changes the named group, or an empty one if that has no members.
-    fn update<T>(&self, name: &str, change: impl FnOnce(&mut Group, &mut Reservation) -> T) -> T {
-        match self.active.lock().get_mut(name) {
-            Some(active) => active.update(name, change),
-            None => change(&mut Group::default(), &mut self.memory.reserve_none()),
-        }
-    }
-
-    /// Changes a group that need not have members yet. It blocks on the store.
-    fn admit<T>(
-        &self,
-        name: &str,
-        hosted: HostedGroup,
-        change: impl FnOnce(&mut Group, &mut Reservation) -> T,
-    ) -> T {
-        // Dropping the handle calls the store, so it must outlive the lock.
-        let hosted = Arc::new(hosted);
-        let new = || ActiveGroup {
-            group: Group::default(),
-            memory: self.memory.reserve_none(),
-            hosted: Arc::clone(&hosted),
-        };
-        let result = self.active.lock().entry(name.into()).or_insert_with(new).update(name, change);
-        // A refused member must not leave its group in use.
-        self.release_idle();
-        result
-    }
-}
-
-/// This never waits, because members keep their memory for as long as they like.
-fn reserve(memory: &mut Reservation, bytes: usize) -> ApiResult {
-    if bytes == 0 || memory.try_grow(bytes) {
-        return Ok(());
-    }
-    let text = "groups have used up their share of --max-memory-bytes";
-    warn(format_args!("refused a member: {text}"));
-    Err(Code::COORDINATOR_NOT_AVAILABLE.error(text))
 }

@@ -8,21 +8,25 @@ use crate::server::service::Resource;
 pub async fn heartbeat(cx: RequestContext, request: ConsumerGroupHeartbeatRequest) -> Response {
     let (client, version) =
         (Client::new(&cx.header.client_id, cx.session.client_ip), cx.header.version);
-    let beat = move |broker: &Broker| {
+    let beat = move |broker: &Broker| -> ApiResult<_> {
         let name = request.group_id.clone();
         let access = MemberAccess::new(broker, &name)?;
         let response = access.consumer_heartbeat(Heartbeat::parse(request, version, client)?)?;
         if response.assignment.0.is_some() {
             broker.coordinator.commits.begin_round(&name);
         }
-        Ok(response)
+        Ok((response, access.term(), name))
+    };
+    let answered = async {
+        let (response, term, name) = cx.broker.blocking(beat).await?;
+        term.flush(&name).await.map(|()| response).map_err(ApiError::from)
     };
     let failed = |ApiError { code, message }| ConsumerGroupHeartbeatResponse {
         error_code: code,
         error_message: Some(message),
         ..Default::default()
     };
-    let response = cx.broker.blocking(beat).await.unwrap_or_else(failed);
+    let response = answered.await.unwrap_or_else(failed);
     if response.assignment.0.is_none() {
         return cx.respond(&response);
     }

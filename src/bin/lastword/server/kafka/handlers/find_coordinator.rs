@@ -3,7 +3,7 @@
 use super::{NODE_ID, RequestContext};
 use crate::model::Operation;
 use crate::server::kafka::protocol::*;
-use crate::server::service::Resource;
+use crate::server::service::{CoordinatorPlace, Resource};
 
 /// The types of key in FindCoordinator.
 const GROUP_KEY: i8 = 0;
@@ -22,19 +22,32 @@ pub fn find(cx: &RequestContext, request: FindCoordinatorRequest) -> FindCoordin
 
 fn find_one(cx: &RequestContext, key_type: i8, key: String) -> FoundCoordinator {
     let check = |resource| Ok(cx.broker.service.guard.check(Operation::Describe, resource)?);
-    let allowed = match key_type {
-        GROUP_KEY => check(Resource::Group(&key)),
-        TRANSACTION_KEY => check(Resource::TransactionalId(&key)),
+    let place = match key_type {
+        GROUP_KEY => check(Resource::Group(&key))
+            .and_then(|()| Ok(cx.broker.service.groups.coordinator()?)),
+        TRANSACTION_KEY => check(Resource::TransactionalId(&key)).map(|()| CoordinatorPlace::Here),
         _ => Err(Code::INVALID_REQUEST.error("only groups and transactions have a coordinator")),
     };
-    if let Err(ApiError { code: error_code, message }) = allowed {
-        return FoundCoordinator {
-            key,
-            error_code,
-            error_message: Some(message),
-            ..Default::default()
-        };
+    match place.and_then(|place| locate(cx, place)) {
+        Ok((node_id, host, port)) => {
+            FoundCoordinator { key, node_id, host, port: port.into(), ..Default::default() }
+        }
+        Err(ApiError { code: error_code, message }) => {
+            FoundCoordinator { key, error_code, error_message: Some(message), ..Default::default() }
+        }
     }
-    let (host, port) = (cx.session.address.host.clone(), cx.session.address.port.into());
-    FoundCoordinator { key, node_id: NODE_ID, host, port, ..Default::default() }
+}
+
+fn locate(cx: &RequestContext, place: CoordinatorPlace) -> ApiResult<(i32, String, u16)> {
+    let layout = cx.broker.service.cluster.layout();
+    let CoordinatorPlace::Node(node) = place else {
+        let me = layout.map_or(NODE_ID, |layout| layout.me.0.cast_signed());
+        return Ok((me, cx.session.address.host.clone(), cx.session.address.port));
+    };
+    let address = layout.and_then(|layout| {
+        let (_, member) = layout.members.into_iter().find(|(id, _)| *id == node)?;
+        let (host, port) = member.clients.kafka.as_deref()?.rsplit_once(':')?;
+        Some((node.0.cast_signed(), host.trim_matches(['[', ']']).into(), port.parse().ok()?))
+    });
+    address.ok_or_else(|| Code::COORDINATOR_NOT_AVAILABLE.error("its address is not known yet"))
 }

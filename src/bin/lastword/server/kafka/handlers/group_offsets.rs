@@ -10,7 +10,9 @@ use crate::model::Operation;
 use crate::server::kafka::coordinator::{CommitKind, DeleteAccess, DescribeAccess};
 use crate::server::kafka::coordinator::{MemberAccess, MemberIdentity};
 use crate::server::kafka::protocol::*;
-use crate::server::service::{MAX_OFFSET_METADATA_BYTES, MAX_TOPIC_NAME, Resource};
+use crate::server::service::{
+    EpochOffset, MAX_OFFSET_METADATA_BYTES, MAX_TOPIC_NAME, Offsets, Resource,
+};
 
 const FIRST_COMMIT_WITH_EPOCH: i16 = 9;
 /// The first version of TxnOffsetCommit that has the code `TRANSACTION_ABORTABLE`.
@@ -33,7 +35,7 @@ pub async fn commit(cx: RequestContext, request: OffsetCommitRequest) -> Respons
         let access = MemberAccess::new(broker, group_id);
         let topics = store_valid(broker, request.topics, access, |access, offsets| {
             access.check_commit(caller, kind, offsets)?;
-            Ok(broker.service.groups.commit(group_id, offsets)?)
+            access.commit(offsets)
         });
         drop(guard);
         OffsetCommitResponse { topics, ..Default::default() }
@@ -54,6 +56,7 @@ pub async fn stage(cx: RequestContext, request: TxnOffsetCommitRequest) -> Respo
         let partitions = map_partitions(request.topics, |_, it| CommitPartition {
             partition_index: it.partition_index,
             committed_offset: it.committed_offset,
+            committed_leader_epoch: it.committed_leader_epoch,
             committed_metadata: it.committed_metadata,
             ..Default::default()
         });
@@ -68,7 +71,12 @@ pub async fn stage(cx: RequestContext, request: TxnOffsetCommitRequest) -> Respo
             let adds_group = version >= FIRST_THAT_ADDS_GROUP;
             let included =
                 if adds_group { producer.add_group_implicitly(group_id) } else { Ok(()) };
-            let added = included.and_then(|()| producer.add_offsets(group_id, offsets));
+            let added = included.and_then(|()| {
+                producer.add_offsets(
+                    group_id,
+                    &Vec::from_iter(offsets.iter().map(|it| it.offset.clone())),
+                )
+            });
             match transactions::logged(name, added) {
                 Err(Code::INVALID_TXN_STATE) if version >= FIRST_WITH_ABORTABLE => {
                     Err(Code::TRANSACTION_ABORTABLE)
@@ -88,7 +96,7 @@ fn store_valid<A>(
     broker: &Broker,
     topics: Vec<ByTopic<CommitPartition>>,
     access: ApiResult<A>,
-    store: impl FnOnce(A, &[GroupOffset]) -> Result<(), Code>,
+    store: impl FnOnce(A, &[EpochOffset]) -> Result<(), Code>,
 ) -> Vec<ByTopic<CommitResult>> {
     let (mut valid, access) = (Vec::new(), access.map_err(|error| error.code));
     let checked = map_partitions(topics, |topic, partition| {
@@ -105,13 +113,14 @@ fn outcome(partition_index: i32, result: Result<(), Code>) -> CommitResult {
     CommitResult { partition_index, error_code: Code::of(result) }
 }
 
-fn check(broker: &Broker, topic: &str, partition: CommitPartition) -> Result<GroupOffset, Code> {
+fn check(broker: &Broker, topic: &str, partition: CommitPartition) -> Result<EpochOffset, Code> {
     let queue = readable_queue(broker, topic, partition.partition_index)?;
     let metadata = partition.committed_metadata.unwrap_or_default();
     if metadata.len() > MAX_OFFSET_METADATA_BYTES {
         return Err(Code::OFFSET_METADATA_TOO_LARGE);
     }
-    Ok(GroupOffset::signed(topic, queue, partition.committed_offset).metadata(metadata))
+    let offset = GroupOffset::signed(topic, queue, partition.committed_offset).metadata(metadata);
+    Ok(EpochOffset { offset, leader_epoch: partition.committed_leader_epoch.try_into().ok() })
 }
 
 fn readable_queue(broker: &Broker, topic: &str, partition: i32) -> Result<u32, Code> {
@@ -163,14 +172,13 @@ fn fetch_group(
     let (groups, name) = (&broker.service.groups, &query.group_id);
     let access = DescribeAccess::new(broker, name).map_err(|error| error.code)?;
     access.check_fetch(query.member_id.as_deref().unwrap_or_default(), query.member_epoch)?;
-    let undecided = if require_stable { groups.undecided_offsets(name)? } else { Vec::new() };
-    let stored = groups.offsets(name)?;
+    let Offsets { committed, undecided } = groups.offsets(name, require_stable)?;
     let undecided: HashSet<_> =
         undecided.iter().map(|(topic, queue)| (topic.as_str(), i64::from(*queue))).collect();
-    let mut by_topic = BTreeMap::<&str, BTreeMap<i32, &GroupOffset>>::new();
-    for offset in &stored {
+    let mut by_topic = BTreeMap::<&str, BTreeMap<i32, &EpochOffset>>::new();
+    for stored @ EpochOffset { offset, .. } in &committed {
         if let Ok(partition) = i32::try_from(offset.queue) {
-            by_topic.entry(&offset.topic).or_default().insert(partition, offset);
+            by_topic.entry(&offset.topic).or_default().insert(partition, stored);
         }
     }
     let everything = by_topic.iter().map(|(&name, all)| ByTopic {
@@ -184,7 +192,12 @@ fn fetch_group(
         }
         let none = no_offset(index, Code::NONE);
         let Some(it) = by_topic.get(topic).and_then(|all| all.get(&index)) else { return none };
-        FetchedOffset { committed_offset: it.to_signed(), metadata: it.metadata.clone(), ..none }
+        FetchedOffset {
+            committed_offset: it.offset.to_signed(),
+            committed_leader_epoch: it.leader_epoch.map_or(-1, u32::cast_signed),
+            metadata: it.offset.metadata.clone(),
+            ..none
+        }
     };
     let of_topic = |ByTopic { name, partitions }: ByTopic<i32>| {
         let seen = broker.service.guard.check(Operation::Describe, Resource::Topic(&name));

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::{Broker, RequestContext, Response, repeated_items::distinct};
-use crate::server::kafka::coordinator::{Client, DescribeAccess, JoinContext};
+use crate::server::kafka::coordinator::{Client, DeleteAccess, DescribeAccess, JoinContext};
 use crate::server::kafka::coordinator::{MemberAccess, MemberIdentity};
 use crate::server::kafka::protocol::*;
 use crate::server::service::Resource;
@@ -32,10 +32,13 @@ pub async fn join(mut cx: RequestContext, request: JoinGroupRequest) -> Response
         let name = join.request.group_id.clone();
         let access = MemberAccess::to_classic(broker, &name)?;
         log_reason(&name, "joins", &join.request.reason);
-        access.join(join)
+        Ok::<_, Code>((access.join(join)?, access.term(), name))
     };
-    let joined =
-        async { cx.broker.blocking(start).await?.await.or(Err(Code::COORDINATOR_NOT_AVAILABLE)) };
+    let joined = async {
+        let (response, term, name) = cx.broker.blocking(start).await?;
+        let response = response.await.or(Err(Code::COORDINATOR_NOT_AVAILABLE))?;
+        term.flush(&name).await.map(|()| response).map_err(Code::from)
+    };
     let failed = |error_code| JoinGroupResponse { error_code, member_id, ..Default::default() };
     let response = joined.await.unwrap_or_else(failed);
     cx.respond_large(response).await
@@ -48,15 +51,17 @@ fn log_reason(group: &str, action: &str, reason: &Option<String>) {
 }
 
 pub async fn sync(mut cx: RequestContext, mut request: SyncGroupRequest) -> Response {
-    let started =
-        MemberAccess::to_classic(&cx.broker, &request.group_id).and_then(|it| it.sync(&request));
+    let started = MemberAccess::to_classic(&cx.broker, &request.group_id)
+        .and_then(|it| Ok((it.sync(&request)?, it.term())));
     // This may wait for the leader, so what it keeps is charged to the group instead.
     let group = std::mem::take(&mut request.group_id);
     drop(request);
     cx.memory.shrink_to(0);
     let synced = async {
-        let response = started?.await.or(Err(Code::COORDINATOR_NOT_AVAILABLE));
+        let (response, term) = started?;
+        let response = response.await.or(Err(Code::COORDINATOR_NOT_AVAILABLE));
         cx.broker.coordinator.commits.begin_round(&group);
+        term.flush(&group).await?;
         response
     };
     let failed = |error_code| SyncGroupResponse { error_code, ..Default::default() };
@@ -74,28 +79,41 @@ pub fn heartbeat(cx: &RequestContext, request: HeartbeatRequest) -> HeartbeatRes
 
 pub fn leave(broker: &Broker, request: LeaveGroupRequest, version: i16) -> LeaveGroupResponse {
     let LeaveGroupRequest { group_id, member_id, members } = request;
-    let access = match MemberAccess::to_classic(broker, &group_id) {
-        Ok(access) => access,
-        Err(error_code) => return LeaveGroupResponse { error_code, ..Default::default() },
+    let is_batched = version >= FIRST_BATCHED_LEAVE;
+    let members =
+        if is_batched { members } else { vec![LeavingMember { member_id, ..Default::default() }] };
+    let codes = match MemberAccess::to_classic(broker, &group_id).and_then(|it| it.leave(&members))
+    {
+        Ok(codes) if is_batched => codes,
+        other => {
+            let error_code = other.map_or_else(|code| code, |codes| codes[0]);
+            return LeaveGroupResponse { error_code, ..Default::default() };
+        }
     };
-    if version < FIRST_BATCHED_LEAVE {
-        let error_code = access.leave(&[LeavingMember { member_id, ..Default::default() }])[0];
-        return LeaveGroupResponse { error_code, ..Default::default() };
-    }
     let left = |(error_code, LeavingMember { member_id, group_instance_id, reason })| {
         log_reason(&group_id, "leaves", &reason);
         LeftMember { member_id, group_instance_id, error_code }
     };
-    let members = access.leave(&members).into_iter().zip(members).map(left).collect();
+    let members = codes.into_iter().zip(members).map(left).collect();
     LeaveGroupResponse { members, ..Default::default() }
 }
 
+/// Clients ask every broker, so only the coordinator lists any.
 pub fn list(cx: &RequestContext, request: ListGroupsRequest) -> ListGroupsResponse {
-    let stored = cx.broker.service.groups.list().map_err(Code::from);
-    let error_code = Code::of(stored.as_ref().map_err(|code| *code));
+    let stored = match cx.broker.coordinator.check_serving(&cx.broker.service) {
+        Err(Code::NOT_COORDINATOR) => Ok(Vec::new()),
+        serving => serving.and_then(|()| Ok(cx.broker.service.groups.list()?)),
+    };
     let (states, types) = (filter(&request.states_filter), filter(&request.types_filter));
-    let visible = stored.iter().flatten().flat_map(|it| DescribeAccess::new(&cx.broker, &it.name));
-    let groups = visible.map(|access| access.summary());
+    let summarize = |name| match DescribeAccess::new(&cx.broker, name) {
+        Err(error) if error.code == Code::GROUP_AUTHORIZATION_FAILED => None,
+        access => Some(access.map(|it| it.summary()).map_err(|_| Code::COORDINATOR_NOT_AVAILABLE)),
+    };
+    let listed = stored.as_ref().map_err(|code| *code).and_then(|all| {
+        all.iter().filter_map(|it| summarize(&it.summary.group)).collect::<Result<Vec<_>, _>>()
+    });
+    let (error_code, groups) =
+        (Code::of(listed.as_ref().map_err(|code| *code)), listed.into_iter().flatten());
     let groups = groups.filter(|it| states(&it.group_state) && types(&it.group_type)).collect();
     ListGroupsResponse { error_code, groups, ..Default::default() }
 }
@@ -130,7 +148,7 @@ pub fn describe(cx: &RequestContext, request: DescribeGroupsRequest) -> Describe
 
 pub fn delete(broker: &Broker, request: DeleteGroupsRequest) -> DeleteGroupsResponse {
     let groups = distinct(request.groups_names, String::clone).into_iter().map(|group_id| {
-        let error_code = Code::of(broker.service.groups.delete(&group_id).map_err(Code::from));
+        let error_code = Code::of(DeleteAccess::delete_group(broker, &group_id));
         DeletedGroup { group_id, error_code }
     });
     DeleteGroupsResponse { groups: groups.collect(), ..Default::default() }

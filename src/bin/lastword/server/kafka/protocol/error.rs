@@ -21,6 +21,7 @@ impl Code {
     pub const OFFSET_METADATA_TOO_LARGE: Self = Self(12);
     pub const COORDINATOR_LOAD_IN_PROGRESS: Self = Self(14);
     pub const COORDINATOR_NOT_AVAILABLE: Self = Self(15);
+    pub const NOT_COORDINATOR: Self = Self(16);
     pub const INVALID_TOPIC: Self = Self(17);
     pub const INVALID_REQUIRED_ACKS: Self = Self(21);
     pub const ILLEGAL_GENERATION: Self = Self(22);
@@ -29,6 +30,7 @@ impl Code {
     pub const UNKNOWN_MEMBER_ID: Self = Self(25);
     pub const INVALID_SESSION_TIMEOUT: Self = Self(26);
     pub const REBALANCE_IN_PROGRESS: Self = Self(27);
+    pub const INVALID_COMMIT_OFFSET_SIZE: Self = Self(28);
     pub const TOPIC_AUTHORIZATION_FAILED: Self = Self(29);
     pub const GROUP_AUTHORIZATION_FAILED: Self = Self(30);
     pub const CLUSTER_AUTHORIZATION_FAILED: Self = Self(31);

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::fmt::{self, Debug, Display};
 use std::sync::Arc;
 
-use lastword::{ErrorKind, Group, GroupInfo, Store, StoreConfig, Topic, TopicId};
+use lastword::{ErrorKind, Group, Store, StoreConfig, Topic, TopicId};
 use parking_lot::Mutex;
 
 use super::control::AccessControl;
@@ -16,6 +16,7 @@ use crate::model::{Operation, ResourceType};
 use crate::server::cluster::Node;
 use crate::server::log::warn;
 use crate::server::service::catalog::Catalog;
+use crate::server::service::groups::GroupStore;
 use crate::server::service::{Error, Result};
 
 /// A request may be denied once for each of many queues, so a denial quotes only so much of a name.
@@ -255,14 +256,9 @@ impl Guard {
         Ok(names)
     }
 
-    /// The groups that the caller sees, each with the topics that it sees.
-    pub(in crate::server::service) fn groups(&self) -> Result<Vec<GroupInfo>> {
-        let mut groups = self.0.control.store.groups().map_err(Error::Group)?;
-        groups.retain(|group| self.sees(Resource::Group(&group.name)));
-        for group in &mut groups {
-            group.topics.retain(|topic| self.sees(Resource::Topic(topic)));
-        }
-        Ok(groups)
+    /// Where the groups are kept. It checks no permission.
+    pub(in crate::server::service) fn group_store(&self) -> &dyn GroupStore {
+        self.cluster().map_or(&self.0.control.store, |node| &**node)
     }
 
     /// The transactional producers that the caller sees.

@@ -86,7 +86,7 @@ pub fn of_store(guard: &Guard, params: StatsParams) -> Result<StoreReport> {
         }
     };
     let topics = of_all_topics(guard, params.stale)?.into_iter().map(entry).collect();
-    let trouble = match guard.groups() {
+    let trouble = match guard.group_store().list() {
         Err(Error::Group(error)) if guard.sees(Resource::Cluster) => Trouble::of(Some(&error)),
         _ => Trouble::default(),
     };

@@ -6,10 +6,11 @@
 //! ```
 //!
 //! The group's leader assigns the partitions, and the server only numbers the generations and
-//! relays the assignments. Nothing here is stored: after a restart the members join again.
+//! relays the assignments.
 
 mod member;
 mod profile;
+mod stored;
 #[cfg(test)]
 mod tests;
 
@@ -26,6 +27,7 @@ use super::group::{MEMBER_FOOTPRINT, MemberIdentity};
 use crate::server::kafka::protocol::*;
 use member::{ASSIGNMENT_COPIES, JoinSender, Member};
 pub use profile::{JoinContext, Profile, SESSION_TIMEOUTS_MS};
+pub use stored::StoredGroup;
 
 pub type JoinReceiver = oneshot::Receiver<JoinGroupResponse>;
 pub type SyncReceiver = oneshot::Receiver<SyncGroupResponse>;

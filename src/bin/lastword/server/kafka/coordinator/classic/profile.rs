@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use lastword::TopicId;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::server::kafka::coordinator::embedded::subscribed_topics;
 use crate::server::kafka::coordinator::group::{CONSUMER_TYPE, Client, MAX_MEMBER_BYTES};
@@ -95,7 +96,7 @@ impl JoinContext {
 }
 
 /// What a member has said of itself in its last join.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Profile {
     pub id: String,
     /// The `group.instance.id` of a static member, which keeps its place across restarts.
@@ -107,6 +108,18 @@ pub struct Profile {
     pub session_timeout: Duration,
     pub rebalance_timeout: Duration,
     pub footprint: usize,
+}
+
+impl Serialize for Protocol {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (&self.name, &self.metadata).serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Protocol {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Deserialize::deserialize(deserializer).map(|(name, metadata)| Self { name, metadata })
+    }
 }
 
 impl Profile {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use lastword::{TopicId, balance_queues};
+use serde::{Deserialize, Serialize};
 
 use super::Partition;
 use super::member::Member;
@@ -11,7 +12,7 @@ use crate::server::kafka::protocol::{ApiResult, Code};
 /// Where subscriptions differ, each round evens the loads further. A few are nearly always enough.
 const MAX_ROUNDS: usize = 16;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Assignor {
     /// Evens the members' loads over all topics, and moves as little as it can.
     #[default]

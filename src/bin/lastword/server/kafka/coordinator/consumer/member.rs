@@ -17,32 +17,32 @@ const CLASSIC_MEMBER: i8 = 0;
 const CONSUMER_MEMBER: i8 = 1;
 
 pub(super) struct Member {
-    client: Client,
+    pub client: Client,
     /// The `group.instance.id` of a static member, which keeps its target across restarts.
     pub instance: Option<String>,
-    rack: Option<String>,
+    pub rack: Option<String>,
     pub assignor: Option<Assignor>,
     pub subscription: Subscription,
     /// Whether another member has seen the topics change since this one's last heartbeat.
     pub has_stale_topics: bool,
     pub epoch: i32,
     /// The epoch that its client last sent. It sends that again if the response was lost.
-    sent_epoch: i32,
+    pub sent_epoch: i32,
     pub target: BTreeSet<Partition>,
     /// What it was last told to read, each with the epoch in which it was given.
-    assigned: BTreeMap<Partition, i32>,
+    pub assigned: BTreeMap<Partition, i32>,
     /// What it was told to give up, and may still be reading.
-    revoking: BTreeMap<Partition, i32>,
+    pub revoking: BTreeMap<Partition, i32>,
     /// Whether its client has reported just what is assigned. Until then each response repeats that.
     pub has_acknowledged: bool,
-    rebalance_timeout: Duration,
-    revocation_deadline: Instant,
+    pub rebalance_timeout: Duration,
+    pub revocation_deadline: Instant,
     pub session_deadline: Instant,
     pub footprint: usize,
     /// Only for a member that speaks the classic protocol.
     pub classic: Option<Arc<Profile>>,
     /// By when such a member must join again, once it has been asked to.
-    rejoin_deadline: Option<Instant>,
+    pub rejoin_deadline: Option<Instant>,
 }
 
 impl Member {

@@ -8,12 +8,13 @@
 //! ```
 //!
 //! Each member goes at its own pace, and reads what it keeps all the while. A member's topics are
-//! those that its own last heartbeat found. Nothing here is stored.
+//! those that its own last heartbeat found.
 
 mod assignor;
 mod classic_members;
 mod heartbeat;
 mod member;
+mod stored;
 mod subscription;
 #[cfg(test)]
 mod tests;
@@ -29,6 +30,7 @@ use assignor::Assignor;
 use heartbeat::AWAY_EPOCH;
 pub use heartbeat::Heartbeat;
 use member::Member;
+pub use stored::StoredGroup;
 pub use subscription::Subscription;
 
 type Partition = (TopicId, u32);
@@ -127,8 +129,9 @@ impl ConsumerGroup {
         let id = &heartbeat.member_id;
         let member = self.members.get_mut(id).ok_or_else(unknown_member)?;
         let reported = heartbeat.owned.as_ref();
+        let before = member.epoch;
         let has_changed = member.reconcile(now, self.assignment_epoch, reported, &mut self.owned);
-        if has_changed {
+        if has_changed || member.epoch != before {
             self.changed_members.insert(id.clone());
         }
         // A client that reports just what it is left with may yet have an earlier assignment queued.
@@ -198,10 +201,10 @@ impl ConsumerGroup {
             }
         }
         if has_other_topics {
-            self.changed_members.insert(heartbeat.member_id.clone());
             count_partitions(&mut self.topic_sizes, &subscription);
         }
         if has_other_topics || has_other_assignor || !asks_for_the_same {
+            self.changed_members.insert(heartbeat.member_id.clone());
             self.raise_epoch();
         }
         Ok(())

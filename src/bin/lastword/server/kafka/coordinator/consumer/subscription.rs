@@ -9,7 +9,7 @@ use super::{Heartbeat, Partition};
 use crate::server::kafka::coordinator::group::topic_footprint;
 use crate::server::kafka::pattern::Pattern;
 use crate::server::kafka::protocol::ApiResult;
-use crate::server::service::{AssignableTopic, Service};
+use crate::server::service::{AssignableTopic, CoordinatorTerm, Service};
 
 /// It clones cheaply, so that it can be resolved outside the coordinator's lock.
 #[derive(Clone, Default)]
@@ -55,11 +55,17 @@ impl Subscription {
 
     /// Makes tombstones wait for `group` in the topics where they might not have `before`. A topic
     /// in which that cannot be done now is left out, and the next heartbeat tries again.
-    pub fn holding(mut self, service: &Service, group: &str, before: &Self) -> ApiResult<Self> {
+    pub fn holding(
+        mut self,
+        service: &Service,
+        term: &CoordinatorTerm,
+        group: &str,
+        before: &Self,
+    ) -> ApiResult<Self> {
         let is_new =
             |it: &AssignableTopic| it.holds_tombstones && before.topics.get(&it.id) != Some(it);
         let new = self.topics.values().filter(|it| is_new(it)).map(|it| it.name.clone());
-        let held = service.groups.subscribe(group, new)?;
+        let held = service.groups.subscribe(term, group, new)?;
         Arc::make_mut(&mut self.topics).retain(|_, it| !is_new(it) || held.contains(&it.name));
         Ok(self)
     }
