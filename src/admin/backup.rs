@@ -270,14 +270,13 @@ impl<'a> BackupWriter<'a> {
     ) -> Result<()> {
         let SnapshotInner { pins, layout, .. } = topic.snapshot;
         dir.create_dir()?;
-        for ((IndexPin { pin, .. }, end), has_children) in
-            pins.into_iter().zip(topic.ends).zip(&layout.has_children)
-        {
+        for (index, (IndexPin { pin, .. }, end)) in pins.into_iter().zip(topic.ends).enumerate() {
+            let sealed_at = layout.sealed_at(index);
             let (view, queue_dir) =
                 (View { end, ..pin.view.clone() }, dir.of_queue(pin.log.number));
             // If the queue or its topic was deleted, report that, and not missing files as damage.
             let copied = self
-                .copy_queue(&view, *has_children, &Arc::new(queue_dir), report)
+                .copy_queue(&view, sealed_at, &Arc::new(queue_dir), report)
                 .map_err(|error| pin.log.view().err().unwrap_or(error));
             if let Placement::Staged { pins } = &mut self.placement {
                 pins.push(pin);
@@ -293,7 +292,7 @@ impl<'a> BackupWriter<'a> {
     fn copy_queue(
         &mut self,
         View { version, end }: &View,
-        has_children: bool,
+        sealed_at: Option<u64>,
         dir: &Arc<Dir>,
         report: &mut BackupReport,
     ) -> Result<()> {
@@ -313,14 +312,18 @@ impl<'a> BackupWriter<'a> {
         }
         (state.open_sequence, state.generation) = (version.next_sequence, state.generation + 1);
         (state.sealed_end, state.dirty, state.time) = (*end, false, dir.env.time.current());
-        if self.replicas == Replicas::Standalone && state.replica.take().is_some() {
+        if self.replicas == Replicas::Standalone
+            && let Some(replica) = state.replica.take()
+        {
             state.watermarks.truncate(*end);
+            // The messages that a vacant queue lacks become a gap up to its children.
+            state.sealed_end = sealed_at.filter(|_| replica.vacant).unwrap_or(*end);
         }
         state.replica.iter_mut().for_each(|replica| replica.high_watermark = *end);
         // The original keeps growing, so after a restore some readers are ahead of the copy.
         start_loss_epoch(dir, &mut state, *end);
         // Only the leader assigns a replica's offsets. The random part keeps two backups apart.
-        if !has_children && state.replica.is_none() {
+        if sealed_at.is_none() && state.replica.is_none() {
             state.sealed_end += RESTORE_GAP + dir.disk().random() % RESTORE_GAP;
         }
         let bytes = Manifest { state, sealed, open: None }.encode();

@@ -234,12 +234,10 @@ impl Replica {
     /// On a follower that is too far behind, damaged or vacant, begins to replace all that it holds.
     pub fn install(&self, export: Shipment) -> Result<Install> {
         let (layout, index) = self.locate()?;
-        let child = layout.descendants(index).first().map(|child| &layout.file.nodes[*child]);
-        if let Some(child) = child.filter(|child| export.leader_end() > child.first_offset) {
+        if let Some(end) = layout.sealed_at(index).filter(|end| export.leader_end() > *end) {
             let text = format_args!(
-                "its leader has gone past offset {}, where its children begin here; delete the \
-                 topic here and copy it afresh",
-                child.first_offset
+                "its leader has gone past offset {end}, where its children begin here; delete the \
+                 topic here and copy it afresh"
             );
             return Err(self.log().dir.error(ErrorKind::Diverged, text));
         }

@@ -219,6 +219,13 @@ impl Layout {
         found
     }
 
+    /// The offset at which a queue's children begin, if it has any.
+    pub(crate) fn sealed_at(&self, index: usize) -> Option<u64> {
+        let later = if self.has_children[index] { &self.file.nodes[index..] } else { &[] };
+        let child = later.iter().find(|node| parents(node).any(|parent| parent == index));
+        child.map(|child| child.first_offset)
+    }
+
     pub(crate) fn lineage(&self) -> Vec<QueueLineage> {
         let describe = |node: &QueueNode| {
             let QueueNode { number: queue, first_offset, key_range: hash_range, parents, .. } =

@@ -17,6 +17,8 @@ mod harness;
 mod modes;
 mod nodes;
 
+mod backup;
+mod stored;
 mod writes;
 
 use serde_json::{Value, json};

@@ -211,6 +211,9 @@ fn a_family_is_filled_parents_first_and_then_leads() {
     assert!(node.is_sound() && (0..3).all(|queue| node.replica_of(queue).is_vacant()));
     assert_eq!(node.topic.lineage().unwrap(), leader.topic.lineage().unwrap());
     assert_eq!(node.queue.arrival(0).wait_timeout(Duration::ZERO).unwrap(), None);
+    node.rig.store.backup_standalone("copy", |_| std::ops::ControlFlow::Continue(())).unwrap();
+    let copied = node.rig.options.open("copy").unwrap().topic("t").unwrap().queue(0).unwrap();
+    assert_eq!((copied.offsets().unwrap().end, copied.replica().is_vacant()), (63, false));
     refused(node.topic.export_lineage(), ErrorKind::InvalidInput, "vacant");
     refused(node.replica.lead(2), ErrorKind::InvalidInput, "vacant");
     refused(node.replica_of(3).lead(2), ErrorKind::InUse, "queue 0, is vacant");

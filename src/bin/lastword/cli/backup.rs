@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Component, Path, PathBuf};
 
-use lastword::Store;
+use lastword::{BackupReport, Store};
 
 use super::context::{Context, retry_if_stale};
 use super::repair::{fail_if_damaged, verify_dir};
@@ -13,6 +13,9 @@ use crate::model::{BACKUP_BYTES_HEADER, BACKUP_TOPICS_HEADER, Progress};
 use crate::output::{self, progress, text};
 use crate::process::failure::{Failure, Result};
 use crate::process::{interrupt::Interrupt, private};
+use crate::server::cluster::backup::{Shortfall, copy_node};
+use crate::server::cluster::consensus;
+use crate::server::service::in_bytes;
 
 /// Copy the store, even while it is being written, into a new store, and verify that
 #[derive(clap::Args)]
@@ -22,33 +25,78 @@ pub struct BackupArgs {
     target: PathBuf,
 }
 
+#[derive(Default)]
 struct Copied {
     topics: u64,
     bytes_copied: u64,
     bytes_linked: u64,
+    shortfalls: Vec<Shortfall>,
+}
+
+impl Copied {
+    fn new(report: BackupReport, shortfalls: Vec<Shortfall>) -> Self {
+        let BackupReport { topics, bytes_copied, bytes_linked, .. } = report;
+        Self { topics, bytes_copied, bytes_linked, shortfalls }
+    }
 }
 
 pub fn run(context: &Context, BackupArgs { target }: &BackupArgs) -> Result {
     let interrupt = Interrupt::catch()?;
     let copy = match context.remote()? {
         Some(client) => download(&client, target, &interrupt)?,
-        None => retry_if_stale(|| {
-            let mut show = progress::follow(progress::bytes("copying", 1), &interrupt);
-            let it = context.open_read_only()?.admin.backup(target, &mut show)?;
-            Ok(Copied {
-                topics: it.topics,
-                bytes_copied: it.bytes_copied,
-                bytes_linked: it.bytes_linked,
-            })
-        })
-        .map_err(|failure| interrupt.explain(failure))?,
+        None => retry_if_stale(|| copy(context, target, &interrupt))
+            .map_err(|failure| interrupt.explain(failure))?,
     };
     let verified = verify_dir(target, None, &interrupt).and_then(|report| fail_if_damaged(&report));
     let target = target.display();
-    verified.map_err(|it| it.and(format_args!("the copy in {target} is kept as it is")))?;
+    let kept = |it: Failure| it.and(format_args!("the copy in {target} is kept as it is"));
+    let whole = fail_if_short(&copy.shortfalls);
+    verified.and(whole).map_err(kept)?;
     let topics = text::counted(copy.topics, "topic");
     let [copied, linked] = [copy.bytes_copied, copy.bytes_linked].map(text::bytes);
     output::print(format!("backed up {topics} into {target}: copied {copied} and linked {linked}"))
+}
+
+fn copy(context: &Context, target: &Path, interrupt: &Interrupt) -> Result<Copied> {
+    let store = context.open_store_read_only()?;
+    let is_node = consensus::is_member(&store)?;
+    if is_node && let Some(client) = context.own_server() {
+        drop(store);
+        return download(&client, target, interrupt);
+    }
+    let mut show = progress::follow(progress::bytes("copying", 1), interrupt);
+    if !is_node {
+        return Ok(Copied::new(store.backup_with(target, in_bytes(&mut show))?, Vec::new()));
+    }
+    Store::options().create_backup_dir(target)?;
+    let (report, shortfalls) = copy_node(&store, target, in_bytes(&mut show))?;
+    output::eprint(
+        "warning: this is a copy of one stopped node. It may lack the cluster's latest writes, \
+         and so have only a part of a transaction",
+    );
+    Ok(Copied::new(report, shortfalls))
+}
+
+fn fail_if_short(shortfalls: &[Shortfall]) -> Result {
+    for shortfall in shortfalls {
+        output::eprint(match shortfall {
+            Shortfall::Queue(topic, queue) => {
+                format!(
+                    "lacks: topic {topic:?} queue {queue}, of which the node has no whole replica"
+                )
+            }
+            Shortfall::Outcome(topic, queue) => format!(
+                "lacks: the outcome of a transaction in topic {topic:?} queue {queue}, which is aborted there"
+            ),
+            Shortfall::Metadata(cause) => {
+                format!(
+                    "lacks: the groups, and the list of the queues that are whole here: {cause}"
+                )
+            }
+        });
+    }
+    let failure = Failure::other("the node does not have all of the cluster's data");
+    if shortfalls.is_empty() { Ok(()) } else { Err(failure) }
 }
 
 fn download(client: &Client, target: &Path, interrupt: &Interrupt) -> Result<Copied> {
@@ -70,7 +118,7 @@ fn download(client: &Client, target: &Path, interrupt: &Interrupt) -> Result<Cop
         interrupt.check()?;
         return Err(Failure::other(format!("cannot back up into {}: {error}", target.display())));
     }
-    Ok(Copied { topics, bytes_copied: bytes, bytes_linked: 0 })
+    Ok(Copied { topics, bytes_copied: bytes, ..Copied::default() })
 }
 
 /// The archive's last file makes the copy a store, so all else is on disk before that is written.

@@ -126,7 +126,7 @@ impl Context {
         self.open_store_read_only().map(Service::new)
     }
 
-    fn open_store_read_only(&self) -> Result<Store> {
+    pub fn open_store_read_only(&self) -> Result<Store> {
         let mut options = Store::options().mode(OpenMode::ReadOnly);
         // Unsynced messages survive the writer's compaction only while their file is kept open.
         if let Some(limit) = descriptors::raise_limit() {

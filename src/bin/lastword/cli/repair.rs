@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use lastword::{ErrorKind, ManifestRepair, QueueRepair, RepairMode, RepairReport, Store};
+use lastword::{ErrorKind, ManifestRepair, OpenMode, QueueRepair, RepairMode, RepairReport, Store};
 
 use super::context::Context;
 use crate::client::JSON_LINES;
@@ -11,7 +11,12 @@ use crate::model::{Verified, VerifyParams};
 use crate::output::{self, progress, text};
 use crate::process::failure::{Failure, Result, Status};
 use crate::process::interrupt::Interrupt;
+use crate::server::cluster::consensus;
 use crate::server::service;
+
+/// A repair would leave a replica with holes, which the other nodes would go on counting on.
+const NODES_HEAL: &str = "a node is not repaired, but copies what is damaged from the others while it \
+    runs. If they are lost, make a backup of this directory, and repair that";
 
 /// Check every byte, and change nothing
 #[derive(clap::Args)]
@@ -44,7 +49,19 @@ pub fn verify(context: &Context, args: &VerifyArgs) -> Result {
         text::counted(report.messages, "message"),
         text::bytes(report.bytes),
     ));
-    fail_if_damaged(&report).and(checked)
+    let is_own = context.server.is_none();
+    let advise =
+        |it: Failure| if is_own && is_node(&context.dir) { it.and(NODES_HEAL) } else { it };
+    fail_if_damaged(&report).map_err(advise).and(checked)
+}
+
+/// Whether a directory is that of a cluster's node, even if it is too damaged to open.
+fn is_node(dir: &Path) -> bool {
+    let store = Store::options().mode(OpenMode::ReadOnly).open(dir).ok();
+    store.and_then(|store| consensus::is_member(&store).ok()).unwrap_or_else(|| {
+        let mut tables = dir.join("internal").read_dir().into_iter().flatten().flatten();
+        tables.any(|it| it.file_name().to_string_lossy().starts_with("host.cluster."))
+    })
 }
 
 pub fn verify_dir(dir: &Path, topic: Option<&str>, interrupt: &Interrupt) -> Result<Verified> {
@@ -72,6 +89,10 @@ pub struct RepairArgs {
 }
 
 pub fn repair(context: &Context, args: &RepairArgs) -> Result {
+    if is_node(&context.dir) {
+        let dir = context.dir.display();
+        return Err(Failure::usage(format!("{dir} belongs to a node of a cluster; {NODES_HEAL}")));
+    }
     let mode = if args.dry_run { RepairMode::DryRun } else { RepairMode::Apply };
     let spinner = progress::spinner("repairing");
     let report = Store::options().repair(&context.dir, args.topic.as_deref(), mode);

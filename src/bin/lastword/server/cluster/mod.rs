@@ -10,6 +10,8 @@
 //! transactions/ those of Kafka's producers, and one-shot ones
 //! groups/       consumer groups, their coordinator, and the tombstones that they need
 //! upkeep/       compacting and trimming from any node
+//! backup/       copying the cluster, or one node's directory, into a plain store
+//! adoption      making a plain store the cluster's first node
 //! controller/   on Raft's leader: who is up, elections, and spreading the load
 //! replication/  this node's replicas: their roles, shipping, and read barriers
 //! consensus/    openraft: its storage and network, and forming and joining a cluster
@@ -22,6 +24,8 @@
 //! its [`Host`], so that the simulation runs this very code.
 
 pub mod admin;
+mod adoption;
+pub mod backup;
 pub mod consensus;
 pub mod controller;
 mod error;

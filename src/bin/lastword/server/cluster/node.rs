@@ -16,7 +16,7 @@ use super::status::Reports;
 use super::transactions::{self, OneShots, Producers};
 use super::upkeep::{Compactions, Trims};
 use super::writes::Writes;
-use super::{Host, Result};
+use super::{Host, JobLength, Result, adoption, backup};
 
 /// How long a node that is stopping tries to hand its queues over.
 const HAND_OVER_TIME: Duration = Duration::from_secs(10);
@@ -50,7 +50,9 @@ impl Node {
     /// Returns once the node is a member and its store matches the metadata, which takes a majority.
     pub async fn start(config: NodeConfig, store: Store, host: Host) -> Result<Arc<Self>> {
         let NodeConfig { consensus, clients, copy_bytes_per_second } = config;
-        let founding = |_: &Store, _| Ok(Vec::new());
+        let own = store.clone();
+        host.blocking(JobLength::Long, move || adoption::check_before_joining(&own)).await?;
+        let founding = adoption::adopt;
         let consensus = Consensus::start(consensus, store.clone(), host.clone(), founding).await?;
         let replicas = Replicas::new(store, &consensus, &host, copy_bytes_per_second);
         let barriers = ReadBarriers::start(&replicas);
@@ -58,6 +60,7 @@ impl Node {
         let reads = Reads::start(&replicas, &barriers);
         let (producers, one_shots) = transactions::start(&replicas, &barriers);
         let groups = Groups::start(&replicas, &barriers);
+        backup::serve(&replicas, &barriers);
         let reports = Reports::start(&replicas);
         let (compactions, trims) =
             (Compactions::start(&replicas), Trims::start(&replicas, &barriers));

@@ -2,13 +2,21 @@
 
 use std::path::Path;
 
-use lastword::{BackupReport, StagedBackup, Store, StoreConfig, StoreCounters};
+use lastword::{BackupReport, StagedBackup, StagingDir, Store, StoreConfig, StoreCounters};
 
 use super::settings::Update;
 use super::settings::store::{plan, store_defaults};
 use super::{Guard, Resource::Cluster, Result};
 use crate::model::Operation::{AlterConfigs, Describe, DescribeConfigs};
 use crate::model::{OnProgress, Progress, SettingChanges, Settings, StoreSettings, Verified};
+use crate::server::cluster::backup;
+
+/// A backup that waits to be sent. Dropping it removes its files, and blocks.
+pub struct Download {
+    pub staged: StagedBackup,
+    /// In a cluster, where it was put together.
+    _dir: Option<StagingDir>,
+}
 
 #[derive(Clone, Debug)]
 pub struct Admin(pub(super) Guard);
@@ -55,16 +63,17 @@ impl Admin {
         self.0.store_for_admin().map(drop)
     }
 
-    pub fn backup(&self, target: &Path, progress: OnProgress<'_>) -> Result<BackupReport> {
-        Ok(self.0.store_for_admin()?.backup_with(target, in_bytes(progress))?)
-    }
-
     /// Makes a backup inside the store's directory, to be sent elsewhere.
-    pub fn stage_backup(&self, progress: OnProgress<'_>) -> Result<StagedBackup> {
-        let staged = self.0.store_for_admin()?.stage_backup(in_bytes(progress))?;
+    pub fn stage_backup(&self, progress: OnProgress<'_>) -> Result<Download> {
+        let store = self.0.store_for_admin()?;
+        let (staged, _dir) = match self.0.cluster() {
+            None => (store.stage_backup(in_bytes(progress))?, None),
+            Some(node) => backup::stage(&node.replicas, &mut || progress(Progress::default()))
+                .map(|(staged, dir)| (staged, Some(dir)))?,
+        };
         let BackupReport { topics, messages, .. } = staged.report();
         tracing::info!(topics, messages, "made a backup for a client to download");
-        Ok(staged)
+        Ok(Download { staged, _dir })
     }
 
     /// [`verify`] for a caller of the server, which holds the store in `dir`.
@@ -111,7 +120,7 @@ pub fn verify(dir: &Path, topic: Option<&str>, progress: OnProgress<'_>) -> Resu
     })
 }
 
-fn in_bytes(
+pub fn in_bytes(
     progress: OnProgress<'_>,
 ) -> impl FnMut(lastword::Progress) -> std::ops::ControlFlow<()> {
     |it| progress(Progress { done: it.done, total: it.total })

@@ -48,7 +48,7 @@ use super::cluster::Node;
 pub use access::{ACCESS_TOPIC, check_operation};
 pub use access::{Acls, Challenge, CredentialChange, Denial, Guard, Logins, Resource, Users};
 pub use access::{Verifier, check_acl, check_password, check_user_name, random_bytes};
-pub use admin::{Admin, check_store_changes, verify};
+pub use admin::{Admin, Download, check_store_changes, in_bytes, verify};
 pub use catalog::Replication;
 pub use cluster::{Cluster, ClusterLayout, check_node_id, check_peer_address};
 pub use consumer::{Consumer, ConsumerHandle, Next, Step};

@@ -5,8 +5,8 @@ use std::io;
 use lastword::EpochEnd;
 
 use super::super::{
-    Result, admin, consensus, controller, groups, reads, replication, status, transactions, upkeep,
-    writes,
+    Result, admin, backup, consensus, controller, groups, reads, replication, status, transactions,
+    upkeep, writes,
 };
 use super::{Lane, Rpc, frame};
 
@@ -62,4 +62,5 @@ messages! {
     96 => upkeep::Compact: upkeep::Compaction, Control;
     97 => upkeep::PlanTrim: Vec<(u32, u64)>, Control;
     98 => upkeep::CountLiveKeys: u64, Control;
+    112 => backup::Fetch: lastword::Bytes, Bulk;
 }

@@ -9,7 +9,7 @@ use super::super::metadata::{TopicState, Topology};
 /// Keeps one write of a host table below the limit of an append.
 const ROWS_PER_WRITE: usize = 1024;
 
-pub(super) fn apply_settings(store: &Store, topology: &Topology) -> Result<()> {
+pub fn apply_settings(store: &Store, topology: &Topology) -> Result<()> {
     if store.stored_config() == topology.config.value {
         return Ok(());
     }
@@ -19,11 +19,7 @@ pub(super) fn apply_settings(store: &Store, topology: &Topology) -> Result<()> {
     })
 }
 
-pub(super) fn apply_table(
-    store: &Store,
-    name: &str,
-    wanted: &BTreeMap<Bytes, Bytes>,
-) -> Result<()> {
+pub fn apply_table(store: &Store, name: &str, wanted: &BTreeMap<Bytes, Bytes>) -> Result<()> {
     let table = store.host_table(name)?;
     let rows = table.rows()?;
     let stored = BTreeMap::from_iter(rows.iter().filter_map(|row| row.key().zip(row.value())));
@@ -34,14 +30,14 @@ pub(super) fn apply_table(
     messages.chunks(ROWS_PER_WRITE).try_for_each(|messages| table.write(messages))
 }
 
-pub(super) fn delete_other_topics(store: &Store, topology: &Topology) -> Result<()> {
+pub fn delete_other_topics(store: &Store, topology: &Topology) -> Result<()> {
     let names = store.topic_names()?;
     let others = names.iter().filter(|name| !topology.topics.contains_key(*name));
     others.map(|name| store.delete_topic(name)).fold(Ok(()), Result::and)
 }
 
 /// Creates or alters a topic, and under manual routing adds and drops queues.
-pub(super) fn apply_topic(store: &Store, state: &TopicState) -> Result<Topic> {
+pub fn apply_topic(store: &Store, state: &TopicState) -> Result<Topic> {
     let create =
         || store.create_topic_with_properties(&state.name, state.config, state.properties.clone());
     let topic = match store.topic(&state.name) {

@@ -18,7 +18,7 @@
 //! ```
 
 mod barrier;
-mod catalog;
+pub(super) mod catalog;
 mod follower;
 mod key_locks;
 mod leadership;

@@ -7,7 +7,7 @@ use std::time::UNIX_EPOCH;
 
 use axum::Extension;
 use axum::response::IntoResponse;
-use lastword::{ErrorKind, StagedBackup};
+use lastword::ErrorKind;
 use tokio::sync::watch;
 use utoipa_axum::routes;
 
@@ -18,6 +18,7 @@ use crate::server::http::Result;
 use crate::server::http::extract::NoQuery;
 use crate::server::http::openapi::Described;
 use crate::server::http::stream::{self, Format, Sink};
+use crate::server::service::Download;
 
 const BLOCK_BYTES: u64 = 512;
 const CHUNK_BYTES: usize = 256 << 10;
@@ -29,6 +30,7 @@ pub fn routes() -> Described {
 /// Download a backup
 ///
 /// Unpacked into an empty directory it is a store. One that was cut short does not open as one.
+/// A node of a cluster sends all of the cluster's data, as a plain store.
 #[utoipa::path(post, path = "/v1/backup", tag = "store",
     responses((status = 200, description = "A tar archive.", content_type = "application/x-tar", headers(
         ("Lastword-Backup-Bytes" = u64, description = "The size of its segments."),
@@ -38,11 +40,12 @@ async fn back_up(Extension(app): Caller, _: NoQuery) -> Result {
     app.service.admin.check_admin()?;
     let (progress, _wanted) = watch::channel(Progress::default());
     let stage = jobs::run(&app, progress, |service, progress| {
-        let staged = service.admin.stage_backup(progress)?;
-        Ok(Offloaded::new(Archive { names: staged.files()?.into_iter(), staged, entry: None }))
+        let download = service.admin.stage_backup(progress)?;
+        let names = download.staged.files()?.into_iter();
+        Ok(Offloaded::new(Archive { download, names, entry: None }))
     });
     let (mut archive, turn) = stage.await?;
-    let report = archive.get().staged.report();
+    let report = archive.get().download.staged.report();
     let headers = [
         (BACKUP_BYTES_HEADER, report.bytes_copied + report.bytes_linked),
         (BACKUP_TOPICS_HEADER, report.topics),
@@ -71,7 +74,7 @@ type Entry = io::Take<Box<dyn Read + Send>>;
 
 /// The entries of the archive, read a chunk at a time so that no thread waits for the client.
 struct Archive {
-    staged: StagedBackup,
+    download: Download,
     names: std::vec::IntoIter<PathBuf>,
     /// What is left of the current entry.
     entry: Option<Entry>,
@@ -97,7 +100,7 @@ impl Archive {
     }
 
     fn open(&self, name: PathBuf) -> io::Result<Entry> {
-        let file = File::open(self.staged.path().join(&name))?;
+        let file = File::open(self.download.staged.path().join(&name))?;
         let (found, mut header) = (file.metadata()?, tar::Header::new_gnu());
         let (kind, mode, size) = match found.is_dir() {
             true => (tar::EntryType::Directory, 0o700, 0),

@@ -26,7 +26,7 @@ use super::{Stored, Writer};
 const LEAST_GROWTH: usize = 32 << 10;
 
 /// What a snapshot holds.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Image {
     departed: BTreeMap<MemberId, Departure>,
     state: State,
@@ -139,40 +139,64 @@ impl Machine {
 
     fn apply_entry(&mut self, state: &mut State, entry: Entry) -> io::Result<Outcome> {
         self.published.growth.fetch_add(weight(&entry), Ordering::Relaxed);
-        let index = entry.log_id.index;
-        let outcome = match entry.payload {
-            EntryPayload::Blank => Ok(Applied::Done),
-            EntryPayload::Normal(proposal) => {
-                // To skip it would be to part from the nodes that understand it.
-                let unknown = |_| io::Error::other("a command needs a later release of lastword");
-                state.apply(index, decode(&proposal.0).map_err(unknown)?)
-            }
-            EntryPayload::Membership(membership) => {
-                self.membership = Membership::new(Some(entry.log_id), membership);
-                state.set_members(index, self.follow_membership(state));
-                self.tell_peers();
-                Ok(Applied::Done)
-            }
-        };
-        self.last = Some(entry.log_id);
-        Ok(Outcome(outcome))
-    }
-
-    /// The members from now on. One is replaced as soon as its successor is a learner, so no node
-    /// ever has two.
-    fn follow_membership(&mut self, before: &State) -> Members {
-        let nodes = self.membership.nodes().filter(|(id, _)| !self.departed.contains_key(id));
-        let mut members = Members::from_iter(nodes.map(|(id, address)| (*id, address.clone())));
-        for old in before.topology.members.keys() {
-            if members.keys().any(|new| new.node == old.node && new != old) {
-                members.remove(old);
-                self.departed.insert(*old, Departure::Replaced);
-            } else if !members.contains_key(old) {
-                self.departed.insert(*old, Departure::Removed);
-            }
+        let outcome = apply(state, &mut self.departed, &entry)?;
+        if let EntryPayload::Membership(membership) = entry.payload {
+            self.membership = Membership::new(Some(entry.log_id), membership);
+            self.tell_peers();
         }
-        members
+        self.last = Some(entry.log_id);
+        Ok(outcome)
     }
+}
+
+/// The state after all of a stopped member's log. Its last entries may not have been committed.
+pub fn replay(stored: Stored) -> io::Result<State> {
+    let (last, image) = stored.snapshot.map(|it| (it.1.meta.last_log_id, it.2)).unzip();
+    let Image { mut departed, mut state } = image.unwrap_or_default();
+    for (_, (entry, _)) in stored.entries.range(last.flatten().map_or(0, |it| it.index + 1)..) {
+        apply(&mut state, &mut departed, entry)?;
+    }
+    Ok(state)
+}
+
+fn apply(
+    state: &mut State,
+    departed: &mut BTreeMap<MemberId, Departure>,
+    entry: &Entry,
+) -> io::Result<Outcome> {
+    let index = entry.log_id.index;
+    Ok(Outcome(match &entry.payload {
+        EntryPayload::Blank => Ok(Applied::Done),
+        EntryPayload::Normal(proposal) => {
+            // To skip it would be to part from the nodes that understand it.
+            let unknown = |_| io::Error::other("a command needs a later release of lastword");
+            state.apply(index, decode(&proposal.0).map_err(unknown)?)
+        }
+        EntryPayload::Membership(membership) => {
+            let nodes = membership.nodes().map(|(id, address)| (*id, address.clone()));
+            state.set_members(index, follow_membership(nodes.collect(), departed, state));
+            Ok(Applied::Done)
+        }
+    }))
+}
+
+/// The members from now on. One is replaced as soon as its successor is a learner, so no node ever
+/// has two.
+fn follow_membership(
+    mut members: Members,
+    departed: &mut BTreeMap<MemberId, Departure>,
+    before: &State,
+) -> Members {
+    members.retain(|id, _| !departed.contains_key(id));
+    for old in before.topology.members.keys() {
+        if members.keys().any(|new| new.node == old.node && new != old) {
+            members.remove(old);
+            departed.insert(*old, Departure::Replaced);
+        } else if !members.contains_key(old) {
+            departed.insert(*old, Departure::Removed);
+        }
+    }
+    members
 }
 
 impl RaftStateMachine<Types> for Machine {

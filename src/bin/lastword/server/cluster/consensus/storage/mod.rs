@@ -15,7 +15,7 @@ mod witness;
 mod writer;
 
 pub use log::Log;
-pub use machine::{Machine, Published};
+pub use machine::{Machine, Published, replay};
 pub use table::{Found, Identity, Stored, forget, is_member, load};
 pub use witness::Witness;
 pub use writer::Writer;
