@@ -17,11 +17,17 @@ mod harness;
 mod modes;
 mod nodes;
 
+mod administration;
 mod backup;
+mod failures;
+mod load;
+mod members;
+mod refusals;
 mod stored;
+mod users;
 mod writes;
 
 use serde_json::{Value, json};
 
 use harness::{Table, assert_has, lines, replay};
-use nodes::{Cluster, eventually};
+use nodes::{Cluster, eventually, items};

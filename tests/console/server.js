@@ -20,7 +20,7 @@ export class Server {
   #exit;
 
   /** Nothing is compacted unless a test asks for it. */
-  async start() {
+  async start(...flags) {
     const addresses = ["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"];
     this.#process = spawn(process.env.LASTWORD, [
       "--dir",
@@ -28,6 +28,7 @@ export class Server {
       "--no-compactor",
       "serve",
       ...addresses,
+      ...flags,
     ]);
     this.#exit = once(this.#process, "exit");
     const output = [];

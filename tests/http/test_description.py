@@ -17,6 +17,8 @@ CHECKS = [
     "response_headers_conformance",
     "response_schema_conformance",
 ]
+# A single node refuses these, and tests/cluster has them succeed.
+NEED_A_CLUSTER = {"cluster_status", "add_node", "remove_node"}
 
 
 class Description(ServerTest):
@@ -57,4 +59,4 @@ class Description(ServerTest):
         paths = self.description["paths"].values()
         operations = {it["operationId"] for path in paths for it in path.values()}
         succeeded = set((self.directory / "succeeded").read_text().split())
-        self.assertEqual(operations - succeeded, set())
+        self.assertEqual(operations - succeeded, NEED_A_CLUSTER)

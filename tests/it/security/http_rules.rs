@@ -83,6 +83,10 @@ const CASES: &[Case] = &[
     ("POST /v1/verify", "", Admin, None),
     ("POST /v1/backup", "", Admin, None),
 
+    ("GET /v1/cluster", "", Needs(&["describe cluster"]), None),
+    ("PUT /v1/cluster/nodes/2", r#"{"address": "127.0.0.1:1"}"#, Admin, None),
+    ("DELETE /v1/cluster/nodes/2", "", Admin, None),
+
     ("GET /v1/users", "", Needs(&["describe cluster"]), None),
     ("PUT /v1/users/new", r#"{"password": "x"}"#, ALTER_CLUSTER, None),
     ("PUT /v1/users/new", r#"{"password": "x", "admin": true}"#, Admin, None),
@@ -144,6 +148,8 @@ fn attempt(server: &Server, (line, body, _, shows): Case, user: &str) -> Outcome
         (403, _) => Outcome::Denied(reply.problem(403, "denied", &[]).to_string()),
         (200, Some(text)) if !reply.text().contains(text) => Outcome::Denied(String::new()),
         (200..300, _) if reply.is_whole => Outcome::Allowed,
+        // Only a caller with the permission learns that this is no cluster.
+        (400, _) if reply.text().contains("this is a single node") => Outcome::Allowed,
         (status, _) => panic!("{line}: {status} {}", reply.text()),
     }
 }

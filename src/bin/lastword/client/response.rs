@@ -83,7 +83,9 @@ impl<'a> Response<'a> {
 
     pub(super) fn expect_no_body(self) -> Result {
         match self.inner.status() {
-            StatusCode::CREATED | StatusCode::NO_CONTENT => self.rest().map(drop),
+            StatusCode::CREATED | StatusCode::ACCEPTED | StatusCode::NO_CONTENT => {
+                self.rest().map(drop)
+            }
             status => Err(self.client.unexpected(format_args!("its status is {status}"))),
         }
     }

@@ -49,7 +49,7 @@ pub struct HistoryParams {
     pub stale: bool,
 }
 
-#[derive(Serialize, Deserialize, IntoParams)]
+#[derive(Default, Serialize, Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct RangeParams {

@@ -11,7 +11,9 @@ use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
 use tracing::{Level, Metadata};
+use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::fmt::MakeWriter;
+use tracing_subscriber::layer::SubscriberExt;
 
 use super::terminal;
 
@@ -39,16 +41,20 @@ impl ServerLog {
         let counts = Arc::clone(&backlog.counts);
         let write = move || write_entries(&entries, &counts, io::stderr());
         std::thread::Builder::new().name("lastword-log".into()).spawn(write)?;
+        // Raft's library reports each of its steps, and the cluster logs those that matter itself.
+        let (own, raft) = match level {
+            LogLevel::Error => (Level::ERROR, LevelFilter::OFF),
+            LogLevel::Warn => (Level::WARN, LevelFilter::OFF),
+            LogLevel::Info => (Level::INFO, LevelFilter::OFF),
+            LogLevel::Debug => (Level::DEBUG, LevelFilter::INFO),
+        };
         let subscriber = tracing_subscriber::fmt()
-            .with_max_level(match level {
-                LogLevel::Error => Level::ERROR,
-                LogLevel::Warn => Level::WARN,
-                LogLevel::Info => Level::INFO,
-                LogLevel::Debug => Level::DEBUG,
-            })
+            .with_max_level(own)
             .with_target(false)
-            .with_writer(backlog.clone());
-        tracing::subscriber::set_global_default(subscriber.finish()).map_err(io::Error::other)?;
+            .with_writer(backlog.clone())
+            .finish()
+            .with(Targets::new().with_default(own).with_target("openraft", raft));
+        tracing::subscriber::set_global_default(subscriber).map_err(io::Error::other)?;
         Ok(Self(backlog))
     }
 

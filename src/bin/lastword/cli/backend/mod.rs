@@ -26,6 +26,13 @@ pub enum Fetched {
 }
 
 impl Fetched {
+    pub fn key(&self) -> Option<&[u8]> {
+        match self {
+            Self::Local(message) => message.key(),
+            Self::Remote(message) => message.row().key,
+        }
+    }
+
     pub fn value(&self) -> Option<&[u8]> {
         match self {
             Self::Local(message) => message.value(),

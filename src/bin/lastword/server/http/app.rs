@@ -117,6 +117,15 @@ impl App {
         self.call(work).await.map(|()| status.into_response())
     }
 
+    /// Makes a change whose answer is small. It takes no turn among the reports, since in a cluster
+    /// it may wait for a copy.
+    pub async fn change_with_answer<T: Serialize>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Service) -> service::Result<T> + Send + 'static,
+    ) -> Result {
+        Ok(with_type(JSON, self.call(|service| work(service).map(|it| json_line(&it))).await?))
+    }
+
     /// Answers with the JSON of what `work` returns.
     pub async fn report<T: Serialize>(
         self: &Arc<Self>,

@@ -91,9 +91,10 @@ impl Consensus {
                 Some(controller) => attempt(controller.member).await,
                 None => Err(no_controller()),
             };
-            let may_retry = self.has_quorum() && Instant::now() < deadline;
-            if !(may_retry && matches!(result, Err(Error::Unavailable(_)))) {
-                return result;
+            match result {
+                Err(Error::Unavailable(_)) if !self.has_quorum() => return Err(no_controller()),
+                Err(Error::Unavailable(_)) if Instant::now() < deadline => {}
+                result => return result,
             }
             _ = timeout_at(Instant::now() + RETRY, changes.changed()).await;
         }

@@ -53,7 +53,7 @@ const ASSETS: &[Asset] = assets! {
     "text/javascript":
         "api.js", "bytes.js", "dom.js", "format.js", "list.js", "main.js", "message.js",
         "preview.js", "route.js", "segments.js", "viewer.js", "widgets.js",
-        "pages/group.js", "pages/groups.js", "pages/key.js", "pages/message.js",
+        "pages/cluster.js", "pages/group.js", "pages/groups.js", "pages/key.js", "pages/message.js",
         "pages/messages.js", "pages/queue.js", "pages/queues.js", "pages/settings.js",
         "pages/table.js", "pages/tail.js", "pages/topic.js", "pages/topics.js";
 };

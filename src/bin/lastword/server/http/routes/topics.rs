@@ -121,7 +121,7 @@ async fn split_queue(
     QueueNumber(queue): QueueNumber,
     _: NoQuery,
 ) -> Result {
-    app.report(move |service| service.topics.named(&topic).split(queue)).await
+    app.change_with_answer(move |service| service.topics.named(&topic).split(queue)).await
 }
 
 /// Seal two neighbouring queues, and give their keys to a new one
@@ -134,7 +134,8 @@ async fn merge_queues(
     _: NoQuery,
     Json(merge): Json<Merge>,
 ) -> Result {
-    app.report(move |service| service.topics.named(&topic).merge(queue, merge.with)).await
+    app.change_with_answer(move |service| service.topics.named(&topic).merge(queue, merge.with))
+        .await
 }
 
 /// Drop the start of a queue, and with it the keys whose latest message is there

@@ -4,8 +4,9 @@ import { fromBase64, fromText, toQuery } from "./bytes.js";
 
 /** An error that the server has described. */
 export class Problem extends Error {
-  constructor({ detail, key_absent }) {
+  constructor({ detail, kind, key_absent }) {
     super(detail);
+    this.kind = kind;
     this.isKeyAbsent = key_absent === true;
   }
 }

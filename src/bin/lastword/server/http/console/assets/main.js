@@ -1,6 +1,7 @@
 // Shows the page that the address names, and moves the focus.
 
 import { fill } from "./dom.js";
+import { clusterPage } from "./pages/cluster.js";
 import { groupPage } from "./pages/group.js";
 import { groupsPage } from "./pages/groups.js";
 import { topicPage } from "./pages/topic.js";
@@ -16,6 +17,7 @@ let view = new AbortController();
 
 async function page(route, meanwhile) {
   const [section, item] = route.parts;
+  if (section === "cluster") return clusterPage(route);
   if (section === "groups") return item ? groupPage(route) : groupsPage(route);
   if (section === "topics" && item) return topicPage(route, meanwhile);
   if (section === "topics" || section === "") return topicsPage(route);

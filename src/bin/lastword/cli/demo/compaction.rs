@@ -1,42 +1,29 @@
-//! `demo`: shows compaction on a temporary store.
+//! Compaction at work on a temporary store.
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use lastword::{CompactionState, NewMessage, QueueStats, ReadOptions, Store, Topic, TopicConfig};
 
+use super::{UPDATES_PER_KEY, update};
 use crate::output::text::TextTable;
 use crate::output::{print, progress, text};
 use crate::process::failure::{Failure, Result};
 use crate::process::interrupt::{self, Interrupt};
-use crate::process::private;
 
 const QUEUES: u32 = 8;
-const UPDATES_PER_KEY: u64 = 100;
 const BATCH_MESSAGES: usize = 10_000;
 /// A compaction that is due starts within 10 seconds, so waiting this long means a failure.
 const COMPACTOR_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// Show compaction at work on a temporary store
-#[derive(clap::Args)]
-#[command(after_help = "Examples:\n  lastword demo\n  lastword demo --updates 10000000")]
-pub struct DemoArgs {
-    /// How many updates to write
-    #[arg(long, value_name = "N", default_value_t = 1_000_000)]
-    #[arg(value_parser = clap::value_parser!(u64).range(10_000..=100_000_000))]
-    updates: u64,
-}
-
-pub fn run(args: &DemoArgs) -> Result {
-    let interrupt = Interrupt::catch()?;
-    let dir = private::temp_dir_in(&std::env::temp_dir(), "lastword-demo-");
-    let dir = dir.map_err(|error| Failure::other(format!("cannot make a directory: {error}")))?;
-    let store = Store::open(dir.path())?;
+pub fn run(dir: &Path, updates: u64, interrupt: &Interrupt) -> Result {
+    let store = Store::open(dir)?;
     let topic = store.create_topic("prices", TopicConfig::default().queues(QUEUES))?;
     print(format_args!("Created the compacted topic \"prices\" with {QUEUES} queues.\n"))?;
 
-    write_updates(&topic, args.updates, &interrupt)?;
-    show_sizes(&await_compactor(&topic, &interrupt)?)?;
+    write_updates(&topic, updates, interrupt)?;
+    show_sizes(&await_compactor(&topic, interrupt)?)?;
     read_in_a_gap(&topic)?;
     compare_replay_with_table(&topic)?;
     Ok(store.close()?)
@@ -47,11 +34,8 @@ fn write_updates(topic: &Topic, updates: u64, interrupt: &Interrupt) -> Result {
     let bar = progress::count("writing", updates);
     for first in (0..updates).step_by(BATCH_MESSAGES) {
         interrupt.check()?;
-        let update = |n: u64| {
-            let (key, cents) = (n % keys, 10_000 + n * 7919 % 90_000);
-            (format!("item-{key:05}"), format!("{}.{:02}", cents / 100, cents % 100))
-        };
-        let batch: Vec<_> = (first..updates).take(BATCH_MESSAGES).map(update).collect();
+        let batch: Vec<_> =
+            (first..updates).take(BATCH_MESSAGES).map(|n| update(n, updates)).collect();
         let messages: Vec<_> =
             batch.iter().map(|(key, price)| NewMessage::new(key, price)).collect();
         topic.append_batch(&messages)?;

@@ -1,0 +1,103 @@
+//! Nodes that stop, die, or lose their data.
+
+use std::fs;
+
+use super::load::Load;
+use super::*;
+
+#[test]
+fn a_rolling_restart_under_load_fails_no_request() {
+    let cluster = Cluster::with_topic(json!({"queues": 6}));
+    let written = Load::during(&cluster, |load| {
+        for id in 1..=3 {
+            load.avoid(id);
+            cluster.node(id).stop();
+            let status = cluster.status(cluster.other_than(id).id);
+            assert!(items(&status["queues"]).all(|it| it["leader"].is_u64() && it["leader"] != id));
+            assert_eq!(status["short_of_replicas"], 6);
+            load.advance();
+            cluster.restart(id);
+            load.include(id);
+            eventually("it is up", || cluster.status(id)["short_of_replicas"] == 0);
+        }
+    });
+    cluster.nodes().for_each(|node| assert_eq!(node.table(), written));
+}
+
+#[test]
+fn with_no_majority_requests_fail_clearly_and_nothing_is_lost() {
+    let cluster = Cluster::with_topic(json!({"queues": 3}));
+    let history = harness::history(200, 30);
+    cluster.node(1).append(&history);
+    cluster.settle();
+    [2, 3].into_iter().for_each(|id| cluster.node(id).kill());
+    let alone = cluster.node(1);
+    eventually("it misses the majority", || cluster.status(1)["has_majority"] == false);
+
+    let (write, change) =
+        (alone.put("t/keys/new", "v"), alone.patch("t", json!({"unset": ["ttl"]})));
+    for reply in
+        [write, change, alone.put("u", ""), alone.get("/v1/topics"), alone.get("/v1/users")]
+    {
+        let problem = reply.problem(503, "unavailable", &["majority", "nothing was changed"]);
+        assert!(problem["outcome_unknown"].is_null() && reply.header("retry-after").is_some());
+    }
+    cluster.run(1, "put t new v").fails(5, &["majority"]);
+    cluster.run(1, "cluster status").prints(&["NO MAJORITY", "what it last knew"]);
+    assert_has(&alone.get("/metrics").ok().text(), &["lastword_cluster_has_majority 0"]);
+
+    // A node that starts without a majority waits, says so, and can be stopped.
+    alone.stop();
+    cluster.spawn(1);
+    alone.await_log("waiting to start");
+    assert_eq!(alone.another().get("/healthz").ok().text(), "ok\n");
+    alone.another().get("t/keys/k").problem(503, "unavailable", &["starting", "majority"]);
+    cluster.run(1, "get t k").fails(5, &["starting"]);
+    alone.stop();
+
+    // Its directory alone is not the cluster.
+    for line in ["get t k", "table t", "put t k v", "topic create u", "serve --listen 127.0.0.1:0"]
+    {
+        cluster.run(1, line).fails(2, &["belongs to a node of a cluster"]);
+    }
+    cluster.start_all();
+    cluster.nodes().for_each(|node| assert_eq!(node.another().table(), replay(&history)));
+}
+
+#[test]
+fn a_node_that_is_wiped_or_will_not_open_is_copied_afresh() {
+    let cluster = Cluster::with_topic(json!({"queues": 3}));
+    let history = harness::history(500, 60);
+    cluster.node(1).append(&history);
+    let is_whole = || {
+        let status = cluster.settle();
+        items(&status["nodes"]).count() == 3
+            && items(&status["nodes"]).all(|it| it["replicas"] == 3)
+    };
+    cluster.node(1).wipe();
+    cluster.restart(1);
+    eventually("node 1 is filled", is_whole);
+
+    cluster.node(2).kill();
+    fs::write(cluster.node(2).dir.join("store"), "not what it was").unwrap();
+    cluster.restart(2);
+    assert_has(&cluster.node(2).log(), &["set aside", "damaged."]);
+    eventually("node 2 is filled", is_whole);
+
+    // Only the copies are left.
+    cluster.node(3).kill();
+    cluster.settle();
+    cluster.running().for_each(|node| assert_eq!(node.another().table(), replay(&history)));
+    cluster.node(1).another().set("k", "v");
+}
+
+#[test]
+fn the_demo_kills_a_leader_shows_the_table_whole_and_leaves_nothing() {
+    let shell = harness::Shell::new();
+    let mut command = shell.command("demo --cluster --updates 10000");
+    command.env("TMPDIR", shell.path(""));
+    let printed = harness::Running::from(command).wait().ok();
+    assert_has(&printed, &["Killed node", "caught up", "item-00000 = "]);
+    assert_eq!(printed.matches("has the table whole: 100 keys").count(), 3, "{printed}");
+    assert_eq!(fs::read_dir(shell.path("")).unwrap().count(), 0);
+}
