@@ -137,6 +137,7 @@ pub fn cases(api: Api) -> Vec<Case> {
         ],
         Api::Fetch => vec![case(Needs(&["read topic t"]), |cx| new!(FetchRequest { topics: by_version(cx, fetch_request(0).topics[0].partitions[0].clone()) }))],
         Api::ListOffsets => vec![case(DESCRIBE_TOPIC, |_| new!(ListOffsetsRequest { topics: in_topic([new!(OffsetQuery { timestamp: -1 })]) }))],
+        Api::OffsetForLeaderEpoch => vec![case(DESCRIBE_TOPIC, |_| new!(OffsetForLeaderEpochRequest { topics: in_topic([EpochQuery::default()]) }))],
         Api::DeleteRecords => vec![case(Needs(&["delete topic t"]), |_| new!(DeleteRecordsRequest { topics: in_topic([new!(DeleteRecordsPartition { offset: 1 })]) }))],
         Api::DescribeProducers => vec![case(Needs(&["read topic t"]), |_| DescribeProducersRequest { topics: in_topic([0]) })],
 

@@ -13,8 +13,6 @@ use crate::model::Operation;
 use crate::server::service::{Guard, QueueHandle, Resource, Service};
 use crate::server::{blocking, config::ServerConfig, memory::MemoryBudget};
 
-/// This server's id in its cluster of one.
-pub const NODE_ID: i32 = 1;
 /// How many listings, such as Metadata responses, are built at once. Their memory is reserved only
 /// afterwards, when their size is known.
 const MAX_LISTINGS: usize = 2;

@@ -6,7 +6,7 @@ use super::protocol::{ApiError, Code, codec::DecodeError};
 use crate::model::ResourceType;
 use crate::server::cluster;
 use crate::server::log::{self, warn};
-use crate::server::service::{Error, MAX_TOPIC_NAME};
+use crate::server::service::{Error, LeaderError, MAX_TOPIC_NAME};
 
 /// Why a connection ends.
 #[derive(Debug, thiserror::Error)]
@@ -67,6 +67,12 @@ impl From<Error> for ApiError {
                 ResourceType::Group => Code::GROUP_AUTHORIZATION_FAILED,
                 ResourceType::Cluster => Code::CLUSTER_AUTHORIZATION_FAILED,
                 ResourceType::TransactionalId => Code::TRANSACTIONAL_ID_AUTHORIZATION_FAILED,
+            },
+            Error::Leader(error) => match error {
+                LeaderError::NotLeader | LeaderError::Starting => Code::NOT_LEADER_OR_FOLLOWER,
+                LeaderError::OldEpoch => Code::FENCED_LEADER_EPOCH,
+                LeaderError::UnknownEpoch => Code::UNKNOWN_LEADER_EPOCH,
+                LeaderError::NoMajority(_) => Code::NOT_ENOUGH_REPLICAS,
             },
             Error::UnknownTopic => Code::UNKNOWN_TOPIC_OR_PARTITION,
             Error::TopicExists(_) => Code::TOPIC_ALREADY_EXISTS,

@@ -8,6 +8,7 @@
 //! frames        size-prefixed frames, within the memory budget
 //! handlers/     each request as calls to the service
 //! broker        the broker as one caller uses it, and the state that all connections share
+//! brokers       the nodes of the cluster, as its clients see them
 //! coordinator/  the members of consumer groups
 //! errors        the service's errors as Kafka's codes
 //! acl_codes     the access control list in Kafka's numbers
@@ -17,6 +18,7 @@
 
 mod acl_codes;
 mod broker;
+mod brokers;
 mod connection;
 mod coordinator;
 mod errors;

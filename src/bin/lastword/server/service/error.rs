@@ -34,6 +34,8 @@ pub enum Error {
     Refused(Box<Problem>),
     #[error("{0}")]
     Denied(Denial),
+    #[error(transparent)]
+    Leader(#[from] super::LeaderError),
     /// A request may fail with this once for each of many queues, so it does not quote the name.
     #[error("there is no such topic")]
     UnknownTopic,
@@ -121,6 +123,7 @@ impl From<Error> for Problem {
             Refused(problem) => return *problem,
             Cluster(error) | Coordinator(error) => return error.into(),
             Denied(Denial::LoggedOut) => return Self::new(Kind::Unauthenticated, error),
+            Leader(_) => return Self::new(Kind::Unavailable, error),
             Denied(_) => return Self::new(Kind::Denied, error),
             Store(error)
             | Group(error)

@@ -6,9 +6,9 @@
 //! table         reading one topic by key and by offset
 //! writer/       appending to topics: single keys, batches and one-shot transactions
 //! consumer      reading a topic in order, from a checkpoint or in a group
-//! queue         one queue as Kafka's clients append to it, read it and trim it
+//! queue/        one queue as Kafka's clients append to it, read it and trim it
 //! groups/       consumer groups, their members and their committed offsets
-//! transactions  transactional producers, and beginning and ending their transactions
+//! transactions/ transactional producers, and beginning and ending their transactions
 //! stats         sizes, counts, and why a queue is not compacted
 //! admin         the store as a whole: its settings, verifying it and backing it up
 //! cluster       a cluster's nodes and replicas, and adding and removing nodes
@@ -55,11 +55,11 @@ pub use consumer::{Consumer, ConsumerHandle, Next, Step};
 pub use error::{Error, Result};
 pub use groups::{AssignableTopic, CoordinatorPlace, CoordinatorTerm, EpochOffset, GroupClaim};
 pub use groups::{Groups, InheritedGroup, MAX_OFFSET_METADATA_BYTES, Offsets, ProtocolGroup};
-pub use queue::{PendingAppend, QueueHandle, Sender};
+pub use queue::{LeaderError, LedQueue, PendingAppend, Placement, QueueHandle, Sender};
 pub use stats::{COMPACTION_STATES, QueueFigures, state_name};
 pub use table::{Reader, RowPages, Rows, Shape, Table, Watch};
 pub use topics::{MAX_TOPIC_NAME, Topics, check_new_topic, check_queue_count, check_topic_name};
-pub use transactions::{ProducerHandle, Transactions};
+pub use transactions::{ProducerHandle, ProducerInfo, Transactions};
 pub use writer::{KeyWrite, PendingWrite, Writer};
 
 /// How often a read is retried when a writer in another process has made it stale.

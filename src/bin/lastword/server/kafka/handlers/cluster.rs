@@ -1,22 +1,18 @@
 //! The requests about the cluster as a whole.
 
 use std::collections::{HashMap, HashSet};
-use std::ops::RangeInclusive;
 use std::path;
 
 use lastword::QueueCounters;
 
-use super::{Broker, NODE_ID, RequestContext};
-use crate::model::Operation::{Alter, Describe, DescribeConfigs};
+use super::brokers::Brokers;
+use super::{Broker, RequestContext};
+use crate::model::Operation::DescribeConfigs;
 use crate::process::usage;
 use crate::server::kafka::protocol::*;
 use crate::server::service::Resource;
 
-pub const CLUSTER_ID: &str = "lastword";
-
 const CONTROLLER_ENDPOINT: i8 = 2;
-/// Preferred and unclean.
-const ELECTION_TYPES: RangeInclusive<i8> = 0..=1;
 const MATCH_NAME: i8 = 0;
 const MATCH_DEFAULT: i8 = 1;
 const MATCH_ANY: i8 = 2;
@@ -42,11 +38,21 @@ pub fn describe(cx: &RequestContext, request: DescribeClusterRequest) -> Describ
         }
         _ => return refuse(Code::UNSUPPORTED_ENDPOINT_TYPE, "the type of endpoint is unknown"),
     }
-    let (host, port) = (cx.session.address.host.clone(), cx.session.address.port.into());
+    let Brokers { cluster_id, controller, up, down, .. } = cx.brokers();
+    let describe = |is_fenced| {
+        move |BrokerMetadata { node_id: broker_id, host, port, rack }| DescribedBroker {
+            broker_id,
+            host,
+            port,
+            rack,
+            is_fenced,
+        }
+    };
+    let fenced = down.into_iter().filter(|_| request.include_fenced_brokers).map(describe(true));
     DescribeClusterResponse {
-        cluster_id: CLUSTER_ID.into(),
-        controller_id: NODE_ID,
-        brokers: vec![DescribedBroker { broker_id: NODE_ID, host, port, ..Default::default() }],
+        cluster_id,
+        controller_id: controller,
+        brokers: up.into_iter().map(describe(false)).chain(fenced).collect(),
         cluster_authorized_operations: authorized_operations(
             &cx.broker,
             request.include_cluster_authorized_operations,
@@ -98,42 +104,6 @@ pub fn describe_log_dirs(
 /// -1 means unknown.
 fn signed(bytes: Option<u64>) -> i64 {
     bytes.map_or(-1, |bytes| bytes.try_into().unwrap_or(i64::MAX))
-}
-
-/// Every partition has the only leader that it can have.
-pub fn elect_leaders(cx: &RequestContext, request: ElectLeadersRequest) -> ElectLeadersResponse {
-    let service = &cx.broker.service;
-    let error_code = match service.guard.check(Alter, Resource::Cluster) {
-        Ok(()) if ELECTION_TYPES.contains(&request.election_type) => Code::NONE,
-        Ok(()) => Code::INVALID_REQUEST,
-        Err(denied) => denied.into(),
-    };
-    let elect = |topic: &str, partition_id| {
-        let error_code = match error_code {
-            // The answer for a hidden topic is true, and does not tell whether it exists.
-            Code::NONE if !service.guard.sees(Resource::Topic(topic)) => Code::ELECTION_NOT_NEEDED,
-            Code::NONE => match cx.broker.queue(Describe, topic, partition_id) {
-                Ok(_) => Code::ELECTION_NOT_NEEDED,
-                Err(error) => error.code,
-            },
-            // Version 0 has no code for the whole request.
-            refused => refused,
-        };
-        ElectionResult { partition_id, error_code, error_message: None }
-    };
-    // An election for all partitions reports only those that needed one.
-    let topics = map_partitions(request.topic_partitions.unwrap_or_default(), elect);
-    ElectLeadersResponse { error_code, topics, ..Default::default() }
-}
-
-/// With one broker no replica can move.
-pub fn list_reassignments(
-    cx: &RequestContext,
-    _: ListPartitionReassignmentsRequest,
-) -> ListPartitionReassignmentsResponse {
-    let checked = cx.broker.service.guard.check(Describe, Resource::Cluster);
-    let (error_code, error_message) = code_and_message(checked.map_err(ApiError::from));
-    ListPartitionReassignmentsResponse { error_code, error_message, ..Default::default() }
 }
 
 /// There are no quotas, so any valid filter finds none.

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::{fetch::SessionSlot, produce::Retries};
 use crate::server::kafka::protocol::{RequestHeader, codec::Wire};
-use crate::server::kafka::{Broker, errors::Disconnect};
+use crate::server::kafka::{Broker, brokers::Brokers, errors::Disconnect};
 use crate::server::{config::Address, memory::Reservation};
 
 /// The frame of a response, which is empty for a produce with `acks=0`.
@@ -41,6 +41,10 @@ pub struct RequestContext {
 }
 
 impl RequestContext {
+    pub fn brokers(&self) -> Brokers {
+        Brokers::of(&self.broker.service, &self.session.address)
+    }
+
     pub fn respond(self, body: &dyn Wire) -> Response {
         Ok(self.memory.attach(self.header.encode_response(body)))
     }

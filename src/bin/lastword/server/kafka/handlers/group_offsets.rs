@@ -71,12 +71,7 @@ pub async fn stage(cx: RequestContext, request: TxnOffsetCommitRequest) -> Respo
             let adds_group = version >= FIRST_THAT_ADDS_GROUP;
             let included =
                 if adds_group { producer.add_group_implicitly(group_id) } else { Ok(()) };
-            let added = included.and_then(|()| {
-                producer.add_offsets(
-                    group_id,
-                    &Vec::from_iter(offsets.iter().map(|it| it.offset.clone())),
-                )
-            });
+            let added = included.and_then(|()| producer.add_offsets(group_id, offsets));
             match transactions::logged(name, added) {
                 Err(Code::INVALID_TXN_STATE) if version >= FIRST_WITH_ABORTABLE => {
                     Err(Code::TRANSACTION_ABORTABLE)

@@ -12,8 +12,10 @@ mod fetch;
 mod find_coordinator;
 mod group_offsets;
 mod groups;
+mod leader_epochs;
 mod list_offsets;
 mod metadata;
+mod placement;
 mod produce;
 mod repeated_items;
 mod resolved_topic;
@@ -25,8 +27,8 @@ mod versions;
 
 use lastword::Isolation;
 
-use super::broker::{Broker, NODE_ID};
 use super::protocol::{IsolationLevel, Request};
+use super::{Broker, brokers};
 use context::Response;
 pub use context::{Reply, RequestContext, Session};
 pub use fetch::SessionCache;
@@ -56,11 +58,11 @@ pub async fn dispatch(cx: RequestContext, request: Request) -> Reply {
         Request::FindCoordinator(request) => cx.ready(request, find_coordinator::find),
         Request::DescribeCluster(request) => cx.ready(request, cluster::describe),
         Request::ListPartitionReassignments(request) => {
-            cx.ready(request, cluster::list_reassignments)
+            cx.listing(request, placement::list_reassignments)
         }
         Request::DescribeClientQuotas(request) => cx.ready(request, cluster::describe_quotas),
         Request::DescribeLogDirs(request) => cx.listing(request, cluster::describe_log_dirs),
-        Request::ElectLeaders(request) => cx.listing(request, cluster::elect_leaders),
+        Request::ElectLeaders(request) => cx.listing(request, placement::elect_leaders),
         Request::DescribeTopicPartitions(request) => {
             cx.listing(request, metadata::describe_partitions)
         }
@@ -84,6 +86,7 @@ pub async fn dispatch(cx: RequestContext, request: Request) -> Reply {
         Request::EndTxn(request) => cx.versioned(request, transactions::end),
         Request::LeaveGroup(request) => cx.versioned(request, groups::leave),
         Request::ListOffsets(request) => cx.versioned(request, list_offsets::list),
+        Request::OffsetForLeaderEpoch(request) => cx.blocking(request, leader_epochs::find_ends),
         Request::OffsetDelete(request) => cx.blocking(request, group_offsets::delete),
         Request::AlterConfigs(request) => cx.blocking(request, configs::replace),
         Request::DeleteGroups(request) => cx.blocking(request, groups::delete),

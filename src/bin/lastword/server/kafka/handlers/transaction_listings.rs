@@ -3,15 +3,18 @@
 use std::collections::HashSet;
 
 use lastword::TransactionOutcome::{Aborted, Committed};
-use lastword::{ProducerDescription, QueueProducer, TransactionState};
+use lastword::{QueueProducer, TransactionState};
 
 use super::repeated_items::{distinct, distinct_partitions};
 use super::{RequestContext, transactions::logged};
 use crate::model::Operation;
 use crate::server::kafka::{pattern::Pattern, protocol::*};
-use crate::server::{log, service::Transactions};
+use crate::server::{
+    log,
+    service::{ProducerInfo, Transactions},
+};
 
-/// All of Kafka's states. A transaction ends in one step here, so the last four never show.
+/// All of Kafka's states. The last two never show, and on a single node neither do the two before.
 const STATES: [&str; 8] = [
     "Empty",
     "Ongoing",
@@ -23,10 +26,12 @@ const STATES: [&str; 8] = [
     "Dead",
 ];
 
-fn state_name(state: TransactionState) -> &'static str {
-    match state {
+fn state_name(producer: &ProducerInfo) -> &'static str {
+    match producer.state {
         TransactionState::Empty => "Empty",
         TransactionState::Open => "Ongoing",
+        TransactionState::Ended(Committed) if producer.is_ending => "PrepareCommit",
+        TransactionState::Ended(Aborted) if producer.is_ending => "PrepareAbort",
         TransactionState::Ended(Committed) => "CompleteCommit",
         TransactionState::Ended(Aborted) => "CompleteAbort",
     }
@@ -57,16 +62,16 @@ fn filtered(
             .partition(|name| STATES.contains(&name.as_str()));
     let ids: HashSet<_> = request.producer_id_filters.into_iter().collect();
     let min_age = u128::try_from(request.duration_filter).ok();
-    let is_wanted = |it: &ProducerDescription| {
-        (takes_any_state || states.iter().any(|name| name == state_name(it.state)))
+    let is_wanted = |it: &ProducerInfo| {
+        (takes_any_state || states.iter().any(|name| name == state_name(it)))
             && (ids.is_empty() || ids.contains(&(it.producer.id as i64)))
             && min_age.is_none_or(|min| transactions.age(it).is_some_and(|it| it.as_millis() > min))
             && matcher.as_mut().is_none_or(|matches| matches(&it.name))
     };
     let listed = all.into_iter().filter(is_wanted).map(|it| ListedTransaction {
-        transactional_id: it.name,
         producer_id: it.producer.id as i64,
-        transaction_state: state_name(it.state).into(),
+        transaction_state: state_name(&it).into(),
+        transactional_id: it.name,
     });
     let transaction_states = listed.collect();
     Ok(ListTransactionsResponse { unknown_state_filters, transaction_states, ..Default::default() })
@@ -89,7 +94,7 @@ pub fn describe(
     DescribeTransactionsResponse { transaction_states: all.collect(), ..Default::default() }
 }
 
-fn described(it: ProducerDescription) -> DescribedTransaction {
+fn described(it: ProducerInfo) -> DescribedTransaction {
     let topics = it.queues.chunk_by(|(a, _), (b, _)| a == b).map(|queues| ByTopic {
         name: queues[0].0.clone(),
         partitions: queues.iter().filter_map(|(_, number)| i32::try_from(*number).ok()).collect(),
@@ -97,8 +102,8 @@ fn described(it: ProducerDescription) -> DescribedTransaction {
     DescribedTransaction {
         error_code: Code::NONE,
         topics: topics.collect(),
+        transaction_state: state_name(&it).into(),
         transactional_id: it.name,
-        transaction_state: state_name(it.state).into(),
         transaction_timeout_ms: it.timeout.as_millis().try_into().unwrap_or(i32::MAX),
         transaction_start_time_ms: it.began.unwrap_or(-1),
         producer_id: it.producer.id as i64,
@@ -114,7 +119,7 @@ pub fn describe_producers(
         let found = cx
             .broker
             .queue(Operation::Read, topic, partition_index)
-            .and_then(|it| Ok(it.producers()?));
+            .and_then(|it| Ok(it.led(None)?.producers()?));
         let (active_producers, error_code, error_message) = match found {
             Ok(all) => (all.iter().map(active).collect(), Code::NONE, None),
             Err(error) => (Vec::new(), error.code, Some(error.message)),

@@ -7,13 +7,15 @@ use bytes::Bytes;
 
 use super::Code;
 use super::codec::{DecodeError, Uuid, Wire, WireReader, WireWriter, apis, schema};
-use super::{Api, ApiRequest};
+use super::{Api, ApiRequest, BrokerMetadata};
 
 apis! {
     Produce = 0, 0..=13, 9: ProduceRequest => ProduceResponse;
     Fetch = 1, 4..=18, 12: FetchRequest => FetchResponse;
     ListOffsets = 2, 1..=10, 6: ListOffsetsRequest => ListOffsetsResponse;
     DeleteRecords = 21, 0..=2, 2: DeleteRecordsRequest => DeleteRecordsResponse;
+    OffsetForLeaderEpoch = 23, 2..=4, 4:
+        OffsetForLeaderEpochRequest => OffsetForLeaderEpochResponse;
 }
 
 schema! {
@@ -30,6 +32,8 @@ schema! {
     struct ProduceResponse {
         topics: Vec<ByTopicRef<ProduceResult>>,
         throttle_time_ms: i32 [1..],
+    } tagged {
+        0 => node_endpoints: Vec<BrokerMetadata> [10..],
     }
     struct ProduceResult {
         index: i32,
@@ -39,6 +43,13 @@ schema! {
         log_start_offset: i64 [5..] = -1,
         record_errors: Vec<RecordError> [8..],
         error_message: Option<String> [8..],
+    } tagged {
+        0 => current_leader: CurrentLeader [10..],
+    }
+    /// Where a client should turn, without asking for metadata first (KIP-951).
+    struct CurrentLeader {
+        leader_id: i32 = -1,
+        leader_epoch: i32 = -1,
     }
     struct RecordError {
         batch_index: i32,
@@ -70,6 +81,8 @@ schema! {
         error_code: Code [7..],
         session_id: i32 [7..],
         topics: Vec<ByTopicRef<FetchResult>>,
+    } tagged {
+        0 => node_endpoints: Vec<BrokerMetadata> [16..],
     }
     struct FetchResult {
         partition_index: i32,
@@ -80,6 +93,8 @@ schema! {
         aborted_transactions: Vec<AbortedTransaction>,
         preferred_read_replica: i32 [11..] = -1,
         records: Bytes,
+    } tagged {
+        1 => current_leader: CurrentLeader,
     }
     struct AbortedTransaction {
         producer_id: i64,
@@ -107,6 +122,26 @@ schema! {
         timestamp: i64 = -1,
         offset: i64 = -1,
         leader_epoch: i32 [4..] = -1,
+    }
+
+    struct OffsetForLeaderEpochRequest {
+        replica_id: i32 [3..] = -2,
+        topics: Vec<ByTopic<EpochQuery>>,
+    }
+    struct EpochQuery {
+        partition: i32,
+        current_leader_epoch: i32 = -1,
+        leader_epoch: i32,
+    }
+    struct OffsetForLeaderEpochResponse {
+        throttle_time_ms: i32,
+        topics: Vec<ByTopic<EpochEndOffset>>,
+    }
+    struct EpochEndOffset {
+        error_code: Code,
+        partition: i32,
+        leader_epoch: i32 = -1,
+        end_offset: i64 = -1,
     }
 
     struct DeleteRecordsRequest {

@@ -23,6 +23,7 @@ impl Code {
     pub const COORDINATOR_NOT_AVAILABLE: Self = Self(15);
     pub const NOT_COORDINATOR: Self = Self(16);
     pub const INVALID_TOPIC: Self = Self(17);
+    pub const NOT_ENOUGH_REPLICAS: Self = Self(19);
     pub const INVALID_REQUIRED_ACKS: Self = Self(21);
     pub const ILLEGAL_GENERATION: Self = Self(22);
     pub const INCONSISTENT_GROUP_PROTOCOL: Self = Self(23);
@@ -60,10 +61,15 @@ impl Code {
     pub const GROUP_ID_NOT_FOUND: Self = Self(69);
     pub const FETCH_SESSION_ID_NOT_FOUND: Self = Self(70);
     pub const INVALID_FETCH_SESSION_EPOCH: Self = Self(71);
+    pub const FENCED_LEADER_EPOCH: Self = Self(74);
+    pub const UNKNOWN_LEADER_EPOCH: Self = Self(75);
     pub const UNSUPPORTED_COMPRESSION_TYPE: Self = Self(76);
+    pub const OFFSET_NOT_AVAILABLE: Self = Self(78);
     pub const MEMBER_ID_REQUIRED: Self = Self(79);
+    pub const PREFERRED_LEADER_NOT_AVAILABLE: Self = Self(80);
     pub const GROUP_MAX_SIZE_REACHED: Self = Self(81);
     pub const FENCED_INSTANCE_ID: Self = Self(82);
+    pub const ELIGIBLE_LEADERS_NOT_AVAILABLE: Self = Self(83);
     pub const ELECTION_NOT_NEEDED: Self = Self(84);
     pub const GROUP_SUBSCRIBED_TO_TOPIC: Self = Self(86);
     pub const INVALID_RECORD: Self = Self(87);

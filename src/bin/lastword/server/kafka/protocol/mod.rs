@@ -68,6 +68,7 @@ macro_rules! with_apis {
             DeleteTopics: DeleteTopicsRequest, DeleteTopicsResponse;
             DeleteRecords: DeleteRecordsRequest, DeleteRecordsResponse;
             InitProducerId: InitProducerIdRequest, InitProducerIdResponse;
+            OffsetForLeaderEpoch: OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse;
             AddPartitionsToTxn: AddPartitionsToTxnRequest, AddPartitionsToTxnResponse;
             AddOffsetsToTxn: AddOffsetsToTxnRequest, AddOffsetsToTxnResponse;
             EndTxn: EndTxnRequest, EndTxnResponse;

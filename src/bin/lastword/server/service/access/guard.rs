@@ -17,6 +17,7 @@ use crate::server::cluster::Node;
 use crate::server::log::warn;
 use crate::server::service::catalog::Catalog;
 use crate::server::service::groups::GroupStore;
+use crate::server::service::transactions::TransactionCoordinator;
 use crate::server::service::{Error, Result};
 
 /// A request may be denied once for each of many queues, so a denial quotes only so much of a name.
@@ -261,13 +262,11 @@ impl Guard {
         self.cluster().map_or(&self.0.control.store, |node| &**node)
     }
 
-    /// The transactional producers that the caller sees.
-    pub(in crate::server::service) fn producers(
+    /// Its caller checks the permission on each transactional id.
+    pub(in crate::server::service) fn transaction_coordinator(
         &self,
-    ) -> Result<Vec<lastword::ProducerDescription>> {
-        let mut all = self.0.control.store.describe_producers().map_err(Error::Transaction)?;
-        all.retain(|it| self.sees(Resource::TransactionalId(&it.name)));
-        Ok(all)
+    ) -> &dyn TransactionCoordinator {
+        self.cluster().map_or(&self.0.control.store, |node| &**node)
     }
 
     /// A transaction can use only the queues that it is given.

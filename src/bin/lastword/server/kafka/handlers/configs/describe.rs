@@ -1,8 +1,9 @@
 //! DescribeConfigs.
 
-use super::super::{Broker, NODE_ID, RequestContext, repeated_items::distinct};
+use super::super::{Broker, RequestContext, brokers, repeated_items::distinct};
 use super::{GROUP, Owner};
 use crate::model::Operation::DescribeConfigs;
+use crate::server::cluster::admin::DEFAULT_REPLICAS;
 use crate::server::kafka::coordinator::{MAX_MEMBERS, SESSION_TIMEOUTS_MS};
 use crate::server::kafka::protocol::*;
 use crate::server::service::MAX_OFFSET_METADATA_BYTES;
@@ -100,13 +101,15 @@ fn type_code(kind: ValueType) -> i8 {
 /// The store's settings, and then fixed values under the broker names that tools look for.
 fn broker_settings(broker: &Broker) -> ApiResult<Vec<SettingInfo>> {
     let store = broker.service.admin.config()?;
+    let (me, nodes) = (brokers::own_id(&broker.service), brokers::all_ids(&broker.service).len());
     let constants = [
-        fixed("broker.id", NODE_ID),
-        fixed("node.id", NODE_ID),
-        fixed("default.replication.factor", 1),
-        fixed("offsets.topic.replication.factor", 1),
-        fixed("transaction.state.log.replication.factor", 1),
-        fixed("transaction.state.log.min.isr", 1),
+        fixed("broker.id", me),
+        fixed("node.id", me),
+        fixed("default.replication.factor", nodes.min(DEFAULT_REPLICAS.into())),
+        // Every node has the groups' offsets and the transactions' state.
+        fixed("offsets.topic.replication.factor", nodes),
+        fixed("transaction.state.log.replication.factor", nodes),
+        fixed("transaction.state.log.min.isr", nodes / 2 + 1),
         fixed("delete.topic.enable", true),
         fixed("log.cleaner.enable", true),
         fixed("offsets.retention.minutes", store.group_offsets_retention.as_secs() / 60),

@@ -3,7 +3,7 @@
 mod alter;
 mod describe;
 
-use super::{Broker, NODE_ID};
+use super::{Broker, brokers};
 use crate::model::Operation;
 use crate::server::kafka::protocol::{ApiResult, Code};
 use crate::server::service::{Resource, check_topic_name};
@@ -33,14 +33,14 @@ impl<'a> Owner<'a> {
             _ => Resource::Cluster,
         };
         broker.service.guard.check(operation, resource)?;
+        let me = brokers::own_id(&broker.service);
         match kind {
             TOPIC => Ok(check_topic_name(name).map(|()| Self::Topic(name))?),
             BROKER if name.is_empty() => Ok(Self::AllBrokers),
-            BROKER if name == NODE_ID.to_string() => Ok(Self::Broker),
+            BROKER if name == me.to_string() => Ok(Self::Broker),
             GROUP if !name.is_empty() => Ok(Self::Group),
             _ => {
-                let reason =
-                    format!("only topics, named groups and broker {NODE_ID} have settings");
+                let reason = format!("only topics, named groups and broker {me} have settings");
                 Err(Code::INVALID_REQUEST.error(reason))
             }
         }

@@ -1,7 +1,7 @@
 //! Fetch, with long polling and sessions.
 //!
 //! The store leaves out markers, and under `read_committed` aborted messages too. So a response
-//! names no aborted transactions, and its records belong to none. There are no replicas, so a
+//! names no aborted transactions, and its records belong to none. Replicas do not use it, so a
 //! request that claims to be from one is served as any consumer's is.
 
 mod partition;
@@ -11,7 +11,7 @@ mod session_cache;
 
 use std::time::Instant;
 
-use super::{RequestContext, Response};
+use super::{RequestContext, Response, brokers};
 use crate::server::kafka::protocol::*;
 use session::FetchSession;
 pub use session_cache::{SessionCache, SessionSlot};
@@ -38,6 +38,8 @@ pub async fn fetch(mut cx: RequestContext, mut request: FetchRequest) -> Respons
         response.session_id = held.session.id;
         cx.broker.fetch_sessions.end(&cx.session.fetch, held, Instant::now());
     }
+    let leaders = response.topics.iter().flat_map(|it| &it.partitions).map(|it| &it.current_leader);
+    response.node_endpoints = brokers::endpoints(&cx.broker.service, &cx.session.address, leaders);
     let frame = cx.header.encode_response(&response);
     Ok(cx.memory.attach(memory.attach(frame)))
 }

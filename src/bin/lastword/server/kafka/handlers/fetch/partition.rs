@@ -1,12 +1,12 @@
 //! What a fetch reads from one partition.
 
-use lastword::{Isolation, MessageRef, Waiting};
+use lastword::{Isolation, MessageRef};
 
-use super::to_usize;
+use super::{brokers, to_usize};
 use crate::server::kafka::protocol::compression::Codec;
 use crate::server::kafka::protocol::records::{self, BatchWriter, GapEnd, Record};
 use crate::server::kafka::protocol::{Code, FetchPartition, FetchResult};
-use crate::server::service::{Error, QueueHandle, settings::TimestampPolicy};
+use crate::server::service::{Error, LedQueue, QueueHandle, settings::TimestampPolicy};
 
 /// The most that is read from the store at once.
 const READ_BYTES: usize = 1 << 20;
@@ -23,21 +23,26 @@ pub struct PartitionRead {
     max_size: usize,
     batches: BatchWriter,
     count: u64,
+    handle: Option<QueueHandle>,
     /// The queue and the offset to read next.
-    cursor: Result<(QueueHandle, u64), Code>,
+    cursor: Result<(LedQueue, u64), Code>,
+    /// The offsets below this are in the leader epoch that the batches have been given.
+    epoch_end: u64,
     /// Whether there is more to read than there is room for.
     full: bool,
 }
 
 impl PartitionRead {
     pub fn new(
-        queue: Result<QueueHandle, Code>,
+        handle: Result<QueueHandle, Code>,
         wanted: &FetchPartition,
         isolation: Isolation,
         version: i16,
     ) -> Self {
         let offset = u64::try_from(wanted.fetch_offset).map_err(|_| Code::OFFSET_OUT_OF_RANGE);
-        let batches = match queue.as_ref().map(QueueHandle::timestamp_policy) {
+        let epoch = brokers::known_epoch(wanted.current_leader_epoch);
+        let queue = handle.as_ref().map_err(|code| *code).and_then(|it| Ok(it.led(epoch)?));
+        let batches = match queue.as_ref().map(LedQueue::timestamp_policy) {
             Ok(TimestampPolicy::LogAppendTime) => BatchWriter::with_append_times(),
             _ => BatchWriter::default(),
         };
@@ -48,7 +53,9 @@ impl PartitionRead {
             max_size: to_usize(wanted.partition_max_bytes),
             batches,
             count: 0,
+            handle: handle.ok(),
             cursor: queue.and_then(|queue| Ok((queue, offset?))),
+            epoch_end: 0,
             full: false,
         }
     }
@@ -68,7 +75,7 @@ impl PartitionRead {
     }
 
     /// Resolves when its queue has more to read.
-    pub fn arrival(&self) -> Option<Waiting> {
+    pub fn arrival(&self) -> Option<impl Future + Send + Unpin + use<>> {
         let (queue, next) = self.cursor.as_ref().ok()?;
         queue.arrival(*next, self.isolation)
     }
@@ -90,7 +97,13 @@ impl PartitionRead {
     fn read(&mut self, max_size: usize, max_first: Option<usize>) -> Result<Option<usize>, Error> {
         let gap_end = self.gap_end();
         let Ok((queue, next)) = &mut self.cursor else { return Ok(None) };
-        let batches = &mut self.batches;
+        let (batches, epoch_end) = (&mut self.batches, &mut self.epoch_end);
+        let mut follow_epoch = |batches: &mut BatchWriter, offset| {
+            if offset >= *epoch_end {
+                let found = queue.epoch_at(offset).inspect(|it| batches.set_leader_epoch(it.epoch));
+                *epoch_end = found.map_or(u64::MAX, |it| it.end);
+            }
+        };
         loop {
             let left = max_size.saturating_sub(batches.size());
             let is_first = max_first.is_some() && batches.size() == 0;
@@ -108,8 +121,9 @@ impl PartitionRead {
                         self.full = true;
                         return Ok(None);
                     }
-                    _ => batches.push(&record),
+                    _ => follow_epoch(batches, record.offset),
                 }
+                batches.push(&record);
                 *next = record.offset + 1;
                 self.count += 1;
             }
@@ -119,6 +133,7 @@ impl PartitionRead {
                     self.full = true;
                     return Ok(None);
                 }
+                follow_epoch(batches, read.next_offset() - 1);
                 batches.skip_through(read.next_offset() - 1, gap_end);
                 *next = read.next_offset();
             }
@@ -147,6 +162,7 @@ impl PartitionRead {
         // The permission may have been revoked during the wait.
         match self.cursor.and_then(|(queue, _)| Ok(queue.offsets_to_read()?)) {
             Err(code) => {
+                result.current_leader = brokers::current_leader(self.handle.as_ref(), code);
                 result.error_code = code.for_version(self.version, FIRST_WITH_STORAGE_ERROR);
             }
             Ok(offsets) => {

@@ -18,6 +18,7 @@ pub struct FetchSession {
 
 #[derive(Default)]
 struct CachedPartition {
+    leader_epoch: i32,
     offset: i64,
     max_bytes: i32,
     /// The high watermark, the last stable offset and the start that the client knows.
@@ -58,6 +59,7 @@ impl FetchSession {
         for ByTopic { name, partitions } in &request.topics {
             for wanted in partitions {
                 let cached = self.partitions.entry((name.clone(), wanted.partition)).or_default();
+                cached.leader_epoch = wanted.current_leader_epoch;
                 (cached.offset, cached.max_bytes) =
                     (wanted.fetch_offset, wanted.partition_max_bytes);
             }
@@ -101,6 +103,7 @@ impl FetchSession {
         for ((name, partition), cached) in &self.partitions {
             let wanted = FetchPartition {
                 partition: *partition,
+                current_leader_epoch: cached.leader_epoch,
                 fetch_offset: cached.offset,
                 partition_max_bytes: cached.max_bytes,
                 ..Default::default()

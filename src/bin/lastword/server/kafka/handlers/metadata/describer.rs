@@ -2,15 +2,17 @@
 
 use lastword::TopicId;
 
-use super::super::{Broker, NODE_ID, topics::INTERNAL_TOPICS};
+use super::super::brokers::{Brokers, broker_id, broker_ids};
+use super::super::{Broker, topics::INTERNAL_TOPICS};
 use crate::server::kafka::protocol::{codec::Uuid, *};
-use crate::server::service::{self, Resource};
+use crate::server::service::{self, Placement, Resource};
 
 /// librdkafka rejects a whole response in which one topic has more partitions.
 const MAX_PARTITIONS: u32 = 100_000;
 
 pub struct Describer<'a> {
     pub broker: &'a Broker,
+    pub brokers: &'a Brokers,
     /// `None` if missing topics are not to be created.
     pub creations_left: Option<usize>,
     pub with_operations: bool,
@@ -56,7 +58,7 @@ impl Describer<'_> {
 
     fn describe(&self, name: String, found: Result<(TopicId, Vec<u32>), Code>) -> TopicMetadata {
         let described =
-            found.and_then(|(id, queues)| Ok((Uuid(id.0), partitions(&name, &queues)?)));
+            found.and_then(|(id, queues)| Ok((Uuid(id.0), self.partitions(&name, &queues)?)));
         let error_code = described.as_ref().err().copied().unwrap_or_default();
         let (topic_id, partitions) = described.unwrap_or_default();
         let requested = self.with_operations && error_code != Code::TOPIC_AUTHORIZATION_FAILED;
@@ -71,23 +73,44 @@ impl Describer<'_> {
             partitions,
         }
     }
-}
 
-/// `numbers` are those of the topic's queues, in ascending order.
-fn partitions(name: &str, numbers: &[u32]) -> Result<Vec<PartitionMetadata>, Code> {
-    let count = numbers.last().map_or(0, |last| last.saturating_add(1));
-    if count > MAX_PARTITIONS {
-        let reason = format!("Kafka's clients need queue numbers below {MAX_PARTITIONS}");
-        return Err(Code::INVALID_TOPIC.error(reason).logged("describe", name).code);
-    }
-    // Clients count partitions from 0 with no holes, so a hole is a partition with no leader.
-    let describe = |number: u32| {
-        let partition = PartitionMetadata { partition_index: number as i32, ..Default::default() };
-        if numbers.binary_search(&number).is_err() {
-            return PartitionMetadata { error_code: Code::LEADER_NOT_AVAILABLE, ..partition };
+    /// `numbers` are those of the topic's queues, in ascending order.
+    fn partitions(&self, name: &str, numbers: &[u32]) -> Result<Vec<PartitionMetadata>, Code> {
+        let count = numbers.last().map_or(0, |last| last.saturating_add(1));
+        if count > MAX_PARTITIONS {
+            let reason = format!("Kafka's clients need queue numbers below {MAX_PARTITIONS}");
+            return Err(Code::INVALID_TOPIC.error(reason).logged("describe", name).code);
         }
-        let (replica_nodes, isr_nodes) = (vec![NODE_ID], vec![NODE_ID]);
-        PartitionMetadata { leader_id: NODE_ID, replica_nodes, isr_nodes, ..partition }
-    };
-    Ok((0..count).map(describe).collect())
+        let (placements, me) = (self.broker.service.topics.placements(name)?, self.brokers.me);
+        let alone = || PartitionMetadata {
+            leader_id: me,
+            replica_nodes: vec![me],
+            isr_nodes: vec![me],
+            ..Default::default()
+        };
+        let describe = |number: u32| {
+            let found = match &placements {
+                Some(placements) => placements.get(number).map(|it| self.placed(it)),
+                None => numbers.binary_search(&number).is_ok().then(alone),
+            };
+            // Clients count partitions from 0 with no holes, so a hole is a partition with no leader.
+            let partition = found.unwrap_or_default();
+            let error_code =
+                if partition.leader_id < 0 { Code::LEADER_NOT_AVAILABLE } else { Code::NONE };
+            PartitionMetadata { partition_index: number as i32, error_code, ..partition }
+        };
+        Ok((0..count).map(describe).collect())
+    }
+
+    fn placed(&self, it: Placement) -> PartitionMetadata {
+        let leader = it.leader.map(broker_id).filter(|id| self.brokers.get(*id).is_some());
+        PartitionMetadata {
+            leader_id: leader.unwrap_or(-1),
+            leader_epoch: it.epoch.cast_signed(),
+            replica_nodes: broker_ids(it.replicas),
+            isr_nodes: broker_ids(it.in_sync),
+            offline_replicas: broker_ids(it.offline),
+            ..Default::default()
+        }
+    }
 }

@@ -3,7 +3,7 @@
 mod describer;
 mod pages;
 
-use super::{NODE_ID, RequestContext, cluster, repeated_items::distinct};
+use super::{RequestContext, cluster, repeated_items::distinct};
 use crate::server::kafka::protocol::{codec::Uuid, *};
 use describer::Describer;
 pub use pages::describe_partitions;
@@ -15,8 +15,10 @@ const FIRST_VERSION_BY_ID: i16 = 12;
 
 pub fn describe(cx: &RequestContext, request: MetadataRequest) -> MetadataResponse {
     let (broker, version) = (&cx.broker, cx.header.version);
+    let brokers = cx.brokers();
     let mut describer = Describer {
         broker,
+        brokers: &brokers,
         creations_left: None,
         with_operations: request.include_topic_authorized_operations,
     };
@@ -47,13 +49,12 @@ pub fn describe(cx: &RequestContext, request: MetadataRequest) -> MetadataRespon
             distinct(topics, key).into_iter().map(describe).collect()
         }
     };
-    let (host, port) = (cx.session.address.host.clone(), cx.session.address.port.into());
     let cluster_authorized_operations =
         cluster::authorized_operations(broker, request.include_cluster_authorized_operations);
     MetadataResponse {
-        brokers: vec![BrokerMetadata { node_id: NODE_ID, host, port, rack: None }],
-        cluster_id: Some(cluster::CLUSTER_ID.into()),
-        controller_id: NODE_ID,
+        brokers: brokers.up,
+        cluster_id: Some(brokers.cluster_id),
+        controller_id: brokers.controller,
         topics,
         cluster_authorized_operations,
         ..Default::default()

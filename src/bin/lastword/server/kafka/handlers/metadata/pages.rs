@@ -30,8 +30,9 @@ pub fn describe_partitions(
 
     let cursor = request.cursor.0.unwrap_or_default();
     let mut room = request.response_partition_limit.clamp(1, MAX_PAGE_PARTITIONS) as usize;
+    let brokers = &cx.brokers();
     let mut describer =
-        Describer { broker: &cx.broker, creations_left: None, with_operations: true };
+        Describer { broker: &cx.broker, brokers, creations_left: None, with_operations: true };
     for topic_name in names.into_iter().filter(|name| *name >= cursor.topic_name) {
         if room == 0 {
             response.next_cursor.0 = Some(PartitionCursor { topic_name, partition_index: 0 });

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::server::kafka::protocol::records::{Batch, BatchProducer};
 use crate::server::kafka::protocol::{ApiError, ApiResult, Code, compression::DecodeBudget};
-use crate::server::service::{Error, PendingAppend, QueueHandle, Sender};
+use crate::server::service::{Error, LedQueue, PendingAppend, Sender};
 
 /// The first version of Produce that has the code `TRANSACTION_ABORTABLE`.
 const FIRST_WITH_ABORTABLE: i16 = 11;
@@ -28,7 +28,7 @@ pub struct BatchAppender<'a> {
 impl BatchAppender<'_> {
     pub fn append(
         &mut self,
-        queue: &QueueHandle,
+        queue: &LedQueue,
         bytes: &[u8],
         budget: &mut DecodeBudget,
     ) -> ApiResult<PendingAppend> {

@@ -49,6 +49,10 @@ fn explain(error: Error) -> ApiError {
         ApiError { code: Code::COORDINATOR_NOT_AVAILABLE, message } => {
             Code::KAFKA_STORAGE_ERROR.error(message)
         }
+        // Its last transaction lacks a marker, which waits for a majority of a queue's replicas.
+        ApiError { code: Code::CONCURRENT_TRANSACTIONS, message } => {
+            Code::NOT_ENOUGH_REPLICAS.error(message)
+        }
         error => error,
     }
 }

@@ -10,12 +10,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Reply, RequestContext, resolved_topic::ResolvedTopic};
+use super::{Reply, RequestContext, brokers, resolved_topic::ResolvedTopic};
 use crate::model::Operation;
 use crate::server::kafka::protocol::{compression::DecodeBudget, records::BatchHeader, *};
 use crate::server::kafka::{Broker, errors::Disconnect};
 use crate::server::memory::Reservation;
-use crate::server::service::{self, PendingAppend, QueueHandle, Resource};
+use crate::server::service::{LedQueue, PendingAppend, QueueHandle, Resource};
 use batch::BatchAppender;
 use record_errors::RecordErrors;
 pub use retries::Retries;
@@ -39,7 +39,8 @@ struct Appender {
 }
 
 struct Append {
-    queue: Option<QueueHandle>,
+    handle: Option<QueueHandle>,
+    queue: Option<LedQueue>,
     outcome: ApiResult<PendingAppend>,
     record_errors: Vec<RecordError>,
 }
@@ -73,7 +74,13 @@ pub async fn produce(cx: RequestContext, request: ProduceRequest) -> Reply {
         match request.acks {
             0 if failed => Err(Disconnect::FailedWithoutAcks),
             0 => Ok(Bytes::new()),
-            _ => cx.respond(&ProduceResponse { topics, ..Default::default() }),
+            _ => {
+                let leaders =
+                    topics.iter().flat_map(|it| &it.partitions).map(|it| &it.current_leader);
+                let node_endpoints =
+                    brokers::endpoints(&cx.broker.service, &cx.session.address, leaders);
+                cx.respond(&ProduceResponse { topics, node_endpoints, ..Default::default() })
+            }
         }
     })
 }
@@ -131,11 +138,12 @@ impl Appender {
             },
         };
         for sent in batches {
-            let (queue, producer) = (sent.queue(broker), sent.producer());
+            let (handle, producer) = (sent.queue(broker), sent.producer());
+            let queue = handle.as_ref().map_err(ApiError::clone).and_then(|it| Ok(it.led(None)?));
             let mut retries = self.cx.session.retries.lock();
             let attempt = |budget: &mut DecodeBudget| {
                 let queue = queue.as_ref().map_err(ApiError::clone)?;
-                producer.map_or(Ok(()), |it| retries.check(sent.name, sent.partition, it))?;
+                producer.map_or(Ok(()), |it| retries.check(&sent, queue, it))?;
                 appender.append(queue, sent.bytes, budget)
             };
             let Some(outcome) = self.budget.with_limit(limit, attempt) else { break };
@@ -144,7 +152,12 @@ impl Appender {
                 retries.record(sent.name, sent.partition, producer, code);
             }
             let record_errors = appender.record_errors.take();
-            self.appends.push(Append { queue: queue.ok(), outcome, record_errors });
+            self.appends.push(Append {
+                handle: handle.ok(),
+                queue: queue.ok(),
+                outcome,
+                record_errors,
+            });
         }
     }
 }
@@ -203,16 +216,21 @@ fn check_request(broker: &Broker, request: &ProduceRequest) -> ApiResult {
 async fn acknowledge(cx: &RequestContext, topic: &str, append: Append, result: &mut ProduceResult) {
     let committed = async {
         let pending = append.outcome?;
-        pending.committed.await.map_err(service::Error::Store)?;
-        cx.broker.metrics.produced_messages.inc_by(pending.count as u64);
-        result.base_offset = pending.first_offset as i64;
-        result.log_append_time_ms = pending.append_time.unwrap_or(-1);
+        let PendingAppend { first_offset, count, append_time, .. } = pending;
+        pending.committed().await?;
+        cx.broker.metrics.produced_messages.inc_by(count as u64);
+        result.base_offset = first_offset as i64;
+        result.log_append_time_ms = append_time.unwrap_or(-1);
         ApiResult::Ok(())
     };
     if let Err(error) = committed.await {
         cx.broker.metrics.refused_batches.inc();
         result.error_code = error.code.for_version(cx.header.version, FIRST_WITH_STORAGE_ERROR);
-        result.error_message = Some(error.logged("produce to", topic).message);
+        result.current_leader = brokers::current_leader(append.handle.as_ref(), error.code);
+        // Clients meet a change of leader all the time.
+        let is_routine = result.current_leader != CurrentLeader::default();
+        let error = if is_routine { error } else { error.logged("produce to", topic) };
+        result.error_message = Some(error.message);
         result.record_errors = append.record_errors;
     }
     let offsets = append.queue.and_then(|queue| queue.offsets().ok());

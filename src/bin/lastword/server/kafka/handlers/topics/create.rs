@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use super::super::{Broker, RequestContext, Response, configs, repeated_items::Duplicates};
+use super::super::{
+    Broker, RequestContext, Response, brokers, configs, repeated_items::Duplicates,
+};
 use super::{METADATA_TOPIC, check_replicas};
 use crate::model::Operation::DescribeConfigs;
 use crate::server::kafka::protocol::{codec::Uuid, *};
@@ -101,10 +103,13 @@ fn validate(broker: &Broker, topic: &NewTopic) -> ApiResult<TopicSettings> {
         return Err(Code::INVALID_CONFIG.error(format_args!("{name} needs a value")));
     }
     let given = topic.configs.iter().filter_map(|it| Some((&*it.name, it.value.as_deref()?)));
-    let replicas = (topic.replication_factor != -1 && topic.assignments.is_empty())
-        .then(|| topic.replication_factor.try_into().unwrap_or(0));
+    let replicas = match topic.assignments.is_empty() {
+        true => (topic.replication_factor != -1)
+            .then(|| topic.replication_factor.try_into().unwrap_or(0)),
+        false => Some(brokers::all_ids(&broker.service).len() as u32),
+    };
     let mut settings = broker.service.topics.default_settings(replicas)?.with(given)?;
-    if let Some(count) = partition_count(topic)? {
+    if let Some(count) = partition_count(broker, topic)? {
         settings.config.queues = count.try_into().unwrap_or(0);
         check_queue_count(settings.config.queues)?;
     }
@@ -112,7 +117,7 @@ fn validate(broker: &Broker, topic: &NewTopic) -> ApiResult<TopicSettings> {
 }
 
 /// `None` asks for the default.
-fn partition_count(topic: &NewTopic) -> ApiResult<Option<i32>> {
+fn partition_count(broker: &Broker, topic: &NewTopic) -> ApiResult<Option<i32>> {
     if topic.assignments.is_empty() {
         return Ok(Some(topic.num_partitions).filter(|count| *count != -1));
     }
@@ -121,7 +126,10 @@ fn partition_count(topic: &NewTopic) -> ApiResult<Option<i32>> {
             "with assignments, the number of partitions and the replication factor must be -1",
         ));
     }
-    topic.assignments.iter().try_for_each(|assigned| check_replicas(&assigned.broker_ids))?;
+    topic
+        .assignments
+        .iter()
+        .try_for_each(|assigned| check_replicas(broker, &assigned.broker_ids))?;
     let mut numbers: Vec<_> = topic.assignments.iter().map(|it| it.partition_index).collect();
     numbers.sort_unstable();
     let count = numbers.len() as i32;

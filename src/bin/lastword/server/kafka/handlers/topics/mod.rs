@@ -3,7 +3,7 @@
 mod create;
 mod delete;
 
-use super::{Broker, NODE_ID, repeated_items::Duplicates};
+use super::{Broker, brokers, repeated_items::Duplicates};
 use crate::model::Operation;
 use crate::server::kafka::protocol::*;
 pub use create::create;
@@ -14,11 +14,17 @@ const METADATA_TOPIC: &str = "__cluster_metadata";
 pub const INTERNAL_TOPICS: [&str; 4] =
     [METADATA_TOPIC, "__consumer_offsets", "__share_group_state", "__transaction_state"];
 
-fn check_replicas(brokers: &[i32]) -> ApiResult {
-    if brokers != [NODE_ID] {
-        return Err(Code::INVALID_REPLICA_ASSIGNMENT.error(format!("the only broker is {NODE_ID}")));
+/// The cluster places replicas itself, so it can keep only an assignment that leaves it no choice.
+fn check_replicas(broker: &Broker, assigned: &[i32]) -> ApiResult {
+    let (all, mut assigned) = (brokers::all_ids(&broker.service), assigned.to_vec());
+    assigned.sort_unstable();
+    match &all[..] {
+        all if all == assigned => Ok(()),
+        [only] => Err(Code::INVALID_REPLICA_ASSIGNMENT.error(format!("the only broker is {only}"))),
+        all => Err(Code::INVALID_REPLICA_ASSIGNMENT.error(format_args!(
+            "the cluster places replicas itself: give a replication factor, or name all of {all:?}"
+        ))),
     }
-    Ok(())
 }
 
 pub fn create_partitions(
@@ -37,7 +43,7 @@ pub fn create_partitions(
 fn grow(broker: &Broker, topic: &NewPartitions, validate_only: bool) -> ApiResult {
     let topics = &broker.service.topics;
     let added = topics.queues_to_add(&topic.name, topic.count.try_into().unwrap_or(0))?;
-    topic.assignments.iter().flatten().try_for_each(|it| check_replicas(&it.broker_ids))?;
+    topic.assignments.iter().flatten().try_for_each(|it| check_replicas(broker, &it.broker_ids))?;
     if topic.assignments.as_ref().is_some_and(|assignments| assignments.len() != added.len()) {
         let reason = format!("each of the {} new partitions needs one assignment", added.len());
         return Err(Code::INVALID_REPLICA_ASSIGNMENT.error(reason));
@@ -51,7 +57,7 @@ pub fn delete_records(broker: &Broker, request: DeleteRecordsRequest) -> DeleteR
         let before = (offset != -1).then_some(offset.cast_unsigned());
         let trimmed = broker
             .queue(Operation::Delete, topic, partition_index)
-            .and_then(|it| Ok(it.trim(before)?));
+            .and_then(|it| Ok(it.led(None)?.trim(before)?));
         let (low_watermark, error_code) = match trimmed {
             Ok(start) => (start as i64, Code::NONE),
             Err(error) => (-1, error.logged("trim", topic).code),

@@ -48,6 +48,7 @@ pub struct BatchWriter {
     /// The last offset of a gap that no record has followed.
     skipped: Option<(u64, GapEnd)>,
     attributes: i16,
+    leader_epoch: Option<u32>,
 }
 
 /// What moves a client past a gap at the end of its batches.
@@ -78,6 +79,14 @@ impl BatchWriter {
     /// A writer whose batches have the timestamp type `LogAppendTime`.
     pub fn with_append_times() -> Self {
         Self { attributes: LOG_APPEND_TIME, ..Self::default() }
+    }
+
+    /// Gives the records and gaps that follow this leader epoch.
+    pub fn set_leader_epoch(&mut self, epoch: u32) {
+        if self.leader_epoch != Some(epoch) {
+            self.finish_batch();
+            self.leader_epoch = Some(epoch);
+        }
     }
 
     /// The most bytes that [`Self::finish`] would return now.
@@ -167,7 +176,7 @@ impl BatchWriter {
         let mut header = &mut bytes[..HEADER_SIZE];
         header.put_u64(batch.base_offset);
         header.put_u32(0); // The length, which `seal` sets.
-        header.put_i32(-1); // No leader epoch.
+        header.put_i32(self.leader_epoch.map_or(-1, u32::cast_signed));
         header.put_u8(MAGIC);
         header.put_u32(0); // The checksum, likewise.
         header.put_i16(self.attributes);
