@@ -16,6 +16,8 @@ mod harness;
 #[path = "../it/cli/modes.rs"]
 mod modes;
 mod nodes;
+#[path = "../it/http/watcher.rs"]
+mod watcher;
 
 mod administration;
 mod backup;
@@ -25,6 +27,7 @@ mod members;
 mod refusals;
 mod stored;
 mod users;
+mod reads;
 mod writes;
 
 use serde_json::{Value, json};

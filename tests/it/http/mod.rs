@@ -18,6 +18,7 @@ mod server;
 pub mod socket;
 mod transactions;
 mod watch;
+mod watcher;
 
 use serde_json::{Value, json};
 
