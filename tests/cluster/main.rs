@@ -24,10 +24,10 @@ mod backup;
 mod failures;
 mod load;
 mod members;
+mod reads;
 mod refusals;
 mod stored;
 mod users;
-mod reads;
 mod writes;
 
 use serde_json::{Value, json};

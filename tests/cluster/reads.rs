@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use super::client::{Client, Stream};
-use super::nodes::items;
 use super::watcher::Watcher;
 use super::*;
 
@@ -89,7 +88,8 @@ fn every_node_of_five_reads_all_of_a_topic_across_a_split_and_a_merge() {
 
     cluster.node(1).create("m", json!({"queues": 5, "set": {"routing": "manual"}}));
     cluster.node(1).put("m/keys/one?queue=4", "v").ok();
-    (0..5).for_each(|queue| _ = cluster.node(1).put(&format!("m/keys/all?queue={queue}"), "v").ok());
+    (0..5)
+        .for_each(|queue| _ = cluster.node(1).put(&format!("m/keys/all?queue={queue}"), "v").ok());
     for node in cluster.nodes() {
         assert_eq!(node.get("m/lookup?key=one").json()["queue"], 4);
         assert_eq!(node.get("m/history/one").rows().len(), 1);
@@ -157,7 +157,8 @@ fn a_watch_names_the_keys_that_a_trim_or_a_dropped_queue_takes_and_follows_new_q
         node.post(&format!("t/queues/{queue}/trim"), json!({"before": 1})).ok();
         assert_eq!(watch.next(), "removed a trimmed");
     }
-    for queue in [2, 7] {
+    // In this order the nodes stay balanced, so that no replica moves.
+    for queue in [7, 2] {
         node.delete(&format!("t/queues/{queue}")).is(204);
         assert_eq!(watch.next(), "removed a trimmed");
     }
@@ -177,7 +178,8 @@ fn damage_is_never_shown_and_a_node_that_is_cut_off_answers_only_stale_reads() {
     cluster.settle();
     assert_eq!(node.value("k").unwrap(), "a value to damage");
     let mut flipped = 0;
-    for path in harness::tree(&node.dir).iter().filter(|it| it.extension() == Some("seg".as_ref())) {
+    for path in harness::tree(&node.dir).iter().filter(|it| it.extension() == Some("seg".as_ref()))
+    {
         let bytes = fs::read(path).unwrap();
         let Some(at) = bytes.windows(9).position(|it| it == b"to damage") else { continue };
         let file = fs::File::options().write(true).open(path).unwrap();
@@ -194,7 +196,8 @@ fn damage_is_never_shown_and_a_node_that_is_cut_off_answers_only_stale_reads() {
     assert_eq!(watch.catch_up().len(), 1);
     cluster.nodes().filter(|it| it.id != node.id).for_each(|it| it.kill());
     assert_eq!(watch.next(), "error unavailable");
-    let targets = ["keys/k?", "keys?", "history/k?", "messages?", "consume?", "watch?follow=false&"];
+    let targets =
+        ["keys/k?", "keys?", "history/k?", "messages?", "consume?", "watch?follow=false&"];
     for target in targets {
         node.get(&format!("t/{target}stale=false")).problem(503, "unavailable", &[]);
         assert_has(&node.get(&format!("t/{target}stale=true")).ok().text(), &["a value to damage"]);

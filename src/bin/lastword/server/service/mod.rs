@@ -3,13 +3,13 @@
 //! ```text
 //! topics        creating, growing, configuring and deleting topics, and opening them
 //! topic         describing one topic, and changing its settings and queues
-//! table         reading one topic by key and by offset
+//! table/        reading one topic by key and by offset
 //! writer/       appending to topics: single keys, batches and one-shot transactions
-//! consumer      reading a topic in order, from a checkpoint or in a group
+//! consumer/     reading a topic in order, from a checkpoint or in a group
 //! queue/        one queue as Kafka's clients append to it, read it and trim it
 //! groups/       consumer groups, their members and their committed offsets
 //! transactions/ transactional producers, and beginning and ending their transactions
-//! stats         sizes, counts, and why a queue is not compacted
+//! stats/        sizes, counts, and why a queue is not compacted
 //! admin         the store as a whole: its settings, verifying it and backing it up
 //! cluster       a cluster's nodes and replicas, and adding and removing nodes
 //! catalog/      changes to topics and settings, in one store or in all of a cluster's

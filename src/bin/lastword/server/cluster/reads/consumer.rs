@@ -1,5 +1,6 @@
 //! A consumer of a topic, from the consumers of its parts.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -84,13 +85,15 @@ impl Merge<'_> {
         let query = |_: &_, _: &_, _| Query::Consume(self.query.clone());
         let (mut parts, mut firsts) =
             Streams::open(self.reads, &self.route, (scope, kind), query).await?;
+        let mut silent = BTreeSet::from_iter(0..firsts.len());
         let mut checkpoint = firsts.pop().ok_or(Error::Moved)?.checkpoint;
         firsts.iter().try_for_each(|first| overlay(&mut checkpoint, &first.checkpoint))?;
         self.send(Vec::new(), &checkpoint).await;
-        while let Some((_, batch)) = parts.next(|_| true).await? {
+        while let Some((index, batch)) = parts.next(|_| true).await? {
             overlay(&mut checkpoint, &batch.checkpoint)?;
             self.send(batch.messages, &checkpoint).await;
-            self.route.reset();
+            silent.remove(&index);
+            if silent.is_empty() { self.route.reset() } else { self.route.extend() }
         }
         Ok(())
     }
@@ -125,10 +128,12 @@ pub(super) async fn read_here(
     let mut consumer = held.verify(Blocking::open(host, open).await)?;
     held.supervise(async {
         let mut batch = Batch { messages: Vec::new(), checkpoint: consumer.get().checkpoint() };
+        // Its first poll is answered in any case, which tells the reader that it works.
+        let mut silence = Duration::ZERO;
         loop {
             let reached = batch.checkpoint.clone();
             out.send(Page::Batch(batch)).await;
-            let heartbeat = Instant::now() + HEARTBEAT;
+            let heartbeat = Instant::now() + std::mem::replace(&mut silence, HEARTBEAT);
             batch = loop {
                 let (batch, is_caught_up) = held.verify(consumer.with(poll).await)?;
                 if batch.checkpoint != reached || Instant::now() >= heartbeat {

@@ -1,20 +1,23 @@
 //! The replicas that one read uses on this node.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use lastword::{ErrorKind, Queue, Topic, TopicId};
+use lastword::{ErrorKind, Queue, Topic, TopicId, TransactionOutcome};
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
-use super::super::metadata::{QueueState, Standing, Topology};
+use super::super::metadata::{QueueState, Standing, State, Topology};
 use super::super::replication::{LocalReplica, Replicas};
 use super::super::{Error, MemberId, QueueId, Result};
 use super::{Consistency, Reads};
 
 /// How often a read that waits for changes makes sure that its replicas still get them.
 const CONFIRM_INTERVAL: Duration = Duration::from_secs(3);
+/// How long a read waits for the marker of a transaction that has committed.
+const MARKER_TIME: Duration = Duration::from_secs(2);
 
 /// The queues that one member is to read.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -158,8 +161,31 @@ async fn take_one(
     let state = topology.queue(queue.id).map(|(_, _, state)| state);
     let state = state.filter(|it| it.sealed.is_some() == queue.is_sealed).ok_or(Error::Moved)?;
     let replica = match consistency {
-        Consistency::Linearizable => reads.barriers.pass(state).await?,
+        Consistency::Linearizable => pass_with_commits(reads, state).await?,
         Consistency::Stale => readable(&reads.replicas, state, consistency).ok_or(Error::Moved)?,
     };
     Ok((replica, queue))
+}
+
+/// Each queue shows a transaction from its own marker on. A client that has seen a part of one
+/// elsewhere must see the rest here, so the read waits for the markers that are owed.
+async fn pass_with_commits(reads: &Reads, queue: &QueueState) -> Result<Arc<LocalReplica>> {
+    let replica = reads.barriers.pass(queue).await?;
+    if !replica.queue.offsets().is_ok_and(|it| it.last_stable < it.end) {
+        return Ok(replica);
+    }
+    let consensus = &reads.replicas.consensus;
+    consensus.sync().await?;
+    let owed = |state: &State| {
+        let decided = state.transactions.decided.iter();
+        let committed = decided.filter(|(_, it)| it.outcome == TransactionOutcome::Committed);
+        let owed = committed.filter(|(_, it)| it.unmarked.contains(&queue.id));
+        BTreeSet::from_iter(owed.map(|(id, _)| *id))
+    };
+    let (awaited, mut state) = (consensus.read(owed), consensus.state());
+    let marked = async { state.wait_for(|it| owed(it).is_disjoint(&awaited)).await.is_ok() };
+    match timeout(MARKER_TIME, marked).await {
+        Ok(true) => reads.barriers.pass(queue).await,
+        _ => Err(Error::Moved),
+    }
 }

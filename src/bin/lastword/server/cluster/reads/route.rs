@@ -11,6 +11,9 @@ use super::super::{Error, MemberId, Result};
 use super::Consistency;
 use super::held::{Share, SharedQueue, holds, readable};
 
+/// How often a read may fail and go on, while some part of it gets nowhere.
+const MAX_RECOVERIES: u32 = 8;
+
 /// The queues of a topic that a read covers.
 #[derive(Clone, Copy)]
 pub(super) enum Scope<'a> {
@@ -54,7 +57,9 @@ pub(super) struct Route<'a> {
     retries: Retries<'a>,
     /// A member is asked again only after the others have failed as often.
     failures: BTreeMap<MemberId, u32>,
+    /// Whether it has failed since it last got a page.
     has_failed: bool,
+    recoveries: u32,
     /// Those that have compacted away what the read needs. Each replica compacts on its own.
     compacted: BTreeSet<MemberId>,
     /// What the client is told if no replica can answer.
@@ -63,7 +68,7 @@ pub(super) struct Route<'a> {
 
 impl<'a> Route<'a> {
     pub(super) fn new(replicas: &'a Replicas, topic: &'a Topic, consistency: Consistency) -> Self {
-        let (failures, has_failed, compacted, damage) = Default::default();
+        let (failures, has_failed, recoveries, compacted, damage) = Default::default();
         let (asked, retries) = (consistency, replicas.retries());
         Self {
             replicas,
@@ -73,14 +78,24 @@ impl<'a> Route<'a> {
             retries,
             failures,
             has_failed,
+            recoveries,
             compacted,
             damage,
         }
     }
 
-    /// Forgets the failures so far, since the read has got further.
+    /// Forgets the failures so far, since every part of the read has got further.
     pub(super) fn reset(&mut self) {
         *self = Self::new(self.replicas, self.topic, self.asked);
+    }
+
+    /// Gives it time for further attempts, since a part has got further. Another may still fail
+    /// in each attempt, and that must come to an end.
+    pub(super) fn extend(&mut self) {
+        if self.has_failed && self.recoveries < MAX_RECOVERIES {
+            (self.has_failed, self.recoveries) = (false, self.recoveries + 1);
+            self.retries = self.replicas.retries();
+        }
     }
 
     pub(super) fn topic(&self) -> &'a Topic {
@@ -137,7 +152,7 @@ impl<'a> Route<'a> {
         let others = newest.leader.into_iter().chain(newest.replicas.keys().copied());
         let others = others.filter(|it| *it != me && topology.is_up(*it) && has_all(*it));
         let all = is_here.then_some(me).into_iter().chain(others);
-        all.min_by_key(|member| self.failures.get(member)).ok_or(Error::Moved)
+        all.min_by_key(|member| self.failures.get(member).unwrap_or(&0)).ok_or(Error::Moved)
     }
 
     /// Returns when the read should be tried again, or else with the error for the client.
@@ -150,13 +165,10 @@ impl<'a> Route<'a> {
         };
         self.has_failed = true;
         if let Some(member) = member {
-            let failures = (!is_blameless).then(|| self.failures.entry(member).or_default());
-            let failures = failures.map_or(0, |count| {
-                *count += 1;
-                *count
-            });
+            let failures = self.failures.entry(member).or_default();
+            *failures += u32::from(!is_blameless);
             // Waiting takes a majority, so a stale read first asks each replica.
-            if self.consistency == Consistency::Stale && failures <= 1 {
+            if self.consistency == Consistency::Stale && *failures <= 1 {
                 return Ok(());
             }
         }
@@ -166,18 +178,16 @@ impl<'a> Route<'a> {
     /// Fails if every replica would say the same.
     fn cause_to_retry(&mut self, member: MemberId, error: Error) -> Result<Error> {
         use ErrorKind::*;
-        let cause = match error.kind() {
-            None => return Ok(error),
-            Some(_) => Error::unavailable(format_args!("{member}: {error}")),
-        };
-        match error.kind() {
+        let Some(kind) = error.kind() else { return Ok(error) };
+        let cause = Error::unavailable(format_args!("{member}: {error}"));
+        match kind {
             // The reader may have come from a replica that is ahead of this one.
-            Some(PositionLost | BeyondEnd) if self.consistency == Consistency::Stale => {
+            PositionLost | BeyondEnd if self.consistency == Consistency::Stale => {
                 self.consistency = Consistency::Linearizable;
             }
-            Some(PositionLost | HistoryLost) if self.compacted.insert(member) => {}
-            Some(Damaged) => self.damage = Some(error),
-            Some(Closed | Interrupted | Io | QueueFailed | Stale) => {}
+            PositionLost | HistoryLost if self.compacted.insert(member) => {}
+            Damaged => self.damage = Some(error),
+            Closed | Interrupted | Io | QueueFailed | Stale => {}
             _ => return Err(error),
         }
         Ok(cause)

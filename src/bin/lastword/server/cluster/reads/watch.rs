@@ -131,7 +131,7 @@ impl Merge<'_> {
                 events.push_back((TableEvent::CaughtUp, None));
             }
             self.send(events, &tokens).await?;
-            self.route.reset();
+            if behind.is_empty() { self.route.reset() } else { self.route.extend() }
         }
         Ok(())
     }

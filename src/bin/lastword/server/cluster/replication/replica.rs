@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use lastword::{ErrorKind, Install, Queue};
 use parking_lot::{Mutex, MutexGuard};
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 
 use super::super::{Error, QueueEpoch, QueueId, Result};
 use super::Leadership;
@@ -18,7 +18,7 @@ pub struct LocalReplica {
     log: Mutex<Following>,
     status: Mutex<Status>,
     health: Arc<Health>,
-    is_dropped: watch::Sender<bool>,
+    is_dropped: AtomicBool,
     is_table_whole: AtomicBool,
 }
 
@@ -129,11 +129,7 @@ impl LocalReplica {
     /// Whether the node has given it up. It is set before the messages go, so what was read is
     /// valid if this is still false afterwards.
     pub fn is_dropped(&self) -> bool {
-        *self.is_dropped.borrow()
-    }
-
-    pub async fn dropped(&self) {
-        _ = self.is_dropped.subscribe().wait_for(|is_dropped| *is_dropped).await;
+        self.is_dropped.load(Ordering::SeqCst)
     }
 
     /// Takes note of whether what it is taking from its leader reaches the leader's end.
@@ -210,6 +206,6 @@ impl LocalReplica {
     /// Takes it out of service for good.
     pub(super) fn close(&self) {
         drop(self.stop(u32::MAX));
-        self.is_dropped.send_replace(true);
+        self.is_dropped.store(true, Ordering::SeqCst);
     }
 }

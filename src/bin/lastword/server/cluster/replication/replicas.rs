@@ -136,15 +136,6 @@ impl Replicas {
         self.held.read().values().filter_map(|it| it.leadership()).collect()
     }
 
-    /// The member that should answer a read of a queue: this one if its replica is up to date, and
-    /// else the leader.
-    pub fn reader_of(&self, queue: &QueueState) -> Result<MemberId> {
-        match self.get(queue.id).is_some_and(|it| it.is_current()) {
-            true => Ok(self.me),
-            false => queue.leader.ok_or(Error::Moved),
-        }
-    }
-
     /// Paces the attempts of one request.
     pub fn retries(&self) -> Retries<'_> {
         Retries { replicas: self, deadline: None, delay: Duration::from_millis(1) }
