@@ -142,8 +142,11 @@ pub fn show(status: &ClusterStatus) -> Result {
     let titles = ["topic", "queue", "leader", "epoch", "end", "replicas", "state"];
     let mut table = TextTable::new(&titles).names_first();
     for it in queues {
-        let (leader, end, replicas) =
-            (or_none(it.leader), or_none(it.end), list(it.replicas.iter().map(replica)));
+        let (leader, end, replicas) = (
+            or_none(it.leader),
+            or_none(it.end),
+            format!("on {}", list(it.replicas.iter().map(replica))),
+        );
         table.row(&[&it.topic, &it.queue, &leader, &it.epoch, &end, &replicas, &state(it)]);
     }
     if !queues.is_empty() {

@@ -1,7 +1,8 @@
 //! Offsets and settings as they are typed on the command line.
 
+use crate::model::check_peer_address;
 use crate::server::cluster::NodeId;
-use crate::server::service::{check_node_id, check_peer_address};
+use crate::server::service::check_node_id;
 
 use crate::model::Place;
 

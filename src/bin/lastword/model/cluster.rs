@@ -1,5 +1,7 @@
 //! A cluster's nodes and replicas.
 
+use std::net::Ipv6Addr;
+
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -87,4 +89,21 @@ pub struct NewNode {
     /// Its own entry in its `--peers`, as `HOST:PORT`.
     #[schema(examples("127.0.0.1:7004"))]
     pub address: String,
+}
+
+/// Other nodes dial it, so it can have neither a wildcard nor port 0.
+pub fn check_peer_address(address: &str) -> Result<(), &'static str> {
+    let is_host = |host: &str| match host.strip_prefix('[').and_then(|it| it.strip_suffix(']')) {
+        Some(ip) => ip.parse::<Ipv6Addr>().is_ok_and(|it| !it.is_unspecified()),
+        None => {
+            let is_name = host.chars().all(|it| it.is_ascii_alphanumeric() || "-._".contains(it));
+            is_name && (1..=253).contains(&host.len()) && host != "0.0.0.0"
+        }
+    };
+    let is_valid = address.rsplit_once(':').is_some_and(|(host, port)| {
+        is_host(host) && port.parse::<u16>().is_ok_and(|port| port != 0)
+    });
+    is_valid
+        .then_some(())
+        .ok_or("expected the HOST:PORT at which other nodes reach it, such as 10.0.0.4:7001")
 }

@@ -55,7 +55,7 @@ pub struct NodePlan {
 }
 
 /// A node that listens for its peers.
-pub struct Member {
+pub struct ListeningNode {
     plan: NodePlan,
     runtime: NodeRuntime,
 }
@@ -126,15 +126,15 @@ impl NodePlan {
         if let PeerSecurity::Tls(tls) = &self.security { Some(Arc::clone(tls)) } else { None }
     }
 
-    pub fn listen(self) -> Result<Member> {
+    pub fn listen(self) -> Result<ListeningNode> {
         let runtime = NodeRuntime::start(self.listen.bind()?, self.security.clone());
         let runtime =
             runtime.map_err(|error| Failure::other(format!("cannot start the node: {error}")))?;
-        Ok(Member { plan: self, runtime })
+        Ok(ListeningNode { plan: self, runtime })
     }
 }
 
-impl Member {
+impl ListeningNode {
     /// Resolves once the other nodes have shown that the cluster works without this one.
     pub async fn confirm_live_cluster(&self) -> Result {
         let (config, host) = (self.plan.consensus.clone(), self.runtime.host.clone());

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use lastword::{ErrorKind, OpenOptions, Store};
 
-use super::cluster::Member;
+use super::cluster::ListeningNode;
 use super::{announce, damaged};
 use crate::cli::context::{Context, close_after};
 use crate::output::log::ServerLog;
@@ -66,21 +66,21 @@ impl Instance<'_> {
         })
     }
 
-    pub fn run_as(mut self, member: Member, options: &OpenOptions) -> Result {
+    pub fn run_as(mut self, listening: ListeningNode, options: &OpenOptions) -> Result {
         let options = &options.clone().await_tombstone_holds();
-        let (store, signals) = (self.open_replica(&member, options)?, self.signals);
+        let (store, signals) = (self.open_replica(&listening, options)?, self.signals);
         close_after(&store, || {
             // Its tasks end before the store closes.
-            let (member, _socket) = (member, self.bind_socket());
+            let (listening, _socket) = (listening, self.bind_socket());
             let node =
-                self.wait(member.join(&store, &self.sockets, self.config.advertise.as_ref()))?;
-            let stopped = member.until_stopped(&node, signals.stop_requested());
+                self.wait(listening.join(&store, &self.sockets, self.config.advertise.as_ref()))?;
+            let stopped = listening.until_stopped(&node, signals.stop_requested());
             self.serve(Service::on_node(Arc::clone(&node))?, stopped, node.shutdown())?
         })
     }
 
     /// A store that will not open is set aside, once the other nodes have shown that they work.
-    fn open_replica(&self, member: &Member, options: &OpenOptions) -> Result<Store> {
+    fn open_replica(&self, listening: &ListeningNode, options: &OpenOptions) -> Result<Store> {
         let open = || match self.context.open(options) {
             Err(damage) if damage.kind() == Some(ErrorKind::Damaged) => Ok(Err(damage)),
             opened => opened.map(Ok),
@@ -89,7 +89,7 @@ impl Instance<'_> {
             Ok(store) => return Ok(store),
             Err(damage) => tracing::error!("{damage}; it is copied afresh if the other nodes work"),
         }
-        self.wait(member.confirm_live_cluster())?;
+        self.wait(listening.confirm_live_cluster())?;
         // It may have been repaired during the wait.
         open()?.or_else(|damage| {
             let aside = damaged::set_aside(&self.context.dir)

@@ -194,7 +194,7 @@ pub fn run(context: &Context, args: ServeArgs) -> Result {
     let bind =
         |address: &Option<ListenAddress>| address.as_ref().map(ListenAddress::bind).transpose();
     let (kafka, http, metrics) = (kafka.bind()?, bind(&http)?, bind(&metrics)?);
-    let member = node.map(NodePlan::listen).transpose()?;
+    let listening = node.map(NodePlan::listen).transpose()?;
     let (version, dir) = (env!("CARGO_PKG_VERSION"), &context.dir);
     tracing::info!(version, ?dir, pid = std::process::id(), "starting");
     let options = context
@@ -204,8 +204,8 @@ pub fn run(context: &Context, args: ServeArgs) -> Result {
     let (sockets, needs_user) =
         (Sockets { kafka, http, metrics, store: None }, exposed.is_some() && !insecure);
     let instance = Instance { context, log: &log, config, sockets, signals: &signals, needs_user };
-    match member {
-        Some(member) => instance.run_as(member, &options),
+    match listening {
+        Some(listening) => instance.run_as(listening, &options),
         None => instance.run_alone(&options),
     }?;
     tracing::info!("the store is closed");

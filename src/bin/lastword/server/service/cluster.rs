@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{Error, Guard, Resource, Result};
-use crate::model::Operation::Describe;
 use crate::model::{ClusterStatus, NodeStatus, QueueStatus, ReplicaState, ReplicaStatus};
+use crate::model::{Operation::Describe, check_peer_address};
 use crate::server::cluster::metadata::{Member, QueueState, TopicState, Topology, TopologyCommand};
 use crate::server::cluster::status::{Progress, QueueProgress};
 use crate::server::cluster::{ClusterId, MemberId, Node, NodeId, controller};
@@ -106,23 +106,6 @@ impl Cluster {
 pub fn check_node_id(id: u32) -> Result<NodeId, String> {
     let is_valid = i32::try_from(id).is_ok();
     is_valid.then_some(NodeId(id)).ok_or_else(|| format!("a node's id is from 0 to {}", i32::MAX))
-}
-
-/// Other nodes dial it, so it can have neither a wildcard nor port 0.
-pub fn check_peer_address(address: &str) -> Result<(), &'static str> {
-    let is_host = |host: &str| match host.strip_prefix('[').and_then(|it| it.strip_suffix(']')) {
-        Some(ip) => ip.parse::<std::net::Ipv6Addr>().is_ok_and(|it| !it.is_unspecified()),
-        None => {
-            let is_name = host.chars().all(|it| it.is_ascii_alphanumeric() || "-._".contains(it));
-            is_name && (1..=253).contains(&host.len()) && host != "0.0.0.0"
-        }
-    };
-    let is_valid = address.rsplit_once(':').is_some_and(|(host, port)| {
-        is_host(host) && port.parse::<u16>().is_ok_and(|port| port != 0)
-    });
-    is_valid
-        .then_some(())
-        .ok_or("expected the HOST:PORT at which other nodes reach it, such as 10.0.0.4:7001")
 }
 
 fn layout(node: &Node, topology: &Topology) -> ClusterLayout {

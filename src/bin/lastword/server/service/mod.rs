@@ -50,7 +50,7 @@ pub use access::{Acls, Challenge, CredentialChange, Denial, Guard, Logins, Resou
 pub use access::{Verifier, check_acl, check_password, check_user_name, random_bytes};
 pub use admin::{Admin, Download, check_store_changes, in_bytes, verify};
 pub use catalog::Replication;
-pub use cluster::{Cluster, ClusterLayout, check_node_id, check_peer_address};
+pub use cluster::{Cluster, check_node_id};
 pub use consumer::{Consumer, ConsumerHandle, Next, Step};
 pub use error::{Error, Result};
 pub use groups::{AssignableTopic, CoordinatorPlace, CoordinatorTerm, EpochOffset, GroupClaim};

@@ -4,11 +4,16 @@ use lastword::{AppendOptions, Appended, Condition, ErrorKind, Message, Pending, 
 use lastword::{Routing, Topic, Waiting};
 
 use super::super::etag::{condition_for, etag_of};
-use super::{Result, Writer, explain};
+use super::{Guard, Result, Writer, explain};
 use crate::model::{ETag, ETags, Operation, Precondition, Problem, Write};
 use crate::server::cluster::reads::{Consistency, Wanted};
 use crate::server::cluster::writes::AppendMode;
 use crate::server::cluster::{self, Node};
+
+pub struct KeyWriter<'a> {
+    pub(super) writer: &'a Writer,
+    pub(super) guard: &'a Guard,
+}
 
 pub struct KeyWrite<'a> {
     pub topic: &'a str,
@@ -40,21 +45,16 @@ enum Requirement {
     LookUp,
 }
 
-impl Writer {
-    /// Whether keys are written by [`Self::replicate_key`], and not by [`Self::write_key`].
-    pub fn is_replicated(&self) -> bool {
-        self.0.cluster().is_some()
-    }
-
+impl KeyWriter<'_> {
     /// Puts or deletes one key on a single node. Without a precondition it does not wait for the sync.
-    pub fn write_key(&self, request: &KeyWrite<'_>) -> Result<PendingWrite> {
-        let topic = self.0.topic(Operation::Write, request.topic)?;
+    pub fn write(&self, request: &KeyWrite<'_>) -> Result<PendingWrite> {
+        let topic = self.guard.topic(Operation::Write, request.topic)?;
         self.check_precondition(request)?;
         let (key, message) = (request.key(), request.write.message());
         let queue = queue_of(&topic, request.queue, key)?;
-        let explain = |error| explain(&self.0, &topic, error);
+        let explain = |error| explain(self.guard, &topic, error);
         let written = |queue, offset, pending| PendingWrite {
-            etag: etag_of(&self.0, &topic, queue, offset),
+            etag: etag_of(self.guard, &topic, queue, offset),
             pending,
         };
         let append_if = |condition| {
@@ -81,9 +81,9 @@ impl Writer {
     }
 
     /// Puts or deletes one key in a cluster. It does not block, and returns once a majority has it.
-    pub async fn replicate_key(&self, request: &KeyWrite<'_>) -> Result<ETag> {
-        let node = self.0.cluster().ok_or_else(|| Problem::invalid("this is a single node"))?;
-        let topic = self.0.find_topic(Operation::Write, request.topic).await?;
+    pub async fn replicate(&self, request: &KeyWrite<'_>) -> Result<ETag> {
+        let node = self.guard.cluster().ok_or_else(|| Problem::invalid("this is a single node"))?;
+        let topic = self.guard.find_topic(Operation::Write, request.topic).await?;
         self.check_precondition(request)?;
         let queue = queue_across(node, &topic, request.queue, request.key()).await?;
         let (number, key) = (Some(queue.number()), request.key());
@@ -103,7 +103,7 @@ impl Writer {
                     request.write.message().when(condition)
                 }
             };
-            match self.replicate(node, &topic, number, &[message], AppendMode::Plain).await {
+            match self.writer.replicate(node, &topic, number, &[message], AppendMode::Plain).await {
                 Err(problem)
                     if problem.kind == ErrorKind::ConditionFailed
                         && matches!(requirement, Requirement::LookUp) => {}
@@ -111,14 +111,18 @@ impl Writer {
                     let skipped = || Problem::new(ErrorKind::Io, "the leader has given no offset");
                     let appended = appended.map_err(as_precondition)?.pop().flatten();
                     let Appended { queue, offset } = appended.ok_or_else(skipped)?;
-                    return Ok(etag_of(&self.0, &topic, queue, offset));
+                    return Ok(etag_of(self.guard, &topic, queue, offset));
                 }
             }
         }
     }
 
     fn check_precondition(&self, request: &KeyWrite<'_>) -> Result {
-        if request.precondition.is_given() { self.check_condition(request.topic) } else { Ok(()) }
+        if request.precondition.is_given() {
+            self.writer.check_condition(request.topic)
+        } else {
+            Ok(())
+        }
     }
 
     fn requirement(&self, precondition: &Precondition, queue: &Queue) -> Requirement {
@@ -126,7 +130,7 @@ impl Writer {
             (None, None) => Requirement::Nothing,
             (None, Some(ETags::Any)) => Requirement::Condition(Condition::Absent),
             (Some(ETags::OneOf(all)), None) if all.len() == 1 => {
-                Requirement::Condition(condition_for(&self.0, all[0], queue))
+                Requirement::Condition(condition_for(self.guard, all[0], queue))
             }
             _ => Requirement::LookUp,
         }
@@ -139,7 +143,7 @@ impl Writer {
         topic: &Topic,
         (value, latest): (Option<Message>, Option<Message>),
     ) -> Result<Condition, Problem> {
-        let etag = |it: Message| etag_of(&self.0, topic, it.queue(), it.offset());
+        let etag = |it: Message| etag_of(self.guard, topic, it.queue(), it.offset());
         let (current, tombstone) =
             (value.map(etag), latest.filter(|it| it.value().is_none()).map(etag));
         if !precondition.holds(current, tombstone) {

@@ -11,12 +11,22 @@ use super::{Error, Guard, Resource, Result};
 use crate::model::{Ack, AppendParams, Operation, Problem, Write};
 use crate::server::cluster::writes::AppendMode;
 use crate::server::cluster::{self, Node};
+use key::KeyWriter;
 pub use key::{KeyWrite, PendingWrite};
 
 #[derive(Clone, Debug)]
 pub struct Writer(pub(super) Guard);
 
 impl Writer {
+    pub fn keys(&self) -> KeyWriter<'_> {
+        KeyWriter { writer: self, guard: &self.0 }
+    }
+
+    /// Whether keys are written by [`KeyWriter::replicate`], and not by [`KeyWriter::write`].
+    pub fn is_replicated(&self) -> bool {
+        self.0.cluster().is_some()
+    }
+
     /// What a write of this size holds besides the request: in a cluster, its copy and that on its
     /// way to the leader.
     pub fn copied_bytes(&self, size: usize) -> usize {

@@ -109,12 +109,12 @@ impl Change {
             false => None,
         };
         // It is boxed so that the requests of a single node do not carry its state.
-        Ok(Box::pin(writer.replicate_key(&self.request())).await?)
+        Ok(Box::pin(writer.keys().replicate(&self.request())).await?)
     }
 
     async fn write_here(self, app: &Arc<App>) -> Result<ETag> {
         let waits_for_sync = self.precondition.is_given();
-        let submit = move |service: &Service| service.writer.write_key(&self.request());
+        let submit = move |service: &Service| service.writer.keys().write(&self.request());
         let (etag, committed) = if waits_for_sync {
             app.call(move |service| submit(service).map(PendingWrite::begin_sync)).await?
         } else {
