@@ -1,7 +1,8 @@
 //! The cluster's own code on a simulated network, disks and clocks.
 //!
 //! Each simulation runs in a process of its own, on one thread, and replays from its seed.
-//! `LASTWORD_SIM_LOG=1` shows what the nodes log.
+//! `LASTWORD_SIM_LOG=info` shows the faults and what the nodes log, `debug` adds each request, and
+//! `trace` openraft's warnings.
 
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 

@@ -127,7 +127,7 @@ impl Cluster {
         }
         for (id, member) in &topology.members {
             let server = self.server(id.node.0).filter(|it| it.node.consensus.me() == *id);
-            let is_fit = server.is_some_and(|it| it.node.consensus.has_quorum());
+            let is_fit = server.is_some_and(|it| it.node.consensus.controller().borrow().is_some());
             if !(is_fit && member.is_up) || member.is_leaving {
                 return Some(format!("{id} is not in service: {member:?}"));
             }

@@ -1,7 +1,8 @@
 //! Real nodes on turmoil's hosts, each with a simulated disk and clock.
 //!
 //! A test drives the [`Cluster`] from outside, and time passes only while it waits. Nodes are named
-//! by their ids, from 1.
+//! by their ids, from 1. Whatever reads a node's time, such as `has_quorum`, must run on that node:
+//! outside, it would get the real time.
 //!
 //! ```text
 //! simulate(3, |cluster| {

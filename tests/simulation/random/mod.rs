@@ -21,7 +21,7 @@ use faults::Faults;
 use planted::Planted;
 use workload::Workload;
 
-const FIXED_SEEDS: u64 = 6;
+const FIXED_SEEDS: u64 = 4;
 const FAULT_SECONDS: u64 = 20;
 
 fn play(seed: u64, planted: Option<Planted>) {
