@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use super::{Store, Topic};
+use super::{Queue, Store, Topic};
 use crate::config::{Properties, TopicConfig};
 use crate::error::{ErrorKind, Result};
+use crate::fs::Purpose;
+use crate::log::AppendOptions;
 use crate::message::{Message, NewMessage};
 use crate::store;
 use crate::topic::catalog::{self, none_if_not_found};
@@ -49,14 +51,25 @@ impl HostTable {
 
     /// Stores all of the messages or none, and returns once they are on disk.
     pub fn write(&self, messages: &[NewMessage<'_>]) -> Result<()> {
+        self.append(|queue| queue.append_batch(messages).map(drop))
+    }
+
+    /// [`write`](Self::write) for rows without which the host could make no room, such as the record
+    /// that a topic is to be deleted. As a group's commit, it may take all of the disk that is free.
+    pub fn write_essential(&self, messages: &[NewMessage<'_>]) -> Result<()> {
+        let options = AppendOptions { purpose: Some(Purpose::Records), ..AppendOptions::default() };
+        self.append(|queue| queue.submit(messages, options.defer_sync())?.wait())
+    }
+
+    fn append(&self, append: impl Fn(&Queue) -> Result<()>) -> Result<()> {
         let topic = self.open()?.map_or_else(|| self.create(), Ok)?;
         let queue = topic.queue(0)?;
-        match queue.append_batch(messages) {
+        match append(&queue) {
             // The host has no handle with which to recover from an earlier failure.
             Err(error) if error.kind() == ErrorKind::QueueFailed => {
-                queue.reopen().and_then(|_| queue.append_batch(messages)).map(drop)
+                queue.reopen().and_then(|_| append(&queue))
             }
-            appended => appended.map(drop),
+            appended => appended,
         }
     }
 

@@ -281,6 +281,24 @@ fn a_leader_whose_clock_is_a_day_ahead_does_no_lasting_harm() {
 }
 
 #[test]
+fn a_topic_can_be_deleted_when_it_has_filled_every_disk() {
+    simulate(3, |cluster| {
+        let [leader, ..] = with_topic(cluster, TopicConfig::default());
+        (1..=3).for_each(|node| cluster.machine(node).disk.borrow().set_capacity(Some(16 << 20)));
+        for size in [500_000, 20_000, 500] {
+            let value = "x".repeat(size);
+            cluster.wait_for("the disks to fill", |cluster| {
+                cluster.put(leader, TOPIC, &format!("{:?}", now()), &value).err()
+            });
+        }
+        let delete = TopologyCommand::DeleteTopic(cluster.topology().topics[TOPIC].id);
+        cluster.on(leader, async |server| server.node.admin.change(delete).await).unwrap();
+        with_topic(cluster, TopicConfig::default());
+        put(cluster, leader, "key", &"x".repeat(500_000));
+    });
+}
+
+#[test]
 fn without_a_majority_writes_and_look_ups_fail_soon_and_nothing_is_lost() {
     simulate(3, |cluster| {
         let [leader, second, third] = with_topic(cluster, TopicConfig::default());

@@ -33,10 +33,12 @@ use super::metadata::{Command, State};
 use super::peer::{Charter, Peers, Rpc};
 use super::{ClusterId, Error, MemberId, NodeId, Result};
 pub use forming::confirm_live_cluster;
+use membership::MemberChanges;
 use quorum::Quorum;
 use storage::{Published, Writer};
 pub use storage::{forget, is_member};
 use types::{Metrics, Raft};
+use upkeep::Upkeep;
 
 /// Gives the commands that describe the founder's own store.
 pub type Founding = fn(&Store, MemberId) -> Result<Vec<Command>>;
@@ -65,9 +67,6 @@ struct Inner {
     quorum: Arc<Quorum>,
     controller: watch::Sender<Option<Controller>>,
     readers: mpsc::UnboundedSender<requests::Reader>,
-    /// Held during a change of the members.
-    changing: tokio::sync::Mutex<()>,
-    incoming: parking_lot::Mutex<network::Incoming>,
     failure: watch::Sender<Option<Error>>,
     is_stopping: watch::Sender<bool>,
 }
@@ -104,6 +103,11 @@ impl Consensus {
         self.0.quorum.age().is_some()
     }
 
+    /// If this node is the controller, makes another one it.
+    pub async fn hand_over(&self) {
+        membership::hand_over(self).await;
+    }
+
     /// Resolves if the node must stop: it was removed or replaced, its directory has gone back, or
     /// Raft's storage has failed.
     pub async fn failure(&self) -> Error {
@@ -132,14 +136,6 @@ impl Consensus {
         self.0.raft.metrics().borrow_watched().clone()
     }
 
-    fn serve<R: Rpc, F: Future<Output = Result<R::Reply>> + Send + 'static>(
-        &self,
-        handler: fn(Self, MemberId, R) -> F,
-    ) {
-        let this = self.clone();
-        self.peers().serve(move |from, request| handler(this.clone(), from, request));
-    }
-
     /// The background work, until the node stops or fails.
     async fn run(
         self,
@@ -148,19 +144,20 @@ impl Consensus {
         host: Host,
     ) {
         let mut is_stopping = self.0.is_stopping.subscribe();
+        let (changes, upkeep) = (MemberChanges::serve(&self), Upkeep { consensus: &self });
         let chores = async {
             tokio::join!(
                 self.run_read_rounds(readers),
-                self.settle_members(),
-                self.call_when_alone(),
-                self.take_snapshots(),
+                changes.settle_members(),
+                upkeep.call_when_alone(),
+                upkeep.take_snapshots(),
             )
         };
         let ended = tokio::select! {
             biased;
             _ = is_stopping.wait_for(|it| *it) => return,
             refusal = self.peers().rejection() => Ok(refusal),
-            error = self.follow_raft() => Err(error),
+            error = upkeep.follow_raft() => Err(error),
             _ = chores => return,
         };
         self.0.controller.send_replace(None);
@@ -173,4 +170,15 @@ impl Consensus {
         };
         self.0.failure.send_replace(Some(error));
     }
+}
+
+/// Has a method of `this` answer one kind of request.
+fn serve<T, R, F>(peers: &Peers, this: &T, handler: fn(T, MemberId, R) -> F)
+where
+    T: Clone + Send + Sync + 'static,
+    R: Rpc,
+    F: Future<Output = Result<R::Reply>> + Send + 'static,
+{
+    let this = this.clone();
+    peers.serve(move |from, request| handler(this.clone(), from, request));
 }

@@ -11,15 +11,16 @@ use openraft::raft::{
     VoteRequest,
 };
 use openraft::{RaftNetworkFactory, RaftNetworkV2};
+use parking_lot::Mutex;
 
 use super::super::peer::{Peers, Rpc};
 use super::super::{Error, MemberId, Result};
-use super::Consensus;
 use super::messages::{
     Append, Appended, Installed, SnapshotPart, TransferLeader, Transferred, Vote, Voted,
 };
 use super::quorum::Quorum;
-use super::types::{RaftVote, Snapshot, SnapshotMeta, Types};
+use super::serve;
+use super::types::{Raft, RaftVote, Snapshot, SnapshotMeta, Types};
 
 /// It only bounds a peer whose disk hangs. A link that stalls fails sooner by itself.
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -27,7 +28,7 @@ const PART_BYTES: usize = 4 << 20;
 const MOST_SNAPSHOT_BYTES: usize = 2 << 30;
 
 /// The snapshot that is arriving.
-pub(super) type Incoming = Option<(RaftVote, SnapshotMeta, Vec<u8>)>;
+type Incoming = Option<(RaftVote, SnapshotMeta, Vec<u8>)>;
 
 #[derive(Clone)]
 pub(super) struct Network {
@@ -112,31 +113,40 @@ impl RaftNetworkV2<Types> for Client {
     }
 }
 
-impl Consensus {
-    pub(super) fn serve_raft(&self) {
-        self.serve(Self::on_append);
-        self.serve(Self::on_vote);
-        self.serve(Self::on_snapshot_part);
-        self.serve(|this, _, TransferLeader(request)| async move {
-            this.0.raft.handle_transfer_leader(request).await.map_err(Error::unavailable)
+/// Answers the requests of other members' Raft.
+#[derive(Clone)]
+pub(super) struct Responder {
+    raft: Raft,
+    quorum: Arc<Quorum>,
+    incoming: Arc<Mutex<Incoming>>,
+}
+
+impl Responder {
+    pub fn serve(raft: Raft, Network { peers, quorum }: Network) {
+        let this = Self { raft, quorum, incoming: Arc::default() };
+        serve(&peers, &this, Self::on_append);
+        serve(&peers, &this, Self::on_vote);
+        serve(&peers, &this, Self::on_snapshot_part);
+        serve(&peers, &this, |this, _, TransferLeader(request)| async move {
+            this.raft.handle_transfer_leader(request).await.map_err(Error::unavailable)
         });
     }
 
     async fn on_append(self, _: MemberId, append: Append) -> Result<Appended> {
-        let appended = self.0.raft.append_entries(append.request).await;
+        let appended = self.raft.append_entries(append.request).await;
         let appended = appended.map_err(Error::unavailable)?;
         if let Some(age) = append.quorum_age
             && !matches!(appended, Err(AppendError::HigherVote(_)))
         {
-            self.0.quorum.note(age);
+            self.quorum.note(age);
         }
         Ok(appended.map_err(Into::into))
     }
 
     async fn on_vote(self, _: MemberId, vote: Vote) -> Result<Voted> {
         match vote {
-            Vote::Pre(request) => self.0.raft.pre_vote(request).await,
-            Vote::Real(request) => self.0.raft.vote(request).await,
+            Vote::Pre(request) => self.raft.pre_vote(request).await,
+            Vote::Real(request) => self.raft.vote(request).await,
         }
         .map_err(Error::unavailable)
     }
@@ -144,18 +154,13 @@ impl Consensus {
     async fn on_snapshot_part(self, _: MemberId, part: SnapshotPart) -> Result<Installed> {
         let Some((vote, meta, bytes)) = self.gather(part)? else { return Ok(None) };
         let snapshot = Snapshot { meta, snapshot: bytes.into() };
-        self.0
-            .raft
-            .install_full_snapshot(vote, snapshot)
-            .await
-            .map(Some)
-            .map_err(Error::unavailable)
+        self.raft.install_full_snapshot(vote, snapshot).await.map(Some).map_err(Error::unavailable)
     }
 
     /// Returns the snapshot once it is whole.
     fn gather(&self, part: SnapshotPart) -> Result<Incoming> {
         let SnapshotPart { vote, meta, offset, bytes, is_last } = part;
-        let mut incoming = self.0.incoming.lock();
+        let mut incoming = self.incoming.lock();
         if offset == 0 {
             *incoming = Some((vote, meta.clone(), Vec::new()));
         }

@@ -1,4 +1,4 @@
-//! Proposals and read barriers, which any node takes and the controller serves.
+//! Proposals, read barriers and changes of the members, which any node takes and the controller serves.
 
 use std::time::Duration;
 
@@ -10,10 +10,10 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::super::metadata::{Applied, Command};
 use super::super::peer::frame;
-use super::super::{Error, MemberId, Result};
-use super::Consensus;
-use super::messages::{Propose, Proposed, ReadIndex};
+use super::super::{Error, MemberId, NodeId, Result};
+use super::messages::{ChangeMembers, Ping, Propose, Proposed, ReadIndex};
 use super::types::{Proposal, Types};
+use super::{Consensus, serve};
 
 /// How long a request is retried while it has changed nothing.
 pub(super) const PATIENCE: Duration = Duration::from_secs(4);
@@ -71,7 +71,23 @@ impl Consensus {
         self.wait_for_applied(index.await?).await
     }
 
-    pub(super) async fn wait_for_applied(&self, index: u64) -> Result {
+    /// From any node. The node at the address must be running, blank, and have that id.
+    pub async fn add(&self, node: NodeId, address: String) -> Result {
+        self.change_members(ChangeMembers::Add(node, address)).await
+    }
+
+    /// From any node. A member that is gone already is no error.
+    pub async fn remove(&self, member: MemberId) -> Result {
+        self.change_members(ChangeMembers::Remove(member)).await
+    }
+
+    async fn change_members(&self, change: ChangeMembers) -> Result {
+        let ask = |to| self.peers().call(to, change.clone(), 3 * PATIENCE);
+        let index = self.at_controller(ask).await?;
+        self.wait_for_applied(index).await.map_err(Error::in_doubt)
+    }
+
+    async fn wait_for_applied(&self, index: u64) -> Result {
         let mut applied = self.0.published.applied.subscribe();
         match timeout(PATIENCE, applied.wait_for(|next| *next > index)).await {
             Ok(Ok(_)) => Ok(()),
@@ -80,7 +96,7 @@ impl Consensus {
     }
 
     /// Repeats an attempt while it is unavailable, and a majority may yet be found in time.
-    pub(super) async fn at_controller<T, F: Future<Output = Result<T>>>(
+    async fn at_controller<T, F: Future<Output = Result<T>>>(
         &self,
         attempt: impl Fn(MemberId) -> F,
     ) -> Result<T> {
@@ -120,8 +136,9 @@ impl Consensus {
     }
 
     pub(super) fn serve_requests(&self) {
-        self.serve(Self::on_propose);
-        self.serve(|this, _, ReadIndex| async move { this.read_index().await });
+        serve(self.peers(), self, Self::on_propose);
+        serve(self.peers(), self, |_, _, Ping| async { Ok(()) });
+        serve(self.peers(), self, |this, _, ReadIndex| async move { this.read_index().await });
     }
 
     async fn on_propose(self, _: MemberId, Propose(proposal): Propose) -> Result<Proposed> {

@@ -12,8 +12,8 @@ use super::super::metadata::TopologyCommand;
 use super::super::peer::{Charter, Peers, PeersConfig, Refusal, Stage};
 use super::super::{ClusterId, Error, MemberId, Result};
 use super::forming::{Forming, POLL, Survey, has_data};
-use super::messages::{ChangeMembers, Ping};
-use super::network::Network;
+use super::messages::ChangeMembers;
+use super::network::{Network, Responder};
 use super::quorum::Quorum;
 use super::requests::PATIENCE;
 use super::storage::{self, Found, Log, Machine, Stored, Witness, Writer};
@@ -205,8 +205,10 @@ impl Attempt<'_> {
         let machine = Machine::new(stored, writer.clone(), peers.clone(), host.clone());
         let (published, quorum) = (machine.published(), Arc::new(Quorum::unknown()));
         let network = Network { peers: peers.clone(), quorum: quorum.clone() };
-        let raft =
-            Runtime::scope(host.random(), Raft::new(peers.me(), config, network, log, machine));
+        let raft = Runtime::scope(
+            host.random(),
+            Raft::new(peers.me(), config, network.clone(), log, machine),
+        );
         let raft = raft.await.map_err(|error| failed(&error))?;
         // Each founding member writes the same first entry, so none depends on the founder for it.
         if charter.members.contains_key(&peers.me())
@@ -214,6 +216,7 @@ impl Attempt<'_> {
         {
             raft.initialize(charter.members.clone()).await.map_err(|error| failed(&error))?;
         }
+        Responder::serve(raft.clone(), network);
         let (readers, queue) = mpsc::unbounded_channel();
         let consensus = Consensus(Arc::new(Inner {
             raft,
@@ -224,15 +227,10 @@ impl Attempt<'_> {
             quorum,
             controller: watch::Sender::new(None),
             readers,
-            changing: Default::default(),
-            incoming: Default::default(),
             failure: watch::Sender::new(None),
             is_stopping: watch::Sender::new(false),
         }));
-        consensus.serve_raft();
         consensus.serve_requests();
-        consensus.serve(Consensus::on_change_members);
-        consensus.serve(|_, _, Ping| async { Ok(()) });
         host.spawn(consensus.clone().run(queue, store.clone(), host.clone()));
         Ok(consensus)
     }

@@ -135,7 +135,7 @@ async fn store_rows(
         let written = host.blocking(JobLength::Long, move || {
             let messages =
                 rows.iter().map(|it| NewMessage::from_parts(Some(&it.0), it.1.as_deref()));
-            table.write(&Vec::from_iter(messages))
+            table.write_essential(&Vec::from_iter(messages))
         });
         match written.await {
             Err(error)
