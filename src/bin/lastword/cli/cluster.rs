@@ -18,7 +18,9 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 #[derive(clap::Subcommand)]
 pub enum ClusterCommand {
     /// Show the nodes, and each queue's leader, replicas and lag
-    #[command(after_help = "Examples:\n  lastword --server http://127.0.0.1:8081 cluster status")]
+    #[command(
+        after_help = "Examples:\n  lastword cluster status\n  lastword --server http://127.0.0.1:8081 cluster status --json"
+    )]
     Status {
         /// Print a JSON object
         #[arg(long)]
