@@ -26,7 +26,7 @@ pub enum Error {
     /// A cluster lacks a majority or a leader. Its refusals are [`Self::Store`] instead.
     #[error(transparent)]
     Cluster(cluster::Error),
-    /// The same in an operation on a group, where "moved" means the coordinator.
+    /// The same in an operation on a group or a transaction, where "moved" means the coordinator.
     #[error(transparent)]
     Coordinator(cluster::Error),
     /// The service itself has refused a request, or has more to say than the store.

@@ -16,6 +16,7 @@ const FIRST_VERSION_BY_ID: i16 = 12;
 pub fn describe(cx: &RequestContext, request: MetadataRequest) -> MetadataResponse {
     let (broker, version) = (&cx.broker, cx.header.version);
     let brokers = cx.brokers();
+    let names_topics = request.topics.as_ref().is_some_and(|topics| !topics.is_empty());
     let mut describer = Describer {
         broker,
         brokers: &brokers,
@@ -51,8 +52,11 @@ pub fn describe(cx: &RequestContext, request: MetadataRequest) -> MetadataRespon
     };
     let cluster_authorized_operations =
         cluster::authorized_operations(broker, request.include_cluster_authorized_operations);
+    // librdkafka's transactions hang once their group's coordinator has been left out. Admin clients,
+    // which call every broker that is listed, name no topics when they ask for those.
+    let down = brokers.down.into_iter().filter(|_| names_topics);
     MetadataResponse {
-        brokers: brokers.up,
+        brokers: brokers.up.into_iter().chain(down).collect(),
         cluster_id: Some(brokers.cluster_id),
         controller_id: brokers.controller,
         topics,
