@@ -27,7 +27,8 @@ fn a_parameter_that_is_unknown_bare_repeated_or_malformed_is_refused_by_name() {
     server.get("t/keys?reverse=yes").invalid(&["reverse: "]);
     server.get("t/lookup").invalid(&["key"]);
     server.post("t/keys?limit=1", "limit=2").invalid(&["limit is given twice"]);
-    server.get("/v1/topics?limit=1").invalid(&["no parameters"]);
+    server.get("/v1/topics?limit=1").invalid(&["unknown field `limit`"]);
+    server.get("/v1/config?limit=1").invalid(&["no parameters"]);
     server.delete("t?dry_run=true").invalid(&["no parameters"]);
     server.get("t/keys?&limit=1&").ok();
 }

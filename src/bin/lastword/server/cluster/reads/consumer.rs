@@ -48,25 +48,22 @@ impl Pages<Batch> {
     }
 }
 
-impl Reads {
-    /// The first batch has no messages, and each later one moves the checkpoint.
-    pub fn consume(
-        self: &Arc<Self>,
-        topic: &Topic,
-        query: ConsumeQuery,
-        consistency: Consistency,
-    ) -> Pages<Batch> {
-        let (reads, topic) = (Arc::clone(self), topic.clone());
-        Pages::make(&self.replicas.host, |out| async move {
-            reads.learn_queues(consistency).await?;
-            let route = Route::new(&reads.replicas, &topic, consistency);
-            let mut merge = Merge { reads: &reads, route, query, has_begun: false, out };
-            while let Err(failure) = merge.attempt().await {
-                merge.route.retry(failure).await?;
-            }
-            Ok(())
-        })
-    }
+pub(super) fn open(
+    reads: &Arc<Reads>,
+    topic: &Topic,
+    query: ConsumeQuery,
+    consistency: Consistency,
+) -> Pages<Batch> {
+    let (host, reads, topic) = (&reads.replicas.host, Arc::clone(reads), topic.clone());
+    Pages::make(host, |out| async move {
+        reads.learn_queues(consistency).await?;
+        let route = Route::new(&reads.replicas, &topic, consistency);
+        let mut merge = Merge { reads: &reads, route, query, has_begun: false, out };
+        while let Err(failure) = merge.attempt().await {
+            merge.route.retry(failure).await?;
+        }
+        Ok(())
+    })
 }
 
 struct Merge<'a> {

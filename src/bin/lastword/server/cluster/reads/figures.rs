@@ -89,43 +89,38 @@ fn measure<F: Figures>(replicas: &Replicas, topics: &BTreeSet<TopicId>) -> Measu
     all
 }
 
-impl Reads {
-    /// For each of these topics that exists, each queue's figures, or `None` if no member gives them.
-    /// They are its leader's, or else those of the replica that is furthest ahead. A stale read
-    /// prefers this node's.
-    pub async fn figures<F: Figures>(
-        &self,
-        topics: BTreeSet<TopicId>,
-        consistency: Consistency,
-    ) -> BTreeMap<TopicId, BTreeMap<u32, Option<F>>>
-    where
-        Measure<F>: Rpc<Reply = Measured<F>>,
-    {
-        let (topology, me) = (self.replicas.topology(), self.replicas.me);
-        let states = Vec::from_iter(topology.topics.values().filter(|it| topics.contains(&it.id)));
-        let is_own = |queue: &QueueState| consistency == Consistency::Stale && holds(queue, me);
-        let mut members = BTreeSet::from([me]);
-        for queue in states.iter().flat_map(|it| it.queues.values()).filter(|it| !is_own(it)) {
-            members.extend(queue.replicas.keys().filter(|member| topology.is_up(**member)));
-        }
-        let peers = self.replicas.consensus.peers();
-        let ask = |member: &_| peers.call(*member, Measure(topics.clone(), PhantomData), F::TIME);
-        let answers = join_all(Vec::from_iter(members.iter().map(ask))).await;
-        let mut offers = BTreeMap::<_, Vec<_>>::new();
-        for (member, answer) in members.into_iter().zip(answers) {
-            for (queue, figures) in answer.into_iter().flatten() {
-                offers.entry(queue).or_default().push((member, figures));
-            }
-        }
-        let mut best = |queue: &QueueState| {
-            let rank = |(member, figures): &(MemberId, F)| {
-                (*member == me && is_own(queue), queue.leader == Some(*member), figures.place().1)
-            };
-            Some(offers.remove(&queue.id)?.into_iter().max_by_key(rank)?.1)
-        };
-        let of_topic = |state: &Arc<TopicState>| {
-            (state.id, state.queues.iter().map(|(number, it)| (*number, best(it))).collect())
-        };
-        states.into_iter().map(of_topic).collect()
+pub(super) async fn gather<F: Figures>(
+    reads: &Reads,
+    topics: BTreeSet<TopicId>,
+    consistency: Consistency,
+) -> BTreeMap<TopicId, BTreeMap<u32, Option<F>>>
+where
+    Measure<F>: Rpc<Reply = Measured<F>>,
+{
+    let (topology, me) = (reads.replicas.topology(), reads.replicas.me);
+    let states = Vec::from_iter(topology.topics.values().filter(|it| topics.contains(&it.id)));
+    let is_own = |queue: &QueueState| consistency == Consistency::Stale && holds(queue, me);
+    let mut members = BTreeSet::from([me]);
+    for queue in states.iter().flat_map(|it| it.queues.values()).filter(|it| !is_own(it)) {
+        members.extend(queue.replicas.keys().filter(|member| topology.is_up(**member)));
     }
+    let peers = reads.replicas.consensus.peers();
+    let ask = |member: &_| peers.call(*member, Measure(topics.clone(), PhantomData), F::TIME);
+    let answers = join_all(Vec::from_iter(members.iter().map(ask))).await;
+    let mut offers = BTreeMap::<_, Vec<_>>::new();
+    for (member, answer) in members.into_iter().zip(answers) {
+        for (queue, figures) in answer.into_iter().flatten() {
+            offers.entry(queue).or_default().push((member, figures));
+        }
+    }
+    let mut best = |queue: &QueueState| {
+        let rank = |(member, figures): &(MemberId, F)| {
+            (*member == me && is_own(queue), queue.leader == Some(*member), figures.place().1)
+        };
+        Some(offers.remove(&queue.id)?.into_iter().max_by_key(rank)?.1)
+    };
+    let of_topic = |state: &Arc<TopicState>| {
+        (state.id, state.queues.iter().map(|(number, it)| (*number, best(it))).collect())
+    };
+    states.into_iter().map(of_topic).collect()
 }

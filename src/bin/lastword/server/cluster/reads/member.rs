@@ -16,7 +16,7 @@ use super::{Batch, Consistency, Pages, Polled, Reads};
 /// How many queues' positions are looked for at once.
 const SEEKS: usize = 32;
 
-pub struct Member {
+pub struct GroupMember {
     reads: Arc<Reads>,
     topic: Topic,
     membership: Consumer,
@@ -27,7 +27,7 @@ pub struct Member {
     batches: Option<Pages<Batch>>,
 }
 
-impl Member {
+impl GroupMember {
     /// Also returns its first batch, which has no messages.
     pub async fn begin(
         reads: Arc<Reads>,

@@ -31,19 +31,22 @@ mod route;
 mod rows;
 mod watch;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use lastword::Topic;
+use lastword::{Topic, TopicId};
 use serde::{Deserialize, Serialize};
 
 use super::Result;
+use super::peer::Rpc;
 use super::replication::{ReadBarriers, Replicas};
 pub use consumer::{Batch, Polled};
 pub use cursors::{CursorCall, CursorReply};
 pub use figures::{Figures, Measure, Measured};
 pub use look_up::{Found, LookUp, Wanted};
-pub use member::Member;
+pub use member::GroupMember;
 pub use pages::Pages;
+use queries::{ConsumeQuery, WatchQuery};
 use route::{Route, Scope};
 pub use watch::Watch;
 
@@ -69,6 +72,40 @@ impl Reads {
         cursors::serve(&reads);
         figures::serve(&reads.replicas);
         reads
+    }
+
+    /// It goes on while replicas move, and fails if no replica of a queue gets its changes.
+    pub async fn watch(
+        self: &Arc<Self>,
+        topic: &Topic,
+        query: WatchQuery,
+        consistency: Consistency,
+    ) -> Result<Watch> {
+        watch::open(self, topic, query, consistency).await
+    }
+
+    /// The first batch has no messages, and each later one moves the checkpoint.
+    pub fn consume(
+        self: &Arc<Self>,
+        topic: &Topic,
+        query: ConsumeQuery,
+        consistency: Consistency,
+    ) -> Pages<Batch> {
+        consumer::open(self, topic, query, consistency)
+    }
+
+    /// For each of these topics that exists, each queue's figures, or `None` if no member gives them.
+    /// They are its leader's, or else those of the replica that is furthest ahead. A stale read
+    /// prefers this node's.
+    pub async fn figures<F: Figures>(
+        &self,
+        topics: BTreeSet<TopicId>,
+        consistency: Consistency,
+    ) -> BTreeMap<TopicId, BTreeMap<u32, Option<F>>>
+    where
+        Measure<F>: Rpc<Reply = Measured<F>>,
+    {
+        figures::gather(self, topics, consistency).await
     }
 
     /// How many members a read of all of a topic would go to now.

@@ -70,26 +70,23 @@ async fn next_page(pages: &mut Pages<Events>) -> Result<Events> {
     pages.next().await?.ok_or_else(|| Error::refused(ErrorKind::Closed, "the watch has ended"))
 }
 
-impl Reads {
-    /// It goes on while replicas move, and fails if no replica of a queue gets its changes.
-    pub async fn watch(
-        self: &Arc<Self>,
-        topic: &Topic,
-        query: WatchQuery,
-        consistency: Consistency,
-    ) -> Result<Watch> {
-        self.learn_queues(consistency).await?;
-        let (reads, topic) = (Arc::clone(self), topic.clone());
-        let mut pages = Pages::make(&self.replicas.host, |out| async move {
-            let route = Route::new(&reads.replicas, &topic, consistency);
-            let mut merge = Merge { reads: &reads, route, query, is_caught_up: false, out };
-            while let Err(failure) = merge.attempt().await {
-                merge.route.retry(failure).await?;
-            }
-            Ok(())
-        });
-        Ok(Watch { page: next_page(&mut pages).await?, pages, token: None })
-    }
+pub(super) async fn open(
+    reads: &Arc<Reads>,
+    topic: &Topic,
+    query: WatchQuery,
+    consistency: Consistency,
+) -> Result<Watch> {
+    reads.learn_queues(consistency).await?;
+    let (host, reads, topic) = (&reads.replicas.host, Arc::clone(reads), topic.clone());
+    let mut pages = Pages::make(host, |out| async move {
+        let route = Route::new(&reads.replicas, &topic, consistency);
+        let mut merge = Merge { reads: &reads, route, query, is_caught_up: false, out };
+        while let Err(failure) = merge.attempt().await {
+            merge.route.retry(failure).await?;
+        }
+        Ok(())
+    });
+    Ok(Watch { page: next_page(&mut pages).await?, pages, token: None })
 }
 
 struct Merge<'a> {

@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use super::super::{Error, Result, Table};
 use super::{ASSIGNMENT_CHECK, Next, OtherQueues, check_may_read, ended, query_of};
 use crate::model::ConsumeParams;
-use crate::server::cluster::reads::{Batch, Consistency, Member, Pages, Polled, Reads};
+use crate::server::cluster::reads::{Batch, Consistency, GroupMember, Pages, Polled, Reads};
 
 pub struct ReplicatedConsumer {
     /// `None` once it is closed.
@@ -22,7 +22,7 @@ pub struct ReplicatedConsumer {
 
 enum Source {
     Alone(Pages<Batch>),
-    Member(Box<Member>),
+    Member(Box<GroupMember>),
 }
 
 impl ReplicatedConsumer {
@@ -43,7 +43,7 @@ impl ReplicatedConsumer {
             }
             Some((group, node)) => {
                 let joined = node.groups.join(group, topic).await?;
-                let (member, first) = Member::begin(reads, topic, joined, query).await?;
+                let (member, first) = GroupMember::begin(reads, topic, joined, query).await?;
                 (Source::Member(Box::new(member)), Some(first))
             }
             None => {
