@@ -51,7 +51,7 @@ fn a_store_of_the_first_release_founds_a_cluster_that_does_without_it() {
     }
     cluster.run(3, "backup copy").ok();
     let [copied, original] =
-        ["copy", "plain"].map(|dir| offsets(&cluster.shell.path(dir), "by-hand"));
+        ["copy", "plain"].map(|dir| offsets(&cluster.shell.path(dir), "readers"));
     assert!(copied == original && !original.is_empty(), "{copied:?} for {original:?}");
 }
 
