@@ -90,7 +90,7 @@ fn fail_if_short(shortfalls: &[Shortfall]) -> Result {
             ),
             Shortfall::Metadata(cause) => {
                 format!(
-                    "lacks: the groups, and the list of the queues that are whole here: {cause}"
+                    "lacks: the groups, the outcomes of open transactions, and the list of whole queues: {cause}"
                 )
             }
         });

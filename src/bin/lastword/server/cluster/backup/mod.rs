@@ -45,18 +45,22 @@ fn fate(table: &TransactionTable, id: TransactionId) -> Fate {
     }
 }
 
-/// Gives a standalone copy the settings, users and groups of `state`, and ends its transactions.
-fn finish(copy: &Store, state: &State) -> Result {
+fn end_transactions(copy: &Store, table: &TransactionTable) -> Result {
     for queue in adoption::queues(copy)? {
         for open in queue.open_transactions()? {
-            let outcome = match fate(&state.transactions, open.id) {
+            let outcome = match fate(table, open.id) {
                 Fate::Decided(outcome) => outcome,
                 Fate::Undecided | Fate::Forgotten => TransactionOutcome::Aborted,
             };
             drop(queue.replica().end_transaction(0, open.id, outcome)?);
         }
     }
-    copy.flush()?;
+    Ok(copy.flush()?)
+}
+
+/// Gives a standalone copy the settings, users and groups of `state`, and ends its transactions.
+fn finish(copy: &Store, state: &State) -> Result {
+    end_transactions(copy, &state.transactions)?;
     catalog::apply_settings(copy, &state.topology)?;
     for (name, rows) in &state.topology.tables.value {
         catalog::apply_table(copy, name, rows)?;

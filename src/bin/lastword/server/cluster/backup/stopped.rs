@@ -7,9 +7,9 @@ use std::{fs, io};
 use lastword::{BackupReport, ErrorKind, Progress, Queue, Store};
 
 use super::super::consensus::storage::{self, Found};
-use super::super::metadata::{QueueState, State};
+use super::super::metadata::{QueueState, State, TransactionTable};
 use super::super::{Error, MemberId, Result, consensus};
-use super::{Fate, fate, finish, open_scratch};
+use super::{Fate, end_transactions, fate, finish, open_scratch};
 
 /// The directory within the target in which the copy is made.
 const UNFINISHED: &str = "unfinished.tmp";
@@ -22,7 +22,8 @@ pub enum Shortfall {
     Queue(String, u32),
     /// The outcome of a transaction in that queue, which the copy therefore aborts.
     Outcome(String, u32),
-    /// Its metadata, and so its groups and the knowledge of which queues are whole.
+    /// Its metadata, and so its groups, the outcomes of open transactions, and the knowledge
+    /// of which queues are whole.
     Metadata(String),
 }
 
@@ -48,7 +49,10 @@ pub fn copy_node(
             }
             shortfalls
         }
-        Found::Lost { cause, .. } => vec![Shortfall::Metadata(cause)],
+        Found::Lost { cause, .. } => {
+            end_transactions(&copy, &TransactionTable::default())?;
+            vec![Shortfall::Metadata(cause)]
+        }
     };
     consensus::forget(&copy)?;
     copy.close()?;
