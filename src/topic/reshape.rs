@@ -46,7 +46,8 @@ impl TopicEdit<'_> {
                         "queues {a} and {b} are not neighbours in the hash space, so they cannot be merged"
                     )));
                 }
-                Ok([one.start.min(other.start)..one.end.max(other.end)].into())
+                let key_range = one.start.min(other.start)..one.end.max(other.end);
+                Ok(vec![key_range])
             }
             _ => Err(self.layout.invalid("a split has one parent, and a merge has two")),
         }

@@ -1,6 +1,5 @@
 //! Giving up a replica, sealing placeholders, and filling those later.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use lastword::sim::{Effect, Fault, Keep};
@@ -58,7 +57,7 @@ fn filled() -> (Node, Node) {
     leader.commit_all();
     follower.catch_up(&leader);
     follower.rig.pass(HOUR);
-    assert_ne!(files_ending(follower.disk(), ".keys"), [PathBuf::new(); 0]);
+    assert!(!files_ending(follower.disk(), ".keys").is_empty());
     leader.commit("k=doomed");
     follower.catch_up(&leader);
     (leader, follower)
@@ -123,7 +122,7 @@ fn a_discard_fails_those_who_wait_and_leaves_a_snapshot_its_table() {
     refused(leader.topic.put("a", "2"), ErrorKind::Fenced, "does not lead");
     assert!(snapshot.get("a").unwrap().is_some());
     drop(snapshot);
-    assert_eq!(files_ending(leader.disk(), ".seg"), [PathBuf::new(); 0]);
+    assert!(files_ending(leader.disk(), ".seg").is_empty());
 }
 
 #[test]
