@@ -15,6 +15,7 @@ from confluent_kafka import (
     TopicPartition,
 )
 
+from cluster import committed_offset
 from harness import PATIENCE, until
 
 QUEUES = 3
@@ -173,8 +174,8 @@ class TransactionalProducer(Client):
         assert all(it == first for it in others), "a transaction shows in only some partitions"
         assert first == sorted(set(first)), "repeated or reordered"
         assert [it for it in first if it not in self.in_doubt] == self.committed, "lost or aborted"
-        (stored,) = self.ledger.committed([TopicPartition("orders", 0)], PATIENCE)
-        assert stored.offset == first[-1], f"the group is at {stored.offset}, not {first[-1]}"
+        stored = committed_offset(self.ledger, "orders")
+        assert stored == first[-1], f"the group is at {stored}, not {first[-1]}"
         self.ledger.close()
         return f"{self.successes} committed, {self.aborted} aborted, {len(self.in_doubt)} in doubt"
 

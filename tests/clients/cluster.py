@@ -11,6 +11,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from confluent_kafka import KafkaError, KafkaException, TopicPartition
+
 from harness import PATIENCE, until
 
 # Each means that a node is down or paused.
@@ -26,6 +28,18 @@ def free_addresses():
             except OSError:
                 continue
         yield f"127.0.0.1:{port}"
+
+
+def committed_offset(consumer, topic):
+    """The group's in partition 0. librdkafka reports a coordinator that has moved, and finds it."""
+
+    def ask():
+        try:
+            return consumer.committed([TopicPartition(topic, 0)], PATIENCE)
+        except KafkaException as failure:
+            assert failure.args[0].code() == KafkaError.NOT_COORDINATOR, failure
+
+    return until(ask, "the group's coordinator")[0].offset
 
 
 class Answer(NamedTuple):

@@ -11,7 +11,7 @@ import kafka
 from confluent_kafka import OFFSET_BEGINNING, KafkaError, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic
 
-from cluster import Cluster
+from cluster import Cluster, committed_offset
 from harness import PATIENCE, until
 from test_confluent import ConfluentCase, result
 from test_transactions import SILENT
@@ -134,7 +134,7 @@ class ThreeNodes(ConfluentCase):
             )
             node.kill()
             producer.commit_transaction(PATIENCE)
-            self.assertEqual(consumer.committed(offsets, PATIENCE)[0].offset, node.id)
+            self.assertEqual(committed_offset(consumer, "in"), node.id)
             begin(b"aborted")
             self.cluster.start(node)
             self.cluster.await_health()
