@@ -22,6 +22,7 @@ mod watcher;
 mod administration;
 mod backup;
 mod failures;
+mod groups;
 mod kafka;
 mod load;
 mod members;

@@ -11,6 +11,7 @@
 mod cluster;
 
 mod consensus;
+mod groups;
 mod harness;
 mod peers;
 mod raft_storage;

@@ -65,7 +65,7 @@ impl Machine {
 
     pub fn options(&self) -> OpenOptions {
         let options = Store::options().disk(&self.disk.borrow()).clock(&self.clock).small_tuning();
-        options.config(|config| config.compaction_threads(0))
+        options.await_tombstone_holds().config(|config| config.compaction_threads(0))
     }
 
     /// The host's software. Unless the machine was told to start, it only refuses connections.
