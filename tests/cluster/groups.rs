@@ -50,6 +50,13 @@ fn offsets_holds_and_marks_survive_kills(nodes: u32) {
     let metrics = cluster.node(node).get("/metrics").ok().text();
     assert_has(&metrics, &["group_lost{group=\"billing\"} 1", "group_lag_messages{group="]);
 
+    // The mark goes into a backup, and from there into another cluster.
+    run(node, "backup copy").ok();
+    let restored = Cluster::plan(1, "");
+    std::fs::rename(cluster.shell.path("copy"), &restored.node(1).dir).unwrap();
+    restored.start_all();
+    assert_eq!(progress(&restored), json!([1, 0, true]));
+
     run(node, "group reset billing t --to earliest").ok();
     assert_eq!(progress(&cluster), json!([0, 0, false]));
     run(node, "group delete billing").ok();

@@ -78,6 +78,7 @@ impl Groups {
                 this.coordinate(),
                 this.remove_ended_consumers(),
                 this.advance_clock(),
+                transfer::forget_adopted(&this.replicas),
             );
         });
         groups

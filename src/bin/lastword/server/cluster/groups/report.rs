@@ -134,10 +134,12 @@ impl Description {
 impl Groups {
     /// In order of name.
     pub async fn list(&self) -> Result<Vec<Summary>> {
-        let all = |State { topology, groups, .. }: &State| {
-            Ok(groups.all().map(|group| Summary::of(topology, group)).collect())
-        };
-        self.read_latest(all).await
+        let names =
+            |state: &State| Ok(Vec::from_iter(state.groups.all().map(|it| it.name.clone())));
+        // One at a time, since no command is applied while the state is being read.
+        let summary =
+            |name: &String| self.read(|it| Some(Summary::of(&it.topology, it.groups.find(name)?)));
+        Ok(self.read_latest(names).await?.iter().filter_map(summary).collect())
     }
 
     pub async fn exists(&self, name: &str) -> Result<bool> {

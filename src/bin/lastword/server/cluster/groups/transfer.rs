@@ -1,17 +1,19 @@
-//! Between a store's own groups and the cluster's. Both calls block, and both restart the offsets'
-//! ages, since the two have no clock in common.
+//! Between a store's own groups and the cluster's. Each way restarts the offsets' ages,
+//! since the two have no clock in common.
 
 use lastword::{Checkpoint, GroupKind, GroupOrigin, GroupPlace, GroupRecord, Store};
 
-use super::super::Result;
 use super::super::metadata::groups::{Adopted, Committed, Group, GroupChange, GroupCommand};
 use super::super::metadata::groups::{Groups, Loss, Reader, Record};
 use super::super::metadata::{Command, Topology};
+use super::super::replication::Replicas;
+use super::super::{JobLength, Result};
 
 /// Each has at most 4 KiB of metadata.
 const RECORDS_PER_COMMAND: usize = 500;
 
 /// The commands that give the cluster a store's groups. They must follow those for its topics.
+/// It blocks.
 pub fn adopt(store: &Store) -> Result<Vec<Command>> {
     let mut commands = Vec::new();
     for info in store.groups()?.into_iter().filter(|it| it.kind == GroupKind::Stored) {
@@ -32,6 +34,21 @@ pub fn adopt(store: &Store) -> Result<Vec<Command>> {
     Ok(commands)
 }
 
+/// Deletes a founder's own groups once the cluster has them. They would get no more commits, and so
+/// be reported as having missed deletes.
+pub(super) async fn forget_adopted(replicas: &Replicas) {
+    _ = replicas.consensus.state().wait_for(|state| state.topology.is_founded).await;
+    let store = replicas.store.clone();
+    let deleted = replicas.host.blocking(JobLength::Long, move || delete_all(&store)).await;
+    if let Err(error) = deleted {
+        tracing::warn!(%error, "the store keeps groups from before the cluster, which are not used");
+    }
+}
+
+fn delete_all(store: &Store) -> lastword::Result<()> {
+    store.groups()?.iter().try_for_each(|group| store.group(&group.name)?.delete())
+}
+
 fn from_store(stored: GroupRecord) -> (String, u32, Record) {
     let mut record = match stored.place {
         GroupPlace::Bare { offset, deletes_applied_to: floor } => {
@@ -50,11 +67,9 @@ fn from_store(stored: GroupRecord) -> (String, u32, Record) {
 }
 
 /// Replaces all groups of a store that has copies of the cluster's topics. Offsets in queues that it
-/// lacks are left out.
+/// lacks are left out. It blocks.
 pub fn write_into(groups: &Groups, topology: &Topology, store: &Store) -> Result {
-    for stale in store.groups()?.iter().filter(|it| groups.find(&it.name).is_none()) {
-        store.group(&stale.name)?.delete()?;
-    }
+    delete_all(store)?;
     for group in groups.all() {
         let records = to_store(group, topology, store)?;
         let origin =

@@ -331,3 +331,23 @@ fn a_group_is_limited_in_members_and_in_what_they_store() {
     }
     assert_eq!(answer(rig.join("extra")).error_code, Code::GROUP_MAX_SIZE_REACHED);
 }
+
+#[test]
+fn the_next_coordinator_keeps_a_stable_generation_and_begins_a_rebalance_again() {
+    let hand_over = |rig: &mut Rig| {
+        let stored = |id: &str| (id.to_owned(), rig.group.stored_member(id).unwrap());
+        rig.group =
+            ClassicGroup::restore(rig.now, rig.group.stored(), vec![stored("b"), stored("a")]);
+    };
+    let mut rig = Rig::pair();
+    hand_over(&mut rig);
+    assert_eq!([rig.heartbeat(2, "a"), rig.heartbeat(2, "b")], [Code::NONE; 2]);
+    assert_eq!(answer(rig.sync(2, "b", &[])).assignment, "b");
+
+    rig.rejoin("a");
+    hand_over(&mut rig);
+    assert_eq!(rig.heartbeat(2, "b"), Code::REBALANCE_IN_PROGRESS);
+    rig.rejoin("b");
+    let joined = answer(rig.rejoin("a"));
+    assert_eq!((joined.generation_id, joined.leader.as_str()), (3, "a"));
+}

@@ -400,3 +400,23 @@ fn no_partition_ever_has_two_readers_and_the_group_converges() {
         }
     }
 }
+
+#[test]
+fn the_next_coordinator_goes_on_in_the_middle_of_a_rebalance() {
+    let mut rig = Rig::pair();
+    rig.consumers.insert("c", reading("t"));
+    assert_eq!([rig.beat("c"), rig.beat("a")], [Code::NONE; 2]);
+    let before = rig.consumers.clone();
+    assert!(before["a"].told.len() < before["a"].reading.len());
+
+    let stored = |id: &String| (id.clone(), rig.group.stored_member(id).unwrap());
+    let members = rig.group.members.keys().map(stored).collect();
+    let timing = Timing::of(&StoreConfig::default());
+    rig.group = ConsumerGroup::restore(rig.now, timing, rig.group.stored(), members).unwrap();
+    // Nobody has given anything up yet.
+    assert_eq!([rig.beat("c"), rig.beat("b"), rig.beat("a"), rig.beat("c")], [Code::NONE; 4]);
+    assert!(rig.consumers["c"].told.is_empty());
+    rig.settle();
+    assert!(rig.consumers.values().all(|it| it.reading.len() == 2));
+    assert!(["a", "b"].iter().all(|id| rig.consumers[id].reading.is_subset(&before[id].reading)));
+}
