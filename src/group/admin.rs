@@ -1,10 +1,12 @@
-//! Administration of a group: create, delete, evict, reset, export and import.
+//! Administration of a group: create, delete, evict, reset, export, import and restore.
 //!
 //! Each method that consumes the [`LockedGroup`] unlocks it, and then waits for its own sync.
 
+use std::sync::Arc;
+
 use super::name::check_name;
 use super::offset_store::{delete_group, put};
-use super::{GroupKind, LockedGroup};
+use super::{GroupKind, GroupOrigin, GroupRecord, LockedGroup};
 use crate::error::{Error, ErrorKind, Result};
 use crate::format::group::{CommittedOffset, GroupEdit, OffsetInfo, OffsetKind, StoredGroup};
 use crate::format::retime::SenderClock;
@@ -112,7 +114,36 @@ impl LockedGroup<'_> {
         self.replace(&sent.retimed(|time| now.import(time, sender, 0)))
     }
 
-    pub(super) fn replace(mut self, new: &StoredGroup) -> Result<()> {
+    pub(crate) fn records(&self) -> Result<Vec<GroupRecord>> {
+        let mut records = Vec::new();
+        for name in self.require_stored()?.offsets.keys().filter(|it| !self.state.is_missing(it)) {
+            let topic = self.state.catalog.find(name)?;
+            let logs = topic.logs()?;
+            records
+                .extend(logs.iter().filter_map(|it| GroupRecord::of(self.offsets_in(&topic), it)));
+        }
+        Ok(records)
+    }
+
+    /// Each record comes with its topic.
+    pub(crate) fn restore(
+        self,
+        origin: GroupOrigin,
+        records: &[(&GroupRecord, Arc<TopicInner>)],
+    ) -> Result<()> {
+        let mut group = StoredGroup {
+            meta: self.meta_after_use(origin == GroupOrigin::Automatic),
+            ..Default::default()
+        };
+        for (record, topic) in records {
+            let stored =
+                record.to_stored(self.offsets_in(topic), &topic.queue(record.queue)?.log)?;
+            group.offsets.entry(record.topic.clone()).or_default().insert(record.queue, stored);
+        }
+        self.replace(&group)
+    }
+
+    fn replace(mut self, new: &StoredGroup) -> Result<()> {
         self.check_kind(GroupKind::Stored)?;
         if self.state.member_count(self.name) != 0 {
             return Err(self.error(ErrorKind::InUse, "it has members; close or evict them first"));

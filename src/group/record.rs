@@ -1,14 +1,11 @@
 //! A group's records in a form that a host can keep elsewhere, and bring back.
 
-use std::sync::Arc;
-
 use super::locked::check_metadata;
-use super::{GroupOffset, LockedGroup, QueueShare, TopicOffsets};
+use super::{GroupOffset, QueueShare, TopicOffsets};
 use crate::error::{Error, Result};
 use crate::format::checkpoint::StoredPosition;
-use crate::format::group::{CommitState, CommittedOffset, OffsetInfo, OffsetKind, StoredGroup};
+use crate::format::group::{CommitState, CommittedOffset, OffsetInfo, OffsetKind};
 use crate::log::{self, Log, Position};
-use crate::topic::TopicInner;
 
 /// How far compaction has come with the deletes in a queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,7 +66,7 @@ impl GroupRecord {
     }
 
     /// `None` where tasks share the queue, and not all of them have a position.
-    fn of(offsets: TopicOffsets<'_>, log: &Log) -> Option<Self> {
+    pub(super) fn of(offsets: TopicOffsets<'_>, log: &Log) -> Option<Self> {
         let stored = offsets.get_or_inherit(log.number)?;
         let at = QueueShare::Whole.resume(&stored)?;
         let (place, mark) = match stored.info.kind {
@@ -94,7 +91,11 @@ impl GroupRecord {
         })
     }
 
-    fn to_stored(&self, offsets: TopicOffsets<'_>, log: &Log) -> Result<CommittedOffset> {
+    pub(super) fn to_stored(
+        &self,
+        offsets: TopicOffsets<'_>,
+        log: &Log,
+    ) -> Result<CommittedOffset> {
         check_metadata(&self.metadata)?;
         let start = log::position_in(log, &log.view()?, 0);
         let at = |offset, deletes_applied_to| {
@@ -121,36 +122,5 @@ impl GroupRecord {
         let missed_delete = self.missed_delete_from.map(|from| at(from, from)).transpose()?;
         let record = offsets.new_record(place, OffsetInfo { kind, state, missed_delete });
         Ok(CommittedOffset { metadata: self.metadata.clone(), ..record })
-    }
-}
-
-impl LockedGroup<'_> {
-    pub(crate) fn records(&self) -> Result<Vec<GroupRecord>> {
-        let mut records = Vec::new();
-        for name in self.require_stored()?.offsets.keys().filter(|it| !self.state.is_missing(it)) {
-            let topic = self.state.catalog.find(name)?;
-            let logs = topic.logs()?;
-            records
-                .extend(logs.iter().filter_map(|it| GroupRecord::of(self.offsets_in(&topic), it)));
-        }
-        Ok(records)
-    }
-
-    /// Each record comes with its topic.
-    pub(crate) fn restore(
-        self,
-        origin: GroupOrigin,
-        records: &[(&GroupRecord, Arc<TopicInner>)],
-    ) -> Result<()> {
-        let mut group = StoredGroup {
-            meta: self.meta_after_use(origin == GroupOrigin::Automatic),
-            ..Default::default()
-        };
-        for (record, topic) in records {
-            let stored =
-                record.to_stored(self.offsets_in(topic), &topic.queue(record.queue)?.log)?;
-            group.offsets.entry(record.topic.clone()).or_default().insert(record.queue, stored);
-        }
-        self.replace(&group)
     }
 }

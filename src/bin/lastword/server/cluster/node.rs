@@ -8,7 +8,7 @@ use lastword::Store;
 use super::admin::Admin;
 use super::consensus::{Consensus, ConsensusConfig};
 use super::controller::{self, Heartbeats};
-use super::groups::Groups;
+use super::groups::ClusterGroups;
 use super::metadata::{ClientAddresses, TopologyCommand};
 use super::reads::Reads;
 use super::replication::{self, ReadBarriers, Replicas};
@@ -39,7 +39,7 @@ pub struct Node {
     pub admin: Admin,
     pub producers: Producers,
     pub one_shots: OneShots,
-    pub groups: Arc<Groups>,
+    pub groups: Arc<ClusterGroups>,
     pub reports: Reports,
     pub compactions: Arc<Compactions>,
     pub trims: Arc<Trims>,
@@ -59,7 +59,7 @@ impl Node {
         let (writes, admin) = (Writes::start(&replicas, &barriers), Admin::start(&replicas));
         let reads = Reads::start(&replicas, &barriers);
         let (producers, one_shots) = transactions::start(&replicas, &barriers);
-        let groups = Groups::start(&replicas, &barriers);
+        let groups = ClusterGroups::start(&replicas, &barriers);
         backup::serve(&replicas, &barriers);
         let reports = Reports::start(&replicas);
         let (compactions, trims) =

@@ -11,14 +11,14 @@ use super::super::metadata::groups::{ConsumerChange, ConsumerId, Creation, Group
 use super::super::metadata::groups::{Reader, Record, descendants};
 use super::super::metadata::{State, TopicState};
 use super::super::{Error, QueueId, Result};
-use super::Groups;
+use super::ClusterGroups;
 
 /// How often a node looks for members that it no longer has, as after a restart.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(500);
 
 /// It leaves its group soon after it is dropped.
 pub struct Consumer {
-    groups: Arc<Groups>,
+    groups: Arc<ClusterGroups>,
     group: String,
     topic: TopicId,
     id: ConsumerId,
@@ -142,37 +142,38 @@ fn resume(number: u32, record: &Record) -> Result<Option<Resume>> {
     })
 }
 
-impl Groups {
-    /// Creates the group if `group.auto.create` allows that.
-    pub async fn join(self: &Arc<Self>, group: &str, topic: &Topic) -> Result<Consumer> {
-        let (id, topic) = (ConsumerId(self.replicas.host.random()), topic.id());
-        self.consumers.lock().insert(id);
-        let consumer = Consumer { groups: Arc::clone(self), group: group.into(), topic, id };
-        let creation = self.creation(group, Creation::OffForJoins);
-        let join = ConsumerChange::Join { node: self.replicas.me, topic, creation };
-        consumer.change(join).await.map(|()| consumer)
-    }
-
-    pub(super) async fn remove_ended_consumers(&self) {
-        loop {
-            sleep(SWEEP_INTERVAL).await;
-            let ended = self.read(|state| {
-                let (alive, mut ended) = (self.consumers.lock(), Vec::new());
-                for group in state.groups.all() {
-                    let own = group.consumers().filter(|(_, it)| it.node == self.replicas.me);
-                    let gone = own.filter(|(id, _)| !alive.contains(id));
-                    ended.extend(gone.map(|(id, _)| (group.name.clone(), id)));
-                }
-                ended
-            });
-            let leave =
-                |(name, id)| self.propose(GroupChange::Consumer(name, id, ConsumerChange::Leave));
-            futures_util::future::join_all(Vec::from_iter(ended.into_iter().map(leave))).await;
-        }
+pub(super) async fn remove_ended_consumers(groups: &ClusterGroups) {
+    loop {
+        sleep(SWEEP_INTERVAL).await;
+        let ended = groups.read(|state| {
+            let (alive, mut ended) = (groups.consumers.lock(), Vec::new());
+            for group in state.groups.all() {
+                let own = group.consumers().filter(|(_, it)| it.node == groups.replicas.me);
+                let gone = own.filter(|(id, _)| !alive.contains(id));
+                ended.extend(gone.map(|(id, _)| (group.name.clone(), id)));
+            }
+            ended
+        });
+        let leave =
+            |(name, id)| groups.propose(GroupChange::Consumer(name, id, ConsumerChange::Leave));
+        futures_util::future::join_all(Vec::from_iter(ended.into_iter().map(leave))).await;
     }
 }
 
 impl Consumer {
+    pub(super) async fn join(
+        groups: &Arc<ClusterGroups>,
+        group: &str,
+        topic: &Topic,
+    ) -> Result<Self> {
+        let (id, topic) = (ConsumerId(groups.replicas.host.random()), topic.id());
+        groups.consumers.lock().insert(id);
+        let consumer = Self { groups: Arc::clone(groups), group: group.into(), topic, id };
+        let creation = groups.creation(group, Creation::OffForJoins);
+        let join = ConsumerChange::Join { node: groups.replicas.me, topic, creation };
+        consumer.change(join).await.map(|()| consumer)
+    }
+
     /// Each change does no harm if it happens twice.
     async fn change(&self, change: ConsumerChange) -> Result {
         let change = GroupChange::Consumer(self.group.clone(), self.id, change);

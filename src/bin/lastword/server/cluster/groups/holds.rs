@@ -18,7 +18,7 @@ use super::super::metadata::State;
 use super::super::metadata::groups::{Clock, Finding, GroupChange, Loss, Reader, Record, Verdict};
 use super::super::replication::{Leadership, Replicas};
 use super::super::{JobLength, QueueId, Result};
-use super::Groups;
+use super::ClusterGroups;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(200);
 /// A drop that has not happened by then has failed.
@@ -57,7 +57,7 @@ fn missed_delete(record: &Record) -> Verdict {
     Verdict::Lost(Loss::MissedDelete { from: record.needs_from() })
 }
 
-impl TombstoneHolds for Groups {
+impl TombstoneHolds for ClusterGroups {
     fn lowest_hold(&self, topic: &str, queue: u32) -> lastword::Result<Option<TombstoneHold>> {
         self.check_current().map_err(|error| {
             let text = format!("tombstones stay while the groups are unknown: {error}");
@@ -93,66 +93,64 @@ impl TombstoneHolds for Groups {
     }
 }
 
-impl Groups {
-    pub(super) async fn watch_queues(&self) {
-        loop {
-            sleep(CHECK_INTERVAL).await;
-            _ = self.check_queues().await;
-        }
+pub(super) async fn watch_queues(groups: &ClusterGroups) {
+    loop {
+        sleep(CHECK_INTERVAL).await;
+        _ = check_queues(groups).await;
     }
+}
 
-    /// Returns once the metadata has all that is to be found in the queues that lead here.
-    pub(super) async fn check_queues(&self) -> Result {
-        let mut checked = self.watcher.checked.lock().await;
-        let mut leaderships = self.replicas.leaderships();
-        self.read(|state| leaderships.retain(|it| state.groups.revision(it.at.queue).is_some()));
-        let drops = std::mem::take(&mut *self.watcher.drops.lock());
-        if leaderships.is_empty() && drops.is_empty() {
-            return Ok(());
-        }
-        let (replicas, before) = (Arc::clone(&self.replicas), std::mem::take(&mut *checked));
-        let look = move || {
-            let has_happened = |it: &AnnouncedDrop| {
-                it.queue.delete_watermarks().is_ok_and(|now| now.dropped_to >= it.below)
-            };
-            let drops: (Vec<_>, Vec<_>) = drops.into_iter().partition(has_happened);
-            let found = leaderships.iter().filter_map(|it| judge_queue(&replicas, it, &before));
-            (drops, Vec::from_iter(found))
+/// Returns once the metadata has all that is to be found in the queues that lead here.
+pub(super) async fn check_queues(groups: &ClusterGroups) -> Result {
+    let mut checked = groups.watcher.checked.lock().await;
+    let mut leaderships = groups.replicas.leaderships();
+    groups.read(|state| leaderships.retain(|it| state.groups.revision(it.at.queue).is_some()));
+    let drops = std::mem::take(&mut *groups.watcher.drops.lock());
+    if leaderships.is_empty() && drops.is_empty() {
+        return Ok(());
+    }
+    let (replicas, before) = (Arc::clone(&groups.replicas), std::mem::take(&mut *checked));
+    let look = move || {
+        let has_happened = |it: &AnnouncedDrop| {
+            it.queue.delete_watermarks().is_ok_and(|now| now.dropped_to >= it.below)
         };
-        let ((happened, mut awaited), found) =
-            self.replicas.host.blocking(JobLength::Long, look).await;
-        awaited.retain(|it| it.at.elapsed() < DROP_TIME);
-        // They come first, and stay until they are stored, since nothing else may show them.
-        let mut findings = Vec::from_iter(happened.iter().flat_map(|it| it.findings.clone()));
-        self.watcher.drops.lock().append(&mut awaited);
-        for (queue, marks, more) in found {
-            checked.extend(more.is_empty().then_some((queue, marks)));
-            findings.extend(more);
-        }
-        let stored = self.store_findings(&findings).await;
-        stored.inspect_err(|_| self.watcher.drops.lock().extend(happened))
+        let drops: (Vec<_>, Vec<_>) = drops.into_iter().partition(has_happened);
+        let found = leaderships.iter().filter_map(|it| judge_queue(&replicas, it, &before));
+        (drops, Vec::from_iter(found))
+    };
+    let ((happened, mut awaited), found) =
+        groups.replicas.host.blocking(JobLength::Long, look).await;
+    awaited.retain(|it| it.at.elapsed() < DROP_TIME);
+    // They come first, and stay until they are stored, since nothing else may show them.
+    let mut findings = Vec::from_iter(happened.iter().flat_map(|it| it.findings.clone()));
+    groups.watcher.drops.lock().append(&mut awaited);
+    for (queue, marks, more) in found {
+        checked.extend(more.is_empty().then_some((queue, marks)));
+        findings.extend(more);
     }
+    let stored = store_findings(groups, &findings).await;
+    stored.inspect_err(|_| groups.watcher.drops.lock().extend(happened))
+}
 
-    async fn store_findings(&self, findings: &[Finding]) -> Result {
-        for part in findings.chunks(FINDINGS_PER_COMMAND) {
-            let is_marked = |it: &&Finding| self.read(|state| state.groups.marked_by(it).is_some());
-            let losses = part.iter().filter(|it| !is_marked(it));
-            let losses = BTreeMap::from_iter(losses.map(|it| ((it.group, it.queue), it)));
-            self.propose(GroupChange::Found(part.into())).await?;
-            losses.into_values().for_each(|finding| self.warn_if_marked(finding));
-        }
-        Ok(())
+async fn store_findings(groups: &ClusterGroups, findings: &[Finding]) -> Result {
+    for part in findings.chunks(FINDINGS_PER_COMMAND) {
+        let is_marked = |it: &&Finding| groups.read(|state| state.groups.marked_by(it).is_some());
+        let losses = part.iter().filter(|it| !is_marked(it));
+        let losses = BTreeMap::from_iter(losses.map(|it| ((it.group, it.queue), it)));
+        groups.propose(GroupChange::Found(part.into())).await?;
+        losses.into_values().for_each(|finding| warn_if_marked(groups, finding));
     }
+    Ok(())
+}
 
-    fn warn_if_marked(&self, finding: &Finding) {
-        let names = self.read(|state| {
-            let (topic, queue, _) = state.topology.queue(finding.queue)?;
-            Some((state.groups.marked_by(finding)?.name.clone(), topic.name.clone(), queue))
-        });
-        if let Some((group, topic, queue)) = names {
-            let advice = "discard what it has built, and reset it";
-            tracing::warn!(group, topic, queue, "a group may have missed a delete; {advice}");
-        }
+fn warn_if_marked(groups: &ClusterGroups, finding: &Finding) {
+    let names = groups.read(|state| {
+        let (topic, queue, _) = state.topology.queue(finding.queue)?;
+        Some((state.groups.marked_by(finding)?.name.clone(), topic.name.clone(), queue))
+    });
+    if let Some((group, topic, queue)) = names {
+        let advice = "discard what it has built, and reset it";
+        tracing::warn!(group, topic, queue, "a group may have missed a delete; {advice}");
     }
 }
 

@@ -24,7 +24,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lastword::{GroupOffset, TombstoneHolds};
+use lastword::{GroupOffset, TombstoneHolds, Topic};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
@@ -44,7 +44,7 @@ const SYNC_INTERVAL: Duration = Duration::from_millis(500);
 /// How far behind the controller a node may be, and still coordinate groups and drop tombstones.
 const MAX_STALENESS: Duration = Duration::from_secs(4);
 
-pub struct Groups {
+pub struct ClusterGroups {
     replicas: Arc<Replicas>,
     barriers: Arc<ReadBarriers>,
     /// The state here has all that was committed before this moment.
@@ -62,7 +62,7 @@ pub struct EpochOffset {
     pub leader_epoch: Option<u32>,
 }
 
-impl Groups {
+impl ClusterGroups {
     pub fn start(replicas: &Arc<Replicas>, barriers: &Arc<ReadBarriers>) -> Arc<Self> {
         let (replicas, barriers) = (Arc::clone(replicas), Arc::clone(barriers));
         let (synced_at, watcher, term, consumers) = Default::default();
@@ -74,10 +74,10 @@ impl Groups {
         groups.replicas.host.spawn(async move {
             tokio::join!(
                 this.stay_current(),
-                this.watch_queues(),
-                this.coordinate(),
-                this.remove_ended_consumers(),
-                this.advance_clock(),
+                holds::watch_queues(&this),
+                term::coordinate(&this),
+                consumer::remove_ended_consumers(&this),
+                expiry::advance_clock(&this),
                 transfer::forget_adopted(&this.replicas),
             );
         });
@@ -124,6 +124,20 @@ impl Groups {
         member.ok_or_else(|| Error::unavailable("no node is ready to coordinate groups"))
     }
 
+    /// `None` while this node is not the coordinator.
+    pub fn term(&self) -> Option<Arc<Term>> {
+        self.term.lock().clone()
+    }
+
+    /// The epoch in which this node is the coordinator, as far as it can know.
+    fn own_epoch(&self) -> Option<u64> {
+        self.check_current().ok()?;
+        self.read(|State { groups, .. }| {
+            (groups.coordinator.member == Some(self.replicas.me))
+                .then_some(groups.coordinator.epoch)
+        })
+    }
+
     /// Refuses a name that `group.names` does not allow for a new group.
     fn check_name(&self, name: &str) -> lastword::Result<()> {
         self.replicas.store.config().group_names.check(name)
@@ -149,6 +163,11 @@ impl Groups {
 
     pub async fn delete(&self, name: &str) -> Result {
         self.propose(GroupChange::Delete(name.into())).await.map(drop)
+    }
+
+    /// Creates the group if `group.auto.create` allows that.
+    pub async fn join(self: &Arc<Self>, group: &str, topic: &Topic) -> Result<Consumer> {
+        Consumer::join(self, group, topic).await
     }
 
     /// Checks offsets, and names their queues as the metadata does.

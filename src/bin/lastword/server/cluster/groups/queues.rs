@@ -12,7 +12,8 @@ use serde::{Deserialize, Serialize};
 use super::super::peer::Rpc;
 use super::super::replication::LocalReplica;
 use super::super::{Error, JobLength, QueueId, Result};
-use super::Groups;
+use super::ClusterGroups;
+use super::holds::check_queues;
 
 const ANSWER_TIME: Duration = Duration::from_secs(4);
 
@@ -87,14 +88,14 @@ fn measure(queue: &Queue, offset: u64) -> lastword::Result<Measured> {
     Ok(Measured { end, lag: queue.count(offset.min(end)..end)? })
 }
 
-pub(super) fn serve(groups: &Arc<Groups>) {
+pub(super) fn serve(groups: &Arc<ClusterGroups>) {
     let (peers, locating, measuring) =
         (groups.replicas.consensus.peers(), Arc::clone(groups), Arc::clone(groups));
     peers.serve(move |_, Locate(questions)| {
         let groups = Arc::clone(&locating);
         async move {
             groups.replicas.consensus.sync().await?;
-            Ok(groups.answer(questions, locate).await)
+            Ok(answer_all(&groups, questions, locate).await)
         }
     });
     peers.serve(move |_, Measure(questions)| {
@@ -104,8 +105,8 @@ pub(super) fn serve(groups: &Arc<Groups>) {
         measuring.replicas.host.spawn(async move {
             let checked = async {
                 groups.replicas.consensus.sync().await?;
-                groups.check_queues().await.map_err(Error::repeatable)?;
-                Ok(groups.answer(questions, measure).await)
+                check_queues(&groups).await.map_err(Error::repeatable)?;
+                Ok(answer_all(&groups, questions, measure).await)
             };
             _ = sender.send(checked.await);
         });
@@ -113,73 +114,69 @@ pub(super) fn serve(groups: &Arc<Groups>) {
     });
 }
 
-impl Groups {
-    async fn answer<Q: Send + 'static, A: Send + 'static>(
-        &self,
-        questions: Vec<(QueueId, Q)>,
-        answer: fn(&Queue, Q) -> lastword::Result<A>,
-    ) -> Vec<Result<A>> {
-        let topology = self.replicas.topology();
-        let queues = BTreeMap::from_iter(questions.iter().map(|it| (it.0, topology.queue(it.0))));
-        let passes = queues
-            .into_iter()
-            .map(|(id, found)| async move { Some((id, self.barriers.pass(found?.2).await)) });
-        let passed =
-            BTreeMap::from_iter(join_all(Vec::from_iter(passes)).await.into_iter().flatten());
-        let read = move |replica: &LocalReplica, question| {
-            let answer = answer(&replica.queue, question).inspect_err(|it| replica.report(it));
-            if replica.is_dropped() { Err(Error::Moved) } else { Ok(answer?) }
+async fn answer_all<Q: Send + 'static, A: Send + 'static>(
+    groups: &ClusterGroups,
+    questions: Vec<(QueueId, Q)>,
+    answer: fn(&Queue, Q) -> lastword::Result<A>,
+) -> Vec<Result<A>> {
+    let topology = groups.replicas.topology();
+    let queues = BTreeMap::from_iter(questions.iter().map(|it| (it.0, topology.queue(it.0))));
+    let passes = queues
+        .into_iter()
+        .map(|(id, found)| async move { Some((id, groups.barriers.pass(found?.2).await)) });
+    let passed = BTreeMap::from_iter(join_all(Vec::from_iter(passes)).await.into_iter().flatten());
+    let read = move |replica: &LocalReplica, question| {
+        let answer = answer(&replica.queue, question).inspect_err(|it| replica.report(it));
+        if replica.is_dropped() { Err(Error::Moved) } else { Ok(answer?) }
+    };
+    let all = move || {
+        let one = |(id, question)| {
+            let replica = passed.get(&id).ok_or(Error::Moved)?;
+            read(replica.as_ref().map_err(Error::clone)?, question)
         };
-        let all = move || {
-            let one = |(id, question)| {
-                let replica = passed.get(&id).ok_or(Error::Moved)?;
-                read(replica.as_ref().map_err(Error::clone)?, question)
-            };
-            questions.into_iter().map(one).collect()
-        };
-        self.replicas.host.blocking(JobLength::Long, all).await
-    }
+        questions.into_iter().map(one).collect()
+    };
+    groups.replicas.host.blocking(JobLength::Long, all).await
+}
 
-    /// The answers, in the order of the questions.
-    pub(super) async fn ask<R, Q: Copy, A: DeserializeOwned>(
-        &self,
-        request: fn(Vec<(QueueId, Q)>) -> R,
-        questions: &[(QueueId, Q)],
-        patience: Patience,
-    ) -> Vec<Result<A>>
-    where
-        R: Rpc<Reply = Vec<Result<A>>>,
-    {
-        let mut answers = Vec::from_iter(questions.iter().map(|_| Err(Error::Moved)));
-        let is_open = |it: &Result<A>| matches!(it, Err(Error::Moved | Error::Unavailable(_)));
-        let (peers, mut retries) = (self.replicas.consensus.peers(), self.replicas.retries());
-        loop {
-            let (topology, mut by_leader) =
-                (self.replicas.topology(), BTreeMap::<_, Vec<_>>::new());
-            for (index, answer) in answers.iter_mut().enumerate().filter(|it| is_open(it.1)) {
-                match topology.queue(questions[index].0).map(|(.., queue)| queue.leader) {
-                    Some(Some(leader)) => by_leader.entry(leader).or_default().push(index),
-                    Some(None) => *answer = Err(Error::Moved),
-                    None => *answer = Err(Error::refused(ErrorKind::NotFound, "the queue is gone")),
-                }
+/// The answers, in the order of the questions.
+pub(super) async fn ask<R, Q: Copy, A: DeserializeOwned>(
+    groups: &ClusterGroups,
+    request: fn(Vec<(QueueId, Q)>) -> R,
+    questions: &[(QueueId, Q)],
+    patience: Patience,
+) -> Vec<Result<A>>
+where
+    R: Rpc<Reply = Vec<Result<A>>>,
+{
+    let mut answers = Vec::from_iter(questions.iter().map(|_| Err(Error::Moved)));
+    let is_open = |it: &Result<A>| matches!(it, Err(Error::Moved | Error::Unavailable(_)));
+    let (peers, mut retries) = (groups.replicas.consensus.peers(), groups.replicas.retries());
+    loop {
+        let (topology, mut by_leader) = (groups.replicas.topology(), BTreeMap::<_, Vec<_>>::new());
+        for (index, answer) in answers.iter_mut().enumerate().filter(|it| is_open(it.1)) {
+            match topology.queue(questions[index].0).map(|(.., queue)| queue.leader) {
+                Some(Some(leader)) => by_leader.entry(leader).or_default().push(index),
+                Some(None) => *answer = Err(Error::Moved),
+                None => *answer = Err(Error::refused(ErrorKind::NotFound, "the queue is gone")),
             }
-            let calls = Vec::from_iter(by_leader.iter().map(|(leader, indexes)| {
-                let request = request(indexes.iter().map(|index| questions[*index]).collect());
-                peers.call(*leader, request, ANSWER_TIME)
-            }));
-            for (reply, indexes) in join_all(calls).await.into_iter().zip(by_leader.values()) {
-                match reply.map_err(Error::repeatable) {
-                    Ok(all) => indexes.iter().zip(all).for_each(|(at, it)| answers[*at] = it),
-                    Err(error) => indexes.iter().for_each(|at| answers[*at] = Err(error.clone())),
-                }
+        }
+        let calls = Vec::from_iter(by_leader.iter().map(|(leader, indexes)| {
+            let request = request(indexes.iter().map(|index| questions[*index]).collect());
+            peers.call(*leader, request, ANSWER_TIME)
+        }));
+        for (reply, indexes) in join_all(calls).await.into_iter().zip(by_leader.values()) {
+            match reply.map_err(Error::repeatable) {
+                Ok(all) => indexes.iter().zip(all).for_each(|(at, it)| answers[*at] = it),
+                Err(error) => indexes.iter().for_each(|at| answers[*at] = Err(error.clone())),
             }
-            let open =
-                answers.iter().filter(|it| is_open(it)).find_map(|it| it.as_ref().err().cloned());
-            let Some(error) = open.filter(|_| patience == Patience::Retry) else { return answers };
-            if let Err(error) = retries.wait(error).await {
-                answers.iter_mut().filter(|it| is_open(it)).for_each(|it| *it = Err(error.clone()));
-                return answers;
-            }
+        }
+        let open =
+            answers.iter().filter(|it| is_open(it)).find_map(|it| it.as_ref().err().cloned());
+        let Some(error) = open.filter(|_| patience == Patience::Retry) else { return answers };
+        if let Err(error) = retries.wait(error).await {
+            answers.iter_mut().filter(|it| is_open(it)).for_each(|it| *it = Err(error.clone()));
+            return answers;
         }
     }
 }

@@ -7,8 +7,8 @@ use lastword::GroupOffset;
 use super::super::metadata::groups::{Group, Record, Usage};
 use super::super::metadata::{State, Topology};
 use super::super::{Error, QueueId, Result};
-use super::queues::{Measure, Measured, Patience};
-use super::{EpochOffset, Groups};
+use super::queues::{Measure, Measured, Patience, ask};
+use super::{ClusterGroups, EpochOffset};
 
 #[derive(Clone, Debug)]
 pub struct Summary {
@@ -131,7 +131,7 @@ impl Description {
     }
 }
 
-impl Groups {
+impl ClusterGroups {
     /// In order of name.
     pub async fn list(&self) -> Result<Vec<Summary>> {
         let names =
@@ -158,7 +158,7 @@ impl Groups {
         let question = |queue: &QueueSummary| (queue.id, queue.offset.unwrap_or(0));
         let questions = all.iter().flatten().flat_map(|it| &it.queues).map(question);
         let questions = Vec::from_iter(BTreeSet::from_iter(questions));
-        let answers = self.ask(Measure, &questions, patience).await;
+        let answers = ask(self, Measure, &questions, patience).await;
         self.replicas.consensus.sync().await?;
         for description in all.iter_mut().flatten() {
             self.read(|state| description.update_losses(state));

@@ -7,10 +7,10 @@ use lastword::{ErrorKind, Seek};
 use super::super::Result;
 use super::super::metadata::TopicState;
 use super::super::metadata::groups::{GroupChange, Reader, Record, descendants};
-use super::Groups;
-use super::queues::{Locate, Located, Patience, Target};
+use super::ClusterGroups;
+use super::queues::{Locate, Located, Patience, Target, ask};
 
-/// A change that is not made until it is [applied](Groups::reset).
+/// A change that is not made until it is [applied](ClusterGroups::reset).
 pub struct ResetPlan {
     /// In order of queue: its number, the committed offset, and the new one.
     pub steps: Vec<(u32, Option<u64>, u64)>,
@@ -23,7 +23,7 @@ fn is_unfinished(topic: &TopicState, number: u32, offset: Option<u64>) -> bool {
     offset.zip(sealed).is_some_and(|(offset, sealed)| offset < sealed.end)
 }
 
-impl Groups {
+impl ClusterGroups {
     /// As the library's [`plan_reset`](lastword::Group::plan_reset).
     pub async fn plan_reset(
         &self,
@@ -83,7 +83,7 @@ impl Groups {
     ) -> Result<BTreeMap<u32, Located>> {
         let questions = numbers.iter().map(|number| Ok((topic.queue(*number)?.id, target)));
         let questions = questions.collect::<Result<Vec<_>>>()?;
-        let answers = self.ask(Locate, &questions, Patience::Retry).await;
+        let answers = ask(self, Locate, &questions, Patience::Retry).await;
         numbers.into_iter().zip(answers).map(|(number, answer)| Ok((number, answer?))).collect()
     }
 }

@@ -17,8 +17,8 @@ use super::super::metadata::groups::{Batch, Creation, GroupChange, Member, Membe
 use super::super::metadata::groups::{Membership, Record, Step};
 use super::super::metadata::{Applied, State};
 use super::super::{Error, QueueId, Result};
-use super::queues::{Locate, Patience, Target};
-use super::{EpochOffset, Groups};
+use super::queues::{Locate, Patience, Target, ask};
+use super::{ClusterGroups, EpochOffset};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(25);
 /// The most bytes of a step, and of a batch, which must fit into one command.
@@ -28,7 +28,7 @@ const MAX_MEMBER_BYTES: usize = 3 << 20;
 
 /// All its calls fail with [`Error::Moved`] once it is over.
 pub struct Term {
-    groups: Weak<Groups>,
+    groups: Weak<ClusterGroups>,
     epoch: u64,
     outbox: Mutex<Outbox>,
     wake: Notify,
@@ -63,50 +63,34 @@ fn size_of(value: &impl Serialize) -> usize {
     postcard::experimental::serialized_size(value).unwrap_or(usize::MAX)
 }
 
-impl Groups {
-    /// `None` while this node is not the coordinator.
-    pub fn term(&self) -> Option<Arc<Term>> {
-        self.term.lock().clone()
-    }
-
-    /// The epoch in which this node is the coordinator, as far as it can know.
-    fn own_epoch(&self) -> Option<u64> {
-        self.check_current().ok()?;
-        self.read(|State { groups, .. }| {
-            (groups.coordinator.member == Some(self.replicas.me))
-                .then_some(groups.coordinator.epoch)
-        })
-    }
-
-    pub(super) async fn coordinate(self: &Arc<Self>) {
-        loop {
-            sleep(CHECK_INTERVAL).await;
-            if self.own_epoch().is_none()
-                || self.propose(GroupChange::Assume(self.replicas.me)).await.is_err()
-            {
-                continue;
-            }
-            let Some(epoch) = self.own_epoch() else { continue };
-            let (groups, stored) = (Arc::downgrade(self), watch::Sender::new(Some(0)));
-            let (outbox, wake) = Default::default();
-            let term = Arc::new(Term { groups, epoch, outbox, wake, stored });
-            *self.term.lock() = Some(Arc::clone(&term));
-            tracing::info!(epoch, "this node coordinates Kafka's groups");
-            let deposed = async {
-                while term.is_active() {
-                    sleep(CHECK_INTERVAL).await;
-                }
-            };
-            tokio::select! {
-                biased;
-                () = deposed => {}
-                () = term.send_batches(self) => {}
-            }
-            term.stored.send_replace(None);
-            term.outbox.lock().steps.clear();
-            *self.term.lock() = None;
-            tracing::info!(epoch, "this node no longer coordinates Kafka's groups");
+pub(super) async fn coordinate(groups: &Arc<ClusterGroups>) {
+    loop {
+        sleep(CHECK_INTERVAL).await;
+        if groups.own_epoch().is_none()
+            || groups.propose(GroupChange::Assume(groups.replicas.me)).await.is_err()
+        {
+            continue;
         }
+        let Some(epoch) = groups.own_epoch() else { continue };
+        let stored = watch::Sender::new(Some(0));
+        let (outbox, wake) = Default::default();
+        let term = Arc::new(Term { groups: Arc::downgrade(groups), epoch, outbox, wake, stored });
+        *groups.term.lock() = Some(Arc::clone(&term));
+        tracing::info!(epoch, "this node coordinates Kafka's groups");
+        let deposed = async {
+            while term.is_active() {
+                sleep(CHECK_INTERVAL).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            () = deposed => {}
+            () = term.send_batches(groups) => {}
+        }
+        term.stored.send_replace(None);
+        term.outbox.lock().steps.clear();
+        *groups.term.lock() = None;
+        tracing::info!(epoch, "this node no longer coordinates Kafka's groups");
     }
 }
 
@@ -129,12 +113,12 @@ impl Term {
             && self.groups.upgrade().and_then(|it| it.own_epoch()) == Some(self.epoch)
     }
 
-    fn groups(&self) -> Result<Arc<Groups>> {
+    fn groups(&self) -> Result<Arc<ClusterGroups>> {
         self.groups.upgrade().ok_or(Error::Moved)
     }
 
     /// Returns once it is fenced. A batch is repeated until it is known to be applied.
-    async fn send_batches(&self, groups: &Groups) {
+    async fn send_batches(&self, groups: &ClusterGroups) {
         for number in 0.. {
             while self.outbox.lock().steps.is_empty() {
                 self.wake.notified().await;
@@ -247,13 +231,13 @@ impl Term {
             return Ok(());
         }
         // Where no leader answers, the group holds every tombstone that is left.
-        let floors = groups.ask(Locate, &new, Patience::Once).await;
+        let floors = ask(&groups, Locate, &new, Patience::Once).await;
         renewed.extend(
             new.iter().zip(floors).map(|(it, found)| (it.0, found.map_or(0, |it| it.floor))),
         );
         self.submit(Step::Subscribe(name.into(), renewed)).await?;
         // A leader answers only once it knows of the holds, and so does any that is elected later.
-        groups.ask(Locate, &new, Patience::Once).await;
+        ask(&groups, Locate, &new, Patience::Once).await;
         Ok(())
     }
 
@@ -274,7 +258,7 @@ impl Term {
             }
         });
         let mut restarts = Vec::new();
-        let starts = groups.ask(Locate, &questions, Patience::Retry).await;
+        let starts = ask(&groups, Locate, &questions, Patience::Retry).await;
         for (((queue, _), offset), start) in questions.into_iter().zip(targets).zip(starts) {
             let start = start.map_err(Error::unavailable)?;
             restarts.extend((offset <= start.offset).then_some(queue));

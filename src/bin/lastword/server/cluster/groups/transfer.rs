@@ -4,7 +4,7 @@
 use lastword::{Checkpoint, GroupKind, GroupOrigin, GroupPlace, GroupRecord, Store};
 
 use super::super::metadata::groups::{Adopted, Committed, Group, GroupChange, GroupCommand};
-use super::super::metadata::groups::{Groups, Loss, Reader, Record};
+use super::super::metadata::groups::{GroupTable, Loss, Reader, Record};
 use super::super::metadata::{Command, Topology};
 use super::super::replication::Replicas;
 use super::super::{JobLength, Result};
@@ -68,7 +68,7 @@ fn from_store(stored: GroupRecord) -> (String, u32, Record) {
 
 /// Replaces all groups of a store that has copies of the cluster's topics. Offsets in queues that it
 /// lacks are left out. It blocks.
-pub fn write_into(groups: &Groups, topology: &Topology, store: &Store) -> Result {
+pub fn write_into(groups: &GroupTable, topology: &Topology, store: &Store) -> Result {
     delete_all(store)?;
     for group in groups.all() {
         let records = to_store(group, topology, store)?;

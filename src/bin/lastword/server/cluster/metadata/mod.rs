@@ -26,7 +26,7 @@ use lastword::{ProducerEpoch, TransactionId};
 use serde::{Deserialize, Serialize};
 
 use super::Result;
-use groups::{GroupCommand, Groups, Refusal};
+use groups::{GroupCommand, GroupTable, Refusal};
 pub use placement::{Counts, Load};
 pub use queue::{QueueChange, QueueState, Standing};
 pub use topic::{Adopted, NewTopic, Reshape, TopicChange, TopicState};
@@ -38,7 +38,7 @@ pub use transactions::{TransactionCommand, TransactionTable};
 pub struct State {
     /// It is copied on write, so that readers keep one while they block.
     pub topology: Arc<Topology>,
-    pub groups: Groups,
+    pub groups: GroupTable,
     pub transactions: TransactionTable,
 }
 

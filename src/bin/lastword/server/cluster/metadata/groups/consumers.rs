@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::super::super::{Error, MemberId, QueueId, Result};
 use super::super::Topology;
-use super::{Creation, Group, Groups, Reader, Record, Usage, group_error};
+use super::{Creation, Group, GroupTable, Reader, Record, Usage, group_error};
 
 /// Random.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -51,14 +51,7 @@ fn fenced(group: &str, why: &str) -> Error {
     group_error(ErrorKind::Fenced, group, format_args!("the member {why}; join again"))
 }
 
-impl Group {
-    pub fn consumers(&self) -> impl Iterator<Item = (ConsumerId, &Consumer)> {
-        let all = if let Usage::Consumers(all) = &self.usage { Some(all) } else { None };
-        all.into_iter().flatten().map(|(id, consumer)| (*id, consumer))
-    }
-}
-
-impl Groups {
+impl GroupTable {
     /// It fails with [`ErrorKind::Fenced`] for a member that has gone.
     pub fn consumer(&self, name: &str, id: ConsumerId) -> Result<(&Group, &Consumer)> {
         let found = self.find(name).and_then(|group| match &group.usage {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::super::super::{Error, MemberId, QueueId, Result};
 use super::super::{Applied, Topology};
-use super::{Commit, Creation, Groups, Usage};
+use super::{Commit, Creation, GroupTable, Usage};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Coordinator {
@@ -102,57 +102,59 @@ impl Coordinator {
     }
 }
 
-impl Groups {
-    pub(super) fn coordinate(&mut self, topology: &Topology, batch: Batch) -> Result<Applied> {
-        if batch.epoch != self.coordinator.epoch || batch.number > self.coordinator.batches {
-            return Err(Error::Moved);
-        }
-        if batch.number < self.coordinator.batches {
-            return Ok(Applied::Done);
-        }
-        self.coordinator.batches += 1;
-        let refusal = |it: Error| Refusal(it.kind().unwrap_or(ErrorKind::Fenced), it.to_string());
-        let outcomes =
-            batch.steps.into_iter().map(|it| self.take_step(topology, it).map_err(refusal));
-        Ok(Applied::Steps(outcomes.collect()))
+pub(super) fn coordinate(
+    table: &mut GroupTable,
+    topology: &Topology,
+    batch: Batch,
+) -> Result<Applied> {
+    if batch.epoch != table.coordinator.epoch || batch.number > table.coordinator.batches {
+        return Err(Error::Moved);
     }
+    if batch.number < table.coordinator.batches {
+        return Ok(Applied::Done);
+    }
+    table.coordinator.batches += 1;
+    let refusal = |it: Error| Refusal(it.kind().unwrap_or(ErrorKind::Fenced), it.to_string());
+    let outcomes =
+        batch.steps.into_iter().map(|it| take_step(table, topology, it).map_err(refusal));
+    Ok(Applied::Steps(outcomes.collect()))
+}
 
-    fn take_step(&mut self, topology: &Topology, step: Step) -> Result {
-        match step {
-            Step::Claim(name, creation) => {
-                self.check_creation(&name, &creation)?;
-                let group = self.insert(&name);
-                if !matches!(group.usage, Usage::Hosted(_)) {
-                    group.check_unused()?;
-                    group.usage = Usage::Hosted(Membership::default());
-                }
-            }
-            Step::Release(name) => {
-                if self.membership(&name).is_some() {
-                    self.become_idle(self.get(&name)?.id);
-                }
-            }
-            Step::ChangeMembers(name, changes) => {
-                let Some(stored) = self.membership(&name) else { return Ok(()) };
-                stored.state = changes.state;
-                for (id, member) in changes.members {
-                    _ = match member {
-                        Some(member) => stored.members.insert(id, member),
-                        None => stored.members.remove(&id),
-                    };
-                }
-            }
-            Step::Subscribe(name, queues) => self.subscribe(topology, self.get(&name)?.id, &queues),
-            Step::Commit(commit, restarts) => self.commit(topology, commit, &restarts)?,
-            Step::DeleteOffsets { group, topic, queues } => {
-                self.delete_offsets(&group, &topic, &queues)?;
+fn take_step(table: &mut GroupTable, topology: &Topology, step: Step) -> Result {
+    match step {
+        Step::Claim(name, creation) => {
+            table.check_creation(&name, &creation)?;
+            let group = table.insert(&name);
+            if !matches!(group.usage, Usage::Hosted(_)) {
+                group.check_unused()?;
+                group.usage = Usage::Hosted(Membership::default());
             }
         }
-        Ok(())
+        Step::Release(name) => {
+            if membership(table, &name).is_some() {
+                table.become_idle(table.get(&name)?.id);
+            }
+        }
+        Step::ChangeMembers(name, changes) => {
+            let Some(stored) = membership(table, &name) else { return Ok(()) };
+            stored.state = changes.state;
+            for (id, member) in changes.members {
+                _ = match member {
+                    Some(member) => stored.members.insert(id, member),
+                    None => stored.members.remove(&id),
+                };
+            }
+        }
+        Step::Subscribe(name, queues) => table.subscribe(topology, table.get(&name)?.id, &queues),
+        Step::Commit(commit, restarts) => table.commit(topology, commit, &restarts)?,
+        Step::DeleteOffsets { group, topic, queues } => {
+            table.delete_offsets(&group, &topic, &queues)?;
+        }
     }
+    Ok(())
+}
 
-    fn membership(&mut self, name: &str) -> Option<&mut Membership> {
-        let usage = &mut self.groups.get_mut(self.ids.get(name)?)?.usage;
-        if let Usage::Hosted(membership) = usage { Some(membership) } else { None }
-    }
+fn membership<'a>(table: &'a mut GroupTable, name: &str) -> Option<&'a mut Membership> {
+    let usage = &mut table.groups.get_mut(table.ids.get(name)?)?.usage;
+    if let Usage::Hosted(membership) = usage { Some(membership) } else { None }
 }

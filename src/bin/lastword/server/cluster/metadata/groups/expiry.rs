@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{GroupId, Groups, Record, Usage};
+use super::{GroupId, GroupTable, Record, Usage};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Clock {
@@ -44,32 +44,30 @@ impl Clock {
     }
 }
 
-impl Groups {
-    pub(super) fn tick(&mut self, Tick { from, elapsed, retention }: Tick) {
-        if from != self.clock.now {
-            return;
-        }
-        let (now, mut expired) = (from.saturating_add(elapsed), Vec::new());
-        (self.clock.now, self.clock.retention) = (now, Some(retention));
-        for group in self.groups.values_mut() {
-            group.records.values_mut().for_each(|it| _ = it.written.0.get_or_insert(now));
-            if let Usage::Idle { since, .. } = &mut group.usage {
-                since.0.get_or_insert(now);
-                expired.extend(self.clock.is_past_retention(*since).then_some(group.id));
-            }
-        }
-        expired.into_iter().for_each(|id| self.expire(id));
+pub(super) fn tick(table: &mut GroupTable, Tick { from, elapsed, retention }: Tick) {
+    if from != table.clock.now {
+        return;
     }
+    let (now, mut expired) = (from.saturating_add(elapsed), Vec::new());
+    (table.clock.now, table.clock.retention) = (now, Some(retention));
+    for group in table.groups.values_mut() {
+        group.records.values_mut().for_each(|it| _ = it.written.0.get_or_insert(now));
+        if let Usage::Idle { since, .. } = &mut group.usage {
+            since.0.get_or_insert(now);
+            expired.extend(table.clock.is_past_retention(*since).then_some(group.id));
+        }
+    }
+    expired.into_iter().for_each(|id| expire(table, id));
+}
 
-    /// Deletes an automatic group, and any other's offsets but for its lost marks.
-    fn expire(&mut self, id: GroupId) {
-        let Some(group) = self.groups.get_mut(&id) else { return };
-        let mut gone = Vec::new();
-        for (queue, record) in &mut group.records {
-            record.committed = None;
-            gone.extend((!Record::has_missed_delete(record)).then_some(*queue));
-        }
-        gone.into_iter().for_each(|queue| self.remove_record(id, queue));
-        self.remove_if_empty(id);
+/// Deletes an automatic group, and any other's offsets but for its lost marks.
+fn expire(table: &mut GroupTable, id: GroupId) {
+    let Some(group) = table.groups.get_mut(&id) else { return };
+    let mut gone = Vec::new();
+    for (queue, record) in &mut group.records {
+        record.committed = None;
+        gone.extend((!Record::has_missed_delete(record)).then_some(*queue));
     }
+    gone.into_iter().for_each(|queue| table.remove_record(id, queue));
+    table.remove_if_empty(id);
 }

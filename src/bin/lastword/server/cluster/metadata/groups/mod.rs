@@ -24,7 +24,7 @@ use serde::{Deserialize, Serialize};
 
 use super::super::{Error, MemberId, QueueId, Result};
 use super::{Applied, Command, Topology};
-pub use consumers::{ConsumerChange, ConsumerId, Consumers};
+pub use consumers::{Consumer, ConsumerChange, ConsumerId, Consumers};
 pub use coordinator::{Batch, Coordinator, Member, MemberChanges, Membership, Refusal, Step};
 pub use expiry::{Clock, Stamp, Tick};
 pub use offsets::{Adopted, Commit, Finding, Verdict, descendants};
@@ -35,7 +35,7 @@ pub use record::{Committed, Loss, Reader, Record};
 pub struct GroupId(u64);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Groups {
+pub struct GroupTable {
     ids: BTreeMap<String, GroupId>,
     groups: BTreeMap<GroupId, Group>,
     /// So that a question about a queue costs nothing for the groups that read others.
@@ -122,6 +122,11 @@ fn not_found(name: &str, more: impl Display) -> Error {
 }
 
 impl Group {
+    pub fn consumers(&self) -> impl Iterator<Item = (ConsumerId, &Consumer)> {
+        let all = if let Usage::Consumers(all) = &self.usage { Some(all) } else { None };
+        all.into_iter().flatten().map(|(id, consumer)| (*id, consumer))
+    }
+
     pub fn is_lost(&self) -> bool {
         self.records.values().any(|record| record.loss.is_some())
     }
@@ -146,7 +151,7 @@ impl Group {
     }
 }
 
-impl Groups {
+impl GroupTable {
     pub fn get(&self, name: &str) -> Result<&Group> {
         self.find(name).ok_or_else(|| not_found(name, ""))
     }
@@ -183,12 +188,14 @@ impl Groups {
             GroupChange::Reset(name, records) => self.reset(topology, self.unused(&name)?, records),
             GroupChange::Adopt(group) => self.adopt(topology, group),
             GroupChange::Assume(member) => self.coordinator.assume(member)?,
-            GroupChange::Coordinate(batch) => return self.coordinate(topology, batch),
+            GroupChange::Coordinate(batch) => {
+                return coordinator::coordinate(self, topology, batch);
+            }
             GroupChange::Consumer(name, id, change) => {
                 self.change_consumer(topology, &name, id, change)?;
             }
             GroupChange::Found(findings) => findings.into_iter().for_each(|it| self.note(it)),
-            GroupChange::Tick(tick) => self.tick(tick),
+            GroupChange::Tick(tick) => expiry::tick(self, tick),
         }
         Ok(Applied::Done)
     }

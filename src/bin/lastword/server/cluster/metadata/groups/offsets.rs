@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::super::super::{QueueId, Result};
 use super::super::{TopicState, Topology};
 use super::{
-    Committed, Creation, Group, GroupId, Groups, Loss, Reader, Record, Usage, group_error,
+    Committed, Creation, Group, GroupId, GroupTable, Loss, Reader, Record, Usage, group_error,
 };
 
 /// Bare offsets. Those in queues that are gone are passed over.
@@ -64,7 +64,7 @@ pub fn descendants(topic: &TopicState, is_root: impl Fn(u32) -> bool) -> BTreeSe
     found
 }
 
-impl Groups {
+impl GroupTable {
     /// Checks that the group exists or may be created, and that no member owns these queues.
     pub fn check_commit(&self, topology: &Topology, commit: &Commit) -> Result {
         self.check_creation(&commit.group, &commit.creation)?;

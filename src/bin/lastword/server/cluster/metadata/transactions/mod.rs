@@ -13,7 +13,7 @@ use lastword::TransactionOutcome::{self, Aborted, Committed};
 use serde::{Deserialize, Serialize};
 
 use super::super::{Error, QueueEpoch, QueueId, Result};
-use super::groups::Groups;
+use super::groups::GroupTable;
 use super::{Applied, Topology};
 pub use producer::{Additions, ProducerChange, ProducerCommand};
 use producer::{Producer, ProducerEdit};
@@ -81,7 +81,7 @@ impl TransactionTable {
         index: u64,
         command: TransactionCommand,
         topology: &Topology,
-        groups: &mut Groups,
+        groups: &mut GroupTable,
     ) -> Result<Applied> {
         self.index = index;
         match command {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::super::super::{Error, MemberId, QueueId, Result};
 use super::super::Topology;
-use super::super::groups::{Commit, Groups};
+use super::super::groups::{Commit, GroupTable};
 use super::{Open, SOURCE_MASK, TransactionTable};
 
 /// Kafka's epochs are signed, and its clients treat the greatest as used up.
@@ -168,7 +168,7 @@ pub(super) struct ProducerEdit<'a> {
     pub name: &'a str,
     pub table: &'a mut TransactionTable,
     pub topology: &'a Topology,
-    pub groups: &'a mut Groups,
+    pub groups: &'a mut GroupTable,
 }
 
 impl ProducerEdit<'_> {
