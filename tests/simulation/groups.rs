@@ -1,12 +1,12 @@
 //! Consumer groups: their offsets, their coordinator, and the tombstones that they hold.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use lastword::{ErrorKind, GroupOffset, Routing, Seek, StoreConfig, TopicConfig};
 
-use crate::cluster::groups::{Consumer, Description, EpochOffset, Patience, Resume, Share, Term};
+use crate::cluster::groups::{Consumer, Description, EpochOffset, Patience, Resume, Term};
 use crate::cluster::metadata::groups::{
     Batch, GroupChange, GroupCommand, Member, MemberChanges, Step,
 };
@@ -279,16 +279,17 @@ fn members_on_different_nodes_divide_the_queues_and_a_child_waits_for_its_parent
         let join = async |it: Server| it.node.groups.join(GROUP, &it.store.topic(TOPIC)?).await;
         (node, Arc::new(cluster.on(node, join).unwrap()))
     }
-    fn rebalance(cluster: &mut Cluster, (node, member): &Member) -> Share {
+    /// Its queues, and whether those are all that it is to have.
+    fn rebalance(cluster: &mut Cluster, (node, member): &Member) -> (BTreeMap<u32, Resume>, bool) {
         let member = Arc::clone(member);
         let synced = async move |it: Server| {
             it.node.consensus.sync().await?;
-            member.rebalance().await
+            member.rebalance().await.map(|share| (share.queues, share.is_complete))
         };
         cluster.on(*node, synced).unwrap()
     }
     fn queues(cluster: &mut Cluster, member: &Member) -> Vec<u32> {
-        rebalance(cluster, member).queues.into_keys().collect()
+        rebalance(cluster, member).0.into_keys().collect()
     }
     fn commit_end(cluster: &mut Cluster, (node, member): &Member, queue: u32) -> Result {
         let member = Arc::clone(member);
@@ -315,17 +316,16 @@ fn members_on_different_nodes_divide_the_queues_and_a_child_waits_for_its_parent
         assert_refused(commit(cluster, GROUP, 0, 1), ErrorKind::InUse);
 
         commit_end(cluster, &first, 0).unwrap();
-        let waiting = rebalance(cluster, &second);
-        assert!(waiting.queues.is_empty() && !waiting.is_complete, "{waiting:?}");
+        assert_eq!(rebalance(cluster, &second), ([].into(), false));
         assert_eq!(queues(cluster, &first), [1]);
-        assert_eq!(rebalance(cluster, &second).queues, [(2, Resume::Inherited)].into());
+        assert_eq!(rebalance(cluster, &second), ([(2, Resume::Inherited)].into(), true));
         commit_end(cluster, &second, 2).unwrap();
 
         drop(second);
         cluster.kill(2);
         cluster.run_for(seconds(5));
-        let share = rebalance(cluster, &first);
-        assert!(share.is_complete && matches!(share.queues[&2], Resume::Committed(_)), "{share:?}");
+        let (queues, is_complete) = rebalance(cluster, &first);
+        assert!(is_complete && matches!(queues[&2], Resume::Committed(_)), "{queues:?}");
         drop(first);
         cluster.run_for(seconds(1));
         assert_eq!(describe(cluster, 3).unwrap().summary.members, 0);

@@ -33,7 +33,7 @@ use super::metadata::groups::{GroupChange, GroupCommand};
 use super::metadata::{Applied, State};
 use super::replication::{ReadBarriers, Replicas};
 use super::{Error, MemberId, Result};
-pub use consumer::{Consumer, Resume, Share};
+pub use consumer::{Consumer, Resume};
 use holds::Watcher;
 pub use queues::{Locate, Located, Measure, Measured, Patience};
 pub use report::{Description, Offsets, Summary};
