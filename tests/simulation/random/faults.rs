@@ -90,6 +90,10 @@ impl Faults {
         let mut kinds = KINDS.to_vec();
         cluster.random.shuffle(&mut kinds);
         kinds.truncate(cluster.random.usize(3..=KINDS.len()));
+        if let Ok(names) = std::env::var("LASTWORD_SIM_FAULTS") {
+            let find = |name| KINDS.into_iter().find(|kind| format!("{kind:?}") == name);
+            kinds = names.split(',').map(|name| find(name).expect("a kind of fault")).collect();
+        }
         Self {
             kinds,
             longest_gap_ms: cluster.random.u64(1000..4000),

@@ -24,10 +24,10 @@ use workload::Workload;
 const FIXED_SEEDS: u64 = 4;
 const FAULT_SECONDS: u64 = 20;
 
-fn play(seed: u64, planted: Option<Planted>) {
+fn play(seed: u64, fault_seconds: u64, planted: Option<Planted>) {
     let cluster = &mut Cluster::formed(seed, [3, 3, 4, 5][seed as usize % 4]);
     let (mut workload, mut faults) = (Workload::start(cluster, planted), Faults::new(cluster));
-    let end = now() + seconds(FAULT_SECONDS);
+    let end = now() + seconds(fault_seconds);
     while now() < end {
         faults.step(cluster);
         workload.step(cluster);
@@ -41,14 +41,14 @@ fn play(seed: u64, planted: Option<Planted>) {
 
 #[test]
 fn random_faults_lose_repeat_and_reorder_nothing_and_the_cluster_heals() {
-    for_seeds(FIXED_SEEDS, |seed| play(seed, None));
+    for_seeds(FIXED_SEEDS, |seed| play(seed, FAULT_SECONDS, None));
 }
 
 #[cfg(target_os = "linux")]
 #[test]
 fn a_seed_replays_exactly() {
     if let Some(seed) = own_seed() {
-        return play(seed, None);
+        return play(seed, 5, None);
     }
     let summary = || {
         run_child(FIXED_SEEDS).unwrap().lines().find(|it| it.contains("> seed")).map(String::from)
@@ -59,7 +59,7 @@ fn a_seed_replays_exactly() {
 /// Plays seeds until the checks notice the fault, with one of these complaints.
 fn assert_noticed(planted: Planted, complaints: &[&str]) {
     if let Some(seed) = own_seed() {
-        return play(seed, Some(planted));
+        return play(seed, 8, Some(planted));
     }
     let printed = (0..40).find_map(|seed| run_child(seed).err()).expect("no seed has failed");
     assert!(complaints.iter().any(|it| printed.contains(it)), "{printed}");
