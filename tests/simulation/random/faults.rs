@@ -106,6 +106,11 @@ impl Faults {
         }
     }
 
+    /// Keeps to the fault that deposes leaders which go on running.
+    pub fn only_isolate(&mut self) {
+        (self.kinds, self.longest_gap_ms) = (vec![Kind::Isolate], 2000);
+    }
+
     pub fn step(&mut self, cluster: &mut Cluster) {
         self.restart_nodes(cluster);
         let due = Vec::from_iter(self.repairs.extract_if(.., |(at, _)| *at <= now()));

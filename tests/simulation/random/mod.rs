@@ -27,6 +27,9 @@ const FAULT_SECONDS: u64 = 20;
 fn play(seed: u64, fault_seconds: u64, planted: Option<Planted>) {
     let cluster = &mut Cluster::formed(seed, [3, 3, 4, 5][seed as usize % 4]);
     let (mut workload, mut faults) = (Workload::start(cluster, planted), Faults::new(cluster));
+    if planted.is_some() {
+        faults.only_isolate();
+    }
     let end = now() + seconds(fault_seconds);
     while now() < end {
         faults.step(cluster);
