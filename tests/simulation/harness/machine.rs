@@ -8,12 +8,13 @@ use std::time::Duration;
 
 use lastword::sim::{SimClock, SimDisk};
 use lastword::{ErrorKind, OpenOptions, Store};
-use tokio::sync::{Notify, mpsc, watch};
+use tokio::sync::{Notify, Semaphore, mpsc, watch};
 use turmoil::net::TcpListener;
 
 use super::PORT;
 use super::platform::{Power, SimPlatform};
 use crate::cluster::consensus::{ConsensusConfig, confirm_live_cluster};
+use crate::cluster::host::MAX_CLIENT_JOBS;
 use crate::cluster::{Error, Host, JobLength, Node, NodeConfig, NodeId, Result};
 
 pub const DIR: &str = "/data";
@@ -80,6 +81,7 @@ impl Machine {
             accepted: accepted.into(),
             is_paused: self.is_paused.subscribe(),
             power: self.power.borrow().clone(),
+            client_jobs: Arc::new(Semaphore::new(MAX_CLIENT_JOBS)),
         };
         let host = Host::new(Arc::new(platform), tokio::runtime::Handle::current());
         let listen = async {

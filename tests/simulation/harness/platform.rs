@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use lastword::sim::SimDisk;
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Semaphore, mpsc, watch};
 use turmoil::net::TcpStream;
 
 use crate::cluster::host::{Accepted, Job, JobLength, Platform, Stream};
@@ -17,6 +17,7 @@ pub struct SimPlatform {
     pub accepted: tokio::sync::Mutex<mpsc::UnboundedReceiver<TcpStream>>,
     pub is_paused: watch::Receiver<bool>,
     pub power: Arc<Power>,
+    pub client_jobs: Arc<Semaphore>,
 }
 
 /// Tells whether a disk's fault has ended the process.
@@ -41,8 +42,10 @@ impl SimPlatform {
     fn delay(&self, length: JobLength) -> Duration {
         let mut random = self.random.lock();
         Duration::from_millis(match (length, random.u8(..)) {
-            (JobLength::Long, 0) => random.u64(..150),
-            (JobLength::Long, _) | (JobLength::Short, 0..16) => random.u64(..3),
+            (JobLength::Long | JobLength::ForClient, 0) => random.u64(..150),
+            (JobLength::Long | JobLength::ForClient, _) | (JobLength::Short, 0..16) => {
+                random.u64(..3)
+            }
             (JobLength::Short, _) => 0,
         })
     }
@@ -58,8 +61,13 @@ impl Platform for SimPlatform {
     fn run(&self, length: JobLength, job: Job) -> BoxFuture<'static, ()> {
         let (before, after) = (self.delay(length), self.delay(length));
         let (mut is_paused, power) = (self.is_paused.clone(), self.power.clone());
+        let limit = matches!(length, JobLength::ForClient).then(|| Arc::clone(&self.client_jobs));
         // As on a thread, the job runs even if its caller has gone.
         let task = tokio::spawn(async move {
+            let _turn = match limit {
+                Some(limit) => Some(limit.acquire_owned().await),
+                None => None,
+            };
             pass(before).await;
             _ = is_paused.wait_for(|it| !it).await;
             job();

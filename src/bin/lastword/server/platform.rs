@@ -9,10 +9,10 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::net::{TcpListener, TcpStream, lookup_host};
 use tokio::runtime::{Builder, Handle, Runtime};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 
-use super::cluster::host::{Accepted, Job, Platform, Stream};
+use super::cluster::host::{Accepted, Job, MAX_CLIENT_JOBS, Platform, Stream};
 use super::cluster::{Host, JobLength};
 use super::config::MAX_THREADS;
 use super::net::{self, PeerTls};
@@ -20,8 +20,8 @@ use super::service::random_bytes;
 use super::short_calls::ShortCalls;
 
 const THREAD_NAME: &str = "cluster";
-/// Short jobs take at most [`MAX_THREADS`] of them, so Raft's log always finds one.
-const BLOCKING_THREADS: usize = MAX_THREADS + 24;
+/// Short jobs and those for clients have limits, which leave the rest to Raft's log and replication.
+const BLOCKING_THREADS: usize = MAX_THREADS + MAX_CLIENT_JOBS + 12;
 /// Six with each of 16 peers.
 const CONNECTIONS: usize = 96;
 
@@ -44,6 +44,7 @@ pub struct NodeRuntime {
 struct Sockets {
     runtime: Handle,
     short_calls: ShortCalls,
+    client_jobs: Arc<Semaphore>,
     listener: TcpListener,
     security: PeerSecurity,
 }
@@ -63,7 +64,9 @@ impl NodeRuntime {
         let (listener, handle) =
             (runtime.block_on(async { net::tcp_listener(listener) })?, runtime.handle());
         let short_calls = ShortCalls::on(handle.clone());
-        let sockets = Sockets { runtime: handle.clone(), short_calls, listener, security };
+        let client_jobs = Arc::new(Semaphore::new(MAX_CLIENT_JOBS));
+        let sockets =
+            Sockets { runtime: handle.clone(), short_calls, client_jobs, listener, security };
         let host = Host::new(Arc::new(sockets), handle.clone());
         Ok(Self { host, runtime, has_panicked: watch_for_panics() })
     }
@@ -118,6 +121,18 @@ impl Platform for Sockets {
                 async move { calls.run(job).await }.boxed()
             }
             JobLength::Long => self.runtime.spawn_blocking(job).map(drop).boxed(),
+            JobLength::ForClient => {
+                let (runtime, jobs) = (self.runtime.clone(), Arc::clone(&self.client_jobs));
+                Box::pin(async move {
+                    // The job holds its turn, since it goes on if its caller is dropped.
+                    let turn = jobs.acquire_owned().await;
+                    let job = move || {
+                        job();
+                        drop(turn);
+                    };
+                    _ = runtime.spawn_blocking(job).await;
+                })
+            }
         }
     }
 

@@ -22,7 +22,12 @@ pub enum JobLength {
     Short,
     /// It syncs, or reads much.
     Long,
+    /// A long one that a client has asked for. At most [`MAX_CLIENT_JOBS`] run at once.
+    ForClient,
 }
+
+/// The other threads for long jobs are left to Raft's log and to replication.
+pub const MAX_CLIENT_JOBS: usize = 12;
 
 pub trait Platform: Send + Sync + 'static {
     /// Runs a job on a thread that may block, and that no client's request can take.

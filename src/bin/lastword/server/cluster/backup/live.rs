@@ -64,7 +64,7 @@ async fn fetch_here(
         shipment.truncate(shipment.leader_high_watermark());
         Ok(shipment.to_bytes().into())
     };
-    replicas.host.blocking(JobLength::Long, fetch).await
+    replicas.host.blocking(JobLength::ForClient, fetch).await
 }
 
 /// Stages a plain store with all that was acknowledged before the call. It lies in the directory that

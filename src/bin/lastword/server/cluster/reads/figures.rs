@@ -70,7 +70,7 @@ where
     let served = Arc::clone(replicas);
     replicas.consensus.peers().serve(move |_, Measure::<F>(topics, _)| {
         let (replicas, host) = (Arc::clone(&served), served.host.clone());
-        async move { Ok(host.blocking(JobLength::Long, move || measure(&replicas, &topics)).await) }
+        async move { Ok(host.blocking(JobLength::ForClient, move || measure(&replicas, &topics)).await) }
     });
 }
 

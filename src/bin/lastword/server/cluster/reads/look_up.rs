@@ -134,7 +134,7 @@ impl Reads {
         let queues = held.queues();
         let length = match (wanted, &queues[..]) {
             (Wanted::Value | Wanted::Latest, [_]) => JobLength::Short,
-            _ => JobLength::Long,
+            _ => JobLength::ForClient,
         };
         held.verify(self.replicas.host.blocking(length, move || find(&queues, &key, wanted)).await)
     }

@@ -72,7 +72,7 @@ impl<T: Send + 'static> Blocking<T> {
     ) -> lastword::Result<Self> {
         let own = host.clone();
         let open = || open().map(|value| Self { value: Some(value), host: own });
-        host.blocking(JobLength::Long, open).await
+        host.blocking(JobLength::ForClient, open).await
     }
 
     /// For calls that do not block.
@@ -86,7 +86,7 @@ impl<T: Send + 'static> Blocking<T> {
     ) -> R {
         let mut lent = Self { value: self.value.take(), host: self.host.clone() };
         let call = move || (call(lent.get()), lent);
-        let (result, mut lent) = self.host.blocking(JobLength::Long, call).await;
+        let (result, mut lent) = self.host.blocking(JobLength::ForClient, call).await;
         self.value = lent.value.take();
         result
     }
@@ -96,7 +96,8 @@ impl<T: Send + 'static> Drop for Blocking<T> {
     fn drop(&mut self) {
         if let Some(value) = self.value.take() {
             let host = self.host.clone();
-            self.host.spawn(async move { host.blocking(JobLength::Long, || drop(value)).await });
+            self.host
+                .spawn(async move { host.blocking(JobLength::ForClient, || drop(value)).await });
         }
     }
 }

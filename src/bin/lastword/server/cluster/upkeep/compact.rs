@@ -114,7 +114,7 @@ impl Compactions {
                 let topic = store.topic_with_id(topic);
                 _ = sender.send(topic.and_then(|it| run(&it, &sender)).map_err(Error::Store));
             };
-            runner.replicas.host.blocking(JobLength::Long, compact).await;
+            runner.replicas.host.blocking(JobLength::ForClient, compact).await;
         });
         self.replicas.host.spawn(async move {
             while watcher

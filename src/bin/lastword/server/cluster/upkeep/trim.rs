@@ -86,7 +86,7 @@ impl Trims {
             let found = read(topology.queue(id).ok_or(Error::Moved)?.0, &replica.queue);
             if replica.is_dropped() { Err(Error::Moved) } else { found }
         };
-        self.replicas.host.blocking(JobLength::Long, read).await
+        self.replicas.host.blocking(JobLength::ForClient, read).await
     }
 }
 
