@@ -1,5 +1,9 @@
 //! Has the queues that lead here write the markers that they owe, and reports those once they are
 //! committed. It goes by the state alone, so any leader finishes what another has left.
+//!
+//! An aborted one-shot is reported as soon as its marker is written, so that it gives its source back
+//! even if the queue has no majority. If that marker is lost, the next leader aborts the part again,
+//! as that of an unknown transaction. The source's later transactions have other numbers.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -7,12 +11,12 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use lastword::TransactionId;
+use lastword::{TransactionId, TransactionOutcome};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use super::super::consensus::Consensus;
-use super::super::metadata::TransactionCommand;
+use super::super::metadata::{TransactionCommand, TransactionTable};
 use super::super::replication::{Replicas, write_markers};
 use super::super::{QueueId, Result};
 
@@ -20,7 +24,7 @@ const RETRY_DELAY: Duration = Duration::from_millis(20);
 /// For a queue that begins to lead in the middle of a long change of the store.
 const SCAN_INTERVAL: Duration = Duration::from_millis(250);
 
-/// Markers that are committed. Its sender is dropped once they were proposed.
+/// Markers that are owed no more. Its sender is dropped once they were proposed.
 type Report = (Vec<(TransactionId, QueueId)>, oneshot::Sender<()>);
 
 pub(super) fn start(replicas: &Arc<Replicas>) {
@@ -85,7 +89,7 @@ fn owed(replicas: &Replicas) -> BTreeMap<QueueId, Vec<TransactionId>> {
 async fn mark(
     replicas: &Replicas,
     queue: QueueId,
-    ids: Vec<TransactionId>,
+    mut ids: Vec<TransactionId>,
     reports: &mpsc::UnboundedSender<Report>,
 ) -> Result {
     if replicas.topology().queue(queue).is_some() {
@@ -95,14 +99,38 @@ async fn mark(
             leadership.committed(leadership.written()).await?;
             write_markers(replicas, &leadership).await?;
         }
-        leadership.committed(leadership.written()).await?;
+        let aborted =
+            replicas.consensus.read(|state| take_aborted_one_shots(&state.transactions, &mut ids));
+        send_report(queue, aborted, reports).await;
+        if !ids.is_empty() {
+            leadership.committed(leadership.written()).await?;
+        }
     }
+    send_report(queue, ids, reports).await;
+    Ok(())
+}
+
+fn take_aborted_one_shots(
+    table: &TransactionTable,
+    ids: &mut Vec<TransactionId>,
+) -> Vec<TransactionId> {
+    let is_aborted_one_shot = |id: &mut TransactionId| {
+        table.decided.get(id).is_some_and(|it| it.outcome == TransactionOutcome::Aborted)
+            && table.producers.values().all(|it| it.transaction.source != id.source)
+    };
+    ids.extract_if(.., is_aborted_one_shot).collect()
+}
+
+async fn send_report(
+    queue: QueueId,
+    ids: Vec<TransactionId>,
+    reports: &mpsc::UnboundedSender<Report>,
+) {
     if !ids.is_empty() {
         let (sender, proposed) = oneshot::channel();
         _ = reports.send((ids.into_iter().map(|id| (id, queue)).collect(), sender));
         _ = proposed.await;
     }
-    Ok(())
 }
 
 /// One entry serves all the reports that have come while the last was proposed.

@@ -110,13 +110,17 @@ impl OneShots {
 
     /// In the order in which a single store judges them.
     fn route(&self, operations: &[Operation]) -> Result<Vec<Share>> {
-        let mut shares = BTreeMap::new();
+        let (topology, mut shares) = (self.replicas.topology(), BTreeMap::new());
         for (place, Operation { queue, message }) in operations.iter().enumerate() {
             let topic = queue.topic();
             let number = destination(topic, Some(queue), message.key())?.number();
             let state = self.replicas.state_of(topic)?;
             let queue = state.queue(number)?;
             let leader = queue.leader.filter(|_| queue.sealed.is_none()).ok_or(Error::Moved)?;
+            // Each attempt that began would hold a source until this queue had its marker.
+            if !queue.is_quorum(|member| topology.is_up(member)) {
+                return Err(Error::Moved);
+            }
             let new = Share { number, leader, at: queue.current(), places: Vec::new() };
             shares.entry((topic.name(), number, queue.id)).or_insert(new).places.push(place);
         }
