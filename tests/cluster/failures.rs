@@ -3,15 +3,38 @@
 use std::fs;
 
 use super::load::Load;
+use super::nodes::Node;
 use super::*;
+
+/// Rows that no socket's buffers hold, so a read of them lasts until its client has taken them.
+fn put_large_rows(node: &Node) -> Table {
+    let table = Table::from_iter((0..40).map(|n| (format!("large{n}"), "v".repeat(256 << 10))));
+    table.iter().for_each(|(key, value)| _ = node.set(key, value));
+    table
+}
+
+/// Stops a node in the middle of a read through `asked`, and returns what that gave.
+fn read_across_stop(asked: &Node, target: &str, stopped: &Node) -> Table {
+    let mut response = asked.another().stream("GET", target, &[], "");
+    let mut rows = vec![response.row()];
+    stopped.signal("TERM");
+    stopped.await_log("stopping");
+    while let Some(line) = response.line().unwrap() {
+        rows.push(serde_json::from_str(&line).unwrap());
+    }
+    assert_eq!(stopped.await_exit(), Some(0));
+    replay(&rows)
+}
 
 #[test]
 fn a_rolling_restart_under_load_fails_no_request() {
     let cluster = Cluster::with_topic(json!({"queues": 6}));
+    let large = put_large_rows(cluster.node(1));
     let written = Load::during(&cluster, |load| {
         for id in 1..=3 {
             load.avoid(id);
-            cluster.node(id).stop();
+            let node = cluster.node(id);
+            assert!(read_across_stop(node, "t/keys?prefix=large", node) == large);
             let status = cluster.status(cluster.other_than(id).id);
             assert!(items(&status["queues"]).all(|it| it["leader"].is_u64() && it["leader"] != id));
             assert_eq!(status["short_of_replicas"], 6);
@@ -21,7 +44,16 @@ fn a_rolling_restart_under_load_fails_no_request() {
             eventually("it is up", || cluster.status(id)["short_of_replicas"] == 0);
         }
     });
+    large.keys().for_each(|key| _ = cluster.node(1).delete(&format!("t/keys/{key}")).ok());
     cluster.nodes().for_each(|node| assert_eq!(node.table(), written));
+}
+
+#[test]
+fn a_stopping_node_finishes_its_part_of_another_nodes_scan() {
+    let cluster = Cluster::with_topic(json!({"queues": 3, "replicas": 1}));
+    let large = put_large_rows(cluster.node(1));
+    assert!((0..3).any(|queue| cluster.leader("t", queue) == 3));
+    assert!(read_across_stop(cluster.node(1), "t/keys?unsorted=true", cluster.node(3)) == large);
 }
 
 #[test]
@@ -74,14 +106,25 @@ fn a_node_that_is_wiped_or_will_not_open_is_copied_afresh() {
         items(&status["nodes"]).count() == 3
             && items(&status["nodes"]).all(|it| it["replicas"] == 3)
     };
+    // The others have no copy of a store that never was a node's.
+    cluster.node(1).wipe();
+    cluster.run(1, "topic create own").ok();
+    fs::write(cluster.node(1).dir.join("store"), "not what it was").unwrap();
+    cluster.spawn(1);
+    assert_ne!(cluster.node(1).await_exit(), Some(0));
+    assert_has(&cluster.node(1).log(), &["damaged"]);
+    assert_eq!(fs::read_dir(cluster.node(1).dir.join("topics")).unwrap().count(), 1);
+
     cluster.node(1).wipe();
     cluster.restart(1);
     eventually("node 1 is filled", is_whole);
 
     cluster.node(2).kill();
     fs::write(cluster.node(2).dir.join("store"), "not what it was").unwrap();
+    fs::write(cluster.node(2).dir.join("cert.pem"), "the operator's").unwrap();
     cluster.restart(2);
-    assert_has(&cluster.node(2).log(), &["set aside", "damaged."]);
+    assert_has(&cluster.node(2).log(), &["set aside", "damaged.", "keep it until"]);
+    assert!(cluster.node(2).dir.join("cert.pem").exists());
     eventually("node 2 is filled", is_whole);
 
     // Only the copies are left.

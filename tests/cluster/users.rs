@@ -58,6 +58,7 @@ fn users_and_permissions_are_in_force_everywhere_at_once_and_survive_the_loss_of
     on_all("ann", "PUT t/keys/k", 200);
     cluster.run(2, "user remove bob").ok();
     cluster.restart(1);
+    assert_has(&cluster.node(1).log(), &["can pass as a node"]);
     on_all("bob", "GET /v1/topics", 401);
     on_all("ann", "PUT t/keys/k", 200);
     cluster.run(3, "acl remove ann write --topic t").ok();

@@ -56,7 +56,7 @@ pub fn verify(context: &Context, args: &VerifyArgs) -> Result {
 }
 
 /// Whether a directory is that of a cluster's node, even if it is too damaged to open.
-fn is_node(dir: &Path) -> bool {
+pub(super) fn is_node(dir: &Path) -> bool {
     let store = Store::options().mode(OpenMode::ReadOnly).open(dir).ok();
     store.and_then(|store| consensus::is_member(&store).ok()).unwrap_or_else(|| {
         let mut tables = dir.join("internal").read_dir().into_iter().flatten().flatten();

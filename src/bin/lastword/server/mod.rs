@@ -36,6 +36,7 @@ mod starting;
 use std::io;
 use std::net::TcpListener;
 use std::sync::Arc;
+use std::time::Duration;
 
 use prometheus_client::registry::Registry;
 use tokio::runtime::Builder;
@@ -66,6 +67,10 @@ pub struct Security {
     pub tls: Option<Arc<Tls>>,
     pub logins: Logins,
 }
+
+/// How long the requests in flight have to finish at the shutdown of a cluster's node, where one may
+/// be waiting for an election.
+pub const NODE_DRAIN_TIMEOUT: Duration = Duration::from_secs(8);
 
 /// Serves until `shutdown` resolves, lets the requests finish, and then awaits `finish`. It returns
 /// only when no call into the store is running, because dropping a runtime waits for its threads.

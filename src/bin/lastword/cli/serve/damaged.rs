@@ -1,6 +1,5 @@
 //! Setting aside a node's store that will not open, so that the node can be copied afresh.
 
-use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -8,18 +7,23 @@ use std::path::{Path, PathBuf};
 use crate::process::private;
 
 const PREFIX: &str = "damaged.";
+/// With the journal's numbered files, these are all that a new store would read.
+const STORE_NAMES: [&str; 7] =
+    ["store", "topics", "internal", "journal", "timeline", "status", "reserve"];
 
-/// Moves what `dir` holds into a new directory inside it, which it returns. Nothing is deleted.
+fn is_of_store(name: &str) -> bool {
+    STORE_NAMES.contains(&name)
+        || name.strip_suffix(".journal").is_some_and(|number| number.parse::<u64>().is_ok())
+}
+
+/// Moves the store's own files into a new directory inside `dir`, and returns that. Nothing is deleted.
 pub fn set_aside(dir: &Path) -> io::Result<PathBuf> {
-    let stays = |name: &OsString| {
-        name == "lock" || name == "lost+found" || name.to_string_lossy().starts_with(PREFIX)
-    };
     let names = fs::read_dir(dir)?.map(|entry| entry.map(|it| it.file_name()));
     let mut names = names.collect::<io::Result<Vec<_>>>()?;
-    names.retain(|name| !stays(name));
+    names.retain(|name| name.to_str().is_some_and(is_of_store));
     // Until the last has gone, a crash leaves a store that is still damaged, and not a new one with
-    // old topics.
-    names.sort_by_key(|name| (name == "store", name != "topics"));
+    // old topics. It is known for a node's as long as it has `internal`.
+    names.sort_by_key(|name| (name == "store", name == "internal", name != "topics"));
     let aside = private::temp_dir_in(dir, PREFIX)?.keep();
     for name in names {
         fs::rename(dir.join(&name), aside.join(&name))?;

@@ -1,19 +1,22 @@
 //! A server from the opening of its store until it has closed it.
 
+use std::cell::OnceCell;
 use std::io;
 use std::sync::Arc;
 
 use lastword::{ErrorKind, OpenOptions, Store};
+use tokio::time::{Instant, timeout_at};
 
 use super::cluster::ListeningNode;
 use super::{announce, damaged};
 use crate::cli::context::{Context, close_after};
+use crate::cli::repair::is_node;
 use crate::output::log::ServerLog;
 use crate::process::failure::{Failure, Result, Status};
 use crate::process::interrupt::{Hangup, Interrupt, POLL};
 use crate::process::socket::{self, SocketFile};
 use crate::server::service::{Logins, Service};
-use crate::server::{self, PeerTls, Security, ServerConfig, Sockets, Tls};
+use crate::server::{self, NODE_DRAIN_TIMEOUT, PeerTls, Security, ServerConfig, Sockets, Tls};
 
 pub struct Instance<'a> {
     pub context: &'a Context,
@@ -74,15 +77,30 @@ impl Instance<'_> {
             let (listening, _socket) = (listening, self.bind_socket());
             let node =
                 self.wait(listening.join(&store, &self.sockets, self.config.advertise.as_ref()))?;
-            let stopped = listening.until_stopped(&node, signals.stop_requested());
-            self.serve(Service::on_node(Arc::clone(&node))?, stopped, node.shutdown())?
+            // A node that has failed has none, and waits for no other node's reads.
+            let deadline = OnceCell::new();
+            let stopped = async {
+                let stopped = listening.until_stopped(&node, signals.stop_requested()).await;
+                stopped.inspect(|()| _ = deadline.set(Instant::now() + NODE_DRAIN_TIMEOUT))
+            };
+            let finish = async {
+                if let Some(deadline) = deadline.get() {
+                    _ = timeout_at(*deadline, node.reads.drained()).await;
+                }
+                node.shutdown().await;
+            };
+            self.serve(Service::on_node(Arc::clone(&node))?, stopped, finish)?
         })
     }
 
-    /// A store that will not open is set aside, once the other nodes have shown that they work.
+    /// A node's store that will not open is set aside, once the other nodes have shown that they
+    /// work. They have no copy of any other store.
     fn open_replica(&self, listening: &ListeningNode, options: &OpenOptions) -> Result<Store> {
+        let dir = &self.context.dir;
         let open = || match self.context.open(options) {
-            Err(damage) if damage.kind() == Some(ErrorKind::Damaged) => Ok(Err(damage)),
+            Err(damage) if damage.kind() == Some(ErrorKind::Damaged) && is_node(dir) => {
+                Ok(Err(damage))
+            }
             opened => opened.map(Ok),
         };
         match open()? {
@@ -92,9 +110,13 @@ impl Instance<'_> {
         self.wait(listening.confirm_live_cluster())?;
         // It may have been repaired during the wait.
         open()?.or_else(|damage| {
-            let aside = damaged::set_aside(&self.context.dir)
+            let aside = damaged::set_aside(dir)
                 .map_err(|error| damage.and(format_args!("it cannot be set aside: {error}")))?;
-            tracing::warn!(dir = ?aside, "the damaged store is set aside, and may be deleted");
+            tracing::warn!(
+                dir = ?aside,
+                "the damaged store is set aside; keep it until \"lastword cluster status\" shows no \
+                 queue leaderless or short of replicas, since it may have a queue's only copy"
+            );
             self.context.open(options)
         })
     }
@@ -131,6 +153,13 @@ impl Instance<'_> {
     ) -> Result<T> {
         let security =
             Security { tls: self.signals.tls.clone(), logins: Logins::load(&service.guard)? };
+        let has_open_peers = service.writer.is_replicated() && self.signals.peer_tls.is_none();
+        if has_open_peers && !security.logins.admits_anonymous() {
+            tracing::warn!(
+                "the cluster has users, but its peers lack TLS (--peer-ca): any user of this \
+                 machine can pass as a node, and read and delete everything"
+            );
+        }
         // A cluster may have no user yet, and a store's last may have gone since it was checked.
         if self.needs_user && security.logins.admits_anonymous() {
             tracing::warn!(

@@ -187,8 +187,12 @@ pub fn run(context: &Context, args: ServeArgs) -> Result {
     let exposed = [&kafka].into_iter().chain(&http).chain(&metrics).find(|it| it.is_exposed());
     let exposed = exposed.map(|it| &it.given);
     if let Some(address) = exposed {
-        // A node learns the users from its cluster, and admits nobody while there are none.
-        let has_user = node.is_some() && !insecure || has_user(context)?;
+        let has_user = match node {
+            // It learns the users from its cluster, and admits nobody while there are none. With
+            // --insecure this only chooses a warning, which must not keep a damaged node from healing.
+            Some(_) => !insecure || has_user(context).unwrap_or(false),
+            None => has_user(context)?,
+        };
         check_protection(address, Protection { has_tls, has_user }, insecure)?;
     }
     let bind =

@@ -23,12 +23,10 @@ use super::app::{PROBLEM, json_line};
 use super::router::{MAX_HEAD_BYTES_BEFORE_LOGIN, Routes, SAFETY_HEADERS, head_too_large};
 use super::{App, body, routes::health};
 use crate::model::{Kind, Problem};
-use crate::server::{log::warn, memory::MIN_CHUNK_BYTES};
+use crate::server::{NODE_DRAIN_TIMEOUT, log::warn, memory::MIN_CHUNK_BYTES};
 
 /// How long the requests in flight have to finish at shutdown, or when a login has ended.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
-/// The same at the shutdown of a cluster's node, where a request may be waiting for an election.
-const NODE_DRAIN_TIMEOUT: Duration = Duration::from_secs(8);
 /// How long input is discarded after the last response. Closing a socket with unread input resets
 /// it, and a client that is still sending would never see why it was refused.
 const LINGER: Duration = Duration::from_secs(2);

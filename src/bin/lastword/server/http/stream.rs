@@ -22,9 +22,9 @@ use super::{App, Result};
 use crate::model::{ErrorLine, Kind, Problem};
 use crate::output::Row;
 use crate::server::blocking::Offloaded;
-use crate::server::log;
 use crate::server::memory::{MIN_CHUNK_BYTES, Reservation};
 use crate::server::service::{RowPages, Rows};
+use crate::server::{NODE_DRAIN_TIMEOUT, log};
 
 /// A silent response sends something this often, which keeps proxies from closing it and finds
 /// out a client that has gone.
@@ -58,17 +58,43 @@ impl Format {
     }
 }
 
+/// Whether a response comes to an end by itself.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Extent {
+    Finite,
+    /// It waits for changes, or for further requests of its client.
+    Open,
+}
+
+/// Resolves when a shutdown is to cut a response. A node lets a finite one drain, but leaves it the
+/// time to tell its error before the connection is closed.
+fn cut_off(app: &App, extent: Extent) -> impl Future<Output = ()> + use<> {
+    let drains = extent == Extent::Finite && app.service.writer.is_replicated();
+    let stopping = app.stopping();
+    async move {
+        stopping.await;
+        if drains {
+            sleep(NODE_DRAIN_TIMEOUT - 2 * ERROR_READ_TIME).await;
+        }
+    }
+}
+
 /// Answers with what `make` sends. An error before its first send is an ordinary error response.
 /// A later one cuts the connection, so that no client takes a part for the whole. It is an error to
 /// lose a permission that was used through the sink's `app`.
-pub async fn respond<F>(app: Arc<App>, format: Format, make: impl FnOnce(Sink) -> F) -> Result
+pub async fn respond<F>(
+    app: Arc<App>,
+    format: Format,
+    extent: Extent,
+    make: impl FnOnce(Sink) -> F,
+) -> Result
 where
     F: Future<Output = Result<()>> + Send + 'static,
 {
     let (chunks, mut sent) = mpsc::unbounded_channel();
     let app = app.with_guard(app.service.guard.recording());
     let revoked = app.service.guard.revoked();
-    let (stopping, sink) = (app.stopping(), Sink { app, chunks, scan: None });
+    let (stopping, sink) = (cut_off(&app, extent), Sink { app, chunks, scan: None });
     let making = make(sink.clone());
     // It is a task, since a connection whose client has stopped reading polls no body.
     let mut task = JoinSet::new();

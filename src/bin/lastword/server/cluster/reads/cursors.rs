@@ -1,7 +1,8 @@
 //! A cursor at the member that holds its queues, and the calls that page through it.
 //!
 //! No call waits for long, so a member that is silent has failed. A cursor whose reader has been
-//! silent expires. No page is sent twice: after a lost reply the reader opens another cursor.
+//! silent expires. No page is sent twice: after a lost reply the reader opens another cursor. Only
+//! the reader closes a cursor, so a member that is stopping knows when its last reply has arrived.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -10,8 +11,8 @@ use std::time::Duration;
 
 use lastword::Message;
 use parking_lot::Mutex;
-use scopeguard::ScopeGuard;
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch::{Receiver, Sender};
 use tokio::sync::{Mutex as AsyncMutex, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -79,17 +80,21 @@ type CursorId = (MemberId, u64);
 pub(super) struct Cursors {
     open: Mutex<BTreeMap<CursorId, Cursor>>,
     budget: Arc<Semaphore>,
+    /// Each cursor of a read that ends by itself holds a receiver.
+    finite: Sender<()>,
 }
 
 struct Cursor {
     pages: Arc<AsyncMutex<Pages<Page>>>,
     last_call: Instant,
     _share: OwnedSemaphorePermit,
+    _finite: Option<Receiver<()>>,
 }
 
 impl Default for Cursors {
     fn default() -> Self {
-        Self { open: Mutex::default(), budget: Arc::new(Semaphore::new(BUDGET_BYTES)) }
+        let budget = Arc::new(Semaphore::new(BUDGET_BYTES));
+        Self { open: Mutex::default(), budget, finite: Sender::new(()) }
     }
 }
 
@@ -118,15 +123,15 @@ async fn answer(reads: Arc<Reads>, id: CursorId, step: Step) -> Result<CursorRep
     };
     match timeout(CALL_INTERVAL, async { pages.lock().await.next().await }).await {
         Err(_) => Ok(CursorReply::NoneYet),
-        Ok(Ok(Some(page))) => Ok(CursorReply::Page(page)),
-        Ok(ended) => {
-            let end = cursors.close(id);
-            ended.map(|_| end)
-        }
+        Ok(page) => Ok(page?.map_or(CursorReply::End, CursorReply::Page)),
     }
 }
 
 impl Cursors {
+    pub(super) async fn drained(&self) {
+        self.finite.closed().await;
+    }
+
     fn add(&self, reads: &Arc<Reads>, id: CursorId, (share, query): (Share, Query)) -> Result {
         let kept = match &query {
             Query::Rows(RowQuery::Offsets(_)) => PAGE_BYTES,
@@ -139,8 +144,11 @@ impl Cursors {
         let _share = Arc::clone(&self.budget).try_acquire_many_owned(bytes).map_err(|_| {
             Error::unavailable(format_args!("{} has too many reads open", reads.replicas.me))
         })?;
+        let is_finite =
+            matches!(query, Query::Rows(_) | Query::Consume(ConsumeQuery { follows: false, .. }));
+        let _finite = is_finite.then(|| self.finite.subscribe());
         let pages = Arc::new(AsyncMutex::new(open_here(reads, share, query)));
-        self.open.lock().insert(id, Cursor { pages, last_call: Instant::now(), _share });
+        self.open.lock().insert(id, Cursor { pages, last_call: Instant::now(), _share, _finite });
         Ok(())
     }
 
@@ -193,7 +201,7 @@ async fn fetch(
         let peers = reads.replicas.consensus.peers().clone();
         async move { peers.call(member, CursorCall { cursor, step }, CALL_TIME).await }
     };
-    let open = scopeguard::guard((), |()| {
+    let _open = scopeguard::guard((), |()| {
         let close = call(Step::Close);
         reads.replicas.host.spawn(async { _ = close.await });
     });
@@ -206,10 +214,7 @@ async fn fetch(
                 }
             }
             CursorReply::NoneYet => {}
-            CursorReply::End => {
-                ScopeGuard::into_inner(open);
-                return Ok(());
-            }
+            CursorReply::End => return Ok(()),
         }
     }
 }

@@ -108,6 +108,11 @@ impl Reads {
         figures::gather(self, topics, consistency).await
     }
 
+    /// Resolves once no other node has a cursor here for a read that ends by itself.
+    pub async fn drained(&self) {
+        self.cursors.drained().await;
+    }
+
     /// How many members a read of all of a topic would go to now.
     pub fn readers(&self, topic: &Topic) -> usize {
         let route = Route::new(&self.replicas, topic, Consistency::Linearizable);

@@ -17,7 +17,7 @@ use crate::server::blocking::Offloaded;
 use crate::server::http::Result;
 use crate::server::http::extract::NoQuery;
 use crate::server::http::openapi::Described;
-use crate::server::http::stream::{self, Format, Sink};
+use crate::server::http::stream::{self, Extent, Format, Sink};
 use crate::server::service::Download;
 
 const BLOCK_BYTES: u64 = 512;
@@ -51,7 +51,7 @@ async fn back_up(Extension(app): Caller, _: NoQuery) -> Result {
         (BACKUP_TOPICS_HEADER, report.topics),
     ];
     let make = async move |sink| (send(sink, archive).await, drop(turn)).0;
-    Ok((headers, stream::respond(app, Format::Tar, make).await?).into_response())
+    Ok((headers, stream::respond(app, Format::Tar, Extent::Finite, make).await?).into_response())
 }
 
 async fn send(sink: Sink, mut archive: Offloaded<Archive>) -> Result<()> {

@@ -23,7 +23,7 @@ use crate::model::{
 use crate::server::http::Result;
 use crate::server::http::extract::{Form, Name, NoQuery, Query};
 use crate::server::http::openapi::{Described, also_by_post};
-use crate::server::http::stream::{self, Format, HEARTBEAT, Sink};
+use crate::server::http::stream::{self, Extent, Format, HEARTBEAT, Sink};
 use crate::server::service::{self, Consumer, Next, random_id};
 
 const POLL_BYTES: usize = 128 << 10;
@@ -131,7 +131,9 @@ async fn consume(
     {
         return Err(Problem::invalid("a group is joined by POST, and with no checkpoints"));
     }
-    stream::respond(app, Format::JsonLines, |sink| send_messages(sink, topic, params)).await
+    let extent =
+        if params.follow || params.group.is_some() { Extent::Open } else { Extent::Finite };
+    stream::respond(app, Format::JsonLines, extent, |sink| send_messages(sink, topic, params)).await
 }
 
 async fn send_messages(mut sink: Sink, topic: String, params: ConsumeParams) -> Result<()> {

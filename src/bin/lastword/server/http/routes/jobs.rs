@@ -15,7 +15,7 @@ use super::Caller;
 use crate::model::{Compacted, JobLine, OnProgress, Progress, Verified, VerifyParams};
 use crate::server::http::extract::{Name, NoQuery, Query};
 use crate::server::http::openapi::Described;
-use crate::server::http::stream::{self, Format, Sink};
+use crate::server::http::stream::{self, Extent, Format, Sink};
 use crate::server::http::{App, Result};
 use crate::server::service::{self, Service};
 
@@ -33,7 +33,7 @@ pub fn routes() -> Described {
 async fn compact(Extension(app): Caller, Name(topic): Name, _: NoQuery) -> Result {
     let name = topic.clone();
     app.call(move |service| service.topics.named(&name).check_compact()).await?;
-    stream::respond(app, Format::JsonLines, |sink| {
+    stream::respond(app, Format::JsonLines, Extent::Finite, |sink| {
         report(sink, move |service, progress| service.topics.named(&topic).compact(progress))
     })
     .await
@@ -50,7 +50,7 @@ async fn verify(Extension(app): Caller, Query(params): Query<VerifyParams>) -> R
     let verify = move |service: &Service, progress: OnProgress<'_>| {
         service.admin.verify(&dir, params.topic.as_deref(), progress)
     };
-    stream::respond(app, Format::JsonLines, |sink| report(sink, verify)).await
+    stream::respond(app, Format::JsonLines, Extent::Finite, |sink| report(sink, verify)).await
 }
 
 async fn report<T: Serialize + Send + Sync + 'static>(

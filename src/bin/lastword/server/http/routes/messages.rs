@@ -16,7 +16,7 @@ use crate::output::json;
 use crate::server::http::app::{JSON, JSON_LINES, json_line, with_type};
 use crate::server::http::extract::{Name, NoQuery, Query};
 use crate::server::http::openapi::Described;
-use crate::server::http::stream::{self, Format};
+use crate::server::http::stream::{self, Extent, Format};
 use crate::server::http::{App, Result, body};
 use crate::server::service::{self, Service};
 
@@ -42,7 +42,7 @@ async fn read_messages(
         let rows = reader.page(params).await?;
         sink.send_rows(rows).await
     };
-    stream::respond(app, Format::JsonLines, make).await
+    stream::respond(app, Format::JsonLines, Extent::Finite, make).await
 }
 
 /// Append a batch

@@ -20,7 +20,7 @@ use crate::server::cluster::reads::queries::WatchQuery;
 use crate::server::http::Result;
 use crate::server::http::extract::{Form, Name};
 use crate::server::http::openapi::{Described, also_by_post};
-use crate::server::http::stream::{self, Format, HEARTBEAT, Sink};
+use crate::server::http::stream::{self, Extent, Format, HEARTBEAT, Sink};
 use crate::server::service::Watch;
 
 /// For what a watch reads ahead, and for the keys that it remembers. It needs those only to name
@@ -71,7 +71,8 @@ async fn watch(
     let id = headers.get("last-event-id").map(|id| id.as_bytes());
     let id = id.or(params.last_event_id.as_ref().map(String::as_bytes)).filter(|id| !id.is_empty());
     let token = id.map(parse_id).transpose()?;
-    stream::respond(app, Format::Events, |sink| open(sink, topic, params, token)).await
+    stream::respond(app, Format::Events, Extent::Open, |sink| open(sink, topic, params, token))
+        .await
 }
 
 fn parse_id(id: &[u8]) -> Result<WatchToken> {

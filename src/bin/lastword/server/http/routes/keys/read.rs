@@ -16,7 +16,7 @@ use crate::model::*;
 use crate::output::Row;
 use crate::server::http::app::{JSON, SMALL_BYTES, with_type};
 use crate::server::http::extract::{Form, Key, Name, Query};
-use crate::server::http::stream::{self, Format};
+use crate::server::http::stream::{self, Extent, Format};
 use crate::server::http::{App, Result};
 use crate::server::memory::Reservation;
 use crate::server::service;
@@ -124,7 +124,7 @@ pub async fn list_keys(
         let rows = reader.range(params).await?;
         sink.send_rows(rows).await
     };
-    stream::respond(app, Format::JsonLines, make).await
+    stream::respond(app, Format::JsonLines, Extent::Finite, make).await
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -171,5 +171,5 @@ pub async fn look_up_history(
         };
         sink.send_rows(rows).await
     };
-    stream::respond(app, Format::JsonLines, make).await
+    stream::respond(app, Format::JsonLines, Extent::Finite, make).await
 }
