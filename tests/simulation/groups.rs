@@ -8,9 +8,9 @@ use lastword::{ErrorKind, GroupOffset, Routing, Seek, StoreConfig, TopicConfig};
 
 use crate::cluster::groups::{Consumer, Description, EpochOffset, Patience, Resume, Term};
 use crate::cluster::metadata::groups::{
-    Batch, GroupChange, GroupCommand, Member, MemberChanges, Step,
+    Batch, GroupChange, GroupCommand, Member, MemberChanges, Record, Step,
 };
-use crate::cluster::metadata::{Applied, TopicChange, TopologyCommand, Versioned};
+use crate::cluster::metadata::{Applied, QueueChange, TopicChange, TopologyCommand, Versioned};
 use crate::cluster::{Error, Result};
 use crate::harness::{Cluster, Server, eager_compaction, has_warned, seconds, simulate};
 
@@ -81,6 +81,38 @@ fn dropped_after(cluster: &mut Cluster, time: Duration) -> BTreeSet<u64> {
     cluster.run_for(time);
     let replicas = cluster.replicas(TOPIC, 0).into_iter();
     replicas.map(|(_, queue)| queue.delete_watermarks().unwrap().dropped_to).collect()
+}
+
+/// Stops compaction on all nodes but one.
+fn compact_only_on(cluster: &Cluster, node: u32) {
+    let others = cluster.serving().into_iter().filter(|it| *it != node);
+    others.for_each(|it| cluster.server(it).unwrap().store.pause_compaction());
+}
+
+fn dropped_on(cluster: &Cluster, node: u32) -> u64 {
+    let queue = cluster.server(node).unwrap().store.topic(TOPIC).unwrap().queue(0).unwrap();
+    queue.delete_watermarks().unwrap().dropped_to
+}
+
+/// Returns at the first moment at which the node would answer a fetch from queue 0.
+fn await_fetch(cluster: &mut Cluster, node: u32) {
+    let (id, node) = (cluster.queue(TOPIC, 0).id, cluster.server(node).unwrap().node);
+    cluster.wait_until("a fetch", |_| {
+        node.replicas.leadership(id).is_ok_and(|it| node.groups.may_serve(&it).unwrap())
+    });
+}
+
+fn move_leader(cluster: &mut Cluster, to: u32) {
+    let change = (cluster.queue(TOPIC, 0).current(), QueueChange::Prefer(Some(cluster.member(to))));
+    let command = TopologyCommand::ChangeQueues(vec![change]);
+    cluster.on(to, async |it| it.node.consensus.propose(command).await).unwrap();
+    await_fetch(cluster, to);
+}
+
+/// A group's record in queue 0, as a node has it now.
+fn record(cluster: &Cluster, node: u32, group: &str) -> Record {
+    let (id, node) = (cluster.queue(TOPIC, 0).id, cluster.server(node).unwrap().node);
+    node.consensus.read(|state| state.groups.get(group).unwrap().records[&id].clone())
 }
 
 fn restart(cluster: &mut Cluster, node: u32) {
@@ -269,6 +301,76 @@ fn a_missed_delete_stays_marked_through_commits_and_leaders_until_a_reset() {
         commit(cluster, "other", 0, 0).unwrap();
         cluster.run_for(seconds(1));
         assert!(!is_other_lost(cluster));
+    });
+}
+
+#[test]
+fn a_less_compacted_leader_keeps_the_tombstones_of_the_values_that_it_still_shows() {
+    simulate(3, |cluster| {
+        cluster.create_topic(TOPIC, eager_compaction());
+        configure(cluster, |config| config.group_auto_create(true));
+        let old = cluster.leader(TOPIC, 0);
+        let new = old % 3 + 1;
+        compact_only_on(cluster, old);
+        write_and_delete(cluster);
+        cluster.wait_until("the drop", |it| dropped_on(it, old) == 3);
+        let (node, term) = coordinator(cluster);
+        let _claim = cluster.on(node, async move |_| {
+            let claim = term.claim(GROUP).await.unwrap();
+            term.subscribe(GROUP, &[TOPIC.into()].into()).await.map(|()| claim).unwrap()
+        });
+        commit(cluster, "other", 0, 0).unwrap();
+        cluster.run_for(seconds(1));
+        let needs = |it: &Cluster| [GROUP, "other"].map(|name| record(it, new, name).needs_from());
+        assert_eq!(needs(cluster), [3, 3]);
+
+        move_leader(cluster, new);
+        assert_eq!(needs(cluster), [0, 0]);
+        commit(cluster, GROUP, 0, 1).unwrap();
+        commit(cluster, "other", 0, 3).unwrap();
+        cluster.server(new).unwrap().store.resume_compaction();
+        cluster.run_for(seconds(12));
+        assert_eq!(dropped_on(cluster, new), 0);
+        assert_eq!(progress(cluster), (Some(1), 2, false));
+
+        commit(cluster, GROUP, 0, 3).unwrap();
+        cluster.wait_until("the drop", |it| dropped_on(it, new) == 3);
+        assert_eq!(progress(cluster), (Some(3), 0, false));
+    });
+}
+
+#[test]
+fn a_more_compacted_leader_marks_a_group_before_it_serves_a_fetch() {
+    simulate(3, |cluster| {
+        cluster.create_topic(TOPIC, eager_compaction());
+        let new = cluster.leader(TOPIC, 0) % 3 + 1;
+        compact_only_on(cluster, new);
+        write_and_delete(cluster);
+        cluster.wait_until("the drop", |it| dropped_on(it, new) == 3);
+        commit(cluster, GROUP, 0, 1).unwrap();
+        assert_eq!(progress(cluster), (Some(1), 2, false));
+
+        move_leader(cluster, new);
+        assert!(record(cluster, new, GROUP).has_missed_delete());
+        commit(cluster, GROUP, 0, 3).unwrap();
+        assert_eq!(progress(cluster), (Some(3), 0, true));
+    });
+}
+
+#[test]
+fn a_group_that_reads_past_an_erased_tombstone_is_marked_though_the_leader_dies_at_once() {
+    simulate(3, |cluster| {
+        cluster.create_topic(TOPIC, eager_compaction().max_compaction_lag(Some(seconds(10))));
+        let leader = cluster.leader(TOPIC, 0);
+        compact_only_on(cluster, leader);
+        write_and_delete(cluster);
+        commit(cluster, GROUP, 0, 1).unwrap();
+        cluster.wait_until("the erasure", |it| dropped_on(it, leader) == 3);
+        await_fetch(cluster, leader);
+        cluster.kill(leader);
+        cluster.run_for(seconds(5));
+        commit(cluster, GROUP, 0, 3).unwrap();
+        assert_eq!(progress(cluster), (Some(3), 0, true));
     });
 }
 

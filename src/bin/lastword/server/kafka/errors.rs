@@ -69,7 +69,9 @@ impl From<Error> for ApiError {
                 ResourceType::TransactionalId => Code::TRANSACTIONAL_ID_AUTHORIZATION_FAILED,
             },
             Error::Leader(error) => match error {
-                LeaderError::NotLeader | LeaderError::Starting => Code::NOT_LEADER_OR_FOLLOWER,
+                LeaderError::NotLeader | LeaderError::Starting | LeaderError::CheckingGroups => {
+                    Code::NOT_LEADER_OR_FOLLOWER
+                }
                 LeaderError::OldEpoch => Code::FENCED_LEADER_EPOCH,
                 LeaderError::UnknownEpoch => Code::UNKNOWN_LEADER_EPOCH,
                 LeaderError::NoMajority(_) => Code::NOT_ENOUGH_REPLICAS,

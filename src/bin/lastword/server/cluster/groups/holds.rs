@@ -5,6 +5,8 @@
 //!
 //! Clients with bare offsets read from leaders, so only a leader judges them. It does so when it
 //! drops a tombstone, since they may commit beyond it at once, and whenever its queue has changed.
+//! Replicas compact independently, so a leader serves those clients only while the metadata has its
+//! findings. Then none of them reads past a missing tombstone unmarked, even if the leader dies.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,7 +14,7 @@ use std::time::Duration;
 
 use lastword::{Checkpoint, CleanupPolicy, ErrorKind, Queue, TombstoneHold, TombstoneHolds};
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, timeout};
 
 use super::super::metadata::State;
 use super::super::metadata::groups::{Clock, Finding, GroupChange, Loss, Reader, Record, Verdict};
@@ -30,6 +32,22 @@ pub(super) struct Watcher {
     drops: Mutex<Vec<AnnouncedDrop>>,
     /// The queues in which nothing was found, as they were then. It is held during a check.
     checked: tokio::sync::Mutex<BTreeMap<QueueId, QueueMarks>>,
+    judged: Mutex<BTreeMap<QueueId, Judged>>,
+}
+
+/// The metadata has what a leader has found in this epoch, with the tombstones gone up to there.
+#[derive(Clone, Copy)]
+struct Judged {
+    epoch: u32,
+    dropped_to: u64,
+}
+
+impl Watcher {
+    /// `None` until the leadership's first check is stored.
+    fn judged_to(&self, leadership: &Leadership) -> Option<u64> {
+        let judged = *self.judged.lock().get(&leadership.at.queue)?;
+        (judged.epoch == leadership.at.epoch).then_some(judged.dropped_to)
+    }
 }
 
 /// Tombstones that were about to go, and the groups that needed them.
@@ -55,6 +73,30 @@ fn queue_id(state: &State, topic: &str, number: u32) -> Option<QueueId> {
 
 fn missed_delete(record: &Record) -> Verdict {
     Verdict::Lost(Loss::MissedDelete { from: record.needs_from() })
+}
+
+fn is_compacted(queue: &Queue) -> bool {
+    queue.topic().config().cleanup_policy != CleanupPolicy::Delete
+}
+
+impl ClusterGroups {
+    /// Whether clients with bare offsets may read from a leader. Ask both before and after a read.
+    pub fn may_serve(&self, leadership: &Leadership) -> lastword::Result<bool> {
+        let dropped_to = leadership.queue.delete_watermarks()?.dropped_to;
+        let judged_to = self.watcher.judged_to(leadership);
+        if judged_to == Some(dropped_to) || !is_compacted(&leadership.queue) {
+            return Ok(true);
+        }
+        Ok(self.read(|State { groups, .. }| {
+            let lacks_mark = |it: &Record| {
+                !it.is_unsettled()
+                    && !it.has_missed_delete()
+                    && it.misses(dropped_to, &groups.clock)
+            };
+            let is_due = |it: &Record| it.is_bare() && (judged_to.is_none() || lacks_mark(it));
+            !groups.readers(leadership.at.queue).any(|(_, record)| is_due(record))
+        }))
+    }
 }
 
 impl TombstoneHolds for ClusterGroups {
@@ -94,8 +136,9 @@ impl TombstoneHolds for ClusterGroups {
 }
 
 pub(super) async fn watch_queues(groups: &ClusterGroups) {
+    let mut roles = groups.replicas.reconciled();
     loop {
-        sleep(CHECK_INTERVAL).await;
+        _ = timeout(CHECK_INTERVAL, roles.changed()).await;
         _ = check_queues(groups).await;
     }
 }
@@ -103,10 +146,18 @@ pub(super) async fn watch_queues(groups: &ClusterGroups) {
 /// Returns once the metadata has all that is to be found in the queues that lead here.
 pub(super) async fn check_queues(groups: &ClusterGroups) -> Result {
     let mut checked = groups.watcher.checked.lock().await;
-    let mut leaderships = groups.replicas.leaderships();
-    groups.read(|state| leaderships.retain(|it| state.groups.revision(it.at.queue).is_some()));
+    let all = groups.replicas.leaderships().into_iter();
+    let (leaderships, unread): (Vec<_>, Vec<_>) =
+        groups.read(|state| all.partition(|it| state.groups.revision(it.at.queue).is_some()));
+    let mut judged = BTreeMap::from_iter(
+        unread.iter().map(|it| (it.at.queue, Judged { epoch: it.at.epoch, dropped_to: 0 })),
+    );
+    if leaderships.iter().any(|it| groups.watcher.judged_to(it).is_none()) {
+        groups.replicas.consensus.sync().await?;
+    }
     let drops = std::mem::take(&mut *groups.watcher.drops.lock());
     if leaderships.is_empty() && drops.is_empty() {
+        *groups.watcher.judged.lock() = judged;
         return Ok(());
     }
     let (replicas, before) = (Arc::clone(&groups.replicas), std::mem::take(&mut *checked));
@@ -126,10 +177,13 @@ pub(super) async fn check_queues(groups: &ClusterGroups) -> Result {
     groups.watcher.drops.lock().append(&mut awaited);
     for (queue, marks, more) in found {
         checked.extend(more.is_empty().then_some((queue, marks)));
+        judged.insert(queue, Judged { epoch: marks.epoch, dropped_to: marks.dropped_to });
         findings.extend(more);
     }
     let stored = store_findings(groups, &findings).await;
-    stored.inspect_err(|_| groups.watcher.drops.lock().extend(happened))
+    stored.inspect_err(|_| groups.watcher.drops.lock().extend(happened))?;
+    *groups.watcher.judged.lock() = judged;
+    Ok(())
 }
 
 async fn store_findings(groups: &ClusterGroups, findings: &[Finding]) -> Result {
@@ -175,9 +229,12 @@ fn judge_queue(
         };
         (Vec::from_iter(groups.readers(id).map(subject)), groups.clock.clone())
     });
-    let findings = readers.into_iter().filter_map(|(mut finding, record)| {
-        finding.verdict = judge(queue, marks, &record, &clock)?;
-        Some(finding)
+    // This is read after them, so it is not below any floor that this replica has given.
+    let applied_to = queue.delete_watermarks().ok()?.applied_to;
+    let findings = readers.iter().flat_map(|(finding, record)| {
+        let lowered = record.has_floor_above(applied_to).then_some(Verdict::Lowered(applied_to));
+        let verdicts = judge(queue, marks, record, &clock).into_iter().chain(lowered);
+        verdicts.map(move |verdict| finding.with(verdict))
     });
     Some((id, marks, findings.collect()))
 }
@@ -195,7 +252,7 @@ fn judge(queue: &Queue, marks: QueueMarks, record: &Record, clock: &Clock) -> Op
         }
     };
     // Retention and trims remove tombstones too, which matters only on a compacted topic.
-    let verdict = match queue.topic().config().cleanup_policy != CleanupPolicy::Delete {
+    let verdict = match is_compacted(queue) {
         true => missed_delete(record),
         false => Verdict::Lost(Loss::Passed),
     };

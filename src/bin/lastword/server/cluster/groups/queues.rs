@@ -40,7 +40,7 @@ pub struct Located {
     pub(super) earliest: u64,
 }
 
-/// Asks a leader for the lag of an offset in each queue. It first stores any lost marks that are due.
+/// Asks a leader for the lag of an offset in each queue.
 #[derive(Serialize, Deserialize)]
 pub struct Measure(pub(super) Vec<(QueueId, u64)>);
 
@@ -91,27 +91,30 @@ fn measure(queue: &Queue, offset: u64) -> lastword::Result<Measured> {
 pub(super) fn serve(groups: &Arc<ClusterGroups>) {
     let (peers, locating, measuring) =
         (groups.replicas.consensus.peers(), Arc::clone(groups), Arc::clone(groups));
-    peers.serve(move |_, Locate(questions)| {
-        let groups = Arc::clone(&locating);
-        async move {
-            groups.replicas.consensus.sync().await?;
-            Ok(answer_all(&groups, questions, locate).await)
-        }
-    });
+    peers.serve(move |_, Locate(questions)| check_and_answer(locating.clone(), questions, locate));
     peers.serve(move |_, Measure(questions)| {
-        let groups = Arc::clone(&measuring);
-        // In a task of its own, since a caller that gives up must not cut a check short.
-        let (sender, answers) = tokio::sync::oneshot::channel();
-        measuring.replicas.host.spawn(async move {
-            let checked = async {
-                groups.replicas.consensus.sync().await?;
-                check_queues(&groups).await.map_err(Error::repeatable)?;
-                Ok(answer_all(&groups, questions, measure).await)
-            };
-            _ = sender.send(checked.await);
-        });
-        async { answers.await.map_err(Error::unavailable)? }
+        check_and_answer(measuring.clone(), questions, measure)
     });
+}
+
+/// It first stores what is to be found of the groups. So a record that was made from an earlier
+/// leader's answer is corrected before its group reads here.
+async fn check_and_answer<Q: Send + 'static, A: Send + 'static>(
+    groups: Arc<ClusterGroups>,
+    questions: Vec<(QueueId, Q)>,
+    answer: fn(&Queue, Q) -> lastword::Result<A>,
+) -> Result<Vec<Result<A>>> {
+    // In a task of its own, since a caller that gives up must not cut a check short.
+    let (sender, answers) = tokio::sync::oneshot::channel();
+    groups.replicas.host.clone().spawn(async move {
+        let checked = async {
+            groups.replicas.consensus.sync().await?;
+            check_queues(&groups).await.map_err(Error::repeatable)?;
+            Ok(answer_all(&groups, questions, answer).await)
+        };
+        _ = sender.send(checked.await);
+    });
+    answers.await.map_err(Error::unavailable)?
 }
 
 async fn answer_all<Q: Send + 'static, A: Send + 'static>(

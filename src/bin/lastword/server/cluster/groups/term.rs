@@ -236,7 +236,7 @@ impl Term {
             new.iter().zip(floors).map(|(it, found)| (it.0, found.map_or(0, |it| it.floor))),
         );
         self.submit(Step::Subscribe(name.into(), renewed)).await?;
-        // A leader answers only once it knows of the holds, and so does any that is elected later.
+        // A leader answers only once it has judged the holds, and a later one does so before it serves.
         ask(&groups, Locate, &new, Patience::Once).await;
         Ok(())
     }

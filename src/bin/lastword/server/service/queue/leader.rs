@@ -33,6 +33,8 @@ pub enum LeaderError {
     UnknownEpoch,
     #[error("the queue's new leader does not know yet how much is committed")]
     Starting,
+    #[error("the queue's leader has yet to record which deletes its groups need or have missed")]
+    CheckingGroups,
     #[error("{0}")]
     NoMajority(String),
 }
@@ -92,6 +94,11 @@ impl Leader {
         } else {
             Ok(())
         }
+    }
+
+    /// Whether clients that keep bare offsets may read from it now.
+    pub(super) fn may_serve_groups(&self) -> lastword::Result<bool> {
+        self.elected().map_or(Ok(true), |it| it.node.groups.may_serve(&it.leadership))
     }
 
     /// Resolves when it stops leading.

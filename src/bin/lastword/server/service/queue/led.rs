@@ -6,7 +6,7 @@ use lastword::{Queue, QueueProducer, ReadOptions, Routing};
 
 use super::super::settings::{TimestampPolicy, compression_type};
 use super::super::{Error, Result};
-use super::leader::{Commit, Leader};
+use super::leader::{Commit, Leader, LeaderError};
 use super::{QueueHandle, Sender};
 use crate::model::Operation::{Delete, Read, Write};
 
@@ -142,10 +142,22 @@ impl LedQueue {
     /// Reads from `offset`, which must be from the queue's start to its end.
     pub fn read(&self, offset: u64, max_bytes: usize, isolation: Isolation) -> Result<Messages> {
         let options = ReadOptions::default().max_bytes(max_bytes).isolation(isolation);
+        self.check_groups()?;
         let messages = self.queue().read(offset, options);
         // The store skips trimmed offsets. Checking afterwards also catches a trim during the read,
         // and the loss of the permission.
-        self.has_more(offset, isolation).and(messages.map_err(|it| self.leader.explain_read(it)))
+        self.has_more(offset, isolation)?;
+        let messages = messages.map_err(|it| self.leader.explain_read(it))?;
+        // A tombstone may have been dropped just before the read.
+        self.check_groups().map(|()| messages)
+    }
+
+    fn check_groups(&self) -> Result {
+        match self.leader.may_serve_groups().map_err(|it| self.leader.explain_read(it))? {
+            true => Ok(()),
+            // A queue that has failed is never checked, and its own error says more.
+            false => self.offsets().and(Err(LeaderError::CheckingGroups.into())),
+        }
     }
 
     /// Whether a read at `offset` would advance. It is an error if a read cannot start there.

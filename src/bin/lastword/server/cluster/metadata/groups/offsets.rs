@@ -45,11 +45,19 @@ pub enum Verdict {
     /// The tombstones below this were gone before the record held any.
     Settled(u64),
     Lost(Loss),
+    /// The leader is less compacted than the one that set the floor, and may still show values that
+    /// the tombstones from this offset on delete.
+    Lowered(u64),
 }
 
 impl Finding {
     pub fn new(group: &Group, queue: QueueId, record: &Record, verdict: Verdict) -> Self {
         Self { group: group.id, queue, serial: record.serial, offset: record.offset, verdict }
+    }
+
+    /// Another finding of the same record.
+    pub fn with(&self, verdict: Verdict) -> Self {
+        Self { verdict, ..*self }
     }
 }
 
@@ -240,10 +248,14 @@ impl GroupTable {
         let Some(record) = record.filter(|it| it.serial == finding.serial) else { return };
         let has_moved = record.offset != finding.offset;
         match (finding.verdict, &mut record.reader) {
-            (Verdict::Settled(dropped_to), Reader::Bare { floor, is_settled }) => {
+            (Verdict::Settled(dropped_to), Reader::Bare { floor, is_settled }) if !*is_settled => {
                 (*floor, *is_settled) = (dropped_to.max(*floor), true);
             }
-            (Verdict::Settled(_), Reader::Position(_)) => {}
+            (Verdict::Lowered(applied_to), Reader::Bare { floor, .. }) => {
+                *floor = applied_to.min(*floor);
+            }
+            // An earlier leader's finding may come late, and must not raise a settled floor.
+            (Verdict::Settled(_) | Verdict::Lowered(_), _) => {}
             // Only a bare reader can go on after it has missed a delete.
             (Verdict::Lost(Loss::Passed), _) | (_, Reader::Position(_)) if has_moved => {}
             (Verdict::Lost(loss), _) => {

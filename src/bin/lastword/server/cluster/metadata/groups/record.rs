@@ -93,6 +93,12 @@ impl Record {
         self.offset.max(self.floor())
     }
 
+    /// Whether it would go without tombstones that it needs if it reads a replica whose deletes are
+    /// applied only up to `applied_to`.
+    pub fn has_floor_above(&self, applied_to: u64) -> bool {
+        self.floor() > applied_to.max(self.offset)
+    }
+
     fn floor(&self) -> u64 {
         if let Reader::Bare { floor, .. } = self.reader { floor } else { 0 }
     }
