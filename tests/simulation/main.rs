@@ -16,5 +16,6 @@ mod harness;
 mod peers;
 mod raft_storage;
 mod random;
+mod replicas;
 mod scenarios;
 mod transactions;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use lastword::sim::Keep;
 use lastword::{Durability, NewMessage, OwnedMessage, ProducerSequence, Queue, TopicConfig};
 
-use crate::cluster::metadata::{QueueChange, QueueState, TopologyCommand};
+use crate::cluster::metadata::{QueueState, TopologyCommand};
 use crate::cluster::writes::AppendMode;
 use crate::cluster::{Error, NodeId};
 use crate::harness::{
@@ -36,20 +36,6 @@ fn get(cluster: &mut Cluster, node: u32, key: &str) -> Option<String> {
 fn restart(cluster: &mut Cluster, nodes: &[u32]) {
     nodes.iter().for_each(|node| cluster.start(*node));
     cluster.await_serving(nodes.iter().copied());
-}
-
-fn make_leader(cluster: &mut Cluster, node: u32) {
-    let member = cluster.member(node);
-    cluster.wait_until("the node to lead", |cluster| {
-        cluster.await_health();
-        let queue = cluster.queue(TOPIC, 0);
-        let change = vec![(queue.current(), QueueChange::Depose { successor: Some(member) })];
-        let depose = TopologyCommand::ChangeQueues(change);
-        if queue.leader != Some(member) {
-            cluster.on(node, async |it| it.node.consensus.propose(depose).await).unwrap();
-        }
-        queue.leader == Some(member)
-    });
 }
 
 /// Leaves an acknowledged write on the leader and one follower only, and kills all three.
@@ -133,7 +119,7 @@ fn no_deleted_key_comes_back_when_a_follower_that_was_long_away_leads() {
             !cluster.replicas(TOPIC, 0).iter().any(holds)
         });
         restart(cluster, &[away]);
-        make_leader(cluster, away);
+        cluster.make_leader(TOPIC, 0, away);
         assert_eq!(get(cluster, away, "doomed"), None);
         cluster.assert_equal_tables(TOPIC);
     });
@@ -263,7 +249,7 @@ fn a_leader_whose_clock_is_a_day_ahead_does_no_lasting_harm() {
         clock.set_wall(clock.wall() - 24 * 3600 * 1000);
 
         for (leader, short, long) in [(wrong, "a", "b"), (right, "c", "d")] {
-            make_leader(cluster, leader);
+            cluster.make_leader(TOPIC, 0, leader);
             put_for(cluster, leader, short, 2);
             put_for(cluster, leader, long, 3600);
             assert!(get(cluster, right, short).is_some());

@@ -9,7 +9,9 @@ use lastword::{
 };
 
 use super::{Cluster, Server};
-use crate::cluster::metadata::{QueueState, Standing, TopicState, Topology};
+use crate::cluster::metadata::{
+    QueueChange, QueueState, Standing, TopicState, Topology, TopologyCommand,
+};
 use crate::cluster::reads::{Consistency, Wanted};
 use crate::cluster::writes::AppendMode;
 use crate::cluster::{Error, Result};
@@ -110,6 +112,20 @@ impl Cluster {
     }
 
     #[track_caller]
+    pub fn make_leader(&mut self, topic: &str, number: u32, node: u32) {
+        let member = self.member(node);
+        self.wait_until("the node to lead", |cluster| {
+            cluster.await_health();
+            let queue = cluster.queue(topic, number);
+            let change = vec![(queue.current(), QueueChange::Depose { successor: Some(member) })];
+            let depose = TopologyCommand::ChangeQueues(change);
+            if queue.leader != Some(member) {
+                cluster.on(node, async |it| it.node.consensus.propose(depose).await).unwrap();
+            }
+            queue.leader == Some(member)
+        });
+    }
+
     pub fn queue(&self, topic: &str, number: u32) -> QueueState {
         self.topology().topics[topic].queues[&number].clone()
     }

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use lastword::{
-    AppendOptions, Appended, ErrorKind, NewMessage, OwnedMessage, ProducerSequence, Queue, Topic,
+    AppendOptions, Appended, ErrorKind, NewMessage, Outcome, OwnedMessage, ProducerSequence, Queue,
+    Topic,
 };
 use serde::{Deserialize, Serialize};
 
@@ -217,11 +218,19 @@ pub(super) fn destination(
 /// An error that ends a request goes before one after which it is tried again.
 fn graver(first: Option<Error>, second: Error) -> Error {
     match first {
-        Some(first @ (Error::InDoubt(_) | Error::Store(_))) => first,
+        Some(first) if may_have_written(&first) => first,
+        Some(first @ Error::Store(_)) if !may_have_written(&second) => first,
         _ => second,
     }
 }
 
 fn partly_written(error: Error) -> Error {
-    if let Error::Unavailable(cause) = error { Error::InDoubt(cause) } else { error }
+    if may_have_written(&error) { error } else { Error::in_doubt(error) }
+}
+
+fn may_have_written(error: &Error) -> bool {
+    match error {
+        Error::Store(error) => error.outcome() == Outcome::Unknown,
+        error => matches!(error, Error::InDoubt(_)),
+    }
 }

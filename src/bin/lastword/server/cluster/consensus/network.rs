@@ -165,7 +165,9 @@ impl Responder {
             *incoming = Some((vote, meta.clone(), Vec::new()));
         }
         let continued = incoming.as_mut().filter(|(their_vote, their_meta, so_far)| {
-            (*their_vote, &*their_meta, so_far.len() as u64) == (vote, &meta, offset)
+            *their_vote == vote
+                && *their_meta == meta
+                && so_far.len() as u64 == offset
                 && so_far.len() + bytes.len() <= MOST_SNAPSHOT_BYTES
         });
         let misplaced = || Error::unavailable("a part of a snapshot is out of place");

@@ -28,9 +28,9 @@ pub(super) async fn run(replicas: &Replicas) {
         let ready = topology.topics.values().filter(|topic| topic.is_ready_to_reshape());
         let began = |key| (key, reshapes.get(&key).copied().unwrap_or_else(Instant::now));
         reshapes = ready.map(|topic| began((topic.id, topic.reshapes.len()))).collect();
-        for ((id, _), _) in
-            reshapes.extract_if(.., |_, began| began.elapsed() >= RESHAPE_TIME).collect::<Vec<_>>()
-        {
+        let late = reshapes.iter().filter(|(_, began)| began.elapsed() >= RESHAPE_TIME);
+        for key @ (id, _) in Vec::from_iter(late.map(|(key, _)| *key)) {
+            reshapes.remove(&key);
             let cancel = TopologyCommand::ChangeTopic(id, Box::new(TopicChange::CancelReshape));
             _ = consensus.propose(cancel).await;
         }
@@ -73,7 +73,10 @@ fn plan(topology: &Topology) -> Vec<(QueueEpoch, QueueChange)> {
     for topic in topology.topics.values() {
         planner.load.choose(topic.queues.values());
         topic.families().for_each(|family| planner.place_family(topic, family));
-        topic.queues.values().for_each(|queue| planner.place_leader(queue));
+        for queue in topic.queues.values() {
+            planner.dismiss_lost_voter(queue);
+            planner.place_leader(queue);
+        }
     }
     planner.changes
 }
@@ -151,6 +154,15 @@ impl Planner<'_> {
             voters.insert(to);
         }
         voters
+    }
+
+    /// With one of two voters gone, no move could reach the majority that it needs.
+    fn dismiss_lost_voter(&mut self, queue: &QueueState) {
+        let is_lost =
+            |it| self.topology.members.get(it).is_none_or(|it| it.is_leaving && !it.is_up);
+        if let Some(lost) = queue.voters.iter().find(|it| is_lost(it) && queue.can_spare(**it)) {
+            self.changes.push((queue.current(), QueueChange::Dismiss(*lost)));
+        }
     }
 
     fn place_leader(&mut self, queue: &QueueState) {

@@ -66,7 +66,7 @@ async fn survey(
         Vec::from_iter(topology.members.keys().copied().filter(|it| heartbeats.is_alive(*it)));
     let mut questions = BTreeMap::<_, Vec<_>>::new();
     for (_, _, queue) in topology.queues() {
-        if queue.leader.is_none() && queue.is_quorum(|member| alive.contains(&member)) {
+        if queue.leader.is_none() && queue.meets_every_quorum(|member| alive.contains(&member)) {
             let asked = alive.iter().filter(|member| queue.is_sound(**member));
             asked.for_each(|member| questions.entry(*member).or_default().push(queue.current()));
         }
@@ -85,11 +85,13 @@ async fn survey(
     surveyed
 }
 
-/// Any replica will do whose log is at least that of each in some majority.
+/// Any replica will do whose log is at least that of one in every majority.
 fn choose(topology: &Topology, load: &Load, queue: &QueueState, ends: &Ends) -> Option<MemberId> {
     let is_fit = |member: &MemberId| {
         queue.voter_sets().any(|voters| voters.contains(member))
-            && queue.is_quorum(|other| ends.get(&other).is_some_and(|end| *end <= ends[member]))
+            && queue.meets_every_quorum(|other| {
+                ends.get(&other).is_some_and(|end| *end <= ends[member])
+            })
     };
     ends.keys().copied().filter(is_fit).min_by_key(|member| {
         let is_staying = queue.final_voters().contains(member);

@@ -54,7 +54,7 @@ impl Heartbeats {
                 let is_stopping = this.is_stopping.load(Ordering::Relaxed);
                 let heartbeat = Heartbeat { clients: clients.clone(), is_stopping };
                 let beat = async {
-                    if let Some(to) = to {
+                    if let Some(to) = to.filter(|_| !this.replicas.is_disk_hanging()) {
                         _ = consensus.peers().call(to.member, heartbeat, GRACE_TIME).await;
                     }
                     next.await;

@@ -139,7 +139,7 @@ async fn answer_all<Q: Send + 'static, A: Send + 'static>(
         };
         questions.into_iter().map(one).collect()
     };
-    groups.replicas.host.blocking(JobLength::Long, all).await
+    groups.replicas.host.blocking(JobLength::ForClient, all).await
 }
 
 /// The answers, in the order of the questions.

@@ -34,8 +34,8 @@ pub struct QueueState {
     pub target: Option<BTreeSet<MemberId>>,
     /// Whether the target votes too, so that every decision needs a majority of both sets.
     pub is_joint: bool,
-    /// Whether it is from the store that founded a cluster of several nodes, and takes no appends
-    /// until they have copied it.
+    /// Whether it is down to one replica, or is from the store that founded a cluster of several
+    /// nodes. It then takes no appends until it has been copied.
     pub awaits_copies: bool,
     /// It was trimmed to this offset.
     pub start: u64,
@@ -68,6 +68,8 @@ pub enum QueueChange {
     Prefer(Option<MemberId>),
     /// A replica's log has had this epoch before it was the queue's, as a child has its parent's.
     Exceed(u32),
+    /// Takes a member that is gone for good out of the voters, if it [can be](QueueState::can_spare).
+    Dismiss(MemberId),
 }
 
 impl QueueState {
@@ -126,6 +128,32 @@ impl QueueState {
         self.quorum_value(|member| agrees(member).then_some(0)).is_some()
     }
 
+    /// Whether these sound replicas include one of every majority, as an election must. Of an even
+    /// number of voters, half are enough.
+    pub fn meets_every_quorum(&self, answers: impl Fn(MemberId) -> bool) -> bool {
+        self.voter_sets().all(|set| {
+            2 * set.iter().filter(|it| self.is_sound(**it) && answers(**it)).count() >= set.len()
+        })
+    }
+
+    /// Whether a voter can go without a joint majority. What a majority of an even number has, a
+    /// majority of one fewer has too.
+    pub fn can_spare(&self, member: MemberId) -> bool {
+        self.voters.contains(&member)
+            && self.voters.len().is_multiple_of(2)
+            && !self.final_voters().contains(&member)
+            && self.meets_every_quorum(|other| other != member)
+    }
+
+    fn dismiss(&mut self, member: MemberId) {
+        self.voters.remove(&member);
+        self.replicas.remove(&member);
+        self.target.take_if(|target| *target == self.voters);
+        self.is_joint &= self.target.is_some();
+        self.awaits_copies = self.voters.len() == 1 && self.target.is_some() && !self.is_joint;
+        self.depose(self.leader.filter(|leader| *leader != member));
+    }
+
     pub(super) fn depose(&mut self, successor: Option<MemberId>) {
         (self.epoch, self.leader, self.successor) = (self.epoch.saturating_add(1), None, successor);
     }
@@ -144,7 +172,8 @@ impl QueueState {
                 self.depose(self.leader.or(self.successor));
             }
             _ if epoch != self.epoch => {}
-            QueueChange::Exceed(_) => {}
+            QueueChange::Dismiss(member) if self.can_spare(member) => self.dismiss(member),
+            QueueChange::Exceed(_) | QueueChange::Dismiss(_) => {}
             QueueChange::CaughtUp(member) => self.promote(member, Standing::Copying),
             QueueChange::Depose { successor } => self.depose(successor),
             QueueChange::Elect(member) => {
@@ -177,6 +206,7 @@ impl QueueState {
             self.replicas.entry(*member).or_insert(Standing::Copying);
         }
         self.target = Some(target).filter(|target| *target != self.voters);
+        self.awaits_copies &= self.target.is_some();
     }
 
     /// Only under a leader, so that the voters never change during an election.

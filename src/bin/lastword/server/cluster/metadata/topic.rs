@@ -66,7 +66,7 @@ pub enum TopicChange {
     /// It fails with [`Error::Moved`] unless the settings are still at `version`.
     Alter {
         version: u64,
-        config: TopicConfig,
+        config: Box<TopicConfig>,
         properties: Properties,
     },
     AddQueues(Vec<u32>),
@@ -149,8 +149,9 @@ impl TopicState {
 
     /// The queues of a family, parents before their children.
     pub fn family(&self, family: u32) -> impl Iterator<Item = (u32, &QueueState)> {
-        // The members after the first were all made by splits and merges, or took part in a merge.
-        let later = if self.reshapes.is_empty() { family } else { u32::MAX };
+        // A queue has relatives only once it was split or merged.
+        let is_alone = self.queues.get(&family).is_none_or(|first| first.sealed.is_none());
+        let later = if is_alone { family } else { u32::MAX };
         let candidates = self.queues.range(family..=later).map(|(number, queue)| (*number, queue));
         candidates.filter(move |(_, queue)| queue.family == family)
     }

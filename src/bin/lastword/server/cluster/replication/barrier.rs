@@ -30,7 +30,7 @@ pub struct ReadIndex(Vec<QueueEpoch>);
 
 /// Asks a replica which of these epochs it has not fenced.
 #[derive(Serialize, Deserialize)]
-pub struct Confirm(Vec<QueueEpoch>);
+pub struct Confirm(pub(super) Vec<QueueEpoch>);
 
 type Waiter = (QueueId, oneshot::Sender<u64>);
 

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use lastword::{Bytes, ErrorKind, NewMessage, Result, Routing, Store, Topic};
+use lastword::{
+    Bytes, EpochEnd, ErrorKind, NewMessage, Queue, Result, Role, Routing, Store, Topic,
+};
 
-use super::super::metadata::{TopicState, Topology};
+use super::super::metadata::{Reshape, TopicState, Topology};
 
 /// Keeps one write of a host table below the limit of an append.
 const ROWS_PER_WRITE: usize = 1024;
@@ -73,14 +75,35 @@ pub(super) enum Reshaped {
     Waiting,
 }
 
-/// Repeats the splits and merges that the topic lacks, in order.
-pub(super) fn apply_reshapes(topic: &Topic, state: &TopicState) -> Result<Reshaped> {
-    let is_applied = |children: &[u32]| children.iter().all(|child| topic.queue(*child).is_ok());
-    let Some(next) =
-        state.reshapes.get(state.reshapes.partition_point(|it| is_applied(&it.children)))
-    else {
-        return Ok(Reshaped::Nothing);
+fn next_reshape<'a>(topic: &Topic, state: &'a TopicState) -> Option<&'a Reshape> {
+    let is_applied = |it: &Reshape| it.children.iter().all(|child| topic.queue(*child).is_ok());
+    state.reshapes.get(state.reshapes.partition_point(is_applied))
+}
+
+/// Whether a parent's replica has everything up to its final end.
+pub(super) fn has_all(queue: &Queue, end: EpochEnd) -> bool {
+    queue.offsets().is_ok_and(|it| it.end >= end.end)
+        || queue.replica().end_of_epoch(u32::MAX).is_ok_and(|own| own == end)
+}
+
+/// Whether the next split or merge is of this queue, and waits for no parent's messages.
+pub(super) fn can_seal(queue: &Queue, state: &TopicState) -> bool {
+    let is_ready = |(number, end): &(u32, EpochEnd)| {
+        let is_empty =
+            |it: &Queue| it.offsets().is_ok_and(|it| it.written <= state.first_offset(*number));
+        queue.topic().queue(*number).is_ok_and(|it| has_all(&it, *end) || is_empty(&it))
     };
-    let awaited = topic.apply_reshape(&next.parents)?;
-    Ok(if awaited.is_empty() { Reshaped::Some } else { Reshaped::Waiting })
+    next_reshape(queue.topic(), state).is_some_and(|Reshape { parents, .. }| {
+        parents.iter().any(|(number, _)| *number == queue.number()) && parents.iter().all(is_ready)
+    })
+}
+
+/// Repeats the next split or merge that the topic lacks.
+pub(super) fn apply_reshapes(topic: &Topic, state: &TopicState) -> Result<Reshaped> {
+    let Some(next) = next_reshape(topic, state) else { return Ok(Reshaped::Nothing) };
+    let leads =
+        |it: &(u32, _)| topic.queue(it.0).is_ok_and(|it| it.replica().role() == Role::Leader);
+    let is_applied =
+        !next.parents.iter().any(leads) && topic.apply_reshape(&next.parents)?.is_empty();
+    Ok(if is_applied { Reshaped::Some } else { Reshaped::Waiting })
 }

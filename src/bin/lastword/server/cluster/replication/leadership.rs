@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lastword::{
-    AppendOptions, EpochEnd, Outcome, Queue, Replica, TransactionId, TransactionOutcome,
+    AppendOptions, EpochEnd, ErrorKind, Outcome, Queue, Replica, TransactionId, TransactionOutcome,
 };
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{oneshot, watch};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::super::metadata::{QueueState, Standing};
 use super::super::{Error, MemberId, QueueEpoch, QueueId, Result};
@@ -67,6 +67,9 @@ pub(super) struct LeaderState {
     pub lacks_markers: bool,
     waiters: Vec<(u64, oneshot::Sender<()>)>,
     pub holds_deletes: bool,
+    /// Whether an append has found no room on this node.
+    pub is_full: bool,
+    pub began: Instant,
     /// Once it is frozen.
     pub final_end: Option<EpochEnd>,
 }
@@ -92,11 +95,11 @@ impl Leadership {
         let before = queue.offsets()?;
         // A later leader could replace an earlier epoch's messages though a majority has them, but
         // not once that majority also has something of this epoch.
-        if before.end < before.written {
+        if before.end < before.written && config.sealed.is_none() {
             let id = TransactionId { source: EPOCH_MARKER_SOURCE, number: at.epoch.into() };
             _ = queue.replica().end_transaction(at.epoch, id, TransactionOutcome::Aborted)?;
         }
-        let written = queue.offsets()?.written;
+        let written = config.sealed.map_or(queue.offsets()?.written, |sealed| sealed.end);
         let state = LeaderState {
             phase: Phase::Serving,
             has_majority: true,
@@ -111,6 +114,8 @@ impl Leadership {
             lacks_markers: !queue.open_transactions()?.is_empty(),
             waiters: Vec::new(),
             holds_deletes: false,
+            is_full: false,
+            began: Instant::now(),
             final_end: None,
         };
         let (health, appending) = (Arc::clone(replica.health()), Mutex::default());
@@ -181,6 +186,7 @@ impl Leadership {
     /// A fault of this replica is no reason to refuse a request, since another will lead.
     pub(super) fn explain(&self, error: lastword::Error) -> Error {
         self.health.report(&error);
+        self.state().is_full |= error.kind() == ErrorKind::DiskFull;
         match (self.health.fault(), error.outcome()) {
             (Some(_), Outcome::NotWritten) => Error::unavailable(error),
             _ => error.into(),
@@ -193,7 +199,8 @@ impl Leadership {
             return;
         };
         let mut state = self.state();
-        if offsets.written > state.written {
+        // A parent that is not yet sealed here may write tombstones of expiry, which never count.
+        if offsets.written > state.written && state.config.sealed.is_none() {
             state.written = offsets.written;
             state.outboxes.values().for_each(|outbox| outbox.add(self.at.queue));
         }

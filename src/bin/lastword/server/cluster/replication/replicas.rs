@@ -150,6 +150,11 @@ impl Replicas {
         }
     }
 
+    /// Whether its disk has held a sync for longer than a write waits, so that it should not lead.
+    pub fn is_disk_hanging(&self) -> bool {
+        self.outboxes.is_sync_overdue()
+    }
+
     pub(super) fn is_resigning(&self) -> bool {
         self.is_resigning.load(Ordering::Relaxed)
     }

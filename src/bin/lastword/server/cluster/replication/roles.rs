@@ -11,7 +11,7 @@ use lastword::{ErrorKind, Queue, Role, Topic};
 use super::super::metadata::{QueueChange, QueueState, Standing, TopicState};
 use super::super::{Error, QueueEpoch, Result};
 use super::replica::Fault;
-use super::{Leadership, LocalReplica, Replicas, shipper};
+use super::{Leadership, LocalReplica, Replicas, catalog, shipper};
 
 /// What is left to do for some queues.
 #[derive(Default)]
@@ -179,8 +179,19 @@ impl<'a> Family<'a> {
             outstanding.ask(state, QueueChange::Exceed(log.epoch()));
             return Ok(());
         }
-        let is_complete = state.sealed.is_some() == queue.is_sealed() && !log.is_vacant();
-        let leads = state.leader == Some(me) && is_complete;
+        let leads = state.leader == Some(me)
+            && match state.sealed {
+                None => true,
+                Some(_) if queue.is_sealed() => !log.is_vacant(),
+                // It must follow to be sealed. Until it can be, the other parent of a merge may be
+                // waiting for it on another node, as it is for that one here.
+                Some(end) => {
+                    if replica.leadership().is_none_or(|it| it.at.epoch != state.epoch) {
+                        follow(replica, state)?;
+                    }
+                    catalog::has_all(queue, end) && !catalog::can_seal(queue, self.topic)
+                }
+            };
         if leads && replica.leadership().is_none_or(|it| it.at.epoch != state.epoch) {
             match replica.lead(state.epoch, || Leadership::begin(replica, me, state)) {
                 // It has led this epoch before a restart or a failure.

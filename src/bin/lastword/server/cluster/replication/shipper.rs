@@ -4,17 +4,19 @@
 //! news. So the busier the node is, the more appends share a request and a sync.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::super::{JobLength, MemberId, QueueId, Result};
 use super::follower::{self, Answer, Copy, Item, Replicate, Shipped};
+use super::leadership::COMMIT_TIME;
 use super::progress::{Position, Progress};
-use super::{Leadership, Replicas};
+use super::{Confirm, Leadership, Replicas};
 
 /// A request takes no further queue once it has this much.
 const REQUEST_BYTES: usize = 4 << 20;
@@ -45,6 +47,8 @@ pub(super) struct Outbox {
 pub(super) struct Outboxes {
     all: Mutex<BTreeMap<Route, Arc<Outbox>>>,
     last_answers: Mutex<BTreeMap<MemberId, Instant>>,
+    /// When this node's own sync began, while one is under way.
+    syncing_since: Mutex<Option<Instant>>,
 }
 
 impl Outbox {
@@ -67,6 +71,10 @@ impl Outbox {
 }
 
 impl Outboxes {
+    pub(super) fn is_sync_overdue(&self) -> bool {
+        self.syncing_since.lock().is_some_and(|time| time.elapsed() >= COMMIT_TIME)
+    }
+
     pub(super) fn is_reachable(&self, member: MemberId) -> bool {
         self.last_answers.lock().get(&member).is_some_and(|time| time.elapsed() < SILENCE)
     }
@@ -103,7 +111,9 @@ async fn sync_own(replicas: Arc<Replicas>, outbox: Arc<Outbox>) {
                 }
             }
         };
+        *replicas.outboxes.syncing_since.lock() = Some(Instant::now());
         replicas.host.blocking(JobLength::Long, sync).await;
+        *replicas.outboxes.syncing_since.lock() = None;
     }
 }
 
@@ -140,9 +150,9 @@ impl Shipper {
             }
             let (began, bytes) =
                 (Instant::now(), items.iter().map(|it| it.step.bytes()).sum::<usize>());
-            match self.send(items).await {
+            match self.pinging(self.send(items)).await {
                 Ok(Shipped { run, answers }) => {
-                    self.replicas.outboxes.last_answers.lock().insert(self.peer, Instant::now());
+                    self.note_answer();
                     if known_run.replace(run) != Some(run) {
                         self.start_over();
                     }
@@ -155,7 +165,7 @@ impl Shipper {
             }
             if let Route::Copy(_) = self.route {
                 let seconds = bytes as f64 / self.replicas.copy_bytes_per_second.max(1) as f64;
-                self.pause(began + Duration::from_secs_f64(seconds)).await;
+                self.pinging(sleep_until(began + Duration::from_secs_f64(seconds))).await;
             }
         }
         self.replicas.outboxes.all.lock().remove(&self.route);
@@ -170,12 +180,25 @@ impl Shipper {
         }
     }
 
-    /// A peer that is waited for on purpose stays within reach.
-    async fn pause(&self, until: Instant) {
-        while Instant::now() < until {
-            self.replicas.outboxes.last_answers.lock().insert(self.peer, Instant::now());
-            tokio::time::sleep_until(until.min(Instant::now() + PING_INTERVAL)).await;
+    /// A peer stays within reach through a large request, a slow sync or a pause between copies.
+    async fn pinging<T>(&self, work: impl Future<Output = T>) -> T {
+        let (peers, mut work) = (self.replicas.consensus.peers(), pin!(work));
+        loop {
+            let ping = async {
+                sleep(PING_INTERVAL).await;
+                peers.call(self.peer, Confirm(Vec::new()), SILENCE).await
+            };
+            tokio::select! {
+                biased;
+                done = &mut work => return done,
+                Ok(_) = ping => self.note_answer(),
+                () = sleep(PING_INTERVAL + SILENCE) => {}
+            }
         }
+    }
+
+    fn note_answer(&self) {
+        self.replicas.outboxes.last_answers.lock().insert(self.peer, Instant::now());
     }
 
     /// Has every queue ask the peer again how its log ends.

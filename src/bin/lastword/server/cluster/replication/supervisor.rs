@@ -18,6 +18,8 @@ use super::{Leadership, Replicas};
 const INTERVAL: Duration = Duration::from_millis(200);
 /// While any queue takes no appends.
 const URGENT_INTERVAL: Duration = Duration::from_millis(5);
+/// How long a leader with a full disk stays, since the others may have no more room than it.
+const FULL_DISK_TERM: Duration = Duration::from_secs(5);
 /// The most queues that take no appends at once because they are handed over.
 const MAX_HAND_OVERS: usize = 64;
 
@@ -205,10 +207,9 @@ impl Visit<'_> {
         // Spreading by the queue's id leaves the controller little to even out.
         let spread =
             |all: Vec<_>| all.get(self.queue.id.0 as usize / 3 % all.len().max(1)).copied();
-        self.queue
-            .successor
-            .filter(is_fit)
-            .or_else(|| self.replicas.is_resigning().then(any).and_then(spread))
+        let lacks_room = state.is_full && state.began.elapsed() >= FULL_DISK_TERM;
+        let gives_way = self.replicas.is_resigning() || lacks_room;
+        self.queue.successor.filter(is_fit).or_else(|| gives_way.then(any).and_then(spread))
     }
 
     /// Ends the epoch with no append in flight, for a successor or for the end of a move.

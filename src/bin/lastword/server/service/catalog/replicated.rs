@@ -85,7 +85,8 @@ impl Catalog for Node {
                 let text = "its routing and its first number of queues cannot be altered";
                 return Err(old.error(ErrorKind::InvalidInput, text).into());
             }
-            let change = TopicChange::Alter { version: old.version, config, properties };
+            let change =
+                TopicChange::Alter { version: old.version, config: Box::new(config), properties };
             Ok(Some(TopologyCommand::ChangeTopic(old.id, Box::new(change))))
         })
     }
