@@ -227,7 +227,7 @@ fn next_batch(node: &Client, member: &mut Stream) -> (Vec<Value>, String) {
 #[test]
 fn a_group_goes_on_from_its_commits_on_any_node_and_is_told_of_a_missed_delete() {
     let cluster = Cluster::start(3);
-    let set = json!({"delete.retention.ms": 0});
+    let set = json!({"delete.retention.ms": 0, "min.compaction.lag.ms": "1h"});
     cluster.node(1).create("t", json!({"queues": 2, "replicas": 1, "set": set}));
     let consume = |id, flags: &str| cluster.run(id, &format!("consume t --group billing {flags}"));
     cluster.node(1).append(&puts(40, "old"));
@@ -250,6 +250,7 @@ fn a_group_goes_on_from_its_commits_on_any_node_and_is_told_of_a_missed_delete()
     cluster.node(2).post(&commit, "").is(204);
     cluster.node(2).delete(commit.split("/commit").next().unwrap()).is(204);
 
+    cluster.node(1).patch("t", json!({"unset": ["min.compaction.lag.ms"]})).is(204);
     cluster.node(1).delete("t/keys/late").ok();
     eventually("the tombstone was dropped", || {
         cluster.node(1).compact();
