@@ -79,24 +79,22 @@ fn is_compacted(queue: &Queue) -> bool {
     queue.topic().config().cleanup_policy != CleanupPolicy::Delete
 }
 
-impl ClusterGroups {
-    /// Whether clients with bare offsets may read from a leader. Ask both before and after a read.
-    pub fn may_serve(&self, leadership: &Leadership) -> lastword::Result<bool> {
-        let dropped_to = leadership.queue.delete_watermarks()?.dropped_to;
-        let judged_to = self.watcher.judged_to(leadership);
-        if judged_to == Some(dropped_to) || !is_compacted(&leadership.queue) {
-            return Ok(true);
-        }
-        Ok(self.read(|State { groups, .. }| {
-            let lacks_mark = |it: &Record| {
-                !it.is_unsettled()
-                    && !it.has_missed_delete()
-                    && it.misses(dropped_to, &groups.clock)
-            };
-            let is_due = |it: &Record| it.is_bare() && (judged_to.is_none() || lacks_mark(it));
-            !groups.readers(leadership.at.queue).any(|(_, record)| is_due(record))
-        }))
+pub(super) fn may_serve(
+    cluster: &ClusterGroups,
+    leadership: &Leadership,
+) -> lastword::Result<bool> {
+    let dropped_to = leadership.queue.delete_watermarks()?.dropped_to;
+    let judged_to = cluster.watcher.judged_to(leadership);
+    if judged_to == Some(dropped_to) || !is_compacted(&leadership.queue) {
+        return Ok(true);
     }
+    Ok(cluster.read(|State { groups, .. }| {
+        let lacks_mark = |it: &Record| {
+            !it.is_unsettled() && !it.has_missed_delete() && it.misses(dropped_to, &groups.clock)
+        };
+        let is_due = |it: &Record| it.is_bare() && (judged_to.is_none() || lacks_mark(it));
+        !groups.readers(leadership.at.queue).any(|(_, record)| is_due(record))
+    }))
 }
 
 impl TombstoneHolds for ClusterGroups {

@@ -31,7 +31,7 @@ use tokio::time::{Instant, sleep};
 use super::metadata::groups::{Commit, Committed, ConsumerId, Creation};
 use super::metadata::groups::{GroupChange, GroupCommand};
 use super::metadata::{Applied, State};
-use super::replication::{ReadBarriers, Replicas};
+use super::replication::{Leadership, ReadBarriers, Replicas};
 use super::{Error, MemberId, Result};
 pub use consumer::{Consumer, Resume};
 use holds::Watcher;
@@ -63,6 +63,11 @@ pub struct EpochOffset {
 }
 
 impl ClusterGroups {
+    /// Whether clients with bare offsets may read from a leader. Ask both before and after a read.
+    pub fn may_serve(&self, leadership: &Leadership) -> lastword::Result<bool> {
+        holds::may_serve(self, leadership)
+    }
+
     pub fn start(replicas: &Arc<Replicas>, barriers: &Arc<ReadBarriers>) -> Arc<Self> {
         let (replicas, barriers) = (Arc::clone(replicas), Arc::clone(barriers));
         let (synced_at, watcher, term, consumers) = Default::default();
