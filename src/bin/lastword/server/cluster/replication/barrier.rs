@@ -147,6 +147,7 @@ async fn read_indexes(
     let begin = |at: &QueueEpoch| {
         let leadership = replicas.leadership(at.queue).ok().filter(|it| it.at == *at)?;
         let end = leadership.read_index().ok().filter(|_| !undecided.contains(&at.queue))?;
+        leadership.hurry(from, end);
         Some(Round { leadership, end, confirmed: vec![replicas.me, from] })
     };
     let mut rounds = Vec::from_iter(queues.iter().map(begin));

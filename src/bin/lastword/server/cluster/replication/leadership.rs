@@ -15,9 +15,10 @@ use super::super::metadata::{QueueState, Standing};
 use super::super::{Error, MemberId, QueueEpoch, QueueId, Result};
 use super::LocalReplica;
 use super::key_locks::KeyLocks;
+use super::outbox::Outbox;
 use super::progress::Progress;
 use super::replica::Health;
-use super::shipper::{Outbox, Route};
+use super::shipper::Route;
 
 /// How long an append waits for a majority.
 pub const COMMIT_TIME: Duration = Duration::from_secs(5);
@@ -244,7 +245,7 @@ impl Leadership {
         state.committed = state.committed.max(end);
         let done = Vec::from_iter(state.waiters.extract_if(.., |(awaited, _)| *awaited <= end));
         let followers = state.outboxes.iter().filter(|(member, _)| **member != self.me);
-        followers.for_each(|(_, outbox)| outbox.add(self.at.queue));
+        followers.for_each(|(_, outbox)| outbox.add_commit(self.at.queue));
         drop(state);
         done.into_iter().for_each(|(_, waiter)| _ = waiter.send(()));
     }
@@ -256,6 +257,14 @@ impl Leadership {
         // The children of a frozen parent may have newer values already.
         let is_open = matches!(state.phase, Phase::Serving | Phase::Draining);
         (is_open && !state.lacks_markers && index != u64::MAX).then_some(index).ok_or(Error::Moved)
+    }
+
+    /// For a follower whose reads wait for `end`.
+    pub(super) fn hurry(&self, member: MemberId, end: u64) {
+        let state = self.state();
+        if state.followers.get(&member).is_some_and(|it| it.high_watermark < Some(end)) {
+            state.send_to(member, self.at.queue);
+        }
     }
 
     /// Changes the phase, once no append is under way. It blocks.

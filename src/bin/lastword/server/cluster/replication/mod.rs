@@ -8,6 +8,7 @@
 //! supervisor  watches the queues that lead here, and hands them over
 //! scrubber    reads every replica in turn, to find damage
 //! shipper     sends a peer what it lacks of all the queues that lead here
+//! outbox      the queues that have news for it
 //! follower    receives that
 //! replicas    all of them, by queue
 //! replica     one of them
@@ -23,6 +24,7 @@ mod follower;
 mod key_locks;
 mod leadership;
 mod markers;
+mod outbox;
 mod progress;
 mod reconciler;
 mod replica;

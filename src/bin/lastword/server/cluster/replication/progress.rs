@@ -43,8 +43,11 @@ pub(super) struct Progress {
 impl Progress {
     /// Whether there is anything to send, for a leader with these ends.
     pub(super) fn is_behind(&self, written: u64, committed: u64) -> bool {
+        self.lacks_messages(written) || self.high_watermark < Some(committed)
+    }
+
+    pub(super) fn lacks_messages(&self, written: u64) -> bool {
         !matches!(self.position, Position::Matched(end) if end >= written)
-            || self.high_watermark < Some(committed)
     }
 
     /// It reads the leader's log.

@@ -3,18 +3,18 @@
 //! Each destination has one task with one round under way, which covers all the queues that have
 //! news. So the busier the node is, the more appends share a request and a sync.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::super::{JobLength, MemberId, QueueId, Result};
 use super::follower::{self, Answer, Copy, Item, Replicate, Shipped};
 use super::leadership::COMMIT_TIME;
+use super::outbox::Outbox;
 use super::progress::{Position, Progress};
 use super::{Confirm, Leadership, Replicas};
 
@@ -36,38 +36,12 @@ pub(super) enum Route {
     Copy(MemberId),
 }
 
-/// The queues that have news for one destination.
-#[derive(Default)]
-pub(super) struct Outbox {
-    queues: Mutex<BTreeSet<QueueId>>,
-    wake: Notify,
-}
-
 #[derive(Default)]
 pub(super) struct Outboxes {
     all: Mutex<BTreeMap<Route, Arc<Outbox>>>,
     last_answers: Mutex<BTreeMap<MemberId, Instant>>,
     /// When this node's own sync began, while one is under way.
     syncing_since: Mutex<Option<Instant>>,
-}
-
-impl Outbox {
-    pub(super) fn add(&self, queue: QueueId) {
-        let mut queues = self.queues.lock();
-        if queues.insert(queue) && queues.len() == 1 {
-            self.wake.notify_one();
-        }
-    }
-
-    async fn filled(&self) {
-        while self.queues.lock().is_empty() {
-            self.wake.notified().await;
-        }
-    }
-
-    fn take(&self) -> BTreeSet<QueueId> {
-        std::mem::take(&mut self.queues.lock())
-    }
 }
 
 impl Outboxes {
@@ -242,8 +216,12 @@ impl Shipper {
         progress.is_in_flight = false;
         let has_reached_goal = progress.synced >= Some(*progress.goal.get_or_insert(written));
         // The supervisor paces the attempts at a follower that is not ready.
-        if progress.is_behind(written, committed) && !matches!(answer, Answer::NotReady) {
-            state.send_to(self.peer, leadership.at.queue);
+        if progress.lacks_messages(written) {
+            if !matches!(answer, Answer::NotReady) {
+                state.send_to(self.peer, leadership.at.queue);
+            }
+        } else if progress.is_behind(written, committed) {
+            self.outbox.add_commit(leadership.at.queue);
         }
         let is_sound = state.config.is_sound(self.peer);
         drop(state);
