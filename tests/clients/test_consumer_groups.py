@@ -104,6 +104,12 @@ class ConsumerProtocol(ConfluentCase):
         for member in members:
             member.commit()
 
+    def is_back(self, strategy):
+        """Whether both members of the group of this name have settled under that assignor."""
+        group = self.describe(strategy)
+        found = (group.partition_assignor, group.state, len(group.members))
+        return found == (strategy, ConsumerGroupState.STABLE, 2)
+
     def describe(self, group="readers"):
         admin = AdminClient(self.settings())
         return result(admin.describe_consumer_groups([group]))
@@ -206,19 +212,19 @@ class ConsumerProtocol(ConfluentCase):
                     "heartbeat.interval.ms": 100,
                 }
                 running, stopped, sent = [], [], []
-                for settings in (classic, classic, group, group, classic, classic):
+                for step, settings in enumerate((classic, classic, group, group, classic, classic)):
                     if len(running) == 2:
                         stopped.append(running.pop(0))
                         stopped[-1].consumer.close()
                     running.append(self.join(strategy, more=settings))
+                    if step == 5:
+                        # Going back is one more rebalance, which repeats what is not committed.
+                        self.drive(
+                            running, lambda it=strategy: self.is_back(it), "the leader's assignor"
+                        )
                     self.divide(running, [4 // len(running)] * len(running))
                     sent += self.send(strategy, range(4))
                     self.read(running, 4)
-                self.drive(
-                    running,
-                    lambda it=strategy: self.describe(it).partition_assignor == it,
-                    "the leader's own assignor",
-                )
                 everyone = stopped + running
                 self.assertCountEqual([key for it in everyone for key in it.keys], sent)
                 self.assertEqual([it.lost for it in everyone], [[]] * 6)
