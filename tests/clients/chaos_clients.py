@@ -110,7 +110,12 @@ class IdempotentProducer(Client):
 
     def check(self, logs):
         for log, acknowledged in zip(logs["orders"], self.acknowledged, strict=True):
-            assert list(log.values()) == list(range(self.sent)), "lost, repeated or reordered"
+            pairs = itertools.zip_longest(log.items(), range(self.sent))
+            first = next((n for n, (it, due) in enumerate(pairs) if not it or it[1] != due), None)
+            assert first is None, (
+                f"lost, repeated or reordered at message {first}, with {self.sent} sent and "
+                f"{len(log)} read: {list(log.items())[max(first - 3, 0) : first + 9]}"
+            )
             moved = [
                 it for it in acknowledged.items() if it[1] is not None and log.get(it[1]) != it[0]
             ]
