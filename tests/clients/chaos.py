@@ -4,13 +4,14 @@ chaos.py FAULTS [SEED]
 """
 
 import itertools
+import logging
 import random
 import shutil
 import sys
 import tempfile
 import time
 
-from chaos_clients import CLIENTS, QUEUES, read_log
+from chaos_clients import CLIENTS, LOG, QUEUES, read_log
 from cluster import Cluster
 from harness import until
 
@@ -19,6 +20,7 @@ FAULTS = [("kill", 1), ("pause", 1), ("kill", 3), ("pause", 3)]
 MORE_FAULTS = [("kill", 1), ("kill", 1), ("pause", 1), ("pause", 1), ("kill", 2), ("pause", 2)]
 # From less than an election takes to more than a node waits for a majority.
 SECONDS = (0.1, 4)
+SOCKETS = shutil.ignore_patterns("socket")
 TABLE = ["--set", "segment.ms=1000", "--set", "min.cleanable.dirty.ratio=0.1"]
 
 
@@ -96,13 +98,17 @@ def main():
     seed = int(sys.argv[2]) if len(sys.argv) > 2 else random.randrange(1 << 32)
     print(f"seed {seed}")
     cluster = Cluster()
+    log = logging.FileHandler(f"{cluster.folder.name}/clients.log")
+    log.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    LOG.addHandler(log)
     try:
         run(cluster, faults, random.Random(seed))
     except BaseException:
         kept = tempfile.mkdtemp(prefix="lastword-chaos-")
         for node in cluster.nodes:
-            shutil.copy(node.log, kept)
-        print(f"seed {seed} has failed; the nodes' logs are in {kept}", file=sys.stderr)
+            node.kill()
+        shutil.copytree(cluster.folder.name, kept, ignore=SOCKETS, dirs_exist_ok=True)
+        print(f"seed {seed} has failed; the logs and the stores are in {kept}", file=sys.stderr)
         raise
     finally:
         cluster.close()

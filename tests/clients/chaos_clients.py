@@ -19,13 +19,14 @@ from cluster import committed_offset
 from harness import PATIENCE, until
 
 QUEUES = 3
-# They lose their connections all the time.
-SILENT = logging.getLogger("chaos")
-SILENT.disabled = True
+# What librdkafka logs is kept for a run that fails.
+LOG = logging.getLogger("chaos")
+LOG.setLevel(logging.DEBUG)
 
 
 def settings(cluster, more):
-    own = {"bootstrap.servers": cluster.address, "reconnect.backoff.max.ms": 500, "logger": SILENT}
+    own = {"bootstrap.servers": cluster.address, "reconnect.backoff.max.ms": 500}
+    own |= {"logger": LOG, "debug": "eos"}
     # After librdkafka has bootstrapped again, its next TxnOffsetCommit can hang unsent.
     return own | {"metadata.recovery.strategy": "none"} | more
 
