@@ -235,7 +235,12 @@ impl Queue {
 
     /// The idempotent producers that it remembers, in order of id.
     pub fn producers(&self) -> Result<Vec<QueueProducer>> {
-        self.log().view().map(|_| self.log().transactions().producers())
+        self.log().view().map(|_| self.log().transactions().producers(0..=u64::MAX))
+    }
+
+    /// The idempotent producer with this id, if it remembers that.
+    pub fn producer(&self, id: u64) -> Result<Option<QueueProducer>> {
+        self.log().view().map(|_| self.log().transactions().producers(id..=id).pop())
     }
 
     /// Its start offset, and its committed, synced and written end offsets.

@@ -5,6 +5,7 @@
 //! ```
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 
 use super::batch::{BatchHeader, ProducerSequence};
 use super::wire::{Unbounded, Wire, wire_struct, wire_value};
@@ -112,9 +113,12 @@ impl ProducerStates {
         }
     }
 
-    /// Each producer's last message, with the append time of that.
-    pub(crate) fn last_messages(&self) -> impl Iterator<Item = (ProducerSequence, u64)> {
-        self.by_id.iter().map(|(&id, state)| {
+    /// The last message of each of these producers, with the append time of that.
+    pub(crate) fn last_messages(
+        &self,
+        ids: RangeInclusive<u64>,
+    ) -> impl Iterator<Item = (ProducerSequence, u64)> {
+        self.by_id.range(ids).map(|(&id, state)| {
             let sequence = state.next_sequence().wrapping_sub(1) & SEQUENCE_MASK;
             (ProducerSequence { id, epoch: state.epoch, sequence }, state.time)
         })

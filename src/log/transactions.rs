@@ -4,6 +4,8 @@
 //! marker, and *settled* once that marker is stable. Readers go by the first. Whatever cannot be
 //! undone, such as compaction or a run of the key index, goes by the last.
 
+use std::ops::RangeInclusive;
+
 use super::{Log, Version, View};
 use crate::error::{Error, ErrorDetail, ErrorKind, Result};
 use crate::format::transaction::{ProducerEpoch, TransactionId, TransactionOutcome};
@@ -143,11 +145,11 @@ impl LogTransactions<'_> {
     }
 
     /// In order of id.
-    pub(crate) fn producers(self) -> Vec<QueueProducer> {
+    pub(crate) fn producers(self, ids: RangeInclusive<u64>) -> Vec<QueueProducer> {
         let (now, idle_before) = (self.0.env().now(), super::producers::idle_before(self.0));
         let appender = self.0.lock_appender();
         let history = appender.history();
-        let known = history.producers.last_messages().filter_map(|(last, time)| {
+        let known = history.producers.last_messages(ids).filter_map(|(last, time)| {
             let transaction_start = history.transactions.open_by(last.id).map(|open| open.first);
             (time >= idle_before || transaction_start.is_some()).then(|| QueueProducer {
                 producer: ProducerEpoch { id: last.id, epoch: last.epoch },

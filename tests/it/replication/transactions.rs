@@ -27,7 +27,12 @@ fn id(number: u64) -> TransactionId {
 impl Node {
     /// Appends `key=value` words to a transaction of producer 5, which the host coordinates.
     fn send_part(&self, number: u64, batch: &str) {
-        let known = self.queue.producers().unwrap().pop();
+        let known = self.queue.producer(5).unwrap();
+        assert_eq!(
+            self.queue.producers().unwrap().pop().map(|it| it.last_sequence),
+            known.as_ref().map(|it| it.last_sequence)
+        );
+        assert!(self.queue.producer(4).unwrap().is_none());
         let sequence = known.map_or(0, |known| known.last_sequence + 1);
         let options = AppendOptions::default().transaction(id(number));
         let options = options.producer(ProducerSequence { id: 5, epoch: 0, sequence });

@@ -60,8 +60,9 @@ fn a_batch_does_not_overtake_a_new_producers_first_that_must_be_sent_again() {
     assert_eq!(early.error_code, Code::UNKNOWN_TOPIC_OR_PARTITION);
     admin::create(&mut client, admin::new_topic(TOPIC, 1, &[]), false);
 
-    let overtaking = client.produce(0, sequenced(7, 0, 2));
-    assert_refused(overtaking, Code::OUT_OF_ORDER_SEQUENCE_NUMBER, "sequence 0");
+    let [in_flight, resent] = [2, 2].map(|at| client.produce(0, sequenced(7, 0, at)));
+    assert_refused(in_flight, Code::NOT_ENOUGH_REPLICAS, "before sequence 2");
+    assert_refused(resent, Code::OUT_OF_ORDER_SEQUENCE_NUMBER, "sequence 0");
     assert_eq!([0, 2].map(|at| client.produce(0, sequenced(7, 0, at)).base_offset), [0, 2]);
 }
 

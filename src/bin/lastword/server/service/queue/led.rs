@@ -2,7 +2,7 @@
 
 use futures_util::future::select;
 use lastword::{CleanupPolicy, EpochEnd, Isolation, Message, Messages, NewMessage, Offsets};
-use lastword::{Queue, QueueProducer, ReadOptions, Routing};
+use lastword::{ProducerSequence, Queue, QueueProducer, ReadOptions, Routing};
 
 use super::super::settings::{TimestampPolicy, compression_type};
 use super::super::{Error, Result};
@@ -86,9 +86,14 @@ impl LedQueue {
         self.checked(self.queue().producers())
     }
 
-    /// Whether it checks the sequence numbers of this producer's batches.
-    pub fn remembers(&self, producer: u64) -> bool {
-        self.queue().producers().is_ok_and(|all| all.iter().any(|it| it.producer.id == producer))
+    /// A producer's last message, unless the queue takes any sequence from it.
+    pub fn last_sequence(&self, id: u64) -> Result<Option<ProducerSequence>> {
+        let last = |it: QueueProducer| ProducerSequence {
+            id,
+            epoch: it.producer.epoch,
+            sequence: it.last_sequence,
+        };
+        Ok(self.checked(self.queue().producer(id))?.map(last))
     }
 
     pub fn timestamp_policy(&self) -> TimestampPolicy {

@@ -1,8 +1,10 @@
 //! Keeps a producer's batches in order when one of them must be sent again.
 //!
-//! A queue accepts any sequence from a producer that it does not know. If such a producer's first
-//! batch met a full disk or a change of leader and the next one in flight did not, the retry of the
-//! first would be rejected for ever. So later batches are rejected until that retry has come.
+//! The batches in flight behind that one leave a gap in the sequence, and the queue's own verdict
+//! on a gap does harm. From a producer that it does not know it takes any sequence, so they would
+//! overtake. To one that it knows it says "out of order", upon which librdkafka begins a new epoch,
+//! and so stores once more every batch whose outcome it does not know, in any partition. So such a
+//! batch first gets an error that clients retry. They do that in order.
 
 use std::collections::HashMap;
 
@@ -10,7 +12,7 @@ use super::SentBatch;
 use crate::server::kafka::protocol::{ApiResult, Code, TopicRef, records::BatchProducer};
 use crate::server::service::{LedQueue, MAX_TOPIC_NAME};
 
-/// The most failed batches that one connection remembers.
+/// The most partitions of producers that one connection remembers.
 const MAX_EXPECTED: usize = 1024;
 /// Sequences wrap at 2³¹. Of any two, the one that is less than half of that ahead is the later.
 const SEQUENCES: u32 = 1 << 31;
@@ -26,55 +28,70 @@ const RETRIABLE: [Code; 6] = [
 
 /// The failed batches that one connection must send again, by producer id, topic and partition.
 #[derive(Default)]
-pub struct Retries(HashMap<(u64, TopicRef, i32), BatchProducer>);
+pub struct Retries(HashMap<(u64, TopicRef, i32), Failed>);
+
+#[derive(Clone, Copy)]
+struct Failed {
+    epoch: u16,
+    /// The lowest sequence.
+    first: u32,
+    /// The sequence that failed most recently. A batch that does not follow it is a retry.
+    latest: u32,
+}
 
 impl Retries {
-    /// Rejects a batch that follows one whose retry has not come.
-    pub fn check(
-        &mut self,
-        sent: &SentBatch<'_>,
-        queue: &LedQueue,
-        batch: BatchProducer,
-    ) -> ApiResult {
-        match self.expected(sent.name, sent.partition, batch) {
-            // The retry may have gone to another leader. The queue then keeps the order itself.
-            Some(next)
-                if follows(batch.sequence, next)
-                    && queue.leader_epoch().is_some()
-                    && queue.remembers(batch.id) =>
-            {
-                self.0.remove(&(batch.id, sent.name.clone(), sent.partition));
-                Ok(())
+    /// Rejects a batch that may follow one whose retry has not come.
+    pub fn check(&self, sent: &SentBatch<'_>, queue: &LedQueue, batch: BatchProducer) -> ApiResult {
+        let failed = self.failed(sent.name, sent.partition, batch);
+        // In a cluster the batch before may have gone to another leader, or been truncated.
+        let is_replicated = queue.leader_epoch().is_some();
+        if failed.is_none() && !is_replicated {
+            return Ok(());
+        }
+        let known = queue.last_sequence(batch.id)?;
+        let leaves_gap = match known {
+            Some(last) if last.epoch > batch.epoch => false,
+            Some(last) if last.epoch == batch.epoch => follows(batch.sequence, last.sequence + 1),
+            _ => batch.sequence != 0,
+        };
+        let sequence = batch.sequence;
+        match failed {
+            _ if !leaves_gap => Ok(()),
+            Some(Failed { first, latest, .. }) if !follows(sequence, latest) => {
+                let overtakes = known.is_none() && !is_replicated && follows(sequence, first);
+                let text = format_args!("the batch with sequence {first} must be sent again first");
+                if overtakes { Err(Code::OUT_OF_ORDER_SEQUENCE_NUMBER.error(text)) } else { Ok(()) }
             }
-            Some(next) if follows(batch.sequence, next) => Err(Code::OUT_OF_ORDER_SEQUENCE_NUMBER
-                .error(format_args!("the batch with sequence {next} must be sent again first"))),
-            _ => Ok(()),
+            _ => Err(Code::NOT_ENOUGH_REPLICAS.error(format_args!(
+                "the batch before sequence {sequence} is not stored here; send both again, in order"
+            ))),
         }
     }
 
     /// Records the `code` that a batch was answered with.
     pub fn record(&mut self, topic: &TopicRef, partition: i32, batch: BatchProducer, code: Code) {
-        let next = self.expected(topic, partition, batch);
-        if next.is_some_and(|next| follows(batch.sequence, next)) {
-            return;
-        }
-        if RETRIABLE.contains(&code) {
-            let is_overlong = matches!(topic, TopicRef::Name(it) if it.len() > MAX_TOPIC_NAME);
-            if next.is_some() || (self.0.len() < MAX_EXPECTED && !is_overlong) {
-                self.0.insert((batch.id, topic.clone(), partition), batch);
+        let BatchProducer { id, epoch, sequence } = batch;
+        let earlier = self.failed(topic, partition, batch).filter(|it| follows(sequence, it.first));
+        let is_overlong = matches!(topic, TopicRef::Name(it) if it.len() > MAX_TOPIC_NAME);
+        if RETRIABLE.contains(&code) && !is_overlong {
+            let key = (id, topic.clone(), partition);
+            // A retry that goes to another leader leaves its entry behind.
+            if self.0.len() >= MAX_EXPECTED && !self.0.contains_key(&key) {
+                self.0.extract_if(|_, _| true).next();
             }
-        } else if !self.0.is_empty() && next.is_none_or(|next| next == batch.sequence) {
-            self.0.remove(&(batch.id, topic.clone(), partition));
+            let first = earlier.map_or(sequence, |it| it.first);
+            self.0.insert(key, Failed { epoch, first, latest: sequence });
+        } else if !self.0.is_empty() && (code == Code::NONE || earlier.is_none()) {
+            self.0.remove(&(id, topic.clone(), partition));
         }
     }
 
-    /// The sequence of the batch that this producer must send again, if there is one.
-    fn expected(&self, topic: &TopicRef, partition: i32, batch: BatchProducer) -> Option<u32> {
+    fn failed(&self, topic: &TopicRef, partition: i32, batch: BatchProducer) -> Option<Failed> {
         if self.0.is_empty() {
             return None;
         }
         let failed = self.0.get(&(batch.id, topic.clone(), partition))?;
-        (failed.epoch == batch.epoch).then_some(failed.sequence)
+        (failed.epoch == batch.epoch).then_some(*failed)
     }
 }
 
