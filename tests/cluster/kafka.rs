@@ -8,6 +8,7 @@ mod protocol;
 mod wire;
 
 use super::{Cluster, eventually, items, json};
+use protocol::groups::FindCoordinatorRequest;
 use protocol::*;
 use wire::{Client, batch, batches, fetch_request, in_topic, offsets, only, patched};
 
@@ -106,6 +107,33 @@ fn only_the_leader_serves_a_partition_and_clients_can_tell_its_epochs() {
     assert_eq!(list(&mut leader, -1).0, Code::NOT_LEADER_OR_FOLLOWER);
     assert_ne!(leader.produce(0, sequenced(3)).error_code, Code::NONE);
     eventually("it names no leader", || partition(&mut leader).leader_id == -1);
+    // librdkafka's transactions hang if this is refused for long.
+    let found = leader.call_as(3, &FindCoordinatorRequest::default());
+    assert!(found.error_code == Code::NONE && (1..=3).contains(&found.node_id), "{found:?}");
+}
+
+/// "Out of order" would have librdkafka begin a new epoch, and repeat what is in doubt.
+#[test]
+fn batches_behind_one_that_the_leader_lacks_get_an_error_that_is_retried() {
+    let cluster = Cluster::with_topic(json!({"set": {"cleanup.policy": "delete"}}));
+    cluster.settle();
+    let mut leader = Client::connect(&cluster.node(cluster.leader(TOPIC, 0)).kafka);
+    eventually("it leads", || leader.fetch(0).error_code == Code::NONE);
+    let mut send = |sequences: &[i32]| {
+        Vec::from_iter(sequences.iter().map(|it| leader.produce(0, sequenced(*it)).error_code))
+    };
+    let (stored, retry) = (Code::NONE, Code::NOT_ENOUGH_REPLICAS);
+    // The queue does not know the producer, whose first batch has gone to another leader.
+    assert_eq!(send(&[1, 2, 0, 1, 2]), [retry, retry, stored, stored, stored]);
+    // Sequence 3 is lost with a leader, and then 4 as well.
+    assert_eq!(send(&[4, 5, 3, 5, 4, 5]), [retry, retry, stored, retry, stored, stored]);
+    // A gap that stays is the producer's own.
+    assert_eq!(send(&[7, 7]), [retry, Code::OUT_OF_ORDER_SEQUENCE_NUMBER]);
+    assert_eq!(offsets(&leader.fetch(0)).0, [0, 1, 2, 3, 4, 5]);
+
+    // One that the queue has forgotten goes on.
+    let forgotten = || patched(sequenced(40), 43, &8_i64.to_be_bytes());
+    assert_eq!([(); 2].map(|()| leader.produce(0, forgotten()).error_code), [retry, stored]);
 }
 
 #[test]

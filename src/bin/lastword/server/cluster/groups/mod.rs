@@ -124,7 +124,11 @@ impl ClusterGroups {
 
     /// The node that Kafka's clients must send their groups' requests to.
     pub fn coordinator(&self) -> Result<MemberId> {
-        self.replicas.check_quorum()?;
+        self.replicas.check_quorum().and_then(|()| self.last_coordinator())
+    }
+
+    /// The same without a majority too, when it may be out of date.
+    pub fn last_coordinator(&self) -> Result<MemberId> {
         let member = self.read(|state| state.groups.coordinator.member);
         member.ok_or_else(|| Error::unavailable("no node is ready to coordinate groups"))
     }

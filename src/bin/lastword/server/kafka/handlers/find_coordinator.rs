@@ -44,7 +44,9 @@ fn coordinator_of(cx: &RequestContext, key_type: i8, key: &str) -> ApiResult<Coo
     match key_type {
         GROUP_KEY => {
             service.guard.check(Operation::Describe, Resource::Group(key))?;
-            Ok(service.groups.coordinator()?)
+            // After three refusals librdkafka asks no more, and its transaction waits for ever.
+            // A node that is named in error sends it on.
+            Ok(service.groups.last_coordinator()?)
         }
         TRANSACTION_KEY => Ok(service.transactions.coordinator(key)?),
         _ => Err(Code::INVALID_REQUEST.error("only groups and transactions have a coordinator")),

@@ -12,7 +12,7 @@ use super::{EpochOffset, Groups};
 use crate::model::Operation::{Delete, Describe, Read};
 use crate::server::cluster::groups::{Claim, Term};
 use crate::server::cluster::metadata::groups::{Member, MemberChanges};
-use crate::server::cluster::{Node, NodeId};
+use crate::server::cluster::{self, MemberId, Node, NodeId};
 use crate::server::service::{Error, Resource, Result};
 
 /// A topic as a member of a group finds it.
@@ -132,8 +132,17 @@ impl GroupClaim {
 impl Groups {
     /// It does not block.
     pub fn coordinator(&self) -> Result<CoordinatorPlace> {
+        self.locate(|node| node.groups.coordinator())
+    }
+
+    /// The same without a majority too, when it may be out of date.
+    pub fn last_coordinator(&self) -> Result<CoordinatorPlace> {
+        self.locate(|node| node.groups.last_coordinator())
+    }
+
+    fn locate(&self, find: fn(&Node) -> cluster::Result<MemberId>) -> Result<CoordinatorPlace> {
         let Some(node) = self.guard.cluster() else { return Ok(CoordinatorPlace::Here) };
-        let member = node.groups.coordinator().map_err(group_error)?;
+        let member = find(node).map_err(group_error)?;
         let is_here = member == node.consensus.me();
         Ok(if is_here { CoordinatorPlace::Here } else { CoordinatorPlace::Node(member.node) })
     }
