@@ -127,6 +127,13 @@ fn a_node_that_is_wiped_or_will_not_open_is_copied_afresh() {
     assert!(cluster.node(2).dir.join("cert.pem").exists());
     eventually("node 2 is filled", is_whole);
 
+    // As a crash leaves it just before the last file is set aside.
+    cluster.node(2).wipe();
+    fs::create_dir_all(cluster.node(2).dir.join("damaged.a/internal")).unwrap();
+    fs::write(cluster.node(2).dir.join("store"), "not what it was").unwrap();
+    cluster.restart(2);
+    eventually("node 2 is filled again", is_whole);
+
     // Only the copies are left.
     cluster.node(3).kill();
     cluster.settle();

@@ -16,6 +16,14 @@ fn is_of_store(name: &str) -> bool {
         || name.strip_suffix(".journal").is_some_and(|number| number.parse::<u64>().is_ok())
 }
 
+/// Whether a crash has interrupted [`set_aside`] before its last file, which holds no messages.
+pub fn is_nearly_set_aside(dir: &Path) -> bool {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    let names = Vec::from_iter(entries.filter_map(|it| it.file_name().into_string().ok()));
+    names.iter().any(|name| name.starts_with(PREFIX))
+        && !names.iter().any(|name| name == "topics" || name == "internal")
+}
+
 /// Moves the store's own files into a new directory inside `dir`, and returns that. Nothing is deleted.
 pub fn set_aside(dir: &Path) -> io::Result<PathBuf> {
     let names = fs::read_dir(dir)?.map(|entry| entry.map(|it| it.file_name()));

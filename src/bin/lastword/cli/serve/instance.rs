@@ -97,8 +97,9 @@ impl Instance<'_> {
     /// work. They have no copy of any other store.
     fn open_replica(&self, listening: &ListeningNode, options: &OpenOptions) -> Result<Store> {
         let dir = &self.context.dir;
+        let is_of_node = || is_node(dir) || damaged::is_nearly_set_aside(dir);
         let open = || match self.context.open(options) {
-            Err(damage) if damage.kind() == Some(ErrorKind::Damaged) && is_node(dir) => {
+            Err(damage) if damage.kind() == Some(ErrorKind::Damaged) && is_of_node() => {
                 Ok(Err(damage))
             }
             opened => opened.map(Ok),
