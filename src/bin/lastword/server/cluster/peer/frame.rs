@@ -1,4 +1,4 @@
-//! Frames, and the two halves of a connection that carries them.
+//! Frames, and reading and writing them.
 //!
 //! ```text
 //! length u32 | checksum u32 | tag u8 | kind u8 | number u64 | body (postcard)
@@ -14,16 +14,12 @@ use bytes::Buf;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
-
-use super::Generation;
 
 const HEADER_BYTES: usize = 18;
 /// How much is read at a time, and how much is gathered for one write.
 pub const BUFFER_BYTES: usize = 64 << 10;
-/// An idle side sends a beat this often.
-const BEAT: Duration = Duration::from_millis(400);
 /// A connection on which nothing moves for this long is given up.
 pub const STALL: Duration = Duration::from_secs(2);
 
@@ -139,39 +135,4 @@ pub async fn write(stream: &mut (impl AsyncWrite + Unpin), mut bytes: &[u8]) -> 
         }
     }
     timeout(STALL, stream.flush()).await.map_err(stalled)?
-}
-
-/// Writes frames until the connection fails. Those that are ready together go out together.
-///
-/// A new generation is announced before any later frame, so a peer that has an acknowledgement
-/// from this node also knows a generation that includes it.
-pub async fn write_all_queued(
-    mut stream: impl AsyncWrite + Unpin,
-    queue: &mut mpsc::UnboundedReceiver<Outgoing>,
-    generation: &Generation,
-) -> io::Result<()> {
-    let (mut buffer, mut announced) = (Vec::new(), None);
-    loop {
-        let mut next = timeout(BEAT, queue.recv()).await.ok().flatten();
-        if next.is_none() {
-            announced = None;
-        }
-        loop {
-            let current = generation.get();
-            if announced.replace(current) != Some(current) {
-                buffer.extend(encode((Tag::Beat, 0, current), &(), 0)?);
-            }
-            let Some(frame) = next else { break };
-            if buffer.len() + frame.bytes.len() > BUFFER_BYTES {
-                write(&mut stream, &buffer).await?;
-                write(&mut stream, &frame.bytes).await?;
-                buffer.clear();
-            } else {
-                buffer.extend_from_slice(&frame.bytes);
-            }
-            next = queue.try_recv().ok();
-        }
-        write(&mut stream, &buffer).await?;
-        buffer.clear();
-    }
 }

@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use tokio::io::BufReader;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::{sleep, timeout};
 
 use super::super::host::{Accepted, Stream};
 use super::super::{Error, MemberId, Result};
 use super::frame::{self, BUFFER_BYTES, Frame, Outgoing, STALL, Tag};
 use super::hello::{self, Answer, HELLO_BYTES, Hello, Purpose};
+use super::send_queue::SendQueue;
 use super::{BUDGET_BYTES, Introduction, Lane, Peers, Refusal, Rpc, Status, cost, too_large};
 
 const MOST_CONNECTIONS: usize = 1024;
@@ -165,7 +166,8 @@ impl Peers {
     }
 
     async fn answer_all(&self, stream: Box<dyn Stream>, peer: Introduction, lane: Lane) {
-        let (queue, mut queued) = mpsc::unbounded_channel();
+        let queue = Arc::new(SendQueue::default());
+        scopeguard::defer! { queue.close(); }
         let (reader, writer) = tokio::io::split(stream);
         let mut reader = BufReader::with_capacity(BUFFER_BYTES, reader);
         let refusals = Arc::new(Semaphore::new(1024));
@@ -175,26 +177,21 @@ impl Peers {
                 let number = request.number;
                 if let Err(error) = self.dispatch(peer.member, request, queue.clone()) {
                     let _share = refusals.clone().acquire_owned().await.ok();
-                    _ = queue.send(Outgoing { bytes: failure(number, error), _share });
+                    _ = queue.send(Outgoing { bytes: failure(number, error), _share }).await;
                 }
             }
         };
-        let replies = frame::write_all_queued(writer, &mut queued, &self.0.generation);
+        let replies = queue.write_all(writer, &self.0.generation);
         self.until_failure(peer.member, requests, replies).await;
     }
 
-    fn dispatch(
-        &self,
-        from: MemberId,
-        request: Frame,
-        replies: mpsc::UnboundedSender<Outgoing>,
-    ) -> Result {
+    fn dispatch(&self, from: MemberId, request: Frame, replies: Arc<SendQueue>) -> Result {
         let handler = self.handler(request.kind)?;
         let share = handler.budget.clone().try_acquire_many_owned(cost(request.body.len()));
         let share = share.map_err(|_| Error::unavailable(format!("{} is too busy", self.me())))?;
         let reply = (handler.framed)(from, request);
         self.0.host.spawn(async move {
-            _ = replies.send(Outgoing { bytes: reply.await, _share: Some(share) });
+            _ = replies.send(Outgoing { bytes: reply.await, _share: Some(share) }).await;
         });
         Ok(())
     }

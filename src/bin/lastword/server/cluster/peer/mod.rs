@@ -1,12 +1,13 @@
 //! Calls between nodes.
 //!
 //! ```text
-//! messages  every request, with its reply and its lane
-//! frame     the bytes on a connection
-//! hello     how a connection begins, and why one is refused
-//! roster    where members are, and which may not be talked to
-//! outbound  the connections that this node dials
-//! inbound   those that it accepts, and the handlers
+//! messages    every request, with its reply and its lane
+//! frame       the bytes on a connection
+//! send_queue  the frames that wait to be written to it
+//! hello       how a connection begins, and why one is refused
+//! roster      where members are, and which may not be talked to
+//! outbound    the connections that this node dials
+//! inbound     those that it accepts, and the handlers
 //! ```
 
 pub mod frame;
@@ -16,6 +17,7 @@ pub mod messages;
 mod notices;
 mod outbound;
 mod roster;
+mod send_queue;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;

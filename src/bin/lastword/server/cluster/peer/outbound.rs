@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::io::BufReader;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
 use super::super::host::{Host, Stream};
 use super::super::{Error, MemberId, NodeId, Result};
-use super::frame::{self, BUFFER_BYTES, Outgoing, STALL, Tag};
+use super::frame::{BUFFER_BYTES, Outgoing, STALL, Tag};
 use super::hello::{self, ANSWER_BYTES, Answer, Hello, Purpose};
+use super::send_queue::SendQueue;
 use super::{BUDGET_BYTES, Introduction, Lane, Peers, Refusal, Status, cost};
 
 /// After a failed dial, calls fail at once for this long.
@@ -31,7 +32,7 @@ pub enum DialError {
 }
 
 pub(super) struct Connection {
-    queue: mpsc::UnboundedSender<Outgoing>,
+    queue: SendQueue,
     budget: Arc<Semaphore>,
     waiting: Mutex<BTreeMap<u64, oneshot::Sender<Result<Vec<u8>>>>>,
 }
@@ -47,9 +48,8 @@ impl Connection {
         let (reply, result) = oneshot::channel();
         self.waiting.lock().insert(number, reply);
         scopeguard::defer! { self.waiting.lock().remove(&number); }
-        self.queue
-            .send(request)
-            .map_err(|_| Error::unavailable("a peer's connection was closed"))?;
+        let sent = self.queue.send(request).await;
+        sent.map_err(|_| Error::unavailable("a peer's connection was closed"))?;
         result.await.unwrap_or_else(|_| Err(Error::in_doubt("this node is stopping")))
     }
 }
@@ -147,8 +147,7 @@ impl Peers {
         lane: Lane,
         publish: watch::Sender<Option<Result<Arc<Connection>>>>,
     ) {
-        let (queue, mut queued) = mpsc::unbounded_channel();
-        let budget = Arc::new(Semaphore::new(BUDGET_BYTES));
+        let (queue, budget) = (SendQueue::default(), Arc::new(Semaphore::new(BUDGET_BYTES)));
         let connection = Arc::new(Connection { queue, budget, waiting: Mutex::default() });
         publish.send_replace(Some(Ok(connection.clone())));
         let (reader, writer) = tokio::io::split(stream);
@@ -160,14 +159,13 @@ impl Peers {
                 _ = caller.map(|caller| caller.send(Ok(reply.body)));
             }
         };
-        let requests = frame::write_all_queued(writer, &mut queued, &self.0.generation);
+        let requests = connection.queue.write_all(writer, &self.0.generation);
         let cause = self.until_failure(peer.member, replies, requests).await;
         let cause = format!("lost the connection to {}: {cause}", peer.member);
 
         self.0.links.lock().remove(&(peer.member, lane));
         connection.budget.close();
-        queued.close();
-        while let Some(unsent) = queued.recv().await {
+        for unsent in connection.queue.close() {
             let caller = connection.waiting.lock().remove(&unsent.number());
             _ = caller.map(|caller| caller.send(Err(Error::unavailable(&cause))));
         }
