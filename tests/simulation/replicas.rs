@@ -1,10 +1,14 @@
 //! Queues whose replicas are few, behind, or short of room.
 
-use lastword::{NewMessage, OwnedMessage, Properties, TopicConfig};
+use std::time::Duration;
+
+use lastword::sim::{Effect, Fault, Keep, OperationKind};
+use lastword::{ErrorKind, NewMessage, OwnedMessage, Properties, TopicConfig};
 
 use crate::cluster::Error;
+use crate::cluster::metadata::{QueueChange, TopologyCommand};
 use crate::cluster::writes::AppendMode;
-use crate::harness::{Cluster, Damage, Server, seconds, simulate};
+use crate::harness::{Cluster, Damage, Server, has_warned, now, seconds, simulate};
 
 const TOPIC: &str = "prices";
 
@@ -31,13 +35,27 @@ fn fill_disk(cluster: &Cluster, node: u32) {
     disk.set_capacity(Some(disk.used_bytes() + (256 << 10)));
 }
 
+fn create_with_two_replicas(cluster: &mut Cluster, queues: u32) {
+    let create = async move |it: Server| {
+        let config = TopicConfig::default().queues(queues);
+        it.node.admin.create_topic(TOPIC, config, Properties::new(), 2).await
+    };
+    cluster.on(1, create).unwrap();
+}
+
+fn change_queue(cluster: &mut Cluster, via: u32, change: QueueChange) {
+    let command = TopologyCommand::ChangeQueues(vec![(cluster.queue(TOPIC, 0).current(), change)]);
+    cluster.on(via, async |it| it.node.consensus.propose(command).await).unwrap();
+}
+
+fn reshape(cluster: &mut Cluster, via: u32, parents: &'static [u32]) -> Result<Vec<u32>, Error> {
+    cluster.on(via, async move |it| it.node.admin.reshape(&it.store.topic(TOPIC)?, parents).await)
+}
+
 #[test]
 fn a_queue_of_two_replicas_outlives_damage_to_one_and_the_loss_of_one() {
     simulate(3, |cluster| {
-        let create = async |it: Server| {
-            it.node.admin.create_topic(TOPIC, TopicConfig::default(), Properties::new(), 2).await
-        };
-        cluster.on(1, create).unwrap();
+        create_with_two_replicas(cluster, 1);
         for is_wiped in [false, true] {
             let (leader, value) = (cluster.leader(TOPIC, 0), is_wiped.to_string());
             put(cluster, leader, "key", &value);
@@ -64,11 +82,6 @@ fn a_queue_of_two_replicas_outlives_damage_to_one_and_the_loss_of_one() {
 fn a_merge_ends_although_each_leader_lacks_the_end_of_the_other_parent() {
     simulate(3, |cluster| {
         cluster.create_topic(TOPIC, TopicConfig::default());
-        let reshape = |cluster: &mut Cluster, node, parents: &'static [u32]| {
-            cluster.on(node, async move |it: Server| {
-                it.node.admin.reshape(&it.store.topic(TOPIC)?, parents).await
-            })
-        };
         reshape(cluster, 1, &[0]).unwrap();
         let third = cluster.controller(1);
         let leaders = [third % 3 + 1, (third + 1) % 3 + 1];
@@ -104,5 +117,129 @@ fn a_leader_with_a_full_disk_gives_way_and_a_partly_written_batch_is_in_doubt() 
         assert_value(cluster, other, &keys[1], "small");
         put(cluster, other, &keys[0], &value);
         assert_ne!(cluster.leader(TOPIC, 0), full);
+    });
+}
+
+#[test]
+fn a_node_with_a_full_disk_leads_nothing_until_it_has_room() {
+    simulate(3, |cluster| {
+        cluster.create_topic(TOPIC, TopicConfig::default().queues(3));
+        let (full, key) = (cluster.leader(TOPIC, 0), key_of(cluster, 0));
+        let leads = |cluster: &mut Cluster| (0..3).any(|it| cluster.leader(TOPIC, it) == full);
+        fill_disk(cluster, full);
+        let refused = cluster.put(full, TOPIC, &key, &"x".repeat(900 << 10)).unwrap_err();
+        assert_eq!(refused.kind(), Some(ErrorKind::DiskFull));
+        cluster.run_for(seconds(1));
+        for _ in 0..20 {
+            assert!(!leads(cluster));
+            cluster.run_for(seconds(1));
+        }
+        cluster.machine(full).disk.borrow().set_capacity(Some(1 << 30));
+        cluster.wait_until("it to lead again", leads);
+    });
+}
+
+#[test]
+fn a_move_ends_although_one_of_its_two_voters_is_lost_after_the_copy() {
+    simulate(3, |cluster| {
+        create_with_two_replicas(cluster, 1);
+        let leader = cluster.leader(TOPIC, 0);
+        put(cluster, leader, "key", "old");
+        let lost =
+            cluster.queue(TOPIC, 0).voters.iter().map(|it| it.node.0).find(|it| *it != leader);
+        let (lost, all) = (lost.unwrap(), (1..=3).map(|node| cluster.member(node)).collect());
+        cluster.wipe(lost);
+        cluster
+            .wait_until("it to be down", |it| it.topology().members.values().any(|it| !it.is_up));
+        change_queue(cluster, leader, QueueChange::Move(all));
+        cluster.wait_until("a joint majority", |it| it.queue(TOPIC, 0).is_joint);
+        cluster.start(lost);
+        assert_value(cluster, leader, "key", "old");
+        put(cluster, leader, "key", "new");
+        cluster.assert_equal_tables(TOPIC);
+    });
+}
+
+#[test]
+fn a_merge_that_needs_a_node_which_is_down_is_refused_and_leaves_the_queues_serving() {
+    simulate(4, |cluster| {
+        create_with_two_replicas(cluster, 1);
+        reshape(cluster, 1, &[0]).unwrap();
+        cluster.await_health();
+        let (leader, voters) = (cluster.leader(TOPIC, 0), cluster.queue(TOPIC, 0).voters);
+        let absent = (1..=4).map(|it| cluster.member(it)).find(|it| !voters.contains(it)).unwrap();
+        cluster.kill(absent.node.0);
+        cluster.wait_until("it to be down", |it| !it.topology().is_up(absent));
+        let target = [cluster.member(leader), absent].into();
+        change_queue(cluster, leader, QueueChange::Move(target));
+        let refused = reshape(cluster, leader, &[1, 2]).unwrap_err();
+        assert!(refused.to_string().contains("a node that it needs is down"), "{refused}");
+        let key = key_of(cluster, 1);
+        put(cluster, leader, &key, "v");
+        cluster.start(absent.node.0);
+        cluster.await_health();
+        assert_eq!(reshape(cluster, leader, &[1, 2]).unwrap(), [3]);
+        assert_value(cluster, leader, &key, "v");
+    });
+}
+
+#[test]
+fn a_node_whose_disk_hangs_is_down_whether_it_leads_or_is_to_lead_next() {
+    simulate(3, |cluster| {
+        cluster.create_topic(TOPIC, TopicConfig::default());
+        let via = cluster.controller(1);
+        let (hanging, other) = (via % 3 + 1, (via + 1) % 3 + 1);
+        for leader in [hanging, other] {
+            cluster.make_leader(TOPIC, 0, leader);
+            let (member, began) = (cluster.member(hanging), now());
+            cluster.machine(hanging).is_disk_hanging.send_replace(true);
+            put(cluster, via, "key", "first");
+            change_queue(cluster, via, QueueChange::Prefer(Some(member)));
+            cluster.run_for(seconds(1));
+            put(cluster, via, "key", "second");
+            assert!(now() < began + seconds(12) && !cluster.topology().is_up(member));
+            cluster.machine(hanging).is_disk_hanging.send_replace(false);
+            cluster.assert_equal_tables(TOPIC);
+        }
+    });
+}
+
+#[test]
+fn writes_go_at_the_pace_of_the_quicker_follower_whichever_that_is() {
+    simulate(3, |cluster| {
+        cluster.create_topic(TOPIC, TopicConfig::default());
+        let leader = cluster.leader(TOPIC, 0);
+        let time_puts = |cluster: &mut Cluster| {
+            let began = now();
+            (0..40).for_each(|_| _ = cluster.put(leader, TOPIC, "key", "v").unwrap());
+            now() - began
+        };
+        let usual = time_puts(cluster);
+        for slow in [leader % 3 + 1, (leader + 1) % 3 + 1] {
+            cluster.delay(leader, slow, Duration::from_millis(400));
+            let time = time_puts(cluster);
+            assert!(time < usual * 2, "{time:?} where {usual:?} is usual");
+            cluster.heal_network();
+            cluster.assert_equal_tables(TOPIC);
+        }
+    });
+}
+
+#[test]
+fn a_replica_whose_recovery_fails_gives_way_and_is_opened_again() {
+    simulate(3, |cluster| {
+        cluster.create_topic(TOPIC, TopicConfig::default());
+        let controller = cluster.controller(1);
+        let node = controller % 3 + 1;
+        cluster.make_leader(TOPIC, 0, node);
+        put(cluster, node, "key", "old");
+        cluster.cut_power(node, Keep::Nothing);
+        let fault = Fault::new(Effect::Fail).on(OperationKind::Sync).path(TOPIC).always();
+        cluster.machine(node).disk.borrow().inject(fault);
+        cluster.start(node);
+        put(cluster, controller, "key", "new");
+        assert!(has_warned(node, "a queue will not open"));
+        cluster.machine(node).disk.borrow().heal();
+        cluster.assert_equal_tables(TOPIC);
     });
 }

@@ -41,6 +41,8 @@ pub struct Machine {
     /// `--node-id` and `--peers`, for its next start.
     pub node_id: Cell<u32>,
     pub peers: RefCell<BTreeMap<NodeId, String>>,
+    /// It holds all work that may sync.
+    pub is_disk_hanging: watch::Sender<bool>,
     pub(super) process: RefCell<Process>,
     pub(super) power: RefCell<Arc<Power>>,
     pub(super) seed: Cell<u64>,
@@ -57,6 +59,7 @@ impl Machine {
             clock: SimClock::new(),
             node_id: Cell::new(node_id),
             peers: RefCell::new(peers),
+            is_disk_hanging: watch::Sender::new(false),
             process: RefCell::new(Process::Absent),
             seed: Cell::new(seed),
             is_paused: watch::Sender::new(false),
@@ -80,6 +83,7 @@ impl Machine {
             random: fastrand::Rng::with_seed(self.seed.get()).into(),
             accepted: accepted.into(),
             is_paused: self.is_paused.subscribe(),
+            is_disk_hanging: self.is_disk_hanging.subscribe(),
             power: self.power.borrow().clone(),
             client_jobs: Arc::new(Semaphore::new(MAX_CLIENT_JOBS)),
         };

@@ -16,6 +16,7 @@ pub struct SimPlatform {
     pub random: Mutex<fastrand::Rng>,
     pub accepted: tokio::sync::Mutex<mpsc::UnboundedReceiver<TcpStream>>,
     pub is_paused: watch::Receiver<bool>,
+    pub is_disk_hanging: watch::Receiver<bool>,
     pub power: Arc<Power>,
     pub client_jobs: Arc<Semaphore>,
 }
@@ -43,10 +44,8 @@ impl SimPlatform {
         let mut random = self.random.lock();
         Duration::from_millis(match (length, random.u8(..)) {
             (JobLength::Long | JobLength::ForClient, 0) => random.u64(..150),
-            (JobLength::Long | JobLength::ForClient, _) | (JobLength::Short, 0..16) => {
-                random.u64(..3)
-            }
-            (JobLength::Short, _) => 0,
+            (JobLength::Short, 16..) => 0,
+            _ => random.u64(..3),
         })
     }
 }
@@ -61,6 +60,8 @@ impl Platform for SimPlatform {
     fn run(&self, length: JobLength, job: Job) -> BoxFuture<'static, ()> {
         let (before, after) = (self.delay(length), self.delay(length));
         let (mut is_paused, power) = (self.is_paused.clone(), self.power.clone());
+        let may_sync = matches!(length, JobLength::Long | JobLength::ForClient);
+        let mut hangs = may_sync.then(|| self.is_disk_hanging.clone());
         let limit = matches!(length, JobLength::ForClient).then(|| Arc::clone(&self.client_jobs));
         // As on a thread, the job runs even if its caller has gone.
         let task = tokio::spawn(async move {
@@ -70,6 +71,9 @@ impl Platform for SimPlatform {
             };
             pass(before).await;
             _ = is_paused.wait_for(|it| !it).await;
+            if let Some(hangs) = &mut hangs {
+                _ = hangs.wait_for(|it| !it).await;
+            }
             job();
             if power.is_off() {
                 std::future::pending::<()>().await;

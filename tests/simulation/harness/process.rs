@@ -8,6 +8,9 @@ use std::io::Write;
 use std::process::Command;
 
 const SEED: &str = "LASTWORD_SIM_CHILD";
+/// Faulting pages in again would take a third of a simulation's time.
+const KEEP_FREED_MEMORY: &str = "glibc.malloc.mmap_threshold=33554432:glibc.malloc.arena_max=1:\
+    glibc.malloc.trim_threshold=1073741824:glibc.malloc.top_pad=16777216:glibc.malloc.hugetlb=1";
 
 /// The standard library looks for this function by name, so that it can be replaced.
 #[cfg(target_os = "linux")]
@@ -34,6 +37,7 @@ pub fn run_child(seed: u64) -> Result<String, String> {
     let test = std::thread::current().name().unwrap().to_owned();
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.args([&test, "--exact", "--nocapture", "--include-ignored", "--test-threads=2"]);
+    command.env("GLIBC_TUNABLES", KEEP_FREED_MEMORY);
     let output = command.env(SEED, seed.to_string()).output().unwrap();
     let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     if output.status.success() && printed.contains("1 passed") { Ok(printed) } else { Err(printed) }

@@ -89,7 +89,8 @@ impl Admin {
         }
         let state = self.replicas.state_of(topic)?;
         let made = state.reshapes.iter().rfind(|it| it.parents.iter().any(|it| it.0 == parents[0]));
-        let text = "a transaction is open in the queue, or it has no leader; try again later";
+        let text =
+            "a transaction is open in the queue, or a node that it needs is down; try again later";
         let children = made.ok_or_else(|| state.error(ErrorKind::InUse, text))?.children.clone();
         self.await_leaders(id).await;
         Ok(children)

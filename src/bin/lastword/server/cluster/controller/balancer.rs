@@ -13,7 +13,7 @@ use super::super::{MemberId, QueueEpoch};
 const INTERVAL: Duration = Duration::from_millis(250);
 /// The most families that move at once, so that the first are safe again soon.
 const MAX_MOVES: usize = 64;
-/// How long a split or a merge waits for open transactions, and for its parents' leaders.
+/// How long a split or a merge waits for open transactions, its parents' leaders and absent nodes.
 const RESHAPE_TIME: Duration = Duration::from_secs(5);
 
 pub(super) async fn run(replicas: &Replicas) {
@@ -25,9 +25,10 @@ pub(super) async fn run(replicas: &Replicas) {
         let mut is_busy = !changes.is_empty();
         replicas.propose(changes).await;
 
-        let ready = topology.topics.values().filter(|topic| topic.is_ready_to_reshape());
+        let is_timed = |it: &TopicState| it.is_ready_to_reshape() || awaits_absent(&topology, it);
+        let timed = topology.topics.values().filter(|topic| is_timed(topic));
         let began = |key| (key, reshapes.get(&key).copied().unwrap_or_else(Instant::now));
-        reshapes = ready.map(|topic| began((topic.id, topic.reshapes.len()))).collect();
+        reshapes = timed.map(|topic| began((topic.id, topic.reshapes.len()))).collect();
         let late = reshapes.iter().filter(|(_, began)| began.elapsed() >= RESHAPE_TIME);
         for key @ (id, _) in Vec::from_iter(late.map(|(key, _)| *key)) {
             reshapes.remove(&key);
@@ -48,6 +49,17 @@ pub(super) async fn run(replicas: &Replicas) {
             false => changed.await,
         }
     }
+}
+
+/// Whether a split or a merge waits for a move that needs a member which is down.
+fn awaits_absent(topology: &Topology, topic: &TopicState) -> bool {
+    topic.reshaping_relatives().any(|queue| {
+        let is_up = |member| topology.is_up(member);
+        let Some(target) = &queue.target else { return false };
+        !queue.is_quorum(is_up)
+            || target.difference(&queue.voters).any(|it| !is_up(*it))
+            || 2 * target.iter().filter(|it| is_up(**it)).count() <= target.len()
+    })
 }
 
 /// Whether every queue has its leader and its replicas, and nothing is left to move.
@@ -117,7 +129,7 @@ impl Planner<'_> {
         if wanted != *before && !is_moving {
             self.moves_left = self.moves_left.saturating_sub(1);
         }
-        let misplaced = queues.iter().filter(|it| *it.final_voters() != wanted && !it.is_joint);
+        let misplaced = queues.iter().filter(|it| *it.final_voters() != wanted);
         self.changes.extend(misplaced.map(|it| (it.current(), QueueChange::Move(wanted.clone()))));
     }
 
@@ -172,6 +184,7 @@ impl Planner<'_> {
                 && queue.final_voters().contains(member)
                 && queue.is_sound(*member)
                 && self.topology.is_up(*member)
+                && !self.topology.is_full(*member)
                 && self.load.leaders.contains_key(member)
         };
         if let Some(successor) = queue.successor {
@@ -181,10 +194,10 @@ impl Planner<'_> {
             return;
         }
         let fit = queue.voters.iter().copied().filter(is_fit);
+        let is_better = |to| queue.target.is_none() && evens_out(&self.load.leaders, leader, to, 1);
         if let Some(to) = fit.min_by_key(|it| self.load.leaders[it])
             && queue.sealed.is_none()
-            && queue.target.is_none()
-            && evens_out(&self.load.leaders, leader, to, 1)
+            && (self.topology.is_full(leader) || is_better(to))
         {
             self.load.move_leader(Some(leader), to);
             self.changes.push((queue.current(), QueueChange::Prefer(Some(to))));

@@ -96,6 +96,7 @@ fn choose(topology: &Topology, load: &Load, queue: &QueueState, ends: &Ends) -> 
     ends.keys().copied().filter(is_fit).min_by_key(|member| {
         let is_staying = queue.final_voters().contains(member);
         let leaders = load.leaders.get(member).copied().unwrap_or((usize::MAX, 0));
-        (!topology.is_up(*member), queue.successor != Some(*member), !is_staying, leaders)
+        let is_unfit = (!topology.is_up(*member), topology.is_full(*member));
+        (is_unfit, queue.successor != Some(*member), !is_staying, leaders)
     })
 }

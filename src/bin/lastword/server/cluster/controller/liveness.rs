@@ -1,4 +1,4 @@
-//! Every node sends the controller heartbeats, and the controller records who is up.
+//! Every node sends the controller heartbeats, and the controller records who is up, and whose disk is full.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -24,6 +24,7 @@ pub struct Heartbeat {
     clients: ClientAddresses,
     /// It still leads its queues while it hands them over.
     is_stopping: bool,
+    is_full: bool,
 }
 
 pub struct Heartbeats {
@@ -52,9 +53,10 @@ impl Heartbeats {
             loop {
                 let (to, next) = (*controller.borrow_and_update(), sleep(INTERVAL));
                 let is_stopping = this.is_stopping.load(Ordering::Relaxed);
-                let heartbeat = Heartbeat { clients: clients.clone(), is_stopping };
+                let is_full = this.replicas.disk.is_full();
+                let heartbeat = Heartbeat { clients: clients.clone(), is_stopping, is_full };
                 let beat = async {
-                    if let Some(to) = to.filter(|_| !this.replicas.is_disk_hanging()) {
+                    if let Some(to) = to.filter(|_| !this.replicas.disk.is_hanging()) {
                         _ = consensus.peers().call(to.member, heartbeat, GRACE_TIME).await;
                     }
                     next.await;
@@ -98,6 +100,13 @@ pub(super) async fn run(replicas: &Replicas, heartbeats: &Heartbeats) {
             if is_up != member.is_up && (may_judge || heartbeat.is_some()) {
                 tracing::info!("{id} is {}", if is_up { "up" } else { "down" });
                 commands.push(TopologyCommand::SetUp(*id, is_up));
+            }
+            if heartbeat.as_ref().is_some_and(|it| it.is_full != member.is_full) {
+                tracing::info!(
+                    "{id} {}",
+                    if member.is_full { "has room again" } else { "is full" }
+                );
+                commands.push(TopologyCommand::SetFull(*id, !member.is_full));
             }
             if let Some(heartbeat) = heartbeat.filter(|it| it.clients != member.clients) {
                 commands.insert(0, TopologyCommand::Advertise(*id, heartbeat.clients));

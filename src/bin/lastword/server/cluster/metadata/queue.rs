@@ -58,7 +58,7 @@ pub enum QueueChange {
         successor: Option<MemberId>,
     },
     Elect(MemberId),
-    /// Begins to copy it to those of these that lack it. It replaces any move that is not yet joint.
+    /// Begins to copy it to those of these that lack it. It replaces any other move.
     Move(BTreeSet<MemberId>),
     /// The target has caught up, and votes from now on.
     Join,
@@ -181,8 +181,7 @@ impl QueueState {
                     (self.leader, self.successor) = (Some(member), None);
                 }
             }
-            QueueChange::Move(target) if !self.is_joint => self.move_to(target),
-            QueueChange::Move(_) => {}
+            QueueChange::Move(target) => self.move_to(target),
             QueueChange::Join => self.join(),
             QueueChange::Leave => self.leave(),
             QueueChange::Prefer(successor) => self.successor = successor,
@@ -196,11 +195,12 @@ impl QueueState {
     }
 
     pub(super) fn move_to(&mut self, target: BTreeSet<MemberId>) {
-        let before = self.replicas.len();
+        // All that a joint majority has committed, a majority of the old voters has.
+        let (before, was_joint) = (self.replicas.len(), std::mem::take(&mut self.is_joint));
         self.replicas.retain(|it, _| self.voters.contains(it) || target.contains(it));
         // A replica that is added again later must not pass for the one that has been dropped.
-        if self.replicas.len() < before {
-            self.depose(self.leader);
+        if was_joint || self.replicas.len() < before {
+            self.depose(self.leader.filter(|leader| self.voters.contains(leader)));
         }
         for member in &target {
             self.replicas.entry(*member).or_insert(Standing::Copying);

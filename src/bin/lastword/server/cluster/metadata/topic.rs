@@ -172,11 +172,15 @@ impl TopicState {
         self.queues.iter().filter(|(number, it)| it.family == **number).map(|it| *it.0)
     }
 
-    /// Whether the parents of the split or merge that is under way have the same settled replicas
-    /// as all their relatives, so that they can be drained.
+    /// The parents of the split or merge that is under way, with all their relatives.
+    pub fn reshaping_relatives(&self) -> impl Iterator<Item = &QueueState> {
+        let parents = self.reshaping.keys().filter_map(|it| self.queues.get(it));
+        parents.flat_map(|parent| self.family(parent.family)).map(|it| it.1)
+    }
+
+    /// Whether all of those have the same settled replicas, so that the parents can be drained.
     pub fn is_ready_to_reshape(&self) -> bool {
-        let families = self.reshaping.keys().filter_map(|it| self.queues.get(it));
-        let mut all = families.flat_map(|parent| self.family(parent.family)).map(|it| it.1);
+        let mut all = self.reshaping_relatives();
         let Some(first) = all.next() else { return false };
         first.target.is_none() && all.all(|it| it.target.is_none() && it.voters == first.voters)
     }

@@ -46,6 +46,8 @@ pub struct Member {
     pub is_up: bool,
     /// Its replicas are moving away, after which it is removed.
     pub is_leaving: bool,
+    /// Its disk has refused a write, so it leads only what no other member can.
+    pub is_full: bool,
 }
 
 /// Where clients reach a node, as `HOST:PORT`.
@@ -60,6 +62,7 @@ pub enum TopologyCommand {
     /// The last of the founder's commands.
     Found,
     SetUp(MemberId, bool),
+    SetFull(MemberId, bool),
     Advertise(MemberId, ClientAddresses),
     /// Begins to remove a node.
     Decommission(NodeId),
@@ -112,6 +115,10 @@ impl Topology {
         self.members.get(&member).is_some_and(|it| it.is_up)
     }
 
+    pub fn is_full(&self, member: MemberId) -> bool {
+        self.members.get(&member).is_some_and(|it| it.is_full)
+    }
+
     /// How many voters each queue of a topic should have.
     pub fn wanted_replicas(&self, topic: &TopicState) -> usize {
         self.members.values().filter(|it| !it.is_leaving).count().min(topic.replicas.into())
@@ -134,6 +141,9 @@ impl Topology {
             TopologyCommand::Found => self.is_founded = true,
             TopologyCommand::SetUp(id, is_up) => {
                 self.members.entry(id).and_modify(|it| it.is_up = is_up);
+            }
+            TopologyCommand::SetFull(id, is_full) => {
+                self.members.entry(id).and_modify(|it| it.is_full = is_full);
             }
             TopologyCommand::Advertise(id, clients) => {
                 self.members.entry(id).and_modify(|it| it.clients = clients);

@@ -83,10 +83,10 @@ pub(super) fn serve(replicas: &Arc<Replicas>) {
         move |items: Vec<Item>| {
             let replicas = Arc::clone(&replicas);
             async move {
-                let (host, is_ping) = (replicas.host.clone(), items.is_empty());
-                let take = move || take_steps(&replicas, items);
-                let answers =
-                    if is_ping { Vec::new() } else { host.blocking(JobLength::Long, take).await };
+                let (shared, is_ping) = (Arc::clone(&replicas), items.is_empty());
+                let take =
+                    replicas.host.blocking(JobLength::Long, move || take_steps(&shared, items));
+                let answers = if is_ping { Vec::new() } else { replicas.disk.timed(take).await };
                 Ok(Shipped { run, answers })
             }
         }

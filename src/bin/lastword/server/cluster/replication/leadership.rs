@@ -5,17 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lastword::{
-    AppendOptions, EpochEnd, ErrorKind, Outcome, Queue, Replica, TransactionId, TransactionOutcome,
+    AppendOptions, EpochEnd, Outcome, Queue, Replica, TransactionId, TransactionOutcome,
 };
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{oneshot, watch};
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 
 use super::super::metadata::{QueueState, Standing};
-use super::super::{Error, MemberId, QueueEpoch, QueueId, Result};
+use super::super::{Error, MemberId, QueueEpoch, Result};
 use super::LocalReplica;
 use super::key_locks::KeyLocks;
-use super::outbox::Outbox;
+use super::outbox::{Outbox, Urgency};
 use super::progress::Progress;
 use super::replica::Health;
 use super::shipper::Route;
@@ -29,7 +29,6 @@ pub struct Leadership {
     pub at: QueueEpoch,
     pub queue: Queue,
     pub locks: KeyLocks,
-    me: MemberId,
     is_ended: watch::Sender<bool>,
     pub(super) health: Arc<Health>,
     /// It is held through each append, so that none slips in behind a change of the phase.
@@ -48,6 +47,7 @@ pub(super) enum Phase {
 }
 
 pub(super) struct LeaderState {
+    me: MemberId,
     pub phase: Phase,
     /// Without one, appends are refused before they are written.
     pub has_majority: bool,
@@ -68,11 +68,19 @@ pub(super) struct LeaderState {
     pub lacks_markers: bool,
     waiters: Vec<(u64, oneshot::Sender<()>)>,
     pub holds_deletes: bool,
-    /// Whether an append has found no room on this node.
-    pub is_full: bool,
-    pub began: Instant,
     /// Once it is frozen.
     pub final_end: Option<EpochEnd>,
+}
+
+/// The waiters whose appends are committed. They are told when it is dropped, which costs the least
+/// on the thread that runs them.
+#[derive(Default)]
+pub(super) struct Acknowledgements(Vec<oneshot::Sender<()>>);
+
+impl Drop for Acknowledgements {
+    fn drop(&mut self) {
+        self.0.drain(..).for_each(|waiter| _ = waiter.send(()));
+    }
 }
 
 /// Keeps all tombstones and markers, which a follower that is copying the queue must not miss.
@@ -102,6 +110,7 @@ impl Leadership {
         }
         let written = config.sealed.map_or(queue.offsets()?.written, |sealed| sealed.end);
         let state = LeaderState {
+            me,
             phase: Phase::Serving,
             has_majority: true,
             config: config.clone(),
@@ -115,14 +124,12 @@ impl Leadership {
             lacks_markers: !queue.open_transactions()?.is_empty(),
             waiters: Vec::new(),
             holds_deletes: false,
-            is_full: false,
-            began: Instant::now(),
             final_end: None,
         };
         let (health, appending) = (Arc::clone(replica.health()), Mutex::default());
         let (locks, is_ended, state) =
             (KeyLocks::default(), watch::Sender::default(), Mutex::new(state));
-        Ok(Arc::new(Self { at, queue, locks, me, is_ended, health, appending, state }))
+        Ok(Arc::new(Self { at, queue, locks, is_ended, health, appending, state }))
     }
 
     pub(super) fn state(&self) -> MutexGuard<'_, LeaderState> {
@@ -138,17 +145,17 @@ impl Leadership {
         state.config = config.clone();
         for (member, standing) in &config.replicas {
             let route = match standing {
-                _ if *member == self.me => Route::Own,
+                _ if *member == state.me => Route::Own,
                 Standing::Copying => Route::Copy(*member),
                 Standing::Sound => Route::Replicate(*member),
                 Standing::New => continue,
             };
             state.outboxes.insert(*member, outbox(route));
-            if *member != self.me {
+            if *member != state.me {
                 state.followers.entry(*member).or_default();
             }
         }
-        state.outboxes.values().for_each(|outbox| outbox.add(self.at.queue));
+        state.outboxes.keys().for_each(|member| state.send_to(*member, Urgency::Now));
         drop(state);
         self.advance();
     }
@@ -187,7 +194,6 @@ impl Leadership {
     /// A fault of this replica is no reason to refuse a request, since another will lead.
     pub(super) fn explain(&self, error: lastword::Error) -> Error {
         self.health.report(&error);
-        self.state().is_full |= error.kind() == ErrorKind::DiskFull;
         match (self.health.fault(), error.outcome()) {
             (Some(_), Outcome::NotWritten) => Error::unavailable(error),
             _ => error.into(),
@@ -203,8 +209,21 @@ impl Leadership {
         // A parent that is not yet sealed here may write tombstones of expiry, which never count.
         if offsets.written > state.written && state.config.sealed.is_none() {
             state.written = offsets.written;
-            state.outboxes.values().for_each(|outbox| outbox.add(self.at.queue));
+            state.followers.keys().for_each(|member| state.offer(*member));
+            let is_alone = state.config.is_quorum(|member| member == state.me);
+            state.send_to(state.me, if is_alone { Urgency::Now } else { Urgency::Spare });
         }
+    }
+
+    /// Has this node sync what has just been read for a follower, while that does the same. Nothing
+    /// can be committed sooner. It returns whether the follower lacks any messages.
+    pub(super) fn sync_beside(&self, follower: MemberId) -> bool {
+        self.notice_appends();
+        let state = self.state();
+        if state.synced < state.written {
+            state.send_to(state.me, Urgency::Now);
+        }
+        state.followers.get(&follower).is_some_and(|it| it.lacks_messages(state.written))
     }
 
     /// The end of all that [`Self::write`] has appended.
@@ -232,22 +251,22 @@ impl Leadership {
     }
 
     /// Commits as far as a majority has synced. It writes to the page cache.
-    pub(super) fn advance(&self) {
+    pub(super) fn advance(&self) -> Acknowledgements {
         let state = self.state();
         let is_open = matches!(state.phase, Phase::Serving | Phase::Draining);
-        let end = state.synced_by_majority(self.me).filter(|end| *end >= state.first_commit);
-        let Some(end) = end.filter(|end| is_open && *end > state.committed) else { return };
+        let end = state.synced_by_majority().filter(|end| *end >= state.first_commit);
+        let Some(end) = end.filter(|end| is_open && *end > state.committed) else {
+            return Acknowledgements::default();
+        };
         drop(state);
         if self.queue.replica().set_high_watermark(self.at.epoch, end).is_err() {
-            return;
+            return Acknowledgements::default();
         }
         let mut state = self.state();
         state.committed = state.committed.max(end);
-        let done = Vec::from_iter(state.waiters.extract_if(.., |(awaited, _)| *awaited <= end));
-        let followers = state.outboxes.iter().filter(|(member, _)| **member != self.me);
-        followers.for_each(|(_, outbox)| outbox.add_commit(self.at.queue));
-        drop(state);
-        done.into_iter().for_each(|(_, waiter)| _ = waiter.send(()));
+        state.followers.keys().for_each(|member| state.offer(*member));
+        let done = state.waiters.extract_if(.., |(awaited, _)| *awaited <= end);
+        Acknowledgements(done.map(|(_, waiter)| waiter).collect())
     }
 
     /// The end that a read must see, if a majority confirms the epoch after this call.
@@ -263,7 +282,7 @@ impl Leadership {
     pub(super) fn hurry(&self, member: MemberId, end: u64) {
         let state = self.state();
         if state.followers.get(&member).is_some_and(|it| it.high_watermark < Some(end)) {
-            state.send_to(member, self.at.queue);
+            state.send_to(member, Urgency::Now);
         }
     }
 
@@ -312,14 +331,14 @@ impl Leadership {
     pub fn synced_ends(&self) -> BTreeMap<MemberId, u64> {
         let state = self.state();
         let followers = state.followers.iter().filter_map(|(id, it)| Some((*id, it.synced?)));
-        followers.chain([(self.me, state.synced)]).collect()
+        followers.chain([(state.me, state.synced)]).collect()
     }
 }
 
 impl LeaderState {
     /// The leader is always part of it, since its readers see only what it has synced itself.
-    pub(super) fn synced_by_majority(&self, me: MemberId) -> Option<u64> {
-        let synced = |member| match member == me {
+    pub(super) fn synced_by_majority(&self) -> Option<u64> {
+        let synced = |member| match member == self.me {
             true => Some(self.synced),
             false => self.followers.get(&member)?.synced,
         };
@@ -331,17 +350,43 @@ impl LeaderState {
     }
 
     /// Has the shippers look at the followers that are behind.
-    pub(super) fn resend(&mut self, queue: QueueId) {
+    pub(super) fn resend(&mut self) {
         self.waiters.retain(|(_, waiter)| !waiter.is_closed());
         for (member, progress) in &self.followers {
             if progress.is_behind(self.written, self.committed) && !progress.is_in_flight {
-                self.send_to(*member, queue);
+                self.send_to(*member, Urgency::Now);
             }
         }
     }
 
-    pub(super) fn send_to(&self, member: MemberId, queue: QueueId) {
-        self.outboxes.get(&member).inspect(|outbox| outbox.add(queue));
+    fn send_to(&self, member: MemberId, urgency: Urgency) {
+        self.outboxes.get(&member).inspect(|outbox| outbox.add(self.config.id, urgency));
+    }
+
+    /// Has a follower sent what it lacks, as soon as that is of use.
+    pub(super) fn offer(&self, follower: MemberId) {
+        let Some(progress) = self.followers.get(&follower) else { return };
+        let urgency = if self.is_spare(follower) {
+            Urgency::Spare
+        } else if progress.lacks_messages(self.written) {
+            Urgency::Now
+        } else {
+            Urgency::Commit
+        };
+        self.send_to(follower, urgency);
+    }
+
+    /// Whether a follower keeps up, and quicker ones that do make a majority without it.
+    fn is_spare(&self, follower: MemberId) -> bool {
+        let rank = |member| {
+            self.followers.get(&member).filter(|progress| progress.is_near)?;
+            Some((self.outboxes.get(&member)?.round_time(), member))
+        };
+        let Some(own) = rank(follower).filter(|_| self.phase == Phase::Serving) else {
+            return false;
+        };
+        let is_quicker = |other| other != follower && rank(other).is_some_and(|it| it < own);
+        self.config.is_quorum(|other| other == self.me || is_quicker(other))
     }
 
     pub(super) fn routes_to(&self, member: MemberId, outbox: &Arc<Outbox>) -> bool {

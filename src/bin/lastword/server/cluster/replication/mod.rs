@@ -8,8 +8,9 @@
 //! supervisor  watches the queues that lead here, and hands them over
 //! scrubber    reads every replica in turn, to find damage
 //! shipper     sends a peer what it lacks of all the queues that lead here
-//! outbox      the queues that have news for it
+//! outbox      the queues that have news for it, and when they are due
 //! follower    receives that
+//! disk        whether this node's disk hangs or is full
 //! replicas    all of them, by queue
 //! replica     one of them
 //! leadership  one epoch of leading a queue: admitting appends, and committing them
@@ -20,6 +21,7 @@
 
 mod barrier;
 pub(super) mod catalog;
+mod disk;
 mod follower;
 mod key_locks;
 mod leadership;

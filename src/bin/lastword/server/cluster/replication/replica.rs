@@ -48,7 +48,7 @@ enum Role {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Fault {
-    /// A sync has failed, and a reopen mends that.
+    /// A sync or its recovery has failed, and a reopen mends that.
     Failed,
     /// It must be copied afresh.
     Damaged,

@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use super::super::consensus::Consensus;
 use super::super::metadata::{QueueChange, QueueState, TopicState, Topology, TopologyCommand};
 use super::super::{Error, Host, MemberId, QueueEpoch, QueueId, Result};
+use super::disk::DiskHealth;
 use super::shipper::Outboxes;
 use super::{Leadership, LocalReplica};
 
@@ -29,6 +30,7 @@ pub struct Replicas {
     pub consensus: Consensus,
     pub host: Host,
     pub me: MemberId,
+    pub disk: DiskHealth,
     pub(super) copy_bytes_per_second: u64,
     held: RwLock<BTreeMap<QueueId, Arc<LocalReplica>>>,
     pub(super) outboxes: Outboxes,
@@ -52,6 +54,7 @@ impl Replicas {
             consensus: consensus.clone(),
             host: host.clone(),
             me: consensus.me(),
+            disk: DiskHealth::default(),
             copy_bytes_per_second,
             held: RwLock::default(),
             outboxes: Outboxes::default(),
@@ -148,11 +151,6 @@ impl Replicas {
         {
             tracing::debug!(%error, "a change of queues is put off");
         }
-    }
-
-    /// Whether its disk has held a sync for longer than a write waits, so that it should not lead.
-    pub fn is_disk_hanging(&self) -> bool {
-        self.outboxes.is_sync_overdue()
     }
 
     pub(super) fn is_resigning(&self) -> bool {

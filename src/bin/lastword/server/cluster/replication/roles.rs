@@ -128,7 +128,11 @@ impl<'a> Family<'a> {
     fn is_damaged(&self, Relative { state, queue, replica }: &Relative<'_>) -> bool {
         let Some(replica) = replica else { return false };
         if let Err(error) = queue.offsets() {
-            replica.report(&error);
+            match error.kind() {
+                // That is why it would not open.
+                ErrorKind::Io | ErrorKind::DiskFull => replica.health().set(Fault::Failed, &error),
+                _ => replica.report(&error),
+            }
         } else if state.is_sound(self.replicas.me) && queue.replica().role() == Role::Alone {
             replica.health().set(Fault::Damaged, &format_args!("the files of {queue:?} are gone"));
         }
@@ -172,8 +176,13 @@ impl<'a> Family<'a> {
             return Ok(());
         };
         let (me, log, outstanding) = (self.replicas.me, queue.replica(), &mut self.outstanding);
-        if replica.health().fault() == Some(Fault::Failed) {
-            replica.reopen()?;
+        if replica.health().fault() == Some(Fault::Failed)
+            && let Err(error) = replica.reopen()
+        {
+            if state.leader == Some(me) {
+                outstanding.ask(state, QueueChange::Depose { successor: None });
+            }
+            return Err(error);
         }
         if log.epoch() > state.epoch {
             outstanding.ask(state, QueueChange::Exceed(log.epoch()));

@@ -1,7 +1,8 @@
 //! Gets what the leaders here have written onto disks: this node's, and each peer's.
 //!
 //! Each destination has one task with one round under way, which covers all the queues that have
-//! news. So the busier the node is, the more appends share a request and a sync.
+//! news. So the busier the node is, the more appends share a request and a sync. Only the quickest
+//! followers that make a majority get each append at once.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -13,8 +14,8 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::super::{JobLength, MemberId, QueueId, Result};
 use super::follower::{self, Answer, Copy, Item, Replicate, Shipped};
-use super::leadership::COMMIT_TIME;
-use super::outbox::Outbox;
+use super::leadership::Acknowledgements;
+use super::outbox::{Outbox, Urgency};
 use super::progress::{Position, Progress};
 use super::{Confirm, Leadership, Replicas};
 
@@ -40,15 +41,9 @@ pub(super) enum Route {
 pub(super) struct Outboxes {
     all: Mutex<BTreeMap<Route, Arc<Outbox>>>,
     last_answers: Mutex<BTreeMap<MemberId, Instant>>,
-    /// When this node's own sync began, while one is under way.
-    syncing_since: Mutex<Option<Instant>>,
 }
 
 impl Outboxes {
-    pub(super) fn is_sync_overdue(&self) -> bool {
-        self.syncing_since.lock().is_some_and(|time| time.elapsed() >= COMMIT_TIME)
-    }
-
     pub(super) fn is_reachable(&self, member: MemberId) -> bool {
         self.last_answers.lock().get(&member).is_some_and(|time| time.elapsed() < SILENCE)
     }
@@ -78,16 +73,14 @@ async fn sync_own(replicas: Arc<Replicas>, outbox: Arc<Outbox>) {
         let sync = move || {
             let held = Vec::from_iter(outbox.take().into_iter().filter_map(|it| shared.get(it)));
             follower::sync(&shared, held.iter().map(|it| &**it));
-            for leadership in held.iter().filter_map(|it| it.leadership()) {
-                if let Ok(offsets) = leadership.queue.offsets() {
-                    leadership.state().synced = offsets.synced;
-                    leadership.advance();
-                }
-            }
+            let advance = |leadership: Arc<Leadership>| {
+                let synced = leadership.queue.offsets().ok()?.synced;
+                leadership.state().synced = synced;
+                Some(leadership.advance())
+            };
+            Vec::from_iter(held.iter().filter_map(|it| advance(it.leadership()?)))
         };
-        *replicas.outboxes.syncing_since.lock() = Some(Instant::now());
-        replicas.host.blocking(JobLength::Long, sync).await;
-        *replicas.outboxes.syncing_since.lock() = None;
+        replicas.disk.timed(replicas.host.blocking(JobLength::Long, sync)).await;
     }
 }
 
@@ -105,6 +98,7 @@ struct Round {
     answers: Vec<Answer>,
     /// The next round begins after this queue, so that each gets its turn.
     last: Option<QueueId>,
+    has_messages: bool,
 }
 
 impl Shipper {
@@ -116,15 +110,16 @@ impl Shipper {
             if has_answers || timeout(PING_INTERVAL, self.outbox.filled()).await.is_ok() {
                 // Nothing is read for a peer that has not been answering.
                 let (this, is_up) = (Arc::clone(&self), known_run.is_some());
-                let step = move || this.next_round(round, is_up);
-                (round, items) = self.replicas.host.blocking(JobLength::Short, step).await;
+                let step = move || (this.take_answers(&round), this.next_round(round.last, is_up));
+                (_, (round, items)) = self.replicas.host.blocking(JobLength::Short, step).await;
                 if is_up && items.is_empty() {
                     continue;
                 }
             }
             let (began, bytes) =
                 (Instant::now(), items.iter().map(|it| it.step.bytes()).sum::<usize>());
-            match self.pinging(self.send(items)).await {
+            let sent = self.pinging(self.send(items));
+            match if round.has_messages { self.outbox.timed(sent).await } else { sent.await } {
                 Ok(Shipped { run, answers }) => {
                     self.note_answer();
                     if known_run.replace(run) != Some(run) {
@@ -182,24 +177,29 @@ impl Shipper {
             let is_routed_here = state.routes_to(self.peer, &self.outbox);
             if let Some(progress) = state.followers.get_mut(&self.peer).filter(|_| is_routed_here) {
                 progress.position = Position::Unknown;
-                self.outbox.add(leadership.at.queue);
+                self.outbox.add(leadership.at.queue, Urgency::Now);
             }
         }
     }
 
-    /// Takes in the answers of the last round, and reads the steps of the next.
-    fn next_round(&self, last: Round, is_up: bool) -> (Round, Vec<Item>) {
-        let answers = last.answers.into_iter().chain(std::iter::repeat(Answer::NotReady));
-        last.leaderships.iter().zip(answers).for_each(|(it, answer)| self.take_answer(it, answer));
+    fn take_answers(&self, round: &Round) -> Vec<Acknowledgements> {
+        let answers = round.answers.iter().copied().chain(std::iter::repeat(Answer::NotReady));
+        let answered = round.leaderships.iter().zip(answers);
+        answered.filter_map(|(it, answer)| self.take_answer(it, answer)).collect()
+    }
+
+    /// Reads the steps of a round, beginning after the queue `last`.
+    fn next_round(&self, last: Option<QueueId>, is_up: bool) -> (Round, Vec<Item>) {
         let (mut round, mut items, mut bytes) = (Round::default(), Vec::new(), 0);
         let mut earlier = self.outbox.take();
-        let later = earlier.split_off(&last.last.map_or(QueueId(0), |it| QueueId(it.0 + 1)));
+        let later = earlier.split_off(&last.map_or(QueueId(0), |it| QueueId(it.0 + 1)));
         for queue in later.into_iter().chain(earlier).filter(|_| is_up) {
             if bytes >= REQUEST_BYTES || items.len() >= REQUEST_QUEUES {
-                self.outbox.add(queue);
+                self.outbox.add(queue, Urgency::Now);
             } else if let Ok(leadership) = self.replicas.leadership(queue)
                 && let Some(item) = self.next_item(&leadership)
             {
+                round.has_messages |= leadership.sync_beside(self.peer);
                 (bytes, round.last) = (bytes + item.step.bytes(), Some(queue));
                 items.push(item);
                 round.leaderships.push(leadership);
@@ -208,28 +208,23 @@ impl Shipper {
         (round, items)
     }
 
-    fn take_answer(&self, leadership: &Leadership, answer: Answer) {
+    fn take_answer(&self, leadership: &Leadership, answer: Answer) -> Option<Acknowledgements> {
         let mut state = leadership.state();
         let (written, committed) = (state.written, state.committed);
-        let Some(progress) = state.followers.get_mut(&self.peer) else { return };
+        let progress = state.followers.get_mut(&self.peer)?;
         progress.apply(answer);
         progress.is_in_flight = false;
         let has_reached_goal = progress.synced >= Some(*progress.goal.get_or_insert(written));
         // The supervisor paces the attempts at a follower that is not ready.
-        if progress.lacks_messages(written) {
-            if !matches!(answer, Answer::NotReady) {
-                state.send_to(self.peer, leadership.at.queue);
-            }
-        } else if progress.is_behind(written, committed) {
-            self.outbox.add_commit(leadership.at.queue);
+        if progress.is_behind(written, committed) && !matches!(answer, Answer::NotReady) {
+            state.offer(self.peer);
         }
         let is_sound = state.config.is_sound(self.peer);
         drop(state);
-        if is_sound {
-            leadership.advance();
-        } else if has_reached_goal {
+        if !is_sound && has_reached_goal {
             self.replicas.wake_supervisor.notify_one();
         }
+        is_sound.then(|| leadership.advance())
     }
 
     fn next_item(&self, leadership: &Leadership) -> Option<Item> {

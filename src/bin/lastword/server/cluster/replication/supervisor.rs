@@ -18,8 +18,6 @@ use super::{Leadership, Replicas};
 const INTERVAL: Duration = Duration::from_millis(200);
 /// While any queue takes no appends.
 const URGENT_INTERVAL: Duration = Duration::from_millis(5);
-/// How long a leader with a full disk stays, since the others may have no more room than it.
-const FULL_DISK_TERM: Duration = Duration::from_secs(5);
 /// The most queues that take no appends at once because they are handed over.
 const MAX_HAND_OVERS: usize = 64;
 
@@ -56,6 +54,7 @@ struct Findings {
 }
 
 fn visit_all(replicas: &Replicas) -> Findings {
+    replicas.disk.check_room(&replicas.store);
     let (topology, leaderships) = (replicas.topology(), replicas.leaderships());
     let is_electing =
         |it: &QueueState| it.leader.is_none() && it.is_quorum(|it| topology.is_up(it));
@@ -87,7 +86,7 @@ struct Visit<'a> {
 impl Visit<'_> {
     fn run(mut self) {
         self.leadership.notice_appends();
-        self.leadership.state().resend(self.queue.id);
+        self.leadership.state().resend();
         self.vouch_for_copies();
         self.protect_copies();
         let has_majority = self.check_majority();
@@ -207,8 +206,7 @@ impl Visit<'_> {
         // Spreading by the queue's id leaves the controller little to even out.
         let spread =
             |all: Vec<_>| all.get(self.queue.id.0 as usize / 3 % all.len().max(1)).copied();
-        let lacks_room = state.is_full && state.began.elapsed() >= FULL_DISK_TERM;
-        let gives_way = self.replicas.is_resigning() || lacks_room;
+        let gives_way = self.replicas.is_resigning();
         self.queue.successor.filter(is_fit).or_else(|| gives_way.then(any).and_then(spread))
     }
 
@@ -237,7 +235,7 @@ impl Visit<'_> {
         };
         let is_drained = drains
             && state.committed == state.written
-            && state.synced_by_majority(self.replicas.me) == Some(state.written)
+            && state.synced_by_majority() == Some(state.written)
             && successor.is_none_or(has_all);
         drop(state);
         if is_drained && leaves {

@@ -1,0 +1,58 @@
+//! Whether this node's disk is fit for leading: it may hang, or be full.
+
+use std::time::Duration;
+
+use lastword::Store;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::COMMIT_TIME;
+
+/// A disk that has refused a write counts as full until it has gained this much room.
+const ROOM_BYTES: u64 = 16 << 20;
+/// Or for this long, since a quota does not show in what is free.
+const FULL_TIME: Duration = Duration::from_secs(600);
+
+#[derive(Default)]
+pub struct DiskHealth {
+    /// When each sync that is under way began.
+    syncs: Mutex<Vec<Instant>>,
+    room: Mutex<Room>,
+}
+
+#[derive(Default)]
+struct Room {
+    writes_refused: u64,
+    /// When the last write was refused, and how many bytes could be written then.
+    refusal: Option<(Instant, u64)>,
+}
+
+impl DiskHealth {
+    pub(super) async fn timed<T>(&self, sync: impl Future<Output = T>) -> T {
+        let began = Instant::now();
+        self.syncs.lock().push(began);
+        scopeguard::defer! { self.syncs.lock().extract_if(.., |it| *it == began).next(); }
+        sync.await
+    }
+
+    /// Whether it has held a sync for longer than a write waits.
+    pub fn is_hanging(&self) -> bool {
+        self.syncs.lock().iter().any(|began| began.elapsed() >= COMMIT_TIME)
+    }
+
+    /// It blocks.
+    pub(super) fn check_room(&self, store: &Store) {
+        let (counters, mut room) = (store.counters(), self.room.lock());
+        let writable = counters.writable_bytes.unwrap_or(0);
+        if counters.writes_refused > room.writes_refused {
+            room.writes_refused = counters.writes_refused;
+            room.refusal = Some((Instant::now(), writable));
+        }
+        room.refusal
+            .take_if(|(time, then)| writable >= *then + ROOM_BYTES || time.elapsed() >= FULL_TIME);
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.room.lock().refusal.is_some()
+    }
+}
