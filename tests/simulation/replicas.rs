@@ -134,8 +134,17 @@ fn a_node_with_a_full_disk_leads_nothing_until_it_has_room() {
             assert!(!leads(cluster));
             cluster.run_for(seconds(1));
         }
-        cluster.machine(full).disk.borrow().set_capacity(Some(1 << 30));
-        cluster.wait_until("it to lead again", leads);
+        // As a follower it goes on refusing this, until the moment when it has room.
+        put(cluster, full, &key, &"x".repeat(900 << 10));
+        for pause in [1000, 1050, 1100, 1150] {
+            cluster.run_for(Duration::from_millis(pause));
+            assert!(!leads(cluster));
+            cluster.machine(full).disk.borrow().set_capacity(Some(1 << 30));
+            cluster.wait_until("it to lead again", leads);
+            cluster.assert_equal_tables(TOPIC);
+            fill_disk(cluster, full);
+            put(cluster, full, &format!("{pause}"), &"x".repeat(900 << 10));
+        }
     });
 }
 
@@ -197,7 +206,8 @@ fn a_node_whose_disk_hangs_is_down_whether_it_leads_or_is_to_lead_next() {
             change_queue(cluster, via, QueueChange::Prefer(Some(member)));
             cluster.run_for(seconds(1));
             put(cluster, via, "key", "second");
-            assert!(now() < began + seconds(12) && !cluster.topology().is_up(member));
+            cluster.wait_until("it to be down", |it| !it.topology().is_up(member));
+            assert!(now() < began + seconds(12));
             cluster.machine(hanging).is_disk_hanging.send_replace(false);
             cluster.assert_equal_tables(TOPIC);
         }
@@ -231,13 +241,16 @@ fn a_replica_whose_recovery_fails_gives_way_and_is_opened_again() {
         cluster.create_topic(TOPIC, TopicConfig::default());
         let controller = cluster.controller(1);
         let node = controller % 3 + 1;
-        cluster.make_leader(TOPIC, 0, node);
         put(cluster, node, "key", "old");
+        reshape(cluster, node, &[0]).unwrap();
+        let key = key_of(cluster, 2);
+        cluster.make_leader(TOPIC, 2, node);
+        put(cluster, node, &key, "old");
         cluster.cut_power(node, Keep::Nothing);
         let fault = Fault::new(Effect::Fail).on(OperationKind::Sync).path(TOPIC).always();
         cluster.machine(node).disk.borrow().inject(fault);
         cluster.start(node);
-        put(cluster, controller, "key", "new");
+        put(cluster, controller, &key, "new");
         assert!(has_warned(node, "a queue will not open"));
         cluster.machine(node).disk.borrow().heal();
         cluster.assert_equal_tables(TOPIC);

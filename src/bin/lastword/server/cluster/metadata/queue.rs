@@ -205,6 +205,7 @@ impl QueueState {
         for member in &target {
             self.replicas.entry(*member).or_insert(Standing::Copying);
         }
+        self.awaits_copies |= was_joint && self.voters.len() == 1 && target.len() > 1;
         self.target = Some(target).filter(|target| *target != self.voters);
         self.awaits_copies &= self.target.is_some();
     }
@@ -223,5 +224,25 @@ impl QueueState {
         (self.voters, self.is_joint) = (target, false);
         // The leader has drained the queue, since its next epoch has other voters.
         self.depose(self.successor.or(self.leader).filter(|it| self.voters.contains(it)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::super::NodeId;
+    use super::*;
+
+    #[test]
+    fn a_lone_voter_takes_no_appends_when_its_joint_move_is_replaced() {
+        let [a, b, c] = [1, 2, 3].map(|node| MemberId { node: NodeId(node), incarnation: 0 });
+        let mut queue = QueueState::new(QueueId(1), 0, [a].into(), Some(a));
+        let (first, second) = (QueueChange::Move([a, b].into()), QueueChange::Move([a, c].into()));
+        let begin = [QueueChange::Opened(a), QueueChange::Elect(a), first];
+        for change in begin.into_iter().chain([QueueChange::CaughtUp(b), QueueChange::Join]) {
+            queue.apply(1, change);
+        }
+        assert!(queue.is_joint && !queue.awaits_copies);
+        queue.apply(1, second);
+        assert!(!queue.is_joint && queue.awaits_copies && queue.epoch == 2);
     }
 }

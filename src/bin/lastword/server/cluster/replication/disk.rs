@@ -23,6 +23,10 @@ pub struct DiskHealth {
 #[derive(Default)]
 struct Room {
     writes_refused: u64,
+    /// At the last check.
+    writable: Option<u64>,
+    /// When a write was last seen to wait for compaction to make room.
+    awaited: Option<Instant>,
     /// When the last write was refused, and how many bytes could be written then.
     refusal: Option<(Instant, u64)>,
 }
@@ -35,18 +39,24 @@ impl DiskHealth {
         sync.await
     }
 
-    /// Whether it has held a sync for longer than a write waits.
+    /// Whether it has held a sync for longer than a write waits, not counting a wait for room.
     pub fn is_hanging(&self) -> bool {
-        self.syncs.lock().iter().any(|began| began.elapsed() >= COMMIT_TIME)
+        let is_overdue = |time: &Instant| time.elapsed() >= COMMIT_TIME;
+        self.syncs.lock().iter().any(is_overdue) && self.room.lock().awaited.iter().all(is_overdue)
     }
 
     /// It blocks.
     pub(super) fn check_room(&self, store: &Store) {
         let (counters, mut room) = (store.counters(), self.room.lock());
         let writable = counters.writable_bytes.unwrap_or(0);
+        // Room may have been made since the refusal.
+        let least = room.writable.replace(writable).map_or(writable, |before| before.min(writable));
+        if counters.writes_waiting > 0 {
+            room.awaited = Some(Instant::now());
+        }
         if counters.writes_refused > room.writes_refused {
             room.writes_refused = counters.writes_refused;
-            room.refusal = Some((Instant::now(), writable));
+            room.refusal = Some((Instant::now(), least));
         }
         room.refusal
             .take_if(|(time, then)| writable >= *then + ROOM_BYTES || time.elapsed() >= FULL_TIME);

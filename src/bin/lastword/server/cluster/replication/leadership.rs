@@ -4,9 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lastword::{
-    AppendOptions, EpochEnd, Outcome, Queue, Replica, TransactionId, TransactionOutcome,
-};
+use lastword::{AppendOptions, Outcome, Queue, Replica, TransactionId, TransactionOutcome};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{oneshot, watch};
 use tokio::time::timeout;
@@ -15,8 +13,8 @@ use super::super::metadata::{QueueState, Standing};
 use super::super::{Error, MemberId, QueueEpoch, Result};
 use super::LocalReplica;
 use super::key_locks::KeyLocks;
+use super::leader_state::{LeaderState, Phase};
 use super::outbox::{Outbox, Urgency};
-use super::progress::Progress;
 use super::replica::Health;
 use super::shipper::Route;
 
@@ -34,42 +32,6 @@ pub struct Leadership {
     /// It is held through each append, so that none slips in behind a change of the phase.
     appending: Mutex<()>,
     state: Mutex<LeaderState>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Phase {
-    Serving,
-    /// It takes no appends, so that all of them can be committed before the next epoch.
-    Draining,
-    /// It has named its final end for a split or a merge, and commits nothing more.
-    Frozen,
-    Ended,
-}
-
-pub(super) struct LeaderState {
-    me: MemberId,
-    pub phase: Phase,
-    /// Without one, appends are refused before they are written.
-    pub has_majority: bool,
-    pub config: QueueState,
-    pub followers: BTreeMap<MemberId, Progress>,
-    /// Where news of the queue go: to this node's syncs, and to each follower's shipper.
-    outboxes: BTreeMap<MemberId, Arc<Outbox>>,
-    /// As of the last append that the outboxes were told of.
-    pub written: u64,
-    pub synced: u64,
-    pub committed: u64,
-    /// What earlier epochs have left is committed only together with all below this.
-    first_commit: u64,
-    /// A marker shows its outcome before it is committed, so reads wait for the last one.
-    last_marker_end: u64,
-    /// Transactions that an earlier leader has left open may have been decided. Their keys are not
-    /// locked here, so it serves nothing until they have their markers.
-    pub lacks_markers: bool,
-    waiters: Vec<(u64, oneshot::Sender<()>)>,
-    pub holds_deletes: bool,
-    /// Once it is frozen.
-    pub final_end: Option<EpochEnd>,
 }
 
 /// The waiters whose appends are committed. They are told when it is dropped, which costs the least
@@ -216,14 +178,13 @@ impl Leadership {
     }
 
     /// Has this node sync what has just been read for a follower, while that does the same. Nothing
-    /// can be committed sooner. It returns whether the follower lacks any messages.
-    pub(super) fn sync_beside(&self, follower: MemberId) -> bool {
+    /// can be committed sooner.
+    pub(super) fn sync_beside_round(&self) {
         self.notice_appends();
         let state = self.state();
         if state.synced < state.written {
             state.send_to(state.me, Urgency::Now);
         }
-        state.followers.get(&follower).is_some_and(|it| it.lacks_messages(state.written))
     }
 
     /// The end of all that [`Self::write`] has appended.
@@ -332,76 +293,5 @@ impl Leadership {
         let state = self.state();
         let followers = state.followers.iter().filter_map(|(id, it)| Some((*id, it.synced?)));
         followers.chain([(state.me, state.synced)]).collect()
-    }
-}
-
-impl LeaderState {
-    /// The leader is always part of it, since its readers see only what it has synced itself.
-    pub(super) fn synced_by_majority(&self) -> Option<u64> {
-        let synced = |member| match member == self.me {
-            true => Some(self.synced),
-            false => self.followers.get(&member)?.synced,
-        };
-        Some(self.config.quorum_value(synced)?.min(self.synced).min(self.written))
-    }
-
-    pub(super) fn is_starting(&self) -> bool {
-        self.committed < self.first_commit || self.lacks_markers
-    }
-
-    /// Has the shippers look at the followers that are behind.
-    pub(super) fn resend(&mut self) {
-        self.waiters.retain(|(_, waiter)| !waiter.is_closed());
-        for (member, progress) in &self.followers {
-            if progress.is_behind(self.written, self.committed) && !progress.is_in_flight {
-                self.send_to(*member, Urgency::Now);
-            }
-        }
-    }
-
-    fn send_to(&self, member: MemberId, urgency: Urgency) {
-        self.outboxes.get(&member).inspect(|outbox| outbox.add(self.config.id, urgency));
-    }
-
-    /// Has a follower sent what it lacks, as soon as that is of use.
-    pub(super) fn offer(&self, follower: MemberId) {
-        let Some(progress) = self.followers.get(&follower) else { return };
-        let urgency = if self.is_spare(follower) {
-            Urgency::Spare
-        } else if progress.lacks_messages(self.written) {
-            Urgency::Now
-        } else {
-            Urgency::Commit
-        };
-        self.send_to(follower, urgency);
-    }
-
-    /// Whether a follower keeps up, and quicker ones that do make a majority without it.
-    fn is_spare(&self, follower: MemberId) -> bool {
-        let rank = |member| {
-            self.followers.get(&member).filter(|progress| progress.is_near)?;
-            Some((self.outboxes.get(&member)?.round_time(), member))
-        };
-        let Some(own) = rank(follower).filter(|_| self.phase == Phase::Serving) else {
-            return false;
-        };
-        let is_quicker = |other| other != follower && rank(other).is_some_and(|it| it < own);
-        self.config.is_quorum(|other| other == self.me || is_quicker(other))
-    }
-
-    pub(super) fn routes_to(&self, member: MemberId, outbox: &Arc<Outbox>) -> bool {
-        self.outboxes.get(&member).is_some_and(|it| Arc::ptr_eq(it, outbox))
-    }
-
-    fn check_takes_appends(&self) -> Result {
-        if self.phase != Phase::Serving || self.config.sealed.is_some() || self.is_starting() {
-            Err(Error::Moved)
-        } else if self.config.awaits_copies {
-            Err(Error::unavailable("the queue is still being copied to its other replicas"))
-        } else if !self.has_majority {
-            Err(Error::unavailable("the queue's leader cannot reach a majority of its replicas"))
-        } else {
-            Ok(())
-        }
     }
 }

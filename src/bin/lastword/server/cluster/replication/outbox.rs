@@ -14,10 +14,11 @@ use super::super::QueueId;
 const COMMIT_DELAY: Duration = Duration::from_millis(1);
 /// A round costs a sync and several switches of thread, however little it has.
 const SPARE_INTERVAL: Duration = Duration::from_millis(20);
-/// The mean time of a round follows about this many of them.
+/// The mean time of a round with a sync follows about this many of them.
 const MEAN_ROUNDS: u32 = 16;
 /// A round that is under way counts with this fraction of its time so far.
-const PATIENCE: u32 = 4;
+const CURRENT_ROUND_DIVISOR: u32 = 4;
+const STALL_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
 pub(super) enum Urgency {
@@ -26,6 +27,14 @@ pub(super) enum Urgency {
     Commit,
     /// No commit is waiting for it, so it may share a round with much more.
     Spare,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) enum RoundKind {
+    /// A ping, or high watermarks.
+    #[default]
+    WithoutSync,
+    WithSync,
 }
 
 #[derive(Default)]
@@ -90,18 +99,24 @@ impl Outbox {
         std::mem::take(&mut news.queues)
     }
 
-    /// Times a round that has messages.
-    pub(super) async fn timed<T>(&self, round: impl Future<Output = T>) -> T {
+    pub(super) async fn timed<T>(&self, kind: RoundKind, round: impl Future<Output = T>) -> T {
         let began = *self.rounds.lock().current_since.insert(Instant::now());
         let (result, mut rounds) = (round.await, self.rounds.lock());
-        rounds.mean = (rounds.mean * (MEAN_ROUNDS - 1) + began.elapsed()) / MEAN_ROUNDS;
+        if let RoundKind::WithSync = kind {
+            rounds.mean = (rounds.mean * (MEAN_ROUNDS - 1) + began.elapsed()) / MEAN_ROUNDS;
+        }
         rounds.current_since = None;
         result
+    }
+
+    /// Whether the round that is under way has taken so long that nothing should wait for the next.
+    pub(super) fn is_stalled(&self) -> bool {
+        self.rounds.lock().current_since.is_some_and(|time| time.elapsed() >= STALL_TIME)
     }
 
     /// How long the next round can be expected to take.
     pub(super) fn round_time(&self) -> Duration {
         let Rounds { mean, current_since } = *self.rounds.lock();
-        current_since.map_or(mean, |time| mean.max(time.elapsed() / PATIENCE))
+        current_since.map_or(mean, |time| mean.max(time.elapsed() / CURRENT_ROUND_DIVISOR))
     }
 }

@@ -64,8 +64,20 @@ impl<'a> Family<'a> {
         if let Err(error) = this.run(topic, family) {
             tracing::warn!(topic = state.name, queue = family, %error, "a replica is not ready");
             this.outstanding.is_unsettled = true;
+            this.give_way(family);
         }
         this.outstanding
+    }
+
+    /// Has other replicas lead the queues that this node should lead, and does not.
+    fn give_way(&mut self, family: u32) {
+        for (_, state) in self.topic.family(family) {
+            let leads = self.replicas.leadership(state.id).is_ok_and(|it| it.at == state.current());
+            if state.leader == Some(self.replicas.me) && !leads {
+                let other = state.voters.iter().copied().find(|it| *it != self.replicas.me);
+                self.outstanding.ask(state, QueueChange::Depose { successor: other });
+            }
+        }
     }
 
     fn run(&mut self, topic: &Topic, family: u32) -> Result {
@@ -176,13 +188,8 @@ impl<'a> Family<'a> {
             return Ok(());
         };
         let (me, log, outstanding) = (self.replicas.me, queue.replica(), &mut self.outstanding);
-        if replica.health().fault() == Some(Fault::Failed)
-            && let Err(error) = replica.reopen()
-        {
-            if state.leader == Some(me) {
-                outstanding.ask(state, QueueChange::Depose { successor: None });
-            }
-            return Err(error);
+        if replica.health().fault() == Some(Fault::Failed) {
+            replica.reopen()?;
         }
         if log.epoch() > state.epoch {
             outstanding.ask(state, QueueChange::Exceed(log.epoch()));
@@ -207,12 +214,7 @@ impl<'a> Family<'a> {
                 Err(error) if error.kind() == Some(ErrorKind::Fenced) => {
                     outstanding.ask(state, QueueChange::Depose { successor: Some(me) });
                 }
-                Err(error) => {
-                    let other = state.voters.iter().copied().find(|it| *it != me);
-                    outstanding.ask(state, QueueChange::Depose { successor: other });
-                    return Err(error);
-                }
-                Ok(()) => {}
+                led => led?,
             }
         }
         match replica.leadership().filter(|it| leads && it.at.epoch == state.epoch) {

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use super::super::{JobLength, MemberId, QueueId, Result};
 use super::follower::{self, Answer, Copy, Item, Replicate, Shipped};
 use super::leadership::Acknowledgements;
-use super::outbox::{Outbox, Urgency};
+use super::outbox::{Outbox, RoundKind, Urgency};
 use super::progress::{Position, Progress};
 use super::{Confirm, Leadership, Replicas};
 
@@ -98,7 +98,7 @@ struct Round {
     answers: Vec<Answer>,
     /// The next round begins after this queue, so that each gets its turn.
     last: Option<QueueId>,
-    has_messages: bool,
+    kind: RoundKind,
 }
 
 impl Shipper {
@@ -118,8 +118,7 @@ impl Shipper {
             }
             let (began, bytes) =
                 (Instant::now(), items.iter().map(|it| it.step.bytes()).sum::<usize>());
-            let sent = self.pinging(self.send(items));
-            match if round.has_messages { self.outbox.timed(sent).await } else { sent.await } {
+            match self.outbox.timed(round.kind, self.pinging(self.send(items))).await {
                 Ok(Shipped { run, answers }) => {
                     self.note_answer();
                     if known_run.replace(run) != Some(run) {
@@ -199,7 +198,10 @@ impl Shipper {
             } else if let Ok(leadership) = self.replicas.leadership(queue)
                 && let Some(item) = self.next_item(&leadership)
             {
-                round.has_messages |= leadership.sync_beside(self.peer);
+                leadership.sync_beside_round();
+                if leadership.state().lacks_messages(self.peer) {
+                    round.kind = RoundKind::WithSync;
+                }
                 (bytes, round.last) = (bytes + item.step.bytes(), Some(queue));
                 items.push(item);
                 round.leaderships.push(leadership);

@@ -11,7 +11,8 @@ use tokio::time::timeout;
 use super::super::metadata::{QueueChange, QueueState, Standing, TopicChange, TopicState};
 use super::super::metadata::{Topology, TopologyCommand};
 use super::super::{JobLength, MemberId, QueueEpoch};
-use super::leadership::{LeaderState, Phase, hold_deletes};
+use super::leader_state::{LeaderState, Phase};
+use super::leadership::hold_deletes;
 use super::progress::Position;
 use super::{Leadership, Replicas};
 
@@ -200,7 +201,7 @@ impl Visit<'_> {
                 && self.queue.final_voters().contains(member)
                 && self.topology.is_up(*member)
                 && self.is_reachable(*member)
-                && state.followers.get(member).is_some_and(|it| it.is_near)
+                && state.keeps_up(*member)
         };
         let any = || state.followers.keys().copied().filter(is_fit).collect::<Vec<_>>();
         // Spreading by the queue's id leaves the controller little to even out.
@@ -215,8 +216,7 @@ impl Visit<'_> {
         let state = self.leadership.state();
         let (successor, was_draining) = (self.successor(&state), state.phase == Phase::Draining);
         // The leader must have applied the joint majority before it vouches for that.
-        let is_near =
-            |it| it == self.replicas.me || state.followers.get(&it).is_some_and(|it| it.is_near);
+        let is_near = |it| it == self.replicas.me || state.keeps_up(it);
         let leaves = state.config.is_joint && state.config.is_quorum(is_near);
         drop(state);
         let is_wanted = has_majority && (successor.is_some() || leaves);
