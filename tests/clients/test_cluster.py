@@ -8,7 +8,7 @@ import unittest
 import warnings
 
 import kafka
-from confluent_kafka import OFFSET_BEGINNING, KafkaError, Producer, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, ElectionType, KafkaError, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic
 
 from cluster import Cluster, committed_offset
@@ -146,6 +146,35 @@ class ThreeNodes(ConfluentCase):
         self.addCleanup(admin.close)
         listed = [it for of_broker in admin.list_transactions().values() for it in of_broker]
         self.assertEqual([it.transactional_id for it in listed], ["copier"])
+
+    def test_an_admin_reaches_the_leaders_and_the_coordinator_from_any_node(self):
+        self.create("jobs", 3)
+        producer = Producer(self.settings({"enable.idempotence": True}))
+        for number in (0, 1, 1, 2, 2, 2):
+            producer.produce("jobs", b"v", b"k", number)
+        self.assertEqual(producer.flush(PATIENCE), 0)
+        partitions = [kafka.TopicPartition("jobs", number) for number in range(3)]
+        for node in self.cluster.nodes:
+            admin = kafka.KafkaAdminClient(bootstrap_servers=node.kafka)
+            self.addCleanup(admin.close)
+            described = admin.describe_producers(partitions)
+            last = [described[it].active_producers[0].last_sequence for it in partitions]
+            self.assertEqual(last, [0, 1, 2])
+            held = [
+                it["log_dirs"][0]["topics"][0]["partitions"] for it in admin.describe_log_dirs()
+            ]
+            self.assertEqual([len(it) for it in held], [3, 3, 3])
+
+            offsets = {it: kafka.OffsetAndMetadata(1, "", -1) for it in partitions}
+            admin.alter_group_offsets("readers", offsets)
+            admin.delete_group_offsets("readers", partitions[:1])
+            self.assertCountEqual(admin.list_group_offsets("readers")["readers"], partitions[1:])
+            admin.delete_groups(["readers"])
+            self.assertEqual(admin.list_groups(), [])
+
+        admin, asked = AdminClient(self.settings()), [TopicPartition("jobs", 0)]
+        (elected,) = admin.elect_leaders(ElectionType.PREFERRED, asked).result(PATIENCE).values()
+        self.assertEqual(elected.code(), KafkaError.ELECTION_NOT_NEEDED)
 
 
 class Chaos(unittest.TestCase):

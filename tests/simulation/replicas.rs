@@ -256,3 +256,23 @@ fn a_replica_whose_recovery_fails_gives_way_and_is_opened_again() {
         cluster.assert_equal_tables(TOPIC);
     });
 }
+
+#[test]
+fn a_copy_keeps_to_its_rate_while_writes_go_on() {
+    simulate(3, |cluster| {
+        cluster.create_topic(TOPIC, TopicConfig::default());
+        let (leader, value) = (cluster.leader(TOPIC, 0), "x".repeat(512 << 10));
+        (0..12).for_each(|key| put(cluster, leader, &key.to_string(), &value));
+        let wiped = leader % 3 + 1;
+        cluster.wipe(wiped);
+        cluster.start(wiped);
+        cluster.await_serving([wiped]);
+        let (member, began) = (cluster.member(wiped), now());
+        while !cluster.queue(TOPIC, 0).is_sound(member) {
+            cluster.put(leader, TOPIC, "key", "v").unwrap();
+        }
+        // The nodes copy 1 MiB a second, and the first and the last request need not wait.
+        assert!((seconds(4)..seconds(9)).contains(&(now() - began)), "{:?}", now() - began);
+        cluster.assert_equal_tables(TOPIC);
+    });
+}
