@@ -33,13 +33,16 @@ pub fn run(bench: &mut Bench) -> Result<()> {
 }
 
 async fn fail_over(mut servers: Vec<Server>, mut rows: Vec<Row>) -> Result<f64> {
+    let mut restarts = 0;
     let victim = poll("a controller that leads a queue", async || {
         let controller = servers::raft_leader::<Http>(&servers).await?;
         let status = Http::open(servers[controller].address).await?.cluster().await?;
-        match status["nodes"][controller]["leaders"] == 0 {
-            true => servers[controller].restart().map(|()| None),
-            false => Ok(Some(controller)),
+        if status["nodes"][controller]["leaders"] != 0 {
+            return Ok(Some(controller));
         }
+        // Each in turn, since two nodes can pass one role back and forth.
+        restarts += 1;
+        servers[restarts % 3].restart().map(|()| None)
     });
     let victim = victim.await?;
     let victim = servers.remove(victim);
