@@ -188,6 +188,8 @@ fn majorities_meet_while_replicas_move_leaders_change_and_nodes_restart() {
     for_seeds(2, |seed| {
         let cluster = &mut Cluster::formed(seed, 3);
         let [leaving, other, _] = with_topic(cluster, TopicConfig::default());
+        // The copy then takes long enough for writes to be acknowledged during it.
+        ["a", "b", "c"].iter().for_each(|key| put(cluster, other, key, &"x".repeat(900 << 10)));
         cluster.start(4);
         cluster.on(other, async |it| it.node.consensus.add(NodeId(4), address(4)).await).unwrap();
         let remove = TopologyCommand::Decommission(NodeId(leaving));
