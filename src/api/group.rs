@@ -1,14 +1,16 @@
 //! The handle on a group.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use super::Store;
+use crate::compaction::TombstoneHolds;
+use crate::config::GroupNames;
 use crate::debug::impl_debug;
 use crate::error::{ErrorKind, Result};
 use crate::format::group::StoredGroup;
 use crate::group::{
-    BareCommit, GroupDescription, GroupInfo, GroupOffset, GroupQueue, LockedGroup, check_name,
-    group_error,
+    BareCommit, GroupDescription, GroupInfo, GroupOffset, GroupOrigin, GroupQueue, GroupRecord,
+    LockedGroup, check_name, group_error,
 };
 use crate::runtime::CallSequence;
 
@@ -56,6 +58,39 @@ impl Store {
     /// All groups, in order of name. Each says which topics it reads.
     pub fn groups(&self) -> Result<Vec<GroupInfo>> {
         self.inner().groups.list()
+    }
+
+    /// Has the compactor ask the host which tombstones groups need, in place of the store's own
+    /// groups. Once `holds` is dropped, all tombstones stay. It is not stored, so open the store
+    /// with [`await_tombstone_holds`](crate::OpenOptions::await_tombstone_holds).
+    pub fn set_tombstone_holds(&self, holds: Weak<dyn TombstoneHolds>) {
+        self.inner().groups.set_external_holds(holds);
+    }
+
+    /// Replaces a group with one that has these [records](Group::records), durably, or creates it,
+    /// whatever `group.names` says. It must have no members. Its offsets count as just committed.
+    ///
+    /// ```
+    #[doc = example_setup!(store)]
+    /// store.create_topic("orders", TopicConfig::default())?.put("a", "1")?;
+    /// let billing = store.group("billing")?;
+    /// billing.commit(&[GroupOffset::new("orders", 0, 1)])?;
+    /// store.restore_group("copy", GroupOrigin::Explicit, &billing.records()?)?;
+    /// assert_eq!(store.group("copy")?.offsets()?, billing.offsets()?);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn restore_group(
+        &self,
+        name: &str,
+        origin: GroupOrigin,
+        records: &[GroupRecord],
+    ) -> Result<()> {
+        GroupNames::Any.check(name)?;
+        let with_topics = records.iter().map(|it| Ok((it, self.inner().catalog.get(&it.topic)?)));
+        let with_topics = with_topics.collect::<Result<Vec<_>>>()?;
+        let mut group = self.inner().groups.lock(name)?;
+        group.refresh()?;
+        group.restore(origin, &with_topics)
     }
 }
 
@@ -236,6 +271,11 @@ impl Group {
             return Err(group_error(ErrorKind::InvalidInput, &self.name, text));
         }
         self.lock_refreshed()?.import(sent, sender)
+    }
+
+    /// Its records in the topics that exist, in order of topic and queue.
+    pub fn records(&self) -> Result<Vec<GroupRecord>> {
+        self.lock_refreshed()?.records()
     }
 }
 

@@ -1,7 +1,6 @@
 //! The public handles. Each is a thin wrapper around an inner type from the layers below, together
 //! with the [`CloseGuard`](crate::store::CloseGuard) that keeps the store open.
 
-mod external_groups;
 mod group;
 mod history;
 mod host_table;

@@ -7,6 +7,7 @@ use super::{History, Topic};
 use crate::debug::impl_debug;
 use crate::error::{ErrorKind, Result};
 use crate::format::transaction::TransactionTag;
+use crate::group::{DeleteWatermarks, position};
 use crate::log::{
     self, AppendOptions, Goal, Isolation, Log, Messages, Offsets, OpenTransaction, Pending,
     Position, QueueProducer, ReadOptions, Waiting,
@@ -386,6 +387,20 @@ impl Queue {
         self.topic.inner.layout()?.index_of_log(self.log())?;
         let stats = self.topic.stats_of(Some(self.number()))?.pop();
         stats.ok_or_else(|| self.log().dir.error(ErrorKind::NotFound, "it was dropped"))
+    }
+
+    /// How far compaction has come with its deletes. It reads no messages.
+    pub fn delete_watermarks(&self) -> Result<DeleteWatermarks> {
+        let watermarks = self.log().view()?.version.watermarks;
+        Ok(DeleteWatermarks {
+            applied_to: watermarks.deletes_applied_to,
+            dropped_to: watermarks.tombstones_dropped_to,
+        })
+    }
+
+    /// Fails as a [read](Self::read_from) does if a position is lost. It reads no messages.
+    pub fn check_position(&self, position: &Position) -> Result<()> {
+        position::check(self.log(), position)
     }
 }
 
