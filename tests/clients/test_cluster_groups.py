@@ -28,6 +28,8 @@ class GroupsOnThreeNodes(ConfluentCase):
         self.create("jobs", len(PARTITIONS), config={"cleanup.policy": "compact"})
         self.producer = Producer(self.settings({"enable.idempotence": True, "linger.ms": 0}))
         self.numbers, self.sent = itertools.count(), []
+        # A change of leader may skip an offset, so a partition's end is not its count of messages.
+        self.ends = {}
         self.groups = {name: [] for name in PROTOCOLS}
 
     def join(self, protocol):
@@ -64,11 +66,15 @@ class GroupsOnThreeNodes(ConfluentCase):
             member.gained.clear()
             member.revoked.clear()
 
+    def on_delivery(self, error, message):
+        self.assertIsNone(error)
+        self.ends[message.partition()] = message.offset() + 1
+
     def deliver(self):
         """Has each group read one more message from each partition, and commit it."""
         for partition in PARTITIONS:
             self.sent.append(b"%d" % next(self.numbers))
-            self.producer.produce("jobs", b"v", self.sent[-1], partition)
+            self.producer.produce("jobs", b"v", self.sent[-1], partition, self.on_delivery)
         self.assertEqual(self.producer.flush(PATIENCE), 0)
 
         def keys(group):
@@ -116,9 +122,10 @@ class GroupsOnThreeNodes(ConfluentCase):
         for name, node in zip(PROTOCOLS, self.cluster.nodes[1:], strict=True):
             (shown,) = node.request("GET", f"groups/{name}").lines()
             self.assertEqual(len(shown["members"]), 3)
-            self.assertEqual([(it["offset"], it["lag"]) for it in shown["queues"]], [(5, 0)] * 4)
+            committed = [(it["offset"], it["lag"]) for it in shown["queues"]]
+            self.assertEqual(committed, [(self.ends[it], 0) for it in PARTITIONS])
             self.assertTrue(all(it["member"] for it in shown["queues"]), shown)
             query = ConsumerGroupTopicPartitions(name, [TopicPartition("jobs", 0)])
             (stored,) = result(admin.list_consumer_group_offsets([query])).topic_partitions
-            self.assertEqual(stored.offset, 5)
+            self.assertEqual(stored.offset, self.ends[0])
             self.assertGreaterEqual(stored.leader_epoch, 1)
