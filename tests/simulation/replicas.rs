@@ -6,7 +6,7 @@ use lastword::sim::{Effect, Fault, Keep, OperationKind};
 use lastword::{ErrorKind, NewMessage, OwnedMessage, Properties, TopicConfig};
 
 use crate::cluster::Error;
-use crate::cluster::metadata::{QueueChange, TopologyCommand};
+use crate::cluster::metadata::{QueueChange, TopicChange, TopologyCommand};
 use crate::cluster::writes::AppendMode;
 use crate::harness::{Cluster, Damage, Server, has_warned, now, seconds, simulate};
 
@@ -33,6 +33,17 @@ fn key_of(cluster: &Cluster, queue: u32) -> String {
 fn fill_disk(cluster: &Cluster, node: u32) {
     let disk = cluster.machine(node).disk.borrow();
     disk.set_capacity(Some(disk.used_bytes() + (256 << 10)));
+}
+
+/// It lasts until the disk is healed.
+fn fail_topic_files(cluster: &Cluster, node: u32, kind: OperationKind) {
+    let fault = Fault::new(Effect::Fail).on(kind).path(TOPIC).always();
+    cluster.machine(node).disk.borrow().inject(fault);
+}
+
+/// A value so large that it is synced in its own segment.
+fn past_the_journal() -> String {
+    "x".repeat(900 << 10)
 }
 
 fn create_with_two_replicas(cluster: &mut Cluster, queues: u32) {
@@ -247,11 +258,66 @@ fn a_replica_whose_recovery_fails_gives_way_and_is_opened_again() {
         cluster.make_leader(TOPIC, 2, node);
         put(cluster, node, &key, "old");
         cluster.cut_power(node, Keep::Nothing);
-        let fault = Fault::new(Effect::Fail).on(OperationKind::Sync).path(TOPIC).always();
-        cluster.machine(node).disk.borrow().inject(fault);
+        fail_topic_files(cluster, node, OperationKind::Sync);
         cluster.start(node);
         put(cluster, controller, &key, "new");
         assert!(has_warned(node, "a queue will not open"));
+        cluster.machine(node).disk.borrow().heal();
+        cluster.assert_equal_tables(TOPIC);
+    });
+}
+
+#[test]
+fn a_leader_whose_writes_keep_failing_gives_way_and_does_not_get_the_queue_back() {
+    simulate(3, |cluster| {
+        cluster.create_topic(TOPIC, TopicConfig::default().queues(3));
+        let (node, key) = (cluster.leader(TOPIC, 0), key_of(cluster, 0));
+        fail_topic_files(cluster, node, OperationKind::Write);
+        put(cluster, node, &key, "first");
+        for _ in 0..10 {
+            cluster.run_for(seconds(1));
+            cluster.put(node, TOPIC, &key, "next").unwrap();
+        }
+        cluster.machine(node).disk.borrow().heal();
+        cluster.assert_equal_tables(TOPIC);
+    });
+}
+
+#[test]
+fn a_leader_whose_syncs_keep_failing_gives_up_all_its_queues_of_a_family() {
+    simulate(3, |cluster| {
+        cluster.create_topic(TOPIC, TopicConfig::default());
+        [&[0], &[1], &[2]].into_iter().for_each(|parent| _ = reshape(cluster, 1, parent).unwrap());
+        cluster.run_for(seconds(5));
+        let leaves = Vec::from_iter((3..=6).map(|it| (cluster.leader(TOPIC, it), it)));
+        let led_by = |node| Vec::from_iter(leaves.iter().filter(|it| it.0 == node).map(|it| it.1));
+        let node = (1..=3).find(|node| led_by(*node).len() > 1).unwrap();
+        let keys = Vec::from_iter(led_by(node).into_iter().map(|it| key_of(cluster, it)));
+        keys.iter().for_each(|key| put(cluster, node, key, "old"));
+        fail_topic_files(cluster, node, OperationKind::Sync);
+        keys.iter().for_each(|key| put(cluster, node % 3 + 1, key, &past_the_journal()));
+        assert!(led_by(node).into_iter().all(|number| cluster.leader(TOPIC, number) != node));
+        cluster.machine(node).disk.borrow().heal();
+        cluster.assert_equal_tables(TOPIC);
+    });
+}
+
+#[test]
+fn a_leader_whose_syncs_keep_failing_gives_way_although_it_cannot_alter_the_topic() {
+    simulate(3, |cluster| {
+        cluster.create_topic(TOPIC, TopicConfig::default());
+        let node = cluster.leader(TOPIC, 0);
+        put(cluster, node, "key", "old");
+        fail_topic_files(cluster, node, OperationKind::Sync);
+        let topic = cluster.topology().topics[TOPIC].clone();
+        let (version, properties) = (topic.version, Properties::new());
+        let config = Box::new(topic.config.segment_bytes(1 << 20));
+        let alter = Box::new(TopicChange::Alter { version, config, properties });
+        let alter = TopologyCommand::ChangeTopic(topic.id, alter);
+        cluster.on(node, async |it| it.node.admin.change(alter).await).unwrap();
+        assert!(has_warned(node, "a topic does not match the cluster yet"));
+        put(cluster, node % 3 + 1, "key", &past_the_journal());
+        assert_ne!(cluster.leader(TOPIC, 0), node);
         cluster.machine(node).disk.borrow().heal();
         cluster.assert_equal_tables(TOPIC);
     });

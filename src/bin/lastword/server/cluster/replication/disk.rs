@@ -12,6 +12,8 @@ use super::COMMIT_TIME;
 const ROOM_BYTES: u64 = 16 << 20;
 /// Or for this long, since a quota does not show in what is free.
 const FULL_TIME: Duration = Duration::from_secs(600);
+/// The longest that a wait for room excuses a sync, since the disk may hang while room is made.
+const ROOM_TIME: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct DiskHealth {
@@ -39,10 +41,11 @@ impl DiskHealth {
         sync.await
     }
 
-    /// Whether it has held a sync for longer than a write waits, not counting a wait for room.
+    /// Whether it has held a sync for longer than a write waits, or longer still if that waits for room.
     pub fn is_hanging(&self) -> bool {
-        let is_overdue = |time: &Instant| time.elapsed() >= COMMIT_TIME;
-        self.syncs.lock().iter().any(is_overdue) && self.room.lock().awaited.iter().all(is_overdue)
+        let awaits_room = self.room.lock().awaited.is_some_and(|it| it.elapsed() < COMMIT_TIME);
+        let limit = if awaits_room { ROOM_TIME } else { COMMIT_TIME };
+        self.syncs.lock().iter().any(|began| began.elapsed() >= limit)
     }
 
     /// It blocks.
@@ -64,5 +67,40 @@ impl DiskHealth {
 
     pub fn is_full(&self) -> bool {
         self.room.lock().refusal.is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::pending;
+
+    use tokio::time::sleep;
+
+    use super::*;
+
+    /// How long a sync that never ends takes to count as hanging, if a write waits for room at first.
+    async fn time_to_hang(wait_for_room: Duration) -> Duration {
+        let (disk, began) = (DiskHealth::default(), Instant::now());
+        let supervise = async {
+            while !disk.is_hanging() {
+                sleep(Duration::from_secs(1)).await;
+                if began.elapsed() <= wait_for_room {
+                    disk.room.lock().awaited = Some(Instant::now());
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            () = disk.timed(pending()) => unreachable!(),
+            () = supervise => began.elapsed(),
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_wait_for_room_is_no_hanging_disk_unless_it_never_ends() {
+        let a_while = Duration::from_secs(10);
+        assert_eq!(time_to_hang(Duration::ZERO).await, COMMIT_TIME);
+        assert_eq!(time_to_hang(a_while).await, a_while + COMMIT_TIME);
+        assert_eq!(time_to_hang(Duration::MAX).await, ROOM_TIME);
     }
 }

@@ -26,6 +26,8 @@ pub(super) struct LeaderState {
     pub phase: Phase,
     /// Without one, appends are refused before they are written.
     pub has_majority: bool,
+    /// An I/O error has refused an append, so another replica should lead.
+    pub has_io_error: bool,
     pub config: QueueState,
     pub followers: BTreeMap<MemberId, Progress>,
     /// Where news of the queue go: to this node's syncs, and to each follower's shipper.

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lastword::{AppendOptions, Outcome, Queue, Replica, TransactionId, TransactionOutcome};
+use lastword::{AppendOptions, ErrorKind, Outcome, Queue, Replica};
+use lastword::{TransactionId, TransactionOutcome};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{oneshot, watch};
 use tokio::time::timeout;
@@ -75,6 +76,7 @@ impl Leadership {
             me,
             phase: Phase::Serving,
             has_majority: true,
+            has_io_error: false,
             config: config.clone(),
             followers: BTreeMap::new(),
             outboxes: BTreeMap::new(),
@@ -156,6 +158,7 @@ impl Leadership {
     /// A fault of this replica is no reason to refuse a request, since another will lead.
     pub(super) fn explain(&self, error: lastword::Error) -> Error {
         self.health.report(&error);
+        self.state().has_io_error |= error.kind() == ErrorKind::Io;
         match (self.health.fault(), error.outcome()) {
             (Some(_), Outcome::NotWritten) => Error::unavailable(error),
             _ => error.into(),

@@ -121,7 +121,12 @@ async fn topic_pass(
     let (shared, wanted) = (Arc::clone(replicas), Arc::clone(state));
     let open = move || match catalog::apply_topic(&shared.store, &wanted) {
         Err(error) if error.kind() == ErrorKind::Damaged => Err((error, replace(&shared, &wanted))),
-        topic => topic.map_err(|error| (error, Outstanding::default())),
+        Err(error) => {
+            let mut outstanding = Outstanding::default();
+            outstanding.give_way(&shared, wanted.queues.values());
+            Err((error, outstanding))
+        }
+        Ok(topic) => Ok(topic),
     };
     let topic = match replicas.host.blocking(JobLength::Long, open).await {
         Ok(topic) => topic,

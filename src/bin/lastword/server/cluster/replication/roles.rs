@@ -31,6 +31,22 @@ impl Outstanding {
         self.changes.push((queue.current(), change));
         self.is_unsettled = true;
     }
+
+    /// After an error: has other replicas lead those of `queues` that this node should lead, and cannot.
+    pub(super) fn give_way<'a>(
+        &mut self,
+        replicas: &Replicas,
+        queues: impl Iterator<Item = &'a QueueState>,
+    ) {
+        self.is_unsettled = true;
+        for queue in queues.filter(|it| it.leader == Some(replicas.me)) {
+            let sound = replicas.get(queue.id).filter(|it| it.health().fault().is_none());
+            if sound.and_then(|it| it.leadership()).is_none_or(|it| it.at != queue.current()) {
+                let other = queue.voters.iter().copied().find(|it| *it != replicas.me);
+                self.ask(queue, QueueChange::Depose { successor: other });
+            }
+        }
+    }
 }
 
 /// One queue, as the metadata and the store have it.
@@ -63,21 +79,9 @@ impl<'a> Family<'a> {
         };
         if let Err(error) = this.run(topic, family) {
             tracing::warn!(topic = state.name, queue = family, %error, "a replica is not ready");
-            this.outstanding.is_unsettled = true;
-            this.give_way(family);
+            this.outstanding.give_way(replicas, state.family(family).map(|(_, queue)| queue));
         }
         this.outstanding
-    }
-
-    /// Has other replicas lead the queues that this node should lead, and does not.
-    fn give_way(&mut self, family: u32) {
-        for (_, state) in self.topic.family(family) {
-            let leads = self.replicas.leadership(state.id).is_ok_and(|it| it.at == state.current());
-            if state.leader == Some(self.replicas.me) && !leads {
-                let other = state.voters.iter().copied().find(|it| *it != self.replicas.me);
-                self.outstanding.ask(state, QueueChange::Depose { successor: other });
-            }
-        }
     }
 
     fn run(&mut self, topic: &Topic, family: u32) -> Result {

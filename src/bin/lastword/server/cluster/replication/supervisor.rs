@@ -207,7 +207,7 @@ impl Visit<'_> {
         // Spreading by the queue's id leaves the controller little to even out.
         let spread =
             |all: Vec<_>| all.get(self.queue.id.0 as usize / 3 % all.len().max(1)).copied();
-        let gives_way = self.replicas.is_resigning();
+        let gives_way = self.replicas.is_resigning() || state.has_io_error;
         self.queue.successor.filter(is_fit).or_else(|| gives_way.then(any).and_then(spread))
     }
 
