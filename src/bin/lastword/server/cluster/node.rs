@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::join;
 use lastword::Store;
 
 use super::admin::Admin;
@@ -90,9 +91,8 @@ impl Node {
 
     /// Has other nodes lead all that this one does, as far as they can. It goes on serving.
     pub async fn hand_over(&self) {
-        self.heartbeats.announce_stop();
         let hand_over = async {
-            self.replicas.resign().await;
+            join(self.heartbeats.announce_stop(), self.replicas.resign()).await;
             // Once the others have applied this, they send nothing more here.
             _ = self.admin.change(TopologyCommand::SetUp(self.consensus.me(), false)).await;
             self.consensus.hand_over().await;

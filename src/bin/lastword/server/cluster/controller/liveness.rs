@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::super::MemberId;
@@ -31,12 +32,18 @@ pub struct Heartbeats {
     replicas: Arc<Replicas>,
     received: Mutex<BTreeMap<MemberId, (Instant, Heartbeat)>>,
     is_stopping: AtomicBool,
+    stop_announced: Notify,
 }
 
 impl Heartbeats {
     pub(super) fn new(replicas: &Arc<Replicas>) -> Arc<Self> {
-        let (received, is_stopping) = Default::default();
-        let this = Arc::new(Self { replicas: Arc::clone(replicas), received, is_stopping });
+        let (received, is_stopping, stop_announced) = Default::default();
+        let this = Arc::new(Self {
+            replicas: Arc::clone(replicas),
+            received,
+            is_stopping,
+            stop_announced,
+        });
         let served = Arc::clone(&this);
         replicas.consensus.peers().serve(move |from, heartbeat: Heartbeat| {
             served.received.lock().insert(from, (Instant::now(), heartbeat));
@@ -59,6 +66,9 @@ impl Heartbeats {
                     if let Some(to) = to.filter(|_| !this.replicas.disk.is_hanging()) {
                         _ = consensus.peers().call(to.member, heartbeat, GRACE_TIME).await;
                     }
+                    if is_stopping {
+                        this.stop_announced.notify_one();
+                    }
                     next.await;
                 };
                 tokio::select! {
@@ -70,8 +80,10 @@ impl Heartbeats {
         });
     }
 
-    pub fn announce_stop(&self) {
+    /// Returns once a heartbeat has said so. Until then the controller would record the node as up again.
+    pub async fn announce_stop(&self) {
         self.is_stopping.store(true, Ordering::Relaxed);
+        _ = timeout(SESSION_TIME, self.stop_announced.notified()).await;
     }
 
     fn latest(&self, member: MemberId) -> Option<Heartbeat> {
