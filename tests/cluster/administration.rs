@@ -58,7 +58,10 @@ fn topics_queues_and_settings_change_on_all_nodes_at_once() {
 
 #[test]
 fn splits_merges_compaction_expiry_and_erasure_reach_every_replica() {
-    let settings = json!({"compression.type": "none", "delete.retention.ms": 0});
+    // The ratio leaves the first secret to the explicit compaction.
+    let settings = json!({
+        "compression.type": "none", "delete.retention.ms": 0, "min.cleanable.dirty.ratio": 1,
+    });
     let cluster = Cluster::with_topic(json!({"queues": 2, "set": settings}));
     cluster.node(1).set("compacted", "first-secret");
     let mut expected = load::Load::during(&cluster, |load| {

@@ -35,9 +35,12 @@ fn a_rolling_restart_under_load_fails_no_request() {
             load.avoid(id);
             let node = cluster.node(id);
             assert!(read_across_stop(node, "t/keys?prefix=large", node) == large);
-            let status = cluster.status(cluster.other_than(id).id);
-            assert!(items(&status["queues"]).all(|it| it["leader"].is_u64() && it["leader"] != id));
+            let other = cluster.other_than(id).id;
+            let status = cluster.status(other);
+            assert!(items(&status["queues"]).all(|it| it["leader"] != id));
             assert_eq!(status["short_of_replicas"], 6);
+            // The two that are left may be evening out their leaders.
+            eventually("all queues are led", || cluster.status(other)["leaderless"] == 0);
             load.advance();
             cluster.restart(id);
             load.include(id);

@@ -41,8 +41,9 @@ fn only_the_leader_serves_a_partition_and_clients_can_tell_its_epochs() {
     let connect = |id| Client::connect(&cluster.node(id).kafka);
     let first = cluster.leader(TOPIC, 0);
     let (mut leader, mut follower) = (connect(first), connect(cluster.other_than(first).id));
+    eventually("it knows of all replicas", || partition(&mut follower).isr_nodes.len() == 3);
     let before = partition(&mut follower);
-    assert_eq!((before.leader_id, before.isr_nodes.len()), (first as i32, 3));
+    assert_eq!(before.leader_id, first as i32);
     let refused = follower.call(wire::produce_request(0, sequenced(0)));
     let port: i32 = cluster.node(first).kafka.rsplit(':').next().unwrap().parse().unwrap();
     assert_eq!(Vec::from_iter(refused.node_endpoints.iter().map(|it| it.port)), [port]);

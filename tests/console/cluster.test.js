@@ -1,17 +1,23 @@
 // The page of a cluster.
 
 import assert from "node:assert/strict";
+import { randomInt } from "node:crypto";
 import { once } from "node:events";
 import { createServer } from "node:net";
 import { test } from "node:test";
 import { eventually, open, times } from "./harness.js";
 import { Server } from "./server.js";
 
+/** The ports are below those that the system hands out, so they stay free until their nodes start. */
 async function freePeers(count) {
-  const sockets = times(count, () => createServer().listen(0, "127.0.0.1"));
-  await Promise.all(sockets.map((it) => once(it, "listening")));
-  const peers = sockets.map((it, index) => `${index + 1}=127.0.0.1:${it.address().port}`);
-  await Promise.all(sockets.map((it) => once(it.close(), "close")));
+  const peers = [];
+  for (let port = randomInt(10_000, 30_000); peers.length < count; port += 1) {
+    const socket = createServer().listen(port, "127.0.0.1");
+    if (await once(socket, "listening").catch(() => null)) {
+      await once(socket.close(), "close");
+      peers.push(`${peers.length + 1}=127.0.0.1:${port}`);
+    }
+  }
   return peers.join(",");
 }
 

@@ -74,10 +74,15 @@ pub fn run(dir: &Path, updates: u64, interrupt: &Interrupt) -> Result {
     print("  ...")
 }
 
+/// The ports are below those that the system hands out, so they stay free until their nodes start.
 fn free_peers() -> io::Result<String> {
-    let sockets =
-        (1..=NODES).map(|_| TcpListener::bind("127.0.0.1:0")).collect::<io::Result<Vec<_>>>()?;
-    let entries = sockets.iter().zip(1..).map(|(it, id)| Ok(format!("{id}={}", it.local_addr()?)));
+    let first = fastrand::Rng::with_seed(std::process::id().into()).u16(10_000..30_000);
+    let mut ports = first..first + 1000;
+    let entries = (1..=NODES).map(|id| {
+        let free = ports.find_map(|port| TcpListener::bind(("127.0.0.1", port)).ok());
+        let free = free.ok_or_else(|| io::Error::other("there is no free port on 127.0.0.1"))?;
+        Ok(format!("{id}={}", free.local_addr()?))
+    });
     Ok(entries.collect::<io::Result<Vec<_>>>()?.join(","))
 }
 
