@@ -35,9 +35,9 @@ fn fill_disk(cluster: &Cluster, node: u32) {
     disk.set_capacity(Some(disk.used_bytes() + (256 << 10)));
 }
 
-/// It lasts until the disk is healed.
-fn fail_topic_files(cluster: &Cluster, node: u32, kind: OperationKind) {
-    let fault = Fault::new(Effect::Fail).on(kind).path(TOPIC).always();
+/// Fails each sync of the topic's files, until the disk is healed.
+fn fail_syncs(cluster: &Cluster, node: u32) {
+    let fault = Fault::new(Effect::Fail).on(OperationKind::Sync).path(TOPIC).always();
     cluster.machine(node).disk.borrow().inject(fault);
 }
 
@@ -258,7 +258,7 @@ fn a_replica_whose_recovery_fails_gives_way_and_is_opened_again() {
         cluster.make_leader(TOPIC, 2, node);
         put(cluster, node, &key, "old");
         cluster.cut_power(node, Keep::Nothing);
-        fail_topic_files(cluster, node, OperationKind::Sync);
+        fail_syncs(cluster, node);
         cluster.start(node);
         put(cluster, controller, &key, "new");
         assert!(has_warned(node, "a queue will not open"));
@@ -271,15 +271,20 @@ fn a_replica_whose_recovery_fails_gives_way_and_is_opened_again() {
 fn a_leader_whose_writes_keep_failing_gives_way_and_does_not_get_the_queue_back() {
     simulate(3, |cluster| {
         cluster.create_topic(TOPIC, TopicConfig::default().queues(3));
-        let (node, key) = (cluster.leader(TOPIC, 0), key_of(cluster, 0));
-        fail_topic_files(cluster, node, OperationKind::Write);
-        put(cluster, node, &key, "first");
-        for _ in 0..10 {
-            cluster.run_for(seconds(1));
-            cluster.put(node, TOPIC, &key, "next").unwrap();
+        let key = key_of(cluster, 0);
+        // With only its segments failing, it can still take a role.
+        for files in ["", ".seg"] {
+            let node = cluster.leader(TOPIC, 0);
+            let fault = Fault::new(Effect::Fail).on(OperationKind::Write).path(TOPIC).path(files);
+            cluster.machine(node).disk.borrow().inject(fault.always());
+            put(cluster, node, &key, "first");
+            for _ in 0..10 {
+                cluster.run_for(seconds(1));
+                cluster.put(node, TOPIC, &key, "next").unwrap();
+            }
+            cluster.machine(node).disk.borrow().heal();
+            cluster.assert_equal_tables(TOPIC);
         }
-        cluster.machine(node).disk.borrow().heal();
-        cluster.assert_equal_tables(TOPIC);
     });
 }
 
@@ -294,7 +299,7 @@ fn a_leader_whose_syncs_keep_failing_gives_up_all_its_queues_of_a_family() {
         let node = (1..=3).find(|node| led_by(*node).len() > 1).unwrap();
         let keys = Vec::from_iter(led_by(node).into_iter().map(|it| key_of(cluster, it)));
         keys.iter().for_each(|key| put(cluster, node, key, "old"));
-        fail_topic_files(cluster, node, OperationKind::Sync);
+        fail_syncs(cluster, node);
         keys.iter().for_each(|key| put(cluster, node % 3 + 1, key, &past_the_journal()));
         assert!(led_by(node).into_iter().all(|number| cluster.leader(TOPIC, number) != node));
         cluster.machine(node).disk.borrow().heal();
@@ -308,7 +313,7 @@ fn a_leader_whose_syncs_keep_failing_gives_way_although_it_cannot_alter_the_topi
         cluster.create_topic(TOPIC, TopicConfig::default());
         let node = cluster.leader(TOPIC, 0);
         put(cluster, node, "key", "old");
-        fail_topic_files(cluster, node, OperationKind::Sync);
+        fail_syncs(cluster, node);
         let topic = cluster.topology().topics[TOPIC].clone();
         let (version, properties) = (topic.version, Properties::new());
         let config = Box::new(topic.config.segment_bytes(1 << 20));

@@ -80,7 +80,8 @@ impl Heartbeats {
         });
     }
 
-    /// Returns once a heartbeat has said so. Until then the controller would record the node as up again.
+    /// Returns once a heartbeat that says so has been tried. Without one the controller would record the
+    /// node as up again.
     pub async fn announce_stop(&self) {
         self.is_stopping.store(true, Ordering::Relaxed);
         _ = timeout(SESSION_TIME, self.stop_announced.notified()).await;
