@@ -226,6 +226,25 @@ fn a_node_whose_disk_hangs_is_down_whether_it_leads_or_is_to_lead_next() {
 }
 
 #[test]
+fn a_node_that_has_stopped_stays_down_whenever_its_last_heartbeat_was() {
+    simulate(3, |cluster| {
+        let node = cluster.controller(1) % 3 + 1;
+        for pause in [500, 525, 550, 575] {
+            let member = cluster.member(node);
+            cluster.run_for(Duration::from_millis(pause));
+            cluster.stop(node);
+            for _ in 0..20 {
+                assert!(!cluster.topology().is_up(member));
+                cluster.run_for(Duration::from_millis(50));
+            }
+            cluster.start(node);
+            cluster.await_serving([node]);
+            cluster.wait_until("it to be up", |it| it.topology().is_up(member));
+        }
+    });
+}
+
+#[test]
 fn writes_go_at_the_pace_of_the_quicker_follower_whichever_that_is() {
     simulate(3, |cluster| {
         cluster.create_topic(TOPIC, TopicConfig::default());
