@@ -245,6 +245,30 @@ fn a_node_that_has_stopped_stays_down_whenever_its_last_heartbeat_was() {
 }
 
 #[test]
+fn a_hand_over_that_is_called_off_too_late_fails_no_write() {
+    simulate(3, |cluster| {
+        cluster.create_topic(TOPIC, TopicConfig::default());
+        let controller = cluster.controller(1);
+        let (leader, other) = (controller % 3 + 1, (controller + 1) % 3 + 1);
+        for pause in (0..120).step_by(8) {
+            cluster.make_leader(TOPIC, 0, leader);
+            cluster.delay(leader, controller, Duration::from_millis(40));
+            let writer = cluster.spawn(leader, async |it: Server| {
+                for _ in 0..40 {
+                    it.clone().put(TOPIC, "key".into(), Some("v".into())).await?;
+                }
+                Ok::<_, Error>(())
+            });
+            change_queue(cluster, controller, QueueChange::Prefer(Some(cluster.member(other))));
+            cluster.run_for(Duration::from_millis(pause));
+            change_queue(cluster, controller, QueueChange::Prefer(None));
+            cluster.finish(writer).unwrap();
+            cluster.heal_network();
+        }
+    });
+}
+
+#[test]
 fn writes_go_at_the_pace_of_the_quicker_follower_whichever_that_is() {
     simulate(3, |cluster| {
         cluster.create_topic(TOPIC, TopicConfig::default());

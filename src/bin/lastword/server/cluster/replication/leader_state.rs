@@ -28,6 +28,8 @@ pub(super) struct LeaderState {
     pub has_majority: bool,
     /// An I/O error has refused an append, so another replica should lead.
     pub has_io_error: bool,
+    /// It has drained, and asked for the next epoch. That may come at any time, so it takes no more appends.
+    pub is_handed_over: bool,
     pub config: QueueState,
     pub followers: BTreeMap<MemberId, Progress>,
     /// Where news of the queue go: to this node's syncs, and to each follower's shipper.

@@ -77,6 +77,7 @@ impl Leadership {
             phase: Phase::Serving,
             has_majority: true,
             has_io_error: false,
+            is_handed_over: false,
             config: config.clone(),
             followers: BTreeMap::new(),
             outboxes: BTreeMap::new(),

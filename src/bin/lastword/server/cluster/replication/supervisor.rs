@@ -94,7 +94,7 @@ impl Visit<'_> {
         let phase = self.leadership.state().phase;
         let is_reshaping =
             self.topic.reshaping.contains_key(&self.number) && self.topic.is_ready_to_reshape();
-        if is_reshaping && has_majority {
+        if is_reshaping && has_majority && !self.leadership.state().is_handed_over {
             self.freeze();
         } else if phase == Phase::Frozen {
             self.change(QueueChange::Depose { successor: Some(self.replicas.me) });
@@ -218,15 +218,19 @@ impl Visit<'_> {
         // The leader must have applied the joint majority before it vouches for that.
         let is_near = |it| it == self.replicas.me || state.keeps_up(it);
         let leaves = state.config.is_joint && state.config.is_quorum(is_near);
+        let is_handed_over = state.is_handed_over;
         drop(state);
         let is_wanted = has_majority && (successor.is_some() || leaves);
+        if is_handed_over && !is_wanted {
+            return self.change(QueueChange::Depose { successor: Some(self.replicas.me) });
+        }
         let drains = is_wanted && (was_draining || self.findings.hand_overs < MAX_HAND_OVERS);
         self.findings.is_urgent |= is_wanted;
         if drains != was_draining {
             self.findings.hand_overs += usize::from(drains);
             self.leadership.set_phase(if drains { Phase::Draining } else { Phase::Serving });
         }
-        let state = self.leadership.state();
+        let mut state = self.leadership.state();
         let has_all = |member| {
             state
                 .followers
@@ -237,6 +241,7 @@ impl Visit<'_> {
             && state.committed == state.written
             && state.synced_by_majority() == Some(state.written)
             && successor.is_none_or(has_all);
+        state.is_handed_over |= is_drained;
         drop(state);
         if is_drained && leaves {
             self.change(QueueChange::Prefer(successor));
